@@ -1,0 +1,36 @@
+"""Fused kernels for audio models. `docs/api.md` lists what is public; everything else may change.
+
+Importing this package loads neither torch nor Triton: each name is imported when it is first used.
+"""
+
+import importlib as _importlib
+import typing as _typing
+
+if _typing.TYPE_CHECKING:
+    from . import bench, ui
+    from .kernels.filters import kaiser_sinc
+    from .kernels.snake import alias_free_snake, snake
+    from .models import accelerate
+
+__version__ = "0.1.0"
+__all__ = ["accelerate", "alias_free_snake", "bench", "kaiser_sinc", "snake", "ui"]
+
+_HOMES = {
+    "accelerate": ".models",
+    "alias_free_snake": ".kernels.snake",
+    "kaiser_sinc": ".kernels.filters",
+    "snake": ".kernels.snake",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name in _HOMES:
+        globals()[name] = getattr(_importlib.import_module(_HOMES[name], __name__), name)
+        return globals()[name]
+    return _importlib.import_module(f".{name}", __name__)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

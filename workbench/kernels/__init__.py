@@ -1,0 +1,1 @@
+"""The kernels: one folder an operation, with what they share beside them."""

@@ -1,0 +1,126 @@
+"""The Snake activations in Numba: the polyphase method of `gpu.py`, on tiles that stay in the cache.
+
+Each loop runs over plain slices from index 0, which is what lets LLVM vectorise it.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy import float32 as f32
+from torch import Tensor
+
+from ..hints import Config
+from ..host import flat, in_parallel, jit, load, store
+from .reference import EPSILON, SINE
+
+S0, S1, S2, S3, S4 = map(f32, SINE)
+Layout = tuple[int, int, int, int, int, int]  # channels, length, then the batch and channel strides of x and of y
+
+
+@jit
+def _snake(u: Any, half_turns: Any, gain: Any) -> Any:
+    turns = u * half_turns  # sin² has period π, so count in half turns and drop the whole ones
+    r = turns - np.rint(turns)
+    q = r * r
+    q = f32(0.25) if q > f32(0.25) else q  # a fused multiply-add can leave the range once turns passes 2²³
+    sine_over_r = S0 + q * (S1 + q * (S2 + q * (S3 + q * S4)))
+    return u + (gain * q) * (sine_over_r * sine_over_r)
+
+
+@jit
+def _locate(
+    index: int, tile: int, layout: Layout, x: np.ndarray, y: np.ndarray, alpha: np.ndarray, beta: np.ndarray, log: bool
+) -> tuple[np.ndarray, np.ndarray, int, Any, Any]:
+    """For one tile: its row of x, its part of y, where it starts, α / π and 1 / (β + ε)."""
+    channels, length, x_batch, x_channel, y_batch, y_channel = layout
+    row, part = divmod(index, -(-length // tile))
+    batch, channel = divmod(row, channels)
+    a, b = np.float64(load(alpha, channel)), np.float64(load(beta, channel))
+    if log:
+        a, b = np.exp(a), np.exp(b)
+    source, target = x[batch * x_batch + channel * x_channel :], y[batch * y_batch + channel * y_channel :]
+    start = part * tile
+    return source[:length], target[start : min(start + tile, length)], start, f32(a / np.pi), f32(1 / (b + EPSILON))
+
+
+@jit
+def _widen(source: np.ndarray, buffer: np.ndarray) -> None:
+    for i in range(len(source)):
+        buffer[i] = load(source, i)
+
+
+@jit
+def _plain(
+    first: int, last: int, tile: int, layout: Layout, log: bool,
+    x: np.ndarray, y: np.ndarray, alpha: np.ndarray, beta: np.ndarray,
+) -> None:  # fmt: skip
+    inputs = np.empty(tile, f32)  # in place, x is y, and a loop over both would not be vectorised
+    for index in range(first, last):
+        row, out, start, half_turns, gain = _locate(index, tile, layout, x, y, alpha, beta, log)
+        _widen(row[start : start + len(out)], inputs)
+        for i in range(len(out)):
+            store(out, i, _snake(inputs[i], half_turns, gain))
+
+
+@jit
+def _six(array: np.ndarray, first: int, step: int, gain: Any) -> tuple[Any, ...]:
+    """Every other tap, as a tuple: those stay in registers."""
+    return (
+        gain * load(array, first), gain * load(array, first + step), gain * load(array, first + 2 * step),
+        gain * load(array, first + 3 * step), gain * load(array, first + 4 * step), gain * load(array, first + 5 * step),
+    )  # fmt: skip
+
+
+@jit
+def _dot(signal: np.ndarray, i: int, taps: tuple[Any, ...]) -> Any:
+    total = signal[i] * taps[0]
+    for j in range(1, 6):
+        total += signal[i + j] * taps[j]
+    return total
+
+
+@jit
+def _polyphase(
+    first: int, last: int, tile: int, layout: Layout, log: bool,
+    x: np.ndarray, y: np.ndarray, alpha: np.ndarray, beta: np.ndarray, up: np.ndarray, down: np.ndarray,
+) -> None:  # fmt: skip
+    buffer, odd, even = np.zeros(tile + 48, f32), np.empty(tile + 32, f32), np.empty(tile + 32, f32)
+    up_odd, up_even = _six(up, 10, -2, f32(2)), _six(up, 11, -2, f32(2))
+    down_odd, down_even = _six(down, 0, 2, f32(1)), _six(down, 1, 2, f32(1))
+    for index in range(first, last):
+        row, out, start, half_turns, gain = _locate(index, tile, layout, x, y, alpha, beta, log)
+        count, left = len(out), len(row) - start
+        pairs = (count + 5 + 31) // 32 * 32  # count + 5 are needed, but whole vectors cost less than a scalar tail
+
+        # inputs[i] is sample start + i − 5, with the row's edge samples repeated.
+        if x.itemsize == 4 and start > 0 and pairs <= left:
+            inputs = row[start - 5 : start + pairs].view(f32)
+        else:
+            inputs, low, high = buffer, max(5 - start, 0), min(count + 10, left + 5)
+            _widen(row[start - 5 + low : start - 5 + high], inputs[low:])
+            inputs[:low] = inputs[low]
+            inputs[high : count + 10] = inputs[high - 1]
+
+        # odd[i] and even[i] are activated samples 2p − 1 and 2p, for p = start + i − 2.
+        for i in range(pairs):
+            u, v = _dot(inputs, i, up_odd), _dot(inputs, i, up_even)
+            odd[i], even[i] = _snake(u, half_turns, gain), _snake(v, half_turns, gain)
+
+        # The second filter repeats the edge samples of the activated signal, not of the input.
+        if start == 0:
+            odd[:3] = even[:2] = even[2]
+        if left < count + 3:
+            odd[left + 3 : count + 5] = even[left + 2 : count + 5] = odd[left + 2]
+
+        for i in range(count):
+            store(out, i, _dot(odd, i, down_odd) + _dot(even, i, down_even))
+
+
+def run(x: Tensor, y: Tensor, parameters: tuple[Tensor, ...], log_scale: bool, hints: Config) -> None:
+    """`parameters` are α and β, and for the alias-free form the two filters."""
+    batch, channels, length = x.shape
+    tile = hints["tile"]
+    layout = (channels, length, *x.stride()[:2], *y.stride()[:2])
+    kernel = _plain if len(parameters) == 2 else _polyphase
+    arrays = map(flat, (x, y, *(parameter.float() for parameter in parameters)))
+    in_parallel(kernel, batch * channels * -(-length // tile), x.numel(), tile, layout, log_scale, *arrays)

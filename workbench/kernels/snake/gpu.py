@@ -1,0 +1,272 @@
+"""The Snake activations in Triton.
+
+With x clamped to its row, and u the signal at twice the rate:
+
+    u[2p − 1] = 2 Σⱼ up[2j] x[p + 2 − j]        u[2p] = 2 Σⱼ up[2j + 1] x[p + 2 − j]        j < 6
+    y[t] = Σₖ down[k] snake(u[clamp(2t + k − 5)])                                            k < 12
+
+`direct_kernel` evaluates that as written: 72 loads and 12 sines an output. `polyphase_kernel` uses the fact that
+u[2p − 1] and u[2p] read the same six inputs, and that six neighbouring outputs read the same pair.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..hints import Config
+from ..launch import Launch
+from . import reference
+
+EPSILON = tl.constexpr(reference.EPSILON)
+S0, S1, S2, S3, S4 = (tl.constexpr(term) for term in reference.SINE)
+
+
+@triton.jit
+def _parameters(ALPHA: tl.tensor, BETA: tl.tensor, channel: tl.tensor, LOG_SCALE: tl.constexpr) -> tl.tuple:
+    alpha = tl.load(ALPHA + channel).to(tl.float32)
+    beta = tl.load(BETA + channel).to(tl.float32)
+    if LOG_SCALE:
+        alpha = tl.exp(alpha)
+        beta = tl.exp(beta)
+    return alpha, 1.0 / (beta + EPSILON)
+
+
+@triton.jit
+def _snake(u: tl.tensor, alpha: tl.tensor, gain: tl.tensor, NVIDIA: tl.constexpr) -> tl.tensor:
+    if NVIDIA:  # the hardware's sine: two instructions
+        sine = tl.inline_asm_elementwise("sin.approx.ftz.f32 $0, $1;", "=f,f", [alpha * u], tl.float32, True, 1)
+    else:  # sin² has period π, so count in half turns and drop the whole ones
+        turns = u * (alpha * 0.3183098861837907)
+        r = turns - tl.floor(turns + 0.5)
+        r = tl.where(tl.abs(r) > 0.5, 0.5, r)  # rounding can leave the range once turns passes 2²³
+        q = r * r
+        sine = r * (S0 + q * (S1 + q * (S2 + q * (S3 + q * S4))))
+    return u + (gain * sine) * sine
+
+
+@triton.jit
+def _row_start(row: tl.tensor, channels: tl.tensor, batch_stride: tl.tensor, channel_stride: tl.tensor) -> tl.tensor:
+    return (row // channels).to(tl.int64) * batch_stride + (row % channels).to(tl.int64) * channel_stride
+
+
+@triton.jit
+def _direct(
+    X: tl.tensor, UP: tl.tensor, DOWN: tl.tensor, t: tl.tensor, length: tl.tensor,
+    alpha: tl.tensor, gain: tl.tensor, NVIDIA: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """y[t] of the row at X, straight from the formula. Indices are relative to t, so that they fit 32 bits."""
+    t = tl.minimum(t, length - 1)
+    low = -tl.minimum(t, 8).to(tl.int32)
+    high = tl.minimum(length - 1 - t, 8).to(tl.int32)
+    y = tl.zeros(t.shape, tl.float32)
+    for k in range(12):
+        n = tl.minimum(tl.maximum(k - 5, 2 * low), 2 * high + 1) + 1
+        u = tl.zeros(t.shape, tl.float32)
+        for j in tl.static_range(6):
+            x = tl.load(X + t + tl.minimum(tl.maximum((n >> 1) + 2 - j, low), high))
+            u += tl.load(UP + 2 * j + (n & 1)).to(tl.float32) * x.to(tl.float32)
+        y += tl.load(DOWN + k).to(tl.float32) * _snake(2.0 * u, alpha, gain, NVIDIA)
+    return y
+
+
+@triton.jit
+def direct_kernel(
+    X: tl.tensor, Y: tl.tensor, ALPHA: tl.tensor, BETA: tl.tensor, UP: tl.tensor, DOWN: tl.tensor,
+    length: tl.int64, channels: tl.int32, batch_stride: tl.int64, channel_stride: tl.int64, parts: tl.int32,
+    LOG_SCALE: tl.constexpr, LANES: tl.constexpr, NVIDIA: tl.constexpr,
+) -> None:  # fmt: skip
+    row = tl.program_id(0) // parts
+    t = (tl.program_id(0) % parts).to(tl.int64) * 128 + tl.arange(0, 128)
+    alpha, gain = _parameters(ALPHA, BETA, row % channels, LOG_SCALE)
+    y = _direct(X + _row_start(row, channels, batch_stride, channel_stride), UP, DOWN, t, length, alpha, gain, NVIDIA)
+    tl.store(Y + row.to(tl.int64) * length + t, y, mask=t < length)
+
+
+@triton.jit
+def _columns(tile: tl.tensor, LANES: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
+    """A [LANES, 4 or 8] tile as that many vectors. This only renames registers."""
+    even, odd = tl.split(tl.reshape(tile, [LANES, WIDTH // 2, 2]))
+    if WIDTH == 4:
+        c0, c2 = tl.split(even)
+        c1, c3 = tl.split(odd)
+        columns = (c0, c1, c2, c3)
+    else:
+        c04, c26 = tl.split(tl.reshape(even, [LANES, 2, 2]))
+        c15, c37 = tl.split(tl.reshape(odd, [LANES, 2, 2]))
+        c0, c4 = tl.split(c04)
+        c1, c5 = tl.split(c15)
+        c2, c6 = tl.split(c26)
+        c3, c7 = tl.split(c37)
+        columns = (c0, c1, c2, c3, c4, c5, c6, c7)
+    return columns
+
+
+@triton.jit
+def _tile(c: tl.tuple, AT: tl.constexpr, LANES: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    """The inverse of `_columns`, for the WIDTH vectors from c[AT] on."""
+    if WIDTH == 4:
+        even = tl.join(c[AT], c[AT + 2])
+        odd = tl.join(c[AT + 1], c[AT + 3])
+    else:
+        even = tl.join(tl.join(c[AT], c[AT + 4]), tl.join(c[AT + 2], c[AT + 6]))
+        odd = tl.join(tl.join(c[AT + 1], c[AT + 5]), tl.join(c[AT + 3], c[AT + 7]))
+    return tl.reshape(tl.join(even, odd), [LANES, WIDTH])
+
+
+@triton.jit
+def _polyphase(
+    x: tl.tuple, up: tl.tuple, down: tl.tuple, alpha: tl.tensor, gain: tl.tensor,
+    RUN: tl.constexpr, NVIDIA: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """RUN outputs a lane, from its inputs x[0 : RUN + 16], which start 8 samples earlier. All in registers."""
+    activated = ()
+    for p in tl.static_range(RUN + 5):  # each pair is computed once ...
+        odd = up[0] * x[p + 8]
+        even = up[1] * x[p + 8]
+        for j in tl.static_range(1, 6):
+            odd += up[2 * j] * x[p + 8 - j]
+            even += up[2 * j + 1] * x[p + 8 - j]
+        activated += (_snake(odd, alpha, gain, NVIDIA), _snake(even, alpha, gain, NVIDIA))
+    y = ()
+    for t in tl.static_range(RUN):  # ... and serves six outputs
+        total = down[0] * activated[2 * t]
+        for k in tl.static_range(1, 12):
+            total += down[k] * activated[2 * t + k]
+        y += (total,)
+    return y
+
+
+@triton.jit
+def polyphase_kernel(
+    X: tl.tensor, Y: tl.tensor, ALPHA: tl.tensor, BETA: tl.tensor, UP: tl.tensor, DOWN: tl.tensor,
+    length: tl.int64, channels: tl.int32, batch_stride: tl.int64, channel_stride: tl.int64,
+    parts: tl.int32, runs: tl.int32,
+    LOG_SCALE: tl.constexpr, PACKED: tl.constexpr, RUN: tl.constexpr, LANES: tl.constexpr, NVIDIA: tl.constexpr,
+) -> None:  # fmt: skip
+    """A row is a body of whole runs that starts on an aligned address, and two short ends.
+
+    The body is at least 8 samples from either edge, so it needs no padding and moves 16 bytes at a time whatever the
+    length. Program 0 of a row computes the ends by the direct formula; each of the others takes `runs` runs.
+    """
+    row = tl.program_id(0) // parts
+    part = tl.program_id(0) % parts
+    alpha, gain = _parameters(ALPHA, BETA, row % channels, LOG_SCALE)
+    origin = row.to(tl.int64) * length
+    body = (origin + 15) // 8 * 8
+    head = body - origin
+    body_runs = tl.maximum(length - 8 - head, 0) // RUN
+
+    if part == 0:
+        slot = tl.arange(0, 64)  # the ends hold at most 15 + 8 + 31 samples
+        t = tl.where(slot < head, slot, slot + body_runs * RUN)
+        source = X + _row_start(row, channels, batch_stride, channel_stride)
+        tl.store(Y + origin + t, _direct(source, UP, DOWN, t, length, alpha, gain, NVIDIA), mask=t < length)
+    else:
+        done = (part - 1).to(tl.int64) * runs
+        todo = tl.minimum(body_runs - done, runs).to(tl.int32)
+        target = Y + (body + done * RUN)
+        if PACKED:  # x is laid out like y, so it is aligned where y is
+            inputs = X + (body + done * RUN - 8)
+        else:
+            inputs = X + (_row_start(row, channels, batch_stride, channel_stride) + head + done * RUN - 8)
+        up = ()
+        down = ()
+        for k in tl.static_range(12):
+            up += (2.0 * tl.load(UP + k).to(tl.float32),)
+            down += (tl.load(DOWN + k).to(tl.float32),)
+        READ: tl.constexpr = 4 if RUN == 4 or X.dtype.element_ty == tl.float32 else 8
+        WRITE: tl.constexpr = 4 if RUN == 4 or Y.dtype.element_ty == tl.float32 else 8
+
+        for first in range(0, todo, LANES):
+            lane = first + tl.arange(0, LANES)
+            at = tl.minimum(lane, todo - 1) * RUN  # spare lanes read a valid run, and store nothing
+            x = ()
+            if PACKED:
+                for i in tl.static_range(0, RUN + 16, READ):
+                    tile = tl.load(inputs + at[:, None] + (i + tl.arange(0, READ))[None, :])
+                    x += _columns(tile.to(tl.float32), LANES, READ)
+            else:
+                for i in tl.static_range(RUN + 16):
+                    x += (tl.load(inputs + at + i).to(tl.float32),)
+            y = _polyphase(x, up, down, alpha, gain, RUN, NVIDIA)
+            for i in tl.static_range(0, RUN, WRITE):
+                place = target + at[:, None] + (i + tl.arange(0, WRITE))[None, :]
+                tl.store(place, _tile(y, i, LANES, WRITE), mask=(lane < todo)[:, None])
+
+
+@triton.jit
+def plain_kernel(
+    X: tl.tensor, Y: tl.tensor, ALPHA: tl.tensor, BETA: tl.tensor,
+    length: tl.int64, channels: tl.int32, batch_stride: tl.int64, channel_stride: tl.int64,
+    y_batch_stride: tl.int64, y_channel_stride: tl.int64, parts: tl.int32, runs: tl.int32,
+    LOG_SCALE: tl.constexpr, PACKED: tl.constexpr, RUN: tl.constexpr, LANES: tl.constexpr, NVIDIA: tl.constexpr,
+) -> None:  # fmt: skip
+    """Snake alone. Tiles are cut at aligned addresses, so only the first and last of a row need a mask."""
+    row = tl.program_id(0) // parts
+    alpha, gain = _parameters(ALPHA, BETA, row % channels, LOG_SCALE)
+    if PACKED:
+        origin = row.to(tl.int64) * length
+        x_start = origin // 8 * 8
+        y_start = x_start
+        early = origin - x_start
+    else:
+        x_start = _row_start(row, channels, batch_stride, channel_stride)
+        y_start = _row_start(row, channels, y_batch_stride, y_channel_stride)
+        early = 0
+    done = (tl.program_id(0) % parts).to(tl.int64) * runs * RUN
+    source = X + (x_start + done)
+    target = Y + (y_start + done)
+    low = tl.maximum(early - done, 0).to(tl.int32)
+    high = tl.minimum(early + length - done, runs * RUN).to(tl.int32)
+
+    for first in range(0, high, LANES * RUN):
+        at = first + tl.arange(0, LANES * RUN)
+        if (first >= low) & (first + LANES * RUN <= high):
+            tl.store(target + at, _snake(tl.load(source + at).to(tl.float32), alpha, gain, NVIDIA))
+        else:
+            inside = (at >= low) & (at < high)
+            x = tl.load(source + at, mask=inside, other=0.0).to(tl.float32)
+            tl.store(target + at, _snake(x, alpha, gain, NVIDIA), mask=inside)
+
+
+def _packed(x: Tensor) -> bool:
+    return x.is_contiguous() and x.data_ptr() % 16 == 0
+
+
+def _plain(x: Tensor, y: Tensor, parameters: tuple[Tensor, ...], log_scale: bool, hints: Config) -> Launch:
+    batch, channels, length = x.shape
+    block, run, packed = hints["block"], hints["run"], _packed(x) and _packed(y)
+    parts = -(-(length + (7 if length % 8 else 0)) // block)
+    integers = (length, channels, *x.stride()[:2], *y.stride()[:2], parts, block // run)
+    return Launch(
+        plain_kernel, batch * channels * parts, (x, y, *parameters), integers, (log_scale, packed, run),
+        hints["warps"], (0, 1) if packed else (),
+    )  # fmt: skip
+
+
+def _alias_free(x: Tensor, y: Tensor, parameters: tuple[Tensor, ...], log_scale: bool, hints: Config) -> Launch:
+    batch, channels, length = x.shape
+    block, run, packed = hints["block"], hints["run"], _packed(x)
+    parts = 1 + -(-max(length - 16, 0) // block)
+    integers = (length, channels, *x.stride()[:2], parts, block // run)
+    return Launch(
+        polyphase_kernel, batch * channels * parts, (x, y, *parameters), integers, (log_scale, packed, run),
+        hints["warps"], (0, 1) if packed else (1,),
+    )  # fmt: skip
+
+
+def plan(x: Tensor, y: Tensor, parameters: tuple[Tensor, ...], log_scale: bool, hints: Config) -> Launch:
+    """`parameters` are α and β, and for the alias-free form the two filters; then `y` must be new and contiguous."""
+    return (_plain if len(parameters) == 2 else _alias_free)(x, y, parameters, log_scale, hints)
+
+
+def run(x: Tensor, y: Tensor, parameters: tuple[Tensor, ...], log_scale: bool, hints: Config) -> None:
+    plan(x, y, parameters, log_scale, hints).run()
+
+
+def plan_direct(x: Tensor, y: Tensor, parameters: tuple[Tensor, ...], log_scale: bool) -> Launch:
+    """A step in the derivation, and a baseline. No public call uses it."""
+    batch, channels, length = x.shape
+    parts = -(-length // 128)
+    integers = (length, channels, *x.stride()[:2], parts)
+    return Launch(direct_kernel, batch * channels * parts, (x, y, *parameters), integers, (log_scale,), 2)

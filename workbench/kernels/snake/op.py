@@ -1,0 +1,199 @@
+"""Runs a checked Snake call: straight on a kernel where nothing is watching, else as a PyTorch operator."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from ... import runtime
+from ..hints import Config, powers_of_two
+from . import reference
+
+HINTS = {
+    "block": powers_of_two(256, 16384),  # Triton: outputs a program
+    "run": powers_of_two(4, 32),  # Triton: outputs a thread computes at once
+    "warps": powers_of_two(1, 8),  # Triton: warps a program
+    "tile": powers_of_two(32, 65536),  # Numba: outputs a pass
+}
+_ORDINARY = (Tensor, torch.nn.Parameter)
+
+
+def default_hints(alias_free: bool, dtype: torch.dtype) -> dict[str, int]:
+    """From the sweeps in docs/benchmarks.md."""
+    if not alias_free:
+        return {"block": 1024, "run": 16, "warps": 2, "tile": 4096}
+    if dtype == torch.float32:  # bound by memory, which short runs use best
+        return {"block": 512, "run": 8, "warps": 1, "tile": 4096}
+    return {"block": 2048, "run": 16, "warps": 1, "tile": 4096}  # bound by arithmetic, which long runs save
+
+
+@functools.cache
+def default_filter(device: torch.device) -> Tensor:
+    return torch.tensor(reference.BIGVGAN_FILTER, dtype=torch.float32, device=device)
+
+
+@functools.cache
+def _kernels(backend: str) -> Any:
+    if backend == "triton":
+        from . import gpu
+
+        return gpu
+    from . import cpu
+
+    return cpu
+
+
+def _specified(x: Tensor, parameters: Sequence[Any], log_scale: bool, dtype: torch.dtype) -> Tensor:
+    alpha, beta, *filters = parameters
+    function = reference.alias_free_snake if filters else reference.snake
+    return function(x, alpha, beta, log_scale, *filters).to(dtype)
+
+
+def _new_output(x: Tensor, alias_free: bool, dtype: torch.dtype) -> Tensor:
+    """Laid out as eager PyTorch would: a convolution's result is contiguous, and a pointwise one follows its input."""
+    return torch.empty_like(x, dtype=dtype, memory_format=torch.contiguous_format if alias_free else None)
+
+
+def _fill(y: Tensor, x: Tensor, parameters: Sequence[Any], log_scale: bool, backend: str | None, hints: Config) -> None:
+    """Write the result into `y`, which may be `x`. Autograd sees nothing of it."""
+    device = x.device
+    chosen = runtime.choose(backend, device, x.dtype)
+    if chosen == "torch" or x.numel() == 0:
+        y.copy_(_specified(x, parameters, log_scale, y.dtype))
+        return
+    # The kernels follow any strides between rows, but a row itself must be dense.
+    long_rows = x.shape[2] > 1
+    source = x.contiguous() if long_rows and x.stride(2) != 1 else x.resolve_neg()
+    target = y.new_empty(y.shape) if long_rows and y.stride(2) != 1 else y
+    dense = tuple(default_filter(device) if p is None else _dense(p) for p in parameters)
+    try:
+        _kernels(chosen).run(source, target, dense, log_scale, {**default_hints(len(dense) == 4, x.dtype), **hints})
+    except runtime.BackendError as error:
+        if backend is not None:
+            raise
+        runtime.retire(chosen, device, error)
+        return _fill(y, x, parameters, log_scale, None, hints)
+    if target is not y:
+        y.copy_(target)
+
+
+def _dense(parameter: Tensor) -> Tensor:
+    return (parameter.float() if parameter.dtype == torch.float64 else parameter).contiguous()
+
+
+@torch.library.custom_op("workbench::snake", mutates_args=())
+def operator(
+    x: Tensor, alpha: Tensor, beta: Tensor, up: Tensor | None, down: Tensor | None,
+    alias_free: bool, log_scale: bool, dtype: torch.dtype, backend: str | None, hints: list[int],
+) -> Tensor:  # fmt: skip
+    """`hints` has a value for each key of HINTS, or 0 for the default."""
+    y = _new_output(x, alias_free, dtype)
+    given = {key: value for key, value in zip(HINTS, hints, strict=True) if value}
+    _fill(y, x, (alpha, beta, up, down) if alias_free else (alpha, beta), log_scale, backend, given)
+    return y
+
+
+@operator.register_fake
+def _shape_only(x: Tensor, *rest: Any) -> Tensor:
+    alias_free, _, dtype = rest[4:7]
+    return _new_output(x, alias_free, dtype)
+
+
+def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:5])
+    ctx.alias_free, ctx.log_scale = inputs[5:7]
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    """Recompute the reference and differentiate it, which gives higher derivatives too."""
+    higher, needed = torch.is_grad_enabled(), ctx.needs_input_grad
+    with torch.enable_grad():
+        # A view of each input keeps their gradients apart when β is α, or when x was computed from α.
+        x, *parameters = inputs = [t if t is None else t.view_as(t) for t in ctx.saved_tensors]
+        y = _specified(x, parameters if ctx.alias_free else parameters[:2], ctx.log_scale, grad.dtype)
+        wanted = [tensor for tensor, need in zip(inputs, needed, strict=False) if need]
+        grads = iter(torch.autograd.grad(y, wanted, grad, create_graph=higher, allow_unused=True))
+    return tuple(next(grads) if need else None for need in needed)
+
+
+operator.register_autograd(_backward, setup_context=_save_inputs)
+
+
+def needs_plain_operators(x: Tensor) -> str | None:
+    """What is going on that only PyTorch's own operators can serve, if anything."""
+    if getattr(torch.compiler, "_is_exporting_flag", False):  # is_exporting() is also true in torch.compile before 2.9
+        return "torch.export, whose result must run without this package"
+    if torch.compiler.is_compiling():
+        return "torch.func" if torch._C._are_functorch_transforms_active() else None
+    if torch._C._get_tracing_state():
+        return "torch.jit.trace, whose result must run without this package"
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return "torch.func or forward-mode differentiation"
+    return None if type(x) in _ORDINARY else f"the tensor subclass {type(x).__name__}"
+
+
+def watched(tensors: Sequence[Tensor | None]) -> bool:
+    """Whether autograd, a compiler or a dispatch mode must see the call."""
+    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
+        return True
+    recording = torch.is_grad_enabled()
+    for tensor in tensors:
+        if tensor is not None and (type(tensor) not in _ORDINARY or (recording and tensor.requires_grad)):
+            return True
+    return False
+
+
+def call(
+    x: Tensor, parameters: tuple[Any, ...], log_scale: bool, dtype: torch.dtype, backend: str | None, hints: Config
+) -> Tensor:
+    """`parameters` is (α, β), or (α, β, up, down) for the alias-free form, where a filter may be None."""
+    alias_free = len(parameters) == 4
+    if backend != "torch" and (reason := needs_plain_operators(x)):
+        if backend is not None:
+            raise runtime.BackendError(f"backend={backend!r} cannot run under {reason}; leave backend as None")
+        runtime.say_once(f"using plain PyTorch under {reason}")
+        backend = "torch"
+    if backend == "torch" or (not torch.compiler.is_compiling() and runtime.choose(backend, x.device, x.dtype) == "torch"):
+        return _specified(x, parameters, log_scale, dtype)
+    if watched((x, *parameters)):
+        padded = parameters if alias_free else (*parameters, None, None)
+        return operator(x, *padded, alias_free, log_scale, dtype, backend, [hints.get(key, 0) for key in HINTS])
+    y = _new_output(x, alias_free, dtype)
+    _fill(y, x, parameters, log_scale, backend, hints)
+    return y
+
+
+def shortcut(
+    x: Tensor, y: Tensor, parameters: tuple[Tensor, ...], log_scale: bool, hints: Config
+) -> Callable[..., Tensor] | None:
+    """After `call` has given y: a function `(x, *parameters)` that repeats it with every decision already taken.
+
+    It holds for unwatched tensors of the same shapes, layouts, types and device. None unless it was a single launch.
+    """
+    simple = all(t.is_contiguous() and t.dtype != torch.float64 and t.device == x.device for t in (x, *parameters))
+    if not simple or x.is_neg() or runtime.choose(None, x.device, x.dtype) != "triton":
+        return None
+    hints = {**default_hints(len(parameters) == 4, x.dtype), **hints}
+    launch, dtype = _kernels("triton").plan(x, y, parameters, log_scale, hints).bind(), y.dtype
+    allocate = torch.empty_like if dtype == x.dtype else functools.partial(torch.empty_like, dtype=dtype)
+
+    def repeat(x: Tensor, *parameters: Tensor) -> Tensor:
+        y = allocate(x)
+        launch(x, y, *parameters)
+        return y
+
+    return repeat
+
+
+def call_in_place(x: Tensor, parameters: tuple[Any, ...], log_scale: bool, backend: str | None, hints: Config) -> Tensor:
+    """Plain Snake, into x. Wherever PyTorch has rules for writing to a tensor, its `copy_` applies them."""
+    if needs_plain_operators(x) or watched((x, *parameters)):
+        return x.copy_(call(x.clone(), parameters, log_scale, x.dtype, backend, hints))
+    if x.is_neg() or (x.is_inference() and not torch.is_inference_mode_enabled()):
+        return x.copy_(call(x, parameters, log_scale, x.dtype, backend, hints))
+    _fill(x, x, parameters, log_scale, backend, hints)
+    torch.autograd.graph.increment_version(x)
+    return x

@@ -1,0 +1,134 @@
+"""Which back end runs, and why; and the log of Triton compilations.
+
+Triton reads TRITON_INTERPRET when it is first imported, so no module imports it until `why_not` has been asked.
+"""
+
+import atexit
+import functools
+import importlib
+import logging
+import os
+import shutil
+import tempfile
+import warnings
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+BACKENDS = ("triton", "numba", "torch")
+KERNEL_TYPES = (torch.float32, torch.float16, torch.bfloat16)
+_FASTEST = {"cuda": "triton", "cpu": "numba"}
+
+_said: set[str] = set()
+_failed: dict[tuple[str, torch.device], str] = {}
+
+
+class BackendError(RuntimeError):
+    """A back end cannot run here."""
+
+
+def say_once(message: str) -> None:
+    """Warn of a fallback, the first time that it happens."""
+    if not torch.compiler.is_compiling() and message not in _said:
+        _said.add(message)
+        warnings.warn(f"workbench: {message}", RuntimeWarning, stacklevel=2)
+
+
+def describe(error: BaseException) -> str:
+    """An exception in one line."""
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[-1].strip()}" if lines else type(error).__name__
+
+
+def _give_triton_a_cache() -> None:
+    """Triton cannot compile without a folder to write to. Lend it one for this process if its own is read-only."""
+    home = os.environ.get("TRITON_HOME") or os.path.expanduser("~")
+    folder = Path(os.environ.get("TRITON_CACHE_DIR") or Path(home, ".triton", "cache"))
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError:
+        os.environ["TRITON_CACHE_DIR"] = lent = tempfile.mkdtemp(prefix="workbench-triton-")
+        atexit.register(shutil.rmtree, lent, ignore_errors=True)
+
+
+@functools.cache
+def import_problem(package: str) -> str | None:
+    """Import "triton" or "numba"; return why that failed, if it did."""
+    try:
+        importlib.import_module(package)
+        if package == "triton":
+            _give_triton_a_cache()
+    except Exception as error:  # a mismatched build can raise anything
+        return f"{package} cannot be imported ({describe(error)})"
+    return None
+
+
+@functools.cache
+def interpreting() -> bool:
+    """Whether Triton was imported as an interpreter, which runs kernels on the CPU, far too slowly to time."""
+    return import_problem("triton") is None and not isinstance(
+        importlib.import_module("triton.language.standard").cdiv, importlib.import_module("triton").JITFunction
+    )
+
+
+def why_not(backend: str, device: torch.device, dtype: torch.dtype = torch.float32) -> str | None:
+    """Why `backend` cannot serve a tensor of this device and type, or None if it can."""
+    if backend == "torch":
+        return None
+    if dtype not in KERNEL_TYPES:
+        return f"it computes in float32, and x is {dtype}"
+    if problem := import_problem(backend) or _failed.get((backend, device)):
+        return problem
+    if _FASTEST.get(device.type) == backend or (backend == "triton" and device.type == "cpu" and interpreting()):
+        return None
+    needs = "a GPU (or TRITON_INTERPRET=1, set before Triton is imported)" if backend == "triton" else "the CPU"
+    return f"it needs {needs}, and x is on {device}"
+
+
+def choose(backend: str | None, device: torch.device, dtype: torch.dtype) -> str:
+    """The back end to use: the one named, or else the fastest that works."""
+    if backend is not None:
+        if problem := why_not(backend, device, dtype):
+            raise BackendError(f"backend={backend!r} cannot run: {problem}")
+        return backend
+    fastest = _FASTEST.get(device.type)
+    if fastest is None:
+        problem = f"there is no kernel for {device.type} tensors"
+    elif fastest == "triton" and interpreting():
+        problem = "TRITON_INTERPRET is set, and the interpreter is slower"
+    elif (problem := why_not(fastest, device, dtype)) is None:
+        return fastest
+    if dtype in KERNEL_TYPES and device.type != "meta":  # float64 and meta tensors ask for the reference
+        say_once(f"using plain PyTorch on {device}: {problem}")
+    return "torch"
+
+
+def retire(backend: str, device: torch.device, error: BackendError) -> None:
+    """Stop choosing a back end that imported, but then could not build or load a kernel."""
+    _failed[backend, device] = str(error)
+
+
+@dataclass(frozen=True)
+class Compilation:
+    """One Triton compilation. A short one came from Triton's cache on disk."""
+
+    kernel: str
+    target: str
+    settings: Mapping[str, object]
+    seconds: float
+
+    def __str__(self) -> str:
+        settings = ", ".join(f"{name}={value}" for name, value in self.settings.items())
+        return f"compiled {self.kernel} for {self.target} in {self.seconds:.2f} s ({settings})"
+
+
+compilations: deque[Compilation] = deque(maxlen=1000)
+
+
+def log_compilation(entry: Compilation) -> None:
+    compilations.append(entry)
+    logging.getLogger("workbench.compile").info("%s", entry)
