@@ -115,7 +115,7 @@ def in_parallel(kernel: Callable[..., None], tiles: int, samples: int, *argument
     aborts when two threads call it at once.
     """
     threads = torch.get_num_threads()
-    tasks = min(tiles, samples // _SAMPLES_A_TASK, 4 * threads)
+    tasks = min(tiles, samples // _SAMPLES_A_TASK, 12 * threads)
     if threads == 1 or tasks < 2:
         return kernel(0, tiles, *arguments)
     waiting = iter(range(tasks))  # shared, so that a thread which starts late takes fewer

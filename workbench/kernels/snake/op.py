@@ -156,7 +156,9 @@ def call(
             raise runtime.BackendError(f"backend={backend!r} cannot run under {reason}; leave backend as None")
         runtime.say_once(f"using plain PyTorch under {reason}")
         backend = "torch"
-    if backend == "torch" or (not torch.compiler.is_compiling() and runtime.choose(backend, x.device, x.dtype) == "torch"):
+    if backend == "torch" or (
+        not torch.compiler.is_compiling() and runtime.choose(backend, x.device, x.dtype) == "torch"
+    ):
         return _specified(x, parameters, log_scale, dtype)
     if watched((x, *parameters)):
         padded = parameters if alias_free else (*parameters, None, None)
@@ -188,7 +190,9 @@ def shortcut(
     return repeat
 
 
-def call_in_place(x: Tensor, parameters: tuple[Any, ...], log_scale: bool, backend: str | None, hints: Config) -> Tensor:
+def call_in_place(
+    x: Tensor, parameters: tuple[Any, ...], log_scale: bool, backend: str | None, hints: Config
+) -> Tensor:
     """Plain Snake, into x. Wherever PyTorch has rules for writing to a tensor, its `copy_` applies them."""
     if needs_plain_operators(x) or watched((x, *parameters)):
         return x.copy_(call(x.clone(), parameters, log_scale, x.dtype, backend, hints))

@@ -50,7 +50,7 @@ def alias_free_snake(
     """`snake` at twice the sample rate, between two filters of an even number of taps."""
     if x.numel() == 0:
         return snake(x, alpha, beta, log_scale)
-    x = x.to(_working_type(x))
+    x = x.to(_working_type(x)).resolve_neg()  # F.pad refuses a lazily negated view
     up = x.new_tensor(BIGVGAN_FILTER) if up is None else up.to(x.dtype)
     down = x.new_tensor(BIGVGAN_FILTER) if down is None else down.to(x.dtype)
     with nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False):

@@ -1,0 +1,93 @@
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from workbench import runtime
+from workbench.kernels.snake import op
+
+ROOT = Path(__file__).parent.parent
+GPU = torch.cuda.is_available()
+INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
+DEVICES = ["cpu", "cuda"] if GPU else ["cpu"]
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=12 if INTERPRETING else 40,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+
+class Where(NamedTuple):
+    backend: str
+    device: str
+
+
+def _places():
+    if INTERPRETING:
+        return [Where("triton", "cpu")]
+    on_gpu = [Where("torch", "cuda")] if GPU else []
+    if GPU and runtime.import_problem("triton") is None:
+        on_gpu.append(Where("triton", "cuda"))
+    return [Where("torch", "cpu"), Where("numba", "cpu"), *on_gpu]
+
+
+def pytest_generate_tests(metafunc):
+    """`where` is each back end that can run in this process. test_triton_without_gpu.py starts the interpreter's."""
+    if "where" in metafunc.fixturenames:
+        only = metafunc.definition.get_closest_marker("backends")
+        places = [place for place in _places() if only is None or place.backend in only.args]
+        metafunc.parametrize("where", places, ids=["-".join(place) for place in places])
+
+
+@pytest.fixture(params=DEVICES)
+def device(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def _fresh_start(monkeypatch):
+    torch.manual_seed(0)
+    monkeypatch.setattr(runtime, "_said", set())
+    monkeypatch.setattr(runtime, "_failed", {})
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # or it would hide our errors in whole models
+
+
+@pytest.fixture
+def python(tmp_path):
+    """Runs a script in a new process, and returns what it printed."""
+
+    def run(script, *, path=ROOT, **variables):
+        file = tmp_path / "script.py"
+        file.write_text(textwrap.dedent(script), encoding="utf-8")
+        search = os.pathsep.join(filter(None, [str(path), os.environ.get("PYTHONPATH")]))
+        environment = {k: v for k, v in (os.environ | {"PYTHONPATH": search} | variables).items() if v is not None}
+        done = subprocess.run([sys.executable, file], env=environment, cwd=tmp_path, capture_output=True, timeout=300)
+        assert done.returncode == 0, done.stderr.decode()
+        return (done.stdout + done.stderr).decode()
+
+    return run
+
+
+@pytest.fixture
+def kernel_calls(monkeypatch):
+    """The hints of each call that has reached a kernel, directly or by a shortcut."""
+    calls, fill, shortcut = [], op._fill, op.shortcut
+
+    def counted_shortcut(*arguments):
+        repeat = shortcut(*arguments)
+        return repeat and (lambda *tensors: calls.append(arguments[-1]) or repeat(*tensors))
+
+    monkeypatch.setattr(op, "_fill", lambda *arguments: calls.append(arguments[-1]) or fill(*arguments))
+    monkeypatch.setattr(op, "shortcut", counted_shortcut)
+    return calls

@@ -1,0 +1,67 @@
+"""An oracle in float64 that shares no code with the package, and small things that many tests need."""
+
+import importlib
+import os
+
+import numpy as np
+import pytest
+import torch
+from scipy import signal
+
+import workbench as wb
+from workbench import runtime
+
+BIGVGAN = signal.firwin(12, 0.5, window=("kaiser", signal.kaiser_beta(2.285 * 5 * np.pi * 4 * 0.3 + 7.95)))
+
+each_kernel = pytest.mark.parametrize("kernel", [wb.snake, wb.alias_free_snake], ids=["plain", "alias_free"])
+each_type = pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+
+
+def missing(reason):
+    """Skip, except in CI, which installs all that the tests need."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def need(module):
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        missing(f"{module} cannot be imported: {error}")
+
+
+def _array(tensor):
+    return tensor.detach().cpu().double().numpy()
+
+
+def exact(kernel, x, alpha, beta=None, *, log_scale, up=None, down=None):
+    x, alpha, beta = _array(x), _array(alpha).reshape(-1, 1), _array(alpha if beta is None else beta).reshape(-1, 1)
+    if log_scale:
+        alpha, beta = np.exp(alpha), np.exp(beta)
+    if kernel is wb.snake:
+        return torch.from_numpy(x + np.sin(alpha * x) ** 2 / (beta + 1e-9))
+    up, down = (BIGVGAN if taps is None else _array(taps).ravel() for taps in (up, down))
+    length = x.shape[-1]
+    u = 2 * signal.upfirdn(up, np.pad(x, [(0, 0), (0, 0), (5, 5)], "edge"), up=2)[..., 15 : 15 + 2 * length]
+    activated = np.pad(u + np.sin(alpha * u) ** 2 / (beta + 1e-9), [(0, 0), (0, 0), (5, 6)], "edge")
+    return torch.from_numpy(np.lib.stride_tricks.sliding_window_view(activated, 12, -1)[..., ::2, :] @ down)
+
+
+def assert_exact(y, expected):
+    """Within 1e-5, and one rounding to the storage type. Triton's interpreter truncates to bfloat16."""
+    steps = 1 if y.dtype == torch.bfloat16 and runtime.interpreting() else 0.5
+    rounding = 0 if y.dtype == torch.float32 else steps * torch.finfo(y.dtype).eps
+    torch.testing.assert_close(y.detach().cpu().double(), expected, atol=1e-5, rtol=rounding)
+
+
+def assert_near(found, expected, tolerance, name=""):
+    """Within a share of the norm."""
+    found, expected = found.detach().cpu().double(), expected.detach().cpu().double()
+    assert found.shape == expected.shape, name
+    error, size = (found - expected).norm(), expected.norm()
+    assert error <= tolerance * size, f"{name} is off by {error / size:.2g} of its norm"
+
+
+def inputs(shape, device="cpu", dtype=torch.float32):
+    """x, and the logarithms of α and β."""
+    alpha, beta = 0.4 * torch.randn(2, shape[1])
+    return torch.randn(shape).to(device, dtype), alpha.to(device, copy=True), beta.to(device, copy=True)

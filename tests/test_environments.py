@@ -1,0 +1,96 @@
+"""Processes that are not like a developer's: forked, read-only, or missing a package."""
+
+import os
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import inputs, need
+
+import workbench as wb
+
+CHECK = """
+import torch, workbench as wb
+for device in ["cpu"] + ["cuda"] * torch.cuda.is_available():
+    x, alpha = torch.randn(1, 2, 99, device=device), torch.ones(2, device=device)
+    for _ in range(2):
+        y = wb.alias_free_snake(x, alpha, log_scale=False)
+        assert (y - wb.alias_free_snake(x.double(), alpha, log_scale=False)).abs().max() < 1e-5
+"""
+
+
+def test_importing_loads_nothing_and_changes_nothing(python):
+    script = """
+        import os, sys
+        before = dict(os.environ)
+        import workbench as wb
+        assert not {"torch", "triton", "numba", "numpy"} & set(sys.modules) and os.environ == before
+        wb.accelerate, wb.snake, wb.alias_free_snake, wb.kaiser_sinc, wb.bench.compare
+        assert not {"numba", "matplotlib", "ipywidgets", "librosa", "IPython"} & set(sys.modules)
+        assert "workbench.kernels.launch" not in sys.modules and not hasattr(wb, "nothing")
+    """
+    assert python(script) == ""
+
+
+def test_the_first_use_may_be_inside_torch_compile(python):
+    script = """
+        import torch, workbench as wb
+        function = torch.compile(lambda x: wb.snake(x, x[0, :, 0], log_scale=False), fullgraph=True, backend="eager")
+        print(function(torch.ones(1, 1, 1)))
+    """
+    assert "1.7081" in python(script)
+
+
+def test_no_nvcc_is_needed(python):
+    folders = [folder for folder in os.environ["PATH"].split(os.pathsep) if not Path(folder, "nvcc").exists()]
+    script = f"import sys; sys.modules['torch.utils.cpp_extension'] = None\n{CHECK}"
+    assert python(script, PATH=os.pathsep.join(folders), CUDA_HOME="/nowhere") == ""
+
+
+@pytest.mark.parametrize(("package", "device"), [("numba", "cpu"), ("triton", "cuda")])
+def test_without_a_package_the_reference_serves_and_says_why_once(python, package, device):
+    printed = python(f"import sys; sys.modules[{package!r}] = None\n{CHECK}", PYTHONWARNINGS="always::RuntimeWarning")
+    assert printed.count(f"{package} cannot be imported") == (device == "cpu" or torch.cuda.is_available())
+
+
+def test_a_read_only_install_and_home(python, tmp_path):
+    """Permissions do not bind root, so a file stands where each cache's folder would go."""
+    need("triton")
+    copy = shutil.copytree(Path(wb.__file__).parent, tmp_path / "site/workbench", ignore=lambda *_: ["__pycache__"])
+    for package in list(copy.rglob("__init__.py")):
+        package.with_name("__pycache__").touch()
+    (tmp_path / "home").touch()
+    script = f"""{CHECK}
+assert "site" in wb.__file__
+from workbench.bench.trial import Trial
+assert Trial("snake", (1, 2, 9), torch.float32, torch.device("cpu")).resources({{}}, "sm_90").registers > 0
+"""
+    unset = dict.fromkeys(["XDG_CACHE_HOME", "NUMBA_CACHE_DIR", "TRITON_CACHE_DIR", "TRITON_HOME"])
+    assert python(script, path=copy.parent, HOME=str(tmp_path / "home"), **unset) == ""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_call_in_the_parent_and_then_in_forked_workers(python):
+    script = """
+        import torch, workbench as wb
+        torch.set_num_threads(2)
+        x, alpha = torch.randn(1, 4, 200_000), torch.ones(4)
+        expected = wb.alias_free_snake(x, alpha, log_scale=False, backend="numba").numpy()
+
+        def work(threads):
+            torch.set_num_threads(threads[0])
+            return bool((wb.alias_free_snake(x, alpha, log_scale=False, backend="numba").numpy() == expected).all())
+
+        options = {"num_workers": 2, "multiprocessing_context": "fork", "timeout": 60}
+        print(list(torch.utils.data.DataLoader([1, 2, 2, 1], collate_fn=work, **options)))
+    """
+    assert "[True, True, True, True]" in python(script)
+
+
+def test_calls_from_several_threads_at_once(device):
+    jobs = [inputs((1, 4, 100_000 + extra), device) for extra in range(8)]
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda job: wb.alias_free_snake(*job, log_scale=True), jobs))
+    assert all(torch.equal(y, wb.alias_free_snake(*job, log_scale=True)) for y, job in zip(results, jobs, strict=True))

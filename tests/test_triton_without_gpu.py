@@ -1,0 +1,110 @@
+"""The real Triton kernels: run in the interpreter, compiled for cards that are not here, and launched on a fake one."""
+
+import contextlib
+import logging
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from helpers import need
+
+from workbench import runtime
+from workbench.kernels.snake import op
+
+
+@pytest.fixture
+def triton():
+    return need("triton")
+
+
+def plan(kernel, dtype=torch.float32, length=1000, crop=0):
+    from workbench.kernels.snake import gpu
+
+    x = torch.empty(2, 3, length + crop, dtype=dtype, device="meta")[..., crop:]
+    y, parameters = x.new_empty(x.shape), (torch.ones(3),) * 2 + (torch.ones(12),) * (0 if kernel == "plain" else 2)
+    if kernel == "direct":
+        return gpu.plan_direct(x, y, parameters, True)
+    return gpu.plan(x, y, parameters, True, op.default_hints(kernel != "plain", dtype))
+
+
+def test_the_value_tests_pass_in_the_interpreter(triton):
+    command = [sys.executable, "-m", "pytest", "-q", "-x", Path(__file__).with_name("test_snake.py")]
+    done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-5000:]
+    assert int(re.findall(r"(\d+) passed", done.stdout)[-1]) > 100
+
+
+def test_the_interpreter_is_never_chosen_unasked(triton, python):
+    script = """
+        import torch
+        from workbench import runtime
+        print(*(runtime.choose(None, torch.device(name), torch.float32) for name in ("cpu", "cuda")))
+    """
+    printed = python(script, TRITON_INTERPRET="1")
+    assert "numba torch" in printed
+    assert "TRITON_INTERPRET is set" in printed
+
+
+@pytest.mark.parametrize(
+    "architecture", ["sm_75", "sm_80", "sm_90", "gfx90a", "gfx942", "gfx1030", "gfx1100", "gfx1201"]
+)
+@pytest.mark.parametrize(
+    ("kernel", "dtype"),
+    [("polyphase", torch.float32), ("polyphase", torch.bfloat16), ("plain", torch.float16), ("direct", torch.float32)],
+    ids=str,
+)
+def test_compiles_in_registers_and_is_logged(triton, kernel, dtype, architecture, caplog):
+    from workbench.kernels import launch
+
+    if architecture.startswith("gfx") and triton.__version__.startswith("3.3."):
+        pytest.skip("Triton 3.3 needs ROCm's linker")
+    with caplog.at_level(logging.INFO, "workbench.compile"):
+        compiled = plan(kernel, dtype).compile(launch.target_named(architecture))
+    registers, spilled = launch.resources(compiled)
+    assert (spilled, compiled.metadata.shared) == (0, 0)
+    assert 8 <= registers <= 168
+    assert re.match(rf"compiled {kernel}_kernel for {architecture} in [\d.]+ s \(type=\w+, warps=", caplog.messages[-1])
+    assert runtime.compilations[-1].seconds > 0
+    if kernel != "direct":
+        assembly = compiled.asm["ptx" if architecture.startswith("sm") else "amdgcn"]
+        assert re.search(r"ld\.global\.v4|_load_(dwordx4|b128)", assembly), "the loads are no longer 16 bytes wide"
+
+
+@pytest.mark.parametrize("kernel", ["polyphase", "plain", "direct"])
+@pytest.mark.parametrize("crop", [0, 3])
+def test_any_length_uses_one_variant_and_a_grid_that_fits(triton, kernel, crop):
+    plans = [plan(kernel, length=length, crop=crop) for length in (1, 16, 17, 131071, 2**25 + 1, 2**31 + 1)]
+    assert len({(each.constants, each.warps, each.aligned) for each in plans}) == 1
+    assert all(0 < each.programs < 2**31 for each in plans)
+
+
+def test_a_launch_goes_to_the_tensors_device_and_its_stream(triton, monkeypatch):
+    from workbench.kernels import launch
+
+    current, launches = [0], []
+
+    @contextlib.contextmanager
+    def switch(device):
+        current.append(device)
+        yield
+        current.pop()
+
+    def record(*arguments):
+        launches.append((current[-1], arguments[3]))
+
+    compiled = SimpleNamespace(run=record, function=None, packed_metadata=None)
+    driver = SimpleNamespace(active=SimpleNamespace(get_current_stream=lambda device: f"stream of {device}"))
+    monkeypatch.setattr(launch, "_loaded", {})
+    monkeypatch.setattr(launch.Launch, "_load", lambda self, device: compiled)
+    monkeypatch.setattr(triton.runtime, "driver", driver)
+    monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: current[-1], raising=False)
+    monkeypatch.setattr(torch.cuda, "device", switch)
+    on_second = plan("plain")
+    on_second.tensors[0].get_device = lambda: 1
+    on_second.run()
+    assert (launches, current) == ([(1, "stream of 1")], [0])

@@ -1,0 +1,8 @@
+"""Measurements. They return data and never draw."""
+
+from .activations import compare
+from .files import clip, recorded
+from .generator import vocoder
+from .timing import measure
+
+__all__ = ["clip", "compare", "measure", "recorded", "vocoder"]

@@ -1,0 +1,65 @@
+"""Describes the machine, and lays benchmark cases out as text."""
+
+import platform
+import re
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .. import __version__
+from .timing import Timing
+
+
+def _processor() -> str:
+    info = Path("/proc/cpuinfo")
+    found = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return found[1] if found else platform.processor() or platform.machine()
+
+
+def machine(device: torch.device) -> dict[str, Any]:
+    versions: dict[str, str | None] = {"python": platform.python_version(), "workbench": __version__}
+    versions |= {"torch": str(torch.__version__), "cuda": torch.version.cuda, "hip": torch.version.hip}
+    providers = metadata.packages_distributions()  # Triton's builds for ROCm and Windows have other names
+    versions |= {
+        name: metadata.version(providers[name][0]) if name in providers else None for name in ("triton", "numba")
+    }
+    card = torch.cuda.get_device_name(device) if device.type == "cuda" else None
+    return {"card": card, "processor": _processor(), "threads": torch.get_num_threads(), "versions": versions}
+
+
+def duration(seconds: float) -> str:
+    """
+    >>> duration(0.0001444), duration(0.04012), duration(0.0009996), duration(2.5)
+    ('144 µs', '40.1 ms', '1 ms', '2.5 s')
+    """
+    seconds = float(f"{seconds:.3g}")
+    scale, unit = (1e6, "µs") if seconds < 1e-3 else (1e3, "ms") if seconds < 1 else (1, "s")
+    return f"{seconds * scale:.3g} {unit}"
+
+
+def title(case: dict[str, Any]) -> str:
+    return f"{case['name']} {tuple(case['shape'])} {case['dtype']}"
+
+
+def table(case: dict[str, Any]) -> str:
+    """Each contender against eager PyTorch, and against the floor, which is the last row."""
+    timings = case["timings"]
+    eager, floor = timings["eager"]["median"], list(timings.values())[-1]["median"]
+    row = "  {:<15}{:>9}{:>21}{:>10}{:>9}{:>10}".format
+    lines = [f"{title(case)}, on {case['backend']}", row("", "median", "20% to 80%", "speed-up", "× floor", "error")]
+    for name, timing in timings.items():
+        median, spread = timing["median"], f"{duration(timing['q20'])} to {duration(timing['q80'])}"
+        error = f"{case['errors'][name]:.1e}" if name in case["errors"] else ""
+        lines.append(row(name, duration(median), spread, f"{eager / median:.2f}", f"{median / floor:.2f}", error))
+    lines += [f"  {name} is left out. {reason}" for name, reason in case["left_out"].items()]
+    if "sweep" in case:
+        best = min(case["sweep"], key=lambda point: point["median"])
+        lines.append(f"  the fastest of {len(case['sweep'])} configs: {hints_of(best)}, {duration(best['median'])}")
+    return "\n".join(line.rstrip() for line in lines)
+
+
+def hints_of(point: dict[str, Any]) -> dict[str, int]:
+    """The config of one point of a sweep."""
+    return {key: value for key, value in point.items() if key not in Timing.__annotations__}

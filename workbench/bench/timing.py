@@ -1,0 +1,78 @@
+"""Times functions fairly against each other."""
+
+import time
+from collections.abc import Callable, Mapping
+from typing import TypedDict
+
+import numpy as np
+import torch
+
+_ROUNDS = 5
+
+
+class Timing(TypedDict):
+    """Seconds a call: the median, and the 20th and 80th percentiles."""
+
+    median: float
+    q20: float
+    q80: float
+    calls: int
+
+
+def default_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def _by_the_clock(function: Callable[[], object], device: torch.device, calls: int) -> list[float]:
+    wait = torch.get_device_module(device).synchronize
+    times = []
+    with torch.cuda.device(device if device.type == "cuda" else -1):
+        for _ in range(calls):
+            wait()
+            began = time.perf_counter()
+            function()
+            wait()
+            times.append(time.perf_counter() - began)
+    return times
+
+
+def _on_the_gpu(function: Callable[[], object], device: torch.device, calls: int) -> list[float]:
+    """Writing a large buffer first empties the L2 cache, and keeps the GPU busy while the host launches."""
+    with torch.cuda.device(device):
+        scratch = torch.empty(256 << 20, dtype=torch.int8, device=device)
+        events = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(calls)]
+        for before, after in events:
+            scratch.zero_()
+            before.record()
+            function()
+            after.record()
+        torch.cuda.synchronize()
+    return [before.elapsed_time(after) / 1e3 for before, after in events]
+
+
+def measure(
+    functions: Mapping[str, Callable[[], object]],
+    device: torch.device | str,
+    *,
+    seconds: float = 0.25,
+    launches: bool = True,
+) -> dict[str, Timing]:
+    """Time each function for about `seconds`, without gradients. They take turns, so that drift affects all alike.
+
+    The time is what a caller waits for. With `launches=False`, it is the GPU's own time, from a cold cache.
+    """
+    device = torch.device(device)
+    clock = _on_the_gpu if device.type == "cuda" and not launches else _by_the_clock
+    times: dict[str, list[float]] = {name: [] for name in functions}
+    with torch.no_grad():
+        # The first call compiles; the second tells how many fit in a turn.
+        costs = {name: _by_the_clock(function, device, 2)[1] for name, function in functions.items()}
+        for _ in range(_ROUNDS):
+            for name, function in functions.items():
+                times[name] += clock(function, device, int(np.clip(seconds / _ROUNDS / costs[name], 1, 200)))
+    return {name: _summary(samples) for name, samples in times.items()}
+
+
+def _summary(times: list[float]) -> Timing:
+    low, median, high = (float(f"{value:.4g}") for value in np.quantile(times, [0.2, 0.5, 0.8]))
+    return Timing(median=median, q20=low, q80=high, calls=len(times))

@@ -1,0 +1,95 @@
+"""The `workbench` command."""
+
+import argparse
+import datetime
+import os
+import secrets
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+
+class Refusal(Exception):
+    """The command cannot go on, for a reason that fits one line."""
+
+
+def _lab(options: Sequence[str]) -> None:
+    places = (Path(__file__).parent.parent / "notebooks", Path.cwd() / "notebooks")
+    folder = next((place for place in places if place.is_dir()), None)
+    if folder is None:
+        raise Refusal("there is no notebooks folder here; run this in a clone of the project")
+    from jupyterlab.labapp import main as jupyter_lab
+
+    # Given as arguments, these win over a configuration file that opens the server to all. A person's own arguments
+    # win over these.
+    token = os.environ.get("JUPYTER_TOKEN") or secrets.token_hex(24)
+    ours = {"--ip": "127.0.0.1", "--ServerApp.root_dir": str(folder)}
+    given = {option.split("=")[0] for option in options}
+    arguments = [f"{name}={value}" for name, value in ours.items() if name not in given]
+    if "--IdentityProvider.token" not in given:
+        arguments.append(f"--IdentityProvider.token={token}")
+    if hasattr(os, "geteuid") and os.geteuid() == 0:  # as in most GPU containers
+        arguments.append("--allow-root")
+    sys.argv = ["jupyter-lab", *arguments, *options]  # read by Jupyter, and not shown to other users by ps
+    jupyter_lab()
+
+
+def _bench(arguments: argparse.Namespace) -> None:
+    path: Path = arguments.output or Path(f"bench-{arguments.benchmark}-{datetime.datetime.now():%Y%m%d-%H%M%S}.json")
+    if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+        raise Refusal(f"cannot write the report to {path}: --output must name a file in a writable folder")
+
+    import torch
+
+    from .bench import activations, files, report, timing, trial
+
+    device = torch.device(arguments.device or timing.default_device())
+    if device.type == "cuda" and not torch.cuda.is_available():
+        raise Refusal("--device cuda needs a GPU, and PyTorch sees none")
+    if arguments.nvidia and device.type != "cuda":
+        raise Refusal("--nvidia needs an NVIDIA GPU")
+    machine = report.machine(device)
+    versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items() if version)
+    print(f"{machine['card'] or machine['processor']}, {machine['threads']} threads; {versions}", flush=True)
+    cases = []
+    try:
+        for case in activations.suite(device, nvidia=arguments.nvidia, sweep=arguments.sweep, quick=arguments.quick):
+            cases.append(case)
+            print("\n" + report.table(case), flush=True)
+    except (trial.WrongResult, torch.OutOfMemoryError) as error:
+        raise Refusal(str(error).splitlines()[0]) from error
+    finally:
+        if cases:  # what was measured before a failure or Ctrl-C is kept
+            today = datetime.date.today().isoformat()
+            files.save({"benchmark": arguments.benchmark, "date": today, "machine": machine, "cases": cases}, path)
+            print(f"\nWrote {len(cases)} cases to {path}")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="workbench", description="Notebooks and fused kernels for audio models.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    lab = "open the notebooks in JupyterLab; other options, such as --port 8890, go to JupyterLab"
+    commands.add_parser("lab", help=lab, description=lab, allow_abbrev=False)
+    bench = commands.add_parser("bench", help="check and time the kernels beside their peers", allow_abbrev=False)
+    bench.add_argument("benchmark", choices=["snake"])
+    bench.add_argument("--output", type=Path, metavar="FILE", help="the JSON report (default: a new file here)")
+    bench.add_argument("--device", choices=["cpu", "cuda"], help="default: the GPU, if there is one")
+    bench.add_argument("--sweep", action="store_true", help="also time every config")
+    bench.add_argument("--nvidia", action="store_true", help="also build and time NVIDIA's CUDA kernel")
+    bench.add_argument("--quick", action="store_true", help="small inputs, to see that it runs")
+    arguments, others = parser.parse_known_args(argv)
+    try:
+        if arguments.command == "lab":
+            _lab(others)
+        elif others:
+            bench.error(f"unrecognized arguments: {' '.join(others)}")
+        else:
+            if hasattr(sys.stdout, "reconfigure"):
+                sys.stdout.reconfigure(errors="replace")  # not every Windows code page has µ and ×
+            _bench(arguments)
+    except Refusal as refusal:
+        print(f"workbench: {refusal}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0

@@ -1,0 +1,147 @@
+"""Fuses the Snake activations of vocoders and codecs.
+
+A fused module keeps its identity, attributes and `forward`. It only moves to a subclass of the same name whose
+`__call__` tries our kernel first. So DataParallel's replicas use their own weights, TorchScript still finds the
+original source, and a pickle can name the original class.
+"""
+
+import copyreg
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as nn_module
+
+from .. import runtime
+from ..kernels.hints import Config
+from ..kernels.snake import op
+from ..patch import Patch
+from .confirm import log_scale_of
+from .structure import Structure, Unsure, is_candidate, stock_class
+
+
+class _Fusion:
+    """Runs the modules of one structure on our kernel, for every call where that is certain to be the same."""
+
+    def __init__(self, structure: Structure, log_scale: bool, hints: Config) -> None:
+        self.structure, self.log_scale, self.hints = structure, log_scale, hints
+        self.result_types: dict[tuple[object, ...], torch.dtype] = {}
+        self.last: tuple[object, Callable[..., Tensor] | None] = (None, None)  # a stage's modules share a shape
+
+    def _result_type(self, module: nn.Module, x: Tensor, parameters: list[Tensor]) -> torch.dtype | None:
+        """Copies differ in how they treat mixed types, mixed devices and autocast, so ask this one, on one sample.
+
+        None if it refuses such a call.
+        """
+        if torch.compiler.is_compiling():
+            return module.forward(x[:1, :, :1]).dtype  # unused, so the compiler drops it
+        kind = x.device.type
+        autocast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
+        key = (autocast, x.dtype, kind, *[(p.dtype, p.device == x.device) for p in parameters])
+        if key not in self.result_types:
+            try:
+                with torch.no_grad():
+                    self.result_types[key] = module.forward(x[:1, :, :1]).dtype
+            except RuntimeError:
+                return None
+        return self.result_types[key]
+
+    def _run(self, module: nn.Module, x: Tensor, tensors: list[Tensor]) -> Tensor | str:
+        if any(tensor.shape != shape for tensor, shape in zip(tensors, self.structure.shapes, strict=True)):
+            return "its tensors have changed shape since accelerate()"
+        if x.ndim != 3 or x.shape[1] != tensors[0].numel() or x.numel() == 0:
+            return "its input is not [batch, channels, time]"
+        if x.dtype not in runtime.KERNEL_TYPES or x.device.type not in ("cpu", "cuda"):
+            return f"there is no kernel for {x.dtype} on {x.device.type}"
+        dtype = self._result_type(module, x, tensors)
+        if dtype is None or dtype not in runtime.KERNEL_TYPES:
+            return "there is no kernel for this mix of types and devices"
+        parameters = tuple([tensor.to(x.device) for tensor in tensors])  # weights may be offloaded
+        return op.call(x, parameters, self.log_scale, dtype, None, self.hints)
+
+    def __call__(self, module: nn.Module, x: Tensor) -> Tensor | str:
+        """The result, or the reason to leave this call to the module."""
+        if reason := op.needs_plain_operators(x):
+            return f"it is called under {reason}"
+        tensors = self.structure.tensors(module)
+        if tensors is None or nn_module._global_forward_hooks or nn_module._global_forward_pre_hooks:
+            return "it has been edited or hooked since accelerate()"
+        if not x.is_cuda or op.watched((x, *tensors)):
+            return self._run(module, x, tensors)
+
+        # On a GPU, a short input waits for Python, not for the kernel. So a call like the last one takes a shortcut.
+        key = [x.data_ptr() % 16, x.is_neg(), torch.is_autocast_enabled() and torch.get_autocast_dtype("cuda")]
+        for tensor in (x, *tensors):
+            key += (tensor.shape, tensor.dtype, tensor.get_device(), tensor.is_contiguous())
+        last_key, shortcut = self.last
+        if key == last_key and shortcut is not None:
+            return shortcut(x, *tensors)
+        y = self._run(module, x, tensors)
+        if isinstance(y, Tensor):
+            self.last = key, op.shortcut(x, y, tuple(tensors), self.log_scale, self.hints)
+        return y
+
+
+def _fused_class(current: type, stock: Any, fusion: _Fusion) -> type:
+    class Fused(stock):
+        _stock_class, _class_before = stock, current
+
+        def __call__(self, *args: Any, **kwargs: Any) -> Any:
+            if len(args) == 1 and not kwargs and isinstance(args[0], Tensor):
+                result = fusion(self, args[0])
+                if not isinstance(result, str):
+                    return result
+            else:
+                result = "it is called with something other than one tensor"
+            if not torch.compiler.is_compiling():
+                runtime.say_once(f"{stock.__name__} runs its own forward: {result}")
+            return super().__call__(*args, **kwargs)
+
+        def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+            """A pickle or a copy is the stock module."""
+            return copyreg._reconstructor, (stock, object, None), self.__getstate__()  # type: ignore[attr-defined]
+
+    for name in ("__name__", "__qualname__", "__module__", "__doc__"):
+        setattr(Fused, name, getattr(stock, name))
+    return Fused
+
+
+def _retire(fused: Any, module: Any) -> None:
+    """Undo one fusion. A later one stays in force, and passes over this one when its own turn comes."""
+    fused._undone = True
+    while vars(type(module)).get("_undone"):
+        module.__class__ = type(module)._class_before
+
+
+def fuse_activations(model: nn.Module, hints: Mapping[str, Config], patch: Patch) -> None:
+    """Fuse every activation that is confirmed. Where a wrapper is not, the Snake inside it may still be."""
+    known: list[tuple[type, Structure, type | Unsure]] = []  # a model has many copies of a few activations
+    covered: set[nn.Module] = set()
+
+    def class_for(module: nn.Module) -> type:
+        structure = Structure.of(module)
+        verdict = next((v for cls, s, v in known if cls is type(module) and s == structure), None)
+        if verdict is None:
+            try:
+                fusion = _Fusion(structure, log_scale_of(module, structure), hints[structure.kernel])
+                verdict = _fused_class(type(module), stock_class(module), fusion)
+            except Unsure as doubt:
+                verdict = doubt
+            known.append((type(module), structure, verdict))
+        if isinstance(verdict, Unsure):
+            raise verdict
+        return verdict
+
+    for name, module in model.named_modules():
+        if module in covered or not is_candidate(module):
+            continue
+        try:
+            fused = class_for(module)
+        except Unsure as doubt:
+            patch.skipped[name] = str(doubt)
+            continue
+        patch._record(name, functools.partial(_retire, fused, module))
+        module.__class__ = fused
+        covered.update(module.modules())
