@@ -81,13 +81,12 @@ def python(tmp_path):
 
 @pytest.fixture
 def kernel_calls(monkeypatch):
-    """The hints of each call that has reached a kernel, directly or by a shortcut."""
-    calls, fill, shortcut = [], op._fill, op.shortcut
+    """The hints of each call that has reached a kernel."""
+    calls, bind = [], op._bind
 
-    def counted_shortcut(*arguments):
-        repeat = shortcut(*arguments)
-        return repeat and (lambda *tensors: calls.append(arguments[-1]) or repeat(*tensors))
+    def counted(*arguments):
+        launch, hints = bind(*arguments), arguments[-1]
+        return lambda *tensors: calls.append(hints) or launch(*tensors)
 
-    monkeypatch.setattr(op, "_fill", lambda *arguments: calls.append(arguments[-1]) or fill(*arguments))
-    monkeypatch.setattr(op, "shortcut", counted_shortcut)
+    monkeypatch.setattr(op, "_bind", counted)
     return calls

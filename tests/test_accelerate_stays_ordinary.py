@@ -9,8 +9,11 @@ import torch
 import zoo
 from helpers import assert_near, need
 from torch import nn
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import workbench as wb
+from workbench.kernels.snake import op
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore:workbench.*it is called under")
 
@@ -46,6 +49,35 @@ def test_calls_that_differ_in_one_way_are_not_confused(device):
     results = [(x, module(x)) for view in views for x in (whole, view, view)]
     for x, y in results:
         assert_near(y, module.forward(x), 1e-6)
+
+
+def without_beta():
+    return zoo.randomised(need("bigvgan.activations").Snake(3))
+
+
+@pytest.mark.parametrize("make", [zoo.activation, without_beta])
+def test_a_repeated_call_takes_the_shortcut_until_anything_changes(device, make, monkeypatch):
+    module, x = make().to(device), torch.randn(2, 3, 40, device=device)
+    wb.accelerate(module)
+    long_way, call = [], op.call
+    monkeypatch.setattr(op, "call", lambda *arguments: long_way.append(1) or call(*arguments))
+    with torch.no_grad():
+        first, second = module(x), module(2 * x)
+        assert len(long_way) == 1
+        assert_near(first, module.forward(x), 1e-6)
+        assert_near(second, module.forward(2 * x), 1e-6)
+        for dtype in (torch.bfloat16, torch.float16):
+            with torch.autocast(device, dtype):
+                assert module(x).dtype == module.forward(x).dtype
+        module(x)
+        with forward_ad.dual_level():
+            assert forward_ad.unpack_dual(module(forward_ad.make_dual(x, x))).tangent is not None
+        assert_near(torch.jit.trace(module, x, check_trace=False)(2 * x), second, 1e-6)
+        assert_near(make_fx(module)(x)(2 * x), second, 1e-6)
+        module(x)
+    assert module(x).requires_grad
+    assert not module.requires_grad_(False)(x).requires_grad
+    assert module(x.requires_grad_()).requires_grad
 
 
 @pytest.mark.filterwarnings("ignore:workbench.*no kernel for torch.float64")

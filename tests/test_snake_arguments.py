@@ -84,7 +84,7 @@ def test_a_kernel_that_cannot_be_built_falls_back_and_says_why_once(monkeypatch)
     def fail(*arguments):
         raise runtime.BackendError("no C compiler")
 
-    monkeypatch.setattr(cpu, "run", fail)
+    monkeypatch.setattr(cpu, "bind", fail)
     given = inputs((1, 3, 8))
     with pytest.warns(RuntimeWarning, match="using plain PyTorch on cpu: no C compiler") as caught:
         results = [wb.snake(*given, log_scale=True) for _ in range(3)]

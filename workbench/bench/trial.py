@@ -1,5 +1,6 @@
 """One kernel on one input: checked against float64, and only then timed."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -86,9 +87,9 @@ class Trial:
     def sweep(self, seconds: float = 0.03) -> Iterator[dict[str, Any]]:
         """Check and time every config. Each point holds its hints and its timing."""
         for config in self.configs():
-            self.check(self.run(config))
-            timing = measure({"": lambda c=config: self.run(c)}, self.device, seconds=seconds, launches=False)[""]  # type: ignore[misc]
-            yield {**config, **timing}
+            run = functools.partial(self.run, config)
+            self.check(run())
+            yield {**config, **measure({"": run}, self.device, seconds=seconds, launches=False)[""]}
 
     def resources(self, config: Config, architecture: str) -> tuple[int, int]:
         """Registers and spilled bytes a thread, of the Triton kernel compiled for a card that need not be here."""

@@ -21,7 +21,7 @@ def checked(config: Config | None, allowed: Mapping[str, Sequence[int]]) -> dict
         return {}
     if not isinstance(config, Mapping):
         raise TypeError(f"config must be a dict with keys from {list(allowed)}, got {type(config).__name__}")
-    known = {}
+    known: dict[str, int] = {}
     for key, value in config.items():
         if key not in allowed:
             warnings.warn(f"workbench: config key {key!r} is ignored; the hints are {list(allowed)}", stacklevel=3)

@@ -66,7 +66,7 @@ def _parts(root: nn.Module) -> dict[Path, _Part]:
                 raise Unsure(f"its attribute {key!r} is an array that is neither a parameter nor a buffer")
         path = tuple(name.split(".")) if name else ()
         parent = list(parts).index(path[:-1]) if path else -1
-        settings = (*({} for _ in _HOOKS), *(state[key] for key in keys))
+        settings: tuple[Any, ...] = (*({} for _ in _HOOKS), *(state[key] for key in keys))
         read = operator.itemgetter(*_HOOKS, *keys)
         parts[path] = _Part(parent, path[-1] if path else "", stock_class(module), (*_HOOKS, *keys), settings, read)
     return parts
@@ -115,12 +115,12 @@ class Structure:
         holders = tuple((list(parts).index(path[:-1]), path[-1]) for path in paths)
         return cls(tuple(parts.values()), tuple(paths), shapes, holders)
 
-    def tensors(self, root: Any) -> list[Tensor] | None:
+    def tensors(self, root: Any, compiling: bool = False) -> list[Tensor] | None:
         """The tensors at `paths`, or None if the module has been edited or hooked since it had this structure.
 
-        This runs on every call, and a short input waits for it: hence one flat loop, and comparisons done in C.
+        This runs on every call, and a short input waits for it: hence one flat loop, and comparisons done in C,
+        which torch.compile cannot follow.
         """
-        compiling = torch.compiler.is_compiling()
         modules: list[Any] = []
         try:
             for part in self.parts:

@@ -7,7 +7,7 @@ original source, and a pickle can name the original class.
 
 import copyreg
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from torch.nn.modules import module as nn_module
 
 from .. import runtime
 from ..kernels.hints import Config
+from ..kernels.shortcut import Shortcut
 from ..kernels.snake import op
 from ..patch import Patch
 from .confirm import log_scale_of
@@ -28,7 +29,7 @@ class _Fusion:
     def __init__(self, structure: Structure, log_scale: bool, hints: Config) -> None:
         self.structure, self.log_scale, self.hints = structure, log_scale, hints
         self.result_types: dict[tuple[object, ...], torch.dtype] = {}
-        self.last: tuple[object, Callable[..., Tensor] | None] = (None, None)  # a stage's modules share a shape
+        self.shortcut: Shortcut | None = None  # of the last call: the activations of one stage all get one shape
 
     def _result_type(self, module: nn.Module, x: Tensor, parameters: list[Tensor]) -> torch.dtype | None:
         """Copies differ in how they treat mixed types, mixed devices and autocast, so ask this one, on one sample.
@@ -48,7 +49,17 @@ class _Fusion:
                 return None
         return self.result_types[key]
 
-    def _run(self, module: nn.Module, x: Tensor, tensors: list[Tensor]) -> Tensor | str:
+    def __call__(self, module: nn.Module, x: Tensor) -> Tensor | str:
+        """The result, or the reason to leave this call to the module."""
+        compiling = torch.compiler.is_compiling()
+        tensors = self.structure.tensors(module, compiling)
+        if tensors is None or nn_module._global_forward_hooks or nn_module._global_forward_pre_hooks:
+            return "it has been edited or hooked since accelerate()"
+        if not compiling and (shortcut := self.shortcut) and (y := shortcut(x, tensors)) is not None:
+            return y
+
+        if reason := op.needs_plain_operators(x):
+            return f"it is called under {reason}"
         if any(tensor.shape != shape for tensor, shape in zip(tensors, self.structure.shapes, strict=True)):
             return "its tensors have changed shape since accelerate()"
         if x.ndim != 3 or x.shape[1] != tensors[0].numel() or x.numel() == 0:
@@ -59,28 +70,9 @@ class _Fusion:
         if dtype is None or dtype not in runtime.KERNEL_TYPES:
             return "there is no kernel for this mix of types and devices"
         parameters = tuple([tensor.to(x.device) for tensor in tensors])  # weights may be offloaded
-        return op.call(x, parameters, self.log_scale, dtype, None, self.hints)
-
-    def __call__(self, module: nn.Module, x: Tensor) -> Tensor | str:
-        """The result, or the reason to leave this call to the module."""
-        if reason := op.needs_plain_operators(x):
-            return f"it is called under {reason}"
-        tensors = self.structure.tensors(module)
-        if tensors is None or nn_module._global_forward_hooks or nn_module._global_forward_pre_hooks:
-            return "it has been edited or hooked since accelerate()"
-        if not x.is_cuda or op.watched((x, *tensors)):
-            return self._run(module, x, tensors)
-
-        # On a GPU, a short input waits for Python, not for the kernel. So a call like the last one takes a shortcut.
-        key = [x.data_ptr() % 16, x.is_neg(), torch.is_autocast_enabled() and torch.get_autocast_dtype("cuda")]
-        for tensor in (x, *tensors):
-            key += (tensor.shape, tensor.dtype, tensor.get_device(), tensor.is_contiguous())
-        last_key, shortcut = self.last
-        if key == last_key and shortcut is not None:
-            return shortcut(x, *tensors)
-        y = self._run(module, x, tensors)
-        if isinstance(y, Tensor):
-            self.last = key, op.shortcut(x, y, tuple(tensors), self.log_scale, self.hints)
+        y = op.call(x, parameters, self.log_scale, dtype, None, self.hints)
+        if not compiling:
+            self.shortcut = op.shortcut(x, y, tensors, self.log_scale, self.hints)
         return y
 
 

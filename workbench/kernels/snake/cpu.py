@@ -3,6 +3,7 @@
 Each loop runs over plain slices from index 0, which is what lets LLVM vectorise it.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -35,7 +36,7 @@ def _locate(
     channels, length, x_batch, x_channel, y_batch, y_channel = layout
     row, part = divmod(index, -(-length // tile))
     batch, channel = divmod(row, channels)
-    a, b = np.float64(load(alpha, channel)), np.float64(load(beta, channel))
+    a, b = np.float64(alpha[channel]), np.float64(beta[channel])
     if log:
         a, b = np.exp(a), np.exp(b)
     source, target = x[batch * x_batch + channel * x_channel :], y[batch * y_batch + channel * y_channel :]
@@ -63,12 +64,9 @@ def _plain(
 
 
 @jit
-def _six(array: np.ndarray, first: int, step: int, gain: Any) -> tuple[Any, ...]:
-    """Every other tap, as a tuple: those stay in registers."""
-    return (
-        gain * load(array, first), gain * load(array, first + step), gain * load(array, first + 2 * step),
-        gain * load(array, first + 3 * step), gain * load(array, first + 4 * step), gain * load(array, first + 5 * step),
-    )  # fmt: skip
+def _six(taps: np.ndarray, at: int, step: int) -> tuple[Any, ...]:
+    """Every other tap, as a tuple, which the compiler knows that no store can change."""
+    return taps[at], taps[at + step], taps[at + 2 * step], taps[at + 3 * step], taps[at + 4 * step], taps[at + 5 * step]
 
 
 @jit
@@ -85,8 +83,8 @@ def _polyphase(
     x: np.ndarray, y: np.ndarray, alpha: np.ndarray, beta: np.ndarray, up: np.ndarray, down: np.ndarray,
 ) -> None:  # fmt: skip
     buffer, odd, even = np.zeros(tile + 48, f32), np.empty(tile + 32, f32), np.empty(tile + 32, f32)
-    up_odd, up_even = _six(up, 10, -2, f32(2)), _six(up, 11, -2, f32(2))
-    down_odd, down_even = _six(down, 0, 2, f32(1)), _six(down, 1, 2, f32(1))
+    up_odd, up_even = _six(up + up, 10, -2), _six(up + up, 11, -2)  # with the gain of 2
+    down_odd, down_even = _six(down, 0, 2), _six(down, 1, 2)
     for index in range(first, last):
         row, out, start, half_turns, gain = _locate(index, tile, layout, x, y, alpha, beta, log)
         count, left = len(out), len(row) - start
@@ -116,11 +114,15 @@ def _polyphase(
             store(out, i, _dot(odd, i, down_odd) + _dot(even, i, down_even))
 
 
-def run(x: Tensor, y: Tensor, parameters: tuple[Tensor, ...], log_scale: bool, hints: Config) -> None:
-    """`parameters` are α and β, and for the alias-free form the two filters."""
+def bind(x: Tensor, y: Tensor, parameters: tuple[Tensor, ...], log_scale: bool, hints: Config) -> Callable[..., None]:
+    """A function `(x, y, *parameters)` that fills y, for any tensors laid out as these are."""
     batch, channels, length = x.shape
     tile = hints["tile"]
-    layout = (channels, length, *x.stride()[:2], *y.stride()[:2])
+    tiles, layout = batch * channels * -(-length // tile), (channels, length, *x.stride()[:2], *y.stride()[:2])
     kernel = _plain if len(parameters) == 2 else _polyphase
-    arrays = map(flat, (x, y, *(parameter.float() for parameter in parameters)))
-    in_parallel(kernel, batch * channels * -(-length // tile), x.numel(), tile, layout, log_scale, *arrays)
+
+    def launch(x: Tensor, y: Tensor, *parameters: Tensor) -> None:
+        arrays = map(flat, (x, y, *(parameter.float() for parameter in parameters)))
+        in_parallel(kernel, tiles, x.numel(), tile, layout, log_scale, *arrays)
+
+    return launch

@@ -9,9 +9,12 @@ With x clamped to its row, and u the signal at twice the rate:
 u[2p − 1] and u[2p] read the same six inputs, and that six neighbouring outputs read the same pair.
 """
 
+from collections.abc import Callable
+
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra import libdevice
 
 from ..hints import Config
 from ..launch import Launch
@@ -22,21 +25,26 @@ S0, S1, S2, S3, S4 = (tl.constexpr(term) for term in reference.SINE)
 
 
 @triton.jit
-def _parameters(ALPHA: tl.tensor, BETA: tl.tensor, channel: tl.tensor, LOG_SCALE: tl.constexpr) -> tl.tuple:
+def _parameters(
+    ALPHA: tl.tensor, BETA: tl.tensor, channel: tl.tensor, LOG_SCALE: tl.constexpr, NVIDIA: tl.constexpr
+) -> tl.tuple:
     alpha = tl.load(ALPHA + channel).to(tl.float32)
     beta = tl.load(BETA + channel).to(tl.float32)
     if LOG_SCALE:
-        alpha = tl.exp(alpha)
+        if NVIDIA:  # tl.exp is approximate there, and a loud input multiplies the error
+            alpha = libdevice.exp(alpha)
+        else:
+            alpha = tl.exp(alpha)
         beta = tl.exp(beta)
     return alpha, 1.0 / (beta + EPSILON)
 
 
 @triton.jit
-def _snake(u: tl.tensor, alpha: tl.tensor, gain: tl.tensor, NVIDIA: tl.constexpr) -> tl.tensor:
-    if NVIDIA:  # the hardware's sine: two instructions
+def _snake(u: tl.tensor, alpha: tl.tensor, gain: tl.tensor, HARDWARE: tl.constexpr) -> tl.tensor:
+    if HARDWARE:  # NVIDIA's sine: two instructions
         sine = tl.inline_asm_elementwise("sin.approx.ftz.f32 $0, $1;", "=f,f", [alpha * u], tl.float32, True, 1)
     else:  # sin² has period π, so count in half turns and drop the whole ones
-        turns = u * (alpha * 0.3183098861837907)
+        turns = u * tl.fma(alpha, 0.31830987334251404, alpha * 1.2841276653e-08)  # 1/π, in two parts
         r = turns - tl.floor(turns + 0.5)
         r = tl.where(tl.abs(r) > 0.5, 0.5, r)  # rounding can leave the range once turns passes 2²³
         q = r * r
@@ -77,7 +85,7 @@ def direct_kernel(
 ) -> None:  # fmt: skip
     row = tl.program_id(0) // parts
     t = (tl.program_id(0) % parts).to(tl.int64) * 128 + tl.arange(0, 128)
-    alpha, gain = _parameters(ALPHA, BETA, row % channels, LOG_SCALE)
+    alpha, gain = _parameters(ALPHA, BETA, row % channels, LOG_SCALE, NVIDIA)
     y = _direct(X + _row_start(row, channels, batch_stride, channel_stride), UP, DOWN, t, length, alpha, gain, NVIDIA)
     tl.store(Y + row.to(tl.int64) * length + t, y, mask=t < length)
 
@@ -150,7 +158,7 @@ def polyphase_kernel(
     """
     row = tl.program_id(0) // parts
     part = tl.program_id(0) % parts
-    alpha, gain = _parameters(ALPHA, BETA, row % channels, LOG_SCALE)
+    alpha, gain = _parameters(ALPHA, BETA, row % channels, LOG_SCALE, NVIDIA)
     origin = row.to(tl.int64) * length
     body = (origin + 15) // 8 * 8
     head = body - origin
@@ -201,9 +209,12 @@ def plain_kernel(
     y_batch_stride: tl.int64, y_channel_stride: tl.int64, parts: tl.int32, runs: tl.int32,
     LOG_SCALE: tl.constexpr, PACKED: tl.constexpr, RUN: tl.constexpr, LANES: tl.constexpr, NVIDIA: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Snake alone. Tiles are cut at aligned addresses, so only the first and last of a row need a mask."""
+    """Snake alone. Tiles are cut at aligned addresses, so only the first and last of a row need a mask.
+
+    It waits for memory, so the polynomial, which is more exact than the hardware's sine, costs nothing.
+    """
     row = tl.program_id(0) // parts
-    alpha, gain = _parameters(ALPHA, BETA, row % channels, LOG_SCALE)
+    alpha, gain = _parameters(ALPHA, BETA, row % channels, LOG_SCALE, NVIDIA)
     if PACKED:
         origin = row.to(tl.int64) * length
         x_start = origin // 8 * 8
@@ -222,11 +233,11 @@ def plain_kernel(
     for first in range(0, high, LANES * RUN):
         at = first + tl.arange(0, LANES * RUN)
         if (first >= low) & (first + LANES * RUN <= high):
-            tl.store(target + at, _snake(tl.load(source + at).to(tl.float32), alpha, gain, NVIDIA))
+            tl.store(target + at, _snake(tl.load(source + at).to(tl.float32), alpha, gain, False))
         else:
             inside = (at >= low) & (at < high)
             x = tl.load(source + at, mask=inside, other=0.0).to(tl.float32)
-            tl.store(target + at, _snake(x, alpha, gain, NVIDIA), mask=inside)
+            tl.store(target + at, _snake(x, alpha, gain, False), mask=inside)
 
 
 def _packed(x: Tensor) -> bool:
@@ -260,8 +271,9 @@ def plan(x: Tensor, y: Tensor, parameters: tuple[Tensor, ...], log_scale: bool, 
     return (_plain if len(parameters) == 2 else _alias_free)(x, y, parameters, log_scale, hints)
 
 
-def run(x: Tensor, y: Tensor, parameters: tuple[Tensor, ...], log_scale: bool, hints: Config) -> None:
-    plan(x, y, parameters, log_scale, hints).run()
+def bind(x: Tensor, y: Tensor, parameters: tuple[Tensor, ...], log_scale: bool, hints: Config) -> Callable[..., None]:
+    """A function `(x, y, *parameters)` that fills y, for any tensors laid out as these are."""
+    return plan(x, y, parameters, log_scale, hints).bind()
 
 
 def plan_direct(x: Tensor, y: Tensor, parameters: tuple[Tensor, ...], log_scale: bool) -> Launch:

@@ -1,7 +1,8 @@
 """Runs a checked Snake call: straight on a kernel where nothing is watching, else as a PyTorch operator."""
 
 import functools
-from collections.abc import Callable, Sequence
+import importlib
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch.autograd import forward_ad
 
 from ... import runtime
 from ..hints import Config, powers_of_two
+from ..shortcut import Shortcut
 from . import reference
 
 HINTS = {
@@ -37,13 +39,12 @@ def default_filter(device: torch.device) -> Tensor:
 
 @functools.cache
 def _kernels(backend: str) -> Any:
-    if backend == "triton":
-        from . import gpu
+    return importlib.import_module(".gpu" if backend == "triton" else ".cpu", __package__)
 
-        return gpu
-    from . import cpu
 
-    return cpu
+def _bind(backend: str, x: Tensor, y: Tensor, parameters: Sequence[Tensor], log_scale: bool, hints: Config) -> Any:
+    hints = {**default_hints(len(parameters) == 4, x.dtype), **hints}
+    return _kernels(backend).bind(x, y, tuple(parameters), log_scale, hints)
 
 
 def _specified(x: Tensor, parameters: Sequence[Any], log_scale: bool, dtype: torch.dtype) -> Tensor:
@@ -70,7 +71,7 @@ def _fill(y: Tensor, x: Tensor, parameters: Sequence[Any], log_scale: bool, back
     target = y.new_empty(y.shape) if long_rows and y.stride(2) != 1 else y
     dense = tuple(default_filter(device) if p is None else _dense(p) for p in parameters)
     try:
-        _kernels(chosen).run(source, target, dense, log_scale, {**default_hints(len(dense) == 4, x.dtype), **hints})
+        _bind(chosen, source, target, dense, log_scale, hints)(source, target, *dense)
     except runtime.BackendError as error:
         if backend is not None:
             raise
@@ -112,7 +113,8 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     higher, needed = torch.is_grad_enabled(), ctx.needs_input_grad
     with torch.enable_grad():
         # A view of each input keeps their gradients apart when β is α, or when x was computed from α.
-        x, *parameters = inputs = [t if t is None else t.view_as(t) for t in ctx.saved_tensors]
+        inputs: list[Any] = [t if t is None else t.view_as(t) for t in ctx.saved_tensors]
+        x, *parameters = inputs
         y = _specified(x, parameters if ctx.alias_free else parameters[:2], ctx.log_scale, grad.dtype)
         wanted = [tensor for tensor, need in zip(inputs, needed, strict=False) if need]
         grads = iter(torch.autograd.grad(y, wanted, grad, create_graph=higher, allow_unused=True))
@@ -135,7 +137,7 @@ def needs_plain_operators(x: Tensor) -> str | None:
     return None if type(x) in _ORDINARY else f"the tensor subclass {type(x).__name__}"
 
 
-def watched(tensors: Sequence[Tensor | None]) -> bool:
+def _watched(tensors: Sequence[Tensor | None]) -> bool:
     """Whether autograd, a compiler or a dispatch mode must see the call."""
     if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
         return True
@@ -160,7 +162,7 @@ def call(
         not torch.compiler.is_compiling() and runtime.choose(backend, x.device, x.dtype) == "torch"
     ):
         return _specified(x, parameters, log_scale, dtype)
-    if watched((x, *parameters)):
+    if _watched((x, *parameters)):
         padded = parameters if alias_free else (*parameters, None, None)
         return operator(x, *padded, alias_free, log_scale, dtype, backend, [hints.get(key, 0) for key in HINTS])
     y = _new_output(x, alias_free, dtype)
@@ -168,33 +170,23 @@ def call(
     return y
 
 
-def shortcut(
-    x: Tensor, y: Tensor, parameters: tuple[Tensor, ...], log_scale: bool, hints: Config
-) -> Callable[..., Tensor] | None:
-    """After `call` has given y: a function `(x, *parameters)` that repeats it with every decision already taken.
-
-    It holds for unwatched tensors of the same shapes, layouts, types and device. None unless it was a single launch.
-    """
-    simple = all(t.is_contiguous() and t.dtype != torch.float64 and t.device == x.device for t in (x, *parameters))
-    if not simple or x.is_neg() or runtime.choose(None, x.device, x.dtype) != "triton":
+def shortcut(x: Tensor, y: Tensor, parameters: Sequence[Tensor], log_scale: bool, hints: Config) -> Shortcut | None:
+    """After `call` has given y: a cheap way to repeat it. None unless it was one launch and nothing more."""
+    if _watched((x, *parameters)) or (x.is_cuda and x.get_device() != torch.cuda.current_device()):
         return None
-    hints = {**default_hints(len(parameters) == 4, x.dtype), **hints}
-    launch, dtype = _kernels("triton").plan(x, y, parameters, log_scale, hints).bind(), y.dtype
-    allocate = torch.empty_like if dtype == x.dtype else functools.partial(torch.empty_like, dtype=dtype)
-
-    def repeat(x: Tensor, *parameters: Tensor) -> Tensor:
-        y = allocate(x)
-        launch(x, y, *parameters)
-        return y
-
-    return repeat
+    ready = all(p is _dense(p) and p.device == x.device for p in parameters)
+    if not ready or x.stride(2) != 1 or y.stride(2) != 1 or x.is_neg():
+        return None
+    if (backend := runtime.choose(None, x.device, x.dtype)) == "torch":
+        return None
+    return Shortcut(_bind(backend, x, y, parameters, log_scale, hints), x, y, parameters)
 
 
 def call_in_place(
     x: Tensor, parameters: tuple[Any, ...], log_scale: bool, backend: str | None, hints: Config
 ) -> Tensor:
     """Plain Snake, into x. Wherever PyTorch has rules for writing to a tensor, its `copy_` applies them."""
-    if needs_plain_operators(x) or watched((x, *parameters)):
+    if needs_plain_operators(x) or _watched((x, *parameters)):
         return x.copy_(call(x.clone(), parameters, log_scale, x.dtype, backend, hints))
     if x.is_neg() or (x.is_inference() and not torch.is_inference_mode_enabled()):
         return x.copy_(call(x, parameters, log_scale, x.dtype, backend, hints))

@@ -1,0 +1,37 @@
+"""Runs the notebooks and saves them with their pictures: python docs/render.py [NOTEBOOK ...]"""
+
+import sys
+import time
+from pathlib import Path
+
+import nbformat
+from nbclient import NotebookClient
+
+FOLDER = Path(__file__).parent.parent / "notebooks"
+WIDGET = "application/vnd.jupyter.widget-view+json"
+
+
+def render(path: Path) -> None:
+    """A saved widget has no kernel behind it, so each panel is kept as its still picture and its text."""
+    notebook = nbformat.read(path, 4)
+    NotebookClient(notebook, record_timing=False, store_widget_state=False).execute(cwd=path.parent)
+    for cell in notebook.cells:
+        kept = []
+        for output in cell.get("outputs", []):
+            if output.get("name") != "stderr":  # warnings name paths of this machine
+                kept.append(output)
+            if output.get("data", {}).pop(WIDGET, None):
+                kept.append(nbformat.v4.new_output("stream", text=output.data["text/plain"] + "\n"))
+        if "outputs" in cell:
+            cell.outputs = kept
+    notebook.metadata.pop("widgets", None)
+    partial = path.with_suffix(".partial")
+    nbformat.write(notebook, partial)
+    partial.replace(path)
+
+
+if __name__ == "__main__":
+    for path in [Path(name) for name in sys.argv[1:]] or sorted(FOLDER.glob("*.ipynb")):
+        began = time.perf_counter()
+        render(path)
+        print(f"{path.name}: {time.perf_counter() - began:.0f} s")

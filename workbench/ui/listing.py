@@ -1,0 +1,31 @@
+"""Shows the source of the kernels, read from the files that run."""
+
+import ast
+from pathlib import Path
+
+from IPython.display import Code
+
+_KERNELS = Path(__file__).parent.parent / "kernels"
+_FUNCTIONS = {
+    ("snake", "torch"): ("snake/reference.py", "snake"),
+    ("snake", "triton"): ("snake/gpu.py", "_snake", "plain_kernel"),
+    ("snake", "numba"): ("snake/cpu.py", "_snake", "_plain"),
+    ("alias_free_snake", "torch"): ("snake/reference.py", "upsample", "snake", "downsample", "alias_free_snake"),
+    ("alias_free_snake", "direct"): ("snake/gpu.py", "_direct", "direct_kernel"),
+    ("alias_free_snake", "triton"): ("snake/gpu.py", "_polyphase", "polyphase_kernel"),
+    ("alias_free_snake", "numba"): ("snake/cpu.py", "_polyphase"),
+}
+
+
+def source(kernel: str, version: str) -> Code:
+    """The source of a kernel in "torch", "triton" or "numba", or of the "direct" one. Triton need not be installed."""
+    if (kernel, version) not in _FUNCTIONS:
+        raise ValueError(f"(kernel, version) must be one of {list(_FUNCTIONS)}, got {(kernel, version)}")
+    file, *names = _FUNCTIONS[kernel, version]
+    text = (_KERNELS / file).read_text(encoding="utf-8")
+    lines, found = text.replace("  # fmt: skip", "").splitlines(), {}
+    for node in ast.parse(text).body:
+        if isinstance(node, ast.FunctionDef):
+            first = node.decorator_list[0].lineno if node.decorator_list else node.lineno
+            found[node.name] = "\n".join(lines[first - 1 : node.end_lineno])
+    return Code(f"# workbench/kernels/{file}\n\n" + "\n\n\n".join(found[name] for name in names), language="python")

@@ -1,0 +1,145 @@
+"""Sliders over a kernel's block sizes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import ipywidgets as widgets
+import torch
+
+from .. import runtime
+from ..bench.files import recorded
+from ..bench.report import duration, hints_of
+from ..bench.timing import default_device
+from ..bench.trial import KNOBS, Trial, type_name
+from ..kernels.snake import op
+from .panel import Panel, Result, View, as_html, slider
+from .plots import Sweep, plot_sweeps, plot_timings
+
+CARDS = {
+    "H100": "sm_90",
+    "A100": "sm_80",
+    "RTX 4090": "sm_89",
+    "T4": "sm_75",
+    "MI300": "gfx942",
+    "RX 6800": "gfx1030",
+    "RX 7900": "gfx1100",
+    "RX 9070": "gfx1201",
+}
+_SHAPES = {
+    "cpu": [(1, 96, 16384), (1, 96, 65536), (1, 768, 1024), (1, 24, 65535)],
+    "cuda": [(1, 96, 131072), (4, 96, 131072), (1, 768, 8192), (1, 24, 524287)],
+}
+
+
+class TuningPanel(Panel):
+    """Each move checks the kernel against float64 and then times it; a button sweeps every config.
+
+    Without a GPU, `tile` times the Numba kernel. The Triton sliders then compile for a chosen card, and look up
+    what was recorded on an H100.
+    """
+
+    def __init__(self, kernel: str = "alias_free_snake", *, shapes: Sequence[Sequence[int]] | None = None) -> None:
+        device = default_device()
+        if runtime.choose(None, device, torch.float32) != "triton":
+            device = torch.device("cpu")
+        sizes = [tuple(shape) for shape in shapes or _SHAPES[device.type]]
+        self._trial = Trial(kernel, sizes[0], torch.float32, device)
+        self._report = recorded()
+        self._timed: dict[str, dict[str, Any]] = {}
+        self._compiled: dict[str, str] = {}
+
+        defaults, on_gpu = self._trial.defaults(), device.type == "cuda"
+        knobs = KNOBS["triton"] if on_gpu else (*KNOBS["numba"], *KNOBS["triton"])
+        controls = {
+            "shape": widgets.Dropdown(description="shape", options=[(str(size), size) for size in sizes]),
+            "dtype": widgets.Dropdown(description="type", options=[(type_name(t), t) for t in runtime.KERNEL_TYPES]),
+            **{knob: slider(knob, op.HINTS[knob], defaults[knob]) for knob in knobs},
+        }
+        if not on_gpu:
+            controls["card"] = widgets.Dropdown(description="card", options=list(CARDS))
+        self._button = widgets.Button(description="Sweep", tooltip="Check and time every config")
+        self._button.on_click(self._sweep)
+        self._swept, self._log = Result(), widgets.HTML()
+        super().__init__(controls, self._button, self._swept, self._log)
+
+    def _use(self, shape: tuple[int, ...], dtype: torch.dtype) -> Trial:
+        if (self._trial.x.shape, self._trial.x.dtype) != (shape, dtype):
+            self._swept.clear()
+            self._trial = Trial(self._trial.kernel, shape, dtype, self._trial.device)
+        return self._trial
+
+    def _here(self) -> str:
+        device = self._trial.device
+        machine = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{torch.get_num_threads()} threads"
+        return f"Measured here: {self._trial.backend.title()}, {machine}"
+
+    def _on_record(self) -> tuple[str, dict[str, Any]]:
+        """The recorded sweep of this kernel, in a type of the same size."""
+        dtype = "float32" if self._trial.x.dtype == torch.float32 else "bfloat16"
+        swept = (case for case in self._report["cases"] if "sweep" in case)
+        case = next(case for case in swept if (case["name"], case["dtype"]) == (self._trial.kernel, dtype))
+        return f"Recorded: {self._report['machine']['card']}, {tuple(case['shape'])} {dtype}", case
+
+    def _to_paste(self, config: dict[str, int]) -> list[str]:
+        kernel = self._trial.kernel
+        return [f"wb.{kernel}(..., config={config})", f"wb.accelerate(model, config={ {kernel: config} })"]
+
+    def _resources(self, config: dict[str, int], card: str) -> str:
+        key = repr((self._trial.x.dtype, config["run"], config["warps"], card))  # the block size is not compiled in
+        if key not in self._compiled:
+            self._result.say(f"Compiling for the {card}…")
+            try:
+                registers, spilled = self._trial.resources(config, CARDS[card])
+                self._compiled[key] = (
+                    f"Compiled for the {card}, not run: {registers} registers a thread, {spilled} bytes spilled."
+                )
+            except Exception as error:  # no Triton, or a build without this card; the timings still stand
+                self._compiled[key] = f"Registers and spills are left out. {runtime.describe(error)}"
+        return self._compiled[key]
+
+    def _draw(self, **values: Any) -> View:
+        trial = self._use(values["shape"], values["dtype"])
+        config, for_triton = ({knob: values[knob] for knob in KNOBS[name]} for name in (trial.backend, "triton"))
+        key = repr((values["shape"], values["dtype"], config))
+        if key not in self._timed:
+            self._result.say("Checking and timing… a new kernel is compiled first.")
+            self._timed[key] = trial.time(config)
+        error, timings = self._timed[key]["error"], self._timed[key]["timings"]
+        chosen, copy = timings["chosen"]["median"], timings["copy"]["median"]
+        lines = [
+            f"Right to {error:.1e} of float64. {duration(chosen)} with config={config}: {chosen / copy:.2f} × a copy."
+        ]
+        if "card" in values:
+            lines.append(self._resources(for_triton, values["card"]))
+
+        label, case = self._on_record()
+        points = {"default": {knob: trial.defaults()[knob] for knob in for_triton}, "chosen": for_triton}
+        theirs = {name: next(p for p in case["sweep"] if hints_of(p) == hints) for name, hints in points.items()}
+        groups = {
+            f"{self._here()}\n{config}": timings,
+            f"{label}\n{for_triton}": {"copy": case["timings"]["copy"], **theirs},
+        }
+        self._show_log()
+        return plot_timings(groups, [trial.describe()["bytes"], case["bytes"]]), lines
+
+    def _show_log(self) -> None:
+        self._log.value = as_html(map(str, list(runtime.compilations)[-4:]), "font-size:smaller;opacity:0.7")
+
+    def _sweep(self, button: object = None) -> None:
+        def compute() -> View:
+            trial, points = self._use(self._controls["shape"].value, self._controls["dtype"].value), []
+            for point in trial.sweep():
+                points.append(point)
+                self._swept.say(f"Timed {len(points)} of {len(trial.configs())} configs…")
+                self._show_log()
+            best = min(points, key=lambda point: point["median"])
+            label, case = self._on_record()
+            sweeps: dict[str, Sweep] = {self._here(): points, label: case["sweep"]}
+            return plot_sweeps(sweeps), [
+                f"Fastest here, at {duration(best['median'])}:",
+                *self._to_paste(hints_of(best)),
+            ]
+
+        self._button.disabled = True
+        self._swept.show(compute)
+        self._button.disabled = False
