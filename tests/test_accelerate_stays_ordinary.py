@@ -11,6 +11,7 @@ from helpers import assert_near, need
 from torch import nn
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import workbench as wb
 from workbench.kernels.snake import op
@@ -98,6 +99,41 @@ def test_training(pair):
             (model(x) - 1).square().mean().backward()
             optimiser.step()
     torch.testing.assert_close(models[1].state_dict(), models[0].state_dict(), atol=1e-5, rtol=0)
+
+
+def test_selective_checkpointing_from_the_first_call(pair):
+    stock, fused, x = pair
+
+    def keep_convolutions():
+        return create_selective_checkpoint_contexts([torch.ops.aten.convolution.default])
+
+    for model in (fused, stock):
+        checkpoint(model, x, use_reentrant=False, context_fn=keep_convolutions).square().sum().backward()
+    assert_near(fused[0].weight.grad, stock[0].weight.grad, 1e-4)
+
+
+def test_a_frozen_snake_allows_an_in_place_residual(pair):
+    *models, x = pair
+    slopes = []
+    for model in models:
+        hidden = x.requires_grad_() * 1
+        hidden += model[2].requires_grad_(False)(hidden)
+        slopes += torch.autograd.grad(hidden.sum(), x)
+    assert_near(*slopes, 1e-5)
+
+
+def test_an_input_made_in_inference_mode(pair):
+    stock, fused, x = pair
+    with torch.inference_mode():
+        x = x.clone()
+    assert_near(fused[1](x), stock[1](x), 1e-5)
+
+
+@torch.no_grad()
+def test_storages_stay_resizable(pair):
+    _, fused, x = pair
+    y = fused[1](x)
+    assert all(tensor.untyped_storage().resizable() for tensor in (x, y, *fused.state_dict().values()))
 
 
 def test_a_saved_model_names_nothing_of_ours(pair, kernel_calls):

@@ -1,5 +1,7 @@
 """Modules that look like a Snake activation. Only those that are one may change."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -162,11 +164,14 @@ def test_a_later_edit_is_honoured(device, edit):
 
 
 @pytest.mark.filterwarnings("ignore:workbench.*its own forward")
-def test_global_hooks_see_every_child():
+@pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward", "full_backward_pre"])
+def test_global_hooks_see_every_child(kind):
     module, seen = zoo.activation(), []
     wb.accelerate(module)
-    with nn.modules.module.register_module_forward_hook(lambda module, *_: seen.append(type(module).__name__)):
-        module(torch.randn(1, 3, 9))
+    with getattr(nn.modules.module, f"register_module_{kind}_hook")(
+        lambda module, *_: seen.append(type(module).__name__)
+    ):
+        module(torch.randn(1, 3, 9, requires_grad=True)).sum().backward()
     assert "UpSample1d" in seen
 
 
@@ -196,6 +201,60 @@ def test_it_can_be_called_in_any_context(context):
     module = zoo.activation()
     with context():
         assert wb.accelerate(module).changed == [""]
+
+
+def switchable():
+    class Switchable(Lookalike):
+        bypass = False
+
+        def forward(self, x):
+            return x if self.bypass or self.options["bypass"] else formula(x, self.alpha, self.beta)
+
+    module = Switchable(None)
+    module.options = {"bypass": False}
+    return module
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda m, stock: setattr(m, "bypass", True),
+        lambda m, stock: setattr(stock, "bypass", True),
+        lambda m, stock: m.options.update(bypass=True),
+        lambda m, stock: setattr(stock, "forward", lambda self, x: x),
+        lambda m, stock: setattr(m, "__class__", type("Child", (type(m),), {"forward": lambda self, x: x})),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:workbench.*its own forward")
+@torch.no_grad()
+def test_a_later_edit_of_the_class_or_inside_an_attribute_is_honoured(edit):
+    module, x = switchable(), torch.randn(2, 3, 9)
+    stock = type(module)
+    assert wb.accelerate(module).changed == [""]
+    assert module(x) is not x
+    edit(module, stock)
+    assert module(x) is x
+
+
+def test_odd_modules_are_skipped_not_raised_on():
+    class Doubling(Lookalike):
+        def __call__(self, x):
+            return 2 * super().__call__(x)
+
+    model = nn.ModuleList([Doubling(lambda m, x: formula(x, m.alpha, m.beta)), *(switchable() for _ in range(3))])
+    model[1].options, model[2].history, model[3].alpha = SimpleNamespace(), [torch.ones(2)], nn.UninitializedParameter()
+    patch = wb.accelerate(model)
+    assert (patch.changed, list(patch.skipped)) == ([], ["0", "1", "2", "3"])
+
+
+def test_undo_holds_while_a_parametrization_has_the_class(kernel_calls):
+    module = switchable()
+    with wb.accelerate(module):
+        nn.utils.parametrize.register_parametrization(module, "alpha", nn.Softplus())
+    nn.utils.parametrize.remove_parametrizations(module, "alpha")
+    x = torch.randn(2, 3, 9)
+    assert torch.equal(module(x), module.forward(x))
+    assert not kernel_calls
 
 
 def test_an_error_half_way_leaves_nothing_changed(monkeypatch):

@@ -18,20 +18,22 @@ def _lab(options: Sequence[str]) -> None:
     folder = next((place for place in places if place.is_dir()), None)
     if folder is None:
         raise Refusal("there is no notebooks folder here; run this in a clone of the project")
-    from jupyterlab.labapp import main as jupyter_lab
+    from jupyterlab.labapp import LabApp
 
-    # Given as arguments, these win over a configuration file that opens the server to all. A person's own arguments
-    # win over these.
-    token = os.environ.get("JUPYTER_TOKEN") or secrets.token_hex(24)
-    ours = {"--ip": "127.0.0.1", "--ServerApp.root_dir": str(folder)}
+    # As arguments, these win over a configuration file that opens the server to all. A person's own arguments win
+    # over them, under any of Jupyter's spellings.
+    defaults = {
+        ("--ip", "--ServerApp.ip"): "127.0.0.1",
+        ("--ServerApp.root_dir", "--notebook-dir"): str(folder),
+        ("--IdentityProvider.token", "--ServerApp.token"): os.environ.get("JUPYTER_TOKEN") or secrets.token_hex(24),
+    }
     given = {option.split("=")[0] for option in options}
-    arguments = [f"{name}={value}" for name, value in ours.items() if name not in given]
-    if "--IdentityProvider.token" not in given:
-        arguments.append(f"--IdentityProvider.token={token}")
+    arguments = [f"{names[0]}={value}" for names, value in defaults.items() if given.isdisjoint(names)]
     if hasattr(os, "geteuid") and os.geteuid() == 0:  # as in most GPU containers
         arguments.append("--allow-root")
-    sys.argv = ["jupyter-lab", *arguments, *options]  # read by Jupyter, and not shown to other users by ps
-    jupyter_lab()
+    server = LabApp.initialize_server(argv=[*arguments, *options])
+    server.identity_provider.token_generated = True  # or the address that it prints would hide the token
+    server.start()
 
 
 def _bench(arguments: argparse.Namespace) -> None:

@@ -14,7 +14,7 @@ def aliasing(taps: Tensor | None) -> Tensor:
     """For a tone of amplitude 1 at each of FREQUENCIES, with α = β = 1: the power that Snake puts anywhere but on the
     tone's harmonics, as a share of the tone's. `taps` is both filters, or None for Snake without resampling."""
     time = torch.arange(3 * _PERIOD, dtype=torch.float64)
-    x, one = torch.sin(2 * torch.pi / _PERIOD * _BINS[:, None, None] * time), torch.ones(1)
+    x, one = torch.sin(2 * torch.pi / _PERIOD * (_BINS[:, None, None] * time)), torch.ones(1)
     y = (
         reference.snake(x, one, one, False)
         if taps is None

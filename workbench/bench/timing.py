@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 _ROUNDS = 5
+_REST = 0.02  # PyTorch's threads spin for some milliseconds after an operator, which would slow the next contender
 
 
 class Timing(TypedDict):
@@ -69,6 +70,7 @@ def measure(
         costs = {name: _by_the_clock(function, device, 2)[1] for name, function in functions.items()}
         for _ in range(_ROUNDS):
             for name, function in functions.items():
+                time.sleep(_REST if device.type == "cpu" else 0)
                 times[name] += clock(function, device, int(np.clip(seconds / _ROUNDS / costs[name], 1, 200)))
     return {name: _summary(samples) for name, samples in times.items()}
 

@@ -4,6 +4,7 @@ import functools
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 from typing import Any
 
 import numba
@@ -13,7 +14,7 @@ from numba import types
 from numba.extending import intrinsic, overload
 
 # Numba has no half-precision type on the CPU, so the bits travel as integers, and the sign tells which format.
-_STORAGE = {torch.float32: torch.float32, torch.float16: torch.int16, torch.bfloat16: torch.uint16}
+_STORAGE = {torch.float32: "=f4", torch.float16: "=i2", torch.bfloat16: "=u2"}
 _SAMPLES_A_TASK = 1 << 17  # about 0.1 ms of work, which is what waking a thread costs
 
 
@@ -27,9 +28,15 @@ def jit(function: Callable[..., Any]) -> Any:
 
 
 def flat(tensor: torch.Tensor) -> np.ndarray:
-    """All the memory that a tensor spans, as one array, without a copy. One layout means one compilation."""
+    """All the memory that a tensor spans, as one array, without a copy. One layout means one compilation.
+
+    Not through `.numpy()`, which forbids resizing the tensor's storage for ever after.
+    """
     span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.detach().as_strided((span,), (1,)).view(_STORAGE[tensor.dtype]).numpy()
+    if (tensor.storage_offset() + span) * tensor.itemsize > tensor.untyped_storage().nbytes():
+        raise ValueError("a tensor's storage has been freed, as sharding and offloading do between calls")
+    memory = {"version": 3, "data": (tensor.data_ptr(), False), "shape": (span,), "typestr": _STORAGE[tensor.dtype]}
+    return np.asarray(SimpleNamespace(__array_interface__=memory, keeps_alive=tensor))
 
 
 @intrinsic

@@ -69,7 +69,7 @@ def _agrees(module: nn.Module, structure: Structure, log_scale: bool, trial: int
         raise Unsure("it does not return one tensor of its input's shape")
     if not torch.equal(given, x):
         raise Unsure("it writes to its input")
-    if structure.tensors(twin) is None or Structure.of(twin) != structure:
+    if structure.tensors(twin) is None or vars(twin).keys() != vars(module).keys() or Structure.of(twin) != structure:
         raise Unsure("it keeps state between calls")
     if not _close(ours, theirs):
         return False

@@ -1,11 +1,14 @@
 """Recognises Snake activations by their structure, whatever their classes are called."""
 
+import copy
+import enum
+import inspect
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from numbers import Number
 from typing import Any, Self
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -23,7 +26,7 @@ class Unsure(Exception):
 
 def stock_class(module: nn.Module) -> type:
     """The module's class before we accelerated it."""
-    return getattr(type(module), "_stock_class", type(module))
+    return vars(type(module)).get("_stock_class", type(module))
 
 
 def _has_alpha(module: object) -> bool:
@@ -40,6 +43,16 @@ def _tensors(module: nn.Module) -> dict[Path, Tensor]:
     return {tuple(name.split(".")): tensor for name, tensor in named}
 
 
+def _is_plain(value: object) -> bool:
+    """Whether comparing a copy of the value with == will reveal any later change."""
+    if isinstance(value, tuple | list | set | frozenset):
+        return all(map(_is_plain, value))
+    if isinstance(value, dict):
+        return all(map(_is_plain, value.values()))
+    simple = (type(None), str, bytes, Number, enum.Enum, type, torch.dtype, torch.device)
+    return isinstance(value, simple) or inspect.isfunction(value) or inspect.isbuiltin(value)
+
+
 @dataclass(frozen=True)
 class _Part:
     """A module of an activation, or the activation itself: all that decides what it computes, but for its tensors."""
@@ -47,28 +60,45 @@ class _Part:
     parent: int
     name: str
     cls: type
-    keys: tuple[str, ...]
+    keys: tuple[str, ...]  # its own attributes, and their values
     settings: tuple[Any, ...]
+    inherited: tuple[str, ...]  # those of its class, `forward` among them, and their values
+    defaults: tuple[Any, ...]
     read: Callable[[dict[str, Any]], tuple[Any, ...]] = field(compare=False)
+    read_class: Callable[[type], tuple[Any, ...]] = field(compare=False)
+
+    @classmethod
+    def of(cls, module: nn.Module, parent: int, name: str) -> Self:
+        state, stock = vars(module), stock_class(module)
+        if isinstance(module, torch.jit.ScriptModule):
+            raise Unsure("it is compiled with TorchScript")
+        if "forward" in state or any(state[hooks] for hooks in _HOOKS) or stock.__call__ is not nn.Module.__call__:
+            raise Unsure("it or a child has a hook or a replaced forward, which a fused kernel would not call")
+        own = [key for key in state if key not in _OF_EVERY_MODULE]
+        for key in own:
+            if not _is_plain(state[key]):
+                raise Unsure(f"its attribute {key!r} ({type(state[key]).__name__}) could change without our noticing")
+        names = sorted(key for key in dir(stock) if not (hasattr(nn.Module, key) or key in state or key[:2] == "__"))
+        keys, inherited = (*_HOOKS, *own), ("forward", "__call__", *names)
+        read, read_class = operator.itemgetter(*keys), operator.attrgetter(*inherited)
+        return cls(
+            parent, name, stock, keys, copy.deepcopy(read(state)), inherited, read_class(stock), read, read_class
+        )
+
+    def is_as_it_was(self, module: nn.Module) -> bool:
+        """What `Structure.tensors` checks, in a form that torch.compile can follow."""
+        return (
+            tuple([getattr(module, key) for key in self.keys]) == self.settings
+            and tuple([getattr(self.cls, key) for key in self.inherited]) == self.defaults
+            and not any([key in module.__dict__ for key in self.inherited])  # noqa: C419
+        )
 
 
 def _parts(root: nn.Module) -> dict[Path, _Part]:
     parts: dict[Path, _Part] = {}
     for name, module in root.named_modules(remove_duplicate=False):
-        state = vars(module)
-        if isinstance(module, torch.jit.ScriptModule):
-            raise Unsure("it is compiled with TorchScript")
-        if "forward" in state or any(state[hooks] for hooks in _HOOKS):
-            raise Unsure("it or a child has a hook or a replaced forward, which a fused kernel would not call")
-        keys = [key for key in state if key not in _OF_EVERY_MODULE]
-        for key in keys:
-            if isinstance(state[key], Tensor | np.ndarray):
-                raise Unsure(f"its attribute {key!r} is an array that is neither a parameter nor a buffer")
         path = tuple(name.split(".")) if name else ()
-        parent = list(parts).index(path[:-1]) if path else -1
-        settings: tuple[Any, ...] = (*({} for _ in _HOOKS), *(state[key] for key in keys))
-        read = operator.itemgetter(*_HOOKS, *keys)
-        parts[path] = _Part(parent, path[-1] if path else "", stock_class(module), (*_HOOKS, *keys), settings, read)
+        parts[path] = _Part.of(module, list(parts).index(path[:-1]), path[-1]) if path else _Part.of(module, -1, "")
     return parts
 
 
@@ -118,8 +148,7 @@ class Structure:
     def tensors(self, root: Any, compiling: bool = False) -> list[Tensor] | None:
         """The tensors at `paths`, or None if the module has been edited or hooked since it had this structure.
 
-        This runs on every call, and a short input waits for it: hence one flat loop, and comparisons done in C,
-        which torch.compile cannot follow.
+        This runs on every call, and a short input waits for it: hence one flat loop, and comparisons done in C.
         """
         modules: list[Any] = []
         try:
@@ -128,8 +157,14 @@ class Structure:
                 if modules and type(module) is not part.cls and stock_class(module) is not part.cls:
                     return None
                 state = module.__dict__
-                settings = tuple([getattr(module, key) for key in part.keys]) if compiling else part.read(state)
-                if settings != part.settings or "forward" in state:
+                if compiling:
+                    if not part.is_as_it_was(module):
+                        return None
+                elif (
+                    part.read(state) != part.settings
+                    or part.read_class(part.cls) != part.defaults
+                    or not state.keys().isdisjoint(part.inherited)
+                ):
                     return None
                 modules.append(module)
             found = []
@@ -141,6 +176,6 @@ class Structure:
                 if tensor is None and (tensor := getattr(module, name)) is None:  # DataParallel sets attributes
                     return None
                 found.append(tensor)
-        except (KeyError, AttributeError):
+        except (KeyError, AttributeError, RuntimeError):  # gone, or now a tensor that cannot be compared
             return None
         return found

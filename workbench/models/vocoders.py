@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as nn_module
+from torch.utils._python_dispatch import _disable_current_modes
 
 from .. import runtime
 from ..kernels.hints import Config
@@ -43,17 +44,30 @@ class _Fusion:
         key = (autocast, x.dtype, kind, *[(p.dtype, p.device == x.device) for p in parameters])
         if key not in self.result_types:
             try:
-                with torch.no_grad():
+                with torch.no_grad(), _disable_current_modes():  # selective checkpointing would record it
                     self.result_types[key] = module.forward(x[:1, :, :1]).dtype
             except RuntimeError:
                 return None
         return self.result_types[key]
 
+    @staticmethod
+    def _must_not_save(x: Tensor, tensors: list[Tensor], compiling: bool) -> bool:
+        """Our backward pass saves x. The stock one of a frozen Snake does not, so its caller may overwrite x."""
+        if x.requires_grad:
+            return len(tensors) == 2 and not tensors[0].requires_grad
+        return not compiling and x.is_inference() and any(tensor.requires_grad for tensor in tensors)
+
     def __call__(self, module: nn.Module, x: Tensor) -> Tensor | str:
         """The result, or the reason to leave this call to the module."""
         compiling = torch.compiler.is_compiling()
         tensors = self.structure.tensors(module, compiling)
-        if tensors is None or nn_module._global_forward_hooks or nn_module._global_forward_pre_hooks:
+        if (
+            tensors is None
+            or nn_module._global_forward_hooks
+            or nn_module._global_forward_pre_hooks
+            or nn_module._global_backward_hooks
+            or nn_module._global_backward_pre_hooks
+        ):
             return "it has been edited or hooked since accelerate()"
         if not compiling and (shortcut := self.shortcut) and (y := shortcut(x, tensors)) is not None:
             return y
@@ -70,6 +84,8 @@ class _Fusion:
         if dtype is None or dtype not in runtime.KERNEL_TYPES:
             return "there is no kernel for this mix of types and devices"
         parameters = tuple([tensor.to(x.device) for tensor in tensors])  # weights may be offloaded
+        if torch.is_grad_enabled() and self._must_not_save(x, tensors, compiling):
+            x = x.clone()
         y = op.call(x, parameters, self.log_scale, dtype, None, self.hints)
         if not compiling:
             self.shortcut = op.shortcut(x, y, tensors, self.log_scale, self.hints)
@@ -78,9 +94,11 @@ class _Fusion:
 
 def _fused_class(current: type, stock: Any, fusion: _Fusion) -> type:
     class Fused(stock):
-        _stock_class, _class_before = stock, current
+        _stock_class, _class_before, _undone = stock, current, False
 
         def __call__(self, *args: Any, **kwargs: Any) -> Any:
+            if type(self) is not Fused or Fused._undone:  # parametrizations and FSDP move a module to a subclass
+                return super().__call__(*args, **kwargs)
             if len(args) == 1 and not kwargs and isinstance(args[0], Tensor):
                 result = fusion(self, args[0])
                 if not isinstance(result, str):
@@ -93,6 +111,8 @@ def _fused_class(current: type, stock: Any, fusion: _Fusion) -> type:
 
         def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
             """A pickle or a copy is the stock module."""
+            if type(self) is not Fused:
+                return super().__reduce_ex__(protocol)
             return copyreg._reconstructor, (stock, object, None), self.__getstate__()  # type: ignore[attr-defined]
 
     for name in ("__name__", "__qualname__", "__module__", "__doc__"):
@@ -131,8 +151,8 @@ def fuse_activations(model: nn.Module, hints: Mapping[str, Config], patch: Patch
             continue
         try:
             fused = class_for(module)
-        except Unsure as doubt:
-            patch.skipped[name] = str(doubt)
+        except Exception as doubt:  # whatever an odd module makes go wrong is a reason to leave it alone
+            patch.skipped[name] = str(doubt) if isinstance(doubt, Unsure) else runtime.describe(doubt)
             continue
         patch._record(name, functools.partial(_retire, fused, module))
         module.__class__ = fused

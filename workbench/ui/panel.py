@@ -24,7 +24,9 @@ class Result(widgets.VBox):
     """A picture with text under it. It never shows a picture that its text does not describe."""
 
     def __init__(self) -> None:
-        self.image = widgets.Image(format="png", layout={"display": "none", "max_width": "100%", "align_self": "start"})
+        self.image = widgets.Image(
+            format="png", layout={"display": "none", "max_width": "100%", "align_self": "flex-start"}
+        )
         self.status = widgets.HTML()
         self.lines: Sequence[str] = ()
         self.error: Exception | None = None

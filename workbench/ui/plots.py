@@ -90,9 +90,10 @@ def plot_timings(groups: Mapping[str, Timings], moved: Sequence[int | None]) -> 
         work = size / 1e9 if size else 1
         slow, speed, fast = (np.array([work / t[q] for t in timings.values()]) for q in ("q80", "median", "q20"))
         colours = [_COLOURS.get(contender, OTHERS) for contender in timings]
-        bars = axes.barh(list(timings), speed, xerr=(speed - slow, fast - speed), color=colours, ecolor="#444")
+        bars = axes.barh(range(len(timings)), speed, xerr=(speed - slow, fast - speed), color=colours, ecolor="#444")
         axes.bar_label(bars, [duration(timing["median"]) for timing in timings.values()], padding=4, fontsize=9)
         axes.set(xlim=(0, 1.22 * fast.max()), xlabel="GB/s of input and output" if size else "calls a second")
+        axes.set_yticks(range(len(timings)), list(timings), parse_math=False)
         axes.invert_yaxis()
         axes.spines[["top", "right"]].set_visible(False)
         _title(axes, name)

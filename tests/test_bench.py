@@ -1,0 +1,119 @@
+import json
+import time
+from pathlib import Path
+
+import pytest
+import torch
+import zoo
+from helpers import assert_near
+
+import workbench as wb
+from workbench import cli
+from workbench.bench import activations, files, generator, trial
+from workbench.bench.aliasing import FREQUENCIES, aliasing
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("tanh", [False, True])
+@torch.no_grad()
+def test_our_generator_is_bigvgan(tanh):
+    sizes = {"num_mels": 100, "resblock_kernel_sizes": [3, 7, 11], "resblock_dilation_sizes": [[1, 3, 5]] * 3}
+    theirs, _ = zoo.bigvgan(**sizes, use_tanh_at_final=tanh, use_bias_at_final=tanh)
+    theirs.remove_weight_norm()
+    ours, mel = generator.Generator(16, (4, 2), tanh), torch.randn(2, 100, 9)
+    ours.load_state_dict(zoo.randomised(theirs).state_dict())
+    assert_near(ours(mel), theirs(mel), 1e-5)
+
+
+@pytest.mark.parametrize(("size", "millions", "count"), [("v2", 112.4, 109), ("base", 14.0, 73)])
+def test_the_vocoders_have_the_real_sizes(size, millions, count):
+    with torch.device("meta"):
+        model = wb.bench.vocoder(size)
+    assert round(sum(parameter.numel() for parameter in model.parameters()) / 1e6, 1) == millions
+    assert len(wb.accelerate(model).changed) == count
+
+
+def test_measure_reports_the_clock_and_leaves_out_the_warm_up(monkeypatch):
+    now, costs = [0.0], {"fast": iter([50] + [0.01] * 999), "slow": iter([50] + [0.03] * 999)}
+    monkeypatch.setattr(time, "perf_counter", lambda: now[0])
+    functions = {name: lambda name=name: now.__setitem__(0, now[0] + next(costs[name])) for name in costs}
+    timings = wb.bench.measure(functions, "cpu")
+    assert [(t["q20"], t["median"], t["q80"]) for t in timings.values()] == [(0.01,) * 3, (0.03,) * 3]
+
+
+def test_a_wrong_result_is_not_timed(monkeypatch):
+    def off_at_the_edge(x, *rest, **options):
+        y = wb.snake(x, *rest, **options)
+        y[..., -1] += 1e-4 * (x.dtype != torch.float64)
+        return y
+
+    monkeypatch.setitem(trial.KERNELS, "snake", off_at_the_edge)
+    subject = trial.Trial("snake", (1, 2, 50), torch.float32, torch.device("cpu"))
+    for attempt in (lambda: subject.time({}), lambda: next(subject.sweep())):
+        with pytest.raises(trial.WrongResult, match=r"off by 0\.0001"):
+            attempt()
+
+
+def test_the_command_prints_a_table_and_writes_a_report(tmp_path, capsys):
+    path = tmp_path / "report.json"
+    assert cli.main(["bench", "snake", "--quick", "--sweep", "--device", "cpu", "--output", str(path)]) == 0
+    report, printed = wb.bench.recorded(path), capsys.readouterr().out
+    assert report["machine"]["versions"]["torch"] == torch.__version__
+    assert [case["name"] for case in report["cases"]] == ["alias_free_snake"] * 2 + ["snake", "BigVGAN tiny"]
+    for case in report["cases"]:
+        assert all(0 < t["q20"] <= t["median"] <= t["q80"] for t in case["timings"].values())
+        assert max(case["errors"].values()) < 1e-5, "every contender computes the same function"
+    assert list(report["cases"][0]["timings"]) == ["eager", "torch.compile", "workbench", "copy"]
+    assert "direct is left out" in printed
+    assert "the fastest of 12 configs: {'tile':" in printed
+
+
+def test_what_was_measured_before_an_interruption_is_kept(tmp_path, monkeypatch):
+    first = wb.bench.recorded()["cases"][0]
+
+    def interrupted(*arguments, **options):
+        yield first
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(activations, "suite", interrupted)
+    assert cli.main(["bench", "snake", "--output", str(tmp_path / "report.json")]) == 130
+    assert wb.bench.recorded(tmp_path / "report.json")["cases"] == [first]
+
+
+def test_an_unwritable_report_is_refused_before_measuring(tmp_path, capsys):
+    assert cli.main(["bench", "snake", "--output", str(tmp_path / "missing/report.json")]) == 1
+    assert "cannot write the report" in capsys.readouterr().err
+
+
+def test_a_failed_save_leaves_the_old_report(tmp_path, monkeypatch):
+    def full_disk(self, text, **options):
+        self.write_bytes(text[:9].encode())
+        raise OSError("no space")
+
+    files.save({"cases": [1]}, path := tmp_path / "report.json")
+    monkeypatch.setattr(Path, "write_text", full_disk)
+    with pytest.raises(OSError, match="no space"):
+        files.save({"cases": [2]}, path)
+    assert (wb.bench.recorded(path)["cases"], list(tmp_path.iterdir())) == ([1], [path])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("{", "is not JSON"),
+        ("[]", "is not a report"),
+        (json.dumps({"format": files.FORMAT, "version": 2}), "version 2"),
+    ],
+)
+def test_a_bad_report_is_named(tmp_path, text, message):
+    (tmp_path / "report.json").write_text(text)
+    with pytest.raises(ValueError, match=f"report.json .*{message}"):
+        wb.bench.recorded(tmp_path / "report.json")
+
+
+def test_aliasing_against_bessel_functions():
+    """sin²(sin θ) has a harmonic of amplitude J₂ₙ(2) at each 2nθ, and all those above half the rate are aliases."""
+    from scipy.special import jv
+
+    expected = [sum(jv(2 * n, 2) ** 2 for n in range(1, 30) if 2 * n * f > 0.5) for f in FREQUENCIES.tolist()]
+    assert aliasing(None).tolist() == pytest.approx(expected, rel=1e-5, abs=1e-15)

@@ -1,0 +1,113 @@
+"""The notebooks as they are saved, without Triton, and in a real browser. nbval runs them as they are."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import time
+import urllib.error
+import urllib.request
+
+import pytest
+from conftest import GPU, ROOT
+from helpers import missing, need
+
+each_notebook = pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+
+
+def printed_by(notebook):
+    outputs = [output for cell in notebook["cells"] for output in cell.get("outputs", [])]
+    return "".join("".join(output.get("text") or output["data"].get("text/plain", "")) for output in outputs)
+
+
+@each_notebook
+def test_it_is_saved_with_its_pictures(path):
+    text = path.read_text(encoding="utf-8")
+    assert all(cell["execution_count"] for cell in json.loads(text)["cells"] if cell["cell_type"] == "code")
+    assert text.count('"image/png"') >= 5
+    assert "vnd.jupyter.widget" not in text, "save it with docs/render.py"
+
+
+@each_notebook
+def test_it_runs_without_triton(path, tmp_path):
+    nbformat, nbclient = need("nbformat"), need("nbclient")
+    notebook = nbformat.read(path, 4)
+    notebook.cells.insert(0, nbformat.v4.new_code_cell("import sys; sys.modules['triton'] = None"))
+    nbclient.NotebookClient(notebook, timeout=300).execute(cwd=tmp_path)
+    if "TuningPanel" in path.read_text(encoding="utf-8"):
+        assert re.search("Registers and spills are left out.*triton cannot be imported", printed_by(notebook))
+
+
+@pytest.fixture
+def lab(tmp_path):
+    """`workbench lab` on a copy of the notebooks, under a configuration that would let anybody in."""
+    need("jupyterlab")
+    shutil.copytree(ROOT / "notebooks", tmp_path / "notebooks")
+    names = ("JUPYTER_CONFIG_DIR", "JUPYTER_RUNTIME_DIR", "JUPYTERLAB_SETTINGS_DIR", "JUPYTERLAB_WORKSPACES_DIR")
+    private = {name: str(tmp_path / name) for name in names}
+    (tmp_path / names[0]).mkdir()
+    (tmp_path / names[0] / "jupyter_server_config.json").write_text('{"IdentityProvider": {"token": ""}}')
+    command = [sys.executable, "-m", "workbench", "lab", "--no-browser", "--notebook-dir", tmp_path / "notebooks"]
+    command += ["--LabApp.expose_app_in_browser=True", "--LabApp.extension_manager=readonly", "--LabApp.news_url=None"]
+    command += ["--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"]
+    with (log := tmp_path / "log").open("w") as file:
+        server = subprocess.Popen(command, env=os.environ | private, cwd=ROOT, stdout=file, stderr=file)
+    try:
+        deadline = time.monotonic() + 120
+        while not (found := re.search(r"(http://127\.0\.0\.1:\d+)/lab\?token=(\w{32,})\s", log.read_text())):
+            assert server.poll() is None, log.read_text()
+            assert time.monotonic() < deadline, log.read_text()
+            time.sleep(0.2)
+        yield found.groups()
+    finally:
+        server.terminate()
+        server.wait(60)
+
+
+def test_lab_wants_its_token(lab):
+    address, token = lab
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with pytest.raises(urllib.error.HTTPError, match="403"):
+        direct.open(f"{address}/api/contents")
+    assert b"03_fusion.ipynb" in direct.open(f"{address}/api/contents?token={token}").read()
+
+
+def test_a_slider_changes_the_measurement_in_a_browser(request):
+    """With WORKBENCH_SCREENSHOT=docs/lab.png, this also takes the README's picture."""
+    browsers = (os.environ.get("WORKBENCH_BROWSER", ""), "chromium", "chromium-browser", "google-chrome")
+    if not (program := next(filter(None, map(shutil.which, browsers)), None)):
+        missing("there is no Chromium on PATH or in WORKBENCH_BROWSER")
+    playwright = need("playwright.sync_api")
+    address, token = request.getfixturevalue("lab")
+    with playwright.sync_playwright() as driver:
+        browser = driver.chromium.launch(executable_path=program, args=["--disable-quic"])
+        page = browser.new_page(viewport={"width": 1320, "height": 1080})
+        page.set_default_timeout(240_000)
+        page.goto(f"{address}/lab/tree/03_fusion.ipynb?token={token}&reset")
+        kernel = "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel"
+        page.wait_for_function(f"{kernel}?.status === 'idle'")
+        assert page.evaluate("""async () => {
+            await jupyterapp.commands.execute('notebook:run-all-cells');
+            const notebook = jupyterapp.shell.currentWidget.content, cells = notebook.model.toJSON().cells;
+            await notebook.scrollToItem(cells.findIndex(cell => cell.source.includes('TuningPanel')), 'start');
+            return cells.every(cell => cell.cell_type !== 'code'
+                || (cell.execution_count && cell.outputs.every(output => output.output_type !== 'error')));
+        }""")
+
+        status, picture = page.get_by_text("of float64."), page.locator("img.widget-image").first
+        before = status.inner_text(), picture.get_attribute("src")
+        knob, value = re.search(r"config=\{'(\w+)': (\d+)", before[0]).groups()
+        assert knob == ("block" if GPU else "tile")
+        page.locator(".noUi-handle").first.press("ArrowLeft")
+        playwright.expect(status).to_contain_text(f"'{knob}': {int(value) // 2}", timeout=60_000)
+        assert picture.get_attribute("src") != before[1]
+
+        page.get_by_role("button", name="Sweep").click()
+        page.get_by_text("wb.accelerate(model, config=").wait_for()
+        if path := os.environ.get("WORKBENCH_SCREENSHOT"):
+            page.locator(".jp-Cell", has=status).evaluate("cell => cell.scrollIntoView()")
+            page.wait_for_timeout(1500)
+            page.screenshot(path=path)
+        browser.close()

@@ -1,0 +1,115 @@
+"""nbval sees only a panel's first state, so these set each control to each of its values."""
+
+import logging
+
+import numpy as np
+import pytest
+from conftest import GPU
+
+import workbench as wb
+from workbench import runtime
+from workbench.bench.trial import Trial
+from workbench.ui import listing
+
+SHAPES = [(1, 2, 1000), (2, 3, 77)]
+
+
+def visit_every_value(panel):
+    for name, control in panel._controls.items():
+        start, pictures, texts = control.index, set(), set()
+        for index in range(len(control.options)):
+            control.index = index
+            assert panel._result.error is None, (name, control.value)
+            assert bytes(panel._result.image.value[:4]) == b"\x89PNG"
+            pictures.add(bytes(panel._result.image.value))
+            texts.add(panel._result.status.value)
+        assert len(control.options) in (len(pictures), len(texts)) or runtime.import_problem("triton"), name
+        control.index = start
+
+
+def test_the_filter_panel():
+    panel = wb.ui.FilterPanel()
+    this, bigvgan = (
+        float(word) for word in panel._result.lines[0].split() if word.startswith("-") and float(word) < -15
+    )
+    assert this == bigvgan
+    visit_every_value(panel)
+    panel._controls["taps"].value = 48
+    assert panel._result.lines[1] == "wb.kaiser_sinc(0.25, 0.3, 48)"
+
+
+def test_the_tuning_panel():
+    panel = wb.ui.TuningPanel(shapes=SHAPES)
+    visit_every_value(panel)
+    if runtime.import_problem("triton") is None:
+        assert "compiled polyphase_kernel" in panel._log.value
+        assert GPU or "registers a thread, 0 bytes spilled" in panel._result.lines[1]
+
+
+@pytest.mark.parametrize("kernel", ["alias_free_snake", "snake"])
+def test_a_sweep_prints_lines_that_can_be_pasted(kernel, kernel_calls):
+    panel = wb.ui.TuningPanel(kernel, shapes=SHAPES)
+    panel._button.click()
+    assert panel._swept.error is None
+    assert all(config in kernel_calls for config in panel._trial.configs())
+    _, call, accelerate = panel._swept.lines
+    names = {"wb": wb, "model": wb.bench.vocoder("tiny"), "given": panel._trial.parameters()[:2], "x": panel._trial.x}
+    panel._trial.check(eval(call.replace("...", "x, *given, log_scale=True"), names))
+    assert eval(accelerate, names).changed
+    panel._controls["shape"].index = 1
+    assert not panel._swept.lines, "that sweep was of another shape"
+
+
+def test_a_setting_is_measured_once(kernel_calls, caplog):
+    panel = wb.ui.TuningPanel(shapes=SHAPES)
+    knob = panel._controls["block" if GPU else "tile"]
+    knob.index += 1
+    calls = len(kernel_calls)
+    assert kernel_calls.count({**kernel_calls[-1], knob.description: knob.value}) > 1
+    with caplog.at_level(logging.INFO, "workbench.compile"):
+        knob.index -= 1
+    assert (len(kernel_calls), caplog.records) == (calls, [])
+
+
+def test_an_error_replaces_the_result_as_plain_text(monkeypatch):
+    def fail(self, config):
+        raise RuntimeError("<b>wrong</b>")
+
+    panel = wb.ui.TuningPanel(shapes=SHAPES)
+    with monkeypatch.context() as patch:
+        patch.setattr(Trial, "time", fail)
+        panel._controls["shape"].index = 1
+        assert not panel._result.image.value
+        assert "RuntimeError: &lt;b&gt;wrong" in panel._result.status.value
+        with pytest.raises(RuntimeError, match="wrong"):
+            wb.ui.TuningPanel(shapes=SHAPES)
+    panel._controls["shape"].index = 0
+    assert panel._result.image.value
+
+
+def test_labels_stay_text():
+    label = r"$\nonsense{$ <b>"
+    for figure in (
+        wb.ui.plot_spectrograms({label: np.zeros(100)}, 16000),
+        wb.ui.plot_speeds(
+            {
+                label: {
+                    "name": label,
+                    "shape": [1],
+                    "dtype": "",
+                    "timings": {label: dict.fromkeys(["median", "q20", "q80"], 1)},
+                }
+            }
+        ),
+    ):
+        assert figure._repr_png_()
+        assert figure.axes[0].get_title("left").startswith(label)
+
+
+@pytest.mark.parametrize(("kernel", "version"), listing._FUNCTIONS)
+def test_the_source_shown_is_the_source_that_runs(kernel, version):
+    header, *functions = wb.ui.source(kernel, version).data.split("\n\n\n")
+    file = (listing._KERNELS / listing._FUNCTIONS[kernel, version][0]).read_text(encoding="utf-8")
+    for function in (header.split("\n\n", 1)[1], *functions):
+        compile(function, "listing", "exec")
+        assert function in file.replace("  # fmt: skip", "")

@@ -1,0 +1,116 @@
+"""The `run` script, on a stand-in project whose packages are wheels made here. Nothing is downloaded."""
+
+import os
+import shutil
+import subprocess
+import sys
+import venv
+import zipfile
+
+import pytest
+from conftest import ROOT
+
+BACKEND = """
+import shutil
+def build_editable(folder, *more, **named):
+    return shutil.copy("wheels/workbench-1-py3-none-any.whl", folder).replace("\\\\", "/").rpartition("/")[2]
+"""
+PROJECT = """
+[build-system]
+requires = []
+build-backend = "backend"
+backend-path = ["."]
+[tool.workbench]
+test-without-dependencies = ["bigvgan==1"]
+"""
+ECHO = "import sys, torch; print('started', __package__, *sys.argv[1:], 'with torch', torch.version); sys.exit(3)"
+
+
+def wheel(project, name, version, files, *requirements):
+    info = f"{name}-{version}.dist-info"
+    metadata = ["Metadata-Version: 2.1", f"Name: {name}", f"Version: {version}", "Provides-Extra: test"]
+    files = files | {
+        f"{info}/METADATA": "\n".join(metadata + [f"Requires-Dist: {each}" for each in requirements]),
+        f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any",
+        f"{info}/RECORD": "",
+    }
+    with zipfile.ZipFile(project / "wheels" / f"{name}-{version}-py3-none-any.whl", "w") as archive:
+        for path, text in files.items():
+            archive.writestr(path, text)
+
+
+@pytest.fixture
+def project(tmp_path):
+    project = tmp_path / "my project"
+    (project / "wheels").mkdir(parents=True)
+    shutil.copy(ROOT / "run", project)
+    (project / "backend.py").write_text(BACKEND)
+    (project / "pyproject.toml").write_text(PROJECT)
+    wheel(project, "workbench", 1, {"workbench/__main__.py": ECHO}, "torch>=2.7", "helper", "pytest; extra == 'test'")
+    wheel(project, "pytest", 1, {"pytest/__main__.py": ECHO})
+    wheel(project, "bigvgan", 1, {"bigvgan.py": ""}, "not-to-be-had")
+    wheel(project, "helper", 1, {"helper.py": ""})
+    wheel(project, "helper", 2, {"helper.py": ""}, "torch>=2.9")
+    for version in ("2.6", "2.7+zluda", "2.9"):
+        wheel(project, "torch", version, {"torch.py": f"version = {version!r}"})
+    return project
+
+
+def call(project, *command):
+    inherited = {key: value for key, value in os.environ.items() if not key.startswith(("PIP_", "PYTHON"))}
+    offline = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": (project / "wheels").as_uri(), "PIP_CONFIG_FILE": os.devnull}
+    done = subprocess.run(command, env=inherited | offline, cwd=project.parent, capture_output=True, text=True)
+    return done.returncode, done.stdout + done.stderr
+
+
+def run(project, *arguments):
+    return call(project, sys.executable, project / "run", *arguments)
+
+
+def test_it_installs_once_and_again_only_when_something_changed(project):
+    status, printed = run(project, "lab", "--port", "9")
+    assert status == 3, printed
+    assert "run: installing" in printed
+    assert "started workbench lab --port 9 with torch 2.9" in printed
+    assert "installing" not in run(project, "lab")[1]
+
+    assert "started pytest --nbval-lax --nbval-current-env -k x" in run(project, "test", "-k", "x")[1]
+    assert list(project.glob(".venv/**/bigvgan.py"))
+    assert "installing" not in run(project, "test")[1] + run(project, "lab")[1]
+
+    (project / "pyproject.toml").write_text(PROJECT + "# edited\n")
+    assert "run: installing" in run(project, "lab")[1]
+
+
+def test_an_interrupted_install_is_repaired(project):
+    away = (project / "wheels/pytest-1-py3-none-any.whl").rename(project / "away")
+    assert run(project, "lab")[0] == 3
+    status, printed = run(project, "test")
+    assert status == 1
+    assert "run: pip failed" in printed
+
+    # As if pip had been killed half-way through torch: its metadata is there, and its files are not.
+    info = next(project.glob(".venv/**/torch-*.dist-info"))
+    for path in (info / "RECORD", info / "INSTALLER", info.with_name("torch.py")):
+        path.unlink()
+    away.rename(project / "wheels/pytest-1-py3-none-any.whl")
+    assert "with torch 2.9" in run(project, "test")[1]
+
+
+@pytest.mark.parametrize(
+    ("version", "expected"), [("2.7+zluda", "with torch 2.7+zluda"), ("2.6", "needs 2.7 or later")]
+)
+def test_an_existing_environment_keeps_its_torch(project, version, expected):
+    venv.create(theirs := project.parent / "theirs", with_pip=True, symlinks=os.name != "nt")
+    python = theirs / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+    assert call(project, python, "-m", "pip", "install", f"torch==={version}")[0] == 0
+    assert expected in run(project, "lab", "--python", os.path.relpath(python, project.parent))[1]
+    assert [path.name for path in theirs.glob("**/torch-*")] == [f"torch-{version}.dist-info"]
+    assert not (project / ".venv").exists()
+
+
+def test_a_wrong_python_is_named(project):
+    status, printed = run(project, "lab", "--python", "nowhere")
+    assert status == 1
+    assert "nowhere is not a working Python" in printed
+    assert "Traceback" not in printed
