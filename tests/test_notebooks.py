@@ -49,6 +49,8 @@ def lab(tmp_path):
     private = {name: str(tmp_path / name) for name in names}
     (tmp_path / names[0]).mkdir()
     (tmp_path / names[0] / "jupyter_server_config.json").write_text('{"IdentityProvider": {"token": ""}}')
+    (settings := tmp_path / names[2] / "@jupyterlab/apputils-extension").mkdir(parents=True)
+    (settings / "notification.jupyterlab-settings").write_text('{"fetchNews": "false"}')
     command = [sys.executable, "-m", "workbench", "lab", "--no-browser", "--notebook-dir", tmp_path / "notebooks"]
     command += ["--LabApp.expose_app_in_browser=True", "--LabApp.extension_manager=readonly", "--LabApp.news_url=None"]
     command += ["--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"]

@@ -74,18 +74,19 @@ class Trial:
             raise WrongResult(f"{self.kernel} is off by {self.error(y)} from float64, so it was not timed")
         return self.error(y)
 
-    def time(self, config: Config, seconds: float = 0.1) -> dict[str, Any]:
+    def time(self, config: Config) -> dict[str, Any]:
         """Check one config, then time it in turns with the default one and a copy."""
         error = self.check(self.run(config))
         functions = {"copy": self.copy, "default": self.run, "chosen": lambda: self.run(config)}
-        return {"error": error, "timings": measure(functions, self.device, seconds=seconds, launches=False)}
+        return {"error": error, "timings": measure(functions, self.device, launches=False)}
 
     def configs(self) -> list[dict[str, int]]:
         knobs = KNOBS[self.backend]
         return [dict(zip(knobs, values, strict=True)) for values in itertools.product(*(op.HINTS[k] for k in knobs))]
 
-    def sweep(self, seconds: float = 0.03) -> Iterator[dict[str, Any]]:
+    def sweep(self) -> Iterator[dict[str, Any]]:
         """Check and time every config. Each point holds its hints and its timing."""
+        seconds = 0.03 if self.device.type == "cuda" else 0.25  # a CPU's times scatter more
         for config in self.configs():
             run = functools.partial(self.run, config)
             self.check(run())

@@ -19,6 +19,7 @@ from .. import runtime
 from ..kernels.hints import Config
 from ..kernels.shortcut import Shortcut
 from ..kernels.snake import op
+from ..kernels.watchers import needs_plain_operators
 from ..patch import Patch
 from .confirm import log_scale_of
 from .structure import Structure, Unsure, is_candidate, stock_class
@@ -72,7 +73,7 @@ class _Fusion:
         if not compiling and (shortcut := self.shortcut) and (y := shortcut(x, tensors)) is not None:
             return y
 
-        if reason := op.needs_plain_operators(x):
+        if reason := needs_plain_operators(x):
             return f"it is called under {reason}"
         if any(tensor.shape != shape for tensor, shape in zip(tensors, self.structure.shapes, strict=True)):
             return "its tensors have changed shape since accelerate()"

@@ -185,7 +185,8 @@ def polyphase_kernel(
         READ: tl.constexpr = 4 if RUN == 4 or X.dtype.element_ty == tl.float32 else 8
         WRITE: tl.constexpr = 4 if RUN == 4 or Y.dtype.element_ty == tl.float32 else 8
 
-        for first in range(0, todo, LANES):
+        first = 0
+        while first < todo:  # not `for`, which the interpreter of older Tritons cannot run with NumPy 2.4
             lane = first + tl.arange(0, LANES)
             at = tl.minimum(lane, todo - 1) * RUN  # spare lanes read a valid run, and store nothing
             x = ()
@@ -200,6 +201,7 @@ def polyphase_kernel(
             for i in tl.static_range(0, RUN, WRITE):
                 place = target + at[:, None] + (i + tl.arange(0, WRITE))[None, :]
                 tl.store(place, _tile(y, i, LANES, WRITE), mask=(lane < todo)[:, None])
+            first += LANES
 
 
 @triton.jit
@@ -230,7 +232,9 @@ def plain_kernel(
     low = tl.maximum(early - done, 0).to(tl.int32)
     high = tl.minimum(early + length - done, runs * RUN).to(tl.int32)
 
-    for first in range(0, high, LANES * RUN):
+    step = 0
+    while step * (LANES * RUN) < high:
+        first = step * (LANES * RUN)
         at = first + tl.arange(0, LANES * RUN)
         if (first >= low) & (first + LANES * RUN <= high):
             tl.store(target + at, _snake(tl.load(source + at).to(tl.float32), alpha, gain, False))
@@ -238,6 +242,7 @@ def plain_kernel(
             inside = (at >= low) & (at < high)
             x = tl.load(source + at, mask=inside, other=0.0).to(tl.float32)
             tl.store(target + at, _snake(x, alpha, gain, False), mask=inside)
+        step += 1
 
 
 def _packed(x: Tensor) -> bool:

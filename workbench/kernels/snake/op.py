@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from ... import runtime
 from ..hints import Config, powers_of_two
 from ..shortcut import Shortcut
+from ..watchers import needs_plain_operators, watched
 from . import reference
 
 HINTS = {
@@ -20,11 +20,10 @@ HINTS = {
     "warps": powers_of_two(1, 8),  # Triton: warps a program
     "tile": powers_of_two(32, 65536),  # Numba: outputs a pass
 }
-_ORDINARY = (Tensor, torch.nn.Parameter)
 
 
 def default_hints(alias_free: bool, dtype: torch.dtype) -> dict[str, int]:
-    """From the sweeps in docs/benchmarks.md."""
+    """Within 5% of the best in the recorded sweeps, with small blocks so that short inputs fill the card too."""
     if not alias_free:
         return {"block": 1024, "run": 16, "warps": 2, "tile": 4096}
     if dtype == torch.float32:  # bound by memory, which short runs use best
@@ -124,30 +123,6 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 operator.register_autograd(_backward, setup_context=_save_inputs)
 
 
-def needs_plain_operators(x: Tensor) -> str | None:
-    """What is going on that only PyTorch's own operators can serve, if anything."""
-    if getattr(torch.compiler, "_is_exporting_flag", False):  # is_exporting() is also true in torch.compile before 2.9
-        return "torch.export, whose result must run without this package"
-    if torch.compiler.is_compiling():
-        return "torch.func" if torch._C._are_functorch_transforms_active() else None
-    if torch._C._get_tracing_state():
-        return "torch.jit.trace, whose result must run without this package"
-    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
-        return "torch.func or forward-mode differentiation"
-    return None if type(x) in _ORDINARY else f"the tensor subclass {type(x).__name__}"
-
-
-def _watched(tensors: Sequence[Tensor | None]) -> bool:
-    """Whether autograd, a compiler or a dispatch mode must see the call."""
-    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
-        return True
-    recording = torch.is_grad_enabled()
-    for tensor in tensors:
-        if tensor is not None and (type(tensor) not in _ORDINARY or (recording and tensor.requires_grad)):
-            return True
-    return False
-
-
 def call(
     x: Tensor, parameters: tuple[Any, ...], log_scale: bool, dtype: torch.dtype, backend: str | None, hints: Config
 ) -> Tensor:
@@ -162,7 +137,7 @@ def call(
         not torch.compiler.is_compiling() and runtime.choose(backend, x.device, x.dtype) == "torch"
     ):
         return _specified(x, parameters, log_scale, dtype)
-    if _watched((x, *parameters)):
+    if watched((x, *parameters)):
         padded = parameters if alias_free else (*parameters, None, None)
         return operator(x, *padded, alias_free, log_scale, dtype, backend, [hints.get(key, 0) for key in HINTS])
     y = _new_output(x, alias_free, dtype)
@@ -172,7 +147,7 @@ def call(
 
 def shortcut(x: Tensor, y: Tensor, parameters: Sequence[Tensor], log_scale: bool, hints: Config) -> Shortcut | None:
     """After `call` has given y: a cheap way to repeat it. None unless it was one launch and nothing more."""
-    if _watched((x, *parameters)) or (x.is_cuda and x.get_device() != torch.cuda.current_device()):
+    if watched((x, *parameters)) or (x.is_cuda and x.get_device() != torch.cuda.current_device()):
         return None
     ready = all(p is _dense(p) and p.device == x.device for p in parameters)
     if not ready or x.stride(2) != 1 or y.stride(2) != 1 or x.is_neg():
@@ -186,7 +161,7 @@ def call_in_place(
     x: Tensor, parameters: tuple[Any, ...], log_scale: bool, backend: str | None, hints: Config
 ) -> Tensor:
     """Plain Snake, into x. Wherever PyTorch has rules for writing to a tensor, its `copy_` applies them."""
-    if needs_plain_operators(x) or _watched((x, *parameters)):
+    if needs_plain_operators(x) or watched((x, *parameters)):
         return x.copy_(call(x.clone(), parameters, log_scale, x.dtype, backend, hints))
     if x.is_neg() or (x.is_inference() and not torch.is_inference_mode_enabled()):
         return x.copy_(call(x, parameters, log_scale, x.dtype, backend, hints))
