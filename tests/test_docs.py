@@ -1,0 +1,38 @@
+"""The manual's examples run, its links lead somewhere, and it lists all that is public."""
+
+import inspect
+import re
+
+import pytest
+from conftest import ROOT
+
+import workbench as wb
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def examples(page):
+    return re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+
+
+@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
+def test_the_examples_run_and_print_what_they_say(page, python):
+    script = "\n".join(examples(page))
+    assert python(script).splitlines() == re.findall(r"print\(.*\)  # (.*)", script)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    targets = re.findall(r"\]\(([^)#]+)", page.read_text(encoding="utf-8"))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_every_public_function_is_listed_with_its_parameters():
+    listed = dict(re.findall(r"\| `(wb[\w.]+)\((.*?)\)` \|", (ROOT / "docs/api.md").read_text(encoding="utf-8")))
+    public = {
+        f"{prefix}.{name}": list(inspect.signature(getattr(module, name)).parameters)
+        for prefix, module in (("wb", wb), ("wb.bench", wb.bench), ("wb.ui", wb.ui))
+        for name in module.__all__
+        if callable(getattr(module, name))
+    }
+    assert {name: re.findall(r"(?:^|, )(\w+)", text) for name, text in listed.items()} == public
