@@ -10,6 +10,7 @@ from helpers import assert_near
 from torch import nn
 
 import workbench as wb
+from workbench import runtime
 from workbench.models import vocoders
 
 
@@ -255,6 +256,15 @@ def test_undo_holds_while_a_parametrization_has_the_class(kernel_calls):
     x = torch.randn(2, 3, 9)
     assert torch.equal(module(x), module.forward(x))
     assert not kernel_calls
+
+
+def test_with_no_working_kernel_the_module_runs_itself(device):
+    module, x = zoo.activation().to(device, torch.bfloat16), torch.randn(2, 3, 9).to(device, torch.bfloat16)
+    wb.accelerate(module)
+    runtime.retire(runtime.choose(None, x.device, x.dtype), x.device, runtime.BackendError("no C compiler"))
+    with pytest.warns(RuntimeWarning) as caught:
+        assert torch.equal(module(x), module.forward(x))
+    assert "no C compiler" in str(caught[0].message)
 
 
 def test_an_error_half_way_leaves_nothing_changed(monkeypatch):

@@ -60,6 +60,16 @@ def test_a_sweep_prints_lines_that_can_be_pasted(kernel, kernel_calls):
     assert not panel._swept.lines, "that sweep was of another shape"
 
 
+@pytest.mark.parametrize(("slowest", "verdict"), [(0.8, "a real gain"), (1.0, "keep the default")])
+def test_a_sweep_does_not_recommend_noise(monkeypatch, slowest, verdict):
+    panel = wb.ui.TuningPanel("snake", shapes=SHAPES)
+    default, chosen = {"q20": 0.9, "median": 1, "q80": 1.1}, {"q20": 0.6, "median": 0.7, "q80": slowest}
+    monkeypatch.setattr(Trial, "sweep", lambda self: [config | chosen for config in self.configs()])
+    monkeypatch.setattr(Trial, "time", lambda self, config: {"timings": {"default": default, "chosen": chosen}})
+    panel._button.click()
+    assert verdict in panel._swept.lines[0]
+
+
 def test_a_setting_is_measured_once(kernel_calls, caplog):
     panel = wb.ui.TuningPanel(shapes=SHAPES)
     knob = panel._controls["block" if GPU else "tile"]

@@ -73,6 +73,7 @@ def test_it_installs_once_and_again_only_when_something_changed(project):
     assert "run: installing" in printed
     assert "started workbench lab --port 9 with torch 2.9" in printed
     assert "installing" not in run(project, "lab")[1]
+    assert shutil.which("pip", path=project / ".venv" / ("Scripts" if os.name == "nt" else "bin"))
 
     assert "started pytest --nbval-lax --nbval-current-env -k x" in run(project, "test", "-k", "x")[1]
     assert list(project.glob(".venv/**/bigvgan.py"))

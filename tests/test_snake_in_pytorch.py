@@ -55,6 +55,17 @@ def test_a_compiled_graph_runs_our_operator(device, kernel):
     assert "workbench.snake" in graphs[0].code
 
 
+@each_kernel
+@pytest.mark.backends("triton")
+def test_compile_into_a_cuda_graph_from_the_first_call(where, kernel):
+    torch.compiler.reset()
+    op.default_filter.cache_clear()
+    compiled = torch.compile(lambda *given: kernel(*given, log_scale=True) * 1, fullgraph=True, mode="reduce-overhead")
+    for _ in range(4):
+        given = inputs((2, 3, 400), "cuda")
+        assert_exact(compiled(*given), exact(kernel, *given, log_scale=True))
+
+
 def test_compile_in_place(device):
     x, alpha, beta = inputs((2, 3, 40), device)
     expected = exact(wb.snake, x, alpha, beta, log_scale=True)

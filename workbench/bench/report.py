@@ -53,7 +53,7 @@ def table(case: dict[str, Any]) -> str:
         median, spread = timing["median"], f"{duration(timing['q20'])} to {duration(timing['q80'])}"
         error = f"{case['errors'][name]:.1e}" if name in case["errors"] else ""
         lines.append(row(name, duration(median), spread, f"{eager / median:.2f}", f"{median / floor:.2f}", error))
-    lines += [f"  {name} is left out. {reason}" for name, reason in case["left_out"].items()]
+    lines += [f"  {name} is left out: {reason}" for name, reason in case["left_out"].items()]
     if "sweep" in case:
         best = min(case["sweep"], key=lambda point: point["median"])
         lines.append(f"  the fastest of {len(case['sweep'])} configs: {hints_of(best)}, {duration(best['median'])}")

@@ -28,7 +28,7 @@ def accelerate(model: nn.Module, *, config: Mapping[str, Config] | None = None, 
     """Make the Snake activations of `model` run on our kernels, in place. It computes what it did before.
 
     `config` maps a kernel's name to its hints, as in `{"alias_free_snake": {"run": 16}}`. `graphs=False` leaves out
-    whatever costs warm-up or extra memory; fusing activations costs neither.
+    whatever costs warm-up or extra memory; the activations are fused either way.
     The Patch lists what was `.changed`, what was `.skipped` and why, and can `.undo()` it all.
     """
     if not isinstance(model, nn.Module):

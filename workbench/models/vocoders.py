@@ -81,6 +81,8 @@ class _Fusion:
             return "its input is not [batch, channels, time]"
         if x.dtype not in runtime.KERNEL_TYPES or x.device.type not in ("cpu", "cuda"):
             return f"there is no kernel for {x.dtype} on {x.device.type}"
+        if not compiling and runtime.choose(None, x.device, x.dtype) == "torch":
+            return "no kernel can run here, and it is as fast as our reference"
         dtype = self._result_type(module, x, tensors)
         if dtype is None or dtype not in runtime.KERNEL_TYPES:
             return "there is no kernel for this mix of types and devices"

@@ -65,7 +65,7 @@ def plot_spectrograms(signals: Mapping[str, Any], rate: float) -> Figure:
 
 def plot_filter(taps: np.ndarray, cutoff: float, tones: np.ndarray, aliasing: Mapping[str, np.ndarray]) -> Figure:
     """Impulse response, frequency response, and the aliasing of each tone. The last curve is this filter's."""
-    figure, (impulse, response, left) = _row(3, 3)
+    figure, (impulse, response, left) = _row(3, 3.3)
     impulse.stem(np.arange(len(taps)) - (len(taps) - 1) / 2, taps, basefmt=" ")
     impulse.set(xlabel="samples at the doubled rate")
     _title(impulse, "Impulse response")
@@ -78,7 +78,7 @@ def plot_filter(taps: np.ndarray, cutoff: float, tones: np.ndarray, aliasing: Ma
     for (name, power), colour in zip(aliasing.items(), (FLOOR, OTHERS, OURS), strict=True):
         left.plot(tones, decibels(power), color=colour, label=name)
     left.set(xlabel="the tone, in cycles an input sample", ylabel="dB", ylim=(-120, 5))
-    left.legend(loc="lower right")
+    figure.legend(handles=left.lines, loc="outside lower right", ncols=3, frameon=False)
     _title(left, "Aliasing left")
     return figure
 
@@ -87,12 +87,12 @@ def plot_timings(groups: Mapping[str, Timings], moved: Sequence[int | None]) -> 
     """One bar chart a group: in GB/s where `moved` gives the bytes, else in calls a second. Longer is faster."""
     figure, row = _row(len(groups), 1.2 + 0.36 * max(map(len, groups.values()), default=0))
     for axes, (name, timings), size in zip(row, groups.items(), moved, strict=True):
-        work = size / 1e9 if size else 1
+        work, unit = (size / 1e9, "GB/s of input and output") if size else (1, "calls per second")
         slow, speed, fast = (np.array([work / t[q] for t in timings.values()]) for q in ("q80", "median", "q20"))
         colours = [_COLOURS.get(contender, OTHERS) for contender in timings]
         bars = axes.barh(range(len(timings)), speed, xerr=(speed - slow, fast - speed), color=colours, ecolor="#444")
         axes.bar_label(bars, [duration(timing["median"]) for timing in timings.values()], padding=4, fontsize=9)
-        axes.set(xlim=(0, 1.22 * fast.max()), xlabel="GB/s of input and output" if size else "calls a second")
+        axes.set(xlim=(0, 1.22 * fast.max()), xlabel=f"{unit}; longer is faster")
         axes.set_yticks(range(len(timings)), list(timings), parse_math=False)
         axes.invert_yaxis()
         axes.spines[["top", "right"]].set_visible(False)

@@ -94,7 +94,7 @@ class TuningPanel(Panel):
                     f"Compiled for the {card}, not run: {registers} registers a thread, {spilled} bytes spilled."
                 )
             except Exception as error:  # no Triton, or a build without this card; the timings still stand
-                self._compiled[key] = f"Registers and spills are left out. {runtime.describe(error)}"
+                self._compiled[key] = f"Registers and spills are left out: {runtime.describe(error)}"
         return self._compiled[key]
 
     def _draw(self, **values: Any) -> View:
@@ -107,7 +107,7 @@ class TuningPanel(Panel):
         error, timings = self._timed[key]["error"], self._timed[key]["timings"]
         chosen, copy = timings["chosen"]["median"], timings["copy"]["median"]
         lines = [
-            f"Right to {error:.1e} of float64. {duration(chosen)} with config={config}: {chosen / copy:.2f} × a copy."
+            f"Right to {error:.1e} of float64. {duration(chosen)} with config={config}: {chosen / copy:.2f} × a copy's time."
         ]
         if "card" in values:
             lines.append(self._resources(for_triton, values["card"]))
@@ -132,13 +132,16 @@ class TuningPanel(Panel):
                 points.append(point)
                 self._swept.say(f"Timed {len(points)} of {len(trial.configs())} configs…")
                 self._show_log()
-            best = min(points, key=lambda point: point["median"])
+            best = hints_of(min(points, key=lambda point: point["median"]))
+            rematch = trial.time(best)["timings"]  # the fastest of many noisy times is partly luck
+            chosen, default = rematch["chosen"], rematch["default"]
+            verdict = (
+                "a real gain" if chosen["q80"] < default["q20"] else "no gain beyond the noise, so keep the default"
+            )
+            times = f"{duration(chosen['median'])} against the default's {duration(default['median'])}"
             label, case = self._on_record()
             sweeps: dict[str, Sweep] = {self._here(): points, label: case["sweep"]}
-            return plot_sweeps(sweeps), [
-                f"Fastest here, at {duration(best['median'])}:",
-                *self._to_paste(hints_of(best)),
-            ]
+            return plot_sweeps(sweeps), [f"The fastest, timed again: {times}; {verdict}.", *self._to_paste(best)]
 
         self._button.disabled = True
         self._swept.show(compute)

@@ -15,15 +15,15 @@ from ..watchers import needs_plain_operators, watched
 from . import reference
 
 HINTS = {
-    "block": powers_of_two(256, 16384),  # Triton: outputs a program
+    "block": powers_of_two(256, 16384),  # Triton: outputs per program
     "run": powers_of_two(4, 32),  # Triton: outputs a thread computes at once
-    "warps": powers_of_two(1, 8),  # Triton: warps a program
-    "tile": powers_of_two(32, 65536),  # Numba: outputs a pass
+    "warps": powers_of_two(1, 8),  # Triton: warps per program
+    "tile": powers_of_two(32, 65536),  # Numba: outputs per pass
 }
 
 
 def default_hints(alias_free: bool, dtype: torch.dtype) -> dict[str, int]:
-    """Within 5% of the best in the recorded sweeps, with small blocks so that short inputs fill the card too."""
+    """Within 5% of the best in the H100's sweeps, with small blocks so that short inputs fill the card too."""
     if not alias_free:
         return {"block": 1024, "run": 16, "warps": 2, "tile": 4096}
     if dtype == torch.float32:  # bound by memory, which short runs use best
@@ -31,9 +31,11 @@ def default_hints(alias_free: bool, dtype: torch.dtype) -> dict[str, int]:
     return {"block": 2048, "run": 16, "warps": 1, "tile": 4096}  # bound by arithmetic, which long runs save
 
 
-@functools.cache
-def default_filter(device: torch.device) -> Tensor:
+def _new_filter(device: torch.device) -> Tensor:
     return torch.tensor(reference.BIGVGAN_FILTER, dtype=torch.float32, device=device)
+
+
+default_filter = functools.cache(_new_filter)
 
 
 @functools.cache
@@ -138,6 +140,8 @@ def call(
     ):
         return _specified(x, parameters, log_scale, dtype)
     if watched((x, *parameters)):
+        if torch.compiler.is_compiling():  # `default_filter` would be cached in the memory of the compiler's CUDA graph
+            parameters = tuple([_new_filter(x.device) if p is None else p for p in parameters])
         padded = parameters if alias_free else (*parameters, None, None)
         return operator(x, *padded, alias_free, log_scale, dtype, backend, [hints.get(key, 0) for key in HINTS])
     y = _new_output(x, alias_free, dtype)
