@@ -102,8 +102,10 @@ def test_a_slider_changes_the_measurement_in_a_browser(request):
         before = status.inner_text(), picture.get_attribute("src")
         knob, value = re.search(r"config=\{'(\w+)': (\d+)", before[0]).groups()
         assert knob == ("block" if GPU else "tile")
-        page.wait_for_timeout(5000 if "WORKBENCH_SCREENSHOT" in os.environ else 0)  # drawing would slow the kernel
-        page.locator(".noUi-handle").first.press("ArrowLeft")
+        page.locator(".noUi-handle").first.focus()
+        page.wait_for_timeout(2000)  # on two cores, drawing the page or searching it would slow the kernel
+        page.keyboard.press("ArrowLeft")
+        page.wait_for_timeout(3000)
         playwright.expect(status).to_contain_text(f"'{knob}': {int(value) // 2}", timeout=60_000)
         assert picture.get_attribute("src") != before[1]
 

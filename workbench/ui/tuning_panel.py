@@ -106,9 +106,8 @@ class TuningPanel(Panel):
             self._timed[key] = trial.time(config)
         error, timings = self._timed[key]["error"], self._timed[key]["timings"]
         chosen, copy = timings["chosen"]["median"], timings["copy"]["median"]
-        lines = [
-            f"Right to {error:.1e} of float64. {duration(chosen)} with config={config}: {chosen / copy:.2f} × a copy's time."
-        ]
+        speed = f"{duration(chosen)} with config={config}: {chosen / copy:.2f} × a copy's time"
+        lines = [f"Right to {error:.1e} of float64. {speed}."]
         if "card" in values:
             lines.append(self._resources(for_triton, values["card"]))
 
