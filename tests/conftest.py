@@ -47,7 +47,8 @@ def pytest_generate_tests(metafunc):
     if "where" in metafunc.fixturenames:
         only = metafunc.definition.get_closest_marker("backends")
         places = [place for place in _places() if only is None or place.backend in only.args]
-        metafunc.parametrize("where", places, ids=["-".join(place) for place in places])
+        cases = [pytest.param(place, id="-".join(place)) for place in places]
+        metafunc.parametrize("where", cases or [pytest.param(None, marks=pytest.mark.skip("needs Triton and a GPU"))])
 
 
 @pytest.fixture(params=DEVICES)
