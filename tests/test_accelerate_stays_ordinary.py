@@ -11,6 +11,7 @@ from helpers import assert_near, need
 from torch import nn
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import workbench as wb
@@ -52,6 +53,14 @@ def test_calls_that_differ_in_one_way_are_not_confused(device):
         assert_near(y, module.forward(x), 1e-6)
 
 
+class Recorder(TorchDispatchMode):
+    seen = ()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.seen += (function,)
+        return function(*args, **kwargs or {})
+
+
 def without_beta():
     return zoo.randomised(need("bigvgan.activations").Snake(3))
 
@@ -75,6 +84,10 @@ def test_a_repeated_call_takes_the_shortcut_until_anything_changes(device, make,
             assert forward_ad.unpack_dual(module(forward_ad.make_dual(x, x))).tangent is not None
         assert_near(torch.jit.trace(module, x, check_trace=False)(2 * x), second, 1e-6)
         assert_near(make_fx(module)(x)(2 * x), second, 1e-6)
+        module(x)
+        with Recorder() as recorder:
+            module(x)
+        assert torch.ops.workbench.snake.default in recorder.seen
         module(x)
     assert module(x).requires_grad
     assert not module.requires_grad_(False)(x).requires_grad

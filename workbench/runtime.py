@@ -39,9 +39,9 @@ def say_once(message: str) -> None:
 
 def describe(error: BaseException) -> str:
     """An exception in one line."""
-    lines = str(error).strip().splitlines()
     if isinstance(error, BackendError):  # already a reason in plain words
         return str(error)
+    lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {lines[-1].strip()}" if lines else type(error).__name__
 
 

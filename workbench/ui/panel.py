@@ -21,7 +21,7 @@ def as_html(lines: Iterable[str], style: str = "") -> str:
 
 
 class Result(widgets.VBox):
-    """A picture with text under it. It never shows a picture that its text does not describe."""
+    """A picture with text under it. The old picture stays while the next is computed, and goes on an error."""
 
     def __init__(self) -> None:
         self.image = widgets.Image(
