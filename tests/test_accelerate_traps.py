@@ -261,7 +261,7 @@ def test_undo_holds_while_a_parametrization_has_the_class(kernel_calls):
 def test_with_no_working_kernel_the_module_runs_itself(device):
     module, x = zoo.activation().to(device, torch.bfloat16), torch.randn(2, 3, 9).to(device, torch.bfloat16)
     wb.accelerate(module)
-    runtime.retire(runtime.choose(None, x.device, x.dtype), x.device, runtime.BackendError("no C compiler"))
+    runtime._failed[runtime.choose(None, x.device, x.dtype), x.device] = "no C compiler"
     with pytest.warns(RuntimeWarning) as caught:
         assert torch.equal(module(x), module.forward(x))
     assert "no C compiler" in str(caught[0].message)

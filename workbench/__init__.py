@@ -8,17 +8,41 @@ import typing as _typing
 
 if _typing.TYPE_CHECKING:
     from . import bench, ui
+    from .alignment import Alignment, align
+    from .alignment.audio import load_audio
+    from .kernels.dtw import dtw
     from .kernels.filters import kaiser_sinc
+    from .kernels.median import median_filter
     from .kernels.snake import alias_free_snake, snake
     from .models import accelerate
+    from .models.loading import load_whisper
 
 __version__ = "0.1.0"
-__all__ = ["accelerate", "alias_free_snake", "bench", "kaiser_sinc", "snake", "ui"]
+__all__ = [
+    "Alignment",
+    "accelerate",
+    "alias_free_snake",
+    "align",
+    "bench",
+    "dtw",
+    "kaiser_sinc",
+    "load_audio",
+    "load_whisper",
+    "median_filter",
+    "snake",
+    "ui",
+]
 
 _HOMES = {
+    "Alignment": ".alignment",
     "accelerate": ".models",
     "alias_free_snake": ".kernels.snake",
+    "align": ".alignment",
+    "dtw": ".kernels.dtw",
     "kaiser_sinc": ".kernels.filters",
+    "load_audio": ".alignment.audio",
+    "load_whisper": ".models.loading",
+    "median_filter": ".kernels.median",
     "snake": ".kernels.snake",
 }
 

@@ -43,9 +43,10 @@ def _bench(arguments: argparse.Namespace) -> None:
 
     import torch
 
-    from .bench import activations, files, report, timing, trial
+    from . import runtime
+    from .bench import activations, files, report, trial
 
-    device = torch.device(arguments.device or timing.default_device())
+    device = torch.device(arguments.device or runtime.default_device())
     if device.type == "cuda" and not torch.cuda.is_available():
         raise Refusal("--device cuda needs a GPU, and PyTorch sees none")
     if arguments.nvidia and device.type != "cuda":

@@ -12,9 +12,10 @@ import shutil
 import tempfile
 import warnings
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 
@@ -22,12 +23,18 @@ BACKENDS = ("triton", "numba", "torch")
 KERNEL_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 _FASTEST = {"cuda": "triton", "cpu": "numba"}
 
+Result = TypeVar("Result")
+
 _said: set[str] = set()
 _failed: dict[tuple[str, torch.device], str] = {}
 
 
 class BackendError(RuntimeError):
     """A back end cannot run here."""
+
+
+def default_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 def say_once(message: str) -> None:
@@ -109,9 +116,16 @@ def choose(backend: str | None, device: torch.device, dtype: torch.dtype) -> str
     return "torch"
 
 
-def retire(backend: str, device: torch.device, error: BackendError) -> None:
-    """Stop choosing a back end that imported, but then could not build or load a kernel."""
-    _failed[backend, device] = str(error)
+def on_backend(backend: str | None, device: torch.device, dtype: torch.dtype, run: Callable[[str], Result]) -> Result:
+    """`run` on the back end that `choose` gives. One that cannot build or load its kernel is not chosen again."""
+    chosen = choose(backend, device, dtype)
+    try:
+        return run(chosen)
+    except BackendError as error:
+        if backend is not None or chosen == "torch":
+            raise
+        _failed[chosen, device] = str(error)
+    return run(choose(None, device, dtype))
 
 
 @dataclass(frozen=True)

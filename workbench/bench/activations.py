@@ -12,7 +12,7 @@ from .. import runtime
 from ..models import accelerate
 from .generator import MELS, Activation, SnakeBeta, vocoder
 from .peers import NvidiaActivation
-from .timing import default_device, measure
+from .timing import measure
 from .trial import Trial, WrongResult, type_name
 
 Case = dict[str, Any]
@@ -67,7 +67,7 @@ def compare(
     `nvidia=True` adds NVIDIA's CUDA kernel, which takes nvcc, the `bigvgan` package and a minute to build.
     Returns a case as described in docs/benchmarks.md; what cannot run here is under "left_out", with the reason.
     """
-    device = default_device() if device is None else torch.device(device)
+    device = runtime.default_device() if device is None else torch.device(device)
     trial = Trial(kernel, shape, dtype, device)
     x, alias_free = trial.x, kernel == "alias_free_snake"
     with torch.random.fork_rng(devices=[]):

@@ -20,10 +20,6 @@ class Timing(TypedDict):
     calls: int
 
 
-def default_device() -> torch.device:
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-
-
 def _by_the_clock(function: Callable[[], object], device: torch.device, calls: int) -> list[float]:
     wait = torch.get_device_module(device).synchronize
     times = []

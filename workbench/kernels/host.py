@@ -40,7 +40,7 @@ def flat(tensor: torch.Tensor) -> np.ndarray:
 
 
 @intrinsic
-def _float_of(typing_context: Any, bits: Any) -> Any:
+def float_of(typing_context: Any, bits: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.bitcast(arguments[0], context.get_value_type(types.float32))
 
@@ -48,7 +48,7 @@ def _float_of(typing_context: Any, bits: Any) -> Any:
 
 
 @intrinsic
-def _bits_of(typing_context: Any, value: Any) -> Any:
+def bits_of(typing_context: Any, value: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.bitcast(arguments[0], context.get_value_type(types.int32))
 
@@ -60,14 +60,14 @@ def _load_float32(array: np.ndarray, at: int) -> Any:
 
 
 def _load_bfloat16(array: np.ndarray, at: int) -> Any:
-    return _float_of(np.int32(array[at] << 16))
+    return float_of(np.int32(array[at] << 16))
 
 
 def _load_float16(array: np.ndarray, at: int) -> Any:
     bits = np.int32(array[at])
     size = np.int32(bits & 0x7FFF)
     normal = np.int32((size << 13) + ((224 if size >= 0x7C00 else 112) << 23))  # the exponent's bias: 15 to 127
-    value = np.float32(size) * np.float32(2.0**-24) if size < 0x400 else _float_of(normal)
+    value = np.float32(size) * np.float32(2.0**-24) if size < 0x400 else float_of(normal)
     return -value if bits < 0 else value
 
 
@@ -76,17 +76,17 @@ def _store_float32(array: np.ndarray, at: int, value: Any) -> None:
 
 
 def _store_bfloat16(array: np.ndarray, at: int, value: Any) -> None:
-    bits = _bits_of(value)
+    bits = bits_of(value)
     array[at] = np.int32(bits + 0x7FFF + ((bits >> 16) & 1)) >> 16 if value == value else 0x7FC0  # ties to even
 
 
 def _store_float16(array: np.ndarray, at: int, value: Any) -> None:
     size = abs(value)
-    bits = _bits_of(size)
+    bits = bits_of(size)
     normal = np.int32(bits - (112 << 23) + 0xFFF + ((bits >> 13) & 1)) >> 13  # ties to even
-    tiny = _bits_of(size + np.float32(0.5))  # floats near 0.5 are 2⁻²⁴ apart, as subnormal halves are
+    tiny = bits_of(size + np.float32(0.5))  # floats near 0.5 are 2⁻²⁴ apart, as subnormal halves are
     rounded = tiny if size < np.float32(2.0**-14) else min(np.int32(normal), np.int32(0x7C00))
-    array[at] = (rounded & 0x7FFF) | ((_bits_of(value) >> 16) & 0x8000) if value == value else 0x7E00
+    array[at] = (rounded & 0x7FFF) | ((bits_of(value) >> 16) & 0x8000) if value == value else 0x7E00
 
 
 def load(array: np.ndarray, at: int) -> Any:

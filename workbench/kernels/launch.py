@@ -7,6 +7,7 @@ A kernel's parameters are its pointers, then its integers (annotated tl.int32 or
 last two constants are filled in here: LANES, the threads in a program, and NVIDIA, whether PTX may be inlined.
 """
 
+import functools
 import re
 import subprocess
 import tempfile
@@ -22,7 +23,7 @@ from triton.compiler import ASTSource
 
 from .. import runtime
 
-_TYPE_NAMES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
+_TYPE_NAMES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16", torch.int32: "i32", torch.int64: "i64"}
 _loaded: dict[tuple[object, ...], Any] = {}
 
 
@@ -38,6 +39,12 @@ def target_named(architecture: str) -> GPUTarget:
     if architecture.startswith("sm_"):
         return GPUTarget("cuda", int(architecture[3:]), 32)
     return GPUTarget("hip", architecture, 64 if architecture.startswith("gfx9") else 32)
+
+
+@functools.cache
+def lanes_a_warp(device: torch.device) -> int:
+    """For a kernel whose buffers depend on LANES."""
+    return torch.cuda.get_device_properties(device).warp_size if device.type == "cuda" else 32
 
 
 def resources(compiled: Any) -> Resources:

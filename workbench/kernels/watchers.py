@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from .. import runtime
+
 _ORDINARY = (Tensor, torch.nn.Parameter)
 
 
@@ -32,6 +34,16 @@ def needs_plain_operators(x: Tensor) -> str | None:
     if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return "torch.func or forward-mode differentiation"
     return None if type(x) in _ORDINARY else f"the tensor subclass {type(x).__name__}"
+
+
+def plain_under(reason: str | None, backend: str | None) -> str | None:
+    """`backend`, or "torch" if there is a reason that no kernel may run."""
+    if reason is None or backend == "torch":
+        return backend
+    if backend is not None:
+        raise runtime.BackendError(f"backend={backend!r} cannot run under {reason}; leave backend as None")
+    runtime.say_once(f"using plain PyTorch under {reason}")
+    return "torch"
 
 
 def watched(tensors: Sequence[Tensor | None]) -> bool:

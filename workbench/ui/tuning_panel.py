@@ -9,7 +9,6 @@ import torch
 from .. import runtime
 from ..bench.files import recorded
 from ..bench.report import duration, hints_of
-from ..bench.timing import default_device
 from ..bench.trial import KNOBS, Trial, type_name
 from ..kernels.snake import op
 from .panel import Panel, Result, View, as_html, slider
@@ -39,7 +38,7 @@ class TuningPanel(Panel):
     """
 
     def __init__(self, kernel: str = "alias_free_snake", *, shapes: Sequence[Sequence[int]] | None = None) -> None:
-        device = default_device()
+        device = runtime.default_device()
         if runtime.choose(None, device, torch.float32) != "triton":
             device = torch.device("cpu")
         sizes = [tuple(shape) for shape in shapes or _SHAPES[device.type]]

@@ -3,25 +3,14 @@
 import torch
 from torch import Tensor
 
-from ... import runtime
+from ..arguments import check_backend, check_tensor
 from ..hints import Config, checked
 from . import op
 from .reference import TAPS
 
-_TYPES = (*runtime.KERNEL_TYPES, torch.float64)
-
-
-def _check_tensor(name: str, value: object) -> None:
-    if not isinstance(value, Tensor):
-        raise TypeError(f"{name} must be a torch.Tensor, got {type(value).__name__}")
-    if value.dtype not in _TYPES:
-        raise TypeError(f"{name} must be float32, float16, bfloat16 or float64, got {value.dtype}")
-    if value.layout != torch.strided:
-        raise TypeError(f"{name} must be a dense tensor, got {value.layout}")
-
 
 def _check_beside(x: Tensor, name: str, value: Tensor, flat: tuple[int, ...], full: tuple[int, ...], why: str) -> None:
-    _check_tensor(name, value)
+    check_tensor(name, value)
     if value.shape != (flat if value.ndim == 1 else full):
         raise ValueError(f"{name} must have shape {list(flat)} or {list(full)} ({why}), got {list(value.shape)}")
     if value.device != x.device:
@@ -29,15 +18,14 @@ def _check_beside(x: Tensor, name: str, value: Tensor, flat: tuple[int, ...], fu
 
 
 def _check(x: Tensor, alpha: Tensor, beta: Tensor, log_scale: bool, backend: str | None) -> None:
-    _check_tensor("x", x)
+    check_tensor("x", x)
     if x.ndim != 3:
         raise ValueError(f"x must have shape [batch, channels, time], got {list(x.shape)}")
     for name, value in (("alpha", alpha), ("beta", beta)):
         _check_beside(x, name, value, (x.shape[1],), (1, x.shape[1], 1), "one value for each channel of x")
     if not isinstance(log_scale, bool):
         raise TypeError(f"log_scale must be True or False, got {log_scale!r}")
-    if backend is not None and backend not in runtime.BACKENDS:
-        raise ValueError(f"backend must be None or one of {list(runtime.BACKENDS)}, got {backend!r}")
+    check_backend(backend)
 
 
 def _overlaps_itself(x: Tensor) -> bool:

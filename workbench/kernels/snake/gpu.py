@@ -18,6 +18,7 @@ from triton.language.extra import libdevice
 
 from ..hints import Config
 from ..launch import Launch
+from ..tiles import columns_of, tile_of
 from . import reference
 
 EPSILON = tl.constexpr(reference.EPSILON)
@@ -88,37 +89,6 @@ def direct_kernel(
     alpha, gain = _parameters(ALPHA, BETA, row % channels, LOG_SCALE, NVIDIA)
     y = _direct(X + _row_start(row, channels, batch_stride, channel_stride), UP, DOWN, t, length, alpha, gain, NVIDIA)
     tl.store(Y + row.to(tl.int64) * length + t, y, mask=t < length)
-
-
-@triton.jit
-def _columns(tile: tl.tensor, LANES: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
-    """A [LANES, 4 or 8] tile as that many vectors. This only renames registers."""
-    even, odd = tl.split(tl.reshape(tile, [LANES, WIDTH // 2, 2]))
-    if WIDTH == 4:
-        c0, c2 = tl.split(even)
-        c1, c3 = tl.split(odd)
-        columns = (c0, c1, c2, c3)
-    else:
-        c04, c26 = tl.split(tl.reshape(even, [LANES, 2, 2]))
-        c15, c37 = tl.split(tl.reshape(odd, [LANES, 2, 2]))
-        c0, c4 = tl.split(c04)
-        c1, c5 = tl.split(c15)
-        c2, c6 = tl.split(c26)
-        c3, c7 = tl.split(c37)
-        columns = (c0, c1, c2, c3, c4, c5, c6, c7)
-    return columns
-
-
-@triton.jit
-def _tile(c: tl.tuple, AT: tl.constexpr, LANES: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
-    """The inverse of `_columns`, for the WIDTH vectors from c[AT] on."""
-    if WIDTH == 4:
-        even = tl.join(c[AT], c[AT + 2])
-        odd = tl.join(c[AT + 1], c[AT + 3])
-    else:
-        even = tl.join(tl.join(c[AT], c[AT + 4]), tl.join(c[AT + 2], c[AT + 6]))
-        odd = tl.join(tl.join(c[AT + 1], c[AT + 5]), tl.join(c[AT + 3], c[AT + 7]))
-    return tl.reshape(tl.join(even, odd), [LANES, WIDTH])
 
 
 @triton.jit
@@ -193,14 +163,14 @@ def polyphase_kernel(
             if PACKED:
                 for i in tl.static_range(0, RUN + 16, READ):
                     tile = tl.load(inputs + at[:, None] + (i + tl.arange(0, READ))[None, :])
-                    x += _columns(tile.to(tl.float32), LANES, READ)
+                    x += columns_of(tile.to(tl.float32), LANES, READ)
             else:
                 for i in tl.static_range(RUN + 16):
                     x += (tl.load(inputs + at + i).to(tl.float32),)
             y = _polyphase(x, up, down, alpha, gain, RUN, NVIDIA)
             for i in tl.static_range(0, RUN, WRITE):
                 place = target + at[:, None] + (i + tl.arange(0, WRITE))[None, :]
-                tl.store(place, _tile(y, i, LANES, WRITE), mask=(lane < todo)[:, None])
+                tl.store(place, tile_of(y, i, LANES, WRITE), mask=(lane < todo)[:, None])
             first += LANES
 
 

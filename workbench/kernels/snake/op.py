@@ -11,7 +11,7 @@ from torch import Tensor
 from ... import runtime
 from ..hints import Config, powers_of_two
 from ..shortcut import Shortcut
-from ..watchers import needs_plain_operators, watched
+from ..watchers import needs_plain_operators, plain_under, watched
 from . import reference
 
 HINTS = {
@@ -62,24 +62,21 @@ def _new_output(x: Tensor, alias_free: bool, dtype: torch.dtype) -> Tensor:
 def _fill(y: Tensor, x: Tensor, parameters: Sequence[Any], log_scale: bool, backend: str | None, hints: Config) -> None:
     """Write the result into `y`, which may be `x`. Autograd sees nothing of it."""
     device = x.device
-    chosen = runtime.choose(backend, device, x.dtype)
-    if chosen == "torch" or x.numel() == 0:
-        y.copy_(_specified(x, parameters, log_scale, y.dtype))
-        return
-    # The kernels follow any strides between rows, but a row itself must be dense.
-    long_rows = x.shape[2] > 1
-    source = x.contiguous() if long_rows and x.stride(2) != 1 else x.resolve_neg()
-    target = y.new_empty(y.shape) if long_rows and y.stride(2) != 1 else y
-    dense = tuple(default_filter(device) if p is None else _dense(p) for p in parameters)
-    try:
+
+    def fill(chosen: str) -> None:
+        if chosen == "torch" or x.numel() == 0:
+            y.copy_(_specified(x, parameters, log_scale, y.dtype))
+            return
+        # The kernels follow any strides between rows, but a row itself must be dense.
+        long_rows = x.shape[2] > 1
+        source = x.contiguous() if long_rows and x.stride(2) != 1 else x.resolve_neg()
+        target = y.new_empty(y.shape) if long_rows and y.stride(2) != 1 else y
+        dense = tuple(default_filter(device) if p is None else _dense(p) for p in parameters)
         _bind(chosen, source, target, dense, log_scale, hints)(source, target, *dense)
-    except runtime.BackendError as error:
-        if backend is not None:
-            raise
-        runtime.retire(chosen, device, error)
-        return _fill(y, x, parameters, log_scale, None, hints)
-    if target is not y:
-        y.copy_(target)
+        if target is not y:
+            y.copy_(target)
+
+    runtime.on_backend(backend, device, x.dtype, fill)
 
 
 def _dense(parameter: Tensor) -> Tensor:
@@ -130,11 +127,7 @@ def call(
 ) -> Tensor:
     """`parameters` is (α, β), or (α, β, up, down) for the alias-free form, where a filter may be None."""
     alias_free = len(parameters) == 4
-    if backend != "torch" and (reason := needs_plain_operators(x)):
-        if backend is not None:
-            raise runtime.BackendError(f"backend={backend!r} cannot run under {reason}; leave backend as None")
-        runtime.say_once(f"using plain PyTorch under {reason}")
-        backend = "torch"
+    backend = plain_under(needs_plain_operators(x), backend)
     if backend == "torch" or (
         not torch.compiler.is_compiling() and runtime.choose(backend, x.device, x.dtype) == "torch"
     ):

@@ -1,0 +1,46 @@
+"""Dynamic time warping in plain PyTorch: the specification.
+
+    total[i, j] = cost[i, j] + min(total[i, j − 1], total[i − 1, j − 1], total[i − 1, j])
+
+Every back end makes exactly this one addition a cell, so all get the same totals to the bit. Among equal totals the
+path comes from the left, and else from the diagonal. That is also the choice of Whisper's CPU version wherever its
+choice is a cheapest one.
+"""
+
+import torch
+from torch import Tensor
+
+
+def totals(cost: Tensor) -> Tensor:
+    """[N + 1, M + 1]: the total of each cell, after a row and a column of infinity."""
+    rows, columns = cost.shape
+    total = torch.nn.functional.pad(cost, (1, 0, 1, 0), value=torch.inf).contiguous()
+    total[0, 0] = 0
+    cells = total.view(-1)
+    for diagonal in range(2, rows + columns + 1):  # a cell needs only the two anti-diagonals before its own
+        top, bottom = max(1, diagonal - columns), min(rows, diagonal - 1)
+        start, stop = diagonal + top * columns, diagonal + bottom * columns + 1
+        here, left, above, corner = (cells[start - k : stop - k : columns] for k in (0, 1, columns + 1, columns + 2))
+        here += torch.minimum(left, torch.minimum(corner, above))
+    return total
+
+
+def dtw(cost: Tensor) -> Tensor:
+    total = totals(cost).cpu().numpy()
+    i, j = cost.shape
+    path = [(i - 1, j - 1)]
+    while i > 1 or j > 1:
+        left, corner, above = total[i, j - 1], total[i - 1, j - 1], total[i - 1, j]
+        if j > 1 and (i == 1 or left <= min(corner, above)):
+            j -= 1
+        elif j > 1 and corner <= above:
+            i, j = i - 1, j - 1
+        else:
+            i -= 1
+        path.append((i - 1, j - 1))
+    return torch.tensor(path[::-1], device=cost.device).T
+
+
+def paths(costs: list[Tensor]) -> list[Tensor | None]:
+    """None for a matrix that holds NaN or −∞."""
+    return [dtw(cost) if (cost > -torch.inf).all() else None for cost in costs]

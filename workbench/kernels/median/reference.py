@@ -1,0 +1,18 @@
+"""The median filter in plain PyTorch: the specification."""
+
+import torch
+from torch import Tensor
+
+WIDEST_NETWORK = 15  # a sorting network grows with the square of the width, and so does its time to compile
+
+# The kernels compare integers, which have no NaN. Flipping all but the sign bit of a negative float puts the floats in
+# order, with NaNs at both ends. Subtracting this many then wraps the lower NaNs round to the top, where sort puts them.
+NANS = 0x7FFFFF
+
+
+def median_filter(x: Tensor, width: int) -> Tensor:
+    """Rows must be longer than `width // 2`."""
+    half = width // 2
+    before, after = x[..., 1 : half + 1].flip(-1), x[..., -half - 1 : -1].flip(-1)
+    windows = torch.cat([before, x, after], -1).unfold(-1, width, 1)
+    return windows.sort(-1).values[..., half].contiguous()

@@ -1,0 +1,176 @@
+"""Loads Whisper from OpenAI's or Hugging Face's files. Only tensors and JSON are read: never a pickle's code."""
+
+import contextlib
+import json
+import os
+import pickle
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import whisper
+from torch import Tensor
+
+from .. import runtime
+
+Files = Callable[[str], Path | None]  # from a file's name to its place on disk, or None if the model has no such file
+
+_ALIASES = {"large": "large-v3", "turbo": "large-v3-turbo"}
+_DIMENSIONS = {
+    "n_mels": "num_mel_bins", "n_vocab": "vocab_size",
+    "n_audio_ctx": "max_source_positions", "n_audio_state": "d_model",
+    "n_audio_head": "encoder_attention_heads", "n_audio_layer": "encoder_layers",
+    "n_text_ctx": "max_target_positions", "n_text_state": "d_model",
+    "n_text_head": "decoder_attention_heads", "n_text_layer": "decoder_layers",
+}  # fmt: skip
+_RENAMES = {
+    r"^model\.": "", r"\.layers\.": ".blocks.", r"\.fc1\.": ".mlp.0.", r"\.fc2\.": ".mlp.2.",
+    r"\.self_attn": ".attn", r"\.encoder_attn": ".cross_attn", r"\.final_layer_norm": ".mlp_ln",
+    r"_layer_norm": "_ln", r"^encoder\.layer_norm": "encoder.ln_post", r"^decoder\.layer_norm": "decoder.ln",
+    r"\.q_proj": ".query", r"\.k_proj": ".key", r"\.v_proj": ".value", r"\.out_proj": ".out",
+    r"embed_positions\.weight": "positional_embedding", r"embed_tokens": "token_embedding",
+}  # fmt: skip
+
+
+def _read(path: Path) -> dict[str, Any]:
+    from safetensors.torch import load_file
+
+    try:
+        if path.suffix == ".json":
+            content = json.loads(path.read_bytes())
+        elif path.suffix == ".safetensors":
+            content = load_file(path)
+        else:
+            content = torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError:  # PyTorch's own message advises running the code
+        raise ValueError(f"{path} is not a file of plain tensors, and code in a checkpoint is never run") from None
+    except Exception as error:
+        raise ValueError(f"{path} is damaged or of another format ({runtime.describe(error)})") from error
+    if not isinstance(content, dict):
+        raise ValueError(f"{path} holds a {type(content).__name__}, not a dict")
+    return content
+
+
+def _built(source: object, dimensions: dict[str, int], weights: dict[str, Tensor]) -> whisper.Whisper:
+    try:
+        with torch.random.fork_rng(devices=[]):  # the first weights are random, which is none of the caller's business
+            model = whisper.Whisper(whisper.ModelDimensions(**dimensions))
+        model.load_state_dict(weights)
+    except (RuntimeError, TypeError) as error:
+        raise ValueError(f"{source} does not hold a whole Whisper ({runtime.describe(error)[:200]})") from error
+    return model
+
+
+def _from_openai(path: Path) -> whisper.Whisper:
+    checkpoint = _read(path)
+    if not {"dims", "model_state_dict"} <= checkpoint.keys():
+        raise ValueError(f"{path} is not one of OpenAI's checkpoints; for Hugging Face's files, pass their folder")
+    model = _built(path, checkpoint["dims"], checkpoint["model_state_dict"])
+    if path.stem in whisper._ALIGNMENT_HEADS:
+        with contextlib.suppress(ValueError):  # it has an official name, but other dimensions
+            model.set_alignment_heads(whisper._ALIGNMENT_HEADS[path.stem])
+    return model
+
+
+def _weights(source: object, files: Files) -> dict[str, Tensor]:
+    for name in ("model.safetensors", "pytorch_model.bin"):
+        if whole := files(name):
+            return _read(whole)
+        if index := files(f"{name}.index.json"):
+            weights = {}
+            for part in sorted(set(_read(index).get("weight_map", {}).values())):
+                if Path(part).name != part or not (shard := files(part)):
+                    raise FileNotFoundError(f"{source} lacks {part}, which {index.name} lists")
+                weights |= _read(shard)
+            return weights
+    raise FileNotFoundError(f"{source} has neither model.safetensors nor pytorch_model.bin")
+
+
+def _from_hugging_face(source: object, files: Files) -> whisper.Whisper:
+    if not (path := files("config.json")):
+        raise FileNotFoundError(f"{source} has no config.json, so it is not a model in Hugging Face's format")
+    config = _read(path)
+    if config.get("model_type") != "whisper" or not config.keys() >= set(_DIMENSIONS.values()):
+        raise ValueError(f"{source} is not a Whisper in Hugging Face's format: see its config.json")
+    if config.get("activation_function", "gelu") != "gelu":
+        raise ValueError(f"{source} uses {config['activation_function']}, and openai-whisper has only GELU")
+    weights = {}
+    for name, tensor in _weights(source, files).items():
+        for pattern, replacement in _RENAMES.items():
+            name = re.sub(pattern, replacement, name)
+        weights[name] = tensor
+    if (output := weights.pop("proj_out.weight", None)) is not None and not torch.equal(
+        output, weights.setdefault("decoder.token_embedding.weight", output)
+    ):
+        raise ValueError(f"{source} has an output layer of its own, and openai-whisper reuses the embedding")
+    model = _built(source, {ours: config[theirs] for ours, theirs in _DIMENSIONS.items()}, weights)
+
+    # A distilled model often lists its teacher's heads. Whisper's default, the upper layers, then stays.
+    heads = (_read(path).get("alignment_heads") or []) if (path := files("generation_config.json")) else []
+    mask = torch.zeros(model.dims.n_text_layer, model.dims.n_text_head, dtype=torch.bool)
+    if heads and all(layer in range(len(mask)) and head in range(mask.shape[1]) for layer, head in heads):
+        mask[tuple(torch.tensor(heads).T)] = True
+        model.alignment_heads = mask.to_sparse()
+    return model
+
+
+def _hub(repository: str) -> Files:
+    """Downloads show a progress bar. With no network, the hub's client looks in its cache."""
+    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+
+    def fetch(name: str) -> Path | None:
+        try:
+            return Path(hf_hub_download(repository, name))
+        except errors.LocalEntryNotFoundError as error:
+            if try_to_load_from_cache(repository, name) is not None:  # the cache knows that there is no such file
+                return None
+            raise ConnectionError(
+                f"{repository} is not in the cache, and Hugging Face cannot be reached. Connect once to download it, "
+                "or pass a folder that holds its config.json and model.safetensors, or a .pt file of OpenAI's"
+            ) from error
+        except errors.EntryNotFoundError:
+            return None
+        except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+            raise FileNotFoundError(
+                f"{repository} is neither on this disk nor on Hugging Face; for a private model, run `hf auth login`"
+            ) from error
+
+    return fetch
+
+
+def _load(name: str | os.PathLike[str]) -> whisper.Whisper:
+    if isinstance(name, str) and name in whisper.available_models():
+        size = _ALIASES.get(name, name)
+        downloaded = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "whisper", f"{size}.pt").expanduser()
+        if downloaded.is_file():
+            return _from_openai(downloaded)
+        repository = f"openai/whisper-{size.removesuffix('-v1')}"
+        return _from_hugging_face(repository, _hub(repository))
+    path = Path(name).expanduser()
+    if name != "" and path.is_dir():
+        return _from_hugging_face(path, lambda file: path / file if (path / file).is_file() else None)
+    if path.is_file():
+        return _from_openai(path)
+    if isinstance(name, str) and re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and path.suffix != ".pt":
+        return _from_hugging_face(name, _hub(name))
+    sizes = ", ".join(whisper.available_models())
+    raise FileNotFoundError(f"{str(name)!r} is not a file, a folder, a Hugging Face id or a size ({sizes})")
+
+
+def load_whisper(name: str | os.PathLike[str] = "base", device: torch.device | str | None = None) -> whisper.Whisper:
+    """A `whisper.Whisper` in float32, from a size, a Hugging Face id, a folder in that format, or OpenAI's `.pt` file.
+
+    A size comes from openai-whisper's own cache if it is there, and else from Hugging Face. The default device is the
+    GPU, if there is one.
+    """
+    if not isinstance(name, str | os.PathLike):
+        raise TypeError(f"name must be a size, a Hugging Face id or a path, got {type(name).__name__}")
+    device = runtime.default_device() if device is None else torch.device(device)
+    if device.type == "cuda" and not torch.cuda.is_available():
+        raise ValueError(f"device is {device}, and PyTorch sees no GPU")
+    model = _load(name).eval()
+    model.encoder.to(device)  # not the whole model: its table of heads is sparse, which not every device can hold
+    model.decoder.to(device)
+    return model
