@@ -48,7 +48,7 @@ def test_a_wrong_result_is_not_timed(monkeypatch):
         return y
 
     monkeypatch.setitem(trial.KERNELS, "snake", off_at_the_edge)
-    subject = trial.Trial("snake", (1, 2, 50), torch.float32, torch.device("cpu"))
+    subject = trial.trial_of("snake", (1, 2, 50), torch.float32, torch.device("cpu"))
     for attempt in (lambda: subject.time({}), lambda: next(subject.sweep())):
         with pytest.raises(trial.WrongResult, match=r"off by 0\.0001"):
             attempt()

@@ -64,8 +64,8 @@ def test_a_read_only_install_and_home(python, tmp_path):
     (tmp_path / "home").touch()
     script = f"""{CHECK}
 assert "site" in wb.__file__
-from workbench.bench.trial import Trial
-assert Trial("snake", (1, 2, 9), torch.float32, torch.device("cpu")).resources({{}}, "sm_90").registers > 0
+from workbench.bench.trial import trial_of
+assert trial_of("snake", (1, 2, 9), torch.float32, torch.device("cpu")).resources({{}}, "sm_90").registers > 0
 """
     unset = dict.fromkeys(["XDG_CACHE_HOME", "NUMBA_CACHE_DIR", "TRITON_CACHE_DIR", "TRITON_HOME"])
     assert python(script, path=copy.parent, HOME=str(tmp_path / "home"), **unset) == ""

@@ -2,6 +2,7 @@
 
 import argparse
 import datetime
+import functools
 import os
 import secrets
 import sys
@@ -44,19 +45,20 @@ def _bench(arguments: argparse.Namespace) -> None:
     import torch
 
     from . import runtime
-    from .bench import activations, files, report, trial
+    from .bench import activations, files, report, trial, warping
 
     device = torch.device(arguments.device or runtime.default_device())
     if device.type == "cuda" and not torch.cuda.is_available():
         raise Refusal("--device cuda needs a GPU, and PyTorch sees none")
-    if arguments.nvidia and device.type != "cuda":
-        raise Refusal("--nvidia needs an NVIDIA GPU")
+    if arguments.nvidia and (device.type != "cuda" or arguments.benchmark != "snake"):
+        raise Refusal("--nvidia needs an NVIDIA GPU, and the snake benchmark")
+    suite = functools.partial(activations.suite, nvidia=arguments.nvidia)
     machine = report.machine(device)
     versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items() if version)
     print(f"{machine['card'] or machine['processor']}, {machine['threads']} threads; {versions}", flush=True)
-    cases = []
+    cases, options = [], {"sweep": arguments.sweep, "quick": arguments.quick}
     try:
-        for case in activations.suite(device, nvidia=arguments.nvidia, sweep=arguments.sweep, quick=arguments.quick):
+        for case in {"snake": suite, "timing": warping.suite}[arguments.benchmark](device, **options):
             cases.append(case)
             print("\n" + report.table(case), flush=True)
     except (trial.WrongResult, torch.OutOfMemoryError) as error:
@@ -68,28 +70,71 @@ def _bench(arguments: argparse.Namespace) -> None:
             print(f"\nWrote {len(cases)} cases to {path}")
 
 
+def _evaluate(arguments: argparse.Namespace) -> None:
+    if not arguments.folder.is_dir():
+        raise Refusal(f"{arguments.folder} is not a folder")
+
+    from tqdm import tqdm
+
+    from .alignment import METHODS, align, scoring
+    from .alignment.attention import language_code
+    from .models.loading import load_whisper
+
+    if not (paths := scoring.label_files(arguments.folder)):
+        raise Refusal(f"{arguments.folder} holds no .wrd or .TextGrid file")
+    try:
+        model = load_whisper(arguments.model, arguments.device)
+        language = language_code(model, arguments.language)
+    except (OSError, ValueError) as error:
+        raise Refusal(str(error)) from error
+    errors: dict[str, list[float]] = {method: [] for method in METHODS}
+    failed = 0
+    for path in tqdm(paths, unit="clip", leave=False, disable=None):
+        try:  # both methods or neither, so that they are scored on the same words
+            audio, labels, text = scoring.clip_of(path)
+            found = [align(model, audio, text, language=language, method=method).words for method in METHODS]
+            scored = [scoring.errors([(word.start, word.end) for word in words], labels) for words in found]
+        except (OSError, ValueError) as error:
+            tqdm.write(f"workbench: {path} is left out: {error}", sys.stderr)
+            failed += 1
+        else:
+            for method, more in zip(METHODS, scored, strict=True):
+                errors[method] += more
+    if words := len(errors["whisper"]) // 2:
+        print(f"Error at each word's start and end: {arguments.model}, {len(paths) - failed} clips, {words} words\n")
+        print(scoring.table(errors))
+    if failed or not words:
+        raise Refusal(f"{failed} of {len(paths)} clips could not be scored" if failed else "the labels hold no words")
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="workbench", description="Notebooks and fused kernels for audio models.")
     commands = parser.add_subparsers(dest="command", required=True)
     lab = "open the notebooks in JupyterLab; other options, such as --port 8890, go to JupyterLab"
     commands.add_parser("lab", help=lab, description=lab, allow_abbrev=False)
     bench = commands.add_parser("bench", help="check and time the kernels beside their peers", allow_abbrev=False)
-    bench.add_argument("benchmark", choices=["snake"])
+    bench.add_argument("benchmark", choices=["snake", "timing"], help="timing: Whisper's median filter and DTW")
     bench.add_argument("--output", type=Path, metavar="FILE", help="the JSON report (default: a new file here)")
     bench.add_argument("--device", choices=["cpu", "cuda"], help="default: the GPU, if there is one")
     bench.add_argument("--sweep", action="store_true", help="also time every config")
     bench.add_argument("--nvidia", action="store_true", help="also build and time NVIDIA's CUDA kernel")
     bench.add_argument("--quick", action="store_true", help="small inputs, to see that it runs")
+    scores = "score both methods of word timing on labelled clips"
+    evaluate = commands.add_parser("evaluate", help=scores, description=scores, allow_abbrev=False)
+    evaluate.add_argument("folder", type=Path, help="audio files, each beside a .wrd or .TextGrid of the same name")
+    evaluate.add_argument("--model", default="base", help="a size, a Hugging Face id or a path (default: base)")
+    evaluate.add_argument("--language", help="default: detected for each clip")
+    evaluate.add_argument("--device", choices=["cpu", "cuda"], help="default: the GPU, if there is one")
     arguments, others = parser.parse_known_args(argv)
     try:
         if arguments.command == "lab":
             _lab(others)
         elif others:
-            bench.error(f"unrecognized arguments: {' '.join(others)}")
+            commands.choices[arguments.command].error(f"unrecognized arguments: {' '.join(others)}")
         else:
             if hasattr(sys.stdout, "reconfigure"):
                 sys.stdout.reconfigure(errors="replace")  # not every Windows code page has µ and ×
-            _bench(arguments)
+            (_bench if arguments.command == "bench" else _evaluate)(arguments)
     except Refusal as refusal:
         print(f"workbench: {refusal}", file=sys.stderr)
         return 1

@@ -98,19 +98,24 @@ def why_not(backend: str, device: torch.device, dtype: torch.dtype = torch.float
     return f"it needs {needs}, and x is on {device}"
 
 
+def why_no_kernel(device: torch.device, dtype: torch.dtype) -> str | None:
+    """Why the fastest back end of this device cannot serve, or None if it can."""
+    fastest = _FASTEST.get(device.type)
+    if fastest is None:
+        return f"there is no kernel for {device.type} tensors"
+    if fastest == "triton" and interpreting():
+        return "TRITON_INTERPRET is set, and the interpreter is slower"
+    return why_not(fastest, device, dtype)
+
+
 def choose(backend: str | None, device: torch.device, dtype: torch.dtype) -> str:
     """The back end to use: the one named, or else the fastest that works."""
     if backend is not None:
         if problem := why_not(backend, device, dtype):
             raise BackendError(f"backend={backend!r} cannot run: {problem}")
         return backend
-    fastest = _FASTEST.get(device.type)
-    if fastest is None:
-        problem = f"there is no kernel for {device.type} tensors"
-    elif fastest == "triton" and interpreting():
-        problem = "TRITON_INTERPRET is set, and the interpreter is slower"
-    elif (problem := why_not(fastest, device, dtype)) is None:
-        return fastest
+    if (problem := why_no_kernel(device, dtype)) is None:
+        return _FASTEST[device.type]
     if dtype in KERNEL_TYPES and device.type != "meta":  # float64 and meta tensors ask for the reference
         say_once(f"using plain PyTorch on {device}: {problem}")
     return "torch"

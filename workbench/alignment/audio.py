@@ -8,8 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
 RATE = 16000  # Whisper's
+_SHORTEST, _LONGEST = 0.1, 30  # seconds
 
 
 def _pieces(frames: Iterator[Any], rate: int) -> Iterator[np.ndarray]:
@@ -41,3 +44,27 @@ def load_audio(path: str | os.PathLike[str], rate: int = RATE) -> np.ndarray:
     except av.FFmpegError as error:
         raise ValueError(f"{path} cannot be read as audio ({error.strerror})") from error
     return np.concatenate(pieces) if pieces else np.zeros(0, np.float32)
+
+
+def window_of(audio: str | os.PathLike[str] | np.ndarray | Tensor) -> Tensor:
+    """A file or samples as one checked window for Whisper: float32, on the CPU."""
+    name = "audio"
+    if isinstance(audio, str | os.PathLike):
+        name, audio = os.fspath(audio), load_audio(audio)
+    if isinstance(audio, np.ndarray) and audio.dtype.kind == "f":
+        audio = torch.from_numpy(audio.astype(np.float32))
+    if not isinstance(audio, Tensor) or not audio.is_floating_point():
+        found = getattr(audio, "dtype", type(audio).__name__)
+        raise TypeError(f"audio must be a path, or an array of floats between -1 and 1, got {found}")
+    if audio.ndim != 1:
+        raise ValueError(f"audio must be one channel of shape [samples], got {list(audio.shape)}")
+    samples, seconds = audio.detach().to("cpu", torch.float32), len(audio) / RATE
+    if seconds < _SHORTEST:
+        raise ValueError(f"{name} lasts {1000 * seconds:.0f} ms, which is too short for a word")
+    if seconds > _LONGEST:
+        raise ValueError(f"{name} lasts {seconds:.5g} s at 16 kHz, and the limit is {_LONGEST} s; cut it into parts")
+    if not samples.isfinite().all():
+        raise ValueError(f"{name} holds NaN or infinity")
+    if (peak := samples.abs().max().item()) > 100:
+        raise ValueError(f"{name} reaches {peak:.5g}, and samples must be between -1 and 1; divide 16-bit ones by 32768")
+    return samples

@@ -13,7 +13,7 @@ from ..models import accelerate
 from .generator import MELS, Activation, SnakeBeta, vocoder
 from .peers import NvidiaActivation
 from .timing import measure
-from .trial import Trial, WrongResult, type_name
+from .trial import SnakeTrial, WrongResult, type_name
 
 Case = dict[str, Any]
 Contender = Callable[[], Tensor]
@@ -32,7 +32,7 @@ def _warm(makers: Mapping[str, Callable[[], Contender]]) -> tuple[dict[str, Cont
     return working, left_out
 
 
-def _direct(trial: Trial) -> Contender:
+def _direct(trial: SnakeTrial) -> Contender:
     if trial.backend != "triton":
         raise runtime.BackendError("it is a Triton kernel, and is timed only on a GPU")
     from ..kernels.snake import gpu
@@ -68,7 +68,9 @@ def compare(
     Returns a case as described in docs/benchmarks.md; what cannot run here is under "left_out", with the reason.
     """
     device = runtime.default_device() if device is None else torch.device(device)
-    trial = Trial(kernel, shape, dtype, device)
+    if kernel not in ("alias_free_snake", "snake"):
+        raise ValueError(f"kernel must be one of ['alias_free_snake', 'snake'], got {kernel!r}")
+    trial = SnakeTrial(kernel, shape, dtype, device)
     x, alias_free = trial.x, kernel == "alias_free_snake"
     with torch.random.fork_rng(devices=[]):
         eager: Any = (Activation if alias_free else SnakeBeta)(shape[1]).to(device, dtype)
@@ -137,7 +139,7 @@ def suite(device: torch.device, *, nvidia: bool, sweep: bool, quick: bool) -> It
             shape = (batch, channels, samples)
             case = compare(shape, dtype, kernel=kernel, device=device, nvidia=nvidia, seconds=seconds)
             if sweep and samples == length:
-                case["sweep"] = list(Trial(kernel, shape, dtype, device).sweep())
+                case["sweep"] = list(SnakeTrial(kernel, shape, dtype, device).sweep())
             yield case
     size, lengths = ("tiny", (8,)) if quick else ("v2", (2048, 256)) if on_gpu else ("base", (256,))
     for dtype in dtypes:

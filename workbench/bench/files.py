@@ -6,22 +6,21 @@ import re
 from pathlib import Path
 from typing import Any
 
-FORMAT, VERSION = "workbench-bench", 1
+from ..shipped import CLIP, DATA
 
-_PACKAGE = Path(__file__).parent.parent
-_DATA = _PACKAGE / "data" if (_PACKAGE / "data").is_dir() else _PACKAGE.parent / "data"  # a wheel, or the checkout
+FORMAT, VERSION = "workbench-bench", 1
 
 Report = dict[str, Any]
 
 
 def clip() -> Path:
     """A WAV file of real speech: 7 s, mono, 16 kHz. Its transcript is beside it, as `.txt`."""
-    return _DATA / "speech.wav"
+    return CLIP
 
 
 def recorded(name: str | os.PathLike[str] = "snake-h100") -> Report:
     """A benchmark report: one that comes with the project, by name, or a file that `workbench bench` wrote."""
-    shipped = {path.stem: path for path in sorted(_DATA.glob("benchmarks/*.json"))}
+    shipped = {path.stem: path for path in sorted(DATA.glob("benchmarks/*.json"))}
     path = shipped[name] if isinstance(name, str) and name in shipped else Path(name)
     if not path.is_file():
         raise FileNotFoundError(f"{name} is neither a file nor one of the recorded benchmarks, {list(shipped)}")

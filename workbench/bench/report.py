@@ -44,15 +44,15 @@ def title(case: dict[str, Any]) -> str:
 
 
 def table(case: dict[str, Any]) -> str:
-    """Each contender against eager PyTorch, and against the floor, which is the last row."""
+    """Each contender against the first row, which is what people run today, and against the floor, which is the last."""
     timings = case["timings"]
-    eager, floor = timings["eager"]["median"], list(timings.values())[-1]["median"]
+    stock, *_, floor = (timing["median"] for timing in timings.values())
     row = "  {:<15}{:>9}{:>21}{:>10}{:>9}{:>10}".format
     lines = [f"{title(case)}, on {case['backend']}", row("", "median", "20% to 80%", "speed-up", "× floor", "error")]
     for name, timing in timings.items():
         median, spread = timing["median"], f"{duration(timing['q20'])} to {duration(timing['q80'])}"
         error = f"{case['errors'][name]:.1e}" if name in case["errors"] else ""
-        lines.append(row(name, duration(median), spread, f"{eager / median:.2f}", f"{median / floor:.2f}", error))
+        lines.append(row(name, duration(median), spread, f"{stock / median:.2f}", f"{median / floor:.2f}", error))
     lines += [f"  {name} is left out: {reason}" for name, reason in case["left_out"].items()]
     if "sweep" in case:
         best = min(case["sweep"], key=lambda point: point["median"])

@@ -5,12 +5,14 @@ from collections.abc import Mapping
 
 from torch import nn
 
+from ..kernels import dtw, median
 from ..kernels.hints import Config, checked
 from ..kernels.snake.op import HINTS
 from ..patch import Patch
+from .transcription import speed_up_word_times
 from .vocoders import fuse_activations
 
-_HINTS_OF_KERNELS = {"snake": HINTS, "alias_free_snake": HINTS}
+_HINTS_OF_KERNELS = {"snake": HINTS, "alias_free_snake": HINTS, "median_filter": median.HINTS, "dtw": dtw.HINTS}
 
 
 def _checked(config: Mapping[str, Config] | None) -> dict[str, Config]:
@@ -25,10 +27,10 @@ def _checked(config: Mapping[str, Config] | None) -> dict[str, Config]:
 
 
 def accelerate(model: nn.Module, *, config: Mapping[str, Config] | None = None, graphs: bool = True) -> Patch:
-    """Make the Snake activations of `model` run on our kernels, in place. It computes what it did before.
+    """Make Snake activations and Whisper's word timing run on our kernels, in place. The results stay as they were.
 
     `config` maps a kernel's name to its hints, as in `{"alias_free_snake": {"run": 16}}`. `graphs=False` leaves out
-    whatever costs warm-up or extra memory; the activations are fused either way.
+    whatever costs warm-up or extra memory; the kernels are used either way.
     The Patch lists what was `.changed`, what was `.skipped` and why, and can `.undo()` it all.
     """
     if not isinstance(model, nn.Module):
@@ -37,9 +39,10 @@ def accelerate(model: nn.Module, *, config: Mapping[str, Config] | None = None, 
     patch = Patch()
     try:
         fuse_activations(model, hints, patch)
+        speed_up_word_times(model, hints, patch)
     except BaseException:
         patch.undo()
         raise
     if not patch.changed and not patch.skipped:
-        patch.skipped[""] = "it holds no Snake activation"
+        patch.skipped[""] = "it holds no Snake activation, and no whisper.Whisper"
     return patch

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 
 from .. import runtime
 from ..kernels.snake import op
-from .structure import Path, Structure, Unsure, stock_class
+from .stand_in import stock_class
+from .structure import Path, Structure, Unsure
 
 # Length, size of x, and sizes of α and β. The extremes expose a clamp, and the smallest β another epsilon.
 # αx stays moderate, so that rounding cannot pass for a difference.

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ..kernels.snake.reference import TAPS
+from .stand_in import stock_class
 
 Path = tuple[str, ...]
 _OF_EVERY_MODULE = {*vars(nn.Module()), "_compiled_call_impl"}
@@ -22,11 +23,6 @@ _WRAPPER_CHILDREN = {"upsample", "act", "downsample"}
 
 class Unsure(Exception):
     """A module looks like a Snake activation, but is not certain to be one. The message says why."""
-
-
-def stock_class(module: nn.Module) -> type:
-    """The module's class before we accelerated it."""
-    return vars(type(module)).get("_stock_class", type(module))
 
 
 def _has_alpha(module: object) -> bool:

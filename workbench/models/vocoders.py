@@ -1,12 +1,8 @@
 """Fuses the Snake activations of vocoders and codecs.
 
-A fused module keeps its identity, attributes and `forward`. It only moves to a subclass of the same name whose
-`__call__` tries our kernel first. So DataParallel's replicas use their own weights, TorchScript still finds the
-original source, and a pickle can name the original class.
+A fused module moves to a stand-in class whose `__call__` tries our kernel first.
 """
 
-import copyreg
-import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -22,7 +18,8 @@ from ..kernels.snake import op
 from ..kernels.watchers import needs_plain_operators
 from ..patch import Patch
 from .confirm import log_scale_of
-from .structure import Structure, Unsure, is_candidate, stock_class
+from .stand_in import move, stand_in, stock_class
+from .structure import Structure, Unsure, is_candidate
 
 
 class _Fusion:
@@ -97,8 +94,6 @@ class _Fusion:
 
 def _fused_class(current: type, stock: Any, fusion: _Fusion) -> type:
     class Fused(stock):
-        _stock_class, _class_before, _undone = stock, current, False
-
         def __call__(self, *args: Any, **kwargs: Any) -> Any:
             if type(self) is not Fused or Fused._undone:  # parametrizations and FSDP move a module to a subclass
                 return super().__call__(*args, **kwargs)
@@ -112,22 +107,7 @@ def _fused_class(current: type, stock: Any, fusion: _Fusion) -> type:
                 runtime.say_once(f"{stock.__name__} runs its own forward: {result}")
             return super().__call__(*args, **kwargs)
 
-        def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-            """A pickle or a copy is the stock module."""
-            if type(self) is not Fused:
-                return super().__reduce_ex__(protocol)
-            return copyreg._reconstructor, (stock, object, None), self.__getstate__()  # type: ignore[attr-defined]
-
-    for name in ("__name__", "__qualname__", "__module__", "__doc__"):
-        setattr(Fused, name, getattr(stock, name))
-    return Fused
-
-
-def _retire(fused: Any, module: Any) -> None:
-    """Undo one fusion. A later one stays in force, and passes over this one when its own turn comes."""
-    fused._undone = True
-    while vars(type(module)).get("_undone"):
-        module.__class__ = type(module)._class_before
+    return stand_in(Fused, current)
 
 
 def fuse_activations(model: nn.Module, hints: Mapping[str, Config], patch: Patch) -> None:
@@ -157,6 +137,5 @@ def fuse_activations(model: nn.Module, hints: Mapping[str, Config], patch: Patch
         except Exception as doubt:  # whatever an odd module makes go wrong is a reason to leave it alone
             patch.skipped[name] = str(doubt) if isinstance(doubt, Unsure) else runtime.describe(doubt)
             continue
-        patch._record(name, functools.partial(_retire, fused, module))
-        module.__class__ = fused
+        move(module, fused, name, patch)
         covered.update(module.modules())

@@ -1,8 +1,10 @@
 """Plots, which turn data into figures, and panels, which are thin widgets over them."""
 
+from .alignment_panel import AlignmentPanel
 from .filter_panel import FilterPanel
 from .listing import source
 from .plots import plot_spectrograms, plot_speeds
 from .tuning_panel import TuningPanel
+from .wavefront_panel import WavefrontPanel
 
-__all__ = ["FilterPanel", "TuningPanel", "plot_spectrograms", "plot_speeds", "source"]
+__all__ = ["AlignmentPanel", "FilterPanel", "TuningPanel", "WavefrontPanel", "plot_spectrograms", "plot_speeds", "source"]

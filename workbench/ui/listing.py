@@ -14,6 +14,12 @@ _FUNCTIONS = {
     ("alias_free_snake", "direct"): ("snake/gpu.py", "_direct", "direct_kernel"),
     ("alias_free_snake", "triton"): ("snake/gpu.py", "_polyphase", "polyphase_kernel"),
     ("alias_free_snake", "numba"): ("snake/cpu.py", "_polyphase"),
+    ("median_filter", "torch"): ("median/reference.py", "median_filter"),
+    ("median_filter", "triton"): ("median/gpu.py", "_two_medians", "median_kernel"),
+    ("median_filter", "numba"): ("median/cpu.py", "_median", "_by_network"),
+    ("dtw", "torch"): ("dtw/reference.py", "totals", "dtw"),
+    ("dtw", "triton"): ("dtw/gpu.py", "_cells", "_sweep"),
+    ("dtw", "numba"): ("dtw/cpu.py", "_cell", "_four_rows", "_warp"),
 }
 
 

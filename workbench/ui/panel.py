@@ -23,10 +23,9 @@ def as_html(lines: Iterable[str], style: str = "") -> str:
 class Result(widgets.VBox):
     """A picture with text under it. The old picture stays while the next is computed, and goes on an error."""
 
-    def __init__(self) -> None:
-        self.image = widgets.Image(
-            format="png", layout={"display": "none", "max_width": "100%", "align_self": "flex-start"}
-        )
+    def __init__(self, image: Any = None) -> None:
+        self.image = widgets.Image(format="png") if image is None else image
+        self.image.layout = {"display": "none", "max_width": "100%", "align_self": "flex-start"}
         self.status = widgets.HTML()
         self.lines: Sequence[str] = ()
         self.error: Exception | None = None
@@ -55,8 +54,8 @@ class Result(widgets.VBox):
 class Panel(widgets.VBox):
     """Calls `_draw` with the controls' values, at the start and whenever one of them changes."""
 
-    def __init__(self, controls: Mapping[str, Any], *below: Any) -> None:
-        self._controls, self._result = controls, Result()
+    def __init__(self, controls: Mapping[str, Any], *below: Any, image: Any = None) -> None:
+        self._controls, self._result = controls, Result(image)
         super().__init__([widgets.Box(list(controls.values()), layout={"flex_flow": "row wrap"}), self._result, *below])
         for control in controls.values():
             control.observe(self._refresh, "value")

@@ -1,6 +1,7 @@
 """Data in, figure out. Nothing here measures, and nothing touches pyplot's state."""
 
 import io
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -22,7 +23,9 @@ class Picture(Figure):
     """A figure that a notebook can show without a matplotlib back end."""
 
     def _repr_png_(self) -> bytes:
-        self.savefig(file := io.BytesIO(), format="png", dpi=90, metadata={"Software": None})
+        with warnings.catch_warnings():  # the browser draws words again, and has more fonts
+            warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+            self.savefig(file := io.BytesIO(), format="png", dpi=90, metadata={"Software": None})
         return file.getvalue()
 
 

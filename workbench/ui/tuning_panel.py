@@ -9,8 +9,7 @@ import torch
 from .. import runtime
 from ..bench.files import recorded
 from ..bench.report import duration, hints_of
-from ..bench.trial import KNOBS, Trial, type_name
-from ..kernels.snake import op
+from ..bench.trial import Trial, trial_of, type_name
 from .panel import Panel, Result, View, as_html, slider
 from .plots import Sweep, plot_sweeps, plot_timings
 
@@ -24,14 +23,18 @@ CARDS = {
     "RX 7900": "gfx1100",
     "RX 9070": "gfx1201",
 }
-_SHAPES = {
+_SNAKE_SHAPES = {
     "cpu": [(1, 96, 32768), (1, 96, 65536), (1, 768, 1024), (1, 24, 65535)],
     "cuda": [(1, 96, 131072), (4, 96, 131072), (1, 768, 8192), (1, 24, 524287)],
+}
+_SHAPES = {
+    "median_filter": {"cpu": [(4, 100, 1500), (10, 224, 1500)], "cuda": [(10, 224, 1500), (320, 224, 1500)]},
+    "dtw": {"cpu": [(1, 224, 1500), (1, 448, 1500), (8, 224, 1500)], "cuda": [(1, 224, 1500), (64, 224, 1500)]},
 }
 
 
 class TuningPanel(Panel):
-    """Each move checks the kernel against float64 and then times it; a button sweeps every config.
+    """Each move checks the kernel against its specification and then times it; a button sweeps every config.
 
     Without a GPU, `tile` times the Numba kernel. The Triton sliders then compile for a chosen card, and look up
     what was recorded on an H100.
@@ -41,18 +44,18 @@ class TuningPanel(Panel):
         device = runtime.default_device()
         if runtime.choose(None, device, torch.float32) != "triton":
             device = torch.device("cpu")
-        sizes = [tuple(shape) for shape in shapes or _SHAPES[device.type]]
-        self._trial = Trial(kernel, sizes[0], torch.float32, device)
-        self._report = recorded()
+        sizes = [tuple(shape) for shape in shapes or _SHAPES.get(kernel, _SNAKE_SHAPES)[device.type]]
+        self._trial = trial_of(kernel, sizes[0], torch.float32, device)
+        self._report = recorded(f"{self._trial.BENCHMARK}-h100")
         self._timed: dict[str, dict[str, Any]] = {}
         self._compiled: dict[str, str] = {}
 
         defaults, on_gpu = self._trial.defaults(), device.type == "cuda"
-        knobs = KNOBS["triton"] if on_gpu else (*KNOBS["numba"], *KNOBS["triton"])
+        knobs = (() if on_gpu else self._trial.knobs("numba")) + self._trial.knobs("triton")
         controls = {
             "shape": widgets.Dropdown(description="shape", options=[(str(size), size) for size in sizes]),
             "dtype": widgets.Dropdown(description="type", options=[(type_name(t), t) for t in runtime.KERNEL_TYPES]),
-            **{knob: slider(knob, op.HINTS[knob], defaults[knob]) for knob in knobs},
+            **{knob: slider(knob, self._trial.HINTS[knob], defaults[knob]) for knob in knobs},
         }
         if not on_gpu:
             controls["card"] = widgets.Dropdown(description="card", options=list(CARDS))
@@ -64,7 +67,7 @@ class TuningPanel(Panel):
     def _use(self, shape: tuple[int, ...], dtype: torch.dtype) -> Trial:
         if (self._trial.x.shape, self._trial.x.dtype) != (shape, dtype):
             self._swept.clear()
-            self._trial = Trial(self._trial.kernel, shape, dtype, self._trial.device)
+            self._trial = trial_of(self._trial.kernel, shape, dtype, self._trial.device)
         return self._trial
 
     def _here(self) -> str:
@@ -73,18 +76,19 @@ class TuningPanel(Panel):
         return f"Measured here: {self._trial.backend.title()}, {machine}"
 
     def _on_record(self) -> tuple[str, dict[str, Any]]:
-        """The recorded sweep of this kernel, in a type of the same size."""
-        dtype = "float32" if self._trial.x.dtype == torch.float32 else "bfloat16"
-        swept = (case for case in self._report["cases"] if "sweep" in case)
-        case = next(case for case in swept if (case["name"], case["dtype"]) == (self._trial.kernel, dtype))
-        return f"Recorded: {self._report['machine']['card']}, {tuple(case['shape'])} {dtype}", case
+        """A recorded sweep of this kernel: in a type of the same size, and of the same shape, if there is one."""
+        x = self._trial.x
+        dtype = "float32" if x.dtype == torch.float32 else "bfloat16"
+        swept = [case for case in self._report["cases"] if "sweep" in case and case["name"] == self._trial.kernel]
+        case = min(swept, key=lambda case: (case["dtype"] != dtype, case["shape"] != list(x.shape)))
+        return f"Recorded: {self._report['machine']['card']}, {tuple(case['shape'])} {case['dtype']}", case
 
     def _to_paste(self, config: dict[str, int]) -> list[str]:
         kernel = self._trial.kernel
         return [f"wb.{kernel}(..., config={config})", f"wb.accelerate(model, config={ {kernel: config} })"]
 
     def _resources(self, config: dict[str, int], card: str) -> str:
-        key = repr((self._trial.x.dtype, config["run"], config["warps"], card))  # the block size is not compiled in
+        key = repr((self._trial.x.dtype, config | {"block": None}, card))  # the block size is not compiled in
         if key not in self._compiled:
             self._result.say(f"Compiling for the {card}…")
             try:
@@ -98,7 +102,7 @@ class TuningPanel(Panel):
 
     def _draw(self, **values: Any) -> View:
         trial = self._use(values["shape"], values["dtype"])
-        config, for_triton = ({knob: values[knob] for knob in KNOBS[name]} for name in (trial.backend, "triton"))
+        config, for_triton = ({knob: values[knob] for knob in trial.knobs(name)} for name in (trial.backend, "triton"))
         key = repr((values["shape"], values["dtype"], config))
         if key not in self._timed:
             self._result.say("Checking and timing… a new kernel is compiled first.")
@@ -106,7 +110,9 @@ class TuningPanel(Panel):
         error, timings = self._timed[key]["error"], self._timed[key]["timings"]
         chosen, copy = timings["chosen"]["median"], timings["copy"]["median"]
         speed = f"{duration(chosen)} with config={config}: {chosen / copy:.2f} × a copy's time"
-        lines = [f"Right to {error:.1e} of float64. {speed}."]
+        if "Whisper" in timings:
+            speed += f", and {timings['Whisper']['median'] / chosen:.1f} times as fast as Whisper's"
+        lines = [f"{f'Right to {error:.1e} of float64' if error else 'Equal to its specification'}. {speed}."]
         if "card" in values:
             lines.append(self._resources(for_triton, values["card"]))
 
@@ -115,10 +121,10 @@ class TuningPanel(Panel):
         theirs = {name: next(p for p in case["sweep"] if hints_of(p) == hints) for name, hints in points.items()}
         groups = {
             f"{self._here()}\n{config}": timings,
-            f"{label}\n{for_triton}": {"copy": case["timings"]["copy"], **theirs},
+            f"{label}\n{for_triton}": {name: (case["timings"] | theirs)[name] for name in timings},
         }
         self._show_log()
-        return plot_timings(groups, [trial.describe()["bytes"], case["bytes"]]), lines
+        return plot_timings(groups, [trial.describe().get("bytes"), case.get("bytes")]), lines
 
     def _show_log(self) -> None:
         self._log.value = as_html(map(str, list(runtime.compilations)[-4:]), "font-size:smaller;opacity:0.7")

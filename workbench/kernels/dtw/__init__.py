@@ -1,6 +1,5 @@
 """Dynamic time warping: the public function, its checks and its choice of back end."""
 
-import importlib
 from collections.abc import Sequence
 from typing import overload
 
@@ -8,12 +7,13 @@ import torch
 from torch import Tensor
 
 from ... import runtime
+from .. import kernels
 from ..arguments import check_backend, check_tensor
 from ..hints import Config, checked, powers_of_two
 from . import reference
 
 HINTS = {
-    "rows": powers_of_two(1, 8),  # Triton: rows of the matrix per thread
+    "rows": powers_of_two(1, 4),  # Triton: rows of the matrix per thread
     "warps": powers_of_two(1, 8),  # Triton: warps per matrix
     "tile": powers_of_two(32, 65536),  # Numba: columns per pass
 }
@@ -37,15 +37,26 @@ def _check(cost: Tensor | Sequence[Tensor]) -> None:
 
 def _paths(costs: Tensor | Sequence[Tensor], backend: str | None, hints: Config) -> list[Tensor | None]:
     """For matrices that are not empty. Half precision is summed in float32."""
-    device, dtype = costs[0].device, costs[0].dtype
+    first = costs if isinstance(costs, Tensor) else costs[0]
+    device, dtype = first.device, first.dtype
+    if backend is None and device.type != "cpu" and (problem := runtime.why_no_kernel(device, dtype)):
+        if dtype in runtime.KERNEL_TYPES:  # a step of the reference is several launches, which is far slower
+            runtime.say_once(f"dtw of {device} tensors runs on the CPU: {problem}")
+        found = _paths([cost.cpu() for cost in costs], None, hints)
+        return [path if path is None else path.to(device) for path in found]
 
     def run(chosen: str) -> list[Tensor | None]:
         if chosen == "torch":
             return reference.paths([cost.detach().to(torch.promote_types(dtype, torch.float32)) for cost in costs])
-        return importlib.import_module(".gpu" if chosen == "triton" else ".cpu", __package__).paths(costs, hints)
+        return kernels(__name__, chosen).paths(costs, hints)
 
-    with torch.no_grad():
-        return runtime.on_backend(backend, device, dtype, run)
+    return runtime.on_backend(backend, device, dtype, run)
+
+
+def _why_no_path(matrix: Tensor, index: list[int]) -> str:
+    for row, column in (~(matrix > -torch.inf)).nonzero()[:1].tolist():
+        return f"cost{[*index, row, column]} is {matrix[row, column].item()}; no path is cheapest with NaN or -inf"
+    return f"the sums of cost{index or ''} overflow to -inf"
 
 
 @overload
@@ -71,8 +82,8 @@ def dtw(
     hints = DEFAULTS | checked(config, HINTS)
     single = isinstance(cost, Tensor) and cost.ndim == 2
     if isinstance(cost, Tensor):
-        cost = cost[None] if single else cost
-        filled = [cost.numel() > 0] * len(cost)
+        cost = cost.unsqueeze(0) if single else cost
+        filled = [cost.numel() > 0] * cost.shape[0]
     else:
         filled = [matrix.numel() > 0 for matrix in cost]
     work = cost if all(filled) else [matrix for matrix in cost if matrix.numel()]
@@ -80,8 +91,6 @@ def dtw(
     for index, has_cells in enumerate(filled):
         path = next(found) if has_cells else cost[index].new_empty((2, 0), dtype=torch.int64)
         if path is None:
-            row, column = (~(cost[index] > -torch.inf)).nonzero()[0].tolist()
-            place = [row, column] if single else [index, row, column]
-            raise ValueError(f"cost{place} is {cost[index][row, column].item()}; no path is cheapest with NaN or -inf")
+            raise ValueError(_why_no_path(cost[index], [] if single else [index]))
         paths.append(path)
     return paths[0] if single else paths

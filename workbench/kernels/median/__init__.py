@@ -1,12 +1,12 @@
 """The median filter of Whisper's word timing: the public function, its checks and its choice of back end."""
 
-import importlib
 from numbers import Integral
 
 import torch
 from torch import Tensor
 
 from ... import runtime
+from .. import kernels
 from ..arguments import check_backend, check_tensor
 from ..hints import Config, checked, powers_of_two
 from ..watchers import needs_plain_operators, plain_under, watched
@@ -18,7 +18,7 @@ HINTS = {
     "warps": powers_of_two(1, 8),  # Triton: warps per program
     "tile": powers_of_two(32, 65536),  # Numba: outputs per pass
 }
-DEFAULTS = {"block": 1024, "run": 8, "warps": 2, "tile": 4096}
+DEFAULTS = {"block": 1024, "run": 8, "warps": 4, "tile": 4096}
 
 
 def median_filter(x: Tensor, width: int, *, backend: str | None = None, config: Config | None = None) -> Tensor:
@@ -44,7 +44,7 @@ def median_filter(x: Tensor, width: int, *, backend: str | None = None, config: 
             return reference.median_filter(x, width)
         source = x.resolve_neg().contiguous()
         y = torch.empty_like(source)
-        importlib.import_module(".gpu" if chosen == "triton" else ".cpu", __package__).fill(source, y, width, hints)
+        kernels(__name__, chosen).fill(source, y, width, hints)
         return y
 
     reason = needs_plain_operators(x) or ("autograd or a compiler, for median_filter" if watched([x]) else None)

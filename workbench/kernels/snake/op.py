@@ -1,7 +1,6 @@
 """Runs a checked Snake call: straight on a kernel where nothing is watching, else as a PyTorch operator."""
 
 import functools
-import importlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ... import runtime
+from .. import kernels
 from ..hints import Config, powers_of_two
 from ..shortcut import Shortcut
 from ..watchers import needs_plain_operators, plain_under, watched
@@ -38,14 +38,9 @@ def _new_filter(device: torch.device) -> Tensor:
 default_filter = functools.cache(_new_filter)
 
 
-@functools.cache
-def _kernels(backend: str) -> Any:
-    return importlib.import_module(".gpu" if backend == "triton" else ".cpu", __package__)
-
-
 def _bind(backend: str, x: Tensor, y: Tensor, parameters: Sequence[Tensor], log_scale: bool, hints: Config) -> Any:
     hints = {**default_hints(len(parameters) == 4, x.dtype), **hints}
-    return _kernels(backend).bind(x, y, tuple(parameters), log_scale, hints)
+    return kernels(str(__package__), backend).bind(x, y, tuple(parameters), log_scale, hints)
 
 
 def _specified(x: Tensor, parameters: Sequence[Any], log_scale: bool, dtype: torch.dtype) -> Tensor:

@@ -1,0 +1,80 @@
+"""Splits a person's text into words, and spells each for Whisper. The words keep their spelling and punctuation."""
+
+import os
+import unicodedata
+from pathlib import Path
+
+import regex
+
+from .. import runtime
+
+_SPOKEN = regex.compile(r"[\p{L}\p{N}\p{Sc}\p{Sm}&%@#°]\p{M}*")
+_OPENING = regex.compile(r"[\p{Ps}\p{Pi}¿¡]+")
+_UNSPACED = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}]")
+
+
+def text_of(text: str | os.PathLike[str]) -> str:
+    """A str is the text itself, and a path names a file of it."""
+    if isinstance(text, os.PathLike):
+        try:
+            return Path(text).read_text(encoding="utf-8-sig")
+        except UnicodeDecodeError as error:
+            raise ValueError(f"{text} is not UTF-8 text ({error.reason} at byte {error.start})") from None
+    if not isinstance(text, str):
+        raise TypeError(f"text must be a str, a Path or None, got {type(text).__name__}")
+    if lone := regex.search(r"\p{Cs}", text):
+        raise ValueError(f"text holds half of a surrogate pair, at character {lone.start()}")
+    return text
+
+
+def _segments(run: str) -> list[str]:
+    """ICU's words, for scripts that are written without spaces."""
+    if not _UNSPACED.search(run):
+        return [run]
+    try:
+        from icu4py.breakers import WordBreaker
+    except ImportError as error:
+        runtime.say_once(f"each character of text without spaces is a word, as icu4py cannot be imported ({error})")
+        return regex.findall(rf"(?={_UNSPACED.pattern})\X|(?:(?!{_UNSPACED.pattern})\X)+", run)
+    return list(WordBreaker(run, ""))
+
+
+def split(text: str) -> list[tuple[str, str]]:
+    """Each word, after the space that stands before it, if any. What cannot be spoken joins a neighbour.
+
+    >>> [word for _, word in split("« Well — it's 9:30 ! »")]
+    ['« Well —', "it's", '9:30 ! »']
+    """
+    words: list[tuple[str, str]] = []
+    opened = ""  # what waits for the next word
+    for run in text.split():
+        for index, segment in enumerate(_segments(run)):
+            piece = segment if index else " " + segment
+            if _SPOKEN.search(segment):
+                word = opened + piece
+                words.append((" " * word.startswith(" "), word.lstrip(" ")))
+                opened = ""
+            elif opened or not words or _OPENING.fullmatch(segment):
+                opened += piece
+            else:
+                words[-1] = (words[-1][0], words[-1][1] + piece)
+    if opened:
+        space, last = words.pop() if words else (" ", "")
+        words.append((space, (last + opened).lstrip(" ")))
+    return words
+
+
+def spoken_part(word: str) -> slice:
+    """Where a word is, between the punctuation around it."""
+    found = list(_SPOKEN.finditer(word))
+    return slice(found[0].start(), found[-1].end()) if found else slice(0, len(word))
+
+
+def spelling(word: str) -> str:
+    """The characters that stand for its sound, in lower case.
+
+    >>> spelling("“Anti-Slavery’s,”")
+    "anti slavery's"
+    """
+    plain = unicodedata.normalize("NFC", word[spoken_part(word)]).lower().replace("’", "'")
+    return regex.sub(r"[\p{Pd}\s]+", " ", regex.sub(r"\p{Cf}", "", plain)) or word
