@@ -80,7 +80,9 @@ def examples(name: str, speech: list[Speech], table: dict[tuple[int, int], calib
         reader = spelled.reader_for(model, torch.from_numpy(samples), "en")
         text = spelled.spell(reader, words)
         standardised = spelled.standardise(spelled.attend(reader, words, text, list(table)))
-        yield Example(name, standardised, text.spaces, listen(torch.from_numpy(samples)), torch.tensor(times / RATE / CELL))
+        yield Example(
+            name, standardised, text.spaces, listen(torch.from_numpy(samples)), torch.tensor(times / RATE / CELL)
+        )
 
 
 def chain_of(example: Example, table: Tensor, weights: Tensor) -> soft.Chain:
@@ -99,7 +101,10 @@ def loss(example: Example, chain: soft.Chain) -> Tensor:
 
 
 def fit(lessons: list[Example], tables: dict[str, Tensor], weights: Tensor) -> None:
-    groups = [{"params": [weights.requires_grad_()], "lr": 0.03}, {"params": [t.requires_grad_() for t in tables.values()]}]
+    groups = [
+        {"params": [weights.requires_grad_()], "lr": 0.03},
+        {"params": [t.requires_grad_() for t in tables.values()]},
+    ]
     optimiser = torch.optim.Adam(groups, 0.015, betas=(0.9, 0.99))
     schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1, 0.01, EPOCHS * len(lessons) // 4)
     for epoch in range(EPOCHS):

@@ -7,8 +7,10 @@ from typing import NamedTuple
 
 import pytest
 import torch
+from helpers import missing
 from hypothesis import HealthCheck, settings
 
+import workbench as wb
 from workbench import runtime
 from workbench.kernels.snake import op
 
@@ -91,3 +93,12 @@ def kernel_calls(monkeypatch):
 
     monkeypatch.setattr(op, "_bind", counted)
     return calls
+
+
+@pytest.fixture(scope="session")
+def tiny():
+    """The real whisper-tiny, on the GPU if there is one. Tests that change it take a copy."""
+    try:
+        return wb.load_whisper("tiny")
+    except ConnectionError as error:
+        missing(str(error))

@@ -65,3 +65,17 @@ def inputs(shape, device="cpu", dtype=torch.float32):
     """x, and the logarithms of α and β."""
     alpha, beta = 0.4 * torch.randn(2, shape[1])
     return torch.randn(shape).to(device, dtype), alpha.to(device, copy=True), beta.to(device, copy=True)
+
+
+def visit_every_value(panel, names=None):
+    for name in names or panel._controls:
+        control = panel._controls[name]
+        start, pictures, texts = control.index, set(), set()
+        for index in range(len(control.options)):
+            control.index = index
+            assert panel._result.error is None, (name, control.value)
+            assert bytes(panel._result.image.value[:4]) == b"\x89PNG"
+            pictures.add(bytes(panel._result.image.value))
+            texts.add(panel._result.status.value)
+        assert len(control.options) in (len(pictures), len(texts)) or runtime.import_problem("triton"), name
+        control.index = start

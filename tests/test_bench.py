@@ -68,6 +68,18 @@ def test_the_command_prints_a_table_and_writes_a_report(tmp_path, capsys):
     assert "the fastest of 12 configs: {'tile':" in printed
 
 
+def test_the_timing_benchmark_checks_and_times_both_kernels(tmp_path, capsys, monkeypatch):
+    command = ["bench", "timing", "--quick", "--output", str(tmp_path / "report.json")]
+    assert cli.main(command) == 0
+    cases = wb.bench.recorded(tmp_path / "report.json")["cases"]
+    assert {case["name"]: list(case["timings"]) for case in cases} == {
+        kernel: ["Whisper", "workbench", "copy"] for kernel in ("dtw", "median_filter")
+    }
+    monkeypatch.setitem(trial.KERNELS, "dtw", lambda x, config: wb.dtw(-x))
+    assert cli.main(command) == 1
+    assert "dtw differs from its specification" in capsys.readouterr().err
+
+
 def test_what_was_measured_before_an_interruption_is_kept(tmp_path, monkeypatch):
     first = wb.bench.recorded()["cases"][0]
 

@@ -23,10 +23,12 @@ def filtered(x, width, where, config=SMALL):
 
 def by_scipy(x, width):
     size = (1, 1) + (1,) * (x.ndim - 1) + (width,)  # two more axes, as its 1-D shortcut mirrors short rows otherwise
-    return torch.from_numpy(ndimage.median_filter(x.double().numpy()[None, None], size, mode="mirror")[0, 0]).to(x.dtype)
+    return torch.from_numpy(ndimage.median_filter(x.double().numpy()[None, None], size, mode="mirror")[0, 0]).to(
+        x.dtype
+    )
 
 
-@pytest.mark.parametrize("width", [1, 3, 5, 7, 9, 15, 17, 41])
+@pytest.mark.parametrize("width", [1, 3, 5, 7, 9, 15, 17, *([] if INTERPRETING else [41, 201])])
 def test_it_equals_whispers_to_the_bit(where, width):
     x = torch.randn((2, 23) if INTERPRETING and width > 15 else (2, 3, 173))
     expected = need("whisper.timing").median_filter(x, width)
@@ -78,5 +80,5 @@ def test_views(where):
 @pytest.mark.parametrize("hint", HINTS)
 def test_no_hint_changes_the_result(where, hint):
     x = torch.randn(3, 411 if INTERPRETING else 20011)
-    for value in HINTS[hint]:
+    for value in HINTS[hint][: 2 if INTERPRETING else None]:
         assert torch.equal(filtered(x, 7, where, SMALL | {hint: value}), by_scipy(x, 7))

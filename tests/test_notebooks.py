@@ -1,5 +1,6 @@
 """The notebooks as they are saved, without Triton, and in a real browser. nbval runs them as they are."""
 
+import contextlib
 import json
 import os
 import re
@@ -13,6 +14,7 @@ import urllib.request
 import pytest
 from conftest import GPU, ROOT
 from helpers import missing, need
+from speech import RATE, SAMPLES
 
 each_notebook = pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
 
@@ -76,8 +78,9 @@ def test_lab_wants_its_token(lab):
     assert b"03_fusion.ipynb" in direct.open(f"{address}/api/contents?token={token}").read()
 
 
-def test_a_slider_changes_the_measurement_in_a_browser(request):
-    """With WORKBENCH_SCREENSHOT=docs/lab.png, this also takes the README's picture."""
+@contextlib.contextmanager
+def run_in_a_browser(request, name, panel):
+    """The page of a notebook that has run as far as a panel, and is scrolled to it."""
     browsers = (os.environ.get("WORKBENCH_BROWSER", ""), "chromium", "chromium-browser", "google-chrome")
     if not (program := next(filter(None, map(shutil.which, browsers)), None)):
         missing("there is no Chromium on PATH or in WORKBENCH_BROWSER")
@@ -87,17 +90,55 @@ def test_a_slider_changes_the_measurement_in_a_browser(request):
         browser = driver.chromium.launch(executable_path=program, args=["--disable-quic"])
         page = browser.new_page(viewport={"width": 1320, "height": 1080})
         page.set_default_timeout(240_000)
-        page.goto(f"{address}/lab/tree/03_fusion.ipynb?token={token}&reset")
+        page.goto(f"{address}/lab/tree/{name}.ipynb?token={token}&reset")
         kernel = "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel"
         page.wait_for_function(f"{kernel}?.status === 'idle'")
-        assert page.evaluate("""async () => {
-            await jupyterapp.commands.execute('notebook:run-all-cells');
-            const notebook = jupyterapp.shell.currentWidget.content, cells = notebook.model.toJSON().cells;
-            await notebook.scrollToItem(cells.findIndex(cell => cell.source.includes('TuningPanel')), 'start');
-            return cells.every(cell => cell.cell_type !== 'code'
+        script = """async (panel) => {
+            const notebook = jupyterapp.shell.currentWidget.content;
+            const index = notebook.model.toJSON().cells.findIndex(cell => cell.source.includes(panel));
+            notebook.activeCellIndex = index + 1;
+            await jupyterapp.commands.execute('notebook:run-all-above');
+            await notebook.scrollToItem(index, 'start');
+            return notebook.model.toJSON().cells.slice(0, index + 1).every(cell => cell.cell_type !== 'code'
                 || (cell.execution_count && cell.outputs.every(output => output.output_type !== 'error')));
-        }""")
+        }"""
+        assert page.evaluate(script, panel)
+        yield page, playwright.expect
+        browser.close()
 
+
+def test_a_click_plays_a_word_and_a_switch_moves_it_in_a_browser(request, tiny):
+    with run_in_a_browser(request, "04_whisper_alignment", "AlignmentPanel") as (page, expect):
+        word, playhead = page.locator(".wb-lane button", has_text="Dashwood"), page.locator(".wb-playhead")
+        start, end = map(float, re.search(r"([\d.]+) to ([\d.]+) s", word.get_attribute("title")).groups())
+        playhead.evaluate("""head => {
+            window.places = [];
+            new MutationObserver(() => head.style.display === 'block' && places.push(parseFloat(head.style.left)))
+                .observe(head, {attributes: true});
+            const start = AudioBufferSourceNode.prototype.start;
+            AudioBufferSourceNode.prototype.start = function () {
+                window.played = Array.from(this.buffer.getChannelData(0));
+                start.call(this);
+            };
+        }""")
+        word.click()
+        page.wait_for_function("new Set(places).size > 1")
+        expect(playhead).to_be_hidden(timeout=60_000)
+        assert page.evaluate("played") == SAMPLES[round(start * RATE) : round(end * RATE)].tolist()
+        places = [percent / 100 * len(SAMPLES) / RATE for percent in page.evaluate("places")]
+        assert start - 1e-3 <= places[0] < places[-1] <= end + 1e-3
+
+        if path := os.environ.get("WORKBENCH_SCREENSHOT"):
+            page.screenshot(path=path.replace(".png", "-04.png"))
+        before = word.get_attribute("style")
+        page.get_by_role("button", name="whisper", exact=True).click()
+        expect(page.get_by_text("by the whisper method")).to_be_visible(timeout=60_000)
+        expect(word).not_to_have_attribute("style", before)
+
+
+def test_a_slider_changes_the_measurement_in_a_browser(request):
+    """With WORKBENCH_SCREENSHOT=docs/lab.png, this also takes the README's picture."""
+    with run_in_a_browser(request, "03_fusion", "TuningPanel") as (page, expect):
         status, picture = page.get_by_text("of float64."), page.locator("img.widget-image").first
         before = status.inner_text(), picture.get_attribute("src")
         knob, value = re.search(r"config=\{'(\w+)': (\d+)", before[0]).groups()
@@ -106,7 +147,7 @@ def test_a_slider_changes_the_measurement_in_a_browser(request):
         page.wait_for_timeout(2000)  # on two cores, drawing the page or searching it would slow the kernel
         page.keyboard.press("ArrowLeft")
         page.wait_for_timeout(3000)
-        playwright.expect(status).to_contain_text(f"'{knob}': {int(value) // 2}", timeout=60_000)
+        expect(status).to_contain_text(f"'{knob}': {int(value) // 2}", timeout=60_000)
         assert picture.get_attribute("src") != before[1]
 
         page.get_by_role("button", name="Sweep").click()
@@ -115,4 +156,3 @@ def test_a_slider_changes_the_measurement_in_a_browser(request):
             page.locator(".jp-Cell", has=status).evaluate("cell => cell.scrollIntoView()")
             page.wait_for_timeout(1500)
             page.screenshot(path=path)
-        browser.close()

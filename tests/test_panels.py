@@ -5,6 +5,7 @@ import logging
 import numpy as np
 import pytest
 from conftest import GPU
+from helpers import visit_every_value
 
 import workbench as wb
 from workbench import runtime
@@ -12,19 +13,6 @@ from workbench.bench.trial import Trial
 from workbench.ui import listing
 
 SHAPES = [(1, 2, 1000), (2, 3, 77)]
-
-
-def visit_every_value(panel):
-    for name, control in panel._controls.items():
-        start, pictures, texts = control.index, set(), set()
-        for index in range(len(control.options)):
-            control.index = index
-            assert panel._result.error is None, (name, control.value)
-            assert bytes(panel._result.image.value[:4]) == b"\x89PNG"
-            pictures.add(bytes(panel._result.image.value))
-            texts.add(panel._result.status.value)
-        assert len(control.options) in (len(pictures), len(texts)) or runtime.import_problem("triton"), name
-        control.index = start
 
 
 def test_the_filter_panel():

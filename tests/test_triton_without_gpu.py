@@ -32,11 +32,12 @@ def plan(kernel, dtype=torch.float32, length=1000, crop=0):
     return gpu.plan(x, y, parameters, True, op.default_hints(kernel != "plain", dtype))
 
 
-def test_the_value_tests_pass_in_the_interpreter(triton):
-    command = [sys.executable, "-m", "pytest", "-q", "-x", Path(__file__).with_name("test_snake.py")]
+@pytest.mark.parametrize(("file", "count"), [("test_snake.py", 100), ("test_median.py", 30), ("test_dtw.py", 20)])
+def test_the_value_tests_pass_in_the_interpreter(triton, file, count):
+    command = [sys.executable, "-m", "pytest", "-q", "-x", Path(__file__).with_name(file)]
     done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-5000:]
-    assert int(re.findall(r"(\d+) passed", done.stdout)[-1]) > 100
+    assert int(re.findall(r"(\d+) passed", done.stdout)[-1]) > count
 
 
 def test_the_interpreter_is_never_chosen_unasked(triton, python):
@@ -71,6 +72,23 @@ def test_compiles_in_registers_and_is_logged(triton, kernel, dtype, architecture
     assert re.match(rf"compiled {kernel}_kernel for {architecture} in [\d.]+ s \(type=\w+, warps=", caplog.messages[-1])
     assert runtime.compilations[-1].seconds > 0
     if kernel != "direct":
+        assembly = compiled.asm["ptx" if architecture.startswith("sm") else "amdgcn"]
+        assert re.search(r"ld\.global\.v4|_load_(dwordx4|b128)", assembly), "the loads are no longer 16 bytes wide"
+
+
+@pytest.mark.parametrize("architecture", ["sm_75", "sm_90", "gfx942", "gfx1100"])
+def test_the_alignment_kernels_compile(triton, architecture):
+    from workbench.kernels import dtw, launch, median
+    from workbench.kernels.dtw import gpu as dtw_gpu
+    from workbench.kernels.median import gpu as median_gpu
+
+    if architecture.startswith("gfx") and triton.__version__.startswith("3.3."):
+        pytest.skip("Triton 3.3 needs ROCm's linker")
+    x = torch.empty(1, 3, 100)
+    plans = [median_gpu.plan(x, x, width, median.DEFAULTS) for width in (7, 101)] + [dtw_gpu.plan(x, dtw.DEFAULTS)[0]]
+    narrow, wide, warping = (plan.compile(launch.target_named(architecture)) for plan in plans)
+    assert launch.resources(narrow).spilled_bytes == launch.resources(wide).spilled_bytes == 0
+    for compiled in (narrow, warping):
         assembly = compiled.asm["ptx" if architecture.startswith("sm") else "amdgcn"]
         assert re.search(r"ld\.global\.v4|_load_(dwordx4|b128)", assembly), "the loads are no longer 16 bytes wide"
 

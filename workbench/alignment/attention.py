@@ -102,6 +102,8 @@ class Reader:
         decoder, found = self.model.decoder, []
         before = decoder.ln(states[len(self.opening) - 1 :][: len(tokens)])
         vocabulary = decoder.token_embedding.weight[: self.tokenizer.eot].to(before.dtype)
-        for part, wanted in zip(before.split(448), before.new_tensor(tokens, dtype=torch.int64).split(448), strict=True):
+        for part, wanted in zip(
+            before.split(448), before.new_tensor(tokens, dtype=torch.int64).split(448), strict=True
+        ):
             found.append((part @ vocabulary.T).float().softmax(-1).gather(1, wanted[:, None])[:, 0])
         return torch.cat(found).cpu()

@@ -66,5 +66,7 @@ def window_of(audio: str | os.PathLike[str] | np.ndarray | Tensor) -> Tensor:
     if not samples.isfinite().all():
         raise ValueError(f"{name} holds NaN or infinity")
     if (peak := samples.abs().max().item()) > 100:
-        raise ValueError(f"{name} reaches {peak:.5g}, and samples must be between -1 and 1; divide 16-bit ones by 32768")
+        raise ValueError(
+            f"{name} reaches {peak:.5g}, and samples must be between -1 and 1; divide 16-bit ones by 32768"
+        )
     return samples

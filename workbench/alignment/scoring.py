@@ -59,7 +59,7 @@ def _letters(text: str) -> str:
 
 
 def _text(labels: Sequence[Label], transcript: Path | None) -> str:
-    """The transcript, with its capitals and punctuation, if it has the labels' words. TIMIT's starts with two numbers."""
+    """The transcript, with its punctuation, if it has the labels' words. TIMIT's starts with two numbers."""
     if transcript:
         text = regex.sub(r"^[0-9]+ [0-9]+ ", "", text_of(transcript))
         for candidate in (text, regex.sub(r"\p{Pd}", " ", text)):

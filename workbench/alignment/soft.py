@@ -22,7 +22,7 @@ class Chain(NamedTuple):
 
 
 def chain(score: Tensor, bonus: Tensor, tolls: Tensor, entered: Tensor) -> Chain:
-    """`score` is [rows, cells], `bonus` [rows + 1, cells + 1], `tolls` [rows, 2], and `entered` the cheapest path's boundaries."""
+    """`score` [rows, cells], `bonus` [rows + 1, cells + 1], `tolls` [rows, 2]; the cheapest path `entered` [rows]."""
     cells = score.shape[1]
     wanted = F.pad(entered, (0, 1), value=cells)[:, None] + torch.arange(-REACH, REACH + 1)
     instants = wanted.clamp(0, cells)

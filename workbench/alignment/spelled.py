@@ -44,7 +44,9 @@ def attend(reader: Reader, words: Sequence[str], spelled: Spelled, heads: Sequen
     def history(start: int) -> list[int]:
         """Word pieces, which tell a later pass where it is, and then letters, which tell it how to go on."""
         lead = max(bisect.bisect(spelled.spaces, start) - 1 - _LEAD_IN, 0)
-        return reader.encode("".join(" " + word for word in words[:lead])) + spelled.tokens[spelled.spaces[lead] : start]
+        return (
+            reader.encode("".join(" " + word for word in words[:lead])) + spelled.tokens[spelled.spaces[lead] : start]
+        )
 
     attention, _ = reader.read(spelled.tokens, heads, longest=_LETTERS_A_PASS, history=history, whole=False)
     return attention[:, len(reader.opening) :]

@@ -44,7 +44,7 @@ def title(case: dict[str, Any]) -> str:
 
 
 def table(case: dict[str, Any]) -> str:
-    """Each contender against the first row, which is what people run today, and against the floor, which is the last."""
+    """Each contender against the first row, which is the stock code, and against the floor, which is the last."""
     timings = case["timings"]
     stock, *_, floor = (timing["median"] for timing in timings.values())
     row = "  {:<15}{:>9}{:>21}{:>10}{:>9}{:>10}".format

@@ -195,7 +195,7 @@ class DtwTrial(Trial):
     def peers(self) -> dict[str, Callable[[], object]]:
         from whisper import timing
 
-        return {"Whisper": lambda: [timing.dtw(cost.float()) for cost in self.x], "copy": self.copy}
+        return {"Whisper": lambda: [timing.dtw(cost.float()) for cost in self.x]}
 
     def describe(self) -> dict[str, Any]:
         """No `bytes`, as it waits for its own chain of sums and not for memory."""

@@ -37,8 +37,8 @@ def suite(device: torch.device, *, sweep: bool, quick: bool) -> Iterator[dict[st
         # Whisper's GPU version fills a matrix on the host, which is fastest on one thread.
         with _threads(1 if device.type == "cuda" else torch.get_num_threads()):
             trial = trial_of(kernel, shape, torch.float32, device)
-            peers, errors = trial.peers(), {"workbench": trial.check(trial.run())}
-            functions = {"Whisper": peers["Whisper"], "workbench": trial.run, "copy": peers["copy"]}
+            errors = {"workbench": trial.check(trial.run())}
+            functions = {"Whisper": trial.peers()["Whisper"], "workbench": trial.run, "copy": trial.copy}
             timings = measure(functions, device, seconds=0.1 if quick else 1, launches=trial.LAUNCHES)
             case = {**trial.describe(), "timings": timings, "errors": errors, "left_out": {}}
             if sweep:

@@ -7,4 +7,12 @@ from .plots import plot_spectrograms, plot_speeds
 from .tuning_panel import TuningPanel
 from .wavefront_panel import WavefrontPanel
 
-__all__ = ["AlignmentPanel", "FilterPanel", "TuningPanel", "WavefrontPanel", "plot_spectrograms", "plot_speeds", "source"]
+__all__ = [
+    "AlignmentPanel",
+    "FilterPanel",
+    "TuningPanel",
+    "WavefrontPanel",
+    "plot_spectrograms",
+    "plot_speeds",
+    "source",
+]

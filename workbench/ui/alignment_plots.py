@@ -44,7 +44,7 @@ def plot_stages(
     step: float,
     lanes: Mapping[str, Sequence[Word]],
 ) -> Figure:
-    """Time runs across every picture, and the text runs down. `lanes` holds the chosen method's words, then another's."""
+    """Time runs across, and the text runs down. `lanes` holds the chosen method's words, then another's."""
     figure, seconds = Picture(figsize=(11, 9)), len(samples) / RATE
 
     def strip(name: str, bottom: float, height: float) -> Axes:

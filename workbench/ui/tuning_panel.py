@@ -108,10 +108,12 @@ class TuningPanel(Panel):
             self._result.say("Checking and timing… a new kernel is compiled first.")
             self._timed[key] = trial.time(config)
         error, timings = self._timed[key]["error"], self._timed[key]["timings"]
-        chosen, copy = timings["chosen"]["median"], timings["copy"]["median"]
-        speed = f"{duration(chosen)} with config={config}: {chosen / copy:.2f} × a copy's time"
+        chosen, ratios = timings["chosen"]["median"], []
         if "Whisper" in timings:
-            speed += f", and {timings['Whisper']['median'] / chosen:.1f} times as fast as Whisper's"
+            ratios.append(f"{timings['Whisper']['median'] / chosen:.1f} times as fast as Whisper's")
+        if "copy" in timings:
+            ratios.append(f"{chosen / timings['copy']['median']:.2f} × a copy's time")
+        speed = f"{duration(chosen)} with config={config}: {', '.join(ratios)}"
         lines = [f"{f'Right to {error:.1e} of float64' if error else 'Equal to its specification'}. {speed}."]
         if "card" in values:
             lines.append(self._resources(for_triton, values["card"]))

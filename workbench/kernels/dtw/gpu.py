@@ -140,7 +140,7 @@ def _walk_back(
     lane = tl.arange(0, LANES)
     row, column, at = rows - 1, columns - 1, rows + columns - 2
     entry = _entry(ENTRIES, row, column, band_size, ROWS, LANES)
-    nearby = touched = tl.zeros([LANES, 2], tl.int32)
+    nearby, touched = tl.zeros([LANES, 2], tl.int32), tl.zeros([LANES, 2], tl.int32)
     while row >= 0:
         if (row & (4 * ROWS - 1)) == 0:  # bring the rows of four threads further up into the cache, near this column
             touched |= nearby

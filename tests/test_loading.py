@@ -1,0 +1,146 @@
+"""`load_whisper` and `load_audio`."""
+
+import json
+import os
+import socket
+
+import numpy as np
+import pytest
+import torch
+from helpers import assert_near, need
+from scipy.io import wavfile
+from speech import SAMPLES, random_whisper
+
+import workbench as wb
+
+
+@pytest.fixture(scope="module")
+def theirs():
+    transformers = need("transformers")
+    sizes = {"d_model": 16, "encoder_ffn_dim": 64, "decoder_ffn_dim": 64, "encoder_layers": 1, "decoder_layers": 2}
+    config = transformers.WhisperConfig(**sizes, encoder_attention_heads=2, decoder_attention_heads=4)
+    model = transformers.WhisperForConditionalGeneration(config).eval()
+    for parameter in model.parameters():
+        torch.nn.init.normal_(parameter, std=0.3)
+    return model
+
+
+@pytest.mark.parametrize("layout", ["whole", "shards", "bin"])
+@torch.no_grad()
+def test_a_folder_gives_transformers_logits(theirs, tmp_path, layout):
+    theirs.save_pretrained(tmp_path, max_shard_size="100KB" if layout == "shards" else "1GB")
+    if layout == "bin":
+        (tmp_path / "model.safetensors").unlink()
+        torch.save(theirs.state_dict(), tmp_path / "pytorch_model.bin")
+    mel, tokens, state = torch.randn(1, 80, 3000), torch.randint(50000, (1, 9)), torch.get_rng_state()
+    ours = wb.load_whisper(tmp_path, "cpu")
+    assert torch.equal(torch.get_rng_state(), state)
+    assert_near(ours(mel, tokens), theirs(mel, decoder_input_ids=tokens).logits, 1e-4)
+
+
+@pytest.mark.parametrize(("listed", "count"), [([[0, 3], [1, 0]], 2), ([[1, 0], [31, 7]], 4), (None, 4)])
+def test_listed_heads_are_used_if_the_model_has_them(theirs, tmp_path, listed, count):
+    theirs.save_pretrained(tmp_path)
+    (tmp_path / "generation_config.json").write_text(json.dumps({"alignment_heads": listed}))
+    found = wb.load_whisper(str(tmp_path)).alignment_heads.indices().T.tolist()
+    assert found == (listed if count == 2 else [[1, head] for head in range(4)])
+
+
+def test_the_real_tiny_has_whispers_own_heads(tiny):
+    expected = random_whisper(n_text_layer=4, n_text_head=6, n_text_state=36)
+    expected.set_alignment_heads(need("whisper")._ALIGNMENT_HEADS["tiny"])
+    assert torch.equal(tiny.alignment_heads.to_dense(), expected.alignment_heads.to_dense())
+
+
+def test_openais_file_by_path_and_from_its_own_cache(tmp_path, monkeypatch):
+    model, path = random_whisper(), tmp_path / "whisper/large-v3-turbo.pt"
+    path.parent.mkdir()
+    torch.save({"dims": vars(model.dims), "model_state_dict": model.half().state_dict()}, path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    for name in (path, str(path), "turbo"):
+        torch.testing.assert_close(wb.load_whisper(name, "cpu").state_dict(), model.float().state_dict())
+
+
+@pytest.mark.parametrize("name", ["model.pt", "pytorch_model.bin"])
+def test_code_in_a_checkpoint_is_not_run(theirs, tmp_path, name):
+    class Trap:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    theirs.config.save_pretrained(tmp_path)
+    torch.save({"dims": Trap()}, tmp_path / name)
+    with pytest.raises(ValueError, match="code in a checkpoint is never run"):
+        wb.load_whisper(tmp_path / name if name.endswith(".pt") else tmp_path)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_what_is_not_a_whisper_is_named(theirs, tmp_path):
+    def refused(name, kind, message):
+        with pytest.raises(kind, match=message):
+            wb.load_whisper(name)
+
+    refused("bsae", FileNotFoundError, "'bsae' is not a file.*tiny, base")
+    refused("models/lost.pt", FileNotFoundError, "is not a file")
+    refused(tmp_path, FileNotFoundError, "has no config.json")
+    theirs.config.save_pretrained(tmp_path)
+    refused(tmp_path, FileNotFoundError, "neither model.safetensors")
+    (tmp_path / "model.safetensors").write_bytes(b"cut off")
+    refused(tmp_path, ValueError, "model.safetensors is damaged")
+    need("safetensors.torch").save_file({"a": torch.ones(1)}, tmp_path / "model.safetensors")
+    refused(tmp_path, ValueError, "does not hold a whole Whisper")
+    (tmp_path / "config.json").write_text('{"model_type": "bert"}')
+    refused(tmp_path, ValueError, "is not a Whisper")
+
+
+def test_with_no_network_the_cache_serves_and_else_it_says_what_to_do(theirs, tmp_path, python):
+    cache, commit = tmp_path / "hub/models--someone--tuned", "a" * 40
+    theirs.save_pretrained(cache / "snapshots" / commit)
+    (cache / "snapshots" / commit / "generation_config.json").unlink()
+    (cache / "refs").mkdir()
+    (cache / "refs/main").write_text(commit)
+    script = """
+        import workbench as wb
+        print("layers:", wb.load_whisper("someone/tuned").dims.n_text_layer)
+        try:
+            wb.load_whisper("base")
+        except ConnectionError as error:
+            print(error)
+    """
+    with socket.socket() as closed:  # ours, and not listening
+        closed.bind(("127.0.0.1", 0))
+        places = {"HF_HUB_CACHE": str(tmp_path / "hub"), "XDG_CACHE_HOME": str(tmp_path)}
+        printed = python(script, HF_ENDPOINT=f"http://127.0.0.1:{closed.getsockname()[1]}", **places)
+    assert "layers: 2" in printed
+    assert "openai/whisper-base is not in the cache, and Hugging Face cannot be reached. Connect once" in printed
+
+
+def test_a_wav_file_gives_its_samples():
+    need("av")
+    found = wb.load_audio(wb.bench.clip())
+    assert found.dtype == np.float32
+    assert np.array_equal(found, SAMPLES)
+
+
+@pytest.mark.parametrize(("channels", "rate"), [(2, 16000), (6, 22050)])
+def test_channels_are_averaged_and_resampled_in_time(tmp_path, channels, rate):
+    need("av")
+
+    def tone(rate):
+        return np.sin(2 * np.pi * 440 * np.arange(rate) / rate)
+
+    wavfile.write(tmp_path / "a.wav", 44100, np.outer(tone(44100), np.linspace(0, 1, channels)).astype(np.float32))
+    found = wb.load_audio(str(tmp_path / "a.wav"), rate)
+    assert len(found) == rate
+    assert np.abs(found - tone(rate) / 2)[50:-50].max() < 1e-3
+
+
+@pytest.mark.parametrize("content", [b"", b"not audio at all", b"ffconcat version 1.0\nfile 'other.wav'\n"])
+def test_what_is_not_audio_is_named_and_no_other_file_is_opened(tmp_path, monkeypatch, content):
+    need("av")
+    monkeypatch.chdir(tmp_path)
+    wavfile.write("other.wav", 16000, SAMPLES)
+    (tmp_path / "odd").write_bytes(content)
+    with pytest.raises(ValueError, match="odd cannot be read as audio"):
+        wb.load_audio("odd")
+    with pytest.raises(FileNotFoundError, match="lost"):
+        wb.load_audio("lost.wav")
