@@ -34,7 +34,7 @@ class Speech(NamedTuple):
 class Example(NamedTuple):
     model: str
     standardised: Tensor
-    spaces: list[int]
+    text: spelled.Spelled
     sound: Sound
     times: Tensor  # in cells
 
@@ -80,20 +80,18 @@ def examples(name: str, speech: list[Speech], table: dict[tuple[int, int], calib
         reader = spelled.reader_for(model, torch.from_numpy(samples), "en")
         text = spelled.spell(reader, words)
         standardised = spelled.standardise(spelled.attend(reader, words, text, list(table)))
-        yield Example(
-            name, standardised, text.spaces, listen(torch.from_numpy(samples)), torch.tensor(times / RATE / CELL)
-        )
+        yield Example(name, standardised, text, listen(torch.from_numpy(samples)), torch.tensor(times / RATE / CELL))
 
 
 def chain_of(example: Example, table: Tensor, weights: Tensor) -> soft.Chain:
     """`table` has each head's weight and its lag, in tenths of a second so that one step size suits both."""
     attended = letters.weighed(example.standardised, table[:, 0], table[:, 1] / 10, example.sound.cells)
-    return letters.search(attended, example.spaces, example.sound, calibration.Weights(*weights))[2]
+    return letters.search(attended, example.text, example.sound, calibration.Weights(*weights))[2]
 
 
 def loss(example: Example, chain: soft.Chain) -> Tensor:
     """Minus the log of the mean, over the soft path, of exp(−error / 20 ms)."""
-    spaces, tilted = torch.tensor(example.spaces), chain.bonus.clone()
+    spaces, tilted = torch.tensor(example.text.spaces), chain.bonus.clone()
     for rows, labelled in zip((spaces[:-1] + 1, spaces[1:]), example.times.T, strict=True):
         tilted[rows] -= (chain.instants[rows] - labelled[:, None]).abs() / 2
     plain, near = (soft.arriving(bonus, chain.links)[-1].logsumexp(0) for bonus in (chain.bonus, tilted))

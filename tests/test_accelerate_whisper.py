@@ -31,14 +31,19 @@ def calls(monkeypatch):
     return seen
 
 
+def words(model):
+    segments = model.transcribe(SAMPLES, **OPTIONS)["segments"]
+    return [(word["word"], word["start"], word["end"]) for segment in segments for word in segment["words"]]
+
+
 def test_the_same_words_and_times_from_our_kernels_for_this_model_only(tiny, calls):
     model = copy.deepcopy(tiny)
     with wb.accelerate(model, config={"dtw": {"tile": 64}}) as patch:
         assert (patch.changed, patch.skipped) == ([""], {})
-        stock = tiny.transcribe(SAMPLES, **OPTIONS)
-        assert len(stock["segments"][0]["words"]) > 5
+        stock = words(tiny)
+        assert len(stock) > 20
         assert not calls
-        assert model.transcribe(SAMPLES, **OPTIONS) == stock
+        assert words(model) == stock
         assert calls[:2] == [("median_filter", {}), ("dtw", {"tile": 64})]
     assert type(model) is whisper.Whisper
 

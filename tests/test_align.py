@@ -2,7 +2,6 @@
 
 import copy
 import itertools
-import re
 
 import numpy as np
 import pytest
@@ -39,7 +38,13 @@ def test_ours_is_more_than_twice_as_exact_as_whispers(tiny, ours, baseline):
     assert error(ours) < min(28, error(baseline) / 2)
     assert all(word.placed for word in ours.words)
     assert np.median([word.confidence for word in ours.words]) > 0.9
-    assert re.search(r"\n +0\.9\d\d +1\.5\d\d +0\.\d\d  Dashwood\n", str(ours))
+    word = ours.words[3]
+    assert str(ours).splitlines()[4].split() == [
+        f"{word.start:.3f}",
+        f"{word.end:.3f}",
+        f"{word.confidence:.2f}",
+        "Dashwood",
+    ]
 
 
 def test_the_baseline_is_whispers_own_function(tiny, baseline):
@@ -61,6 +66,13 @@ def test_silence_before_between_and_after_is_in_no_word(tiny, level):
     found = align(tiny, audio)
     assert np.abs(times(found) - expected)[[0, 8, 9, -1]].max() < 0.1
     assert error(found, expected) < 30
+
+
+def test_a_sign_takes_all_of_the_word_that_it_stands_for_and_a_dash_allows_a_pause(tiny):
+    cut = int(TIMES[9, 0] * RATE)
+    audio, text = np.insert(SAMPLES, cut, hiss(0.5)), TEXT.replace("consider how", "consider—how")
+    text = text.replace("And", "&").replace("to do for", "2 do 4")
+    assert error(align(tiny, audio, text), TIMES + 0.5 * (np.arange(len(TIMES)) >= 9)[:, None]) < 30
 
 
 def test_a_quiet_or_noisy_recording(tiny):
@@ -104,6 +116,7 @@ def test_text_that_was_not_said_has_low_confidence(tiny, audio, text):
     words = align(tiny, audio, text).words
     assert [word.text for word in words] == text.split()
     assert np.mean([word.confidence for word in words]) < 0.2
+    assert max(word.confidence for word in words) < 0.5
     assert all(word.end > word.start if word.placed else word.confidence == 0 for word in words)
     assert audio.any() or not any(word.placed for word in words)
 
@@ -202,6 +215,7 @@ def test_empty_text_has_no_words(text):
         ({"text": "word " * 2000}, ValueError, "far more than can be said"),
         ({"language": "yue"}, ValueError, "does not know the language 'yue'"),
         ({"method": "best"}, ValueError, "method must be one of"),
+        ({"model": random_whisper().half()}, TypeError, r"model\.float"),
         ({"model": "base"}, TypeError, "load_whisper"),
     ],
 )

@@ -27,7 +27,7 @@ def test_both_formats_are_scored_and_a_bad_or_empty_clip_affects_no_other(tiny, 
         shutil.copy(wb.bench.clip(), tmp_path / name)
     shutil.copy(wb.bench.clip().with_suffix(".wrd"), tmp_path / "a/SA1.WRD")
     (tmp_path / "a/SA1.TXT").write_text(f"0 {len(SAMPLES)} {TEXT}\n")
-    words = [(0, 0.1, ""), (0.1, 0.2, "sil"), *((*at, word) for at, word in zip(TIMES, TEXT.split(), strict=True))]
+    words = [(0, 0.1, ""), (0.1, 0.2, "SIL"), *((*at, word) for at, word in zip(TIMES, TEXT.split(), strict=True))]
     (tmp_path / "b.TextGrid").write_text(text_grid({"phones": [(0, 8, "a")], "words": words}), encoding="utf-16")
     (tmp_path / "empty.wrd").touch()
     (tmp_path / "bad.wrd").write_text("0.1 0.2 seconds")

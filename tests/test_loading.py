@@ -111,7 +111,7 @@ def test_with_no_network_the_cache_serves_and_else_it_says_what_to_do(theirs, tm
         places = {"HF_HUB_CACHE": str(tmp_path / "hub"), "XDG_CACHE_HOME": str(tmp_path)}
         printed = python(script, HF_ENDPOINT=f"http://127.0.0.1:{closed.getsockname()[1]}", **places)
     assert "layers: 2" in printed
-    assert "openai/whisper-base is not in the cache, and Hugging Face cannot be reached. Connect once" in printed
+    assert "openai/whisper-base is neither a folder nor in the cache, and Hugging Face cannot be reached" in printed
 
 
 def test_a_wav_file_gives_its_samples():

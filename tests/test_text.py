@@ -16,9 +16,10 @@ def words(text):
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
-        ("Don't  stop—now,\r\nR&D & 5 %", "Don't|stop—now,|R&D|&|5|%"),
+        ("Don't  stop—now,\r\nR&D & 5 %", "Don't|stop—|now,|R&D|&|5|%"),
+        (">> so--well...anti-war …and", ">> so--|well...|anti-war|…and"),
         ("— ¿ Qué tal ? ( bien )", "— ¿ Qué|tal ?|( bien )"),
-        ("<b> --> =1+1", "<b>|-->|=1+1"),
+        ("<b> --> =1+1", "<b> -->|=1+1"),
         ("... 😀", "... 😀"),
         ("我们今天去北京，「好吗」？iPhone15很贵", "我们|今天|去|北京，|「好|吗」？|iPhone15|很|贵"),
         ("コーヒーを飲む。", "コーヒー|を|飲む。"),
@@ -45,7 +46,9 @@ def test_without_icu_whole_characters_are_the_words(monkeypatch):
 
 def test_a_path_is_a_file_and_a_str_is_text(tmp_path):
     (path := tmp_path / "said.txt").write_text("héllo", encoding="utf-8-sig")
-    assert (text_of(path), text_of(str(path))) == ("héllo", str(path))
+    assert (text_of(path), text_of("lost.txt")) == ("héllo", "lost.txt")
+    with pytest.raises(ValueError, match="pass Path"):
+        text_of(str(path))
     path.write_text("héllo", encoding="cp1252")
     with pytest.raises(ValueError, match=r"said\.txt is not UTF-8"):
         text_of(path)

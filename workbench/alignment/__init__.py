@@ -28,6 +28,8 @@ def prepare(
     if not isinstance(model, whisper.Whisper):
         kind = type(model).__name__
         raise TypeError(f"model must be a whisper.Whisper, as wb.load_whisper returns, got {kind}")
+    if model.decoder.ln.weight.dtype != torch.float32:
+        raise TypeError(f"model is {model.decoder.ln.weight.dtype}, which Whisper cannot run; call model.float()")
     language, given = language_code(model, language), None if text is None else text_of(text)
     samples = window_of(audio)
     if given is None and samples.any():  # Whisper hears words in digital silence

@@ -16,10 +16,13 @@ def plausibility(reader: Reader, words: Sequence[tuple[str, str]]) -> list[float
     return [logarithms[span].mean().item() for span in spans]
 
 
-def confidence(plausibility: float, letters: Tensor) -> float:
-    """`letters` is the score of the word's rows during its time.
+def confidence(plausibility: float, letters: Tensor, above_noise: Tensor) -> float:
+    """`letters` is the attention of the word's rows during its time, and `above_noise` the sound then, in decibels.
 
-    Whisper finds a common word plausible even in silence, but attends to it only if it is there. The weights are a
-    logistic regression between true words and substituted ones, taken as equally common.
+    Whisper finds a common word plausible wherever it is put, but attends to it only where it is said. The weights are
+    a logistic regression between true words and substituted ones, taken as equally common. Neither kind is squeezed
+    under 20 ms a letter or laid over mere noise, so those two count apart.
     """
-    return torch.sigmoid(0.88 * plausibility + 3.5 * letters.amax(0).mean() - 0.3).item()
+    rows, cells = letters.shape
+    likely = torch.sigmoid(0.88 * plausibility + 3.5 * letters.amax(0).mean() - 0.3)
+    return (likely * min(cells / (2 * rows), 1) ** 2 * torch.sigmoid(above_noise.max() - 5)).item()

@@ -18,6 +18,8 @@ from .result import Word
 from .sound import CELL, Sound, listen
 
 _SHORTEST_GAP = 2  # cells; a shorter one is only doubt about a boundary
+_FIGURE = 0.5  # a digit or sign is said for longer than it is attended to, so it outbids a pause wherever it is loud
+_DETOUR = 3.0  # for each cell, or a whole word could slip down one column for nothing; twice for a letter in silence
 
 
 def weighed(filtered: Tensor, weights: Tensor, lags: Tensor, cells: int) -> Tensor:
@@ -25,14 +27,20 @@ def weighed(filtered: Tensor, weights: Tensor, lags: Tensor, cells: int) -> Tens
     return (spelled.on_cells(filtered, lags, cells) * weights[:, None, None]).sum(0)
 
 
-def search(attended: Tensor, spaces: list[int], sound: Sound, weights: Weights) -> tuple[Tensor, Tensor, soft.Chain]:
-    """Each cell's score, the best path, and the paths near it. A letter scores its attention, and a space its quiet."""
+def search(
+    attended: Tensor, text: spelled.Spelled, sound: Sound, weights: Weights
+) -> tuple[Tensor, Tensor, soft.Chain]:
+    """Each cell's cost, the cheapest path, and the paths near it. A letter scores its attention, a space its quiet."""
+    spaces = text.spaces
     level, above_noise = ((each[1:] + each[:-1]) / 2 for each in (sound.level, sound.above_noise))
     quiet = weights.pause + weights.pause_near_noise * ((8.5 - above_noise) / 3).sigmoid()
     quiet = quiet + weights.pause_faint * ((-37 - level) / 5).sigmoid()
     score = attended.clone()
     score[spaces] = quiet.to(score.device) + weights.pause_attention * attended[spaces]
-    path, score = dtw([-score])[0].cpu(), score.cpu()
+    score[text.figures] += _FIGURE
+    cost = _DETOUR - score + _DETOUR * ~sound.audible[1:].to(score.device)
+    cost[spaces] = _DETOUR - score[spaces]
+    path, score = dtw([cost])[0].cpu(), score.cpu()
 
     change, dip = sound.change.log1p() - 1.5, -sound.level.clamp(min=-40) / 15 - 1
     edge = weights.start_change_20 * change[0] + weights.start_change_40 * change[1] + weights.start_dip * dip
@@ -44,7 +52,7 @@ def search(attended: Tensor, spaces: list[int], sound: Sound, weights: Weights) 
     tolls[:, 1] = weights.skip_toll
     tolls[spaces] = 0
     tolls[spaces[1:-1], 0] = weights.pause_toll
-    return score, path, soft.chain(score, bonus, tolls, entries(path))
+    return cost, path, soft.chain(score, bonus, tolls, entries(path))
 
 
 def spans(boundaries: Tensor, spaces: list[int]) -> list[tuple[float, float]]:
@@ -89,13 +97,13 @@ class Letters(Method):
     def solve(self, filtered: Tensor, heads: Sequence[HeadName]) -> tuple[Tensor, Tensor, list[Word]]:
         spaces = self.spelled.spaces
         attended = weighed(filtered, *self._weights_and_lags(heads), self.sound.cells)
-        score, path, chain = search(attended, spaces, self.sound, calibration.WEIGHTS)
-        words = []
+        cost, path, chain = search(attended, self.spelled, self.sound, calibration.WEIGHTS)
+        words, attended = [], attended.cpu()
         for index, (start, end) in enumerate(spans(soft.boundaries(chain), spaces)):
             cells = slice(round(start), round(end))
-            letters = score[spaces[index] + 1 : spaces[index + 1], cells]
+            letters = attended[spaces[index] + 1 : spaces[index + 1], cells]
             placed = letters.numel() > 0 and bool(self.sound.audible[cells].any())
-            sure = confidence(self._plausibility[index], letters) if placed else 0.0
+            sure = confidence(self._plausibility[index], letters, self.sound.above_noise[cells]) if placed else 0.0
             start, end = round(start * CELL, 3), round(end * CELL, 3)
             words.append(Word(text=self.texts[index], start=start, end=end, confidence=round(sure, 4), placed=placed))
-        return -score, path, words
+        return cost, path, words

@@ -76,7 +76,7 @@ class Pieces(Method):
                 text=text,
                 start=times[span.start],
                 end=times[span.stop],
-                confidence=round(self._chances[span].mean().item(), 4),
+                confidence=round(self._chances[span].mean().item(), 4) * (times[span.stop] > times[span.start]),
                 placed=times[span.stop] > times[span.start],
             )
             for text, span in zip(self._texts, self._spans, strict=True)

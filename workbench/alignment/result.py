@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, kw_only=True)
 class Word:
-    """Times are in seconds. A word that is not `placed` was given no time, or lies where there is no sound."""
+    """Times are in seconds. A word for which no time was found is not `placed`, and has a confidence of 0."""
 
     text: str
     start: float

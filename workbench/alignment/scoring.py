@@ -15,7 +15,7 @@ from .text import split, text_of
 AUDIO = (".wav", ".flac", ".sph", ".mp3", ".ogg", ".opus", ".m4a")
 LIMITS = (20, 50, 100)  # ms
 _LABELS = (".wrd", ".textgrid")
-_NOT_A_WORD = regex.compile(r"sil|sp|spn|<.*>|\[.*\]|\{.*\}|[^\p{L}\p{N}]*")
+_NOT_A_WORD = regex.compile(r"(?i)sil|sp|spn|pau|h#|<.*>|\[.*\]|\(.*\)|\{.*\}|[^\p{L}\p{N}]*")
 
 
 class Label(NamedTuple):
@@ -61,7 +61,7 @@ def _letters(text: str) -> str:
 def _text(labels: Sequence[Label], transcript: Path | None) -> str:
     """The transcript, with its punctuation, if it has the labels' words. TIMIT's starts with two numbers."""
     if transcript:
-        text = regex.sub(r"^[0-9]+ [0-9]+ ", "", text_of(transcript))
+        text = regex.sub(r"^[0-9]+ [0-9]+ ", "", transcript.read_text(encoding="utf-8-sig", errors="replace"))
         for candidate in (text, regex.sub(r"\p{Pd}", " ", text)):
             if [_letters(word) for _, word in split(candidate)] == [_letters(label.word) for label in labels]:
                 return candidate

@@ -11,7 +11,7 @@ from whisper.audio import HOP_LENGTH
 
 from .attention import FRAME, HeadName, Reader
 from .sound import CELL
-from .text import spelling
+from .text import FIGURE, spelling
 
 _LETTERS_A_PASS = 200  # attention blurs after more
 _LEAD_IN = 2  # words of the pass before that are spelled again
@@ -22,6 +22,7 @@ class Spelled(NamedTuple):
 
     tokens: list[int]
     spaces: list[int]  # the rows before, between and after the words
+    figures: list[int]  # the rows of digits and signs
 
 
 def reader_for(model: whisper.Whisper, samples: Tensor, language: str | None) -> Reader:
@@ -31,11 +32,15 @@ def reader_for(model: whisper.Whisper, samples: Tensor, language: str | None) ->
 
 
 def spell(reader: Reader, words: Sequence[str]) -> Spelled:
-    tokens, spaces = reader.encode(" "), [0]
+    tokens, spaces, figures = reader.encode(" "), [0], []
     for word in words:
-        tokens += [token for character in spelling(word) + " " for token in reader.encode(character)]
+        for character in spelling(word) + " ":
+            own = reader.encode(character)
+            if FIGURE.match(character):
+                figures += range(len(tokens), len(tokens) + len(own))
+            tokens += own
         spaces.append(len(tokens) - 1)
-    return Spelled(tokens, spaces)
+    return Spelled(tokens, spaces, figures)
 
 
 def attend(reader: Reader, words: Sequence[str], spelled: Spelled, heads: Sequence[HeadName]) -> Tensor:

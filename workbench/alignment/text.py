@@ -8,7 +8,9 @@ import regex
 
 from .. import runtime
 
-_SPOKEN = regex.compile(r"[\p{L}\p{N}\p{Sc}\p{Sm}&%@#°]\p{M}*")
+FIGURE = regex.compile(r"(?![<>|~])[\p{N}\p{Sc}\p{Sm}&%@#°]")
+_SPOKEN = regex.compile(rf"(?:\p{{L}}|{FIGURE.pattern})\p{{M}}*")
+_AFTER_A_BREAK = regex.compile(r"(?<=[^—–….-](?:[—–…]+|-{2,}|\.{3,}))(?=[\p{L}\p{N}])")  # where a reader may pause
 _OPENING = regex.compile(r"[\p{Ps}\p{Pi}¿¡]+")
 _UNSPACED = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}]")
 
@@ -24,13 +26,15 @@ def text_of(text: str | os.PathLike[str]) -> str:
         raise TypeError(f"text must be a str, a Path or None, got {type(text).__name__}")
     if lone := regex.search(r"\p{Cs}", text):
         raise ValueError(f"text holds half of a surrogate pair, at character {lone.start()}")
+    if text.lower().endswith(".txt") and os.path.isfile(text):
+        raise ValueError(f"text is the name of a file, and a str is taken as the words themselves; pass Path({text!r})")
     return text
 
 
 def _segments(run: str) -> list[str]:
-    """ICU's words, for scripts that are written without spaces."""
+    """The parts between dashes; or ICU's words, for scripts that are written without spaces."""
     if not _UNSPACED.search(run):
-        return [run]
+        return _AFTER_A_BREAK.split(run)
     try:
         from icu4py.breakers import WordBreaker
     except ImportError as error:

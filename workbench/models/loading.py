@@ -69,7 +69,7 @@ def _from_openai(path: Path) -> whisper.Whisper:
         raise ValueError(f"{path} is not one of OpenAI's checkpoints; for Hugging Face's files, pass their folder")
     model = _built(path, checkpoint["dims"], checkpoint["model_state_dict"])
     if path.stem in whisper._ALIGNMENT_HEADS:
-        with contextlib.suppress(ValueError):  # it has an official name, but other dimensions
+        with contextlib.suppress(RuntimeError):  # it has an official name, but other dimensions
             model.set_alignment_heads(whisper._ALIGNMENT_HEADS[path.stem])
     return model
 
@@ -116,28 +116,43 @@ def _from_hugging_face(source: object, files: Files) -> whisper.Whisper:
     return model
 
 
-def _hub(repository: str) -> Files:
-    """Downloads show a progress bar. With no network, the hub's client looks in its cache."""
-    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+def _from_hub(repository: str) -> whisper.Whisper:
+    """Downloads show a progress bar. With no network, the hub's cache serves."""
+    import huggingface_hub as hub
+    from huggingface_hub import errors
+
+    offline = None
+    try:  # asked once, as the client would try again for half a minute on each file that its cache lacks
+        hub.get_hf_file_metadata(hub.hf_hub_url(repository, "config.json"))
+    except errors.EntryNotFoundError:
+        pass
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise FileNotFoundError(
+            f"{repository} is neither on this disk nor on Hugging Face; for a private model, run `hf auth login`"
+        ) from error
+    except Exception as error:  # of whichever HTTP library this version of the client uses
+        offline = error
 
     def fetch(name: str) -> Path | None:
+        nonlocal offline
         try:
-            return Path(hf_hub_download(repository, name))
+            return Path(hub.hf_hub_download(repository, name, local_files_only=offline is not None))
         except errors.LocalEntryNotFoundError as error:
-            if try_to_load_from_cache(repository, name) is not None:  # the cache knows that there is no such file
-                return None
-            raise ConnectionError(
-                f"{repository} is not in the cache, and Hugging Face cannot be reached. Connect once to download it, "
-                "or pass a folder that holds its config.json and model.safetensors, or a .pt file of OpenAI's"
-            ) from error
+            offline = offline or error
         except errors.EntryNotFoundError:
-            return None
-        except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-            raise FileNotFoundError(
-                f"{repository} is neither on this disk nor on Hugging Face; for a private model, run `hf auth login`"
-            ) from error
+            pass
+        return None
 
-    return fetch
+    try:
+        return _from_hugging_face(repository, fetch)
+    except FileNotFoundError:
+        if offline is None:
+            raise
+        raise ConnectionError(
+            f"{repository} is neither a folder nor in the cache, and Hugging Face cannot be reached. Connect once to "
+            "download it, or pass a folder that holds its config.json and model.safetensors, or a .pt file of "
+            f"OpenAI's. The cause: {runtime.describe(offline)}"
+        ) from offline
 
 
 def _load(name: str | os.PathLike[str]) -> whisper.Whisper:
@@ -146,15 +161,14 @@ def _load(name: str | os.PathLike[str]) -> whisper.Whisper:
         downloaded = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "whisper", f"{size}.pt").expanduser()
         if downloaded.is_file():
             return _from_openai(downloaded)
-        repository = f"openai/whisper-{size.removesuffix('-v1')}"
-        return _from_hugging_face(repository, _hub(repository))
+        return _from_hub(f"openai/whisper-{size.removesuffix('-v1')}")
     path = Path(name).expanduser()
     if name != "" and path.is_dir():
         return _from_hugging_face(path, lambda file: path / file if (path / file).is_file() else None)
     if path.is_file():
         return _from_openai(path)
     if isinstance(name, str) and re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and path.suffix != ".pt":
-        return _from_hugging_face(name, _hub(name))
+        return _from_hub(name)
     sizes = ", ".join(whisper.available_models())
     raise FileNotFoundError(f"{str(name)!r} is not a file, a folder, a Hugging Face id or a size ({sizes})")
 

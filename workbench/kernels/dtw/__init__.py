@@ -69,7 +69,8 @@ def dtw(
     """The cheapest path from the first cell of `cost` [N, M] to the last, by steps right, down and diagonal.
 
     Returns its rows and columns as int64 [2, L], on the device of `cost`. A tensor [B, N, M], or a list of matrices
-    of any sizes, gives a list of paths. +∞ bars a cell, and an empty matrix has an empty path.
+    of any sizes, gives a list of paths.
+    +∞ bars a cell, unless every path is barred. An empty matrix has an empty path.
 
     >>> dtw(torch.tensor([[0.0, 0.0, 5.0], [5.0, 5.0, 0.0]]))
     tensor([[0, 0, 1],
