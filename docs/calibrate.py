@@ -54,7 +54,9 @@ def music(length: int) -> np.ndarray:
 
 def roughened(clips: list[Speech], kind: int) -> Speech:
     """Up to 30 s of clips. Kinds 0 to 2 get pauses: silent, quiet or eventful; 3 and 4 get noise or music over them."""
-    parts, words, times = [np.zeros(0)], [], []
+    parts = [np.zeros(0)]
+    words: list[str] = []
+    times: list[np.ndarray] = []
     for index in random.permutation(len(clips)):
         samples, said, at = clips[index]
         at, level = at.copy(), samples.std()
@@ -99,7 +101,7 @@ def loss(example: Example, chain: soft.Chain) -> Tensor:
 
 
 def fit(lessons: list[Example], tables: dict[str, Tensor], weights: Tensor) -> None:
-    groups = [
+    groups: list[dict[str, object]] = [
         {"params": [weights.requires_grad_()], "lr": 0.03},
         {"params": [t.requires_grad_() for t in tables.values()]},
     ]

@@ -50,15 +50,16 @@ def _bench(arguments: argparse.Namespace) -> None:
     device = torch.device(arguments.device or runtime.default_device())
     if device.type == "cuda" and not torch.cuda.is_available():
         raise Refusal("--device cuda needs a GPU, and PyTorch sees none")
-    if arguments.nvidia and (device.type != "cuda" or arguments.benchmark != "snake"):
+    snake = arguments.benchmark == "snake"
+    if arguments.nvidia and not (snake and device.type == "cuda"):
         raise Refusal("--nvidia needs an NVIDIA GPU, and the snake benchmark")
-    suite = functools.partial(activations.suite, nvidia=arguments.nvidia)
+    suite = functools.partial(activations.suite, nvidia=arguments.nvidia) if snake else warping.suite
     machine = report.machine(device)
     versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items() if version)
     print(f"{machine['card'] or machine['processor']}, {machine['threads']} threads; {versions}", flush=True)
-    cases, options = [], {"sweep": arguments.sweep, "quick": arguments.quick}
+    cases = []
     try:
-        for case in {"snake": suite, "timing": warping.suite}[arguments.benchmark](device, **options):
+        for case in suite(device, sweep=arguments.sweep, quick=arguments.quick):
             cases.append(case)
             print("\n" + report.table(case), flush=True)
     except (trial.WrongResult, torch.OutOfMemoryError) as error:

@@ -24,7 +24,7 @@ _tried: dict[str, dict[HeadName, Head]] = {}
 def fingerprint(model: whisper.Whisper) -> str:
     """Of the start of every parameter, as bfloat16. Training changes it; a move or a cast does not."""
     starts = [parameter.detach().flatten()[:16].to(model.device, torch.bfloat16) for parameter in model.parameters()]
-    return hashlib.sha256(torch.cat(starts).view(torch.uint8).cpu().numpy()).hexdigest()[:16]
+    return hashlib.sha256(torch.cat(starts).view(torch.uint8).cpu().numpy().tobytes()).hexdigest()[:16]
 
 
 def shipped_speech() -> tuple[Tensor, list[str]]:

@@ -32,7 +32,8 @@ def reader_for(model: whisper.Whisper, samples: Tensor, language: str | None) ->
 
 
 def spell(reader: Reader, words: Sequence[str]) -> Spelled:
-    tokens, spaces, figures = reader.encode(" "), [0], []
+    tokens, spaces = reader.encode(" "), [0]
+    figures: list[int] = []
     for word in words:
         for character in spelling(word) + " ":
             own = reader.encode(character)

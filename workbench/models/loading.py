@@ -79,7 +79,7 @@ def _weights(source: object, files: Files) -> dict[str, Tensor]:
         if whole := files(name):
             return _read(whole)
         if index := files(f"{name}.index.json"):
-            weights = {}
+            weights: dict[str, Tensor] = {}
             for part in sorted(set(_read(index).get("weight_map", {}).values())):
                 if Path(part).name != part or not (shard := files(part)):
                     raise FileNotFoundError(f"{source} lacks {part}, which {index.name} lists")

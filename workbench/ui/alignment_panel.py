@@ -89,7 +89,8 @@ class AlignmentPanel(Panel):
         self._player.words = [dataclasses.asdict(word) for word in stages.words]
         grid = {head: heard.attention[heard.kept.index(head), heard.rows] for head in self._shown}
         lanes = {each: self._words[each] for each in (name, other)}
-        apart = np.abs(np.subtract(*([(word.start, word.end) for word in words] for words in lanes.values()))).mean()
+        these, those = (np.array([(word.start, word.end) for word in words]) for words in lanes.values())
+        apart = np.abs(these - those).mean()
         unsure = sum(word.confidence < 0.5 for word in stages.words)
         lines = [
             f"{len(stages.words)} words in {heard.language!r} by the {name} method, {unsure} with a confidence under "
@@ -99,7 +100,7 @@ class AlignmentPanel(Panel):
 
     def _uploaded(self, change: object = None) -> None:
         if self._file.value:
-            self._result.say(f"{self._file.value[0].name} is ready. Type what is said or empty the box, then Align.")
+            self._result.say(f"{self._file.value[0]['name']} is ready. Type what is said or empty the box, then Align.")
 
     def _submit(self, button: object = None) -> None:
         def compute() -> View:
@@ -107,11 +108,11 @@ class AlignmentPanel(Panel):
             if self._file.value:
                 with tempfile.TemporaryDirectory() as folder:
                     path = Path(folder, "upload")
-                    path.write_bytes(self._file.value[0].content)
+                    path.write_bytes(self._file.value[0]["content"])
                     try:
                         self._listen(path, text, language)
                     except ValueError as error:
-                        raise ValueError(str(error).replace(str(path), self._file.value[0].name)) from error
+                        raise ValueError(str(error).replace(str(path), self._file.value[0]["name"])) from error
             else:
                 self._listen(self._samples, text, language)
             self._offer()

@@ -74,8 +74,8 @@ def plot_stages(
     _matrix(cost := strip("cost, with the\ncheapest path", 0.12, 0.22), stages.cost, step, cmap="gray")
     cost.plot((stages.path[1] + 0.5) * step, stages.path[0] + 0.5, color=OURS, lw=1.2)
 
-    for (name, words), bottom, colour in zip(lanes.items(), (LANE[1], 0.045), (OURS, FLOOR), strict=True):
-        _words(lane := strip(name, bottom, LANE[3]), words, colour)
+    for (method, words), bottom, colour in zip(lanes.items(), (LANE[1], 0.045), (OURS, FLOOR), strict=True):
+        _words(lane := strip(method, bottom, LANE[3]), words, colour)
     lane.xaxis.set_major_locator(AutoLocator())
     lane.set_xlabel("seconds", size=9, labelpad=0)
     edges = [time for word in stages.words for time in (word.start, word.end)]
