@@ -8,6 +8,7 @@ import pytest
 import torch
 import whisper
 from conftest import GPU
+from helpers import need
 from speech import RATE, SAMPLES, TEXT, TIMES, assert_in_order, error, hiss, random_whisper, times
 
 import workbench as wb
@@ -135,6 +136,7 @@ def test_spelling_and_punctuation_are_kept_and_move_nothing(tiny, ours):
 
 @each_method
 def test_any_script_and_special_tokens_stay_text(tiny, method):
+    need("icu4py")
     text = "今日は東京に行きます。 สวัสดีครับ cafe\u0301 👨‍👩‍👧 <|endoftext|> \ufffd"
     words = [word.text for word in align(tiny, text=text, language="Japanese", method=method).words]
     assert words[:4] == ["今日", "は", "東京", "に"]

@@ -16,6 +16,7 @@ def examples(page):
 
 
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
+@pytest.mark.usefixtures("tiny")  # downloaded first, as its progress bar is not among what they print
 def test_the_examples_run_and_print_what_they_say(page, python):
     script = "\n".join(examples(page))
     assert python(script).splitlines() == re.findall(r"print\(.*\)  # (.*)", script)

@@ -33,6 +33,7 @@ def test_it_is_saved_with_its_pictures(path):
 
 
 @each_notebook
+@pytest.mark.usefixtures("tiny")
 def test_it_runs_without_triton(path, tmp_path):
     nbformat, nbclient = need("nbformat"), need("nbclient")
     notebook = nbformat.read(path, 4)
@@ -128,8 +129,6 @@ def test_a_click_plays_a_word_and_a_switch_moves_it_in_a_browser(request, tiny):
         places = [percent / 100 * len(SAMPLES) / RATE for percent in page.evaluate("places")]
         assert start - 1e-3 <= places[0] < places[-1] <= end + 1e-3
 
-        if path := os.environ.get("WORKBENCH_SCREENSHOT"):
-            page.screenshot(path=path.replace(".png", "-04.png"))
         before = word.get_attribute("style")
         page.get_by_role("button", name="whisper", exact=True).click()
         expect(page.get_by_text("by the whisper method")).to_be_visible(timeout=60_000)

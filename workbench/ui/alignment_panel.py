@@ -45,6 +45,7 @@ class AlignmentPanel(Panel):
         self._offer()
         form = widgets.Box([self._file, self._text, self._language, self._button], layout={"flex_flow": "row wrap"})
         super().__init__(controls, form, image=self._player)
+        self.children: tuple[Any, ...] = (self._result, self.children[0], form)  # the controls beside the words
 
     @torch.no_grad()
     def _listen(self, audio: Audio, text: Text, language: str | None) -> None:
