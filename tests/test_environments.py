@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import inputs, need
+from helpers import assert_exact, exact, inputs, need
 
 import workbench as wb
 
@@ -89,6 +89,25 @@ def test_a_call_in_the_parent_and_then_in_forked_workers(python):
     assert "[True, True, True, True]" in python(script)
 
 
+@pytest.fixture
+def two_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.mark.usefixtures("two_threads")
+def test_work_that_is_shared_between_threads_comes_out_whole():
+    x, alpha, beta = inputs((5, 70, 1501))
+    assert_exact(
+        wb.alias_free_snake(x, alpha, beta, log_scale=True), exact(wb.alias_free_snake, x, alpha, beta, log_scale=True)
+    )
+    assert torch.equal(wb.median_filter(x, 7), wb.median_filter(x, 7, backend="torch"))
+    assert [path.tolist() for path in wb.dtw(x)] == [path.tolist() for path in wb.dtw(x, backend="torch")]
+
+
+@pytest.mark.usefixtures("two_threads")
 def test_calls_from_several_threads_at_once(device):
     jobs = [inputs((1, 4, 100_000 + extra), device) for extra in range(8)]
     with ThreadPoolExecutor(4) as pool:

@@ -118,7 +118,7 @@ def _sweep(
             coming += _fetch(STARTS, ends, quad + AHEAD, ROWS + 1)
         step += AHEAD
     # NaN spreads right and down, and so does −∞, which the infinity beyond the last column turns into NaN.
-    return bottom[3] != bottom[3]
+    return tl.where(bottom[3] != bottom[3], 1, 0)
 
 
 @triton.jit
@@ -184,10 +184,11 @@ def dtw_kernel(
     ENTRIES = WORK + (work_at + quads) * 4
     band_size = (quads + LANES + AHEAD).to(tl.int64) * (BAND * 4)
 
-    bad, top = tl.zeros([LANES], tl.int32), 0
+    bad = tl.zeros([LANES], tl.int32)
+    top = 0
     while top < rows:
         band = ENTRIES + top // BAND * band_size
-        bad |= _sweep(COST + cost_at * 4, band, EDGE, top, rows, quads, ROWS, LANES, NVIDIA).to(tl.int32)
+        bad |= _sweep(COST + cost_at * 4, band, EDGE, top, rows, quads, ROWS, LANES, NVIDIA)
         tl.debug_barrier()
         top += BAND
     start = _walk_back(ENTRIES, PATH + path_at * 2, rows, columns, band_size, ROWS, LANES)

@@ -69,7 +69,7 @@ def _direct(X: tl.tensor, t: tl.tensor, length: tl.tensor, half: tl.tensor, WIDT
             below = tl.zeros(t.shape, tl.int32)
             step = -half
             while step <= half:
-                below += (_reflected(X, step, first, last) < guess).to(tl.int32)
+                below += tl.where(_reflected(X, step, first, last) < guess, 1, 0)
                 step += 1
             median = tl.where(below <= half, guess, median)
     return _value(median)
@@ -85,7 +85,7 @@ def median_kernel(
     count = tl.minimum(total - start, runs * RUN).to(tl.int32)
     X += start
     Y += start
-    inner = (start > 0) & (start + count + 8 <= total) & (WIDTH > 0)
+    inner = (start > 0) & (start + count + 8 <= total) & (half < WIDTH)
     if WIDTH > 0:  # noqa: SIM102 (this test is made when compiling, and the next when running)
         if inner:
             VECTOR: tl.constexpr = 4 if RUN == 4 or X.dtype.element_ty == tl.float32 else 8
