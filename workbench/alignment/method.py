@@ -11,8 +11,7 @@ from .result import Word
 
 
 class Stages(NamedTuple):
-    attention: Tensor  # [heads, tokens, frames], as are the next two
-    standardised: Tensor
+    standardised: Tensor  # [heads, tokens, frames], as is the next
     filtered: Tensor
     cost: Tensor  # [tokens, steps]
     path: Tensor
@@ -49,6 +48,5 @@ class Method:
             raise ValueError("choose at least one head")
         attention = self.attention[[self.kept.index(name) for name in heads]]
         standardised = self.standardise(attention)
-        filtered = median_filter(standardised, width or self.WIDTH)
-        views = [stage[:, self.rows] for stage in (attention, standardised, filtered)]
-        return Stages(views[0], views[1], views[2], *self.solve(views[2], heads))
+        filtered = median_filter(standardised, width or self.WIDTH)[:, self.rows]
+        return Stages(standardised[:, self.rows], filtered, *self.solve(filtered, heads))

@@ -71,14 +71,10 @@ class Pieces(Method):
         cost = -filtered.mean(0)
         path = dtw([cost])[0].cpu()
         times = [round(column * FRAME, 3) for column in entries(path).tolist()]
-        words = [
-            Word(
-                text=text,
-                start=times[span.start],
-                end=times[span.stop],
-                confidence=round(self._chances[span].mean().item(), 4) * (times[span.stop] > times[span.start]),
-                placed=times[span.stop] > times[span.start],
-            )
-            for text, span in zip(self._texts, self._spans, strict=True)
-        ]
+        words = []
+        for text, span in zip(self._texts, self._spans, strict=True):
+            start, end = times[span.start], times[span.stop]
+            placed = end > start
+            sure = round(self._chances[span].mean().item(), 4) if placed else 0.0
+            words.append(Word(text=text, start=start, end=end, confidence=sure, placed=placed))
         return cost, path, words

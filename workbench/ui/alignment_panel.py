@@ -35,11 +35,10 @@ class AlignmentPanel(Panel):
         self._listen(audio, text, language)
 
         self._method = next(iter(METHODS))
-        first = self._heard[self._method]
         controls = {
             "method": widgets.ToggleButtons(options=list(METHODS), style={"button_width": "8em"}),
             "heads": widgets.SelectMultiple(description="heads", rows=4, tooltip="Ctrl-click to add or drop one"),
-            "width": slider("median", (1, 3, 5, 7, 9, 15, 31), first.WIDTH),
+            "width": slider("median", (1, 3, 5, 7, 9, 15, 31), METHODS[self._method].WIDTH),
         }
         self._controls = controls
         self._offer()
