@@ -95,6 +95,13 @@ def kernel_calls(monkeypatch):
     return calls
 
 
+@pytest.fixture
+def zluda():
+    """The simulated ZLUDA: on the real GPU if there is one, and else on a pretended card."""
+    with wb.compat.simulate_zluda():
+        yield
+
+
 @pytest.fixture(scope="session")
 def tiny():
     """The real whisper-tiny, on the GPU if there is one. Tests that change it take a copy."""

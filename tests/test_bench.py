@@ -129,3 +129,19 @@ def test_aliasing_against_bessel_functions():
 
     expected = [sum(jv(2 * n, 2) ** 2 for n in range(1, 30) if 2 * n * f > 0.5) for f in FREQUENCIES.tolist()]
     assert aliasing(None).tolist() == pytest.approx(expected, rel=1e-5, abs=1e-15)
+
+
+def test_a_workaround_is_timed_without_and_then_with(monkeypatch, tmp_path, capsys):
+    def by_the_flag(functions, device, seconds):
+        next(iter(functions.values()))()
+        median = 0.001 if torch.backends.cuda.flash_sdp_enabled() else 0.003
+        return {name: {"median": median} for name in functions}
+
+    monkeypatch.setattr("workbench.bench.workarounds.measure", by_the_flag)
+    assert cli.main(["bench", "compat", "--quick", "--device", "cpu", "--output", str(tmp_path / "r.json")]) == 0
+    assert "flash_attention_off, attention: 1 ms without, 3 ms with: 3.00 ×" in capsys.readouterr().out
+    assert wb.bench.recorded(tmp_path / "r.json")["cases"][0]["timings"]["workbench"]["median"] > 0
+    with wb.compat.simulate_zluda(), pytest.raises(ValueError, match="use the CPU"):
+        wb.bench.workaround_costs()
+    with wb.compat.apply("rocm", quiet=True), pytest.raises(ValueError, match="undo them first"):
+        wb.bench.workaround_costs("cpu")

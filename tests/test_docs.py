@@ -32,7 +32,7 @@ def test_every_public_function_is_listed_with_its_parameters():
     listed = dict(re.findall(r"\| `(wb[\w.]+)\((.*?)\)` \|", (ROOT / "docs/api.md").read_text(encoding="utf-8")))
     public = {
         f"{prefix}.{name}": list(inspect.signature(getattr(module, name)).parameters)
-        for prefix, module in (("wb", wb), ("wb.bench", wb.bench), ("wb.ui", wb.ui))
+        for prefix, module in (("wb", wb), ("wb.bench", wb.bench), ("wb.compat", wb.compat), ("wb.ui", wb.ui))
         for name in module.__all__
         if callable(getattr(module, name))
     }

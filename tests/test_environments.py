@@ -27,6 +27,8 @@ def test_importing_loads_nothing_and_changes_nothing(python):
         before = dict(os.environ)
         import workbench as wb
         assert not {"torch", "triton", "numba", "numpy"} & set(sys.modules) and os.environ == before
+        wb.compat.apply, wb.compat.diagnose
+        assert "torch" not in sys.modules
         wb.accelerate, wb.snake, wb.alias_free_snake, wb.kaiser_sinc, wb.bench.compare, wb.dtw, wb.median_filter
         assert not {"numba", "matplotlib", "ipywidgets", "librosa", "IPython", "whisper", "av"} & set(sys.modules)
         assert "workbench.kernels.launch" not in sys.modules and not hasattr(wb, "nothing")

@@ -111,3 +111,25 @@ def test_the_source_shown_is_the_source_that_runs(kernel, version):
     for function in (header.split("\n\n", 1)[1], *functions):
         compile(function, "listing", "exec")
         assert function in file.replace("  # fmt: skip", "")
+
+
+def test_each_tick_box_turns_its_own_probes_green_and_leaves_nothing_applied():
+    before = wb.compat.settings()
+    panel = wb.ui.WorkaroundPanel()
+    assert "9 of 11 probes fail" in panel._result.lines[0]
+    cured = {}
+    for name, box in panel._controls.items():
+        failing, box.value = int(panel._result.lines[0].split()[4]), True
+        assert panel._result.lines[1].startswith(f"{name}: ")
+        if change := failing - int(panel._result.lines[0].split()[4]):
+            cured[name] = change
+    assert cured == dict.fromkeys(["cublaslt_off", "cudnn_off", "topk_on_cpu", "script_fusion_off"], 1) | {
+        "hold_switches": 3,
+        "fft_on_cpu": 2,
+    }
+    for button, failing in zip(reversed(panel._buttons), (9, 0), strict=True):
+        button.click()
+        assert f" {failing} of 11 probes fail" in panel._result.lines[0]
+    assert wb.compat.settings() == before
+    with pytest.raises(ValueError, match="no workaround 'cudnn'"):
+        wb.ui.WorkaroundPanel(["cudnn"])

@@ -47,9 +47,11 @@ def project(tmp_path):
     (project / "backend.py").write_text(BACKEND)
     (project / "pyproject.toml").write_text(PROJECT)
     wheel(project, "workbench", 1, {"workbench/__main__.py": ECHO}, "torch>=2.7", "helper", "pytest; extra == 'test'")
+    wheel(project, "triton", 3, {"triton.py": "build = 'NVIDIA'"})
+    wheel(project, "triton_rocm", 3, {"triton.py": "build = 'ROCm'"})
     wheel(project, "pytest", 1, {"pytest/__main__.py": ECHO})
     wheel(project, "bigvgan", 1, {"bigvgan.py": ""}, "not-to-be-had")
-    wheel(project, "helper", 1, {"helper.py": ""})
+    wheel(project, "helper", 1, {"helper.py": ""}, "triton")
     wheel(project, "helper", 2, {"helper.py": ""}, "torch>=2.9")
     for version in ("2.6", "2.7+zluda", "2.9"):
         wheel(project, "torch", version, {"torch.py": f"version = {version!r}"})
@@ -101,12 +103,14 @@ def test_an_interrupted_install_is_repaired(project):
 @pytest.mark.parametrize(
     ("version", "expected"), [("2.7+zluda", "with torch 2.7+zluda"), ("2.6", "needs 2.7 or later")]
 )
-def test_an_existing_environment_keeps_its_torch(project, version, expected):
+def test_an_existing_environment_keeps_its_torch_and_triton(project, version, expected):
     venv.create(theirs := project.parent / "theirs", with_pip=True, symlinks=os.name != "nt")
     python = theirs / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
-    assert call(project, python, "-m", "pip", "install", f"torch==={version}")[0] == 0
+    assert call(project, python, "-m", "pip", "install", f"torch==={version}", "triton_rocm")[0] == 0
     assert expected in run(project, "lab", "--python", os.path.relpath(python, project.parent))[1]
     assert [path.name for path in theirs.glob("**/torch-*")] == [f"torch-{version}.dist-info"]
+    assert call(project, python, "-c", "import triton; print(triton.build)")[1].strip() == "ROCm"
+    assert bool(list(theirs.glob("**/helper.py"))) == (version != "2.6")
     assert not (project / ".venv").exists()
 
 

@@ -101,10 +101,12 @@ def test_any_length_uses_one_variant_and_a_grid_that_fits(triton, kernel, crop):
     assert all(0 < each.programs < 2**31 for each in plans)
 
 
-def test_a_launch_goes_to_the_tensors_device_and_its_stream(triton, monkeypatch):
+@pytest.fixture
+def fake_card(triton, monkeypatch):
+    """A compiled kernel, and the stack of current devices."""
     from workbench.kernels import launch
 
-    current, launches = [0], []
+    current = [0]
 
     @contextlib.contextmanager
     def switch(device):
@@ -112,16 +114,28 @@ def test_a_launch_goes_to_the_tensors_device_and_its_stream(triton, monkeypatch)
         yield
         current.pop()
 
-    def record(*arguments):
-        launches.append((current[-1], arguments[3]))
-
-    compiled = SimpleNamespace(run=record, function=None, packed_metadata=None)
+    compiled = SimpleNamespace(run=None, function=None, packed_metadata=None)
     driver = SimpleNamespace(active=SimpleNamespace(get_current_stream=lambda device: f"stream of {device}"))
     monkeypatch.setattr(launch, "_loaded", {})
     monkeypatch.setattr(launch.Launch, "_load", lambda self, device: compiled)
     monkeypatch.setattr(triton.runtime, "driver", driver)
     monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: current[-1], raising=False)
     monkeypatch.setattr(torch.cuda, "device", switch)
+    return compiled, current
+
+
+def test_a_launch_that_fails_is_the_back_ends_error(fake_card):
+    def refuse(*arguments):
+        raise RuntimeError("Triton Error [HIP]: Code: 400, Messsage: invalid resource handle")
+
+    fake_card[0].run = refuse
+    with pytest.raises(runtime.BackendError, match=r"could not launch plain_kernel .*invalid resource handle"):
+        plan("plain").run()
+
+
+def test_a_launch_goes_to_the_tensors_device_and_its_stream(fake_card):
+    (compiled, current), launches = fake_card, []
+    compiled.run = lambda *arguments: launches.append((current[-1], arguments[3]))
     on_second = plan("plain")
     on_second.tensors[0].get_device = lambda: 1
     on_second.run()

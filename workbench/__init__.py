@@ -7,7 +7,7 @@ import importlib as _importlib
 import typing as _typing
 
 if _typing.TYPE_CHECKING:
-    from . import bench, ui
+    from . import bench, compat, ui
     from .alignment import Alignment, align
     from .alignment.audio import load_audio
     from .kernels.dtw import dtw
@@ -24,6 +24,7 @@ __all__ = [
     "alias_free_snake",
     "align",
     "bench",
+    "compat",
     "dtw",
     "kaiser_sinc",
     "load_audio",

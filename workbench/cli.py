@@ -6,8 +6,9 @@ import functools
 import os
 import secrets
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 
 class Refusal(Exception):
@@ -45,7 +46,7 @@ def _bench(arguments: argparse.Namespace) -> None:
     import torch
 
     from . import runtime
-    from .bench import activations, files, report, trial, warping
+    from .bench import activations, files, report, trial, warping, workarounds
 
     device = torch.device(arguments.device or runtime.default_device())
     if device.type == "cuda" and not torch.cuda.is_available():
@@ -53,7 +54,12 @@ def _bench(arguments: argparse.Namespace) -> None:
     snake = arguments.benchmark == "snake"
     if arguments.nvidia and not (snake and device.type == "cuda"):
         raise Refusal("--nvidia needs an NVIDIA GPU, and the snake benchmark")
-    suite = functools.partial(activations.suite, nvidia=arguments.nvidia) if snake else warping.suite
+    suites: dict[str, tuple[Any, Any]] = {
+        "snake": (functools.partial(activations.suite, nvidia=arguments.nvidia), report.table),
+        "timing": (warping.suite, report.table),
+        "compat": (workarounds.suite, workarounds.table),
+    }
+    suite, table = suites[arguments.benchmark]
     machine = report.machine(device)
     versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items() if version)
     print(f"{machine['card'] or machine['processor']}, {machine['threads']} threads; {versions}", flush=True)
@@ -61,14 +67,50 @@ def _bench(arguments: argparse.Namespace) -> None:
     try:
         for case in suite(device, sweep=arguments.sweep, quick=arguments.quick):
             cases.append(case)
-            print("\n" + report.table(case), flush=True)
-    except (trial.WrongResult, torch.OutOfMemoryError) as error:
+            print("\n" + table(case), flush=True)
+    except (trial.WrongResult, torch.OutOfMemoryError, workarounds.CannotCompare) as error:
         raise Refusal(str(error).splitlines()[0]) from error
     finally:
         if cases:  # what was measured before a failure or Ctrl-C is kept
             today = datetime.date.today().isoformat()
             files.save({"benchmark": arguments.benchmark, "date": today, "machine": machine, "cases": cases}, path)
             print(f"\nWrote {len(cases)} cases to {path}")
+
+
+def _apply(arguments: argparse.Namespace) -> None:
+    from .compat import apply
+
+    try:
+        apply(arguments.profile, skip=[name for each in arguments.skip for name in each.split(",")])
+    except (ValueError, RuntimeError) as error:
+        raise Refusal(str(error)) from error
+
+
+def _doctor(arguments: argparse.Namespace) -> int:
+    from .compat import diagnose
+
+    if arguments.profile:
+        _apply(arguments)
+    elif arguments.skip:
+        raise Refusal("--skip needs --profile")
+    try:
+        report = diagnose(full=arguments.full, timeout=arguments.timeout)
+    except ValueError as error:
+        raise Refusal(str(error)) from error
+    print(report.to_json() if arguments.json else report)
+    return 0 if report.ok else 1
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    from .compat import script
+
+    line = arguments.script[1:] if arguments.script[:1] == ["--"] else arguments.script
+    if not line:
+        raise Refusal("name a script: workbench run script.py ARGS")
+    if not arguments.module and not os.path.isfile(line[0]):
+        raise Refusal(f"there is no file {line[0]}")
+    _apply(arguments)
+    return script.run(line[0], line[1:], module=arguments.module)
 
 
 def _evaluate(arguments: argparse.Namespace) -> None:
@@ -108,33 +150,64 @@ def _evaluate(arguments: argparse.Namespace) -> None:
         raise Refusal(f"{failed} of {len(paths)} clips could not be scored" if failed else "the labels hold no words")
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def _add_profile(command: argparse.ArgumentParser, default: str | None) -> None:
+    profiles = ["auto", "zluda", "rocm", "mps"]
+    command.add_argument("--profile", choices=profiles, default=default, help=f"default: {default or 'none'}")
+    command.add_argument("--skip", action="append", default=[], metavar="NAMES", help="workarounds to leave out")
+
+
+def _parser() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.ArgumentParser]]:
     parser = argparse.ArgumentParser(prog="workbench", description="Notebooks and fused kernels for audio models.")
     commands = parser.add_subparsers(dest="command", required=True)
-    lab = "open the notebooks in JupyterLab; other options, such as --port 8890, go to JupyterLab"
-    commands.add_parser("lab", help=lab, description=lab, allow_abbrev=False)
-    bench = commands.add_parser("bench", help="check and time the kernels beside their peers", allow_abbrev=False)
-    bench.add_argument("benchmark", choices=["snake", "timing"], help="timing: Whisper's median filter and DTW")
+
+    def command(name: str, does: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=does, description=does, allow_abbrev=False)
+
+    command("lab", "open the notebooks in JupyterLab; other options, such as --port 8890, go to JupyterLab")
+
+    doctor = command("doctor", "say what this machine is, and try what audio models need")
+    doctor.add_argument("--json", action="store_true", help="for a bug report")
+    doctor.add_argument("--full", action="store_true", help="also try torch.compile")
+    doctor.add_argument("--timeout", type=float, default=60, metavar="SECONDS", help="for each probe (default: 60)")
+    _add_profile(doctor, None)
+
+    run = command("run", "apply the workarounds that this machine needs, then run a Python script")
+    _add_profile(run, "auto")
+    run.add_argument("-m", dest="module", action="store_true", help="the script is a module's name")
+    run.add_argument("script", nargs=argparse.REMAINDER, help="the script, and its arguments")
+
+    bench = command("bench", "check and time the kernels beside their peers")
+    kinds = "timing: Whisper's median filter and DTW; compat: start-up, and what workarounds cost"
+    bench.add_argument("benchmark", choices=["snake", "timing", "compat"], help=kinds)
     bench.add_argument("--output", type=Path, metavar="FILE", help="the JSON report (default: a new file here)")
     bench.add_argument("--device", choices=["cpu", "cuda"], help="default: the GPU, if there is one")
     bench.add_argument("--sweep", action="store_true", help="also time every config")
     bench.add_argument("--nvidia", action="store_true", help="also build and time NVIDIA's CUDA kernel")
     bench.add_argument("--quick", action="store_true", help="small inputs, to see that it runs")
-    scores = "score both methods of word timing on labelled clips"
-    evaluate = commands.add_parser("evaluate", help=scores, description=scores, allow_abbrev=False)
+
+    evaluate = command("evaluate", "score both methods of word timing on labelled clips")
     evaluate.add_argument("folder", type=Path, help="audio files, each beside a .wrd or .TextGrid of the same name")
     evaluate.add_argument("--model", default="base", help="a size, a Hugging Face id or a path (default: base)")
     evaluate.add_argument("--language", help="default: detected for each clip")
     evaluate.add_argument("--device", choices=["cpu", "cuda"], help="default: the GPU, if there is one")
+    return parser, commands.choices
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser, commands = _parser()
     arguments, others = parser.parse_known_args(argv)
     try:
         if arguments.command == "lab":
             _lab(others)
         elif others:
-            commands.choices[arguments.command].error(f"unrecognized arguments: {' '.join(others)}")
+            commands[arguments.command].error(f"unrecognized arguments: {' '.join(others)}")
+        elif arguments.command == "run":
+            return _run(arguments)
         else:
             if hasattr(sys.stdout, "reconfigure"):
                 sys.stdout.reconfigure(errors="replace")  # not every Windows code page has µ and ×
+            if arguments.command == "doctor":
+                return _doctor(arguments)
             (_bench if arguments.command == "bench" else _evaluate)(arguments)
     except Refusal as refusal:
         print(f"workbench: {refusal}", file=sys.stderr)

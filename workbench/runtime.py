@@ -49,6 +49,7 @@ def describe(error: BaseException) -> str:
     if isinstance(error, BackendError):  # already a reason in plain words
         return str(error)
     lines = str(error).strip().splitlines()
+    lines = [line for line in lines if "CUDA error" in line or "HIP error" in line][:1] or lines  # the rest is advice
     return f"{type(error).__name__}: {lines[-1].strip()}" if lines else type(error).__name__
 
 

@@ -4,5 +4,6 @@ from .activations import compare
 from .files import clip, recorded
 from .generator import vocoder
 from .timing import measure
+from .workarounds import workaround_costs
 
-__all__ = ["clip", "compare", "measure", "recorded", "vocoder"]
+__all__ = ["clip", "compare", "measure", "recorded", "vocoder", "workaround_costs"]

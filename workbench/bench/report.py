@@ -1,32 +1,17 @@
 """Describes the machine, and lays benchmark cases out as text."""
 
-import platform
-import re
-from importlib import metadata
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from .. import __version__
+from ..compat.machine import processor, versions
 from .timing import Timing
 
 
-def _processor() -> str:
-    info = Path("/proc/cpuinfo")
-    found = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    return found[1] if found else platform.processor() or platform.machine()
-
-
 def machine(device: torch.device) -> dict[str, Any]:
-    versions: dict[str, str | None] = {"python": platform.python_version(), "workbench": __version__}
-    versions |= {"torch": str(torch.__version__), "cuda": torch.version.cuda, "hip": torch.version.hip}
-    providers = metadata.packages_distributions()  # Triton's builds for ROCm and Windows have other names
-    versions |= {
-        name: metadata.version(providers[name][0]) if name in providers else None for name in ("triton", "numba")
-    }
     card = torch.cuda.get_device_name(device) if device.type == "cuda" else None
-    return {"card": card, "processor": _processor(), "threads": torch.get_num_threads(), "versions": versions}
+    threads = torch.get_num_threads()
+    return {"card": card, "processor": processor(), "threads": threads, "versions": versions("triton", "numba")}
 
 
 def duration(seconds: float) -> str:

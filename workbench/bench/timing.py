@@ -68,9 +68,9 @@ def measure(
             for name, function in functions.items():
                 time.sleep(_REST if device.type == "cpu" else 0)
                 times[name] += clock(function, device, int(np.clip(seconds / _ROUNDS / costs[name], 1, 200)))
-    return {name: _summary(samples) for name, samples in times.items()}
+    return {name: summary(samples) for name, samples in times.items()}
 
 
-def _summary(times: list[float]) -> Timing:
+def summary(times: list[float]) -> Timing:
     low, median, high = (float(f"{value:.4g}") for value in np.quantile(times, [0.2, 0.5, 0.8]))
     return Timing(median=median, q20=low, q80=high, calls=len(times))

@@ -50,7 +50,10 @@ def target_named(architecture: str) -> GPUTarget:
 @functools.cache
 def lanes_a_warp(device: torch.device) -> int:
     """For a kernel whose buffers depend on LANES."""
-    return torch.cuda.get_device_properties(device).warp_size if device.type == "cuda" else 32
+    try:
+        return torch.cuda.get_device_properties(device).warp_size if device.type == "cuda" else 32
+    except Exception as error:
+        raise runtime.BackendError(f"the size of a warp is not known ({runtime.describe(error)})") from error
 
 
 def resources(compiled: Any) -> Resources:
@@ -121,14 +124,18 @@ class Launch(NamedTuple):
         compiled = _loaded[key]
         launcher, stream_of = compiled.run, triton.runtime.driver.active.get_current_stream
         handles = (compiled.function, compiled.packed_metadata, None, None, None)  # no profiler hooks
-        current_device, address = torch._C._cuda_getDevice, torch.Tensor.data_ptr
+        current_device, address, name = torch._C._cuda_getDevice, torch.Tensor.data_ptr, self.kernel.__name__
 
         def launch(*tensors: torch.Tensor) -> None:
             # The launcher wants a place for every constant, and ignores what is in it.
-            if current_device() == device:
-                return launcher(programs, 1, 1, stream_of(device), *handles, *map(address, tensors), *numbers)
-            with torch.cuda.device(device):
-                return launcher(programs, 1, 1, stream_of(device), *handles, *map(address, tensors), *numbers)
+            try:
+                if current_device() == device:
+                    return launcher(programs, 1, 1, stream_of(device), *handles, *map(address, tensors), *numbers)
+                with torch.cuda.device(device):
+                    return launcher(programs, 1, 1, stream_of(device), *handles, *map(address, tensors), *numbers)
+            except (RuntimeError, TypeError) as error:  # another build's launcher may take other arguments
+                message = f"Triton could not launch {name} ({runtime.describe(error)})"
+                raise runtime.BackendError(message) from error
 
         return launch
 

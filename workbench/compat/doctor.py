@@ -1,0 +1,141 @@
+"""`diagnose`, and its report for a terminal, a notebook and a bug report."""
+
+import contextlib
+import getpass
+import html
+import json
+import math
+import os
+import platform
+import re
+import textwrap
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass
+
+from . import simulation, supervisor
+from .findings import KERNELS, PROBLEMS, Finding
+from .machine import TITLES
+from .state import VARIABLES
+from .workaround import active
+
+FORMAT, VERSION = "workbench-doctor", 1
+
+
+def anonymous(text: str) -> str:
+    """Without the user's name and home, or the value of a variable that is named like a secret."""
+    for name, value in os.environ.items():
+        if len(value) >= 8 and re.search("TOKEN|SECRET|PASS|KEY|CREDENTIAL", name.upper()):
+            text = text.replace(value, "<secret>")
+    if len(home := os.path.expanduser("~")) > 3:
+        text = re.sub(rf"{re.escape(home)}(?!\w)", "~", text, flags=re.IGNORECASE)
+    text = re.sub(r"(?i)([/\\](?:home|users)[/\\]+)[^/\\'\"]+", r"\1<user>", text)
+    text = re.sub(r"(?<=://)[^/@\s]+@", "<secret>@", text)
+    with contextlib.suppress(OSError, KeyError, ImportError):  # a container's user may have no name
+        text = re.sub(rf"(?i)(?<![a-z0-9<]){re.escape(getpass.getuser())}(?![a-z0-9])", "<user>", text)
+    return text
+
+
+def _rows(findings: Iterable[Finding]) -> Iterator[tuple[Finding, str, str, str]]:
+    """Each with its label, remark and remedy. What an earlier row has said is not said again."""
+    said: dict[tuple[str, str], str] = {}
+    for finding in findings:
+        label, detail, remedy = finding.probe, finding.detail, finding.remedy
+        label = f"wb.{label}" if label in KERNELS else label
+        if remedy and (first := said.setdefault((detail, remedy), label)) != label:
+            detail, remedy = f"as for {first}", ""
+        yield finding, label, f"{finding.backend}: {detail}" if finding.backend else detail, remedy
+
+
+def _html_table(findings: Iterable[Finding]) -> str:
+    cell = '<td style="text-align:left;vertical-align:top;padding:1px 8px;{}">{}</td>'.format
+    rows = []
+    for finding, label, remark, remedy in _rows(findings):
+        status = cell(f"white-space:nowrap;color:white;background:{finding.colour}", finding.status)
+        advice = f"<br><b>{html.escape(remedy)}</b>" if remedy else ""
+        rows.append(cell("white-space:nowrap", html.escape(label)) + status + cell("", html.escape(remark) + advice))
+    body = "".join(f"<tr>{row}</tr>" for row in rows)
+    return f'<table class="tex2jax_ignore mathjax_ignore" style="margin-left:0;line-height:1.5">{body}</table>'
+
+
+def _text_table(findings: Iterable[Finding]) -> list[str]:
+    lines = []
+    for finding, label, remark, remedy in _rows(findings):
+        status = finding.status.upper() if finding.status in PROBLEMS else finding.status
+        first = f"  {label:<21}{status:<11}"
+        rest = " " * len(first)
+        lines += textwrap.wrap(remark, 118, initial_indent=first, subsequent_indent=rest) or [first.rstrip()]
+        lines += textwrap.wrap(remedy, 118, initial_indent=f"{rest}-> ", subsequent_indent=f"{rest}   ")
+    return lines
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    platform: str
+    simulated: bool
+    system: str
+    devices: dict[str, str]
+    versions: dict[str, str | None]
+    variables: dict[str, str]
+    workarounds: list[str]
+    findings: list[Finding]
+
+    @property
+    def ok(self) -> bool:
+        return not any(finding.status in PROBLEMS for finding in self.findings)
+
+    def to_json(self) -> str:
+        findings = [finding._asdict() for finding in self.findings]
+        return json.dumps({"format": FORMAT, "version": VERSION, **asdict(self), "findings": findings}, indent=1)
+
+    def _head(self) -> list[str]:
+        lines = [f"Platform: {TITLES[self.platform]}{' (simulated)' if self.simulated else ''}, on {self.system}"]
+        lists = {
+            "Versions": [f"{name} {version}" for name, version in self.versions.items() if version],
+            "Not installed": [name for name, v in self.versions.items() if not v and name not in ("cuda", "hip")],
+            "Variables": [f"{name}={value}" for name, value in self.variables.items()],
+            "Workarounds": self.workarounds,
+        }
+        lines += [f"{heading}: {', '.join(items)}" for heading, items in lists.items() if items]
+        if self.platform == "cpu" and (self.versions.get("cuda") or self.versions.get("hip")):
+            lines.append("This torch is built for a GPU and sees none. For ZLUDA, start Python through its launcher.")
+        return lines
+
+    def _sections(self) -> list[tuple[str, Sequence[Finding]]]:
+        titles = {"": "Starting", **{device: f"{device}: {name}" for device, name in self.devices.items()}}
+        sections = [(title, [f for f in self.findings if f.device == device]) for device, title in titles.items()]
+        return [section for section in sections if section[1]]
+
+    def _verdict(self) -> str:
+        count = sum(finding.status in PROBLEMS for finding in self.findings)
+        return f"{count} of {len(self.findings)} probes found a problem." if count else "No probe found a problem."
+
+    def __repr__(self) -> str:
+        lines = [textwrap.fill(line, 118, subsequent_indent="  ") for line in self._head()]
+        for title, findings in self._sections():
+            lines += ["", title, *_text_table(findings)]
+        return "\n".join([*lines, "", self._verdict()])
+
+    def _repr_html_(self) -> str:
+        head = "<br>".join(map(html.escape, self._head()))
+        body = "".join(f"<h4>{html.escape(title)}</h4>{_html_table(found)}" for title, found in self._sections())
+        return f'<div class="tex2jax_ignore mathjax_ignore"><p>{head}</p>{body}<p><b>{self._verdict()}</b></p></div>'
+
+
+def diagnose(*, full: bool = False, timeout: float = supervisor.TIMEOUT) -> Report:
+    """Say what this machine is, and try on each device what audio models need. `full` adds `torch.compile`.
+
+    The probes run in a child process, which has this one's variables and workarounds. Each gets `timeout` seconds.
+    """
+    if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
+        raise ValueError(f"timeout must be a positive number of seconds, got {timeout!r}")
+    outcome = supervisor.examine(full=full, timeout=timeout)
+    return Report(
+        platform=outcome.machine.platform,
+        simulated=bool(simulation.running),
+        system=f"{platform.system()} {platform.machine()}",
+        devices=outcome.machine.devices,
+        versions=outcome.versions,
+        variables={name: anonymous(os.environ[name]) for name in VARIABLES if name in os.environ},
+        workarounds=list(active),
+        findings=[finding._replace(detail=anonymous(finding.detail)) for finding in outcome.findings],
+    )

@@ -1,0 +1,121 @@
+"""Workarounds that are environment variables. None of them imports torch."""
+
+import importlib.util
+import ntpath
+import os
+import posixpath
+import re
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+from ..patch import Patch
+from .workaround import (
+    AT_START,
+    COMFY,
+    FORK,
+    SDNEXT,
+    Ask,
+    Needless,
+    at_first,
+    at_import,
+    default_variable,
+    set_variable,
+    workaround,
+)
+
+# HIP_PATH stays: torch does not read it, and Triton finds the HIP SDK through it.
+ROCM_VARIABLES = ("ROCM_HOME", "ROCM_PATH", "ROCM_VERSION", "HIP_HOME")
+_INSIDE = r"(/([\d.]+|bin|hip|lib|lib64|llvm|opencl))*$"
+
+
+def split_path(variables: Mapping[str, str], windows: bool = os.name == "nt") -> list[tuple[str, bool]]:
+    """Each entry of PATH as it is written, and whether it is a folder of ROCm or of the HIP SDK."""
+
+    def plain(path: str) -> str:
+        return (ntpath if windows else posixpath).normpath(path.strip().strip('"')).replace("\\", "/").lower()
+
+    named = [plain(variables[name]) for name in ("ROCM_HOME", "ROCM_PATH", "HIP_HOME", "HIP_PATH") if name in variables]
+    roots = [re.escape(root) for root in named if re.search("rocm|hip", root)]  # not a shared one, such as /usr
+    theirs = re.compile(f"({'|'.join([r'(.*/)?rocm[-0-9.]*', *roots])}){_INSIDE}")
+
+    def is_rocm(entry: str) -> bool:
+        own = f"{plain(entry)}/".startswith(f"{plain(sys.prefix)}/")  # an environment that is named "rocm"
+        return bool(theirs.match(plain(entry))) and not own
+
+    # On Windows, quotes let an entry hold a semicolon.
+    entries = re.split(r';(?=(?:[^"]*"[^"]*")*[^"]*$)' if windows else ":", variables.get("PATH", ""))
+    return [(entry, is_rocm(entry)) for entry in entries]
+
+
+@workaround(
+    "With ROCm in its variables or on PATH, a CUDA build of torch can set out to build extensions for ROCm.",
+    COMFY,
+    at_import("torch.utils.cpp_extension"),
+)
+def hide_rocm(patch: Patch, ask: Ask) -> None:
+    entries = split_path(os.environ)
+    if any(theirs for _, theirs in entries):
+        set_variable(patch, "PATH", os.pathsep.join(entry for entry, theirs in entries if not theirs))
+    for name in ROCM_VARIABLES:
+        if name in os.environ:
+            set_variable(patch, name, None)
+    if not patch.changed:
+        raise Needless("ROCm is in neither the variables nor PATH")
+
+
+@workaround(
+    "A product with a bias goes to cuBLASLt, which needs hipBLASLt kernels that many cards lack.",
+    FORK,
+    at_first("product with a bias"),
+)
+def cublaslt_off(patch: Patch, ask: Ask) -> None:
+    if os.environ.get("DISABLE_ADDMM_CUDA_LT") == "1":
+        raise Needless("DISABLE_ADDMM_CUDA_LT is 1 already")
+    set_variable(patch, "DISABLE_ADDMM_CUDA_LT", "1")
+
+
+@workaround("ZLUDA compiles for minutes on a first run, which looks like a hang unless it logs.", SDNEXT, AT_START)
+def compiler_log(patch: Patch, ask: Ask) -> None:
+    default_variable(patch, "ZLUDA_COMGR_LOG_LEVEL", "1")
+
+
+@workaround("ZLUDA's NVRTC hands its work to the real one, and must be told where it is.", SDNEXT, at_import("torch"))
+def real_nvrtc(patch: Patch, ask: Ask) -> None:
+    spec = importlib.util.find_spec("torch")
+    for library in sorted(Path(spec.origin).parent.glob("lib/nvrtc64_*_0.dll")) if spec and spec.origin else ():
+        if b"ZLUDA_NVRTC_LIB" not in library.read_bytes():  # some guides copy ZLUDA's over it, which would call itself
+            return default_variable(patch, "ZLUDA_NVRTC_LIB", str(library))
+    raise Needless("torch has no NVRTC library of NVIDIA's for Windows")
+
+
+@workaround(
+    "MIOpen searches for a kernel at each new shape, and every clip has a new length.",
+    "ROCm/MIOpen issue 3650",
+    at_first("convolution"),
+)
+def miopen_fast_search(patch: Patch, ask: Ask) -> None:
+    default_variable(patch, "MIOPEN_FIND_MODE", "2")
+
+
+@workaround("On more cards than the listed ones, fused attention runs if asked for.", SDNEXT, at_first("attention"))
+def experimental_attention(patch: Patch, ask: Ask) -> None:
+    default_variable(patch, "TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL", "1")
+
+
+@workaround("A card that torch was not built for can run the code of its generation's first chip.", SDNEXT, AT_START)
+def gfx_override(patch: Patch, ask: Ask) -> None:
+    machine = ask()
+    if machine.platform != "rocm" or not machine.architecture:
+        raise Needless("there is no ROCm card of a known architecture")
+    if machine.architecture in machine.targets:
+        raise Needless(f"torch was built for {machine.architecture}")
+    found = re.fullmatch(r"gfx(1\d)(\d)[0-9a-f]", machine.architecture)
+    if not found or f"gfx{found[1]}{found[2]}0" not in machine.targets:
+        raise Needless(f"torch was built for neither {machine.architecture} nor a chip like it; use the CPU")
+    default_variable(patch, "HSA_OVERRIDE_GFX_VERSION", f"{found[1]}.{found[2]}.0")
+
+
+@workaround("An operator that MPS lacks runs on the CPU, in place of an error.", SDNEXT, at_import("torch"))
+def mps_fallback(patch: Patch, ask: Ask) -> None:
+    default_variable(patch, "PYTORCH_ENABLE_MPS_FALLBACK", "1")

@@ -1,0 +1,71 @@
+"""What a probe found, and what to do about it."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+PROBLEMS = ("failed", "wrong", "crashed", "timed out")  # the others are "ok", "skipped" and "fallback"
+START, DEVICES = "import torch", "list the devices"  # the steps before any probe
+KERNELS = ("snake", "alias_free_snake", "median_filter", "dtw")  # the probes that are our own kernels
+
+_CURES = {
+    ("zluda", "product with bias"): ["cublaslt_off"],
+    ("zluda", "convolution"): ["cudnn_off"],
+    ("zluda", "alias_free_snake"): ["cudnn_off"],
+    ("zluda", "FFT"): ["fft_on_cpu"],
+    ("zluda", "STFT"): ["fft_on_cpu"],
+    ("zluda", "top-k"): ["topk_on_cpu"],
+    ("zluda", "TorchScript"): ["script_fusion_off"],
+    ("zluda", "torch.compile"): ["compile_errors_off"],
+    ("zluda", "flash attention"): ["flash_attention_off", "hold_switches"],
+    ("zluda", "efficient attention"): ["efficient_attention_off", "hold_switches"],
+    ("zluda", "cuDNN attention"): ["cudnn_attention_off", "hold_switches"],
+    ("rocm", "arithmetic"): ["gfx_override"],
+    ("rocm", "convolution"): ["cudnn_off"],
+    **{("mps", probe): ["mps_fallback"] for probe in ("convolution", "FFT", "STFT", "top-k")},
+}
+_ADVICE = {
+    START: "Install torch 2.7 or later into this Python, in the build for your GPU.",
+    DEVICES: "Mend the GPU's driver, or set CUDA_VISIBLE_DEVICES=-1 to work on the CPU.",
+    "torch.compile": "It needs a C++ compiler, and Triton on a GPU. TORCH_COMPILE_DISABLE=1 runs the code uncompiled.",
+    "Triton": "Uninstall this Triton or install the build for your torch; our kernels then run in plain PyTorch.",
+    "flash attention": "Call torch.backends.cuda.enable_flash_sdp(False).",
+    "efficient attention": "Call torch.backends.cuda.enable_mem_efficient_sdp(False).",
+    "cuDNN attention": "Call torch.backends.cuda.enable_cudnn_sdp(False).",
+    "TorchScript": "Set PYTORCH_JIT=0.",
+}
+
+
+class Finding(NamedTuple):
+    device: str
+    probe: str
+    status: str
+    detail: str = ""
+    remedy: str = ""
+    backend: str | None = None  # for one of our kernels
+
+    @property
+    def colour(self) -> str:
+        return {"ok": "#1b7f3b", "fallback": "#a66300", "skipped": "#6b6b6b"}.get(self.status, "#c62828")
+
+
+def _remedy(finding: Finding, platform: str, applied: Collection[str]) -> str:
+    on_cpu = finding.device == "cpu"
+    if finding.status == "fallback" and finding.device == "mps":
+        return "None: the results are right, with no speed-up."
+    if finding.status == "fallback":
+        needs = "a Numba that suits your NumPy" if on_cpu else "a Triton that suits your torch, and a C compiler"
+        return f"The results are right. For the speed-up, install {needs}."
+    if finding.status not in PROBLEMS:
+        return finding.remedy
+    slow = "If it was only compiling, allow more with --timeout. Else: " if finding.status == "timed out" else ""
+    missing = [name for name in _CURES.get((platform, finding.probe), ()) if name not in applied]
+    if missing and not on_cpu:
+        return f'{slow}Apply {" and ".join(missing)}, with wb.compat.apply("{platform}") or `workbench run`.'
+    if finding.probe in KERNELS:
+        return f'{slow}Pass backend="torch", and report this with `workbench doctor --json`.'
+    last = "Reinstall torch." if on_cpu else "Check that the driver suits this torch, or run the model on the CPU."
+    return slow + _ADVICE.get(finding.probe, last)
+
+
+def with_remedy(finding: Finding, platform: str, applied: Collection[str]) -> Finding:
+    return finding._replace(remedy=_remedy(finding, platform, applied))

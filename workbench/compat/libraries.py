@@ -1,0 +1,115 @@
+"""Workarounds for Triton and ONNX Runtime."""
+
+import ctypes
+import functools
+import importlib
+import os
+from typing import Any
+
+from ..patch import Patch
+from .workaround import COMFY, SDNEXT, Ask, Needless, default_variable, replace, workaround
+
+_ZLUDA = "nvcuda.dll" if os.name == "nt" else "libcuda.so.1"
+_STREAM = 1  # ZLUDA's number for that kind of object
+
+
+def _hip_driver() -> Any:
+    """Triton's driver, if it goes round ZLUDA and talks to HIP. NVIDIA's needs none of this, and would break."""
+    from .. import runtime
+
+    if problem := runtime.import_problem("triton"):
+        raise Needless(problem)
+    try:
+        backend = importlib.import_module("triton.backends").backends.get("amd")
+        if backend and backend.driver.is_active():
+            return importlib.import_module("triton").runtime.driver.active
+    except Exception as error:  # it builds and loads a C module
+        raise Needless(f"Triton's AMD back end does not start ({runtime.describe(error)})") from error
+    raise Needless("Triton is not using its AMD back end")
+
+
+class _Properties:
+    def __init__(self, real: object, architecture: str) -> None:
+        self._real, self.gcnArchName = real, architecture
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._real, name)
+
+
+@workaround("The card looks like NVIDIA's, so Triton and Inductor are told its architecture.", f"{COMFY}; {SDNEXT}")
+def triton_architecture(patch: Patch, ask: Ask) -> None:
+    import torch
+
+    _hip_driver()
+    chosen = os.environ.get("TRITON_OVERRIDE_ARCH")
+    if not (architecture := chosen or ask().architecture):
+        raise Needless("the card's architecture is not known; set TRITON_OVERRIDE_ARCH")
+    if not chosen:
+        default_variable(patch, "TRITON_OVERRIDE_ARCH", architecture)
+    real = torch.cuda._get_device_properties  # type: ignore[attr-defined]
+    replace(patch, torch.cuda, "_get_device_properties", lambda device: _Properties(real(device), architecture))
+
+
+class _Answer(ctypes.Structure):
+    _fields_ = (("status", ctypes.c_int), ("handle", ctypes.c_uint64))
+
+
+@workaround("Triton's AMD back end launches through HIP, which cannot use ZLUDA's handle of a stream.", SDNEXT)
+def hip_stream(patch: Patch, ask: Ask) -> None:
+    import torch
+    from torch._dynamo.device_interface import CudaInterface
+
+    driver = _hip_driver()
+    try:
+        convert = ctypes.CDLL(_ZLUDA).zluda_get_hip_object
+    except (OSError, AttributeError):
+        raise Needless("this ZLUDA has no zluda_get_hip_object") from None
+    convert.restype, convert.argtypes = _Answer, (ctypes.c_void_p, ctypes.c_int)
+    real = driver.get_current_stream
+
+    def stream(device: int) -> int:
+        answer = convert(real(device), _STREAM)
+        if answer.status:
+            raise RuntimeError(f"ZLUDA gave error {answer.status} for the HIP stream of cuda:{device}")
+        return answer.handle
+
+    replace(patch, driver, "get_current_stream", stream)
+    replace(patch, torch._C, "_cuda_getCurrentRawStream", stream)  # these two are Inductor's
+    replace(patch, CudaInterface, "get_raw_stream", staticmethod(stream))
+
+
+@workaround("The HIP SDK for Windows reports a memory bus of no width, and Inductor divides by it.", SDNEXT)
+def triton_bus_width(patch: Patch, ask: Ask) -> None:
+    utilities = _hip_driver().utils
+    real = utilities.get_device_properties
+
+    def properties(device: int) -> dict[str, Any]:
+        found = real(device)
+        return {**found, "mem_bus_width": found["mem_bus_width"] or 128}
+
+    replace(patch, utilities, "get_device_properties", properties)
+
+
+@workaround("ONNX Runtime's GPU providers would go through ZLUDA too.", COMFY)
+def onnx_on_cpu(patch: Patch, ask: Ask) -> None:
+    try:
+        onnx = importlib.import_module("onnxruntime")
+    except (ImportError, OSError):
+        raise Needless("ONNX Runtime cannot be imported") from None
+    start, available = onnx.InferenceSession.__init__, onnx.get_available_providers
+
+    def allowed(provider: Any) -> bool:
+        return not (provider if isinstance(provider, str) else provider[0]).startswith(("CUDA", "Tensorrt", "NvTensor"))
+
+    @functools.wraps(start)
+    def without_cuda(
+        self: Any, path_or_bytes: Any, sess_options: Any = None, providers: Any = None, provider_options: Any = None,
+        **more: Any,
+    ) -> None:  # fmt: skip
+        kept = [index for index, provider in enumerate(providers or ()) if allowed(provider)]
+        options = [provider_options[index] for index in kept] if provider_options and kept else None
+        providers = [providers[index] for index in kept] or ["CPUExecutionProvider"]
+        start(self, path_or_bytes, sess_options, providers, options, **more)
+
+    replace(patch, onnx.InferenceSession, "__init__", without_cuda)
+    replace(patch, onnx, "get_available_providers", lambda: list(filter(allowed, available())))

@@ -1,0 +1,177 @@
+"""What audio models need of a device, each tried against the CPU's result in float64."""
+
+import contextlib
+import importlib
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from .. import runtime
+from ..kernels.dtw import dtw
+from ..kernels.median import median_filter
+from ..kernels.snake import alias_free_snake, snake
+from .findings import KERNELS, Finding
+
+
+class Note(Exception):
+    """A probe that ends neither right nor broken: its arguments are a status, and why."""
+
+
+class Probe(NamedTuple):
+    function: Callable[..., Any]  # gives a tensor, or a tensor and a remark
+    shapes: tuple[tuple[int, ...], ...]
+    reference: Callable[..., Tensor] | None = None  # the default is the function itself
+    half: bool = False  # on a GPU
+
+
+def _convolution(x: Tensor, weight: Tensor) -> Tensor:
+    return functional.conv_transpose1d(functional.conv1d(x, weight, dilation=3), weight, stride=2)
+
+
+def _fft(x: Tensor) -> Tensor:
+    spectra = [torch.view_as_real(spectrum).flatten() for spectrum in (torch.fft.rfft(x), torch.fft.fft(x * (1 + 1j)))]
+    return torch.cat([*spectra, torch.fft.irfft(torch.fft.rfft(x)).flatten()])
+
+
+def _stft(x: Tensor) -> Tensor:
+    window = torch.hann_window(400, dtype=x.dtype, device=x.device)
+    frames = torch.stft(x, 400, 160, window=window, return_complex=True)
+    return torch.cat([frames.abs().flatten(), 10 * torch.istft(frames, 400, 160, window=window).flatten()])
+
+
+def _top(x: Tensor) -> Tensor:
+    values, indices = x.topk(6)
+    return torch.cat([values, x.gather(-1, indices)])
+
+
+def _gate(a: Tensor, b: Tensor) -> Tensor:
+    return torch.tanh(a + b) * torch.sigmoid(a - b)
+
+
+def scripted_gate() -> Callable[[Tensor, Tensor], Tensor]:
+    """Scripted anew, so that it has not been fused yet."""
+    source = "def gate(a, b):\n    return torch.tanh(a + b) * torch.sigmoid(a - b)\n"
+    return torch.jit.CompilationUnit(source).gate
+
+
+def _scripted(a: Tensor, b: Tensor) -> Tensor:
+    gate = scripted_gate()
+    return [gate(a, b) for _ in range(3)][-1]  # it is fused after the first call
+
+
+def _compiled(a: Tensor, b: Tensor) -> tuple[Tensor, str]:
+    hidden = importlib.import_module("torch._dynamo").config.suppress_errors
+    return torch.compile(_gate)(a, b), "errors are suppressed, so it may have run uncompiled" if hidden else ""
+
+
+def _attended(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    return (query @ key.mT / query.shape[-1] ** 0.5).softmax(-1) @ value
+
+
+def _attention(backend: SDPBackend, enabled: Callable[[], bool], half: bool) -> Probe:
+    def attend(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, str]:
+        try:
+            with sdpa_kernel(backend, set_priority=True):
+                held = "" if enabled() else "held off, and math attention serves"
+                return functional.scaled_dot_product_attention(query, key, value), held
+        except RuntimeError as error:
+            if str(error).startswith(("No available kernel", "No viable backend")):
+                raise Note("skipped", "PyTorch does not offer it on this device") from None
+            raise
+
+    return Probe(attend, ((1, 2, 64, 64),) * 3, _attended, half)
+
+
+def _snake(x: Tensor, alpha: Tensor, **options: Any) -> Tensor:
+    return snake(x, alpha / 4, log_scale=True, **options)
+
+
+def _triton(x: Tensor, alpha: Tensor) -> Tensor:
+    if x.device.type != "cuda":
+        raise Note("skipped", "Triton needs a CUDA or ROCm device")
+    try:
+        return _snake(x, alpha, backend="triton")
+    except runtime.BackendError as error:
+        raise Note("fallback", str(error)) from None
+
+
+_flags = torch.backends.cuda
+# Under ZLUDA, fused attention can take the driver down, so it comes last.
+PROBES = {
+    "arithmetic": Probe(lambda a, b: (a @ b).sin(), ((16, 8), (8, 24))),
+    "product with bias": Probe(functional.linear, ((32, 64), (48, 64), (48,))),
+    "convolution": Probe(_convolution, ((2, 16, 101), (16, 16, 7))),
+    "FFT": Probe(_fft, ((3, 400),)),
+    "STFT": Probe(_stft, ((2, 4000),)),
+    "top-k": Probe(_top, ((5, 51865),)),
+    "TorchScript": Probe(_scripted, ((64, 64),) * 2, _gate),
+    "Triton": Probe(_triton, ((2, 4, 301), (4,)), _snake),
+    "snake": Probe(_snake, ((2, 4, 301), (4,))),
+    "alias_free_snake": Probe(lambda x, a: alias_free_snake(x, a / 4, log_scale=True), ((2, 4, 301), (4,))),
+    "median_filter": Probe(lambda x: median_filter(x, 7), ((3, 301),)),
+    "dtw": Probe(lambda cost: dtw([cost])[0].float(), ((9, 40),)),
+    "torch.compile": Probe(_compiled, ((64, 64),) * 2, _gate),
+    "math attention": _attention(SDPBackend.MATH, _flags.math_sdp_enabled, False),
+    "flash attention": _attention(SDPBackend.FLASH_ATTENTION, _flags.flash_sdp_enabled, True),
+    "cuDNN attention": _attention(SDPBackend.CUDNN_ATTENTION, _flags.cudnn_sdp_enabled, True),
+    "efficient attention": _attention(SDPBackend.EFFICIENT_ATTENTION, _flags.mem_efficient_sdp_enabled, False),
+}
+QUICK = [name for name in PROBES if name != "torch.compile"]
+
+
+def _back_end(device: torch.device) -> tuple[str, str]:
+    """After a kernel has run: the back end that served it, and why."""
+    if problem := runtime.why_no_kernel(device, torch.float32):
+        return "torch", problem
+    return runtime.choose(None, device, torch.float32), "the fastest for this device, and it runs"
+
+
+def _try(probe: Probe, device: torch.device) -> str:
+    """The probe's remark, if its result is right."""
+    dtype = torch.float16 if probe.half and device.type != "cpu" else torch.float32
+    seeded = torch.Generator().manual_seed(0)
+    inputs = [torch.randn(shape, generator=seeded).to(dtype) for shape in probe.shapes]
+    expected = (probe.reference or probe.function)(*(x.double() for x in inputs)).double()
+    result = probe.function(*(x.to(device) for x in inputs))
+    found, remark = result if isinstance(result, tuple) else (result, "")
+    if found.device.type != device.type or found.shape != expected.shape:
+        raise Note("wrong", f"it gave {list(found.shape)} on {found.device}, for {list(expected.shape)} on {device}")
+    error = float((found.cpu().double() - expected).norm() / expected.norm())
+    if not error < 5e-3:  # TF32 and float16 give about 5e-4
+        raise Note("wrong", f"it differs from the CPU's result by {error:.2g} of its norm")
+    return remark
+
+
+def hushed() -> contextlib.AbstractContextManager[object]:
+    """The findings say what the warnings would."""
+    return warnings.catch_warnings(action="ignore")
+
+
+def run(name: str, device: str) -> Finding:
+    """In this process, with no time limit."""
+    where, backend = torch.device(device), None
+    try:
+        with hushed(), torch.no_grad():
+            status, detail = "ok", _try(PROBES[name], where)
+            if name in KERNELS:
+                backend, detail = _back_end(where)
+                status = "fallback" if backend == "torch" else status
+                if (name, backend) == ("dtw", "torch") and where.type != "cpu":
+                    backend = f"{_back_end(torch.device('cpu'))[0]} on the CPU"
+    except Note as note:
+        status, detail = note.args
+    except Exception as error:
+        status, detail = "failed", runtime.describe(error)
+    return Finding(device, name, status, detail, backend=backend)
+
+
+def usable(device: str) -> bool:
+    """Some CUDA errors spoil every later call in the process."""
+    with contextlib.suppress(Exception):
+        return bool(torch.ones(1).to(device).add(1).item() == 2)
+    return False

@@ -1,0 +1,206 @@
+"""`apply`: which workarounds a platform gets, and the account of what was done."""
+
+import functools
+import multiprocessing
+import sys
+import textwrap
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from ..patch import Patch
+from . import environment, libraries, machine, operators, supervisor, switches
+from .machine import Machine
+from .workaround import ALL, Ask, Needless, Workaround, active, hold, let_go, lock, workaround
+
+
+def apply_named(names: Iterable[str]) -> "_Heirloom":
+    """In a new process: what is in force in its parent."""
+    _apply("the parent's", [ALL[name] for name in names], {}, machine.inspect, quiet=True)
+    return _Heirloom()
+
+
+class _Heirloom:
+    def __reduce__(self) -> tuple[Any, ...]:
+        return apply_named, (list(active),)
+
+
+@workaround("A spawned process, such as a DataLoader's worker on Windows, inherits only the variables.", "this project")
+def spawned_processes(patch: Patch, ask: Ask) -> None:
+    inherited = multiprocessing.current_process()._config  # type: ignore[attr-defined]
+    inherited["workbench"] = _Heirloom()  # it is unpickled in the child, before the child's target runs
+    patch._record("spawned processes", lambda: inherited.pop("workbench", None))
+
+
+# The order matters. Variables come before torch is imported. ROCm is hidden after that, as ZLUDA's libraries find
+# the HIP SDK on PATH while torch loads them, and before the compiler is imported.
+PROFILES = {
+    "zluda": (
+        environment.compiler_log,
+        environment.real_nvrtc,
+        environment.cublaslt_off,
+        switches.cudnn_off,
+        switches.flash_attention_off,
+        switches.efficient_attention_off,
+        switches.cudnn_attention_off,
+        switches.math_attention_on,
+        switches.hold_switches,
+        operators.fft_on_cpu,
+        operators.topk_on_cpu,
+        switches.script_fusion_off,
+        switches.bfloat16_off,
+        operators.pinned_memory_off,
+        environment.hide_rocm,
+        switches.compile_errors_off,
+        switches.ddp_optimiser_off,
+        libraries.triton_architecture,
+        libraries.hip_stream,
+        libraries.triton_bus_width,
+        libraries.onnx_on_cpu,
+        spawned_processes,
+    ),
+    "rocm": (
+        environment.miopen_fast_search,
+        environment.experimental_attention,
+        environment.gfx_override,
+        switches.cudnn_off,
+        spawned_processes,
+    ),
+    "mps": (environment.mps_fallback,),
+}
+_PROBED = {"fft_on_cpu": ("FFT", "STFT"), "topk_on_cpu": ("top-k",)}  # these cost the most, and newer ZLUDA has both
+
+
+def _lines(heading: str, reasons: Mapping[str, str]) -> list[str]:
+    groups: dict[str, list[str]] = {}
+    for name, reason in reasons.items():
+        groups.setdefault(reason, []).append(name)
+    return [f"{heading} {', '.join(names)}: {reason}" for reason, names in groups.items()]
+
+
+def _wrapped(first: str, lines: Iterable[str]) -> str:
+    return "\n".join(
+        [first, *(textwrap.fill(line, 118, initial_indent="  ", subsequent_indent="    ") for line in lines)]
+    )
+
+
+class ProfilePatch(Patch):
+    """`.late` names what may have come too late, and after `undo`, `.lasting` names what may outlast it."""
+
+    def __init__(self, profile: str | None, quiet: bool) -> None:
+        super().__init__()
+        self.profile, self._quiet = profile, quiet
+        self.late: dict[str, str] = {}
+        self.lasting: dict[str, str] = {}
+        self._held: list[Workaround] = []
+
+    def undo(self) -> None:
+        held, self._held = self._held, []
+        super().undo()
+        for unit in held:
+            if unit.name in active:
+                self.lasting[unit.name] = "another patch still holds it"
+            elif unit._read and unit._read.passed():
+                self.lasting[unit.name] = f"it is read once, {unit._read.when}, and may last until a restart"
+        if held and self.lasting and not self._quiet:
+            print(_wrapped("workbench: undone, except", _lines("for", self.lasting)), file=sys.stderr)
+
+    def __repr__(self) -> str:
+        if self.profile is None:
+            return f"Nothing to do: {self.skipped['']}"
+        lines = [f"applied {', '.join(self.changed)}"] if self.changed else []
+        lines += _lines("skipped", self.skipped) + _lines("TOO LATE?", self.late)
+        return _wrapped(f"Profile {self.profile}: {len(self.changed)} applied, {len(self.skipped)} skipped", lines)
+
+
+def _apply(profile: str, units: Iterable[Workaround], skip: Mapping[str, str], ask: Ask, quiet: bool) -> ProfilePatch:
+    patch = ProfilePatch(profile, quiet)
+    try:
+        with lock:
+            for unit in units:
+                new, late = unit.name not in active, unit._read is not None and unit._read.passed()
+                try:
+                    if unit.name in skip:
+                        raise Needless(skip[unit.name])
+                    hold(unit, ask)
+                except Needless as reason:
+                    patch.skipped[unit.name] = str(reason)
+                    continue
+                patch._way_back.callback(let_go, unit.name)
+                patch._held.append(unit)
+                if not new:
+                    patch.skipped[unit.name] = "in force already"
+                    continue
+                patch.changed.append(unit.name)
+                if late and unit._read:
+                    when, evidence, _ = unit._read
+                    patch.late[unit.name] = f"it is read once, {when}, and {evidence}. If so, restart and apply first"
+    except BaseException:
+        patch.undo()
+        raise
+    return patch
+
+
+def _identify() -> Machine:
+    """Asking starts the GPU's runtime, which ends the time for variables. Where that matters, a child is asked."""
+    torch = sys.modules.get("torch")
+    if torch and (machine.runtime_started() or torch.version.cuda or not torch.version.hip):
+        return machine.inspect()
+    outcome = supervisor.examine(probes=())
+    if outcome.findings:
+        raise RuntimeError(f"PyTorch does not start here ({outcome.findings[0].detail}); try `workbench doctor`")
+    return outcome.machine
+
+
+def _needless(found: Machine, skip: Mapping[str, str]) -> dict[str, str]:
+    """What `auto` leaves out of this machine's profile, and why."""
+    if found.platform == "rocm" and not (found.architecture or "").startswith(("gfx11", "gfx12")):
+        return dict.fromkeys(["cudnn_off", "experimental_attention", "spawned_processes"], "for RDNA3 and later")
+    if found.platform != "zluda":
+        return {}
+    needless = {"compiler_log": "it cures nothing"}
+    if undecided := {name: probes for name, probes in _PROBED.items() if name not in skip and name not in active}:
+        findings = supervisor.examine(["arithmetic", *(p for each in undecided.values() for p in each)]).findings
+        on_cards = [finding for finding in findings if finding.device.startswith("cuda")]
+        for finding in on_cards:
+            if finding.probe == "arithmetic" and finding.status != "ok":
+                message = f"workbench: plain arithmetic on {finding.device}: {finding.status}. {finding.remedy}"
+                warnings.warn(message, RuntimeWarning, stacklevel=3)
+        for name, probes in undecided.items():
+            if {finding.status for finding in on_cards if finding.probe in probes} == {"ok"}:
+                needless[name] = "a probe shows that it works here"
+    return needless
+
+
+def workarounds(profile: str) -> tuple[Workaround, ...]:
+    """The workarounds of "zluda", "rocm" or "mps". Each has a `.name`, a `.reason` and a `.source`."""
+    if not isinstance(profile, str) or profile not in PROFILES:
+        raise ValueError(f"there is no profile {profile!r}; the profiles are {', '.join(PROFILES)}")
+    return PROFILES[profile]
+
+
+def apply(profile: str = "auto", *, skip: Iterable[str] = (), quiet: bool = False) -> ProfilePatch:
+    """Apply the workarounds that this machine needs, or else all those of "zluda", "rocm" or "mps".
+
+    Call it first, before torch is imported. `skip` names workarounds to leave out. A summary goes to stderr, unless
+    `quiet`. The patch lists what was `.changed`, `.skipped` and too `.late`, and can `.undo()` it all.
+    """
+    units = () if profile == "auto" else workarounds(profile)
+    left_out = dict.fromkeys([skip] if isinstance(skip, str) else skip, "left out as asked")
+    if unknown := [name for name in left_out if name not in ALL]:
+        raise ValueError(f"there is no workaround {unknown[0]!r} to skip; there are {', '.join(sorted(ALL))}")
+    ask = functools.cache(_identify)
+    if profile == "auto" and ask().platform not in PROFILES:
+        patch = ProfilePatch(None, quiet)
+        card = next(iter(ask().devices.values()))
+        patch.skipped[""] = "PyTorch sees no GPU" if ask().platform == "cpu" else f"{card} runs CUDA itself"
+    else:
+        if profile == "auto":
+            profile, left_out = ask().platform, _needless(ask(), left_out) | left_out
+            units = workarounds(profile)
+        patch = _apply(profile, units, left_out, ask, quiet)
+    if not quiet:
+        print(f"workbench: {patch}", file=sys.stderr)
+    elif patch.late:
+        warnings.warn(f"workbench: {'; '.join(_lines('too late for', patch.late))}", RuntimeWarning, stacklevel=2)
+    return patch
