@@ -135,6 +135,14 @@ def test_a_click_plays_a_word_and_a_switch_moves_it_in_a_browser(request, tiny):
         expect(word).not_to_have_attribute("style", before)
 
 
+def test_ticks_turn_the_probes_green_in_a_browser(request):
+    with run_in_a_browser(request, "01_environment", "WorkaroundPanel") as (page, expect):
+        page.get_by_label("fft_on_cpu").check()
+        expect(page.get_by_text("7 of 11 probes fail")).to_be_visible(timeout=60_000)
+        page.get_by_role("button", name="Tick all").click()
+        expect(page.get_by_text("0 of 11 probes fail")).to_be_visible(timeout=60_000)
+
+
 def test_a_slider_changes_the_measurement_in_a_browser(request):
     """With WORKBENCH_SCREENSHOT=docs/lab.png, this also takes the README's picture."""
     with run_in_a_browser(request, "03_fusion", "TuningPanel") as (page, expect):

@@ -50,7 +50,8 @@ def describe(error: BaseException) -> str:
         return str(error)
     lines = str(error).strip().splitlines()
     lines = [line for line in lines if "CUDA error" in line or "HIP error" in line][:1] or lines  # the rest is advice
-    return f"{type(error).__name__}: {lines[-1].strip()}" if lines else type(error).__name__
+    kind = type(error).__name__
+    return f"{kind}: {lines[-1].strip().removeprefix(f'{kind}: ')}" if lines else kind
 
 
 def _give_triton_a_cache() -> None:
