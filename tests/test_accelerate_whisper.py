@@ -12,7 +12,7 @@ from speech import SAMPLES, TEXT, error, random_whisper
 
 import workbench as wb
 from workbench import runtime
-from workbench.models import transcription
+from workbench.models.speech import word_times
 
 OPTIONS = {"word_timestamps": True, "language": "en", "temperature": 0, "fp16": GPU}
 
@@ -27,7 +27,7 @@ def calls(monkeypatch):
             seen.append((name, config))
             return getattr(wb, name)(*arguments, config=config)
 
-        monkeypatch.setattr(transcription, name, counted)
+        monkeypatch.setattr(word_times, name, counted)
     return seen
 
 
@@ -39,7 +39,7 @@ def words(model):
 def test_the_same_words_and_times_from_our_kernels_for_this_model_only(tiny, calls):
     model = copy.deepcopy(tiny)
     with wb.accelerate(model, config={"dtw": {"tile": 64}}) as patch:
-        assert (patch.changed, patch.skipped) == ([""], {})
+        assert (patch.changed, patch.skipped) == (["", "encoder"], {})
         stock = words(tiny)
         assert len(stock) > 20
         assert not calls
@@ -51,7 +51,7 @@ def test_the_same_words_and_times_from_our_kernels_for_this_model_only(tiny, cal
 def test_copies_are_stock_and_patches_undo_in_any_order():
     holder = torch.nn.ModuleDict({"asr": (model := random_whisper())})
     first, second = wb.accelerate(holder), wb.accelerate(model)
-    assert first.changed == ["asr"]
+    assert first.changed == ["asr", "asr.encoder"]
     assert type(copy.deepcopy(model)) is whisper.Whisper
     assert b"workbench" not in pickle.dumps(model)
     first.undo()
@@ -68,7 +68,7 @@ def test_a_transcribe_of_somebody_elses_is_left_alone():
 
 
 def test_nan_in_whispers_attention_does_not_stop_a_transcription():
-    add = transcription._on_our_kernels(whisper.transcribe, {"dtw": {}, "median_filter": {}}).__globals__
+    add = word_times.on_our_kernels(whisper.transcribe, {"dtw": {}, "median_filter": {}}).__globals__
     find = add["add_word_timestamps"].__globals__["find_alignment"]
     arguments = (random_whisper(), whisper.tokenizer.get_tokenizer(True), [500, 600], torch.zeros(80, 3000), 2)
     with pytest.warns(RuntimeWarning, match="Whisper's own DTW is used"):

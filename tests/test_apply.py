@@ -2,6 +2,7 @@
 
 import itertools
 import os
+from multiprocessing import spawn
 from types import SimpleNamespace
 
 import pytest
@@ -19,13 +20,10 @@ PROFILES = ("zluda", "rocm", "mps")
 
 def everything():
     """Deeper than `settings`: each attribute of whatever a workaround touches."""
-    import multiprocessing
-
     owners = [torch, torch._C, torch.cuda, torch.jit, torch.fft, torch.Tensor, torch.backends.cuda]
     owners += [vars(type(torch.backends.cudnn))["enabled"], torch._C.ScriptFunction, torch._C.ScriptMethod]
     variables = {name: value for name, value in os.environ.items() if name != "PYTEST_CURRENT_TEST"}
-    config = dict(multiprocessing.current_process()._config)
-    return wb.compat.settings(), variables, config, [dict(vars(owner)) for owner in owners]
+    return wb.compat.settings(), variables, spawn.get_preparation_data, [dict(vars(owner)) for owner in owners]
 
 
 @pytest.fixture
@@ -105,9 +103,21 @@ def test_an_error_half_way_leaves_nothing(error, before, monkeypatch):
         assert everything() == before
 
 
-def test_a_simulation_is_undone_exactly_too(before):
-    with wb.compat.simulate_zluda(), wb.compat.apply("zluda", quiet=True):
+def test_an_override_of_dynamos_that_was_made_meanwhile_does_not_outlast_undo(before):
+    with wb.compat.apply("zluda", quiet=True), torch._dynamo.config.patch(suppress_errors=False):
+        pass
+    assert everything() == before
+
+
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)])
+def test_a_simulation_is_undone_exactly_too(order, before):
+    patches = wb.compat.simulate_zluda(), wb.compat.apply("zluda", quiet=True)
+    try:
         torch.fft.fft(torch.ones(4, device="cuda"))
+    finally:
+        for index in order:
+            patches[index].undo()
+    assert torch.cuda.is_bf16_supported is before[3][2]["is_bf16_supported"]
     assert everything()[:3] == before[:3]
     assert vars(torch._C.ScriptMethod)["__call__"] is before[3][-1]["__call__"]
     assert torch.cuda.get_device_name is before[3][2]["get_device_name"]
@@ -189,7 +199,7 @@ def test_on_rocm_auto_asks_a_child_so_that_the_runtime_starts_after_the_variable
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: pytest.fail("this starts the runtime"))
     found = Machine("rocm", {}, "gfx1103", ("gfx1100",))
-    monkeypatch.setattr(supervisor, "examine", lambda probes: supervisor.Outcome(found))
+    monkeypatch.setattr(supervisor, "examine", lambda *_, **__: supervisor.Outcome(found))
     with wb.compat.apply(quiet=True) as patch:
         assert (os.environ["HSA_OVERRIDE_GFX_VERSION"], patch.late) == ("11.0.0", {})
 
@@ -205,12 +215,24 @@ def test_on_zluda_auto_probes_and_finds_that_fft_is_needed():
 def test_on_zluda_auto_spares_what_works_and_warns_of_a_broken_card(monkeypatch):
     results = {"arithmetic": "wrong", "FFT": "ok", "STFT": "ok", "top-k": "crashed"}
     findings = [Finding("cuda:0", *result) for result in results.items()] + [Finding("cpu", "top-k", "ok")]
-    monkeypatch.setattr(supervisor, "examine", lambda probes: supervisor.Outcome(findings=findings))
+    monkeypatch.setattr(supervisor, "examine", lambda *_, **__: supervisor.Outcome(findings=findings))
     with pytest.warns(RuntimeWarning, match="arithmetic on cuda:0: wrong"):
         patch = wb.compat.apply(quiet=True)
     with patch:
         assert "works here" in patch.skipped["fft_on_cpu"]
         assert "topk_on_cpu" in patch.changed
+
+
+def test_before_torch_is_imported_a_named_profile_does_not_ask_the_gpu_either(python):
+    script = """
+        import workbench as wb
+        from workbench.compat import machine
+        machine.inspect = None
+        assert "cudnn_off" in wb.compat.apply("zluda", quiet=True).changed
+        import torch
+        assert not torch.cuda.is_initialized()
+    """
+    assert python(script) == ""
 
 
 def test_a_variable_that_torch_reads_at_import_is_in_time_only_before_it(python):

@@ -20,6 +20,10 @@ PROJECT = """
 requires = []
 build-backend = "backend"
 backend-path = ["."]
+[project]
+name = "workbench"
+version = "1"
+optional-dependencies.tvm = ["apache-tvm"]
 [tool.workbench]
 test-without-dependencies = ["bigvgan==1"]
 """
@@ -73,12 +77,14 @@ def test_it_installs_once_and_again_only_when_something_changed(project):
     status, printed = run(project, "lab", "--port", "9")
     assert status == 3, printed
     assert "run: installing" in printed
+    assert "going on without TVM" in printed
     assert "started workbench lab --port 9 with torch 2.9" in printed
     assert "installing" not in run(project, "lab")[1]
     assert shutil.which("pip", path=project / ".venv" / ("Scripts" if os.name == "nt" else "bin"))
 
+    wheel(project, "apache_tvm", 1, {"tvm.py": ""})
     assert "started pytest --nbval-lax --nbval-current-env -k x" in run(project, "test", "-k", "x")[1]
-    assert list(project.glob(".venv/**/bigvgan.py"))
+    assert all(list(project.glob(f".venv/**/{name}.py")) for name in ("bigvgan", "tvm"))
     assert "installing" not in run(project, "test")[1] + run(project, "lab")[1]
 
     (project / "pyproject.toml").write_text(PROJECT + "# edited\n")

@@ -32,7 +32,9 @@ def plan(kernel, dtype=torch.float32, length=1000, crop=0):
     return gpu.plan(x, y, parameters, True, op.default_hints(kernel != "plain", dtype))
 
 
-@pytest.mark.parametrize(("file", "count"), [("test_snake.py", 100), ("test_median.py", 30), ("test_dtw.py", 20)])
+@pytest.mark.parametrize(
+    ("file", "count"), [("test_snake.py", 100), ("test_median.py", 30), ("test_dtw.py", 20), ("test_linear.py", 40)]
+)
 def test_the_value_tests_pass_in_the_interpreter(triton, file, count):
     command = [sys.executable, "-m", "pytest", "-q", "-x", Path(__file__).with_name(file)]
     done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
@@ -91,6 +93,26 @@ def test_the_alignment_kernels_compile(triton, architecture):
     for compiled in (narrow, warping):
         assembly = compiled.asm["ptx" if architecture.startswith("sm") else "amdgcn"]
         assert re.search(r"ld\.global\.v4|_load_(dwordx4|b128)", assembly), "the loads are no longer 16 bytes wide"
+
+
+@pytest.mark.parametrize("architecture", ["sm_75", "sm_90", "gfx942", "gfx1100"])
+def test_the_decoding_kernels_compile(triton, architecture):
+    from workbench.kernels import launch, linear
+    from workbench.kernels.attention import gpu as attention_gpu
+    from workbench.kernels.linear import gpu as linear_gpu
+
+    if architecture.startswith("gfx") and triton.__version__.startswith("3.3."):
+        pytest.skip("Triton 3.3 needs ROCm's linker")
+    x, cache, place = torch.empty(1, 1280).half(), torch.empty(1, 448, 1280).half(), torch.zeros(1, dtype=torch.int64)
+    weight, hints = cache[0], linear.default_hints(1, 1280, True)
+    plans = [linear_gpu.plan(x, weight, None, "gelu", None, (x, x), x[:, :448], hints)]
+    plans += attention_gpu.plan_past(x, cache, cache, 20, place, None)[1]
+    plans += attention_gpu.plan_audio(x, cache, cache, 20)[1]
+    for plan in plans:
+        compiled = plan.compile(launch.target_named(architecture))
+        assert launch.resources(compiled).spilled_bytes == 0, plan.kernel
+        assembly = compiled.asm["ptx" if architecture.startswith("sm") else "amdgcn"]
+        assert plan is plans[-1] or re.search(r"ld\.global\.v4|_load_(dwordx4|b128)", assembly), plan.kernel
 
 
 @pytest.mark.parametrize("kernel", ["polyphase", "plain", "direct"])

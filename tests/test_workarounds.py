@@ -192,14 +192,14 @@ def test_tritons_workarounds_leave_any_other_back_end_alone():
 
 @pytest.mark.parametrize("theirs", [None, "gfx1031"])
 def test_triton_architecture(theirs, hip, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "_get_device_properties", lambda _: SimpleNamespace(major=8), raising=False)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(major=8))
     if theirs:
         monkeypatch.setenv("TRITON_OVERRIDE_ARCH", theirs)
     with only("triton_architecture"):
-        found = torch.cuda._get_device_properties(0)
+        found = torch.cuda.get_device_properties(0)
         assert os.environ["TRITON_OVERRIDE_ARCH"] == found.gcnArchName == (theirs or "gfx1030")
         assert found.major == 8
-    assert not hasattr(torch.cuda._get_device_properties(0), "gcnArchName")
+    assert not hasattr(torch.cuda.get_device_properties(0), "gcnArchName")
 
 
 def test_triton_bus_width(hip):
@@ -228,18 +228,32 @@ def test_hip_stream_asks_zluda_for_the_stream_behind_its_own(hip, tmp_path, monk
     assert hip.get_current_stream(0) == 4096
 
 
-def test_spawned_processes_get_the_workarounds(python):
+def test_spawned_processes_get_the_workarounds_before_their_top_level_and_load_torch_with_the_whole_path(
+    python, tmp_path
+):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os, sys; sys.addaudithook(lambda event, of: event == 'import' and of[0] == 'torch._C' "
+        "and print('rocm' in os.environ['PATH'], end=' '))"
+    )
     script = """
-        import multiprocessing, torch, workbench as wb
-
-        def tell():
-            print(torch.backends.cudnn.enabled, flush=True)
+        import multiprocessing, os
 
         if __name__ == "__main__":
-            for skip in (["spawned_processes"], []):
-                with wb.compat.apply("rocm", skip=[*skip, "gfx_override"], quiet=True):
-                    worker = multiprocessing.get_context("spawn").Process(target=tell)
+            os.environ["PYTHONPATH"] += os.pathsep + os.getcwd()
+            os.environ["PATH"] += os.pathsep + "/opt/rocm/bin"
+        import torch, workbench as wb
+
+        if __name__ == "__main__":
+            wanted = ["cudnn_off", "hide_rocm"]
+            for more in ([], ["spawned_processes"]):
+                others = [unit.name for unit in wb.compat.workarounds("zluda") if unit.name not in wanted + more]
+                with wb.compat.apply("zluda", skip=others, quiet=True):
+                    worker = multiprocessing.get_context("spawn").Process()
                     worker.start()
                     worker.join()
+        else:
+            print(torch.backends.cudnn.enabled, "rocm" in os.environ["PATH"], wb.compat.apply())
     """
-    assert python(script).split() == ["True", "False"]
+    without, with_it = python(script).splitlines()  # ROCm on PATH as torch loads; cuDNN; ROCm on PATH afterwards
+    assert without.endswith("False True False Nothing to do: the parent process has done it")
+    assert with_it.endswith("True False False Nothing to do: the parent process has done it")

@@ -182,6 +182,22 @@ def test_half_precision_is_widened_for_the_cpu():
     assert torch.equal(top.cpu(), x.bfloat16().sort(descending=True).values[:, :3])
 
 
+@pytest.mark.usefixtures("zluda")
+def test_training_with_a_spectral_loss_follows_the_cpu():
+    def train(device):
+        torch.manual_seed(0)
+        model, x = torch.nn.Conv1d(1, 1, 5).to(device), torch.randn(2, 1, 260).to(device)
+        optimiser = torch.optim.Adam(model.parameters(), 0.1)
+        for _ in range(3):
+            optimiser.zero_grad()
+            FORMS["method"](model(x)[:, 0]).abs().mean().backward()
+            optimiser.step()
+        return model.weight
+
+    with applied():
+        assert_near(train("cuda"), train("cpu"), 1e-4)
+
+
 class Gate(torch.nn.Module):
     def forward(self, x):
         return torch.tanh(x) * torch.sigmoid(x + 1)

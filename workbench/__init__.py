@@ -10,8 +10,11 @@ if _typing.TYPE_CHECKING:
     from . import bench, compat, ui
     from .alignment import Alignment, align
     from .alignment.audio import load_audio
+    from .dispatch.fx import dispatch_blas
+    from .dispatch.relax import BLASDispatch
     from .kernels.dtw import dtw
     from .kernels.filters import kaiser_sinc
+    from .kernels.linear import linear
     from .kernels.median import median_filter
     from .kernels.snake import alias_free_snake, snake
     from .models import accelerate
@@ -20,13 +23,16 @@ if _typing.TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "Alignment",
+    "BLASDispatch",
     "accelerate",
     "alias_free_snake",
     "align",
     "bench",
     "compat",
+    "dispatch_blas",
     "dtw",
     "kaiser_sinc",
+    "linear",
     "load_audio",
     "load_whisper",
     "median_filter",
@@ -36,11 +42,14 @@ __all__ = [
 
 _HOMES = {
     "Alignment": ".alignment",
+    "BLASDispatch": ".dispatch.relax",
     "accelerate": ".models",
     "alias_free_snake": ".kernels.snake",
     "align": ".alignment",
+    "dispatch_blas": ".dispatch.fx",
     "dtw": ".kernels.dtw",
     "kaiser_sinc": ".kernels.filters",
+    "linear": ".kernels.linear",
     "load_audio": ".alignment.audio",
     "load_whisper": ".models.loading",
     "median_filter": ".kernels.median",

@@ -54,12 +54,12 @@ def _bench(arguments: argparse.Namespace) -> None:
     snake = arguments.benchmark == "snake"
     if arguments.nvidia and not (snake and device.type == "cuda"):
         raise Refusal("--nvidia needs an NVIDIA GPU, and the snake benchmark")
-    suites: dict[str, tuple[Any, Any]] = {
-        "snake": (functools.partial(activations.suite, nvidia=arguments.nvidia), report.table),
-        "timing": (warping.suite, report.table),
-        "compat": (workarounds.suite, workarounds.table),
-    }
-    suite, table = suites[arguments.benchmark]
+    table: Any = report.line if arguments.benchmark == "compat" else report.table
+    if arguments.benchmark == "decode":  # it needs Whisper, and the others do not
+        from .bench.decoding import suite, table
+    else:
+        snakes = functools.partial(activations.suite, nvidia=arguments.nvidia)
+        suite = {"snake": snakes, "timing": warping.suite, "compat": workarounds.suite}[arguments.benchmark]
     machine = report.machine(device)
     versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items() if version)
     print(f"{machine['card'] or machine['processor']}, {machine['threads']} threads; {versions}", flush=True)
@@ -177,8 +177,8 @@ def _parser() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.ArgumentPa
     run.add_argument("script", nargs=argparse.REMAINDER, help="the script, and its arguments")
 
     bench = command("bench", "check and time the kernels beside their peers")
-    kinds = "timing: Whisper's median filter and DTW; compat: start-up, and what workarounds cost"
-    bench.add_argument("benchmark", choices=["snake", "timing", "compat"], help=kinds)
+    kinds = "timing: median filter and DTW; decode: Whisper itself; compat: start-up and workarounds"
+    bench.add_argument("benchmark", choices=["snake", "timing", "decode", "compat"], help=kinds)
     bench.add_argument("--output", type=Path, metavar="FILE", help="the JSON report (default: a new file here)")
     bench.add_argument("--device", choices=["cpu", "cuda"], help="default: the GPU, if there is one")
     bench.add_argument("--sweep", action="store_true", help="also time every config")

@@ -1,7 +1,8 @@
-"""NVIDIA's CUDA kernel for BigVGAN, the fastest peer, built from the sources in the `bigvgan` package."""
+"""The fastest peers: NVIDIA's CUDA kernel for BigVGAN, built from the `bigvgan` package, and transformers' Whisper."""
 
 import functools
 import importlib.util
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -35,3 +36,27 @@ class NvidiaActivation(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.kernel(x, *self.tensors)
+
+
+def compiled_whisper(dims: Any, mel: Tensor, tokens: int) -> Callable[[], object]:
+    """transformers' Whisper of that size in float16, compiled over a static cache. It has no token rules."""
+    transformers = importlib.import_module("transformers")
+    sizes = {"vocab_size": dims.n_vocab, "num_mel_bins": dims.n_mels, "d_model": dims.n_text_state}
+    for part, layers in (("encoder", dims.n_audio_layer), ("decoder", dims.n_text_layer)):
+        sizes |= {f"{part}_layers": layers, f"{part}_attention_heads": dims.n_text_head}
+        sizes[f"{part}_ffn_dim"] = 4 * dims.n_text_state
+    with mel.device:
+        model = transformers.WhisperForConditionalGeneration(transformers.WhisperConfig(**sizes)).half().eval()
+    settings = transformers.GenerationConfig(
+        max_new_tokens=tokens, cache_implementation="static", decoder_start_token_id=50258
+    )
+    model.generation_config, features = settings, mel.half()
+
+    def generate() -> object:
+        found = transformers.GenerationMixin.generate(model, input_features=features, generation_config=settings)
+        if found.shape[1] != tokens + 1:
+            raise RuntimeError(f"it made {found.shape[1] - 1} tokens, and not {tokens}")
+        return found.tolist()
+
+    generate()
+    return generate

@@ -45,6 +45,13 @@ def table(case: dict[str, Any]) -> str:
     return "\n".join(line.rstrip() for line in lines)
 
 
+def line(case: dict[str, Any]) -> str:
+    """A case with no floor: one time, or the times without and with something."""
+    first, *others = (timing["median"] for timing in case["timings"].values())
+    cost = "".join(f" without, {duration(other)} with: {other / first:.2f} ×" for other in others)
+    return f"{case['name']}, {case['work']}: {duration(first)}{cost}"
+
+
 def hints_of(point: dict[str, Any]) -> dict[str, int]:
     """The config of one point of a sweep."""
     return {key: value for key, value in point.items() if key not in Timing.__annotations__}

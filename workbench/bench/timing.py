@@ -74,3 +74,8 @@ def measure(
 def summary(times: list[float]) -> Timing:
     low, median, high = (float(f"{value:.4g}") for value in np.quantile(times, [0.2, 0.5, 0.8]))
     return Timing(median=median, q20=low, q80=high, calls=len(times))
+
+
+def scaled(timing: Timing, factor: float) -> Timing:
+    low, median, high = (float(f"{time * factor:.4g}") for time in (timing["q20"], timing["median"], timing["q80"]))
+    return Timing(median=median, q20=low, q80=high, calls=timing["calls"])

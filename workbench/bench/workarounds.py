@@ -1,9 +1,6 @@
 """The benchmark of `compat`: how long it takes to start, and what each workaround costs."""
 
-import json
-import os
-import subprocess
-import sys
+import functools
 import tempfile
 import time
 import warnings
@@ -18,7 +15,7 @@ from .. import compat, runtime
 from ..compat.probes import scripted_gate
 from ..compat.workaround import active
 from .generator import vocoder
-from .report import duration
+from .processes import in_a_new_process, python
 from .timing import Timing, measure, summary
 
 _FUSED_ATTENTION = ("flash_attention_off", "efficient_attention_off", "cudnn_attention_off")
@@ -87,11 +84,6 @@ _ON_A_CPU = {
 }  # no other acts here
 
 
-def _python(code: str, **variables: str) -> str:
-    search = {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
-    return subprocess.check_output([sys.executable, "-c", code], env=os.environ | search | variables, text=True)
-
-
 def _time(name: str, applied: bool, device: str, seconds: float) -> Timing:
     work = (_ON_A_CPU if device == "cpu" else _ON_A_GPU)[name]
     wanted = (name, *work.along_with) if applied else ()
@@ -101,11 +93,6 @@ def _time(name: str, applied: bool, device: str, seconds: float) -> Timing:
         with compat.apply("zluda", skip=others, quiet=True):
             x = torch.randn(work.shape, generator=torch.Generator().manual_seed(0)).to(device, work.dtype)
             return measure({name: work.prepare(x)}, device, seconds=seconds)[name]
-
-
-def _time_in_a_new_process(*arguments: object) -> Timing:
-    code = f"import json; from {__name__} import _time; print(json.dumps(_time{arguments!r}))"
-    return json.loads(_python(code, DISABLE_ADDMM_CUDA_LT="0"))
 
 
 def workaround_costs(device: torch.device | str | None = None, *, seconds: float = 0.25) -> list[dict[str, Any]]:
@@ -119,7 +106,8 @@ def workaround_costs(device: torch.device | str | None = None, *, seconds: float
         raise CannotCompare("workarounds are in force, so nothing can be timed without them; undo them first")
     cases = []
     for name, work in (_ON_A_CPU if device.type == "cpu" else _ON_A_GPU).items():
-        clock = _time_in_a_new_process if name == "cublaslt_off" else _time  # PyTorch reads that variable once
+        anew = functools.partial(in_a_new_process, _time, DISABLE_ADDMM_CUDA_LT="0")
+        clock: Callable[..., Timing] = anew if name == "cublaslt_off" else _time  # PyTorch reads that variable once
         timings = {label: clock(name, label == "with", str(device), seconds) for label in ("without", "with")}
         kind = str(work.dtype).removeprefix("torch.")
         cases.append({"name": name, "work": work.description, "shape": work.shape, "dtype": kind, "timings": timings})
@@ -130,14 +118,14 @@ def _doctor_seconds() -> float:
     with tempfile.TemporaryDirectory() as empty:
         began = time.perf_counter()
         code = "from workbench.cli import main; main(['doctor'])"
-        _python(code, NUMBA_CACHE_DIR=empty, TRITON_CACHE_DIR=empty)
+        python(code, NUMBA_CACHE_DIR=empty, TRITON_CACHE_DIR=empty)
         return time.perf_counter() - began
 
 
 def suite(device: torch.device, *, sweep: bool, quick: bool) -> Iterator[dict[str, Any]]:
     """The cases of `workbench bench compat`, one at a time."""
     code = "from time import perf_counter as now; began = now(); import workbench; print(now() - began)"
-    times = [float(_python(code)) for _ in range(2 if quick else 20)]
+    times = [float(python(code)) for _ in range(2 if quick else 20)]
     yield {"name": "import workbench", "work": "in a new process", "timings": {"workbench": summary(times)}}
     if not quick:
         times = [_doctor_seconds() for _ in range(3)]
@@ -147,9 +135,3 @@ def suite(device: torch.device, *, sweep: bool, quick: bool) -> Iterator[dict[st
             "timings": {"workbench": summary(times)},
         }
     yield from workaround_costs(device, seconds=0.05 if quick else 0.5)
-
-
-def table(case: dict[str, Any]) -> str:
-    first, *others = (timing["median"] for timing in case["timings"].values())
-    cost = "".join(f" without, {duration(other)} with: {other / first:.2f} ×" for other in others)
-    return f"{case['name']}, {case['work']}: {duration(first)}{cost}"

@@ -27,7 +27,7 @@ def main(order: dict[str, Any]) -> None:
     done = {tuple(step) for step in order["done"]}
     from . import probes
 
-    if order["probes"] != []:
+    if order["probes"] != []:  # else only the machine is wanted
         _tell(versions=machine.versions("triton", "numba", "numpy", "whisper"))
     if ("", DEVICES) in done:
         found = machine.cpu_only()
@@ -36,7 +36,7 @@ def main(order: dict[str, Any]) -> None:
         if order["simulate"]:
             simulate_zluda()
         found = machine.inspect()
-        apply_named(order["workarounds"])
+        apply_named(order["workarounds"], found)
     _tell(machine=found)
     names = order["probes"]
     if names is None:

@@ -27,6 +27,8 @@ from .workaround import (
 # HIP_PATH stays: torch does not read it, and Triton finds the HIP SDK through it.
 ROCM_VARIABLES = ("ROCM_HOME", "ROCM_PATH", "ROCM_VERSION", "HIP_HOME")
 _INSIDE = r"(/([\d.]+|bin|hip|lib|lib64|llvm|opencl))*$"
+# PATH as it was before `hide_rocm`. A child needs it back while it imports torch, and then hides ROCm itself.
+whole_path: dict[str, str] = {}
 
 
 def split_path(variables: Mapping[str, str], windows: bool = os.name == "nt") -> list[tuple[str, bool]]:
@@ -56,6 +58,8 @@ def split_path(variables: Mapping[str, str], windows: bool = os.name == "nt") ->
 def hide_rocm(patch: Patch, ask: Ask) -> None:
     entries = split_path(os.environ)
     if any(theirs for _, theirs in entries):
+        whole_path["PATH"] = os.environ["PATH"]
+        patch._record("the whole PATH", whole_path.clear)
         set_variable(patch, "PATH", os.pathsep.join(entry for entry, theirs in entries if not theirs))
     for name in ROCM_VARIABLES:
         if name in os.environ:

@@ -13,10 +13,12 @@ _ZLUDA = "nvcuda.dll" if os.name == "nt" else "libcuda.so.1"
 _STREAM = 1  # ZLUDA's number for that kind of object
 
 
-def _hip_driver() -> Any:
+def _hip_driver(ask: Ask) -> Any:
     """Triton's driver, if it goes round ZLUDA and talks to HIP. NVIDIA's needs none of this, and would break."""
     from .. import runtime
 
+    if ask().platform != "zluda":
+        raise Needless("there is no ZLUDA card")
     if problem := runtime.import_problem("triton"):
         raise Needless(problem)
     try:
@@ -40,14 +42,14 @@ class _Properties:
 def triton_architecture(patch: Patch, ask: Ask) -> None:
     import torch
 
-    _hip_driver()
+    _hip_driver(ask)
     chosen = os.environ.get("TRITON_OVERRIDE_ARCH")
     if not (architecture := chosen or ask().architecture):
         raise Needless("the card's architecture is not known; set TRITON_OVERRIDE_ARCH")
     if not chosen:
         default_variable(patch, "TRITON_OVERRIDE_ARCH", architecture)
-    real = torch.cuda._get_device_properties  # type: ignore[attr-defined]
-    replace(patch, torch.cuda, "_get_device_properties", lambda device: _Properties(real(device), architecture))
+    real = torch.cuda.get_device_properties
+    replace(patch, torch.cuda, "get_device_properties", lambda device=None: _Properties(real(device), architecture))
 
 
 class _Answer(ctypes.Structure):
@@ -59,7 +61,7 @@ def hip_stream(patch: Patch, ask: Ask) -> None:
     import torch
     from torch._dynamo.device_interface import CudaInterface
 
-    driver = _hip_driver()
+    driver = _hip_driver(ask)
     try:
         convert = ctypes.CDLL(_ZLUDA).zluda_get_hip_object
     except (OSError, AttributeError):
@@ -80,7 +82,7 @@ def hip_stream(patch: Patch, ask: Ask) -> None:
 
 @workaround("The HIP SDK for Windows reports a memory bus of no width, and Inductor divides by it.", SDNEXT)
 def triton_bus_width(patch: Patch, ask: Ask) -> None:
-    utilities = _hip_driver().utils
+    utilities = _hip_driver(ask).utils
     real = utilities.get_device_properties
 
     def properties(device: int) -> dict[str, Any]:

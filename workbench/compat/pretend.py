@@ -143,11 +143,13 @@ def pretend_a_card(patch: Patch, on_cuda: Collection[str]) -> None:
         "current_device": lambda: 0,
         "_exchange_device": lambda index: 0,
         "_maybe_exchange_device": lambda index: 0,
+        "is_current_stream_capturing": lambda: False,
         "synchronize": lambda device=None: None,
         "is_bf16_supported": lambda including_emulation=True: True,
         "get_device_capability": lambda device=None: (8, 8),
     }
     for name, answer in answers.items():
         replace(patch, torch.cuda, name, answer)
+    replace(patch, torch.accelerator, "current_accelerator", lambda check_available=False: None)  # optimisers ask
     patch._way_back.enter_context(functions)
     patch._way_back.enter_context(operators)

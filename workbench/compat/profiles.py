@@ -5,31 +5,42 @@ import multiprocessing
 import sys
 import textwrap
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from multiprocessing import spawn
 from typing import Any
 
 from ..patch import Patch
 from . import environment, libraries, machine, operators, supervisor, switches
 from .machine import Machine
-from .workaround import ALL, Ask, Needless, Workaround, active, hold, let_go, lock, workaround
+from .workaround import ALL, Ask, Needless, Workaround, active, hold, let_go, lock, replace, workaround
 
 
-def apply_named(names: Iterable[str]) -> "_Heirloom":
+def apply_named(names: Iterable[str], found: Machine | Sequence[Any]) -> None:
     """In a new process: what is in force in its parent."""
-    _apply("the parent's", [ALL[name] for name in names], {}, machine.inspect, quiet=True)
-    return _Heirloom()
+    _apply("the parent's", [ALL[name] for name in names], {}, lambda: Machine(*found), quiet=True)
 
 
+@dataclass
 class _Heirloom:
+    """Unpickling it applies the workarounds. That comes before the child has its parent's sys.path."""
+
+    found: Machine
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return apply_named, (list(active),)
+        start = "import os, sys; sys.path[:] = path; os.environ.update(whole)"
+        code = f"{start}; from {__name__} import apply_named; apply_named(*them)"
+        return exec, (
+            code,
+            {"path": sys.path, "whole": environment.whole_path, "them": (list(active), tuple(self.found))},
+        )
 
 
 @workaround("A spawned process, such as a DataLoader's worker on Windows, inherits only the variables.", "this project")
 def spawned_processes(patch: Patch, ask: Ask) -> None:
-    inherited = multiprocessing.current_process()._config  # type: ignore[attr-defined]
-    inherited["workbench"] = _Heirloom()  # it is unpickled in the child, before the child's target runs
-    patch._record("spawned processes", lambda: inherited.pop("workbench", None))
+    """The child reads this data before it runs the top level of the main module again."""
+    real, heirloom = spawn.get_preparation_data, _Heirloom(ask())
+    replace(patch, spawn, "get_preparation_data", lambda name: {**real(name), "workbench": heirloom})
 
 
 # The order matters. Variables come before torch is imported. ROCm is hidden after that, as ZLUDA's libraries find
@@ -141,15 +152,20 @@ def _apply(profile: str, units: Iterable[Workaround], skip: Mapping[str, str], a
     return patch
 
 
-def _identify() -> Machine:
+def _asker(must_know: bool) -> Ask:
     """Asking starts the GPU's runtime, which ends the time for variables. Where that matters, a child is asked."""
-    torch = sys.modules.get("torch")
-    if torch and (machine.runtime_started() or torch.version.cuda or not torch.version.hip):
-        return machine.inspect()
-    outcome = supervisor.examine(probes=())
-    if outcome.findings:
-        raise RuntimeError(f"PyTorch does not start here ({outcome.findings[0].detail}); try `workbench doctor`")
-    return outcome.machine
+    torch = sys.modules.get("torch")  # now, before a workaround imports it
+
+    @functools.cache
+    def ask() -> Machine:
+        if torch and (machine.runtime_started() or torch.version.cuda or not torch.version.hip):
+            return machine.inspect()
+        outcome = supervisor.examine((), persist=False)
+        if outcome.findings and must_know:
+            raise RuntimeError(f"PyTorch does not start here ({outcome.findings[0].detail}); try `workbench doctor`")
+        return outcome.machine
+
+    return ask
 
 
 def _needless(found: Machine, skip: Mapping[str, str]) -> dict[str, str]:
@@ -160,10 +176,11 @@ def _needless(found: Machine, skip: Mapping[str, str]) -> dict[str, str]:
         return {}
     needless = {"compiler_log": "it cures nothing"}
     if undecided := {name: probes for name, probes in _PROBED.items() if name not in skip and name not in active}:
-        findings = supervisor.examine(["arithmetic", *(p for each in undecided.values() for p in each)]).findings
+        wanted = ["arithmetic", *(probe for each in undecided.values() for probe in each)]
+        findings = supervisor.examine(wanted, persist=False).findings
         on_cards = [finding for finding in findings if finding.device.startswith("cuda")]
         for finding in on_cards:
-            if finding.probe == "arithmetic" and finding.status != "ok":
+            if finding.probe == "arithmetic" and finding.status not in ("ok", "timed out"):  # ZLUDA may be compiling
                 message = f"workbench: plain arithmetic on {finding.device}: {finding.status}. {finding.remedy}"
                 warnings.warn(message, RuntimeWarning, stacklevel=3)
         for name, probes in undecided.items():
@@ -189,8 +206,11 @@ def apply(profile: str = "auto", *, skip: Iterable[str] = (), quiet: bool = Fals
     left_out = dict.fromkeys([skip] if isinstance(skip, str) else skip, "left out as asked")
     if unknown := [name for name in left_out if name not in ALL]:
         raise ValueError(f"there is no workaround {unknown[0]!r} to skip; there are {', '.join(sorted(ALL))}")
-    ask = functools.cache(_identify)
-    if profile == "auto" and ask().platform not in PROFILES:
+    ask = _asker(must_know=profile == "auto")
+    if profile == "auto" and getattr(multiprocessing.current_process(), "_inheriting", False):
+        patch, quiet = ProfilePatch(None, quiet), True  # a worker is running the main module's top level again
+        patch.skipped[""] = "the parent process has done it"
+    elif profile == "auto" and ask().platform not in PROFILES:
         patch = ProfilePatch(None, quiet)
         card = next(iter(ask().devices.values()))
         patch.skipped[""] = "PyTorch sees no GPU" if ask().platform == "cpu" else f"{card} runs CUDA itself"

@@ -28,6 +28,7 @@ def settings() -> dict[str, object]:
         "memory-efficient attention": cuda.mem_efficient_sdp_enabled(),
         "cuDNN attention": cuda.cudnn_sdp_enabled(),
         "math attention": cuda.math_sdp_enabled(),
+        "order of attention kernels": tuple(torch._C._get_sdp_priority_order()),
         "switches are held": hasattr(torch._C._set_sdp_use_flash, "__wrapped__"),
         "TorchScript fuses on a GPU": torch._C._jit_texpr_fuser_enabled() and torch._C._jit_can_fuse_on_gpu(),
         "Dynamo suppresses errors": config.suppress_errors,

@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from typing import IO, Any
 
 from . import simulation
+from .environment import whole_path
 from .findings import START, Finding, with_remedy
 from .machine import Machine, cpu_only
 from .workaround import active
@@ -68,7 +69,8 @@ def _one_child(order: dict[str, Any], timeout: float, outcome: Outcome) -> bool:
     """Add to the outcome, and tell whether anything is left for another child."""
     pipe = subprocess.PIPE
     command = [sys.executable, "-P", "-c", _START]
-    child = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.STDOUT, start_new_session=True)
+    streams: dict[str, Any] = {"stdin": pipe, "stdout": pipe, "stderr": subprocess.STDOUT}
+    child = subprocess.Popen(command, env=os.environ | whole_path, start_new_session=True, **streams)
     news: queue.Queue[Any] = queue.Queue()
     last_words: deque[str] = deque(maxlen=1)
     step: Sequence[str] | None = ("", START)
@@ -111,12 +113,17 @@ def _next(news: "queue.Queue[Any]", child: "subprocess.Popen[bytes]", limit: flo
     return None
 
 
-def examine(probes: Sequence[str] | None = None, *, full: bool = False, timeout: float = TIMEOUT) -> Outcome:
-    """The child has this process's variables, workarounds and simulation. The default is every probe."""
+def examine(
+    probes: Sequence[str] | None = None, *, full: bool = False, timeout: float = TIMEOUT, persist: bool = True
+) -> Outcome:
+    """The child has this process's variables, workarounds and simulation. The default is every probe.
+
+    Without `persist`, the first crash or hang ends it.
+    """
     outcome = Outcome()
     order = {"path": list(map(str, sys.path)), "workarounds": list(active), "simulate": bool(simulation.running)}
     order |= {"probes": probes, "full": full}
-    while _one_child({**order, "done": [finding[:2] for finding in outcome.findings]}, timeout, outcome):
+    while _one_child({**order, "done": [finding[:2] for finding in outcome.findings]}, timeout, outcome) and persist:
         pass
     outcome.findings = [with_remedy(finding, outcome.machine.platform, active) for finding in outcome.findings]
     return outcome

@@ -24,6 +24,14 @@ def _switch(patch: Patch, getter: str, setter: str, position: bool) -> None:
     patch._record(setter, lambda: getattr(torch._C, setter)(before))
 
 
+def _switch_attention(patch: Patch, name: str) -> None:
+    """On its way out, `sdpa_kernel` ranks the kernels that are off last, and that would outlast the switch."""
+    import torch
+
+    patch._record("priority", functools.partial(torch._C._set_sdp_priority_order, torch._C._get_sdp_priority_order()))
+    _switch(patch, *_HELD[name])
+
+
 @workaround(
     "ZLUDA covers little of cuDNN. On ROCm the same switch turns off MIOpen, and its search at each new shape.",
     f"{FORK}; remsky/Kokoro-FastAPI issue 518",
@@ -34,17 +42,17 @@ def cudnn_off(patch: Patch, ask: Ask) -> None:
 
 @workaround("Flash attention is built for NVIDIA's newer cards, and ZLUDA is given an empty kernel.", FORK)
 def flash_attention_off(patch: Patch, ask: Ask) -> None:
-    _switch(patch, *_HELD["flash_attention_off"])
+    _switch_attention(patch, "flash_attention_off")
 
 
 @workaround("Memory-efficient attention prints an error from every thread, and computes nothing.", FORK)
 def efficient_attention_off(patch: Patch, ask: Ask) -> None:
-    _switch(patch, *_HELD["efficient_attention_off"])
+    _switch_attention(patch, "efficient_attention_off")
 
 
 @workaround("cuDNN's attention has a switch of its own.", FORK)
 def cudnn_attention_off(patch: Patch, ask: Ask) -> None:
-    _switch(patch, *_HELD["cudnn_attention_off"])
+    _switch_attention(patch, "cudnn_attention_off")
 
 
 @workaround("Attention from plain matrix products is the one kind left.", FORK)
@@ -79,11 +87,14 @@ def script_fusion_off(patch: Patch, ask: Ask) -> None:
 def _configure_dynamo(patch: Patch, name: str, value: bool) -> None:
     from torch._dynamo import config
 
+    def assign(wanted: object) -> None:
+        if getattr(config, name) != wanted:
+            setattr(config, name, wanted)
+
+    patch._record(name, functools.partial(assign, getattr(config, name)))
     # In newer torch, an assignment holds for one thread or notebook cell alone. The default holds for all.
     replace(patch, config._config[name], "default", value)  # type: ignore[attr-defined]
-    if (before := getattr(config, name)) != value:
-        setattr(config, name, value)
-        patch._record(name, lambda: setattr(config, name, before))
+    assign(value)
 
 
 @workaround("Where `torch.compile` fails, the code runs uncompiled. This hides real errors too.", COMFY)

@@ -88,11 +88,27 @@ def default_variable(patch: Patch, name: str, value: str) -> None:
     set_variable(patch, name, value)
 
 
+_ABSENT = object()
+_covered: dict[tuple[int, str], dict[Patch, object]] = {}  # for each attribute: what each patch found there, in order
+
+
 def replace(patch: Patch, owner: object, name: str, value: object) -> None:
     """Set an attribute. One that was inherited is deleted again, not copied."""
-    before = vars(owner).get(name, patch)
+    found, before = _covered.setdefault((id(owner), name), {}), vars(owner).get(name, _ABSENT)
     setattr(owner, name, value)
-    patch._record(name, lambda: delattr(owner, name) if before is patch else setattr(owner, name, before))
+    found[patch] = before
+
+    def undo() -> None:
+        later = list(found)[list(found).index(patch) + 1 :]
+        before = found.pop(patch)
+        if later:  # that one will put it back
+            found[later[0]] = before
+        elif before is _ABSENT:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, before)
+
+    patch._record(name, undo)
 
 
 @dataclass

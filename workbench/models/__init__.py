@@ -5,14 +5,20 @@ from collections.abc import Mapping
 
 from torch import nn
 
-from ..kernels import dtw, median
+from ..kernels import dtw, linear, median
 from ..kernels.hints import Config, checked
 from ..kernels.snake.op import HINTS
 from ..patch import Patch
-from .transcription import speed_up_word_times
+from .speech import speed_up_whispers
 from .vocoders import fuse_activations
 
-_HINTS_OF_KERNELS = {"snake": HINTS, "alias_free_snake": HINTS, "median_filter": median.HINTS, "dtw": dtw.HINTS}
+_HINTS_OF_KERNELS = {
+    "snake": HINTS,
+    "alias_free_snake": HINTS,
+    "median_filter": median.HINTS,
+    "dtw": dtw.HINTS,
+    "linear": linear.HINTS,
+}
 
 
 def _checked(config: Mapping[str, Config] | None) -> dict[str, Config]:
@@ -27,10 +33,10 @@ def _checked(config: Mapping[str, Config] | None) -> dict[str, Config]:
 
 
 def accelerate(model: nn.Module, *, config: Mapping[str, Config] | None = None, graphs: bool = True) -> Patch:
-    """Make Snake activations and Whisper's word timing run on our kernels, in place. The results stay as they were.
+    """Make Snake activations and Whisper run on our kernels, in place. The results stay as they were.
 
     `config` maps a kernel's name to its hints, as in `{"alias_free_snake": {"run": 16}}`. `graphs=False` leaves out
-    whatever costs warm-up or extra memory; the kernels are used either way.
+    whatever costs warm-up or extra memory: that is Whisper's fast encoder and decoder.
     The Patch lists what was `.changed`, what was `.skipped` and why, and can `.undo()` it all.
     """
     if not isinstance(model, nn.Module):
@@ -39,7 +45,7 @@ def accelerate(model: nn.Module, *, config: Mapping[str, Config] | None = None, 
     patch = Patch()
     try:
         fuse_activations(model, hints, patch)
-        speed_up_word_times(model, hints, patch)
+        speed_up_whispers(model, hints, graphs, patch)
     except BaseException:
         patch.undo()
         raise

@@ -97,7 +97,7 @@ class TuningPanel(Panel):
                     f"Compiled for the {card}, not run: {registers} registers a thread, {spilled} bytes spilled."
                 )
             except Exception as error:  # no Triton, or a build without this card; the timings still stand
-                self._compiled[key] = f"Registers and spills are left out: {runtime.describe(error)}"
+                self._compiled[key] = f"Registers and spills are left out for the {card}: {runtime.describe(error)}"
         return self._compiled[key]
 
     def _draw(self, **values: Any) -> View:

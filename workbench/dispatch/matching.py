@@ -1,0 +1,209 @@
+"""Finds the matrix products in a graph of Dynamo's, each with what follows it, and puts `linear` in their place."""
+
+import math
+import operator
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.nn import functional
+
+from .. import runtime
+from ..kernels.linear import linear
+from .plan import Node, Plan, Product
+
+_PRODUCTS = ("linear", "matmul", "mm", "addmm")
+_OTHER_PRODUCTS = ("bmm", "baddbmm", "einsum", "scaled_dot_product_attention", "multi_head_attention_forward")
+_HOMES = (torch, functional, operator)
+
+
+def _operation(node: Any) -> str:
+    """One name for a function, method or operator of PyTorch's; "" for anything else."""
+    if not isinstance(node, fx.Node) or node.op not in ("call_function", "call_method"):
+        return ""
+    if isinstance(node.target, str):
+        return node.target
+    name = getattr(node.target, "__name__", "")
+    if node.target is getattr:
+        return str(node.args[1])
+    return name if any(getattr(home, name, None) is node.target for home in _HOMES) else ""
+
+
+def _value(node: Any) -> Any:
+    return node.meta.get("example_value") if isinstance(node, fx.Node) else node
+
+
+def _sizes(node: Any) -> tuple[int, ...]:
+    """For the example. Reading a symbolic size's hint adds no guard."""
+    return tuple(size.node.hint if isinstance(size, torch.SymInt) else size for size in _value(node).shape)
+
+
+def _same_shape(one: Any, other: Any) -> bool:
+    """For every input that the graph serves, and not only for the example."""
+    return str(_value(one).shape) == str(_value(other).shape)
+
+
+def _untransposed(matrix: fx.Node) -> fx.Node | None:
+    name = _operation(matrix)
+    swaps = name == "transpose" and len(matrix.args) == 3 and matrix.args[1:] in ((0, 1), (1, 0), (-1, -2), (-2, -1))
+    return matrix.args[0] if swaps or name in ("t", "T", "mT") else None  # type: ignore[return-value]
+
+
+def _uncast(node: Any, like: fx.Node) -> Any:
+    """`linear` rounds its weights to x's type itself, as it reads them."""
+    if _operation(node) not in ("to", "type", "type_as", "half", "float", "bfloat16") or len(node.users) > 1:
+        return node
+    source, cast, x = _value(node.args[0]), _value(node), _value(like)
+    return node.args[0] if source.is_floating_point() and (source.device, cast.dtype) == (x.device, x.dtype) else node
+
+
+def _activation(node: fx.Node) -> str | None:
+    name, options = _operation(node).removesuffix("_"), [*node.args[1:], *node.kwargs.values()]
+    if name == "gelu":
+        return "gelu_tanh" if "tanh" in options else "gelu"
+    return name if name in ("relu", "silu") else None
+
+
+@dataclass
+class _Match:
+    x: fx.Node
+    weight: fx.Node
+    transposed: bool  # whether the weight is [inputs, outputs]
+    bias: Any
+    chain: list[fx.Node]  # from the product to its last fused follower
+    activation: str | None = None
+    residual: Any = None
+    absorbed: list[fx.Node] = field(default_factory=list)
+
+    def take_follower(self) -> bool:
+        """Only the very next operation, so that nothing can write to an operand in between."""
+        last = self.chain[-1]
+        node = last.next
+        if list(last.users) != [node] or self.residual is not None:
+            return False
+        if self.activation is None and node.args[:1] == (last,) and (activation := _activation(node)):
+            self.activation = activation
+        else:
+            name, others = _operation(node), [each for each in node.args if each is not last]
+            adds = name == "add" or (name in ("iadd", "add_") and node.args[0] is last)
+            if not adds or node.kwargs or len(others) != 1 or not isinstance(other := _value(others[0]), Tensor):
+                return False
+            if (other.dtype, other.device) != (_value(last).dtype, _value(last).device):
+                return False
+            if self.bias is None and self.activation is None and str(other.shape) == str(_value(last).shape[-1:]):
+                self.bias = others[0]
+            elif _same_shape(others[0], last) and other.is_contiguous():  # or the sum would have its layout
+                self.residual = others[0]
+            else:
+                return False
+        self.chain.append(node)
+        return True
+
+
+def _match(node: fx.Node) -> _Match | None:
+    name, arguments = _operation(node), list[Any](node.args)
+    if name == "linear":
+        arguments += [node.kwargs.get(key) for key in ("input", "weight", "bias")[len(arguments) :]]
+    elif name not in _PRODUCTS or node.kwargs:
+        return None
+    x, matrix, bias = [*arguments[1:], arguments[0]] if name == "addmm" else [*arguments, None][:3]
+    if not (_value(x).is_floating_point() and _value(x).layout == _value(matrix).layout == torch.strided):
+        return None
+    if _value(matrix).ndim != 2 or (bias is not None and str(_value(bias).shape) != str(_value(node).shape[-1:])):
+        return None
+    weight = matrix if name == "linear" else _untransposed(matrix)
+    found = _Match(x, _uncast(weight or matrix, x), weight is None, _uncast(bias, x), [node])
+    while found.take_follower():
+        pass
+    found.absorbed = [
+        each for each in dict.fromkeys([matrix, weight, bias]) if each not in (None, found.weight, found.bias)
+    ]
+    return found
+
+
+def _label(node: fx.Node) -> str:
+    name = _operation(node) or getattr(node.target, "__name__", node.name)
+    return "attention" if "attention" in name else name
+
+
+def _name(node: fx.Node) -> str:
+    """A linear layer's path; or else the path of the module that computes it, and the operation."""
+    paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+    path = re.sub(r"(\._modules)?\['?([^'\]]+)'?\]", r".\2", paths[-1]) if paths else ""
+    inside = path.removeprefix("L.module").lstrip(".")
+    return inside if inside and _operation(node) == "linear" else f"{inside}.{_label(node)}".lstrip(".")
+
+
+def _left_alone(node: fx.Node) -> Product:
+    """Its shape is that of one matrix of the batch."""
+    operands = [
+        each for each in [*node.args, *node.kwargs.values()] if isinstance(_value(each), Tensor)
+    ] or node.all_input_nodes
+    device = _value(operands[0]).device.type
+    if "attention" in _operation(node):
+        shape = (*_sizes(operands[0])[-2:], _sizes(operands[1])[-2])
+        return Product(_name(node), shape, (), device, "attention has kernels of its own")
+    shape = (*(1, 1, *_sizes(operands[-2:][0]))[-2:], (1, *_sizes(node))[-1])
+    return Product(_name(node), shape, (), device, "it is not x times one dense matrix")
+
+
+def _described(node: fx.Node, match: _Match) -> Product:
+    result = _value(node)
+    *rows, inputs = _sizes(match.x)
+    parts = {
+        "cast": any(
+            _value(each).dtype != _value(each.args[0]).dtype for each in match.absorbed if _untransposed(each) is None
+        )
+    }
+    parts |= {
+        "bias": match.bias is not None,
+        str(match.activation): bool(match.activation),
+        "residual": match.residual is not None,
+    }
+    weight, obstacle = _value(match.weight), ""
+    if not {result.dtype, weight.dtype} <= set(runtime.KERNEL_TYPES):
+        obstacle = "our kernel computes in float32, and this is float64"
+    elif not (weight.T if match.transposed else weight).is_contiguous():
+        obstacle = "the weights of an output are not side by side"
+    elif result.device.type == "cuda" and (problem := runtime.why_no_kernel(result.device, result.dtype)):
+        obstacle = problem
+    shape = (math.prod(rows), inputs, _sizes(node)[-1])
+    return Product(
+        _name(node), shape, tuple(part for part, there in parts.items() if there), result.device.type, obstacle
+    )
+
+
+def _picture(graph: fx.Graph, owners: dict[fx.Node, int]) -> list[Node]:
+    nodes = [node for node in graph.nodes if node.op.startswith("call") and isinstance(_value(node), Tensor | tuple)]
+    places = {node: place for place, node in enumerate(nodes)}
+    sources = [tuple(places[each] for each in node.all_input_nodes if each in places) for node in nodes]
+    return [Node(*each) for each in zip(map(_label, nodes), sources, map(owners.get, nodes), strict=True)]
+
+
+def rewrite(module: fx.GraphModule) -> Plan:
+    graph, products = module.graph, list[Product]()
+    matches: dict[fx.Node, _Match | None] = {}
+    owners: dict[fx.Node, int] = {}
+    for node in graph.nodes:
+        if _operation(node) in _PRODUCTS + _OTHER_PRODUCTS:
+            matches[node] = match = _match(node)
+            owners |= dict.fromkeys([*match.chain, *match.absorbed] if match else [node], len(products))
+            products.append(_described(node, match) if match else _left_alone(node))
+    before = _picture(graph, owners)
+
+    for match in filter(None, reversed(matches.values())):  # the last first, as each may name an earlier one's result
+        last = match.chain[-1]
+        with graph.inserting_before(last):
+            weight = graph.call_method("t", (match.weight,)) if match.transposed else match.weight
+            named = {"activation": match.activation, "residual": match.residual}
+            fused = graph.call_function(linear, (match.x, weight, match.bias), named)
+        fused.meta, owners[fused] = last.meta, owners[last]
+        last.replace_all_uses_with(fused)
+        for node in [*reversed(match.chain), *match.absorbed]:
+            if not node.users and not node._erased:
+                graph.erase_node(node)
+    graph.lint()
+    module.recompile()
+    return Plan(tuple(products), before, _picture(graph, owners))

@@ -1,0 +1,55 @@
+"""Whisper's encoder on a GPU: the same arithmetic in fewer kernels, replayed from a CUDA graph."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ...kernels.attention.reference import attend
+from ...kernels.linear import product
+from ..replay import Replay, spare_stream, switches
+from .weights import Weights
+
+PARTS = ("blocks", "ln_post")
+
+
+def stem(module: Any, mel: Tensor) -> Tensor:
+    """The convolutions are two launches, and stay the module's own."""
+    x = functional.gelu(module.conv2(functional.gelu(module.conv1(mel)))).transpose(1, 2)
+    assert x.shape[1:] == module.positional_embedding.shape, "incorrect audio shape"
+    return torch.add(x, module.positional_embedding, out=x.new_empty(x.shape))
+
+
+class Encoder:
+    def __init__(self, module: Any, like: Tensor) -> None:
+        self.weights = weights = Weights(like.device, like.dtype)
+        self.blocks = [weights.block(block, cross=False) for block in module.blocks]
+        self.norm = weights.norm(module.ln_post)
+        self._stream, self._key = spare_stream(like.device), None
+        self._idle = torch.cuda.Event() if self._stream else None
+
+    def _layers(self, x: Tensor) -> Tensor:
+        self.weights.refresh()
+        for block in self.blocks:
+            projected = product(x, *block.query_key_value, None, None, "torch", {}, block.attention_norm)
+            x = product(attend(*projected.chunk(3, -1), block.heads), *block.attention_out, None, x, "torch", {})
+            x = product(
+                product(x, *block.up, "gelu", None, "torch", {}, block.mlp_norm), *block.down, None, x, "torch", {}
+            )
+        return functional.layer_norm(x, x.shape[-1:], *self.norm)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """One clip is replayed. A batch keeps the GPU busy as it is, and a graph for each size would hoard memory."""
+        if self._idle:
+            self._idle.wait()  # the last call may have been in another stream
+        try:
+            if len(x) != 1:
+                return self._layers(x)
+            if self._key != (key := (x.shape, switches())):
+                self._input, self._replay, self._key = torch.empty_like(x), Replay(self._stream), key
+            self._input.copy_(x)
+            return self._replay(lambda: self._layers(self._input)).clone()
+        finally:
+            if self._idle:
+                self._idle.record()

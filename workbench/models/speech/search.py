@@ -1,0 +1,116 @@
+"""The loop that picks tokens: greedy, sampled or by beams. It takes the place of `DecodingTask._main_loop`."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...kernels.hints import Config
+from ..replay import Replay, switches
+from .decoder import Decoder, Rows
+from .rules import Rules
+
+_MOST_GRAPHS = 8
+_STEPS_A_LOOK = 4  # asking whether all rows have ended stalls the GPU; a step too many only appends more ends
+
+
+class Search:
+    """All that one shape of call needs. Whisper's `task` says what to do, and later ranks what was found."""
+
+    def __init__(self, decoder: Decoder, task: Any, features: Tensor, hints: Config) -> None:
+        self.rows = rows = Rows(decoder, *features.shape[:2], task.n_group, hints)
+        self.rules = Rules(len(rows.token), len(rows.table), task.tokenizer.timestamp_begin, features.device)
+        self.end, self.replay = task.tokenizer.eot, Replay(decoder.stream)
+        self.tokens = rows.token.new_zeros(len(rows.token), len(rows.positions) + 1)
+        self.sums = torch.zeros(len(rows.token), dtype=torch.float32, device=features.device)
+
+    def _append(self, token: Tensor) -> None:
+        self.rows.append(token)
+        self.rules.append(token)
+
+    def _next_logits(self) -> Tensor:
+        return self.rules.apply(self.rows.step())
+
+    def _take_the_best(self, logits: Tensor) -> None:
+        token, ended = logits.argmax(-1), self.rows.token == self.end
+        self.sums += logits.log_softmax(-1).gather(1, token[:, None])[:, 0].masked_fill_(ended, 0)
+        self._append(token.masked_fill_(ended, self.end))
+        self.tokens.index_copy_(1, self.rows.position, token[:, None])
+
+    def greedy(self, task: Any, tokens: Tensor, logits: Tensor, steps: int) -> tuple[Tensor, Tensor]:
+        """The choice is in the graph too, so steps follow each other with no word from the host."""
+        self.tokens[:, : tokens.shape[1]] = tokens
+        self.sums.zero_()
+        self._take_the_best(logits)
+        taken, look = 1, 1 if logits.is_cpu else _STEPS_A_LOOK
+        while taken < steps and (taken % look or not (self.rows.token == self.end).all()):
+            self.replay(lambda: self._take_the_best(self._next_logits()))
+            taken += 1
+        return self.tokens[:, : tokens.shape[1] + taken].to("cpu", copy=True), self.sums.to("cpu", copy=True)
+
+    def sample(self, task: Any, tokens: Tensor, logits: Tensor, steps: int) -> tuple[Tensor, Tensor]:
+        """Whisper draws, so that a seed gives what it always gave."""
+        sums = torch.zeros_like(self.sums)
+        for step in range(steps):
+            if step:
+                self._append(tokens[:, -1])
+                logits = self.replay(self._next_logits)
+            tokens, completed = task.decoder.update(tokens, logits, sums)
+            if completed:
+                break
+        return tokens.cpu(), sums.cpu()
+
+    def beams(self, task: Any, tokens: Tensor, logits: Tensor, steps: int) -> tuple[Tensor, Tensor]:
+        """For one clip. Each beam's best few continuations come to the host, once a step."""
+        width, enough = task.decoder.beam_size, task.decoder.max_candidates
+        beams = [(tuple(prompt), 0.0, row) for row, prompt in enumerate(tokens.tolist())]  # tokens, score, parent
+        finished: dict[tuple[int, ...], float] = {}
+        for step in range(steps):
+            if step:
+                token, sources = torch.tensor([(line[-1], row) for line, _, row in beams], device=logits.device).T
+                self.rows.trade(sources, len(beams[0][0]) - 1)
+                self.rules.trade(sources)
+                self._append(token)
+                logits = self.replay(self._next_logits)
+            chances, choices = (each.cpu() for each in logits.log_softmax(-1).topk(width + 1))
+            scores = chances + chances.new_tensor([[score] for _, score, _ in beams])
+            offers = {  # at first the beams are alike, and like offers count once
+                (*beams[row][0], choice): (score, row)
+                for row, each in enumerate(zip(choices.tolist(), scores.tolist(), strict=True))
+                for choice, score in zip(*each, strict=True)
+            }
+            beams = []
+            for line, (score, row) in sorted(offers.items(), key=lambda offer: offer[1][0], reverse=True):
+                if line[-1] != self.end:
+                    beams.append((line, score, row))
+                elif len(finished) < enough:
+                    finished[line] = score
+                if len(beams) == width:
+                    break
+            if len(finished) >= enough:
+                break
+        task.decoder.finished_sequences = [finished]
+        lines, sums, _ = zip(*beams, strict=True)
+        return torch.tensor(lines, device="cpu"), chances.new_tensor(sums)
+
+
+def main_loop(
+    decoder: Decoder, task: Any, features: Tensor, tokens: Tensor, hints: Config
+) -> tuple[Tensor, Tensor, list[float]]:
+    """The tokens and summed log-probabilities of each row, and its chance of holding no speech."""
+    kind = "beams" if task.options.beam_size is not None else "sample" if task.options.temperature else "greedy"
+    key = (features.shape, task.n_group, kind == "greedy", task.tokenizer.timestamp_begin, *hints.items(), switches())
+    search = decoder.searches.pop(key, None) or Search(decoder, task, features, hints)
+    decoder.searches[key] = search
+    if len(decoder.searches) > _MOST_GRAPHS:
+        del decoder.searches[next(iter(decoder.searches))]
+
+    search.rules.start(task.logit_filters)
+    decoder.weights.refresh()
+    first = search.rows.start(features.contiguous(), tokens[:: task.n_group], (task.sot_index, -1))
+    at_start, logits = (first[:, place].repeat_interleave(task.n_group, 0) for place in (0, 1))
+    steps = min(task.sample_len, task.n_ctx + 1 - tokens.shape[1])
+    found, sums = getattr(search, kind)(task, tokens, search.rules.apply(logits), steps)
+    silence = task.tokenizer.no_speech
+    return found, sums, [math.nan] * len(tokens) if silence is None else at_start.softmax(-1)[:, silence].tolist()
