@@ -12,14 +12,14 @@ import torch
 import whisper
 from conftest import GPU
 from helpers import assert_near
-from hypothesis import given
-from hypothesis import strategies as st
 from speech import SAMPLES, hiss, random_whisper
+from torch.utils._pytree import tree_leaves
 from whisper import decoding
 
 import workbench as wb
 from workbench import runtime
-from workbench.models.speech import paths, rules, search
+from workbench.kernels import choice, kernels
+from workbench.models.speech import paths, search
 
 pytestmark = [pytest.mark.filterwarnings("error:workbench. (Whisper's own|running without)")]
 SHORT = {"language": "en", "sample_len": 12, "fp16": False}
@@ -116,22 +116,6 @@ def test_other_vocabularies_and_heads_of_an_odd_size(changes, device):
     agree(stock, fast, torch.randn(80, 300, device=device))
 
 
-@given(history=st.lists(st.sampled_from([5, 50257, 50364, 50365, 50400, 51864]), max_size=6), lean=st.floats(-4, 4))
-def test_the_rules_bar_what_whispers_filters_bar(history, lean):
-    tokenizer, logits = whisper.tokenizer.get_tokenizer(True), torch.randn(1, 51865)
-    logits[:, 50364:] += lean - 3
-    filters = [decoding.SuppressBlank(tokenizer, 0), decoding.SuppressTokens([9, 50401])]
-    filters.append(decoding.ApplyTimestampRules(tokenizer, 0, 50))
-    ours = rules.Rules(1, 51865, 50364, torch.device("cpu"))
-    ours.start(filters)
-    for token in history:
-        ours.append(torch.tensor([token]))
-    found = ours.apply(logits.clone())
-    for rule in filters:
-        rule.apply(logits, torch.tensor([history], dtype=torch.int64))
-    assert torch.equal(found, logits)
-
-
 def through_data(model, other):
     for ours, theirs in zip(model.parameters(), other.parameters(), strict=True):
         ours.data.copy_(theirs)  # which moves no version counter
@@ -169,13 +153,12 @@ def test_a_bad_clip_or_an_interruption_does_not_spoil_the_next_call(pair):
     stock, fast, mels = pair
     fast.decode(mels[0] * torch.nan, **SHORT | {"sample_len": 30})
     agree(stock, fast, mels[0])
-    with mock.patch.object(
-        rules.Rules, "apply", side_effect=[mock.DEFAULT] * 2 + [KeyboardInterrupt], autospec=True
-    ) as apply:
-        apply.return_value = torch.randn(2, 51865, device=mels.device)
-        with pytest.raises(KeyboardInterrupt):  # on a GPU, that is during the capture
-            fast.decode(mels[1], beam_size=2, **SHORT)
-    agree(stock, fast, mels[1], beam_size=2)
+    with (
+        mock.patch.object(choice, "take_the_best", side_effect=[None, None, KeyboardInterrupt]),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        fast.decode(mels[1:], **SHORT)  # on a GPU, the third call is during the capture
+    agree(stock, fast, mels[1:])
 
 
 def test_results_are_not_overwritten_and_inference_mode_may_come_and_go(pair):
@@ -305,6 +288,24 @@ def test_on_a_card_with_no_triton_or_under_zluda(trouble, monkeypatch):
     else:
         monkeypatch.setattr(runtime, "import_problem", lambda package: "it is hidden")
         compare()
+
+
+@pytest.mark.skipif(not GPU or bool(runtime.import_problem("triton")), reason="needs Triton and a GPU")
+def test_kernels_that_start_early_give_the_same_bits_as_those_that_wait(monkeypatch):
+    sizes = {f"n_{part}_{name}": size for part in ("audio", "text") for name, size in (("state", 1280), ("head", 20))}
+    model, mels = random_whisper(**sizes, n_text_layer=6).cuda(), torch.randn(2, 80, 3000, device="cuda")
+    model.decoder.token_embedding.weight.data.mul_(0.05)
+
+    def results(times):
+        calls = [(mels[0], {}), (mels, {}), (mels[1], {"beam_size": 3})] * times
+        with wb.accelerate(model):
+            found = [model.decode(mel, language="en", sample_len=150, **options) for mel, options in calls]
+        return [(each.tokens, each.avg_logprob) for each in tree_leaves(found)]
+
+    early = results(8)
+    for module in ("linear", "attention"):
+        monkeypatch.setattr(kernels(f"workbench.kernels.{module}", "triton"), "can_start_early", lambda device: False)
+    assert early == results(1) * 8
 
 
 def test_real_speech_in_float32_over_two_windows(tiny):

@@ -33,7 +33,14 @@ def plan(kernel, dtype=torch.float32, length=1000, crop=0):
 
 
 @pytest.mark.parametrize(
-    ("file", "count"), [("test_snake.py", 100), ("test_median.py", 30), ("test_dtw.py", 20), ("test_linear.py", 40)]
+    ("file", "count"),
+    [
+        ("test_snake.py", 100),
+        ("test_median.py", 30),
+        ("test_dtw.py", 20),
+        ("test_linear.py", 40),
+        ("test_choice.py", 3),
+    ],
 )
 def test_the_value_tests_pass_in_the_interpreter(triton, file, count):
     command = [sys.executable, "-m", "pytest", "-q", "-x", Path(__file__).with_name(file)]
@@ -96,23 +103,34 @@ def test_the_alignment_kernels_compile(triton, architecture):
 
 
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_90", "gfx942", "gfx1100"])
-def test_the_decoding_kernels_compile(triton, architecture):
+def test_the_decoding_kernels_compile(triton, architecture, monkeypatch):
     from workbench.kernels import launch, linear
     from workbench.kernels.attention import gpu as attention_gpu
+    from workbench.kernels.choice import gpu as choice_gpu
+    from workbench.kernels.choice.reference import Lines, Rules
     from workbench.kernels.linear import gpu as linear_gpu
 
     if architecture.startswith("gfx") and triton.__version__.startswith("3.3."):
         pytest.skip("Triton 3.3 needs ROCm's linker")
+    early = architecture == "sm_90" and not triton.__version__.startswith(("3.3", "3.4", "3.5"))
+    for module in (linear_gpu, attention_gpu):
+        monkeypatch.setattr(module, "can_start_early", lambda device: early)
     x, cache, place = torch.empty(1, 1280).half(), torch.empty(1, 448, 1280).half(), torch.zeros(1, dtype=torch.int64)
     weight, hints = cache[0], linear.default_hints(1, 1280, True)
-    plans = [linear_gpu.plan(x, weight, None, "gelu", None, (x, x), x[:, :448], hints)]
-    plans += attention_gpu.plan_past(x, cache, cache, 20, place, None)[1]
-    plans += attention_gpu.plan_audio(x, cache, cache, 20)[1]
+    plans = [linear_gpu.plan(x, weight, None, "gelu", None, (x, x), x[:, :448], hints, True)]
+    plans += attention_gpu.plan_past(x, cache, cache, 20, place, None, True)[1]
+    plans += attention_gpu.plan_audio(x, cache, cache, 20, True)[1]
     for plan in plans:
         compiled = plan.compile(launch.target_named(architecture))
         assert launch.resources(compiled).spilled_bytes == 0, plan.kernel
         assembly = compiled.asm["ptx" if architecture.startswith("sm") else "amdgcn"]
         assert plan is plans[-1] or re.search(r"ld\.global\.v4|_load_(dwordx4|b128)", assembly), plan.kernel
+        if early:  # nothing is stored before the wait, and what the last kernel wrote is loaded after it
+            before, after = assembly.split("griddepcontrol.wait", 1)
+            assert ("st.global" in before, "ld.global" in after) == (False, True), plan.kernel
+    rules = Rules(cache[0].bool(), place.bool(), place, place, 900)
+    for plan in choice_gpu.plan(x, rules, Lines(place, place, place[None], place.float(), 800)):
+        assert launch.resources(plan.compile(launch.target_named(architecture))).spilled_bytes == 0
 
 
 @pytest.mark.parametrize("kernel", ["polyphase", "plain", "direct"])

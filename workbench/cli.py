@@ -59,7 +59,8 @@ def _bench(arguments: argparse.Namespace) -> None:
         from .bench.decoding import suite, table
     else:
         snakes = functools.partial(activations.suite, nvidia=arguments.nvidia)
-        suite = {"snake": snakes, "timing": warping.suite, "compat": workarounds.suite}[arguments.benchmark]
+        suites: dict[str, Any] = {"snake": snakes, "timing": warping.suite, "compat": workarounds.suite}
+        suite = suites[arguments.benchmark]
     machine = report.machine(device)
     versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items() if version)
     print(f"{machine['card'] or machine['processor']}, {machine['threads']} threads; {versions}", flush=True)

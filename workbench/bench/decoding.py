@@ -14,7 +14,6 @@ from whisper import decoding
 
 from .. import runtime
 from ..models import accelerate
-from ..models.replay import Replay
 from ..models.speech import paths, search
 from ..models.speech.decoder import Decoder, Rows
 from . import products, report
@@ -83,14 +82,15 @@ def _stages(model: Any, mel: Tensor, options: decoding.DecodingOptions) -> dict[
     accelerate(fast := _twin(model))
     plain = Decoder(model.decoder, mel.half(), backend="torch")
     plain.weights.refresh()
-    rows, replay = Rows(plain, 1, 1500, 1, {}), Replay(plain.stream)
+    rows = Rows(plain, 1, 1500, 1, {})
 
     class Graphed(decoding.Inference):
         def logits(self, tokens: Tensor, features: Tensor) -> Tensor:
             if tokens.shape[1] == task.sample_begin:
-                return rows.start(features, tokens, range(tokens.shape[1]))
-            rows.append(tokens[:, -1])
-            return replay(rows.step)[:, None]
+                return rows.start(features, tokens, range(tokens.shape[1])).transpose(0, 1).float()
+            rows.token.copy_(tokens[:, -1])
+            rows.position.add_(1)
+            return rows.replayed_step()[:, None].float()
 
     class OnTheDevice(decoding.DecodingTask):
         def _main_loop(self, features: Tensor, tokens: Tensor) -> Any:

@@ -35,7 +35,7 @@ def _value(node: Any) -> Any:
     return node.meta.get("example_value") if isinstance(node, fx.Node) else node
 
 
-def _sizes(node: Any) -> tuple[int, ...]:
+def _sizes(node: Any) -> tuple[Any, ...]:
     """For the example. Reading a symbolic size's hint adds no guard."""
     return tuple(size.node.hint if isinstance(size, torch.SymInt) else size for size in _value(node).shape)
 
@@ -108,7 +108,7 @@ def _match(node: fx.Node) -> _Match | None:
         arguments += [node.kwargs.get(key) for key in ("input", "weight", "bias")[len(arguments) :]]
     elif name not in _PRODUCTS or node.kwargs:
         return None
-    x, matrix, bias = [*arguments[1:], arguments[0]] if name == "addmm" else [*arguments, None][:3]
+    x, matrix, bias = list[Any]([*arguments[1:], arguments[0]] if name == "addmm" else [*arguments, None][:3])
     if not (_value(x).is_floating_point() and _value(x).layout == _value(matrix).layout == torch.strided):
         return None
     if _value(matrix).ndim != 2 or (bias is not None and str(_value(bias).shape) != str(_value(node).shape[-1:])):

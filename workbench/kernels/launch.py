@@ -27,6 +27,7 @@ _TYPE_NAMES = {
     torch.float32: "fp32",
     torch.float16: "fp16",
     torch.bfloat16: "bf16",
+    torch.int8: "i8",
     torch.int32: "i32",
     torch.int64: "i64",
 }
@@ -56,6 +57,15 @@ def lanes_a_warp(device: torch.device) -> int:
         raise runtime.BackendError(f"the size of a warp is not known ({runtime.describe(error)})") from error
 
 
+@functools.cache
+def can_start_early(device: torch.device) -> bool:
+    """Whether a kernel may start while the last one runs: NVIDIA's programmatic dependent launch, since Hopper."""
+    if device.type != "cuda" or torch.version.hip or "ZLUDA" in torch.cuda.get_device_name(device):
+        return False
+    versions = [tuple(map(int, text.split(".")[:2])) for text in (triton.__version__, torch.version.cuda or "0")]
+    return versions[0] >= (3, 6) and versions[1] >= (12, 3) and torch.cuda.get_device_capability(device) >= (9, 0)
+
+
 def resources(compiled: Any) -> Resources:
     """Read from the binary, so that it needs no GPU."""
     if "amdgcn" in compiled.asm:
@@ -80,6 +90,7 @@ class Launch(NamedTuple):
     constants: tuple[int, ...]
     warps: int
     aligned: tuple[int, ...] = ()  # which of the tensors start on 16 bytes
+    early: bool = False  # it may read what no recent kernel writes, and then calls `wait_for_inputs`
 
     def compile(self, target: GPUTarget, *, nvidia: bool = True) -> Any:
         """Compile for any target, and log it. Only the types of the tensors matter."""
@@ -94,7 +105,8 @@ class Launch(NamedTuple):
 
         began = time.perf_counter()
         source = ASTSource(self.kernel, signature, constants, alignment)
-        compiled = triton.compile(source, target=target, options={"num_warps": self.warps, "num_stages": 1})
+        options = {"num_warps": self.warps, "num_stages": 1} | ({"launch_pdl": True} if self.early else {})
+        compiled = triton.compile(source, target=target, options=options)
         settings = {"type": types[0][1:], "warps": self.warps, **{name.lower(): constants[name] for name in constants}}
         where = f"sm_{target.arch}" if target.backend == "cuda" else target.arch
         runtime.log_compilation(runtime.Compilation(self.kernel.__name__, where, settings, time.perf_counter() - began))

@@ -1,4 +1,4 @@
-"""In Triton: a thread loads 16 bytes as one row of a tile, and then works on each value by name."""
+"""What Triton kernels share. Mostly: a thread loads 16 bytes as one row of a tile, and works on each value by name."""
 
 import triton
 import triton.language as tl
@@ -33,3 +33,11 @@ def tile_of(c: tl.tuple, AT: tl.constexpr, LANES: tl.constexpr, WIDTH: tl.conste
         even = tl.join(tl.join(c[AT], c[AT + 4]), tl.join(c[AT + 2], c[AT + 6]))
         odd = tl.join(tl.join(c[AT + 1], c[AT + 5]), tl.join(c[AT + 3], c[AT + 7]))
     return tl.reshape(tl.join(even, odd), [LANES, WIDTH])
+
+
+@triton.jit
+def wait_for_inputs(EARLY: tl.constexpr) -> None:
+    """In an `early` launch: let the next kernel start, and wait for the last one to finish."""
+    if EARLY:
+        asm: tl.constexpr = "griddepcontrol.launch_dependents; griddepcontrol.wait; // $0"
+        tl.inline_asm_elementwise(asm, "=r", [], dtype=tl.int32, is_pure=False, pack=1)

@@ -51,9 +51,12 @@ def _library(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | N
 
 def product(
     x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, residual: Tensor | None,
-    backend: str | None, hints: Config, norm: tuple[Tensor, Tensor] | None = None,
+    backend: str | None, hints: Config, norm: tuple[Tensor, Tensor] | None = None, settled: bool = False,
 ) -> Tensor:  # fmt: skip
-    """`linear` of checked tensors that nothing watches. `norm` is the gain and shift of a LayerNorm before it."""
+    """`linear` of checked tensors that nothing watches. `norm` is the gain and shift of a LayerNorm before it.
+
+    `settled` promises that no kernel in flight writes the weight or the bias, so that reading them can start early.
+    """
     outputs, inputs = weight.shape
 
     def run(chosen: str) -> Tensor:
@@ -65,7 +68,7 @@ def product(
             t if t is None else t.resolve_neg().contiguous() for t in (x, weight, bias, residual)
         )
         sizes = {**default_hints(y.numel() // outputs, inputs, norm is not None), **hints}
-        kernels(__name__, chosen).plan(source, matrix, offset, activation, added, norm, y, sizes).run()
+        kernels(__name__, chosen).plan(source, matrix, offset, activation, added, norm, y, sizes, settled).run()
         return y
 
     few = x.is_cuda and is_decoding(x.shape[:-1].numel()) and weight.is_contiguous()

@@ -10,7 +10,8 @@ import triton.language as tl
 from torch import Tensor
 
 from ..hints import Config
-from ..launch import Launch, lanes_a_warp
+from ..launch import Launch, can_start_early, lanes_a_warp
+from ..tiles import wait_for_inputs
 from . import reference
 
 EPSILON = tl.constexpr(reference.EPSILON)
@@ -59,7 +60,7 @@ def linear_kernel(
     X: tl.tensor, W: tl.tensor, GAIN: tl.tensor, SHIFT: tl.tensor, BIAS: tl.tensor, RESIDUAL: tl.tensor, Y: tl.tensor,
     rows: tl.int32, outputs: tl.int32, biased: tl.int32, activation: tl.int32, adds: tl.int32,
     K: tl.constexpr, CHUNKS: tl.constexpr, CHUNK: tl.constexpr, OUTPUTS: tl.constexpr, NORM: tl.constexpr,
-    LANES: tl.constexpr, NVIDIA: tl.constexpr,
+    EARLY: tl.constexpr, LANES: tl.constexpr, NVIDIA: tl.constexpr,
 ) -> None:  # fmt: skip
     """Neighbouring programs take the same weights for different rows, so all but the first find them in the cache."""
     row = (tl.program_id(0) % rows).to(tl.int64)
@@ -67,7 +68,7 @@ def linear_kernel(
     dtype: tl.constexpr = X.dtype.element_ty
     W += tl.minimum(n, outputs - 1)[:, None] * K
     bias = tl.load(BIAS + n, mask=(n < outputs) & (biased > 0), other=0).to(dtype)
-    residual = tl.load(RESIDUAL + row * outputs + n, mask=(n < outputs) & (adds > 0), other=0)
+    residual = tl.zeros([OUTPUTS], dtype)
 
     sums = tl.zeros([OUTPUTS, CHUNK], tl.float32)
     for start in range(0, K, CHUNKS * CHUNK):
@@ -76,6 +77,8 @@ def linear_kernel(
         xs = ()
         for i in tl.static_range(CHUNKS):
             weights += (tl.load(W + k + i * CHUNK, mask=k + i * CHUNK < K, other=0),)
+        wait_for_inputs(EARLY)
+        residual = tl.load(RESIDUAL + row * outputs + n, mask=(n < outputs) & (adds > 0), other=0)
         for i in tl.static_range(CHUNKS):
             xs += (tl.load(X + row * K + k + i * CHUNK, mask=k + i * CHUNK < K, other=0).to(tl.float32),)
         if NORM:
@@ -89,7 +92,7 @@ def linear_kernel(
 
 def plan(
     x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, residual: Tensor | None,
-    norm: tuple[Tensor, Tensor] | None, y: Tensor, hints: Config,
+    norm: tuple[Tensor, Tensor] | None, y: Tensor, hints: Config, early: bool = False,
 ) -> Launch:  # fmt: skip
     """All tensors are contiguous."""
     outputs, inputs = weight.shape
@@ -98,11 +101,12 @@ def plan(
     passes = -(-chunks // _MOST_CHUNKS)
     if norm and passes > 1:  # the row must be whole in registers
         x, norm = torch.layer_norm(x, (inputs,), *norm, reference.EPSILON), None
+    early = early and can_start_early(x.device)
     wide = (x, weight, *(norm or (x, x)))
     tensors = (*wide, weight if bias is None else bias, y if residual is None else residual, y)
     kind = list(reference.ACTIVATIONS).index(activation)
     integers = (rows, outputs, int(bias is not None), kind, int(residual is not None))
-    constants = (inputs, -(-chunks // passes), chunk, hints["outputs"], norm is not None)
+    constants = (inputs, -(-chunks // passes), chunk, hints["outputs"], norm is not None, early)
     aligned = () if any(tensor.data_ptr() % 16 for tensor in wide) else (0, 1, 2, 3)
     programs = rows * -(-outputs // hints["outputs"])
-    return Launch(linear_kernel, programs, tensors, integers, constants, hints["warps"], aligned)
+    return Launch(linear_kernel, programs, tensors, integers, constants, hints["warps"], aligned, early)

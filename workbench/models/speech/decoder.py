@@ -1,7 +1,8 @@
 """Whisper's decoder over a cache that stays in one place, so that a step can be replayed from a CUDA graph."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,10 +13,13 @@ from ...kernels import attention
 from ...kernels.attention.reference import attend
 from ...kernels.hints import Config
 from ...kernels.linear import product
-from ..replay import spare_stream
+from ..replay import Replay, spare_stream
 from .weights import NotStock, Pair, Weights
 
 PARTS = ("token_embedding", "blocks", "ln")
+_SHORT = 4  # so many tokens open a call with no prompt. Replaying a step for each is faster than reading them at once
+
+Attention = Callable[[Tensor, Tensor, Tensor, int], Tensor]
 
 
 class Decoder:
@@ -60,67 +64,78 @@ class Rows:
         self.token = torch.zeros(clips * group, dtype=torch.int64, device=self.table.device)  # the next to be read,
         self.position = self.token.new_zeros(1)  # and its place
         self.origin = self.token.new_zeros(clips * group, len(self.positions)) if group > 1 else None
+        self._replay, self._graphed = Replay(decoder.stream), decoder.stream is not None
 
-    def _linear(
-        self, x: Tensor, layer: Pair, *, norm: Pair | None = None, gelu: bool = False, add: Tensor | None = None
-    ) -> Tensor:
-        return product(x, *layer, "gelu" if gelu else None, add, self.backend, self.hints, norm)
+    def _layers(self, x: Tensor, to_past: Attention, to_audio: Attention, *, settled: bool) -> Tensor:
+        def linear(
+            x: Tensor, layer: Pair, norm: Pair | None = None, act: str | None = None, add: Tensor | None = None
+        ) -> Tensor:
+            return product(x, *layer, act, add, self.backend, self.hints, norm, settled)
 
-    def _logits(self, x: Tensor) -> Tensor:
-        return product(x, self.table, None, None, None, self.backend, self.hints, self.norm).float()
-
-    def start(self, features: Tensor, prompt: Tensor, places: Sequence[int]) -> Tensor:
-        """Read each clip's prompt [clips, length] once for its whole group. Gives logits [clips, places, tokens]."""
-
-        def wide_attention(*tensors: Tensor, heads: int, causal: bool) -> Tensor:
-            # cuDNN, which has no float32 attention, would build and keep a plan for every new length.
-            query, keys, values = (tensor.float() for tensor in tensors)
-            return attend(query, keys, values, heads, is_causal=causal).to(features.dtype)
-
-        length = prompt.shape[1]
-        if not features.is_cpu:
-            self.past.zero_()  # a NaN from an earlier clip would survive a weight of zero
-        x = functional.embedding(prompt, self.table) + self.positions[:length]
         for block, audio, past in zip(self.blocks, self.audio, self.past, strict=True):
             cross: Any = block.cross
-            query, key, value = self._linear(x, block.query_key_value, norm=block.attention_norm).chunk(3, -1)
-            past[0, :: self.group, :length], past[1, :: self.group, :length] = key, value
-            heard = wide_attention(query, key, value, heads=block.heads, causal=True)
-            x = self._linear(heard, block.attention_out, add=x)
-            for (weight, bias), cache in zip((cross.key, cross.value), audio, strict=True):
-                torch.addmm(bias, features.flatten(0, 1), weight.T, out=cache.flatten(0, 1))
-            heard = wide_attention(
-                self._linear(x, cross.query, norm=cross.norm), *audio, heads=cross.heads, causal=False
-            )
-            x = self._linear(heard, cross.out, add=x)
-            x = self._linear(self._linear(x, block.up, norm=block.mlp_norm, gelu=True), block.down, add=x)
-        self.token.copy_(prompt[:, -1].repeat_interleave(self.group))
-        self.position.fill_(length - 1)
-        if self.origin is not None:
-            rows = torch.arange(len(self.token), device=x.device)[:, None]
-            self.origin[:, :length], self.origin[:, length:] = rows - rows % self.group, rows
-        return self._logits(torch.stack([x[:, place] for place in places], 1))
+            heard = to_past(linear(x, block.query_key_value, block.attention_norm), past[0], past[1], block.heads)
+            x = linear(heard, block.attention_out, add=x)
+            x = linear(to_audio(linear(x, cross.query, cross.norm), audio[0], audio[1], cross.heads), cross.out, add=x)
+            x = linear(linear(x, block.up, block.mlp_norm, "gelu"), block.down, add=x)
+        return x
 
-    def append(self, token: Tensor) -> None:
-        self.token.copy_(token)
-        self.position += 1
+    def step(self) -> Tensor:
+        """Read `token`, and give logits [rows, tokens]. Nothing here waits for the GPU."""
+        options: dict[str, Any] = {"backend": self.backend, "settled": True}
+        to_past = functools.partial(attention.to_past, position=self.position, origin=self.origin, **options)
+        x = self.table.index_select(0, self.token) + self.positions.index_select(0, self.position)
+        x = self._layers(x, to_past, functools.partial(attention.to_audio, **options), settled=True)
+        return product(x, self.table, None, None, None, self.backend, self.hints, self.norm, settled=True)
+
+    def replayed_step(self) -> Tensor:
+        """The next call overwrites its result."""
+        return self._replay(self.step)
+
+    def _read_at_once(self, prompt: Tensor, places: Sequence[int]) -> Tensor:
+        def to_any(query: Tensor, keys: Tensor, values: Tensor, heads: int, causal: bool = False) -> Tensor:
+            # cuDNN, which has no float32 attention, would build and keep a plan for every new length.
+            return attend(query.float(), keys.float(), values.float(), heads, is_causal=causal).to(query.dtype)
+
+        def to_past(new: Tensor, keys: Tensor, values: Tensor, heads: int) -> Tensor:
+            query, key, value = new.chunk(3, -1)
+            keys[:: self.group, :length], values[:: self.group, :length] = key, value
+            return to_any(query, key, value, heads, causal=True)
+
+        length = prompt.shape[1]
+        if self.origin is not None:
+            self.origin[:, :length] -= self.origin[:, :length] % self.group
+        x = functional.embedding(prompt, self.table) + self.positions[:length]
+        x = self._layers(x, to_past, to_any, settled=False)
+        x = torch.stack([x[:, place] for place in places], 1)
+        logits = product(x, self.table, None, None, None, self.backend, self.hints, self.norm)
+        return logits.transpose(0, 1).repeat_interleave(self.group, 1)
+
+    def start(self, features: Tensor, prompt: Tensor, places: Sequence[int]) -> Tensor:
+        """Begin with the prompts [rows, length], alike within a group. Gives logits [places, rows, tokens]."""
+        if not features.is_cpu:
+            self.past.zero_()  # a NaN from an earlier clip would survive a weight of zero
+        frames = features.flatten(0, 1)
+        for block, audio in zip(self.blocks, self.audio.flatten(2, 3), strict=True):
+            cross: Any = block.cross
+            for (weight, bias), cache in zip((cross.key, cross.value), audio, strict=True):
+                torch.addmm(bias, frames, weight.T, out=cache)
+        if self.origin is not None:
+            self.origin[:] = torch.arange(len(prompt), device=prompt.device)[:, None]
+
+        by_steps, logits = self._graphed and prompt.shape[1] <= _SHORT, []
+        for place in range(0 if by_steps else prompt.shape[1] - 1, prompt.shape[1]):
+            self.token.copy_(prompt[:, place])
+            self.position.fill_(place)
+            if by_steps:
+                logits.append(self.replayed_step().clone())
+        return (
+            torch.stack([logits[at] for at in places])
+            if by_steps
+            else self._read_at_once(prompt[:: self.group], places)
+        )
 
     def trade(self, sources: Tensor, length: int) -> None:
         """Give each row the first `length` tokens of the row that `sources` names."""
         if self.origin is not None:
             self.origin[:, :length] = self.origin[sources, :length]
-
-    def step(self) -> Tensor:
-        """Read the appended tokens, and give logits [rows, tokens]. Nothing here waits for the GPU."""
-        x = self.table.index_select(0, self.token) + self.positions.index_select(0, self.position)
-        for block, audio, past in zip(self.blocks, self.audio, self.past, strict=True):
-            cross: Any = block.cross
-            new = self._linear(x, block.query_key_value, norm=block.attention_norm)
-            heard = attention.to_past(new, past[0], past[1], block.heads, self.position, self.origin, self.backend)
-            x = self._linear(heard, block.attention_out, add=x)
-            heard = attention.to_audio(
-                self._linear(x, cross.query, norm=cross.norm), audio[0], audio[1], cross.heads, self.backend
-            )
-            x = self._linear(heard, cross.out, add=x)
-            x = self._linear(self._linear(x, block.up, norm=block.mlp_norm, gelu=True), block.down, add=x)
-        return self._logits(x)

@@ -9,12 +9,12 @@ from torch.nn import functional
 from ...kernels.attention.reference import attend
 from ...kernels.linear import product
 from ..replay import Replay, spare_stream, switches
-from .weights import Weights
+from .weights import Pair, Weights
 
 PARTS = ("blocks", "ln_post")
 
 
-def stem(module: Any, mel: Tensor) -> Tensor:
+def _stem(module: Any, mel: Tensor) -> Tensor:
     """The convolutions are two launches, and stay the module's own."""
     x = functional.gelu(module.conv2(functional.gelu(module.conv1(mel)))).transpose(1, 2)
     assert x.shape[1:] == module.positional_embedding.shape, "incorrect audio shape"
@@ -26,24 +26,29 @@ class Encoder:
         self.weights = weights = Weights(like.device, like.dtype)
         self.blocks = [weights.block(block, cross=False) for block in module.blocks]
         self.norm = weights.norm(module.ln_post)
-        self._stream, self._key = spare_stream(like.device), None
-        self._idle = torch.cuda.Event() if self._stream else None
+        self._stream = spare_stream(like.device)
+        self._casts, self._idle = Replay(self._stream), torch.cuda.Event() if self._stream else None
+        self._key: object = None
 
     def _layers(self, x: Tensor) -> Tensor:
-        self.weights.refresh()
+        def linear(
+            x: Tensor, layer: Pair, norm: Pair | None = None, act: str | None = None, add: Tensor | None = None
+        ) -> Tensor:
+            return product(x, *layer, act, add, "torch", {}, norm)
+
         for block in self.blocks:
-            projected = product(x, *block.query_key_value, None, None, "torch", {}, block.attention_norm)
-            x = product(attend(*projected.chunk(3, -1), block.heads), *block.attention_out, None, x, "torch", {})
-            x = product(
-                product(x, *block.up, "gelu", None, "torch", {}, block.mlp_norm), *block.down, None, x, "torch", {}
-            )
+            query, key, value = linear(x, block.query_key_value, block.attention_norm).chunk(3, -1)
+            x = linear(attend(query, key, value, block.heads), block.attention_out, add=x)
+            x = linear(linear(x, block.up, block.mlp_norm, "gelu"), block.down, add=x)
         return functional.layer_norm(x, x.shape[-1:], *self.norm)
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, module: Any, mel: Tensor) -> Tensor:
         """One clip is replayed. A batch keeps the GPU busy as it is, and a graph for each size would hoard memory."""
         if self._idle:
             self._idle.wait()  # the last call may have been in another stream
         try:
+            self._casts(self.weights.refresh)  # first, so that the GPU has work while Python goes on
+            x = _stem(module, mel)
             if len(x) != 1:
                 return self._layers(x)
             if self._key != (key := (x.shape, switches())):

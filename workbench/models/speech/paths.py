@@ -81,11 +81,11 @@ def encode(module: Any, mel: Tensor) -> Tensor | None:
             # The survey takes a fifth as long as the GPU does, so the GPU starts first. Its result counts only if
             # the survey then finds nothing changed.
             ready = held.engine is not None and held.engine.weights.serve(mel)
-            early = held.engine(encoder.stem(module, mel)) if ready else None
+            early = held.engine(module, mel) if ready else None
             wanted = signature(*survey(module, encoder.PARTS), mel)
             if ready and wanted == held.signature:
                 return early
-            return held.current(wanted, lambda: encoder.Encoder(module, mel))(encoder.stem(module, mel))
+            return held.current(wanted, lambda: encoder.Encoder(module, mel))(module, mel)
     except NotStock as reason:
         release(module)
         runtime.say_once(f"Whisper's own encoder runs: {reason}")

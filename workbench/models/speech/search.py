@@ -6,10 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...kernels import choice
+from ...kernels.choice.reference import Lines, allowed, append
 from ...kernels.hints import Config
 from ..replay import Replay, switches
+from . import rules
 from .decoder import Decoder, Rows
-from .rules import Rules
 
 _MOST_GRAPHS = 8
 _STEPS_A_LOOK = 4  # asking whether all rows have ended stalls the GPU; a step too many only appends more ends
@@ -19,43 +21,38 @@ class Search:
     """All that one shape of call needs. Whisper's `task` says what to do, and later ranks what was found."""
 
     def __init__(self, decoder: Decoder, task: Any, features: Tensor, hints: Config) -> None:
-        self.rows = rows = Rows(decoder, *features.shape[:2], task.n_group, hints)
-        self.rules = Rules(len(rows.token), len(rows.table), task.tokenizer.timestamp_begin, features.device)
-        self.end, self.replay = task.tokenizer.eot, Replay(decoder.stream)
-        self.tokens = rows.token.new_zeros(len(rows.token), len(rows.positions) + 1)
-        self.sums = torch.zeros(len(rows.token), dtype=torch.float32, device=features.device)
+        self.rows = rows = Rows(decoder, features.shape[0], features.shape[1], task.n_group, hints)
+        self.rules = rules.blank_rules(
+            len(rows.token), len(rows.table), task.tokenizer.timestamp_begin, features.device
+        )
+        tokens = rows.token.new_zeros(len(rows.token), len(rows.positions) + 1)
+        sums = torch.zeros_like(rows.token, dtype=torch.float32)
+        self.lines, self.replay = (
+            Lines(rows.token, rows.position, tokens, sums, task.tokenizer.eot),
+            Replay(decoder.stream),
+        )
 
-    def _append(self, token: Tensor) -> None:
-        self.rows.append(token)
-        self.rules.append(token)
-
-    def _next_logits(self) -> Tensor:
-        return self.rules.apply(self.rows.step())
-
-    def _take_the_best(self, logits: Tensor) -> None:
-        token, ended = logits.argmax(-1), self.rows.token == self.end
-        self.sums += logits.log_softmax(-1).gather(1, token[:, None])[:, 0].masked_fill_(ended, 0)
-        self._append(token.masked_fill_(ended, self.end))
-        self.tokens.index_copy_(1, self.rows.position, token[:, None])
+    def _after(self, token: Tensor) -> Tensor:
+        append(token, self.rules, self.lines)
+        return allowed(self.rows.replayed_step(), self.rules)
 
     def greedy(self, task: Any, tokens: Tensor, logits: Tensor, steps: int) -> tuple[Tensor, Tensor]:
         """The choice is in the graph too, so steps follow each other with no word from the host."""
-        self.tokens[:, : tokens.shape[1]] = tokens
-        self.sums.zero_()
-        self._take_the_best(logits)
+        lines, backend = self.lines, self.rows.backend
+        lines.tokens[:, : tokens.shape[1]] = tokens
+        lines.sums.zero_()
+        choice.take_the_best(logits, self.rules, lines, backend)
         taken, look = 1, 1 if logits.is_cpu else _STEPS_A_LOOK
-        while taken < steps and (taken % look or not (self.rows.token == self.end).all()):
-            self.replay(lambda: self._take_the_best(self._next_logits()))
+        while taken < steps and (taken % look or set(lines.last.tolist()) != {lines.end}):
+            self.replay(lambda: choice.take_the_best(self.rows.step(), self.rules, lines, backend))
             taken += 1
-        return self.tokens[:, : tokens.shape[1] + taken].to("cpu", copy=True), self.sums.to("cpu", copy=True)
+        return lines.tokens[:, : tokens.shape[1] + taken].to("cpu", copy=True), lines.sums.to("cpu", copy=True)
 
     def sample(self, task: Any, tokens: Tensor, logits: Tensor, steps: int) -> tuple[Tensor, Tensor]:
         """Whisper draws, so that a seed gives what it always gave."""
-        sums = torch.zeros_like(self.sums)
+        sums = torch.zeros_like(self.lines.sums)
         for step in range(steps):
-            if step:
-                self._append(tokens[:, -1])
-                logits = self.replay(self._next_logits)
+            logits = self._after(tokens[:, -1]) if step else allowed(logits, self.rules)
             tokens, completed = task.decoder.update(tokens, logits, sums)
             if completed:
                 break
@@ -70,19 +67,19 @@ class Search:
             if step:
                 token, sources = torch.tensor([(line[-1], row) for line, _, row in beams], device=logits.device).T
                 self.rows.trade(sources, len(beams[0][0]) - 1)
-                self.rules.trade(sources)
-                self._append(token)
-                logits = self.replay(self._next_logits)
+                for each in (self.rules.state, self.rules.last_time):
+                    each.copy_(each[sources])
+            logits = self._after(token) if step else allowed(logits, self.rules)
             chances, choices = (each.cpu() for each in logits.log_softmax(-1).topk(width + 1))
             scores = chances + chances.new_tensor([[score] for _, score, _ in beams])
             offers = {  # at first the beams are alike, and like offers count once
-                (*beams[row][0], choice): (score, row)
+                (*beams[row][0], offer): (score, row)
                 for row, each in enumerate(zip(choices.tolist(), scores.tolist(), strict=True))
-                for choice, score in zip(*each, strict=True)
+                for offer, score in zip(*each, strict=True)
             }
             beams = []
             for line, (score, row) in sorted(offers.items(), key=lambda offer: offer[1][0], reverse=True):
-                if line[-1] != self.end:
+                if line[-1] != self.lines.end:
                     beams.append((line, score, row))
                 elif len(finished) < enough:
                     finished[line] = score
@@ -100,17 +97,20 @@ def main_loop(
 ) -> tuple[Tensor, Tensor, list[float]]:
     """The tokens and summed log-probabilities of each row, and its chance of holding no speech."""
     kind = "beams" if task.options.beam_size is not None else "sample" if task.options.temperature else "greedy"
-    key = (features.shape, task.n_group, kind == "greedy", task.tokenizer.timestamp_begin, *hints.items(), switches())
+    key = (features.shape, task.n_group, task.tokenizer.timestamp_begin, *hints.items(), switches())
     search = decoder.searches.pop(key, None) or Search(decoder, task, features, hints)
     decoder.searches[key] = search
     if len(decoder.searches) > _MOST_GRAPHS:
         del decoder.searches[next(iter(decoder.searches))]
 
-    search.rules.start(task.logit_filters)
+    rules.start(search.rules, task.logit_filters)
     decoder.weights.refresh()
-    first = search.rows.start(features.contiguous(), tokens[:: task.n_group], (task.sot_index, -1))
-    at_start, logits = (first[:, place].repeat_interleave(task.n_group, 0) for place in (0, 1))
+    at_start, logits = search.rows.start(features.contiguous(), tokens, (task.sot_index, -1))
     steps = min(task.sample_len, task.n_ctx + 1 - tokens.shape[1])
-    found, sums = getattr(search, kind)(task, tokens, search.rules.apply(logits), steps)
+    found, sums = getattr(search, kind)(task, tokens, logits.contiguous(), steps)
     silence = task.tokenizer.no_speech
-    return found, sums, [math.nan] * len(tokens) if silence is None else at_start.softmax(-1)[:, silence].tolist()
+    return (
+        found,
+        sums,
+        [math.nan] * len(tokens) if silence is None else at_start.float().softmax(-1)[:, silence].tolist(),
+    )

@@ -103,14 +103,16 @@ class Weights:
         self.device, self.dtype = device, dtype
         self._copies: list[Tensor] = []
         self._sources: list[Tensor] = []
-        self._taken: list[tuple[Tensor, int]] = []
+        self._taken: list[Tensor] = []
+        self._addresses: list[int] = []
 
     def take(self, *parts: Tensor) -> Tensor:
         """The parts, joined."""
         for part in parts:
             if part.device != self.device:
                 raise NotStock(f"a weight is on {part.device}, and the input is on {self.device}")
-            self._taken.append((part.detach(), part.data_ptr()))
+            self._taken.append(part.detach())
+            self._addresses.append(part.data_ptr())
         if len(parts) == 1 and parts[0].dtype == self.dtype and parts[0].is_contiguous():
             return parts[0].detach()
         sizes = [len(part) for part in parts]
@@ -121,7 +123,7 @@ class Weights:
 
     def serve(self, like: Tensor) -> bool:
         """Whether they can be read for such an input. An offloader may have taken a tensor's storage away."""
-        there = all(tensor.data_ptr() == address for tensor, address in self._taken)
+        there = list(map(Tensor.data_ptr, self._taken)) == self._addresses
         return there and (like.device, like.dtype) == (self.device, self.dtype)
 
     def refresh(self) -> None:
