@@ -291,7 +291,7 @@ def test_on_a_card_with_no_triton_or_under_zluda(trouble, monkeypatch):
 
 
 @pytest.mark.skipif(not GPU or bool(runtime.import_problem("triton")), reason="needs Triton and a GPU")
-def test_kernels_that_start_early_give_the_same_bits_as_those_that_wait(monkeypatch):
+def test_the_same_bits_whether_kernels_start_early_or_wait_and_whoever_frees_cublas_workspaces(monkeypatch):
     sizes = {f"n_{part}_{name}": size for part in ("audio", "text") for name, size in (("state", 1280), ("head", 20))}
     model, mels = random_whisper(**sizes, n_text_layer=6).cuda(), torch.randn(2, 80, 3000, device="cuda")
     model.decoder.token_embedding.weight.data.mul_(0.05)
@@ -299,7 +299,11 @@ def test_kernels_that_start_early_give_the_same_bits_as_those_that_wait(monkeypa
     def results(times):
         calls = [(mels[0], {}), (mels, {}), (mels[1], {"beam_size": 3})] * times
         with wb.accelerate(model):
-            found = [model.decode(mel, language="en", sample_len=150, **options) for mel, options in calls]
+            found = []
+            for mel, options in calls:
+                found.append(model.decode(mel, language="en", sample_len=150, **options))
+                torch._C._cuda_clearCublasWorkspaces()  # as torch.compile does
+                torch.cuda.empty_cache()
         return [(each.tokens, each.avg_logprob) for each in tree_leaves(found)]
 
     early = results(8)

@@ -11,7 +11,7 @@ from torch import Tensor
 from .. import runtime
 from ..kernels.hints import Config
 from ..kernels.linear import HINTS, linear
-from ..models.replay import Replay, spare_stream
+from ..models.replay import Replay, recorder_for
 from .timing import Timing, measure, scaled
 from .trial import WrongResult, type_name
 
@@ -45,11 +45,11 @@ class Product:
         weight /= inputs**0.5
         self.weights = [weight.clone() for _ in range(min(max(_BEYOND_THE_CACHE // weight.nbytes, 2), 80))]
         self.exact = self.x.double() @ weight.double().T + self.bias
-        self._stream = spare_stream(device)
+        self._recorder = recorder_for(device)
 
     def _calls(self, rows: int, config: Config | None) -> Callable[[], object]:
         """From a CUDA graph, or Python's time would hide the kernel's."""
-        x, replay = self.x[:rows], Replay(self._stream)
+        x, replay = self.x[:rows], Replay(self._recorder)
 
         def one(weight: Tensor) -> Tensor:
             if config is None:

@@ -1,23 +1,19 @@
 """Runs a function from a CUDA graph, which costs one launch however many kernels it holds."""
 
 import contextlib
+import gc
 import threading
+import weakref
+from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from .. import runtime
 
-_capturing = threading.Lock()  # PyTorch allows one capture at a time in a process
-
-
-def why_no_graph(device: torch.device) -> str | None:
-    if device.type != "cuda":
-        return f"{device.type} has none"
-    if "ZLUDA" in torch.cuda.get_device_name(device):
-        return "they are untried under ZLUDA"
-    return "the caller is capturing one" if torch.cuda.is_current_stream_capturing() else None
+capturing = threading.RLock()  # PyTorch allows one capture at a time, and no random draw on the GPU during one
 
 
 def switches() -> tuple[object, ...]:
@@ -28,15 +24,61 @@ def switches() -> tuple[object, ...]:
     return precision, attention, torch.are_deterministic_algorithms_enabled()
 
 
+@dataclass
+class _Place:
+    """A stream to capture on, and a pool of memory for what is captured. Both last as long as the process.
+
+    A graph holds the address of cuBLAS's workspace for its stream, and torch.compile frees all workspaces at will. So
+    nothing else runs on this stream, and its workspace comes from a pool that keeps whatever is freed into it.
+    """
+
+    stream: "torch.cuda.Stream"
+    first: "torch.cuda.CUDAGraph | None" = None  # it keeps the pool alive
+
+
+_vacant: defaultdict[torch.device, list[_Place]] = defaultdict(list)
+
+
+class Recorder:
+    """Its graphs share memory. They must not run at once, and each may overwrite another's result."""
+
+    def __init__(self, device: torch.device) -> None:
+        with capturing:  # streams are dealt from a pool, and hardly anyone asks for those of a high priority
+            self._place = _vacant[device].pop() if _vacant[device] else _Place(torch.cuda.Stream(device, -1))
+        weakref.finalize(self, _vacant[device].append, self._place)
+
+    def record(self, function: Callable[[], Any]) -> "tuple[torch.cuda.CUDAGraph, Any]":
+        graph, place = torch.cuda.CUDAGraph(), self._place
+        with capturing, torch.cuda.stream(place.stream), contextlib.ExitStack() as after:
+            if gc.isenabled():  # collecting another graph would spoil this one
+                gc.disable()
+                after.callback(gc.enable)
+            graph.capture_begin(place.first and place.first.pool(), capture_error_mode="thread_local")
+            try:
+                result = function()
+            finally:
+                graph.capture_end()
+                place.first = place.first or graph
+        return graph, result
+
+
+def recorder_for(device: torch.device) -> Recorder | None:
+    if device.type == "cuda" and "ZLUDA" in torch.cuda.get_device_name(device):
+        runtime.say_once("running without CUDA graphs: they are untried under ZLUDA")
+    elif device.type == "cuda":
+        return Recorder(device)
+    return None
+
+
 class Replay:
     """The first call runs the function, and then records it. Later calls replay that, and give the same tensors.
 
     The function must read and write only tensors that stay where they are. It is not kept, so nothing is kept alive.
     """
 
-    def __init__(self, stream: "torch.cuda.Stream | None") -> None:
-        """`stream` is a spare one to record on, or None to call the function every time."""
-        self._stream = stream
+    def __init__(self, recorder: Recorder | None) -> None:
+        """With None, the function is called every time."""
+        self._recorder = recorder
         self._graph: torch.cuda.CUDAGraph | None = None
         self._result: Any = None
 
@@ -44,43 +86,11 @@ class Replay:
         if self._graph is not None:
             self._graph.replay()
             return self._result
-        if (spare := self._stream) is None:
-            return function()
-        current = torch.cuda.current_stream(spare.device)
-        spare.wait_stream(current)
-        try:
-            with torch.cuda.stream(spare):
-                result = function()  # it compiles, and gives the libraries their workspaces on this stream
-                self._record(function)
-        finally:
-            current.wait_stream(spare)
-        if isinstance(result, torch.Tensor):
-            result.record_stream(current)
+        result = function()  # which also compiles
+        if self._recorder is not None:
+            try:
+                self._graph, self._result = self._recorder.record(function)
+            except RuntimeError as error:
+                self._recorder = None
+                runtime.say_once(f"running without a CUDA graph, as the capture failed: {runtime.describe(error)}")
         return result
-
-    def _record(self, function: Callable[[], Any]) -> None:
-        graph = torch.cuda.CUDAGraph()
-        try:
-            with _capturing:
-                graph.capture_begin(capture_error_mode="thread_local")  # other threads may go on using the GPU
-                try:
-                    result = function()
-                except BaseException:
-                    with contextlib.suppress(RuntimeError):
-                        graph.capture_end()
-                    raise
-                graph.capture_end()
-        except RuntimeError as error:
-            self._stream = None
-            runtime.say_once(f"running without a CUDA graph, which could not be captured: {runtime.describe(error)}")
-        else:
-            self._graph, self._result = graph, result
-
-
-def spare_stream(device: torch.device) -> "torch.cuda.Stream | None":
-    """For a Replay. Graphs that share one share cuBLAS's workspace, so they must not run at once."""
-    if problem := why_no_graph(device):
-        if device.type == "cuda":
-            runtime.say_once(f"running without CUDA graphs: {problem}")
-        return None
-    return torch.cuda.Stream(device)

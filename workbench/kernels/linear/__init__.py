@@ -21,7 +21,7 @@ EPILOGUES = ("relu", "gelu_tanh")
 
 def default_hints(rows: int, inputs: int, norm: bool = False) -> dict[str, int]:
     """The best of the H100's sweeps. More outputs a program share the work on x, where there is more of it."""
-    return {"outputs": 4 if norm or rows > 1 else 1, "warps": 4 if inputs > 2048 else 2 if rows > 1 else 1}
+    return {"outputs": 4 if norm or rows > 1 else 1, "warps": 4 if inputs > 2048 else 1}
 
 
 def _check(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, residual: Tensor | None) -> None:

@@ -13,7 +13,7 @@ from ...kernels import attention
 from ...kernels.attention.reference import attend
 from ...kernels.hints import Config
 from ...kernels.linear import product
-from ..replay import Replay, spare_stream
+from ..replay import Replay, recorder_for
 from .weights import NotStock, Pair, Weights
 
 PARTS = ("token_embedding", "blocks", "ln")
@@ -33,7 +33,7 @@ class Decoder:
         self.blocks = [weights.block(block, cross=True) for block in module.blocks]
         self.norm, self.table = weights.norm(module.ln), weights.take(table.weight)
         self.positions = weights.take(module.positional_embedding)
-        self.stream, self.backend = spare_stream(like.device), backend
+        self.recorder, self.backend = recorder_for(like.device), backend
         self.memory = like.new_empty(0)
         self.searches: dict[tuple[object, ...], Any] = {}  # each has views of the memory, and a graph over them
 
@@ -64,7 +64,7 @@ class Rows:
         self.token = torch.zeros(clips * group, dtype=torch.int64, device=self.table.device)  # the next to be read,
         self.position = self.token.new_zeros(1)  # and its place
         self.origin = self.token.new_zeros(clips * group, len(self.positions)) if group > 1 else None
-        self._replay, self._graphed = Replay(decoder.stream), decoder.stream is not None
+        self._replay, self._graphed = Replay(decoder.recorder), decoder.recorder is not None
 
     def _layers(self, x: Tensor, to_past: Attention, to_audio: Attention, *, settled: bool) -> Tensor:
         def linear(

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from ...kernels.attention.reference import attend
 from ...kernels.linear import product
-from ..replay import Replay, spare_stream, switches
+from ..replay import Replay, recorder_for, switches
 from .weights import Pair, Weights
 
 PARTS = ("blocks", "ln_post")
@@ -26,8 +26,8 @@ class Encoder:
         self.weights = weights = Weights(like.device, like.dtype)
         self.blocks = [weights.block(block, cross=False) for block in module.blocks]
         self.norm = weights.norm(module.ln_post)
-        self._stream = spare_stream(like.device)
-        self._casts, self._idle = Replay(self._stream), torch.cuda.Event() if self._stream else None
+        self._recorder = recorder_for(like.device)
+        self._casts, self._idle = Replay(self._recorder), torch.cuda.Event() if self._recorder else None
         self._key: object = None
 
     def _layers(self, x: Tensor) -> Tensor:
@@ -52,7 +52,7 @@ class Encoder:
             if len(x) != 1:
                 return self._layers(x)
             if self._key != (key := (x.shape, switches())):
-                self._input, self._replay, self._key = torch.empty_like(x), Replay(self._stream), key
+                self._input, self._replay, self._key = torch.empty_like(x), Replay(self._recorder), key
             self._input.copy_(x)
             return self._replay(lambda: self._layers(self._input)).clone()
         finally:

@@ -1,5 +1,6 @@
 """The loop that picks tokens: greedy, sampled or by beams. It takes the place of `DecodingTask._main_loop`."""
 
+import contextlib
 import math
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import Tensor
 from ...kernels import choice
 from ...kernels.choice.reference import Lines, allowed, append
 from ...kernels.hints import Config
-from ..replay import Replay, switches
+from ..replay import Replay, capturing, switches
 from . import rules
 from .decoder import Decoder, Rows
 
@@ -29,7 +30,7 @@ class Search:
         sums = torch.zeros_like(rows.token, dtype=torch.float32)
         self.lines, self.replay = (
             Lines(rows.token, rows.position, tokens, sums, task.tokenizer.eot),
-            Replay(decoder.stream),
+            Replay(decoder.recorder),
         )
 
     def _after(self, token: Tensor) -> Tensor:
@@ -53,7 +54,8 @@ class Search:
         sums = torch.zeros_like(self.lines.sums)
         for step in range(steps):
             logits = self._after(tokens[:, -1]) if step else allowed(logits, self.rules)
-            tokens, completed = task.decoder.update(tokens, logits, sums)
+            with capturing if logits.is_cuda else contextlib.nullcontext():
+                tokens, completed = task.decoder.update(tokens, logits, sums)
             if completed:
                 break
         return tokens.cpu(), sums.cpu()
