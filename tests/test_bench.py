@@ -145,3 +145,15 @@ def test_a_workaround_is_timed_without_and_then_with(monkeypatch, tmp_path, caps
         wb.bench.workaround_costs()
     with wb.compat.apply("rocm", quiet=True), pytest.raises(ValueError, match="undo them first"):
         wb.bench.workaround_costs("cpu")
+
+
+def test_the_decode_benchmark_runs_and_refuses_a_wrong_decoder(tmp_path, capsys, monkeypatch):
+    from workbench.models.speech.decoder import Rows
+
+    assert cli.main(["bench", "decode", "--quick", "--device", "cpu", "--output", str(tmp_path / "r.json")]) == 0
+    cases = wb.bench.recorded(tmp_path / "r.json")["cases"]
+    assert [list(case["timings"]) for case in cases] == [["Whisper", "workbench", "floor"]] * 2
+    assert "beam of 5" in capsys.readouterr().out
+    monkeypatch.setattr(Rows, "step", lambda self, step=Rows.step: 1.5 * step(self))
+    with pytest.raises(trial.WrongResult, match="decoding is off"):
+        wb.bench.compare_decoding("quick", tokens=5, device="cpu")

@@ -107,6 +107,7 @@ def test_batches_whose_rows_end_at_different_times(pair):
 def test_a_batch_with_beams_is_each_clip_alone(pair):
     stock, fast, mels = pair
     assert_same(fast.decode(mels, beam_size=2, **SHORT), [stock.decode(mel, beam_size=2, **SHORT) for mel in mels])
+    agree(stock, fast, mels, beam_size=1)
 
 
 @pytest.mark.parametrize("changes", [{"n_vocab": 51864}, {"n_vocab": 51866, "n_text_state": 48, "n_audio_state": 48}])
@@ -238,6 +239,7 @@ EDITS = {
 @pytest.mark.parametrize("reason", EDITS)
 def test_a_hook_or_an_edit_takes_the_stock_path_and_says_why(reason, pair):
     stock, fast, mels = pair
+    fast.decoder.blocks[1].unused = torch.nn.Parameter(mels[0, 0])
     agree(stock, fast, mels[0])
     for model in (stock, fast):
         EDITS[reason](model.decoder)
@@ -249,6 +251,29 @@ def test_a_patch_of_whispers_own_rules_is_honoured(pair, monkeypatch):
     monkeypatch.setattr(decoding.SuppressTokens, "apply", lambda self, logits, tokens: logits[:, 77].add_(99))
     with pytest.warns(RuntimeWarning, match=r"replaced Whisper's SuppressTokens\.apply"):
         assert 77 in agree(*pair[:2], pair[2][0]).tokens
+
+
+def test_a_decoding_task_or_a_cache_of_somebody_elses_is_honoured(pair, monkeypatch):
+    stock, fast, mels = pair
+    first = agree(stock, fast, mels[0]).tokens
+
+    class Stricter(decoding.DecodingTask):
+        def _get_suppress_tokens(self):
+            return (*super()._get_suppress_tokens(), *first)
+
+    monkeypatch.setattr(decoding, "DecodingTask", Stricter)
+    assert not set(agree(stock, fast, mels[0]).tokens) & set(first)
+    fast.install_kv_cache_hooks = lambda: whisper.Whisper.install_kv_cache_hooks(fast)
+    with pytest.warns(RuntimeWarning, match="replaced install_kv_cache_hooks"):
+        agree(stock, fast, mels[0])
+
+
+@pytest.mark.skipif(not GPU, reason="needs a GPU")
+def test_a_data_parallel_replica_of_the_encoder_trains():
+    wb.accelerate(model := lively("cuda"))
+    (replica,) = torch.nn.parallel.replicate(model.encoder, [0])
+    replica(torch.randn(1, 80, 300, device="cuda")).square().sum().backward()
+    assert all(parameter.grad is not None for parameter in model.encoder.parameters())
 
 
 def test_without_graphs_nothing_is_kept_and_with_gradients_the_encoder_trains(device):

@@ -2,17 +2,20 @@
 
 import copy
 import pickle
+import warnings
 
 import pytest
 import torch
 from conftest import GPU
 from helpers import assert_near
+from speech import random_whisper
 from torch import nn
 from torch.nn import functional
 from whisper.model import ResidualAttentionBlock
 
 import workbench as wb
 from workbench import runtime
+from workbench.dispatch import fx
 from workbench.kernels import linear
 from workbench.kernels.linear.route import FEW_ROWS
 
@@ -151,6 +154,12 @@ def added_into_another(x, layer, w, b):
     return view
 
 
+def written_after_its_cast(x, layer, w, b):
+    cast = (half := w.half()).float()
+    half.zero_()
+    return x @ cast
+
+
 FORMULAS = [
     (lambda x, layer, w, b: functional.silu(x @ w.T + b) + x, [("bias", "silu", "residual")]),
     (lambda x, layer, w, b: torch.addmm(b, x, w.t()).relu_(), [("bias", "relu")]),
@@ -167,6 +176,7 @@ FORMULAS = [
     (lambda x, layer, w, b: torch.einsum("ij,kj->ik", x, w) @ b, [(), ()]),
     (lambda x, layer, w, b: x[None] @ w[None], [()]),
     (lambda x, layer, w, b: x.sin(), []),
+    (written_after_its_cast, [()]),
     (used_twice, [("bias",)]),
     (changed_between, [("bias",)]),
     (added_into_another, [("bias",)]),
@@ -203,6 +213,51 @@ def test_it_shares_weights_and_mode_trains_and_saves_as_the_original():
         fast(x.double().T)
 
 
+@pytest.mark.filterwarnings("ignore:workbench. using plain")
+@torch.no_grad()
+def test_whispers_decoder_is_routed_at_each_length_whatever_was_dispatched_before(monkeypatch):
+    wb.dispatch_blas(nn.Linear(8, 8), torch.randn(4, 8))
+    decoder, audio = random_whisper(n_text_layer=1).decoder, torch.randn(1, 9, 32)
+    fast, captures = wb.dispatch_blas(decoder, torch.ones(1, 3).long(), audio), []
+    assert fast.plan[-1].shape == (3, 32, 51865)
+    monkeypatch.setattr(fx, "rewrite", lambda graph, rewrite=fx.rewrite: captures.append(rewrite(graph)))
+    with warnings.catch_warnings(action="ignore"):  # Whisper's is_causal cannot take a symbolic length
+        for length in (3, 4, 5, 5, 5):
+            tokens = torch.randint(999, (1, length))
+            assert_near(fast(tokens, audio), decoder(tokens, audio), 1e-5)
+    assert 2 <= len(captures) <= 3
+
+
+@torch.no_grad()
+def test_hooks_that_come_later_are_followed():
+    module = nn.Sequential(nn.Linear(4, 4), nn.ReLU())
+    (fast := wb.dispatch_blas(module, X))(X)
+    for hook in (
+        lambda: module[0].register_forward_hook(lambda *a: -a[2]),
+        lambda: module.register_forward_pre_hook(lambda _, a: -3 * a[0]),
+    ):
+        before, _ = fast(X), hook()
+        assert not torch.equal(module(X), before)
+        torch.testing.assert_close(fast(X), module(X))
+
+
+@torch.no_grad()
+def test_compiled_exported_and_whole_layer_modules_have_plans():
+    module = nn.Sequential(nn.Linear(4, 4), nn.GELU())
+    exported = torch.export.export(module, (X,)).module()
+    exported._forward_pre_hooks.clear()  # a check of the inputs, which torch 2.7's Dynamo cannot follow
+    for wrapped in (torch.compile(module, backend="eager"), exported):
+        fast = wb.dispatch_blas(wrapped, X)
+        assert [product.fused for product in fast.plan] == [("bias", "gelu")]
+        torch.testing.assert_close(fast(X), module(X))
+    torch.testing.assert_close(torch.compile(fast, backend="eager", fullgraph=True)(X), module(X))
+    assert type(wb.dispatch_blas(module, X)._replicate_for_data_parallel()) is nn.Sequential
+    layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
+    for training in (True, False):
+        first = wb.dispatch_blas(layer.train(training), torch.randn(2, 50, 16)).plan[0]
+        assert (first.shape, first.reason) == ((100, 16, 16), "PyTorch does the whole layer in one call")
+
+
 class Branching(nn.Linear):
     def forward(self, x, look=True):
         self.bias.data.add_(1)
@@ -226,3 +281,6 @@ def test_a_later_call_that_cannot_be_captured_runs_the_original_once():
     with pytest.warns(RuntimeWarning, match="Branching runs as it was"):
         assert fast(X, look=True) is X
     assert torch.equal(module.bias, bias + 1)
+    for _ in range(3):  # it tries fixed sizes once, and then stops capturing
+        assert fast(X, look=True) is X
+    torch.testing.assert_close(module.bias, bias + 4)

@@ -36,4 +36,4 @@ def test_every_public_function_is_listed_with_its_parameters():
         for name in module.__all__
         if callable(getattr(module, name))
     }
-    assert {name: re.findall(r"(?:^|, )(\w+)", text) for name, text in listed.items()} == public
+    assert {name: re.findall(r"(?:^|, )\*?(\w+)", text) for name, text in listed.items()} == public

@@ -143,6 +143,15 @@ def test_ticks_turn_the_probes_green_in_a_browser(request):
         expect(page.get_by_text("0 of 11 probes fail")).to_be_visible(timeout=60_000)
 
 
+def test_a_slider_changes_the_curve_of_the_matrix_vector_kernel_in_a_browser(request):
+    with run_in_a_browser(request, "05_blas_dispatch", "LinearPanel") as (page, expect):
+        before = page.get_by_text("Recorded: one row").inner_text()
+        page.locator(".noUi-handle").first.focus()
+        page.keyboard.press("ArrowRight")
+        expect(page.get_by_text("'outputs': 2")).to_be_visible(timeout=60_000)
+        assert page.get_by_text("Recorded: one row").inner_text() != before
+
+
 def test_a_slider_changes_the_measurement_in_a_browser(request):
     """With WORKBENCH_SCREENSHOT=docs/lab.png, this also takes the README's picture."""
     with run_in_a_browser(request, "03_fusion", "TuningPanel") as (page, expect):

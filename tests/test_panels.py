@@ -133,3 +133,13 @@ def test_each_tick_box_turns_its_own_probes_green_and_leaves_nothing_applied():
     assert wb.compat.settings() == before
     with pytest.raises(ValueError, match="no workaround 'cudnn'"):
         wb.ui.WorkaroundPanel(["cudnn"])
+
+
+def test_the_linear_panel(monkeypatch):
+    if not GPU:  # a smaller buffer only makes the CPU's curves quicker
+        monkeypatch.setattr("workbench.bench.products._BEYOND_THE_CACHE", 1 << 24)
+    panel = wb.ui.LinearPanel()
+    assert panel._result.lines[1].startswith("Recorded: one row takes the library")
+    visit_every_value(panel)
+    panel._controls["warps"].value = 4
+    assert panel._result.lines[-1] == "wb.linear(..., config={'outputs': 1, 'warps': 4})"

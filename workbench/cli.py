@@ -46,7 +46,7 @@ def _bench(arguments: argparse.Namespace) -> None:
     import torch
 
     from . import runtime
-    from .bench import activations, files, report, trial, warping, workarounds
+    from .bench import activations, decoding, files, report, trial, warping, workarounds
 
     device = torch.device(arguments.device or runtime.default_device())
     if device.type == "cuda" and not torch.cuda.is_available():
@@ -54,13 +54,13 @@ def _bench(arguments: argparse.Namespace) -> None:
     snake = arguments.benchmark == "snake"
     if arguments.nvidia and not (snake and device.type == "cuda"):
         raise Refusal("--nvidia needs an NVIDIA GPU, and the snake benchmark")
-    table: Any = report.line if arguments.benchmark == "compat" else report.table
-    if arguments.benchmark == "decode":  # it needs Whisper, and the others do not
-        from .bench.decoding import suite, table
-    else:
-        snakes = functools.partial(activations.suite, nvidia=arguments.nvidia)
-        suites: dict[str, Any] = {"snake": snakes, "timing": warping.suite, "compat": workarounds.suite}
-        suite = suites[arguments.benchmark]
+    suites: dict[str, tuple[Any, Any]] = {
+        "snake": (functools.partial(activations.suite, nvidia=arguments.nvidia), report.table),
+        "timing": (warping.suite, report.table),
+        "decode": (decoding.suite, decoding.table),
+        "compat": (workarounds.suite, report.line),
+    }
+    suite, table = suites[arguments.benchmark]
     machine = report.machine(device)
     versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items() if version)
     print(f"{machine['card'] or machine['processor']}, {machine['threads']} threads; {versions}", flush=True)

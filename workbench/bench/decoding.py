@@ -1,4 +1,7 @@
-"""The benchmark of Whisper's decoding, with random weights at the real sizes."""
+"""The benchmark of Whisper's decoding, with random weights at the real sizes.
+
+Whisper is imported late, as the other benchmarks do without it.
+"""
 
 import copy
 import gc
@@ -8,14 +11,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-import whisper
 from torch import Tensor
-from whisper import decoding
 
 from .. import runtime
 from ..models import accelerate
-from ..models.speech import paths, search
-from ..models.speech.decoder import Decoder, Rows
 from . import products, report
 from .peers import compiled_whisper
 from .processes import in_a_new_process
@@ -26,6 +25,7 @@ SIZES = {  # mel bands, width, heads, encoder layers, decoder layers, tokens
     "large-v3": (128, 1280, 20, 32, 32, 51866),
     "turbo": (128, 1280, 20, 32, 4, 51866),
     "base": (80, 512, 8, 6, 6, 51865),
+    "tiny": (80, 384, 6, 4, 4, 51865),
     "quick": (80, 64, 1, 1, 2, 51865),
 }
 _END = 50257
@@ -33,6 +33,8 @@ _END = 50257
 
 def random_whisper(size: str, device: torch.device) -> tuple[Any, Tensor]:
     """In float32, as `whisper.load_model` gives it; and a spectrogram."""
+    import whisper
+
     bands, width, heads, encoder, decoder, tokens = SIZES[size]
     with torch.random.fork_rng([device] if device.type == "cuda" else []), device:
         torch.manual_seed(0)
@@ -43,8 +45,10 @@ def random_whisper(size: str, device: torch.device) -> tuple[Any, Tensor]:
         return model, torch.randn(1, bands, 3000)
 
 
-def _options(device: torch.device, tokens: int, beams: int | None = None) -> decoding.DecodingOptions:
+def _options(device: torch.device, tokens: int, beams: int | None = None) -> Any:
     """The end is suppressed, so that every contender makes all of the tokens."""
+    from whisper import decoding
+
     choices = {"language": "en", "suppress_tokens": [-1, _END], "fp16": device.type == "cuda"}
     return decoding.DecodingOptions(sample_len=tokens, beam_size=beams, **choices)
 
@@ -54,8 +58,10 @@ def _twin(model: Any) -> Any:
     return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
 
 
-def _error(model: Any, mel: Tensor, options: decoding.DecodingOptions, result: Any) -> float:
+def _error(model: Any, mel: Tensor, options: Any, result: Any) -> float:
     """Have the stock model read a result's tokens in float32. Gives how far off its mean log-probability is."""
+    from whisper import decoding
+
     task = decoding.DecodingTask(model, options)
     tokens = torch.tensor([[*task.initial_tokens, *result.tokens]], device=mel.device)
     logits, total, regret = model(mel, tokens), 0.0, 0.0
@@ -71,38 +77,6 @@ def _error(model: Any, mel: Tensor, options: decoding.DecodingOptions, result: A
             f"decoding is off by {error:.2g}, or took a token {regret:.2g} below the best, so it was not timed"
         )
     return float(f"{error:.2g}")
-
-
-def _stages(model: Any, mel: Tensor, options: decoding.DecodingOptions) -> dict[str, Callable[[], Any]]:
-    """Between stock and ours, each with one more change."""
-    half = copy.deepcopy(model)
-    for layer in half.modules():
-        if isinstance(layer, torch.nn.Linear | torch.nn.Conv1d | torch.nn.Embedding):
-            layer.half()
-    accelerate(fast := _twin(model))
-    plain = Decoder(model.decoder, mel.half(), backend="torch")
-    plain.weights.refresh()
-    rows = Rows(plain, 1, 1500, 1, {})
-
-    class Graphed(decoding.Inference):
-        def logits(self, tokens: Tensor, features: Tensor) -> Tensor:
-            if tokens.shape[1] == task.sample_begin:
-                return rows.start(features, tokens, range(tokens.shape[1])).transpose(0, 1).float()
-            rows.token.copy_(tokens[:, -1])
-            rows.position.add_(1)
-            return rows.replayed_step()[:, None].float()
-
-    class OnTheDevice(decoding.DecodingTask):
-        def _main_loop(self, features: Tensor, tokens: Tensor) -> Any:
-            return search.main_loop(plain, self, features, tokens, {})
-
-    task = decoding.DecodingTask(fast, options)
-    task.inference = Graphed()
-    return {
-        "cast once": lambda: half.decode(mel, options),
-        "CUDA graph": lambda: task.run(mel),
-        "rules on GPU": lambda: OnTheDevice(fast, options).run(mel),
-    }
 
 
 def _peak(function: Callable[[], object], device: torch.device) -> int:
@@ -126,7 +100,19 @@ def _case(name: str, mel: Tensor, timings: dict[str, Any], values: int, **more: 
     return {**head, "timings": timings, "errors": {}, "left_out": {}, **more}
 
 
-def _decoding(size: str, model: Any, mel: Tensor, tokens: int, beams: int | None, stages: bool) -> dict[str, Any]:
+def _decoding(
+    size: str,
+    model: Any,
+    mel: Tensor,
+    tokens: int,
+    beams: int | None = None,
+    *,
+    by_stages: bool = False,
+    peer: bool = False,
+) -> dict[str, Any]:
+    from ..models.speech import paths
+    from .stages import stages
+
     options, dims, more = _options(mel.device, tokens, beams), model.dims, dict[str, Any]()
     accelerate(fast := _twin(model))
     functions = {"Whisper": lambda: model.decode(mel, options), "workbench": lambda: fast.decode(mel, options)}
@@ -135,10 +121,10 @@ def _decoding(size: str, model: Any, mel: Tensor, tokens: int, beams: int | None
         more["peak_bytes"]["allowed"] = (
             more["peak_bytes"]["Whisper"] + 2 * _size(model) + paths.kept(fast).engine.memory.nbytes
         )
-    ours = _stages(model, mel, options) if stages else {}
+    ours = stages(model, fast, mel, options) if by_stages else {}
     ours["workbench"] = functions.pop("workbench")
     more["errors"] = {name: _error(model, mel, options, call()[0]) for name, call in ours.items()}
-    if stages:
+    if peer:
         try:
             functions["transformers"] = compiled_whisper(dims, mel, tokens)
         except Exception as error:  # a peer that is missing or broken does not stop the others
@@ -164,6 +150,16 @@ def _encoding(size: str, model: Any, mel: Tensor) -> dict[str, Any]:
     )
 
 
+def compare_decoding(
+    size: str = "base", *, tokens: int = 100, device: torch.device | str | None = None
+) -> dict[str, Any]:
+    """Greedy decoding by a Whisper with random weights, stock and accelerated; on a GPU, with the steps between."""
+    if size not in SIZES or not 1 <= tokens <= 400:
+        raise ValueError(f"size must be one of {list(SIZES)} and tokens from 1 to 400, got {size!r} and {tokens!r}")
+    device = runtime.default_device() if device is None else torch.device(device)
+    return _decoding(size, *random_whisper(size, device), tokens, by_stages=device.type == "cuda")
+
+
 def first_call(size: str) -> float:
     model, mel = random_whisper(size, torch.device("cuda"))
     torch.cuda.synchronize()
@@ -181,13 +177,13 @@ def suite(device: torch.device, *, sweep: bool, quick: bool) -> Iterator[dict[st
             yield products.case(*shape, device, sweep=sweep)
     first, *others = ["quick"] if quick else ["large-v3", "turbo"] if on_gpu else ["base"]
     model, mel = random_whisper(first, device)
-    yield _decoding(first, model, mel, tokens, None, stages=on_gpu)
-    yield _decoding(first, model, mel, tokens, 5, stages=False)
+    yield _decoding(first, model, mel, tokens, by_stages=on_gpu, peer=on_gpu)
+    yield _decoding(first, model, mel, tokens, 5)
     if on_gpu:
         yield _encoding(first, model, mel)
     del model
     for size in others:
-        yield _decoding(size, *random_whisper(size, device), tokens, None, stages=False)
+        yield _decoding(size, *random_whisper(size, device), tokens)
     if on_gpu:
         with tempfile.TemporaryDirectory() as empty:
             seconds = in_a_new_process(first_call, first, TRITON_CACHE_DIR=empty)

@@ -1,6 +1,7 @@
 """`dispatch_blas`. Dynamo captures the graph, and its guards capture again when the inputs or the module change."""
 
 import copy
+import itertools
 import types
 from collections.abc import Callable
 from typing import Any, Self
@@ -17,13 +18,28 @@ class _Captured(Exception):
     """Stops a capture before anything runs."""
 
 
-def _compiled(module: nn.Module, backend: Callable[..., Any]) -> Callable[..., Any]:
+_numbers = itertools.count()
+
+
+def _caller(module: nn.Module) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         return module(*args, **kwargs)
 
-    # Dynamo keeps its graphs, and counts them, on the code. A copy keeps this module's apart from all others'.
-    own = types.FunctionType(call.__code__.replace(), call.__globals__, closure=call.__closure__)
-    return torch.compile(own, backend=backend, fullgraph=True)
+    # Dynamo keeps graphs on the code, and the sizes that it has seen under its name. These must be this module's own.
+    code = call.__code__.replace(co_name=f"dispatched_{next(_numbers)}")
+    return types.FunctionType(code, call.__globals__, closure=call.__closure__)
+
+
+def _routed(graph: torch.fx.GraphModule, inputs: object) -> Callable[..., Any]:
+    rewrite(graph)
+    return graph.forward
+
+
+def _settings() -> Any:
+    """By default, Dynamo would miss a hook that is added later. With its errors suppressed, it would hide a failure."""
+    from torch._dynamo import config
+
+    return config.patch(suppress_errors=False, skip_nnmodule_hook_guards=False, recompile_limit=32)
 
 
 def _cause(error: Exception) -> str:
@@ -34,8 +50,6 @@ def _cause(error: Exception) -> str:
 
 
 def _plan(module: nn.Module, examples: tuple[Any, ...]) -> Plan:
-    from torch._dynamo import config
-
     plans: list[Plan] = []
 
     def stop(graph: torch.fx.GraphModule, inputs: object) -> Any:
@@ -43,8 +57,8 @@ def _plan(module: nn.Module, examples: tuple[Any, ...]) -> Plan:
         raise _Captured
 
     try:
-        with config.patch(suppress_errors=False):  # or the module would just be run
-            _compiled(module, stop)(*examples)
+        with _settings():
+            torch.compile(_caller(module), backend=stop, fullgraph=True, dynamic=False)(*examples)
     except Exception as error:
         if not plans:
             raise ValueError(f"{type(module).__name__} cannot be captured as one graph: {_cause(error)}") from error
@@ -54,29 +68,49 @@ def _plan(module: nn.Module, examples: tuple[Any, ...]) -> Plan:
 class Dispatched(nn.Module):
     """Has the original's own parameters, buffers and children, under the same names."""
 
+    _original: nn.Module  # not a child, or every name would be there twice
+    plan: Plan
+
     def __init__(self, module: nn.Module, plan: Plan) -> None:
         super().__init__()
         shared = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set", "training")
         vars(self).update({name: vars(module)[name] for name in shared}, _original=module, plan=plan)
-        self._call = _compiled(module, lambda graph, inputs: (rewrite(graph), graph.forward)[1])
+        self._capture(dynamic=None)
+
+    def _capture(self, dynamic: bool | None) -> None:
+        self._dynamic, self._caller = dynamic, _caller(self._original)
+        self._call = torch.compile(self._caller, backend=_routed, fullgraph=True, dynamic=dynamic)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        from torch._dynamo import exc
+        original = self._original
+        if torch.compiler.is_compiling():  # the outer compiler chooses its own kernels
+            return original(*args, **kwargs)
+        from torch._dynamo import exc, run
 
         try:
-            return self._call(*args, **kwargs)
+            with _settings():
+                return self._call(*args, **kwargs)
         except (exc.TorchDynamoException, exc.FailOnRecompileLimitHit) as error:  # raised before anything has run
-            result = vars(self)["_original"](*args, **kwargs)  # an input that is simply wrong raises here
-            runtime.say_once(f"{type(vars(self)['_original']).__name__} runs as it was for some calls: {_cause(error)}")
+            too_many = isinstance(error, exc.FailOnRecompileLimitHit)
+            result = original(*args, **kwargs)  # an input that is simply wrong raises here
+            if self._dynamic is None and not too_many:
+                self._capture(dynamic=False)  # code that cannot take a symbolic size gets a graph for each size
+            else:
+                self._call = run(self._caller)  # the graphs so far stay, and no more time goes into capturing
+            cause = "it has been captured for too many kinds of input" if too_many else _cause(error)
+            runtime.say_once(f"{type(original).__name__} runs as it was for some calls: {cause}")
             return result
 
+    def _replicate_for_data_parallel(self) -> Any:
+        return self._original._replicate_for_data_parallel()
+
     def train(self, mode: bool = True) -> Self:
-        self.training = vars(self)["_original"].train(mode).training
+        self.training = self._original.train(mode).training
         return self
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """A pickle or a copy is the original module."""
-        return copy.copy, (vars(self)["_original"],)
+        return copy.copy, (self._original,)
 
 
 def dispatch_blas(module: nn.Module, *example_inputs: Any) -> Dispatched:
@@ -86,5 +120,6 @@ def dispatch_blas(module: nn.Module, *example_inputs: Any) -> Dispatched:
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"module must be a torch.nn.Module, got {type(module).__name__}")
-    module = vars(module)["_original"] if isinstance(module, Dispatched) else module
+    module = getattr(module, "_orig_mod", module)  # from torch.compile
+    module = module._original if isinstance(module, Dispatched) else module
     return Dispatched(module, _plan(module, example_inputs))

@@ -15,7 +15,9 @@ from ..kernels.linear import linear
 from .plan import Node, Plan, Product
 
 _PRODUCTS = ("linear", "matmul", "mm", "addmm")
-_OTHER_PRODUCTS = ("bmm", "baddbmm", "einsum", "scaled_dot_product_attention", "multi_head_attention_forward")
+_OTHER_PRODUCTS = ("bmm", "baddbmm", "einsum", "scaled_dot_product_attention")
+_WHOLE_LAYERS = ("multi_head_attention_forward", "_native_multi_head_attention", "_transformer_encoder_layer_fwd")
+_CASTS, _TRANSPOSES = ("to", "type", "type_as", "half", "float", "bfloat16"), ("t", "T", "mT")
 _HOMES = (torch, functional, operator)
 
 
@@ -26,6 +28,8 @@ def _operation(node: Any) -> str:
     if isinstance(node.target, str):
         return node.target
     name = getattr(node.target, "__name__", "")
+    if getattr(node.target, "namespace", None) == "aten":  # as in an exported module
+        return name.partition(".")[0]
     if node.target is getattr:
         return str(node.args[1])
     return name if any(getattr(home, name, None) is node.target for home in _HOMES) else ""
@@ -48,13 +52,17 @@ def _same_shape(one: Any, other: Any) -> bool:
 def _untransposed(matrix: fx.Node) -> fx.Node | None:
     name = _operation(matrix)
     swaps = name == "transpose" and len(matrix.args) == 3 and matrix.args[1:] in ((0, 1), (1, 0), (-1, -2), (-2, -1))
-    return matrix.args[0] if swaps or name in ("t", "T", "mT") else None  # type: ignore[return-value]
+    return matrix.args[0] if swaps or name in _TRANSPOSES else None  # type: ignore[return-value]
 
 
-def _uncast(node: Any, like: fx.Node) -> Any:
-    """`linear` rounds its weights to x's type itself, as it reads them."""
-    if _operation(node) not in ("to", "type", "type_as", "half", "float", "bfloat16") or len(node.users) > 1:
+def _uncast(node: Any, like: fx.Node, product: fx.Node) -> Any:
+    """`linear` rounds its weights to x's type itself, as it reads them. So nothing may write to them in between."""
+    if _operation(node) not in _CASTS or len(node.users) > 1:
         return node
+    between = node
+    while (between := between.next) is not product:
+        if between.op.startswith("call") and _operation(between) not in (*_CASTS, *_TRANSPOSES, "transpose"):
+            return node
     source, cast, x = _value(node.args[0]), _value(node), _value(like)
     return node.args[0] if source.is_floating_point() and (source.device, cast.dtype) == (x.device, x.dtype) else node
 
@@ -114,7 +122,7 @@ def _match(node: fx.Node) -> _Match | None:
     if _value(matrix).ndim != 2 or (bias is not None and str(_value(bias).shape) != str(_value(node).shape[-1:])):
         return None
     weight = matrix if name == "linear" else _untransposed(matrix)
-    found = _Match(x, _uncast(weight or matrix, x), weight is None, _uncast(bias, x), [node])
+    found = _Match(x, _uncast(weight or matrix, x, node), weight is None, _uncast(bias, x, node), [node])
     while found.take_follower():
         pass
     found.absorbed = [
@@ -142,6 +150,11 @@ def _left_alone(node: fx.Node) -> Product:
         each for each in [*node.args, *node.kwargs.values()] if isinstance(_value(each), Tensor)
     ] or node.all_input_nodes
     device = _value(operands[0]).device.type
+    if _operation(node) in _WHOLE_LAYERS:
+        *rows, width = _sizes(operands[0])
+        return Product(
+            _name(node), (math.prod(rows), width, width), (), device, "PyTorch does the whole layer in one call"
+        )
     if "attention" in _operation(node):
         shape = (*_sizes(operands[0])[-2:], _sizes(operands[1])[-2])
         return Product(_name(node), shape, (), device, "attention has kernels of its own")
@@ -152,16 +165,8 @@ def _left_alone(node: fx.Node) -> Product:
 def _described(node: fx.Node, match: _Match) -> Product:
     result = _value(node)
     *rows, inputs = _sizes(match.x)
-    parts = {
-        "cast": any(
-            _value(each).dtype != _value(each.args[0]).dtype for each in match.absorbed if _untransposed(each) is None
-        )
-    }
-    parts |= {
-        "bias": match.bias is not None,
-        str(match.activation): bool(match.activation),
-        "residual": match.residual is not None,
-    }
+    casts = [each for each in match.absorbed if _value(each).dtype != _value(each.args[0]).dtype]
+    parts = {"cast": casts, "bias": match.bias, match.activation or "": match.activation, "residual": match.residual}
     weight, obstacle = _value(match.weight), ""
     if not {result.dtype, weight.dtype} <= set(runtime.KERNEL_TYPES):
         obstacle = "our kernel computes in float32, and this is float64"
@@ -187,7 +192,7 @@ def rewrite(module: fx.GraphModule) -> Plan:
     matches: dict[fx.Node, _Match | None] = {}
     owners: dict[fx.Node, int] = {}
     for node in graph.nodes:
-        if _operation(node) in _PRODUCTS + _OTHER_PRODUCTS:
+        if _operation(node) in _PRODUCTS + _OTHER_PRODUCTS + _WHOLE_LAYERS:
             matches[node] = match = _match(node)
             owners |= dict.fromkeys([*match.chain, *match.absorbed] if match else [node], len(products))
             products.append(_described(node, match) if match else _left_alone(node))

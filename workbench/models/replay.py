@@ -53,7 +53,7 @@ class Recorder:
             if gc.isenabled():  # collecting another graph would spoil this one
                 gc.disable()
                 after.callback(gc.enable)
-            graph.capture_begin(place.first and place.first.pool(), capture_error_mode="thread_local")
+            graph.capture_begin(place.first.pool() if place.first else None, capture_error_mode="thread_local")
             try:
                 result = function()
             finally:

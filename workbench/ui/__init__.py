@@ -2,7 +2,9 @@
 
 from .alignment_panel import AlignmentPanel
 from .compat_plots import plot_costs
+from .dispatch_plots import plot_plan, plot_relax, plot_waterfall
 from .filter_panel import FilterPanel
+from .linear_panel import LinearPanel
 from .listing import source
 from .plots import plot_spectrograms, plot_speeds
 from .tuning_panel import TuningPanel
@@ -12,11 +14,15 @@ from .workaround_panel import WorkaroundPanel
 __all__ = [
     "AlignmentPanel",
     "FilterPanel",
+    "LinearPanel",
     "TuningPanel",
     "WavefrontPanel",
     "WorkaroundPanel",
     "plot_costs",
+    "plot_plan",
+    "plot_relax",
     "plot_spectrograms",
     "plot_speeds",
+    "plot_waterfall",
     "source",
 ]

@@ -20,6 +20,8 @@ _FUNCTIONS = {
     ("dtw", "torch"): ("dtw/reference.py", "totals", "dtw"),
     ("dtw", "triton"): ("dtw/gpu.py", "_cells", "_sweep"),
     ("dtw", "numba"): ("dtw/cpu.py", "_cell", "_four_rows", "_warp"),
+    ("linear", "torch"): ("linear/reference.py", "linear"),
+    ("linear", "triton"): ("linear/gpu.py", "linear_kernel"),
 }
 
 

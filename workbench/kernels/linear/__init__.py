@@ -37,7 +37,7 @@ def _check(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | Non
                 raise ValueError(f"{name} must have shape {list(shape)}, got {list(tensor.shape)}")
             if tensor.device != x.device:
                 raise ValueError(f"{name} is on {tensor.device}, and x is on {x.device}")
-    if not isinstance(activation, str | None) or activation not in reference.ACTIVATIONS:
+    if activation not in list(reference.ACTIVATIONS):
         raise ValueError(f"activation must be one of {list(reference.ACTIVATIONS)}, got {activation!r}")
 
 

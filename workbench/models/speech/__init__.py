@@ -19,9 +19,10 @@ from .word_times import on_our_kernels, seeing
 def _model_class(current: type, stock: Any, hints: Mapping[str, Config], graphs: bool) -> type:
     from . import paths
 
-    task = type("DecodingTask", (paths.Task,), {"hints": hints["linear"]})
+    task_over = functools.cache(functools.partial(paths.task_class, hints=hints["linear"]))
 
     def on_our_loop(decode: Any) -> Callable[..., Any]:
+        task = task_over(paths.decoding.DecodingTask)
         return torch.no_grad()(seeing(getattr(decode, "__wrapped__", decode), DecodingTask=task)) if graphs else decode
 
     def method(name: str, change: Callable[[Any], Any]) -> Callable[..., Any]:

@@ -74,7 +74,9 @@ def encode(module: Any, mel: Tensor) -> Tensor | None:
     """None leaves it to the module. That is so on a CPU, which has nothing to gain, and for training and compilers."""
     if not isinstance(mel, Tensor) or not mel.is_cuda or mel.ndim != 3 or watched([mel]) or _why_stock(mel):
         return None
-    if torch.cuda.is_current_stream_capturing() or (torch.is_grad_enabled() and watched(list(module.parameters()))):
+    if torch.cuda.is_current_stream_capturing() or getattr(module, "_is_replica", False):
+        return None
+    if torch.is_grad_enabled() and watched(list(module.parameters())):
         return None
     try:
         with _working(module, mel) as held:
@@ -92,22 +94,25 @@ def encode(module: Any, mel: Tensor) -> Tensor | None:
         return None
 
 
-class Task(decoding.DecodingTask):
-    """Whisper's own, but for the loop."""
+class _Loop:
+    """Goes before Whisper's DecodingTask, or whichever class stands in its place, and changes only the loop."""
 
     hints: Config
 
-    def run(self, mel: Tensor) -> list[Any]:
-        if len(mel) > 1 and self.n_group > 1:  # Whisper's own cannot combine a batch with a group
+    def run(self: Any, mel: Tensor) -> list[Any]:
+        # Whisper cannot combine a batch with a group, and our beams serve one clip.
+        if len(mel) > 1 and (self.n_group > 1 or self.options.beam_size):
             return [result for clip in mel for result in self.run(clip[None])]
-        return super().run(mel)
+        return super().run(mel)  # type: ignore[misc]
 
-    def _main_loop(self, features: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor, list[float]]:
+    def _main_loop(self: Any, features: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor, list[float]]:
         module = self.model.decoder
         try:
             check_methods(decoding, _BYPASSED)
             if reason := _why_stock(features):
                 raise NotStock(reason)
+            if getattr(self.model.install_kv_cache_hooks, "__globals__", None) is not vars(stock):
+                raise NotStock("something has replaced install_kv_cache_hooks")
             if type(module) is not stock.TextDecoder or edited(vars(module)):
                 raise NotStock("the decoder is hooked, edited or wrapped")
             if (
@@ -124,4 +129,8 @@ class Task(decoding.DecodingTask):
         except NotStock as reason:
             release(self.model)
             runtime.say_once(f"Whisper's own decoding loop runs: {reason}")
-        return super()._main_loop(features, tokens)
+        return super()._main_loop(features, tokens)  # type: ignore[misc]
+
+
+def task_class(current: type, hints: Config) -> type:
+    return type(current.__name__, (_Loop, current), {"hints": hints})

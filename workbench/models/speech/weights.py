@@ -56,7 +56,7 @@ def survey(root: nn.Module, parts: Iterable[str]) -> tuple[list[object], list[Te
     parameters: list[Any] = []
     for module in modules:
         attributes, setting = module.__dict__, _SETTINGS.get(type(module))
-        if setting is None or edited(attributes) or "qkv_attention" in attributes:
+        if setting is None or edited(attributes) or "qkv_attention" in attributes or "weight" in attributes:
             name = next(name for name, each in root.named_modules() if each is module)
             raise NotStock(
                 f"{name} is hooked or edited" if setting is not None else f"{name} is a {type(module).__name__}"
@@ -64,7 +64,7 @@ def survey(root: nn.Module, parts: Iterable[str]) -> tuple[list[object], list[Te
         structure += type(module), attributes.get(setting)
         if attributes["_parameters"]:
             parameters += attributes["_parameters"].values()
-        else:
+        if attributes["_modules"]:
             modules += [child for child in attributes["_modules"].values() if child is not None]
     parameters = [parameter for parameter in parameters if parameter is not None]
     if others := set(map(type, parameters)) - {Tensor, nn.Parameter}:
