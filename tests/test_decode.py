@@ -198,9 +198,9 @@ def test_new_prompts_and_batch_sizes_do_not_grow_memory(pair):
     for length in range(2, 200, 17):
         fast.decode(mels[0], prompt=[1] * length, **options)
     assert held() == before
-    for clips in range(search._MOST_GRAPHS + 2, 0, -1):
+    for clips in range(search._MOST_SEARCHES + 2, 0, -1):
         fast.decode(mels[:1].expand(clips, -1, -1), **options)
-    assert len(engine.searches) == search._MOST_GRAPHS
+    assert len(engine.searches) == search._MOST_SEARCHES
 
 
 @pytest.mark.parametrize("leave", ["undo", "move", "delete"])

@@ -245,7 +245,8 @@ def test_hooks_that_come_later_are_followed():
 def test_compiled_exported_and_whole_layer_modules_have_plans():
     module = nn.Sequential(nn.Linear(4, 4), nn.GELU())
     exported = torch.export.export(module, (X,)).module()
-    exported._forward_pre_hooks.clear()  # a check of the inputs, which torch 2.7's Dynamo cannot follow
+    for hooks in (exported._forward_pre_hooks, exported._forward_hooks):
+        hooks.clear()  # checks of the inputs, which torch 2.7's Dynamo cannot follow
     for wrapped in (torch.compile(module, backend="eager"), exported):
         fast = wb.dispatch_blas(wrapped, X)
         assert [product.fused for product in fast.plan] == [("bias", "gelu")]

@@ -53,12 +53,8 @@ class Rows:
     """The sequences of one search: `group` of them for each clip."""
 
     def __init__(self, decoder: Decoder, clips: int, frames: int, group: int, hints: Config) -> None:
-        self.blocks, self.norm, self.table, self.positions = (
-            decoder.blocks,
-            decoder.norm,
-            decoder.table,
-            decoder.positions,
-        )
+        self.blocks, self.norm = decoder.blocks, decoder.norm
+        self.table, self.positions = decoder.table, decoder.positions
         self.group, self.hints, self.backend = group, hints, decoder.backend
         self.audio, self.past = decoder.caches(clips, frames, clips * group)
         self.token = torch.zeros(clips * group, dtype=torch.int64, device=self.table.device)  # the next to be read,
@@ -123,17 +119,18 @@ class Rows:
         if self.origin is not None:
             self.origin[:] = torch.arange(len(prompt), device=prompt.device)[:, None]
 
-        by_steps, logits = self._graphed and prompt.shape[1] <= _SHORT, []
-        for place in range(0 if by_steps else prompt.shape[1] - 1, prompt.shape[1]):
-            self.token.copy_(prompt[:, place])
-            self.position.fill_(place)
-            if by_steps:
-                logits.append(self.replayed_step().clone())
-        return (
-            torch.stack([logits[at] for at in places])
-            if by_steps
-            else self._read_at_once(prompt[:: self.group], places)
-        )
+        if not self._graphed or prompt.shape[1] > _SHORT:
+            self._point_at(prompt, prompt.shape[1] - 1)
+            return self._read_at_once(prompt[:: self.group], places)
+        logits = []
+        for place in range(prompt.shape[1]):
+            self._point_at(prompt, place)
+            logits.append(self.replayed_step().clone())
+        return torch.stack([logits[place] for place in places])
+
+    def _point_at(self, prompt: Tensor, place: int) -> None:
+        self.token.copy_(prompt[:, place])
+        self.position.fill_(place)
 
     def trade(self, sources: Tensor, length: int) -> None:
         """Give each row the first `length` tokens of the row that `sources` names."""

@@ -1,5 +1,6 @@
 """Whisper's encoder on a GPU: the same arithmetic in fewer kernels, replayed from a CUDA graph."""
 
+import weakref
 from typing import Any
 
 import torch
@@ -29,6 +30,8 @@ class Encoder:
         self._recorder = recorder_for(like.device)
         self._casts, self._idle = Replay(self._recorder), torch.cuda.Event() if self._recorder else None
         self._key: object = None
+        if self._idle:  # its memory must not be handed on while the GPU is still at work in it
+            weakref.finalize(self, self._idle.synchronize).atexit = False
 
     def _layers(self, x: Tensor) -> Tensor:
         def linear(

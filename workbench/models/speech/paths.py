@@ -115,11 +115,8 @@ class _Loop:
                 raise NotStock("something has replaced install_kv_cache_hooks")
             if type(module) is not stock.TextDecoder or edited(vars(module)):
                 raise NotStock("the decoder is hooked, edited or wrapped")
-            if (
-                self.sample_len < 1
-                or not tokens.numel()
-                or max(tokens.shape[1], self.n_ctx) > len(module.positional_embedding)
-            ):
+            room = len(module.positional_embedding)
+            if self.sample_len < 1 or not tokens.numel() or max(tokens.shape[1], self.n_ctx) > room:
                 raise NotStock("there is no room for a token")
             with _working(self.model, features) as held:
                 structure, parameters = survey(module, decoder.PARTS)

@@ -14,7 +14,7 @@ from ..replay import Replay, capturing, switches
 from . import rules
 from .decoder import Decoder, Rows
 
-_MOST_GRAPHS = 8
+_MOST_SEARCHES = 8
 _STEPS_A_LOOK = 4  # asking whether all rows have ended stalls the GPU; a step too many only appends more ends
 
 
@@ -23,15 +23,11 @@ class Search:
 
     def __init__(self, decoder: Decoder, task: Any, features: Tensor, hints: Config) -> None:
         self.rows = rows = Rows(decoder, features.shape[0], features.shape[1], task.n_group, hints)
-        self.rules = rules.blank_rules(
-            len(rows.token), len(rows.table), task.tokenizer.timestamp_begin, features.device
-        )
-        tokens = rows.token.new_zeros(len(rows.token), len(rows.positions) + 1)
-        sums = torch.zeros_like(rows.token, dtype=torch.float32)
-        self.lines, self.replay = (
-            Lines(rows.token, rows.position, tokens, sums, task.tokenizer.eot),
-            Replay(decoder.recorder),
-        )
+        count, tokenizer = len(rows.token), task.tokenizer
+        self.rules = rules.blank_rules(count, len(rows.table), tokenizer.timestamp_begin, features.device)
+        tokens, sums = rows.token.new_zeros(count, len(rows.positions) + 1), rows.token.float()
+        self.lines = Lines(rows.token, rows.position, tokens, sums, tokenizer.eot)
+        self.replay = Replay(decoder.recorder)
 
     def _after(self, token: Tensor) -> Tensor:
         append(token, self.rules, self.lines)
@@ -102,7 +98,7 @@ def main_loop(
     key = (features.shape, task.n_group, task.tokenizer.timestamp_begin, *hints.items(), switches())
     search = decoder.searches.pop(key, None) or Search(decoder, task, features, hints)
     decoder.searches[key] = search
-    if len(decoder.searches) > _MOST_GRAPHS:
+    if len(decoder.searches) > _MOST_SEARCHES:
         del decoder.searches[next(iter(decoder.searches))]
 
     rules.start(search.rules, task.logit_filters)
@@ -110,9 +106,6 @@ def main_loop(
     at_start, logits = search.rows.start(features.contiguous(), tokens, (task.sot_index, -1))
     steps = min(task.sample_len, task.n_ctx + 1 - tokens.shape[1])
     found, sums = getattr(search, kind)(task, tokens, logits.contiguous(), steps)
-    silence = task.tokenizer.no_speech
-    return (
-        found,
-        sums,
-        [math.nan] * len(tokens) if silence is None else at_start.float().softmax(-1)[:, silence].tolist(),
-    )
+    if task.tokenizer.no_speech is None:
+        return found, sums, [math.nan] * len(tokens)
+    return found, sums, at_start.float().softmax(-1)[:, task.tokenizer.no_speech].tolist()
