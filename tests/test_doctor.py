@@ -49,7 +49,7 @@ def test_the_command_finds_this_machine_sound_and_keeps_secrets(monkeypatch, cap
     assert report["versions"]["torch"] == torch.__version__
     rows = {(row["device"], row["probe"]): row for row in report["findings"]}
     assert set(rows) == {(device, probe) for device in report["devices"] for probe in probes.PROBES}
-    assert {rows["cpu", name]["backend"] for name in findings.KERNELS} == {"numba"}
+    assert [rows["cpu", name]["backend"] for name in findings.KERNELS] == ["numba"] * 4 + ["torch"]
     if GPU and not runtime.import_problem("triton"):
         assert {rows["cuda:0", name]["backend"] for name in findings.KERNELS} == {"triton"}
         assert {row["status"] for (device, _), row in rows.items() if device == "cuda:0"} == {"ok"}

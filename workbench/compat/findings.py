@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 PROBLEMS = ("failed", "wrong", "crashed", "timed out")  # the others are "ok", "skipped" and "fallback"
 START, DEVICES = "import torch", "list the devices"  # the steps before any probe
-KERNELS = ("snake", "alias_free_snake", "median_filter", "dtw")  # the probes that are our own kernels
+KERNELS = ("snake", "alias_free_snake", "median_filter", "dtw", "linear")  # the probes that are our own kernels
 
 _CURES = {
     ("zluda", "product with bias"): ["cublaslt_off"],

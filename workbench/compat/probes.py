@@ -13,6 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .. import runtime
 from ..kernels.dtw import dtw
+from ..kernels.linear import linear
 from ..kernels.median import median_filter
 from ..kernels.snake import alias_free_snake, snake
 from .findings import KERNELS, Finding
@@ -115,6 +116,7 @@ PROBES = {
     "alias_free_snake": Probe(lambda x, a: alias_free_snake(x, a / 4, log_scale=True), ((2, 4, 301), (4,))),
     "median_filter": Probe(lambda x: median_filter(x, 7), ((3, 301),)),
     "dtw": Probe(lambda cost: dtw([cost])[0].float(), ((9, 40),)),
+    "linear": Probe(linear, ((1, 64), (48, 64))),
     "torch.compile": Probe(_compiled, ((64, 64),) * 2, _gate),
     "math attention": _attention(SDPBackend.MATH, _flags.math_sdp_enabled, False),
     "flash attention": _attention(SDPBackend.FLASH_ATTENTION, _flags.flash_sdp_enabled, True),
@@ -158,7 +160,9 @@ def run(name: str, device: str) -> Finding:
     try:
         with hushed(), torch.no_grad():
             status, detail = "ok", _try(PROBES[name], where)
-            if name in KERNELS:
+            if (name, where.type) == ("linear", "cpu"):
+                backend, detail = "torch", "on a CPU it uses PyTorch's BLAS"
+            elif name in KERNELS:
                 backend, detail = _back_end(where)
                 status = "fallback" if backend == "torch" else status
                 if (name, backend) == ("dtw", "torch") and where.type != "cpu":
