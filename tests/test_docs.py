@@ -19,7 +19,8 @@ def examples(page):
 @pytest.mark.usefixtures("tiny")  # downloaded first, as its progress bar is not among what they print
 def test_the_examples_run_and_print_what_they_say(page, python):
     script = "\n".join(examples(page))
-    assert python(script).splitlines() == re.findall(r"print\(.*\)  # (.*)", script)
+    printed = python(script, TORCH_LOGS="-torch.utils.flop_counter")  # that module remarks on a missing Triton
+    assert printed.splitlines() == re.findall(r"print\(.*\)  # (.*)", script)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
