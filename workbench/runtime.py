@@ -37,6 +37,10 @@ def default_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
+def under_zluda(device: torch.device) -> bool:
+    return device.type == "cuda" and "ZLUDA" in torch.cuda.get_device_name(device)
+
+
 def say_once(message: str) -> None:
     """Warn of a fallback, the first time that it happens."""
     if not torch.compiler.is_compiling() and message not in _said:

@@ -17,6 +17,7 @@ from ..compat.workaround import active
 from .generator import vocoder
 from .processes import in_a_new_process, python
 from .timing import Timing, measure, summary
+from .trial import type_name
 
 _FUSED_ATTENTION = ("flash_attention_off", "efficient_attention_off", "cudnn_attention_off")
 
@@ -79,9 +80,8 @@ _ON_A_GPU = {
     "script_fusion_off": Work("a scripted gate", (4, 96, 65536), torch.float32, _scripted),
     "pinned_memory_off": Work("an upload", (16, 1 << 20), torch.float32, _upload),
 }
-_ON_A_CPU = {
-    "flash_attention_off": Work("attention", (1, 6, 1500, 64), torch.float32, _attention)
-}  # no other acts here
+# No other workaround acts on a CPU.
+_ON_A_CPU = {"flash_attention_off": Work("attention", (1, 6, 1500, 64), torch.float32, _attention)}
 
 
 def _time(name: str, applied: bool, device: str, seconds: float) -> Timing:
@@ -98,7 +98,7 @@ def _time(name: str, applied: bool, device: str, seconds: float) -> Timing:
 def workaround_costs(device: torch.device | str | None = None, *, seconds: float = 0.25) -> list[dict[str, Any]]:
     """A case for each workaround that slows this device: the work that it touches, timed without it and with it."""
     device = runtime.default_device() if device is None else torch.device(device)
-    if device.type not in ("cpu", "cuda") or (device.type == "cuda" and "ZLUDA" in torch.cuda.get_device_name(device)):
+    if device.type not in ("cpu", "cuda") or runtime.under_zluda(device):
         raise CannotCompare(
             f"the work must also run without the workarounds, which it does not on {device}; use the CPU"
         )
@@ -109,7 +109,7 @@ def workaround_costs(device: torch.device | str | None = None, *, seconds: float
         anew = functools.partial(in_a_new_process, _time, DISABLE_ADDMM_CUDA_LT="0")
         clock: Callable[..., Timing] = anew if name == "cublaslt_off" else _time  # PyTorch reads that variable once
         timings = {label: clock(name, label == "with", str(device), seconds) for label in ("without", "with")}
-        kind = str(work.dtype).removeprefix("torch.")
+        kind = type_name(work.dtype)
         cases.append({"name": name, "work": work.description, "shape": work.shape, "dtype": kind, "timings": timings})
     return cases
 

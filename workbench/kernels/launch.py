@@ -60,7 +60,7 @@ def lanes_a_warp(device: torch.device) -> int:
 @functools.cache
 def can_start_early(device: torch.device) -> bool:
     """Whether a kernel may start while the last one runs: NVIDIA's programmatic dependent launch, since Hopper."""
-    if device.type != "cuda" or torch.version.hip or "ZLUDA" in torch.cuda.get_device_name(device):
+    if device.type != "cuda" or torch.version.hip or runtime.under_zluda(device):
         return False
     versions = [tuple(map(int, text.split(".")[:2])) for text in (triton.__version__, torch.version.cuda or "0")]
     return versions[0] >= (3, 6) and versions[1] >= (12, 3) and torch.cuda.get_device_capability(device) >= (9, 0)
@@ -116,7 +116,7 @@ class Launch(NamedTuple):
         try:
             with torch.cuda.device(device):
                 target = triton.runtime.driver.active.get_current_target()
-                compiled = self.compile(target, nvidia="ZLUDA" not in torch.cuda.get_device_name(device))
+                compiled = self.compile(target, nvidia=not runtime.under_zluda(torch.device("cuda", device)))
                 compiled[1, 1, 1]  # builds Triton's launcher, which needs a C compiler, and loads the binary
         except Exception as error:
             message = f"Triton could not build {self.kernel.__name__} ({runtime.describe(error)})"

@@ -63,7 +63,7 @@ class Recorder:
 
 
 def recorder_for(device: torch.device) -> Recorder | None:
-    if device.type == "cuda" and "ZLUDA" in torch.cuda.get_device_name(device):
+    if runtime.under_zluda(device):
         runtime.say_once("running without CUDA graphs: they are untried under ZLUDA")
     elif device.type == "cuda":
         return Recorder(device)

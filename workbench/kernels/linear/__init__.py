@@ -102,8 +102,7 @@ def linear(
     elif torch.float64 in (weight.dtype, getattr(bias, "dtype", None)):
         reason = "float64"
     if reason:
-        plain_under(
-            reason, backend or "torch"
-        )  # the library is a route, not a fallback, so only a named kernel objects
+        # The library is a route, not a fallback, so only a named kernel objects.
+        plain_under(reason, backend or "torch")
         return reference.linear(x, weight, bias, activation, residual)
     return product(x, weight, bias, activation, residual, backend, hints)

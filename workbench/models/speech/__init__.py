@@ -33,9 +33,8 @@ def _model_class(current: type, stock: Any, hints: Mapping[str, Config], graphs:
                 function = function if Fast._undone else change(function)
             except LookupError as reason:
                 runtime.say_once(f"{name} uses Whisper's own kernels: {reason}")
-            with paths.kept(
-                self
-            ).lock:  # our cache serves one call at a time, and so do the hooks that Whisper installs
+            # Our cache serves one call at a time, and so do the hooks that Whisper installs.
+            with paths.kept(self).lock:
                 return function(self, *args, **kwargs)
 
         return call
