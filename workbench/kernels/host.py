@@ -18,13 +18,18 @@ _STORAGE = {torch.float32: "=f4", torch.float16: "=i2", torch.bfloat16: "=u2"}
 _SAMPLES_A_TASK = 1 << 17  # about 0.1 ms of work, which is what waking a thread costs
 
 
-def jit(function: Callable[..., Any]) -> Any:
+def jit(function: Callable[..., Any], *liberties: str) -> Any:
     """Compile on first use, and cache on disk if there is anywhere to write. NaN and infinity keep their meaning."""
-    compiler = functools.partial(numba.njit, nogil=True, fastmath={"contract"}, error_model="numpy")
+    compiler = functools.partial(numba.njit, nogil=True, fastmath={"contract", *liberties}, error_model="numpy")
     try:
         return compiler(cache=True)(function)
     except RuntimeError:
         return compiler()(function)
+
+
+def summing(function: Callable[..., Any]) -> Any:
+    """`jit`, free to keep one partial sum for each lane of a vector. The order is still the same on every run."""
+    return jit(function, "reassoc")
 
 
 def flat(tensor: torch.Tensor) -> np.ndarray:

@@ -8,11 +8,11 @@ from IPython.display import Code
 _KERNELS = Path(__file__).parent.parent / "kernels"
 _FUNCTIONS = {
     ("snake", "torch"): ("snake/reference.py", "snake"),
-    ("snake", "triton"): ("snake/gpu.py", "_snake", "plain_kernel"),
-    ("snake", "numba"): ("snake/cpu.py", "_snake", "_plain"),
+    ("snake", "triton"): ("snake/gpu.py", "activate", "plain_kernel"),
+    ("snake", "numba"): ("snake/cpu.py", "activate", "_plain"),
     ("alias_free_snake", "torch"): ("snake/reference.py", "upsample", "snake", "downsample", "alias_free_snake"),
     ("alias_free_snake", "direct"): ("snake/gpu.py", "_direct", "direct_kernel"),
-    ("alias_free_snake", "triton"): ("snake/gpu.py", "_polyphase", "polyphase_kernel"),
+    ("alias_free_snake", "triton"): ("snake/gpu.py", "interpolate", "decimate", "_polyphase", "polyphase_kernel"),
     ("alias_free_snake", "numba"): ("snake/cpu.py", "_polyphase"),
     ("median_filter", "torch"): ("median/reference.py", "median_filter"),
     ("median_filter", "triton"): ("median/gpu.py", "_two_medians", "median_kernel"),

@@ -19,33 +19,45 @@ Layout = tuple[int, int, int, int, int, int]  # channels, length, then the batch
 
 
 @jit
-def _snake(u: Any, half_turns: Any, gain: Any) -> Any:
-    turns = u * half_turns  # sin² has period π, so count in half turns and drop the whole ones
+def phase_and_sine(u: Any, half_turns: Any) -> tuple[Any, Any, Any]:
+    """r, r² and sin(πr) / r, where πr is αu but for whole half turns: sin² has period π."""
+    turns = u * half_turns
     r = turns - np.rint(turns)
     q = r * r
     q = f32(0.25) if q > f32(0.25) else q  # a fused multiply-add can leave the range once turns passes 2²³
-    sine_over_r = S0 + q * (S1 + q * (S2 + q * (S3 + q * S4)))
+    return r, q, S0 + q * (S1 + q * (S2 + q * (S3 + q * S4)))
+
+
+@jit
+def activate(u: Any, half_turns: Any, gain: Any) -> Any:
+    _, q, sine_over_r = phase_and_sine(u, half_turns)
     return u + (gain * q) * (sine_over_r * sine_over_r)
 
 
 @jit
-def _locate(
+def parameters_of(alpha: np.ndarray, beta: np.ndarray, channel: int, log: bool) -> tuple[Any, Any]:
+    """α / π and 1 / (β + ε)."""
+    a, b = np.float64(alpha[channel]), np.float64(beta[channel])
+    if log:
+        a, b = np.exp(a), np.exp(b)
+    return f32(a / np.pi), f32(1 / (b + EPSILON))
+
+
+@jit
+def locate(
     index: int, tile: int, layout: Layout, x: np.ndarray, y: np.ndarray, alpha: np.ndarray, beta: np.ndarray, log: bool
 ) -> tuple[np.ndarray, np.ndarray, int, Any, Any]:
     """For one tile: its row of x, its part of y, where it starts, α / π and 1 / (β + ε)."""
     channels, length, x_batch, x_channel, y_batch, y_channel = layout
     row, part = divmod(index, -(-length // tile))
     batch, channel = divmod(row, channels)
-    a, b = np.float64(alpha[channel]), np.float64(beta[channel])
-    if log:
-        a, b = np.exp(a), np.exp(b)
     source, target = x[batch * x_batch + channel * x_channel :], y[batch * y_batch + channel * y_channel :]
-    start = part * tile
-    return source[:length], target[start : min(start + tile, length)], start, f32(a / np.pi), f32(1 / (b + EPSILON))
+    start, (half_turns, gain) = part * tile, parameters_of(alpha, beta, channel, log)
+    return source[:length], target[start : min(start + tile, length)], start, half_turns, gain
 
 
 @jit
-def _widen(source: np.ndarray, buffer: np.ndarray) -> None:
+def widen(source: np.ndarray, buffer: np.ndarray) -> None:
     for i in range(len(source)):
         buffer[i] = load(source, i)
 
@@ -57,24 +69,37 @@ def _plain(
 ) -> None:  # fmt: skip
     inputs = np.empty(tile, f32)  # in place, x is y, and a loop over both would not be vectorised
     for index in range(first, last):
-        row, out, start, half_turns, gain = _locate(index, tile, layout, x, y, alpha, beta, log)
-        _widen(row[start : start + len(out)], inputs)
+        row, out, start, half_turns, gain = locate(index, tile, layout, x, y, alpha, beta, log)
+        widen(row[start : start + len(out)], inputs)
         for i in range(len(out)):
-            store(out, i, _snake(inputs[i], half_turns, gain))
+            store(out, i, activate(inputs[i], half_turns, gain))
 
 
 @jit
-def _six(taps: np.ndarray, at: int, step: int) -> tuple[Any, ...]:
+def every_other(taps: np.ndarray, at: int, step: int) -> tuple[Any, ...]:
     """Every other tap, as a tuple, which the compiler knows that no store can change."""
     return taps[at], taps[at + step], taps[at + 2 * step], taps[at + 3 * step], taps[at + 4 * step], taps[at + 5 * step]
 
 
 @jit
-def _dot(signal: np.ndarray, i: int, taps: tuple[Any, ...]) -> Any:
+def dot(signal: np.ndarray, i: int, taps: tuple[Any, ...]) -> Any:
     total = signal[i] * taps[0]
     for j in range(1, 6):
         total += signal[i + j] * taps[j]
     return total
+
+
+@jit
+def window(row: np.ndarray, start: int, count: int, pairs: int, buffer: np.ndarray) -> np.ndarray:
+    """Item i is sample start + i − 5, with the row's edge samples repeated. The first count + 10 are right."""
+    left = len(row) - start
+    if row.itemsize == 4 and start > 0 and pairs <= left:
+        return row[start - 5 : start + pairs].view(f32)
+    low, high = max(5 - start, 0), min(count + 10, left + 5)
+    widen(row[start - 5 + low : start - 5 + high], buffer[low:])
+    buffer[:low] = buffer[low]
+    buffer[high : count + 10] = buffer[high - 1]
+    return buffer
 
 
 @jit
@@ -83,26 +108,18 @@ def _polyphase(
     x: np.ndarray, y: np.ndarray, alpha: np.ndarray, beta: np.ndarray, up: np.ndarray, down: np.ndarray,
 ) -> None:  # fmt: skip
     buffer, odd, even = np.zeros(tile + 48, f32), np.empty(tile + 32, f32), np.empty(tile + 32, f32)
-    up_odd, up_even = _six(up + up, 10, -2), _six(up + up, 11, -2)  # with the gain of 2
-    down_odd, down_even = _six(down, 0, 2), _six(down, 1, 2)
+    up_odd, up_even = every_other(up + up, 10, -2), every_other(up + up, 11, -2)  # with the gain of 2
+    down_odd, down_even = every_other(down, 0, 2), every_other(down, 1, 2)
     for index in range(first, last):
-        row, out, start, half_turns, gain = _locate(index, tile, layout, x, y, alpha, beta, log)
+        row, out, start, half_turns, gain = locate(index, tile, layout, x, y, alpha, beta, log)
         count, left = len(out), len(row) - start
         pairs = (count + 5 + 31) // 32 * 32  # count + 5 are needed, but whole vectors cost less than a scalar tail
-
-        # inputs[i] is sample start + i − 5, with the row's edge samples repeated.
-        if x.itemsize == 4 and start > 0 and pairs <= left:
-            inputs = row[start - 5 : start + pairs].view(f32)
-        else:
-            inputs, low, high = buffer, max(5 - start, 0), min(count + 10, left + 5)
-            _widen(row[start - 5 + low : start - 5 + high], inputs[low:])
-            inputs[:low] = inputs[low]
-            inputs[high : count + 10] = inputs[high - 1]
+        inputs = window(row, start, count, pairs, buffer)
 
         # odd[i] and even[i] are activated samples 2p − 1 and 2p, for p = start + i − 2.
         for i in range(pairs):
-            u, v = _dot(inputs, i, up_odd), _dot(inputs, i, up_even)
-            odd[i], even[i] = _snake(u, half_turns, gain), _snake(v, half_turns, gain)
+            u, v = dot(inputs, i, up_odd), dot(inputs, i, up_even)
+            odd[i], even[i] = activate(u, half_turns, gain), activate(v, half_turns, gain)
 
         # The second filter repeats the edge samples of the activated signal, not of the input.
         if start == 0:
@@ -111,7 +128,7 @@ def _polyphase(
             odd[left + 3 : count + 5] = even[left + 2 : count + 5] = odd[left + 2]
 
         for i in range(count):
-            store(out, i, _dot(odd, i, down_odd) + _dot(even, i, down_even))
+            store(out, i, dot(odd, i, down_odd) + dot(even, i, down_even))
 
 
 def bind(x: Tensor, y: Tensor, parameters: tuple[Tensor, ...], log_scale: bool, hints: Config) -> Callable[..., None]:

@@ -26,7 +26,7 @@ S0, S1, S2, S3, S4 = (tl.constexpr(term) for term in reference.SINE)
 
 
 @triton.jit
-def _parameters(
+def parameters_of(
     ALPHA: tl.tensor, BETA: tl.tensor, channel: tl.tensor, LOG_SCALE: tl.constexpr, NVIDIA: tl.constexpr
 ) -> tl.tuple:
     alpha = tl.load(ALPHA + channel).to(tl.float32)
@@ -41,15 +41,21 @@ def _parameters(
 
 
 @triton.jit
-def _snake(u: tl.tensor, alpha: tl.tensor, gain: tl.tensor, HARDWARE: tl.constexpr) -> tl.tensor:
+def phase_and_sine(u: tl.tensor, alpha: tl.tensor) -> tl.tuple:
+    """r and sin(πr), where πr is αu but for whole half turns: sin² has period π."""
+    turns = u * tl.fma(alpha, 0.31830987334251404, alpha * 1.2841276653e-08)  # 1/π, in two parts
+    r = turns - tl.floor(turns + 0.5)
+    r = tl.where(tl.abs(r) > 0.5, 0.5, r)  # rounding can leave the range once turns passes 2²³
+    q = r * r
+    return r, r * (S0 + q * (S1 + q * (S2 + q * (S3 + q * S4))))
+
+
+@triton.jit
+def activate(u: tl.tensor, alpha: tl.tensor, gain: tl.tensor, HARDWARE: tl.constexpr) -> tl.tensor:
     if HARDWARE:  # NVIDIA's sine: two instructions
         sine = tl.inline_asm_elementwise("sin.approx.ftz.f32 $0, $1;", "=f,f", [alpha * u], tl.float32, True, 1)
-    else:  # sin² has period π, so count in half turns and drop the whole ones
-        turns = u * tl.fma(alpha, 0.31830987334251404, alpha * 1.2841276653e-08)  # 1/π, in two parts
-        r = turns - tl.floor(turns + 0.5)
-        r = tl.where(tl.abs(r) > 0.5, 0.5, r)  # rounding can leave the range once turns passes 2²³
-        q = r * r
-        sine = r * (S0 + q * (S1 + q * (S2 + q * (S3 + q * S4))))
+    else:
+        _, sine = phase_and_sine(u, alpha)
     return u + (gain * sine) * sine
 
 
@@ -74,7 +80,7 @@ def _direct(
         for j in tl.static_range(6):
             x = tl.load(X + t + tl.minimum(tl.maximum((n >> 1) + 2 - j, low), high))
             u += tl.load(UP + 2 * j + (n & 1)).to(tl.float32) * x.to(tl.float32)
-        y += tl.load(DOWN + k).to(tl.float32) * _snake(2.0 * u, alpha, gain, NVIDIA)
+        y += tl.load(DOWN + k).to(tl.float32) * activate(2.0 * u, alpha, gain, NVIDIA)
     return y
 
 
@@ -86,9 +92,40 @@ def direct_kernel(
 ) -> None:  # fmt: skip
     row = tl.program_id(0) // parts
     t = (tl.program_id(0) % parts).to(tl.int64) * 128 + tl.arange(0, 128)
-    alpha, gain = _parameters(ALPHA, BETA, row % channels, LOG_SCALE, NVIDIA)
+    alpha, gain = parameters_of(ALPHA, BETA, row % channels, LOG_SCALE, NVIDIA)
     y = _direct(X + _row_start(row, channels, batch_stride, channel_stride), UP, DOWN, t, length, alpha, gain, NVIDIA)
     tl.store(Y + row.to(tl.int64) * length + t, y, mask=t < length)
+
+
+@triton.jit
+def taps_of(FILTER: tl.tensor, GAIN: tl.constexpr) -> tl.tuple:
+    taps = ()
+    for k in tl.static_range(12):
+        taps += (GAIN * tl.load(FILTER + k).to(tl.float32),)
+    return taps
+
+
+@triton.jit
+def interpolate(x: tl.tuple, taps: tl.tuple, LAST: tl.constexpr) -> tl.tuple:
+    """The pair of samples at twice the rate that comes from the six inputs up to x[LAST]."""
+    odd = taps[0] * x[LAST]
+    even = taps[1] * x[LAST]
+    for j in tl.static_range(1, 6):
+        odd += taps[2 * j] * x[LAST - j]
+        even += taps[2 * j + 1] * x[LAST - j]
+    return odd, even
+
+
+@triton.jit
+def decimate(fast: tl.tuple, taps: tl.tuple, RUN: tl.constexpr) -> tl.tuple:
+    """RUN outputs from RUN + 5 pairs."""
+    y = ()
+    for t in tl.static_range(RUN):
+        total = taps[0] * fast[2 * t]
+        for k in tl.static_range(1, 12):
+            total += taps[k] * fast[2 * t + k]
+        y += (total,)
+    return y
 
 
 @triton.jit
@@ -99,19 +136,36 @@ def _polyphase(
     """RUN outputs a lane, from its inputs x[0 : RUN + 16], which start 8 samples earlier. All in registers."""
     activated = ()
     for p in tl.static_range(RUN + 5):  # each pair is computed once ...
-        odd = up[0] * x[p + 8]
-        even = up[1] * x[p + 8]
-        for j in tl.static_range(1, 6):
-            odd += up[2 * j] * x[p + 8 - j]
-            even += up[2 * j + 1] * x[p + 8 - j]
-        activated += (_snake(odd, alpha, gain, NVIDIA), _snake(even, alpha, gain, NVIDIA))
-    y = ()
-    for t in tl.static_range(RUN):  # ... and serves six outputs
-        total = down[0] * activated[2 * t]
-        for k in tl.static_range(1, 12):
-            total += down[k] * activated[2 * t + k]
-        y += (total,)
-    return y
+        odd, even = interpolate(x, up, p + 8)
+        activated += (activate(odd, alpha, gain, NVIDIA), activate(even, alpha, gain, NVIDIA))
+    return decimate(activated, down, RUN)  # ... and serves six outputs
+
+
+@triton.jit
+def body_of(origin: tl.tensor, length: tl.tensor, RUN: tl.constexpr) -> tl.tuple:
+    """For the row that starts at `origin`: where its body starts, the samples before that, and its runs."""
+    body = (origin + 15) // 8 * 8
+    return body, body - origin, tl.maximum(length - 8 - (body - origin), 0) // RUN
+
+
+@triton.jit
+def read_run(X: tl.tensor, at: tl.tensor, RUN: tl.constexpr, LANES: tl.constexpr) -> tl.tuple:
+    """Each lane's RUN + 16 samples from X[at] on, 16 bytes at a time."""
+    WIDTH: tl.constexpr = 4 if RUN == 4 or X.dtype.element_ty == tl.float32 else 8
+    x = ()
+    for i in tl.static_range(0, RUN + 16, WIDTH):
+        x += columns_of(tl.load(X + at[:, None] + (i + tl.arange(0, WIDTH))[None, :]).to(tl.float32), LANES, WIDTH)
+    return x
+
+
+@triton.jit
+def write_run(
+    Y: tl.tensor, at: tl.tensor, y: tl.tuple, wanted: tl.tensor, RUN: tl.constexpr, LANES: tl.constexpr
+) -> None:
+    WIDTH: tl.constexpr = 4 if RUN == 4 or Y.dtype.element_ty == tl.float32 else 8
+    for i in tl.static_range(0, RUN, WIDTH):
+        place = Y + at[:, None] + (i + tl.arange(0, WIDTH))[None, :]
+        tl.store(place, tile_of(y, i, LANES, WIDTH), mask=wanted[:, None])
 
 
 @triton.jit
@@ -128,11 +182,9 @@ def polyphase_kernel(
     """
     row = tl.program_id(0) // parts
     part = tl.program_id(0) % parts
-    alpha, gain = _parameters(ALPHA, BETA, row % channels, LOG_SCALE, NVIDIA)
+    alpha, gain = parameters_of(ALPHA, BETA, row % channels, LOG_SCALE, NVIDIA)
     origin = row.to(tl.int64) * length
-    body = (origin + 15) // 8 * 8
-    head = body - origin
-    body_runs = tl.maximum(length - 8 - head, 0) // RUN
+    body, head, body_runs = body_of(origin, length, RUN)
 
     if part == 0:
         slot = tl.arange(0, 64)  # the ends hold at most 15 + 8 + 31 samples
@@ -147,30 +199,20 @@ def polyphase_kernel(
             inputs = X + (body + done * RUN - 8)
         else:
             inputs = X + (_row_start(row, channels, batch_stride, channel_stride) + head + done * RUN - 8)
-        up = ()
-        down = ()
-        for k in tl.static_range(12):
-            up += (2.0 * tl.load(UP + k).to(tl.float32),)
-            down += (tl.load(DOWN + k).to(tl.float32),)
-        READ: tl.constexpr = 4 if RUN == 4 or X.dtype.element_ty == tl.float32 else 8
-        WRITE: tl.constexpr = 4 if RUN == 4 or Y.dtype.element_ty == tl.float32 else 8
+        up = taps_of(UP, 2.0)
+        down = taps_of(DOWN, 1.0)
 
         first = 0
         while first < todo:  # not `for`, which the interpreter of older Tritons cannot run with NumPy 2.4
             lane = first + tl.arange(0, LANES)
             at = tl.minimum(lane, todo - 1) * RUN  # spare lanes read a valid run, and store nothing
-            x = ()
             if PACKED:
-                for i in tl.static_range(0, RUN + 16, READ):
-                    tile = tl.load(inputs + at[:, None] + (i + tl.arange(0, READ))[None, :])
-                    x += columns_of(tile.to(tl.float32), LANES, READ)
+                x = read_run(inputs, at, RUN, LANES)
             else:
+                x = ()
                 for i in tl.static_range(RUN + 16):
                     x += (tl.load(inputs + at + i).to(tl.float32),)
-            y = _polyphase(x, up, down, alpha, gain, RUN, NVIDIA)
-            for i in tl.static_range(0, RUN, WRITE):
-                place = target + at[:, None] + (i + tl.arange(0, WRITE))[None, :]
-                tl.store(place, tile_of(y, i, LANES, WRITE), mask=(lane < todo)[:, None])
+            write_run(target, at, _polyphase(x, up, down, alpha, gain, RUN, NVIDIA), lane < todo, RUN, LANES)
             first += LANES
 
 
@@ -186,7 +228,7 @@ def plain_kernel(
     It waits for memory, so the polynomial, which is more exact than the hardware's sine, costs nothing.
     """
     row = tl.program_id(0) // parts
-    alpha, gain = _parameters(ALPHA, BETA, row % channels, LOG_SCALE, NVIDIA)
+    alpha, gain = parameters_of(ALPHA, BETA, row % channels, LOG_SCALE, NVIDIA)
     if PACKED:
         origin = row.to(tl.int64) * length
         x_start = origin // 8 * 8
@@ -207,11 +249,11 @@ def plain_kernel(
         first = step * (LANES * RUN)
         at = first + tl.arange(0, LANES * RUN)
         if (first >= low) & (first + LANES * RUN <= high):
-            tl.store(target + at, _snake(tl.load(source + at).to(tl.float32), alpha, gain, False))
+            tl.store(target + at, activate(tl.load(source + at).to(tl.float32), alpha, gain, False))
         else:
             inside = (at >= low) & (at < high)
             x = tl.load(source + at, mask=inside, other=0.0).to(tl.float32)
-            tl.store(target + at, _snake(x, alpha, gain, False), mask=inside)
+            tl.store(target + at, activate(x, alpha, gain, False), mask=inside)
         step += 1
 
 

@@ -12,7 +12,7 @@ from .. import kernels
 from ..hints import Config, powers_of_two
 from ..shortcut import Shortcut
 from ..watchers import needs_plain_operators, plain_under, watched
-from . import reference
+from . import backward, reference
 
 HINTS = {
     "block": powers_of_two(256, 16384),  # Triton: outputs per program
@@ -66,7 +66,7 @@ def _fill(y: Tensor, x: Tensor, parameters: Sequence[Any], log_scale: bool, back
         long_rows = x.shape[2] > 1
         source = x.contiguous() if long_rows and x.stride(2) != 1 else x.resolve_neg()
         target = y.new_empty(y.shape) if long_rows and y.stride(2) != 1 else y
-        dense = tuple(default_filter(device) if p is None else _dense(p) for p in parameters)
+        dense = _for_a_kernel(parameters, device)
         _bind(chosen, source, target, dense, log_scale, hints)(source, target, *dense)
         if target is not y:
             y.copy_(target)
@@ -78,6 +78,14 @@ def _dense(parameter: Tensor) -> Tensor:
     return (parameter.float() if parameter.dtype == torch.float64 else parameter).contiguous()
 
 
+def _for_a_kernel(parameters: Sequence[Tensor | None], device: torch.device) -> tuple[Tensor, ...]:
+    return tuple(default_filter(device) if p is None else _dense(p) for p in parameters)
+
+
+def _named(hints: list[int]) -> dict[str, int]:
+    return {key: value for key, value in zip(HINTS, hints, strict=True) if value}
+
+
 @torch.library.custom_op("workbench::snake", mutates_args=())
 def operator(
     x: Tensor, alpha: Tensor, beta: Tensor, up: Tensor | None, down: Tensor | None,
@@ -85,8 +93,7 @@ def operator(
 ) -> Tensor:  # fmt: skip
     """`hints` has a value for each key of HINTS, or 0 for the default."""
     y = _new_output(x, alias_free, dtype)
-    given = {key: value for key, value in zip(HINTS, hints, strict=True) if value}
-    _fill(y, x, (alpha, beta, up, down) if alias_free else (alpha, beta), log_scale, backend, given)
+    _fill(y, x, (alpha, beta, up, down) if alias_free else (alpha, beta), log_scale, backend, _named(hints))
     return y
 
 
@@ -96,13 +103,37 @@ def _shape_only(x: Tensor, *rest: Any) -> Tensor:
     return _new_output(x, alias_free, dtype)
 
 
+@torch.library.custom_op("workbench::snake_backward", mutates_args=())
+def backward_operator(
+    grad: Tensor, x: Tensor, alpha: Tensor, beta: Tensor, up: Tensor | None, down: Tensor | None,
+    alias_free: bool, log_scale: bool, backend: str | None, hints: list[int],
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """The gradient of x, and those of α and β as one float32 tensor [2, C]."""
+    parameters = _for_a_kernel((alpha, beta, up, down) if alias_free else (alpha, beta), x.device)
+    return backward.gradients(grad, x, parameters, log_scale, backend, _named(hints))
+
+
+@backward_operator.register_fake
+def _shapes_of_gradients(grad: Tensor, x: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape), x.new_empty((2, x.shape[1]), dtype=torch.float32)
+
+
 def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(*inputs[:5])
-    ctx.alias_free, ctx.log_scale = inputs[5:7]
+    ctx.alias_free, ctx.log_scale, _, ctx.backend, ctx.hints = inputs[5:]
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    """Recompute the reference and differentiate it, which gives higher derivatives too."""
+    needed = ctx.needs_input_grad
+    if torch.is_grad_enabled() or needed[3] or needed[4]:
+        return _through_the_reference(ctx, grad)
+    _, alpha, beta, *_ = saved = ctx.saved_tensors
+    of_x, sums = backward_operator(grad, *saved, ctx.alias_free, ctx.log_scale, ctx.backend, ctx.hints)
+    return of_x, sums[0].view(alpha.shape), sums[1].view(beta.shape), *[None] * 7
+
+
+def _through_the_reference(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    """For higher derivatives, and for filters that are trained: recompute the reference and differentiate that."""
     higher, needed = torch.is_grad_enabled(), ctx.needs_input_grad
     with torch.enable_grad():
         # A view of each input keeps their gradients apart when β is α, or when x was computed from α.

@@ -14,6 +14,7 @@ BIGVGAN_FILTER = tuple(design(0.25, 0.3, TAPS))
 
 # sin(πr) = r · Σ SINE[k] r²ᵏ for |r| ≤ ½, to a relative error of 6e-9: a minimax fit, for the kernels.
 SINE = (3.141592637, -5.167709684, 2.550069718, -0.598242069, 0.07756025821)
+COSINE = (0.9999999535, -4.934792859, 4.058411914, -1.331880162, 0.2196967995)  # cos(πr) likewise, to within 5e-8
 
 
 def _working_type(x: Tensor) -> torch.dtype:

@@ -1,0 +1,35 @@
+"""The backward pass in plain PyTorch: the adjoint of each stage of the forward one, last stage first."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..reference import EPSILON, upsample
+
+
+def _fold(padded: Tensor, left: int, right: int) -> Tensor:
+    """The adjoint of repeating the edge samples: each gets what its copies got."""
+    inner = padded[..., left:-right].clone()
+    inner[..., 0] += padded[..., :left].sum(-1)
+    inner[..., -1] += padded[..., -right:].sum(-1)
+    return inner
+
+
+def gradients(grad: Tensor, x: Tensor, parameters: tuple[Tensor, ...], log_scale: bool) -> tuple[Tensor, Tensor]:
+    """The gradient of x, and those of α and β as [2, C]."""
+    channels, grad, u = x.shape[1], grad.float(), x.float().resolve_neg()
+    alpha, beta, *filters = (parameter.float().reshape(-1, 1) for parameter in parameters)
+    if log_scale:
+        alpha, beta = alpha.exp(), beta.exp()
+    with torch.autocast(x.device.type, enabled=False):
+        if filters:
+            up, down = (taps.view(1, 1, -1).expand(channels, 1, -1) for taps in filters)
+            u = upsample(u, filters[0])
+            grad = _fold(F.conv_transpose1d(grad, down, stride=2, output_padding=1, groups=channels), 5, 6)
+        gain = 1 / (beta + EPSILON)
+        wave = grad * gain * torch.sin(2 * alpha * u)
+        sums = torch.stack([(wave * u).sum((0, 2)), -(grad * (gain * torch.sin(alpha * u)).square()).sum((0, 2))])
+        grad = grad + alpha * wave
+        if filters:
+            grad = _fold(F.conv1d(F.pad(grad, (15, 15)), 2 * up, stride=2, groups=channels), 5, 5)
+    return grad.to(x.dtype).contiguous(), sums * torch.cat([alpha, beta], 1).T if log_scale else sums
