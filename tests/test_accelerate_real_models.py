@@ -22,17 +22,20 @@ def snakes(model):
 
 
 @each_model
+@pytest.mark.parametrize("graphs", [False, True])
 @torch.no_grad()
-def test_every_activation_is_fused_and_the_sound_is_the_same(name, device, kernel_calls):
+def test_every_activation_is_fused_and_the_sound_is_the_same(name, device, graphs, kernel_calls):
     model, x = zoo.build(name, device)
     expected, state = run(model, x), {key: value.clone() for key, value in model.state_dict().items()}
     before = [(module, type(module), set(vars(module))) for module in model.modules()]
     described = repr(model)
 
-    patch = wb.accelerate(model)
-    assert (len(patch.changed), patch.skipped) == (len(snakes(model)), {})
+    patch = wb.accelerate(model, graphs=graphs)
+    whole = graphs and name in zoo.WHOLE
+    assert len(patch.changed) == len(snakes(model)) + whole
+    assert list(patch.skipped) == [""] * (graphs and name in ("Qwen2.5-Omni", "LTX-2", "SNAC"))
     assert_near(run(model, x), expected, 1e-5)
-    assert len(kernel_calls) == len(patch.changed)
+    assert len(kernel_calls) == (0 if whole else len(patch.changed))
     assert repr(model) == described
     assert list(model.state_dict()) == list(state)
     torch.testing.assert_close(model.state_dict(), state, atol=0, rtol=0)
@@ -40,7 +43,7 @@ def test_every_activation_is_fused_and_the_sound_is_the_same(name, device, kerne
     patch.undo()
     assert [(module, type(module), set(vars(module))) for module in model.modules()] == before
     assert_near(run(model, x), expected, 1e-6)
-    assert len(kernel_calls) == len(patch.changed)
+    assert len(kernel_calls) == (0 if whole else len(patch.changed))
 
     snakes(model)[0].alpha.add_(0.1)
     assert (run(model, x) - expected).norm() > 1e-4 * expected.norm(), "this test cannot see a wrong activation"

@@ -46,16 +46,17 @@ def _bench(arguments: argparse.Namespace) -> None:
     import torch
 
     from . import runtime
-    from .bench import activations, decoding, files, report, trial, warping, workarounds
+    from .bench import activations, decoding, files, report, training, trial, vocoders, warping, workarounds
 
     device = torch.device(arguments.device or runtime.default_device())
     if device.type == "cuda" and not torch.cuda.is_available():
         raise Refusal("--device cuda needs a GPU, and PyTorch sees none")
-    snake = arguments.benchmark == "snake"
-    if arguments.nvidia and not (snake and device.type == "cuda"):
-        raise Refusal("--nvidia needs an NVIDIA GPU, and the snake benchmark")
+    if arguments.nvidia and not (arguments.benchmark in ("snake", "vocoder") and device.type == "cuda"):
+        raise Refusal("--nvidia needs an NVIDIA GPU, and the snake or vocoder benchmark")
     suites: dict[str, tuple[Any, Any]] = {
         "snake": (functools.partial(activations.suite, nvidia=arguments.nvidia), report.table),
+        "vocoder": (functools.partial(vocoders.suite, nvidia=arguments.nvidia), report.table),
+        "training": (training.suite, report.table),
         "timing": (warping.suite, report.table),
         "decode": (decoding.suite, decoding.table),
         "compat": (workarounds.suite, report.line),
@@ -178,8 +179,8 @@ def _parser() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.ArgumentPa
     run.add_argument("script", nargs=argparse.REMAINDER, help="the script, and its arguments")
 
     bench = command("bench", "check and time the kernels beside their peers")
-    kinds = "timing: median filter and DTW; decode: Whisper itself; compat: start-up and workarounds"
-    bench.add_argument("benchmark", choices=["snake", "timing", "decode", "compat"], help=kinds)
+    kinds = "snake: forward kernels; timing: median filter and DTW; decode: Whisper; compat: start-up, workarounds"
+    bench.add_argument("benchmark", choices=["snake", "vocoder", "training", "timing", "decode", "compat"], help=kinds)
     bench.add_argument("--output", type=Path, metavar="FILE", help="the JSON report (default: a new file here)")
     bench.add_argument("--device", choices=["cpu", "cuda"], help="default: the GPU, if there is one")
     bench.add_argument("--sweep", action="store_true", help="also time every config")

@@ -4,10 +4,9 @@ Whisper is imported late, as the other benchmarks do without it.
 """
 
 import copy
-import gc
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -18,7 +17,7 @@ from ..models import accelerate
 from . import products, report
 from .peers import compiled_whisper
 from .processes import in_a_new_process
-from .timing import measure, summary
+from .timing import measure, peak_bytes, summary
 from .trial import WrongResult, type_name
 
 SIZES = {  # mel bands, width, heads, encoder layers, decoder layers, tokens
@@ -79,14 +78,6 @@ def _error(model: Any, mel: Tensor, options: Any, result: Any) -> float:
     return float(f"{error:.2g}")
 
 
-def _peak(function: Callable[[], object], device: torch.device) -> int:
-    gc.collect()
-    torch.cuda.reset_peak_memory_stats(device)
-    before = torch.cuda.memory_allocated(device)
-    function()
-    return torch.cuda.max_memory_allocated(device) - before
-
-
 def _size(module: Any, *but_not: str) -> int:
     return sum(p.numel() for name, p in module.named_parameters() if not any(part in name for part in but_not))
 
@@ -117,7 +108,7 @@ def _decoding(
     accelerate(fast := _twin(model))
     functions = {"Whisper": lambda: model.decode(mel, options), "workbench": lambda: fast.decode(mel, options)}
     if mel.is_cuda:
-        more["peak_bytes"] = {name: 4 * _size(model) + _peak(call, mel.device) for name, call in functions.items()}
+        more["peak_bytes"] = {name: 4 * _size(model) + peak_bytes(call, mel.device) for name, call in functions.items()}
         more["peak_bytes"]["allowed"] = (
             more["peak_bytes"]["Whisper"] + 2 * _size(model) + paths.kept(fast).engine.memory.nbytes
         )

@@ -1,14 +1,34 @@
-"""The fastest peers: NVIDIA's CUDA kernel for BigVGAN, built from the `bigvgan` package, and transformers' Whisper."""
+"""The fastest peers: torch.compile, NVIDIA's CUDA kernel from the `bigvgan` package, and transformers' Whisper."""
 
 import functools
 import importlib.util
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from .. import runtime
 from .generator import Activation
+
+
+def working(makers: Mapping[str, Callable[[], Callable[[], Tensor]]]) -> tuple[dict[str, Any], dict[str, str]]:
+    """The peers that work on this machine, and why the others do not."""
+    found, left_out = {}, {}
+    for name, make in makers.items():
+        try:
+            function = make()
+            function()
+            found[name] = function
+        except Exception as error:  # compilers fail in their own ways, and none of them is our result
+            left_out[name] = runtime.describe(error)
+    return found, left_out
+
+
+def compiled(module: nn.Module) -> Callable[[Tensor], Tensor]:
+    torch._dynamo.eval_frame.remove_from_cache(type(module).forward.__code__)  # or the ninth shape would run eagerly
+    return torch.compile(module.forward, dynamic=False, fullgraph=True)
 
 
 @functools.cache

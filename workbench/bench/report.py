@@ -38,6 +38,11 @@ def table(case: dict[str, Any]) -> str:
         median, spread = timing["median"], f"{duration(timing['q20'])} to {duration(timing['q80'])}"
         error = f"{case['errors'][name]:.1e}" if name in case["errors"] else ""
         lines.append(row(name, duration(median), spread, f"{stock / median:.2f}", f"{median / floor:.2f}", error))
+    for key, label in (("saved_bytes", "saved for the backward pass"), ("peak_bytes", "peak memory")):
+        if "saved_bytes" in case and key in case:
+            lines.append(
+                f"  {label}, MiB: " + ", ".join(f"{name} {size / 2**20:.0f}" for name, size in case[key].items())
+            )
     lines += [f"  {name} is left out: {reason}" for name, reason in case["left_out"].items()]
     if "sweep" in case:
         best = min(case["sweep"], key=lambda point: point["median"])

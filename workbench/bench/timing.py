@@ -1,5 +1,6 @@
 """Times functions fairly against each other."""
 
+import gc
 import time
 from collections.abc import Callable, Mapping
 from typing import TypedDict
@@ -20,7 +21,7 @@ class Timing(TypedDict):
     calls: int
 
 
-def _by_the_clock(function: Callable[[], object], device: torch.device, calls: int) -> list[float]:
+def by_the_clock(function: Callable[[], object], device: torch.device, calls: int) -> list[float]:
     wait = torch.get_device_module(device).synchronize
     times = []
     with torch.cuda.device(device if device.type == "cuda" else -1):
@@ -59,11 +60,11 @@ def measure(
     The time is what a caller waits for. With `launches=False`, it is the GPU's own time, from a cold cache.
     """
     device = torch.device(device)
-    clock = _on_the_gpu if device.type == "cuda" and not launches else _by_the_clock
+    clock = _on_the_gpu if device.type == "cuda" and not launches else by_the_clock
     times: dict[str, list[float]] = {name: [] for name in functions}
     with torch.no_grad():
         # The first call compiles; the second tells how many fit in a turn.
-        costs = {name: _by_the_clock(function, device, 2)[1] for name, function in functions.items()}
+        costs = {name: by_the_clock(function, device, 2)[1] for name, function in functions.items()}
         for _ in range(_ROUNDS):
             for name, function in functions.items():
                 time.sleep(_REST if device.type == "cpu" else 0)
@@ -79,3 +80,12 @@ def summary(times: list[float]) -> Timing:
 def scaled(timing: Timing, factor: float) -> Timing:
     low, median, high = (float(f"{time * factor:.4g}") for time in (timing["q20"], timing["median"], timing["q80"]))
     return Timing(median=median, q20=low, q80=high, calls=timing["calls"])
+
+
+def peak_bytes(function: Callable[[], object], device: torch.device) -> int:
+    """The most memory that one call takes on a GPU, beyond what was in use."""
+    gc.collect()
+    before = torch.cuda.memory_allocated(device)
+    torch.cuda.reset_peak_memory_stats(device)
+    function()
+    return torch.cuda.max_memory_allocated(device) - before

@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .. import runtime
 from ..kernels import dtw, kernels, median
 from ..kernels.hints import Config
 from ..kernels.snake import alias_free_snake, op, snake
+from .generator import Activation, SnakeBeta
 from .timing import measure
 
 KERNELS: dict[str, Callable[..., Any]] = {
@@ -21,6 +22,8 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "dtw": dtw.dtw,
 }
 WIDTH = 7  # Whisper's median
+
+Case = dict[str, Any]
 
 
 class WrongResult(ArithmeticError):
@@ -128,6 +131,8 @@ class SnakeTrial(Trial):
     AXES, HINTS, BENCHMARK = "batch, channels, time", op.HINTS, "snake"
 
     def _prepare(self) -> Tensor:
+        if self.kernel not in ("alias_free_snake", "snake"):
+            raise ValueError(f"kernel must be one of ['alias_free_snake', 'snake'], got {self.kernel!r}")
         x, random = self.x, self._random
         self.alpha, self.beta = (0.3 * torch.randn(x.shape[1], generator=random, device=x.device).to(x) for _ in "αβ")
         return KERNELS[self.kernel](x.double(), self.alpha, self.beta, log_scale=True)
@@ -147,6 +152,14 @@ class SnakeTrial(Trial):
         if not ((y - self.exact).abs() <= allowed).all():
             raise WrongResult(f"{self.kernel} is off by {self.error(y)} from float64, so it was not timed")
         return self.error(y)
+
+    def eager(self) -> nn.Module:
+        """The stock module, with this trial's α and β."""
+        with torch.random.fork_rng(devices=[]):
+            module = (SnakeBeta if self.kernel == "snake" else Activation)(len(self.alpha)).to(self.x)
+        act: Any = getattr(module, "act", module)
+        act.alpha.data, act.beta.data = self.alpha, self.beta
+        return module
 
     def parameters(self) -> tuple[Tensor, ...]:
         filters = (op.default_filter(self.x.device),) * 2 if self.kernel == "alias_free_snake" else ()

@@ -11,6 +11,7 @@ from ..kernels.snake.op import HINTS
 from ..patch import Patch
 from .speech import speed_up_whispers
 from .vocoders import fuse_activations
+from .whole import run_vocoders_whole
 
 _HINTS_OF_KERNELS = {
     "snake": HINTS,
@@ -36,7 +37,7 @@ def accelerate(model: nn.Module, *, config: Mapping[str, Config] | None = None, 
     """Make Snake activations and Whisper run on our kernels, in place. The results stay as they were.
 
     `config` maps a kernel's name to its hints, as in `{"alias_free_snake": {"run": 16}}`. `graphs=False` leaves out
-    whatever costs warm-up or extra memory: that is Whisper's fast encoder and decoder.
+    whatever costs warm-up or extra memory: that is a vocoder's captured graph, and Whisper's fast encoder and decoder.
     The Patch lists what was `.changed`, what was `.skipped` and why, and can `.undo()` it all.
     """
     if not isinstance(model, nn.Module):
@@ -45,6 +46,8 @@ def accelerate(model: nn.Module, *, config: Mapping[str, Config] | None = None, 
     patch = Patch()
     try:
         fuse_activations(model, hints, patch)
+        if graphs:
+            run_vocoders_whole(model, patch)
         speed_up_whispers(model, hints, graphs, patch)
     except BaseException:
         patch.undo()

@@ -1,20 +1,18 @@
 """Confirms by its numbers that a module computes what our kernel does.
 
-The module itself is never run or changed. A stand-in with random tensors is, on the CPU, so that this works for
+The module itself is never run or changed. A twin with random tensors is, on the CPU, so that this works for
 a model on any device, with uninitialised weights, or with parts that cannot be copied.
 """
 
-import copy
 import math
-from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
 
 from .. import runtime
 from ..kernels.snake import op
-from .stand_in import stock_class
-from .structure import Path, Structure, Unsure
+from .stand_in import Path, twin_of
+from .structure import Structure, Unsure
 
 # Length, size of x, and sizes of α and β. The extremes expose a clamp, and the smallest β another epsilon.
 # αx stays moderate, so that rounding cannot pass for a difference.
@@ -27,17 +25,6 @@ _TRIALS = (
     (16, 1.0, 1.0, 1e-8),
 )
 _TOLERANCE = 1e-4
-
-
-def _stand_in(module: nn.Module, tensors: Mapping[Path, Tensor], training: bool, path: Path = ()) -> nn.Module:
-    twin: nn.Module = object.__new__(stock_class(module))
-    vars(twin).update({k: copy.copy(v) if isinstance(v, dict | list | set) else v for k, v in vars(module).items()})
-    twin.training = training
-    for store in (twin._parameters, twin._buffers):
-        store.update({name: tensors.get((*path, name)) for name in store})  # type: ignore[misc]
-    for name, child in module._modules.items():
-        twin._modules[name] = child if child is None else _stand_in(child, tensors, training, (*path, name))
-    return twin
 
 
 def _close(ours: Tensor | None, theirs: Tensor | None) -> bool:
@@ -61,7 +48,9 @@ def _agrees(module: nn.Module, structure: Structure, log_scale: bool, trial: int
         tensors.setdefault(path, value.requires_grad_())
 
     ours = op.call(x.requires_grad_(), tuple(tensors[p] for p in structure.paths), log_scale, x.dtype, "torch", {})
-    twin, given = _stand_in(module, tensors, training=trial % 2 == 0), x.clone()
+    twin, given = twin_of(module, lambda path, _: tensors.get(path)), x.clone()
+    for part in twin.modules():
+        part.training = trial % 2 == 0
     try:
         theirs = twin.forward(given)
     except Exception as error:

@@ -21,7 +21,16 @@ def switches() -> tuple[object, ...]:
     flags = torch.backends.cuda
     precision = getattr(flags.matmul, "fp32_precision", None) or flags.matmul.allow_tf32
     attention = flags.flash_sdp_enabled(), flags.mem_efficient_sdp_enabled(), flags.cudnn_sdp_enabled()
-    return precision, attention, torch.are_deterministic_algorithms_enabled()
+    cudnn: Any = torch.backends.cudnn
+    convolutions = cudnn.conv.fp32_precision if hasattr(cudnn, "conv") else cudnn.allow_tf32
+    return (
+        precision,
+        attention,
+        convolutions,
+        cudnn.benchmark,
+        cudnn.deterministic,
+        torch.are_deterministic_algorithms_enabled(),
+    )
 
 
 @dataclass
@@ -42,10 +51,13 @@ _vacant: defaultdict[torch.device, list[_Place]] = defaultdict(list)
 class Recorder:
     """Its graphs share memory. They must not run at once, and each may overwrite another's result."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, *, lasting: bool = True) -> None:
+        """Graphs that use no cuBLAS need no `lasting` pool, and give their memory back when they go."""
         with capturing:  # streams are dealt from a pool, and hardly anyone asks for those of a high priority
-            self._place = _vacant[device].pop() if _vacant[device] else _Place(torch.cuda.Stream(device, -1))
-        weakref.finalize(self, _vacant[device].append, self._place)
+            reuse = lasting and _vacant[device]
+            self._place = _vacant[device].pop() if reuse else _Place(torch.cuda.Stream(device, -1))
+        if lasting:
+            weakref.finalize(self, _vacant[device].append, self._place)
 
     def record(self, function: Callable[[], Any]) -> "tuple[torch.cuda.CUDAGraph, Any]":
         graph, place = torch.cuda.CUDAGraph(), self._place

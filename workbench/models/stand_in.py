@@ -4,18 +4,33 @@ It keeps its identity, attributes and `forward`. So DataParallel's replicas use 
 finds the original source, and a pickle can name the original class.
 """
 
+import copy
 import copyreg
 import functools
+from collections.abc import Callable
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from ..patch import Patch
+
+Path = tuple[str, ...]
 
 
 def stock_class(module: nn.Module) -> type:
     """The module's class before we accelerated it."""
     return vars(type(module)).get("_stock_class", type(module))
+
+
+def twin_of(module: nn.Module, replace: Callable[[Path, Tensor], Tensor | None], path: Path = ()) -> nn.Module:
+    """A stock copy to experiment on, with each parameter and buffer replaced. It works where deepcopy does not."""
+    twin: nn.Module = object.__new__(stock_class(module))
+    vars(twin).update({k: copy.copy(v) if isinstance(v, dict | list | set) else v for k, v in vars(module).items()})
+    for store in (twin._parameters, twin._buffers):
+        store.update({name: replace((*path, name), t) for name, t in store.items() if t is not None})  # type: ignore[misc]
+    for name, child in module._modules.items():
+        twin._modules[name] = child if child is None else twin_of(child, replace, (*path, name))
+    return twin
 
 
 def stand_in(ours: Any, current: type) -> type:

@@ -13,9 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from ..kernels.snake.reference import TAPS
-from .stand_in import stock_class
+from .stand_in import Path, stock_class
 
-Path = tuple[str, ...]
 _OF_EVERY_MODULE = {*vars(nn.Module()), "_compiled_call_impl"}
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _WRAPPER_CHILDREN = {"upsample", "act", "downsample"}

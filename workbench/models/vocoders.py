@@ -107,7 +107,12 @@ def _fused_class(current: type, stock: Any, fusion: _Fusion) -> type:
                 runtime.say_once(f"{stock.__name__} runs its own forward: {result}")
             return super().__call__(*args, **kwargs)
 
+    Fused._fusion = fusion
     return stand_in(Fused, current)
+
+
+def fusion_of(module: nn.Module) -> _Fusion | None:
+    return vars(type(module)).get("_fusion")
 
 
 def fuse_activations(model: nn.Module, hints: Mapping[str, Config], patch: Patch) -> None:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ... import runtime
 from ...kernels.hints import Config
 from ...patch import Patch
+from ..kept import kept, release
 from ..stand_in import move, stand_in, stock_class
 from .word_times import on_our_kernels, seeing
 
@@ -34,7 +35,7 @@ def _model_class(current: type, stock: Any, hints: Mapping[str, Config], graphs:
             except LookupError as reason:
                 runtime.say_once(f"{name} uses Whisper's own kernels: {reason}")
             # Our cache serves one call at a time, and so do the hooks that Whisper installs.
-            with paths.kept(self).lock:
+            with kept(self).lock:
                 return function(self, *args, **kwargs)
 
         return call
@@ -47,7 +48,7 @@ def _model_class(current: type, stock: Any, hints: Mapping[str, Config], graphs:
     return stand_in(Fast, current)
 
 
-def _encoder_class(current: type, stock: Any, release: Callable[[], None]) -> type:
+def _encoder_class(current: type, stock: Any, free: Callable[[], None]) -> type:
     from . import paths
 
     class Fast(stock):
@@ -60,17 +61,14 @@ def _encoder_class(current: type, stock: Any, release: Callable[[], None]) -> ty
             before = self.positional_embedding.device
             super()._apply(*args, **kwargs)
             if self.positional_embedding.device != before:
-                release()
+                free()
             return self
 
     return stand_in(Fast, current)
 
 
 def _release(modules: "weakref.WeakSet[nn.Module]") -> None:
-    from . import paths
-
-    for module in modules:
-        paths.release(module)
+    release(*modules)
 
 
 def speed_up_whispers(model: nn.Module, hints: Mapping[str, Config], graphs: bool, patch: Patch) -> None:
@@ -85,11 +83,11 @@ def speed_up_whispers(model: nn.Module, hints: Mapping[str, Config], graphs: boo
             except LookupError as change:
                 patch.skipped[name] = str(change)
                 continue
-            release = functools.partial(_release, weakref.WeakSet([module, encoder := module.encoder]))
-            patch._way_back.callback(release)
+            free = functools.partial(_release, weakref.WeakSet([module, encoder := module.encoder]))
+            patch._way_back.callback(free)
             move(module, _model_class(type(module), stock, hints, graphs), name, patch)
             inner = f"{name}.encoder".lstrip(".")
             if graphs and stock_class(encoder) is openai.AudioEncoder:
-                move(encoder, _encoder_class(type(encoder), openai.AudioEncoder, release), inner, patch)
+                move(encoder, _encoder_class(type(encoder), openai.AudioEncoder, free), inner, patch)
             elif graphs:
                 patch.skipped[inner] = f"it is a {type(encoder).__name__}, and not Whisper's own"

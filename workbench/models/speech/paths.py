@@ -1,10 +1,7 @@
 """Decides, on each call, between a fast path and Whisper's own, and keeps what the fast paths build."""
 
 import contextlib
-import dataclasses
-import threading
-import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -15,6 +12,7 @@ from whisper import model as stock
 from ... import runtime
 from ...kernels.hints import Config
 from ...kernels.watchers import needs_plain_operators, watched
+from ..kept import Kept, kept, release
 from . import decoder, encoder, search
 from .weights import NotStock, check_methods, edited, signature, survey
 
@@ -24,32 +22,6 @@ _BYPASSED = {
     **{name: ["update"] for name in ("GreedyDecoder", "BeamSearchDecoder")},
     **{name: ["apply"] for name in ("SuppressBlank", "SuppressTokens", "ApplyTimestampRules")},
 }
-
-
-@dataclasses.dataclass
-class _Kept:
-    lock: Any = dataclasses.field(default_factory=threading.RLock)
-    signature: object = None
-    engine: Any = None
-
-    def current(self, wanted: object, build: Callable[[], Any]) -> Any:
-        if self.signature != wanted:
-            self.signature = self.engine = None  # the old one's memory goes first
-            self.engine, self.signature = build(), wanted
-        return self.engine
-
-
-# Beside the module and not in it, so that no copy or pickle takes it along, and it goes when the module does.
-_kept: weakref.WeakKeyDictionary[nn.Module, _Kept] = weakref.WeakKeyDictionary()
-
-
-def kept(module: nn.Module) -> _Kept:
-    return _kept.get(module) or _kept.setdefault(module, _Kept())
-
-
-def release(module: nn.Module) -> None:
-    with kept(module).lock:
-        kept(module).signature = kept(module).engine = None
 
 
 def _why_stock(x: Tensor) -> str | None:
@@ -63,7 +35,7 @@ def _why_stock(x: Tensor) -> str | None:
 
 
 @contextlib.contextmanager
-def _working(module: nn.Module, x: Tensor) -> Iterator[_Kept]:
+def _working(module: nn.Module, x: Tensor) -> Iterator[Kept]:
     """Buffers that were made in inference mode could not be written outside it."""
     card = torch.cuda.device(x.device) if x.is_cuda else contextlib.nullcontext()
     with kept(module).lock, card, torch.inference_mode(False), torch.no_grad():

@@ -15,8 +15,8 @@ from . import reference
 
 def default_hints(alias_free: bool, dtype: torch.dtype) -> dict[str, int]:
     if not alias_free:
-        return {"block": 2048, "run": 8, "warps": 4, "tile": 1024}
-    return {"block": 2048, "run": 8 if dtype == torch.float32 else 16, "warps": 1, "tile": 1024}
+        return {"block": 2048, "run": 8, "warps": 4, "tile": 4096}
+    return {"block": 2048, "run": 8 if dtype == torch.float32 else 16, "warps": 1, "tile": 4096}
 
 
 def _packed(tensor: Tensor) -> Tensor:

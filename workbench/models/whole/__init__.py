@@ -1,0 +1,130 @@
+"""Runs a whole vocoder from its captured graph, for every call where that is certain to be the same."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as nn_module
+
+from ... import runtime
+from ...kernels.watchers import needs_plain_operators, watched
+from ...patch import Patch
+from ..kept import kept, release
+from ..stand_in import move, stand_in, stock_class
+from ..structure import Unsure
+from ..vocoders import fusion_of
+from .capture import capture
+from .engine import Engine
+from .snapshot import Snapshot
+
+
+class _Capture(NamedTuple):
+    snapshot: Snapshot
+    engine: Engine | str  # or why there is none
+
+    def is_current(self, module: nn.Module) -> bool:
+        return self.snapshot.holds(module) and (isinstance(self.engine, str) or self.engine.is_current())
+
+
+def _capture_anew(module: nn.Module) -> _Capture:
+    with kept(module).lock:
+        release(module)
+        snapshot = Snapshot(module)
+        try:
+            found = _Capture(snapshot, Engine(capture(module)))
+        except Unsure as doubt:
+            found = _Capture(snapshot, str(doubt))
+        kept(module).engine = found
+        return found
+
+
+def _why_not_here(x: Tensor) -> str | None:
+    if nn_module._global_forward_hooks or nn_module._global_forward_pre_hooks:
+        return "there is a hook on all modules"
+    if x.is_cuda and (torch.version.hip or not torch.backends.cudnn.enabled or runtime.under_zluda(x.device)):
+        return "on a GPU, channels-last convolutions are known to be faster only with NVIDIA's cuDNN"
+    return None
+
+
+def _run(module: nn.Module, x: Tensor) -> Tensor | str | None:
+    """The result, or a reason to leave the call to the module. None is for where nobody would expect otherwise."""
+    if needs_plain_operators(x) or watched([x]) or runtime.why_no_kernel(x.device, x.dtype):
+        return None
+    if getattr(module, "_is_replica", False) or watched([next(module.parameters(), None)]):
+        return None
+    if reason := _why_not_here(x):
+        return reason
+
+    def attempt(engine: Engine | str) -> Tensor | str | None:
+        if isinstance(engine, str):
+            return engine
+        if torch.is_grad_enabled() and watched(engine.tensors):
+            return None
+        return engine.why_not(x) or runtime.on_backend(
+            None, x.device, x.dtype, lambda on: None if on == "torch" else engine(x)
+        )
+
+    # Looking for changes is a good part of a short call, so the GPU starts first. Its result counts if there are none.
+    found = kept(module).engine
+    started = x.is_cuda and found and isinstance(found.engine, Engine) and found.engine.is_in_place()
+    early = attempt(found.engine) if started else None
+    if not found or not found.is_current(module):
+        del found  # its memory goes first
+        return attempt(_capture_anew(module).engine)
+    return early if started else attempt(found.engine)
+
+
+def _whole_class(current: type, stock: Any) -> type:
+    class Whole(stock):
+        def __call__(self, *args: Any, **kwargs: Any) -> Any:
+            ours = type(self) is Whole and not Whole._undone and not torch.compiler.is_compiling()
+            if ours and len(args) == 1 and not kwargs and isinstance(args[0], Tensor):
+                result = _run(self, args[0])
+                if isinstance(result, Tensor):
+                    return result
+                if result:
+                    runtime.say_once(f"{stock.__name__} runs layer by layer: {result}")
+            return super().__call__(*args, **kwargs)
+
+        def _apply(self, *args: Any, **kwargs: Any) -> Any:
+            """Moving a model off a card should free the card."""
+            result = super()._apply(*args, **kwargs)
+            if (found := kept(self).engine) and not found.is_current(self):
+                release(self)
+            return result
+
+    return stand_in(Whole, current)
+
+
+def _is_vocoder(module: nn.Module) -> bool:
+    """Whether it upsamples, and is made of convolutions and fused activations alone."""
+    parts = list(module.modules())
+    layers = [part for part in parts if isinstance(part, nn.Conv1d | nn.ConvTranspose1d) or fusion_of(part)]
+    return (
+        any(isinstance(layer, nn.ConvTranspose1d) for layer in layers)
+        and any(map(fusion_of, layers))
+        and set(module.parameters()) <= {parameter for layer in layers for parameter in layer.parameters()}
+    )
+
+
+def run_vocoders_whole(model: nn.Module, patch: Patch) -> None:
+    """Take the largest vocoders that can be captured. Of those that hold none, report the outermost."""
+    covered: set[nn.Module] = set()
+    refused: dict[str, str] = {}
+    for name, module in list(model.named_modules()):
+        if module in covered or not _is_vocoder(module):
+            continue
+        outer = [path for path in refused if not path or name.startswith(f"{path}.")]
+        try:
+            capture(module)
+            whole = _whole_class(type(module), stock_class(module))
+        except Exception as doubt:  # whatever an odd module makes go wrong is a reason to leave it alone
+            if not outer:
+                refused[name] = str(doubt) if isinstance(doubt, Unsure) else runtime.describe(doubt)
+            continue
+        patch._way_back.callback(release, module)
+        move(module, whole, name, patch)
+        covered.update(module.modules())
+        refused = {path: why for path, why in refused.items() if path not in outer}
+    for name, why in refused.items():
+        patch.skipped.setdefault(name, f"its activations are fused, but it runs layer by layer: {why}")

@@ -1,0 +1,200 @@
+"""Captures a vocoder's graph, by running a twin of it on tensors that hold nothing and write down what is done to them.
+
+Only operations that can be repeated exactly on a padded, channels-last signal are known. Any other ends the capture.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from ... import runtime
+from ..replay import switches
+from ..stand_in import stock_class, twin_of
+from ..structure import Unsure
+from ..vocoders import fusion_of
+from .graph import Activation, Add, Convolution, Divide, Graph, Length, Node, Operation, Pointwise, Weight
+from .snapshot import Snapshot, is_hooked
+
+_ARITHMETIC = {"add": Tensor.add, "mul": Tensor.mul, "div": Tensor.div}
+_POINTWISE = {
+    **_ARITHMETIC,
+    **{name: getattr(torch, name) for name in ("tanh", "sigmoid", "clamp", "clip")},
+    **{name: getattr(F, name) for name in ("relu", "leaky_relu", "elu", "silu")},
+}
+_CONVOLUTIONS = {
+    "conv1d": ("input", "weight", "bias", "stride", "padding", "dilation", "groups"),
+    "conv_transpose1d": ("input", "weight", "bias", "stride", "padding", "output_padding", "groups", "dilation"),
+}
+
+
+class _Symbol(Tensor):
+    """A signal, which is a node of the graph, or else a weight."""
+
+    _tracer: "_Tracer"
+    _meaning: int | Weight | None
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
+        given = torch.utils._pytree.tree_leaves((args, kwargs))
+        return next(each for each in given if isinstance(each, _Symbol))._tracer.record(name, args, kwargs)
+
+
+class _Size:
+    """The length of a signal. It can be compared with another of the same rate, as residual units do to crop."""
+
+    def __init__(self, length: Length, refuse: Callable[[str], NoReturn]) -> None:
+        self.length, self.refuse = length, refuse
+
+    def __sub__(self, other: object = None) -> int:
+        if not isinstance(other, _Size) or other.length.rate != self.length.rate:
+            self.refuse("what it does depends on the length")
+        return self.length.offset - other.length.offset
+
+    def __eq__(self, other: object) -> bool:
+        return self - other == 0
+
+    __bool__ = __index__ = __hash__ = __sub__  # type: ignore[assignment]
+
+
+def _settings() -> tuple[object, ...]:
+    depth = torch.autocast_increment_nesting()
+    torch.autocast_decrement_nesting()
+    return depth, torch.is_grad_enabled(), switches()
+
+
+class _Tracer:
+    def __init__(self) -> None:
+        self.graph: Graph = [Node(None, (), 0, Length(1, 0))]
+        self.settings, self.refusal = _settings(), ""
+
+    def refuse(self, reason: str) -> NoReturn:
+        self.refusal = self.refusal or reason  # in case the model catches the error
+        raise Unsure(reason)
+
+    def symbol(self, meaning: int | Weight | None) -> _Symbol:
+        symbol = Tensor._make_subclass(_Symbol, torch.empty(0, device="meta"))
+        symbol._tracer, symbol._meaning = self, meaning
+        return symbol
+
+    def meaning(self, value: object, kind: type) -> Any:
+        if not isinstance(value, _Symbol) or not isinstance(value._meaning, kind):
+            self.refuse("it computes with a tensor that is neither a signal nor the weight of a convolution")
+        return value._meaning
+
+    def node(self, operation: Operation, *signals: object, channels: int = 0, length: Length | None = None) -> _Symbol:
+        sources = tuple(self.meaning(signal, int) for signal in signals)
+        first, *others = nodes = [self.graph[source] for source in sources]
+        if any((node.channels, node.length) != (first.channels, first.length) for node in others):
+            self.refuse("it adds signals of different shapes")
+        if not isinstance(operation, Convolution):
+            self.only_convolutions_read(*nodes)
+        if _settings() != self.settings:
+            self.refuse("it changes autocast, gradients or cuDNN's settings as it runs")
+        self.graph.append(Node(operation, sources, channels or first.channels, length or first.length))
+        return self.symbol(len(self.graph) - 1)
+
+    def only_convolutions_read(self, *nodes: Node) -> None:
+        """So under autocast too, every other signal has the type of a convolution's result."""
+        if any(node.operation is None or isinstance(node.operation, Activation) for node in nodes):
+            self.refuse("its input, or the result of an activation, goes elsewhere than to a convolution")
+
+    def activation(self, operation: Activation, *args: object, **kwargs: object) -> _Symbol:
+        if len(args) != 1 or kwargs:
+            self.refuse("it calls an activation with something other than one tensor")
+        y = self.node(operation, *args)
+        if self.graph[-1].channels != operation.parameters[0].numel():
+            self.refuse("an activation has another number of channels than its input")
+        return y
+
+    def convolution(
+        self, transposed: bool, input: object, weight: object, bias: object = None, **given: Any
+    ) -> _Symbol:
+        settings = {"stride": 1, "padding": 0, "dilation": 1, "output_padding": 0, "groups": 1} | given
+        settings = {key: value[0] if isinstance(value, tuple | list) else value for key, value in settings.items()}
+        source, taps = self.meaning(input, int), self.meaning(weight, Weight)
+        (outer, inner, width), stride, groups = taps.tensor.shape, settings["stride"], settings["groups"]
+        reach = settings["dilation"] * (width - 1)
+        if settings["padding"] == "valid" or (settings["padding"] == "same" and reach % 2 == 0):
+            settings["padding"] = 0 if settings["padding"] == "valid" else reach // 2
+        if isinstance(settings["padding"], str) or (stride != 1 and not transposed):
+            self.refuse("it has a convolution with a stride, or with uneven padding")
+        takes, gives = (outer, inner * groups) if transposed else (inner * groups, outer)
+        if not self.graph[source].channels:
+            self.graph[source] = self.graph[source]._replace(channels=takes)
+        offsets = None if bias is None else self.meaning(bias, Weight)
+        if takes != self.graph[source].channels or (
+            offsets and (offsets.tensor.shape != (gives,) or offsets[1:] != (None, 0))
+        ):
+            self.refuse("a convolution does not fit its input or its bias")
+        rate, offset = self.graph[source].length
+        if transposed:
+            offset = (offset - 1) * stride + reach + 1 + settings["output_padding"] - 2 * settings["padding"]
+        else:
+            offset += 2 * settings["padding"] - reach
+        operation = Convolution(taps, offsets and offsets.tensor, transposed=transposed, **settings)
+        return self.node(operation, input, channels=gives, length=Length(rate * stride, offset))
+
+    def pointwise(self, name: str, x: object, *args: object, **kwargs: object) -> _Symbol:
+        if name == "add" and len(args) == 1 and not kwargs and isinstance(args[0], Tensor):
+            return self.node(Add(), x, args[0])
+        if not all(value is None or isinstance(value, int | float) for value in (*args, *kwargs.values())):
+            self.refuse(f"it calls {name} with something other than numbers")
+        if name == "div" and len(args) == 1 and not kwargs and args[0] in range(1, 1024):
+            return self.node(Divide(int(args[0])), x)  # type: ignore[call-overload]
+        return self.node(Pointwise(lambda signal: _POINTWISE[name](signal, *args, **kwargs)), x)
+
+    def record(self, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        if name in _CONVOLUTIONS:
+            return self.convolution(name != "conv1d", **dict(zip(_CONVOLUTIONS[name], args, strict=False)), **kwargs)
+        if name == "_weight_norm" and len(args) == 3:
+            direction, magnitude = (self.meaning(value, Weight) for value in args[:2])
+            if direction.magnitude is None and magnitude.magnitude is None:
+                return self.symbol(Weight(direction.tensor, magnitude.tensor, args[2]))
+        if name.removesuffix("_") in _POINTWISE and args:
+            in_place = kwargs.pop("inplace", False) or name.endswith("_")
+            y = self.pointwise(name.removesuffix("_"), *args, **kwargs)
+            if in_place:  # no view can exist, so this object is the only name of that memory
+                args[0]._meaning, y = y._meaning, args[0]
+            return y
+        if name in ("shape", "size", "ndim", "dim") and not kwargs:
+            size = _Size(self.graph[self.meaning(args[0], int)].length, self.refuse)
+            shape = (*[_Size(Length(-axis, 0), self.refuse) for axis in (1, 2)], size)  # the others are unknown too
+            return 3 if name.endswith("dim") else shape[args[1]] if args[1:] else shape
+        self.refuse(f"it uses {name}")
+
+
+def capture(module: nn.Module) -> Graph:
+    """Raises Unsure, with the reason, unless the graph does all that calling the module on one tensor does."""
+    for name, part in module.named_modules():
+        if is_hooked(part) or stock_class(part).__call__ is not nn.Module.__call__:
+            raise Unsure(f"{name or 'it'} has a hook or a replaced forward, or is compiled")
+    if parametrize._cache_enabled:
+        raise Unsure("parametrizations are being cached")
+    with torch.no_grad():
+        tracer = _Tracer()
+        twin = twin_of(module, lambda _, tensor: tracer.symbol(Weight(tensor)))
+        for name, part in twin.named_modules():
+            vars(part).update({key: tracer.symbol(None) for key, v in vars(part).items() if isinstance(v, Tensor)})
+            if fusion := fusion_of(original := module.get_submodule(name)):
+                tensors = fusion.structure.tensors(original)
+                if tensors is None or [tensor.shape for tensor in tensors] != list(fusion.structure.shapes):
+                    raise Unsure(f"{name} has been edited since accelerate()")
+                part.forward = functools.partial(tracer.activation, Activation(tuple(tensors), fusion.log_scale))
+        before = Snapshot(twin)
+        try:
+            y = twin(tracer.symbol(0))
+        except Exception as error:
+            raise Unsure(tracer.refusal or f"it cannot be followed ({runtime.describe(error)})") from None
+    if tracer.refusal or not isinstance(y, _Symbol) or y._meaning != len(tracer.graph) - 1:
+        raise Unsure(tracer.refusal or "it does not return the last signal that it computes")
+    tracer.only_convolutions_read(tracer.graph[-1])
+    if not before.holds(twin):
+        raise Unsure("it keeps state between calls")
+    return tracer.graph
