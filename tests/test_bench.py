@@ -11,6 +11,8 @@ import workbench as wb
 from workbench import cli
 from workbench.bench import activations, files, generator, trial
 from workbench.bench.aliasing import FREQUENCIES, aliasing
+from workbench.kernels.snake import backward
+from workbench.models.whole.engine import Engine
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -30,7 +32,7 @@ def test_the_vocoders_have_the_real_sizes(size, millions, count):
     with torch.device("meta"):
         model = wb.bench.vocoder(size)
     assert round(sum(parameter.numel() for parameter in model.parameters()) / 1e6, 1) == millions
-    assert len(wb.accelerate(model).changed) == count
+    assert len(wb.accelerate(model).changed) == count + 1
 
 
 def test_measure_reports_the_clock_and_leaves_out_the_warm_up(monkeypatch):
@@ -59,13 +61,37 @@ def test_the_command_prints_a_table_and_writes_a_report(tmp_path, capsys):
     assert cli.main(["bench", "snake", "--quick", "--sweep", "--device", "cpu", "--output", str(path)]) == 0
     report, printed = wb.bench.recorded(path), capsys.readouterr().out
     assert report["machine"]["versions"]["torch"] == torch.__version__
-    assert [case["name"] for case in report["cases"]] == ["alias_free_snake"] * 2 + ["snake", "BigVGAN tiny"]
+    assert [case["name"] for case in report["cases"]] == ["alias_free_snake"] * 2 + ["snake"]
     for case in report["cases"]:
         assert all(0 < t["q20"] <= t["median"] <= t["q80"] for t in case["timings"].values())
         assert max(case["errors"].values()) < 1e-5, "every contender computes the same function"
     assert list(report["cases"][0]["timings"]) == ["eager", "torch.compile", "workbench", "copy"]
     assert "direct is left out" in printed
     assert "the fastest of 12 configs: {'tile':" in printed
+
+
+@pytest.mark.parametrize(
+    ("name", "contenders"),
+    [
+        ("vocoder", ["eager", "fused Snake", "channels-last", "workbench", "convolutions"]),
+        ("training", ["eager", "checkpointed", "workbench", "no activations"]),
+    ],
+)
+def test_the_benchmarks_of_a_whole_vocoder(tmp_path, name, contenders):
+    assert cli.main(["bench", name, "--quick", "--device", "cpu", "--output", str(tmp_path / "r.json")]) == 0
+    cases = wb.bench.recorded(tmp_path / "r.json")["cases"]
+    assert list(cases[-1]["timings"]) == contenders
+    assert max(error for case in cases for error in case["errors"].values()) < 1e-5
+
+
+def test_a_wrong_gradient_or_vocoder_is_not_timed(monkeypatch):
+    gradients, call = backward.gradients, Engine.__call__
+    monkeypatch.setattr(backward, "gradients", lambda *given: (gradients(*given)[0], 1.01 * gradients(*given)[1]))
+    with pytest.raises(trial.WrongResult, match=r"gradient of α is off by 0\.01"):
+        wb.bench.compare_training((1, 2, 50), device="cpu")
+    monkeypatch.setattr(Engine, "__call__", lambda self, x: 1.001 * call(self, x))
+    with pytest.raises(trial.WrongResult, match="further from float64"):
+        wb.bench.compare_vocoders(frames=2, device="cpu")
 
 
 def test_the_timing_benchmark_checks_and_times_both_kernels(tmp_path, capsys, monkeypatch):

@@ -34,6 +34,16 @@ def test_the_tuning_panel():
         assert GPU or "registers a thread, 0 bytes spilled" in panel._result.lines[1]
 
 
+def test_the_tuning_panel_for_training():
+    panel = wb.ui.TuningPanel("snake", shapes=SHAPES, training=True)
+    visit_every_value(panel, ["shape", "dtype", "run" if GPU else "tile"])
+    assert "times as fast as eager" in panel._result.lines[0]
+    if runtime.import_problem("triton") is None and not GPU:
+        assert "compiled plain_backward_kernel" in panel._log.value
+    with pytest.raises(ValueError, match="kernel must be one of"):
+        wb.ui.TuningPanel("dtw", training=True)
+
+
 @pytest.mark.parametrize("kernel", ["alias_free_snake", "snake"])
 def test_a_sweep_prints_lines_that_can_be_pasted(kernel, kernel_calls):
     panel = wb.ui.TuningPanel(kernel, shapes=SHAPES)

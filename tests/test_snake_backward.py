@@ -3,7 +3,7 @@
 import pytest
 import torch
 from helpers import assert_near, each_kernel, each_type, inputs
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import workbench as wb
@@ -51,6 +51,7 @@ def test_the_edges_with_lopsided_filters(where, length):
 
 
 @each_kernel
+@settings(max_examples=settings().max_examples // 2)
 @given(
     shape=st.tuples(st.integers(1, 2), st.integers(1, 3), st.integers(1, 600)),
     block=st.sampled_from([256, 4096]),

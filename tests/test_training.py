@@ -147,7 +147,8 @@ def test_two_processes_of_distributed_data_parallel(python, device, tmp_path):
             torch.backends.cudnn.allow_tf32 = False
             model, x = torch.load("start.pt", weights_only=False, map_location="{device}")
             assert wb.accelerate(model).changed
-            shared, optimiser = torch.nn.parallel.DistributedDataParallel(model), torch.optim.SGD(model.parameters(), 0.1)
+            shared = torch.nn.parallel.DistributedDataParallel(model)
+            optimiser = torch.optim.SGD(model.parameters(), 0.1)
             for _ in range(3):
                 optimiser.zero_grad()
                 shared(x[rank::2]).square().mean().backward()

@@ -36,6 +36,8 @@ def plan(kernel, dtype=torch.float32, length=1000, crop=0):
     ("file", "count"),
     [
         ("test_snake.py", 100),
+        ("test_snake_backward.py", 60),
+        ("test_join.py", 25),
         ("test_median.py", 30),
         ("test_dtw.py", 20),
         ("test_linear.py", 40),
@@ -83,6 +85,26 @@ def test_compiles_in_registers_and_is_logged(triton, kernel, dtype, architecture
     if kernel != "direct":
         assembly = compiled.asm["ptx" if architecture.startswith("sm") else "amdgcn"]
         assert re.search(r"ld\.global\.v4|_load_(dwordx4|b128)", assembly), "the loads are no longer 16 bytes wide"
+
+
+@pytest.mark.parametrize("architecture", ["sm_75", "sm_90", "gfx942", "gfx1100"])
+def test_the_backward_and_join_kernels_compile(triton, architecture):
+    from workbench.kernels import launch
+    from workbench.kernels.join import Join
+    from workbench.kernels.join import gpu as join_gpu
+    from workbench.kernels.snake import backward
+    from workbench.kernels.snake.backward import gpu
+
+    if architecture.startswith("gfx") and triton.__version__.startswith("3.3."):
+        pytest.skip("Triton 3.3 needs ROCm's linker")
+    x, frames = torch.empty(1, 4, 1, 100).half(), torch.ones(1, dtype=torch.int64)
+    plans = [gpu.plan(*[x[0]] * 3, (x,) * count, True, backward.default_hints(count == 4)) for count in (2, 4)]
+    plans.append(join_gpu.plan(Join((x, x), (x,), 1, (x,) * 4, True, frames, 1, 0), x, x.clone()))
+    for plan in plans:
+        compiled = plan.compile(launch.target_named(architecture))
+        assert launch.resources(compiled).spilled_bytes == 0, plan.kernel
+        assembly = compiled.asm["ptx" if architecture.startswith("sm") else "amdgcn"]
+        assert plan is plans[-1] or re.search(r"ld\.global\.v4|_load_(dwordx4|b128)", assembly), plan.kernel
 
 
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_90", "gfx942", "gfx1100"])

@@ -21,8 +21,9 @@ from torch import nn
 import workbench as wb
 from workbench import runtime
 from workbench.models.kept import kept
-from workbench.models.whole import engine
+from workbench.models.whole import convolution, engine
 from workbench.models.whole.capture import capture
+from workbench.models.whole.graph import Convolution, Weight
 from workbench.models.whole.schedule import execute, schedule
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -94,6 +95,14 @@ def test_padding_changes_nothing(device, frames, spare, fold):
     padded = F.pad(x, (0, spare), value=torch.nan).mT.contiguous().mT[:, :, None]
     y = execute(schedule(capture(model), fold=fold), padded, torch.tensor([frames], device=device))
     assert_near(y[:, :, 0, : y.shape[3] - 2 * spare], stock(x.double()), 1e-5)
+
+
+@given(length=st.integers(11, 40), padding=st.integers(0, 7), dilation=st.integers(2, 5), groups=st.integers(1, 2))
+def test_a_dilation_as_an_axis(device, length, padding, dilation, groups):
+    x, taps = torch.randn(2, 4, length, device=device), torch.randn(6, 4 // groups, 3, device=device)
+    operation = Convolution(Weight(taps), None, 1, padding, dilation, False, 0, groups)
+    y = convolution.by_phases(operation, x.mT.contiguous().mT[:, :, None], taps[:, :, None])
+    assert_near(y[:, :, 0], F.conv1d(x.double(), taps.double(), None, 1, padding, dilation, groups), 1e-6)
 
 
 def test_one_kernel_is_left_between_convolutions(device):
@@ -363,9 +372,17 @@ class TestCudaGraphs:
         assert (len(executed), len(runtime.compilations)) == (2 * 8 * 3, compiled)
         assert used[-1] == used[-129]
 
+    @pytest.mark.parametrize("slow", [False, True])
+    def test_a_slow_kernel_of_cudnns_is_avoided(self, device, monkeypatch, slow):
+        stock, fast, x = twins("BigVGAN", device)
+        monkeypatch.setattr(convolution, "_by_phases", {})
+        monkeypatch.setattr(convolution, "_seconds", lambda f, *_: 1 if slow and f is convolution._as_it_is else 0.01)
+        assert_near(torch.stack([fast(x), fast(x)]), torch.stack([stock(x)] * 2), 1e-5)
+        assert set(convolution._by_phases.values()) == {slow}
+
     def test_a_long_input_is_padded_but_not_captured(self, device, monkeypatch):
         monkeypatch.setattr(engine, "SHORT", 1)
-        stock, fast, x = twins("MiniMax H3", device)
+        stock, fast, x = twins("DAC", device)
         assert_near(fast(x), stock(x), 1e-5)
         assert not kept(fast).engine.engine._graphs
 

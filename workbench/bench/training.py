@@ -78,6 +78,9 @@ class TrainingTrial(SnakeTrial):
         stock = {name: functools.partial(self.both_passes, forward) for name, forward in self.forwards().items()}
         return {**stock, "floor": self.floor}
 
+    def defaults(self) -> dict[str, int]:
+        return backward.default_hints(self.kernel == "alias_free_snake")
+
     def _plan(self, hints: Config) -> Any:
         return kernels(backward.__name__, "triton").plan(self.x, self.x, self.x, self.parameters(), True, hints)
 

@@ -12,9 +12,9 @@ from .. import runtime
 from ..models import accelerate
 from ..models.replay import Recorder, Replay
 from ..models.whole.capture import capture
+from ..models.whole.convolution import convolve
 from ..models.whole.engine import Engine
 from ..models.whole.graph import Convolution, Graph, Weight
-from ..models.whole.schedule import convolve
 from .generator import MELS, Activation, vocoder
 from .peers import NvidiaActivation, working
 from .timing import by_the_clock, measure, summary
@@ -52,7 +52,7 @@ def _convolutions_alone(graph: Graph, mel: Tensor) -> Callable[[], object]:
             if size not in signals:
                 signals[size] = mel.new_empty((len(mel), 1, *size)).normal_().permute(0, 3, 1, 2)
             weight = Weight(operation.weight.value().mT.contiguous().mT)
-            calls.append(functools.partial(convolve, operation._replace(weight=weight), mel, signals[size]))
+            calls.append(functools.partial(convolve, operation._replace(weight=weight), signals[size]))
 
     def run() -> None:
         for call in calls:

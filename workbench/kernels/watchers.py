@@ -46,9 +46,18 @@ def plain_under(reason: str | None, backend: str | None) -> str | None:
     return "torch"
 
 
-def watched(tensors: Sequence[Tensor | None]) -> bool:
-    """Whether autograd, a compiler or a dispatch mode must see the call, which then has to be an operator."""
+def intercepted(tensors: Sequence[Tensor | None]) -> bool:
+    """Whether a compiler, a dispatch mode or a tensor subclass must see the call, which then has to be an operator."""
     if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
         return True
-    recording = torch.is_grad_enabled()
-    return any(t is not None and (type(t) not in _ORDINARY or (recording and t.requires_grad)) for t in tensors)
+    return any(t is not None and type(t) not in _ORDINARY for t in tensors)
+
+
+def watched(tensors: Sequence[Tensor | None]) -> bool:
+    """Whether one of those, or autograd, must see it."""
+    return intercepted(tensors) or (torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors))
+
+
+def batched(grad: Tensor) -> bool:
+    """Whether a backward pass runs under vmap, as it does for a vectorised Jacobian."""
+    return torch._C._are_functorch_transforms_active() or torch._C._functorch.is_legacy_batchedtensor(grad)

@@ -15,7 +15,7 @@ from .plots import FLOOR, OTHERS, OURS, Picture, _row, _title
 
 _ROUTES = {"library": OTHERS, "kernel": OURS, None: "#e8e8e8"}
 _FUSED = ("matmul", "add", "bias", "relu", "gelu")
-_PEERS = ("transformers",)  # contenders that are no step on our way
+_PEERS = ("transformers", "NVIDIA")  # contenders that are no step on our way
 
 Graph = Sequence[tuple[Node, str | None]]  # each node with its route
 

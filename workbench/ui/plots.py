@@ -13,7 +13,11 @@ from matplotlib.figure import Figure
 from ..bench.report import duration, hints_of, title
 
 OURS, OTHERS, FLOOR = "#d95f02", "#4c78a8", "#a0a0a0"
-_COLOURS = {"workbench": OURS, "chosen": OURS, "copy": FLOOR, "no activations": FLOOR}
+_COLOURS = {
+    "workbench": OURS,
+    "chosen": OURS,
+    **dict.fromkeys(("copy", "floor", "no activations", "convolutions"), FLOOR),
+}
 
 Timings = Mapping[str, Mapping[str, float]]
 Sweep = Sequence[dict[str, Any]]

@@ -1,6 +1,6 @@
 """Sliders over a kernel's block sizes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import ipywidgets as widgets
@@ -9,6 +9,7 @@ import torch
 from .. import runtime
 from ..bench.files import recorded
 from ..bench.report import duration, hints_of
+from ..bench.training import TrainingTrial
 from ..bench.trial import Trial, trial_of, type_name
 from .panel import Panel, Result, View, as_html, slider
 from .plots import Sweep, plot_sweeps, plot_timings
@@ -37,15 +38,18 @@ class TuningPanel(Panel):
     """Each move checks the kernel against its specification and then times it; a button sweeps every config.
 
     Without a GPU, `tile` times the Numba kernel. The Triton sliders then compile for a chosen card, and look up
-    what was recorded on an H100.
+    what was recorded on an H100. With `training`, a Snake's forward and backward pass are timed together.
     """
 
-    def __init__(self, kernel: str = "alias_free_snake", *, shapes: Sequence[Sequence[int]] | None = None) -> None:
+    def __init__(
+        self, kernel: str = "alias_free_snake", *, shapes: Sequence[Sequence[int]] | None = None, training: bool = False
+    ) -> None:
         device = runtime.default_device()
         if runtime.choose(None, device, torch.float32) != "triton":
             device = torch.device("cpu")
         sizes = [tuple(shape) for shape in shapes or _SHAPES.get(kernel, _SNAKE_SHAPES)[device.type]]
-        self._trial = trial_of(kernel, sizes[0], torch.float32, device)
+        self._make: Callable[..., Trial] = TrainingTrial if training else trial_of
+        self._trial = self._make(kernel, sizes[0], torch.float32, device)
         self._report = recorded(f"{self._trial.BENCHMARK}-h100")
         self._timed: dict[str, dict[str, Any]] = {}
         self._compiled: dict[str, str] = {}
@@ -67,7 +71,7 @@ class TuningPanel(Panel):
     def _use(self, shape: tuple[int, ...], dtype: torch.dtype) -> Trial:
         if (self._trial.x.shape, self._trial.x.dtype) != (shape, dtype):
             self._swept.clear()
-            self._trial = trial_of(self._trial.kernel, shape, dtype, self._trial.device)
+            self._trial = self._make(self._trial.kernel, shape, dtype, self._trial.device)
         return self._trial
 
     def _here(self) -> str:
@@ -109,18 +113,20 @@ class TuningPanel(Panel):
             self._timed[key] = trial.time(config)
         error, timings = self._timed[key]["error"], self._timed[key]["timings"]
         chosen, ratios = timings["chosen"]["median"], []
-        if "Whisper" in timings:
-            ratios.append(f"{timings['Whisper']['median'] / chosen:.1f} times as fast as Whisper's")
-        if "copy" in timings:
-            ratios.append(f"{chosen / timings['copy']['median']:.2f} × a copy's time")
+        for name, stock in (("Whisper", "Whisper's"), ("eager", "eager")):
+            if name in timings:
+                ratios.append(f"{timings[name]['median'] / chosen:.1f} times as fast as {stock}")
+        for name, floor in (("copy", "a copy's time"), ("floor", "the floor")):
+            if name in timings:
+                ratios.append(f"{chosen / timings[name]['median']:.2f} × {floor}")
         speed = f"{duration(chosen)} with config={config}: {', '.join(ratios)}"
         lines = [f"{f'Right to {error:.1e} of float64' if error else 'Equal to its specification'}. {speed}."]
         if "card" in values:
             lines.append(self._resources(for_triton, values["card"]))
 
         label, case = self._on_record()
-        points = {"default": {knob: trial.defaults()[knob] for knob in for_triton}, "chosen": for_triton}
-        theirs = {name: next(p for p in case["sweep"] if hints_of(p) == hints) for name, hints in points.items()}
+        chosen_there = next(point for point in case["sweep"] if hints_of(point) == for_triton)
+        theirs = {"default": case["timings"]["workbench"], "chosen": chosen_there}
         groups = {
             f"{self._here()}\n{config}": timings,
             f"{label}\n{for_triton}": {name: (case["timings"] | theirs)[name] for name in timings},

@@ -1,6 +1,6 @@
 """The join in Triton.
 
-A lane walks along time in a few channels, and its neighbours take the next channels. It moves five samples at a step,
+A lane walks along time in one or two channels, and its neighbours take the next channels. It moves five samples at a step,
 which is how far the filters reach, so each step needs only what the last one left in registers.
 """
 
@@ -12,7 +12,7 @@ from ..launch import Launch, lanes_a_warp
 from ..snake.gpu import activate, decimate, interpolate, parameters_of, taps_of
 from . import TERMS, Join
 
-SETTINGS = {"steps": 6, "width": 2, "warps": 4}
+STEPS, WARPS = 5, 4  # on the H100, BigVGAN-v2 is within 1% of its best with these, at 256 frames and at 2048
 
 
 @triton.jit
@@ -128,16 +128,13 @@ def _four(given: tuple[Tensor, ...], spare: Tensor) -> tuple[Tensor, ...]:
 
 def plan(work: Join, y: Tensor, total: Tensor) -> Launch:
     batch, channels, _, room = y.shape
-    steps, warps, width = SETTINGS["steps"], SETTINGS["warps"], SETTINGS["width"]
-    steps = steps(y) if callable(steps) else steps
-    steps = steps if len(work.parameters) == 4 else 1
-    width = 1 if channels % width else width
+    steps, width = STEPS if len(work.parameters) == 4 else 1, 2 - channels % 2
     lanes = -(-room // (5 * steps)) * (channels // width)
-    parts = -(-lanes // (warps * lanes_a_warp(y.device)))
+    parts = -(-lanes // (WARPS * lanes_a_warp(y.device)))
     tensors = (*_four(work.terms, y), y, total, *_four(work.biases, y), *_four(work.parameters, y), work.frames)
     integers = (room, channels // width, parts, steps, len(work.biases), work.divisor, work.rate, work.offset)
     constants = (len(work.terms), len(work.parameters), work.log_scale, total is not y, width)
-    return Launch(join_kernel, batch * parts, tensors, integers, constants, warps, tuple(range(TERMS + 2)))
+    return Launch(join_kernel, batch * parts, tensors, integers, constants, WARPS, tuple(range(TERMS + 2)))
 
 
 def fill(work: Join, y: Tensor, total: Tensor) -> None:

@@ -11,7 +11,7 @@ from ... import runtime
 from .. import kernels
 from ..hints import Config, powers_of_two
 from ..shortcut import Shortcut
-from ..watchers import needs_plain_operators, plain_under, watched
+from ..watchers import batched, intercepted, needs_plain_operators, plain_under, watched
 from . import backward, reference
 
 HINTS = {
@@ -86,8 +86,7 @@ def _named(hints: list[int]) -> dict[str, int]:
     return {key: value for key, value in zip(HINTS, hints, strict=True) if value}
 
 
-@torch.library.custom_op("workbench::snake", mutates_args=())
-def operator(
+def _forward(
     x: Tensor, alpha: Tensor, beta: Tensor, up: Tensor | None, down: Tensor | None,
     alias_free: bool, log_scale: bool, dtype: torch.dtype, backend: str | None, hints: list[int],
 ) -> Tensor:  # fmt: skip
@@ -97,20 +96,25 @@ def operator(
     return y
 
 
+operator = torch.library.custom_op("workbench::snake", _forward, mutates_args=())
+
+
 @operator.register_fake
 def _shape_only(x: Tensor, *rest: Any) -> Tensor:
     alias_free, _, dtype = rest[4:7]
     return _new_output(x, alias_free, dtype)
 
 
-@torch.library.custom_op("workbench::snake_backward", mutates_args=())
-def backward_operator(
+def _gradients(
     grad: Tensor, x: Tensor, alpha: Tensor, beta: Tensor, up: Tensor | None, down: Tensor | None,
     alias_free: bool, log_scale: bool, backend: str | None, hints: list[int],
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """The gradient of x, and those of α and β as one float32 tensor [2, C]."""
     parameters = _for_a_kernel((alpha, beta, up, down) if alias_free else (alpha, beta), x.device)
     return backward.gradients(grad, x, parameters, log_scale, backend, _named(hints))
+
+
+backward_operator = torch.library.custom_op("workbench::snake_backward", _gradients, mutates_args=())
 
 
 @backward_operator.register_fake
@@ -128,8 +132,10 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     if torch.is_grad_enabled() or needed[3] or needed[4]:
         return _through_the_reference(ctx, grad)
     _, alpha, beta, *_ = saved = ctx.saved_tensors
-    of_x, sums = backward_operator(grad, *saved, ctx.alias_free, ctx.log_scale, ctx.backend, ctx.hints)
-    return of_x, sums[0].view(alpha.shape), sums[1].view(beta.shape), *[None] * 7
+    function = backward_operator if intercepted((grad, *saved)) or batched(grad) else _gradients
+    of_x, sums = function(grad, *saved, ctx.alias_free, ctx.log_scale, ctx.backend, ctx.hints)
+    of_alpha, of_beta = sums.unbind()
+    return of_x, of_alpha.view_as(alpha), of_beta.view_as(beta), *[None] * 7
 
 
 def _through_the_reference(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -148,6 +154,17 @@ def _through_the_reference(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 operator.register_autograd(_backward, setup_context=_save_inputs)
 
 
+class Snake(torch.autograd.Function):
+    """The operator for where autograd alone is watching. It costs the host much less."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        _save_inputs(ctx, inputs, y := _forward(*inputs))
+        return y
+
+    backward = staticmethod(_backward)  # type: ignore[assignment]
+
+
 def call(
     x: Tensor, parameters: tuple[Any, ...], log_scale: bool, dtype: torch.dtype, backend: str | None, hints: Config
 ) -> Tensor:
@@ -162,7 +179,8 @@ def call(
         if torch.compiler.is_compiling():  # `default_filter` would be cached in the memory of the compiler's CUDA graph
             parameters = tuple([_new_filter(x.device) if p is None else p for p in parameters])
         padded = parameters if alias_free else (*parameters, None, None)
-        return operator(x, *padded, alias_free, log_scale, dtype, backend, [hints.get(key, 0) for key in HINTS])
+        function: Any = operator if intercepted((x, *parameters)) else Snake.apply
+        return function(x, *padded, alias_free, log_scale, dtype, backend, [hints.get(key, 0) for key in HINTS])
     y = _new_output(x, alias_free, dtype)
     _fill(y, x, parameters, log_scale, backend, hints)
     return y

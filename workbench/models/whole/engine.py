@@ -17,7 +17,7 @@ from ..replay import Recorder, Replay, switches
 from .graph import Activation, Convolution, Graph
 from .schedule import execute, schedule
 
-SHORT = 3 << 21  # values in the largest signal: 1024 frames of BigVGAN-v2. Beyond it the GPU outlasts the launches
+SHORT = 1 << 24  # values in the largest signal: 2560 frames of BigVGAN-v2. Beyond it the GPU outlasts the launches
 MOST_GRAPHS = 48
 _LAYOUT = operator.attrgetter("shape", "dtype")
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ...kernels.join import TERMS, Join, join
+from .convolution import convolve
 from .graph import Activation, Add, Convolution, Divide, Graph, Length, Pointwise
 
 
@@ -30,15 +31,8 @@ class _Sum(NamedTuple):
     clean: bool = False  # nothing is pending, and it is zero past its end
 
 
-def convolve(operation: Convolution, frames: Tensor, x: Tensor) -> tuple[Tensor]:
-    """Without the bias. The weight is laid out anew on every call, as no counter sees a write through `.data`."""
-    weight, _, stride, padding, dilation, transposed, extra, groups = operation
-    # A CPU is slow to lay out a weight, so there the signal gives way where it is the smaller.
-    signal_gives_way = x.is_cpu and x.numel() < weight.tensor.numel() and weight.tensor.is_contiguous()
-    layout = torch.contiguous_format if signal_gives_way else torch.channels_last
-    x, taps = x.contiguous(memory_format=layout), weight.value().unsqueeze(2).to(x.dtype, memory_format=layout)
-    y = torch.convolution(x, taps, None, (1, stride), (0, padding), (1, dilation), transposed, (0, extra), groups)
-    return (y.contiguous(memory_format=torch.channels_last),)
+def _convolve(operation: Convolution, frames: Tensor, x: Tensor) -> tuple[Tensor]:
+    return (convolve(operation, x),)
 
 
 def _joining(
@@ -78,7 +72,7 @@ def schedule(graph: Graph, *, fold: bool = True) -> list[Step]:
     for index, (operation, sources, _, _) in enumerate(graph[1:], 1):
         source = sources[0]
         if isinstance(operation, Convolution):
-            slots = emit(functools.partial(convolve, operation), settled(source, clean=True))
+            slots = emit(functools.partial(_convolve, operation), settled(source, clean=True))
             sums.append(_Sum(slots, () if operation.bias is None else (operation.bias,)))
         elif isinstance(operation, Activation):
             keep = len(sums[source].slots) > 1 and last_reader[source] > index
