@@ -54,6 +54,14 @@ def test_long_sums_are_float32_and_the_same_on_every_run(where, kernel, dtype):
 
 
 @on_a_kernel
+def test_each_gradient_can_be_written_to(where):
+    x, *parameters = (tensor.requires_grad_() for tensor in inputs((1, 2, 9), where.device))
+    of_alpha, of_beta = torch.autograd.grad(wb.snake(x, *parameters, log_scale=True).sum(), parameters)
+    of_alpha += parameters[0]
+    assert of_alpha.untyped_storage().data_ptr() != of_beta.untyped_storage().data_ptr()
+
+
+@on_a_kernel
 @pytest.mark.parametrize("alias_free", [False, True])
 def test_opcheck_of_the_backward_operator(where, alias_free):
     x, alpha, beta = inputs((2, 3, 3), where.device)

@@ -3,11 +3,14 @@
 import copy
 import gc
 import io
+import random
 import threading
 import weakref
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -62,10 +65,11 @@ class Small(nn.Module):
         super().__init__()
         self.up, self.act, self.conv = nn.ConvTranspose1d(3, 4, 5, 2), zoo.activation(4), nn.Conv1d(4, 4, 3, padding=1)
         self.post, self.middle = nn.Conv1d(4, 2, 7, dilation=2, groups=2), middle
-        self.gains, self.config = [1.0], SimpleNamespace(gain=1.0)
+        self.gains, self.config = [1.0], SimpleNamespace(audio=SimpleNamespace(gain=np.ones(1)))
+        self.features, self.history = torch.zeros(1), deque()
 
     def forward(self, x):
-        return self.post(self.act(self.middle(self, self.up(x)))) * self.gains[0] * self.config.gain
+        return self.post(self.act(self.middle(self, self.up(x)))) * self.gains[0] * self.config.audio.gain[0]
 
 
 def small(device, *middle):
@@ -142,7 +146,8 @@ CHANGES = {
     "drop a bias": lambda model: setattr(model.up, "bias", None),
     "a setting of a layer": lambda model: setattr(model.post, "padding", (3,)),
     "an item of a list": lambda model: model.gains.__setitem__(0, 2.0),
-    "a config": lambda model: setattr(model.config, "gain", 2.0),
+    "a config": lambda model: setattr(model.config.audio, "gain", [2.0]),
+    "an array": lambda model: model.config.audio.gain.fill(2),
     "another layer": lambda model: setattr(model, "conv", nn.Identity()),
     "training mode": lambda model: model.eval(),
     "old weight norm": lambda model: nn.utils.weight_norm(model.up).weight_g.mul_(2),
@@ -205,7 +210,11 @@ def _by_type(self, x):
     return 3 * x + 1 if isinstance(x, torch.Tensor) and x.ndim == 3 else x
 
 
-@pytest.mark.parametrize("middle", [_accumulate, _by_type, lambda self, x: self.conv(x) / 2.5 + x / 3])
+def _by_channels(self, x):
+    return 2 * x if self.post(x).shape[1] == x.shape[1] else x
+
+
+@pytest.mark.parametrize("middle", [_by_channels, _accumulate, _by_type, lambda self, x: self.conv(x) / 2.5 + x / 3])
 def test_arithmetic_in_place_and_out(device, middle, runs):
     model, x = small(device, middle)
     expected = model(x)
@@ -242,6 +251,12 @@ def _in_full_precision(self, x):
         (lambda self, x: x + self.act(x), "goes elsewhere than to a convolution"),
         (lambda self, x: F.conv1d(x, self.conv.weight, stride=2), "a stride"),
         (lambda self, x: x.add(self.conv(x), alpha=2), "other than numbers"),
+        (lambda self, x: setattr(self, "features", x) or x, "keeps state"),
+        (lambda self, x: self.history.append(x) or x, "keeps state"),
+        (lambda self, x: setattr(self.config.audio, "last", x) or x, "keeps state"),
+        (lambda self, x: x + float(self.features), "it uses __float__"),
+        (lambda self, x: x if torch.rand([]) < 2 else -x, "draws random numbers"),
+        (lambda self, x: x if random.random() < 2 else -x, "draws random numbers"),
         (_counting, "keeps state"),
         (_forgiving, "it uses flip"),
         (_in_full_precision, "changes autocast"),
@@ -252,6 +267,7 @@ def test_anything_else_gets_the_plain_swap_and_a_reason(device, middle, reason, 
     patch = wb.accelerate(fast := copy.deepcopy(stock))
     assert (patch.changed, vars(fast).keys()) == (["act"], vars(stock).keys())
     assert reason in patch.skipped[""]
+    assert (len(fast.history), list(vars(fast.config.audio)), type(fast.features)) == (0, ["gain"], torch.Tensor)
     assert_near(fast(x), stock(x), 1e-5)
     assert kernel_calls
 
@@ -318,11 +334,53 @@ def test_training_between_calls_captures_nothing_anew(device):
     assert kept(fast).engine is before
 
 
-def test_nothing_is_saved_with_it_or_outlives_it(device):
+def test_a_call_leaves_old_weight_norm_ready_for_deepcopy(device):
+    with torch.enable_grad():
+        stock, fast, x = twins("BigVGAN", device)
+    fast(x)
+    assert_near(copy.deepcopy(fast)(x), stock(x), 1e-5)
+
+
+def test_a_branch_on_autocast(device):
+    model, x = small(device, lambda self, x: 2 * x if torch.is_autocast_enabled(device) else x)
+    expected = model(x)
+    wb.accelerate(model)
+    with torch.autocast(device, torch.bfloat16):
+        model(x)
+    assert_near(model(x), expected, 1e-5)
+
+
+def test_pruning_in_place(device):
+    stock, x = small(device)
+    wb.accelerate(fast := copy.deepcopy(stock))
+    fast(x)
+    for model in (stock, fast):
+        model.up.weight.data = model.up.weight.data[:, :, :3]
+        model.post.weight.data, model.post.bias.data = model.post.weight.data[:1], model.post.bias.data[:1]
+        model.post.weight.data, model.post.groups = model.post.weight.data.as_strided((1, 4, 3), (12, 3, 1)), 1
+    assert_near(fast(x[..., :15]), stock(x[..., :15]), 1e-5)
+
+
+def test_a_model_that_is_edited_before_every_call_is_left_alone(device, runs):
+    model, x = small(device)
+    expected = model(x)
+    wb.accelerate(model)
+    with pytest.warns(RuntimeWarning, match="before every call"):
+        results = [setattr(model, "step", step) or model(x) for step in range(9)]
+    assert_near(torch.stack(results), torch.stack([expected] * 9), 1e-5)
+    runs.clear()
+    model(x)
+    assert not runs
+
+
+@pytest.mark.parametrize("cycle", [False, True])
+def test_nothing_is_saved_with_it_or_outlives_it(device, cycle):
     _, fast, x = twins("DAC", device)
     fast(x)
     torch.save(fast, file := io.BytesIO())
     assert b"workbench" not in file.getvalue()
+    fast.infer = fast.forward if cycle else None
+    fast(x)
     held = weakref.ref(kept(fast).engine.engine)
     del fast
     gc.collect()

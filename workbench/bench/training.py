@@ -44,14 +44,13 @@ class TrainingTrial(SnakeTrial):
     """A result is the three gradients. The floor moves what both passes must: x and y, then x, dy and dx."""
 
     BENCHMARK = "training"
+    stock: nn.Module
 
     def _prepare(self) -> Any:
-        super()._prepare()
-        self.stock, self.grad = (
-            self.eager(),
-            torch.randn(self.x.shape, generator=self._random, device=self.device).to(self.x),
-        )
-        act = getattr(self.stock, "act", self.stock)
+        self._draw_parameters()
+        self.stock = self.eager()
+        self.grad = torch.randn(self.x.shape, generator=self._random, device=self.device).to(self.x)
+        act: Any = getattr(self.stock, "act", self.stock)
         self.leaves = (self.x.detach().requires_grad_(), act.alpha, act.beta)
         doubles = [leaf.detach().double().requires_grad_() for leaf in self.leaves]
         with torch.enable_grad():
@@ -65,7 +64,8 @@ class TrainingTrial(SnakeTrial):
         return KERNELS[self.kernel](*self.leaves, log_scale=True, config=config)
 
     def both_passes(self, forward: Forward) -> Any:
-        with torch.enable_grad():
+        """On this thread: waking autograd's own takes as long as our kernels, and a model pays it once a step."""
+        with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
             return torch.autograd.grad(forward(), self.leaves, self.grad)
 
     def run(self, config: Config | None = None) -> Any:

@@ -130,12 +130,15 @@ class Trial:
 class SnakeTrial(Trial):
     AXES, HINTS, BENCHMARK = "batch, channels, time", op.HINTS, "snake"
 
-    def _prepare(self) -> Tensor:
+    def _draw_parameters(self) -> None:
         if self.kernel not in ("alias_free_snake", "snake"):
             raise ValueError(f"kernel must be one of ['alias_free_snake', 'snake'], got {self.kernel!r}")
         x, random = self.x, self._random
         self.alpha, self.beta = (0.3 * torch.randn(x.shape[1], generator=random, device=x.device).to(x) for _ in "αβ")
-        return KERNELS[self.kernel](x.double(), self.alpha, self.beta, log_scale=True)
+
+    def _prepare(self) -> Tensor:
+        self._draw_parameters()
+        return KERNELS[self.kernel](self.x.double(), self.alpha, self.beta, log_scale=True)
 
     def run(self, config: Config | None = None) -> Tensor:
         return KERNELS[self.kernel](self.x, self.alpha, self.beta, log_scale=True, config=config)

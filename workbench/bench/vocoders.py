@@ -115,7 +115,7 @@ def _new_lengths(size: str, dtype: torch.dtype, device: torch.device, nvidia: bo
     """Each length from 128 to 511 frames is used once, by one contender, with no warm-up but on 100 frames."""
     stock, mel = vocoder(size).to(device, dtype), _mel(511, device, dtype)
     peers, left_out = _on_nvidias_kernel(stock, mel[..., :100]) if nvidia else ({}, {})
-    models = {
+    models: dict[str, Model] = {
         "eager": stock,
         **peers,
         "fused Snake": _accelerated(stock, False),
@@ -127,7 +127,7 @@ def _new_lengths(size: str, dtype: torch.dtype, device: torch.device, nvidia: bo
         name = list(models)[turn % len(models)]
         times[name] += by_the_clock(functools.partial(models[name], mel[..., :frames].contiguous()), device, 1)
     timings = {name: summary(samples) for name, samples in times.items()}
-    about = _about(f"BigVGAN {size}, a new length on every call, up to", mel)
+    about = _about(f"BigVGAN {size}, new lengths up to", mel)
     return {**about, "timings": timings, "errors": errors, "left_out": left_out}
 
 

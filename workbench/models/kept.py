@@ -16,6 +16,7 @@ class Kept:
     lock: Any = dataclasses.field(default_factory=threading.RLock)
     signature: Any = None
     engine: Any = None
+    rebuilds: int = 0  # by the last calls in a row
 
     def current(self, wanted: object, build: Callable[[], Any]) -> Any:
         if self.signature != wanted:
@@ -28,7 +29,11 @@ _kept: weakref.WeakKeyDictionary[nn.Module, Kept] = weakref.WeakKeyDictionary()
 
 
 def kept(module: nn.Module) -> Kept:
-    return _kept.get(module) or _kept.setdefault(module, Kept())
+    """A stand-in class brings a `_kept` of its own if what it keeps can lead back to the module. Nothing global then
+    holds that cycle, so the collector can free it.
+    """
+    store = vars(type(module)).get("_kept", _kept)
+    return store.get(module) or store.setdefault(module, Kept())
 
 
 def release(*modules: nn.Module) -> None:

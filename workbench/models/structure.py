@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from ..kernels.snake.reference import TAPS
 from .stand_in import Path, stock_class
 
-_OF_EVERY_MODULE = {*vars(nn.Module()), "_compiled_call_impl"}
+OF_EVERY_MODULE = {*vars(nn.Module()), "_compiled_call_impl"}
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _WRAPPER_CHILDREN = {"upsample", "act", "downsample"}
 
@@ -69,7 +69,7 @@ class _Part:
             raise Unsure("it is compiled with TorchScript")
         if "forward" in state or any(state[hooks] for hooks in _HOOKS) or stock.__call__ is not nn.Module.__call__:
             raise Unsure("it or a child has a hook or a replaced forward, which a fused kernel would not call")
-        own = [key for key in state if key not in _OF_EVERY_MODULE]
+        own = [key for key in state if key not in OF_EVERY_MODULE]
         for key in own:
             if not _is_plain(state[key]):
                 raise Unsure(f"its attribute {key!r} ({type(state[key]).__name__}) could change without our noticing")

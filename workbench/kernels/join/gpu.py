@@ -1,7 +1,7 @@
 """The join in Triton.
 
-A lane walks along time in one or two channels, and its neighbours take the next channels. It moves five samples at a step,
-which is how far the filters reach, so each step needs only what the last one left in registers.
+A lane walks along time in one or two channels, and its neighbours take the next channels. It moves five samples at a
+step, which is how far the filters reach, so each step needs only what the last one left in registers.
 """
 
 import triton

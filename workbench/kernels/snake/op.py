@@ -132,10 +132,10 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     if torch.is_grad_enabled() or needed[3] or needed[4]:
         return _through_the_reference(ctx, grad)
     _, alpha, beta, *_ = saved = ctx.saved_tensors
-    function = backward_operator if intercepted((grad, *saved)) or batched(grad) else _gradients
+    function: Any = backward_operator if intercepted((grad, *saved)) or batched(grad) else _gradients
     of_x, sums = function(grad, *saved, ctx.alias_free, ctx.log_scale, ctx.backend, ctx.hints)
-    of_alpha, of_beta = sums.unbind()
-    return of_x, of_alpha.view_as(alpha), of_beta.view_as(beta), *[None] * 7
+    of_alpha, of_beta = sums[0].view_as(alpha).clone(), sums[1].view_as(beta).clone()  # a caller may write to one
+    return of_x, of_alpha, of_beta, *[None] * 7
 
 
 def _through_the_reference(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -162,7 +162,7 @@ class Snake(torch.autograd.Function):
         _save_inputs(ctx, inputs, y := _forward(*inputs))
         return y
 
-    backward = staticmethod(_backward)  # type: ignore[assignment]
+    backward = staticmethod(_backward)
 
 
 def call(

@@ -1,10 +1,13 @@
 """Runs a whole vocoder from its captured graph, for every call where that is certain to be the same."""
 
-from typing import Any, NamedTuple
+import contextlib
+import weakref
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as nn_module
+from torch.nn.utils import parametrize
 
 from ... import runtime
 from ...kernels.watchers import needs_plain_operators, watched
@@ -15,32 +18,48 @@ from ..structure import Unsure
 from ..vocoders import fusion_of
 from .capture import capture
 from .engine import Engine
-from .snapshot import Snapshot
+from .snapshot import Snapshot, weight_norms
+
+_MOST_CAPTURES = 6  # by calls in a row. A capture takes longer than many calls
 
 
-class _Capture(NamedTuple):
-    snapshot: Snapshot
-    engine: Engine | str  # or why there is none
+def _autocast() -> tuple[object, ...]:
+    return tuple(torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda"))
+
+
+class _Capture:
+    def __init__(self, module: nn.Module) -> None:
+        self.snapshot, self.autocast = Snapshot(module), _autocast()
+        self.normed = [(part, hook) for part in module.modules() for hook in weight_norms(part)]
+        self.engine: Engine | str  # or why there is none
+        try:
+            self.engine = Engine(capture(module))
+        except Unsure as doubt:
+            self.engine = str(doubt)
 
     def is_current(self, module: nn.Module) -> bool:
         return self.snapshot.holds(module) and (isinstance(self.engine, str) or self.engine.is_current())
 
-
-def _capture_anew(module: nn.Module) -> _Capture:
-    with kept(module).lock:
-        release(module)
-        snapshot = Snapshot(module)
-        try:
-            found = _Capture(snapshot, Engine(capture(module)))
-        except Unsure as doubt:
-            found = _Capture(snapshot, str(doubt))
-        kept(module).engine = found
-        return found
+    def attempt(self, x: Tensor) -> Tensor | str | None:
+        engine = self.engine
+        if isinstance(engine, str):
+            return engine
+        if torch.is_grad_enabled() and watched(engine.tensors):
+            return None
+        if reason := engine.why_not(x):
+            return reason
+        y = runtime.on_backend(None, x.device, x.dtype, lambda chosen: None if chosen == "torch" else engine(x))
+        for part, hook in self.normed:  # a stock call leaves weights with no history, which deepcopy needs
+            if getattr(vars(part).get(hook.name), "grad_fn", None):
+                hook(part, None)
+        return y
 
 
 def _why_not_here(x: Tensor) -> str | None:
     if nn_module._global_forward_hooks or nn_module._global_forward_pre_hooks:
         return "there is a hook on all modules"
+    if parametrize._cache_enabled:
+        return "parametrizations are being cached"
     if x.is_cuda and (torch.version.hip or not torch.backends.cudnn.enabled or runtime.under_zluda(x.device)):
         return "on a GPU, channels-last convolutions are known to be faster only with NVIDIA's cuDNN"
     return None
@@ -54,27 +73,28 @@ def _run(module: nn.Module, x: Tensor) -> Tensor | str | None:
         return None
     if reason := _why_not_here(x):
         return reason
-
-    def attempt(engine: Engine | str) -> Tensor | str | None:
-        if isinstance(engine, str):
-            return engine
-        if torch.is_grad_enabled() and watched(engine.tensors):
-            return None
-        return engine.why_not(x) or runtime.on_backend(
-            None, x.device, x.dtype, lambda on: None if on == "torch" else engine(x)
-        )
+    held = kept(module)
+    if held.rebuilds > _MOST_CAPTURES:
+        return "it is edited or moved before every call"
 
     # Looking for changes is a good part of a short call, so the GPU starts first. Its result counts if there are none.
-    found = kept(module).engine
-    started = x.is_cuda and found and isinstance(found.engine, Engine) and found.engine.is_in_place()
-    early = attempt(found.engine) if started else None
-    if not found or not found.is_current(module):
-        del found  # its memory goes first
-        return attempt(_capture_anew(module).engine)
-    return early if started else attempt(found.engine)
+    found, early = held.engine, None
+    if x.is_cuda and found and isinstance(found.engine, Engine) and found.engine.is_in_place():
+        with contextlib.suppress(RuntimeError):  # if the error is not a change's fault, it comes again below
+            early = found.attempt(x)
+    if found and found.autocast == _autocast() and found.is_current(module):
+        held.rebuilds = 0
+        return found.attempt(x) if early is None else early
+    with held.lock:
+        found = early = held.engine = None  # their memory goes first
+        held.rebuilds += 1
+        if held.rebuilds > _MOST_CAPTURES:
+            return _run(module, x)
+        found = held.engine = _Capture(module)
+    return found.attempt(x)
 
 
-def _whole_class(current: type, stock: Any) -> type:
+def _whole_class(current: type, stock: Any) -> Any:
     class Whole(stock):
         def __call__(self, *args: Any, **kwargs: Any) -> Any:
             ours = type(self) is Whole and not Whole._undone and not torch.compiler.is_compiling()
@@ -93,6 +113,7 @@ def _whole_class(current: type, stock: Any) -> type:
                 release(self)
             return result
 
+    Whole._kept = weakref.WeakKeyDictionary()
     return stand_in(Whole, current)
 
 
@@ -122,7 +143,7 @@ def run_vocoders_whole(model: nn.Module, patch: Patch) -> None:
             if not outer:
                 refused[name] = str(doubt) if isinstance(doubt, Unsure) else runtime.describe(doubt)
             continue
-        patch._way_back.callback(release, module)
+        patch._way_back.callback(whole._kept.clear)
         move(module, whole, name, patch)
         covered.update(module.modules())
         refused = {path: why for path, why in refused.items() if path not in outer}

@@ -3,10 +3,14 @@
 Only operations that can be repeated exactly on a padded, channels-last signal are known. Any other ends the capture.
 """
 
+import copy
 import functools
+import random
+from collections import deque
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -15,10 +19,10 @@ from torch.nn.utils import parametrize
 from ... import runtime
 from ..replay import switches
 from ..stand_in import stock_class, twin_of
-from ..structure import Unsure
+from ..structure import OF_EVERY_MODULE, Unsure
 from ..vocoders import fusion_of
 from .graph import Activation, Add, Convolution, Divide, Graph, Length, Node, Operation, Pointwise, Weight
-from .snapshot import Snapshot, is_hooked
+from .snapshot import DEPTH, Snapshot, is_hooked, is_record
 
 _ARITHMETIC = {"add": Tensor.add, "mul": Tensor.mul, "div": Tensor.div}
 _POINTWISE = {
@@ -60,7 +64,7 @@ class _Size:
     def __eq__(self, other: object) -> bool:
         return self - other == 0
 
-    __bool__ = __index__ = __hash__ = __sub__  # type: ignore[assignment]
+    __bool__ = __index__ = __hash__ = __sub__
 
 
 def _settings() -> tuple[object, ...]:
@@ -164,10 +168,47 @@ class _Tracer:
                 args[0]._meaning, y = y._meaning, args[0]
             return y
         if name in ("shape", "size", "ndim", "dim") and not kwargs:
-            size = _Size(self.graph[self.meaning(args[0], int)].length, self.refuse)
-            shape = (*[_Size(Length(-axis, 0), self.refuse) for axis in (1, 2)], size)  # the others are unknown too
+            _, _, channels, length = self.graph[self.meaning(args[0], int)]
+            sizes = (Length(-1, 0), Length(-2 if channels else -3, channels), length)  # a rate of its own for each kind
+            shape = tuple(_Size(size, self.refuse) for size in sizes)
             return 3 if name.endswith("dim") else shape[args[1]] if args[1:] else shape
         self.refuse(f"it uses {name}")
+
+
+class _NoDraws(torch.overrides.TorchFunctionMode):
+    def __init__(self, tracer: _Tracer) -> None:
+        self.tracer = tracer
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.__name__.startswith(("rand", "bernoulli", "multinomial", "normal", "uniform")):
+            self.tracer.refuse("it draws random numbers")
+        return func(*args, **kwargs or {})
+
+
+def _generators() -> object:
+    numpy_state: Any = np.random.get_state()
+    return random.getstate(), numpy_state[1].tobytes(), numpy_state[2:]
+
+
+def _own(value: Any, tracer: _Tracer, depth: int = DEPTH) -> Any:
+    """A copy of an attribute that the twin may write to. A tensor in it can no longer be read."""
+    if isinstance(value, Tensor):
+        return tracer.symbol(None)
+    if depth and type(value) is tuple:
+        return tuple(_own(item, tracer, depth - 1) for item in value)
+    if not depth or not (isinstance(value, dict | list | deque | set | np.ndarray) or is_record(value)):
+        return value
+    try:
+        twin = copy.copy(value)
+    except Exception:  # the snapshot still sees a write to it
+        return value
+    if twin is not value:
+        if isinstance(value, dict | list | deque):
+            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+                twin[key] = _own(item, tracer, depth - 1)
+        if is_record(twin):
+            vars(twin).update({key: _own(item, tracer, depth - 1) for key, item in vars(value).items()})
+    return twin
 
 
 def capture(module: nn.Module) -> Graph:
@@ -181,20 +222,23 @@ def capture(module: nn.Module) -> Graph:
         tracer = _Tracer()
         twin = twin_of(module, lambda _, tensor: tracer.symbol(Weight(tensor)))
         for name, part in twin.named_modules():
-            vars(part).update({key: tracer.symbol(None) for key, v in vars(part).items() if isinstance(v, Tensor)})
+            vars(part).update({key: _own(v, tracer) for key, v in vars(part).items() if key not in OF_EVERY_MODULE})
             if fusion := fusion_of(original := module.get_submodule(name)):
                 tensors = fusion.structure.tensors(original)
                 if tensors is None or [tensor.shape for tensor in tensors] != list(fusion.structure.shapes):
                     raise Unsure(f"{name} has been edited since accelerate()")
                 part.forward = functools.partial(tracer.activation, Activation(tuple(tensors), fusion.log_scale))
-        before = Snapshot(twin)
+        before, generators = Snapshot(twin), _generators()
         try:
-            y = twin(tracer.symbol(0))
+            with _NoDraws(tracer):
+                y = twin(tracer.symbol(0))
         except Exception as error:
             raise Unsure(tracer.refusal or f"it cannot be followed ({runtime.describe(error)})") from None
     if tracer.refusal or not isinstance(y, _Symbol) or y._meaning != len(tracer.graph) - 1:
         raise Unsure(tracer.refusal or "it does not return the last signal that it computes")
     tracer.only_convolutions_read(tracer.graph[-1])
+    if _generators() != generators:
+        raise Unsure("it draws random numbers")
     if not before.holds(twin):
         raise Unsure("it keeps state between calls")
     return tracer.graph

@@ -111,6 +111,8 @@ class Engine:
             self._recorder = self._recorder or Recorder(x.device, lasting=False)
             self._graphs[key] = self._new_buffers(x, dtype, room, self._recorder)
         self._graphs.move_to_end(key)
+        for tensor in self._graphs[key][:2]:  # it may have been allocated on another stream
+            tensor.record_stream(torch.cuda.current_stream())
         return self._graphs[key]
 
     def _run(self, x: Tensor, buffers: _Buffers) -> Tensor:
