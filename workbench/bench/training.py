@@ -43,7 +43,7 @@ def _share(found: Tensor, exact: Tensor) -> float:
 class TrainingTrial(SnakeTrial):
     """A result is the three gradients. The floor moves what both passes must: x and y, then x, dy and dx."""
 
-    BENCHMARK = "training"
+    BENCHMARK = None
     stock: nn.Module
 
     def _prepare(self) -> Any:
@@ -181,7 +181,7 @@ def suite(device: torch.device, *, sweep: bool, quick: bool) -> Iterator[Case]:
     for dtype in (torch.float32, torch.bfloat16) if on_gpu and not quick else (torch.float32,):
         for kernel in ("alias_free_snake", "snake"):
             trial = TrainingTrial(kernel, shape, dtype, device)
-            case = _timed(trial, 0.25 if on_gpu or quick else 2, with_compiler=not quick)
+            case = _timed(trial, 0.25 if on_gpu or quick else 2, with_compiler=dtype == torch.float32 and not quick)
             yield case | ({"sweep": list(trial.sweep())} if sweep else {})
     del trial
     yield _generator(*(("tiny", 1, 2) if quick else ("v2", 4, 256) if on_gpu else ("base", 2, 32)), device)

@@ -127,7 +127,7 @@ def _new_lengths(size: str, dtype: torch.dtype, device: torch.device, nvidia: bo
         name = list(models)[turn % len(models)]
         times[name] += by_the_clock(functools.partial(models[name], mel[..., :frames].contiguous()), device, 1)
     timings = {name: summary(samples) for name, samples in times.items()}
-    about = _about(f"BigVGAN {size}, new lengths up to", mel)
+    about = _about(f"BigVGAN {size}, a new length on every call, up to", mel)
     return {**about, "timings": timings, "errors": errors, "left_out": left_out}
 
 

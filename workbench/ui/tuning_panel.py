@@ -38,7 +38,7 @@ class TuningPanel(Panel):
     """Each move checks the kernel against its specification and then times it; a button sweeps every config.
 
     Without a GPU, `tile` times the Numba kernel. The Triton sliders then compile for a chosen card, and look up
-    what was recorded on an H100. With `training`, a Snake's forward and backward pass are timed together.
+    what was recorded on an H100. `training` times a Snake's forward and backward pass together, and looks nothing up.
     """
 
     def __init__(
@@ -50,7 +50,7 @@ class TuningPanel(Panel):
         sizes = [tuple(shape) for shape in shapes or _SHAPES.get(kernel, _SNAKE_SHAPES)[device.type]]
         self._make: Callable[..., Trial] = TrainingTrial if training else trial_of
         self._trial = self._make(kernel, sizes[0], torch.float32, device)
-        self._report = recorded(f"{self._trial.BENCHMARK}-h100")
+        self._report = recorded(f"{self._trial.BENCHMARK}-h100") if self._trial.BENCHMARK else {"cases": []}
         self._timed: dict[str, dict[str, Any]] = {}
         self._compiled: dict[str, str] = {}
 
@@ -79,13 +79,14 @@ class TuningPanel(Panel):
         machine = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{torch.get_num_threads()} threads"
         return f"Measured here: {self._trial.backend.title()}, {machine}"
 
-    def _on_record(self) -> tuple[str, dict[str, Any]]:
-        """A recorded sweep of this kernel: in a type of the same size, and of the same shape, if there is one."""
+    def _on_record(self) -> dict[str, dict[str, Any]]:
+        """By its label, a recorded sweep of this kernel, if any: at best of this shape and of a type of this size."""
         x = self._trial.x
         dtype = "float32" if x.dtype == torch.float32 else "bfloat16"
         swept = [case for case in self._report["cases"] if "sweep" in case and case["name"] == self._trial.kernel]
-        case = min(swept, key=lambda case: (case["dtype"] != dtype, case["shape"] != list(x.shape)))
-        return f"Recorded: {self._report['machine']['card']}, {tuple(case['shape'])} {case['dtype']}", case
+        swept.sort(key=lambda case: (case["dtype"] != dtype, case["shape"] != list(x.shape)))
+        label = "Recorded: {machine[card]}, {0} {1}".format
+        return {label(tuple(case["shape"]), case["dtype"], **self._report): case for case in swept[:1]}
 
     def _to_paste(self, config: dict[str, int]) -> list[str]:
         kernel = self._trial.kernel
@@ -124,15 +125,14 @@ class TuningPanel(Panel):
         if "card" in values:
             lines.append(self._resources(for_triton, values["card"]))
 
-        label, case = self._on_record()
-        chosen_there = next(point for point in case["sweep"] if hints_of(point) == for_triton)
-        theirs = {"default": case["timings"]["workbench"], "chosen": chosen_there}
-        groups = {
-            f"{self._here()}\n{config}": timings,
-            f"{label}\n{for_triton}": {name: (case["timings"] | theirs)[name] for name in timings},
-        }
+        groups, moved = {f"{self._here()}\n{config}": timings}, [trial.describe().get("bytes")]
+        for label, case in self._on_record().items():
+            points = {"default": {knob: trial.defaults()[knob] for knob in for_triton}, "chosen": for_triton}
+            theirs = {name: next(p for p in case["sweep"] if hints_of(p) == hints) for name, hints in points.items()}
+            groups[f"{label}\n{for_triton}"] = {name: (case["timings"] | theirs)[name] for name in timings}
+            moved.append(case.get("bytes"))
         self._show_log()
-        return plot_timings(groups, [trial.describe().get("bytes"), case.get("bytes")]), lines
+        return plot_timings(groups, moved), lines
 
     def _show_log(self) -> None:
         self._log.value = as_html(map(str, list(runtime.compilations)[-4:]), "font-size:smaller;opacity:0.7")
@@ -151,8 +151,8 @@ class TuningPanel(Panel):
                 "a real gain" if chosen["q80"] < default["q20"] else "no gain beyond the noise, so keep the default"
             )
             times = f"{duration(chosen['median'])} against the default's {duration(default['median'])}"
-            label, case = self._on_record()
-            sweeps: dict[str, Sweep] = {self._here(): points, label: case["sweep"]}
+            sweeps: dict[str, Sweep] = {self._here(): points}
+            sweeps |= {label: case["sweep"] for label, case in self._on_record().items()}
             return plot_sweeps(sweeps), [f"The fastest, timed again: {times}; {verdict}.", *self._to_paste(best)]
 
         self._button.disabled = True
