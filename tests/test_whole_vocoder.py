@@ -282,6 +282,7 @@ def test_a_vocoder_inside_another_model_is_found(device, runs):
 
 def test_gradients_compilers_and_graphs_false_leave_it_out(device, runs):
     model, x = small(device)
+    model.config.audio.gain = [1.0]  # torch 2.7 cannot export a read from an array
     expected = model(x)
     with wb.accelerate(model, graphs=False) as patch:
         assert patch.changed == ["act"]
