@@ -17,7 +17,7 @@ from ..models import accelerate
 from .generator import MELS, Activation, vocoder
 from .peers import compiled, working
 from .timing import measure, peak_bytes
-from .trial import KERNELS, Case, SnakeTrial, WrongResult, type_name
+from .trial import KERNELS, Case, SnakeTrial, WrongResult, about, share
 
 Forward = Callable[[], Tensor]
 
@@ -34,10 +34,6 @@ def saved_bytes(forward: Forward, leave_out: Sequence[Tensor]) -> int:
         forward()
     skipped = {tensor.untyped_storage().data_ptr() for tensor in leave_out}
     return sum(storage.nbytes() for address, storage in storages.items() if address not in skipped)
-
-
-def _share(found: Tensor, exact: Tensor) -> float:
-    return float(f"{(found - exact).norm() / exact.norm():.2g}")
 
 
 class TrainingTrial(SnakeTrial):
@@ -88,12 +84,12 @@ class TrainingTrial(SnakeTrial):
         return {**super().describe(), "bytes": 5 * self.x.nbytes}
 
     def error(self, y: Any) -> float:
-        return max(map(_share, y, self.exact))
+        return max(map(share, y, self.exact))
 
     def check(self, y: Any) -> float:
         for name, found, exact in zip(("x", "α", "β"), y, self.exact, strict=True):
-            if not _share(found, exact) <= max(1e-4, torch.finfo(found.dtype).eps):
-                raise WrongResult(f"the gradient of {name} is off by {_share(found, exact)}, so it was not timed")
+            if not share(found, exact) <= max(1e-4, torch.finfo(found.dtype).eps):
+                raise WrongResult(f"the gradient of {name} is off by {share(found, exact)}, so it was not timed")
         return self.error(y)
 
 
@@ -158,16 +154,13 @@ def _generator(size: str, batch: int, frames: int, device: torch.device) -> Case
 
     few = mel[:1, :, :32]  # float64 would not fit otherwise
     exact = joined(stock.double(), few.double())
-    errors = {name: _share(joined(model, few), exact) for name, model in list(models.items())[:-1]}
+    errors = {name: share(joined(model, few), exact) for name, model in list(models.items())[:-1]}
     if not errors["workbench"] <= 1.5 * errors["eager"] + 1e-5:
         raise WrongResult(f"the accelerated vocoder's gradients are further from float64 than the stock ones: {errors}")
     functions = {name: functools.partial(both_passes, model) for name, model in models.items()}
     saved = {name: saved_bytes(functools.partial(m, mel), list(m.parameters())) for name, m in models.items()}
-    case = {
-        "name": f"BigVGAN {size}", "shape": list(mel.shape), "dtype": type_name(mel.dtype),
-        "backend": runtime.choose(None, mel.device, mel.dtype), "timings": measure(functions, device, seconds=1),
-        "errors": errors, "left_out": {}, "saved_bytes": saved,
-    }  # fmt: skip
+    timings = measure(functions, device, seconds=1)
+    case = {**about(f"BigVGAN {size}", mel), "timings": timings, "errors": errors, "left_out": {}, "saved_bytes": saved}
     if mel.is_cuda:
         weights = {name: sum(parameter.nbytes for parameter in model.parameters()) for name, model in models.items()}
         case["peak_bytes"] = {name: weights[name] + peak_bytes(f, device) for name, f in functions.items()}

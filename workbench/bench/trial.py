@@ -34,6 +34,17 @@ def type_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def share(found: Tensor, exact: Tensor) -> float:
+    """The error as a share of the norm, to two digits."""
+    return float(f"{(found - exact).norm() / exact.norm():.2g}")
+
+
+def about(name: str, x: Tensor) -> Case:
+    """How a case of a whole model starts."""
+    backend = runtime.choose(None, x.device, x.dtype)
+    return {"name": name, "shape": list(x.shape), "dtype": type_name(x.dtype), "backend": backend}
+
+
 class Trial:
     """Seeded inputs of unit scale, and the exact answer."""
 

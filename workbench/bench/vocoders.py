@@ -18,7 +18,7 @@ from ..models.whole.graph import Convolution, Graph, Weight
 from .generator import MELS, Activation, vocoder
 from .peers import NvidiaActivation, working
 from .timing import by_the_clock, measure, summary
-from .trial import Case, WrongResult, type_name
+from .trial import Case, WrongResult, about, share
 
 Model = Callable[[Tensor], Tensor]
 
@@ -67,15 +67,10 @@ def _mel(frames: int, device: torch.device, dtype: torch.dtype) -> Tensor:
 
 def _errors(models: dict[str, Model], stock: nn.Module, mel: Tensor) -> dict[str, float]:
     exact = copy.deepcopy(stock).double()(mel.double())
-    errors = {name: float(f"{(model(mel) - exact).norm() / exact.norm():.2g}") for name, model in models.items()}
+    errors = {name: share(model(mel), exact) for name, model in models.items()}
     if not all(error <= 1.5 * errors["eager"] + 1e-6 for name, error in errors.items() if name != "NVIDIA"):
         raise WrongResult(f"the accelerated vocoder is further from float64 than the stock one: {errors}")
     return errors
-
-
-def _about(name: str, mel: Tensor) -> Case:
-    backend = runtime.choose(None, mel.device, mel.dtype)
-    return {"name": name, "shape": list(mel.shape), "dtype": type_name(mel.dtype), "backend": backend}
 
 
 @torch.no_grad()
@@ -107,7 +102,7 @@ def compare_vocoders(
     errors = _errors(models, stock, mel)
     functions = {name: functools.partial(model, mel) for name, model in models.items()}
     timings = measure({**functions, "convolutions": _convolutions_alone(graph, mel)}, device, seconds=seconds)
-    return {**_about(f"BigVGAN {size}", mel), "timings": timings, "errors": errors, "left_out": left_out}
+    return {**about(f"BigVGAN {size}", mel), "timings": timings, "errors": errors, "left_out": left_out}
 
 
 @torch.no_grad()
@@ -127,8 +122,8 @@ def _new_lengths(size: str, dtype: torch.dtype, device: torch.device, nvidia: bo
         name = list(models)[turn % len(models)]
         times[name] += by_the_clock(functools.partial(models[name], mel[..., :frames].contiguous()), device, 1)
     timings = {name: summary(samples) for name, samples in times.items()}
-    about = _about(f"BigVGAN {size}, a new length on every call, up to", mel)
-    return {**about, "timings": timings, "errors": errors, "left_out": left_out}
+    case = about(f"BigVGAN {size}, a new length on every call, up to", mel)
+    return {**case, "timings": timings, "errors": errors, "left_out": left_out}
 
 
 def suite(device: torch.device, *, nvidia: bool, sweep: bool, quick: bool) -> Iterator[Case]:

@@ -24,9 +24,8 @@ from ..vocoders import fusion_of
 from .graph import Activation, Add, Convolution, Divide, Graph, Length, Node, Operation, Pointwise, Weight
 from .snapshot import DEPTH, Snapshot, is_hooked, is_record
 
-_ARITHMETIC = {"add": Tensor.add, "mul": Tensor.mul, "div": Tensor.div}
 _POINTWISE = {
-    **_ARITHMETIC,
+    **{name: getattr(Tensor, name) for name in ("add", "mul", "div")},
     **{name: getattr(torch, name) for name in ("tanh", "sigmoid", "clamp", "clip")},
     **{name: getattr(F, name) for name in ("relu", "leaky_relu", "elu", "silu")},
 }
