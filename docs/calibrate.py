@@ -18,7 +18,9 @@ from torch import Tensor
 import workbench as wb
 from workbench.alignment import calibration, heads, letters, scoring, soft, spelled
 from workbench.alignment.audio import RATE
-from workbench.alignment.sound import CELL, Sound, listen
+from workbench.alignment.recording import Recording
+from workbench.alignment.sound import CELL, Sound
+from workbench.atomic import replacing
 
 MODELS = ("tiny", "base", "small")  # the last one times the shipped clip
 CANDIDATES, EPOCHS, WINDOWS = 6, 6, 24
@@ -79,25 +81,37 @@ def examples(name: str, speech: list[Speech], table: dict[tuple[int, int], calib
     model = wb.load_whisper(name, "cpu")
     table |= heads.by_trial(model, CANDIDATES)
     for samples, words, times in speech:
-        reader = spelled.reader_for(model, torch.from_numpy(samples), "en")
-        text = spelled.spell(reader, words)
-        standardised = spelled.standardise(spelled.attend(reader, words, text, list(table)))
-        yield Example(name, standardised, text, listen(torch.from_numpy(samples)), torch.tensor(times / RATE / CELL))
+        with Recording(model, torch.from_numpy(samples)) as recording:
+            reader, sound = recording.reader([recording.whole], "en"), recording.sound(recording.whole)
+        ((text, attention),) = spelled.attend(reader, [[(" ", word) for word in words]], list(table))
+        yield Example(name, spelled.standardise(attention), text, sound, torch.tensor(times / RATE / CELL))
 
 
 def chain_of(example: Example, table: Tensor, weights: Tensor) -> soft.Chain:
     """`table` has each head's weight and its lag, in tenths of a second so that one step size suits both."""
     attended = letters.weighed(example.standardised, table[:, 0], table[:, 1] / 10, example.sound.cells)
-    return letters.search(attended, example.text, example.sound, calibration.Weights(*weights))[2]
+    return letters.search([(attended, example.text, example.sound)], calibration.Weights(*weights))[0][2]
+
+
+def total(chain: soft.Chain, bonus: Tensor) -> Tensor:
+    """The log of the sum over all paths. It spells out each pair of choices, so that PyTorch can differentiate it."""
+    instants = chain.centres[:, None] + torch.arange(-soft.REACH, soft.REACH + 1)
+    length = instants[1:, None, :] - instants[:-1, :, None]
+    links = chain.ends[:, None, :].double() - chain.starts[:, :, None]
+    links = links - torch.where(length > 0, chain.tolls[:, 0, None, None], chain.tolls[:, 1, None, None])
+    sums = bonus[0].double()
+    for link, next_bonus in zip(links.masked_fill(length < 0, soft.NEVER).unbind(), bonus[1:].unbind(), strict=True):
+        sums = (sums[:, None] + link).logsumexp(0) + next_bonus
+    return sums.logsumexp(0)
 
 
 def loss(example: Example, chain: soft.Chain) -> Tensor:
     """Minus the log of the mean, over the soft path, of exp(−error / 20 ms)."""
     spaces, tilted = torch.tensor(example.text.spaces), chain.bonus.clone()
     for rows, labelled in zip((spaces[:-1] + 1, spaces[1:]), example.times.T, strict=True):
-        tilted[rows] -= (chain.instants[rows] - labelled[:, None]).abs() / 2
-    plain, near = (soft.arriving(bonus, chain.links)[-1].logsumexp(0) for bonus in (chain.bonus, tilted))
-    return plain - near
+        instants = chain.centres[rows, None] + torch.arange(-soft.REACH, soft.REACH + 1)
+        tilted[rows] -= (instants - labelled[:, None]).abs() / 2
+    return total(chain, chain.bonus) - total(chain, tilted)
 
 
 def fit(lessons: list[Example], tables: dict[str, Tensor], weights: Tensor) -> None:
@@ -108,18 +122,18 @@ def fit(lessons: list[Example], tables: dict[str, Tensor], weights: Tensor) -> N
     optimiser = torch.optim.Adam(groups, 0.015, betas=(0.9, 0.99))
     schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1, 0.01, EPOCHS * len(lessons) // 4)
     for epoch in range(EPOCHS):
-        total = 0.0
+        summed = 0.0
         for count, index in enumerate(random.permutation(len(lessons)), 1):
             example = lessons[index]
             (value := loss(example, chain_of(example, tables[example.model], weights))).backward()
-            total += value.item()
+            summed += value.item()
             if count % 4 == 0:
                 optimiser.step()
                 optimiser.zero_grad()
                 schedule.step()
                 for table in tables.values():
                     table.data[:, 0].clamp_(min=0)
-        print(f"epoch {epoch + 1}: loss {total / sum(len(each.times) for each in lessons):.3f} a word", flush=True)
+        print(f"epoch {epoch + 1}: loss {summed / sum(len(each.times) for each in lessons):.3f} a word", flush=True)
 
 
 def main(paths: list[Path]) -> None:
@@ -128,8 +142,8 @@ def main(paths: list[Path]) -> None:
         times = np.array([label[:2] for label in labels]) * RATE
         clips.append(Speech(wb.load_audio(audio), [label.word for label in labels], times.round().astype(int)))
     speech = clips + [roughened(clips, kind) for kind in itertools.islice(itertools.cycle(range(5)), WINDOWS)]
-    samples, words = heads.shipped_speech()
-    speech.append(Speech(samples.numpy(), words, np.zeros(0)))
+    samples, text = heads.shipped_speech()
+    speech.append(Speech(samples.numpy(), text.split(), np.zeros(0)))
 
     chosen: dict[str, dict[tuple[int, int], calibration.Head]] = {name: {} for name in MODELS}
     lessons = []
@@ -150,12 +164,12 @@ def main(paths: list[Path]) -> None:
         }
         for name in MODELS
     }
-    rows = soft.boundaries(chain_of(shipped, tables[shipped.model], weights)).round().int().tolist()
+    rows = soft.boundaries([chain_of(shipped, tables[shipped.model], weights)])[0].round().astype(int).tolist()
     fitted = {name: round(value, 2) for name, value in zip(calibration.Weights._fields, weights.tolist(), strict=True)}
     entries = {"version": 1, "weights": fitted, "models": models, "clip_rows": rows}
-    partial = calibration.FILE.with_suffix(".partial")
-    partial.write_text("{\n" + ",\n".join(f' "{key}": {json.dumps(value)}' for key, value in entries.items()) + "\n}\n")
-    partial.replace(calibration.FILE)
+    lines = ",\n".join(f' "{key}": {json.dumps(value)}' for key, value in entries.items())
+    with replacing(calibration.FILE) as partial:
+        partial.write_text("{\n" + lines + "\n}\n")
 
 
 if __name__ == "__main__":

@@ -7,6 +7,8 @@ from pathlib import Path
 import nbformat
 from nbclient import NotebookClient
 
+from workbench.atomic import replacing
+
 FOLDER = Path(__file__).parent.parent / "notebooks"
 WIDGET = "application/vnd.jupyter.widget-view+json"
 
@@ -18,16 +20,17 @@ def render(path: Path) -> None:
     for cell in notebook.cells:
         kept = []
         for output in cell.get("outputs", []):
-            if output.get("name") != "stderr":  # warnings name paths of this machine
-                kept.append(output)
-            if output.get("data", {}).pop(WIDGET, None):
+            data = output.get("data", {})
+            if output.get("name") == "stderr" or (WIDGET in data and "image/png" not in data):
+                continue  # a warning, which names paths of this machine, or a progress bar
+            kept.append(output)
+            if data.pop(WIDGET, None):
                 kept.append(nbformat.v4.new_output("stream", text=output.data["text/plain"] + "\n"))
         if "outputs" in cell:
             cell.outputs = kept
     notebook.metadata.pop("widgets", None)
-    partial = path.with_suffix(".partial")
-    nbformat.write(notebook, partial)
-    partial.replace(path)
+    with replacing(path) as partial:
+        nbformat.write(notebook, partial)
 
 
 if __name__ == "__main__":

@@ -207,14 +207,14 @@ def test_empty_text_has_no_words(text):
     [
         ({"audio": hiss(0.01)}, ValueError, "10 ms, which is too short"),
         ({"audio": hiss(0.02)}, ValueError, "20 ms, which is too short"),
-        ({"audio": hiss(30.01)}, ValueError, "30.01 s at 16 kHz, and the limit is 30 s"),
+        ({"audio": np.broadcast_to(0.0, 25 * 3600 * RATE)}, ValueError, "25 hours, and the limit is 24"),
         ({"audio": hiss(1) * np.nan}, ValueError, "NaN"),
         ({"audio": SAMPLES * 32768}, ValueError, "between -1 and 1"),
         ({"audio": np.zeros(RATE, np.int16)}, TypeError, "floats.*int16"),
         ({"audio": np.zeros((2, RATE))}, ValueError, "one channel"),
         ({"text": ["a"]}, TypeError, "text must be a str"),
         ({"text": "a \ud83d"}, ValueError, "surrogate"),
-        ({"text": "word " * 2000}, ValueError, "far more than can be said"),
+        ({"text": "word " * 5_000_000}, ValueError, "far more than a day"),
         ({"language": "yue"}, ValueError, "does not know the language 'yue'"),
         ({"method": "best"}, ValueError, "method must be one of"),
         ({"model": random_whisper().half()}, TypeError, r"model\.float"),
@@ -236,5 +236,5 @@ def test_the_soft_path_against_a_sum_over_every_path():
         votes[range(rows + 1), at] += (total + bonus[range(rows + 1), at].sum()).exp()
     shares = (votes / votes.sum(1, keepdim=True)).cumsum(1)
     expected = [np.interp(0.5, [0, *row], np.arange(cells + 2) - 0.5).clip(0, cells) for row in shares.tolist()]
-    found = soft.boundaries(soft.chain(score, bonus, tolls, torch.tensor([0, 2, 2, 6])))
+    (found,) = soft.boundaries([soft.chain(score, bonus, tolls, torch.tensor([0, 2, 2, 6]))])
     assert found.tolist() == pytest.approx(expected, abs=1e-4)

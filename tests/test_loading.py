@@ -4,12 +4,10 @@ import json
 import os
 import socket
 
-import numpy as np
 import pytest
 import torch
 from helpers import assert_near, need
-from scipy.io import wavfile
-from speech import SAMPLES, random_whisper
+from speech import random_whisper
 
 import workbench as wb
 
@@ -112,35 +110,3 @@ def test_with_no_network_the_cache_serves_and_else_it_says_what_to_do(theirs, tm
         printed = python(script, HF_ENDPOINT=f"http://127.0.0.1:{closed.getsockname()[1]}", **places)
     assert "layers: 2" in printed
     assert "openai/whisper-base is neither a folder nor in the cache, and Hugging Face cannot be reached" in printed
-
-
-def test_a_wav_file_gives_its_samples():
-    need("av")
-    found = wb.load_audio(wb.bench.clip())
-    assert found.dtype == np.float32
-    assert np.array_equal(found, SAMPLES)
-
-
-@pytest.mark.parametrize(("channels", "rate"), [(2, 16000), (6, 22050)])
-def test_channels_are_averaged_and_resampled_in_time(tmp_path, channels, rate):
-    need("av")
-
-    def tone(rate):
-        return np.sin(2 * np.pi * 440 * np.arange(rate) / rate)
-
-    wavfile.write(tmp_path / "a.wav", 44100, np.outer(tone(44100), np.linspace(0, 1, channels)).astype(np.float32))
-    found = wb.load_audio(str(tmp_path / "a.wav"), rate)
-    assert len(found) == rate
-    assert np.abs(found - tone(rate) / 2)[50:-50].max() < 1e-3
-
-
-@pytest.mark.parametrize("content", [b"", b"not audio at all", b"ffconcat version 1.0\nfile 'other.wav'\n"])
-def test_what_is_not_audio_is_named_and_no_other_file_is_opened(tmp_path, monkeypatch, content):
-    need("av")
-    monkeypatch.chdir(tmp_path)
-    wavfile.write("other.wav", 16000, SAMPLES)
-    (tmp_path / "odd").write_bytes(content)
-    with pytest.raises(ValueError, match="odd cannot be read as audio"):
-        wb.load_audio("odd")
-    with pytest.raises(FileNotFoundError, match="lost"):
-        wb.load_audio("lost.wav")

@@ -6,7 +6,7 @@ from helpers import need
 from hypothesis import given
 from hypothesis import strategies as st
 
-from workbench.alignment.text import spelling, split, text_of
+from workbench.alignment.text import spelling, split
 
 
 def words(text):
@@ -42,13 +42,3 @@ def test_without_icu_whole_characters_are_the_words(monkeypatch):
     monkeypatch.setitem(sys.modules, "icu4py.breakers", None)
     with pytest.warns(RuntimeWarning, match="icu4py cannot be imported"):
         assert words("今日ok、ดีมาก") == ["今", "日", "ok、", *regex.findall(r"\X", "ดีมาก")]
-
-
-def test_a_path_is_a_file_and_a_str_is_text(tmp_path):
-    (path := tmp_path / "said.txt").write_text("héllo", encoding="utf-8-sig")
-    assert (text_of(path), text_of("lost.txt")) == ("héllo", "lost.txt")
-    with pytest.raises(ValueError, match="pass Path"):
-        text_of(str(path))
-    path.write_text("héllo", encoding="cp1252")
-    with pytest.raises(ValueError, match=r"said\.txt is not UTF-8"):
-        text_of(path)

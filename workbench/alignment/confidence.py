@@ -2,27 +2,30 @@
 
 from collections.abc import Sequence
 
-import torch
-from torch import Tensor
+import numpy as np
+from scipy.special import expit
 
 from .attention import Reader
 from .pieces import tokenise
+from .text import Script
 
 
-def plausibility(reader: Reader, words: Sequence[tuple[str, str]]) -> list[float]:
+def plausibility(reader: Reader, scripts: Sequence[Script]) -> list[np.ndarray]:
     """For each word, the mean log of Whisper's probabilities for its tokens, written the ordinary way."""
-    tokens, spans = tokenise(reader, words)
-    logarithms = reader.chances(reader.read(tokens, [])[1], tokens).clamp(min=1e-9).log()
-    return [logarithms[span].mean().item() for span in spans]
+    texts, spans = zip(*(tokenise(reader, script) for script in scripts), strict=True)
+    found = []
+    for chances, own in zip(reader.chances(reader.read(texts, [])[1], texts), spans, strict=True):
+        running, (first, after) = np.append(0, np.log(chances.clip(1e-9)).cumsum(dtype=float)), np.array(own).T
+        found.append((running[after] - running[first]) / (after - first))
+    return found
 
 
-def confidence(plausibility: float, letters: Tensor, above_noise: Tensor) -> float:
-    """`letters` is the attention of the word's rows during its time, and `above_noise` the sound then, in decibels.
+def confidence(plausible: np.ndarray, attended: np.ndarray, pace: np.ndarray, above_noise: np.ndarray) -> np.ndarray:
+    """Each is by word: the attention of its letters during its time, its cells a letter, and its peak in decibels.
 
     Whisper finds a common word plausible wherever it is put, but attends to it only where it is said. The weights are
     a logistic regression between true words and substituted ones, taken as equally common. Neither kind is squeezed
     under 20 ms a letter or laid over mere noise, so those two count apart.
     """
-    rows, cells = letters.shape
-    likely = torch.sigmoid(0.88 * plausibility + 3.5 * letters.amax(0).mean() - 0.3)
-    return (likely * min(cells / (2 * rows), 1) ** 2 * torch.sigmoid(above_noise.max() - 5)).item()
+    likely = expit(0.88 * plausible + 3.5 * attended - 0.3)
+    return likely * np.minimum(pace / 2, 1) ** 2 * expit(1.5 * (above_noise - 6))

@@ -1,21 +1,21 @@
 """Which heads of a model follow the letters: from a table for the models that were calibrated, else by a trial."""
 
 import hashlib
-import wave
 
-import numpy as np
 import torch
 import whisper
 from torch import Tensor
 
 from .. import runtime
 from ..kernels.dtw import dtw
-from ..shipped import CLIP
+from ..shipped import CLIP, read_wave
 from . import calibration, spelled
 from .attention import FRAME, HeadName
 from .calibration import Head
 from .method import entries
+from .recording import Recording
 from .sound import CELL
+from .text import split
 
 _COUNT = 4
 _tried: dict[str, dict[HeadName, Head]] = {}
@@ -27,21 +27,19 @@ def fingerprint(model: whisper.Whisper) -> str:
     return hashlib.sha256(torch.cat(starts).view(torch.uint8).cpu().numpy().tobytes()).hexdigest()[:16]
 
 
-def shipped_speech() -> tuple[Tensor, list[str]]:
-    with wave.open(str(CLIP)) as file:
-        samples = np.frombuffer(file.readframes(file.getnframes()), "<i2") / np.float32(32768)
-    return torch.from_numpy(samples), CLIP.with_suffix(".txt").read_text(encoding="utf-8").split()
+def shipped_speech() -> tuple[Tensor, str]:
+    return torch.from_numpy(read_wave(CLIP)), CLIP.with_suffix(".txt").read_text(encoding="utf-8")
 
 
 def by_trial(model: whisper.Whisper, count: int = _COUNT) -> dict[HeadName, Head]:
     """Let the model read the shipped clip, whose letters' times are known, and take the heads whose paths match."""
-    samples, words = shipped_speech()
-    reader = spelled.reader_for(model, samples, "en")
-    text = spelled.spell(reader, words)
+    samples, said = shipped_speech()
     names = [(layer, head) for layer in range(model.dims.n_text_layer) for head in range(model.dims.n_text_head)]
-    seen = spelled.standardise(spelled.attend(reader, words, text, names))
+    with Recording(model, samples) as recording:
+        ((text, attention),) = spelled.attend(recording.reader([recording.whole], "en"), [split(said)], names)
+    seen = spelled.standardise(attention)
 
-    letters = [row for row in range(len(text.tokens)) if row not in text.spaces]
+    letters = [row for row in range(len(text.rows)) if row not in text.spaces]
     found = torch.stack([entries(path) for path in dtw(-seen[:, letters])]).cpu() * FRAME
     late = (found - torch.tensor(calibration.CLIP_ROWS)[letters] * CELL)[:, 1:]
     lag = late.quantile(torch.linspace(0.25, 0.75, 11), dim=1).mean(0).clamp(-0.2, 0.2)

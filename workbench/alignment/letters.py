@@ -1,67 +1,132 @@
 """Our method: attention letter by letter, pauses as rows of their own, and a soft path that listens for edges."""
 
-import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 import whisper
 from torch import Tensor
 
 from ..kernels.dtw import dtw
 from . import calibration, soft, spelled
-from .attention import HeadName
+from .attention import HeadName, Reader
 from .calibration import Head, Weights
 from .confidence import confidence, plausibility
 from .heads import heads_for
 from .method import Method, entries
-from .result import Word
-from .sound import CELL, Sound, listen
+from .recording import Recording
+from .sound import CELL, Sound
+from .text import Script
+from .word import Word
 
 _SHORTEST_GAP = 2  # cells; a shorter one is only doubt about a boundary
+_NEAR = 20  # cells from a loud one
 _FIGURE = 0.5  # a digit or sign is said for longer than it is attended to, so it outbids a pause wherever it is loud
 _DETOUR = 3.0  # for each cell, or a whole word could slip down one column for nothing; twice for a letter in silence
 
 
+class Reading(NamedTuple):
+    """What the model and the signal say of one script in one window."""
+
+    script: Script
+    text: spelled.Spelled
+    sound: Sound
+    attention: Tensor
+    plausibility: np.ndarray
+
+
+def read(
+    reader: Reader, scripts: Sequence[Script], sounds: Sequence[Sound], heads: Sequence[HeadName]
+) -> list[Reading]:
+    parts = zip(scripts, spelled.attend(reader, scripts, heads), sounds, plausibility(reader, scripts), strict=True)
+    return [Reading(script, text, sound, attention, plausible) for script, (text, attention), sound, plausible in parts]
+
+
 def weighed(filtered: Tensor, weights: Tensor, lags: Tensor, cells: int) -> Tensor:
     """[rows, cells]: the heads' weighted sum."""
-    return (spelled.on_cells(filtered, lags, cells) * weights[:, None, None]).sum(0)
+    return spelled.on_cells(filtered * weights[:, None, None], lags, cells).sum(0)
 
 
-def search(
-    attended: Tensor, text: spelled.Spelled, sound: Sound, weights: Weights
-) -> tuple[Tensor, Tensor, soft.Chain]:
-    """Each cell's cost, the cheapest path, and the paths near it. A letter scores its attention, a space its quiet."""
-    spaces = text.spaces
+def _cost(attended: Tensor, text: spelled.Spelled, sound: Sound, weights: Weights) -> tuple[Tensor, Tensor, Tensor]:
+    """Each cell's score and cost, and the rows of spaces. A letter scores its attention, and a space its quiet."""
+    spaces = torch.tensor(text.spaces, device=attended.device)
     level, above_noise = ((each[1:] + each[:-1]) / 2 for each in (sound.level, sound.above_noise))
     quiet = weights.pause + weights.pause_near_noise * ((8.5 - above_noise) / 3).sigmoid()
     quiet = quiet + weights.pause_faint * ((-37 - level) / 5).sigmoid()
-    score = attended.clone()
-    score[spaces] = quiet.to(score.device) + weights.pause_attention * attended[spaces]
-    score[text.figures] += _FIGURE
-    cost = _DETOUR - score + _DETOUR * ~sound.audible[1:].to(score.device)
-    cost[spaces] = _DETOUR - score[spaces]
-    path, score = dtw([cost])[0].cpu(), score.cpu()
+    # Deep in a pause no space's attention counts, or the one with the vaguest would gain from every cell of it.
+    near = F.max_pool1d(sound.loud[None].float(), 2 * _NEAR + 1, 1, _NEAR)
+    score = attended.index_copy(0, spaces, paused := quiet + weights.pause_attention * near * attended[spaces])
+    if text.figures:
+        score[text.figures] += _FIGURE
+    return score, (_DETOUR - score + _DETOUR * ~sound.audible[1:]).index_copy_(0, spaces, _DETOUR - paused), spaces
 
+
+def _chain(attended: Tensor, score: Tensor, spaces: Tensor, sound: Sound, weights: Weights, path: Tensor) -> soft.Chain:
     change, dip = sound.change.log1p() - 1.5, -sound.level.clamp(min=-40) / 15 - 1
     edge = weights.start_change_20 * change[0] + weights.start_change_40 * change[1] + weights.start_dip * dip
-    before = attended[spaces[:-1]].cpu()
-    bonus = torch.zeros(len(score) + 1, sound.cells + 1)
-    bonus[[row + 1 for row in spaces[:-1]]] = edge + weights.start_attention * torch.cat([before, before[:, -1:]], 1)
+    before = attended[spaces[:-1]]
+    bonus = score.new_zeros(len(score) + 1, sound.cells + 1)
+    bonus[spaces[:-1] + 1] = edge + weights.start_attention * torch.cat([before, before[:, -1:]], 1)
 
-    tolls = torch.zeros(len(score), 2)
+    tolls, rows = torch.zeros(len(score), 2), spaces.cpu()
     tolls[:, 1] = weights.skip_toll
-    tolls[spaces] = 0
-    tolls[spaces[1:-1], 0] = weights.pause_toll
-    return cost, path, soft.chain(score, bonus, tolls, entries(path))
+    tolls[rows] = 0
+    tolls[rows[1:-1], 0] = weights.pause_toll
+    return soft.chain(score, bonus, tolls, entries(path))
 
 
-def spans(boundaries: Tensor, spaces: list[int]) -> list[tuple[float, float]]:
-    """Each word's start and end, in cells."""
-    at = boundaries.tolist()
-    for row in spaces[1:-1]:
-        if at[row + 1] - at[row] < _SHORTEST_GAP:
-            at[row] = at[row + 1] = (at[row] + at[row + 1]) / 2
-    return [(at[before + 1], at[after]) for before, after in itertools.pairwise(spaces)]
+def search(
+    windows: Sequence[tuple[Tensor, spelled.Spelled, Sound]], weights: Weights
+) -> list[tuple[Tensor, Tensor, soft.Chain]]:
+    """For each window's attention: each cell's cost, the cheapest path, and the paths near it."""
+    costs = [_cost(*window, weights) for window in windows]
+    paths = dtw([cost for _, cost, _ in costs])
+    return [
+        (cost, path, _chain(attended, score, spaces, sound, weights, path))
+        for (attended, _, sound), (score, cost, spaces), path in zip(windows, costs, paths, strict=True)
+    ]
+
+
+def _words(reading: Reading, attended: Tensor, boundaries: np.ndarray, offset: float) -> list[Word]:
+    spaces, sound = np.array(reading.text.spaces), reading.sound
+    joined = spaces[1:-1][boundaries[spaces[1:-1] + 1] - boundaries[spaces[1:-1]] < _SHORTEST_GAP]
+    boundaries[joined] = boundaries[joined + 1] = (boundaries[joined] + boundaries[joined + 1]) / 2
+    times = np.stack([boundaries[spaces[:-1] + 1], boundaries[spaces[1:]]], 1)
+
+    # Even parts are pauses, and odd ones words: among the rows, and among the cells.
+    rows = np.diff([*np.stack([spaces, spaces + 1], 1).ravel()])
+    cells = np.diff(times.round().astype(int).ravel(), prepend=0, append=sound.cells)
+    row_parts, parts = (np.repeat(np.arange(len(sizes)), sizes) for sizes in (rows, cells))
+    own = torch.from_numpy(row_parts).to(attended.device)[:, None] == torch.from_numpy(parts).to(attended.device)
+    measures = torch.stack([(attended * own).amax(0), sound.audible[:-1], sound.above_noise[:-1]]).cpu().numpy()
+    attention, audible = (np.bincount(parts, each, len(cells))[1::2] for each in measures[:2])
+    peaks = np.full(len(cells), -np.inf)
+    np.maximum.at(peaks, parts, measures[2])
+    rows, cells = rows[1::2], cells[1::2]
+    sure = confidence(reading.plausibility, attention / cells.clip(1), cells / rows, peaks[1::2]) * (audible > 0)
+    columns = (*(offset + times * CELL).round(3).T, sure.round(3), audible > 0)
+    return [
+        Word(text=text, start=start, end=end, confidence=sure, placed=placed, spaced=bool(space))
+        for (space, text), start, end, sure, placed in zip(reading.script, *(c.tolist() for c in columns), strict=True)
+    ]
+
+
+def _solve(
+    readings: Sequence[Reading], attended: Sequence[Tensor], offsets: Sequence[float]
+) -> list[tuple[Tensor, Tensor, list[Word]]]:
+    windows = [(seen, each.text, each.sound) for seen, each in zip(attended, readings, strict=True)]
+    costs, paths, chains = zip(*search(windows, calibration.WEIGHTS), strict=True)
+    words = map(_words, readings, attended, soft.boundaries(chains), offsets)
+    return list(zip(costs, paths, words, strict=True))
+
+
+def place(readings: Sequence[Reading], table: Mapping[HeadName, Head], offsets: Sequence[float]) -> list[list[Word]]:
+    """The words of a batch of windows, which start at `offsets` seconds and were read with the heads of `table`."""
+    weights, lags = readings[0].attention.new_tensor(list(table.values())).T
+    attended = [weighed(spelled.standardise(each.attention), weights, lags, each.sound.cells) for each in readings]
+    return [words for _, _, words in _solve(readings, attended, offsets)]
 
 
 class Letters(Method):
@@ -71,17 +136,17 @@ class Letters(Method):
         self,
         model: whisper.Whisper,
         samples: Tensor,
-        words: Sequence[tuple[str, str]],
+        words: Script,
         language: str | None,
         also: Sequence[HeadName] = (),
     ) -> None:
-        reader = spelled.reader_for(model, samples, language)
-        self.language, self.texts, self.sound = reader.language, [word for _, word in words], listen(samples)
-        self.spelled, self._table = spelled.spell(reader, self.texts), heads_for(model)
+        self._table = heads_for(model)
         self.heads = list(self._table)
         self.kept = sorted({*self.heads, *also})
-        self.attention = spelled.attend(reader, self.texts, self.spelled, self.kept)
-        self._plausibility = plausibility(reader, words)
+        with Recording(model, samples) as recording:
+            reader = recording.reader([recording.whole], language)
+            (self._reading,) = read(reader, [words], [recording.sound(recording.whole)], self.kept)
+        self.language, self.attention = reader.language, self._reading.attention
 
     def standardise(self, attention: Tensor) -> Tensor:
         return spelled.standardise(attention)
@@ -95,15 +160,6 @@ class Letters(Method):
         return (weights * (table[:, 0].sum() / weights.sum())).to(device), lags.to(device)
 
     def solve(self, filtered: Tensor, heads: Sequence[HeadName]) -> tuple[Tensor, Tensor, list[Word]]:
-        spaces = self.spelled.spaces
-        attended = weighed(filtered, *self._weights_and_lags(heads), self.sound.cells)
-        cost, path, chain = search(attended, self.spelled, self.sound, calibration.WEIGHTS)
-        words, attended = [], attended.cpu()
-        for index, (start, end) in enumerate(spans(soft.boundaries(chain), spaces)):
-            cells = slice(round(start), round(end))
-            letters = attended[spaces[index] + 1 : spaces[index + 1], cells]
-            placed = letters.numel() > 0 and bool(self.sound.audible[cells].any())
-            sure = confidence(self._plausibility[index], letters, self.sound.above_noise[cells]) if placed else 0.0
-            start, end = round(start * CELL, 3), round(end * CELL, 3)
-            words.append(Word(text=self.texts[index], start=start, end=end, confidence=round(sure, 4), placed=placed))
-        return cost, path, words
+        attended = weighed(filtered, *self._weights_and_lags(heads), self._reading.sound.cells)
+        ((cost, path, words),) = _solve([self._reading], [attended], [0])
+        return cost, path.cpu(), words

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..kernels.median import median_filter
 from .attention import HeadName
-from .result import Word
+from .word import Word
 
 
 class Stages(NamedTuple):

@@ -1,7 +1,9 @@
 """Whisper's own method, the baseline: word pieces, and the heads that the model lists."""
 
+import functools
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import whisper
@@ -9,22 +11,27 @@ from torch import Tensor
 from whisper.audio import HOP_LENGTH, N_FRAMES, N_SAMPLES
 
 from ..kernels.dtw import dtw
-from .attention import FRAME, HeadName, Reader
+from .attention import FRAME, HeadName, Reader, encoded
 from .method import Method, entries
-from .result import Word
-from .text import spoken_part
+from .text import Script, spoken_part
+from .word import Word
 
 
-def tokenise(reader: Reader, words: Sequence[tuple[str, str]]) -> tuple[list[int], list[slice]]:
-    """The text as Whisper would write it, and for each word the tokens that are not just its punctuation."""
+@functools.lru_cache(1 << 14)
+def _pieces(encoding: Any, space: str, word: str) -> tuple[list[int], int, int]:
+    tokens, spoken = encoding.encode_ordinary(space + word), spoken_part(word)  # <|endoftext|> stays text
+    first, last = (len((space + word[:end]).encode()) for end in (spoken.start, spoken.stop))
+    ends = list(itertools.accumulate(map(len, encoding.decode_tokens_bytes(tokens))))
+    return tokens, sum(end <= first for end in ends), sum(end < last for end in ends) + 1
+
+
+def tokenise(reader: Reader, script: Script) -> tuple[list[int], list[tuple[int, int]]]:
+    """The text as Whisper would write it, and for each word the range of tokens that are not just its punctuation."""
     tokens: list[int] = []
     spans = []
-    for space, word in words:
-        own, spoken = reader.encode(space + word), spoken_part(word)
-        first, last = (len((space + word[:end]).encode()) for end in (spoken.start, spoken.stop))
-        ends = list(itertools.accumulate(map(len, reader.tokenizer.encoding.decode_tokens_bytes(own))))
-        before, through = sum(end <= first for end in ends), sum(end < last for end in ends) + 1
-        spans.append(slice(len(tokens) + before, len(tokens) + through))
+    for space, word in script:
+        own, first, after = _pieces(reader.tokenizer.encoding, space, word)
+        spans.append((len(tokens) + first, len(tokens) + after))
         tokens += own
     return tokens, spans
 
@@ -48,20 +55,21 @@ class Pieces(Method):
         self,
         model: whisper.Whisper,
         samples: Tensor,
-        words: Sequence[tuple[str, str]],
+        words: Script,
         language: str | None,
         also: Sequence[HeadName] = (),
     ) -> None:
         columns = len(samples) // HOP_LENGTH
         mel = whisper.log_mel_spectrogram(samples, model.dims.n_mels, padding=N_SAMPLES)[:, :columns]
-        reader = Reader(model, whisper.pad_or_trim(mel, N_FRAMES), columns // 2, language)  # as `transcribe` pads it
+        features = encoded(model, whisper.pad_or_trim(mel, N_FRAMES)[None])  # as `transcribe` pads it
+        reader = Reader(model, features, [columns // 2], language)
         tokens, self._spans = tokenise(reader, words)
-        self.language, self._texts = reader.language, [word for _, word in words]
+        self.language, self._words = reader.language, words
         self.heads = listed_heads(model)
         self.kept = sorted({*self.heads, *also})
-        self.attention, states = reader.read([*tokens, reader.tokenizer.eot], self.kept)
+        (self.attention,), states = reader.read([[*tokens, reader.tokenizer.eot]], self.kept)
         self.rows = slice(len(reader.opening) - 1, -1)  # a token's row is the position that predicts it
-        self._chances = reader.chances(states, tokens)
+        (self._chances,) = reader.chances(states, [tokens])
 
     def standardise(self, attention: Tensor) -> Tensor:
         spread, mean = torch.std_mean(attention, dim=1, keepdim=True, unbiased=False)
@@ -72,9 +80,9 @@ class Pieces(Method):
         path = dtw([cost])[0].cpu()
         times = [round(column * FRAME, 3) for column in entries(path).tolist()]
         words = []
-        for text, span in zip(self._texts, self._spans, strict=True):
-            start, end = times[span.start], times[span.stop]
+        for (space, text), (first, after) in zip(self._words, self._spans, strict=True):
+            start, end = times[first], times[after]
             placed = end > start
-            sure = round(self._chances[span].mean().item(), 4) if placed else 0.0
-            words.append(Word(text=text, start=start, end=end, confidence=sure, placed=placed))
+            sure = round(self._chances[first:after].mean().item(), 3) if placed else 0.0
+            words.append(Word(text=text, start=start, end=end, confidence=sure, placed=placed, spaced=bool(space)))
         return cost, path, words

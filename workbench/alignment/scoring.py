@@ -9,10 +9,10 @@ import numpy as np
 import regex
 
 from .. import runtime
-from .audio import RATE
-from .text import split, text_of
+from .audio import RATE, SUFFIXES
+from .text import split
+from .transcripts import text_of
 
-AUDIO = (".wav", ".flac", ".sph", ".mp3", ".ogg", ".opus", ".m4a")
 LIMITS = (20, 50, 100)  # ms
 _LABELS = (".wrd", ".textgrid")
 _NOT_A_WORD = regex.compile(r"(?i)sil|sp|spn|pau|h#|<.*>|\[.*\]|\(.*\)|\{.*\}|[^\p{L}\p{N}]*")
@@ -77,7 +77,7 @@ def label_files(folder: Path) -> list[Path]:
 def clip_of(path: Path) -> Clip:
     """From a file of labels, and the files of the same name beside it."""
     beside = {other.suffix.lower(): other for other in path.parent.iterdir() if other.stem == path.stem}
-    if not (audio := next((beside[suffix] for suffix in AUDIO if suffix in beside), None)):
+    if not (audio := next((beside[suffix] for suffix in SUFFIXES if suffix in beside), None)):
         raise ValueError(f"there is no {path.stem}.wav, or other audio of that name")
     labels = (_from_timit if path.suffix.lower() == ".wrd" else _from_praat)(path)
     labels = [label for label in labels if not _NOT_A_WORD.fullmatch(label.word.strip())]

@@ -3,56 +3,95 @@
 The rows of a score matrix take their turns, and boundary r is the instant at which row r begins. A path's score is
 the sum of its cells, plus a bonus for the instant of each boundary, less a toll for each row: one toll for using it,
 and another for skipping it. Sums over all paths then factor into a chain, which is walked once in each direction.
+A row's cells sum to a difference of two running totals, so each step of that walk is one more running total.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..kernels.host import in_parallel, jit
+
 REACH = 25  # a boundary may move this many cells from the cheapest path
-_NEVER = -1e9
+NEVER = -1e9
 
 
 class Chain(NamedTuple):
-    instants: Tensor  # [rows + 1, choices]: where each boundary may be
-    bonus: Tensor  # the same shape
-    links: Tensor  # [rows, choices, choices]: a row's score, from each start to each end
+    """On the CPU. Choice k of a boundary is the instant k − REACH cells from its centre."""
+
+    centres: Tensor  # [rows + 1]
+    bonus: Tensor  # [rows + 1, choices]
+    starts: Tensor  # [rows, choices]: a row's running total at each choice of its start,
+    ends: Tensor  # and of its end
+    tolls: Tensor  # [rows, 2]
 
 
 def chain(score: Tensor, bonus: Tensor, tolls: Tensor, entered: Tensor) -> Chain:
     """`score` [rows, cells], `bonus` [rows + 1, cells + 1], `tolls` [rows, 2]; the cheapest path `entered` [rows]."""
-    cells = score.shape[1]
-    wanted = F.pad(entered, (0, 1), value=cells)[:, None] + torch.arange(-REACH, REACH + 1)
-    instants = wanted.clamp(0, cells)
+    centres = F.pad(entered, (0, 1), value=score.shape[1])
+    wanted = centres[:, None] + torch.arange(-REACH, REACH + 1, device=score.device)
+    instants = wanted.clamp(0, score.shape[1])
     barred = wanted != instants
-    barred[[0, -1]] = torch.arange(-REACH, REACH + 1) != 0
-
-    running = F.pad(score.double().cumsum(1), (1, 0))
-    gained = running.gather(1, instants[1:])[:, None, :] - running.gather(1, instants[:-1])[:, :, None]
-    length = instants[1:, None, :] - instants[:-1, :, None]
-    links = gained - torch.where(length > 0, tolls[:, 0, None, None], tolls[:, 1, None, None])
-    return Chain(
-        instants, bonus.double().gather(1, instants).masked_fill(barred, _NEVER), links.masked_fill(length < 0, _NEVER)
-    )
+    barred[0, REACH + 1 :] = barred[-1, :REACH] = True
+    running = F.pad(score.cumsum(1), (1, 0))
+    totals = (running.gather(1, instants[:-1]), running.gather(1, instants[1:]))
+    parts = (centres, bonus.gather(1, instants).masked_fill(barred, NEVER), *totals, tolls)
+    return Chain(*(part.cpu() for part in parts))
 
 
-def arriving(bonus: Tensor, links: Tensor) -> Tensor:
+@jit
+def _arriving(
+    centres: np.ndarray, bonus: np.ndarray, starts: np.ndarray, ends: np.ndarray, tolls: np.ndarray
+) -> np.ndarray:
     """For each choice of each boundary, the log of the sum over all ways to reach it."""
-    sums = [bonus[0]]
-    for link, next_bonus in zip(links.unbind(), bonus[1:].unbind(), strict=True):
-        sums.append((sums[-1][:, None] + link).logsumexp(0) + next_bonus)
-    return torch.stack(sums)
+    sums, choices = bonus.copy(), bonus.shape[1]
+    ways, before = np.empty(choices), np.zeros(choices + 1)
+    for row in range(len(starts)):
+        most = -np.inf
+        for start in range(choices):
+            most = max(most, sums[row, start] - starts[row, start])
+        for start in range(choices):
+            ways[start] = np.exp(sums[row, start] - starts[row, start] - most)
+            before[start + 1] = before[start] + ways[start]
+        used, skipped = np.exp(-tolls[row, 0]), np.exp(-tolls[row, 1])
+        for end in range(choices):
+            same = end + int(centres[row + 1] - centres[row])  # the start at this very instant
+            total = used * before[same] + skipped * ways[same] if same < choices else used * before[choices]
+            sums[row + 1, end] += most + ends[row, end] + np.log(total) if total else NEVER
+    return sums
 
 
-def boundaries(chain: Chain) -> Tensor:
+@jit
+def _medians(votes: np.ndarray) -> np.ndarray:
+    """Of rows of logarithms. Each choice's votes are spread over one cell around it."""
+    medians = np.empty(len(votes))
+    for row in range(len(votes)):
+        shares = np.exp(votes[row] - votes[row].max())
+        left, choice = shares.sum() / 2, 0
+        while left > shares[choice]:
+            left, choice = left - shares[choice], choice + 1
+        medians[row] = choice - 0.5 + left / shares[choice]
+    return medians
+
+
+def _boundaries(chain: Chain) -> np.ndarray:
+    centres, bonus, starts, ends, tolls = (part.detach().numpy().astype(np.float64) for part in chain)
+    backwards = (-centres[::-1], np.flip(bonus), -np.flip(ends), -np.flip(starts), tolls[::-1])
+    leaving = np.flip(_arriving(*map(np.ascontiguousarray, backwards)))
+    votes = _arriving(centres, bonus, starts, ends, tolls) + leaving - bonus
+    return np.maximum.accumulate((centres - REACH + _medians(votes)).clip(0, centres[-1]))
+
+
+def boundaries(chains: Sequence[Chain]) -> list[np.ndarray]:
     """The median of each boundary's votes, which is the guess of least expected error. In cells, with fractions."""
-    instants, bonus, links = chain
-    leaving = arriving(bonus.flip(0), links.flip(0).mT).flip(0)
-    votes = (arriving(bonus, links) + leaving - bonus).softmax(1)
-    # Each instant's votes are spread over one cell around it. Count the cells, or parts, that come before the half.
-    before = votes.cumsum(1) - votes
-    middle = (before <= 0.5).sum(1, keepdim=True) - 1
-    fraction = (0.5 - before.gather(1, middle)) / votes.gather(1, middle)
-    return (instants.gather(1, middle) - 0.5 + fraction)[:, 0].clamp(0, int(instants[-1, -1])).cummax(0).values
+    found: dict[int, np.ndarray] = {}
+
+    def some(first: int, last: int) -> None:
+        found.update({index: _boundaries(chains[index]) for index in range(first, last)})
+
+    in_parallel(some, len(chains), 20 * sum(each.bonus.numel() for each in chains))
+    return [found[index] for index in range(len(chains))]

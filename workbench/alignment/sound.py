@@ -24,12 +24,17 @@ class Sound(NamedTuple):
     def cells(self) -> int:
         return len(self.level) - 1
 
+    @property
+    def loud(self) -> Tensor:
+        """For each cell, whether it might be speech."""
+        return (self.audible & (self.above_noise > 10) & (self.level > -30))[1:]
+
 
 def listen(samples: Tensor) -> Sound:
     """Nothing here depends on how loud the recording is."""
-    window = torch.hann_window(_WINDOW)
+    window = torch.hann_window(_WINDOW, device=samples.device)
     power = torch.stft(samples, N_FFT, HOP_LENGTH, _WINDOW, window, return_complex=True).abs().square()
-    bands = (mel_filters("cpu", 80) @ power).unflatten(0, (_BANDS, -1)).mean(1) + 1e-20
+    bands = (mel_filters(samples.device, 80) @ power).unflatten(0, (_BANDS, -1)).mean(1) + 1e-20
     total = bands.sum(0)
     live = total >= 1e-7 * total.max()  # digital silence is neither speech nor the room's noise
     loud = total[live].quantile(0.97)

@@ -1,61 +1,77 @@
 """Whisper's attention when it is made to read a text letter by letter, which is far sharper than by word pieces."""
 
 import bisect
+import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-import whisper
 from torch import Tensor
-from whisper.audio import HOP_LENGTH
 
 from .attention import FRAME, HeadName, Reader
 from .sound import CELL
-from .text import FIGURE, spelling
+from .text import FIGURE, Script, spelling, stop_after
 
-_LETTERS_A_PASS = 200  # attention blurs after more
+_LETTERS_A_PASS = 90  # attention blurs after more
 _LEAD_IN = 2  # words of the pass before that are spelled again
 
 
 class Spelled(NamedTuple):
-    """A space, then each word's letters and another space. A space's row stands for a pause, if there is one."""
+    """A space, then each word's letters and another space. A space's row stands for a pause, if there is one.
+
+    Commas and stops are read too, or the model would not know to look past a pause. They have no rows.
+    """
 
     tokens: list[int]
+    starts: list[int]  # the token of each space
+    rows: list[int]  # the tokens that have rows
     spaces: list[int]  # the rows before, between and after the words
     figures: list[int]  # the rows of digits and signs
 
 
-def reader_for(model: whisper.Whisper, samples: Tensor, language: str | None) -> Reader:
-    """The audio is padded with silence. Zeros after the spectrogram would be a loud noise."""
-    mel = whisper.log_mel_spectrogram(whisper.pad_or_trim(samples), model.dims.n_mels)
-    return Reader(model, mel, len(samples) // (2 * HOP_LENGTH) + 1, language)
-
-
-def spell(reader: Reader, words: Sequence[str]) -> Spelled:
-    tokens, spaces = reader.encode(" "), [0]
+@functools.lru_cache(1 << 14)
+def _letters(encoding: Any, word: str) -> tuple[list[int], list[int], list[int]]:
+    """The tokens of its letters, which of them are figures, and the tokens after them."""
+    tokens: list[int] = []
     figures: list[int] = []
-    for word in words:
-        for character in spelling(word) + " ":
-            own = reader.encode(character)
-            if FIGURE.match(character):
-                figures += range(len(tokens), len(tokens) + len(own))
-            tokens += own
-        spaces.append(len(tokens) - 1)
-    return Spelled(tokens, spaces, figures)
+    for character in spelling(word):
+        own = encoding.encode_ordinary(character)
+        if FIGURE.match(character):
+            figures += range(len(tokens), len(tokens) + len(own))
+        tokens += own
+    return tokens, figures, encoding.encode_ordinary(stop_after(word)) + encoding.encode_ordinary(" ")
 
 
-def attend(reader: Reader, words: Sequence[str], spelled: Spelled, heads: Sequence[HeadName]) -> Tensor:
-    """[heads, rows, frames]. A letter's row is the position at which it is the input, not the one that predicts it."""
+def spell(reader: Reader, script: Script) -> Spelled:
+    encoding = reader.tokenizer.encoding
+    tokens, starts, rows, spaces, figures = text = Spelled(encoding.encode_ordinary(" "), [0], [0], [0], [])
+    for _, word in script:
+        letters, own_figures, after = _letters(encoding, word)
+        figures += [len(rows) + figure for figure in own_figures]
+        rows += range(len(tokens), len(tokens) + len(letters))
+        tokens += letters + after
+        spaces.append(len(rows))
+        starts.append(len(tokens) - 1)
+        rows.append(len(tokens) - 1)
+    return text
 
-    def history(start: int) -> list[int]:
+
+def attend(reader: Reader, scripts: Sequence[Script], heads: Sequence[HeadName]) -> list[tuple[Spelled, Tensor]]:
+    """Each with [heads, rows, frames]. A letter's row is where it is the input, not the position that predicts it."""
+
+    def history(script: Script, text: Spelled, start: int) -> list[int]:
         """Word pieces, which tell a later pass where it is, and then letters, which tell it how to go on."""
-        lead = max(bisect.bisect(spelled.spaces, start) - 1 - _LEAD_IN, 0)
-        return (
-            reader.encode("".join(" " + word for word in words[:lead])) + spelled.tokens[spelled.spaces[lead] : start]
-        )
+        lead = max(bisect.bisect(text.starts, start) - 1 - _LEAD_IN, 0)
+        pieces = reader.tokenizer.encoding.encode_ordinary("".join(" " + word for _, word in script[:lead]))
+        return pieces + text.tokens[text.starts[lead] : start]
 
-    attention, _ = reader.read(spelled.tokens, heads, longest=_LETTERS_A_PASS, history=history, whole=False)
-    return attention[:, len(reader.opening) :]
+    texts = [spell(reader, script) for script in scripts]
+    histories = [functools.partial(history, *pair) for pair in zip(scripts, texts, strict=True)]
+    tokens = [text.tokens for text in texts]
+    attention, _ = reader.read(tokens, heads, longest=_LETTERS_A_PASS, histories=histories, whole=False)
+    rows = (torch.from_numpy(np.array(text.rows) + len(reader.opening)) for text in texts)
+    return [(text, each[:, own]) for text, each, own in zip(texts, attention, rows, strict=True)]
 
 
 def standardise(attention: Tensor) -> Tensor:

@@ -1,34 +1,20 @@
 """Splits a person's text into words, and spells each for Whisper. The words keep their spelling and punctuation."""
 
-import os
 import unicodedata
-from pathlib import Path
+from collections.abc import Sequence
 
 import regex
 
 from .. import runtime
 
+Script = Sequence[tuple[str, str]]  # words, each after the space that stands before it, if any
+
 FIGURE = regex.compile(r"(?![<>|~])[\p{N}\p{Sc}\p{Sm}&%@#°]")
 _SPOKEN = regex.compile(rf"(?:\p{{L}}|{FIGURE.pattern})\p{{M}}*")
 _AFTER_A_BREAK = regex.compile(r"(?<=[^—–….-](?:[—–…]+|-{2,}|\.{3,}))(?=[\p{L}\p{N}])")  # where a reader may pause
+_STOP = regex.compile(r"\p{Terminal_Punctuation}")
 _OPENING = regex.compile(r"[\p{Ps}\p{Pi}¿¡]+")
 _UNSPACED = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}]")
-
-
-def text_of(text: str | os.PathLike[str]) -> str:
-    """A str is the text itself, and a path names a file of it."""
-    if isinstance(text, os.PathLike):
-        try:
-            return Path(text).read_text(encoding="utf-8-sig")
-        except UnicodeDecodeError as error:
-            raise ValueError(f"{text} is not UTF-8 text ({error.reason} at byte {error.start})") from None
-    if not isinstance(text, str):
-        raise TypeError(f"text must be a str, a Path or None, got {type(text).__name__}")
-    if lone := regex.search(r"\p{Cs}", text):
-        raise ValueError(f"text holds half of a surrogate pair, at character {lone.start()}")
-    if text.lower().endswith(".txt") and os.path.isfile(text):
-        raise ValueError(f"text is the name of a file, and a str is taken as the words themselves; pass Path({text!r})")
-    return text
 
 
 def _segments(run: str) -> list[str]:
@@ -72,6 +58,16 @@ def spoken_part(word: str) -> slice:
     """Where a word is, between the punctuation around it."""
     found = list(_SPOKEN.finditer(word))
     return slice(found[0].start(), found[-1].end()) if found else slice(0, len(word))
+
+
+def stop_after(word: str) -> str:
+    """The comma, full stop or the like that follows it, if any.
+
+    >>> stop_after("(them!),"), stop_after("3.14")
+    ('!', '')
+    """
+    found = _STOP.search(word, spoken_part(word).stop)
+    return found[0] if found else ""
 
 
 def spelling(word: str) -> str:

@@ -1,6 +1,7 @@
 """Measurements. They return data and never draw."""
 
 from .activations import compare
+from .aligning import speech
 from .decoding import compare_decoding
 from .files import clip, recorded
 from .generator import vocoder
@@ -17,6 +18,7 @@ __all__ = [
     "compare_vocoders",
     "measure",
     "recorded",
+    "speech",
     "vocoder",
     "workaround_costs",
 ]

@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from ..atomic import replacing
 from ..shipped import CLIP, DATA
 
 FORMAT, VERSION = "workbench-bench", 1
@@ -39,9 +40,5 @@ def save(report: Report, path: Path) -> None:
     """Write all of the report or, if that fails, leave what was there."""
     text = json.dumps({"format": FORMAT, "version": VERSION, **report}, indent=1)
     text = re.sub(r"[{\[]\n[^{}\[\]]*\n *[}\]]", lambda innermost: re.sub(r"\n *", " ", innermost[0]), text)
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
+    with replacing(path) as partial:
         partial.write_text(text + "\n", encoding="utf-8")
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)

@@ -7,6 +7,7 @@ from .filter_panel import FilterPanel
 from .linear_panel import LinearPanel
 from .listing import source
 from .plots import plot_spectrograms, plot_speeds
+from .timeline_panel import TimelinePanel
 from .tuning_panel import TuningPanel
 from .wavefront_panel import WavefrontPanel
 from .workaround_panel import WorkaroundPanel
@@ -15,6 +16,7 @@ __all__ = [
     "AlignmentPanel",
     "FilterPanel",
     "LinearPanel",
+    "TimelinePanel",
     "TuningPanel",
     "WavefrontPanel",
     "WorkaroundPanel",

@@ -1,5 +1,6 @@
 """Pictures of word timing: its stages, and a wavefront of DTW."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,24 +9,43 @@ import whisper
 from matplotlib.axes import Axes
 from matplotlib.colors import to_rgba_array
 from matplotlib.figure import Figure
-from matplotlib.ticker import AutoLocator
+from matplotlib.ticker import AutoLocator, MaxNLocator
 from torch import Tensor
 
 from ..alignment.attention import FRAME, HeadName
 from ..alignment.audio import RATE
 from ..alignment.method import Stages
-from ..alignment.result import Word
+from ..alignment.word import Word
 from .plots import FLOOR, OTHERS, OURS, Picture, _row, _title
 
 GRID = 12  # heads
 _LEFT, _WIDTH = 0.1, 0.89
 LANE = (_LEFT, 0.082, _WIDTH, 0.033)  # of the chosen method's words, in fractions of the figure
+TIMELINE_LANE = (_LEFT, 0.13, _WIDTH, 0.1)
+_DOUBT = "#c62828"
 
 
-def _matrix(axes: Axes, values: Tensor, step: float, **options: Any) -> None:
+def _matrix(axes: Axes, values: Tensor, step: float, start: float = 0, **options: Any) -> None:
     rows, columns = values.shape
-    extent = (0, columns * step, rows, 0)
+    extent = (start, start + columns * step, rows, 0)
     axes.imshow(values.cpu().numpy(), aspect="auto", extent=extent, interpolation="antialiased", **options)
+
+
+def _strip(figure: Figure, name: str, bottom: float, height: float, times: tuple[float, float]) -> Axes:
+    axes = figure.add_axes((_LEFT, bottom, _WIDTH, height), xlim=times, xticks=[], yticks=[])
+    axes.set_ylabel(name, rotation=0, ha="right", va="center", size=9)
+    return axes
+
+
+def _sound(wave: Axes, mel: Axes, samples: Tensor, start: float, words: Sequence[Word]) -> None:
+    step = max(len(samples) // 3000, 40)
+    blocks = samples[: len(samples) // step * step].view(-1, step)
+    times = start + (np.arange(len(blocks)) + 0.5) * step / RATE
+    wave.fill_between(times, blocks.amin(1), blocks.amax(1), color=OTHERS, lw=0.5)
+    _matrix(mel, whisper.log_mel_spectrogram(samples).flip(0), FRAME / 2, start, cmap="magma")
+    edges = [time for word in words for time in (word.start, word.end)]
+    for axes in (wave, mel):
+        axes.vlines(edges, 0, 1, transform=axes.get_xaxis_transform(), color=OURS if axes is wave else "white", lw=0.7)
 
 
 def _words(axes: Axes, words: Sequence[Word], colour: str) -> None:
@@ -47,16 +67,8 @@ def plot_stages(
     """Time runs across, and the text runs down. `lanes` holds the chosen method's words, then another's."""
     figure, seconds = Picture(figsize=(11, 9)), len(samples) / RATE
 
-    def strip(name: str, bottom: float, height: float) -> Axes:
-        axes = figure.add_axes((_LEFT, bottom, _WIDTH, height), xlim=(0, seconds), xticks=[], yticks=[])
-        axes.set_ylabel(name, rotation=0, ha="right", va="center", size=9)
-        return axes
-
-    wave = strip("waveform", 0.925, 0.07)
-    blocks = samples[: len(samples) // 80 * 80].view(-1, 80)
-    wave.fill_between((np.arange(len(blocks)) + 0.5) * 80 / RATE, blocks.amin(1), blocks.amax(1), color=OTHERS, lw=0.5)
-    mel = strip("mel\nspectrogram", 0.84, 0.08)
-    _matrix(mel, whisper.log_mel_spectrogram(samples).flip(0), FRAME / 2, cmap="magma")
+    strip = functools.partial(_strip, figure, times=(0, seconds))
+    _sound(strip("waveform", 0.925, 0.07), strip("mel\nspectrogram", 0.84, 0.08), samples, 0, stages.words)
 
     strip("attention\nof each head\n(layer, head);\nframed if used", 0.665, 0.17).set_frame_on(False)
     for index, (name, attention) in enumerate(list(grid.items())[:GRID]):
@@ -78,9 +90,41 @@ def plot_stages(
         _words(lane := strip(method, bottom, LANE[3]), words, colour)
     lane.xaxis.set_major_locator(AutoLocator())
     lane.set_xlabel("seconds", size=9, labelpad=0)
-    edges = [time for word in stages.words for time in (word.start, word.end)]
-    for axes in (wave, mel):
-        axes.vlines(edges, 0, 1, transform=axes.get_xaxis_transform(), color=OURS if axes is wave else "white", lw=0.7)
+    return figure
+
+
+def clock(seconds: float) -> str:
+    """
+    >>> clock(59.96), clock(3723.4), clock(2.25)
+    ('1:00', '1:02:03.4', '0:02.2')
+    """
+    minutes, tenths = divmod(round(10 * seconds), 600)
+    head = f"{minutes // 60}:{minutes % 60:02}" if minutes >= 60 else minutes
+    return f"{head}:{tenths / 10:04.1f}".removesuffix(".0")
+
+
+def plot_timeline(
+    outline: np.ndarray, seconds: float, words: Sequence[Word], samples: Tensor, start: float, shown: Sequence[Word]
+) -> Figure:
+    """The whole recording with its doubts, and under it the `samples` in view, which begin at `start`."""
+    figure, view = Picture(figsize=(11, 3.8)), (start, start + len(samples) / RATE)
+    whole = _strip(figure, "the whole;\ndoubts in red", 0.82, 0.17, (0, seconds))
+    whole.fill_between(np.linspace(0, seconds, len(outline)), outline / max(outline.max(), 1e-9), color=OTHERS, lw=0)
+    doubts = [word for word in words if word.confidence < 0.5]
+    whole.vlines([w.start for w in doubts], 0, [0.6 - w.confidence if w.placed else 1 for w in doubts], _DOUBT, lw=1.2)
+    whole.axvspan(*view, facecolor=(OURS, 0.3), edgecolor=OURS)
+    whole.set_ylim(0, 1)
+
+    strip = functools.partial(_strip, figure, times=view)
+    readable = [word for word in shown if word.placed] if len(samples) <= 30 * RATE else []
+    _sound(strip("waveform", 0.53, 0.19), strip("mel\nspectrogram", 0.24, 0.28), samples, start, readable)
+    _words(lane := strip("words", TIMELINE_LANE[1], TIMELINE_LANE[3]), readable, OURS)
+    lane.vlines([word.start for word in shown if not word.placed], 0, 1, _DOUBT, lw=2, clip_on=False)
+    lane.set_ylim(0, 1)
+    for axes in (whole, lane):
+        axes.xaxis.set_major_locator(MaxNLocator(steps=[1, 2, 3, 6, 10], prune="upper"))
+        axes.xaxis.set_major_formatter(lambda time, _: clock(time))
+        axes.tick_params(labelsize=8)
     return figure
 
 

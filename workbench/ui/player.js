@@ -13,6 +13,7 @@ function render({ model, el }) {
   const all = element("button", transcript, "wb-all");
   const line = element("span", transcript);
   const share = (seconds) => `${(100 * seconds) / model.get("seconds")}%`;
+  const within = (time) => Math.min(Math.max(time - model.get("offset"), 0), model.get("seconds"));
   let context, source, frame;
 
   function show(time) {
@@ -20,7 +21,7 @@ function render({ model, el }) {
     playhead.style.left = share(time ?? 0);
     all.textContent = time === null ? "▶ Play all" : "■ Stop";
     model.get("words").forEach((word, index) => {
-      const now = time !== null && word.start <= time && time < word.end;
+      const now = time !== null && within(word.start) <= time && time < within(word.end);
       for (const parent of [lane, line]) parent.children[index]?.classList.toggle("wb-now", now);
     });
   }
@@ -63,10 +64,14 @@ function render({ model, el }) {
       words.forEach((word, index) => {
         const button = parent.children[index] ?? element("button", parent);
         button.textContent = word.text;
-        button.title = `${word.text}: ${word.start} to ${word.end} s, confidence ${word.confidence.toFixed(2)}`;
+        const [start, end] = [within(word.start), within(word.end)];
+        const timing = `${word.start} to ${word.end} s, confidence ${word.confidence.toFixed(2)}`;
+        button.title = `${word.text}: ${word.placed ? timing : "not placed"}`;
         button.classList.toggle("wb-unsure", word.confidence < 0.5);
-        button.onclick = () => play(word.start, word.end);
-        if (parent === lane) Object.assign(button.style, { left: share(word.start), width: share(word.end - word.start) });
+        button.classList.toggle("wb-lost", !word.placed);
+        button.classList.toggle("wb-chosen", word.chosen);
+        button.onclick = () => play(start, end);
+        if (parent === lane) Object.assign(button.style, { left: share(start), width: share(end - start) });
       });
     }
   }
@@ -81,7 +86,7 @@ function render({ model, el }) {
 
   all.onclick = () => (source ? stop() : play(0, model.get("seconds")));
   model.on("change:value", draw);
-  model.on("change:words change:seconds", placeWords);
+  model.on("change:words change:seconds change:offset", placeWords);
   model.on("change:samples", stop);
   draw();
   placeWords();

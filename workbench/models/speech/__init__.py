@@ -1,9 +1,10 @@
 """Accelerates one `whisper.Whisper`: its encoder, its decoding and its word times. Other models are not touched."""
 
+import contextlib
 import functools
 import sys
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -65,6 +66,19 @@ def _encoder_class(current: type, stock: Any, free: Callable[[], None]) -> type:
             return self
 
     return stand_in(Fast, current)
+
+
+@contextlib.contextmanager
+def fast_decoding(model: Any) -> Iterator[Callable[[Tensor, Any], list[Any]]]:
+    """Lends our loop to a model, which stays as it is: a function from a batch and options to Whisper's results."""
+    from . import paths
+
+    task, accelerated = paths.task_class(paths.decoding.DecodingTask, {}), stock_class(model) is not type(model)
+    try:
+        yield lambda features, options: task(model, options).run(features)
+    finally:
+        if not accelerated:
+            release(model)
 
 
 def _release(modules: "weakref.WeakSet[nn.Module]") -> None:

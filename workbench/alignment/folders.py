@@ -1,0 +1,120 @@
+"""Aligns the recordings of a folder tree. The results on disk are the only record of what is done."""
+
+import io
+import os
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+import whisper
+
+from .. import atomic, runtime
+from . import align, transcripts
+from .audio import SUFFIXES, decode, opened
+from .result import Alignment
+from .samples import samples_of
+
+_MARK = ".aligned"  # in a result's name, so that talk.srt is never both a transcript and a result
+
+
+class Job(NamedTuple):
+    audio: Path
+    transcript: Path | None
+    targets: list[Path]
+
+
+Outcome = tuple[Job, Alignment | str]  # or why it failed, in a line that names the file
+
+
+def _listed(folder: Path) -> dict[str, list[Path]]:
+    """Files by their names without the extension. Hidden ones, such as the ._ twins that macOS writes, are not."""
+    named: dict[str, list[Path]] = {}
+    for path in sorted(folder.iterdir()):
+        if not path.name.startswith(".") and not path.is_dir():
+            named.setdefault(path.stem, []).append(path)
+    return named
+
+
+def _job(audio: Path, namesakes: Sequence[Path], folder: Path, formats: Sequence[str]) -> Job:
+    by_suffix = {path.suffix.lower(): path for path in namesakes if path != audio}
+    transcript = next((by_suffix[suffix] for suffix in transcripts.SUFFIXES if suffix in by_suffix), None)
+    stem = audio.name if by_suffix.keys() & set(SUFFIXES) else audio.stem  # talk.wav beside talk.mp3
+    return Job(audio, transcript, [folder / f"{stem}{_MARK}.{name}" for name in formats])
+
+
+def find(path: Path, output: Path | None, formats: Sequence[str]) -> tuple[list[Job], list[str]]:
+    """A job for each recording, and the folders that cannot be read. `output` gets the same tree as `path`."""
+    if not path.is_dir():
+        return [_job(path, _listed(path.parent).get(path.stem, []), output or path.parent, formats)], []
+    jobs, failures = [], list[str]()
+    for name, inner, _ in os.walk(path, onerror=lambda error: failures.append(str(error))):
+        inner[:] = sorted(each for each in inner if not each.startswith("."))
+        folder = (output or path) / Path(name).relative_to(path)
+        for namesakes in _listed(Path(name)).values():
+            jobs += [_job(each, namesakes, folder, formats) for each in namesakes if each.suffix.lower() in SUFFIXES]
+    return jobs, failures
+
+
+def pending(jobs: Sequence[Job], overwrite: bool) -> tuple[list[Job], list[str]]:
+    """The jobs with the results that they still lack, and why others must not run."""
+    inputs = {os.path.realpath(path) for job in jobs for path in (job.audio, job.transcript) if path}
+    wanted = Counter(os.path.realpath(target) for job in jobs for target in job.targets)
+    left, failures = [], []
+    for job in jobs:
+        places = {target: os.path.realpath(target) for target in job.targets}
+        if clash := next((target for target, place in places.items() if place in inputs or wanted[place] > 1), None):
+            failures.append(f"{job.audio}: its result would overwrite {clash}, which is an input or another's result")
+        elif targets := [target for target in job.targets if overwrite or not os.path.lexists(target)]:
+            left.append(job._replace(targets=targets))
+    return left, failures
+
+
+def why(job: Job, error: BaseException) -> str:
+    line = " ".join(str(error).split()) if isinstance(error, OSError | ValueError) else runtime.describe(error)
+    return line if line.startswith(str(job.audio)) else f"{job.audio}: {line}"
+
+
+def attempt(
+    model: whisper.Whisper, job: Job, language: str | None, sent: tuple[bytes, bytes | None] | None = None
+) -> Alignment | str:
+    """`sent` is the contents of the job's files, for a machine that does not have them."""
+
+    def aligned(file: BinaryIO, data: bytes | None) -> Alignment:
+        text = None if data is None else transcripts.parse(data, str(job.transcript))
+        if text is not None and not text.strip():
+            raise ValueError(f"its transcript {job.transcript} is empty; delete that to have Whisper transcribe")
+        samples = samples_of(decode(file, str(job.audio)), str(job.audio))
+        return align(model, samples, text, language=language, progress=sent is None)
+
+    try:
+        if sent:
+            return aligned(io.BytesIO(sent[0]), sent[1])
+        with opened(job.audio) as file:
+            return aligned(file, transcripts.read_bytes(job.transcript) if job.transcript else None)
+    except Exception as error:  # whatever one file does, the others go on
+        return why(job, error)
+
+
+def saved(outcomes: Iterable[Outcome], overwrite: bool) -> Iterator[Outcome]:
+    """Write each result as it comes. Only this process writes, so a worker that dies leaves nothing."""
+    for job, outcome in outcomes:
+        try:
+            for target in job.targets if isinstance(outcome, Alignment) else []:
+                target.parent.mkdir(parents=True, exist_ok=True)
+                if isinstance(outcome, Alignment) and (overwrite or not os.path.lexists(target)):
+                    outcome.save(target)
+        except (OSError, ValueError) as error:
+            outcome = why(job, error)
+        yield job, outcome
+
+
+def summary(job: Job, alignment: Alignment) -> str:
+    lost = sum(not word.placed for word in alignment.words)
+    source = f"of {job.transcript.name}, {lost} not placed" if job.transcript else "transcribed"
+    return f"{job.audio}: {len(alignment.words)} words {source} -> {', '.join(map(str, job.targets))}"
+
+
+def sweep(jobs: Sequence[Job]) -> None:
+    for folder in {target.parent for job in jobs for target in job.targets}:
+        atomic.sweep(folder, f"*{_MARK}.*")

@@ -1,0 +1,145 @@
+"""Aligns a recording of any length: hear it, deal the text out, place the words, and look again where that failed.
+
+No window depends on the one before it, so nothing drifts, and a bad stretch spoils only itself.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+from whisper.audio import HOP_LENGTH, N_SAMPLES
+
+from .audio import RATE
+from .hearing import Heard
+from .passes import Passes, Placed
+from .scripts import Line, Match
+from .sound import CELL
+from .text import Script
+from .windows import Window, halves
+from .word import Word, in_order
+
+Timed = tuple[Line, Word]
+
+_RECUTS = 2
+_MISSED = 150  # loud cells between two words, from which something may have been said there
+_MARGIN = 15  # cells that stay with the words beside such a stretch
+_SURE, _UNSAID = 0.5, 0.1  # confidences
+_CONTEXT = 4  # words on each side of a cut that are placed again
+_MOST_LETTERS = 900  # in one window
+
+
+def _unexplained(window: Window, words: Sequence[Word], loud: np.ndarray) -> Iterator[Window]:
+    """Long stretches of sound that hold none of `words`."""
+    times = [round((time - window.start / RATE) / CELL) for word in words for time in (word.start, word.end)]
+    edges, running = np.clip([0, *times, len(loud)], 0, len(loud)), np.append(0, loud.cumsum())
+    for first, last in edges.reshape(-1, 2)[np.diff(running[edges])[::2] >= _MISSED].tolist():
+        cells = first + np.flatnonzero(loud[first:last])
+        start, stop = min(first + _MARGIN, (first + cells[0]) // 2), max(last - _MARGIN, (last + cells[-1]) // 2)
+        yield Window(window.start + int(start) * HOP_LENGTH, window.start + int(stop) * HOP_LENGTH)
+
+
+def _recut(passes: Passes, window: Window, heard: Heard, script: Sequence[Line], placed: Placed) -> list[Window]:
+    """Whisper skips a phrase now and then, or is put off by music. It hears better with that part on its own."""
+    pairs = zip(script, placed.words, strict=True)
+    trusted = [word for line, word in pairs if word.confidence > _UNSAID or (line.heard and line.place is not None)]
+    cuts = [window.start]
+    for cut in itertools.chain(*_unexplained(window, trusted, placed.loud)):
+        if cuts[-1] + RATE // 2 <= cut <= window.stop - RATE // 2:
+            cuts.append(cut)
+    if not trusted and heard.speech and window.stop - window.start > 20 * RATE:
+        return halves(passes.recording.samples, window)
+    return [Window(*pair) for pair in itertools.pairwise([*cuts, window.stop])]
+
+
+def _within_reach(passes: Passes, windows: list[Window]) -> list[Window]:
+    """Halve the windows that hold more than Whisper can write."""
+    for _ in range(_RECUTS):
+        windows = [
+            part
+            for window, heard in zip(windows, passes.hear(windows), strict=True)
+            for part in (halves(passes.recording.samples, window) if heard.overflowed else [window])
+        ]
+    return windows
+
+
+def _across_cuts(passes: Passes, windows: Sequence[Window], parts: Sequence[Sequence[Timed]]) -> list[Timed]:
+    """All the words. Where a cut may have split one, or left it on the wrong side, those around it are placed anew."""
+    timed = [each for part in parts for each in part]
+    spans: list[slice] = []
+    seams: list[Window] = []
+    for window, at in zip(windows[:-1], itertools.accumulate(map(len, parts)), strict=False):
+        first, last = max(at - _CONTEXT, spans[-1].stop if spans else 0), min(at + _CONTEXT, len(timed))
+        if not first < at < last:
+            continue
+        cut, beside = window.stop / RATE, timed[at - 1 : at + 1]
+        split = min(cut - beside[0][1].end, beside[1][1].start - cut) < 0.025
+        if split or any(word.confidence < _UNSAID and not line.heard for line, word in beside):
+            start = max(timed[first][1].start - 0.2, timed[first - 1][1].end if first else 0, 0)
+            stop = min(timed[last - 1][1].end + 0.2, timed[last][1].start if last < len(timed) else np.inf)
+            seam = Window(round(start * RATE), min(round(stop * RATE), windows[-1].stop))
+            if RATE // 2 <= seam.stop - seam.start <= N_SAMPLES and (not seams or seam.start >= seams[-1].stop):
+                spans.append(slice(first, last))
+                seams.append(seam)
+    placed = passes.place(seams, [[line.word for line, _ in timed[span]] for span in spans])
+    for span, again in zip(spans, placed, strict=True):
+        timed[span] = [(line, word) for (line, _), word in zip(timed[span], again.words, strict=True)]
+    return timed
+
+
+def _unsaid(timed: Sequence[Timed]) -> Iterator[int]:
+    """Runs of words that Whisper neither heard nor found when it was told of them. One slip alone is just doubted."""
+    for heard, run in itertools.groupby(timed, lambda each: each[0].heard):
+        found = [] if heard else list(run)
+        doubted = [at for at, (_, word) in enumerate(found) if word.confidence < _SURE]
+        found = found[doubted[0] : doubted[-1] + 1] if doubted else []
+        if found and np.median([word.confidence for _, word in found]) < _UNSAID:
+            squeezed = sum(word.end - word.start for _, word in found) < 0.025 * sum(len(w.text) for _, w in found)
+            if len(found) >= 3 or squeezed:
+                yield from (line.place for line, _ in found if line.place is not None)
+
+
+def _as_given(passes: Passes, window: Window, transcript: Script) -> list[Word] | None:
+    """One window whose text fits it needs no transcription."""
+    if sum(len(word) for _, word in transcript) > _MOST_LETTERS:
+        return None
+    (placed,) = passes.place([window], [transcript])
+    doubted = [word.confidence < _UNSAID for word in placed.words]
+    in_a_row = all(doubted) or any(one and other for one, other in itertools.pairwise(doubted))
+    return None if in_a_row or any(_unexplained(window, placed.words, placed.loud)) else placed.words
+
+
+def align(passes: Passes, windows: list[Window], transcript: Script | None) -> list[Word]:
+    if transcript and len(windows) == 1 and (words := _as_given(passes, windows[0], transcript)):
+        return in_order(words)
+
+    def place(scripts: list[list[Line]]) -> list[Placed]:
+        return passes.place(windows, [[line.word for line in script] for script in scripts])
+
+    def joined(scripts: list[list[Line]]) -> list[Timed]:
+        pairs = zip(scripts, place(scripts), strict=True)
+        return _across_cuts(passes, windows, [list(zip(lines, each.words, strict=True)) for lines, each in pairs])
+
+    windows = _within_reach(passes, windows)
+    for recuts in range(_RECUTS + 1):
+        heard = passes.hear(windows)
+        match = Match([each.words for each in heard], transcript or [])
+        scripts = match.scripts(frozenset())
+        parts = zip(windows, heard, scripts, place(scripts), strict=True)
+        finer = [window for part in parts for window in _recut(passes, *part)]
+        complete = transcript and sum(line.place is not None for script in scripts for line in script) == len(
+            transcript
+        )
+        if complete or finer == windows or recuts == _RECUTS:
+            break
+        windows = finer
+    timed = joined(scripts)
+    if transcript is None:
+        return [word for _, word in timed if word.placed]
+    if refused := frozenset(_unsaid(timed)):
+        timed = joined(match.scripts(refused))
+    found, words = {line.place: word for line, word in timed}, []
+    for at, (space, text) in enumerate(transcript):
+        word = found.get(at) or Word(text=text, start=0, end=0, confidence=0.0, placed=False, spaced=bool(space))
+        words.append(word if word.text == text else replace(word, text=text))
+    return in_order(words)

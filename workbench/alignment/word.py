@@ -1,0 +1,29 @@
+"""One word of an alignment."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+
+@dataclass(frozen=True, kw_only=True)
+class Word:
+    """Times are in seconds. A word for which no time was found is not `placed`, and has a confidence of 0."""
+
+    text: str
+    start: float
+    end: float
+    confidence: float
+    placed: bool
+    spaced: bool = True  # whether white space comes before it, as it does not inside Chinese or after a dash
+
+
+def in_order(words: Sequence[Word]) -> list[Word]:
+    """Give each word that is not placed no length, at the end of the last one that is."""
+    ordered, end = [], next((word.start for word in words if word.placed), 0.0)
+    for word in words:
+        end = word.end if word.placed else end
+        ordered.append(word if word.placed else replace(word, start=end, end=end))
+    return ordered
+
+
+def joined(words: Sequence[Word]) -> str:
+    return "".join(" " * word.spaced + word.text for word in words).lstrip(" ")

@@ -1,0 +1,96 @@
+"""The `workbench` command: its arguments. Each command imports what it needs only when it runs."""
+
+import argparse
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from . import benchmarks, machine, words
+from .refusal import Refusal
+
+
+def _add_profile(command: argparse.ArgumentParser, default: str | None) -> None:
+    profiles = ["auto", "zluda", "rocm", "mps"]
+    command.add_argument("--profile", choices=profiles, default=default, help=f"default: {default or 'none'}")
+    command.add_argument("--skip", action="append", default=[], metavar="NAMES", help="workarounds to leave out")
+
+
+def _add_whisper(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--model", default="base", help="a size, a Hugging Face id or a path (default: base)")
+    command.add_argument("--language", help="a code or a name (default: detected for each recording)")
+    command.add_argument("--device", choices=["cpu", "cuda"], help="default: the GPU, if there is one")
+
+
+def _parser() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.ArgumentParser]]:
+    parser = argparse.ArgumentParser(prog="workbench", description="Notebooks and fused kernels for audio models.")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, does: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=does, description=does, allow_abbrev=False)
+
+    notebooks = command("lab", "open the notebooks in JupyterLab; other options, such as --port 8890, go to JupyterLab")
+    notebooks.add_argument(
+        "--folder", type=Path, help="for your copies (default: ~/workbench-notebooks; in a clone, none)"
+    )
+
+    doctor = command("doctor", "say what this machine is, and try what audio models need")
+    doctor.add_argument("--json", action="store_true", help="for a bug report")
+    doctor.add_argument("--full", action="store_true", help="also try torch.compile")
+    doctor.add_argument("--timeout", type=float, default=60, metavar="SECONDS", help="for each probe (default: 60)")
+    _add_profile(doctor, None)
+
+    run = command("run", "apply the workarounds that this machine needs, then run a Python script")
+    _add_profile(run, "auto")
+    run.add_argument("-m", dest="module", action="store_true", help="the script is a module's name")
+    run.add_argument("script", nargs=argparse.REMAINDER, help="the script, and its arguments")
+
+    bench = command("bench", "check and time the kernels beside their peers")
+    kinds = "snake: forward kernels; timing: median filter and DTW; decode: Whisper; compat: start-up, workarounds"
+    names = ["snake", "vocoder", "training", "timing", "decode", "align", "compat"]
+    bench.add_argument("benchmark", choices=names, help=kinds)
+    bench.add_argument("--output", type=Path, metavar="FILE", help="the JSON report (default: a new file here)")
+    bench.add_argument("--device", choices=["cpu", "cuda"], help="default: the GPU, if there is one")
+    bench.add_argument("--sweep", action="store_true", help="also time every config")
+    bench.add_argument("--nvidia", action="store_true", help="also build and time NVIDIA's CUDA kernel")
+    bench.add_argument("--quick", action="store_true", help="small inputs, to see that it runs")
+
+    evaluate = command("evaluate", "score both methods of word timing on labelled clips")
+    evaluate.add_argument("folder", type=Path, help="audio files, each beside a .wrd or .TextGrid of the same name")
+    _add_whisper(evaluate)
+
+    align = command("align", "time the words of a recording, or of every recording in a folder tree")
+    align.add_argument("path", type=Path, help="NAME.txt, .srt or .vtt is NAME's transcript; without one, Whisper's")
+    align.add_argument("--text", type=Path, metavar="FILE", help="the transcript of a single recording")
+    align.add_argument("--output", type=Path, metavar="FOLDER", help="for NAME.aligned.json (default: beside NAME)")
+    kinds = "any of json, srt, vtt, TextGrid and csv, with commas (default: json)"
+    align.add_argument("--format", type=words.formats, default="json", metavar="FORMATS", help=kinds)
+    align.add_argument("--overwrite", action="store_true", help="replace earlier results, which are else skipped")
+    align.add_argument("--ray", metavar="ADDRESS", help="work on the Ray cluster at HOST:PORT, or auto")
+    _add_whisper(align)
+    return parser, commands.choices
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser, commands = _parser()
+    arguments, others = parser.parse_known_args(argv)
+    try:
+        if arguments.command == "lab":
+            from .lab import lab
+
+            lab(arguments, others)
+        elif others:
+            commands[arguments.command].error(f"unrecognized arguments: {' '.join(others)}")
+        elif arguments.command == "run":
+            return machine.run(arguments)
+        else:
+            if hasattr(sys.stdout, "reconfigure"):
+                sys.stdout.reconfigure(errors="replace")  # not every Windows code page has µ and ×
+            if arguments.command == "doctor":
+                return machine.doctor(arguments)
+            {"bench": benchmarks.bench, "align": words.align, "evaluate": words.evaluate}[arguments.command](arguments)
+    except Refusal as refusal:
+        print(f"workbench: {refusal}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0
