@@ -82,7 +82,7 @@ def examples(name: str, speech: list[Speech], table: dict[tuple[int, int], calib
     table |= heads.by_trial(model, CANDIDATES)
     for samples, words, times in speech:
         with Recording(model, torch.from_numpy(samples)) as recording:
-            reader, sound = recording.reader([recording.whole], "en"), recording.sound(recording.whole)
+            reader, (sound,) = recording.reader([recording.whole], "en"), recording.sounds([recording.whole])
         ((text, attention),) = spelled.attend(reader, [[(" ", word) for word in words]], list(table))
         yield Example(name, spelled.standardise(attention), text, sound, torch.tensor(times / RATE / CELL))
 

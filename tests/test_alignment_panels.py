@@ -63,6 +63,31 @@ def test_a_persons_own_file_and_text(panel):
     assert (len(shown(panel)), panel._player.samples) == (len(TEXT.split()), SAMPLES.tobytes())
 
 
+def test_a_long_recording_scrolls_zooms_and_jumps_to_its_doubts(tiny):
+    need("anywidget")
+    samples, text = wb.bench.speech(45)
+    text = "<b>Purple $elephants$ juggle pizzas. " * 5 + text.replace("power", "garden", 1)
+    stages = wb.ui.AlignmentPanel(tiny, samples, text, language="en")
+    assert stages._result.lines[1].startswith("These are the stages of 0:00 to 0:2")
+    (panel,) = stages._below.children
+    player, chosen = panel._player, []
+    for _ in range(4):
+        panel._buttons["Next"].click()
+        chosen += [word["text"] for word in player.words if word["chosen"]]
+    assert chosen[0].startswith("<b>Purple $elephants$")
+    assert chosen[0].endswith("(20 words)")
+    assert "garden" in chosen
+    panel._controls["at"].value = 45
+    assert (player.offset, player.samples) == (35, samples[35 * RATE :].tobytes())
+    panel._buttons["◀"].click()
+    assert panel._result.lines[0].startswith("0:27 to 0:37 of 0:45")
+    for zoom in panel._controls["zoom"].options:
+        panel._controls["zoom"].value = zoom
+        assert (panel._result.error, player.seconds) == (None, min(zoom, 45))
+    with pytest.raises(ValueError, match=r"audio lasts 7\.1 s, and the alignment is of 45"):
+        wb.ui.TimelinePanel(SAMPLES, panel._alignment)
+
+
 def test_the_wavefront():
     panel = wb.ui.WavefrontPanel()
     visit_every_value(panel)

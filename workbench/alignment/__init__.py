@@ -28,6 +28,7 @@ Text = str | os.PathLike[str] | None
 
 METHODS: dict[str, type[Letters | Pieces]] = {"workbench": Letters, "whisper": Pieces}
 _MOST_FOR_WHISPER = 2000  # words in one window
+_PATIENCE = 0.5  # seconds of work before the bar shows
 _BAR = "aligning {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
 
 
@@ -54,7 +55,7 @@ def _ours(
             return [], language
         language = language or recording.language(sounding or windows)
         shown = None if bar and len(windows) > 1 else True  # None: in a terminal or a notebook, but not in a log
-        with tqdm(total=2 * len(sounding), bar_format=_BAR, leave=False, delay=0.5, disable=shown) as progress:
+        with tqdm(total=2 * len(sounding), bar_format=_BAR, leave=False, delay=_PATIENCE, disable=shown) as progress:
             return rounds.align(Passes(recording, decode, language, progress), windows, words), language
 
 

@@ -14,40 +14,41 @@ import numpy as np
 from ..kernels.host import jit
 
 _SEED = 6  # letters
-_MOST_SEEDS = 16  # for one heard word. Of more, the n-th time that it is heard takes those near the n-th
-_LOOK_BACK = 12  # heard words
+_MOST_SEEDS = 48  # for one heard word. Of more, the n-th time that it is heard takes those near the n-th
+_LOOK_BACK = 12  # words
 _JUMP = 12.0  # in the letters that a chain gains for its seeds
 
 
 @jit
-def _best_chain(words: np.ndarray, heard: np.ndarray, text: np.ndarray, ends: np.ndarray) -> np.ndarray:
-    """Seeds in order of their heard `words`, with their places in letters. Returns each one's best predecessor, and
-    last the chain's end. A Fenwick tree over places in the text holds the best seed to jump from.
+def _best_chain(words: np.ndarray, others: np.ndarray, heard_at: np.ndarray, text_at: np.ndarray) -> np.ndarray:
+    """Each seed's best predecessor, or −1. A seed is one of `words` that were heard, in order, and of `others` in the
+    text; the last is the end of both. A Fenwick tree over the text holds the best seed to jump from.
     """
-    count = len(words)
-    score, before = np.zeros(count + 2), np.full(count + 1, -1)  # score[-1] is the start's
-    tree, settled = np.full(ends[1] + 2, -1), 0
-    for seed in range(count + 1):
-        word, h, t = (words[seed], heard[seed], text[seed]) if seed < count else (ends[2], ends[0], ends[1])
-        while settled < seed and words[settled] < word:
-            node = text[settled] + 1
+    score, before = np.zeros(len(words) + 1), np.full(len(words), -1)  # score[-1] is the start's
+    tree, recent, settled = np.full(len(text_at) + 1, -1), np.full(len(text_at), -1), 0
+    for seed in range(len(words)):
+        while words[settled] < words[seed]:
+            held = recent[others[settled]]
+            if held < 0 or score[settled] >= score[held] or words[held] < words[settled] - _LOOK_BACK:
+                recent[others[settled]] = settled
+            node = others[settled] + 1
             while node < len(tree):
                 if score[settled] > score[tree[node]]:
                     tree[node] = settled
                 node += node & -node
             settled += 1
-        best, node = _SEED - min(_JUMP, 0.4 * abs(h - t) + 0.1 * min(h, t)), t
+        h, t = heard_at[words[seed]], text_at[others[seed]]
+        best, node = _SEED - min(_JUMP, 0.4 * abs(h - t) + 0.1 * min(h, t)), others[seed]
         while node:
             if score[tree[node]] + _SEED - _JUMP > best:
                 best, before[seed] = score[tree[node]] + _SEED - _JUMP, tree[node]
             node -= node & -node
-        other = settled - 1
-        while other >= 0 and words[other] >= word - _LOOK_BACK:
-            shorter, longer = min(h - heard[other], t - text[other]), max(h - heard[other], t - text[other])
-            gain = min(shorter, _SEED) - 0.4 * (longer - shorter) - 0.1 * max(shorter - _SEED, 0)
-            if shorter > 0 and score[other] + gain > best:
-                best, before[seed] = score[other] + gain, other
-            other -= 1
+        for near in recent[max(others[seed] - _LOOK_BACK, 0) : others[seed]]:
+            if near >= 0:
+                said, written = h - heard_at[words[near]], t - text_at[others[near]]
+                gain = min(said, written, _SEED) - 0.4 * abs(said - written) - 0.1 * max(min(said, written) - _SEED, 0)
+                if score[near] + gain > best:
+                    best, before[seed] = score[near] + gain, near
         score[seed] = best
     return before
 
@@ -72,9 +73,8 @@ def anchors(heard: Sequence[str], text: Sequence[str]) -> list[tuple[int, int]]:
             found = found[first : first + _MOST_SEEDS]
         counts.append(len(found))
         partners += found
-    words, others = np.repeat(np.arange(len(heard)), counts), np.array(partners, np.int64)
-    ends = np.array([heard_at[-1], text_at[-1], len(heard)])
-    before = _best_chain(words, np.array(heard_at)[words], np.array(text_at)[others], ends)
+    words, others = np.repeat(np.arange(len(heard) + 1), [*counts, 1]), np.array([*partners, len(text)])
+    before = _best_chain(words, others, np.array(heard_at), np.array(text_at))
     chain, link = [], before[-1]
     while link >= 0:
         chain.append(link)

@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from .text import stop_after
+from .text import FULL_STOP, stop_after
 from .word import Word, joined
 
 WIDTH = 42  # columns of a line; a Chinese character takes two
@@ -31,7 +31,7 @@ def _width(text: str) -> int:
 def _awkwardness(word: Word, following: Word) -> float:
     """Of a break between two words. It is below zero after a sentence, so that one gets a cue to itself."""
     stop = stop_after(word.text)
-    if stop in tuple(".?!。？！؟।") and not following.text[0].islower() and (stop != "." or len(word.text) > 3):
+    if FULL_STOP.match(stop) and not following.text[0].islower() and (stop != "." or len(word.text) > 3):
         return -1.5
     return (0.3 if stop or word.text[-1] in "—–…" else 3.0) * (0.3 if following.start - word.end > 0.2 else 1)
 

@@ -22,7 +22,8 @@ from .text import Script
 from .word import Word
 
 _SHORTEST_GAP = 2  # cells; a shorter one is only doubt about a boundary
-_NEAR = 20  # cells from a loud one
+_NEAR, _FAR = 20, 50  # cells from a loud one
+_FULL_STOP = 0.05  # for each cell of a pause between those, or a short word might cross to the wrong sentence
 _FIGURE = 0.5  # a digit or sign is said for longer than it is attended to, so it outbids a pause wherever it is loud
 _DETOUR = 3.0  # for each cell, or a whole word could slip down one column for nothing; twice for a letter in silence
 
@@ -56,8 +57,10 @@ def _cost(attended: Tensor, text: spelled.Spelled, sound: Sound, weights: Weight
     quiet = weights.pause + weights.pause_near_noise * ((8.5 - above_noise) / 3).sigmoid()
     quiet = quiet + weights.pause_faint * ((-37 - level) / 5).sigmoid()
     # Deep in a pause no space's attention counts, or the one with the vaguest would gain from every cell of it.
-    near = F.max_pool1d(sound.loud[None].float(), 2 * _NEAR + 1, 1, _NEAR)
-    score = attended.index_copy(0, spaces, paused := quiet + weights.pause_attention * near * attended[spaces])
+    near, far = (F.max_pool1d(sound.loud[None, 1:].float(), 2 * reach + 1, 1, reach) for reach in (_NEAR, _FAR))
+    stops = attended.new_tensor([[_FULL_STOP * (row in text.stops)] for row in text.spaces])
+    paused = quiet + weights.pause_attention * near * attended[spaces] + stops * (far - near)
+    score = attended.index_copy(0, spaces, paused)
     if text.figures:
         score[text.figures] += _FIGURE
     return score, (_DETOUR - score + _DETOUR * ~sound.audible[1:]).index_copy_(0, spaces, _DETOUR - paused), spaces
@@ -145,7 +148,7 @@ class Letters(Method):
         self.kept = sorted({*self.heads, *also})
         with Recording(model, samples) as recording:
             reader = recording.reader([recording.whole], language)
-            (self._reading,) = read(reader, [words], [recording.sound(recording.whole)], self.kept)
+            (self._reading,) = read(reader, [words], recording.sounds([recording.whole]), self.kept)
         self.language, self.attention = reader.language, self._reading.attention
 
     def standardise(self, attention: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from typing import Self
 import torch
 import whisper
 from torch import Tensor
-from whisper.audio import HOP_LENGTH
+from whisper.audio import HOP_LENGTH, N_FFT, N_SAMPLES, mel_filters
 
 from .. import runtime
 from .attention import Reader, encoded, likeliest_language
@@ -16,13 +16,22 @@ from .sound import Sound, listen
 from .windows import Window
 
 _ENCODED_AT_ONCE = 8  # on a GPU. cuDNN plans each batch size anew, so there should be few
-_IN_MEMORY = 8 << 20  # bytes of encoded windows, before they go to disk
+_IN_MEMORY, _ON_THE_GPU = 8 << 20, 256 << 20  # bytes of encoded windows
+
+
+def _spectrograms(samples: Tensor, bands: int) -> Tensor:
+    """Whisper's input. Its own function would take the floor of a whole batch from the loudest window."""
+    window = torch.hann_window(N_FFT, device=samples.device)
+    power = torch.stft(samples, N_FFT, HOP_LENGTH, window=window, return_complex=True)[..., :-1].abs().square()
+    levels = (mel_filters(samples.device, bands) @ power).clamp(min=1e-10).log10()
+    return levels.maximum(levels.amax((1, 2), keepdim=True) - 8) / 4 + 1
 
 
 class Recording:
     """Each window is used twice: to hear what is said, and later to place the words.
 
-    A GPU encodes it again. On a CPU that would cost a third of all the time, so it waits in a temporary file.
+    A GPU keeps a fixed amount, and encodes the rest again. On a CPU that would add a third to the time, so encoded
+    windows wait in a temporary file.
     """
 
     def __init__(self, model: whisper.Whisper, samples: Tensor) -> None:
@@ -31,7 +40,8 @@ class Recording:
         self._has_fft = self._on_gpu and not runtime.under_zluda(model.device)
         self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY)  # noqa: SIM115 (this object is the context)
         self._offsets: dict[Window, int] = {}
-        self._keeping = not self._on_gpu
+        self._keeping = True
+        self._held: dict[Window, Tensor] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -49,22 +59,24 @@ class Recording:
             return max(1, min(most_on_gpu, room // each))
         return max(1, min(most_on_cpu, (1 << 30) // each))
 
-    def _part(self, window: Window) -> Tensor:
-        part = self.samples[window.start : window.stop]
-        return part.to(self.model.device) if self._has_fft else part
+    def _padded(self, windows: Sequence[Window]) -> Tensor:
+        """With silence. Zeros after the spectrogram would be a loud noise."""
+        padded = self.samples.new_zeros(len(windows), N_SAMPLES, device=self.model.device if self._has_fft else "cpu")
+        for row, (start, stop) in zip(padded, windows, strict=True):
+            row[: stop - start] = self.samples[start:stop]
+        return padded
 
     def silent(self, window: Window) -> bool:
         """Whisper hears words in digital silence."""
         part = self.samples[window.start : window.stop].numpy()
         return not (part[::1009].any() or part.any())
 
-    def sound(self, window: Window) -> Sound:
-        return Sound(*(each.to(self.model.device) for each in listen(self._part(window))))
+    def sounds(self, windows: Sequence[Window]) -> list[Sound]:
+        found = listen(self._padded(windows), [stop - start for start, stop in windows])
+        return found if self._has_fft else [Sound(*(each.to(self.model.device) for each in sound)) for sound in found]
 
     def _encode(self, windows: Sequence[Window]) -> Tensor:
-        """The audio is padded with silence. Zeros after the spectrogram would be a loud noise."""
-        padded = (whisper.pad_or_trim(self._part(window)) for window in windows)
-        mels = torch.stack([whisper.log_mel_spectrogram(each, self.model.dims.n_mels) for each in padded])
+        mels = _spectrograms(self._padded(windows), self.model.dims.n_mels)
         return encoded(self.model, mels.half() if self._on_gpu else mels)
 
     def _kept(self, window: Window) -> Tensor:
@@ -88,8 +100,13 @@ class Recording:
     def features(self, windows: Sequence[Window]) -> Tensor:
         if not self._on_gpu:
             return torch.cat([self._kept(window) for window in windows])
-        starts = range(0, len(windows), _ENCODED_AT_ONCE)
-        return torch.cat([self._encode(windows[start : start + _ENCODED_AT_ONCE]) for start in starts])
+        new, found = [window for window in windows if window not in self._held], dict(self._held)
+        for start in range(0, len(new), _ENCODED_AT_ONCE):
+            features = self._encode(some := new[start : start + _ENCODED_AT_ONCE])
+            found.update(zip(some, features, strict=True))
+            if (len(self._held) + len(some)) * features[0].nbytes <= _ON_THE_GPU:
+                self._held.update(zip(some, features, strict=True))
+        return torch.stack([found[window] for window in windows])
 
     def language(self, windows: Sequence[Window]) -> str:
         """From windows all through it, as the first may be music."""

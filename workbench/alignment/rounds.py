@@ -4,7 +4,7 @@ No window depends on the one before it, so nothing drifts, and a bad stretch spo
 """
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -15,7 +15,7 @@ from .hearing import Heard
 from .passes import Passes, Placed
 from .scripts import Line, Match
 from .sound import CELL
-from .text import Script
+from .text import FULL_STOP, Script, stop_after
 from .windows import Window, halves
 from .word import Word, in_order
 
@@ -24,7 +24,7 @@ Timed = tuple[Line, Word]
 _RECUTS = 2
 _MISSED = 150  # loud cells between two words, from which something may have been said there
 _MARGIN = 15  # cells that stay with the words beside such a stretch
-_SURE, _UNSAID = 0.5, 0.1  # confidences
+_SURE, _INVENTED, _UNSAID = 0.5, 0.3, 0.1  # confidences
 _CONTEXT = 4  # words on each side of a cut that are placed again
 _MOST_LETTERS = 900  # in one window
 
@@ -41,6 +41,8 @@ def _unexplained(window: Window, words: Sequence[Word], loud: np.ndarray) -> Ite
 
 def _recut(passes: Passes, window: Window, heard: Heard, script: Sequence[Line], placed: Placed) -> list[Window]:
     """Whisper skips a phrase now and then, or is put off by music. It hears better with that part on its own."""
+    if not heard.speech and not script:
+        return [window]
     pairs = zip(script, placed.words, strict=True)
     trusted = [word for line, word in pairs if word.confidence > _UNSAID or (line.heard and line.place is not None)]
     cuts = [window.start]
@@ -94,9 +96,19 @@ def _unsaid(timed: Sequence[Timed]) -> Iterator[int]:
         doubted = [at for at, (_, word) in enumerate(found) if word.confidence < _SURE]
         found = found[doubted[0] : doubted[-1] + 1] if doubted else []
         if found and np.median([word.confidence for _, word in found]) < _UNSAID:
-            squeezed = sum(word.end - word.start for _, word in found) < 0.025 * sum(len(w.text) for _, w in found)
-            if len(found) >= 3 or squeezed:
+            letters, seconds = sum(len(word.text) for _, word in found), sum(w.end - w.start for _, w in found)
+            if len(found) >= 3 or (letters >= 5 and seconds < 0.025 * letters):
                 yield from (line.place for line, _ in found if line.place is not None)
+
+
+def _credible(words: Sequence[Word], apart: Callable[[Word, Word], object]) -> list[Word]:
+    """In music and noise Whisper hears phrases such as "Thank you.", which it then cannot find."""
+    breaks, kept = [at for at, pair in enumerate(itertools.pairwise(words), 1) if apart(*pair)], list[Word]()
+    for first, after in itertools.pairwise([0, *breaks, len(words)] if words else []):
+        sure = sorted(word.confidence for word in words[first:after])
+        if sure[len(sure) // 2] >= _UNSAID and (len(sure) > 3 or sure[0] >= _INVENTED):
+            kept += words[first:after]
+    return kept
 
 
 def _as_given(passes: Passes, window: Window, transcript: Script) -> list[Word] | None:
@@ -135,7 +147,8 @@ def align(passes: Passes, windows: list[Window], transcript: Script | None) -> l
         windows = finer
     timed = joined(scripts)
     if transcript is None:
-        return [word for _, word in timed if word.placed]
+        said = _credible([word for _, word in timed], lambda word, _: FULL_STOP.match(stop_after(word.text)))
+        return in_order(_credible(said, lambda word, following: following.start - word.end > 1))
     if refused := frozenset(_unsaid(timed)):
         timed = joined(match.scripts(refused))
     found, words = {line.place: word for line, word in timed}, []

@@ -45,53 +45,51 @@ def chain(score: Tensor, bonus: Tensor, tolls: Tensor, entered: Tensor) -> Chain
 
 @jit
 def _arriving(
-    centres: np.ndarray, bonus: np.ndarray, starts: np.ndarray, ends: np.ndarray, tolls: np.ndarray
+    centres: np.ndarray, bonus: np.ndarray, starts: np.ndarray, ends: np.ndarray, tolls: np.ndarray, way: int
 ) -> np.ndarray:
-    """For each choice of each boundary, the log of the sum over all ways to reach it."""
-    sums, choices = bonus.copy(), bonus.shape[1]
+    """For each choice of each boundary, the log of the sum over all ways to reach it. Time runs back if `way` is −1."""
+    sums, choices = bonus.astype(np.float64), bonus.shape[1]
     ways, before = np.empty(choices), np.zeros(choices + 1)
     for row in range(len(starts)):
         most = -np.inf
         for start in range(choices):
-            most = max(most, sums[row, start] - starts[row, start])
+            most = max(most, sums[row, start] - way * starts[row, start])
         for start in range(choices):
-            ways[start] = np.exp(sums[row, start] - starts[row, start] - most)
+            ways[start] = np.exp(sums[row, start] - way * starts[row, start] - most)
             before[start + 1] = before[start] + ways[start]
         used, skipped = np.exp(-tolls[row, 0]), np.exp(-tolls[row, 1])
         for end in range(choices):
-            same = end + int(centres[row + 1] - centres[row])  # the start at this very instant
+            same = end + way * (centres[row + 1] - centres[row])  # the start at this very instant
             total = used * before[same] + skipped * ways[same] if same < choices else used * before[choices]
-            sums[row + 1, end] += most + ends[row, end] + np.log(total) if total else NEVER
+            sums[row + 1, end] += most + way * ends[row, end] + np.log(total) if total else NEVER
     return sums
 
 
 @jit
-def _medians(votes: np.ndarray) -> np.ndarray:
-    """Of rows of logarithms. Each choice's votes are spread over one cell around it."""
-    medians = np.empty(len(votes))
-    for row in range(len(votes)):
-        shares = np.exp(votes[row] - votes[row].max())
+def _medians(
+    centres: np.ndarray, bonus: np.ndarray, starts: np.ndarray, ends: np.ndarray, tolls: np.ndarray
+) -> np.ndarray:
+    """Each choice's votes are spread over one cell around it."""
+    arriving = _arriving(centres, bonus, starts, ends, tolls, 1)
+    leaving = _arriving(centres[::-1], bonus[::-1, ::-1], ends[::-1, ::-1], starts[::-1, ::-1], tolls[::-1], -1)
+    medians, least = np.empty(len(bonus)), 0.0
+    for row in range(len(bonus)):
+        votes = arriving[row] + leaving[-1 - row, ::-1] - bonus[row]
+        shares = np.exp(votes - votes.max())
         left, choice = shares.sum() / 2, 0
         while left > shares[choice]:
             left, choice = left - shares[choice], choice + 1
-        medians[row] = choice - 0.5 + left / shares[choice]
+        medians[row] = least = min(max(centres[row] - REACH + choice - 0.5 + left / shares[choice], least), centres[-1])
     return medians
-
-
-def _boundaries(chain: Chain) -> np.ndarray:
-    centres, bonus, starts, ends, tolls = (part.detach().numpy().astype(np.float64) for part in chain)
-    backwards = (-centres[::-1], np.flip(bonus), -np.flip(ends), -np.flip(starts), tolls[::-1])
-    leaving = np.flip(_arriving(*map(np.ascontiguousarray, backwards)))
-    votes = _arriving(centres, bonus, starts, ends, tolls) + leaving - bonus
-    return np.maximum.accumulate((centres - REACH + _medians(votes)).clip(0, centres[-1]))
 
 
 def boundaries(chains: Sequence[Chain]) -> list[np.ndarray]:
     """The median of each boundary's votes, which is the guess of least expected error. In cells, with fractions."""
     found: dict[int, np.ndarray] = {}
+    arrays = [[part.detach().numpy() for part in each] for each in chains]
 
     def some(first: int, last: int) -> None:
-        found.update({index: _boundaries(chains[index]) for index in range(first, last)})
+        found.update({index: _medians(*arrays[index]) for index in range(first, last)})
 
     in_parallel(some, len(chains), 20 * sum(each.bonus.numel() for each in chains))
     return [found[index] for index in range(len(chains))]

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .attention import FRAME, HeadName, Reader
 from .sound import CELL
-from .text import FIGURE, Script, spelling, stop_after
+from .text import FIGURE, FULL_STOP, Script, spelling, stop_after
 
 _LETTERS_A_PASS = 90  # attention blurs after more
 _LEAD_IN = 2  # words of the pass before that are spelled again
@@ -28,11 +28,12 @@ class Spelled(NamedTuple):
     rows: list[int]  # the tokens that have rows
     spaces: list[int]  # the rows before, between and after the words
     figures: list[int]  # the rows of digits and signs
+    stops: list[int]  # the rows of the spaces between sentences
 
 
 @functools.lru_cache(1 << 14)
-def _letters(encoding: Any, word: str) -> tuple[list[int], list[int], list[int]]:
-    """The tokens of its letters, which of them are figures, and the tokens after them."""
+def _letters(encoding: Any, word: str) -> tuple[list[int], list[int], list[int], bool]:
+    """The tokens of its letters, which of them are figures, the tokens after them, and if it ends a sentence."""
     tokens: list[int] = []
     figures: list[int] = []
     for character in spelling(word):
@@ -40,18 +41,20 @@ def _letters(encoding: Any, word: str) -> tuple[list[int], list[int], list[int]]
         if FIGURE.match(character):
             figures += range(len(tokens), len(tokens) + len(own))
         tokens += own
-    return tokens, figures, encoding.encode_ordinary(stop_after(word)) + encoding.encode_ordinary(" ")
+    stop = stop_after(word)
+    return tokens, figures, encoding.encode_ordinary(stop) + encoding.encode_ordinary(" "), bool(FULL_STOP.match(stop))
 
 
 def spell(reader: Reader, script: Script) -> Spelled:
     encoding = reader.tokenizer.encoding
-    tokens, starts, rows, spaces, figures = text = Spelled(encoding.encode_ordinary(" "), [0], [0], [0], [])
+    tokens, starts, rows, spaces, figures, stops = text = Spelled(encoding.encode_ordinary(" "), [0], [0], [0], [], [])
     for _, word in script:
-        letters, own_figures, after = _letters(encoding, word)
+        letters, own_figures, after, last = _letters(encoding, word)
         figures += [len(rows) + figure for figure in own_figures]
         rows += range(len(tokens), len(tokens) + len(letters))
         tokens += letters + after
         spaces.append(len(rows))
+        stops += [len(rows)] * last
         starts.append(len(tokens) - 1)
         rows.append(len(tokens) - 1)
     return text

@@ -46,7 +46,9 @@ def words_of_vtt(text: str, name: str) -> str:
         cues = sorted(webvtt.from_string(text).captions, key=lambda cue: cue.start_time.to_tuple())
     except (webvtt.errors.MalformedFileError, webvtt.errors.MalformedCaptionError) as error:
         raise ValueError(f"{name} is not valid WebVTT ({error})") from error
-    if len(cues) < sum(len(regex.findall(r"(?m)^.*-->.*\n(?!.*-->).", block)) for block in spoken):
+    if sum(bool(cue.lines) for cue in cues) < sum(
+        len(regex.findall(r"(?m)^.*-->.*\n(?!.*-->).", block)) for block in spoken
+    ):
         raise ValueError(f"{name} is not valid WebVTT: a cue's times are malformed")
     lines = [line for cue in cues for line in _plain(cue.lines, _VTT_MARKUP).splitlines() if line.strip()]
     if regex.search(r"<[\d:.]+><c>", text):  # captions that roll, as YouTube's do, repeat each line

@@ -13,6 +13,7 @@ FIGURE = regex.compile(r"(?![<>|~])[\p{N}\p{Sc}\p{Sm}&%@#°]")
 _SPOKEN = regex.compile(rf"(?:\p{{L}}|{FIGURE.pattern})\p{{M}}*")
 _AFTER_A_BREAK = regex.compile(r"(?<=[^—–….-](?:[—–…]+|-{2,}|\.{3,}))(?=[\p{L}\p{N}])")  # where a reader may pause
 _STOP = regex.compile(r"\p{Terminal_Punctuation}")
+FULL_STOP = regex.compile(r"\p{Sentence_Terminal}")
 _OPENING = regex.compile(r"[\p{Ps}\p{Pi}¿¡]+")
 _UNSPACED = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}]")
 
@@ -38,6 +39,9 @@ def split(text: str) -> list[tuple[str, str]]:
     words: list[tuple[str, str]] = []
     opened = ""  # what waits for the next word
     for run in text.split():
+        if not opened and run.isascii() and run.isalpha():  # most words, and quickly
+            words.append((" ", run))
+            continue
         for index, segment in enumerate(_segments(run)):
             piece = segment if index else " " + segment
             if _SPOKEN.search(segment):

@@ -39,7 +39,7 @@ def saved_bytes(forward: Forward, leave_out: Sequence[Tensor]) -> int:
 class TrainingTrial(SnakeTrial):
     """A result is the three gradients. The floor moves what both passes must: x and y, then x, dy and dx."""
 
-    BENCHMARK = None
+    BENCHMARK = "training"
     stock: nn.Module
 
     def _prepare(self) -> Any:

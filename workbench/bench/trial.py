@@ -50,7 +50,7 @@ class Trial:
 
     AXES: ClassVar[str]
     HINTS: ClassVar[Mapping[str, Sequence[int]]]
-    BENCHMARK: ClassVar[str | None]  # the one whose sweep on an H100 is recorded
+    BENCHMARK: ClassVar[str]  # the one whose sweep on an H100 is recorded
     LAUNCHES: ClassVar[bool] = False  # whether the host's time counts
 
     def __init__(self, kernel: str, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> None:
@@ -139,8 +139,7 @@ class Trial:
 
 
 class SnakeTrial(Trial):
-    AXES, HINTS = "batch, channels, time", op.HINTS
-    BENCHMARK: ClassVar[str | None] = "snake"
+    AXES, HINTS, BENCHMARK = "batch, channels, time", op.HINTS, "snake"
 
     def _draw_parameters(self) -> None:
         if self.kernel not in ("alias_free_snake", "snake"):

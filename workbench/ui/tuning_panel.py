@@ -38,7 +38,7 @@ class TuningPanel(Panel):
     """Each move checks the kernel against its specification and then times it; a button sweeps every config.
 
     Without a GPU, `tile` times the Numba kernel. The Triton sliders then compile for a chosen card, and look up
-    what was recorded on an H100. `training` times a Snake's forward and backward pass together, and looks nothing up.
+    what was recorded on an H100. `training` times a Snake's forward and backward pass together.
     """
 
     def __init__(
@@ -50,7 +50,7 @@ class TuningPanel(Panel):
         sizes = [tuple(shape) for shape in shapes or _SHAPES.get(kernel, _SNAKE_SHAPES)[device.type]]
         self._make: Callable[..., Trial] = TrainingTrial if training else trial_of
         self._trial = self._make(kernel, sizes[0], torch.float32, device)
-        self._report = recorded(f"{self._trial.BENCHMARK}-h100") if self._trial.BENCHMARK else {"cases": []}
+        self._report = recorded(f"{self._trial.BENCHMARK}-h100")
         self._timed: dict[str, dict[str, Any]] = {}
         self._compiled: dict[str, str] = {}
 
@@ -129,6 +129,8 @@ class TuningPanel(Panel):
         for label, case in self._on_record().items():
             points = {"default": {knob: trial.defaults()[knob] for knob in for_triton}, "chosen": for_triton}
             theirs = {name: next(p for p in case["sweep"] if hints_of(p) == hints) for name, hints in points.items()}
+            if isinstance(trial, TrainingTrial):  # each pass has a default of its own, so no one config is both
+                theirs["default"] = case["timings"]["workbench"]
             groups[f"{label}\n{for_triton}"] = {name: (case["timings"] | theirs)[name] for name in timings}
             moved.append(case.get("bytes"))
         self._show_log()
