@@ -20,21 +20,20 @@ from speech import RATE, SAMPLES
 def lab(tmp_path):
     """`workbench lab` on a copy of the notebooks, under a configuration that would let anybody in."""
     need("jupyterlab")
-    shutil.copytree(ROOT / "notebooks", tmp_path / "notebooks")
     names = ("JUPYTER_CONFIG_DIR", "JUPYTER_RUNTIME_DIR", "JUPYTERLAB_SETTINGS_DIR", "JUPYTERLAB_WORKSPACES_DIR")
     private = {name: str(tmp_path / name) for name in names}
     (tmp_path / names[0]).mkdir()
     (tmp_path / names[0] / "jupyter_server_config.json").write_text('{"IdentityProvider": {"token": ""}}')
     (settings := tmp_path / names[2] / "@jupyterlab/apputils-extension").mkdir(parents=True)
     (settings / "notification.jupyterlab-settings").write_text('{"fetchNews": "false"}')
-    command = [sys.executable, "-m", "workbench", "lab", "--no-browser", "--notebook-dir", tmp_path / "notebooks"]
+    command = [sys.executable, "-m", "workbench", "lab", "--no-browser", "--folder", tmp_path / "notebooks"]
     command += ["--LabApp.expose_app_in_browser=True", "--LabApp.extension_manager=readonly", "--LabApp.news_url=None"]
     command += ["--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"]
     with (log := tmp_path / "log").open("w") as file:
         server = subprocess.Popen(command, env=os.environ | private, cwd=ROOT, stdout=file, stderr=file)
     try:
         deadline = time.monotonic() + 120
-        while not (found := re.search(r"(http://127\.0\.0\.1:\d+)/lab\?token=(\w{32,})\s", log.read_text())):
+        while not (found := re.search(r"(http://127\.0\.0\.1:\d+)/lab/tree/00_\S+token=(\w{32,})\s", log.read_text())):
             assert server.poll() is None, log.read_text()
             assert time.monotonic() < deadline, log.read_text()
             time.sleep(0.2)
@@ -81,9 +80,17 @@ def run_in_a_browser(request, name, panel):
         browser.close()
 
 
-def test_a_click_plays_a_word_and_a_switch_moves_it_in_a_browser(request, tiny):
-    with run_in_a_browser(request, "04_whisper_alignment", "AlignmentPanel") as (page, expect):
-        word, playhead = page.locator(".wb-lane button", has_text="Dashwood"), page.locator(".wb-playhead")
+def test_a_click_plays_a_word_a_switch_moves_it_and_a_jump_finds_a_doubt_in_a_browser(request, tiny):
+    with run_in_a_browser(request, "04_whisper_alignment", "TimelinePanel") as (page, expect):
+        page.get_by_role("button", name="Next", exact=True).click()
+        expect(page.locator(".wb-transcript .wb-chosen.wb-lost")).to_contain_text("Nobody", timeout=60_000)
+        before = page.get_by_text("are not placed.").inner_text()
+        page.get_by_role("button", name="▶", exact=True).click()
+        expect(page.get_by_text("are not placed.")).not_to_have_text(before, timeout=60_000)
+
+        page.evaluate("jupyterapp.shell.currentWidget.content.scrollToItem(3, 'start')")
+        stage = page.locator(".wb-stage").first
+        word, playhead = stage.locator(".wb-lane button", has_text="Dashwood"), stage.locator(".wb-playhead")
         start, end = map(float, re.search(r"([\d.]+) to ([\d.]+) s", word.get_attribute("title")).groups())
         playhead.evaluate("""head => {
             window.places = [];

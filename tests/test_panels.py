@@ -38,6 +38,7 @@ def test_the_tuning_panel_for_training():
     panel = wb.ui.TuningPanel("snake", shapes=SHAPES, training=True)
     visit_every_value(panel, ["shape", "dtype", "run" if GPU else "tile"])
     assert "times as fast as eager" in panel._result.lines[0]
+    assert [case["name"] for case in panel._on_record().values()] == ["snake"]
     if runtime.import_problem("triton") is None and not GPU:
         assert "compiled plain_backward_kernel" in panel._log.value
     with pytest.raises(ValueError, match="kernel must be one of"):

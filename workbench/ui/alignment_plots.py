@@ -65,7 +65,7 @@ def plot_stages(
     lanes: Mapping[str, Sequence[Word]],
 ) -> Figure:
     """Time runs across, and the text runs down. `lanes` holds the chosen method's words, then another's."""
-    figure, seconds = Picture(figsize=(11, 9)), len(samples) / RATE
+    figure, seconds = Picture(figsize=(11, 9), layout="none"), len(samples) / RATE
 
     strip = functools.partial(_strip, figure, times=(0, seconds))
     _sound(strip("waveform", 0.925, 0.07), strip("mel\nspectrogram", 0.84, 0.08), samples, 0, stages.words)
@@ -107,7 +107,7 @@ def plot_timeline(
     outline: np.ndarray, seconds: float, words: Sequence[Word], samples: Tensor, start: float, shown: Sequence[Word]
 ) -> Figure:
     """The whole recording with its doubts, and under it the `samples` in view, which begin at `start`."""
-    figure, view = Picture(figsize=(11, 3.8)), (start, start + len(samples) / RATE)
+    figure, view = Picture(figsize=(11, 3.8), layout="none"), (start, start + len(samples) / RATE)
     whole = _strip(figure, "the whole;\ndoubts in red", 0.82, 0.17, (0, seconds))
     whole.fill_between(np.linspace(0, seconds, len(outline)), outline / max(outline.max(), 1e-9), color=OTHERS, lw=0)
     doubts = [word for word in words if word.confidence < 0.5]
@@ -117,10 +117,10 @@ def plot_timeline(
 
     strip = functools.partial(_strip, figure, times=view)
     readable = [word for word in shown if word.placed] if len(samples) <= 30 * RATE else []
-    _sound(strip("waveform", 0.53, 0.19), strip("mel\nspectrogram", 0.24, 0.28), samples, start, readable)
-    _words(lane := strip("words", TIMELINE_LANE[1], TIMELINE_LANE[3]), readable, OURS)
-    lane.vlines([word.start for word in shown if not word.placed], 0, 1, _DOUBT, lw=2, clip_on=False)
-    lane.set_ylim(0, 1)
+    _sound(wave := strip("waveform", 0.53, 0.19), strip("mel\nspectrogram", 0.24, 0.28), samples, start, readable)
+    wave.vlines([word.start for word in shown if not word.placed], *wave.get_ylim(), _DOUBT, lw=3, clip_on=False)
+    whole_words = [word for word in readable if view[0] <= word.start and word.end <= view[1]]
+    _words(lane := strip("words", TIMELINE_LANE[1], TIMELINE_LANE[3]), whole_words, OURS)
     for axes in (whole, lane):
         axes.xaxis.set_major_locator(MaxNLocator(steps=[1, 2, 3, 6, 10], prune="upper"))
         axes.xaxis.set_major_formatter(lambda time, _: clock(time))

@@ -48,8 +48,9 @@ class TimelinePanel(Panel):
         options = [(f"{self._verdict(word)}, {clock(word.start)}: {word.text}", at) for at, word in enumerate(doubts)]
         self._doubts = doubts
         self._jump = widgets.Dropdown(
-            description="least certain", options=options, value=None, layout={"width": "26em"}
+            description="least certain", options=options, value=None, layout={"width": "32em"}
         )
+        self._jump.style.description_width = "initial"
         self._jump.observe(self._jumped, "value")
         self._buttons = {
             name: widgets.Button(description=name, layout={"width": "auto"}) for name in ("◀", "▶", "Next")
