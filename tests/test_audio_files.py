@@ -105,9 +105,9 @@ def test_a_hole_in_the_timestamps(tmp_path):
     assert_chirps_at(wb.load_audio(write(tmp_path / "a.mka", [0, 5], codec="pcm_s16le")), 0, 5)
 
 
-@pytest.mark.parametrize(("kind", "rate"), [("mp3", 22050), ("opus", 48000)])
+@pytest.mark.parametrize(("kind", "rate"), [("mp3", 22050), ("ogg", 32000), ("opus", 48000)])
 def test_files_that_were_joined_end_to_end(tmp_path, kind, rate):
-    """The rate changes in the first, and the clock starts again in the second."""
+    """The rate changes, or the clock starts again."""
     bare = {"write_xing": "0", "id3v2_version": "0"} if kind == "mp3" else {}
     parts = [write(tmp_path / f"{at}.{kind}", rate=each, **bare).read_bytes() for at, each in enumerate([48000, rate])]
     (tmp_path / "both").write_bytes(b"".join(parts))
@@ -120,6 +120,16 @@ def test_a_damaged_packet_is_silence_and_moves_nothing(tmp_path):
     path.write_bytes(data)
     with pytest.warns(RuntimeWarning, match=r"a\.m4a has \d+ damaged packets"):
         assert_chirps_at(wb.load_audio(path)[round(2.5 * RATE) :], 0.5)
+
+
+def test_a_file_that_is_whole_is_not_refused_for_its_tags_or_a_guessed_length(tmp_path):
+    (path := write(tmp_path / "a.mp3")).write_bytes(path.read_bytes() + bytes(60_000))
+    assert_chirps_at(wb.load_audio(path), 0)
+    assert_chirps_at(wb.load_audio(write(tmp_path / "a.mka", codec="libmp3lame", live="1")), 0, within=0.03)
+    assert_chirps_at(wb.load_audio(path := write(tmp_path / "a.wav", rf64="always")), 0)
+    os.truncate(path, 100_000)
+    with pytest.raises(ValueError, match="is cut off"):
+        wb.load_audio(path)
 
 
 def test_a_wav_from_a_pipe_has_no_length_and_is_whole(tmp_path):

@@ -96,6 +96,13 @@ def test_a_tree_with_bad_files_and_a_second_run(tmp_path, capsys, monkeypatch):
     assert inputs.items() <= contents(tmp_path).items()
 
 
+def test_subtitles_that_name_their_language_serve_if_there_is_no_choice(tmp_path):
+    for name in ("a.mp4", "a.en-GB.vtt", "b.mp4", "b.en.srt", "b.de.srt", "c.mp4", "c.en.srt", "c.vtt"):
+        (tmp_path / name).touch()
+    jobs, _ = folders.find(tmp_path, None, ["srt"])
+    assert [job.transcript and job.transcript.name for job in jobs] == ["a.en-GB.vtt", None, "c.vtt"]
+
+
 def test_no_result_lands_on_an_input_or_on_another(tmp_path):
     for name in ("a.wav", "a.mp3", "a.txt", "a.vtt", "b.wav", "b.aligned.wav", "b.aligned.srt", "c.wav"):
         (tmp_path / name).touch()

@@ -59,7 +59,17 @@ def test_it_finds_its_place_after_silence_music_and_what_only_one_side_has(tiny)
 
 
 def test_so_does_a_short_clip(tiny):
-    parts = put_together(B, (None, UNSAID), E, (A[0], ""), C)
+    for parts in (
+        put_together(B, (None, UNSAID), E, (A[0], ""), C),
+        put_together(B, (hiss(4), ""), (None, "Chapter Two"), E, (None, "[Applause]")),
+    ):
+        assert_found(wb.align(tiny, *parts[:2], language="en"), *parts)
+
+
+def test_a_second_speaker_far_from_the_microphone(tiny):
+    parts = put_together(
+        *((sound * gain, text) for (sound, text), gain in zip([A, B, C, E, A, B], [3, 0.15] * 3, strict=True))
+    )
     assert_found(wb.align(tiny, *parts[:2], language="en"), *parts)
 
 

@@ -51,7 +51,7 @@ def test_case_accents_digits_and_scripts_without_spaces():
     heard = ["In 1984 Mr. Renee left", "", "今日は東京に行きます", "明日は大阪に帰ります"]
     text = "IN NINETEEN EIGHTY-FOUR, MISTER RENÉE LEFT. 今日は東京へ行きます。明日は大阪に帰ります。"
     _, scripts = dealt([[each] for each in heard], [text])
-    read = ["".join(space + word for (space, word), place, _ in script if place is not None) for script in scripts]
+    read = ["".join(space + word for (space, word), place, *_ in script if place is not None) for script in scripts]
     assert read == [
         " IN NINETEEN EIGHTY-FOUR, MISTER RENÉE LEFT.",
         "",

@@ -56,9 +56,25 @@ def test_every_format_encoding_and_line_ending(read, encoding, name, text):
         assert read(text.replace("\n", ending).encode(encoding), name) == PLAIN.split()
 
 
-@pytest.mark.parametrize("text", ["é", "Größe für Übung", "ação, coração à mão", "það væri æðislegt", "“L’ÉTÉ”, n° 5"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "é",
+        "viel Spaß…",
+        "“at the café…” she said",
+        "——————— 5µg, 1½in",
+        "Größe für Übung",
+        "ação, coração à mão",
+        "það væri æðislegt",
+        "“L’ÉTÉ”, n° 5",
+    ],
+)
 def test_western_languages_in_windows_1252(read, text):
     assert read(text.encode("cp1252")) == text.split()
+
+
+def test_utf_8_that_mixes_scripts_in_a_word(read):
+    assert read("iPhoneを") == ["iPhoneを"]
 
 
 def test_other_scripts_in_utf_16_with_no_mark(read):

@@ -1,9 +1,9 @@
 """Sound files in, samples out, on the clock of a player."""
 
 import contextlib
+import io
 import itertools
 import os
-import struct
 import warnings
 from collections.abc import Iterator
 from numbers import Integral
@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
+
+from . import containers
 
 RATE = 16000  # Whisper's
 SUFFIXES = (  # of the files in a folder that are taken for recordings
@@ -21,30 +23,12 @@ _MOST_HOURS = 24
 _JITTER = 0.03  # seconds by which a timestamp may miss the count of samples
 _RESTART = 1.0  # a clock that goes back further has begun again, as in joined files
 _MISSING = 0.2  # seconds of the stated length without which a file is cut off
-_STATE_THEIR_LENGTH = {"aiff", "flac", "matroska", "mov", "nistsphere"}  # for others, FFmpeg may guess
+_STATE_THEIR_LENGTH = {"aiff", "flac", "mov", "nistsphere"}
 
 
 def check_length(name: str, seconds: float) -> None:
     if seconds > _MOST_HOURS * 3600:
         raise ValueError(f"{name} lasts {seconds / 3600:.4g} hours, and the limit is {_MOST_HOURS}; cut it into parts")
-
-
-def _ends_in_the_middle(file: BinaryIO) -> bool:
-    """FFmpeg takes the length of a WAV or Ogg file from what is there, and so cannot tell."""
-    size = file.seek(0, os.SEEK_END)
-    file.seek(0)
-    head, at = file.read(12), 12
-    while head[:4] + head[8:] == b"RIFFWAVE" and at + 8 <= size:
-        file.seek(at)
-        kind, length = struct.unpack("<4sI", file.read(8))
-        if kind == b"data":  # a writer that could not go back leaves a huge length
-            return at + 8 + length > size + 1 and length < 0x7FFF0000
-        at += 8 + length + length % 2
-    if head[:4] == b"OggS":
-        file.seek(max(size - (1 << 16), 0))
-        _, found, page = file.read().rpartition(b"OggS\0")  # then 21 bytes, a count, and that many lengths
-        return bool(found) and (len(page) < 22 or len(page) < 22 + page[21] + sum(page[22 : 22 + page[21]]))
-    return False
 
 
 class _Track:
@@ -59,8 +43,8 @@ class _Track:
         self._stream = max(container.streams.audio, key=lambda each: bool(each.disposition & each.disposition.default))
         self._origin, self._stated = ((each or 0) / av.time_base for each in (container.start_time, container.duration))
         kind = container.format.name.split(",")[0]
-        self._exact = kind in _STATE_THEIR_LENGTH or (kind == "mp3" and self._origin > 0)  # an encoder's header
-        if self._exact or kind in ("wav", "ogg"):
+        self._exact = kind in _STATE_THEIR_LENGTH
+        if self._exact or kind in ("wav", "ogg", "matroska") or (kind == "mp3" and self._origin > 0):  # no wild guess
             check_length(name, self._stated)
         self._reached, self.damaged = 0.0, 0
 
@@ -99,20 +83,19 @@ class _Track:
             raise ValueError(f"{self._name} is cut off: it ends after {self._reached:.1f} of its {self._stated:.1f} s")
 
 
-def _samples(track: _Track, rate: int) -> np.ndarray:
+def _append(samples: bytearray, track: _Track, rate: int) -> None:
     import av
 
     def kind(timed: tuple[float, Any]) -> tuple[float, str, str, int]:
         return timed[0], timed[1].format.name, timed[1].layout.name, timed[1].sample_rate
 
-    samples = bytearray()  # it grows in place, where joining pieces would need twice the memory
+    before = len(samples)
     for (began, *_), run in itertools.groupby(track.timed(), kind):
-        samples += bytes(max(4 * round(began * rate) - len(samples), 0))
+        samples += bytes(max(before + 4 * round(began * rate) - len(samples), 0))
         resampler = av.AudioResampler("flt", rate=rate)  # it serves one format, and a stream may change its own
         for _, frame in itertools.chain(run, [(began, None)]):  # None flushes it
             for piece in resampler.resample(frame):
                 samples += piece.to_ndarray().reshape(piece.samples, -1).mean(axis=1).data
-    return np.frombuffer(samples, np.float32)
 
 
 def decode(file: BinaryIO, name: str, rate: int = RATE) -> np.ndarray:
@@ -121,20 +104,26 @@ def decode(file: BinaryIO, name: str, rate: int = RATE) -> np.ndarray:
 
     if not file.seek(0, os.SEEK_END):
         raise ValueError(f"{name} cannot be read as audio (it is empty)")
-    if _ends_in_the_middle(file):
+    if containers.is_cut_off(file):
         raise ValueError(f"{name} is cut off: it ends before the sound that it announces")
-    file.seek(0)
+    samples, damaged = bytearray(), 0  # it grows in place, where joining pieces would need twice the memory
+    links = containers.links(file)
     try:
-        # Given an open file and no protocol, FFmpeg can neither take the name for an address nor follow a playlist.
-        with av.open(file, "r", options={"protocol_whitelist": "none"}, metadata_errors="ignore") as container:
-            samples = _samples(track := _Track(container, name), rate)
+        for start, stop in itertools.pairwise([0, *links, file.seek(0, os.SEEK_END)]):
+            file.seek(start)
+            part = io.BytesIO(file.read(stop - start)) if links else file
+            # Given an open file and no protocol, FFmpeg can neither take its name for an address nor follow a playlist.
+            with av.open(part, "r", options={"protocol_whitelist": "none"}, metadata_errors="ignore") as container:
+                _append(samples, track := _Track(container, name), rate)
+            damaged += track.damaged
+            check_length(name, len(samples) / 4 / rate)
     except (av.FFmpegError, OSError) as error:
         raise ValueError(f"{name} cannot be read as audio ({error.strerror}); it may be cut off or damaged") from error
-    if not len(samples):
+    if not samples:
         raise ValueError(f"{name} cannot be read as audio (it holds no samples)")
-    if track.damaged:
-        warnings.warn(f"workbench: {name} has {track.damaged} damaged packets, taken as silence", RuntimeWarning, 3)
-    return samples
+    if damaged:
+        warnings.warn(f"workbench: {name} has {damaged} damaged packets, which are skipped", RuntimeWarning, 3)
+    return np.frombuffer(samples, np.float32)
 
 
 @contextlib.contextmanager
@@ -152,7 +141,7 @@ def opened(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
 def load_audio(path: str | os.PathLike[str], rate: int = RATE) -> np.ndarray:
     """The sound of a local file as float32 samples at `rate`, with its channels averaged.
 
-    Sample n is what a player plays at n / rate: a late start, a hole or a damaged packet is silence.
+    Sample n is what a player plays at n / rate: a late start, or a hole in the timestamps, is silence.
     """
     if isinstance(rate, bool) or not isinstance(rate, Integral) or rate <= 0:
         raise ValueError(f"rate must be a positive whole number of samples a second, got {rate!r}")

@@ -49,18 +49,19 @@ def _lines(words: Sequence[Word]) -> list[str] | None:
 
 
 def _phrases(words: Sequence[Word]) -> Iterator[list[Word]]:
-    """What is shown, cut at long pauses. It does not start with a word that has no time, if it can be helped."""
+    """What is shown, cut at long pauses. Words with no time in such a pause stay with their sentence."""
     phrase: list[Word] = []
+    said = 0  # how many of its words lead up to its last placed one
     for placed, run in itertools.groupby(words, lambda word: word.placed):
         these = list(run)
         for word in these if placed or len(these) <= _SLIP else []:
-            said = [at for at, each in enumerate(phrase) if each.placed] if placed and phrase else []
-            if said and word.start - phrase[-1].end > _PAUSE:
-                at = said[-1] + 1 if stop_after(phrase[said[-1]].text) else len(phrase)
+            if placed and said and word.start - phrase[said - 1].end > _PAUSE:
+                at = said if stop_after(phrase[said - 1].text) else len(phrase)
                 yield phrase[:at]
                 phrase = phrase[at:]
             phrase.append(word)
-    if any(word.placed for word in phrase):
+            said = len(phrase) if placed else said
+    if said:
         yield phrase
 
 

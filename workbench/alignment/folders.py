@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -33,6 +34,13 @@ def _listed(folder: Path) -> dict[str, list[Path]]:
     for path in sorted(folder.iterdir()):
         if not path.name.startswith(".") and not path.is_dir():
             named.setdefault(path.stem, []).append(path)
+    tagged: dict[str, list[Path]] = {}  # talk.en.srt serves talk.mp4, if there is no other language and nothing better
+    for stem, paths in named.items():
+        if (found := re.fullmatch(r"(.+)\.[a-z]{2}(-\w+)?", stem)) and found[1] in named:
+            tagged.setdefault(found[1], []).extend(path for path in paths if path.suffix.lower() in (".srt", ".vtt"))
+    for stem, paths in tagged.items():
+        if len(paths) == 1 and not any(path.suffix.lower() in transcripts.SUFFIXES for path in named[stem]):
+            named[stem] += paths
     return named
 
 
@@ -100,10 +108,11 @@ def saved(outcomes: Iterable[Outcome], overwrite: bool) -> Iterator[Outcome]:
     """Write each result as it comes. Only this process writes, so a worker that dies leaves nothing."""
     for job, outcome in outcomes:
         try:
-            for target in job.targets if isinstance(outcome, Alignment) else []:
-                target.parent.mkdir(parents=True, exist_ok=True)
-                if isinstance(outcome, Alignment) and (overwrite or not os.path.lexists(target)):
-                    outcome.save(target)
+            if isinstance(outcome, Alignment):
+                for target in job.targets:
+                    target.parent.mkdir(parents=True, exist_ok=True)
+                    if overwrite or not os.path.lexists(target):
+                        outcome.save(target)
         except (OSError, ValueError) as error:
             outcome = why(job, error)
         yield job, outcome

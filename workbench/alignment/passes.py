@@ -19,7 +19,7 @@ Job = TypeVar("Job")
 
 class Placed(NamedTuple):
     words: list[Word]
-    loud: np.ndarray  # for each cell, whether it might be speech
+    stirring: np.ndarray
 
 
 class Passes:
@@ -53,7 +53,7 @@ class Passes:
         new = [job for job in jobs if job not in self._placed]
         for window, script in new:
             if not script:
-                self._placed[window, script] = Placed([], recording.sounds([window])[0].loud[1:].cpu().numpy())
+                self._placed[window, script] = Placed([], recording.sounds([window])[0].stirring())
         new = sorted((job for job in new if job[1]), key=lambda job: sum(len(word) + 1 for _, word in job[1]))
         for batch in self._batches(new, recording.batch(3, 32)):  # of like lengths, so that little is padding
             these, texts = zip(*batch, strict=True)
@@ -61,5 +61,5 @@ class Passes:
             readings = letters.read(recording.reader(these, self._language), texts, sounds, list(self._table))
             found = letters.place(readings, self._table, [window.start / RATE for window in these])
             for job, words, sound in zip(batch, found, sounds, strict=True):
-                self._placed[job] = Placed(words, sound.loud[1:].cpu().numpy())
+                self._placed[job] = Placed(words, sound.stirring())
         return [self._placed[job] for job in jobs]

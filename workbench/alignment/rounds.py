@@ -22,34 +22,42 @@ from .word import Word, in_order
 Timed = tuple[Line, Word]
 
 _RECUTS = 2
-_MISSED = 150  # loud cells between two words, from which something may have been said there
+_MISSED = 100  # cells of sound between two words, from which something may have been said there
 _MARGIN = 15  # cells that stay with the words beside such a stretch
-_SURE, _INVENTED, _UNSAID = 0.5, 0.3, 0.1  # confidences
+_SURE, _INVENTED, _UNSAID, _ABSENT = 0.5, 0.3, 0.1, 0.03  # confidences
 _CONTEXT = 4  # words on each side of a cut that are placed again
 _MOST_LETTERS = 900  # in one window
 
 
-def _unexplained(window: Window, words: Sequence[Word], loud: np.ndarray) -> Iterator[Window]:
+def _unexplained(window: Window, words: Sequence[Word], sound: np.ndarray) -> Iterator[Window]:
     """Long stretches of sound that hold none of `words`."""
     times = [round((time - window.start / RATE) / CELL) for word in words for time in (word.start, word.end)]
-    edges, running = np.clip([0, *times, len(loud)], 0, len(loud)), np.append(0, loud.cumsum())
+    edges, running = np.clip([0, *times, len(sound)], 0, len(sound)), np.append(0, sound.cumsum())
     for first, last in edges.reshape(-1, 2)[np.diff(running[edges])[::2] >= _MISSED].tolist():
-        cells = first + np.flatnonzero(loud[first:last])
+        cells = first + np.flatnonzero(sound[first:last])
         start, stop = min(first + _MARGIN, (first + cells[0]) // 2), max(last - _MARGIN, (last + cells[-1]) // 2)
         yield Window(window.start + int(start) * HOP_LENGTH, window.start + int(stop) * HOP_LENGTH)
 
 
-def _recut(passes: Passes, window: Window, heard: Heard, script: Sequence[Line], placed: Placed) -> list[Window]:
-    """Whisper skips a phrase now and then, or is put off by music. It hears better with that part on its own."""
-    if not heard.speech and not script:
+def _recut(
+    passes: Passes, complete: bool, window: Window, heard: Heard, script: Sequence[Line], placed: Placed
+) -> list[Window]:
+    """Whisper skips a quiet phrase, is put off by music, or miscounts a repeated one. It hears better in parts.
+
+    If all the text has been dealt out, and this window's was found, then any other sound in it does not matter.
+    """
+    pairs = list(zip(script, placed.words, strict=True))
+    lost = "".join("x" if line.heard and word.confidence < _UNSAID else " " for line, word in pairs)
+    if (not heard.speech and not script) or (
+        complete and "xxx" not in lost and all(line.place is not None for line in script)
+    ):
         return [window]
-    pairs = zip(script, placed.words, strict=True)
     trusted = [word for line, word in pairs if word.confidence > _UNSAID or (line.heard and line.place is not None)]
     cuts = [window.start]
-    for cut in itertools.chain(*_unexplained(window, trusted, placed.loud)):
+    for cut in itertools.chain(*_unexplained(window, trusted, placed.stirring)):
         if cuts[-1] + RATE // 2 <= cut <= window.stop - RATE // 2:
             cuts.append(cut)
-    if not trusted and heard.speech and window.stop - window.start > 20 * RATE:
+    if (len(cuts) == 1 and "xxx" in lost) or (not trusted and heard.speech and window.stop - window.start > 20 * RATE):
         return halves(passes.recording.samples, window)
     return [Window(*pair) for pair in itertools.pairwise([*cuts, window.stop])]
 
@@ -90,14 +98,14 @@ def _across_cuts(passes: Passes, windows: Sequence[Window], parts: Sequence[Sequ
 
 
 def _unsaid(timed: Sequence[Timed]) -> Iterator[int]:
-    """Runs of words that Whisper neither heard nor found when it was told of them. One slip alone is just doubted."""
+    """Runs of words that Whisper neither heard nor found when it was told of them. A short slip is just doubted."""
     for heard, run in itertools.groupby(timed, lambda each: each[0].heard):
         found = [] if heard else list(run)
         doubted = [at for at, (_, word) in enumerate(found) if word.confidence < _SURE]
         found = found[doubted[0] : doubted[-1] + 1] if doubted else []
         if found and np.median([word.confidence for _, word in found]) < _UNSAID:
             letters, seconds = sum(len(word.text) for _, word in found), sum(w.end - w.start for _, w in found)
-            if len(found) >= 3 or (letters >= 5 and seconds < 0.025 * letters):
+            if len(found) >= 3 or (letters >= 4 and (found[0][0].missed or seconds < 0.025 * letters)):
                 yield from (line.place for line, _ in found if line.place is not None)
 
 
@@ -116,9 +124,9 @@ def _as_given(passes: Passes, window: Window, transcript: Script) -> list[Word] 
     if sum(len(word) for _, word in transcript) > _MOST_LETTERS:
         return None
     (placed,) = passes.place([window], [transcript])
-    doubted = [word.confidence < _UNSAID for word in placed.words]
-    in_a_row = all(doubted) or any(one and other for one, other in itertools.pairwise(doubted))
-    return None if in_a_row or any(_unexplained(window, placed.words, placed.loud)) else placed.words
+    sure = [word.confidence for word in placed.words]
+    doubt = min(sure) < _ABSENT or any(max(pair) < _UNSAID for pair in itertools.pairwise(sure))
+    return None if doubt or any(_unexplained(window, placed.words, placed.stirring)) else placed.words
 
 
 def align(passes: Passes, windows: list[Window], transcript: Script | None) -> list[Word]:
@@ -138,11 +146,10 @@ def align(passes: Passes, windows: list[Window], transcript: Script | None) -> l
         match = Match([each.words for each in heard], transcript or [])
         scripts = match.scripts(frozenset())
         parts = zip(windows, heard, scripts, place(scripts), strict=True)
-        finer = [window for part in parts for window in _recut(passes, *part)]
-        complete = transcript and sum(line.place is not None for script in scripts for line in script) == len(
-            transcript
-        )
-        if complete or finer == windows or recuts == _RECUTS:
+        dealt = sum(line.place is not None for script in scripts for line in script)
+        complete = transcript is not None and dealt == len(transcript)
+        finer = [window for part in parts for window in _recut(passes, complete, *part)]
+        if finer == windows or recuts == _RECUTS:
             break
         windows = finer
     timed = joined(scripts)

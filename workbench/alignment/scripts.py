@@ -26,7 +26,8 @@ _LONG = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{N}\p{Sc}&%@]")  # eac
 class Line(NamedTuple):
     word: tuple[str, str]  # as the model will read it
     place: int | None  # in the transcript; None for a stand-in
-    heard: bool  # whether Whisper heard something like it there
+    heard: bool  # whether Whisper heard something like it there,
+    missed: bool = False  # or nothing at all
 
 
 class Stretch(NamedTuple):
@@ -127,11 +128,11 @@ class Match:
                 continue
             # Words with nothing heard for them go with the word before.
             window = bisect.bisect(self._cuts, heard.start if heard else max(heard.start - 1, 0))
-            window = min(window, len(scripts) - 1)
+            window, missed = min(window, len(scripts) - 1), not heard
             while text:
                 cut = self._cuts[window]
                 count = self._divide(heard, text, cut) if cut < heard.stop else len(text)
-                scripts[window] += [Line(self._read[place], place, alike) for place in text[:count]]
+                scripts[window] += [Line(self._read[place], place, alike, missed) for place in text[:count]]
                 heard, text = range(cut, heard.stop), text[count:]
                 window = bisect.bisect(self._cuts, cut)
         return scripts

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -20,11 +21,15 @@ class Sound(NamedTuple):
     above_noise: Tensor
     change: Tensor  # [2, instants]: how far the spectrum moves within 20 ms and within 40 ms
     audible: Tensor  # whether it is more than digital silence
-    loud: Tensor  # whether it might be speech
+    loud: Tensor  # whether it is near the level of the speech
 
     @property
     def cells(self) -> int:
         return len(self.level) - 1
+
+    def stirring(self) -> np.ndarray:
+        """For each cell, whether anybody might be speaking, however far from the microphone."""
+        return (self.audible & (self.above_noise > 8))[1:].cpu().numpy()
 
 
 def listen(samples: Tensor, lengths: Sequence[int]) -> list[Sound]:

@@ -17,7 +17,7 @@ _VTT_MARKUP = regex.compile(r"<rt\b.*?</(?:rt|ruby)>|</?\w[^<>]*>")
 
 
 def _plain(lines: Iterable[str], markup: regex.Pattern) -> str:
-    text = markup.sub(lambda tag: " " * tag[0].lower().startswith("<br"), "\n".join(lines))
+    text = markup.sub(lambda tag: " " * tag[0].lower().startswith(("<br", "<v")), "\n".join(lines))
     return regex.sub(r"&#?\w+;", lambda entity: html.unescape(entity[0]), text).replace(_JOINER, "")
 
 
@@ -29,7 +29,7 @@ def words_of_srt(text: str, name: str) -> str:
     except (srt.SRTParseError, srt.TimestampParseError, OverflowError) as error:
         raise ValueError(f"{name} is not valid SubRip: a cue's number or times are malformed") from error
     for cue in cues:  # the parser takes a cue whose times are malformed for more text
-        if found := regex.search(r"(?m)^\d+:\d+.*-+>.*|^\d+\n\d+:\d\d(:[\d,]*)? ?-*\Z", cue.content):
+        if found := regex.search(r"(?m)^\d+:\d+\S* *-+> *\d+:\d.*|^\d+\n\d+:\d\d(:[\d,]*)? ?-*\Z", cue.content):
             raise ValueError(f"{name} is not valid SubRip: the times {found[0].splitlines()[-1]!r} are malformed")
     return _plain((cue.content for cue in cues), _SRT_MARKUP)
 

@@ -18,6 +18,9 @@ _MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
+# In Windows-1252, a word's last letter and the signs after it can make a character of UTF-8, in some other script.
+_BY_CHANCE = r"(?<=[A-Za-z])[^\p{Latin}\p{Common}\p{Inherited}\p{Cs}](?![^\x00-\x7f])"
+_STRANGE = regex.compile(r"[À-ÿ]{4}|(?=[^\x00-\x7f]{6})[^\x00-\x7f]*[À-ÿ]|\p{L}[¢-¬¯-³¶¸¹¼-¾ƒ†‡ˆ‰]+\p{L}")
 _CONTROL = regex.compile(r"[\x00-\x08\x0e-\x1f]")
 
 
@@ -31,8 +34,9 @@ def _encoding(data: bytes) -> str | None:
     if max(even, odd) > max(4 * min(even, odd), len(data) / 50):
         return "utf-16-le" if odd > even else "utf-16-be"
     text = data.decode(errors="surrogateescape")
-    bad = len(regex.findall(r"\p{Cs}", text))
-    return "utf-8" if len(text) - len(text.encode("ascii", "ignore")) >= 2 * bad else None
+    bad, chance = (len(regex.findall(pattern, text)) for pattern in (r"\p{Cs}", _BY_CHANCE))
+    good = len(text) - len(text.encode("ascii", "ignore")) - bad - chance
+    return "utf-8" if good >= bad and (good or not regex.search(r"[\u07c0-\u07ff]", text)) else None  # ß and a sign
 
 
 def _decoded(data: bytes, name: str) -> str:
@@ -46,7 +50,7 @@ def _decoded(data: bytes, name: str) -> str:
         text = ""
     if encoding is None:  # Western words have few letters outside ASCII, and no signs inside them
         words = regex.findall(r"\S*[^\x00-\x7f]\S*", text)
-        strange = sum(bool(regex.search(r"[À-ÿ]{4}|[^\x00-\x7f]{6}|\w[¢-¬¯-³µ¶¸¹¼-¾ƒ†‡ˆ‰]+\w", word)) for word in words)
+        strange = sum(bool(_STRANGE.search(word)) for word in words)
         if not text or strange > len(words) / 8:
             raise ValueError(f"{name} is not text in UTF-8, UTF-16 or Windows-1252; save it as UTF-8")
     text = regex.sub(r"\r+\n|\r", "\n", text).replace("\ufeff", "").rstrip("\x1a")

@@ -31,6 +31,13 @@ def _matrix(axes: Axes, values: Tensor, step: float, start: float = 0, **options
     axes.imshow(values.cpu().numpy(), aspect="auto", extent=extent, interpolation="antialiased", **options)
 
 
+def _canvas(height: float) -> Figure:
+    """The player lays its words over fixed places, so no notebook's settings may move the axes."""
+    figure = Picture(figsize=(11, height))
+    figure.set_layout_engine("none")
+    return figure
+
+
 def _strip(figure: Figure, name: str, bottom: float, height: float, times: tuple[float, float]) -> Axes:
     axes = figure.add_axes((_LEFT, bottom, _WIDTH, height), xlim=times, xticks=[], yticks=[])
     axes.set_ylabel(name, rotation=0, ha="right", va="center", size=9)
@@ -65,7 +72,7 @@ def plot_stages(
     lanes: Mapping[str, Sequence[Word]],
 ) -> Figure:
     """Time runs across, and the text runs down. `lanes` holds the chosen method's words, then another's."""
-    figure, seconds = Picture(figsize=(11, 9), layout="none"), len(samples) / RATE
+    figure, seconds = _canvas(9), len(samples) / RATE
 
     strip = functools.partial(_strip, figure, times=(0, seconds))
     _sound(strip("waveform", 0.925, 0.07), strip("mel\nspectrogram", 0.84, 0.08), samples, 0, stages.words)
@@ -107,7 +114,7 @@ def plot_timeline(
     outline: np.ndarray, seconds: float, words: Sequence[Word], samples: Tensor, start: float, shown: Sequence[Word]
 ) -> Figure:
     """The whole recording with its doubts, and under it the `samples` in view, which begin at `start`."""
-    figure, view = Picture(figsize=(11, 3.8), layout="none"), (start, start + len(samples) / RATE)
+    figure, view = _canvas(3.8), (start, start + len(samples) / RATE)
     whole = _strip(figure, "the whole;\ndoubts in red", 0.82, 0.17, (0, seconds))
     whole.fill_between(np.linspace(0, seconds, len(outline)), outline / max(outline.max(), 1e-9), color=OTHERS, lw=0)
     doubts = [word for word in words if word.confidence < 0.5]
