@@ -9,6 +9,8 @@ from .attention import Reader
 from .pieces import tokenise
 from .text import Script
 
+UNSAID = 0.1  # a word that is less sure than this was hardly said there
+
 
 def plausibility(reader: Reader, scripts: Sequence[Script]) -> list[np.ndarray]:
     """For each word, the mean log of Whisper's probabilities for its tokens, written the ordinary way."""

@@ -10,6 +10,7 @@ from .audio import RATE
 from .heads import heads_for
 from .hearing import NOTHING, Decode, Heard, hear
 from .recording import Recording
+from .sound import Sound
 from .text import Script
 from .windows import Window
 from .word import Word
@@ -19,7 +20,11 @@ Job = TypeVar("Job")
 
 class Placed(NamedTuple):
     words: list[Word]
-    stirring: np.ndarray
+    above_noise: np.ndarray  # decibels in each cell, and −∞ in digital silence
+
+    @classmethod
+    def of(cls, words: list[Word], sound: Sound) -> "Placed":
+        return cls(words, sound.above_noise.where(sound.audible, -np.inf)[1:].half().cpu().numpy())
 
 
 class Passes:
@@ -53,7 +58,7 @@ class Passes:
         new = [job for job in jobs if job not in self._placed]
         for window, script in new:
             if not script:
-                self._placed[window, script] = Placed([], recording.sounds([window])[0].stirring())
+                self._placed[window, script] = Placed.of([], recording.sounds([window])[0])
         new = sorted((job for job in new if job[1]), key=lambda job: sum(len(word) + 1 for _, word in job[1]))
         for batch in self._batches(new, recording.batch(3, 32)):  # of like lengths, so that little is padding
             these, texts = zip(*batch, strict=True)
@@ -61,5 +66,5 @@ class Passes:
             readings = letters.read(recording.reader(these, self._language), texts, sounds, list(self._table))
             found = letters.place(readings, self._table, [window.start / RATE for window in these])
             for job, words, sound in zip(batch, found, sounds, strict=True):
-                self._placed[job] = Placed(words, sound.stirring())
+                self._placed[job] = Placed.of(words, sound)
         return [self._placed[job] for job in jobs]

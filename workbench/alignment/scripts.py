@@ -15,9 +15,10 @@ import regex
 from rapidfuzz.distance import Indel
 
 from .anchors import anchors
-from .text import Script, stop_after
+from .text import FULL_STOP, Script, stop_after
 
 _REACH = 8  # words from an anchor, or from the likely place of a cut, that are compared letter by letter
+_SENTENCE = 7  # likeness. What is missing is usually whole sentences, and one shared word should not reach into them
 _WORDS_A_STOP = 30
 _stop_after = functools.lru_cache(1 << 14)(stop_after)
 _LONG = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{N}\p{Sc}&%@]")  # each is said as several letters
@@ -45,16 +46,25 @@ def _key(word: str) -> str:
     return _LONG.sub(lambda found: found[0] * 3, letters) or "?"
 
 
+@functools.lru_cache(1 << 14)
+def _ends(word: str) -> bool:
+    return bool(FULL_STOP.match(stop_after(word)))
+
+
 def _likeness(heard: Sequence[str], text: Sequence[str]) -> float:
     """Above 0 where over 55% of the letters agree, which unrelated phrases seldom do."""
     one, other = "".join(heard), "".join(text)
     return len(one) + len(other) - Indel.distance(one, other) / 0.45
 
 
-def _run_on(heard: Sequence[str], text: Sequence[str]) -> tuple[int, int]:
-    """How many of the first words of each are alike."""
-    counts = itertools.product(range(min(len(heard), _REACH) + 1), range(min(len(text), _REACH) + 1))
-    return max(counts, key=lambda pair: _likeness(heard[: pair[0]], text[: pair[1]]))
+def _run_on(heard: Sequence[str], text: Sequence[str], stops: Sequence[Sequence[bool]]) -> tuple[int, int]:
+    """How many of the first words of each are alike. `stops` says, for each count of each, if a sentence ends there."""
+
+    def worth(counts: tuple[int, int]) -> float:
+        ends = stops[0][counts[0]] + stops[1][counts[1]]
+        return _likeness(heard[: counts[0]], text[: counts[1]]) + _SENTENCE * ends * (all(counts) or not any(counts))
+
+    return max(itertools.product(range(min(len(heard), _REACH) + 1), range(min(len(text), _REACH) + 1)), key=worth)
 
 
 class Match:
@@ -70,13 +80,17 @@ class Match:
     def _find(self) -> Iterator[Stretch]:
         heard, text = self._heard_keys, self._keys
         pairs = [(0, 0), *anchors(heard, text), (len(heard), len(text))]
+        heard_stops, text_stops = (
+            [True, *(_ends(word) for _, word in each)] for each in (self._heard, self._transcript)
+        )
         alike_from = (0, 0)
         for (h, t), (next_h, next_t) in itertools.pairwise(pairs):
             these, those = heard[h:next_h], text[t:next_t]
             if these == those:
                 continue
-            opening = _run_on(these, those)
-            closing = _run_on(these[opening[0] :][::-1], those[opening[1] :][::-1])
+            stops = [heard_stops[h : next_h + 1], text_stops[t : next_t + 1]]
+            opening = _run_on(these, those, stops)
+            closing = _run_on(these[opening[0] :][::-1], those[opening[1] :][::-1], [each[::-1] for each in stops])
             odd = Stretch(range(h + opening[0], next_h - closing[0]), range(t + opening[1], next_t - closing[1]), False)
             yield Stretch(range(alike_from[0], h), range(alike_from[1], t), True)
             yield Stretch(range(h, odd.heard.start), range(t, odd.text.start), True)

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -26,10 +25,6 @@ class Sound(NamedTuple):
     @property
     def cells(self) -> int:
         return len(self.level) - 1
-
-    def stirring(self) -> np.ndarray:
-        """For each cell, whether anybody might be speaking, however far from the microphone."""
-        return (self.audible & (self.above_noise > 8))[1:].cpu().numpy()
 
 
 def listen(samples: Tensor, lengths: Sequence[int]) -> list[Sound]:

@@ -79,7 +79,7 @@ def _case(model: Any, size: str, seconds: int, calls: int, with_peers: bool) -> 
     }
     timings = {}
     for name in functions if with_peers else ["workbench"]:
-        timings[name] = summary(by_the_clock(functions[name], device, min(calls, 2) if name == "Whisper" else calls))
+        timings[name] = summary(by_the_clock(functions[name], device, 1 if name == "Whisper" else calls))
     case = {"name": f"align, {size}", "shape": [len(samples)], "dtype": "float32", "backend": device.type}
     case |= {"seconds": seconds, "timings": timings, "left_out": {}}
     case["errors"] = {"workbench": max(_check(result.words, spans) for result in results)}
