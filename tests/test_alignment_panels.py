@@ -29,7 +29,7 @@ def test_it_shows_what_align_gives_and_redraws_without_the_model(tiny, panel, mo
     for method in controls["method"].options:
         expected[method] = times(wb.align(tiny, panel._samples, panel._text.value, language="en", method=method))
     for part in (tiny.encoder, tiny.decoder.token_embedding):
-        monkeypatch.setattr(part, "forward", None)
+        monkeypatch.setitem(vars(part), "forward", None)  # setattr would leave a bound method on the shared model
     for method in ("whisper", "workbench"):
         controls["method"].value = method
         assert np.array_equal(shown(panel), expected[method])

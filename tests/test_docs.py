@@ -5,6 +5,7 @@ import re
 
 import pytest
 from conftest import ROOT
+from helpers import need
 
 import workbench as wb
 
@@ -19,6 +20,8 @@ def examples(page):
 @pytest.mark.usefixtures("tiny")  # downloaded first, as its progress bar is not among what they print
 def test_the_examples_run_and_print_what_they_say(page, python):
     script = "\n".join(examples(page))
+    if "wb.align(" in script:
+        need("av")
     printed = python(script, TORCH_LOGS="-torch.utils.flop_counter")  # that module remarks on a missing Triton
     assert printed.splitlines() == re.findall(r"print\(.*\)  # (.*)", script)
 

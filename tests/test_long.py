@@ -15,6 +15,7 @@ from workbench.alignment import passes, recording, windows
 from workbench.alignment.hearing import NOTHING
 from workbench.alignment.windows import Window
 from workbench.bench.aligning import sentences
+from workbench.models.kept import kept
 
 A, B, C, D, E = sentences()
 UNSAID = "Purple elephants juggle seventeen frozen pizzas beside Jupiter. Nobody counted their umbrellas yesterday."
@@ -86,6 +87,7 @@ def test_a_batch_gives_what_single_windows_give_and_a_full_disk_only_slows_it(ti
 
     parts, batched = plain
     assert_found(batched, *parts)
+    assert kept(tiny).engine is None
     monkeypatch.setattr(recording.Recording, "batch", lambda *arguments: 1)
     monkeypatch.setattr(recording, "_ON_THE_GPU", 0)
     monkeypatch.setattr(tempfile, "SpooledTemporaryFile", lambda size: Full())

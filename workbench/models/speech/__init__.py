@@ -73,12 +73,14 @@ def fast_decoding(model: Any) -> Iterator[Callable[[Tensor, Any], list[Any]]]:
     """Lends our loop to a model, which stays as it is: a function from a batch and options to Whisper's results."""
     from . import paths
 
-    task, accelerated = paths.task_class(paths.decoding.DecodingTask, {}), stock_class(model) is not type(model)
-    try:
-        yield lambda features, options: task(model, options).run(features)
-    finally:
-        if not accelerated:
-            release(model)
+    task = paths.task_class(paths.decoding.DecodingTask, {})
+    with contextlib.ExitStack() as after:
+
+        def decode(features: Tensor, options: Any) -> list[Any]:
+            after.callback(release, model)  # the cache of a large batch is far more than `accelerate` would keep
+            return task(model, options).run(features)
+
+        yield decode
 
 
 def _release(modules: "weakref.WeakSet[nn.Module]") -> None:
