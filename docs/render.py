@@ -21,8 +21,10 @@ def render(path: Path) -> None:
         kept = []
         for output in cell.get("outputs", []):
             data = output.get("data", {})
-            if output.get("name") == "stderr" or (WIDGET in data and "image/png" not in data):
-                continue  # a warning, which names paths of this machine, or a progress bar
+            if output.get("name") == "stdout":
+                output.text = output.text.rpartition("\r")[2]  # after any progress bar
+            if output.get("name") == "stderr" or output.get("text") == "":  # warnings name paths of this machine
+                continue
             kept.append(output)
             if data.pop(WIDGET, None):
                 kept.append(nbformat.v4.new_output("stream", text=output.data["text/plain"] + "\n"))

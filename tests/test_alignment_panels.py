@@ -54,6 +54,7 @@ def test_a_persons_own_file_and_text(panel):
     need("av")
     before = shown(panel)
     upload("<i>notes.txt", b"not audio")
+    assert panel._text.value == ""
     assert "&lt;i&gt;notes.txt cannot be read as audio" in panel._result.status.value
     panel._refresh()
     assert np.array_equal(shown(panel), before)

@@ -120,14 +120,13 @@ def test_with_no_text_and_a_progress_bar_in_a_terminal(tiny, monkeypatch):
 
     samples, _, spans = put_together((hiss(35, 0), ""), A, (hiss(20), ""), (music(20), ""), A)
     monkeypatch.setattr(sys, "stderr", Terminal())
-    monkeypatch.setattr(sys.modules["workbench.alignment"], "_PATIENCE", 0)
     found = wb.align(tiny, samples)
     assert_in_order(found, len(samples) / RATE)
     assert all(any(start < word.start < end for start, end in spans) for word in found.words)
     assert len(found.words) == pytest.approx(2 * len(TIMES), abs=2)
     starts = [word.start for word in found.words if word.text == "consider"]
     assert starts == pytest.approx(TIMES[8, 0] + spans[[0, -1], 0], abs=0.06)
-    assert "aligning" in sys.stderr.getvalue()
+    assert "aligning  " in sys.stderr.getvalue()
 
 
 def test_whispers_method_on_several_windows(tiny, plain):

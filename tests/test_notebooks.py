@@ -32,5 +32,6 @@ def test_it_runs_without_triton(path, tmp_path):
     for cell in notebook.cells:  # nbval has trained for the whole time
         cell.source = cell.source.replace("SECONDS = 30", "SECONDS = 10")
     nbclient.NotebookClient(notebook, timeout=300).execute(cwd=tmp_path)
+    assert ("aligning   0%" in printed_by(notebook)) == ("wb.bench.speech" in path.read_text(encoding="utf-8"))
     if "TuningPanel" in path.read_text(encoding="utf-8"):
         assert re.search("Registers and spills are left out.*triton cannot be imported", printed_by(notebook))

@@ -6,7 +6,6 @@ from dataclasses import replace
 import torch
 import whisper
 from torch import Tensor
-from tqdm.auto import tqdm
 from whisper.audio import N_SAMPLES
 
 from ..models.speech import fast_decoding
@@ -16,6 +15,7 @@ from .audio import RATE
 from .letters import Letters
 from .passes import Passes
 from .pieces import Pieces
+from .progress import progress_bar
 from .recording import Recording
 from .result import Alignment
 from .samples import Audio, samples_of
@@ -28,8 +28,6 @@ Text = str | os.PathLike[str] | None
 
 METHODS: dict[str, type[Letters | Pieces]] = {"workbench": Letters, "whisper": Pieces}
 _MOST_FOR_WHISPER = 2000  # words in one window
-_PATIENCE = 0.5  # seconds of work before the bar shows
-_BAR = "aligning {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
 
 
 def prepare(
@@ -54,8 +52,7 @@ def _ours(
         if not sounding and words is None:
             return [], language
         language = language or recording.language(sounding or windows)
-        shown = None if bar and len(windows) > 1 else True  # None: in a terminal or a notebook, but not in a log
-        with tqdm(total=2 * len(sounding), bar_format=_BAR, leave=False, delay=_PATIENCE, disable=shown) as progress:
+        with progress_bar(2 * len(sounding), bar and len(windows) > 1) as progress:
             return rounds.align(Passes(recording, decode, language, progress), windows, words), language
 
 

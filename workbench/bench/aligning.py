@@ -10,6 +10,7 @@ import torch
 
 from ..shipped import CLIP, DATA, read_wave
 from . import report
+from .peers import start_numbas_threads
 from .timing import by_the_clock, peak_bytes, summary
 from .trial import Case, WrongResult
 
@@ -93,6 +94,7 @@ def suite(device: torch.device, *, sweep: bool, quick: bool) -> Iterator[Case]:
     from ..alignment import align
     from ..models.loading import load_whisper
 
+    start_numbas_threads()
     on_gpu = device.type == "cuda"
     model = load_whisper(size := "tiny" if on_gpu or quick else "base", device)
     if not quick:  # compile the kernels, Whisper's too

@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import logging
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -26,7 +27,20 @@ def working(makers: Mapping[str, Callable[[], Callable[[], Tensor]]]) -> tuple[d
     return found, left_out
 
 
+def start_numbas_threads() -> None:
+    """Whisper's DTW would start them, and that sets PyTorch's count to all the cores, whatever the user chose."""
+    threads = torch.get_num_threads()
+    importlib.import_module("numba").get_num_threads()
+    torch.set_num_threads(threads)
+
+
 def compiled(module: nn.Module) -> Callable[[Tensor], Tensor]:
+    log = logging.getLogger("torch.utils.cpp_extension")  # on import, it warns of a CUDA build with no GPU
+    disabled, log.disabled = log.disabled, True
+    try:
+        importlib.import_module(log.name)
+    finally:
+        log.disabled = disabled
     torch._dynamo.eval_frame.remove_from_cache(type(module).forward.__code__)  # or the ninth shape would run eagerly
     return torch.compile(module.forward, dynamic=False, fullgraph=True)
 

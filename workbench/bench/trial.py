@@ -13,6 +13,7 @@ from ..kernels import dtw, kernels, median
 from ..kernels.hints import Config
 from ..kernels.snake import alias_free_snake, op, snake
 from .generator import Activation, SnakeBeta
+from .peers import start_numbas_threads
 from .timing import measure
 
 KERNELS: dict[str, Callable[..., Any]] = {
@@ -222,6 +223,7 @@ class DtwTrial(Trial):
     def peers(self) -> dict[str, Callable[[], object]]:
         from whisper import timing
 
+        start_numbas_threads()
         return {"Whisper": lambda: [timing.dtw(cost.float()) for cost in self.x]}
 
     def describe(self) -> dict[str, Any]:

@@ -72,6 +72,9 @@ def align(arguments: argparse.Namespace) -> None:
         failed = _work(arguments, left) if left else []
     except ConnectionError as error:
         raise Refusal(str(error)) from error
+    except KeyboardInterrupt:
+        print("workbench: interrupted; what is listed above is saved, and a second run does the rest", file=sys.stderr)
+        raise
     failures, skipped = failures + clashes + failed, len(jobs) - len(left) - len(clashes)
     before = f", {skipped} done before (--overwrite does them again)" if skipped else ""
     print(f"{len(left) - len(failed)} aligned, {len(failures)} failed{before}", flush=True)

@@ -39,7 +39,7 @@ class AlignmentPanel(Panel):
         self._button = widgets.Button(description="Align", tooltip="Run the model on this audio and this text")
         self._button.on_click(self._submit)
         self._file.observe(self._uploaded, "value")
-        self._below = widgets.VBox()
+        self._below, self._progress = widgets.VBox(), widgets.Output()
         self._listen(audio, text, language)
 
         self._method = next(iter(METHODS))
@@ -52,7 +52,7 @@ class AlignmentPanel(Panel):
         self._offer()
         form = widgets.Box([self._file, self._text, self._language, self._button], layout={"flex_flow": "row wrap"})
         super().__init__(controls, form, image=self._player)
-        self.children: tuple[Any, ...] = (self._result, self.children[0], form, self._below)
+        self.children: tuple[Any, ...] = (self._result, self.children[0], form, self._progress, self._below)
 
     @torch.no_grad()
     def _listen(self, audio: Audio, text: Text, language: str | None) -> None:
@@ -79,7 +79,8 @@ class AlignmentPanel(Panel):
         self._whole, self._samples, self._heard, self._shown = whole, samples, heard, sorted(shown)
         self._settings = {name: {"heads": tuple(each.heads), "width": each.WIDTH} for name, each in heard.items()}
         self._words = {name: each.stages().words for name, each in heard.items()}
-        self._text.value, self._below.children, self._note = said.strip(), timeline, note
+        self._text.value = self._said = said.strip()
+        self._below.children, self._note = timeline, note
 
     def _offer(self) -> None:
         """Give the controls the method's own heads and width, as they were left."""
@@ -116,7 +117,9 @@ class AlignmentPanel(Panel):
 
     def _uploaded(self, change: object = None) -> None:
         if self._file.value:
-            self._result.say(f"{self._file.value[0]['name']} is ready. Type what is said or empty the box, then Align.")
+            if self._text.value == self._said:  # of the last recording
+                self._text.value = ""
+            self._result.say(f"{self._file.value[0]['name']} is ready. Type what is said, or nothing, then Align.")
 
     def _submit(self, button: object = None) -> None:
         def compute() -> View:
@@ -135,5 +138,7 @@ class AlignmentPanel(Panel):
             return self._draw(**self._values())
 
         self._button.disabled = True
-        self._result.show(compute)
+        with self._progress:  # or the bar would go to JupyterLab's log
+            self._result.show(compute)
+        self._progress.clear_output()
         self._button.disabled = False
