@@ -1,5 +1,6 @@
 """Runs the notebooks and saves them with their pictures: python docs/render.py [NOTEBOOK ...]"""
 
+import re
 import sys
 import time
 from pathlib import Path
@@ -22,7 +23,7 @@ def render(path: Path) -> None:
         for output in cell.get("outputs", []):
             data = output.get("data", {})
             if output.get("name") == "stdout":
-                output.text = output.text.rpartition("\r")[2]  # after any progress bar
+                output.text = re.sub(r"\r(aligning[^\r]*| *)", "", output.text)  # the progress bar
             if output.get("name") == "stderr" or output.get("text") == "":  # warnings name paths of this machine
                 continue
             kept.append(output)
