@@ -12,6 +12,7 @@ from hypothesis import HealthCheck, settings
 
 import workbench as wb
 from workbench import runtime
+from workbench.bench.peers import start_numbas_threads
 from workbench.kernels.snake import op
 
 ROOT = Path(__file__).parent.parent
@@ -28,6 +29,7 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+start_numbas_threads()  # or tests that use Whisper's DTW as an oracle would undo OMP_NUM_THREADS for all later ones
 
 
 class Where(NamedTuple):
