@@ -16,22 +16,21 @@ C0, C1, C2, C3, C4 = map(f32, COSINE)
 
 
 @jit
-def _terms(h: Any, u: Any, half_turns: Any) -> tuple[Any, Any]:
-    """h sin(αu) cos(αu), and h sin²(αu)."""
+def _through_snake(h: Any, u: Any, half_turns: Any, gain: Any) -> tuple[Any, Any, Any]:
+    """From the activated sample's gradient h: that of u, and the terms of dα and dβ but for their constant factors."""
     r, q, sine_over_r = phase_and_sine(u, half_turns)
     scaled = h * (r * sine_over_r)
-    return scaled * (C0 + q * (C1 + q * (C2 + q * (C3 + q * C4)))), scaled * (r * sine_over_r)
+    wave = scaled * (C0 + q * (C1 + q * (C2 + q * (C3 + q * C4))))  # h sin(αu) cos(αu)
+    return h + f32(2 * np.pi) * half_turns * gain * wave, wave * u, scaled * (r * sine_over_r)
 
 
 @summing
-def _through_snake(h: np.ndarray, u: np.ndarray, half_turns: Any, gain: Any) -> tuple[Any, Any]:
-    """Turn h into the gradient of u. Returns the sums for dα and dβ, but for their constant factors."""
-    steepness, for_alpha, for_beta = f32(2 * np.pi) * half_turns * gain, f32(0), f32(0)
+def _samples(h: np.ndarray, u: np.ndarray, half_turns: Any, gain: Any) -> tuple[Any, Any]:
+    """Turn h into the gradient of u, and sum the terms."""
+    for_alpha, for_beta = f32(0), f32(0)
     for i in range(len(h)):
-        wave, square = _terms(h[i], u[i], half_turns)
-        h[i] += steepness * wave
-        for_alpha += wave * u[i]
-        for_beta += square
+        h[i], a, b = _through_snake(h[i], u[i], half_turns, gain)
+        for_alpha, for_beta = for_alpha + a, for_beta + b
     return for_alpha, for_beta
 
 
@@ -54,17 +53,26 @@ def _plain(
         count, number = len(out), index // -(-length // tile)
         widen(row[start : start + count], u)
         widen(grad[number * length + start :][:count], h)
-        for_alpha, for_beta = _through_snake(h[:count], u, half_turns, gain)
+        for_alpha, for_beta = _samples(h[:count], u, half_turns, gain)
         _store_sums(sums, index, for_alpha, for_beta, half_turns, gain, beta[number % channels], log)
         for i in range(count):
             store(out, i, h[i])
 
 
-@jit
-def _interpolate(signal: np.ndarray, taps: np.ndarray, pairs: int, odd: np.ndarray, even: np.ndarray) -> None:
-    for_odd, for_even = every_other(taps, 10, -2), every_other(taps, 11, -2)
-    for i in range(pairs):
-        odd[i], even[i] = dot(signal, i, for_odd), dot(signal, i, for_even)
+@summing
+def _pairs(
+    x: np.ndarray, g: np.ndarray, odd: np.ndarray, even: np.ndarray, first: int, last: int,
+    taps: tuple[Any, ...], half_turns: Any, gain: Any,
+) -> tuple[Any, Any]:  # fmt: skip
+    """The same for the upsampled signal. In one loop, the filters' loads overlap with the sine's arithmetic."""
+    x, g, odd, even = x[first:], g[first:], odd[first:], even[first:]
+    (up_odd, up_even, down_odd, down_even), for_alpha, for_beta = taps, f32(0), f32(0)
+    for i in range(last - first):
+        u, v, h, k = dot(x, i, up_odd), dot(x, i, up_even), dot(g, i, down_odd), dot(g, i, down_even)
+        odd[i], a, b = _through_snake(h, u, half_turns, gain)
+        even[i], c, d = _through_snake(k, v, half_turns, gain)
+        for_alpha, for_beta = for_alpha + (a + c), for_beta + (b + d)
+    return for_alpha, for_beta
 
 
 @jit
@@ -74,38 +82,37 @@ def _polyphase(
     alpha: np.ndarray, beta: np.ndarray, up: np.ndarray, down: np.ndarray,
 ) -> None:  # fmt: skip
     (channels, length), room, up = layout[:2], tile + 48, up + up
-    buffer, u_odd, u_even = np.zeros(room, f32), np.empty(room, f32), np.empty(room, f32)
-    odd, even = np.empty(room, f32), np.empty(room, f32)
+    for_x, for_g, odd, even = np.zeros(room, f32), np.zeros(room, f32), np.empty(room, f32), np.empty(room, f32)
+    taps = every_other(up, 10, -2), every_other(up, 11, -2), every_other(down, 10, -2), every_other(down, 11, -2)
     up_odd, up_even = every_other(up, 0, 2), every_other(up, 1, 2)
     for index in range(first, last):
         row, out, start, half_turns, gain = locate(index, tile, layout, x, dx, alpha, beta, log)
         count, left, number = len(out), length - start, index // -(-length // tile)
-        pairs = (count + 5 + 31) // 32 * 32
-
-        # Item i of each array is sample 2p − 1 or 2p, for p = start + i − 2. Outside its row, the gradient is zero.
-        _interpolate(window(row, start, count, pairs, buffer), up, pairs, u_odd, u_even)
-        g = window(grad[number * length :][:length], start, count, pairs, buffer)
-        if start == 0:
-            buffer[:5] = 0
+        inputs = window(row, start, count, count + 5, for_x)
+        g = window(grad[number * length :][:length], start, count, count + 5, for_g)
+        if start == 0:  # outside its row, the gradient is zero
+            for_g[:5] = 0
         if left < count + 5:
-            buffer[left + 5 : count + 10] = 0
-        _interpolate(g, down, pairs, odd, even)
+            for_g[left + 5 : count + 10] = 0
+
+        # odd[i] and even[i] are for samples 2p − 1 and 2p, p = start + i − 2. A neighbour's pairs are in its own sums.
+        own = 2 if start else 3
+        _pairs(inputs, g, odd, even, 0, own, taps, half_turns, gain)
+        for_alpha, for_beta = _pairs(inputs, g, odd, even, own, count + 2, taps, half_turns, gain)
+        _pairs(inputs, g, odd, even, count + 2, count + 5, taps, half_turns, gain)
 
         # The first and last activated samples get what their copies got.
         if start == 0:
-            even[2] += odd[0] + even[0] + odd[1] + even[1] + odd[2]
+            h = g[5] * down[:6].sum() + g[6] * down[:4].sum() + g[7] * down[:2].sum()
+            even[2], a, b = _through_snake(h, dot(inputs, 2, taps[1]), half_turns, gain)
+            for_alpha, for_beta = for_alpha + a, for_beta + b
             odd[:3] = even[:2] = 0
         if left < count + 3:
-            odd[left + 2] += _spilled(g[left + 2 :], down)
+            h = g[left + 2] * down[10:].sum() + g[left + 3] * down[8:].sum() + g[left + 4] * down[6:].sum()
+            odd[left + 2], a, b = _through_snake(h, dot(inputs, left + 2, taps[0]), half_turns, gain)
+            if left == count:
+                for_alpha, for_beta = for_alpha + a, for_beta + b
             odd[left + 3 : count + 5] = even[left + 2 : count + 5] = 0
-
-        # The tile's own samples count in its sums. The five on each side are its neighbours'.
-        for_alpha, for_beta = f32(0), f32(0)
-        for h, u, own in ((odd, u_odd, 3), (even, u_even, 2)):
-            _through_snake(h[:own], u, half_turns, gain)
-            _through_snake(h[own + count : count + 5], u[own + count :], half_turns, gain)
-            a, b = _through_snake(h[own : own + count], u[own:], half_turns, gain)
-            for_alpha, for_beta = for_alpha + a, for_beta + b
         _store_sums(sums, index, for_alpha, for_beta, half_turns, gain, beta[number % channels], log)
 
         # So do the first and last samples of x.
@@ -114,12 +121,6 @@ def _polyphase(
         for i in (0, count - 1):
             if start + i == 0 or i == left - 1:
                 store(out, i, _with_its_copies(odd[i:], even[i:], up, start + i == 0, i == left - 1))
-
-
-@jit
-def _spilled(g: np.ndarray, down: np.ndarray) -> Any:
-    """What the last three outputs, whose gradients are g, pass to the copies of the last activated sample."""
-    return g[0] * down[11] + g[1] * down[9:12].sum() + g[2] * down[7:12].sum()
 
 
 @jit
