@@ -73,6 +73,24 @@ assert trial_of("snake", (1, 2, 9), torch.float32, torch.device("cpu")).resource
     assert python(script, path=copy.parent, HOME=str(tmp_path / "home"), **unset) == ""
 
 
+def test_numbas_cache_never_gives_one_signature_the_code_of_another(tmp_path, monkeypatch):
+    """Two processes that compile at once can leave its files swapped."""
+    monkeypatch.setattr(need("numba").config, "CACHE_DIR", str(tmp_path))
+
+    def halve(x):
+        return x / 2
+
+    def results_and_hits():
+        compiled = need("workbench.kernels.host").jit(halve)
+        return compiled(3), compiled(2.5), compiled.stats.cache_hits.total()
+
+    assert [results_and_hits(), results_and_hits()] == [(1.5, 1.25, 0), (1.5, 1.25, 2)]
+    first, second = tmp_path.rglob("*.nbc")
+    for file, code in [(first, second.read_bytes()), (second, first.read_bytes())]:
+        file.write_bytes(code)
+    assert [results_and_hits(), results_and_hits()] == [(1.5, 1.25, 0), (1.5, 1.25, 2)]
+
+
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_a_call_in_the_parent_and_then_in_forked_workers(python):
     script = """

@@ -18,13 +18,33 @@ _STORAGE = {torch.float32: "=f4", torch.float16: "=i2", torch.bfloat16: "=u2"}
 _SAMPLES_A_TASK = 1 << 17  # about 0.1 ms of work, which is what waking a thread costs
 
 
+class _Labelled:
+    """Numba's cache files, each with a label that says what it holds.
+
+    Numba numbers them in an index that has no lock. Processes that compile at once can give one number to two
+    signatures, and one would then get the other's code.
+    """
+
+    def __init__(self, files: Any) -> None:
+        self._save, self._load, self.flush, self._source = files.save, files.load, files.flush, files._source_stamp
+
+    def save(self, key: object, code: object) -> None:
+        self._save(key, ((key, self._source), code))
+
+    def load(self, key: object) -> object:
+        found = self._load(key)
+        return found[1] if found and found[0] == (key, self._source) else None
+
+
 def jit(function: Callable[..., Any], *liberties: str) -> Any:
     """Compile on first use, and cache on disk if there is anywhere to write. NaN and infinity keep their meaning."""
     compiler = functools.partial(numba.njit, nogil=True, fastmath={"contract", *liberties}, error_model="numpy")
     try:
-        return compiler(cache=True)(function)
-    except RuntimeError:
+        compiled = compiler(cache=True)(function)
+        compiled._cache._cache_file = _Labelled(compiled._cache._cache_file)
+    except (RuntimeError, AttributeError):  # nowhere to write, or a Numba whose cache we cannot label
         return compiler()(function)
+    return compiled
 
 
 def summing(function: Callable[..., Any]) -> Any:
