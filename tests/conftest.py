@@ -9,6 +9,7 @@ import pytest
 import torch
 from helpers import missing
 from hypothesis import HealthCheck, settings
+from interpreter import hasten
 
 import workbench as wb
 from workbench import runtime
@@ -30,6 +31,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 start_numbas_threads()  # or tests that use Whisper's DTW as an oracle would undo OMP_NUM_THREADS for all later ones
+if INTERPRETING:
+    hasten()
 
 
 class Where(NamedTuple):
