@@ -11,7 +11,7 @@ def hasten():
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
 
     # It patches the language anew for each call of a helper. Once for each module in a launch is enough.
-    run, patch, patched = interpreter.InterpretedFunction.run, interpreter._patch_lang, set()
+    run, patch, patched = interpreter.GridExecutor.__call__, interpreter._patch_lang, set()
 
     def run_afresh(*arguments, **options):
         patched.clear()
@@ -23,4 +23,4 @@ def hasten():
         patched.add(function.__module__)
         return patch(function)
 
-    interpreter.InterpretedFunction.run, interpreter._patch_lang = run_afresh, patch_once
+    interpreter.GridExecutor.__call__, interpreter._patch_lang = run_afresh, patch_once
