@@ -67,7 +67,8 @@ def _crash_when_fused(call: Callable[..., Any]) -> Callable[..., Any]:
 
     def __call__(self: Any, *arguments: Any, **named: Any) -> Any:
         if any(isinstance(each, torch.Tensor) and each.is_cuda for each in arguments):
-            if self in profiled and torch._C._jit_texpr_fuser_enabled() and torch._C._jit_can_fuse_on_gpu():
+            allowed = torch._C._jit_can_fuse_on_gpu() or not torch.backends.cuda.is_built()  # a CPU build says no
+            if self in profiled and torch._C._jit_texpr_fuser_enabled() and allowed:
                 _fail(f"The following operation failed in the TorchScript interpreter.\nRuntimeError: {UNSUPPORTED}")
             profiled.add(self)
         return call(self, *arguments, **named)
