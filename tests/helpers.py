@@ -15,6 +15,8 @@ BIGVGAN = signal.firwin(12, 0.5, window=("kaiser", signal.kaiser_beta(2.285 * 5 
 
 each_kernel = pytest.mark.parametrize("kernel", [wb.snake, wb.alias_free_snake], ids=["plain", "alias_free"])
 each_type = pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+HAS_TORCHSCRIPT = hasattr(torch.jit, "script")  # torch 2.16 has dropped script, trace, save and load
+needs_torchscript = pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="this torch has no TorchScript")
 
 
 def missing(reason):

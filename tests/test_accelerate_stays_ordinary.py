@@ -7,7 +7,7 @@ import itertools
 import pytest
 import torch
 import zoo
-from helpers import assert_near, need
+from helpers import HAS_TORCHSCRIPT, assert_near, need, needs_torchscript
 from torch import nn
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -82,7 +82,8 @@ def test_a_repeated_call_takes_the_shortcut_until_anything_changes(device, make,
         module(x)
         with forward_ad.dual_level():
             assert forward_ad.unpack_dual(module(forward_ad.make_dual(x, x))).tangent is not None
-        assert_near(torch.jit.trace(module, x, check_trace=False)(2 * x), second, 1e-6)
+        if HAS_TORCHSCRIPT:
+            assert_near(torch.jit.trace(module, x, check_trace=False)(2 * x), second, 1e-6)
         assert_near(make_fx(module)(x)(2 * x), second, 1e-6)
         module(x)
         with Recorder() as recorder:
@@ -221,12 +222,14 @@ def test_export(pair, strict):
 @torch.no_grad()
 def test_tracing(pair):
     stock, fused, x = pair
-    assert_near(torch.jit.trace(fused, x)(2 * x), stock(2 * x), 1e-5)
+    if HAS_TORCHSCRIPT:
+        assert_near(torch.jit.trace(fused, x)(2 * x), stock(2 * x), 1e-5)
     with pytest.warns(RuntimeWarning, match="something other than one tensor"):
         symbolic = torch.fx.symbolic_trace(fused[2:3])  # BigVGAN's resamplers never could be traced so
     assert_near(symbolic(x), stock[2](x), 1e-5)
 
 
+@needs_torchscript
 def test_torchscript():
     model = nn.Sequential(zoo.randomised(need("snac.layers").Snake1d(3)))
     x = torch.randn(2, 3, 9)

@@ -173,3 +173,11 @@ def test_no_address_is_fetched(tmp_path):
         server.setblocking(False)
         with pytest.raises(BlockingIOError):
             server.accept()
+
+
+def test_tags_that_are_not_utf_8(tmp_path):
+    wavfile.write(path := tmp_path / "tagged.wav", RATE, chirp())
+    plain, tags = path.read_bytes(), b"INFO" + b"INAM" + struct.pack("<I", 6) + "Grüße\0".encode("latin-1")
+    body = plain[8:].replace(b"data", b"LIST" + struct.pack("<I", len(tags)) + tags + b"data", 1)
+    path.write_bytes(b"RIFF" + struct.pack("<I", len(body)) + body)
+    assert np.array_equal(wb.load_audio(path), chirp())

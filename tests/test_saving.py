@@ -122,7 +122,9 @@ def test_subtitles_as_ffmpeg_and_pysubs2_show_them(tmp_path, odd, kind):
     else:
         assert html.unescape(" ".join(path.read_text("utf-8").splitlines()[3:4])).split() == ODD[:6]
     with need("av").open(str(path)) as file:
-        lines = [each.ass.decode().split(",", 8)[8] for packet in file.demux() for each in packet.decode()]
+        decoded = [each for packet in file.demux() for each in packet.decode()]
+        subtitles = [one for each in decoded for one in getattr(each, "rects", [each])]  # older PyAV gives sets of them
+        lines = [each.ass.decode().split(",", 8)[8] for each in subtitles]
     text = " ".join(lines).replace("\\N", " ").replace("\u2060", "")
     assert re.sub(r"\\\{(\{\})?", "{", text).split() == ODD
 

@@ -4,7 +4,7 @@ import functools
 
 import pytest
 import torch
-from helpers import assert_exact, assert_near, each_kernel, exact, inputs
+from helpers import assert_exact, assert_near, each_kernel, exact, inputs, needs_torchscript
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
@@ -84,6 +84,7 @@ def test_an_exported_program_needs_nothing_of_ours(device, kernel, strict):
     assert_exact(program.module()(x), exact(kernel, x, *parameters, log_scale=True))
 
 
+@needs_torchscript
 @each_kernel
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.* deprecated")
 def test_a_trace_follows_new_inputs(device, kernel):

@@ -22,6 +22,18 @@ def triton():
     return need("triton")
 
 
+@pytest.fixture
+def target(triton, architecture):
+    from workbench.kernels import launch
+
+    version = tuple(map(int, triton.__version__.split(".")[:2]))
+    if architecture.startswith("gfx") and version == (3, 3):
+        pytest.skip("Triton 3.3 needs ROCm's linker")
+    if architecture == "gfx1030" and version >= (3, 9):
+        pytest.skip("from 3.9, Triton refuses this target for any kernel")
+    return launch.target_named(architecture)
+
+
 def plan(kernel, dtype=torch.float32, length=1000, crop=0):
     from workbench.kernels.snake import gpu
 
@@ -70,13 +82,11 @@ def test_the_interpreter_is_never_chosen_unasked(triton, python):
     [("polyphase", torch.float32), ("polyphase", torch.bfloat16), ("plain", torch.float16), ("direct", torch.float32)],
     ids=str,
 )
-def test_compiles_in_registers_and_is_logged(triton, kernel, dtype, architecture, caplog):
+def test_compiles_in_registers_and_is_logged(triton, target, kernel, dtype, architecture, caplog):
     from workbench.kernels import launch
 
-    if architecture.startswith("gfx") and triton.__version__.startswith("3.3."):
-        pytest.skip("Triton 3.3 needs ROCm's linker")
     with caplog.at_level(logging.INFO, "workbench.compile"):
-        compiled = plan(kernel, dtype).compile(launch.target_named(architecture))
+        compiled = plan(kernel, dtype).compile(target)
     registers, spilled = launch.resources(compiled)
     assert (spilled, compiled.metadata.shared) == (0, 0)
     assert 8 <= registers <= 168
@@ -88,36 +98,32 @@ def test_compiles_in_registers_and_is_logged(triton, kernel, dtype, architecture
 
 
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_90", "gfx942", "gfx1100"])
-def test_the_backward_and_join_kernels_compile(triton, architecture):
+def test_the_backward_and_join_kernels_compile(triton, target, architecture):
     from workbench.kernels import launch
     from workbench.kernels.join import Join
     from workbench.kernels.join import gpu as join_gpu
     from workbench.kernels.snake import backward
     from workbench.kernels.snake.backward import gpu
 
-    if architecture.startswith("gfx") and triton.__version__.startswith("3.3."):
-        pytest.skip("Triton 3.3 needs ROCm's linker")
     x, frames = torch.empty(1, 4, 1, 100).half(), torch.ones(1, dtype=torch.int64)
     plans = [gpu.plan(*[x[0]] * 3, (x,) * count, True, backward.default_hints(count == 4)) for count in (2, 4)]
     plans.append(join_gpu.plan(Join((x, x), (x,), 1, (x,) * 4, True, frames, 1, 0), x, x.clone()))
     for plan in plans:
-        compiled = plan.compile(launch.target_named(architecture))
+        compiled = plan.compile(target)
         assert launch.resources(compiled).spilled_bytes <= 8, plan.kernel  # ptxas may spill to stay at 128 registers
         assembly = compiled.asm["ptx" if architecture.startswith("sm") else "amdgcn"]
         assert plan is plans[-1] or re.search(r"ld\.global\.v4|_load_(dwordx4|b128)", assembly), plan.kernel
 
 
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_90", "gfx942", "gfx1100"])
-def test_the_alignment_kernels_compile(triton, architecture):
+def test_the_alignment_kernels_compile(triton, target, architecture):
     from workbench.kernels import dtw, launch, median
     from workbench.kernels.dtw import gpu as dtw_gpu
     from workbench.kernels.median import gpu as median_gpu
 
-    if architecture.startswith("gfx") and triton.__version__.startswith("3.3."):
-        pytest.skip("Triton 3.3 needs ROCm's linker")
     x = torch.empty(1, 3, 100)
     plans = [median_gpu.plan(x, x, width, median.DEFAULTS) for width in (7, 101)] + [dtw_gpu.plan(x, dtw.DEFAULTS)[0]]
-    narrow, wide, warping = (plan.compile(launch.target_named(architecture)) for plan in plans)
+    narrow, wide, warping = (plan.compile(target) for plan in plans)
     assert launch.resources(narrow).spilled_bytes == launch.resources(wide).spilled_bytes == 0
     for compiled in (narrow, warping):
         assembly = compiled.asm["ptx" if architecture.startswith("sm") else "amdgcn"]
@@ -125,15 +131,13 @@ def test_the_alignment_kernels_compile(triton, architecture):
 
 
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_90", "gfx942", "gfx1100"])
-def test_the_decoding_kernels_compile(triton, architecture, monkeypatch):
+def test_the_decoding_kernels_compile(triton, target, architecture, monkeypatch):
     from workbench.kernels import launch, linear
     from workbench.kernels.attention import gpu as attention_gpu
     from workbench.kernels.choice import gpu as choice_gpu
     from workbench.kernels.choice.reference import Lines, Rules
     from workbench.kernels.linear import gpu as linear_gpu
 
-    if architecture.startswith("gfx") and triton.__version__.startswith("3.3."):
-        pytest.skip("Triton 3.3 needs ROCm's linker")
     early = architecture == "sm_90" and not triton.__version__.startswith(("3.3", "3.4", "3.5"))
     for module in (linear_gpu, attention_gpu):
         monkeypatch.setattr(module, "can_start_early", lambda device: early)
@@ -143,7 +147,7 @@ def test_the_decoding_kernels_compile(triton, architecture, monkeypatch):
     plans += attention_gpu.plan_past(x, cache, cache, 20, place, None, True)[1]
     plans += attention_gpu.plan_audio(x, cache, cache, 20, True)[1]
     for plan in plans:
-        compiled = plan.compile(launch.target_named(architecture))
+        compiled = plan.compile(target)
         assert launch.resources(compiled).spilled_bytes == 0, plan.kernel
         assembly = compiled.asm["ptx" if architecture.startswith("sm") else "amdgcn"]
         assert plan is plans[-1] or re.search(r"ld\.global\.v4|_load_(dwordx4|b128)", assembly), plan.kernel
@@ -152,7 +156,25 @@ def test_the_decoding_kernels_compile(triton, architecture, monkeypatch):
             assert ("st.global" in before, "ld.global" in after) == (False, True), plan.kernel
     rules = Rules(cache[0].bool(), place.bool(), place, place, 900)
     for plan in choice_gpu.plan(x, rules, Lines(place, place, place[None], place.float(), 800)):
-        assert launch.resources(plan.compile(launch.target_named(architecture))).spilled_bytes == 0
+        assert launch.resources(plan.compile(target)).spilled_bytes == 0
+
+
+def test_multiplies_and_adds_are_fused_whatever_tritons_default(triton, monkeypatch):
+    from workbench.kernels import launch
+
+    monkeypatch.setenv("TRITON_DEFAULT_FP_FUSION", "0")
+    ptx = plan("polyphase").compile(launch.target_named("sm_90")).asm["ptx"]
+    assert ptx.count("fma.rn.f32") > 10 * len(re.findall(r"add(\.rn)?\.f32", ptx)) / 3
+
+
+@pytest.mark.parametrize(("architecture", "warp_size"), [("gfx906", 64), ("gfx1100", 32)])
+def test_dtws_buffer_follows_the_warp_of_tritons_target_and_not_torchs(triton, architecture, warp_size, monkeypatch):
+    """Under ZLUDA, torch reports 32 for every card."""
+    from workbench.kernels import launch
+
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(warp_size=32))
+    monkeypatch.setattr(launch, "_target_of", lambda device: launch.target_named(architecture))
+    assert launch.lanes_a_warp(torch.device("cuda", 0)) == warp_size
 
 
 @pytest.mark.parametrize("kernel", ["polyphase", "plain", "direct"])
@@ -181,7 +203,7 @@ def fake_card(triton, monkeypatch):
     monkeypatch.setattr(launch, "_loaded", {})
     monkeypatch.setattr(launch.Launch, "_load", lambda self, device: compiled)
     monkeypatch.setattr(triton.runtime, "driver", driver)
-    monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: current[-1], raising=False)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: current[-1])
     monkeypatch.setattr(torch.cuda, "device", switch)
     return compiled, current
 

@@ -9,7 +9,7 @@ import torch
 import whisper
 import zoo
 from conftest import GPU
-from helpers import assert_near, inputs, need
+from helpers import assert_near, inputs, need, needs_torchscript
 from speech import SAMPLES
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -203,6 +203,7 @@ class Gate(torch.nn.Module):
         return torch.tanh(x) * torch.sigmoid(x + 1)
 
 
+@needs_torchscript
 @pytest.mark.usefixtures("zluda")
 def test_a_scripted_module_runs_and_is_copied_and_saved():
     x = torch.randn(99)

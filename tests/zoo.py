@@ -1,5 +1,7 @@
 """Other people's models, built small, with random weights and random α and β. Each builder gives (model, input)."""
 
+from unittest import mock
+
 import torch
 from helpers import need
 
@@ -75,7 +77,10 @@ def minimax_h3():
 
 def snac():
     sizes = {"encoder_dim": 2, "encoder_rates": [2, 3], "decoder_dim": 16, "decoder_rates": [3, 2]}
-    return need("snac").SNAC(**sizes, attn_window_size=None, vq_strides=[1]).decoder, torch.randn(2, 8, 13)
+    # snac decorates its Snake with torch.jit.script, which torch 2.16 no longer has.
+    with mock.patch.object(torch.jit, "script", getattr(torch.jit, "script", lambda function: function), create=True):
+        package = need("snac")
+    return package.SNAC(**sizes, attn_window_size=None, vq_strides=[1]).decoder, torch.randn(2, 8, 13)
 
 
 BUILDERS = {

@@ -58,6 +58,11 @@ def describe(error: BaseException) -> str:
     return f"{kind}: {lines[-1].strip().removeprefix(f'{kind}: ')}" if lines else kind
 
 
+def private_api_changed(error: BaseException) -> str:
+    """The reason to give when a private part of PyTorch is not as we expect."""
+    return f"torch {torch.__version__} has changed a private API that this needs ({describe(error)})"
+
+
 def _give_triton_a_cache() -> None:
     """Triton cannot compile without a folder to write to. Lend it one for this process if its own is read-only."""
     home = os.environ.get("TRITON_HOME") or os.path.expanduser("~")

@@ -108,12 +108,14 @@ def decode(file: BinaryIO, name: str, rate: int = RATE) -> np.ndarray:
         raise ValueError(f"{name} is cut off: it ends before the sound that it announces")
     samples, damaged = bytearray(), 0  # it grows in place, where joining pieces would need twice the memory
     links = containers.links(file)
+    # Before version 19, PyAV refuses a file whose tags are not UTF-8, unless it is told to ignore that.
+    lenient: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
     try:
         for start, stop in itertools.pairwise([0, *links, file.seek(0, os.SEEK_END)]):
             file.seek(start)
             part = io.BytesIO(file.read(stop - start)) if links else file
             # Given an open file and no protocol, FFmpeg can neither take its name for an address nor follow a playlist.
-            with av.open(part, "r", options={"protocol_whitelist": "none"}, metadata_errors="ignore") as container:
+            with av.open(part, "r", options={"protocol_whitelist": "none"}, **lenient) as container:
                 _append(samples, track := _Track(container, name), rate)
             damaged += track.damaged
             check_length(name, len(samples) / 4 / rate)

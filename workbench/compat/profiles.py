@@ -137,6 +137,12 @@ def _apply(profile: str, units: Iterable[Workaround], skip: Mapping[str, str], a
                 except Needless as reason:
                     patch.skipped[unit.name] = str(reason)
                     continue
+                except AttributeError as error:
+                    from .. import runtime
+
+                    patch.skipped[unit.name] = runtime.private_api_changed(error)
+                    runtime.say_once(f"{unit.name} is left out: {patch.skipped[unit.name]}")
+                    continue
                 patch._way_back.callback(let_go, unit.name)
                 patch._held.append(unit)
                 if not new:

@@ -99,8 +99,9 @@ def simulate_zluda() -> Patch:
             pretend_a_card(patch, set(kernels))
         override(patch, kernels)
         replace(patch, torch.cuda, "get_device_name", lambda device=None: NAME)
-        for scripted in (torch._C.ScriptFunction, torch._C.ScriptMethod):
-            replace(patch, scripted, "__call__", _crash_when_fused(scripted.__call__))
+        for name in ("ScriptFunction", "ScriptMethod"):
+            if scripted := getattr(torch._C, name, None):  # TorchScript is being removed
+                replace(patch, scripted, "__call__", _crash_when_fused(scripted.__call__))
     except BaseException:
         patch.undo()
         raise

@@ -42,6 +42,19 @@ def _settings() -> Any:
     return config.patch(suppress_errors=False, skip_nnmodule_hook_guards=False, recompile_limit=32)
 
 
+def _dynamo_has_changed() -> bool:
+    """Whether a private part that is used here is gone. If so, it warns."""
+    try:
+        from torch._dynamo import run  # noqa: F401
+        from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException  # noqa: F401
+
+        with _settings():
+            return False
+    except (ImportError, AttributeError, KeyError) as error:
+        runtime.say_once(f"dispatch_blas leaves the module as it is: {runtime.private_api_changed(error)}")
+        return True
+
+
 def _cause(error: Exception) -> str:
     """Dynamo's first line, and the line of the user's code that it had reached."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [type(error).__name__]
@@ -50,6 +63,8 @@ def _cause(error: Exception) -> str:
 
 
 def _plan(module: nn.Module, examples: tuple[Any, ...]) -> Plan:
+    if _dynamo_has_changed():
+        return Plan((), (), ())
     plans: list[Plan] = []
 
     def stop(graph: torch.fx.GraphModule, inputs: object) -> Any:
@@ -75,6 +90,7 @@ class Dispatched(nn.Module):
         super().__init__()
         shared = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set", "training")
         vars(self).update({name: vars(module)[name] for name in shared}, _original=module, plan=plan)
+        self._disabled = _dynamo_has_changed()
         self._capture(dynamic=None)
 
     def _capture(self, dynamic: bool | None) -> None:
@@ -83,7 +99,7 @@ class Dispatched(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         original = self._original
-        if torch.compiler.is_compiling():  # the outer compiler chooses its own kernels
+        if self._disabled or torch.compiler.is_compiling():  # an outer compiler chooses its own kernels
             return original(*args, **kwargs)
         from torch._dynamo import exc, run
 

@@ -49,12 +49,20 @@ def target_named(architecture: str) -> GPUTarget:
 
 
 @functools.cache
-def lanes_a_warp(device: torch.device) -> int:
-    """For a kernel whose buffers depend on LANES."""
+def _target_of(device: int) -> GPUTarget:
     try:
-        return torch.cuda.get_device_properties(device).warp_size if device.type == "cuda" else 32
-    except Exception as error:
-        raise runtime.BackendError(f"the size of a warp is not known ({runtime.describe(error)})") from error
+        with torch.cuda.device(device):
+            return triton.runtime.driver.active.get_current_target()
+    except Exception as error:  # Triton builds and loads a C module for its driver
+        raise runtime.BackendError(f"Triton could not build its driver ({runtime.describe(error)})") from error
+
+
+def lanes_a_warp(device: torch.device) -> int:
+    """For a kernel whose buffers or grid depend on LANES.
+
+    It must come from the target that the kernel is compiled for: under ZLUDA, torch reports 32 on cards that have 64.
+    """
+    return _target_of(device.index).warp_size if device.type == "cuda" and not runtime.interpreting() else 32
 
 
 @functools.cache
@@ -105,7 +113,9 @@ class Launch(NamedTuple):
 
         began = time.perf_counter()
         source = ASTSource(self.kernel, signature, constants, alignment)
-        options = {"num_warps": self.warps, "num_stages": 1} | ({"launch_pdl": True} if self.early else {})
+        # From Triton 3.10, multiplies and adds are fused only on request. Unfused, Snake takes a third more work.
+        options = {"num_warps": self.warps, "num_stages": 1, "enable_fp_fusion": True}
+        options |= {"launch_pdl": True} if self.early else {}
         compiled = triton.compile(source, target=target, options=options)
         settings = {"type": types[0][1:], "warps": self.warps, **{name.lower(): constants[name] for name in constants}}
         where = f"sm_{target.arch}" if target.backend == "cuda" else target.arch
@@ -113,9 +123,9 @@ class Launch(NamedTuple):
         return compiled
 
     def _load(self, device: int) -> Any:
+        target = _target_of(device)
         try:
             with torch.cuda.device(device):
-                target = triton.runtime.driver.active.get_current_target()
                 compiled = self.compile(target, nvidia=not runtime.under_zluda(torch.device("cuda", device)))
                 compiled[1, 1, 1]  # builds Triton's launcher, which needs a C compiler, and loads the binary
         except Exception as error:
@@ -134,9 +144,13 @@ class Launch(NamedTuple):
         if key not in _loaded:
             _loaded[key] = self._load(device)
         compiled = _loaded[key]
-        launcher, stream_of = compiled.run, triton.runtime.driver.active.get_current_stream
-        handles = (compiled.function, compiled.packed_metadata, None, None, None)  # no profiler hooks
-        current_device, address, name = torch._C._cuda_getDevice, torch.Tensor.data_ptr, self.kernel.__name__
+        try:
+            launcher, stream_of = compiled.run, triton.runtime.driver.active.get_current_stream
+            handles = (compiled.function, compiled.packed_metadata, None, None, None)  # no profiler hooks
+        except AttributeError as error:
+            message = f"Triton {triton.__version__} has changed how a kernel is launched ({runtime.describe(error)})"
+            raise runtime.BackendError(message) from error
+        current_device, address, name = torch.cuda.current_device, torch.Tensor.data_ptr, self.kernel.__name__
 
         def launch(*tensors: torch.Tensor) -> None:
             # The launcher wants a place for every constant, and ignores what is in it.

@@ -5,13 +5,11 @@ Python costs as much as the launch, so this uses the guard that torch.compile us
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-_guards: Any = torch._C._dynamo.guards
+from .torch_internals import guard_and_allocator
 
 
 class Shortcut:
@@ -21,27 +19,23 @@ class Shortcut:
     """
 
     def __init__(self, launch: Callable[..., None], x: Tensor, y: Tensor, parameters: Sequence[Tensor]) -> None:
-        self.launch, self.layout, self.kind = launch, (tuple(y.shape), y.stride(), y.dtype), x.device.type
-        self.allocate = _guards._empty_strided_cuda if x.is_cuda else _guards._empty_strided_cpu
-        self.current_device = torch._C._cuda_getDevice if x.is_cuda else lambda: -1
+        self.launch, self.kind = launch, x.device.type
+        self.current_device = torch.cuda.current_device if x.is_cuda else lambda: -1
         self.first = int(parameters[0] is parameters[1])  # the guard refuses to see one tensor twice
-        tensors = (x, *parameters[self.first :])
-        sizes, strides = [list(t.shape) for t in tensors], [list(t.stride()) for t in tensors]
-        # It checks class, shape, strides, type, device and requires_grad, and whether autocast, inference mode,
-        # tracing or torch.func is on. `_state` has the rest.
-        self.same = _guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+        self.guard = guard_and_allocator((x, *parameters[self.first :]), y)
         self.state = self._state(x)
 
     def _state(self, x: Tensor) -> tuple[object, ...]:
-        modes = torch.is_grad_enabled(), torch.get_autocast_dtype(self.kind), forward_ad._current_level
-        return modes, torch._C._len_torch_dispatch_stack(), x.data_ptr() % 16, self.current_device()
+        """What the guard does not check."""
+        return torch.is_grad_enabled(), torch.get_autocast_dtype(self.kind), x.data_ptr() % 16, self.current_device()
 
     def __call__(self, x: Tensor, parameters: Sequence[Tensor]) -> Tensor | None:
         """The result, or None if this call is not like the first."""
-        if self.first and parameters[0] is not parameters[1]:
+        if self.guard is None or (self.first and parameters[0] is not parameters[1]):
             return None
-        if not self.same(x, *parameters[self.first :]) or self._state(x) != self.state:
+        is_alike, allocate = self.guard
+        if not is_alike(x, *parameters[self.first :]) or self._state(x) != self.state:
             return None
-        y = self.allocate(*self.layout)
+        y = allocate()
         self.launch(x, y, *parameters)
         return y

@@ -18,6 +18,7 @@ from .stand_in import Path, stock_class
 OF_EVERY_MODULE = {*vars(nn.Module()), "_compiled_call_impl"}
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _WRAPPER_CHILDREN = {"upsample", "act", "downsample"}
+_SCRIPTED = getattr(getattr(torch, "jit", None), "ScriptModule", ())  # TorchScript is being removed
 
 
 class Unsure(Exception):
@@ -65,7 +66,7 @@ class _Part:
     @classmethod
     def of(cls, module: nn.Module, parent: int, name: str) -> Self:
         state, stock = vars(module), stock_class(module)
-        if isinstance(module, torch.jit.ScriptModule):
+        if isinstance(module, _SCRIPTED):
             raise Unsure("it is compiled with TorchScript")
         if "forward" in state or any(state[hooks] for hooks in _HOOKS) or stock.__call__ is not nn.Module.__call__:
             raise Unsure("it or a child has a hook or a replaced forward, which a fused kernel would not call")

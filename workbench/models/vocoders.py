@@ -8,18 +8,19 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as nn_module
-from torch.utils._python_dispatch import _disable_current_modes
 
 from .. import runtime
 from ..kernels.hints import Config
 from ..kernels.shortcut import Shortcut
 from ..kernels.snake import op
+from ..kernels.torch_internals import global_hook, without_dispatch_modes
 from ..kernels.watchers import needs_plain_operators
 from ..patch import Patch
 from .confirm import log_scale_of
 from .stand_in import move, stand_in, stock_class
 from .structure import Structure, Unsure, is_candidate
+
+_NO_KERNEL = "there is no kernel for this mix of types and devices"
 
 
 class _Fusion:
@@ -30,10 +31,10 @@ class _Fusion:
         self.result_types: dict[tuple[object, ...], torch.dtype] = {}
         self.shortcut: Shortcut | None = None  # of the last call: the activations of one stage all get one shape
 
-    def _result_type(self, module: nn.Module, x: Tensor, parameters: list[Tensor]) -> torch.dtype | None:
+    def _result_type(self, module: nn.Module, x: Tensor, parameters: list[Tensor]) -> torch.dtype | str:
         """Copies differ in how they treat mixed types, mixed devices and autocast, so ask this one, on one sample.
 
-        None if it refuses such a call.
+        Returns the reason if it refuses such a call, or cannot be asked.
         """
         if torch.compiler.is_compiling():
             return module.forward(x[:1, :, :1]).dtype  # unused, so the compiler drops it
@@ -42,10 +43,12 @@ class _Fusion:
         key = (autocast, x.dtype, kind, *[(p.dtype, p.device == x.device) for p in parameters])
         if key not in self.result_types:
             try:
-                with torch.no_grad(), _disable_current_modes():  # selective checkpointing would record it
+                with torch.no_grad(), without_dispatch_modes():  # selective checkpointing would record it
                     self.result_types[key] = module.forward(x[:1, :, :1]).dtype
+            except runtime.BackendError as reason:
+                return str(reason)
             except RuntimeError:
-                return None
+                return _NO_KERNEL
         return self.result_types[key]
 
     @staticmethod
@@ -59,14 +62,10 @@ class _Fusion:
         """The result, or the reason to leave this call to the module."""
         compiling = torch.compiler.is_compiling()
         tensors = self.structure.tensors(module, compiling)
-        if (
-            tensors is None
-            or nn_module._global_forward_hooks
-            or nn_module._global_forward_pre_hooks
-            or nn_module._global_backward_hooks
-            or nn_module._global_backward_pre_hooks
-        ):
+        if tensors is None:
             return "it has been edited or hooked since accelerate()"
+        if reason := global_hook(backward=True):
+            return reason
         if not compiling and (shortcut := self.shortcut) and (y := shortcut(x, tensors)) is not None:
             return y
 
@@ -81,8 +80,10 @@ class _Fusion:
         if not compiling and runtime.choose(None, x.device, x.dtype) == "torch":
             return "no kernel can run here, and it is as fast as our reference"
         dtype = self._result_type(module, x, tensors)
-        if dtype is None or dtype not in runtime.KERNEL_TYPES:
-            return "there is no kernel for this mix of types and devices"
+        if isinstance(dtype, str):
+            return dtype
+        if dtype not in runtime.KERNEL_TYPES:
+            return _NO_KERNEL
         parameters = tuple([tensor.to(x.device) for tensor in tensors])  # weights may be offloaded
         if torch.is_grad_enabled() and self._must_not_save(x, tensors, compiling):
             x = x.clone()

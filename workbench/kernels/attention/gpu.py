@@ -42,12 +42,12 @@ def past_kernel(
     length: tl.int32, traded: tl.int32,
     WIDTH: tl.constexpr, HEAD: tl.constexpr, EARLY: tl.constexpr, LANES: tl.constexpr, NVIDIA: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program for each row and head. No slot beyond the position is read."""
+    """A program for each row and head. No slot beyond the position is read. `traded` is 1 if ORIGIN is given."""
     row = (tl.program_id(0) // (WIDTH // HEAD)).to(tl.int64)
     d = tl.program_id(0) % (WIDTH // HEAD) * HEAD + tl.arange(0, HEAD)
     position = tl.load(POSITION)
     t = tl.arange(0, BLOCK)
-    slots = _slots(ORIGIN, row, t, length, (t < position) & (traded > 0))
+    slots = _slots(ORIGIN, row, t, length, t < position * traded)
     keys, values = _block(KEYS, VALUES, slots, d, t < position, WIDTH)
     wait_for_inputs(EARLY)
     NEW += row * 3 * WIDTH + d
@@ -64,7 +64,7 @@ def past_kernel(
     while start < position:
         top, weight, part = _part(query, keys, values, start + t < position)
         start += BLOCK
-        slots = _slots(ORIGIN, row, start + t, length, (start + t < position) & (traded > 0))
+        slots = _slots(ORIGIN, row, start + t, length, start + t < position * traded)
         keys, values = _block(KEYS, VALUES, slots, d, start + t < position, WIDTH)
         higher = tl.maximum(best, top)
         old, new = tl.exp(best - higher), tl.exp(top - higher)

@@ -82,6 +82,7 @@ def join_kernel(
     length = tl.load(FRAMES).to(tl.int32) * rate + offset - start
     high = tl.maximum(length - 1, -5)
 
+    biases += tl.zeros_like(channel)  # Triton 3.9's interpreter cannot broadcast a scalar mask
     bias = tl.load(B0 + channel, mask=biases > 0, other=0.0).to(tl.float32)
     bias += tl.load(B1 + channel, mask=biases > 1, other=0.0).to(tl.float32)
     bias += tl.load(B2 + channel, mask=biases > 2, other=0.0).to(tl.float32)

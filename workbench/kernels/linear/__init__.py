@@ -7,6 +7,7 @@ from ... import runtime
 from .. import kernels
 from ..arguments import check_backend, check_tensor
 from ..hints import Config, checked, powers_of_two
+from ..torch_internals import addmm_activation
 from ..watchers import needs_plain_operators, plain_under, watched
 from . import reference
 from .route import is_decoding
@@ -45,7 +46,7 @@ def _library(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | N
     if not (x.is_cuda and bias is not None and activation in EPILOGUES and x.numel()):
         return reference.linear(x, weight, bias, activation, residual)
     operands = bias.to(x.dtype), x.reshape(-1, x.shape[-1]), weight.to(x.dtype).T
-    y = torch._addmm_activation(*operands, use_gelu=activation != "relu").view(*x.shape[:-1], weight.shape[0])
+    y = addmm_activation(*operands, gelu=activation != "relu").view(*x.shape[:-1], weight.shape[0])
     return y if residual is None else y + residual
 
 

@@ -62,12 +62,15 @@ def linear_kernel(
     K: tl.constexpr, CHUNKS: tl.constexpr, CHUNK: tl.constexpr, OUTPUTS: tl.constexpr, NORM: tl.constexpr,
     EARLY: tl.constexpr, LANES: tl.constexpr, NVIDIA: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Neighbouring programs take the same weights for different rows, so all but the first find them in the cache."""
+    """Neighbouring programs take the same weights for different rows, so all but the first find them in the cache.
+
+    `biased` and `adds` are 1 if there is a bias or a residual, and else 0.
+    """
     row = (tl.program_id(0) % rows).to(tl.int64)
     n = (tl.program_id(0) // rows).to(tl.int64) * OUTPUTS + tl.arange(0, OUTPUTS)
     dtype: tl.constexpr = X.dtype.element_ty
     W += tl.minimum(n, outputs - 1)[:, None] * K
-    bias = tl.load(BIAS + n, mask=(n < outputs) & (biased > 0), other=0).to(dtype)
+    bias = tl.load(BIAS + n, mask=n < outputs * biased, other=0).to(dtype)
     residual = tl.zeros([OUTPUTS], dtype)
 
     sums = tl.zeros([OUTPUTS, CHUNK], tl.float32)
@@ -78,7 +81,7 @@ def linear_kernel(
         for i in tl.static_range(CHUNKS):
             weights += (tl.load(W + k + i * CHUNK, mask=k + i * CHUNK < K, other=0),)
         wait_for_inputs(EARLY)
-        residual = tl.load(RESIDUAL + row * outputs + n, mask=(n < outputs) & (adds > 0), other=0)
+        residual = tl.load(RESIDUAL + row * outputs + n, mask=n < outputs * adds, other=0)
         for i in tl.static_range(CHUNKS):
             xs += (tl.load(X + row * K + k + i * CHUNK, mask=k + i * CHUNK < K, other=0).to(tl.float32),)
         if NORM:

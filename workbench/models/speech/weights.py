@@ -1,6 +1,5 @@
 """Reads a Whisper's weights into the form that the fast paths use, after checking that they would compute the same."""
 
-import sys
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -9,6 +8,7 @@ from torch import Tensor, nn
 from whisper import model as stock
 
 from ...kernels.linear.reference import EPSILON
+from ...kernels.torch_internals import copy_all, global_hook
 
 Pair = tuple[Tensor, Tensor]  # a weight and its bias
 
@@ -48,9 +48,8 @@ def edited(attributes: Mapping[str, Any]) -> bool:
 def survey(root: nn.Module, parts: Iterable[str]) -> tuple[list[object], list[Tensor]]:
     """The structure and the parameters below those children. It runs on every call, so it avoids Module's methods."""
     check_methods(stock, _BYPASSED)
-    shared = sys.modules["torch.nn.modules.module"]
-    if shared._global_forward_hooks or shared._global_forward_pre_hooks:
-        raise NotStock("there is a hook on all modules")
+    if reason := global_hook():
+        raise NotStock(reason)
     modules: list[Any] = [root._modules[part] for part in parts]
     structure: list[object] = []
     parameters: list[Any] = []
@@ -128,7 +127,7 @@ class Weights:
 
     def refresh(self) -> None:
         if self._copies:
-            torch._foreach_copy_(self._copies, self._sources)
+            copy_all(self._copies, self._sources)
 
     def layers(self, *layers: Any) -> Pair:
         if any(type(layer) is not stock.Linear for layer in layers) or len({each.weight.shape for each in layers}) > 1:

@@ -14,9 +14,9 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.utils import parametrize
 
 from ... import runtime
+from ...kernels.torch_internals import parametrization_cache
 from ..replay import switches
 from ..stand_in import stock_class, twin_of
 from ..structure import OF_EVERY_MODULE, Unsure
@@ -45,7 +45,8 @@ class _Symbol(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
-        given = torch.utils._pytree.tree_leaves((args, kwargs))
+        given = [*args, *kwargs.values()]
+        given += [item for each in given if isinstance(each, list | tuple) for item in each]  # as in torch.cat
         return next(each for each in given if isinstance(each, _Symbol))._tracer.record(name, args, kwargs)
 
 
@@ -82,7 +83,7 @@ class _Tracer:
         raise Unsure(reason)
 
     def symbol(self, meaning: int | Weight | None) -> _Symbol:
-        symbol = Tensor._make_subclass(_Symbol, torch.empty(0, device="meta"))
+        symbol = torch.empty(0, device="meta").as_subclass(_Symbol)
         symbol._tracer, symbol._meaning = self, meaning
         return symbol
 
@@ -215,8 +216,8 @@ def capture(module: nn.Module) -> Graph:
     for name, part in module.named_modules():
         if is_hooked(part) or stock_class(part).__call__ is not nn.Module.__call__:
             raise Unsure(f"{name or 'it'} has a hook or a replaced forward, or is compiled")
-    if parametrize._cache_enabled:
-        raise Unsure("parametrizations are being cached")
+    if reason := parametrization_cache():
+        raise Unsure(reason)
     with torch.no_grad():
         tracer = _Tracer()
         twin = twin_of(module, lambda _, tensor: tracer.symbol(Weight(tensor)))

@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
+
+from ...kernels.torch_internals import weight_norm
 
 
 class Length(NamedTuple):
@@ -22,7 +23,7 @@ class Weight(NamedTuple):
     axis: int = 0
 
     def value(self) -> Tensor:
-        return self.tensor if self.magnitude is None else torch._weight_norm(self.tensor, self.magnitude, self.axis)
+        return self.tensor if self.magnitude is None else weight_norm(self.tensor, self.magnitude, self.axis)
 
 
 class Convolution(NamedTuple):
