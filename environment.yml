@@ -4,7 +4,7 @@ channels:
   - conda-forge
   - nodefaults
 dependencies:
-  - python>=3.11,<3.13
+  - python>=3.11
   - pip
   - pip:
       - -e .

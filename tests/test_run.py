@@ -25,6 +25,7 @@ name = "workbench"
 version = "1"
 optional-dependencies.tvm = ["apache-tvm"]
 [tool.workbench]
+test-if-available = ["not-for-this-python", "onnxruntime"]
 test-without-dependencies = ["bigvgan==1"]
 """
 ECHO = "import sys, torch; print('started', __package__, *sys.argv[1:], 'with torch', torch.version); sys.exit(3)"
@@ -77,14 +78,15 @@ def test_it_installs_once_and_again_only_when_something_changed(project):
     status, printed = run(project, "lab", "--port", "9")
     assert status == 3, printed
     assert "run: installing" in printed
-    assert "going on without TVM" in printed
+    assert "going on without apache-tvm" in printed
     assert "started workbench lab --port 9 with torch 2.9" in printed
     assert "installing" not in run(project, "lab")[1]
     assert shutil.which("pip", path=project / ".venv" / ("Scripts" if os.name == "nt" else "bin"))
 
     wheel(project, "apache_tvm", 1, {"tvm.py": ""})
+    wheel(project, "onnxruntime", 1, {"onnxruntime.py": ""})
     assert "started pytest --nbval-lax --nbval-current-env -k x" in run(project, "test", "-k", "x")[1]
-    assert all(list(project.glob(f".venv/**/{name}.py")) for name in ("bigvgan", "tvm"))
+    assert all(list(project.glob(f".venv/**/{name}.py")) for name in ("bigvgan", "tvm", "onnxruntime"))
     assert "installing" not in run(project, "test")[1] + run(project, "lab")[1]
 
     (project / "pyproject.toml").write_text(PROJECT + "# edited\n")
