@@ -5,6 +5,7 @@ import gc
 import io
 import random
 import threading
+import time
 import weakref
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
@@ -23,6 +24,7 @@ from torch import nn
 
 import workbench as wb
 from workbench import runtime
+from workbench.models import whole
 from workbench.models.kept import kept
 from workbench.models.whole import convolution, engine
 from workbench.models.whole.capture import capture
@@ -335,6 +337,11 @@ def test_training_between_calls_captures_nothing_anew(device):
     assert kept(fast).engine is before
 
 
+def engine_of(model):
+    (found,) = kept(model).engine.values()
+    return found.engine
+
+
 def test_a_call_leaves_old_weight_norm_ready_for_deepcopy(device):
     with torch.enable_grad():
         stock, fast, x = twins("BigVGAN", device)
@@ -382,7 +389,7 @@ def test_nothing_is_saved_with_it_or_outlives_it(device, cycle):
     assert b"workbench" not in file.getvalue()
     fast.infer = fast.forward if cycle else None
     fast(x)
-    held = weakref.ref(kept(fast).engine.engine)
+    held = weakref.ref(engine_of(fast))
     del fast
     gc.collect()
     assert held() is None
@@ -414,6 +421,39 @@ def test_threads_each_on_a_stream_of_its_own(device):
             assert_near(torch.stack(results), wanted.expand(8, -1, -1, -1), 1e-4)
 
 
+@pytest.mark.parametrize("edited", [False, True])
+def test_many_threads_share_one_capture(device, runs, monkeypatch, edited):
+    model, x = small(device)
+    expected, captures, together = model(x), [], threading.Barrier(12)
+    wb.accelerate(model)
+    if edited:
+        model(x)
+        model.step = 1
+    capture = whole.capture
+    monkeypatch.setattr(whole, "capture", lambda module: captures.append(time.sleep(0.2)) or capture(module))
+
+    @torch.no_grad()
+    def work(_):
+        together.wait()
+        return model(x)
+
+    with ThreadPoolExecutor(12) as pool:
+        assert_near(torch.stack(list(pool.map(work, range(12)))), torch.stack([expected] * 12), 1e-5)
+    runs.clear()
+    model(x)
+    assert (len(captures), len(runs)) == (1, 1)
+
+
+def test_switching_autocast_on_and_off_is_no_edit(device, runs):
+    model, x = small(device)
+    wb.accelerate(model)
+    for step in range(12):
+        with torch.autocast(device, torch.bfloat16, enabled=step % 2 == 0):
+            runs.clear()
+            model(x)
+    assert (len(kept(model).engine), len(runs)) == (2, 1)
+
+
 @pytest.mark.parametrize("device", ["cuda"], indirect=True)
 @on_a_gpu
 class TestCudaGraphs:
@@ -443,7 +483,7 @@ class TestCudaGraphs:
         monkeypatch.setattr(engine, "SHORT", 1)
         stock, fast, x = twins("DAC", device)
         assert_near(fast(x), stock(x), 1e-5)
-        assert not kept(fast).engine.engine._graphs
+        assert not engine_of(fast)._graphs
 
     @pytest.mark.parametrize("leave", [lambda model, patch: patch.undo(), lambda model, patch: model.cpu()])
     def test_its_memory_is_given_back(self, device, leave):

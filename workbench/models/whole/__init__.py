@@ -6,13 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as nn_module
-from torch.nn.utils import parametrize
 
 from ... import runtime
+from ...kernels.torch_internals import global_hook, parametrization_cache
 from ...kernels.watchers import needs_plain_operators, watched
 from ...patch import Patch
-from ..kept import kept, release
+from ..kept import Kept, kept, release
 from ..stand_in import move, stand_in, stock_class
 from ..structure import Unsure
 from ..vocoders import fusion_of
@@ -20,7 +19,7 @@ from .capture import capture
 from .engine import Engine
 from .snapshot import Snapshot, weight_norms
 
-_MOST_CAPTURES = 6  # by calls in a row. A capture takes longer than many calls
+_MOST_CAPTURES = 6  # after edits, by calls in a row. A capture takes longer than many calls
 
 
 def _autocast() -> tuple[object, ...]:
@@ -29,7 +28,7 @@ def _autocast() -> tuple[object, ...]:
 
 class _Capture:
     def __init__(self, module: nn.Module) -> None:
-        self.snapshot, self.autocast = Snapshot(module), _autocast()
+        self.snapshot = Snapshot(module)
         self.normed = [(part, hook) for part in module.modules() for hook in weight_norms(part)]
         self.engine: Engine | str  # or why there is none
         try:
@@ -55,11 +54,14 @@ class _Capture:
         return y
 
 
+def _is_stale(held: Kept, module: nn.Module) -> bool:
+    """`held.engine` has a capture for each autocast state, since a forward may branch on it."""
+    return not all(found.is_current(module) for found in (held.engine or {}).values())
+
+
 def _why_not_here(x: Tensor) -> str | None:
-    if nn_module._global_forward_hooks or nn_module._global_forward_pre_hooks:
-        return "there is a hook on all modules"
-    if parametrize._cache_enabled:
-        return "parametrizations are being cached"
+    if reason := global_hook() or parametrization_cache():
+        return reason
     if x.is_cuda and (torch.version.hip or not torch.backends.cudnn.enabled or runtime.under_zluda(x.device)):
         return "on a GPU, channels-last convolutions are known to be faster only with NVIDIA's cuDNN"
     return None
@@ -78,19 +80,24 @@ def _run(module: nn.Module, x: Tensor) -> Tensor | str | None:
         return "it is edited or moved before every call"
 
     # Looking for changes is a good part of a short call, so the GPU starts first. Its result counts if there are none.
-    found, early = held.engine, None
+    autocast = _autocast()
+    found, early = (held.engine or {}).get(autocast), None
     if x.is_cuda and found and isinstance(found.engine, Engine) and found.engine.is_in_place():
         with contextlib.suppress(RuntimeError):  # if the error is not a change's fault, it comes again below
             early = found.attempt(x)
-    if found and found.autocast == _autocast() and found.is_current(module):
+    if found and found.is_current(module):
         held.rebuilds = 0
         return found.attempt(x) if early is None else early
-    with held.lock:
-        found = early = held.engine = None  # their memory goes first
-        held.rebuilds += 1
+    found = early = None  # their memory goes first
+    with held.lock:  # another thread may have captured it while this one waited, so look again
+        if _is_stale(held, module):
+            held.engine = None
+            held.rebuilds += 1
         if held.rebuilds > _MOST_CAPTURES:
             return _run(module, x)
-        found = held.engine = _Capture(module)
+        captures = held.engine or {}
+        found = captures.get(autocast) or _Capture(module)
+        held.engine = captures | {autocast: found}
     return found.attempt(x)
 
 
@@ -109,7 +116,7 @@ def _whole_class(current: type, stock: Any) -> Any:
         def _apply(self, *args: Any, **kwargs: Any) -> Any:
             """Moving a model off a card should free the card."""
             result = super()._apply(*args, **kwargs)
-            if (found := kept(self).engine) and not found.is_current(self):
+            if _is_stale(kept(self), self):
                 release(self)
             return result
 
