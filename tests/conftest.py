@@ -112,5 +112,5 @@ def tiny():
     """The real whisper-tiny, on the GPU if there is one. Tests that change it take a copy."""
     try:
         return wb.load_whisper("tiny")
-    except ConnectionError as error:
+    except OSError as error:
         missing(str(error))

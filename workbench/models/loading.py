@@ -25,6 +25,9 @@ _DIMENSIONS = {
     "n_text_ctx": "max_target_positions", "n_text_state": "d_model",
     "n_text_head": "decoder_attention_heads", "n_text_layer": "decoder_layers",
 }  # fmt: skip
+_EMBEDDING = "decoder.token_embedding.weight"
+_TIMESTAMP_TOKENS = 1501  # they follow <|notimestamps|>, and end the stock vocabulary
+_ENGLISH, _MULTILINGUAL, _V3 = _STOCK_VOCABULARIES = 51864, 51865, 51866
 _RENAMES = {
     r"^model\.": "", r"\.layers\.": ".blocks.", r"\.fc1\.": ".mlp.0.", r"\.fc2\.": ".mlp.2.",
     r"\.self_attn": ".attn", r"\.encoder_attn": ".cross_attn", r"\.final_layer_norm": ".mlp_ln",
@@ -38,6 +41,8 @@ def _read(path: Path) -> dict[str, Any]:
     from safetensors.torch import load_file
 
     try:
+        if not path.stat().st_size:
+            raise EOFError("it is empty")
         if path.suffix == ".json":
             content = json.loads(path.read_bytes())
         elif path.suffix == ".safetensors":
@@ -53,13 +58,31 @@ def _read(path: Path) -> dict[str, Any]:
     return content
 
 
-def _built(source: object, dimensions: dict[str, int], weights: dict[str, Tensor]) -> whisper.Whisper:
+def _stock_vocabulary(dims: whisper.ModelDimensions, no_timestamps: object) -> int:
+    """The size of the vocabulary before any token was added. `no_timestamps` is the id of that token, if known."""
+    if isinstance(no_timestamps, int) and (size := no_timestamps + 1 + _TIMESTAMP_TOKENS) in _STOCK_VOCABULARIES:
+        return size
+    return max(_ENGLISH, min(dims.n_vocab, _V3 if dims.n_mels == 128 else _MULTILINGUAL))
+
+
+def _built(
+    source: object, dimensions: dict[str, int], weights: dict[str, Tensor], no_timestamps: object = None
+) -> whisper.Whisper:
+    """openai-whisper infers its special tokens from the size of the vocabulary, so added tokens have to go."""
     try:
+        dims = whisper.ModelDimensions(**dimensions)
+        stock = _stock_vocabulary(dims, no_timestamps)
+        if (added := dims.n_vocab - stock) > 0:
+            dims.n_vocab, weights[_EMBEDDING] = stock, weights[_EMBEDDING][:stock]
         with torch.random.fork_rng(devices=[]):  # the first weights are random, which is none of the caller's business
-            model = whisper.Whisper(whisper.ModelDimensions(**dimensions))
+            model = whisper.Whisper(dims)
         model.load_state_dict(weights)
-    except (RuntimeError, TypeError) as error:
+    except (RuntimeError, TypeError, KeyError) as error:
         raise ValueError(f"{source} does not hold a whole Whisper ({runtime.describe(error)[:200]})") from error
+    if added > 0:
+        runtime.say_once(f"leaving out {added} added token(s) of {source}: openai-whisper's tokenizer has only its own")
+    elif added < 0:
+        runtime.say_once(f"{source} has {dims.n_vocab} tokens, where openai-whisper needs {stock} to transcribe")
     return model
 
 
@@ -102,13 +125,17 @@ def _from_hugging_face(source: object, files: Files) -> whisper.Whisper:
             name = re.sub(pattern, replacement, name)
         weights[name] = tensor
     if (output := weights.pop("proj_out.weight", None)) is not None and not torch.equal(
-        output, weights.setdefault("decoder.token_embedding.weight", output)
+        output, weights.setdefault(_EMBEDDING, output)
     ):
         raise ValueError(f"{source} has an output layer of its own, and openai-whisper reuses the embedding")
-    model = _built(source, {ours: config[theirs] for ours, theirs in _DIMENSIONS.items()}, weights)
+    generation = _read(path) if (path := files("generation_config.json")) else {}
+    no_timestamps = generation.get("no_timestamps_token_id")
+    if no_timestamps is None and (path := files("added_tokens.json")):
+        no_timestamps = _read(path).get("<|notimestamps|>")
+    model = _built(source, {ours: config[theirs] for ours, theirs in _DIMENSIONS.items()}, weights, no_timestamps)
 
     # A distilled model often lists its teacher's heads. Whisper's default, the upper layers, then stays.
-    heads = (_read(path).get("alignment_heads") or []) if (path := files("generation_config.json")) else []
+    heads = generation.get("alignment_heads") or []
     mask = torch.zeros(model.dims.n_text_layer, model.dims.n_text_head, dtype=torch.bool)
     if heads and all(layer in range(len(mask)) and head in range(mask.shape[1]) for layer, head in heads):
         mask[tuple(torch.tensor(heads).T)] = True
@@ -116,43 +143,56 @@ def _from_hugging_face(source: object, files: Files) -> whisper.Whisper:
     return model
 
 
+def _hub_error(repository: str, failure: BaseException) -> OSError:
+    from huggingface_hub import errors
+
+    if isinstance(failure, errors.GatedRepoError):
+        return PermissionError(f"{repository} is gated: accept its terms on Hugging Face, then run `hf auth login`")
+    if isinstance(failure, errors.RepositoryNotFoundError | errors.HFValidationError):
+        return FileNotFoundError(
+            f"{repository} is neither on this disk nor on Hugging Face; for a private model, run `hf auth login`"
+        )
+    cause = failure if isinstance(failure, errors.HfHubHTTPError) else failure.__cause__ or failure
+    if (status := getattr(getattr(cause, "response", None), "status_code", None)) in (401, 403):
+        return PermissionError(
+            f"{repository} is not in the cache, and Hugging Face refuses it (HTTP {status}). Check your token with "
+            "`hf auth whoami`, and any proxy"
+        )
+    return ConnectionError(
+        f"{repository} is neither a folder nor in the cache, and Hugging Face cannot be reached. Connect once to "
+        "download it, or pass a folder that holds its config.json and model.safetensors, or a .pt file of "
+        f"OpenAI's. The cause: {runtime.describe(cause)}"
+    )
+
+
 def _from_hub(repository: str) -> whisper.Whisper:
-    """Downloads show a progress bar. With no network, the hub's cache serves."""
+    """Downloads show a progress bar. If the hub refuses or cannot be reached, its client serves from the cache."""
     import huggingface_hub as hub
     from huggingface_hub import errors
 
-    offline = None
-    try:  # asked once, as the client would try again for half a minute on each file that its cache lacks
-        hub.get_hf_file_metadata(hub.hf_hub_url(repository, "config.json"))
-    except errors.EntryNotFoundError:
-        pass
-    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-        raise FileNotFoundError(
-            f"{repository} is neither on this disk nor on Hugging Face; for a private model, run `hf auth login`"
-        ) from error
+    failure: Exception | None = None
+    try:  # with no network, the client would retry for half a minute on each file that its cache lacks
+        with contextlib.suppress(errors.HfHubHTTPError):  # any answer will do: what it means is for the client
+            hub.get_hf_file_metadata(hub.hf_hub_url(repository, "config.json"))
     except Exception as error:  # of whichever HTTP library this version of the client uses
-        offline = error
+        failure = error
 
     def fetch(name: str) -> Path | None:
-        nonlocal offline
+        """A failure counts only if the model cannot do without the file."""
+        nonlocal failure
         try:
-            return Path(hub.hf_hub_download(repository, name, local_files_only=offline is not None))
-        except errors.LocalEntryNotFoundError as error:
-            offline = offline or error
-        except errors.EntryNotFoundError:
-            pass
+            return Path(hub.hf_hub_download(repository, name, local_files_only=failure is not None))
+        except (errors.EntryNotFoundError, errors.HfHubHTTPError, errors.HFValidationError) as error:
+            if isinstance(error, errors.LocalEntryNotFoundError) or not isinstance(error, errors.EntryNotFoundError):
+                failure = failure or error
         return None
 
     try:
         return _from_hugging_face(repository, fetch)
     except FileNotFoundError:
-        if offline is None:
+        if failure is None:
             raise
-        raise ConnectionError(
-            f"{repository} is neither a folder nor in the cache, and Hugging Face cannot be reached. Connect once to "
-            "download it, or pass a folder that holds its config.json and model.safetensors, or a .pt file of "
-            f"OpenAI's. The cause: {runtime.describe(offline)}"
-        ) from offline
+        raise _hub_error(repository, failure) from failure
 
 
 def _load(name: str | os.PathLike[str]) -> whisper.Whisper:
@@ -160,7 +200,10 @@ def _load(name: str | os.PathLike[str]) -> whisper.Whisper:
         size = _ALIASES.get(name, name)
         downloaded = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "whisper", f"{size}.pt").expanduser()
         if downloaded.is_file():
-            return _from_openai(downloaded)
+            try:
+                return _from_openai(downloaded)
+            except ValueError as error:  # openai-whisper downloads in place, so an interruption leaves half a file
+                runtime.say_once(f"taking {name} from Hugging Face, as {error}")
         return _from_hub(f"openai/whisper-{size.removesuffix('-v1')}")
     path = Path(name).expanduser()
     if name != "" and path.is_dir():
