@@ -48,7 +48,8 @@ def test_the_command_finds_this_machine_sound_and_keeps_secrets(monkeypatch, cap
     )
     assert report["versions"]["torch"] == torch.__version__
     rows = {(row["device"], row["probe"]): row for row in report["findings"]}
-    assert set(rows) == {(device, probe) for device in report["devices"] for probe in probes.PROBES}
+    everywhere = {(device, probe) for device in report["devices"] for probe in probes.PROBES}
+    assert set(rows) == everywhere - {("cuda:0", "torch.distributed")}
     assert [rows["cpu", name]["backend"] for name in findings.KERNELS] == ["numba"] * 4 + ["torch"]
     if GPU and not runtime.import_problem("triton"):
         assert {rows["cuda:0", name]["backend"] for name in findings.KERNELS} == {"triton"}
@@ -67,7 +68,7 @@ def test_under_zluda_each_failure_names_its_remedy_and_the_remedies_work():
     for shown in (str(report), report._repr_html_()):
         assert all(text in shown for text in ("[ZLUDA]", "CUFFT_NOT_SUPPORTED", "Apply fft_on_cpu", "simulated"))
 
-    remedies = " ".join(finding.remedy for finding in failed) + " math_attention_on"
+    remedies = " ".join(finding.remedy for finding in failed)
     unnamed = [unit.name for unit in wb.compat.workarounds("zluda") if f" {unit.name}" not in remedies]
     with wb.compat.apply("zluda", skip=unnamed, quiet=True):
         cured = wb.compat.diagnose()
@@ -166,3 +167,27 @@ def test_run_does_what_python_does_with_the_workarounds_in_force(ending, tmp_pat
 def test_run_takes_a_module(tmp_path):
     command = [sys.executable, "-m", "workbench", "run", "--profile", "mps", "-m", "json.tool", "--compact"]
     assert subprocess.check_output(command, cwd=ROOT, input="[1,  2]", text=True) == "[1,2]\n"
+
+
+def test_a_torch_built_without_distributed_is_reported(monkeypatch):
+    assert probes.run("torch.distributed", "cpu").status == "ok"
+    monkeypatch.setattr(torch.distributed, "is_available", lambda: False)
+    finding = findings.with_remedy(probes.run("torch.distributed", "cpu"), "rocm", [])
+    assert (finding.status, "built without torch.distributed" in finding.detail) == ("failed", True)
+    assert "torch.distributed.is_available()" in finding.remedy
+
+
+@pytest.mark.parametrize(("probe", "library"), [("arithmetic", "cuBLAS"), ("convolution", "cuBLAS"), ("FFT", "cuFFT")])
+def test_under_zluda_a_library_that_was_not_injected_is_named_and_not_the_driver(probe, library):
+    remedy = findings.with_remedy(findings.Finding("cuda:0", probe, "failed"), "zluda", ["cudnn_off"]).remedy
+    assert (f"NVIDIA's {library}" in remedy, "driver" in remedy) == (True, False)
+
+
+@pytest.mark.usefixtures("zluda")
+@pytest.mark.parametrize("kind", ["flash", "efficient", "cuDNN"])
+def test_attention_with_no_kernel_left_is_a_failure(kind):
+    with wb.compat.apply("zluda", skip="math_attention_on", quiet=True):
+        finding = findings.with_remedy(probes.run(f"{kind} attention", "cuda:0"), "zluda", [])
+    assert (finding.status, finding.remedy.split()[:2]) == ("failed", ["Apply", "math_attention_on"])
+    with wb.compat.apply("zluda", quiet=True):
+        assert probes.run(f"{kind} attention", "cuda:0").status == "ok"

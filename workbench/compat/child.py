@@ -43,7 +43,7 @@ def main(order: dict[str, Any]) -> None:
         names = list(probes.PROBES) if order["full"] else probes.QUICK
     for device in reversed(found.devices):  # the CPU's findings are safe before a GPU can hang
         for name in names:
-            if (device, name) in done:
+            if (device, name) in done or (name in probes.CPU_ONLY and device != "cpu"):
                 continue
             _tell(step=[device, name])
             if name == "efficient attention" and "ZLUDA" in found.devices[device] and _unguarded(order):

@@ -6,7 +6,9 @@ from typing import NamedTuple
 PROBLEMS = ("failed", "wrong", "crashed", "timed out")  # the others are "ok", "skipped" and "fallback"
 START, DEVICES = "import torch", "list the devices"  # the steps before any probe
 KERNELS = ("snake", "alias_free_snake", "median_filter", "dtw", "linear")  # the probes that are our own kernels
+NO_ATTENTION = "No available kernel: this one is held off, and sdpa_kernel has turned math attention off"
 
+_ATTENTION = ["math_attention_on", "hold_switches"]
 _CURES = {
     ("zluda", "product with bias"): ["cublaslt_off"],
     ("zluda", "convolution"): ["cudnn_off"],
@@ -16,9 +18,9 @@ _CURES = {
     ("zluda", "top-k"): ["topk_on_cpu"],
     ("zluda", "TorchScript"): ["script_fusion_off"],
     ("zluda", "torch.compile"): ["compile_errors_off"],
-    ("zluda", "flash attention"): ["flash_attention_off", "hold_switches"],
-    ("zluda", "efficient attention"): ["efficient_attention_off", "hold_switches"],
-    ("zluda", "cuDNN attention"): ["cudnn_attention_off", "hold_switches"],
+    ("zluda", "flash attention"): ["flash_attention_off", *_ATTENTION],
+    ("zluda", "efficient attention"): ["efficient_attention_off", *_ATTENTION],
+    ("zluda", "cuDNN attention"): ["cudnn_attention_off", *_ATTENTION],
     ("rocm", "arithmetic"): ["gfx_override"],
     ("rocm", "convolution"): ["cudnn_off"],
     **{("mps", probe): ["mps_fallback"] for probe in ("convolution", "FFT", "STFT", "top-k")},
@@ -32,6 +34,17 @@ _ADVICE = {
     "efficient attention": "Call torch.backends.cuda.enable_mem_efficient_sdp(False).",
     "cuDNN attention": "Call torch.backends.cuda.enable_cudnn_sdp(False).",
     "TorchScript": "Set PYTORCH_JIT=0.",
+    "torch.distributed": (
+        "Our kernels do not need it. If a package fails with \"module 'torch.distributed' has no attribute\", install "
+        "a torch that has it (ROCm's for Linux or WSL does), or guard that line with torch.distributed.is_available()."
+    ),
+}
+# Some of ZLUDA's launchers inject only its driver. Torch then loads NVIDIA's own libraries, which fail on a Radeon.
+_CUBLAS = ("cuBLAS", r"cublas.dll over torch\lib\cublas64_11.dll")
+_CUFFT = ("cuFFT", r"cufft.dll over torch\lib\cufft64_10.dll")
+_ZLUDA_LIBRARIES = {
+    **dict.fromkeys(["arithmetic", "product with bias", "convolution", "math attention"], _CUBLAS),
+    **dict.fromkeys(["FFT", "STFT"], _CUFFT),
 }
 
 
@@ -59,8 +72,20 @@ def _remedy(finding: Finding, platform: str, applied: Collection[str]) -> str:
         return finding.remedy
     slow = "If it was only compiling, allow more with --timeout. Else: " if finding.status == "timed out" else ""
     missing = [name for name in _CURES.get((platform, finding.probe), ()) if name not in applied]
+    remedies = []
+    if finding.detail == NO_ATTENTION:
+        return "Apply math_attention_on too, or leave out hold_switches."
     if missing and not on_cpu:
-        return f'{slow}Apply {" and ".join(missing)}, with wb.compat.apply("{platform}") or `workbench run`.'
+        remedies.append(f'Apply {" and ".join(missing)}, with wb.compat.apply("{platform}") or `workbench run`.')
+    if platform == "zluda" and not on_cpu and finding.probe in _ZLUDA_LIBRARIES:
+        library, copy = _ZLUDA_LIBRARIES[finding.probe]
+        if not missing or library == "cuFFT":  # ZLUDA's own cuFFT is faster than the workaround
+            remedies.append(
+                f"Torch may have loaded NVIDIA's {library}, as SD.Next's ZLUDA launcher injects none: "
+                f"keep a backup, and copy ZLUDA's {copy}."
+            )
+    if remedies:
+        return slow + " ".join(remedies)
     if finding.probe in KERNELS:
         return f'{slow}Pass backend="torch", and report this with `workbench doctor --json`.'
     last = "Reinstall torch." if on_cpu else "Check that the driver suits this torch, or run the model on the CPU."

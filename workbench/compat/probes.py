@@ -16,7 +16,7 @@ from ..kernels.dtw import dtw
 from ..kernels.linear import linear
 from ..kernels.median import median_filter
 from ..kernels.snake import alias_free_snake, snake
-from .findings import KERNELS, Finding
+from .findings import KERNELS, NO_ATTENTION, Finding
 
 
 class Note(Exception):
@@ -61,6 +61,8 @@ def scripted_gate() -> Callable[[Tensor, Tensor], Tensor]:
 
 
 def _scripted(a: Tensor, b: Tensor) -> Tensor:
+    if not hasattr(getattr(torch, "jit", None), "CompilationUnit"):
+        raise Note("skipped", "this torch has no TorchScript")
     gate = scripted_gate()
     return [gate(a, b) for _ in range(3)][-1]  # it is fused after the first call
 
@@ -76,14 +78,16 @@ def _attended(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
 
 def _attention(backend: SDPBackend, enabled: Callable[[], bool], half: bool) -> Probe:
     def attend(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, str]:
-        try:
-            with sdpa_kernel(backend, set_priority=True):
-                held = "" if enabled() else "held off, and math attention serves"
+        with sdpa_kernel(backend, set_priority=True):
+            held = "" if enabled() else "held off, and math attention serves"
+            try:
                 return functional.scaled_dot_product_attention(query, key, value), held
-        except RuntimeError as error:
-            if str(error).startswith(("No available kernel", "No viable backend")):
+            except RuntimeError as error:
+                if not str(error).startswith(("No available kernel", "No viable backend")):
+                    raise
+                if held:
+                    raise Note("failed", NO_ATTENTION) from None
                 raise Note("skipped", "PyTorch does not offer it on this device") from None
-            raise
 
     return Probe(attend, ((1, 2, 64, 64),) * 3, _attended, half)
 
@@ -99,6 +103,12 @@ def _triton(x: Tensor, alpha: Tensor) -> Tensor:
         return _snake(x, alpha, backend="triton")
     except runtime.BackendError as error:
         raise Note("fallback", str(error)) from None
+
+
+def _distributed(x: Tensor) -> Tensor:
+    if not torch.distributed.is_available():
+        raise Note("failed", "this torch was built without torch.distributed, which many speech packages import")
+    return x
 
 
 _flags = torch.backends.cuda
@@ -117,12 +127,14 @@ PROBES = {
     "median_filter": Probe(lambda x: median_filter(x, 7), ((3, 301),)),
     "dtw": Probe(lambda cost: dtw([cost])[0].float(), ((9, 40),)),
     "linear": Probe(linear, ((1, 64), (48, 64))),
+    "torch.distributed": Probe(_distributed, ((1,),)),
     "torch.compile": Probe(_compiled, ((64, 64),) * 2, _gate),
     "math attention": _attention(SDPBackend.MATH, _flags.math_sdp_enabled, False),
     "flash attention": _attention(SDPBackend.FLASH_ATTENTION, _flags.flash_sdp_enabled, True),
     "cuDNN attention": _attention(SDPBackend.CUDNN_ATTENTION, _flags.cudnn_sdp_enabled, True),
     "efficient attention": _attention(SDPBackend.EFFICIENT_ATTENTION, _flags.mem_efficient_sdp_enabled, False),
 }
+CPU_ONLY = ("torch.distributed",)  # they ask about the build of torch, so one device is enough
 QUICK = [name for name in PROBES if name != "torch.compile"]
 
 

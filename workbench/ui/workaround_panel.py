@@ -43,7 +43,7 @@ class WorkaroundPanel(Panel):
         super()._refresh()
 
     def _draw(self, **ticked: Any) -> View:
-        names = [name for name in probes.QUICK if name != "Triton" and name not in KERNELS]
+        names = [name for name in probes.QUICK if name not in ("Triton", *KERNELS, *probes.CPU_ONLY)]
         left_out = [name for name, on in ticked.items() if not on]
         with compat.simulate_zluda(), probes.hushed(), compat.apply("zluda", skip=left_out, quiet=True) as patch:
             findings = [probes.run(name, "cuda:0") for name in names]
