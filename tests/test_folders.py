@@ -1,11 +1,14 @@
 """`workbench align`: on a tree, killed and run again, and on a Ray cluster."""
 
+import itertools
 import os
+import pickle
 import secrets
 import signal
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 
 import pytest
 from conftest import ROOT
@@ -15,7 +18,7 @@ from speech import RATE
 
 import workbench as wb
 from workbench import cli
-from workbench.alignment import folders
+from workbench.alignment import cluster, folders
 from workbench.bench.aligning import sentences
 
 OPTIONS = ["--model", "tiny", "--language", "en", "--device", "cpu"]
@@ -155,12 +158,12 @@ def test_killed_and_run_again(corpus):
 
 
 def test_a_cluster_that_loses_a_worker_gives_the_same_results(corpus, tmp_path):
-    need("ray")
+    pytest.importorskip("ray")  # it has no wheel for the newest Python
     folder, alone, *_ = corpus
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     environment = os.environ | RAY | {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path])}
-    with subprocess.Popen([sys.executable, "-c", CLUSTER], env=environment, **pipes) as cluster:
-        address, doomed, _ = cluster.stdout.readline().split()
+    with subprocess.Popen([sys.executable, "-c", CLUSTER], env=environment, **pipes) as head:
+        address, doomed, _ = head.stdout.readline().split()
         assert address.startswith("127.0.0.1:")
         with start(folder, "--output", tmp_path, "--ray", address, **RAY) as driver:
             deadline = time.monotonic() + 200
@@ -172,3 +175,54 @@ def test_a_cluster_that_loses_a_worker_gives_the_same_results(corpus, tmp_path):
             assert len(list(tmp_path.rglob("*.json"))) < 7
             assert "8 aligned, 0 failed" in driver.communicate(timeout=200)[0]
     assert contents(tmp_path) == contents(alone)
+
+
+class TestRetries:
+    """On a stand-in for Ray that pickles as Ray does, so that any death can be staged."""
+
+    @pytest.fixture
+    def ray(self, monkeypatch, tmp_path):
+        class RayError(Exception):
+            pass
+
+        class OutOfMemoryError(RayError):
+            pass
+
+        def get(call):
+            fake.calls.append(call)
+            if fake.dies(*call):
+                raise OutOfMemoryError("the node was running low on memory")
+            return "done"
+
+        def method(name):
+            return SimpleNamespace(remote=lambda *arguments: (name, next(numbers), pickle.dumps(arguments)))
+
+        numbers, worker = itertools.count(), SimpleNamespace(load=method("load"), align=method("align"))
+        fake = SimpleNamespace(
+            calls=[],
+            exceptions=SimpleNamespace(RayError=RayError, OutOfMemoryError=OutOfMemoryError),
+            nodes=lambda: [{"Alive": True, "Resources": {"CPU": 8, "GPU": 2}}],
+            remote=lambda **needs: lambda cls: SimpleNamespace(remote=lambda: worker),
+            put=lambda model: model,
+            wait=lambda calls, timeout: (calls[:1], calls[1:]),
+            get=get,
+            kill=lambda worker: None,
+        )
+        monkeypatch.setitem(sys.modules, "ray", fake)
+        record(tmp_path, "good.wav", "huge.wav", "fine.wav")
+        fake.jobs = folders.find(tmp_path, None, ["json"])[0]
+        return fake
+
+    def test_a_recording_that_exhausts_memory_is_tried_four_times(self, ray):
+        ray.dies = lambda name, number, sent: b"huge.wav" in sent
+        found = {job.audio.name: outcome for job, outcome in cluster.outcomes(None, ray.jobs, "en", None)}
+        assert found.pop("huge.wav").endswith("4 workers died on it. The last: Ray killed it for lack of memory")
+        assert found == {"good.wav": "done", "fine.wav": "done"}
+        assert sum(b"huge.wav" in sent for *_, sent in ray.calls) == 4
+        assert not any(b"pathlib" in sent for *_, sent in ray.calls), "a Path does not cross from Windows to Linux"
+
+    def test_workers_that_cannot_start_stop_the_command(self, ray):
+        ray.dies = lambda name, number, sent: name == "load"
+        with pytest.raises(ConnectionError, match=r"no worker could start.*lack of memory"):
+            list(cluster.outcomes(None, ray.jobs, "en", None))
+        assert len(ray.calls) < 10

@@ -1,9 +1,10 @@
 """Runs a folder's jobs on a Ray cluster. The model and the files go through Ray, so no disk need be shared."""
 
 import contextlib
-import itertools
+import io
 import logging
 import socket
+from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
 from urllib.parse import urlsplit
@@ -11,27 +12,33 @@ from urllib.parse import urlsplit
 import torch
 import whisper
 
-from . import transcripts
+from .. import runtime
 from .audio import opened
-from .folders import Job, Outcome, attempt, why
+from .folders import Job, Outcome, aligned, read_transcript, why
 from .result import Alignment
 
 _MOST_THREADS = 4  # a worker gains little from more, so a large machine gets several
 _RETRIES = 3
-_models: dict[tuple[object, str], whisper.Whisper] = {}  # in a worker
+_POLL_SECONDS = 5  # for machines that join the cluster
 
 
-def _work(
-    stored: list[Any], device: str, threads: int, job: Job, language: str | None, sent: tuple[bytes, bytes | None]
-) -> Alignment | str:
-    """The model's reference is in a list, or Ray would unpack the model for every job."""
-    import ray
+class _Worker:
+    """A Ray actor, which keeps one GPU for life. A task's process can be reused under another GPU's id, which CUDA,
+    once started, would ignore.
+    """
 
-    if (key := (stored[0], device)) not in _models:
+    model: whisper.Whisper
+
+    def load(self, model: whisper.Whisper, device: str, threads: int) -> None:
         torch.set_num_threads(threads)
-        _models.clear()
-        _models[key] = ray.get(stored[0]).to(device)
-    return attempt(_models[key], job, language, sent)
+        self.model = model.to(device)
+
+    def align(self, name: str, audio: bytes, transcript: tuple[str, bytes] | None, language: str | None) -> Any:
+        """Names come as strings, since Linux cannot unpickle a Windows `Path`."""
+        try:
+            return aligned(self.model, name, io.BytesIO(audio), transcript, language, progress=False)
+        except Exception as error:  # whatever one file does, the others go on
+            return why(name, error)
 
 
 @contextlib.contextmanager
@@ -57,36 +64,71 @@ def connected(address: str) -> Iterator[None]:
         ray.shutdown()
 
 
+def _machines() -> list[dict[str, float]]:
+    import ray
+
+    return [node["Resources"] for node in ray.nodes() if node["Alive"]]
+
+
+def _capacity(gpus: int, threads: int) -> int:
+    """How many workers fit in the cluster now."""
+    fitting = [(node.get("CPU", 0) // threads, node.get("GPU", 0)) for node in _machines()]
+    return int(sum(min(by_cpu, by_gpu) if gpus else by_cpu for by_cpu, by_gpu in fitting))
+
+
 def outcomes(
     model: whisper.Whisper, jobs: Sequence[Job], language: str | None, device: str | None
 ) -> Iterator[Outcome]:
-    """In the order that they finish. The job of a worker that dies goes to another."""
+    """In the order that they finish. The job of a worker that dies goes to another.
+
+    Retries are counted here, because Ray's own have no limit when it kills a worker for memory.
+    """
     import ray
 
-    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    nodes = _machines()
     device = device or ("cuda" if any(node.get("GPU") for node in nodes) else "cpu")
-    kind = "GPU" if device == "cuda" else "CPU"
+    kind, gpus = ("GPU", 1) if device == "cuda" else ("CPU", 0)
     if not (able := [node for node in nodes if node.get(kind, 0) >= 1 and node.get("CPU", 0) >= 1]):
         raise ConnectionError(f"the Ray cluster has no machine with a {kind} to work on")
-    threads = 1 if device == "cuda" else int(min(_MOST_THREADS, *(node["CPU"] for node in able)))
-    needs = {"num_cpus": threads, "num_gpus": int(device == "cuda"), "max_retries": _RETRIES, "max_calls": 0}
-    task, stored, waiting = ray.remote(**needs)(_work), [ray.put(model)], iter(jobs)
-    running: dict[Any, Job] = {}
-    while True:
-        room = 2 * max(int(ray.cluster_resources().get(kind, 0)) // threads, 1) - len(running)  # files are large
-        for job in (taken := list(itertools.islice(waiting, max(room, 0)))):
+    threads = 1 if gpus else int(min(_MOST_THREADS, *(node["CPU"] for node in able)))
+    actor, stored = ray.remote(num_cpus=threads, num_gpus=gpus)(_Worker), ray.put(model)
+
+    waiting = deque((job, 0) for job in jobs)  # each with the number of workers that have died on it
+    idle: list[Any] = []
+    starting: dict[Any, Any] = {}
+    running: dict[Any, tuple[Any, Job, int]] = {}
+    failed_starts, last_error = 0, ""
+    while waiting or running:
+        # A machine on which no worker can start must not be tried for ever.
+        wanted = max(_capacity(gpus, threads), 1) - max(failed_starts - _RETRIES, 0)
+        for _ in range(min(wanted - len(running), len(waiting)) - len(idle) - len(starting)):
+            worker = actor.remote()
+            starting[worker.load.remote(stored, device, threads)] = worker
+        if not (idle or starting or running):
+            raise ConnectionError(f"no worker could start on the Ray cluster: {last_error}")
+        while waiting and idle:
+            job, deaths = waiting.popleft()
             try:
                 with opened(job.audio) as file:
-                    sent = file.read(), transcripts.read_bytes(job.transcript) if job.transcript else None
-                running[task.remote(stored, device, threads, job, language, sent)] = job
+                    call = idle[-1].align.remote(str(job.audio), file.read(), read_transcript(job), language)
+                running[call] = idle.pop(), job, deaths
             except (OSError, ValueError, MemoryError) as error:
-                yield job, why(job, error)
-        if not running and not taken:
-            return
-        for done in ray.wait(list(running))[0]:
-            job = running.pop(done)
+                yield job, why(job.audio, error)
+        for call in ray.wait([*running, *starting], timeout=_POLL_SECONDS)[0] if waiting or running else ():
+            worker, task, deaths = running.pop(call) if call in running else (starting.pop(call), None, 0)
             try:
-                outcome = ray.get(done)
+                outcome: Alignment | str = ray.get(call)
             except ray.exceptions.RayError as error:
-                outcome = why(job, error)
-            yield job, outcome
+                ray.kill(worker)
+                for_memory = isinstance(error, ray.exceptions.OutOfMemoryError)
+                last_error = "Ray killed it for lack of memory" if for_memory else runtime.describe(error)
+                if task is None:
+                    failed_starts += 1
+                elif deaths < _RETRIES:
+                    waiting.append((task, deaths + 1))
+                else:
+                    yield task, f"{task.audio}: {deaths + 1} workers died on it. The last: {last_error}"
+                continue
+            idle.append(worker)
+            if task is not None:
+                yield task, outcome

@@ -1,6 +1,5 @@
 """Aligns the recordings of a folder tree. The results on disk are the only record of what is done."""
 
-import io
 import os
 import re
 from collections import Counter
@@ -78,30 +77,33 @@ def pending(jobs: Sequence[Job], overwrite: bool) -> tuple[list[Job], list[str]]
     return left, failures
 
 
-def why(job: Job, error: BaseException) -> str:
+def why(audio: Path | str, error: BaseException) -> str:
     line = " ".join(str(error).split()) if isinstance(error, OSError | ValueError) else runtime.describe(error)
-    return line if line.startswith(str(job.audio)) else f"{job.audio}: {line}"
+    return line if line.startswith(str(audio)) else f"{audio}: {line}"
 
 
-def attempt(
-    model: whisper.Whisper, job: Job, language: str | None, sent: tuple[bytes, bytes | None] | None = None
-) -> Alignment | str:
-    """`sent` is the contents of the job's files, for a machine that does not have them."""
+def read_transcript(job: Job) -> tuple[str, bytes] | None:
+    """Its name and its contents."""
+    return (str(job.transcript), transcripts.read_bytes(job.transcript)) if job.transcript else None
 
-    def aligned(file: BinaryIO, data: bytes | None) -> Alignment:
-        text = None if data is None else transcripts.parse(data, str(job.transcript))
-        if text is not None and not text.strip():
-            raise ValueError(f"its transcript {job.transcript} is empty; delete that to have Whisper transcribe")
-        samples = samples_of(decode(file, str(job.audio)), str(job.audio))
-        return align(model, samples, text, language=language, progress=sent is None)
 
+def aligned(
+    model: whisper.Whisper, name: str, file: BinaryIO, transcript: tuple[str, bytes] | None, language: str | None,
+    progress: bool,
+) -> Alignment:  # fmt: skip
+    """It opens nothing, so it also runs on a machine that does not have the files."""
+    text = None
+    if transcript and not (text := transcripts.parse(transcript[1], transcript[0])).strip():
+        raise ValueError(f"its transcript {transcript[0]} is empty; delete that to have Whisper transcribe")
+    return align(model, samples_of(decode(file, name), name), text, language=language, progress=progress)
+
+
+def attempt(model: whisper.Whisper, job: Job, language: str | None) -> Alignment | str:
     try:
-        if sent:
-            return aligned(io.BytesIO(sent[0]), sent[1])
         with opened(job.audio) as file:
-            return aligned(file, transcripts.read_bytes(job.transcript) if job.transcript else None)
+            return aligned(model, str(job.audio), file, read_transcript(job), language, progress=True)
     except Exception as error:  # whatever one file does, the others go on
-        return why(job, error)
+        return why(job.audio, error)
 
 
 def saved(outcomes: Iterable[Outcome], overwrite: bool) -> Iterator[Outcome]:
@@ -114,7 +116,7 @@ def saved(outcomes: Iterable[Outcome], overwrite: bool) -> Iterator[Outcome]:
                     if overwrite or not os.path.lexists(target):
                         outcome.save(target)
         except (OSError, ValueError) as error:
-            outcome = why(job, error)
+            outcome = why(job.audio, error)
         yield job, outcome
 
 
