@@ -1,7 +1,9 @@
 """The panels of 04_whisper_alignment, with each control at each of its values."""
 
-import datetime
+import dataclasses
 import io
+import math
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -27,7 +29,7 @@ def shown(panel):
 def test_it_shows_what_align_gives_and_redraws_without_the_model(tiny, panel, monkeypatch):
     controls, expected = panel._controls, {}
     for method in controls["method"].options:
-        expected[method] = times(wb.align(tiny, panel._samples, panel._text.value, language="en", method=method))
+        expected[method] = times(wb.align(tiny, panel._samples, panel._form.text.value, language="en", method=method))
     for part in (tiny.encoder, tiny.decoder.token_embedding):
         monkeypatch.setitem(vars(part), "forward", None)  # setattr would leave a bound method on the shared model
     for method in ("whisper", "workbench"):
@@ -45,23 +47,82 @@ def test_it_shows_what_align_gives_and_redraws_without_the_model(tiny, panel, mo
     visit_every_value(panel, ["width"])
 
 
-def test_a_persons_own_file_and_text(panel):
-    def upload(name, content):
-        details = {"type": "", "size": len(content), "last_modified": datetime.datetime.now()}
-        panel._file.value = ({"name": name, "content": memoryview(content), **details},)
-        panel._button.click()
+def wav(samples):
+    wavfile.write(file := io.BytesIO(), RATE, samples)
+    return file.getvalue()
 
-    need("av")
-    before = shown(panel)
-    upload("<i>notes.txt", b"not audio")
-    assert panel._text.value == ""
-    assert "&lt;i&gt;notes.txt cannot be read as audio" in panel._result.status.value
-    panel._refresh()
-    assert np.array_equal(shown(panel), before)
-    wavfile.write(file := io.BytesIO(), RATE, SAMPLES)
-    panel._text.value = TEXT
-    upload("mine.wav", file.getvalue())
+
+def upload(panel, name, content, parts=math.inf):
+    """Plays the browser's part, and falls silent after that many parts."""
+    widget, asked = panel._form.upload, []
+    widget.send = asked.append
+    widget._receive(widget, {"id": name, "name": name, "size": len(content)}, [])
+    while not (request := asked[-1]).get("done") and len(asked) <= parts:
+        part = memoryview(content)[request["start"] : request["stop"]]
+        widget._receive(widget, {"id": name, "start": request["start"]}, [part])
+
+
+def test_a_persons_own_file_and_text(panel, monkeypatch):
+    monkeypatch.setattr("workbench.ui.upload.PART_BYTES", 10_001)
+    upload(panel, "mine.wav", wav(SAMPLES))
+    assert (panel._form.text.value, panel.alignment) == ("", None)
+    panel._form.text.value = TEXT
+    panel._form.align.click()
     assert (len(shown(panel)), panel._player.samples) == (len(TEXT.split()), SAMPLES.tobytes())
+    panel._controls["method"].value = "whisper"
+    assert np.array_equal(times(panel.alignment), shown(panel))
+
+
+@pytest.mark.parametrize("fault", ["not audio", "empty", "stalls", "unreadable", "disk full"])
+def test_a_failed_upload_says_so_clears_the_old_recording_and_keeps_the_text(panel, monkeypatch, fault):
+    monkeypatch.setattr("workbench.ui.upload.PART_BYTES", 10_001)
+    panel._form.text.value = "And Mister John"
+    content = {"not audio": b"plain text", "empty": b""}.get(fault, wav(SAMPLES))
+    with monkeypatch.context() as faults:
+        if fault == "disk full":
+            faults.setattr("tempfile.TemporaryFile", mock.Mock(side_effect=OSError("No space left on device")))
+        upload(panel, "<i>mine.wav", content, parts=2)
+    if fault == "unreadable":
+        panel._form.upload._receive(None, {"id": "<i>mine.wav", "error": "the file has moved"}, [])
+    assert ("Uploading" in panel._result.status.value) == (fault == "stalls")
+    panel._controls["width"].value = 3
+    panel._form.align.click()
+    said = {"stalls": "is still being", "unreadable": "could not be uploaded", "disk full": "could not be uploaded"}
+    assert f"&lt;i&gt;mine.wav {said.get(fault, 'cannot be read as audio')}" in panel._result.status.value
+    assert (panel.alignment, panel._player.value, panel._form.text.value) == (None, b"", "And Mister John")
+
+    upload(panel, "next.wav", wav(SAMPLES[:RATE]))
+    panel._form.upload._receive(None, {"id": "<i>mine.wav", "start": 20_002}, [memoryview(b"late")])
+    panel._form.align.click()
+    assert ([word.text for word in panel.alignment.words], panel.alignment.duration) == (["And", "Mister", "John"], 1)
+
+
+def test_the_language_is_detected_unless_chosen_and_whispers_text_is_never_taken_for_the_persons(panel, monkeypatch):
+    calls, form = [], panel._form
+
+    def spy(model, audio, text, language):
+        calls.append((text, language))
+        return wb.align(model, audio, text, language="en")
+
+    monkeypatch.setattr("workbench.ui.alignment_panel.align", spy)
+    upload(panel, "first.wav", wav(SAMPLES[: 2 * RATE]))
+    form.align.click()
+    form.language.value = "de"
+    form.align.click()
+    upload(panel, "second.wav", wav(SAMPLES[: 2 * RATE]))
+    form.align.click()
+    assert (calls, form.text.value) == ([(None, None), (None, "de"), (None, "de")], "")
+    form.edit.click()
+    assert ("John" in form.text.value, form.edit.disabled) == (True, True)
+
+
+def test_a_word_at_the_edge_of_the_timeline_is_sent_whole(panel):
+    word = panel.alignment.words[-1]
+    timeline = wb.ui.TimelinePanel(SAMPLES, dataclasses.replace(panel.alignment, duration=0))
+    timeline._controls["zoom"].value, timeline._controls["at"].value = 2, (word.start + word.end) / 2 + 1
+    player = timeline._player
+    assert word.start == player.first < player.offset < word.end
+    assert player.samples.startswith(SAMPLES[round(word.start * RATE) : round(word.end * RATE)].tobytes())
 
 
 def test_a_long_recording_scrolls_zooms_and_jumps_to_its_doubts(tiny):
@@ -71,6 +132,7 @@ def test_a_long_recording_scrolls_zooms_and_jumps_to_its_doubts(tiny):
     stages = wb.ui.AlignmentPanel(tiny, samples, text, language="en")
     assert stages._result.lines[1].startswith("These are the stages of 0:00 to 0:2")
     (panel,) = stages._below.children
+    assert stages.alignment.duration == 45
     player, chosen = panel._player, []
     for _ in range(4):
         panel._buttons["Next"].click()
@@ -79,7 +141,7 @@ def test_a_long_recording_scrolls_zooms_and_jumps_to_its_doubts(tiny):
     assert chosen[0].endswith("(20 words)")
     assert "garden" in chosen
     panel._controls["at"].value = 45
-    assert (player.offset, player.samples) == (35, samples[35 * RATE :].tobytes())
+    assert (player.offset, player.samples) == (35, samples[round(player.first * RATE) :].tobytes())
     panel._buttons["◀"].click()
     assert panel._result.lines[0].startswith("0:27 to 0:37 of 0:45")
     for zoom in panel._controls["zoom"].options:

@@ -10,10 +10,14 @@ import time
 import urllib.error
 import urllib.request
 
+import numpy as np
 import pytest
 from conftest import GPU, ROOT
 from helpers import missing, need
-from speech import RATE, SAMPLES
+from scipy.io import wavfile
+from speech import RATE, SAMPLES, TEXT
+
+import workbench as wb
 
 
 @pytest.fixture
@@ -80,7 +84,32 @@ def run_in_a_browser(request, name, panel):
         browser.close()
 
 
-def test_a_click_plays_a_word_a_switch_moves_it_and_a_jump_finds_a_doubt_in_a_browser(request, tiny):
+def upload_and_download(page, expect, folder):
+    def choose(name):
+        page.locator("input[accept^=audio]").set_input_files(folder / name)
+
+    (folder / "notes.wav").write_text("not audio")
+    page.get_by_label("Text", exact=True).fill(TEXT.upper())
+    choose("notes.wav")
+    expect(page.get_by_text("notes.wav cannot be read as audio")).to_be_visible(timeout=60_000)
+    expect(page.locator(".wb-stage").first).to_be_hidden()
+
+    late = np.concatenate([np.zeros(RATE, np.float32), SAMPLES])
+    wavfile.write(folder / "large.wav", 12 * RATE, np.tile(late.repeat(12)[:, None], 2))
+    assert (folder / "large.wav").stat().st_size > 12e6
+    choose("large.wav")
+    expect(page.get_by_text("large.wav is ready")).to_be_visible(timeout=60_000)
+    expect(page.get_by_label("Language", exact=True)).to_have_value("Detect")
+    page.get_by_role("button", name="Align", exact=True).click()
+    with page.expect_download() as download:
+        page.get_by_role("button", name="json", exact=True).click()
+    assert download.value.suggested_filename == "large.aligned.json"
+    found = wb.Alignment.load(download.value.path())
+    assert ([word.text for word in found.words], found.language) == (TEXT.upper().split(), "en")
+    assert found.duration == pytest.approx(len(late) / RATE, abs=0.01)
+
+
+def test_words_play_and_move_and_a_large_upload_is_aligned_and_downloaded_in_a_browser(request, tiny, tmp_path):
     with run_in_a_browser(request, "04_whisper_alignment", "TimelinePanel") as (page, expect):
         page.get_by_role("button", name="Next", exact=True).click()
         expect(page.locator(".wb-transcript .wb-chosen.wb-lost")).to_contain_text("Nobody", timeout=60_000)
@@ -113,6 +142,7 @@ def test_a_click_plays_a_word_a_switch_moves_it_and_a_jump_finds_a_doubt_in_a_br
         page.get_by_role("button", name="whisper", exact=True).click()
         expect(page.get_by_text("by the whisper method")).to_be_visible(timeout=60_000)
         expect(word).not_to_have_attribute("style", before)
+        upload_and_download(page, expect, tmp_path)
 
 
 def test_ticks_turn_the_probes_green_in_a_browser(request):
@@ -125,6 +155,9 @@ def test_ticks_turn_the_probes_green_in_a_browser(request):
 
 def test_a_slider_changes_the_curve_of_the_matrix_vector_kernel_in_a_browser(request):
     with run_in_a_browser(request, "05_blas_dispatch", "LinearPanel") as (page, expect):
+        listing = page.locator(".jp-OutputArea pre", has_text="def linear_kernel").first
+        expect(listing).to_have_css("white-space", "pre")
+        expect(listing).to_have_css("overflow-x", "auto")
         before = page.get_by_text("Recorded: one row").inner_text()
         page.locator(".noUi-handle").first.focus()
         page.keyboard.press("ArrowRight")

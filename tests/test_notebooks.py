@@ -1,10 +1,12 @@
-"""The notebooks as they are saved, and without Triton. nbval runs them as they are."""
+"""The notebooks as they are saved, and as people use them. nbval runs them once, from top to bottom."""
 
+import ast
+import copy
 import json
 import re
 
 import pytest
-from conftest import ROOT
+from conftest import GPU, ROOT
 from helpers import need
 
 each_notebook = pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
@@ -23,15 +25,43 @@ def test_it_is_saved_with_its_pictures(path):
     assert "vnd.jupyter.widget" not in text, "save it with docs/render.py"
 
 
+def code_of(path):
+    cells = json.loads(path.read_bytes())["cells"]
+    return [re.sub(r"(?m)^%.*", "", "".join(cell["source"])) for cell in cells if cell["cell_type"] == "code"]
+
+
+@each_notebook
+def test_every_check_says_what_it_expected(path):
+    for node in ast.walk(ast.parse(code := "\n".join(code_of(path)))):
+        if isinstance(node, ast.Assert):
+            assert node.msg is not None, ast.unparse(node)
+            assert "expected" in ast.unparse(node.msg)
+    assert ".testing." not in code, "those assertions do not say what was expected"
+
+
+@pytest.mark.parametrize("design", ["16, 0.3", "2, 0.3", "13, 0.1", "8, 0.05", "64, 0.6"])
+def test_the_derivation_of_the_filter_follows_the_numbers(design):
+    """Its cells check their result against wb.kaiser_sinc."""
+    need("matplotlib").use("agg")
+    cells, names = code_of(ROOT / "notebooks/02_kaiser_sinc.ipynb"), {}
+    for cell in (cells[0], *cells[4:-1], cells[4], cells[6]):  # at the end, two of them out of order
+        exec(cell.replace("half_width = 12, 0.3", f"half_width = {design}"), names)
+    names["plt"].close("all")
+    assert len(names["h"]) == len(names["window"]) == int(design.split(",")[0])
+
+
 @each_notebook
 @pytest.mark.usefixtures("tiny")
-def test_it_runs_without_triton(path, tmp_path):
+def test_every_cell_runs_twice_and_without_triton(path, tmp_path):
     nbformat, nbclient = need("nbformat"), need("nbclient")
     notebook = nbformat.read(path, 4)
-    notebook.cells.insert(0, nbformat.v4.new_code_cell("import sys; sys.modules['triton'] = None"))
-    for cell in notebook.cells:  # nbval has trained for the whole time
-        cell.source = cell.source.replace("SECONDS = 30", "SECONDS = 10")
+    cells = [copy.deepcopy(cell) for cell in notebook.cells if cell.cell_type == "code" for _ in range(2)]
+    notebook.cells = [nbformat.v4.new_code_cell("import sys; sys.modules['triton'] = None"), *cells]
+    for cell in cells:  # nbval has trained for all the steps
+        cell.source = cell.source.replace("STEPS = 300", "STEPS = 20")
     nbclient.NotebookClient(notebook, timeout=300).execute(cwd=tmp_path)
     assert ("aligning   0%" in printed_by(notebook)) == ("wb.bench.speech" in path.read_text(encoding="utf-8"))
     if "TuningPanel" in path.read_text(encoding="utf-8"):
         assert re.search("Registers and spills are left out.*triton cannot be imported", printed_by(notebook))
+    if training := [cell.outputs for cell in cells if "STEPS = 20" in cell.source and not GPU]:
+        assert training[0] == training[1], "the second run did not start from the same weights"

@@ -1,11 +1,13 @@
 """nbval sees only a panel's first state, so these set each control to each of its values."""
 
+import io
 import logging
 
 import numpy as np
 import pytest
 from conftest import GPU
 from helpers import visit_every_value
+from scipy.io import wavfile
 
 import workbench as wb
 from workbench import runtime
@@ -24,6 +26,24 @@ def test_the_filter_panel():
     visit_every_value(panel)
     panel._controls["taps"].value = 48
     assert panel._result.lines[1] == "wb.kaiser_sinc(0.25, 0.3, 48)"
+
+
+def test_the_filter_panel_plays_the_chosen_filter_and_keeps_its_curves_in_view():
+    def alias_level():
+        """At 1.5 s the tone is at 5 kHz, and its harmonic at 10 kHz folds back to 6 kHz."""
+        rate, sound = wavfile.read(io.BytesIO(panel._players["A rising tone"].value))
+        spectrum = np.abs(np.fft.rfft(sound[int(1.5 * rate) - 400 :][:800] * np.hanning(800)))
+        return 20 * np.log10(spectrum[290:310].max() / spectrum[240:260].max())
+
+    panel = wb.ui.FilterPanel()
+    bigvgan = alias_level()
+    panel._controls["taps"].value, panel._controls["half_width"].value = 64, 0.1
+    assert alias_level() < bigvgan - 30
+    for design in ((0.1, 0.6, 64), (0.1, 0.02, 2), (0.5, 0.02, 64)):
+        _, response, left = panel._draw(**dict(zip(panel._controls, design, strict=True)))[0].axes
+        for axes, curve, share in ((response, response.lines[0], 0.95), (left, left.lines[-1], 1)):
+            low, high = axes.get_ylim()
+            assert np.mean((low <= curve.get_ydata()) & (curve.get_ydata() <= high)) >= share, design
 
 
 def test_the_tuning_panel():

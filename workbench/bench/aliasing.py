@@ -10,15 +10,18 @@ _BINS = torch.arange(20, 470, 10)
 FREQUENCIES = _BINS / _PERIOD  # cycles a sample
 
 
+def snake_through(x: Tensor, taps: Tensor | None) -> Tensor:
+    """Snake with α = β = 1. `taps`, of any length, is both filters, or None for no resampling."""
+    one = torch.ones(1)
+    if taps is None:
+        return reference.snake(x, one, one, False)
+    return reference.alias_free_snake(x, one, one, False, taps, taps)
+
+
 def aliasing(taps: Tensor | None) -> Tensor:
     """For a tone of amplitude 1 at each of FREQUENCIES, with α = β = 1: the power that Snake puts anywhere but on the
     tone's harmonics, as a share of the tone's. `taps` is both filters, or None for Snake without resampling."""
     time = torch.arange(3 * _PERIOD, dtype=torch.float64)
-    x, one = torch.sin(2 * torch.pi / _PERIOD * (_BINS[:, None, None] * time)), torch.ones(1)
-    y = (
-        reference.snake(x, one, one, False)
-        if taps is None
-        else reference.alias_free_snake(x, one, one, False, taps, taps)
-    )
+    y = snake_through(torch.sin(2 * torch.pi / _PERIOD * (_BINS[:, None, None] * time)), taps)
     power = torch.fft.rfft(y[:, 0, _PERIOD : 2 * _PERIOD]).abs().square() / (_PERIOD / 2) ** 2
     return (power * (torch.arange(power.shape[1]) % _BINS[:, None] != 0)).sum(1)

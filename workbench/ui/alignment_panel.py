@@ -1,7 +1,6 @@
 """Every stage of word timing, to see and to hear."""
 
 import itertools
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -11,36 +10,40 @@ import torch
 import whisper
 from whisper.audio import N_SAMPLES
 
-from ..alignment import METHODS, Text, align, prepare
+from ..alignment import METHODS, Alignment, Text, align, prepare
 from ..alignment.audio import RATE
 from ..alignment.heads import heads_for
 from ..alignment.method import Method
 from ..alignment.pieces import listed_heads
+from ..alignment.result import WRITERS
 from ..alignment.samples import Audio
 from ..alignment.windows import excerpts
 from ..alignment.word import joined
 from .alignment_plots import GRID, LANE, clock, plot_stages
-from .panel import Panel, View, slider
+from .download import Download
+from .panel import ERROR_STYLE, Panel, View, slider
 from .player import Player
+from .recording_form import RecordingForm
 from .timeline_panel import TimelinePanel
 
 
 class AlignmentPanel(Panel):
     """The model runs once for each method. The controls redraw from its attention, and a form takes another clip.
 
-    A recording of over 30 s shows the stages of its first window, and all of it in a timeline below.
+    A recording of over 30 s shows the stages of its first window, and all of it in a timeline below. `.alignment` is
+    the result for the whole recording, or None between an upload and Align.
     """
 
     def __init__(self, model: whisper.Whisper, audio: Audio, text: Text = None, *, language: str | None = None) -> None:
         self._model, self._player, self._adjusting = model, Player(lane=list(LANE)), False
-        self._file = widgets.FileUpload(description="Your audio", accept="audio/*,video/*")
-        self._text = widgets.Textarea(placeholder="What is said; leave empty to transcribe", layout={"width": "32em"})
-        self._language = widgets.Text(language or "", placeholder="language", layout={"width": "8em"})
-        self._button = widgets.Button(description="Align", tooltip="Run the model on this audio and this text")
-        self._button.on_click(self._submit)
-        self._file.observe(self._uploaded, "value")
+        self.alignment: Alignment | None = None
+        whole, words, language = prepare(model, audio, text, language)
+        given = "".join(itertools.chain(*words or [])).strip()
+        self._form = RecordingForm(model, whole, given, language, self._recording_changed)
+        self._form.align.on_click(self._submit)
+        self._download = Download(WRITERS, self._save)
         self._below, self._progress = widgets.VBox(), widgets.Output()
-        self._listen(audio, text, language)
+        self._listen(whole, text, language)
 
         self._method = next(iter(METHODS))
         controls = {
@@ -50,20 +53,20 @@ class AlignmentPanel(Panel):
         }
         self._controls = controls
         self._offer()
-        form = widgets.Box([self._file, self._text, self._language, self._button], layout={"flex_flow": "row wrap"})
-        super().__init__(controls, form, image=self._player)
-        self.children: tuple[Any, ...] = (self._result, self.children[0], form, self._progress, self._below)
+        super().__init__(controls, image=self._player)
+        below = self._form, self._download, self._progress, self._below
+        self.children: tuple[Any, ...] = (self._result, self.children[0], *below)
 
     @torch.no_grad()
-    def _listen(self, audio: Audio, text: Text, language: str | None) -> None:
+    def _listen(self, whole: torch.Tensor, text: Text, language: str | None) -> None:
         """Nothing changes unless all of it works."""
-        whole, words, language = prepare(self._model, audio, text, language)
-        samples, timeline, note, said = whole, [], [], "".join(itertools.chain(*words or []))
+        whole, words, language = prepare(self._model, whole, text, language)
+        samples, timeline, note, transcript = whole, [], [], ""
         if words is None or (words and len(whole) > N_SAMPLES):
             found = align(self._model, whole, text, language=language)
             window, places = next(excerpts(found.words, len(whole)), (None, []))
             words = [(" " * word.spaced, word.text) for word in (found.words[place] for place in places)]
-            said, language = joined(found.words), found.language
+            transcript, language = joined(found.words).strip() if text is None else "", found.language
             if window and len(whole) > N_SAMPLES:
                 samples, timeline = whole[window.start : window.stop], [TimelinePanel(whole, found)]
                 note = [f"These are the stages of {clock(window.start / RATE)} to {clock(window.stop / RATE)} alone."]
@@ -76,11 +79,13 @@ class AlignmentPanel(Panel):
         for name, method in METHODS.items():
             heard[name] = method(self._model, samples, words, language, shown)
             language = heard[name].language
-        self._whole, self._samples, self._heard, self._shown = whole, samples, heard, sorted(shown)
+        self._samples, self._heard, self._shown = samples, heard, sorted(shown)
         self._settings = {name: {"heads": tuple(each.heads), "width": each.WIDTH} for name, each in heard.items()}
         self._words = {name: each.stages().words for name, each in heard.items()}
-        self._text.value = self._said = said.strip()
         self._below.children, self._note = timeline, note
+        self.alignment = found if timeline else None  # a short one follows the controls, so `_draw` sets it
+        self._form.offer(transcript)
+        self._download.stem, self._download.layout.display = f"{self._form.stem}.aligned", None
 
     def _offer(self) -> None:
         """Give the controls the method's own heads and width, as they were left."""
@@ -91,7 +96,7 @@ class AlignmentPanel(Panel):
         self._adjusting = False
 
     def _refresh(self, change: object = None) -> None:
-        if self._adjusting:
+        if self._adjusting or not self._heard:
             return
         if self._controls["method"].value != self._method:
             self._method = self._controls["method"].value
@@ -103,6 +108,8 @@ class AlignmentPanel(Panel):
         heard, (other,) = self._heard[name], METHODS.keys() - {name}
         stages = heard.stages(**values)
         self._settings[name], self._words[name] = values, stages.words
+        if not self._below.children:
+            self.alignment = Alignment(words=stages.words, language=heard.language, duration=len(self._samples) / RATE)
         self._player.show(self._samples, stages.words)
         grid = {head: heard.attention[heard.kept.index(head), heard.rows] for head in self._shown}
         lanes = {each: self._words[each] for each in (name, other)}
@@ -115,30 +122,31 @@ class AlignmentPanel(Panel):
         ]
         return plot_stages(self._samples, grid, values["heads"], stages, heard.STEP, lanes), lines + self._note
 
-    def _uploaded(self, change: object = None) -> None:
-        if self._file.value:
-            if self._text.value == self._said:  # of the last recording
-                self._text.value = ""
-            self._result.say(f"{self._file.value[0]['name']} is ready. Type what is said, or nothing, then Align.")
+    def _recording_changed(self, message: str, failed: bool) -> None:
+        """Nothing of the last recording may be shown, saved or aligned as if it were of the new one."""
+        self.alignment, self._heard, self._below.children = None, {}, []
+        self._download.layout.display = "none"
+        self._result.clear()
+        self._result.say(message, style=ERROR_STYLE if failed else "")
+
+    def _save(self, path: Path) -> None:
+        if self.alignment is None:
+            raise ValueError("there is no result yet: press Align")
+        self.alignment.save(path)
 
     def _submit(self, button: object = None) -> None:
+        form = self._form
+
         def compute() -> View:
-            text, language = self._text.value.strip() or None, self._language.value.strip() or None
-            if self._file.value:
-                with tempfile.TemporaryDirectory() as folder:
-                    path = Path(folder, "upload")
-                    path.write_bytes(self._file.value[0]["content"])
-                    try:
-                        self._listen(path, text, language)
-                    except ValueError as error:
-                        raise ValueError(str(error).replace(str(path), self._file.value[0]["name"])) from error
-            else:
-                self._listen(self._whole, text, language)
+            if form.samples is None:
+                raise ValueError(form.why_empty)
+            self._listen(form.samples, form.text.value.strip() or None, form.language.value or None)
+            self._method = self._controls["method"].value
             self._offer()
             return self._draw(**self._values())
 
-        self._button.disabled = True
+        form.align.disabled = True
         with self._progress:  # or the bar would go to JupyterLab's log
             self._result.show(compute)
         self._progress.clear_output()
-        self._button.disabled = False
+        form.align.disabled = False

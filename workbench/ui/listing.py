@@ -28,6 +28,12 @@ _FUNCTIONS = {
 }
 
 
+class _Listing(Code):
+    def _repr_html_(self) -> str:
+        """JupyterLab wraps the lines of an output, which would hide the indentation."""
+        return super()._repr_html_().replace("<pre>", '<pre style="white-space:pre;overflow-x:auto">', 1)
+
+
 def source(kernel: str, version: str) -> Code:
     """The source of a kernel in "torch", "triton" or "numba", or of the "direct" one. Triton need not be installed."""
     if (kernel, version) not in _FUNCTIONS:
@@ -39,4 +45,4 @@ def source(kernel: str, version: str) -> Code:
         if isinstance(node, ast.FunctionDef):
             first = node.decorator_list[0].lineno if node.decorator_list else node.lineno
             found[node.name] = "\n".join(lines[first - 1 : node.end_lineno])
-    return Code(f"# workbench/kernels/{file}\n\n" + "\n\n\n".join(found[name] for name in names), language="python")
+    return _Listing(f"# workbench/kernels/{file}\n\n" + "\n\n\n".join(found[name] for name in names), language="python")

@@ -10,6 +10,7 @@ import ipywidgets as widgets
 from .. import runtime
 
 View = tuple[Any, Sequence[str]]  # a figure, and lines of plain text
+ERROR_STYLE = "color:#c62828;font-weight:bold"
 
 
 def slider(name: str, options: Iterable[object], value: object) -> Any:
@@ -48,7 +49,7 @@ class Result(widgets.VBox):
         except (Exception, KeyboardInterrupt) as error:
             self.clear()
             self.error = error if isinstance(error, Exception) else None
-            self.say(runtime.describe(error), style="color:#c62828;font-weight:bold")
+            self.say(runtime.describe(error), style=ERROR_STYLE)
 
 
 class Panel(widgets.VBox):

@@ -18,10 +18,10 @@ function render({ model, el }) {
 
   function show(time) {
     playhead.style.display = time === null ? "none" : "block";
-    playhead.style.left = share(time ?? 0);
+    playhead.style.left = share(within(time ?? 0));
     all.textContent = time === null ? "▶ Play all" : "■ Stop";
     model.get("words").forEach((word, index) => {
-      const now = time !== null && within(word.start) <= time && time < within(word.end);
+      const now = time !== null && word.start <= time && time < word.end;
       for (const parent of [lane, line]) parent.children[index]?.classList.toggle("wb-now", now);
     });
   }
@@ -39,7 +39,8 @@ function render({ model, el }) {
     const bytes = model.get("samples");
     const rate = model.get("rate");
     const samples = new Float32Array(bytes.buffer.slice(bytes.byteOffset, bytes.byteOffset + bytes.byteLength));
-    const part = samples.subarray(Math.round(start * rate), Math.round(end * rate));
+    const index = (time) => Math.round(time * rate) - Math.round(model.get("first") * rate);
+    const part = samples.subarray(index(start), index(end));
     if (!part.length) return;
     context ??= new AudioContext();
     const buffer = new AudioBuffer({ length: part.length, sampleRate: rate });
@@ -70,7 +71,7 @@ function render({ model, el }) {
         button.classList.toggle("wb-unsure", word.confidence < 0.5);
         button.classList.toggle("wb-lost", !word.placed);
         button.classList.toggle("wb-chosen", word.chosen);
-        button.onclick = () => play(start, end);
+        button.onclick = () => play(word.start, word.end);
         if (parent === lane) Object.assign(button.style, { left: share(start), width: share(end - start) });
       });
     }
@@ -84,7 +85,7 @@ function render({ model, el }) {
     Object.assign(lane.style, { bottom, height });
   }
 
-  all.onclick = () => (source ? stop() : play(0, model.get("seconds")));
+  all.onclick = () => (source ? stop() : play(model.get("offset"), model.get("offset") + model.get("seconds")));
   model.on("change:value", draw);
   model.on("change:words change:seconds change:offset", placeWords);
   model.on("change:samples", stop);

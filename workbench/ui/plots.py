@@ -76,15 +76,18 @@ def plot_filter(taps: np.ndarray, cutoff: float, tones: np.ndarray, aliasing: Ma
     impulse.stem(np.arange(len(taps)) - (len(taps) - 1) / 2, taps, basefmt=" ")
     impulse.set(xlabel="samples at the doubled rate")
     _title(impulse, "Impulse response")
-    response.plot(np.linspace(0, 0.5, 513), decibels(np.abs(np.fft.rfft(taps, 1024)) ** 2), color=OURS)
+    gain = decibels(np.abs(np.fft.rfft(taps, 1024)) ** 2)
+    response.plot(np.linspace(0, 0.5, 513), gain, color=OURS)
     response.axvspan(0.25, 0.5, color=FLOOR, alpha=0.25, label="would fold back")
     response.axvline(cutoff, color=OTHERS, linestyle=":", label="cutoff")
-    response.set(xlabel="cycles a sample at the doubled rate", ylabel="dB", xlim=(0, 0.5), ylim=(-120, 5))
+    response.set(xlabel="cycles a sample at the doubled rate", ylabel="dB", xlim=(0, 0.5))
+    response.set_ylim(min(np.percentile(gain, 5) - 10, -120), gain.max() + 5)  # its zeros go down without end
     response.legend(loc="lower left")
     _title(response, "Frequency response")
     for (name, power), colour in zip(aliasing.items(), (FLOOR, OTHERS, OURS), strict=True):
         left.plot(tones, decibels(power), color=colour, label=name)
-    left.set(xlabel="the tone, in cycles an input sample", ylabel="dB", ylim=(-120, 5))
+    left.set(xlabel="the tone, in cycles an input sample", ylabel="dB")
+    left.set_ylim(min(left.get_ylim()[0], -120), max(left.get_ylim()[1], 5))
     figure.legend(handles=left.lines, loc="outside lower right", ncols=3, frameon=False)
     _title(left, "Aliasing left")
     return figure

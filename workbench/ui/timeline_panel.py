@@ -16,7 +16,7 @@ from .alignment_plots import TIMELINE_LANE, clock, plot_timeline
 from .panel import Panel, View, slider
 from .player import Player
 
-_ZOOMS = (2, 5, 10, 20, 60, 120)  # seconds in view; the browser gets their samples, and no others
+_ZOOMS = (2, 5, 10, 20, 60, 120)  # seconds in view
 _MOST_DOUBTS = 100
 
 
@@ -97,7 +97,7 @@ class TimelinePanel(Panel):
         start, stop = self._view()
         samples = self._samples[round(start * RATE) : round(stop * RATE)]
         shown = [word for word in self._words if word.end >= start and word.start <= stop]
-        self._player.show(samples, shown, start, self._chosen)
+        self._player.show(self._samples, shown, (start, stop), self._chosen)
         words = self._alignment.words
         lost, unsure = sum(not word.placed for word in words), sum(w.placed and w.confidence < 0.5 for w in words)
         line = (
