@@ -1,8 +1,10 @@
 """The panels of 04_whisper_alignment, with each control at each of its values."""
 
 import dataclasses
+import gc
 import io
 import math
+import weakref
 from unittest import mock
 
 import numpy as np
@@ -13,6 +15,7 @@ from scipy.io import wavfile
 from speech import RATE, SAMPLES, TEXT, times
 
 import workbench as wb
+from workbench.alignment.word import Word
 
 
 @pytest.fixture
@@ -149,6 +152,20 @@ def test_a_long_recording_scrolls_zooms_and_jumps_to_its_doubts(tiny):
         assert (panel._result.error, player.seconds) == (None, min(zoom, 45))
     with pytest.raises(ValueError, match=r"audio lasts 7\.1 s, and the alignment is of 45"):
         wb.ui.TimelinePanel(SAMPLES, panel._alignment)
+
+    held = weakref.ref(panel)
+    del panel
+    upload(stages, "next.wav", wav(SAMPLES))
+    gc.collect()
+    assert held() is None, "the last recording stays in memory"
+
+
+def test_a_clip_that_fills_one_window_keeps_all_that_whisper_heard(tiny, monkeypatch):
+    need("anywidget")
+    words = [Word(text="so", start=second + 0.2, end=second + 0.9, confidence=1, placed=True) for second in range(30)]
+    found = wb.Alignment(words=words, language="en", duration=30)
+    monkeypatch.setattr("workbench.ui.alignment_panel.align", lambda *arguments, **options: found)
+    assert len(wb.ui.AlignmentPanel(tiny, wb.bench.speech(30)[0]).alignment.words) == 30
 
 
 def test_the_wavefront():

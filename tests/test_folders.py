@@ -190,23 +190,32 @@ class TestRetries:
 
         def get(call):
             fake.calls.append(call)
+            assert call[1] not in killed
             if fake.dies(*call):
                 raise OutOfMemoryError("the node was running low on memory")
             return "done"
 
-        def method(name):
-            return SimpleNamespace(remote=lambda *arguments: (name, next(numbers), pickle.dumps(arguments)))
+        def worker():
+            def method(name):
+                return SimpleNamespace(remote=lambda *arguments: (name, number, pickle.dumps(arguments)))
 
-        numbers, worker = itertools.count(), SimpleNamespace(load=method("load"), align=method("align"))
+            number = next(numbers)
+            return SimpleNamespace(number=number, load=method("load"), align=method("align"))
+
+        def remote(**needs):
+            assert needs == {"num_cpus": 1, "num_gpus": 1}
+            return lambda cls: SimpleNamespace(remote=worker)
+
+        numbers, killed = itertools.count(), set()
         fake = SimpleNamespace(
             calls=[],
             exceptions=SimpleNamespace(RayError=RayError, OutOfMemoryError=OutOfMemoryError),
             nodes=lambda: [{"Alive": True, "Resources": {"CPU": 8, "GPU": 2}}],
-            remote=lambda **needs: lambda cls: SimpleNamespace(remote=lambda: worker),
+            remote=remote,
             put=lambda model: model,
             wait=lambda calls, timeout: (calls[:1], calls[1:]),
             get=get,
-            kill=lambda worker: None,
+            kill=lambda worker: killed.add(worker.number),
         )
         monkeypatch.setitem(sys.modules, "ray", fake)
         record(tmp_path, "good.wav", "huge.wav", "fine.wav")

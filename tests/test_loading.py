@@ -184,7 +184,8 @@ def test_half_a_download_of_openais_does_not_block_that_size(tiny, tmp_path, mon
         (51864, 7, 80, "added_tokens.json", {"<|notimestamps|>": 50362}),
         (51865, 1, 80, "generation_config.json", {"no_timestamps_token_id": 50363}),
         (51865, 1, 80, "generation_config.json", {}),
-        (51866, 300, 128, "generation_config.json", {}),
+        (51864, 1, 80, "tokenizer.json", {"added_tokens": [{"id": 50362, "content": "<|notimestamps|>"}]}),
+        (51866, 300, 128, "generation_config.json", {"no_timestamps_token_id": 50363}),
     ],
 )
 @torch.no_grad()

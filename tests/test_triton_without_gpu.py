@@ -170,11 +170,17 @@ def test_multiplies_and_adds_are_fused_whatever_tritons_default(triton, monkeypa
 @pytest.mark.parametrize(("architecture", "warp_size"), [("gfx906", 64), ("gfx1100", 32)])
 def test_dtws_buffer_follows_the_warp_of_tritons_target_and_not_torchs(triton, architecture, warp_size, monkeypatch):
     """Under ZLUDA, torch reports 32 for every card."""
-    from workbench.kernels import launch
+    from workbench.kernels import dtw, launch
+    from workbench.kernels.dtw import gpu
 
+    def buffer_size(warps):
+        return gpu.plan(torch.empty(1, 300, 100), dtw.DEFAULTS | {"warps": warps})[0].integers[2]
+
+    expected = buffer_size(warp_size // 32)  # as many threads, in warps of 32
+    monkeypatch.setattr(gpu, "lanes_a_warp", lambda device: launch.lanes_a_warp(torch.device("cuda", 0)))
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(warp_size=32))
     monkeypatch.setattr(launch, "_target_of", lambda device: launch.target_named(architecture))
-    assert launch.lanes_a_warp(torch.device("cuda", 0)) == warp_size
+    assert buffer_size(1) == expected
 
 
 @pytest.mark.parametrize("kernel", ["polyphase", "plain", "direct"])

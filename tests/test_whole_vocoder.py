@@ -369,12 +369,17 @@ def test_pruning_in_place(device):
     assert_near(fast(x[..., :15]), stock(x[..., :15]), 1e-5)
 
 
-def test_a_model_that_is_edited_before_every_call_is_left_alone(device, runs):
+@pytest.mark.parametrize("moved", [False, True])
+def test_a_model_that_is_edited_or_moved_before_every_call_is_left_alone(device, runs, moved):
+    def call(step):
+        model.double().float() if moved else setattr(model, "step", step)
+        return model(x)
+
     model, x = small(device)
     expected = model(x)
     wb.accelerate(model)
     with pytest.warns(RuntimeWarning, match="before every call"):
-        results = [setattr(model, "step", step) or model(x) for step in range(9)]
+        results = [call(step) for step in range(9)]
     assert_near(torch.stack(results), torch.stack([expected] * 9), 1e-5)
     runs.clear()
     model(x)

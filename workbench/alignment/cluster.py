@@ -97,10 +97,12 @@ def outcomes(
     idle: list[Any] = []
     starting: dict[Any, Any] = {}
     running: dict[Any, tuple[Any, Job, int]] = {}
-    failed_starts, last_error = 0, ""
+    capacity, failed_starts, last_error = 0, 0, ""
     while waiting or running:
-        # A machine on which no worker can start must not be tried for ever.
-        wanted = max(_capacity(gpus, threads), 1) - max(failed_starts - _RETRIES, 0)
+        if capacity != (capacity := _capacity(gpus, threads)):
+            failed_starts = 0
+        # One more than fits tells an autoscaler that there is work. Workers that cannot start are not tried for ever.
+        wanted = capacity + 1 - max(failed_starts - _RETRIES, 0)
         for _ in range(min(wanted - len(running), len(waiting)) - len(idle) - len(starting)):
             worker = actor.remote()
             starting[worker.load.remote(stored, device, threads)] = worker
@@ -114,6 +116,8 @@ def outcomes(
                 running[call] = idle.pop(), job, deaths
             except (OSError, ValueError, MemoryError) as error:
                 yield job, why(job.audio, error)
+        while idle:  # nothing is waiting. A retry gets a new worker, as an idle one may die unnoticed
+            ray.kill(idle.pop())
         for call in ray.wait([*running, *starting], timeout=_POLL_SECONDS)[0] if waiting or running else ():
             worker, task, deaths = running.pop(call) if call in running else (starting.pop(call), None, 0)
             try:
@@ -130,5 +134,7 @@ def outcomes(
                     yield task, f"{task.audio}: {deaths + 1} workers died on it. The last: {last_error}"
                 continue
             idle.append(worker)
-            if task is not None:
+            if task is None:
+                failed_starts = 0
+            else:
                 yield task, outcome

@@ -44,7 +44,7 @@ def bench(arguments: argparse.Namespace) -> None:
             cases.append(case)
             files.save({**head, "cases": cases}, path)  # so that a failure, or a kill, keeps what was measured
             print("\n" + table(case), flush=True)
-    except (trial.WrongResult, torch.OutOfMemoryError, workarounds.CannotCompare, ConnectionError) as error:
+    except (trial.WrongResult, torch.OutOfMemoryError, workarounds.CannotCompare, OSError) as error:
         raise Refusal(str(error).splitlines()[0]) from error
     finally:
         if cases:

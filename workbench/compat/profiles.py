@@ -137,10 +137,10 @@ def _apply(profile: str, units: Iterable[Workaround], skip: Mapping[str, str], a
                 except Needless as reason:
                     patch.skipped[unit.name] = str(reason)
                     continue
-                except AttributeError as error:
+                except (AttributeError, ImportError) as error:
                     from .. import runtime
 
-                    patch.skipped[unit.name] = runtime.private_api_changed(error)
+                    patch.skipped[unit.name] = f"a private API that it needs has changed ({runtime.describe(error)})"
                     runtime.say_once(f"{unit.name} is left out: {patch.skipped[unit.name]}")
                     continue
                 patch._way_back.callback(let_go, unit.name)

@@ -60,9 +60,11 @@ def _read(path: Path) -> dict[str, Any]:
 
 def _stock_vocabulary(dims: whisper.ModelDimensions, no_timestamps: object) -> int:
     """The size of the vocabulary before any token was added. `no_timestamps` is the id of that token, if known."""
+    if dims.n_mels == 128 and dims.n_vocab >= _V3:  # whatever a generation config copied from an older model says
+        return _V3
     if isinstance(no_timestamps, int) and (size := no_timestamps + 1 + _TIMESTAMP_TOKENS) in _STOCK_VOCABULARIES:
         return size
-    return max(_ENGLISH, min(dims.n_vocab, _V3 if dims.n_mels == 128 else _MULTILINGUAL))
+    return max(_ENGLISH, min(dims.n_vocab, _MULTILINGUAL))
 
 
 def _built(
@@ -111,6 +113,14 @@ def _weights(source: object, files: Files) -> dict[str, Tensor]:
     raise FileNotFoundError(f"{source} has neither model.safetensors nor pytorch_model.bin")
 
 
+def _special_tokens(files: Files) -> dict[str, Any]:
+    """Their ids by name, from whichever file this version of transformers saved the tokenizer in."""
+    if path := files("added_tokens.json"):
+        return _read(path)
+    tokens = _read(path).get("added_tokens", []) if (path := files("tokenizer.json")) else []
+    return {token["content"]: token["id"] for token in tokens}
+
+
 def _from_hugging_face(source: object, files: Files) -> whisper.Whisper:
     if not (path := files("config.json")):
         raise FileNotFoundError(f"{source} has no config.json, so it is not a model in Hugging Face's format")
@@ -129,9 +139,7 @@ def _from_hugging_face(source: object, files: Files) -> whisper.Whisper:
     ):
         raise ValueError(f"{source} has an output layer of its own, and openai-whisper reuses the embedding")
     generation = _read(path) if (path := files("generation_config.json")) else {}
-    no_timestamps = generation.get("no_timestamps_token_id")
-    if no_timestamps is None and (path := files("added_tokens.json")):
-        no_timestamps = _read(path).get("<|notimestamps|>")
+    no_timestamps = generation.get("no_timestamps_token_id") or _special_tokens(files).get("<|notimestamps|>")
     model = _built(source, {ours: config[theirs] for ours, theirs in _DIMENSIONS.items()}, weights, no_timestamps)
 
     # A distilled model often lists its teacher's heads. Whisper's default, the upper layers, then stays.
@@ -152,7 +160,7 @@ def _hub_error(repository: str, failure: BaseException) -> OSError:
         return FileNotFoundError(
             f"{repository} is neither on this disk nor on Hugging Face; for a private model, run `hf auth login`"
         )
-    cause = failure if isinstance(failure, errors.HfHubHTTPError) else failure.__cause__ or failure
+    cause = (failure.__cause__ or failure) if isinstance(failure, errors.LocalEntryNotFoundError) else failure
     if (status := getattr(getattr(cause, "response", None), "status_code", None)) in (401, 403):
         return PermissionError(
             f"{repository} is not in the cache, and Hugging Face refuses it (HTTP {status}). Check your token with "

@@ -64,10 +64,12 @@ class AlignmentPanel(Panel):
         samples, timeline, note, transcript = whole, [], [], ""
         if words is None or (words and len(whole) > N_SAMPLES):
             found = align(self._model, whole, text, language=language)
-            window, places = next(excerpts(found.words, len(whole)), (None, []))
+            window, places = None, list(range(len(found.words)))
+            if len(whole) > N_SAMPLES:
+                window, places = next(excerpts(found.words, len(whole)), (None, []))
             words = [(" " * word.spaced, word.text) for word in (found.words[place] for place in places)]
             transcript, language = joined(found.words).strip() if text is None else "", found.language
-            if window and len(whole) > N_SAMPLES:
+            if window:
                 samples, timeline = whole[window.start : window.stop], [TimelinePanel(whole, found)]
                 note = [f"These are the stages of {clock(window.start / RATE)} to {clock(window.stop / RATE)} alone."]
         if not words:
@@ -82,10 +84,18 @@ class AlignmentPanel(Panel):
         self._samples, self._heard, self._shown = samples, heard, sorted(shown)
         self._settings = {name: {"heads": tuple(each.heads), "width": each.WIDTH} for name, each in heard.items()}
         self._words = {name: each.stages().words for name, each in heard.items()}
-        self._below.children, self._note = timeline, note
+        self._replace_timeline(timeline)
+        self._note = note
         self.alignment = found if timeline else None  # a short one follows the controls, so `_draw` sets it
         self._form.offer(transcript)
         self._download.stem, self._download.layout.display = f"{self._form.stem}.aligned", None
+
+    def _replace_timeline(self, new: list[TimelinePanel]) -> None:
+        """ipywidgets holds every widget until it is closed, and a timeline holds a whole recording."""
+        old, self._below.children = list(self._below.children), new
+        while old:
+            old += getattr(widget := old.pop(), "children", ())
+            widget.close()
 
     def _offer(self) -> None:
         """Give the controls the method's own heads and width, as they were left."""
@@ -124,7 +134,8 @@ class AlignmentPanel(Panel):
 
     def _recording_changed(self, message: str, failed: bool) -> None:
         """Nothing of the last recording may be shown, saved or aligned as if it were of the new one."""
-        self.alignment, self._heard, self._below.children = None, {}, []
+        self.alignment, self._heard = None, {}
+        self._replace_timeline([])
         self._download.layout.display = "none"
         self._result.clear()
         self._result.say(message, style=ERROR_STYLE if failed else "")

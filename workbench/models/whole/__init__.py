@@ -90,7 +90,7 @@ def _run(module: nn.Module, x: Tensor) -> Tensor | str | None:
         return found.attempt(x) if early is None else early
     found = early = None  # their memory goes first
     with held.lock:  # another thread may have captured it while this one waited, so look again
-        if _is_stale(held, module):
+        if held.engine is None or _is_stale(held, module):  # a move has already released it
             held.engine = None
             held.rebuilds += 1
         if held.rebuilds > _MOST_CAPTURES:
