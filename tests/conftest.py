@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from helpers import missing
 from hypothesis import HealthCheck, settings
-from interpreter import hasten
 
 import workbench as wb
+from tests.helpers import missing
+from tests.interpreter import hasten
 from workbench import runtime
-from workbench.bench.peers import start_numbas_threads
+from workbench.bench.baselines import start_numbas_threads
 from workbench.kernels.snake import op
 
 ROOT = Path(__file__).parent.parent

@@ -4,10 +4,10 @@ import inspect
 import re
 
 import pytest
-from conftest import ROOT
-from helpers import need
 
 import workbench as wb
+from tests.conftest import ROOT
+from tests.helpers import need
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 

@@ -6,8 +6,9 @@ import json
 import re
 
 import pytest
-from conftest import GPU, ROOT
-from helpers import need
+
+from tests.conftest import GPU, ROOT
+from tests.helpers import need
 
 each_notebook = pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
 

@@ -8,7 +8,8 @@ import venv
 import zipfile
 
 import pytest
-from conftest import ROOT
+
+from tests.conftest import ROOT
 
 BACKEND = """
 import shutil

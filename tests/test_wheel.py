@@ -6,9 +6,9 @@ import subprocess
 import sys
 
 import pytest
-from conftest import ROOT
-from helpers import missing, need
 
+from tests.conftest import ROOT
+from tests.helpers import missing, need
 from workbench.cli import lab
 
 

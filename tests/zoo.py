@@ -3,7 +3,8 @@
 from unittest import mock
 
 import torch
-from helpers import need
+
+from tests.helpers import need
 
 
 def randomised(model):

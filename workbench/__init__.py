@@ -9,16 +9,16 @@ import typing as _typing
 if _typing.TYPE_CHECKING:
     from . import bench, compat, ui
     from .alignment import Alignment, align
-    from .alignment.audio import load_audio
     from .dispatch.fx import dispatch_blas
     from .dispatch.relax import BLASDispatch
+    from .io.audio import load_audio
     from .kernels.dtw import dtw
-    from .kernels.filters import kaiser_sinc
     from .kernels.linear import linear
     from .kernels.median import median_filter
     from .kernels.snake import alias_free_snake, snake
+    from .kernels.snake.filters import kaiser_sinc
     from .models import accelerate
-    from .models.loading import load_whisper
+    from .models.whisper.loading import load_whisper
 
 __version__ = "0.1.0"
 __all__ = [
@@ -48,10 +48,10 @@ _HOMES = {
     "align": ".alignment",
     "dispatch_blas": ".dispatch.fx",
     "dtw": ".kernels.dtw",
-    "kaiser_sinc": ".kernels.filters",
+    "kaiser_sinc": ".kernels.snake.filters",
     "linear": ".kernels.linear",
-    "load_audio": ".alignment.audio",
-    "load_whisper": ".models.loading",
+    "load_audio": ".io.audio",
+    "load_whisper": ".models.whisper.loading",
     "median_filter": ".kernels.median",
     "snake": ".kernels.snake",
 }

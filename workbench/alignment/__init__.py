@@ -8,21 +8,21 @@ import whisper
 from torch import Tensor
 from whisper.audio import N_SAMPLES
 
-from ..models.speech import fast_decoding
-from . import rounds
-from .attention import language_code
-from .audio import RATE
-from .letters import Letters
-from .passes import Passes
-from .pieces import Pieces
-from .progress import progress_bar
-from .recording import Recording
-from .result import Alignment
-from .samples import Audio, samples_of
-from .text import Script, split
-from .transcripts import text_of
-from .windows import cut, excerpts
-from .word import Word, in_order
+from ..io.audio import RATE
+from ..io.result import Alignment
+from ..io.samples import Audio, samples_of
+from ..io.text import Script, split
+from ..io.transcripts import text_of
+from ..io.word import Word, in_order
+from ..models.whisper import fast_decoding
+from .core.char_aligner import Letters
+from .core.cross_attention import language_code
+from .core.recording import Recording
+from .core.token_aligner import Pieces
+from .longform import pipeline as rounds
+from .longform.batching import Passes
+from .longform.progress import progress_bar
+from .longform.windows import cut, excerpts
 
 Text = str | os.PathLike[str] | None
 

@@ -1,14 +1,14 @@
 """Measurements. They return data and never draw."""
 
-from .activations import compare
-from .aligning import speech
-from .decoding import compare_decoding
+from .bigvgan import vocoder
 from .files import clip, recorded
-from .generator import vocoder
+from .suites.align import speech
+from .suites.compat import workaround_costs
+from .suites.decode import compare_decoding
+from .suites.snake import compare
+from .suites.training import compare_training
+from .suites.vocoder import compare_vocoders
 from .timing import measure
-from .training import compare_training
-from .vocoders import compare_vocoders
-from .workarounds import workaround_costs
 
 __all__ = [
     "clip",

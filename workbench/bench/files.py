@@ -6,8 +6,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from ..atomic import replacing
-from ..shipped import CLIP, DATA
+from ..io.atomic import replacing
+from ..io.package_data import CLIP, DATA
 
 FORMAT, VERSION = "workbench-bench", 1
 

@@ -6,8 +6,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from .. import __version__
-from . import benchmarks, machine, words
-from .refusal import Refusal
+from . import align as words
+from . import bench as benchmarks
+from . import compat as machine
+from .errors import Refusal
 
 
 def _add_profile(command: argparse.ArgumentParser, default: str | None) -> None:

@@ -7,9 +7,9 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..atomic import replacing
-from ..shipped import DATA, INSTALLED, NOTEBOOKS
-from .refusal import Refusal
+from ..io.atomic import replacing
+from ..io.package_data import DATA, INSTALLED, NOTEBOOKS
+from .errors import Refusal
 
 _FIRST = "00_start.ipynb"
 

@@ -12,7 +12,8 @@ import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 
-from . import simulation, supervisor
+from . import probe_runner as supervisor
+from . import simulation
 from .findings import KERNELS, PROBLEMS, Finding
 from .machine import TITLES
 from .state import VARIABLES

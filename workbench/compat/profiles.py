@@ -11,7 +11,9 @@ from multiprocessing import spawn
 from typing import Any
 
 from ..patch import Patch
-from . import environment, libraries, machine, operators, supervisor, switches
+from . import environment, libraries, machine, operators
+from . import probe_runner as supervisor
+from . import torch_flags as switches
 from .machine import Machine
 from .workaround import ALL, Ask, Needless, Workaround, active, hold, let_go, lock, replace, workaround
 

@@ -94,7 +94,7 @@ def simulate_zluda() -> Patch:
         if torch.cuda.is_available():
             torch.cuda.init()
         else:
-            from .pretend import pretend_a_card
+            from .fake_cuda import pretend_a_card
 
             pretend_a_card(patch, set(kernels))
         override(patch, kernels)

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from .. import runtime
-from .matching import rewrite
+from .fx_rewrite import rewrite
 from .plan import Plan
 
 

@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from torch import nn
 
 from ..kernels import dtw, linear, median
-from ..kernels.hints import Config, checked
+from ..kernels._common.hints import Config, checked
 from ..kernels.snake.op import HINTS
 from ..patch import Patch
-from .speech import speed_up_whispers
-from .vocoders import fuse_activations
-from .whole import run_vocoders_whole
+from .snake import fuse_activations
+from .vocoder import run_vocoders_whole
+from .whisper import speed_up_whispers
 
 _HINTS_OF_KERNELS = {
     "snake": HINTS,

@@ -1,16 +1,16 @@
 """Plots, which turn data into figures, and panels, which are thin widgets over them."""
 
-from .alignment_panel import AlignmentPanel
-from .compat_plots import plot_costs
-from .dispatch_plots import plot_plan, plot_relax, plot_waterfall
-from .filter_panel import FilterPanel
-from .linear_panel import LinearPanel
 from .listing import source
-from .plots import plot_spectrograms, plot_speeds
-from .timeline_panel import TimelinePanel
-from .tuning_panel import TuningPanel
-from .wavefront_panel import WavefrontPanel
-from .workaround_panel import WorkaroundPanel
+from .panels.alignment import AlignmentPanel
+from .panels.filter import FilterPanel
+from .panels.linear import LinearPanel
+from .panels.timeline import TimelinePanel
+from .panels.tuning import TuningPanel
+from .panels.wavefront import WavefrontPanel
+from .panels.workarounds import WorkaroundPanel
+from .plots.compat import plot_costs
+from .plots.dispatch import plot_plan, plot_relax, plot_waterfall
+from .plots.kernels import plot_spectrograms, plot_speeds
 
 __all__ = [
     "AlignmentPanel",

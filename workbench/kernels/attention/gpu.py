@@ -8,8 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..launch import Launch, can_start_early
-from ..tiles import wait_for_inputs
+from .._common.launch import Launch, can_start_early
+from .._common.triton_utils import wait_for_inputs
 
 BLOCK = tl.constexpr(128)  # keys at a time
 

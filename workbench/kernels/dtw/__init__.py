@@ -8,8 +8,8 @@ from torch import Tensor
 
 from ... import runtime
 from .. import kernels
-from ..arguments import check_backend, check_tensor
-from ..hints import Config, checked, powers_of_two
+from .._common.hints import Config, checked, powers_of_two
+from .._common.validation import check_backend, check_tensor
 from . import reference
 
 HINTS = {

@@ -16,9 +16,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..hints import Config
-from ..launch import Launch, lanes_a_warp
-from ..tiles import columns_of, tile_of
+from .._common.hints import Config
+from .._common.launch import Launch, lanes_a_warp
+from .._common.triton_utils import columns_of, tile_of
 
 INF = tl.constexpr(float("inf"))
 AHEAD = tl.constexpr(4)  # steps between asking for costs and using them

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from ... import runtime
 from .. import kernels
-from ..arguments import check_backend, check_tensor
-from ..hints import Config, checked, powers_of_two
-from ..watchers import needs_plain_operators, plain_under, watched
+from .._common.hints import Config, checked, powers_of_two
+from .._common.torch_modes import needs_plain_operators, plain_under, watched
+from .._common.validation import check_backend, check_tensor
 from . import reference
 
 HINTS = {

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from ..arguments import check_backend, check_tensor
-from ..hints import Config, checked
+from .._common.hints import Config, checked
+from .._common.validation import check_backend, check_tensor
 from . import op
 from .reference import TAPS
 

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from ... import runtime
 from .. import kernels
-from ..hints import Config, powers_of_two
-from ..shortcut import Shortcut
-from ..watchers import batched, intercepted, needs_plain_operators, plain_under, watched
+from .._common.hints import Config, powers_of_two
+from .._common.launch_cache import Shortcut
+from .._common.torch_modes import batched, intercepted, needs_plain_operators, plain_under, watched
 from . import backward, reference
 
 HINTS = {

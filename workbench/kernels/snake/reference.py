@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..filters import design
+from .filters import design
 
 EPSILON = 1e-9
 TAPS = 12

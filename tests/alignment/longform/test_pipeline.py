@@ -1,0 +1,161 @@
+"""`align` on recordings of several windows, with the real whisper-tiny. They are put together from real sentences."""
+
+import io
+import sys
+import tempfile
+
+import numpy as np
+import pytest
+import torch
+import whisper
+
+import workbench as wb
+from tests.speech import RATE, SAMPLES, TEXT, TIMES, assert_in_order, error, hiss, random_whisper, times
+from workbench.alignment.core import recording
+from workbench.alignment.longform import batching as passes
+from workbench.alignment.longform import windows
+from workbench.alignment.longform.transcribe import NOTHING
+from workbench.alignment.longform.windows import Window
+from workbench.bench.suites.align import sentences
+from workbench.models._common.engine_cache import kept
+
+A, B, C, D, E = sentences()
+UNSAID = "Purple elephants juggle seventeen frozen pizzas beside Jupiter. Nobody counted their umbrellas yesterday."
+
+
+def music(seconds):
+    time, pitches = np.arange(4000) / RATE, 220 * 2 ** (np.random.default_rng(0).integers(18, size=4 * seconds) / 12)
+    notes = sum(np.sin(2 * np.pi * overtone * pitches[:, None] * time) / overtone for overtone in range(1, 5))
+    return (0.05 * notes * np.exp(-4 * time)).ravel().astype(np.float32)
+
+
+def put_together(*parts):
+    """From sound and text, either of which may be missing. Gives the limits of each word's sentence, or NaN."""
+    sounds, spans = [], []
+    for sound, text in parts:
+        at = sum(map(len, sounds)) / RATE
+        spans += [(np.nan, np.nan) if sound is None else (at, at + len(sound) / RATE)] * len(text.split())
+        sounds += [] if sound is None else [sound, hiss(0.4)]
+    return np.concatenate(sounds), " ".join(text for _, text in parts), np.array(spans)
+
+
+def assert_found(alignment, samples, text, spans):
+    assert [word.text for word in alignment.words] == text.split()
+    assert_in_order(alignment, len(samples) / RATE)
+    found, said = times(alignment), ~np.isnan(spans[:, 0])
+    assert [word.placed for word in alignment.words] == said.tolist()
+    assert (found[said, 0] > spans[said, 0] - 0.1).all()
+    assert (found[said, 1] < spans[said, 1] + 0.1).all()
+    assert (found[~said, 0] == found[~said, 1]).all()
+
+
+def test_it_finds_its_place_after_silence_music_and_what_only_one_side_has(tiny):
+    samples, text, spans = put_together(
+        (None, UNSAID), (music(12), ""), B, (D[0], ""), C, (hiss(65, 0), ""), E, (None, f"{UNSAID} " * 20), A,
+        (music(8), ""), C, (None, "Seventeen frozen umbrellas."), (hiss(6), ""), B, (D[0], ""),
+    )  # fmt: skip
+    found = wb.align(tiny, samples, text)
+    assert_found(found, samples, text, spans)
+    first = text.split().index("And")
+    assert np.abs(times(found)[first : first + len(TIMES)] - TIMES - spans[first, 0]).mean() < 0.03
+    assert (found.language, found.duration) == ("en", len(samples) / RATE)
+
+
+def test_so_does_a_short_clip(tiny):
+    for parts in (
+        put_together(B, (None, UNSAID), E, (A[0], ""), C),
+        put_together(B, (hiss(4), ""), (None, "Chapter Two"), E, (None, "[Applause]")),
+    ):
+        assert_found(wb.align(tiny, *parts[:2], language="en"), *parts)
+
+
+def test_a_second_speaker_far_from_the_microphone(tiny):
+    parts = put_together(
+        *((sound * gain, text) for (sound, text), gain in zip([A, B, C, E, A, B], [3, 0.15] * 3, strict=True))
+    )
+    assert_found(wb.align(tiny, *parts[:2], language="en"), *parts)
+
+
+@pytest.fixture(scope="module")
+def plain(tiny):
+    parts = put_together(C, A, B, E, A, C, B, A)
+    return parts, wb.align(tiny, *parts[:2], language="en")
+
+
+def test_a_batch_gives_what_single_windows_give_and_a_full_disk_only_slows_it(tiny, plain, monkeypatch):
+    class Full(io.BytesIO):
+        def write(self, data):
+            raise OSError(28, "No space left on device")
+
+    parts, batched = plain
+    assert_found(batched, *parts)
+    assert kept(tiny).engine is None
+    monkeypatch.setattr(recording.Recording, "batch", lambda *arguments: 1)
+    monkeypatch.setattr(recording, "_ON_THE_GPU", 0)
+    monkeypatch.setattr(tempfile, "SpooledTemporaryFile", lambda size: Full())
+    with pytest.warns(RuntimeWarning, match="No space") if tiny.device.type == "cpu" else torch.no_grad():
+        assert error(wb.align(tiny, *parts[:2], language="en"), times(batched)) < 0.5
+
+
+def test_a_cut_through_a_word_and_a_window_that_whisper_did_not_hear(tiny, plain, monkeypatch):
+    (samples, text, spans), expected = plain
+    word = next(word for word in expected.words if word.text == "Dashwood" and word.start > 20)
+    monkeypatch.setattr(windows, "_quietest", lambda part: round((word.start + 0.25 - 20) * RATE))
+    found = wb.align(tiny, samples, text, language="en")
+    assert np.abs(times(found) - times(expected)).max() < 0.12
+
+    monkeypatch.undo()
+    hear, calls = passes.hear, []
+
+    def deaf_at_first(*arguments):
+        calls.append(heard := hear(*arguments))
+        return [NOTHING._replace(speech=True), *heard[1:]] if len(calls) == 1 else heard
+
+    monkeypatch.setattr(passes, "hear", deaf_at_first)
+    assert_found(wb.align(tiny, samples, text, language="en"), samples, text, spans)
+
+
+def test_with_no_text_and_a_progress_bar_in_a_terminal(tiny, monkeypatch):
+    class Terminal(io.StringIO):
+        def isatty(self):
+            return True
+
+    samples, _, spans = put_together((hiss(35, 0), ""), A, (hiss(20), ""), (music(20), ""), A)
+    monkeypatch.setattr(sys, "stderr", Terminal())
+    found = wb.align(tiny, samples)
+    assert_in_order(found, len(samples) / RATE)
+    assert all(any(start < word.start < end for start, end in spans) for word in found.words)
+    assert len(found.words) == pytest.approx(2 * len(TIMES), abs=2)
+    starts = [word.start for word in found.words if word.text == "consider"]
+    assert starts == pytest.approx(TIMES[8, 0] + spans[[0, -1], 0], abs=0.06)
+    assert "aligning  " in sys.stderr.getvalue()
+
+
+def test_whispers_method_on_several_windows(tiny, plain):
+    (samples, text, _), ours = plain
+    theirs = wb.align(tiny, samples, text, language="en", method="whisper")
+    assert_in_order(theirs, len(samples) / RATE)
+    assert 40 < error(theirs, times(ours)) < 200
+
+
+def test_windows_cover_the_recording_and_are_cut_in_its_pauses():
+    samples, _, spans = put_together(*[A, C, D] * 20)
+    cuts = np.array(windows.cut(torch.from_numpy(samples), Window(0, len(samples))))
+    assert np.array_equal(cuts.ravel(), [0, *np.repeat(cuts[1:, 0], 2), len(samples)])
+    assert np.diff(cuts).max() <= 30 * RATE < np.diff(cuts).mean() * 1.2
+    inside = (cuts[1:, :1] / RATE > spans[:, 0] + 0.25) & (cuts[1:, :1] / RATE < spans[:, 1] - 0.25)
+    assert not inside.any()
+
+
+def test_each_spectrogram_of_a_batch_is_whispers():
+    batch = torch.stack([whisper.pad_or_trim(torch.from_numpy(SAMPLES * level)) for level in (1, 0.001)])
+    expected = torch.stack([whisper.log_mel_spectrogram(each, 128) for each in batch])
+    torch.testing.assert_close(recording._spectrograms(batch, 128), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.filterwarnings("ignore:.*no head of this model")
+def test_a_model_that_hears_only_nonsense_still_gives_every_word_once():
+    samples, text = np.tile(SAMPLES, 5), " ".join([TEXT] * 5)
+    found = wb.align(random_whisper(n_text_ctx=64), samples, text, language="en")
+    assert [word.text for word in found.words] == text.split()
+    assert_in_order(found, len(samples) / RATE)

@@ -1,0 +1,188 @@
+import json
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+import workbench as wb
+from tests import zoo
+from tests.helpers import assert_near
+from workbench import cli
+from workbench.bench import bigvgan as generator
+from workbench.bench import files
+from workbench.bench import kernel_benchmark as trial
+from workbench.bench.aliasing import FREQUENCIES, aliasing
+from workbench.bench.suites import snake as activations
+from workbench.kernels.snake import backward
+from workbench.models.vocoder.engine import Engine
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("tanh", [False, True])
+@torch.no_grad()
+def test_our_generator_is_bigvgan(tanh):
+    sizes = {"num_mels": 100, "resblock_kernel_sizes": [3, 7, 11], "resblock_dilation_sizes": [[1, 3, 5]] * 3}
+    theirs, _ = zoo.bigvgan(**sizes, use_tanh_at_final=tanh, use_bias_at_final=tanh)
+    theirs.remove_weight_norm()
+    ours, mel = generator.Generator(16, (4, 2), tanh), torch.randn(2, 100, 9)
+    ours.load_state_dict(zoo.randomised(theirs).state_dict())
+    assert_near(ours(mel), theirs(mel), 1e-5)
+
+
+@pytest.mark.parametrize(("size", "millions", "count"), [("v2", 112.4, 109), ("base", 14.0, 73)])
+def test_the_vocoders_have_the_real_sizes(size, millions, count):
+    with torch.device("meta"):
+        model = wb.bench.vocoder(size)
+    assert round(sum(parameter.numel() for parameter in model.parameters()) / 1e6, 1) == millions
+    assert len(wb.accelerate(model).changed) == count + 1
+
+
+def test_measure_reports_the_clock_and_leaves_out_the_warm_up(monkeypatch):
+    now, costs = [0.0], {"fast": iter([50] + [0.01] * 999), "slow": iter([50] + [0.03] * 999)}
+    monkeypatch.setattr(time, "perf_counter", lambda: now[0])
+    functions = {name: lambda name=name: now.__setitem__(0, now[0] + next(costs[name])) for name in costs}
+    timings = wb.bench.measure(functions, "cpu")
+    assert [(t["q20"], t["median"], t["q80"]) for t in timings.values()] == [(0.01,) * 3, (0.03,) * 3]
+
+
+def test_a_wrong_result_is_not_timed(monkeypatch):
+    def off_at_the_edge(x, *rest, **options):
+        y = wb.snake(x, *rest, **options)
+        y[..., -1] += 1e-4 * (x.dtype != torch.float64)
+        return y
+
+    monkeypatch.setitem(trial.KERNELS, "snake", off_at_the_edge)
+    subject = trial.trial_of("snake", (1, 2, 50), torch.float32, torch.device("cpu"))
+    for attempt in (lambda: subject.time({}), lambda: next(subject.sweep())):
+        with pytest.raises(trial.WrongResult, match=r"off by 0\.0001"):
+            attempt()
+
+
+def test_the_command_prints_a_table_and_writes_a_report(tmp_path, capsys):
+    path = tmp_path / "report.json"
+    assert cli.main(["bench", "snake", "--quick", "--sweep", "--device", "cpu", "--output", str(path)]) == 0
+    report, printed = wb.bench.recorded(path), capsys.readouterr().out
+    assert report["machine"]["versions"]["torch"] == torch.__version__
+    assert [case["name"] for case in report["cases"]] == ["alias_free_snake"] * 2 + ["snake"]
+    for case in report["cases"]:
+        assert all(0 < t["q20"] <= t["median"] <= t["q80"] for t in case["timings"].values())
+        assert max(case["errors"].values()) < 1e-5, "every contender computes the same function"
+    assert list(report["cases"][0]["timings"]) == ["eager", "torch.compile", "workbench", "copy"]
+    assert "direct is left out" in printed
+    assert "the fastest of 12 configs: {'tile':" in printed
+
+
+@pytest.mark.parametrize(
+    ("name", "contenders"),
+    [
+        ("vocoder", ["eager", "fused Snake", "channels-last", "workbench", "convolutions"]),
+        ("training", ["eager", "checkpointed", "workbench", "no activations"]),
+    ],
+)
+def test_the_benchmarks_of_a_whole_vocoder(tmp_path, name, contenders):
+    assert cli.main(["bench", name, "--quick", "--device", "cpu", "--output", str(tmp_path / "r.json")]) == 0
+    cases = wb.bench.recorded(tmp_path / "r.json")["cases"]
+    assert list(cases[-1]["timings"]) == contenders
+    assert max(error for case in cases for error in case["errors"].values()) < 1e-5
+
+
+def test_a_wrong_gradient_or_vocoder_is_not_timed(monkeypatch):
+    gradients, call = backward.gradients, Engine.__call__
+    monkeypatch.setattr(backward, "gradients", lambda *given: (gradients(*given)[0], 1.01 * gradients(*given)[1]))
+    with pytest.raises(trial.WrongResult, match=r"gradient of α is off by 0\.01"):
+        wb.bench.compare_training((1, 2, 50), device="cpu")
+    monkeypatch.setattr(Engine, "__call__", lambda self, x: 1.001 * call(self, x))
+    with pytest.raises(trial.WrongResult, match="further from float64"):
+        wb.bench.compare_vocoders(frames=2, device="cpu")
+
+
+def test_the_timing_benchmark_checks_and_times_both_kernels(tmp_path, capsys, monkeypatch):
+    command = ["bench", "timing", "--quick", "--output", str(tmp_path / "report.json")]
+    assert cli.main(command) == 0
+    cases = wb.bench.recorded(tmp_path / "report.json")["cases"]
+    assert {case["name"]: list(case["timings"]) for case in cases} == {
+        kernel: ["Whisper", "workbench", "copy"] for kernel in ("dtw", "median_filter")
+    }
+    monkeypatch.setitem(trial.KERNELS, "dtw", lambda x, config: wb.dtw(-x))
+    assert cli.main(command) == 1
+    assert "dtw differs from its specification" in capsys.readouterr().err
+
+
+def test_what_was_measured_before_an_interruption_is_kept(tmp_path, monkeypatch):
+    first = wb.bench.recorded()["cases"][0]
+
+    def interrupted(*arguments, **options):
+        yield first
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(activations, "suite", interrupted)
+    assert cli.main(["bench", "snake", "--output", str(tmp_path / "report.json")]) == 130
+    assert wb.bench.recorded(tmp_path / "report.json")["cases"] == [first]
+
+
+def test_an_unwritable_report_is_refused_before_measuring(tmp_path, capsys):
+    assert cli.main(["bench", "snake", "--output", str(tmp_path / "missing/report.json")]) == 1
+    assert "cannot write the report" in capsys.readouterr().err
+
+
+def test_a_failed_save_leaves_the_old_report(tmp_path, monkeypatch):
+    def full_disk(self, text, **options):
+        self.write_bytes(text[:9].encode())
+        raise OSError("no space")
+
+    files.save({"cases": [1]}, path := tmp_path / "report.json")
+    monkeypatch.setattr(Path, "write_text", full_disk)
+    with pytest.raises(OSError, match="no space"):
+        files.save({"cases": [2]}, path)
+    assert (wb.bench.recorded(path)["cases"], list(tmp_path.iterdir())) == ([1], [path])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("{", "is not JSON"),
+        ("[]", "is not a report"),
+        (json.dumps({"format": files.FORMAT, "version": 2}), "version 2"),
+    ],
+)
+def test_a_bad_report_is_named(tmp_path, text, message):
+    (tmp_path / "report.json").write_text(text)
+    with pytest.raises(ValueError, match=f"report.json .*{message}"):
+        wb.bench.recorded(tmp_path / "report.json")
+
+
+def test_aliasing_against_bessel_functions():
+    """sin²(sin θ) has a harmonic of amplitude J₂ₙ(2) at each 2nθ, and all those above half the rate are aliases."""
+    from scipy.special import jv
+
+    expected = [sum(jv(2 * n, 2) ** 2 for n in range(1, 30) if 2 * n * f > 0.5) for f in FREQUENCIES.tolist()]
+    assert aliasing(None).tolist() == pytest.approx(expected, rel=1e-5, abs=1e-15)
+
+
+def test_a_workaround_is_timed_without_and_then_with(monkeypatch, tmp_path, capsys):
+    def by_the_flag(functions, device, seconds):
+        next(iter(functions.values()))()
+        median = 0.001 if torch.backends.cuda.flash_sdp_enabled() else 0.003
+        return {name: {"median": median} for name in functions}
+
+    monkeypatch.setattr("workbench.bench.suites.compat.measure", by_the_flag)
+    assert cli.main(["bench", "compat", "--quick", "--device", "cpu", "--output", str(tmp_path / "r.json")]) == 0
+    assert "flash_attention_off, attention: 1 ms without, 3 ms with: 3.00 ×" in capsys.readouterr().out
+    assert wb.bench.recorded(tmp_path / "r.json")["cases"][0]["timings"]["workbench"]["median"] > 0
+    with wb.compat.simulate_zluda(), pytest.raises(ValueError, match="use the CPU"):
+        wb.bench.workaround_costs()
+    with wb.compat.apply("rocm", quiet=True), pytest.raises(ValueError, match="undo them first"):
+        wb.bench.workaround_costs("cpu")
+
+
+def test_the_decode_benchmark_runs_and_refuses_a_wrong_decoder(tmp_path, capsys, monkeypatch):
+    from workbench.models.whisper.decoder import Rows
+
+    assert cli.main(["bench", "decode", "--quick", "--device", "cpu", "--output", str(tmp_path / "r.json")]) == 0
+    cases = wb.bench.recorded(tmp_path / "r.json")["cases"]
+    assert [list(case["timings"]) for case in cases] == [["Whisper", "workbench", "floor"]] * 2
+    assert "beam of 5" in capsys.readouterr().out
+    monkeypatch.setattr(Rows, "step", lambda self, step=Rows.step: 1.5 * step(self))
+    with pytest.raises(trial.WrongResult, match="decoding is off"):
+        wb.bench.compare_decoding("quick", tokens=5, device="cpu")

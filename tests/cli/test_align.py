@@ -1,0 +1,240 @@
+"""`workbench align`: on a tree, killed and run again, and on a Ray cluster."""
+
+import itertools
+import os
+import pickle
+import secrets
+import signal
+import subprocess
+import sys
+import time
+from types import SimpleNamespace
+
+import pytest
+from scipy.io import wavfile
+
+import workbench as wb
+from tests.conftest import ROOT
+from tests.helpers import need
+from tests.speech import RATE
+from workbench import cli
+from workbench.bench.suites.align import sentences
+from workbench.cli import folder_jobs as folders
+from workbench.cli import ray_cluster as cluster
+
+OPTIONS = ["--model", "tiny", "--language", "en", "--device", "cpu"]
+# One address for everything, and no dashboard: even when it is off, that asks cloud providers' hosts where it runs.
+RAY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+RAY |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex()}
+CLUSTER = """
+import sys
+from ray._private.node import Node
+from ray.cluster_utils import Cluster
+
+Node.start_api_server = lambda *arguments, **options: None
+cluster, small = Cluster(), {"num_gpus": 0, "object_store_memory": 400 << 20, "node_ip_address": "127.0.0.1"}
+for cpus in (0, 1, 1):
+    cluster.add_node(num_cpus=cpus, wait=False, **small)
+print(cluster.address, *(node.all_processes["raylet"][0].process.pid for node in cluster.worker_nodes), flush=True)
+sys.stdin.read()
+cluster.shutdown()
+"""
+
+
+def record(folder, *names, transcript=".txt"):
+    for name, (samples, text) in zip(names, sentences() * 2, strict=False):
+        (path := folder / name).parent.mkdir(parents=True, exist_ok=True)
+        wavfile.write(path, RATE, samples)
+        if transcript:
+            cue = "1\n00:00:00,000 --> 00:00:05,000\n" * (transcript == ".srt")
+            path.with_suffix(transcript).write_text(cue + text)
+
+
+def contents(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def start(*arguments, before="", **variables):
+    script = f"import sys\n{before}\nfrom workbench import cli\nsys.exit(cli.main(sys.argv[1:]))"
+    command = [sys.executable, "-c", script, "align", *map(str, arguments), *OPTIONS]
+    environment = os.environ | {"OMP_NUM_THREADS": "1"} | variables
+    return subprocess.Popen(command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, text=True)
+
+
+@pytest.fixture(autouse=True)
+def _needs(tiny):
+    need("av"), need("srt")
+
+
+def test_a_tree_with_bad_files_and_a_second_run(tmp_path, capsys, monkeypatch):
+    record(tmp_path, "a.WAV", "deep/er/v1.2 [x].wav", transcript=".srt")
+    record(tmp_path, "heard.wav", "._a.wav", ".git/b.wav", transcript=None)
+    record(tmp_path, "blank.wav", "cut.wav")
+    (tmp_path / "blank.txt").write_text("\n")
+    os.truncate(tmp_path / "cut.wav", 5000)
+    (tmp_path / "empty.mp3").touch()
+    inputs, loads, load = contents(tmp_path), [], wb.load_whisper
+    monkeypatch.setattr(
+        "workbench.models.whisper.loading.load_whisper", lambda *given: loads.append(given) or load(*given)
+    )
+
+    command = ["align", str(tmp_path), "--format", "json,SRT", *OPTIONS]
+    assert cli.main(command) == 1
+    printed, complaints = capsys.readouterr()
+    assert (printed.splitlines()[-1], len(loads)) == ("3 aligned, 3 failed", 1)
+    reasons = ["blank.txt is empty", "cut.wav is cut off", "empty.mp3 cannot be read as audio (it is empty)"]
+    assert all(reason in line for reason, line in zip(reasons, complaints.splitlines(), strict=True))
+    results = {f"{name}.aligned.{kind}" for name in ("a", "deep/er/v1.2 [x]", "heard") for kind in ("json", "srt")}
+    assert set(contents(tmp_path)) == inputs.keys() | results
+    words = wb.Alignment.load(tmp_path / "deep/er/v1.2 [x].aligned.json").words
+    assert [word.text for word in words] == sentences()[1][1].split()
+    assert "consider" in (tmp_path / "heard.aligned.srt").read_text()
+
+    for name in ("blank.wav", "cut.wav", "empty.mp3"):
+        (tmp_path / name).unlink()
+        del inputs[name]
+    (tmp_path / "a.aligned.srt").write_text("mended by its owner")
+    before = contents(tmp_path)
+    assert (cli.main(command), contents(tmp_path), len(loads)) == (0, before, 1)
+    assert "0 aligned, 0 failed, 3 done before" in capsys.readouterr().out
+    assert cli.main(["align", str(tmp_path / "a.WAV"), *command[2:], "--overwrite"]) == 0
+    assert "Dashwood" in (tmp_path / "a.aligned.srt").read_text()
+    assert inputs.items() <= contents(tmp_path).items()
+
+
+def test_subtitles_that_name_their_language_serve_if_there_is_no_choice(tmp_path):
+    for name in ("a.mp4", "a.en-GB.vtt", "b.mp4", "b.en.srt", "b.de.srt", "c.mp4", "c.en.srt", "c.vtt"):
+        (tmp_path / name).touch()
+    jobs, _ = folders.find(tmp_path, None, ["srt"])
+    assert [job.transcript and job.transcript.name for job in jobs] == ["a.en-GB.vtt", None, "c.vtt"]
+
+
+def test_no_result_lands_on_an_input_or_on_another(tmp_path):
+    for name in ("a.wav", "a.mp3", "a.txt", "a.vtt", "b.wav", "b.aligned.wav", "b.aligned.srt", "c.wav"):
+        (tmp_path / name).touch()
+    (tmp_path / "c.aligned.srt").symlink_to("a.txt")
+    left, clashes = folders.pending(folders.find(tmp_path, None, ["srt"])[0], overwrite=True)
+    assert [(job.transcript.name, job.targets[0].name) for job in left] == [
+        ("a.txt", "a.mp3.aligned.srt"),
+        ("a.txt", "a.wav.aligned.srt"),
+        ("b.aligned.srt", "b.aligned.aligned.srt"),
+    ]
+    assert ["would overwrite" in line for line in clashes] == [True, True]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["lost"], "there is no file or folder lost"),
+        (["."], ". holds no recording"),
+        ([".", "--text", "a.txt"], "--text goes with one recording"),
+        (["a.txt", "--text", "b.txt"], "there is no file b.txt"),
+        (["a.txt", "--output", "a.srt"], "--output names a folder"),
+        (["a.txt", "--language", "Elvish"], "does not know the language"),
+        (["a.txt", "--ray", "nowhere"], "Ray"),
+    ],
+)
+def test_refusals(tmp_path, monkeypatch, capsys, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a.txt").touch()
+    assert cli.main(["align", *OPTIONS, *arguments]) == 1
+    assert message in capsys.readouterr().err
+
+
+@pytest.fixture(scope="module")
+def corpus(tmp_path_factory):
+    """Aligned by one process, which is killed between writing its third result and renaming it, and then run again."""
+    record(folder := tmp_path_factory.mktemp("corpus"), *(f"{index % 2}/{index}.wav" for index in range(8)))
+    output = tmp_path_factory.mktemp("alone")
+    fatal = "import os; done = []; os.fsync = lambda _: done.append(0) or len(done) < 3 or os.kill(os.getpid(), 9)"
+    killed = start(folder, "--output", output, before=fatal)
+    killed.communicate()
+    left = contents(output)
+    return folder, output, (killed.returncode, left), start(folder, "--output", output).communicate()[0]
+
+
+def test_killed_and_run_again(corpus):
+    _, output, (status, left), printed = corpus
+    assert (status, sorted(name[-7:] for name in left)) == (-signal.SIGKILL, ["ed.json", "ed.json", "partial"])
+    assert "6 aligned, 0 failed, 2 done before" in printed
+    assert sorted(contents(output)) == sorted(f"{index % 2}/{index}.aligned.json" for index in range(8))
+
+
+def test_a_cluster_that_loses_a_worker_gives_the_same_results(corpus, tmp_path):
+    pytest.importorskip("ray")  # it has no wheel for the newest Python
+    folder, alone, *_ = corpus
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    environment = os.environ | RAY | {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path])}
+    with subprocess.Popen([sys.executable, "-c", CLUSTER], env=environment, **pipes) as head:
+        address, doomed, _ = head.stdout.readline().split()
+        assert address.startswith("127.0.0.1:")
+        with start(folder, "--output", tmp_path, "--ray", address, **RAY) as driver:
+            deadline = time.monotonic() + 200
+            while len(list(tmp_path.rglob("*.json"))) < 3:
+                assert driver.poll() is None
+                assert time.monotonic() < deadline, driver.kill()
+                time.sleep(0.02)
+            os.kill(int(doomed), signal.SIGKILL)  # its worker dies with it
+            assert len(list(tmp_path.rglob("*.json"))) < 7
+            assert "8 aligned, 0 failed" in driver.communicate(timeout=200)[0]
+    assert contents(tmp_path) == contents(alone)
+
+
+class TestRetries:
+    """On a stand-in for Ray that pickles as Ray does, so that any death can be staged."""
+
+    @pytest.fixture
+    def ray(self, monkeypatch, tmp_path):
+        class RayError(Exception):
+            pass
+
+        class OutOfMemoryError(RayError):
+            pass
+
+        def get(call):
+            fake.calls.append(call)
+            assert call[1] not in killed
+            if fake.dies(*call):
+                raise OutOfMemoryError("the node was running low on memory")
+            return "done"
+
+        def worker():
+            def method(name):
+                return SimpleNamespace(remote=lambda *arguments: (name, number, pickle.dumps(arguments)))
+
+            number = next(numbers)
+            return SimpleNamespace(number=number, load=method("load"), align=method("align"))
+
+        def remote(**needs):
+            assert needs == {"num_cpus": 1, "num_gpus": 1}
+            return lambda cls: SimpleNamespace(remote=worker)
+
+        numbers, killed = itertools.count(), set()
+        fake = SimpleNamespace(
+            calls=[],
+            exceptions=SimpleNamespace(RayError=RayError, OutOfMemoryError=OutOfMemoryError),
+            nodes=lambda: [{"Alive": True, "Resources": {"CPU": 8, "GPU": 2}}],
+            remote=remote,
+            put=lambda model: model,
+            wait=lambda calls, timeout: (calls[:1], calls[1:]),
+            get=get,
+            kill=lambda worker: killed.add(worker.number),
+        )
+        monkeypatch.setitem(sys.modules, "ray", fake)
+        record(tmp_path, "good.wav", "huge.wav", "fine.wav")
+        fake.jobs = folders.find(tmp_path, None, ["json"])[0]
+        return fake
+
+    def test_a_recording_that_exhausts_memory_is_tried_four_times(self, ray):
+        ray.dies = lambda name, number, sent: b"huge.wav" in sent
+        found = {job.audio.name: outcome for job, outcome in cluster.outcomes(None, ray.jobs, "en", None)}
+        assert found.pop("huge.wav").endswith("4 workers died on it. The last: Ray killed it for lack of memory")
+        assert found == {"good.wav": "done", "fine.wav": "done"}
+        assert sum(b"huge.wav" in sent for *_, sent in ray.calls) == 4
+        assert not any(b"pathlib" in sent for *_, sent in ray.calls), "a Path does not cross from Windows to Linux"
+
+    def test_workers_that_cannot_start_stop_the_command(self, ray):
+        ray.dies = lambda name, number, sent: name == "load"
+        with pytest.raises(ConnectionError, match=r"no worker could start.*lack of memory"):
+            list(cluster.outcomes(None, ray.jobs, "en", None))
+        assert len(ray.calls) < 10

@@ -1,0 +1,176 @@
+"""Each format of `Alignment.save`, read back by a parser that did not write it."""
+
+import csv
+import html
+import itertools
+import json
+import os
+import re
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import workbench as wb
+from tests.helpers import need
+from workbench.io import result
+from workbench.io.cues import cues_of
+from workbench.io.transcripts import text_of
+from workbench.io.word import Word, in_order
+
+ODD = [
+    "<b>",
+    "bold</b>",
+    "-->",
+    "=1+1",
+    '"a,b"',
+    "it's",
+    "{\\an8}",
+    "a\\Nb",
+    "&amp;",
+    "@x",
+    "-1",
+    "東京",
+    "00:00:01,000",
+    "7",
+]
+VERSION_1 = """{"format": "workbench-alignment", "version": 1, "language": "en", "duration": 2.5, "words": [
+{"text": "Né—", "start": 0.5, "end": 1.0, "confidence": 0.9, "placed": true, "spaced": true},
+{"text": "so", "start": 1.0, "end": 1.0, "confidence": 0.0, "placed": false, "spaced": false}
+]}
+"""
+
+
+def said(text, start=3599.0, spaced=True):
+    """A word every 0.3 s. | is a pause of a second, and a word after ~ is not placed."""
+    words, time = [], start
+    for each in text.split():
+        placed = not each.startswith("~")
+        if each != "|":
+            times = {"start": round(time, 3), "end": round(time + 0.25, 3)}
+            words.append(Word(text=each.lstrip("~"), **times, confidence=0.5 * placed, placed=placed, spaced=spaced))
+        time += 1 if each == "|" else 0.3 * placed
+    return wb.Alignment(words=in_order(words), language="en", duration=round(time + 2, 3))
+
+
+def shown(text, **options):
+    return ["/".join(cue.lines) for cue in cues_of(said(text, **options).words)]
+
+
+@pytest.fixture
+def odd():
+    return said(" ".join(ODD[:6]) + " | ~never ~was ~said " + " ".join(ODD[6:]))
+
+
+def test_json_loads_back_and_version_1_stays_as_it_is(tmp_path, odd):
+    odd.save(path := tmp_path / "a.JSON")
+    assert wb.Alignment.load(path) == odd
+    assert [word["text"] for word in json.loads(path.read_bytes())["words"]] == [word.text for word in odd.words]
+    path.write_bytes(VERSION_1.encode())
+    first, second = (loaded := wb.Alignment.load(str(path))).words
+    assert (first.text, first.start, first.end, first.confidence, second.placed) == ("Né—", 0.5, 1, 0.9, False)
+    assert (loaded.language, loaded.duration, second.spaced) == ("en", 2.5, False)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (VERSION_1[:-9], "is not JSON"),
+        ("[]", "is not an alignment"),
+        (VERSION_1.replace('"version": 1', '"version": 2'), "has format version 2"),
+        (VERSION_1.replace('"start": 0.5', '"start": "0.5"'), "has no valid 'start'"),
+        (VERSION_1.replace("0.9", "NaN"), "has no valid 'confidence'"),
+        (VERSION_1.replace('"words"', '"w"'), "has no valid 'words'"),
+    ],
+)
+def test_a_file_that_cannot_be_loaded_is_named(tmp_path, text, message):
+    (tmp_path / "a.json").write_bytes(text.encode())
+    with pytest.raises(ValueError, match=rf"a\.json {message}"):
+        wb.Alignment.load(tmp_path / "a.json")
+
+
+def test_csv_has_no_formula(tmp_path, odd):
+    odd.save(tmp_path / "a.csv")
+    with open(tmp_path / "a.csv", encoding="utf-8", newline="") as file:
+        rows = list(csv.DictReader(file))
+    assert not any(row["text"][0] in "=+-@" for row in rows)
+    found = [(row["text"].removeprefix("'"), float(row["start"]), float(row["end"]), row["placed"]) for row in rows]
+    assert found == [(word.text, word.start, word.end, str(word.placed).lower()) for word in odd.words]
+
+
+def test_textgrid(tmp_path, odd):
+    need("praatio")
+    odd.save(tmp_path / "a.TextGrid")
+    words, points = need("tgt").read_textgrid(tmp_path / "a.TextGrid", include_empty_intervals=True).tiers
+    assert (words.name, words[0].start_time, words.end_time) == ("words", 0, odd.duration)
+    assert all(one.end_time == other.start_time for one, other in itertools.pairwise(words))
+    found = [(each.text.replace('""', '"'), each.start_time, each.end_time) for each in words if each.text]
+    assert found == [(word.text, word.start, word.end) for word in odd.words if word.placed]
+    assert [(point.text, point.time) for point in points] == [("never was said", odd.words[5].end)]
+
+
+@pytest.mark.parametrize("kind", ["srt", "vtt"])
+def test_subtitles_as_ffmpeg_and_pysubs2_show_them(tmp_path, odd, kind):
+    need("srt"), need("webvtt")
+    odd.save(path := tmp_path / f"a.{kind}")
+    events = need("pysubs2").load(str(path))
+    assert [event.start for event in events[:2]] == [round(1000 * odd.words[at].start) for at in (0, 9)]
+    assert events[-1].end == round(1000 * odd.words[-1].end)
+    assert text_of(path).split() == ODD
+    if kind == "srt":  # pysubs2 knows no WebVTT escapes, and takes any braces for its own
+        assert " ".join(event.plaintext for event in events[:1]).replace("\u2060", "").split() == ODD[:6]
+    else:
+        assert html.unescape(" ".join(path.read_text("utf-8").splitlines()[3:4])).split() == ODD[:6]
+    with need("av").open(str(path)) as file:
+        decoded = [each for packet in file.demux() for each in packet.decode()]
+        subtitles = [one for each in decoded for one in getattr(each, "rects", [each])]  # older PyAV gives sets of them
+        lines = [each.ass.decode().split(",", 8)[8] for each in subtitles]
+    text = " ".join(lines).replace("\\N", " ").replace("\u2060", "")
+    assert re.sub(r"\\\{(\{\})?", "{", text).split() == ODD
+
+
+def test_cues_break_at_pauses_and_punctuation():
+    assert shown("We went home together then. It rained all night long | and on") == [
+        "We went home together then.",
+        "It rained all night long",
+        "and on",
+    ]
+    assert shown("When Mr. Dashwood had considered it, he promised to do all he could") == [
+        "When Mr. Dashwood had considered it,/he promised to do all he could"
+    ]
+    assert shown("Stop there. ~I | know ~not ~said ~here that") == ["Stop there.", "I know that"]
+    assert shown("今日 は 東京 に 行き ます。 " * 2, spaced=False) == ["今日は東京に行きます。"] * 2
+
+
+@given(
+    st.lists(st.sampled_from(["a", "word,", "longer.", "Extraordinarily", "|", "x" * 50, "~lost word"]), max_size=60)
+)
+def test_cues_hold_every_word_once_in_readable_lines_that_never_overlap(words):
+    alignment = said(" ".join(words))
+    cues = cues_of(alignment.words)
+    assert " ".join(line for cue in cues for line in cue.lines).split() == [word.text for word in alignment.words]
+    assert all(len(cue.lines) <= 2 and cue.end - cue.start <= 7 for cue in cues)
+    assert all(len(line) <= 42 or " " not in line for cue in cues for line in cue.lines)
+    assert all(one.start <= one.end <= other.start for one, other in itertools.pairwise(cues))
+
+
+@pytest.mark.parametrize("kind", result.WRITERS)
+def test_no_words_and_a_failure_keeps_the_old_file(tmp_path, odd, kind, monkeypatch):
+    need("praatio"), need("srt"), need("webvtt")
+    said("").save(path := tmp_path / f"a.{kind}")
+    before = path.read_bytes()
+
+    def full(descriptor):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(OSError, match=rf"No space.*a\.{kind}'$"):
+        odd.save(path)
+    assert (list(tmp_path.iterdir()), path.read_bytes()) == ([path], before)
+
+
+def test_an_unknown_extension_or_folder(tmp_path, odd):
+    with pytest.raises(ValueError, match=r"must end in one of \.json, \.srt"):
+        odd.save(tmp_path / "a.wav")
+    with pytest.raises(FileNotFoundError, match=r"lost.a\.json'$"):
+        odd.save(tmp_path / "lost/a.json")

@@ -1,0 +1,135 @@
+"""Processes that are not like a developer's: forked, read-only, or missing a package."""
+
+import os
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+
+import workbench as wb
+from tests.helpers import assert_exact, exact, inputs, need
+
+CHECK = """
+import torch, workbench as wb
+for device in ["cpu"] + ["cuda"] * torch.cuda.is_available():
+    x, alpha = torch.randn(1, 2, 99, device=device), torch.ones(2, device=device)
+    for _ in range(2):
+        y = wb.alias_free_snake(x, alpha, log_scale=False)
+        assert (y - wb.alias_free_snake(x.double(), alpha, log_scale=False)).abs().max() < 1e-5
+"""
+
+
+def test_importing_loads_nothing_and_changes_nothing(python):
+    script = """
+        import os, sys
+        before = dict(os.environ)
+        import workbench as wb
+        assert not {"torch", "triton", "numba", "numpy"} & set(sys.modules) and os.environ == before
+        wb.compat.apply, wb.compat.diagnose
+        assert "torch" not in sys.modules
+        wb.accelerate, wb.snake, wb.alias_free_snake, wb.kaiser_sinc, wb.bench.compare, wb.dtw, wb.median_filter
+        assert not {"numba", "matplotlib", "ipywidgets", "librosa", "IPython", "whisper", "av"} & set(sys.modules)
+        assert "workbench.kernels._common.launch" not in sys.modules and not hasattr(wb, "nothing")
+    """
+    assert python(script) == ""
+
+
+def test_the_first_use_may_be_inside_torch_compile(python):
+    script = """
+        import torch, workbench as wb
+        function = torch.compile(lambda x: wb.snake(x, x[0, :, 0], log_scale=False), fullgraph=True, backend="eager")
+        print(function(torch.ones(1, 1, 1)))
+    """
+    assert "1.7081" in python(script)
+
+
+def test_no_nvcc_is_needed(python):
+    folders = [folder for folder in os.environ["PATH"].split(os.pathsep) if not Path(folder, "nvcc").exists()]
+    script = f"import sys; sys.modules['torch.utils.cpp_extension'] = None\n{CHECK}"
+    assert python(script, PATH=os.pathsep.join(folders), CUDA_HOME="/nowhere") == ""
+
+
+@pytest.mark.parametrize(("package", "device"), [("numba", "cpu"), ("triton", "cuda")])
+def test_without_a_package_the_reference_serves_and_says_why_once(python, package, device):
+    printed = python(f"import sys; sys.modules[{package!r}] = None\n{CHECK}", PYTHONWARNINGS="always::RuntimeWarning")
+    assert printed.count(f"{package} cannot be imported") == (device == "cpu" or torch.cuda.is_available())
+
+
+def test_a_read_only_install_and_home(python, tmp_path):
+    """Permissions do not bind root, so a file stands where each cache's folder would go."""
+    need("triton")
+    copy = shutil.copytree(Path(wb.__file__).parent, tmp_path / "site/workbench", ignore=lambda *_: ["__pycache__"])
+    for package in list(copy.rglob("__init__.py")):
+        package.with_name("__pycache__").touch()
+    (tmp_path / "home").touch()
+    script = f"""{CHECK}
+assert "site" in wb.__file__
+from workbench.bench.trial import trial_of
+assert trial_of("snake", (1, 2, 9), torch.float32, torch.device("cpu")).resources({{}}, "sm_90").registers > 0
+"""
+    unset = dict.fromkeys(["XDG_CACHE_HOME", "NUMBA_CACHE_DIR", "TRITON_CACHE_DIR", "TRITON_HOME"])
+    assert python(script, path=copy.parent, HOME=str(tmp_path / "home"), **unset) == ""
+
+
+def test_numbas_cache_never_gives_one_signature_the_code_of_another(tmp_path, monkeypatch):
+    """Two processes that compile at once can leave its files swapped."""
+    monkeypatch.setattr(need("numba").config, "CACHE_DIR", str(tmp_path))
+
+    def halve(x):
+        return x / 2
+
+    def results_and_hits():
+        compiled = need("workbench.kernels._common.numba_utils").jit(halve)
+        return compiled(3), compiled(2.5), compiled.stats.cache_hits.total()
+
+    assert [results_and_hits(), results_and_hits()] == [(1.5, 1.25, 0), (1.5, 1.25, 2)]
+    first, second = tmp_path.rglob("*.nbc")
+    for file, code in [(first, second.read_bytes()), (second, first.read_bytes())]:
+        file.write_bytes(code)
+    assert [results_and_hits(), results_and_hits()] == [(1.5, 1.25, 0), (1.5, 1.25, 2)]
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_call_in_the_parent_and_then_in_forked_workers(python):
+    script = """
+        import torch, workbench as wb
+        torch.set_num_threads(2)
+        x, alpha = torch.randn(1, 4, 200_000), torch.ones(4)
+        expected = wb.alias_free_snake(x, alpha, log_scale=False, backend="numba").numpy()
+
+        def work(threads):
+            torch.set_num_threads(threads[0])
+            return bool((wb.alias_free_snake(x, alpha, log_scale=False, backend="numba").numpy() == expected).all())
+
+        options = {"num_workers": 2, "multiprocessing_context": "fork", "timeout": 60}
+        print(list(torch.utils.data.DataLoader([1, 2, 2, 1], collate_fn=work, **options)))
+    """
+    assert "[True, True, True, True]" in python(script)
+
+
+@pytest.fixture
+def two_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.mark.usefixtures("two_threads")
+def test_work_that_is_shared_between_threads_comes_out_whole():
+    x, alpha, beta = inputs((5, 70, 1501))
+    assert_exact(
+        wb.alias_free_snake(x, alpha, beta, log_scale=True), exact(wb.alias_free_snake, x, alpha, beta, log_scale=True)
+    )
+    assert torch.equal(wb.median_filter(x, 7), wb.median_filter(x, 7, backend="torch"))
+    assert [path.tolist() for path in wb.dtw(x)] == [path.tolist() for path in wb.dtw(x, backend="torch")]
+
+
+@pytest.mark.usefixtures("two_threads")
+def test_calls_from_several_threads_at_once(device):
+    jobs = [inputs((1, 4, 100_000 + extra), device) for extra in range(8)]
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda job: wb.alias_free_snake(*job, log_scale=True), jobs))
+    assert all(torch.equal(y, wb.alias_free_snake(*job, log_scale=True)) for y, job in zip(results, jobs, strict=True))

@@ -1,0 +1,136 @@
+"""The values of `wb.linear` and of a decode step's attention, on every back end, against NumPy in float64."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import special
+
+import workbench as wb
+from tests.helpers import assert_exact, each_type
+from workbench.kernels import attention, linear
+
+pytestmark = pytest.mark.backends("torch", "triton")
+ACTIVATIONS = {
+    None: lambda y: y,
+    "relu": lambda y: np.maximum(y, 0),
+    "gelu": lambda y: y * special.ndtr(y),
+    "gelu_tanh": lambda y: y / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (y + 0.044715 * y**3))),
+    "silu": lambda y: y * special.expit(y),
+}
+
+
+def array(tensor):
+    return tensor.cpu().double().numpy()
+
+
+def operands(rows, inputs, outputs, device, dtype=torch.float32):
+    """x, weight, bias and residual, which give results of unit scale."""
+    tensors = torch.randn(*rows, inputs), torch.randn(outputs, inputs) / max(inputs, 1) ** 0.5
+    return [t.to(device, dtype) for t in (*tensors, torch.randn(outputs), torch.randn(*rows, outputs))]
+
+
+def exact(x, weight, bias=None, residual=None, activation=None):
+    y = ACTIVATIONS[activation](array(x) @ array(weight).T + (0 if bias is None else array(bias)))
+    return torch.from_numpy(y + (0 if residual is None else array(residual)))
+
+
+def assert_right(y, expected, backend):
+    """The kernel rounds once. The library rounds after each step, at the size of that step's result."""
+    if backend == "triton" or y.dtype == torch.float32:
+        assert_exact(y, expected)
+    else:
+        torch.testing.assert_close(y.cpu().double(), expected, rtol=0, atol=8 * torch.finfo(y.dtype).eps)
+
+
+@each_type
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_each_activation_with_bias_and_residual(where, dtype, activation):
+    x, weight, bias, residual = operands((2, 1), 264, 13, where.device, dtype)
+    y = wb.linear(x, weight, bias, activation=activation, residual=residual, backend=where.backend)
+    assert y.dtype == dtype
+    assert_right(y, exact(x, weight, bias, residual, activation), where.backend)
+
+
+@given(
+    rows=st.lists(st.integers(0, 3), max_size=2),
+    inputs=st.sampled_from([0, 1, 7, 256, 257, 2049, 4104]),
+    outputs=st.integers(0, 19),
+    biased=st.booleans(),
+    adds=st.booleans(),
+)
+def test_odd_shapes(where, rows, inputs, outputs, biased, adds):
+    x, weight, bias, residual = operands(rows, inputs, outputs, where.device)
+    bias, residual = bias if biased else None, residual if adds else None
+    assert_exact(wb.linear(x, weight, bias, residual=residual, backend=where.backend), exact(x, weight, bias, residual))
+
+
+@pytest.mark.parametrize("config", [{"outputs": 1, "warps": 1}, {"outputs": 8, "warps": 2}, {"outputs": 4, "warps": 8}])
+def test_hints_views_and_tensors_that_start_off_16_bytes(where, config):
+    x, weight, bias, residual = operands((2,), 601, 42, where.device)
+    for views in [
+        (x[:, 1:], weight[::2, 1:], bias[::2], residual[:, ::2]),
+        (x[1], weight[1:], bias[1:], residual[1, 1:]),
+        (x._neg_view(), weight.T.contiguous().T, bias[:1].expand(42), residual[:1].expand(2, 42)),
+    ]:
+        y = wb.linear(*views[:3], residual=views[3], backend=where.backend, config=config)
+        assert_exact(y, exact(*(view.resolve_neg() for view in views)))
+
+
+def test_float32_weights_are_rounded_to_the_type_of_x_as_in_whisper(where):
+    x, weight = torch.ones(1, 2, device=where.device).half(), torch.tensor([[1 + 2**-12, -1]], device=where.device)
+    assert wb.linear(x, weight, weight[0, :1], residual=-x[:, :1], backend=where.backend).item() == 0
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.filterwarnings("ignore:.* encountered in")
+def test_loud_inputs_stay_finite_and_nan_stays_in_its_row(where, activation):
+    x = torch.tensor([[-300.0], [300.0], [torch.nan]], device=where.device)
+    y = wb.linear(x, x.new_ones(2, 1), x.new_zeros(2), activation=activation, backend=where.backend)[:, 0].tolist()
+    assert y[:2] == [0 if activation else -300, 300]
+    assert np.isnan(y[2]) or (where, activation) == (("torch", "cuda"), "relu")  # cuBLASLt's ReLU may drop a NaN
+
+
+@pytest.mark.parametrize("inputs", [40, 1280, 2056])
+def test_a_layer_norm_is_fused_in(where, inputs):
+    x, weight, bias, _ = operands((2,), inputs, 5, where.device)
+    x, (gain, shift) = 3 * x + 10, torch.randn(2, inputs, device=where.device)
+    normal = (x.double() - x.double().mean(-1, keepdim=True)) / (x.double().var(-1, False, True) + 1e-5).sqrt()
+    y = linear.product(x, weight, bias, None, None, where.backend, {"warps": 1}, (gain, shift))
+    assert_exact(y, exact(normal * gain + shift, weight, bias))
+
+
+def attended(query, keys, values, heads):
+    """For one row: [width] and [length, width]."""
+    q, k, v = (array(t).reshape(*t.shape[:-1], heads, -1) for t in (query, keys, values))
+    weights = special.softmax(np.einsum("hd,thd->th", q, k) / q.shape[-1] ** 0.5, axis=0)
+    return torch.from_numpy(np.einsum("th,thd->hd", weights, v).ravel())
+
+
+@each_type
+@pytest.mark.parametrize(("clips", "group", "frames"), [(1, 1, 1), (2, 1, 128), (2, 2, 300)])
+def test_attention_to_the_audio(where, dtype, clips, group, frames):
+    query = 3 * torch.randn(clips * group, 48).to(where.device, dtype)
+    keys, values = torch.randn(2, clips, frames, 48).to(where.device, dtype)
+    expected = [attended(row, keys[index // group], values[index // group], 3) for index, row in enumerate(query)]
+    assert_right(attention.to_audio(query, keys, values, 3, where.backend), torch.stack(expected), where.backend)
+
+
+@pytest.mark.parametrize("traded", [False, True])
+@pytest.mark.parametrize("position", [0, 1, 128, 129, 139])
+def test_attention_to_the_past_stores_the_token_and_follows_the_beams(where, position, traded):
+    new, (keys, values) = torch.randn(3, 96, device=where.device), torch.randn(2, 3, 140, 32, device=where.device)
+    if where.backend == "triton":  # it may not even read them
+        keys[:, position:] = values[:, position:] = torch.nan
+    origin = torch.arange(3, device=where.device)[:, None].repeat(1, 140)
+    if traded:
+        origin[:, :position] = torch.randint(3, (3, position))
+    at = torch.tensor([position], device=where.device)
+    y = attention.to_past(new, keys, values, 2, at, origin if traded else None, where.backend)
+    assert torch.equal(torch.cat([keys[:, position], values[:, position]], 1), new[:, 32:])
+    times = torch.arange(position + 1, device=where.device)
+    pasts = [(origin[row, times], times) for row in range(3)]
+    assert_exact(
+        y, torch.stack([attended(q, keys[at], values[at], 2) for q, at in zip(new[:, :32], pasts, strict=True)])
+    )

@@ -1,0 +1,374 @@
+"""An accelerated Whisper decodes as the stock one does, whatever the options and whatever came before."""
+
+import copy
+import gc
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+import whisper
+from torch.utils._pytree import tree_leaves
+from whisper import decoding
+
+import workbench as wb
+from tests.conftest import GPU
+from tests.helpers import assert_near
+from tests.speech import SAMPLES, hiss, random_whisper
+from workbench import runtime
+from workbench.kernels import kernels
+from workbench.kernels import sampling as choice
+from workbench.models.whisper import fast_path as paths
+from workbench.models.whisper import search
+
+pytestmark = [pytest.mark.filterwarnings("error:workbench. (Whisper's own|running without)")]
+SHORT = {"language": "en", "sample_len": 12, "fp16": False}
+
+
+def lively(device, **changes):
+    """Small, with weights for which the next token depends on the audio and on the past."""
+    model = random_whisper(n_audio_ctx=150, **changes)
+    with torch.no_grad():
+        model.decoder.token_embedding.weight.mul_(0.3)
+        for name, parameter in model.decoder.blocks.named_parameters():
+            parameter.normal_(float(name.endswith("ln.weight")), 0.4)
+    return model.to(device)
+
+
+@pytest.fixture
+def pair(device):
+    """A stock model, an accelerated copy, and spectrograms of three clips."""
+    stock = lively(device)
+    wb.accelerate(fast := copy.deepcopy(stock))
+    return stock, fast, 3 * torch.randn(3, 80, 300, device=device)
+
+
+def assert_same(found, expected):
+    for ours, theirs in zip(*(each if isinstance(each, list) else [each] for each in (found, expected)), strict=True):
+        assert (ours.tokens, ours.text, ours.language) == (theirs.tokens, theirs.text, theirs.language)
+        for name in ("avg_logprob", "no_speech_prob", "temperature"):
+            assert getattr(ours, name) == pytest.approx(getattr(theirs, name), rel=2e-3, abs=1e-9, nan_ok=True), name
+        assert_near(ours.audio_features, theirs.audio_features, 1e-4)
+
+
+def agree(stock, fast, mel, **options):
+    results = []
+    for model in (fast, stock):
+        torch.manual_seed(1)
+        results.append(model.decode(mel, **SHORT | options))
+    assert_same(*results)
+    return results[0]
+
+
+def all_but(*kept):
+    return [token for token in range(50364) if token not in kept]
+
+
+OPTIONS = [
+    {},
+    {"without_timestamps": True},
+    {"language": None, "task": "translate"},
+    {"task": "lang_id"},
+    {"prompt": "Once upon a time", "prefix": "there was"},
+    {"prompt": list(range(300)), "prefix": list(range(215)), "sample_len": 9},  # it reaches the end of the context
+    {"suppress_blank": False, "suppress_tokens": "", "max_initial_timestamp": None},
+    {"suppress_tokens": all_but(7, 8, 50257), "max_initial_timestamp": 0.2},
+    {"sample_len": 1},
+    {"temperature": 0.7},
+    {"temperature": 1.0, "best_of": 3, "length_penalty": 0.5},
+    {"beam_size": 1},
+    {"beam_size": 4, "prompt": "Hello"},
+    {"beam_size": 3, "patience": 2.0, "suppress_tokens": all_but(7, 8, 9, 10, 11, 50257)},
+    {"beam_size": 3, "patience": 0.4, "suppress_tokens": all_but(7, 8, 9, 10, 11, 50257)},
+]
+
+
+def test_every_option_in_turn_on_one_model(pair):
+    stock, fast, mels = pair
+    found = [agree(stock, fast, mels[index % 3], **options) for index, options in enumerate(OPTIONS + OPTIONS[:1])]
+    assert len({tuple(result.tokens) for result in found}) >= len(OPTIONS) - 1
+    assert len(set(found[0].tokens)) > 5
+    assert paths.kept(fast).engine.searches, "the fast path did not run"
+
+
+def test_batches_whose_rows_end_at_different_times(pair):
+    stock, fast, mels = pair
+    with torch.no_grad():
+        for model in (stock, fast):
+            model.decoder.token_embedding.weight[50257] = model.decoder.token_embedding.weight[:4].sum(0) / 2
+    options = {"suppress_tokens": [*all_but(*range(9), 50257), *range(50364, 51865)], "without_timestamps": True}
+    mels = torch.cat([mels, 9 * torch.randn_like(mels)])
+    lengths = {len(result.tokens) for result in agree(stock, fast, mels, sample_len=40, **options)}
+    assert len(lengths) > 1
+    agree(stock, fast, mels[:2], temperature=0.5, language=None)
+    agree(stock, fast, stock.encoder(mels[:2]).detach())
+
+
+def test_a_batch_with_beams_is_each_clip_alone(pair):
+    stock, fast, mels = pair
+    assert_same(fast.decode(mels, beam_size=2, **SHORT), [stock.decode(mel, beam_size=2, **SHORT) for mel in mels])
+    agree(stock, fast, mels, beam_size=1)
+
+
+@pytest.mark.parametrize("changes", [{"n_vocab": 51864}, {"n_vocab": 51866, "n_text_state": 48, "n_audio_state": 48}])
+def test_other_vocabularies_and_heads_of_an_odd_size(changes, device):
+    stock = lively(device, **changes)
+    wb.accelerate(fast := copy.deepcopy(stock))
+    agree(stock, fast, torch.randn(80, 300, device=device))
+
+
+def through_data(model, other):
+    for ours, theirs in zip(model.parameters(), other.parameters(), strict=True):
+        ours.data.copy_(theirs)  # which moves no version counter
+
+
+def swap_a_block(model, other):
+    model.decoder.blocks[0], model.encoder.blocks[1] = copy.deepcopy((other.decoder.blocks[1], other.encoder.blocks[0]))
+
+
+CHANGES = {
+    "load": lambda model, other: model.load_state_dict(other.state_dict()),
+    "assign": lambda model, other: model.load_state_dict(copy.deepcopy(other.state_dict()), assign=True),
+    "data": through_data,
+    "block": swap_a_block,
+    "fewer blocks": lambda model, other: model.decoder.blocks.pop(1),
+    "heads": lambda model, other: setattr(model.decoder.blocks[0].cross_attn, "n_head", 1),
+    "transposed": lambda model, _: setattr(w := model.decoder.blocks[0].attn.out.weight, "data", w.data.T),
+    "there and back": lambda model, other: through_data(model.cpu().double().float().to(other.device), other),
+}
+
+
+def test_every_change_to_the_model_is_followed(pair, device):
+    stock, fast, mels = pair
+    last = agree(stock, fast, mels[0])
+    for seed, (name, change) in enumerate(CHANGES.items(), 10):
+        torch.manual_seed(seed)
+        other = lively(device)
+        other.decoder.blocks = other.decoder.blocks[: len(stock.decoder.blocks)]
+        change(stock, other), change(fast, other)
+        last, before = agree(stock, fast, mels[0]), last
+        assert last.avg_logprob != before.avg_logprob, name
+
+
+def test_a_bad_clip_or_an_interruption_does_not_spoil_the_next_call(pair):
+    stock, fast, mels = pair
+    fast.decode(mels[0] * torch.nan, **SHORT | {"sample_len": 30})
+    agree(stock, fast, mels[0])
+    with (
+        mock.patch.object(choice, "take_the_best", side_effect=[None, None, KeyboardInterrupt]),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        fast.decode(mels[1:], **SHORT)  # on a GPU, the third call is during the capture
+    agree(stock, fast, mels[1:])
+
+
+def test_results_are_not_overwritten_and_inference_mode_may_come_and_go(pair):
+    stock, fast, mels = pair
+    with torch.inference_mode():
+        results = [fast.decode(mel, **SHORT) for mel in mels]
+    results += [fast.decode(mel, **SHORT) for mel in mels]
+    assert_same(results, [stock.decode(mel, **SHORT) for mel in mels] * 2)
+
+
+def test_threads_share_a_model_while_another_model_captures_its_graphs(pair):
+    stock, fast, mels = pair
+    wb.accelerate(second := copy.deepcopy(stock))
+    jobs = [(mel, SHORT | options) for mel in mels for options in ({}, {"beam_size": 2}, {"language": None})]
+
+    def work(index):
+        with torch.cuda.stream(torch.cuda.Stream() if mels.is_cuda and index % 2 else None):
+            return (second if index % 4 == 3 else fast).decode(jobs[index][0], **jobs[index][1])
+
+    expected = [stock.decode(mel, **options) for mel, options in jobs]
+    with ThreadPoolExecutor(3) as pool:
+        assert_same(list(pool.map(work, range(len(jobs)))), expected)
+
+
+def test_new_prompts_and_batch_sizes_do_not_grow_memory(pair):
+    _, fast, mels = pair
+    options = SHORT | {"sample_len": 3}
+    fast.decode(mels[0], prompt=[1], **options)
+    engine = paths.kept(fast).engine
+
+    def held():
+        gc.collect()
+        return engine.memory.data_ptr(), [*engine.searches.values()], mels.is_cuda and torch.cuda.memory_allocated()
+
+    before = held()
+    for length in range(2, 200, 17):
+        fast.decode(mels[0], prompt=[1] * length, **options)
+    assert held() == before
+    for clips in range(search._MOST_SEARCHES + 2, 0, -1):
+        fast.decode(mels[:1].expand(clips, -1, -1), **options)
+    assert len(engine.searches) == search._MOST_SEARCHES
+
+
+@pytest.mark.parametrize("leave", ["undo", "move", "delete"])
+def test_the_memory_is_let_go(leave, device):
+    patch = wb.accelerate(model := lively(device))
+    model.decode(torch.randn(80, 300, device=device), **SHORT)
+    engines = [weakref.ref(held.engine) for held in map(paths.kept, (model, model.encoder)) if held.engine]
+    assert len(engines) == 1 + (device == "cuda")
+    if leave == "undo":
+        patch.undo()
+    elif leave == "move":
+        model.encoder.to("meta"), model.decoder.to("meta")
+    else:
+        del model, patch
+    assert [engine() for engine in engines] == [None] * len(engines)
+
+
+class Adapter(torch.nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x):
+        return -self.layer(x)
+
+
+EDITS = {
+    "blocks.1.mlp is hooked": lambda decoder: decoder.blocks[1].mlp.register_forward_hook(lambda *a: -a[2]),
+    "blocks.0.attn.query is a Adapter": lambda d: setattr(d.blocks[0].attn, "query", Adapter(d.blocks[0].attn.query)),
+    "the decoder is hooked": lambda decoder: decoder.register_forward_hook(lambda *a: -a[2]),
+    "a block is not as": lambda decoder: setattr(decoder.blocks[0].mlp[1], "approximate", "tanh"),
+    "a LayerNorm is not as": lambda decoder: setattr(decoder.ln, "eps", 9.0),
+}
+
+
+@pytest.mark.parametrize("reason", EDITS)
+def test_a_hook_or_an_edit_takes_the_stock_path_and_says_why(reason, pair):
+    stock, fast, mels = pair
+    fast.decoder.blocks[1].unused = torch.nn.Parameter(mels[0, 0])
+    agree(stock, fast, mels[0])
+    for model in (stock, fast):
+        EDITS[reason](model.decoder)
+    with pytest.warns(RuntimeWarning, match=f"own decoding loop runs: {reason}"):
+        agree(stock, fast, mels[0])
+
+
+def test_a_patch_of_whispers_own_rules_is_honoured(pair, monkeypatch):
+    monkeypatch.setattr(decoding.SuppressTokens, "apply", lambda self, logits, tokens: logits[:, 77].add_(99))
+    with pytest.warns(RuntimeWarning, match=r"replaced Whisper's SuppressTokens\.apply"):
+        assert 77 in agree(*pair[:2], pair[2][0]).tokens
+
+
+def test_a_decoding_task_or_a_cache_of_somebody_elses_is_honoured(pair, monkeypatch):
+    stock, fast, mels = pair
+    first = agree(stock, fast, mels[0]).tokens
+
+    class Stricter(decoding.DecodingTask):
+        def _get_suppress_tokens(self):
+            return (*super()._get_suppress_tokens(), *first)
+
+    monkeypatch.setattr(decoding, "DecodingTask", Stricter)
+    assert not set(agree(stock, fast, mels[0]).tokens) & set(first)
+    fast.install_kv_cache_hooks = lambda: whisper.Whisper.install_kv_cache_hooks(fast)
+    with pytest.warns(RuntimeWarning, match="replaced install_kv_cache_hooks"):
+        agree(stock, fast, mels[0])
+
+
+@pytest.mark.skipif(not GPU, reason="needs a GPU")
+def test_a_data_parallel_replica_of_the_encoder_trains():
+    wb.accelerate(model := lively("cuda"))
+    (replica,) = torch.nn.parallel.replicate(model.encoder, [0])
+    replica(torch.randn(1, 80, 300, device="cuda")).square().sum().backward()
+    assert all(parameter.grad is not None for parameter in model.encoder.parameters())
+
+
+def test_without_graphs_nothing_is_kept_and_with_gradients_the_encoder_trains(device):
+    model, mel = lively(device), torch.randn(1, 80, 300, device=device)
+    with wb.accelerate(model, graphs=False) as patch:
+        model.decode(mel, **SHORT)
+        assert (patch.changed, paths.kept(model).engine) == ([""], None)
+    with wb.accelerate(model):
+        model.encoder(mel).square().sum().backward()
+    assert all(parameter.grad is not None for parameter in model.encoder.parameters())
+
+
+@pytest.mark.filterwarnings("ignore:workbench")
+@pytest.mark.parametrize("trouble", ["no Triton", "ZLUDA"])
+def test_on_a_card_with_no_triton_or_under_zluda(trouble, monkeypatch):
+    if trouble == "no Triton" and not GPU:
+        pytest.skip("needs a GPU")
+    stock, mels = lively("cpu"), 3 * torch.randn(2, 80, 300)
+    calls = [(mels, SHORT), (mels[0], SHORT | {"beam_size": 3})]
+    expected = [stock.decode(mel, **options) for mel, options in calls]
+
+    def compare():
+        stock.encoder.cuda(), stock.decoder.cuda()
+        wb.accelerate(stock)
+        for (mel, options), result in zip(calls, expected, strict=True):
+            stock.decode(mel.cuda() * torch.nan, **options | {"sample_len": 20})
+            assert_same(stock.decode(mel.cuda(), **options), result)
+        assert paths.kept(stock).engine.searches
+
+    if trouble == "ZLUDA":
+        with (
+            wb.compat.simulate_zluda(),
+            wb.compat.apply("zluda", quiet=True),
+            pytest.warns(RuntimeWarning, match="untried under ZLUDA"),
+        ):
+            compare()
+    else:
+        monkeypatch.setattr(runtime, "import_problem", lambda package: "it is hidden")
+        compare()
+
+
+@pytest.mark.skipif(not GPU or bool(runtime.import_problem("triton")), reason="needs Triton and a GPU")
+def test_the_same_bits_whether_kernels_start_early_or_wait_and_whoever_frees_cublas_workspaces(monkeypatch):
+    sizes = {f"n_{part}_{name}": size for part in ("audio", "text") for name, size in (("state", 1280), ("head", 20))}
+    model, mels = random_whisper(**sizes, n_text_layer=6).cuda(), torch.randn(2, 80, 3000, device="cuda")
+    model.decoder.token_embedding.weight.data.mul_(0.05)
+
+    def results(times):
+        calls = [(mels[0], {}), (mels, {}), (mels[1], {"beam_size": 3})] * times
+        with wb.accelerate(model):
+            found = []
+            for mel, options in calls:
+                found.append(model.decode(mel, language="en", sample_len=150, **options))
+                torch._C._cuda_clearCublasWorkspaces()  # as torch.compile does
+                torch.cuda.empty_cache()
+        return [(each.tokens, each.avg_logprob) for each in tree_leaves(found)]
+
+    early = results(8)
+    for module in ("linear", "attention"):
+        monkeypatch.setattr(kernels(f"workbench.kernels.{module}", "triton"), "can_start_early", lambda device: False)
+    assert early == results(1) * 8
+
+
+def test_real_speech_in_float32_over_two_windows(tiny):
+    audio = np.concatenate([SAMPLES, hiss(22), SAMPLES])
+    wb.accelerate(fast := copy.deepcopy(tiny))
+    found, expected = (model.transcribe(audio, fp16=False, temperature=0) for model in (fast, tiny))
+    assert "Dashwood" in found["text"]
+    assert len({segment["seek"] for segment in found["segments"]}) > 1
+    assert [each["tokens"] for each in found["segments"]] == [each["tokens"] for each in expected["segments"]]
+    mel = whisper.log_mel_spectrogram(whisper.pad_or_trim(SAMPLES)).to(tiny.device)
+    agree(tiny, fast, mel, beam_size=3, sample_len=None)
+
+
+@pytest.mark.skipif(not GPU, reason="needs a GPU")
+def test_real_speech_in_float16_differs_only_at_near_ties(tiny):
+    """Where the two first part, float32 must rate both tokens alike to within float16's error."""
+    wb.accelerate(fast := copy.deepcopy(tiny))
+    tokenizer, equal = whisper.tokenizer.get_tokenizer(True, language="en", task="transcribe"), 0
+    clips = [
+        SAMPLES[start:] + hiss(7.1, level)[: len(SAMPLES) - start]
+        for start in range(0, 64000, 8000)
+        for level in (0, 0.01, 0.03)
+    ]
+    for clip in clips:
+        mel = whisper.log_mel_spectrogram(whisper.pad_or_trim(clip)).cuda()
+        ours, theirs = ([*model.decode(mel, language="en").tokens, tokenizer.eot] for model in (fast, tiny))
+        equal += ours == theirs
+        if ours != theirs:
+            at = next(index for index, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b)
+            with torch.no_grad():
+                logits = tiny(mel[None], torch.tensor([[*tokenizer.sot_sequence, *ours[:at]]]).cuda())[0, -1]
+            print(f"token {at}: a gap of {logits[ours[at]] - logits[theirs[at]]:.4f} at {logits.max():.1f}")
+            assert abs(logits[ours[at]] - logits[theirs[at]]) < 0.1
+    print(f"{equal} of {len(clips)} are equal")
+    assert equal >= 0.75 * len(clips)

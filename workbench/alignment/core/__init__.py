@@ -1,0 +1,1 @@
+"""Forced alignment of one window of up to 30 s."""

@@ -1,0 +1,110 @@
+"""Scores word times against labelled clips."""
+
+import itertools
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import regex
+
+from .. import runtime
+from ..io.audio import RATE, SUFFIXES
+from ..io.text import split
+from ..io.transcripts import text_of
+
+LIMITS = (20, 50, 100)  # ms
+_LABELS = (".wrd", ".textgrid")
+_NOT_A_WORD = regex.compile(r"(?i)sil|sp|spn|pau|h#|<.*>|\[.*\]|\(.*\)|\{.*\}|[^\p{L}\p{N}]*")
+
+
+class Label(NamedTuple):
+    start: float
+    end: float
+    word: str
+
+
+class Clip(NamedTuple):
+    audio: Path
+    labels: list[Label]
+    text: str  # one word of `split` a label, or more in a script without spaces
+
+
+def _from_timit(path: Path) -> list[Label]:
+    labels = []
+    for number, line in enumerate(text_of(path).splitlines(), 1):
+        if found := regex.fullmatch(r"\s*([0-9]+)\s+([0-9]+)(?:\s+(.*?))?\s*", line):
+            labels.append(Label(int(found[1]) / RATE, int(found[2]) / RATE, found[3] or ""))
+        elif line.strip():
+            raise ValueError(f"line {number} of {path.name} is not 'first sample, last sample, word'")
+    return labels
+
+
+def _from_praat(path: Path) -> list[Label]:
+    from praatio import textgrid
+
+    try:
+        grid = textgrid.openTextgrid(str(path), False, reportingMode="silence", duplicateNamesMode="rename")
+    except Exception as error:  # its parser raises whatever a damaged file leads it into
+        raise ValueError(f"{path.name} is not a TextGrid ({runtime.describe(error)})") from error
+    tiers = [tier for tier in grid.tiers if isinstance(tier, textgrid.IntervalTier)]
+    named = [tier for tier in tiers if regex.search(r"(?i)words?$|^ORT", tier.name)] or tiers
+    if len(named) != 1:
+        raise ValueError(f"{path.name} needs one interval tier named 'words', and has {list(grid.tierNames)}")
+    return [Label(*entry) for entry in named[0].entries]
+
+
+def _letters(text: str) -> str:
+    return regex.sub(r"[^\p{L}\p{N}]", "", text.casefold())
+
+
+def _text(labels: Sequence[Label], transcript: Path | None) -> str:
+    """The transcript, with its punctuation, if it has the labels' words. TIMIT's starts with two numbers."""
+    if transcript:
+        text = regex.sub(r"^[0-9]+ [0-9]+ ", "", transcript.read_text(encoding="utf-8-sig", errors="replace"))
+        for candidate in (text, regex.sub(r"\p{Pd}", " ", text)):
+            if [_letters(word) for _, word in split(candidate)] == [_letters(label.word) for label in labels]:
+                return candidate
+    return " ".join(label.word for label in labels)
+
+
+def label_files(folder: Path) -> list[Path]:
+    """In the whole tree. A clip that has both kinds counts once."""
+    found = sorted(path for path in folder.rglob("*") if path.suffix.lower() in _LABELS and path.is_file())
+    return list({path.with_suffix(""): path for path in found}.values())
+
+
+def clip_of(path: Path) -> Clip:
+    """From a file of labels, and the files of the same name beside it."""
+    beside = {other.suffix.lower(): other for other in path.parent.iterdir() if other.stem == path.stem}
+    if not (audio := next((beside[suffix] for suffix in SUFFIXES if suffix in beside), None)):
+        raise ValueError(f"there is no {path.stem}.wav, or other audio of that name")
+    labels = (_from_timit if path.suffix.lower() == ".wrd" else _from_praat)(path)
+    labels = [label for label in labels if not _NOT_A_WORD.fullmatch(label.word.strip())]
+    return Clip(audio, labels, _text(labels, beside.get(".txt")))
+
+
+def errors(times: Sequence[tuple[float, float]], labels: Sequence[Label]) -> list[float]:
+    """In ms, at each label's start and end. A label that `split` makes several words of reaches over them all."""
+    ends = list(itertools.accumulate((len(split(label.word)) for label in labels), initial=0))
+    if ends[-1] != len(times):
+        raise ValueError(f"the labels hold {ends[-1]} words, and the text {len(times)}")
+    return [
+        round(1000 * abs(difference), 6)
+        for label, (first, after) in zip(labels, itertools.pairwise(ends), strict=True)
+        for difference in (times[first][0] - label.start, times[after - 1][1] - label.end)
+    ]
+
+
+def table(errors_by_method: dict[str, list[float]]) -> str:
+    """
+    >>> print(table({"ours": [5, 20, 30, 145]}))
+    method          mean    median   <= 20 ms   <= 50 ms  <= 100 ms
+    ours         50.0 ms   25.0 ms      50.0%      75.0%      75.0%
+    """
+    row = "{:<10}{:>10}{:>10}{:>11}{:>11}{:>11}".format
+    lines = [row("method", "mean", "median", *(f"<= {limit} ms" for limit in LIMITS))]
+    for method, found in errors_by_method.items():
+        shares = (f"{np.mean(np.array(found) <= limit):.1%}" for limit in LIMITS)
+        lines.append(row(method, f"{np.mean(found):.1f} ms", f"{np.median(found):.1f} ms", *shares))
+    return "\n".join(lines)

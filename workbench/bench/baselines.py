@@ -1,0 +1,96 @@
+"""The fastest peers: torch.compile, NVIDIA's CUDA kernel from the `bigvgan` package, and transformers' Whisper."""
+
+import functools
+import importlib.util
+import logging
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import runtime
+from .bigvgan import Activation
+
+
+def working(makers: Mapping[str, Callable[[], Callable[[], Tensor]]]) -> tuple[dict[str, Any], dict[str, str]]:
+    """The peers that work on this machine, and why the others do not."""
+    found, left_out = {}, {}
+    for name, make in makers.items():
+        try:
+            function = make()
+            function()
+            found[name] = function
+        except Exception as error:  # compilers fail in their own ways, and none of them is our result
+            left_out[name] = runtime.describe(error)
+    return found, left_out
+
+
+def start_numbas_threads() -> None:
+    """Whisper's DTW would start them, and that sets PyTorch's count to all the cores, whatever the user chose."""
+    threads = torch.get_num_threads()
+    importlib.import_module("numba").get_num_threads()
+    torch.set_num_threads(threads)
+
+
+def compiled(module: nn.Module) -> Callable[[Tensor], Tensor]:
+    log = logging.getLogger("torch.utils.cpp_extension")  # on import, it warns of a CUDA build with no GPU
+    disabled, log.disabled = log.disabled, True
+    try:
+        importlib.import_module(log.name)
+    finally:
+        log.disabled = disabled
+    torch._dynamo.eval_frame.remove_from_cache(type(module).forward.__code__)  # or the ninth shape would run eagerly
+    return torch.compile(module.forward, dynamic=False, fullgraph=True)
+
+
+@functools.cache
+def _extension() -> Any:
+    """Built with NVIDIA's flags, but for this card: their loader asks for sm_70, which CUDA 13 rejects."""
+    from torch.utils import cpp_extension
+
+    package = importlib.util.find_spec("bigvgan")
+    if package is None or package.origin is None:
+        raise ModuleNotFoundError("its sources come from the bigvgan package, which is not installed")
+    folder = Path(package.origin).parent / "alias_free_activation" / "cuda"
+    sources = [str(folder / name) for name in ("anti_alias_activation.cpp", "anti_alias_activation_cuda.cu")]
+    flags = ["-O3", "--use_fast_math", "-U__CUDA_NO_HALF_OPERATORS__", "-U__CUDA_NO_HALF_CONVERSIONS__"]
+    flags += ["--expt-relaxed-constexpr", "--expt-extended-lambda"]
+    return cpp_extension.load("workbench_nvidia_peer", sources, extra_cflags=["-O3"], extra_cuda_cflags=flags)
+
+
+class NvidiaActivation(nn.Module):
+    """An activation on NVIDIA's kernel. Its tensors must have the input's type."""
+
+    def __init__(self, eager: Activation) -> None:
+        super().__init__()
+        self.kernel = _extension().forward
+        self.tensors = (eager.upsample.filter, eager.downsample[0].filter, eager.act.alpha, eager.act.beta)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.kernel(x, *self.tensors)
+
+
+def compiled_whisper(dims: Any, mel: Tensor, tokens: int) -> Callable[[], object]:
+    """transformers' Whisper of that size in float16, compiled over a static cache. It has no token rules."""
+    transformers = importlib.import_module("transformers")
+    sizes = {"vocab_size": dims.n_vocab, "num_mel_bins": dims.n_mels, "d_model": dims.n_text_state}
+    for part, layers in (("encoder", dims.n_audio_layer), ("decoder", dims.n_text_layer)):
+        sizes |= {f"{part}_layers": layers, f"{part}_attention_heads": dims.n_text_head}
+        sizes[f"{part}_ffn_dim"] = 4 * dims.n_text_state
+    with mel.device:
+        model = transformers.WhisperForConditionalGeneration(transformers.WhisperConfig(**sizes)).half().eval()
+    settings = transformers.GenerationConfig(
+        max_new_tokens=tokens, cache_implementation="static", decoder_start_token_id=50258
+    )
+    model.generation_config, features = settings, mel.half()
+
+    def generate() -> object:
+        found = transformers.GenerationMixin.generate(model, input_features=features, generation_config=settings)
+        if found.shape[1] != tokens + 1:
+            raise RuntimeError(f"it made {found.shape[1] - 1} tokens, and not {tokens}")
+        return found.tolist()
+
+    generate()
+    return generate

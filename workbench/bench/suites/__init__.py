@@ -1,0 +1,1 @@
+"""The benchmarks of `workbench bench`, one module each."""

@@ -1,0 +1,137 @@
+"""The benchmark of `compat`: how long it takes to start, and what each workaround costs."""
+
+import functools
+import tempfile
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ... import compat, runtime
+from ...compat.probes import scripted_gate
+from ...compat.workaround import active
+from ..bigvgan import vocoder
+from ..kernel_benchmark import type_name
+from ..processes import in_a_new_process, python
+from ..timing import Timing, measure, summary
+
+_FUSED_ATTENTION = ("flash_attention_off", "efficient_attention_off", "cudnn_attention_off")
+
+
+class CannotCompare(ValueError):
+    """The work cannot be timed without the workarounds."""
+
+
+class Work(NamedTuple):
+    """Something that a workaround slows. `prepare` makes a function of x; it runs with the workaround in force."""
+
+    description: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    prepare: Callable[[Tensor], Callable[[], object]]
+    along_with: tuple[str, ...] = ()
+
+
+def _product(x: Tensor) -> Callable[[], object]:
+    layer = torch.nn.Linear(1280, 5120, device=x.device, dtype=x.dtype)
+    return lambda: layer(x)
+
+
+def _vocoder(x: Tensor) -> Callable[[], object]:
+    model = vocoder().to(x.device)
+    return lambda: model(x)
+
+
+def _attention(x: Tensor) -> Callable[[], object]:
+    return lambda: functional.scaled_dot_product_attention(x, x, x)
+
+
+def _stft(x: Tensor) -> Callable[[], object]:
+    window = torch.hann_window(400, device=x.device)
+    return lambda: torch.stft(x, 400, 160, window=window, return_complex=True)
+
+
+def _scripted(x: Tensor) -> Callable[[], object]:
+    gate, y = scripted_gate(), x.flip(-1)
+    with torch.no_grad():
+        gate(x, y), gate(x, y)  # profiled, then fused
+    return lambda: gate(x, y)
+
+
+def _upload(x: Tensor) -> Callable[[], object]:
+    pinned = x.cpu().pin_memory()
+    return lambda: x.copy_(pinned)
+
+
+_HEADS = (1, 20, 1500, 64)
+_ON_A_GPU = {
+    "cublaslt_off": Work("a layer of large-v3's encoder", (1500, 1280), torch.float16, _product),
+    "cudnn_off": Work("stock BigVGAN base", (1, 100, 256), torch.float32, _vocoder),
+    "flash_attention_off": Work("attention", _HEADS, torch.float16, _attention),
+    "cudnn_attention_off": Work("attention", _HEADS, torch.float16, _attention),
+    "efficient_attention_off": Work("attention", _HEADS, torch.float32, _attention),
+    "math_attention_on": Work("attention, with the others off", _HEADS, torch.float16, _attention, _FUSED_ATTENTION),
+    "fft_on_cpu": Work("Whisper's STFT of 30 s", (480000,), torch.float32, _stft),
+    "topk_on_cpu": Work("a step of beam search", (5, 51866), torch.float32, lambda x: lambda: x.topk(6)),
+    "script_fusion_off": Work("a scripted gate", (4, 96, 65536), torch.float32, _scripted),
+    "pinned_memory_off": Work("an upload", (16, 1 << 20), torch.float32, _upload),
+}
+# No other workaround acts on a CPU.
+_ON_A_CPU = {"flash_attention_off": Work("attention", (1, 6, 1500, 64), torch.float32, _attention)}
+
+
+def _time(name: str, applied: bool, device: str, seconds: float) -> Timing:
+    work = (_ON_A_CPU if device == "cpu" else _ON_A_GPU)[name]
+    wanted = (name, *work.along_with) if applied else ()
+    others = [each.name for each in compat.workarounds("zluda") if each.name not in wanted]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "workbench: too late")  # a function that is scripted anew is in time
+        with compat.apply("zluda", skip=others, quiet=True):
+            x = torch.randn(work.shape, generator=torch.Generator().manual_seed(0)).to(device, work.dtype)
+            return measure({name: work.prepare(x)}, device, seconds=seconds)[name]
+
+
+def workaround_costs(device: torch.device | str | None = None, *, seconds: float = 0.25) -> list[dict[str, Any]]:
+    """A case for each workaround that slows this device: the work that it touches, timed without it and with it."""
+    device = runtime.default_device() if device is None else torch.device(device)
+    if device.type not in ("cpu", "cuda") or runtime.under_zluda(device):
+        raise CannotCompare(
+            f"the work must also run without the workarounds, which it does not on {device}; use the CPU"
+        )
+    if active:
+        raise CannotCompare("workarounds are in force, so nothing can be timed without them; undo them first")
+    cases = []
+    for name, work in (_ON_A_CPU if device.type == "cpu" else _ON_A_GPU).items():
+        anew = functools.partial(in_a_new_process, _time, DISABLE_ADDMM_CUDA_LT="0")
+        clock: Callable[..., Timing] = anew if name == "cublaslt_off" else _time  # PyTorch reads that variable once
+        timings = {label: clock(name, label == "with", str(device), seconds) for label in ("without", "with")}
+        kind = type_name(work.dtype)
+        cases.append({"name": name, "work": work.description, "shape": work.shape, "dtype": kind, "timings": timings})
+    return cases
+
+
+def _doctor_seconds() -> float:
+    with tempfile.TemporaryDirectory() as empty:
+        began = time.perf_counter()
+        code = "from workbench.cli import main; main(['doctor'])"
+        python(code, NUMBA_CACHE_DIR=empty, TRITON_CACHE_DIR=empty)
+        return time.perf_counter() - began
+
+
+def suite(device: torch.device, *, sweep: bool, quick: bool) -> Iterator[dict[str, Any]]:
+    """The cases of `workbench bench compat`, one at a time."""
+    code = "from time import perf_counter as now; began = now(); import workbench; print(now() - began)"
+    times = [float(python(code)) for _ in range(2 if quick else 20)]
+    yield {"name": "import workbench", "work": "in a new process", "timings": {"workbench": summary(times)}}
+    if not quick:
+        times = [_doctor_seconds() for _ in range(3)]
+        yield {
+            "name": "workbench doctor",
+            "work": "with empty compile caches",
+            "timings": {"workbench": summary(times)},
+        }
+    yield from workaround_costs(device, seconds=0.05 if quick else 0.5)

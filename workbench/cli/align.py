@@ -1,0 +1,116 @@
+"""`workbench align` and `workbench evaluate`."""
+
+import argparse
+import contextlib
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from .errors import Refusal
+
+_FORMATS = {name.lower(): name for name in ("json", "srt", "vtt", "TextGrid", "csv")}
+
+
+def _whisper(arguments: argparse.Namespace, device: str | None) -> tuple[Any, str | None]:
+    from ..alignment.core.cross_attention import language_code
+    from ..models.whisper.loading import load_whisper
+
+    try:
+        model = load_whisper(arguments.model, device)
+        return model, language_code(model, arguments.language)
+    except (OSError, ValueError) as error:
+        raise Refusal(str(error)) from error
+
+
+def formats(names: str) -> list[str]:
+    if unknown := [name for name in names.split(",") if name.strip(" .").lower() not in _FORMATS]:
+        raise argparse.ArgumentTypeError(f"{unknown[0]!r} is not one of {', '.join(_FORMATS.values())}")
+    return list(dict.fromkeys(_FORMATS[name.strip(" .").lower()] for name in names.split(",")))
+
+
+def _work(arguments: argparse.Namespace, jobs: Sequence[Any]) -> list[str]:
+    """Returns the failures."""
+    from tqdm import tqdm
+
+    from . import folder_jobs as folders
+    from . import ray_cluster as cluster
+
+    failures = []
+    with cluster.connected(arguments.ray) if arguments.ray else contextlib.nullcontext():
+        model, language = _whisper(arguments, "cpu" if arguments.ray else arguments.device)
+        if arguments.ray:
+            outcomes = cluster.outcomes(model, jobs, language, arguments.device)
+        else:
+            outcomes = ((job, folders.attempt(model, job, language)) for job in jobs)
+        saved = folders.saved(outcomes, arguments.overwrite)
+        for job, outcome in tqdm(saved, total=len(jobs), unit="file", leave=False, disable=len(jobs) < 2 or None):
+            if isinstance(outcome, str):
+                failures.append(outcome)
+            else:
+                tqdm.write(folders.summary(job, outcome))
+                sys.stdout.flush()
+    return failures
+
+
+def align(arguments: argparse.Namespace) -> None:
+    path, output = arguments.path, arguments.output
+    if not path.exists() or (arguments.text and not arguments.text.is_file()):
+        raise Refusal(f"there is no file {arguments.text if path.exists() else f'or folder {path}'}")
+    if arguments.text and path.is_dir():
+        raise Refusal("--text goes with one recording; in a folder, each takes the transcript of its own name")
+    if output and not output.is_dir() and (output.exists() or output.suffix[1:].lower() in _FORMATS):
+        raise Refusal(f"--output names a folder for the results, not the file {output}; --format chooses their kind")
+
+    from . import folder_jobs as folders
+
+    jobs, failures = folders.find(path, output, arguments.format)
+    if not jobs and not failures:
+        raise Refusal(f"{path} holds no recording")
+    jobs = [job._replace(transcript=arguments.text or job.transcript) for job in jobs]
+    left, clashes = folders.pending(jobs, arguments.overwrite)
+    folders.sweep(jobs)
+    try:
+        failed = _work(arguments, left) if left else []
+    except ConnectionError as error:
+        raise Refusal(str(error)) from error
+    except KeyboardInterrupt:
+        print("workbench: interrupted; what is listed above is saved, and a second run does the rest", file=sys.stderr)
+        raise
+    failures, skipped = failures + clashes + failed, len(jobs) - len(left) - len(clashes)
+    before = f", {skipped} done before (--overwrite does them again)" if skipped else ""
+    print(f"{len(left) - len(failed)} aligned, {len(failures)} failed{before}", flush=True)
+    if failures:
+        raise Refusal("\nworkbench: ".join(failures))
+
+
+def evaluate(arguments: argparse.Namespace) -> None:
+    if not arguments.folder.is_dir():
+        raise Refusal(f"{arguments.folder} is not a folder")
+
+    from tqdm import tqdm
+
+    from ..alignment import METHODS
+    from ..alignment import align as aligned
+    from ..alignment import evaluation as scoring
+
+    if not (paths := scoring.label_files(arguments.folder)):
+        raise Refusal(f"{arguments.folder} holds no .wrd or .TextGrid file")
+    model, language = _whisper(arguments, arguments.device)
+    errors: dict[str, list[float]] = {method: [] for method in METHODS}
+    failed = 0
+    for path in tqdm(paths, unit="clip", leave=False, disable=None):
+        try:  # both methods or neither, so that they are scored on the same words
+            audio, labels, text = scoring.clip_of(path)
+            found = [aligned(model, audio, text, language=language, method=method).words for method in METHODS]
+            scored = [scoring.errors([(word.start, word.end) for word in words], labels) for words in found]
+        except (OSError, ValueError) as error:
+            tqdm.write(f"workbench: {path} is left out: {error}", sys.stderr)
+            failed += 1
+        else:
+            for method, more in zip(METHODS, scored, strict=True):
+                errors[method] += more
+    if words := len(errors["whisper"]) // 2:
+        print(f"Error at each word's start and end: {arguments.model}, {len(paths) - failed} clips, {words} words\n")
+        print(scoring.table(errors))
+    if failed or not words:
+        raise Refusal(f"{failed} of {len(paths)} clips could not be scored" if failed else "the labels hold no words")

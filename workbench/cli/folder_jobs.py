@@ -1,0 +1,132 @@
+"""Aligns the recordings of a folder tree. The results on disk are the only record of what is done."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+import whisper
+
+from .. import runtime
+from ..alignment import align
+from ..io import atomic, transcripts
+from ..io.audio import SUFFIXES, decode, opened
+from ..io.result import Alignment
+from ..io.samples import samples_of
+
+_MARK = ".aligned"  # in a result's name, so that talk.srt is never both a transcript and a result
+
+
+class Job(NamedTuple):
+    audio: Path
+    transcript: Path | None
+    targets: list[Path]
+
+
+Outcome = tuple[Job, Alignment | str]  # or why it failed, in a line that names the file
+
+
+def _listed(folder: Path) -> dict[str, list[Path]]:
+    """Files by their names without the extension. Hidden ones, such as the ._ twins that macOS writes, are not."""
+    named: dict[str, list[Path]] = {}
+    for path in sorted(folder.iterdir()):
+        if not path.name.startswith(".") and not path.is_dir():
+            named.setdefault(path.stem, []).append(path)
+    tagged: dict[str, list[Path]] = {}  # talk.en.srt serves talk.mp4, if there is no other language and nothing better
+    for stem, paths in named.items():
+        if (found := re.fullmatch(r"(.+)\.[a-z]{2}(-\w+)?", stem)) and found[1] in named:
+            tagged.setdefault(found[1], []).extend(path for path in paths if path.suffix.lower() in (".srt", ".vtt"))
+    for stem, paths in tagged.items():
+        if len(paths) == 1 and not any(path.suffix.lower() in transcripts.SUFFIXES for path in named[stem]):
+            named[stem] += paths
+    return named
+
+
+def _job(audio: Path, namesakes: Sequence[Path], folder: Path, formats: Sequence[str]) -> Job:
+    by_suffix = {path.suffix.lower(): path for path in namesakes if path != audio}
+    transcript = next((by_suffix[suffix] for suffix in transcripts.SUFFIXES if suffix in by_suffix), None)
+    stem = audio.name if by_suffix.keys() & set(SUFFIXES) else audio.stem  # talk.wav beside talk.mp3
+    return Job(audio, transcript, [folder / f"{stem}{_MARK}.{name}" for name in formats])
+
+
+def find(path: Path, output: Path | None, formats: Sequence[str]) -> tuple[list[Job], list[str]]:
+    """A job for each recording, and the folders that cannot be read. `output` gets the same tree as `path`."""
+    if not path.is_dir():
+        return [_job(path, _listed(path.parent).get(path.stem, []), output or path.parent, formats)], []
+    jobs, failures = [], list[str]()
+    for name, inner, _ in os.walk(path, onerror=lambda error: failures.append(str(error))):
+        inner[:] = sorted(each for each in inner if not each.startswith("."))
+        folder = (output or path) / Path(name).relative_to(path)
+        for namesakes in _listed(Path(name)).values():
+            jobs += [_job(each, namesakes, folder, formats) for each in namesakes if each.suffix.lower() in SUFFIXES]
+    return jobs, failures
+
+
+def pending(jobs: Sequence[Job], overwrite: bool) -> tuple[list[Job], list[str]]:
+    """The jobs with the results that they still lack, and why others must not run."""
+    inputs = {os.path.realpath(path) for job in jobs for path in (job.audio, job.transcript) if path}
+    wanted = Counter(os.path.realpath(target) for job in jobs for target in job.targets)
+    left, failures = [], []
+    for job in jobs:
+        places = {target: os.path.realpath(target) for target in job.targets}
+        if clash := next((target for target, place in places.items() if place in inputs or wanted[place] > 1), None):
+            failures.append(f"{job.audio}: its result would overwrite {clash}, which is an input or another's result")
+        elif targets := [target for target in job.targets if overwrite or not os.path.lexists(target)]:
+            left.append(job._replace(targets=targets))
+    return left, failures
+
+
+def why(audio: Path | str, error: BaseException) -> str:
+    line = " ".join(str(error).split()) if isinstance(error, OSError | ValueError) else runtime.describe(error)
+    return line if line.startswith(str(audio)) else f"{audio}: {line}"
+
+
+def read_transcript(job: Job) -> tuple[str, bytes] | None:
+    """Its name and its contents."""
+    return (str(job.transcript), transcripts.read_bytes(job.transcript)) if job.transcript else None
+
+
+def aligned(
+    model: whisper.Whisper, name: str, file: BinaryIO, transcript: tuple[str, bytes] | None, language: str | None,
+    progress: bool,
+) -> Alignment:  # fmt: skip
+    """It opens nothing, so it also runs on a machine that does not have the files."""
+    text = None
+    if transcript and not (text := transcripts.parse(transcript[1], transcript[0])).strip():
+        raise ValueError(f"its transcript {transcript[0]} is empty; delete that to have Whisper transcribe")
+    return align(model, samples_of(decode(file, name), name), text, language=language, progress=progress)
+
+
+def attempt(model: whisper.Whisper, job: Job, language: str | None) -> Alignment | str:
+    try:
+        with opened(job.audio) as file:
+            return aligned(model, str(job.audio), file, read_transcript(job), language, progress=True)
+    except Exception as error:  # whatever one file does, the others go on
+        return why(job.audio, error)
+
+
+def saved(outcomes: Iterable[Outcome], overwrite: bool) -> Iterator[Outcome]:
+    """Write each result as it comes. Only this process writes, so a worker that dies leaves nothing."""
+    for job, outcome in outcomes:
+        try:
+            if isinstance(outcome, Alignment):
+                for target in job.targets:
+                    target.parent.mkdir(parents=True, exist_ok=True)
+                    if overwrite or not os.path.lexists(target):
+                        outcome.save(target)
+        except (OSError, ValueError) as error:
+            outcome = why(job.audio, error)
+        yield job, outcome
+
+
+def summary(job: Job, alignment: Alignment) -> str:
+    lost = sum(not word.placed for word in alignment.words)
+    source = f"of {job.transcript.name}, {lost} not placed" if job.transcript else "transcribed"
+    return f"{job.audio}: {len(alignment.words)} words {source} -> {', '.join(map(str, job.targets))}"
+
+
+def sweep(jobs: Sequence[Job]) -> None:
+    for folder in {target.parent for job in jobs for target in job.targets}:
+        atomic.sweep(folder, f"*{_MARK}.*")

@@ -1,0 +1,140 @@
+"""Runs a folder's jobs on a Ray cluster. The model and the files go through Ray, so no disk need be shared."""
+
+import contextlib
+import io
+import logging
+import socket
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import Any
+from urllib.parse import urlsplit
+
+import torch
+import whisper
+
+from .. import runtime
+from ..io.audio import opened
+from ..io.result import Alignment
+from .folder_jobs import Job, Outcome, aligned, read_transcript, why
+
+_MOST_THREADS = 4  # a worker gains little from more, so a large machine gets several
+_RETRIES = 3
+_POLL_SECONDS = 5  # for machines that join the cluster
+
+
+class _Worker:
+    """A Ray actor, which keeps one GPU for life. A task's process can be reused under another GPU's id, which CUDA,
+    once started, would ignore.
+    """
+
+    model: whisper.Whisper
+
+    def load(self, model: whisper.Whisper, device: str, threads: int) -> None:
+        torch.set_num_threads(threads)
+        self.model = model.to(device)
+
+    def align(self, name: str, audio: bytes, transcript: tuple[str, bytes] | None, language: str | None) -> Any:
+        """Names come as strings, since Linux cannot unpickle a Windows `Path`."""
+        try:
+            return aligned(self.model, name, io.BytesIO(audio), transcript, language, progress=False)
+        except Exception as error:  # whatever one file does, the others go on
+            return why(name, error)
+
+
+@contextlib.contextmanager
+def connected(address: str) -> Iterator[None]:
+    try:
+        import ray
+    except ImportError as error:
+        raise ConnectionError("--ray needs Ray; install this package with its extra, as in '.[ray]'") from error
+    try:
+        if address != "auto":  # Ray itself would try for many minutes
+            place = urlsplit(address if "://" in address else f"//{address}")
+            if not place.hostname or not place.port:
+                raise ValueError("an address is HOST:PORT, or auto")
+            socket.create_connection((place.hostname, place.port), timeout=10).close()
+        ray.init(address, logging_level=logging.ERROR)
+    except (OSError, ValueError, RuntimeError) as error:
+        raise ConnectionError(
+            f"there is no Ray cluster to join at {address}: {' '.join(str(error).split())}"
+        ) from error
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+def _machines() -> list[dict[str, float]]:
+    import ray
+
+    return [node["Resources"] for node in ray.nodes() if node["Alive"]]
+
+
+def _capacity(gpus: int, threads: int) -> int:
+    """How many workers fit in the cluster now."""
+    fitting = [(node.get("CPU", 0) // threads, node.get("GPU", 0)) for node in _machines()]
+    return int(sum(min(by_cpu, by_gpu) if gpus else by_cpu for by_cpu, by_gpu in fitting))
+
+
+def outcomes(
+    model: whisper.Whisper, jobs: Sequence[Job], language: str | None, device: str | None
+) -> Iterator[Outcome]:
+    """In the order that they finish. The job of a worker that dies goes to another.
+
+    Retries are counted here, because Ray's own have no limit when it kills a worker for memory.
+    """
+    import ray
+
+    nodes = _machines()
+    device = device or ("cuda" if any(node.get("GPU") for node in nodes) else "cpu")
+    kind, gpus = ("GPU", 1) if device == "cuda" else ("CPU", 0)
+    if not (able := [node for node in nodes if node.get(kind, 0) >= 1 and node.get("CPU", 0) >= 1]):
+        raise ConnectionError(f"the Ray cluster has no machine with a {kind} to work on")
+    threads = 1 if gpus else int(min(_MOST_THREADS, *(node["CPU"] for node in able)))
+    actor, stored = ray.remote(num_cpus=threads, num_gpus=gpus)(_Worker), ray.put(model)
+
+    waiting = deque((job, 0) for job in jobs)  # each with the number of workers that have died on it
+    idle: list[Any] = []
+    starting: dict[Any, Any] = {}
+    running: dict[Any, tuple[Any, Job, int]] = {}
+    capacity, failed_starts, last_error = 0, 0, ""
+    while waiting or running:
+        if capacity != (capacity := _capacity(gpus, threads)):
+            failed_starts = 0
+        # One more than fits tells an autoscaler that there is work. Workers that cannot start are not tried for ever.
+        wanted = capacity + 1 - max(failed_starts - _RETRIES, 0)
+        for _ in range(min(wanted - len(running), len(waiting)) - len(idle) - len(starting)):
+            worker = actor.remote()
+            starting[worker.load.remote(stored, device, threads)] = worker
+        if not (idle or starting or running):
+            raise ConnectionError(f"no worker could start on the Ray cluster: {last_error}")
+        while waiting and idle:
+            job, deaths = waiting.popleft()
+            try:
+                with opened(job.audio) as file:
+                    call = idle[-1].align.remote(str(job.audio), file.read(), read_transcript(job), language)
+                running[call] = idle.pop(), job, deaths
+            except (OSError, ValueError, MemoryError) as error:
+                yield job, why(job.audio, error)
+        while idle:  # nothing is waiting. A retry gets a new worker, as an idle one may die unnoticed
+            ray.kill(idle.pop())
+        for call in ray.wait([*running, *starting], timeout=_POLL_SECONDS)[0] if waiting or running else ():
+            worker, task, deaths = running.pop(call) if call in running else (starting.pop(call), None, 0)
+            try:
+                outcome: Alignment | str = ray.get(call)
+            except ray.exceptions.RayError as error:
+                ray.kill(worker)
+                for_memory = isinstance(error, ray.exceptions.OutOfMemoryError)
+                last_error = "Ray killed it for lack of memory" if for_memory else runtime.describe(error)
+                if task is None:
+                    failed_starts += 1
+                elif deaths < _RETRIES:
+                    waiting.append((task, deaths + 1))
+                else:
+                    yield task, f"{task.audio}: {deaths + 1} workers died on it. The last: {last_error}"
+                continue
+            idle.append(worker)
+            if task is None:
+                failed_starts = 0
+            else:
+                yield task, outcome

@@ -1,0 +1,1 @@
+"""Audio, transcripts, subtitles and result files. Nothing here knows about a model."""

@@ -1,0 +1,1 @@
+"""Helpers that all kernels share."""

@@ -1,0 +1,1 @@
+"""What the fast paths of `accelerate` share."""

@@ -1,0 +1,241 @@
+"""Loads Whisper from OpenAI's or Hugging Face's files. Only tensors and JSON are read: never a pickle's code."""
+
+import contextlib
+import json
+import os
+import pickle
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import whisper
+from torch import Tensor
+
+from ... import runtime
+
+Files = Callable[[str], Path | None]  # from a file's name to its place on disk, or None if the model has no such file
+
+_ALIASES = {"large": "large-v3", "turbo": "large-v3-turbo"}
+_DIMENSIONS = {
+    "n_mels": "num_mel_bins", "n_vocab": "vocab_size",
+    "n_audio_ctx": "max_source_positions", "n_audio_state": "d_model",
+    "n_audio_head": "encoder_attention_heads", "n_audio_layer": "encoder_layers",
+    "n_text_ctx": "max_target_positions", "n_text_state": "d_model",
+    "n_text_head": "decoder_attention_heads", "n_text_layer": "decoder_layers",
+}  # fmt: skip
+_EMBEDDING = "decoder.token_embedding.weight"
+_TIMESTAMP_TOKENS = 1501  # they follow <|notimestamps|>, and end the stock vocabulary
+_ENGLISH, _MULTILINGUAL, _V3 = _STOCK_VOCABULARIES = 51864, 51865, 51866
+_RENAMES = {
+    r"^model\.": "", r"\.layers\.": ".blocks.", r"\.fc1\.": ".mlp.0.", r"\.fc2\.": ".mlp.2.",
+    r"\.self_attn": ".attn", r"\.encoder_attn": ".cross_attn", r"\.final_layer_norm": ".mlp_ln",
+    r"_layer_norm": "_ln", r"^encoder\.layer_norm": "encoder.ln_post", r"^decoder\.layer_norm": "decoder.ln",
+    r"\.q_proj": ".query", r"\.k_proj": ".key", r"\.v_proj": ".value", r"\.out_proj": ".out",
+    r"embed_positions\.weight": "positional_embedding", r"embed_tokens": "token_embedding",
+}  # fmt: skip
+
+
+def _read(path: Path) -> dict[str, Any]:
+    from safetensors.torch import load_file
+
+    try:
+        if not path.stat().st_size:
+            raise EOFError("it is empty")
+        if path.suffix == ".json":
+            content = json.loads(path.read_bytes())
+        elif path.suffix == ".safetensors":
+            content = load_file(path)
+        else:
+            content = torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError:  # PyTorch's own message advises running the code
+        raise ValueError(f"{path} is not a file of plain tensors, and code in a checkpoint is never run") from None
+    except Exception as error:
+        raise ValueError(f"{path} is damaged or of another format ({runtime.describe(error)})") from error
+    if not isinstance(content, dict):
+        raise ValueError(f"{path} holds a {type(content).__name__}, not a dict")
+    return content
+
+
+def _stock_vocabulary(dims: whisper.ModelDimensions, no_timestamps: object) -> int:
+    """The size of the vocabulary before any token was added. `no_timestamps` is the id of that token, if known."""
+    if dims.n_mels == 128 and dims.n_vocab >= _V3:  # whatever a generation config copied from an older model says
+        return _V3
+    if isinstance(no_timestamps, int) and (size := no_timestamps + 1 + _TIMESTAMP_TOKENS) in _STOCK_VOCABULARIES:
+        return size
+    return max(_ENGLISH, min(dims.n_vocab, _MULTILINGUAL))
+
+
+def _built(
+    source: object, dimensions: dict[str, int], weights: dict[str, Tensor], no_timestamps: object = None
+) -> whisper.Whisper:
+    """openai-whisper infers its special tokens from the size of the vocabulary, so added tokens have to go."""
+    try:
+        dims = whisper.ModelDimensions(**dimensions)
+        stock = _stock_vocabulary(dims, no_timestamps)
+        if (added := dims.n_vocab - stock) > 0:
+            dims.n_vocab, weights[_EMBEDDING] = stock, weights[_EMBEDDING][:stock]
+        with torch.random.fork_rng(devices=[]):  # the first weights are random, which is none of the caller's business
+            model = whisper.Whisper(dims)
+        model.load_state_dict(weights)
+    except (RuntimeError, TypeError, KeyError) as error:
+        raise ValueError(f"{source} does not hold a whole Whisper ({runtime.describe(error)[:200]})") from error
+    if added > 0:
+        runtime.say_once(f"leaving out {added} added token(s) of {source}: openai-whisper's tokenizer has only its own")
+    elif added < 0:
+        runtime.say_once(f"{source} has {dims.n_vocab} tokens, where openai-whisper needs {stock} to transcribe")
+    return model
+
+
+def _from_openai(path: Path) -> whisper.Whisper:
+    checkpoint = _read(path)
+    if not {"dims", "model_state_dict"} <= checkpoint.keys():
+        raise ValueError(f"{path} is not one of OpenAI's checkpoints; for Hugging Face's files, pass their folder")
+    model = _built(path, checkpoint["dims"], checkpoint["model_state_dict"])
+    if path.stem in whisper._ALIGNMENT_HEADS:
+        with contextlib.suppress(RuntimeError):  # it has an official name, but other dimensions
+            model.set_alignment_heads(whisper._ALIGNMENT_HEADS[path.stem])
+    return model
+
+
+def _weights(source: object, files: Files) -> dict[str, Tensor]:
+    for name in ("model.safetensors", "pytorch_model.bin"):
+        if whole := files(name):
+            return _read(whole)
+        if index := files(f"{name}.index.json"):
+            weights: dict[str, Tensor] = {}
+            for part in sorted(set(_read(index).get("weight_map", {}).values())):
+                if Path(part).name != part or not (shard := files(part)):
+                    raise FileNotFoundError(f"{source} lacks {part}, which {index.name} lists")
+                weights |= _read(shard)
+            return weights
+    raise FileNotFoundError(f"{source} has neither model.safetensors nor pytorch_model.bin")
+
+
+def _special_tokens(files: Files) -> dict[str, Any]:
+    """Their ids by name, from whichever file this version of transformers saved the tokenizer in."""
+    if path := files("added_tokens.json"):
+        return _read(path)
+    tokens = _read(path).get("added_tokens", []) if (path := files("tokenizer.json")) else []
+    return {token["content"]: token["id"] for token in tokens}
+
+
+def _from_hugging_face(source: object, files: Files) -> whisper.Whisper:
+    if not (path := files("config.json")):
+        raise FileNotFoundError(f"{source} has no config.json, so it is not a model in Hugging Face's format")
+    config = _read(path)
+    if config.get("model_type") != "whisper" or not config.keys() >= set(_DIMENSIONS.values()):
+        raise ValueError(f"{source} is not a Whisper in Hugging Face's format: see its config.json")
+    if config.get("activation_function", "gelu") != "gelu":
+        raise ValueError(f"{source} uses {config['activation_function']}, and openai-whisper has only GELU")
+    weights = {}
+    for name, tensor in _weights(source, files).items():
+        for pattern, replacement in _RENAMES.items():
+            name = re.sub(pattern, replacement, name)
+        weights[name] = tensor
+    if (output := weights.pop("proj_out.weight", None)) is not None and not torch.equal(
+        output, weights.setdefault(_EMBEDDING, output)
+    ):
+        raise ValueError(f"{source} has an output layer of its own, and openai-whisper reuses the embedding")
+    generation = _read(path) if (path := files("generation_config.json")) else {}
+    no_timestamps = generation.get("no_timestamps_token_id") or _special_tokens(files).get("<|notimestamps|>")
+    model = _built(source, {ours: config[theirs] for ours, theirs in _DIMENSIONS.items()}, weights, no_timestamps)
+
+    # A distilled model often lists its teacher's heads. Whisper's default, the upper layers, then stays.
+    heads = generation.get("alignment_heads") or []
+    mask = torch.zeros(model.dims.n_text_layer, model.dims.n_text_head, dtype=torch.bool)
+    if heads and all(layer in range(len(mask)) and head in range(mask.shape[1]) for layer, head in heads):
+        mask[tuple(torch.tensor(heads).T)] = True
+        model.alignment_heads = mask.to_sparse()
+    return model
+
+
+def _hub_error(repository: str, failure: BaseException) -> OSError:
+    from huggingface_hub import errors
+
+    if isinstance(failure, errors.GatedRepoError):
+        return PermissionError(f"{repository} is gated: accept its terms on Hugging Face, then run `hf auth login`")
+    if isinstance(failure, errors.RepositoryNotFoundError | errors.HFValidationError):
+        return FileNotFoundError(
+            f"{repository} is neither on this disk nor on Hugging Face; for a private model, run `hf auth login`"
+        )
+    cause = (failure.__cause__ or failure) if isinstance(failure, errors.LocalEntryNotFoundError) else failure
+    if (status := getattr(getattr(cause, "response", None), "status_code", None)) in (401, 403):
+        return PermissionError(
+            f"{repository} is not in the cache, and Hugging Face refuses it (HTTP {status}). Check your token with "
+            "`hf auth whoami`, and any proxy"
+        )
+    return ConnectionError(
+        f"{repository} is neither a folder nor in the cache, and Hugging Face cannot be reached. Connect once to "
+        "download it, or pass a folder that holds its config.json and model.safetensors, or a .pt file of "
+        f"OpenAI's. The cause: {runtime.describe(cause)}"
+    )
+
+
+def _from_hub(repository: str) -> whisper.Whisper:
+    """Downloads show a progress bar. If the hub refuses or cannot be reached, its client serves from the cache."""
+    import huggingface_hub as hub
+    from huggingface_hub import errors
+
+    failure: Exception | None = None
+    try:  # with no network, the client would retry for half a minute on each file that its cache lacks
+        with contextlib.suppress(errors.HfHubHTTPError):  # any answer will do: what it means is for the client
+            hub.get_hf_file_metadata(hub.hf_hub_url(repository, "config.json"))
+    except Exception as error:  # of whichever HTTP library this version of the client uses
+        failure = error
+
+    def fetch(name: str) -> Path | None:
+        """A failure counts only if the model cannot do without the file."""
+        nonlocal failure
+        try:
+            return Path(hub.hf_hub_download(repository, name, local_files_only=failure is not None))
+        except (errors.EntryNotFoundError, errors.HfHubHTTPError, errors.HFValidationError) as error:
+            if isinstance(error, errors.LocalEntryNotFoundError) or not isinstance(error, errors.EntryNotFoundError):
+                failure = failure or error
+        return None
+
+    try:
+        return _from_hugging_face(repository, fetch)
+    except FileNotFoundError:
+        if failure is None:
+            raise
+        raise _hub_error(repository, failure) from failure
+
+
+def _load(name: str | os.PathLike[str]) -> whisper.Whisper:
+    if isinstance(name, str) and name in whisper.available_models():
+        size = _ALIASES.get(name, name)
+        downloaded = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "whisper", f"{size}.pt").expanduser()
+        if downloaded.is_file():
+            try:
+                return _from_openai(downloaded)
+            except ValueError as error:  # openai-whisper downloads in place, so an interruption leaves half a file
+                runtime.say_once(f"taking {name} from Hugging Face, as {error}")
+        return _from_hub(f"openai/whisper-{size.removesuffix('-v1')}")
+    path = Path(name).expanduser()
+    if name != "" and path.is_dir():
+        return _from_hugging_face(path, lambda file: path / file if (path / file).is_file() else None)
+    if path.is_file():
+        return _from_openai(path)
+    if isinstance(name, str) and re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and path.suffix != ".pt":
+        return _from_hub(name)
+    sizes = ", ".join(whisper.available_models())
+    raise FileNotFoundError(f"{str(name)!r} is not a file, a folder, a Hugging Face id or a size ({sizes})")
+
+
+def load_whisper(name: str | os.PathLike[str] = "base", device: torch.device | str | None = None) -> whisper.Whisper:
+    """A `whisper.Whisper` in float32, from a size, a Hugging Face id, a folder in that format, or OpenAI's `.pt` file.
+
+    A size comes from openai-whisper's own cache if it is there, and else from Hugging Face. The default device is the
+    GPU, if there is one.
+    """
+    if not isinstance(name, str | os.PathLike):
+        raise TypeError(f"name must be a size, a Hugging Face id or a path, got {type(name).__name__}")
+    device = runtime.default_device() if device is None else torch.device(device)
+    if device.type == "cuda" and not torch.cuda.is_available():
+        raise ValueError(f"device is {device}, and PyTorch sees no GPU")
+    model = _load(name).eval()
+    model.encoder.to(device)  # not the whole model: its table of heads is sparse, which not every device can hold
+    model.decoder.to(device)
+    return model

@@ -1,0 +1,1 @@
+"""Interactive panels: thin widgets over the plots."""

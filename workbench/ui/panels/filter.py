@@ -1,0 +1,59 @@
+"""Sliders over `kaiser_sinc`."""
+
+import io
+from typing import Any
+
+import ipywidgets as widgets
+import torch
+from scipy.io import wavfile
+
+from ...bench import clip
+from ...bench.aliasing import FREQUENCIES, aliasing, snake_through
+from ...io.audio import RATE, load_audio
+from ...kernels.snake.filters import kaiser_sinc
+from ..plots.kernels import decibels, plot_filter
+from .base import Panel, View, slider
+
+_GAIN = 1 / 12  # the same for every filter, so that they can be compared by ear
+
+
+def _sounds() -> dict[str, torch.Tensor]:
+    time = torch.arange(2 * RATE, dtype=torch.float64) / RATE
+    rising = torch.sin(2 * torch.pi * (200 * time + 1600 * time**2)).float()
+    speech = torch.from_numpy(load_audio(clip())[: 3 * RATE])
+    return {"A rising tone": rising, "Speech": 8 * speech / speech.abs().max()}  # loud enough for Snake to bend
+
+
+class FilterPanel(Panel):
+    """Cutoff, width and taps redraw the filter's responses, and the aliasing that Snake leaves with it, to see
+    and to hear.
+    """
+
+    def __init__(self) -> None:
+        self._others = {"no resampling": aliasing(None), "BigVGAN's": aliasing(kaiser_sinc(0.25, 0.3, 12))}
+        controls = {
+            "cutoff": slider("cutoff", (0.1, 0.15, 0.2, 0.22, 0.25, 0.28, 0.3, 0.35, 0.4, 0.5), 0.25),
+            "half_width": slider("half-width", (0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.6), 0.3),
+            "taps": slider("taps", (2, 4, 6, 8, 12, 16, 24, 32, 48, 64), 12),
+        }
+        self._sounds = _sounds()
+        self._players = {name: widgets.Audio(format="wav", autoplay=False, loop=False) for name in self._sounds}
+        labelled = [
+            widgets.VBox([widgets.Label(f"{name}, through Snake with this filter"), player])
+            for name, player in self._players.items()
+        ]
+        super().__init__(controls, widgets.Box(labelled, layout={"flex_flow": "row wrap"}))
+
+    def _draw(self, **design: Any) -> View:
+        taps = kaiser_sinc(**design)
+        for name, sound in self._sounds.items():
+            y = snake_through(sound.view(1, 1, -1), taps).flatten()
+            wavfile.write(file := io.BytesIO(), RATE, ((y - y.mean()) * _GAIN).clamp(-1, 1).numpy())
+            self._players[name].value = file.getvalue()
+        curves = {name: power.numpy() for name, power in {**self._others, "this filter": aliasing(taps)}.items()}
+        plain, bigvgan, this = (f"{decibels(power.mean()):.1f} dB" for power in curves.values())
+        lines = [
+            f"Aliasing left, averaged over the tones: {this}. With BigVGAN's filter: {bigvgan}. With none: {plain}.",
+            f"wb.kaiser_sinc({', '.join(map(str, design.values()))})",
+        ]
+        return plot_filter(taps.numpy(), design["cutoff"], FREQUENCIES.numpy(), curves), lines

@@ -1,0 +1,107 @@
+"""A long alignment, to scroll through, zoom into and hear."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import ipywidgets as widgets
+import numpy as np
+
+from ...alignment import Alignment
+from ...io.audio import RATE
+from ...io.samples import Audio, samples_of
+from ...io.word import Word, joined
+from ..plots.alignment import TIMELINE_LANE, clock, plot_timeline
+from ..widgets.player import Player
+from .base import Panel, View, slider
+
+_ZOOMS = (2, 5, 10, 20, 60, 120)  # seconds in view
+_MOST_DOUBTS = 100
+
+
+def _gathered(words: Sequence[Word]) -> Iterator[Word]:
+    """A run of words that were not placed may be a whole chapter, so it is shown as one."""
+    for placed, run in itertools.groupby(words, lambda word: word.placed):
+        these = list(run)
+        if placed:
+            yield from these
+        else:
+            yield dataclasses.replace(these[0], text=joined(these[:8]) + f" … ({len(these)} words)" * (len(these) > 8))
+
+
+class TimelinePanel(Panel):
+    """It needs no model, so it also shows an alignment that was loaded from a file."""
+
+    def __init__(self, audio: Audio, alignment: Alignment) -> None:
+        if not isinstance(alignment, Alignment):
+            raise TypeError(f"alignment must be what wb.align returns, got {type(alignment).__name__}")
+        self._samples, self._alignment = samples_of(audio), alignment
+        self._seconds, self._words = len(self._samples) / RATE, list(_gathered(alignment.words))
+        if alignment.duration and abs(alignment.duration - self._seconds) > 1:
+            raise ValueError(f"audio lasts {self._seconds:.1f} s, and the alignment is of {alignment.duration:.1f} s")
+        step = max(len(self._samples) // 1000, 1)
+        self._outline = self._samples[: len(self._samples) // step * step].view(-1, step).amax(1).numpy()
+        self._player, self._chosen = Player(lane=list(TIMELINE_LANE)), None
+
+        doubts = sorted(self._words, key=lambda word: (word.confidence, word.placed))[:_MOST_DOUBTS]
+        options = [(f"{self._verdict(word)}, {clock(word.start)}: {word.text}", at) for at, word in enumerate(doubts)]
+        self._doubts = doubts
+        self._jump = widgets.Dropdown(
+            description="least certain", options=options, value=None, layout={"width": "32em"}
+        )
+        self._jump.style.description_width = "initial"
+        self._jump.observe(self._jumped, "value")
+        self._buttons = {
+            name: widgets.Button(description=name, layout={"width": "auto"}) for name in ("◀", "▶", "Next")
+        }
+        for button in self._buttons.values():
+            button.on_click(self._clicked)
+        controls = {
+            "at": widgets.FloatSlider(description="scroll, s", max=self._seconds, continuous_update=False),
+            "zoom": slider("in view, s", _ZOOMS, 10),
+        }
+        controls["at"].layout.width, controls["at"].readout_format = "40em", ".1f"
+        super().__init__(controls, image=self._player)
+        back, forth, following = self._buttons.values()
+        row = widgets.Box([back, forth, self._jump, following], layout={"flex_flow": "row wrap"})
+        self.children: tuple[Any, ...] = (self.children[0], row, self._result)
+
+    @staticmethod
+    def _verdict(word: Word) -> str:
+        return f"{word.confidence:.2f}" if word.placed else "not placed"
+
+    def _view(self) -> tuple[float, float]:
+        """Around the slider's time, so that zooming keeps the middle where it is."""
+        at, span = self._controls["at"].value, min(self._controls["zoom"].value, self._seconds)
+        start = round(float(np.clip(at - span / 2, 0, self._seconds - span)), 3)
+        return start, start + span
+
+    def _jumped(self, change: object = None) -> None:
+        if self._jump.value is not None:
+            self._chosen = word = self._doubts[self._jump.value]
+            if self._controls["at"].value == (middle := (word.start + word.end) / 2):
+                self._refresh()
+            self._controls["at"].value = middle
+
+    def _clicked(self, button: Any) -> None:
+        start, stop = self._view()
+        if button.description != "Next":
+            self._controls["at"].value = (start + stop) / 2 + (stop - start) * (
+                0.8 if button.description == "▶" else -0.8
+            )
+        elif self._doubts:
+            self._jump.value = 0 if self._jump.value is None else (self._jump.value + 1) % len(self._doubts)
+
+    def _draw(self, **values: Any) -> View:
+        start, stop = self._view()
+        samples = self._samples[round(start * RATE) : round(stop * RATE)]
+        shown = [word for word in self._words if word.end >= start and word.start <= stop]
+        self._player.show(self._samples, shown, (start, stop), self._chosen)
+        words = self._alignment.words
+        lost, unsure = sum(not word.placed for word in words), sum(w.placed and w.confidence < 0.5 for w in words)
+        line = (
+            f"{clock(start)} to {clock(stop)} of {clock(self._seconds)}. "
+            f"Of all {len(words)} words, {unsure} have a confidence under 0.5, and {lost} are not placed."
+        )
+        return plot_timeline(self._outline, self._seconds, self._words, samples, start, shown), [line]

@@ -1,0 +1,28 @@
+"""A slider that steps through a small DTW."""
+
+from typing import Any
+
+import torch
+
+from ...kernels.dtw import reference
+from ..plots.alignment import plot_wavefront
+from .base import Panel, View, slider
+
+
+class WavefrontPanel(Panel):
+    """Each step fills one anti-diagonal. The last one walks back."""
+
+    def __init__(self) -> None:
+        row, column = torch.arange(6)[:, None], torch.arange(11)
+        noise = torch.randint(3, (6, 11), generator=torch.Generator().manual_seed(1))
+        self._cost = ((2 * row - column).abs().clamp(max=6) + noise).float()
+        self._steps = sum(self._cost.shape) - 1
+        super().__init__({"step": slider("step", [*range(1, self._steps + 1), "back"], 7)})
+
+    def _draw(self, **values: Any) -> View:
+        cost, total = self._cost.numpy(), reference.totals(self._cost)[1:, 1:].numpy()
+        if values["step"] == "back":
+            line = f"From the last cell, go to the cheapest neighbour each time. The path costs {total[-1, -1]:.0f}."
+            return plot_wavefront(cost, total, self._steps + 2, reference.dtw(self._cost).numpy()), [line]
+        line = f"Step {values['step']} of {self._steps}: the orange cells need only the blue ones, so they go at once."
+        return plot_wavefront(cost, total, values["step"] - 1, None), [line]

@@ -1,0 +1,154 @@
+"""Pictures of word timing: its stages, and a wavefront of DTW."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import whisper
+from matplotlib.axes import Axes
+from matplotlib.colors import to_rgba_array
+from matplotlib.figure import Figure
+from matplotlib.ticker import AutoLocator, MaxNLocator
+from torch import Tensor
+
+from ...alignment.core.aligner import Stages
+from ...alignment.core.cross_attention import FRAME, HeadName
+from ...io.audio import RATE
+from ...io.word import Word
+from .kernels import FLOOR, OTHERS, OURS, Picture, _row, _title
+
+GRID = 12  # heads
+_LEFT, _WIDTH = 0.1, 0.89
+LANE = (_LEFT, 0.082, _WIDTH, 0.033)  # of the chosen method's words, in fractions of the figure
+TIMELINE_LANE = (_LEFT, 0.13, _WIDTH, 0.1)
+_DOUBT = "#c62828"
+
+
+def _matrix(axes: Axes, values: Tensor, step: float, start: float = 0, **options: Any) -> None:
+    rows, columns = values.shape
+    extent = (start, start + columns * step, rows, 0)
+    axes.imshow(values.cpu().numpy(), aspect="auto", extent=extent, interpolation="antialiased", **options)
+
+
+def _canvas(height: float) -> Figure:
+    """The player lays its words over fixed places, so no notebook's settings may move the axes."""
+    figure = Picture(figsize=(11, height))
+    figure.set_layout_engine("none")
+    return figure
+
+
+def _strip(figure: Figure, name: str, bottom: float, height: float, times: tuple[float, float]) -> Axes:
+    axes = figure.add_axes((_LEFT, bottom, _WIDTH, height), xlim=times, xticks=[], yticks=[])
+    axes.set_ylabel(name, rotation=0, ha="right", va="center", size=9)
+    return axes
+
+
+def _sound(wave: Axes, mel: Axes, samples: Tensor, start: float, words: Sequence[Word]) -> None:
+    step = max(len(samples) // 3000, 40)
+    blocks = samples[: len(samples) // step * step].view(-1, step)
+    times = start + (np.arange(len(blocks)) + 0.5) * step / RATE
+    wave.fill_between(times, blocks.amin(1), blocks.amax(1), color=OTHERS, lw=0.5)
+    _matrix(mel, whisper.log_mel_spectrogram(samples).flip(0), FRAME / 2, start, cmap="magma")
+    edges = [time for word in words for time in (word.start, word.end)]
+    for axes in (wave, mel):
+        axes.vlines(edges, 0, 1, transform=axes.get_xaxis_transform(), color=OURS if axes is wave else "white", lw=0.7)
+
+
+def _words(axes: Axes, words: Sequence[Word], colour: str) -> None:
+    for word in words:
+        box = axes.axvspan(word.start, word.end, facecolor=(colour, 0.2), edgecolor=colour)
+        middle = (word.start + word.end) / 2
+        label = axes.text(middle, 0.5, word.text, ha="center", va="center", size=8, parse_math=False, clip_on=True)
+        label.set_clip_path(box)
+
+
+def plot_stages(
+    samples: Tensor,
+    grid: Mapping[HeadName, Tensor],
+    chosen: Sequence[HeadName],
+    stages: Stages,
+    step: float,
+    lanes: Mapping[str, Sequence[Word]],
+) -> Figure:
+    """Time runs across, and the text runs down. `lanes` holds the chosen method's words, then another's."""
+    figure, seconds = _canvas(9), len(samples) / RATE
+
+    strip = functools.partial(_strip, figure, times=(0, seconds))
+    _sound(strip("waveform", 0.925, 0.07), strip("mel\nspectrogram", 0.84, 0.08), samples, 0, stages.words)
+
+    strip("attention\nof each head\n(layer, head);\nframed if used", 0.665, 0.17).set_frame_on(False)
+    for index, (name, attention) in enumerate(list(grid.items())[:GRID]):
+        row, column = divmod(index, GRID // 2)
+        axes = figure.add_axes((_LEFT + column * 0.149, 0.752 - 0.086 * row, 0.145, 0.081), xticks=[], yticks=[])
+        _matrix(axes, attention.sqrt(), FRAME, vmax=0.5)
+        axes.text(0.98, 0.95, str(name), color="white", size=8, ha="right", va="top", transform=axes.transAxes)
+        for spine in axes.spines.values():
+            spine.set(color=OURS, linewidth=3 * (name in chosen))
+
+    standardised, filtered = stages.standardised.mean(0), stages.filtered.mean(0)
+    scale = {"vmin": standardised.min().item(), "vmax": standardised.max().item()}
+    _matrix(strip("standardised,\nmean of heads", 0.505, 0.155), standardised, FRAME, **scale)
+    _matrix(strip("median\nfiltered", 0.345, 0.155), filtered, FRAME, **scale)
+    _matrix(cost := strip("cost, with the\ncheapest path", 0.12, 0.22), stages.cost, step, cmap="gray")
+    cost.plot((stages.path[1] + 0.5) * step, stages.path[0] + 0.5, color=OURS, lw=1.2)
+
+    for (method, words), bottom, colour in zip(lanes.items(), (LANE[1], 0.045), (OURS, FLOOR), strict=True):
+        _words(lane := strip(method, bottom, LANE[3]), words, colour)
+    lane.xaxis.set_major_locator(AutoLocator())
+    lane.set_xlabel("seconds", size=9, labelpad=0)
+    return figure
+
+
+def clock(seconds: float) -> str:
+    """
+    >>> clock(59.96), clock(3723.4), clock(2.25)
+    ('1:00', '1:02:03.4', '0:02.2')
+    """
+    minutes, tenths = divmod(round(10 * seconds), 600)
+    head = f"{minutes // 60}:{minutes % 60:02}" if minutes >= 60 else minutes
+    return f"{head}:{tenths / 10:04.1f}".removesuffix(".0")
+
+
+def plot_timeline(
+    outline: np.ndarray, seconds: float, words: Sequence[Word], samples: Tensor, start: float, shown: Sequence[Word]
+) -> Figure:
+    """The whole recording with its doubts, and under it the `samples` in view, which begin at `start`."""
+    figure, view = _canvas(3.8), (start, start + len(samples) / RATE)
+    whole = _strip(figure, "the whole;\ndoubts in red", 0.82, 0.17, (0, seconds))
+    whole.fill_between(np.linspace(0, seconds, len(outline)), outline / max(outline.max(), 1e-9), color=OTHERS, lw=0)
+    doubts = [word for word in words if word.confidence < 0.5]
+    whole.vlines([w.start for w in doubts], 0, [0.6 - w.confidence if w.placed else 1 for w in doubts], _DOUBT, lw=1.2)
+    whole.axvspan(*view, facecolor=(OURS, 0.3), edgecolor=OURS)
+    whole.set_ylim(0, 1)
+
+    strip = functools.partial(_strip, figure, times=view)
+    readable = [word for word in shown if word.placed] if len(samples) <= 30 * RATE else []
+    _sound(wave := strip("waveform", 0.53, 0.19), strip("mel\nspectrogram", 0.24, 0.28), samples, start, readable)
+    wave.vlines([word.start for word in shown if not word.placed], *wave.get_ylim(), _DOUBT, lw=3, clip_on=False)
+    whole_words = [word for word in readable if view[0] <= word.start and word.end <= view[1]]
+    _words(lane := strip("words", TIMELINE_LANE[1], TIMELINE_LANE[3]), whole_words, OURS)
+    for axes in (whole, lane):
+        axes.xaxis.set_major_locator(MaxNLocator(steps=[1, 2, 3, 6, 10], prune="upper"))
+        axes.xaxis.set_major_formatter(lambda time, _: clock(time))
+        axes.tick_params(labelsize=8)
+    return figure
+
+
+def plot_wavefront(cost: np.ndarray, total: np.ndarray, step: int, path: np.ndarray | None) -> Figure:
+    """The costs, and the totals as far as anti-diagonal `step`."""
+    figure, (left, right) = _row(2, 3.2)
+    diagonal = np.add.outer(*map(np.arange, cost.shape))
+    left.imshow(cost, cmap="Greys", vmax=2 * cost.max())
+    shades = np.select([diagonal > step, diagonal == step, diagonal >= step - 2], [0, 1, 2], 3)
+    right.imshow(to_rgba_array(["white", "#fdae6b", "#bcd2e8", "#eeeeee"])[shades])
+    for (row, column), value in np.ndenumerate(cost):
+        left.text(column, row, f"{value:.0f}", ha="center", va="center")
+        if row + column <= step:
+            right.text(column, row, f"{total[row, column]:.0f}", ha="center", va="center")
+    for axes, name in ((left, "Cost of each cell"), (right, "Cheapest total to each cell")):
+        if path is not None:
+            axes.plot(path[1], path[0], color=OURS, lw=9, alpha=0.35)
+        axes.set(xlabel="frame", ylabel="token")
+        _title(axes, name)
+    return figure

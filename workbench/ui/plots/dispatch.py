@@ -1,0 +1,131 @@
+"""Pictures of graphs and their routes, of time against rows, and of a speed-up step by step."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+
+from ...bench.report import duration
+from ...dispatch.plan import Node, Plan
+from .kernels import FLOOR, OTHERS, OURS, Picture, _row, _title
+
+_ROUTES = {"library": OTHERS, "kernel": OURS, None: "#e8e8e8"}
+_FUSED = ("matmul", "add", "bias", "relu", "gelu")
+_PEERS = ("transformers", "NVIDIA")  # contenders that are no step on our way
+
+Graph = Sequence[tuple[Node, str | None]]  # each node with its route
+
+
+def _levels(graph: Graph) -> list[int]:
+    """Counted back from the end, so that each node stands just above its first use."""
+    levels = [0] * len(graph)
+    for place in reversed(range(len(graph))):
+        for source in graph[place][0].sources:
+            levels[source] = max(levels[source], levels[place] + 1)
+    return levels
+
+
+def _draw(axes: Axes, graph: Graph, height: int) -> None:
+    levels, beside = _levels(graph), defaultdict(list)
+    for place, level in enumerate(levels):
+        beside[level].append(place)
+    top, widest = max(levels, default=0), max([4, *map(len, beside.values())])
+    spots = [(beside[at].index(place) - (len(beside[at]) - 1) / 2, top - at) for place, at in enumerate(levels)]
+    for (node, route), spot in zip(graph, spots, strict=True):
+        for source in node.sources:
+            bend = 0.3 if spot[1] - spots[source][1] > 2 else 0  # a residual goes round
+            line = {"arrowstyle": "-", "color": FLOOR, "connectionstyle": f"arc3,rad={bend}"}
+            axes.annotate("", spot, spots[source], arrowprops=line, zorder=1)
+        box = {"boxstyle": "round,pad=0.15", "facecolor": _ROUTES[route], "linewidth": 0}
+        colour = "white" if route else "black"
+        axes.text(*spot, node.label, size=8, ha="center", va="center", color=colour, bbox=box, parse_math=False)
+    axes.set(xlim=(-widest / 2, widest / 2), ylim=(height + 0.6, -0.8))
+    axes.set_axis_off()
+
+
+def _before_and_after(before: Graph, after: Graph, legend: Mapping[str, str]) -> Figure:
+    height = max([1, *_levels(before)])
+    figure, row = _row(2, 1 + 0.2 * height)
+    for axes, graph, name in zip(row, (before, after), ("Before", "After"), strict=True):
+        _draw(axes, graph, height)
+        _title(axes, f"{name}: {len(graph)} operations")
+    handles = [Patch(color=_ROUTES[route], label=label) for route, label in legend.items()]
+    figure.legend(handles=handles, loc="outside upper right", ncols=2, frameon=False)
+    return figure
+
+
+def plot_plan(plan: Plan) -> Figure:
+    """The graph before and after `dispatch_blas`. What belongs to a product has the colour of its route."""
+    graphs = [
+        [(node, None if node.product is None else plan[node.product].route) for node in nodes]
+        for nodes in (plan._before, plan._after)
+    ]
+    return _before_and_after(graphs[0], graphs[1], {"library": "the vendor's library", "kernel": "our kernel"})
+
+
+def _relax_graph(function: Any, product_route: str | None) -> Graph:
+    from tvm import relax
+
+    bindings = [binding for block in function.body.blocks for binding in block.bindings]
+    calls = [binding for binding in bindings if isinstance(binding.value, relax.Call)]
+    places, graph = {binding.var: place for place, binding in enumerate(calls)}, []
+    for binding in calls:
+        label = str(getattr(binding.value.op, "name", "call")).rpartition(".")[2]
+        route = product_route if label == "matmul" else None
+        if label == "call_dps_packed":
+            words = re.split("[._]", binding.value.args[0].global_symbol)
+            label, route = "+".join(word for word in words if word in _FUSED), "library"
+        sources = tuple(places[each] for each in relax.analysis.free_vars(binding.value) if each in places)
+        graph.append((Node(label, sources, None), route))
+    return graph
+
+
+def plot_relax(before: Any, after: Any) -> Figure:
+    """A Relax function before and after `BLASDispatch`, such as `module["main"]`."""
+    legend = {"library": "the vendor's library", "kernel": "left for TVM to generate"}
+    return _before_and_after(_relax_graph(before, None), _relax_graph(after, "kernel"), legend)
+
+
+def plot_rows(groups: Mapping[str, Mapping[str, Any]], rows: Sequence[int]) -> Figure:
+    """For each group: `library` and perhaps `ours`, in seconds for each of `rows`; the `floor`; the `crossover`."""
+    figure, row = _row(len(groups), 3.6)
+    for axes, (name, group) in zip(row, groups.items(), strict=True):
+        for key, label, colour in (("library", "library", OTHERS), ("ours", "our kernel", OURS)):
+            if key in group:
+                axes.loglog(rows, [1e6 * seconds for seconds in group[key]], "o-", color=colour, label=label)
+        axes.axhline(1e6 * group["floor"], color=FLOOR, linestyle="--", label="bytes ÷ bandwidth")
+        if group.get("crossover"):
+            axes.axvspan(0.9, 1.12 * group["crossover"], color=OURS, alpha=0.12, label="ours is faster")
+        axes.set(xlabel="rows", ylabel="µs", xlim=(0.9, 1.1 * rows[-1]))
+        axes.set_xticks(rows, list(map(str, rows)))
+        low, high = axes.get_ylim()
+        ticks = [step * 10**power for power in range(-1, 7) for step in (1, 2, 5) if low < step * 10**power < high]
+        axes.set_yticks(ticks, [f"{tick:g}" for tick in ticks])
+        axes.minorticks_off()
+        axes.legend(loc="upper left", frameon=False)
+        _title(axes, name)
+    return figure
+
+
+def plot_waterfall(case: Mapping[str, Any], title: str = "") -> Figure:
+    """A benchmark case from its first contender to ours. The pale part of a bar is what that step saved."""
+    times = {name: timing["median"] for name, timing in case["timings"].items()}
+    *steps, floor = (name for name in times if name not in _PEERS)
+    names = [*steps, floor, *(name for name in times if name in _PEERS)]
+    figure = Picture(figsize=(11, 1 + 0.36 * len(names)), layout="constrained")
+    axes, first = figure.subplots(), times[steps[0]]
+    for place, name in enumerate(names):
+        colour = FLOOR if name == floor else OURS if name in steps[1:] else OTHERS
+        if name in steps[1:]:
+            axes.barh(place, 1e3 * times[steps[place - 1]], 0.7, color=colour, alpha=0.2)
+        bar = axes.barh(place, 1e3 * times[name], 0.7, color=colour)
+        axes.bar_label(bar, [f"{duration(times[name])}, {first / times[name]:.1f} ×"], padding=4)
+    axes.set_yticks(range(len(names)), names, parse_math=False)
+    axes.set(xlabel="ms", xlim=(0, 1150 * max(times.values())), ylim=(len(names) - 0.5, -0.5))
+    axes.spines[["top", "right"]].set_visible(False)
+    _title(axes, f"{title}: {case['name']}, {case['dtype']}".removeprefix(": "))
+    return figure

@@ -1,0 +1,74 @@
+"""The form in which a person gives a recording, its text and its language."""
+
+from collections.abc import Callable
+from pathlib import PurePath
+from typing import BinaryIO
+
+import ipywidgets as widgets
+import whisper
+from torch import Tensor
+from whisper.tokenizer import LANGUAGES
+
+from ... import runtime
+from ...io.audio import decode
+from ...io.samples import samples_of
+from .upload import Upload
+
+
+class RecordingForm(widgets.VBox):
+    """Only the person writes in the text box, so a transcript of Whisper's is never taken for theirs.
+
+    `report(message, failed)` is called whenever the recording is replaced or lost.
+    """
+
+    def __init__(
+        self, model: whisper.Whisper, samples: Tensor, text: str, language: str | None,
+        report: Callable[[str, bool], None],
+    ) -> None:  # fmt: skip
+        self.samples: Tensor | None = samples
+        self.stem, self.why_empty, self._report = "speech", "", report
+        self._example_text, self._language_chosen, self._transcript = text, False, ""
+        codes = list(LANGUAGES)[: model.num_languages] if model.is_multilingual else ["en"]
+        options = [("Detect", ""), *sorted((LANGUAGES[code].title(), code) for code in codes)]
+        self.upload = Upload(self._begun, self._arrived, self._failed)
+        self.language = widgets.Dropdown(description="Language", options=options, value=language or "")
+        self.text = widgets.Textarea(
+            text, description="Text", placeholder="What is said; leave empty to transcribe", layout={"width": "50em"}
+        )
+        self.align = widgets.Button(description="Align", tooltip="Run the model on this audio and this text")
+        self.edit = widgets.Button(description="Edit Whisper's text", tooltip="Copy it into the box", disabled=True)
+        self.language.observe(lambda _: setattr(self, "_language_chosen", True), "value")
+        self.text.observe(lambda _: self.offer(self._transcript), "value")
+        self.edit.on_click(lambda _: setattr(self.text, "value", self._transcript))
+        rows = [self.upload, self.language], [self.text, self.align, self.edit]
+        super().__init__([widgets.Box(row, layout={"flex_flow": "row wrap"}) for row in rows])
+
+    def offer(self, transcript: str) -> None:
+        """Let the person take over what Whisper heard, while the box is empty."""
+        self._transcript = transcript
+        self.edit.disabled = not transcript or bool(self.text.value.strip())
+
+    def _begun(self, name: str) -> None:
+        self.samples, self.why_empty = None, f"{name} is still being uploaded. If that has stopped, choose it again."
+        self.offer("")
+        self._report(f"Uploading {name}…", False)
+
+    def _failed(self, message: str) -> None:
+        self.why_empty = f"{message}. Choose a recording."
+        self._report(self.why_empty, True)
+
+    def _arrived(self, name: str, file: BinaryIO) -> None:
+        self._report(f"Reading {name}…", False)
+        try:
+            self.samples, self.stem = samples_of(decode(file, name), name), PurePath(name).stem
+        except (Exception, KeyboardInterrupt) as error:  # a widget's callback has nowhere to raise
+            self._failed(str(error) if isinstance(error, ValueError) else f"{name}: {runtime.describe(error)}")
+            return
+        # The text and the language that the panel started with belong to its first recording.
+        if self.text.value == self._example_text:
+            self.text.value = ""
+        if not self._language_chosen:
+            self.language.value, self._language_chosen = "", False
+        self._example_text = ""
+        advice = "Check that the text is of this one" if self.text.value.strip() else "Type what is said, or nothing"
+        self._report(f"{name} is ready. {advice}, then press Align.", False)
