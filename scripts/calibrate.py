@@ -16,11 +16,8 @@ import torch
 from torch import Tensor
 
 import workbench as wb
-from workbench.alignment import evaluation as scoring
-from workbench.alignment.core import calibration, heads
-from workbench.alignment.core import char_aligner as letters
-from workbench.alignment.core import char_tokens as spelled
-from workbench.alignment.core import forward_backward as soft
+from workbench.alignment import evaluation
+from workbench.alignment.core import calibration, char_aligner, char_tokens, forward_backward, heads
 from workbench.alignment.core.acoustic_features import CELL, Sound
 from workbench.alignment.core.recording import Recording
 from workbench.io.atomic import replacing
@@ -40,7 +37,7 @@ class Speech(NamedTuple):
 class Example(NamedTuple):
     model: str
     standardised: Tensor
-    text: spelled.Spelled
+    text: char_tokens.Spelled
     sound: Sound
     times: Tensor  # in cells
 
@@ -87,33 +84,35 @@ def examples(name: str, speech: list[Speech], table: dict[tuple[int, int], calib
     for samples, words, times in speech:
         with Recording(model, torch.from_numpy(samples)) as recording:
             reader, (sound,) = recording.reader([recording.whole], "en"), recording.sounds([recording.whole])
-        ((text, attention),) = spelled.attend(reader, [[(" ", word) for word in words]], list(table))
-        yield Example(name, spelled.standardise(attention), text, sound, torch.tensor(times / RATE / CELL))
+        ((text, attention),) = char_tokens.attend(reader, [[(" ", word) for word in words]], list(table))
+        yield Example(name, char_tokens.standardise(attention), text, sound, torch.tensor(times / RATE / CELL))
 
 
-def chain_of(example: Example, table: Tensor, weights: Tensor) -> soft.Chain:
+def chain_of(example: Example, table: Tensor, weights: Tensor) -> forward_backward.Chain:
     """`table` has each head's weight and its lag, in tenths of a second so that one step size suits both."""
-    attended = letters.weighed(example.standardised, table[:, 0], table[:, 1] / 10, example.sound.cells)
-    return letters.search([(attended, example.text, example.sound)], calibration.Weights(*weights))[0][2]
+    attended = char_aligner.weighed(example.standardised, table[:, 0], table[:, 1] / 10, example.sound.cells)
+    return char_aligner.search([(attended, example.text, example.sound)], calibration.Weights(*weights))[0][2]
 
 
-def total(chain: soft.Chain, bonus: Tensor) -> Tensor:
+def total(chain: forward_backward.Chain, bonus: Tensor) -> Tensor:
     """The log of the sum over all paths. It spells out each pair of choices, so that PyTorch can differentiate it."""
-    instants = chain.centres[:, None] + torch.arange(-soft.REACH, soft.REACH + 1)
+    instants = chain.centres[:, None] + torch.arange(-forward_backward.REACH, forward_backward.REACH + 1)
     length = instants[1:, None, :] - instants[:-1, :, None]
     links = chain.ends[:, None, :].double() - chain.starts[:, :, None]
     links = links - torch.where(length > 0, chain.tolls[:, 0, None, None], chain.tolls[:, 1, None, None])
     sums = bonus[0].double()
-    for link, next_bonus in zip(links.masked_fill(length < 0, soft.NEVER).unbind(), bonus[1:].unbind(), strict=True):
+    for link, next_bonus in zip(
+        links.masked_fill(length < 0, forward_backward.NEVER).unbind(), bonus[1:].unbind(), strict=True
+    ):
         sums = (sums[:, None] + link).logsumexp(0) + next_bonus
     return sums.logsumexp(0)
 
 
-def loss(example: Example, chain: soft.Chain) -> Tensor:
+def loss(example: Example, chain: forward_backward.Chain) -> Tensor:
     """Minus the log of the mean, over the soft path, of exp(−error / 20 ms)."""
     spaces, tilted = torch.tensor(example.text.spaces), chain.bonus.clone()
     for rows, labelled in zip((spaces[:-1] + 1, spaces[1:]), example.times.T, strict=True):
-        instants = chain.centres[rows, None] + torch.arange(-soft.REACH, soft.REACH + 1)
+        instants = chain.centres[rows, None] + torch.arange(-forward_backward.REACH, forward_backward.REACH + 1)
         tilted[rows] -= (instants - labelled[:, None]).abs() / 2
     return total(chain, chain.bonus) - total(chain, tilted)
 
@@ -142,7 +141,7 @@ def fit(lessons: list[Example], tables: dict[str, Tensor], weights: Tensor) -> N
 
 def main(paths: list[Path]) -> None:
     clips = []
-    for audio, labels, _ in map(scoring.clip_of, paths):
+    for audio, labels, _ in map(evaluation.clip_of, paths):
         times = np.array([label[:2] for label in labels]) * RATE
         clips.append(Speech(wb.load_audio(audio), [label.word for label in labels], times.round().astype(int)))
     speech = clips + [roughened(clips, kind) for kind in itertools.islice(itertools.cycle(range(5)), WINDOWS)]
@@ -168,7 +167,9 @@ def main(paths: list[Path]) -> None:
         }
         for name in MODELS
     }
-    rows = soft.boundaries([chain_of(shipped, tables[shipped.model], weights)])[0].round().astype(int).tolist()
+    rows = (
+        forward_backward.boundaries([chain_of(shipped, tables[shipped.model], weights)])[0].round().astype(int).tolist()
+    )
     fitted = {name: round(value, 2) for name, value in zip(calibration.Weights._fields, weights.tolist(), strict=True)}
     entries = {"version": 1, "weights": fitted, "models": models, "clip_rows": rows}
     lines = ",\n".join(f' "{key}": {json.dumps(value)}' for key, value in entries.items())

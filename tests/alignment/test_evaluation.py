@@ -7,7 +7,7 @@ import workbench as wb
 from tests.helpers import need
 from tests.speech import SAMPLES, TEXT, TIMES, error
 from workbench import cli
-from workbench.alignment import evaluation as scoring
+from workbench.alignment import evaluation
 from workbench.alignment.evaluation import Label
 
 
@@ -46,12 +46,12 @@ def test_both_formats_are_scored_and_a_bad_or_empty_clip_affects_no_other(tiny, 
 
 def test_a_label_of_several_words_and_a_transcript_that_differs(tmp_path):
     labels = [Label(1, 2, "new york"), Label(2, 3, "anti")]
-    assert scoring.errors([(1.01, 1.5), (1.5, 1.98), (2, 3.5)], labels) == [10, 20, 0, 500]
+    assert evaluation.errors([(1.01, 1.5), (1.5, 1.98), (2, 3.5)], labels) == [10, 20, 0, 500]
     (tmp_path / "a.wav").touch()
     (tmp_path / "a.wrd").write_text("0 1 anti\n1 2 slavery\n")
     for transcript, text in (("Anti-slavery!", "Anti slavery!"), ("Pro-slavery", "anti slavery")):
         (tmp_path / "a.txt").write_text(transcript)
-        assert scoring.clip_of(tmp_path / "a.wrd").text == text
+        assert evaluation.clip_of(tmp_path / "a.wrd").text == text
 
 
 @pytest.mark.parametrize(
@@ -61,7 +61,7 @@ def test_a_bad_text_grid_is_named(tmp_path, content, message):
     (tmp_path / "a.wav").touch()
     (tmp_path / "a.TextGrid").write_text(content)
     with pytest.raises(ValueError, match=message):
-        scoring.clip_of(tmp_path / "a.TextGrid")
+        evaluation.clip_of(tmp_path / "a.TextGrid")
 
 
 def test_refusals(tmp_path, capsys):

@@ -9,11 +9,9 @@ import workbench as wb
 from tests import zoo
 from tests.helpers import assert_near
 from workbench import cli
-from workbench.bench import bigvgan as generator
-from workbench.bench import files
-from workbench.bench import kernel_benchmark as trial
+from workbench.bench import bigvgan, kernel_benchmark, report
 from workbench.bench.aliasing import FREQUENCIES, aliasing
-from workbench.bench.suites import snake as activations
+from workbench.bench.suites import snake
 from workbench.kernels.snake import backward
 from workbench.models.vocoder.engine import Engine
 
@@ -25,7 +23,7 @@ def test_our_generator_is_bigvgan(tanh):
     sizes = {"num_mels": 100, "resblock_kernel_sizes": [3, 7, 11], "resblock_dilation_sizes": [[1, 3, 5]] * 3}
     theirs, _ = zoo.bigvgan(**sizes, use_tanh_at_final=tanh, use_bias_at_final=tanh)
     theirs.remove_weight_norm()
-    ours, mel = generator.Generator(16, (4, 2), tanh), torch.randn(2, 100, 9)
+    ours, mel = bigvgan.Generator(16, (4, 2), tanh), torch.randn(2, 100, 9)
     ours.load_state_dict(zoo.randomised(theirs).state_dict())
     assert_near(ours(mel), theirs(mel), 1e-5)
 
@@ -52,10 +50,10 @@ def test_a_wrong_result_is_not_timed(monkeypatch):
         y[..., -1] += 1e-4 * (x.dtype != torch.float64)
         return y
 
-    monkeypatch.setitem(trial.KERNELS, "snake", off_at_the_edge)
-    subject = trial.trial_of("snake", (1, 2, 50), torch.float32, torch.device("cpu"))
+    monkeypatch.setitem(kernel_benchmark.KERNELS, "snake", off_at_the_edge)
+    subject = kernel_benchmark.trial_of("snake", (1, 2, 50), torch.float32, torch.device("cpu"))
     for attempt in (lambda: subject.time({}), lambda: next(subject.sweep())):
-        with pytest.raises(trial.WrongResult, match=r"off by 0\.0001"):
+        with pytest.raises(kernel_benchmark.WrongResult, match=r"off by 0\.0001"):
             attempt()
 
 
@@ -90,10 +88,10 @@ def test_the_benchmarks_of_a_whole_vocoder(tmp_path, name, contenders):
 def test_a_wrong_gradient_or_vocoder_is_not_timed(monkeypatch):
     gradients, call = backward.gradients, Engine.__call__
     monkeypatch.setattr(backward, "gradients", lambda *given: (gradients(*given)[0], 1.01 * gradients(*given)[1]))
-    with pytest.raises(trial.WrongResult, match=r"gradient of α is off by 0\.01"):
+    with pytest.raises(kernel_benchmark.WrongResult, match=r"gradient of α is off by 0\.01"):
         wb.bench.compare_training((1, 2, 50), device="cpu")
     monkeypatch.setattr(Engine, "__call__", lambda self, x: 1.001 * call(self, x))
-    with pytest.raises(trial.WrongResult, match="further from float64"):
+    with pytest.raises(kernel_benchmark.WrongResult, match="further from float64"):
         wb.bench.compare_vocoders(frames=2, device="cpu")
 
 
@@ -104,7 +102,7 @@ def test_the_timing_benchmark_checks_and_times_both_kernels(tmp_path, capsys, mo
     assert {case["name"]: list(case["timings"]) for case in cases} == {
         kernel: ["Whisper", "workbench", "copy"] for kernel in ("dtw", "median_filter")
     }
-    monkeypatch.setitem(trial.KERNELS, "dtw", lambda x, config: wb.dtw(-x))
+    monkeypatch.setitem(kernel_benchmark.KERNELS, "dtw", lambda x, config: wb.dtw(-x))
     assert cli.main(command) == 1
     assert "dtw differs from its specification" in capsys.readouterr().err
 
@@ -116,7 +114,7 @@ def test_what_was_measured_before_an_interruption_is_kept(tmp_path, monkeypatch)
         yield first
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(activations, "suite", interrupted)
+    monkeypatch.setattr(snake, "suite", interrupted)
     assert cli.main(["bench", "snake", "--output", str(tmp_path / "report.json")]) == 130
     assert wb.bench.recorded(tmp_path / "report.json")["cases"] == [first]
 
@@ -131,10 +129,10 @@ def test_a_failed_save_leaves_the_old_report(tmp_path, monkeypatch):
         self.write_bytes(text[:9].encode())
         raise OSError("no space")
 
-    files.save({"cases": [1]}, path := tmp_path / "report.json")
+    report.save({"cases": [1]}, path := tmp_path / "report.json")
     monkeypatch.setattr(Path, "write_text", full_disk)
     with pytest.raises(OSError, match="no space"):
-        files.save({"cases": [2]}, path)
+        report.save({"cases": [2]}, path)
     assert (wb.bench.recorded(path)["cases"], list(tmp_path.iterdir())) == ([1], [path])
 
 
@@ -143,7 +141,7 @@ def test_a_failed_save_leaves_the_old_report(tmp_path, monkeypatch):
     [
         ("{", "is not JSON"),
         ("[]", "is not a report"),
-        (json.dumps({"format": files.FORMAT, "version": 2}), "version 2"),
+        (json.dumps({"format": report.FORMAT, "version": 2}), "version 2"),
     ],
 )
 def test_a_bad_report_is_named(tmp_path, text, message):
@@ -184,5 +182,5 @@ def test_the_decode_benchmark_runs_and_refuses_a_wrong_decoder(tmp_path, capsys,
     assert [list(case["timings"]) for case in cases] == [["Whisper", "workbench", "floor"]] * 2
     assert "beam of 5" in capsys.readouterr().out
     monkeypatch.setattr(Rows, "step", lambda self, step=Rows.step: 1.5 * step(self))
-    with pytest.raises(trial.WrongResult, match="decoding is off"):
+    with pytest.raises(kernel_benchmark.WrongResult, match="decoding is off"):
         wb.bench.compare_decoding("quick", tokens=5, device="cpu")

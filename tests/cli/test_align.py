@@ -19,8 +19,7 @@ from tests.helpers import need
 from tests.speech import RATE
 from workbench import cli
 from workbench.bench.suites.align import sentences
-from workbench.cli import folder_jobs as folders
-from workbench.cli import ray_cluster as cluster
+from workbench.cli import folder_jobs, ray_cluster
 
 OPTIONS = ["--model", "tiny", "--language", "en", "--device", "cpu"]
 # One address for everything, and no dashboard: even when it is off, that asks cloud providers' hosts where it runs.
@@ -105,7 +104,7 @@ def test_a_tree_with_bad_files_and_a_second_run(tmp_path, capsys, monkeypatch):
 def test_subtitles_that_name_their_language_serve_if_there_is_no_choice(tmp_path):
     for name in ("a.mp4", "a.en-GB.vtt", "b.mp4", "b.en.srt", "b.de.srt", "c.mp4", "c.en.srt", "c.vtt"):
         (tmp_path / name).touch()
-    jobs, _ = folders.find(tmp_path, None, ["srt"])
+    jobs, _ = folder_jobs.find(tmp_path, None, ["srt"])
     assert [job.transcript and job.transcript.name for job in jobs] == ["a.en-GB.vtt", None, "c.vtt"]
 
 
@@ -113,7 +112,7 @@ def test_no_result_lands_on_an_input_or_on_another(tmp_path):
     for name in ("a.wav", "a.mp3", "a.txt", "a.vtt", "b.wav", "b.aligned.wav", "b.aligned.srt", "c.wav"):
         (tmp_path / name).touch()
     (tmp_path / "c.aligned.srt").symlink_to("a.txt")
-    left, clashes = folders.pending(folders.find(tmp_path, None, ["srt"])[0], overwrite=True)
+    left, clashes = folder_jobs.pending(folder_jobs.find(tmp_path, None, ["srt"])[0], overwrite=True)
     assert [(job.transcript.name, job.targets[0].name) for job in left] == [
         ("a.txt", "a.mp3.aligned.srt"),
         ("a.txt", "a.wav.aligned.srt"),
@@ -222,12 +221,12 @@ class TestRetries:
         )
         monkeypatch.setitem(sys.modules, "ray", fake)
         record(tmp_path, "good.wav", "huge.wav", "fine.wav")
-        fake.jobs = folders.find(tmp_path, None, ["json"])[0]
+        fake.jobs = folder_jobs.find(tmp_path, None, ["json"])[0]
         return fake
 
     def test_a_recording_that_exhausts_memory_is_tried_four_times(self, ray):
         ray.dies = lambda name, number, sent: b"huge.wav" in sent
-        found = {job.audio.name: outcome for job, outcome in cluster.outcomes(None, ray.jobs, "en", None)}
+        found = {job.audio.name: outcome for job, outcome in ray_cluster.outcomes(None, ray.jobs, "en", None)}
         assert found.pop("huge.wav").endswith("4 workers died on it. The last: Ray killed it for lack of memory")
         assert found == {"good.wav": "done", "fine.wav": "done"}
         assert sum(b"huge.wav" in sent for *_, sent in ray.calls) == 4
@@ -236,5 +235,5 @@ class TestRetries:
     def test_workers_that_cannot_start_stop_the_command(self, ray):
         ray.dies = lambda name, number, sent: name == "load"
         with pytest.raises(ConnectionError, match=r"no worker could start.*lack of memory"):
-            list(cluster.outcomes(None, ray.jobs, "en", None))
+            list(ray_cluster.outcomes(None, ray.jobs, "en", None))
         assert len(ray.calls) < 10

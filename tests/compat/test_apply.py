@@ -10,8 +10,7 @@ import torch
 
 import workbench as wb
 from tests.conftest import GPU
-from workbench.compat import machine, profiles, workaround
-from workbench.compat import probe_runner as supervisor
+from workbench.compat import machine, probe_runner, profiles, workaround
 from workbench.compat.findings import Finding
 from workbench.compat.machine import Machine
 
@@ -200,7 +199,7 @@ def test_on_rocm_auto_asks_a_child_so_that_the_runtime_starts_after_the_variable
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: pytest.fail("this starts the runtime"))
     found = Machine("rocm", {}, "gfx1103", ("gfx1100",))
-    monkeypatch.setattr(supervisor, "examine", lambda *_, **__: supervisor.Outcome(found))
+    monkeypatch.setattr(probe_runner, "examine", lambda *_, **__: probe_runner.Outcome(found))
     with wb.compat.apply(quiet=True) as patch:
         assert (os.environ["HSA_OVERRIDE_GFX_VERSION"], patch.late) == ("11.0.0", {})
 
@@ -216,7 +215,7 @@ def test_on_zluda_auto_probes_and_finds_that_fft_is_needed():
 def test_on_zluda_auto_spares_what_works_and_warns_of_a_broken_card(monkeypatch):
     results = {"arithmetic": "wrong", "FFT": "ok", "STFT": "ok", "top-k": "crashed"}
     findings = [Finding("cuda:0", *result) for result in results.items()] + [Finding("cpu", "top-k", "ok")]
-    monkeypatch.setattr(supervisor, "examine", lambda *_, **__: supervisor.Outcome(findings=findings))
+    monkeypatch.setattr(probe_runner, "examine", lambda *_, **__: probe_runner.Outcome(findings=findings))
     with pytest.warns(RuntimeWarning, match="arithmetic on cuda:0: wrong"):
         patch = wb.compat.apply(quiet=True)
     with patch:

@@ -12,8 +12,7 @@ import torch
 import workbench as wb
 from tests.conftest import GPU, ROOT
 from workbench import cli, runtime
-from workbench.compat import doctor, findings, probes
-from workbench.compat import probe_runner as supervisor
+from workbench.compat import doctor, findings, probe_runner, probes
 
 pytestmark = pytest.mark.filterwarnings("ignore:workbench. too late")
 
@@ -89,7 +88,7 @@ def test_a_crash_a_hang_and_a_wrong_result_are_findings_and_the_rest_still_run(a
         torch.stft = flood
     """)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    found = supervisor.examine(["top-k", "FFT", "STFT", "arithmetic"], timeout=3).findings
+    found = probe_runner.examine(["top-k", "FFT", "STFT", "arithmetic"], timeout=3).findings
     assert statuses(found, "cpu") == {"top-k": "crashed", "FFT": "wrong", "STFT": "timed out", "arithmetic": "ok"}
     assert found[0].detail.endswith("after: last <words>")
     assert "no answer in 3 s" in found[2].detail
@@ -102,7 +101,7 @@ def test_a_crash_a_hang_and_a_wrong_result_are_findings_and_the_rest_still_run(a
 
 def test_a_driver_that_crashes_leaves_the_cpu_to_probe(at_start_up):
     at_start_up("import os, torch; torch.cuda.is_available = os.abort")
-    found = supervisor.examine(["arithmetic"]).findings
+    found = probe_runner.examine(["arithmetic"]).findings
     assert [finding[:3] for finding in found] == [("", "list the devices", "crashed"), ("cpu", "arithmetic", "ok")]
 
 
@@ -115,7 +114,7 @@ def test_a_torch_that_does_not_import_is_a_finding(at_start_up, capsys):
 
 def test_on_real_zluda_the_kernel_that_resets_drivers_is_not_launched(at_start_up):
     at_start_up(f"import sys; sys.path.append({str(ROOT)!r}); import workbench as wb; wb.compat.simulate_zluda()")
-    on_card = supervisor.examine(["efficient attention"]).findings[1]
+    on_card = probe_runner.examine(["efficient attention"]).findings[1]
     assert (on_card.status, on_card.remedy) == ("skipped", "Apply efficient_attention_off.")
 
 

@@ -17,7 +17,7 @@ from tests.speech import random_whisper
 from workbench import runtime
 from workbench.dispatch import fx
 from workbench.kernels import linear
-from workbench.kernels.linear.route import FEW_ROWS
+from workbench.kernels.linear import FEW_ROWS
 
 KERNEL = GPU and not runtime.import_problem("triton")
 

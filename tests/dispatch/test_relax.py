@@ -9,7 +9,7 @@ from whisper.model import ResidualAttentionBlock
 
 import workbench as wb
 from tests.helpers import assert_near, need
-from workbench.kernels.linear.route import FEW_ROWS
+from workbench.kernels.linear import FEW_ROWS
 
 each_target = pytest.mark.parametrize(("target", "library"), [("cuda", "cublas"), ("rocm", "hipblas")])
 TYPES = {"cuda": torch.float32, "rocm": torch.float16}  # TVM's hipBLAS patterns take no float32

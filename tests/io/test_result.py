@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import workbench as wb
 from tests.helpers import need
 from workbench.io import result
-from workbench.io.cues import cues_of
+from workbench.io.subtitles import cues_of
 from workbench.io.transcripts import text_of
 from workbench.io.word import Word, in_order
 

@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from whisper import decoding
 
-from workbench.kernels import sampling as choice
+from workbench.kernels import sampling
 from workbench.kernels.sampling import reference
-from workbench.models.whisper import rules
+from workbench.models.whisper import search
 
 pytestmark = [pytest.mark.backends("torch", "triton"), pytest.mark.filterwarnings("ignore:.* encountered in")]
 END, FIRST, COUNT = 590, 600, 1200
@@ -22,10 +22,10 @@ def compare(where, steps, timed):
     filters = [decoding.SuppressBlank(TOKENIZER, 1), decoding.SuppressTokens([0, 9, FIRST + 30])]
     filters += [decoding.ApplyTimestampRules(TOKENIZER, 1, 50)] * timed
     theirs, sums = torch.ones(steps.shape[1], 1, dtype=torch.int64), torch.zeros(steps.shape[1])
-    ours = rules.blank_rules(len(theirs), COUNT, FIRST, torch.device(where.device))
+    ours = search.blank_rules(len(theirs), COUNT, FIRST, torch.device(where.device))
     tensors = theirs[:, 0], theirs[0] - 1, theirs.repeat(1, len(steps) + 1), sums
     lines = reference.Lines(*(tensor.to(where.device, copy=True) for tensor in tensors), END)
-    rules.start(ours, filters)
+    search.start(ours, filters)
     for raw in steps:
         logits = raw.to(torch.float32, copy=True)
         for rule in filters:
@@ -34,7 +34,7 @@ def compare(where, steps, timed):
         allowed = reference.allowed(raw.to(where.device), ours).cpu()
         torch.testing.assert_close(allowed[live], logits[live], rtol=0, atol=0, equal_nan=True)
         theirs, _ = decoding.GreedyDecoder(0, END).update(theirs, logits, sums)
-        choice.take_the_best(raw.to(where.device), ours, lines, where.backend)
+        sampling.take_the_best(raw.to(where.device), ours, lines, where.backend)
     assert lines.tokens.tolist() == theirs.tolist()
     torch.testing.assert_close(lines.sums.cpu(), sums, rtol=0, atol=1e-5 * len(steps), equal_nan=True)
     return theirs[:, 1:].tolist()

@@ -8,9 +8,8 @@ import whisper
 from torch import Tensor
 from whisper.audio import N_SAMPLES
 
-from ..io.audio import RATE
+from ..io.audio import RATE, Audio, samples_of
 from ..io.result import Alignment
-from ..io.samples import Audio, samples_of
 from ..io.text import Script, split
 from ..io.transcripts import text_of
 from ..io.word import Word, in_order
@@ -19,9 +18,8 @@ from .core.char_aligner import Letters
 from .core.cross_attention import language_code
 from .core.recording import Recording
 from .core.token_aligner import Pieces
-from .longform import pipeline as rounds
-from .longform.batching import Passes
-from .longform.progress import progress_bar
+from .longform import pipeline
+from .longform.batching import Passes, progress_bar
 from .longform.windows import cut, excerpts
 
 Text = str | os.PathLike[str] | None
@@ -53,7 +51,7 @@ def _ours(
             return [], language
         language = language or recording.language(sounding or windows)
         with progress_bar(2 * len(sounding), bar and len(windows) > 1) as progress:
-            return rounds.align(Passes(recording, decode, language, progress), windows, words), language
+            return pipeline.align(Passes(recording, decode, language, progress), windows, words), language
 
 
 def _by_whisper(model: whisper.Whisper, samples: Tensor, ours: list[Word], language: str | None) -> list[Word]:

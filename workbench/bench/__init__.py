@@ -1,7 +1,7 @@
 """Measurements. They return data and never draw."""
 
 from .bigvgan import vocoder
-from .files import clip, recorded
+from .report import clip, recorded
 from .suites.align import speech
 from .suites.compat import workaround_costs
 from .suites.decode import compare_decoding

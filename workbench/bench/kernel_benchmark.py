@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from .. import runtime
 from ..kernels import dtw, kernels, median
-from ..kernels._common.hints import Config
+from ..kernels._common.validation import Config
 from ..kernels.snake import alias_free_snake, op, snake
 from .baselines import start_numbas_threads
 from .bigvgan import Activation, SnakeBeta

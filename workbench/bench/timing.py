@@ -1,9 +1,13 @@
 """Times functions fairly against each other."""
 
 import gc
+import json
+import os
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Mapping
-from typing import TypedDict
+from typing import Any, TypedDict
 
 import numpy as np
 import torch
@@ -89,3 +93,16 @@ def peak_bytes(function: Callable[[], object], device: torch.device) -> int:
     torch.cuda.reset_peak_memory_stats(device)
     function()
     return torch.cuda.max_memory_allocated(device) - before
+
+
+def python(code: str, **variables: str) -> str:
+    search = {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+    return subprocess.check_output([sys.executable, "-c", code], env=os.environ | search | variables, text=True)
+
+
+def in_a_new_process(function: Callable[..., Any], *arguments: object, **variables: str) -> Any:
+    """Its arguments are literals, and its result is JSON."""
+    code = (
+        f"import json; from {function.__module__} import {function.__name__} as f; print(json.dumps(f(*{arguments!r})))"
+    )
+    return json.loads(python(code, **variables).splitlines()[-1])

@@ -6,9 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from .. import __version__
-from . import align as words
-from . import bench as benchmarks
-from . import compat as machine
+from . import align, bench, compat
 from .errors import Refusal
 
 
@@ -67,7 +65,7 @@ def _parser() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.ArgumentPa
     align.add_argument("--text", type=Path, metavar="FILE", help="the transcript of a single recording")
     align.add_argument("--output", type=Path, metavar="FOLDER", help="for NAME.aligned.json (default: beside NAME)")
     kinds = "any of json, srt, vtt, TextGrid and csv, with commas (default: json)"
-    align.add_argument("--format", type=words.formats, default="json", metavar="FORMATS", help=kinds)
+    align.add_argument("--format", type=align.formats, default="json", metavar="FORMATS", help=kinds)
     align.add_argument("--overwrite", action="store_true", help="replace earlier results, which are else skipped")
     align.add_argument("--ray", metavar="ADDRESS", help="work on the Ray cluster at HOST:PORT, or auto")
     _add_whisper(align)
@@ -85,13 +83,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         elif others:
             commands[arguments.command].error(f"unrecognized arguments: {' '.join(others)}")
         elif arguments.command == "run":
-            return machine.run(arguments)
+            return compat.run(arguments)
         else:
             if hasattr(sys.stdout, "reconfigure"):
                 sys.stdout.reconfigure(errors="replace")  # not every Windows code page has µ and ×
             if arguments.command == "doctor":
-                return machine.doctor(arguments)
-            {"bench": benchmarks.bench, "align": words.align, "evaluate": words.evaluate}[arguments.command](arguments)
+                return compat.doctor(arguments)
+            {"bench": bench.bench, "align": align.align, "evaluate": align.evaluate}[arguments.command](arguments)
     except Refusal as refusal:
         print(f"workbench: {refusal}", file=sys.stderr)
         return 1

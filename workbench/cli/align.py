@@ -32,22 +32,21 @@ def _work(arguments: argparse.Namespace, jobs: Sequence[Any]) -> list[str]:
     """Returns the failures."""
     from tqdm import tqdm
 
-    from . import folder_jobs as folders
-    from . import ray_cluster as cluster
+    from . import folder_jobs, ray_cluster
 
     failures = []
-    with cluster.connected(arguments.ray) if arguments.ray else contextlib.nullcontext():
+    with ray_cluster.connected(arguments.ray) if arguments.ray else contextlib.nullcontext():
         model, language = _whisper(arguments, "cpu" if arguments.ray else arguments.device)
         if arguments.ray:
-            outcomes = cluster.outcomes(model, jobs, language, arguments.device)
+            outcomes = ray_cluster.outcomes(model, jobs, language, arguments.device)
         else:
-            outcomes = ((job, folders.attempt(model, job, language)) for job in jobs)
-        saved = folders.saved(outcomes, arguments.overwrite)
+            outcomes = ((job, folder_jobs.attempt(model, job, language)) for job in jobs)
+        saved = folder_jobs.saved(outcomes, arguments.overwrite)
         for job, outcome in tqdm(saved, total=len(jobs), unit="file", leave=False, disable=len(jobs) < 2 or None):
             if isinstance(outcome, str):
                 failures.append(outcome)
             else:
-                tqdm.write(folders.summary(job, outcome))
+                tqdm.write(folder_jobs.summary(job, outcome))
                 sys.stdout.flush()
     return failures
 
@@ -61,14 +60,14 @@ def align(arguments: argparse.Namespace) -> None:
     if output and not output.is_dir() and (output.exists() or output.suffix[1:].lower() in _FORMATS):
         raise Refusal(f"--output names a folder for the results, not the file {output}; --format chooses their kind")
 
-    from . import folder_jobs as folders
+    from . import folder_jobs
 
-    jobs, failures = folders.find(path, output, arguments.format)
+    jobs, failures = folder_jobs.find(path, output, arguments.format)
     if not jobs and not failures:
         raise Refusal(f"{path} holds no recording")
     jobs = [job._replace(transcript=arguments.text or job.transcript) for job in jobs]
-    left, clashes = folders.pending(jobs, arguments.overwrite)
-    folders.sweep(jobs)
+    left, clashes = folder_jobs.pending(jobs, arguments.overwrite)
+    folder_jobs.sweep(jobs)
     try:
         failed = _work(arguments, left) if left else []
     except ConnectionError as error:
@@ -89,20 +88,19 @@ def evaluate(arguments: argparse.Namespace) -> None:
 
     from tqdm import tqdm
 
-    from ..alignment import METHODS
+    from ..alignment import METHODS, evaluation
     from ..alignment import align as aligned
-    from ..alignment import evaluation as scoring
 
-    if not (paths := scoring.label_files(arguments.folder)):
+    if not (paths := evaluation.label_files(arguments.folder)):
         raise Refusal(f"{arguments.folder} holds no .wrd or .TextGrid file")
     model, language = _whisper(arguments, arguments.device)
     errors: dict[str, list[float]] = {method: [] for method in METHODS}
     failed = 0
     for path in tqdm(paths, unit="clip", leave=False, disable=None):
         try:  # both methods or neither, so that they are scored on the same words
-            audio, labels, text = scoring.clip_of(path)
+            audio, labels, text = evaluation.clip_of(path)
             found = [aligned(model, audio, text, language=language, method=method).words for method in METHODS]
-            scored = [scoring.errors([(word.start, word.end) for word in words], labels) for words in found]
+            scored = [evaluation.errors([(word.start, word.end) for word in words], labels) for words in found]
         except (OSError, ValueError) as error:
             tqdm.write(f"workbench: {path} is left out: {error}", sys.stderr)
             failed += 1
@@ -111,6 +109,6 @@ def evaluate(arguments: argparse.Namespace) -> None:
                 errors[method] += more
     if words := len(errors["whisper"]) // 2:
         print(f"Error at each word's start and end: {arguments.model}, {len(paths) - failed} clips, {words} words\n")
-        print(scoring.table(errors))
+        print(evaluation.table(errors))
     if failed or not words:
         raise Refusal(f"{failed} of {len(paths)} clips could not be scored" if failed else "the labels hold no words")

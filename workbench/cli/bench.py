@@ -18,8 +18,9 @@ def bench(arguments: argparse.Namespace) -> None:
     import torch
 
     from .. import runtime
-    from ..bench import files, report
     from ..bench import kernel_benchmark as trial
+    from ..bench import report
+    from ..bench import report as files
     from ..bench.suites import align as aligning
     from ..bench.suites import compat as workarounds
     from ..bench.suites import decode as decoding

@@ -12,9 +12,8 @@ import whisper
 from .. import runtime
 from ..alignment import align
 from ..io import atomic, transcripts
-from ..io.audio import SUFFIXES, decode, opened
+from ..io.audio import SUFFIXES, decode, opened, samples_of
 from ..io.result import Alignment
-from ..io.samples import samples_of
 
 _MARK = ".aligned"  # in a result's name, so that talk.srt is never both a transcript and a result
 

@@ -9,14 +9,14 @@ import os
 import platform
 import re
 import textwrap
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 
-from . import probe_runner as supervisor
-from . import simulation
+from . import probe_runner, simulation
+from .environment import ROCM_VARIABLES, split_path
 from .findings import KERNELS, PROBLEMS, Finding
 from .machine import TITLES
-from .state import VARIABLES
+from .operators import FFT
 from .workaround import active
 
 FORMAT, VERSION = "workbench-doctor", 1
@@ -122,14 +122,14 @@ class Report:
         return f'<div class="tex2jax_ignore mathjax_ignore"><p>{head}</p>{body}<p><b>{self._verdict()}</b></p></div>'
 
 
-def diagnose(*, full: bool = False, timeout: float = supervisor.TIMEOUT) -> Report:
+def diagnose(*, full: bool = False, timeout: float = probe_runner.TIMEOUT) -> Report:
     """Say what this machine is, and try on each device what audio models need. `full` adds `torch.compile`.
 
     The probes run in a child process, which has this one's variables and workarounds. Each gets `timeout` seconds.
     """
     if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
         raise ValueError(f"timeout must be a positive number of seconds, got {timeout!r}")
-    outcome = supervisor.examine(full=full, timeout=timeout)
+    outcome = probe_runner.examine(full=full, timeout=timeout)
     return Report(
         platform=outcome.machine.platform,
         simulated=bool(simulation.running),
@@ -140,3 +140,52 @@ def diagnose(*, full: bool = False, timeout: float = supervisor.TIMEOUT) -> Repo
         workarounds=list(active),
         findings=[finding._replace(detail=anonymous(finding.detail)) for finding in outcome.findings],
     )
+
+
+# A report holds these and no others.
+VARIABLES = (
+    *ROCM_VARIABLES, "HIP_PATH", "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES",
+    "DISABLE_ADDMM_CUDA_LT", "ZLUDA_COMGR_LOG_LEVEL", "ZLUDA_NVRTC_LIB", "ZLUDA_CC", "ZLUDA_SM",
+    "MIOPEN_FIND_MODE", "TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL", "HSA_OVERRIDE_GFX_VERSION",
+    "PYTORCH_ENABLE_MPS_FALLBACK", "PYTORCH_JIT", "TRITON_OVERRIDE_ARCH", "TRITON_INTERPRET",
+)  # fmt: skip
+
+
+def _private(read: Callable[..., object], *arguments: str) -> object:
+    try:
+        return read(*arguments)
+    except AttributeError:
+        return None
+
+
+def _cuda_kernels(operator: str) -> int:
+    import torch
+
+    kernels = torch._C._dispatch_dump(f"aten::{operator}").splitlines()
+    return sum(line.startswith(("CUDA:", "CUDA (")) for line in kernels)
+
+
+def settings() -> dict[str, object]:
+    """Each variable and flag that a workaround can change, by name. It is None if unset, or gone from this torch."""
+    import torch
+    from torch._dynamo import config
+
+    cuda, core = torch.backends.cuda, torch._C
+    found: dict[str, object] = {name: os.environ.get(name) for name in VARIABLES}
+    found["ROCm's folders on PATH"] = sum(theirs for _, theirs in split_path(os.environ))
+    found |= {
+        "cuDNN": torch.backends.cudnn.enabled,
+        "flash attention": cuda.flash_sdp_enabled(),
+        "memory-efficient attention": cuda.mem_efficient_sdp_enabled(),
+        "cuDNN attention": cuda.cudnn_sdp_enabled(),
+        "math attention": cuda.math_sdp_enabled(),
+        "order of attention kernels": _private(lambda: tuple(core._get_sdp_priority_order())),
+        "switches are held": _private(lambda: hasattr(core._set_sdp_use_flash, "__wrapped__")),
+        "TorchScript fuses on a GPU": _private(lambda: core._jit_texpr_fuser_enabled() and core._jit_can_fuse_on_gpu()),
+        "Dynamo suppresses errors": _private(lambda: config.suppress_errors),
+        "Dynamo optimises DDP": _private(lambda: config.optimize_ddp),
+        "memory can be pinned": "pin_memory" not in vars(torch.Tensor),
+    }
+    for name in (*FFT, "topk"):
+        found[f"CUDA kernels for {name}"] = _private(_cuda_kernels, name)
+    return found

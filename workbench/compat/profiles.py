@@ -11,9 +11,7 @@ from multiprocessing import spawn
 from typing import Any
 
 from ..patch import Patch
-from . import environment, libraries, machine, operators
-from . import probe_runner as supervisor
-from . import torch_flags as switches
+from . import environment, libraries, machine, operators, probe_runner, torch_flags
 from .machine import Machine
 from .workaround import ALL, Ask, Needless, Workaround, active, hold, let_go, lock, replace, workaround
 
@@ -52,20 +50,20 @@ PROFILES = {
         environment.compiler_log,
         environment.real_nvrtc,
         environment.cublaslt_off,
-        switches.cudnn_off,
-        switches.flash_attention_off,
-        switches.efficient_attention_off,
-        switches.cudnn_attention_off,
-        switches.math_attention_on,
-        switches.hold_switches,
+        torch_flags.cudnn_off,
+        torch_flags.flash_attention_off,
+        torch_flags.efficient_attention_off,
+        torch_flags.cudnn_attention_off,
+        torch_flags.math_attention_on,
+        torch_flags.hold_switches,
         operators.fft_on_cpu,
         operators.topk_on_cpu,
-        switches.script_fusion_off,
-        switches.bfloat16_off,
+        torch_flags.script_fusion_off,
+        torch_flags.bfloat16_off,
         operators.pinned_memory_off,
         environment.hide_rocm,
-        switches.compile_errors_off,
-        switches.ddp_optimiser_off,
+        torch_flags.compile_errors_off,
+        torch_flags.ddp_optimiser_off,
         libraries.triton_architecture,
         libraries.hip_stream,
         libraries.triton_bus_width,
@@ -76,7 +74,7 @@ PROFILES = {
         environment.miopen_fast_search,
         environment.experimental_attention,
         environment.gfx_override,
-        switches.cudnn_off,
+        torch_flags.cudnn_off,
         spawned_processes,
     ),
     "mps": (environment.mps_fallback,),
@@ -168,7 +166,7 @@ def _asker(must_know: bool) -> Ask:
     def ask() -> Machine:
         if torch and (machine.runtime_started() or torch.version.cuda or not torch.version.hip):
             return machine.inspect()
-        outcome = supervisor.examine((), persist=False)
+        outcome = probe_runner.examine((), persist=False)
         if outcome.findings and must_know:
             raise RuntimeError(f"PyTorch does not start here ({outcome.findings[0].detail}); try `workbench doctor`")
         return outcome.machine
@@ -185,7 +183,7 @@ def _needless(found: Machine, skip: Mapping[str, str]) -> dict[str, str]:
     needless = {"compiler_log": "it cures nothing"}
     if undecided := {name: probes for name, probes in _PROBED.items() if name not in skip and name not in active}:
         wanted = ["arithmetic", *(probe for each in undecided.values() for probe in each)]
-        findings = supervisor.examine(wanted, persist=False).findings
+        findings = probe_runner.examine(wanted, persist=False).findings
         on_cards = [finding for finding in findings if finding.device.startswith("cuda")]
         for finding in on_cards:
             if finding.probe == "arithmetic" and finding.status not in ("ok", "timed out"):  # ZLUDA may be compiling

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from ..kernels.linear.route import FEW_ROWS, is_decoding
+from ..kernels.linear import FEW_ROWS, is_decoding
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 from .. import runtime
-from ..kernels.linear.route import is_decoding
+from ..kernels.linear import is_decoding
 
 _LIBRARIES = {"cuda": "cublas", "rocm": "hipblas"}
 

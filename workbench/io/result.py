@@ -12,7 +12,7 @@ from typing import Any
 from . import subtitles
 from .atomic import replacing
 from .audio import opened
-from .cues import cues_of
+from .subtitles import cues_of
 from .word import Word, joined
 
 FORMAT, VERSION = "workbench-alignment", 1

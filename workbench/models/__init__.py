@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from torch import nn
 
 from ..kernels import dtw, linear, median
-from ..kernels._common.hints import Config, checked
+from ..kernels._common.validation import Config, checked
 from ..kernels.snake.op import HINTS
 from ..patch import Patch
 from .snake import fuse_activations

@@ -12,8 +12,7 @@ import workbench as wb
 from tests.conftest import GPU
 from tests.helpers import need
 from tests.speech import RATE, SAMPLES, TEXT, TIMES, assert_in_order, error, hiss, random_whisper, times
-from workbench.alignment.core import calibration, heads
-from workbench.alignment.core import forward_backward as soft
+from workbench.alignment.core import calibration, forward_backward, heads
 
 each_method = pytest.mark.parametrize("method", ["workbench", "whisper"])
 
@@ -237,5 +236,5 @@ def test_the_soft_path_against_a_sum_over_every_path():
         votes[range(rows + 1), at] += (total + bonus[range(rows + 1), at].sum()).exp()
     shares = (votes / votes.sum(1, keepdim=True)).cumsum(1)
     expected = [np.interp(0.5, [0, *row], np.arange(cells + 2) - 0.5).clip(0, cells) for row in shares.tolist()]
-    (found,) = soft.boundaries([soft.chain(score, bonus, tolls, torch.tensor([0, 2, 2, 6]))])
+    (found,) = forward_backward.boundaries([forward_backward.chain(score, bonus, tolls, torch.tensor([0, 2, 2, 6]))])
     assert found.tolist() == pytest.approx(expected, abs=1e-4)

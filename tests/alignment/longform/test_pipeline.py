@@ -12,8 +12,7 @@ import whisper
 import workbench as wb
 from tests.speech import RATE, SAMPLES, TEXT, TIMES, assert_in_order, error, hiss, random_whisper, times
 from workbench.alignment.core import recording
-from workbench.alignment.longform import batching as passes
-from workbench.alignment.longform import windows
+from workbench.alignment.longform import batching, windows
 from workbench.alignment.longform.transcribe import NOTHING
 from workbench.alignment.longform.windows import Window
 from workbench.bench.suites.align import sentences
@@ -105,13 +104,13 @@ def test_a_cut_through_a_word_and_a_window_that_whisper_did_not_hear(tiny, plain
     assert np.abs(times(found) - times(expected)).max() < 0.12
 
     monkeypatch.undo()
-    hear, calls = passes.hear, []
+    hear, calls = batching.hear, []
 
     def deaf_at_first(*arguments):
         calls.append(heard := hear(*arguments))
         return [NOTHING._replace(speech=True), *heard[1:]] if len(calls) == 1 else heard
 
-    monkeypatch.setattr(passes, "hear", deaf_at_first)
+    monkeypatch.setattr(batching, "hear", deaf_at_first)
     assert_found(wb.align(tiny, samples, text, language="en"), samples, text, spans)
 
 

@@ -11,7 +11,7 @@ import workbench as wb
 from tests import zoo
 from tests.helpers import assert_near
 from workbench import runtime
-from workbench.models import snake as vocoders
+from workbench.models import snake
 
 
 def formula(x, alpha, beta, epsilon=1e-9):
@@ -268,7 +268,7 @@ def test_with_no_working_kernel_the_module_runs_itself(device):
 
 
 def test_an_error_half_way_leaves_nothing_changed(monkeypatch):
-    model, confirm = nn.Sequential(zoo.activation(3), zoo.activation(4)), vocoders.log_scale_of
+    model, confirm = nn.Sequential(zoo.activation(3), zoo.activation(4)), snake.log_scale_of
     stock = type(model[0])
 
     def interrupted(module, structure):
@@ -276,7 +276,7 @@ def test_an_error_half_way_leaves_nothing_changed(monkeypatch):
             raise KeyboardInterrupt
         return confirm(module, structure)
 
-    monkeypatch.setattr(vocoders, "log_scale_of", interrupted)
+    monkeypatch.setattr(snake, "log_scale_of", interrupted)
     with pytest.raises(KeyboardInterrupt):
         wb.accelerate(model)
     assert type(model[0]) is stock

@@ -24,7 +24,7 @@ from tests import zoo
 from tests.conftest import GPU
 from tests.helpers import assert_near
 from workbench import runtime
-from workbench.models import vocoder as whole
+from workbench.models import vocoder
 from workbench.models._common.engine_cache import kept
 from workbench.models.vocoder import convolution, engine
 from workbench.models.vocoder.fusion_pass import execute, schedule
@@ -434,8 +434,8 @@ def test_many_threads_share_one_capture(device, runs, monkeypatch, edited):
     if edited:
         model(x)
         model.step = 1
-    capture = whole.capture
-    monkeypatch.setattr(whole, "capture", lambda module: captures.append(time.sleep(0.2)) or capture(module))
+    capture = vocoder.capture
+    monkeypatch.setattr(vocoder, "capture", lambda module: captures.append(time.sleep(0.2)) or capture(module))
 
     @torch.no_grad()
     def work(_):

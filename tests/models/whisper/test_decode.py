@@ -19,9 +19,7 @@ from tests.helpers import assert_near
 from tests.speech import SAMPLES, hiss, random_whisper
 from workbench import runtime
 from workbench.kernels import kernels
-from workbench.kernels import sampling as choice
-from workbench.models.whisper import fast_path as paths
-from workbench.models.whisper import search
+from workbench.models.whisper import fast_path, search
 
 pytestmark = [pytest.mark.filterwarnings("error:workbench. (Whisper's own|running without)")]
 SHORT = {"language": "en", "sample_len": 12, "fp16": False}
@@ -90,7 +88,7 @@ def test_every_option_in_turn_on_one_model(pair):
     found = [agree(stock, fast, mels[index % 3], **options) for index, options in enumerate(OPTIONS + OPTIONS[:1])]
     assert len({tuple(result.tokens) for result in found}) >= len(OPTIONS) - 1
     assert len(set(found[0].tokens)) > 5
-    assert paths.kept(fast).engine.searches, "the fast path did not run"
+    assert fast_path.kept(fast).engine.searches, "the fast path did not run"
 
 
 def test_batches_whose_rows_end_at_different_times(pair):
@@ -190,7 +188,7 @@ def test_new_prompts_and_batch_sizes_do_not_grow_memory(pair):
     _, fast, mels = pair
     options = SHORT | {"sample_len": 3}
     fast.decode(mels[0], prompt=[1], **options)
-    engine = paths.kept(fast).engine
+    engine = fast_path.kept(fast).engine
 
     def held():
         gc.collect()
@@ -209,7 +207,7 @@ def test_new_prompts_and_batch_sizes_do_not_grow_memory(pair):
 def test_the_memory_is_let_go(leave, device):
     patch = wb.accelerate(model := lively(device))
     model.decode(torch.randn(80, 300, device=device), **SHORT)
-    engines = [weakref.ref(held.engine) for held in map(paths.kept, (model, model.encoder)) if held.engine]
+    engines = [weakref.ref(held.engine) for held in map(fast_path.kept, (model, model.encoder)) if held.engine]
     assert len(engines) == 1 + (device == "cuda")
     if leave == "undo":
         patch.undo()
@@ -282,7 +280,7 @@ def test_without_graphs_nothing_is_kept_and_with_gradients_the_encoder_trains(de
     model, mel = lively(device), torch.randn(1, 80, 300, device=device)
     with wb.accelerate(model, graphs=False) as patch:
         model.decode(mel, **SHORT)
-        assert (patch.changed, paths.kept(model).engine) == ([""], None)
+        assert (patch.changed, fast_path.kept(model).engine) == ([""], None)
     with wb.accelerate(model):
         model.encoder(mel).square().sum().backward()
     assert all(parameter.grad is not None for parameter in model.encoder.parameters())
@@ -303,7 +301,7 @@ def test_on_a_card_with_no_triton_or_under_zluda(trouble, monkeypatch):
         for (mel, options), result in zip(calls, expected, strict=True):
             stock.decode(mel.cuda() * torch.nan, **options | {"sample_len": 20})
             assert_same(stock.decode(mel.cuda(), **options), result)
-        assert paths.kept(stock).engine.searches
+        assert fast_path.kept(stock).engine.searches
 
     if trouble == "ZLUDA":
         with (

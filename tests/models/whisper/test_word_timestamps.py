@@ -12,7 +12,7 @@ import workbench as wb
 from tests.conftest import GPU
 from tests.speech import SAMPLES, TEXT, error, random_whisper
 from workbench import runtime
-from workbench.models.whisper import word_timestamps as word_times
+from workbench.models.whisper import word_timestamps
 
 OPTIONS = {"word_timestamps": True, "language": "en", "temperature": 0, "fp16": GPU}
 
@@ -27,7 +27,7 @@ def calls(monkeypatch):
             seen.append((name, config))
             return getattr(wb, name)(*arguments, config=config)
 
-        monkeypatch.setattr(word_times, name, counted)
+        monkeypatch.setattr(word_timestamps, name, counted)
     return seen
 
 
@@ -68,7 +68,7 @@ def test_a_transcribe_of_somebody_elses_is_left_alone():
 
 
 def test_nan_in_whispers_attention_does_not_stop_a_transcription():
-    add = word_times.on_our_kernels(whisper.transcribe, {"dtw": {}, "median_filter": {}}).__globals__
+    add = word_timestamps.on_our_kernels(whisper.transcribe, {"dtw": {}, "median_filter": {}}).__globals__
     find = add["add_word_timestamps"].__globals__["find_alignment"]
     arguments = (random_whisper(), whisper.tokenizer.get_tokenizer(True), [500, 600], torch.zeros(80, 3000), 2)
     with pytest.warns(RuntimeWarning, match="Whisper's own DTW is used"):

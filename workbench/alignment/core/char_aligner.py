@@ -12,9 +12,7 @@ from torch import Tensor
 from ...io.text import Script
 from ...io.word import Word
 from ...kernels.dtw import dtw
-from . import calibration
-from . import char_tokens as spelled
-from . import forward_backward as soft
+from . import calibration, char_tokens, forward_backward
 from .acoustic_features import CELL, Sound
 from .aligner import Method, entries
 from .calibration import Head, Weights
@@ -34,7 +32,7 @@ class Reading(NamedTuple):
     """What the model and the signal say of one script in one window."""
 
     script: Script
-    text: spelled.Spelled
+    text: char_tokens.Spelled
     sound: Sound
     attention: Tensor
     plausibility: np.ndarray
@@ -43,16 +41,16 @@ class Reading(NamedTuple):
 def read(
     reader: Reader, scripts: Sequence[Script], sounds: Sequence[Sound], heads: Sequence[HeadName]
 ) -> list[Reading]:
-    parts = zip(scripts, spelled.attend(reader, scripts, heads), sounds, plausibility(reader, scripts), strict=True)
+    parts = zip(scripts, char_tokens.attend(reader, scripts, heads), sounds, plausibility(reader, scripts), strict=True)
     return [Reading(script, text, sound, attention, plausible) for script, (text, attention), sound, plausible in parts]
 
 
 def weighed(filtered: Tensor, weights: Tensor, lags: Tensor, cells: int) -> Tensor:
     """[rows, cells]: the heads' weighted sum."""
-    return spelled.on_cells(filtered * weights[:, None, None], lags, cells).sum(0)
+    return char_tokens.on_cells(filtered * weights[:, None, None], lags, cells).sum(0)
 
 
-def _cost(attended: Tensor, text: spelled.Spelled, sound: Sound, weights: Weights) -> tuple[Tensor, Tensor, Tensor]:
+def _cost(attended: Tensor, text: char_tokens.Spelled, sound: Sound, weights: Weights) -> tuple[Tensor, Tensor, Tensor]:
     """Each cell's score and cost, and the rows of spaces. A letter scores its attention, and a space its quiet."""
     spaces = torch.tensor(text.spaces, device=attended.device)
     level, above_noise = ((each[1:] + each[:-1]) / 2 for each in (sound.level, sound.above_noise))
@@ -68,7 +66,9 @@ def _cost(attended: Tensor, text: spelled.Spelled, sound: Sound, weights: Weight
     return score, (_DETOUR - score + _DETOUR * ~sound.audible[1:]).index_copy_(0, spaces, _DETOUR - paused), spaces
 
 
-def _chain(attended: Tensor, score: Tensor, spaces: Tensor, sound: Sound, weights: Weights, path: Tensor) -> soft.Chain:
+def _chain(
+    attended: Tensor, score: Tensor, spaces: Tensor, sound: Sound, weights: Weights, path: Tensor
+) -> forward_backward.Chain:
     change, dip = sound.change.log1p() - 1.5, -sound.level.clamp(min=-40) / 15 - 1
     edge = weights.start_change_20 * change[0] + weights.start_change_40 * change[1] + weights.start_dip * dip
     before = attended[spaces[:-1]]
@@ -79,12 +79,12 @@ def _chain(attended: Tensor, score: Tensor, spaces: Tensor, sound: Sound, weight
     tolls[:, 1] = weights.skip_toll
     tolls[rows] = 0
     tolls[rows[1:-1], 0] = weights.pause_toll
-    return soft.chain(score, bonus, tolls, entries(path))
+    return forward_backward.chain(score, bonus, tolls, entries(path))
 
 
 def search(
-    windows: Sequence[tuple[Tensor, spelled.Spelled, Sound]], weights: Weights
-) -> list[tuple[Tensor, Tensor, soft.Chain]]:
+    windows: Sequence[tuple[Tensor, char_tokens.Spelled, Sound]], weights: Weights
+) -> list[tuple[Tensor, Tensor, forward_backward.Chain]]:
     """For each window's attention: each cell's cost, the cheapest path, and the paths near it."""
     costs = [_cost(*window, weights) for window in windows]
     paths = dtw([cost for _, cost, _ in costs])
@@ -123,14 +123,14 @@ def _solve(
 ) -> list[tuple[Tensor, Tensor, list[Word]]]:
     windows = [(seen, each.text, each.sound) for seen, each in zip(attended, readings, strict=True)]
     costs, paths, chains = zip(*search(windows, calibration.WEIGHTS), strict=True)
-    words = map(_words, readings, attended, soft.boundaries(chains), offsets)
+    words = map(_words, readings, attended, forward_backward.boundaries(chains), offsets)
     return list(zip(costs, paths, words, strict=True))
 
 
 def place(readings: Sequence[Reading], table: Mapping[HeadName, Head], offsets: Sequence[float]) -> list[list[Word]]:
     """The words of a batch of windows, which start at `offsets` seconds and were read with the heads of `table`."""
     weights, lags = readings[0].attention.new_tensor(list(table.values())).T
-    attended = [weighed(spelled.standardise(each.attention), weights, lags, each.sound.cells) for each in readings]
+    attended = [weighed(char_tokens.standardise(each.attention), weights, lags, each.sound.cells) for each in readings]
     return [words for _, _, words in _solve(readings, attended, offsets)]
 
 
@@ -154,7 +154,7 @@ class Letters(Method):
         self.language, self.attention = reader.language, self._reading.attention
 
     def standardise(self, attention: Tensor) -> Tensor:
-        return spelled.standardise(attention)
+        return char_tokens.standardise(attention)
 
     def _weights_and_lags(self, heads: Sequence[HeadName]) -> tuple[Tensor, Tensor]:
         """A head that is not in the table gets the mean of each. Any choice of heads weighs as much as the table."""

@@ -10,8 +10,7 @@ from ... import runtime
 from ...io.package_data import CLIP, read_wave
 from ...io.text import split
 from ...kernels.dtw import dtw
-from . import calibration
-from . import char_tokens as spelled
+from . import calibration, char_tokens
 from .acoustic_features import CELL
 from .aligner import entries
 from .calibration import Head
@@ -37,8 +36,8 @@ def by_trial(model: whisper.Whisper, count: int = _COUNT) -> dict[HeadName, Head
     samples, said = shipped_speech()
     names = [(layer, head) for layer in range(model.dims.n_text_layer) for head in range(model.dims.n_text_head)]
     with Recording(model, samples) as recording:
-        ((text, attention),) = spelled.attend(recording.reader([recording.whole], "en"), [split(said)], names)
-    seen = spelled.standardise(attention)
+        ((text, attention),) = char_tokens.attend(recording.reader([recording.whole], "en"), [split(said)], names)
+    seen = char_tokens.standardise(attention)
 
     letters = [row for row in range(len(text.rows)) if row not in text.spaces]
     found = torch.stack([entries(path) for path in dtw(-seen[:, letters])]).cpu() * FRAME

@@ -1,14 +1,16 @@
 """The model's two passes over windows, hearing and placing: in batches, once for each window, under a progress bar."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+from tqdm import tqdm
 
 from ...io.audio import RATE
 from ...io.text import Script
 from ...io.word import Word
-from ..core import char_aligner as letters
+from ..core import char_aligner
 from ..core.acoustic_features import Sound
 from ..core.heads import heads_for
 from ..core.recording import Recording
@@ -63,8 +65,19 @@ class Passes:
         for batch in self._batches(new, recording.batch(3, 32)):  # of like lengths, so that little is padding
             these, texts = zip(*batch, strict=True)
             sounds = recording.sounds(these)
-            readings = letters.read(recording.reader(these, self._language), texts, sounds, list(self._table))
-            found = letters.place(readings, self._table, [window.start / RATE for window in these])
+            readings = char_aligner.read(recording.reader(these, self._language), texts, sounds, list(self._table))
+            found = char_aligner.place(readings, self._table, [window.start / RATE for window in these])
             for job, words, sound in zip(batch, found, sounds, strict=True):
                 self._placed[job] = Placed.of(words, sound)
         return [self._placed[job] for job in jobs]
+
+
+_FORMAT = "aligning {percentage:3.0f}%|{bar:30}| {elapsed}<{remaining}"
+
+
+def progress_bar(total: int, wanted: bool) -> Any:
+    """In a terminal or a notebook, but not in a log. As text: a widget leaves an error in a saved notebook."""
+    in_notebook = type(sys.stdout).__module__.startswith("ipykernel")
+    shown = wanted and (in_notebook or (sys.stderr is not None and sys.stderr.isatty()))
+    file = sys.stdout if in_notebook else sys.stderr  # where Jupyter would paint it red
+    return tqdm(total=total, file=file, bar_format=_FORMAT, leave=False, disable=not shown)

@@ -16,8 +16,7 @@ from ...compat.probes import scripted_gate
 from ...compat.workaround import active
 from ..bigvgan import vocoder
 from ..kernel_benchmark import type_name
-from ..processes import in_a_new_process, python
-from ..timing import Timing, measure, summary
+from ..timing import Timing, in_a_new_process, measure, python, summary
 
 _FUSED_ATTENTION = ("flash_attention_off", "efficient_attention_off", "cudnn_attention_off")
 

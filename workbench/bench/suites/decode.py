@@ -17,9 +17,8 @@ from ...models import accelerate
 from .. import report
 from ..baselines import compiled_whisper
 from ..kernel_benchmark import WrongResult, type_name
-from ..processes import in_a_new_process
-from ..timing import measure, peak_bytes, summary
-from . import linear as products
+from ..timing import in_a_new_process, measure, peak_bytes, summary
+from . import linear
 
 SIZES = {  # mel bands, width, heads, encoder layers, decoder layers, tokens
     "large-v3": (128, 1280, 20, 32, 32, 51866),
@@ -87,7 +86,7 @@ def _case(name: str, mel: Tensor, timings: dict[str, Any], values: int, **more: 
     """`values` is how many numbers must be read."""
     dtype = torch.float16 if mel.is_cuda else torch.float32
     backend = "triton" if mel.is_cuda and not runtime.why_no_kernel(mel.device, dtype) else "torch"
-    timings = timings | {"floor": products.floor(values * dtype.itemsize, mel.device)}
+    timings = timings | {"floor": linear.floor(values * dtype.itemsize, mel.device)}
     head = {"name": name, "shape": list(mel.shape), "dtype": type_name(dtype), "backend": backend}
     return {**head, "timings": timings, "errors": {}, "left_out": {}, **more}
 
@@ -102,7 +101,7 @@ def _decoding(
     by_stages: bool = False,
     peer: bool = False,
 ) -> dict[str, Any]:
-    from ...models.whisper import fast_path as paths
+    from ...models.whisper import fast_path
     from .decode_stages import stages
 
     options, dims, more = _options(mel.device, tokens, beams), model.dims, dict[str, Any]()
@@ -111,7 +110,7 @@ def _decoding(
     if mel.is_cuda:
         more["peak_bytes"] = {name: 4 * _size(model) + peak_bytes(call, mel.device) for name, call in functions.items()}
         more["peak_bytes"]["allowed"] = (
-            more["peak_bytes"]["Whisper"] + 2 * _size(model) + paths.kept(fast).engine.memory.nbytes
+            more["peak_bytes"]["Whisper"] + 2 * _size(model) + fast_path.kept(fast).engine.memory.nbytes
         )
     ours = stages(model, fast, mel, options) if by_stages else {}
     ours["workbench"] = functions.pop("workbench")
@@ -165,8 +164,8 @@ def suite(device: torch.device, *, sweep: bool, quick: bool) -> Iterator[dict[st
     """The cases of `workbench bench decode`, one at a time."""
     on_gpu, tokens = device.type == "cuda", 5 if quick else 100
     if on_gpu and not runtime.why_no_kernel(device, torch.float16):
-        for shape in ((96, 64),) if quick else products.SHAPES:
-            yield products.case(*shape, device, sweep=sweep)
+        for shape in ((96, 64),) if quick else linear.SHAPES:
+            yield linear.case(*shape, device, sweep=sweep)
     first, *others = ["quick"] if quick else ["large-v3", "turbo"] if on_gpu else ["base"]
     model, mel = random_whisper(first, device)
     yield _decoding(first, model, mel, tokens, by_stages=on_gpu, peer=on_gpu)
@@ -193,7 +192,5 @@ def table(case: dict[str, Any]) -> str:
     if peaks := case.get("peak_bytes"):
         lines.append("  peak memory: " + ", ".join(f"{name} {size / 2**30:.2f} GiB" for name, size in peaks.items()))
     if curves := case.get("curves"):
-        lines.append(
-            f"  faster than the library up to {products.crossover(case['library'], curves[0]['medians'])} rows"
-        )
+        lines.append(f"  faster than the library up to {linear.crossover(case['library'], curves[0]['medians'])} rows")
     return "\n".join(lines)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ... import runtime
-from ...kernels._common.hints import Config
+from ...kernels._common.validation import Config
 from ...kernels.linear import HINTS, linear
 from ...models._common.cuda_graphs import Replay, recorder_for
 from ..kernel_benchmark import WrongResult, type_name

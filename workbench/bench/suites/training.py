@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ... import runtime
 from ...kernels import kernels
-from ...kernels._common.hints import Config
+from ...kernels._common.validation import Config
 from ...kernels.snake import backward
 from ...models import accelerate
 from ..baselines import compiled, working

@@ -1,5 +1,9 @@
 """Checks that the kernels' public functions share."""
 
+import warnings
+from collections.abc import Mapping, Sequence
+from numbers import Integral
+
 import torch
 from torch import Tensor
 
@@ -20,3 +24,31 @@ def check_tensor(name: str, value: object) -> None:
 def check_backend(backend: str | None) -> None:
     if backend is not None and backend not in runtime.BACKENDS:
         raise ValueError(f"backend must be None or one of {list(runtime.BACKENDS)}, got {backend!r}")
+
+
+Config = Mapping[str, int]
+
+
+def powers_of_two(low: int, high: int) -> tuple[int, ...]:
+    """
+    >>> powers_of_two(4, 32)
+    (4, 8, 16, 32)
+    """
+    return tuple(low << shift for shift in range((high // low).bit_length()))
+
+
+def checked(config: Config | None, allowed: Mapping[str, Sequence[int]]) -> dict[str, int]:
+    """The known hints of `config`. An unknown key only warns, so that kernels stay free to change their hints."""
+    if config is None:
+        return {}
+    if not isinstance(config, Mapping):
+        raise TypeError(f"config must be a dict with keys from {list(allowed)}, got {type(config).__name__}")
+    known: dict[str, int] = {}
+    for key, value in config.items():
+        if key not in allowed:
+            warnings.warn(f"workbench: config key {key!r} is ignored; the hints are {list(allowed)}", stacklevel=3)
+        elif isinstance(value, bool) or not isinstance(value, Integral) or value not in allowed[key]:
+            raise ValueError(f"config[{key!r}] must be one of {list(allowed[key])}, got {value!r}")
+        else:
+            known[key] = int(value)
+    return known

@@ -8,8 +8,7 @@ from torch import Tensor
 
 from ... import runtime
 from .. import kernels
-from .._common.hints import Config, checked, powers_of_two
-from .._common.validation import check_backend, check_tensor
+from .._common.validation import Config, check_backend, check_tensor, checked, powers_of_two
 from . import reference
 
 HINTS = {

@@ -12,8 +12,8 @@ import torch
 from numpy import float32 as f32
 from torch import Tensor
 
-from .._common.hints import Config
 from .._common.numba_utils import flat, in_parallel, jit, load
+from .._common.validation import Config
 
 
 @jit

@@ -16,9 +16,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._common.hints import Config
 from .._common.launch import Launch, lanes_a_warp
 from .._common.triton_utils import columns_of, tile_of
+from .._common.validation import Config
 
 INF = tl.constexpr(float("inf"))
 AHEAD = tl.constexpr(4)  # steps between asking for costs and using them

@@ -5,12 +5,10 @@ from torch import Tensor
 
 from ... import runtime
 from .. import kernels
-from .._common.hints import Config, checked, powers_of_two
 from .._common.torch_internals import addmm_activation
 from .._common.torch_modes import needs_plain_operators, plain_under, watched
-from .._common.validation import check_backend, check_tensor
+from .._common.validation import Config, check_backend, check_tensor, checked, powers_of_two
 from . import reference
-from .route import is_decoding
 
 HINTS = {
     "outputs": powers_of_two(1, 8),  # Triton: rows of the weight per program
@@ -107,3 +105,11 @@ def linear(
         plain_under(reason, backend or "torch")
         return reference.linear(x, weight, bias, activation, residual)
     return product(x, weight, bias, activation, residual, backend, hints)
+
+
+FEW_ROWS = 2  # the crossover with cuBLAS on an H100
+
+
+def is_decoding(rows: int | None) -> bool:
+    """Whether a product has so few rows that reading its weights is all of its work. None is any number."""
+    return rows is not None and rows <= FEW_ROWS

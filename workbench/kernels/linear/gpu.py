@@ -9,9 +9,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._common.hints import Config
 from .._common.launch import Launch, can_start_early, lanes_a_warp
 from .._common.triton_utils import wait_for_inputs
+from .._common.validation import Config
 from . import reference
 
 EPSILON = tl.constexpr(reference.EPSILON)

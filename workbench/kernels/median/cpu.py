@@ -8,8 +8,8 @@ from numba.extending import intrinsic
 from numpy import int32 as i32
 from torch import Tensor
 
-from .._common.hints import Config
 from .._common.numba_utils import bits_of, flat, float_of, in_parallel, jit, load, store
+from .._common.validation import Config
 from .reference import NANS, WIDEST_NETWORK
 
 

@@ -8,9 +8,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._common.hints import Config
 from .._common.launch import Launch
 from .._common.triton_utils import columns_of, tile_of
+from .._common.validation import Config
 from . import reference
 
 NANS = tl.constexpr(reference.NANS)

@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from .._common.hints import Config, checked
-from .._common.validation import check_backend, check_tensor
+from .._common.validation import Config, check_backend, check_tensor, checked
 from . import op
 from .reference import TAPS
 

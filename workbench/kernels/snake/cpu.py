@@ -10,8 +10,8 @@ import numpy as np
 from numpy import float32 as f32
 from torch import Tensor
 
-from .._common.hints import Config
 from .._common.numba_utils import flat, in_parallel, jit, load, store
+from .._common.validation import Config
 from .reference import EPSILON, SINE
 
 S0, S1, S2, S3, S4 = map(f32, SINE)

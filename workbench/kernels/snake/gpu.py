@@ -16,9 +16,9 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra import libdevice
 
-from .._common.hints import Config
 from .._common.launch import Launch
 from .._common.triton_utils import columns_of, tile_of
+from .._common.validation import Config
 from . import reference
 
 EPSILON = tl.constexpr(reference.EPSILON)

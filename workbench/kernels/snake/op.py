@@ -9,9 +9,9 @@ from torch import Tensor
 
 from ... import runtime
 from .. import kernels
-from .._common.hints import Config, powers_of_two
 from .._common.launch_cache import Shortcut
 from .._common.torch_modes import batched, intercepted, needs_plain_operators, plain_under, watched
+from .._common.validation import Config, powers_of_two
 from . import backward, reference
 
 HINTS = {

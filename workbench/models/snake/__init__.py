@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from ... import runtime
-from ...kernels._common.hints import Config
 from ...kernels._common.launch_cache import Shortcut
 from ...kernels._common.torch_internals import global_hook, without_dispatch_modes
 from ...kernels._common.torch_modes import needs_plain_operators
+from ...kernels._common.validation import Config
 from ...kernels.snake import op
 from ...patch import Patch
 from .._common.class_swap import move, stand_in, stock_class

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ... import runtime
-from ...kernels._common.hints import Config
+from ...kernels._common.validation import Config
 from ...patch import Patch
 from .._common.class_swap import move, stand_in, stock_class
 from .._common.engine_cache import kept, release
@@ -19,12 +19,12 @@ from .word_timestamps import on_our_kernels, seeing
 
 
 def _model_class(current: type, stock: Any, hints: Mapping[str, Config], graphs: bool) -> type:
-    from . import fast_path as paths
+    from . import fast_path
 
-    task_over = functools.cache(functools.partial(paths.task_class, hints=hints["linear"]))
+    task_over = functools.cache(functools.partial(fast_path.task_class, hints=hints["linear"]))
 
     def on_our_loop(decode: Any) -> Callable[..., Any]:
-        task = task_over(paths.decoding.DecodingTask)
+        task = task_over(fast_path.decoding.DecodingTask)
         return torch.no_grad()(seeing(getattr(decode, "__wrapped__", decode), DecodingTask=task)) if graphs else decode
 
     def method(name: str, change: Callable[[Any], Any]) -> Callable[..., Any]:
@@ -50,11 +50,11 @@ def _model_class(current: type, stock: Any, hints: Mapping[str, Config], graphs:
 
 
 def _encoder_class(current: type, stock: Any, free: Callable[[], None]) -> type:
-    from . import fast_path as paths
+    from . import fast_path
 
     class Fast(stock):
         def forward(self, x: Tensor) -> Tensor:
-            y = None if torch.compiler.is_compiling() or Fast._undone else paths.encode(self, x)
+            y = None if torch.compiler.is_compiling() or Fast._undone else fast_path.encode(self, x)
             return super().forward(x) if y is None else y
 
         def _apply(self, *args: Any, **kwargs: Any) -> Any:
@@ -71,9 +71,9 @@ def _encoder_class(current: type, stock: Any, free: Callable[[], None]) -> type:
 @contextlib.contextmanager
 def fast_decoding(model: Any) -> Iterator[Callable[[Tensor, Any], list[Any]]]:
     """Lends our loop to a model, which stays as it is: a function from a batch and options to Whisper's results."""
-    from . import fast_path as paths
+    from . import fast_path
 
-    task = paths.task_class(paths.decoding.DecodingTask, {})
+    task = fast_path.task_class(fast_path.decoding.DecodingTask, {})
     with contextlib.ExitStack() as after:
 
         def decode(features: Tensor, options: Any) -> list[Any]:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ...kernels import attention
-from ...kernels._common.hints import Config
+from ...kernels._common.validation import Config
 from ...kernels.attention.reference import attend
 from ...kernels.linear import product
 from .._common.cuda_graphs import Replay, recorder_for

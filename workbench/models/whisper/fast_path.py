@@ -10,8 +10,8 @@ from whisper import decoding
 from whisper import model as stock
 
 from ... import runtime
-from ...kernels._common.hints import Config
 from ...kernels._common.torch_modes import needs_plain_operators, watched
+from ...kernels._common.validation import Config
 from .._common.engine_cache import Kept, kept, release
 from . import decoder, encoder, search
 from .weights import NotStock, check_methods, edited, signature, survey

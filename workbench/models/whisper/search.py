@@ -2,16 +2,18 @@
 
 import contextlib
 import math
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+from whisper import decoding
 
-from ...kernels import sampling as choice
-from ...kernels._common.hints import Config
-from ...kernels.sampling.reference import Lines, allowed, append
+from ...kernels import sampling
+from ...kernels._common.validation import Config
+from ...kernels.sampling.reference import SEGMENT_BEGUN, SEGMENT_ENDED, START, Lines, Rules, allowed, append
 from .._common.cuda_graphs import Replay, capturing, switches
-from . import rules
 from .decoder import Decoder, Rows
 
 _MOST_SEARCHES = 8
@@ -24,7 +26,7 @@ class Search:
     def __init__(self, decoder: Decoder, task: Any, features: Tensor, hints: Config) -> None:
         self.rows = rows = Rows(decoder, features.shape[0], features.shape[1], task.n_group, hints)
         count, tokenizer = len(rows.token), task.tokenizer
-        self.rules = rules.blank_rules(count, len(rows.table), tokenizer.timestamp_begin, features.device)
+        self.rules = blank_rules(count, len(rows.table), tokenizer.timestamp_begin, features.device)
         tokens, sums = rows.token.new_zeros(count, len(rows.positions) + 1), rows.token.float()
         self.lines = Lines(rows.token, rows.position, tokens, sums, tokenizer.eot)
         self.replay = Replay(decoder.recorder)
@@ -38,10 +40,10 @@ class Search:
         lines, backend = self.lines, self.rows.backend
         lines.tokens[:, : tokens.shape[1]] = tokens
         lines.sums.zero_()
-        choice.take_the_best(logits, self.rules, lines, backend)
+        sampling.take_the_best(logits, self.rules, lines, backend)
         taken, look = 1, 1 if logits.is_cpu else _STEPS_A_LOOK
         while taken < steps and (taken % look or set(lines.last.tolist()) != {lines.end}):
-            self.replay(lambda: choice.take_the_best(self.rows.step(), self.rules, lines, backend))
+            self.replay(lambda: sampling.take_the_best(self.rows.step(), self.rules, lines, backend))
             taken += 1
         return lines.tokens[:, : tokens.shape[1] + taken].to("cpu", copy=True), lines.sums.to("cpu", copy=True)
 
@@ -101,7 +103,7 @@ def main_loop(
     if len(decoder.searches) > _MOST_SEARCHES:
         del decoder.searches[next(iter(decoder.searches))]
 
-    rules.start(search.rules, task.logit_filters)
+    start(search.rules, task.logit_filters)
     decoder.weights.refresh()
     at_start, logits = search.rows.start(features.contiguous(), tokens, (task.sot_index, -1))
     steps = min(task.sample_len, task.n_ctx + 1 - tokens.shape[1])
@@ -109,3 +111,29 @@ def main_loop(
     if task.tokenizer.no_speech is None:
         return found, sums, [math.nan] * len(tokens)
     return found, sums, at_start.float().softmax(-1)[:, task.tokenizer.no_speech].tolist()
+
+
+def blank_rules(rows: int, tokens: int, first_time: int, device: torch.device) -> Rules:
+    barred, timed = (torch.zeros(shape, dtype=torch.bool, device=device) for shape in ((4, tokens), (1,)))
+    state, last_time = torch.zeros((2, rows), dtype=torch.int64, device=device)
+    return Rules(barred, timed, state, last_time, first_time)
+
+
+def start(rules: Rules, filters: Sequence[Any]) -> None:
+    """In place, as a graph holds their addresses."""
+    barred, first, timed = np.zeros(rules.barred.shape, bool), rules.first_time, False
+    for rule in filters:
+        if isinstance(rule, decoding.SuppressBlank):
+            barred[START, [*rule.tokenizer.encode(" "), rule.tokenizer.eot]] = True
+        elif isinstance(rule, decoding.SuppressTokens):
+            barred[:, rule.suppress_tokens] = True
+        else:
+            timed = True
+            barred[:, rule.tokenizer.no_timestamps] = True
+            barred[START, :first] = barred[SEGMENT_BEGUN, first:] = barred[SEGMENT_ENDED, : rule.tokenizer.eot] = True
+            if rule.max_initial_timestamp_index is not None:
+                barred[START, first + rule.max_initial_timestamp_index + 1 :] = True
+    rules.barred.copy_(torch.from_numpy(barred))
+    rules.timed.fill_(timed)
+    rules.state.fill_(START)
+    rules.last_time.fill_(first - 1)

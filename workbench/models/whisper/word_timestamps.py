@@ -13,7 +13,7 @@ import numpy as np
 from torch import Tensor
 
 from ... import runtime
-from ...kernels._common.hints import Config
+from ...kernels._common.validation import Config
 from ...kernels.dtw import dtw
 from ...kernels.median import median_filter
 

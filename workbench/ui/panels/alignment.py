@@ -15,9 +15,8 @@ from ...alignment.core.aligner import Method
 from ...alignment.core.heads import heads_for
 from ...alignment.core.token_aligner import listed_heads
 from ...alignment.longform.windows import excerpts
-from ...io.audio import RATE
+from ...io.audio import RATE, Audio
 from ...io.result import WRITERS
-from ...io.samples import Audio
 from ...io.word import joined
 from ..plots.alignment import GRID, LANE, clock, plot_stages
 from ..widgets.download import Download

@@ -7,9 +7,8 @@ import ipywidgets as widgets
 import torch
 
 from ... import runtime
-from ...bench.files import recorded
-from ...bench.report import duration
-from ...bench.suites import linear as products
+from ...bench.report import duration, recorded
+from ...bench.suites import linear
 from ...kernels.linear import HINTS, default_hints
 from ..plots.dispatch import plot_rows
 from .base import Panel, View, slider
@@ -22,10 +21,10 @@ class LinearPanel(Panel):
         device = runtime.default_device()
         self._kernel_runs = device.type == "cuda" and not runtime.why_no_kernel(device, torch.float16)
         self._device, self._report = device, recorded("decode-h100")
-        self._product = functools.lru_cache(1)(lambda shape: products.Product(shape[0], shape[1], device))
+        self._product = functools.lru_cache(1)(lambda shape: linear.Product(shape[0], shape[1], device))
         self._curves: dict[object, list[float]] = {}
-        shapes = [("{1} → {0}".format(*shape), shape) for shape in products.SHAPES]
-        defaults = default_hints(1, products.SHAPES[0][1])
+        shapes = [("{1} → {0}".format(*shape), shape) for shape in linear.SHAPES]
+        defaults = default_hints(1, linear.SHAPES[0][1])
         controls = {knob: slider(knob, values, defaults[knob]) for knob, values in HINTS.items()}
         super().__init__({"shape": widgets.Dropdown(description="in → out", options=shapes), **controls})
 
@@ -36,7 +35,7 @@ class LinearPanel(Panel):
 
     def _draw(self, **config: Any) -> View:
         shape, on_gpu = config.pop("shape"), self._device.type == "cuda"
-        floor = products.floor(shape[0] * shape[1] * (2 if on_gpu else 4), self._device)["median"]
+        floor = linear.floor(shape[0] * shape[1] * (2 if on_gpu else 4), self._device)["median"]
         here: dict[str, Any] = {"library": self._curve(shape, None), "floor": floor}
         if self._kernel_runs:
             here["ours"] = self._curve(shape, config)
@@ -55,8 +54,8 @@ class LinearPanel(Panel):
         for name, group in groups.items():
             found = f"one row takes the library {duration(group['library'][0])}"
             if "ours" in group:
-                group["crossover"] = rows = products.crossover(group["library"], group["ours"])
+                group["crossover"] = rows = linear.crossover(group["library"], group["ours"])
                 lead = f"ahead up to {rows} row{'s' * (rows > 1)}" if rows else "never ahead"
                 found += f", and our kernel {duration(group['ours'][0])}, which is {lead}"
             lines.append(f"{name.partition(':')[0]}: {found}.")
-        return plot_rows(groups, products.ROWS), [*lines, f"wb.linear(..., config={config})"]
+        return plot_rows(groups, linear.ROWS), [*lines, f"wb.linear(..., config={config})"]

@@ -9,8 +9,7 @@ import ipywidgets as widgets
 import numpy as np
 
 from ...alignment import Alignment
-from ...io.audio import RATE
-from ...io.samples import Audio, samples_of
+from ...io.audio import RATE, Audio, samples_of
 from ...io.word import Word, joined
 from ..plots.alignment import TIMELINE_LANE, clock, plot_timeline
 from ..widgets.player import Player

@@ -7,9 +7,8 @@ import ipywidgets as widgets
 import torch
 
 from ... import runtime
-from ...bench.files import recorded
 from ...bench.kernel_benchmark import Trial, trial_of, type_name
-from ...bench.report import duration, hints_of
+from ...bench.report import duration, hints_of, recorded
 from ...bench.suites.training import TrainingTrial
 from ..plots.kernels import Sweep, plot_sweeps, plot_timings
 from .base import Panel, Result, View, as_html, slider

@@ -10,8 +10,7 @@ from torch import Tensor
 from whisper.tokenizer import LANGUAGES
 
 from ... import runtime
-from ...io.audio import decode
-from ...io.samples import samples_of
+from ...io.audio import decode, samples_of
 from .upload import Upload
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .... import runtime
 from ... import kernels
-from ..._common.hints import Config
+from ..._common.validation import Config
 from . import reference
 
 

@@ -7,8 +7,8 @@ import torch
 from numpy import float32 as f32
 from torch import Tensor
 
-from ..._common.hints import Config
 from ..._common.numba_utils import flat, in_parallel, jit, store, summing
+from ..._common.validation import Config
 from ..cpu import Layout, dot, every_other, locate, phase_and_sine, widen, window
 from ..reference import COSINE
 

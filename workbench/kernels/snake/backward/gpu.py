@@ -14,8 +14,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..._common.hints import Config
 from ..._common.launch import Launch
+from ..._common.validation import Config
 from .. import reference
 from ..gpu import body_of, decimate, interpolate, parameters_of, phase_and_sine, read_run, taps_of, write_run
 
