@@ -1,4 +1,4 @@
-"""Runs the notebooks and saves them with their pictures: python docs/render.py [NOTEBOOK ...]"""
+"""Runs the notebooks and saves them with their pictures: python scripts/render_notebooks.py [NOTEBOOK ...]"""
 
 import re
 import sys
@@ -8,7 +8,7 @@ from pathlib import Path
 import nbformat
 from nbclient import NotebookClient
 
-from workbench.io.atomic import replacing
+from workbench.io.atomic import atomic_write
 
 FOLDER = Path(__file__).parent.parent / "notebooks"
 WIDGET = "application/vnd.jupyter.widget-view+json"
@@ -32,7 +32,7 @@ def render(path: Path) -> None:
         if "outputs" in cell:
             cell.outputs = kept
     notebook.metadata.pop("widgets", None)
-    with replacing(path) as partial:
+    with atomic_write(path) as partial:
         nbformat.write(notebook, partial)
 
 

@@ -13,7 +13,7 @@ import workbench as wb
 from tests.helpers import missing
 from tests.interpreter import hasten
 from workbench import runtime
-from workbench.bench.baselines import start_numbas_threads
+from workbench.bench.baselines import start_numba_threads
 from workbench.kernels.snake import op
 
 ROOT = Path(__file__).parent.parent
@@ -30,7 +30,7 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
-start_numbas_threads()  # or tests that use Whisper's DTW as an oracle would undo OMP_NUM_THREADS for all later ones
+start_numba_threads()  # or tests that use Whisper's DTW as an oracle would undo OMP_NUM_THREADS for all later ones
 if INTERPRETING:
     hasten()
 
@@ -66,20 +66,21 @@ def device(request):
 @pytest.fixture(autouse=True)
 def _fresh_start(monkeypatch):
     torch.manual_seed(0)
-    monkeypatch.setattr(runtime, "_said", set())
+    monkeypatch.setattr(runtime, "_warned", set())
     monkeypatch.setattr(runtime, "_failed", {})
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # or it would hide our errors in whole models
 
 
 @pytest.fixture
 def python(tmp_path):
-    """Runs a script in a new process, and returns what it printed."""
+    """Runs a script in a new process, and returns what it printed. A fallback is an error there too."""
 
     def run(script, *, path=ROOT, **variables):
         file = tmp_path / "script.py"
         file.write_text(textwrap.dedent(script), encoding="utf-8")
         search = os.pathsep.join(filter(None, [str(path), os.environ.get("PYTHONPATH")]))
-        environment = {k: v for k, v in (os.environ | {"PYTHONPATH": search} | variables).items() if v is not None}
+        defaults = {"PYTHONPATH": search, "PYTHONWARNINGS": "error:workbench:RuntimeWarning"}
+        environment = {k: v for k, v in (os.environ | defaults | variables).items() if v is not None}
         done = subprocess.run([sys.executable, file], env=environment, cwd=tmp_path, capture_output=True, timeout=300)
         assert done.returncode == 0, done.stderr.decode()
         return (done.stdout + done.stderr).decode()
@@ -89,12 +90,12 @@ def python(tmp_path):
 
 @pytest.fixture
 def kernel_calls(monkeypatch):
-    """The hints of each call that has reached a kernel."""
+    """The config of each call that has reached a kernel."""
     calls, bind = [], op._bind
 
     def counted(*arguments):
-        launch, hints = bind(*arguments), arguments[-1]
-        return lambda *tensors: calls.append(hints) or launch(*tensors)
+        launch, config = bind(*arguments), arguments[-1]
+        return lambda *tensors: calls.append(config) or launch(*tensors)
 
     monkeypatch.setattr(op, "_bind", counted)
     return calls
@@ -102,7 +103,7 @@ def kernel_calls(monkeypatch):
 
 @pytest.fixture
 def zluda():
-    """The simulated ZLUDA: on the real GPU if there is one, and else on a pretended card."""
+    """The simulated ZLUDA: on the real GPU if there is one, and else on a fake card."""
     with wb.compat.simulate_zluda():
         yield
 

@@ -69,15 +69,25 @@ def inputs(shape, device="cpu", dtype=torch.float32):
     return torch.randn(shape).to(device, dtype), alpha.to(device, copy=True), beta.to(device, copy=True)
 
 
+def in_matrix(*values, **options):
+    """Parameters that only `./run test -m matrix` runs."""
+    return [pytest.param(value, marks=pytest.mark.matrix, **options) for value in values]
+
+
 def visit_every_value(panel, names=None):
+    """Each value must draw a view of its own, and coming back to the first must draw the first one again."""
+
+    def view():
+        assert panel._result.error is None, (name, control.value)
+        assert bytes(panel._result.image.value[:4]) == b"\x89PNG"
+        return bytes(panel._result.image.value), panel._result.status.value
+
     for name in names or panel._controls:
         control = panel._controls[name]
-        start, pictures, texts = control.index, set(), set()
+        start, views = control.index, []
         for index in range(len(control.options)):
             control.index = index
-            assert panel._result.error is None, (name, control.value)
-            assert bytes(panel._result.image.value[:4]) == b"\x89PNG"
-            pictures.add(bytes(panel._result.image.value))
-            texts.add(panel._result.status.value)
-        assert len(control.options) in (len(pictures), len(texts)) or runtime.import_problem("triton"), name
+            views.append(view())
+        assert len(set(views)) == len(control.options), name
         control.index = start
+        assert view() == views[start], name

@@ -8,9 +8,10 @@ import re
 import pytest
 
 from tests.conftest import GPU, ROOT
-from tests.helpers import need
+from tests.helpers import in_matrix, need
 
-each_notebook = pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
+each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 
 
 def printed_by(notebook):
@@ -23,7 +24,7 @@ def test_it_is_saved_with_its_pictures(path):
     text = path.read_text(encoding="utf-8")
     assert all(cell["execution_count"] for cell in json.loads(text)["cells"] if cell["cell_type"] == "code")
     assert text.count('"image/png"') >= 5
-    assert "vnd.jupyter.widget" not in text, "save it with docs/render.py"
+    assert "vnd.jupyter.widget" not in text, "save it with scripts/render_notebooks.py"
 
 
 def code_of(path):
@@ -51,7 +52,7 @@ def test_the_derivation_of_the_filter_follows_the_numbers(design):
     assert len(names["h"]) == len(names["window"]) == int(design.split(",")[0])
 
 
-@each_notebook
+@pytest.mark.parametrize("path", [NOTEBOOKS[0], *in_matrix(*NOTEBOOKS[1:])], ids=lambda path: path.stem)
 @pytest.mark.usefixtures("tiny")
 def test_every_cell_runs_twice_and_without_triton(path, tmp_path):
     nbformat, nbclient = need("nbformat"), need("nbclient")

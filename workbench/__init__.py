@@ -40,7 +40,7 @@ __all__ = [
     "ui",
 ]
 
-_HOMES = {
+_MODULE_OF = {
     "Alignment": ".alignment",
     "BLASDispatch": ".dispatch.relax",
     "accelerate": ".models",
@@ -60,8 +60,8 @@ _HOMES = {
 def __getattr__(name: str) -> object:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    if name in _HOMES:
-        globals()[name] = getattr(_importlib.import_module(_HOMES[name], __name__), name)
+    if name in _MODULE_OF:
+        globals()[name] = getattr(_importlib.import_module(_MODULE_OF[name], __name__), name)
         return globals()[name]
     return _importlib.import_module(f".{name}", __name__)
 

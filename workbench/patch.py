@@ -1,4 +1,4 @@
-"""The one way that anything is changed, and changed back."""
+"""`Patch`, the undo log that `accelerate` and `compat.apply` return."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -7,20 +7,20 @@ from typing import Self
 
 
 class Patch:
-    """What was changed, what was skipped and why, and the way back. As a context manager, it undoes on exit."""
+    """Lists what was changed and what was skipped (with reasons). As a context manager, it undoes on exit."""
 
     def __init__(self) -> None:
         self.changed: list[str] = []
         self.skipped: dict[str, str] = {}
-        self._way_back = ExitStack()
+        self._undo_stack = ExitStack()
 
     def _record(self, name: str, undo: Callable[[], None]) -> None:
-        self._way_back.callback(undo)
+        self._undo_stack.callback(undo)
         self.changed.append(name)
 
     def undo(self) -> None:
         """Revert every change, the last one first. A second call does nothing."""
-        self._way_back.close()
+        self._undo_stack.close()
 
     def __enter__(self) -> Self:
         return self

@@ -9,9 +9,9 @@ import workbench as wb
 from tests import zoo
 from tests.helpers import assert_near
 from workbench import cli
-from workbench.bench import bigvgan, kernel_benchmark, report
+from workbench.bench import bigvgan, report
 from workbench.bench.aliasing import FREQUENCIES, aliasing
-from workbench.bench.suites import snake
+from workbench.bench.suites import snake, timing
 from workbench.kernels.snake import backward
 from workbench.models.vocoder.engine import Engine
 
@@ -50,10 +50,10 @@ def test_a_wrong_result_is_not_timed(monkeypatch):
         y[..., -1] += 1e-4 * (x.dtype != torch.float64)
         return y
 
-    monkeypatch.setitem(kernel_benchmark.KERNELS, "snake", off_at_the_edge)
-    subject = kernel_benchmark.trial_of("snake", (1, 2, 50), torch.float32, torch.device("cpu"))
+    monkeypatch.setitem(snake.SnakeBenchmark.KERNELS, "snake", off_at_the_edge)
+    subject = snake.SnakeBenchmark("snake", (1, 2, 50), torch.float32, torch.device("cpu"))
     for attempt in (lambda: subject.time({}), lambda: next(subject.sweep())):
-        with pytest.raises(kernel_benchmark.WrongResult, match=r"off by 0\.0001"):
+        with pytest.raises(report.WrongResult, match=r"off by 0\.0001"):
             attempt()
 
 
@@ -88,10 +88,10 @@ def test_the_benchmarks_of_a_whole_vocoder(tmp_path, name, contenders):
 def test_a_wrong_gradient_or_vocoder_is_not_timed(monkeypatch):
     gradients, call = backward.gradients, Engine.__call__
     monkeypatch.setattr(backward, "gradients", lambda *given: (gradients(*given)[0], 1.01 * gradients(*given)[1]))
-    with pytest.raises(kernel_benchmark.WrongResult, match=r"gradient of α is off by 0\.01"):
+    with pytest.raises(report.WrongResult, match=r"gradient of α is off by 0\.01"):
         wb.bench.compare_training((1, 2, 50), device="cpu")
     monkeypatch.setattr(Engine, "__call__", lambda self, x: 1.001 * call(self, x))
-    with pytest.raises(kernel_benchmark.WrongResult, match="further from float64"):
+    with pytest.raises(report.WrongResult, match="further from float64"):
         wb.bench.compare_vocoders(frames=2, device="cpu")
 
 
@@ -102,7 +102,7 @@ def test_the_timing_benchmark_checks_and_times_both_kernels(tmp_path, capsys, mo
     assert {case["name"]: list(case["timings"]) for case in cases} == {
         kernel: ["Whisper", "workbench", "copy"] for kernel in ("dtw", "median_filter")
     }
-    monkeypatch.setitem(kernel_benchmark.KERNELS, "dtw", lambda x, config: wb.dtw(-x))
+    monkeypatch.setitem(timing.DtwBenchmark.KERNELS, "dtw", lambda x, config: wb.dtw(-x))
     assert cli.main(command) == 1
     assert "dtw differs from its specification" in capsys.readouterr().err
 
@@ -175,12 +175,14 @@ def test_a_workaround_is_timed_without_and_then_with(monkeypatch, tmp_path, caps
 
 
 def test_the_decode_benchmark_runs_and_refuses_a_wrong_decoder(tmp_path, capsys, monkeypatch):
-    from workbench.models.whisper.decoder import Rows
+    from workbench.models.whisper.decoder import DecodeBatch
 
     assert cli.main(["bench", "decode", "--quick", "--device", "cpu", "--output", str(tmp_path / "r.json")]) == 0
     cases = wb.bench.recorded(tmp_path / "r.json")["cases"]
     assert [list(case["timings"]) for case in cases] == [["Whisper", "workbench", "floor"]] * 2
     assert "beam of 5" in capsys.readouterr().out
-    monkeypatch.setattr(Rows, "step", lambda self, step=Rows.step: 1.5 * step(self))
-    with pytest.raises(kernel_benchmark.WrongResult, match="decoding is off"):
+    monkeypatch.setattr(
+        DecodeBatch, "decode_one_token", lambda self, step=DecodeBatch.decode_one_token: 1.5 * step(self)
+    )
+    with pytest.raises(report.WrongResult, match="decoding is off"):
         wb.bench.compare_decoding("quick", tokens=5, device="cpu")

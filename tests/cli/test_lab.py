@@ -155,7 +155,7 @@ def test_ticks_turn_the_probes_green_in_a_browser(request):
 
 def test_a_slider_changes_the_curve_of_the_matrix_vector_kernel_in_a_browser(request):
     with run_in_a_browser(request, "05_blas_dispatch", "LinearPanel") as (page, expect):
-        listing = page.locator(".jp-OutputArea pre", has_text="def linear_kernel").first
+        listing = page.locator(".jp-OutputArea pre", has_text="def gemv_kernel").first
         expect(listing).to_have_css("white-space", "pre")
         expect(listing).to_have_css("overflow-x", "auto")
         before = page.get_by_text("Recorded: one row").inner_text()

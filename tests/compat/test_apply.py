@@ -40,7 +40,7 @@ def before(monkeypatch):
 def test_a_named_profile_applies_anywhere_and_is_undone_exactly(profile, before, capsys):
     with wb.compat.apply(profile) as patch:
         assert wb.compat.settings() != before[0]
-        assert {*patch.changed, *patch.skipped} == {unit.name for unit in wb.compat.workarounds(profile)}
+        assert {*patch.changed, *patch.skipped} == {fix.name for fix in wb.compat.workarounds(profile)}
     assert everything() == before
     patch.undo()
     assert everything() == before
@@ -90,14 +90,14 @@ def test_an_inner_patch_takes_away_only_what_it_added(before):
 
 @pytest.mark.parametrize("error", [OSError, KeyboardInterrupt])
 def test_an_error_half_way_leaves_nothing(error, before, monkeypatch):
-    def half_done(patch, ask):
+    def half_done(patch, get_machine):
         workaround.set_variable(patch, "HALF_DONE", "1")
         raise error
 
-    units = list(profiles.PROFILES["zluda"])
-    for place in range(0, len(units) + 1, 3):
+    fixes = list(profiles.PROFILES["zluda"])
+    for place in range(0, len(fixes) + 1, 3):
         broken = workaround.Workaround("broken", "", "", half_done, None)
-        monkeypatch.setitem(profiles.PROFILES, "zluda", (*units[:place], broken, *units[place:]))
+        monkeypatch.setitem(profiles.PROFILES, "zluda", (*fixes[:place], broken, *fixes[place:]))
         with pytest.raises(error):
             wb.compat.apply("zluda", quiet=True)
         assert everything() == before
@@ -199,7 +199,7 @@ def test_on_rocm_auto_asks_a_child_so_that_the_runtime_starts_after_the_variable
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: pytest.fail("this starts the runtime"))
     found = Machine("rocm", {}, "gfx1103", ("gfx1100",))
-    monkeypatch.setattr(probe_runner, "examine", lambda *_, **__: probe_runner.Outcome(found))
+    monkeypatch.setattr(probe_runner, "run_probes", lambda *_, **__: probe_runner.Outcome(found))
     with wb.compat.apply(quiet=True) as patch:
         assert (os.environ["HSA_OVERRIDE_GFX_VERSION"], patch.late) == ("11.0.0", {})
 
@@ -215,7 +215,7 @@ def test_on_zluda_auto_probes_and_finds_that_fft_is_needed():
 def test_on_zluda_auto_spares_what_works_and_warns_of_a_broken_card(monkeypatch):
     results = {"arithmetic": "wrong", "FFT": "ok", "STFT": "ok", "top-k": "crashed"}
     findings = [Finding("cuda:0", *result) for result in results.items()] + [Finding("cpu", "top-k", "ok")]
-    monkeypatch.setattr(probe_runner, "examine", lambda *_, **__: probe_runner.Outcome(findings=findings))
+    monkeypatch.setattr(probe_runner, "run_probes", lambda *_, **__: probe_runner.Outcome(findings=findings))
     with pytest.warns(RuntimeWarning, match="arithmetic on cuda:0: wrong"):
         patch = wb.compat.apply(quiet=True)
     with patch:
@@ -253,6 +253,6 @@ def test_every_workaround_has_a_reason_and_a_source_and_is_in_the_manual():
     from tests.conftest import ROOT
 
     manual = (ROOT / "docs/compat.md").read_text(encoding="utf-8")
-    units = {unit for profile in PROFILES for unit in wb.compat.workarounds(profile)}
-    assert units == set(workaround.ALL.values())
-    assert all(unit.reason and unit.source and f"`{unit.name}`" in manual for unit in units)
+    fixes = {fix for profile in PROFILES for fix in wb.compat.workarounds(profile)}
+    assert fixes == set(workaround.ALL.values())
+    assert all(fix.reason and fix.source and f"`{fix.name}`" in manual for fix in fixes)

@@ -69,7 +69,7 @@ def test_under_zluda_each_failure_names_its_remedy_and_the_remedies_work():
         assert all(text in shown for text in ("[ZLUDA]", "CUFFT_NOT_SUPPORTED", "Apply fft_on_cpu", "simulated"))
 
     remedies = " ".join(finding.remedy for finding in failed)
-    unnamed = [unit.name for unit in wb.compat.workarounds("zluda") if f" {unit.name}" not in remedies]
+    unnamed = [fix.name for fix in wb.compat.workarounds("zluda") if f" {fix.name}" not in remedies]
     with wb.compat.apply("zluda", skip=unnamed, quiet=True):
         cured = wb.compat.diagnose()
     assert cured.ok, cured
@@ -88,7 +88,7 @@ def test_a_crash_a_hang_and_a_wrong_result_are_findings_and_the_rest_still_run(a
         torch.stft = flood
     """)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    found = probe_runner.examine(["top-k", "FFT", "STFT", "arithmetic"], timeout=3).findings
+    found = probe_runner.run_probes(["top-k", "FFT", "STFT", "arithmetic"], timeout=3).findings
     assert statuses(found, "cpu") == {"top-k": "crashed", "FFT": "wrong", "STFT": "timed out", "arithmetic": "ok"}
     assert found[0].detail.endswith("after: last <words>")
     assert "no answer in 3 s" in found[2].detail
@@ -101,7 +101,7 @@ def test_a_crash_a_hang_and_a_wrong_result_are_findings_and_the_rest_still_run(a
 
 def test_a_driver_that_crashes_leaves_the_cpu_to_probe(at_start_up):
     at_start_up("import os, torch; torch.cuda.is_available = os.abort")
-    found = probe_runner.examine(["arithmetic"]).findings
+    found = probe_runner.run_probes(["arithmetic"]).findings
     assert [finding[:3] for finding in found] == [("", "list the devices", "crashed"), ("cpu", "arithmetic", "ok")]
 
 
@@ -114,13 +114,13 @@ def test_a_torch_that_does_not_import_is_a_finding(at_start_up, capsys):
 
 def test_on_real_zluda_the_kernel_that_resets_drivers_is_not_launched(at_start_up):
     at_start_up(f"import sys; sys.path.append({str(ROOT)!r}); import workbench as wb; wb.compat.simulate_zluda()")
-    on_card = probe_runner.examine(["efficient attention"]).findings[1]
+    on_card = probe_runner.run_probes(["efficient attention"]).findings[1]
     assert (on_card.status, on_card.remedy) == ("skipped", "Apply efficient_attention_off.")
 
 
 @pytest.mark.parametrize("path", [r"C:\Users\Ada Lovelace\x.dll", "/home/ada/x.so", "/Users/ada/x", "//ada:pw@host/x"])
 def test_no_persons_folder_or_login_is_left_in_a_message(path):
-    assert "ada" not in doctor.anonymous(f"cannot open 'file:{path}'").lower()
+    assert "ada" not in doctor.redact(f"cannot open 'file:{path}'").lower()
 
 
 @pytest.mark.parametrize(

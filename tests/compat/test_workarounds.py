@@ -23,7 +23,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:workbench. too late")
 
 
 def only(*names, profile="zluda"):
-    others = [unit.name for unit in wb.compat.workarounds(profile) if unit.name not in names]
+    others = [fix.name for fix in wb.compat.workarounds(profile) if fix.name not in names]
     return wb.compat.apply(profile, skip=others, quiet=True)
 
 

@@ -219,7 +219,7 @@ def test_a_scripted_module_runs_and_is_copied_and_saved():
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
-def test_real_whisper_fails_and_then_hears_what_the_cpu_hears(tiny):
+def test_real_whisper_fails_and_then_transcribes_as_on_the_cpu(tiny):
     options = {"language": "en", "beam_size": 2, "fp16": False}
 
     def hear(model):
@@ -277,7 +277,7 @@ def test_without_a_working_triton_our_kernels_say_why_once_and_stay_right(fault,
             pytest.skip("Triton is not installed")
         launch = need("workbench.kernels._common.launch")
         monkeypatch.setattr(launch.Launch, "bind", refuse if fault == "cannot build" else lambda self: refuse)
-        monkeypatch.setattr(launch, "lanes_a_warp", lambda device: 32)
+        monkeypatch.setattr(launch, "warp_size", lambda device: 32)
     x, alpha, beta = inputs((2, 3, 50))
     kernels = (
         lambda x, *rest: wb.snake(x, *rest, log_scale=True),

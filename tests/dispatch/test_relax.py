@@ -9,7 +9,7 @@ from whisper.model import ResidualAttentionBlock
 
 import workbench as wb
 from tests.helpers import assert_near, need
-from workbench.kernels.linear import FEW_ROWS
+from workbench.kernels.linear import MAX_GEMV_ROWS
 
 each_target = pytest.mark.parametrize(("target", "library"), [("cuda", "cublas"), ("rocm", "hipblas")])
 TYPES = {"cuda": torch.float32, "rocm": torch.float16}  # TVM's hipBLAS patterns take no float32
@@ -50,7 +50,7 @@ def built(tvm, module):
 
 @each_target
 def test_rows_decide_and_names_do_not(tvm, target, library):
-    rows = {"decode": [1, 1], "step": [FEW_ROWS], "more": [FEW_ROWS + 1], "batch_decode": ["n", 1]}
+    rows = {"decode": [1, 1], "step": [MAX_GEMV_ROWS], "more": [MAX_GEMV_ROWS + 1], "batch_decode": ["n", 1]}
     rows |= {"decoder_prefill": [1, "n"], "audio_decoder": [1, 1500]}
     module = wb.BLASDispatch(target, codegen="torch")(layers(tvm, **rows))
     assert offloaded(module) == set(rows) - {"decode", "step"}
@@ -85,7 +85,7 @@ def test_a_whisper_block_is_partitioned_built_and_run_as_pytorchs_pass_would_rou
     module = tvm.transform.Sequential([dispatch])(module)
     patterns = re.findall(rf'"workbench_torch\.{library}\.(\w+)', module.script())
     plan = wb.dispatch_blas(block, *inputs).plan.on("cuda")
-    assert len(patterns) == sum("rows: each weight" in product.reason for product in plan) == (2 if length == 1 else 10)
+    assert len(patterns) == sum("a GEMM" in product.reason for product in plan) == (2 if length == 1 else 10)
     assert any("gelu" in pattern for pattern in patterns) == (length > 1)
     assert_near(built(tvm, module)("main", *inputs), block(*inputs), 1e-5 if target == "cuda" else 3e-3)
 

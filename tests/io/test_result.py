@@ -1,10 +1,10 @@
 """Each format of `Alignment.save`, read back by a parser that did not write it."""
 
 import csv
-import html
 import itertools
 import json
 import os
+import pickle
 import re
 
 import pytest
@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 import workbench as wb
 from tests.helpers import need
 from workbench.io import result
-from workbench.io.subtitles import cues_of
-from workbench.io.transcripts import text_of
-from workbench.io.word import Word, in_order
+from workbench.io.subtitles import make_cues
+from workbench.io.transcripts import read_transcript
+from workbench.io.word import Word, collapse_unplaced
 
 ODD = [
     "<b>",
@@ -50,11 +50,11 @@ def said(text, start=3599.0, spaced=True):
             times = {"start": round(time, 3), "end": round(time + 0.25, 3)}
             words.append(Word(text=each.lstrip("~"), **times, confidence=0.5 * placed, placed=placed, spaced=spaced))
         time += 1 if each == "|" else 0.3 * placed
-    return wb.Alignment(words=in_order(words), language="en", duration=round(time + 2, 3))
+    return wb.Alignment(words=collapse_unplaced(words), language="en", duration=round(time + 2, 3))
 
 
 def shown(text, **options):
-    return ["/".join(cue.lines) for cue in cues_of(said(text, **options).words)]
+    return ["/".join(cue.lines) for cue in make_cues(said(text, **options).words)]
 
 
 @pytest.fixture
@@ -110,23 +110,29 @@ def test_textgrid(tmp_path, odd):
 
 
 @pytest.mark.parametrize("kind", ["srt", "vtt"])
-def test_subtitles_as_ffmpeg_and_pysubs2_show_them(tmp_path, odd, kind):
-    need("srt"), need("webvtt")
+def test_subtitles_as_ffmpeg_shows_them(tmp_path, odd, kind):
+    need("pysubs2"), need("chardet")
     odd.save(path := tmp_path / f"a.{kind}")
-    events = need("pysubs2").load(str(path))
-    assert [event.start for event in events[:2]] == [round(1000 * odd.words[at].start) for at in (0, 9)]
-    assert events[-1].end == round(1000 * odd.words[-1].end)
-    assert text_of(path).split() == ODD
-    if kind == "srt":  # pysubs2 knows no WebVTT escapes, and takes any braces for its own
-        assert " ".join(event.plaintext for event in events[:1]).replace("\u2060", "").split() == ODD[:6]
-    else:
-        assert html.unescape(" ".join(path.read_text("utf-8").splitlines()[3:4])).split() == ODD[:6]
+    assert read_transcript(path).split() == ODD
     with need("av").open(str(path)) as file:
-        decoded = [each for packet in file.demux() for each in packet.decode()]
+        packets = [packet for packet in file.demux() if packet.size]
+        assert [packet.pts for packet in packets[:2]] == [round(1000 * odd.words[at].start) for at in (0, 9)]
+        assert packets[-1].pts + packets[-1].duration == round(1000 * odd.words[-1].end)
+        decoded = [each for packet in packets for each in packet.decode()]
         subtitles = [one for each in decoded for one in getattr(each, "rects", [each])]  # older PyAV gives sets of them
         lines = [each.ass.decode().split(",", 8)[8] for each in subtitles]
     text = " ".join(lines).replace("\\N", " ").replace("\u2060", "")
     assert re.sub(r"\\\{(\{\})?", "{", text).split() == ODD
+
+
+def test_a_pickle_from_the_first_release_loads():
+    """It names the modules that the two classes were in."""
+    stored = (
+        b"cworkbench.alignment.result\nAlignment\n)\x81(Vwords\n(cworkbench.alignment.word\nWord\n)\x81(Vtext\nVhi\n"
+        b"Vstart\nF0.5\nVend\nF1.0\nVconfidence\nF0.9\nVplaced\nI01\nVspaced\nI01\ndblVlanguage\nVen\nVduration\nF2.0\ndb."
+    )
+    word = Word(text="hi", start=0.5, end=1.0, confidence=0.9, placed=True)
+    assert pickle.loads(stored) == wb.Alignment(words=[word], language="en", duration=2.0)
 
 
 def test_cues_break_at_pauses_and_punctuation():
@@ -147,7 +153,7 @@ def test_cues_break_at_pauses_and_punctuation():
 )
 def test_cues_hold_every_word_once_in_readable_lines_that_never_overlap(words):
     alignment = said(" ".join(words))
-    cues = cues_of(alignment.words)
+    cues = make_cues(alignment.words)
     assert " ".join(line for cue in cues for line in cue.lines).split() == [word.text for word in alignment.words]
     assert all(len(cue.lines) <= 2 and cue.end - cue.start <= 7 for cue in cues)
     assert all(len(line) <= 42 or " " not in line for cue in cues for line in cue.lines)
@@ -156,7 +162,7 @@ def test_cues_hold_every_word_once_in_readable_lines_that_never_overlap(words):
 
 @pytest.mark.parametrize("kind", result.WRITERS)
 def test_no_words_and_a_failure_keeps_the_old_file(tmp_path, odd, kind, monkeypatch):
-    need("praatio"), need("srt"), need("webvtt")
+    need("praatio"), need("pysubs2")
     said("").save(path := tmp_path / f"a.{kind}")
     before = path.read_bytes()
 

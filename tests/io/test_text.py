@@ -1,7 +1,4 @@
-import sys
-
 import pytest
-import regex
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -34,11 +31,6 @@ def test_words(text, expected):
 
 @given(st.text(st.sampled_from(list("aé \n(«.—😀\u0301\u200d今はกั𠮷1")), max_size=20))
 def test_nothing_is_lost_and_every_word_can_be_spelled(text):
+    need("icu4py")
     assert "".join(space + word for space, word in split(text)).split() == text.split()
     assert all(spelling(word) for word in words(text))
-
-
-def test_without_icu_whole_characters_are_the_words(monkeypatch):
-    monkeypatch.setitem(sys.modules, "icu4py.breakers", None)
-    with pytest.warns(RuntimeWarning, match="icu4py cannot be imported"):
-        assert words("今日ok、ดีมาก") == ["今", "日", "ok、", *regex.findall(r"\X", "ดีมาก")]

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.helpers import need
-from workbench.io.transcripts import text_of
+from workbench.io.transcripts import read_transcript
 
 PLAIN = "“Café’s 2 naïve\n\n\nmen,” AT&T — paid €5\n1984\n"
 SRT = """
@@ -43,9 +43,9 @@ men,” AT&amp;T&nbsp;— paid <ruby>€5<rt>five</rt></ruby>
 def read(tmp_path):
     def words(data, name="said.txt"):
         (tmp_path / name).write_bytes(data.encode() if isinstance(data, str) else data)
-        return text_of(tmp_path / name).split()
+        return read_transcript(tmp_path / name).split()
 
-    need("srt"), need("webvtt")
+    need("pysubs2"), need("chardet")
     return words
 
 
@@ -60,7 +60,9 @@ def test_every_format_encoding_and_line_ending(read, encoding, name, text):
     "text",
     [
         "é",
-        "viel Spaß…",
+        "Grüße, und viel Spaß…",
+        "a naïve résumé",
+        "the piñata of Mr Müller",
         "“at the café…” she said",
         "——————— 5µg, 1½in",
         "Größe für Übung",
@@ -71,6 +73,49 @@ def test_every_format_encoding_and_line_ending(read, encoding, name, text):
 )
 def test_western_languages_in_windows_1252(read, text):
     assert read(text.encode("cp1252")) == text.split()
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("Привет, как дела", "cp1251"),
+        ("今日は東京に行きます", "shift_jis"),
+        ("你好，世界", "gbk"),
+        ("Zażółć gęślą jaźń", "cp1250"),
+        ("Dobrý den, chtěl bych jízdenku do Prahy.", "cp1250"),
+        ("Günaydın, nasılsınız? Teşekkürler.", "cp1254"),
+    ],
+)
+def test_other_code_pages(read, text, encoding):
+    assert read(text.encode(encoding)) == text.split()
+
+
+def test_an_accent_far_into_a_long_file(read):
+    assert read(("word " * 100_000 + "café").encode("cp1252"))[-1] == "café"
+
+
+@pytest.mark.parametrize(
+    ("cues", "expected"),
+    [
+        (["in\n1984", "or\n85"], "in 1984 or 85"),
+        (["1984", "", "7"], "1984 7"),
+        (["{sic} C:\\New\\home", "x < y", "then --> now"], "{sic} C:\\New\\home x < y then --> now"),
+        (["a\n\nb", "c"], "a b c"),
+    ],
+)
+@pytest.mark.parametrize("kind", ["srt", "vtt"])
+def test_text_that_resembles_the_formats_own_syntax(read, kind, cues, expected):
+    text = "".join(f"\n{at}\n00:00:0{at}.000 --> 00:00:0{at + 1}.000\n{cue}\n" for at, cue in enumerate(cues, 1))
+    assert read("WEBVTT\n" * (kind == "vtt") + text, f"a.{kind}") == expected.split()
+
+
+def test_webvtt_comments_identifiers_and_inline_timestamps_are_not_speech(read):
+    cues = [
+        "first\n00:01.000 --> 00:02.000",
+        "NOTE one\ntwo",
+        "2nd\n00:02.000 --> 00:03.000\na<00:02.200> b<00:02.400> c",
+    ]
+    assert read("\n\n".join(["WEBVTT", *cues, "NOTE end"])) == ["a", "b", "c"]
 
 
 def test_utf_8_that_mixes_scripts_in_a_word(read):
@@ -90,10 +135,6 @@ def test_captions_that_roll(read):
 @pytest.mark.parametrize(
     ("name", "data", "message"),
     [
-        ("a.txt", "Привет, как дела".encode("cp1251"), "is not text in UTF-8, UTF-16 or Windows-1252"),
-        ("a.txt", "今日は東京に行きます".encode("shift_jis"), "is not text in UTF-8"),
-        ("a.txt", "你好，世界".encode("gbk"), "is not text in UTF-8"),
-        ("a.txt", "Zażółć gęślą jaźń".encode("cp1250"), "is not text in UTF-8"),
         ("a.txt", "déjà vu à".encode()[:-1], "is UTF-8, but damaged or cut off at byte 10"),
         ("a.txt", "cut off".encode("utf-16")[:-1], "is UTF-16, but damaged"),
         ("a.docx", b"PK\x03\x04\x14\x00\x06\x00\x08\x00[Content_Types].xml", "is not plain text"),
@@ -101,7 +142,8 @@ def test_captions_that_roll(read):
         ("a.srt", "only words", "starts neither with WEBVTT nor with a cue"),
         ("a.srt", SRT.replace("00:00:01,000", "00:01"), "is not valid SubRip"),
         ("a.vtt", VTT.replace("01:00:02.000", "soon"), "is not valid WebVTT"),
-        ("a.vtt", VTT.replace("\n1984", "\n\n1984"), "is not valid WebVTT: '1984' is in no cue"),
+        ("a.vtt", VTT.replace("00:01.000 -->", "soon -->"), "is not valid WebVTT"),
+        ("a.srt", SRT + "\n3\n00:00:0", "is not valid SubRip"),
     ],
 )
 def test_what_is_ambiguous_or_damaged_is_named(read, name, data, message):
@@ -110,6 +152,6 @@ def test_what_is_ambiguous_or_damaged_is_named(read, name, data, message):
 
 
 def test_a_path_is_a_file_and_a_str_is_text(read, tmp_path):
-    assert (read("", "said.srt"), text_of("lost.txt")) == ([], "lost.txt")
+    assert (read("", "said.srt"), read_transcript("lost.txt")) == ([], "lost.txt")
     with pytest.raises(ValueError, match="pass Path"):
-        text_of(str(tmp_path / "said.srt"))
+        read_transcript(str(tmp_path / "said.srt"))

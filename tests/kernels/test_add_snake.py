@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import workbench as wb
 from tests.helpers import assert_exact, each_type, exact, inputs
-from workbench.kernels.add_snake import Join, join
+from workbench.kernels.add_snake import AddSnakeArgs, fused_add_snake
 
 pytestmark = pytest.mark.backends("numba", "triton")
 
@@ -21,17 +21,17 @@ def check(where, shape, spare=0, terms=2, biases=1, parameters=4, dtype=torch.fl
     alpha, beta = (value if log_scale else value.exp() for value in inputs(shape, where.device)[1:])
     up, down = torch.randn(2, 12).to(where.device) / 4
     frames = torch.tensor([5], device=where.device)
-    work = Join(
+    args = AddSnakeArgs(
         tuple(padded), offsets, divisor, (alpha, beta, up, down)[:parameters], log_scale, frames, 3, length - 15
     )
-    y, total = (result[:, :, 0] for result in join(work, bool(parameters), where.backend))
+    y, total = (result[:, :, 0] for result in fused_add_snake(args, bool(parameters), where.backend))
 
     expected = (sum(x.double() for x in signals) + sum(bias.double()[:, None] for bias in offsets)).cpu() / divisor
     assert_exact(total[..., :length], expected)
     if parameters:
         kernel = wb.snake if parameters == 2 else wb.alias_free_snake
         assert_exact(y[..., :length], exact(kernel, expected, alpha, beta, log_scale=log_scale, up=up, down=down))
-        assert torch.equal(join(work, False, where.backend)[0][:, :, 0], y)
+        assert torch.equal(fused_add_snake(args, False, where.backend)[0][:, :, 0], y)
     assert not y[..., length:].any()
     assert not total[..., length:].any()
 

@@ -10,7 +10,7 @@ from scipy import sparse
 import workbench as wb
 from tests.conftest import INTERPRETING
 from tests.helpers import each_type, need
-from workbench.kernels.dtw import HINTS
+from workbench.kernels.dtw import CONFIG_SPACE
 
 STEPS = [(0, 1), (1, 1), (1, 0)]
 SMALL = {"rows": 1, "warps": 1, "tile": 32}  # so that a small matrix spans several bands and tiles
@@ -83,7 +83,7 @@ def test_any_number_of_rows_and_columns(where, shape):
     assert price(cost, path_of(cost, where, None)) == cheapest(cost)
 
 
-def test_infinity_bars_a_cell(where):
+def test_infinity_forbids_a_cell(where):
     steps = torch.tensor(STEPS)[torch.randint(3, (50,))]
     planted = torch.cat([torch.zeros(1, 2, dtype=torch.int64), steps.cumsum(0)]).T
     cost = torch.full((planted[:, -1] + 1).tolist(), torch.inf)
@@ -124,8 +124,8 @@ def test_views_and_gradients_are_read_and_left_alone(where):
 
 
 @pytest.mark.backends("triton", "numba")
-@pytest.mark.parametrize("hint", HINTS)
-def test_no_hint_changes_the_path(where, hint):
+@pytest.mark.parametrize("key", CONFIG_SPACE)
+def test_no_config_changes_the_path(where, key):
     cost = torch.randint(3, (67, 9) if INTERPRETING else (531, 301)).float()
-    for value in HINTS[hint][: 2 if INTERPRETING else None]:
-        assert torch.equal(path_of(cost, where, SMALL | {hint: value}), wb.dtw(cost, backend="torch"))
+    for value in CONFIG_SPACE[key][: 2 if INTERPRETING else None]:
+        assert torch.equal(path_of(cost, where, SMALL | {key: value}), wb.dtw(cost, backend="torch"))

@@ -1,6 +1,7 @@
 """Processes that are not like a developer's: forked, read-only, or missing a package."""
 
 import os
+import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -18,6 +19,10 @@ for device in ["cpu"] + ["cuda"] * torch.cuda.is_available():
     for _ in range(2):
         y = wb.alias_free_snake(x, alpha, log_scale=False)
         assert (y - wb.alias_free_snake(x.double(), alpha, log_scale=False)).abs().max() < 1e-5
+"""
+COMPILE = """
+from workbench.bench.suites.snake import SnakeBenchmark
+assert SnakeBenchmark("snake", (1, 2, 9), torch.float32, torch.device("cpu")).resources({}, "sm_90").registers > 0
 """
 
 
@@ -45,16 +50,31 @@ def test_the_first_use_may_be_inside_torch_compile(python):
     assert "1.7081" in python(script)
 
 
-def test_no_nvcc_is_needed(python):
-    folders = [folder for folder in os.environ["PATH"].split(os.pathsep) if not Path(folder, "nvcc").exists()]
-    script = f"import sys; sys.modules['torch.utils.cpp_extension'] = None\n{CHECK}"
-    assert python(script, PATH=os.pathsep.join(folders), CUDA_HOME="/nowhere") == ""
+@pytest.mark.skipif(os.name == "nt", reason="its nvcc is a shell script")
+def test_no_nvcc_is_needed(python, tmp_path):
+    """The nvcc that would be found leaves a file behind. Triton starts from an empty cache, so it must compile."""
+    need("triton")
+    (nvcc := tmp_path / "bin/nvcc").parent.mkdir()
+    nvcc.write_text(f"#!/bin/sh\ntouch {tmp_path / 'called'}\nexit 1\n")
+    nvcc.chmod(0o755)
+    script = f"{CHECK}{COMPILE}\nimport sys\nassert 'torch.utils.cpp_extension' not in sys.modules"
+    search = f"{nvcc.parent}{os.pathsep}{os.environ['PATH']}"
+    assert python(script, PATH=search, CUDA_HOME=str(tmp_path), TRITON_CACHE_DIR=str(tmp_path / "cache")) == ""
+    assert list(tmp_path.glob("cache/*/*.cubin"))
+    assert not (tmp_path / "called").exists()
 
 
 @pytest.mark.parametrize(("package", "device"), [("numba", "cpu"), ("triton", "cuda")])
-def test_without_a_package_the_reference_serves_and_says_why_once(python, package, device):
-    printed = python(f"import sys; sys.modules[{package!r}] = None\n{CHECK}", PYTHONWARNINGS="always::RuntimeWarning")
-    assert printed.count(f"{package} cannot be imported") == (device == "cpu" or torch.cuda.is_available())
+def test_without_a_package_the_reference_runs_and_says_why_once(python, package, device):
+    """Without a GPU, the simulation supplies a "cuda" device."""
+    script = f"""import sys; sys.modules[{package!r}] = None
+import torch, workbench as wb
+if {device!r} == "cuda" and not torch.cuda.is_available():
+    wb.compat.simulate_zluda()
+    torch.backends.cudnn.enabled = False
+{CHECK}"""
+    printed = python(script, PYTHONWARNINGS="always::RuntimeWarning")
+    assert len(re.findall(rf"using plain PyTorch on {device}(:0)?: {package} cannot be imported", printed)) == 1
 
 
 def test_a_read_only_install_and_home(python, tmp_path):
@@ -64,13 +84,9 @@ def test_a_read_only_install_and_home(python, tmp_path):
     for package in list(copy.rglob("__init__.py")):
         package.with_name("__pycache__").touch()
     (tmp_path / "home").touch()
-    script = f"""{CHECK}
-assert "site" in wb.__file__
-from workbench.bench.trial import trial_of
-assert trial_of("snake", (1, 2, 9), torch.float32, torch.device("cpu")).resources({{}}, "sm_90").registers > 0
-"""
-    unset = dict.fromkeys(["XDG_CACHE_HOME", "NUMBA_CACHE_DIR", "TRITON_CACHE_DIR", "TRITON_HOME"])
-    assert python(script, path=copy.parent, HOME=str(tmp_path / "home"), **unset) == ""
+    variables = dict.fromkeys(["XDG_CACHE_HOME", "NUMBA_CACHE_DIR", "TRITON_HOME"])
+    variables |= {"HOME": str(tmp_path / "home"), "TRITON_CACHE_DIR": str(tmp_path / "triton")}
+    assert python(f"{CHECK}{COMPILE}assert 'site' in wb.__file__", path=copy.parent, **variables) == ""
 
 
 def test_numbas_cache_never_gives_one_signature_the_code_of_another(tmp_path, monkeypatch):

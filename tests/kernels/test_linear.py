@@ -67,7 +67,7 @@ def test_odd_shapes(where, rows, inputs, outputs, biased, adds):
 
 
 @pytest.mark.parametrize("config", [{"outputs": 1, "warps": 1}, {"outputs": 8, "warps": 2}, {"outputs": 4, "warps": 8}])
-def test_hints_views_and_tensors_that_start_off_16_bytes(where, config):
+def test_configs_views_and_tensors_that_start_off_16_bytes(where, config):
     x, weight, bias, residual = operands((2,), 601, 42, where.device)
     for views in [
         (x[:, 1:], weight[::2, 1:], bias[::2], residual[:, ::2]),
@@ -97,7 +97,7 @@ def test_a_layer_norm_is_fused_in(where, inputs):
     x, weight, bias, _ = operands((2,), inputs, 5, where.device)
     x, (gain, shift) = 3 * x + 10, torch.randn(2, inputs, device=where.device)
     normal = (x.double() - x.double().mean(-1, keepdim=True)) / (x.double().var(-1, False, True) + 1e-5).sqrt()
-    y = linear.product(x, weight, bias, None, None, where.backend, {"warps": 1}, (gain, shift))
+    y = linear.fused_linear(x, weight, bias, None, None, where.backend, {"warps": 1}, (gain, shift))
     assert_exact(y, exact(normal * gain + shift, weight, bias))
 
 
@@ -110,27 +110,29 @@ def attended(query, keys, values, heads):
 
 @each_type
 @pytest.mark.parametrize(("clips", "group", "frames"), [(1, 1, 1), (2, 1, 128), (2, 2, 300)])
-def test_attention_to_the_audio(where, dtype, clips, group, frames):
+def test_cross_attention(where, dtype, clips, group, frames):
     query = 3 * torch.randn(clips * group, 48).to(where.device, dtype)
     keys, values = torch.randn(2, clips, frames, 48).to(where.device, dtype)
     expected = [attended(row, keys[index // group], values[index // group], 3) for index, row in enumerate(query)]
-    assert_right(attention.to_audio(query, keys, values, 3, where.backend), torch.stack(expected), where.backend)
+    assert_right(
+        attention.cross_attention_decode(query, keys, values, 3, where.backend), torch.stack(expected), where.backend
+    )
 
 
-@pytest.mark.parametrize("traded", [False, True])
+@pytest.mark.parametrize("reordered", [False, True])
 @pytest.mark.parametrize("position", [0, 1, 128, 129, 139])
-def test_attention_to_the_past_stores_the_token_and_follows_the_beams(where, position, traded):
+def test_self_attention_appends_to_the_kv_cache_and_follows_the_indirection(where, position, reordered):
     new, (keys, values) = torch.randn(3, 96, device=where.device), torch.randn(2, 3, 140, 32, device=where.device)
     if where.backend == "triton":  # it may not even read them
         keys[:, position:] = values[:, position:] = torch.nan
-    origin = torch.arange(3, device=where.device)[:, None].repeat(1, 140)
-    if traded:
-        origin[:, :position] = torch.randint(3, (3, position))
+    indirection = torch.arange(3, device=where.device)[:, None].repeat(1, 140)
+    if reordered:
+        indirection[:, :position] = torch.randint(3, (3, position))
     at = torch.tensor([position], device=where.device)
-    y = attention.to_past(new, keys, values, 2, at, origin if traded else None, where.backend)
+    y = attention.self_attention_decode(new, keys, values, 2, at, indirection if reordered else None, where.backend)
     assert torch.equal(torch.cat([keys[:, position], values[:, position]], 1), new[:, 32:])
     times = torch.arange(position + 1, device=where.device)
-    pasts = [(origin[row, times], times) for row in range(3)]
+    pasts = [(indirection[row, times], times) for row in range(3)]
     assert_exact(
         y, torch.stack([attended(q, keys[at], values[at], 2) for q, at in zip(new[:, :32], pasts, strict=True)])
     )

@@ -10,7 +10,7 @@ from scipy import ndimage
 import workbench as wb
 from tests.conftest import INTERPRETING
 from tests.helpers import each_type, need
-from workbench.kernels.median import HINTS
+from workbench.kernels.median import CONFIG_SPACE
 
 SMALL = {"block": 256, "tile": 64, "warps": 1}  # so that a small input spans several programs and tiles
 
@@ -77,8 +77,8 @@ def test_views(where):
 
 
 @pytest.mark.backends("triton", "numba")
-@pytest.mark.parametrize("hint", HINTS)
-def test_no_hint_changes_the_result(where, hint):
+@pytest.mark.parametrize("key", CONFIG_SPACE)
+def test_no_config_changes_the_result(where, key):
     x = torch.randn(3, 411 if INTERPRETING else 20011)
-    for value in HINTS[hint][: 2 if INTERPRETING else None]:
-        assert torch.equal(filtered(x, 7, where, SMALL | {hint: value}), by_scipy(x, 7))
+    for value in CONFIG_SPACE[key][: 2 if INTERPRETING else None]:
+        assert torch.equal(filtered(x, 7, where, SMALL | {key: value}), by_scipy(x, 7))

@@ -4,7 +4,7 @@ import numba
 import pytest
 import torch
 
-from workbench.kernels._common.numba_utils import flat, load, store
+from workbench.kernels._common.numba_utils import flat_view, load, store
 
 pytestmark = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 
@@ -17,7 +17,7 @@ def convert(source, target):
 
 def assert_converts(source, dtype):
     found, expected = torch.empty_like(source, dtype=dtype), source.to(dtype)
-    convert(flat(source), flat(found))
+    convert(flat_view(source), flat_view(found))
     torch.testing.assert_close(found, expected, atol=0, rtol=0, equal_nan=True)
     assert torch.equal(found.signbit()[~found.isnan()], expected.signbit()[~found.isnan()])
 

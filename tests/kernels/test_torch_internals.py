@@ -79,7 +79,7 @@ def test_casting_weights(monkeypatch):
     targets = [torch.zeros(2, dtype=torch.float16), torch.zeros(3, dtype=torch.float16)]
     remove(monkeypatch, "torch._foreach_copy_")
     with pytest.warns(RuntimeWarning, match="one by one"):
-        torch_internals.copy_all(targets, [torch.ones(2), torch.ones(3)])
+        torch_internals.foreach_copy(targets, [torch.ones(2), torch.ones(3)])
     assert torch.cat(targets).tolist() == [1] * 5
 
 

@@ -12,9 +12,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tests.helpers import need
+from tests.helpers import in_matrix, need
 from workbench import runtime
 from workbench.kernels.snake import op
+
+OTHER_CARDS = in_matrix("sm_75", "sm_80", "gfx90a", "gfx942", "gfx1030", "gfx1201")
+each_card = pytest.mark.parametrize("architecture", ["sm_90", "gfx1100", *OTHER_CARDS])
 
 
 @pytest.fixture
@@ -24,24 +27,24 @@ def triton():
 
 @pytest.fixture
 def target(triton, architecture):
-    from workbench.kernels._common import launch
+    from workbench.kernels._common import triton_internals
 
     version = tuple(map(int, triton.__version__.split(".")[:2]))
     if architecture.startswith("gfx") and version == (3, 3):
         pytest.skip("Triton 3.3 needs ROCm's linker")
     if architecture == "gfx1030" and version >= (3, 9):
         pytest.skip("from 3.9, Triton refuses this target for any kernel")
-    return launch.target_named(architecture)
+    return triton_internals.gpu_target(architecture)
 
 
-def plan(kernel, dtype=torch.float32, length=1000, crop=0):
+def snake_launch(kernel, dtype=torch.float32, length=1000, crop=0):
     from workbench.kernels.snake import gpu
 
     x = torch.empty(2, 3, length + crop, dtype=dtype, device="meta")[..., crop:]
     y, parameters = x.new_empty(x.shape), (torch.ones(3),) * 2 + (torch.ones(12),) * (0 if kernel == "plain" else 2)
     if kernel == "direct":
-        return gpu.plan_direct(x, y, parameters, True)
-    return gpu.plan(x, y, parameters, True, op.default_hints(kernel != "plain", dtype))
+        return gpu.make_direct_launch(x, y, parameters, True)
+    return gpu.make_launch(x, y, parameters, True, op.default_config(kernel != "plain", dtype))
 
 
 @pytest.mark.parametrize(
@@ -67,27 +70,25 @@ def test_the_interpreter_is_never_chosen_unasked(triton, python):
     script = """
         import torch
         from workbench import runtime
-        print(*(runtime.choose(None, torch.device(name), torch.float32) for name in ("cpu", "cuda")))
+        print(*(runtime.select_backend(None, torch.device(name), torch.float32) for name in ("cpu", "cuda")))
     """
-    printed = python(script, TRITON_INTERPRET="1")
+    printed = python(script, TRITON_INTERPRET="1", PYTHONWARNINGS=None)
     assert "numba torch" in printed
     assert "TRITON_INTERPRET is set" in printed
 
 
-@pytest.mark.parametrize(
-    "architecture", ["sm_75", "sm_80", "sm_90", "gfx90a", "gfx942", "gfx1030", "gfx1100", "gfx1201"]
-)
+@each_card
 @pytest.mark.parametrize(
     ("kernel", "dtype"),
     [("polyphase", torch.float32), ("polyphase", torch.bfloat16), ("plain", torch.float16), ("direct", torch.float32)],
     ids=str,
 )
 def test_compiles_in_registers_and_is_logged(triton, target, kernel, dtype, architecture, caplog):
-    from workbench.kernels._common import launch
+    from workbench.kernels._common import triton_internals
 
     with caplog.at_level(logging.INFO, "workbench.compile"):
-        compiled = plan(kernel, dtype).compile(target)
-    registers, spilled = launch.resources(compiled)
+        compiled = snake_launch(kernel, dtype).compile(target)
+    registers, spilled = triton_internals.resources(compiled)
     assert (spilled, compiled.metadata.shared) == (0, 0)
     assert 8 <= registers <= 168
     assert re.match(rf"compiled {kernel}_kernel for {architecture} in [\d.]+ s \(type=\w+, warps=", caplog.messages[-1])
@@ -97,75 +98,89 @@ def test_compiles_in_registers_and_is_logged(triton, target, kernel, dtype, arch
         assert re.search(r"ld\.global\.v4|_load_(dwordx4|b128)", assembly), "the loads are no longer 16 bytes wide"
 
 
-@pytest.mark.parametrize("architecture", ["sm_75", "sm_90", "gfx942", "gfx1100"])
-def test_the_backward_and_join_kernels_compile(triton, target, architecture):
-    from workbench.kernels._common import launch
-    from workbench.kernels.add_snake import Join
-    from workbench.kernels.add_snake import gpu as join_gpu
+@each_card
+def test_the_backward_and_add_snake_kernels_compile(triton, target, architecture):
+    from workbench.kernels._common import triton_internals
+    from workbench.kernels.add_snake import AddSnakeArgs
+    from workbench.kernels.add_snake import gpu as add_snake_gpu
     from workbench.kernels.snake import backward
     from workbench.kernels.snake.backward import gpu
 
     x, frames = torch.empty(1, 4, 1, 100).half(), torch.ones(1, dtype=torch.int64)
-    plans = [gpu.plan(*[x[0]] * 3, (x,) * count, True, backward.default_hints(count == 4)) for count in (2, 4)]
-    plans.append(join_gpu.plan(Join((x, x), (x,), 1, (x,) * 4, True, frames, 1, 0), x, x.clone()))
-    for plan in plans:
-        compiled = plan.compile(target)
-        assert launch.resources(compiled).spilled_bytes <= 8, plan.kernel  # ptxas may spill to stay at 128 registers
+    launches = [
+        gpu.make_launch(*[x[0]] * 3, (x,) * count, True, backward.default_config(count == 4)) for count in (2, 4)
+    ]
+    launches.append(
+        add_snake_gpu.make_launch(AddSnakeArgs((x, x), (x,), 1, (x,) * 4, True, frames, 1, 0), x, x.clone())
+    )
+    for call in launches:
+        compiled = call.compile(target)
+        assert triton_internals.resources(compiled).spilled_bytes <= 8, (
+            call.kernel
+        )  # ptxas may spill to stay at 128 registers
         assembly = compiled.asm["ptx" if architecture.startswith("sm") else "amdgcn"]
-        assert plan is plans[-1] or re.search(r"ld\.global\.v4|_load_(dwordx4|b128)", assembly), plan.kernel
+        assert call is launches[-1] or re.search(r"ld\.global\.v4|_load_(dwordx4|b128)", assembly), call.kernel
 
 
-@pytest.mark.parametrize("architecture", ["sm_75", "sm_90", "gfx942", "gfx1100"])
+@each_card
 def test_the_alignment_kernels_compile(triton, target, architecture):
     from workbench.kernels import dtw, median
-    from workbench.kernels._common import launch
+    from workbench.kernels._common import triton_internals
     from workbench.kernels.dtw import gpu as dtw_gpu
     from workbench.kernels.median import gpu as median_gpu
 
     x = torch.empty(1, 3, 100)
-    plans = [median_gpu.plan(x, x, width, median.DEFAULTS) for width in (7, 101)] + [dtw_gpu.plan(x, dtw.DEFAULTS)[0]]
-    narrow, wide, warping = (plan.compile(target) for plan in plans)
-    assert launch.resources(narrow).spilled_bytes == launch.resources(wide).spilled_bytes == 0
+    launches = [median_gpu.make_launch(x, x, width, median.DEFAULT_CONFIG) for width in (7, 101)] + [
+        dtw_gpu.make_launch(x, dtw.DEFAULT_CONFIG)[0]
+    ]
+    narrow, wide, warping = (call.compile(target) for call in launches)
+    assert triton_internals.resources(narrow).spilled_bytes == triton_internals.resources(wide).spilled_bytes == 0
     for compiled in (narrow, warping):
         assembly = compiled.asm["ptx" if architecture.startswith("sm") else "amdgcn"]
         assert re.search(r"ld\.global\.v4|_load_(dwordx4|b128)", assembly), "the loads are no longer 16 bytes wide"
 
 
-@pytest.mark.parametrize("architecture", ["sm_75", "sm_90", "gfx942", "gfx1100"])
+@each_card
 def test_the_decoding_kernels_compile(triton, target, architecture, monkeypatch):
     from workbench.kernels import linear
-    from workbench.kernels._common import launch
+    from workbench.kernels._common import triton_internals
     from workbench.kernels.attention import gpu as attention_gpu
     from workbench.kernels.linear import gpu as linear_gpu
-    from workbench.kernels.sampling import gpu as choice_gpu
-    from workbench.kernels.sampling.reference import Lines, Rules
+    from workbench.kernels.sampling import gpu as sampling_gpu
+    from workbench.kernels.sampling.reference import DecodeState, LogitFilters
 
-    early = architecture == "sm_90" and not triton.__version__.startswith(("3.3", "3.4", "3.5"))
+    use_pdl = architecture == "sm_90" and not triton.__version__.startswith(("3.3", "3.4", "3.5"))
     for module in (linear_gpu, attention_gpu):
-        monkeypatch.setattr(module, "can_start_early", lambda device: early)
-    x, cache, place = torch.empty(1, 1280).half(), torch.empty(1, 448, 1280).half(), torch.zeros(1, dtype=torch.int64)
-    weight, hints = cache[0], linear.default_hints(1, 1280, True)
-    plans = [linear_gpu.plan(x, weight, None, "gelu", None, (x, x), x[:, :448], hints, True)]
-    plans += attention_gpu.plan_past(x, cache, cache, 20, place, None, True)[1]
-    plans += attention_gpu.plan_audio(x, cache, cache, 20, True)[1]
-    for plan in plans:
-        compiled = plan.compile(target)
-        assert launch.resources(compiled).spilled_bytes == 0, plan.kernel
+        monkeypatch.setattr(module, "supports_pdl", lambda device: use_pdl)
+    x, cache, position = (
+        torch.empty(1, 1280).half(),
+        torch.empty(1, 448, 1280).half(),
+        torch.zeros(1, dtype=torch.int64),
+    )
+    weight, config = cache[0], linear.default_config(1, 1280, True)
+    launches = [linear_gpu.make_launch(x, weight, None, "gelu", None, (x, x), x[:, :448], config, True)]
+    launches += attention_gpu.make_self_attention_launches(x, cache, cache, 20, position, None, True)[1]
+    launches += attention_gpu.make_cross_attention_launches(x, cache, cache, 20, True)[1]
+    for call in launches:
+        compiled = call.compile(target)
+        assert triton_internals.resources(compiled).spilled_bytes == 0, call.kernel
         assembly = compiled.asm["ptx" if architecture.startswith("sm") else "amdgcn"]
-        assert plan is plans[-1] or re.search(r"ld\.global\.v4|_load_(dwordx4|b128)", assembly), plan.kernel
-        if early:  # nothing is stored before the wait, and what the last kernel wrote is loaded after it
+        assert call is launches[-1] or re.search(r"ld\.global\.v4|_load_(dwordx4|b128)", assembly), call.kernel
+        if use_pdl:  # nothing is stored before the wait, and what the last kernel wrote is loaded after it
             before, after = assembly.split("griddepcontrol.wait", 1)
-            assert ("st.global" in before, "ld.global" in after) == (False, True), plan.kernel
-    rules = Rules(cache[0].bool(), place.bool(), place, place, 900)
-    for plan in choice_gpu.plan(x, rules, Lines(place, place, place[None], place.float(), 800)):
-        assert launch.resources(plan.compile(target)).spilled_bytes == 0
+            assert ("st.global" in before, "ld.global" in after) == (False, True), call.kernel
+    filters = LogitFilters(cache[0].bool(), position.bool(), position, position, 900)
+    for call in sampling_gpu.make_launch(
+        x, filters, DecodeState(position, position, position[None], position.float(), 800)
+    ):
+        assert triton_internals.resources(call.compile(target)).spilled_bytes == 0
 
 
 def test_multiplies_and_adds_are_fused_whatever_tritons_default(triton, monkeypatch):
-    from workbench.kernels._common import launch
+    from workbench.kernels._common import triton_internals
 
     monkeypatch.setenv("TRITON_DEFAULT_FP_FUSION", "0")
-    ptx = plan("polyphase").compile(launch.target_named("sm_90")).asm["ptx"]
+    ptx = snake_launch("polyphase").compile(triton_internals.gpu_target("sm_90")).asm["ptx"]
     assert ptx.count("fma.rn.f32") > 10 * len(re.findall(r"add(\.rn)?\.f32", ptx)) / 3
 
 
@@ -173,25 +188,25 @@ def test_multiplies_and_adds_are_fused_whatever_tritons_default(triton, monkeypa
 def test_dtws_buffer_follows_the_warp_of_tritons_target_and_not_torchs(triton, architecture, warp_size, monkeypatch):
     """Under ZLUDA, torch reports 32 for every card."""
     from workbench.kernels import dtw
-    from workbench.kernels._common import launch
+    from workbench.kernels._common import launch, triton_internals
     from workbench.kernels.dtw import gpu
 
     def buffer_size(warps):
-        return gpu.plan(torch.empty(1, 300, 100), dtw.DEFAULTS | {"warps": warps})[0].integers[2]
+        return gpu.make_launch(torch.empty(1, 300, 100), dtw.DEFAULT_CONFIG | {"warps": warps})[0].integers[2]
 
     expected = buffer_size(warp_size // 32)  # as many threads, in warps of 32
-    monkeypatch.setattr(gpu, "lanes_a_warp", lambda device: launch.lanes_a_warp(torch.device("cuda", 0)))
+    monkeypatch.setattr(gpu, "warp_size", lambda device: launch.warp_size(torch.device("cuda", 0)))
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(warp_size=32))
-    monkeypatch.setattr(launch, "_target_of", lambda device: launch.target_named(architecture))
+    monkeypatch.setattr(launch, "_device_target", lambda device: triton_internals.gpu_target(architecture))
     assert buffer_size(1) == expected
 
 
 @pytest.mark.parametrize("kernel", ["polyphase", "plain", "direct"])
 @pytest.mark.parametrize("crop", [0, 3])
 def test_any_length_uses_one_variant_and_a_grid_that_fits(triton, kernel, crop):
-    plans = [plan(kernel, length=length, crop=crop) for length in (1, 16, 17, 131071, 2**25 + 1, 2**31 + 1)]
-    assert len({(each.constants, each.warps, each.aligned) for each in plans}) == 1
-    assert all(0 < each.programs < 2**31 for each in plans)
+    launches = [snake_launch(kernel, length=length, crop=crop) for length in (1, 16, 17, 131071, 2**25 + 1, 2**31 + 1)]
+    assert len({(each.constants, each.warps, each.aligned) for each in launches}) == 1
+    assert all(0 < each.grid < 2**31 for each in launches)
 
 
 @pytest.fixture
@@ -223,13 +238,13 @@ def test_a_launch_that_fails_is_the_back_ends_error(fake_card):
 
     fake_card[0].run = refuse
     with pytest.raises(runtime.BackendError, match=r"could not launch plain_kernel .*invalid resource handle"):
-        plan("plain").run()
+        snake_launch("plain").run()
 
 
 def test_a_launch_goes_to_the_tensors_device_and_its_stream(fake_card):
     (compiled, current), launches = fake_card, []
     compiled.run = lambda *arguments: launches.append((current[-1], arguments[3]))
-    on_second = plan("plain")
+    on_second = snake_launch("plain")
     on_second.tensors[0].get_device = lambda: 1
     on_second.run()
     assert (launches, current) == ([(1, "stream of 1")], [0])

@@ -128,7 +128,7 @@ def test_a_word_at_the_edge_of_the_timeline_is_sent_whole(panel):
     assert player.samples.startswith(SAMPLES[round(word.start * RATE) : round(word.end * RATE)].tobytes())
 
 
-def test_a_long_recording_scrolls_zooms_and_jumps_to_its_doubts(tiny):
+def test_a_long_recording_scrolls_zooms_and_jumps_to_its_least_certain_words(tiny):
     need("anywidget")
     samples, text = wb.bench.speech(45)
     text = "<b>Purple $elephants$ juggle pizzas. " * 5 + text.replace("power", "garden", 1)
@@ -160,7 +160,7 @@ def test_a_long_recording_scrolls_zooms_and_jumps_to_its_doubts(tiny):
     assert held() is None, "the last recording stays in memory"
 
 
-def test_a_clip_that_fills_one_window_keeps_all_that_whisper_heard(tiny, monkeypatch):
+def test_a_clip_that_fills_one_window_keeps_all_that_whisper_transcribed(tiny, monkeypatch):
     need("anywidget")
     words = [Word(text="so", start=second + 0.2, end=second + 0.9, confidence=1, placed=True) for second in range(30)]
     found = wb.Alignment(words=words, language="en", duration=30)
@@ -179,7 +179,7 @@ def test_the_wavefront():
 def test_the_tuning_panel_times_whispers_too(kernel):
     panel = wb.ui.TuningPanel(kernel, shapes=[(1, 9, 50), (2, 5, 31)])
     visit_every_value(panel, ["shape", "dtype", "block" if kernel == "median_filter" else "warps"])
-    assert "Equal to its specification" in panel._result.lines[0]
+    assert "Equal to its reference" in panel._result.lines[0]
     assert "times as fast as Whisper's" in panel._result.lines[0]
     if kernel == "dtw" or not torch.cuda.is_available():
         panel._button.click()

@@ -2,7 +2,9 @@
 
 import io
 import logging
+from xml.etree import ElementTree
 
+import matplotlib
 import numpy as np
 import pytest
 from scipy.io import wavfile
@@ -11,7 +13,7 @@ import workbench as wb
 from tests.conftest import GPU
 from tests.helpers import visit_every_value
 from workbench import runtime
-from workbench.bench.kernel_benchmark import Trial
+from workbench.bench.kernel_benchmark import KernelBenchmark
 from workbench.ui import listing
 
 SHAPES = [(1, 2, 1000), (2, 3, 77)]
@@ -46,19 +48,21 @@ def test_the_filter_panel_plays_the_chosen_filter_and_keeps_its_curves_in_view()
             assert np.mean((low <= curve.get_ydata()) & (curve.get_ydata() <= high)) >= share, design
 
 
-def test_the_tuning_panel():
+def test_the_tuning_panel(kernel_calls):
     panel = wb.ui.TuningPanel(shapes=SHAPES)
     visit_every_value(panel)
+    for key in panel._benchmark.config_keys(panel._benchmark.backend):
+        assert {config.get(key) for config in kernel_calls} >= set(panel._controls[key].options), key
     if runtime.import_problem("triton") is None:
         assert "compiled polyphase_kernel" in panel._log.value
-        assert GPU or "registers a thread, 0 bytes spilled" in panel._result.lines[1]
+        assert GPU or "registers per thread, 0 bytes spilled" in panel._result.lines[1]
 
 
 def test_the_tuning_panel_for_training():
     panel = wb.ui.TuningPanel("snake", shapes=SHAPES, training=True)
     visit_every_value(panel, ["shape", "dtype", "run" if GPU else "tile"])
     assert "times as fast as eager" in panel._result.lines[0]
-    assert [case["name"] for case in panel._on_record().values()] == ["snake"]
+    assert [case["name"] for case in panel._recorded_sweep().values()] == ["snake"]
     if runtime.import_problem("triton") is None and not GPU:
         assert "compiled plain_backward_kernel" in panel._log.value
     with pytest.raises(ValueError, match="kernel must be one of"):
@@ -70,10 +74,15 @@ def test_a_sweep_prints_lines_that_can_be_pasted(kernel, kernel_calls):
     panel = wb.ui.TuningPanel(kernel, shapes=SHAPES)
     panel._button.click()
     assert panel._swept.error is None
-    assert all(config in kernel_calls for config in panel._trial.configs())
+    assert all(config in kernel_calls for config in panel._benchmark.configs())
     _, call, accelerate = panel._swept.lines
-    names = {"wb": wb, "model": wb.bench.vocoder("tiny"), "given": panel._trial.parameters()[:2], "x": panel._trial.x}
-    panel._trial.check(eval(call.replace("...", "x, *given, log_scale=True"), names))
+    names = {
+        "wb": wb,
+        "model": wb.bench.vocoder("tiny"),
+        "given": panel._benchmark.parameters()[:2],
+        "x": panel._benchmark.x,
+    }
+    panel._benchmark.check(eval(call.replace("...", "x, *given, log_scale=True"), names))
     assert eval(accelerate, names).changed
     panel._controls["shape"].index = 1
     assert not panel._swept.lines, "that sweep was of another shape"
@@ -83,20 +92,22 @@ def test_a_sweep_prints_lines_that_can_be_pasted(kernel, kernel_calls):
 def test_a_sweep_does_not_recommend_noise(monkeypatch, slowest, verdict):
     panel = wb.ui.TuningPanel("snake", shapes=SHAPES)
     default, chosen = {"q20": 0.9, "median": 1, "q80": 1.1}, {"q20": 0.6, "median": 0.7, "q80": slowest}
-    monkeypatch.setattr(Trial, "sweep", lambda self: [config | chosen for config in self.configs()])
-    monkeypatch.setattr(Trial, "time", lambda self, config: {"timings": {"default": default, "chosen": chosen}})
+    monkeypatch.setattr(KernelBenchmark, "sweep", lambda self: [config | chosen for config in self.configs()])
+    monkeypatch.setattr(
+        KernelBenchmark, "time", lambda self, config: {"timings": {"default": default, "chosen": chosen}}
+    )
     panel._button.click()
     assert verdict in panel._swept.lines[0]
 
 
 def test_a_setting_is_measured_once(kernel_calls, caplog):
     panel = wb.ui.TuningPanel(shapes=SHAPES)
-    knob = panel._controls["block" if GPU else "tile"]
-    knob.index += 1
+    key = panel._controls["block" if GPU else "tile"]
+    key.index += 1
     calls = len(kernel_calls)
-    assert kernel_calls.count({**kernel_calls[-1], knob.description: knob.value}) > 1
+    assert kernel_calls.count({**kernel_calls[-1], key.description: key.value}) > 1
     with caplog.at_level(logging.INFO, "workbench.compile"):
-        knob.index -= 1
+        key.index -= 1
     assert (len(kernel_calls), caplog.records) == (calls, [])
 
 
@@ -106,7 +117,7 @@ def test_an_error_replaces_the_result_as_plain_text(monkeypatch):
 
     panel = wb.ui.TuningPanel(shapes=SHAPES)
     with monkeypatch.context() as patch:
-        patch.setattr(Trial, "time", fail)
+        patch.setattr(KernelBenchmark, "time", fail)
         panel._controls["shape"].index = 1
         assert not panel._result.image.value
         assert "RuntimeError: &lt;b&gt;wrong" in panel._result.status.value
@@ -116,23 +127,22 @@ def test_an_error_replaces_the_result_as_plain_text(monkeypatch):
     assert panel._result.image.value
 
 
-def test_labels_stay_text():
-    label = r"$\nonsense{$ <b>"
-    for figure in (
-        wb.ui.plot_spectrograms({label: np.zeros(100)}, 16000),
-        wb.ui.plot_speeds(
-            {
-                label: {
-                    "name": label,
-                    "shape": [1],
-                    "dtype": "",
-                    "timings": {label: dict.fromkeys(["median", "q20", "q80"], 1)},
-                }
-            }
-        ),
-    ):
-        assert figure._repr_png_()
-        assert figure.axes[0].get_title("left").startswith(label)
+@pytest.mark.parametrize("label", [r"$\nonsense{$ <b>", "$5 or $6"])
+def test_labels_stay_text(label):
+    """Matplotlib would fail on the first label as a formula, and would silently drop the second one's dollars."""
+    timing = dict.fromkeys(["median", "q20", "q80"], 1)
+    case = {"name": label, "work": label, "shape": [1], "dtype": "", "timings": {label: timing, "floor": timing}}
+    figures = {
+        wb.ui.plot_spectrograms({label: np.zeros(100)}, 16000): 1,
+        wb.ui.plot_speeds({label: case}): 2,
+        wb.ui.plot_waterfall(case, label): 2,
+        wb.ui.plot_costs([case | {"timings": {"without": timing, "with": timing}}], label): 2,
+    }
+    for figure, places in figures.items():
+        with matplotlib.rc_context({"svg.fonttype": "none"}):
+            figure.savefig(file := io.StringIO(), format="svg")
+        drawn = [each.text or "" for each in ElementTree.fromstring(file.getvalue()).iterfind(".//{*}text")]
+        assert sum(label in text for text in drawn) >= places, drawn
 
 
 @pytest.mark.parametrize(("kernel", "version"), listing._FUNCTIONS)
@@ -168,7 +178,7 @@ def test_each_tick_box_turns_its_own_probes_green_and_leaves_nothing_applied():
 
 def test_the_linear_panel(monkeypatch):
     if not GPU:  # a smaller buffer only makes the CPU's curves quicker
-        monkeypatch.setattr("workbench.bench.suites.linear._BEYOND_THE_CACHE", 1 << 24)
+        monkeypatch.setattr("workbench.bench.suites.linear._LARGER_THAN_CACHE", 1 << 24)
     panel = wb.ui.LinearPanel()
     assert panel._result.lines[1].startswith("Recorded: one row takes the library")
     visit_every_value(panel)

@@ -1,6 +1,7 @@
-"""Audio and text in, word times out."""
+"""Forced alignment with Whisper: `align` finds the start and end of each word."""
 
 import os
+import sys
 from dataclasses import replace
 
 import torch
@@ -8,62 +9,66 @@ import whisper
 from torch import Tensor
 from whisper.audio import N_SAMPLES
 
-from ..io.audio import RATE, Audio, samples_of
+from ..io.audio import RATE, Audio, as_samples
 from ..io.result import Alignment
-from ..io.text import Script, split
-from ..io.transcripts import text_of
-from ..io.word import Word, in_order
+from ..io.text import WordList, split
+from ..io.transcripts import read_transcript
+from ..io.word import Word, collapse_unplaced
 from ..models.whisper import fast_decoding
-from .core.char_aligner import Letters
+from .core.char_aligner import CharAligner
 from .core.cross_attention import language_code
 from .core.recording import Recording
-from .core.token_aligner import Pieces
+from .core.token_aligner import TokenAligner
 from .longform import pipeline
-from .longform.batching import Passes, progress_bar
-from .longform.windows import cut, excerpts
+from .longform.batching import BatchRunner, progress_bar
+from .longform.windows import split_windows, windows_around
+
+# Pickles from the first release refer to Alignment and Word under these module names.
+sys.modules[f"{__name__}.result"] = sys.modules[Alignment.__module__]
+sys.modules[f"{__name__}.word"] = sys.modules[Word.__module__]
 
 Text = str | os.PathLike[str] | None
 
-METHODS: dict[str, type[Letters | Pieces]] = {"workbench": Letters, "whisper": Pieces}
-_MOST_FOR_WHISPER = 2000  # words in one window
+METHODS: dict[str, type[CharAligner | TokenAligner]] = {"workbench": CharAligner, "whisper": TokenAligner}
+_MAX_WORDS_PER_WINDOW = 2000
 
 
 def prepare(
     model: whisper.Whisper, audio: Audio, text: Text, language: str | None
-) -> tuple[Tensor, Script | None, str | None]:
+) -> tuple[Tensor, WordList | None, str | None]:
     """Check the arguments of `align`. Returns the samples, the words if they are given, and the language if known."""
     if not isinstance(model, whisper.Whisper):
         kind = type(model).__name__
         raise TypeError(f"model must be a whisper.Whisper, as wb.load_whisper returns, got {kind}")
     if model.decoder.ln.weight.dtype != torch.float32:
         raise TypeError(f"model is {model.decoder.ln.weight.dtype}, which Whisper cannot run; call model.float()")
-    language, words = language_code(model, language), None if text is None else split(text_of(text))
-    return samples_of(audio), words, language
+    language, words = language_code(model, language), None if text is None else split(read_transcript(text))
+    return as_samples(audio), words, language
 
 
-def _ours(
-    model: whisper.Whisper, samples: Tensor, words: Script | None, language: str | None, bar: bool
+def _align_longform(
+    model: whisper.Whisper, samples: Tensor, words: WordList | None, language: str | None, bar: bool
 ) -> tuple[list[Word], str | None]:
     with Recording(model, samples) as recording, fast_decoding(model) as decode:
-        windows = cut(samples, recording.whole)
-        sounding = [window for window in windows if not recording.silent(window)]
-        if not sounding and words is None:
+        windows = split_windows(samples, recording.whole)
+        audible = [window for window in windows if not recording.is_silent(window)]
+        if not audible and words is None:
             return [], language
-        language = language or recording.language(sounding or windows)
-        with progress_bar(2 * len(sounding), bar and len(windows) > 1) as progress:
-            return pipeline.align(Passes(recording, decode, language, progress), windows, words), language
+        language = language or recording.language(audible or windows)
+        with progress_bar(2 * len(audible), bar and len(windows) > 1) as progress:
+            return pipeline.align(BatchRunner(recording, decode, language, progress), windows, words), language
 
 
-def _by_whisper(model: whisper.Whisper, samples: Tensor, ours: list[Word], language: str | None) -> list[Word]:
-    """Whisper's method knows one window only, so ours tells it which words are in each."""
+def _retime_with_whisper(model: whisper.Whisper, samples: Tensor, ours: list[Word], language: str | None) -> list[Word]:
+    """Whisper's method handles one window only, so our alignment tells it which words are in each."""
     words = list(ours)
-    for window, places in excerpts(ours, len(samples)):
-        script = [(" " * words[place].spaced, words[place].text) for place in places]
-        timed = Pieces(model, samples[window.start : window.stop], script, language).stages().words
-        for place, word in zip(places, timed, strict=True):
+    for window, indices in windows_around(ours, len(samples)):
+        word_list = [(" " * words[index].spaced, words[index].text) for index in indices]
+        timed = TokenAligner(model, samples[window.start : window.stop], word_list, language).stages().words
+        for index, word in zip(indices, timed, strict=True):
             start, end = (round(time + window.start / RATE, 3) for time in (word.start, word.end))
-            words[place] = replace(word, start=start, end=end)
-    return in_order(words)
+            words[index] = replace(word, start=start, end=end)
+    return collapse_unplaced(words)
 
 
 @torch.no_grad()
@@ -76,20 +81,20 @@ def align(
     method: str = "workbench",
     progress: bool = True,
 ) -> Alignment:
-    """When each word of `text` is said in `audio`, which is a file or 16 kHz samples, of up to 24 hours.
+    """Find when each word of `text` is spoken in `audio`, which is a file or 16 kHz samples, of up to 24 hours.
 
     `text` is a str, or the Path of a text or subtitle file; without it, Whisper transcribes. `language` is a code or a
     name, and is detected if None. `method="whisper"` is Whisper's own method, as a baseline.
     """
     if not isinstance(method, str) or method not in METHODS:
         raise ValueError(f"method must be one of {list(METHODS)}, got {method!r}")
-    samples, script, language = prepare(model, audio, text, language)
-    if script == []:
+    samples, word_list, language = prepare(model, audio, text, language)
+    if word_list == []:
         words: list[Word] = []
-    elif method == "whisper" and script and len(script) <= _MOST_FOR_WHISPER and len(samples) <= N_SAMPLES:
-        heard = Pieces(model, samples, script, language)
-        words, language = heard.stages().words, heard.language
+    elif method == "whisper" and word_list and len(word_list) <= _MAX_WORDS_PER_WINDOW and len(samples) <= N_SAMPLES:
+        aligner = TokenAligner(model, samples, word_list, language)
+        words, language = aligner.stages().words, aligner.language
     else:
-        words, language = _ours(model, samples, script, language, progress)
-        words = _by_whisper(model, samples, words, language) if method == "whisper" else words
+        words, language = _align_longform(model, samples, word_list, language, progress)
+        words = _retime_with_whisper(model, samples, words, language) if method == "whisper" else words
     return Alignment(words=words, language=language, duration=len(samples) / RATE)

@@ -11,7 +11,7 @@ import regex
 from .. import runtime
 from ..io.audio import RATE, SUFFIXES
 from ..io.text import split
-from ..io.transcripts import text_of
+from ..io.transcripts import read_transcript
 
 LIMITS = (20, 50, 100)  # ms
 _LABELS = (".wrd", ".textgrid")
@@ -27,12 +27,12 @@ class Label(NamedTuple):
 class Clip(NamedTuple):
     audio: Path
     labels: list[Label]
-    text: str  # one word of `split` a label, or more in a script without spaces
+    text: str  # `split` gives one word per label, or more in a script without spaces
 
 
 def _from_timit(path: Path) -> list[Label]:
     labels = []
-    for number, line in enumerate(text_of(path).splitlines(), 1):
+    for number, line in enumerate(read_transcript(path).splitlines(), 1):
         if found := regex.fullmatch(r"\s*([0-9]+)\s+([0-9]+)(?:\s+(.*?))?\s*", line):
             labels.append(Label(int(found[1]) / RATE, int(found[2]) / RATE, found[3] or ""))
         elif line.strip():
@@ -45,7 +45,7 @@ def _from_praat(path: Path) -> list[Label]:
 
     try:
         grid = textgrid.openTextgrid(str(path), False, reportingMode="silence", duplicateNamesMode="rename")
-    except Exception as error:  # its parser raises whatever a damaged file leads it into
+    except Exception as error:  # praatio raises arbitrary exceptions on a damaged file
         raise ValueError(f"{path.name} is not a TextGrid ({runtime.describe(error)})") from error
     tiers = [tier for tier in grid.tiers if isinstance(tier, textgrid.IntervalTier)]
     named = [tier for tier in tiers if regex.search(r"(?i)words?$|^ORT", tier.name)] or tiers
@@ -54,16 +54,18 @@ def _from_praat(path: Path) -> list[Label]:
     return [Label(*entry) for entry in named[0].entries]
 
 
-def _letters(text: str) -> str:
+def _normalise(text: str) -> str:
     return regex.sub(r"[^\p{L}\p{N}]", "", text.casefold())
 
 
-def _text(labels: Sequence[Label], transcript: Path | None) -> str:
-    """The transcript, with its punctuation, if it has the labels' words. TIMIT's starts with two numbers."""
+def _clip_text(labels: Sequence[Label], transcript: Path | None) -> str:
+    """The transcript, for its punctuation, if its words match the labels; or else the labels. TIMIT's starts with two
+    numbers.
+    """
     if transcript:
-        text = regex.sub(r"^[0-9]+ [0-9]+ ", "", transcript.read_text(encoding="utf-8-sig", errors="replace"))
+        text = regex.sub(r"^[0-9]+ [0-9]+ ", "", read_transcript(transcript))
         for candidate in (text, regex.sub(r"\p{Pd}", " ", text)):
-            if [_letters(word) for _, word in split(candidate)] == [_letters(label.word) for label in labels]:
+            if [_normalise(word) for _, word in split(candidate)] == [_normalise(label.word) for label in labels]:
                 return candidate
     return " ".join(label.word for label in labels)
 
@@ -81,11 +83,13 @@ def clip_of(path: Path) -> Clip:
         raise ValueError(f"there is no {path.stem}.wav, or other audio of that name")
     labels = (_from_timit if path.suffix.lower() == ".wrd" else _from_praat)(path)
     labels = [label for label in labels if not _NOT_A_WORD.fullmatch(label.word.strip())]
-    return Clip(audio, labels, _text(labels, beside.get(".txt")))
+    return Clip(audio, labels, _clip_text(labels, beside.get(".txt")))
 
 
 def errors(times: Sequence[tuple[float, float]], labels: Sequence[Label]) -> list[float]:
-    """In ms, at each label's start and end. A label that `split` makes several words of reaches over them all."""
+    """The error in ms at each label's start and end. If `split` makes several words of one label, their whole span
+    counts.
+    """
     ends = list(itertools.accumulate((len(split(label.word)) for label in labels), initial=0))
     if ends[-1] != len(times):
         raise ValueError(f"the labels hold {ends[-1]} words, and the text {len(times)}")

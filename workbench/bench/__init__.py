@@ -2,6 +2,7 @@
 
 from .bigvgan import vocoder
 from .report import clip, recorded
+from .suites import timing as _timing  # noqa: F401 (it registers its kernels)
 from .suites.align import speech
 from .suites.compat import workaround_costs
 from .suites.decode import compare_decoding

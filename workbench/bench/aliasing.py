@@ -19,8 +19,10 @@ def snake_through(x: Tensor, taps: Tensor | None) -> Tensor:
 
 
 def aliasing(taps: Tensor | None) -> Tensor:
-    """For a tone of amplitude 1 at each of FREQUENCIES, with α = β = 1: the power that Snake puts anywhere but on the
-    tone's harmonics, as a share of the tone's. `taps` is both filters, or None for Snake without resampling."""
+    """Aliased power, relative to the tone's, for a unit sine at each of FREQUENCIES and α = β = 1.
+
+    That is all the output power that is not on the tone's harmonics. `taps` is both filters, or None for no resampling.
+    """
     time = torch.arange(3 * _PERIOD, dtype=torch.float64)
     y = snake_through(torch.sin(2 * torch.pi / _PERIOD * (_BINS[:, None, None] * time)), taps)
     power = torch.fft.rfft(y[:, 0, _PERIOD : 2 * _PERIOD]).abs().square() / (_PERIOD / 2) ** 2

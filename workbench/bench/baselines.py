@@ -1,4 +1,6 @@
-"""The fastest peers: torch.compile, NVIDIA's CUDA kernel from the `bigvgan` package, and transformers' Whisper."""
+"""The fastest alternatives to our kernels: torch.compile, NVIDIA's CUDA kernel from `bigvgan`, and transformers'
+Whisper.
+"""
 
 import functools
 import importlib.util
@@ -11,24 +13,27 @@ import torch
 from torch import Tensor, nn
 
 from .. import runtime
+from ..kernels._common.torch_internals import forget_compiled
 from .bigvgan import Activation
 
 
-def working(makers: Mapping[str, Callable[[], Callable[[], Tensor]]]) -> tuple[dict[str, Any], dict[str, str]]:
-    """The peers that work on this machine, and why the others do not."""
+def working_baselines(
+    makers: Mapping[str, Callable[[], Callable[[], Tensor]]],
+) -> tuple[dict[str, Any], dict[str, str]]:
+    """Build and try each baseline. Returns those that work here, and the error of each that does not."""
     found, left_out = {}, {}
     for name, make in makers.items():
         try:
             function = make()
             function()
             found[name] = function
-        except Exception as error:  # compilers fail in their own ways, and none of them is our result
+        except Exception as error:  # a baseline that fails must not stop the benchmark
             left_out[name] = runtime.describe(error)
     return found, left_out
 
 
-def start_numbas_threads() -> None:
-    """Whisper's DTW would start them, and that sets PyTorch's count to all the cores, whatever the user chose."""
+def start_numba_threads() -> None:
+    """Start Numba's thread pool now. Whisper's DTW would do so later, and reset PyTorch's thread count to all cores."""
     threads = torch.get_num_threads()
     importlib.import_module("numba").get_num_threads()
     torch.set_num_threads(threads)
@@ -41,7 +46,7 @@ def compiled(module: nn.Module) -> Callable[[Tensor], Tensor]:
         importlib.import_module(log.name)
     finally:
         log.disabled = disabled
-    torch._dynamo.eval_frame.remove_from_cache(type(module).forward.__code__)  # or the ninth shape would run eagerly
+    forget_compiled(type(module).forward)  # or Dynamo would hit its recompile limit, and run eagerly
     return torch.compile(module.forward, dynamic=False, fullgraph=True)
 
 

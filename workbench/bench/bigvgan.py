@@ -1,4 +1,4 @@
-"""BigVGAN's generator with random weights, to measure on. It takes BigVGAN's state dict and runs the same operators."""
+"""BigVGAN's generator with random weights, for benchmarks. It has BigVGAN's state dict and operators."""
 
 import torch
 import torch.nn.functional as F

@@ -1,15 +1,16 @@
-"""Describes the machine, and lays benchmark cases out as text."""
+"""Benchmark reports: their cases, their text tables, and their JSON files."""
 
 import json
 import os
-import re
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from .. import runtime
 from ..compat.machine import processor, versions
-from ..io.atomic import replacing
+from ..io.atomic import atomic_write
 from ..io.package_data import CLIP, DATA
 from .timing import Timing
 
@@ -35,7 +36,7 @@ def title(case: dict[str, Any]) -> str:
 
 
 def table(case: dict[str, Any]) -> str:
-    """Each contender against the first row, which is the stock code, and against the floor, which is the last."""
+    """Compares each contender with the first row (the stock code) and with the last (the floor, a lower bound)."""
     timings = case["timings"]
     stock, *_, floor = (timing["median"] for timing in timings.values())
     row = "  {:<15}{:>9}{:>21}{:>10}{:>9}{:>10}".format
@@ -52,7 +53,7 @@ def table(case: dict[str, Any]) -> str:
     lines += [f"  {name} is left out: {reason}" for name, reason in case["left_out"].items()]
     if "sweep" in case:
         best = min(case["sweep"], key=lambda point: point["median"])
-        lines.append(f"  the fastest of {len(case['sweep'])} configs: {hints_of(best)}, {duration(best['median'])}")
+        lines.append(f"  the fastest of {len(case['sweep'])} configs: {config_of(best)}, {duration(best['median'])}")
     return "\n".join(line.rstrip() for line in lines)
 
 
@@ -63,7 +64,7 @@ def line(case: dict[str, Any]) -> str:
     return f"{case['name']}, {case['work']}: {duration(first)}{cost}"
 
 
-def hints_of(point: dict[str, Any]) -> dict[str, int]:
+def config_of(point: dict[str, Any]) -> dict[str, int]:
     """The config of one point of a sweep."""
     return {key: value for key, value in point.items() if key not in Timing.__annotations__}
 
@@ -71,6 +72,26 @@ def hints_of(point: dict[str, Any]) -> dict[str, int]:
 FORMAT, VERSION = "workbench-bench", 1
 
 Report = dict[str, Any]
+Case = dict[str, Any]
+
+
+class WrongResult(ArithmeticError):
+    """A result is outside its tolerance, so it must not be timed."""
+
+
+def type_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def relative_error(found: Tensor, exact: Tensor) -> float:
+    """‖found − exact‖ / ‖exact‖, to two digits."""
+    return float(f"{(found - exact).norm() / exact.norm():.2g}")
+
+
+def case_header(name: str, x: Tensor) -> Case:
+    """The fields that every case starts with."""
+    backend = runtime.select_backend(None, x.device, x.dtype)
+    return {"name": name, "shape": list(x.shape), "dtype": type_name(x.dtype), "backend": backend}
 
 
 def clip() -> Path:
@@ -96,8 +117,7 @@ def recorded(name: str | os.PathLike[str] = "snake-h100") -> Report:
 
 
 def save(report: Report, path: Path) -> None:
-    """Write all of the report or, if that fails, leave what was there."""
+    """Write the report atomically."""
     text = json.dumps({"format": FORMAT, "version": VERSION, **report}, indent=1)
-    text = re.sub(r"[{\[]\n[^{}\[\]]*\n *[}\]]", lambda innermost: re.sub(r"\n *", " ", innermost[0]), text)
-    with replacing(path) as partial:
+    with atomic_write(path) as partial:
         partial.write_text(text + "\n", encoding="utf-8")

@@ -1,4 +1,4 @@
-"""Times functions fairly against each other."""
+"""Timing and memory measurement."""
 
 import gc
 import json
@@ -13,11 +13,13 @@ import numpy as np
 import torch
 
 _ROUNDS = 5
-_REST = 0.02  # PyTorch's threads spin for some milliseconds after an operator, which would slow the next contender
+_SETTLE_SECONDS = (
+    0.02  # PyTorch's threads spin for some milliseconds after an operator, which would slow the next contender
+)
 
 
 class Timing(TypedDict):
-    """Seconds a call: the median, and the 20th and 80th percentiles."""
+    """Seconds per call: the median, and the 20th and 80th percentiles."""
 
     median: float
     q20: float
@@ -25,7 +27,7 @@ class Timing(TypedDict):
     calls: int
 
 
-def by_the_clock(function: Callable[[], object], device: torch.device, calls: int) -> list[float]:
+def wall_times(function: Callable[[], object], device: torch.device, calls: int) -> list[float]:
     wait = torch.get_device_module(device).synchronize
     times = []
     with torch.cuda.device(device if device.type == "cuda" else -1):
@@ -38,8 +40,8 @@ def by_the_clock(function: Callable[[], object], device: torch.device, calls: in
     return times
 
 
-def _on_the_gpu(function: Callable[[], object], device: torch.device, calls: int) -> list[float]:
-    """Writing a large buffer first empties the L2 cache, and keeps the GPU busy while the host launches."""
+def _gpu_times(function: Callable[[], object], device: torch.device, calls: int) -> list[float]:
+    """Time with CUDA events. Writing a large buffer first flushes the L2 cache and hides the host's launch latency."""
     with torch.cuda.device(device):
         scratch = torch.empty(256 << 20, dtype=torch.int8, device=device)
         events = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(calls)]
@@ -59,19 +61,19 @@ def measure(
     seconds: float = 0.25,
     launches: bool = True,
 ) -> dict[str, Timing]:
-    """Time each function for about `seconds`, without gradients. They take turns, so that drift affects all alike.
+    """Time each function for about `seconds`, without gradients. They are interleaved, so drift affects all alike.
 
-    The time is what a caller waits for. With `launches=False`, it is the GPU's own time, from a cold cache.
+    The default is wall-clock time. With `launches=False`, it is GPU time alone, from a cold L2 cache.
     """
     device = torch.device(device)
-    clock = _on_the_gpu if device.type == "cuda" and not launches else by_the_clock
+    clock = _gpu_times if device.type == "cuda" and not launches else wall_times
     times: dict[str, list[float]] = {name: [] for name in functions}
     with torch.no_grad():
-        # The first call compiles; the second tells how many fit in a turn.
-        costs = {name: by_the_clock(function, device, 2)[1] for name, function in functions.items()}
+        # The first call compiles. The second estimates how many calls fit in a round.
+        costs = {name: wall_times(function, device, 2)[1] for name, function in functions.items()}
         for _ in range(_ROUNDS):
             for name, function in functions.items():
-                time.sleep(_REST if device.type == "cpu" else 0)
+                time.sleep(_SETTLE_SECONDS if device.type == "cpu" else 0)
                 times[name] += clock(function, device, int(np.clip(seconds / _ROUNDS / costs[name], 1, 200)))
     return {name: summary(samples) for name, samples in times.items()}
 
@@ -95,14 +97,14 @@ def peak_bytes(function: Callable[[], object], device: torch.device) -> int:
     return torch.cuda.max_memory_allocated(device) - before
 
 
-def python(code: str, **variables: str) -> str:
+def run_python(code: str, **variables: str) -> str:
     search = {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
     return subprocess.check_output([sys.executable, "-c", code], env=os.environ | search | variables, text=True)
 
 
-def in_a_new_process(function: Callable[..., Any], *arguments: object, **variables: str) -> Any:
-    """Its arguments are literals, and its result is JSON."""
+def run_in_subprocess(function: Callable[..., Any], *arguments: object, **variables: str) -> Any:
+    """For what can be measured only once per process. The arguments must be literals, and the result JSON."""
     code = (
         f"import json; from {function.__module__} import {function.__name__} as f; print(json.dumps(f(*{arguments!r})))"
     )
-    return json.loads(python(code, **variables).splitlines()[-1])
+    return json.loads(run_python(code, **variables).splitlines()[-1])

@@ -6,8 +6,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from .. import __version__
-from . import align, bench, compat
-from .errors import Refusal
+from . import align as align_command
+from . import bench as bench_command
+from . import compat
+from .errors import CommandError
 
 
 def _add_profile(command: argparse.ArgumentParser, default: str | None) -> None:
@@ -35,7 +37,7 @@ def _parser() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.ArgumentPa
         "--folder", type=Path, help="for your copies (default: ~/workbench-notebooks; in a clone, none)"
     )
 
-    doctor = command("doctor", "say what this machine is, and try what audio models need")
+    doctor = command("doctor", "identify the platform, and test the operations that audio models need")
     doctor.add_argument("--json", action="store_true", help="for a bug report")
     doctor.add_argument("--full", action="store_true", help="also try torch.compile")
     doctor.add_argument("--timeout", type=float, default=60, metavar="SECONDS", help="for each probe (default: 60)")
@@ -46,7 +48,7 @@ def _parser() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.ArgumentPa
     run.add_argument("-m", dest="module", action="store_true", help="the script is a module's name")
     run.add_argument("script", nargs=argparse.REMAINDER, help="the script, and its arguments")
 
-    bench = command("bench", "check and time the kernels beside their peers")
+    bench = command("bench", "check and time the kernels against their baselines")
     kinds = "snake: forward kernels; timing: median filter and DTW; decode: Whisper; compat: start-up, workarounds"
     names = ["snake", "vocoder", "training", "timing", "decode", "align", "compat"]
     bench.add_argument("benchmark", choices=names, help=kinds)
@@ -65,7 +67,7 @@ def _parser() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.ArgumentPa
     align.add_argument("--text", type=Path, metavar="FILE", help="the transcript of a single recording")
     align.add_argument("--output", type=Path, metavar="FOLDER", help="for NAME.aligned.json (default: beside NAME)")
     kinds = "any of json, srt, vtt, TextGrid and csv, with commas (default: json)"
-    align.add_argument("--format", type=align.formats, default="json", metavar="FORMATS", help=kinds)
+    align.add_argument("--format", type=align_command.formats, default="json", metavar="FORMATS", help=kinds)
     align.add_argument("--overwrite", action="store_true", help="replace earlier results, which are else skipped")
     align.add_argument("--ray", metavar="ADDRESS", help="work on the Ray cluster at HOST:PORT, or auto")
     _add_whisper(align)
@@ -89,9 +91,11 @@ def main(argv: Sequence[str] | None = None) -> int:
                 sys.stdout.reconfigure(errors="replace")  # not every Windows code page has µ and ×
             if arguments.command == "doctor":
                 return compat.doctor(arguments)
-            {"bench": bench.bench, "align": align.align, "evaluate": align.evaluate}[arguments.command](arguments)
-    except Refusal as refusal:
-        print(f"workbench: {refusal}", file=sys.stderr)
+            {"bench": bench_command.bench, "align": align_command.align, "evaluate": align_command.evaluate}[
+                arguments.command
+            ](arguments)
+    except CommandError as error:
+        print(f"workbench: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

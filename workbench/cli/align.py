@@ -6,12 +6,12 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from .errors import Refusal
+from .errors import CommandError
 
 _FORMATS = {name.lower(): name for name in ("json", "srt", "vtt", "TextGrid", "csv")}
 
 
-def _whisper(arguments: argparse.Namespace, device: str | None) -> tuple[Any, str | None]:
+def _load_model(arguments: argparse.Namespace, device: str | None) -> tuple[Any, str | None]:
     from ..alignment.core.cross_attention import language_code
     from ..models.whisper.loading import load_whisper
 
@@ -19,7 +19,7 @@ def _whisper(arguments: argparse.Namespace, device: str | None) -> tuple[Any, st
         model = load_whisper(arguments.model, device)
         return model, language_code(model, arguments.language)
     except (OSError, ValueError) as error:
-        raise Refusal(str(error)) from error
+        raise CommandError(str(error)) from error
 
 
 def formats(names: str) -> list[str]:
@@ -28,7 +28,7 @@ def formats(names: str) -> list[str]:
     return list(dict.fromkeys(_FORMATS[name.strip(" .").lower()] for name in names.split(",")))
 
 
-def _work(arguments: argparse.Namespace, jobs: Sequence[Any]) -> list[str]:
+def _run_jobs(arguments: argparse.Namespace, jobs: Sequence[Any]) -> list[str]:
     """Returns the failures."""
     from tqdm import tqdm
 
@@ -36,13 +36,15 @@ def _work(arguments: argparse.Namespace, jobs: Sequence[Any]) -> list[str]:
 
     failures = []
     with ray_cluster.connected(arguments.ray) if arguments.ray else contextlib.nullcontext():
-        model, language = _whisper(arguments, "cpu" if arguments.ray else arguments.device)
+        model, language = _load_model(arguments, "cpu" if arguments.ray else arguments.device)
         if arguments.ray:
             outcomes = ray_cluster.outcomes(model, jobs, language, arguments.device)
         else:
-            outcomes = ((job, folder_jobs.attempt(model, job, language)) for job in jobs)
-        saved = folder_jobs.saved(outcomes, arguments.overwrite)
-        for job, outcome in tqdm(saved, total=len(jobs), unit="file", leave=False, disable=len(jobs) < 2 or None):
+            outcomes = ((job, folder_jobs.run_job(model, job, language)) for job in jobs)
+        save_results = folder_jobs.save_results(outcomes, arguments.overwrite)
+        for job, outcome in tqdm(
+            save_results, total=len(jobs), unit="file", leave=False, disable=len(jobs) < 2 or None
+        ):
             if isinstance(outcome, str):
                 failures.append(outcome)
             else:
@@ -54,24 +56,26 @@ def _work(arguments: argparse.Namespace, jobs: Sequence[Any]) -> list[str]:
 def align(arguments: argparse.Namespace) -> None:
     path, output = arguments.path, arguments.output
     if not path.exists() or (arguments.text and not arguments.text.is_file()):
-        raise Refusal(f"there is no file {arguments.text if path.exists() else f'or folder {path}'}")
+        raise CommandError(f"there is no file {arguments.text if path.exists() else f'or folder {path}'}")
     if arguments.text and path.is_dir():
-        raise Refusal("--text goes with one recording; in a folder, each takes the transcript of its own name")
+        raise CommandError("--text goes with one recording; in a folder, each takes the transcript of its own name")
     if output and not output.is_dir() and (output.exists() or output.suffix[1:].lower() in _FORMATS):
-        raise Refusal(f"--output names a folder for the results, not the file {output}; --format chooses their kind")
+        raise CommandError(
+            f"--output names a folder for the results, not the file {output}; --format chooses their kind"
+        )
 
     from . import folder_jobs
 
     jobs, failures = folder_jobs.find(path, output, arguments.format)
     if not jobs and not failures:
-        raise Refusal(f"{path} holds no recording")
+        raise CommandError(f"{path} holds no recording")
     jobs = [job._replace(transcript=arguments.text or job.transcript) for job in jobs]
     left, clashes = folder_jobs.pending(jobs, arguments.overwrite)
-    folder_jobs.sweep(jobs)
+    folder_jobs.remove_partial_files(jobs)
     try:
-        failed = _work(arguments, left) if left else []
+        failed = _run_jobs(arguments, left) if left else []
     except ConnectionError as error:
-        raise Refusal(str(error)) from error
+        raise CommandError(str(error)) from error
     except KeyboardInterrupt:
         print("workbench: interrupted; what is listed above is saved, and a second run does the rest", file=sys.stderr)
         raise
@@ -79,12 +83,12 @@ def align(arguments: argparse.Namespace) -> None:
     before = f", {skipped} done before (--overwrite does them again)" if skipped else ""
     print(f"{len(left) - len(failed)} aligned, {len(failures)} failed{before}", flush=True)
     if failures:
-        raise Refusal("\nworkbench: ".join(failures))
+        raise CommandError("\nworkbench: ".join(failures))
 
 
 def evaluate(arguments: argparse.Namespace) -> None:
     if not arguments.folder.is_dir():
-        raise Refusal(f"{arguments.folder} is not a folder")
+        raise CommandError(f"{arguments.folder} is not a folder")
 
     from tqdm import tqdm
 
@@ -92,8 +96,8 @@ def evaluate(arguments: argparse.Namespace) -> None:
     from ..alignment import align as aligned
 
     if not (paths := evaluation.label_files(arguments.folder)):
-        raise Refusal(f"{arguments.folder} holds no .wrd or .TextGrid file")
-    model, language = _whisper(arguments, arguments.device)
+        raise CommandError(f"{arguments.folder} holds no .wrd or .TextGrid file")
+    model, language = _load_model(arguments, arguments.device)
     errors: dict[str, list[float]] = {method: [] for method in METHODS}
     failed = 0
     for path in tqdm(paths, unit="clip", leave=False, disable=None):
@@ -111,4 +115,6 @@ def evaluate(arguments: argparse.Namespace) -> None:
         print(f"Error at each word's start and end: {arguments.model}, {len(paths) - failed} clips, {words} words\n")
         print(evaluation.table(errors))
     if failed or not words:
-        raise Refusal(f"{failed} of {len(paths)} clips could not be scored" if failed else "the labels hold no words")
+        raise CommandError(
+            f"{failed} of {len(paths)} clips could not be scored" if failed else "the labels hold no words"
+        )

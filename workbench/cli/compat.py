@@ -8,7 +8,7 @@ import types
 from collections.abc import Sequence
 from importlib.machinery import SourceFileLoader
 
-from .errors import Refusal
+from .errors import CommandError
 
 
 def _apply(arguments: argparse.Namespace) -> None:
@@ -17,7 +17,7 @@ def _apply(arguments: argparse.Namespace) -> None:
     try:
         apply(arguments.profile, skip=[name for each in arguments.skip for name in each.split(",")])
     except (ValueError, RuntimeError) as error:
-        raise Refusal(str(error)) from error
+        raise CommandError(str(error)) from error
 
 
 def doctor(arguments: argparse.Namespace) -> int:
@@ -26,11 +26,11 @@ def doctor(arguments: argparse.Namespace) -> int:
     if arguments.profile:
         _apply(arguments)
     elif arguments.skip:
-        raise Refusal("--skip needs --profile")
+        raise CommandError("--skip needs --profile")
     try:
         report = diagnose(full=arguments.full, timeout=arguments.timeout)
     except ValueError as error:
-        raise Refusal(str(error)) from error
+        raise CommandError(str(error)) from error
     print(report.to_json() if arguments.json else report)
     return 0 if report.ok else 1
 
@@ -39,9 +39,9 @@ def run(arguments: argparse.Namespace) -> int:
 
     line = arguments.script[1:] if arguments.script[:1] == ["--"] else arguments.script
     if not line:
-        raise Refusal("name a script: workbench run script.py ARGS")
+        raise CommandError("name a script: workbench run script.py ARGS")
     if not arguments.module and not os.path.isfile(line[0]):
-        raise Refusal(f"there is no file {line[0]}")
+        raise CommandError(f"there is no file {line[0]}")
     _apply(arguments)
     return _run_script(line[0], line[1:], module=arguments.module)
 

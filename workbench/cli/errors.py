@@ -1,5 +1,5 @@
-"""How a command says no."""
+"""The error that a command reports to the user."""
 
 
-class Refusal(Exception):
-    """The command cannot go on, for a reason that fits one line."""
+class CommandError(Exception):
+    """`main` prints the message without a traceback, and exits with status 1."""

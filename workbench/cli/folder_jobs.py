@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -12,10 +13,10 @@ import whisper
 from .. import runtime
 from ..alignment import align
 from ..io import atomic, transcripts
-from ..io.audio import SUFFIXES, decode, opened, samples_of
+from ..io.audio import SUFFIXES, as_samples, decode, open_local_file
 from ..io.result import Alignment
 
-_MARK = ".aligned"  # in a result's name, so that talk.srt is never both a transcript and a result
+_RESULT_TAG = ".aligned"  # in a result's name, so that talk.srt is never both a transcript and a result
 
 
 class Job(NamedTuple):
@@ -27,13 +28,13 @@ class Job(NamedTuple):
 Outcome = tuple[Job, Alignment | str]  # or why it failed, in a line that names the file
 
 
-def _listed(folder: Path) -> dict[str, list[Path]]:
-    """Files by their names without the extension. Hidden ones, such as the ._ twins that macOS writes, are not."""
+def _files_by_stem(folder: Path) -> dict[str, list[Path]]:
+    """Groups files by name without the extension. Hidden files, such as macOS's ._ files, are skipped."""
     named: dict[str, list[Path]] = {}
     for path in sorted(folder.iterdir()):
         if not path.name.startswith(".") and not path.is_dir():
             named.setdefault(path.stem, []).append(path)
-    tagged: dict[str, list[Path]] = {}  # talk.en.srt serves talk.mp4, if there is no other language and nothing better
+    tagged: dict[str, list[Path]] = {}  # talk.en.srt is talk.mp4's transcript, if it is the only candidate
     for stem, paths in named.items():
         if (found := re.fullmatch(r"(.+)\.[a-z]{2}(-\w+)?", stem)) and found[1] in named:
             tagged.setdefault(found[1], []).extend(path for path in paths if path.suffix.lower() in (".srt", ".vtt"))
@@ -43,28 +44,28 @@ def _listed(folder: Path) -> dict[str, list[Path]]:
     return named
 
 
-def _job(audio: Path, namesakes: Sequence[Path], folder: Path, formats: Sequence[str]) -> Job:
-    by_suffix = {path.suffix.lower(): path for path in namesakes if path != audio}
+def _job(audio: Path, siblings: Sequence[Path], folder: Path, formats: Sequence[str]) -> Job:
+    by_suffix = {path.suffix.lower(): path for path in siblings if path != audio}
     transcript = next((by_suffix[suffix] for suffix in transcripts.SUFFIXES if suffix in by_suffix), None)
     stem = audio.name if by_suffix.keys() & set(SUFFIXES) else audio.stem  # talk.wav beside talk.mp3
-    return Job(audio, transcript, [folder / f"{stem}{_MARK}.{name}" for name in formats])
+    return Job(audio, transcript, [folder / f"{stem}{_RESULT_TAG}.{name}" for name in formats])
 
 
 def find(path: Path, output: Path | None, formats: Sequence[str]) -> tuple[list[Job], list[str]]:
-    """A job for each recording, and the folders that cannot be read. `output` gets the same tree as `path`."""
+    """Returns a job for each recording, and errors for unreadable folders. `output` mirrors the tree under `path`."""
     if not path.is_dir():
-        return [_job(path, _listed(path.parent).get(path.stem, []), output or path.parent, formats)], []
+        return [_job(path, _files_by_stem(path.parent).get(path.stem, []), output or path.parent, formats)], []
     jobs, failures = [], list[str]()
     for name, inner, _ in os.walk(path, onerror=lambda error: failures.append(str(error))):
         inner[:] = sorted(each for each in inner if not each.startswith("."))
         folder = (output or path) / Path(name).relative_to(path)
-        for namesakes in _listed(Path(name)).values():
-            jobs += [_job(each, namesakes, folder, formats) for each in namesakes if each.suffix.lower() in SUFFIXES]
+        for siblings in _files_by_stem(Path(name)).values():
+            jobs += [_job(each, siblings, folder, formats) for each in siblings if each.suffix.lower() in SUFFIXES]
     return jobs, failures
 
 
 def pending(jobs: Sequence[Job], overwrite: bool) -> tuple[list[Job], list[str]]:
-    """The jobs with the results that they still lack, and why others must not run."""
+    """The jobs that still lack results, and errors for those that would overwrite an input or another result."""
     inputs = {os.path.realpath(path) for job in jobs for path in (job.audio, job.transcript) if path}
     wanted = Counter(os.path.realpath(target) for job in jobs for target in job.targets)
     left, failures = [], []
@@ -77,36 +78,36 @@ def pending(jobs: Sequence[Job], overwrite: bool) -> tuple[list[Job], list[str]]
     return left, failures
 
 
-def why(audio: Path | str, error: BaseException) -> str:
+def describe_failure(audio: Path | str, error: BaseException) -> str:
     line = " ".join(str(error).split()) if isinstance(error, OSError | ValueError) else runtime.describe(error)
     return line if line.startswith(str(audio)) else f"{audio}: {line}"
 
 
-def read_transcript(job: Job) -> tuple[str, bytes] | None:
-    """Its name and its contents."""
+def transcript_bytes(job: Job) -> tuple[str, bytes] | None:
+    """The transcript's name and contents, if the job has one."""
     return (str(job.transcript), transcripts.read_bytes(job.transcript)) if job.transcript else None
 
 
-def aligned(
+def align_file(
     model: whisper.Whisper, name: str, file: BinaryIO, transcript: tuple[str, bytes] | None, language: str | None,
     progress: bool,
 ) -> Alignment:  # fmt: skip
-    """It opens nothing, so it also runs on a machine that does not have the files."""
+    """It opens no files, so it can run on a cluster worker that does not have them."""
     text = None
     if transcript and not (text := transcripts.parse(transcript[1], transcript[0])).strip():
         raise ValueError(f"its transcript {transcript[0]} is empty; delete that to have Whisper transcribe")
-    return align(model, samples_of(decode(file, name), name), text, language=language, progress=progress)
+    return align(model, as_samples(decode(file, name), name), text, language=language, progress=progress)
 
 
-def attempt(model: whisper.Whisper, job: Job, language: str | None) -> Alignment | str:
+def run_job(model: whisper.Whisper, job: Job, language: str | None) -> Alignment | str:
     try:
-        with opened(job.audio) as file:
-            return aligned(model, str(job.audio), file, read_transcript(job), language, progress=True)
-    except Exception as error:  # whatever one file does, the others go on
-        return why(job.audio, error)
+        with open_local_file(job.audio) as file:
+            return align_file(model, str(job.audio), file, transcript_bytes(job), language, progress=True)
+    except Exception as error:  # one bad file must not stop the others
+        return describe_failure(job.audio, error)
 
 
-def saved(outcomes: Iterable[Outcome], overwrite: bool) -> Iterator[Outcome]:
+def save_results(outcomes: Iterable[Outcome], overwrite: bool) -> Iterator[Outcome]:
     """Write each result as it comes. Only this process writes, so a worker that dies leaves nothing."""
     for job, outcome in outcomes:
         try:
@@ -116,7 +117,7 @@ def saved(outcomes: Iterable[Outcome], overwrite: bool) -> Iterator[Outcome]:
                     if overwrite or not os.path.lexists(target):
                         outcome.save(target)
         except (OSError, ValueError) as error:
-            outcome = why(job.audio, error)
+            outcome = describe_failure(job.audio, error)
         yield job, outcome
 
 
@@ -126,6 +127,8 @@ def summary(job: Job, alignment: Alignment) -> str:
     return f"{job.audio}: {len(alignment.words)} words {source} -> {', '.join(map(str, job.targets))}"
 
 
-def sweep(jobs: Sequence[Job]) -> None:
+def remove_partial_files(jobs: Sequence[Job]) -> None:
+    """Delete what a killed run left behind."""
     for folder in {target.parent for job in jobs for target in job.targets}:
-        atomic.sweep(folder, f"*{_MARK}.*")
+        for partial in folder.glob(f".workbench-*{atomic.SUFFIX}"):
+            shutil.rmtree(partial, ignore_errors=True)

@@ -1,4 +1,4 @@
-"""`workbench lab`: a folder of notebooks that are the user's to edit, and JupyterLab on it."""
+"""`workbench lab`: gives the user editable copies of the notebooks, and starts JupyterLab on them."""
 
 import argparse
 import os
@@ -7,14 +7,14 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..io.atomic import replacing
+from ..io.atomic import atomic_write
 from ..io.package_data import DATA, INSTALLED, NOTEBOOKS
-from .errors import Refusal
+from .errors import CommandError
 
 _FIRST = "00_start.ipynb"
 
 
-def _furnish(folder: Path) -> tuple[int, list[str]]:
+def _copy_missing_files(folder: Path) -> tuple[int, list[str]]:
     """Copy what `folder` lacks of the notebooks and data. Returns how many files, and the notebooks that differ."""
     files = {Path(path.name): path for path in sorted(NOTEBOOKS.glob("*.ipynb"))}
     files |= {"data" / path.relative_to(DATA): path for path in sorted(DATA.rglob("*")) if path.is_file()}
@@ -23,7 +23,7 @@ def _furnish(folder: Path) -> tuple[int, list[str]]:
         target = folder / name
         if not os.path.lexists(target):
             target.parent.mkdir(parents=True, exist_ok=True)
-            with replacing(target) as partial:
+            with atomic_write(target) as partial:
                 shutil.copyfile(source, partial)
             copied += 1
         elif name.suffix == ".ipynb" and target.is_file() and target.read_bytes() != source.read_bytes():
@@ -32,14 +32,14 @@ def _furnish(folder: Path) -> tuple[int, list[str]]:
 
 
 def _prepare(folder: Path | None) -> Path:
-    """The folder to open. A clone's notebooks are the user's already."""
+    """Returns the folder to open. In a clone, the notebooks are edited in place."""
     if folder is None and not INSTALLED:
         return NOTEBOOKS
     folder = (folder or Path("~/workbench-notebooks")).expanduser().absolute()
     try:
-        copied, edited = _furnish(folder)
+        copied, edited = _copy_missing_files(folder)
     except OSError as error:
-        raise Refusal(f"cannot copy the notebooks ({error}); name another place with --folder") from error
+        raise CommandError(f"cannot copy the notebooks ({error}); name another place with --folder") from error
     print(f"workbench: the notebooks are in {folder}" + f" ({copied} files copied)" * bool(copied), flush=True)
     if edited:
         print(f"workbench: kept your {', '.join(edited)}; rename one to get this release's beside it", flush=True)
@@ -50,8 +50,8 @@ def lab(arguments: argparse.Namespace, options: Sequence[str]) -> None:
     folder = _prepare(arguments.folder)
     from jupyterlab.labapp import LabApp
 
-    # As arguments, these win over a configuration file that opens the server to all. A person's own arguments win
-    # over them, under any of Jupyter's spellings.
+    # Passed as arguments, these override a config file that would expose the server. The user's own arguments override
+    # them in turn, under any of Jupyter's aliases.
     root = ("--ServerApp.root_dir", "--notebook-dir")
     defaults: dict[tuple[str, ...], str] = {
         ("--ip", "--ServerApp.ip"): "127.0.0.1",

@@ -13,18 +13,19 @@ import torch
 import whisper
 
 from .. import runtime
-from ..io.audio import opened
+from ..io.audio import open_local_file
 from ..io.result import Alignment
-from .folder_jobs import Job, Outcome, aligned, read_transcript, why
+from .folder_jobs import Job, Outcome, align_file, describe_failure, transcript_bytes
 
-_MOST_THREADS = 4  # a worker gains little from more, so a large machine gets several
+_MAX_THREADS = 4  # a worker gains little from more, so a large machine gets several
 _RETRIES = 3
 _POLL_SECONDS = 5  # for machines that join the cluster
 
 
 class _Worker:
-    """A Ray actor, which keeps one GPU for life. A task's process can be reused under another GPU's id, which CUDA,
-    once started, would ignore.
+    """A Ray actor, because it must keep one GPU for life.
+
+    Ray may reuse a task's process with another GPU id, which CUDA ignores once it has been initialised.
     """
 
     model: whisper.Whisper
@@ -36,9 +37,9 @@ class _Worker:
     def align(self, name: str, audio: bytes, transcript: tuple[str, bytes] | None, language: str | None) -> Any:
         """Names come as strings, since Linux cannot unpickle a Windows `Path`."""
         try:
-            return aligned(self.model, name, io.BytesIO(audio), transcript, language, progress=False)
-        except Exception as error:  # whatever one file does, the others go on
-            return why(name, error)
+            return align_file(self.model, name, io.BytesIO(audio), transcript, language, progress=False)
+        except Exception as error:  # one bad file must not stop the others
+            return describe_failure(name, error)
 
 
 @contextlib.contextmanager
@@ -90,7 +91,7 @@ def outcomes(
     kind, gpus = ("GPU", 1) if device == "cuda" else ("CPU", 0)
     if not (able := [node for node in nodes if node.get(kind, 0) >= 1 and node.get("CPU", 0) >= 1]):
         raise ConnectionError(f"the Ray cluster has no machine with a {kind} to work on")
-    threads = 1 if gpus else int(min(_MOST_THREADS, *(node["CPU"] for node in able)))
+    threads = 1 if gpus else int(min(_MAX_THREADS, *(node["CPU"] for node in able)))
     actor, stored = ray.remote(num_cpus=threads, num_gpus=gpus)(_Worker), ray.put(model)
 
     waiting = deque((job, 0) for job in jobs)  # each with the number of workers that have died on it
@@ -101,7 +102,8 @@ def outcomes(
     while waiting or running:
         if capacity != (capacity := _capacity(gpus, threads)):
             failed_starts = 0
-        # One more than fits tells an autoscaler that there is work. Workers that cannot start are not tried for ever.
+        # Request one worker more than fits, so that an autoscaler sees demand. Stop replacing workers that fail to
+        # start.
         wanted = capacity + 1 - max(failed_starts - _RETRIES, 0)
         for _ in range(min(wanted - len(running), len(waiting)) - len(idle) - len(starting)):
             worker = actor.remote()
@@ -111,11 +113,11 @@ def outcomes(
         while waiting and idle:
             job, deaths = waiting.popleft()
             try:
-                with opened(job.audio) as file:
-                    call = idle[-1].align.remote(str(job.audio), file.read(), read_transcript(job), language)
+                with open_local_file(job.audio) as file:
+                    call = idle[-1].align.remote(str(job.audio), file.read(), transcript_bytes(job), language)
                 running[call] = idle.pop(), job, deaths
             except (OSError, ValueError, MemoryError) as error:
-                yield job, why(job.audio, error)
+                yield job, describe_failure(job.audio, error)
         while idle:  # nothing is waiting. A retry gets a new worker, as an idle one may die unnoticed
             ray.kill(idle.pop())
         for call in ray.wait([*running, *starting], timeout=_POLL_SECONDS)[0] if waiting or running else ():

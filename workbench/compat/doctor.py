@@ -1,4 +1,4 @@
-"""`diagnose`, and its report for a terminal, a notebook and a bug report."""
+"""`diagnose` and its report, for a terminal, a notebook or a bug report; and `settings`."""
 
 import contextlib
 import getpass
@@ -17,13 +17,13 @@ from .environment import ROCM_VARIABLES, split_path
 from .findings import KERNELS, PROBLEMS, Finding
 from .machine import TITLES
 from .operators import FFT
-from .workaround import active
+from .workaround import active, torch_internals
 
 FORMAT, VERSION = "workbench-doctor", 1
 
 
-def anonymous(text: str) -> str:
-    """Without the user's name and home, or the value of a variable that is named like a secret."""
+def redact(text: str) -> str:
+    """Mask the user's name and home folder, and the value of any variable that is named like a secret."""
     for name, value in os.environ.items():
         if len(value) >= 8 and re.search("TOKEN|SECRET|PASS|KEY|CREDENTIAL", name.upper()):
             text = text.replace(value, "<secret>")
@@ -37,7 +37,7 @@ def anonymous(text: str) -> str:
 
 
 def _rows(findings: Iterable[Finding]) -> Iterator[tuple[Finding, str, str, str]]:
-    """Each with its label, remark and remedy. What an earlier row has said is not said again."""
+    """Yields each finding with its label, detail and remedy. A repeated remedy refers to its first row."""
     said: dict[tuple[str, str], str] = {}
     for finding in findings:
         label, detail, remedy = finding.probe, finding.detail, finding.remedy
@@ -123,26 +123,27 @@ class Report:
 
 
 def diagnose(*, full: bool = False, timeout: float = probe_runner.TIMEOUT) -> Report:
-    """Say what this machine is, and try on each device what audio models need. `full` adds `torch.compile`.
+    """Identify this machine, and test on each device the operations that audio models need. `full` adds
+    `torch.compile`.
 
-    The probes run in a child process, which has this one's variables and workarounds. Each gets `timeout` seconds.
+    The probes run in a child process that has this one's variables and workarounds. Each may take `timeout` seconds.
     """
     if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
         raise ValueError(f"timeout must be a positive number of seconds, got {timeout!r}")
-    outcome = probe_runner.examine(full=full, timeout=timeout)
+    outcome = probe_runner.run_probes(full=full, timeout=timeout)
     return Report(
         platform=outcome.machine.platform,
         simulated=bool(simulation.running),
         system=f"{platform.system()} {platform.machine()}",
         devices=outcome.machine.devices,
         versions=outcome.versions,
-        variables={name: anonymous(os.environ[name]) for name in VARIABLES if name in os.environ},
+        variables={name: redact(os.environ[name]) for name in VARIABLES if name in os.environ},
         workarounds=list(active),
-        findings=[finding._replace(detail=anonymous(finding.detail)) for finding in outcome.findings],
+        findings=[finding._replace(detail=redact(finding.detail)) for finding in outcome.findings],
     )
 
 
-# A report holds these and no others.
+# The only variables that a report includes.
 VARIABLES = (
     *ROCM_VARIABLES, "HIP_PATH", "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES",
     "DISABLE_ADDMM_CUDA_LT", "ZLUDA_COMGR_LOG_LEVEL", "ZLUDA_NVRTC_LIB", "ZLUDA_CC", "ZLUDA_SM",
@@ -151,26 +152,19 @@ VARIABLES = (
 )  # fmt: skip
 
 
-def _private(read: Callable[..., object], *arguments: str) -> object:
+def _or_none(read: Callable[..., object], *arguments: str) -> object:
     try:
         return read(*arguments)
     except AttributeError:
         return None
 
 
-def _cuda_kernels(operator: str) -> int:
-    import torch
-
-    kernels = torch._C._dispatch_dump(f"aten::{operator}").splitlines()
-    return sum(line.startswith(("CUDA:", "CUDA (")) for line in kernels)
-
-
 def settings() -> dict[str, object]:
     """Each variable and flag that a workaround can change, by name. It is None if unset, or gone from this torch."""
     import torch
-    from torch._dynamo import config
 
-    cuda, core = torch.backends.cuda, torch._C
+    cuda, internals = torch.backends.cuda, torch_internals()
+    flag, config = internals.get_flag, internals.dynamo().config
     found: dict[str, object] = {name: os.environ.get(name) for name in VARIABLES}
     found["ROCm's folders on PATH"] = sum(theirs for _, theirs in split_path(os.environ))
     found |= {
@@ -179,13 +173,15 @@ def settings() -> dict[str, object]:
         "memory-efficient attention": cuda.mem_efficient_sdp_enabled(),
         "cuDNN attention": cuda.cudnn_sdp_enabled(),
         "math attention": cuda.math_sdp_enabled(),
-        "order of attention kernels": _private(lambda: tuple(core._get_sdp_priority_order())),
-        "switches are held": _private(lambda: hasattr(core._set_sdp_use_flash, "__wrapped__")),
-        "TorchScript fuses on a GPU": _private(lambda: core._jit_texpr_fuser_enabled() and core._jit_can_fuse_on_gpu()),
-        "Dynamo suppresses errors": _private(lambda: config.suppress_errors),
-        "Dynamo optimises DDP": _private(lambda: config.optimize_ddp),
+        "order of attention kernels": _or_none(lambda: tuple(flag("attention_priority"))),
+        "switches are held": _or_none(
+            lambda: hasattr(getattr(*internals.flag_setters("flash_attention")[0]), "__wrapped__")
+        ),
+        "TorchScript fuses on a GPU": _or_none(lambda: flag("script_fuser") and flag("script_fuser_on_gpu")),
+        "Dynamo suppresses errors": _or_none(lambda: config.suppress_errors),
+        "Dynamo optimises DDP": _or_none(lambda: config.optimize_ddp),
         "memory can be pinned": "pin_memory" not in vars(torch.Tensor),
     }
     for name in (*FFT, "topk"):
-        found[f"CUDA kernels for {name}"] = _private(_cuda_kernels, name)
+        found[f"CUDA kernels for {name}"] = _or_none(internals.count_cuda_kernels, name)
     return found

@@ -15,8 +15,8 @@ from .workaround import (
     COMFY,
     FORK,
     SDNEXT,
-    Ask,
-    Needless,
+    GetMachine,
+    NotNeeded,
     at_first,
     at_import,
     default_variable,
@@ -27,8 +27,8 @@ from .workaround import (
 # HIP_PATH stays: torch does not read it, and Triton finds the HIP SDK through it.
 ROCM_VARIABLES = ("ROCM_HOME", "ROCM_PATH", "ROCM_VERSION", "HIP_HOME")
 _INSIDE = r"(/([\d.]+|bin|hip|lib|lib64|llvm|opencl))*$"
-# PATH as it was before `hide_rocm`. A child needs it back while it imports torch, and then hides ROCm itself.
-whole_path: dict[str, str] = {}
+# PATH as it was before `hide_rocm`. A child process needs it to import torch, and then hides ROCm itself.
+original_path: dict[str, str] = {}
 
 
 def split_path(variables: Mapping[str, str], windows: bool = os.name == "nt") -> list[tuple[str, bool]]:
@@ -51,46 +51,46 @@ def split_path(variables: Mapping[str, str], windows: bool = os.name == "nt") ->
 
 
 @workaround(
-    "With ROCm in its variables or on PATH, a CUDA build of torch can set out to build extensions for ROCm.",
+    "With ROCm in its variables or on PATH, a CUDA build of torch may try to build extensions for ROCm.",
     COMFY,
     at_import("torch.utils.cpp_extension"),
 )
-def hide_rocm(patch: Patch, ask: Ask) -> None:
+def hide_rocm(patch: Patch, get_machine: GetMachine) -> None:
     entries = split_path(os.environ)
     if any(theirs for _, theirs in entries):
-        whole_path["PATH"] = os.environ["PATH"]
-        patch._record("the whole PATH", whole_path.clear)
+        original_path["PATH"] = os.environ["PATH"]
+        patch._record("the whole PATH", original_path.clear)
         set_variable(patch, "PATH", os.pathsep.join(entry for entry, theirs in entries if not theirs))
     for name in ROCM_VARIABLES:
         if name in os.environ:
             set_variable(patch, name, None)
     if not patch.changed:
-        raise Needless("ROCm is in neither the variables nor PATH")
+        raise NotNeeded("ROCm is in neither the variables nor PATH")
 
 
 @workaround(
-    "A product with a bias goes to cuBLASLt, which needs hipBLASLt kernels that many cards lack.",
+    "A matmul with a bias goes to cuBLASLt, which needs hipBLASLt kernels that many cards lack.",
     FORK,
     at_first("product with a bias"),
 )
-def cublaslt_off(patch: Patch, ask: Ask) -> None:
+def cublaslt_off(patch: Patch, get_machine: GetMachine) -> None:
     if os.environ.get("DISABLE_ADDMM_CUDA_LT") == "1":
-        raise Needless("DISABLE_ADDMM_CUDA_LT is 1 already")
+        raise NotNeeded("DISABLE_ADDMM_CUDA_LT is 1 already")
     set_variable(patch, "DISABLE_ADDMM_CUDA_LT", "1")
 
 
 @workaround("ZLUDA compiles for minutes on a first run, which looks like a hang unless it logs.", SDNEXT, AT_START)
-def compiler_log(patch: Patch, ask: Ask) -> None:
+def compiler_log(patch: Patch, get_machine: GetMachine) -> None:
     default_variable(patch, "ZLUDA_COMGR_LOG_LEVEL", "1")
 
 
 @workaround("ZLUDA's NVRTC hands its work to the real one, and must be told where it is.", SDNEXT, at_import("torch"))
-def real_nvrtc(patch: Patch, ask: Ask) -> None:
+def real_nvrtc(patch: Patch, get_machine: GetMachine) -> None:
     spec = importlib.util.find_spec("torch")
     for library in sorted(Path(spec.origin).parent.glob("lib/nvrtc64_*_0.dll")) if spec and spec.origin else ():
         if b"ZLUDA_NVRTC_LIB" not in library.read_bytes():  # some guides copy ZLUDA's over it, which would call itself
             return default_variable(patch, "ZLUDA_NVRTC_LIB", str(library))
-    raise Needless("torch has no NVRTC library of NVIDIA's for Windows")
+    raise NotNeeded("torch has no NVRTC library of NVIDIA's for Windows")
 
 
 @workaround(
@@ -98,28 +98,28 @@ def real_nvrtc(patch: Patch, ask: Ask) -> None:
     "ROCm/MIOpen issue 3650",
     at_first("convolution"),
 )
-def miopen_fast_search(patch: Patch, ask: Ask) -> None:
+def miopen_fast_search(patch: Patch, get_machine: GetMachine) -> None:
     default_variable(patch, "MIOPEN_FIND_MODE", "2")
 
 
 @workaround("On more cards than the listed ones, fused attention runs if asked for.", SDNEXT, at_first("attention"))
-def experimental_attention(patch: Patch, ask: Ask) -> None:
+def experimental_attention(patch: Patch, get_machine: GetMachine) -> None:
     default_variable(patch, "TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL", "1")
 
 
 @workaround("A card that torch was not built for can run the code of its generation's first chip.", SDNEXT, AT_START)
-def gfx_override(patch: Patch, ask: Ask) -> None:
-    machine = ask()
+def gfx_override(patch: Patch, get_machine: GetMachine) -> None:
+    machine = get_machine()
     if machine.platform != "rocm" or not machine.architecture:
-        raise Needless("there is no ROCm card of a known architecture")
+        raise NotNeeded("there is no ROCm card of a known architecture")
     if machine.architecture in machine.targets:
-        raise Needless(f"torch was built for {machine.architecture}")
+        raise NotNeeded(f"torch was built for {machine.architecture}")
     found = re.fullmatch(r"gfx(1\d)(\d)[0-9a-f]", machine.architecture)
     if not found or f"gfx{found[1]}{found[2]}0" not in machine.targets:
-        raise Needless(f"torch was built for neither {machine.architecture} nor a chip like it; use the CPU")
+        raise NotNeeded(f"torch was built for neither {machine.architecture} nor a chip like it; use the CPU")
     default_variable(patch, "HSA_OVERRIDE_GFX_VERSION", f"{found[1]}.{found[2]}.0")
 
 
 @workaround("An operator that MPS lacks runs on the CPU, in place of an error.", SDNEXT, at_import("torch"))
-def mps_fallback(patch: Patch, ask: Ask) -> None:
+def mps_fallback(patch: Patch, get_machine: GetMachine) -> None:
     default_variable(patch, "PYTORCH_ENABLE_MPS_FALLBACK", "1")

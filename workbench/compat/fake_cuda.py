@@ -1,10 +1,9 @@
-"""A CUDA card for a machine that has none, so that the simulated ZLUDA has something to run on.
+"""A fake CUDA device, so that the simulated ZLUDA can run on a machine with no GPU.
 
-Its tensors are CPU tensors whose storage bears a mark, which results inherit. Python is told that they are on cuda:0.
-A few operators are really dispatched to their CUDA kernels, so whatever was registered there from Python serves them.
+Its tensors are CPU tensors with a flag on their storage, which results inherit. Python sees them as being on cuda:0. A
+few operators are really dispatched to the CUDA key, so kernels that were registered there from Python do run.
 """
 
-import importlib
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -12,66 +11,60 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
+from ..kernels._common import torch_internals
+from ..kernels._common.torch_internals import storages_in
 from ..patch import Patch
 from .workaround import replace
 
-CARD = torch.device("cuda", 0)
+DEVICE = torch.device("cuda", 0)
 _aten = torch.ops.aten
-_CUDA_KEY = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
-_ANSWERS: dict[Any, object] = {
-    Tensor.device.__get__: CARD,
+_FAKE_PROPERTIES: dict[Any, object] = {
+    Tensor.device.__get__: DEVICE,
     Tensor.is_cuda.__get__: True,  # type: ignore[attr-defined]
     Tensor.is_cpu.__get__: False,  # type: ignore[attr-defined]
     Tensor.get_device: 0,
 }
 
 
-def _storages(*values: object) -> list[Any]:
-    tensors = [t for t in tree_leaves(values) if isinstance(t, Tensor) and torch._C._has_storage(t)]
-    return [tensor.untyped_storage() for tensor in tensors]
+def _is_fake(*values: object) -> bool:
+    return any(getattr(storage, "is_fake", False) for storage in storages_in(values))
 
 
-def _on_card(*values: object) -> bool:
-    return any(getattr(storage, "on_card", False) for storage in _storages(values))
-
-
-def _mark(value: object, on_card: bool, but_not: object = ()) -> None:
-    old = {id(storage): storage for storage in _storages(but_not)}
-    for storage in _storages(value):
+def _mark(value: object, is_fake: bool, excluding: object = ()) -> None:
+    old = {id(storage): storage for storage in storages_in(excluding)}
+    for storage in storages_in(value):
         if id(storage) not in old:
-            storage.on_card = on_card
+            storage.is_fake = is_fake
 
 
 class _Move(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, x: Tensor, to_card: bool) -> Tensor:
-        context.from_card, moved = _on_card(x), x.clone()
-        _mark(moved, to_card)
+    def forward(context: Any, x: Tensor, to_cuda: bool) -> Tensor:
+        context.from_cuda, moved = _is_fake(x), x.clone()
+        _mark(moved, to_cuda)
         return moved
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return _Move.apply(gradient, context.from_card), None
+        return _Move.apply(gradient, context.from_cuda), None
 
 
-def _is_card(device: Any) -> bool:
+def _is_cuda(device: Any) -> bool:
     return isinstance(device, int) or torch.device(device).type == "cuda"
 
 
 def _to(x: Tensor, *arguments: Any, copy: bool = False, **named: Any) -> Tensor:
-    device, dtype, _, layout = torch._C._nn._parse_to(*arguments, **named)
+    device, dtype, _, layout = torch_internals.to_argument_parser()(*arguments, **named)
     if device is not None and device.type not in ("cpu", "cuda"):
         return x.to(*arguments, **named)
-    to_card = _on_card(x) if device is None else _is_card(device) or _on_card(arguments)
+    to_cuda = _is_fake(x) if device is None else _is_cuda(device) or _is_fake(arguments)
     y = x.to(dtype or x.dtype, copy=copy, memory_format=layout or torch.preserve_format)
-    return y if to_card == _on_card(x) else _Move.apply(y, to_card)
+    return y if to_cuda == _is_fake(x) else _Move.apply(y, to_cuda)
 
 
 def _attention_kernel(query: Tensor) -> str | None:
-    """The one that PyTorch would choose on a card, or None for math."""
+    """The attention kernel that PyTorch would choose on a GPU, or None for the math back end."""
     flags, half, fits = torch.backends.cuda, query.element_size() == 2, query.ndim == 4
     kernels = {
         SDPBackend.MATH.value: (None, flags.math_sdp_enabled()),
@@ -79,63 +72,63 @@ def _attention_kernel(query: Tensor) -> str | None:
         SDPBackend.EFFICIENT_ATTENTION.value: ("efficient", fits and flags.mem_efficient_sdp_enabled()),
         SDPBackend.CUDNN_ATTENTION.value: ("cudnn", fits and half and flags.cudnn_sdp_enabled()),
     }
-    in_order = [kernels[number] for number in torch._C._get_sdp_priority_order() if number in kernels]
+    in_order = [kernels[number] for number in torch_internals.get_flag("attention_priority") if number in kernels]
     return next((name for name, offered in in_order if offered), None)
 
 
-class _Functions(TorchFunctionMode):
-    """Whatever names a device."""
+class _FunctionMode(TorchFunctionMode):
+    """Intercepts the functions and properties that involve a device."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if function in _ANSWERS and _on_card(args[0]):
-            return _ANSWERS[function]
+        if function in _FAKE_PROPERTIES and _is_fake(args[0]):
+            return _FAKE_PROPERTIES[function]
         if function is Tensor.to:
             return _to(*args, **kwargs)
         if function in (Tensor.cuda, Tensor.cpu):
-            return _to(args[0], CARD if function is Tensor.cuda else "cpu")
-        attends = function is torch.nn.functional.scaled_dot_product_attention and _on_card(args)
+            return _to(args[0], DEVICE if function is Tensor.cuda else "cpu")
+        attends = function is torch.nn.functional.scaled_dot_product_attention and _is_fake(args)
         if attends and (kernel := _attention_kernel(args[0])):
             extra = () if kernel == "flash" else (None, False)
             return getattr(_aten, f"_scaled_dot_product_{kernel}_attention").default(*args[:3], *extra)[0]
         device = kwargs.get("device")
-        if device is None or function is torch._C._nn._parse_to or str(device) == "meta":
+        if device is None or function is torch_internals.to_argument_parser() or str(device) == "meta":
             return function(*args, **kwargs)
         result = function(*args, **{**kwargs, "device": "cpu"})
-        _mark(result, _is_card(device), but_not=args)
+        _mark(result, _is_cuda(device), excluding=args)
         return _to(result, device) if isinstance(result, Tensor) else result
 
 
-class _Operators(TorchDispatchMode):
-    """Passes the mark on, and sends `on_cuda` to their CUDA kernels."""
+class _DispatchMode(torch_internals.dispatch_mode_class()):  # type: ignore[misc]
+    """Propagates the flag to results, and sends `cuda_operators` to their CUDA kernels."""
 
-    def __init__(self, functions: _Functions, on_cuda: Collection[str]) -> None:
+    def __init__(self, functions: _FunctionMode, cuda_operators: Collection[str]) -> None:
         super().__init__()
-        self.functions, self.on_cuda, self.used = functions, on_cuda, False
+        self.functions, self.cuda_operators, self.used = functions, cuda_operators, False
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not _on_card(args, kwargs):
+        if not _is_fake(args, kwargs):
             return operator(*args, **kwargs)
         self.used = True
         if operator is _aten.convolution.default and torch.backends.cudnn.enabled:
             operator, args = _aten.cudnn_convolution.default, (*args[:2], args[4], args[3], args[5], args[8], 0, 0, 0)
-        if operator.name().removeprefix("aten::") in self.on_cuda or operator.namespace == "workbench":
+        if operator.name().removeprefix("aten::") in self.cuda_operators or operator.namespace == "workbench":
             with self.functions, self:
-                return operator.redispatch(_CUDA_KEY, *args, **kwargs)
-        if torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), "CompositeImplicitAutograd"):
-            with self:  # in inference mode, an operator such as stft arrives whole
-                return operator._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+                return torch_internals.redispatch_to_cuda(operator, *args, **kwargs)
+        if decomposition := torch_internals.composite_kernel(operator):
+            with self:  # in inference mode, an operator such as stft arrives undecomposed
+                return decomposition(*args, **kwargs)
         result = operator(*args, **kwargs)
-        _mark(result, True, but_not=(args, kwargs))
+        _mark(result, True, excluding=(args, kwargs))
         return result
 
 
-def pretend_a_card(patch: Patch, on_cuda: Collection[str]) -> None:
-    importlib.import_module("torch._dynamo")  # a dispatch mode would import it later, and it would keep these answers
-    functions = _Functions()
-    operators = _Operators(functions, on_cuda)
-    answers: dict[str, Callable[..., object]] = {
+def install_fake_cuda(patch: Patch, cuda_operators: Collection[str]) -> None:
+    torch_internals.dynamo()  # import it now: imported later, it would cache the fake values
+    functions = _FunctionMode()
+    operators = _DispatchMode(functions, cuda_operators)
+    fakes: dict[str, Callable[..., object]] = {
         "is_available": lambda: True,
         "is_initialized": lambda: operators.used,
         "max_memory_reserved": lambda device=None: int(operators.used),
@@ -148,8 +141,8 @@ def pretend_a_card(patch: Patch, on_cuda: Collection[str]) -> None:
         "is_bf16_supported": lambda including_emulation=True: True,
         "get_device_capability": lambda device=None: (8, 8),
     }
-    for name, answer in answers.items():
-        replace(patch, torch.cuda, name, answer)
+    for name, fake in fakes.items():
+        replace(patch, torch.cuda, name, fake)
     replace(patch, torch.accelerator, "current_accelerator", lambda check_available=False: None)  # optimisers ask
-    patch._way_back.enter_context(functions)
-    patch._way_back.enter_context(operators)
+    patch._undo_stack.enter_context(functions)
+    patch._undo_stack.enter_context(operators)

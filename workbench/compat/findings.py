@@ -1,4 +1,4 @@
-"""What a probe found, and what to do about it."""
+"""The result of a probe, and the remedy for each kind of failure."""
 
 from collections.abc import Collection
 from typing import NamedTuple
@@ -9,7 +9,7 @@ KERNELS = ("snake", "alias_free_snake", "median_filter", "dtw", "linear")  # the
 NO_ATTENTION = "No available kernel: this one is held off, and sdpa_kernel has turned math attention off"
 
 _ATTENTION = ["math_attention_on", "hold_switches"]
-_CURES = {
+_WORKAROUNDS_FOR = {
     ("zluda", "product with bias"): ["cublaslt_off"],
     ("zluda", "convolution"): ["cudnn_off"],
     ("zluda", "alias_free_snake"): ["cudnn_off"],
@@ -27,7 +27,7 @@ _CURES = {
 }
 _ADVICE = {
     START: "Install torch 2.7 or later into this Python, in the build for your GPU.",
-    DEVICES: "Mend the GPU's driver, or set CUDA_VISIBLE_DEVICES=-1 to work on the CPU.",
+    DEVICES: "Fix the GPU's driver, or set CUDA_VISIBLE_DEVICES=-1 to work on the CPU.",
     "torch.compile": "It needs a C++ compiler, and Triton on a GPU. TORCH_COMPILE_DISABLE=1 runs the code uncompiled.",
     "Triton": "Uninstall this Triton or install the build for your torch; our kernels then run in plain PyTorch.",
     "flash attention": "Call torch.backends.cuda.enable_flash_sdp(False).",
@@ -71,7 +71,7 @@ def _remedy(finding: Finding, platform: str, applied: Collection[str]) -> str:
     if finding.status not in PROBLEMS:
         return finding.remedy
     slow = "If it was only compiling, allow more with --timeout. Else: " if finding.status == "timed out" else ""
-    missing = [name for name in _CURES.get((platform, finding.probe), ()) if name not in applied]
+    missing = [name for name in _WORKAROUNDS_FOR.get((platform, finding.probe), ()) if name not in applied]
     remedies = []
     if finding.detail == NO_ATTENTION:
         return "Apply math_attention_on too, or leave out hold_switches."

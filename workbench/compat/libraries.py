@@ -7,27 +7,28 @@ import os
 from typing import Any
 
 from ..patch import Patch
-from .workaround import COMFY, SDNEXT, Ask, Needless, default_variable, replace, workaround
+from .workaround import COMFY, SDNEXT, GetMachine, NotNeeded, default_variable, replace, torch_internals, workaround
 
 _ZLUDA = "nvcuda.dll" if os.name == "nt" else "libcuda.so.1"
-_STREAM = 1  # ZLUDA's number for that kind of object
+_STREAM = 1  # ZLUDA's object-kind code for a stream
 
 
-def _hip_driver(ask: Ask) -> Any:
-    """Triton's driver, if it goes round ZLUDA and talks to HIP. NVIDIA's needs none of this, and would break."""
+def _hip_driver(get_machine: GetMachine) -> Any:
+    """Triton's driver, if it bypasses ZLUDA and talks to HIP. These workarounds would break NVIDIA's driver."""
     from .. import runtime
 
-    if ask().platform != "zluda":
-        raise Needless("there is no ZLUDA card")
+    if get_machine().platform != "zluda":
+        raise NotNeeded("there is no ZLUDA card")
     if problem := runtime.import_problem("triton"):
-        raise Needless(problem)
+        raise NotNeeded(problem)
     try:
-        backend = importlib.import_module("triton.backends").backends.get("amd")
-        if backend and backend.driver.is_active():
-            return importlib.import_module("triton").runtime.driver.active
+        from ..kernels._common import triton_internals
+
+        if triton_internals.uses_amd_backend():
+            return triton_internals.active_driver()
     except Exception as error:  # it builds and loads a C module
-        raise Needless(f"Triton's AMD back end does not start ({runtime.describe(error)})") from error
-    raise Needless("Triton is not using its AMD back end")
+        raise NotNeeded(f"Triton's AMD back end does not start ({runtime.describe(error)})") from error
+    raise NotNeeded("Triton is not using its AMD back end")
 
 
 class _Properties:
@@ -39,50 +40,47 @@ class _Properties:
 
 
 @workaround("The card looks like NVIDIA's, so Triton and Inductor are told its architecture.", f"{COMFY}; {SDNEXT}")
-def triton_architecture(patch: Patch, ask: Ask) -> None:
+def triton_architecture(patch: Patch, get_machine: GetMachine) -> None:
     import torch
 
-    _hip_driver(ask)
+    _hip_driver(get_machine)
     chosen = os.environ.get("TRITON_OVERRIDE_ARCH")
-    if not (architecture := chosen or ask().architecture):
-        raise Needless("the card's architecture is not known; set TRITON_OVERRIDE_ARCH")
+    if not (architecture := chosen or get_machine().architecture):
+        raise NotNeeded("the card's architecture is not known; set TRITON_OVERRIDE_ARCH")
     if not chosen:
         default_variable(patch, "TRITON_OVERRIDE_ARCH", architecture)
     real = torch.cuda.get_device_properties
     replace(patch, torch.cuda, "get_device_properties", lambda device=None: _Properties(real(device), architecture))
 
 
-class _Answer(ctypes.Structure):
+class _HipObject(ctypes.Structure):
     _fields_ = (("status", ctypes.c_int), ("handle", ctypes.c_uint64))
 
 
 @workaround("Triton's AMD back end launches through HIP, which cannot use ZLUDA's handle of a stream.", SDNEXT)
-def hip_stream(patch: Patch, ask: Ask) -> None:
-    import torch
-    from torch._dynamo.device_interface import CudaInterface
-
-    driver = _hip_driver(ask)
+def hip_stream(patch: Patch, get_machine: GetMachine) -> None:
+    driver = _hip_driver(get_machine)
     try:
         convert = ctypes.CDLL(_ZLUDA).zluda_get_hip_object
     except (OSError, AttributeError):
-        raise Needless("this ZLUDA has no zluda_get_hip_object") from None
-    convert.restype, convert.argtypes = _Answer, (ctypes.c_void_p, ctypes.c_int)
+        raise NotNeeded("this ZLUDA has no zluda_get_hip_object") from None
+    convert.restype, convert.argtypes = _HipObject, (ctypes.c_void_p, ctypes.c_int)
     real = driver.get_current_stream
 
     def stream(device: int) -> int:
-        answer = convert(real(device), _STREAM)
-        if answer.status:
-            raise RuntimeError(f"ZLUDA gave error {answer.status} for the HIP stream of cuda:{device}")
-        return answer.handle
+        result = convert(real(device), _STREAM)
+        if result.status:
+            raise RuntimeError(f"ZLUDA gave error {result.status} for the HIP stream of cuda:{device}")
+        return result.handle
 
     replace(patch, driver, "get_current_stream", stream)
-    replace(patch, torch._C, "_cuda_getCurrentRawStream", stream)  # these two are Inductor's
-    replace(patch, CudaInterface, "get_raw_stream", staticmethod(stream))
+    for owner, name in torch_internals().inductor_stream_getters():
+        replace(patch, owner, name, staticmethod(stream) if isinstance(owner, type) else stream)
 
 
-@workaround("The HIP SDK for Windows reports a memory bus of no width, and Inductor divides by it.", SDNEXT)
-def triton_bus_width(patch: Patch, ask: Ask) -> None:
-    utilities = _hip_driver(ask).utils
+@workaround("The HIP SDK for Windows reports a memory bus width of 0, and Inductor divides by it.", SDNEXT)
+def triton_bus_width(patch: Patch, get_machine: GetMachine) -> None:
+    utilities = _hip_driver(get_machine).utils
     real = utilities.get_device_properties
 
     def properties(device: int) -> dict[str, Any]:
@@ -93,11 +91,11 @@ def triton_bus_width(patch: Patch, ask: Ask) -> None:
 
 
 @workaround("ONNX Runtime's GPU providers would go through ZLUDA too.", COMFY)
-def onnx_on_cpu(patch: Patch, ask: Ask) -> None:
+def onnx_on_cpu(patch: Patch, get_machine: GetMachine) -> None:
     try:
         onnx = importlib.import_module("onnxruntime")
     except (ImportError, OSError):
-        raise Needless("ONNX Runtime cannot be imported") from None
+        raise NotNeeded("ONNX Runtime cannot be imported") from None
     start, available = onnx.InferenceSession.__init__, onnx.get_available_providers
 
     def allowed(provider: Any) -> bool:

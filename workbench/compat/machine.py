@@ -1,4 +1,4 @@
-"""What this machine is."""
+"""Detects the platform (CUDA, ZLUDA, ROCm, MPS or CPU), its devices and the installed versions."""
 
 import contextlib
 import os
@@ -53,7 +53,7 @@ def versions(*packages: str) -> dict[str, str | None]:
 
 
 def runtime_started() -> bool:
-    """Whether the GPU's runtime has read its variables. `is_available()` starts ROCm's, and only its file shows it."""
+    """Whether the GPU runtime has started, and so has read its variables. ROCm's shows only as an open /dev/kfd."""
     if "torch" in sys.modules and sys.modules["torch"].cuda.is_initialized():
         return True
     return any(os.path.realpath(link) == "/dev/kfd" for link in Path("/proc/self/fd").glob("*"))
@@ -64,7 +64,7 @@ def cpu_only() -> Machine:
 
 
 def inspect() -> Machine:
-    """Ask torch, which starts the GPU's runtime in this process."""
+    """Query torch. This starts the GPU runtime in this process."""
     import torch
 
     cpu = cpu_only()

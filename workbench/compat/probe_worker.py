@@ -1,4 +1,4 @@
-"""The process in which probes run. It announces each step first, so that its parent knows where it died."""
+"""The child process that runs the probes. It announces each step first, so its parent knows where a crash happened."""
 
 import json
 import os
@@ -13,43 +13,43 @@ from .simulation import simulate_zluda
 _TOO_RISKY = "under ZLUDA it is reported to reset the display driver, so only --full tries it"
 
 
-def _tell(**news: object) -> None:
-    os.write(1, f"\n{MARK}{json.dumps(news)}\n".encode())
+def _send(**message: object) -> None:
+    os.write(1, f"\n{MARK}{json.dumps(message)}\n".encode())
 
 
-def _unguarded(order: dict[str, Any]) -> bool:
-    held = {"efficient_attention_off", "hold_switches"} <= set(order["workarounds"])
-    return not (held or order["simulate"] or order["full"])
+def _could_reset_driver(request: dict[str, Any]) -> bool:
+    held = {"efficient_attention_off", "hold_switches"} <= set(request["workarounds"])
+    return not (held or request["simulate"] or request["full"])
 
 
-def main(order: dict[str, Any]) -> None:
-    """Do the steps of `order` that an earlier child has not, and stop early if the device is spoilt."""
-    done = {tuple(step) for step in order["done"]}
+def main(request: dict[str, Any]) -> None:
+    """Run the steps of `request` that no earlier child has finished. Exit early after a sticky CUDA error."""
+    done = {tuple(step) for step in request["done"]}
     from . import probes
 
-    if order["probes"] != []:  # else only the machine is wanted
-        _tell(versions=machine.versions("triton", "numba", "numpy", "whisper"))
+    if request["probes"] != []:  # else only the machine is wanted
+        _send(versions=machine.versions("triton", "numba", "numpy", "whisper"))
     if ("", DEVICES) in done:
         found = machine.cpu_only()
     else:
-        _tell(step=["", DEVICES])
-        if order["simulate"]:
+        _send(step=["", DEVICES])
+        if request["simulate"]:
             simulate_zluda()
         found = machine.inspect()
-        apply_named(order["workarounds"], found)
-    _tell(machine=found)
-    names = order["probes"]
+        apply_named(request["workarounds"], found)
+    _send(machine=found)
+    names = request["probes"]
     if names is None:
-        names = list(probes.PROBES) if order["full"] else probes.QUICK
-    for device in reversed(found.devices):  # the CPU's findings are safe before a GPU can hang
+        names = list(probes.PROBES) if request["full"] else probes.QUICK
+    for device in reversed(found.devices):  # CPU first, so its findings survive a GPU hang
         for name in names:
             if (device, name) in done or (name in probes.CPU_ONLY and device != "cpu"):
                 continue
-            _tell(step=[device, name])
-            if name == "efficient attention" and "ZLUDA" in found.devices[device] and _unguarded(order):
-                _tell(finding=Finding(device, name, "skipped", _TOO_RISKY, "Apply efficient_attention_off."))
+            _send(step=[device, name])
+            if name == "efficient attention" and "ZLUDA" in found.devices[device] and _could_reset_driver(request):
+                _send(finding=Finding(device, name, "skipped", _TOO_RISKY, "Apply efficient_attention_off."))
                 continue
-            _tell(finding=(finding := probes.run(name, device)))
+            _send(finding=(finding := probes.run(name, device)))
             if finding.status == "failed" and not probes.usable(device):
                 return
-    _tell(finished=True)
+    _send(finished=True)

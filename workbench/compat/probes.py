@@ -1,7 +1,6 @@
-"""What audio models need of a device, each tried against the CPU's result in float64."""
+"""Probes: small operations that audio models need, each compared with the CPU's float64 result."""
 
 import contextlib
-import importlib
 import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,6 +11,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .. import runtime
+from ..kernels._common.torch_internals import dynamo
 from ..kernels.dtw import dtw
 from ..kernels.linear import linear
 from ..kernels.median import median_filter
@@ -19,15 +19,15 @@ from ..kernels.snake import alias_free_snake, snake
 from .findings import KERNELS, NO_ATTENTION, Finding
 
 
-class Note(Exception):
-    """A probe that ends neither right nor broken: its arguments are a status, and why."""
+class ProbeOutcome(Exception):
+    """Ends a probe early. Its arguments are a status and a detail."""
 
 
 class Probe(NamedTuple):
-    function: Callable[..., Any]  # gives a tensor, or a tensor and a remark
+    function: Callable[..., Any]  # returns a tensor, or a tensor and a remark
     shapes: tuple[tuple[int, ...], ...]
     reference: Callable[..., Tensor] | None = None  # the default is the function itself
-    half: bool = False  # on a GPU
+    half: bool = False  # use float16 on a GPU
 
 
 def _convolution(x: Tensor, weight: Tensor) -> Tensor:
@@ -45,7 +45,7 @@ def _stft(x: Tensor) -> Tensor:
     return torch.cat([frames.abs().flatten(), 10 * torch.istft(frames, 400, 160, window=window).flatten()])
 
 
-def _top(x: Tensor) -> Tensor:
+def _topk(x: Tensor) -> Tensor:
     values, indices = x.topk(6)
     return torch.cat([values, x.gather(-1, indices)])
 
@@ -62,17 +62,17 @@ def scripted_gate() -> Callable[[Tensor, Tensor], Tensor]:
 
 def _scripted(a: Tensor, b: Tensor) -> Tensor:
     if not hasattr(getattr(torch, "jit", None), "CompilationUnit"):
-        raise Note("skipped", "this torch has no TorchScript")
+        raise ProbeOutcome("skipped", "this torch has no TorchScript")
     gate = scripted_gate()
     return [gate(a, b) for _ in range(3)][-1]  # it is fused after the first call
 
 
 def _compiled(a: Tensor, b: Tensor) -> tuple[Tensor, str]:
-    hidden = importlib.import_module("torch._dynamo").config.suppress_errors
+    hidden = dynamo().config.suppress_errors
     return torch.compile(_gate)(a, b), "errors are suppressed, so it may have run uncompiled" if hidden else ""
 
 
-def _attended(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+def _attention_reference(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     return (query @ key.mT / query.shape[-1] ** 0.5).softmax(-1) @ value
 
 
@@ -86,10 +86,10 @@ def _attention(backend: SDPBackend, enabled: Callable[[], bool], half: bool) -> 
                 if not str(error).startswith(("No available kernel", "No viable backend")):
                     raise
                 if held:
-                    raise Note("failed", NO_ATTENTION) from None
-                raise Note("skipped", "PyTorch does not offer it on this device") from None
+                    raise ProbeOutcome("failed", NO_ATTENTION) from None
+                raise ProbeOutcome("skipped", "PyTorch does not offer it on this device") from None
 
-    return Probe(attend, ((1, 2, 64, 64),) * 3, _attended, half)
+    return Probe(attend, ((1, 2, 64, 64),) * 3, _attention_reference, half)
 
 
 def _snake(x: Tensor, alpha: Tensor, **options: Any) -> Tensor:
@@ -98,16 +98,18 @@ def _snake(x: Tensor, alpha: Tensor, **options: Any) -> Tensor:
 
 def _triton(x: Tensor, alpha: Tensor) -> Tensor:
     if x.device.type != "cuda":
-        raise Note("skipped", "Triton needs a CUDA or ROCm device")
+        raise ProbeOutcome("skipped", "Triton needs a CUDA or ROCm device")
     try:
         return _snake(x, alpha, backend="triton")
     except runtime.BackendError as error:
-        raise Note("fallback", str(error)) from None
+        raise ProbeOutcome("fallback", str(error)) from None
 
 
 def _distributed(x: Tensor) -> Tensor:
     if not torch.distributed.is_available():
-        raise Note("failed", "this torch was built without torch.distributed, which many speech packages import")
+        raise ProbeOutcome(
+            "failed", "this torch was built without torch.distributed, which many speech packages import"
+        )
     return x
 
 
@@ -119,7 +121,7 @@ PROBES = {
     "convolution": Probe(_convolution, ((2, 16, 101), (16, 16, 7))),
     "FFT": Probe(_fft, ((3, 400),)),
     "STFT": Probe(_stft, ((2, 4000),)),
-    "top-k": Probe(_top, ((5, 51865),)),
+    "top-k": Probe(_topk, ((5, 51865),)),
     "TorchScript": Probe(_scripted, ((64, 64),) * 2, _gate),
     "Triton": Probe(_triton, ((2, 4, 301), (4,)), _snake),
     "snake": Probe(_snake, ((2, 4, 301), (4,))),
@@ -138,15 +140,15 @@ CPU_ONLY = ("torch.distributed",)  # they ask about the build of torch, so one d
 QUICK = [name for name in PROBES if name != "torch.compile"]
 
 
-def _back_end(device: torch.device) -> tuple[str, str]:
+def _backend_used(device: torch.device) -> tuple[str, str]:
     """After a kernel has run: the back end that served it, and why."""
     if problem := runtime.why_no_kernel(device, torch.float32):
         return "torch", problem
-    return runtime.choose(None, device, torch.float32), "the fastest for this device, and it runs"
+    return runtime.select_backend(None, device, torch.float32), "the fastest for this device, and it runs"
 
 
-def _try(probe: Probe, device: torch.device) -> str:
-    """The probe's remark, if its result is right."""
+def _check(probe: Probe, device: torch.device) -> str:
+    """Raises ProbeOutcome if the result is wrong, and else returns the probe's remark."""
     dtype = torch.float16 if probe.half and device.type != "cpu" else torch.float32
     seeded = torch.Generator().manual_seed(0)
     inputs = [torch.randn(shape, generator=seeded).to(dtype) for shape in probe.shapes]
@@ -154,32 +156,34 @@ def _try(probe: Probe, device: torch.device) -> str:
     result = probe.function(*(x.to(device) for x in inputs))
     found, remark = result if isinstance(result, tuple) else (result, "")
     if found.device.type != device.type or found.shape != expected.shape:
-        raise Note("wrong", f"it gave {list(found.shape)} on {found.device}, for {list(expected.shape)} on {device}")
+        raise ProbeOutcome(
+            "wrong", f"it gave {list(found.shape)} on {found.device}, for {list(expected.shape)} on {device}"
+        )
     error = float((found.cpu().double() - expected).norm() / expected.norm())
     if not error < 5e-3:  # TF32 and float16 give about 5e-4
-        raise Note("wrong", f"it differs from the CPU's result by {error:.2g} of its norm")
+        raise ProbeOutcome("wrong", f"it differs from the CPU's result by {error:.2g} of its norm")
     return remark
 
 
-def hushed() -> contextlib.AbstractContextManager[object]:
-    """The findings say what the warnings would."""
+def suppress_warnings() -> contextlib.AbstractContextManager[object]:
+    """The findings report the same things as the warnings."""
     return warnings.catch_warnings(action="ignore")
 
 
 def run(name: str, device: str) -> Finding:
-    """In this process, with no time limit."""
+    """Run one probe in this process, with no time limit."""
     where, backend = torch.device(device), None
     try:
-        with hushed(), torch.no_grad():
-            status, detail = "ok", _try(PROBES[name], where)
+        with suppress_warnings(), torch.no_grad():
+            status, detail = "ok", _check(PROBES[name], where)
             if (name, where.type) == ("linear", "cpu"):
                 backend, detail = "torch", "on a CPU it uses PyTorch's BLAS"
             elif name in KERNELS:
-                backend, detail = _back_end(where)
+                backend, detail = _backend_used(where)
                 status = "fallback" if backend == "torch" else status
                 if (name, backend) == ("dtw", "torch") and where.type != "cpu":
-                    backend = f"{_back_end(torch.device('cpu'))[0]} on the CPU"
-    except Note as note:
+                    backend = f"{_backend_used(torch.device('cpu'))[0]} on the CPU"
+    except ProbeOutcome as note:
         status, detail = note.args
     except Exception as error:
         status, detail = "failed", runtime.describe(error)
@@ -187,7 +191,7 @@ def run(name: str, device: str) -> Finding:
 
 
 def usable(device: str) -> bool:
-    """Some CUDA errors spoil every later call in the process."""
+    """Whether the device still works. Some CUDA errors are sticky, and fail every later call in the process."""
     with contextlib.suppress(Exception):
         return bool(torch.ones(1).to(device).add(1).item() == 2)
     return False

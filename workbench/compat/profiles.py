@@ -1,4 +1,4 @@
-"""`apply`: which workarounds a platform gets, and the account of what was done."""
+"""`apply`: chooses the workarounds for a platform, applies them, and reports what was done."""
 
 import functools
 import multiprocessing
@@ -13,17 +13,17 @@ from typing import Any
 from ..patch import Patch
 from . import environment, libraries, machine, operators, probe_runner, torch_flags
 from .machine import Machine
-from .workaround import ALL, Ask, Needless, Workaround, active, hold, let_go, lock, replace, workaround
+from .workaround import ALL, GetMachine, NotNeeded, Workaround, acquire, active, lock, release, replace, workaround
 
 
 def apply_named(names: Iterable[str], found: Machine | Sequence[Any]) -> None:
-    """In a new process: what is in force in its parent."""
+    """In a child process: apply the workarounds that are active in its parent."""
     _apply("the parent's", [ALL[name] for name in names], {}, lambda: Machine(*found), quiet=True)
 
 
 @dataclass
-class _Heirloom:
-    """Unpickling it applies the workarounds. That comes before the child has its parent's sys.path."""
+class _ApplyOnUnpickle:
+    """Unpickling this applies the workarounds. The child has not yet got its parent's sys.path, so we pass that."""
 
     found: Machine
 
@@ -32,15 +32,15 @@ class _Heirloom:
         code = f"{start}; from {__name__} import apply_named; apply_named(*them)"
         return exec, (
             code,
-            {"path": sys.path, "whole": environment.whole_path, "them": (list(active), tuple(self.found))},
+            {"path": sys.path, "whole": environment.original_path, "them": (list(active), tuple(self.found))},
         )
 
 
 @workaround("A spawned process, such as a DataLoader's worker on Windows, inherits only the variables.", "this project")
-def spawned_processes(patch: Patch, ask: Ask) -> None:
-    """The child reads this data before it runs the top level of the main module again."""
-    real, heirloom = spawn.get_preparation_data, _Heirloom(ask())
-    replace(patch, spawn, "get_preparation_data", lambda name: {**real(name), "workbench": heirloom})
+def spawned_processes(patch: Patch, get_machine: GetMachine) -> None:
+    """A spawned child unpickles its preparation data before it re-imports the main module."""
+    real, payload = spawn.get_preparation_data, _ApplyOnUnpickle(get_machine())
+    replace(patch, spawn, "get_preparation_data", lambda name: {**real(name), "workbench": payload})
 
 
 # The order matters. Variables come before torch is imported. ROCm is hidden after that, as ZLUDA's libraries find
@@ -96,7 +96,7 @@ def _wrapped(first: str, lines: Iterable[str]) -> str:
 
 
 class ProfilePatch(Patch):
-    """`.late` names what may have come too late, and after `undo`, `.lasting` names what may outlast it."""
+    """`.late` lists workarounds that may have come too late. After `undo`, `.lasting` lists those that may persist."""
 
     def __init__(self, profile: str | None, quiet: bool) -> None:
         super().__init__()
@@ -108,11 +108,11 @@ class ProfilePatch(Patch):
     def undo(self) -> None:
         held, self._held = self._held, []
         super().undo()
-        for unit in held:
-            if unit.name in active:
-                self.lasting[unit.name] = "another patch still holds it"
-            elif unit._read and unit._read.passed():
-                self.lasting[unit.name] = f"it is read once, {unit._read.when}, and may last until a restart"
+        for fix in held:
+            if fix.name in active:
+                self.lasting[fix.name] = "another patch still holds it"
+            elif fix._read_time and fix._read_time.passed():
+                self.lasting[fix.name] = f"it is read once, {fix._read_time.when}, and may last until a restart"
         if held and self.lasting and not self._quiet:
             print(_wrapped("workbench: undone, except", _lines("for", self.lasting)), file=sys.stderr)
 
@@ -124,66 +124,68 @@ class ProfilePatch(Patch):
         return _wrapped(f"Profile {self.profile}: {len(self.changed)} applied, {len(self.skipped)} skipped", lines)
 
 
-def _apply(profile: str, units: Iterable[Workaround], skip: Mapping[str, str], ask: Ask, quiet: bool) -> ProfilePatch:
+def _apply(
+    profile: str, fixes: Iterable[Workaround], skip: Mapping[str, str], get_machine: GetMachine, quiet: bool
+) -> ProfilePatch:
     patch = ProfilePatch(profile, quiet)
     try:
         with lock:
-            for unit in units:
-                new, late = unit.name not in active, unit._read is not None and unit._read.passed()
+            for fix in fixes:
+                new, late = fix.name not in active, fix._read_time is not None and fix._read_time.passed()
                 try:
-                    if unit.name in skip:
-                        raise Needless(skip[unit.name])
-                    hold(unit, ask)
-                except Needless as reason:
-                    patch.skipped[unit.name] = str(reason)
+                    if fix.name in skip:
+                        raise NotNeeded(skip[fix.name])
+                    acquire(fix, get_machine)
+                except NotNeeded as reason:
+                    patch.skipped[fix.name] = str(reason)
                     continue
                 except (AttributeError, ImportError) as error:
                     from .. import runtime
 
-                    patch.skipped[unit.name] = f"a private API that it needs has changed ({runtime.describe(error)})"
-                    runtime.say_once(f"{unit.name} is left out: {patch.skipped[unit.name]}")
+                    patch.skipped[fix.name] = f"a private API that it needs has changed ({runtime.describe(error)})"
+                    runtime.warn_once(f"{fix.name} is left out: {patch.skipped[fix.name]}")
                     continue
-                patch._way_back.callback(let_go, unit.name)
-                patch._held.append(unit)
+                patch._undo_stack.callback(release, fix.name)
+                patch._held.append(fix)
                 if not new:
-                    patch.skipped[unit.name] = "in force already"
+                    patch.skipped[fix.name] = "in force already"
                     continue
-                patch.changed.append(unit.name)
-                if late and unit._read:
-                    when, evidence, _ = unit._read
-                    patch.late[unit.name] = f"it is read once, {when}, and {evidence}. If so, restart and apply first"
+                patch.changed.append(fix.name)
+                if late and fix._read_time:
+                    when, evidence, _ = fix._read_time
+                    patch.late[fix.name] = f"it is read once, {when}, and {evidence}. If so, restart and apply first"
     except BaseException:
         patch.undo()
         raise
     return patch
 
 
-def _asker(must_know: bool) -> Ask:
-    """Asking starts the GPU's runtime, which ends the time for variables. Where that matters, a child is asked."""
+def _machine_getter(must_know: bool) -> GetMachine:
+    """Querying the GPU starts its runtime, after which variables have no effect. So we may ask a child process."""
     torch = sys.modules.get("torch")  # now, before a workaround imports it
 
     @functools.cache
-    def ask() -> Machine:
+    def get_machine() -> Machine:
         if torch and (machine.runtime_started() or torch.version.cuda or not torch.version.hip):
             return machine.inspect()
-        outcome = probe_runner.examine((), persist=False)
+        outcome = probe_runner.run_probes((), restart=False)
         if outcome.findings and must_know:
             raise RuntimeError(f"PyTorch does not start here ({outcome.findings[0].detail}); try `workbench doctor`")
         return outcome.machine
 
-    return ask
+    return get_machine
 
 
-def _needless(found: Machine, skip: Mapping[str, str]) -> dict[str, str]:
+def _not_needed(found: Machine, skip: Mapping[str, str]) -> dict[str, str]:
     """What `auto` leaves out of this machine's profile, and why."""
     if found.platform == "rocm" and not (found.architecture or "").startswith(("gfx11", "gfx12")):
         return dict.fromkeys(["cudnn_off", "experimental_attention", "spawned_processes"], "for RDNA3 and later")
     if found.platform != "zluda":
         return {}
-    needless = {"compiler_log": "it cures nothing"}
+    not_needed = {"compiler_log": "it cures nothing"}
     if undecided := {name: probes for name, probes in _PROBED.items() if name not in skip and name not in active}:
         wanted = ["arithmetic", *(probe for each in undecided.values() for probe in each)]
-        findings = probe_runner.examine(wanted, persist=False).findings
+        findings = probe_runner.run_probes(wanted, restart=False).findings
         on_cards = [finding for finding in findings if finding.device.startswith("cuda")]
         for finding in on_cards:
             if finding.probe == "arithmetic" and finding.status not in ("ok", "timed out"):  # ZLUDA may be compiling
@@ -191,8 +193,8 @@ def _needless(found: Machine, skip: Mapping[str, str]) -> dict[str, str]:
                 warnings.warn(message, RuntimeWarning, stacklevel=3)
         for name, probes in undecided.items():
             if {finding.status for finding in on_cards if finding.probe in probes} == {"ok"}:
-                needless[name] = "a probe shows that it works here"
-    return needless
+                not_needed[name] = "a probe shows that it works here"
+    return not_needed
 
 
 def workarounds(profile: str) -> tuple[Workaround, ...]:
@@ -208,23 +210,23 @@ def apply(profile: str = "auto", *, skip: Iterable[str] = (), quiet: bool = Fals
     Call it first, before torch is imported. `skip` names workarounds to leave out. A summary goes to stderr, unless
     `quiet`. The patch lists what was `.changed`, `.skipped` and too `.late`, and can `.undo()` it all.
     """
-    units = () if profile == "auto" else workarounds(profile)
+    fixes = () if profile == "auto" else workarounds(profile)
     left_out = dict.fromkeys([skip] if isinstance(skip, str) else skip, "left out as asked")
     if unknown := [name for name in left_out if name not in ALL]:
         raise ValueError(f"there is no workaround {unknown[0]!r} to skip; there are {', '.join(sorted(ALL))}")
-    ask = _asker(must_know=profile == "auto")
+    get_machine = _machine_getter(must_know=profile == "auto")
     if profile == "auto" and getattr(multiprocessing.current_process(), "_inheriting", False):
         patch, quiet = ProfilePatch(None, quiet), True  # a worker is running the main module's top level again
         patch.skipped[""] = "the parent process has done it"
-    elif profile == "auto" and ask().platform not in PROFILES:
+    elif profile == "auto" and get_machine().platform not in PROFILES:
         patch = ProfilePatch(None, quiet)
-        card = next(iter(ask().devices.values()))
-        patch.skipped[""] = "PyTorch sees no GPU" if ask().platform == "cpu" else f"{card} runs CUDA itself"
+        card = next(iter(get_machine().devices.values()))
+        patch.skipped[""] = "PyTorch sees no GPU" if get_machine().platform == "cpu" else f"{card} runs CUDA itself"
     else:
         if profile == "auto":
-            profile, left_out = ask().platform, _needless(ask(), left_out) | left_out
-            units = workarounds(profile)
-        patch = _apply(profile, units, left_out, ask, quiet)
+            profile, left_out = get_machine().platform, _not_needed(get_machine(), left_out) | left_out
+            fixes = workarounds(profile)
+        patch = _apply(profile, fixes, left_out, get_machine, quiet)
     if not quiet:
         print(f"workbench: {patch}", file=sys.stderr)
     elif patch.late:

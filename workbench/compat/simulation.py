@@ -1,8 +1,8 @@
-"""A simulated ZLUDA: the name of its card, and its failures.
+"""A simulated ZLUDA, with a Radeon's name and ZLUDA's known failures.
 
-It knows nothing of the workarounds. It puts failing kernels where cuFFT, cuDNN and the rest would be, and reads only
-what PyTorch itself reads. The messages are those of users' reports. Real ZLUDA prints the two of attention and carries
-on, and crashes in TorchScript; here they are raised, and top-k and TorchScript get its message for a missing feature.
+It is independent of the workarounds: it installs failing kernels in place of cuFFT, cuDNN and the rest, and reads only
+the settings that PyTorch itself reads. The messages come from users' reports. Real ZLUDA prints the two attention
+errors and continues, and crashes in TorchScript; here all of those raise.
 """
 
 import functools
@@ -12,8 +12,8 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from ..patch import Patch
-from .operators import FFT, override
-from .workaround import active, replace
+from .operators import FFT, override_cuda_kernels
+from .workaround import active, replace, torch_internals
 
 NAME = "AMD Radeon RX 6800 [ZLUDA]"
 CUBLASLT = (
@@ -42,7 +42,7 @@ def _fail(message: str, *arguments: object, **named: object) -> NoReturn:
     raise RuntimeError(message)
 
 
-def _products() -> dict[str, Callable[..., Any]]:
+def _matmul_kernels() -> dict[str, Callable[..., Any]]:
     import torch
 
     lt_is_off = functools.cache(lambda: os.environ.get("DISABLE_ADDMM_CUDA_LT") == "1")  # read once, as in PyTorch
@@ -67,8 +67,9 @@ def _crash_when_fused(call: Callable[..., Any]) -> Callable[..., Any]:
 
     def __call__(self: Any, *arguments: Any, **named: Any) -> Any:
         if any(isinstance(each, torch.Tensor) and each.is_cuda for each in arguments):
-            allowed = torch._C._jit_can_fuse_on_gpu() or not torch.backends.cuda.is_built()  # a CPU build says no
-            if self in profiled and torch._C._jit_texpr_fuser_enabled() and allowed:
+            # a CPU-only build always reports False for this flag
+            allowed = torch_internals().get_flag("script_fuser_on_gpu") or not torch.backends.cuda.is_built()
+            if self in profiled and torch_internals().get_flag("script_fuser") and allowed:
                 _fail(f"The following operation failed in the TorchScript interpreter.\nRuntimeError: {UNSUPPORTED}")
             profiled.add(self)
         return call(self, *arguments, **named)
@@ -79,7 +80,7 @@ def _crash_when_fused(call: Callable[..., Any]) -> Callable[..., Any]:
 def simulate_zluda() -> Patch:
     """Make "cuda" behave as ZLUDA does at its worst, until the patch is undone. Start it before `apply`.
 
-    With no GPU, "cuda" tensors are pretended: they live on the CPU, and only this thread sees them as a card's.
+    Without a GPU, "cuda" is a fake device: its tensors live on the CPU, and only this thread sees them as CUDA's.
     """
     import torch
 
@@ -90,18 +91,17 @@ def simulate_zluda() -> Patch:
     try:
         running.append(patch)
         patch._record("the simulation", running.clear)
-        kernels = {name: functools.partial(_fail, message) for name, message in _FAILURES.items()} | _products()
+        kernels = {name: functools.partial(_fail, message) for name, message in _FAILURES.items()} | _matmul_kernels()
         if torch.cuda.is_available():
             torch.cuda.init()
         else:
-            from .fake_cuda import pretend_a_card
+            from .fake_cuda import install_fake_cuda
 
-            pretend_a_card(patch, set(kernels))
-        override(patch, kernels)
+            install_fake_cuda(patch, set(kernels))
+        override_cuda_kernels(patch, kernels)
         replace(patch, torch.cuda, "get_device_name", lambda device=None: NAME)
-        for name in ("ScriptFunction", "ScriptMethod"):
-            if scripted := getattr(torch._C, name, None):  # TorchScript is being removed
-                replace(patch, scripted, "__call__", _crash_when_fused(scripted.__call__))
+        for scripted in torch_internals().script_callable_classes():
+            replace(patch, scripted, "__call__", _crash_when_fused(scripted.__call__))
     except BaseException:
         patch.undo()
         raise

@@ -1,4 +1,4 @@
-"""What a workaround is, the changes that it can make, and which ones are in force."""
+"""The Workaround type, helpers for reversible changes, and the registry of active workarounds."""
 
 import functools
 import os
@@ -15,15 +15,22 @@ SDNEXT = "vladmandic/sdnext"
 COMFY = "patientx/ComfyUI-Zluda"
 FORK = "lshqqytiger/ZLUDA"
 
-Ask = Callable[[], Machine]  # asking can cost a process, so it is left to the few that need to know
+GetMachine = Callable[[], Machine]  # lazy, because finding out can need a child process
 
 
-class Needless(Exception):
+def torch_internals() -> Any:
+    """Imported on first use, because some workarounds must be applied before torch is imported."""
+    from ..kernels._common import torch_internals
+
+    return torch_internals
+
+
+class NotNeeded(Exception):
     """There is nothing for a workaround to do here."""
 
 
-class Moment(NamedTuple):
-    """When a setting is read, once and for all."""
+class ReadTime(NamedTuple):
+    """When a setting is read. It is read only once, so a workaround that is applied later has no effect."""
 
     when: str
     evidence: str
@@ -37,16 +44,16 @@ def _gpu_used() -> bool:
     return any(cuda.max_memory_reserved(index) for index in range(cuda.device_count()))
 
 
-def at_import(module: str) -> Moment:
-    return Moment(f"when {module} is imported", "it has been", lambda: module in sys.modules)
+def at_import(module: str) -> ReadTime:
+    return ReadTime(f"when {module} is imported", "it has been", lambda: module in sys.modules)
 
 
-def at_first(use: str) -> Moment:
+def at_first(use: str) -> ReadTime:
     """PyTorch does not tell which operators have run, so any use of the GPU counts."""
-    return Moment(f"at the first {use} on the GPU", "that may have run", _gpu_used)
+    return ReadTime(f"at the first {use} on the GPU", "that may have run", _gpu_used)
 
 
-AT_START = Moment("when the GPU's runtime starts", "it has started", runtime_started)
+AT_START = ReadTime("when the GPU's runtime starts", "it has started", runtime_started)
 
 
 @dataclass(frozen=True)
@@ -54,15 +61,15 @@ class Workaround:
     name: str
     reason: str
     source: str
-    _change: Callable[[Patch, Ask], None] = field(repr=False)
-    _read: Moment | None = field(repr=False)
+    _change: Callable[[Patch, GetMachine], None] = field(repr=False)
+    _read_time: ReadTime | None = field(repr=False)
 
 
 ALL: dict[str, Workaround] = {}
 
 
-def workaround(reason: str, source: str, read: Moment | None = None) -> Callable[[Any], Workaround]:
-    """Makes a function `(patch, ask)` into the workaround of its name."""
+def workaround(reason: str, source: str, read: ReadTime | None = None) -> Callable[[Any], Workaround]:
+    """A decorator that registers a function `(patch, get_machine)` as the workaround of that name."""
 
     def register(change: Any) -> Workaround:
         ALL[change.__name__] = Workaround(change.__name__, reason, source, change, read)
@@ -84,25 +91,26 @@ def set_variable(patch: Patch, name: str, value: str | None) -> None:
 
 def default_variable(patch: Patch, name: str, value: str) -> None:
     if name in os.environ:
-        raise Needless(f"{name} is set already, and stays as it is")
+        raise NotNeeded(f"{name} is set already, and stays as it is")
     set_variable(patch, name, value)
 
 
 _ABSENT = object()
-_covered: dict[tuple[int, str], dict[Patch, object]] = {}  # for each attribute: what each patch found there, in order
+# for each attribute: the value that each patch replaced, oldest first
+_previous_values: dict[tuple[int, str], dict[Patch, object]] = {}
 
 
 def replace(patch: Patch, owner: object, name: str, value: object) -> None:
-    """Set an attribute. One that was inherited is deleted again, not copied."""
-    found, before = _covered.setdefault((id(owner), name), {}), vars(owner).get(name, _ABSENT)
+    """Set an attribute reversibly. Patches may be undone in any order, and an inherited attribute is deleted again."""
+    previous, before = _previous_values.setdefault((id(owner), name), {}), vars(owner).get(name, _ABSENT)
     setattr(owner, name, value)
-    found[patch] = before
+    previous[patch] = before
 
     def undo() -> None:
-        later = list(found)[list(found).index(patch) + 1 :]
-        before = found.pop(patch)
-        if later:  # that one will put it back
-            found[later[0]] = before
+        later = list(previous)[list(previous).index(patch) + 1 :]
+        before = previous.pop(patch)
+        if later:  # the later patch will restore it
+            previous[later[0]] = before
         elif before is _ABSENT:
             delattr(owner, name)
         else:
@@ -114,28 +122,28 @@ def replace(patch: Patch, owner: object, name: str, value: object) -> None:
 @dataclass
 class Applied:
     patch: Patch
-    holders: int = 0
+    references: int = 0
 
 
-# Two patches may hold one workaround, and be undone in either order. It is reverted when the last lets go.
+# Workarounds are reference-counted, so that overlapping patches can be undone in any order.
 active: dict[str, Applied] = {}
 lock = threading.RLock()
 
 
-def hold(unit: Workaround, ask: Ask) -> None:
-    if unit.name not in active:
+def acquire(fix: Workaround, get_machine: GetMachine) -> None:
+    if fix.name not in active:
         patch = Patch()
         try:
-            unit._change(patch, ask)
+            fix._change(patch, get_machine)
         except BaseException:
             patch.undo()
             raise
-        active[unit.name] = Applied(patch)
-    active[unit.name].holders += 1
+        active[fix.name] = Applied(patch)
+    active[fix.name].references += 1
 
 
-def let_go(name: str) -> None:
+def release(name: str) -> None:
     with lock:
-        active[name].holders -= 1
-        if not active[name].holders:
+        active[name].references -= 1
+        if not active[name].references:
             active.pop(name).patch.undo()

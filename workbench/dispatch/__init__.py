@@ -1,1 +1,1 @@
-"""Compiler passes that send each matrix product to the right kernel: `fx` for PyTorch, and `relax` for TVM."""
+"""Compiler passes that route each matmul to a GEMV kernel or to BLAS: `fx` for PyTorch, and `relax` for TVM."""

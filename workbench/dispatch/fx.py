@@ -1,4 +1,4 @@
-"""`dispatch_blas`. Dynamo captures the graph, and its guards capture again when the inputs or the module change."""
+"""`dispatch_blas`. Dynamo captures the graph, and recaptures it when the inputs or the module change."""
 
 import copy
 import itertools
@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from .. import runtime
+from ..kernels._common.torch_internals import ModuleAlias, dynamo, uncompiled
 from .fx_rewrite import rewrite
 from .plan import Plan
 
@@ -25,33 +26,29 @@ def _caller(module: nn.Module) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         return module(*args, **kwargs)
 
-    # Dynamo keeps graphs on the code, and the sizes that it has seen under its name. These must be this module's own.
+    # Dynamo caches graphs per code object, and dynamic shapes per function name, so each module needs its own of both.
     code = call.__code__.replace(co_name=f"dispatched_{next(_numbers)}")
     return types.FunctionType(code, call.__globals__, closure=call.__closure__)
 
 
-def _routed(graph: torch.fx.GraphModule, inputs: object) -> Callable[..., Any]:
+def _backend(graph: torch.fx.GraphModule, inputs: object) -> Callable[..., Any]:
     rewrite(graph)
     return graph.forward
 
 
-def _settings() -> Any:
-    """By default, Dynamo would miss a hook that is added later. With its errors suppressed, it would hide a failure."""
-    from torch._dynamo import config
-
-    return config.patch(suppress_errors=False, skip_nnmodule_hook_guards=False, recompile_limit=32)
+def _dynamo_config() -> Any:
+    """By default Dynamo misses hooks that are added later, and with `suppress_errors` it would hide a failure."""
+    return dynamo().config.patch(suppress_errors=False, skip_nnmodule_hook_guards=False, recompile_limit=32)
 
 
 def _dynamo_has_changed() -> bool:
     """Whether a private part that is used here is gone. If so, it warns."""
     try:
-        from torch._dynamo import run  # noqa: F401
-        from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException  # noqa: F401
-
-        with _settings():
+        _ = dynamo().run, dynamo().exc.FailOnRecompileLimitHit, dynamo().exc.TorchDynamoException
+        with _dynamo_config():
             return False
     except (ImportError, AttributeError, KeyError) as error:
-        runtime.say_once(f"dispatch_blas leaves the module as it is: {runtime.private_api_changed(error)}")
+        runtime.warn_once(f"dispatch_blas leaves the module as it is: {runtime.private_api_changed(error)}")
         return True
 
 
@@ -72,7 +69,7 @@ def _plan(module: nn.Module, examples: tuple[Any, ...]) -> Plan:
         raise _Captured
 
     try:
-        with _settings():
+        with _dynamo_config():
             torch.compile(_caller(module), backend=stop, fullgraph=True, dynamic=False)(*examples)
     except Exception as error:
         if not plans:
@@ -80,31 +77,28 @@ def _plan(module: nn.Module, examples: tuple[Any, ...]) -> Plan:
     return plans[0] if plans else Plan((), (), ())
 
 
-class Dispatched(nn.Module):
-    """Has the original's own parameters, buffers and children, under the same names."""
+class Dispatched(ModuleAlias):
+    """Runs the rewritten graph of a module, whose parameters, buffers and children it shares."""
 
-    _original: nn.Module  # not a child, or every name would be there twice
     plan: Plan
 
     def __init__(self, module: nn.Module, plan: Plan) -> None:
-        super().__init__()
-        shared = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set", "training")
-        vars(self).update({name: vars(module)[name] for name in shared}, _original=module, plan=plan)
+        super().__init__(module)
+        vars(self)["plan"] = plan  # not setattr, which would clash with a child of that name
         self._disabled = _dynamo_has_changed()
         self._capture(dynamic=None)
 
     def _capture(self, dynamic: bool | None) -> None:
         self._dynamic, self._caller = dynamic, _caller(self._original)
-        self._call = torch.compile(self._caller, backend=_routed, fullgraph=True, dynamic=dynamic)
+        self._call = torch.compile(self._caller, backend=_backend, fullgraph=True, dynamic=dynamic)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         original = self._original
         if self._disabled or torch.compiler.is_compiling():  # an outer compiler chooses its own kernels
             return original(*args, **kwargs)
-        from torch._dynamo import exc, run
-
+        exc = dynamo().exc
         try:
-            with _settings():
+            with _dynamo_config():
                 return self._call(*args, **kwargs)
         except (exc.TorchDynamoException, exc.FailOnRecompileLimitHit) as error:  # raised before anything has run
             too_many = isinstance(error, exc.FailOnRecompileLimitHit)
@@ -112,13 +106,10 @@ class Dispatched(nn.Module):
             if self._dynamic is None and not too_many:
                 self._capture(dynamic=False)  # code that cannot take a symbolic size gets a graph for each size
             else:
-                self._call = run(self._caller)  # the graphs so far stay, and no more time goes into capturing
+                self._call = dynamo().run(self._caller)  # keep the existing graphs, but capture no more
             cause = "it has been captured for too many kinds of input" if too_many else _cause(error)
-            runtime.say_once(f"{type(original).__name__} runs as it was for some calls: {cause}")
+            runtime.warn_once(f"{type(original).__name__} runs as it was for some calls: {cause}")
             return result
-
-    def _replicate_for_data_parallel(self) -> Any:
-        return self._original._replicate_for_data_parallel()
 
     def train(self, mode: bool = True) -> Self:
         self.training = self._original.train(mode).training
@@ -130,12 +121,13 @@ class Dispatched(nn.Module):
 
 
 def dispatch_blas(module: nn.Module, *example_inputs: Any) -> Dispatched:
-    """A module that computes the same, with each matrix product and what follows it in one call of `linear`.
+    """Returns an equivalent module in which each matmul and its epilogue is one call of `linear`.
 
-    Its `.plan` gives each product's route for the examples, which are not run. Routes are chosen again on every call.
+    Its `.plan` gives each matmul's route for the example inputs, which are not run. Routes are chosen again on each
+    call.
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"module must be a torch.nn.Module, got {type(module).__name__}")
-    module = getattr(module, "_orig_mod", module)  # from torch.compile
+    module = uncompiled(module)
     module = module._original if isinstance(module, Dispatched) else module
     return Dispatched(module, _plan(module, example_inputs))

@@ -1,4 +1,4 @@
-"""Finds the matrix products in a graph of Dynamo's, each with what follows it, and puts `linear` in their place."""
+"""The FX pass: finds each matmul and its epilogue (bias, activation, residual), and replaces them with `linear`."""
 
 import math
 import operator
@@ -12,17 +12,17 @@ from torch.nn import functional
 
 from .. import runtime
 from ..kernels.linear import linear
-from .plan import Node, Plan, Product
+from .plan import Matmul, Node, Plan
 
-_PRODUCTS = ("linear", "matmul", "mm", "addmm")
-_OTHER_PRODUCTS = ("bmm", "baddbmm", "einsum", "scaled_dot_product_attention")
+_MATMULS = ("linear", "matmul", "mm", "addmm")
+_OTHER_MATMULS = ("bmm", "baddbmm", "einsum", "scaled_dot_product_attention")
 _WHOLE_LAYERS = ("multi_head_attention_forward", "_native_multi_head_attention", "_transformer_encoder_layer_fwd")
 _CASTS, _TRANSPOSES = ("to", "type", "type_as", "half", "float", "bfloat16"), ("t", "T", "mT")
-_HOMES = (torch, functional, operator)
+_NAMESPACES = (torch, functional, operator)
 
 
 def _operation(node: Any) -> str:
-    """One name for a function, method or operator of PyTorch's; "" for anything else."""
+    """The common name of a PyTorch function, method or operator, or "" for any other node."""
     if not isinstance(node, fx.Node) or node.op not in ("call_function", "call_method"):
         return ""
     if isinstance(node.target, str):
@@ -32,7 +32,7 @@ def _operation(node: Any) -> str:
         return name.partition(".")[0]
     if node.target is getattr:
         return str(node.args[1])
-    return name if any(getattr(home, name, None) is node.target for home in _HOMES) else ""
+    return name if any(getattr(home, name, None) is node.target for home in _NAMESPACES) else ""
 
 
 def _value(node: Any) -> Any:
@@ -40,12 +40,12 @@ def _value(node: Any) -> Any:
 
 
 def _sizes(node: Any) -> tuple[Any, ...]:
-    """For the example. Reading a symbolic size's hint adds no guard."""
+    """The sizes for the example input. Reading a symbolic size's hint adds no guard."""
     return tuple(size.node.hint if isinstance(size, torch.SymInt) else size for size in _value(node).shape)
 
 
 def _same_shape(one: Any, other: Any) -> bool:
-    """For every input that the graph serves, and not only for the example."""
+    """Compares symbolic shapes, so the answer holds for every input of this graph."""
     return str(_value(one).shape) == str(_value(other).shape)
 
 
@@ -56,7 +56,7 @@ def _untransposed(matrix: fx.Node) -> fx.Node | None:
 
 
 def _uncast(node: Any, like: fx.Node, product: fx.Node) -> Any:
-    """`linear` rounds its weights to x's type itself, as it reads them. So nothing may write to them in between."""
+    """Skip a weight's cast, which `linear` does itself. That delays the read, so no operation may lie in between."""
     if _operation(node) not in _CASTS or len(node.users) > 1:
         return node
     between = node
@@ -80,13 +80,15 @@ class _Match:
     weight: fx.Node
     transposed: bool  # whether the weight is [inputs, outputs]
     bias: Any
-    chain: list[fx.Node]  # from the product to its last fused follower
+    chain: list[fx.Node]  # the matmul, then each operation of its epilogue
     activation: str | None = None
     residual: Any = None
     absorbed: list[fx.Node] = field(default_factory=list)
 
-    def take_follower(self) -> bool:
-        """Only the very next operation, so that nothing can write to an operand in between."""
+    def absorb_next(self) -> bool:
+        """Add the next node to the epilogue. It must follow immediately, so that nothing can mutate an operand in
+        between.
+        """
         last = self.chain[-1]
         node = last.next
         if list(last.users) != [node] or self.residual is not None:
@@ -102,7 +104,7 @@ class _Match:
                 return False
             if self.bias is None and self.activation is None and str(other.shape) == str(_value(last).shape[-1:]):
                 self.bias = others[0]
-            elif _same_shape(others[0], last) and other.is_contiguous():  # or the sum would have its layout
+            elif _same_shape(others[0], last) and other.is_contiguous():  # otherwise the sum would take its layout
                 self.residual = others[0]
             else:
                 return False
@@ -114,7 +116,7 @@ def _match(node: fx.Node) -> _Match | None:
     name, arguments = _operation(node), list[Any](node.args)
     if name == "linear":
         arguments += [node.kwargs.get(key) for key in ("input", "weight", "bias")[len(arguments) :]]
-    elif name not in _PRODUCTS or node.kwargs:
+    elif name not in _MATMULS or node.kwargs:
         return None
     x, matrix, bias = list[Any]([*arguments[1:], arguments[0]] if name == "addmm" else [*arguments, None][:3])
     if not (_value(x).is_floating_point() and _value(x).layout == _value(matrix).layout == torch.strided):
@@ -123,7 +125,7 @@ def _match(node: fx.Node) -> _Match | None:
         return None
     weight = matrix if name == "linear" else _untransposed(matrix)
     found = _Match(x, _uncast(weight or matrix, x, node), weight is None, _uncast(bias, x, node), [node])
-    while found.take_follower():
+    while found.absorb_next():
         pass
     found.absorbed = [
         each for each in dict.fromkeys([matrix, weight, bias]) if each not in (None, found.weight, found.bias)
@@ -144,25 +146,25 @@ def _name(node: fx.Node) -> str:
     return inside if inside and _operation(node) == "linear" else f"{inside}.{_label(node)}".lstrip(".")
 
 
-def _left_alone(node: fx.Node) -> Product:
-    """Its shape is that of one matrix of the batch."""
+def _describe_unmatched(node: fx.Node) -> Matmul:
+    """A matmul that is left to PyTorch. For a batched one, the shape is that of one matrix."""
     operands = [
         each for each in [*node.args, *node.kwargs.values()] if isinstance(_value(each), Tensor)
     ] or node.all_input_nodes
     device = _value(operands[0]).device.type
     if _operation(node) in _WHOLE_LAYERS:
         *rows, width = _sizes(operands[0])
-        return Product(
+        return Matmul(
             _name(node), (math.prod(rows), width, width), (), device, "PyTorch does the whole layer in one call"
         )
     if "attention" in _operation(node):
         shape = (*_sizes(operands[0])[-2:], _sizes(operands[1])[-2])
-        return Product(_name(node), shape, (), device, "attention has kernels of its own")
+        return Matmul(_name(node), shape, (), device, "attention has kernels of its own")
     shape = (*(1, 1, *_sizes(operands[-2:][0]))[-2:], (1, *_sizes(node))[-1])
-    return Product(_name(node), shape, (), device, "it is not x times one dense matrix")
+    return Matmul(_name(node), shape, (), device, "it is not x times one dense matrix")
 
 
-def _described(node: fx.Node, match: _Match) -> Product:
+def _describe_match(node: fx.Node, match: _Match) -> Matmul:
     result = _value(node)
     *rows, inputs = _sizes(match.x)
     casts = [each for each in match.absorbed if _value(each).dtype != _value(each.args[0]).dtype]
@@ -171,16 +173,16 @@ def _described(node: fx.Node, match: _Match) -> Product:
     if not {result.dtype, weight.dtype} <= set(runtime.KERNEL_TYPES):
         obstacle = "our kernel computes in float32, and this is float64"
     elif not (weight.T if match.transposed else weight).is_contiguous():
-        obstacle = "the weights of an output are not side by side"
+        obstacle = "its weight is not contiguous along the inputs"
     elif result.device.type == "cuda" and (problem := runtime.why_no_kernel(result.device, result.dtype)):
         obstacle = problem
     shape = (math.prod(rows), inputs, _sizes(node)[-1])
-    return Product(
+    return Matmul(
         _name(node), shape, tuple(part for part, there in parts.items() if there), result.device.type, obstacle
     )
 
 
-def _picture(graph: fx.Graph, owners: dict[fx.Node, int]) -> list[Node]:
+def _plot_nodes(graph: fx.Graph, owners: dict[fx.Node, int]) -> list[Node]:
     nodes = [node for node in graph.nodes if node.op.startswith("call") and isinstance(_value(node), Tensor | tuple)]
     places = {node: place for place, node in enumerate(nodes)}
     sources = [tuple(places[each] for each in node.all_input_nodes if each in places) for node in nodes]
@@ -188,17 +190,18 @@ def _picture(graph: fx.Graph, owners: dict[fx.Node, int]) -> list[Node]:
 
 
 def rewrite(module: fx.GraphModule) -> Plan:
-    graph, products = module.graph, list[Product]()
+    graph, matmuls = module.graph, list[Matmul]()
     matches: dict[fx.Node, _Match | None] = {}
     owners: dict[fx.Node, int] = {}
     for node in graph.nodes:
-        if _operation(node) in _PRODUCTS + _OTHER_PRODUCTS + _WHOLE_LAYERS:
+        if _operation(node) in _MATMULS + _OTHER_MATMULS + _WHOLE_LAYERS:
             matches[node] = match = _match(node)
-            owners |= dict.fromkeys([*match.chain, *match.absorbed] if match else [node], len(products))
-            products.append(_described(node, match) if match else _left_alone(node))
-    before = _picture(graph, owners)
+            owners |= dict.fromkeys([*match.chain, *match.absorbed] if match else [node], len(matmuls))
+            matmuls.append(_describe_match(node, match) if match else _describe_unmatched(node))
+    before, erased = _plot_nodes(graph, owners), set()
 
-    for match in filter(None, reversed(matches.values())):  # the last first, as each may name an earlier one's result
+    # in reverse, because a match may refer to an earlier match's output
+    for match in filter(None, reversed(matches.values())):
         last = match.chain[-1]
         with graph.inserting_before(last):
             weight = graph.call_method("t", (match.weight,)) if match.transposed else match.weight
@@ -207,8 +210,9 @@ def rewrite(module: fx.GraphModule) -> Plan:
         fused.meta, owners[fused] = last.meta, owners[last]
         last.replace_all_uses_with(fused)
         for node in [*reversed(match.chain), *match.absorbed]:
-            if not node.users and not node._erased:
+            if not node.users and node not in erased:
+                erased.add(node)
                 graph.erase_node(node)
     graph.lint()
     module.recompile()
-    return Plan(tuple(products), before, _picture(graph, owners))
+    return Plan(tuple(matmuls), before, _plot_nodes(graph, owners))

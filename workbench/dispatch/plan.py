@@ -1,29 +1,29 @@
-"""What `dispatch_blas` found, and where each product goes."""
+"""The result of `dispatch_blas`: each matmul that was found, and whether it goes to our GEMV kernel or to BLAS."""
 
 import html
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from ..kernels.linear import FEW_ROWS, is_decoding
+from ..kernels.linear import MAX_GEMV_ROWS, is_gemv
 
 
 @dataclass(frozen=True)
-class Product:
+class Matmul:
     name: str
     shape: tuple[int, ...]  # rows, inputs and outputs, for the example
     fused: tuple[str, ...]
     device: str
-    _obstacle: str = ""  # what keeps it from our kernel, however few its rows
+    _obstacle: str = ""  # why our kernel cannot take it, whatever its number of rows
 
     def _decision(self) -> tuple[str, str]:
         if self._obstacle:
             return "library", self._obstacle
         if self.device != "cuda":
             return "library", f"our kernel is for GPUs, and this is on {self.device}"
-        if is_decoding(self.shape[0]):
-            return "kernel", f"{FEW_ROWS} rows or fewer: reading the weights is all the work"
-        return "library", f"over {FEW_ROWS} rows: each weight is used many times"
+        if is_gemv(self.shape[0]):
+            return "kernel", f"{MAX_GEMV_ROWS} rows or fewer: a GEMV, bound by reading the weights"
+        return "library", f"over {MAX_GEMV_ROWS} rows: a GEMM, which reuses each weight"
 
     @property
     def route(self) -> str:
@@ -35,34 +35,34 @@ class Product:
 
 
 class Node(NamedTuple):
-    """One operation, for a picture of the graph."""
+    """One operation, for plotting the graph."""
 
     label: str
     sources: tuple[int, ...]
-    product: int | None  # its place in the plan, if it is part of a product
+    product: int | None  # the index in the plan of the matmul that it belongs to
 
 
 @dataclass(frozen=True, repr=False)
 class Plan:
     """A sequence of products, which prints as a table."""
 
-    _products: tuple[Product, ...]
+    _matmuls: tuple[Matmul, ...]
     _before: Sequence[Node]
     _after: Sequence[Node]
 
     def __len__(self) -> int:
-        return len(self._products)
+        return len(self._matmuls)
 
-    def __iter__(self) -> Iterator[Product]:
-        return iter(self._products)
+    def __iter__(self) -> Iterator[Matmul]:
+        return iter(self._matmuls)
 
-    def __getitem__(self, index: int) -> Product:
-        return self._products[index]
+    def __getitem__(self, index: int) -> Matmul:
+        return self._matmuls[index]
 
     def on(self, device: str) -> "Plan":
         """The routes that the same calls would take on a device that need not be here, such as "cuda"."""
         kind = str(device).partition(":")[0]
-        return replace(self, _products=tuple(replace(product, device=kind) for product in self))
+        return replace(self, _matmuls=tuple(replace(product, device=kind) for product in self))
 
     def _table(self) -> list[tuple[str, ...]]:
         rows = [(p.name, "{} × {} → {}".format(*p.shape), " + ".join(p.fused), p.route, p.reason) for p in self]

@@ -5,33 +5,33 @@ import math
 from typing import Any
 
 from .. import runtime
-from ..kernels.linear import is_decoding
+from ..kernels.linear import is_gemv
 
 _LIBRARIES = {"cuda": "cublas", "rocm": "hipblas"}
 
 
 def _rows(left: Any, right: Any) -> int | None:
-    """How many rows meet each matrix on the right, or None if that is known only when it runs."""
+    """The number of rows that multiply each right-hand matrix, or None if it is symbolic."""
     sizes = list(left.ty.shape.values)[:-1]
     sizes = sizes if right.ty.ndim <= 2 else sizes[-1:]
     return math.prod(size.value for size in sizes) if all(hasattr(size, "value") for size in sizes) else None
 
 
-def _unless_decoding(pattern: Any) -> tuple[Any, ...]:
-    """Rows decide, product by product. A function's name says nothing that can be trusted."""
+def _excluding_gemv(pattern: Any) -> tuple[Any, ...]:
+    """Restrict a BLAS pattern to matmuls with many rows. We go by shapes, not by names such as "decode"."""
 
     def check(match: Any) -> bool:
         left, right = match.annotated_expr["lhs"], match.annotated_expr["rhs"]
         known = left.ty.shape is not None and right.ty.shape is not None
-        return known and not is_decoding(_rows(left, right)) and bool(pattern.check(match))
+        return known and not is_gemv(_rows(left, right)) and bool(pattern.check(match))
 
     return pattern.name, pattern.pattern, pattern.annotation_patterns, check, pattern.attrs_getter
 
 
 def BLASDispatch(target: Any, *, codegen: str | None = None) -> Any:
-    """A Relax module pass that hands each product, with its bias and activation, to cuBLAS or hipBLAS.
+    """A Relax module pass that offloads each matmul, with its bias and activation, to cuBLAS or hipBLAS.
 
-    `target` is a TVM target of the kind "cuda" or "rocm", or that name. Products that are decoding stay for TVM to
+    `target` is a TVM target of the kind "cuda" or "rocm", or that name. GEMVs (one or two rows) are left for TVM to
     generate. `codegen="torch"` partitions in the same way, but has PyTorch's BLAS compute each part.
     """
     try:
@@ -52,7 +52,7 @@ def BLASDispatch(target: Any, *, codegen: str | None = None) -> Any:
     patterns = importlib.import_module("tvm.relax.backend.pattern_registry").get_patterns_with_prefix(library)
 
     def transform(module: Any, context: object) -> Any:
-        wanted = [_unless_decoding(pattern) for pattern in patterns]
+        wanted = [_excluding_gemv(pattern) for pattern in patterns]
         module = relax.transform.FuseOpsByPattern(wanted, bind_constants=False, annotate_codegen=True)(module)
         if codegen:
             module = importlib.import_module(".relax_codegen", __package__).claim(module, library)

@@ -1,6 +1,6 @@
-"""A TVM code generator that has PyTorch compute each partition, on TVM's own tensors through DLPack.
+"""A TVM BYOC (bring your own codegen) back end that runs each partition in PyTorch, sharing tensors through DLPack.
 
-What it generates are functions of this process, so a module that uses them runs only where the pass has run.
+The generated functions are Python callbacks, so a compiled module runs only in the process that ran the pass.
 """
 
 import functools
@@ -15,7 +15,7 @@ from tvm import relax
 
 NAME = "workbench_torch"
 
-Step = tuple[str, tuple[int, ...], Any]  # an operator, the places of its operands among the values so far, a setting
+Step = tuple[str, tuple[int, ...], Any]  # (operator, indices of its operands among the values so far, attribute)
 
 
 def _matmul(dtype: str, left: Tensor, right: Tensor) -> Tensor:
@@ -35,7 +35,7 @@ _OPERATORS: dict[str, Callable[..., Tensor]] = {
 def _steps(partition: Any) -> tuple[Step, ...]:
     """A partition defines one function for its pattern, and calls it on its own parameters."""
     inner, call = (binding.value for block in partition.body.blocks for binding in block.bindings)
-    places = {
+    indices = {
         inside: list(partition.params).index(outside) for inside, outside in zip(inner.params, call.args, strict=True)
     }
     steps: list[Step] = []
@@ -45,16 +45,16 @@ def _steps(partition: Any) -> tuple[Step, ...]:
             raise NotImplementedError(f"the bridge to PyTorch has no {name}, which {inner.attrs['Composite']} needs")
         axes = tuple(map(int, attributes.axes or ())) if name == "relax.permute_dims" else None
         setting = str(binding.var.ty.dtype) if name == "relax.matmul" else axes
-        steps.append((name, tuple(places[operand] for operand in binding.value.args), setting))
-        places[binding.var] = len(partition.params) + len(steps) - 1
+        steps.append((name, tuple(indices[operand] for operand in binding.value.args), setting))
+        indices[binding.var] = len(partition.params) + len(steps) - 1
     return tuple(steps)
 
 
 def _run(steps: Sequence[Step], *arguments: Any) -> None:
-    """The last argument is the result's place. A partition with symbolic sizes also gets those, and needs none."""
+    """The last argument is the output buffer. A partition with symbolic sizes also receives those, which we ignore."""
     *values, result = (torch.from_dlpack(each) if hasattr(each, "__dlpack__") else None for each in arguments)
-    for name, places, setting in steps:
-        values.append(_OPERATORS[name](setting, *(values[place] for place in places)))
+    for name, indices, setting in steps:
+        values.append(_OPERATORS[name](setting, *(values[index] for index in indices)))
     result.copy_(values[-1])  # type: ignore[union-attr, arg-type]
 
 
@@ -67,7 +67,7 @@ def _generate(partitions: Sequence[Any], options: object, constants: object) -> 
 
 
 def claim(module: Any, library: str) -> Any:
-    """Give the library's partitions to this generator. A symbol names what it computes, so modules cannot clash."""
+    """Reassign the library's partitions to this back end. Symbols hash their steps, so modules cannot clash."""
     module = module.clone()
     for name, function in list(module.functions_items()):
         if isinstance(function, relax.Function) and function.attrs.get("Codegen") == library:

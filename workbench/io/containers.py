@@ -1,6 +1,7 @@
-"""What FFmpeg does not say about a sound file: whether all of it is there, and where an Ogg chain has its links.
+"""Reads container headers for two things that FFmpeg does not report, and that would silently shift or lose word times.
 
-For these formats it takes the length from what it finds, or guesses it from the bit rate.
+One is truncation: for WAV and Ogg, FFmpeg reports whatever length it finds, and for MP3 and Matroska it may estimate
+one from the bit rate. The other is where the streams of a chained Ogg file begin.
 """
 
 import itertools
@@ -9,26 +10,26 @@ import struct
 from typing import BinaryIO
 
 
-def _at(file: BinaryIO, place: int, count: int) -> bytes:
+def _read_at(file: BinaryIO, place: int, count: int) -> bytes:
     file.seek(place)
     return file.read(count)
 
 
-def _wave(file: BinaryIO, size: int) -> int:
-    at, wide = 12, 0
+def _wave_size(file: BinaryIO, size: int) -> int:
+    at, rf64_length = 12, 0
     while at + 8 <= size:
-        kind, length = struct.unpack("<4sI", _at(file, at, 8))
+        kind, length = struct.unpack("<4sI", _read_at(file, at, 8))
         if kind == b"ds64":
-            wide = int.from_bytes(_at(file, at + 16, 8), "little")
-        if kind == b"data":  # a writer that could not go back leaves a huge length
-            return at + 7 + (length if length < 0x7FFF0000 else wide if wide < 1 << 62 else 0)
+            rf64_length = int.from_bytes(_read_at(file, at + 16, 8), "little")
+        if kind == b"data":  # a writer to a pipe cannot seek back, and leaves a huge placeholder length
+            return at + 7 + (length if length < 0x7FFF0000 else rf64_length if rf64_length < 1 << 62 else 0)
         at += 8 + length + length % 2
     return 0
 
 
-def _matroska(file: BinaryIO) -> int:
-    """The segment's size has as many bytes as its first has leading zeros, plus one. All ones mean unknown."""
-    before, found, rest = _at(file, 0, 128).partition(b"\x18\x53\x80\x67")
+def _matroska_size(file: BinaryIO) -> int:
+    """The segment size is an EBML variable-length integer. All ones mean unknown, as in a live stream."""
+    before, found, rest = _read_at(file, 0, 128).partition(b"\x18\x53\x80\x67")
     if not found or len(rest) < 8 or not rest[0]:
         return 0
     count = 9 - rest[0].bit_length()
@@ -36,10 +37,10 @@ def _matroska(file: BinaryIO) -> int:
     return 0 if length == unknown else len(before) + 4 + count + length
 
 
-def _mp3(file: BinaryIO, head: bytes) -> int:
-    """An encoder's header is in the first frame, after any tag. Its bytes may count that tag."""
+def _mp3_size(file: BinaryIO, head: bytes) -> int:
+    """From the Xing or Info header in the first frame, after any ID3 tag. Its byte count may include that tag."""
     tag = 10 + sum(byte << 7 * index for index, byte in enumerate(head[9:5:-1])) if head[:3] == b"ID3" else 0
-    frame = _at(file, tag, 64)
+    frame = _read_at(file, tag, 64)
     at = max(frame.find(b"Xing"), frame.find(b"Info"))
     if frame[:1] != b"\xff" or not 0 < at <= len(frame) - 16 or frame[at + 7] & 3 != 3:
         return 0
@@ -49,22 +50,22 @@ def _mp3(file: BinaryIO, head: bytes) -> int:
 def _ogg_pages(file: BinaryIO, size: int) -> list[tuple[int, bool]]:
     """Where each page ends, and whether it begins a stream."""
     at, pages = 0, []
-    while at < size and (head := _at(file, at, 282).ljust(282, b"\0"))[:4] == b"OggS":
+    while at < size and (head := _read_at(file, at, 282).ljust(282, b"\0"))[:4] == b"OggS":
         at += 27 + head[26] + sum(head[27 : 27 + head[26]])
         pages.append((at, bool(head[5] & 2)))
     return pages
 
 
-def is_cut_off(file: BinaryIO) -> bool:
-    size, head = file.seek(0, os.SEEK_END), _at(file, 0, 12)
+def is_truncated(file: BinaryIO) -> bool:
+    size, head = file.seek(0, os.SEEK_END), _read_at(file, 0, 12)
     if head[:4] in (b"RIFF", b"RF64", b"BW64") and head[8:] == b"WAVE":
-        return _wave(file, size) > size
+        return _wave_size(file, size) > size
     if head[:4] == b"OggS":
         return _ogg_pages(file, size)[-1][0] > size
-    return (_matroska(file) if head[:4] == b"\x1a\x45\xdf\xa3" else _mp3(file, head)) > size
+    return (_matroska_size(file) if head[:4] == b"\x1a\x45\xdf\xa3" else _mp3_size(file, head)) > size
 
 
-def links(file: BinaryIO) -> list[int]:
-    """Where each later file of an Ogg chain starts. FFmpeg cannot follow Vorbis to another rate."""
+def ogg_chain_offsets(file: BinaryIO) -> list[int]:
+    """Where each later stream of a chained Ogg file starts. FFmpeg cannot decode Vorbis across a change of rate."""
     pages = _ogg_pages(file, file.seek(0, os.SEEK_END))
     return [end for (end, begins), (_, next_begins) in itertools.pairwise(pages) if next_begins > begins]

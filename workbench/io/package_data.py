@@ -1,4 +1,4 @@
-"""Where the notebooks and data that come with the project are."""
+"""Locates the notebooks and data that ship with the package."""
 
 import wave
 from pathlib import Path
@@ -12,6 +12,6 @@ CLIP = DATA / "speech.wav"
 
 
 def read_wave(path: Path) -> np.ndarray:
-    """One of our own, which have 16 bits and one channel, and need no PyAV."""
+    """Read one of the shipped WAV files (16-bit mono) without PyAV."""
     with wave.open(str(path)) as file:
         return np.frombuffer(file.readframes(file.getnframes()), "<i2") / np.float32(32768)

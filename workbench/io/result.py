@@ -1,4 +1,4 @@
-"""What an alignment gives, and its files."""
+"""`Alignment`, the result of `align`, and its file formats."""
 
 import csv
 import json
@@ -9,11 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from . import subtitles
-from .atomic import replacing
-from .audio import opened
-from .subtitles import cues_of
-from .word import Word, joined
+from .atomic import atomic_write
+from .audio import open_local_file
+from .subtitles import format_subtitles
+from .word import Word, join_words
 
 FORMAT, VERSION = "workbench-alignment", 1
 _FIELDS: dict[str, Any] = dict.fromkeys(("start", "end", "confidence"), int | float)
@@ -40,18 +39,18 @@ class Alignment:
         return f"<Alignment: {len(self.words)} words, {lost} not placed, {self.duration:.1f} s, {self.language!r}>"
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """In the format of the extension: .json, .srt, .vtt, .TextGrid or .csv. A failure leaves what was there."""
+        """Write atomically, in the format that the extension names: .json, .srt, .vtt, .TextGrid or .csv."""
         place = Path(path).expanduser()
         writers = {f".{name.lower()}": writer for name, writer in WRITERS.items()}
         if place.suffix.lower() not in writers:
             raise ValueError(f"{path} must end in one of {', '.join(f'.{name}' for name in WRITERS)}")
-        with replacing(place) as partial:
+        with atomic_write(place) as partial:
             writers[place.suffix.lower()](self, partial)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Alignment":
         """From the JSON that `save` writes."""
-        with opened(path) as file:
+        with open_local_file(path) as file:
             try:
                 stored = json.load(file)
             except (ValueError, RecursionError) as error:
@@ -74,9 +73,9 @@ def _checked(stored: object, fields: dict[str, Any], name: str) -> dict[str, Any
 
 
 def _json(alignment: Alignment, path: Path) -> None:
-    head = {"format": FORMAT, "version": VERSION, "language": alignment.language, "duration": alignment.duration}
-    words = (json.dumps(vars(word), ensure_ascii=False, allow_nan=False) for word in alignment.words)
-    path.write_bytes((json.dumps(head)[:-1] + ', "words": [\n' + ",\n".join(words) + "\n]}\n").encode())
+    stored = {"format": FORMAT, "version": VERSION, "language": alignment.language, "duration": alignment.duration}
+    text = json.dumps(stored | {"words": alignment.words}, default=vars, ensure_ascii=False, allow_nan=False, indent=1)
+    path.write_bytes(f"{text}\n".encode())
 
 
 def _csv(alignment: Alignment, path: Path) -> None:
@@ -84,14 +83,13 @@ def _csv(alignment: Alignment, path: Path) -> None:
         writer = csv.writer(file)
         writer.writerow(["text", "start", "end", "confidence", "placed"])
         for word in alignment.words:
-            text = (
-                "'" * word.text.lstrip("'").startswith(tuple("=+-@\t\r")) + word.text
-            )  # or a spreadsheet would run it
+            is_formula = word.text.lstrip("'").startswith(tuple("=+-@\t\r"))  # a spreadsheet would evaluate it
+            text = "'" * is_formula + word.text
             writer.writerow([text, word.start, word.end, word.confidence, str(word.placed).lower()])
 
 
 def _textgrid(alignment: Alignment, path: Path) -> None:
-    """An interval cannot be empty, so words with no length are points, in a tier of their own."""
+    """Praat's intervals cannot be empty, so words with no duration go into a separate point tier."""
     from praatio import textgrid
 
     end = max([alignment.duration, 0.001, *(word.end for word in alignment.words)])
@@ -104,14 +102,16 @@ def _textgrid(alignment: Alignment, path: Path) -> None:
     grid = textgrid.Textgrid(0, end)
     grid.addTier(textgrid.IntervalTier("words", intervals, 0, end))
     if points:
-        grid.addTier(textgrid.PointTier("unplaced", [(time, joined(words)) for time, words in points.items()], 0, end))
+        grid.addTier(
+            textgrid.PointTier("unplaced", [(time, join_words(words)) for time, words in points.items()], 0, end)
+        )
     grid.save(str(path), "long_textgrid", includeBlankSpaces=True, minimumIntervalLength=None)
 
 
 WRITERS: dict[str, Callable[[Alignment, Path], object]] = {
     "json": _json,
-    "srt": lambda alignment, path: path.write_bytes(subtitles.as_srt(cues_of(alignment.words)).encode()),
-    "vtt": lambda alignment, path: path.write_bytes(subtitles.as_vtt(cues_of(alignment.words)).encode()),
+    "srt": lambda alignment, path: path.write_bytes(format_subtitles(alignment.words, "srt").encode()),
+    "vtt": lambda alignment, path: path.write_bytes(format_subtitles(alignment.words, "vtt").encode()),
     "TextGrid": _textgrid,
     "csv": _csv,
 }

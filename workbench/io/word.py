@@ -16,8 +16,8 @@ class Word:
     spaced: bool = True  # whether white space comes before it, as it does not inside Chinese or after a dash
 
 
-def in_order(words: Sequence[Word]) -> list[Word]:
-    """Give each word that is not placed no length, at the end of the last one that is."""
+def collapse_unplaced(words: Sequence[Word]) -> list[Word]:
+    """Give each unplaced word zero duration, at the end of the previous placed word, so that times stay monotonic."""
     ordered, end = [], next((word.start for word in words if word.placed), 0.0)
     for word in words:
         end = word.end if word.placed else end
@@ -25,5 +25,5 @@ def in_order(words: Sequence[Word]) -> list[Word]:
     return ordered
 
 
-def joined(words: Sequence[Word]) -> str:
+def join_words(words: Sequence[Word]) -> str:
     return "".join(" " * word.spaced + word.text for word in words).lstrip(" ")

@@ -1,4 +1,4 @@
-"""The kernels: one folder an operation, with what they share beside them."""
+"""The kernels. Each operation has a folder: `reference.py` (plain PyTorch), `gpu.py` (Triton) and `cpu.py` (Numba)."""
 
 import functools
 import importlib
@@ -8,8 +8,8 @@ from .. import runtime
 
 
 @functools.cache
-def kernels(package: str, backend: str) -> Any:
-    """An operation's module for "triton" or "numba". Neither is imported before it is chosen."""
+def load_backend(package: str, backend: str) -> Any:
+    """Import an operation's `gpu` or `cpu` module on first use, because Triton or Numba may not be installed."""
     try:
         return importlib.import_module(".gpu" if backend == "triton" else ".cpu", package)
     except (ImportError, AttributeError) as error:

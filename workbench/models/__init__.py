@@ -1,4 +1,4 @@
-"""`accelerate`: puts the kernels into somebody else's model."""
+"""`accelerate`: patches a third-party model to run on our kernels."""
 
 import warnings
 from collections.abc import Mapping
@@ -6,49 +6,49 @@ from collections.abc import Mapping
 from torch import nn
 
 from ..kernels import dtw, linear, median
-from ..kernels._common.validation import Config, checked
-from ..kernels.snake.op import HINTS
+from ..kernels._common.validation import Config, check_config
+from ..kernels.snake.op import CONFIG_SPACE
 from ..patch import Patch
 from .snake import fuse_activations
-from .vocoder import run_vocoders_whole
-from .whisper import speed_up_whispers
+from .vocoder import accelerate_vocoders
+from .whisper import accelerate_whispers
 
-_HINTS_OF_KERNELS = {
-    "snake": HINTS,
-    "alias_free_snake": HINTS,
-    "median_filter": median.HINTS,
-    "dtw": dtw.HINTS,
-    "linear": linear.HINTS,
+_CONFIG_SPACES = {
+    "snake": CONFIG_SPACE,
+    "alias_free_snake": CONFIG_SPACE,
+    "median_filter": median.CONFIG_SPACE,
+    "dtw": dtw.CONFIG_SPACE,
+    "linear": linear.CONFIG_SPACE,
 }
 
 
-def _checked(config: Mapping[str, Config] | None) -> dict[str, Config]:
+def _check_configs(config: Mapping[str, Config] | None) -> dict[str, Config]:
     config = {} if config is None else config
     if not isinstance(config, Mapping):
-        raise TypeError(f"config must be a dict from a kernel's name to its hints, got {type(config).__name__}")
+        raise TypeError(f"config must be a dict from a kernel's name to its config, got {type(config).__name__}")
     for key in config:
-        if key not in _HINTS_OF_KERNELS:
-            kernels = list(_HINTS_OF_KERNELS)
+        if key not in _CONFIG_SPACES:
+            kernels = list(_CONFIG_SPACES)
             warnings.warn(f"workbench: config key {key!r} is ignored; the kernels are {kernels}", stacklevel=3)
-    return {name: checked(config.get(name), allowed) for name, allowed in _HINTS_OF_KERNELS.items()}
+    return {name: check_config(config.get(name), allowed) for name, allowed in _CONFIG_SPACES.items()}
 
 
 def accelerate(model: nn.Module, *, config: Mapping[str, Config] | None = None, graphs: bool = True) -> Patch:
-    """Make Snake activations and Whisper run on our kernels, in place. The results stay as they were.
+    """Make Snake activations, vocoders and Whisper run on our kernels, in place. Results change only by rounding.
 
-    `config` maps a kernel's name to its hints, as in `{"alias_free_snake": {"run": 16}}`. `graphs=False` leaves out
-    whatever costs warm-up or extra memory: that is a vocoder's captured graph, and Whisper's fast encoder and decoder.
-    The Patch lists what was `.changed`, what was `.skipped` and why, and can `.undo()` it all.
+    `config` maps a kernel's name to its block sizes, as in `{"alias_free_snake": {"run": 16}}`. `graphs=False` leaves
+    out whatever costs warm-up or extra memory: a vocoder's traced graph, and Whisper's fast encoder and decoder. The
+    returned patch lists what was `.changed`, and what was `.skipped` and why, and has `.undo()`.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}; of a pipeline, pass its vocoder")
-    hints = _checked(config)
+    configs = _check_configs(config)
     patch = Patch()
     try:
-        fuse_activations(model, hints, patch)
+        fuse_activations(model, configs, patch)
         if graphs:
-            run_vocoders_whole(model, patch)
-        speed_up_whispers(model, hints, graphs, patch)
+            accelerate_vocoders(model, patch)
+        accelerate_whispers(model, configs, graphs, patch)
     except BaseException:
         patch.undo()
         raise

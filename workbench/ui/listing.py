@@ -15,16 +15,16 @@ _FUNCTIONS = {
     ("alias_free_snake", "triton"): ("snake/gpu.py", "interpolate", "decimate", "_polyphase", "polyphase_kernel"),
     ("alias_free_snake", "numba"): ("snake/cpu.py", "_polyphase"),
     ("backward", "torch"): ("snake/backward/reference.py", "_fold", "gradients"),
-    ("backward", "triton"): ("snake/backward/gpu.py", "_through_snake", "_polyphase"),
-    ("backward", "numba"): ("snake/backward/cpu.py", "_through_snake", "_polyphase"),
+    ("backward", "triton"): ("snake/backward/gpu.py", "_snake_backward", "_polyphase"),
+    ("backward", "numba"): ("snake/backward/cpu.py", "_snake_backward", "_polyphase"),
     ("median_filter", "torch"): ("median/reference.py", "median_filter"),
     ("median_filter", "triton"): ("median/gpu.py", "_two_medians", "median_kernel"),
-    ("median_filter", "numba"): ("median/cpu.py", "_median", "_by_network"),
+    ("median_filter", "numba"): ("median/cpu.py", "_median", "_network_kernel"),
     ("dtw", "torch"): ("dtw/reference.py", "totals", "dtw"),
-    ("dtw", "triton"): ("dtw/gpu.py", "_cells", "_sweep"),
-    ("dtw", "numba"): ("dtw/cpu.py", "_cell", "_four_rows", "_warp"),
+    ("dtw", "triton"): ("dtw/gpu.py", "_recurrence", "_wavefront"),
+    ("dtw", "numba"): ("dtw/cpu.py", "_cell", "_four_rows", "_dtw"),
     ("linear", "torch"): ("linear/reference.py", "linear"),
-    ("linear", "triton"): ("linear/gpu.py", "linear_kernel"),
+    ("linear", "triton"): ("linear/gpu.py", "gemv_kernel"),
 }
 
 

@@ -69,7 +69,7 @@ def test_silence_before_between_and_after_is_in_no_word(tiny, level):
     assert error(found, expected) < 30
 
 
-def test_a_sign_takes_all_of_the_word_that_it_stands_for_and_a_dash_allows_a_pause(tiny):
+def test_a_symbol_spans_its_spoken_word_and_a_dash_allows_a_pause(tiny):
     cut = int(TIMES[9, 0] * RATE)
     audio, text = np.insert(SAMPLES, cut, hiss(0.5)), TEXT.replace("consider how", "consider—how")
     text = text.replace("And", "&").replace("to do for", "2 do 4")
@@ -226,15 +226,17 @@ def test_bad_input_is_named(changes, kind, message):
         wb.align(**{"model": random_whisper(), "audio": SAMPLES, "text": TEXT} | changes)
 
 
-def test_the_soft_path_against_a_sum_over_every_path():
-    rows, cells = 4, 7
-    score, bonus, tolls = torch.randn(rows, cells), torch.randn(rows + 1, cells + 1), torch.rand(rows, 2)
-    votes = torch.zeros(rows + 1, cells + 1, dtype=torch.float64)
-    for inner in itertools.combinations_with_replacement(range(cells + 1), rows - 1):
-        at = [0, *inner, cells]
-        total = sum(score[r, at[r] : at[r + 1]].sum() - tolls[r, int(at[r] == at[r + 1])] for r in range(rows))
-        votes[range(rows + 1), at] += (total + bonus[range(rows + 1), at].sum()).exp()
-    shares = (votes / votes.sum(1, keepdim=True)).cumsum(1)
-    expected = [np.interp(0.5, [0, *row], np.arange(cells + 2) - 0.5).clip(0, cells) for row in shares.tolist()]
-    (found,) = forward_backward.boundaries([forward_backward.chain(score, bonus, tolls, torch.tensor([0, 2, 2, 6]))])
+def test_forward_backward_against_a_sum_over_every_path():
+    rows, steps = 4, 7
+    score, bonus, penalties = torch.randn(rows, steps), torch.randn(rows + 1, steps + 1), torch.rand(rows, 2)
+    posterior = torch.zeros(rows + 1, steps + 1, dtype=torch.float64)
+    for inner in itertools.combinations_with_replacement(range(steps + 1), rows - 1):
+        at = [0, *inner, steps]
+        total = sum(score[r, at[r] : at[r + 1]].sum() - penalties[r, int(at[r] == at[r + 1])] for r in range(rows))
+        posterior[range(rows + 1), at] += (total + bonus[range(rows + 1), at].sum()).exp()
+    shares = (posterior / posterior.sum(1, keepdim=True)).cumsum(1)
+    expected = [np.interp(0.5, [0, *row], np.arange(steps + 2) - 0.5).clip(0, steps) for row in shares.tolist()]
+    (found,) = forward_backward.posterior_medians(
+        [forward_backward.make_lattice(score, bonus, penalties, torch.tensor([0, 2, 2, 6]))]
+    )
     assert found.tolist() == pytest.approx(expected, abs=1e-4)

@@ -12,14 +12,14 @@ import whisper
 import workbench as wb
 from tests.speech import RATE, SAMPLES, TEXT, TIMES, assert_in_order, error, hiss, random_whisper, times
 from workbench.alignment.core import recording
+from workbench.alignment.core.recording import Window
 from workbench.alignment.longform import batching, windows
-from workbench.alignment.longform.transcribe import NOTHING
-from workbench.alignment.longform.windows import Window
+from workbench.alignment.longform.transcribe import SILENCE
 from workbench.bench.suites.align import sentences
-from workbench.models._common.engine_cache import kept
+from workbench.models._common.engine_cache import engine_cache
 
 A, B, C, D, E = sentences()
-UNSAID = "Purple elephants juggle seventeen frozen pizzas beside Jupiter. Nobody counted their umbrellas yesterday."
+UNSPOKEN = "Purple elephants juggle seventeen frozen pizzas beside Jupiter. Nobody counted their umbrellas yesterday."
 
 
 def music(seconds):
@@ -50,7 +50,7 @@ def assert_found(alignment, samples, text, spans):
 
 def test_it_finds_its_place_after_silence_music_and_what_only_one_side_has(tiny):
     samples, text, spans = put_together(
-        (None, UNSAID), (music(12), ""), B, (D[0], ""), C, (hiss(65, 0), ""), E, (None, f"{UNSAID} " * 20), A,
+        (None, UNSPOKEN), (music(12), ""), B, (D[0], ""), C, (hiss(65, 0), ""), E, (None, f"{UNSPOKEN} " * 20), A,
         (music(8), ""), C, (None, "Seventeen frozen umbrellas."), (hiss(6), ""), B, (D[0], ""),
     )  # fmt: skip
     found = wb.align(tiny, samples, text)
@@ -62,7 +62,7 @@ def test_it_finds_its_place_after_silence_music_and_what_only_one_side_has(tiny)
 
 def test_so_does_a_short_clip(tiny):
     for parts in (
-        put_together(B, (None, UNSAID), E, (A[0], ""), C),
+        put_together(B, (None, UNSPOKEN), E, (A[0], ""), C),
         put_together(B, (hiss(4), ""), (None, "Chapter Two"), E, (None, "[Applause]")),
     ):
         assert_found(wb.align(tiny, *parts[:2], language="en"), *parts)
@@ -88,15 +88,15 @@ def test_a_batch_gives_what_single_windows_give_and_a_full_disk_only_slows_it(ti
 
     parts, batched = plain
     assert_found(batched, *parts)
-    assert kept(tiny).engine is None
-    monkeypatch.setattr(recording.Recording, "batch", lambda *arguments: 1)
-    monkeypatch.setattr(recording, "_ON_THE_GPU", 0)
+    assert not engine_cache(tiny).entries
+    monkeypatch.setattr(recording.Recording, "batch_size", lambda *arguments: 1)
+    monkeypatch.setattr(recording, "_MAX_BYTES_ON_GPU", 0)
     monkeypatch.setattr(tempfile, "SpooledTemporaryFile", lambda size: Full())
     with pytest.warns(RuntimeWarning, match="No space") if tiny.device.type == "cpu" else torch.no_grad():
         assert error(wb.align(tiny, *parts[:2], language="en"), times(batched)) < 0.5
 
 
-def test_a_cut_through_a_word_and_a_window_that_whisper_did_not_hear(tiny, plain, monkeypatch):
+def test_a_cut_through_a_word_and_a_window_that_whisper_did_not_transcribe(tiny, plain, monkeypatch):
     (samples, text, spans), expected = plain
     word = next(word for word in expected.words if word.text == "Dashwood" and word.start > 20)
     monkeypatch.setattr(windows, "_quietest", lambda part: round((word.start + 0.25 - 20) * RATE))
@@ -104,13 +104,13 @@ def test_a_cut_through_a_word_and_a_window_that_whisper_did_not_hear(tiny, plain
     assert np.abs(times(found) - times(expected)).max() < 0.12
 
     monkeypatch.undo()
-    hear, calls = batching.hear, []
+    transcribe, calls = batching.transcribe, []
 
-    def deaf_at_first(*arguments):
-        calls.append(heard := hear(*arguments))
-        return [NOTHING._replace(speech=True), *heard[1:]] if len(calls) == 1 else heard
+    def miss_the_first_window(*arguments):
+        calls.append(results := transcribe(*arguments))
+        return [SILENCE._replace(speech=True), *results[1:]] if len(calls) == 1 else results
 
-    monkeypatch.setattr(batching, "hear", deaf_at_first)
+    monkeypatch.setattr(batching, "transcribe", miss_the_first_window)
     assert_found(wb.align(tiny, samples, text, language="en"), samples, text, spans)
 
 
@@ -139,7 +139,7 @@ def test_whispers_method_on_several_windows(tiny, plain):
 
 def test_windows_cover_the_recording_and_are_cut_in_its_pauses():
     samples, _, spans = put_together(*[A, C, D] * 20)
-    cuts = np.array(windows.cut(torch.from_numpy(samples), Window(0, len(samples))))
+    cuts = np.array(windows.split_windows(torch.from_numpy(samples), Window(0, len(samples))))
     assert np.array_equal(cuts.ravel(), [0, *np.repeat(cuts[1:, 0], 2), len(samples)])
     assert np.diff(cuts).max() <= 30 * RATE < np.diff(cuts).mean() * 1.2
     inside = (cuts[1:, :1] / RATE > spans[:, 0] + 0.25) & (cuts[1:, :1] / RATE < spans[:, 1] - 0.25)
@@ -153,7 +153,7 @@ def test_each_spectrogram_of_a_batch_is_whispers():
 
 
 @pytest.mark.filterwarnings("ignore:.*no head of this model")
-def test_a_model_that_hears_only_nonsense_still_gives_every_word_once():
+def test_a_model_that_transcribes_only_nonsense_still_gives_every_word_once():
     samples, text = np.tile(SAMPLES, 5), " ".join([TEXT] * 5)
     found = wb.align(random_whisper(n_text_ctx=64), samples, text, language="en")
     assert [word.text for word in found.words] == text.split()

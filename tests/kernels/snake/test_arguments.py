@@ -58,7 +58,7 @@ def test_in_place_refuses_an_overlapping_view(x):
 
 
 @each_kernel
-def test_an_unknown_hint_only_warns(kernel):
+def test_an_unknown_config_key_only_warns(kernel):
     given = inputs((1, 3, 8))
     with pytest.warns(UserWarning, match="'stages' is ignored"):
         y = kernel(*given, log_scale=True, config={"stages": 3})
@@ -77,7 +77,7 @@ def test_float64_and_meta_tensors_take_the_reference_quietly(kernel):
 
 def test_another_device_takes_the_reference_and_says_why():
     with pytest.warns(RuntimeWarning, match="there is no kernel for mps tensors"):
-        assert runtime.choose(None, torch.device("mps"), torch.float32) == "torch"
+        assert runtime.select_backend(None, torch.device("mps"), torch.float32) == "torch"
 
 
 def test_a_kernel_that_cannot_be_built_falls_back_and_says_why_once(monkeypatch):

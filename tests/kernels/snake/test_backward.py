@@ -45,7 +45,7 @@ def test_every_form_in_every_type(where, kernel, dtype, log_scale, has_beta):
 
 
 @pytest.mark.parametrize("length", [1, 2, 3, 4, 5, 6, 11, 23, 24, 31, 32, 33, 34, 35, 36, 37, 65, 273, 290])
-def test_the_edges_with_lopsided_filters(where, length):
+def test_the_edges_with_asymmetric_filters(where, length):
     up, down = torch.randn(2, 12).to(where.device) / 4
     check(where, wb.alias_free_snake, *inputs((1, 2, length), where.device), up=up, down=down)
 
@@ -55,7 +55,7 @@ def test_the_edges_with_lopsided_filters(where, length):
 @given(
     shape=st.tuples(st.integers(1, 2), st.integers(1, 3), st.integers(1, 600)),
     block=st.sampled_from([256, 4096]),
-    run=st.sampled_from(op.HINTS["run"]),
+    run=st.sampled_from(op.CONFIG_SPACE["run"]),
     tile=st.sampled_from([32, 64, 256]),
 )
 def test_any_shape_and_config(where, kernel, shape, block, run, tile):
@@ -103,7 +103,7 @@ def test_an_overflow_reaches_the_gradients_of_its_own_channel_alone(where, kerne
 
 @pytest.mark.parametrize("filters", [0, 2])
 @pytest.mark.parametrize(("log_scale", "length"), [(True, 9), (False, 1)])
-def test_the_plain_version_that_serves_when_a_kernel_fails_to_build(where, filters, log_scale, length):
+def test_the_reference_that_runs_when_a_kernel_fails_to_build(where, filters, log_scale, length):
     x, *parameters = inputs((2, 2, length), where.device)
     arguments = (torch.randn_like(x), x, (*parameters, *torch.randn(filters, 12).to(x) / 4), log_scale)
     plain, fused = (backward.gradients(*arguments, backend, {}) for backend in ("torch", where.backend))

@@ -40,7 +40,7 @@ def test_the_first_and_last_samples_are_as_exact_as_the_middle(where, kernel, le
     shape=st.tuples(st.integers(1, 2), st.integers(1, 3), st.integers(1, 700)),
     crop=st.sampled_from([0, 0, 1, 15]),
     block=st.sampled_from([256, 512, 4096]),
-    run=st.sampled_from(op.HINTS["run"]),
+    run=st.sampled_from(op.CONFIG_SPACE["run"]),
     tile=st.sampled_from([32, 64, 256]),
 )
 def test_any_shape_crop_and_config(where, kernel, shape, crop, block, run, tile):
@@ -57,7 +57,7 @@ def test_every_output_is_written_and_nothing_beside_it_at_every_alignment(where,
     fenced = torch.full((x.numel() + 128,), torch.nan, dtype=x.dtype, device=x.device)
     y = fenced[64:-64].view_as(x)
     parameters = (alpha, beta, None, None) if alias_free else (alpha, beta)
-    op._fill(y, x, parameters, True, where.backend, SMALL | {"run": run})
+    op._compute_into(y, x, parameters, True, where.backend, SMALL | {"run": run})
     assert_exact(y, exact(wb.alias_free_snake if alias_free else wb.snake, x, alpha, beta, log_scale=True))
     assert fenced.isnan().sum() == 128
 
@@ -70,7 +70,7 @@ def test_equals_bigvgans_own_class(where):
     assert_exact(wb.alias_free_snake(x, alpha, beta, log_scale=True, backend=where.backend), theirs)
 
 
-def test_lopsided_filters_of_ones_own(where):
+def test_asymmetric_filters(where):
     x, alpha, beta = inputs((1, 2, 90), where.device)
     filters = {"up": torch.randn(24).to(x.device)[::2] / 4, "down": torch.randn(1, 1, 12).double().to(x.device) / 4}
     y = wb.alias_free_snake(x, alpha, beta, log_scale=True, backend=where.backend, **filters)
@@ -202,5 +202,5 @@ def test_the_direct_kernel(where, length):
 
     x, alpha, beta = inputs((2, 2, length), where.device)
     y, (up, down) = torch.full_like(x, torch.nan), torch.randn(2, 12).to(x) / 4
-    gpu.plan_direct(x, y, (alpha, beta, up, down), True).run()
+    gpu.make_direct_launch(x, y, (alpha, beta, up, down), True).run()
     assert_exact(y, exact(wb.alias_free_snake, x, alpha, beta, log_scale=True, up=up, down=down))

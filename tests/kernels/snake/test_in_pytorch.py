@@ -98,7 +98,18 @@ def test_a_trace_follows_new_inputs(device, kernel):
 @pytest.mark.parametrize("alias_free", [False, True])
 def test_opcheck(device, alias_free):
     x, alpha, beta = (tensor.requires_grad_() for tensor in inputs((2, 3, 3), device))
-    arguments = (x.transpose(1, 2), alpha, beta, None, None, alias_free, True, x.dtype, None, [0] * len(op.HINTS))
+    arguments = (
+        x.transpose(1, 2),
+        alpha,
+        beta,
+        None,
+        None,
+        alias_free,
+        True,
+        x.dtype,
+        None,
+        [0] * len(op.CONFIG_SPACE),
+    )
     assert set(torch.library.opcheck(op.operator, arguments).values()) == {"SUCCESS"}
 
 

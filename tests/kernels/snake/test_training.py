@@ -65,7 +65,18 @@ def test_each_gradient_can_be_written_to(where):
 @pytest.mark.parametrize("alias_free", [False, True])
 def test_opcheck_of_the_backward_operator(where, alias_free):
     x, alpha, beta = inputs((2, 3, 3), where.device)
-    arguments = (torch.randn_like(x).mT, x.mT, alpha, beta, None, None, alias_free, True, None, [0] * len(op.HINTS))
+    arguments = (
+        torch.randn_like(x).mT,
+        x.mT,
+        alpha,
+        beta,
+        None,
+        None,
+        alias_free,
+        True,
+        None,
+        [0] * len(op.CONFIG_SPACE),
+    )
     assert set(torch.library.opcheck(op.backward_operator, arguments).values()) == {"SUCCESS"}
 
 
@@ -98,10 +109,11 @@ def test_a_backward_kernel_that_cannot_be_built_falls_back(where, kernel, monkey
     x, alpha, beta = inputs((1, 2, 30), where.device)
     y = kernel(x, alpha.requires_grad_(), beta, log_scale=True).sum()
     (expected,) = torch.autograd.grad(y, alpha, retain_graph=True)
-    monkeypatch.setattr(backward, "kernels", fail)
-    y.backward()
+    monkeypatch.setattr(backward, "load_backend", fail)
+    with pytest.warns(RuntimeWarning, match="no compiler"):
+        y.backward()
     assert_near(alpha.grad, expected, 1e-5)
-    assert any("no compiler" in message for message in runtime._said)
+    assert any("no compiler" in message for message in runtime._warned)
 
 
 @on_a_kernel
@@ -145,7 +157,7 @@ def test_bigvgans_loss_on_the_real_clip_follows_the_stock_models(where, backward
 
 
 def test_two_processes_of_distributed_data_parallel(python, device, tmp_path):
-    model, x = wb.bench.generator.Generator(8, (2,), True), torch.randn(4, 100, 9)
+    model, x = wb.bench.bigvgan.Generator(8, (2,), True), torch.randn(4, 100, 9)
     torch.save((model, x), tmp_path / "start.pt")
     script = f"""
         import torch, torch.distributed as dist, workbench as wb

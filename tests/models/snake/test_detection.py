@@ -261,22 +261,22 @@ def test_undo_holds_while_a_parametrization_has_the_class(kernel_calls):
 def test_with_no_working_kernel_the_module_runs_itself(device):
     module, x = zoo.activation().to(device, torch.bfloat16), torch.randn(2, 3, 9).to(device, torch.bfloat16)
     wb.accelerate(module)
-    runtime._failed[runtime.choose(None, x.device, x.dtype), x.device] = "no C compiler"
+    runtime._failed[runtime.select_backend(None, x.device, x.dtype), x.device] = "no C compiler"
     with pytest.warns(RuntimeWarning) as caught:
         assert torch.equal(module(x), module.forward(x))
     assert "no C compiler" in str(caught[0].message)
 
 
 def test_an_error_half_way_leaves_nothing_changed(monkeypatch):
-    model, confirm = nn.Sequential(zoo.activation(3), zoo.activation(4)), snake.log_scale_of
+    model, verify = nn.Sequential(zoo.activation(3), zoo.activation(4)), snake.verify_snake
     stock = type(model[0])
 
     def interrupted(module, structure):
         if module is model[1]:
             raise KeyboardInterrupt
-        return confirm(module, structure)
+        return verify(module, structure)
 
-    monkeypatch.setattr(snake, "log_scale_of", interrupted)
+    monkeypatch.setattr(snake, "verify_snake", interrupted)
     with pytest.raises(KeyboardInterrupt):
         wb.accelerate(model)
     assert type(model[0]) is stock

@@ -66,14 +66,14 @@ def without_beta():
 
 
 @pytest.mark.parametrize("make", [zoo.activation, without_beta])
-def test_a_repeated_call_takes_the_shortcut_until_anything_changes(device, make, monkeypatch):
+def test_a_repeated_call_uses_the_cached_launch_until_anything_changes(device, make, monkeypatch):
     module, x = make().to(device), torch.randn(2, 3, 40, device=device)
     wb.accelerate(module)
-    long_way, call = [], op.call
-    monkeypatch.setattr(op, "call", lambda *arguments: long_way.append(1) or call(*arguments))
+    uncached, call = [], op.call
+    monkeypatch.setattr(op, "call", lambda *arguments: uncached.append(1) or call(*arguments))
     with torch.no_grad():
         first, second = module(x), module(2 * x)
-        assert len(long_way) == 1
+        assert len(uncached) == 1
         assert_near(first, module.forward(x), 1e-6)
         assert_near(second, module.forward(2 * x), 1e-6)
         for dtype in (torch.bfloat16, torch.float16):
@@ -84,7 +84,8 @@ def test_a_repeated_call_takes_the_shortcut_until_anything_changes(device, make,
             assert forward_ad.unpack_dual(module(forward_ad.make_dual(x, x))).tangent is not None
         if HAS_TORCHSCRIPT:
             assert_near(torch.jit.trace(module, x, check_trace=False)(2 * x), second, 1e-6)
-        assert_near(make_fx(module)(x)(2 * x), second, 1e-6)
+        with pytest.warns(RuntimeWarning, match="hooked"):  # FX patches nn.Module.__call__ while it traces
+            assert_near(make_fx(module)(x)(2 * x), second, 1e-6)
         module(x)
         with Recorder() as recorder:
             module(x)
@@ -164,10 +165,10 @@ def test_a_saved_model_names_nothing_of_ours(pair, kernel_calls):
 @torch.no_grad()
 def test_a_deep_copy_is_a_stock_model_with_its_own_weights(pair):
     stock, fused, x = pair
-    twin = copy.deepcopy(fused)
+    clone = copy.deepcopy(fused)
     fused[1].act.alpha.add_(1)
-    assert type(twin[1]) is type(stock[1])
-    assert_near(twin(x), stock(x), 1e-6)
+    assert type(clone[1]) is type(stock[1])
+    assert_near(clone(x), stock(x), 1e-6)
 
 
 def test_a_data_parallel_replica_uses_its_own_weights(pair, kernel_calls):
@@ -270,3 +271,15 @@ def test_the_newest_config_holds_and_patches_undo_in_any_order(order, kernel_cal
         patches[index].undo()
         patches[index].undo()
     assert type(module) is stock
+
+
+@pytest.mark.parametrize("reason", ["float64", "hook"])
+def test_declining_the_kernel_is_no_graph_break(device, reason):
+    module, x = zoo.activation().to(device), torch.randn(2, 3, 9, device=device)
+    wb.accelerate(module)
+    if reason == "hook":
+        module.act.register_forward_hook(lambda *given: 2 * given[2])
+    else:
+        module, x = module.double(), x.double()
+    torch.compiler.reset()
+    assert_near(torch.compile(lambda x: module(x), fullgraph=True, backend="eager")(x), module.forward(x), 1e-6)

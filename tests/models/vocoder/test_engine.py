@@ -1,4 +1,4 @@
-"""The pass over a whole vocoder: what it computes, and what it notices."""
+"""A traced vocoder: its results, its guards and its CUDA graphs."""
 
 import copy
 import gc
@@ -25,11 +25,11 @@ from tests.conftest import GPU
 from tests.helpers import assert_near
 from workbench import runtime
 from workbench.models import vocoder
-from workbench.models._common.engine_cache import kept
+from workbench.models._common.engine_cache import engine_cache
 from workbench.models.vocoder import convolution, engine
-from workbench.models.vocoder.fusion_pass import execute, schedule
+from workbench.models.vocoder.fusion_pass import execute, fuse
 from workbench.models.vocoder.graph import Convolution, Weight
-from workbench.models.vocoder.tracer import capture
+from workbench.models.vocoder.tracer import trace
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 on_a_gpu = pytest.mark.skipif(not GPU, reason="needs a GPU")
@@ -99,15 +99,15 @@ def test_padding_changes_nothing(device, frames, spare, fold):
     x, stock = torch.randn(2, 3, frames, device=device), copy.deepcopy(model).double()
     wb.accelerate(model, graphs=False)
     padded = F.pad(x, (0, spare), value=torch.nan).mT.contiguous().mT[:, :, None]
-    y = execute(schedule(capture(model), fold=fold), padded, torch.tensor([frames], device=device))
+    y = execute(fuse(trace(model), fuse_adds=fold), padded, torch.tensor([frames], device=device))
     assert_near(y[:, :, 0, : y.shape[3] - 2 * spare], stock(x.double()), 1e-5)
 
 
 @given(length=st.integers(11, 40), padding=st.integers(0, 7), dilation=st.integers(2, 5), groups=st.integers(1, 2))
-def test_a_dilation_as_an_axis(device, length, padding, dilation, groups):
+def test_space_to_batch_equals_a_dilated_convolution(device, length, padding, dilation, groups):
     x, taps = torch.randn(2, 4, length, device=device), torch.randn(6, 4 // groups, 3, device=device)
     operation = Convolution(Weight(taps), None, 1, padding, dilation, False, 0, groups)
-    y = convolution.by_phases(operation, x.mT.contiguous().mT[:, :, None], taps[:, :, None])
+    y = convolution.space_to_batch_conv(operation, x.mT.contiguous().mT[:, :, None], taps[:, :, None])
     assert_near(y[:, :, 0], F.conv1d(x.double(), taps.double(), None, 1, padding, dilation, groups), 1e-6)
 
 
@@ -115,7 +115,7 @@ def test_one_kernel_is_left_between_convolutions(device):
     model = wb.bench.vocoder("tiny")
     wb.accelerate(model)
     convolutions = sum(isinstance(module, nn.Conv1d | nn.ConvTranspose1d) for module in model.modules())
-    assert len(schedule(capture(model))) == 2 * convolutions + 4 + 3  # a mean of six terms takes two; then the end
+    assert len(fuse(trace(model))) == 2 * convolutions + 4 + 3  # a mean of six terms takes two; then the end
 
 
 @pytest.mark.parametrize("name", ["BigVGAN", "MiniMax H3", "DAC"])
@@ -160,7 +160,7 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES)
-def test_it_follows(device, change, runs):
+def test_the_result_follows_a_change_to_the_model(device, change, runs):
     stock, x = small(device, lambda self, x: self.conv(x) + x if self.training else x)
     wb.accelerate(fast := copy.deepcopy(stock))
     before = [fast(x), fast(x)][1]
@@ -247,8 +247,8 @@ def _in_full_precision(self, x):
     [
         (lambda self, x: x - x.mean(), "it uses mean"),
         (lambda self, x: x * 2 if x.shape[2] == 45 else x, "depends on the length"),
-        (lambda self, x: x * 2 if x.size(0) > 1 else x, "cannot be followed"),
-        (lambda self, x: x / x.shape[-1], "cannot be followed"),
+        (lambda self, x: x * 2 if x.size(0) > 1 else x, "cannot be traced"),
+        (lambda self, x: x / x.shape[-1], "cannot be traced"),
         (lambda self, x: x + torch.tensor(1.0), "neither a signal nor"),
         (lambda self, x: x + self.act(x), "goes elsewhere than to a convolution"),
         (lambda self, x: F.conv1d(x, self.conv.weight, stride=2), "a stride"),
@@ -264,7 +264,7 @@ def _in_full_precision(self, x):
         (_in_full_precision, "changes autocast"),
     ],
 )
-def test_anything_else_gets_the_plain_swap_and_a_reason(device, middle, reason, kernel_calls):
+def test_an_untraceable_vocoder_runs_layer_by_layer_and_says_why(device, middle, reason, kernel_calls):
     stock, x = small(device, middle)
     patch = wb.accelerate(fast := copy.deepcopy(stock))
     assert (patch.changed, vars(fast).keys()) == (["act"], vars(stock).keys())
@@ -303,7 +303,7 @@ def test_gradients_compilers_and_graphs_false_leave_it_out(device, runs):
     assert len(runs) == 1
 
 
-@pytest.mark.filterwarnings("ignore:workbench")
+@pytest.mark.filterwarnings("ignore:workbench.*(runs layer by layer|runs its own forward)")
 @pytest.mark.parametrize("spoil", [lambda x: x[..., :2], lambda x: x[:, :2], lambda x: x.half(), lambda x: x[None]])
 def test_a_bad_input_gives_the_stock_error(device, spoil):
     model, x = small(device)
@@ -325,21 +325,21 @@ def test_inference_mode_and_then_none(device):
     assert torch.equal(first, second)
 
 
-def test_training_between_calls_captures_nothing_anew(device):
+def test_training_between_calls_does_not_retrace(device):
     stock, fast, x = twins("BigVGAN", device)
     fast(x)
-    before = kept(fast).engine
+    before = engine_of(fast)
     for model in (stock, fast):
         with torch.enable_grad():
             model(x).square().mean().backward()
         torch.optim.SGD(model.parameters(), 0.1).step()
     assert_near(fast(x), stock(x), 1e-4)
-    assert kept(fast).engine is before
+    assert engine_of(fast) is before
 
 
 def engine_of(model):
-    (found,) = kept(model).engine.values()
-    return found.engine
+    (found,) = engine_cache(model).entries.values()
+    return found.engine[0]
 
 
 def test_a_call_leaves_old_weight_norm_ready_for_deepcopy(device):
@@ -406,7 +406,7 @@ def test_a_kernel_that_cannot_be_built_falls_back(device, monkeypatch):
         raise runtime.BackendError("no compiler")
 
     stock, fast, x = twins("BigVGAN", device)
-    monkeypatch.setattr("workbench.kernels.add_snake.kernels", fail)
+    monkeypatch.setattr("workbench.kernels.add_snake.load_backend", fail)
     with pytest.warns(RuntimeWarning, match="no compiler"):
         assert_near(fast(x), stock(x), 1e-5)
 
@@ -427,15 +427,14 @@ def test_threads_each_on_a_stream_of_its_own(device):
 
 
 @pytest.mark.parametrize("edited", [False, True])
-def test_many_threads_share_one_capture(device, runs, monkeypatch, edited):
+def test_many_threads_share_one_trace(device, runs, monkeypatch, edited):
     model, x = small(device)
-    expected, captures, together = model(x), [], threading.Barrier(12)
+    expected, traces, together = model(x), [], threading.Barrier(12)
     wb.accelerate(model)
     if edited:
         model(x)
         model.step = 1
-    capture = vocoder.capture
-    monkeypatch.setattr(vocoder, "capture", lambda module: captures.append(time.sleep(0.2)) or capture(module))
+    monkeypatch.setattr(vocoder, "trace", lambda module: traces.append(time.sleep(0.2)) or trace(module))
 
     @torch.no_grad()
     def work(_):
@@ -446,7 +445,7 @@ def test_many_threads_share_one_capture(device, runs, monkeypatch, edited):
         assert_near(torch.stack(list(pool.map(work, range(12)))), torch.stack([expected] * 12), 1e-5)
     runs.clear()
     model(x)
-    assert (len(captures), len(runs)) == (1, 1)
+    assert (len(traces), len(runs)) == (1, 1)
 
 
 def test_switching_autocast_on_and_off_is_no_edit(device, runs):
@@ -456,14 +455,14 @@ def test_switching_autocast_on_and_off_is_no_edit(device, runs):
         with torch.autocast(device, torch.bfloat16, enabled=step % 2 == 0):
             runs.clear()
             model(x)
-    assert (len(kept(model).engine), len(runs)) == (2, 1)
+    assert (len(engine_cache(model).entries), len(runs)) == (2, 1)
 
 
 @pytest.mark.parametrize("device", ["cuda"], indirect=True)
 @on_a_gpu
 class TestCudaGraphs:
     def test_lengths_share_graphs_and_memory_is_bounded(self, device, monkeypatch):
-        monkeypatch.setattr(engine, "MOST_GRAPHS", 4)
+        monkeypatch.setattr(engine, "MAX_GRAPHS", 4)
         stock, fast, x = twins("BigVGAN", device)
         executed, used = [], []
         monkeypatch.setattr(engine, "execute", lambda *given: executed.append(1) or execute(*given))
@@ -479,16 +478,18 @@ class TestCudaGraphs:
     @pytest.mark.parametrize("slow", [False, True])
     def test_a_slow_kernel_of_cudnns_is_avoided(self, device, monkeypatch, slow):
         stock, fast, x = twins("BigVGAN", device)
-        monkeypatch.setattr(convolution, "_by_phases", {})
-        monkeypatch.setattr(convolution, "_seconds", lambda f, *_: 1 if slow and f is convolution._as_it_is else 0.01)
+        monkeypatch.setattr(convolution, "_use_space_to_batch", {})
+        monkeypatch.setattr(
+            convolution, "_seconds", lambda f, *_: 1 if slow and f is convolution._direct_conv else 0.01
+        )
         assert_near(torch.stack([fast(x), fast(x)]), torch.stack([stock(x)] * 2), 1e-5)
-        assert set(convolution._by_phases.values()) == {slow}
+        assert set(convolution._use_space_to_batch.values()) == {slow}
 
     def test_a_long_input_is_padded_but_not_captured(self, device, monkeypatch):
-        monkeypatch.setattr(engine, "SHORT", 1)
+        monkeypatch.setattr(engine, "MAX_GRAPHED_ELEMENTS", 1)
         stock, fast, x = twins("DAC", device)
         assert_near(fast(x), stock(x), 1e-5)
-        assert not engine_of(fast)._graphs
+        assert not engine_of(fast).graphs.entries
 
     @pytest.mark.parametrize("leave", [lambda model, patch: patch.undo(), lambda model, patch: model.cpu()])
     def test_its_memory_is_given_back(self, device, leave):
@@ -513,7 +514,7 @@ class TestCudaGraphs:
         graph.replay()
         assert_near(y, stock(x), 1e-5)
 
-    def test_cudnns_switches_are_followed(self, device, monkeypatch):
+    def test_cudnns_flags_are_followed(self, device, monkeypatch):
         model, x = wb.bench.vocoder("tiny").to(device), torch.randn(1, 100, 64, device=device)
         exact = copy.deepcopy(model).double()(x.double())
         wb.accelerate(model)

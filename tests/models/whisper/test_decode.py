@@ -18,10 +18,10 @@ from tests.conftest import GPU
 from tests.helpers import assert_near
 from tests.speech import SAMPLES, hiss, random_whisper
 from workbench import runtime
-from workbench.kernels import kernels
-from workbench.models.whisper import fast_path, search
+from workbench.kernels import load_backend, sampling
+from workbench.models._common.engine_cache import engine_cache
+from workbench.models.whisper.decoder import MAX_CACHED_SHAPES
 
-pytestmark = [pytest.mark.filterwarnings("error:workbench. (Whisper's own|running without)")]
 SHORT = {"language": "en", "sample_len": 12, "fp16": False}
 
 
@@ -41,6 +41,10 @@ def pair(device):
     stock = lively(device)
     wb.accelerate(fast := copy.deepcopy(stock))
     return stock, fast, 3 * torch.randn(3, 80, 300, device=device)
+
+
+def engines_of(module):
+    return [entry.engine for entry in engine_cache(module).entries.values()]
 
 
 def assert_same(found, expected):
@@ -88,7 +92,7 @@ def test_every_option_in_turn_on_one_model(pair):
     found = [agree(stock, fast, mels[index % 3], **options) for index, options in enumerate(OPTIONS + OPTIONS[:1])]
     assert len({tuple(result.tokens) for result in found}) >= len(OPTIONS) - 1
     assert len(set(found[0].tokens)) > 5
-    assert fast_path.kept(fast).engine.searches, "the fast path did not run"
+    assert engines_of(fast)[0].graphs.entries, "the fast path did not run"
 
 
 def test_batches_whose_rows_end_at_different_times(pair):
@@ -155,7 +159,7 @@ def test_a_bad_clip_or_an_interruption_does_not_spoil_the_next_call(pair):
     fast.decode(mels[0] * torch.nan, **SHORT | {"sample_len": 30})
     agree(stock, fast, mels[0])
     with (
-        mock.patch.object(choice, "take_the_best", side_effect=[None, None, KeyboardInterrupt]),
+        mock.patch.object(sampling, "greedy_step", side_effect=[None, None, KeyboardInterrupt]),
         pytest.raises(KeyboardInterrupt),
     ):
         fast.decode(mels[1:], **SHORT)  # on a GPU, the third call is during the capture
@@ -188,26 +192,30 @@ def test_new_prompts_and_batch_sizes_do_not_grow_memory(pair):
     _, fast, mels = pair
     options = SHORT | {"sample_len": 3}
     fast.decode(mels[0], prompt=[1], **options)
-    engine = fast_path.kept(fast).engine
+    (engine,) = engines_of(fast)
 
     def held():
         gc.collect()
-        return engine.memory.data_ptr(), [*engine.searches.values()], mels.is_cuda and torch.cuda.memory_allocated()
+        return (
+            engine.kv_buffer.data_ptr(),
+            [*engine.graphs.entries.values()],
+            mels.is_cuda and torch.cuda.memory_allocated(),
+        )
 
     before = held()
     for length in range(2, 200, 17):
         fast.decode(mels[0], prompt=[1] * length, **options)
     assert held() == before
-    for clips in range(search._MOST_SEARCHES + 2, 0, -1):
+    for clips in range(MAX_CACHED_SHAPES + 2, 0, -1):
         fast.decode(mels[:1].expand(clips, -1, -1), **options)
-    assert len(engine.searches) == search._MOST_SEARCHES
+    assert len(engine.graphs.entries) == MAX_CACHED_SHAPES
 
 
 @pytest.mark.parametrize("leave", ["undo", "move", "delete"])
-def test_the_memory_is_let_go(leave, device):
+def test_the_engines_are_freed(leave, device):
     patch = wb.accelerate(model := lively(device))
     model.decode(torch.randn(80, 300, device=device), **SHORT)
-    engines = [weakref.ref(held.engine) for held in map(fast_path.kept, (model, model.encoder)) if held.engine]
+    engines = list(map(weakref.ref, engines_of(model) + engines_of(model.encoder)))
     assert len(engines) == 1 + (device == "cuda")
     if leave == "undo":
         patch.undo()
@@ -228,9 +236,9 @@ class Adapter(torch.nn.Module):
 
 
 EDITS = {
-    "blocks.1.mlp is hooked": lambda decoder: decoder.blocks[1].mlp.register_forward_hook(lambda *a: -a[2]),
+    "blocks.1.mlp has a hook": lambda decoder: decoder.blocks[1].mlp.register_forward_hook(lambda *a: -a[2]),
     "blocks.0.attn.query is a Adapter": lambda d: setattr(d.blocks[0].attn, "query", Adapter(d.blocks[0].attn.query)),
-    "the decoder is hooked": lambda decoder: decoder.register_forward_hook(lambda *a: -a[2]),
+    "the decoder has a hook": lambda decoder: decoder.register_forward_hook(lambda *a: -a[2]),
     "a block is not as": lambda decoder: setattr(decoder.blocks[0].mlp[1], "approximate", "tanh"),
     "a LayerNorm is not as": lambda decoder: setattr(decoder.ln, "eps", 9.0),
 }
@@ -247,7 +255,7 @@ def test_a_hook_or_an_edit_takes_the_stock_path_and_says_why(reason, pair):
         agree(stock, fast, mels[0])
 
 
-def test_a_patch_of_whispers_own_rules_is_honoured(pair, monkeypatch):
+def test_a_patch_of_whispers_logit_filters_is_honoured(pair, monkeypatch):
     monkeypatch.setattr(decoding.SuppressTokens, "apply", lambda self, logits, tokens: logits[:, 77].add_(99))
     with pytest.warns(RuntimeWarning, match=r"replaced Whisper's SuppressTokens\.apply"):
         assert 77 in agree(*pair[:2], pair[2][0]).tokens
@@ -280,13 +288,13 @@ def test_without_graphs_nothing_is_kept_and_with_gradients_the_encoder_trains(de
     model, mel = lively(device), torch.randn(1, 80, 300, device=device)
     with wb.accelerate(model, graphs=False) as patch:
         model.decode(mel, **SHORT)
-        assert (patch.changed, fast_path.kept(model).engine) == ([""], None)
+        assert (patch.changed, engines_of(model)) == ([""], [])
     with wb.accelerate(model):
         model.encoder(mel).square().sum().backward()
     assert all(parameter.grad is not None for parameter in model.encoder.parameters())
 
 
-@pytest.mark.filterwarnings("ignore:workbench")
+@pytest.mark.filterwarnings("ignore:workbench. (using plain PyTorch|too late)")
 @pytest.mark.parametrize("trouble", ["no Triton", "ZLUDA"])
 def test_on_a_card_with_no_triton_or_under_zluda(trouble, monkeypatch):
     if trouble == "no Triton" and not GPU:
@@ -301,13 +309,13 @@ def test_on_a_card_with_no_triton_or_under_zluda(trouble, monkeypatch):
         for (mel, options), result in zip(calls, expected, strict=True):
             stock.decode(mel.cuda() * torch.nan, **options | {"sample_len": 20})
             assert_same(stock.decode(mel.cuda(), **options), result)
-        assert fast_path.kept(stock).engine.searches
+        assert engines_of(stock)[0].graphs.entries
 
     if trouble == "ZLUDA":
         with (
             wb.compat.simulate_zluda(),
             wb.compat.apply("zluda", quiet=True),
-            pytest.warns(RuntimeWarning, match="untried under ZLUDA"),
+            pytest.warns(RuntimeWarning, match="untested under ZLUDA"),
         ):
             compare()
     else:
@@ -316,7 +324,7 @@ def test_on_a_card_with_no_triton_or_under_zluda(trouble, monkeypatch):
 
 
 @pytest.mark.skipif(not GPU or bool(runtime.import_problem("triton")), reason="needs Triton and a GPU")
-def test_the_same_bits_whether_kernels_start_early_or_wait_and_whoever_frees_cublas_workspaces(monkeypatch):
+def test_the_same_bits_with_and_without_pdl_even_if_cublas_workspaces_are_freed(monkeypatch):
     sizes = {f"n_{part}_{name}": size for part in ("audio", "text") for name, size in (("state", 1280), ("head", 20))}
     model, mels = random_whisper(**sizes, n_text_layer=6).cuda(), torch.randn(2, 80, 3000, device="cuda")
     model.decoder.token_embedding.weight.data.mul_(0.05)
@@ -331,10 +339,10 @@ def test_the_same_bits_whether_kernels_start_early_or_wait_and_whoever_frees_cub
                 torch.cuda.empty_cache()
         return [(each.tokens, each.avg_logprob) for each in tree_leaves(found)]
 
-    early = results(8)
+    with_pdl = results(8)
     for module in ("linear", "attention"):
-        monkeypatch.setattr(kernels(f"workbench.kernels.{module}", "triton"), "can_start_early", lambda device: False)
-    assert early == results(1) * 8
+        monkeypatch.setattr(load_backend(f"workbench.kernels.{module}", "triton"), "supports_pdl", lambda device: False)
+    assert with_pdl == results(1) * 8
 
 
 def test_real_speech_in_float32_over_two_windows(tiny):

@@ -105,7 +105,8 @@ def put_in_cache(model, folder, name):
 def test_with_no_network_the_cache_serves_and_else_it_says_what_to_do(theirs, tmp_path, python):
     put_in_cache(theirs, tmp_path, "tuned")
     script = """
-        import workbench as wb
+        import time, workbench as wb
+        time.sleep = lambda seconds: None  # the hub's client waits between its retries
         print("layers:", wb.load_whisper("someone/tuned").dims.n_text_layer)
         try:
             wb.load_whisper("base")

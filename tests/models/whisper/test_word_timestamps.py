@@ -19,7 +19,7 @@ OPTIONS = {"word_timestamps": True, "language": "en", "temperature": 0, "fp16": 
 
 @pytest.fixture
 def calls(monkeypatch):
-    """The hints of each call to our kernels."""
+    """The config of each call to our kernels."""
     seen = []
     for name in ("dtw", "median_filter"):
 
@@ -68,7 +68,7 @@ def test_a_transcribe_of_somebody_elses_is_left_alone():
 
 
 def test_nan_in_whispers_attention_does_not_stop_a_transcription():
-    add = word_timestamps.on_our_kernels(whisper.transcribe, {"dtw": {}, "median_filter": {}}).__globals__
+    add = word_timestamps.with_fast_word_timestamps(whisper.transcribe, {"dtw": {}, "median_filter": {}}).__globals__
     find = add["add_word_timestamps"].__globals__["find_alignment"]
     arguments = (random_whisper(), whisper.tokenizer.get_tokenizer(True), [500, 600], torch.zeros(80, 3000), 2)
     with pytest.warns(RuntimeWarning, match="Whisper's own DTW is used"):

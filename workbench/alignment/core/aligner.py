@@ -1,4 +1,4 @@
-"""What the two methods share: the stages from attention to a path."""
+"""The base class of the two aligners: cross-attention, standardisation, median filter, DTW, words."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ...io.word import Word
 from ...kernels.median import median_filter
-from .cross_attention import HeadName
+from .cross_attention import HeadIndex
 
 
 class Stages(NamedTuple):
@@ -18,35 +18,35 @@ class Stages(NamedTuple):
     words: list[Word]
 
 
-def entries(path: Tensor) -> Tensor:
-    """The column at which a path enters each row."""
+def row_starts(path: Tensor) -> Tensor:
+    """The column at which a DTW path enters each row."""
     return path[1][path[0].diff(prepend=path.new_tensor([-1])) > 0]
 
 
-class Method:
-    """One text heard against one window. The model runs once, when this is made; `stages` does not need it."""
+class Aligner:
+    """Aligns one text to one window. The model runs once, in the constructor, so `stages` is cheap to repeat."""
 
-    WIDTH: int  # of the median filter
-    STEP: float  # seconds, between columns of the cost
+    WIDTH: int  # the default width of the median filter
+    STEP: float  # seconds per column of the cost matrix
 
     language: str
-    heads: list[HeadName]  # those that the method uses
-    kept: list[HeadName]  # those, and any others that were asked for
-    attention: Tensor  # of the kept heads
-    rows: slice  # which of its positions are rows of the cost
+    heads: list[HeadIndex]  # the alignment heads that the method uses
+    recorded_heads: list[HeadIndex]  # those, and any others that were recorded for display
+    attention: Tensor  # [recorded heads, positions, frames]
+    rows: slice  # the positions that become rows of the cost matrix
 
     def standardise(self, attention: Tensor) -> Tensor:
         raise NotImplementedError
 
-    def solve(self, filtered: Tensor, heads: Sequence[HeadName]) -> tuple[Tensor, Tensor, list[Word]]:
-        """The cost, its cheapest path, and the words."""
+    def solve(self, filtered: Tensor, heads: Sequence[HeadIndex]) -> tuple[Tensor, Tensor, list[Word]]:
+        """Returns the cost matrix, its DTW path, and the timed words."""
         raise NotImplementedError
 
-    def stages(self, heads: Sequence[HeadName] | None = None, width: int | None = None) -> Stages:
+    def stages(self, heads: Sequence[HeadIndex] | None = None, width: int | None = None) -> Stages:
         heads = self.heads if heads is None else heads
         if not heads:
             raise ValueError("choose at least one head")
-        attention = self.attention[[self.kept.index(name) for name in heads]]
+        attention = self.attention[[self.recorded_heads.index(name) for name in heads]]
         standardised = self.standardise(attention)
         filtered = median_filter(standardised, width or self.WIDTH)[:, self.rows]
         return Stages(standardised[:, self.rows], filtered, *self.solve(filtered, heads))

@@ -1,33 +1,37 @@
-"""How sure we are that a word was said where it was put."""
+"""The confidence that a word was spoken where it was placed."""
 
 from collections.abc import Sequence
 
 import numpy as np
 from scipy.special import expit
 
-from ...io.text import Script
-from .cross_attention import Reader
+from ...io.text import WordList
+from .calibration import CONFIDENCE
+from .cross_attention import TeacherForcer
 from .token_aligner import tokenise
 
-UNSAID = 0.1  # a word that is less sure than this was hardly said there
+UNSPOKEN = 0.1  # below this confidence, a word was probably not spoken there
 
 
-def plausibility(reader: Reader, scripts: Sequence[Script]) -> list[np.ndarray]:
-    """For each word, the mean log of Whisper's probabilities for its tokens, written the ordinary way."""
-    texts, spans = zip(*(tokenise(reader, script) for script in scripts), strict=True)
+def mean_log_probabilities(forcer: TeacherForcer, word_lists: Sequence[WordList]) -> list[np.ndarray]:
+    """For each word, Whisper's mean log-probability of its ordinary BPE tokens."""
+    texts, spans = zip(*(tokenise(forcer, words) for words in word_lists), strict=True)
     found = []
-    for chances, own in zip(reader.chances(reader.read(texts, [])[1], texts), spans, strict=True):
-        running, (first, after) = np.append(0, np.log(chances.clip(1e-9)).cumsum(dtype=float)), np.array(own).T
+    for probabilities, own in zip(forcer.token_probabilities(forcer.run(texts, [])[1], texts), spans, strict=True):
+        running, (first, after) = np.append(0, np.log(probabilities.clip(1e-9)).cumsum(dtype=float)), np.array(own).T
         found.append((running[after] - running[first]) / (after - first))
     return found
 
 
-def confidence(plausible: np.ndarray, attended: np.ndarray, pace: np.ndarray, above_noise: np.ndarray) -> np.ndarray:
-    """Each is by word: the attention of its letters during its time, its cells a letter, and its peak in decibels.
+def confidence(
+    log_probability: np.ndarray, attention: np.ndarray, steps_per_char: np.ndarray, above_noise: np.ndarray
+) -> np.ndarray:
+    """Per word: its log-probability, its characters' attention during its time, its pace, and its peak level in dB.
 
-    Whisper finds a common word plausible wherever it is put, but attends to it only where it is said. The weights are
-    a logistic regression between true words and substituted ones, taken as equally common. Neither kind is squeezed
-    under 20 ms a letter or laid over mere noise, so those two count apart.
+    Whisper gives a common word a high probability anywhere, but attends to it only where it is spoken. A logistic
+    regression between true and substituted words combines the two. Two more factors penalise a word that is squeezed
+    under 20 ms per character, or placed over noise; the regression's data has neither case.
     """
-    likely = expit(0.88 * plausible + 3.5 * attended - 0.3)
-    return likely * np.minimum(pace / 2, 1) ** 2 * expit(1.5 * (above_noise - 6))
+    fit = CONFIDENCE
+    likely = expit(fit["log_probability"] * log_probability + fit["attention"] * attention + fit["intercept"])
+    return likely * np.minimum(steps_per_char / 2, 1) ** 2 * expit(1.5 * (above_noise - 6))

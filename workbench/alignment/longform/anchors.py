@@ -1,8 +1,9 @@
-"""Finds where a rough transcription and the true text agree, in time proportional to their length.
+"""Finds anchors where a rough transcription and the transcript agree, by seed-and-chain as in genome alignment.
 
-A seed is a heard word and a word of the text from which both run on alike for a few letters. The anchors are the best
-chain of seeds that moves forward in both. A chain gains for each seed, and pays for what differs between two seeds,
-but never more than a jump: so it crosses any amount of speech or text that the other lacks, and ignores a chance seed.
+A seed is a pair of words, one from each side, at which both sides continue with the same few letters. The anchors are
+the best chain of seeds that advances in both. A chain gains for each seed and pays for the gap between two seeds, but
+never more than _JUMP. So it can skip any amount of speech or text that the other side lacks, and ignores chance
+matches. The time is nearly linear in the length.
 """
 
 import itertools
@@ -13,70 +14,76 @@ import numpy as np
 
 from ...kernels._common.numba_utils import jit
 
-_SEED = 6  # letters
-_MOST_SEEDS = 48  # for one heard word. Of more, the n-th time that it is heard takes those near the n-th
+_SEED = 6  # letters per seed
+_MAX_SEEDS = 48  # per word. If a phrase repeats more often, its n-th occurrence is paired with those near the n-th
 _LOOK_BACK = 12  # words
-_JUMP = 12.0  # in the letters that a chain gains for its seeds
+_JUMP = 12.0  # the largest gap penalty, in matched letters
 
 
 @jit
-def _best_chain(words: np.ndarray, others: np.ndarray, heard_at: np.ndarray, text_at: np.ndarray) -> np.ndarray:
-    """Each seed's best predecessor, or −1. A seed is one of `words` that were heard, in order, and of `others` in the
-    text; the last is the end of both. A Fenwick tree over the text holds the best seed to jump from.
+def _best_chain(hyp_words: np.ndarray, text_words: np.ndarray, hyp_at: np.ndarray, text_at: np.ndarray) -> np.ndarray:
+    """Returns each seed's best predecessor, or −1.
+
+    Seed i pairs hyp_words[i] with text_words[i]. Seeds are sorted by the former, and the last one marks the end of both
+    sides. A Fenwick tree over the text finds the best seed to jump from.
     """
-    score, before = np.zeros(len(words) + 1), np.full(len(words), -1)  # score[-1] is the start's
-    tree, recent, settled = np.full(len(text_at) + 1, -1), np.full(len(text_at), -1), 0
-    for seed in range(len(words)):
-        while words[settled] < words[seed]:
-            held = recent[others[settled]]
-            if held < 0 or score[settled] >= score[held] or words[held] < words[settled] - _LOOK_BACK:
-                recent[others[settled]] = settled
-            node = others[settled] + 1
+    score, predecessor = np.zeros(len(hyp_words) + 1), np.full(len(hyp_words), -1)  # score[-1] is the start's
+    tree, recent, inserted = np.full(len(text_at) + 1, -1), np.full(len(text_at), -1), 0
+    for seed in range(len(hyp_words)):
+        while hyp_words[inserted] < hyp_words[seed]:
+            held = recent[text_words[inserted]]
+            if held < 0 or score[inserted] >= score[held] or hyp_words[held] < hyp_words[inserted] - _LOOK_BACK:
+                recent[text_words[inserted]] = inserted
+            node = text_words[inserted] + 1
             while node < len(tree):
-                if score[settled] > score[tree[node]]:
-                    tree[node] = settled
+                if score[inserted] > score[tree[node]]:
+                    tree[node] = inserted
                 node += node & -node
-            settled += 1
-        h, t = heard_at[words[seed]], text_at[others[seed]]
-        best, node = _SEED - min(_JUMP, 0.4 * abs(h - t) + 0.1 * min(h, t)), others[seed]
+            inserted += 1
+        h, t = hyp_at[hyp_words[seed]], text_at[text_words[seed]]
+        best, node = _SEED - min(_JUMP, 0.4 * abs(h - t) + 0.1 * min(h, t)), text_words[seed]
         while node:
             if score[tree[node]] + _SEED - _JUMP > best:
-                best, before[seed] = score[tree[node]] + _SEED - _JUMP, tree[node]
+                best, predecessor[seed] = score[tree[node]] + _SEED - _JUMP, tree[node]
             node -= node & -node
-        for near in recent[max(others[seed] - _LOOK_BACK, 0) : others[seed]]:
+        for near in recent[max(text_words[seed] - _LOOK_BACK, 0) : text_words[seed]]:
             if near >= 0:
-                said, written = h - heard_at[words[near]], t - text_at[others[near]]
-                gain = min(said, written, _SEED) - 0.4 * abs(said - written) - 0.1 * max(min(said, written) - _SEED, 0)
+                hyp_gap, text_gap = h - hyp_at[hyp_words[near]], t - text_at[text_words[near]]
+                gain = (
+                    min(hyp_gap, text_gap, _SEED)
+                    - 0.4 * abs(hyp_gap - text_gap)
+                    - 0.1 * max(min(hyp_gap, text_gap) - _SEED, 0)
+                )
                 if score[near] + gain > best:
-                    best, before[seed] = score[near] + gain, near
+                    best, predecessor[seed] = score[near] + gain, near
         score[seed] = best
-    return before
+    return predecessor
 
 
-def anchors(heard: Sequence[str], text: Sequence[str]) -> list[tuple[int, int]]:
-    """Pairs of words that begin at one instant, rising in both. The words must not be empty.
+def anchors(hyp: Sequence[str], text: Sequence[str]) -> list[tuple[int, int]]:
+    """Returns increasing pairs (index in the hypothesis, index in the text). No word may be empty.
 
     >>> anchors(["the", "quick", "round", "fox", "jumps", "over"], ["the", "quick", "brown", "fox", "jumps", "over"])
     [(0, 0), (3, 3), (4, 4)]
     """
-    heard_at, text_at = (list(itertools.accumulate(map(len, each), initial=0)) for each in (heard, text))
-    heard_letters, text_letters, places = "".join(heard), "".join(text), defaultdict(list)
+    hyp_at, text_at = (list(itertools.accumulate(map(len, each), initial=0)) for each in (hyp, text))
+    hyp_letters, text_letters, positions = "".join(hyp), "".join(text), defaultdict(list)
     for word, at in enumerate(text_at[:-1]):
-        places[text_letters[at : at + _SEED]].append(word)
-    seeds = [heard_letters[at : at + _SEED] for at in heard_at[:-1]]
+        positions[text_letters[at : at + _SEED]].append(word)
+    seeds = [hyp_letters[at : at + _SEED] for at in hyp_at[:-1]]
     counts, partners, times, so_far = [], [], Counter(seeds), Counter[str]()
     for seed in seeds:
-        found = places.get(seed, []) if len(seed) == _SEED else []
-        if len(found) > _MOST_SEEDS:
-            first = so_far[seed] * len(found) // times[seed] - _MOST_SEEDS // 2
-            first, so_far[seed] = min(max(first, 0), len(found) - _MOST_SEEDS), so_far[seed] + 1
-            found = found[first : first + _MOST_SEEDS]
+        found = positions.get(seed, []) if len(seed) == _SEED else []
+        if len(found) > _MAX_SEEDS:
+            first = so_far[seed] * len(found) // times[seed] - _MAX_SEEDS // 2
+            first, so_far[seed] = min(max(first, 0), len(found) - _MAX_SEEDS), so_far[seed] + 1
+            found = found[first : first + _MAX_SEEDS]
         counts.append(len(found))
         partners += found
-    words, others = np.repeat(np.arange(len(heard) + 1), [*counts, 1]), np.array([*partners, len(text)])
-    before = _best_chain(words, others, np.array(heard_at), np.array(text_at))
-    chain, link = [], before[-1]
+    hyp_words, text_words = np.repeat(np.arange(len(hyp) + 1), [*counts, 1]), np.array([*partners, len(text)])
+    predecessor = _best_chain(hyp_words, text_words, np.array(hyp_at), np.array(text_at))
+    chain, link = [], predecessor[-1]
     while link >= 0:
         chain.append(link)
-        link = before[link]
-    return list(zip(words[chain[::-1]].tolist(), others[chain[::-1]].tolist(), strict=True))
+        link = predecessor[link]
+    return list(zip(hyp_words[chain[::-1]].tolist(), text_words[chain[::-1]].tolist(), strict=True))

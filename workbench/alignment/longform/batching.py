@@ -1,4 +1,4 @@
-"""The model's two passes over windows, hearing and placing: in batches, once for each window, under a progress bar."""
+"""Runs transcription and forced alignment on windows in batches, caches the results, and shows progress."""
 
 import sys
 from collections.abc import Iterator, Sequence
@@ -8,76 +8,79 @@ import numpy as np
 from tqdm import tqdm
 
 from ...io.audio import RATE
-from ...io.text import Script
+from ...io.text import WordList
 from ...io.word import Word
 from ..core import char_aligner
-from ..core.acoustic_features import Sound
+from ..core.acoustic_features import AcousticFeatures
 from ..core.heads import heads_for
-from ..core.recording import Recording
-from .transcribe import NOTHING, Decode, Heard, hear
-from .windows import Window
+from ..core.recording import Recording, Window
+from .transcribe import SILENCE, Decode, Transcription, transcribe
 
 Job = TypeVar("Job")
 
 
-class Placed(NamedTuple):
+class AlignedWindow(NamedTuple):
     words: list[Word]
-    above_noise: np.ndarray  # decibels in each cell, and −∞ in digital silence
+    above_noise: np.ndarray  # dB at each step, and −∞ in digital silence
 
     @classmethod
-    def of(cls, words: list[Word], sound: Sound) -> "Placed":
-        return cls(words, sound.above_noise.where(sound.audible, -np.inf)[1:].half().cpu().numpy())
+    def of(cls, words: list[Word], acoustics: AcousticFeatures) -> "AlignedWindow":
+        return cls(words, acoustics.above_noise.where(acoustics.audible, -np.inf)[1:].half().cpu().numpy())
 
 
-class Passes:
+class BatchRunner:
     def __init__(self, recording: Recording, decode: Decode, language: str, bar: Any) -> None:
         self.recording, self._decode, self._language, self._bar = recording, decode, language, bar
         self._table = heads_for(recording.model)
-        self._heard: dict[Window, Heard] = {}
-        self._placed: dict[tuple[Window, Script], Placed] = {}
+        self._transcribed: dict[Window, Transcription] = {}
+        self._aligned: dict[tuple[Window, WordList], AlignedWindow] = {}
         self._done = 0
 
-    def _batches(self, jobs: Sequence[Job], most: int) -> Iterator[Sequence[Job]]:
-        """Of even sizes. The bar's total is a forecast, and grows when a window needs another look."""
+    def _batches(self, jobs: Sequence[Job], max_size: int) -> Iterator[Sequence[Job]]:
+        """Batches of nearly equal size. The progress bar's total is an estimate, and grows when windows are
+        re-segmented.
+        """
         self._bar.total = max(self._bar.total, self._done + len(jobs))
-        count = -(-len(jobs) // most)
+        count = -(-len(jobs) // max_size)
         for index in range(count):
             yield (batch := jobs[index * len(jobs) // count : (index + 1) * len(jobs) // count])
             self._done += len(batch)
             self._bar.update(len(batch))
 
-    def hear(self, windows: Sequence[Window]) -> list[Heard]:
+    def transcribe(self, windows: Sequence[Window]) -> list[Transcription]:
         recording = self.recording
-        new = [window for window in windows if window not in self._heard and not recording.silent(window)]
-        for batch in self._batches(new, recording.batch(12, 80)):
-            heard = hear(recording.model, self._decode, recording.features(batch), self._language)
-            self._heard.update(zip(batch, heard, strict=True))
-        return [self._heard.get(window, NOTHING) for window in windows]
+        new = [window for window in windows if window not in self._transcribed and not recording.is_silent(window)]
+        for batch in self._batches(new, recording.batch_size(12, 80)):
+            results = transcribe(recording.model, self._decode, recording.encoder_output(batch), self._language)
+            self._transcribed.update(zip(batch, results, strict=True))
+        return [self._transcribed.get(window, SILENCE) for window in windows]
 
-    def place(self, windows: Sequence[Window], scripts: Sequence[Script]) -> list[Placed]:
+    def align(self, windows: Sequence[Window], word_lists: Sequence[WordList]) -> list[AlignedWindow]:
         recording = self.recording
-        jobs = [(window, tuple(script)) for window, script in zip(windows, scripts, strict=True)]
-        new = [job for job in jobs if job not in self._placed]
-        for window, script in new:
-            if not script:
-                self._placed[window, script] = Placed.of([], recording.sounds([window])[0])
+        jobs = [(window, tuple(words)) for window, words in zip(windows, word_lists, strict=True)]
+        new = [job for job in jobs if job not in self._aligned]
+        for window, words in new:
+            if not words:
+                self._aligned[window, words] = AlignedWindow.of([], recording.acoustic_features([window])[0])
         new = sorted((job for job in new if job[1]), key=lambda job: sum(len(word) + 1 for _, word in job[1]))
-        for batch in self._batches(new, recording.batch(3, 32)):  # of like lengths, so that little is padding
-            these, texts = zip(*batch, strict=True)
-            sounds = recording.sounds(these)
-            readings = char_aligner.read(recording.reader(these, self._language), texts, sounds, list(self._table))
-            found = char_aligner.place(readings, self._table, [window.start / RATE for window in these])
-            for job, words, sound in zip(batch, found, sounds, strict=True):
-                self._placed[job] = Placed.of(words, sound)
-        return [self._placed[job] for job in jobs]
+        for batch in self._batches(new, recording.batch_size(3, 32)):  # sorted by length, to minimise padding
+            batch_windows, texts = zip(*batch, strict=True)
+            acoustic_features = recording.acoustic_features(batch_windows)
+            evidence = char_aligner.gather_evidence(
+                recording.teacher_forcer(batch_windows, self._language), texts, acoustic_features, list(self._table)
+            )
+            found = char_aligner.align_windows(evidence, self._table, [window.start / RATE for window in batch_windows])
+            for job, timed, acoustics in zip(batch, found, acoustic_features, strict=True):
+                self._aligned[job] = AlignedWindow.of(timed, acoustics)
+        return [self._aligned[job] for job in jobs]
 
 
 _FORMAT = "aligning {percentage:3.0f}%|{bar:30}| {elapsed}<{remaining}"
 
 
 def progress_bar(total: int, wanted: bool) -> Any:
-    """In a terminal or a notebook, but not in a log. As text: a widget leaves an error in a saved notebook."""
+    """Shown in a terminal or a notebook, but not in a log. It is text, because a widget breaks in a saved notebook."""
     in_notebook = type(sys.stdout).__module__.startswith("ipykernel")
     shown = wanted and (in_notebook or (sys.stderr is not None and sys.stderr.isatty()))
-    file = sys.stdout if in_notebook else sys.stderr  # where Jupyter would paint it red
+    file = sys.stdout if in_notebook else sys.stderr  # Jupyter shows stderr in red
     return tqdm(total=total, file=file, bar_format=_FORMAT, leave=False, disable=not shown)

@@ -1,6 +1,6 @@
-"""Aligns a recording of any length: hear it, deal the text out, place the words, and look again where that failed.
+"""Long-form forced alignment: transcribe each window, match the transcript to the windows, then align each one.
 
-No window depends on the one before it, so nothing drifts, and a bad stretch spoils only itself.
+Windows that fail are split and tried again. No window depends on the previous one, so errors do not accumulate.
 """
 
 import itertools
@@ -11,117 +11,134 @@ import numpy as np
 from whisper.audio import N_SAMPLES
 
 from ...io.audio import RATE
-from ...io.text import FULL_STOP, Script, stop_after
-from ...io.word import Word, in_order
-from ..core.confidence import UNSAID
-from .batching import Passes, Placed
-from .resegment import RECUTS, SPEECH, faintest, recut, unexplained, within_reach
-from .text_matching import Line, Match
-from .windows import Window
+from ...io.text import SENTENCE_END, WordList, trailing_punctuation
+from ...io.word import Word, collapse_unplaced
+from ..core.confidence import UNSPOKEN
+from ..core.recording import Window
+from .batching import AlignedWindow, BatchRunner
+from .resegment import MAX_ROUNDS, SPEECH_DB, resegment, speech_thresholds, split_overflowing, unexplained_speech
+from .text_matching import TranscriptMatcher, WindowWord
 
-Timed = tuple[Line, Word]
+TimedWord = tuple[WindowWord, Word]
 
-_SURE, _INVENTED, _ABSENT = 0.5, 0.3, 0.03  # confidences
-_BRIEFEST = 0.03  # seconds a letter; speech takes twice that
-_CONTEXT = 4  # words on each side of a cut that are placed again
-_MOST_LETTERS = 900  # in one window
+_CONFIDENT, _HALLUCINATED, _ABSENT = 0.5, 0.3, 0.03  # confidence thresholds
+_MIN_SECONDS_PER_CHAR = 0.03  # normal speech takes twice this
+_CONTEXT = 4  # words on each side of a window boundary that are realigned
+_MAX_CHARS = 900  # for a direct alignment of one window
 
 
-def _across_cuts(passes: Passes, windows: Sequence[Window], parts: Sequence[Sequence[Timed]]) -> list[Timed]:
-    """All the words. Where a cut may have split one, or left it on the wrong side, those around it are placed anew."""
+def _realign_boundaries(
+    runner: BatchRunner, windows: Sequence[Window], parts: Sequence[Sequence[TimedWord]]
+) -> list[TimedWord]:
+    """Concatenate the windows' words. Where a window boundary may have split or misassigned one, realign those around
+    it.
+    """
     timed = [each for part in parts for each in part]
     spans: list[slice] = []
-    seams: list[Window] = []
+    bridges: list[Window] = []
     for window, at in zip(windows[:-1], itertools.accumulate(map(len, parts)), strict=False):
         first, last = max(at - _CONTEXT, spans[-1].stop if spans else 0), min(at + _CONTEXT, len(timed))
         if not first < at < last:
             continue
         cut, beside = window.stop / RATE, timed[at - 1 : at + 1]
         split = min(cut - beside[0][1].end, beside[1][1].start - cut) < 0.025
-        if split or any(word.confidence < UNSAID and not line.heard for line, word in beside):
+        if split or any(word.confidence < UNSPOKEN and not entry.recognised for entry, word in beside):
             start = max(timed[first][1].start - 0.2, timed[first - 1][1].end if first else 0, 0)
             stop = min(timed[last - 1][1].end + 0.2, timed[last][1].start if last < len(timed) else np.inf)
-            seam = Window(round(start * RATE), min(round(stop * RATE), windows[-1].stop))
-            if RATE // 2 <= seam.stop - seam.start <= N_SAMPLES and (not seams or seam.start >= seams[-1].stop):
+            bridge = Window(round(start * RATE), min(round(stop * RATE), windows[-1].stop))
+            if RATE // 2 <= bridge.stop - bridge.start <= N_SAMPLES and (
+                not bridges or bridge.start >= bridges[-1].stop
+            ):
                 spans.append(slice(first, last))
-                seams.append(seam)
-    placed = passes.place(seams, [[line.word for line, _ in timed[span]] for span in spans])
-    for span, again in zip(spans, placed, strict=True):
-        timed[span] = [(line, word) for (line, _), word in zip(timed[span], again.words, strict=True)]
+                bridges.append(bridge)
+    placed = runner.align(bridges, [[entry.word for entry, _ in timed[span]] for span in spans])
+    for span, realigned in zip(spans, placed, strict=True):
+        timed[span] = [(entry, word) for (entry, _), word in zip(timed[span], realigned.words, strict=True)]
     return timed
 
 
 def _squeezed(words: Sequence[Word]) -> bool:
-    return sum(word.end - word.start for word in words) < _BRIEFEST * sum(len(word.text) for word in words)
+    return sum(word.end - word.start for word in words) < _MIN_SECONDS_PER_CHAR * sum(len(word.text) for word in words)
 
 
-def _unsaid(timed: Sequence[Timed]) -> Iterator[int]:
-    """Runs of words that Whisper neither heard nor found when it was told of them. A short slip is just doubted."""
-    for heard, run in itertools.groupby(timed, lambda each: each[0].heard):
-        found = [] if heard else list(run)
-        missed = bool(found) and found[0][0].missed
-        doubted = [at for at, (_, word) in enumerate(found) if word.confidence < _SURE or _squeezed([word])]
+def _unspoken(timed: Sequence[TimedWord]) -> Iterator[int]:
+    """The transcript positions of runs of words that Whisper did not recognise, and that also aligned badly.
+
+    A single short word is kept, with its low confidence, because it looks the same as a recognition error.
+    """
+    for recognised, run in itertools.groupby(timed, lambda each: each[0].recognised):
+        found = [] if recognised else list(run)
+        omitted = bool(found) and found[0][0].omitted
+        doubted = [at for at, (_, word) in enumerate(found) if word.confidence < _CONFIDENT or _squeezed([word])]
         found = found[doubted[0] : doubted[-1] + 1] if doubted else []
         words = [word for _, word in found]
         if len(words) >= 3 or sum(len(word.text) for word in words) >= 4:
-            unsure, squeezed = np.median([word.confidence for word in words]) < UNSAID, _squeezed(words)
-            if (unsure or squeezed) if missed else unsure and (squeezed or len(words) >= 3):
-                yield from (line.place for line, _ in found if line.place is not None)
+            unsure, squeezed = np.median([word.confidence for word in words]) < UNSPOKEN, _squeezed(words)
+            if (unsure or squeezed) if omitted else unsure and (squeezed or len(words) >= 3):
+                yield from (entry.position for entry, _ in found if entry.position is not None)
 
 
-def _credible(words: Sequence[Word], apart: Callable[[Word, Word], object]) -> list[Word]:
-    """In music and noise Whisper hears phrases such as "Thank you.", which it then cannot find."""
-    breaks, kept = [at for at, pair in enumerate(itertools.pairwise(words), 1) if apart(*pair)], list[Word]()
+def _drop_hallucinations(words: Sequence[Word], is_break: Callable[[Word, Word], object]) -> list[Word]:
+    """In music and noise, Whisper hallucinates phrases such as "Thank you.", which then align with low confidence."""
+    breaks, kept = [at for at, pair in enumerate(itertools.pairwise(words), 1) if is_break(*pair)], list[Word]()
     for first, after in itertools.pairwise([0, *breaks, len(words)] if words else []):
-        sure = sorted(word.confidence for word in words[first:after])
-        if sure[len(sure) // 2] >= UNSAID and (len(sure) > 3 or sure[0] >= _INVENTED):
+        confidences = sorted(word.confidence for word in words[first:after])
+        if confidences[len(confidences) // 2] >= UNSPOKEN and (len(confidences) > 3 or confidences[0] >= _HALLUCINATED):
             kept += words[first:after]
     return kept
 
 
-def _as_given(passes: Passes, window: Window, transcript: Script) -> list[Word] | None:
-    """One window whose text fits it needs no transcription."""
-    if sum(len(word) for _, word in transcript) > _MOST_LETTERS:
+def _align_directly(runner: BatchRunner, window: Window, transcript: WordList) -> list[Word] | None:
+    """Try a single window with the whole transcript. If that fits, no transcription is needed; if not, returns None."""
+    if sum(len(word) for _, word in transcript) > _MAX_CHARS:
         return None
-    (placed,) = passes.place([window], [transcript])
-    sure = [word.confidence for word in placed.words]
-    doubt = min(sure) < _ABSENT or any(max(pair) < UNSAID for pair in itertools.pairwise(sure))
-    return None if doubt or any(unexplained(window, placed.words, placed.above_noise > SPEECH)) else placed.words
+    (placed,) = runner.align([window], [transcript])
+    confidences = [word.confidence for word in placed.words]
+    doubtful = min(confidences) < _ABSENT or any(max(pair) < UNSPOKEN for pair in itertools.pairwise(confidences))
+    return (
+        None
+        if doubtful or any(unexplained_speech(window, placed.words, placed.above_noise > SPEECH_DB))
+        else placed.words
+    )
 
 
-def align(passes: Passes, windows: list[Window], transcript: Script | None) -> list[Word]:
-    if transcript and len(windows) == 1 and (words := _as_given(passes, windows[0], transcript)):
-        return in_order(words)
+def align(runner: BatchRunner, windows: list[Window], transcript: WordList | None) -> list[Word]:
+    if transcript and len(windows) == 1 and (words := _align_directly(runner, windows[0], transcript)):
+        return collapse_unplaced(words)
 
-    def place(scripts: list[list[Line]]) -> list[Placed]:
-        return passes.place(windows, [[line.word for line in script] for script in scripts])
+    def align_all(window_texts: list[list[WindowWord]]) -> list[AlignedWindow]:
+        return runner.align(windows, [[entry.word for entry in window_text] for window_text in window_texts])
 
-    def joined(scripts: list[list[Line]]) -> list[Timed]:
-        pairs = zip(scripts, place(scripts), strict=True)
-        return _across_cuts(passes, windows, [list(zip(lines, each.words, strict=True)) for lines, each in pairs])
+    def merged(window_texts: list[list[WindowWord]]) -> list[TimedWord]:
+        pairs = zip(window_texts, align_all(window_texts), strict=True)
+        return _realign_boundaries(
+            runner, windows, [list(zip(entries, each.words, strict=True)) for entries, each in pairs]
+        )
 
-    windows = within_reach(passes, windows)
-    for recuts in range(RECUTS + 1):
-        heard = passes.hear(windows)
-        match = Match([each.words for each in heard], transcript or [])
-        scripts = match.scripts(frozenset())
-        levels = faintest(scripts, None if transcript is None else len(transcript))
-        parts = zip(windows, heard, scripts, place(scripts), levels, strict=True)
-        finer = [window for part in parts for window in recut(passes, *part)]
-        if finer == windows or recuts == RECUTS:
+    windows = split_overflowing(runner, windows)
+    for attempt in range(MAX_ROUNDS + 1):
+        transcription = runner.transcribe(windows)
+        match = TranscriptMatcher([each.words for each in transcription], transcript or [])
+        window_texts = match.window_words(frozenset())
+        levels = speech_thresholds(window_texts, None if transcript is None else len(transcript))
+        parts = zip(windows, transcription, window_texts, align_all(window_texts), levels, strict=True)
+        finer = [window for part in parts for window in resegment(runner, *part)]
+        if finer == windows or attempt == MAX_ROUNDS:
             break
         windows = finer
-    timed = joined(scripts)
+    timed = merged(window_texts)
     if transcript is None:
-        said = _credible([word for _, word in timed], lambda word, _: FULL_STOP.match(stop_after(word.text)))
-        return in_order(_credible(said, lambda word, following: following.start - word.end > 1))
-    refused: set[int] = set()
-    for _ in range(2):  # with the worst gone, the next may show
-        if more := set(_unsaid(timed)) - refused:
-            refused |= more
-            timed = joined(match.scripts(refused))
-    found, words = {line.place: word for line, word in timed}, []
+        said = _drop_hallucinations(
+            [word for _, word in timed], lambda word, _: SENTENCE_END.match(trailing_punctuation(word.text))
+        )
+        return collapse_unplaced(_drop_hallucinations(said, lambda word, following: following.start - word.end > 1))
+    rejected: set[int] = set()
+    for _ in range(2):  # removing the worst words may reveal others
+        if more := set(_unspoken(timed)) - rejected:
+            rejected |= more
+            timed = merged(match.window_words(rejected))
+    found, words = {entry.position: word for entry, word in timed}, []
     for at, (space, text) in enumerate(transcript):
         word = found.get(at) or Word(text=text, start=0, end=0, confidence=0.0, placed=False, spaced=bool(space))
         words.append(word if word.text == text else replace(word, text=text))
-    return in_order(words)
+    return collapse_unplaced(words)

@@ -1,4 +1,4 @@
-"""Decides which windows Whisper must hear again, and in what parts."""
+"""Decides which windows must be split and transcribed again."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -8,72 +8,90 @@ from whisper.audio import HOP_LENGTH
 
 from ...io.audio import RATE
 from ...io.word import Word
-from ..core.acoustic_features import CELL
-from ..core.confidence import UNSAID
-from .batching import Passes, Placed
-from .text_matching import Line
-from .transcribe import Heard
-from .windows import Window, halves
+from ..core.acoustic_features import STEP_SECONDS
+from ..core.confidence import UNSPOKEN
+from ..core.recording import Window
+from .batching import AlignedWindow, BatchRunner
+from .text_matching import WindowWord
+from .transcribe import Transcription
+from .windows import split_in_half
 
-RECUTS = 3
-_MISSED = 100  # cells of sound between two words, from which something may have been said there
-SPEECH = 8.0  # decibels above the noise
-_MARGIN = 15  # cells that stay with the words beside such a stretch
+MAX_ROUNDS = 3
+_MIN_UNEXPLAINED = 100  # steps of sound between two words that suggest missed speech
+SPEECH_DB = 8.0  # above the noise floor
+_MARGIN = 15  # steps that stay with the neighbouring words
 
 
-def unexplained(window: Window, words: Sequence[Word], sound: np.ndarray) -> Iterator[Window]:
-    """Long stretches of sound that hold none of `words`."""
-    times = [round((time - window.start / RATE) / CELL) for word in words for time in (word.start, word.end)]
-    edges, running = np.clip([0, *times, len(sound)], 0, len(sound)), np.append(0, sound.cumsum())
-    for first, last in edges.reshape(-1, 2)[np.diff(running[edges])[::2] >= _MISSED].tolist():
-        cells = first + np.flatnonzero(sound[first:last])
-        start, stop = min(first + _MARGIN, (first + cells[0]) // 2), max(last - _MARGIN, (last + cells[-1]) // 2)
+def unexplained_speech(window: Window, words: Sequence[Word], is_sound: np.ndarray) -> Iterator[Window]:
+    """Long stretches of sound that none of `words` covers."""
+    times = [round((time - window.start / RATE) / STEP_SECONDS) for word in words for time in (word.start, word.end)]
+    edges, running = np.clip([0, *times, len(is_sound)], 0, len(is_sound)), np.append(0, is_sound.cumsum())
+    for first, last in edges.reshape(-1, 2)[np.diff(running[edges])[::2] >= _MIN_UNEXPLAINED].tolist():
+        steps = first + np.flatnonzero(is_sound[first:last])
+        start, stop = min(first + _MARGIN, (first + steps[0]) // 2), max(last - _MARGIN, (last + steps[-1]) // 2)
         yield Window(window.start + int(start) * HOP_LENGTH, window.start + int(stop) * HOP_LENGTH)
 
 
-def recut(
-    passes: Passes, window: Window, heard: Heard, script: Sequence[Line], placed: Placed, level: float
+def resegment(
+    runner: BatchRunner,
+    window: Window,
+    transcription: Transcription,
+    window_text: Sequence[WindowWord],
+    aligned: AlignedWindow,
+    threshold: float,
 ) -> list[Window]:
-    """Whisper skips a quiet phrase, is put off by music, or miscounts a repeated one. It hears better in parts.
+    """Split a window where it went wrong. Whisper skips quiet phrases and miscounts repeats, but less in short windows.
 
-    Sound counts from `level` decibels above the noise, and from that of speech where heard words were not found.
+    Sound counts from `threshold` dB above the noise floor, or from SPEECH_DB if three recognised words in a row failed
+    to align.
     """
-    if not heard.speech and not script:
+    if not transcription.speech and not window_text:
         return [window]
-    pairs = list(zip(script, placed.words, strict=True))
-    lost = "xxx" in "".join("x" if line.heard and word.confidence < UNSAID else " " for line, word in pairs)
-    sound = placed.above_noise > (min(level, SPEECH) if lost else level)
-    trusted = [word for line, word in pairs if word.confidence > UNSAID or (line.heard and line.place is not None)]
+    pairs = list(zip(window_text, aligned.words, strict=True))
+    lost = "xxx" in "".join("x" if entry.recognised and word.confidence < UNSPOKEN else " " for entry, word in pairs)
+    is_sound = aligned.above_noise > (min(threshold, SPEECH_DB) if lost else threshold)
+    trusted = [
+        word for entry, word in pairs if word.confidence > UNSPOKEN or (entry.recognised and entry.position is not None)
+    ]
     cuts = [window.start]
-    for cut in itertools.chain(*unexplained(window, trusted, sound)):
+    for cut in itertools.chain(*unexplained_speech(window, trusted, is_sound)):
         if cuts[-1] + RATE // 2 <= cut <= window.stop - RATE // 2:
             cuts.append(cut)
-    amiss = lost or level == -np.inf or (not trusted and sound.any())
-    if len(cuts) == 1 and amiss and window.stop - window.start > 16 * RATE:
-        return halves(passes.recording.samples, window)
+    failed = lost or threshold == -np.inf or (not trusted and is_sound.any())
+    if len(cuts) == 1 and failed and window.stop - window.start > 16 * RATE:
+        return split_in_half(runner.recording.samples, window)
     return [Window(*pair) for pair in itertools.pairwise([*cuts, window.stop])]
 
 
-def faintest(scripts: Sequence[Sequence[Line]], count: int | None) -> list[float]:
-    """For each window, the faintest sound worth hearing again: none, if all `count` words of the text are dealt out.
-    Where some are left over between two words, any at all, as their speaker may be far from the microphone.
+def speech_thresholds(window_texts: Sequence[Sequence[WindowWord]], count: int | None) -> list[float]:
+    """For each window, the level in dB above which unexplained sound is worth transcribing again.
+
+    It is +∞ if all `count` transcript words are assigned. It is −∞ where some are left over between two assigned words,
+    because their speaker may be far from the microphone.
     """
     if count is None:
-        return [SPEECH] * len(scripts)
-    dealt = [(line.place, at) for at, script in enumerate(scripts) for line in script if line.place is not None]
-    levels = [np.inf if len(dealt) == count else SPEECH] * len(scripts)
-    for (place, first), (following, last) in itertools.pairwise([(-1, 0), *dealt, (count, len(scripts) - 1)]):
-        if following - place > 3 and last - first <= 1:
-            levels[first] = levels[last] = -np.inf
-    return levels
+        return [SPEECH_DB] * len(window_texts)
+    assigned = [
+        (entry.position, at)
+        for at, window_text in enumerate(window_texts)
+        for entry in window_text
+        if entry.position is not None
+    ]
+    thresholds = [np.inf if len(assigned) == count else SPEECH_DB] * len(window_texts)
+    for (position, first), (following, last) in itertools.pairwise(
+        [(-1, 0), *assigned, (count, len(window_texts) - 1)]
+    ):
+        if following - position > 3 and last - first <= 1:
+            thresholds[first] = thresholds[last] = -np.inf
+    return thresholds
 
 
-def within_reach(passes: Passes, windows: list[Window]) -> list[Window]:
-    """Halve the windows that hold more than Whisper can write."""
-    for _ in range(RECUTS):
+def split_overflowing(runner: BatchRunner, windows: list[Window]) -> list[Window]:
+    """Halve the windows whose transcription hit Whisper's token limit."""
+    for _ in range(MAX_ROUNDS):
         windows = [
             part
-            for window, heard in zip(windows, passes.hear(windows), strict=True)
-            for part in (halves(passes.recording.samples, window) if heard.overflowed else [window])
+            for window, transcription in zip(windows, runner.transcribe(windows), strict=True)
+            for part in (split_in_half(runner.recording.samples, window) if transcription.overflowed else [window])
         ]
     return windows

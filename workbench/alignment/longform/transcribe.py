@@ -1,4 +1,4 @@
-"""What Whisper hears in each window: a greedy transcription with no timestamps, so that all windows go at once."""
+"""A rough transcription of each window: greedy, with no timestamps or prompt, so that windows can be batched."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -8,28 +8,28 @@ import torch
 import whisper
 from torch import Tensor
 
-from ...io.text import Script, split
+from ...io.text import WordList, split
 
 Decode = Callable[[Tensor, whisper.DecodingOptions], list[whisper.DecodingResult]]
 
-_LOOP = regex.compile(r"(.{1,80}?)\1{3,}.{0,80}$", regex.DOTALL)
+_REPETITION = regex.compile(r"(.{1,80}?)\1{3,}.{0,80}$", regex.DOTALL)
 
 
-class Heard(NamedTuple):
-    words: Script
-    overflowed: bool  # it ran out of tokens, in a loop or in a script that takes many
-    speech: bool  # Whisper's own guess
+class Transcription(NamedTuple):
+    words: WordList
+    overflowed: bool  # it hit the token limit, in a repetition loop or in a script that needs many tokens
+    speech: bool  # from Whisper's no-speech probability
 
 
-NOTHING = Heard([], False, False)
+SILENCE = Transcription([], False, False)
 
 
-def hear(model: whisper.Whisper, decode: Decode, features: Tensor, language: str) -> Sequence[Heard]:
+def transcribe(model: whisper.Whisper, decode: Decode, features: Tensor, language: str) -> Sequence[Transcription]:
     options = whisper.DecodingOptions(language=language, without_timestamps=True, fp16=features.dtype == torch.float16)
     found = []
     for result in decode(features, options):
         overflowed, speech = len(result.tokens) >= model.dims.n_text_ctx // 2, not result.no_speech_prob > 0.6
-        text = _LOOP.sub(r"\1", result.text) if overflowed else result.text
-        invented = not speech and result.avg_logprob < -1  # the rule of Whisper's `transcribe`
-        found.append(Heard([] if invented else split(text.replace("\ufffd", "")), overflowed, speech))
+        text = _REPETITION.sub(r"\1", result.text) if overflowed else result.text
+        hallucinated = not speech and result.avg_logprob < -1  # the rule of Whisper's `transcribe`
+        found.append(Transcription([] if hallucinated else split(text.replace("\ufffd", "")), overflowed, speech))
     return found

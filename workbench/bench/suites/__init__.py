@@ -1,1 +1,1 @@
-"""The benchmarks of `workbench bench`, one module each."""
+"""The benchmarks of `workbench bench`. Each module's `suite(device, ...)` yields its cases one at a time."""

@@ -1,4 +1,4 @@
-"""The benchmark of `align` on long recordings, with Whisper's real weights. Whisper is imported late."""
+"""`workbench bench align`: `align` on long recordings, with Whisper's real weights. Whisper is imported lazily."""
 
 import functools
 import itertools
@@ -10,12 +10,12 @@ import torch
 
 from ...io.package_data import CLIP, DATA, read_wave
 from .. import report
-from ..baselines import start_numbas_threads
-from ..kernel_benchmark import Case, WrongResult
-from ..timing import by_the_clock, peak_bytes, summary
+from ..baselines import start_numba_threads
+from ..report import Case, WrongResult
+from ..timing import peak_bytes, summary, wall_times
 
 _RATE = 16000
-_OUTSIDE = 0.1  # seconds by which a word may leave its sentence
+_TOLERANCE = 0.1  # seconds by which a word may leave its sentence
 
 
 def sentences() -> list[tuple[np.ndarray, str]]:
@@ -24,8 +24,8 @@ def sentences() -> list[tuple[np.ndarray, str]]:
     return [(read_wave(CLIP), CLIP.with_suffix(".txt").read_text(encoding="utf-8").strip()), *more]
 
 
-def _drawn(seconds: float) -> tuple[np.ndarray, str, np.ndarray]:
-    """Also the start and end of each word's sentence."""
+def _synthesise(seconds: float) -> tuple[np.ndarray, str, np.ndarray]:
+    """Returns the samples, the transcript, and for each word the start and end of its sentence."""
     if not 8 <= seconds <= 86400:
         raise ValueError(f"seconds must be from 8 to 86400, got {seconds!r}")
     random, known = np.random.default_rng(0), sentences()
@@ -45,32 +45,32 @@ def _drawn(seconds: float) -> tuple[np.ndarray, str, np.ndarray]:
 
 def speech(seconds: float) -> tuple[np.ndarray, str]:
     """16 kHz samples of any length and their transcript: five real sentences, shuffled over and over, with pauses."""
-    return _drawn(seconds)[:2]
+    return _synthesise(seconds)[:2]
 
 
 def _check(words: list[Any], spans: np.ndarray) -> float:
-    """The share of words that are not placed, or not in their own sentence."""
+    """Returns the fraction of words that are not placed, or fall outside their own sentence."""
     starts, ends, placed = np.array([(word.start, word.end, word.placed) for word in words]).T
-    wrong = np.mean((placed == 0) | (starts < spans[:, 0] - _OUTSIDE) | (ends > spans[:, 1] + _OUTSIDE))
+    wrong = np.mean((placed == 0) | (starts < spans[:, 0] - _TOLERANCE) | (ends > spans[:, 1] + _TOLERANCE))
     if wrong > 0.005:
         raise WrongResult(f"{wrong:.1%} of the words are not in their own sentence, so align was not timed")
     return float(f"{wrong:.2g}")
 
 
-def _case(model: Any, size: str, seconds: int, calls: int, with_peers: bool) -> Case:
+def _case(model: Any, size: str, seconds: int, calls: int, with_baselines: bool) -> Case:
     from ...alignment import align
     from ...alignment.core.recording import Recording
-    from ...alignment.longform.windows import cut
+    from ...alignment.longform.windows import split_windows
 
-    (samples, text, spans), device, results = _drawn(seconds), model.device, []
+    (samples, text, spans), device, results = _synthesise(seconds), model.device, []
     ours = functools.partial(align, model, samples, language="en", progress=False)
     quickest = {"temperature": 0, "condition_on_previous_text": False, "fp16": device.type == "cuda"}
 
     def encoder() -> None:
         with Recording(model, torch.from_numpy(samples)) as recording:
-            windows = cut(recording.samples, recording.whole)
+            windows = split_windows(recording.samples, recording.whole)
             for start in range(0, len(windows), 8):
-                recording.features(windows[start : start + 8])
+                recording.encoder_output(windows[start : start + 8])
 
     functions: dict[str, Callable[[], object]] = {
         "Whisper": lambda: model.transcribe(samples, language="en", word_timestamps=True, **quickest),
@@ -79,8 +79,8 @@ def _case(model: Any, size: str, seconds: int, calls: int, with_peers: bool) -> 
         "encoder": encoder,
     }
     timings = {}
-    for name in functions if with_peers else ["workbench"]:
-        timings[name] = summary(by_the_clock(functions[name], device, 1 if name == "Whisper" else calls))
+    for name in functions if with_baselines else ["workbench"]:
+        timings[name] = summary(wall_times(functions[name], device, 1 if name == "Whisper" else calls))
     case = {"name": f"align, {size}", "shape": [len(samples)], "dtype": "float32", "backend": device.type}
     case |= {"seconds": seconds, "timings": timings, "left_out": {}}
     case["errors"] = {"workbench": max(_check(result.words, spans) for result in results)}
@@ -90,20 +90,19 @@ def _case(model: Any, size: str, seconds: int, calls: int, with_peers: bool) -> 
 
 
 def suite(device: torch.device, *, sweep: bool, quick: bool) -> Iterator[Case]:
-    """The cases of `workbench bench align`, one at a time. There is nothing to sweep."""
     from ...alignment import align
     from ...models.whisper.loading import load_whisper
 
-    start_numbas_threads()
+    start_numba_threads()
     on_gpu = device.type == "cuda"
     model = load_whisper(size := "tiny" if on_gpu or quick else "base", device)
     if not quick:  # compile the kernels, Whisper's too
         align(model, *speech(360 if on_gpu else 40), language="en", progress=False)
         model.transcribe(speech(8)[0], language="en", word_timestamps=True, fp16=on_gpu)
     calls = 5 if on_gpu and not quick else 1
-    yield _case(model, size, 8 if quick else 360, calls, with_peers=True)
+    yield _case(model, size, 8 if quick else 360, calls, with_baselines=True)
     if not quick:
-        yield _case(model, size, 3600, calls, with_peers=on_gpu)
+        yield _case(model, size, 3600, calls, with_baselines=on_gpu)
 
 
 def table(case: Case) -> str:

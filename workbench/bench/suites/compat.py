@@ -1,4 +1,4 @@
-"""The benchmark of `compat`: how long it takes to start, and what each workaround costs."""
+"""`workbench bench compat`: start-up time, and the cost of each workaround."""
 
 import functools
 import tempfile
@@ -15,8 +15,8 @@ from ... import compat, runtime
 from ...compat.probes import scripted_gate
 from ...compat.workaround import active
 from ..bigvgan import vocoder
-from ..kernel_benchmark import type_name
-from ..timing import Timing, in_a_new_process, measure, python, summary
+from ..report import type_name
+from ..timing import Timing, measure, run_in_subprocess, run_python, summary
 
 _FUSED_ATTENTION = ("flash_attention_off", "efficient_attention_off", "cudnn_attention_off")
 
@@ -25,8 +25,10 @@ class CannotCompare(ValueError):
     """The work cannot be timed without the workarounds."""
 
 
-class Work(NamedTuple):
-    """Something that a workaround slows. `prepare` makes a function of x; it runs with the workaround in force."""
+class Workload(NamedTuple):
+    """An operation that a workaround slows down. `prepare(x)` runs with the workaround applied, and returns the call to
+    time.
+    """
 
     description: str
     shape: tuple[int, ...]
@@ -35,7 +37,7 @@ class Work(NamedTuple):
     along_with: tuple[str, ...] = ()
 
 
-def _product(x: Tensor) -> Callable[[], object]:
+def _linear(x: Tensor) -> Callable[[], object]:
     layer = torch.nn.Linear(1280, 5120, device=x.device, dtype=x.dtype)
     return lambda: layer(x)
 
@@ -67,28 +69,31 @@ def _upload(x: Tensor) -> Callable[[], object]:
 
 
 _HEADS = (1, 20, 1500, 64)
-_ON_A_GPU = {
-    "cublaslt_off": Work("a layer of large-v3's encoder", (1500, 1280), torch.float16, _product),
-    "cudnn_off": Work("stock BigVGAN base", (1, 100, 256), torch.float32, _vocoder),
-    "flash_attention_off": Work("attention", _HEADS, torch.float16, _attention),
-    "cudnn_attention_off": Work("attention", _HEADS, torch.float16, _attention),
-    "efficient_attention_off": Work("attention", _HEADS, torch.float32, _attention),
-    "math_attention_on": Work("attention, with the others off", _HEADS, torch.float16, _attention, _FUSED_ATTENTION),
-    "fft_on_cpu": Work("Whisper's STFT of 30 s", (480000,), torch.float32, _stft),
-    "topk_on_cpu": Work("a step of beam search", (5, 51866), torch.float32, lambda x: lambda: x.topk(6)),
-    "script_fusion_off": Work("a scripted gate", (4, 96, 65536), torch.float32, _scripted),
-    "pinned_memory_off": Work("an upload", (16, 1 << 20), torch.float32, _upload),
+_GPU_WORKLOADS = {
+    "cublaslt_off": Workload("a layer of large-v3's encoder", (1500, 1280), torch.float16, _linear),
+    "cudnn_off": Workload("stock BigVGAN base", (1, 100, 256), torch.float32, _vocoder),
+    "flash_attention_off": Workload("attention", _HEADS, torch.float16, _attention),
+    "cudnn_attention_off": Workload("attention", _HEADS, torch.float16, _attention),
+    "efficient_attention_off": Workload("attention", _HEADS, torch.float32, _attention),
+    "math_attention_on": Workload(
+        "attention, with the others off", _HEADS, torch.float16, _attention, _FUSED_ATTENTION
+    ),
+    "fft_on_cpu": Workload("Whisper's STFT of 30 s", (480000,), torch.float32, _stft),
+    "topk_on_cpu": Workload("a step of beam search", (5, 51866), torch.float32, lambda x: lambda: x.topk(6)),
+    "script_fusion_off": Workload("a scripted gate", (4, 96, 65536), torch.float32, _scripted),
+    "pinned_memory_off": Workload("an upload", (16, 1 << 20), torch.float32, _upload),
 }
 # No other workaround acts on a CPU.
-_ON_A_CPU = {"flash_attention_off": Work("attention", (1, 6, 1500, 64), torch.float32, _attention)}
+_CPU_WORKLOADS = {"flash_attention_off": Workload("attention", (1, 6, 1500, 64), torch.float32, _attention)}
 
 
 def _time(name: str, applied: bool, device: str, seconds: float) -> Timing:
-    work = (_ON_A_CPU if device == "cpu" else _ON_A_GPU)[name]
+    work = (_CPU_WORKLOADS if device == "cpu" else _GPU_WORKLOADS)[name]
     wanted = (name, *work.along_with) if applied else ()
     others = [each.name for each in compat.workarounds("zluda") if each.name not in wanted]
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "workbench: too late")  # a function that is scripted anew is in time
+        # the function is scripted afresh, so it is not too late
+        warnings.filterwarnings("ignore", "workbench: too late")
         with compat.apply("zluda", skip=others, quiet=True):
             x = torch.randn(work.shape, generator=torch.Generator().manual_seed(0)).to(device, work.dtype)
             return measure({name: work.prepare(x)}, device, seconds=seconds)[name]
@@ -96,7 +101,7 @@ def _time(name: str, applied: bool, device: str, seconds: float) -> Timing:
 
 def workaround_costs(device: torch.device | str | None = None, *, seconds: float = 0.25) -> list[dict[str, Any]]:
     """A case for each workaround that slows this device: the work that it touches, timed without it and with it."""
-    device = runtime.default_device() if device is None else torch.device(device)
+    device = runtime.resolve_device(device)
     if device.type not in ("cpu", "cuda") or runtime.under_zluda(device):
         raise CannotCompare(
             f"the work must also run without the workarounds, which it does not on {device}; use the CPU"
@@ -104,9 +109,11 @@ def workaround_costs(device: torch.device | str | None = None, *, seconds: float
     if active:
         raise CannotCompare("workarounds are in force, so nothing can be timed without them; undo them first")
     cases = []
-    for name, work in (_ON_A_CPU if device.type == "cpu" else _ON_A_GPU).items():
-        anew = functools.partial(in_a_new_process, _time, DISABLE_ADDMM_CUDA_LT="0")
-        clock: Callable[..., Timing] = anew if name == "cublaslt_off" else _time  # PyTorch reads that variable once
+    for name, work in (_CPU_WORKLOADS if device.type == "cpu" else _GPU_WORKLOADS).items():
+        in_subprocess = functools.partial(run_in_subprocess, _time, DISABLE_ADDMM_CUDA_LT="0")
+        clock: Callable[..., Timing] = (
+            in_subprocess if name == "cublaslt_off" else _time
+        )  # PyTorch reads that variable once
         timings = {label: clock(name, label == "with", str(device), seconds) for label in ("without", "with")}
         kind = type_name(work.dtype)
         cases.append({"name": name, "work": work.description, "shape": work.shape, "dtype": kind, "timings": timings})
@@ -117,14 +124,13 @@ def _doctor_seconds() -> float:
     with tempfile.TemporaryDirectory() as empty:
         began = time.perf_counter()
         code = "from workbench.cli import main; main(['doctor'])"
-        python(code, NUMBA_CACHE_DIR=empty, TRITON_CACHE_DIR=empty)
+        run_python(code, NUMBA_CACHE_DIR=empty, TRITON_CACHE_DIR=empty)
         return time.perf_counter() - began
 
 
 def suite(device: torch.device, *, sweep: bool, quick: bool) -> Iterator[dict[str, Any]]:
-    """The cases of `workbench bench compat`, one at a time."""
     code = "from time import perf_counter as now; began = now(); import workbench; print(now() - began)"
-    times = [float(python(code)) for _ in range(2 if quick else 20)]
+    times = [float(run_python(code)) for _ in range(2 if quick else 20)]
     yield {"name": "import workbench", "work": "in a new process", "timings": {"workbench": summary(times)}}
     if not quick:
         times = [_doctor_seconds() for _ in range(3)]

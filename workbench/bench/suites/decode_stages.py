@@ -1,4 +1,4 @@
-"""Whisper's decoding at each step on the way from stock to ours, for the waterfall."""
+"""Whisper's decoding after each optimisation in turn, for the waterfall plot."""
 
 import copy
 from collections.abc import Callable
@@ -9,28 +9,30 @@ from torch import Tensor
 from whisper import decoding
 
 from ...models.whisper import search
-from ...models.whisper.decoder import Decoder, Rows
+from ...models.whisper.decoder import DecodeBatch, Decoder
 
 
 def stages(model: Any, fast: Any, mel: Tensor, options: decoding.DecodingOptions) -> dict[str, Callable[[], Any]]:
-    """Each has one more change than the last. `fast` is the model accelerated, and lends its encoder."""
+    """Each stage adds one optimisation to the previous one. `fast` is the accelerated model, which supplies the
+    encoder.
+    """
     half = copy.deepcopy(model)
     for layer in half.modules():
         if isinstance(layer, torch.nn.Linear | torch.nn.Conv1d | torch.nn.Embedding):
             layer.half()
     plain = Decoder(model.decoder, mel.half(), backend="torch")
     plain.weights.refresh()
-    rows = Rows(plain, 1, 1500, 1, {})
+    batch = DecodeBatch(plain, 1, 1500, 1, {})
 
     class Graphed(decoding.Inference):
         def logits(self, tokens: Tensor, features: Tensor) -> Tensor:
             if tokens.shape[1] == task.sample_begin:
-                return rows.start(features, tokens, range(tokens.shape[1])).transpose(0, 1).float()
-            rows.token.copy_(tokens[:, -1])
-            rows.position.add_(1)
-            return rows.replayed_step()[:, None].float()
+                return batch.prefill(features, tokens, range(tokens.shape[1])).transpose(0, 1).float()
+            batch.token.copy_(tokens[:, -1])
+            batch.position.add_(1)
+            return batch.graphed_decode_one_token()[:, None].float()
 
-    class OnTheDevice(decoding.DecodingTask):
+    class FiltersOnDevice(decoding.DecodingTask):
         def _main_loop(self, features: Tensor, tokens: Tensor) -> Any:
             return search.main_loop(plain, self, features, tokens, {})
 
@@ -39,5 +41,5 @@ def stages(model: Any, fast: Any, mel: Tensor, options: decoding.DecodingOptions
     return {
         "cast once": lambda: half.decode(mel, options),
         "CUDA graph": lambda: task.run(mel),
-        "rules on GPU": lambda: OnTheDevice(fast, options).run(mel),
+        "rules on GPU": lambda: FiltersOnDevice(fast, options).run(mel),
     }

@@ -1,79 +1,112 @@
-"""Times `linear`'s two routes against the number of rows."""
+"""Times `linear`'s GEMV kernel against BLAS, as the number of rows grows. It is part of `workbench bench decode`."""
 
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from ... import runtime
+from ...kernels import linear, load_backend
 from ...kernels._common.validation import Config
-from ...kernels.linear import HINTS, linear
-from ...models._common.cuda_graphs import Replay, recorder_for
-from ..kernel_benchmark import WrongResult, type_name
+from ...models._common.cuda_graphs import GraphCache, GraphedCall
+from ..kernel_benchmark import Contenders, KernelBenchmark
+from ..report import Case, case_header
 from ..timing import Timing, measure, scaled
 
-SHAPES = ((1280, 1280), (5120, 1280), (1280, 5120), (51866, 1280))  # outputs and inputs, in large-v3's decoder
 ROWS = (1, 2, 3, 4, 8, 16, 64)
-_BEYOND_THE_CACHE = 256 << 20
+_LARGER_THAN_CACHE = 256 << 20  # bytes
 
 
 @functools.cache
-def _a_byte(device: torch.device) -> Timing:
-    source = torch.randint(
-        256, (_BEYOND_THE_CACHE * (4 if device.type == "cuda" else 1),), dtype=torch.uint8, device=device
-    )
+def _time_per_byte(device: torch.device) -> Timing:
+    size = _LARGER_THAN_CACHE * (4 if device.type == "cuda" else 1)
+    source = torch.randint(256, (size,), dtype=torch.uint8, device=device)
     target = torch.empty_like(source)
-    return scaled(measure({"": lambda: target.copy_(source)}, device, launches=False)[""], 1 / (2 * source.nbytes))
+    return scaled(measure({"": lambda: target.copy_(source)}, device, launches=False)[""], 1 / (2 * size))
 
 
-def floor(moved: int, device: torch.device) -> Timing:
-    """The time to move so many bytes, at the rate of a large copy's reads and writes together."""
-    return scaled(_a_byte(device), moved)
+def bandwidth_floor(size: int, device: torch.device) -> Timing:
+    """The time to move `size` bytes at the bandwidth of a large copy (reads plus writes)."""
+    return scaled(_time_per_byte(device), size)
 
 
-class Product:
-    """Copies of one weight take turns, so that none is found in the cache, as in a real decode step."""
+class LinearBenchmark(KernelBenchmark):
+    """Timings cycle through copies of the weight, so that each is read from DRAM, as in a real decode step."""
 
-    def __init__(self, outputs: int, inputs: int, device: torch.device) -> None:
-        self.device, self.dtype = device, torch.float16 if device.type == "cuda" else torch.float32
-        seeded = torch.Generator(device).manual_seed(0)
-        shapes = (outputs, inputs), (outputs,), (max(ROWS), inputs)
-        weight, self.bias, self.x = (torch.randn(s, generator=seeded, device=device, dtype=self.dtype) for s in shapes)
-        weight /= inputs**0.5
-        self.weights = [weight.clone() for _ in range(min(max(_BEYOND_THE_CACHE // weight.nbytes, 2), 80))]
-        self.exact = self.x.double() @ weight.double().T + self.bias
-        self._recorder = recorder_for(device)
+    KERNELS: ClassVar = {"linear": linear.linear}
+    AXES, CONFIG_SPACE, RECORDED, FLOOR = "rows, outputs, inputs", linear.CONFIG_SPACE, "decode-h100", "floor"
+    SHAPES: ClassVar = dict.fromkeys(  # the layers of large-v3's decoder
+        ("cpu", "cuda"), ((1, 1280, 1280), (1, 5120, 1280), (1, 1280, 5120), (1, 51866, 1280))
+    )
 
-    def _calls(self, rows: int, config: Config | None) -> Callable[[], object]:
-        """From a CUDA graph, or Python's time would hide the kernel's."""
-        x, replay = self.x[:rows], Replay(self._recorder)
+    def make_inputs(self) -> None:
+        rows, outputs, inputs = self.shape
+        self.weight, self.bias = self.randn(outputs, inputs) / inputs**0.5, self.randn(outputs)
+        self._all_rows = self.randn(max(rows, *ROWS), inputs)
+        self.x, self._pool = self._all_rows[:rows], GraphCache(self.device, 1).pool
+        self._weights = [self.weight.clone() for _ in range(min(max(_LARGER_THAN_CACHE // self.weight.nbytes, 2), 80))]
 
-        def one(weight: Tensor) -> Tensor:
-            if config is None:
-                return torch.nn.functional.linear(x, weight, self.bias)
-            return linear(x, weight, self.bias, backend="triton", config=config)
+    def reference(self) -> Tensor:
+        return self.x.double() @ self.weight.double().T + self.bias
 
-        error = (one(self.weights[0]) - self.exact[:rows]).abs()
-        if config is not None and not (error <= 1e-5 + self.exact[:rows].abs() * torch.finfo(self.dtype).eps / 2).all():
-            raise WrongResult(f"linear is off by {error.max():.2g} from float64, so it was not timed")
-        return lambda: replay(lambda: [one(weight) for weight in self.weights])
+    def run(self, config: Config | None = None) -> Tensor:
+        return self.function(
+            self.x, self.weight, self.bias, backend="triton" if self.x.is_cuda else None, config=config
+        )
 
-    def time(self, rows: int, configs: dict[str, Config | None], seconds: float) -> dict[str, Timing]:
-        """None stands for the library."""
-        functions = {name: self._calls(rows, config) for name, config in configs.items()}
-        timings = measure(functions, self.device, seconds=seconds, launches=False)
-        return {name: scaled(timing, 1 / len(self.weights)) for name, timing in timings.items()}
+    def default_config(self) -> dict[str, int]:
+        return linear.default_config(self.shape[0], self.shape[2])
+
+    def make_launch(self, config: Config) -> Any:
+        y = self.x.new_empty(self.shape[:2])
+        return load_backend(linear.__name__, "triton").make_launch(
+            self.x, self.weight, None, None, None, None, y, config
+        )
+
+    def baselines(self) -> Contenders:
+        return {"library": lambda: torch.nn.functional.linear(self.x, self.weight, self.bias)}
+
+    def floor(self) -> Tensor:
+        """Reading the weight once."""
+        return self.weight.sum()
+
+    def bytes_moved(self) -> int:
+        return self.weight.nbytes
+
+    def measure(self, functions: Contenders, seconds: float = 0.25) -> dict[str, Timing]:
+        """From a CUDA graph, because Python's overhead would hide the kernel's time."""
+
+        def over_all_weights(function: Callable[[], Any]) -> Callable[[], None]:
+            def cycle() -> None:
+                for weight in self._weights:
+                    self.weight = weight
+                    function()
+
+            return functools.partial(GraphedCall(self._pool), cycle)
+
+        timings = super().measure({name: over_all_weights(each) for name, each in functions.items()}, seconds)
+        return {name: scaled(timing, 1 / len(self._weights)) for name, timing in timings.items()}
 
     def curve(self, config: Config | None) -> list[float]:
-        """The median time for each of ROWS."""
-        return [self.time(rows, {"": config}, 0.005)[""]["median"] for rows in ROWS]
+        """The median time for each of ROWS: of our kernel with `config`, or of BLAS for None."""
+        function = self.baselines()["library"] if config is None else functools.partial(self.run, config)
+        medians, before = [], (self.x, self.exact)
+        try:
+            for rows in ROWS:
+                self.x = self._all_rows[:rows]
+                if config is not None:
+                    self.exact = self.reference()
+                    self.check(function())
+                medians.append(self.measure({"": function}, 0.005)[""]["median"])
+        finally:
+            self.x, self.exact = before
+        return medians
 
 
 def crossover(library: Sequence[float], ours: Sequence[float]) -> int:
-    """The most rows up to which our kernel is the faster, or 0.
+    """The number of rows up to which our kernel is faster, or 0.
 
     >>> crossover([5, 5, 5, 5, 5, 5, 5], [3, 4, 6, 4, 9, 9, 9])
     2
@@ -82,21 +115,11 @@ def crossover(library: Sequence[float], ours: Sequence[float]) -> int:
     return ahead[-1][0] if ahead else 0
 
 
-def case(outputs: int, inputs: int, device: torch.device, *, sweep: bool) -> dict[str, Any]:
-    """One row beside the library and the floor, and curves over ROWS. It needs a GPU with Triton."""
-    runtime.choose("triton", device, torch.float16)
-    product = Product(outputs, inputs, device)
-    timings = product.time(1, {"library": None, "workbench": {}}, 0.1)
-    every = [dict(zip(HINTS, values, strict=True)) for values in itertools.product(*HINTS.values())]
-    return {
-        "name": "linear",
-        "shape": [1, outputs, inputs],
-        "dtype": type_name(product.dtype),
-        "backend": "triton",
-        "timings": timings | {"floor": floor(product.weights[0].nbytes, device)},
-        "errors": {},
-        "left_out": {},
-        "rows": ROWS,
-        "library": product.curve(None),
-        "curves": [{"config": config, "medians": product.curve(config)} for config in [{}, *(every if sweep else ())]],
-    }
+def case(shape: tuple[int, ...], device: torch.device, *, sweep: bool) -> Case:
+    """One row against BLAS and the floor, and curves over ROWS. It needs a GPU with Triton."""
+    benchmark = LinearBenchmark("linear", shape, torch.float16, device)
+    curves = [{"config": each, "medians": benchmark.curve(each)} for each in [{}, *benchmark.configs() * sweep]]
+    timings = benchmark.measure({**benchmark.baselines(), "workbench": benchmark.run}, 0.1)
+    timings["floor"] = bandwidth_floor(benchmark.bytes_moved(), device)
+    case = case_header("linear", benchmark.x) | {"shape": list(shape), "timings": timings, "errors": {}, "left_out": {}}
+    return case | {"rows": ROWS, "library": benchmark.curve(None), "curves": curves}

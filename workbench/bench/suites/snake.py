@@ -1,31 +1,63 @@
-"""The Snake benchmarks: our kernels beside their peers and their floor."""
+"""`workbench bench snake`: the forward Snake kernels, against their baselines and a copy."""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ... import runtime
-from ..baselines import NvidiaActivation, compiled, working
-from ..kernel_benchmark import Case, SnakeTrial
-from ..timing import measure, peak_bytes
+from ...kernels import load_backend
+from ...kernels._common.validation import Config
+from ...kernels.snake import alias_free_snake, op, snake
+from ..baselines import NvidiaActivation, compiled, working_baselines
+from ..bigvgan import Activation, SnakeBeta
+from ..kernel_benchmark import KernelBenchmark
+from ..report import Case
 
-Contender = Callable[[], Tensor]
 
+class SnakeBenchmark(KernelBenchmark):
+    KERNELS: ClassVar = {"alias_free_snake": alias_free_snake, "snake": snake}
+    AXES, CONFIG_SPACE, RECORDED = "batch, channels, time", op.CONFIG_SPACE, "snake-h100"
+    SHAPES: ClassVar = {
+        "cpu": [(1, 96, 32768), (1, 96, 65536), (1, 768, 1024), (1, 24, 65535)],
+        "cuda": [(1, 96, 131072), (4, 96, 131072), (1, 768, 8192), (1, 24, 524287)],
+    }
 
-def _direct(trial: SnakeTrial) -> Contender:
-    if trial.backend != "triton":
-        raise runtime.BackendError("it is a Triton kernel, and is timed only on a GPU")
-    from ...kernels.snake import gpu
+    def make_inputs(self) -> None:
+        self.x, self.alias_free = self.randn(*self.shape), self.kernel == "alias_free_snake"
+        self.alpha, self.beta = 0.3 * self.randn(self.shape[1]), 0.3 * self.randn(self.shape[1])
 
-    def run() -> Tensor:
-        y = torch.empty_like(trial.x)
-        gpu.plan_direct(trial.x, y, trial.parameters(), True).run()
+    def reference(self) -> Any:
+        return self.function(self.x.double(), self.alpha, self.beta, log_scale=True)
+
+    def run(self, config: Config | None = None) -> Any:
+        return self.function(self.x, self.alpha, self.beta, log_scale=True, config=config)
+
+    def default_config(self) -> dict[str, int]:
+        return op.default_config(self.alias_free, self.dtype)
+
+    def make_launch(self, config: Config) -> Any:
+        return load_backend(snake.__module__, "triton").make_launch(self.x, self.x, self.parameters(), True, config)
+
+    def parameters(self) -> tuple[Tensor, ...]:
+        return (self.alpha, self.beta, *[op.default_filter(self.x.device)] * 2 * self.alias_free)
+
+    def eager(self) -> nn.Module:
+        """BigVGAN's module, with this benchmark's α and β."""
+        with torch.random.fork_rng(devices=[]):
+            module = (Activation if self.alias_free else SnakeBeta)(len(self.alpha)).to(self.x)
+        act: Any = getattr(module, "act", module)
+        act.alpha.data, act.beta.data = self.alpha, self.beta
+        return module
+
+    def direct(self) -> Tensor:
+        if self.backend != "triton":
+            raise runtime.BackendError("it is a Triton kernel, and is timed only on a GPU")
+        y = torch.empty_like(self.x)
+        load_backend(snake.__module__, "triton").make_direct_launch(self.x, y, self.parameters(), True).run()
         return y
-
-    return run
 
 
 @torch.no_grad()
@@ -38,42 +70,34 @@ def compare(
     nvidia: bool = False,
     seconds: float = 0.25,
 ) -> Case:
-    """Time a copy, eager PyTorch, torch.compile, the direct kernel and ours on one input, after checking ours.
+    """Check our kernel on one input, then time it against eager PyTorch, torch.compile, the direct kernel and a copy.
 
-    `nvidia=True` adds NVIDIA's CUDA kernel, which takes nvcc, the `bigvgan` package and a minute to build.
-    Returns a case as described in docs/benchmarks.md; what cannot run here is under "left_out", with the reason.
+    `nvidia=True` adds NVIDIA's CUDA kernel, which needs nvcc, the `bigvgan` package and a minute to build.
+    Returns a case as described in docs/benchmarks.md. What cannot run here is under "left_out", with the reason.
     """
-    device = runtime.default_device() if device is None else torch.device(device)
-    trial = SnakeTrial(kernel, shape, dtype, device)
-    x, alias_free = trial.x, kernel == "alias_free_snake"
-    eager: Any = trial.eager()
-    makers: dict[str, Callable[[], Contender]] = {"torch.compile": lambda: functools.partial(compiled(eager), x)}
-    if alias_free:
-        makers["direct"] = lambda: _direct(trial)
-    if alias_free and nvidia and device.type == "cuda":
+    benchmark = SnakeBenchmark(kernel, shape, dtype, runtime.resolve_device(device))
+    x = benchmark.x
+    eager: Any = benchmark.eager()
+    makers: dict[str, Callable[[], Any]] = {"torch.compile": lambda: functools.partial(compiled(eager), x)}
+    if benchmark.alias_free:
+        makers["direct"] = lambda: benchmark.direct
+    if benchmark.alias_free and nvidia and x.is_cuda:
         makers["NVIDIA"] = lambda: functools.partial(NvidiaActivation(eager), x)
-    peers, left_out = working(makers)
-    functions = {"eager": lambda: eager(x), **peers, "workbench": trial.run}
-    errors = {
-        name: (trial.check if name in ("direct", "workbench") else trial.error)(f()) for name, f in functions.items()
-    }
-    timings = measure({**functions, "copy": trial.copy}, device, seconds=seconds, launches=False)
-    case = {**trial.describe(), "timings": timings, "errors": errors, "left_out": left_out}
-    if device.type == "cuda":
-        case["peak_bytes"] = {name: peak_bytes(function, device) for name, function in functions.items()}
-    return case
+    baselines, left_out = working_baselines(makers)
+    if "direct" in baselines:
+        benchmark.check(benchmark.direct())
+    return benchmark.case({"eager": lambda: eager(x), **baselines}, seconds) | {"left_out": left_out}
 
 
 def suite(device: torch.device, *, nvidia: bool, sweep: bool, quick: bool) -> Iterator[Case]:
-    """The cases of `workbench bench snake`, one at a time."""
     on_gpu = device.type == "cuda"
     batch, channels, length = (1, 8, 4096) if quick else (4, 96, 131072) if on_gpu else (1, 96, 65536)
     dtypes = (torch.float32, torch.bfloat16) if on_gpu and not quick else (torch.float32,)
-    seconds = 0.25 if on_gpu or quick else 2  # a CPU shares its cores and caches, so it needs more samples
+    seconds = 0.25 if on_gpu or quick else 2  # CPU timings are noisier, so they need more samples
     for dtype in dtypes:
         for kernel, samples in (("alias_free_snake", length), ("alias_free_snake", length - 1), ("snake", length)):
             shape = (batch, channels, samples)
             case = compare(shape, dtype, kernel=kernel, device=device, nvidia=nvidia, seconds=seconds)
             if sweep and samples == length:
-                case["sweep"] = list(SnakeTrial(kernel, shape, dtype, device).sweep())
+                case["sweep"] = list(SnakeBenchmark(kernel, shape, dtype, device).sweep())
             yield case

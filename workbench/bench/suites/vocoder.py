@@ -1,4 +1,4 @@
-"""A whole vocoder, from the stock model step by step down to its convolutions."""
+"""`workbench bench vocoder`: a whole vocoder, from the stock model through each optimisation to bare convolutions."""
 
 import copy
 import functools
@@ -10,20 +10,20 @@ from torch import Tensor, nn
 
 from ... import runtime
 from ...models import accelerate
-from ...models._common.cuda_graphs import Recorder, Replay
+from ...models._common.cuda_graphs import GraphedCall, GraphPool
 from ...models.vocoder.convolution import convolve
 from ...models.vocoder.engine import Engine
 from ...models.vocoder.graph import Convolution, Graph, Weight
-from ...models.vocoder.tracer import capture
-from ..baselines import NvidiaActivation, working
+from ...models.vocoder.tracer import trace
+from ..baselines import NvidiaActivation, working_baselines
 from ..bigvgan import MELS, Activation, vocoder
-from ..kernel_benchmark import Case, WrongResult, about, share
-from ..timing import by_the_clock, measure, summary
+from ..report import Case, WrongResult, case_header, relative_error
+from ..timing import measure, summary, wall_times
 
 Model = Callable[[Tensor], Tensor]
 
 
-def _on_nvidias_kernel(stock: nn.Module, mel: Tensor) -> tuple[dict[str, Model], dict[str, str]]:
+def _with_nvidia_kernel(stock: nn.Module, mel: Tensor) -> tuple[dict[str, Model], dict[str, str]]:
     model = copy.deepcopy(stock)
 
     def make() -> Callable[[], Tensor]:
@@ -32,8 +32,8 @@ def _on_nvidias_kernel(stock: nn.Module, mel: Tensor) -> tuple[dict[str, Model],
                 model.set_submodule(name, NvidiaActivation(module))
         return functools.partial(model, mel)
 
-    peers, left_out = working({"NVIDIA": make})
-    return dict.fromkeys(peers, model), left_out
+    baselines, left_out = working_baselines({"NVIDIA": make})
+    return dict.fromkeys(baselines, model), left_out
 
 
 def _accelerated(stock: nn.Module, graphs: bool) -> nn.Module:
@@ -42,7 +42,7 @@ def _accelerated(stock: nn.Module, graphs: bool) -> nn.Module:
 
 
 def _convolutions_alone(graph: Graph, mel: Tensor) -> Callable[[], object]:
-    """Channels-last, with no bias, with weights that are already laid out, and on a GPU from a CUDA graph."""
+    """The floor: channels-last convolutions with no bias and pre-converted weights, in a CUDA graph on a GPU."""
     signals: dict[tuple[int, int], Tensor] = {}
     calls = []
     for operation, sources, _, _ in graph:
@@ -58,7 +58,7 @@ def _convolutions_alone(graph: Graph, mel: Tensor) -> Callable[[], object]:
         for call in calls:
             call()
 
-    return functools.partial(Replay(Recorder(mel.device, lasting=False) if mel.is_cuda else None), run)
+    return functools.partial(GraphedCall(GraphPool(mel.device, persistent=False) if mel.is_cuda else None), run)
 
 
 def _mel(frames: int, device: torch.device, dtype: torch.dtype) -> Tensor:
@@ -67,7 +67,7 @@ def _mel(frames: int, device: torch.device, dtype: torch.dtype) -> Tensor:
 
 def _errors(models: dict[str, Model], stock: nn.Module, mel: Tensor) -> dict[str, float]:
     exact = copy.deepcopy(stock).double()(mel.double())
-    errors = {name: share(model(mel), exact) for name, model in models.items()}
+    errors = {name: relative_error(model(mel), exact) for name, model in models.items()}
     if not all(error <= 1.5 * errors["eager"] + 1e-6 for name, error in errors.items() if name != "NVIDIA"):
         raise WrongResult(f"the accelerated vocoder is further from float64 than the stock one: {errors}")
     return errors
@@ -84,35 +84,39 @@ def compare_vocoders(
     seconds: float = 1,
 ) -> Case:
     """Check and time `vocoder(size)` as it is, after each step of `accelerate`, and with its convolutions alone."""
-    device = runtime.default_device() if device is None else torch.device(device)
+    device = runtime.resolve_device(device)
     if frames < 1:
         raise ValueError(f"frames must be positive, got {frames}")
     stock, mel = vocoder(size).to(device, dtype), _mel(frames, device, dtype)
-    peers, left_out = _on_nvidias_kernel(stock, mel) if nvidia and mel.is_cuda else ({}, {})
-    models: dict[str, Model] = {"eager": stock, **peers, "fused Snake": (fused := _accelerated(stock, graphs=False))}
-    fused(mel)  # a back end that fails to build is retired by now
-    graph = capture(fused)
+    baselines, left_out = _with_nvidia_kernel(stock, mel) if nvidia and mel.is_cuda else ({}, {})
+    models: dict[str, Model] = {
+        "eager": stock,
+        **baselines,
+        "fused Snake": (fused := _accelerated(stock, graphs=False)),
+    }
+    fused(mel)  # so that a back end that fails to build has been disabled before we ask about it
+    graph = trace(fused)
     if problem := runtime.why_no_kernel(mel.device, dtype):
         left_out["channels-last"] = problem
     else:
-        models["channels-last"] = Engine(graph, fold=False, replay=False)
+        models["channels-last"] = Engine(graph, fuse_adds=False, cuda_graphs=False)
         if mel.is_cuda:
-            models["adds folded"] = Engine(graph, replay=False)
+            models["adds folded"] = Engine(graph, cuda_graphs=False)
     models["workbench"] = _accelerated(stock, graphs=True)
     errors = _errors(models, stock, mel)
     functions = {name: functools.partial(model, mel) for name, model in models.items()}
     timings = measure({**functions, "convolutions": _convolutions_alone(graph, mel)}, device, seconds=seconds)
-    return {**about(f"BigVGAN {size}", mel), "timings": timings, "errors": errors, "left_out": left_out}
+    return {**case_header(f"BigVGAN {size}", mel), "timings": timings, "errors": errors, "left_out": left_out}
 
 
 @torch.no_grad()
 def _new_lengths(size: str, dtype: torch.dtype, device: torch.device, nvidia: bool) -> Case:
-    """Each length from 128 to 511 frames is used once, by one contender, with no warm-up but on 100 frames."""
+    """Each length from 128 to 511 frames is used once, by one contender. The only warm-up is on 100 frames."""
     stock, mel = vocoder(size).to(device, dtype), _mel(511, device, dtype)
-    peers, left_out = _on_nvidias_kernel(stock, mel[..., :100]) if nvidia else ({}, {})
+    baselines, left_out = _with_nvidia_kernel(stock, mel[..., :100]) if nvidia else ({}, {})
     models: dict[str, Model] = {
         "eager": stock,
-        **peers,
+        **baselines,
         "fused Snake": _accelerated(stock, False),
         "workbench": _accelerated(stock, True),
     }
@@ -120,14 +124,13 @@ def _new_lengths(size: str, dtype: torch.dtype, device: torch.device, nvidia: bo
     times: dict[str, list[float]] = {name: [] for name in models}
     for turn, frames in enumerate(random.Random(0).sample(range(128, 512), 384)):
         name = list(models)[turn % len(models)]
-        times[name] += by_the_clock(functools.partial(models[name], mel[..., :frames].contiguous()), device, 1)
+        times[name] += wall_times(functools.partial(models[name], mel[..., :frames].contiguous()), device, 1)
     timings = {name: summary(samples) for name, samples in times.items()}
-    case = about(f"BigVGAN {size}, a new length on every call, up to", mel)
+    case = case_header(f"BigVGAN {size}, a new length on every call, up to", mel)
     return {**case, "timings": timings, "errors": errors, "left_out": left_out}
 
 
 def suite(device: torch.device, *, nvidia: bool, sweep: bool, quick: bool) -> Iterator[Case]:
-    """The cases of `workbench bench vocoder`, one at a time."""
     if quick or device.type != "cuda":
         yield compare_vocoders(*(("tiny", 8) if quick else ("base", 256)), device=device, seconds=0.1 if quick else 1)
         return

@@ -1,30 +1,36 @@
-"""The private parts of PyTorch that the fast paths call, where there is no public way. Checked on torch 2.7 to 2.16.
+"""Every use of a private PyTorch API. Checked on torch 2.7, 2.11 and 2.16.
 
-Any release may drop one, so each is looked up when it is used. If it is gone, its function warns once, and either does
-the same work more slowly or gives the answer under which no fast path runs.
+Any release may drop one, so each is looked up when it is used. If one that a fast path needs is gone, its wrapper
+warns once and uses a slower public equivalent, or raises Unsupported. If one that a workaround needs is gone, the
+AttributeError makes `compat.apply` skip that workaround.
 """
 
 import contextlib
 import functools
+import importlib
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.nn.modules import module as nn_module
 from torch.nn.utils import parametrize
+from torch.nn.utils.weight_norm import WeightNorm
 
 from ... import runtime
 
 
 def _warn(consequence: str, error: Exception) -> None:
-    runtime.say_once(f"{consequence}: {runtime.private_api_changed(error)}")
+    runtime.warn_once(f"{consequence}: {runtime.private_api_changed(error)}")
+
+
+# Active modes
 
 
 def is_exporting() -> bool:
-    """Dynamo must run this and not trace it: up to torch 2.11, it takes `is_exporting()` for true under compile too."""
+    """Dynamo must call this and not trace it: up to torch 2.11, it treats `is_exporting()` as true under compile."""
     dynamo = sys.modules.get("torch._dynamo.symbolic_convert")  # torch 2.7's strict export sets the flag too late
     tracer = getattr(getattr(dynamo, "tls", None), "current_tx", None)
     return torch.compiler.is_exporting() or getattr(tracer, "export", False)
@@ -35,7 +41,7 @@ vars(is_exporting)["_dynamo_marked_constant"] = True
 
 
 def active_transform() -> str | None:
-    """The function transform that is running, if any. The caller warns, as it does for every such reason."""
+    """The name of the function transform that is running, if any."""
     try:
         if torch._C._are_functorch_transforms_active():
             return "torch.func"
@@ -62,31 +68,85 @@ def is_legacy_batched(tensor: Tensor) -> bool:
 
 
 def without_dispatch_modes() -> contextlib.AbstractContextManager[object]:
-    """Raises BackendError if there is a mode and it cannot be suspended."""
-    if not has_dispatch_mode():
-        return contextlib.nullcontext()
     try:
-        return torch.utils._python_dispatch._disable_current_modes()
+        return (
+            torch.utils._python_dispatch._disable_current_modes() if has_dispatch_mode() else contextlib.nullcontext()
+        )
     except AttributeError as error:
-        raise runtime.BackendError(runtime.private_api_changed(error)) from error
+        raise runtime.Unsupported(runtime.private_api_changed(error)) from error
 
 
-def global_hook(*, backward: bool = False) -> str | None:
-    """Why every module must be called in the ordinary way, if that is so."""
+# The state of an nn.Module, as keys of `vars(module)`
+
+CHILDREN, PARAMETERS, BUFFERS, COMPILED_CALL = "_modules", "_parameters", "_buffers", "_compiled_call_impl"
+HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+BUILTIN_ATTRIBUTES = {*vars(nn.Module()), COMPILED_CALL}
+
+
+def hooks_of(module: nn.Module, *, backward: bool = False) -> list[Any]:
+    return [hook for key in HOOKS[: 4 if backward else 2] for hook in vars(module)[key].values()]
+
+
+def weight_norm_hooks(module: nn.Module) -> list[WeightNorm]:
+    """The older `torch.nn.utils.weight_norm` is a forward pre-hook that recomputes the weight on every call."""
+    return [hook for hook in hooks_of(module) if type(hook) is WeightNorm]
+
+
+def check_no_global_hooks(*, backward: bool = False) -> None:
     try:
         hooked: object = nn_module._global_forward_hooks or nn_module._global_forward_pre_hooks
         hooked = hooked or (backward and (nn_module._global_backward_hooks or nn_module._global_backward_pre_hooks))
     except AttributeError as error:
-        return runtime.private_api_changed(error)
-    return "there is a hook on all modules" if hooked else None
+        raise runtime.Unsupported(runtime.private_api_changed(error)) from error
+    if hooked:
+        raise runtime.Unsupported("there is a hook on all modules")
 
 
-def parametrization_cache() -> str | None:
-    """Why a parametrized weight may not be what its parameters give now, if that is so."""
+def check_no_cached_parametrizations() -> None:
+    """Under `parametrize.cached()`, a weight may differ from what its parameters give now."""
     try:
-        return "parametrizations are being cached" if parametrize._cache_enabled else None
+        if parametrize._cache_enabled:
+            raise runtime.Unsupported("parametrizations are being cached")
     except AttributeError as error:
-        return runtime.private_api_changed(error)
+        raise runtime.Unsupported(runtime.private_api_changed(error)) from error
+
+
+def is_replica(module: nn.Module) -> bool:
+    """Whether DataParallel made it, for one call."""
+    return vars(module).get("_is_replica", False)
+
+
+def uncompiled(module: nn.Module) -> Any:
+    """The module that `torch.compile` has wrapped, or else the module itself."""
+    return getattr(module, "_orig_mod", module)
+
+
+def call_after_move(cls: Any, callback: Callable[[Any], None]) -> None:
+    """Call `callback(module)` after each `.to()`, `.cuda()` or `.half()` of an instance of `cls`, or of its parent."""
+
+    def _apply(self: Any, *args: Any, **kwargs: Any) -> Any:
+        result = super(cls, self)._apply(*args, **kwargs)
+        callback(self)
+        return result
+
+    cls._apply = _apply
+
+
+class ModuleAlias(nn.Module):
+    """Shares another module's parameters, buffers and children, under the same names."""
+
+    _original: nn.Module  # not registered as a child, or the state dict would list every tensor twice
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        shared = (PARAMETERS, BUFFERS, CHILDREN, "_non_persistent_buffers_set", "training")
+        vars(self).update({name: vars(module)[name] for name in shared}, _original=module)
+
+    def _replicate_for_data_parallel(self) -> Any:
+        return self._original._replicate_for_data_parallel()
+
+
+# Fused operators
 
 
 def addmm_activation(bias: Tensor, left: Tensor, right: Tensor, *, gelu: bool) -> Tensor:
@@ -108,8 +168,8 @@ def weight_norm(direction: Tensor, magnitude: Tensor, axis: int) -> Tensor:
         return direction * (magnitude / torch.norm_except_dim(direction, 2, axis))
 
 
-def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
-    """In a few launches, however many tensors there are."""
+def foreach_copy(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """Copy many tensors in a few launches."""
     try:
         torch._foreach_copy_(targets, sources)
     except AttributeError as error:
@@ -118,10 +178,13 @@ def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
             target.copy_(source)
 
 
-def guard_and_allocator(inputs: Sequence[Tensor], y: Tensor) -> tuple[Callable[..., bool], Callable[[], Tensor]] | None:
-    """What torch.compile uses to repeat a call: a test that later inputs are like these, and a maker of outputs like y.
+# Dynamo
 
-    The test checks class, shape, strides, type, device and requires_grad; that autocast, inference mode, tracing and
+
+def guard_and_allocator(inputs: Sequence[Tensor], y: Tensor) -> tuple[Callable[..., bool], Callable[[], Tensor]] | None:
+    """torch.compile's tensor guard for `inputs`, and its fast allocator for outputs like `y`.
+
+    The guard checks class, shape, strides, dtype, device and requires_grad; that autocast, inference mode, tracing and
     torch.func are as they are now; and that forward-mode differentiation and dispatch modes are off.
     """
     sizes, strides = [list(t.shape) for t in inputs], [list(t.stride()) for t in inputs]
@@ -133,7 +196,101 @@ def guard_and_allocator(inputs: Sequence[Tensor], y: Tensor) -> tuple[Callable[.
         _warn("repeated calls are checked in Python, which is slower on short inputs", error)
         return None
 
-    def is_alike(*given: Tensor) -> bool:
+    def matches(*given: Tensor) -> bool:
         return check(*given) and forward_ad._current_level < 0 and not modes()
 
-    return is_alike, functools.partial(empty, tuple(y.shape), y.stride(), y.dtype)
+    return matches, functools.partial(empty, tuple(y.shape), y.stride(), y.dtype)
+
+
+def dynamo() -> Any:
+    """`torch._dynamo`, which takes seconds to import. We use its `config`, `exc` and `run`."""
+    return importlib.import_module("torch._dynamo")
+
+
+def dynamo_config_entry(name: str) -> Any:
+    """Its `.default` holds in every thread. In newer torch, assigning to the config affects the current one only."""
+    return dynamo().config._config[name]
+
+
+def forget_compiled(function: Any) -> None:
+    dynamo().eval_frame.remove_from_cache(function.__code__)
+
+
+def inductor_stream_getters() -> tuple[tuple[Any, str], tuple[Any, str]]:
+    """The function and the static method through which Inductor gets the current stream, each as (owner, name)."""
+    interface = importlib.import_module("torch._dynamo.device_interface").CudaInterface
+    return (torch._C, "_cuda_getCurrentRawStream"), (interface, "get_raw_stream")
+
+
+# Global flags and the dispatcher, for `compat`
+
+_FLAGS = {  # the getter and the setter in torch._C
+    "cudnn": ("_get_cudnn_enabled", "_set_cudnn_enabled"),
+    "flash_attention": ("_get_flash_sdp_enabled", "_set_sdp_use_flash"),
+    "efficient_attention": ("_get_mem_efficient_sdp_enabled", "_set_sdp_use_mem_efficient"),
+    "cudnn_attention": ("_get_cudnn_sdp_enabled", "_set_sdp_use_cudnn"),
+    "math_attention": ("_get_math_sdp_enabled", "_set_sdp_use_math"),
+    "attention_priority": ("_get_sdp_priority_order", "_set_sdp_priority_order"),
+    "script_fuser": ("_jit_texpr_fuser_enabled", "_jit_set_texpr_fuser_enabled"),
+    "script_fuser_on_gpu": ("_jit_can_fuse_on_gpu", "_jit_override_can_fuse_on_gpu"),
+}
+
+
+def get_flag(flag: str) -> Any:
+    return getattr(torch._C, _FLAGS[flag][0])()
+
+
+def set_flag(flag: str, value: object) -> None:
+    getattr(torch._C, _FLAGS[flag][1])(value)
+
+
+def flag_setters(flag: str) -> list[tuple[Any, str]]:
+    """Each place that holds the flag's setter, as (owner, name). `cudnn.enabled` keeps its own reference to it."""
+    extra = [(vars(type(torch.backends.cudnn))["enabled"], "setter")] if flag == "cudnn" else []
+    return [(torch._C, _FLAGS[flag][1]), *extra]
+
+
+def script_callable_classes() -> list[type]:
+    """Empty on a torch without TorchScript."""
+    return [getattr(torch._C, name) for name in ("ScriptFunction", "ScriptMethod") if hasattr(torch._C, name)]
+
+
+def override_cuda_kernel(operator: str, kernel: Callable[..., Any]) -> Callable[[], None]:
+    """Register a kernel over an ATen operator's current CUDA kernel. Returns the function that removes it."""
+    library, key = torch.library.Library("aten", "IMPL"), f"aten/{operator}/CUDA"
+    # torch.library refuses a second Python kernel for one key, although the dispatcher keeps a stack of them.
+    torch.library._impls.discard(key)
+    library.impl(operator, kernel, "CUDA")
+    torch.library._impls.remove(key)
+    library._op_impls.remove(key)
+    return library._destroy
+
+
+def count_cuda_kernels(operator: str) -> int:
+    lines = torch._C._dispatch_dump(f"aten::{operator}").splitlines()
+    return sum(line.startswith(("CUDA:", "CUDA (")) for line in lines)
+
+
+def redispatch_to_cuda(operator: Any, *args: Any, **kwargs: Any) -> Any:
+    return operator.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA), *args, **kwargs)
+
+
+def composite_kernel(operator: Any) -> Callable[..., Any] | None:
+    """The operator's C++ decomposition into other operators, if it has one."""
+    found = torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), "CompositeImplicitAutograd")
+    return functools.partial(operator._op_dk, torch._C.DispatchKey.CompositeImplicitAutograd) if found else None
+
+
+def dispatch_mode_class() -> Any:
+    return torch.utils._python_dispatch.TorchDispatchMode
+
+
+def storages_in(value: object) -> list[Any]:
+    """The storage of each tensor in nested lists, tuples and dicts."""
+    leaves = torch.utils._pytree.tree_leaves(value)
+    return [leaf.untyped_storage() for leaf in leaves if isinstance(leaf, Tensor) and torch._C._has_storage(leaf)]
+
+
+def to_argument_parser() -> Callable[..., Any]:
+    """It turns the arguments of `Tensor.to` into (device, dtype, non_blocking, memory_format)."""
+    return torch._C._nn._parse_to

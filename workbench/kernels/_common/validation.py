@@ -1,4 +1,4 @@
-"""Checks that the kernels' public functions share."""
+"""Argument checks that the kernels' public functions share."""
 
 import warnings
 from collections.abc import Mapping, Sequence
@@ -37,8 +37,11 @@ def powers_of_two(low: int, high: int) -> tuple[int, ...]:
     return tuple(low << shift for shift in range((high // low).bit_length()))
 
 
-def checked(config: Config | None, allowed: Mapping[str, Sequence[int]]) -> dict[str, int]:
-    """The known hints of `config`. An unknown key only warns, so that kernels stay free to change their hints."""
+def check_config(config: Config | None, allowed: Mapping[str, Sequence[int]]) -> dict[str, int]:
+    """Validate `config=` against the allowed values.
+
+    An unknown key only warns, so that a config saved today still works after a kernel's parameters change.
+    """
     if config is None:
         return {}
     if not isinstance(config, Mapping):
@@ -46,7 +49,7 @@ def checked(config: Config | None, allowed: Mapping[str, Sequence[int]]) -> dict
     known: dict[str, int] = {}
     for key, value in config.items():
         if key not in allowed:
-            warnings.warn(f"workbench: config key {key!r} is ignored; the hints are {list(allowed)}", stacklevel=3)
+            warnings.warn(f"workbench: config key {key!r} is ignored; the keys are {list(allowed)}", stacklevel=3)
         elif isinstance(value, bool) or not isinstance(value, Integral) or value not in allowed[key]:
             raise ValueError(f"config[{key!r}] must be one of {list(allowed[key])}, got {value!r}")
         else:

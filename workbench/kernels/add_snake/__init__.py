@@ -1,8 +1,8 @@
-"""All that lies between two convolutions of a vocoder, in one pass over channels-last tensors.
+"""Fused add and Snake: everything between two convolutions of a vocoder, in one pass over channels-last tensors.
 
-It adds up to four tensors and biases, and then divides by a whole number or applies a Snake activation. A signal may be
-shorter than its tensor. What lies past its end is never read, and is zero in the results, so the next convolution
-finds its own padding there.
+The kernel sums up to four tensors and their biases, then either divides by an integer or applies a Snake activation.
+The tensors may be longer than the signal. It never reads past the signal's true length, and writes zeros there, which
+the next convolution uses as its zero padding.
 """
 
 from typing import NamedTuple
@@ -11,26 +11,26 @@ import torch
 from torch import Tensor
 
 from ... import runtime
-from .. import kernels
+from .. import load_backend
 
-TERMS = 4
+MAX_TERMS = 4
 
 
-class Join(NamedTuple):
-    terms: tuple[Tensor, ...]  # each [B, C, 1, T], channels-last and of one type
+class AddSnakeArgs(NamedTuple):
+    terms: tuple[Tensor, ...]  # each [B, C, 1, padded_len], channels-last, all of one dtype
     biases: tuple[Tensor, ...]  # each [C]
     divisor: int  # 1 if there is an activation
-    parameters: tuple[Tensor, ...]  # none; α and β; or those and the two filters
+    parameters: tuple[Tensor, ...]  # () for no activation, (α, β) for Snake, or (α, β, up, down) for alias-free Snake
     log_scale: bool
-    frames: Tensor  # one int64 on the device, so that a CUDA graph serves many lengths
-    rate: int  # the signal has rate · frames + offset samples, at least one
+    frames: Tensor  # int64 [1], read on the device so that one CUDA graph serves many lengths
+    rate: int  # the signal's true length is rate · frames + offset, and at least 1
     offset: int
 
 
-def join(work: Join, keep_sum: bool, backend: str | None = None) -> tuple[Tensor, Tensor]:
-    """The result, and the sum before the activation if `keep_sum`, or else the result again."""
-    x = work.terms[0]
+def fused_add_snake(args: AddSnakeArgs, keep_sum: bool, backend: str | None = None) -> tuple[Tensor, Tensor]:
+    """Returns the output, and the sum before the activation if `keep_sum` (or else the output again)."""
+    x = args.terms[0]
     y = torch.empty_like(x, memory_format=torch.channels_last)
     total = torch.empty_like(y) if keep_sum else y
-    kernels(__name__, runtime.choose(backend, x.device, x.dtype)).fill(work, y, total)
+    load_backend(__name__, runtime.select_backend(backend, x.device, x.dtype)).run(args, y, total)
     return y, total

@@ -1,5 +1,7 @@
-"""The join in Numba. A tile is a stretch of time with all its channels, taken as one flat array, so that every loop is
-long however few the channels are. The next sample of a channel is then `channels` items on.
+"""Fused add and Snake in Numba.
+
+A tile is a range of time steps with all their channels, treated as one flat array so that the loops vectorise even with
+few channels. Consecutive samples of one channel are `channels` items apart.
 """
 
 from typing import Any
@@ -8,16 +10,17 @@ import numpy as np
 from numpy import float32 as f32
 from torch import Tensor
 
-from .._common.numba_utils import flat, in_parallel, jit, load, store
-from ..snake.cpu import activate, every_other, parameters_of
-from . import TERMS, Join
+from .._common import cdiv
+from .._common.numba_utils import flat_view, jit, load, parallel_for, store
+from ..snake.cpu import activate, channel_parameters, polyphase_taps
+from . import MAX_TERMS, AddSnakeArgs
 
 Arrays = tuple[np.ndarray, ...]
 
 
 @jit
 def _dot(signal: np.ndarray, i: int, channels: int, taps: tuple[Any, ...]) -> Any:
-    """Unsigned indices spare Numba's test for a negative one, which would keep the loop from being vectorised."""
+    """Unsigned indices skip Numba's negative-index check, which would prevent vectorisation."""
     total = signal[i] * taps[0]
     for j in range(1, 6):
         total += signal[np.uint64(i + j * channels)] * taps[j]
@@ -31,19 +34,19 @@ def _add(source: np.ndarray, start: np.ndarray, total: np.ndarray) -> None:
 
 
 @jit
-def _add_more(source: np.ndarray, total: np.ndarray) -> None:
+def _accumulate(source: np.ndarray, total: np.ndarray) -> None:
     for i in range(len(source)):
         total[i] += load(source, i)
 
 
 @jit
-def _narrow(values: np.ndarray, factor: Any, out: np.ndarray) -> None:
+def _store_scaled(values: np.ndarray, factor: Any, out: np.ndarray) -> None:
     for i in range(len(out)):
         store(out, i, values[i] * factor)
 
 
 @jit
-def _repeat(source: np.ndarray, row: int, target: np.ndarray, first: int, last: int, channels: int) -> None:
+def _replicate_row(source: np.ndarray, row: int, target: np.ndarray, first: int, last: int, channels: int) -> None:
     for each in range(first, last):
         old, new = source[row * channels :], target[each * channels :]
         for channel in range(channels):
@@ -51,75 +54,92 @@ def _repeat(source: np.ndarray, row: int, target: np.ndarray, first: int, last: 
 
 
 @jit
-def _phase(x: np.ndarray, channels: int, taps: Any, half_turns: np.ndarray, gain: np.ndarray, out: np.ndarray) -> None:
+def _upsample_and_activate(
+    x: np.ndarray, channels: int, taps: Any, alpha_over_pi: np.ndarray, gain: np.ndarray, out: np.ndarray
+) -> None:
     for i in range(len(out)):
-        out[i] = activate(_dot(x, i, channels, taps), half_turns[i], gain[i])
+        out[i] = activate(_dot(x, i, channels, taps), alpha_over_pi[i], gain[i])
 
 
 @jit
 def _decimate(odd: np.ndarray, even: np.ndarray, channels: int, down: np.ndarray, out: np.ndarray) -> None:
-    down_odd, down_even = every_other(down, 0, 2), every_other(down, 1, 2)
+    down_odd, down_even = polyphase_taps(down, 0, 2), polyphase_taps(down, 1, 2)
     for i in range(len(out)):
         store(out, i, _dot(odd, i, channels, down_odd) + _dot(even, i, channels, down_even))
 
 
 @jit
-def _join(
+def _add_snake(
     first: int, last: int, sizes: tuple[int, ...], log: bool, keep_sum: bool, terms: Arrays, y: np.ndarray,
     total: np.ndarray, bias: np.ndarray, alpha: np.ndarray, beta: np.ndarray, up: np.ndarray, down: np.ndarray,
 ) -> None:  # fmt: skip
-    tile, channels, room, length, count_of_terms, parameters, divisor = sizes
-    size = (tile + 10) * channels  # the rows of one array would not be vectorised, as they might overlap
-    biases, half_turns, gain = np.empty(size, f32), np.empty(size, f32), np.empty(size, f32)
+    tile, channels, padded_len, length, num_terms, parameters, divisor = sizes
+    size = (tile + 10) * channels  # separate buffers: rows of one 2-D array might alias, which prevents vectorisation
+    biases, alpha_over_pi, gain = np.empty(size, f32), np.empty(size, f32), np.empty(size, f32)
     x, odd, even = np.empty(size, f32), np.empty(size, f32), np.empty(size, f32)
     for channel in range(channels):
         biases[channel] = bias[channel]
-        half_turns[channel], gain[channel] = parameters_of(alpha, beta, channel, log)
-    for each in (biases, half_turns, gain):
-        _repeat(each, 0, each, 1, tile + 10, channels)
+        alpha_over_pi[channel], gain[channel] = channel_parameters(alpha, beta, channel, log)
+    for each in (biases, alpha_over_pi, gain):
+        _replicate_row(each, 0, each, 1, tile + 10, channels)
 
     for index in range(first, last):
-        batch, part = divmod(index, -(-room // tile))
-        start, origin = part * tile, (batch * room + part * tile) * channels
-        left = length - start
-        count = max(min(tile, left), 0)
-        end = origin + count * channels
-        y[end : origin + min(tile, room - start) * channels] = 0
-        total[end : origin + min(tile, room - start) * channels] = 0
+        batch, part = divmod(index, cdiv(padded_len, tile))
+        start, offset = part * tile, (batch * padded_len + part * tile) * channels
+        remaining = length - start
+        count = max(min(tile, remaining), 0)
+        end = offset + count * channels
+        y[end : offset + min(tile, padded_len - start) * channels] = 0
+        total[end : offset + min(tile, padded_len - start) * channels] = 0
         if count == 0:
             continue
 
         # Row i of x is sample start + i − 5, with the edge samples repeated.
-        low, high = (max(5 - start, 0), min(count + 10, left + 5)) if parameters == 4 else (5, count + 5)
-        span = slice(origin + (low - 5) * channels, origin + (high - 5) * channels)
+        low, high = (max(5 - start, 0), min(count + 10, remaining + 5)) if parameters == 4 else (5, count + 5)
+        span = slice(offset + (low - 5) * channels, offset + (high - 5) * channels)
         _add(terms[0][span], biases, x[low * channels :])
-        for term in range(1, count_of_terms):
-            _add_more(terms[term][span], x[low * channels :])
-        own, out = x[5 * channels :], y[origin:end]
+        for term in range(1, num_terms):
+            _accumulate(terms[term][span], x[low * channels :])
+        own, out = x[5 * channels :], y[offset:end]
         if keep_sum or parameters == 0:
-            _narrow(own, f32(1 / divisor), total[origin:end])
+            _store_scaled(own, f32(1 / divisor), total[offset:end])
         if parameters == 2:
             for i in range(len(out)):
-                store(out, i, activate(own[i], half_turns[i], gain[i]))
+                store(out, i, activate(own[i], alpha_over_pi[i], gain[i]))
         elif parameters == 4:
-            _repeat(x, low, x, 0, low, channels)
-            _repeat(x, high - 1, x, high, count + 10, channels)
-            _phase(x, channels, every_other(up, 10, -2), half_turns, gain, odd[: (count + 5) * channels])
-            _phase(x, channels, every_other(up, 11, -2), half_turns, gain, even[: (count + 5) * channels])
+            _replicate_row(x, low, x, 0, low, channels)
+            _replicate_row(x, high - 1, x, high, count + 10, channels)
+            _upsample_and_activate(
+                x, channels, polyphase_taps(up, 10, -2), alpha_over_pi, gain, odd[: (count + 5) * channels]
+            )
+            _upsample_and_activate(
+                x, channels, polyphase_taps(up, 11, -2), alpha_over_pi, gain, even[: (count + 5) * channels]
+            )
             if start == 0:
-                _repeat(even, 2, odd, 0, 3, channels)
-                _repeat(even, 2, even, 0, 2, channels)
-            _repeat(odd, left + 2, odd, left + 3, count + 5, channels)
-            _repeat(odd, left + 2, even, left + 2, count + 5, channels)
+                _replicate_row(even, 2, odd, 0, 3, channels)
+                _replicate_row(even, 2, even, 0, 2, channels)
+            _replicate_row(odd, remaining + 2, odd, remaining + 3, count + 5, channels)
+            _replicate_row(odd, remaining + 2, even, remaining + 2, count + 5, channels)
             _decimate(odd, even, channels, down, out)
 
 
-def fill(work: Join, y: Tensor, total: Tensor) -> None:
-    batch, channels, _, room = y.shape
-    tile, length = max(4096 // channels, 32), work.rate * int(work.frames) + work.offset
-    terms = [flat(term) for term in work.terms]
-    bias = sum((flat(bias.float()) for bias in work.biases), np.zeros(channels, f32))
-    alpha, beta, up, down = [*(flat(parameter.float()) for parameter in work.parameters), *[bias] * 4][:4]
-    sizes = (tile, channels, room, length, len(terms), len(work.parameters), work.divisor)
-    arguments = (tuple((terms * TERMS)[:TERMS]), flat(y), flat(total), bias, alpha, beta, 2 * up, down)
-    in_parallel(_join, batch * -(-room // tile), y.numel(), sizes, work.log_scale, total is not y, *arguments)
+def run(args: AddSnakeArgs, y: Tensor, total: Tensor) -> None:
+    batch, channels, _, padded_len = y.shape
+    tile, length = max(4096 // channels, 32), args.rate * int(args.frames) + args.offset
+    terms = [flat_view(term) for term in args.terms]
+    bias = sum((flat_view(bias.float()) for bias in args.biases), np.zeros(channels, f32))
+    alpha, beta, up, down = [*(flat_view(parameter.float()) for parameter in args.parameters), *[bias] * 4][:4]
+    sizes = (tile, channels, padded_len, length, len(terms), len(args.parameters), args.divisor)
+    arguments = (
+        tuple((terms * MAX_TERMS)[:MAX_TERMS]),
+        flat_view(y),
+        flat_view(total),
+        bias,
+        alpha,
+        beta,
+        2 * up,
+        down,
+    )
+    parallel_for(
+        _add_snake, batch * cdiv(padded_len, tile), y.numel(), sizes, args.log_scale, total is not y, *arguments
+    )

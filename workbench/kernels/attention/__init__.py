@@ -1,40 +1,39 @@
-"""The two attentions of a decode step, for contiguous tensors. They are private, so nothing is checked.
+"""Decode attention over a KV cache. The functions are private, take contiguous tensors, and check nothing.
 
-`settled` promises that no kernel in flight writes any argument but the first.
+Pass `use_pdl` only if no running kernel writes any argument but the query: the others are loaded before it ends.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
 from ... import runtime
-from .. import kernels
+from .. import load_backend
 from . import reference
 
 
-def _run(plan: str, specified: Callable[..., Tensor], backend: str | None, settled: bool, *arguments: Any) -> Tensor:
+def _run(name: str, backend: str | None, use_pdl: bool, *arguments: Any) -> Tensor:
     def run(chosen: str) -> Tensor:
         if chosen == "torch":
-            return specified(*arguments)
-        y, launches = getattr(kernels(__name__, chosen), plan)(*arguments, settled)
+            return getattr(reference, f"{name}_decode")(*arguments)
+        y, launches = getattr(load_backend(__name__, chosen), f"make_{name}_launches")(*arguments, use_pdl)
         for launch in launches:
             launch.run()
         return y
 
     x, keys, _, heads = arguments[:4]
-    fits = x.is_cuda and (keys.shape[-1] // heads).bit_count() == 1  # Triton's tiles are powers of two
-    return runtime.on_backend(backend, x.device, x.dtype, run) if backend or fits else run("torch")
+    fits = x.is_cuda and (keys.shape[-1] // heads).bit_count() == 1  # the head size must be a power of two
+    return runtime.run_on_backend(backend, x.device, x.dtype, run) if backend or fits else run("torch")
 
 
-def to_past(
-    new: Tensor, keys: Tensor, values: Tensor, heads: int, position: Tensor, origin: Tensor | None,
-    backend: str | None = None, settled: bool = False,
+def self_attention_decode(
+    qkv: Tensor, keys: Tensor, values: Tensor, heads: int, position: Tensor, cache_indirection: Tensor | None,
+    backend: str | None = None, use_pdl: bool = False,
 ) -> Tensor:  # fmt: skip
-    return _run("plan_past", reference.to_past, backend, settled, new, keys, values, heads, position, origin)
+    return _run("self_attention", backend, use_pdl, qkv, keys, values, heads, position, cache_indirection)
 
 
-def to_audio(
-    query: Tensor, keys: Tensor, values: Tensor, heads: int, backend: str | None = None, settled: bool = False
+def cross_attention_decode(
+    query: Tensor, keys: Tensor, values: Tensor, heads: int, backend: str | None = None, use_pdl: bool = False
 ) -> Tensor:
-    return _run("plan_audio", reference.to_audio, backend, settled, query, keys, values, heads)
+    return _run("cross_attention", backend, use_pdl, query, keys, values, heads)

@@ -1,4 +1,4 @@
-"""Attention for one new token of each row, in plain PyTorch: the specification."""
+"""Decode attention (one new token per sequence) over a KV cache, in plain PyTorch: the specification."""
 
 import torch
 from torch import Tensor
@@ -6,27 +6,32 @@ from torch.nn import functional
 
 
 def attend(query: Tensor, keys: Tensor, values: Tensor, heads: int, **options: object) -> Tensor:
-    """Each is [batch, length, width]."""
+    """Multi-head attention. The inputs and the result are [batch, length, width]."""
     split = (x.unflatten(-1, (heads, -1)).transpose(1, 2) for x in (query, keys, values))
     return functional.scaled_dot_product_attention(*split, **options).transpose(1, 2).flatten(2)  # type: ignore[arg-type]
 
 
-def to_audio(query: Tensor, keys: Tensor, values: Tensor, heads: int) -> Tensor:
-    """query is [rows, width], and the others [clips, frames, width]. Each clip has an equal run of the rows."""
+def cross_attention_decode(query: Tensor, keys: Tensor, values: Tensor, heads: int) -> Tensor:
+    """`query` is [rows, width], and the KV cache [clips, frames, width]. A clip's rows are consecutive."""
     return attend(query.unflatten(0, (len(keys), -1)), keys, values, heads).flatten(0, 1)
 
 
-def to_past(new: Tensor, keys: Tensor, values: Tensor, heads: int, position: Tensor, origin: Tensor | None) -> Tensor:
-    """Store this token's key and value at `position` [1], and attend to all up to there.
+def self_attention_decode(
+    qkv: Tensor, keys: Tensor, values: Tensor, heads: int, position: Tensor, cache_indirection: Tensor | None
+) -> Tensor:
+    """Append this token's key and value to the KV cache at `position` [1], and attend to everything up to it.
 
-    `new` is [rows, 3 · width]: query, key and value. The caches are [rows, length, width]. Row r's token t is in the
-    caches' row `origin[r, t]`, so that beams trade their pasts without a copy; None means that none has.
+    `qkv` is [rows, 3 · width], and the caches are [rows, length, width]. Token t of row r is stored in cache row
+    `cache_indirection[r, t]`, so that beam search reorders an index and never copies the cache. None is the identity.
     """
-    query, key, value = new[:, None].chunk(3, -1)
+    query, key, value = qkv[:, None].chunk(3, -1)
     keys.index_copy_(1, position, key)
     values.index_copy_(1, position, value)
-    # A CUDA graph needs fixed shapes, so there all slots are read, and those to come must be finite.
-    times = torch.arange(int(position) + 1 if new.is_cpu else keys.shape[1], device=new.device)
-    slots = (slice(None), slice(len(times))) if origin is None else (origin[:, : len(times)], times)
-    mask = None if new.is_cpu else (times <= position)[None]
+    # A CUDA graph needs static shapes, so on a GPU we read the whole cache and mask it. Unused slots must hold finite
+    # values.
+    times = torch.arange(int(position) + 1 if qkv.is_cpu else keys.shape[1], device=qkv.device)
+    slots = (
+        (slice(None), slice(len(times))) if cache_indirection is None else (cache_indirection[:, : len(times)], times)
+    )
+    mask = None if qkv.is_cpu else (times <= position)[None]
     return attend(query, keys[slots], values[slots], heads, attn_mask=mask)[:, 0]

@@ -7,16 +7,16 @@ import torch
 from torch import Tensor
 
 from ... import runtime
-from .. import kernels
-from .._common.validation import Config, check_backend, check_tensor, checked, powers_of_two
+from .. import load_backend
+from .._common.validation import Config, check_backend, check_config, check_tensor, powers_of_two
 from . import reference
 
-HINTS = {
+CONFIG_SPACE = {
     "rows": powers_of_two(1, 4),  # Triton: rows of the matrix per thread
     "warps": powers_of_two(1, 8),  # Triton: warps per matrix
     "tile": powers_of_two(32, 65536),  # Numba: columns per pass
 }
-DEFAULTS = {"rows": 2, "warps": 4, "tile": 4096}
+DEFAULT_CONFIG = {"rows": 2, "warps": 4, "tile": 4096}
 
 
 def _check(cost: Tensor | Sequence[Tensor]) -> None:
@@ -34,22 +34,22 @@ def _check(cost: Tensor | Sequence[Tensor]) -> None:
             raise ValueError(f"cost[{index}] is {found}, and cost[0] is {first}: a batch must be alike in both")
 
 
-def _paths(costs: Tensor | Sequence[Tensor], backend: str | None, hints: Config) -> list[Tensor | None]:
+def _paths(costs: Tensor | Sequence[Tensor], backend: str | None, config: Config) -> list[Tensor | None]:
     """For matrices that are not empty. Half precision is summed in float32."""
     first = costs if isinstance(costs, Tensor) else costs[0]
     device, dtype = first.device, first.dtype
     if backend is None and device.type != "cpu" and (problem := runtime.why_no_kernel(device, dtype)):
         if dtype in runtime.KERNEL_TYPES:  # a step of the reference is several launches, which is far slower
-            runtime.say_once(f"dtw of {device} tensors runs on the CPU: {problem}")
-        found = _paths([cost.cpu() for cost in costs], None, hints)
+            runtime.warn_once(f"dtw of {device} tensors runs on the CPU: {problem}")
+        found = _paths([cost.cpu() for cost in costs], None, config)
         return [path if path is None else path.to(device) for path in found]
 
     def run(chosen: str) -> list[Tensor | None]:
         if chosen == "torch":
             return reference.paths([cost.detach().to(torch.promote_types(dtype, torch.float32)) for cost in costs])
-        return kernels(__name__, chosen).paths(costs, hints)
+        return load_backend(__name__, chosen).paths(costs, config)
 
-    return runtime.on_backend(backend, device, dtype, run)
+    return runtime.run_on_backend(backend, device, dtype, run)
 
 
 def _why_no_path(matrix: Tensor, index: list[int]) -> str:
@@ -69,7 +69,7 @@ def dtw(
 
     Returns its rows and columns as int64 [2, L], on the device of `cost`. A tensor [B, N, M], or a list of matrices
     of any sizes, gives a list of paths.
-    +∞ bars a cell, unless every path is barred. An empty matrix has an empty path.
+    A cost of +∞ forbids a cell, unless every path is forbidden. An empty matrix has an empty path.
 
     >>> dtw(torch.tensor([[0.0, 0.0, 5.0], [5.0, 5.0, 0.0]]))
     tensor([[0, 0, 1],
@@ -79,16 +79,16 @@ def dtw(
         return torch.compiler.disable(dtw)(cost, backend=backend, config=config)
     _check(cost)
     check_backend(backend)
-    hints = DEFAULTS | checked(config, HINTS)
+    config = DEFAULT_CONFIG | check_config(config, CONFIG_SPACE)
     single = isinstance(cost, Tensor) and cost.ndim == 2
     if isinstance(cost, Tensor):
         cost = cost.unsqueeze(0) if single else cost
-        filled = [cost.numel() > 0] * cost.shape[0]
+        non_empty = [cost.numel() > 0] * cost.shape[0]
     else:
-        filled = [matrix.numel() > 0 for matrix in cost]
-    work = cost if all(filled) else [matrix for matrix in cost if matrix.numel()]
-    found, paths = iter(_paths(work, backend, hints) if any(filled) else ()), []
-    for index, has_cells in enumerate(filled):
+        non_empty = [matrix.numel() > 0 for matrix in cost]
+    matrices = cost if all(non_empty) else [matrix for matrix in cost if matrix.numel()]
+    found, paths = iter(_paths(matrices, backend, config) if any(non_empty) else ()), []
+    for index, has_cells in enumerate(non_empty):
         path = next(found) if has_cells else cost[index].new_empty((2, 0), dtype=torch.int64)
         if path is None:
             raise ValueError(_why_no_path(cost[index], [] if single else [index]))

@@ -1,7 +1,7 @@
 """Dynamic time warping in Numba.
 
-A cell waits for its left neighbour, so one row at a time would leave the core idle. Four rows go together, and their
-chains overlap. No step is recorded: the way back compares the totals again, along the path alone.
+Each cell depends on its left neighbour, so a single row is bound by latency. We process four rows at once, so that
+their dependency chains overlap. No backpointers are stored: the backtrace compares the accumulated costs again.
 """
 
 from collections.abc import Sequence
@@ -12,18 +12,18 @@ import torch
 from numpy import float32 as f32
 from torch import Tensor
 
-from .._common.numba_utils import flat, in_parallel, jit, load
+from .._common.numba_utils import flat_view, jit, load, parallel_for
 from .._common.validation import Config
 
 
 @jit
-def _cell(cost: Any, left: Any, corner: Any, above: Any) -> Any:
-    entering = corner if corner < above else above
+def _cell(cost: Any, left: Any, diag: Any, above: Any) -> Any:
+    entering = diag if diag < above else above
     return cost + (left if left < entering else entering)
 
 
 @jit
-def _widen(source: np.ndarray, target: np.ndarray) -> int:
+def _load_and_check(source: np.ndarray, target: np.ndarray) -> int:
     """Copy as float32, and count NaN and −∞."""
     bad = np.int32(0)
     for j in range(len(source)):
@@ -34,19 +34,19 @@ def _widen(source: np.ndarray, target: np.ndarray) -> int:
 
 @jit
 def _four_rows(above: np.ndarray, a: np.ndarray, b: np.ndarray, c: np.ndarray, d: np.ndarray) -> None:
-    """Turn costs into totals. The first element of each row is a total already."""
-    corner, a0, b0, c0, d0 = above[0], a[0], b[0], c[0], d[0]
+    """Accumulate four rows of costs in place. The first element of each row is already accumulated."""
+    diag, a0, b0, c0, d0 = above[0], a[0], b[0], c[0], d[0]
     for j in range(1, len(above)):
-        a1 = _cell(a[j], a0, corner, above[j])
+        a1 = _cell(a[j], a0, diag, above[j])
         b1 = _cell(b[j], b0, a0, a1)
         c1 = _cell(c[j], c0, b0, b1)
         d1 = _cell(d[j], d0, c0, c1)
-        corner, a0, b0, c0, d0 = above[j], a1, b1, c1, d1
+        diag, a0, b0, c0, d0 = above[j], a1, b1, c1, d1
         a[j], b[j], c[j], d[j] = a1, b1, c1, d1
 
 
 @jit
-def _warp(cost: np.ndarray, rows: int, columns: int, tile: int, path: np.ndarray) -> int:
+def _dtw(cost: np.ndarray, rows: int, columns: int, tile: int, path: np.ndarray) -> int:
     """Fill the end of `path` [rows + columns − 1, 2]. Returns where the path starts, or −1 for NaN or −∞."""
     total = np.empty((1 + (rows + 3) // 4 * 4, 1 + columns), f32)
     total[0], total[:, 0], total[rows + 1 :], total[0, 0] = np.inf, np.inf, np.inf, 0
@@ -54,7 +54,7 @@ def _warp(cost: np.ndarray, rows: int, columns: int, tile: int, path: np.ndarray
         stop = min(start + tile, columns)
         for top in range(0, rows, 4):
             for i in range(top, min(top + 4, rows)):
-                if _widen(cost[i * columns + start : i * columns + stop], total[i + 1, start + 1 :]):
+                if _load_and_check(cost[i * columns + start : i * columns + stop], total[i + 1, start + 1 :]):
                     return -1
             part = slice(start, stop + 1)
             _four_rows(
@@ -65,27 +65,27 @@ def _warp(cost: np.ndarray, rows: int, columns: int, tile: int, path: np.ndarray
         path[at, 0], path[at, 1] = i - 1, j - 1
         if i == 1 and j == 1:
             return at
-        left, corner, above = total[i, j - 1], total[i - 1, j - 1], total[i - 1, j]
-        if j > 1 and (i == 1 or left <= min(corner, above)):
+        left, diag, above = total[i, j - 1], total[i - 1, j - 1], total[i - 1, j]
+        if j > 1 and (i == 1 or left <= min(diag, above)):
             j -= 1
-        elif j > 1 and corner <= above:
+        elif j > 1 and diag <= above:
             i, j = i - 1, j - 1
         else:
             i -= 1
         at -= 1
 
 
-def paths(costs: Tensor | Sequence[Tensor], hints: Config) -> list[Tensor | None]:
-    """None for a matrix that holds NaN or −∞. Threads share a batch, a matrix at a time."""
+def paths(costs: Tensor | Sequence[Tensor], config: Config) -> list[Tensor | None]:
+    """One path per matrix, or None for one that holds NaN or −∞. The batch is split between threads."""
     matrices = [cost.resolve_neg().contiguous() for cost in costs]
     found: list[Tensor | None] = [None] * len(matrices)
 
-    def some(first: int, last: int) -> None:
+    def run_range(first: int, last: int) -> None:
         for index in range(first, last):
             rows, columns = matrices[index].shape
             path = np.empty((rows + columns - 1, 2), np.int64)
-            start = _warp(flat(matrices[index]), rows, columns, hints["tile"], path)
+            start = _dtw(flat_view(matrices[index]), rows, columns, config["tile"], path)
             found[index] = torch.from_numpy(path[start:].T) if start >= 0 else None
 
-    in_parallel(some, len(matrices), sum(matrix.numel() for matrix in matrices))
+    parallel_for(run_range, len(matrices), sum(matrix.numel() for matrix in matrices))
     return found

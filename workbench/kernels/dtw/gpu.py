@@ -1,11 +1,11 @@
-"""Dynamic time warping in Triton: one program a matrix, which sweeps a wavefront and then walks back.
+"""Dynamic time warping in Triton: one program per matrix, which runs a wavefront and then the backtrace.
 
-A thread owns ROWS rows and takes four columns a step, one step behind the thread above it. So it loads 16 bytes at a
-time, keeps its totals in registers, and talks to its neighbour once for 4 · ROWS cells. A matrix with more rows than
-the threads hold goes in bands, each of which leaves its last totals for the next.
+Each thread owns ROWS rows and computes four columns (a "quad") per step, one step behind the thread above it. So it
+uses 16-byte loads, keeps its accumulated costs in registers, and exchanges data with its neighbour once per 4 · ROWS
+cells. A matrix taller than ROWS · NUM_THREADS is processed in bands; each stores its bottom row for the next.
 
-A cell records not its last step but its row's entry: 2 · the column at which the path to it came into the row, plus 1
-if it came diagonally. The way back then takes one load a row, not one a cell.
+A cell's backpointer is 2 · (the column at which its best path entered this row), plus 1 if it entered diagonally. The
+backtrace then needs one load per row, not one per cell.
 """
 
 from collections.abc import Sequence
@@ -16,187 +16,200 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._common.launch import Launch, lanes_a_warp
-from .._common.triton_utils import columns_of, tile_of
+from .._common import cdiv
+from .._common.launch import Launch, warp_size
+from .._common.triton_utils import pack_columns, unpack_columns
 from .._common.validation import Config
 
 INF = tl.constexpr(float("inf"))
-AHEAD = tl.constexpr(4)  # steps between asking for costs and using them
+PREFETCH = tl.constexpr(4)  # how many steps ahead the costs are loaded
 
 
 @triton.jit
-def _fetch(STARTS: tl.tuple, ends: tl.tuple, quad: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
+def _load_quads(row_ptrs: tl.tuple, ends: tl.tuple, quad: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
     """Four columns of each row that a thread reads, and infinity outside the matrix."""
     tiles = ()
     for r in tl.static_range(COUNT):
-        inside = quad.to(tl.uint32) < ends[r].to(tl.uint32)  # which a negative number is not
-        at = (STARTS[r] + quad * 4)[:, None] + tl.arange(0, 4)[None, :]
+        inside = quad.to(tl.uint32) < ends[r].to(tl.uint32)  # as unsigned, a negative quad is out of range too
+        at = (row_ptrs[r] + quad * 4)[:, None] + tl.arange(0, 4)[None, :]
         tiles += (tl.load(at, mask=inside[:, None], other=INF),)
     return tiles
 
 
 @triton.jit
-def _prefetch(AT: tl.tensor) -> None:
-    """NVIDIA only. A batch outgrows the cache, and a trip to memory takes longer than AHEAD steps."""
-    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [AT], tl.int32, False, 1)
+def _prefetch_l2(ptr: tl.tensor) -> None:
+    """NVIDIA only. A large batch does not fit in L2, and a load from DRAM takes longer than PREFETCH steps."""
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [ptr], tl.int32, False, 1)
 
 
 @triton.jit
-def _from_above(a: tl.tensor, b: tl.tensor, lane: tl.tensor) -> tl.tuple:
-    """Two values of the thread before. An exchange costs two barriers whatever its width, so they travel as one."""
+def _shuffle_up(a: tl.tensor, b: tl.tensor, thread: tl.tensor) -> tl.tuple:
+    """Get `a` and `b` from the previous thread. Each gather costs two barriers, so both travel in one 64-bit word."""
     pair = (a.to(tl.uint32, bitcast=True).to(tl.uint64) << 32) | b.to(tl.uint32, bitcast=True).to(tl.uint64)
-    pair = tl.gather(pair, tl.maximum(lane - 1, 0), 0)
+    pair = tl.gather(pair, tl.maximum(thread - 1, 0), 0)
     return (pair >> 32).to(tl.uint32).to(tl.float32, bitcast=True), pair.to(tl.uint32).to(tl.float32, bitcast=True)
 
 
 @triton.jit
-def _cells(
-    cost: tl.tuple, above: tl.tuple, corner: tl.tensor, left: tl.tensor, entry: tl.tensor, quad: tl.tensor
+def _recurrence(
+    cost: tl.tuple, above: tl.tuple, diag: tl.tensor, left: tl.tensor, pointer: tl.tensor, quad: tl.tensor
 ) -> tl.tuple:
-    """The totals and entries of four cells in a row. This is the whole recurrence."""
-    totals, entries = (), ()
+    """The DTW recurrence: the accumulated costs and backpointers of four consecutive cells in a row."""
+    totals, pointers = (), ()
     for c in tl.static_range(4):
-        entering = tl.minimum(corner, above[c], tl.PropagateNan.ALL)
+        entering = tl.minimum(diag, above[c], tl.PropagateNan.ALL)
         here = 8 * quad + 2 * c
-        entry = tl.where(entering < left, tl.where(corner <= above[c], here + 1, here), entry)
-        left, corner = cost[c] + tl.minimum(entering, left, tl.PropagateNan.ALL), above[c]
+        pointer = tl.where(entering < left, tl.where(diag <= above[c], here + 1, here), pointer)
+        left, diag = cost[c] + tl.minimum(entering, left, tl.PropagateNan.ALL), above[c]
         totals += (left,)
-        entries += (entry,)
-    return totals, entries
+        pointers += (pointer,)
+    return totals, pointers
 
 
 @triton.jit
-def _sweep(
-    COST: tl.tensor, ENTRIES: tl.tensor, EDGE: tl.tensor, top: tl.tensor, rows: tl.tensor, quads: tl.tensor,
-    ROWS: tl.constexpr, LANES: tl.constexpr, NVIDIA: tl.constexpr,
+def _wavefront(
+    cost_ptr: tl.tensor, backpointers_ptr: tl.tensor, edge_ptr: tl.tensor, top: tl.tensor, rows: tl.tensor,
+    quads: tl.tensor, ROWS: tl.constexpr, NUM_THREADS: tl.constexpr, USE_PTX: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Record the entries of the band that starts at row `top`. Returns which threads met NaN."""
-    lane, four = tl.arange(0, LANES), tl.arange(0, 4)[None, :]
-    nowhere = tl.full([LANES], INF, tl.float32)
-    STARTS, ends, lefts, entries = (), (), (), ()
+    """Store the backpointers of the band that starts at row `top`. Returns which threads met NaN."""
+    thread, four = tl.arange(0, NUM_THREADS), tl.arange(0, 4)[None, :]
+    infinity = tl.full([NUM_THREADS], INF, tl.float32)
+    row_ptrs, ends, lefts, pointers = (), (), (), ()
     for r in tl.static_range(ROWS):
-        row = top + lane * ROWS + r
-        STARTS += (COST + tl.minimum(row, rows - 1).to(tl.int64) * quads * 4,)
+        row = top + thread * ROWS + r
+        row_ptrs += (cost_ptr + tl.minimum(row, rows - 1).to(tl.int64) * quads * 4,)
         ends += (tl.where(row < rows, quads, 0),)
-        lefts += (nowhere,)
-        entries += (tl.zeros([LANES], tl.int32),)
-    STARTS += (EDGE + 0 * lane,)  # the first thread also reads the last totals of the band before
-    ends += (tl.where((lane == 0) & (top > 0), quads, 0),)
-    writes_edge = tl.where((lane == LANES - 1) & (top + ROWS * LANES < rows), quads, 0)
-    bottom = (nowhere, nowhere, nowhere, nowhere)  # this thread's last row, one step ago
-    first_corner = tl.where((lane == 0) & (top == 0), 0.0, INF)
-    coming = ()
-    for u in tl.static_range(AHEAD):
-        coming += _fetch(STARTS, ends, u - lane, ROWS + 1)
+        lefts += (infinity,)
+        pointers += (tl.zeros([NUM_THREADS], tl.int32),)
+    row_ptrs += (edge_ptr + 0 * thread,)  # thread 0 also reads the previous band's bottom row
+    ends += (tl.where((thread == 0) & (top > 0), quads, 0),)
+    writes_edge = tl.where((thread == NUM_THREADS - 1) & (top + ROWS * NUM_THREADS < rows), quads, 0)
+    bottom = (infinity, infinity, infinity, infinity)  # this thread's last row, one step ago
+    first_diag = tl.where((thread == 0) & (top == 0), 0.0, INF)
+    prefetched = ()
+    for u in tl.static_range(PREFETCH):
+        prefetched += _load_quads(row_ptrs, ends, u - thread, ROWS + 1)
 
     step = 0
-    while step <= quads + tl.minimum((rows - top - 1) // ROWS, LANES - 1):
-        if NVIDIA:  # noqa: SIM102 (this test is made when compiling, and the next when running)
+    while step <= quads + tl.minimum((rows - top - 1) // ROWS, NUM_THREADS - 1):
+        if USE_PTX:  # noqa: SIM102 (this test is made when compiling, and the next when running)
             if (step & 7) == 0:
                 for r in tl.static_range(ROWS):
-                    _prefetch(STARTS[r] + tl.minimum(tl.maximum(step - lane + 16, 0), quads - 1) * 4)
-        tiles, coming = coming, ()
-        for u in tl.static_range(AHEAD):
-            quad = step + u - lane
-            passed = _from_above(bottom[0], bottom[1], lane) + _from_above(bottom[2], bottom[3], lane)
-            edge, above = columns_of(tiles[u * (ROWS + 1) + ROWS], LANES, 4), ()
+                    _prefetch_l2(row_ptrs[r] + tl.minimum(tl.maximum(step - thread + 16, 0), quads - 1) * 4)
+        tiles, prefetched = prefetched, ()
+        for u in tl.static_range(PREFETCH):
+            quad = step + u - thread
+            passed = _shuffle_up(bottom[0], bottom[1], thread) + _shuffle_up(bottom[2], bottom[3], thread)
+            edge, above = unpack_columns(tiles[u * (ROWS + 1) + ROWS], NUM_THREADS, 4), ()
             for c in tl.static_range(4):
-                above += (tl.where(lane == 0, edge[c], passed[c]),)
-            corner, first_corner = first_corner, above[3]
-            next_lefts, next_entries = (), ()
+                above += (tl.where(thread == 0, edge[c], passed[c]),)
+            diag, first_diag = first_diag, above[3]
+            next_lefts, next_pointers = (), ()
             for r in tl.static_range(ROWS):
-                cost = columns_of(tiles[u * (ROWS + 1) + r], LANES, 4)
-                above, entered = _cells(cost, above, corner, lefts[r], entries[r], quad)
-                line = ENTRIES + step.to(tl.int64) * (ROWS * LANES * 4) + (u * ROWS + r) * LANES * 4
-                tl.store(line + lane[:, None] * 4 + four, tile_of(entered, 0, LANES, 4))
-                corner = lefts[r]
+                cost = unpack_columns(tiles[u * (ROWS + 1) + r], NUM_THREADS, 4)
+                above, row_pointers = _recurrence(cost, above, diag, lefts[r], pointers[r], quad)
+                line = (
+                    backpointers_ptr + step.to(tl.int64) * (ROWS * NUM_THREADS * 4) + (u * ROWS + r) * NUM_THREADS * 4
+                )
+                tl.store(line + thread[:, None] * 4 + four, pack_columns(row_pointers, 0, NUM_THREADS, 4))
+                diag = lefts[r]
                 next_lefts += (above[3],)
-                next_entries += (entered[3],)
+                next_pointers += (row_pointers[3],)
             last = quad.to(tl.uint32) < writes_edge.to(tl.uint32)
-            tl.store(EDGE + (quad * 4)[:, None] + four, tile_of(above, 0, LANES, 4), mask=last[:, None])
-            bottom, lefts, entries = above, next_lefts, next_entries
-            coming += _fetch(STARTS, ends, quad + AHEAD, ROWS + 1)
-        step += AHEAD
+            tl.store(edge_ptr + (quad * 4)[:, None] + four, pack_columns(above, 0, NUM_THREADS, 4), mask=last[:, None])
+            bottom, lefts, pointers = above, next_lefts, next_pointers
+            prefetched += _load_quads(row_ptrs, ends, quad + PREFETCH, ROWS + 1)
+        step += PREFETCH
     # NaN spreads right and down, and so does −∞, which the infinity beyond the last column turns into NaN.
     return tl.where(bottom[3] != bottom[3], 1, 0)
 
 
 @triton.jit
-def _entry(
-    ENTRIES: tl.tensor, row: tl.tensor, column: tl.tensor, band_size: tl.tensor, ROWS: tl.constexpr, LANES: tl.constexpr
+def _load_backpointer(
+    backpointers_ptr: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    band_size: tl.tensor,
+    ROWS: tl.constexpr,
+    NUM_THREADS: tl.constexpr,
 ) -> tl.tensor:
-    BAND: tl.constexpr = ROWS * LANES
-    band, owner = ENTRIES + row // BAND * band_size, (row & (BAND - 1)) // ROWS
+    BAND: tl.constexpr = ROWS * NUM_THREADS
+    band, owner = backpointers_ptr + row // BAND * band_size, (row & (BAND - 1)) // ROWS
     line = ((column >> 2) + owner) * ROWS + (row & (ROWS - 1))
-    return tl.load(band + (owner * 4 + (column & 3)) + line.to(tl.int64) * (4 * LANES))
+    return tl.load(band + (owner * 4 + (column & 3)) + line.to(tl.int64) * (4 * NUM_THREADS))
 
 
 @triton.jit
-def _walk_back(
-    ENTRIES: tl.tensor, PATH: tl.tensor, rows: tl.tensor, columns: tl.tensor, band_size: tl.tensor,
-    ROWS: tl.constexpr, LANES: tl.constexpr,
+def _backtrace(
+    backpointers_ptr: tl.tensor, path_ptr: tl.tensor, rows: tl.tensor, columns: tl.tensor, band_size: tl.tensor,
+    ROWS: tl.constexpr, NUM_THREADS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Write the path at the end of PATH, and return where it starts. Every thread follows the same entries."""
-    lane = tl.arange(0, LANES)
+    """Write the path backwards from the end of `path_ptr`, and return its start. All threads walk it together."""
+    thread = tl.arange(0, NUM_THREADS)
     row, column, at = rows - 1, columns - 1, rows + columns - 2
-    entry = _entry(ENTRIES, row, column, band_size, ROWS, LANES)
-    nearby, touched = tl.zeros([LANES, 2], tl.int32), tl.zeros([LANES, 2], tl.int32)
+    pointer = _load_backpointer(backpointers_ptr, row, column, band_size, ROWS, NUM_THREADS)
+    nearby, touched = tl.zeros([NUM_THREADS, 2], tl.int32), tl.zeros([NUM_THREADS, 2], tl.int32)
     while row >= 0:
-        if (row & (4 * ROWS - 1)) == 0:  # bring the rows of four threads further up into the cache, near this column
+        if (row & (4 * ROWS - 1)) == 0:  # prefetch the backpointers of the rows further up, near this column
             touched |= nearby
-            owner = (row & (ROWS * LANES - 1)) // ROWS
-            lines = tl.maximum(((column >> 2) + owner - 4) * ROWS - tl.minimum(lane, 63), 0).to(tl.int64)
-            theirs = ENTRIES + row // (ROWS * LANES) * band_size + lines * (4 * LANES) + tl.maximum(owner - 8, 0) * 4
-            nearby = tl.load(theirs[:, None] + 8 * tl.arange(0, 2)[None, :])
-        stretch = column - (entry >> 1) + 1
-        leaves_at = tl.maximum((entry >> 1) - (entry & 1), 0)  # NaN must not lead outside the matrix
-        entry = _entry(ENTRIES, tl.maximum(row - 1, 0), leaves_at, band_size, ROWS, LANES)
+            owner = (row & (ROWS * NUM_THREADS - 1)) // ROWS
+            lines = tl.maximum(((column >> 2) + owner - 4) * ROWS - tl.minimum(thread, 63), 0).to(tl.int64)
+            nearby_ptrs = (
+                backpointers_ptr
+                + row // (ROWS * NUM_THREADS) * band_size
+                + lines * (4 * NUM_THREADS)
+                + tl.maximum(owner - 8, 0) * 4
+            )
+            nearby = tl.load(nearby_ptrs[:, None] + 8 * tl.arange(0, 2)[None, :])
+        run_length = column - (pointer >> 1) + 1
+        leaves_at = tl.maximum((pointer >> 1) - (pointer & 1), 0)  # NaN must not lead outside the matrix
+        pointer = _load_backpointer(backpointers_ptr, tl.maximum(row - 1, 0), leaves_at, band_size, ROWS, NUM_THREADS)
         written = 0
-        while written < stretch:  # while that load is on its way
-            back = written + (lane >> 1)
-            place = PATH + (lane & 1) + (at - back).to(tl.int64) * 2
-            tl.store(place, tl.where((lane & 1) == 0, row, column - back), mask=back < stretch)
-            written += LANES // 2
-        row, column, at = row - 1, leaves_at, at - stretch
-    tl.store(ENTRIES, tl.max(touched))  # of no use, but that the compiler must keep those loads
+        while written < run_length:  # write this row's cells while that load is in flight
+            back = written + (thread >> 1)
+            place = path_ptr + (thread & 1) + (at - back).to(tl.int64) * 2
+            tl.store(place, tl.where((thread & 1) == 0, row, column - back), mask=back < run_length)
+            written += NUM_THREADS // 2
+        row, column, at = row - 1, leaves_at, at - run_length
+    tl.store(backpointers_ptr, tl.max(touched))  # a dummy store, so that the compiler keeps the prefetching loads
     return at + 1
 
 
 @triton.jit
 def dtw_kernel(
-    COST: tl.tensor, WORK: tl.tensor, PATH: tl.tensor, STARTS: tl.tensor, TABLE: tl.tensor,
-    rows: tl.int32, columns: tl.int32, work: tl.int64,
-    ROWS: tl.constexpr, LANES: tl.constexpr, NVIDIA: tl.constexpr,
+    cost_ptr: tl.tensor, scratch_ptr: tl.tensor, path_ptr: tl.tensor, starts_ptr: tl.tensor, table_ptr: tl.tensor,
+    rows: tl.int32, columns: tl.int32, scratch: tl.int64,
+    ROWS: tl.constexpr, NUM_THREADS: tl.constexpr, USE_PTX: tl.constexpr,
 ) -> None:  # fmt: skip
-    """With `rows` = 0 the matrices differ, and a line of TABLE gives the size of each and its place in the buffers.
+    """`rows` = 0 means a ragged batch: each line of `table_ptr` then gives a matrix's size and its buffer offsets.
 
-    Places in COST and WORK are counted in quads. STARTS receives where each path starts, or −1 for NaN or −∞.
+    Offsets into the cost and scratch buffers count quads. `starts_ptr` receives each path's start, or −1 for NaN or −∞.
     """
     matrix = tl.program_id(0).to(tl.int64)
-    cost_at, work_at, path_at = matrix * rows * ((columns + 3) // 4), matrix * work, matrix * (rows + columns - 1)
+    cost_at, scratch_at, path_at = matrix * rows * ((columns + 3) // 4), matrix * scratch, matrix * (rows + columns - 1)
     if rows == 0:
-        line = TABLE + 5 * matrix
+        line = table_ptr + 5 * matrix
         rows, columns = tl.load(line).to(tl.int32), tl.load(line + 1).to(tl.int32)
-        cost_at, work_at, path_at = tl.load(line + 2), tl.load(line + 3), tl.load(line + 4)
-    BAND: tl.constexpr = ROWS * LANES
+        cost_at, scratch_at, path_at = tl.load(line + 2), tl.load(line + 3), tl.load(line + 4)
+    BAND: tl.constexpr = ROWS * NUM_THREADS
     quads = (columns + 3) // 4
-    EDGE = (WORK + work_at * 4).to(tl.pointer_type(tl.float32))
-    ENTRIES = WORK + (work_at + quads) * 4
-    band_size = (quads + LANES + AHEAD).to(tl.int64) * (BAND * 4)
+    edge_ptr = (scratch_ptr + scratch_at * 4).to(tl.pointer_type(tl.float32))
+    backpointers_ptr = scratch_ptr + (scratch_at + quads) * 4
+    band_size = (quads + NUM_THREADS + PREFETCH).to(tl.int64) * (BAND * 4)
 
-    bad = tl.zeros([LANES], tl.int32)
+    bad = tl.zeros([NUM_THREADS], tl.int32)
     top = 0
     while top < rows:
-        band = ENTRIES + top // BAND * band_size
-        bad |= _sweep(COST + cost_at * 4, band, EDGE, top, rows, quads, ROWS, LANES, NVIDIA)
+        band = backpointers_ptr + top // BAND * band_size
+        bad |= _wavefront(cost_ptr + cost_at * 4, band, edge_ptr, top, rows, quads, ROWS, NUM_THREADS, USE_PTX)
         tl.debug_barrier()
         top += BAND
-    start = _walk_back(ENTRIES, PATH + path_at * 2, rows, columns, band_size, ROWS, LANES)
-    tl.store(STARTS + matrix, tl.where(tl.max(bad) > 0, -1, path_at + start))
+    start = _backtrace(backpointers_ptr, path_ptr + path_at * 2, rows, columns, band_size, ROWS, NUM_THREADS)
+    tl.store(starts_ptr + matrix, tl.where(tl.max(bad) > 0, -1, path_at + start))
 
 
-def _packed(costs: Tensor | Sequence[Tensor]) -> Tensor:
-    """All the matrices in one float32 buffer, with each row padded to whole quads. Most tensors are that already."""
+def _pack(costs: Tensor | Sequence[Tensor]) -> Tensor:
+    """All matrices in one aligned float32 buffer, with rows padded to a multiple of 4. Usually this needs no copy."""
     blocks = [costs] if isinstance(costs, Tensor) else costs
     padded = [torch.nn.functional.pad(block, (0, pad)) if (pad := -block.shape[-1] % 4) else block for block in blocks]
     joined = padded[0] if len(padded) == 1 else torch.cat([block.reshape(-1) for block in padded])
@@ -204,36 +217,36 @@ def _packed(costs: Tensor | Sequence[Tensor]) -> Tensor:
     return joined.clone() if joined.data_ptr() % 16 else joined
 
 
-def plan(costs: Tensor | Sequence[Tensor], hints: Config) -> tuple[Launch, Sequence[int]]:
+def make_launch(costs: Tensor | Sequence[Tensor], config: Config) -> tuple[Launch, Sequence[int]]:
     """The launch, and where each path will end."""
-    cost = _packed(costs)
-    lanes = hints["warps"] * lanes_a_warp(cost.device)
-    band = hints["rows"] * lanes
+    cost = _pack(costs)
+    threads = config["warps"] * warp_size(cost.device)
+    band = config["rows"] * threads
 
     def sizes(rows: int, columns: int) -> tuple[int, int, int]:
-        """In COST, in WORK (the edge, then the bands' entries) and in PATH."""
-        quads = -(-columns // 4)
-        return rows * quads, quads + -(-rows // band) * band * (quads + lanes + AHEAD.value), rows + columns - 1
+        """A matrix's sizes in the cost, scratch (a bottom row, then the backpointers) and path buffers."""
+        quads = cdiv(columns, 4)
+        return rows * quads, quads + cdiv(rows, band) * band * (quads + threads + PREFETCH.value), rows + columns - 1
 
     if isinstance(costs, Tensor):
         count, rows, columns = costs.shape
-        _, work, longest = sizes(rows, columns)
+        _, scratch, longest = sizes(rows, columns)
         ends: Sequence[int] = range(longest, (count + 1) * longest, longest)
         table = starts = cost.new_empty(count, dtype=torch.int64)  # no table is read
-        integers, work = (rows, columns, work), count * work
+        integers, scratch = (rows, columns, scratch), count * scratch
     else:
         shapes = np.array([matrix.shape for matrix in costs], np.int64)
         places = np.cumsum([(0, 0, 0), *(sizes(*shape) for shape in shapes.tolist())], axis=0, dtype=np.int64)
         table = torch.from_numpy(np.hstack([shapes, places[:-1]])).to(cost.device)
         ends, starts = places[1:, 2].tolist(), table.new_empty(len(shapes))
-        integers, work = (0, 0, 0), int(places[-1, 1])
-    tensors = (cost, cost.new_empty(4 * work, dtype=torch.int32), starts.new_empty(2 * ends[-1]), starts, table)
-    return Launch(dtw_kernel, len(ends), tensors, integers, (hints["rows"],), hints["warps"], (0, 1, 2)), ends
+        integers, scratch = (0, 0, 0), int(places[-1, 1])
+    tensors = (cost, cost.new_empty(4 * scratch, dtype=torch.int32), starts.new_empty(2 * ends[-1]), starts, table)
+    return Launch(dtw_kernel, len(ends), tensors, integers, (config["rows"],), config["warps"], (0, 1, 2)), ends
 
 
-def paths(costs: Tensor | Sequence[Tensor], hints: Config) -> list[Tensor | None]:
-    """None for a matrix that holds NaN or −∞. All go in one launch, and only the paths' starts visit the host."""
-    launch, ends = plan(costs, hints)
+def paths(costs: Tensor | Sequence[Tensor], config: Config) -> list[Tensor | None]:
+    """One path per matrix, or None for one that holds NaN or −∞. It takes one launch and one small copy to the host."""
+    launch, ends = make_launch(costs, config)
     launch.run()
     view, starts = launch.tensors[2].as_strided, launch.tensors[3].tolist()
     return [view((2, end - at), (1, 2), 2 * at) if at >= 0 else None for at, end in zip(starts, ends, strict=True)]

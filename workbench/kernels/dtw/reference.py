@@ -1,10 +1,9 @@
-"""Dynamic time warping in plain PyTorch: the specification.
+"""Dynamic time warping (DTW) in plain PyTorch: the specification.
 
     total[i, j] = cost[i, j] + min(total[i, j − 1], total[i − 1, j − 1], total[i − 1, j])
 
-Every back end makes exactly this one addition a cell, so all get the same totals to the bit. Among equal totals the
-path comes from the left, and else from the diagonal. That is also the choice of Whisper's CPU version wherever its
-choice is a cheapest one.
+Every back end does exactly this one addition per cell, so their totals are bit-identical. Ties prefer the left
+neighbour, then the diagonal. Whisper's CPU version makes the same choice wherever its own path is optimal.
 """
 
 import torch
@@ -12,7 +11,7 @@ from torch import Tensor
 
 
 def totals(cost: Tensor) -> Tensor:
-    """[N + 1, M + 1]: the total of each cell, after a row and a column of infinity."""
+    """The accumulated cost matrix [N + 1, M + 1], whose first row and column are a border of infinity."""
     rows, columns = cost.shape
     total = torch.nn.functional.pad(cost, (1, 0, 1, 0), value=torch.inf).contiguous()
     total[0, 0] = 0
@@ -20,8 +19,8 @@ def totals(cost: Tensor) -> Tensor:
     for diagonal in range(2, rows + columns + 1):  # a cell needs only the two anti-diagonals before its own
         top, bottom = max(1, diagonal - columns), min(rows, diagonal - 1)
         start, stop = diagonal + top * columns, diagonal + bottom * columns + 1
-        here, left, above, corner = (cells[start - k : stop - k : columns] for k in (0, 1, columns + 1, columns + 2))
-        here += torch.minimum(left, torch.minimum(corner, above))
+        here, left, above, diag = (cells[start - k : stop - k : columns] for k in (0, 1, columns + 1, columns + 2))
+        here += torch.minimum(left, torch.minimum(diag, above))
     return total
 
 
@@ -30,10 +29,10 @@ def dtw(cost: Tensor) -> Tensor:
     i, j = cost.shape
     path = [(i - 1, j - 1)]
     while i > 1 or j > 1:
-        left, corner, above = total[i, j - 1], total[i - 1, j - 1], total[i - 1, j]
-        if j > 1 and (i == 1 or left <= min(corner, above)):
+        left, diag, above = total[i, j - 1], total[i - 1, j - 1], total[i - 1, j]
+        if j > 1 and (i == 1 or left <= min(diag, above)):
             j -= 1
-        elif j > 1 and corner <= above:
+        elif j > 1 and diag <= above:
             i, j = i - 1, j - 1
         else:
             i -= 1

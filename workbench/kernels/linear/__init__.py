@@ -1,16 +1,16 @@
-"""A product with its bias, activation and residual: the public function, its checks and its choice of route."""
+"""A linear layer with a fused epilogue. It runs as our GEMV kernel for one or two rows, and in BLAS for more."""
 
 import torch
 from torch import Tensor
 
 from ... import runtime
-from .. import kernels
+from .. import load_backend
 from .._common.torch_internals import addmm_activation
-from .._common.torch_modes import needs_plain_operators, plain_under, watched
-from .._common.validation import Config, check_backend, check_tensor, checked, powers_of_two
+from .._common.torch_modes import fall_back_if, is_traced, why_no_custom_kernel
+from .._common.validation import Config, check_backend, check_config, check_tensor, powers_of_two
 from . import reference
 
-HINTS = {
+CONFIG_SPACE = {
     "outputs": powers_of_two(1, 8),  # Triton: rows of the weight per program
     "warps": powers_of_two(1, 8),  # Triton: warps that share those rows
 }
@@ -18,8 +18,8 @@ HINTS = {
 EPILOGUES = ("relu", "gelu_tanh")
 
 
-def default_hints(rows: int, inputs: int, norm: bool = False) -> dict[str, int]:
-    """The best of the H100's sweeps. More outputs a program share the work on x, where there is more of it."""
+def default_config(rows: int, inputs: int, norm: bool = False) -> dict[str, int]:
+    """The best of the H100's sweeps. With a LayerNorm or several rows, more outputs amortise the work on x."""
     return {"outputs": 4 if norm or rows > 1 else 1, "warps": 4 if inputs > 2048 else 1}
 
 
@@ -40,7 +40,7 @@ def _check(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | Non
         raise ValueError(f"activation must be one of {list(reference.ACTIVATIONS)}, got {activation!r}")
 
 
-def _library(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, residual: Tensor | None) -> Tensor:
+def _blas(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, residual: Tensor | None) -> Tensor:
     if not (x.is_cuda and bias is not None and activation in EPILOGUES and x.numel()):
         return reference.linear(x, weight, bias, activation, residual)
     operands = bias.to(x.dtype), x.reshape(-1, x.shape[-1]), weight.to(x.dtype).T
@@ -48,30 +48,33 @@ def _library(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | N
     return y if residual is None else y + residual
 
 
-def product(
-    x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, residual: Tensor | None,
-    backend: str | None, hints: Config, norm: tuple[Tensor, Tensor] | None = None, settled: bool = False,
+def fused_linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None,
+    residual: Tensor | None = None, backend: str | None = None, config: Config | None = None,
+    norm: tuple[Tensor, Tensor] | None = None, use_pdl: bool = False,
 ) -> Tensor:  # fmt: skip
-    """`linear` of checked tensors that nothing watches. `norm` is the gain and shift of a LayerNorm before it.
+    """`linear` without argument checks or autograd. `norm` is the (weight, bias) of a LayerNorm to apply to x first.
 
-    `settled` promises that no kernel in flight writes the weight or the bias, so that reading them can start early.
+    Pass `use_pdl` only if no running kernel writes the weight or bias: they are then loaded before that kernel ends.
     """
     outputs, inputs = weight.shape
 
     def run(chosen: str) -> Tensor:
         if chosen == "torch" or not x.numel() or not outputs:
             normal = torch.layer_norm(x, (inputs,), *norm, reference.EPSILON) if norm else x
-            return _library(normal, weight, bias, activation, residual)
+            return _blas(normal, weight, bias, activation, residual)
         y = x.new_empty((*x.shape[:-1], outputs))
         source, matrix, offset, added = (
             t if t is None else t.resolve_neg().contiguous() for t in (x, weight, bias, residual)
         )
-        sizes = {**default_hints(y.numel() // outputs, inputs, norm is not None), **hints}
-        kernels(__name__, chosen).plan(source, matrix, offset, activation, added, norm, y, sizes, settled).run()
+        sizes = {**default_config(y.numel() // outputs, inputs, norm is not None), **(config or {})}
+        load_backend(__name__, chosen).make_launch(
+            source, matrix, offset, activation, added, norm, y, sizes, use_pdl
+        ).run()
         return y
 
-    few = x.is_cuda and is_decoding(x.shape[:-1].numel()) and weight.is_contiguous()
-    return runtime.on_backend(backend, x.device, x.dtype, run) if backend or few else run("torch")
+    gemv = x.is_cuda and is_gemv(x.shape[:-1].numel()) and weight.is_contiguous()
+    return runtime.run_on_backend(backend, x.device, x.dtype, run) if backend or gemv else run("torch")
 
 
 def linear(
@@ -80,7 +83,7 @@ def linear(
 ) -> Tensor:  # fmt: skip
     """activation(x @ weight.T + bias) + residual, for x [..., K] and weight [N, K].
 
-    On a GPU, a few rows go to our matrix-vector kernel, and more to the vendor's BLAS. `activation` is None, "relu",
+    On a GPU, a few rows go to our GEMV kernel, and more to the vendor's BLAS. `activation` is None, "relu",
     "gelu", "gelu_tanh" or "silu". The weight and bias are rounded to x's type, as in Whisper.
 
     >>> linear(torch.ones(1, 2), torch.tensor([[1.0, 2.0], [-3.0, 0.0]]), activation="relu", residual=torch.ones(1, 2))
@@ -88,11 +91,11 @@ def linear(
     """
     _check(x, weight, bias, activation, residual)
     check_backend(backend)
-    hints = checked(config, HINTS)
+    config = check_config(config, CONFIG_SPACE)
     if backend == "numba":
         raise runtime.BackendError("backend='numba' cannot run: on a CPU, linear uses PyTorch's BLAS")
-    reason = needs_plain_operators(x)
-    if reason is None and watched((x, weight, bias, residual)):
+    reason = why_no_custom_kernel(x)
+    if reason is None and is_traced((x, weight, bias, residual)):
         reason = "autograd or a compiler"
     elif x.device.type in ("cpu", "cuda") and torch.is_autocast_enabled(x.device.type):
         reason = "autocast"
@@ -101,15 +104,15 @@ def linear(
     elif torch.float64 in (weight.dtype, getattr(bias, "dtype", None)):
         reason = "float64"
     if reason:
-        # The library is a route, not a fallback, so only a named kernel objects.
-        plain_under(reason, backend or "torch")
+        # BLAS is a normal route and not a fallback, so this raises only if backend="triton" was requested.
+        fall_back_if(reason, backend or "torch")
         return reference.linear(x, weight, bias, activation, residual)
-    return product(x, weight, bias, activation, residual, backend, hints)
+    return fused_linear(x, weight, bias, activation, residual, backend, config)
 
 
-FEW_ROWS = 2  # the crossover with cuBLAS on an H100
+MAX_GEMV_ROWS = 2  # the crossover with cuBLAS on an H100
 
 
-def is_decoding(rows: int | None) -> bool:
-    """Whether a product has so few rows that reading its weights is all of its work. None is any number."""
-    return rows is not None and rows <= FEW_ROWS
+def is_gemv(rows: int | None) -> bool:
+    """Whether a matmul has so few rows that it is bound by reading its weights, as in decoding. None means unknown."""
+    return rows is not None and rows <= MAX_GEMV_ROWS

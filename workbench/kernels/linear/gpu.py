@@ -1,7 +1,7 @@
-"""The matrix-vector product in Triton.
+"""GEMV (matrix-vector product) in Triton, with an optional LayerNorm prologue and a fused epilogue.
 
-Each weight is used once, so the time is that of reading them. A program takes a few rows of the weight for one row of
-x, and asks for all of them before it computes anything, so that it waits for memory once.
+Each weight is used once, so the kernel is memory-bound. A program computes a few outputs for one row of x. It issues
+all of its weight loads before any arithmetic, so it pays the memory latency only once.
 """
 
 import torch
@@ -9,18 +9,19 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._common.launch import Launch, can_start_early, lanes_a_warp
-from .._common.triton_utils import wait_for_inputs
+from .._common import cdiv
+from .._common.launch import Launch, supports_pdl, warp_size
+from .._common.triton_utils import pdl_wait
 from .._common.validation import Config
 from . import reference
 
 EPSILON = tl.constexpr(reference.EPSILON)
-_MOST_CHUNKS = 8  # in flight at once; more would not fit in registers
+_MAX_CHUNKS = 8  # in flight at once; more would not fit in registers
 
 
 @triton.jit
-def _activated(y: tl.tensor, kind: tl.tensor) -> tl.tensor:
-    """`kind` is a place in ACTIVATIONS."""
+def _activation(y: tl.tensor, kind: tl.tensor) -> tl.tensor:
+    """`kind` is an index into reference.ACTIVATIONS."""
     if kind == 1:
         y = tl.where(y < 0, 0.0, y)
     elif kind == 2:
@@ -33,11 +34,11 @@ def _activated(y: tl.tensor, kind: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _normalised(
-    xs: tl.tuple, GAIN: tl.tensor, SHIFT: tl.tensor, k: tl.tensor,
+def _layer_norm(
+    xs: tl.tuple, norm_weight_ptr: tl.tensor, norm_bias_ptr: tl.tensor, k: tl.tensor,
     K: tl.constexpr, CHUNKS: tl.constexpr, CHUNK: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """LayerNorm of a whole row. Every program does it again, which costs less than a launch."""
+    """LayerNorm of a whole row. Every program recomputes it, which is cheaper than a separate launch."""
     total = xs[0]
     for i in tl.static_range(1, CHUNKS):
         total += xs[i]
@@ -49,28 +50,25 @@ def _normalised(
     scale = 1 / tl.sqrt(tl.sum(squares) / K + EPSILON)
     result = ()
     for i in tl.static_range(CHUNKS):
-        gain = tl.load(GAIN + k + i * CHUNK, mask=k + i * CHUNK < K, other=0).to(tl.float32)
-        shift = tl.load(SHIFT + k + i * CHUNK, mask=k + i * CHUNK < K, other=0).to(tl.float32)
+        gain = tl.load(norm_weight_ptr + k + i * CHUNK, mask=k + i * CHUNK < K, other=0).to(tl.float32)
+        shift = tl.load(norm_bias_ptr + k + i * CHUNK, mask=k + i * CHUNK < K, other=0).to(tl.float32)
         result += ((xs[i] - mean) * scale * gain + shift,)
     return result
 
 
 @triton.jit
-def linear_kernel(
-    X: tl.tensor, W: tl.tensor, GAIN: tl.tensor, SHIFT: tl.tensor, BIAS: tl.tensor, RESIDUAL: tl.tensor, Y: tl.tensor,
-    rows: tl.int32, outputs: tl.int32, biased: tl.int32, activation: tl.int32, adds: tl.int32,
-    K: tl.constexpr, CHUNKS: tl.constexpr, CHUNK: tl.constexpr, OUTPUTS: tl.constexpr, NORM: tl.constexpr,
-    EARLY: tl.constexpr, LANES: tl.constexpr, NVIDIA: tl.constexpr,
+def gemv_kernel(
+    x_ptr: tl.tensor, w_ptr: tl.tensor, norm_weight_ptr: tl.tensor, norm_bias_ptr: tl.tensor, bias_ptr: tl.tensor,
+    residual_ptr: tl.tensor, y_ptr: tl.tensor, rows: tl.int32, outputs: tl.int32, has_bias: tl.int32,
+    activation: tl.int32, has_residual: tl.int32, K: tl.constexpr, CHUNKS: tl.constexpr, CHUNK: tl.constexpr,
+    OUTPUTS: tl.constexpr, NORM: tl.constexpr, USE_PDL: tl.constexpr, NUM_THREADS: tl.constexpr, USE_PTX: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Neighbouring programs take the same weights for different rows, so all but the first find them in the cache.
-
-    `biased` and `adds` are 1 if there is a bias or a residual, and else 0.
-    """
+    """Neighbouring programs use the same weights for different rows of x, so all but the first hit the L2 cache."""
     row = (tl.program_id(0) % rows).to(tl.int64)
     n = (tl.program_id(0) // rows).to(tl.int64) * OUTPUTS + tl.arange(0, OUTPUTS)
-    dtype: tl.constexpr = X.dtype.element_ty
-    W += tl.minimum(n, outputs - 1)[:, None] * K
-    bias = tl.load(BIAS + n, mask=n < outputs * biased, other=0).to(dtype)
+    dtype: tl.constexpr = x_ptr.dtype.element_ty
+    w_ptr += tl.minimum(n, outputs - 1)[:, None] * K
+    bias = tl.load(bias_ptr + n, mask=n < outputs * has_bias, other=0).to(dtype)
     residual = tl.zeros([OUTPUTS], dtype)
 
     sums = tl.zeros([OUTPUTS, CHUNK], tl.float32)
@@ -79,37 +77,37 @@ def linear_kernel(
         weights = ()
         xs = ()
         for i in tl.static_range(CHUNKS):
-            weights += (tl.load(W + k + i * CHUNK, mask=k + i * CHUNK < K, other=0),)
-        wait_for_inputs(EARLY)
-        residual = tl.load(RESIDUAL + row * outputs + n, mask=n < outputs * adds, other=0)
+            weights += (tl.load(w_ptr + k + i * CHUNK, mask=k + i * CHUNK < K, other=0),)
+        pdl_wait(USE_PDL)
+        residual = tl.load(residual_ptr + row * outputs + n, mask=n < outputs * has_residual, other=0)
         for i in tl.static_range(CHUNKS):
-            xs += (tl.load(X + row * K + k + i * CHUNK, mask=k + i * CHUNK < K, other=0).to(tl.float32),)
+            xs += (tl.load(x_ptr + row * K + k + i * CHUNK, mask=k + i * CHUNK < K, other=0).to(tl.float32),)
         if NORM:
-            xs = _normalised(xs, GAIN, SHIFT, k, K, CHUNKS, CHUNK)
+            xs = _layer_norm(xs, norm_weight_ptr, norm_bias_ptr, k, K, CHUNKS, CHUNK)
         for i in tl.static_range(CHUNKS):
             sums += weights[i].to(dtype).to(tl.float32) * xs[i]
 
-    y = _activated(tl.sum(sums, 1) + bias.to(tl.float32), activation) + residual.to(tl.float32)
-    tl.store(Y + row * outputs + n, y, mask=n < outputs)
+    y = _activation(tl.sum(sums, 1) + bias.to(tl.float32), activation) + residual.to(tl.float32)
+    tl.store(y_ptr + row * outputs + n, y, mask=n < outputs)
 
 
-def plan(
+def make_launch(
     x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, residual: Tensor | None,
-    norm: tuple[Tensor, Tensor] | None, y: Tensor, hints: Config, early: bool = False,
+    norm: tuple[Tensor, Tensor] | None, y: Tensor, config: Config, use_pdl: bool = False,
 ) -> Launch:  # fmt: skip
     """All tensors are contiguous."""
     outputs, inputs = weight.shape
-    rows, chunk = y.numel() // outputs, 8 * hints["warps"] * lanes_a_warp(x.device)
-    chunks = -(-inputs // chunk)
-    passes = -(-chunks // _MOST_CHUNKS)
-    if norm and passes > 1:  # the row must be whole in registers
+    rows, chunk = y.numel() // outputs, 8 * config["warps"] * warp_size(x.device)
+    chunks = cdiv(inputs, chunk)
+    passes = cdiv(chunks, _MAX_CHUNKS)
+    if norm and passes > 1:  # the fused LayerNorm needs the whole row in registers
         x, norm = torch.layer_norm(x, (inputs,), *norm, reference.EPSILON), None
-    early = early and can_start_early(x.device)
-    wide = (x, weight, *(norm or (x, x)))
-    tensors = (*wide, weight if bias is None else bias, y if residual is None else residual, y)
+    use_pdl = use_pdl and supports_pdl(x.device)
+    vectorised = (x, weight, *(norm or (x, x)))
+    tensors = (*vectorised, weight if bias is None else bias, y if residual is None else residual, y)
     kind = list(reference.ACTIVATIONS).index(activation)
     integers = (rows, outputs, int(bias is not None), kind, int(residual is not None))
-    constants = (inputs, -(-chunks // passes), chunk, hints["outputs"], norm is not None, early)
-    aligned = () if any(tensor.data_ptr() % 16 for tensor in wide) else (0, 1, 2, 3)
-    programs = rows * -(-outputs // hints["outputs"])
-    return Launch(linear_kernel, programs, tensors, integers, constants, hints["warps"], aligned, early)
+    constants = (inputs, cdiv(chunks, passes), chunk, config["outputs"], norm is not None, use_pdl)
+    aligned = () if any(tensor.data_ptr() % 16 for tensor in vectorised) else (0, 1, 2, 3)
+    grid = rows * cdiv(outputs, config["outputs"])
+    return Launch(gemv_kernel, grid, tensors, integers, constants, config["warps"], aligned, use_pdl)

@@ -1,4 +1,4 @@
-"""A product with its bias, activation and residual, in plain PyTorch: the specification."""
+"""A linear layer with its bias, activation and residual, in plain PyTorch: the specification."""
 
 import functools
 from collections.abc import Callable

@@ -6,18 +6,18 @@ import torch
 from torch import Tensor
 
 from ... import runtime
-from .. import kernels
-from .._common.torch_modes import needs_plain_operators, plain_under, watched
-from .._common.validation import Config, check_backend, check_tensor, checked, powers_of_two
+from .. import load_backend
+from .._common.torch_modes import fall_back_if, is_traced, why_no_custom_kernel
+from .._common.validation import Config, check_backend, check_config, check_tensor, powers_of_two
 from . import reference
 
-HINTS = {
+CONFIG_SPACE = {
     "block": powers_of_two(256, 16384),  # Triton: outputs per program
     "run": powers_of_two(4, 16),  # Triton: outputs a thread computes at once
     "warps": powers_of_two(1, 8),  # Triton: warps per program
     "tile": powers_of_two(32, 65536),  # Numba: outputs per pass
 }
-DEFAULTS = {"block": 1024, "run": 8, "warps": 4, "tile": 4096}
+DEFAULT_CONFIG = {"block": 1024, "run": 8, "warps": 4, "tile": 4096}
 
 
 def median_filter(x: Tensor, width: int, *, backend: str | None = None, config: Config | None = None) -> Tensor:
@@ -34,7 +34,7 @@ def median_filter(x: Tensor, width: int, *, backend: str | None = None, config: 
     if isinstance(width, bool) or not isinstance(width, Integral) or width < 1 or width % 2 == 0:
         raise ValueError(f"width must be a positive odd number, got {width!r}")
     check_backend(backend)
-    hints, width = DEFAULTS | checked(config, HINTS), int(width)
+    config, width = DEFAULT_CONFIG | check_config(config, CONFIG_SPACE), int(width)
 
     def run(chosen: str) -> Tensor:
         if width == 1 or x.shape[-1] <= width // 2 or x.numel() == 0:
@@ -43,9 +43,9 @@ def median_filter(x: Tensor, width: int, *, backend: str | None = None, config: 
             return reference.median_filter(x, width)
         source = x.resolve_neg().contiguous()
         y = torch.empty_like(source)
-        kernels(__name__, chosen).fill(source, y, width, hints)
+        load_backend(__name__, chosen).run(source, y, width, config)
         return y
 
-    reason = needs_plain_operators(x) or ("autograd or a compiler, for median_filter" if watched([x]) else None)
-    backend = plain_under(reason, backend)
-    return run("torch") if backend == "torch" else runtime.on_backend(backend, x.device, x.dtype, run)
+    reason = why_no_custom_kernel(x) or ("autograd or a compiler, for median_filter" if is_traced([x]) else None)
+    backend = fall_back_if(reason, backend)
+    return run("torch") if backend == "torch" else runtime.run_on_backend(backend, x.device, x.dtype, run)

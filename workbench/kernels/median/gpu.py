@@ -1,75 +1,76 @@
-"""The median filter in Triton.
+"""The median filter in Triton, by a sorting network.
 
-The tensor is filtered as one long row, 16 bytes at a time whatever its shape. That is wrong within half a window of
-each row's ends, so each program then does those few outputs again.
+The tensor is filtered as one flat row with 16-byte vector loads, whatever its shape. That gives wrong outputs within
+half a window of each row boundary, so each program then recomputes those few with reflect padding.
 """
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from .._common import cdiv
 from .._common.launch import Launch
-from .._common.triton_utils import columns_of, tile_of
+from .._common.triton_utils import pack_columns, unpack_columns
 from .._common.validation import Config
 from . import reference
 
-NANS = tl.constexpr(reference.NANS)
+NAN_OFFSET = tl.constexpr(reference.NAN_OFFSET)
 
 
 @triton.jit
 def _key(x: tl.tensor) -> tl.tensor:
     bits = x.to(tl.float32).to(tl.int32, bitcast=True)
-    return (bits ^ ((bits >> 31) & 0x7FFFFFFF)) - NANS
+    return (bits ^ ((bits >> 31) & 0x7FFFFFFF)) - NAN_OFFSET
 
 
 @triton.jit
 def _value(key: tl.tensor) -> tl.tensor:
-    bits = key + NANS
+    bits = key + NAN_OFFSET
     return (bits ^ ((bits >> 31) & 0x7FFFFFFF)).to(tl.float32, bitcast=True)
 
 
 @triton.jit
-def _two_medians(keys: tl.tuple, AT: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
-    """Of the windows that start at keys[AT] and keys[AT + 1].
+def _two_medians(keys: tl.tuple, START: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
+    """The medians of the two windows that start at keys[START] and keys[START + 1].
 
-    They share all but one key. An insertion network sorts the shared ones, and the compiler drops each comparison
-    that the middle two do not need. A window's median is then its own key, clamped between those two.
+    The windows share all but one key. An insertion network sorts the shared keys, and the compiler removes the
+    comparisons that the middle two do not need. Each median is then the window's own key, clamped between those two.
     """
-    ordered = (keys[AT + 1],)
+    ordered = (keys[START + 1],)
     for i in tl.static_range(1, WIDTH - 1):
-        rising = keys[AT + 1 + i]
+        carry = keys[START + 1 + i]
         longer = ()
         for j in tl.static_range(i):
-            longer += (tl.minimum(ordered[j], rising),)
-            rising = tl.maximum(ordered[j], rising)
-        ordered = longer + (rising,)
+            longer += (tl.minimum(ordered[j], carry),)
+            carry = tl.maximum(ordered[j], carry)
+        ordered = longer + (carry,)
     low, high = ordered[WIDTH // 2 - 1], ordered[WIDTH // 2]
-    return tl.minimum(tl.maximum(keys[AT], low), high), tl.minimum(tl.maximum(keys[AT + WIDTH], low), high)
+    return tl.minimum(tl.maximum(keys[START], low), high), tl.minimum(tl.maximum(keys[START + WIDTH], low), high)
 
 
 @triton.jit
-def _reflected(X: tl.tensor, step: tl.tensor, first: tl.tensor, last: tl.tensor) -> tl.tensor:
-    """The key `step` samples from X, in a row that reaches from X + first to X + last."""
-    return _key(tl.load(X + tl.minimum(tl.maximum(step, 2 * first - step), 2 * last - step)))
+def _load_reflected(x_ptr: tl.tensor, step: tl.tensor, first: tl.tensor, last: tl.tensor) -> tl.tensor:
+    """The key at x_ptr + step, with reflect padding for a row that spans offsets `first` to `last`."""
+    return _key(tl.load(x_ptr + tl.minimum(tl.maximum(step, 2 * first - step), 2 * last - step)))
 
 
 @triton.jit
-def _direct(X: tl.tensor, t: tl.tensor, length: tl.tensor, half: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    """The median around X, which is sample t of its row. WIDTH is 0 for windows too wide for a network."""
+def _direct(x_ptr: tl.tensor, t: tl.tensor, length: tl.tensor, half: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """The median around x_ptr, which is sample t of its row. WIDTH is 0 for windows too wide for a sorting network."""
     first, last = -tl.minimum(t, half).to(tl.int32), tl.minimum(length - 1 - t, half).to(tl.int32)
     if WIDTH > 0:
         keys = ()
         for i in tl.static_range(WIDTH):
-            keys += (_reflected(X, i - WIDTH // 2, first, last),)
+            keys += (_load_reflected(x_ptr, i - WIDTH // 2, first, last),)
         median, _ = _two_medians(keys + (keys[0],), 0, WIDTH)
-    else:  # bit by bit, the largest key that has at most `half` keys below it
+    else:  # radix select: the largest key that has at most `half` keys below it
         median = tl.full(t.shape, -(2**31), tl.int32)
         for bit in range(32):
             guess = median ^ (tl.full(t.shape, 1, tl.int32) << (31 - bit))
             below = tl.zeros(t.shape, tl.int32)
             step = -half
             while step <= half:
-                below += tl.where(_reflected(X, step, first, last) < guess, 1, 0)
+                below += tl.where(_load_reflected(x_ptr, step, first, last) < guess, 1, 0)
                 step += 1
             median = tl.where(below <= half, guess, median)
     return _value(median)
@@ -77,57 +78,66 @@ def _direct(X: tl.tensor, t: tl.tensor, length: tl.tensor, half: tl.tensor, WIDT
 
 @triton.jit
 def median_kernel(
-    X: tl.tensor, Y: tl.tensor, total: tl.int64, length: tl.int64, half: tl.int32, runs: tl.int32,
-    WIDTH: tl.constexpr, RUN: tl.constexpr, LANES: tl.constexpr, NVIDIA: tl.constexpr,
+    x_ptr: tl.tensor, y_ptr: tl.tensor, total: tl.int64, length: tl.int64, half: tl.int32, block_runs: tl.int32,
+    WIDTH: tl.constexpr, ELEMS_PER_THREAD: tl.constexpr, NUM_THREADS: tl.constexpr, USE_PTX: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Each program takes `runs` runs of outputs. The first and last, which cannot look outside, go one by one."""
-    start = tl.program_id(0).to(tl.int64) * runs * RUN
-    count = tl.minimum(total - start, runs * RUN).to(tl.int32)
-    X += start
-    Y += start
+    """Each program computes `block_runs` runs of ELEMS_PER_THREAD outputs.
+
+    The first and last programs would read outside the tensor, so they compute every output by the scalar path.
+    """
+    start = tl.program_id(0).to(tl.int64) * block_runs * ELEMS_PER_THREAD
+    count = tl.minimum(total - start, block_runs * ELEMS_PER_THREAD).to(tl.int32)
+    x_ptr += start
+    y_ptr += start
     inner = (start > 0) & (start + count + 8 <= total) & (half < WIDTH)
     if WIDTH > 0:  # noqa: SIM102 (this test is made when compiling, and the next when running)
         if inner:
-            VECTOR: tl.constexpr = 4 if RUN == 4 or X.dtype.element_ty == tl.float32 else 8
-            MARGIN: tl.constexpr = (WIDTH // 2 + VECTOR - 1) // VECTOR * VECTOR
+            VECTOR: tl.constexpr = 4 if ELEMS_PER_THREAD == 4 or x_ptr.dtype.element_ty == tl.float32 else 8
+            HALO: tl.constexpr = (WIDTH // 2 + VECTOR - 1) // VECTOR * VECTOR
             done = 0
-            while done < runs:
-                lane = done + tl.arange(0, LANES)
-                at = (tl.minimum(lane, runs - 1) * RUN)[:, None] + tl.arange(0, VECTOR)[None, :]
+            while done < block_runs:
+                thread = done + tl.arange(0, NUM_THREADS)
+                offsets = (tl.minimum(thread, block_runs - 1) * ELEMS_PER_THREAD)[:, None] + tl.arange(0, VECTOR)[
+                    None, :
+                ]
                 keys = ()
-                for i in tl.static_range(0, RUN + 2 * MARGIN, VECTOR):
-                    keys += columns_of(_key(tl.load(X + (i - MARGIN) + at)), LANES, VECTOR)
+                for i in tl.static_range(0, ELEMS_PER_THREAD + 2 * HALO, VECTOR):
+                    keys += unpack_columns(_key(tl.load(x_ptr + (i - HALO) + offsets)), NUM_THREADS, VECTOR)
                 medians = ()
-                for i in tl.static_range(0, RUN, 2):
-                    medians += _two_medians(keys, MARGIN - WIDTH // 2 + i, WIDTH)
-                for i in tl.static_range(0, RUN, VECTOR):
-                    tl.store(Y + i + at, _value(tile_of(medians, i, LANES, VECTOR)), mask=(lane < runs)[:, None])
-                done += LANES
+                for i in tl.static_range(0, ELEMS_PER_THREAD, 2):
+                    medians += _two_medians(keys, HALO - WIDTH // 2 + i, WIDTH)
+                for i in tl.static_range(0, ELEMS_PER_THREAD, VECTOR):
+                    tl.store(
+                        y_ptr + i + offsets,
+                        _value(pack_columns(medians, i, NUM_THREADS, VECTOR)),
+                        mask=(thread < block_runs)[:, None],
+                    )
+                done += NUM_THREADS
 
-    # A seam is where one row ends and the next begins. 2 · half outputs around each must be done again.
-    SEAM: tl.constexpr = WIDTH - 1 if WIDTH > 0 else 1
+    # The scalar path: recompute the 2 · half outputs around each row boundary.
+    PER_BOUNDARY: tl.constexpr = WIDTH - 1 if WIDTH > 0 else 1
     t0 = start % length
-    skipped = (t0 >= half).to(tl.int32)  # the seam before this block, if it is out of reach
-    todo = tl.where(inner, (((t0 + count - 1 + half) // length).to(tl.int32) + 1 - skipped) * SEAM, count)
+    skipped = (t0 >= half).to(tl.int32)  # 1 if the boundary before this block is too far away to affect it
+    num_scalar = tl.where(inner, (((t0 + count - 1 + half) // length).to(tl.int32) + 1 - skipped) * PER_BOUNDARY, count)
     tl.debug_barrier()  # so that these stores come last
-    again = 0
-    while again < todo:
-        slot = again + tl.arange(0, LANES)
-        place = tl.where(inner, (skipped + slot // SEAM) * length - t0 + slot % SEAM - half, slot)
-        wanted = (place >= 0) & (place < count)
-        place = tl.where(wanted, place, 0)
-        tl.store(Y + place, _direct(X + place, (t0 + place) % length, length, half, WIDTH), mask=wanted)
-        again += LANES
+    scalar_done = 0
+    while scalar_done < num_scalar:
+        slot = scalar_done + tl.arange(0, NUM_THREADS)
+        index = tl.where(inner, (skipped + slot // PER_BOUNDARY) * length - t0 + slot % PER_BOUNDARY - half, slot)
+        mask = (index >= 0) & (index < count)
+        index = tl.where(mask, index, 0)
+        tl.store(y_ptr + index, _direct(x_ptr + index, (t0 + index) % length, length, half, WIDTH), mask=mask)
+        scalar_done += NUM_THREADS
 
 
-def plan(x: Tensor, y: Tensor, width: int, hints: Config) -> Launch:
+def make_launch(x: Tensor, y: Tensor, width: int, config: Config) -> Launch:
     """x and y are contiguous, and start on 16 bytes."""
-    run, network = hints["run"], width <= reference.WIDEST_NETWORK
-    block = hints["block"] if network else 256  # a wide window is much work, so spread it over more programs
+    run, network = config["run"], width <= reference.MAX_NETWORK_WIDTH
+    block = config["block"] if network else 256  # a wide window is much work, so spread it over more programs
     integers = (x.numel(), x.shape[-1], width // 2, block // run)
     constants = (width if network else 0, run)
-    return Launch(median_kernel, -(-x.numel() // block), (x, y), integers, constants, hints["warps"], (0, 1))
+    return Launch(median_kernel, cdiv(x.numel(), block), (x, y), integers, constants, config["warps"], (0, 1))
 
 
-def fill(x: Tensor, y: Tensor, width: int, hints: Config) -> None:
-    plan(x.clone() if x.data_ptr() % 16 else x, y, width, hints).run()
+def run(x: Tensor, y: Tensor, width: int, config: Config) -> None:
+    make_launch(x.clone() if x.data_ptr() % 16 else x, y, width, config).run()

@@ -3,11 +3,12 @@
 import torch
 from torch import Tensor
 
-WIDEST_NETWORK = 15  # a sorting network grows with the square of the width, and so does its time to compile
+MAX_NETWORK_WIDTH = 15  # a sorting network grows with the square of the width, and so does its time to compile
 
-# The kernels compare integers, which have no NaN. Flipping all but the sign bit of a negative float puts the floats in
-# order, with NaNs at both ends. Subtracting this many then wraps the lower NaNs round to the top, where sort puts them.
-NANS = 0x7FFFFF
+# The kernels compare floats as integer keys. Flipping all but the sign bit of a negative float makes integer order
+# match float order, with NaNs at both ends. Subtracting NAN_OFFSET wraps the lower NaNs round to the top, so that every
+# NaN sorts last, as in torch.sort.
+NAN_OFFSET = 0x7FFFFF
 
 
 def median_filter(x: Tensor, width: int) -> Tensor:

@@ -1,18 +1,21 @@
-"""Whisper's greedy choice of the next token, for contiguous tensors. It is private, so nothing is checked."""
+"""Whisper's greedy sampling step. The function is private, takes contiguous tensors, and checks nothing."""
 
 from torch import Tensor
 
 from ... import runtime
-from .. import kernels
+from .. import load_backend
 from . import reference
 
 
-def take_the_best(logits: Tensor, rules: reference.Rules, lines: reference.Lines, backend: str | None = None) -> None:
+def greedy_step(
+    logits: Tensor, filters: reference.LogitFilters, state: reference.DecodeState, backend: str | None = None
+) -> None:
     def run(chosen: str) -> None:
         if chosen == "torch":
-            return reference.take_the_best(logits, rules, lines)
-        plans = kernels(__name__, chosen).plan(logits, rules, lines)
-        for launch, plan in [(plan.bind(), plan) for plan in plans]:  # both are built before either changes anything
-            launch(*plan.tensors)
+            return reference.greedy_step(logits, filters, state)
+        launches = load_backend(__name__, chosen).make_launch(logits, filters, state)
+        bound = [launch.bind() for launch in launches]  # compile both first, so a failure leaves the state untouched
+        for function, launch in zip(bound, launches, strict=True):
+            function(*launch.tensors)
 
-    runtime.on_backend(backend, logits.device, logits.dtype, run) if backend or logits.is_cuda else run("torch")
+    runtime.run_on_backend(backend, logits.device, logits.dtype, run) if backend or logits.is_cuda else run("torch")

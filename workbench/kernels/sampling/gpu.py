@@ -1,6 +1,7 @@
-"""The rules and the greedy choice in two launches, where the specification takes about thirty.
+"""The logit filters and greedy sampling in two launches, where the reference takes about thirty.
 
-The first sums up each block of logits, for text and for timestamps apart. The second joins the blocks and decides.
+The first reduces each block of logits to its max, argmax and sum of exponentials. The second merges the blocks, picks
+the token and updates the decode state.
 """
 
 import torch
@@ -18,8 +19,8 @@ SEGMENT_BEGUN = tl.constexpr(reference.SEGMENT_BEGUN)
 
 
 @triton.jit
-def _summary(logits: tl.tensor, tokens: tl.tensor, counts: tl.tensor) -> tl.tuple:
-    """The largest, the first token that has it, and Σ count · exp(logit − largest). NaN is largest, as in argmax."""
+def _softmax_stats(logits: tl.tensor, tokens: tl.tensor, counts: tl.tensor) -> tl.tuple:
+    """The max, the first token that has it, and Σ count · exp(logit − max). NaN counts as largest, as in argmax."""
     ranks = tl.where(logits != logits, float("inf"), logits)
     best = tl.max(ranks)
     total = tl.sum(tl.where(logits == -float("inf"), 0.0, counts * tl.exp(logits - best)))
@@ -27,67 +28,79 @@ def _summary(logits: tl.tensor, tokens: tl.tensor, counts: tl.tensor) -> tl.tupl
 
 
 @triton.jit
-def blocks_kernel(
-    LOGITS: tl.tensor, BARRED: tl.tensor, TIMED: tl.tensor, STATE: tl.tensor, LAST_TIME: tl.tensor,
-    POSITION: tl.tensor, PARTS: tl.tensor, count: tl.int32, first_time: tl.int32, text_blocks: tl.int32,
-    blocks: tl.int32, LANES: tl.constexpr, NVIDIA: tl.constexpr,
+def reduce_blocks_kernel(
+    logits_ptr: tl.tensor, suppress_ptr: tl.tensor, use_timestamps_ptr: tl.tensor, phase_ptr: tl.tensor,
+    last_timestamp_ptr: tl.tensor, position_ptr: tl.tensor, partials_ptr: tl.tensor, vocabulary: tl.int32,
+    timestamp_begin: tl.int32, text_blocks: tl.int32, blocks: tl.int32, NUM_THREADS: tl.constexpr,
+    USE_PTX: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The timestamps start a block of their own. Tokens are kept as floats, which hold them exactly."""
+    """No block mixes text and timestamps. Token ids are stored as float32, which represents them exactly."""
     program = tl.program_id(0).to(tl.int64)
     row, block = program // blocks, program % blocks
     is_text = block < text_blocks
-    tokens = tl.where(is_text, block * BLOCK, first_time + (block - text_blocks) * BLOCK) + tl.arange(0, BLOCK)
-    live = tokens < tl.where(is_text, first_time, count)
-    state = tl.load(STATE + row)
-    logits = tl.load(LOGITS + row * count + tokens, mask=live, other=0).to(tl.float32)
-    earliest = tl.load(LAST_TIME + row) + tl.where(state == SEGMENT_ENDED, 0, 1)
-    early = (tokens >= first_time) & (tokens < earliest) & (tl.load(TIMED) != 0)
-    barred = tl.load(BARRED + state * count + tokens, mask=live, other=1) != 0
-    best, token, total = _summary(tl.where(barred | early, -float("inf"), logits), tokens.to(tl.float32), 1.0)
-    tl.store(PARTS + 3 * program, best)
-    tl.store(PARTS + 3 * program + 1, token)
-    tl.store(PARTS + 3 * program + 2, total)
-    if program == 0:  # here, as every program of the next launch reads it
-        tl.store(POSITION, tl.load(POSITION) + 1)
+    tokens = tl.where(is_text, block * BLOCK, timestamp_begin + (block - text_blocks) * BLOCK) + tl.arange(0, BLOCK)
+    mask = tokens < tl.where(is_text, timestamp_begin, vocabulary)
+    phase = tl.load(phase_ptr + row)
+    logits = tl.load(logits_ptr + row * vocabulary + tokens, mask=mask, other=0).to(tl.float32)
+    earliest = tl.load(last_timestamp_ptr + row) + tl.where(phase == SEGMENT_ENDED, 0, 1)
+    too_early = (tokens >= timestamp_begin) & (tokens < earliest) & (tl.load(use_timestamps_ptr) != 0)
+    suppress_mask = tl.load(suppress_ptr + phase * vocabulary + tokens, mask=mask, other=1) != 0
+    best, token, total = _softmax_stats(
+        tl.where(suppress_mask | too_early, -float("inf"), logits), tokens.to(tl.float32), 1.0
+    )
+    tl.store(partials_ptr + 3 * program, best)
+    tl.store(partials_ptr + 3 * program + 1, token)
+    tl.store(partials_ptr + 3 * program + 2, total)
+    if program == 0:  # advanced here, because every program of the next launch reads it
+        tl.store(position_ptr, tl.load(position_ptr) + 1)
 
 
 @triton.jit
-def choice_kernel(
-    PARTS: tl.tensor, TIMED: tl.tensor, STATE: tl.tensor, LAST_TIME: tl.tensor, LAST: tl.tensor, POSITION: tl.tensor,
-    TOKENS: tl.tensor, SUMS: tl.tensor, first_time: tl.int32, text_blocks: tl.int32, blocks: tl.int32,
-    length: tl.int32, end: tl.int32, MOST: tl.constexpr, LANES: tl.constexpr, NVIDIA: tl.constexpr,
+def select_token_kernel(
+    partials_ptr: tl.tensor, use_timestamps_ptr: tl.tensor, phase_ptr: tl.tensor, last_timestamp_ptr: tl.tensor,
+    last_token_ptr: tl.tensor, position_ptr: tl.tensor, tokens_ptr: tl.tensor, sums_ptr: tl.tensor,
+    timestamp_begin: tl.int32, text_blocks: tl.int32, blocks: tl.int32, length: tl.int32, eot: tl.int32,
+    MAX_BLOCKS: tl.constexpr, NUM_THREADS: tl.constexpr, USE_PTX: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, block = tl.program_id(0).to(tl.int64), tl.arange(0, MOST)
-    PARTS += 3 * (row * blocks + block)
-    bests = tl.load(PARTS, mask=block < blocks, other=-float("inf"))
-    tokens = tl.load(PARTS + 1, mask=block < blocks, other=0)
-    totals = tl.load(PARTS + 2, mask=block < blocks, other=0)
-    state, ended, so_far = tl.load(STATE + row), tl.load(LAST + row) == end, tl.load(SUMS + row)
-    times = tl.where(block < text_blocks, -float("inf"), bests)
-    latest, _, together = _summary(times, tokens, totals)
-    due = latest + tl.log(together) > tl.max(tl.where(block < text_blocks, bests, -float("inf")))
-    _, found, total = _summary(tl.where(due & (tl.load(TIMED) != 0), times, bests), tokens, totals)
-    token = tl.where(ended, end, found.to(tl.int64))
+    row, block = tl.program_id(0).to(tl.int64), tl.arange(0, MAX_BLOCKS)
+    partials_ptr += 3 * (row * blocks + block)
+    maxima = tl.load(partials_ptr, mask=block < blocks, other=-float("inf"))
+    tokens = tl.load(partials_ptr + 1, mask=block < blocks, other=0)
+    totals = tl.load(partials_ptr + 2, mask=block < blocks, other=0)
+    phase, finished, sum_logprobs = (
+        tl.load(phase_ptr + row),
+        tl.load(last_token_ptr + row) == eot,
+        tl.load(sums_ptr + row),
+    )
+    times = tl.where(block < text_blocks, -float("inf"), maxima)
+    timestamp_max, _, timestamp_sum = _softmax_stats(times, tokens, totals)
+    force_timestamp = timestamp_max + tl.log(timestamp_sum) > tl.max(
+        tl.where(block < text_blocks, maxima, -float("inf"))
+    )
+    _, found, total = _softmax_stats(
+        tl.where(force_timestamp & (tl.load(use_timestamps_ptr) != 0), times, maxima), tokens, totals
+    )
+    token = tl.where(finished, eot, found.to(tl.int64))
 
-    tl.debug_barrier()  # every thread has read what is now written
-    tl.store(SUMS + row, so_far - tl.where(ended, 0.0, tl.where(total > 0, tl.log(total), float("nan"))))
-    timestamp = tl.where(state == AFTER_TEXT, SEGMENT_ENDED, SEGMENT_BEGUN)
-    tl.store(STATE + row, tl.where(token < first_time, AFTER_TEXT, timestamp))
-    tl.store(LAST_TIME + row, token, mask=token >= first_time)
-    tl.store(LAST + row, token)
-    tl.store(TOKENS + row * length + tl.load(POSITION), token)
+    tl.debug_barrier()  # all threads must finish reading the state before it is overwritten
+    tl.store(sums_ptr + row, sum_logprobs - tl.where(finished, 0.0, tl.where(total > 0, tl.log(total), float("nan"))))
+    timestamp = tl.where(phase == AFTER_TEXT, SEGMENT_ENDED, SEGMENT_BEGUN)
+    tl.store(phase_ptr + row, tl.where(token < timestamp_begin, AFTER_TEXT, timestamp))
+    tl.store(last_timestamp_ptr + row, token, mask=token >= timestamp_begin)
+    tl.store(last_token_ptr + row, token)
+    tl.store(tokens_ptr + row * length + tl.load(position_ptr), token)
 
 
-def plan(logits: Tensor, rules: reference.Rules, lines: reference.Lines) -> list[Launch]:
-    (rows, count), first = logits.shape, rules.first_time
+def make_launch(logits: Tensor, filters: reference.LogitFilters, state: reference.DecodeState) -> list[Launch]:
+    (rows, count), first = logits.shape, filters.timestamp_begin
     text_blocks = triton.cdiv(first, BLOCK.value)
     blocks = text_blocks + triton.cdiv(count - first, BLOCK.value)
-    parts = logits.new_empty((rows * blocks, 3), dtype=torch.float32)
-    shared = (rules.timed.view(torch.int8), rules.state, rules.last_time)
-    reading = (logits, rules.barred.view(torch.int8), *shared, lines.position, parts)
-    deciding = (parts, *shared, lines.last, lines.position, lines.tokens, lines.sums)
-    sizes = (first, text_blocks, blocks, lines.tokens.shape[1], lines.end)
+    partials = logits.new_empty((rows * blocks, 3), dtype=torch.float32)
+    shared = (filters.use_timestamps.view(torch.int8), filters.phase, filters.last_timestamp)
+    reduce_tensors = (logits, filters.suppress_mask.view(torch.int8), *shared, state.position, partials)
+    select_tensors = (partials, *shared, state.last_token, state.position, state.tokens, state.sum_logprobs)
+    sizes = (first, text_blocks, blocks, state.tokens.shape[1], state.eot)
     return [
-        Launch(blocks_kernel, rows * blocks, reading, (count, first, text_blocks, blocks), (), 4),
-        Launch(choice_kernel, rows, deciding, sizes, (triton.next_power_of_2(blocks),), 1),
+        Launch(reduce_blocks_kernel, rows * blocks, reduce_tensors, (count, first, text_blocks, blocks), (), 4),
+        Launch(select_token_kernel, rows, select_tensors, sizes, (triton.next_power_of_2(blocks),), 1),
     ]

@@ -1,7 +1,7 @@
-"""Whisper's rules for the next token, and its greedy choice, in plain PyTorch: the specification.
+"""Whisper's logit filters and greedy sampling, in plain PyTorch: the specification.
 
-Which tokens are barred depends only on the last timestamp and on one of four states. So the rules are tensors, and
-applying them never waits for the GPU.
+Which tokens are suppressed depends only on the last timestamp and on one of four phases of Whisper's timestamp grammar.
+So the filters can be expressed as tensors, and applying them needs no synchronisation with the host.
 """
 
 from typing import NamedTuple
@@ -12,51 +12,49 @@ from torch import Tensor
 START, AFTER_TEXT, SEGMENT_ENDED, SEGMENT_BEGUN = range(4)
 
 
-class Rules(NamedTuple):
-    barred: Tensor  # bool [states, tokens]
-    timed: Tensor  # bool [1]: whether the rules for timestamps hold
-    state: Tensor  # int64 [rows]
-    last_time: Tensor  # int64 [rows]: the token of the last timestamp
-    first_time: int  # the token of 0 s; all before it count as text
+class LogitFilters(NamedTuple):
+    suppress_mask: Tensor  # bool [4, vocabulary]: the tokens that are suppressed in each phase
+    use_timestamps: Tensor  # bool [1]: whether the timestamp rules apply
+    phase: Tensor  # int64 [rows]
+    last_timestamp: Tensor  # int64 [rows]: the last timestamp token so far
+    timestamp_begin: int  # the token for 0 s; all tokens before it count as text
 
 
-class Lines(NamedTuple):
-    """The sequences so far."""
-
-    last: Tensor  # int64 [rows]
-    position: Tensor  # int64 [1]: the place of `last`
+class DecodeState(NamedTuple):
+    last_token: Tensor  # int64 [rows]
+    position: Tensor  # int64 [1]: the index of `last_token` in `tokens`
     tokens: Tensor  # int64 [rows, length]
-    sums: Tensor  # float32 [rows]: of the log-probabilities
-    end: int
+    sum_logprobs: Tensor  # float32 [rows]
+    eot: int
 
 
-def allowed(logits: Tensor, rules: Rules) -> Tensor:
-    """[rows, tokens] in float32, with −∞ for what is barred."""
-    logits = logits.float().masked_fill(rules.barred.index_select(0, rules.state), -torch.inf)
-    text, times = logits[:, : rules.first_time], logits[:, rules.first_time :]
-    # Time does not go back, and only a segment that has just ended may repeat it.
-    earliest = rules.last_time + (rules.state != SEGMENT_ENDED)
-    early = torch.arange(rules.first_time, logits.shape[1], device=logits.device) < earliest[:, None]
-    times.masked_fill_(early & rules.timed, -torch.inf)
-    # A timestamp is due when all of them together are likelier than any one text token.
-    due = times.logsumexp(-1, keepdim=True) > text.amax(-1, keepdim=True)
-    text.masked_fill_(due & rules.timed, -torch.inf)
+def apply_filters(logits: Tensor, filters: LogitFilters) -> Tensor:
+    """Returns float32 logits [rows, vocabulary], with −∞ for suppressed tokens."""
+    logits = logits.float().masked_fill(filters.suppress_mask.index_select(0, filters.phase), -torch.inf)
+    text, times = logits[:, : filters.timestamp_begin], logits[:, filters.timestamp_begin :]
+    # Timestamps must increase. Only the start of a segment may repeat the end of the previous one.
+    earliest = filters.last_timestamp + (filters.phase != SEGMENT_ENDED)
+    too_early = torch.arange(filters.timestamp_begin, logits.shape[1], device=logits.device) < earliest[:, None]
+    times.masked_fill_(too_early & filters.use_timestamps, -torch.inf)
+    # Force a timestamp when all timestamps together are more likely than any single text token.
+    force_timestamp = times.logsumexp(-1, keepdim=True) > text.amax(-1, keepdim=True)
+    text.masked_fill_(force_timestamp & filters.use_timestamps, -torch.inf)
     return logits
 
 
-def append(token: Tensor, rules: Rules, lines: Lines) -> None:
-    is_text = token < rules.first_time
-    rules.state.copy_(torch.where(rules.state == AFTER_TEXT, SEGMENT_ENDED, SEGMENT_BEGUN))
-    rules.state.masked_fill_(is_text, AFTER_TEXT)
-    torch.where(is_text, rules.last_time, token, out=rules.last_time)
-    lines.last.copy_(token)
-    lines.position.add_(1)
+def append_token(token: Tensor, filters: LogitFilters, state: DecodeState) -> None:
+    is_text = token < filters.timestamp_begin
+    filters.phase.copy_(torch.where(filters.phase == AFTER_TEXT, SEGMENT_ENDED, SEGMENT_BEGUN))
+    filters.phase.masked_fill_(is_text, AFTER_TEXT)
+    torch.where(is_text, filters.last_timestamp, token, out=filters.last_timestamp)
+    state.last_token.copy_(token)
+    state.position.add_(1)
 
 
-def take_the_best(logits: Tensor, rules: Rules, lines: Lines) -> None:
-    """A row that has ended gets more ends, for free."""
-    logits = allowed(logits, rules)
-    token, ended = logits.argmax(-1), lines.last == lines.end
-    lines.sums.add_(logits.log_softmax(-1).gather(1, token[:, None])[:, 0].masked_fill_(ended, 0))
-    append(token.masked_fill_(ended, lines.end), rules, lines)
-    lines.tokens.index_copy_(1, lines.position, token[:, None])
+def greedy_step(logits: Tensor, filters: LogitFilters, state: DecodeState) -> None:
+    """Append the most likely token. Finished sequences keep emitting EOT, and their log-probability is unchanged."""
+    logits = apply_filters(logits, filters)
+    token, finished = logits.argmax(-1), state.last_token == state.eot
+    state.sum_logprobs.add_(logits.log_softmax(-1).gather(1, token[:, None])[:, 0].masked_fill_(finished, 0))
+    append_token(token.masked_fill_(finished, state.eot), filters, state)
+    state.tokens.index_copy_(1, state.position, token[:, None])

@@ -3,15 +3,19 @@
 import torch
 from torch import Tensor
 
-from .._common.validation import Config, check_backend, check_tensor, checked
+from .._common.validation import Config, check_backend, check_config, check_tensor
 from . import op
 from .reference import TAPS
 
 
-def _check_beside(x: Tensor, name: str, value: Tensor, flat: tuple[int, ...], full: tuple[int, ...], why: str) -> None:
+def _check_parameter(
+    x: Tensor, name: str, value: Tensor, vector_shape: tuple[int, ...], broadcast_shape: tuple[int, ...], why: str
+) -> None:
     check_tensor(name, value)
-    if value.shape != (flat if value.ndim == 1 else full):
-        raise ValueError(f"{name} must have shape {list(flat)} or {list(full)} ({why}), got {list(value.shape)}")
+    if value.shape != (vector_shape if value.ndim == 1 else broadcast_shape):
+        raise ValueError(
+            f"{name} must have shape {list(vector_shape)} or {list(broadcast_shape)} ({why}), got {list(value.shape)}"
+        )
     if value.device != x.device:
         raise ValueError(f"{name} must be on x's device, {x.device}, got {value.device}")
 
@@ -21,7 +25,7 @@ def _check(x: Tensor, alpha: Tensor, beta: Tensor, log_scale: bool, backend: str
     if x.ndim != 3:
         raise ValueError(f"x must have shape [batch, channels, time], got {list(x.shape)}")
     for name, value in (("alpha", alpha), ("beta", beta)):
-        _check_beside(x, name, value, (x.shape[1],), (1, x.shape[1], 1), "one value for each channel of x")
+        _check_parameter(x, name, value, (x.shape[1],), (1, x.shape[1], 1), "one value for each channel of x")
     if not isinstance(log_scale, bool):
         raise TypeError(f"log_scale must be True or False, got {log_scale!r}")
     check_backend(backend)
@@ -56,12 +60,12 @@ def snake(
     """
     beta = alpha if beta is None else beta
     _check(x, alpha, beta, log_scale, backend)
-    hints = checked(config, op.HINTS)
+    config = check_config(config, op.CONFIG_SPACE)
     if not inplace:
-        return op.call(x, (alpha, beta), log_scale, x.dtype, backend, hints)
+        return op.call(x, (alpha, beta), log_scale, x.dtype, backend, config)
     if not torch.compiler.is_compiling() and _overlaps_itself(x):
         raise ValueError("x must not overlap itself when inplace=True, as an expanded or unfolded view does")
-    return op.call_in_place(x, (alpha, beta), log_scale, backend, hints)
+    return op.call_in_place(x, (alpha, beta), log_scale, backend, config)
 
 
 def alias_free_snake(
@@ -87,5 +91,5 @@ def alias_free_snake(
     _check(x, alpha, beta, log_scale, backend)
     for name, taps in (("up", up), ("down", down)):
         if taps is not None:
-            _check_beside(x, name, taps, (TAPS,), (1, 1, TAPS), "the filter's taps")
-    return op.call(x, (alpha, beta, up, down), log_scale, x.dtype, backend, checked(config, op.HINTS))
+            _check_parameter(x, name, taps, (TAPS,), (1, 1, TAPS), "the filter's taps")
+    return op.call(x, (alpha, beta, up, down), log_scale, x.dtype, backend, check_config(config, op.CONFIG_SPACE))

@@ -7,17 +7,17 @@ import numpy as np
 import torch
 
 
-def _window_shape(attenuation: float) -> float:
-    """Kaiser's empirical fit: the window's shape parameter for a stop band `attenuation` dB down."""
+def _kaiser_beta(attenuation: float) -> float:
+    """Kaiser's empirical formula for the window's β, given the stop-band attenuation in dB."""
     if attenuation > 50:
         return 0.1102 * (attenuation - 8.7)
     excess = max(attenuation - 21, 0)  # a rectangular window already gives 21 dB
     return 0.5842 * excess**0.4 + 0.07886 * excess
 
 
-def design(cutoff: float, half_width: float, taps: int) -> list[float]:
+def design_filter(cutoff: float, half_width: float, taps: int) -> list[float]:
     """`kaiser_sinc` in double precision, unchecked."""
-    shape = _window_shape(2.285 * (taps // 2 - 1) * math.pi * 4 * half_width + 7.95)
+    shape = _kaiser_beta(2.285 * (taps // 2 - 1) * math.pi * 4 * half_width + 7.95)
     time = np.arange(taps) - (taps - 1) / 2
     # The window is I0(height) / I0(shape). I0 overflows from 710 on; the scaled i0e does not.
     height = shape * np.sqrt(1 - (time / max(time[-1], 0.5)) ** 2)
@@ -29,7 +29,7 @@ def design(cutoff: float, half_width: float, taps: int) -> list[float]:
 def kaiser_sinc(cutoff: float, half_width: float, taps: int) -> torch.Tensor:
     """A Kaiser-windowed sinc low-pass filter that sums to 1, as float32 [taps].
 
-    `cutoff` and `half_width` (of the transition band) are in cycles a sample. These are BigVGAN's:
+    `cutoff` and `half_width` (of the transition band) are in cycles per sample. These are BigVGAN's:
 
     >>> kaiser_sinc(0.25, 0.3, 12)[:6]
     tensor([ 0.0020,  0.0094, -0.0255, -0.0577,  0.1286,  0.4432])
@@ -38,9 +38,9 @@ def kaiser_sinc(cutoff: float, half_width: float, taps: int) -> torch.Tensor:
         if isinstance(value, bool) or not isinstance(value, kind):
             raise TypeError(f"{name} must be {'a number' if kind is Real else 'an integer'}, got {value!r}")
     if not 0 < cutoff <= 0.5:
-        raise ValueError(f"cutoff must be above 0 and at most 0.5 cycles a sample, got {cutoff}")
+        raise ValueError(f"cutoff must be above 0 and at most 0.5 cycles per sample, got {cutoff}")
     if not 0 < half_width < math.inf:
         raise ValueError(f"half_width must be positive and finite, got {half_width}")
     if taps < 1:
         raise ValueError(f"taps must be at least 1, got {taps}")
-    return torch.tensor(design(float(cutoff), float(half_width), int(taps)), dtype=torch.float32)
+    return torch.tensor(design_filter(float(cutoff), float(half_width), int(taps)), dtype=torch.float32)

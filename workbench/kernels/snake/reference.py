@@ -6,24 +6,24 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .filters import design
+from .filters import design_filter
 
 EPSILON = 1e-9
 TAPS = 12
-BIGVGAN_FILTER = tuple(design(0.25, 0.3, TAPS))
+BIGVGAN_FILTER = tuple(design_filter(0.25, 0.3, TAPS))
 
 # sin(πr) = r · Σ SINE[k] r²ᵏ for |r| ≤ ½, to a relative error of 6e-9: a minimax fit, for the kernels.
 SINE = (3.141592637, -5.167709684, 2.550069718, -0.598242069, 0.07756025821)
 COSINE = (0.9999999535, -4.934792859, 4.058411914, -1.331880162, 0.2196967995)  # cos(πr) likewise, to within 5e-8
 
 
-def _working_type(x: Tensor) -> torch.dtype:
+def _compute_dtype(x: Tensor) -> torch.dtype:
     return torch.float64 if x.dtype == torch.float64 else torch.float32
 
 
 def snake(x: Tensor, alpha: Tensor, beta: Tensor, log_scale: bool) -> Tensor:
     """x + sin²(αx) / (β + ε), for x [B, C, T] and C values each of α and β. The result is not yet rounded."""
-    x = x.to(_working_type(x))
+    x = x.to(_compute_dtype(x))
     alpha, beta = alpha.to(x.dtype).reshape(-1, 1), beta.to(x.dtype).reshape(-1, 1)
     if log_scale:
         alpha, beta = alpha.exp(), beta.exp()
@@ -31,7 +31,7 @@ def snake(x: Tensor, alpha: Tensor, beta: Tensor, log_scale: bool) -> Tensor:
 
 
 def upsample(x: Tensor, taps: Tensor) -> Tensor:
-    """[B, C, T] to [B, C, 2T]: put a zero after each sample, low-pass, and double. The edge samples repeat."""
+    """[B, C, T] to [B, C, 2T]: insert zeros, low-pass filter, and scale by 2. The padding replicates the edges."""
     channels, pad = x.shape[1], taps.numel() // 2 - 1
     padded = F.pad(x, (pad, pad), mode="replicate")
     doubled = F.conv_transpose1d(padded, 2 * taps.reshape(1, 1, -1).expand(channels, 1, -1), stride=2, groups=channels)
@@ -39,7 +39,7 @@ def upsample(x: Tensor, taps: Tensor) -> Tensor:
 
 
 def downsample(x: Tensor, taps: Tensor) -> Tensor:
-    """[B, C, 2T] to [B, C, T]: low-pass, and keep every other sample. The edge samples repeat."""
+    """[B, C, 2T] to [B, C, T]: low-pass filter, and keep every other sample. The padding replicates the edges."""
     channels, pad = x.shape[1], taps.numel() // 2 - 1
     padded = F.pad(x, (pad, pad + 1), mode="replicate")
     return F.conv1d(padded, taps.reshape(1, 1, -1).expand(channels, 1, -1), stride=2, groups=channels)
@@ -51,7 +51,7 @@ def alias_free_snake(
     """`snake` at twice the sample rate, between two filters of an even number of taps."""
     if x.numel() == 0:
         return snake(x, alpha, beta, log_scale)
-    x = x.to(_working_type(x)).resolve_neg()  # F.pad refuses a lazily negated view
+    x = x.to(_compute_dtype(x)).resolve_neg()  # F.pad refuses a lazily negated view
     up = x.new_tensor(BIGVGAN_FILTER) if up is None else up.to(x.dtype)
     down = x.new_tensor(BIGVGAN_FILTER) if down is None else down.to(x.dtype)
     with nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False):

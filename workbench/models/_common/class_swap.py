@@ -1,61 +1,72 @@
-"""How a module's behaviour is changed: it moves to a subclass of the same name, and back.
+"""Changes a module's behaviour by swapping its `__class__` for a subclass of the same name, and back.
 
-It keeps its identity, attributes and `forward`. So DataParallel's replicas use their own weights, TorchScript still
-finds the original source, and a pickle can name the original class.
+Setting `forward` on the instance would be simpler, but DataParallel's replicas would then call the original's weights,
+and pickles would refer to this package. After a class swap the module keeps its identity, attributes and `forward`.
 """
 
 import copy
 import copyreg
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
 
+from ...kernels._common.torch_internals import BUFFERS, CHILDREN, COMPILED_CALL, PARAMETERS
 from ...patch import Patch
 
 Path = tuple[str, ...]
 
 
-def stock_class(module: nn.Module) -> type:
-    """The module's class before we accelerated it."""
-    return vars(type(module)).get("_stock_class", type(module))
+def original_class(module: nn.Module) -> type:
+    """The module's class before it was accelerated."""
+    return vars(type(module)).get("_original_class", type(module))
 
 
-def twin_of(module: nn.Module, replace: Callable[[Path, Tensor], Tensor | None], path: Path = ()) -> nn.Module:
-    """A stock copy to experiment on, with each parameter and buffer replaced. It works where deepcopy does not."""
-    twin: nn.Module = object.__new__(stock_class(module))
-    vars(twin).update({k: copy.copy(v) if isinstance(v, dict | list | set) else v for k, v in vars(module).items()})
-    for store in (twin._parameters, twin._buffers):
-        store.update({name: replace((*path, name), t) for name, t in store.items() if t is not None})  # type: ignore[misc]
-    for name, child in module._modules.items():
-        twin._modules[name] = child if child is None else twin_of(child, replace, (*path, name))
-    return twin
+def clone_module(
+    module: nn.Module, replace: Callable[[Path, Tensor], Tensor | None] = lambda _, tensor: tensor, path: Path = ()
+) -> Any:
+    """An unaccelerated copy of the module tree, with each tensor passed through `replace`.
+
+    Unlike `copy.deepcopy`, it copies no weights and works on any module.
+    """
+    clone: nn.Module = object.__new__(original_class(module))
+    state = vars(clone)
+    state.update({k: copy.copy(v) if isinstance(v, dict | list | set) else v for k, v in vars(module).items()})
+    state.pop(COMPILED_CALL, None)  # it is bound to the original
+    for store in (state[PARAMETERS], state[BUFFERS]):
+        store.update({name: replace((*path, name), t) for name, t in store.items() if t is not None})
+    for name, child in vars(module)[CHILDREN].items():
+        state[CHILDREN][name] = child if child is None else clone_module(child, replace, (*path, name))
+    return clone
 
 
-def stand_in(ours: Any, current: type) -> type:
-    """Make a subclass pass for its base, for modules that are now of the class `current`."""
-    (stock,) = ours.__bases__
+def make_swappable(subclass: Any, current: type) -> Any:
+    """Give `subclass` its base's name, and prepare it for modules whose class is now `current`."""
+    (base,) = subclass.__bases__
 
     def reduce(self: Any, protocol: object) -> tuple[Any, ...]:
-        """A pickle or a copy is the stock module."""
-        if type(self) is not ours:
-            return super(ours, self).__reduce_ex__(protocol)
-        return copyreg._reconstructor, (stock, object, None), self.__getstate__()  # type: ignore[attr-defined]
+        """A pickle or a copy gets the original class."""
+        if type(self) is not subclass:
+            return super(subclass, self).__reduce_ex__(protocol)
+        return copyreg._reconstructor, (base, object, None), self.__getstate__()  # type: ignore[attr-defined]
 
-    ours._stock_class, ours._class_before, ours._undone, ours.__reduce_ex__ = stock, current, False, reduce
+    subclass._original_class, subclass._previous_class, subclass._undone = base, current, False
+    subclass.__reduce_ex__, subclass._engine_caches = reduce, weakref.WeakKeyDictionary()
     for name in ("__name__", "__qualname__", "__module__", "__doc__"):
-        setattr(ours, name, getattr(stock, name))
-    return ours
+        setattr(subclass, name, getattr(base, name))
+    return subclass
 
 
-def _retire(ours: Any, module: Any) -> None:
-    """Undo one move. A later one stays in force, and passes over this one when its own turn comes."""
-    ours._undone = True
+def _undo_swap(subclass: Any, module: Any) -> None:
+    """Patches can be undone in any order: if a later swap is still active, it skips this one when it is undone."""
+    subclass._undone = True
+    subclass._engine_caches.clear()
     while vars(type(module)).get("_undone"):
-        module.__class__ = type(module)._class_before
+        module.__class__ = type(module)._previous_class
 
 
-def move(module: nn.Module, ours: type, name: str, patch: Patch) -> None:
-    patch._record(name, functools.partial(_retire, ours, module))
-    module.__class__ = ours
+def swap_class(module: nn.Module, subclass: type, name: str, patch: Patch) -> None:
+    patch._record(name, functools.partial(_undo_swap, subclass, module))
+    module.__class__ = subclass

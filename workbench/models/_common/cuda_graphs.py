@@ -1,11 +1,11 @@
-"""Runs a function from a CUDA graph, which costs one launch however many kernels it holds."""
+"""CUDA graphs: capture a function's kernels once, then replay them all with a single launch."""
 
 import contextlib
 import gc
 import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,84 +13,66 @@ import torch
 
 from ... import runtime
 
-capturing = threading.RLock()  # PyTorch allows one capture at a time, and no random draw on the GPU during one
+capture_lock = threading.RLock()  # PyTorch allows one capture at a time, and no random draw on the GPU during one
 
 
-def switches() -> tuple[object, ...]:
-    """The global settings that choose kernels, which a graph would freeze."""
+def backend_flags() -> tuple[object, ...]:
+    """The global settings that select kernels. A graph freezes them, so they belong in its cache key."""
     flags = torch.backends.cuda
     precision = getattr(flags.matmul, "fp32_precision", None) or flags.matmul.allow_tf32
     attention = flags.flash_sdp_enabled(), flags.mem_efficient_sdp_enabled(), flags.cudnn_sdp_enabled()
     cudnn: Any = torch.backends.cudnn
     convolutions = cudnn.conv.fp32_precision if hasattr(cudnn, "conv") else cudnn.allow_tf32
-    return (
-        precision,
-        attention,
-        convolutions,
-        cudnn.benchmark,
-        cudnn.deterministic,
-        torch.are_deterministic_algorithms_enabled(),
-    )
+    deterministic = cudnn.deterministic, torch.are_deterministic_algorithms_enabled()
+    return precision, attention, convolutions, cudnn.benchmark, deterministic
 
 
 @dataclass
-class _Place:
-    """A stream to capture on, and a pool of memory for what is captured. Both last as long as the process.
+class _CaptureStream:
+    stream: "torch.cuda.Stream"
+    first_graph: "torch.cuda.CUDAGraph | None" = None  # it owns the memory pool, and keeps it alive
 
-    A graph holds the address of cuBLAS's workspace for its stream, and torch.compile frees all workspaces at will. So
-    nothing else runs on this stream, and its workspace comes from a pool that keeps whatever is freed into it.
+
+_idle_streams: defaultdict[torch.device, list[_CaptureStream]] = defaultdict(list)
+
+
+class GraphPool:
+    """Captures graphs that share one memory pool, so they must not run concurrently or keep their outputs.
+
+    A graph stores the address of cuBLAS's per-stream workspace, which torch.compile may free at any time. So graphs
+    that use cuBLAS need a `persistent` pool: its stream and memory last for the process, and pass to the next pool.
     """
 
-    stream: "torch.cuda.Stream"
-    first: "torch.cuda.CUDAGraph | None" = None  # it keeps the pool alive
+    def __init__(self, device: torch.device, *, persistent: bool = True) -> None:
+        with capture_lock:  # PyTorch recycles streams; few programs use high-priority ones, so ours are rarely shared
+            idle = _idle_streams[device] if persistent else []
+            self._capture = idle.pop() if idle else _CaptureStream(torch.cuda.Stream(device, -1))
+        if persistent:
+            weakref.finalize(self, idle.append, self._capture)
 
-
-_vacant: defaultdict[torch.device, list[_Place]] = defaultdict(list)
-
-
-class Recorder:
-    """Its graphs share memory. They must not run at once, and each may overwrite another's result."""
-
-    def __init__(self, device: torch.device, *, lasting: bool = True) -> None:
-        """Graphs that use no cuBLAS need no `lasting` pool, and give their memory back when they go."""
-        with capturing:  # streams are dealt from a pool, and hardly anyone asks for those of a high priority
-            reuse = lasting and _vacant[device]
-            self._place = _vacant[device].pop() if reuse else _Place(torch.cuda.Stream(device, -1))
-        if lasting:
-            weakref.finalize(self, _vacant[device].append, self._place)
-
-    def record(self, function: Callable[[], Any]) -> "tuple[torch.cuda.CUDAGraph, Any]":
-        graph, place = torch.cuda.CUDAGraph(), self._place
-        with capturing, torch.cuda.stream(place.stream), contextlib.ExitStack() as after:
-            if gc.isenabled():  # collecting another graph would spoil this one
+    def capture(self, function: Callable[[], Any]) -> "tuple[torch.cuda.CUDAGraph, Any]":
+        graph, first = torch.cuda.CUDAGraph(), self._capture.first_graph
+        with capture_lock, torch.cuda.stream(self._capture.stream), contextlib.ExitStack() as cleanup:
+            if gc.isenabled():  # destroying another graph during a capture would invalidate it
                 gc.disable()
-                after.callback(gc.enable)
-            graph.capture_begin(place.first.pool() if place.first else None, capture_error_mode="thread_local")
+                cleanup.callback(gc.enable)
+            graph.capture_begin(first.pool() if first else None, capture_error_mode="thread_local")
             try:
                 result = function()
             finally:
                 graph.capture_end()
-                place.first = place.first or graph
+                self._capture.first_graph = first or graph
         return graph, result
 
 
-def recorder_for(device: torch.device) -> Recorder | None:
-    if runtime.under_zluda(device):
-        runtime.say_once("running without CUDA graphs: they are untried under ZLUDA")
-    elif device.type == "cuda":
-        return Recorder(device)
-    return None
+class GraphedCall:
+    """The first call runs the function and then captures it. Later calls replay it, and return the same tensors.
 
-
-class Replay:
-    """The first call runs the function, and then records it. Later calls replay that, and give the same tensors.
-
-    The function must read and write only tensors that stay where they are. It is not kept, so nothing is kept alive.
+    The function may only use tensors whose addresses stay fixed. With `pool=None`, it runs eagerly every time.
     """
 
-    def __init__(self, recorder: Recorder | None) -> None:
-        """With None, the function is called every time."""
-        self._recorder = recorder
+    def __init__(self, pool: GraphPool | None) -> None:
+        self._pool = pool
         self._graph: torch.cuda.CUDAGraph | None = None
         self._result: Any = None
 
@@ -98,11 +80,51 @@ class Replay:
         if self._graph is not None:
             self._graph.replay()
             return self._result
-        result = function()  # which also compiles
-        if self._recorder is not None:
+        result = function()  # also the warm-up, which compiles the kernels
+        if self._pool is not None:
             try:
-                self._graph, self._result = self._recorder.record(function)
+                self._graph, self._result = self._pool.capture(function)
             except RuntimeError as error:
-                self._recorder = None
-                runtime.say_once(f"running without a CUDA graph, as the capture failed: {runtime.describe(error)}")
+                self._pool = None
+                runtime.warn_once(f"running without a CUDA graph, as the capture failed: {runtime.describe(error)}")
         return result
+
+
+class GraphCache:
+    """An engine's graphs with their static buffers: one entry per input shape, evicting the least recently used.
+
+    `pool` is None where CUDA graphs cannot be used.
+    """
+
+    def __init__(self, device: torch.device, capacity: int, *, persistent: bool = True) -> None:
+        self.entries: dict[Hashable, Any] = {}
+        self.pool: GraphPool | None = None
+        self._capacity, self._lock = capacity, threading.Lock()
+        if runtime.under_zluda(device):
+            runtime.warn_once("running without CUDA graphs: they are untested under ZLUDA")
+        elif device.type == "cuda":
+            self.pool, self._last_use = GraphPool(device, persistent=persistent), torch.cuda.Event()
+            # The buffers must not be reused while a replay is still running on them.
+            weakref.finalize(self, self._last_use.synchronize).atexit = False
+
+    @contextlib.contextmanager
+    def exclusive(self) -> Iterator[None]:
+        """Serialises replays across threads and streams, because the graphs share their memory."""
+        with self._lock:
+            if self.pool:
+                self._last_use.wait()
+            try:
+                yield
+            finally:
+                if self.pool:
+                    self._last_use.record()
+
+    def get(self, shape: Hashable, build: Callable[[], Any]) -> Any:
+        key = (shape, backend_flags())
+        if key not in self.entries and len(self.entries) >= self._capacity:
+            if self.pool:
+                self._last_use.synchronize()  # the evicted graph may still be running
+            del self.entries[next(iter(self.entries))]
+        entry = self.entries.pop(key, None) or build()
+        self.entries[key] = entry
+        return entry

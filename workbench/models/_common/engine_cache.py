@@ -1,42 +1,91 @@
-"""What a fast path builds for a module. It is kept beside the module and not in it, so that no copy or pickle takes it
-along, and it goes when the module does.
+"""Caches the engine that a fast path builds for a module, and rebuilds it when its guards fail.
+
+The cache is stored beside the module and not in it, so that copies and pickles do not include it.
 """
 
-import dataclasses
+import contextlib
+import math
 import threading
 import weakref
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
 
 from torch import nn
 
-
-@dataclasses.dataclass
-class Kept:
-    lock: Any = dataclasses.field(default_factory=threading.RLock)
-    signature: Any = None
-    engine: Any = None
-    rebuilds: int = 0  # by the last calls in a row
-
-    def current(self, wanted: object, build: Callable[[], Any]) -> Any:
-        if self.signature != wanted:
-            self.signature = self.engine = None  # the old one's memory goes first
-            self.engine, self.signature = build(), wanted
-        return self.engine
+from ...runtime import Unsupported
+from .guards import Guards
 
 
-_kept: weakref.WeakKeyDictionary[nn.Module, Kept] = weakref.WeakKeyDictionary()
+class _Entry(NamedTuple):
+    guards: Guards
+    engine: Any  # or None, if it could not be built
+    reason: tuple[object, ...] = ()
+
+    def run(self, call: Callable[[Any], Any]) -> Any:
+        if self.engine is None:
+            raise Unsupported(*self.reason)
+        return call(self.engine)
 
 
-def kept(module: nn.Module) -> Kept:
-    """A stand-in class brings a `_kept` of its own if what it keeps can lead back to the module. Nothing global then
-    holds that cycle, so the collector can free it.
+class EngineCache:
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.entries: dict[Any, _Entry] = {}
+        self._consecutive_rebuilds = 0
+
+    def clear(self) -> None:
+        with self.lock:
+            self.entries = {}
+
+    def is_stale(self, module: nn.Module) -> bool:
+        return not all(entry.guards.check(module) for entry in self.entries.values())
+
+    def run(
+        self, module: nn.Module, key: Hashable, build: Callable[[], Any], call: Callable[[Any], Any], *,
+        speculate: bool = False, keep_other_keys: bool = False, max_rebuilds: float = math.inf,
+    ) -> Any:  # fmt: skip
+        """Return `call(engine)`, building the engine first if there is none for `key` or the module has changed.
+
+        With `speculate`, the call is launched before the guards are checked, so that the check overlaps with the GPU's
+        work. Its result is discarded if they fail. If `build` raises Unsupported, that is cached too.
+        """
+        result = None
+        if entry := self.entries.get(key):
+            if speculate and entry.guards.storage_unchanged():
+                with contextlib.suppress(RuntimeError, Unsupported):  # unless a change caused it, it recurs below
+                    result = entry.run(call)
+            if entry.guards.check(module):
+                self._consecutive_rebuilds = 0
+                return entry.run(call) if result is None else result
+        entry = result = None  # free the old engine before building the new one
+        with self.lock:  # another thread may have rebuilt it while this one waited, so check again
+            if not self.entries or self.is_stale(module):
+                self.entries = {}
+                self._consecutive_rebuilds += 1
+            if self._consecutive_rebuilds > max_rebuilds:
+                raise Unsupported("it is edited or moved before every call")
+            if key not in self.entries:
+                self.entries = self.entries if keep_other_keys else {}
+                self.entries = self.entries | {key: _build_entry(module, build)}
+            entry = self.entries[key]
+        return entry.run(call)
+
+
+def _build_entry(module: nn.Module, build: Callable[[], Any]) -> _Entry:
+    guards = Guards(module, strict=True)
+    try:
+        return _Entry(guards, build())
+    except Unsupported as reason:
+        return _Entry(guards, None, reason.args)  # not the exception, whose traceback would keep the module alive
+
+
+_caches: weakref.WeakKeyDictionary[nn.Module, EngineCache] = weakref.WeakKeyDictionary()
+
+
+def engine_cache(module: nn.Module) -> EngineCache:
+    """An accelerated module's cache is stored on its swapped class.
+
+    Guards hold submodules, which may refer back to the module. In a global table, that cycle would never be freed.
     """
-    store = vars(type(module)).get("_kept", _kept)
-    return store.get(module) or store.setdefault(module, Kept())
-
-
-def release(*modules: nn.Module) -> None:
-    for module in modules:
-        with kept(module).lock:
-            kept(module).signature = kept(module).engine = None
+    store = getattr(type(module), "_engine_caches", _caches)
+    return store.get(module) or store.setdefault(module, EngineCache())

@@ -1,38 +1,47 @@
-"""Notices any change to a module that could change its graph. Values in tensors cannot, and are not looked at."""
+"""Guards detect that a module has changed since a fast path was built for it, as torch.compile's guards do.
+
+They cover classes, hooks and attributes. They do not cover the values in tensors: writes through `.data` do not bump
+`Tensor._version`, so we cannot detect them, and every fast path reads the model's current weights instead.
+"""
 
 import functools
 import operator
 import weakref
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from types import ModuleType
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
+import torch
 from torch import Tensor, nn
-from torch.nn.utils.weight_norm import WeightNorm
 
-DEPTH = 4  # how far containers and records are followed
+from ...kernels._common import torch_internals
+from ...kernels._common.torch_internals import BUFFERS, BUILTIN_ATTRIBUTES, CHILDREN, HOOKS, PARAMETERS
+from ...kernels._common.torch_modes import PLAIN_TENSORS
+from ...runtime import Unsupported
+from .class_swap import original_class
+
+MAX_DEPTH = 4  # how far nested containers and config objects are followed
+_SHAPE_AND_DTYPE = operator.attrgetter("shape", "dtype")
+_STORES = operator.itemgetter(PARAMETERS, BUFFERS, CHILDREN)
 
 
-def is_hooked(module: nn.Module) -> bool:
-    """The older weight norm is a hook too, but one that the capture follows."""
-    state = vars(module)
-    ahead = [hook for hook in state["_forward_pre_hooks"].values() if type(hook) is not WeightNorm]
-    return bool(ahead or state["_forward_hooks"] or "forward" in state or state.get("_compiled_call_impl"))
-
-
-def weight_norms(module: nn.Module) -> list[WeightNorm]:
-    return [hook for hook in module._forward_pre_hooks.values() if type(hook) is WeightNorm]
+def check_not_hooked(module: nn.Module, name: str, *, backward: bool = False) -> None:
+    """Raise Unsupported if calling the module runs more than its class's `forward`, or the older weight norm."""
+    hooks = len(torch_internals.hooks_of(module, backward=backward)) - len(torch_internals.weight_norm_hooks(module))
+    if hooks or "forward" in vars(module) or original_class(module).__call__ is not nn.Module.__call__:
+        raise Unsupported(f"{name or 'it'} has a hook or a replaced forward")
 
 
 def is_record(value: object) -> bool:
-    """An object that just holds attributes, such as a config."""
+    """Whether it is an object that only holds attributes, such as a config."""
     return type(getattr(value, "__dict__", None)) is dict and not (callable(value) or isinstance(value, ModuleType))
 
 
-class _Matching:
-    """Equal to whatever passes a test."""
+class _Matcher:
+    """Compares equal to whatever passes a test."""
 
     def __init__(self, test: Callable[[Any], bool]) -> None:
         self.test = test
@@ -41,61 +50,133 @@ class _Matching:
         return self.test(other)
 
 
-_ANYTHING = _Matching(lambda other: True)
-
-
-def _saved(value: Any, records: dict[int, Any], depth: int) -> Any:
-    """Equal to `value` until that is changed. The records in it go into `records`, each with its saved attributes."""
+def _snapshot(value: Any, records: dict[int, Any], depth: int = MAX_DEPTH) -> Any:
+    """An object that equals `value` until that is mutated. Nested records go into `records`, with their snapshots."""
     if isinstance(value, Tensor):
         reference = weakref.ref(value)
-        return _Matching(lambda other: reference() is other)
+        return _Matcher(lambda other: reference() is other)
     if isinstance(value, np.ndarray):
-        return _Matching(functools.partial(np.array_equal, value.copy()))
+        return _Matcher(functools.partial(np.array_equal, value.copy()))
     if isinstance(value, set):
         return set(value)
     if depth and isinstance(value, dict):
-        return {key: _saved(item, records, depth - 1) for key, item in dict.items(value)}
+        return {key: _snapshot(item, records, depth - 1) for key, item in dict.items(value)}
     for kind in (list, tuple, deque):
         if depth and isinstance(value, kind):
-            return kind(_saved(item, records, depth - 1) for item in value)
+            return kind(_snapshot(item, records, depth - 1) for item in value)
     if depth and is_record(value) and id(value) not in records:
-        records[id(value)] = None  # it may hold itself
-        records[id(value)] = (value, _saved(vars(value), records, depth))
+        records[id(value)] = None  # it may refer to itself
+        records[id(value)] = (value, _snapshot(vars(value), records, depth))
     return value
 
 
-def _state_of(module: nn.Module, records: dict[int, Any]) -> dict[str, Any]:
-    """Weight norm replaces its weight on every call. Parameters and buffers are compared elsewhere, and faster."""
-    stores = {key: dict.fromkeys(vars(module)[key], _ANYTHING) for key in ("_parameters", "_buffers")}
-    others = {key: _saved(value, records, DEPTH) for key, value in vars(module).items() if key not in stores}
-    return others | stores | {hook.name: _ANYTHING for hook in weight_norms(module)}
+@dataclass(frozen=True)
+class _ModuleGuard:
+    parent: int  # an index into Guards.modules
+    name: str
+    cls: type
+    keys: tuple[str, ...]  # hooks and instance attributes
+    values: tuple[Any, ...]
+    class_keys: tuple[str, ...]  # methods and class attributes, which the instance must not shadow
+    class_values: tuple[Any, ...]
+    read: Callable[[dict[str, Any]], tuple[Any, ...]] = field(compare=False)
+    read_class: Callable[[type], tuple[Any, ...]] = field(compare=False)
+
+    @classmethod
+    def of(cls, module: nn.Module, parent: int, name: str, records: dict[int, Any], strict: bool) -> Self:
+        state, original = vars(module), original_class(module)
+        recomputed = {hook.name for hook in torch_internals.weight_norm_hooks(module)}
+        keys = (*HOOKS, *["training"] * strict, *sorted(state.keys() - BUILTIN_ATTRIBUTES - recomputed))
+        defined = {key for base in original.__mro__ if base not in nn.Module.__mro__ for key in vars(base)}
+        own = sorted(key for key in defined if not (hasattr(nn.Module, key) or key[:2] == "__"))
+        class_keys = ("__call__", "__init__", *(key for key in ("forward", *own) if key not in state))
+        read, read_class = operator.itemgetter(*keys), operator.attrgetter(*class_keys)
+        values = tuple(_snapshot(value, records) for value in read(state))
+        return cls(parent, name, original, keys, values, class_keys, read_class(original), read, read_class)
+
+    def holds_while_compiling(self, module: nn.Module) -> bool:
+        """The same comparisons as in `Guards.check`, in a form that Dynamo can trace."""
+        return (
+            tuple([getattr(module, key) for key in self.keys]) == self.values
+            and tuple([getattr(self.cls, key) for key in self.class_keys]) == self.class_values
+            and not any([key in module.__dict__ for key in self.class_keys])  # noqa: C419
+        )
 
 
-class Snapshot:
-    """It is checked on every call, so each comparison is one of whole lists, which runs in C.
+class Guards:
+    """Guards on a module and all its descendants. They do not keep the root alive.
 
-    It does not hold the root itself, so it does not keep a deleted model alive.
+    By default they find submodules by name, so they also hold for a copy or a DataParallel replica. An engine that
+    stores tensors or addresses needs `strict`, which also fixes the training mode, the set of attributes, the contents
+    of config objects, and the identity, address and layout of every tensor.
     """
 
-    def __init__(self, root: nn.Module) -> None:
-        _, *self._modules = modules = list(root.modules())
-        self._classes = list(map(type, self._modules))
-        classes = {cls for module in modules for cls in type(module).__mro__[:-1]} - {nn.Module}
-        records: dict[int, Any] = {}
-        self._states = [_state_of(module, records) for module in modules]
-        self._others = [*(record for record, _ in records.values()), *classes]
-        self._states += [state for _, state in records.values()] + [dict(vars(cls)) for cls in classes]
-        stores = [store for module in modules for store in (module._parameters, module._buffers)]
-        places = [(store, name) for store in stores for name in store]
-        self._stores, self._names = [store for store, _ in places], [name for _, name in places]
-        self._tensors: list[Any] = [store[name] for store, name in places]
+    def __init__(self, root: nn.Module, *, strict: bool = False) -> None:
+        named, records = dict(root.named_modules(remove_duplicate=False)), dict[int, Any]()
+        index = {path: at for at, path in enumerate(named)}
+        self.strict, self.modules = strict, list[_ModuleGuard]()
+        for path, module in named.items():
+            parent, _, name = path.rpartition(".")
+            self.modules.append(_ModuleGuard.of(module, index[parent], name, records, strict))
+        if strict:
+            modules = list(named.values())
+            classes = {cls for module in modules for cls in type(module).__mro__} - {*nn.Module.__mro__}
+            self._records = [*(record for record, _ in records.values()), *classes]
+            self._record_states = [state for _, state in records.values()] + [dict(vars(cls)) for cls in classes]
+            self._outline, self._members = self._outline_of(modules), self._members_of(modules)
+            self._tensors = [t for t in self._members if type(t) in PLAIN_TENSORS and t.layout == torch.strided]
+            self._addresses, self._layout = list(map(Tensor.data_ptr, self._tensors)), self._tensor_layout()
 
-    def holds(self, root: nn.Module) -> bool:
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Guards) and self.modules == other.modules
+
+    @staticmethod
+    def _outline_of(modules: list[nn.Module]) -> object:
+        return list(map(type, modules[1:])), list(map(len, map(vars, modules)))
+
+    @staticmethod
+    def _members_of(modules: list[nn.Module]) -> list[Any]:
+        return [each for stores in map(_STORES, map(vars, modules)) for store in stores for each in store.values()]
+
+    def _tensor_layout(self) -> object:
+        return list(map(_SHAPE_AND_DTYPE, self._tensors)), list(map(Tensor.stride, self._tensors))
+
+    def storage_unchanged(self) -> bool:
+        """A cheap part of a strict check: every tensor is at its old address, so an old engine is safe to run."""
+        return list(map(Tensor.data_ptr, self._tensors)) == self._addresses
+
+    def _strict_holds(self, modules: list[nn.Module]) -> bool:
+        members = self._members_of(modules)
+        return (
+            len(members) == len(self._members)
+            and all(map(operator.is_, members, self._members))
+            and self._outline_of(modules) == self._outline
+            and self._record_states == list(map(vars, self._records))
+            and self.storage_unchanged()
+            and self._tensor_layout() == self._layout
+        )
+
+    def check(self, root: Any, compiling: bool = False) -> list[Any] | None:
+        """The modules, in the order of `named_modules`, or None if anything has changed.
+
+        This runs on every call, so it compares whole tuples and lists, which happens in C.
+        """
+        modules: list[Any] = []
         try:
-            return (
-                self._states == list(map(vars, (root, *self._modules, *self._others)))
-                and self._classes == list(map(type, self._modules))
-                and all(map(operator.is_, self._tensors, map(operator.getitem, self._stores, self._names)))
-            )
-        except (RuntimeError, ValueError, KeyError):  # gone, or now an array that cannot be compared
-            return False
+            for guard in self.modules:
+                module = getattr(modules[guard.parent], CHILDREN)[guard.name] if modules else root
+                if modules and type(module) is not guard.cls and original_class(module) is not guard.cls:
+                    return None
+                if compiling:
+                    if not guard.holds_while_compiling(module):
+                        return None
+                elif (
+                    guard.values != guard.read(state := module.__dict__)
+                    or guard.class_values != guard.read_class(guard.cls)
+                    or not state.keys().isdisjoint(guard.class_keys)
+                ):
+                    return None
+                modules.append(module)
+            return modules if not self.strict or self._strict_holds(modules) else None
+        except (KeyError, AttributeError, RuntimeError, ValueError):  # deleted, or now an array that == cannot compare
+            return None

@@ -1,6 +1,6 @@
 """Fuses the Snake activations of vocoders and codecs.
 
-A fused module moves to a stand-in class whose `__call__` tries our kernel first.
+Each verified activation gets a swapped class, whose `__call__` tries our kernel before the module's own `forward`.
 """
 
 from collections.abc import Mapping
@@ -10,31 +10,33 @@ import torch
 from torch import Tensor, nn
 
 from ... import runtime
-from ...kernels._common.launch_cache import Shortcut
-from ...kernels._common.torch_internals import global_hook, without_dispatch_modes
-from ...kernels._common.torch_modes import needs_plain_operators
+from ...kernels._common.launch_cache import CachedLaunch
+from ...kernels._common.torch_internals import check_no_global_hooks, without_dispatch_modes
+from ...kernels._common.torch_modes import why_no_custom_kernel
 from ...kernels._common.validation import Config
 from ...kernels.snake import op
 from ...patch import Patch
-from .._common.class_swap import move, stand_in, stock_class
-from .structure import Structure, Unsure, is_candidate
-from .verify import log_scale_of
+from ...runtime import Unsupported
+from .._common.class_swap import make_swappable, original_class, swap_class
+from .structure import Structure, is_candidate
+from .verify import verify_snake
 
 _NO_KERNEL = "there is no kernel for this mix of types and devices"
 
 
-class _Fusion:
-    """Runs the modules of one structure on our kernel, for every call where that is certain to be the same."""
+class FusedSnake:
+    """Runs all activations that share one Structure on our kernel."""
 
-    def __init__(self, structure: Structure, log_scale: bool, hints: Config) -> None:
-        self.structure, self.log_scale, self.hints = structure, log_scale, hints
+    def __init__(self, structure: Structure, log_scale: bool, config: Config) -> None:
+        self.structure, self.log_scale, self.config = structure, log_scale, config
         self.result_types: dict[tuple[object, ...], torch.dtype] = {}
-        self.shortcut: Shortcut | None = None  # of the last call: the activations of one stage all get one shape
+        # for the last call's shape, which all activations of a stage share
+        self.cached_launch: CachedLaunch | None = None
 
-    def _result_type(self, module: nn.Module, x: Tensor, parameters: list[Tensor]) -> torch.dtype | str:
-        """Copies differ in how they treat mixed types, mixed devices and autocast, so ask this one, on one sample.
+    def _result_type(self, module: nn.Module, x: Tensor, parameters: list[Tensor]) -> torch.dtype:
+        """The dtype that the module itself would return, found by running it on one sample.
 
-        Returns the reason if it refuses such a call, or cannot be asked.
+        Implementations of Snake differ in how they promote mixed dtypes and behave under autocast.
         """
         if torch.compiler.is_compiling():
             return module.forward(x[:1, :, :1]).dtype  # unused, so the compiler drops it
@@ -45,93 +47,86 @@ class _Fusion:
             try:
                 with torch.no_grad(), without_dispatch_modes():  # selective checkpointing would record it
                     self.result_types[key] = module.forward(x[:1, :, :1]).dtype
-            except runtime.BackendError as reason:
-                return str(reason)
             except RuntimeError:
-                return _NO_KERNEL
+                raise Unsupported(_NO_KERNEL) from None
         return self.result_types[key]
 
     @staticmethod
-    def _must_not_save(x: Tensor, tensors: list[Tensor], compiling: bool) -> bool:
-        """Our backward pass saves x. The stock one of a frozen Snake does not, so its caller may overwrite x."""
+    def _needs_copy_for_backward(x: Tensor, tensors: list[Tensor], compiling: bool) -> bool:
+        """Our backward saves x. Eager autograd does not for a frozen Snake, so the caller may overwrite x later."""
         if x.requires_grad:
             return len(tensors) == 2 and not tensors[0].requires_grad
         return not compiling and x.is_inference() and any(tensor.requires_grad for tensor in tensors)
 
-    def __call__(self, module: nn.Module, x: Tensor) -> Tensor | str:
-        """The result, or the reason to leave this call to the module."""
+    def __call__(self, module: nn.Module, x: Tensor) -> Tensor:
+        """Raises Unsupported to leave this call to the module's own `forward`."""
         compiling = torch.compiler.is_compiling()
         tensors = self.structure.tensors(module, compiling)
         if tensors is None:
-            return "it has been edited or hooked since accelerate()"
-        if reason := global_hook(backward=True):
-            return reason
-        if not compiling and (shortcut := self.shortcut) and (y := shortcut(x, tensors)) is not None:
+            raise Unsupported("it has been edited or hooked since accelerate()")
+        check_no_global_hooks(backward=True)
+        if not compiling and (cached_launch := self.cached_launch) and (y := cached_launch(x, tensors)) is not None:
             return y
 
-        if reason := needs_plain_operators(x):
-            return f"it is called under {reason}"
+        if reason := why_no_custom_kernel(x):
+            raise Unsupported(f"it is called under {reason}")
         if any(tensor.shape != shape for tensor, shape in zip(tensors, self.structure.shapes, strict=True)):
-            return "its tensors have changed shape since accelerate()"
+            raise Unsupported("its tensors have changed shape since accelerate()")
         if x.ndim != 3 or x.shape[1] != tensors[0].numel() or x.numel() == 0:
-            return "its input is not [batch, channels, time]"
+            raise Unsupported("its input is not [batch, channels, time]")
         if x.dtype not in runtime.KERNEL_TYPES or x.device.type not in ("cpu", "cuda"):
-            return f"there is no kernel for {x.dtype} on {x.device.type}"
-        if not compiling and runtime.choose(None, x.device, x.dtype) == "torch":
-            return "no kernel can run here, and it is as fast as our reference"
+            raise Unsupported(f"there is no kernel for {x.dtype} on {x.device.type}")
+        if not compiling and runtime.select_backend(None, x.device, x.dtype) == "torch":
+            raise Unsupported("no kernel can run here, and our fallback would be no faster")
         dtype = self._result_type(module, x, tensors)
-        if isinstance(dtype, str):
-            return dtype
         if dtype not in runtime.KERNEL_TYPES:
-            return _NO_KERNEL
+            raise Unsupported(_NO_KERNEL)
         parameters = tuple([tensor.to(x.device) for tensor in tensors])  # weights may be offloaded
-        if torch.is_grad_enabled() and self._must_not_save(x, tensors, compiling):
+        if torch.is_grad_enabled() and self._needs_copy_for_backward(x, tensors, compiling):
             x = x.clone()
-        y = op.call(x, parameters, self.log_scale, dtype, None, self.hints)
+        y = op.call(x, parameters, self.log_scale, dtype, None, self.config)
         if not compiling:
-            self.shortcut = op.shortcut(x, y, tensors, self.log_scale, self.hints)
+            self.cached_launch = op.cached_launch(x, y, tensors, self.log_scale, self.config)
         return y
 
 
-def _fused_class(current: type, stock: Any, fusion: _Fusion) -> type:
-    class Fused(stock):
+def _fused_class(current: type, original: Any, fusion: FusedSnake) -> type:
+    class Fused(original):
         def __call__(self, *args: Any, **kwargs: Any) -> Any:
-            if type(self) is not Fused or Fused._undone:  # parametrizations and FSDP move a module to a subclass
-                return super().__call__(*args, **kwargs)
-            if len(args) == 1 and not kwargs and isinstance(args[0], Tensor):
-                result = fusion(self, args[0])
-                if not isinstance(result, str):
-                    return result
-            else:
-                result = "it is called with something other than one tensor"
-            if not torch.compiler.is_compiling():
-                runtime.say_once(f"{stock.__name__} runs its own forward: {result}")
+            if type(self) is Fused and not Fused._undone:  # parametrizations and FSDP swap the class too
+                try:
+                    if len(args) != 1 or kwargs or not isinstance(args[0], Tensor):
+                        raise Unsupported("it is called with something other than one tensor")
+                    return fusion(self, args[0])
+                except Unsupported as reason:
+                    runtime.warn_fallback(f"{original.__name__} runs its own forward", reason)
             return super().__call__(*args, **kwargs)
 
     Fused._fusion = fusion
-    return stand_in(Fused, current)
+    return make_swappable(Fused, current)
 
 
-def fusion_of(module: nn.Module) -> _Fusion | None:
+def fused_snake_of(module: nn.Module) -> FusedSnake | None:
     return vars(type(module)).get("_fusion")
 
 
-def fuse_activations(model: nn.Module, hints: Mapping[str, Config], patch: Patch) -> None:
-    """Fuse every activation that is confirmed. Where a wrapper is not, the Snake inside it may still be."""
-    known: list[tuple[type, Structure, type | Unsure]] = []  # a model has many copies of a few activations
+def fuse_activations(model: nn.Module, config: Mapping[str, Config], patch: Patch) -> None:
+    """Fuse every verified activation. If an alias-free wrapper fails verification, the Snake inside may still pass."""
+    # a model has many copies of few activations, so verify each kind once
+    verified: list[tuple[type, Structure, type | Unsupported]] = []
     covered: set[nn.Module] = set()
 
     def class_for(module: nn.Module) -> type:
         structure = Structure.of(module)
-        verdict = next((v for cls, s, v in known if cls is type(module) and s == structure), None)
+        verdict = next((v for cls, s, v in verified if cls is type(module) and s == structure), None)
         if verdict is None:
             try:
-                fusion = _Fusion(structure, log_scale_of(module, structure), hints[structure.kernel])
-                verdict = _fused_class(type(module), stock_class(module), fusion)
-            except Unsure as doubt:
-                verdict = doubt
-            known.append((type(module), structure, verdict))
-        if isinstance(verdict, Unsure):
+                fusion = FusedSnake(structure, verify_snake(module, structure), config[structure.kernel])
+                verdict = _fused_class(type(module), original_class(module), fusion)
+            except Unsupported as reason:
+                verdict = reason
+            verified.append((type(module), structure, verdict))
+        if isinstance(verdict, Unsupported):
             raise verdict
         return verdict
 
@@ -140,8 +135,8 @@ def fuse_activations(model: nn.Module, hints: Mapping[str, Config], patch: Patch
             continue
         try:
             fused = class_for(module)
-        except Exception as doubt:  # whatever an odd module makes go wrong is a reason to leave it alone
-            patch.skipped[name] = str(doubt) if isinstance(doubt, Unsure) else runtime.describe(doubt)
+        except Exception as reason:  # any failure on an unusual module is a reason to skip it
+            patch.skipped[name] = runtime.describe(reason)
             continue
-        move(module, fused, name, patch)
+        swap_class(module, fused, name, patch)
         covered.update(module.modules())

@@ -1,7 +1,7 @@
-"""Confirms by its numbers that a module computes what our kernel does.
+"""Verifies numerically that a module computes the same function as our kernel.
 
-The module itself is never run or changed. A twin with random tensors is, on the CPU, so that this works for
-a model on any device, with uninitialised weights, or with parts that cannot be copied.
+The module itself is never run or changed. We test a CPU clone with random tensors, so this works for a model on any
+device, with uninitialised weights, or with parts that cannot be deep-copied.
 """
 
 import math
@@ -11,12 +11,13 @@ from torch import Tensor, nn
 
 from ... import runtime
 from ...kernels.snake import op
-from .._common.class_swap import Path, twin_of
-from .structure import Structure, Unsure
+from ...runtime import Unsupported
+from .._common.class_swap import Path, clone_module
+from .structure import Structure
 
-# Length, size of x, and sizes of α and β. The extremes expose a clamp, and the smallest β another epsilon.
-# αx stays moderate, so that rounding cannot pass for a difference.
-_TRIALS = (
+# Each case is a length, and the scales of x, α and β. The extremes reveal a clamp, and the smallest β reveals a
+# different epsilon. αx stays moderate, so that rounding error is not mistaken for a different formula.
+_TEST_CASES = (
     (37, 1.0, 1.0, 1.0),
     (1, 1.0, 1.0, 1.0),
     (2, 1.0, 1.0, 1.0),
@@ -27,52 +28,58 @@ _TRIALS = (
 _TOLERANCE = 1e-4
 
 
-def _close(ours: Tensor | None, theirs: Tensor | None) -> bool:
-    return ours is not None and theirs is not None and bool((ours - theirs).norm() <= _TOLERANCE * ours.norm())
+def _close(expected: Tensor | None, actual: Tensor | None) -> bool:
+    return (
+        expected is not None and actual is not None and bool((expected - actual).norm() <= _TOLERANCE * expected.norm())
+    )
 
 
-def _agrees(module: nn.Module, structure: Structure, log_scale: bool, trial: int) -> bool:
-    length, *sizes = _TRIALS[trial]
-    random = torch.Generator().manual_seed(trial)
+def _agrees(module: nn.Module, structure: Structure, log_scale: bool, case: int) -> bool:
+    length, *scales = _TEST_CASES[case]
+    random = torch.Generator().manual_seed(case)
     channels = math.prod(structure.shapes[0])
-    x = sizes[0] * torch.randn(2, channels, length + (length == channels > 2), generator=random, dtype=torch.float32)
+    x = scales[0] * torch.randn(2, channels, length + (length == channels > 2), generator=random, dtype=torch.float32)
     tensors: dict[Path, Tensor] = {}
     for index, (path, shape) in enumerate(zip(structure.paths, structure.shapes, strict=True)):
         noise = torch.randn(shape, generator=random, dtype=torch.float32)
         if index >= 2:
-            value = noise / 4  # a lopsided filter, so that a reversed or ignored one shows
+            value = noise / 4  # an asymmetric filter reveals one that is flipped or ignored
         elif log_scale:
-            value = noise / 4 + math.log(sizes[1 + index])
+            value = noise / 4 + math.log(scales[1 + index])
         else:
-            value = (noise / 4).exp() * sizes[1 + index] * (-1 if trial == 2 else 1)
+            value = (noise / 4).exp() * scales[1 + index] * (-1 if case == 2 else 1)
         tensors.setdefault(path, value.requires_grad_())
 
-    ours = op.call(x.requires_grad_(), tuple(tensors[p] for p in structure.paths), log_scale, x.dtype, "torch", {})
-    twin, given = twin_of(module, lambda path, _: tensors.get(path)), x.clone()
-    for part in twin.modules():
-        part.training = trial % 2 == 0
+    expected = op.call(x.requires_grad_(), tuple(tensors[p] for p in structure.paths), log_scale, x.dtype, "torch", {})
+    clone, given = clone_module(module, lambda path, _: tensors.get(path)), x.clone()
+    for part in clone.modules():
+        part.training = case % 2 == 0
     try:
-        theirs = twin.forward(given)
+        actual = clone.forward(given)
     except Exception as error:
-        raise Unsure(f"it does not run on a [batch, channels, time] tensor ({runtime.describe(error)})") from None
-    if not isinstance(theirs, Tensor) or theirs.shape != x.shape:
-        raise Unsure("it does not return one tensor of its input's shape")
+        raise Unsupported(f"it does not run on a [batch, channels, time] tensor ({runtime.describe(error)})") from None
+    if not isinstance(actual, Tensor) or actual.shape != x.shape:
+        raise Unsupported("it does not return one tensor of its input's shape")
     if not torch.equal(given, x):
-        raise Unsure("it writes to its input")
-    if structure.tensors(twin) is None or vars(twin).keys() != vars(module).keys() or Structure.of(twin) != structure:
-        raise Unsure("it keeps state between calls")
-    if not _close(ours, theirs):
+        raise Unsupported("it writes to its input")
+    if (
+        structure.tensors(clone) is None
+        or vars(clone).keys() != vars(module).keys()
+        or Structure.of(clone) != structure
+    ):
+        raise Unsupported("it keeps state between calls")
+    if not _close(expected, actual):
         return False
-    if trial == 0:
+    if case == 0:
         inputs, weights = (x, *tensors.values()), torch.randn(x.shape, generator=random, dtype=x.dtype)
-        found = torch.autograd.grad(theirs, inputs, weights, allow_unused=True) if theirs.requires_grad else None
-        if found is None or not all(map(_close, torch.autograd.grad(ours, inputs, weights), found)):
-            raise Unsure("its gradients differ from Snake's")
+        found = torch.autograd.grad(actual, inputs, weights, allow_unused=True) if actual.requires_grad else None
+        if found is None or not all(map(_close, torch.autograd.grad(expected, inputs, weights), found)):
+            raise Unsupported("its gradients differ from Snake's")
     return True
 
 
-def log_scale_of(module: nn.Module, structure: Structure) -> bool:
-    """Whether the module stores logarithms. Raises Unsure unless it matches the kernel in every trial."""
+def verify_snake(module: nn.Module, structure: Structure) -> bool:
+    """Returns whether the module stores α and β as logarithms. Raises Unsupported unless every case matches."""
     with (
         torch.inference_mode(False),
         torch.enable_grad(),
@@ -81,6 +88,6 @@ def log_scale_of(module: nn.Module, structure: Structure) -> bool:
         torch.random.fork_rng(devices=[]),
     ):
         for log_scale in (True, False):
-            if all(_agrees(module, structure, log_scale, trial) for trial in range(len(_TRIALS))):
+            if all(_agrees(module, structure, log_scale, case) for case in range(len(_TEST_CASES))):
                 return log_scale
-    raise Unsure(f"its numbers differ from {structure.kernel}'s: another formula, epsilon or padding")
+    raise Unsupported(f"its numbers differ from {structure.kernel}'s: another formula, epsilon or padding")

@@ -1,41 +1,41 @@
-"""Runs a vocoder's schedule.
+"""Runs a vocoder's fused steps.
 
-On a GPU, an input is padded to one of a few lengths, and the kernels read the true one from memory. So a new length
-seldom costs new cuDNN plans, and a short one finds its CUDA graph already there.
+On a GPU, inputs are padded to a few bucket lengths, and the kernels read the true length from device memory. So a new
+length rarely needs new cuDNN plans, and a short input usually finds its CUDA graph already captured.
 """
 
-import operator
-import threading
-from collections import OrderedDict
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ... import runtime
-from .._common.cuda_graphs import Recorder, Replay, switches
-from .fusion_pass import execute, schedule
+from ...kernels._common import cdiv
+from ...kernels._common.torch_modes import PLAIN_TENSORS, is_traced
+from ...runtime import Unsupported
+from .._common.cuda_graphs import GraphCache, GraphedCall, GraphPool
+from .fusion_pass import execute, fuse
 from .graph import Activation, Convolution, Graph
 
-SHORT = 1 << 24  # values in the largest signal: 2560 frames of BigVGAN-v2. Beyond it the GPU outlasts the launches
-MOST_GRAPHS = 48
-_LAYOUT = operator.attrgetter("shape", "dtype")
+# Elements in the largest intermediate (2560 frames of BigVGAN-v2). Above this, launch overhead no longer matters.
+MAX_GRAPHED_ELEMENTS = 1 << 24
+MAX_GRAPHS = 48
 
 
-def room_for(frames: int) -> int:
-    """Eight lengths an octave, and at least 16 frames apart.
+def bucket_length(frames: int) -> int:
+    """Round up to one of eight lengths per octave, which are at least 16 frames apart.
 
-    >>> [room_for(frames) for frames in (1, 17, 256, 257, 2048, 2049)]
+    >>> [bucket_length(frames) for frames in (1, 17, 256, 257, 2048, 2049)]
     [16, 32, 256, 288, 2048, 2304]
     """
     step = max(16, 1 << (frames - 1).bit_length() >> 4)
-    return -(-frames // step) * step
+    return cdiv(frames, step) * step
 
 
 class _Buffers(NamedTuple):
-    x: Tensor
-    frames: Tensor
-    replay: Replay
+    x: Tensor  # [B, C, 1, padded_len], channels-last
+    frames: Tensor  # int64 [1]: the true length
+    graphed: GraphedCall
 
 
 def _tensors_of(graph: Graph) -> list[Tensor]:
@@ -49,75 +49,47 @@ def _tensors_of(graph: Graph) -> list[Tensor]:
 
 
 class Engine:
-    """It holds the model's own tensors and no copy of them."""
+    """Uses the model's own tensors, not copies. The two flags let the benchmark show what each optimisation gains."""
 
-    def __init__(self, graph: Graph, *, fold: bool = True, replay: bool = True) -> None:
-        self.graph, self.steps, self.tensors = graph, schedule(graph, fold=fold), _tensors_of(graph)
-        ordinary = all(type(tensor) in (Tensor, nn.Parameter) for tensor in self.tensors)
-        self._addresses = list(map(Tensor.data_ptr, self.tensors)) if ordinary else None
-        self._layout = self._layout_now()
-        self._devices = {tensor.device for tensor in self.tensors} if self._addresses and all(self._addresses) else None
-        self._types = {tensor.dtype for tensor in self.tensors}
-        self._shortest = max(1, *(-((node.length.offset - 1) // node.length.rate) for node in graph))
-        self._short = SHORT // max(node.channels * node.length.rate for node in graph) if replay else 0
-        self._lock = threading.Lock()
-        self._graphs: OrderedDict[tuple[object, ...], _Buffers] = OrderedDict()
-        self._recorder: Recorder | None = None
-        self._stream: torch.cuda.Stream | None = None
+    def __init__(self, graph: Graph, *, fuse_adds: bool = True, cuda_graphs: bool = True) -> None:
+        self.graph, self.steps, self.tensors = graph, fuse(graph, fuse_adds=fuse_adds), _tensors_of(graph)
+        has_storage = all(type(tensor) in PLAIN_TENSORS and tensor.data_ptr() for tensor in self.tensors)
+        self._devices = {tensor.device for tensor in self.tensors} if has_storage else None
+        self._dtypes = {tensor.dtype for tensor in self.tensors}
+        self._min_frames = max(1, *(cdiv(1 - node.length.offset, node.length.rate) for node in graph))
+        per_frame = max(node.channels * node.length.rate for node in graph)
+        self._max_graphed_frames = MAX_GRAPHED_ELEMENTS // per_frame if cuda_graphs else 0
+        self.graphs = GraphCache(self.tensors[0].device, MAX_GRAPHS, persistent=False)
 
-    def _layout_now(self) -> tuple[object, ...]:
-        return list(map(_LAYOUT, self.tensors)), list(map(Tensor.stride, self.tensors))
-
-    def is_in_place(self) -> bool:
-        """Whether its tensors still lie where they did, so that it is safe to run."""
-        return self._addresses is None or list(map(Tensor.data_ptr, self.tensors)) == self._addresses
-
-    def is_current(self) -> bool:
-        return self.is_in_place() and self._layout_now() == self._layout
-
-    def why_not(self, x: Tensor) -> str | None:
-        if x.ndim != 3 or x.shape[1] != self.graph[0].channels or x.shape[2] < self._shortest or not len(x):
-            return "its input is not [batch, channels, time], or is too short"
+    def check_input(self, x: Tensor) -> None:
+        if torch.is_grad_enabled() and is_traced(self.tensors):
+            raise Unsupported
+        if x.ndim != 3 or x.shape[1] != self.graph[0].channels or x.shape[2] < self._min_frames or not len(x):
+            raise Unsupported("its input is not [batch, channels, time], or is too short")
         allowed = {*runtime.KERNEL_TYPES} if torch.is_autocast_enabled(x.device.type) else {x.dtype}
-        if self._devices != {x.device} or not self._types <= allowed:
-            return "its weights are not ordinary tensors of the input's type and device"
-        return None
+        if self._devices != {x.device} or not self._dtypes <= allowed:
+            raise Unsupported("its weights are not ordinary tensors of the input's type and device")
 
     def __call__(self, x: Tensor) -> Tensor:
-        kind, (batch, _, frames) = x.device.type, x.shape
+        kind, (batch, channels, frames) = x.device.type, x.shape
         dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
-        room = room_for(frames) if x.is_cuda else frames
+        padded_len = bucket_length(frames) if x.is_cuda else frames
+
+        def new_buffers(pool: GraphPool | None) -> _Buffers:
+            with torch.inference_mode(False):  # or a later call outside inference mode could not write to them
+                padded = x.new_empty((batch, 1, padded_len, channels), dtype=dtype).permute(0, 3, 1, 2)
+                return _Buffers(padded, x.new_empty(1, dtype=torch.int64), GraphedCall(pool))
+
         with torch.cuda.device(x.device if x.is_cuda else -1), torch.autocast(kind, enabled=False):
-            if not x.is_cuda or batch * room > self._short or torch.cuda.is_current_stream_capturing():
-                return self._run(x, self._new_buffers(x, dtype, room, None))
-            with self._lock:  # all the graphs share their memory, so they take turns, on the GPU too
-                stream, before = torch.cuda.current_stream(), self._stream
-                if before is not None and before != stream:
-                    stream.wait_stream(before)
-                self._stream = stream
-                return self._run(x, self._kept_buffers(x, dtype, room))
-
-    def _new_buffers(self, x: Tensor, dtype: torch.dtype, room: int, recorder: Recorder | None) -> _Buffers:
-        with torch.inference_mode(False):  # or a later call outside it could not write to them
-            padded = torch.empty((len(x), 1, room, x.shape[1]), dtype=dtype, device=x.device).permute(0, 3, 1, 2)
-            return _Buffers(padded, torch.empty(1, dtype=torch.int64, device=x.device), Replay(recorder))
-
-    def _kept_buffers(self, x: Tensor, dtype: torch.dtype, room: int) -> _Buffers:
-        key = (len(x), room, dtype, switches())
-        if key not in self._graphs:
-            if len(self._graphs) == MOST_GRAPHS:
-                torch.cuda.current_stream().synchronize()  # the oldest may still be running
-                self._graphs.popitem(last=False)
-            self._recorder = self._recorder or Recorder(x.device, lasting=False)
-            self._graphs[key] = self._new_buffers(x, dtype, room, self._recorder)
-        self._graphs.move_to_end(key)
-        for tensor in self._graphs[key][:2]:  # it may have been allocated on another stream
-            tensor.record_stream(torch.cuda.current_stream())
-        return self._graphs[key]
+            pool = self.graphs.pool
+            if not pool or batch * padded_len > self._max_graphed_frames or torch.cuda.is_current_stream_capturing():
+                return self._run(x, new_buffers(None))
+            with self.graphs.exclusive():
+                return self._run(x, self.graphs.get((batch, padded_len, dtype), lambda: new_buffers(pool)))
 
     def _run(self, x: Tensor, buffers: _Buffers) -> Tensor:
         frames, (rate, offset) = x.shape[2], self.graph[-1].length
         buffers.x[:, :, 0, :frames].copy_(x)
         buffers.frames.fill_(frames)
-        y = buffers.replay(lambda: execute(self.steps, buffers.x, buffers.frames))
+        y = buffers.graphed(lambda: execute(self.steps, buffers.x, buffers.frames))
         return y[:, :, 0, : rate * frames + offset].clone(memory_format=torch.contiguous_format)

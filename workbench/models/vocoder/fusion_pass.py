@@ -1,7 +1,7 @@
-"""The pass: turns a graph into convolutions with at most one kernel between them.
+"""The fusion pass: turns a traced graph into convolutions with at most one kernel between them.
 
-A bias or a residual is not added where the model adds it. It stays pending until something needs the sum, and the join
-kernel then adds it on its way to the activation.
+Biases and residuals are not added where the model adds them. They stay pending until an operation needs the sum, and
+`fused_add_snake` then adds them in the same pass as the activation.
 """
 
 import functools
@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...kernels.add_snake import TERMS, Join, join
+from ...kernels.add_snake import MAX_TERMS, AddSnakeArgs, fused_add_snake
 from .convolution import convolve
 from .graph import Activation, Add, Convolution, Divide, Graph, Length, Pointwise
 
@@ -19,89 +19,93 @@ from .graph import Activation, Add, Convolution, Divide, Graph, Length, Pointwis
 class Step(NamedTuple):
     """Signals are [B, C, 1, T] and channels-last, and lie in numbered slots. Slot 0 is the input."""
 
-    run: Callable[..., Sequence[Tensor]]  # from the true number of frames and the sources, to the targets
+    run: Callable[..., Sequence[Tensor]]  # (frames, *sources) -> targets
     sources: tuple[int, ...]
     targets: tuple[int, ...]
-    spent: tuple[int, ...] = ()  # slots that no later step reads
+    dead: tuple[int, ...] = ()  # slots that no later step reads
 
 
-class _Sum(NamedTuple):
+class _PendingSum(NamedTuple):
     slots: tuple[int, ...]
     biases: tuple[Tensor, ...] = ()
-    clean: bool = False  # nothing is pending, and it is zero past its end
+    zero_padded: bool = False  # it is one tensor, with zeros past the signal's true length
 
 
 def _convolve(operation: Convolution, frames: Tensor, x: Tensor) -> tuple[Tensor]:
     return (convolve(operation, x),)
 
 
-def _joining(
-    total: _Sum, length: Length, activation: Activation, divisor: int, keep: bool
+def _add_snake_step(
+    total: _PendingSum, length: Length, activation: Activation, divisor: int, keep_sum: bool
 ) -> Callable[..., Sequence[Tensor]]:
     def run(frames: Tensor, *terms: Tensor) -> Sequence[Tensor]:
         biases, parameters = (tuple(map(Tensor.contiguous, each)) for each in (total.biases, activation.parameters))
-        return join(Join(terms, biases, divisor, parameters, activation.log_scale, frames, *length), keep)[: 1 + keep]
+        return fused_add_snake(
+            AddSnakeArgs(terms, biases, divisor, parameters, activation.log_scale, frames, *length), keep_sum
+        )[: 1 + keep_sum]
 
     return run
 
 
-def _apply(operation: Pointwise, frames: Tensor, x: Tensor) -> tuple[Tensor]:
+def _pointwise(operation: Pointwise, frames: Tensor, x: Tensor) -> tuple[Tensor]:
     return (operation.function(x).contiguous(memory_format=torch.channels_last),)
 
 
-def schedule(graph: Graph, *, fold: bool = True) -> list[Step]:
-    """The last step's first target is the output. `fold=False` adds everything at once, to show what folding gains."""
+def fuse(graph: Graph, *, fuse_adds: bool = True) -> list[Step]:
+    """The output is the last step's first target. With `fuse_adds=False`, every addition is a kernel of its own."""
     steps: list[Step] = []
-    sums = [_Sum((0,))]
+    sums = [_PendingSum((0,))]
     last_reader = {source: index for index, node in enumerate(graph) for source in node.sources}
 
     def emit(run: Callable[..., Sequence[Tensor]], sources: tuple[int, ...], count: int = 1) -> tuple[int, ...]:
         steps.append(Step(run, sources, tuple(2 * len(steps) + 1 + each for each in range(count))))
         return steps[-1].targets
 
-    def joined(index: int, activation: Activation | None = None, divisor: int = 1, keep: bool = False) -> list[_Sum]:
-        run = _joining(sums[index], graph[index].length, activation or Activation((), False), divisor, keep)
-        return [_Sum((slot,), clean=True) for slot in emit(run, sums[index].slots, 1 + keep)]
+    def emit_add_snake(
+        index: int, activation: Activation | None = None, divisor: int = 1, keep_sum: bool = False
+    ) -> list[_PendingSum]:
+        run = _add_snake_step(sums[index], graph[index].length, activation or Activation((), False), divisor, keep_sum)
+        return [_PendingSum((slot,), zero_padded=True) for slot in emit(run, sums[index].slots, 1 + keep_sum)]
 
-    def settled(index: int, *, clean: bool = False) -> tuple[int, ...]:
+    def materialise(index: int, *, zero_padded: bool = False) -> tuple[int, ...]:
         total = sums[index]
-        if len(total.slots) > 1 or total.biases or (clean and not total.clean):
-            (sums[index],) = joined(index)
+        if len(total.slots) > 1 or total.biases or (zero_padded and not total.zero_padded):
+            (sums[index],) = emit_add_snake(index)
         return sums[index].slots
 
     for index, (operation, sources, _, _) in enumerate(graph[1:], 1):
         source = sources[0]
         if isinstance(operation, Convolution):
-            slots = emit(functools.partial(_convolve, operation), settled(source, clean=True))
-            sums.append(_Sum(slots, () if operation.bias is None else (operation.bias,)))
+            slots = emit(functools.partial(_convolve, operation), materialise(source, zero_padded=True))
+            sums.append(_PendingSum(slots, () if operation.bias is None else (operation.bias,)))
         elif isinstance(operation, Activation):
-            keep = len(sums[source].slots) > 1 and last_reader[source] > index
-            result, *kept = joined(source, operation, keep=keep)
-            sums[source] = kept[0] if keep else sums[source]
+            keep_sum = len(sums[source].slots) > 1 and last_reader[source] > index
+            result, *kept = emit_add_snake(source, operation, keep_sum=keep_sum)
+            sums[source] = kept[0] if keep_sum else sums[source]
             sums.append(result)
         elif isinstance(operation, Add):
-            while sum(len(sums[each].slots) for each in sources) > TERMS:
-                settled(max(sources, key=lambda each: len(sums[each].slots)))
+            while sum(len(sums[each].slots) for each in sources) > MAX_TERMS:
+                materialise(max(sources, key=lambda each: len(sums[each].slots)))
             left, right = (sums[each] for each in sources)
-            sums.append(_Sum(left.slots + right.slots, left.biases + right.biases))
+            sums.append(_PendingSum(left.slots + right.slots, left.biases + right.biases))
         elif isinstance(operation, Divide):
-            sums += joined(source, divisor=operation.divisor)
+            sums += emit_add_snake(source, divisor=operation.divisor)
         elif isinstance(operation, Pointwise):
-            sums.append(_Sum(emit(functools.partial(_apply, operation), settled(source))))
-        if not fold or index == len(graph) - 1:
-            settled(index)
+            sums.append(_PendingSum(emit(functools.partial(_pointwise, operation), materialise(source))))
+        if not fuse_adds or index == len(graph) - 1:
+            materialise(index)
 
     last_step = {slot: number for number, step in enumerate(steps) for slot in step.sources}
     return [
-        step._replace(spent=tuple({slot for slot in step.sources if last_step[slot] == number}))
+        step._replace(dead=tuple({slot for slot in step.sources if last_step[slot] == number}))
         for number, step in enumerate(steps)
     ]
 
 
 def execute(steps: Sequence[Step], x: Tensor, frames: Tensor) -> Tensor:
     slots = {0: x}
-    for run, sources, targets, spent in steps:
+    for run, sources, targets, dead in steps:
         slots.update(zip(targets, run(frames, *[slots[slot] for slot in sources]), strict=True))
-        for slot in spent:
+        for slot in dead:
             del slots[slot]
     return slots[steps[-1].targets[0]]

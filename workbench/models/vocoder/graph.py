@@ -1,4 +1,4 @@
-"""The graph of a vocoder. It holds no length, so one graph serves them all."""
+"""The traced graph of a vocoder. Lengths are symbolic, so one graph serves every input length."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -9,14 +9,14 @@ from ...kernels._common.torch_internals import weight_norm
 
 
 class Length(NamedTuple):
-    """rate · frames + offset samples, for an input of that many frames."""
+    """A signal's length as a function of the input's: rate · frames + offset."""
 
     rate: int
     offset: int
 
 
 class Weight(NamedTuple):
-    """One of the model's own tensors, perhaps under weight norm."""
+    """One of the model's own tensors. Under weight norm, `tensor` is the direction."""
 
     tensor: Tensor
     magnitude: Tensor | None = None
@@ -58,7 +58,7 @@ Operation = Convolution | Activation | Add | Divide | Pointwise
 
 
 class Node(NamedTuple):
-    operation: Operation | None  # None is the input, which comes first
+    operation: Operation | None  # None for the input, which is node 0
     sources: tuple[int, ...]
     channels: int
     length: Length

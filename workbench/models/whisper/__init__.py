@@ -1,4 +1,4 @@
-"""Accelerates one `whisper.Whisper`: its encoder, its decoding and its word times. Other models are not touched."""
+"""Accelerates the encoder, the decoding loop and the word timestamps of one `whisper.Whisper`."""
 
 import contextlib
 import functools
@@ -11,99 +11,100 @@ import torch
 from torch import Tensor, nn
 
 from ... import runtime
+from ...kernels._common.torch_internals import call_after_move
 from ...kernels._common.validation import Config
 from ...patch import Patch
-from .._common.class_swap import move, stand_in, stock_class
-from .._common.engine_cache import kept, release
-from .word_timestamps import on_our_kernels, seeing
+from ...runtime import Unsupported
+from .._common.class_swap import make_swappable, original_class, swap_class
+from .._common.engine_cache import engine_cache
+from .word_timestamps import with_fast_word_timestamps, with_globals
 
 
-def _model_class(current: type, stock: Any, hints: Mapping[str, Config], graphs: bool) -> type:
-    from . import fast_path
+def _model_class(current: type, original: Any, configs: Mapping[str, Config], graphs: bool) -> type:
+    from . import fast_path  # it imports whisper, which a vocoder does not need
 
-    task_over = functools.cache(functools.partial(fast_path.task_class, hints=hints["linear"]))
+    task_class = functools.cache(functools.partial(fast_path.task_class, config=configs["linear"]))
 
-    def on_our_loop(decode: Any) -> Callable[..., Any]:
-        task = task_over(fast_path.decoding.DecodingTask)
-        return torch.no_grad()(seeing(getattr(decode, "__wrapped__", decode), DecodingTask=task)) if graphs else decode
+    def with_fast_loop(decode: Any) -> Callable[..., Any]:
+        if not graphs:
+            return decode
+        task = task_class(fast_path.decoding.DecodingTask)
+        return torch.no_grad()(with_globals(getattr(decode, "__wrapped__", decode), DecodingTask=task))
 
-    def method(name: str, change: Callable[[Any], Any]) -> Callable[..., Any]:
-        @functools.wraps(getattr(stock, name))
+    def method(name: str, transform: Callable[[Any], Any]) -> Callable[..., Any]:
+        @functools.wraps(getattr(original, name))
         def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-            function = getattr(stock, name)
-            try:  # on every call, so that later changes to Whisper's modules are followed
-                function = function if Fast._undone else change(function)
-            except LookupError as reason:
-                runtime.say_once(f"{name} uses Whisper's own kernels: {reason}")
-            # Our cache serves one call at a time, and so do the hooks that Whisper installs.
-            with kept(self).lock:
+            function = getattr(original, name)
+            try:  # on every call, so that later monkeypatches of Whisper's modules take effect
+                function = function if Fast._undone else transform(function)
+            except Unsupported as reason:
+                runtime.warn_fallback(f"{name} uses Whisper's own kernels", reason)
+            with engine_cache(self).lock:  # neither our KV cache nor Whisper's hooks can serve two calls at once
                 return function(self, *args, **kwargs)
 
         return call
 
-    class Fast(stock):
-        transcribe = method("transcribe", functools.partial(on_our_kernels, hints=hints))
-        decode = method("decode", on_our_loop)
+    class Fast(original):
+        transcribe = method("transcribe", functools.partial(with_fast_word_timestamps, config=configs))
+        decode = method("decode", with_fast_loop)
         detect_language = method("detect_language", lambda function: function)
 
-    return stand_in(Fast, current)
+    return make_swappable(Fast, current)
 
 
-def _encoder_class(current: type, stock: Any, free: Callable[[], None]) -> type:
+def _encoder_class(current: type, original: Any, cache_owners: "weakref.WeakSet[nn.Module]") -> type:
     from . import fast_path
 
-    class Fast(stock):
+    class Fast(original):
         def forward(self, x: Tensor) -> Tensor:
-            y = None if torch.compiler.is_compiling() or Fast._undone else fast_path.encode(self, x)
-            return super().forward(x) if y is None else y
+            if not torch.compiler.is_compiling() and not Fast._undone:
+                try:
+                    return fast_path.encode(self, x)
+                except Unsupported as reason:
+                    runtime.warn_fallback("Whisper's own encoder runs", reason)
+            return super().forward(x)
 
-        def _apply(self, *args: Any, **kwargs: Any) -> Any:
-            """Moving a model off a card should free the card."""
-            before = self.positional_embedding.device
-            super()._apply(*args, **kwargs)
-            if self.positional_embedding.device != before:
-                free()
-            return self
+    def free_if_moved(encoder: Any) -> None:
+        """Moving a model off a GPU should free that GPU's memory at once."""
+        for cache in map(engine_cache, cache_owners):
+            if any(device != encoder.positional_embedding.device for device, _ in cache.entries):
+                cache.clear()
 
-    return stand_in(Fast, current)
+    call_after_move(Fast, free_if_moved)
+    return make_swappable(Fast, current)
 
 
 @contextlib.contextmanager
 def fast_decoding(model: Any) -> Iterator[Callable[[Tensor, Any], list[Any]]]:
-    """Lends our loop to a model, which stays as it is: a function from a batch and options to Whisper's results."""
+    """Yields `decode(features, options)`, which runs our decoding loop without changing the model."""
     from . import fast_path
 
     task = fast_path.task_class(fast_path.decoding.DecodingTask, {})
-    with contextlib.ExitStack() as after:
+    with contextlib.ExitStack() as cleanup:
 
         def decode(features: Tensor, options: Any) -> list[Any]:
-            after.callback(release, model)  # the cache of a large batch is far more than `accelerate` would keep
+            cleanup.callback(engine_cache(model).clear)  # the KV cache of a large batch is too big to keep
             return task(model, options).run(features)
 
         yield decode
 
 
-def _release(modules: "weakref.WeakSet[nn.Module]") -> None:
-    release(*modules)
-
-
-def speed_up_whispers(model: nn.Module, hints: Mapping[str, Config], graphs: bool, patch: Patch) -> None:
-    openai: Any = sys.modules.get("whisper.model")  # a model of it has imported it
+def accelerate_whispers(model: nn.Module, configs: Mapping[str, Config], graphs: bool, patch: Patch) -> None:
+    openai: Any = sys.modules.get("whisper.model")  # if it has not been imported, there can be no Whisper
     for name, module in list(model.named_modules()):
         if type(module).__name__ == "WhisperForConditionalGeneration":
             patch.skipped[name] = "it is transformers' Whisper; load the same files with wb.load_whisper"
         elif openai and isinstance(module, openai.Whisper):
-            stock: Any = stock_class(module)
+            original: Any = original_class(module)
             try:
-                on_our_kernels(vars(module).get("transcribe", stock.transcribe), hints)
-            except LookupError as change:
-                patch.skipped[name] = str(change)
+                with_fast_word_timestamps(vars(module).get("transcribe", original.transcribe), configs)
+            except Unsupported as reason:
+                patch.skipped[name] = str(reason)
                 continue
-            free = functools.partial(_release, weakref.WeakSet([module, encoder := module.encoder]))
-            patch._way_back.callback(free)
-            move(module, _model_class(type(module), stock, hints, graphs), name, patch)
-            inner = f"{name}.encoder".lstrip(".")
-            if graphs and stock_class(encoder) is openai.AudioEncoder:
-                move(encoder, _encoder_class(type(encoder), openai.AudioEncoder, free), inner, patch)
+            swap_class(module, _model_class(type(module), original, configs, graphs), name, patch)
+            encoder, encoder_name = module.encoder, f"{name}.encoder".lstrip(".")
+            if graphs and original_class(encoder) is openai.AudioEncoder:
+                fast = _encoder_class(type(encoder), openai.AudioEncoder, weakref.WeakSet([module, encoder]))
+                swap_class(encoder, fast, encoder_name, patch)
             elif graphs:
-                patch.skipped[inner] = f"it is a {type(encoder).__name__}, and not Whisper's own"
+                patch.skipped[encoder_name] = f"it is a {type(encoder).__name__}, and not Whisper's own"

@@ -1,4 +1,4 @@
-"""Whisper's decoder over a cache that stays in one place, so that a step can be replayed from a CUDA graph."""
+"""Whisper's decoder with a static KV cache, so that a decode step can be replayed from a CUDA graph."""
 
 import functools
 import math
@@ -6,133 +6,143 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import whisper.model
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ...kernels import attention
 from ...kernels._common.validation import Config
+from ...kernels.attention import cross_attention_decode, self_attention_decode
 from ...kernels.attention.reference import attend
-from ...kernels.linear import product
-from .._common.cuda_graphs import Replay, recorder_for
-from .weights import NotStock, Pair, Weights
+from ...kernels.linear import fused_linear
+from ...runtime import Unsupported
+from .._common.cuda_graphs import GraphCache, GraphedCall
+from .._common.guards import check_not_hooked
+from .weights import Weights, check_standard_layers, run_block
 
-PARTS = ("token_embedding", "blocks", "ln")
-_SHORT = 4  # so many tokens open a call with no prompt. Replaying a step for each is faster than reading them at once
-
-Attention = Callable[[Tensor, Tensor, Tensor, int], Tensor]
+MAX_CACHED_SHAPES = 8
+_MAX_STEPWISE_PREFILL = 4  # the start tokens alone. Replaying a decode step for each is faster than an eager prefill
 
 
 class Decoder:
-    """The weights, and the memory that all caches share. It grows to the largest call so far."""
+    """The weights, and one buffer that backs the KV caches of every call. It grows to fit the largest call so far."""
 
     def __init__(self, module: Any, like: Tensor, backend: str | None = None) -> None:
-        table = module.token_embedding
-        if type(table) is not nn.Embedding or table.max_norm is not None:
-            raise NotStock("its embedding is not as Whisper makes it")
+        if type(module) is not whisper.model.TextDecoder:
+            raise Unsupported(f"the decoder is a {type(module).__name__}")
+        check_not_hooked(module, "the decoder")
+        check_standard_layers(module, ("token_embedding", "blocks", "ln"))
+        if type(module.token_embedding) is not nn.Embedding or module.token_embedding.max_norm is not None:
+            raise Unsupported("its embedding is not as Whisper makes it")
+        self.graphs, self.backend = GraphCache(like.device, MAX_CACHED_SHAPES), backend
         self.weights = weights = Weights(like.device, like.dtype)
         self.blocks = [weights.block(block, cross=True) for block in module.blocks]
-        self.norm, self.table = weights.norm(module.ln), weights.take(table.weight)
-        self.positions = weights.take(module.positional_embedding)
-        self.recorder, self.backend = recorder_for(like.device), backend
-        self.memory = like.new_empty(0)
-        self.searches: dict[tuple[object, ...], Any] = {}  # each has views of the memory, and a graph over them
+        self.norm, self.embedding = weights.norm(module.ln), weights.gather(module.token_embedding.weight)
+        self.positions = weights.gather(module.positional_embedding)
+        self.kv_buffer = like.new_empty(0)
 
-    def caches(self, clips: int, frames: int, rows: int) -> tuple[Tensor, Tensor]:
-        """The keys and values of the audio, and of the tokens so far: [layers, 2, clips or rows, length, width]."""
+    def allocate_kv_caches(self, clips: int, frames: int, rows: int) -> tuple[Tensor, Tensor]:
+        """The cross-attention cache [layers, 2, clips, frames, width] and self-attention's [layers, 2, rows, ...]."""
         layers, (length, width) = len(self.blocks), self.positions.shape
         shapes = (layers, 2, clips, frames, width), (layers, 2, rows, length, width)
-        audio, past = map(math.prod, shapes)
-        if len(self.memory) < audio + past:
-            self.searches.clear()
-            self.memory = self.table.new_empty(0)  # the old one goes first
-            self.memory = self.table.new_empty(audio + past)
-        return self.memory[:audio].view(shapes[0]), self.memory[audio : audio + past].view(shapes[1])
+        split, size = math.prod(shapes[0]), sum(map(math.prod, shapes))
+        if len(self.kv_buffer) < size:
+            self.graphs.entries.clear()  # they hold views of the old buffer, which must be freed first
+            self.kv_buffer = self.embedding.new_empty(0)
+            self.kv_buffer = self.embedding.new_empty(size)
+        return self.kv_buffer[:split].view(shapes[0]), self.kv_buffer[split:size].view(shapes[1])
 
 
-class Rows:
-    """The sequences of one search: `group` of them for each clip."""
+def _attend_in_float32(query: Tensor, keys: Tensor, values: Tensor, heads: int, causal: bool = False) -> Tensor:
+    """In half precision, cuDNN would build and keep an attention plan for every new prompt length."""
+    return attend(query.float(), keys.float(), values.float(), heads, is_causal=causal).to(query.dtype)
 
-    def __init__(self, decoder: Decoder, clips: int, frames: int, group: int, hints: Config) -> None:
+
+class DecodeBatch:
+    """The KV caches and static inputs of one batch. Each clip has `group` rows: its beams, or its samples."""
+
+    def __init__(self, decoder: Decoder, clips: int, frames: int, group: int, config: Config) -> None:
         self.blocks, self.norm = decoder.blocks, decoder.norm
-        self.table, self.positions = decoder.table, decoder.positions
-        self.group, self.hints, self.backend = group, hints, decoder.backend
-        self.audio, self.past = decoder.caches(clips, frames, clips * group)
-        self.token = torch.zeros(clips * group, dtype=torch.int64, device=self.table.device)  # the next to be read,
-        self.position = self.token.new_zeros(1)  # and its place
-        self.origin = self.token.new_zeros(clips * group, len(self.positions)) if group > 1 else None
-        self._replay, self._graphed = Replay(decoder.recorder), decoder.recorder is not None
+        self.embedding, self.positions = decoder.embedding, decoder.positions
+        self.group, self.config, self.backend = group, config, decoder.backend
+        self.cross_kv, self.self_kv = decoder.allocate_kv_caches(clips, frames, clips * group)
+        self.token = self.embedding.new_zeros(clips * group, dtype=torch.int64)  # the next step's input
+        self.position = self.token.new_zeros(1)  # that token's position
+        self.cache_indirection = self.token.new_zeros(clips * group, len(self.positions)) if group > 1 else None
+        self._graphed_step, self._has_graphs = GraphedCall(decoder.graphs.pool), decoder.graphs.pool is not None
 
-    def _layers(self, x: Tensor, to_past: Attention, to_audio: Attention, *, settled: bool) -> Tensor:
-        def linear(
-            x: Tensor, layer: Pair, norm: Pair | None = None, act: str | None = None, add: Tensor | None = None
-        ) -> Tensor:
-            return product(x, *layer, act, add, self.backend, self.hints, norm, settled)
+    def _linear(self, *, use_pdl: bool) -> Callable[..., Tensor]:
+        return functools.partial(fused_linear, backend=self.backend, config=self.config, use_pdl=use_pdl)
 
-        for block, audio, past in zip(self.blocks, self.audio, self.past, strict=True):
-            cross: Any = block.cross
-            heard = to_past(linear(x, block.query_key_value, block.attention_norm), past[0], past[1], block.heads)
-            x = linear(heard, block.attention_out, add=x)
-            x = linear(to_audio(linear(x, cross.query, cross.norm), audio[0], audio[1], cross.heads), cross.out, add=x)
-            x = linear(linear(x, block.up, block.mlp_norm, "gelu"), block.down, add=x)
+    def _transformer(
+        self, x: Tensor, linear: Callable[..., Tensor], self_attention: Any, cross_attention: Any
+    ) -> Tensor:
+        """Each attention is a function of (its projected input, keys, values, heads)."""
+        for block, cross_kv, self_kv in zip(self.blocks, self.cross_kv, self.self_kv, strict=True):
+            assert block.cross
+            own = functools.partial(self_attention, keys=self_kv[0], values=self_kv[1], heads=block.heads)
+            cross = functools.partial(cross_attention, keys=cross_kv[0], values=cross_kv[1], heads=block.cross.heads)
+            x = run_block(x, block, linear, own, cross)
         return x
 
-    def step(self) -> Tensor:
-        """Read `token`, and give logits [rows, tokens]. Nothing here waits for the GPU."""
-        options: dict[str, Any] = {"backend": self.backend, "settled": True}
-        to_past = functools.partial(attention.to_past, position=self.position, origin=self.origin, **options)
-        x = self.table.index_select(0, self.token) + self.positions.index_select(0, self.position)
-        x = self._layers(x, to_past, functools.partial(attention.to_audio, **options), settled=True)
-        return product(x, self.table, None, None, None, self.backend, self.hints, self.norm, settled=True)
+    def decode_one_token(self) -> Tensor:
+        """Logits [rows, vocabulary] after `self.token`. It never synchronises with the host, so it can be captured."""
+        options: dict[str, Any] = {"backend": self.backend, "use_pdl": True}
+        where: dict[str, Any] = {"position": self.position, "cache_indirection": self.cache_indirection}
+        own = functools.partial(self_attention_decode, **where, **options)
+        x = self.embedding.index_select(0, self.token) + self.positions.index_select(0, self.position)
+        linear = self._linear(use_pdl=True)
+        x = self._transformer(x, linear, own, functools.partial(cross_attention_decode, **options))
+        return linear(x, self.embedding, norm=self.norm)
 
-    def replayed_step(self) -> Tensor:
-        """The next call overwrites its result."""
-        return self._replay(self.step)
+    def graphed_decode_one_token(self) -> Tensor:
+        """The next call overwrites the result."""
+        return self._graphed_step(self.decode_one_token)
 
-    def _read_at_once(self, prompt: Tensor, places: Sequence[int]) -> Tensor:
-        def to_any(query: Tensor, keys: Tensor, values: Tensor, heads: int, causal: bool = False) -> Tensor:
-            # cuDNN, which has no float32 attention, would build and keep a plan for every new length.
-            return attend(query.float(), keys.float(), values.float(), heads, is_causal=causal).to(query.dtype)
+    def prefill(self, features: Tensor, prompt: Tensor, positions: Sequence[int]) -> Tensor:
+        """Fill the KV caches from the encoder's output and the prompts [rows, length], which are equal within a group.
 
-        def to_past(new: Tensor, keys: Tensor, values: Tensor, heads: int) -> Tensor:
-            query, key, value = new.chunk(3, -1)
+        Returns the logits at `positions`, as [positions, rows, vocabulary].
+        """
+        if not features.is_cpu:
+            self.self_kv.zero_()  # masking does not remove a NaN left by an earlier clip
+        frames = features.flatten(0, 1)
+        for block, caches in zip(self.blocks, self.cross_kv.flatten(2, 3), strict=True):
+            assert block.cross
+            for (weight, bias), cache in zip((block.cross.key, block.cross.value), caches, strict=True):
+                torch.addmm(bias, frames, weight.T, out=cache)
+        if self.cache_indirection is not None:
+            self.cache_indirection[:] = torch.arange(len(prompt), device=prompt.device)[:, None]
+
+        if not self._has_graphs or prompt.shape[1] > _MAX_STEPWISE_PREFILL:
+            self._set_input(prompt, prompt.shape[1] - 1)
+            return self._prefill_in_one_pass(prompt[:: self.group], positions)
+        logits = []
+        for position in range(prompt.shape[1]):
+            self._set_input(prompt, position)
+            logits.append(self.graphed_decode_one_token().clone())
+        return torch.stack([logits[position] for position in positions])
+
+    def _prefill_in_one_pass(self, prompt: Tensor, positions: Sequence[int]) -> Tensor:
+        """Only the first row of each group is computed. The others point at it through the cache indirection."""
+
+        def self_attention(qkv: Tensor, keys: Tensor, values: Tensor, heads: int) -> Tensor:
+            query, key, value = qkv.chunk(3, -1)
             keys[:: self.group, :length], values[:: self.group, :length] = key, value
-            return to_any(query, key, value, heads, causal=True)
+            return _attend_in_float32(query, key, value, heads, causal=True)
 
-        length = prompt.shape[1]
-        if self.origin is not None:
-            self.origin[:, :length] -= self.origin[:, :length] % self.group
-        x = functional.embedding(prompt, self.table) + self.positions[:length]
-        x = self._layers(x, to_past, to_any, settled=False)
-        x = torch.stack([x[:, place] for place in places], 1)
-        logits = product(x, self.table, None, None, None, self.backend, self.hints, self.norm)
+        length, linear = prompt.shape[1], self._linear(use_pdl=False)
+        if self.cache_indirection is not None:
+            self.cache_indirection[:, :length] -= self.cache_indirection[:, :length] % self.group
+        x = functional.embedding(prompt, self.embedding) + self.positions[:length]
+        x = self._transformer(x, linear, self_attention, _attend_in_float32)
+        logits = linear(torch.stack([x[:, position] for position in positions], 1), self.embedding, norm=self.norm)
         return logits.transpose(0, 1).repeat_interleave(self.group, 1)
 
-    def start(self, features: Tensor, prompt: Tensor, places: Sequence[int]) -> Tensor:
-        """Begin with the prompts [rows, length], alike within a group. Gives logits [places, rows, tokens]."""
-        if not features.is_cpu:
-            self.past.zero_()  # a NaN from an earlier clip would survive a weight of zero
-        frames = features.flatten(0, 1)
-        for block, audio in zip(self.blocks, self.audio.flatten(2, 3), strict=True):
-            cross: Any = block.cross
-            for (weight, bias), cache in zip((cross.key, cross.value), audio, strict=True):
-                torch.addmm(bias, frames, weight.T, out=cache)
-        if self.origin is not None:
-            self.origin[:] = torch.arange(len(prompt), device=prompt.device)[:, None]
+    def _set_input(self, prompt: Tensor, position: int) -> None:
+        self.token.copy_(prompt[:, position])
+        self.position.fill_(position)
 
-        if not self._graphed or prompt.shape[1] > _SHORT:
-            self._point_at(prompt, prompt.shape[1] - 1)
-            return self._read_at_once(prompt[:: self.group], places)
-        logits = []
-        for place in range(prompt.shape[1]):
-            self._point_at(prompt, place)
-            logits.append(self.replayed_step().clone())
-        return torch.stack([logits[place] for place in places])
-
-    def _point_at(self, prompt: Tensor, place: int) -> None:
-        self.token.copy_(prompt[:, place])
-        self.position.fill_(place)
-
-    def trade(self, sources: Tensor, length: int) -> None:
-        """Give each row the first `length` tokens of the row that `sources` names."""
-        if self.origin is not None:
-            self.origin[:, :length] = self.origin[sources, :length]
+    def reorder_beams(self, parents: Tensor, length: int) -> None:
+        """Make row r continue the first `length` tokens of row parents[r]. Only the index moves, never the KV cache."""
+        if self.cache_indirection is not None:
+            self.cache_indirection[:, :length] = self.cache_indirection[parents, :length]

@@ -1,6 +1,6 @@
 """Whisper's encoder on a GPU: the same arithmetic in fewer kernels, replayed from a CUDA graph."""
 
-import weakref
+import functools
 from typing import Any
 
 import torch
@@ -8,56 +8,45 @@ from torch import Tensor
 from torch.nn import functional
 
 from ...kernels.attention.reference import attend
-from ...kernels.linear import product
-from .._common.cuda_graphs import Replay, recorder_for, switches
-from .weights import Pair, Weights
-
-PARTS = ("blocks", "ln_post")
+from ...kernels.linear import fused_linear
+from .._common.cuda_graphs import GraphCache, GraphedCall
+from .weights import Weights, check_standard_layers, run_block
 
 
 def _stem(module: Any, mel: Tensor) -> Tensor:
-    """The convolutions are two launches, and stay the module's own."""
+    """The two convolutions are only two launches, so the module's own layers run them."""
     x = functional.gelu(module.conv2(functional.gelu(module.conv1(mel)))).transpose(1, 2)
     assert x.shape[1:] == module.positional_embedding.shape, "incorrect audio shape"
     return torch.add(x, module.positional_embedding, out=x.new_empty(x.shape))
 
 
+def _self_attention(heads: int, qkv: Tensor) -> Tensor:
+    query, key, value = qkv.chunk(3, -1)
+    return attend(query, key, value, heads)
+
+
 class Encoder:
     def __init__(self, module: Any, like: Tensor) -> None:
+        check_standard_layers(module, ("blocks", "ln_post"))
+        self.graphs = GraphCache(like.device, capacity=1)
         self.weights = weights = Weights(like.device, like.dtype)
         self.blocks = [weights.block(block, cross=False) for block in module.blocks]
         self.norm = weights.norm(module.ln_post)
-        self._recorder = recorder_for(like.device)
-        self._casts, self._idle = Replay(self._recorder), torch.cuda.Event() if self._recorder else None
-        self._key: object = None
-        if self._idle:  # its memory must not be handed on while the GPU is still at work in it
-            weakref.finalize(self, self._idle.synchronize).atexit = False
+        self._graphed_refresh = GraphedCall(self.graphs.pool)
 
-    def _layers(self, x: Tensor) -> Tensor:
-        def linear(
-            x: Tensor, layer: Pair, norm: Pair | None = None, act: str | None = None, add: Tensor | None = None
-        ) -> Tensor:
-            return product(x, *layer, act, add, "torch", {}, norm)
-
+    def _transformer(self, x: Tensor) -> Tensor:
+        linear = functools.partial(fused_linear, backend="torch")
         for block in self.blocks:
-            query, key, value = linear(x, block.query_key_value, block.attention_norm).chunk(3, -1)
-            x = linear(attend(query, key, value, block.heads), block.attention_out, add=x)
-            x = linear(linear(x, block.up, block.mlp_norm, "gelu"), block.down, add=x)
+            x = run_block(x, block, linear, functools.partial(_self_attention, block.heads))
         return functional.layer_norm(x, x.shape[-1:], *self.norm)
 
     def __call__(self, module: Any, mel: Tensor) -> Tensor:
-        """One clip is replayed. A batch keeps the GPU busy as it is, and a graph for each size would hoard memory."""
-        if self._idle:
-            self._idle.wait()  # the last call may have been in another stream
-        try:
-            self._casts(self.weights.refresh)  # first, so that the GPU has work while Python goes on
+        """Only a batch of one uses a CUDA graph. A larger one already keeps the GPU busy."""
+        with self.graphs.exclusive():
+            self._graphed_refresh(self.weights.refresh)  # first, so that the GPU has work while Python continues
             x = _stem(module, mel)
             if len(x) != 1:
-                return self._layers(x)
-            if self._key != (key := (x.shape, switches())):
-                self._input, self._replay, self._key = torch.empty_like(x), Replay(self._recorder), key
-            self._input.copy_(x)
-            return self._replay(lambda: self._layers(self._input)).clone()
-        finally:
-            if self._idle:
-                self._idle.record()
+                return self._transformer(x)
+            static_x, graphed = self.graphs.get(x.shape, lambda: (torch.empty_like(x), GraphedCall(self.graphs.pool)))
+            static_x.copy_(x)
+            return graphed(lambda: self._transformer(static_x)).clone()

@@ -1,4 +1,4 @@
-"""Loads Whisper from OpenAI's or Hugging Face's files. Only tensors and JSON are read: never a pickle's code."""
+"""Loads Whisper from OpenAI's or Hugging Face's files. Only tensors and JSON are read, so no pickled code is run."""
 
 import contextlib
 import json
@@ -15,7 +15,8 @@ from torch import Tensor
 
 from ... import runtime
 
-Files = Callable[[str], Path | None]  # from a file's name to its place on disk, or None if the model has no such file
+# maps a file name to its local path, or to None if the model has no such file
+FileFinder = Callable[[str], Path | None]
 
 _ALIASES = {"large": "large-v3", "turbo": "large-v3-turbo"}
 _DIMENSIONS = {
@@ -27,7 +28,7 @@ _DIMENSIONS = {
 }  # fmt: skip
 _EMBEDDING = "decoder.token_embedding.weight"
 _TIMESTAMP_TOKENS = 1501  # they follow <|notimestamps|>, and end the stock vocabulary
-_ENGLISH, _MULTILINGUAL, _V3 = _STOCK_VOCABULARIES = 51864, 51865, 51866
+_ENGLISH, _MULTILINGUAL, _V3 = _BASE_VOCABULARIES = 51864, 51865, 51866
 _RENAMES = {
     r"^model\.": "", r"\.layers\.": ".blocks.", r"\.fc1\.": ".mlp.0.", r"\.fc2\.": ".mlp.2.",
     r"\.self_attn": ".attn", r"\.encoder_attn": ".cross_attn", r"\.final_layer_norm": ".mlp_ln",
@@ -58,33 +59,36 @@ def _read(path: Path) -> dict[str, Any]:
     return content
 
 
-def _stock_vocabulary(dims: whisper.ModelDimensions, no_timestamps: object) -> int:
+def _base_vocabulary_size(dims: whisper.ModelDimensions, no_timestamps: object) -> int:
     """The size of the vocabulary before any token was added. `no_timestamps` is the id of that token, if known."""
-    if dims.n_mels == 128 and dims.n_vocab >= _V3:  # whatever a generation config copied from an older model says
+    # large-v3, even if its generation config was copied from an older model
+    if dims.n_mels == 128 and dims.n_vocab >= _V3:
         return _V3
-    if isinstance(no_timestamps, int) and (size := no_timestamps + 1 + _TIMESTAMP_TOKENS) in _STOCK_VOCABULARIES:
+    if isinstance(no_timestamps, int) and (size := no_timestamps + 1 + _TIMESTAMP_TOKENS) in _BASE_VOCABULARIES:
         return size
     return max(_ENGLISH, min(dims.n_vocab, _MULTILINGUAL))
 
 
-def _built(
+def _build_model(
     source: object, dimensions: dict[str, int], weights: dict[str, Tensor], no_timestamps: object = None
 ) -> whisper.Whisper:
-    """openai-whisper infers its special tokens from the size of the vocabulary, so added tokens have to go."""
+    """openai-whisper infers its special tokens from the vocabulary size, so added tokens must be removed."""
     try:
         dims = whisper.ModelDimensions(**dimensions)
-        stock = _stock_vocabulary(dims, no_timestamps)
-        if (added := dims.n_vocab - stock) > 0:
-            dims.n_vocab, weights[_EMBEDDING] = stock, weights[_EMBEDDING][:stock]
-        with torch.random.fork_rng(devices=[]):  # the first weights are random, which is none of the caller's business
+        base_size = _base_vocabulary_size(dims, no_timestamps)
+        if (added := dims.n_vocab - base_size) > 0:
+            dims.n_vocab, weights[_EMBEDDING] = base_size, weights[_EMBEDDING][:base_size]
+        with torch.random.fork_rng(devices=[]):  # random initialisation must not advance the caller's RNG
             model = whisper.Whisper(dims)
         model.load_state_dict(weights)
     except (RuntimeError, TypeError, KeyError) as error:
         raise ValueError(f"{source} does not hold a whole Whisper ({runtime.describe(error)[:200]})") from error
     if added > 0:
-        runtime.say_once(f"leaving out {added} added token(s) of {source}: openai-whisper's tokenizer has only its own")
+        runtime.warn_once(
+            f"leaving out {added} added token(s) of {source}: openai-whisper's tokenizer has only its own"
+        )
     elif added < 0:
-        runtime.say_once(f"{source} has {dims.n_vocab} tokens, where openai-whisper needs {stock} to transcribe")
+        runtime.warn_once(f"{source} has {dims.n_vocab} tokens, where openai-whisper needs {base_size} to transcribe")
     return model
 
 
@@ -92,17 +96,17 @@ def _from_openai(path: Path) -> whisper.Whisper:
     checkpoint = _read(path)
     if not {"dims", "model_state_dict"} <= checkpoint.keys():
         raise ValueError(f"{path} is not one of OpenAI's checkpoints; for Hugging Face's files, pass their folder")
-    model = _built(path, checkpoint["dims"], checkpoint["model_state_dict"])
+    model = _build_model(path, checkpoint["dims"], checkpoint["model_state_dict"])
     if path.stem in whisper._ALIGNMENT_HEADS:
         with contextlib.suppress(RuntimeError):  # it has an official name, but other dimensions
             model.set_alignment_heads(whisper._ALIGNMENT_HEADS[path.stem])
     return model
 
 
-def _weights(source: object, files: Files) -> dict[str, Tensor]:
+def _weights(source: object, files: FileFinder) -> dict[str, Tensor]:
     for name in ("model.safetensors", "pytorch_model.bin"):
-        if whole := files(name):
-            return _read(whole)
+        if single_file := files(name):
+            return _read(single_file)
         if index := files(f"{name}.index.json"):
             weights: dict[str, Tensor] = {}
             for part in sorted(set(_read(index).get("weight_map", {}).values())):
@@ -113,7 +117,7 @@ def _weights(source: object, files: Files) -> dict[str, Tensor]:
     raise FileNotFoundError(f"{source} has neither model.safetensors nor pytorch_model.bin")
 
 
-def _special_tokens(files: Files) -> dict[str, Any]:
+def _special_tokens(files: FileFinder) -> dict[str, Any]:
     """Their ids by name, from whichever file this version of transformers saved the tokenizer in."""
     if path := files("added_tokens.json"):
         return _read(path)
@@ -121,7 +125,7 @@ def _special_tokens(files: Files) -> dict[str, Any]:
     return {token["content"]: token["id"] for token in tokens}
 
 
-def _from_hugging_face(source: object, files: Files) -> whisper.Whisper:
+def _from_hugging_face(source: object, files: FileFinder) -> whisper.Whisper:
     if not (path := files("config.json")):
         raise FileNotFoundError(f"{source} has no config.json, so it is not a model in Hugging Face's format")
     config = _read(path)
@@ -140,9 +144,9 @@ def _from_hugging_face(source: object, files: Files) -> whisper.Whisper:
         raise ValueError(f"{source} has an output layer of its own, and openai-whisper reuses the embedding")
     generation = _read(path) if (path := files("generation_config.json")) else {}
     no_timestamps = generation.get("no_timestamps_token_id") or _special_tokens(files).get("<|notimestamps|>")
-    model = _built(source, {ours: config[theirs] for ours, theirs in _DIMENSIONS.items()}, weights, no_timestamps)
+    model = _build_model(source, {ours: config[theirs] for ours, theirs in _DIMENSIONS.items()}, weights, no_timestamps)
 
-    # A distilled model often lists its teacher's heads. Whisper's default, the upper layers, then stays.
+    # A distilled model often lists its teacher's alignment heads. If they do not fit, Whisper's default stays.
     heads = generation.get("alignment_heads") or []
     mask = torch.zeros(model.dims.n_text_layer, model.dims.n_text_head, dtype=torch.bool)
     if heads and all(layer in range(len(mask)) and head in range(mask.shape[1]) for layer, head in heads):
@@ -179,14 +183,9 @@ def _from_hub(repository: str) -> whisper.Whisper:
     from huggingface_hub import errors
 
     failure: Exception | None = None
-    try:  # with no network, the client would retry for half a minute on each file that its cache lacks
-        with contextlib.suppress(errors.HfHubHTTPError):  # any answer will do: what it means is for the client
-            hub.get_hf_file_metadata(hub.hf_hub_url(repository, "config.json"))
-    except Exception as error:  # of whichever HTTP library this version of the client uses
-        failure = error
 
     def fetch(name: str) -> Path | None:
-        """A failure counts only if the model cannot do without the file."""
+        """Some files are optional, so a failure is raised only if loading fails. After one, only the cache is read."""
         nonlocal failure
         try:
             return Path(hub.hf_hub_download(repository, name, local_files_only=failure is not None))
@@ -211,7 +210,7 @@ def _load(name: str | os.PathLike[str]) -> whisper.Whisper:
             try:
                 return _from_openai(downloaded)
             except ValueError as error:  # openai-whisper downloads in place, so an interruption leaves half a file
-                runtime.say_once(f"taking {name} from Hugging Face, as {error}")
+                runtime.warn_once(f"taking {name} from Hugging Face, as {error}")
         return _from_hub(f"openai/whisper-{size.removesuffix('-v1')}")
     path = Path(name).expanduser()
     if name != "" and path.is_dir():
@@ -232,10 +231,11 @@ def load_whisper(name: str | os.PathLike[str] = "base", device: torch.device | s
     """
     if not isinstance(name, str | os.PathLike):
         raise TypeError(f"name must be a size, a Hugging Face id or a path, got {type(name).__name__}")
-    device = runtime.default_device() if device is None else torch.device(device)
+    device = runtime.resolve_device(device)
     if device.type == "cuda" and not torch.cuda.is_available():
         raise ValueError(f"device is {device}, and PyTorch sees no GPU")
     model = _load(name).eval()
-    model.encoder.to(device)  # not the whole model: its table of heads is sparse, which not every device can hold
+    # not the whole model, because `alignment_heads` is sparse, which some devices do not support
+    model.encoder.to(device)
     model.decoder.to(device)
     return model

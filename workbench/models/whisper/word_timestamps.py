@@ -1,7 +1,7 @@
-"""Puts our median filter and DTW under one Whisper's `transcribe(word_timestamps=True)`.
+"""Makes one Whisper's `transcribe(word_timestamps=True)` use our median filter and DTW.
 
-Whisper reaches both through the globals of its modules, which all models share. So this model runs copies of Whisper's
-own functions that see other globals: the code stays Whisper's, and no other model or thread is touched.
+Whisper looks both up as module globals, so monkeypatching them would affect every model and thread. Instead, this model
+runs copies of Whisper's own functions whose globals are replaced.
 """
 
 import functools
@@ -16,30 +16,31 @@ from ... import runtime
 from ...kernels._common.validation import Config
 from ...kernels.dtw import dtw
 from ...kernels.median import median_filter
+from ...runtime import Unsupported
 
 
-def seeing(function: Any, **replacements: object) -> Callable[..., Any]:
-    """A copy of `function` for which these globals are replaced."""
+def with_globals(function: Any, **replacements: object) -> Callable[..., Any]:
+    """A copy of `function` that sees `replacements` in place of those globals."""
     if not replacements.keys() <= set(getattr(getattr(function, "__code__", None), "co_names", ())):
-        raise LookupError(f"something has replaced the function of Whisper's that calls {' and '.join(replacements)}")
+        raise Unsupported(f"something has replaced the function of Whisper's that calls {' and '.join(replacements)}")
     names = function.__globals__ | replacements
     copy = types.FunctionType(function.__code__, names, function.__name__, function.__defaults__, function.__closure__)
     copy.__kwdefaults__ = function.__kwdefaults__
     return copy
 
 
-def on_our_kernels(transcribe: Any, hints: Mapping[str, Config]) -> Callable[..., Any]:
+def with_fast_word_timestamps(transcribe: Any, config: Mapping[str, Config]) -> Callable[..., Any]:
     from whisper import timing
 
     def path(cost: Tensor) -> np.ndarray:
         try:
             if cost.numel():
-                return dtw([cost], config=hints["dtw"])[0].cpu().numpy()
-        except ValueError:  # NaN, which Whisper makes of the last 20 ms of a file, and carries on with
-            runtime.say_once("Whisper's own DTW is used where its attention gives NaN, as it does on a single frame")
+                return dtw([cost], config=config["dtw"])[0].cpu().numpy()
+        except ValueError:  # Whisper's attention is NaN on a final window of one frame, and its own DTW tolerates that
+            runtime.warn_once("Whisper's own DTW is used where its attention gives NaN, as it does on a single frame")
         return timing.dtw(cost)
 
-    median = functools.partial(median_filter, config=hints["median_filter"])
-    find = seeing(timing.find_alignment, median_filter=median, dtw=path)
+    median = functools.partial(median_filter, config=config["median_filter"])
+    find = with_globals(timing.find_alignment, median_filter=median, dtw=path)
     add = getattr(transcribe, "__globals__", {}).get("add_word_timestamps")
-    return seeing(transcribe, add_word_timestamps=seeing(add, find_alignment=find))
+    return with_globals(transcribe, add_word_timestamps=with_globals(add, find_alignment=find))

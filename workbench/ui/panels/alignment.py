@@ -11,14 +11,14 @@ import whisper
 from whisper.audio import N_SAMPLES
 
 from ...alignment import METHODS, Alignment, Text, align, prepare
-from ...alignment.core.aligner import Method
+from ...alignment.core.aligner import Aligner
 from ...alignment.core.heads import heads_for
-from ...alignment.core.token_aligner import listed_heads
-from ...alignment.longform.windows import excerpts
+from ...alignment.core.token_aligner import default_heads
+from ...alignment.longform.windows import windows_around
 from ...io.audio import RATE, Audio
 from ...io.result import WRITERS
-from ...io.word import joined
-from ..plots.alignment import GRID, LANE, clock, plot_stages
+from ...io.word import join_words
+from ..plots.alignment import GRID, LANE, format_time, plot_stages
 from ..widgets.download import Download
 from ..widgets.player import Player
 from ..widgets.recording_form import RecordingForm
@@ -42,7 +42,7 @@ class AlignmentPanel(Panel):
         self._form.align.on_click(self._submit)
         self._download = Download(WRITERS, self._save)
         self._below, self._progress = widgets.VBox(), widgets.Output()
-        self._listen(whole, text, language)
+        self._load_recording(whole, text, language)
 
         self._method = next(iter(METHODS))
         controls = {
@@ -51,38 +51,38 @@ class AlignmentPanel(Panel):
             "width": slider("median", (1, 3, 5, 7, 9, 15, 31), METHODS[self._method].WIDTH),
         }
         self._controls = controls
-        self._offer()
+        self._restore_controls()
         super().__init__(controls, image=self._player)
         below = self._form, self._download, self._progress, self._below
         self.children: tuple[Any, ...] = (self._result, self.children[0], *below)
 
     @torch.no_grad()
-    def _listen(self, whole: torch.Tensor, text: Text, language: str | None) -> None:
-        """Nothing changes unless all of it works."""
+    def _load_recording(self, whole: torch.Tensor, text: Text, language: str | None) -> None:
+        """Run the model, and change the panel's state only once everything has succeeded."""
         whole, words, language = prepare(self._model, whole, text, language)
         samples, timeline, note, transcript = whole, [], [], ""
         if words is None or (words and len(whole) > N_SAMPLES):
             found = align(self._model, whole, text, language=language)
             window, places = None, list(range(len(found.words)))
             if len(whole) > N_SAMPLES:
-                window, places = next(excerpts(found.words, len(whole)), (None, []))
+                window, places = next(windows_around(found.words, len(whole)), (None, []))
             words = [(" " * word.spaced, word.text) for word in (found.words[place] for place in places)]
-            transcript, language = joined(found.words).strip() if text is None else "", found.language
+            transcript, language = join_words(found.words).strip() if text is None else "", found.language
             if window:
                 samples, timeline = whole[window.start : window.stop], [TimelinePanel(whole, found)]
-                note = [f"These are the stages of {clock(window.start / RATE)} to {clock(window.stop / RATE)} alone."]
+                note = ["These are the stages of {} to {} alone.".format(*(format_time(at / RATE) for at in window))]
         if not words:
             raise ValueError("there are no words to show: none were given, or none were found")
         dims = self._model.dims
         every = itertools.product(range(dims.n_text_layer), range(dims.n_text_head))
-        shown = list(dict.fromkeys([*heads_for(self._model), *listed_heads(self._model), *every]))[:GRID]
-        heard: dict[str, Method] = {}
+        shown = list(dict.fromkeys([*heads_for(self._model), *default_heads(self._model), *every]))[:GRID]
+        aligners: dict[str, Aligner] = {}
         for name, method in METHODS.items():
-            heard[name] = method(self._model, samples, words, language, shown)
-            language = heard[name].language
-        self._samples, self._heard, self._shown = samples, heard, sorted(shown)
-        self._settings = {name: {"heads": tuple(each.heads), "width": each.WIDTH} for name, each in heard.items()}
-        self._words = {name: each.stages().words for name, each in heard.items()}
+            aligners[name] = method(self._model, samples, words, language, shown)
+            language = aligners[name].language
+        self._samples, self._aligners, self._shown = samples, aligners, sorted(shown)
+        self._settings = {name: {"heads": tuple(each.heads), "width": each.WIDTH} for name, each in aligners.items()}
+        self._words = {name: each.stages().words for name, each in aligners.items()}
         self._replace_timeline(timeline)
         self._note = note
         self.alignment = found if timeline else None  # a short one follows the controls, so `_draw` sets it
@@ -90,54 +90,58 @@ class AlignmentPanel(Panel):
         self._download.stem, self._download.layout.display = f"{self._form.stem}.aligned", None
 
     def _replace_timeline(self, new: list[TimelinePanel]) -> None:
-        """ipywidgets holds every widget until it is closed, and a timeline holds a whole recording."""
+        """Closes the old timeline, because ipywidgets keeps every widget alive until then, and it holds a whole
+        recording.
+        """
         old, self._below.children = list(self._below.children), new
         while old:
             old += getattr(widget := old.pop(), "children", ())
             widget.close()
 
-    def _offer(self) -> None:
-        """Give the controls the method's own heads and width, as they were left."""
+    def _restore_controls(self) -> None:
+        """Set the controls to the heads and width that this method last had."""
         self._adjusting = True
-        self._controls["heads"].options = [(str(name), name) for name in self._heard[self._method].kept]
+        self._controls["heads"].options = [(str(name), name) for name in self._aligners[self._method].recorded_heads]
         for name, value in self._settings[self._method].items():
             self._controls[name].value = value
         self._adjusting = False
 
     def _refresh(self, change: object = None) -> None:
-        if self._adjusting or not self._heard:
+        if self._adjusting or not self._aligners:
             return
         if self._controls["method"].value != self._method:
             self._method = self._controls["method"].value
-            self._offer()
+            self._restore_controls()
         super()._refresh()
 
     def _draw(self, **values: Any) -> View:
         name = values.pop("method")
-        heard, (other,) = self._heard[name], METHODS.keys() - {name}
-        stages = heard.stages(**values)
+        aligner, (other,) = self._aligners[name], METHODS.keys() - {name}
+        stages = aligner.stages(**values)
         self._settings[name], self._words[name] = values, stages.words
         if not self._below.children:
-            self.alignment = Alignment(words=stages.words, language=heard.language, duration=len(self._samples) / RATE)
+            self.alignment = Alignment(
+                words=stages.words, language=aligner.language, duration=len(self._samples) / RATE
+            )
         self._player.show(self._samples, stages.words)
-        grid = {head: heard.attention[heard.kept.index(head), heard.rows] for head in self._shown}
+        grid = {head: aligner.attention[aligner.recorded_heads.index(head), aligner.rows] for head in self._shown}
         lanes = {each: self._words[each] for each in (name, other)}
         these, those = (np.array([(word.start, word.end) for word in words]) for words in lanes.values())
         apart = np.abs(these - those).mean()
         unsure = sum(word.confidence < 0.5 for word in stages.words)
         lines = [
-            f"{len(stages.words)} words in {heard.language!r} by the {name} method, {unsure} with a confidence under "
+            f"{len(stages.words)} words in {aligner.language!r} by the {name} method, {unsure} with a confidence under "
             f"0.5. Its boundaries are {1000 * apart:.0f} ms from the {other} method's, on average."
         ]
-        return plot_stages(self._samples, grid, values["heads"], stages, heard.STEP, lanes), lines + self._note
+        return plot_stages(self._samples, grid, values["heads"], stages, aligner.STEP, lanes), lines + self._note
 
     def _recording_changed(self, message: str, failed: bool) -> None:
-        """Nothing of the last recording may be shown, saved or aligned as if it were of the new one."""
-        self.alignment, self._heard = None, {}
+        """Clear every result, so that none from the old recording is shown or saved as if it were the new one's."""
+        self.alignment, self._aligners = None, {}
         self._replace_timeline([])
         self._download.layout.display = "none"
         self._result.clear()
-        self._result.say(message, style=ERROR_STYLE if failed else "")
+        self._result.set_status(message, style=ERROR_STYLE if failed else "")
 
     def _save(self, path: Path) -> None:
         if self.alignment is None:
@@ -150,9 +154,9 @@ class AlignmentPanel(Panel):
         def compute() -> View:
             if form.samples is None:
                 raise ValueError(form.why_empty)
-            self._listen(form.samples, form.text.value.strip() or None, form.language.value or None)
+            self._load_recording(form.samples, form.text.value.strip() or None, form.language.value or None)
             self._method = self._controls["method"].value
-            self._offer()
+            self._restore_controls()
             return self._draw(**self._values())
 
         form.align.disabled = True

@@ -1,4 +1,4 @@
-"""What every panel shares: controls, one picture, a few lines of text, and errors that are seen."""
+"""The base class of all panels: controls, one figure and a few lines of text, with errors shown in their place."""
 
 import base64
 import html
@@ -32,24 +32,24 @@ class Result(widgets.VBox):
         self.error: Exception | None = None
         super().__init__([self.image, self.status])
 
-    def say(self, *lines: str, style: str = "") -> None:
+    def set_status(self, *lines: str, style: str = "") -> None:
         self.lines, self.status.value = lines, as_html(lines, style)
 
     def clear(self) -> None:
         self.image.value, self.image.layout.display, self.error = b"", "none", None
-        self.say()
+        self.set_status()
 
     def show(self, compute: Callable[[], View]) -> None:
-        """A widget's callback has nowhere to raise, so the error takes the result's place."""
-        self.say("Working…")
+        """An exception in a widget callback would go to a hidden log, so we show it in place of the result."""
+        self.set_status("Working…")
         try:
             figure, lines = compute()
             self.image.value, self.image.layout.display, self.error = figure._repr_png_(), None, None
-            self.say(*lines)
+            self.set_status(*lines)
         except (Exception, KeyboardInterrupt) as error:
             self.clear()
             self.error = error if isinstance(error, Exception) else None
-            self.say(runtime.describe(error), style=ERROR_STYLE)
+            self.set_status(runtime.describe(error), style=ERROR_STYLE)
 
 
 class Panel(widgets.VBox):
@@ -61,7 +61,7 @@ class Panel(widgets.VBox):
         for control in controls.values():
             control.observe(self._refresh, "value")
         self._refresh()
-        if self._result.error:  # a cell can raise, and should
+        if self._result.error:  # in the constructor, an error can and should fail the cell
             raise self._result.error
 
     def _values(self) -> dict[str, Any]:

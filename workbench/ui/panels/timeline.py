@@ -9,24 +9,26 @@ import ipywidgets as widgets
 import numpy as np
 
 from ...alignment import Alignment
-from ...io.audio import RATE, Audio, samples_of
-from ...io.word import Word, joined
-from ..plots.alignment import TIMELINE_LANE, clock, plot_timeline
+from ...io.audio import RATE, Audio, as_samples
+from ...io.word import Word, join_words
+from ..plots.alignment import TIMELINE_LANE, format_time, plot_timeline
 from ..widgets.player import Player
 from .base import Panel, View, slider
 
 _ZOOMS = (2, 5, 10, 20, 60, 120)  # seconds in view
-_MOST_DOUBTS = 100
+_MAX_LOW_CONFIDENCE = 100
 
 
-def _gathered(words: Sequence[Word]) -> Iterator[Word]:
+def _merge_unplaced(words: Sequence[Word]) -> Iterator[Word]:
     """A run of words that were not placed may be a whole chapter, so it is shown as one."""
     for placed, run in itertools.groupby(words, lambda word: word.placed):
         these = list(run)
         if placed:
             yield from these
         else:
-            yield dataclasses.replace(these[0], text=joined(these[:8]) + f" … ({len(these)} words)" * (len(these) > 8))
+            yield dataclasses.replace(
+                these[0], text=join_words(these[:8]) + f" … ({len(these)} words)" * (len(these) > 8)
+            )
 
 
 class TimelinePanel(Panel):
@@ -35,17 +37,20 @@ class TimelinePanel(Panel):
     def __init__(self, audio: Audio, alignment: Alignment) -> None:
         if not isinstance(alignment, Alignment):
             raise TypeError(f"alignment must be what wb.align returns, got {type(alignment).__name__}")
-        self._samples, self._alignment = samples_of(audio), alignment
-        self._seconds, self._words = len(self._samples) / RATE, list(_gathered(alignment.words))
+        self._samples, self._alignment = as_samples(audio), alignment
+        self._seconds, self._words = len(self._samples) / RATE, list(_merge_unplaced(alignment.words))
         if alignment.duration and abs(alignment.duration - self._seconds) > 1:
             raise ValueError(f"audio lasts {self._seconds:.1f} s, and the alignment is of {alignment.duration:.1f} s")
         step = max(len(self._samples) // 1000, 1)
         self._outline = self._samples[: len(self._samples) // step * step].view(-1, step).amax(1).numpy()
         self._player, self._chosen = Player(lane=list(TIMELINE_LANE)), None
 
-        doubts = sorted(self._words, key=lambda word: (word.confidence, word.placed))[:_MOST_DOUBTS]
-        options = [(f"{self._verdict(word)}, {clock(word.start)}: {word.text}", at) for at, word in enumerate(doubts)]
-        self._doubts = doubts
+        low_confidence = sorted(self._words, key=lambda word: (word.confidence, word.placed))[:_MAX_LOW_CONFIDENCE]
+        options = [
+            (f"{self._confidence_label(word)}, {format_time(word.start)}: {word.text}", at)
+            for at, word in enumerate(low_confidence)
+        ]
+        self._low_confidence = low_confidence
         self._jump = widgets.Dropdown(
             description="least certain", options=options, value=None, layout={"width": "32em"}
         )
@@ -67,7 +72,7 @@ class TimelinePanel(Panel):
         self.children: tuple[Any, ...] = (self.children[0], row, self._result)
 
     @staticmethod
-    def _verdict(word: Word) -> str:
+    def _confidence_label(word: Word) -> str:
         return f"{word.confidence:.2f}" if word.placed else "not placed"
 
     def _view(self) -> tuple[float, float]:
@@ -78,7 +83,7 @@ class TimelinePanel(Panel):
 
     def _jumped(self, change: object = None) -> None:
         if self._jump.value is not None:
-            self._chosen = word = self._doubts[self._jump.value]
+            self._chosen = word = self._low_confidence[self._jump.value]
             if self._controls["at"].value == (middle := (word.start + word.end) / 2):
                 self._refresh()
             self._controls["at"].value = middle
@@ -89,8 +94,8 @@ class TimelinePanel(Panel):
             self._controls["at"].value = (start + stop) / 2 + (stop - start) * (
                 0.8 if button.description == "▶" else -0.8
             )
-        elif self._doubts:
-            self._jump.value = 0 if self._jump.value is None else (self._jump.value + 1) % len(self._doubts)
+        elif self._low_confidence:
+            self._jump.value = 0 if self._jump.value is None else (self._jump.value + 1) % len(self._low_confidence)
 
     def _draw(self, **values: Any) -> View:
         start, stop = self._view()
@@ -100,7 +105,7 @@ class TimelinePanel(Panel):
         words = self._alignment.words
         lost, unsure = sum(not word.placed for word in words), sum(w.placed and w.confidence < 0.5 for w in words)
         line = (
-            f"{clock(start)} to {clock(stop)} of {clock(self._seconds)}. "
+            f"{format_time(start)} to {format_time(stop)} of {format_time(self._seconds)}. "
             f"Of all {len(words)} words, {unsure} have a confidence under 0.5, and {lost} are not placed."
         )
         return plot_timeline(self._outline, self._seconds, self._words, samples, start, shown), [line]

@@ -1,15 +1,18 @@
-"""Sliders over a kernel's block sizes."""
+"""The tuner: sliders over a kernel's config, with a check and a measurement after each move."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import ipywidgets as widgets
 import torch
 
 from ... import runtime
-from ...bench.kernel_benchmark import Trial, trial_of, type_name
-from ...bench.report import duration, hints_of, recorded
-from ...bench.suites.training import TrainingTrial
+from ...bench.kernel_benchmark import KernelBenchmark, benchmark_class
+from ...bench.report import config_of, duration, recorded, type_name
+from ...bench.suites import linear
+from ...bench.suites.training import TrainingBenchmark
+from ..plots.dispatch import plot_rows
 from ..plots.kernels import Sweep, plot_sweeps, plot_timings
 from .base import Panel, Result, View, as_html, slider
 
@@ -23,94 +26,95 @@ CARDS = {
     "RX 7900": "gfx1100",
     "RX 9070": "gfx1201",
 }
-_SNAKE_SHAPES = {
-    "cpu": [(1, 96, 32768), (1, 96, 65536), (1, 768, 1024), (1, 24, 65535)],
-    "cuda": [(1, 96, 131072), (4, 96, 131072), (1, 768, 8192), (1, 24, 524287)],
-}
-_SHAPES = {
-    "median_filter": {"cpu": [(4, 100, 1500), (10, 224, 1500)], "cuda": [(10, 224, 1500), (320, 224, 1500)]},
-    "dtw": {"cpu": [(1, 224, 1500), (1, 448, 1500), (8, 224, 1500)], "cuda": [(1, 224, 1500), (64, 224, 1500)]},
-}
 
 
 class TuningPanel(Panel):
-    """Each move checks the kernel against its specification and then times it; a button sweeps every config.
+    """Each move checks the kernel against its reference and then times it. A button sweeps every config.
 
-    Without a GPU, `tile` times the Numba kernel. The Triton sliders then compile for a chosen card, and look up
-    what was recorded on an H100. `training` times a Snake's forward and backward pass together.
+    Without a GPU, `tile` tunes the Numba kernel; the Triton sliders then compile for a chosen card, and show the times
+    recorded on an H100. `training` times a Snake's forward and backward passes together.
     """
 
     def __init__(
         self, kernel: str = "alias_free_snake", *, shapes: Sequence[Sequence[int]] | None = None, training: bool = False
     ) -> None:
-        device = runtime.default_device()
-        if runtime.choose(None, device, torch.float32) != "triton":
+        device = runtime.resolve_device()
+        if runtime.select_backend(None, device, torch.float32) != "triton":
             device = torch.device("cpu")
-        sizes = [tuple(shape) for shape in shapes or _SHAPES.get(kernel, _SNAKE_SHAPES)[device.type]]
-        self._make: Callable[..., Trial] = TrainingTrial if training else trial_of
-        self._trial = self._make(kernel, sizes[0], torch.float32, device)
-        self._report = recorded(f"{self._trial.BENCHMARK}-h100")
+        kind, dtypes = TrainingBenchmark if training else benchmark_class(kernel), self._dtypes(device)
+        sizes = [tuple(shape) for shape in shapes or kind.SHAPES[device.type]]
+        self._benchmark = kind(kernel, sizes[0], dtypes[0], device)
+        self._report = recorded(kind.RECORDED) if kind.RECORDED else {"cases": []}
         self._timed: dict[str, dict[str, Any]] = {}
         self._compiled: dict[str, str] = {}
 
-        defaults, on_gpu = self._trial.defaults(), device.type == "cuda"
-        knobs = (() if on_gpu else self._trial.knobs("numba")) + self._trial.knobs("triton")
+        defaults, on_gpu = self._benchmark.default_config(), device.type == "cuda"
+        config_keys = (() if on_gpu else self._benchmark.config_keys("numba")) + self._benchmark.config_keys("triton")
         controls = {
             "shape": widgets.Dropdown(description="shape", options=[(str(size), size) for size in sizes]),
-            "dtype": widgets.Dropdown(description="type", options=[(type_name(t), t) for t in runtime.KERNEL_TYPES]),
-            **{knob: slider(knob, self._trial.HINTS[knob], defaults[knob]) for knob in knobs},
+            "dtype": widgets.Dropdown(description="type", options=[(type_name(t), t) for t in dtypes]),
+            **{key: slider(key, self._benchmark.CONFIG_SPACE[key], defaults[key]) for key in config_keys},
         }
         if not on_gpu:
             controls["card"] = widgets.Dropdown(description="card", options=list(CARDS))
         self._button = widgets.Button(description="Sweep", tooltip="Check and time every config")
         self._button.on_click(self._sweep)
+        self._button.layout.display = None if kind.config_keys(self._benchmark.backend) else "none"
         self._swept, self._log = Result(), widgets.HTML()
         super().__init__(controls, self._button, self._swept, self._log)
 
-    def _use(self, shape: tuple[int, ...], dtype: torch.dtype) -> Trial:
-        if (self._trial.x.shape, self._trial.x.dtype) != (shape, dtype):
+    def _dtypes(self, device: torch.device) -> Sequence[torch.dtype]:
+        return runtime.KERNEL_TYPES
+
+    def _benchmark_for(self, shape: tuple[int, ...], dtype: torch.dtype) -> KernelBenchmark:
+        if (self._benchmark.shape, self._benchmark.dtype) != (shape, dtype):
             self._swept.clear()
-            self._trial = self._make(self._trial.kernel, shape, dtype, self._trial.device)
-        return self._trial
+            self._benchmark = type(self._benchmark)(self._benchmark.kernel, shape, dtype, self._benchmark.device)
+        return self._benchmark
 
-    def _here(self) -> str:
-        device = self._trial.device
-        machine = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{torch.get_num_threads()} threads"
-        return f"Measured here: {self._trial.backend.title()}, {machine}"
+    def _machine(self) -> str:
+        device = self._benchmark.device
+        return torch.cuda.get_device_name(device) if device.type == "cuda" else f"{torch.get_num_threads()} threads"
 
-    def _on_record(self) -> dict[str, dict[str, Any]]:
-        """By its label, a recorded sweep of this kernel, if any: at best of this shape and of a type of this size."""
-        x = self._trial.x
+    def _local_label(self) -> str:
+        return f"Measured here: {self._benchmark.backend.title()}, {self._machine()}"
+
+    def _recorded_sweep(self) -> dict[str, dict[str, Any]]:
+        """The recorded sweep closest in dtype and shape, keyed by its label. It is empty if there is none."""
+        x = self._benchmark.x
         dtype = "float32" if x.dtype == torch.float32 else "bfloat16"
-        swept = [case for case in self._report["cases"] if "sweep" in case and case["name"] == self._trial.kernel]
+        swept = [case for case in self._report["cases"] if "sweep" in case and case["name"] == self._benchmark.kernel]
         swept.sort(key=lambda case: (case["dtype"] != dtype, case["shape"] != list(x.shape)))
         label = "Recorded: {machine[card]}, {0} {1}".format
         return {label(tuple(case["shape"]), case["dtype"], **self._report): case for case in swept[:1]}
 
-    def _to_paste(self, config: dict[str, int]) -> list[str]:
-        kernel = self._trial.kernel
+    def _snippets(self, config: dict[str, int]) -> list[str]:
+        kernel = self._benchmark.kernel
         return [f"wb.{kernel}(..., config={config})", f"wb.accelerate(model, config={ {kernel: config} })"]
 
     def _resources(self, config: dict[str, int], card: str) -> str:
-        key = repr((self._trial.x.dtype, config | {"block": None}, card))  # the block size is not compiled in
+        # `block` is a run-time argument, so it needs no new compilation.
+        key = repr((self._benchmark.shape, self._benchmark.dtype, config | {"block": None}, card))
         if key not in self._compiled:
-            self._result.say(f"Compiling for the {card}…")
+            self._result.set_status(f"Compiling for the {card}…")
             try:
-                registers, spilled = self._trial.resources(config, CARDS[card])
+                registers, spilled = self._benchmark.resources(config, CARDS[card])
                 self._compiled[key] = (
-                    f"Compiled for the {card}, not run: {registers} registers a thread, {spilled} bytes spilled."
+                    f"Compiled for the {card}, not run: {registers} registers per thread, {spilled} bytes spilled."
                 )
             except Exception as error:  # no Triton, or a build without this card; the timings still stand
                 self._compiled[key] = f"Registers and spills are left out for the {card}: {runtime.describe(error)}"
         return self._compiled[key]
 
     def _draw(self, **values: Any) -> View:
-        trial = self._use(values["shape"], values["dtype"])
-        config, for_triton = ({knob: values[knob] for knob in trial.knobs(name)} for name in (trial.backend, "triton"))
+        benchmark = self._benchmark_for(values["shape"], values["dtype"])
+        config, triton_config = (
+            {key: values[key] for key in benchmark.config_keys(name)} for name in (benchmark.backend, "triton")
+        )
         key = repr((values["shape"], values["dtype"], config))
         if key not in self._timed:
-            self._result.say("Checking and timing… a new kernel is compiled first.")
-            self._timed[key] = trial.time(config)
+            self._result.set_status("Checking and timing… a new kernel is compiled first.")
+            self._timed[key] = benchmark.time(config)
         error, timings = self._timed[key]["error"], self._timed[key]["timings"]
         chosen, ratios = timings["chosen"]["median"], []
         for name, stock in (("Whisper", "Whisper's"), ("eager", "eager")):
@@ -120,17 +124,21 @@ class TuningPanel(Panel):
             if name in timings:
                 ratios.append(f"{chosen / timings[name]['median']:.2f} × {floor}")
         speed = f"{duration(chosen)} with config={config}: {', '.join(ratios)}"
-        lines = [f"{f'Right to {error:.1e} of float64' if error else 'Equal to its specification'}. {speed}."]
+        lines = [f"{f'Within {error:.1e} of float64' if error else 'Equal to its reference'}. {speed}."]
         if "card" in values:
-            lines.append(self._resources(for_triton, values["card"]))
+            lines.append(self._resources(triton_config, values["card"]))
 
-        groups, moved = {f"{self._here()}\n{config}": timings}, [trial.describe().get("bytes")]
-        for label, case in self._on_record().items():
-            points = {"default": {knob: trial.defaults()[knob] for knob in for_triton}, "chosen": for_triton}
-            theirs = {name: next(p for p in case["sweep"] if hints_of(p) == hints) for name, hints in points.items()}
-            if isinstance(trial, TrainingTrial):  # each pass has a default of its own, so no one config is both
+        groups, moved = {f"{self._local_label()}\n{config}": timings}, [benchmark.bytes_moved()]
+        for label, case in self._recorded_sweep().items():
+            points = {
+                "default": {key: benchmark.default_config()[key] for key in triton_config},
+                "chosen": triton_config,
+            }
+            theirs = {name: next(p for p in case["sweep"] if config_of(p) == hints) for name, hints in points.items()}
+            # the two passes have different defaults, so no point of the sweep is "the default"
+            if isinstance(benchmark, TrainingBenchmark):
                 theirs["default"] = case["timings"]["workbench"]
-            groups[f"{label}\n{for_triton}"] = {name: (case["timings"] | theirs)[name] for name in timings}
+            groups[f"{label}\n{triton_config}"] = {name: (case["timings"] | theirs)[name] for name in timings}
             moved.append(case.get("bytes"))
         self._show_log()
         return plot_timings(groups, moved), lines
@@ -140,22 +148,62 @@ class TuningPanel(Panel):
 
     def _sweep(self, button: object = None) -> None:
         def compute() -> View:
-            trial, points = self._use(self._controls["shape"].value, self._controls["dtype"].value), []
-            for point in trial.sweep():
+            benchmark, points = self._benchmark_for(self._controls["shape"].value, self._controls["dtype"].value), []
+            for point in benchmark.sweep():
                 points.append(point)
-                self._swept.say(f"Timed {len(points)} of {len(trial.configs())} configs…")
+                self._swept.set_status(f"Timed {len(points)} of {len(benchmark.configs())} configs…")
                 self._show_log()
-            best = hints_of(min(points, key=lambda point: point["median"]))
-            rematch = trial.time(best)["timings"]  # the fastest of many noisy times is partly luck
-            chosen, default = rematch["chosen"], rematch["default"]
+            best = config_of(min(points, key=lambda point: point["median"]))
+            retimed = benchmark.time(best)["timings"]  # the minimum of many noisy timings is biased low
+            chosen, default = retimed["chosen"], retimed["default"]
             verdict = (
                 "a real gain" if chosen["q80"] < default["q20"] else "no gain beyond the noise, so keep the default"
             )
             times = f"{duration(chosen['median'])} against the default's {duration(default['median'])}"
-            sweeps: dict[str, Sweep] = {self._here(): points}
-            sweeps |= {label: case["sweep"] for label, case in self._on_record().items()}
-            return plot_sweeps(sweeps), [f"The fastest, timed again: {times}; {verdict}.", *self._to_paste(best)]
+            sweeps: dict[str, Sweep] = {self._local_label(): points}
+            sweeps |= {label: case["sweep"] for label, case in self._recorded_sweep().items()}
+            return plot_sweeps(sweeps), [f"The fastest, timed again: {times}; {verdict}.", *self._snippets(best)]
 
         self._button.disabled = True
         self._swept.show(compute)
         self._button.disabled = False
+
+
+class LinearPanel(TuningPanel):
+    """The tuner for `linear`. It plots time against rows, to show where BLAS overtakes the GEMV kernel."""
+
+    _benchmark: Any
+
+    def __init__(self) -> None:
+        self._curve = functools.cache(lambda shape, config: self._benchmark.curve(config and dict(config)))
+        super().__init__("linear")
+
+    def _dtypes(self, device: torch.device) -> Sequence[torch.dtype]:
+        return [torch.float16 if device.type == "cuda" else torch.float32]
+
+    def _draw(self, **values: Any) -> View:
+        benchmark: Any = self._benchmark_for(shape := values["shape"], values["dtype"])
+        config = {key: values[key] for key in benchmark.CONFIG_SPACE}
+        floor = linear.bandwidth_floor(benchmark.bytes_moved(), benchmark.device)["median"]
+        here: dict[str, Any] = {"library": self._curve(shape, None), "floor": floor}
+        if benchmark.backend == "triton":
+            here["ours"] = self._curve(shape, tuple(config.items()))
+        case = next(case for case in self._report["cases"] if "curves" in case and tuple(case["shape"]) == shape)
+        ours = next(curve["medians"] for curve in case["curves"] if curve["config"] == config)
+        groups = {
+            f"Measured here: {self._machine()}, {type_name(benchmark.dtype)}": here,
+            f"Recorded: {self._report['machine']['card']}, float16": {
+                "library": case["library"], "ours": ours, "floor": case["timings"]["floor"]["median"],
+            },
+        }  # fmt: skip
+        lines = []
+        for name, group in groups.items():
+            found = f"one row takes the library {duration(group['library'][0])}"
+            if "ours" in group:
+                group["crossover"] = rows = linear.crossover(group["library"], group["ours"])
+                lead = f"ahead up to {rows} row{'s' * (rows > 1)}" if rows else "never ahead"
+                found += f", and our kernel {duration(group['ours'][0])}, which is {lead}"
+            lines.append(f"{name.partition(':')[0]}: {found}.")
+        if "card" in values:
+            lines.append(self._resources(config, values["card"]))
+        return plot_rows(groups, linear.ROWS), [*lines, self._snippets(config)[0]]

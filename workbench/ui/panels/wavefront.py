@@ -10,7 +10,7 @@ from .base import Panel, View, slider
 
 
 class WavefrontPanel(Panel):
-    """Each step fills one anti-diagonal. The last one walks back."""
+    """Each step fills one anti-diagonal. The last one shows the backtrace."""
 
     def __init__(self) -> None:
         row, column = torch.arange(6)[:, None], torch.arange(11)
@@ -22,7 +22,9 @@ class WavefrontPanel(Panel):
     def _draw(self, **values: Any) -> View:
         cost, total = self._cost.numpy(), reference.totals(self._cost)[1:, 1:].numpy()
         if values["step"] == "back":
-            line = f"From the last cell, go to the cheapest neighbour each time. The path costs {total[-1, -1]:.0f}."
+            line = (
+                f"Backtrace: from the last cell, step to the cheapest predecessor. The path costs {total[-1, -1]:.0f}."
+            )
             return plot_wavefront(cost, total, self._steps + 2, reference.dtw(self._cost).numpy()), [line]
-        line = f"Step {values['step']} of {self._steps}: the orange cells need only the blue ones, so they go at once."
+        line = f"Step {values['step']} of {self._steps}: orange cells depend only on blue ones, so run in parallel."
         return plot_wavefront(cost, total, values["step"] - 1, None), [line]

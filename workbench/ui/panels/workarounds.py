@@ -16,14 +16,14 @@ class WorkaroundPanel(Panel):
     """Each change starts the simulated ZLUDA, applies what is ticked, runs the probes, and undoes it all again."""
 
     def __init__(self, ticked: Iterable[str] = ()) -> None:
-        self._units = {unit.name: unit for unit in compat.workarounds("zluda")}
+        self._fixes = {fix.name: fix for fix in compat.workarounds("zluda")}
         ticked = [ticked] if isinstance(ticked, str) else list(ticked)
-        if unknown := [name for name in ticked if name not in self._units]:
-            raise ValueError(f"there is no workaround {unknown[0]!r}; there are {', '.join(self._units)}")
+        if unknown := [name for name in ticked if name not in self._fixes]:
+            raise ValueError(f"there is no workaround {unknown[0]!r}; there are {', '.join(self._fixes)}")
         style = {"indent": False, "layout": {"width": "200px", "height": "22px"}}
         boxes = {
-            name: widgets.Checkbox(name in ticked, description=name, tooltip=unit.reason, **style)
-            for name, unit in self._units.items()
+            name: widgets.Checkbox(name in ticked, description=name, tooltip=fix.reason, **style)
+            for name, fix in self._fixes.items()
         }
         self._last: str | None = None
         self._buttons = [widgets.Button(description=label) for label in ("Tick all", "Tick none")]
@@ -45,13 +45,17 @@ class WorkaroundPanel(Panel):
     def _draw(self, **ticked: Any) -> View:
         names = [name for name in probes.QUICK if name not in ("Triton", *KERNELS, *probes.CPU_ONLY)]
         left_out = [name for name, on in ticked.items() if not on]
-        with compat.simulate_zluda(), probes.hushed(), compat.apply("zluda", skip=left_out, quiet=True) as patch:
+        with (
+            compat.simulate_zluda(),
+            probes.suppress_warnings(),
+            compat.apply("zluda", skip=left_out, quiet=True) as patch,
+        ):
             findings = [probes.run(name, "cuda:0") for name in names]
         failed = sum(finding.status in PROBLEMS for finding in findings)
         lines = [f"On the simulated ZLUDA, {failed} of {len(findings)} probes fail. {len(patch.changed)} applied."]
         if self._last:
-            unit = self._units[self._last]
-            lines.append(f"{unit.name}: {unit.reason} Source: {unit.source}.")
-            if ticked[unit.name] and unit.name in patch.skipped:
-                lines.append(f"It has nothing to do here: {patch.skipped[unit.name]}.")
+            fix = self._fixes[self._last]
+            lines.append(f"{fix.name}: {fix.reason} Source: {fix.source}.")
+            if ticked[fix.name] and fix.name in patch.skipped:
+                lines.append(f"It has nothing to do here: {patch.skipped[fix.name]}.")
         return plot_probes(findings), lines

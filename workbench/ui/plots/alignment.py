@@ -13,16 +13,16 @@ from matplotlib.ticker import AutoLocator, MaxNLocator
 from torch import Tensor
 
 from ...alignment.core.aligner import Stages
-from ...alignment.core.cross_attention import FRAME, HeadName
+from ...alignment.core.cross_attention import FRAME_SECONDS, HeadIndex
 from ...io.audio import RATE
 from ...io.word import Word
-from .kernels import FLOOR, OTHERS, OURS, Picture, _row, _title
+from . import FLOOR, OTHERS, OURS, NotebookFigure, set_title, subplot_row
 
 GRID = 12  # heads
 _LEFT, _WIDTH = 0.1, 0.89
 LANE = (_LEFT, 0.082, _WIDTH, 0.033)  # of the chosen method's words, in fractions of the figure
 TIMELINE_LANE = (_LEFT, 0.13, _WIDTH, 0.1)
-_DOUBT = "#c62828"
+_LOW_CONFIDENCE_COLOUR = "#c62828"
 
 
 def _matrix(axes: Axes, values: Tensor, step: float, start: float = 0, **options: Any) -> None:
@@ -32,8 +32,8 @@ def _matrix(axes: Axes, values: Tensor, step: float, start: float = 0, **options
 
 
 def _canvas(height: float) -> Figure:
-    """The player lays its words over fixed places, so no notebook's settings may move the axes."""
-    figure = Picture(figsize=(11, height))
+    """A figure with a fixed layout, because the player overlays its words at fixed positions."""
+    figure = NotebookFigure(figsize=(11, height))
     figure.set_layout_engine("none")
     return figure
 
@@ -49,7 +49,7 @@ def _sound(wave: Axes, mel: Axes, samples: Tensor, start: float, words: Sequence
     blocks = samples[: len(samples) // step * step].view(-1, step)
     times = start + (np.arange(len(blocks)) + 0.5) * step / RATE
     wave.fill_between(times, blocks.amin(1), blocks.amax(1), color=OTHERS, lw=0.5)
-    _matrix(mel, whisper.log_mel_spectrogram(samples).flip(0), FRAME / 2, start, cmap="magma")
+    _matrix(mel, whisper.log_mel_spectrogram(samples).flip(0), FRAME_SECONDS / 2, start, cmap="magma")
     edges = [time for word in words for time in (word.start, word.end)]
     for axes in (wave, mel):
         axes.vlines(edges, 0, 1, transform=axes.get_xaxis_transform(), color=OURS if axes is wave else "white", lw=0.7)
@@ -65,8 +65,8 @@ def _words(axes: Axes, words: Sequence[Word], colour: str) -> None:
 
 def plot_stages(
     samples: Tensor,
-    grid: Mapping[HeadName, Tensor],
-    chosen: Sequence[HeadName],
+    grid: Mapping[HeadIndex, Tensor],
+    chosen: Sequence[HeadIndex],
     stages: Stages,
     step: float,
     lanes: Mapping[str, Sequence[Word]],
@@ -81,16 +81,16 @@ def plot_stages(
     for index, (name, attention) in enumerate(list(grid.items())[:GRID]):
         row, column = divmod(index, GRID // 2)
         axes = figure.add_axes((_LEFT + column * 0.149, 0.752 - 0.086 * row, 0.145, 0.081), xticks=[], yticks=[])
-        _matrix(axes, attention.sqrt(), FRAME, vmax=0.5)
+        _matrix(axes, attention.sqrt(), FRAME_SECONDS, vmax=0.5)
         axes.text(0.98, 0.95, str(name), color="white", size=8, ha="right", va="top", transform=axes.transAxes)
         for spine in axes.spines.values():
             spine.set(color=OURS, linewidth=3 * (name in chosen))
 
     standardised, filtered = stages.standardised.mean(0), stages.filtered.mean(0)
     scale = {"vmin": standardised.min().item(), "vmax": standardised.max().item()}
-    _matrix(strip("standardised,\nmean of heads", 0.505, 0.155), standardised, FRAME, **scale)
-    _matrix(strip("median\nfiltered", 0.345, 0.155), filtered, FRAME, **scale)
-    _matrix(cost := strip("cost, with the\ncheapest path", 0.12, 0.22), stages.cost, step, cmap="gray")
+    _matrix(strip("standardised,\nmean of heads", 0.505, 0.155), standardised, FRAME_SECONDS, **scale)
+    _matrix(strip("median\nfiltered", 0.345, 0.155), filtered, FRAME_SECONDS, **scale)
+    _matrix(cost := strip("cost, with the\nDTW path", 0.12, 0.22), stages.cost, step, cmap="gray")
     cost.plot((stages.path[1] + 0.5) * step, stages.path[0] + 0.5, color=OURS, lw=1.2)
 
     for (method, words), bottom, colour in zip(lanes.items(), (LANE[1], 0.045), (OURS, FLOOR), strict=True):
@@ -100,9 +100,9 @@ def plot_stages(
     return figure
 
 
-def clock(seconds: float) -> str:
+def format_time(seconds: float) -> str:
     """
-    >>> clock(59.96), clock(3723.4), clock(2.25)
+    >>> format_time(59.96), format_time(3723.4), format_time(2.25)
     ('1:00', '1:02:03.4', '0:02.2')
     """
     minutes, tenths = divmod(round(10 * seconds), 600)
@@ -113,31 +113,39 @@ def clock(seconds: float) -> str:
 def plot_timeline(
     outline: np.ndarray, seconds: float, words: Sequence[Word], samples: Tensor, start: float, shown: Sequence[Word]
 ) -> Figure:
-    """The whole recording with its doubts, and under it the `samples` in view, which begin at `start`."""
+    """An overview of the recording with its low-confidence words, and below it the `samples` in view, from `start`."""
     figure, view = _canvas(3.8), (start, start + len(samples) / RATE)
-    whole = _strip(figure, "the whole;\ndoubts in red", 0.82, 0.17, (0, seconds))
+    whole = _strip(figure, "overview; low\nconfidence in red", 0.82, 0.17, (0, seconds))
     whole.fill_between(np.linspace(0, seconds, len(outline)), outline / max(outline.max(), 1e-9), color=OTHERS, lw=0)
-    doubts = [word for word in words if word.confidence < 0.5]
-    whole.vlines([w.start for w in doubts], 0, [0.6 - w.confidence if w.placed else 1 for w in doubts], _DOUBT, lw=1.2)
+    low_confidence = [word for word in words if word.confidence < 0.5]
+    whole.vlines(
+        [w.start for w in low_confidence],
+        0,
+        [0.6 - w.confidence if w.placed else 1 for w in low_confidence],
+        _LOW_CONFIDENCE_COLOUR,
+        lw=1.2,
+    )
     whole.axvspan(*view, facecolor=(OURS, 0.3), edgecolor=OURS)
     whole.set_ylim(0, 1)
 
     strip = functools.partial(_strip, figure, times=view)
     readable = [word for word in shown if word.placed] if len(samples) <= 30 * RATE else []
     _sound(wave := strip("waveform", 0.53, 0.19), strip("mel\nspectrogram", 0.24, 0.28), samples, start, readable)
-    wave.vlines([word.start for word in shown if not word.placed], *wave.get_ylim(), _DOUBT, lw=3, clip_on=False)
+    wave.vlines(
+        [word.start for word in shown if not word.placed], *wave.get_ylim(), _LOW_CONFIDENCE_COLOUR, lw=3, clip_on=False
+    )
     whole_words = [word for word in readable if view[0] <= word.start and word.end <= view[1]]
     _words(lane := strip("words", TIMELINE_LANE[1], TIMELINE_LANE[3]), whole_words, OURS)
     for axes in (whole, lane):
         axes.xaxis.set_major_locator(MaxNLocator(steps=[1, 2, 3, 6, 10], prune="upper"))
-        axes.xaxis.set_major_formatter(lambda time, _: clock(time))
+        axes.xaxis.set_major_formatter(lambda time, _: format_time(time))
         axes.tick_params(labelsize=8)
     return figure
 
 
 def plot_wavefront(cost: np.ndarray, total: np.ndarray, step: int, path: np.ndarray | None) -> Figure:
-    """The costs, and the totals as far as anti-diagonal `step`."""
-    figure, (left, right) = _row(2, 3.2)
+    """The cost matrix, and the accumulated costs up to anti-diagonal `step`."""
+    figure, (left, right) = subplot_row(2, 3.2)
     diagonal = np.add.outer(*map(np.arange, cost.shape))
     left.imshow(cost, cmap="Greys", vmax=2 * cost.max())
     shades = np.select([diagonal > step, diagonal == step, diagonal >= step - 2], [0, 1, 2], 3)
@@ -146,9 +154,9 @@ def plot_wavefront(cost: np.ndarray, total: np.ndarray, step: int, path: np.ndar
         left.text(column, row, f"{value:.0f}", ha="center", va="center")
         if row + column <= step:
             right.text(column, row, f"{total[row, column]:.0f}", ha="center", va="center")
-    for axes, name in ((left, "Cost of each cell"), (right, "Cheapest total to each cell")):
+    for axes, name in ((left, "Cost of each cell"), (right, "Accumulated cost")):
         if path is not None:
             axes.plot(path[1], path[0], color=OURS, lw=9, alpha=0.35)
         axes.set(xlabel="frame", ylabel="token")
-        _title(axes, name)
+        set_title(axes, name)
     return figure

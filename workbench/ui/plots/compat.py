@@ -8,11 +8,11 @@ from matplotlib.figure import Figure
 
 from ...bench.report import duration
 from ...compat.findings import Finding
-from .kernels import OURS, Picture
+from . import OURS, NotebookFigure
 
 
 def plot_probes(findings: Sequence[Finding]) -> Figure:
-    figure = Picture(figsize=(11, 0.3 * len(findings)))
+    figure = NotebookFigure(figsize=(11, 0.3 * len(findings)))
     axes = figure.add_axes((0, 0, 1, 1), xlim=(0, 100), ylim=(len(findings) - 0.5, -0.5))
     axes.set_axis_off()
     for row, finding in enumerate(findings):
@@ -29,7 +29,7 @@ def plot_costs(cases: Sequence[dict[str, Any]], title: str = "") -> Figure:
     cases = [case for case in cases if "with" in case["timings"]]
     if not cases:
         raise ValueError("there is nothing to plot: no case has times with and without a workaround")
-    figure = Picture(figsize=(11, 1 + 0.45 * len(cases)), layout="constrained")
+    figure = NotebookFigure(figsize=(11, 1 + 0.45 * len(cases)), layout="constrained")
     axes = figure.subplots()
     times = [[case["timings"][label]["median"] for label in ("without", "with")] for case in cases]
     ratios = [after / before for before, after in times]

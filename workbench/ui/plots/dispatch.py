@@ -11,11 +11,11 @@ from matplotlib.patches import Patch
 
 from ...bench.report import duration
 from ...dispatch.plan import Node, Plan
-from .kernels import FLOOR, OTHERS, OURS, Picture, _row, _title
+from . import FLOOR, OTHERS, OURS, NotebookFigure, set_title, subplot_row
 
 _ROUTES = {"library": OTHERS, "kernel": OURS, None: "#e8e8e8"}
 _FUSED = ("matmul", "add", "bias", "relu", "gelu")
-_PEERS = ("transformers", "NVIDIA")  # contenders that are no step on our way
+_BASELINES = ("transformers", "NVIDIA")  # contenders that are not steps of our optimisation
 
 Graph = Sequence[tuple[Node, str | None]]  # each node with its route
 
@@ -37,7 +37,7 @@ def _draw(axes: Axes, graph: Graph, height: int) -> None:
     spots = [(beside[at].index(place) - (len(beside[at]) - 1) / 2, top - at) for place, at in enumerate(levels)]
     for (node, route), spot in zip(graph, spots, strict=True):
         for source in node.sources:
-            bend = 0.3 if spot[1] - spots[source][1] > 2 else 0  # a residual goes round
+            bend = 0.3 if spot[1] - spots[source][1] > 2 else 0  # curve long edges, such as residuals, around the nodes
             line = {"arrowstyle": "-", "color": FLOOR, "connectionstyle": f"arc3,rad={bend}"}
             axes.annotate("", spot, spots[source], arrowprops=line, zorder=1)
         box = {"boxstyle": "round,pad=0.15", "facecolor": _ROUTES[route], "linewidth": 0}
@@ -49,10 +49,10 @@ def _draw(axes: Axes, graph: Graph, height: int) -> None:
 
 def _before_and_after(before: Graph, after: Graph, legend: Mapping[str, str]) -> Figure:
     height = max([1, *_levels(before)])
-    figure, row = _row(2, 1 + 0.2 * height)
+    figure, row = subplot_row(2, 1 + 0.2 * height)
     for axes, graph, name in zip(row, (before, after), ("Before", "After"), strict=True):
         _draw(axes, graph, height)
-        _title(axes, f"{name}: {len(graph)} operations")
+        set_title(axes, f"{name}: {len(graph)} operations")
     handles = [Patch(color=_ROUTES[route], label=label) for route, label in legend.items()]
     figure.legend(handles=handles, loc="outside upper right", ncols=2, frameon=False)
     return figure
@@ -92,7 +92,7 @@ def plot_relax(before: Any, after: Any) -> Figure:
 
 def plot_rows(groups: Mapping[str, Mapping[str, Any]], rows: Sequence[int]) -> Figure:
     """For each group: `library` and perhaps `ours`, in seconds for each of `rows`; the `floor`; the `crossover`."""
-    figure, row = _row(len(groups), 3.6)
+    figure, row = subplot_row(len(groups), 3.6)
     for axes, (name, group) in zip(row, groups.items(), strict=True):
         for key, label, colour in (("library", "library", OTHERS), ("ours", "our kernel", OURS)):
             if key in group:
@@ -107,16 +107,16 @@ def plot_rows(groups: Mapping[str, Mapping[str, Any]], rows: Sequence[int]) -> F
         axes.set_yticks(ticks, [f"{tick:g}" for tick in ticks])
         axes.minorticks_off()
         axes.legend(loc="upper left", frameon=False)
-        _title(axes, name)
+        set_title(axes, name)
     return figure
 
 
 def plot_waterfall(case: Mapping[str, Any], title: str = "") -> Figure:
     """A benchmark case from its first contender to ours. The pale part of a bar is what that step saved."""
     times = {name: timing["median"] for name, timing in case["timings"].items()}
-    *steps, floor = (name for name in times if name not in _PEERS)
-    names = [*steps, floor, *(name for name in times if name in _PEERS)]
-    figure = Picture(figsize=(11, 1 + 0.36 * len(names)), layout="constrained")
+    *steps, floor = (name for name in times if name not in _BASELINES)
+    names = [*steps, floor, *(name for name in times if name in _BASELINES)]
+    figure = NotebookFigure(figsize=(11, 1 + 0.36 * len(names)), layout="constrained")
     axes, first = figure.subplots(), times[steps[0]]
     for place, name in enumerate(names):
         colour = FLOOR if name == floor else OURS if name in steps[1:] else OTHERS
@@ -127,5 +127,5 @@ def plot_waterfall(case: Mapping[str, Any], title: str = "") -> Figure:
     axes.set_yticks(range(len(names)), names, parse_math=False)
     axes.set(xlabel="ms", xlim=(0, 1150 * max(times.values())), ylim=(len(names) - 0.5, -0.5))
     axes.spines[["top", "right"]].set_visible(False)
-    _title(axes, f"{title}: {case['name']}, {case['dtype']}".removeprefix(": "))
+    set_title(axes, f"{title}: {case['name']}, {case['dtype']}".removeprefix(": "))
     return figure

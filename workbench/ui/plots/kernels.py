@@ -1,7 +1,5 @@
-"""Data in, figure out. Nothing here measures, and nothing touches pyplot's state."""
+"""Plots of signals, filters, timings and sweeps."""
 
-import io
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,9 +8,9 @@ import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from ...bench.report import duration, hints_of, title
+from ...bench.report import config_of, duration, title
+from . import FLOOR, OTHERS, OURS, set_title, subplot_row
 
-OURS, OTHERS, FLOOR = "#d95f02", "#4c78a8", "#a0a0a0"
 _COLOURS = {
     "workbench": OURS,
     "chosen": OURS,
@@ -23,34 +21,13 @@ Timings = Mapping[str, Mapping[str, float]]
 Sweep = Sequence[dict[str, Any]]
 
 
-class Picture(Figure):
-    """A figure that a notebook can show without a matplotlib back end."""
-
-    def _repr_png_(self) -> bytes:
-        with warnings.catch_warnings():  # the browser draws words again, and has more fonts
-            warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
-            self.savefig(file := io.BytesIO(), format="png", dpi=90, metadata={"Software": None})
-        return file.getvalue()
-
-
-def _row(count: int, height: float, **options: Any) -> tuple[Picture, list[Axes]]:
-    if count == 0:
-        raise ValueError("there is nothing to plot")
-    figure = Picture(figsize=(11 if count > 1 else 7, height), layout="constrained")
-    return figure, list(figure.subplots(1, count, squeeze=False, **options)[0])
-
-
-def _title(axes: Axes, text: str) -> None:
-    axes.set_title(text, fontsize=10, loc="left", parse_math=False)
-
-
 def decibels(power: Any) -> np.ndarray:
     return 10 * np.log10(np.asarray(power) + 1e-20)
 
 
 def plot_spectrograms(signals: Mapping[str, Any], rate: float) -> Figure:
     """Mono signals side by side, on one scale of 80 dB."""
-    figure, row = _row(len(signals), 3.2, sharey=True)
+    figure, row = subplot_row(len(signals), 3.2, sharey=True)
     levels = []
     for name, signal in signals.items():
         samples = torch.as_tensor(signal).detach().cpu().float().squeeze()
@@ -63,7 +40,7 @@ def plot_spectrograms(signals: Mapping[str, Any], rate: float) -> Figure:
     for axes, (name, seconds, level) in zip(row, levels, strict=True):
         extent = (0, seconds, 0, rate / 2000)
         image = axes.imshow(level - top, origin="lower", aspect="auto", extent=extent, cmap="magma", vmin=-80, vmax=0)
-        _title(axes, name)
+        set_title(axes, name)
         axes.set_xlabel("seconds")
     row[0].set_ylabel("kHz")
     figure.colorbar(image, label="dB")
@@ -72,30 +49,30 @@ def plot_spectrograms(signals: Mapping[str, Any], rate: float) -> Figure:
 
 def plot_filter(taps: np.ndarray, cutoff: float, tones: np.ndarray, aliasing: Mapping[str, np.ndarray]) -> Figure:
     """Impulse response, frequency response, and the aliasing of each tone. The last curve is this filter's."""
-    figure, (impulse, response, left) = _row(3, 3.3)
+    figure, (impulse, response, left) = subplot_row(3, 3.3)
     impulse.stem(np.arange(len(taps)) - (len(taps) - 1) / 2, taps, basefmt=" ")
     impulse.set(xlabel="samples at the doubled rate")
-    _title(impulse, "Impulse response")
+    set_title(impulse, "Impulse response")
     gain = decibels(np.abs(np.fft.rfft(taps, 1024)) ** 2)
     response.plot(np.linspace(0, 0.5, 513), gain, color=OURS)
-    response.axvspan(0.25, 0.5, color=FLOOR, alpha=0.25, label="would fold back")
+    response.axvspan(0.25, 0.5, color=FLOOR, alpha=0.25, label="would alias")
     response.axvline(cutoff, color=OTHERS, linestyle=":", label="cutoff")
-    response.set(xlabel="cycles a sample at the doubled rate", ylabel="dB", xlim=(0, 0.5))
-    response.set_ylim(min(np.percentile(gain, 5) - 10, -120), gain.max() + 5)  # its zeros go down without end
+    response.set(xlabel="cycles per sample at the doubled rate", ylabel="dB", xlim=(0, 0.5))
+    response.set_ylim(min(np.percentile(gain, 5) - 10, -120), gain.max() + 5)  # the response is −∞ dB at its zeros
     response.legend(loc="lower left")
-    _title(response, "Frequency response")
+    set_title(response, "Frequency response")
     for (name, power), colour in zip(aliasing.items(), (FLOOR, OTHERS, OURS), strict=True):
         left.plot(tones, decibels(power), color=colour, label=name)
-    left.set(xlabel="the tone, in cycles an input sample", ylabel="dB")
+    left.set(xlabel="the tone, in cycles per input sample", ylabel="dB")
     left.set_ylim(min(left.get_ylim()[0], -120), max(left.get_ylim()[1], 5))
     figure.legend(handles=left.lines, loc="outside lower right", ncols=3, frameon=False)
-    _title(left, "Aliasing left")
+    set_title(left, "Aliasing left")
     return figure
 
 
 def plot_timings(groups: Mapping[str, Timings], moved: Sequence[int | None]) -> Figure:
-    """One bar chart a group: in GB/s where `moved` gives the bytes, else in calls a second. Longer is faster."""
-    figure, row = _row(len(groups), 1.2 + 0.36 * max(map(len, groups.values()), default=0))
+    """One bar chart per group: in GB/s where `moved` gives the bytes, and else in calls per second."""
+    figure, row = subplot_row(len(groups), 1.2 + 0.36 * max(map(len, groups.values()), default=0))
     for axes, (name, timings), size in zip(row, groups.items(), moved, strict=True):
         work, unit = (size / 1e9, "GB/s of input and output") if size else (1, "calls per second")
         slow, speed, fast = (np.array([work / t[q] for t in timings.values()]) for q in ("q80", "median", "q20"))
@@ -106,7 +83,7 @@ def plot_timings(groups: Mapping[str, Timings], moved: Sequence[int | None]) -> 
         axes.set_yticks(range(len(timings)), list(timings), parse_math=False)
         axes.invert_yaxis()
         axes.spines[["top", "right"]].set_visible(False)
-        _title(axes, name)
+        set_title(axes, name)
     return figure
 
 
@@ -117,12 +94,12 @@ def plot_speeds(cases: Mapping[str, dict[str, Any]]) -> Figure:
 
 
 def _heat_map(axes: Axes, points: Sweep) -> None:
-    across, *down = hints_of(points[0])
+    across, *down = config_of(points[0])
     columns = sorted({point[across] for point in points})
-    rows = sorted({tuple(point[knob] for knob in down) for point in points})
+    rows = sorted({tuple(point[key] for key in down) for point in points})
     times = np.full((len(rows), len(columns)), np.nan)
     for point in points:
-        times[rows.index(tuple(point[knob] for knob in down)), columns.index(point[across])] = point["median"]
+        times[rows.index(tuple(point[key] for key in down)), columns.index(point[across])] = point["median"]
     times /= np.nanmin(times)
     axes.imshow(times, cmap="viridis_r", vmin=1, vmax=2, aspect="auto" if down else "equal")
     for (y, x), ratio in np.ndenumerate(times):
@@ -134,9 +111,9 @@ def _heat_map(axes: Axes, points: Sweep) -> None:
 
 
 def plot_sweeps(sweeps: Mapping[str, Sweep]) -> Figure:
-    """One heat map a sweep: each config's time over the best one's."""
-    figure, row = _row(len(sweeps), 4.4 if max(map(len, sweeps.values())) > 20 else 2)
+    """One heat map per sweep, of each config's time divided by the best one's."""
+    figure, row = subplot_row(len(sweeps), 4.4 if max(map(len, sweeps.values())) > 20 else 2)
     for axes, (name, points) in zip(row, sweeps.items(), strict=True):
         _heat_map(axes, points)
-        _title(axes, f"{name}\ntime over the best, {duration(min(point['median'] for point in points))}")
+        set_title(axes, f"{name}\ntime over the best, {duration(min(point['median'] for point in points))}")
     return figure

@@ -27,5 +27,5 @@ class Download(anywidget.AnyWidget):
             with tempfile.TemporaryDirectory() as folder:
                 self._save(path := Path(folder, "result").with_suffix(f".{message['format']}"))
                 self.send({"view": message["view"], "name": self.stem + path.suffix}, [path.read_bytes()])
-        except Exception as error:  # a widget's callback has nowhere to raise
+        except Exception as error:  # an exception in a widget callback would not be shown
             self.send({"view": message["view"], "error": runtime.describe(error)})

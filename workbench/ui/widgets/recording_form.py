@@ -1,4 +1,4 @@
-"""The form in which a person gives a recording, its text and its language."""
+"""The form for a recording, its transcript and its language."""
 
 from collections.abc import Callable
 from pathlib import PurePath
@@ -10,12 +10,12 @@ from torch import Tensor
 from whisper.tokenizer import LANGUAGES
 
 from ... import runtime
-from ...io.audio import decode, samples_of
+from ...io.audio import as_samples, decode
 from .upload import Upload
 
 
 class RecordingForm(widgets.VBox):
-    """Only the person writes in the text box, so a transcript of Whisper's is never taken for theirs.
+    """Only the user writes in the text box, so Whisper's transcription is never mistaken for a given transcript.
 
     `report(message, failed)` is called whenever the recording is replaced or lost.
     """
@@ -29,7 +29,7 @@ class RecordingForm(widgets.VBox):
         self._example_text, self._language_chosen, self._transcript = text, False, ""
         codes = list(LANGUAGES)[: model.num_languages] if model.is_multilingual else ["en"]
         options = [("Detect", ""), *sorted((LANGUAGES[code].title(), code) for code in codes)]
-        self.upload = Upload(self._begun, self._arrived, self._failed)
+        self.upload = Upload(self._on_start, self._on_done, self._on_error)
         self.language = widgets.Dropdown(description="Language", options=options, value=language or "")
         self.text = widgets.Textarea(
             text, description="Text", placeholder="What is said; leave empty to transcribe", layout={"width": "50em"}
@@ -43,25 +43,25 @@ class RecordingForm(widgets.VBox):
         super().__init__([widgets.Box(row, layout={"flex_flow": "row wrap"}) for row in rows])
 
     def offer(self, transcript: str) -> None:
-        """Let the person take over what Whisper heard, while the box is empty."""
+        """Enable the button that copies Whisper's transcription into the text box, if that is empty."""
         self._transcript = transcript
         self.edit.disabled = not transcript or bool(self.text.value.strip())
 
-    def _begun(self, name: str) -> None:
+    def _on_start(self, name: str) -> None:
         self.samples, self.why_empty = None, f"{name} is still being uploaded. If that has stopped, choose it again."
         self.offer("")
         self._report(f"Uploading {name}…", False)
 
-    def _failed(self, message: str) -> None:
+    def _on_error(self, message: str) -> None:
         self.why_empty = f"{message}. Choose a recording."
         self._report(self.why_empty, True)
 
-    def _arrived(self, name: str, file: BinaryIO) -> None:
+    def _on_done(self, name: str, file: BinaryIO) -> None:
         self._report(f"Reading {name}…", False)
         try:
-            self.samples, self.stem = samples_of(decode(file, name), name), PurePath(name).stem
-        except (Exception, KeyboardInterrupt) as error:  # a widget's callback has nowhere to raise
-            self._failed(str(error) if isinstance(error, ValueError) else f"{name}: {runtime.describe(error)}")
+            self.samples, self.stem = as_samples(decode(file, name), name), PurePath(name).stem
+        except (Exception, KeyboardInterrupt) as error:  # an exception in a widget callback would not be shown
+            self._on_error(str(error) if isinstance(error, ValueError) else f"{name}: {runtime.describe(error)}")
             return
         # The text and the language that the panel started with belong to its first recording.
         if self.text.value == self._example_text:

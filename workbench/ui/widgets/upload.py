@@ -1,4 +1,4 @@
-"""A button that takes a file of any size from the browser. ipywidgets' own loses the connection beyond 10 MB."""
+"""A button that uploads a file of any size, in chunks. ipywidgets' FileUpload loses the connection above 10 MB."""
 
 import tempfile
 from collections.abc import Callable
@@ -11,32 +11,32 @@ PART_BYTES = 4 << 20
 
 
 class Upload(anywidget.AnyWidget):
-    """For each file it calls `begun(name)`, then `arrived(name, file)` or `failed(message)`.
+    """For each file it calls `on_start(name)`, then `on_done(name, file)` or `on_error(message)`.
 
-    The file is temporary, and is gone when `arrived` returns.
+    The file is temporary, and is gone when `on_done` returns.
     """
 
     _esm = Path(__file__).with_suffix(".js").read_text(encoding="utf-8")
 
     def __init__(
-        self, begun: Callable[[str], None], arrived: Callable[[str, Any], None], failed: Callable[[str], None]
+        self, on_start: Callable[[str], None], on_done: Callable[[str, Any], None], on_error: Callable[[str], None]
     ) -> None:
         super().__init__()
-        self._begun, self._arrived, self._failed = begun, arrived, failed
+        self._on_start, self._on_done, self._on_error = on_start, on_done, on_error
         self._header: dict[str, Any] = {}  # of the file that is under way: its id, name and size
         self._file: IO[bytes] | None = None
         self.on_msg(self._receive)
 
-    def _forget(self) -> None:
+    def _reset(self) -> None:
         file, self._header, self._file = self._file, {}, None
         if file:
             file.close()
 
     def _receive(self, widget: object, message: dict[str, Any], buffers: list[memoryview]) -> None:
         if "name" in message:
-            self._forget()
+            self._reset()
             self._header = message
-            self._begun(message["name"])
+            self._on_start(message["name"])
         elif message["id"] != self._header.get("id"):  # a late part of a file that another has replaced
             return
         name, size = self._header["name"], self._header["size"]
@@ -50,12 +50,12 @@ class Upload(anywidget.AnyWidget):
                 self.send({"id": message["id"], "start": start, "stop": start + PART_BYTES})
                 return
         except OSError as error:
-            self._forget()
+            self._reset()
             self.send({"id": message["id"], "done": True})
-            self._failed(f"{name} could not be uploaded: {error}")
+            self._on_error(f"{name} could not be uploaded: {error}")
             return
         self.send({"id": message["id"], "done": True})
         try:
-            self._arrived(name, file)
+            self._on_done(name, file)
         finally:
-            self._forget()
+            self._reset()

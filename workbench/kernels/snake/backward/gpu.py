@@ -14,52 +14,53 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..._common import cdiv
 from ..._common.launch import Launch
 from ..._common.validation import Config
 from .. import reference
-from ..gpu import body_of, decimate, interpolate, parameters_of, phase_and_sine, read_run, taps_of, write_run
+from ..gpu import aligned_body, channel_parameters, decimate, interpolate, load_run, load_taps, reduced_sine, store_run
 
 C0, C1, C2, C3, C4 = (tl.constexpr(term) for term in reference.COSINE)
 
 
 @triton.jit
-def _through_snake(h: tl.tensor, u: tl.tensor, alpha: tl.tensor, gain: tl.tensor) -> tl.tuple:
-    """The gradient of u, and its terms of dα and dβ but for their constant factors."""
-    r, sine = phase_and_sine(u, alpha)
+def _snake_backward(h: tl.tensor, u: tl.tensor, alpha: tl.tensor, gain: tl.tensor) -> tl.tuple:
+    """Given h = dL/d snake(u): returns dL/du, and this sample's terms of dα and dβ without their constant factors."""
+    r, sine = reduced_sine(u, alpha)
     q = r * r
     wave = (h * sine) * (C0 + q * (C1 + q * (C2 + q * (C3 + q * C4))))
     return h + (2.0 * alpha * gain) * wave, wave * u, (h * sine) * sine
 
 
 @triton.jit
-def _store_sums(
-    SUMS: tl.tensor, BETA: tl.tensor, for_alpha: tl.tensor, for_beta: tl.tensor, alpha: tl.tensor, gain: tl.tensor,
-    LOG_SCALE: tl.constexpr,
+def _store_partial_sums(
+    sums_ptr: tl.tensor, beta_ptr: tl.tensor, alpha_sum: tl.tensor, beta_sum: tl.tensor, alpha: tl.tensor,
+    gain: tl.tensor, LOG_SCALE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """This program's share. BETA points at its channel."""
-    of_alpha = 2.0 * gain * for_alpha
-    of_beta = -gain * for_beta
+    """Store this program's partial sums of dα and dβ. `beta_ptr` points at its channel."""
+    d_alpha = 2.0 * gain * alpha_sum
+    d_beta = -gain * beta_sum
     if LOG_SCALE:
-        of_alpha *= alpha
-        of_beta *= tl.exp(tl.load(BETA).to(tl.float32))
-    tl.store(SUMS + tl.program_id(0), of_alpha)
-    tl.store(SUMS + tl.num_programs(0) + tl.program_id(0), of_beta * gain)
+        d_alpha *= alpha
+        d_beta *= tl.exp(tl.load(beta_ptr).to(tl.float32))
+    tl.store(sums_ptr + tl.program_id(0), d_alpha)
+    tl.store(sums_ptr + tl.num_programs(0) + tl.program_id(0), d_beta * gain)
 
 
 @triton.jit
 def _ends(
-    G: tl.tensor, X: tl.tensor, UP: tl.tensor, DOWN: tl.tensor, t: tl.tensor, length: tl.tensor,
+    grad_ptr: tl.tensor, x_ptr: tl.tensor, up_ptr: tl.tensor, down_ptr: tl.tensor, t: tl.tensor, length: tl.tensor,
     alpha: tl.tensor, gain: tl.tensor,
 ) -> tl.tuple:  # fmt: skip
     """dx[t] straight from the formula, edges included, and the terms of samples 2t and 2t + 1 for dα and dβ."""
     tap = tl.arange(0, 16)
-    up = 2.0 * tl.load(UP + tap, mask=tap < 12, other=0.0).to(tl.float32)
-    down = tl.load(DOWN + tap, mask=tap < 12, other=0.0).to(tl.float32)
-    before = 0.0  # what the copies of the first activated sample got, and those of the last
+    up = 2.0 * tl.load(up_ptr + tap, mask=tap < 12, other=0.0).to(tl.float32)
+    down = tl.load(down_ptr + tap, mask=tap < 12, other=0.0).to(tl.float32)
+    before = 0.0  # the gradients of the replicate padding before and after the activated signal
     after = 0.0
     for i in tl.static_range(3):
-        first = tl.load(G + i, mask=i < length, other=0.0).to(tl.float32)
-        last = tl.load(G + (length - 1 - i), mask=i < length, other=0.0).to(tl.float32)
+        first = tl.load(grad_ptr + i, mask=i < length, other=0.0).to(tl.float32)
+        last = tl.load(grad_ptr + (length - 1 - i), mask=i < length, other=0.0).to(tl.float32)
         before += first * tl.sum(tl.where(tap < 5 - 2 * i, down, 0.0))
         after += last * tl.sum(tl.where(tap > 6 + 2 * i, down, 0.0))
 
@@ -67,145 +68,161 @@ def _ends(
     low = -tl.minimum(t, 8).to(tl.int32)
     high = tl.minimum(length - 1 - t, 8).to(tl.int32)
     dx = tl.zeros(t.shape, tl.float32)
-    for_alpha = tl.zeros(t.shape, tl.float32)
-    for_beta = tl.zeros(t.shape, tl.float32)
+    alpha_sum = tl.zeros(t.shape, tl.float32)
+    beta_sum = tl.zeros(t.shape, tl.float32)
     for k in range(12):
-        n = k - 5  # this sample's place, counted from 2t
+        n = k - 5  # the upsampled sample's index, relative to 2t
         u = tl.zeros(t.shape, tl.float32)
         h = tl.where(n == 2 * low, before, 0.0) + tl.where(n == 2 * high + 1, after, 0.0)
         for j in tl.static_range(6):
-            at = tl.minimum(tl.maximum(k // 2 - j, low), high)
-            u += tl.load(UP + 2 * j + k % 2).to(tl.float32) * tl.load(X + t + at).to(tl.float32)
-            g = tl.load(G + t + at, mask=at == k // 2 - j, other=0.0)
-            h += tl.load(DOWN + 2 * j + k % 2).to(tl.float32) * g.to(tl.float32)
-        du, term_alpha, term_beta = _through_snake(h, 2.0 * u, alpha, gain)
-        # The copies of an edge sample of x meet the other taps of the same parity.
-        weight = tl.load(UP + k).to(tl.float32) * 2.0
+            offsets = tl.minimum(tl.maximum(k // 2 - j, low), high)
+            u += tl.load(up_ptr + 2 * j + k % 2).to(tl.float32) * tl.load(x_ptr + t + offsets).to(tl.float32)
+            g = tl.load(grad_ptr + t + offsets, mask=offsets == k // 2 - j, other=0.0)
+            h += tl.load(down_ptr + 2 * j + k % 2).to(tl.float32) * g.to(tl.float32)
+        du, term_alpha, term_beta = _snake_backward(h, 2.0 * u, alpha, gain)
+        # An edge sample of x is replicated into the padding, so it also meets the other taps of this parity.
+        weight = tl.load(up_ptr + k).to(tl.float32) * 2.0
         weight += tl.where(low == 0, tl.sum(tl.where((tap > k) & (tap % 2 == k % 2), up, 0.0)), 0.0)
         weight += tl.where(high == 0, tl.sum(tl.where((tap < k) & (tap % 2 == k % 2), up, 0.0)), 0.0)
         dx += tl.where((n >= 2 * low) & (n <= 2 * high + 1), weight * du, 0.0)
         if (n == 0) | (n == 1):
-            for_alpha += term_alpha
-            for_beta += term_beta
-    return dx, for_alpha, for_beta
+            alpha_sum += term_alpha
+            beta_sum += term_beta
+    return dx, alpha_sum, beta_sum
 
 
 @triton.jit
 def _polyphase(
-    g: tl.tuple, x: tl.tuple, up: tl.tuple, down: tl.tuple, alpha: tl.tensor, gain: tl.tensor, RUN: tl.constexpr
+    g: tl.tuple,
+    x: tl.tuple,
+    up: tl.tuple,
+    down: tl.tuple,
+    alpha: tl.tensor,
+    gain: tl.tensor,
+    ELEMS_PER_THREAD: tl.constexpr,
 ) -> tl.tuple:
-    """RUN values of dx a lane. Of the 2 RUN + 10 samples that it computes, the middle 2 RUN count in its sums."""
+    """One run of dx per thread. The 5 upsampled samples of halo on each side are left out of the sums."""
     du = ()
-    for_alpha = tl.zeros(x[0].shape, tl.float32)
-    for_beta = tl.zeros(x[0].shape, tl.float32)
-    for p in tl.static_range(RUN + 5):
+    alpha_sum = tl.zeros(x[0].shape, tl.float32)
+    beta_sum = tl.zeros(x[0].shape, tl.float32)
+    for p in tl.static_range(ELEMS_PER_THREAD + 5):
         h = interpolate(g, down, p + 8)
         u = interpolate(x, up, p + 8)
         for i in tl.static_range(2):
-            slope, term_alpha, term_beta = _through_snake(h[i], u[i], alpha, gain)
+            slope, term_alpha, term_beta = _snake_backward(h[i], u[i], alpha, gain)
             du += (slope,)
-            if 2 * p + i >= 5 and 2 * p + i < 2 * RUN + 5:
-                for_alpha += term_alpha
-                for_beta += term_beta
-    return decimate(du, up, RUN), for_alpha, for_beta
+            if 2 * p + i >= 5 and 2 * p + i < 2 * ELEMS_PER_THREAD + 5:
+                alpha_sum += term_alpha
+                beta_sum += term_beta
+    return decimate(du, up, ELEMS_PER_THREAD), alpha_sum, beta_sum
 
 
 @triton.jit
 def polyphase_backward_kernel(
-    G: tl.tensor, X: tl.tensor, DX: tl.tensor, SUMS: tl.tensor,
-    ALPHA: tl.tensor, BETA: tl.tensor, UP: tl.tensor, DOWN: tl.tensor,
-    length: tl.int64, channels: tl.int32, parts: tl.int32, runs: tl.int32,
-    LOG_SCALE: tl.constexpr, RUN: tl.constexpr, LANES: tl.constexpr, NVIDIA: tl.constexpr,
+    grad_ptr: tl.tensor, x_ptr: tl.tensor, dx_ptr: tl.tensor, sums_ptr: tl.tensor,
+    alpha_ptr: tl.tensor, beta_ptr: tl.tensor, up_ptr: tl.tensor, down_ptr: tl.tensor,
+    length: tl.int64, channels: tl.int32, row_blocks: tl.int32, block_runs: tl.int32,
+    LOG_SCALE: tl.constexpr, ELEMS_PER_THREAD: tl.constexpr, NUM_THREADS: tl.constexpr, USE_PTX: tl.constexpr,
 ) -> None:  # fmt: skip
     """A row is cut into a body and two ends, as in the forward kernel."""
-    row = tl.program_id(0) // parts
-    part = tl.program_id(0) % parts
-    alpha, gain = parameters_of(ALPHA, BETA, row % channels, LOG_SCALE, NVIDIA)
-    origin = row.to(tl.int64) * length
-    body, head, body_runs = body_of(origin, length, RUN)
+    row = tl.program_id(0) // row_blocks
+    block = tl.program_id(0) % row_blocks
+    alpha, gain = channel_parameters(alpha_ptr, beta_ptr, row % channels, LOG_SCALE, USE_PTX)
+    row_offset = row.to(tl.int64) * length
+    body, head, body_runs = aligned_body(row_offset, length, ELEMS_PER_THREAD)
 
-    if part == 0:
-        slot = tl.arange(0, 32 if RUN <= 8 else 64)  # the ends hold at most 15 + 8 + RUN − 1 samples
-        t = tl.where(slot < head, slot, slot + body_runs * RUN)
-        ends, terms_alpha, terms_beta = _ends(G + origin, X + origin, UP, DOWN, t, length, alpha, gain)
-        tl.store(DX + origin + t, ends, mask=t < length)
-        for_alpha = tl.sum(tl.where(t < length, terms_alpha, 0.0))
-        for_beta = tl.sum(tl.where(t < length, terms_beta, 0.0))
+    if block == 0:
+        slot = tl.arange(
+            0, 32 if ELEMS_PER_THREAD <= 8 else 64
+        )  # the ends hold at most 15 + 8 + ELEMS_PER_THREAD − 1 samples
+        t = tl.where(slot < head, slot, slot + body_runs * ELEMS_PER_THREAD)
+        ends, terms_alpha, terms_beta = _ends(
+            grad_ptr + row_offset, x_ptr + row_offset, up_ptr, down_ptr, t, length, alpha, gain
+        )
+        tl.store(dx_ptr + row_offset + t, ends, mask=t < length)
+        alpha_sum = tl.sum(tl.where(t < length, terms_alpha, 0.0))
+        beta_sum = tl.sum(tl.where(t < length, terms_beta, 0.0))
     else:
-        done = (part - 1).to(tl.int64) * runs
-        todo = tl.minimum(body_runs - done, runs).to(tl.int32)
-        start = body + done * RUN
-        up = taps_of(UP, 2.0)
-        down = taps_of(DOWN, 1.0)
-        lanes_alpha = tl.zeros([LANES], tl.float32)
-        lanes_beta = tl.zeros([LANES], tl.float32)
+        skipped = (block - 1).to(tl.int64) * block_runs
+        num_runs = tl.minimum(body_runs - skipped, block_runs).to(tl.int32)
+        start = body + skipped * ELEMS_PER_THREAD
+        up = load_taps(up_ptr, 2.0)
+        down = load_taps(down_ptr, 1.0)
+        thread_alpha = tl.zeros([NUM_THREADS], tl.float32)
+        thread_beta = tl.zeros([NUM_THREADS], tl.float32)
         first = 0
-        while first < todo:
-            lane = first + tl.arange(0, LANES)
-            at = tl.minimum(lane, todo - 1) * RUN
-            g = read_run(G + (start - 8), at, RUN, LANES)
-            x = read_run(X + (start - 8), at, RUN, LANES)
-            dx, run_alpha, run_beta = _polyphase(g, x, up, down, alpha, gain, RUN)
-            write_run(DX + start, at, dx, lane < todo, RUN, LANES)
-            lanes_alpha += tl.where(lane < todo, run_alpha, 0.0)
-            lanes_beta += tl.where(lane < todo, run_beta, 0.0)
-            first += LANES
-        for_alpha = tl.sum(lanes_alpha)
-        for_beta = tl.sum(lanes_beta)
-    _store_sums(SUMS, BETA + row % channels, for_alpha, for_beta, alpha, gain, LOG_SCALE)
+        while first < num_runs:
+            thread = first + tl.arange(0, NUM_THREADS)
+            offsets = tl.minimum(thread, num_runs - 1) * ELEMS_PER_THREAD
+            g = load_run(grad_ptr + (start - 8), offsets, ELEMS_PER_THREAD, NUM_THREADS)
+            x = load_run(x_ptr + (start - 8), offsets, ELEMS_PER_THREAD, NUM_THREADS)
+            dx, run_alpha, run_beta = _polyphase(g, x, up, down, alpha, gain, ELEMS_PER_THREAD)
+            store_run(dx_ptr + start, offsets, dx, thread < num_runs, ELEMS_PER_THREAD, NUM_THREADS)
+            thread_alpha += tl.where(thread < num_runs, run_alpha, 0.0)
+            thread_beta += tl.where(thread < num_runs, run_beta, 0.0)
+            first += NUM_THREADS
+        alpha_sum = tl.sum(thread_alpha)
+        beta_sum = tl.sum(thread_beta)
+    _store_partial_sums(sums_ptr, beta_ptr + row % channels, alpha_sum, beta_sum, alpha, gain, LOG_SCALE)
 
 
 @triton.jit
 def plain_backward_kernel(
-    G: tl.tensor, X: tl.tensor, DX: tl.tensor, SUMS: tl.tensor, ALPHA: tl.tensor, BETA: tl.tensor,
-    length: tl.int64, channels: tl.int32, parts: tl.int32, runs: tl.int32,
-    LOG_SCALE: tl.constexpr, RUN: tl.constexpr, LANES: tl.constexpr, NVIDIA: tl.constexpr,
+    grad_ptr: tl.tensor, x_ptr: tl.tensor, dx_ptr: tl.tensor, sums_ptr: tl.tensor, alpha_ptr: tl.tensor,
+    beta_ptr: tl.tensor, length: tl.int64, channels: tl.int32, row_blocks: tl.int32, block_runs: tl.int32,
+    LOG_SCALE: tl.constexpr, ELEMS_PER_THREAD: tl.constexpr, NUM_THREADS: tl.constexpr, USE_PTX: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Tiles are cut at aligned addresses, so only the first and last of a row need a mask."""
-    row = tl.program_id(0) // parts
-    alpha, gain = parameters_of(ALPHA, BETA, row % channels, LOG_SCALE, NVIDIA)
-    origin = row.to(tl.int64) * length
-    start = origin // 8 * 8 + (tl.program_id(0) % parts).to(tl.int64) * runs * RUN
-    low = tl.maximum(origin - start, 0).to(tl.int32)
-    high = tl.minimum(origin + length - start, runs * RUN).to(tl.int32)
+    """Tiles start at aligned addresses, so only a row's first and last need a mask."""
+    row = tl.program_id(0) // row_blocks
+    alpha, gain = channel_parameters(alpha_ptr, beta_ptr, row % channels, LOG_SCALE, USE_PTX)
+    row_offset = row.to(tl.int64) * length
+    start = row_offset // 8 * 8 + (tl.program_id(0) % row_blocks).to(tl.int64) * block_runs * ELEMS_PER_THREAD
+    low = tl.maximum(row_offset - start, 0).to(tl.int32)
+    high = tl.minimum(row_offset + length - start, block_runs * ELEMS_PER_THREAD).to(tl.int32)
 
-    for_alpha = tl.zeros([LANES * RUN], tl.float32)
-    for_beta = tl.zeros([LANES * RUN], tl.float32)
+    alpha_sum = tl.zeros([NUM_THREADS * ELEMS_PER_THREAD], tl.float32)
+    beta_sum = tl.zeros([NUM_THREADS * ELEMS_PER_THREAD], tl.float32)
     step = 0
-    while step * (LANES * RUN) < high:
-        first = step * (LANES * RUN)
-        at = first + tl.arange(0, LANES * RUN)
-        if (first >= low) & (first + LANES * RUN <= high):
-            g = tl.load(G + start + at).to(tl.float32)
-            dx, term_alpha, term_beta = _through_snake(g, tl.load(X + start + at).to(tl.float32), alpha, gain)
-            tl.store(DX + start + at, dx)
+    while step * (NUM_THREADS * ELEMS_PER_THREAD) < high:
+        first = step * (NUM_THREADS * ELEMS_PER_THREAD)
+        offsets = first + tl.arange(0, NUM_THREADS * ELEMS_PER_THREAD)
+        if (first >= low) & (first + NUM_THREADS * ELEMS_PER_THREAD <= high):
+            g = tl.load(grad_ptr + start + offsets).to(tl.float32)
+            dx, term_alpha, term_beta = _snake_backward(g, tl.load(x_ptr + start + offsets).to(tl.float32), alpha, gain)
+            tl.store(dx_ptr + start + offsets, dx)
         else:
-            inside = (at >= low) & (at < high)
-            g = tl.load(G + start + at, mask=inside, other=0.0).to(tl.float32)
-            x = tl.load(X + start + at, mask=inside, other=0.0).to(tl.float32)
-            dx, term_alpha, term_beta = _through_snake(g, x, alpha, gain)
-            tl.store(DX + start + at, dx, mask=inside)
-        for_alpha += term_alpha
-        for_beta += term_beta
+            inside = (offsets >= low) & (offsets < high)
+            g = tl.load(grad_ptr + start + offsets, mask=inside, other=0.0).to(tl.float32)
+            x = tl.load(x_ptr + start + offsets, mask=inside, other=0.0).to(tl.float32)
+            dx, term_alpha, term_beta = _snake_backward(g, x, alpha, gain)
+            tl.store(dx_ptr + start + offsets, dx, mask=inside)
+        alpha_sum += term_alpha
+        beta_sum += term_beta
         step += 1
-    _store_sums(SUMS, BETA + row % channels, tl.sum(for_alpha), tl.sum(for_beta), alpha, gain, LOG_SCALE)
+    _store_partial_sums(
+        sums_ptr, beta_ptr + row % channels, tl.sum(alpha_sum), tl.sum(beta_sum), alpha, gain, LOG_SCALE
+    )
 
 
-def plan(grad: Tensor, x: Tensor, dx: Tensor, parameters: tuple[Tensor, ...], log_scale: bool, hints: Config) -> Launch:
-    """The three large tensors are contiguous and aligned. The launch's fourth tensor takes the sums."""
+def make_launch(
+    grad: Tensor, x: Tensor, dx: Tensor, parameters: tuple[Tensor, ...], log_scale: bool, config: Config
+) -> Launch:
+    """grad, x and dx are contiguous and 16-byte aligned. The launch's fourth tensor receives the partial sums."""
     batch, channels, length = x.shape
-    block, run = hints["block"], hints["run"]
+    block, run = config["block"], config["run"]
     if len(parameters) == 2:
-        kernel, parts = plain_backward_kernel, -(-(length + (7 if length % 8 else 0)) // block)
+        kernel, row_blocks = plain_backward_kernel, cdiv(length + (7 if length % 8 else 0), block)
     else:
-        kernel, parts = polyphase_backward_kernel, 1 + -(-max(length - 16, 0) // block)
-    tensors = (grad, x, dx, x.new_empty((2, batch, channels, parts), dtype=torch.float32), *parameters)
-    integers = (length, channels, parts, block // run)
-    return Launch(kernel, batch * channels * parts, tensors, integers, (log_scale, run), hints["warps"], (0, 1, 2))
+        kernel, row_blocks = polyphase_backward_kernel, 1 + cdiv(max(length - 16, 0), block)
+    tensors = (grad, x, dx, x.new_empty((2, batch, channels, row_blocks), dtype=torch.float32), *parameters)
+    integers = (length, channels, row_blocks, block // run)
+    return Launch(
+        kernel, batch * channels * row_blocks, tensors, integers, (log_scale, run), config["warps"], (0, 1, 2)
+    )
 
 
-def fill(grad: Tensor, x: Tensor, dx: Tensor, parameters: tuple[Tensor, ...], log_scale: bool, hints: Config) -> Tensor:
-    """Write dx, and return the shares of dα and dβ: [2, batch, channels, parts]."""
-    launch = plan(grad, x, dx, parameters, log_scale, hints)
+def run(grad: Tensor, x: Tensor, dx: Tensor, parameters: tuple[Tensor, ...], log_scale: bool, config: Config) -> Tensor:
+    """Write dx, and return partial sums of dα and dβ as [2, batch, channels, blocks]."""
+    launch = make_launch(grad, x, dx, parameters, log_scale, config)
     launch.run()
     return launch.tensors[3]

@@ -8,7 +8,7 @@ from ..reference import EPSILON, upsample
 
 
 def _fold(padded: Tensor, left: int, right: int) -> Tensor:
-    """The adjoint of repeating the edge samples: each gets what its copies got."""
+    """The adjoint of replicate padding: each edge sample also receives the gradients of its copies."""
     inner = padded[..., left:-right].clone()
     inner[..., 0] += padded[..., :left].sum(-1)
     inner[..., -1] += padded[..., -right:].sum(-1)
