@@ -3,6 +3,7 @@
 Importing this package loads neither torch nor Triton: each name is imported when it is first used.
 """
 
+# ruff: noqa: F401 (the imports under TYPE_CHECKING are for editors and type checkers)
 import importlib as _importlib
 import typing as _typing
 
@@ -21,24 +22,6 @@ if _typing.TYPE_CHECKING:
     from .models.whisper.loading import load_whisper
 
 __version__ = "0.1.0"
-__all__ = [
-    "Alignment",
-    "BLASDispatch",
-    "accelerate",
-    "alias_free_snake",
-    "align",
-    "bench",
-    "compat",
-    "dispatch_blas",
-    "dtw",
-    "kaiser_sinc",
-    "linear",
-    "load_audio",
-    "load_whisper",
-    "median_filter",
-    "snake",
-    "ui",
-]
 
 _MODULE_OF = {
     "Alignment": ".alignment",
@@ -55,6 +38,7 @@ _MODULE_OF = {
     "median_filter": ".kernels.median",
     "snake": ".kernels.snake",
 }
+__all__ = sorted([*_MODULE_OF, "bench", "compat", "ui"])
 
 
 def __getattr__(name: str) -> object:

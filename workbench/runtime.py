@@ -8,8 +8,7 @@ import importlib
 import logging
 import warnings
 from collections import deque
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import TypeVar
 
 import torch
@@ -148,23 +147,9 @@ def run_on_backend(
     return run(select_backend(None, device, dtype))
 
 
-@dataclass(frozen=True)
-class Compilation:
-    """One Triton compilation. A short one came from Triton's cache on disk."""
-
-    kernel: str
-    target: str
-    settings: Mapping[str, object]
-    seconds: float
-
-    def __str__(self) -> str:
-        settings = ", ".join(f"{name}={value}" for name, value in self.settings.items())
-        return f"compiled {self.kernel} for {self.target} in {self.seconds:.2f} s ({settings})"
+compilations: deque[str] = deque(maxlen=1000)  # the compile log, which the tuning panel shows
 
 
-compilations: deque[Compilation] = deque(maxlen=1000)
-
-
-def log_compilation(entry: Compilation) -> None:
-    compilations.append(entry)
-    logging.getLogger("workbench.compile").info("%s", entry)
+def log_compilation(message: str) -> None:
+    compilations.append(message)
+    logging.getLogger("workbench.compile").info("%s", message)

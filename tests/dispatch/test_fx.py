@@ -256,7 +256,7 @@ def test_compiled_exported_and_whole_layer_modules_have_plans():
     layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
     for training in (True, False):
         first = wb.dispatch_blas(layer.train(training), torch.randn(2, 50, 16)).plan[0]
-        assert (first.shape, first.reason) == ((100, 16, 16), "PyTorch does the whole layer in one call")
+        assert (first.shape, first.reason) == ((100, 16, 16), "PyTorch runs the whole layer at once")
 
 
 class Branching(nn.Linear):

@@ -1,7 +1,10 @@
 """A torch that has lost one of the private parts that we call: the result is right, with one warning."""
 
+import ast
 import copy
+import re
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -99,3 +102,16 @@ def test_a_workaround_is_skipped_and_the_rest_apply(monkeypatch):
     with warnings.catch_warnings(record=True, action="always") as caught, wb.compat.apply("zluda") as patch:
         assert ("private API" in patch.skipped["script_fusion_off"], torch.backends.cudnn.enabled) == (True, False)
     assert (len(ours(caught)), wb.compat.settings()) == (1, before)
+
+
+def test_only_the_two_internals_modules_name_a_private_api():
+    modules = r"(torch|nn|triton|tl)(\.\w+)*\._[A-Za-z]|triton\.(runtime|backends|compiler)"
+    of_a_module = {name for name in dir(torch.nn.Module()) + dir(torch.Tensor) if re.match("_[a-z]", name)}
+    of_a_module -= {"_values"}  # the panels have a method of that name
+    users = set()
+    for path in Path(wb.__file__).parent.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            dotted = isinstance(node, ast.Attribute | ast.Import | ast.ImportFrom)
+            if dotted and (re.search(rf"\b({modules})", ast.unparse(node)) or getattr(node, "attr", "") in of_a_module):
+                users.add(path.name)
+    assert users == {"torch_internals.py", "triton_internals.py"}

@@ -92,7 +92,7 @@ def test_compiles_in_registers_and_is_logged(triton, target, kernel, dtype, arch
     assert (spilled, compiled.metadata.shared) == (0, 0)
     assert 8 <= registers <= 168
     assert re.match(rf"compiled {kernel}_kernel for {architecture} in [\d.]+ s \(type=\w+, warps=", caplog.messages[-1])
-    assert runtime.compilations[-1].seconds > 0
+    assert runtime.compilations[-1] == caplog.messages[-1]
     if kernel != "direct":
         assembly = compiled.asm["ptx" if architecture.startswith("sm") else "amdgcn"]
         assert re.search(r"ld\.global\.v4|_load_(dwordx4|b128)", assembly), "the loads are no longer 16 bytes wide"
@@ -159,8 +159,8 @@ def test_the_decoding_kernels_compile(triton, target, architecture, monkeypatch)
     )
     weight, config = cache[0], linear.default_config(1, 1280, True)
     launches = [linear_gpu.make_launch(x, weight, None, "gelu", None, (x, x), x[:, :448], config, True)]
-    launches += attention_gpu.make_self_attention_launches(x, cache, cache, 20, position, None, True)[1]
-    launches += attention_gpu.make_cross_attention_launches(x, cache, cache, 20, True)[1]
+    launches += attention_gpu.self_attention_decode(x, cache, cache, 20, position, None, True)[1]
+    launches += attention_gpu.cross_attention_decode(x, cache, cache, 20, True)[1]
     for call in launches:
         compiled = call.compile(target)
         assert triton_internals.resources(compiled).spilled_bytes == 0, call.kernel
@@ -170,7 +170,7 @@ def test_the_decoding_kernels_compile(triton, target, architecture, monkeypatch)
             before, after = assembly.split("griddepcontrol.wait", 1)
             assert ("st.global" in before, "ld.global" in after) == (False, True), call.kernel
     filters = LogitFilters(cache[0].bool(), position.bool(), position, position, 900)
-    for call in sampling_gpu.make_launch(
+    for call in sampling_gpu.make_launches(
         x, filters, DecodeState(position, position, position[None], position.float(), 800)
     ):
         assert triton_internals.resources(call.compile(target)).spilled_bytes == 0

@@ -59,11 +59,9 @@ def _normalise(text: str) -> str:
 
 
 def _clip_text(labels: Sequence[Label], transcript: Path | None) -> str:
-    """The transcript, for its punctuation, if its words match the labels; or else the labels. TIMIT's starts with two
-    numbers.
-    """
+    """The transcript, for its punctuation, if its words match the labels; or else the labels."""
     if transcript:
-        text = regex.sub(r"^[0-9]+ [0-9]+ ", "", read_transcript(transcript))
+        text = regex.sub(r"^[0-9]+ [0-9]+ ", "", read_transcript(transcript))  # TIMIT's starts with two numbers
         for candidate in (text, regex.sub(r"\p{Pd}", " ", text)):
             if [_normalise(word) for _, word in split(candidate)] == [_normalise(label.word) for label in labels]:
                 return candidate
@@ -87,9 +85,7 @@ def clip_of(path: Path) -> Clip:
 
 
 def errors(times: Sequence[tuple[float, float]], labels: Sequence[Label]) -> list[float]:
-    """The error in ms at each label's start and end. If `split` makes several words of one label, their whole span
-    counts.
-    """
+    """The error in ms at each label's start and end. A label may span several of `split`'s words."""
     ends = list(itertools.accumulate((len(split(label.word)) for label in labels), initial=0))
     if ends[-1] != len(times):
         raise ValueError(f"the labels hold {ends[-1]} words, and the text {len(times)}")

@@ -1,6 +1,4 @@
-"""The fastest alternatives to our kernels: torch.compile, NVIDIA's CUDA kernel from `bigvgan`, and transformers'
-Whisper.
-"""
+"""The fastest alternatives to our kernels: torch.compile, NVIDIA's CUDA kernel, and transformers' Whisper."""
 
 import functools
 import importlib.util
@@ -17,9 +15,7 @@ from ..kernels._common.torch_internals import forget_compiled
 from .bigvgan import Activation
 
 
-def working_baselines(
-    makers: Mapping[str, Callable[[], Callable[[], Tensor]]],
-) -> tuple[dict[str, Any], dict[str, str]]:
+def working_baselines(makers: Mapping[str, Callable[[], Any]]) -> tuple[dict[str, Any], dict[str, str]]:
     """Build and try each baseline. Returns those that work here, and the error of each that does not."""
     found, left_out = {}, {}
     for name, make in makers.items():
@@ -78,7 +74,7 @@ class NvidiaActivation(nn.Module):
 
 
 def compiled_whisper(dims: Any, mel: Tensor, tokens: int) -> Callable[[], object]:
-    """transformers' Whisper of that size in float16, compiled over a static cache. It has no token rules."""
+    """transformers' Whisper of that size in float16, compiled over a static cache. It has no logit filters."""
     transformers = importlib.import_module("transformers")
     sizes = {"vocab_size": dims.n_vocab, "num_mel_bins": dims.n_mels, "d_model": dims.n_text_state}
     for part, layers in (("encoder", dims.n_audio_layer), ("decoder", dims.n_text_layer)):
@@ -97,5 +93,4 @@ def compiled_whisper(dims: Any, mel: Tensor, tokens: int) -> Callable[[], object
             raise RuntimeError(f"it made {found.shape[1] - 1} tokens, and not {tokens}")
         return found.tolist()
 
-    generate()
     return generate

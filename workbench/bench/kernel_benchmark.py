@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .. import runtime
 from ..kernels._common.validation import Config
-from .report import Case, WrongResult, case_header
+from .report import Case, WrongResult, new_case
 from .timing import Timing, measure, peak_bytes
 
 Contenders = Mapping[str, Callable[[], Any]]
@@ -98,10 +98,9 @@ class KernelBenchmark:
         """
         functions = {**baselines, "workbench": self.run}
         errors = {name: self.error(function()) for name, function in baselines.items() if compare_results}
-        case = case_header(self.kernel, self.x) | {"shape": list(self.shape)}
+        errors["workbench"] = self.check(self.run())
+        case = new_case(self.kernel, self.x, self.measure({**functions, self.FLOOR: self.floor}, seconds), errors)
         case |= {"bytes": self.bytes_moved()} if self.bytes_moved() else {}
-        case |= {"errors": errors | {"workbench": self.check(self.run())}, "left_out": {}}
-        case |= {"timings": self.measure({**functions, self.FLOOR: self.floor}, seconds)}
         if compare_results and self.x.is_cuda:
             case["peak_bytes"] = {name: peak_bytes(function, self.device) for name, function in functions.items()}
         return case

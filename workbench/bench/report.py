@@ -12,7 +12,11 @@ from .. import runtime
 from ..compat.machine import processor, versions
 from ..io.atomic import atomic_write
 from ..io.package_data import CLIP, DATA
-from .timing import Timing
+from .timing import Timing, summary
+
+FORMAT, VERSION = "workbench-bench", 1
+Report = dict[str, Any]
+Case = dict[str, Any]
 
 
 def machine(device: torch.device) -> dict[str, Any]:
@@ -31,11 +35,11 @@ def duration(seconds: float) -> str:
     return f"{seconds * scale:.3g} {unit}"
 
 
-def title(case: dict[str, Any]) -> str:
+def title(case: Case) -> str:
     return f"{case['name']} {tuple(case['shape'])} {case['dtype']}"
 
 
-def table(case: dict[str, Any]) -> str:
+def table(case: Case) -> str:
     """Compares each contender with the first row (the stock code) and with the last (the floor, a lower bound)."""
     timings = case["timings"]
     stock, *_, floor = (timing["median"] for timing in timings.values())
@@ -47,9 +51,7 @@ def table(case: dict[str, Any]) -> str:
         lines.append(row(name, duration(median), spread, f"{stock / median:.2f}", f"{median / floor:.2f}", error))
     for key, label in (("saved_bytes", "saved for the backward pass"), ("peak_bytes", "peak memory")):
         if "saved_bytes" in case and key in case:
-            lines.append(
-                f"  {label}, MiB: " + ", ".join(f"{name} {size / 2**20:.0f}" for name, size in case[key].items())
-            )
+            lines.append(f"  {label}, MiB: " + ", ".join(f"{name} {n / 2**20:.0f}" for name, n in case[key].items()))
     lines += [f"  {name} is left out: {reason}" for name, reason in case["left_out"].items()]
     if "sweep" in case:
         best = min(case["sweep"], key=lambda point: point["median"])
@@ -57,7 +59,7 @@ def table(case: dict[str, Any]) -> str:
     return "\n".join(line.rstrip() for line in lines)
 
 
-def line(case: dict[str, Any]) -> str:
+def line(case: Case) -> str:
     """A case with no floor: one time, or the times without and with something."""
     first, *others = (timing["median"] for timing in case["timings"].values())
     cost = "".join(f" without, {duration(other)} with: {other / first:.2f} ×" for other in others)
@@ -67,12 +69,6 @@ def line(case: dict[str, Any]) -> str:
 def config_of(point: dict[str, Any]) -> dict[str, int]:
     """The config of one point of a sweep."""
     return {key: value for key, value in point.items() if key not in Timing.__annotations__}
-
-
-FORMAT, VERSION = "workbench-bench", 1
-
-Report = dict[str, Any]
-Case = dict[str, Any]
 
 
 class WrongResult(ArithmeticError):
@@ -88,10 +84,16 @@ def relative_error(found: Tensor, exact: Tensor) -> float:
     return float(f"{(found - exact).norm() / exact.norm():.2g}")
 
 
-def case_header(name: str, x: Tensor) -> Case:
-    """The fields that every case starts with."""
+def new_case(name: str, x: Tensor, timings: dict[str, Timing], errors: dict[str, float], **more: Any) -> Case:
+    """A case whose input is `x`. `more` adds or replaces fields; docs/benchmarks.md lists them."""
     backend = runtime.select_backend(None, x.device, x.dtype)
-    return {"name": name, "shape": list(x.shape), "dtype": type_name(x.dtype), "backend": backend}
+    head = {"name": name, "shape": list(x.shape), "dtype": type_name(x.dtype), "backend": backend}
+    return head | {"timings": timings, "errors": errors, "left_out": {}, **more}
+
+
+def single_time(name: str, work: str, times: list[float]) -> Case:
+    """A case with nothing to compare it with."""
+    return {"name": name, "work": work, "timings": {"workbench": summary(times)}}
 
 
 def clip() -> Path:

@@ -13,9 +13,7 @@ import numpy as np
 import torch
 
 _ROUNDS = 5
-_SETTLE_SECONDS = (
-    0.02  # PyTorch's threads spin for some milliseconds after an operator, which would slow the next contender
-)
+_SETTLE_SECONDS = 0.02  # PyTorch's threads spin for a while after an operator, which would slow the next contender
 
 
 class Timing(TypedDict):
@@ -104,7 +102,5 @@ def run_python(code: str, **variables: str) -> str:
 
 def run_in_subprocess(function: Callable[..., Any], *arguments: object, **variables: str) -> Any:
     """For what can be measured only once per process. The arguments must be literals, and the result JSON."""
-    code = (
-        f"import json; from {function.__module__} import {function.__name__} as f; print(json.dumps(f(*{arguments!r})))"
-    )
+    code = f"import json, {function.__module__} as m; print(json.dumps(m.{function.__name__}(*{arguments!r})))"
     return json.loads(run_python(code, **variables).splitlines()[-1])

@@ -33,9 +33,7 @@ def _parser() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.ArgumentPa
         return commands.add_parser(name, help=does, description=does, allow_abbrev=False)
 
     notebooks = command("lab", "open the notebooks in JupyterLab; other options, such as --port 8890, go to JupyterLab")
-    notebooks.add_argument(
-        "--folder", type=Path, help="for your copies (default: ~/workbench-notebooks; in a clone, none)"
-    )
+    notebooks.add_argument("--folder", type=Path, help="for your copies (default: ~/workbench-notebooks, or a clone's)")
 
     doctor = command("doctor", "identify the platform, and test the operations that audio models need")
     doctor.add_argument("--json", action="store_true", help="for a bug report")
@@ -91,9 +89,8 @@ def main(argv: Sequence[str] | None = None) -> int:
                 sys.stdout.reconfigure(errors="replace")  # not every Windows code page has µ and ×
             if arguments.command == "doctor":
                 return compat.doctor(arguments)
-            {"bench": bench_command.bench, "align": align_command.align, "evaluate": align_command.evaluate}[
-                arguments.command
-            ](arguments)
+            functions = {"bench": bench_command.bench, "align": align_command.align, "evaluate": align_command.evaluate}
+            functions[arguments.command](arguments)
     except CommandError as error:
         print(f"workbench: {error}", file=sys.stderr)
         return 1

@@ -41,10 +41,8 @@ def _run_jobs(arguments: argparse.Namespace, jobs: Sequence[Any]) -> list[str]:
             outcomes = ray_cluster.outcomes(model, jobs, language, arguments.device)
         else:
             outcomes = ((job, folder_jobs.run_job(model, job, language)) for job in jobs)
-        save_results = folder_jobs.save_results(outcomes, arguments.overwrite)
-        for job, outcome in tqdm(
-            save_results, total=len(jobs), unit="file", leave=False, disable=len(jobs) < 2 or None
-        ):
+        saved = folder_jobs.save_results(outcomes, arguments.overwrite)
+        for job, outcome in tqdm(saved, total=len(jobs), unit="file", leave=False, disable=len(jobs) < 2 or None):
             if isinstance(outcome, str):
                 failures.append(outcome)
             else:
@@ -60,9 +58,7 @@ def align(arguments: argparse.Namespace) -> None:
     if arguments.text and path.is_dir():
         raise CommandError("--text goes with one recording; in a folder, each takes the transcript of its own name")
     if output and not output.is_dir() and (output.exists() or output.suffix[1:].lower() in _FORMATS):
-        raise CommandError(
-            f"--output names a folder for the results, not the file {output}; --format chooses their kind"
-        )
+        raise CommandError(f"--output names a folder, not the file {output}; --format chooses the kind of result")
 
     from . import folder_jobs
 

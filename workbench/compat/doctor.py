@@ -123,10 +123,10 @@ class Report:
 
 
 def diagnose(*, full: bool = False, timeout: float = probe_runner.TIMEOUT) -> Report:
-    """Identify this machine, and test on each device the operations that audio models need. `full` adds
-    `torch.compile`.
+    """Identify this machine, and test on each device the operations that audio models need.
 
     The probes run in a child process that has this one's variables and workarounds. Each may take `timeout` seconds.
+    `full` adds `torch.compile`.
     """
     if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
         raise ValueError(f"timeout must be a positive number of seconds, got {timeout!r}")

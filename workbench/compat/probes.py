@@ -107,9 +107,7 @@ def _triton(x: Tensor, alpha: Tensor) -> Tensor:
 
 def _distributed(x: Tensor) -> Tensor:
     if not torch.distributed.is_available():
-        raise ProbeOutcome(
-            "failed", "this torch was built without torch.distributed, which many speech packages import"
-        )
+        raise ProbeOutcome("failed", "this torch was built without torch.distributed, which speech packages import")
     return x
 
 
@@ -156,9 +154,7 @@ def _check(probe: Probe, device: torch.device) -> str:
     result = probe.function(*(x.to(device) for x in inputs))
     found, remark = result if isinstance(result, tuple) else (result, "")
     if found.device.type != device.type or found.shape != expected.shape:
-        raise ProbeOutcome(
-            "wrong", f"it gave {list(found.shape)} on {found.device}, for {list(expected.shape)} on {device}"
-        )
+        raise ProbeOutcome("wrong", f"it gave {[*found.shape]} on {found.device}, for {[*expected.shape]} on {device}")
     error = float((found.cpu().double() - expected).norm() / expected.norm())
     if not error < 5e-3:  # TF32 and float16 give about 5e-4
         raise ProbeOutcome("wrong", f"it differs from the CPU's result by {error:.2g} of its norm")

@@ -30,10 +30,8 @@ class _ApplyOnUnpickle:
     def __reduce__(self) -> tuple[Any, ...]:
         start = "import os, sys; sys.path[:] = path; os.environ.update(whole)"
         code = f"{start}; from {__name__} import apply_named; apply_named(*them)"
-        return exec, (
-            code,
-            {"path": sys.path, "whole": environment.original_path, "them": (list(active), tuple(self.found))},
-        )
+        names = {"path": sys.path, "whole": environment.original_path, "them": (list(active), tuple(self.found))}
+        return exec, (code, names)
 
 
 @workaround("A spawned process, such as a DataLoader's worker on Windows, inherits only the variables.", "this project")
@@ -90,9 +88,8 @@ def _lines(heading: str, reasons: Mapping[str, str]) -> list[str]:
 
 
 def _wrapped(first: str, lines: Iterable[str]) -> str:
-    return "\n".join(
-        [first, *(textwrap.fill(line, 118, initial_indent="  ", subsequent_indent="    ") for line in lines)]
-    )
+    wrapper = textwrap.TextWrapper(118, initial_indent="  ", subsequent_indent="    ")
+    return "\n".join([first, *map(wrapper.fill, lines)])
 
 
 class ProfilePatch(Patch):

@@ -15,7 +15,7 @@ from .workaround import (
     replace,
     torch_internals,
     workaround,
-)  # fmt: skip
+)
 
 # The flags that `hold_switches` pins: for each workaround, its flag and the value that it sets.
 _PINNED = {

@@ -123,8 +123,7 @@ class Dispatched(ModuleAlias):
 def dispatch_blas(module: nn.Module, *example_inputs: Any) -> Dispatched:
     """Returns an equivalent module in which each matmul and its epilogue is one call of `linear`.
 
-    Its `.plan` gives each matmul's route for the example inputs, which are not run. Routes are chosen again on each
-    call.
+    Its `.plan` gives each matmul's route for the example inputs, which are not run. Each call chooses its routes anew.
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"module must be a torch.nn.Module, got {type(module).__name__}")

@@ -2,7 +2,6 @@
 
 import math
 import operator
-import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +10,8 @@ from torch import Tensor, fx
 from torch.nn import functional
 
 from .. import runtime
+from ..kernels._common.torch_internals import example_sizes, module_path
+from ..kernels._common.torch_internals import example_value as _value
 from ..kernels.linear import linear
 from .plan import Matmul, Node, Plan
 
@@ -33,15 +34,6 @@ def _operation(node: Any) -> str:
     if node.target is getattr:
         return str(node.args[1])
     return name if any(getattr(home, name, None) is node.target for home in _NAMESPACES) else ""
-
-
-def _value(node: Any) -> Any:
-    return node.meta.get("example_value") if isinstance(node, fx.Node) else node
-
-
-def _sizes(node: Any) -> tuple[Any, ...]:
-    """The sizes for the example input. Reading a symbolic size's hint adds no guard."""
-    return tuple(size.node.hint if isinstance(size, torch.SymInt) else size for size in _value(node).shape)
 
 
 def _same_shape(one: Any, other: Any) -> bool:
@@ -86,9 +78,7 @@ class _Match:
     absorbed: list[fx.Node] = field(default_factory=list)
 
     def absorb_next(self) -> bool:
-        """Add the next node to the epilogue. It must follow immediately, so that nothing can mutate an operand in
-        between.
-        """
+        """Add the next node to the epilogue. It must follow at once, or something between might mutate an operand."""
         last = self.chain[-1]
         node = last.next
         if list(last.users) != [node] or self.residual is not None:
@@ -127,9 +117,8 @@ def _match(node: fx.Node) -> _Match | None:
     found = _Match(x, _uncast(weight or matrix, x, node), weight is None, _uncast(bias, x, node), [node])
     while found.absorb_next():
         pass
-    found.absorbed = [
-        each for each in dict.fromkeys([matrix, weight, bias]) if each not in (None, found.weight, found.bias)
-    ]
+    kept = (None, found.weight, found.bias)
+    found.absorbed = [each for each in dict.fromkeys([matrix, weight, bias]) if each not in kept]
     return found
 
 
@@ -140,33 +129,28 @@ def _label(node: fx.Node) -> str:
 
 def _name(node: fx.Node) -> str:
     """A linear layer's path; or else the path of the module that computes it, and the operation."""
-    paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
-    path = re.sub(r"(\._modules)?\['?([^'\]]+)'?\]", r".\2", paths[-1]) if paths else ""
-    inside = path.removeprefix("L.module").lstrip(".")
+    inside = module_path(node).removeprefix("L.module").lstrip(".")
     return inside if inside and _operation(node) == "linear" else f"{inside}.{_label(node)}".lstrip(".")
 
 
 def _describe_unmatched(node: fx.Node) -> Matmul:
     """A matmul that is left to PyTorch. For a batched one, the shape is that of one matrix."""
-    operands = [
-        each for each in [*node.args, *node.kwargs.values()] if isinstance(_value(each), Tensor)
-    ] or node.all_input_nodes
+    given = [*node.args, *node.kwargs.values()]
+    operands = [each for each in given if isinstance(_value(each), Tensor)] or node.all_input_nodes
     device = _value(operands[0]).device.type
     if _operation(node) in _WHOLE_LAYERS:
-        *rows, width = _sizes(operands[0])
-        return Matmul(
-            _name(node), (math.prod(rows), width, width), (), device, "PyTorch does the whole layer in one call"
-        )
+        *rows, width = example_sizes(operands[0])
+        return Matmul(_name(node), (math.prod(rows), width, width), (), device, "PyTorch runs the whole layer at once")
     if "attention" in _operation(node):
-        shape = (*_sizes(operands[0])[-2:], _sizes(operands[1])[-2])
+        shape = (*example_sizes(operands[0])[-2:], example_sizes(operands[1])[-2])
         return Matmul(_name(node), shape, (), device, "attention has kernels of its own")
-    shape = (*(1, 1, *_sizes(operands[-2:][0]))[-2:], (1, *_sizes(node))[-1])
+    shape = (*(1, 1, *example_sizes(operands[-2:][0]))[-2:], (1, *example_sizes(node))[-1])
     return Matmul(_name(node), shape, (), device, "it is not x times one dense matrix")
 
 
 def _describe_match(node: fx.Node, match: _Match) -> Matmul:
     result = _value(node)
-    *rows, inputs = _sizes(match.x)
+    *rows, inputs = example_sizes(match.x)
     casts = [each for each in match.absorbed if _value(each).dtype != _value(each.args[0]).dtype]
     parts = {"cast": casts, "bias": match.bias, match.activation or "": match.activation, "residual": match.residual}
     weight, obstacle = _value(match.weight), ""
@@ -176,10 +160,9 @@ def _describe_match(node: fx.Node, match: _Match) -> Matmul:
         obstacle = "its weight is not contiguous along the inputs"
     elif result.device.type == "cuda" and (problem := runtime.why_no_kernel(result.device, result.dtype)):
         obstacle = problem
-    shape = (math.prod(rows), inputs, _sizes(node)[-1])
-    return Matmul(
-        _name(node), shape, tuple(part for part, there in parts.items() if there), result.device.type, obstacle
-    )
+    shape = (math.prod(rows), inputs, example_sizes(node)[-1])
+    fused = tuple(part for part, there in parts.items() if there)
+    return Matmul(_name(node), shape, fused, result.device.type, obstacle)
 
 
 def _plot_nodes(graph: fx.Graph, owners: dict[fx.Node, int]) -> list[Node]:

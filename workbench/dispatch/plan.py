@@ -76,11 +76,8 @@ class Plan:
 
     def _repr_html_(self) -> str:
         def line(row: Sequence[str], tag: str) -> str:
-            return (
-                "<tr>"
-                + "".join(f'<{tag} style="text-align:left">{html.escape(cell)}</{tag}>' for cell in row)
-                + "</tr>"
-            )
+            cells = "".join(f'<{tag} style="text-align:left">{html.escape(cell)}</{tag}>' for cell in row)
+            return f"<tr>{cells}</tr>"
 
         head, *rows = self._table()
         body = line(head, "th") + "".join(line(row, "td") for row in rows)

@@ -44,14 +44,13 @@ class _Track:
             raise ValueError(f"{name} has no sound track")
         self._container, self._name = container, name
         self._stream = max(container.streams.audio, key=lambda each: bool(each.disposition & each.disposition.default))
-        self._origin, self._declared_duration = (
-            (each or 0) / av.time_base for each in (container.start_time, container.duration)
-        )
+        self._origin = (container.start_time or 0) / av.time_base
+        self._duration = (container.duration or 0) / av.time_base
         kind = container.format.name.split(",")[0]
         self._exact = kind in _EXACT_DURATION_FORMATS
-        # declared, not estimated
+        # Other formats only estimate their duration.
         if self._exact or kind in ("wav", "ogg", "matroska") or (kind == "mp3" and self._origin > 0):
-            check_length(name, self._declared_duration)
+            check_length(name, self._duration)
         self._reached, self.damaged = 0.0, 0
 
     def _frames(self) -> Iterator[Any]:
@@ -85,9 +84,9 @@ class _Track:
                 run_start = clock = clock + drift
             check_length(self._name, clock := clock + frame.samples / frame.sample_rate)
             yield run_start, frame
-        if self._exact and self._reached < self._declared_duration - _TRUNCATION_TOLERANCE:
+        if self._exact and self._reached < self._duration - _TRUNCATION_TOLERANCE:
             raise ValueError(
-                f"{self._name} is cut off: it ends after {self._reached:.1f} of its {self._declared_duration:.1f} s"
+                f"{self._name} is cut off: it ends after {self._reached:.1f} of its {self._duration:.1f} s"
             )
 
 
@@ -160,7 +159,7 @@ def load_audio(path: str | os.PathLike[str], rate: int = RATE) -> np.ndarray:
 
 
 Audio = str | os.PathLike[str] | np.ndarray | Tensor
-MIN_SECONDS = 0.1  # seconds
+MIN_SECONDS = 0.1
 
 
 def as_samples(audio: Audio, name: str = "audio") -> Tensor:
@@ -183,7 +182,5 @@ def as_samples(audio: Audio, name: str = "audio") -> Tensor:
     if not math.isfinite(peak := torch.stack(samples.aminmax()).abs().max().item()):
         raise ValueError(f"{name} holds NaN or infinity")
     if peak > 100:
-        raise ValueError(
-            f"{name} reaches {peak:.5g}, and samples must be between -1 and 1; divide 16-bit ones by 32768"
-        )
+        raise ValueError(f"{name} reaches {peak:.5g}, and must be between -1 and 1; divide 16-bit samples by 32768")
     return samples

@@ -102,9 +102,8 @@ def _textgrid(alignment: Alignment, path: Path) -> None:
     grid = textgrid.Textgrid(0, end)
     grid.addTier(textgrid.IntervalTier("words", intervals, 0, end))
     if points:
-        grid.addTier(
-            textgrid.PointTier("unplaced", [(time, join_words(words)) for time, words in points.items()], 0, end)
-        )
+        marks = [(time, join_words(words)) for time, words in points.items()]
+        grid.addTier(textgrid.PointTier("unplaced", marks, 0, end))
     grid.save(str(path), "long_textgrid", includeBlankSpaces=True, minimumIntervalLength=None)
 
 

@@ -143,12 +143,8 @@ def subtitle_text(source: str, kind: str, name: str) -> str:
         cues = pysubs2.SSAFile.from_string(text.replace("\\", "&#92;") + "\n\n0", kind, keep_html_tags=True)
     if len(_TIMING_LINE.findall(text)) > len(cues):
         raise ValueError(f"{name} is not valid {'SubRip' if kind == 'srt' else 'WebVTT'}: a cue's times are malformed")
-    lines = [
-        line.strip()
-        for cue in sorted(cues, key=lambda cue: cue.start)
-        for line in cue.text.split("\\N")
-        if line.strip()
-    ]
+    in_order = sorted(cues, key=lambda cue: cue.start)
+    lines = [line.strip() for cue in in_order for line in cue.text.split("\\N") if line.strip()]
     if regex.search(r"<[\d:.]+><c>", source):  # roll-up captions, such as YouTube's, repeat each line
         lines = [line for line, _ in itertools.groupby(lines)]
     return regex.sub(r"&#?\w+;", lambda entity: html.unescape(entity[0]), "\n".join(lines)).replace(_JOINER, "")

@@ -31,7 +31,7 @@ class Aligner:
 
     language: str
     heads: list[HeadIndex]  # the alignment heads that the method uses
-    recorded_heads: list[HeadIndex]  # those, and any others that were recorded for display
+    recorded_heads: list[HeadIndex]  # those, and the constructor's `extra` ones, for display
     attention: Tensor  # [recorded heads, positions, frames]
     rows: slice  # the positions that become rows of the cost matrix
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
-import whisper
 from torch import Tensor
+from whisper import Whisper
 
 from ...io.text import WordList
 from ...io.word import Word
@@ -42,22 +42,11 @@ class WindowEvidence(NamedTuple):
 
 
 def gather_evidence(
-    forcer: TeacherForcer,
-    word_lists: Sequence[WordList],
-    acoustic_features: Sequence[AcousticFeatures],
-    heads: Sequence[HeadIndex],
+    forcer: TeacherForcer, texts: Sequence[WordList], acoustics: Sequence[AcousticFeatures], heads: Sequence[HeadIndex]
 ) -> list[WindowEvidence]:
-    parts = zip(
-        word_lists,
-        char_tokens.char_attention(forcer, word_lists, heads),
-        acoustic_features,
-        mean_log_probabilities(forcer, word_lists),
-        strict=True,
-    )
-    return [
-        WindowEvidence(words, text, acoustics, attention, log_probs)
-        for words, (text, attention), acoustics, log_probs in parts
-    ]
+    attention, log_probs = char_tokens.char_attention(forcer, texts, heads), mean_log_probabilities(forcer, texts)
+    parts = zip(texts, attention, acoustics, log_probs, strict=True)
+    return [WindowEvidence(words, text, sound, each, scores) for words, (text, each), sound, scores in parts]
 
 
 def combine_heads(filtered: Tensor, weights: Tensor, lags: Tensor, steps: int) -> Tensor:
@@ -68,9 +57,7 @@ def combine_heads(filtered: Tensor, weights: Tensor, lags: Tensor, steps: int) -
 def _cost(
     combined: Tensor, text: char_tokens.CharTokens, acoustics: AcousticFeatures, weights: Weights
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns the score and DTW cost matrices, and the rows of spaces. Characters score by attention, spaces by
-    silence.
-    """
+    """The score and DTW cost matrices, and the rows of spaces. Characters score by attention, spaces by silence."""
     spaces = torch.tensor(text.spaces, device=combined.device)
     level, above_noise = ((each[1:] + each[:-1]) / 2 for each in (acoustics.level, acoustics.above_noise))
     quiet = weights.pause + weights.pause_near_noise * ((8.5 - above_noise) / 3).sigmoid()
@@ -78,18 +65,13 @@ def _cost(
     # Far from speech, ignore the spaces' attention. Otherwise the space with the most diffuse attention would win every
     # long pause.
     near, far = (F.max_pool1d(acoustics.loud[None, 1:].float(), 2 * reach + 1, 1, reach) for reach in (_NEAR, _FAR))
-    sentence_breaks = combined.new_tensor(
-        [[_SENTENCE_PAUSE_BONUS * (row in text.sentence_breaks)] for row in text.spaces]
-    )
+    sentence_breaks = _SENTENCE_PAUSE_BONUS * combined.new_tensor([[at in text.sentence_breaks] for at in text.spaces])
     paused = quiet + weights.pause_attention * near * combined[spaces] + sentence_breaks * (far - near)
     score = combined.index_copy(0, spaces, paused)
     if text.digits:
         score[text.digits] += _DIGIT_BONUS
-    return (
-        score,
-        (_CELL_COST - score + _CELL_COST * ~acoustics.audible[1:]).index_copy_(0, spaces, _CELL_COST - paused),
-        spaces,
-    )
+    cost = _CELL_COST - score + _CELL_COST * ~acoustics.audible[1:]
+    return score, cost.index_copy_(0, spaces, _CELL_COST - paused), spaces
 
 
 def _lattice(
@@ -179,21 +161,15 @@ class CharAligner(Aligner):
     WIDTH, STEP, rows = 1, STEP_SECONDS, slice(None)
 
     def __init__(
-        self,
-        model: whisper.Whisper,
-        samples: Tensor,
-        words: WordList,
-        language: str | None,
-        extra_heads: Sequence[HeadIndex] = (),
+        self, model: Whisper, samples: Tensor, words: WordList, language: str | None, extra: Sequence[HeadIndex] = ()
     ) -> None:
         self._table = heads_for(model)
         self.heads = list(self._table)
-        self.recorded_heads = sorted({*self.heads, *extra_heads})
+        self.recorded_heads = sorted({*self.heads, *extra})
         with Recording(model, samples) as recording:
             forcer = recording.teacher_forcer([recording.whole], language)
-            (self._evidence,) = gather_evidence(
-                forcer, [words], recording.acoustic_features([recording.whole]), self.recorded_heads
-            )
+            acoustics = recording.acoustic_features([recording.whole])
+        (self._evidence,) = gather_evidence(forcer, [words], acoustics, self.recorded_heads)
         self.language, self.attention = forcer.language, self._evidence.attention
 
     def standardise(self, attention: Tensor) -> Tensor:

@@ -42,19 +42,14 @@ def _word_tokens(encoding: Any, word: str) -> tuple[list[int], list[int], list[i
             digits += range(len(tokens), len(tokens) + len(own))
         tokens += own
     stop = trailing_punctuation(word)
-    return (
-        tokens,
-        digits,
-        encoding.encode_ordinary(stop) + encoding.encode_ordinary(" "),
-        bool(SENTENCE_END.match(stop)),
-    )
+    trailing = encoding.encode_ordinary(stop) + encoding.encode_ordinary(" ")
+    return tokens, digits, trailing, bool(SENTENCE_END.match(stop))
 
 
 def tokenise_chars(forcer: TeacherForcer, words: WordList) -> CharTokens:
     encoding = forcer.tokenizer.encoding
-    tokens, starts, rows, spaces, digits, sentence_breaks = text = CharTokens(
-        encoding.encode_ordinary(" "), [0], [0], [0], [], []
-    )
+    text = CharTokens(encoding.encode_ordinary(" "), [0], [0], [0], [], [])
+    tokens, starts, rows, spaces, digits, sentence_breaks = text
     for _, word in words:
         letters, own_digits, after, last = _word_tokens(encoding, word)
         digits += [len(rows) + digit for digit in own_digits]
@@ -104,8 +99,7 @@ def standardise(attention: Tensor) -> Tensor:
 def resample_to_steps(frames: Tensor, lags: Tensor, steps: int) -> Tensor:
     """Interpolate [heads, rows, frames] to the 10 ms grid, shifting each head by its lag in seconds."""
     last = frames.shape[2] - 1
-    place = (((torch.arange(steps, device=lags.device) + 0.5) * STEP_SECONDS + lags[:, None]) / FRAME_SECONDS).clamp(
-        0, last
-    )
+    seconds = (torch.arange(steps, device=lags.device) + 0.5) * STEP_SECONDS + lags[:, None]
+    place = (seconds / FRAME_SECONDS).clamp(0, last)
     before = place.long()[:, None].expand(-1, frames.shape[1], -1)
     return frames.gather(2, before).lerp(frames.gather(2, (before + 1).clamp(max=last)), place.frac()[:, None])

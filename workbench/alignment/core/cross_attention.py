@@ -103,9 +103,8 @@ class TeacherForcer:
         for index in range(count):
             start, stop = index * len(tokens) // count, (index + 1) * len(tokens) // count
             before = (history(start) if history else tokens[:start])[-(capacity - stop + start) :] if index else []
-            chunks.append(
-                (self.sot_sequence + before + tokens[start:stop], len(self.sot_sequence + before) if index else 0)
-            )
+            prefix = self.sot_sequence + before
+            chunks.append((prefix + tokens[start:stop], len(prefix) if index else 0))
         return chunks
 
     @torch.no_grad()
@@ -118,8 +117,7 @@ class TeacherForcer:
         histories: Sequence[History] = (),
         need_states: bool = True,
     ) -> tuple[list[Tensor], list[Tensor]]:
-        """For each window: attention [heads, positions, frames] and hidden states, for `sot_sequence` and then its
-        text.
+        """Each window's attention [heads, positions, frames] and hidden states, for `sot_sequence` and then its text.
 
         A text of more than `max_chunk` tokens is decoded in chunks. Each chunk follows as much of its history as fits,
         which by default is the preceding tokens. Without `need_states`, the decoder stops at the last requested head.

@@ -36,9 +36,8 @@ def select_heads(model: whisper.Whisper, count: int = _COUNT) -> dict[HeadIndex,
     samples, transcript = shipped_speech()
     names = [(layer, head) for layer in range(model.dims.n_text_layer) for head in range(model.dims.n_text_head)]
     with Recording(model, samples) as recording:
-        ((text, attention),) = char_tokens.char_attention(
-            recording.teacher_forcer([recording.whole], "en"), [split(transcript)], names
-        )
+        forcer = recording.teacher_forcer([recording.whole], "en")
+    ((text, attention),) = char_tokens.char_attention(forcer, [split(transcript)], names)
     standardised = char_tokens.standardise(attention)
 
     char_rows = [row for row in range(len(text.rows)) if row not in text.spaces]

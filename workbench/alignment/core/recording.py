@@ -79,11 +79,8 @@ class Recording:
 
     def acoustic_features(self, windows: Sequence[Window]) -> list[AcousticFeatures]:
         found = compute_features(self._padded(windows), [stop - start for start, stop in windows])
-        return (
-            found
-            if self._has_fft
-            else [AcousticFeatures(*(each.to(self.model.device) for each in acoustics)) for acoustics in found]
-        )
+        device = self.model.device
+        return found if self._has_fft else [AcousticFeatures(*(part.to(device) for part in each)) for each in found]
 
     def _encode(self, windows: Sequence[Window]) -> Tensor:
         mels = _spectrograms(self._padded(windows), self.model.dims.n_mels)

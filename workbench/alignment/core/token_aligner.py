@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import whisper
 from torch import Tensor
+from whisper import Whisper
 from whisper.audio import HOP_LENGTH, N_FRAMES, N_SAMPLES
 
 from ...io.text import WordList, spoken_part
@@ -36,7 +37,7 @@ def tokenise(forcer: TeacherForcer, words: WordList) -> tuple[list[int], list[tu
     return tokens, spans
 
 
-def default_heads(model: whisper.Whisper) -> list[HeadIndex]:
+def default_heads(model: Whisper) -> list[HeadIndex]:
     """The model's alignment heads, or if it lists none that exist, all heads in the upper half of the layers."""
     layers, heads = model.dims.n_text_layer, model.dims.n_text_head
     table = getattr(model, "alignment_heads", None)
@@ -52,12 +53,7 @@ class TokenAligner(Aligner):
     WIDTH, STEP = 7, FRAME_SECONDS
 
     def __init__(
-        self,
-        model: whisper.Whisper,
-        samples: Tensor,
-        words: WordList,
-        language: str | None,
-        extra_heads: Sequence[HeadIndex] = (),
+        self, model: Whisper, samples: Tensor, words: WordList, language: str | None, extra: Sequence[HeadIndex] = ()
     ) -> None:
         columns = len(samples) // HOP_LENGTH
         mel = whisper.log_mel_spectrogram(samples, model.dims.n_mels, padding=N_SAMPLES)[:, :columns]
@@ -66,7 +62,7 @@ class TokenAligner(Aligner):
         tokens, self._spans = tokenise(forcer, words)
         self.language, self._words = forcer.language, words
         self.heads = default_heads(model)
-        self.recorded_heads = sorted({*self.heads, *extra_heads})
+        self.recorded_heads = sorted({*self.heads, *extra})
         (self.attention,), states = forcer.run([[*tokens, forcer.tokenizer.eot]], self.recorded_heads)
         self.rows = slice(len(forcer.sot_sequence) - 1, -1)  # a token's row is the position that predicts it
         (self._probabilities,) = forcer.token_probabilities(states, [tokens])
@@ -83,8 +79,6 @@ class TokenAligner(Aligner):
         for (space, text), (first, after) in zip(self._words, self._spans, strict=True):
             start, end = times[first], times[after]
             placed = end > start
-            confidence = round(self._probabilities[first:after].mean().item(), 3) if placed else 0.0
-            words.append(
-                Word(text=text, start=start, end=end, confidence=confidence, placed=placed, spaced=bool(space))
-            )
+            score = round(self._probabilities[first:after].mean().item(), 3) if placed else 0.0
+            words.append(Word(text=text, start=start, end=end, confidence=score, placed=placed, spaced=bool(space)))
         return cost, path, words

@@ -49,11 +49,8 @@ def _best_chain(hyp_words: np.ndarray, text_words: np.ndarray, hyp_at: np.ndarra
         for near in recent[max(text_words[seed] - _LOOK_BACK, 0) : text_words[seed]]:
             if near >= 0:
                 hyp_gap, text_gap = h - hyp_at[hyp_words[near]], t - text_at[text_words[near]]
-                gain = (
-                    min(hyp_gap, text_gap, _SEED)
-                    - 0.4 * abs(hyp_gap - text_gap)
-                    - 0.1 * max(min(hyp_gap, text_gap) - _SEED, 0)
-                )
+                common = min(hyp_gap, text_gap)
+                gain = min(common, _SEED) - 0.4 * abs(hyp_gap - text_gap) - 0.1 * max(common - _SEED, 0)
                 if score[near] + gain > best:
                     best, predecessor[seed] = score[near] + gain, near
         score[seed] = best

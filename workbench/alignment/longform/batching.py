@@ -10,6 +10,7 @@ from tqdm import tqdm
 from ...io.audio import RATE
 from ...io.text import WordList
 from ...io.word import Word
+from ...kernels._common import cdiv
 from ..core import char_aligner
 from ..core.acoustic_features import AcousticFeatures
 from ..core.heads import heads_for
@@ -37,11 +38,9 @@ class BatchRunner:
         self._done = 0
 
     def _batches(self, jobs: Sequence[Job], max_size: int) -> Iterator[Sequence[Job]]:
-        """Batches of nearly equal size. The progress bar's total is an estimate, and grows when windows are
-        re-segmented.
-        """
+        """Batches of nearly equal size. The progress bar's total is an estimate, and grows when windows are split."""
         self._bar.total = max(self._bar.total, self._done + len(jobs))
-        count = -(-len(jobs) // max_size)
+        count = cdiv(len(jobs), max_size)
         for index in range(count):
             yield (batch := jobs[index * len(jobs) // count : (index + 1) * len(jobs) // count])
             self._done += len(batch)
@@ -66,9 +65,9 @@ class BatchRunner:
         for batch in self._batches(new, recording.batch_size(3, 32)):  # sorted by length, to minimise padding
             batch_windows, texts = zip(*batch, strict=True)
             acoustic_features = recording.acoustic_features(batch_windows)
-            evidence = char_aligner.gather_evidence(
-                recording.teacher_forcer(batch_windows, self._language), texts, acoustic_features, list(self._table)
-            )
+            forcer = recording.teacher_forcer(batch_windows, self._language)
+            evidence = char_aligner.gather_evidence(forcer, texts, acoustic_features, list(self._table))
+            del forcer  # frees its KV cache
             found = char_aligner.align_windows(evidence, self._table, [window.start / RATE for window in batch_windows])
             for job, timed, acoustics in zip(batch, found, acoustic_features, strict=True):
                 self._aligned[job] = AlignedWindow.of(timed, acoustics)

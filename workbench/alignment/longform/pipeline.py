@@ -30,9 +30,7 @@ _MAX_CHARS = 900  # for a direct alignment of one window
 def _realign_boundaries(
     runner: BatchRunner, windows: Sequence[Window], parts: Sequence[Sequence[TimedWord]]
 ) -> list[TimedWord]:
-    """Concatenate the windows' words. Where a window boundary may have split or misassigned one, realign those around
-    it.
-    """
+    """Concatenate the windows' words, and realign those around a boundary that may have split or misassigned one."""
     timed = [each for part in parts for each in part]
     spans: list[slice] = []
     bridges: list[Window] = []
@@ -46,9 +44,8 @@ def _realign_boundaries(
             start = max(timed[first][1].start - 0.2, timed[first - 1][1].end if first else 0, 0)
             stop = min(timed[last - 1][1].end + 0.2, timed[last][1].start if last < len(timed) else np.inf)
             bridge = Window(round(start * RATE), min(round(stop * RATE), windows[-1].stop))
-            if RATE // 2 <= bridge.stop - bridge.start <= N_SAMPLES and (
-                not bridges or bridge.start >= bridges[-1].stop
-            ):
+            overlaps = bridges and bridge.start < bridges[-1].stop
+            if RATE // 2 <= bridge.stop - bridge.start <= N_SAMPLES and not overlaps:
                 spans.append(slice(first, last))
                 bridges.append(bridge)
     placed = runner.align(bridges, [[entry.word for entry, _ in timed[span]] for span in spans])
@@ -95,11 +92,8 @@ def _align_directly(runner: BatchRunner, window: Window, transcript: WordList) -
     (placed,) = runner.align([window], [transcript])
     confidences = [word.confidence for word in placed.words]
     doubtful = min(confidences) < _ABSENT or any(max(pair) < UNSPOKEN for pair in itertools.pairwise(confidences))
-    return (
-        None
-        if doubtful or any(unexplained_speech(window, placed.words, placed.above_noise > SPEECH_DB))
-        else placed.words
-    )
+    missed = unexplained_speech(window, placed.words, placed.above_noise > SPEECH_DB)
+    return None if doubtful or any(missed) else placed.words
 
 
 def align(runner: BatchRunner, windows: list[Window], transcript: WordList | None) -> list[Word]:
@@ -111,9 +105,8 @@ def align(runner: BatchRunner, windows: list[Window], transcript: WordList | Non
 
     def merged(window_texts: list[list[WindowWord]]) -> list[TimedWord]:
         pairs = zip(window_texts, align_all(window_texts), strict=True)
-        return _realign_boundaries(
-            runner, windows, [list(zip(entries, each.words, strict=True)) for entries, each in pairs]
-        )
+        parts = [list(zip(entries, each.words, strict=True)) for entries, each in pairs]
+        return _realign_boundaries(runner, windows, parts)
 
     windows = split_overflowing(runner, windows)
     for attempt in range(MAX_ROUNDS + 1):
@@ -128,9 +121,8 @@ def align(runner: BatchRunner, windows: list[Window], transcript: WordList | Non
         windows = finer
     timed = merged(window_texts)
     if transcript is None:
-        said = _drop_hallucinations(
-            [word for _, word in timed], lambda word, _: SENTENCE_END.match(trailing_punctuation(word.text))
-        )
+        said = [word for _, word in timed]
+        said = _drop_hallucinations(said, lambda word, _: SENTENCE_END.match(trailing_punctuation(word.text)))
         return collapse_unplaced(_drop_hallucinations(said, lambda word, following: following.start - word.end > 1))
     rejected: set[int] = set()
     for _ in range(2):  # removing the worst words may reveal others

@@ -71,16 +71,11 @@ def speech_thresholds(window_texts: Sequence[Sequence[WindowWord]], count: int |
     """
     if count is None:
         return [SPEECH_DB] * len(window_texts)
-    assigned = [
-        (entry.position, at)
-        for at, window_text in enumerate(window_texts)
-        for entry in window_text
-        if entry.position is not None
-    ]
+    positions = ((entry.position, at) for at, entries in enumerate(window_texts) for entry in entries)
+    assigned = [(position, at) for position, at in positions if position is not None]
     thresholds = [np.inf if len(assigned) == count else SPEECH_DB] * len(window_texts)
-    for (position, first), (following, last) in itertools.pairwise(
-        [(-1, 0), *assigned, (count, len(window_texts) - 1)]
-    ):
+    bounded = [(-1, 0), *assigned, (count, len(window_texts) - 1)]
+    for (position, first), (following, last) in itertools.pairwise(bounded):
         if following - position > 3 and last - first <= 1:
             thresholds[first] = thresholds[last] = -np.inf
     return thresholds

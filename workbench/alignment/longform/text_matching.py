@@ -63,10 +63,8 @@ def _similar_prefix(hyp: Sequence[str], text: Sequence[str], stops: Sequence[Seq
     """How many leading words of each side are similar. stops[side][n] says whether a sentence ends after n words."""
 
     def score(counts: tuple[int, int]) -> float:
-        ends = stops[0][counts[0]] + stops[1][counts[1]]
-        return _similarity(hyp[: counts[0]], text[: counts[1]]) + _SENTENCE_BONUS * ends * (
-            all(counts) or not any(counts)
-        )
+        ends = (stops[0][counts[0]] + stops[1][counts[1]]) * (all(counts) or not any(counts))
+        return _similarity(hyp[: counts[0]], text[: counts[1]]) + _SENTENCE_BONUS * ends
 
     return max(itertools.product(range(min(len(hyp), _CONTEXT) + 1), range(min(len(text), _CONTEXT) + 1)), key=score)
 
@@ -84,9 +82,8 @@ class TranscriptMatcher:
     def _find_spans(self) -> Iterator[Span]:
         hyp, text = self._hyp_keys, self._keys
         pairs = [(0, 0), *anchors(hyp, text), (len(hyp), len(text))]
-        hyp_stops, text_stops = (
-            [True, *(_ends_sentence(word) for _, word in each)] for each in (self._hyp, self._transcript)
-        )
+        hyp_stops = [True, *(_ends_sentence(word) for _, word in self._hyp)]
+        text_stops = [True, *(_ends_sentence(word) for _, word in self._transcript)]
         similar_from = (0, 0)
         for (h, t), (next_h, next_t) in itertools.pairwise(pairs):
             hyp_part, text_part = hyp[h:next_h], text[t:next_t]
@@ -94,12 +91,10 @@ class TranscriptMatcher:
                 continue
             stops = [hyp_stops[h : next_h + 1], text_stops[t : next_t + 1]]
             opening = _similar_prefix(hyp_part, text_part, stops)
-            closing = _similar_prefix(
-                hyp_part[opening[0] :][::-1], text_part[opening[1] :][::-1], [each[::-1] for each in stops]
-            )
-            different = Span(
-                range(h + opening[0], next_h - closing[0]), range(t + opening[1], next_t - closing[1]), False
-            )
+            reversed_rest = hyp_part[opening[0] :][::-1], text_part[opening[1] :][::-1]
+            closing = _similar_prefix(*reversed_rest, [each[::-1] for each in stops])
+            middle = range(h + opening[0], next_h - closing[0]), range(t + opening[1], next_t - closing[1])
+            different = Span(*middle, False)
             yield Span(range(similar_from[0], h), range(similar_from[1], t), True)
             yield Span(range(h, different.hyp.start), range(t, different.text.start), True)
             yield different
@@ -129,9 +124,8 @@ class TranscriptMatcher:
 
         def fit(at: int) -> tuple[float, int]:
             before = _similarity(hyp_part[max(count - _CONTEXT, 0) : count], text_part[max(at - _CONTEXT, 0) : at])
-            return before + _similarity(hyp_part[count : count + _CONTEXT], text_part[at : at + _CONTEXT]), -abs(
-                at - likely
-            )
+            after = _similarity(hyp_part[count : count + _CONTEXT], text_part[at : at + _CONTEXT])
+            return before + after, -abs(at - likely)
 
         return max(range(max(likely - _CONTEXT, 0), min(likely + _CONTEXT, len(text_part)) + 1), key=fit)
 

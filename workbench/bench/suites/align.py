@@ -108,8 +108,7 @@ def suite(device: torch.device, *, sweep: bool, quick: bool) -> Iterator[Case]:
 def table(case: Case) -> str:
     lines = [f"{case['name']}, {case['seconds']} s of speech, on {case['backend']}"]
     for name, timing in case["timings"].items():
-        lines.append(
-            f"  {name:<14}{report.duration(timing['median']):>9}{case['seconds'] / timing['median']:>9.1f} × real time"
-        )
+        seconds = timing["median"]
+        lines.append(f"  {name:<14}{report.duration(seconds):>9}{case['seconds'] / seconds:>9.1f} × real time")
     lines.append(f"  {case['errors']['workbench']:.2%} of the words are outside their sentence, or not placed")
     return "\n".join(lines)

@@ -15,8 +15,8 @@ from ... import compat, runtime
 from ...compat.probes import scripted_gate
 from ...compat.workaround import active
 from ..bigvgan import vocoder
-from ..report import type_name
-from ..timing import Timing, measure, run_in_subprocess, run_python, summary
+from ..report import single_time, type_name
+from ..timing import Timing, measure, run_in_subprocess, run_python
 
 _FUSED_ATTENTION = ("flash_attention_off", "efficient_attention_off", "cudnn_attention_off")
 
@@ -26,9 +26,7 @@ class CannotCompare(ValueError):
 
 
 class Workload(NamedTuple):
-    """An operation that a workaround slows down. `prepare(x)` runs with the workaround applied, and returns the call to
-    time.
-    """
+    """An operation that a workaround slows down. `prepare(x)` runs under the workaround, and returns what to time."""
 
     description: str
     shape: tuple[int, ...]
@@ -75,9 +73,7 @@ _GPU_WORKLOADS = {
     "flash_attention_off": Workload("attention", _HEADS, torch.float16, _attention),
     "cudnn_attention_off": Workload("attention", _HEADS, torch.float16, _attention),
     "efficient_attention_off": Workload("attention", _HEADS, torch.float32, _attention),
-    "math_attention_on": Workload(
-        "attention, with the others off", _HEADS, torch.float16, _attention, _FUSED_ATTENTION
-    ),
+    "math_attention_on": Workload("attention, with the others off", _HEADS, torch.half, _attention, _FUSED_ATTENTION),
     "fft_on_cpu": Workload("Whisper's STFT of 30 s", (480000,), torch.float32, _stft),
     "topk_on_cpu": Workload("a step of beam search", (5, 51866), torch.float32, lambda x: lambda: x.topk(6)),
     "script_fusion_off": Workload("a scripted gate", (4, 96, 65536), torch.float32, _scripted),
@@ -103,17 +99,14 @@ def workaround_costs(device: torch.device | str | None = None, *, seconds: float
     """A case for each workaround that slows this device: the work that it touches, timed without it and with it."""
     device = runtime.resolve_device(device)
     if device.type not in ("cpu", "cuda") or runtime.under_zluda(device):
-        raise CannotCompare(
-            f"the work must also run without the workarounds, which it does not on {device}; use the CPU"
-        )
+        raise CannotCompare(f"the work must also run without workarounds, which it does not on {device}; use the CPU")
     if active:
         raise CannotCompare("workarounds are in force, so nothing can be timed without them; undo them first")
     cases = []
     for name, work in (_CPU_WORKLOADS if device.type == "cpu" else _GPU_WORKLOADS).items():
-        in_subprocess = functools.partial(run_in_subprocess, _time, DISABLE_ADDMM_CUDA_LT="0")
-        clock: Callable[..., Timing] = (
-            in_subprocess if name == "cublaslt_off" else _time
-        )  # PyTorch reads that variable once
+        clock: Callable[..., Timing] = _time
+        if name == "cublaslt_off":  # PyTorch reads its variable once
+            clock = functools.partial(run_in_subprocess, _time, DISABLE_ADDMM_CUDA_LT="0")
         timings = {label: clock(name, label == "with", str(device), seconds) for label in ("without", "with")}
         kind = type_name(work.dtype)
         cases.append({"name": name, "work": work.description, "shape": work.shape, "dtype": kind, "timings": timings})
@@ -131,12 +124,7 @@ def _doctor_seconds() -> float:
 def suite(device: torch.device, *, sweep: bool, quick: bool) -> Iterator[dict[str, Any]]:
     code = "from time import perf_counter as now; began = now(); import workbench; print(now() - began)"
     times = [float(run_python(code)) for _ in range(2 if quick else 20)]
-    yield {"name": "import workbench", "work": "in a new process", "timings": {"workbench": summary(times)}}
+    yield single_time("import workbench", "in a new process", times)
     if not quick:
-        times = [_doctor_seconds() for _ in range(3)]
-        yield {
-            "name": "workbench doctor",
-            "work": "with empty compile caches",
-            "timings": {"workbench": summary(times)},
-        }
+        yield single_time("workbench doctor", "with empty compile caches", [_doctor_seconds() for _ in range(3)])
     yield from workaround_costs(device, seconds=0.05 if quick else 0.5)

@@ -6,7 +6,7 @@ Whisper is imported lazily, so that the other benchmarks run without it.
 import copy
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
@@ -16,9 +16,10 @@ from ... import runtime
 from ...models import accelerate
 from ...models._common.engine_cache import engine_cache
 from .. import report
-from ..baselines import compiled_whisper
-from ..report import WrongResult, type_name
-from ..timing import measure, peak_bytes, run_in_subprocess, summary
+from ..baselines import compiled_whisper, working_baselines
+from ..kernel_benchmark import Contenders
+from ..report import Case, WrongResult, type_name
+from ..timing import measure, peak_bytes, run_in_subprocess
 from . import linear
 
 SIZES = {  # mel bands, width, heads, encoder layers, decoder layers, tokens
@@ -73,9 +74,7 @@ def _error(model: Any, mel: Tensor, options: Any, result: Any) -> float:
         gap = max(gap, 0 if options.beam_size else float(logprobs.max()) - chosen)
     error = abs(total / (len(result.tokens) + 1) - result.avg_logprob)
     if len(result.tokens) != options.sample_len or not (error < 0.01 and gap < 0.05):
-        raise WrongResult(
-            f"decoding is off by {error:.2g}, or took a token {gap:.2g} below the best, so it was not timed"
-        )
+        raise WrongResult(f"decoding is off by {error:.2g}, or a token is {gap:.2g} below the best; it was not timed")
     return float(f"{error:.2g}")
 
 
@@ -83,77 +82,55 @@ def _numel(module: Any, *excluding: str) -> int:
     return sum(p.numel() for name, p in module.named_parameters() if not any(part in name for part in excluding))
 
 
-def _case(name: str, mel: Tensor, timings: dict[str, Any], values: int, **more: Any) -> dict[str, Any]:
+def _case(name: str, mel: Tensor, functions: Contenders, values: int, errors: dict[str, float], **more: Any) -> Case:
     """`values` is the number of weights and cache entries that must be read, which gives the floor."""
     dtype = torch.float16 if mel.is_cuda else torch.float32
     backend = "triton" if mel.is_cuda and not runtime.why_no_kernel(mel.device, dtype) else "torch"
-    timings = timings | {"floor": linear.bandwidth_floor(values * dtype.itemsize, mel.device)}
-    head = {"name": name, "shape": list(mel.shape), "dtype": type_name(dtype), "backend": backend}
-    return {**head, "timings": timings, "errors": {}, "left_out": {}, **more}
+    timings = measure(functions, mel.device, seconds=1)
+    timings["floor"] = linear.bandwidth_floor(values * dtype.itemsize, mel.device)
+    return report.new_case(name, mel, timings, errors, dtype=type_name(dtype), backend=backend, **more)
 
 
 def _decoding(
-    size: str,
-    model: Any,
-    mel: Tensor,
-    tokens: int,
-    beams: int | None = None,
-    *,
-    with_stages: bool = False,
-    with_transformers: bool = False,
-) -> dict[str, Any]:
+    size: str, model: Any, mel: Tensor, tokens: int, beams: int | None = None, extras: Collection[str] = ()
+) -> Case:
+    """`extras` are more contenders: "stages" and "transformers"."""
     from .decode_stages import stages
 
     options, dims, more = _options(mel.device, tokens, beams), model.dims, dict[str, Any]()
     accelerate(fast := _sharing_weights(model))
     functions = {"Whisper": lambda: model.decode(mel, options), "workbench": lambda: fast.decode(mel, options)}
     if mel.is_cuda:
-        more["peak_bytes"] = {
-            name: 4 * _numel(model) + peak_bytes(call, mel.device) for name, call in functions.items()
-        }
+        peaks = {name: 4 * _numel(model) + peak_bytes(call, mel.device) for name, call in functions.items()}
         kv_cache = sum(entry.engine.kv_buffer.nbytes for entry in engine_cache(fast).entries.values())
-        more["peak_bytes"]["allowed"] = more["peak_bytes"]["Whisper"] + 2 * _numel(model) + kv_cache
-    ours = stages(model, fast, mel, options) if with_stages else {}
+        more["peak_bytes"] = peaks | {"allowed": peaks["Whisper"] + 2 * _numel(model) + kv_cache}
+    ours = stages(model, fast, mel, options) if "stages" in extras else {}
     ours["workbench"] = functions.pop("workbench")
     more["errors"] = {name: _error(model, mel, options, call()[0]) for name, call in ours.items()}
-    if with_transformers:
-        try:
-            functions["transformers"] = compiled_whisper(dims, mel, tokens)
-        except Exception as error:  # a baseline that is missing or broken must not stop the others
-            more["left_out"] = {"transformers": runtime.describe(error)}
-    read_per_step = (
-        _numel(model.decoder, "cross_attn.key", "cross_attn.value") + 2 * dims.n_text_layer * 1500 * dims.n_text_state
-    )
+    makers = {"transformers": lambda: compiled_whisper(dims, mel, tokens)} if "transformers" in extras else {}
+    baselines, more["left_out"] = working_baselines(makers)
+    per_step = _numel(model.decoder, "cross_attn.key", "cross_attn.value")
+    per_step += 2 * dims.n_text_layer * 1500 * dims.n_text_state  # the cross-attention KV cache
     name = f"{size}, {tokens} tokens, {f'beam of {beams}' if beams else 'greedy'}"
-    return _case(
-        name,
-        mel,
-        measure(functions | ours, mel.device, seconds=1),
-        _numel(model.encoder) + tokens * read_per_step,
-        **more,
-    )
+    return _case(name, mel, functions | baselines | ours, _numel(model.encoder) + tokens * per_step, **more)
 
 
-def _encoding(size: str, model: Any, mel: Tensor) -> dict[str, Any]:
+def _encoding(size: str, model: Any, mel: Tensor) -> Case:
     accelerate(fast := _sharing_weights(model))
     exact, half = model.encoder(mel), mel.half()
     functions = {"Whisper": lambda: model.encoder(half), "workbench": lambda: fast.encoder(half)}
-    errors = {name: float(f"{(call() - exact).norm() / exact.norm():.2g}") for name, call in functions.items()}
+    errors = {name: report.relative_error(call(), exact) for name, call in functions.items()}
     if not errors["workbench"] <= 1.5 * errors["Whisper"]:
         raise WrongResult(f"the encoder is off by {errors['workbench']} of float32's norm, so it was not timed")
-    return _case(
-        f"{size}, encoder", mel, measure(functions, mel.device, seconds=1), _numel(model.encoder), errors=errors
-    )
+    return _case(f"{size}, encoder", mel, functions, _numel(model.encoder), errors)
 
 
-def compare_decoding(
-    size: str = "base", *, tokens: int = 100, device: torch.device | str | None = None
-) -> dict[str, Any]:
+def compare_decoding(size: str = "base", *, tokens: int = 100, device: torch.device | str | None = None) -> Case:
     """Greedy decoding by a Whisper with random weights, stock and accelerated; on a GPU, with the steps between."""
     if size not in SIZES or not 1 <= tokens <= 400:
         raise ValueError(f"size must be one of {list(SIZES)} and tokens from 1 to 400, got {size!r} and {tokens!r}")
     device = runtime.resolve_device(device)
-    return _decoding(size, *random_whisper(size, device), tokens, with_stages=device.type == "cuda")
+    return _decoding(size, *random_whisper(size, device), tokens, extras=["stages"] * (device.type == "cuda"))
 
 
 def first_call(size: str) -> float:
@@ -165,14 +142,14 @@ def first_call(size: str) -> float:
     return time.perf_counter() - began
 
 
-def suite(device: torch.device, *, sweep: bool, quick: bool) -> Iterator[dict[str, Any]]:
+def suite(device: torch.device, *, sweep: bool, quick: bool) -> Iterator[Case]:
     on_gpu, tokens = device.type == "cuda", 5 if quick else 100
     if on_gpu and not runtime.why_no_kernel(device, torch.float16):
         for shape in [(1, 96, 64)] if quick else linear.LinearBenchmark.SHAPES["cuda"]:
             yield linear.case(shape, device, sweep=sweep)
     first, *others = ["quick"] if quick else ["large-v3", "turbo"] if on_gpu else ["base"]
     model, mel = random_whisper(first, device)
-    yield _decoding(first, model, mel, tokens, with_stages=on_gpu, with_transformers=on_gpu)
+    yield _decoding(first, model, mel, tokens, extras=["stages", "transformers"] * on_gpu)
     yield _decoding(first, model, mel, tokens, 5)
     if on_gpu:
         yield _encoding(first, model, mel)
@@ -182,16 +159,10 @@ def suite(device: torch.device, *, sweep: bool, quick: bool) -> Iterator[dict[st
     if on_gpu:
         with tempfile.TemporaryDirectory() as empty:
             seconds = run_in_subprocess(first_call, first, TRITON_CACHE_DIR=empty)
-        yield {
-            "name": f"{first}, first call",
-            "work": "with an empty compile cache",
-            "timings": {"workbench": summary([seconds])},
-        }
+        yield report.single_time(f"{first}, first call", "with an empty compile cache", [seconds])
 
 
 def table(case: dict[str, Any]) -> str:
-    if "work" in case:
-        return report.line(case)
     lines = [report.table(case)]
     if peaks := case.get("peak_bytes"):
         lines.append("  peak memory: " + ", ".join(f"{name} {size / 2**30:.2f} GiB" for name, size in peaks.items()))

@@ -13,9 +13,7 @@ from ...models.whisper.decoder import DecodeBatch, Decoder
 
 
 def stages(model: Any, fast: Any, mel: Tensor, options: decoding.DecodingOptions) -> dict[str, Callable[[], Any]]:
-    """Each stage adds one optimisation to the previous one. `fast` is the accelerated model, which supplies the
-    encoder.
-    """
+    """Each stage adds one optimisation to the previous one. `fast`, the accelerated model, supplies the encoder."""
     half = copy.deepcopy(model)
     for layer in half.modules():
         if isinstance(layer, torch.nn.Linear | torch.nn.Conv1d | torch.nn.Embedding):

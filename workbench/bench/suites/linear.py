@@ -12,7 +12,7 @@ from ...kernels import linear, load_backend
 from ...kernels._common.validation import Config
 from ...models._common.cuda_graphs import GraphCache, GraphedCall
 from ..kernel_benchmark import Contenders, KernelBenchmark
-from ..report import Case, case_header
+from ..report import Case, new_case
 from ..timing import Timing, measure, scaled
 
 ROWS = (1, 2, 3, 4, 8, 16, 64)
@@ -52,18 +52,15 @@ class LinearBenchmark(KernelBenchmark):
         return self.x.double() @ self.weight.double().T + self.bias
 
     def run(self, config: Config | None = None) -> Tensor:
-        return self.function(
-            self.x, self.weight, self.bias, backend="triton" if self.x.is_cuda else None, config=config
-        )
+        backend = "triton" if self.x.is_cuda else None
+        return self.function(self.x, self.weight, self.bias, backend=backend, config=config)
 
     def default_config(self) -> dict[str, int]:
         return linear.default_config(self.shape[0], self.shape[2])
 
     def make_launch(self, config: Config) -> Any:
-        y = self.x.new_empty(self.shape[:2])
-        return load_backend(linear.__name__, "triton").make_launch(
-            self.x, self.weight, None, None, None, None, y, config
-        )
+        gpu, y = load_backend(linear.__name__, "triton"), self.x.new_empty(self.shape[:2])
+        return gpu.make_launch(self.x, self.weight, None, None, None, None, y, config)
 
     def baselines(self) -> Contenders:
         return {"library": lambda: torch.nn.functional.linear(self.x, self.weight, self.bias)}
@@ -121,5 +118,5 @@ def case(shape: tuple[int, ...], device: torch.device, *, sweep: bool) -> Case:
     curves = [{"config": each, "medians": benchmark.curve(each)} for each in [{}, *benchmark.configs() * sweep]]
     timings = benchmark.measure({**benchmark.baselines(), "workbench": benchmark.run}, 0.1)
     timings["floor"] = bandwidth_floor(benchmark.bytes_moved(), device)
-    case = case_header("linear", benchmark.x) | {"shape": list(shape), "timings": timings, "errors": {}, "left_out": {}}
-    return case | {"rows": ROWS, "library": benchmark.curve(None), "curves": curves}
+    more = {"shape": list(shape), "rows": ROWS, "library": benchmark.curve(None), "curves": curves}
+    return new_case("linear", benchmark.x, timings, {}, **more)

@@ -89,7 +89,7 @@ def compare(
     return benchmark.case({"eager": lambda: eager(x), **baselines}, seconds) | {"left_out": left_out}
 
 
-def suite(device: torch.device, *, nvidia: bool, sweep: bool, quick: bool) -> Iterator[Case]:
+def suite(device: torch.device, *, sweep: bool, quick: bool, nvidia: bool = False) -> Iterator[Case]:
     on_gpu = device.type == "cuda"
     batch, channels, length = (1, 8, 4096) if quick else (4, 96, 131072) if on_gpu else (1, 96, 65536)
     dtypes = (torch.float32, torch.bfloat16) if on_gpu and not quick else (torch.float32,)

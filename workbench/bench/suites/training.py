@@ -17,7 +17,7 @@ from ...models import accelerate
 from ..baselines import compiled, working_baselines
 from ..bigvgan import MELS, Activation, vocoder
 from ..kernel_benchmark import Contenders
-from ..report import Case, WrongResult, case_header, relative_error
+from ..report import Case, WrongResult, new_case, relative_error
 from ..timing import measure, peak_bytes
 from .snake import SnakeBenchmark
 
@@ -152,21 +152,12 @@ def _vocoder_case(size: str, batch: int, frames: int, device: torch.device) -> C
 
     short_mel = mel[:1, :, :32]  # float64 would not fit otherwise
     exact = flat_gradients(stock.double(), short_mel.double())
-    errors = {
-        name: relative_error(flat_gradients(model, short_mel), exact) for name, model in list(models.items())[:-1]
-    }
+    errors = {name: relative_error(flat_gradients(models[name], short_mel), exact) for name in list(models)[:-1]}
     if not errors["workbench"] <= 1.5 * errors["eager"] + 1e-5:
         raise WrongResult(f"the accelerated vocoder's gradients are further from float64 than the stock ones: {errors}")
     functions = {name: functools.partial(both_passes, model) for name, model in models.items()}
     saved = {name: saved_bytes(functools.partial(m, mel), list(m.parameters())) for name, m in models.items()}
-    timings = measure(functions, device, seconds=1)
-    case = {
-        **case_header(f"BigVGAN {size}", mel),
-        "timings": timings,
-        "errors": errors,
-        "left_out": {},
-        "saved_bytes": saved,
-    }
+    case = new_case(f"BigVGAN {size}", mel, measure(functions, device, seconds=1), errors, saved_bytes=saved)
     if mel.is_cuda:
         weights = {name: sum(parameter.nbytes for parameter in model.parameters()) for name, model in models.items()}
         case["peak_bytes"] = {name: weights[name] + peak_bytes(f, device) for name, f in functions.items()}
@@ -179,9 +170,8 @@ def suite(device: torch.device, *, sweep: bool, quick: bool) -> Iterator[Case]:
     for dtype in (torch.float32, torch.bfloat16) if on_gpu and not quick else (torch.float32,):
         for kernel in ("alias_free_snake", "snake"):
             benchmark = TrainingBenchmark(kernel, shape, dtype, device)
-            case = _activation_case(
-                benchmark, 0.25 if on_gpu or quick else 2, with_compile=dtype == torch.float32 and not quick
-            )
+            seconds = 0.25 if on_gpu or quick else 2
+            case = _activation_case(benchmark, seconds, with_compile=dtype == torch.float32 and not quick)
             yield case | ({"sweep": list(benchmark.sweep())} if sweep else {})
     del benchmark
     yield _vocoder_case(*(("tiny", 1, 2) if quick else ("v2", 4, 256) if on_gpu else ("base", 2, 32)), device)

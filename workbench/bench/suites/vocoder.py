@@ -4,6 +4,7 @@ import copy
 import functools
 import random
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,28 +18,31 @@ from ...models.vocoder.graph import Convolution, Graph, Weight
 from ...models.vocoder.tracer import trace
 from ..baselines import NvidiaActivation, working_baselines
 from ..bigvgan import MELS, Activation, vocoder
-from ..report import Case, WrongResult, case_header, relative_error
+from ..report import Case, WrongResult, new_case, relative_error
 from ..timing import measure, summary, wall_times
 
 Model = Callable[[Tensor], Tensor]
 
 
-def _with_nvidia_kernel(stock: nn.Module, mel: Tensor) -> tuple[dict[str, Model], dict[str, str]]:
+def _with_nvidia_kernel(stock: nn.Module) -> nn.Module:
     model = copy.deepcopy(stock)
-
-    def make() -> Callable[[], Tensor]:
-        for name, module in list(model.named_modules()):
-            if isinstance(module, Activation):
-                model.set_submodule(name, NvidiaActivation(module))
-        return functools.partial(model, mel)
-
-    baselines, left_out = working_baselines({"NVIDIA": make})
-    return dict.fromkeys(baselines, model), left_out
+    for name, module in list(model.named_modules()):
+        if isinstance(module, Activation):
+            model.set_submodule(name, NvidiaActivation(module))
+    return model
 
 
 def _accelerated(stock: nn.Module, graphs: bool) -> nn.Module:
     accelerate(model := copy.deepcopy(stock), graphs=graphs)
     return model
+
+
+def _first_contenders(stock: nn.Module, mel: Tensor, nvidia: bool) -> tuple[dict[str, Any], dict[str, str]]:
+    """The models that run layer by layer, and why any is left out."""
+    makers = {"NVIDIA": lambda: functools.partial(_with_nvidia_kernel(stock), mel)} if nvidia and mel.is_cuda else {}
+    calls, left_out = working_baselines(makers)
+    baselines = {name: call.func for name, call in calls.items()}
+    return {"eager": stock, **baselines, "fused Snake": _accelerated(stock, graphs=False)}, left_out
 
 
 def _convolutions_alone(graph: Graph, mel: Tensor) -> Callable[[], object]:
@@ -88,14 +92,9 @@ def compare_vocoders(
     if frames < 1:
         raise ValueError(f"frames must be positive, got {frames}")
     stock, mel = vocoder(size).to(device, dtype), _mel(frames, device, dtype)
-    baselines, left_out = _with_nvidia_kernel(stock, mel) if nvidia and mel.is_cuda else ({}, {})
-    models: dict[str, Model] = {
-        "eager": stock,
-        **baselines,
-        "fused Snake": (fused := _accelerated(stock, graphs=False)),
-    }
-    fused(mel)  # so that a back end that fails to build has been disabled before we ask about it
-    graph = trace(fused)
+    models, left_out = _first_contenders(stock, mel, nvidia)
+    models["fused Snake"](mel)  # so that a back end that fails to build has been disabled before we ask about it
+    graph = trace(models["fused Snake"])
     if problem := runtime.why_no_kernel(mel.device, dtype):
         left_out["channels-last"] = problem
     else:
@@ -106,31 +105,25 @@ def compare_vocoders(
     errors = _errors(models, stock, mel)
     functions = {name: functools.partial(model, mel) for name, model in models.items()}
     timings = measure({**functions, "convolutions": _convolutions_alone(graph, mel)}, device, seconds=seconds)
-    return {**case_header(f"BigVGAN {size}", mel), "timings": timings, "errors": errors, "left_out": left_out}
+    return new_case(f"BigVGAN {size}", mel, timings, errors, left_out=left_out)
 
 
 @torch.no_grad()
 def _new_lengths(size: str, dtype: torch.dtype, device: torch.device, nvidia: bool) -> Case:
     """Each length from 128 to 511 frames is used once, by one contender. The only warm-up is on 100 frames."""
     stock, mel = vocoder(size).to(device, dtype), _mel(511, device, dtype)
-    baselines, left_out = _with_nvidia_kernel(stock, mel[..., :100]) if nvidia else ({}, {})
-    models: dict[str, Model] = {
-        "eager": stock,
-        **baselines,
-        "fused Snake": _accelerated(stock, False),
-        "workbench": _accelerated(stock, True),
-    }
+    models, left_out = _first_contenders(stock, mel[..., :100], nvidia)
+    models["workbench"] = _accelerated(stock, graphs=True)
     errors = _errors(models, stock, mel[..., :100])
     times: dict[str, list[float]] = {name: [] for name in models}
     for turn, frames in enumerate(random.Random(0).sample(range(128, 512), 384)):
         name = list(models)[turn % len(models)]
         times[name] += wall_times(functools.partial(models[name], mel[..., :frames].contiguous()), device, 1)
     timings = {name: summary(samples) for name, samples in times.items()}
-    case = case_header(f"BigVGAN {size}, a new length on every call, up to", mel)
-    return {**case, "timings": timings, "errors": errors, "left_out": left_out}
+    return new_case(f"BigVGAN {size}, a new length on every call, up to", mel, timings, errors, left_out=left_out)
 
 
-def suite(device: torch.device, *, nvidia: bool, sweep: bool, quick: bool) -> Iterator[Case]:
+def suite(device: torch.device, *, sweep: bool, quick: bool, nvidia: bool = False) -> Iterator[Case]:
     if quick or device.type != "cuda":
         yield compare_vocoders(*(("tiny", 8) if quick else ("base", 256)), device=device, seconds=0.1 if quick else 1)
         return

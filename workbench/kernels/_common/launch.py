@@ -76,9 +76,11 @@ class Launch(NamedTuple):
         options |= {"launch_pdl": True} if self.use_pdl else {}
         began = time.perf_counter()
         compiled, constants = compile_kernel(self.kernel, types, values, self.aligned, target, options)
-        settings = {"type": types[0][1:], "warps": self.warps, **{name.lower(): constants[name] for name in constants}}
+        settings = f"type={types[0][1:]}, warps={self.warps}"
+        settings += "".join(f", {name.lower()}={value}" for name, value in constants.items())
         where = f"sm_{target.arch}" if target.backend == "cuda" else target.arch
-        runtime.log_compilation(runtime.Compilation(self.kernel.__name__, where, settings, time.perf_counter() - began))
+        seconds = time.perf_counter() - began  # short if it came from Triton's cache on disk
+        runtime.log_compilation(f"compiled {self.kernel.__name__} for {where} in {seconds:.2f} s ({settings})")
         return compiled
 
     def _load(self, device: int) -> Any:

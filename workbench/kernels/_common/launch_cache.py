@@ -27,12 +27,8 @@ class CachedLaunch:
 
     def _state(self, x: Tensor) -> tuple[object, ...]:
         """The state that the tensor guard does not cover."""
-        return (
-            torch.is_grad_enabled(),
-            torch.get_autocast_dtype(self.device_type),
-            x.data_ptr() % 16,
-            self.current_device(),
-        )
+        autocast = torch.get_autocast_dtype(self.device_type)
+        return torch.is_grad_enabled(), autocast, x.data_ptr() % 16, self.current_device()
 
     def __call__(self, x: Tensor, parameters: Sequence[Tensor]) -> Tensor | None:
         """The result, or None if this call does not match the cached one."""

@@ -119,12 +119,12 @@ def _store_float16(array: np.ndarray, index: int, value: Any) -> None:
 
 
 def load(array: np.ndarray, index: int) -> Any:
-    """In a kernel: `array[at]` of a `flat_view` array, as float32."""
+    """In a kernel: `array[index]` of a `flat_view` array, as float32."""
     raise TypeError("load works only inside a Numba kernel")
 
 
 def store(array: np.ndarray, index: int, value: Any) -> None:
-    """In a kernel: round a float32 into `array[at]` of a `flat_view` array."""
+    """In a kernel: round a float32 into `array[index]` of a `flat_view` array."""
     raise TypeError("store works only inside a Numba kernel")
 
 

@@ -8,6 +8,7 @@ AttributeError makes `compat.apply` skip that workaround.
 import contextlib
 import functools
 import importlib
+import re
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -68,10 +69,10 @@ def is_legacy_batched(tensor: Tensor) -> bool:
 
 
 def without_dispatch_modes() -> contextlib.AbstractContextManager[object]:
+    if not has_dispatch_mode():
+        return contextlib.nullcontext()
     try:
-        return (
-            torch.utils._python_dispatch._disable_current_modes() if has_dispatch_mode() else contextlib.nullcontext()
-        )
+        return torch.utils._python_dispatch._disable_current_modes()
     except AttributeError as error:
         raise runtime.Unsupported(runtime.private_api_changed(error)) from error
 
@@ -214,6 +215,22 @@ def dynamo_config_entry(name: str) -> Any:
 
 def forget_compiled(function: Any) -> None:
     dynamo().eval_frame.remove_from_cache(function.__code__)
+
+
+def example_value(node: Any) -> Any:
+    """The fake tensor that Dynamo recorded for an FX node. An argument that is not a node is its own value."""
+    return node.meta.get("example_value") if isinstance(node, torch.fx.Node) else node
+
+
+def example_sizes(node: Any) -> tuple[Any, ...]:
+    """Reading a symbolic size's hint adds no guard."""
+    return tuple(size.node.hint if isinstance(size, torch.SymInt) else size for size in example_value(node).shape)
+
+
+def module_path(node: Any) -> str:
+    """The dotted path of the module that computes an FX node, from Dynamo's name for it."""
+    paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+    return re.sub(r"(\._modules)?\['?([^'\]]+)'?\]", r".\2", paths[-1]) if paths else ""
 
 
 def inductor_stream_getters() -> tuple[tuple[Any, str], tuple[Any, str]]:

@@ -109,12 +109,9 @@ def _add_snake(
         elif parameters == 4:
             _replicate_row(x, low, x, 0, low, channels)
             _replicate_row(x, high - 1, x, high, count + 10, channels)
-            _upsample_and_activate(
-                x, channels, polyphase_taps(up, 10, -2), alpha_over_pi, gain, odd[: (count + 5) * channels]
-            )
-            _upsample_and_activate(
-                x, channels, polyphase_taps(up, 11, -2), alpha_over_pi, gain, even[: (count + 5) * channels]
-            )
+            needed = (count + 5) * channels
+            _upsample_and_activate(x, channels, polyphase_taps(up, 10, -2), alpha_over_pi, gain, odd[:needed])
+            _upsample_and_activate(x, channels, polyphase_taps(up, 11, -2), alpha_over_pi, gain, even[:needed])
             if start == 0:
                 _replicate_row(even, 2, odd, 0, 3, channels)
                 _replicate_row(even, 2, even, 0, 2, channels)
@@ -130,16 +127,6 @@ def run(args: AddSnakeArgs, y: Tensor, total: Tensor) -> None:
     bias = sum((flat_view(bias.float()) for bias in args.biases), np.zeros(channels, f32))
     alpha, beta, up, down = [*(flat_view(parameter.float()) for parameter in args.parameters), *[bias] * 4][:4]
     sizes = (tile, channels, padded_len, length, len(terms), len(args.parameters), args.divisor)
-    arguments = (
-        tuple((terms * MAX_TERMS)[:MAX_TERMS]),
-        flat_view(y),
-        flat_view(total),
-        bias,
-        alpha,
-        beta,
-        2 * up,
-        down,
-    )
-    parallel_for(
-        _add_snake, batch * cdiv(padded_len, tile), y.numel(), sizes, args.log_scale, total is not y, *arguments
-    )
+    tiles, all_terms = batch * cdiv(padded_len, tile), tuple((terms * MAX_TERMS)[:MAX_TERMS])
+    arrays = (all_terms, flat_view(y), flat_view(total), bias, alpha, beta, 2 * up, down)
+    parallel_for(_add_snake, tiles, y.numel(), sizes, args.log_scale, total is not y, *arrays)

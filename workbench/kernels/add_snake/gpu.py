@@ -39,9 +39,8 @@ def _store(
     groups: tl.tensor, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
     for i in tl.static_range(5):
-        tl.store(
-            y_ptr + ((t + i) * groups * WIDTH + channel), tl.where(i < length - t, y[i], 0.0), mask=i < padded_len - t
-        )
+        offsets = (t + i) * groups * WIDTH + channel
+        tl.store(y_ptr + offsets, tl.where(i < length - t, y[i], 0.0), mask=i < padded_len - t)
 
 
 @triton.jit
@@ -102,21 +101,12 @@ def add_snake_kernel(
         older = x + x  # the first step stores nothing, so any ten values will do
         while step <= steps:  # software pipelining: each step loads the next one's inputs to hide their latency
             now = t + 5 * step
-            ahead = _load_sum(
-                x_ptrs, bias, t + 5 * tl.minimum(step + 1, steps), -start, high, channel, groups, NUM_TERMS, WIDTH
-            )
+            next_t = t + 5 * tl.minimum(step + 1, steps)
+            ahead = _load_sum(x_ptrs, bias, next_t, -start, high, channel, groups, NUM_TERMS, WIDTH)
             newer = _upsample_and_activate(behind + x, up, alpha, gain, older[9], now == -start, length - now, USE_PTX)
             if step > 0:
-                _store(
-                    y_ptr + base,
-                    decimate(older + newer, down, 5),
-                    now - 5,
-                    length,
-                    padded_len - start,
-                    channel,
-                    groups,
-                    WIDTH,
-                )
+                y = decimate(older + newer, down, 5)
+                _store(y_ptr + base, y, now - 5, length, padded_len - start, channel, groups, WIDTH)
                 if KEEP_SUM:
                     _store(sum_ptr + base, behind, now - 5, length, padded_len - start, channel, groups, WIDTH)
             behind = x
@@ -145,14 +135,8 @@ def make_launch(args: AddSnakeArgs, y: Tensor, total: Tensor) -> Launch:
     steps, width = STEPS if len(args.parameters) == 4 else 1, 2 - channels % 2
     threads = cdiv(padded_len, 5 * steps) * (channels // width)
     blocks = cdiv(threads, WARPS * warp_size(y.device))
-    tensors = (
-        *_pad_to_four(args.terms, y),
-        y,
-        total,
-        *_pad_to_four(args.biases, y),
-        *_pad_to_four(args.parameters, y),
-        args.frames,
-    )
+    terms, biases, parameters = (_pad_to_four(each, y) for each in (args.terms, args.biases, args.parameters))
+    tensors = (*terms, y, total, *biases, *parameters, args.frames)
     integers = (padded_len, channels // width, blocks, steps, len(args.biases), args.divisor, args.rate, args.offset)
     constants = (len(args.terms), len(args.parameters), args.log_scale, total is not y, width)
     return Launch(add_snake_kernel, batch * blocks, tensors, integers, constants, WARPS, tuple(range(MAX_TERMS + 2)))

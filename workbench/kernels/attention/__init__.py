@@ -13,10 +13,12 @@ from . import reference
 
 
 def _run(name: str, backend: str | None, use_pdl: bool, *arguments: Any) -> Tensor:
+    """`reference` and `gpu` each have a function called `name`. The latter returns its output and its launches."""
+
     def run(chosen: str) -> Tensor:
         if chosen == "torch":
-            return getattr(reference, f"{name}_decode")(*arguments)
-        y, launches = getattr(load_backend(__name__, chosen), f"make_{name}_launches")(*arguments, use_pdl)
+            return getattr(reference, name)(*arguments)
+        y, launches = getattr(load_backend(__name__, chosen), name)(*arguments, use_pdl)
         for launch in launches:
             launch.run()
         return y
@@ -30,10 +32,10 @@ def self_attention_decode(
     qkv: Tensor, keys: Tensor, values: Tensor, heads: int, position: Tensor, cache_indirection: Tensor | None,
     backend: str | None = None, use_pdl: bool = False,
 ) -> Tensor:  # fmt: skip
-    return _run("self_attention", backend, use_pdl, qkv, keys, values, heads, position, cache_indirection)
+    return _run("self_attention_decode", backend, use_pdl, qkv, keys, values, heads, position, cache_indirection)
 
 
 def cross_attention_decode(
     query: Tensor, keys: Tensor, values: Tensor, heads: int, backend: str | None = None, use_pdl: bool = False
 ) -> Tensor:
-    return _run("cross_attention", backend, use_pdl, query, keys, values, heads)
+    return _run("cross_attention_decode", backend, use_pdl, query, keys, values, heads)

@@ -119,21 +119,18 @@ def _aligned(*tensors: Tensor) -> tuple[int, ...]:
     return tuple(index for index, tensor in enumerate(tensors) if tensor.data_ptr() % 16 == 0)
 
 
-def make_self_attention_launches(
+def self_attention_decode(
     qkv: Tensor, keys: Tensor, values: Tensor, heads: int, position: Tensor, indirection: Tensor | None, use_pdl: bool
 ) -> tuple[Tensor, list[Launch]]:
     rows, length, width = keys.shape
     y, use_pdl = qkv.new_empty(rows, width), use_pdl and supports_pdl(qkv.device)
     tensors = (qkv, keys, values, y, position, position if indirection is None else indirection)
     integers, constants = (length, int(indirection is not None)), (width, width // heads, use_pdl)
-    return y, [
-        Launch(
-            self_attention_kernel, rows * heads, tensors, integers, constants, 8, _aligned(qkv, keys, values), use_pdl
-        )
-    ]
+    aligned = _aligned(qkv, keys, values)
+    return y, [Launch(self_attention_kernel, rows * heads, tensors, integers, constants, 8, aligned, use_pdl)]
 
 
-def make_cross_attention_launches(
+def cross_attention_decode(
     query: Tensor, keys: Tensor, values: Tensor, heads: int, use_pdl: bool
 ) -> tuple[Tensor, list[Launch]]:
     use_pdl = use_pdl and supports_pdl(query.device)

@@ -27,11 +27,9 @@ def self_attention_decode(
     query, key, value = qkv[:, None].chunk(3, -1)
     keys.index_copy_(1, position, key)
     values.index_copy_(1, position, value)
-    # A CUDA graph needs static shapes, so on a GPU we read the whole cache and mask it. Unused slots must hold finite
-    # values.
+    # A CUDA graph needs static shapes, so a GPU reads the whole cache and masks it. Unused slots must be finite.
     times = torch.arange(int(position) + 1 if qkv.is_cpu else keys.shape[1], device=qkv.device)
-    slots = (
-        (slice(None), slice(len(times))) if cache_indirection is None else (cache_indirection[:, : len(times)], times)
-    )
+    length = len(times)
+    slots = (slice(None), slice(length)) if cache_indirection is None else (cache_indirection[:, :length], times)
     mask = None if qkv.is_cpu else (times <= position)[None]
     return attend(query, keys[slots], values[slots], heads, attn_mask=mask)[:, 0]

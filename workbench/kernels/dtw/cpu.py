@@ -56,10 +56,9 @@ def _dtw(cost: np.ndarray, rows: int, columns: int, tile: int, path: np.ndarray)
             for i in range(top, min(top + 4, rows)):
                 if _load_and_check(cost[i * columns + start : i * columns + stop], total[i + 1, start + 1 :]):
                     return -1
-            part = slice(start, stop + 1)
-            _four_rows(
-                total[top, part], total[top + 1, part], total[top + 2, part], total[top + 3, part], total[top + 4, part]
-            )
+            j0, j1 = start, stop + 1
+            four = total[top + 1, j0:j1], total[top + 2, j0:j1], total[top + 3, j0:j1], total[top + 4, j0:j1]
+            _four_rows(total[top, j0:j1], *four)
     i, j, at = rows, columns, len(path) - 1
     while True:
         path[at, 0], path[at, 1] = i - 1, j - 1

@@ -108,9 +108,8 @@ def _wavefront(
             for r in tl.static_range(ROWS):
                 cost = unpack_columns(tiles[u * (ROWS + 1) + r], NUM_THREADS, 4)
                 above, row_pointers = _recurrence(cost, above, diag, lefts[r], pointers[r], quad)
-                line = (
-                    backpointers_ptr + step.to(tl.int64) * (ROWS * NUM_THREADS * 4) + (u * ROWS + r) * NUM_THREADS * 4
-                )
+                line = backpointers_ptr + step.to(tl.int64) * (ROWS * NUM_THREADS * 4)
+                line += (u * ROWS + r) * NUM_THREADS * 4
                 tl.store(line + thread[:, None] * 4 + four, pack_columns(row_pointers, 0, NUM_THREADS, 4))
                 diag = lefts[r]
                 next_lefts += (above[3],)
@@ -126,13 +125,9 @@ def _wavefront(
 
 @triton.jit
 def _load_backpointer(
-    backpointers_ptr: tl.tensor,
-    row: tl.tensor,
-    column: tl.tensor,
-    band_size: tl.tensor,
-    ROWS: tl.constexpr,
+    backpointers_ptr: tl.tensor, row: tl.tensor, column: tl.tensor, band_size: tl.tensor, ROWS: tl.constexpr,
     NUM_THREADS: tl.constexpr,
-) -> tl.tensor:
+) -> tl.tensor:  # fmt: skip
     BAND: tl.constexpr = ROWS * NUM_THREADS
     band, owner = backpointers_ptr + row // BAND * band_size, (row & (BAND - 1)) // ROWS
     line = ((column >> 2) + owner) * ROWS + (row & (ROWS - 1))
@@ -154,12 +149,8 @@ def _backtrace(
             touched |= nearby
             owner = (row & (ROWS * NUM_THREADS - 1)) // ROWS
             lines = tl.maximum(((column >> 2) + owner - 4) * ROWS - tl.minimum(thread, 63), 0).to(tl.int64)
-            nearby_ptrs = (
-                backpointers_ptr
-                + row // (ROWS * NUM_THREADS) * band_size
-                + lines * (4 * NUM_THREADS)
-                + tl.maximum(owner - 8, 0) * 4
-            )
+            band = backpointers_ptr + row // (ROWS * NUM_THREADS) * band_size
+            nearby_ptrs = band + lines * (4 * NUM_THREADS) + tl.maximum(owner - 8, 0) * 4
             nearby = tl.load(nearby_ptrs[:, None] + 8 * tl.arange(0, 2)[None, :])
         run_length = column - (pointer >> 1) + 1
         leaves_at = tl.maximum((pointer >> 1) - (pointer & 1), 0)  # NaN must not lead outside the matrix

@@ -64,13 +64,9 @@ def fused_linear(
             normal = torch.layer_norm(x, (inputs,), *norm, reference.EPSILON) if norm else x
             return _blas(normal, weight, bias, activation, residual)
         y = x.new_empty((*x.shape[:-1], outputs))
-        source, matrix, offset, added = (
-            t if t is None else t.resolve_neg().contiguous() for t in (x, weight, bias, residual)
-        )
+        dense = [t if t is None else t.resolve_neg().contiguous() for t in (x, weight, bias, residual)]
         sizes = {**default_config(y.numel() // outputs, inputs, norm is not None), **(config or {})}
-        load_backend(__name__, chosen).make_launch(
-            source, matrix, offset, activation, added, norm, y, sizes, use_pdl
-        ).run()
+        load_backend(__name__, chosen).make_launch(*dense[:3], activation, dense[3], norm, y, sizes, use_pdl).run()
         return y
 
     gemv = x.is_cuda and is_gemv(x.shape[:-1].numel()) and weight.is_contiguous()

@@ -99,6 +99,5 @@ def run(x: Tensor, y: Tensor, width: int, config: Config) -> None:
     """x and y are contiguous."""
     length, tile = x.shape[-1], config["tile"]
     kernel, window = (_network_kernel, (0,) * width) if width <= MAX_NETWORK_WIDTH else (_sliding_kernel, width)
-    parallel_for(
-        kernel, x.numel() // length * cdiv(length, tile), x.numel(), tile, length, flat_view(x), flat_view(y), window
-    )
+    tiles = x.numel() // length * cdiv(length, tile)
+    parallel_for(kernel, tiles, x.numel(), tile, length, flat_view(x), flat_view(y), window)

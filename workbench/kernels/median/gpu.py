@@ -97,9 +97,8 @@ def median_kernel(
             done = 0
             while done < block_runs:
                 thread = done + tl.arange(0, NUM_THREADS)
-                offsets = (tl.minimum(thread, block_runs - 1) * ELEMS_PER_THREAD)[:, None] + tl.arange(0, VECTOR)[
-                    None, :
-                ]
+                run_start = tl.minimum(thread, block_runs - 1) * ELEMS_PER_THREAD
+                offsets = run_start[:, None] + tl.arange(0, VECTOR)[None, :]
                 keys = ()
                 for i in tl.static_range(0, ELEMS_PER_THREAD + 2 * HALO, VECTOR):
                     keys += unpack_columns(_key(tl.load(x_ptr + (i - HALO) + offsets)), NUM_THREADS, VECTOR)
@@ -107,11 +106,8 @@ def median_kernel(
                 for i in tl.static_range(0, ELEMS_PER_THREAD, 2):
                     medians += _two_medians(keys, HALO - WIDTH // 2 + i, WIDTH)
                 for i in tl.static_range(0, ELEMS_PER_THREAD, VECTOR):
-                    tl.store(
-                        y_ptr + i + offsets,
-                        _value(pack_columns(medians, i, NUM_THREADS, VECTOR)),
-                        mask=(thread < block_runs)[:, None],
-                    )
+                    y = _value(pack_columns(medians, i, NUM_THREADS, VECTOR))
+                    tl.store(y_ptr + i + offsets, y, mask=(thread < block_runs)[:, None])
                 done += NUM_THREADS
 
     # The scalar path: recompute the 2 · half outputs around each row boundary.

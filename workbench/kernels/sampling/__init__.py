@@ -13,7 +13,7 @@ def greedy_step(
     def run(chosen: str) -> None:
         if chosen == "torch":
             return reference.greedy_step(logits, filters, state)
-        launches = load_backend(__name__, chosen).make_launch(logits, filters, state)
+        launches = load_backend(__name__, chosen).make_launches(logits, filters, state)
         bound = [launch.bind() for launch in launches]  # compile both first, so a failure leaves the state untouched
         for function, launch in zip(bound, launches, strict=True):
             function(*launch.tensors)

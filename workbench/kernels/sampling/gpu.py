@@ -45,9 +45,8 @@ def reduce_blocks_kernel(
     earliest = tl.load(last_timestamp_ptr + row) + tl.where(phase == SEGMENT_ENDED, 0, 1)
     too_early = (tokens >= timestamp_begin) & (tokens < earliest) & (tl.load(use_timestamps_ptr) != 0)
     suppress_mask = tl.load(suppress_ptr + phase * vocabulary + tokens, mask=mask, other=1) != 0
-    best, token, total = _softmax_stats(
-        tl.where(suppress_mask | too_early, -float("inf"), logits), tokens.to(tl.float32), 1.0
-    )
+    filtered = tl.where(suppress_mask | too_early, -float("inf"), logits)
+    best, token, total = _softmax_stats(filtered, tokens.to(tl.float32), 1.0)
     tl.store(partials_ptr + 3 * program, best)
     tl.store(partials_ptr + 3 * program + 1, token)
     tl.store(partials_ptr + 3 * program + 2, total)
@@ -67,19 +66,13 @@ def select_token_kernel(
     maxima = tl.load(partials_ptr, mask=block < blocks, other=-float("inf"))
     tokens = tl.load(partials_ptr + 1, mask=block < blocks, other=0)
     totals = tl.load(partials_ptr + 2, mask=block < blocks, other=0)
-    phase, finished, sum_logprobs = (
-        tl.load(phase_ptr + row),
-        tl.load(last_token_ptr + row) == eot,
-        tl.load(sums_ptr + row),
-    )
+    phase, finished = tl.load(phase_ptr + row), tl.load(last_token_ptr + row) == eot
+    sum_logprobs = tl.load(sums_ptr + row)
     times = tl.where(block < text_blocks, -float("inf"), maxima)
     timestamp_max, _, timestamp_sum = _softmax_stats(times, tokens, totals)
-    force_timestamp = timestamp_max + tl.log(timestamp_sum) > tl.max(
-        tl.where(block < text_blocks, maxima, -float("inf"))
-    )
-    _, found, total = _softmax_stats(
-        tl.where(force_timestamp & (tl.load(use_timestamps_ptr) != 0), times, maxima), tokens, totals
-    )
+    text_max = tl.max(tl.where(block < text_blocks, maxima, -float("inf")))
+    force_timestamp = (timestamp_max + tl.log(timestamp_sum) > text_max) & (tl.load(use_timestamps_ptr) != 0)
+    _, found, total = _softmax_stats(tl.where(force_timestamp, times, maxima), tokens, totals)
     token = tl.where(finished, eot, found.to(tl.int64))
 
     tl.debug_barrier()  # all threads must finish reading the state before it is overwritten
@@ -91,7 +84,7 @@ def select_token_kernel(
     tl.store(tokens_ptr + row * length + tl.load(position_ptr), token)
 
 
-def make_launch(logits: Tensor, filters: reference.LogitFilters, state: reference.DecodeState) -> list[Launch]:
+def make_launches(logits: Tensor, filters: reference.LogitFilters, state: reference.DecodeState) -> list[Launch]:
     (rows, count), first = logits.shape, filters.timestamp_begin
     text_blocks = triton.cdiv(first, BLOCK.value)
     blocks = text_blocks + triton.cdiv(count - first, BLOCK.value)

@@ -8,14 +8,11 @@ from . import op
 from .reference import TAPS
 
 
-def _check_parameter(
-    x: Tensor, name: str, value: Tensor, vector_shape: tuple[int, ...], broadcast_shape: tuple[int, ...], why: str
-) -> None:
+def _check_parameter(x: Tensor, name: str, value: Tensor, shapes: tuple[tuple[int, ...], ...], why: str) -> None:
+    """`shapes` are those of a vector, and of the three-dimensional form that models store."""
     check_tensor(name, value)
-    if value.shape != (vector_shape if value.ndim == 1 else broadcast_shape):
-        raise ValueError(
-            f"{name} must have shape {list(vector_shape)} or {list(broadcast_shape)} ({why}), got {list(value.shape)}"
-        )
+    if value.shape != shapes[value.ndim != 1]:
+        raise ValueError(f"{name} must have shape {[*shapes[0]]} or {[*shapes[1]]} ({why}), got {list(value.shape)}")
     if value.device != x.device:
         raise ValueError(f"{name} must be on x's device, {x.device}, got {value.device}")
 
@@ -25,7 +22,7 @@ def _check(x: Tensor, alpha: Tensor, beta: Tensor, log_scale: bool, backend: str
     if x.ndim != 3:
         raise ValueError(f"x must have shape [batch, channels, time], got {list(x.shape)}")
     for name, value in (("alpha", alpha), ("beta", beta)):
-        _check_parameter(x, name, value, (x.shape[1],), (1, x.shape[1], 1), "one value for each channel of x")
+        _check_parameter(x, name, value, ((x.shape[1],), (1, x.shape[1], 1)), "one value for each channel of x")
     if not isinstance(log_scale, bool):
         raise TypeError(f"log_scale must be True or False, got {log_scale!r}")
     check_backend(backend)
@@ -91,5 +88,5 @@ def alias_free_snake(
     _check(x, alpha, beta, log_scale, backend)
     for name, taps in (("up", up), ("down", down)):
         if taps is not None:
-            _check_parameter(x, name, taps, (TAPS,), (1, 1, TAPS), "the filter's taps")
+            _check_parameter(x, name, taps, ((TAPS,), (1, 1, TAPS)), "the filter's taps")
     return op.call(x, (alpha, beta, up, down), log_scale, x.dtype, backend, check_config(config, op.CONFIG_SPACE))

@@ -76,7 +76,7 @@ def _direct(
     x_ptr: tl.tensor, up_ptr: tl.tensor, down_ptr: tl.tensor, t: tl.tensor, length: tl.tensor,
     alpha: tl.tensor, gain: tl.tensor, USE_PTX: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """y[t] of the row at X, straight from the formula. Indices are relative to t, so that they fit 32 bits."""
+    """y[t] of the row at x_ptr, straight from the formula. Indices are relative to t, so that they fit 32 bits."""
     t = tl.minimum(t, length - 1)
     low = -tl.minimum(t, 8).to(tl.int32)
     high = tl.minimum(length - 1 - t, 8).to(tl.int32)
@@ -100,16 +100,8 @@ def direct_kernel(
     row = tl.program_id(0) // row_blocks
     t = (tl.program_id(0) % row_blocks).to(tl.int64) * 128 + tl.arange(0, 128)
     alpha, gain = channel_parameters(alpha_ptr, beta_ptr, row % channels, LOG_SCALE, USE_PTX)
-    y = _direct(
-        x_ptr + _row_start(row, channels, batch_stride, channel_stride),
-        up_ptr,
-        down_ptr,
-        t,
-        length,
-        alpha,
-        gain,
-        USE_PTX,
-    )
+    source = x_ptr + _row_start(row, channels, batch_stride, channel_stride)
+    y = _direct(source, up_ptr, down_ptr, t, length, alpha, gain, USE_PTX)
     tl.store(y_ptr + row.to(tl.int64) * length + t, y, mask=t < length)
 
 
@@ -172,21 +164,16 @@ def load_run(
     WIDTH: tl.constexpr = 4 if ELEMS_PER_THREAD == 4 or x_ptr.dtype.element_ty == tl.float32 else 8
     x = ()
     for i in tl.static_range(0, ELEMS_PER_THREAD + 16, WIDTH):
-        x += unpack_columns(
-            tl.load(x_ptr + offsets[:, None] + (i + tl.arange(0, WIDTH))[None, :]).to(tl.float32), NUM_THREADS, WIDTH
-        )
+        tile = tl.load(x_ptr + offsets[:, None] + (i + tl.arange(0, WIDTH))[None, :])
+        x += unpack_columns(tile.to(tl.float32), NUM_THREADS, WIDTH)
     return x
 
 
 @triton.jit
 def store_run(
-    y_ptr: tl.tensor,
-    offsets: tl.tensor,
-    y: tl.tuple,
-    mask: tl.tensor,
-    ELEMS_PER_THREAD: tl.constexpr,
+    y_ptr: tl.tensor, offsets: tl.tensor, y: tl.tuple, mask: tl.tensor, ELEMS_PER_THREAD: tl.constexpr,
     NUM_THREADS: tl.constexpr,
-) -> None:
+) -> None:  # fmt: skip
     WIDTH: tl.constexpr = 4 if ELEMS_PER_THREAD == 4 or y_ptr.dtype.element_ty == tl.float32 else 8
     for i in tl.static_range(0, ELEMS_PER_THREAD, WIDTH):
         ptrs = y_ptr + offsets[:, None] + (i + tl.arange(0, WIDTH))[None, :]
@@ -215,9 +202,8 @@ def polyphase_kernel(
         slot = tl.arange(0, 64)  # the ends hold at most 15 + 8 + 31 samples
         t = tl.where(slot < head, slot, slot + body_runs * ELEMS_PER_THREAD)
         source = x_ptr + _row_start(row, channels, batch_stride, channel_stride)
-        tl.store(
-            y_ptr + row_offset + t, _direct(source, up_ptr, down_ptr, t, length, alpha, gain, USE_PTX), mask=t < length
-        )
+        ends = _direct(source, up_ptr, down_ptr, t, length, alpha, gain, USE_PTX)
+        tl.store(y_ptr + row_offset + t, ends, mask=t < length)
     else:
         skipped = (block - 1).to(tl.int64) * block_runs
         num_runs = tl.minimum(body_runs - skipped, block_runs).to(tl.int32)
@@ -225,9 +211,8 @@ def polyphase_kernel(
         if ALIGNED:  # x is laid out like y, so it is aligned where y is
             inputs = x_ptr + (body + skipped * ELEMS_PER_THREAD - 8)
         else:
-            inputs = x_ptr + (
-                _row_start(row, channels, batch_stride, channel_stride) + head + skipped * ELEMS_PER_THREAD - 8
-            )
+            row_start = _row_start(row, channels, batch_stride, channel_stride)
+            inputs = x_ptr + (row_start + head + skipped * ELEMS_PER_THREAD - 8)
         up = load_taps(up_ptr, 2.0)
         down = load_taps(down_ptr, 1.0)
 
@@ -242,14 +227,8 @@ def polyphase_kernel(
                 x = ()
                 for i in tl.static_range(ELEMS_PER_THREAD + 16):
                     x += (tl.load(inputs + offsets + i).to(tl.float32),)
-            store_run(
-                target,
-                offsets,
-                _polyphase(x, up, down, alpha, gain, ELEMS_PER_THREAD, USE_PTX),
-                thread < num_runs,
-                ELEMS_PER_THREAD,
-                NUM_THREADS,
-            )
+            y = _polyphase(x, up, down, alpha, gain, ELEMS_PER_THREAD, USE_PTX)
+            store_run(target, offsets, y, thread < num_runs, ELEMS_PER_THREAD, NUM_THREADS)
             first += NUM_THREADS
 
 
@@ -294,35 +273,18 @@ def plain_kernel(
         step += 1
 
 
-def _is_aligned(x: Tensor) -> bool:
-    return x.is_contiguous() and x.data_ptr() % 16 == 0
-
-
-def _plain_launch(x: Tensor, y: Tensor, parameters: tuple[Tensor, ...], log_scale: bool, config: Config) -> Launch:
-    batch, channels, length = x.shape
-    block, run, aligned = config["block"], config["run"], _is_aligned(x) and _is_aligned(y)
-    row_blocks = cdiv(length + (7 if length % 8 else 0), block)
-    integers = (length, channels, *x.stride()[:2], *y.stride()[:2], row_blocks, block // run)
-    return Launch(
-        plain_kernel, batch * channels * row_blocks, (x, y, *parameters), integers, (log_scale, aligned, run),
-        config["warps"], (0, 1) if aligned else (),
-    )  # fmt: skip
-
-
-def _alias_free_launch(x: Tensor, y: Tensor, parameters: tuple[Tensor, ...], log_scale: bool, config: Config) -> Launch:
-    batch, channels, length = x.shape
-    block, run, aligned = config["block"], config["run"], _is_aligned(x)
-    row_blocks = 1 + cdiv(max(length - 16, 0), block)
-    integers = (length, channels, *x.stride()[:2], row_blocks, block // run)
-    return Launch(
-        polyphase_kernel, batch * channels * row_blocks, (x, y, *parameters), integers, (log_scale, aligned, run),
-        config["warps"], (0, 1) if aligned else (1,),
-    )  # fmt: skip
-
-
 def make_launch(x: Tensor, y: Tensor, parameters: tuple[Tensor, ...], log_scale: bool, config: Config) -> Launch:
     """`parameters` are (α, β), or (α, β, up, down) for the alias-free form, whose `y` must be new and contiguous."""
-    return (_plain_launch if len(parameters) == 2 else _alias_free_launch)(x, y, parameters, log_scale, config)
+    (batch, channels, length), block, run = x.shape, config["block"], config["run"]
+    aligned = all(t.is_contiguous() and t.data_ptr() % 16 == 0 for t in (x, y))
+    if len(parameters) == 2:
+        kernel, strides, aligned_ptrs = plain_kernel, (*x.stride()[:2], *y.stride()[:2]), (0, 1) if aligned else ()
+        row_blocks = cdiv(length + (7 if length % 8 else 0), block)
+    else:
+        kernel, strides, aligned_ptrs = polyphase_kernel, x.stride()[:2], (0, 1) if aligned else (1,)
+        row_blocks = 1 + cdiv(max(length - 16, 0), block)
+    grid, integers = batch * channels * row_blocks, (length, channels, *strides, row_blocks, block // run)
+    return Launch(kernel, grid, (x, y, *parameters), integers, (log_scale, aligned, run), config["warps"], aligned_ptrs)
 
 
 def bind(x: Tensor, y: Tensor, parameters: tuple[Tensor, ...], log_scale: bool, config: Config) -> Callable[..., None]:

@@ -94,9 +94,8 @@ def _forward(
 ) -> Tensor:  # fmt: skip
     """A custom op cannot take a dict, so `config` has a value for each key of CONFIG_SPACE, with 0 for the default."""
     y = _new_output(x, alias_free, dtype)
-    _compute_into(
-        y, x, (alpha, beta, up, down) if alias_free else (alpha, beta), log_scale, backend, _config_from_list(config)
-    )
+    parameters = (alpha, beta, up, down) if alias_free else (alpha, beta)
+    _compute_into(y, x, parameters, log_scale, backend, _config_from_list(config))
     return y
 
 

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from ...kernels._common.torch_internals import BUFFERS, CHILDREN, COMPILED_CALL, PARAMETERS
 from ...patch import Patch
+from ...runtime import Unsupported, warn_fallback
 
 Path = tuple[str, ...]
 
@@ -57,6 +58,24 @@ def make_swappable(subclass: Any, current: type) -> Any:
     for name in ("__name__", "__qualname__", "__module__", "__doc__"):
         setattr(subclass, name, getattr(base, name))
     return subclass
+
+
+def fast_path_class(module: nn.Module, fast_path: Callable[..., Tensor], fallback: str) -> Any:
+    """A class for `module`, whose call first tries `fast_path(module, *args, **kwargs)`.
+
+    If that raises Unsupported, the module runs as it did before, and a warning gives `fallback` and the reason.
+    """
+
+    class Fast(original_class(module)):  # type: ignore[misc]
+        def __call__(self, *args: Any, **kwargs: Any) -> Any:
+            if type(self) is Fast and not Fast._undone:  # parametrizations and FSDP swap the class too
+                try:
+                    return fast_path(self, *args, **kwargs)
+                except Unsupported as reason:
+                    warn_fallback(fallback, reason)
+            return super().__call__(*args, **kwargs)
+
+    return make_swappable(Fast, type(module))
 
 
 def _undo_swap(subclass: Any, module: Any) -> None:

@@ -42,7 +42,7 @@ class EngineCache:
 
     def run(
         self, module: nn.Module, key: Hashable, build: Callable[[], Any], call: Callable[[Any], Any], *,
-        speculate: bool = False, keep_other_keys: bool = False, max_rebuilds: float = math.inf,
+        speculate: bool = False, keep_others: bool = False, max_rebuilds: float = math.inf,
     ) -> Any:  # fmt: skip
         """Return `call(engine)`, building the engine first if there is none for `key` or the module has changed.
 
@@ -65,7 +65,7 @@ class EngineCache:
             if self._consecutive_rebuilds > max_rebuilds:
                 raise Unsupported("it is edited or moved before every call")
             if key not in self.entries:
-                self.entries = self.entries if keep_other_keys else {}
+                self.entries = self.entries if keep_others else {}
                 self.entries = self.entries | {key: _build_entry(module, build)}
             entry = self.entries[key]
         return entry.run(call)

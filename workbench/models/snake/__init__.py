@@ -17,7 +17,7 @@ from ...kernels._common.validation import Config
 from ...kernels.snake import op
 from ...patch import Patch
 from ...runtime import Unsupported
-from .._common.class_swap import make_swappable, original_class, swap_class
+from .._common.class_swap import fast_path_class, swap_class
 from .structure import Structure, is_candidate
 from .verify import verify_snake
 
@@ -58,8 +58,10 @@ class FusedSnake:
             return len(tensors) == 2 and not tensors[0].requires_grad
         return not compiling and x.is_inference() and any(tensor.requires_grad for tensor in tensors)
 
-    def __call__(self, module: nn.Module, x: Tensor) -> Tensor:
+    def __call__(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Tensor:
         """Raises Unsupported to leave this call to the module's own `forward`."""
+        if len(args) != 1 or kwargs or not isinstance(x := args[0], Tensor):
+            raise Unsupported("it is called with something other than one tensor")
         compiling = torch.compiler.is_compiling()
         tensors = self.structure.tensors(module, compiling)
         if tensors is None:
@@ -90,22 +92,6 @@ class FusedSnake:
         return y
 
 
-def _fused_class(current: type, original: Any, fusion: FusedSnake) -> type:
-    class Fused(original):
-        def __call__(self, *args: Any, **kwargs: Any) -> Any:
-            if type(self) is Fused and not Fused._undone:  # parametrizations and FSDP swap the class too
-                try:
-                    if len(args) != 1 or kwargs or not isinstance(args[0], Tensor):
-                        raise Unsupported("it is called with something other than one tensor")
-                    return fusion(self, args[0])
-                except Unsupported as reason:
-                    runtime.warn_fallback(f"{original.__name__} runs its own forward", reason)
-            return super().__call__(*args, **kwargs)
-
-    Fused._fusion = fusion
-    return make_swappable(Fused, current)
-
-
 def fused_snake_of(module: nn.Module) -> FusedSnake | None:
     return vars(type(module)).get("_fusion")
 
@@ -113,7 +99,7 @@ def fused_snake_of(module: nn.Module) -> FusedSnake | None:
 def fuse_activations(model: nn.Module, config: Mapping[str, Config], patch: Patch) -> None:
     """Fuse every verified activation. If an alias-free wrapper fails verification, the Snake inside may still pass."""
     # a model has many copies of few activations, so verify each kind once
-    verified: list[tuple[type, Structure, type | Unsupported]] = []
+    verified: list[tuple[type, Structure, Any]] = []
     covered: set[nn.Module] = set()
 
     def class_for(module: nn.Module) -> type:
@@ -122,7 +108,8 @@ def fuse_activations(model: nn.Module, config: Mapping[str, Config], patch: Patc
         if verdict is None:
             try:
                 fusion = FusedSnake(structure, verify_snake(module, structure), config[structure.kernel])
-                verdict = _fused_class(type(module), original_class(module), fusion)
+                verdict = fast_path_class(module, fusion, f"{type(module).__name__} runs its own forward")
+                verdict._fusion = fusion
             except Unsupported as reason:
                 verdict = reason
             verified.append((type(module), structure, verdict))

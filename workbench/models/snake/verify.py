@@ -28,10 +28,8 @@ _TEST_CASES = (
 _TOLERANCE = 1e-4
 
 
-def _close(expected: Tensor | None, actual: Tensor | None) -> bool:
-    return (
-        expected is not None and actual is not None and bool((expected - actual).norm() <= _TOLERANCE * expected.norm())
-    )
+def _close(expected: Tensor, actual: Tensor | None) -> bool:
+    return actual is not None and bool((expected - actual).norm() <= _TOLERANCE * expected.norm())
 
 
 def _agrees(module: nn.Module, structure: Structure, log_scale: bool, case: int) -> bool:
@@ -62,11 +60,8 @@ def _agrees(module: nn.Module, structure: Structure, log_scale: bool, case: int)
         raise Unsupported("it does not return one tensor of its input's shape")
     if not torch.equal(given, x):
         raise Unsupported("it writes to its input")
-    if (
-        structure.tensors(clone) is None
-        or vars(clone).keys() != vars(module).keys()
-        or Structure.of(clone) != structure
-    ):
+    same_attributes = structure.tensors(clone) is not None and vars(clone).keys() == vars(module).keys()
+    if not same_attributes or Structure.of(clone) != structure:
         raise Unsupported("it keeps state between calls")
     if not _close(expected, actual):
         return False

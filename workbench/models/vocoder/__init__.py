@@ -14,7 +14,7 @@ from ...kernels._common import torch_internals
 from ...kernels._common.torch_modes import is_traced, why_no_custom_kernel
 from ...patch import Patch
 from ...runtime import Unsupported
-from .._common.class_swap import make_swappable, original_class, swap_class
+from .._common.class_swap import fast_path_class, swap_class
 from .._common.engine_cache import engine_cache
 from ..snake import fused_snake_of
 from .engine import Engine
@@ -23,8 +23,10 @@ from .tracer import trace
 _MAX_RETRACES = 6  # in consecutive calls. Tracing takes longer than many calls, so after that we stop trying
 
 
-def _run(module: nn.Module, x: Tensor) -> Tensor:
+def _run(module: nn.Module, /, *args: Any, **kwargs: Any) -> Tensor:
     """Raises Unsupported to leave this call to the module's own `forward`."""
+    if torch.compiler.is_compiling() or len(args) != 1 or kwargs or not isinstance(x := args[0], Tensor):
+        raise Unsupported
     if why_no_custom_kernel(x) or is_traced([x, next(module.parameters(), None)]):
         raise Unsupported
     if runtime.why_no_kernel(x.device, x.dtype) or torch_internals.is_replica(module):
@@ -55,30 +57,14 @@ def _run(module: nn.Module, x: Tensor) -> Tensor:
 
     # A `forward` may branch on autocast, so each autocast state has its own trace.
     autocast = tuple(torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda"))
-    return engine_cache(module).run(
-        module, autocast, build, call, speculate=x.is_cuda, keep_other_keys=True, max_rebuilds=_MAX_RETRACES
-    )
+    cache = engine_cache(module)
+    return cache.run(module, autocast, build, call, speculate=x.is_cuda, keep_others=True, max_rebuilds=_MAX_RETRACES)
 
 
 def _free_if_stale(module: nn.Module) -> None:
     """Moving a model off a GPU should free that GPU's memory at once."""
     if engine_cache(module).is_stale(module):
         engine_cache(module).clear()
-
-
-def _traced_class(current: type, original: Any) -> type:
-    class Traced(original):
-        def __call__(self, *args: Any, **kwargs: Any) -> Any:
-            active = type(self) is Traced and not Traced._undone and not torch.compiler.is_compiling()
-            if active and len(args) == 1 and not kwargs and isinstance(args[0], Tensor):
-                try:
-                    return _run(self, args[0])
-                except Unsupported as reason:
-                    runtime.warn_fallback(f"{original.__name__} runs layer by layer", reason)
-            return super().__call__(*args, **kwargs)
-
-    torch_internals.call_after_move(Traced, _free_if_stale)
-    return make_swappable(Traced, current)
 
 
 def _is_vocoder(module: nn.Module) -> bool:
@@ -101,11 +87,12 @@ def accelerate_vocoders(model: nn.Module, patch: Patch) -> None:
         failed_parents = [path for path in failures if not path or name.startswith(f"{path}.")]
         try:
             trace(module)
-            traced_class = _traced_class(type(module), original_class(module))
         except Exception as reason:  # any failure on an unusual module is a reason to skip it
             if not failed_parents:
                 failures[name] = runtime.describe(reason)
             continue
+        traced_class = fast_path_class(module, _run, f"{type(module).__name__} runs layer by layer")
+        torch_internals.call_after_move(traced_class, _free_if_stale)
         swap_class(module, traced_class, name, patch)
         covered.update(module.modules())
         failures = {path: why for path, why in failures.items() if path not in failed_parents}

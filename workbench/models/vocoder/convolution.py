@@ -20,9 +20,8 @@ _use_space_to_batch: dict[tuple[object, ...], bool] = {}
 
 def _direct_conv(operation: Convolution, x: Tensor, taps: Tensor) -> Tensor:
     _, _, stride, padding, dilation, transposed, output_padding, groups = operation
-    return torch.convolution(
-        x, taps, None, (1, stride), (0, padding), (1, dilation), transposed, (0, output_padding), groups
-    )
+    geometry = (1, stride), (0, padding), (1, dilation), transposed, (0, output_padding), groups
+    return torch.convolution(x, taps, None, *geometry)
 
 
 def space_to_batch_conv(operation: Convolution, x: Tensor, taps: Tensor) -> Tensor:
@@ -50,9 +49,8 @@ def _prefers_space_to_batch(operation: Convolution, x: Tensor, taps: Tensor) -> 
     verdict = _use_space_to_batch.get(key)
     if verdict is None and not torch.cuda.is_current_stream_capturing():
         seconds, flops = _seconds(_direct_conv, operation, x, taps), 2 * taps.numel() * len(x) * x.shape[3]
-        verdict = seconds > max(5e-4, flops / _SLOW_FLOPS) and seconds > 4 * _seconds(
-            space_to_batch_conv, operation, x, taps
-        )
+        slow = seconds > max(5e-4, flops / _SLOW_FLOPS)
+        verdict = slow and seconds > 4 * _seconds(space_to_batch_conv, operation, x, taps)
         if len(_use_space_to_batch) > 10_000:
             _use_space_to_batch.clear()
         _use_space_to_batch[key] = verdict
@@ -60,10 +58,7 @@ def _prefers_space_to_batch(operation: Convolution, x: Tensor, taps: Tensor) -> 
 
 
 def convolve(operation: Convolution, x: Tensor) -> Tensor:
-    """Without the bias.
-
-    The weight is converted to channels-last on every call, because we cannot detect writes through `.data`.
-    """
+    """Without the bias. The weight is made channels-last on every call, as we cannot detect writes through `.data`."""
     weight = operation.weight.value().unsqueeze(2)
     # Changing a weight's layout is slow on a CPU, so there we convert the signal instead when it is smaller.
     keep_weight_layout = x.is_cpu and x.numel() < weight.numel() and weight.is_contiguous()

@@ -40,9 +40,8 @@ def _add_snake_step(
 ) -> Callable[..., Sequence[Tensor]]:
     def run(frames: Tensor, *terms: Tensor) -> Sequence[Tensor]:
         biases, parameters = (tuple(map(Tensor.contiguous, each)) for each in (total.biases, activation.parameters))
-        return fused_add_snake(
-            AddSnakeArgs(terms, biases, divisor, parameters, activation.log_scale, frames, *length), keep_sum
-        )[: 1 + keep_sum]
+        args = AddSnakeArgs(terms, biases, divisor, parameters, activation.log_scale, frames, *length)
+        return fused_add_snake(args, keep_sum)[: 1 + keep_sum]
 
     return run
 

@@ -226,9 +226,8 @@ def trace(module: nn.Module) -> Graph:
         tracer = _Tracer()
         clone = clone_module(module, lambda _, tensor: tracer.proxy(Weight(tensor)))
         for name, part in clone.named_modules():
-            vars(part).update(
-                {key: _isolated_copy(v, tracer) for key, v in vars(part).items() if key not in BUILTIN_ATTRIBUTES}
-            )
+            for key in vars(part).keys() - BUILTIN_ATTRIBUTES:
+                vars(part)[key] = _isolated_copy(vars(part)[key], tracer)
             if fusion := fused_snake_of(original := module.get_submodule(name)):
                 tensors = fusion.structure.tensors(original)
                 if tensors is None or [tensor.shape for tensor in tensors] != list(fusion.structure.shapes):

@@ -84,9 +84,7 @@ def _build_model(
     except (RuntimeError, TypeError, KeyError) as error:
         raise ValueError(f"{source} does not hold a whole Whisper ({runtime.describe(error)[:200]})") from error
     if added > 0:
-        runtime.warn_once(
-            f"leaving out {added} added token(s) of {source}: openai-whisper's tokenizer has only its own"
-        )
+        runtime.warn_once(f"leaving out {added} added token(s) of {source}, which openai-whisper's tokenizer lacks")
     elif added < 0:
         runtime.warn_once(f"{source} has {dims.n_vocab} tokens, where openai-whisper needs {base_size} to transcribe")
     return model
@@ -138,9 +136,8 @@ def _from_hugging_face(source: object, files: FileFinder) -> whisper.Whisper:
         for pattern, replacement in _RENAMES.items():
             name = re.sub(pattern, replacement, name)
         weights[name] = tensor
-    if (output := weights.pop("proj_out.weight", None)) is not None and not torch.equal(
-        output, weights.setdefault(_EMBEDDING, output)
-    ):
+    output = weights.pop("proj_out.weight", None)
+    if output is not None and not torch.equal(output, weights.setdefault(_EMBEDDING, output)):
         raise ValueError(f"{source} has an output layer of its own, and openai-whisper reuses the embedding")
     generation = _read(path) if (path := files("generation_config.json")) else {}
     no_timestamps = generation.get("no_timestamps_token_id") or _special_tokens(files).get("<|notimestamps|>")

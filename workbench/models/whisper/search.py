@@ -12,15 +12,7 @@ from whisper import decoding
 
 from ...kernels import sampling
 from ...kernels._common.validation import Config
-from ...kernels.sampling.reference import (
-    SEGMENT_BEGUN,
-    SEGMENT_ENDED,
-    START,
-    DecodeState,
-    LogitFilters,
-    append_token,
-    apply_filters,
-)
+from ...kernels.sampling.reference import SEGMENT_BEGUN, SEGMENT_ENDED, START, DecodeState, LogitFilters, apply_filters
 from .._common.cuda_graphs import GraphedCall, capture_lock
 from .decoder import DecodeBatch, Decoder
 
@@ -39,20 +31,18 @@ class Search:
         self._graphed_step = GraphedCall(decoder.graphs.pool)
 
     def _next_logits(self, token: Tensor) -> Tensor:
-        append_token(token, self.filters, self.state)
+        sampling.reference.append_token(token, self.filters, self.state)
         return apply_filters(self.batch.graphed_decode_one_token(), self.filters)
 
     def greedy(self, task: Any, tokens: Tensor, logits: Tensor, steps: int) -> tuple[Tensor, Tensor]:
         """Token selection is captured in the graph too, so consecutive steps need no round trip to the host."""
-        state, backend = self.state, self.batch.backend
+        batch, state, backend = self.batch, self.state, self.batch.backend
         state.tokens[:, : tokens.shape[1]] = tokens
         state.sum_logprobs.zero_()
         sampling.greedy_step(logits, self.filters, state, backend)
         taken, sync_every = 1, 1 if logits.is_cpu else _STEPS_PER_SYNC
         while taken < steps and (taken % sync_every or set(state.last_token.tolist()) != {state.eot}):
-            self._graphed_step(
-                lambda: sampling.greedy_step(self.batch.decode_one_token(), self.filters, state, backend)
-            )
+            self._graphed_step(lambda: sampling.greedy_step(batch.decode_one_token(), self.filters, state, backend))
             taken += 1
         return state.tokens[:, : tokens.shape[1] + taken].to("cpu", copy=True), state.sum_logprobs.to("cpu", copy=True)
 
@@ -68,18 +58,14 @@ class Search:
         return tokens.cpu(), sum_logprobs.cpu()
 
     def beam_search(self, task: Any, tokens: Tensor, logits: Tensor, steps: int) -> tuple[Tensor, Tensor]:
-        """For one clip. Each step copies every beam's top beam_size + 1 continuations to the host, and ranks them
-        there.
-        """
+        """For one clip. Each step copies every beam's top beam_size + 1 continuations to the host, which ranks them."""
         beam_size, max_finished = task.decoder.beam_size, task.decoder.max_candidates
         # each is (tokens, log-probability, parent row)
         beams = [(tuple(prompt), 0.0, row) for row, prompt in enumerate(tokens.tolist())]
         finished: dict[tuple[int, ...], float] = {}
         for step in range(steps):
             if step:
-                token, parents = torch.tensor(
-                    [(sequence[-1], row) for sequence, _, row in beams], device=logits.device
-                ).T
+                token, parents = self.batch.token.new_tensor([(sequence[-1], row) for sequence, _, row in beams]).T
                 self.batch.reorder_beams(parents, len(beams[0][0]) - 1)
                 for each in (self.filters.phase, self.filters.last_timestamp):
                     each.copy_(each[parents])
@@ -92,9 +78,7 @@ class Search:
                 for candidate, score in zip(*each, strict=True)
             }
             beams = []
-            for sequence, (score, row) in sorted(
-                candidates.items(), key=lambda candidate: candidate[1][0], reverse=True
-            ):
+            for sequence, (score, row) in sorted(candidates.items(), key=lambda item: item[1][0], reverse=True):
                 if sequence[-1] != self.state.eot:
                     beams.append((sequence, score, row))
                 elif len(finished) < max_finished:
@@ -112,14 +96,15 @@ def main_loop(
     decoder: Decoder, task: Any, features: Tensor, tokens: Tensor, config: Config
 ) -> tuple[Tensor, Tensor, list[float]]:
     """Returns each row's tokens, summed log-probability and no-speech probability."""
-    kind = "beam_search" if task.options.beam_size is not None else "sample" if task.options.temperature else "greedy"
     key = (features.shape, task.n_group, task.tokenizer.timestamp_begin, *config.items())
     search = decoder.graphs.get(key, lambda: Search(decoder, task, features, config))
     reset_filters(search.filters, task.logit_filters)
     decoder.weights.refresh()
     sot_logits, logits = search.batch.prefill(features.contiguous(), tokens, (task.sot_index, -1))
     steps = min(task.sample_len, task.n_ctx + 1 - tokens.shape[1])
-    found, sum_logprobs = getattr(search, kind)(task, tokens, logits.contiguous(), steps)
+    without_beams = search.sample if task.options.temperature else search.greedy
+    method = without_beams if task.options.beam_size is None else search.beam_search
+    found, sum_logprobs = method(task, tokens, logits.contiguous(), steps)
     if task.tokenizer.no_speech is None:
         return found, sum_logprobs, [math.nan] * len(tokens)
     return found, sum_logprobs, sot_logits.float().softmax(-1)[:, task.tokenizer.no_speech].tolist()

@@ -64,11 +64,10 @@ class CrossAttention(NamedTuple):
 
 
 class Weights:
-    """Weights in one dtype and at fixed addresses, as a CUDA graph needs. The model's own tensors are used where they
-    fit.
+    """Weights in one dtype and at fixed addresses, as a CUDA graph needs: the model's own tensors, or else copies.
 
-    The rest are copies, which `refresh` updates once per clip. Writes through `.data` do not bump `Tensor._version`, so
-    we cannot detect them, and casting costs little more than comparing would.
+    `refresh` updates the copies once per clip, because writes through `.data` do not bump `Tensor._version`, so we
+    cannot detect them. Casting costs little more than comparing would.
     """
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
@@ -112,14 +111,11 @@ class Weights:
             raise Unsupported("a block is not as Whisper makes it")
         cross_attention = None
         if cross:
-            projections = (
-                self.layers(layer) for layer in (cross_attn.query, cross_attn.key, cross_attn.value, cross_attn.out)
-            )
+            projections = map(self.layers, (cross_attn.query, cross_attn.key, cross_attn.value, cross_attn.out))
             cross_attention = CrossAttention(cross_attn.n_head, self.norm(block.cross_attn_ln), *projections)
         attention = self.norm(block.attn_ln), self.layers(attn.query, attn.key, attn.value), self.layers(attn.out)
-        return Block(
-            attn.n_head, *attention, self.norm(block.mlp_ln), self.layers(mlp[0]), self.layers(mlp[2]), cross_attention
-        )
+        feed_forward = self.norm(block.mlp_ln), self.layers(mlp[0]), self.layers(mlp[2])
+        return Block(attn.n_head, *attention, *feed_forward, cross_attention)
 
 
 def run_block(

@@ -90,9 +90,7 @@ class AlignmentPanel(Panel):
         self._download.stem, self._download.layout.display = f"{self._form.stem}.aligned", None
 
     def _replace_timeline(self, new: list[TimelinePanel]) -> None:
-        """Closes the old timeline, because ipywidgets keeps every widget alive until then, and it holds a whole
-        recording.
-        """
+        """Closes the old timeline: it holds a whole recording, and ipywidgets keeps a widget until it is closed."""
         old, self._below.children = list(self._below.children), new
         while old:
             old += getattr(widget := old.pop(), "children", ())
@@ -120,9 +118,8 @@ class AlignmentPanel(Panel):
         stages = aligner.stages(**values)
         self._settings[name], self._words[name] = values, stages.words
         if not self._below.children:
-            self.alignment = Alignment(
-                words=stages.words, language=aligner.language, duration=len(self._samples) / RATE
-            )
+            seconds = len(self._samples) / RATE
+            self.alignment = Alignment(words=stages.words, language=aligner.language, duration=seconds)
         self._player.show(self._samples, stages.words)
         grid = {head: aligner.attention[aligner.recorded_heads.index(head), aligner.rows] for head in self._shown}
         lanes = {each: self._words[each] for each in (name, other)}

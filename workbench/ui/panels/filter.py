@@ -25,9 +25,7 @@ def _sounds() -> dict[str, torch.Tensor]:
 
 
 class FilterPanel(Panel):
-    """Cutoff, width and taps redraw the filter's responses, and the aliasing that Snake leaves with it, to see
-    and to hear.
-    """
+    """Cutoff, width and taps redraw the filter's responses, and plot and play the aliasing that Snake leaves."""
 
     def __init__(self) -> None:
         self._others = {"no resampling": aliasing(None), "BigVGAN's": aliasing(kaiser_sinc(0.25, 0.3, 12))}

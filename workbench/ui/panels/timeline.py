@@ -16,19 +16,20 @@ from ..widgets.player import Player
 from .base import Panel, View, slider
 
 _ZOOMS = (2, 5, 10, 20, 60, 120)  # seconds in view
-_MAX_LOW_CONFIDENCE = 100
+_MAX_LISTED = 100
 
 
 def _merge_unplaced(words: Sequence[Word]) -> Iterator[Word]:
     """A run of words that were not placed may be a whole chapter, so it is shown as one."""
     for placed, run in itertools.groupby(words, lambda word: word.placed):
         these = list(run)
-        if placed:
-            yield from these
-        else:
-            yield dataclasses.replace(
-                these[0], text=join_words(these[:8]) + f" … ({len(these)} words)" * (len(these) > 8)
-            )
+        text = join_words(these[:8]) + f" … ({len(these)} words)" * (len(these) > 8)
+        yield from these if placed else [dataclasses.replace(these[0], text=text)]
+
+
+def _label(word: Word) -> str:
+    confidence = f"{word.confidence:.2f}" if word.placed else "not placed"
+    return f"{confidence}, {format_time(word.start)}: {word.text}"
 
 
 class TimelinePanel(Panel):
@@ -45,16 +46,10 @@ class TimelinePanel(Panel):
         self._outline = self._samples[: len(self._samples) // step * step].view(-1, step).amax(1).numpy()
         self._player, self._chosen = Player(lane=list(TIMELINE_LANE)), None
 
-        low_confidence = sorted(self._words, key=lambda word: (word.confidence, word.placed))[:_MAX_LOW_CONFIDENCE]
-        options = [
-            (f"{self._confidence_label(word)}, {format_time(word.start)}: {word.text}", at)
-            for at, word in enumerate(low_confidence)
-        ]
-        self._low_confidence = low_confidence
-        self._jump = widgets.Dropdown(
-            description="least certain", options=options, value=None, layout={"width": "32em"}
-        )
-        self._jump.style.description_width = "initial"
+        self._low_confidence = sorted(self._words, key=lambda word: (word.confidence, word.placed))[:_MAX_LISTED]
+        options = [(_label(word), at) for at, word in enumerate(self._low_confidence)]
+        self._jump = widgets.Dropdown(description="least certain", options=options, value=None)
+        self._jump.style.description_width, self._jump.layout.width = "initial", "32em"
         self._jump.observe(self._jumped, "value")
         self._buttons = {
             name: widgets.Button(description=name, layout={"width": "auto"}) for name in ("◀", "▶", "Next")
@@ -70,10 +65,6 @@ class TimelinePanel(Panel):
         back, forth, following = self._buttons.values()
         row = widgets.Box([back, forth, self._jump, following], layout={"flex_flow": "row wrap"})
         self.children: tuple[Any, ...] = (self.children[0], row, self._result)
-
-    @staticmethod
-    def _confidence_label(word: Word) -> str:
-        return f"{word.confidence:.2f}" if word.placed else "not placed"
 
     def _view(self) -> tuple[float, float]:
         """Around the slider's time, so that zooming keeps the middle where it is."""
@@ -91,9 +82,8 @@ class TimelinePanel(Panel):
     def _clicked(self, button: Any) -> None:
         start, stop = self._view()
         if button.description != "Next":
-            self._controls["at"].value = (start + stop) / 2 + (stop - start) * (
-                0.8 if button.description == "▶" else -0.8
-            )
+            pages = 0.8 if button.description == "▶" else -0.8
+            self._controls["at"].value = (start + stop) / 2 + (stop - start) * pages
         elif self._low_confidence:
             self._jump.value = 0 if self._jump.value is None else (self._jump.value + 1) % len(self._low_confidence)
 

@@ -130,11 +130,8 @@ class TuningPanel(Panel):
 
         groups, moved = {f"{self._local_label()}\n{config}": timings}, [benchmark.bytes_moved()]
         for label, case in self._recorded_sweep().items():
-            points = {
-                "default": {key: benchmark.default_config()[key] for key in triton_config},
-                "chosen": triton_config,
-            }
-            theirs = {name: next(p for p in case["sweep"] if config_of(p) == hints) for name, hints in points.items()}
+            points = {"default": {k: benchmark.default_config()[k] for k in triton_config}, "chosen": triton_config}
+            theirs = {name: next(p for p in case["sweep"] if config_of(p) == each) for name, each in points.items()}
             # the two passes have different defaults, so no point of the sweep is "the default"
             if isinstance(benchmark, TrainingBenchmark):
                 theirs["default"] = case["timings"]["workbench"]
@@ -144,7 +141,7 @@ class TuningPanel(Panel):
         return plot_timings(groups, moved), lines
 
     def _show_log(self) -> None:
-        self._log.value = as_html(map(str, list(runtime.compilations)[-4:]), "font-size:smaller;opacity:0.7")
+        self._log.value = as_html(list(runtime.compilations)[-4:], "font-size:smaller;opacity:0.7")
 
     def _sweep(self, button: object = None) -> None:
         def compute() -> View:
@@ -156,9 +153,7 @@ class TuningPanel(Panel):
             best = config_of(min(points, key=lambda point: point["median"]))
             retimed = benchmark.time(best)["timings"]  # the minimum of many noisy timings is biased low
             chosen, default = retimed["chosen"], retimed["default"]
-            verdict = (
-                "a real gain" if chosen["q80"] < default["q20"] else "no gain beyond the noise, so keep the default"
-            )
+            verdict = "a real gain" if chosen["q80"] < default["q20"] else "within the noise, so keep the default"
             times = f"{duration(chosen['median'])} against the default's {duration(default['median'])}"
             sweeps: dict[str, Sweep] = {self._local_label(): points}
             sweeps |= {label: case["sweep"] for label, case in self._recorded_sweep().items()}

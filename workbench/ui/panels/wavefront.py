@@ -22,9 +22,7 @@ class WavefrontPanel(Panel):
     def _draw(self, **values: Any) -> View:
         cost, total = self._cost.numpy(), reference.totals(self._cost)[1:, 1:].numpy()
         if values["step"] == "back":
-            line = (
-                f"Backtrace: from the last cell, step to the cheapest predecessor. The path costs {total[-1, -1]:.0f}."
-            )
+            line = f"Backtrace: from the last cell, step to the cheapest predecessor. Total: {total[-1, -1]:.0f}."
             return plot_wavefront(cost, total, self._steps + 2, reference.dtw(self._cost).numpy()), [line]
         line = f"Step {values['step']} of {self._steps}: orange cells depend only on blue ones, so run in parallel."
         return plot_wavefront(cost, total, values["step"] - 1, None), [line]

@@ -22,7 +22,7 @@ GRID = 12  # heads
 _LEFT, _WIDTH = 0.1, 0.89
 LANE = (_LEFT, 0.082, _WIDTH, 0.033)  # of the chosen method's words, in fractions of the figure
 TIMELINE_LANE = (_LEFT, 0.13, _WIDTH, 0.1)
-_LOW_CONFIDENCE_COLOUR = "#c62828"
+_RED = "#c62828"
 
 
 def _matrix(axes: Axes, values: Tensor, step: float, start: float = 0, **options: Any) -> None:
@@ -118,22 +118,15 @@ def plot_timeline(
     whole = _strip(figure, "overview; low\nconfidence in red", 0.82, 0.17, (0, seconds))
     whole.fill_between(np.linspace(0, seconds, len(outline)), outline / max(outline.max(), 1e-9), color=OTHERS, lw=0)
     low_confidence = [word for word in words if word.confidence < 0.5]
-    whole.vlines(
-        [w.start for w in low_confidence],
-        0,
-        [0.6 - w.confidence if w.placed else 1 for w in low_confidence],
-        _LOW_CONFIDENCE_COLOUR,
-        lw=1.2,
-    )
+    heights = [0.6 - word.confidence if word.placed else 1 for word in low_confidence]
+    whole.vlines([word.start for word in low_confidence], 0, heights, _RED, lw=1.2)
     whole.axvspan(*view, facecolor=(OURS, 0.3), edgecolor=OURS)
     whole.set_ylim(0, 1)
 
     strip = functools.partial(_strip, figure, times=view)
     readable = [word for word in shown if word.placed] if len(samples) <= 30 * RATE else []
     _sound(wave := strip("waveform", 0.53, 0.19), strip("mel\nspectrogram", 0.24, 0.28), samples, start, readable)
-    wave.vlines(
-        [word.start for word in shown if not word.placed], *wave.get_ylim(), _LOW_CONFIDENCE_COLOUR, lw=3, clip_on=False
-    )
+    wave.vlines([word.start for word in shown if not word.placed], *wave.get_ylim(), _RED, lw=3, clip_on=False)
     whole_words = [word for word in readable if view[0] <= word.start and word.end <= view[1]]
     _words(lane := strip("words", TIMELINE_LANE[1], TIMELINE_LANE[3]), whole_words, OURS)
     for axes in (whole, lane):

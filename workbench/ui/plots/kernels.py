@@ -11,11 +11,8 @@ from matplotlib.figure import Figure
 from ...bench.report import config_of, duration, title
 from . import FLOOR, OTHERS, OURS, set_title, subplot_row
 
-_COLOURS = {
-    "workbench": OURS,
-    "chosen": OURS,
-    **dict.fromkeys(("copy", "floor", "no activations", "convolutions"), FLOOR),
-}
+_COLOURS = dict.fromkeys(("copy", "floor", "no activations", "convolutions"), FLOOR)
+_COLOURS |= {"workbench": OURS, "chosen": OURS}
 
 Timings = Mapping[str, Mapping[str, float]]
 Sweep = Sequence[dict[str, Any]]

@@ -83,18 +83,10 @@ def _polyphase(
     alpha: np.ndarray, beta: np.ndarray, up: np.ndarray, down: np.ndarray,
 ) -> None:  # fmt: skip
     (channels, length), size, up = layout[:2], tile + 48, up + up
-    x_buffer, grad_buffer, odd, even = (
-        np.zeros(size, f32),
-        np.zeros(size, f32),
-        np.empty(size, f32),
-        np.empty(size, f32),
-    )
-    taps = (
-        polyphase_taps(up, 10, -2),
-        polyphase_taps(up, 11, -2),
-        polyphase_taps(down, 10, -2),
-        polyphase_taps(down, 11, -2),
-    )
+    x_buffer, grad_buffer = np.zeros(size, f32), np.zeros(size, f32)
+    odd, even = np.empty(size, f32), np.empty(size, f32)
+    down_odd, down_even = polyphase_taps(down, 10, -2), polyphase_taps(down, 11, -2)
+    taps = polyphase_taps(up, 10, -2), polyphase_taps(up, 11, -2), down_odd, down_even
     up_odd, up_even = polyphase_taps(up, 0, 2), polyphase_taps(up, 1, 2)
     for index in range(first, last):
         row, out, start, alpha_over_pi, gain = locate_tile(index, tile, layout, x, dx, alpha, beta, log)
@@ -120,11 +112,8 @@ def _polyphase(
             alpha_sum, beta_sum = alpha_sum + a, beta_sum + b
             odd[:3] = even[:2] = 0
         if remaining < count + 3:
-            h = (
-                g[remaining + 2] * down[10:].sum()
-                + g[remaining + 3] * down[8:].sum()
-                + g[remaining + 4] * down[6:].sum()
-            )
+            tail = g[remaining + 2 :]
+            h = tail[0] * down[10:].sum() + tail[1] * down[8:].sum() + tail[2] * down[6:].sum()
             odd[remaining + 2], a, b = _snake_backward(h, dot(inputs, remaining + 2, taps[0]), alpha_over_pi, gain)
             if remaining == count:
                 alpha_sum, beta_sum = alpha_sum + a, beta_sum + b
@@ -154,10 +143,8 @@ def run(grad: Tensor, x: Tensor, dx: Tensor, parameters: tuple[Tensor, ...], log
     batch, channels, length = x.shape
     tile = config["tile"]
     sums = x.new_empty((2, batch, channels, cdiv(length, tile)), dtype=torch.float32)
-    layout, kernel = (
-        (channels, length, *(channels * length, length) * 2),
-        _plain if len(parameters) == 2 else _polyphase,
-    )
+    layout = (channels, length, *(channels * length, length) * 2)
+    kernel = _plain if len(parameters) == 2 else _polyphase
     arrays = map(flat_view, (grad, x, dx, sums, *(parameter.float() for parameter in parameters)))
     parallel_for(kernel, sums.numel() // 2, x.numel(), tile, layout, log_scale, *arrays)
     return sums

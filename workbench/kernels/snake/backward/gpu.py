@@ -93,14 +93,9 @@ def _ends(
 
 @triton.jit
 def _polyphase(
-    g: tl.tuple,
-    x: tl.tuple,
-    up: tl.tuple,
-    down: tl.tuple,
-    alpha: tl.tensor,
-    gain: tl.tensor,
+    g: tl.tuple, x: tl.tuple, up: tl.tuple, down: tl.tuple, alpha: tl.tensor, gain: tl.tensor,
     ELEMS_PER_THREAD: tl.constexpr,
-) -> tl.tuple:
+) -> tl.tuple:  # fmt: skip
     """One run of dx per thread. The 5 upsampled samples of halo on each side are left out of the sums."""
     du = ()
     alpha_sum = tl.zeros(x[0].shape, tl.float32)
@@ -132,13 +127,10 @@ def polyphase_backward_kernel(
     body, head, body_runs = aligned_body(row_offset, length, ELEMS_PER_THREAD)
 
     if block == 0:
-        slot = tl.arange(
-            0, 32 if ELEMS_PER_THREAD <= 8 else 64
-        )  # the ends hold at most 15 + 8 + ELEMS_PER_THREAD − 1 samples
+        slot = tl.arange(0, 32 if ELEMS_PER_THREAD <= 8 else 64)  # the ends hold at most 15 + 8 + 31 samples
         t = tl.where(slot < head, slot, slot + body_runs * ELEMS_PER_THREAD)
-        ends, terms_alpha, terms_beta = _ends(
-            grad_ptr + row_offset, x_ptr + row_offset, up_ptr, down_ptr, t, length, alpha, gain
-        )
+        grad_row, x_row = grad_ptr + row_offset, x_ptr + row_offset
+        ends, terms_alpha, terms_beta = _ends(grad_row, x_row, up_ptr, down_ptr, t, length, alpha, gain)
         tl.store(dx_ptr + row_offset + t, ends, mask=t < length)
         alpha_sum = tl.sum(tl.where(t < length, terms_alpha, 0.0))
         beta_sum = tl.sum(tl.where(t < length, terms_beta, 0.0))
@@ -199,9 +191,8 @@ def plain_backward_kernel(
         alpha_sum += term_alpha
         beta_sum += term_beta
         step += 1
-    _store_partial_sums(
-        sums_ptr, beta_ptr + row % channels, tl.sum(alpha_sum), tl.sum(beta_sum), alpha, gain, LOG_SCALE
-    )
+    beta_ptr += row % channels
+    _store_partial_sums(sums_ptr, beta_ptr, tl.sum(alpha_sum), tl.sum(beta_sum), alpha, gain, LOG_SCALE)
 
 
 def make_launch(
@@ -215,10 +206,8 @@ def make_launch(
     else:
         kernel, row_blocks = polyphase_backward_kernel, 1 + cdiv(max(length - 16, 0), block)
     tensors = (grad, x, dx, x.new_empty((2, batch, channels, row_blocks), dtype=torch.float32), *parameters)
-    integers = (length, channels, row_blocks, block // run)
-    return Launch(
-        kernel, batch * channels * row_blocks, tensors, integers, (log_scale, run), config["warps"], (0, 1, 2)
-    )
+    grid, integers = batch * channels * row_blocks, (length, channels, row_blocks, block // run)
+    return Launch(kernel, grid, tensors, integers, (log_scale, run), config["warps"], (0, 1, 2))
 
 
 def run(grad: Tensor, x: Tensor, dx: Tensor, parameters: tuple[Tensor, ...], log_scale: bool, config: Config) -> Tensor:
