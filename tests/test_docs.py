@@ -2,11 +2,12 @@
 
 import inspect
 import re
+import shutil
 
 import pytest
 
 import workbench as wb
-from tests.conftest import ROOT
+from tests.conftest import GPU, ROOT
 from tests.helpers import need
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -41,3 +42,44 @@ def test_every_public_function_is_listed_with_its_parameters():
         if callable(getattr(module, name))
     }
     assert {name: re.findall(r"(?:^|, )\*?(\w+)", text) for name, text in listed.items()} == public
+
+
+@pytest.mark.parametrize("interpret", [None, "1"])
+def test_the_recipe_for_a_new_kernel_works_when_followed(python, tmp_path, interpret):
+    need("triton")
+    site = tmp_path / "site"
+    for folder in ("workbench", "data"):
+        shutil.copytree(ROOT / folder, site / folder)
+    page = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
+    for name, code in re.findall(r"```py\n# (workbench/\S+\.py).*?\n(.*?)```", page, re.DOTALL):
+        (site / name).parent.mkdir(exist_ok=True)
+        (site / name).write_text(code, encoding="utf-8")
+    with (site / "workbench/bench/__init__.py").open("a") as file:
+        file.write("from .suites import softsign\n")
+    script = f"""
+        import pytest, torch, workbench as wb
+        from workbench.kernels.softsign import softsign
+
+        x = torch.randn(3, 1001)[:, 1:]
+        torch.testing.assert_close(softsign(x, backend={"triton" if interpret else "numba"!r}), x / (1 + abs(x)))
+        with pytest.warns(RuntimeWarning, match="under autograd"):
+            assert softsign(x.requires_grad_()).requires_grad
+        if not {interpret}:
+            panel = wb.ui.TuningPanel("softsign")
+            panel._controls["dtype"].value = torch.bfloat16
+            print(*panel._controls, *panel._result.lines)
+    """
+    printed = python(script, path=site, TRITON_INTERPRET=interpret)
+    assert interpret or re.search(r"block warps .*of float64.*a copy's time", printed)
+    assert interpret or GPU or "registers per thread" in printed
+
+
+LAYERS = ["runtime", "patch", "kernels", "compat", "dispatch", "models", "io", "alignment", "bench", "ui", "cli"]
+
+
+def test_a_layer_imports_only_from_those_above_it():
+    for path in ROOT.glob("workbench/*/**/*.py"):
+        parts = path.relative_to(ROOT / "workbench").parts
+        lines = re.findall(rf"from \.{{{len(parts)}}}(\w+)?(?!\.\.)[\w.]* import (.*)", path.read_text("utf-8"))
+        used = {name for first, names in lines for name in ([first] if first else names.split(", "))} & set(LAYERS)
+        assert used <= set(LAYERS[: LAYERS.index(parts[0]) + 1]), path

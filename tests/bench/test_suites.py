@@ -158,6 +158,7 @@ def test_aliasing_against_bessel_functions():
     assert aliasing(None).tolist() == pytest.approx(expected, rel=1e-5, abs=1e-15)
 
 
+@pytest.mark.filterwarnings("ignore:workbench. too late")
 def test_a_workaround_is_timed_without_and_then_with(monkeypatch, tmp_path, capsys):
     def by_the_flag(functions, device, seconds):
         next(iter(functions.values()))()

@@ -4,6 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.helpers import need
 from workbench.alignment.longform.text_matching import TranscriptMatcher
 from workbench.io.text import split
 
@@ -55,6 +56,7 @@ def test_one_sentence_over_and_over_keeps_its_count_after_a_preface():
 
 
 def test_case_accents_digits_and_scripts_without_spaces():
+    need("icu4py")
     hypotheses = ["In 1984 Mr. Renee left", "", "今日は東京に行きます", "明日は大阪に帰ります"]
     text = "IN NINETEEN EIGHTY-FOUR, MISTER RENÉE LEFT. 今日は東京へ行きます。明日は大阪に帰ります。"
     _, window_texts = match([[each] for each in hypotheses], [text])

@@ -109,7 +109,7 @@ def test_the_portable_sine_on_a_real_gpu(where, kernel, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "Radeon [ZLUDA]")
     given = inputs((2, 3, 5001), "cuda")
     assert_exact(kernel(*given, log_scale=True, backend="triton"), exact(kernel, *given, log_scale=True))
-    assert runtime.compilations[-1].settings["nvidia"] is False
+    assert "use_ptx=False" in runtime.compilations[-1]
 
 
 @on_gpu

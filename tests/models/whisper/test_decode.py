@@ -358,7 +358,10 @@ def test_real_speech_in_float32_over_two_windows(tiny):
 
 @pytest.mark.skipif(not GPU, reason="needs a GPU")
 def test_real_speech_in_float16_differs_only_at_near_ties(tiny):
-    """Where the two first part, float32 must rate both tokens alike to within float16's error."""
+    """Where the two first differ, float32 must rate both choices alike, to within float16's error.
+
+    A choice between text and a timestamp compares the best text token with the sum over all timestamps.
+    """
     wb.accelerate(fast := copy.deepcopy(tiny))
     tokenizer, equal = whisper.tokenizer.get_tokenizer(True, language="en", task="transcribe"), 0
     clips = [
@@ -372,9 +375,14 @@ def test_real_speech_in_float16_differs_only_at_near_ties(tiny):
         equal += ours == theirs
         if ours != theirs:
             at = next(index for index, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b)
+            prefix = torch.tensor([[*tokenizer.sot_sequence, *ours[:at]]]).cuda()
             with torch.no_grad():
-                logits = tiny(mel[None], torch.tensor([[*tokenizer.sot_sequence, *ours[:at]]]).cuda())[0, -1]
-            print(f"token {at}: a gap of {logits[ours[at]] - logits[theirs[at]]:.4f} at {logits.max():.1f}")
-            assert abs(logits[ours[at]] - logits[theirs[at]]) < 0.1
+                logits = tiny(mel[None], prefix)[0, -1]
+            low, high = sorted((ours[at], theirs[at]))
+            earliest = max(ours[:at], default=0)
+            crosses = low < tokenizer.timestamp_begin <= high
+            gap = logits[low] - (logits[earliest + 1 :].logsumexp(0) if crosses else logits[high])
+            print(f"token {at}: {low} or {high}, a gap of {gap:.4f}")
+            assert abs(gap) < 0.1
     print(f"{equal} of {len(clips)} are equal")
     assert equal >= 0.75 * len(clips)

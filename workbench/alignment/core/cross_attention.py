@@ -13,7 +13,7 @@ from torch import Tensor
 from whisper.tokenizer import LANGUAGES, TO_LANGUAGE_CODE, get_tokenizer
 
 from ...kernels._common.torch_internals import uncompiled
-from ...models._common.class_swap import clone_module
+from ...models._common.class_swap import shallow_clone
 
 HeadIndex = tuple[int, int]  # (decoder layer, head)
 History = Callable[[int], list[int]]  # from a token's index to the context that should precede it
@@ -59,9 +59,11 @@ class TeacherForcer:
         self.tokenizer = get_tokenizer(model.is_multilingual, num_languages=model.num_languages, language=self.language)
         self.sot_sequence = [*self.tokenizer.sot_sequence, self.tokenizer.no_timestamps]
         self._features = features.float()  # in half precision, cuDNN would plan attention anew for every length
-        self._blocks = [clone_module(uncompiled(block)) for block in model.decoder.blocks]
-        for block in self._blocks:  # a `forward` set on the instance would call the original
-            for part in (block, block.cross_attn):
+        self._blocks = [shallow_clone(uncompiled(block)) for block in model.decoder.blocks]
+        for block in self._blocks:
+            block.cross_attn = shallow_clone(block.cross_attn)
+            block.cross_attn.query = shallow_clone(block.cross_attn.query)
+            for part in (block, block.cross_attn):  # a `forward` set on the instance would call the original
                 vars(part).pop("forward", None)
         self._cross_kv: dict[Any, Tensor] = {}  # Whisper's `kv_cache`: from a projection module to its output
 

@@ -11,7 +11,7 @@ from .reference import TAPS
 def _check_parameter(x: Tensor, name: str, value: Tensor, shapes: tuple[tuple[int, ...], ...], why: str) -> None:
     """`shapes` are those of a vector, and of the three-dimensional form that models store."""
     check_tensor(name, value)
-    if value.shape != shapes[value.ndim != 1]:
+    if value.shape != shapes[0 if value.ndim == 1 else 1]:
         raise ValueError(f"{name} must have shape {[*shapes[0]]} or {[*shapes[1]]} ({why}), got {list(value.shape)}")
     if value.device != x.device:
         raise ValueError(f"{name} must be on x's device, {x.device}, got {value.device}")

@@ -25,17 +25,21 @@ def original_class(module: nn.Module) -> type:
     return vars(type(module)).get("_original_class", type(module))
 
 
-def clone_module(
-    module: nn.Module, replace: Callable[[Path, Tensor], Tensor | None] = lambda _, tensor: tensor, path: Path = ()
-) -> Any:
-    """An unaccelerated copy of the module tree, with each tensor passed through `replace`.
-
-    Unlike `copy.deepcopy`, it copies no weights and works on any module.
-    """
+def shallow_clone(module: nn.Module) -> Any:
+    """An unaccelerated copy of one module. It shares the tensors and children, but has its own hooks and attributes."""
     clone: nn.Module = object.__new__(original_class(module))
     state = vars(clone)
     state.update({k: copy.copy(v) if isinstance(v, dict | list | set) else v for k, v in vars(module).items()})
     state.pop(COMPILED_CALL, None)  # it is bound to the original
+    return clone
+
+
+def clone_module(module: nn.Module, replace: Callable[[Path, Tensor], Tensor | None], path: Path = ()) -> Any:
+    """An unaccelerated copy of the module tree, with each tensor passed through `replace`.
+
+    Unlike `copy.deepcopy`, it copies no weights and works on any module.
+    """
+    state = vars(clone := shallow_clone(module))
     for store in (state[PARAMETERS], state[BUFFERS]):
         store.update({name: replace((*path, name), t) for name, t in store.items() if t is not None})
     for name, child in vars(module)[CHILDREN].items():

@@ -93,8 +93,7 @@ class TuningPanel(Panel):
         return [f"wb.{kernel}(..., config={config})", f"wb.accelerate(model, config={ {kernel: config} })"]
 
     def _resources(self, config: dict[str, int], card: str) -> str:
-        # `block` is a run-time argument, so it needs no new compilation.
-        key = repr((self._benchmark.shape, self._benchmark.dtype, config | {"block": None}, card))
+        key = repr((self._benchmark.shape, self._benchmark.dtype, config, card))
         if key not in self._compiled:
             self._result.set_status(f"Compiling for the {card}…")
             try:
