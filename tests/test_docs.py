@@ -55,7 +55,7 @@ def test_the_recipe_for_a_new_kernel_works_when_followed(python, tmp_path, inter
         (site / name).parent.mkdir(exist_ok=True)
         (site / name).write_text(code, encoding="utf-8")
     with (site / "workbench/bench/__init__.py").open("a") as file:
-        file.write("from .suites import softsign\n")
+        file.write("from .suites import softsign  # noqa: F401\n")
     script = f"""
         import pytest, torch, workbench as wb
         from workbench.kernels.softsign import softsign

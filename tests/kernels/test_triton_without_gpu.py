@@ -48,7 +48,7 @@ def snake_launch(kernel, dtype=torch.float32, length=1000, crop=0):
 
 
 @pytest.mark.parametrize(
-    ("file", "count"),
+    ("file", "at_least"),
     [
         ("snake/test_forward.py", 100),
         ("snake/test_backward.py", 60),
@@ -59,11 +59,12 @@ def snake_launch(kernel, dtype=torch.float32, length=1000, crop=0):
         ("test_sampling.py", 3),
     ],
 )
-def test_the_value_tests_pass_in_the_interpreter(triton, file, count):
+def test_the_value_tests_pass_in_the_interpreter(triton, file, at_least):
+    """`at_least` so many must pass, because a file whose tests were all skipped would succeed too."""
     command = [sys.executable, "-m", "pytest", "-q", "-x", Path(__file__).parent / file]
     done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-5000:]
-    assert int(re.findall(r"(\d+) passed", done.stdout)[-1]) > count
+    assert int(re.findall(r"(\d+) passed", done.stdout)[-1]) >= at_least
 
 
 def test_the_interpreter_is_never_chosen_unasked(triton, python):
@@ -176,6 +177,24 @@ def test_the_decoding_kernels_compile(triton, target, architecture, monkeypatch)
         assert triton_internals.resources(call.compile(target)).spilled_bytes == 0
 
 
+def test_a_float_scalar_is_compiled_as_a_float_and_a_short_signature_is_named(triton):
+    from workbench.kernels._common import launch, triton_internals
+
+    tl, target = triton.language, triton_internals.gpu_target("sm_90")
+
+    @triton.jit
+    def fill(y_ptr, value: tl.float32, NUM_THREADS: tl.constexpr, USE_PTX: tl.constexpr):
+        tl.store(y_ptr, value)
+
+    @triton.jit
+    def short(y_ptr):
+        pass
+
+    assert re.search(r"%\w+: f32", launch.Launch(fill, 1, (torch.ones(1),), (0.5,), (), 1).compile(target).asm["ttir"])
+    with pytest.raises(TypeError, match="short must end with the constexprs"):
+        launch.Launch(short, 1, (torch.ones(1),), (), (), 1).compile(target)
+
+
 def test_multiplies_and_adds_are_fused_whatever_tritons_default(triton, monkeypatch):
     from workbench.kernels._common import triton_internals
 
@@ -192,7 +211,7 @@ def test_dtws_buffer_follows_the_warp_of_tritons_target_and_not_torchs(triton, a
     from workbench.kernels.dtw import gpu
 
     def buffer_size(warps):
-        return gpu.make_launch(torch.empty(1, 300, 100), dtw.DEFAULT_CONFIG | {"warps": warps})[0].integers[2]
+        return gpu.make_launch(torch.empty(1, 300, 100), dtw.DEFAULT_CONFIG | {"warps": warps})[0].scalars[2]
 
     expected = buffer_size(warp_size // 32)  # as many threads, in warps of 32
     monkeypatch.setattr(gpu, "warp_size", lambda device: launch.warp_size(torch.device("cuda", 0)))

@@ -47,12 +47,12 @@ def _untransposed(matrix: fx.Node) -> fx.Node | None:
     return matrix.args[0] if swaps or name in _TRANSPOSES else None  # type: ignore[return-value]
 
 
-def _uncast(node: Any, like: fx.Node, product: fx.Node) -> Any:
+def _uncast(node: Any, like: fx.Node, matmul: fx.Node) -> Any:
     """Skip a weight's cast, which `linear` does itself. That delays the read, so no operation may lie in between."""
     if _operation(node) not in _CASTS or len(node.users) > 1:
         return node
     between = node
-    while (between := between.next) is not product:
+    while (between := between.next) is not matmul:
         if between.op.startswith("call") and _operation(between) not in (*_CASTS, *_TRANSPOSES, "transpose"):
             return node
     source, cast, x = _value(node.args[0]), _value(node), _value(like)

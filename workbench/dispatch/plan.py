@@ -39,12 +39,12 @@ class Node(NamedTuple):
 
     label: str
     sources: tuple[int, ...]
-    product: int | None  # the index in the plan of the matmul that it belongs to
+    matmul: int | None  # the index in the plan of the matmul that it belongs to
 
 
 @dataclass(frozen=True, repr=False)
 class Plan:
-    """A sequence of products, which prints as a table."""
+    """A sequence of matmuls, which prints as a table."""
 
     _matmuls: tuple[Matmul, ...]
     _before: Sequence[Node]
@@ -62,15 +62,15 @@ class Plan:
     def on(self, device: str) -> "Plan":
         """The routes that the same calls would take on a device that need not be here, such as "cuda"."""
         kind = str(device).partition(":")[0]
-        return replace(self, _matmuls=tuple(replace(product, device=kind) for product in self))
+        return replace(self, _matmuls=tuple(replace(matmul, device=kind) for matmul in self))
 
     def _table(self) -> list[tuple[str, ...]]:
         rows = [(p.name, "{} × {} → {}".format(*p.shape), " + ".join(p.fused), p.route, p.reason) for p in self]
-        return [("product", "rows × in → out", "with", "route", "reason"), *rows]
+        return [("matmul", "rows × in → out", "with", "route", "reason"), *rows]
 
     def __repr__(self) -> str:
         if not self:
-            return "No matrix product was found."
+            return "No matmul was found."
         widths = [max(map(len, column)) for column in zip(*self._table(), strict=True)]
         return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in self._table())
 

@@ -55,7 +55,7 @@ def BLASDispatch(target: Any, *, codegen: str | None = None) -> Any:
         wanted = [_excluding_gemv(pattern) for pattern in patterns]
         module = relax.transform.FuseOpsByPattern(wanted, bind_constants=False, annotate_codegen=True)(module)
         if codegen:
-            module = importlib.import_module(".relax_codegen", __package__).claim(module, library)
+            module = importlib.import_module(".relax_codegen", __package__).reassign_partitions(module, library)
         return relax.transform.RunCodegen()(module)
 
     return tvm.transform.module_pass(transform, opt_level=0, name="BLASDispatch")

@@ -66,7 +66,7 @@ def _generate(partitions: Sequence[Any], options: object, constants: object) -> 
     return []
 
 
-def claim(module: Any, library: str) -> Any:
+def reassign_partitions(module: Any, library: str) -> Any:
     """Reassign the library's partitions to this back end. Symbols hash their steps, so modules cannot clash."""
     module = module.clone()
     for name, function in list(module.functions_items()):

@@ -1,5 +1,6 @@
 """Splits a transcript into words, which keep their spelling and punctuation, and normalises them for alignment."""
 
+import functools
 import unicodedata
 from collections.abc import Sequence
 
@@ -59,6 +60,7 @@ def spoken_part(word: str) -> slice:
     return slice(found[0].start(), found[-1].end()) if found else slice(0, len(word))
 
 
+@functools.lru_cache(1 << 14)
 def trailing_punctuation(word: str) -> str:
     """The punctuation mark that ends the word, if any.
 
@@ -67,6 +69,11 @@ def trailing_punctuation(word: str) -> str:
     """
     found = _STOP.search(word, spoken_part(word).stop)
     return found[0] if found else ""
+
+
+@functools.lru_cache(1 << 14)
+def ends_sentence(word: str) -> bool:
+    return bool(SENTENCE_END.match(trailing_punctuation(word)))
 
 
 def spelling(word: str) -> str:

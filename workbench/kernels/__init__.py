@@ -1,4 +1,4 @@
-"""The kernels. Each operation has a folder: `reference.py` (plain PyTorch), `gpu.py` (Triton) and `cpu.py` (Numba)."""
+"""The kernels, a folder each. `reference.py` is plain PyTorch, `gpu.py` is Triton, and `cpu.py` is Numba."""
 
 import functools
 import importlib
@@ -11,6 +11,6 @@ from .. import runtime
 def load_backend(package: str, backend: str) -> Any:
     """Import an operation's `gpu` or `cpu` module on first use, because Triton or Numba may not be installed."""
     try:
-        return importlib.import_module(".gpu" if backend == "triton" else ".cpu", package)
+        return importlib.import_module({"triton": ".gpu", "numba": ".cpu"}[backend], package)
     except (ImportError, AttributeError) as error:
         raise runtime.BackendError(f"this {backend} cannot load our kernels ({runtime.describe(error)})") from error

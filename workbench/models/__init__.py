@@ -41,7 +41,7 @@ def accelerate(model: nn.Module, *, config: Mapping[str, Config] | None = None, 
     returned patch lists what was `.changed`, and what was `.skipped` and why, and has `.undo()`.
     """
     if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}; of a pipeline, pass its vocoder")
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}; for a pipeline, pass its model")
     configs = _check_configs(config)
     patch = Patch()
     try:

@@ -239,8 +239,8 @@ EDITS = {
     "blocks.1.mlp has a hook": lambda decoder: decoder.blocks[1].mlp.register_forward_hook(lambda *a: -a[2]),
     "blocks.0.attn.query is a Adapter": lambda d: setattr(d.blocks[0].attn, "query", Adapter(d.blocks[0].attn.query)),
     "the decoder has a hook": lambda decoder: decoder.register_forward_hook(lambda *a: -a[2]),
-    "a block is not as": lambda decoder: setattr(decoder.blocks[0].mlp[1], "approximate", "tanh"),
-    "a LayerNorm is not as": lambda decoder: setattr(decoder.ln, "eps", 9.0),
+    "a block has another MLP": lambda decoder: setattr(decoder.blocks[0].mlp[1], "approximate", "tanh"),
+    "a LayerNorm has another": lambda decoder: setattr(decoder.ln, "eps", 9.0),
 }
 
 

@@ -20,7 +20,7 @@ class AcousticFeatures(NamedTuple):
     above_noise: Tensor
     change: Tensor  # [2, steps + 1]: the spectral change over 20 ms and over 40 ms
     audible: Tensor  # whether it is more than digital silence
-    loud: Tensor  # whether it is near the level of the speech
+    is_speech: Tensor  # whether it is near the level of the speech
 
     @property
     def steps(self) -> int:
@@ -40,13 +40,13 @@ def compute_features(samples: Tensor, lengths: Sequence[int]) -> list[AcousticFe
     total = bands.sum(1)
     # digital silence must not lower the noise floor
     live = (total >= 1e-7 * total.amax(1, keepdim=True)) & (instants <= last)
-    loud = total.where(live, torch.nan).nanquantile(0.97, dim=1, keepdim=True)
-    bands += 1e-6 * loud[:, None]
+    speech_power = total.where(live, torch.nan).nanquantile(0.97, dim=1, keepdim=True)
+    bands += 1e-6 * speech_power[:, None]
     noise = bands.where(live[:, None], torch.nan).nanquantile(0.1, dim=2, keepdim=True)
 
     spectrum = F.pad(10 * (bands + noise).log10(), (2, 2), "replicate")
     moves = (spectrum[..., 3:-1] - spectrum[..., 1:-3], spectrum[..., 4:] - spectrum[..., :-4])
-    level = 10 * (total / loud).clamp(min=1e-6).log10()
+    level = 10 * (total / speech_power).clamp(min=1e-6).log10()
     above_noise = 10 * (bands / noise).mean(1).clamp(min=0.5).log10()
     audible = live & (total > 1e-15)
     speech = audible & (above_noise > 10) & (level > -30)

@@ -64,7 +64,8 @@ def _cost(
     quiet = quiet + weights.pause_faint * ((-37 - level) / 5).sigmoid()
     # Far from speech, ignore the spaces' attention. Otherwise the space with the most diffuse attention would win every
     # long pause.
-    near, far = (F.max_pool1d(acoustics.loud[None, 1:].float(), 2 * reach + 1, 1, reach) for reach in (_NEAR, _FAR))
+    is_speech = acoustics.is_speech[None, 1:].float()
+    near, far = (F.max_pool1d(is_speech, 2 * reach + 1, 1, reach) for reach in (_NEAR, _FAR))
     sentence_breaks = _SENTENCE_PAUSE_BONUS * combined.new_tensor([[at in text.sentence_breaks] for at in text.spaces])
     paused = quiet + weights.pause_attention * near * combined[spaces] + sentence_breaks * (far - near)
     score = combined.index_copy(0, spaces, paused)

@@ -88,8 +88,8 @@ def standardise(attention: Tensor) -> Tensor:
     """Each character's attention to a frame, relative to that frame's background, on a log scale.
 
     Music and attention sinks draw attention from all characters alike, so their background is high. The background is
-    the geometric mean over the rows. Twenty imaginary rows of low attention keep a single word from being its own
-    background.
+    the geometric mean over the rows. A prior of 20 pseudo-rows with low attention keeps a single word from being its
+    own background.
     """
     logarithms = attention.clamp(min=1e-9).log().sum(1, keepdim=True) + 20 * -9.0
     background = (logarithms / (attention.shape[1] + 20)).exp()

@@ -43,7 +43,7 @@ class Recording:
     def __init__(self, model: whisper.Whisper, samples: Tensor) -> None:
         self.model, self.samples = model, samples
         self._on_gpu = model.device.type == "cuda"
-        self._has_fft = self._on_gpu and not runtime.under_zluda(model.device)
+        self._native_gpu = self._on_gpu and not runtime.under_zluda(model.device)  # ZLUDA may have no cuFFT
         self._file = tempfile.SpooledTemporaryFile(_MAX_BYTES_IN_MEMORY)  # noqa: SIM115 (this object is the context)
         self._offsets: dict[Window, int] = {}
         self._can_spill = True
@@ -60,14 +60,16 @@ class Recording:
         """The windows whose KV caches fit a memory budget. It ignores free memory, so that results are reproducible."""
         dims = self.model.dims
         each = 2 * dims.n_text_layer * (dims.n_audio_ctx + dims.n_text_ctx) * dims.n_text_state * 4 + (20 << 20)
-        if self._has_fft:
+        if self._native_gpu:
             budget = torch.cuda.get_device_properties(self.model.device).total_memory // 12
             return max(1, min(max_on_gpu, budget // each))
         return max(1, min(max_on_cpu, (1 << 30) // each))
 
     def _padded(self, windows: Sequence[Window]) -> Tensor:
         """Pad the samples with silence. Zero-padding the log-mel spectrogram would look like loud noise."""
-        padded = self.samples.new_zeros(len(windows), N_SAMPLES, device=self.model.device if self._has_fft else "cpu")
+        padded = self.samples.new_zeros(
+            len(windows), N_SAMPLES, device=self.model.device if self._native_gpu else "cpu"
+        )
         for row, (start, stop) in zip(padded, windows, strict=True):
             row[: stop - start] = self.samples[start:stop]
         return padded
@@ -80,7 +82,7 @@ class Recording:
     def acoustic_features(self, windows: Sequence[Window]) -> list[AcousticFeatures]:
         found = compute_features(self._padded(windows), [stop - start for start, stop in windows])
         device = self.model.device
-        return found if self._has_fft else [AcousticFeatures(*(part.to(device) for part in each)) for each in found]
+        return found if self._native_gpu else [AcousticFeatures(*(part.to(device) for part in each)) for each in found]
 
     def _encode(self, windows: Sequence[Window]) -> Tensor:
         mels = _spectrograms(self._padded(windows), self.model.dims.n_mels)

@@ -11,7 +11,7 @@ import numpy as np
 from whisper.audio import N_SAMPLES
 
 from ...io.audio import RATE
-from ...io.text import SENTENCE_END, WordList, trailing_punctuation
+from ...io.text import WordList, ends_sentence
 from ...io.word import Word, collapse_unplaced
 from ..core.confidence import UNSPOKEN
 from ..core.recording import Window
@@ -121,8 +121,7 @@ def align(runner: BatchRunner, windows: list[Window], transcript: WordList | Non
         windows = finer
     timed = merged(window_texts)
     if transcript is None:
-        said = [word for _, word in timed]
-        said = _drop_hallucinations(said, lambda word, _: SENTENCE_END.match(trailing_punctuation(word.text)))
+        said = _drop_hallucinations([word for _, word in timed], lambda word, _: ends_sentence(word.text))
         return collapse_unplaced(_drop_hallucinations(said, lambda word, following: following.start - word.end > 1))
     rejected: set[int] = set()
     for _ in range(2):  # removing the worst words may reveal others

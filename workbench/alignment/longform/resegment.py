@@ -48,7 +48,8 @@ def resegment(
     if not transcription.speech and not window_text:
         return [window]
     pairs = list(zip(window_text, aligned.words, strict=True))
-    lost = "xxx" in "".join("x" if entry.recognised and word.confidence < UNSPOKEN else " " for entry, word in pairs)
+    failures = [entry.recognised and word.confidence < UNSPOKEN for entry, word in pairs]
+    lost = any(all(three) for three in zip(failures, failures[1:], failures[2:], strict=False))
     is_sound = aligned.above_noise > (min(threshold, SPEECH_DB) if lost else threshold)
     trusted = [
         word for entry, word in pairs if word.confidence > UNSPOKEN or (entry.recognised and entry.position is not None)

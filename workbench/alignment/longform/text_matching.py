@@ -15,13 +15,12 @@ from typing import NamedTuple
 import regex
 from rapidfuzz.distance import Indel
 
-from ...io.text import SENTENCE_END, WordList, trailing_punctuation
+from ...io.text import WordList, ends_sentence, trailing_punctuation
 from .anchors import anchors
 
 _CONTEXT = 8  # words next to an anchor or a window boundary that are compared letter by letter
 _SENTENCE_BONUS = 7  # missing text is usually whole sentences, so prefer a match that ends at a sentence boundary
 _WORDS_PER_PUNCTUATION = 30
-_trailing_punctuation = functools.lru_cache(1 << 14)(trailing_punctuation)
 # characters that take as long to say as several letters
 _MULTI_SOUND = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{N}\p{Sc}&%@]")
 
@@ -46,11 +45,6 @@ def _normalise(word: str) -> str:
     """The form that is compared: no case, accents or punctuation, and about as long as the word takes to say."""
     letters = regex.sub(r"[^\p{L}\p{N}\p{Sc}&%@]", "", unicodedata.normalize("NFKD", word.casefold()))
     return _MULTI_SOUND.sub(lambda found: found[0] * 3, letters) or "?"
-
-
-@functools.lru_cache(1 << 14)
-def _ends_sentence(word: str) -> bool:
-    return bool(SENTENCE_END.match(trailing_punctuation(word)))
 
 
 def _similarity(hyp: Sequence[str], text: Sequence[str]) -> float:
@@ -82,8 +76,8 @@ class TranscriptMatcher:
     def _find_spans(self) -> Iterator[Span]:
         hyp, text = self._hyp_keys, self._keys
         pairs = [(0, 0), *anchors(hyp, text), (len(hyp), len(text))]
-        hyp_stops = [True, *(_ends_sentence(word) for _, word in self._hyp)]
-        text_stops = [True, *(_ends_sentence(word) for _, word in self._transcript)]
+        hyp_stops = [True, *(ends_sentence(word) for _, word in self._hyp)]
+        text_stops = [True, *(ends_sentence(word) for _, word in self._transcript)]
         similar_from = (0, 0)
         for (h, t), (next_h, next_t) in itertools.pairwise(pairs):
             hyp_part, text_part = hyp[h:next_h], text[t:next_t]
@@ -105,12 +99,12 @@ class TranscriptMatcher:
     def _punctuated(self) -> WordList:
         """Punctuation helps to align words around pauses, so a transcript with little borrows the hypothesis's."""
         words = list(self._transcript)
-        if sum(bool(_trailing_punctuation(word)) for _, word in words) * _WORDS_PER_PUNCTUATION < len(words):
+        if sum(bool(trailing_punctuation(word)) for _, word in words) * _WORDS_PER_PUNCTUATION < len(words):
             for hyp, text, similar in self._spans:
                 pairs = zip(reversed(hyp), reversed(text), strict=False)
                 for word, index in itertools.islice(pairs, similar * (len(text) if len(text) == len(hyp) else 1)):
-                    if not _trailing_punctuation(words[index][1]):
-                        words[index] = words[index][0], words[index][1] + _trailing_punctuation(self._hyp[word][1])
+                    if not trailing_punctuation(words[index][1]):
+                        words[index] = words[index][0], words[index][1] + trailing_punctuation(self._hyp[word][1])
         return words
 
     def _split_point(self, hyp: range, text: Sequence[int], cut: int) -> int:

@@ -115,8 +115,8 @@ def crossover(library: Sequence[float], ours: Sequence[float]) -> int:
 def case(shape: tuple[int, ...], device: torch.device, *, sweep: bool) -> Case:
     """One row against BLAS and the floor, and curves over ROWS. It needs a GPU with Triton."""
     benchmark = LinearBenchmark("linear", shape, torch.float16, device)
-    curves = [{"config": each, "medians": benchmark.curve(each)} for each in [{}, *benchmark.configs() * sweep]]
     timings = benchmark.measure({**benchmark.baselines(), "workbench": benchmark.run}, 0.1)
     timings["floor"] = bandwidth_floor(benchmark.bytes_moved(), device)
+    curves = [{"config": each, "medians": benchmark.curve(each)} for each in [{}, *benchmark.configs() * sweep]]
     more = {"shape": list(shape), "rows": ROWS, "library": benchmark.curve(None), "curves": curves}
     return new_case("linear", benchmark.x, timings, {}, **more)

@@ -3,8 +3,8 @@
 Triton's own `kernel[grid](...)` inspects every argument on every call, and recompiles when an integer is 1 or a
 multiple of 16. Here a compiled variant depends only on dtypes and constexprs, and a launch is a dictionary lookup.
 
-A kernel takes its pointers first, then its integers (annotated tl.int32 or tl.int64), then its constexprs. The last two
-constexprs are filled in here: NUM_THREADS (threads per program) and USE_PTX (whether inline PTX is allowed).
+A kernel takes its pointers first, then its scalars (annotated tl.int32, tl.int64 or tl.float32), then its constexprs.
+The last two must be NUM_THREADS (per program) and USE_PTX (whether inline PTX is allowed), which are filled in here.
 """
 
 import functools
@@ -61,7 +61,7 @@ class Launch(NamedTuple):
     kernel: Any
     grid: int
     tensors: tuple[torch.Tensor, ...]
-    integers: tuple[int, ...]
+    scalars: tuple[float, ...]
     constants: tuple[int, ...]
     warps: int
     aligned: tuple[int, ...] = ()  # indices of the tensors that are 16-byte aligned
@@ -69,6 +69,8 @@ class Launch(NamedTuple):
 
     def compile(self, target: GPUTarget, *, use_ptx: bool = True) -> Any:
         """Compile for any target, present or not, and log it. Only the dtypes of the tensors matter."""
+        if self.kernel.arg_names[-2:] != ["NUM_THREADS", "USE_PTX"]:
+            raise TypeError(f"{self.kernel.__name__} must end with the constexprs NUM_THREADS and USE_PTX")
         values = (*self.constants, self.warps * target.warp_size, use_ptx and target.backend == "cuda")
         types = ["*" + _TYPE_NAMES[tensor.dtype] for tensor in self.tensors]
         # From Triton 3.10, fused multiply-adds must be requested. Without them, Snake does a third more work.
@@ -96,7 +98,7 @@ class Launch(NamedTuple):
 
     def bind(self) -> Callable[..., None]:
         """A function that repeats this launch on any tensors of the same layout, in their device's current stream."""
-        grid, numbers = self.grid, (*self.integers, *self.constants, self.warps * 32, False)
+        grid, numbers = self.grid, (*self.scalars, *self.constants, self.warps * 32, False)
         if runtime.interpreting():
             interpreted = self.kernel[(grid,)]
             return lambda *tensors: interpreted(*tensors, *numbers)

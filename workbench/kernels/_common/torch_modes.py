@@ -42,7 +42,7 @@ def needs_custom_op(tensors: Sequence[Tensor | None]) -> bool:
     return any(t is not None and type(t) not in PLAIN_TENSORS for t in tensors)
 
 
-def is_traced(tensors: Sequence[Tensor | None]) -> bool:
+def is_recorded(tensors: Sequence[Tensor | None]) -> bool:
     """Whether anything records the call: autograd, a compiler, a dispatch mode or a tensor subclass."""
     return needs_custom_op(tensors) or (
         torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)

@@ -11,6 +11,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+_SCALAR_TYPES = {"int32": "i32", "int64": "i64", "fp32": "fp32"}
+
 
 class Resources(NamedTuple):
     """What one thread of a compiled kernel needs."""
@@ -42,7 +44,7 @@ def compile_kernel(
 ) -> tuple[Any, dict[str, int]]:  # fmt: skip
     """Compile without Triton's JIT. Returns the compiled kernel, and its constexpr `values` by name."""
     names, types = kernel.arg_names, list(pointer_types)
-    types += [f"i{kernel.fn.__annotations__[name].primitive_bitwidth}" for name in names[len(types) : -len(values)]]
+    types += [_SCALAR_TYPES[kernel.fn.__annotations__[name].name] for name in names[len(types) : -len(values)]]
     signature = dict(zip(names, types + ["constexpr"] * len(values), strict=True))
     constants = dict(zip(names[-len(values) :], values, strict=True))
     source = ASTSource(kernel, signature, constants, {(index,): [["tt.divisibility", 16]] for index in aligned})
@@ -52,7 +54,7 @@ def compile_kernel(
 def raw_launcher(compiled: Any, grid: int, device: int) -> Callable[..., None]:
     """A function that launches on the device's current stream.
 
-    It takes addresses, then integers, then a placeholder for each constexpr.
+    It takes addresses, then scalars, then a placeholder for each constexpr.
     """
     run, current_stream = compiled.run, active_driver().get_current_stream
     handles = (compiled.function, compiled.packed_metadata, None, None, None)  # no profiler hooks

@@ -21,6 +21,12 @@ def check_tensor(name: str, value: object) -> None:
         raise TypeError(f"{name} must be a dense tensor, got {value.layout}")
 
 
+def dense_and_aligned(tensor: Tensor) -> Tensor:
+    """Contiguous and 16-byte aligned, as vector loads need. It is copied only if it is not."""
+    tensor = tensor.resolve_neg().contiguous()
+    return tensor.clone() if tensor.data_ptr() % 16 else tensor
+
+
 def check_backend(backend: str | None) -> None:
     if backend is not None and backend not in runtime.BACKENDS:
         raise ValueError(f"backend must be None or one of {list(runtime.BACKENDS)}, got {backend!r}")

@@ -73,7 +73,7 @@ def _add_snake(
     first: int, last: int, sizes: tuple[int, ...], log: bool, keep_sum: bool, terms: Arrays, y: np.ndarray,
     total: np.ndarray, bias: np.ndarray, alpha: np.ndarray, beta: np.ndarray, up: np.ndarray, down: np.ndarray,
 ) -> None:  # fmt: skip
-    tile, channels, padded_len, length, num_terms, parameters, divisor = sizes
+    tile, channels, padded_len, length, num_terms, num_parameters, divisor = sizes
     size = (tile + 10) * channels  # separate buffers: rows of one 2-D array might alias, which prevents vectorisation
     biases, alpha_over_pi, gain = np.empty(size, f32), np.empty(size, f32), np.empty(size, f32)
     x, odd, even = np.empty(size, f32), np.empty(size, f32), np.empty(size, f32)
@@ -95,18 +95,18 @@ def _add_snake(
             continue
 
         # Row i of x is sample start + i − 5, with the edge samples repeated.
-        low, high = (max(5 - start, 0), min(count + 10, remaining + 5)) if parameters == 4 else (5, count + 5)
+        low, high = (max(5 - start, 0), min(count + 10, remaining + 5)) if num_parameters == 4 else (5, count + 5)
         span = slice(offset + (low - 5) * channels, offset + (high - 5) * channels)
         _add(terms[0][span], biases, x[low * channels :])
         for term in range(1, num_terms):
             _accumulate(terms[term][span], x[low * channels :])
         own, out = x[5 * channels :], y[offset:end]
-        if keep_sum or parameters == 0:
+        if keep_sum or num_parameters == 0:
             _store_scaled(own, f32(1 / divisor), total[offset:end])
-        if parameters == 2:
+        if num_parameters == 2:
             for i in range(len(out)):
                 store(out, i, activate(own[i], alpha_over_pi[i], gain[i]))
-        elif parameters == 4:
+        elif num_parameters == 4:
             _replicate_row(x, low, x, 0, low, channels)
             _replicate_row(x, high - 1, x, high, count + 10, channels)
             needed = (count + 5) * channels

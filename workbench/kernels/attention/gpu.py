@@ -125,9 +125,9 @@ def self_attention_decode(
     rows, length, width = keys.shape
     y, use_pdl = qkv.new_empty(rows, width), use_pdl and supports_pdl(qkv.device)
     tensors = (qkv, keys, values, y, position, position if indirection is None else indirection)
-    integers, constants = (length, int(indirection is not None)), (width, width // heads, use_pdl)
+    scalars, constants = (length, int(indirection is not None)), (width, width // heads, use_pdl)
     aligned = _aligned(qkv, keys, values)
-    return y, [Launch(self_attention_kernel, rows * heads, tensors, integers, constants, 8, aligned, use_pdl)]
+    return y, [Launch(self_attention_kernel, rows * heads, tensors, scalars, constants, 8, aligned, use_pdl)]
 
 
 def cross_attention_decode(
@@ -137,8 +137,8 @@ def cross_attention_decode(
     (rows, width), (clips, frames, _) = query.shape, keys.shape
     head_dim, splits = width // heads, cdiv(frames, BLOCK.value)
     y, partials = torch.empty_like(query), query.new_empty((rows * heads * splits, head_dim + 2), dtype=torch.float32)
-    tensors, integers = (query, keys, values, partials), (frames, splits, rows // clips)
+    tensors, scalars = (query, keys, values, partials), (frames, splits, rows // clips)
     constants, aligned = (width, head_dim, use_pdl), _aligned(query, keys, values)
-    attend = Launch(cross_attention_kernel, len(partials), tensors, integers, constants, 4, aligned, use_pdl)
+    attend = Launch(cross_attention_kernel, len(partials), tensors, scalars, constants, 4, aligned, use_pdl)
     constants = (triton.next_power_of_2(splits), head_dim, use_pdl)
     return y, [attend, Launch(merge_splits_kernel, rows * heads, (partials, y), (splits,), constants, 1, (), use_pdl)]

@@ -19,7 +19,7 @@ from torch import Tensor
 from .._common import cdiv
 from .._common.launch import Launch, warp_size
 from .._common.triton_utils import pack_columns, unpack_columns
-from .._common.validation import Config
+from .._common.validation import Config, dense_and_aligned
 
 INF = tl.constexpr(float("inf"))
 PREFETCH = tl.constexpr(4)  # how many steps ahead the costs are loaded
@@ -204,8 +204,7 @@ def _pack(costs: Tensor | Sequence[Tensor]) -> Tensor:
     blocks = [costs] if isinstance(costs, Tensor) else costs
     padded = [torch.nn.functional.pad(block, (0, pad)) if (pad := -block.shape[-1] % 4) else block for block in blocks]
     joined = padded[0] if len(padded) == 1 else torch.cat([block.reshape(-1) for block in padded])
-    joined = joined.resolve_neg().float().contiguous()
-    return joined.clone() if joined.data_ptr() % 16 else joined
+    return dense_and_aligned(joined.float())
 
 
 def make_launch(costs: Tensor | Sequence[Tensor], config: Config) -> tuple[Launch, Sequence[int]]:
@@ -224,15 +223,15 @@ def make_launch(costs: Tensor | Sequence[Tensor], config: Config) -> tuple[Launc
         _, scratch, longest = sizes(rows, columns)
         ends: Sequence[int] = range(longest, (count + 1) * longest, longest)
         table = starts = cost.new_empty(count, dtype=torch.int64)  # no table is read
-        integers, scratch = (rows, columns, scratch), count * scratch
+        scalars, scratch = (rows, columns, scratch), count * scratch
     else:
         shapes = np.array([matrix.shape for matrix in costs], np.int64)
         places = np.cumsum([(0, 0, 0), *(sizes(*shape) for shape in shapes.tolist())], axis=0, dtype=np.int64)
         table = torch.from_numpy(np.hstack([shapes, places[:-1]])).to(cost.device)
         ends, starts = places[1:, 2].tolist(), table.new_empty(len(shapes))
-        integers, scratch = (0, 0, 0), int(places[-1, 1])
+        scalars, scratch = (0, 0, 0), int(places[-1, 1])
     tensors = (cost, cost.new_empty(4 * scratch, dtype=torch.int32), starts.new_empty(2 * ends[-1]), starts, table)
-    return Launch(dtw_kernel, len(ends), tensors, integers, (config["rows"],), config["warps"], (0, 1, 2)), ends
+    return Launch(dtw_kernel, len(ends), tensors, scalars, (config["rows"],), config["warps"], (0, 1, 2)), ends
 
 
 def paths(costs: Tensor | Sequence[Tensor], config: Config) -> list[Tensor | None]:

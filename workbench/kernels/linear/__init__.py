@@ -6,7 +6,7 @@ from torch import Tensor
 from ... import runtime
 from .. import load_backend
 from .._common.torch_internals import addmm_activation
-from .._common.torch_modes import fall_back_if, is_traced, why_no_custom_kernel
+from .._common.torch_modes import fall_back_if, is_recorded, why_no_custom_kernel
 from .._common.validation import Config, check_backend, check_config, check_tensor, powers_of_two
 from . import reference
 
@@ -91,7 +91,7 @@ def linear(
     if backend == "numba":
         raise runtime.BackendError("backend='numba' cannot run: on a CPU, linear uses PyTorch's BLAS")
     reason = why_no_custom_kernel(x)
-    if reason is None and is_traced((x, weight, bias, residual)):
+    if reason is None and is_recorded((x, weight, bias, residual)):
         reason = "autograd or a compiler"
     elif x.device.type in ("cpu", "cuda") and torch.is_autocast_enabled(x.device.type):
         reason = "autocast"

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ... import runtime
 from .. import load_backend
-from .._common.torch_modes import fall_back_if, is_traced, why_no_custom_kernel
+from .._common.torch_modes import fall_back_if, is_recorded, why_no_custom_kernel
 from .._common.validation import Config, check_backend, check_config, check_tensor, powers_of_two
 from . import reference
 
@@ -46,6 +46,6 @@ def median_filter(x: Tensor, width: int, *, backend: str | None = None, config: 
         load_backend(__name__, chosen).run(source, y, width, config)
         return y
 
-    reason = why_no_custom_kernel(x) or ("autograd or a compiler, for median_filter" if is_traced([x]) else None)
+    reason = why_no_custom_kernel(x) or ("autograd or a compiler, for median_filter" if is_recorded([x]) else None)
     backend = fall_back_if(reason, backend)
     return run("torch") if backend == "torch" else runtime.run_on_backend(backend, x.device, x.dtype, run)

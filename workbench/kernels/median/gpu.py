@@ -11,7 +11,7 @@ from torch import Tensor
 from .._common import cdiv
 from .._common.launch import Launch
 from .._common.triton_utils import pack_columns, unpack_columns
-from .._common.validation import Config
+from .._common.validation import Config, dense_and_aligned
 from . import reference
 
 NAN_OFFSET = tl.constexpr(reference.NAN_OFFSET)
@@ -130,10 +130,10 @@ def make_launch(x: Tensor, y: Tensor, width: int, config: Config) -> Launch:
     """x and y are contiguous, and start on 16 bytes."""
     run, network = config["run"], width <= reference.MAX_NETWORK_WIDTH
     block = config["block"] if network else 256  # a wide window is much work, so spread it over more programs
-    integers = (x.numel(), x.shape[-1], width // 2, block // run)
+    scalars = (x.numel(), x.shape[-1], width // 2, block // run)
     constants = (width if network else 0, run)
-    return Launch(median_kernel, cdiv(x.numel(), block), (x, y), integers, constants, config["warps"], (0, 1))
+    return Launch(median_kernel, cdiv(x.numel(), block), (x, y), scalars, constants, config["warps"], (0, 1))
 
 
 def run(x: Tensor, y: Tensor, width: int, config: Config) -> None:
-    make_launch(x.clone() if x.data_ptr() % 16 else x, y, width, config).run()
+    make_launch(dense_and_aligned(x), y, width, config).run()

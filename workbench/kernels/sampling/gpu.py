@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .._common import cdiv
 from .._common.launch import Launch
 from . import reference
 
@@ -86,8 +87,8 @@ def select_token_kernel(
 
 def make_launches(logits: Tensor, filters: reference.LogitFilters, state: reference.DecodeState) -> list[Launch]:
     (rows, count), first = logits.shape, filters.timestamp_begin
-    text_blocks = triton.cdiv(first, BLOCK.value)
-    blocks = text_blocks + triton.cdiv(count - first, BLOCK.value)
+    text_blocks = cdiv(first, BLOCK.value)
+    blocks = text_blocks + cdiv(count - first, BLOCK.value)
     partials = logits.new_empty((rows * blocks, 3), dtype=torch.float32)
     shared = (filters.use_timestamps.view(torch.int8), filters.phase, filters.last_timestamp)
     reduce_tensors = (logits, filters.suppress_mask.view(torch.int8), *shared, state.position, partials)

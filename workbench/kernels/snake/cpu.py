@@ -22,10 +22,10 @@ Layout = tuple[int, int, int, int, int, int]  # channels, length, then the batch
 @jit
 def reduced_sine(u: Any, alpha_over_pi: Any) -> tuple[Any, Any, Any]:
     """Range reduction and a polynomial sine. Returns r, r² and sin(πr) / r, where πr = αu modulo π."""
-    turns = u * alpha_over_pi
-    r = turns - np.rint(turns)
+    half_turns = u * alpha_over_pi
+    r = half_turns - np.rint(half_turns)
     q = r * r
-    q = f32(0.25) if q > f32(0.25) else q  # a fused multiply-add can leave the range once turns passes 2²³
+    q = f32(0.25) if q > f32(0.25) else q  # a fused multiply-add can leave the range once half_turns passes 2²³
     return r, q, S0 + q * (S1 + q * (S2 + q * (S3 + q * S4)))
 
 

@@ -50,9 +50,9 @@ def reduced_sine(u: tl.tensor, alpha: tl.tensor) -> tl.tuple:
 
     Dropping multiples of π only flips the sine's sign, which sin² ignores.
     """
-    turns = u * tl.fma(alpha, 0.31830987334251404, alpha * 1.2841276653e-08)  # 1/π, in two parts
-    r = turns - tl.floor(turns + 0.5)
-    r = tl.where(tl.abs(r) > 0.5, 0.5, r)  # rounding can leave the range once turns passes 2²³
+    half_turns = u * tl.fma(alpha, 0.31830987334251404, alpha * 1.2841276653e-08)  # 1/π, in two parts
+    r = half_turns - tl.floor(half_turns + 0.5)
+    r = tl.where(tl.abs(r) > 0.5, 0.5, r)  # rounding can leave the range once half_turns passes 2²³
     q = r * r
     return r, r * (S0 + q * (S1 + q * (S2 + q * (S3 + q * S4))))
 
@@ -283,8 +283,8 @@ def make_launch(x: Tensor, y: Tensor, parameters: tuple[Tensor, ...], log_scale:
     else:
         kernel, strides, aligned_ptrs = polyphase_kernel, x.stride()[:2], (0, 1) if aligned else (1,)
         row_blocks = 1 + cdiv(max(length - 16, 0), block)
-    grid, integers = batch * channels * row_blocks, (length, channels, *strides, row_blocks, block // run)
-    return Launch(kernel, grid, (x, y, *parameters), integers, (log_scale, aligned, run), config["warps"], aligned_ptrs)
+    grid, scalars = batch * channels * row_blocks, (length, channels, *strides, row_blocks, block // run)
+    return Launch(kernel, grid, (x, y, *parameters), scalars, (log_scale, aligned, run), config["warps"], aligned_ptrs)
 
 
 def bind(x: Tensor, y: Tensor, parameters: tuple[Tensor, ...], log_scale: bool, config: Config) -> Callable[..., None]:
@@ -296,5 +296,5 @@ def make_direct_launch(x: Tensor, y: Tensor, parameters: tuple[Tensor, ...], log
     """The direct kernel is a teaching step and a baseline. No public function uses it."""
     batch, channels, length = x.shape
     row_blocks = cdiv(length, 128)
-    integers = (length, channels, *x.stride()[:2], row_blocks)
-    return Launch(direct_kernel, batch * channels * row_blocks, (x, y, *parameters), integers, (log_scale,), 2)
+    scalars = (length, channels, *x.stride()[:2], row_blocks)
+    return Launch(direct_kernel, batch * channels * row_blocks, (x, y, *parameters), scalars, (log_scale,), 2)

@@ -10,7 +10,7 @@ from torch import Tensor
 from ... import runtime
 from .. import load_backend
 from .._common.launch_cache import CachedLaunch
-from .._common.torch_modes import fall_back_if, is_traced, is_vmapped, needs_custom_op, why_no_custom_kernel
+from .._common.torch_modes import fall_back_if, is_recorded, is_vmapped, needs_custom_op, why_no_custom_kernel
 from .._common.validation import Config, powers_of_two
 from . import backward, reference
 
@@ -179,7 +179,7 @@ def call(
         not torch.compiler.is_compiling() and runtime.select_backend(backend, x.device, x.dtype) == "torch"
     ):
         return _reference(x, parameters, log_scale, dtype)
-    if is_traced((x, *parameters)):
+    if is_recorded((x, *parameters)):
         if torch.compiler.is_compiling():  # `default_filter` would be cached in the memory of the compiler's CUDA graph
             parameters = tuple([_new_filter(x.device) if p is None else p for p in parameters])
         padded = parameters if alias_free else (*parameters, None, None)
@@ -194,7 +194,7 @@ def cached_launch(
     x: Tensor, y: Tensor, parameters: Sequence[Tensor], log_scale: bool, config: Config
 ) -> CachedLaunch | None:
     """After `call` has returned y: a cheap way to repeat that call, or None if it needed more than one launch."""
-    if is_traced((x, *parameters)) or (x.is_cuda and x.get_device() != torch.cuda.current_device()):
+    if is_recorded((x, *parameters)) or (x.is_cuda and x.get_device() != torch.cuda.current_device()):
         return None
     ready = all(p is _as_kernel_input(p) and p.device == x.device for p in parameters)
     if not ready or x.stride(2) != 1 or y.stride(2) != 1 or x.is_neg():
@@ -208,7 +208,7 @@ def call_in_place(
     x: Tensor, parameters: tuple[Any, ...], log_scale: bool, backend: str | None, config: Config
 ) -> Tensor:
     """Plain Snake in place. Where PyTorch restricts or tracks in-place writes, `copy_` applies its rules for us."""
-    if why_no_custom_kernel(x) or is_traced((x, *parameters)):
+    if why_no_custom_kernel(x) or is_recorded((x, *parameters)):
         return x.copy_(call(x.clone(), parameters, log_scale, x.dtype, backend, config))
     if x.is_neg() or (x.is_inference() and not torch.is_inference_mode_enabled()):
         return x.copy_(call(x, parameters, log_scale, x.dtype, backend, config))

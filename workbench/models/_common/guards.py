@@ -35,7 +35,7 @@ def check_not_hooked(module: nn.Module, name: str, *, backward: bool = False) ->
         raise Unsupported(f"{name or 'it'} has a hook or a replaced forward")
 
 
-def is_record(value: object) -> bool:
+def is_config_object(value: object) -> bool:
     """Whether it is an object that only holds attributes, such as a config."""
     return type(getattr(value, "__dict__", None)) is dict and not (callable(value) or isinstance(value, ModuleType))
 
@@ -50,8 +50,8 @@ class _Matcher:
         return self.test(other)
 
 
-def _snapshot(value: Any, records: dict[int, Any], depth: int = MAX_DEPTH) -> Any:
-    """An object that equals `value` until that is mutated. Nested records go into `records`, with their snapshots."""
+def _snapshot(value: Any, configs: dict[int, Any], depth: int = MAX_DEPTH) -> Any:
+    """An object that equals `value` until that is mutated. Config objects go into `configs`, with their snapshots."""
     if isinstance(value, Tensor):
         reference = weakref.ref(value)
         return _Matcher(lambda other: reference() is other)
@@ -60,13 +60,13 @@ def _snapshot(value: Any, records: dict[int, Any], depth: int = MAX_DEPTH) -> An
     if isinstance(value, set):
         return set(value)
     if depth and isinstance(value, dict):
-        return {key: _snapshot(item, records, depth - 1) for key, item in dict.items(value)}
+        return {key: _snapshot(item, configs, depth - 1) for key, item in dict.items(value)}
     for kind in (list, tuple, deque):
         if depth and isinstance(value, kind):
-            return kind(_snapshot(item, records, depth - 1) for item in value)
-    if depth and is_record(value) and id(value) not in records:
-        records[id(value)] = None  # it may refer to itself
-        records[id(value)] = (value, _snapshot(vars(value), records, depth))
+            return kind(_snapshot(item, configs, depth - 1) for item in value)
+    if depth and is_config_object(value) and id(value) not in configs:
+        configs[id(value)] = None  # it may refer to itself
+        configs[id(value)] = (value, _snapshot(vars(value), configs, depth))
     return value
 
 
@@ -83,7 +83,7 @@ class _ModuleGuard:
     read_class: Callable[[type], tuple[Any, ...]] = field(compare=False)
 
     @classmethod
-    def of(cls, module: nn.Module, parent: int, name: str, records: dict[int, Any], strict: bool) -> Self:
+    def of(cls, module: nn.Module, parent: int, name: str, configs: dict[int, Any], strict: bool) -> Self:
         state, original = vars(module), original_class(module)
         recomputed = {hook.name for hook in torch_internals.weight_norm_hooks(module)}
         keys = (*HOOKS, *["training"] * strict, *sorted(state.keys() - BUILTIN_ATTRIBUTES - recomputed))
@@ -91,7 +91,7 @@ class _ModuleGuard:
         own = sorted(key for key in defined if not (hasattr(nn.Module, key) or key[:2] == "__"))
         class_keys = ("__call__", "__init__", *(key for key in ("forward", *own) if key not in state))
         read, read_class = operator.itemgetter(*keys), operator.attrgetter(*class_keys)
-        values = tuple(_snapshot(value, records) for value in read(state))
+        values = tuple(_snapshot(value, configs) for value in read(state))
         return cls(parent, name, original, keys, values, class_keys, read_class(original), read, read_class)
 
     def holds_while_compiling(self, module: nn.Module) -> bool:
@@ -112,18 +112,18 @@ class Guards:
     """
 
     def __init__(self, root: nn.Module, *, strict: bool = False) -> None:
-        named, records = dict(root.named_modules(remove_duplicate=False)), dict[int, Any]()
+        named, configs = dict(root.named_modules(remove_duplicate=False)), dict[int, Any]()
         index = {path: at for at, path in enumerate(named)}
         self.strict, self.modules = strict, list[_ModuleGuard]()
         for path, module in named.items():
             parent, _, name = path.rpartition(".")
-            self.modules.append(_ModuleGuard.of(module, index[parent], name, records, strict))
+            self.modules.append(_ModuleGuard.of(module, index[parent], name, configs, strict))
         if strict:
             modules = list(named.values())
             classes = {cls for module in modules for cls in type(module).__mro__} - {*nn.Module.__mro__}
-            self._records = [*(record for record, _ in records.values()), *classes]
-            self._record_states = [state for _, state in records.values()] + [dict(vars(cls)) for cls in classes]
-            self._outline, self._members = self._outline_of(modules), self._members_of(modules)
+            self._configs = [*(config for config, _ in configs.values()), *classes]
+            self._config_states = [state for _, state in configs.values()] + [dict(vars(cls)) for cls in classes]
+            self._structure, self._members = self._types_and_sizes(modules), self._members_of(modules)
             self._tensors = [t for t in self._members if type(t) in PLAIN_TENSORS and t.layout == torch.strided]
             self._addresses, self._layout = list(map(Tensor.data_ptr, self._tensors)), self._tensor_layout()
 
@@ -131,7 +131,7 @@ class Guards:
         return isinstance(other, Guards) and self.modules == other.modules
 
     @staticmethod
-    def _outline_of(modules: list[nn.Module]) -> object:
+    def _types_and_sizes(modules: list[nn.Module]) -> object:
         return list(map(type, modules[1:])), list(map(len, map(vars, modules)))
 
     @staticmethod
@@ -150,8 +150,8 @@ class Guards:
         return (
             len(members) == len(self._members)
             and all(map(operator.is_, members, self._members))
-            and self._outline_of(modules) == self._outline
-            and self._record_states == list(map(vars, self._records))
+            and self._types_and_sizes(modules) == self._structure
+            and self._config_states == list(map(vars, self._configs))
             and self.storage_unchanged()
             and self._tensor_layout() == self._layout
         )

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ... import runtime
 from ...kernels._common import torch_internals
-from ...kernels._common.torch_modes import is_traced, why_no_custom_kernel
+from ...kernels._common.torch_modes import is_recorded, why_no_custom_kernel
 from ...patch import Patch
 from ...runtime import Unsupported
 from .._common.class_swap import fast_path_class, swap_class
@@ -27,7 +27,7 @@ def _run(module: nn.Module, /, *args: Any, **kwargs: Any) -> Tensor:
     """Raises Unsupported to leave this call to the module's own `forward`."""
     if torch.compiler.is_compiling() or len(args) != 1 or kwargs or not isinstance(x := args[0], Tensor):
         raise Unsupported
-    if why_no_custom_kernel(x) or is_traced([x, next(module.parameters(), None)]):
+    if why_no_custom_kernel(x) or is_recorded([x, next(module.parameters(), None)]):
         raise Unsupported
     if runtime.why_no_kernel(x.device, x.dtype) or torch_internals.is_replica(module):
         raise Unsupported

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ... import runtime
 from ...kernels._common import cdiv
-from ...kernels._common.torch_modes import PLAIN_TENSORS, is_traced
+from ...kernels._common.torch_modes import PLAIN_TENSORS, is_recorded
 from ...runtime import Unsupported
 from .._common.cuda_graphs import GraphCache, GraphedCall, GraphPool
 from .fusion_pass import execute, fuse
@@ -62,7 +62,7 @@ class Engine:
         self.graphs = GraphCache(self.tensors[0].device, MAX_GRAPHS, persistent=False)
 
     def check_input(self, x: Tensor) -> None:
-        if torch.is_grad_enabled() and is_traced(self.tensors):
+        if torch.is_grad_enabled() and is_recorded(self.tensors):
             raise Unsupported
         if x.ndim != 3 or x.shape[1] != self.graph[0].channels or x.shape[2] < self._min_frames or not len(x):
             raise Unsupported("its input is not [batch, channels, time], or is too short")

@@ -1,4 +1,4 @@
-"""The fusion pass: turns a traced graph into convolutions with at most one kernel between them.
+"""The fusion pass: turns a traced graph into convolutions, usually with one kernel between two of them.
 
 Biases and residuals are not added where the model adds them. They stay pending until an operation needs the sum, and
 `fused_add_snake` then adds them in the same pass as the activation.

@@ -21,7 +21,7 @@ from ...kernels._common.torch_internals import BUILTIN_ATTRIBUTES, COMPILED_CALL
 from ...runtime import Unsupported
 from .._common.class_swap import clone_module
 from .._common.cuda_graphs import backend_flags
-from .._common.guards import MAX_DEPTH, Guards, check_not_hooked, is_record
+from .._common.guards import MAX_DEPTH, Guards, check_not_hooked, is_config_object
 from ..snake import fused_snake_of
 from .graph import Activation, Add, Convolution, Divide, Graph, Length, Node, Operation, Pointwise, Weight
 
@@ -200,7 +200,7 @@ def _isolated_copy(value: Any, tracer: _Tracer, depth: int = MAX_DEPTH) -> Any:
         return tracer.proxy(None)
     if depth and type(value) is tuple:
         return tuple(_isolated_copy(item, tracer, depth - 1) for item in value)
-    if not depth or not (isinstance(value, dict | list | deque | set | np.ndarray) or is_record(value)):
+    if not depth or not (isinstance(value, dict | list | deque | set | np.ndarray) or is_config_object(value)):
         return value
     try:
         clone = copy.copy(value)
@@ -210,7 +210,7 @@ def _isolated_copy(value: Any, tracer: _Tracer, depth: int = MAX_DEPTH) -> Any:
         if isinstance(value, dict | list | deque):
             for key, item in value.items() if isinstance(value, dict) else enumerate(value):
                 clone[key] = _isolated_copy(item, tracer, depth - 1)
-        if is_record(clone):
+        if is_config_object(clone):
             vars(clone).update({key: _isolated_copy(item, tracer, depth - 1) for key, item in vars(value).items()})
     return clone
 

@@ -32,7 +32,7 @@ class Decoder:
         check_not_hooked(module, "the decoder")
         check_standard_layers(module, ("token_embedding", "blocks", "ln"))
         if type(module.token_embedding) is not nn.Embedding or module.token_embedding.max_norm is not None:
-            raise Unsupported("its embedding is not as Whisper makes it")
+            raise Unsupported("its token embedding is not an nn.Embedding, or has a max_norm")
         self.graphs, self.backend = GraphCache(like.device, MAX_CACHED_SHAPES), backend
         self.weights = weights = Weights(like.device, like.dtype)
         self.blocks = [weights.block(block, cross=True) for block in module.blocks]
@@ -79,19 +79,19 @@ class DecodeBatch:
         """Each attention is a function of (its projected input, keys, values, heads)."""
         for block, cross_kv, self_kv in zip(self.blocks, self.cross_kv, self.self_kv, strict=True):
             assert block.cross
-            own = functools.partial(self_attention, keys=self_kv[0], values=self_kv[1], heads=block.heads)
+            self_attn = functools.partial(self_attention, keys=self_kv[0], values=self_kv[1], heads=block.heads)
             cross = functools.partial(cross_attention, keys=cross_kv[0], values=cross_kv[1], heads=block.cross.heads)
-            x = run_block(x, block, linear, own, cross)
+            x = run_block(x, block, linear, self_attn, cross)
         return x
 
     def decode_one_token(self) -> Tensor:
         """Logits [rows, vocabulary] after `self.token`. It never synchronises with the host, so it can be captured."""
         options: dict[str, Any] = {"backend": self.backend, "use_pdl": True}
-        where: dict[str, Any] = {"position": self.position, "cache_indirection": self.cache_indirection}
-        own = functools.partial(self_attention_decode, **where, **options)
+        cache_args: dict[str, Any] = {"position": self.position, "cache_indirection": self.cache_indirection}
+        self_attn = functools.partial(self_attention_decode, **cache_args, **options)
         x = self.embedding.index_select(0, self.token) + self.positions.index_select(0, self.position)
         linear = self._linear(use_pdl=True)
-        x = self._transformer(x, linear, own, functools.partial(cross_attention_decode, **options))
+        x = self._transformer(x, linear, self_attn, functools.partial(cross_attention_decode, **options))
         return linear(x, self.embedding, norm=self.norm)
 
     def graphed_decode_one_token(self) -> Tensor:

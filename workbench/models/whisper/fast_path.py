@@ -11,7 +11,7 @@ from whisper import decoding
 
 from ... import runtime
 from ...kernels._common import torch_internals
-from ...kernels._common.torch_modes import is_traced, why_no_custom_kernel
+from ...kernels._common.torch_modes import is_recorded, why_no_custom_kernel
 from ...kernels._common.validation import Config
 from ...runtime import Unsupported
 from .._common.engine_cache import engine_cache
@@ -51,7 +51,7 @@ def _run_engine(
 
 def encode(module: Any, mel: Tensor) -> Tensor:
     """Declines without a warning on a CPU, where there is nothing to gain, and in training and other special modes."""
-    if not isinstance(mel, Tensor) or not mel.is_cuda or mel.ndim != 3 or is_traced([mel]):
+    if not isinstance(mel, Tensor) or not mel.is_cuda or mel.ndim != 3 or is_recorded([mel]):
         raise Unsupported
     try:
         _check_input(mel)
@@ -59,7 +59,7 @@ def encode(module: Any, mel: Tensor) -> Tensor:
         raise Unsupported from None  # the decoding loop gives that warning
     if torch.cuda.is_current_stream_capturing() or torch_internals.is_replica(module):
         raise Unsupported
-    if torch.is_grad_enabled() and is_traced(list(module.parameters())):
+    if torch.is_grad_enabled() and is_recorded(list(module.parameters())):
         raise Unsupported
     return _run_engine(module, module, Encoder, mel, lambda encoder: encoder(module, mel), speculate=True)
 
@@ -78,7 +78,7 @@ class _FastLoop:
     def _main_loop(self: Any, features: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor, list[float]]:
         def call(decoder: Decoder) -> Any:
             if self.sample_len < 1 or not tokens.numel() or max(tokens.shape[1], self.n_ctx) > len(decoder.positions):
-                raise Unsupported("there is no room for a token")
+                raise Unsupported("the prompt is empty or exceeds the context, or sample_len is under 1")
             return search.main_loop(decoder, self, features, tokens, self.config)
 
         try:

@@ -67,7 +67,7 @@ class Search:
             if step:
                 token, parents = self.batch.token.new_tensor([(sequence[-1], row) for sequence, _, row in beams]).T
                 self.batch.reorder_beams(parents, len(beams[0][0]) - 1)
-                for each in (self.filters.phase, self.filters.last_timestamp):
+                for each in (self.filters.phase, self.filters.last_timestamp):  # each beam has its own filter state
                     each.copy_(each[parents])
             logits = self._next_logits(token) if step else apply_filters(logits, self.filters)
             logprobs, top_tokens = (each.cpu() for each in logits.log_softmax(-1).topk(beam_size + 1))

@@ -102,13 +102,13 @@ class Weights:
 
     def norm(self, layer: Any) -> WeightAndBias:
         if type(layer) is not openai.LayerNorm or layer.eps != EPSILON or layer.weight is None or layer.bias is None:
-            raise Unsupported("a LayerNorm is not as Whisper makes it")
+            raise Unsupported("a LayerNorm has another class or eps than Whisper's, or lacks a weight or bias")
         return self.gather(layer.weight), self.gather(layer.bias)
 
     def block(self, block: Any, *, cross: bool) -> Block:
         attn, cross_attn, mlp = block.attn, block.cross_attn, list(block.mlp)
         if len(mlp) != 3 or getattr(mlp[1], "approximate", None) != "none" or (cross_attn is not None) != cross:
-            raise Unsupported("a block is not as Whisper makes it")
+            raise Unsupported("a block has another MLP or GELU than Whisper's, or gains or lacks cross-attention")
         cross_attention = None
         if cross:
             projections = map(self.layers, (cross_attn.query, cross_attn.key, cross_attn.value, cross_attn.out))

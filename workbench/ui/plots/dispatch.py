@@ -59,15 +59,15 @@ def _before_and_after(before: Graph, after: Graph, legend: Mapping[str, str]) ->
 
 
 def plot_plan(plan: Plan) -> Figure:
-    """The graph before and after `dispatch_blas`. What belongs to a product has the colour of its route."""
+    """The graph before and after `dispatch_blas`. What belongs to a matmul has the colour of its route."""
     graphs = [
-        [(node, None if node.product is None else plan[node.product].route) for node in nodes]
+        [(node, None if node.matmul is None else plan[node.matmul].route) for node in nodes]
         for nodes in (plan._before, plan._after)
     ]
     return _before_and_after(graphs[0], graphs[1], {"library": "the vendor's library", "kernel": "our kernel"})
 
 
-def _relax_graph(function: Any, product_route: str | None) -> Graph:
+def _relax_graph(function: Any, matmul_route: str | None) -> Graph:
     from tvm import relax
 
     bindings = [binding for block in function.body.blocks for binding in block.bindings]
@@ -75,7 +75,7 @@ def _relax_graph(function: Any, product_route: str | None) -> Graph:
     places, graph = {binding.var: place for place, binding in enumerate(calls)}, []
     for binding in calls:
         label = str(getattr(binding.value.op, "name", "call")).rpartition(".")[2]
-        route = product_route if label == "matmul" else None
+        route = matmul_route if label == "matmul" else None
         if label == "call_dps_packed":
             words = re.split("[._]", binding.value.args[0].global_symbol)
             label, route = "+".join(word for word in words if word in _FUSED), "library"

@@ -9,18 +9,13 @@ from torch import Tensor
 
 from .... import runtime
 from ... import load_backend
-from ..._common.validation import Config
+from ..._common.validation import Config, dense_and_aligned
 from . import reference
 
 
 def default_config(alias_free: bool) -> dict[str, int]:
     """Within 2% of the best in the H100's sweeps, in every type."""
     return {"block": 4096, "run": 16 if alias_free else 8, "warps": 2, "tile": 4096}
-
-
-def _aligned(tensor: Tensor) -> Tensor:
-    tensor = tensor.resolve_neg().contiguous()
-    return tensor.clone() if tensor.data_ptr() % 16 else tensor
 
 
 def gradients(
@@ -34,7 +29,8 @@ def gradients(
         if chosen == "torch":
             return reference.gradients(grad, x, parameters, log_scale)
         settings, dx = {**default_config(len(parameters) == 4), **config}, x.new_empty(x.shape)
-        sums = load_backend(__name__, chosen).run(_aligned(grad), _aligned(x), dx, parameters, log_scale, settings)
+        inputs = dense_and_aligned(grad), dense_and_aligned(x)
+        sums = load_backend(__name__, chosen).run(*inputs, dx, parameters, log_scale, settings)
         return dx, sums.sum((1, 3))
 
     return runtime.run_on_backend(backend, x.device, x.dtype, run)

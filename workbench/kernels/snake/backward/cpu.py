@@ -21,8 +21,8 @@ def _snake_backward(h: Any, u: Any, alpha_over_pi: Any, gain: Any) -> tuple[Any,
     """Given h = dL/d snake(u): returns dL/du, and this sample's terms of dα and dβ without their constant factors."""
     r, q, sine_over_r = reduced_sine(u, alpha_over_pi)
     scaled = h * (r * sine_over_r)
-    wave = scaled * (C0 + q * (C1 + q * (C2 + q * (C3 + q * C4))))  # h sin(αu) cos(αu)
-    return h + f32(2 * np.pi) * alpha_over_pi * gain * wave, wave * u, scaled * (r * sine_over_r)
+    h_sin_cos = scaled * (C0 + q * (C1 + q * (C2 + q * (C3 + q * C4))))  # h sin(αu) cos(αu)
+    return h + f32(2 * np.pi) * alpha_over_pi * gain * h_sin_cos, h_sin_cos * u, scaled * (r * sine_over_r)
 
 
 @jit_reduction

@@ -28,8 +28,8 @@ def _snake_backward(h: tl.tensor, u: tl.tensor, alpha: tl.tensor, gain: tl.tenso
     """Given h = dL/d snake(u): returns dL/du, and this sample's terms of dα and dβ without their constant factors."""
     r, sine = reduced_sine(u, alpha)
     q = r * r
-    wave = (h * sine) * (C0 + q * (C1 + q * (C2 + q * (C3 + q * C4))))
-    return h + (2.0 * alpha * gain) * wave, wave * u, (h * sine) * sine
+    h_sin_cos = (h * sine) * (C0 + q * (C1 + q * (C2 + q * (C3 + q * C4))))
+    return h + (2.0 * alpha * gain) * h_sin_cos, h_sin_cos * u, (h * sine) * sine
 
 
 @triton.jit
@@ -206,8 +206,8 @@ def make_launch(
     else:
         kernel, row_blocks = polyphase_backward_kernel, 1 + cdiv(max(length - 16, 0), block)
     tensors = (grad, x, dx, x.new_empty((2, batch, channels, row_blocks), dtype=torch.float32), *parameters)
-    grid, integers = batch * channels * row_blocks, (length, channels, row_blocks, block // run)
-    return Launch(kernel, grid, tensors, integers, (log_scale, run), config["warps"], (0, 1, 2))
+    grid, scalars = batch * channels * row_blocks, (length, channels, row_blocks, block // run)
+    return Launch(kernel, grid, tensors, scalars, (log_scale, run), config["warps"], (0, 1, 2))
 
 
 def run(grad: Tensor, x: Tensor, dx: Tensor, parameters: tuple[Tensor, ...], log_scale: bool, config: Config) -> Tensor:

@@ -27,9 +27,9 @@ def gradients(grad: Tensor, x: Tensor, parameters: tuple[Tensor, ...], log_scale
             u = upsample(u, filters[0])
             grad = _fold(F.conv_transpose1d(grad, down, stride=2, output_padding=1, groups=channels), 5, 6)
         gain = 1 / (beta + EPSILON)
-        wave = grad * gain * torch.sin(2 * alpha * u)
-        sums = torch.stack([(wave * u).sum((0, 2)), -(grad * (gain * torch.sin(alpha * u)).square()).sum((0, 2))])
-        grad = grad + alpha * wave
+        h_sin_2au = grad * gain * torch.sin(2 * alpha * u)
+        sums = torch.stack([(h_sin_2au * u).sum((0, 2)), -(grad * (gain * torch.sin(alpha * u)).square()).sum((0, 2))])
+        grad = grad + alpha * h_sin_2au
         if filters:
             grad = _fold(F.conv1d(F.pad(grad, (15, 15)), 2 * up, stride=2, groups=channels), 5, 5)
     return grad.to(x.dtype).contiguous(), sums * torch.cat([alpha, beta], 1).T if log_scale else sums
