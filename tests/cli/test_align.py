@@ -62,7 +62,7 @@ def start(*arguments, before="", **variables):
 
 @pytest.fixture(autouse=True)
 def _needs(tiny):
-    need("av"), need("srt")
+    need("av")
 
 
 def test_a_tree_with_bad_files_and_a_second_run(tmp_path, capsys, monkeypatch):

@@ -172,7 +172,7 @@ def test_the_wavefront():
     panel = wb.ui.WavefrontPanel()
     visit_every_value(panel)
     panel._controls["step"].value = "back"
-    assert f"costs {panel._cost[tuple(wb.dtw(panel._cost))].sum():.0f}." in panel._result.lines[0]
+    assert f"Total: {panel._cost[tuple(wb.dtw(panel._cost))].sum():.0f}." in panel._result.lines[0]
 
 
 @pytest.mark.parametrize("kernel", ["dtw", "median_filter"])
