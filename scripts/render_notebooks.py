@@ -15,7 +15,7 @@ WIDGET = "application/vnd.jupyter.widget-view+json"
 
 
 def render(path: Path) -> None:
-    """A saved widget has no kernel behind it, so each panel is kept as its still picture and its text."""
+    """A saved widget has no kernel behind it, so each panel is kept as a plain picture and its text."""
     notebook = nbformat.read(path, 4)
     NotebookClient(notebook, record_timing=False, store_widget_state=False).execute(cwd=path.parent)
     for cell in notebook.cells:
@@ -26,9 +26,11 @@ def render(path: Path) -> None:
                 output.text = re.sub(r"\r(aligning[^\r]*| *)", "", output.text)  # the progress bar
             if output.get("name") == "stderr" or output.get("text") == "":  # warnings name paths of this machine
                 continue
-            kept.append(output)
-            if data.pop(WIDGET, None):
-                kept.append(nbformat.v4.new_output("stream", text=output.data["text/plain"] + "\n"))
+            if WIDGET not in data:
+                kept.append(output)
+            if "wb-still-" in data.get("text/html", ""):  # GitHub would show this HTML without its style
+                del data["text/html"]
+                kept.append(nbformat.v4.new_output("stream", text=data["text/plain"] + "\n"))
         if "outputs" in cell:
             cell.outputs = kept
     notebook.metadata.pop("widgets", None)

@@ -23,6 +23,8 @@ def test_the_examples_run_and_print_what_they_say(page, python):
     script = "\n".join(examples(page))
     if "wb.align(" in script:
         need("av")
+    if "import triton" in script:
+        need("triton")
     printed = python(script, TORCH_LOGS="-torch.utils.flop_counter")  # that module remarks on a missing Triton
     assert printed.splitlines() == re.findall(r"print\(.*\)  # (.*)", script)
 
@@ -70,7 +72,7 @@ def test_the_recipe_for_a_new_kernel_works_when_followed(python, tmp_path, inter
             print(*panel._controls, *panel._result.lines)
     """
     printed = python(script, path=site, TRITON_INTERPRET=interpret)
-    assert interpret or re.search(r"block warps .*of float64.*a copy's time", printed)
+    assert interpret or re.search(r"block warps .*of float64.*× the floor", printed)
     assert interpret or GPU or "registers per thread" in printed
 
 

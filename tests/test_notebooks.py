@@ -4,6 +4,7 @@ import ast
 import copy
 import json
 import re
+import textwrap
 
 import pytest
 
@@ -23,7 +24,7 @@ def printed_by(notebook):
 def test_it_is_saved_with_its_pictures(path):
     text = path.read_text(encoding="utf-8")
     assert all(cell["execution_count"] for cell in json.loads(text)["cells"] if cell["cell_type"] == "code")
-    assert text.count('"image/png"') >= 5
+    assert text.count("image/png") >= 5
     assert "vnd.jupyter.widget" not in text, "save it with scripts/render_notebooks.py"
 
 
@@ -52,6 +53,20 @@ def test_the_derivation_of_the_filter_follows_the_numbers(design):
     assert len(names["h"]) == len(names["window"]) == int(design.split(",")[0])
 
 
+def test_the_planted_fault_and_the_exercise_fail_and_the_solution_passes(python):
+    need("triton")
+    path = ROOT / "notebooks/07_your_kernel.ipynb"
+    cells, prose = code_of(path), "".join("".join(cell["source"]) for cell in json.loads(path.read_bytes())["cells"])
+    exercise = next(cell for cell in cells if "your turn" in cell)
+    solution = textwrap.indent(re.search(r"```python\n(.*?)```", prose, re.DOTALL)[1], "    ")
+    solved = re.sub(r".*your turn.*\n", solution, exercise)
+    script = "\n".join([*cells[:4], exercise, solved, solved.replace("(t >= k) & ", "")])
+    verdicts = re.findall(r"(?m)^(?:first_snake|fir) (\w+)", printed := python(script))
+    assert verdicts == ["passes", "FAILS", "FAILS", "passes", "FAILS"]
+    assert GPU or "the first 3863 samples of every row but the first" in printed
+    assert "the first 11 samples" in printed
+
+
 @pytest.mark.parametrize("path", [NOTEBOOKS[0], *in_matrix(*NOTEBOOKS[1:])], ids=lambda path: path.stem)
 @pytest.mark.usefixtures("tiny")
 def test_every_cell_runs_twice_and_without_triton(path, tmp_path):
@@ -63,7 +78,7 @@ def test_every_cell_runs_twice_and_without_triton(path, tmp_path):
         cell.source = cell.source.replace("STEPS = 300", "STEPS = 20")
     nbclient.NotebookClient(notebook, timeout=300).execute(cwd=tmp_path)
     assert ("aligning   0%" in printed_by(notebook)) == ("wb.bench.speech" in path.read_text(encoding="utf-8"))
-    if "TuningPanel" in path.read_text(encoding="utf-8"):
+    if re.search(r"TuningPanel\((?!bench|mine)", "".join(code_of(path))):
         assert re.search("Registers and spills are left out.*triton cannot be imported", printed_by(notebook))
     if training := [cell.outputs for cell in cells if "STEPS = 20" in cell.source and not GPU]:
         assert training[0] == training[1], "the second run did not start from the same weights"

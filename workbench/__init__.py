@@ -10,6 +10,7 @@ import typing as _typing
 if _typing.TYPE_CHECKING:
     from . import bench, compat, ui
     from .alignment import Alignment, align
+    from .bench.profile import profile
     from .dispatch.fx import dispatch_blas
     from .dispatch.relax import BLASDispatch
     from .io.audio import load_audio
@@ -36,6 +37,7 @@ _MODULE_OF = {
     "load_audio": ".io.audio",
     "load_whisper": ".models.whisper.loading",
     "median_filter": ".kernels.median",
+    "profile": ".bench.profile",
     "snake": ".kernels.snake",
 }
 __all__ = sorted([*_MODULE_OF, "bench", "compat", "ui"])

@@ -52,8 +52,9 @@ def test_a_wrong_result_is_not_timed(monkeypatch):
 
     monkeypatch.setitem(snake.SnakeBenchmark.KERNELS, "snake", off_at_the_edge)
     subject = snake.SnakeBenchmark("snake", (1, 2, 50), torch.float32, torch.device("cpu"))
-    for attempt in (lambda: subject.time({}), lambda: next(subject.sweep())):
-        with pytest.raises(report.WrongResult, match=r"off by 0\.0001"):
+    assert (subject.time().seconds, subject.sweep().best) == (None, None)
+    for attempt in (lambda: subject.case({}, 0.01), subject.sweep_points):
+        with pytest.raises(report.WrongResult, match=r"last sample of every row.*off by 0\.0001"):
             attempt()
 
 
@@ -88,7 +89,7 @@ def test_the_benchmarks_of_a_whole_vocoder(tmp_path, name, contenders):
 def test_a_wrong_gradient_or_vocoder_is_not_timed(monkeypatch):
     gradients, call = backward.gradients, Engine.__call__
     monkeypatch.setattr(backward, "gradients", lambda *given: (gradients(*given)[0], 1.01 * gradients(*given)[1]))
-    with pytest.raises(report.WrongResult, match=r"gradient of α is off by 0\.01"):
+    with pytest.raises(report.WrongResult, match="Output 1 is wrong in every sample"):
         wb.bench.compare_training((1, 2, 50), device="cpu")
     monkeypatch.setattr(Engine, "__call__", lambda self, x: 1.001 * call(self, x))
     with pytest.raises(report.WrongResult, match="further from float64"):
@@ -104,7 +105,7 @@ def test_the_timing_benchmark_checks_and_times_both_kernels(tmp_path, capsys, mo
     }
     monkeypatch.setitem(timing.DtwBenchmark.KERNELS, "dtw", lambda x, config: wb.dtw(-x))
     assert cli.main(command) == 1
-    assert "dtw differs from its specification" in capsys.readouterr().err
+    assert "dtw was not timed" in capsys.readouterr().err
 
 
 def test_what_was_measured_before_an_interruption_is_kept(tmp_path, monkeypatch):

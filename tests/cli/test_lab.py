@@ -19,12 +19,15 @@ from tests.conftest import GPU, ROOT
 from tests.helpers import missing, need
 from tests.speech import RATE, SAMPLES, TEXT
 
+KERNEL = "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel"
+
 
 @pytest.fixture
 def lab(tmp_path):
     """`workbench lab` on a copy of the notebooks, under a configuration that would let anybody in."""
     need("jupyterlab")
     names = ("JUPYTER_CONFIG_DIR", "JUPYTER_RUNTIME_DIR", "JUPYTERLAB_SETTINGS_DIR", "JUPYTERLAB_WORKSPACES_DIR")
+    names += ("JUPYTER_DATA_DIR",)  # for the signatures of trusted notebooks
     private = {name: str(tmp_path / name) for name in names}
     (tmp_path / names[0]).mkdir()
     (tmp_path / names[0] / "jupyter_server_config.json").write_text('{"IdentityProvider": {"token": ""}}')
@@ -68,8 +71,7 @@ def run_in_a_browser(request, name, panel):
         page = browser.new_page(viewport={"width": 1320, "height": 1080})
         page.set_default_timeout(240_000)
         page.goto(f"{address}/lab/tree/{name}.ipynb?token={token}&reset")
-        kernel = "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel"
-        page.wait_for_function(f"{kernel}?.status === 'idle'")
+        page.wait_for_function(f"{KERNEL}?.status === 'idle'")
         script = """async (panel) => {
             const notebook = jupyterapp.shell.currentWidget.content;
             const index = notebook.model.toJSON().cells.findIndex(cell => cell.source.includes(panel));
@@ -84,6 +86,11 @@ def run_in_a_browser(request, name, panel):
         browser.close()
 
 
+def shown(page, text):
+    """A panel's text is also in its hidden still copy."""
+    return page.get_by_text(text).locator("visible=true")
+
+
 def upload_and_download(page, expect, folder):
     def choose(name):
         page.locator("input[accept^=audio]").set_input_files(folder / name)
@@ -91,14 +98,14 @@ def upload_and_download(page, expect, folder):
     (folder / "notes.wav").write_text("not audio")
     page.get_by_label("Text", exact=True).fill(TEXT.upper())
     choose("notes.wav")
-    expect(page.get_by_text("notes.wav cannot be read as audio")).to_be_visible(timeout=60_000)
+    expect(shown(page, "notes.wav cannot be read as audio")).to_be_visible(timeout=60_000)
     expect(page.locator(".wb-stage").first).to_be_hidden()
 
     late = np.concatenate([np.zeros(RATE, np.float32), SAMPLES])
     wavfile.write(folder / "large.wav", 12 * RATE, np.tile(late.repeat(12)[:, None], 2))
     assert (folder / "large.wav").stat().st_size > 12e6
     choose("large.wav")
-    expect(page.get_by_text("large.wav is ready")).to_be_visible(timeout=60_000)
+    expect(shown(page, "large.wav is ready")).to_be_visible(timeout=60_000)
     expect(page.get_by_label("Language", exact=True)).to_have_value("Detect")
     page.get_by_role("button", name="Align", exact=True).click()
     with page.expect_download() as download:
@@ -113,9 +120,9 @@ def test_words_play_and_move_and_a_large_upload_is_aligned_and_downloaded_in_a_b
     with run_in_a_browser(request, "04_whisper_alignment", "TimelinePanel") as (page, expect):
         page.get_by_role("button", name="Next", exact=True).click()
         expect(page.locator(".wb-transcript .wb-chosen.wb-lost")).to_contain_text("Nobody", timeout=60_000)
-        before = page.get_by_text("are not placed.").inner_text()
+        before = shown(page, "are not placed.").inner_text()
         page.get_by_role("button", name="▶", exact=True).click()
-        expect(page.get_by_text("are not placed.")).not_to_have_text(before, timeout=60_000)
+        expect(shown(page, "are not placed.")).not_to_have_text(before, timeout=60_000)
 
         page.evaluate("jupyterapp.shell.currentWidget.content.scrollToItem(3, 'start')")
         stage = page.locator(".wb-stage").first
@@ -140,7 +147,7 @@ def test_words_play_and_move_and_a_large_upload_is_aligned_and_downloaded_in_a_b
 
         before = word.get_attribute("style")
         page.get_by_role("button", name="whisper", exact=True).click()
-        expect(page.get_by_text("by the whisper method")).to_be_visible(timeout=60_000)
+        expect(shown(page, "by the whisper method")).to_be_visible(timeout=60_000)
         expect(word).not_to_have_attribute("style", before)
         upload_and_download(page, expect, tmp_path)
 
@@ -148,9 +155,9 @@ def test_words_play_and_move_and_a_large_upload_is_aligned_and_downloaded_in_a_b
 def test_ticks_turn_the_probes_green_in_a_browser(request):
     with run_in_a_browser(request, "01_environment", "WorkaroundPanel") as (page, expect):
         page.get_by_label("fft_on_cpu").check()
-        expect(page.get_by_text("7 of 11 probes fail")).to_be_visible(timeout=60_000)
+        expect(shown(page, "7 of 11 probes fail")).to_be_visible(timeout=60_000)
         page.get_by_role("button", name="Tick all").click()
-        expect(page.get_by_text("0 of 11 probes fail")).to_be_visible(timeout=60_000)
+        expect(shown(page, "0 of 11 probes fail")).to_be_visible(timeout=60_000)
 
 
 def test_a_slider_changes_the_curve_of_the_matrix_vector_kernel_in_a_browser(request):
@@ -158,30 +165,70 @@ def test_a_slider_changes_the_curve_of_the_matrix_vector_kernel_in_a_browser(req
         listing = page.locator(".jp-OutputArea pre", has_text="def gemv_kernel").first
         expect(listing).to_have_css("white-space", "pre")
         expect(listing).to_have_css("overflow-x", "auto")
-        before = page.get_by_text("Recorded: one row").inner_text()
+        before = shown(page, "Recorded: one row").inner_text()
         page.locator(".noUi-handle").first.focus()
         page.keyboard.press("ArrowRight")
-        expect(page.get_by_text("'outputs': 2")).to_be_visible(timeout=60_000)
-        assert page.get_by_text("Recorded: one row").inner_text() != before
+        expect(shown(page, "config = {'outputs': 2")).to_be_visible(timeout=60_000)
+        assert shown(page, "Recorded: one row").inner_text() != before
 
 
-def test_a_slider_changes_the_measurement_in_a_browser(request):
+def test_a_slider_a_typed_shape_and_a_stopped_sweep_in_a_browser(request):
     """With WORKBENCH_SCREENSHOT=docs/lab.png, this also takes the README's picture."""
     with run_in_a_browser(request, "03_fusion", "TuningPanel") as (page, expect):
-        status, picture = page.get_by_text("of float64."), page.locator("img.widget-image").first
+        panel = page.locator(".widget-vbox", has=page.get_by_role("button", name="Measure again"))
+        status, picture = panel.get_by_text("alias_free_snake passes with"), panel.locator("img.widget-image").first
         before = status.inner_text(), picture.get_attribute("src")
-        knob, value = re.search(r"config=\{'(\w+)': (\d+)", before[0]).groups()
+        knob, value = re.search(r"\{'(\w+)': (\d+)", before[0]).groups()
         assert knob == ("block" if GPU else "tile")
         page.locator(".noUi-handle").first.focus()
-        page.wait_for_timeout(2000)  # on two cores, drawing the page or searching it would slow the kernel
         page.keyboard.press("ArrowLeft")
-        page.wait_for_timeout(3000)
         expect(status).to_contain_text(f"'{knob}': {int(value) // 2}", timeout=60_000)
         assert picture.get_attribute("src") != before[1]
+        page.keyboard.press("ArrowRight")
+        expect(panel.get_by_text("Measured earlier")).to_be_visible(timeout=60_000)
 
-        page.get_by_role("button", name="Sweep").click()
-        page.get_by_text("wb.accelerate(model, config=").wait_for()
+        sweep, stop = (panel.get_by_role("button", name=name, exact=True) for name in ("Sweep", "Stop"))
+        sweep.dblclick()
+        panel.get_by_text(re.compile(r"^[1-9] of \d+$")).wait_for()
+        stop.click()
+        panel.get_by_text("stopped after").wait_for()
+        expect(stop).to_be_hidden()
+        panel.get_by_label("new shape").fill("1 x 48 x 40001")
+        page.keyboard.press("Enter")
+        expect(panel.get_by_label("shape", exact=True)).to_have_value("(1, 48, 40001)", timeout=60_000)
+        expect(panel.get_by_text("stopped after")).to_be_visible()
         if path := os.environ.get("WORKBENCH_SCREENSHOT"):
-            page.locator(".jp-Cell", has=status).evaluate("cell => cell.scrollIntoView()")
+            sweep.click()
+            panel.get_by_text("Also swept").wait_for()
+            page.locator(".jp-Cell", has=panel).evaluate("cell => cell.scrollIntoView()")
             page.wait_for_timeout(1500)
             page.screenshot(path=path)
+
+
+def test_your_kernel_is_heard_and_tuned_and_its_last_result_outlives_the_kernel_in_a_browser(request, tmp_path):
+    need("triton")
+    with run_in_a_browser(request, "07_your_kernel", "TuningPanel(bench)") as (page, expect):
+        expect(page.locator("audio")).to_have_count(3)
+        assert page.locator("audio").last.evaluate("async sound => (await sound.play(), sound.duration)") > 2
+        page.locator(".noUi-handle").first.focus()
+        page.keyboard.press("ArrowRight")
+        result = shown(page, "snake passes with {'BLOCK': 2048")
+        expect(result).to_have_count(1, timeout=60_000)
+        page.get_by_role("button", name="Sweep", exact=True).click()
+        with page.expect_download() as download:
+            page.get_by_role("button", name="json", exact=True).click()
+        assert len(wb.bench.load_sweep(download.value.path()).rows) == 15
+
+        # Without the cells that have not run, the notebook is trusted, and so JupyterLab tries to show its widgets.
+        model = "jupyterapp.shell.currentWidget.model.sharedModel"
+        page.evaluate(f"{model}.deleteCellRange(12, {model}.cells.length)")
+        page.evaluate("jupyterapp.shell.currentWidget.context.save()")
+        page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+        page.reload()
+        page.wait_for_function(f"{KERNEL}?.status === 'idle'")
+        page.evaluate("jupyterapp.shell.currentWidget.content.scrollToItem(11, 'start')")
+        expect(page.get_by_text("Run the cell to get the controls back").first).to_be_visible(timeout=60_000)
+        expect(result).to_have_count(1)
+        expect(page.get_by_text("pass it to your function")).to_be_visible()
+        page.get_by_text("model not found").wait_for(state="attached", timeout=60_000)
+        expect(page.get_by_text("model not found")).to_be_hidden()

@@ -22,7 +22,7 @@ for device in ["cpu"] + ["cuda"] * torch.cuda.is_available():
 """
 COMPILE = """
 from workbench.bench.suites.snake import SnakeBenchmark
-assert SnakeBenchmark("snake", (1, 2, 9), torch.float32, torch.device("cpu")).resources({}, "sm_90").registers > 0
+assert SnakeBenchmark("snake", (1, 2, 9), torch.float32, torch.device("cpu")).cross_compile({}, "H100").registers > 0
 """
 
 

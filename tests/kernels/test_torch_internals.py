@@ -104,7 +104,7 @@ def test_a_workaround_is_skipped_and_the_rest_apply(monkeypatch):
     assert (len(ours(caught)), wb.compat.settings()) == (1, before)
 
 
-def test_only_the_two_internals_modules_name_a_private_api():
+def test_only_the_internals_modules_name_a_private_api():
     modules = r"(torch|nn|triton|tl)(\.\w+)*\._[A-Za-z]|triton\.(runtime|backends|compiler)"
     of_a_module = {name for name in dir(torch.nn.Module()) + dir(torch.Tensor) if re.match("_[a-z]", name)}
     of_a_module -= {"_values"}  # the panels have a method of that name
@@ -114,4 +114,4 @@ def test_only_the_two_internals_modules_name_a_private_api():
             dotted = isinstance(node, ast.Attribute | ast.Import | ast.ImportFrom)
             if dotted and (re.search(rf"\b({modules})", ast.unparse(node)) or getattr(node, "attr", "") in of_a_module):
                 users.add(path.name)
-    assert users == {"torch_internals.py", "triton_internals.py"}
+    assert users == {"torch_internals.py", "triton_internals.py", "triton_interpreter.py"}

@@ -179,8 +179,10 @@ def test_the_wavefront():
 def test_the_tuning_panel_times_whispers_too(kernel):
     panel = wb.ui.TuningPanel(kernel, shapes=[(1, 9, 50), (2, 5, 31)])
     visit_every_value(panel, ["shape", "dtype", "block" if kernel == "median_filter" else "warps"])
-    assert "Equal to its reference" in panel._result.lines[0]
-    assert "times as fast as Whisper's" in panel._result.lines[0]
+    assert panel._result.lines[1] == "Equal to its reference."
+    assert "times as fast as Whisper" in panel._result.lines[2]
     if kernel == "dtw" or not torch.cuda.is_available():
-        panel._button.click()
-        assert f"config={{'{kernel}': {{" in panel._swept.lines[-1]
+        panel._sweeps.start_button.click()
+        exec(panel._sweeps.code, pasted := {})
+        assert pasted["config"] == panel.sweep.best
+        assert len(pasted["y"]) == 1

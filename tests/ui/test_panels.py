@@ -1,7 +1,6 @@
 """nbval sees only a panel's first state, so these set each control to each of its values."""
 
 import io
-import logging
 from xml.etree import ElementTree
 
 import matplotlib
@@ -10,13 +9,8 @@ import pytest
 from scipy.io import wavfile
 
 import workbench as wb
-from tests.conftest import GPU
 from tests.helpers import visit_every_value
-from workbench import runtime
-from workbench.bench.kernel_benchmark import KernelBenchmark
 from workbench.ui import listing
-
-SHAPES = [(1, 2, 1000), (2, 3, 77)]
 
 
 def test_the_filter_panel():
@@ -46,85 +40,6 @@ def test_the_filter_panel_plays_the_chosen_filter_and_keeps_its_curves_in_view()
         for axes, curve, share in ((response, response.lines[0], 0.95), (left, left.lines[-1], 1)):
             low, high = axes.get_ylim()
             assert np.mean((low <= curve.get_ydata()) & (curve.get_ydata() <= high)) >= share, design
-
-
-def test_the_tuning_panel(kernel_calls):
-    panel = wb.ui.TuningPanel(shapes=SHAPES)
-    visit_every_value(panel)
-    for key in panel._benchmark.config_keys(panel._benchmark.backend):
-        assert {config.get(key) for config in kernel_calls} >= set(panel._controls[key].options), key
-    if runtime.import_problem("triton") is None:
-        assert "compiled polyphase_kernel" in panel._log.value
-        assert GPU or "registers per thread, 0 bytes spilled" in panel._result.lines[1]
-
-
-def test_the_tuning_panel_for_training():
-    panel = wb.ui.TuningPanel("snake", shapes=SHAPES, training=True)
-    visit_every_value(panel, ["shape", "dtype", "run" if GPU else "tile"])
-    assert "times as fast as eager" in panel._result.lines[0]
-    assert [case["name"] for case in panel._recorded_sweep().values()] == ["snake"]
-    if runtime.import_problem("triton") is None and not GPU:
-        assert "compiled plain_backward_kernel" in panel._log.value
-    with pytest.raises(ValueError, match="kernel must be one of"):
-        wb.ui.TuningPanel("dtw", training=True)
-
-
-@pytest.mark.parametrize("kernel", ["alias_free_snake", "snake"])
-def test_a_sweep_prints_lines_that_can_be_pasted(kernel, kernel_calls):
-    panel = wb.ui.TuningPanel(kernel, shapes=SHAPES)
-    panel._button.click()
-    assert panel._swept.error is None
-    assert all(config in kernel_calls for config in panel._benchmark.configs())
-    _, call, accelerate = panel._swept.lines
-    names = {
-        "wb": wb,
-        "model": wb.bench.vocoder("tiny"),
-        "given": panel._benchmark.parameters()[:2],
-        "x": panel._benchmark.x,
-    }
-    panel._benchmark.check(eval(call.replace("...", "x, *given, log_scale=True"), names))
-    assert eval(accelerate, names).changed
-    panel._controls["shape"].index = 1
-    assert not panel._swept.lines, "that sweep was of another shape"
-
-
-@pytest.mark.parametrize(("slowest", "verdict"), [(0.8, "a real gain"), (1.0, "keep the default")])
-def test_a_sweep_does_not_recommend_noise(monkeypatch, slowest, verdict):
-    panel = wb.ui.TuningPanel("snake", shapes=SHAPES)
-    default, chosen = {"q20": 0.9, "median": 1, "q80": 1.1}, {"q20": 0.6, "median": 0.7, "q80": slowest}
-    monkeypatch.setattr(KernelBenchmark, "sweep", lambda self: [config | chosen for config in self.configs()])
-    monkeypatch.setattr(
-        KernelBenchmark, "time", lambda self, config: {"timings": {"default": default, "chosen": chosen}}
-    )
-    panel._button.click()
-    assert verdict in panel._swept.lines[0]
-
-
-def test_a_setting_is_measured_once(kernel_calls, caplog):
-    panel = wb.ui.TuningPanel(shapes=SHAPES)
-    key = panel._controls["block" if GPU else "tile"]
-    key.index += 1
-    calls = len(kernel_calls)
-    assert kernel_calls.count({**kernel_calls[-1], key.description: key.value}) > 1
-    with caplog.at_level(logging.INFO, "workbench.compile"):
-        key.index -= 1
-    assert (len(kernel_calls), caplog.records) == (calls, [])
-
-
-def test_an_error_replaces_the_result_as_plain_text(monkeypatch):
-    def fail(self, config):
-        raise RuntimeError("<b>wrong</b>")
-
-    panel = wb.ui.TuningPanel(shapes=SHAPES)
-    with monkeypatch.context() as patch:
-        patch.setattr(KernelBenchmark, "time", fail)
-        panel._controls["shape"].index = 1
-        assert not panel._result.image.value
-        assert "RuntimeError: &lt;b&gt;wrong" in panel._result.status.value
-        with pytest.raises(RuntimeError, match="wrong"):
-            wb.ui.TuningPanel(shapes=SHAPES)
-    panel._controls["shape"].index = 0
-    assert panel._result.image.value
 
 
 @pytest.mark.parametrize("label", [r"$\nonsense{$ <b>", "$5 or $6"])
@@ -174,13 +89,3 @@ def test_each_tick_box_turns_its_own_probes_green_and_leaves_nothing_applied():
     assert wb.compat.settings() == before
     with pytest.raises(ValueError, match="no workaround 'cudnn'"):
         wb.ui.WorkaroundPanel(["cudnn"])
-
-
-def test_the_linear_panel(monkeypatch):
-    if not GPU:  # a smaller buffer only makes the CPU's curves quicker
-        monkeypatch.setattr("workbench.bench.suites.linear._LARGER_THAN_CACHE", 1 << 24)
-    panel = wb.ui.LinearPanel()
-    assert panel._result.lines[1].startswith("Recorded: one row takes the library")
-    visit_every_value(panel)
-    panel._controls["warps"].value = 4
-    assert panel._result.lines[-1] == "wb.linear(..., config={'outputs': 1, 'warps': 4})"

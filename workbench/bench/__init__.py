@@ -1,6 +1,7 @@
-"""Measurements. They return data and never draw."""
+"""Checks and measurements. They return data, which `ui` draws."""
 
 from .bigvgan import vocoder
+from .kernel_benchmark import KernelBenchmark
 from .report import clip, recorded
 from .suites import timing as _timing  # noqa: F401 (it registers its kernels)
 from .suites.align import speech
@@ -9,14 +10,17 @@ from .suites.decode import compare_decoding
 from .suites.snake import compare
 from .suites.training import compare_training
 from .suites.vocoder import compare_vocoders
+from .sweep import load_sweep
 from .timing import measure
 
 __all__ = [
+    "KernelBenchmark",
     "clip",
     "compare",
     "compare_decoding",
     "compare_training",
     "compare_vocoders",
+    "load_sweep",
     "measure",
     "recorded",
     "speech",

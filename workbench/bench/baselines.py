@@ -15,13 +15,13 @@ from ..kernels._common.torch_internals import forget_compiled
 from .bigvgan import Activation
 
 
-def working_baselines(makers: Mapping[str, Callable[[], Any]]) -> tuple[dict[str, Any], dict[str, str]]:
-    """Build and try each baseline. Returns those that work here, and the error of each that does not."""
+def working_baselines(makers: Mapping[str, Callable[[], Any]], *args: Any) -> tuple[dict[str, Any], dict[str, str]]:
+    """Build each baseline and try it on `args`. Returns those that work here, and the error of each other one."""
     found, left_out = {}, {}
     for name, make in makers.items():
         try:
             function = make()
-            function()
+            function(*args)
             found[name] = function
         except Exception as error:  # a baseline that fails must not stop the benchmark
             left_out[name] = runtime.describe(error)

@@ -1,146 +1,263 @@
-"""`KernelBenchmark`: checks a kernel on one input against an exact reference, and only then times it."""
+"""`KernelBenchmark`: checks any kernel against its reference, and only then times it."""
 
+import contextlib
+import dataclasses
 import functools
+import inspect
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar
+import math
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from .. import runtime
-from ..kernels._common.validation import Config
-from .report import Case, WrongResult, new_case
-from .timing import Timing, measure, peak_bytes
+from ..kernels._common import cdiv
+from ..kernels._common.torch_internals import tensors_in
+from .cards import TritonKernel, find_card, inspect_kernel
+from .check import Checker, Function
+from .check.expected import Tolerance
+from .check.result import Check
+from .launches import Launches, explain, unique_bytes
+from .measurement import InputTiming, Measurement
+from .report import machine_name
+from .roofline import Flops, compute_floor, count_flops
+from .sweep import Sweep, SweepRow
+from .timing import Timing, measure, scaled
 
-Contenders = Mapping[str, Callable[[], Any]]
-BENCHMARKS: dict[str, type["KernelBenchmark"]] = {}
+Amount = float | Callable[..., float] | None
+_NUMBER = (int, float, np.integer, np.floating)
+_lock = threading.RLock()  # a check patches Triton, and two timings at once would disturb each other
+
+
+def _check_inputs(inputs: Any) -> dict[str, tuple[Any, ...]]:
+    labelled = {str(label): args for label, args in inputs.items()} if isinstance(inputs, Mapping) else {"": inputs}
+    labelled = {label: (args,) if isinstance(args, Tensor) else args for label, args in labelled.items()}
+    for label, args in labelled.items() or [("", None)]:
+        name = f"inputs[{label!r}]" if label else "inputs"
+        if not isinstance(args, tuple | list) or not tensors_in(args):
+            raise TypeError(f"{name} must be a tuple of arguments with a tensor in it, or a dict of labels and tuples")
+        if any(tensor.is_meta or tensor.layout != torch.strided for tensor in tensors_in(args)):
+            raise TypeError(f"{name} must hold dense tensors with data, and not sparse or meta ones")
+    return {label: tuple(args) for label, args in labelled.items()}
+
+
+def _check_configs(configs: Any) -> dict[str, list[Any]]:
+    if not isinstance(configs, Mapping) or not all(isinstance(key, str) for key in configs):
+        raise TypeError(f"configs must be a dict of names and values, like {{'BLOCK': [256, 1024]}}, got {configs!r}")
+    space = {}
+    for key, given in configs.items():
+        values = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+        values = [value.item() if isinstance(value, np.generic | Tensor) else value for value in values]
+        space[key] = [value for index, value in enumerate(values) if value not in values[:index]]
+        if not values or key == "gradients":
+            raise ValueError(f"configs[{key!r}] {'is a keyword of check()' if values else 'has no values'}")
+    return space
+
+
+def _default_config(fn: Function, configs: Mapping[str, list[Any]]) -> dict[str, Any]:
+    """For each key, the function's own default, or else the first value."""
+    default = {key: values[0] for key, values in configs.items()}
+    with contextlib.suppress(ValueError):  # an extension has no signature
+        parameters = inspect.signature(fn).parameters
+        if not any(each.kind == each.VAR_KEYWORD for each in parameters.values()):
+            for key in configs.keys() - parameters.keys():
+                raise TypeError(f"configs has the key {key!r}, and fn takes only {list(parameters)}")
+        for key, each in parameters.items():
+            if key in default and each.default is not each.empty:
+                default[key] = each.default
+    return default
 
 
 class KernelBenchmark:
-    """Defining a subclass registers its KERNELS, so that `TuningPanel(name)` has sliders and a sweep for them."""
+    """Checks, times and sweeps `fn(*args, **config)` against `reference(*args)`, which is plain PyTorch.
 
-    KERNELS: ClassVar[dict[str, Callable[..., Any]]]  # the functions, by name
-    AXES: ClassVar[str]  # the meaning of the three sizes in a shape
-    SHAPES: ClassVar[Mapping[str, Sequence[tuple[int, ...]]]]  # the panel's shapes, for "cpu" and "cuda"
-    CONFIG_SPACE: ClassVar[Mapping[str, Sequence[int]]]  # "tile" is Numba's key, and all others are Triton's
-    RECORDED: ClassVar[str | None] = None  # a shipped report that has sweeps of this kernel
-    HOST_TIME: ClassVar[bool] = False  # whether timings include the host's time
-    FLOOR: ClassVar[str] = "copy"  # the label of `floor` in reports
+    `inputs` is a tuple of arguments, or a dict of labels and such tuples; their tensors are copied. `configs` lists the
+    values of each keyword. `flops` and `nbytes` are numbers or functions of the arguments, and are counted if left out.
+    `tolerance` is the absolute error to allow, in place of one derived from eager's. A Triton kernel launched on
+    CPU tensors is interpreted, and compiled for `card`. `rate` is the sample rate at which an output is played.
 
-    def __init_subclass__(cls) -> None:
-        BENCHMARKS.update(dict.fromkeys(vars(cls).get("KERNELS", ()), cls))
+    >>> def delay(x):
+    ...     return torch.nn.functional.pad(x, (1, -1))
+    >>> KernelBenchmark(lambda x: x.roll(1, -1), delay, (torch.ones(2, 9),)).check().where
+    'the first sample of every row'
+    """
 
-    def __init__(self, kernel: str, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> None:
-        if kernel not in self.KERNELS:
-            raise ValueError(f"kernel must be one of {list(self.KERNELS)}, got {kernel!r}")
-        if len(shape) != 3 or min(shape) < 1:
-            raise ValueError(f"shape must be three positive sizes ({self.AXES}), got {shape!r}")
-        if dtype not in runtime.KERNEL_TYPES:
-            raise TypeError(f"dtype must be one of {list(runtime.KERNEL_TYPES)}, got {dtype!r}")
-        self.kernel, self.shape, self.dtype, self.device = kernel, tuple(shape), dtype, device
-        self.function, self._generator = self.KERNELS[kernel], torch.Generator(device).manual_seed(0)
-        self.make_inputs()
-        self.exact, self._copy = self.reference(), torch.empty_like(self.x)
-        self.run()  # so that a back end that fails to build has been disabled before we ask which one runs
-        self.backend = runtime.select_backend(None, self.x.device, dtype)
+    def __init__(
+        self, fn: Function, reference: Function, inputs: Any, configs: Mapping[str, Any] | None = None, *,
+        flops: Amount = None, nbytes: Amount = None, tolerance: Tolerance = None, name: str | None = None,
+        card: str = "H100", rate: float = 16000,
+    ) -> None:  # fmt: skip
+        for label, function in (("fn", fn), ("reference", reference)):
+            if not callable(function) or hasattr(function, "arg_names"):
+                kernel = "; a Triton kernel needs a function that launches it" * hasattr(function, "arg_names")
+                raise TypeError(f"{label} must be a function of the arguments, got {type(function).__name__}{kernel}")
+        for label, amount in (("flops", flops), ("nbytes", nbytes), ("tolerance", tolerance)):
+            if not (amount is None or callable(amount) or (isinstance(amount, _NUMBER) and 0 <= amount < math.inf)):
+                raise ValueError(f"{label} must be a number that is not negative, or a function, got {amount!r}")
+        if not isinstance(rate, _NUMBER) or not 1000 <= rate <= 768_000:
+            raise ValueError(f"rate must be in samples per second, from 1000 to 768000, got {rate!r}")
+        self.fn, self.reference, self.card, self.rate = fn, reference, find_card(card), rate
+        self.name = str(getattr(getattr(fn, "func", fn), "__name__", type(fn).__name__) if name is None else name)
+        self.configs = _check_configs({} if configs is None else configs)
+        self.default = _default_config(fn, self.configs)
+        self._checkers = {label: Checker(reference, args, tolerance) for label, args in _check_inputs(inputs).items()}
+        self._flops, self._nbytes = flops, nbytes
+        self._work: dict[str, tuple[Flops, float]] = {}
+        self._baseline_timings: dict[str, dict[str, Timing]] = {}
 
-    def randn(self, *shape: int) -> Tensor:
-        return torch.randn(shape, generator=self._generator, device=self.device).to(self.dtype)
+    def __repr__(self) -> str:
+        return f"KernelBenchmark of {self.name}: {len(self._checkers)} inputs, configs {self.configs}"
 
-    def make_inputs(self) -> None:
-        self.x = self.randn(*self.shape)
+    def check(self, *, gradients: bool = False, **config: Any) -> Check:
+        """Check one config on every input. Keys that are left out have their default.
 
-    def reference(self) -> Any:
-        """The exact result for the inputs, usually in float64."""
-        raise NotImplementedError
-
-    def run(self, config: Config | None = None) -> Any:
-        return self.function(self.x, config=config)
-
-    def default_config(self) -> dict[str, int]:
-        raise NotImplementedError
-
-    def make_launch(self, config: Config) -> Any:
-        """The Triton `Launch`, so that `resources` can compile it for other cards."""
-        raise NotImplementedError("this benchmark has no make_launch")
-
-    def baselines(self) -> Contenders:
-        return {}
-
-    def floor(self) -> Tensor:
-        """A lower bound on the time: moving the input and the output once."""
-        return self._copy.copy_(self.x)
-
-    def bytes_moved(self) -> int | None:
-        """For GB/s. None if the kernel is not memory-bound."""
-        return 2 * self.x.nbytes
-
-    def error(self, y: Any) -> float:
-        return float(f"{(y - self.exact).abs().max():.2g}")
-
-    def check(self, y: Any) -> float:
-        """Returns the largest error, which must be 0 unless the reference is float64: then 1e-5 plus one rounding."""
-        if self.exact.dtype != torch.float64:
-            if not torch.equal(y, self.exact):
-                raise WrongResult(f"{self.kernel} differs from its specification, so it was not timed")
-        elif not ((y - self.exact).abs() <= 1e-5 + self.exact.abs() * (torch.finfo(y.dtype).eps / 2)).all():
-            raise WrongResult(f"{self.kernel} is off by {self.error(y)} from float64, so it was not timed")
-        return self.error(y)
-
-    def measure(self, functions: Contenders, seconds: float = 0.25) -> dict[str, Timing]:
-        return measure(functions, self.device, seconds=seconds, launches=self.HOST_TIME)
-
-    def case(self, baselines: Contenders, seconds: float, *, compare_results: bool = True) -> Case:
-        """Check our kernel, then time it between the baselines and the floor, as a case of a report.
-
-        `compare_results` adds each baseline's error, and on a GPU the peak memory of each contender.
+        With `gradients`, also check those of the inputs that require one, or of all if none does.
         """
-        functions = {**baselines, "workbench": self.run}
-        errors = {name: self.error(function()) for name, function in baselines.items() if compare_results}
-        errors["workbench"] = self.check(self.run())
-        case = new_case(self.kernel, self.x, self.measure({**functions, self.FLOOR: self.floor}, seconds), errors)
-        case |= {"bytes": self.bytes_moved()} if self.bytes_moved() else {}
-        if compare_results and self.x.is_cuda:
-            case["peak_bytes"] = {name: peak_bytes(function, self.device) for name, function in functions.items()}
-        return case
+        config = self.default | config
+        fn, card = functools.partial(self.fn, **config), find_card(self.card)
+        with _lock:
+            found = {label: each.check(fn, label, card, gradients) for label, each in self._checkers.items()}
+        return Check(self.name, config, found, self.rate)
 
-    def time(self, config: Config) -> dict[str, Any]:
-        """Check one config, then time it with the baselines, the floor and the default config."""
-        error = self.check(self.run(config))
-        ours = {"default": self.run, "chosen": lambda: self.run(config)}
-        return {"error": error, "timings": self.measure({**self.baselines(), self.FLOOR: self.floor, **ours})}
+    def time(self, **config: Any) -> Measurement:
+        """Check one config, and if it passes, time it on each input beside eager and the floor."""
+        self._baseline_timings.clear()
+        return self._time(config, list(self._checkers), 0.25)
 
-    @classmethod
-    def config_keys(cls, backend: str) -> tuple[str, ...]:
-        keys = () if backend == "torch" else cls.CONFIG_SPACE
-        return tuple(key for key in keys if (key == "tile") == (backend == "numba"))
+    def sweep(self) -> Sweep:
+        """Check every config, and time those that pass. An interrupt returns what has been measured."""
+        from tqdm import tqdm
 
-    def configs(self) -> list[dict[str, int]]:
-        keys = self.config_keys(self.backend)
-        grid = itertools.product(*(self.CONFIG_SPACE[key] for key in keys))
-        return [dict(zip(keys, values, strict=True)) for values in grid]
+        sweep = self._new_sweep(labels := list(self._checkers))
+        with contextlib.suppress(KeyboardInterrupt):
+            for row in tqdm(self._sweep_rows(labels), "sweeping", sweep.total, leave=False, delay=2, unit="config"):
+                sweep.rows.append(row)
+        self._choose_best(sweep, labels)
+        return sweep
 
-    def sweep(self) -> Iterator[dict[str, Any]]:
-        """Check and time every config. Each point holds the config's keys and its timing's."""
-        seconds = 0.03 if self.device.type == "cuda" else 0.25  # CPU timings are noisier
-        for config in self.configs():
-            run = functools.partial(self.run, config)
-            self.check(run())
-            yield {**config, **self.measure({"": run}, seconds)[""]}
+    # What our own benchmarks override
 
-    def resources(self, config: Config, architecture: str) -> tuple[int, int]:
-        """Registers and spilled bytes per thread, when compiled for a card that need not be present."""
-        if problem := runtime.import_problem("triton"):
-            raise runtime.BackendError(problem)
-        if runtime.interpreting():
-            raise runtime.BackendError("TRITON_INTERPRET is set, so Triton compiles nothing")
-        from ..kernels._common.triton_internals import gpu_target, resources
+    def _baselines(self) -> dict[str, Function]:
+        return {"eager": self.reference}
 
-        return resources(self.make_launch({**self.default_config(), **config}).compile(gpu_target(architecture)))
+    def _measure(self, functions: Mapping[str, Function], label: str, seconds: float) -> dict[str, Timing]:
+        checker = self._checkers[label]
+        args = checker.timing_args()
+        calls = {name: functools.partial(function, *args) for name, function in functions.items()}
+        return measure(calls, checker.device, seconds=seconds, launches=False)
 
+    def _floor(self, label: str) -> Function:
+        """A copy that moves as many bytes as the kernel must."""
+        size, device = max(cdiv(int(self._work_of(label)[1]), 8), 1), self._checkers[label].device
+        source, target = (torch.ones(size, dtype=torch.float32, device=device) for _ in range(2))
+        return lambda *args: target.copy_(source)
 
-def benchmark_class(kernel: str) -> type[KernelBenchmark]:
-    if kernel not in BENCHMARKS:
-        raise ValueError(f"kernel must be one of {list(BENCHMARKS)}, got {kernel!r}")
-    return BENCHMARKS[kernel]
+    def _count_flops(self, checker: Checker) -> Flops:
+        counted = count_flops(functools.partial(self.reference, *checker.timing_args()))
+        if self._flops is None:
+            return counted
+        given = self._flops(*checker.args) if callable(self._flops) else self._flops
+        return Flops(0, given, counted.matmul_type) if counted.matmul else Flops(given)
+
+    # Timing
+
+    def _size_of(self, label: str) -> int:
+        return unique_bytes(self._checkers[label].args)
+
+    def _work_of(self, label: str) -> tuple[Flops, float]:
+        if label not in self._work:
+            checker, given = self._checkers[label], self._nbytes
+            nbytes = checker.nbytes() if given is None else given(*checker.args) if callable(given) else given
+            self._work[label] = self._count_flops(checker), nbytes
+        return self._work[label]
+
+    def _time(
+        self, config: dict[str, Any], labels: list[str], seconds: float, *, with_default: bool = False
+    ) -> Measurement:
+        """A baseline is timed once for each input, as eager alone can take longer than a slider should."""
+        with _lock:
+            check, inputs = self.check(**config), {}
+            for label in labels if check.ok else ():
+                flops, nbytes = self._work_of(label)
+                if check.inputs[label].interpreted:
+                    inputs[label] = InputTiming.on_paper(
+                        find_card(self.card), flops.total, nbytes, check.inputs[label].kernels
+                    )
+                else:
+                    inputs[label] = self._time_input(check, label, seconds, with_default)
+        return Measurement(check, inputs)
+
+    def _time_input(self, check: Check, label: str, seconds: float, with_default: bool) -> InputTiming:
+        (flops, nbytes), device = self._work_of(label), self._checkers[label].device
+        fn, known = functools.partial(self.fn, **check.config), self._baseline_timings.get(label)
+        functions = {} if known else self._baselines()
+        if with_default and check.config != self.default:
+            functions["the default"] = functools.partial(self.fn, **self.default)
+        timings = (known or {}) | self._measure(functions | {"kernel": fn, "floor": self._floor(label)}, label, seconds)
+        self._baseline_timings[label] = {name: timings[name] for name in self._baselines()}
+        copy, compute = timings["floor"]["median"], compute_floor(flops, device) if flops.total else 0
+        timings["floor"] = scaled(timings["floor"], max(compute / copy, 1))
+        roofs = max(nbytes, 1) / copy, flops.total / compute if compute else math.inf
+        result = InputTiming(machine_name(device), flops.total, nbytes, *roofs, [], timings)
+        if check.inputs[label].kernels:
+            result.kernels = self._time_launches(fn, self._checkers[label])
+            result.multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
+        return result
+
+    def _time_launches(self, fn: Function, checker: Checker) -> list[TritonKernel]:
+        """Each Triton kernel of one call, timed alone."""
+        with torch.no_grad(), (launches := Launches(find_card(self.card))).watch(checker.device):
+            fn(*checker.timing_args())
+        replays: Any = {str(key): launch.replay for key, launch in launches.launched.items()}
+        timings = measure(replays, checker.device, seconds=0.02, launches=False).values()
+        return [
+            dataclasses.replace(inspect_kernel(*launch[:4]), seconds=timing["median"])
+            for launch, timing in zip(launches.launched.values(), timings, strict=True)
+        ]
+
+    # Sweeping
+
+    def _grid(self) -> list[dict[str, Any]]:
+        """Every config, and the default if it is not one of them."""
+        grid = [dict(zip(self.configs, values, strict=True)) for values in itertools.product(*self.configs.values())]
+        return grid if self.default in grid else [self.default, *grid]
+
+    def _new_sweep(self, labels: list[str]) -> Sweep:
+        machine = machine_name(self._checkers[labels[0]].device)
+        return Sweep(self.name, ", ".join(labels), machine, len(self._grid()))
+
+    def _total_times(self, configs: list[dict[str, Any]], labels: list[str], seconds: float) -> list[Timing]:
+        """For each config, its time summed over the inputs."""
+        functions = {str(index): functools.partial(self.fn, **config) for index, config in enumerate(configs)}
+        by_input: list[Any] = [self._measure(functions, label, seconds) for label in labels]
+        totals: Any = [
+            {key: sum(each[name][key] for each in by_input) for key in by_input[0][name]} for name in functions
+        ]
+        return [scaled(total, 1) for total in totals]
+
+    def _sweep_rows(self, labels: list[str]) -> Iterator[SweepRow]:
+        seconds = 0.03 if self._checkers[labels[0]].device.type == "cuda" else 0.15  # CPU timings are noisier
+        for config in self._grid():
+            with _lock:
+                check = self.check(**config)
+                row = SweepRow(config, check.ok, check.reason)
+                if kernels := check.kernels:
+                    row.registers = max(kernel.registers for kernel in kernels)
+                    row.spilled_bytes = max(kernel.spilled_bytes for kernel in kernels)
+                    row.occupancy = min((k.occupancy for k in kernels if k.occupancy is not None), default=None)
+                try:
+                    row.timing = (
+                        self._total_times([config], labels, seconds)[0] if row.ok and not check.interpreted else None
+                    )
+                except Exception as error:
+                    row.ok, row.reason = False, f"It fails while being timed: {explain(error)}."
+            yield row
+
+    def _choose_best(self, sweep: Sweep, labels: list[str]) -> None:
+        if any(row.ok and not row.timing for row in sweep.rows):
+            sweep.machine = f"Triton's interpreter, compiled for the {find_card(self.card)}"
+        with _lock:
+            sweep._choose_best(self.default, lambda configs: self._total_times(configs, labels, 0.25))

@@ -25,6 +25,12 @@ def machine(device: torch.device) -> dict[str, Any]:
     return {"card": card, "processor": processor(), "threads": threads, "versions": versions("triton", "numba")}
 
 
+def machine_name(device: torch.device) -> str:
+    if device.type == "cpu":
+        return f"{torch.get_num_threads()} CPU thread{'s' * (torch.get_num_threads() > 1)}"
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+
+
 def duration(seconds: float) -> str:
     """
     >>> duration(0.0001444), duration(0.04012), duration(0.0009996), duration(2.5)
@@ -107,15 +113,19 @@ def recorded(name: str | os.PathLike[str] = "snake-h100") -> Report:
     path = shipped[name] if isinstance(name, str) and name in shipped else Path(name)
     if not path.is_file():
         raise FileNotFoundError(f"{name} is neither a file nor one of the recorded benchmarks, {list(shipped)}")
+    return read_versioned(path, FORMAT, VERSION, "a report of `workbench bench`")
+
+
+def read_versioned(path: Path, format: str, version: int, kind: str) -> dict[str, Any]:
     try:
-        report = json.loads(path.read_bytes())
+        found = json.loads(path.read_bytes())
     except ValueError as error:
         raise ValueError(f"{path} is not JSON: {error}") from None
-    if not isinstance(report, dict) or report.get("format") != FORMAT:
-        raise ValueError(f"{path} is not a report of `workbench bench`")
-    if report.get("version") != VERSION:
-        raise ValueError(f"{path} has format version {report.get('version')}, and this workbench reads {VERSION}")
-    return report
+    if not isinstance(found, dict) or found.get("format") != format:
+        raise ValueError(f"{path} is not {kind}")
+    if found.get("version") != version:
+        raise ValueError(f"{path} has format version {found.get('version')}, and this workbench reads {version}")
+    return found
 
 
 def save(report: Report, path: Path) -> None:

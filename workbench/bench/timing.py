@@ -12,7 +12,6 @@ from typing import Any, TypedDict
 import numpy as np
 import torch
 
-_ROUNDS = 5
 _SETTLE_SECONDS = 0.02  # PyTorch's threads spin for a while after an operator, which would slow the next contender
 
 
@@ -66,13 +65,14 @@ def measure(
     device = torch.device(device)
     clock = _gpu_times if device.type == "cuda" and not launches else wall_times
     times: dict[str, list[float]] = {name: [] for name in functions}
+    rounds = 3 if device.type == "cpu" and seconds < 0.1 else 5  # or the rests would take longer than the calls
     with torch.no_grad():
         # The first call compiles. The second estimates how many calls fit in a round.
         costs = {name: wall_times(function, device, 2)[1] for name, function in functions.items()}
-        for _ in range(_ROUNDS):
+        for _ in range(rounds):
             for name, function in functions.items():
                 time.sleep(_SETTLE_SECONDS if device.type == "cpu" else 0)
-                times[name] += clock(function, device, int(np.clip(seconds / _ROUNDS / costs[name], 1, 200)))
+                times[name] += clock(function, device, int(np.clip(seconds / rounds / costs[name], 1, 200)))
     return {name: summary(samples) for name, samples in times.items()}
 
 

@@ -3,8 +3,9 @@
 from .listing import source
 from .panels.alignment import AlignmentPanel
 from .panels.filter import FilterPanel
+from .panels.linear import LinearPanel
 from .panels.timeline import TimelinePanel
-from .panels.tuning import LinearPanel, TuningPanel
+from .panels.tuning import TuningPanel
 from .panels.wavefront import WavefrontPanel
 from .panels.workarounds import WorkaroundPanel
 from .plots.compat import plot_costs

@@ -94,5 +94,5 @@ def posterior_medians(lattices: Sequence[Lattice]) -> list[np.ndarray]:
     def run_range(first: int, last: int) -> None:
         found.update({index: _medians(*arrays[index]) for index in range(first, last)})
 
-    parallel_for(run_range, len(lattices), 20 * sum(each.bonus.numel() for each in lattices))
+    parallel_for("forward_backward", run_range, len(lattices), 20 * sum(each.bonus.numel() for each in lattices))
     return [found[index] for index in range(len(lattices))]

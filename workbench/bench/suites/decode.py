@@ -6,7 +6,7 @@ Whisper is imported lazily, so that the other benchmarks run without it.
 import copy
 import tempfile
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -17,8 +17,8 @@ from ...models import accelerate
 from ...models._common.engine_cache import engine_cache
 from .. import report
 from ..baselines import compiled_whisper, working_baselines
-from ..kernel_benchmark import Contenders
 from ..report import Case, WrongResult, type_name
+from ..roofline import bandwidth_floor
 from ..timing import measure, peak_bytes, run_in_subprocess
 from . import linear
 
@@ -82,12 +82,19 @@ def _numel(module: Any, *excluding: str) -> int:
     return sum(p.numel() for name, p in module.named_parameters() if not any(part in name for part in excluding))
 
 
-def _case(name: str, mel: Tensor, functions: Contenders, values: int, errors: dict[str, float], **more: Any) -> Case:
+def _case(
+    name: str,
+    mel: Tensor,
+    functions: Mapping[str, Callable[[], Any]],
+    values: int,
+    errors: dict[str, float],
+    **more: Any,
+) -> Case:
     """`values` is the number of weights and cache entries that must be read, which gives the floor."""
     dtype = torch.float16 if mel.is_cuda else torch.float32
     backend = "triton" if mel.is_cuda and not runtime.why_no_kernel(mel.device, dtype) else "torch"
     timings = measure(functions, mel.device, seconds=1)
-    timings["floor"] = linear.bandwidth_floor(values * dtype.itemsize, mel.device)
+    timings["floor"] = bandwidth_floor(values * dtype.itemsize, mel.device)
     return report.new_case(name, mel, timings, errors, dtype=type_name(dtype), backend=backend, **more)
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -11,28 +11,17 @@ from torch import Tensor
 from ...kernels import linear, load_backend
 from ...kernels._common.validation import Config
 from ...models._common.cuda_graphs import GraphCache, GraphedCall
-from ..kernel_benchmark import Contenders, KernelBenchmark
-from ..report import Case, new_case
+from ..check import Checker, Function
+from ..kernel_benchmark import KernelBenchmark
+from ..report import Case, WrongResult, new_case
+from ..roofline import LARGER_THAN_CACHE, Flops, bandwidth_floor
 from ..timing import Timing, measure, scaled
+from .builtin import BuiltinBenchmark
 
 ROWS = (1, 2, 3, 4, 8, 16, 64)
-_LARGER_THAN_CACHE = 256 << 20  # bytes
 
 
-@functools.cache
-def _time_per_byte(device: torch.device) -> Timing:
-    size = _LARGER_THAN_CACHE * (4 if device.type == "cuda" else 1)
-    source = torch.randint(256, (size,), dtype=torch.uint8, device=device)
-    target = torch.empty_like(source)
-    return scaled(measure({"": lambda: target.copy_(source)}, device, launches=False)[""], 1 / (2 * size))
-
-
-def bandwidth_floor(size: int, device: torch.device) -> Timing:
-    """The time to move `size` bytes at the bandwidth of a large copy (reads plus writes)."""
-    return scaled(_time_per_byte(device), size)
-
-
-class LinearBenchmark(KernelBenchmark):
+class LinearBenchmark(BuiltinBenchmark):
     """Timings cycle through copies of the weight, so that each is read from DRAM, as in a real decode step."""
 
     KERNELS: ClassVar = {"linear": linear.linear}
@@ -41,65 +30,75 @@ class LinearBenchmark(KernelBenchmark):
         ("cpu", "cuda"), ((1, 1280, 1280), (1, 5120, 1280), (1, 1280, 5120), (1, 51866, 1280))
     )
 
-    def make_inputs(self) -> None:
+    @staticmethod
+    def dtypes(device: torch.device) -> Sequence[torch.dtype]:
+        return [torch.float16 if device.type == "cuda" else torch.float32]
+
+    def make_inputs(self) -> tuple[Tensor, ...]:
         rows, outputs, inputs = self.shape
-        self.weight, self.bias = self.randn(outputs, inputs) / inputs**0.5, self.randn(outputs)
+        weight, self._pool = self.randn(outputs, inputs) / inputs**0.5, GraphCache(self.device, 1).pool
         self._all_rows = self.randn(max(rows, *ROWS), inputs)
-        self.x, self._pool = self._all_rows[:rows], GraphCache(self.device, 1).pool
-        self._weights = [self.weight.clone() for _ in range(min(max(_LARGER_THAN_CACHE // self.weight.nbytes, 2), 80))]
+        self._weights = [weight.clone() for _ in range(min(max(LARGER_THAN_CACHE // weight.nbytes, 2), 80))]
+        return self._all_rows[:rows], weight, self.randn(outputs)
 
-    def reference(self) -> Tensor:
-        return self.x.double() @ self.weight.double().T + self.bias
+    def specification(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        return torch.nn.functional.linear(x, weight, bias)
 
-    def run(self, config: Config | None = None) -> Tensor:
-        backend = "triton" if self.x.is_cuda else None
-        return self.function(self.x, self.weight, self.bias, backend=backend, config=config)
+    def run(self, *args: Any, **config: int) -> Tensor:
+        return self.function(*args, backend="triton" if args[0].is_cuda else None, config=config)
+
+    def example(self) -> str:
+        rows, outputs, inputs = self.shape
+        return f"{self._source('randn', rows, inputs)}, {self._source('randn', outputs, inputs)}"
 
     def default_config(self) -> dict[str, int]:
         return linear.default_config(self.shape[0], self.shape[2])
 
     def make_launch(self, config: Config) -> Any:
         gpu, y = load_backend(linear.__name__, "triton"), self.x.new_empty(self.shape[:2])
-        return gpu.make_launch(self.x, self.weight, None, None, None, None, y, config)
+        return gpu.make_launch(*self.args[:2], None, None, None, None, y, config)
 
-    def baselines(self) -> Contenders:
-        return {"library": lambda: torch.nn.functional.linear(self.x, self.weight, self.bias)}
+    def _baselines(self) -> dict[str, Function]:
+        return {"library": self.specification}
 
-    def floor(self) -> Tensor:
+    def _floor(self, label: str) -> Function:
         """Reading the weight once."""
-        return self.weight.sum()
+        return lambda x, weight, bias: weight.sum()
 
     def bytes_moved(self) -> int:
-        return self.weight.nbytes
+        return self.args[1].nbytes
 
-    def measure(self, functions: Contenders, seconds: float = 0.25) -> dict[str, Timing]:
+    def _count_flops(self, checker: Checker) -> Flops:
+        return Flops(0, 2 * len(self.x) * self.args[1].numel(), self.dtype)
+
+    def _measure(
+        self, functions: Mapping[str, Function], label: str, seconds: float, rows: int | None = None
+    ) -> dict[str, Timing]:
         """From a CUDA graph, because Python's overhead would hide the kernel's time."""
+        x = self._all_rows[: rows or len(self.x)]
 
-        def over_all_weights(function: Callable[[], Any]) -> Callable[[], None]:
+        def over_all_weights(function: Function) -> Callable[[], None]:
             def cycle() -> None:
                 for weight in self._weights:
-                    self.weight = weight
-                    function()
+                    function(x, weight, self.args[2])
 
             return functools.partial(GraphedCall(self._pool), cycle)
 
-        timings = super().measure({name: over_all_weights(each) for name, each in functions.items()}, seconds)
+        cycles = {name: over_all_weights(function) for name, function in functions.items()}
+        timings = measure(cycles, self.device, seconds=seconds, launches=False)
         return {name: scaled(timing, 1 / len(self._weights)) for name, timing in timings.items()}
+
+    @functools.cached_property
+    def _for_each_row_count(self) -> KernelBenchmark:
+        inputs = {f"{rows} rows": (self._all_rows[:rows], *self.args[1:]) for rows in ROWS}
+        return KernelBenchmark(self.run, self.specification, inputs, tolerance=self.TOLERANCE)
 
     def curve(self, config: Config | None) -> list[float]:
         """The median time for each of ROWS: of our kernel with `config`, or of BLAS for None."""
-        function = self.baselines()["library"] if config is None else functools.partial(self.run, config)
-        medians, before = [], (self.x, self.exact)
-        try:
-            for rows in ROWS:
-                self.x = self._all_rows[:rows]
-                if config is not None:
-                    self.exact = self.reference()
-                    self.check(function())
-                medians.append(self.measure({"": function}, 0.005)[""]["median"])
-        finally:
-            self.x, self.exact = before
-        return medians
+        if config is not None and not (check := self._for_each_row_count.check(**config)):  # type: ignore[arg-type]
+            raise WrongResult(f"linear was not timed. {check.reason}")
+        function = self.specification if config is None else functools.partial(self.run, **config)
+        return [self._measure({"": function}, self.label, 0.005, rows)[""]["median"] for rows in ROWS]
 
 
 def crossover(library: Sequence[float], ours: Sequence[float]) -> int:
@@ -115,8 +114,8 @@ def crossover(library: Sequence[float], ours: Sequence[float]) -> int:
 def case(shape: tuple[int, ...], device: torch.device, *, sweep: bool) -> Case:
     """One row against BLAS and the floor, and curves over ROWS. It needs a GPU with Triton."""
     benchmark = LinearBenchmark("linear", shape, torch.float16, device)
-    timings = benchmark.measure({**benchmark.baselines(), "workbench": benchmark.run}, 0.1)
+    timings = benchmark.measure({**benchmark._baselines(), "workbench": benchmark.run}, 0.1)
     timings["floor"] = bandwidth_floor(benchmark.bytes_moved(), device)
-    curves = [{"config": each, "medians": benchmark.curve(each)} for each in [{}, *benchmark.configs() * sweep]]
+    curves = [{"config": each, "medians": benchmark.curve(each)} for each in [{}, *benchmark._grid() * sweep]]
     more = {"shape": list(shape), "rows": ROWS, "library": benchmark.curve(None), "curves": curves}
     return new_case("linear", benchmark.x, timings, {}, **more)

@@ -1,6 +1,5 @@
 """`workbench bench snake`: the forward Snake kernels, against their baselines and a copy."""
 
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
@@ -13,11 +12,13 @@ from ...kernels._common.validation import Config
 from ...kernels.snake import alias_free_snake, op, snake
 from ..baselines import NvidiaActivation, compiled, working_baselines
 from ..bigvgan import Activation, SnakeBeta
-from ..kernel_benchmark import KernelBenchmark
+from ..check import Checker, Function
 from ..report import Case
+from ..roofline import Flops
+from .builtin import BuiltinBenchmark
 
 
-class SnakeBenchmark(KernelBenchmark):
+class SnakeBenchmark(BuiltinBenchmark):
     KERNELS: ClassVar = {"alias_free_snake": alias_free_snake, "snake": snake}
     AXES, CONFIG_SPACE, RECORDED = "batch, channels, time", op.CONFIG_SPACE, "snake-h100"
     SHAPES: ClassVar = {
@@ -25,15 +26,25 @@ class SnakeBenchmark(KernelBenchmark):
         "cuda": [(1, 96, 131072), (4, 96, 131072), (1, 768, 8192), (1, 24, 524287)],
     }
 
-    def make_inputs(self) -> None:
-        self.x, self.alias_free = self.randn(*self.shape), self.kernel == "alias_free_snake"
+    def make_inputs(self) -> tuple[Tensor, ...]:
+        x, self.alias_free = self.randn(*self.shape), self.name == "alias_free_snake"
         self.alpha, self.beta = 0.3 * self.randn(self.shape[1]), 0.3 * self.randn(self.shape[1])
+        return x, self.alpha, self.beta
 
-    def reference(self) -> Any:
-        return self.function(self.x.double(), self.alpha, self.beta, log_scale=True)
+    def run(self, *args: Any, **config: int) -> Any:
+        return self.function(*args, log_scale=True, config=config)
 
-    def run(self, config: Config | None = None) -> Any:
-        return self.function(self.x, self.alpha, self.beta, log_scale=True, config=config)
+    def specification(self, x: Tensor, alpha: Tensor, beta: Tensor) -> Any:
+        return self.function(x, alpha, beta, log_scale=True, backend="torch")
+
+    def example(self) -> str:
+        return f"{super().example()}, {self._source('zeros', self.shape[1])}, log_scale=True"
+
+    def _count_flops(self, checker: Checker) -> Flops:
+        return Flops(self.x.numel() * op.flops_per_output(self.alias_free))
+
+    def _baselines(self) -> dict[str, Function]:
+        return {"eager": of_x(self.eager())}
 
     def default_config(self) -> dict[str, int]:
         return op.default_config(self.alias_free, self.dtype)
@@ -42,22 +53,27 @@ class SnakeBenchmark(KernelBenchmark):
         return load_backend(snake.__module__, "triton").make_launch(self.x, self.x, self.parameters(), True, config)
 
     def parameters(self) -> tuple[Tensor, ...]:
-        return (self.alpha, self.beta, *[op.default_filter(self.x.device)] * 2 * self.alias_free)
+        return (self.alpha, self.beta, *[op.default_filter(self.alpha.device)] * 2 * self.alias_free)
 
     def eager(self) -> nn.Module:
         """BigVGAN's module, with this benchmark's α and β."""
         with torch.random.fork_rng(devices=[]):
-            module = (Activation if self.alias_free else SnakeBeta)(len(self.alpha)).to(self.x)
+            module = (Activation if self.alias_free else SnakeBeta)(len(self.alpha)).to(self.alpha)
         act: Any = getattr(module, "act", module)
         act.alpha.data, act.beta.data = self.alpha, self.beta
         return module
 
-    def direct(self) -> Tensor:
+    def direct(self, x: Tensor, *parameters: Tensor) -> Tensor:
         if self.backend != "triton":
             raise runtime.BackendError("it is a Triton kernel, and is timed only on a GPU")
-        y = torch.empty_like(self.x)
-        load_backend(snake.__module__, "triton").make_direct_launch(self.x, y, self.parameters(), True).run()
+        y = torch.empty_like(x)
+        load_backend(snake.__module__, "triton").make_direct_launch(x, y, self.parameters(), True).run()
         return y
+
+
+def of_x(module: Callable[[Tensor], Tensor]) -> Function:
+    """A module as a function of a benchmark's arguments. It holds α and β itself."""
+    return lambda x, *parameters: module(x)
 
 
 @torch.no_grad()
@@ -76,17 +92,16 @@ def compare(
     Returns a case as described in docs/benchmarks.md. What cannot run here is under "left_out", with the reason.
     """
     benchmark = SnakeBenchmark(kernel, shape, dtype, runtime.resolve_device(device))
-    x = benchmark.x
     eager: Any = benchmark.eager()
-    makers: dict[str, Callable[[], Any]] = {"torch.compile": lambda: functools.partial(compiled(eager), x)}
+    makers: dict[str, Callable[[], Any]] = {"torch.compile": lambda: of_x(compiled(eager))}
     if benchmark.alias_free:
         makers["direct"] = lambda: benchmark.direct
-    if benchmark.alias_free and nvidia and x.is_cuda:
-        makers["NVIDIA"] = lambda: functools.partial(NvidiaActivation(eager), x)
-    baselines, left_out = working_baselines(makers)
+    if benchmark.alias_free and nvidia and benchmark.x.is_cuda:
+        makers["NVIDIA"] = lambda: of_x(NvidiaActivation(eager))
+    baselines, left_out = working_baselines(makers, *benchmark.args)
     if "direct" in baselines:
-        benchmark.check(benchmark.direct())
-    return benchmark.case({"eager": lambda: eager(x), **baselines}, seconds) | {"left_out": left_out}
+        benchmark.require(benchmark.direct)
+    return benchmark.case({"eager": of_x(eager), **baselines}, seconds) | {"left_out": left_out}
 
 
 def suite(device: torch.device, *, sweep: bool, quick: bool, nvidia: bool = False) -> Iterator[Case]:
@@ -99,5 +114,5 @@ def suite(device: torch.device, *, sweep: bool, quick: bool, nvidia: bool = Fals
             shape = (batch, channels, samples)
             case = compare(shape, dtype, kernel=kernel, device=device, nvidia=nvidia, seconds=seconds)
             if sweep and samples == length:
-                case["sweep"] = list(SnakeBenchmark(kernel, shape, dtype, device).sweep())
+                case["sweep"] = SnakeBenchmark(kernel, shape, dtype, device).sweep_points()
             yield case

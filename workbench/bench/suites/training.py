@@ -16,10 +16,12 @@ from ...kernels.snake import backward
 from ...models import accelerate
 from ..baselines import compiled, working_baselines
 from ..bigvgan import MELS, Activation, vocoder
-from ..kernel_benchmark import Contenders
+from ..check import Checker, Function
+from ..check.result import InputCheck
 from ..report import Case, WrongResult, new_case, relative_error
+from ..roofline import Flops
 from ..timing import measure, peak_bytes
-from .snake import SnakeBenchmark
+from .snake import SnakeBenchmark, of_x
 
 Forward = Callable[[], Tensor]
 
@@ -39,42 +41,48 @@ def saved_bytes(forward: Forward, leave_out: Sequence[Tensor]) -> int:
     return sum(storage.nbytes() for address, storage in storages.items() if address not in skipped)
 
 
+def _both_passes(forward: Function, x: Tensor, alpha: Tensor, beta: Tensor, grad: Tensor) -> dict[str, Tensor]:
+    """On this thread: waking autograd's own takes as long as our kernels, but a model pays that only once."""
+    leaves = [t if t.requires_grad else t.detach().requires_grad_() for t in (x, alpha, beta)]
+    with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
+        return dict(zip(("dx", "dα", "dβ"), torch.autograd.grad(forward(*leaves), leaves, grad), strict=True))
+
+
 class TrainingBenchmark(SnakeBenchmark):
     """The result is the gradients of x, α and β. The floor moves what both passes must: x and y, then x, dy and dx."""
 
     RECORDED, FLOOR = "training-h100", "floor"
+    TOLERANCE = staticmethod(lambda exact: 1e-4 * float(exact.square().mean().sqrt()))
 
-    def make_inputs(self) -> None:
-        super().make_inputs()
-        self.stock, self.grad = self.eager(), self.randn(*self.shape)
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.default = {}  # each pass has its own
+
+    def make_inputs(self) -> tuple[Tensor, ...]:
+        args, self.stock = super().make_inputs(), self.eager()
         act: Any = getattr(self.stock, "act", self.stock)
-        self.leaves = (self.x.detach().requires_grad_(), act.alpha, act.beta)
+        self.stock_parameters = (act.alpha, act.beta)
+        return (*args, self.randn(*self.shape))
 
-    def reference(self) -> Any:
-        doubles = [leaf.detach().double().requires_grad_() for leaf in self.leaves]
-        with torch.enable_grad():
-            return torch.autograd.grad(self.function(*doubles, log_scale=True), doubles, self.grad.double())
+    def run(self, *args: Any, **config: int) -> Any:
+        return _both_passes(functools.partial(super().run, **config), *args)
 
-    def baseline_forwards(self) -> dict[str, Forward]:
-        x = self.leaves[0]
-        return {"eager": lambda: self.stock(x), "checkpointed": lambda: checkpoint(self.stock, x, use_reentrant=False)}
+    def specification(self, *args: Any) -> Any:
+        return _both_passes(super().specification, *args)
 
-    def forward(self, config: Config | None = None) -> Tensor:
-        return self.function(*self.leaves, log_scale=True, config=config)
+    def baseline_forwards(self) -> dict[str, Function]:
+        return {"eager": self.stock, "checkpointed": lambda x: checkpoint(self.stock, x, use_reentrant=False)}
 
-    def both_passes(self, forward: Forward) -> Any:
-        """On this thread: waking autograd's own takes as long as our kernels, but a model pays that only once."""
-        with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
-            return torch.autograd.grad(forward(), self.leaves, self.grad)
+    def with_backward(self, forward: Function) -> Function:
+        """For a `forward(x)` that uses the stock module's parameters."""
+        return lambda x, alpha, beta, grad: _both_passes(of_x(forward), x, *self.stock_parameters, grad)
 
-    def run(self, config: Config | None = None) -> Any:
-        return self.both_passes(lambda: self.forward(config))
+    def _baselines(self) -> dict[str, Function]:
+        return {name: self.with_backward(forward) for name, forward in self.baseline_forwards().items()}
 
-    def floor(self) -> Tensor:
-        return torch.add(self.x, self.grad, out=super().floor())
-
-    def baselines(self) -> Contenders:
-        return {name: functools.partial(self.both_passes, each) for name, each in self.baseline_forwards().items()}
+    def _floor(self, label: str) -> Function:
+        y = torch.empty_like(self.x)
+        return lambda x, alpha, beta, grad: torch.add(x, grad, out=y.copy_(x))
 
     def default_config(self) -> dict[str, int]:
         return backward.default_config(self.alias_free)
@@ -85,27 +93,26 @@ class TrainingBenchmark(SnakeBenchmark):
     def bytes_moved(self) -> int:
         return 5 * self.x.nbytes
 
-    def error(self, y: Any) -> float:
-        return max(map(relative_error, y, self.exact))
+    def _count_flops(self, checker: Checker) -> Flops:
+        """The backward pass recomputes the forward one, and then does about as much again."""
+        return Flops(3 * super()._count_flops(checker).total)
 
-    def check(self, y: Any) -> float:
-        for name, found, exact in zip(("x", "α", "β"), y, self.exact, strict=True):
-            if not (error := relative_error(found, exact)) <= max(1e-4, torch.finfo(found.dtype).eps):
-                raise WrongResult(f"the gradient of {name} is off by {error}, so it was not timed")
-        return self.error(y)
+    def _error(self, found: InputCheck) -> float:
+        return float(f"{found.relative_error:.2g}")
 
 
 def _activation_case(benchmark: TrainingBenchmark, seconds: float, with_compile: bool) -> Case:
-    def make_compiled() -> Forward:
-        forward = functools.partial(compiled(benchmark.stock), benchmark.leaves[0])
-        benchmark.both_passes(forward)
+    x, parameters = benchmark.x.detach().requires_grad_(), benchmark.stock_parameters
+
+    def make_compiled() -> Function:
+        benchmark.with_backward(forward := compiled(benchmark.stock))(*benchmark.args)
         return forward
 
-    compiled_forward, left_out = working_baselines({"torch.compile": make_compiled} if with_compile else {})
+    compiled_forward, left_out = working_baselines({"torch.compile": make_compiled} if with_compile else {}, x)
     forwards = benchmark.baseline_forwards() | compiled_forward
-    case = benchmark.case({name: functools.partial(benchmark.both_passes, f) for name, f in forwards.items()}, seconds)
-    forwards["workbench"] = benchmark.forward
-    saved = {name: saved_bytes(forward, benchmark.leaves[1:]) for name, forward in forwards.items()}
+    case = benchmark.case({name: benchmark.with_backward(forward) for name, forward in forwards.items()}, seconds)
+    forwards["workbench"] = lambda x: benchmark.function(x, *parameters, log_scale=True)
+    saved = {name: saved_bytes(functools.partial(forward, x), parameters) for name, forward in forwards.items()}
     return case | {"left_out": left_out, "saved_bytes": saved}
 
 
@@ -172,6 +179,6 @@ def suite(device: torch.device, *, sweep: bool, quick: bool) -> Iterator[Case]:
             benchmark = TrainingBenchmark(kernel, shape, dtype, device)
             seconds = 0.25 if on_gpu or quick else 2
             case = _activation_case(benchmark, seconds, with_compile=dtype == torch.float32 and not quick)
-            yield case | ({"sweep": list(benchmark.sweep())} if sweep else {})
+            yield case | ({"sweep": benchmark.sweep_points()} if sweep else {})
     del benchmark
     yield _vocoder_case(*(("tiny", 1, 2) if quick else ("v2", 4, 256) if on_gpu else ("base", 2, 32)), device)

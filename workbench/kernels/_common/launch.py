@@ -16,7 +16,7 @@ import torch
 import triton
 
 from ... import runtime
-from .triton_internals import GPUTarget, active_driver, compile_kernel, raw_launcher
+from .triton_internals import GPUTarget, active_driver, architecture_of, compile_kernel, raw_launcher
 
 _TYPE_NAMES = {
     torch.float32: "fp32",
@@ -27,6 +27,7 @@ _TYPE_NAMES = {
     torch.int64: "i64",
 }
 _loaded: dict[tuple[object, ...], Any] = {}
+observers: list[Callable[["Launch", Any], None]] = []  # told of each launch on a GPU, with its compiled kernel
 
 
 @functools.cache
@@ -80,7 +81,7 @@ class Launch(NamedTuple):
         compiled, constants = compile_kernel(self.kernel, types, values, self.aligned, target, options)
         settings = f"type={types[0][1:]}, warps={self.warps}"
         settings += "".join(f", {name.lower()}={value}" for name, value in constants.items())
-        where = f"sm_{target.arch}" if target.backend == "cuda" else target.arch
+        where = architecture_of(compiled)
         seconds = time.perf_counter() - began  # short if it came from Triton's cache on disk
         runtime.log_compilation(f"compiled {self.kernel.__name__} for {where} in {seconds:.2f} s ({settings})")
         return compiled
@@ -106,6 +107,8 @@ class Launch(NamedTuple):
         key = (self.kernel.fn, device, self.constants, self.warps, self.aligned, *[t.dtype for t in self.tensors])
         if key not in _loaded:
             _loaded[key] = self._load(device)
+        for observer in observers:
+            observer(self, _loaded[key])
         try:
             launcher = raw_launcher(_loaded[key], grid, device)
         except AttributeError as error:

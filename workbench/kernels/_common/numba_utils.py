@@ -14,6 +14,7 @@ from numba import types
 from numba.extending import intrinsic, overload, register_jitable
 
 from . import cdiv
+from .torch_internals import profiler_range
 
 register_jitable(cdiv)
 
@@ -144,11 +145,18 @@ def _pool(process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="workbench")
 
 
-def parallel_for(kernel: Callable[..., None], tiles: int, samples: int, *arguments: object) -> None:
+def parallel_for(name: str, kernel: Callable[..., None], tiles: int, samples: int, *arguments: object) -> None:
     """Split `tiles` into ranges, and call `kernel(first, last, *arguments)` on `torch.get_num_threads()` threads.
 
-    `samples` estimates the total work. We avoid Numba's `prange`: its OpenMP layer aborts in a forked DataLoader
-    worker, and its workqueue layer aborts when two threads call it at once.
+    `samples` estimates the total work. `torch.profiler` shows the call as workbench::`name`.
+    """
+    with profiler_range(f"workbench::{name}"):
+        _run_on_threads(kernel, tiles, samples, arguments)
+
+
+def _run_on_threads(kernel: Callable[..., None], tiles: int, samples: int, arguments: tuple[object, ...]) -> None:
+    """We avoid Numba's `prange`: its OpenMP layer aborts in a forked DataLoader worker, and its workqueue layer aborts
+    when two threads call it at once.
     """
     threads = torch.get_num_threads()
     tasks = min(tiles, samples // _SAMPLES_PER_TASK, 12 * threads)

@@ -10,7 +10,8 @@ import functools
 import importlib
 import re
 import sys
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -96,6 +97,9 @@ def weight_norm_hooks(module: nn.Module) -> list[WeightNorm]:
 def check_no_global_hooks(*, backward: bool = False) -> None:
     try:
         hooked: object = nn_module._global_forward_hooks or nn_module._global_forward_pre_hooks
+        if hooked:  # `wb.profile` hooks all modules too, but must see the fast paths run
+            hooks = [*nn_module._global_forward_hooks.values(), *nn_module._global_forward_pre_hooks.values()]
+            hooked = not all([getattr(hook, "only_observes", False) for hook in hooks])  # noqa: C419 (for Dynamo)
         hooked = hooked or (backward and (nn_module._global_backward_hooks or nn_module._global_backward_pre_hooks))
     except AttributeError as error:
         raise runtime.Unsupported(runtime.private_api_changed(error)) from error
@@ -302,12 +306,65 @@ def dispatch_mode_class() -> Any:
     return torch.utils._python_dispatch.TorchDispatchMode
 
 
-def storages_in(value: object) -> list[Any]:
-    """The storage of each tensor in nested lists, tuples and dicts."""
-    leaves = torch.utils._pytree.tree_leaves(value)
-    return [leaf.untyped_storage() for leaf in leaves if isinstance(leaf, Tensor) and torch._C._has_storage(leaf)]
-
-
 def to_argument_parser() -> Callable[..., Any]:
     """It turns the arguments of `Tensor.to` into (device, dtype, non_blocking, memory_format)."""
     return torch._C._nn._parse_to
+
+
+# Nested arguments, checks and profiling, for `bench`
+
+
+def leaves_of(value: object) -> list[Any]:
+    """The values in nested lists, tuples and dicts."""
+    return torch.utils._pytree.tree_leaves(value)
+
+
+def tensors_in(value: object) -> list[Tensor]:
+    return [leaf for leaf in leaves_of(value) if isinstance(leaf, Tensor)]
+
+
+def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+    return torch.utils._pytree.tree_map_only(Tensor, function, value)
+
+
+def storages_in(value: object) -> list[Any]:
+    return [tensor.untyped_storage() for tensor in tensors_in(value) if torch._C._has_storage(tensor)]
+
+
+def version_of(tensor: Tensor) -> int:
+    """A counter of the in-place operations on a tensor."""
+    return tensor._version
+
+
+def written_arguments(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    """The tensors that an ATen operator modifies in place."""
+    given = dict(zip([argument.name for argument in operator._schema.arguments], args, strict=False)) | kwargs
+    written = [each.name for each in operator._schema.arguments if each.alias_info and each.alias_info.is_write]
+    return tensors_in([given.get(name) for name in written])
+
+
+@contextlib.contextmanager
+def nan_filled_allocations() -> Iterator[None]:
+    """In deterministic mode, `empty` fills with NaN: also in C++ extensions, custom ops and backward passes.
+
+    The public setter would import the compiler, which takes seconds.
+    """
+    before = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
+    torch._C._set_deterministic_algorithms(True, warn_only=True)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "(?s).*deterministic", UserWarning)
+            yield
+    finally:
+        torch._C._set_deterministic_algorithms(before[0], warn_only=before[1])
+
+
+def without_compilation() -> contextlib.AbstractContextManager[object]:
+    """Compiled functions run eagerly, so that our modes neither recompile them nor use up their recompile limit."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else contextlib.nullcontext()
+
+
+def profiler_range(name: str) -> contextlib.AbstractContextManager[object]:
+    """A named range in `torch.profiler`. `record_function` would cost microseconds even when nothing is profiled."""
+    fast = getattr(torch._C._profiler, "_RecordFunctionFast", torch.profiler.record_function)
+    return fast(name)

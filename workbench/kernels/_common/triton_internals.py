@@ -1,11 +1,17 @@
-"""Every use of a private Triton API. Checked on Triton 3.3, 3.6 and 3.9."""
+"""Every use of a private Triton API, except those of its interpreter. Checked on Triton 3.3, 3.6 and 3.9."""
 
+import contextlib
+import copy
+import functools
 import re
 import subprocess
 import tempfile
-from collections.abc import Callable, Iterable
+import threading
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NamedTuple
+from unittest import mock
 
 import triton
 from triton.backends.compiler import GPUTarget
@@ -61,6 +67,64 @@ def raw_launcher(compiled: Any, grid: int, device: int) -> Callable[..., None]:
     return lambda *arguments: run(grid, 1, 1, current_stream(device), *handles, *arguments)
 
 
+_jit_run = triton.JITFunction.run
+
+
+@contextlib.contextmanager
+def intercept_launches(handler: Callable[..., Any], autotune: bool) -> Iterator[None]:
+    """Each `kernel[grid](*args, **kwargs)` of this thread calls `handler(kernel, grid, args, kwargs)` instead.
+
+    Without `autotune`, a kernel under `triton.autotune` uses its first config, because choosing one needs a GPU.
+    """
+    from triton.runtime.interpreter import InterpretedFunction
+
+    thread, autotuned_run = threading.get_ident(), triton.runtime.Autotuner.run
+
+    def run(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+        if isinstance(kernel, triton.JITFunction) and (threading.get_ident() != thread or warmup):
+            return _jit_run(kernel, *args, grid=grid, warmup=warmup, **kwargs)
+        return handler(kernel, grid, args, kwargs)
+
+    def run_first_config(tuner: Any, *args: Any, **kwargs: Any) -> Any:
+        if not autotune and threading.get_ident() == thread:
+            tuner = copy.copy(tuner)
+            tuner.configs = tuner.configs[:1]
+        return autotuned_run(tuner, *args, **kwargs)
+
+    def index(kernel: Any, grid: Any) -> Callable[..., Any]:
+        return functools.partial(run, kernel, grid=grid, warmup=False)
+
+    with (
+        mock.patch.object(triton.JITFunction, "run", run),
+        mock.patch.object(triton.runtime.Autotuner, "run", run_first_config),
+        mock.patch.multiple(InterpretedFunction, create=True, run=run, __getitem__=index),  # with TRITON_INTERPRET=1
+    ):
+        yield
+
+
+def launch_on_gpu(kernel: Any, grid: Any, args: Any, kwargs: Any) -> Any:
+    """What an intercepted launch would have done. Returns the compiled kernel."""
+    return _jit_run(kernel, *args, grid=grid, warmup=False, **kwargs)
+
+
+def cross_compile(kernel: Any, args: Any, kwargs: Any, architecture: str) -> Any:
+    """Triton's JIT compiles these arguments as it would on that card, so it specialises on the same values."""
+    card = SimpleNamespace(
+        get_current_device=lambda: architecture,  # the JIT has one cache per device
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: gpu_target(architecture),
+    )
+    with mock.patch.dict(vars(triton.runtime.driver)):
+        triton.runtime.driver.set_active(card)
+        return _jit_run(kernel, *args, grid=(1,), warmup=True, **kwargs)
+
+
+def architecture_of(compiled: Any) -> str:
+    target = compiled.metadata.target
+    return f"sm_{target.arch}" if target.backend == "cuda" else target.arch
+
+
+@functools.lru_cache(256)
 def resources(compiled: Any) -> Resources:
     """Read from the compiled binary, so no GPU is needed."""
     if "amdgcn" in compiled.asm:

@@ -129,4 +129,4 @@ def run(args: AddSnakeArgs, y: Tensor, total: Tensor) -> None:
     sizes = (tile, channels, padded_len, length, len(terms), len(args.parameters), args.divisor)
     tiles, all_terms = batch * cdiv(padded_len, tile), tuple((terms * MAX_TERMS)[:MAX_TERMS])
     arrays = (all_terms, flat_view(y), flat_view(total), bias, alpha, beta, 2 * up, down)
-    parallel_for(_add_snake, tiles, y.numel(), sizes, args.log_scale, total is not y, *arrays)
+    parallel_for("fused_add_snake", _add_snake, tiles, y.numel(), sizes, args.log_scale, total is not y, *arrays)

@@ -86,5 +86,5 @@ def paths(costs: Tensor | Sequence[Tensor], config: Config) -> list[Tensor | Non
             start = _dtw(flat_view(matrices[index]), rows, columns, config["tile"], path)
             found[index] = torch.from_numpy(path[start:].T) if start >= 0 else None
 
-    parallel_for(run_range, len(matrices), sum(matrix.numel() for matrix in matrices))
+    parallel_for("dtw", run_range, len(matrices), sum(matrix.numel() for matrix in matrices))
     return found

@@ -100,4 +100,4 @@ def run(x: Tensor, y: Tensor, width: int, config: Config) -> None:
     length, tile = x.shape[-1], config["tile"]
     kernel, window = (_network_kernel, (0,) * width) if width <= MAX_NETWORK_WIDTH else (_sliding_kernel, width)
     tiles = x.numel() // length * cdiv(length, tile)
-    parallel_for(kernel, tiles, x.numel(), tile, length, flat_view(x), flat_view(y), window)
+    parallel_for("median_filter", kernel, tiles, x.numel(), tile, length, flat_view(x), flat_view(y), window)

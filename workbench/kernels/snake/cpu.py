@@ -140,10 +140,10 @@ def bind(x: Tensor, y: Tensor, parameters: tuple[Tensor, ...], log_scale: bool, 
     batch, channels, length = x.shape
     tile = config["tile"]
     tiles, layout = batch * channels * cdiv(length, tile), (channels, length, *x.stride()[:2], *y.stride()[:2])
-    kernel = _plain if len(parameters) == 2 else _polyphase
+    name, kernel = ("snake", _plain) if len(parameters) == 2 else ("alias_free_snake", _polyphase)
 
     def launch(x: Tensor, y: Tensor, *parameters: Tensor) -> None:
         arrays = map(flat_view, (x, y, *(parameter.float() for parameter in parameters)))
-        parallel_for(kernel, tiles, x.numel(), tile, layout, log_scale, *arrays)
+        parallel_for(name, kernel, tiles, x.numel(), tile, layout, log_scale, *arrays)
 
     return launch

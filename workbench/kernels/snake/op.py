@@ -31,6 +31,11 @@ def default_config(alias_free: bool, dtype: torch.dtype) -> dict[str, int]:
     return {"block": 2048, "run": 16, "warps": 1, "tile": 4096}  # compute-bound: long runs recompute less halo
 
 
+def flops_per_output(alias_free: bool) -> int:
+    """A Snake counts as five. The alias-free form has two, and 24 multiply-adds."""
+    return 58 if alias_free else 5
+
+
 def _new_filter(device: torch.device) -> Tensor:
     return torch.tensor(reference.BIGVGAN_FILTER, dtype=torch.float32, device=device)
 

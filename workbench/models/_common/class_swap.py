@@ -11,11 +11,13 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ...kernels._common.torch_internals import BUFFERS, CHILDREN, COMPILED_CALL, PARAMETERS
 from ...patch import Patch
 from ...runtime import Unsupported, warn_fallback
+from .observers import observers
 
 Path = tuple[str, ...]
 
@@ -74,6 +76,9 @@ def fast_path_class(module: nn.Module, fast_path: Callable[..., Tensor], fallbac
         def __call__(self, *args: Any, **kwargs: Any) -> Any:
             if type(self) is Fast and not Fast._undone:  # parametrizations and FSDP swap the class too
                 try:
+                    if not torch.compiler.is_compiling() and observers:
+                        with observers[0].fast_path(self):
+                            return fast_path(self, *args, **kwargs)
                     return fast_path(self, *args, **kwargs)
                 except Unsupported as reason:
                     warn_fallback(fallback, reason)

@@ -14,6 +14,7 @@ from ...kernels._common import cdiv
 from ...kernels._common.torch_modes import PLAIN_TENSORS, is_recorded
 from ...runtime import Unsupported
 from .._common.cuda_graphs import GraphCache, GraphedCall, GraphPool
+from .._common.observers import observers
 from .fusion_pass import execute, fuse
 from .graph import Activation, Convolution, Graph
 
@@ -81,7 +82,7 @@ class Engine:
                 return _Buffers(padded, x.new_empty(1, dtype=torch.int64), GraphedCall(pool))
 
         with torch.cuda.device(x.device if x.is_cuda else -1), torch.autocast(kind, enabled=False):
-            pool = self.graphs.pool
+            pool = None if observers else self.graphs.pool  # in a CUDA graph, a profile could not tell layers apart
             if not pool or batch * padded_len > self._max_graphed_frames or torch.cuda.is_current_stream_capturing():
                 return self._run(x, new_buffers(None))
             with self.graphs.exclusive():

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ...kernels.add_snake import MAX_TERMS, AddSnakeArgs, fused_add_snake
+from .._common.observers import observers
 from .convolution import convolve
 from .graph import Activation, Add, Convolution, Divide, Graph, Length, Pointwise
 
@@ -22,6 +23,7 @@ class Step(NamedTuple):
     run: Callable[..., Sequence[Tensor]]  # (frames, *sources) -> targets
     sources: tuple[int, ...]
     targets: tuple[int, ...]
+    weights: tuple[Tensor, ...]  # they tell a profile which layer this is
     dead: tuple[int, ...] = ()  # slots that no later step reads
 
 
@@ -56,15 +58,19 @@ def fuse(graph: Graph, *, fuse_adds: bool = True) -> list[Step]:
     sums = [_PendingSum((0,))]
     last_reader = {source: index for index, node in enumerate(graph) for source in node.sources}
 
-    def emit(run: Callable[..., Sequence[Tensor]], sources: tuple[int, ...], count: int = 1) -> tuple[int, ...]:
-        steps.append(Step(run, sources, tuple(2 * len(steps) + 1 + each for each in range(count))))
+    def emit(
+        run: Callable[..., Sequence[Tensor]], sources: tuple[int, ...], weights: tuple[Tensor, ...] = (), count: int = 1
+    ) -> tuple[int, ...]:
+        steps.append(Step(run, sources, tuple(2 * len(steps) + 1 + each for each in range(count)), weights))
         return steps[-1].targets
 
     def emit_add_snake(
         index: int, activation: Activation | None = None, divisor: int = 1, keep_sum: bool = False
     ) -> list[_PendingSum]:
-        run = _add_snake_step(sums[index], graph[index].length, activation or Activation((), False), divisor, keep_sum)
-        return [_PendingSum((slot,), zero_padded=True) for slot in emit(run, sums[index].slots, 1 + keep_sum)]
+        activation = activation or Activation((), False)
+        run = _add_snake_step(sums[index], graph[index].length, activation, divisor, keep_sum)
+        slots = emit(run, sums[index].slots, activation.parameters, 1 + keep_sum)
+        return [_PendingSum((slot,), zero_padded=True) for slot in slots]
 
     def materialise(index: int, *, zero_padded: bool = False) -> tuple[int, ...]:
         total = sums[index]
@@ -75,7 +81,8 @@ def fuse(graph: Graph, *, fuse_adds: bool = True) -> list[Step]:
     for index, (operation, sources, _, _) in enumerate(graph[1:], 1):
         source = sources[0]
         if isinstance(operation, Convolution):
-            slots = emit(functools.partial(_convolve, operation), materialise(source, zero_padded=True))
+            padded = materialise(source, zero_padded=True)
+            slots = emit(functools.partial(_convolve, operation), padded, (operation.weight.tensor,))
             sums.append(_PendingSum(slots, () if operation.bias is None else (operation.bias,)))
         elif isinstance(operation, Activation):
             keep_sum = len(sums[source].slots) > 1 and last_reader[source] > index
@@ -101,10 +108,18 @@ def fuse(graph: Graph, *, fuse_adds: bool = True) -> list[Step]:
     ]
 
 
+def _run(step: Step, frames: Tensor, signals: list[Tensor]) -> Sequence[Tensor]:
+    if not observers:
+        return step.run(frames, *signals)
+    with observers[0].step(step.weights, signals):
+        signals += (outputs := step.run(frames, *signals))
+    return outputs
+
+
 def execute(steps: Sequence[Step], x: Tensor, frames: Tensor) -> Tensor:
     slots = {0: x}
-    for run, sources, targets, dead in steps:
-        slots.update(zip(targets, run(frames, *[slots[slot] for slot in sources]), strict=True))
-        for slot in dead:
+    for step in steps:
+        slots.update(zip(step.targets, _run(step, frames, [slots[slot] for slot in step.sources]), strict=True))
+        for slot in step.dead:
             del slots[slot]
     return slots[steps[-1].targets[0]]

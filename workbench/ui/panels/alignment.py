@@ -19,10 +19,11 @@ from ...io.audio import RATE, Audio
 from ...io.result import WRITERS
 from ...io.word import join_words
 from ..plots.alignment import GRID, LANE, format_time, plot_stages
+from ..views import ERROR_STYLE
 from ..widgets.download import Download
 from ..widgets.player import Player
 from ..widgets.recording_form import RecordingForm
-from .base import ERROR_STYLE, Panel, View, slider
+from .base import Panel, View, slider
 from .timeline import TimelinePanel
 
 

@@ -1,24 +1,39 @@
 """The base class of all panels: controls, one figure and a few lines of text, with errors shown in their place."""
 
 import base64
-import html
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import ipywidgets as widgets
+from IPython.display import display
 
 from ... import runtime
+from ..views import ERROR_STYLE, as_html, image_html
 
-View = tuple[Any, Sequence[str]]  # a figure, and lines of plain text
-ERROR_STYLE = "color:#c62828;font-weight:bold"
+View = tuple[Any, Sequence[str]]  # a figure or None, and lines of plain text
+# The still copy is hidden while the panel is on the page. Without a kernel, JupyterLab puts a line of text in the
+# panel's place, "model not found", and then that is hidden instead.
+_STILL_COPY = """<style>
+body:has(.wb-{id}) .wb-still-{id}, .jp-OutputArea-child:has(.wb-still-{id}):is(body:has(.wb-{id}) *),
+.jp-OutputArea:has(.wb-still-{id}) .jp-OutputArea-output.jupyter-widgets:not(:has(*)) {{ display: none }}
+</style><div class="wb-still-{id} tex2jax_ignore mathjax_ignore">{content}</div>"""
 
 
 def slider(name: str, options: Iterable[object], value: object) -> Any:
-    return widgets.SelectionSlider(description=name, options=list(options), value=value, continuous_update=False)
+    labelled = [(str(option), option) for option in options]
+    control = widgets.SelectionSlider(description=name, options=labelled, value=value, continuous_update=False)
+    control.style.description_width = "initial" if len(name) > 10 else ""
+    return control
 
 
-def as_html(lines: Iterable[str], style: str = "") -> str:
-    return "".join(f'<div style="line-height:1.6;{style}">{html.escape(line)}</div>' for line in lines)
+def button(name: str, tooltip: str, action: Callable[[], object]) -> Any:
+    control = widgets.Button(description=name, tooltip=tooltip)
+    control.on_click(lambda _: action())
+    return control
+
+
+def set_visible(widget: Any, visible: object) -> None:
+    widget.layout.display = None if visible else "none"
 
 
 class Result(widgets.VBox):
@@ -30,6 +45,8 @@ class Result(widgets.VBox):
         self.status = widgets.HTML()
         self.lines: Sequence[str] = ()
         self.error: Exception | None = None
+        self.failed = False  # `compute` may set it, to make the first line red
+        self.on_shown: Callable[[], None] = lambda: None
         super().__init__([self.image, self.status])
 
     def set_status(self, *lines: str, style: str = "") -> None:
@@ -44,20 +61,31 @@ class Result(widgets.VBox):
         self.set_status("Working…")
         try:
             figure, lines = compute()
-            self.image.value, self.image.layout.display, self.error = figure._repr_png_(), None, None
-            self.set_status(*lines)
-        except (Exception, KeyboardInterrupt) as error:
+            self.image.value, self.error = figure._repr_png_() if figure else b"", None
+            set_visible(self.image, figure)
+            self.lines = lines
+            self.status.value = as_html(lines[:1], ERROR_STYLE * self.failed) + as_html(lines[1:])
+        except KeyboardInterrupt:
             self.clear()
-            self.error = error if isinstance(error, Exception) else None
+            self.set_status("Interrupted. Move a control to go on.")
+        except Exception as error:
+            self.clear()
+            self.error = error
             self.set_status(runtime.describe(error), style=ERROR_STYLE)
+        self.on_shown()
+
+    def still_html(self) -> str:
+        return (image_html(bytes(self.image.value)) if self.image.value else "") + self.status.value
 
 
 class Panel(widgets.VBox):
     """Calls `_draw` with the controls' values, at the start and whenever one of them changes."""
 
     def __init__(self, controls: Mapping[str, Any], *below: Any, image: Any = None) -> None:
-        self._controls, self._result = controls, Result(image)
+        self._controls, self._result, self._still_copies = controls, Result(image), list[Any]()
         super().__init__([widgets.Box(list(controls.values()), layout={"flex_flow": "row wrap"}), self._result, *below])
+        self.add_class(f"wb-{self.model_id}")
+        self._result.on_shown = self._update_still_copies
         for control in controls.values():
             control.observe(self._refresh, "value")
         self._refresh()
@@ -73,8 +101,23 @@ class Panel(widgets.VBox):
     def _refresh(self, change: object = None) -> None:
         self._result.show(lambda: self._draw(**self._values()))
 
-    def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
-        """With a still picture and its text, for wherever widgets do not run."""
-        bundle = super()._repr_mimebundle_(**options)
+    def _results(self) -> list[Result]:
+        return [self._result]
+
+    def _still_copy(self) -> dict[str, str]:
+        content = "".join(result.still_html() for result in self._results())
+        content += as_html(["This is a saved result. Run the cell to get the controls back."], "opacity:0.7")
         picture = base64.b64encode(self._result.image.value).decode()
-        return {**bundle, "image/png": picture, "text/plain": "\n".join(self._result.lines)}
+        return {
+            "text/html": _STILL_COPY.format(id=self.model_id, content=content),
+            "text/plain": "\n".join(line for result in self._results() for line in result.lines),
+        } | ({"image/png": picture} if picture else {})
+
+    def _update_still_copies(self) -> None:
+        for handle in self._still_copies:
+            handle.update(self._still_copy(), raw=True)
+
+    def _ipython_display_(self) -> None:
+        """A widget dies with its kernel, so an ordinary output follows it, which is what a saved notebook keeps."""
+        display(self._repr_mimebundle_() | {"text/plain": type(self).__name__}, raw=True)
+        self._still_copies.append(display(self._still_copy(), raw=True, display_id=True))

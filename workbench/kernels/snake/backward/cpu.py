@@ -144,7 +144,7 @@ def run(grad: Tensor, x: Tensor, dx: Tensor, parameters: tuple[Tensor, ...], log
     tile = config["tile"]
     sums = x.new_empty((2, batch, channels, cdiv(length, tile)), dtype=torch.float32)
     layout = (channels, length, *(channels * length, length) * 2)
-    kernel = _plain if len(parameters) == 2 else _polyphase
+    name, kernel = ("snake_backward", _plain) if len(parameters) == 2 else ("alias_free_snake_backward", _polyphase)
     arrays = map(flat_view, (grad, x, dx, sums, *(parameter.float() for parameter in parameters)))
-    parallel_for(kernel, sums.numel() // 2, x.numel(), tile, layout, log_scale, *arrays)
+    parallel_for(name, kernel, sums.numel() // 2, x.numel(), tile, layout, log_scale, *arrays)
     return sums

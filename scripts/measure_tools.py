@@ -1,0 +1,67 @@
+"""Measures the notebook's own tools, for docs/benchmarks.md: python scripts/measure_tools.py
+
+It prints how soon a slider answers, how our times compare with Triton's `do_bench`, and what a profile adds up to.
+"""
+
+import functools
+import statistics
+import time
+
+import torch
+
+import workbench as wb
+from workbench.bench.report import duration, machine_name
+from workbench.bench.suites.builtin import benchmark_class
+from workbench.bench.timing import wall_times
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+ON_GPU = DEVICE.type == "cuda"
+
+
+def sliders() -> None:
+    """From setting a slider to its checked result as a PNG. A browser then has only to show that."""
+    shape = (4, 96, 131072) if ON_GPU else (1, 96, 65536)
+    for kernel, training in (("alias_free_snake", False), ("snake", False), ("alias_free_snake", True)):
+        panel, times = wb.ui.TuningPanel(kernel, shapes=shape, training=training), []
+        control = panel._controls["block" if ON_GPU else "tile"]  # neither needs a new compilation
+        for index in [index for index in range(len(control.options)) if index != control.index][-6:]:
+            began = time.perf_counter()
+            control.index = index
+            times.append(time.perf_counter() - began)
+            assert " passes" in panel._result.lines[0], panel._result.lines
+        name = kernel + ", both passes" * training
+        print(f"slider, {name} {shape}: median {duration(statistics.median(times))}, at most {duration(max(times))}")
+
+
+def against_do_bench() -> None:
+    from triton.testing import do_bench
+
+    for kernel in ("alias_free_snake", "snake"):
+        for shape in ((1, 96, 65536), (1, 96, 131072), (4, 96, 131072), (16, 96, 131072)):
+            bench = benchmark_class(kernel)(kernel, shape, torch.float32, DEVICE)
+            ours = bench.time().seconds or 0
+            theirs = do_bench(functools.partial(bench.run, *bench.args), return_mode="median") / 1e3
+            print(f"{kernel} {shape}: ours {duration(ours)}, do_bench {duration(theirs)}, ratio {ours / theirs:.3f}")
+
+
+@torch.no_grad()
+def profiles() -> None:
+    """The layers against calls that the profile has not seen, as it takes its overhead from its own."""
+    for size, frames in (("v2", 2048), ("v2", 256)) if ON_GPU else (("base", 64), ("tiny", 128)):
+        model, mel = wb.bench.vocoder(size).to(DEVICE), torch.randn(1, 100, frames, device=DEVICE)
+        for state in ("stock", "accelerated"):
+            if state == "accelerated":
+                wb.accelerate(model)
+            call = statistics.median(wall_times(functools.partial(model, mel), DEVICE, 9)[2:])
+            profile = wb.profile(model, mel)
+            layers = sum(row.seconds for row in profile.layers)
+            shares = f"layers {layers / call:.3f} of it, their kernels alone {(layers - profile.overhead) / call:.3f}"
+            print(f"profile, BigVGAN {size}, {frames} frames, {state}: a call {duration(call)}, {shares}")
+
+
+if __name__ == "__main__":
+    print(machine_name(DEVICE), torch.__version__)
+    if ON_GPU:
+        against_do_bench()
+    profiles()
+    sliders()

@@ -1,0 +1,92 @@
+"""Triton kernels as a user would write them, with faults that a config can switch on."""
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+from triton.language.extra.libdevice import tanh
+
+
+@triton.jit
+def square(x):
+    return x * x
+
+
+@triton.jit
+def snake_kernel(x_ptr, alpha_ptr, y_ptr, length, BLOCK: tl.constexpr, FAULT: tl.constexpr, ROWS: tl.constexpr = 0):
+    row = tl.program_id(ROWS)
+    t = tl.program_id(1 - ROWS) * BLOCK + tl.arange(0, BLOCK)
+    at, alpha = row * length + t, tl.load(alpha_ptr + row).to(tl.float32)
+    if FAULT == "no mask":
+        x = tl.load(x_ptr + at).to(tl.float32)
+        tl.store(y_ptr + at, x + square(tl.sin(alpha * x)) / alpha)
+    else:
+        x = tl.load(x_ptr + at, t < length).to(tl.float32)
+        if FAULT == "far":
+            tl.store(y_ptr + at.to(tl.int64) + (1 << 40), x)
+        if FAULT == "before":
+            x += 0 * tl.load(x_ptr + at - 2, t < length).to(tl.float32)
+        if FAULT == "atomic":
+            tl.atomic_add(y_ptr + at, 0.0)
+        tl.store(y_ptr + at, x + square(tl.sin(alpha * x)) / alpha, t < length - 3 * (FAULT == "short"))
+
+
+def snake(x, alpha, BLOCK=256, num_warps=4, FAULT="", ROWS=0):
+    """`ROWS` is the axis of the grid that runs over the rows."""
+    y, (rows, length) = torch.empty_like(x), x.shape
+    snake_kernel[lambda meta: (rows, triton.cdiv(length, meta["BLOCK"]))[:: 1 - 2 * ROWS]](
+        x, alpha, y, length, BLOCK=BLOCK, FAULT=FAULT, ROWS=ROWS, num_warps=num_warps
+    )
+    return y
+
+
+def snake_reference(x, alpha):
+    return x + torch.sin(alpha[:, None] * x) ** 2 / alpha[:, None]
+
+
+@triton.jit
+def energy_kernel(x_ptr, y_ptr, length, BLOCK: tl.constexpr = 64):
+    """It computes in the input's type, loops, and calls a tensor's method and libdevice in three spellings."""
+    t, total = tl.arange(0, BLOCK), tl.zeros([BLOCK], x_ptr.dtype.element_ty)
+    for start in range(0, length, BLOCK):
+        x = tl.load(x_ptr + tl.program_id(0) * length + start + t, start + t < length, 0.0)
+        total += x * x
+    mean = tl.sum(total, 0).to(tl.float32) / length
+    tl.store(y_ptr + tl.program_id(0), libdevice.pow(tanh(mean), 2.0) + tl.extra.libdevice.log1p(mean))
+
+
+def energy(x, kernel=energy_kernel):
+    kernel[(len(x),)](x, y := x.new_empty(len(x)), x.shape[1])
+    return y
+
+
+def energy_reference(x):
+    return (mean := (x * x).mean(1)).tanh() ** 2 + mean.log1p()
+
+
+@triton.jit
+def peak_kernel(x_ptr, y_ptr, LENGTH: tl.constexpr):
+    tl.store(y_ptr, tl.load(x_ptr + tl.arange(0, LENGTH)).max())
+
+
+@triton.jit
+def matmul_kernel(a_ptr, b_ptr, c_ptr, N: tl.constexpr):
+    at = tl.arange(0, N)[:, None] * N + tl.arange(0, N)[None, :]
+    tl.store(c_ptr + at, tl.dot(tl.load(a_ptr + at), tl.load(b_ptr + at)))
+
+
+def matmul(a, b):
+    matmul_kernel[(1,)](a, b, c := torch.empty_like(a), len(a), num_warps=8)
+    return c
+
+
+@triton.jit
+def hold_kernel(x_ptr, y_ptr, BLOCK: tl.constexpr):
+    """Every sample must stay in a register until the sum is known."""
+    x = tl.load(x_ptr + tl.arange(0, BLOCK))
+    tl.store(y_ptr + tl.arange(0, BLOCK), x - tl.sum(x, 0) / BLOCK)
+
+
+def centre(x, num_warps):
+    hold_kernel[(1,)](x, y := torch.empty_like(x), len(x), num_warps=num_warps)
+    return y

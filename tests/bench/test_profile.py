@@ -1,0 +1,199 @@
+import copy
+import pickle
+import time
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+
+import workbench as wb
+from tests import zoo
+from workbench.bench import profile as profiling
+from workbench.bench import roofline
+from workbench.bench.bigvgan import Generator
+from workbench.bench.profile import trace
+from workbench.models._common.engine_cache import engine_cache
+from workbench.models._common.observers import observers
+
+
+@pytest.fixture(autouse=True)
+def _few_calls(monkeypatch):
+    monkeypatch.setattr(profiling, "_SECONDS", 0)
+
+
+def by_name(rows):
+    return {row.name: row for row in rows}
+
+
+def test_flops_bytes_and_floors_of_each_layer(device, monkeypatch):
+    monkeypatch.setattr(roofline, "_peak", lambda *arguments: 1e9)
+    monkeypatch.setattr(
+        roofline, "_time_per_byte", lambda device: dict.fromkeys(("median", "q20", "q80", "calls"), 1e-9)
+    )
+
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table, self.conv, self.act = nn.Embedding(9000, 4), nn.Conv1d(4, 8, 5), nn.Tanh()
+
+        def forward(self, tokens, *, gain):
+            y = self.act(self.act(self.conv(self.table(tokens).mT)))
+            return (y * gain).sin() + y
+
+    model, tokens = Model().to(device), torch.arange(104, device=device)[None]
+    layers = by_name(wb.profile(model, tokens, gain=2).layers)
+    with FlopCounterMode(display=False) as counter:
+        model(tokens, gain=2)
+    assert {name: (row.kind, row.calls, row.flops, row.nbytes) for name, row in layers.items()} == {
+        "": ("Model", 1, 3 * 800, 4 * (800 + 800)),  # its intermediates are not counted
+        "table": ("Embedding", 1, 0, 8 * 104 + 4 * (416 + 416)),
+        "conv": ("Conv1d", 1, counter.get_total_flops(), 4 * (416 + 160 + 8 + 800)),
+        "act": ("Tanh", 2, 2 * 800, 2 * 4 * (800 + 800)),
+    }
+    assert layers["act"].floor == pytest.approx(12800e-9)
+    assert layers["conv"].floor == pytest.approx(32000e-9)
+
+
+def test_time_outside_any_operator_goes_to_its_layer_as_overhead():
+    class Wait(nn.Module):
+        def forward(self, x):
+            time.sleep(0.05)
+            return x
+
+    layers = by_name(wb.profile(nn.Sequential(nn.Tanh(), Wait()), torch.ones(3)).layers)
+    assert layers["1"].seconds == layers["1"].overhead > 0
+
+
+@torch.no_grad()
+def test_before_and_after_accelerate(device):
+    model, mel = Generator(16, (4, 2), True).to(device).eval(), torch.randn(1, 100, 20, device=device)
+    before = wb.profile(model, mel)
+    assert type(model) is Generator
+    wb.accelerate(model)
+    y, engines = model(mel), dict(engine_cache(model).entries)
+    after = wb.profile(model, mel)
+    assert engine_cache(model).entries == engines, "it was traced again"
+    assert torch.equal(model(mel), y)
+    assert ("would take" in repr(before), "has taken" in repr(after)) == (True, True)
+    for kind in ("Activation", "Conv1d", "ConvTranspose1d"):
+        old, new = by_name(before.kinds)[kind], by_name(after.kinds)[kind]
+        assert (old.calls, old.flops, old.taken, old.note) == (new.calls, new.flops, True, new.note)
+        assert new.seconds > new.overhead
+    assert by_name(before.layers)["activation_post"].nbytes == 4 * (2 * 4 * 160 + 2 * 4 + 2 * 12)
+    assert sum(row.flops for row in before.layers) == sum(row.flops for row in after.layers)
+    assert [any("add_snake" in name for name in each.kernels) for each in (before, after)] == [False, True]
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_it_says_why_a_part_is_left():
+    model, x = zoo.snac()[:2]
+    patch = wb.accelerate(copy.deepcopy(model))
+    kinds = by_name(wb.profile(model, x).kinds)
+    assert (kinds["Snake1d"].taken, kinds["Conv1d"].taken) == (True, False)
+    assert patch.skipped[""] in kinds["Conv1d"].note
+    assert not any("Parametriz" in kind or "WeightNorm" in kind for kind in kinds)
+
+    model, mel = Generator(16, (2,), True).eval(), torch.randn(1, 100, 9)
+    wb.accelerate(model, graphs=False)
+    model.activation_post.register_forward_hook(lambda *arguments: None)
+    with pytest.warns(RuntimeWarning, match="hooked"):
+        layers = by_name(wb.profile(model, mel).layers)
+    assert "left in this call: it has been edited or hooked" in layers["activation_post"].note
+    assert (layers["resblocks.0.activations.0"].taken, layers["conv_pre"].taken) == (True, False)
+
+
+def test_a_method_of_whisper(tiny):
+    import whisper
+
+    model, options = copy.deepcopy(tiny), whisper.DecodingOptions(fp16=False, language="en", sample_len=3)
+    features = torch.randn(1500, 384, device=model.device)
+    before = wb.profile(model.decode, features, options)
+    wb.accelerate(model)
+    after = wb.profile(model.decode, features, options)
+    assert (before.name, by_name(before.layers)["decoder.blocks.0.mlp.0"].taken) == ("Whisper.decode", True)
+    assert sum(row.flops for row in after.layers) == sum(row.flops for row in before.layers)
+    assert sum(row.nbytes for row in after.layers) > model.decoder.token_embedding.weight.nbytes
+
+
+class Stateful(nn.Module):
+    def __init__(self, fail_at=None):
+        super().__init__()
+        self.layers = nn.Sequential(nn.ReLU(inplace=True), nn.BatchNorm1d(3), nn.Dropout())
+        self.register_buffer("last", torch.zeros(1))
+        self.calls, self.history, self.fail_at = 0, [], fail_at
+
+    def forward(self, x):
+        self.calls, self.last, self.new = self.calls + 1, x.sum(0), 1
+        self.history.append(self.calls)
+        if self.calls == self.fail_at:
+            raise RuntimeError("the model's own error")
+        return self.layers(x)
+
+
+@pytest.mark.parametrize("fail_at", [None, 1, 4])
+def test_nothing_changes_even_if_the_model_fails(fail_at):
+    def state():
+        hooks = len(nn.modules.module._global_forward_hooks) + len(nn.modules.module._global_forward_pre_hooks)
+        values = [tensor.tolist() for tensor in (x, torch.get_rng_state(), *model.state_dict().values())]
+        return values, sorted(vars(model)), model.calls, list(model.history), model.training, hooks, list(observers)
+
+    model, x = Stateful(fail_at), torch.randn(5, 3)
+    before = state()
+    if fail_at:
+        with pytest.raises(RuntimeError, match="the model's own error"):
+            wb.profile(model, x)
+    else:
+        pickle.dumps(wb.profile(model, x))
+    assert state() == before
+
+
+def test_a_compiled_model_is_one_layer_and_inference_mode_is_counted():
+    with torch.inference_mode():
+        model, x = nn.Sequential(nn.Conv1d(2, 2, 3)), torch.ones(1, 2, 12)
+        assert by_name(wb.profile(model, x).layers)["0"].flops == 240
+    compiled = torch.compile(nn.Sequential(nn.Conv1d(2, 2, 3), nn.Tanh()), backend="eager")
+    assert [row.flops for row in wb.profile(compiled, torch.ones(1, 2, 12)).layers] == [260]
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [(len, "must be a torch.nn.Module"), (nn.LazyLinear(2), "lazy"), (nn.Linear(1, 1, device="meta"), "meta")],
+)
+def test_refusals(model, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        wb.profile(model, torch.ones(1))
+
+
+def test_our_cpu_kernels_have_their_names_in_torchs_profiler():
+    x, alpha = torch.randn(1, 2, 99, requires_grad=True), torch.ones(2)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
+        for kernel in (wb.snake, wb.alias_free_snake):
+            kernel(x, alpha, log_scale=False).sum().backward()
+        wb.dtw(wb.median_filter(x.detach(), 3))
+    names = {"snake", "alias_free_snake", "snake_backward", "alias_free_snake_backward", "median_filter", "dtw"}
+    assert {event.key for event in profiler.key_averages()} >= {f"workbench::{name}" for name in names}
+
+
+def test_a_gpus_kernel_belongs_to_the_layer_that_launched_it():
+    """A trace written by hand. The host is ahead of the GPU, and the last two kernels overlap."""
+
+    def event(category, name, start, end, correlation=None):
+        args = {} if correlation is None else {"correlation": correlation}
+        return {"ph": "X", "cat": category, "name": name, "tid": 1, "ts": start, "dur": end - start, "args": args}
+
+    events = [
+        event("cpu_op", trace.CALL, 100, 300),
+        event("cpu_op", trace.PREFIX + "block", 105, 150),
+        event("cpu_op", trace.PREFIX + "block.conv", 110, 120),
+        event("cuda_runtime", "cudaLaunchKernel", 112, 114, 1),
+        event("cuda_driver", "cuLaunchKernel", 125, 127, 2),
+        event("cuda_runtime", "cudaMemcpyAsync", 160, 162, 3),
+        event("kernel", "conv", 130, 200, 1),
+        event("kernel", "add", 205, 250, 2),
+        event("gpu_memcpy", "copy", 240, 290, 3),
+        {"ph": "s", "name": "flow"},
+    ]
+    (call,) = trace.read_calls(events, on_gpu=True)
+    assert call.busy == pytest.approx({"block.conv": 70e-6, "block": 45e-6, "": 40e-6})
+    assert call.idle == pytest.approx({"block.conv": 30e-6, "block": 5e-6, "": 10e-6})

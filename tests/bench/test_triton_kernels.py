@@ -1,0 +1,239 @@
+"""A user's Triton kernel: on the GPU if there is one, and in the interpreter with no variable set."""
+
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.conftest import GPU
+from tests.helpers import each_type, missing, need
+from workbench.bench import KernelBenchmark, cards, launches
+
+
+@pytest.fixture
+def kernels():
+    need("triton")
+    return need("tests.bench.kernels")
+
+
+def snake_bench(kernels, device="cpu", dtype=torch.float32, configs=None, **options):
+    args = torch.randn(3, 1001, device=device).to(dtype), torch.tensor([0.5, 1.5, 3], device=device).to(dtype)
+    return KernelBenchmark(kernels.snake, kernels.snake_reference, args, configs, **options)
+
+
+def version():
+    return tuple(map(int, need("triton").__version__.split(".")[:2]))
+
+
+@each_type
+def test_a_right_kernel_passes_and_its_resources_are_read(kernels, device, dtype):
+    check = snake_bench(kernels, device, dtype).check(num_warps=2)
+    assert (check.ok, check.interpreted) == (True, device == "cpu")
+    (kernel,) = check.kernels
+    assert (kernel.name, kernel.programs, kernel.warps, kernel.spilled_bytes) == ("snake_kernel", 12, 2, 0)
+    assert 8 < kernel.registers < 100
+    assert "ld.global" in kernel.assembly
+    assert __file__.rpartition("/")[0] not in kernel.assembly
+    assert f"{kernel.registers} registers per thread" in repr(check)
+
+
+@each_type
+def test_the_interpreter_does_half_precision_loops_and_libdevice(kernels, dtype):
+    x = torch.randn(3, 200).to(dtype)
+    assert (check := KernelBenchmark(kernels.energy, kernels.energy_reference, (x,)).check()), check
+    assert not KernelBenchmark(kernels.energy, lambda x: 1.1 * kernels.energy_reference(x), (x,)).check()
+    if dtype != torch.float32:
+        assert KernelBenchmark(kernels.matmul, torch.mm, tuple(torch.randn(2, 32, 32).to(dtype))).check()
+
+
+def test_tensor_methods_and_autotune_work_in_the_interpreter(kernels):
+    if version() < (3, 4):
+        pytest.skip("Triton 3.3 compiles no such method, and its autotune decorator needs a GPU")
+    triton, x = need("triton"), torch.randn(3, 200)
+
+    def peak(x):
+        kernels.peak_kernel[(1,)](x, y := x.new_empty(()), len(x))
+        return y
+
+    assert KernelBenchmark(peak, torch.max, (x[0, :64],)).check()
+    tuned = triton.autotune([triton.Config({"BLOCK": size}) for size in (32, 64)], ["length"])(kernels.energy_kernel)
+    assert KernelBenchmark(lambda x: kernels.energy(x, tuned), kernels.energy_reference, (x,)).check()
+    assert (len(tuned.configs), tuned.cache) == (2, {})
+
+
+@pytest.mark.parametrize(
+    ("fault", "line", "words"),
+    [
+        ("no mask", "x = tl.load(x_ptr + at).to(tl.float32)", "loads up to 23 elements past the end of x_ptr"),
+        (
+            "no mask",
+            "tl.store(y_ptr + at, x + square(tl.sin(alpha * x)) / alpha)",
+            "stores up to 23 elements past the end of y_ptr",
+        ),
+        ("far", "tl.store(y_ptr + at.to(tl.int64) + (1 << 40), x)", "stores up to"),
+        (
+            "before",
+            "x += 0 * tl.load(x_ptr + at - 2, t < length).to(tl.float32)",
+            "loads up to 2 elements before the start of x_ptr",
+        ),
+        ("atomic", "tl.atomic_add(y_ptr + at, 0.0)", "updates up to 23 elements past the end of y_ptr"),
+    ],
+)
+def test_an_access_out_of_bounds_is_reported_with_its_line(kernels, fault, line, words):
+    number = [text.strip() for text in Path(kernels.__file__).read_text().splitlines()].index(line) + 1
+    bench = snake_bench(kernels)
+    assert f"line {number} of snake_kernel, `{line}`, {words}" in bench.check(FAULT=fault).reason
+    assert bench.check()
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_missing_mask_and_a_short_one_are_caught_on_any_device(kernels, device, axis):
+    bench = snake_bench(kernels, device)
+    assert bench.check()
+    assert "never written in the last 3 samples of every row" in bench.check(FAULT="short").reason
+    check = bench.check(FAULT="no mask", ROWS=axis)
+    assert re.search("23 elements past the end", check.reason)
+    assert device == "cuda" or check.where == "the first 23 samples of every row but the first"
+    assert device == "cuda" or check.worst.excerpt.wrong.any(1).tolist() == [False, True, True]
+
+
+def test_the_interpreter_leaves_triton_and_the_users_module_as_they_were(kernels):
+    triton = need("triton")
+    owners = (
+        kernels,
+        triton.language,
+        triton.language.core,
+        triton.language.tensor,
+        triton.JITFunction,
+        triton.runtime.driver,
+    )
+    snake_bench(kernels).check(BLOCK=512)  # it may import submodules
+    before = [dict(vars(owner)) for owner in owners]
+    assert not snake_bench(kernels).check(FAULT="no mask")
+    assert all(vars(owner).keys() == saved.keys() for owner, saved in zip(owners, before, strict=True))
+    assert all(vars(owner)[key] is saved[key] for owner, saved in zip(owners, before, strict=True) for key in saved)
+
+
+def test_configs_that_fail_are_shown_with_their_reasons_and_the_sweep_goes_on(kernels, device):
+    configs = {"BLOCK": [100, 256], "num_warps": [64, 4], "FAULT": ["short", ""]}
+    sweep = snake_bench(kernels, device, configs=configs).sweep()
+    assert sweep.best == {"BLOCK": 256, "num_warps": 4, "FAULT": ""}
+    reasons = {tuple(row.config.values()): row.reason for row in sweep.rows if not row.ok}
+    assert len(reasons) == 7
+    assert re.search(r"power of 2, at `t = tl.program_id", reasons[100, 4, ""])
+    assert re.search("(?i)out ?of ?resource", reasons[256, 64, ""])
+    assert "never written" in reasons[256, 4, "short"]
+    assert all(reason in repr(sweep) for reason in reasons.values())
+    assert any(row.seconds for row in sweep.rows) == (device == "cuda")
+
+
+def test_an_interpreted_kernel_gets_no_time(kernels):
+    measurement = snake_bench(kernels, card="rtx 4090").time()
+    assert (measurement.ok, measurement.seconds, measurement.timings) == (True, None, {})
+    assert not re.search(r"\d [µm]?s\b", repr(measurement))
+    assert "RTX 4090's ridge of 82, it is at best memory-bound" in measurement.limit
+    assert ".target sm_89" in measurement.kernels[0].assembly
+
+
+def test_spills_and_too_much_shared_memory_are_found_without_a_card(kernels):
+    bench = KernelBenchmark(kernels.centre, lambda x: x - x.mean(), (torch.randn(16384),), {"num_warps": [1, 8]})
+    sweep = bench.sweep()
+    assert [row.spilled_bytes > 500 for row in sweep.rows] == [True, False]
+    assert sweep.best == {"num_warps": 8}
+    assert "hold_kernel spills" in bench.time(num_warps=1).limit
+    large = KernelBenchmark(kernels.matmul, torch.mm, tuple(torch.randn(2, 256, 256).half()), card="RTX 4090")
+    assert "out of resources on the RTX 4090: a program cannot have 262144 bytes of shared" in large.check().reason
+
+
+def test_an_amd_card(kernels):
+    if version() < (3, 4):
+        pytest.skip("Triton 3.3 needs ROCm's linker")
+    (kernel,) = snake_bench(kernels, card="MI300").check().kernels
+    assert "global_load" in kernel.assembly or "buffer_load" in kernel.assembly
+    assert (kernel.card, kernel.occupancy) == ("MI300", 1)
+
+
+def test_too_many_programs_are_refused_before_any_runs(kernels, monkeypatch):
+    monkeypatch.setattr(launches, "MAX_INTERPRETED_PROGRAMS", 11)
+    assert "has 12 programs, and the interpreter takes 11 at most" in snake_bench(kernels).check().reason
+
+
+def test_a_bare_kernel_is_refused(kernels):
+    with pytest.raises(TypeError, match="needs a function that launches it"):
+        KernelBenchmark(kernels.snake_kernel, kernels.snake_reference, (torch.ones(1),))
+
+
+def test_it_also_works_with_the_interpreters_variable_set(kernels, python):
+    script = """
+        import torch, workbench as wb
+        from tests.bench.kernels import snake, snake_reference
+        bench = wb.bench.KernelBenchmark(snake, snake_reference, (torch.randn(2, 300), torch.ones(2)))
+        print(bench.time().ok, bench.time().seconds, bench.check(FAULT="far").reason)
+    """
+    assert "True None Out of bounds: line" in python(script, TRITON_INTERPRET="1")
+
+
+@pytest.mark.skipif(not GPU, reason="needs a GPU")
+def test_on_a_gpu_each_kernel_is_timed_and_has_the_registers_that_the_driver_and_a_cross_compile_report(kernels):
+    def twice(x, alpha):
+        return kernels.snake(kernels.snake(x, alpha), alpha, BLOCK=1024)
+
+    def reference(x, alpha):
+        return kernels.snake_reference(kernels.snake_reference(x, alpha), alpha)
+
+    args = torch.randn(96, 1 << 18, device="cuda"), torch.ones(96, device="cuda")
+    measurement = KernelBenchmark(twice, reference, args).time()
+    assert [kernel.programs for kernel in measurement.kernels] == [96 * 1024, 96 * 256]
+    assert all(kernel.seconds for kernel in measurement.kernels)
+    assert list(measurement.timings) == ["eager", "kernel", "floor"]
+    x, architecture = args[0][:3, :1001].contiguous(), "sm_{}{}".format(*torch.cuda.get_device_capability())
+    loaded = kernels.snake_kernel[(3, 4)](x, args[1], torch.empty_like(x), 1001, BLOCK=256, FAULT="")
+    for bench in (snake_bench(kernels, "cuda"), snake_bench(kernels, card=architecture)):
+        assert bench.check().kernels[0].registers == loaded.n_regs
+
+
+CALCULATOR = """
+#include <cstdio>
+#include <cuda_occupancy.h>
+int main() {
+  int major, minor, threads, kib, warps, registers, shared;
+  while (scanf("%d %d %d %d %d %d %d", &major, &minor, &threads, &kib, &warps, &registers, &shared) == 7) {
+    cudaOccDeviceProp card;
+    card.computeMajor = major, card.computeMinor = minor, card.maxThreadsPerBlock = 1024, card.warpSize = 32;
+    card.maxThreadsPerMultiprocessor = threads, card.regsPerBlock = card.regsPerMultiprocessor = 65536, card.numSms = 1;
+    card.reservedSharedMemPerBlock = major > 7 ? 1024 : 0, card.sharedMemPerBlock = 49152;
+    card.sharedMemPerMultiprocessor = 1024 * kib, card.sharedMemPerBlockOptin = 1024 * kib - (major > 7 ? 1024 : 0);
+    cudaOccFuncAttributes kernel;
+    kernel.maxThreadsPerBlock = 1024, kernel.numRegs = registers, kernel.shmemLimitConfig = FUNC_SHMEM_LIMIT_OPTIN;
+    kernel.maxDynamicSharedSizeBytes = card.sharedMemPerBlockOptin;
+    cudaOccDeviceState state;
+    cudaOccResult result;
+    int error = cudaOccMaxActiveBlocksPerMultiprocessor(&result, &card, &kernel, &state, 32 * warps, shared);
+    printf("%d\\n", error ? -error : result.activeBlocksPerMultiprocessor);
+  }
+}
+"""
+
+
+def test_occupancy_agrees_with_nvidias_calculator(tmp_path):
+    headers = Path(need("triton").__file__).parent / "backends/nvidia/include"
+    if version() < (3, 6):
+        pytest.skip("its header is older than the newest cards")
+    if not shutil.which("g++") or not (headers / "cuda_occupancy.h").exists():
+        missing("this needs g++, and the CUDA headers that come with Triton")
+    (tmp_path / "main.cpp").write_text(CALCULATOR)
+    subprocess.run(["g++", f"-I{headers}", "main.cpp"], cwd=tmp_path, check=True)
+    cases = [
+        (name, limits, warps, registers, shared)
+        for name, limits in cards._NVIDIA.items()
+        for warps in (1, 2, 4, 8, 16, 32)
+        for registers in (16, 33, 41, 64, 73, 129, 255)
+        for shared in (0, 16, 5000, 33000, 65536, 101000, 200000)
+    ]
+    text = "\n".join(f"{n[3:-1]} {n[-1]} {32 * most} {kib} {w} {r} {s}" for n, (most, _, kib), w, r, s in cases)
+    programs = subprocess.check_output([tmp_path / "a.out"], input=text, text=True).split()
+    for (name, limits, *kernel), count in zip(cases, programs, strict=True):
+        assert cards.nvidia_occupancy(name, *kernel)[0] == int(count) * kernel[0] / limits[0], (name, kernel)

@@ -1,0 +1,232 @@
+"""Checks a kernel against its reference. docs/your-kernel.md lists what is caught, and how."""
+
+import contextlib
+import inspect
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ... import runtime
+from ...kernels._common import torch_internals
+from ...kernels._common.torch_internals import leaves_of, map_tensors, tensors_in, version_of
+from ..cards import TritonKernel
+from ..launches import CannotRun, Launches, explain, unique_bytes
+from .compare import compare, locate_differences
+from .expected import Expected, InFloat64, Tolerance, is_inexact, widen
+from .redzones import UNWRITTEN, PoisonedAllocations, Redzones, bits, identical
+from .result import InputCheck
+
+Function = Callable[..., Any]
+
+
+def _copies(args: tuple[Any, ...], copy: Callable[[Tensor], Tensor]) -> tuple[Any, ...]:
+    """A tensor that is passed twice is copied once."""
+    made = {id(tensor): copy(tensor) for tensor in {id(t): t for t in tensors_in(args)}.values()}
+    return map_tensors(lambda tensor: made[id(tensor)], args)
+
+
+def _outputs(result: Any) -> list[Tensor]:
+    leaves = [leaf for leaf in leaves_of(result) if isinstance(leaf, Tensor | np.ndarray | np.number | int | float)]
+    return [torch.as_tensor(leaf).resolve_conj().resolve_neg() for leaf in leaves]
+
+
+def _argument_names(reference: Function, args: tuple[Any, ...]) -> list[str]:
+    """One for each tensor, from the reference's parameters."""
+    names = []
+    with contextlib.suppress(TypeError, ValueError):  # built-in functions have no signature
+        parameters = inspect.signature(reference).parameters.values()
+        names = [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
+    names += [f"argument {index}" for index in range(len(names), len(args))]
+    return [name for name, arg in zip(names, args, strict=False) for _ in tensors_in(arg)]
+
+
+@dataclass
+class _Run:
+    launches: Launches
+    outputs: list[Tensor] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+
+
+class Checker:
+    """Holds a copy of one tuple of arguments, and the reference's results for it."""
+
+    def __init__(self, reference: Function, args: tuple[Any, ...], tolerance: Tolerance) -> None:
+        self._reference, self._tolerance, self._names = reference, tolerance, _argument_names(reference, args)
+        self.args = _copies(args, lambda tensor: Redzones().copy(tensor, ""))
+        tensors = tensors_in(args)
+        self.device = next((t.device for t in tensors if not t.is_cpu), torch.device("cpu"))
+        marked = any(tensor.requires_grad for tensor in tensors)
+        self._differentiated = [i for i, t in enumerate(tensors) if (t.requires_grad if marked else is_inexact(t))]
+        self._written: list[int] = []  # the tensors that the reference modifies in place
+        self._write_only: list[int] = []
+        self._expected: dict[bool, list[Expected]] = {}
+
+    def fresh_args(self) -> tuple[Any, ...]:
+        return _copies(self.args, lambda tensor: Redzones().copy(tensor, ""))
+
+    def timing_args(self) -> tuple[Any, ...]:
+        return self.fresh_args() if self._written else self.args
+
+    def nbytes(self) -> int:
+        """Each input read once, and each output written once."""
+        return unique_bytes(self.args) + sum(each.shape.numel() * each.dtype.itemsize for each in self.expected(False))
+
+    def _call(self, function: Function, args: tuple[Any, ...], gradients: bool) -> list[Tensor]:
+        """The outputs, then the arguments that are written in place or the gradients."""
+        tensors = tensors_in(args)
+        if not gradients:
+            with torch.no_grad():
+                return _outputs(function(*args)) + [tensors[index] for index in self._written]
+        leaves = [tensors[index].requires_grad_() for index in self._differentiated]
+        # On this thread, which is the one whose launches are watched.
+        with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
+            outputs = _outputs(function(*args))
+            if not (ends := [output for output in outputs if output.requires_grad]):
+                raise CannotRun("the output has no gradient; a kernel needs a torch.autograd.Function for that")
+            # Random eighths, which every type holds exactly.
+            seeds = [torch.randint(-16, 17, end.shape, generator=torch.Generator().manual_seed(0)) / 8 for end in ends]
+            seeds = [seed.to(end) for seed, end in zip(seeds, ends, strict=True)]
+            grads = torch.autograd.grad(ends, leaves, seeds, materialize_grads=True)
+        return [each.detach() for each in (*outputs, *grads)]
+
+    def expected(self, gradients: bool) -> list[Expected]:
+        if gradients not in self._expected:
+            try:
+                with torch.inference_mode(False), torch_internals.without_compilation():
+                    self._expected[gradients] = self._run_reference(gradients)
+            except Exception as error:
+                raise ValueError(f"the reference cannot be used: {explain(error)}") from error
+        return self._expected[gradients]
+
+    def _run_reference(self, gradients: bool) -> list[Expected]:
+        self._written, tensors = [], tensors_in(args := self.fresh_args())
+        versions = list(map(version_of, tensors))
+        eager = self._call(self._reference, args, gradients)
+        self._written = [index for index, tensor in enumerate(tensors) if version_of(tensor) != versions[index]]
+        more = [f"the gradient of {self._names[index]}" for index in self._differentiated] if gradients else []
+        count = len(eager) - len(more)
+        names = ["the output" if count == 1 else f"output {index}" for index in range(count)] + more
+        names += [self._names[index] for index in self._written]
+        if not (eager := [each.clone() for each in eager] + [tensors[index] for index in self._written]):
+            raise CannotRun("it returns no tensor, and modifies none")
+        self._write_only = [index for index in self._written if self._is_write_only(index, eager, gradients)]
+        exact = eager
+        if any(map(is_inexact, eager)):
+            wide = _copies(self.fresh_args(), widen)
+            with InFloat64():
+                exact = self._call(self._reference, wide, gradients)
+        return [Expected(*each, self._tolerance) for each in zip(names, eager, exact, strict=True)]
+
+    def _is_write_only(self, index: int, eager: list[Tensor], gradients: bool) -> bool:
+        """Whether the reference ignores this argument's old values, as it does an `out`. Then we can poison them."""
+        tensor = tensors_in(args := self.fresh_args())[index]
+        if not is_inexact(tensor):  # it may hold indices
+            return False
+        bits(tensor).fill_(UNWRITTEN)
+        return all(map(identical, self._call(self._reference, args, gradients), eager))
+
+    def _runs(self, fn: Function, card: str, gradients: bool) -> Iterator[_Run]:
+        """The first run has poisoned allocations and redzones, and the later ones are calls as they will be timed.
+
+        Each run's outputs are poisoned before the next, which may reuse their memory.
+        """
+        redzones, originals = Redzones(), tensors_in(self.args)
+        names = dict(zip(map(id, originals), self._names, strict=True))
+        args = _copies(self.args, lambda tensor: redzones.copy(tensor, names[id(tensor)]))
+        given = tensors_in(args)
+        with contextlib.ExitStack() as restore:
+            for number in range(5 if self.device.type == "cuda" else 3):
+                run = _Run(Launches(card, reverse=number == 0))
+                for index in self._write_only:
+                    bits(given[index]).fill_(UNWRITTEN)
+                try:
+                    with contextlib.ExitStack() as modes:
+                        modes.enter_context(run.launches.watch(self.device))
+                        if number == 0:
+                            modes.enter_context(torch_internals.without_compilation())
+                            modes.enter_context(torch_internals.nan_filled_allocations())
+                            modes.enter_context(PoisonedAllocations(redzones))
+                        outputs = self._call(fn, args, gradients)
+                    torch.get_device_module(self.device).synchronize()
+                except Exception as error:
+                    outputs, run.problems = [], [explain(error)]
+                run.outputs = [output.detach().clone() for output in outputs]
+                run.problems += [*run.launches.out_of_bounds.values()]
+                if not run.problems:  # after a CUDA error, no tensor can be read
+                    run.problems += redzones.overruns() + self._overwritten(given, originals)
+                for index in self._written:
+                    given[index].detach().copy_(originals[index])
+                inputs = {tensor.untyped_storage().data_ptr() for tensor in given}
+                for index in range(len(outputs)):
+                    if outputs[index].untyped_storage().data_ptr() not in inputs:
+                        restore.callback(_poison(outputs[index], run.outputs[index]))
+                del outputs
+                yield run
+
+    def _overwritten(self, given: list[Tensor], originals: list[Tensor]) -> list[str]:
+        return [
+            f"it overwrites its input {self._names[index]} in {locate_differences(tensor, original)}"
+            for index, (tensor, original) in enumerate(zip(given, originals, strict=True))
+            if index not in self._written and not identical(tensor, original)
+        ]
+
+    def check(self, fn: Function, label: str, card: str, gradients: bool) -> InputCheck:
+        expected, result, runs = self.expected(gradients), InputCheck(label), list[_Run]()
+        with torch.inference_mode(False), contextlib.closing(self._runs(fn, card, gradients)) as each:  # type: ignore[type-var]
+            for run in each:
+                result.problems = result.problems or run.problems.copy()
+                repeats = runs and all(map(identical, run.outputs, runs[-1].outputs))
+                if (run.outputs or not run.problems) and not repeats:
+                    compare(run.outputs, expected, result)
+                    # The first run had no compilation, so unless it was interpreted it may round differently.
+                    if not result.problems and (len(runs) > 1 or (runs and run.launches.interpreted)):
+                        result.problems += self._variation(runs[-1].outputs, run.outputs, expected)
+                    elif result.problems and runs and not run.problems:
+                        result.problems.append("an earlier run was right, so the result varies between runs")
+                runs.append(run)
+                # A stray store is harmless in the interpreter, and only one order of programs may show its damage.
+                go_on = run.launches.out_of_bounds and run.outputs and not result.where
+                if (result.problems and not go_on) or (run.launches.interpreted and len(runs) == 2):
+                    break
+        result.interpreted, result.kernels = runs[-1].launches.interpreted, _kernels(runs[-1].launches)
+        return result
+
+    def measure_error(self, fn: Function) -> InputCheck:
+        """Only the values of one run, for the error of a baseline."""
+        compare(self._call(fn, self.timing_args(), False), self.expected(False), result := InputCheck(""))
+        return result
+
+    def _variation(self, before: list[Tensor], after: list[Tensor], expected: list[Expected]) -> list[str]:
+        advice = "If that is the rounding of atomic additions, pass tolerance="
+        return [
+            f"{each.name} varies between runs, in {locate_differences(a, b)}. {advice}"
+            for a, b, each in zip(before, after, expected, strict=True)
+            if self._tolerance is None and not identical(a, b)
+        ]
+
+
+def _kernels(launches: Launches) -> list[TritonKernel]:
+    try:
+        return launches.kernels()
+    except Exception as error:  # a community build of Triton may lack the tool that reads a binary
+        runtime.warn_once(f"registers and spills are left out: {runtime.describe(error)}")
+        return []
+
+
+def _poison(output: Tensor, values: Tensor) -> Callable[[], None]:
+    """Returns a function that puts the values back, if the caller's function has kept this memory."""
+    if not all(output.stride()):  # it is broadcast, so it cannot be written
+        return lambda: None
+    bits(output).data.fill_(UNWRITTEN)
+    storage, layout = weakref.ref(output.untyped_storage()), (output.storage_offset(), output.shape, output.stride())
+
+    def restore() -> None:
+        if (kept := storage()) is not None:
+            values.new_empty(0).set_(kept, *layout).copy_(values)
+
+    return restore

@@ -1,0 +1,81 @@
+"""Makes memory errors visible, as a sanitizer does: new memory is poisoned, and tensors lie between redzones.
+
+Both hold bit patterns that are NaN in every floating-point type, and that no arithmetic produces by itself.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+REDZONE_BYTES = 1 << 16  # on each side. An overrun by one block of 16384 float32 samples stays inside it
+UNWRITTEN, OUTSIDE = -27, -43
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_FACTORIES = {torch.empty, torch.empty_like, torch.empty_strided, Tensor.new_empty, Tensor.new_empty_strided}
+
+
+def bits(tensor: Tensor) -> Tensor:
+    """A view as integers, so that NaNs can be compared and told apart."""
+    real = torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor.detach()
+    return real.view(_INTEGERS[real.itemsize])
+
+
+def identical(a: Tensor, b: Tensor) -> bool:
+    return a.dtype == b.dtype and torch.equal(bits(a), bits(b))
+
+
+class Redzones:
+    """Allocates tensors between redzones, and later tells which of those were written to."""
+
+    def __init__(self) -> None:
+        self._zones: list[tuple[str, str, Tensor]] = []
+
+    def like(self, tensor: Tensor, name: str, *, poison: bool = False) -> Tensor:
+        """A new tensor with the same shape, strides and alignment. Its storage ends where it does."""
+        if not tensor.numel() or type(tensor) is not Tensor or tensor.layout != torch.strided:
+            return tensor
+        if tensor.device.type not in ("cpu", "cuda"):  # other devices' storages cannot be sliced
+            return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
+        span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        before = (REDZONE_BYTES + tensor.data_ptr() % 64) // tensor.itemsize
+        memory = tensor.new_empty(before + span + REDZONE_BYTES // tensor.itemsize)
+        for side, zone in (("before the start", memory[:before]), ("past the end", memory[before + span :])):
+            self._zones.append((name, side, bits(zone).fill_(OUTSIDE)))
+        if poison:
+            bits(memory[before : before + span]).fill_(UNWRITTEN)
+        storage = memory.untyped_storage()[before * tensor.itemsize : (before + span) * tensor.itemsize]
+        return tensor.new_empty(0).set_(storage, 0, tensor.shape, tensor.stride())
+
+    def copy(self, tensor: Tensor, name: str) -> Tensor:
+        tensor = tensor.detach().resolve_conj().resolve_neg()
+        if (copied := self.like(tensor, name)) is tensor:
+            return tensor.clone()
+        # Through one element of each broadcast axis, as PyTorch refuses to write to overlapping memory.
+        once = tuple(slice(None) if stride else slice(1) for stride in tensor.stride())
+        if math.prod(tensor[once].shape) * tensor.itemsize > copied.untyped_storage().nbytes():
+            return tensor.clone()
+        copied[once] = tensor[once]
+        return copied
+
+    def overruns(self) -> list[str]:
+        found = [(name, side, int((zone != OUTSIDE).sum())) for name, side, zone in self._zones]
+        return [f"out of bounds: it writes {_elements(count)} {side} of {name}" for name, side, count in found if count]
+
+
+def _elements(count: int) -> str:
+    return f"{count} element{'s' * (count > 1)}"
+
+
+class PoisonedAllocations(TorchFunctionMode):
+    """`torch.empty` and its kin return poisoned memory between redzones."""
+
+    def __init__(self, redzones: Redzones) -> None:
+        self._redzones = redzones
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs := kwargs or {}))
+        if func not in _FACTORIES or result.is_meta or any(map(kwargs.get, ("requires_grad", "pin_memory"))):
+            return result
+        return self._redzones.like(result, f"the {list(result.shape)} tensor that it allocates", poison=True)

@@ -1,0 +1,154 @@
+"""Watches the Triton kernels that a function launches. Those on CPU tensors are cross-compiled and interpreted."""
+
+import contextlib
+import functools
+import inspect
+import linecache
+import math
+import sysconfig
+import traceback
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+
+from .. import runtime
+from ..kernels._common.torch_internals import leaves_of, tensors_in
+from .cards import CARDS, TritonKernel, inspect_kernel
+
+MAX_INTERPRETED_PROGRAMS = 20_000  # per launch. Each takes a millisecond or more
+_LIBRARIES = (*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), str(Path(__file__).parent.parent))
+
+
+class CannotRun(Exception):
+    """A launch was refused. The message is a complete reason."""
+
+
+def _user_line(frames: Iterable[tuple[FrameType, int]]) -> str:
+    """Quotes the first of these frames that is not in a library."""
+    for frame, number in frames:
+        file = frame.f_code.co_filename
+        if not file.startswith(_LIBRARIES) and (line := linecache.getline(file, number).strip()):
+            return f"line {number} of {frame.f_code.co_name}, `{line}`"
+    return ""
+
+
+def explain(error: BaseException) -> str:
+    """An exception in one line, with the user's line that raised it. Triton wraps its errors, so we unwrap them."""
+    place = ""
+    while True:
+        if line := _user_line(reversed(list(traceback.walk_tb(error.__traceback__)))):
+            place = line
+        if (node := getattr(error, "node", None)) and (source := getattr(error, "src", None)):  # a CompilationError
+            place = f"`{source.splitlines()[node.lineno - 1].strip()}`"
+        if error.__cause__ is None or not type(error).__module__.startswith("triton"):
+            break
+        error = error.__cause__
+    if isinstance(error, CannotRun):
+        return str(error)
+    text = getattr(error, "error_message", None) or runtime.describe(error)
+    return f"{text.rstrip('.')}, at {place}" if place else text
+
+
+class Launched(NamedTuple):
+    compiled: Any
+    card: str
+    programs: int
+    nbytes: int
+    replay: Callable[[], object] | None  # on a GPU
+
+
+def unique_bytes(value: object) -> int:
+    """The size of some tensors, counting each once, and a broadcast one at its stored size."""
+    sizes = {t.data_ptr(): min(t.nbytes, t.untyped_storage().nbytes()) for t in tensors_in(value)}
+    return sum(sizes.values())
+
+
+class Launches:
+    """What one call of a function launched."""
+
+    def __init__(self, card: str, *, reverse: bool = False) -> None:
+        self._card, self._reverse = card, reverse
+        self.launched: dict[int, Launched] = {}  # the last launch of each compiled kernel
+        self.out_of_bounds: dict[tuple[str, str], str] = {}  # by line and verb
+        self.interpreted = False
+
+    def kernels(self) -> list[TritonKernel]:
+        return [inspect_kernel(*launch[:4]) for launch in self.launched.values()]
+
+    @contextlib.contextmanager
+    def watch(self, device: torch.device) -> Iterator[None]:
+        if runtime.import_problem("triton"):
+            yield
+            return
+        from ..kernels._common import launch, triton_internals
+
+        launch.observers.append(self._observe_ours)
+        try:
+            with triton_internals.intercept_launches(self._launch, autotune=device.type == "cuda"):
+                yield
+        finally:
+            launch.observers.remove(self._observe_ours)
+
+    def _observe_ours(self, launch: Any, compiled: Any) -> None:
+        card = torch.cuda.get_device_name(launch.tensors[0].device)
+        self.launched[id(compiled)] = Launched(compiled, card, launch.grid, unique_bytes(launch.tensors), launch.run)
+
+    def _launch(self, kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        from ..kernels._common import triton_internals
+
+        signature = inspect.signature(kernel.fn)  # other keywords are options, such as num_warps
+        bound = signature.bind(*args, **{key: value for key, value in kwargs.items() if key in signature.parameters})
+        bound.apply_defaults()
+        grid = tuple(map(int, grid(dict(bound.arguments)) if callable(grid) else grid))
+        tensors = tensors_in([getattr(leaf, "base", leaf) for leaf in leaves_of(dict(bound.arguments))])
+        size = (math.prod(grid), unique_bytes(tensors))
+        if any(tensor.is_cuda for tensor in tensors) and not runtime.interpreting():
+            replay = functools.partial(triton_internals.launch_on_gpu, kernel, grid, args, kwargs)
+            compiled = replay()
+            self.launched[id(compiled)] = Launched(compiled, torch.cuda.get_device_name(), *size, replay)
+            return compiled
+        if size[0] > MAX_INTERPRETED_PROGRAMS:
+            raise CannotRun(
+                f"{kernel.fn.__name__} has {size[0]} programs, and the interpreter takes {MAX_INTERPRETED_PROGRAMS} at "
+                "most: with no GPU, use a smaller input"
+            )
+        compiled = None if runtime.interpreting() else self._compile(kernel, args, kwargs, size)
+        self._interpret(kernel, dict(bound.arguments), grid)
+        return compiled
+
+    def _compile(self, kernel: Any, args: Any, kwargs: Any, size: tuple[int, int]) -> Any:
+        from ..kernels._common.triton_internals import cross_compile
+
+        name = kernel.fn.__name__
+        try:
+            with warnings.catch_warnings():  # Triton 3.9 announces a default of its next version
+                warnings.filterwarnings("ignore", "TRITON_DEFAULT_FP_FUSION")
+                compiled = cross_compile(kernel, args, kwargs, CARDS[self._card].architecture)
+        except Exception as error:
+            raise CannotRun(f"{name} does not compile for the {self._card}: {explain(error)}") from error
+        self.launched[id(compiled)] = Launched(compiled, self._card, *size, None)
+        if (found := inspect_kernel(compiled, self._card, *size)).occupancy == 0:
+            needs = (
+                f"{found.shared_bytes} bytes of shared memory"
+                if "shared" in found.limited_by
+                else f"{found.warps} warps"
+            )
+            raise CannotRun(f"{name} is out of resources on the {self._card}: a program cannot have {needs}")
+        return compiled
+
+    def _interpret(self, kernel: Any, arguments: dict[str, Any], grid: tuple[int, ...]) -> None:
+        from ..kernels._common.triton_interpreter import interpret
+
+        def report(verb: str, where: str) -> None:
+            line = _user_line(traceback.walk_stack(inspect.currentframe())) or kernel.fn.__name__
+            self.out_of_bounds.setdefault((line, verb), f"out of bounds: {line}, {verb} {where}")
+
+        self.interpreted = True
+        try:
+            interpret(kernel.fn, arguments, grid, reverse=self._reverse, report=report)
+        except Exception as error:
+            raise CannotRun(f"{kernel.fn.__name__} fails in Triton's interpreter: {explain(error)}") from error

@@ -1,0 +1,173 @@
+"""`profile`: where a model's time goes, layer by layer, and how far each layer is from its floor."""
+
+import contextlib
+import copy
+import json
+import os
+import statistics
+import tempfile
+import warnings
+from collections import Counter
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor, nn
+from torch.profiler import ProfilerActivity
+
+from ... import runtime
+from ...kernels._common import torch_internals
+from ...kernels._common.torch_internals import BUFFERS, BUILTIN_ATTRIBUTES, map_tensors, profiler_range, tensors_in
+from ...models._common.class_swap import clone_module
+from ...models._common.observers import observers
+from ..report import machine_name
+from ..roofline import bandwidth_floor, compute_floor, counting
+from ..timing import wall_times
+from .coverage import Coverage, ancestors
+from .layers import Marker, WorkCounter, around_modules
+from .result import Profile, Row
+from .trace import CALL, CallTimes, has_gpu_events, read_calls
+
+_SECONDS = 1.5  # for the calls with the profiler, and again for those without
+
+
+@contextlib.contextmanager
+def _state_restored(model: nn.Module, device: torch.device) -> Iterator[None]:
+    """A call may draw random numbers, update running statistics, or keep a stream's state in an attribute."""
+    states = [vars(module) for module in model.modules()]
+    attributes = [{key: value for key, value in state.items() if key not in BUILTIN_ATTRIBUTES} for state in states]
+    containers = [value for state in attributes for value in state.values() if type(value) in (list, dict, set)]
+    containers += [state[BUFFERS] for state in states if isinstance(state[BUFFERS], dict)]
+    contents = list(map(copy.copy, containers))
+    tensors = [tensor for tensor in (*model.buffers(), *tensors_in(attributes)) if not nn.parameter.is_lazy(tensor)]
+    values = [(tensor, tensor.detach().clone()) for tensor in tensors if tensor.layout == torch.strided]
+    with torch.random.fork_rng(
+        [] if device.type == "cpu" else [device], device_type=device.type.replace("cpu", "cuda")
+    ):
+        try:
+            yield
+        finally:
+            for state, before in zip(states, attributes, strict=True):
+                for key in state.keys() - before.keys() - BUILTIN_ATTRIBUTES:
+                    del state[key]
+                state.update(before)
+            for container, content in zip(containers, contents, strict=True):
+                container.clear()
+                (container.extend if isinstance(container, list) else container.update)(content)
+            for tensor, value in values:
+                if not tensor.is_meta and not torch.equal(tensor, value):
+                    tensor.data.resize_as_(value).copy_(value)
+
+
+def _layer_names(model: nn.Module, activations: set[str]) -> dict[nn.Module, str]:
+    """An activation that can be fused is one layer, before and after, and a parametrization is part of its layer."""
+    names = {}
+    for name, module in model.named_modules():
+        outer = [parent for parent in ancestors(name) if parent in activations]
+        names[module] = outer[-1] if outer else f".{name}".partition(".parametrizations")[0][1:]
+    return names
+
+
+def _trace(call: Callable[[], object], marker: Marker, device: torch.device, calls: int) -> list[CallTimes]:
+    on_gpu = device.type == "cuda" and ProfilerActivity.CUDA in torch.profiler.supported_activities()
+    wait = torch.get_device_module(device).synchronize
+
+    def record(activities: list[ProfilerActivity]) -> list[Any]:
+        quiet = {"KINETO_LOG_LEVEL": os.environ.get("KINETO_LOG_LEVEL", "6")}  # or it logs its own start and stop
+        with mock.patch.dict(os.environ, quiet), torch.profiler.profile(activities=activities) as profiler:
+            for _ in range(calls):
+                marker.step_bytes.clear()
+                with profiler_range(CALL):
+                    call()
+                    wait()
+        with tempfile.TemporaryDirectory() as folder:
+            profiler.export_chrome_trace(str(path := Path(folder, "trace.json")))
+            return json.loads(path.read_bytes())["traceEvents"]
+
+    if on_gpu and has_gpu_events(events := record([ProfilerActivity.CPU, ProfilerActivity.CUDA])):
+        return read_calls(events, on_gpu=True)
+    if device.type == "cpu":
+        return read_calls(record([ProfilerActivity.CPU]), on_gpu=False)
+    runtime.warn_once(f"the profiler sees no kernels on {device}, so profile waits after each layer, which adds time")
+    marker.wait = wait
+    found = read_calls(record([ProfilerActivity.CPU]), on_gpu=False)
+    for times in found:  # the wait is the kernels' time
+        for name in times.idle:
+            times.busy[name], times.idle[name] = times.busy[name] + times.idle[name], 0
+    return found
+
+
+def _medians(samples: Iterable[Mapping[str, float]]) -> Any:
+    """As a Counter, so that a layer with no kernels has 0."""
+    every = list(samples)
+    names = dict.fromkeys(name for each in every for name in each)
+    return Counter({name: max(statistics.median(each.get(name, 0) for each in every), 0) for name in names})
+
+
+def _count_work(
+    model: nn.Module, call: Callable[[nn.Module], object], seen: Container[str], accelerated: bool
+) -> WorkCounter:
+    """On the stock model, as the counter cannot see into a kernel. A layer that was not seen joins its parent."""
+    stock, counter = clone_module(model, lambda _, tensor: tensor) if accelerated else model, WorkCounter(seen)
+    originals = {module: name for name, module in model.named_modules()}
+    names = {module: originals[model.get_submodule(path)] for path, module in stock.named_modules()}
+    with torch_internals.without_compilation(), around_modules(names, counter.module), counting(counter.record):
+        counter.count_written(call(stock))
+    return counter
+
+
+def profile(model: Any, *inputs: Any, **keywords: Any) -> Profile:
+    """Profile `model(*inputs, **keywords)` without gradients. `model` is a module, or a method of one such as `decode`.
+
+    The result prints as tables, and shows a picture too in a notebook. The model, its inputs and the random number
+    generators are left as they were.
+    """
+    module = model if isinstance(model, nn.Module) else getattr(model, "__self__", None)
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module or a method of one, got {type(model).__name__}")
+    tensors = [*tensors_in((inputs, keywords)), *module.parameters(), *module.buffers()]
+    device = next((tensor.device for tensor in tensors if not tensor.is_cpu), torch.device("cpu"))
+    if device.type == "meta" or any(map(nn.parameter.is_lazy, tensors)):
+        raise ValueError("the model or an input has no data yet: it is on the meta device, or is a lazy module")
+    with torch.inference_mode(False), torch.no_grad(), _state_restored(module, device), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*(global hooks on modules|clears events at the end)")
+        args, kwargs = map_tensors(Tensor.clone, (inputs, keywords))
+
+        def call(target: Any = module) -> object:
+            return (target if model is module else getattr(target, model.__name__))(*args, **kwargs)
+
+        coverage = Coverage(module, device)
+        layers = _layer_names(module, coverage.activations)
+        modules = {part: name for part, name in layers.items() if part is module.get_submodule(name)}
+        marker = Marker(modules, {id(t): name for part, name in layers.items() for t in part.parameters(recurse=False)})
+        second = wall_times(call, device, 2)[1]  # the first call compiles
+        calls = min(max(round(_SECONDS / second), 1 if second > 10 else 3), 9)
+        walls = [second, *wall_times(call, device, calls // 2 if device.type == "cpu" else calls)]
+        observers.append(marker)
+        try:
+            with around_modules(modules, marker.layer):
+                if second < _SECONDS:  # a compiled model may compile again with the hooks
+                    call()
+                traced = _trace(call, marker, device, calls)
+        finally:
+            observers.remove(marker)
+        # A CPU's speed drifts, so half of its calls come now. A GPU's launches stay slower after its profiler has run.
+        walls += wall_times(call, device, (calls + 1) // 2) if device.type == "cpu" else []
+        work = _count_work(module, call, marker.seen, coverage.accelerated)
+
+    busy, idle = _medians(times.busy for times in traced), _medians(times.idle for times in traced)
+    # The profiler widens the gaps between kernels, so they shrink to what the calls without it leave room for.
+    seconds = statistics.median(walls)
+    shrink = min(max(seconds - busy.total(), 0) / (idle.total() or 1), 1)
+    rows = []
+    for name in marker.seen:
+        flops, nbytes, overhead = work.flops[name], marker.step_bytes[name] or work.nbytes[name], shrink * idle[name]
+        floor = max(bandwidth_floor(nbytes, device)["median"], compute_floor(flops, device))
+        kind = type(module.get_submodule(name)).__name__.removeprefix("Parametrized")
+        times = (work.calls[name] or 1, busy[name] + overhead, overhead)
+        rows.append(Row(name, kind, *times, flops.total, nbytes, floor, *coverage.note(name, marker.declined)))
+    kernels = {name: (traced[-1].launches[name], t) for name, t in _medians(c.kernels for c in traced).most_common()}
+    title = type(module).__name__ + ("" if model is module else f".{model.__name__}")
+    return Profile(title, machine_name(device), seconds, rows, kernels, coverage.accelerated)

@@ -1,0 +1,145 @@
+"""Follows a call through a model's layers: to mark them in the profiler's trace, and to count their work."""
+
+import contextlib
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+
+from ...kernels._common.torch_internals import profiler_range, storages_in, tensors_in, written_arguments
+from ...runtime import Unsupported
+from ..launches import unique_bytes
+from ..roofline import Flops
+from .trace import PREFIX
+
+_GATHERS = ("aten::embedding", "aten::index", "aten::gather")  # they read only as much as they write
+
+
+@contextlib.contextmanager
+def around_modules(names: Mapping[nn.Module, str], enclose: Callable[[str], Any]) -> Iterator[None]:
+    """Each of this thread's calls of a named module runs inside `enclose(name)`.
+
+    The hooks are global, because a hook on a module would turn off its fast path.
+    """
+    thread, entered = threading.get_ident(), list[tuple[nn.Module, Any]]()
+
+    def before(module: nn.Module, args: object) -> None:
+        if not torch.compiler.is_compiling() and module in names and threading.get_ident() == thread:
+            entered.append((module, context := enclose(names[module])))
+            context.__enter__()
+
+    def after(module: nn.Module, args: object, result: object) -> None:
+        if (
+            not torch.compiler.is_compiling()
+            and entered
+            and entered[-1][0] is module
+            and threading.get_ident() == thread
+        ):
+            entered.pop()[1].__exit__(None, None, None)
+
+    for hook in (before, after):
+        vars(hook)["only_observes"] = True
+    with register_module_forward_pre_hook(before), register_module_forward_hook(after, always_call=True):
+        try:
+            yield
+        finally:
+            while entered:  # after an interrupt, which skips the hooks
+                entered.pop()[1].__exit__(None, None, None)
+
+
+class Marker:
+    """Marks layers in the trace. It is an observer of the fast paths, too."""
+
+    def __init__(self, names: Mapping[nn.Module, str], owners: Mapping[int, str]) -> None:
+        self._names, self._owners, self._open = names, owners, [""]
+        self.seen = {"": None}  # in the order of their first call
+        self.step_bytes: Counter[str] = Counter()  # what the steps of a traced graph moved
+        self.declined: dict[str, str] = {}  # why a fast path did not run
+        self.wait: Callable[[], object] = lambda: None
+
+    @contextlib.contextmanager
+    def layer(self, name: str) -> Iterator[None]:
+        self.seen.setdefault(name)
+        self.wait()
+        self._open.append(name)
+        with profiler_range(PREFIX + name):
+            try:
+                yield
+            finally:
+                self.wait()
+                self._open.pop()
+
+    @contextlib.contextmanager
+    def fast_path(self, module: nn.Module) -> Iterator[None]:
+        with self.layer(name := self._names.get(module, self._open[-1])):
+            try:
+                yield
+            except Unsupported as reason:
+                self.declined[name] = str(reason) or "its fast path does not serve this kind of call"
+                raise
+
+    @contextlib.contextmanager
+    def step(self, weights: Sequence[Tensor], signals: list[Tensor]) -> Iterator[None]:
+        with self.layer(name := self._owners.get(id(weights[0]), self._open[-1]) if weights else self._open[-1]):
+            yield
+        self.step_bytes[name] += unique_bytes([*weights, *signals])
+
+
+@dataclass(eq=False)
+class _Call:
+    layer: str
+
+
+class WorkCounter:
+    """The FLOPs of each layer, and the least bytes: what it reads from outside, and what others read from it.
+
+    A layer's own intermediates are left out, since one fused kernel would keep them in registers.
+    """
+
+    def __init__(self, layers: Container[str]) -> None:
+        self.flops: defaultdict[str, Flops] = defaultdict(Flops)
+        self.nbytes: Counter[str] = Counter()
+        self.calls: Counter[str] = Counter()
+        self._layers = layers
+        self._open = [(_Call(""), set[int]())]  # with the addresses that the innermost module has read
+        self._writers: dict[int, tuple[_Call, int]] = {}  # by storage: a call, and its bytes that are not yet counted
+
+    @contextlib.contextmanager
+    def module(self, name: str) -> Iterator[None]:
+        """A module that is not a layer works for its parent, but reads its weights anew, as each decode step does."""
+        self.calls[name] += 1
+        self._open.append((_Call(name) if name in self._layers else self._open[-1][0], set()))
+        yield
+        self._open.pop()
+
+    def count_written(self, value: object, reader: object = None) -> None:
+        for storage in storages_in(value):
+            writer, size = self._writers.get(storage.data_ptr(), (None, 0))
+            if writer and writer is not reader:
+                self.nbytes[writer.layer] += size
+                self._writers[storage.data_ptr()] = writer, 0
+
+    def record(self, operator: Any, args: Any, kwargs: Any, result: Any, flops: Flops) -> None:
+        call, read = self._open[-1]
+        name = call.layer
+        self.flops[name] = self.flops[name].plus(flops)
+        inputs, outputs = ([t for t in tensors_in(each) if storages_in(t)] for each in ((args, kwargs), result))
+        addresses = {storage.data_ptr() for storage in storages_in(inputs)}
+        outputs = [tensor for tensor in outputs if tensor.untyped_storage().data_ptr() not in addresses]
+        if not (outputs := outputs + written_arguments(operator, args, kwargs)):
+            return  # a view moves nothing
+        kind = operator.name()
+        for tensor in () if "_like" in kind or "::new_" in kind else inputs:
+            writer, _ = self._writers.get(tensor.untyped_storage().data_ptr(), (None, 0))
+            if writer is not call and tensor.data_ptr() not in read:
+                read.add(tensor.data_ptr())
+                self.nbytes[name] += min(
+                    map(unique_bytes, [tensor, outputs] if kind.startswith(_GATHERS) else [tensor])
+                )
+        self.count_written(inputs, call)
+        self._writers |= {tensor.untyped_storage().data_ptr(): (call, unique_bytes(tensor)) for tensor in outputs}

@@ -1,0 +1,82 @@
+"""Reads a trace of `torch.profiler`: which layer each kernel belongs to, and where the device waited."""
+
+import bisect
+import itertools
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+PREFIX = "workbench layer "  # of the ranges that mark layers, followed by the layer's name. The model's own is ""
+CALL = "workbench call"
+_ON_GPU = ("kernel", "gpu_memcpy", "gpu_memset")
+Event = dict[str, Any]
+
+
+@dataclass
+class CallTimes:
+    """Seconds in one call. A kernel is a GPU's, or on a CPU an outermost operator."""
+
+    busy: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))  # by layer
+    idle: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))  # by layer
+    kernels: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))  # by name
+    launches: Counter[str] = field(default_factory=Counter)  # by the kernel's name
+
+
+def _end(event: Event) -> float:
+    return event["ts"] + event["dur"]
+
+
+def _innermost(call: Event, ranges: list[Event]) -> tuple[list[float], list[str]]:
+    """The times at which the innermost layer changes, and the layer from each on."""
+    times, layers, stack = [call["ts"]], [""], [(_end(call), "")]
+    for event in [*ranges, {"ts": _end(call), "dur": 0, "name": PREFIX}]:
+        while len(stack) > 1 and stack[-1][0] <= event["ts"]:
+            times.append(stack.pop()[0])
+            layers.append(stack[-1][1])
+        stack.append((_end(event), event["name"].removeprefix(PREFIX)))
+        times.append(event["ts"])
+        layers.append(stack[-1][1])
+    return times, layers
+
+
+def has_gpu_events(events: list[Event]) -> bool:
+    return any(event.get("cat") in _ON_GPU for event in events)
+
+
+def read_calls(events: list[Event], on_gpu: bool) -> list[CallTimes]:
+    """`events` are in Chrome's trace format, with times in microseconds."""
+    spans = sorted((e for e in events if e.get("ph") == "X"), key=lambda e: (e["ts"], -e["dur"]))
+    on_host = [event for event in spans if event.get("cat") in ("cpu_op", "user_annotation")]
+    launches = [event for event in spans if event.get("cat") in ("cuda_runtime", "cuda_driver")]
+    launched_at = {event["args"]["correlation"]: event["ts"] for event in launches if "correlation" in event["args"]}
+    calls = []
+    for call in (event for event in on_host if event["name"] == CALL):
+        inside = [
+            e for e in on_host if e["tid"] == call["tid"] and call["ts"] <= e["ts"] < _end(call) and e is not call
+        ]
+        times, layers = _innermost(call, [event for event in inside if event["name"].startswith(PREFIX)])
+        work: list[tuple[Any, Event]]
+        if on_gpu:  # a kernel belongs to the layer that launched it, whenever it runs
+            work = [
+                (launched_at.get(e["args"].get("correlation"), e["ts"]), e) for e in spans if e.get("cat") in _ON_GPU
+            ]
+            work = [(at, event) for at, event in work if call["ts"] <= at < _end(call)]
+        else:
+            work = [(e["ts"], e) for e in inside if e["cat"] == "cpu_op" and not e["name"].startswith(PREFIX)]
+        result, done = CallTimes(), call["ts"]
+        for at, event in work:
+            if _end(event) <= done:  # an operator inside another, or a kernel hidden behind another
+                continue
+            layer, seconds = layers[bisect.bisect_right(times, at) - 1], (_end(event) - max(event["ts"], done)) / 1e6
+            result.busy[layer] += seconds
+            result.kernels[event["name"]] += seconds
+            result.launches[event["name"]] += 1
+            result.idle[layer] += max(event["ts"] - done, 0) / 1e6 if on_gpu else -seconds
+            done = _end(event)
+        if on_gpu:
+            result.idle[""] += max(_end(call) - done, 0) / 1e6
+        else:
+            for layer, (start, end) in zip(layers, itertools.pairwise(times), strict=False):
+                result.idle[layer] += (end - start) / 1e6
+        calls.append(result)
+    return calls

@@ -1,0 +1,168 @@
+"""Our own kernels as a `KernelBenchmark`: by name and shape, with the cases that reports are made of."""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from numbers import Integral
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from ... import runtime
+from ...kernels._common.validation import Config
+from ..cards import CARDS, TritonKernel, inspect_kernel
+from ..check import Checker, Function
+from ..check.result import InputCheck
+from ..kernel_benchmark import KernelBenchmark
+from ..report import Case, WrongResult, new_case, type_name
+from ..roofline import Flops
+from ..timing import Timing, measure, peak_bytes
+
+BENCHMARKS: dict[str, type["BuiltinBenchmark"]] = {}
+
+
+def check_shape(shape: Any, axes: str) -> tuple[int, ...]:
+    sizes = tuple(shape) if isinstance(shape, Iterable) else ()
+    if len(sizes) != 3 or not all(isinstance(size, Integral) and int(size) > 0 for size in sizes):
+        raise ValueError(f"shape must be three positive sizes ({axes}), got {shape!r}")
+    return tuple(map(int, sizes))
+
+
+class BuiltinBenchmark(KernelBenchmark):
+    """Defining a subclass registers its KERNELS, so that `TuningPanel(name)` finds them."""
+
+    KERNELS: ClassVar[dict[str, Callable[..., Any]]]  # the functions, by name
+    AXES: ClassVar[str]  # the meaning of the three sizes in a shape
+    SHAPES: ClassVar[Mapping[str, Sequence[tuple[int, ...]]]]  # the panel's shapes, for "cpu" and "cuda"
+    CONFIG_SPACE: ClassVar[Mapping[str, Sequence[int]]]  # "tile" is Numba's key, and all others are Triton's
+    RECORDED: ClassVar[str | None] = None  # a shipped report that has sweeps of this kernel
+    FLOOR: ClassVar[str] = "copy"  # the floor's label in reports
+    TOLERANCE: ClassVar[Any] = 1e-5  # as docs/api.md promises
+
+    def __init_subclass__(cls) -> None:
+        BENCHMARKS.update(dict.fromkeys(vars(cls).get("KERNELS", ()), cls))
+
+    def __init__(self, kernel: str, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> None:
+        if kernel not in self.KERNELS:
+            raise ValueError(f"kernel must be one of {list(self.KERNELS)}, got {kernel!r}")
+        if dtype not in runtime.KERNEL_TYPES:
+            raise TypeError(f"dtype must be one of {list(runtime.KERNEL_TYPES)}, got {dtype!r}")
+        self.name, self.shape, self.dtype, self.device = kernel, check_shape(shape, self.AXES), dtype, device
+        self.function, self._generator = self.KERNELS[kernel], torch.Generator(device).manual_seed(0)
+        self.label, args = f"{self.shape} {type_name(dtype)}", self.make_inputs()
+        self.run(*args)  # so that a back end that fails to build has been disabled before we ask which one runs
+        self.backend = runtime.select_backend(None, args[0].device, dtype)
+        configs = {key: self.CONFIG_SPACE[key] for key in self.config_keys(self.backend)}
+        super().__init__(
+            self.run, self.specification, {self.label: args}, configs, tolerance=type(self).TOLERANCE, name=kernel
+        )
+        self.args = self._checkers[self.label].args
+        self.x, self.default = self.args[0], {key: self.default_config()[key] for key in configs}
+
+    @staticmethod
+    def dtypes(device: torch.device) -> Sequence[torch.dtype]:
+        """The panel's."""
+        return runtime.KERNEL_TYPES
+
+    def randn(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._generator, device=self.device).to(self.dtype)
+
+    def make_inputs(self) -> tuple[Tensor, ...]:
+        return (self.randn(*self.shape),)
+
+    def run(self, *args: Any, **config: int) -> Any:
+        return self.function(*args, config=config)
+
+    def specification(self, *args: Any) -> Any:
+        return self.function(*args, backend="torch")
+
+    def default_config(self) -> dict[str, int]:
+        raise NotImplementedError
+
+    def make_launch(self, config: Config) -> Any:
+        """The Triton `Launch`, so that `cross_compile` can build it for other cards."""
+        raise NotImplementedError("this benchmark has no make_launch")
+
+    def example(self) -> str:
+        """The arguments of a call, as source code."""
+        return self._source("randn", *self.shape)
+
+    def _source(self, factory: str, *shape: int) -> str:
+        options = f", dtype={self.dtype}" * (self.dtype != torch.float32) + ', device="cuda"' * self.x.is_cuda
+        return f"torch.{factory}({', '.join(map(str, shape))}{options})"
+
+    def bytes_moved(self) -> int | None:
+        """For GB/s. None if the kernel is not memory-bound."""
+        return 2 * self.x.nbytes
+
+    def _work_of(self, label: str) -> tuple[Flops, float]:
+        return self._count_flops(self._checkers[label]), self.bytes_moved() or 2 * self.x.nbytes
+
+    def _count_flops(self, checker: Checker) -> Flops:
+        """The specification's count would not be the kernel's, so a subclass gives its own."""
+        return Flops()
+
+    def measure(self, functions: Mapping[str, Function], seconds: float = 0.25) -> dict[str, Timing]:
+        return self._measure(functions, self.label, seconds)
+
+    def _wall_times(self, functions: Mapping[str, Function], label: str, seconds: float) -> dict[str, Timing]:
+        calls = {name: functools.partial(function, *self.args) for name, function in functions.items()}
+        return measure(calls, self.device, seconds=seconds)
+
+    def _error(self, found: InputCheck) -> float:
+        return float(f"{found.error:.2g}")
+
+    def require(self, function: Function | None = None) -> float:
+        """The error of our kernel or of another. Raises WrongResult if that fails its check."""
+        found = self._checkers[self.label].check(function or self.run, self.label, self.card, False)
+        if not found.ok:
+            raise WrongResult(f"{self.name} was not timed. {found}")
+        return self._error(found)
+
+    def case(self, baselines: Mapping[str, Function], seconds: float, *, compare_results: bool = True) -> Case:
+        """Check our kernel, then time it between the baselines and the floor, as a case of a report.
+
+        `compare_results` adds each baseline's error, and on a GPU the peak memory of each contender.
+        """
+        checker, functions = self._checkers[self.label], {**baselines, "workbench": self.run}
+        errors = {name: self._error(checker.measure_error(each)) for name, each in baselines.items() if compare_results}
+        errors["workbench"] = self.require()
+        case = new_case(
+            self.name, self.x, self.measure({**functions, self.FLOOR: self._floor(self.label)}, seconds), errors
+        )
+        case |= {"bytes": self.bytes_moved()} if self.bytes_moved() else {}
+        if compare_results and self.x.is_cuda:
+            calls = {name: functools.partial(function, *self.args) for name, function in functions.items()}
+            case["peak_bytes"] = {name: peak_bytes(call, self.device) for name, call in calls.items()}
+        return case
+
+    def sweep_points(self) -> list[dict[str, Any]]:
+        """A sweep as reports hold it: each point has the config's keys and its timing's."""
+        points = []
+        for row in self._sweep_rows([self.label]):
+            if row.timing is None:
+                raise WrongResult(f"{self.name} was not timed with {row.config}. {row.reason}")
+            points += [{**row.config, **row.timing}] * bool(row.config)
+        return points
+
+    @classmethod
+    def config_keys(cls, backend: str) -> tuple[str, ...]:
+        keys = () if backend == "torch" else cls.CONFIG_SPACE
+        return tuple(key for key in keys if (key == "tile") == (backend == "numba"))
+
+    def cross_compile(self, config: Config, card: str) -> TritonKernel:
+        """Our Triton kernel, compiled for a card that need not be present."""
+        if problem := runtime.import_problem("triton"):
+            raise runtime.BackendError(problem)
+        if runtime.interpreting():
+            raise runtime.BackendError("TRITON_INTERPRET is set, so Triton compiles nothing")
+        from ...kernels._common.triton_internals import gpu_target
+
+        launch = self.make_launch({**self.default_config(), **config})
+        return inspect_kernel(launch.compile(gpu_target(CARDS[card].architecture)), card, launch.grid, 0)
+
+
+def benchmark_class(kernel: str) -> type[BuiltinBenchmark]:
+    if not isinstance(kernel, str) or kernel not in BENCHMARKS:
+        raise ValueError(f"kernel must be one of {list(BENCHMARKS)}, or a KernelBenchmark, got {kernel!r}")
+    return BENCHMARKS[kernel]

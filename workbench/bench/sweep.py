@@ -1,0 +1,130 @@
+"""The result of a sweep, and its file."""
+
+import contextlib
+import json
+import os
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ..io.atomic import atomic_write
+from .display import Displayed
+from .report import duration, read_versioned
+from .timing import Timing
+
+FORMAT, VERSION = "workbench-sweep", 1
+_LEAST_GAIN = 1.03  # two runs of one config differ by about this much
+_FINALISTS = 3
+
+
+@dataclass
+class SweepRow:
+    config: dict[str, Any]
+    ok: bool
+    reason: str = ""  # why it failed
+    timing: Timing | None = None
+    registers: int | None = None  # the most of any of its Triton kernels
+    spilled_bytes: int | None = None
+    occupancy: float | None = None  # the least
+
+    @property
+    def seconds(self) -> float | None:
+        return self.timing["median"] if self.timing else None
+
+
+@dataclass(repr=False)
+class Sweep(Displayed):
+    """A row for each config that was tried. `best` passed its check; it is None only if none did."""
+
+    name: str
+    input: str  # the label of what was timed
+    machine: str
+    total: int  # the number of configs. There are fewer rows if the sweep was stopped
+    rows: list[SweepRow] = field(default_factory=list)
+    best: dict[str, Any] | None = None
+    verdict: str = ""
+
+    def _choose_best(self, default: dict[str, Any], time: Callable[[list[dict[str, Any]]], list[Timing]]) -> None:
+        """The least of many noisy times is biased low, so the fastest few are timed again, beside the default."""
+        passed: list[Any] = [row for row in self.rows if row.ok]
+        usual = next((row for row in passed if row.config == default), None)
+        if not passed:
+            self.verdict = "No config has passed its check."
+            return
+        if not all(row.timing for row in passed):
+            row = min(passed, key=lambda row: (bool(row.spilled_bytes), row is not usual))
+            self.best, spills = row.config, " and spills nothing" * (row.spilled_bytes == 0)
+            self.verdict = f"Use {row.config} for now, as it passes{spills}. With no GPU, nothing was timed."
+            return
+        finalists = sorted((row for row in passed if row is not usual), key=lambda row: row.seconds)[:_FINALISTS]
+        finalists += [usual] if usual else []
+        with contextlib.suppress(KeyboardInterrupt, RuntimeError):  # after a CUDA error, the first timings must do
+            for row, timing in zip(finalists, time([row.config for row in finalists]), strict=True):
+                row.timing = timing
+        fastest = min(finalists, key=lambda row: row.seconds)
+        self.best, seconds = fastest.config, duration(fastest.seconds)
+        if usual is None:
+            self.verdict = f"Use {self.best}: at {seconds}, it is the fastest that passes."
+        elif fastest.timing["q80"] < usual.timing["q20"] and _LEAST_GAIN * fastest.seconds < usual.seconds:
+            self.verdict = f"Use {self.best}: it takes {seconds}, and the default {duration(usual.seconds)}."
+        else:
+            self.best, named = usual.config, f", {usual.config}" * bool(usual.config)
+            self.verdict = f"Keep the default{named}: it takes {duration(usual.seconds)}, and no config is faster by "
+            self.verdict += "more than the noise."
+
+    def summary(self) -> list[str]:
+        failed = sum(not row.ok for row in self.rows)
+        count = f"{self.total}" if len(self.rows) == self.total else f"stopped after {len(self.rows)} of {self.total}"
+        subject = ", ".join(filter(None, (self.name, self.input)))
+        return [
+            f"{subject}, on {self.machine}: {count} configs{f', of which {failed} failed' * bool(failed)}.",
+            self.verdict,
+        ]
+
+    def table(self) -> list[list[str]]:
+        """A heading and the rows, the fastest first. Columns with nothing in them are left out."""
+        keys = list(dict.fromkeys(key for row in self.rows for key in row.config))
+        cells = [[*keys, "median", "20% to 80%", "registers", "spilled", "occupancy", "check"]]
+        for row in sorted(self.rows, key=lambda row: (not row.ok, row.seconds or 0)):
+            t, verdict = row.timing, "passes" + ", best" * (row.config == self.best) if row.ok else row.reason
+            times = [duration(t["median"]), f"{duration(t['q20'])} to {duration(t['q80'])}"] if t else ["", ""]
+            sizes = ["" if value is None else str(value) for value in (row.registers, row.spilled_bytes)]
+            occupancy = "" if row.occupancy is None else f"{row.occupancy:.0%}"
+            cells.append([*(str(row.config.get(key, "default")) for key in keys), *times, *sizes, occupancy, verdict])
+        return list(map(list, zip(*(column for column in zip(*cells, strict=True) if any(column[1:])), strict=True)))
+
+    def lines(self) -> list[str]:
+        return [*self.summary(), *self.aligned(self.table())]
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write it as JSON, atomically. `load_sweep` reads it."""
+
+        def refuse(value: object) -> None:
+            raise TypeError(f"a config holds {value!r}; only numbers, strings and tuples of them can be saved")
+
+        text = json.dumps({"format": FORMAT, "version": VERSION, **asdict(self)}, indent=1, default=refuse)
+        with atomic_write(path) as partial:
+            partial.write_text(text + "\n", encoding="utf-8")
+
+
+def _tuples(value: Any) -> Any:
+    """JSON has turned a config's tuples into lists."""
+    if isinstance(value, dict):
+        return {key: _tuples(item) for key, item in value.items()}
+    return tuple(map(_tuples, value)) if isinstance(value, list) else value
+
+
+def load_sweep(path: str | os.PathLike[str]) -> Sweep:
+    """A sweep that `Sweep.save` wrote. Its `.best` is a config, to pass as `config=` or as keywords."""
+    saved = _tuples(read_versioned(Path(path), FORMAT, VERSION, "a saved sweep"))
+    try:
+        rows = [SweepRow(**row) for row in saved["rows"]]
+        head = (saved[key] for key in ("name", "input", "machine", "total"))
+        sweep = Sweep(*head, rows=rows, best=saved["best"], verdict=saved["verdict"])  # type: ignore[misc]
+        sweep.table()
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise ValueError(f"{path} is a damaged sweep: {type(error).__name__}: {error}") from None
+    if sweep.best is not None and not any(row.ok and row.config == sweep.best for row in rows):
+        raise ValueError(f"{path} is a damaged sweep: its best config, {sweep.best}, is not one that passed")
+    return sweep

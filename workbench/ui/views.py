@@ -1,0 +1,131 @@
+"""How the results of `bench` look in a notebook: text, a figure, sounds, tables and listings, as plain HTML."""
+
+import base64
+import functools
+import html
+import io
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from scipy.io import wavfile
+
+from ..bench.cards import TritonKernel
+from ..bench.check.result import Check, Excerpt
+from ..bench.measurement import Measurement
+from ..bench.profile.result import Profile
+from ..bench.sweep import Sweep
+from .plots.benchmark import plot_error, plot_measurement, plot_profile, plot_sweeps
+
+ERROR_STYLE = "color:#c62828;font-weight:bold"
+_SHORTEST_SIGNAL = 2048  # samples
+
+
+def as_html(lines: Iterable[str], style: str = "") -> str:
+    return "".join(f'<div style="line-height:1.6;{style}">{html.escape(line)}</div>' for line in lines)
+
+
+def image_html(png: bytes) -> str:
+    source = f"data:image/png;base64,{base64.b64encode(png).decode()}"
+    return f'<img style="max-width:100%" alt="A plot of this result" src="{source}">'
+
+
+def code_html(text: str) -> str:
+    return f'<pre style="white-space:pre;overflow:auto;max-height:30em;line-height:1.3">{html.escape(text)}</pre>'
+
+
+def table_html(table: list[list[str]]) -> str:
+    """The last column holds prose, so only that one wraps."""
+
+    def row(cells: list[str], tag: str) -> str:
+        styles = ["white-space:nowrap"] * (len(cells) - 1) + [""]
+        cell = f'<{tag} style="text-align:left;padding:0.15em 0.7em;line-height:1.4;{{}}">{{}}</{tag}>'.format
+        return f"<tr>{''.join(map(cell, styles, map(html.escape, cells)))}</tr>"
+
+    body = row(table[0], "th") + "".join(row(cells, "td") for cells in table[1:])
+    style = "margin:0.5em 0;table-layout:auto"
+    return f'<div style="max-height:26em;overflow:auto"><table style="{style}">{body}</table></div>'
+
+
+def assembly_html(kernels: Iterable[TritonKernel]) -> str:
+    return "".join(
+        f"<details><summary>Assembly of {html.escape(kernel.name)}</summary>{code_html(kernel.assembly)}</details>"
+        for kernel in kernels
+    )
+
+
+def _signal(check: Check) -> Excerpt | None:
+    excerpt = check.worst.excerpt
+    return excerpt if excerpt and len(excerpt.exact) >= _SHORTEST_SIGNAL else None
+
+
+def sounds_html(check: Check) -> str:
+    """The reference and the kernel at one gain, and their difference at its own. NaN plays as silence."""
+    if not (excerpt := _signal(check)):
+        return ""
+    exact, found = (np.nan_to_num(each, nan=0, posinf=0, neginf=0) for each in (excerpt.exact, excerpt.found))
+    peak, gap = np.abs(exact).max() or 1, np.abs(found - exact).max()
+    difference = f"Their difference, {20 * np.log10(peak / gap):+.0f} dB" if gap else "Their difference: none"
+    players = ""
+    for name, sound in (
+        ("The reference", exact / peak),
+        ("The kernel", found / peak),
+        (difference, (found - exact) / (gap or 1)),
+    ):
+        wavfile.write(file := io.BytesIO(), round(check.rate), ((0.5 * sound).clip(-1, 1) * 32767).astype(np.int16))
+        source = f"data:audio/wav;base64,{base64.b64encode(file.getvalue()).decode()}"
+        players += f'<div>{as_html([name])}<audio controls src="{source}"></audio></div>'
+    return f'<div style="display:flex;flex-wrap:wrap;gap:1em">{players}</div>'
+
+
+def error_figure(check: Check) -> Any:
+    return check.worst.excerpt and plot_error(check.worst.excerpt, _signal(check) and check.rate)
+
+
+@dataclass
+class ResultView:
+    lines: Sequence[str]
+    figure: Any
+    above: str = ""  # HTML, around the figure
+    below: str = ""
+    failed: bool = field(default=False, kw_only=True)
+
+    def html(self) -> str:
+        text = as_html(self.lines[:1], ERROR_STYLE if self.failed else "font-weight:bold") + as_html(self.lines[1:])
+        picture = image_html(self.figure._repr_png_()) if self.figure else ""
+        # The classes keep MathJax away from dollar signs in the user's text.
+        return f'<div class="tex2jax_ignore mathjax_ignore">{text}{self.above}{picture}{self.below}</div>'
+
+
+@functools.singledispatch
+def view_of(result: object) -> ResultView:
+    raise TypeError(f"there is no view of a {type(result).__name__}")
+
+
+@view_of.register
+def _check(check: Check) -> ResultView:
+    return ResultView(
+        check.lines(), error_figure(check), sounds_html(check), assembly_html(check.kernels), failed=not check.ok
+    )
+
+
+@view_of.register
+def _measurement(measurement: Measurement) -> ResultView:
+    if not (timing := measurement.largest):
+        view = _check(measurement.check)
+        view.lines = measurement.lines()
+        return view
+    groups = {f"Measured here: {timing.machine}": (timing.timings, timing.nbytes)} if timing.seconds else {}
+    return ResultView(measurement.lines(), plot_measurement(timing, groups), below=assembly_html(timing.kernels))
+
+
+@view_of.register
+def _sweep(sweep: Sweep) -> ResultView:
+    figure = plot_sweeps({sweep.machine: (sweep.rows, sweep.best)})
+    return ResultView(sweep.summary(), figure, below=table_html(sweep.table()), failed=sweep.best is None)
+
+
+@view_of.register
+def _profile(profile: Profile) -> ResultView:
+    return ResultView(profile.summary(), plot_profile(profile), below="".join(map(table_html, profile.tables())))
