@@ -44,19 +44,29 @@ def against_do_bench() -> None:
             print(f"{kernel} {shape}: ours {duration(ours)}, do_bench {duration(theirs)}, ratio {ours / theirs:.3f}")
 
 
+def profile_ratios(model: torch.nn.Module, mel: torch.Tensor) -> tuple[float, float, float]:
+    """The layers' sum over the profile's own call, and over calls around it; then the kernels alone over the latter.
+
+    A profile takes its overhead from its own calls, so only the last two are independent of it.
+    """
+    call = functools.partial(model, mel)
+    before, profile, after = wall_times(call, DEVICE, 3), wb.profile(model, mel), wall_times(call, DEVICE, 3)
+    layers, others = sum(row.seconds for row in profile.layers), statistics.median(before + after)
+    return layers / profile.seconds, layers / others, (layers - profile.overhead) / others
+
+
 @torch.no_grad()
 def profiles() -> None:
-    """The layers against calls that the profile has not seen, as it takes its overhead from its own."""
-    for size, frames in (("v2", 2048), ("v2", 256)) if ON_GPU else (("base", 64), ("tiny", 128)):
+    for size, frames in (("v2", 2048), ("v2", 256)) if ON_GPU else (("base", 64),):
         model, mel = wb.bench.vocoder(size).to(DEVICE), torch.randn(1, 100, frames, device=DEVICE)
         for state in ("stock", "accelerated"):
             if state == "accelerated":
                 wb.accelerate(model)
-            call = statistics.median(wall_times(functools.partial(model, mel), DEVICE, 9)[2:])
-            profile = wb.profile(model, mel)
-            layers = sum(row.seconds for row in profile.layers)
-            shares = f"layers {layers / call:.3f} of it, their kernels alone {(layers - profile.overhead) / call:.3f}"
-            print(f"profile, BigVGAN {size}, {frames} frames, {state}: a call {duration(call)}, {shares}")
+            wall_times(functools.partial(model, mel), DEVICE, 2)
+            columns = zip(*(profile_ratios(model, mel) for _ in range(5)), strict=True)
+            print(f"profile, BigVGAN {size}, {frames} frames, {state}:")
+            for name, ratios in zip(("own call", "other calls", "kernels alone"), columns, strict=True):
+                print(f"  {name}: median {statistics.median(ratios):.2f}, {min(ratios):.2f} to {max(ratios):.2f}")
 
 
 if __name__ == "__main__":

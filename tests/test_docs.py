@@ -31,7 +31,7 @@ def test_the_examples_run_and_print_what_they_say(page, python):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
-    targets = re.findall(r"\]\(([^)#]+)", page.read_text(encoding="utf-8"))
+    targets = re.findall(r"\]\(([^)#]+)", re.sub(r"(?s)```.*?```", "", page.read_text(encoding="utf-8")))
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
@@ -43,7 +43,7 @@ def test_every_public_function_is_listed_with_its_parameters():
         for name in module.__all__
         if callable(getattr(module, name))
     }
-    assert {name: re.findall(r"(?:^|, )\*?(\w+)", text) for name, text in listed.items()} == public
+    assert {name: re.findall(r"(?:^|, )\**(\w+)", text) for name, text in listed.items()} == public
 
 
 @pytest.mark.parametrize("interpret", [None, "1"])

@@ -46,13 +46,13 @@ def snake_reference(x, alpha):
 
 @triton.jit
 def energy_kernel(x_ptr, y_ptr, length, BLOCK: tl.constexpr = 64):
-    """It computes in the input's type, loops, and calls a tensor's method and libdevice in three spellings."""
+    """It computes in the input's type, loops, and calls libdevice in three spellings."""
     t, total = tl.arange(0, BLOCK), tl.zeros([BLOCK], x_ptr.dtype.element_ty)
     for start in range(0, length, BLOCK):
         x = tl.load(x_ptr + tl.program_id(0) * length + start + t, start + t < length, 0.0)
         total += x * x
     mean = tl.sum(total, 0).to(tl.float32) / length
-    tl.store(y_ptr + tl.program_id(0), libdevice.pow(tanh(mean), 2.0) + tl.extra.libdevice.log1p(mean))
+    tl.store(y_ptr + tl.program_id(0), libdevice.pow(tanh(mean), 2.0) + tl.extra.cuda.libdevice.log1p(mean))
 
 
 def energy(x, kernel=energy_kernel):
@@ -89,4 +89,15 @@ def hold_kernel(x_ptr, y_ptr, BLOCK: tl.constexpr):
 
 def centre(x, num_warps):
     hold_kernel[(1,)](x, y := torch.empty_like(x), len(x), num_warps=num_warps)
+    return y
+
+
+@triton.jit
+def queue_kernel(x_ptr, y_ptr, next_ptr):
+    at = tl.atomic_add(next_ptr, 1)
+    tl.store(y_ptr + at, tl.load(x_ptr + at))
+
+
+def queued_copy(x):
+    queue_kernel[(len(x),)](x, y := torch.empty_like(x), x.new_zeros(1, dtype=torch.int32))
     return y

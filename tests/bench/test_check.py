@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import workbench as wb
 from tests.helpers import each_type
-from workbench.bench import KernelBenchmark
+from workbench.bench import KernelBenchmark, roofline
 from workbench.bench.check.locate import locate
 
 
@@ -169,6 +169,46 @@ def test_a_native_kernel_that_overruns_a_tensor_is_caught(side, target):
         return y
 
     assert f"writes 1 element {side} of {target}" in KernelBenchmark(fn, reference, (torch.randn(50),)).check().reason
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int32])
+@pytest.mark.parametrize("gain", [None, 2])
+def test_an_overrun_that_only_carries_a_redzones_values_along_is_caught(dtype, gain):
+    def longer(tensor):
+        return np.lib.stride_tricks.as_strided(tensor.numpy(), (53,), (tensor.itemsize,))
+
+    def fn(x, out=None):
+        out = torch.empty_like(x) if out is None else out
+        with np.errstate(invalid="ignore"):
+            longer(out)[:] = longer(x) * gain if gain else longer(x)
+        return out
+
+    def scale(x, out=None):
+        return torch.mul(x, gain or 1, out=out)
+
+    x = (9 * torch.randn(50)).to(dtype)
+    for args in [(x,), (x, x.clone())] + [(x, x)] * bool(gain):
+        assert "writes 3 elements past the end" in KernelBenchmark(fn, scale, args).check().reason
+
+
+@pytest.mark.parametrize("gain", [None, 2])
+def test_a_load_out_of_bounds_that_reaches_the_output_is_named(gain):
+    def advance(x):
+        beyond = torch.from_numpy(np.lib.stride_tricks.as_strided(x.numpy(), (52,), (4,)))[2:]
+        return beyond * gain if gain else beyond.clone()
+
+    check = KernelBenchmark(advance, lambda x: (gain or 1) * F.pad(x, (-2, 2)), (torch.randn(50),)).check()
+    assert "depends on memory outside the inputs in the last 2 samples" in check.reason
+
+
+def test_a_default_device_changes_nothing():
+    x, layer = torch.randn(2, 50), torch.nn.Linear(50, 3)
+    roofline._peak.cache_clear()
+    with torch.device("meta"):
+        bench = KernelBenchmark(right, reference, (x,))
+        assert bench.check(gradients=True)
+        assert bench.time().seconds
+        assert wb.profile(layer, x).floor
 
 
 def test_a_result_that_varies_is_caught_however_small_the_change():

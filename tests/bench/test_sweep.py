@@ -83,6 +83,20 @@ def test_an_interrupt_returns_what_was_measured(spend):
     assert "stopped after 2 of 4" in repr(sweep)
 
 
+def test_a_lost_device_ends_the_sweep_and_keeps_its_rows(spend, monkeypatch):
+    def synchronize():
+        raise RuntimeError("an illegal memory access")
+
+    def fn(x, key):
+        if key == "wild":
+            monkeypatch.setattr(torch.cpu, "synchronize", synchronize)
+        return 2 * x
+
+    sweep = KernelBenchmark(fn, lambda x: x + x, (torch.ones(9),), {"key": ["a", "wild", "c"]}).sweep()
+    assert (sweep.best, [row.ok for row in sweep.rows]) == ({"key": "a"}, [True, False])
+    assert all(words in sweep.rows[1].reason for words in ("illegal memory access", "the sweep ends here"))
+
+
 def test_a_config_that_fails_only_when_timed_does_not_stop_the_sweep(spend):
     bench = bench_with(spend, {"a": [10], "b": [1, 1, 1, None], "c": [5]})
     assert [(row.ok, "while being timed" in row.reason) for row in bench.sweep().rows] == [(1, 0), (0, 1), (1, 0)]

@@ -1,5 +1,6 @@
 """A user's Triton kernel: on the GPU if there is one, and in the interpreter with no variable set."""
 
+import copy
 import re
 import shutil
 import subprocess
@@ -8,9 +9,11 @@ from pathlib import Path
 import pytest
 import torch
 
+import workbench as wb
 from tests.conftest import GPU
 from tests.helpers import each_type, missing, need
 from workbench.bench import KernelBenchmark, cards, launches
+from workbench.bench.check.redzones import PoisonedAllocations, Redzones
 
 
 @pytest.fixture
@@ -62,6 +65,24 @@ def test_tensor_methods_and_autotune_work_in_the_interpreter(kernels):
     tuned = triton.autotune([triton.Config({"BLOCK": size}) for size in (32, 64)], ["length"])(kernels.energy_kernel)
     assert KernelBenchmark(lambda x: kernels.energy(x, tuned), kernels.energy_reference, (x,)).check()
     assert (len(tuned.configs), tuned.cache) == (2, {})
+
+
+def test_an_autotuner_times_its_configs_without_the_checks_overhead(kernels, monkeypatch):
+    from workbench.kernels._common import triton_internals
+
+    def do_bench(call, quantiles):
+        call()
+        return [torch.empty(9).untyped_storage().nbytes() - len(direct)] * 3
+
+    triton, direct, handled, redzones = need("triton"), [], [], Redzones()
+    monkeypatch.setattr(triton_internals, "_jit_run", lambda *args, BLOCK, **kwargs: direct.append(BLOCK))
+    configs = [triton.Config({"BLOCK": size}) for size in (32, 64)]
+    tuned = triton.autotune(configs, ["length"], do_bench=do_bench)(kernels.energy_kernel)
+    x = torch.ones(2, 9)
+    intercept = triton_internals.intercept_launches(lambda *launch: handled.append(launch[3]["BLOCK"]), autotune=True)
+    with intercept, PoisonedAllocations(redzones):
+        tuned[(2,)](x, x, 9)
+    assert (direct, handled, redzones._zones) == ([32, 64], [64], [])
 
 
 @pytest.mark.parametrize(
@@ -174,6 +195,20 @@ def test_it_also_works_with_the_interpreters_variable_set(kernels, python):
         print(bench.time().ok, bench.time().seconds, bench.check(FAULT="far").reason)
     """
     assert "True None Out of bounds: line" in python(script, TRITON_INTERPRET="1")
+
+
+@pytest.mark.skipif(not GPU, reason="needs a GPU")
+def test_on_a_gpu_a_function_that_captures_a_cuda_graph_passes():
+    stock, mel = wb.bench.vocoder("tiny").cuda(), torch.randn(1, 100, 32, device="cuda")
+    wb.accelerate(fast := copy.deepcopy(stock))
+    assert (check := KernelBenchmark(fast, stock, (mel,), tolerance=1e-3).check()), check
+
+
+def test_a_kernel_that_indexes_by_an_atomic_counter_is_not_replayed(kernels, device):
+    measurement = KernelBenchmark(kernels.queued_copy, torch.clone, (torch.randn(50, device=device),)).time()
+    assert measurement.ok, measurement
+    assert "tt.atomic" in measurement.kernels[0].asm["ttir"]
+    assert (bool(measurement.seconds), measurement.kernels[0].seconds) == (device == "cuda", None)
 
 
 @pytest.mark.skipif(not GPU, reason="needs a GPU")

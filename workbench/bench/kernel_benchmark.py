@@ -202,20 +202,26 @@ class KernelBenchmark:
         timings["floor"] = scaled(timings["floor"], max(compute / copy, 1))
         roofs = max(nbytes, 1) / copy, flops.total / compute if compute else math.inf
         result = InputTiming(machine_name(device), flops.total, nbytes, *roofs, [], timings)
-        if check.inputs[label].kernels:
+        if check.inputs[label].kernels and device.type == "cuda":
             result.kernels = self._time_launches(fn, self._checkers[label])
             result.multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
         return result
 
     def _time_launches(self, fn: Function, checker: Checker) -> list[TritonKernel]:
-        """Each Triton kernel of one call, timed alone."""
+        """Each Triton kernel of one call, timed alone.
+
+        One with atomics is not: it may index by a counter that `fn` resets, and a replay would run out of bounds.
+        """
         with torch.no_grad(), (launches := Launches(find_card(self.card))).watch(checker.device):
             fn(*checker.timing_args())
-        replays: Any = {str(key): launch.replay for key, launch in launches.launched.items()}
-        timings = measure(replays, checker.device, seconds=0.02, launches=False).values()
+        launched = {str(key): launch for key, launch in launches.launched.items()}
+        replays: Any = {
+            key: each.replay for key, each in launched.items() if "tt.atomic" not in each.compiled.asm["ttir"]
+        }
+        timings = measure(replays, checker.device, seconds=0.02, launches=False)
         return [
-            dataclasses.replace(inspect_kernel(*launch[:4]), seconds=timing["median"])
-            for launch, timing in zip(launches.launched.values(), timings, strict=True)
+            dataclasses.replace(inspect_kernel(*launch[:4]), seconds=timings[key]["median"] if key in timings else None)
+            for key, launch in launched.items()
         ]
 
     # Sweeping
@@ -238,22 +244,33 @@ class KernelBenchmark:
         ]
         return [scaled(total, 1) for total in totals]
 
+    def _sweep_row(self, config: dict[str, Any], labels: list[str], seconds: float) -> SweepRow:
+        try:
+            check = self.check(**config)
+        except RuntimeError as error:  # the check's own tensors are out of memory, or lost with the CUDA context
+            return SweepRow(config, False, f"{explain(error)}.")
+        row = SweepRow(config, check.ok, check.reason)
+        if kernels := check.kernels:
+            row.registers = max(kernel.registers for kernel in kernels)
+            row.spilled_bytes = max(kernel.spilled_bytes for kernel in kernels)
+            row.occupancy = min((k.occupancy for k in kernels if k.occupancy is not None), default=None)
+        try:
+            row.timing = self._total_times([config], labels, seconds)[0] if row.ok and not check.interpreted else None
+        except Exception as error:
+            row.ok, row.reason = False, f"It fails while being timed: {explain(error)}."
+        return row
+
     def _sweep_rows(self, labels: list[str]) -> Iterator[SweepRow]:
-        seconds = 0.03 if self._checkers[labels[0]].device.type == "cuda" else 0.15  # CPU timings are noisier
+        device = self._checkers[labels[0]].device
         for config in self._grid():
-            with _lock:
-                check = self.check(**config)
-                row = SweepRow(config, check.ok, check.reason)
-                if kernels := check.kernels:
-                    row.registers = max(kernel.registers for kernel in kernels)
-                    row.spilled_bytes = max(kernel.spilled_bytes for kernel in kernels)
-                    row.occupancy = min((k.occupancy for k in kernels if k.occupancy is not None), default=None)
-                try:
-                    row.timing = (
-                        self._total_times([config], labels, seconds)[0] if row.ok and not check.interpreted else None
-                    )
-                except Exception as error:
-                    row.ok, row.reason = False, f"It fails while being timed: {explain(error)}."
+            with _lock:  # CPU timings are noisier
+                row = self._sweep_row(config, labels, 0.03 if device.type == "cuda" else 0.15)
+            try:
+                torch.get_device_module(device).synchronize()
+            except RuntimeError:  # after an illegal address, every CUDA call fails
+                row.reason += " This process cannot use the GPU again, so the sweep ends here."
+                yield row
+                return
             yield row
 
     def _choose_best(self, sweep: Sweep, labels: list[str]) -> None:

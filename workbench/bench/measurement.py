@@ -62,7 +62,7 @@ class InputTiming:
             return ""
         kernel = max(self.kernels, key=lambda each: each.seconds or 0)
         launched, traffic = sum(each.seconds or 0 for each in self.kernels), sum(each.nbytes for each in self.kernels)
-        if self.seconds and 0 < launched < self.seconds / 2:
+        if self.seconds and all(each.seconds for each in self.kernels) and launched < self.seconds / 2:
             return f"its Triton kernels take only {duration(launched)}, and the rest is other work or the host's"
         if kernel.spilled_bytes:
             return f"{kernel.name} spills {kernel.spilled_bytes} bytes of registers per thread"

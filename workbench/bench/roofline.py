@@ -67,7 +67,7 @@ def _matmul_precision(precision: str) -> Iterator[None]:
 def _peak(device: torch.device, tensor_core_type: torch.dtype | None) -> float:
     """FLOP/s of a large matmul: on tensor cores in that type, or for None in float32 without them."""
     size, generator = 4096 if device.type == "cuda" else 1024, torch.Generator().manual_seed(0)
-    square = torch.randn(size, size, generator=generator).to(device, tensor_core_type or torch.float32)
+    square = torch.randn(size, size, generator=generator, device="cpu").to(device, tensor_core_type or torch.float32)
     with _matmul_precision("tf32" if tensor_core_type else "ieee"), torch.autocast(device.type, enabled=False):
         return 2 * size**3 / measure({"": lambda: square @ square}, device, seconds=0.1, launches=False)[""]["q20"]
 
@@ -82,18 +82,16 @@ def compute_floor(flops: Flops, device: torch.device) -> float:
 
 def _operator_flops(operator: Any, args: Any, kwargs: Any, result: Any, formulas: dict[Any, Any]) -> Flops:
     name, tensors = operator.name().partition(".")[0], tensors_in((args, result))
+    # PyTorch's counter has no formula for the CPU's attention, and in torch 2.7 refuses grouped queries.
+    if "scaled_dot_product" in name and "backward" not in name:
+        query, key, value = args[:3]
+        return Flops(0, 2 * query.shape[:-1].numel() * key.shape[-2] * (query.shape[-1] + value.shape[-1]), query.dtype)
     if formula := formulas.get(operator.overloadpacket):
         count = formula(*args, **kwargs, out_val=result)
         if "convolution" in name and args[1].shape[1] == 1 and args[0].shape[1] == args[1].shape[0]:  # depthwise
             return Flops(count)
         return Flops(0, count, tensors[0].dtype)
-    if "scaled_dot_product" in name:  # PyTorch's counter has no formula for the CPU's attention
-        return Flops(
-            0,
-            2 * args[0].shape[:-1].numel() * args[1].shape[-2] * (args[0].shape[-1] + args[2].shape[-1]),
-            args[0].dtype,
-        )
-    if "_rnn" in name:  # nor for LSTMs and GRUs, where each step multiplies by every weight matrix
+    if "_rnn" in name:  # it has none for LSTMs and GRUs, where each step multiplies by every weight matrix
         weights = [
             tensor for tensor in tensors_in(args[1] if isinstance(args[1], list) else args[1:3]) if tensor.ndim == 2
         ]
@@ -110,7 +108,7 @@ def _operator_flops(operator: Any, args: Any, kwargs: Any, result: Any, formulas
 def counting(record: Callable[[Any, Any, Any, Any, Flops], None]) -> contextlib.AbstractContextManager[object]:
     """Calls `record(operator, args, kwargs, result, flops)` for each operator.
 
-    Matmuls, convolutions and attention are counted by PyTorch's FLOP counter, which leaves out everything else.
+    Matmuls and convolutions are counted by PyTorch's FLOP counter, which leaves out most other operators.
     """
     from torch.utils.flop_counter import flop_registry
 

@@ -32,7 +32,8 @@ def _copies(args: tuple[Any, ...], copy: Callable[[Tensor], Tensor]) -> tuple[An
 
 def _outputs(result: Any) -> list[Tensor]:
     leaves = [leaf for leaf in leaves_of(result) if isinstance(leaf, Tensor | np.ndarray | np.number | int | float)]
-    return [torch.as_tensor(leaf).resolve_conj().resolve_neg() for leaf in leaves]
+    tensors = [leaf if isinstance(leaf, Tensor) else torch.as_tensor(leaf, device="cpu") for leaf in leaves]
+    return [tensor.resolve_conj().resolve_neg() for tensor in tensors]
 
 
 def _argument_names(reference: Function, args: tuple[Any, ...]) -> list[str]:
@@ -89,8 +90,8 @@ class Checker:
             if not (ends := [output for output in outputs if output.requires_grad]):
                 raise CannotRun("the output has no gradient; a kernel needs a torch.autograd.Function for that")
             # Random eighths, which every type holds exactly.
-            seeds = [torch.randint(-16, 17, end.shape, generator=torch.Generator().manual_seed(0)) / 8 for end in ends]
-            seeds = [seed.to(end) for seed, end in zip(seeds, ends, strict=True)]
+            random = torch.Generator().manual_seed(0)
+            seeds = [(torch.randint(-16, 17, end.shape, generator=random, device="cpu") / 8).to(end) for end in ends]
             grads = torch.autograd.grad(ends, leaves, seeds, materialize_grads=True)
         return [each.detach() for each in (*outputs, *grads)]
 

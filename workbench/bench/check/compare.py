@@ -9,7 +9,7 @@ from torch import Tensor
 from ..report import type_name
 from .expected import Expected
 from .locate import locate
-from .redzones import OUTSIDE, UNWRITTEN, bits
+from .redzones import UNWRITTEN, bits, from_redzone
 from .result import Excerpt, InputCheck
 
 
@@ -59,7 +59,7 @@ def _describe(found: Tensor, expected: Expected, error: Tensor, wrong: Tensor) -
     marked = functools.partial(_per_element, like=found)
     kinds = {
         "was never written in {}": marked(bits(found) == UNWRITTEN),
-        "depends on memory outside the inputs in {}": marked(bits(found) == OUTSIDE),
+        "depends on memory outside the inputs in {}": marked(from_redzone(found)),
         "is NaN in {} (memory that was never written is NaN too)": found.isnan(),
         "is infinite in {}": found.isinf(),
     }

@@ -11,7 +11,11 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 REDZONE_BYTES = 1 << 16  # on each side. An overrun by one block of 16384 float32 samples stays inside it
-UNWRITTEN, OUTSIDE = -27, -43
+UNWRITTEN = -27
+# Each tensor's redzones get another of these, or a copy that overruns both of its tensors would change nothing.
+_OUTSIDE = range(-59, -27)
+# Redzones have this bit cleared. Arithmetic sets it, so an overrun in place changes them too.
+_QUIET_NAN_BIT = {torch.float16: 1 << 9, torch.bfloat16: 1 << 6, torch.float32: 1 << 22, torch.float64: 1 << 51}
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _FACTORIES = {torch.empty, torch.empty_like, torch.empty_strided, Tensor.new_empty, Tensor.new_empty_strided}
 
@@ -26,11 +30,21 @@ def identical(a: Tensor, b: Tensor) -> bool:
     return a.dtype == b.dtype and torch.equal(bits(a), bits(b))
 
 
+def _quiet_nan_bit(tensor: Tensor) -> int:
+    return _QUIET_NAN_BIT.get(tensor.real.dtype, 0)
+
+
+def from_redzone(tensor: Tensor) -> Tensor:
+    """Which of `bits(tensor)` came out of a redzone. Integers cannot tell."""
+    quiet = bits(tensor) | _quiet_nan_bit(tensor)
+    return (quiet >= _OUTSIDE.start) & (quiet < _OUTSIDE.stop) & bool(_quiet_nan_bit(tensor))
+
+
 class Redzones:
     """Allocates tensors between redzones, and later tells which of those were written to."""
 
     def __init__(self) -> None:
-        self._zones: list[tuple[str, str, Tensor]] = []
+        self._zones: list[tuple[str, str, Tensor, int]] = []
 
     def like(self, tensor: Tensor, name: str, *, poison: bool = False) -> Tensor:
         """A new tensor with the same shape, strides and alignment. Its storage ends where it does."""
@@ -41,8 +55,9 @@ class Redzones:
         span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
         before = (REDZONE_BYTES + tensor.data_ptr() % 64) // tensor.itemsize
         memory = tensor.new_empty(before + span + REDZONE_BYTES // tensor.itemsize)
+        pattern = _OUTSIDE[len(self._zones) // 2 % len(_OUTSIDE)] & ~_quiet_nan_bit(tensor)
         for side, zone in (("before the start", memory[:before]), ("past the end", memory[before + span :])):
-            self._zones.append((name, side, bits(zone).fill_(OUTSIDE)))
+            self._zones.append((name, side, bits(zone).fill_(pattern), pattern))
         if poison:
             bits(memory[before : before + span]).fill_(UNWRITTEN)
         storage = memory.untyped_storage()[before * tensor.itemsize : (before + span) * tensor.itemsize]
@@ -60,7 +75,7 @@ class Redzones:
         return copied
 
     def overruns(self) -> list[str]:
-        found = [(name, side, int((zone != OUTSIDE).sum())) for name, side, zone in self._zones]
+        found = [(name, side, int((zone != pattern).sum())) for name, side, zone, pattern in self._zones]
         return [f"out of bounds: it writes {_elements(count)} {side} of {name}" for name, side, count in found if count]
 
 
@@ -77,5 +92,7 @@ class PoisonedAllocations(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs := kwargs or {}))
         if func not in _FACTORIES or result.is_meta or any(map(kwargs.get, ("requires_grad", "pin_memory"))):
+            return result
+        if result.is_cuda and torch.cuda.is_current_stream_capturing():  # the fills would be recorded, and not run
             return result
         return self._redzones.like(result, f"the {list(result.shape)} tensor that it allocates", poison=True)

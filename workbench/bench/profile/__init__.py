@@ -70,6 +70,16 @@ def _layer_names(model: nn.Module, activations: set[str]) -> dict[nn.Module, str
     return names
 
 
+@contextlib.contextmanager
+def _marking(modules: Mapping[nn.Module, str], marker: Marker) -> Iterator[None]:
+    observers.append(marker)
+    try:
+        with around_modules(modules, marker.layer):
+            yield
+    finally:
+        observers.remove(marker)
+
+
 def _trace(call: Callable[[], object], marker: Marker, device: torch.device, calls: int) -> list[CallTimes]:
     on_gpu = device.type == "cuda" and ProfilerActivity.CUDA in torch.profiler.supported_activities()
     wait = torch.get_device_module(device).synchronize
@@ -100,10 +110,15 @@ def _trace(call: Callable[[], object], marker: Marker, device: torch.device, cal
 
 
 def _medians(samples: Iterable[Mapping[str, float]]) -> Any:
-    """As a Counter, so that a layer with no kernels has 0."""
+    """As a Counter, so that a layer with no kernels has 0.
+
+    Pauses strike other layers in each call, so the medians add up to too little. They are scaled to the median total.
+    """
     every = list(samples)
     names = dict.fromkeys(name for each in every for name in each)
-    return Counter({name: max(statistics.median(each.get(name, 0) for each in every), 0) for name in names})
+    medians = {name: max(statistics.median(each.get(name, 0) for each in every), 0) for name in names}
+    scale = max(statistics.median(sum(each.values()) for each in every), 0) / (sum(medians.values()) or 1)
+    return Counter({name: scale * seconds for name, seconds in medians.items()})
 
 
 def _count_work(
@@ -144,17 +159,14 @@ def profile(model: Any, *inputs: Any, **keywords: Any) -> Profile:
         marker = Marker(modules, {id(t): name for part, name in layers.items() for t in part.parameters(recurse=False)})
         second = wall_times(call, device, 2)[1]  # the first call compiles
         calls = min(max(round(_SECONDS / second), 1 if second > 10 else 3), 9)
-        walls = [second, *wall_times(call, device, calls // 2 if device.type == "cpu" else calls)]
-        observers.append(marker)
-        try:
-            with around_modules(modules, marker.layer):
-                if second < _SECONDS:  # a compiled model may compile again with the hooks
+        # A CPU's speed drifts, so its two kinds of call take turns. A GPU's launches stay slower once it is profiled.
+        walls, traced = [second], list[CallTimes]()
+        for count in [1] * calls if device.type == "cpu" else [calls]:
+            walls += wall_times(call, device, count)
+            with _marking(modules, marker):
+                if not traced and second < _SECONDS:  # a compiled model may compile again with the hooks
                     call()
-                traced = _trace(call, marker, device, calls)
-        finally:
-            observers.remove(marker)
-        # A CPU's speed drifts, so half of its calls come now. A GPU's launches stay slower after its profiler has run.
-        walls += wall_times(call, device, (calls + 1) // 2) if device.type == "cpu" else []
+                traced += _trace(call, marker, device, count)
         work = _count_work(module, call, marker.seen, coverage.accelerated)
 
     busy, idle = _medians(times.busy for times in traced), _medians(times.idle for times in traced)

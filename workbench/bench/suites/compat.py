@@ -91,7 +91,7 @@ def _time(name: str, applied: bool, device: str, seconds: float) -> Timing:
         # the function is scripted afresh, so it is not too late
         warnings.filterwarnings("ignore", "workbench: too late")
         with compat.apply("zluda", skip=others, quiet=True):
-            x = torch.randn(work.shape, generator=torch.Generator().manual_seed(0)).to(device, work.dtype)
+            x = torch.randn(work.shape, generator=torch.Generator().manual_seed(0), device="cpu").to(device, work.dtype)
             return measure({name: work.prepare(x)}, device, seconds=seconds)[name]
 
 

@@ -66,7 +66,7 @@ def _convolutions_alone(graph: Graph, mel: Tensor) -> Callable[[], object]:
 
 
 def _mel(frames: int, device: torch.device, dtype: torch.dtype) -> Tensor:
-    return torch.randn(1, MELS, frames, generator=torch.Generator().manual_seed(0)).to(device, dtype)
+    return torch.randn(1, MELS, frames, generator=torch.Generator().manual_seed(0), device="cpu").to(device, dtype)
 
 
 def _errors(models: dict[str, Model], stock: nn.Module, mel: Tensor) -> dict[str, float]:

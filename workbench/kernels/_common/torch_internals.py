@@ -364,6 +364,10 @@ def without_compilation() -> contextlib.AbstractContextManager[object]:
     return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else contextlib.nullcontext()
 
 
+def without_function_modes() -> contextlib.AbstractContextManager[object]:
+    return torch._C.DisableTorchFunction()
+
+
 def profiler_range(name: str) -> contextlib.AbstractContextManager[object]:
     """A named range in `torch.profiler`. `record_function` would cost microseconds even when nothing is profiled."""
     fast = getattr(torch._C._profiler, "_RecordFunctionFast", torch.profiler.record_function)

@@ -17,6 +17,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+from .torch_internals import without_function_modes
+
 _SCALAR_TYPES = {"int32": "i32", "int64": "i64", "fp32": "fp32"}
 
 
@@ -78,10 +80,11 @@ def intercept_launches(handler: Callable[..., Any], autotune: bool) -> Iterator[
     """
     from triton.runtime.interpreter import InterpretedFunction
 
-    thread, autotuned_run = threading.get_ident(), triton.runtime.Autotuner.run
+    thread, tuning = threading.get_ident(), list[object]()
+    autotuned_run, time_config = triton.runtime.Autotuner.run, triton.runtime.Autotuner._bench
 
     def run(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
-        if isinstance(kernel, triton.JITFunction) and (threading.get_ident() != thread or warmup):
+        if isinstance(kernel, triton.JITFunction) and (threading.get_ident() != thread or warmup or tuning):
             return _jit_run(kernel, *args, grid=grid, warmup=warmup, **kwargs)
         return handler(kernel, grid, args, kwargs)
 
@@ -91,12 +94,21 @@ def intercept_launches(handler: Callable[..., Any], autotune: bool) -> Iterator[
             tuner.configs = tuner.configs[:1]
         return autotuned_run(tuner, *args, **kwargs)
 
+    def time_undisturbed(tuner: Any, *args: Any, **kwargs: Any) -> Any:
+        """The autotuner keeps its choice for the process, so the handler and the caller's modes must not slow it."""
+        tuning.append(tuner)
+        try:
+            with without_function_modes():
+                return time_config(tuner, *args, **kwargs)
+        finally:
+            tuning.pop()
+
     def index(kernel: Any, grid: Any) -> Callable[..., Any]:
         return functools.partial(run, kernel, grid=grid, warmup=False)
 
     with (
         mock.patch.object(triton.JITFunction, "run", run),
-        mock.patch.object(triton.runtime.Autotuner, "run", run_first_config),
+        mock.patch.multiple(triton.runtime.Autotuner, run=run_first_config, _bench=time_undisturbed),
         mock.patch.multiple(InterpretedFunction, create=True, run=run, __getitem__=index),  # with TRITON_INTERPRET=1
     ):
         yield

@@ -144,7 +144,8 @@ def _interpretable(function: Any) -> Any:
 @contextlib.contextmanager
 def _interpreted_language() -> Iterator[None]:
     """The interpreter replaces `triton.language`, which breaks compilation, and older Tritons never put it back."""
-    owners = [tl, tl.core, tl.math, tl.extra, *(value for value in vars(tl.core).values() if isinstance(value, type))]
+    extras = [tl.extra, *(value for value in vars(tl.extra).values() if hasattr(value, "libdevice"))]  # cuda and hip
+    owners = [tl, tl.core, tl.math, *extras, *(value for value in vars(tl.core).values() if isinstance(value, type))]
     saved = [(owner, dict(vars(owner))) for owner in owners]
     try:
         interpreter._patch_lang(types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
@@ -152,7 +153,8 @@ def _interpreted_language() -> Iterator[None]:
         for name, member in list(vars(tl.tensor).items()):
             if isinstance(member, JITFunction):  # for `x.sum()`, the compiler would pass x
                 setattr(tl.tensor, name, functools.partialmethod(member))
-        tl.extra.libdevice = _Libdevice()
+        for module in extras:
+            module.libdevice = _Libdevice()
         for module in (tl, tl.core):
             module.reduce, module.associative_scan = map(_reduce_in_float32, (module.reduce, module.associative_scan))
         with mock.patch.object(interpreter, "_patch_lang"):

@@ -1,6 +1,7 @@
 """What a tuning panel tunes: a user's benchmark, or one of our kernels at a shape and type that can be changed."""
 
 import copy
+import gc
 import math
 import re
 from collections.abc import Iterable
@@ -137,6 +138,8 @@ class OurKernel(UserKernel):
         old, wanted = self._benchmark, (self.controls["shape"].value, self.controls["dtype"].value)
         if (old.shape, old.dtype) != wanted:
             self._benchmark = type(old)(old.name, *wanted, old.device)
+            del old
+            gc.collect()  # a benchmark refers to itself, and may hold gigabytes
         return self._benchmark, self._benchmark.label
 
     def on_interpreted(self) -> None:

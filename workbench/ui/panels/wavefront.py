@@ -14,7 +14,7 @@ class WavefrontPanel(Panel):
 
     def __init__(self) -> None:
         row, column = torch.arange(6)[:, None], torch.arange(11)
-        noise = torch.randint(3, (6, 11), generator=torch.Generator().manual_seed(1))
+        noise = torch.randint(3, (6, 11), generator=torch.Generator().manual_seed(1), device="cpu")
         self._cost = ((2 * row - column).abs().clamp(max=6) + noise).float()
         self._steps = sum(self._cost.shape) - 1
         super().__init__({"step": slider("step", [*range(1, self._steps + 1), "back"], 7)})
