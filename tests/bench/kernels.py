@@ -70,9 +70,9 @@ def peak_kernel(x_ptr, y_ptr, LENGTH: tl.constexpr):
 
 
 @triton.jit
-def matmul_kernel(a_ptr, b_ptr, c_ptr, N: tl.constexpr):
+def matmul_kernel(a_ptr, b_ptr, c_ptr, N: tl.constexpr, PRECISION: tl.constexpr = None):
     at = tl.arange(0, N)[:, None] * N + tl.arange(0, N)[None, :]
-    tl.store(c_ptr + at, tl.dot(tl.load(a_ptr + at), tl.load(b_ptr + at)))
+    tl.store(c_ptr + at, tl.dot(tl.load(a_ptr + at), tl.load(b_ptr + at), input_precision=PRECISION))
 
 
 def matmul(a, b):
@@ -101,3 +101,30 @@ def queue_kernel(x_ptr, y_ptr, next_ptr):
 def queued_copy(x):
     queue_kernel[(len(x),)](x, y := torch.empty_like(x), x.new_zeros(1, dtype=torch.int32))
     return y
+
+
+@triton.jit
+def overlap_add_kernel(frames_ptr, y_ptr, lock_ptr, HOW: tl.constexpr):
+    at, frame = 32 * tl.program_id(0) + tl.arange(0, 64), tl.load(frames_ptr + 64 * tl.program_id(0) + tl.arange(0, 64))
+    if HOW == "atomic":
+        tl.atomic_add(y_ptr + at, frame)
+    else:
+        if HOW == "lock":
+            while tl.atomic_cas(lock_ptr, 0, 1) == 1:
+                pass
+        tl.store(y_ptr + at, tl.load(y_ptr + at) + frame)
+        if HOW == "lock":
+            tl.atomic_xchg(lock_ptr, 0)
+
+
+def overlap_add(frames, HOW):
+    y = frames.new_zeros(32 * len(frames) + 32)
+    overlap_add_kernel[(len(frames),)](frames, y, frames.new_zeros(1, dtype=torch.int32), HOW)
+    return y
+
+
+@triton.jit
+def descriptor_kernel(x_ptr, y_ptr, rows, length):
+    x = tl.make_tensor_descriptor(x_ptr, [rows, length], [length, 1], [4, 64])
+    y = tl.make_tensor_descriptor(y_ptr, [rows, length], [length, 1], [4, 64])
+    y.store([0, 64 * tl.program_id(0)], 2 * x.load([0, 64 * tl.program_id(0)]))

@@ -68,7 +68,7 @@ FAULTS = {
     "has shape [2, 3, 1000], and should have [2, 3, 1001]": lambda x: right(x)[..., 1:],
     "has shape [1, 2, 3, 1001]": lambda x: right(x)[None],
     "has dtype float64, and should have": lambda x: right(x).double(),
-    "It gives 0 tensors, and the reference gives 1": lambda x: None,
+    "It returns no tensor": lambda x: None,
     "It gives 2 tensors": lambda x: (right(x), x),
     "of fails, `return x.view(7, 7)`": fails,
 }
@@ -109,6 +109,23 @@ def test_a_loud_row_does_not_excuse_a_quiet_one():
     assert check.where == "the last 2 samples of row [1]"
 
 
+def test_silence_does_not_pass_where_eager_has_lost_its_precision():
+    def oscillator(frequency):
+        return frequency.cumsum(-1).sin()
+
+    frequency = torch.full((2, 30000), 1.1).half()
+    assert KernelBenchmark(lambda f: oscillator(f.double()).half(), oscillator, (frequency,)).check()
+    assert "Eager is itself far" in KernelBenchmark(torch.zeros_like, oscillator, (frequency,)).check().reason
+
+
+def test_an_output_that_is_only_rounding_error_can_pass():
+    def centred_sum(x):
+        return (x - x.mean(-1, keepdim=True)).sum(-1)
+
+    assert KernelBenchmark(lambda x: x.new_zeros(len(x)), centred_sum, (torch.randn(99, 70),)).check()
+    assert KernelBenchmark(torch.square, torch.square, (torch.randn(999).half() * 1e-4,)).check()
+
+
 def test_a_given_tolerance_replaces_the_derived_one():
     def passes(tolerance):
         return KernelBenchmark(lambda x: right(x) + 1e-3, reference, (torch.randn(99),), tolerance=tolerance).check().ok
@@ -119,6 +136,14 @@ def test_a_given_tolerance_replaces_the_derived_one():
         True,
         True,
     ]
+
+
+def test_integers_may_be_off_only_by_a_given_tolerance():
+    def passes(tolerance):
+        codes = torch.arange(9, dtype=torch.uint8) + 2
+        return KernelBenchmark(lambda codes: codes - 2, torch.clone, (codes,), tolerance=tolerance).check().ok
+
+    assert [passes(each) for each in (None, 0.5, 1, 2)] == [False, False, False, True]
 
 
 def test_an_output_that_is_kept_between_calls_cannot_pass_on_its_old_values(device):
@@ -158,13 +183,14 @@ def test_memory_that_a_custom_op_leaves_unwritten_is_caught():
 
 @pytest.mark.parametrize("side", ["past the end", "before the start"])
 @pytest.mark.parametrize("target", ["x", "the [50] tensor that it allocates"])
-def test_a_native_kernel_that_overruns_a_tensor_is_caught(side, target):
+@pytest.mark.parametrize("allocate", [torch.empty_like, torch.zeros_like, torch.clone, lambda x: x.new_full((50,), 3)])
+def test_a_native_kernel_that_overruns_a_tensor_is_caught(side, target, allocate):
     @numba.njit
     def scribble(array, index):
         np.lib.stride_tricks.as_strided(array, (2,), (4 * index,))[1] = 1
 
     def fn(x):
-        y = torch.empty_like(x).copy_(right(x))
+        y = allocate(x).copy_(right(x))
         scribble((x if target == "x" else y).numpy(), 52 if side == "past the end" else -1)
         return y
 
@@ -237,6 +263,7 @@ class Scale(torch.autograd.Function):
     def backward(ctx, grad):
         x, gain = ctx.saved_tensors
         dx = torch.empty_like(x)
+        grad = grad.as_strided(x.shape, x.stride()) if ctx.fault == "strides" else grad
         dx[:, int(ctx.fault == "unwritten") :] = (grad * gain)[:, int(ctx.fault == "unwritten") :]
         return dx, None if ctx.fault == "none" else (grad * x).sum(1, True) * (1.01 if ctx.fault == "gain" else 1), None
 
@@ -247,6 +274,7 @@ def test_gradients_are_checked_on_request(device):
     assert bench.check(gradients=True)
     for fault, words in {
         "gain": "The gradient of gain is wrong in every sample",
+        "strides": "The gradients are wrong unless the output's is contiguous",
         "none": "The gradient of gain is wrong",
         "unwritten": "The gradient of x is NaN in the first sample of every row",
     }.items():
@@ -278,6 +306,12 @@ def test_the_reference_runs_in_float64_whatever_it_holds_or_makes():
     assert layer.weight.dtype == torch.float32
 
 
+def test_integers_that_a_reference_turns_into_floats_become_float64():
+    exact = (2.7 * torch.arange(5000, dtype=torch.float64)).sin().float()
+    check = KernelBenchmark(exact.mul, lambda x: x * (2.7 * torch.arange(5000)).sin(), (torch.ones(5000),)).check()
+    assert (check.ok, check.error < 1e-7, torch.get_default_dtype()) == (True, True, torch.float32)
+
+
 def test_an_argument_may_be_written_if_the_reference_writes_it():
     x = torch.randn(2, 40)
     original = x.clone()
@@ -290,6 +324,9 @@ def test_an_argument_may_be_written_if_the_reference_writes_it():
 
     bench = KernelBenchmark(into, into, (x, 2 * x))  # `out` holds the right values from the start
     assert bench.check()
+    for fn, returning in itertools.product([into, lambda x, out: out.copy_(2 * x)], repeat=2):
+        assert KernelBenchmark(fn, returning, (x, 2 * x)).check()
+    assert not KernelBenchmark(lambda x: 2 * x, lambda x: x.mul_(2), (x,)).check()
     assert "out was never written in the last 2 samples of every row" in bench.check(stop=-2).reason
 
 
@@ -317,6 +354,11 @@ def test_nan_and_infinity_are_right_only_where_the_reference_has_them():
     for wrong in (lambda x: x.log().nan_to_num(0, 0, -torch.inf), lambda x: x.log().nan_to_num(torch.nan, 0, 0)):
         assert not KernelBenchmark(wrong, torch.log, (x,)).check()
     assert KernelBenchmark(torch.exp, torch.exp, (torch.tensor([1.0, 20]).half(),)).check()
+
+
+def test_a_function_may_allocate_under_vmap():
+    fn = torch.vmap(lambda row: right(row.clone()) + torch.zeros_like(row))
+    assert (check := KernelBenchmark(fn, reference, (torch.randn(3, 9),)).check()), check
 
 
 def test_every_input_is_checked_and_named():
@@ -376,6 +418,8 @@ def test_our_own_function_passes_in_any_mode_and_no_setting_changes(mode, device
         ({"card": "Voodoo"}, "card must be one of"),
         ({"rate": 16}, "samples per second"),
         ({"reference": fails}, "the reference cannot be used.*of fails"),
+        ({"reference": lambda x: x + torch.rand(3)}, "its result is random"),
+        ({"reference": lambda x, y: x, "inputs": {"x": torch.ones(1)}}, "labels and tuples, and not keywords"),
         ({"reference": lambda x: None}, "it returns no tensor"),
         ({"reference": lambda x: x * torch.nan}, "NaN throughout"),
     ],

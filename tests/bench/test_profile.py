@@ -197,3 +197,30 @@ def test_a_gpus_kernel_belongs_to_the_layer_that_launched_it():
     (call,) = trace.read_calls(events, on_gpu=True)
     assert call.busy == pytest.approx({"block.conv": 70e-6, "block": 45e-6, "": 40e-6})
     assert call.idle == pytest.approx({"block.conv": 30e-6, "block": 5e-6, "": 10e-6})
+
+
+def test_each_call_gets_fresh_arguments_and_written_parameters_are_put_back():
+    lengths = []
+
+    class Cache:
+        def __init__(self):
+            self.keys = 2 * torch.ones(1, requires_grad=True)
+
+    class Step(nn.Embedding):
+        def forward(self, tokens, cache):
+            cache.keys = torch.cat([cache.keys, cache.keys])
+            lengths.append(len(cache.keys))
+            return super().forward(tokens)
+
+    model, cache = Step(4, 30, max_norm=0.1), Cache()
+    weight = model.weight.detach().clone()
+    wb.profile(model, torch.arange(4), cache=cache)
+    assert (set(lengths), len(cache.keys)) == ({2}, 1)
+    assert torch.equal(model.weight, weight)
+
+
+def test_a_fused_transformer_layer_has_the_flops_of_its_parts():
+    layer = nn.TransformerEncoderLayer(64, 4, 256, batch_first=True).eval()
+    matmuls = 2 * 50 * (4 * 64 * 64 + 2 * 64 * 256 + 2 * 50 * 64)
+    assert matmuls <= sum(row.flops for row in wb.profile(layer, torch.randn(1, 50, 64)).layers) < 1.05 * matmuls
+    assert torch.backends.mha.get_fastpath_enabled()

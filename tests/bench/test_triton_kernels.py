@@ -67,6 +67,48 @@ def test_tensor_methods_and_autotune_work_in_the_interpreter(kernels):
     assert (len(tuned.configs), tuned.cache) == (2, {})
 
 
+def test_the_interpreter_multiplies_in_tf32_where_the_card_would(kernels):
+    def matmul(a, b, precision=None):
+        kernels.matmul_kernel[(1,)](a, b, c := torch.empty_like(a), len(a), precision)
+        return c
+
+    args = tuple(torch.randn(2, 32, 32))
+    check = (bench := KernelBenchmark(matmul, torch.mm, args)).check()
+    assert "multiplies in TF32" in check.reason
+    assert 1e-3 < check.error < 0.05
+    assert bench.check(precision="ieee")
+    assert KernelBenchmark(matmul, torch.mm, args, card="T4").check()
+
+
+def test_a_sum_that_programs_share_needs_atomics(kernels):
+    def reference(frames):
+        return torch.nn.functional.fold(frames.T[None], (1, 32 * len(frames) + 32), (1, 64), stride=32).flatten()
+
+    bench = KernelBenchmark(kernels.overlap_add, reference, (torch.randn(5, 64),), {"HOW": ["plain", "atomic", "lock"]})
+    assert [row.ok for row in bench.sweep().rows] == [False, True, True]
+    assert re.search(r"race: .*tl.load\(y_ptr \+ at\).*elements of y_ptr", bench.check().reason)
+
+
+def test_tensor_descriptors_work_in_the_interpreter(kernels):
+    if version() < (3, 4):
+        pytest.skip("they are experimental in Triton 3.3")
+
+    def double(x, programs=4):
+        kernels.descriptor_kernel[(programs,)](x, y := torch.empty_like(x), *x.shape)
+        return y
+
+    bench = KernelBenchmark(double, lambda x: 2 * x, (torch.randn(3, 200),))
+    assert (check := bench.check()), check
+    assert bench.check(programs=3).where == "the last 8 samples of every row"
+    assert "must be integers, and is (3.125,)" in bench.check(programs=200 / 64).reason
+
+
+@pytest.mark.filterwarnings("ignore:TRITON_DEFAULT_FP_FUSION")
+def test_a_kernel_in_the_references_place_is_named(kernels):
+    with pytest.raises(ValueError, match="are fn and reference swapped"):
+        KernelBenchmark(kernels.snake_reference, kernels.snake, (torch.ones(2, 9), torch.ones(2))).check()
+
+
 def test_an_autotuner_times_its_configs_without_the_checks_overhead(kernels, monkeypatch):
     from workbench.kernels._common import triton_internals
 

@@ -122,7 +122,7 @@ def test_the_sounds_are_the_reference_the_kernel_and_their_amplified_difference(
     assert "<audio" not in KernelBenchmark(torch.clone, torch.clone, (x[:, :9],)).check()._repr_html_()
 
 
-@pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
+@pytest.mark.filterwarnings("error", "ignore::DeprecationWarning")  # older matplotlibs use pyparsing's old names
 @pytest.mark.parametrize("shape", [(), (1,), (0,), (2, 3000)])
 @pytest.mark.parametrize(
     "fn", [torch.clone, torch.zeros_like, lambda x: x * torch.nan, lambda x: x * 1e38, torch.argmax]

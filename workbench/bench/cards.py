@@ -108,6 +108,10 @@ class TritonKernel:
     seconds: float | None = None  # for one launch on a GPU
 
     @property
+    def uses_tf32(self) -> bool:
+        return ".tf32" in self.asm.get("ptx", "")
+
+    @property
     def assembly(self) -> str:
         """PTX or AMDGCN, without the debugging directives."""
         text = self.asm["amdgcn" if "amdgcn" in self.asm else "ptx"]

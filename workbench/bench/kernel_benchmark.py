@@ -32,7 +32,7 @@ _NUMBER = (int, float, np.integer, np.floating)
 _lock = threading.RLock()  # a check patches Triton, and two timings at once would disturb each other
 
 
-def _check_inputs(inputs: Any) -> dict[str, tuple[Any, ...]]:
+def _check_inputs(inputs: Any, reference: Function) -> dict[str, tuple[Any, ...]]:
     labelled = {str(label): args for label, args in inputs.items()} if isinstance(inputs, Mapping) else {"": inputs}
     labelled = {label: (args,) if isinstance(args, Tensor) else args for label, args in labelled.items()}
     for label, args in labelled.items() or [("", None)]:
@@ -41,6 +41,12 @@ def _check_inputs(inputs: Any) -> dict[str, tuple[Any, ...]]:
             raise TypeError(f"{name} must be a tuple of arguments with a tensor in it, or a dict of labels and tuples")
         if any(tensor.is_meta or tensor.layout != torch.strided for tensor in tensors_in(args)):
             raise TypeError(f"{name} must hold dense tensors with data, and not sparse or meta ones")
+        try:
+            with contextlib.suppress(ValueError):  # a built-in function has no signature
+                inspect.signature(reference, follow_wrapped=False).bind(*args)
+        except TypeError as error:
+            hint = ". A dict of inputs holds labels and tuples, and not keywords" * bool(label)
+            raise TypeError(f"{name} does not fit the reference's parameters: {error}{hint}") from None
     return {label: tuple(args) for label, args in labelled.items()}
 
 
@@ -69,6 +75,15 @@ def _default_config(fn: Function, configs: Mapping[str, list[Any]]) -> dict[str,
             if key in default and each.default is not each.empty:
                 default[key] = each.default
     return default
+
+
+def _is_lost(device: torch.device) -> bool:
+    """After an illegal address, every CUDA call fails."""
+    try:
+        torch.get_device_module(device).synchronize()
+    except RuntimeError:
+        return True
+    return False
 
 
 class KernelBenchmark:
@@ -103,7 +118,8 @@ class KernelBenchmark:
         self.name = str(getattr(getattr(fn, "func", fn), "__name__", type(fn).__name__) if name is None else name)
         self.configs = _check_configs({} if configs is None else configs)
         self.default = _default_config(fn, self.configs)
-        self._checkers = {label: Checker(reference, args, tolerance) for label, args in _check_inputs(inputs).items()}
+        labelled = _check_inputs(inputs, reference)
+        self._checkers = {label: Checker(reference, args, tolerance) for label, args in labelled.items()}
         self._flops, self._nbytes = flops, nbytes
         self._work: dict[str, tuple[Flops, float]] = {}
         self._baseline_timings: dict[str, dict[str, Timing]] = {}
@@ -245,10 +261,7 @@ class KernelBenchmark:
         return [scaled(total, 1) for total in totals]
 
     def _sweep_row(self, config: dict[str, Any], labels: list[str], seconds: float) -> SweepRow:
-        try:
-            check = self.check(**config)
-        except RuntimeError as error:  # the check's own tensors are out of memory, or lost with the CUDA context
-            return SweepRow(config, False, f"{explain(error)}.")
+        check = self.check(**config)
         row = SweepRow(config, check.ok, check.reason)
         if kernels := check.kernels:
             row.registers = max(kernel.registers for kernel in kernels)
@@ -262,16 +275,20 @@ class KernelBenchmark:
 
     def _sweep_rows(self, labels: list[str]) -> Iterator[SweepRow]:
         device = self._checkers[labels[0]].device
+        seconds = 0.03 if device.type == "cuda" else 0.15  # CPU timings are noisier
         for config in self._grid():
-            with _lock:  # CPU timings are noisier
-                row = self._sweep_row(config, labels, 0.03 if device.type == "cuda" else 0.15)
             try:
-                torch.get_device_module(device).synchronize()
-            except RuntimeError:  # after an illegal address, every CUDA call fails
+                with _lock:
+                    row = self._sweep_row(config, labels, seconds)
+            except RuntimeError as error:  # not `fn`'s own, which the check reports
+                if not (isinstance(error, torch.OutOfMemoryError) or _is_lost(device)):
+                    raise
+                row = SweepRow(config, False, f"{explain(error)}.")
+            if lost := not row.ok and _is_lost(device):
                 row.reason += " This process cannot use the GPU again, so the sweep ends here."
-                yield row
-                return
             yield row
+            if lost:
+                return
 
     def _choose_best(self, sweep: Sweep, labels: list[str]) -> None:
         if any(row.ok and not row.timing for row in sweep.rows):

@@ -5,6 +5,7 @@ import functools
 import inspect
 import linecache
 import math
+import operator
 import sysconfig
 import traceback
 import warnings
@@ -73,7 +74,7 @@ class Launches:
     def __init__(self, card: str, *, reverse: bool = False) -> None:
         self._card, self._reverse = card, reverse
         self.launched: dict[int, Launched] = {}  # the last launch of each compiled kernel
-        self.out_of_bounds: dict[tuple[str, str], str] = {}  # by line and verb
+        self.faults: dict[object, str] = {}  # what the interpreter's sanitizer found, once for each line and kind
         self.interpreted = False
 
     def kernels(self) -> list[TritonKernel]:
@@ -103,7 +104,11 @@ class Launches:
         signature = inspect.signature(kernel.fn)  # other keywords are options, such as num_warps
         bound = signature.bind(*args, **{key: value for key, value in kwargs.items() if key in signature.parameters})
         bound.apply_defaults()
-        grid = tuple(map(int, grid(dict(bound.arguments)) if callable(grid) else grid))
+        grid = tuple(grid(dict(bound.arguments)) if callable(grid) else grid)
+        try:
+            grid = tuple(map(operator.index, grid))
+        except TypeError:
+            raise CannotRun(f"the grid of {kernel.fn.__name__} must be integers, and is {grid}") from None
         tensors = tensors_in([getattr(leaf, "base", leaf) for leaf in leaves_of(dict(bound.arguments))])
         size = (math.prod(grid), unique_bytes(tensors))
         if any(tensor.is_cuda for tensor in tensors) and not runtime.interpreting():
@@ -117,7 +122,8 @@ class Launches:
                 "most: with no GPU, use a smaller input"
             )
         compiled = None if runtime.interpreting() else self._compile(kernel, args, kwargs, size)
-        self._interpret(kernel, dict(bound.arguments), grid)
+        tf32 = compiled is not None and inspect_kernel(compiled, self._card, *size).uses_tf32
+        self._interpret(kernel, dict(bound.arguments), grid, tf32)
         return compiled
 
     def _compile(self, kernel: Any, args: Any, kwargs: Any, size: tuple[int, int]) -> Any:
@@ -140,15 +146,15 @@ class Launches:
             raise CannotRun(f"{name} is out of resources on the {self._card}: a program cannot have {needs}")
         return compiled
 
-    def _interpret(self, kernel: Any, arguments: dict[str, Any], grid: tuple[int, ...]) -> None:
+    def _interpret(self, kernel: Any, arguments: dict[str, Any], grid: tuple[int, ...], tf32: bool) -> None:
         from ..kernels._common.triton_interpreter import interpret
+        from ..kernels._common.triton_sanitizer import Sanitizer
 
-        def report(verb: str, where: str) -> None:
-            line = _user_line(traceback.walk_stack(inspect.currentframe())) or kernel.fn.__name__
-            self.out_of_bounds.setdefault((line, verb), f"out of bounds: {line}, {verb} {where}")
-
-        self.interpreted = True
+        self.interpreted, name = True, kernel.fn.__name__
+        sanitizer = Sanitizer(arguments, lambda: _user_line(traceback.walk_stack(inspect.currentframe())) or name)
         try:
-            interpret(kernel.fn, arguments, grid, reverse=self._reverse, report=report)
+            interpret(kernel.fn, arguments, grid, sanitizer, reverse=self._reverse, tf32=tf32)
         except Exception as error:
-            raise CannotRun(f"{kernel.fn.__name__} fails in Triton's interpreter: {explain(error)}") from error
+            raise CannotRun(f"{name} fails in Triton's interpreter: {explain(error)}") from error
+        finally:
+            self.faults = sanitizer.faults() | self.faults

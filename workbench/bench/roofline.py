@@ -105,7 +105,8 @@ def _operator_flops(operator: Any, args: Any, kwargs: Any, result: Any, formulas
     return Flops(max(map(Tensor.numel, tensors), default=0) * (computes and "clone" not in name))
 
 
-def counting(record: Callable[[Any, Any, Any, Any, Flops], None]) -> contextlib.AbstractContextManager[object]:
+@contextlib.contextmanager
+def counting(record: Callable[[Any, Any, Any, Any, Flops], None]) -> Iterator[None]:
     """Calls `record(operator, args, kwargs, result, flops)` for each operator.
 
     Matmuls and convolutions are counted by PyTorch's FLOP counter, which leaves out most other operators.
@@ -122,7 +123,13 @@ def counting(record: Callable[[Any, Any, Any, Any, Flops], None]) -> contextlib.
             record(func, args, kwargs, result, _operator_flops(func, args, kwargs, result, flop_registry))
             return result
 
-    return Counting()
+    fused = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)  # or a transformer layer is one operator, with no formula
+    try:
+        with Counting():
+            yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(fused)
 
 
 def count_flops(function: Callable[[], object]) -> Flops:

@@ -2,9 +2,11 @@
 
 import contextlib
 import inspect
+import traceback
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -34,6 +36,14 @@ def _outputs(result: Any) -> list[Tensor]:
     leaves = [leaf for leaf in leaves_of(result) if isinstance(leaf, Tensor | np.ndarray | np.number | int | float)]
     tensors = [leaf if isinstance(leaf, Tensor) else torch.as_tensor(leaf, device="cpu") for leaf in leaves]
     return [tensor.resolve_conj().resolve_neg() for tensor in tensors]
+
+
+def _is_among(output: Tensor, tensors: list[Tensor]) -> bool:
+    return any((output.data_ptr(), output.shape) == (tensor.data_ptr(), tensor.shape) for tensor in tensors)
+
+
+def _random_states(device: torch.device) -> list[Tensor]:
+    return [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
 
 
 def _argument_names(reference: Function, args: tuple[Any, ...]) -> list[str]:
@@ -77,12 +87,13 @@ class Checker:
         """Each input read once, and each output written once."""
         return unique_bytes(self.args) + sum(each.shape.numel() * each.dtype.itemsize for each in self.expected(False))
 
-    def _call(self, function: Function, args: tuple[Any, ...], gradients: bool) -> list[Tensor]:
-        """The outputs, then the arguments that are written in place or the gradients."""
+    def _call(self, function: Function, args: tuple[Any, ...], gradients: bool, strided: bool = False) -> list[Tensor]:
+        """The outputs, then the arguments that are written in place, returned or not; or then the gradients."""
         tensors = tensors_in(args)
         if not gradients:
+            written = [tensors[index] for index in self._written]
             with torch.no_grad():
-                return _outputs(function(*args)) + [tensors[index] for index in self._written]
+                return [output for output in _outputs(function(*args)) if not _is_among(output, written)] + written
         leaves = [tensors[index].requires_grad_() for index in self._differentiated]
         # On this thread, which is the one whose launches are watched.
         with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
@@ -92,6 +103,7 @@ class Checker:
             # Random eighths, which every type holds exactly.
             random = torch.Generator().manual_seed(0)
             seeds = [(torch.randint(-16, 17, end.shape, generator=random, device="cpu") / 8).to(end) for end in ends]
+            seeds = [torch.stack([seed, -seed], -1)[..., 0] for seed in seeds] if strided else seeds
             grads = torch.autograd.grad(ends, leaves, seeds, materialize_grads=True)
         return [each.detach() for each in (*outputs, *grads)]
 
@@ -101,14 +113,22 @@ class Checker:
                 with torch.inference_mode(False), torch_internals.without_compilation():
                     self._expected[gradients] = self._run_reference(gradients)
             except Exception as error:
-                raise ValueError(f"the reference cannot be used: {explain(error)}") from error
+                files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
+                hint = ". It launches a Triton kernel: are fn and reference swapped?"
+                hint *= any("triton" in Path(file).parts for file in files)
+                raise ValueError(f"the reference cannot be used: {explain(error)}{hint}") from error
         return self._expected[gradients]
 
     def _run_reference(self, gradients: bool) -> list[Expected]:
         self._written, tensors = [], tensors_in(args := self.fresh_args())
-        versions = list(map(version_of, tensors))
+        versions, states = list(map(version_of, tensors)), _random_states(self.device)
         eager = self._call(self._reference, args, gradients)
+        if not all(map(torch.equal, states, _random_states(self.device))):
+            again = self._call(self._reference, self.fresh_args(), gradients)
+            if not all(map(identical, eager, again)):
+                raise CannotRun("its result is random. Call eval() on a module, and pass any noise as an input")
         self._written = [index for index, tensor in enumerate(tensors) if version_of(tensor) != versions[index]]
+        eager = [each for each in eager if gradients or not _is_among(each, [tensors[i] for i in self._written])]
         more = [f"the gradient of {self._names[index]}" for index in self._differentiated] if gradients else []
         count = len(eager) - len(more)
         names = ["the output" if count == 1 else f"output {index}" for index in range(count)] + more
@@ -157,7 +177,7 @@ class Checker:
                 except Exception as error:
                     outputs, run.problems = [], [explain(error)]
                 run.outputs = [output.detach().clone() for output in outputs]
-                run.problems += [*run.launches.out_of_bounds.values()]
+                run.problems += [*run.launches.faults.values()]
                 if not run.problems:  # after a CUDA error, no tensor can be read
                     run.problems += redzones.overruns() + self._overwritten(given, originals)
                 for index in self._written:
@@ -191,11 +211,26 @@ class Checker:
                         result.problems.append("an earlier run was right, so the result varies between runs")
                 runs.append(run)
                 # A stray store is harmless in the interpreter, and only one order of programs may show its damage.
-                go_on = run.launches.out_of_bounds and run.outputs and not result.where
+                go_on = run.launches.faults and run.outputs and not result.where
                 if (result.problems and not go_on) or (run.launches.interpreted and len(runs) == 2):
                     break
         result.interpreted, result.kernels = runs[-1].launches.interpreted, _kernels(runs[-1].launches)
+        if gradients and result.ok and not self._takes_strided_gradients(fn, card):
+            result.problems.append(
+                "the gradients are wrong unless the output's is contiguous, which autograd's may not be"
+            )
+        if result.where and any(kernel.uses_tf32 for kernel in result.kernels):
+            result.problems.append('it multiplies in TF32: give tl.dot input_precision="ieee", or pass tolerance=')
         return result
+
+    def _takes_strided_gradients(self, fn: Function, card: str) -> bool:
+        """After a sum or a transpose, a backward pass gets a broadcast or transposed gradient."""
+        try:
+            with torch.inference_mode(False), Launches(card).watch(self.device):
+                compare(self._call(fn, self.fresh_args(), True, True), self.expected(True), found := InputCheck(""))
+        except Exception:
+            return False
+        return found.ok
 
     def measure_error(self, fn: Function) -> InputCheck:
         """Only the values of one run, for the error of a baseline."""

@@ -24,7 +24,8 @@ def _per_element(mask: Tensor, like: Tensor) -> Tensor:
 def compare(outputs: list[Tensor], expected: list[Expected], result: InputCheck) -> None:
     """Adds the errors and the problems to `result`."""
     if len(outputs) != len(expected):
-        result.problems.append(f"it gives {len(outputs)} tensors, and the reference gives {len(expected)}")
+        counts = f"it gives {len(outputs)} tensors, and the reference gives {len(expected)}"
+        result.problems.append(counts if outputs else "it returns no tensor")
         return
     for found, each in zip(outputs, expected, strict=True):
         for aspect, show in (("shape", list), ("dtype", type_name), ("device", str)):
@@ -50,6 +51,10 @@ def _compare_values(found: Tensor, expected: Expected, result: InputCheck) -> No
         result.where = result.where or "a little in every sample"
         result.problems.append(
             f"{name} is off throughout: its RMS error is {rms:.2g}, and {expected.rms:.2g} is allowed"
+        )
+    if expected.eager_is_lost and (wrong is not None or rms > expected.rms):
+        result.problems.append(
+            "eager is itself far from float64 here, as the reference loses its precision in this type"
         )
     if found.is_floating_point() and found.ndim and (result.excerpt is None or (was_right and result.where)):
         result.excerpt = Excerpt.around_largest_error(found, expected, error, wrong)

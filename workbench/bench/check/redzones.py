@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from ...kernels._common.torch_internals import storages_in
+
 REDZONE_BYTES = 1 << 16  # on each side. An overrun by one block of 16384 float32 samples stays inside it
 UNWRITTEN = -27
 # Each tensor's redzones get another of these, or a copy that overruns both of its tensors would change nothing.
@@ -18,6 +20,8 @@ _OUTSIDE = range(-59, -27)
 _QUIET_NAN_BIT = {torch.float16: 1 << 9, torch.bfloat16: 1 << 6, torch.float32: 1 << 22, torch.float64: 1 << 51}
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _FACTORIES = {torch.empty, torch.empty_like, torch.empty_strided, Tensor.new_empty, Tensor.new_empty_strided}
+_FILLED = {torch.zeros, torch.zeros_like, Tensor.new_zeros, torch.full, torch.full_like, Tensor.new_full}
+_FILLED |= {torch.ones, torch.ones_like, Tensor.new_ones, torch.clone, Tensor.clone}
 
 
 def bits(tensor: Tensor) -> Tensor:
@@ -84,15 +88,18 @@ def _elements(count: int) -> str:
 
 
 class PoisonedAllocations(TorchFunctionMode):
-    """`torch.empty` and its kin return poisoned memory between redzones."""
+    """`torch.empty` and its kin return poisoned memory between redzones. `zeros` and `clone` get redzones too."""
 
     def __init__(self, redzones: Redzones) -> None:
         self._redzones = redzones
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs := kwargs or {}))
-        if func not in _FACTORIES or result.is_meta or any(map(kwargs.get, ("requires_grad", "pin_memory"))):
+        if (func not in _FACTORIES and func not in _FILLED) or not storages_in(result):  # `vmap`'s have none
+            return result
+        if result.is_meta or result.requires_grad or kwargs.get("out") is not None or kwargs.get("pin_memory"):
             return result
         if result.is_cuda and torch.cuda.is_current_stream_capturing():  # the fills would be recorded, and not run
             return result
-        return self._redzones.like(result, f"the {list(result.shape)} tensor that it allocates", poison=True)
+        name = f"the {list(result.shape)} tensor that it allocates"
+        return self._redzones.copy(result, name) if func in _FILLED else self._redzones.like(result, name, poison=True)

@@ -62,7 +62,7 @@ class InputCheck:
     def sentences(self) -> list[str]:
         if self.problems:  # one that starts with a user's name for something keeps its case
             return [
-                re.sub(r"^(the |it |out of |output \d|an )", lambda word: word[0].capitalize(), f"{each}.")
+                re.sub(r"^(the |it |out of |output \d|an |eager )", lambda word: word[0].capitalize(), f"{each}.")
                 for each in self.problems
             ]
         if not self.error:

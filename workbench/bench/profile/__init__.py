@@ -1,7 +1,7 @@
 """`profile`: where a model's time goes, layer by layer, and how far each layer is from its floor."""
 
 import contextlib
-import copy
+import functools
 import json
 import os
 import statistics
@@ -14,12 +14,12 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.profiler import ProfilerActivity
 
 from ... import runtime
 from ...kernels._common import torch_internals
-from ...kernels._common.torch_internals import BUFFERS, BUILTIN_ATTRIBUTES, map_tensors, profiler_range, tensors_in
+from ...kernels._common.torch_internals import profiler_range, tensors_in
 from ...models._common.class_swap import clone_module
 from ...models._common.observers import observers
 from ..report import machine_name
@@ -28,37 +28,11 @@ from ..timing import wall_times
 from .coverage import Coverage, ancestors
 from .layers import Marker, WorkCounter, around_modules
 from .result import Profile, Row
+from .state import copy_arguments, state_restored
 from .trace import CALL, CallTimes, has_gpu_events, read_calls
 
+Prepare = Callable[..., Callable[[], object]]  # returns one call, with its own copy of the arguments
 _SECONDS = 1.5  # for the calls with the profiler, and again for those without
-
-
-@contextlib.contextmanager
-def _state_restored(model: nn.Module, device: torch.device) -> Iterator[None]:
-    """A call may draw random numbers, update running statistics, or keep a stream's state in an attribute."""
-    states = [vars(module) for module in model.modules()]
-    attributes = [{key: value for key, value in state.items() if key not in BUILTIN_ATTRIBUTES} for state in states]
-    containers = [value for state in attributes for value in state.values() if type(value) in (list, dict, set)]
-    containers += [state[BUFFERS] for state in states if isinstance(state[BUFFERS], dict)]
-    contents = list(map(copy.copy, containers))
-    tensors = [tensor for tensor in (*model.buffers(), *tensors_in(attributes)) if not nn.parameter.is_lazy(tensor)]
-    values = [(tensor, tensor.detach().clone()) for tensor in tensors if tensor.layout == torch.strided]
-    with torch.random.fork_rng(
-        [] if device.type == "cpu" else [device], device_type=device.type.replace("cpu", "cuda")
-    ):
-        try:
-            yield
-        finally:
-            for state, before in zip(states, attributes, strict=True):
-                for key in state.keys() - before.keys() - BUILTIN_ATTRIBUTES:
-                    del state[key]
-                state.update(before)
-            for container, content in zip(containers, contents, strict=True):
-                container.clear()
-                (container.extend if isinstance(container, list) else container.update)(content)
-            for tensor, value in values:
-                if not tensor.is_meta and not torch.equal(tensor, value):
-                    tensor.data.resize_as_(value).copy_(value)
 
 
 def _layer_names(model: nn.Module, activations: set[str]) -> dict[nn.Module, str]:
@@ -80,7 +54,7 @@ def _marking(modules: Mapping[nn.Module, str], marker: Marker) -> Iterator[None]
         observers.remove(marker)
 
 
-def _trace(call: Callable[[], object], marker: Marker, device: torch.device, calls: int) -> list[CallTimes]:
+def _trace(prepare: Prepare, marker: Marker, device: torch.device, calls: int) -> list[CallTimes]:
     on_gpu = device.type == "cuda" and ProfilerActivity.CUDA in torch.profiler.supported_activities()
     wait = torch.get_device_module(device).synchronize
 
@@ -89,6 +63,8 @@ def _trace(call: Callable[[], object], marker: Marker, device: torch.device, cal
         with mock.patch.dict(os.environ, quiet), torch.profiler.profile(activities=activities) as profiler:
             for _ in range(calls):
                 marker.step_bytes.clear()
+                call = prepare()
+                wait()
                 with profiler_range(CALL):
                     call()
                     wait()
@@ -121,15 +97,14 @@ def _medians(samples: Iterable[Mapping[str, float]]) -> Any:
     return Counter({name: scale * seconds for name, seconds in medians.items()})
 
 
-def _count_work(
-    model: nn.Module, call: Callable[[nn.Module], object], seen: Container[str], accelerated: bool
-) -> WorkCounter:
+def _count_work(model: nn.Module, prepare: Prepare, seen: Container[str], accelerated: bool) -> WorkCounter:
     """On the stock model, as the counter cannot see into a kernel. A layer that was not seen joins its parent."""
     stock, counter = clone_module(model, lambda _, tensor: tensor) if accelerated else model, WorkCounter(seen)
     originals = {module: name for name, module in model.named_modules()}
     names = {module: originals[model.get_submodule(path)] for path, module in stock.named_modules()}
+    call = prepare(stock)
     with torch_internals.without_compilation(), around_modules(names, counter.module), counting(counter.record):
-        counter.count_written(call(stock))
+        counter.count_written(call())
     return counter
 
 
@@ -146,28 +121,31 @@ def profile(model: Any, *inputs: Any, **keywords: Any) -> Profile:
     device = next((tensor.device for tensor in tensors if not tensor.is_cpu), torch.device("cpu"))
     if device.type == "meta" or any(map(nn.parameter.is_lazy, tensors)):
         raise ValueError("the model or an input has no data yet: it is on the meta device, or is a lazy module")
-    with torch.inference_mode(False), torch.no_grad(), _state_restored(module, device), warnings.catch_warnings():
+    with torch.inference_mode(False), torch.no_grad(), state_restored(module, device), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*(global hooks on modules|clears events at the end)")
-        args, kwargs = map_tensors(Tensor.clone, (inputs, keywords))
 
-        def call(target: Any = module) -> object:
-            return (target if model is module else getattr(target, model.__name__))(*args, **kwargs)
+        def prepare(target: Any = module) -> Callable[[], object]:
+            args, kwargs = copy_arguments(inputs, keywords, module)
+            return functools.partial(target if model is module else getattr(target, model.__name__), *args, **kwargs)
+
+        def time_calls(count: int) -> list[float]:
+            return [wall_times(prepare(), device, 1)[0] for _ in range(count)]
 
         coverage = Coverage(module, device)
         layers = _layer_names(module, coverage.activations)
         modules = {part: name for part, name in layers.items() if part is module.get_submodule(name)}
         marker = Marker(modules, {id(t): name for part, name in layers.items() for t in part.parameters(recurse=False)})
-        second = wall_times(call, device, 2)[1]  # the first call compiles
+        second = time_calls(2)[1]  # the first call compiles
         calls = min(max(round(_SECONDS / second), 1 if second > 10 else 3), 9)
         # A CPU's speed drifts, so its two kinds of call take turns. A GPU's launches stay slower once it is profiled.
         walls, traced = [second], list[CallTimes]()
         for count in [1] * calls if device.type == "cpu" else [calls]:
-            walls += wall_times(call, device, count)
+            walls += time_calls(count)
             with _marking(modules, marker):
                 if not traced and second < _SECONDS:  # a compiled model may compile again with the hooks
-                    call()
-                traced += _trace(call, marker, device, count)
-        work = _count_work(module, call, marker.seen, coverage.accelerated)
+                    prepare()()
+                traced += _trace(prepare, marker, device, count)
+        work = _count_work(module, prepare, marker.seen, coverage.accelerated)
 
     busy, idle = _medians(times.busy for times in traced), _medians(times.idle for times in traced)
     # The profiler widens the gaps between kernels, so they shrink to what the calls without it leave room for.

@@ -141,7 +141,9 @@ class _Checkpointed(nn.Module):
 def _vocoder_case(size: str, batch: int, frames: int, device: torch.device) -> Case:
     """The floor is the model without activations. It computes another function, so its gradients are not checked."""
     stock, random = vocoder(size).to(device).train(), torch.Generator().manual_seed(0)
-    mel, grad = (torch.randn(batch, *s, generator=random).to(device) for s in ((MELS, frames), (1, 256 * frames)))
+    mel, grad = (
+        torch.randn(batch, *s, generator=random, device="cpu").to(device) for s in ((MELS, frames), (1, 256 * frames))
+    )
     models = {name: copy.deepcopy(stock) for name in ("eager", "checkpointed", "workbench", "no activations")}
     for name, module in stock.named_modules():
         if isinstance(module, Activation):

@@ -1,7 +1,7 @@
 """Runs one launch of a Triton kernel on CPU tensors, in a process that can still compile.
 
 It drives Triton's interpreter through private APIs, checked on Triton 3.3, 3.6 and 3.9. That interpreter follows raw
-pointers, does no bfloat16 arithmetic and has no libdevice, so we add bounds checks, bfloat16 and libdevice here.
+pointers, does no bfloat16 or TF32 arithmetic and has no libdevice, so we add those, and a sanitizer.
 """
 
 import contextlib
@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import inspect
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
@@ -20,45 +20,10 @@ from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpretedFunction, TensorHandle
 from triton.runtime.jit import JITFunction
 
-from .torch_internals import storages_in
+from .triton_sanitizer import Sanitizer
 
 _builder = interpreter.interpreter_builder
-# Each way to memory: a verb, and the positions of its pointers and its mask
-_ACCESSES = {
-    "create_masked_load": ("loads", 0, 1),
-    "create_masked_store": ("stores", 0, 2),
-    "create_atomic_rmw": ("updates", 1, 3),
-    "create_atomic_cas": ("updates", 0, None),
-}
 _TORCH_NAMES = {"rint": "round", "nearbyint": "round", "dividef": "div", "rcp": "reciprocal", "normcdf": "ndtr"}
-OutOfBounds = Callable[[str, str], None]  # called with a verb, and where the access lies
-
-
-def _check_bounds(method: str, arguments: Mapping[str, Any], report: OutOfBounds) -> Callable[..., Any]:
-    """Lanes that point outside every tensor argument are reported and then masked off, so the launch can go on."""
-    original, (verb, pointers_at, mask_at) = getattr(_builder, method), _ACCESSES[method]
-    spans = []
-    for name, value in arguments.items():
-        for storage in storages_in(getattr(value, "base", value)):  # a tensor descriptor has a base
-            spans.append((name, storage.data_ptr(), storage.data_ptr() + storage.nbytes()))
-
-    def access(*given: Any) -> Any:
-        args, pointers = list(given), given[pointers_at].data.astype(np.int64)
-        size = max(given[pointers_at].get_element_ty().primitive_bitwidth // 8, 1)
-        outside = np.ones(pointers.shape, bool) if mask_at is None else given[mask_at].data.astype(bool)
-        for _, start, end in spans:
-            outside = outside & ((pointers < start) | (pointers + size > end))
-        if outside.any():
-            low, high = int(pointers[outside].min()), int(pointers[outside].max())
-            name, start, end = min(spans, key=lambda span: max(span[1] - low, low - span[2]), default=("memory", 0, 0))
-            distance, side = (start - low, "before the start") if low < start else (high + size - end, "past the end")
-            report(verb, f"up to {distance // size} element{'s' * (distance // size != 1)} {side} of {name}")
-            if mask_at is None:
-                raise IndexError("an atomic compare-and-swap is out of bounds")
-            args[mask_at] = TensorHandle(given[mask_at].data.astype(bool) & ~outside, tl.int1)
-        return original(*args)
-
-    return access
 
 
 def _widen(value: Any) -> Any:
@@ -93,6 +58,20 @@ def _bfloat16_methods() -> dict[str, Callable[..., Any]]:
         "cast_impl": cast,
         "get_bf16": lambda value: _narrow(_builder.get_fp32(value)),
     }
+
+
+def _dot_in_tf32(original: Callable[..., Any]) -> Callable[..., Any]:
+    """Tensor cores ignore the last 13 bits of a float32, unless `input_precision` asks for more."""
+
+    def truncate(value: TensorHandle) -> TensorHandle:
+        return TensorHandle((value.data.view(np.int32) & -(1 << 13)).view(np.float32), tl.float32)
+
+    def dot(a: Any, b: Any, total: Any, precision: Any, *rest: Any) -> Any:
+        if precision.name == "TF32" and a.dtype.scalar == tl.float32:
+            a, b = truncate(a), truncate(b)
+        return original(a, b, total, precision, *rest)
+
+    return dot
 
 
 def _reduce_in_float32(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -169,12 +148,17 @@ def _interpreted_language() -> Iterator[None]:
 
 
 def interpret(
-    function: Any, arguments: dict[str, Any], grid: tuple[int, ...], *, reverse: bool, report: OutOfBounds
+    function: Any, arguments: dict[str, Any], grid: tuple[int, ...], sanitizer: Sanitizer, *, reverse: bool, tf32: bool
 ) -> None:
-    """Run the Python `function` of a kernel, one program at a time. `reverse` starts from the last program."""
+    """Run the Python `function` of a kernel, one program at a time.
+
+    `reverse` starts from the last program. `tf32` says that the card's compiled kernel multiplies in TF32.
+    """
     rewritten = functools.cache(_interpretable)
     last, set_index = [size - 1 for size in (*grid, 1, 1)[:3]], _builder.set_grid_idx
-    methods: dict[str, Any] = _bfloat16_methods() | {name: _check_bounds(name, arguments, report) for name in _ACCESSES}
+    methods: dict[str, Any] = _bfloat16_methods() | sanitizer.methods()
+    if tf32:
+        methods["create_dot"] = _dot_in_tf32(methods["create_dot"])
     # The overflow checks are slow, and their result is dropped outside debug mode.
     methods["options"] = dataclasses.replace(_builder.options, sanitize_overflow=False)
     if reverse:
