@@ -193,7 +193,7 @@ class KernelBenchmark:
     def _time(
         self, config: dict[str, Any], labels: list[str], seconds: float, *, with_default: bool = False
     ) -> Measurement:
-        """A baseline is timed once for each input, as eager alone can take longer than a slider should."""
+        """The baselines and the floor are timed once for each input, as they can take longer than a slider should."""
         with _lock:
             check, inputs = self.check(**config), {}
             for label in labels if check.ok else ():
@@ -212,10 +212,11 @@ class KernelBenchmark:
         functions = {} if known else self._baselines()
         if with_default and check.config != self.default:
             functions["the default"] = functools.partial(self.fn, **self.default)
-        timings = (known or {}) | self._measure(functions | {"kernel": fn, "floor": self._floor(label)}, label, seconds)
-        self._baseline_timings[label] = {name: timings[name] for name in self._baselines()}
+        functions |= {"kernel": fn} | ({} if known else {"floor": self._floor(label)})
+        timings = (known or {}) | self._measure(functions, label, seconds)
+        self._baseline_timings[label] = {name: timings[name] for name in (*self._baselines(), "floor")}
         copy, compute = timings["floor"]["median"], compute_floor(flops, device) if flops.total else 0
-        timings["floor"] = scaled(timings["floor"], max(compute / copy, 1))
+        timings["floor"] = scaled(timings.pop("floor"), max(compute / copy, 1))  # it goes last
         roofs = max(nbytes, 1) / copy, flops.total / compute if compute else math.inf
         result = InputTiming(machine_name(device), flops.total, nbytes, *roofs, [], timings)
         if check.inputs[label].kernels and device.type == "cuda":

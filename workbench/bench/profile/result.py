@@ -76,10 +76,12 @@ class Profile(Displayed):
     def summary(self) -> list[str]:
         total, launches = sum(row.seconds for row in self.layers), sum(count for count, _ in self.kernels.values())
         taken = sum(row.seconds for row in self.layers if row.taken) / total
+        overhead = f"{duration(self.overhead)} ({self.overhead / total:.0%})"
+        overhead = overhead if self.overhead else "less than the noise between calls"
         return [
             f"{self.name} on {self.machine}: {duration(self.seconds)} a call, and a floor of {duration(self.floor)}. "
             f"Its layers add up to {duration(total)}.",
-            f"Launch overhead: {duration(self.overhead)} ({self.overhead / total:.0%}), between {launches} kernels.",
+            f"Launch overhead: {overhead}, between {launches} kernels.",
             f"accelerate {'has taken' if self.accelerated else 'would take'} layers with {taken:.0%} of the time.",
         ]
 
