@@ -74,8 +74,14 @@ def in_matrix(*values, **options):
     return [pytest.param(value, marks=pytest.mark.matrix, **options) for value in values]
 
 
-def visit_every_value(panel, names=None):
-    """Each value must draw a view of its own, and coming back to the first must draw the first one again."""
+ends_or_every_value = pytest.mark.parametrize("ends", [True, *in_matrix(False)], ids=["ends", "every"])
+
+
+def visit_every_value(panel, names=None, ends=False):
+    """Each value must draw a view of its own, and coming back to the first must draw the first one again.
+
+    With `ends`, a slider goes only to its two ends.
+    """
 
     def view():
         assert panel._result.error is None, (name, control.value)
@@ -85,9 +91,11 @@ def visit_every_value(panel, names=None):
     for name in names or panel._controls:
         control = panel._controls[name]
         start, views = control.index, []
-        for index in range(len(control.options)):
+        indices = range(len(control.options))
+        indices = sorted({0, start, indices[-1]}) if ends and "Slider" in type(control).__name__ else indices
+        for index in indices:
             control.index = index
             views.append(view())
-        assert len(set(views)) == len(control.options), name
+        assert len(set(views)) == len(indices), name
         control.index = start
-        assert view() == views[start], name
+        assert view() == views[indices.index(start)], name

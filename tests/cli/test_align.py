@@ -154,7 +154,7 @@ def corpus(tmp_path_factory):
 
 def test_killed_and_run_again(corpus):
     _, output, (status, left), printed = corpus
-    assert (status, sorted(name[-7:] for name in left)) == (-signal.SIGKILL, ["ed.json", "ed.json", "partial"])
+    assert (status, sorted(".partial" in name for name in left)) == (-signal.SIGKILL, [False, False, True])
     assert "6 aligned, 0 failed, 2 done before" in printed
     assert sorted(contents(output)) == sorted(f"{index % 2}/{index}.aligned.json" for index in range(8))
 

@@ -152,6 +152,7 @@ def test_words_play_and_move_and_a_large_upload_is_aligned_and_downloaded_in_a_b
         upload_and_download(page, expect, tmp_path)
 
 
+@pytest.mark.matrix
 def test_ticks_turn_the_probes_green_in_a_browser(request):
     with run_in_a_browser(request, "01_environment", "WorkaroundPanel") as (page, expect):
         page.get_by_label("fft_on_cpu").check()
@@ -160,11 +161,9 @@ def test_ticks_turn_the_probes_green_in_a_browser(request):
         expect(shown(page, "0 of 11 probes fail")).to_be_visible(timeout=60_000)
 
 
+@pytest.mark.matrix
 def test_a_slider_changes_the_curve_of_the_matrix_vector_kernel_in_a_browser(request):
     with run_in_a_browser(request, "05_blas_dispatch", "LinearPanel") as (page, expect):
-        listing = page.locator(".jp-OutputArea pre", has_text="def gemv_kernel").first
-        expect(listing).to_have_css("white-space", "pre")
-        expect(listing).to_have_css("overflow-x", "auto")
         before = shown(page, "Recorded: one row").inner_text()
         page.locator(".noUi-handle").first.focus()
         page.keyboard.press("ArrowRight")
@@ -175,6 +174,9 @@ def test_a_slider_changes_the_curve_of_the_matrix_vector_kernel_in_a_browser(req
 def test_a_slider_a_typed_shape_and_a_stopped_sweep_in_a_browser(request):
     """With WORKBENCH_SCREENSHOT=docs/lab.png, this also takes the README's picture."""
     with run_in_a_browser(request, "03_fusion", "TuningPanel") as (page, expect):
+        listing = page.locator(".jp-OutputArea pre", has_text="def polyphase_kernel").first
+        expect(listing).to_have_css("white-space", "pre")
+        expect(listing).to_have_css("overflow-x", "auto")
         panel = page.locator(".widget-vbox", has=page.get_by_role("button", name="Measure again"))
         status, picture = panel.get_by_text("alias_free_snake passes with"), panel.locator("img.widget-image").first
         before = status.inner_text(), picture.get_attribute("src")

@@ -114,4 +114,4 @@ def test_only_the_internals_modules_name_a_private_api():
             dotted = isinstance(node, ast.Attribute | ast.Import | ast.ImportFrom)
             if dotted and (re.search(rf"\b({modules})", ast.unparse(node)) or getattr(node, "attr", "") in of_a_module):
                 users.add(path.name)
-    assert users == {"torch_internals.py", "triton_internals.py", "triton_interpreter.py"}
+    assert users == {"torch_internals.py", "triton_internals.py", "triton_interpreter.py", "triton_sanitizer.py"}

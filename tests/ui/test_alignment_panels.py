@@ -13,7 +13,7 @@ import torch
 from scipy.io import wavfile
 
 import workbench as wb
-from tests.helpers import need, visit_every_value
+from tests.helpers import ends_or_every_value, need, visit_every_value
 from tests.speech import RATE, SAMPLES, TEXT, times
 from workbench.io.word import Word
 
@@ -147,7 +147,7 @@ def test_a_long_recording_scrolls_zooms_and_jumps_to_its_least_certain_words(tin
     assert (player.offset, player.samples) == (35, samples[round(player.first * RATE) :].tobytes())
     panel._buttons["◀"].click()
     assert panel._result.lines[0].startswith("0:27 to 0:37 of 0:45")
-    for zoom in panel._controls["zoom"].options:
+    for _, zoom in panel._controls["zoom"].options:
         panel._controls["zoom"].value = zoom
         assert (panel._result.error, player.seconds) == (None, min(zoom, 45))
     with pytest.raises(ValueError, match=r"audio lasts 7\.1 s, and the alignment is of 45"):
@@ -176,9 +176,10 @@ def test_the_wavefront():
 
 
 @pytest.mark.parametrize("kernel", ["dtw", "median_filter"])
-def test_the_tuning_panel_times_whispers_too(kernel):
+@ends_or_every_value
+def test_the_tuning_panel_times_whispers_too(kernel, ends):
     panel = wb.ui.TuningPanel(kernel, shapes=[(1, 9, 50), (2, 5, 31)])
-    visit_every_value(panel, ["shape", "dtype", "block" if kernel == "median_filter" else "warps"])
+    visit_every_value(panel, ["shape", "dtype", "block" if kernel == "median_filter" else "warps"], ends)
     assert panel._result.lines[1] == "Equal to its reference."
     assert "times as fast as Whisper" in panel._result.lines[2]
     if kernel == "dtw" or not torch.cuda.is_available():

@@ -12,17 +12,12 @@ from scipy.io import wavfile
 
 import workbench as wb
 from tests.conftest import GPU, ROOT
-from tests.helpers import need, visit_every_value
+from tests.helpers import ends_or_every_value, need, visit_every_value
 from workbench import runtime
 from workbench.bench import KernelBenchmark
 from workbench.ui.panels import base
 
 SHAPES = [(1, 2, 1000), (2, 3, 77)]
-
-
-@pytest.fixture(autouse=True)
-def _no_rests(monkeypatch):
-    monkeypatch.setattr("workbench.bench.timing._SETTLE_SECONDS", 0)
 
 
 @pytest.fixture
@@ -48,11 +43,13 @@ def text(panel):
     return "\n".join(panel._result.lines)
 
 
-def test_each_slider_reaches_our_kernel(kernel_calls):
+@ends_or_every_value
+def test_each_slider_reaches_our_kernel(kernel_calls, ends):
     panel = wb.ui.TuningPanel(shapes=SHAPES)
-    visit_every_value(panel)
+    visit_every_value(panel, ends=ends)
     for key in panel._subject.current()[0].configs:
-        assert {config.get(key) for config in kernel_calls} >= {value for _, value in panel._controls[key].options}, key
+        values = [value for _, value in panel._controls[key].options]
+        assert {config.get(key) for config in kernel_calls} >= set([values[0], values[-1]] if ends else values), key
     if runtime.import_problem("triton") is None:
         assert "compiled polyphase_kernel" in panel._log.value
         assert re.search("polyphase_kernel on the .*registers per thread, 0 bytes spilled", text(panel))
@@ -60,9 +57,10 @@ def test_each_slider_reaches_our_kernel(kernel_calls):
         assert "ld.global" in panel._details.children[1].value
 
 
-def test_the_tuning_panel_for_training():
+@ends_or_every_value
+def test_the_tuning_panel_for_training(ends):
     panel = wb.ui.TuningPanel("snake", shapes=SHAPES, training=True)
-    visit_every_value(panel, ["shape", "dtype", "run" if GPU else "tile"])
+    visit_every_value(panel, ["shape", "dtype", "run" if GPU else "tile"], ends)
     assert "times as fast as eager" in text(panel)
     assert [case["name"] for case in panel._subject._recorded_sweep().values()] == ["snake"]
     assert runtime.import_problem("triton") or "plain_backward_kernel" in text(panel)
@@ -278,12 +276,13 @@ def test_an_error_replaces_the_result_as_plain_text(monkeypatch):
     assert panel._result.image.value
 
 
-def test_the_linear_panel(monkeypatch):
+@ends_or_every_value
+def test_the_linear_panel(monkeypatch, ends):
     if not GPU:  # a smaller buffer only makes the CPU's curves quicker
         monkeypatch.setattr("workbench.bench.suites.linear.LARGER_THAN_CACHE", 1 << 24)
     panel = wb.ui.LinearPanel()
     assert panel._result.lines[1].startswith("Recorded: one row takes the library")
-    visit_every_value(panel)
+    visit_every_value(panel, ends=ends)
     panel._controls["warps"].value, panel._subject.typed.value = 4, "2, 30, 20"
     exec("\n".join(panel._result.lines[-3:]), names := {})
     assert (names["config"], names["y"].shape) == ({"outputs": 1, "warps": 4}, (2, 30))
