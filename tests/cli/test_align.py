@@ -34,9 +34,18 @@ Node.start_api_server = lambda *arguments, **options: None
 cluster, small = Cluster(), {"num_gpus": 0, "object_store_memory": 400 << 20, "node_ip_address": "127.0.0.1"}
 for cpus in (0, 1, 1):
     cluster.add_node(num_cpus=cpus, wait=False, **small)
-print(cluster.address, *(node.all_processes["raylet"][0].process.pid for node in cluster.worker_nodes), flush=True)
+print(cluster.address, flush=True)
+drivers = sys.stdin.readline().strip()
+other = next(node for node in cluster.worker_nodes if node.raylet_socket_name != drivers)
+print(other.all_processes["raylet"][0].process.pid, flush=True)
 sys.stdin.read()
 cluster.shutdown()
+"""
+# The nodes share an address, so the driver may attach to any of them, and it cannot outlive its own.
+SAY_WHICH_NODE = """
+import ray
+init = ray.init
+ray.init = lambda *args, **options: print(init(*args, **options).address_info["raylet_socket_name"], flush=True)
 """
 
 
@@ -165,9 +174,12 @@ def test_a_cluster_that_loses_a_worker_gives_the_same_results(corpus, tmp_path):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     environment = os.environ | RAY | {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path])}
     with subprocess.Popen([sys.executable, "-c", CLUSTER], env=environment, **pipes) as head:
-        address, doomed, _ = head.stdout.readline().split()
+        address = head.stdout.readline().strip()
         assert address.startswith("127.0.0.1:")
-        with start(folder, "--output", tmp_path, "--ray", address, **RAY) as driver:
+        with start(folder, "--output", tmp_path, "--ray", address, before=SAY_WHICH_NODE, **RAY) as driver:
+            print(node := driver.stdout.readline().strip(), file=head.stdin, flush=True)
+            assert "raylet" in node
+            doomed = head.stdout.readline()
             deadline = time.monotonic() + 200
             while len(list(tmp_path.rglob("*.json"))) < 3:
                 assert driver.poll() is None

@@ -59,8 +59,8 @@ def test_lab_wants_its_token(lab):
 
 
 @contextlib.contextmanager
-def run_in_a_browser(request, name, panel):
-    """The page of a notebook that has run as far as a panel, and is scrolled to it."""
+def run_in_a_browser(request, name, panel, without=()):
+    """The page of a notebook that has run as far as a panel, and is scrolled to it. nbval runs the cells `without`."""
     browsers = (os.environ.get("WORKBENCH_BROWSER", ""), "chromium", "chromium-browser", "google-chrome")
     if not (program := next(filter(None, map(shutil.which, browsers)), None)):
         missing("there is no Chromium on PATH or in WORKBENCH_BROWSER")
@@ -72,8 +72,9 @@ def run_in_a_browser(request, name, panel):
         page.set_default_timeout(240_000)
         page.goto(f"{address}/lab/tree/{name}.ipynb?token={token}&reset")
         page.wait_for_function(f"{KERNEL}?.status === 'idle'")
-        script = """async (panel) => {
+        script = """async ([panel, without]) => {
             const notebook = jupyterapp.shell.currentWidget.content;
+            without.forEach(index => notebook.model.cells.get(index).sharedModel.setSource('pass'));
             const index = notebook.model.toJSON().cells.findIndex(cell => cell.source.includes(panel));
             notebook.activeCellIndex = index + 1;
             await jupyterapp.commands.execute('notebook:run-all-above');
@@ -81,7 +82,7 @@ def run_in_a_browser(request, name, panel):
             return notebook.model.toJSON().cells.slice(0, index + 1).every(cell => cell.cell_type !== 'code'
                 || (cell.execution_count && cell.outputs.every(output => output.output_type !== 'error')));
         }"""
-        assert page.evaluate(script, panel)
+        assert page.evaluate(script, [panel, list(without)])
         yield page, playwright.expect
         browser.close()
 
@@ -117,7 +118,7 @@ def upload_and_download(page, expect, folder):
 
 
 def test_words_play_and_move_and_a_large_upload_is_aligned_and_downloaded_in_a_browser(request, tiny, tmp_path):
-    with run_in_a_browser(request, "04_whisper_alignment", "TimelinePanel") as (page, expect):
+    with run_in_a_browser(request, "04_whisper_alignment", "TimelinePanel", without=(5, 7)) as (page, expect):
         page.get_by_role("button", name="Next", exact=True).click()
         expect(page.locator(".wb-transcript .wb-chosen.wb-lost")).to_contain_text("Nobody", timeout=60_000)
         before = shown(page, "are not placed.").inner_text()
@@ -173,7 +174,7 @@ def test_a_slider_changes_the_curve_of_the_matrix_vector_kernel_in_a_browser(req
 
 def test_a_slider_a_typed_shape_and_a_stopped_sweep_in_a_browser(request):
     """With WORKBENCH_SCREENSHOT=docs/lab.png, this also takes the README's picture."""
-    with run_in_a_browser(request, "03_fusion", "TuningPanel") as (page, expect):
+    with run_in_a_browser(request, "03_fusion", "TuningPanel", without=(3, 5, 7, 11)) as (page, expect):
         listing = page.locator(".jp-OutputArea pre", has_text="def polyphase_kernel").first
         expect(listing).to_have_css("white-space", "pre")
         expect(listing).to_have_css("overflow-x", "auto")

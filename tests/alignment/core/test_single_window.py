@@ -176,6 +176,7 @@ def test_a_cast_keeps_the_fingerprint(tiny):
     }
 
 
+@pytest.mark.matrix
 def test_large_v3s_dimensions():
     """Its mels, vocabulary, and 32 layers of 20 heads. Only a GPU gets its full width and encoder too."""
     width, depth = (1280, 32) if GPU else (80, 1)
