@@ -74,13 +74,13 @@ def in_matrix(*values, **options):
     return [pytest.param(value, marks=pytest.mark.matrix, **options) for value in values]
 
 
-ends_or_every_value = pytest.mark.parametrize("ends", [True, *in_matrix(False)], ids=["ends", "every"])
+near_or_every_value = pytest.mark.parametrize("near", [True, *in_matrix(False)], ids=["near", "every"])
 
 
-def visit_every_value(panel, names=None, ends=False):
+def visit_every_value(panel, names=None, near=False):
     """Each value must draw a view of its own, and coming back to the first must draw the first one again.
 
-    With `ends`, a slider goes only to its two ends.
+    With `near`, a control moves only one step each way, as each value may cost a compilation.
     """
 
     def view():
@@ -91,8 +91,7 @@ def visit_every_value(panel, names=None, ends=False):
     for name in names or panel._controls:
         control = panel._controls[name]
         start, views = control.index, []
-        indices = range(len(control.options))
-        indices = sorted({0, start, indices[-1]}) if ends and "Slider" in type(control).__name__ else indices
+        indices = [index for index in range(len(control.options)) if not near or abs(index - start) <= 1]
         for index in indices:
             control.index = index
             views.append(view())

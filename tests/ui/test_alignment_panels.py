@@ -13,7 +13,7 @@ import torch
 from scipy.io import wavfile
 
 import workbench as wb
-from tests.helpers import ends_or_every_value, need, visit_every_value
+from tests.helpers import near_or_every_value, need, visit_every_value
 from tests.speech import RATE, SAMPLES, TEXT, times
 from workbench.io.word import Word
 
@@ -176,10 +176,10 @@ def test_the_wavefront():
 
 
 @pytest.mark.parametrize("kernel", ["dtw", "median_filter"])
-@ends_or_every_value
-def test_the_tuning_panel_times_whispers_too(kernel, ends):
+@near_or_every_value
+def test_the_tuning_panel_times_whispers_too(kernel, near):
     panel = wb.ui.TuningPanel(kernel, shapes=[(1, 9, 50), (2, 5, 31)])
-    visit_every_value(panel, ["shape", "dtype", "block" if kernel == "median_filter" else "warps"], ends)
+    visit_every_value(panel, ["shape", "dtype", "block" if kernel == "median_filter" else "warps"], near)
     assert panel._result.lines[1] == "Equal to its reference."
     assert "times as fast as Whisper" in panel._result.lines[2]
     if kernel == "dtw" or not torch.cuda.is_available():

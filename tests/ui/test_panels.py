@@ -9,18 +9,18 @@ import pytest
 from scipy.io import wavfile
 
 import workbench as wb
-from tests.helpers import ends_or_every_value, visit_every_value
+from tests.helpers import near_or_every_value, visit_every_value
 from workbench.ui import listing
 
 
-@ends_or_every_value
-def test_the_filter_panel(ends):
+@near_or_every_value
+def test_the_filter_panel(near):
     panel = wb.ui.FilterPanel()
     this, bigvgan = (
         float(word) for word in panel._result.lines[0].split() if word.startswith("-") and float(word) < -15
     )
     assert this == bigvgan
-    visit_every_value(panel, ends=ends)
+    visit_every_value(panel, near=near)
     panel._controls["taps"].value = 48
     assert panel._result.lines[1] == "wb.kaiser_sinc(0.25, 0.3, 48)"
 

@@ -12,7 +12,7 @@ from scipy.io import wavfile
 
 import workbench as wb
 from tests.conftest import GPU, ROOT
-from tests.helpers import ends_or_every_value, need, visit_every_value
+from tests.helpers import near_or_every_value, need, visit_every_value
 from workbench import runtime
 from workbench.bench import KernelBenchmark
 from workbench.ui.panels import base
@@ -43,13 +43,14 @@ def text(panel):
     return "\n".join(panel._result.lines)
 
 
-@ends_or_every_value
-def test_each_slider_reaches_our_kernel(kernel_calls, ends):
+@near_or_every_value
+def test_each_slider_reaches_our_kernel(kernel_calls, near):
     panel = wb.ui.TuningPanel(shapes=SHAPES)
-    visit_every_value(panel, ends=ends)
+    visit_every_value(panel, near=near)
     for key in panel._subject.current()[0].configs:
-        values = [value for _, value in panel._controls[key].options]
-        assert {config.get(key) for config in kernel_calls} >= set([values[0], values[-1]] if ends else values), key
+        at, options = panel._controls[key].index, panel._controls[key].options
+        values = {value for index, (_, value) in enumerate(options) if not near or abs(index - at) <= 1}
+        assert {config.get(key) for config in kernel_calls} >= values, key
     if runtime.import_problem("triton") is None:
         assert "compiled polyphase_kernel" in panel._log.value
         assert re.search("polyphase_kernel on the .*registers per thread, 0 bytes spilled", text(panel))
@@ -57,10 +58,10 @@ def test_each_slider_reaches_our_kernel(kernel_calls, ends):
         assert "ld.global" in panel._details.children[1].value
 
 
-@ends_or_every_value
-def test_the_tuning_panel_for_training(ends):
+@near_or_every_value
+def test_the_tuning_panel_for_training(near):
     panel = wb.ui.TuningPanel("snake", shapes=SHAPES, training=True)
-    visit_every_value(panel, ["shape", "dtype", "run" if GPU else "tile"], ends)
+    visit_every_value(panel, ["shape", "dtype", "run" if GPU else "tile"], near)
     assert "times as fast as eager" in text(panel)
     assert [case["name"] for case in panel._subject._recorded_sweep().values()] == ["snake"]
     assert runtime.import_problem("triton") or "plain_backward_kernel" in text(panel)
@@ -276,13 +277,13 @@ def test_an_error_replaces_the_result_as_plain_text(monkeypatch):
     assert panel._result.image.value
 
 
-@ends_or_every_value
-def test_the_linear_panel(monkeypatch, ends):
+@near_or_every_value
+def test_the_linear_panel(monkeypatch, near):
     if not GPU:  # a smaller buffer only makes the CPU's curves quicker
         monkeypatch.setattr("workbench.bench.suites.linear.LARGER_THAN_CACHE", 1 << 24)
     panel = wb.ui.LinearPanel()
     assert panel._result.lines[1].startswith("Recorded: one row takes the library")
-    visit_every_value(panel, ends=ends)
+    visit_every_value(panel, near=near)
     panel._controls["warps"].value, panel._subject.typed.value = 4, "2, 30, 20"
     exec("\n".join(panel._result.lines[-3:]), names := {})
     assert (names["config"], names["y"].shape) == ({"outputs": 1, "warps": 4}, (2, 30))

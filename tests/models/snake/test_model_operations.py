@@ -192,7 +192,7 @@ def test_functional_call(pair):
     assert_near(*slopes, 1e-5)
 
 
-@pytest.mark.parametrize("inductor", [False, True])
+@pytest.mark.parametrize("inductor", [False, pytest.param(True, marks=pytest.mark.matrix)])
 def test_compile_with_a_full_graph(pair, inductor, kernel_calls):
     stock, fused, x = pair
     torch.compiler.reset()
