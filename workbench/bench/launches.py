@@ -121,12 +121,12 @@ class Launches:
                 f"{kernel.fn.__name__} has {size[0]} programs, and the interpreter takes {MAX_INTERPRETED_PROGRAMS} at "
                 "most: with no GPU, use a smaller input"
             )
-        compiled = None if runtime.interpreting() else self._compile(kernel, args, kwargs, size)
-        tf32 = compiled is not None and inspect_kernel(compiled, self._card, *size).uses_tf32
+        compiled, tf32 = (None, False) if runtime.interpreting() else self._compile(kernel, args, kwargs, size)
         self._interpret(kernel, dict(bound.arguments), grid, tf32)
         return compiled
 
-    def _compile(self, kernel: Any, args: Any, kwargs: Any, size: tuple[int, int]) -> Any:
+    def _compile(self, kernel: Any, args: Any, kwargs: Any, size: tuple[int, int]) -> tuple[Any, bool]:
+        """The compiled kernel, and whether it multiplies in TF32."""
         from ..kernels._common.triton_internals import cross_compile
 
         name = kernel.fn.__name__
@@ -144,7 +144,7 @@ class Launches:
                 else f"{found.warps} warps"
             )
             raise CannotRun(f"{name} is out of resources on the {self._card}: a program cannot have {needs}")
-        return compiled
+        return compiled, found.uses_tf32
 
     def _interpret(self, kernel: Any, arguments: dict[str, Any], grid: tuple[int, ...], tf32: bool) -> None:
         from ..kernels._common.triton_interpreter import interpret
