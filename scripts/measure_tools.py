@@ -47,7 +47,7 @@ def against_do_bench() -> None:
 def profile_ratios(model: torch.nn.Module, mel: torch.Tensor) -> tuple[float, float, float]:
     """The layers' sum over the profile's own call, and over calls around it; then the kernels alone over the latter.
 
-    A profile takes its overhead from its own calls, so only the last two are independent of it.
+    A profile takes its overhead from its own calls, so only the last is free of that fit.
     """
     call = functools.partial(model, mel)
     before, profile, after = wall_times(call, DEVICE, 3), wb.profile(model, mel), wall_times(call, DEVICE, 3)
