@@ -95,7 +95,6 @@ BUILDERS = {
     "MiniMax H3": minimax_h3,
     "SNAC": snac,
 }
-WHOLE = ["BigVGAN", "BigVGAN, linear Snake, AMPBlock2", "DAC", "Oobleck", "MiniMax H3"]  # these are captured
 
 
 def build(name, device="cpu"):

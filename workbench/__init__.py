@@ -14,6 +14,7 @@ if _typing.TYPE_CHECKING:
     from .dispatch.fx import dispatch_blas
     from .dispatch.relax import BLASDispatch
     from .io.audio import load_audio
+    from .kernels.conv import conv1d
     from .kernels.dtw import dtw
     from .kernels.linear import linear
     from .kernels.median import median_filter
@@ -30,6 +31,7 @@ _MODULE_OF = {
     "accelerate": ".models",
     "alias_free_snake": ".kernels.snake",
     "align": ".alignment",
+    "conv1d": ".kernels.conv",
     "dispatch_blas": ".dispatch.fx",
     "dtw": ".kernels.dtw",
     "kaiser_sinc": ".kernels.snake.filters",

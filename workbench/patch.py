@@ -12,11 +12,13 @@ class Patch:
     def __init__(self) -> None:
         self.changed: list[str] = []
         self.skipped: dict[str, str] = {}
+        self._notes: dict[str, str] = {}  # how a changed module runs, which its calls bring up to date
         self._undo_stack = ExitStack()
 
-    def _record(self, name: str, undo: Callable[[], None]) -> None:
+    def _record(self, name: str | None, undo: Callable[[], None]) -> None:
+        """A change with no name is part of one that has."""
         self._undo_stack.callback(undo)
-        self.changed.append(name)
+        self.changed += [] if name is None else [name]
 
     def undo(self) -> None:
         """Revert every change, the last one first. A second call does nothing."""
@@ -30,8 +32,9 @@ class Patch:
 
     def __repr__(self) -> str:
         lines = [f"Patch: {len(self.changed)} changed, {len(self.skipped)} skipped"]
-        for reason, count in Counter(self.skipped.values()).items():
-            first = next(name for name, why in self.skipped.items() if why == reason)
-            more = f" and {count - 1} more" if count > 1 else ""
-            lines.append(f"  {first or '(the model)'}{more}: {reason}")
+        for texts in (dict(self._notes), dict(self.skipped)):
+            for text, count in Counter(texts.values()).items():
+                first = next(name for name, each in texts.items() if each == text)
+                more = f" and {count - 1} more" if count > 1 else ""
+                lines.append(f"  {first or '(the model)'}{more}: {text}")
         return "\n".join(lines)

@@ -3,13 +3,14 @@
 Triton reads TRITON_INTERPRET when it is first imported, so nothing imports it until a kernel needs it.
 """
 
+import contextlib
 import functools
 import importlib
 import logging
 import warnings
 from collections import deque
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import torch
 
@@ -44,11 +45,30 @@ def under_zluda(device: torch.device) -> bool:
     return device.type == "cuda" and "ZLUDA" in torch.cuda.get_device_name(device)
 
 
+def autocast_state() -> tuple[object, ...]:
+    return tuple(torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda"))
+
+
+def convolutions_allow_tf32() -> bool:
+    cudnn: Any = torch.backends.cudnn
+    return cudnn.conv.fp32_precision == "tf32" if hasattr(cudnn, "conv") else cudnn.allow_tf32
+
+
 def warn_once(message: str) -> None:
     """Emit a RuntimeWarning, but only the first time that this message occurs in the process."""
     if not torch.compiler.is_compiling() and message not in _warned:
         _warned.add(message)
         warnings.warn(f"workbench: {message}", RuntimeWarning, stacklevel=2)
+
+
+@contextlib.contextmanager
+def warnings_not_counted() -> Iterator[None]:
+    """For a trial run whose warnings are hidden: they will be given again."""
+    before = set(_warned)
+    try:
+        yield
+    finally:
+        _warned.intersection_update(before)
 
 
 def warn_fallback(what_runs: str, reason: Unsupported) -> None:

@@ -9,6 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import workbench as wb
 from tests import zoo
+from tests.models.vocoder.small import small
 from workbench.bench import profile as profiling
 from workbench.bench import roofline
 from workbench.bench.bigvgan import Generator
@@ -82,17 +83,24 @@ def test_before_and_after_accelerate(device):
         assert new.seconds > new.overhead
     assert by_name(before.layers)["activation_post"].nbytes == 4 * (2 * 4 * 160 + 2 * 4 + 2 * 12)
     assert sum(row.flops for row in before.layers) == sum(row.flops for row in after.layers)
-    assert [any("add_snake" in name for name in each.kernels) for each in (before, after)] == [False, True]
+    assert [any(name in ("workbench::conv1d", "conv_kernel") for name in each.kernels) for each in (before, after)] == [
+        False,
+        True,
+    ]
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_it_says_why_a_part_is_left():
-    model, x = zoo.snac()[:2]
-    patch = wb.accelerate(copy.deepcopy(model))
-    kinds = by_name(wb.profile(model, x).kinds)
-    assert (kinds["Snake1d"].taken, kinds["Conv1d"].taken) == (True, False)
-    assert patch.skipped[""] in kinds["Conv1d"].note
+    kinds = by_name(wb.profile(*zoo.snac()).kinds)
+    assert (kinds["Snake1d"].taken, kinds["Conv1d"].taken, kinds["Tanh"].taken) == (True, True, False)
     assert not any("Parametriz" in kind or "WeightNorm" in kind for kind in kinds)
+
+    with_lstm, x = small("cpu", lambda self, x: self.lstm(x.mT)[0].mT, lstm=nn.LSTM(4, 4, batch_first=True))
+    layers = by_name(wb.profile(with_lstm, x).layers)
+    assert (layers["up"].taken, layers["lstm"].note) == (True, "left: the traced graph runs it in PyTorch")
+    layers = by_name(wb.profile(*small("cpu", lambda self, x: x if x.sum() > 0 else -x)).layers)
+    assert (layers["act"].taken, layers["up"].taken) == (True, False)
+    assert "reads a tensor's values" in layers["up"].note
 
     model, mel = Generator(16, (2,), True).eval(), torch.randn(1, 100, 9)
     wb.accelerate(model, graphs=False)

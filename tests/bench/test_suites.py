@@ -76,6 +76,7 @@ def test_the_command_prints_a_table_and_writes_a_report(tmp_path, capsys):
     ("name", "contenders"),
     [
         ("vocoder", ["eager", "fused Snake", "channels-last", "workbench", "convolutions"]),
+        ("codecs", ["eager", "workbench", "frozen", "arithmetic"]),
         ("training", ["eager", "checkpointed", "workbench", "no activations"]),
     ],
 )

@@ -46,7 +46,6 @@ def ours(caught):
         "torch._C._len_torch_dispatch_stack",
         "torch._C._functorch.is_legacy_batchedtensor",
         "torch._C._dynamo.guards",
-        "torch._weight_norm",
         "forward_ad._current_level",
         "nn_module._global_forward_hooks",
         "parametrize._cache_enabled",
@@ -76,6 +75,14 @@ def test_the_epilogue(monkeypatch, gelu):
     remove(monkeypatch, "torch._addmm_activation")
     with pytest.warns(RuntimeWarning, match="in a second kernel"):
         assert_near(torch_internals.addmm_activation(bias, left, right, gelu=gelu), expected, 1e-3)
+
+
+def test_onednns_packed_weights(monkeypatch):
+    image, weight = torch.randn(1, 3, 1, 9), torch.randn(4, 3, 1, 2)
+    remove(monkeypatch, "torch.ops.mkldnn._reorder_convolution_weight")
+    with pytest.warns(RuntimeWarning, match="for every tile"):
+        packed = torch_internals.onednn_pack(weight, 2, 1, image.shape)
+    assert_near(torch_internals.onednn_conv(image, packed, 2, 1), torch.conv2d(image, weight, None, (1, 2)), 1e-6)
 
 
 def test_casting_weights(monkeypatch):

@@ -52,7 +52,9 @@ def snake_launch(kernel, dtype=torch.float32, length=1000, crop=0):
     [
         ("snake/test_forward.py", 100),
         ("snake/test_backward.py", 60),
-        ("test_add_snake.py", 25),
+        ("snake/test_channels_last.py", 20),
+        ("test_conv.py", 55),
+        ("../models/vocoder/test_on_triton.py", 4),
         ("test_median.py", 30),
         ("test_dtw.py", 20),
         ("test_linear.py", 40),
@@ -100,20 +102,18 @@ def test_compiles_in_registers_and_is_logged(triton, target, kernel, dtype, arch
 
 
 @each_card
-def test_the_backward_and_add_snake_kernels_compile(triton, target, architecture):
+def test_the_backward_and_channels_last_kernels_compile(triton, target, architecture):
+
     from workbench.kernels._common import triton_internals
-    from workbench.kernels.add_snake import AddSnakeArgs
-    from workbench.kernels.add_snake import gpu as add_snake_gpu
     from workbench.kernels.snake import backward
     from workbench.kernels.snake.backward import gpu
+    from workbench.kernels.snake.channels_last import gpu as channels_last_gpu
 
-    x, frames = torch.empty(1, 4, 1, 100).half(), torch.ones(1, dtype=torch.int64)
+    x = torch.empty(1, 4, 1, 100).half()
     launches = [
         gpu.make_launch(*[x[0]] * 3, (x,) * count, True, backward.default_config(count == 4)) for count in (2, 4)
     ]
-    launches.append(
-        add_snake_gpu.make_launch(AddSnakeArgs((x, x), (x,), 1, (x,) * 4, True, frames, 1, 0), x, x.clone())
-    )
+    launches.append(channels_last_gpu.make_launch(x[0], x[0], (x,) * 4, True))
     for call in launches:
         compiled = call.compile(target)
         assert triton_internals.resources(compiled).spilled_bytes <= 8, (
@@ -121,6 +121,51 @@ def test_the_backward_and_add_snake_kernels_compile(triton, target, architecture
         )  # ptxas may spill to stay at 128 registers
         assembly = compiled.asm["ptx" if architecture.startswith("sm") else "amdgcn"]
         assert call is launches[-1] or re.search(r"ld\.global\.v4|_load_(dwordx4|b128)", assembly), call.kernel
+
+
+def conv_launch(dtype=torch.float16, channels=384, groups=1, length=1000, tf32=False, **geometry):
+    from workbench.kernels.conv import gpu, op, tiling, weights
+
+    x, weight = (
+        torch.empty(1, channels, length, dtype=dtype, device="meta"),
+        torch.empty(channels, channels // groups, 7),
+    )
+    packed = tiling.pack(weight.to(dtype), weights.Geometry(groups=groups, **geometry))._replace(tf32=tf32)
+    return gpu.make_launch(x, packed, 0, 0, op.Epilogue(), x, x, tiling.default_config(packed))
+
+
+@each_card
+@pytest.mark.parametrize("form", ["float16", "depthwise", "norm", *in_matrix("bfloat16", "float32", "tf32")])
+def test_the_convolution_compiles_to_tensor_cores_and_wide_loads(triton, target, architecture, form, monkeypatch):
+    from workbench.kernels._common import triton_internals
+    from workbench.kernels.conv import tiling
+    from workbench.kernels.instance_norm import gpu as norm_gpu
+
+    amd = architecture.startswith("gfx")
+    if form in ("tf32", "bfloat16") and (architecture == "sm_75" or (amd and form == "tf32")):
+        pytest.skip("this card has no such type")
+    monkeypatch.setattr(tiling, "_has_small_tiles", lambda device: amd or architecture == "sm_75")
+    if form == "norm":
+        call = norm_gpu.make_launch(torch.empty(1, 64, 9).half(), torch.empty(1, 1, 2, 64).double())
+    elif form == "depthwise":
+        call = conv_launch(groups=384)
+    else:
+        call = conv_launch(getattr(torch, form, torch.float32), tf32=form == "tf32")
+    compiled = call.compile(target)
+    assembly = compiled.asm["amdgcn" if amd else "ptx"]
+    assert triton_internals.resources(compiled).spilled_bytes == 0
+    assert compiled.metadata.shared <= 1 << 16
+    assert re.search(r"ld\.global\.v4|_load_(dwordx4|b128)", assembly), "the loads are no longer 16 bytes wide"
+    if form in ("float16", "bfloat16", "tf32") and architecture not in ("gfx1030", "sm_75"):
+        assert re.search(r"mma\.sync|wgmma|v_wmma|v_mfma", assembly)
+        assert amd or re.search(r"cp\.async\.cg.*0x10", assembly), "the loop's loads are no longer asynchronous"
+
+
+def test_one_convolution_kernel_serves_every_length_and_geometry(triton):
+    launches = [conv_launch(length=length) for length in (1, 17, 2**31 - 2**21)]
+    launches += [conv_launch(channels=768, stride=4), conv_launch(dilation=9), conv_launch(stride=8, transposed=True)]
+    assert len({(each.constants, each.warps, each.stages) for each in launches}) == 1
+    assert all(0 < each.grid < 2**31 and max(each.scalars) < 2**31 for each in launches)
 
 
 @each_card

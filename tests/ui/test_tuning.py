@@ -184,6 +184,14 @@ def test_the_code_offered_by_a_sweep_runs_as_pasted(kernel, training, kernel_cal
     ).changed
 
 
+def test_the_convolution_is_on_the_sliders():
+    panel = wb.ui.TuningPanel("conv1d", shapes=(5, 4, 200))
+    assert {"block_t", "block_n", "block_k", "warps", "stages"} <= panel._controls.keys()
+    visit_every_value(panel, ["block_n" if GPU else "tile"], near=True)
+    exec(panel._subject.code(config := {"block_n": 32, "tile": 64}), names := {})
+    assert (names["config"], names["y"].shape) == (config, (1, 5, 197))
+
+
 def test_sweeps_are_kept_and_are_in_the_saved_output(bench, monkeypatch, tmp_path):
     outputs = []
 

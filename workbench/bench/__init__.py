@@ -3,6 +3,7 @@
 from .bigvgan import vocoder
 from .kernel_benchmark import KernelBenchmark
 from .report import clip, recorded
+from .suites import conv as _conv  # noqa: F401 (it registers its kernel)
 from .suites import timing as _timing  # noqa: F401 (it registers its kernels)
 from .suites.align import speech
 from .suites.compat import workaround_costs

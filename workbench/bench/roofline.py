@@ -69,7 +69,13 @@ def _peak(device: torch.device, tensor_core_type: torch.dtype | None) -> float:
     size, generator = 4096 if device.type == "cuda" else 1024, torch.Generator().manual_seed(0)
     square = torch.randn(size, size, generator=generator, device="cpu").to(device, tensor_core_type or torch.float32)
     with _matmul_precision("tf32" if tensor_core_type else "ieee"), torch.autocast(device.type, enabled=False):
-        return 2 * size**3 / measure({"": lambda: square @ square}, device, seconds=0.1, launches=False)[""]["q20"]
+        products = {"matmul": lambda: square @ square}
+        if device.type == "cpu":  # on AMD's CPUs, MKL's matmul reaches a third of the rate of oneDNN's convolution
+            image, weight = square.view(1, 1, size, size).permute(0, 3, 1, 2), square.view(size, size, 1, 1)
+            weight = torch_internals.onednn_pack(weight, 1, 1, image.shape)
+            products["convolution"] = lambda: torch_internals.onednn_conv(image, weight, 1, 1)
+        timings = measure(products, device, seconds=0.1, launches=False)
+    return 2 * size**3 / min(timing["q20"] for timing in timings.values())
 
 
 def compute_floor(flops: Flops, device: torch.device) -> float:

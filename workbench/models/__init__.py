@@ -7,6 +7,7 @@ from torch import nn
 
 from ..kernels import dtw, linear, median
 from ..kernels._common.validation import Config, check_config
+from ..kernels.conv import op as conv
 from ..kernels.snake.op import CONFIG_SPACE
 from ..patch import Patch
 from .snake import fuse_activations
@@ -16,6 +17,7 @@ from .whisper import accelerate_whispers
 _CONFIG_SPACES = {
     "snake": CONFIG_SPACE,
     "alias_free_snake": CONFIG_SPACE,
+    "conv1d": conv.CONFIG_SPACE,
     "median_filter": median.CONFIG_SPACE,
     "dtw": dtw.CONFIG_SPACE,
     "linear": linear.CONFIG_SPACE,
@@ -33,11 +35,14 @@ def _check_configs(config: Mapping[str, Config] | None) -> dict[str, Config]:
     return {name: check_config(config.get(name), allowed) for name, allowed in _CONFIG_SPACES.items()}
 
 
-def accelerate(model: nn.Module, *, config: Mapping[str, Config] | None = None, graphs: bool = True) -> Patch:
-    """Make Snake activations, vocoders and Whisper run on our kernels, in place. Results change only by rounding.
+def accelerate(
+    model: nn.Module, *, config: Mapping[str, Config] | None = None, graphs: bool = True, frozen: bool = False
+) -> Patch:
+    """Make vocoders, codecs, Snake activations and Whisper run on our kernels, in place. Results change by rounding.
 
     `config` maps a kernel's name to its block sizes, as in `{"alias_free_snake": {"run": 16}}`. `graphs=False` leaves
-    out whatever costs warm-up or extra memory: a vocoder's traced graph, and Whisper's fast encoder and decoder. The
+    out whatever costs warm-up or extra memory: a vocoder's traced graph, and Whisper's fast encoder and decoder.
+    `frozen=True` lets a vocoder keep its prepared weights, on your promise not to write to them through `.data`. The
     returned patch lists what was `.changed`, and what was `.skipped` and why, and has `.undo()`.
     """
     if not isinstance(model, nn.Module):
@@ -47,11 +52,13 @@ def accelerate(model: nn.Module, *, config: Mapping[str, Config] | None = None, 
     try:
         fuse_activations(model, configs, patch)
         if graphs:
-            accelerate_vocoders(model, patch)
+            accelerate_vocoders(model, configs["conv1d"], frozen, patch)
         accelerate_whispers(model, configs, graphs, patch)
     except BaseException:
         patch.undo()
         raise
     if not patch.changed and not patch.skipped:
-        patch.skipped[""] = "it holds no Snake activation, and no whisper.Whisper"
+        patch.skipped[""] = (
+            f"it holds no {'network of 1-D convolutions, no ' * graphs}Snake module, and no whisper.Whisper"
+        )
     return patch

@@ -289,4 +289,6 @@ def test_bad_arguments_and_a_model_with_nothing_to_do():
         wb.accelerate(zoo.activation(), config={"alias_free_snake": {"run": 3}})
     with pytest.warns(UserWarning, match="'run' is ignored; the kernels are"):
         wb.accelerate(zoo.activation(), config={"run": 8})
-    assert "0 changed, 1 skipped\n  (the model): it holds no Snake activation," in repr(wb.accelerate(nn.Linear(2, 2)))
+    assert "0 changed, 1 skipped\n  (the model): it holds no network of 1-D convolutions," in repr(
+        wb.accelerate(nn.Linear(2, 2))
+    )

@@ -31,11 +31,10 @@ def test_every_activation_is_fused_and_the_sound_is_the_same(name, device, graph
     described = repr(model)
 
     patch = wb.accelerate(model, graphs=graphs)
-    whole = graphs and name in zoo.WHOLE
-    assert len(patch.changed) == len(snakes(model)) + whole
-    assert list(patch.skipped) == [""] * (graphs and name in ("Qwen2.5-Omni", "LTX-2", "SNAC"))
+    assert len([name for name in patch.changed if name not in ("", "model")]) == len(snakes(model))
+    assert ("" in patch.changed, patch.skipped) == (graphs, {})
     assert_near(run(model, x), expected, 1e-5)
-    assert len(kernel_calls) == (0 if whole else len(patch.changed))
+    assert len(kernel_calls) == (0 if graphs else len(patch.changed))
     assert repr(model) == described
     assert list(model.state_dict()) == list(state)
     torch.testing.assert_close(model.state_dict(), state, atol=0, rtol=0)
@@ -43,7 +42,7 @@ def test_every_activation_is_fused_and_the_sound_is_the_same(name, device, graph
     patch.undo()
     assert [(module, type(module), set(vars(module))) for module in model.modules()] == before
     assert_near(run(model, x), expected, 1e-6)
-    assert len(kernel_calls) == (0 if whole else len(patch.changed))
+    assert len(kernel_calls) == (0 if graphs else len(patch.changed))
 
     snakes(model)[0].alpha.add_(0.1)
     assert (run(model, x) - expected).norm() > 1e-4 * expected.norm(), "this test cannot see a wrong activation"

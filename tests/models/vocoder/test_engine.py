@@ -1,55 +1,28 @@
-"""A traced vocoder: its results, its guards and its CUDA graphs."""
+"""A traced vocoder: its results, its weights and its guards."""
 
 import copy
 import gc
 import io
-import random
 import threading
 import time
 import weakref
-from collections import deque
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
-import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
-from hypothesis import given
-from hypothesis import strategies as st
 from torch import nn
 
 import workbench as wb
 from tests import zoo
-from tests.conftest import GPU
 from tests.helpers import assert_near
+from tests.models.vocoder.small import small, steps_of
 from workbench import runtime
-from workbench.models import vocoder
-from workbench.models._common.engine_cache import engine_cache
-from workbench.models.vocoder import convolution, engine
-from workbench.models.vocoder.fusion_pass import execute, fuse
-from workbench.models.vocoder.graph import Convolution, Weight
+from workbench.kernels._common.checksum import checksum
+from workbench.models.vocoder import fast_path, steps
 from workbench.models.vocoder.tracer import trace
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
-on_a_gpu = pytest.mark.skipif(not GPU, reason="needs a GPU")
-each_vocoder = pytest.mark.parametrize("name", zoo.WHOLE)
-
-
-@pytest.fixture(autouse=True)
-def _no_gradients(device):
-    if runtime.why_no_kernel(torch.device(device), torch.float32):
-        pytest.skip("needs Triton")
-    with torch.no_grad():
-        yield
-
-
-@pytest.fixture
-def runs(monkeypatch):
-    """The input of each call that has reached an engine."""
-    calls, call = [], engine.Engine.__call__
-    monkeypatch.setattr(engine.Engine, "__call__", lambda self, x: calls.append(x) or call(self, x))
-    return calls
+each_vocoder = pytest.mark.parametrize("name", ["BigVGAN", "BigVGAN, linear Snake, AMPBlock2", "DAC", "MiniMax H3"])
 
 
 def twins(name, device):
@@ -58,24 +31,6 @@ def twins(name, device):
     fast.load_state_dict(stock.state_dict())
     assert wb.accelerate(fast).changed[-1] == ""
     return stock, fast, x
-
-
-class Small(nn.Module):
-    """A vocoder whose middle a test chooses."""
-
-    def __init__(self, middle=lambda self, x: x):
-        super().__init__()
-        self.up, self.act, self.conv = nn.ConvTranspose1d(3, 4, 5, 2), zoo.activation(4), nn.Conv1d(4, 4, 3, padding=1)
-        self.post, self.middle = nn.Conv1d(4, 2, 7, dilation=2, groups=2), middle
-        self.gains, self.config = [1.0], SimpleNamespace(audio=SimpleNamespace(gain=np.ones(1)))
-        self.features, self.history = torch.zeros(1), deque()
-
-    def forward(self, x):
-        return self.post(self.act(self.middle(self, self.up(x)))) * self.gains[0] * self.config.audio.gain[0]
-
-
-def small(device, *middle):
-    return Small(*middle).to(device), torch.randn(2, 3, 21, device=device)
 
 
 @each_vocoder
@@ -93,29 +48,10 @@ def test_a_new_length_on_every_call(name, device, runs):
         assert_near(found, stock.double()(given_input.double()), 1e-5)
 
 
-@given(frames=st.integers(6, 40), spare=st.integers(0, 20), fold=st.booleans())
-def test_padding_changes_nothing(device, frames, spare, fold):
-    model, _ = small(device, lambda self, x: torch.sigmoid(self.conv(self.conv(x).clamp(min=0.1)) + x))
-    x, stock = torch.randn(2, 3, frames, device=device), copy.deepcopy(model).double()
-    wb.accelerate(model, graphs=False)
-    padded = F.pad(x, (0, spare), value=torch.nan).mT.contiguous().mT[:, :, None]
-    y = execute(fuse(trace(model), fuse_adds=fold), padded, torch.tensor([frames], device=device))
-    assert_near(y[:, :, 0, : y.shape[3] - 2 * spare], stock(x.double()), 1e-5)
-
-
-@given(length=st.integers(11, 40), padding=st.integers(0, 7), dilation=st.integers(2, 5), groups=st.integers(1, 2))
-def test_space_to_batch_equals_a_dilated_convolution(device, length, padding, dilation, groups):
-    x, taps = torch.randn(2, 4, length, device=device), torch.randn(6, 4 // groups, 3, device=device)
-    operation = Convolution(Weight(taps), None, 1, padding, dilation, False, 0, groups)
-    y = convolution.space_to_batch_conv(operation, x.mT.contiguous().mT[:, :, None], taps[:, :, None])
-    assert_near(y[:, :, 0], F.conv1d(x.double(), taps.double(), None, 1, padding, dilation, groups), 1e-6)
-
-
-def test_one_kernel_is_left_between_convolutions(device):
-    model = wb.bench.vocoder("tiny")
-    wb.accelerate(model)
-    convolutions = sum(isinstance(module, nn.Conv1d | nn.ConvTranspose1d) for module in model.modules())
-    assert len(fuse(trace(model))) == 2 * convolutions + 4 + 3  # a mean of six terms takes two; then the end
+def test_only_the_alias_free_activation_is_left_between_convolutions(device, runs):
+    wb.accelerate(model := wb.bench.vocoder("tiny").to(device))
+    model(torch.randn(1, 100, 3, device=device))
+    assert steps_of(runs[0]) == {"convolution": 78, "alias-free Snake": 73, "tanh": 1}
 
 
 @pytest.mark.parametrize("name", ["BigVGAN", "MiniMax H3", "DAC"])
@@ -151,6 +87,7 @@ CHANGES = {
     "a config": lambda model: setattr(model.config.audio, "gain", [2.0]),
     "an array": lambda model: model.config.audio.gain.fill(2),
     "another layer": lambda model: setattr(model, "conv", nn.Identity()),
+    "an edited activation": lambda model: setattr(model.act.act, "alpha_logscale", False),
     "training mode": lambda model: model.eval(),
     "old weight norm": lambda model: nn.utils.weight_norm(model.up).weight_g.mul_(2),
     "new weight norm": lambda model: nn.utils.parametrizations.weight_norm(
@@ -160,9 +97,12 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES)
-def test_the_result_follows_a_change_to_the_model(device, change, runs):
+@pytest.mark.parametrize("frozen", [False, True])
+def test_the_result_follows_a_change_to_the_model(device, change, frozen, runs):
+    if frozen and change == "write through .data":
+        pytest.skip("`frozen` is the promise not to")
     stock, x = small(device, lambda self, x: self.conv(x) + x if self.training else x)
-    wb.accelerate(fast := copy.deepcopy(stock))
+    wb.accelerate(fast := copy.deepcopy(stock), frozen=frozen)
     before = [fast(x), fast(x)][1]
     for model in (stock, fast):
         CHANGES[change](model)
@@ -179,8 +119,7 @@ def test_the_result_follows_a_change_to_the_model(device, change, runs):
         (lambda model: model.post.register_forward_hook(lambda *given: 2 * given[2]), "post has a hook"),
         (lambda model: model.register_forward_pre_hook(lambda _, given: 2 * given[0]), "it has a hook"),
         (lambda model: setattr(model.post, "forward", torch.neg), "post has a hook or a replaced forward"),
-        (lambda model: setattr(model.act.act, "alpha_logscale", False), "act has been edited"),
-        (lambda model: setattr(model.post, "padding_mode", "reflect"), "it uses pad"),
+        (lambda model: model.post.compile(backend="eager"), "post is compiled"),
     ],
 )
 @pytest.mark.filterwarnings("ignore:workbench.*runs its own forward")
@@ -201,77 +140,44 @@ def test_a_patched_class_is_followed(device, monkeypatch):
     assert_near(model(x), 2 * before, 1e-6)
 
 
-def _accumulate(self, x):
-    total = alias = self.conv(x)
-    total += x
-    total /= 2
-    return alias + total + x + self.conv(x) + F.leaky_relu(alias, 0.3, inplace=True) + alias + x + x
+@pytest.mark.parametrize("frozen", [False, True])
+def test_weights_are_prepared_once_on_a_cpu_or_if_frozen(device, frozen, monkeypatch):
+    model, x = small(device)
+    wb.accelerate(model, frozen=frozen)
+    packs, pack = [], steps.op.pack
+    monkeypatch.setattr(steps.op, "pack", lambda *given: packs.append(1) or pack(*given))
+    before = model(x)
+    packs.clear()
+    model.up.weight.data.neg_()
+    assert torch.equal(model(x), before) == frozen
+    model(x[..., :9])
+    assert len(packs) == (2 if device == "cpu" and not frozen else 0)  # a GPU replays them from a CUDA graph
 
 
-def _by_type(self, x):
-    return 3 * x + 1 if isinstance(x, torch.Tensor) and x.ndim == 3 else x
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.bool], ids=str)
+def test_the_checksum_notices_any_write(dtype):
+    x = (torch.randn(600_003) > 0).to(dtype)
+    x[:4] = torch.tensor([1, 0, 0, 1])
+    sums = [checksum([x])]
+    for edit in (x[-1:].logical_not_, x[:4].logical_not_, lambda: x.copy_(x.flip(0)), lambda: x.copy_(x.roll(4))):
+        edit()
+        sums.append(checksum([x]))
+    assert (len(set(sums)), checksum([x.clone()])) == (5, sums[-1])
 
 
-def _by_channels(self, x):
-    return 2 * x if self.post(x).shape[1] == x.shape[1] else x
-
-
-@pytest.mark.parametrize("middle", [_by_channels, _accumulate, _by_type, lambda self, x: self.conv(x) / 2.5 + x / 3])
-def test_arithmetic_in_place_and_out(device, middle, runs):
-    model, x = small(device, middle)
-    expected = model(x)
-    wb.accelerate(model)
-    assert_near(model(x), expected, 1e-5)
-    assert len(runs) == 1
-
-
-def _counting(self, x):
-    self.calls = getattr(self, "calls", 0) + 1
-    return x
-
-
-def _forgiving(self, x):
-    try:
-        return x.flip(2)
-    except Exception:
-        return x
-
-
-def _in_full_precision(self, x):
-    with torch.autocast("cpu", enabled=False):
-        return self.conv(x)
-
-
-@pytest.mark.parametrize(
-    ("middle", "reason"),
-    [
-        (lambda self, x: x - x.mean(), "it uses mean"),
-        (lambda self, x: x * 2 if x.shape[2] == 45 else x, "depends on the length"),
-        (lambda self, x: x * 2 if x.size(0) > 1 else x, "cannot be traced"),
-        (lambda self, x: x / x.shape[-1], "cannot be traced"),
-        (lambda self, x: x + torch.tensor(1.0), "neither a signal nor"),
-        (lambda self, x: x + self.act(x), "goes elsewhere than to a convolution"),
-        (lambda self, x: F.conv1d(x, self.conv.weight, stride=2), "a stride"),
-        (lambda self, x: x.add(self.conv(x), alpha=2), "other than numbers"),
-        (lambda self, x: setattr(self, "features", x) or x, "keeps state"),
-        (lambda self, x: self.history.append(x) or x, "keeps state"),
-        (lambda self, x: setattr(self.config.audio, "last", x) or x, "keeps state"),
-        (lambda self, x: x + float(self.features), "it uses __float__"),
-        (lambda self, x: x if torch.rand([]) < 2 else -x, "draws random numbers"),
-        (lambda self, x: x if random.random() < 2 else -x, "draws random numbers"),
-        (_counting, "keeps state"),
-        (_forgiving, "it uses flip"),
-        (_in_full_precision, "changes autocast"),
-    ],
-)
-def test_an_untraceable_vocoder_runs_layer_by_layer_and_says_why(device, middle, reason, kernel_calls):
-    stock, x = small(device, middle)
-    patch = wb.accelerate(fast := copy.deepcopy(stock))
-    assert (patch.changed, vars(fast).keys()) == (["act"], vars(stock).keys())
-    assert reason in patch.skipped[""]
-    assert (len(fast.history), list(vars(fast.config.audio)), type(fast.features)) == (0, ["gain"], torch.Tensor)
-    assert_near(fast(x), stock(x), 1e-5)
-    assert kernel_calls
+def test_memory_levels_off_over_hundreds_of_lengths(python):
+    script = """
+        import random, resource, torch, workbench as wb
+        nn = torch.nn
+        model = nn.Sequential(nn.Conv1d(32, 32, 7, dilation=3), nn.ELU(), nn.ConvTranspose1d(32, 16, 8, 4), nn.Tanh())
+        wb.accelerate(model.requires_grad_(False))
+        for count, length in enumerate(random.Random(0).sample(range(100, 4000), 1200), 1):
+            model(torch.zeros(1, 32, length))
+            if count in (600, 1200):
+                print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+    """
+    halfway, end = map(int, python(script).split()[:2])
+    assert end < 1.02 * halfway
 
 
 def test_a_vocoder_inside_another_model_is_found(device, runs):
@@ -325,21 +231,15 @@ def test_inference_mode_and_then_none(device):
     assert torch.equal(first, second)
 
 
-def test_training_between_calls_does_not_retrace(device):
+def test_training_between_calls_does_not_retrace(device, runs):
     stock, fast, x = twins("BigVGAN", device)
     fast(x)
-    before = engine_of(fast)
     for model in (stock, fast):
         with torch.enable_grad():
             model(x).square().mean().backward()
         torch.optim.SGD(model.parameters(), 0.1).step()
     assert_near(fast(x), stock(x), 1e-4)
-    assert engine_of(fast) is before
-
-
-def engine_of(model):
-    (found,) = engine_cache(model).entries.values()
-    return found.engine[0]
+    assert runs == runs[:1] * 2
 
 
 def test_a_call_leaves_old_weight_norm_ready_for_deepcopy(device):
@@ -365,7 +265,7 @@ def test_pruning_in_place(device):
     for model in (stock, fast):
         model.up.weight.data = model.up.weight.data[:, :, :3]
         model.post.weight.data, model.post.bias.data = model.post.weight.data[:1], model.post.bias.data[:1]
-        model.post.weight.data, model.post.groups = model.post.weight.data.as_strided((1, 4, 3), (12, 3, 1)), 1
+        model.post.weight.data = model.post.weight.data.as_strided((1, 4, 3), (12, 3, 1))
     assert_near(fast(x[..., :15]), stock(x[..., :15]), 1e-5)
 
 
@@ -387,14 +287,15 @@ def test_a_model_that_is_edited_or_moved_before_every_call_is_left_alone(device,
 
 
 @pytest.mark.parametrize("cycle", [False, True])
-def test_nothing_is_saved_with_it_or_outlives_it(device, cycle):
+def test_nothing_is_saved_with_it_or_outlives_it(device, cycle, runs):
     _, fast, x = twins("DAC", device)
     fast(x)
     torch.save(fast, file := io.BytesIO())
     assert b"workbench" not in file.getvalue()
     fast.infer = fast.forward if cycle else None
     fast(x)
-    held = weakref.ref(engine_of(fast))
+    held = weakref.ref(runs[-1])
+    runs.clear()
     del fast
     gc.collect()
     assert held() is None
@@ -406,7 +307,7 @@ def test_a_kernel_that_cannot_be_built_falls_back(device, monkeypatch):
         raise runtime.BackendError("no compiler")
 
     stock, fast, x = twins("BigVGAN", device)
-    monkeypatch.setattr("workbench.kernels.add_snake.load_backend", fail)
+    monkeypatch.setattr("workbench.kernels.conv.op.load_backend", fail)
     with pytest.warns(RuntimeWarning, match="no compiler"):
         assert_near(fast(x), stock(x), 1e-5)
 
@@ -434,7 +335,7 @@ def test_many_threads_share_one_trace(device, runs, monkeypatch, edited):
     if edited:
         model(x)
         model.step = 1
-    monkeypatch.setattr(vocoder, "trace", lambda module: traces.append(time.sleep(0.2)) or trace(module))
+    monkeypatch.setattr(fast_path, "trace", lambda *given: traces.append(time.sleep(0.2)) or trace(*given))
 
     @torch.no_grad()
     def work(_):
@@ -453,73 +354,5 @@ def test_switching_autocast_on_and_off_is_no_edit(device, runs):
     wb.accelerate(model)
     for step in range(12):
         with torch.autocast(device, torch.bfloat16, enabled=step % 2 == 0):
-            runs.clear()
             model(x)
-    assert (len(engine_cache(model).entries), len(runs)) == (2, 1)
-
-
-@pytest.mark.parametrize("device", ["cuda"], indirect=True)
-@on_a_gpu
-class TestCudaGraphs:
-    def test_lengths_share_graphs_and_memory_is_bounded(self, device, monkeypatch):
-        monkeypatch.setattr(engine, "MAX_GRAPHS", 4)
-        stock, fast, x = twins("BigVGAN", device)
-        executed, used = [], []
-        monkeypatch.setattr(engine, "execute", lambda *given: executed.append(1) or execute(*given))
-        fast(x[:1, :, :1])
-        compiled = len(runtime.compilations)
-        for frames in [*range(1, 129)] * 3:
-            x = torch.randn(1, 10, frames, device=device)
-            assert_near(fast(x), stock(x), 1e-5)
-            used.append(torch.cuda.memory_allocated())
-        assert (len(executed), len(runtime.compilations)) == (2 * 8 * 3, compiled)
-        assert used[-1] == used[-129]
-
-    @pytest.mark.parametrize("slow", [False, True])
-    def test_a_slow_kernel_of_cudnns_is_avoided(self, device, monkeypatch, slow):
-        stock, fast, x = twins("BigVGAN", device)
-        monkeypatch.setattr(convolution, "_use_space_to_batch", {})
-        monkeypatch.setattr(
-            convolution, "_seconds", lambda f, *_: 1 if slow and f is convolution._direct_conv else 0.01
-        )
-        assert_near(torch.stack([fast(x), fast(x)]), torch.stack([stock(x)] * 2), 1e-5)
-        assert set(convolution._use_space_to_batch.values()) == {slow}
-
-    def test_a_long_input_is_padded_but_not_captured(self, device, monkeypatch):
-        monkeypatch.setattr(engine, "MAX_GRAPHED_ELEMENTS", 1)
-        stock, fast, x = twins("DAC", device)
-        assert_near(fast(x), stock(x), 1e-5)
-        assert not engine_of(fast).graphs.entries
-
-    @pytest.mark.parametrize("leave", [lambda model, patch: patch.undo(), lambda model, patch: model.cpu()])
-    def test_its_memory_is_given_back(self, device, leave):
-        def in_graphs():
-            gc.collect()
-            torch.cuda.empty_cache()
-            return sum(part["total_size"] for part in torch.cuda.memory_snapshot() if any(part["segment_pool_id"]))
-
-        (model, x), before = small(device), in_graphs()
-        patch = wb.accelerate(model)
-        model(x)
-        assert in_graphs() > before
-        leave(model, patch)
-        assert in_graphs() == before
-
-    def test_inside_the_callers_own_graph(self, device):
-        stock, fast, x = twins("BigVGAN", device)
-        fast(x)
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-            y = fast(x)
-        x.mul_(2)
-        graph.replay()
-        assert_near(y, stock(x), 1e-5)
-
-    def test_cudnns_flags_are_followed(self, device, monkeypatch):
-        model, x = wb.bench.vocoder("tiny").to(device), torch.randn(1, 100, 64, device=device)
-        exact = copy.deepcopy(model).double()(x.double())
-        wb.accelerate(model)
-        with torch.backends.cudnn.flags(enabled=True, allow_tf32=True):
-            model(x)
-        assert_near(model(x), exact, 1e-5)
-        with torch.backends.cudnn.flags(enabled=False), pytest.warns(RuntimeWarning, match="only with NVIDIA's cuDNN"):
-            assert_near(model(x), exact, 1e-3)
+    assert (len(set(runs)), len(runs)) == (2, 12)

@@ -131,10 +131,10 @@ def profile(model: Any, *inputs: Any, **keywords: Any) -> Profile:
         def time_calls(count: int) -> list[float]:
             return [wall_times(prepare(), device, 1)[0] for _ in range(count)]
 
-        coverage = Coverage(module, device)
+        coverage = Coverage(module, device, lambda clone: prepare(clone)())
         layers = _layer_names(module, coverage.activations)
         modules = {part: name for part, name in layers.items() if part is module.get_submodule(name)}
-        marker = Marker(modules, {id(t): name for part, name in layers.items() for t in part.parameters(recurse=False)})
+        marker = Marker(modules, {path: layers[part] for path, part in module.named_modules()})
         second = time_calls(2)[1]  # the first call compiles
         calls = min(max(round(_SECONDS / second), 1 if second > 10 else 3), 9)
         # A CPU's speed drifts, so its two kinds of call take turns. A GPU's launches stay slower once it is profiled.
@@ -153,7 +153,7 @@ def profile(model: Any, *inputs: Any, **keywords: Any) -> Profile:
     shrink = min(max(seconds - busy.total(), 0) / (idle.total() or 1), 1)
     rows = []
     for name in marker.seen:
-        flops, nbytes, overhead = work.flops[name], marker.step_bytes[name] or work.nbytes[name], shrink * idle[name]
+        flops, nbytes, overhead = work.flops[name], marker.step_bytes.get(name, work.nbytes[name]), shrink * idle[name]
         floor = max(bandwidth_floor(nbytes, device)["median"], compute_floor(flops, device))
         kind = type(module.get_submodule(name)).__name__.removeprefix("Parametrized")
         times = (work.calls[name] or 1, busy[name] + overhead, overhead)

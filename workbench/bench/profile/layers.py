@@ -3,12 +3,12 @@
 import contextlib
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from ...kernels._common.torch_internals import profiler_range, storages_in, tensors_in, written_arguments
@@ -55,8 +55,9 @@ def around_modules(names: Mapping[nn.Module, str], enclose: Callable[[str], Any]
 class Marker:
     """Marks layers in the trace. It is an observer of the fast paths, too."""
 
-    def __init__(self, names: Mapping[nn.Module, str], owners: Mapping[int, str]) -> None:
-        self._names, self._owners, self._open = names, owners, [""]
+    def __init__(self, names: Mapping[nn.Module, str], layers: Mapping[str, str]) -> None:
+        """`layers` maps the path of every module to the layer that it counts for."""
+        self._names, self._layers, self._open = names, layers, [""]
         self.seen = {"": None}  # in the order of their first call
         self.step_bytes: Counter[str] = Counter()  # what the steps of a traced graph moved
         self.declined: dict[str, str] = {}  # why a fast path did not run
@@ -84,10 +85,10 @@ class Marker:
                 raise
 
     @contextlib.contextmanager
-    def step(self, weights: Sequence[Tensor], signals: list[Tensor]) -> Iterator[None]:
-        with self.layer(name := self._owners.get(id(weights[0]), self._open[-1]) if weights else self._open[-1]):
+    def step(self, layer: str, moved: list[object]) -> Iterator[None]:
+        with self.layer(name := self._layers.get(f"{self._open[-1]}.{layer}".strip("."), self._open[-1])):
             yield
-        self.step_bytes[name] += unique_bytes([*weights, *signals])
+        self.step_bytes[name] += unique_bytes([t for t in tensors_in(moved) if storages_in(t)])
 
 
 @dataclass(eq=False)

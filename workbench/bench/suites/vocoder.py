@@ -10,15 +10,19 @@ import torch
 from torch import Tensor, nn
 
 from ... import runtime
+from ...kernels._common.layout import empty_channels_last
+from ...kernels.conv.op import Epilogue
 from ...models import accelerate
 from ...models._common.cuda_graphs import GraphedCall, GraphPool
-from ...models.vocoder.convolution import convolve
+from ...models.vocoder import operations, steps
 from ...models.vocoder.engine import Engine
-from ...models.vocoder.graph import Convolution, Graph, Weight
+from ...models.vocoder.fusion_pass import fuse
+from ...models.vocoder.graph import Graph
 from ...models.vocoder.tracer import trace
 from ..baselines import NvidiaActivation, working_baselines
 from ..bigvgan import MELS, Activation, vocoder
 from ..report import Case, WrongResult, new_case, relative_error
+from ..roofline import compute_floor, count_flops
 from ..timing import measure, summary, wall_times
 
 Model = Callable[[Tensor], Tensor]
@@ -45,18 +49,16 @@ def _first_contenders(stock: nn.Module, mel: Tensor, nvidia: bool) -> tuple[dict
     return {"eager": stock, **baselines, "fused Snake": _accelerated(stock, graphs=False)}, left_out
 
 
-def _convolutions_alone(graph: Graph, mel: Tensor) -> Callable[[], object]:
-    """The floor: channels-last convolutions with no bias and pre-converted weights, in a CUDA graph on a GPU."""
-    signals: dict[tuple[int, int], Tensor] = {}
+def _convolutions_alone(graph: Graph, mel: Tensor, backend: str) -> Callable[[], object]:
+    """The floor: our convolutions with no epilogue and with prepared weights, in a CUDA graph on a GPU."""
+    signal = functools.cache(lambda shape: empty_channels_last(shape, mel).normal_())
     calls = []
-    for operation, sources, _, _ in graph:
-        if isinstance(operation, Convolution):
-            channels, (rate, offset) = graph[sources[0]][2:]
-            size = (rate * mel.shape[2] + offset, channels)
-            if size not in signals:
-                signals[size] = mel.new_empty((len(mel), 1, *size)).normal_().permute(0, 3, 1, 2)
-            weight = Weight(operation.weight.value().mT.contiguous().mT)
-            calls.append(functools.partial(convolve, operation._replace(weight=weight), signals[size]))
+    for conv in filter(None, (operations.convolution(node, mel.device) for node in graph.nodes)):
+        shape = conv.weight.example.shape
+        weight = steps.pack(mel.new_empty(shape).normal_(), shape, conv.geometry, mel.dtype, backend)
+        window = steps.Window(conv.geometry, shape[2], *conv.padding, conv.output_padding)
+        x = signal(conv.x.example.shape)
+        calls.append(functools.partial(steps.convolve, x, weight, window, Epilogue(), backend, {}))
 
     def run() -> None:
         for call in calls:
@@ -94,18 +96,22 @@ def compare_vocoders(
     stock, mel = vocoder(size).to(device, dtype), _mel(frames, device, dtype)
     models, left_out = _first_contenders(stock, mel, nvidia)
     models["fused Snake"](mel)  # so that a back end that fails to build has been disabled before we ask about it
-    graph = trace(models["fused Snake"])
+    floor = {}
     if problem := runtime.why_no_kernel(mel.device, dtype):
         left_out["channels-last"] = problem
     else:
-        models["channels-last"] = Engine(graph, fuse_adds=False, cuda_graphs=False)
-        if mel.is_cuda:
-            models["adds folded"] = Engine(graph, cuda_graphs=False)
+        graph = trace(models["fused Snake"], "__call__", (mel,), {}, mel.device)
+        backend = runtime.select_backend(None, mel.device, dtype)
+        for name, epilogues in [("channels-last", False), ("adds folded", True)][: 1 + mel.is_cuda]:
+            engine = Engine(fuse(graph, mel.device, backend, {}, epilogues=epilogues), mel.device, cuda_graphs=False)
+            models[name] = functools.partial(lambda engine, x: engine([x]), engine)
+        floor["convolutions"] = _convolutions_alone(graph, mel, backend)
     models["workbench"] = _accelerated(stock, graphs=True)
     errors = _errors(models, stock, mel)
     functions = {name: functools.partial(model, mel) for name, model in models.items()}
-    timings = measure({**functions, "convolutions": _convolutions_alone(graph, mel)}, device, seconds=seconds)
-    return new_case(f"BigVGAN {size}", mel, timings, errors, left_out=left_out)
+    timings = measure({**functions, **floor}, device, seconds=seconds)
+    arithmetic = compute_floor(count_flops(functions["eager"]), device)
+    return new_case(f"BigVGAN {size}", mel, timings, errors, left_out=left_out, arithmetic=arithmetic)
 
 
 @torch.no_grad()

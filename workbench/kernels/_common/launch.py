@@ -19,6 +19,7 @@ from ... import runtime
 from .triton_internals import GPUTarget, active_driver, architecture_of, compile_kernel, raw_launcher
 
 _TYPE_NAMES = {
+    torch.float64: "fp64",
     torch.float32: "fp32",
     torch.float16: "fp16",
     torch.bfloat16: "bf16",
@@ -48,6 +49,16 @@ def warp_size(device: torch.device) -> int:
 
 
 @functools.cache
+def card_limits(device: torch.device) -> tuple[int, int]:
+    """The number of multiprocessors, and the bytes of shared memory that one program may use."""
+    if device.type != "cuda" or runtime.interpreting():
+        return 1, 1 << 16
+    _device_target(device.index)
+    properties = active_driver().utils.get_device_properties(device.index)
+    return properties["multiprocessor_count"], properties["max_shared_mem"]
+
+
+@functools.cache
 def supports_pdl(device: torch.device) -> bool:
     """Whether programmatic dependent launch (PDL), which overlaps a kernel with the previous one, is available."""
     if device.type != "cuda" or torch.version.hip or runtime.under_zluda(device):
@@ -67,6 +78,7 @@ class Launch(NamedTuple):
     warps: int
     aligned: tuple[int, ...] = ()  # indices of the tensors that are 16-byte aligned
     use_pdl: bool = False  # if set, the kernel must call `pdl_wait`
+    stages: int = 1  # of software pipelining
 
     def compile(self, target: GPUTarget, *, use_ptx: bool = True) -> Any:
         """Compile for any target, present or not, and log it. Only the dtypes of the tensors matter."""
@@ -75,7 +87,7 @@ class Launch(NamedTuple):
         values = (*self.constants, self.warps * target.warp_size, use_ptx and target.backend == "cuda")
         types = ["*" + _TYPE_NAMES[tensor.dtype] for tensor in self.tensors]
         # From Triton 3.10, fused multiply-adds must be requested. Without them, Snake does a third more work.
-        options = {"num_warps": self.warps, "num_stages": 1, "enable_fp_fusion": True}
+        options = {"num_warps": self.warps, "num_stages": self.stages, "enable_fp_fusion": True}
         options |= {"launch_pdl": True} if self.use_pdl else {}
         began = time.perf_counter()
         compiled, constants = compile_kernel(self.kernel, types, values, self.aligned, target, options)
@@ -97,20 +109,28 @@ class Launch(NamedTuple):
             raise runtime.BackendError(message) from error
         return compiled
 
+    def load(self) -> Any:
+        """The compiled kernel, ready on the tensors' device. The interpreter has none."""
+        if runtime.interpreting():
+            return None
+        device = self.tensors[0].get_device()
+        options = (self.constants, self.warps, self.stages, self.aligned)
+        key = (self.kernel.fn, device, *options, *[t.dtype for t in self.tensors])
+        if key not in _loaded:
+            _loaded[key] = self._load(device)
+        return _loaded[key]
+
     def bind(self) -> Callable[..., None]:
         """A function that repeats this launch on any tensors of the same layout, in their device's current stream."""
         grid, numbers = self.grid, (*self.scalars, *self.constants, self.warps * 32, False)
         if runtime.interpreting():
             interpreted = self.kernel[(grid,)]
             return lambda *tensors: interpreted(*tensors, *numbers)
-        device = self.tensors[0].get_device()
-        key = (self.kernel.fn, device, self.constants, self.warps, self.aligned, *[t.dtype for t in self.tensors])
-        if key not in _loaded:
-            _loaded[key] = self._load(device)
+        compiled, device = self.load(), self.tensors[0].get_device()
         for observer in observers:
-            observer(self, _loaded[key])
+            observer(self, compiled)
         try:
-            launcher = raw_launcher(_loaded[key], grid, device)
+            launcher = raw_launcher(compiled, grid, device)
         except AttributeError as error:
             message = f"Triton {triton.__version__} has changed how a kernel is launched ({runtime.describe(error)})"
             raise runtime.BackendError(message) from error

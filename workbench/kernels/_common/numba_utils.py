@@ -14,12 +14,12 @@ from numba import types
 from numba.extending import intrinsic, overload, register_jitable
 
 from . import cdiv
-from .torch_internals import profiler_range
+from .torch_internals import openmp_parallel, profiler_range
 
 register_jitable(cdiv)
 
 # Numba has no half-precision type on the CPU, so we pass the raw bits: int16 for float16, and uint16 for bfloat16.
-_STORAGE = {torch.float32: "=f4", torch.float16: "=i2", torch.bfloat16: "=u2"}
+_STORAGE = {torch.float32: "=f4", torch.float16: "=i2", torch.bfloat16: "=u2", torch.float64: "=f8"}
 _SAMPLES_PER_TASK = 1 << 17  # about 0.1 ms of work, which is what waking a thread costs
 
 
@@ -119,7 +119,7 @@ def _store_float16(array: np.ndarray, index: int, value: Any) -> None:
     array[index] = (rounded & 0x7FFF) | ((float_to_bits(value) >> 16) & 0x8000) if value == value else 0x7E00
 
 
-def load(array: np.ndarray, index: int) -> Any:
+def load(array: np.ndarray, index: Any) -> Any:
     """In a kernel: `array[index]` of a `flat_view` array, as float32."""
     raise TypeError("load works only inside a Numba kernel")
 
@@ -145,31 +145,53 @@ def _pool(process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="workbench")
 
 
-def parallel_for(name: str, kernel: Callable[..., None], tiles: int, samples: int, *arguments: object) -> None:
+def parallel_for(
+    name: str, kernel: Callable[..., None], tiles: int, samples: int, *arguments: object, openmp: bool = False
+) -> None:
     """Split `tiles` into ranges, and call `kernel(first, last, *arguments)` on `torch.get_num_threads()` threads.
 
     `samples` estimates the total work. `torch.profiler` shows the call as workbench::`name`.
+
+    PyTorch's threads spin after each operator, and would compete with our pool for the cores. So a kernel that runs
+    between operators borrows them, with `openmp`. Like those operators, it then must not run in a forked child that
+    has kept several threads.
     """
     with profiler_range(f"workbench::{name}"):
-        _run_on_threads(kernel, tiles, samples, arguments)
+        threads = torch.get_num_threads()
+        tasks = min(tiles, samples // _SAMPLES_PER_TASK, 12 * threads)
+        if threads == 1 or tasks < 2:
+            return kernel(0, tiles, *arguments)
+        queue = iter(range(tasks))  # shared by all threads, so one that starts late takes fewer tasks
+
+        def work() -> None:
+            for task in queue:
+                kernel(task * tiles // tasks, (task + 1) * tiles // tasks, *arguments)
+
+        if openmp and (parallel := openmp_parallel()):
+            return _on_openmp_threads(parallel, work, threads)
+        return _on_our_threads(work, min(threads, tasks))
 
 
-def _run_on_threads(kernel: Callable[..., None], tiles: int, samples: int, arguments: tuple[object, ...]) -> None:
+def _on_openmp_threads(parallel: Callable[..., None], work: Callable[[], None], threads: int) -> None:
+    errors: list[BaseException] = []
+
+    def guarded() -> None:
+        try:
+            work()
+        except BaseException as error:  # it cannot pass through C
+            errors.append(error)
+
+    parallel(guarded, threads)
+    if errors:
+        raise errors[0]
+
+
+def _on_our_threads(work: Callable[[], None], threads: int) -> None:
     """We avoid Numba's `prange`: its OpenMP layer aborts in a forked DataLoader worker, and its workqueue layer aborts
     when two threads call it at once.
     """
-    threads = torch.get_num_threads()
-    tasks = min(tiles, samples // _SAMPLES_PER_TASK, 12 * threads)
-    if threads == 1 or tasks < 2:
-        return kernel(0, tiles, *arguments)
-    queue = iter(range(tasks))  # shared by all threads, so one that starts late takes fewer tasks
-
-    def work() -> None:
-        for task in queue:
-            kernel(task * tiles // tasks, (task + 1) * tiles // tasks, *arguments)
-
     try:
-        futures = [_pool(os.getpid()).submit(work) for _ in range(min(threads, tasks) - 1)]
+        futures = [_pool(os.getpid()).submit(work) for _ in range(threads - 1)]
     except RuntimeError:  # the interpreter is shutting down, and starts no more work
         futures = []
     work()

@@ -6,6 +6,7 @@ AttributeError makes `compat.apply` skip that workaround.
 """
 
 import contextlib
+import ctypes
 import functools
 import importlib
 import re
@@ -126,6 +127,12 @@ def uncompiled(module: nn.Module) -> Any:
     return getattr(module, "_orig_mod", module)
 
 
+def is_compiled(module: nn.Module) -> bool:
+    """By `torch.compile`, `module.compile()` or TorchScript."""
+    scripted = getattr(getattr(torch, "jit", None), "ScriptModule", ())  # TorchScript is being removed
+    return isinstance(module, scripted) or bool(vars(module).get(COMPILED_CALL)) or uncompiled(module) is not module
+
+
 def call_after_move(cls: Any, callback: Callable[[Any], None]) -> None:
     """Call `callback(module)` after each `.to()`, `.cuda()` or `.half()` of an instance of `cls`, or of its parent."""
 
@@ -165,12 +172,44 @@ def addmm_activation(bias: Tensor, left: Tensor, right: Tensor, *, gelu: bool) -
     return fused(bias, left, right, use_gelu=gelu)
 
 
-def weight_norm(direction: Tensor, magnitude: Tensor, axis: int) -> Tensor:
+def onednn_has_bfloat16() -> bool:
+    """Whether the CPU multiplies bfloat16 itself. Where oneDNN only emulates that, float32 is faster."""
+    checks = [getattr(torch.cpu, name, bool) for name in ("_is_avx512_bf16_supported", "_is_amx_tile_supported")]
+    return torch.backends.mkldnn.is_available() and any(check() for check in checks)
+
+
+def onednn_pack(weight: Tensor, stride: int, dilation: int, input_shape: tuple[int, ...]) -> Tensor:
+    """A weight [N, C, 1, K] in the blocked layout that oneDNN prefers for such an input, where there is oneDNN."""
+    if torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled:
+        try:
+            operators = torch.ops.mkldnn._reorder_convolution_weight, torch.ops.mkldnn._convolution_pointwise
+            return operators[0](weight, [0, 0], [1, stride], [1, dilation], 1, input_shape)
+        except AttributeError as error:
+            _warn("oneDNN reorders a convolution's weight for every tile", error)
+    return weight.contiguous(memory_format=torch.channels_last)
+
+
+def onednn_conv(image: Tensor, weight: Tensor, stride: int, dilation: int) -> Tensor:
+    """Of a channels-last [1, C, 1, T] and a weight from `onednn_pack`, with no padding. The result is channels-last."""
+    if weight.is_mkldnn:
+        geometry = [0, 0], [1, stride], [1, dilation], 1
+        y = torch.ops.mkldnn._convolution_pointwise.default(image, weight, None, *geometry, "none", [], "")
+    else:
+        with torch.autocast("cpu", enabled=False):
+            y = torch.nn.functional.conv2d(image, weight, None, (1, stride), 0, (1, dilation))
+    return y.contiguous(memory_format=torch.channels_last)
+
+
+@functools.cache
+def openmp_parallel() -> Callable[[Callable[[], None], int], None] | None:
+    """`run(function, threads)` calls a function on each of PyTorch's own threads. None unless they are GNU OpenMP's."""
     try:
-        return torch._weight_norm(direction, magnitude, axis)
-    except AttributeError as error:
-        _warn("weight norm takes several kernels", error)
-        return direction * (magnitude / torch.norm_except_dim(direction, 2, axis))
+        parallel = ctypes.CDLL(torch._C.__file__).GOMP_parallel  # the search covers the libraries that it links to
+    except (OSError, AttributeError):
+        return None
+    callback = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+    parallel.argtypes, parallel.restype = [callback, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint], None
+    return lambda function, threads: parallel(callback(lambda _: function()), None, threads, 0)
 
 
 def foreach_copy(targets: list[Tensor], sources: list[Tensor]) -> None:
@@ -311,12 +350,18 @@ def to_argument_parser() -> Callable[..., Any]:
     return torch._C._nn._parse_to
 
 
-# Nested arguments, checks and profiling, for `bench`
+# Nested arguments, checks and profiling
 
 
 def leaves_of(value: object) -> list[Any]:
     """The values in nested lists, tuples and dicts."""
     return torch.utils._pytree.tree_leaves(value)
+
+
+def flatten(value: object) -> tuple[list[Any], Callable[[list[Any]], Any]]:
+    """The leaves, and the function that puts others in their place. Libraries register their own containers."""
+    leaves, spec = torch.utils._pytree.tree_flatten(value)
+    return leaves, lambda others: torch.utils._pytree.tree_unflatten(others, spec)
 
 
 def tensors_in(value: object) -> list[Tensor]:

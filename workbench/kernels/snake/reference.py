@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._common.validation import dense_and_aligned
 from .filters import design_filter
 
 EPSILON = 1e-9
@@ -28,6 +29,14 @@ def snake(x: Tensor, alpha: Tensor, beta: Tensor, log_scale: bool) -> Tensor:
     if log_scale:
         alpha, beta = alpha.exp(), beta.exp()
     return x + torch.sin(alpha * x).square() / (beta + EPSILON)
+
+
+def coefficients(alpha: Tensor, beta: Tensor, log_scale: bool) -> tuple[Tensor, Tensor]:
+    """α and the gain 1 / (β + ε), each float32 [1, C], as a convolution's epilogue takes them."""
+    alpha, beta = (dense_and_aligned(each.float().reshape(1, -1)) for each in (alpha, beta))
+    if log_scale:
+        alpha, beta = alpha.exp(), beta.exp()
+    return alpha, (beta + EPSILON).reciprocal()
 
 
 def upsample(x: Tensor, taps: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import copy
 import copyreg
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -66,25 +66,36 @@ def make_swappable(subclass: Any, current: type) -> Any:
     return subclass
 
 
-def fast_path_class(module: nn.Module, fast_path: Callable[..., Tensor], fallback: str) -> Any:
-    """A class for `module`, whose call first tries `fast_path(module, *args, **kwargs)`.
+def _trying_first(cls: Any, name: str, fast_path: Callable[..., Any], fallback: str) -> Callable[..., Any]:
+    def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if type(self) is cls and not cls._undone:  # parametrizations and FSDP swap the class too
+            try:
+                if not torch.compiler.is_compiling() and observers:
+                    with observers[0].fast_path(self):
+                        return fast_path(self, *args, **kwargs)
+                return fast_path(self, *args, **kwargs)
+            except Unsupported as reason:
+                warn_fallback(fallback, reason)
+        if name == "__call__":
+            return super(cls, self).__call__(*args, **kwargs)
+        return getattr(cls._original_class, name)(self, *args, **kwargs)
 
-    If that raises Unsupported, the module runs as it did before, and a warning gives `fallback` and the reason.
+    return method if name == "__call__" else functools.wraps(getattr(cls._original_class, name))(method)
+
+
+def fast_path_class(module: nn.Module, fast_paths: Mapping[str, Callable[..., Any]], fallback: str) -> Any:
+    """A class for `module`, in which each named method first tries its `fast_path(module, *args, **kwargs)`.
+
+    If that raises Unsupported, the method runs as it did before, and a warning gives `fallback` and the reason.
     """
 
     class Fast(original_class(module)):  # type: ignore[misc]
-        def __call__(self, *args: Any, **kwargs: Any) -> Any:
-            if type(self) is Fast and not Fast._undone:  # parametrizations and FSDP swap the class too
-                try:
-                    if not torch.compiler.is_compiling() and observers:
-                        with observers[0].fast_path(self):
-                            return fast_path(self, *args, **kwargs)
-                    return fast_path(self, *args, **kwargs)
-                except Unsupported as reason:
-                    warn_fallback(fallback, reason)
-            return super().__call__(*args, **kwargs)
+        pass
 
-    return make_swappable(Fast, type(module))
+    make_swappable(Fast, type(module))
+    for name, fast_path in fast_paths.items():
+        setattr(Fast, name, _trying_first(Fast, name, fast_path, fallback))
+    return Fast
 
 
 def _undo_swap(subclass: Any, module: Any) -> None:
@@ -95,6 +106,6 @@ def _undo_swap(subclass: Any, module: Any) -> None:
         module.__class__ = type(module)._previous_class
 
 
-def swap_class(module: nn.Module, subclass: type, name: str, patch: Patch) -> None:
+def swap_class(module: nn.Module, subclass: type, name: str | None, patch: Patch) -> None:
     patch._record(name, functools.partial(_undo_swap, subclass, module))
     module.__class__ = subclass

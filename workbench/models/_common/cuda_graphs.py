@@ -21,10 +21,9 @@ def backend_flags() -> tuple[object, ...]:
     flags = torch.backends.cuda
     precision = getattr(flags.matmul, "fp32_precision", None) or flags.matmul.allow_tf32
     attention = flags.flash_sdp_enabled(), flags.mem_efficient_sdp_enabled(), flags.cudnn_sdp_enabled()
-    cudnn: Any = torch.backends.cudnn
-    convolutions = cudnn.conv.fp32_precision if hasattr(cudnn, "conv") else cudnn.allow_tf32
+    cudnn = torch.backends.cudnn
     deterministic = cudnn.deterministic, torch.are_deterministic_algorithms_enabled()
-    return precision, attention, convolutions, cudnn.benchmark, deterministic
+    return precision, attention, runtime.convolutions_allow_tf32(), cudnn.benchmark, deterministic
 
 
 @dataclass

@@ -42,16 +42,16 @@ class EngineCache:
 
     def run(
         self, module: nn.Module, key: Hashable, build: Callable[[], Any], call: Callable[[Any], Any], *,
-        speculate: bool = False, keep_others: bool = False, max_rebuilds: float = math.inf,
+        speculate: Callable[[Any], bool] | None = None, max_rebuilds: float = math.inf,
     ) -> Any:  # fmt: skip
         """Return `call(engine)`, building the engine first if there is none for `key` or the module has changed.
 
-        With `speculate`, the call is launched before the guards are checked, so that the check overlaps with the GPU's
-        work. Its result is discarded if they fail. If `build` raises Unsupported, that is cached too.
+        If `speculate(engine)`, the call is launched before the guards are checked, so that the check overlaps with the
+        GPU's work. Its result is discarded if they fail. If `build` raises Unsupported, that is cached too.
         """
         result = None
         if entry := self.entries.get(key):
-            if speculate and entry.guards.storage_unchanged():
+            if speculate and entry.engine is not None and speculate(entry.engine) and entry.guards.storage_unchanged():
                 with contextlib.suppress(RuntimeError, Unsupported):  # unless a change caused it, it recurs below
                     result = entry.run(call)
             if entry.guards.check(module):
@@ -65,8 +65,8 @@ class EngineCache:
             if self._consecutive_rebuilds > max_rebuilds:
                 raise Unsupported("it is edited or moved before every call")
             if key not in self.entries:
-                self.entries = self.entries if keep_others else {}
-                self.entries = self.entries | {key: _build_entry(module, build)}
+                self.entries = {}
+                self.entries = {key: _build_entry(module, build)}
             entry = self.entries[key]
         return entry.run(call)
 

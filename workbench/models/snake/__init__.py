@@ -108,7 +108,7 @@ def fuse_activations(model: nn.Module, config: Mapping[str, Config], patch: Patc
         if verdict is None:
             try:
                 fusion = FusedSnake(structure, verify_snake(module, structure), config[structure.kernel])
-                verdict = fast_path_class(module, fusion, f"{type(module).__name__} runs its own forward")
+                verdict = fast_path_class(module, {"__call__": fusion}, f"{type(module).__name__} runs its own forward")
                 verdict._fusion = fusion
             except Unsupported as reason:
                 verdict = reason

@@ -1,64 +1,50 @@
-"""Runs a whole vocoder from a traced graph, for calls that need no gradients.
+"""Runs vocoders, codecs and other networks of 1-D convolutions from traced graphs, where no gradient is needed.
 
-`tracer` records the graph, `fusion_pass` fuses everything between two convolutions into one kernel, and `engine` runs
-the result, from a CUDA graph on short inputs.
+`tracer` records a call, `patterns` finds what our kernels can compute, `fusion_pass` makes epilogues of that, and
+`engine` runs the result. `fast_path` keeps a module's engines, and picks one for each call.
+
+Every network inside the model gets that fast path, down to single residual blocks. Usually only the outermost one runs.
+If it cannot be traced, its own code calls the inner ones, and they are traced instead.
 """
 
+import functools
+import inspect
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
+from torch.nn.utils import parametrize
 
-from ... import runtime
 from ...kernels._common import torch_internals
-from ...kernels._common.torch_modes import is_recorded, why_no_custom_kernel
+from ...kernels._common.validation import Config
 from ...patch import Patch
-from ...runtime import Unsupported
-from .._common.class_swap import fast_path_class, swap_class
+from .._common.class_swap import fast_path_class, original_class, swap_class
 from .._common.engine_cache import engine_cache
 from ..snake import fused_snake_of
-from .engine import Engine
-from .tracer import trace
+from .fast_path import FastPath
+from .operations import convolutions_in
 
-_MAX_RETRACES = 6  # in consecutive calls. Tracing takes longer than many calls, so after that we stop trying
+_METHODS = ("encode", "decode", "infer", "inference")  # by which such models are run, besides being called
+# Of the parameters besides codebooks, in convolutions. So a language model with a vocoder inside is not traced whole.
+_MIN_SHARE = 0.1
 
 
-def _run(module: nn.Module, /, *args: Any, **kwargs: Any) -> Tensor:
-    """Raises Unsupported to leave this call to the module's own `forward`."""
-    if torch.compiler.is_compiling() or len(args) != 1 or kwargs or not isinstance(x := args[0], Tensor):
-        raise Unsupported
-    if why_no_custom_kernel(x) or is_recorded([x, next(module.parameters(), None)]):
-        raise Unsupported
-    if runtime.why_no_kernel(x.device, x.dtype) or torch_internals.is_replica(module):
-        raise Unsupported
-    torch_internals.check_no_global_hooks()
-    torch_internals.check_no_cached_parametrizations()
-    if x.is_cuda and (torch.version.hip or not torch.backends.cudnn.enabled or runtime.under_zluda(x.device)):
-        raise Unsupported("on a GPU, channels-last convolutions are known to be faster only with NVIDIA's cuDNN")
+def _entry_points(module: nn.Module) -> list[str]:
+    cls = original_class(module)
+    methods = [name for name in _METHODS if inspect.isfunction(inspect.getattr_static(cls, name, None))]
+    return ["__call__"] * (cls.forward is not nn.Module.forward) + methods  # type: ignore[attr-defined]
 
-    def build() -> tuple[Engine, list[Any]]:
-        hooks = [(part, hook) for part in module.modules() for hook in torch_internals.weight_norm_hooks(part)]
-        return Engine(trace(module)), hooks
 
-    def call(built: tuple[Engine, list[Any]]) -> Tensor:
-        engine, weight_norms = built
-        engine.check_input(x)
-
-        def on(backend: str) -> Tensor:
-            if backend == "torch":  # a kernel has just failed to build, which has its own warning
-                raise Unsupported
-            return engine(x)
-
-        y = runtime.run_on_backend(None, x.device, x.dtype, on)
-        for part, hook in weight_norms:  # like an eager call, leave weights without a grad_fn, so that deepcopy works
-            if getattr(vars(part).get(hook.name), "grad_fn", None):
-                hook(part, None)
-        return y
-
-    # A `forward` may branch on autocast, so each autocast state has its own trace.
-    autocast = tuple(torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda"))
-    cache = engine_cache(module)
-    return cache.run(module, autocast, build, call, speculate=x.is_cuda, keep_others=True, max_rebuilds=_MAX_RETRACES)
+def _is_network(module: nn.Module) -> bool:
+    cls, convolutions = original_class(module), convolutions_in(module)
+    # Whisper has two convolutions, and a path of its own.
+    if len(convolutions) < 2 or "whisper" in cls.__module__ or fused_snake_of(module) or not _entry_points(module):
+        return False
+    if cls.__call__ is not nn.Module.__call__ or torch_internals.is_compiled(module):
+        return False
+    tables = {part.weight for part in module.modules() if isinstance(part, nn.Embedding)}
+    sizes = {p: p.numel() for p in module.parameters() if not nn.parameter.is_lazy(p) and p not in tables}
+    share = sum(sizes.get(parameter, 0) for layer in convolutions for parameter in layer.parameters())
+    return share >= _MIN_SHARE * sum(sizes.values()) and not parametrize.is_parametrized(module)
 
 
 def _free_if_stale(module: nn.Module) -> None:
@@ -67,34 +53,18 @@ def _free_if_stale(module: nn.Module) -> None:
         engine_cache(module).clear()
 
 
-def _is_vocoder(module: nn.Module) -> bool:
-    """Whether it upsamples, and all its parameters belong to convolutions and fused activations."""
-    layers = [m for m in module.modules() if isinstance(m, nn.Conv1d | nn.ConvTranspose1d) or fused_snake_of(m)]
-    return (
-        any(isinstance(layer, nn.ConvTranspose1d) for layer in layers)
-        and any(map(fused_snake_of, layers))
-        and set(module.parameters()) <= {parameter for layer in layers for parameter in layer.parameters()}
-    )
-
-
-def accelerate_vocoders(model: nn.Module, patch: Patch) -> None:
-    """Accelerate the outermost vocoders that can be traced. Where none can, report the outermost failure."""
-    covered: set[nn.Module] = set()
-    failures: dict[str, str] = {}
-    for name, module in list(model.named_modules()):
-        if module in covered or not _is_vocoder(module):
-            continue
-        failed_parents = [path for path in failures if not path or name.startswith(f"{path}.")]
-        try:
-            trace(module)
-        except Exception as reason:  # any failure on an unusual module is a reason to skip it
-            if not failed_parents:
-                failures[name] = runtime.describe(reason)
-            continue
-        traced_class = fast_path_class(module, _run, f"{type(module).__name__} runs layer by layer")
-        torch_internals.call_after_move(traced_class, _free_if_stale)
-        swap_class(module, traced_class, name, patch)
-        covered.update(module.modules())
-        failures = {path: why for path, why in failures.items() if path not in failed_parents}
-    for name, why in failures.items():
-        patch.skipped.setdefault(name, f"its activations are fused, but it runs layer by layer: {why}")
+def accelerate_vocoders(model: nn.Module, config: Config, frozen: bool, patch: Patch) -> None:
+    """The patch lists the networks that have a name of their own, and not the numbered blocks inside them."""
+    networks = {name: module for name, module in model.named_modules() if _is_network(module)}
+    fast_path, classes = FastPath(config, frozen, patch), dict[type, Any]()
+    for name, module in networks.items():
+        if (cls := type(module)) not in classes:
+            methods = {method: functools.partial(fast_path, method) for method in _entry_points(module)}
+            classes[cls] = fast_path_class(module, methods, f"{cls.__name__} runs layer by layer")
+            classes[cls]._fast_path = fast_path
+            torch_internals.call_after_move(classes[cls], _free_if_stale)
+        parts = name.split(".") if name else []
+        outer = next(depth for depth in range(len(parts) + 1) if ".".join(parts[:depth]) in networks)
+        listed = not any(part.isdigit() for part in parts[outer:])
+        swap_class(module, classes[cls], name if listed else None, patch)
+        fast_path.register(module, name, outermost=outer == len(parts))

@@ -1,96 +1,182 @@
-"""Runs a vocoder's fused steps.
+"""Runs a fused graph.
 
-On a GPU, inputs are padded to a few bucket lengths, and the kernels read the true length from device memory. So a new
-length rarely needs new cuDNN plans, and a short input usually finds its CUDA graph already captured.
+A new length needs no plan and no compilation, so its kernels are simply launched. On a GPU, a short shape that comes
+again is captured in CUDA graphs: one for each run of nodes between those that need the host.
 """
 
-from typing import NamedTuple
+import contextlib
+import dataclasses
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ... import runtime
-from ...kernels._common import cdiv
-from ...kernels._common.torch_modes import PLAIN_TENSORS, is_recorded
-from ...runtime import Unsupported
-from .._common.cuda_graphs import GraphCache, GraphedCall, GraphPool
+from ...kernels._common import torch_internals
+from .._common.cuda_graphs import GraphCache, GraphedCall
 from .._common.observers import observers
-from .fusion_pass import execute, fuse
-from .graph import Activation, Convolution, Graph
+from .graph import Example, Graph, Node, map_leaves, nodes_in
+from .isolation import restore_rng, save_rng
+from .program import Program
+from .steps import KERNELS
 
 # Elements in the largest intermediate (2560 frames of BigVGAN-v2). Above this, launch overhead no longer matters.
 MAX_GRAPHED_ELEMENTS = 1 << 24
 MAX_GRAPHS = 48
+_MIN_GRAPHED_NODES = 6  # copying the inputs and outputs of fewer costs as much as launching them
 
 
-def bucket_length(frames: int) -> int:
-    """Round up to one of eight lengths per octave, which are at least 16 frames apart.
-
-    >>> [bucket_length(frames) for frames in (1, 17, 256, 257, 2048, 2049)]
-    [16, 32, 256, 288, 2048, 2304]
-    """
-    step = max(16, 1 << (frames - 1).bit_length() >> 4)
-    return cdiv(frames, step) * step
+def _size(node: Node) -> int:
+    return math.prod(node.example.shape) if isinstance(node.example, Example) else 0
 
 
-class _Buffers(NamedTuple):
-    x: Tensor  # [B, C, 1, padded_len], channels-last
-    frames: Tensor  # int64 [1]: the true length
-    graphed: GraphedCall
+def _may_use_cublas(node: Node) -> bool:
+    operands = [each for each in node.inputs if isinstance(each.example, Example)]
+    return node.name == "module" or (len(operands) > 1 and node.name not in ("", "_weight_norm", *KERNELS))
 
 
-def _tensors_of(graph: Graph) -> list[Tensor]:
-    tensors: list[Tensor | None] = []
-    for node in graph:
-        if isinstance(node.operation, Convolution):
-            tensors += *node.operation.weight[:2], node.operation.bias
-        elif isinstance(node.operation, Activation):
-            tensors += node.operation.parameters
-    return [tensor for tensor in tensors if tensor is not None]
+class _Captured:
+    def __init__(self) -> None:
+        self.calls = 0
+        self.buffers: list[Any] = []
+        self.graphed = GraphedCall(None)
+
+
+class _GraphedRegion:
+    """Runs directly the first time that it sees a shape. The second time, it is captured too."""
+
+    def __init__(self, program: Program, graphs: GraphCache, device: torch.device) -> None:
+        self.program, self._graphs, self._device = program, graphs, device
+
+    def _is_buffered(self, value: object) -> bool:
+        return isinstance(value, Tensor) and value.device == self._device
+
+    def _key(self, value: Any) -> object:
+        """A graph fixes the value of everything that does not lie in a buffer."""
+        if self._is_buffered(value):
+            return value.shape, value.stride(), value.dtype
+        return value.tolist() if isinstance(value, Tensor) else value
+
+    def __call__(self, *inputs: Any) -> list[Any]:
+        captured: _Captured = self._graphs.get((id(self), *map(self._key, inputs)), _Captured)
+        captured.calls += 1
+        if captured.calls == 1:
+            return self.program(inputs)
+        if not captured.buffers:
+            with torch.inference_mode(False):  # or a later call outside inference mode could not write to them
+                captured.buffers = [torch.empty_like(each) if self._is_buffered(each) else each for each in inputs]
+            captured.graphed = GraphedCall(self._graphs.pool)
+        for buffer, value in zip(captured.buffers, inputs, strict=True):
+            if self._is_buffered(value):
+                buffer.copy_(value)
+        # The graphs share their memory, so the next replay of any of them may overwrite these outputs.
+        outputs = captured.graphed(lambda: self.program(captured.buffers))
+        return [each.clone() if isinstance(each, Tensor) else each for each in outputs]
 
 
 class Engine:
-    """Uses the model's own tensors, not copies. The two flags let the benchmark show what each optimisation gains."""
+    """The static nodes prepare the weights, and must run again when those change.
 
-    def __init__(self, graph: Graph, *, fuse_adds: bool = True, cuda_graphs: bool = True) -> None:
-        self.graph, self.steps, self.tensors = graph, fuse(graph, fuse_adds=fuse_adds), _tensors_of(graph)
-        has_storage = all(type(tensor) in PLAIN_TENSORS and tensor.data_ptr() for tensor in self.tensors)
-        self._devices = {tensor.device for tensor in self.tensors} if has_storage else None
-        self._dtypes = {tensor.dtype for tensor in self.tensors}
-        self._min_frames = max(1, *(cdiv(1 - node.length.offset, node.length.rate) for node in graph))
-        per_frame = max(node.channels * node.length.rate for node in graph)
-        self._max_graphed_frames = MAX_GRAPHED_ELEMENTS // per_frame if cuda_graphs else 0
-        self.graphs = GraphCache(self.tensors[0].device, MAX_GRAPHS, persistent=False)
+    PyTorch does not count writes through `.data`. So a CPU compares a checksum, and a GPU, where waiting for one would
+    cost more than it saves, prepares them on every call. With `frozen`, only the writes that PyTorch counts matter.
+    """
 
-    def check_input(self, x: Tensor) -> None:
-        if torch.is_grad_enabled() and is_recorded(self.tensors):
-            raise Unsupported
-        if x.ndim != 3 or x.shape[1] != self.graph[0].channels or x.shape[2] < self._min_frames or not len(x):
-            raise Unsupported("its input is not [batch, channels, time], or is too short")
-        allowed = {*runtime.KERNEL_TYPES} if torch.is_autocast_enabled(x.device.type) else {x.dtype}
-        if self._devices != {x.device} or not self._dtypes <= allowed:
-            raise Unsupported("its weights are not ordinary tensors of the input's type and device")
+    def __init__(self, graph: Graph, device: torch.device, *, frozen: bool = False, cuda_graphs: bool = True) -> None:
+        self.graph, self.device, self.frozen = graph, device, frozen
+        self.random = any(node.random for node in graph.nodes)
+        self.calls_submodules = any(node.name == "module" for node in graph.nodes)
+        static, dynamic = ([node for node in graph.nodes if node.static == which] for which in (True, False))
+        needed = [source for node in dynamic for source in node.inputs] + nodes_in(graph.outputs)
+        self._prepared = list(dict.fromkeys(node for node in needed if node.static and node.target))
+        self._sources = [*{source.args[0] for node in static for source in node.inputs if not source.target}]
+        self._prepared_from: object = None
+        self._weights: list[Any] | None = None
 
-    def __call__(self, x: Tensor) -> Tensor:
-        kind, (batch, channels, frames) = x.device.type, x.shape
-        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
-        padded_len = bucket_length(frames) if x.is_cuda else frames
+        self._prepare = Program([], static, list(self._prepared))
+        self._whole = Program(graph.inputs, graph.nodes, graph.outputs)  # it frees each prepared weight after its use
+        self._programs = [Program(graph.inputs, dynamic, graph.outputs)]  # those that read prepared weights
+        self.graphs = GraphCache(device, MAX_GRAPHS, persistent=any(map(_may_use_cublas, graph.nodes)))
+        self._graphed_prepare = GraphedCall(self.graphs.pool)
+        self._graphed = self._with_regions(dynamic) if cuda_graphs and self.graphs.pool else None
+        self._growth = max(map(_size, dynamic), default=0) / max(1, sum(map(_size, graph.inputs)))
 
-        def new_buffers(pool: GraphPool | None) -> _Buffers:
-            with torch.inference_mode(False):  # or a later call outside inference mode could not write to them
-                padded = x.new_empty((batch, 1, padded_len, channels), dtype=dtype).permute(0, 3, 1, 2)
-                return _Buffers(padded, x.new_empty(1, dtype=torch.int64), GraphedCall(pool))
+    def _with_regions(self, dynamic: list[Node]) -> Program:
+        nodes: list[Node] = []
+        renamed: dict[Node, Node] = {}
 
-        with torch.cuda.device(x.device if x.is_cuda else -1), torch.autocast(kind, enabled=False):
-            pool = None if observers else self.graphs.pool  # in a CUDA graph, a profile could not tell layers apart
-            if not pool or batch * padded_len > self._max_graphed_frames or torch.cuda.is_current_stream_capturing():
-                return self._run(x, new_buffers(None))
-            with self.graphs.exclusive():
-                return self._run(x, self.graphs.get((batch, padded_len, dtype), lambda: new_buffers(pool)))
+        def rename(value: Any) -> Any:
+            return map_leaves(lambda leaf: renamed.get(leaf, leaf) if isinstance(leaf, Node) else leaf, value)
 
-    def _run(self, x: Tensor, buffers: _Buffers) -> Tensor:
-        frames, (rate, offset) = x.shape[2], self.graph[-1].length
-        buffers.x[:, :, 0, :frames].copy_(x)
-        buffers.frames.fill_(frames)
-        y = buffers.graphed(lambda: execute(self.steps, buffers.x, buffers.frames))
-        return y[:, :, 0, : rate * frames + offset].clone(memory_format=torch.contiguous_format)
+        for needs_host, group in itertools.groupby(dynamic, operator.attrgetter("needs_host")):
+            inside = set(region := list(group))
+            if needs_host or sum(bool(_size(node)) for node in region) < _MIN_GRAPHED_NODES:
+                for node in region:
+                    renamed[node] = dataclasses.replace(node, args=rename(node.args), kwargs=rename(node.kwargs))
+                    nodes.append(renamed[node])
+                continue
+            sources = dict.fromkeys(source for node in region for source in node.inputs)
+            inputs = [source for source in sources if not source.static and source not in inside]
+            read = {*nodes_in(self.graph.outputs), *(x for node in dynamic if node not in inside for x in node.inputs)}
+            outputs = [node for node in region if node in read]
+            self._programs.append(program := Program(inputs, region, list(outputs)))
+            nodes.append(call := Node(_GraphedRegion(program, self.graphs, self.device), rename(tuple(inputs))))
+            renamed |= {node: Node(operator.getitem, (call, index)) for index, node in enumerate(outputs)}
+            nodes += [renamed[node] for node in outputs]
+        self._programs.append(Program(self.graph.inputs, nodes, rename(self.graph.outputs)))
+        return self._programs[-1]
+
+    def _current_version(self) -> object:
+        if self.frozen:
+            return [torch_internals.version_of(tensor) for tensor in self._sources if not tensor.is_inference()]
+        if self.device.type == "cpu":
+            from ...kernels._common.checksum import checksum  # it needs Numba
+
+            return checksum(self._sources)
+        return object()
+
+    def _prepare_weights(self) -> None:
+        if (version := self._current_version()) == self._prepared_from:
+            return
+        run = functools.partial(self._graphed_prepare, functools.partial(self._prepare, ()))
+        with torch.inference_mode(False), torch.no_grad():
+            weights = run() if self._graphed else self._prepare(())
+            if self._graphed and self._weights is None:
+                weights = run()  # a replay, whose outputs stay at their addresses for other graphs to read
+            elif weights is not self._weights:
+                self._graphed = None  # the capture has failed
+        if weights is not self._weights:
+            for program in self._programs:
+                program.bind(dict(zip(self._prepared, weights, strict=True)))
+        self._weights, self._prepared_from = weights, version
+
+    def _run(self, inputs: Sequence[Tensor]) -> list[Any]:
+        # In a CUDA graph, a profile could not tell the layers apart.
+        unprepared = not self.frozen and (self._graphed is None or observers)
+        if self.device.type == "cuda" and (unprepared or torch.cuda.is_current_stream_capturing()):
+            return self._whole(inputs)
+        with self.graphs.exclusive():
+            self._prepare_weights()
+            short = self._growth * sum(map(Tensor.numel, inputs)) <= MAX_GRAPHED_ELEMENTS
+            if self.device.type == "cuda" or self._graphed:
+                return (self._graphed if self._graphed and short and not observers else self._programs[0])(inputs)
+        return self._programs[0](inputs)  # threads on a CPU need not wait for each other
+
+    def __call__(self, inputs: Sequence[Tensor]) -> Any:
+        """If it raises, it has drawn no random numbers, so the call can be made again in another way."""
+        kind, saved = self.device.type, save_rng(self.device) if self.random else None
+        with contextlib.ExitStack() as modes:
+            modes.enter_context(torch.no_grad())
+            if kind == "cuda":
+                modes.enter_context(torch.cuda.device(self.device))
+                if torch.is_autocast_enabled(kind):  # a graph must not hold a cast that autocast will free
+                    modes.enter_context(torch.autocast(kind, torch.get_autocast_dtype(kind), cache_enabled=False))
+            try:
+                return self.graph.assemble(self._run(inputs))
+            except Exception:
+                if saved:
+                    restore_rng(self.device, saved)
+                raise

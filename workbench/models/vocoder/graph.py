@@ -1,67 +1,111 @@
-"""The traced graph of a vocoder. Lengths are symbolic, so one graph serves every input length."""
+"""The traced graph: a list of calls whose arguments are earlier calls. Sizes are nodes too, so it serves any length."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+import enum
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from numbers import Number
+from typing import Any, NamedTuple, Self
 
+import torch
 from torch import Tensor
 
-from ...kernels._common.torch_internals import weight_norm
+_PLAIN = (type(None), type(...), str, Number, enum.Enum, torch.dtype, torch.device, torch.layout, torch.memory_format)
 
 
-class Length(NamedTuple):
-    """A signal's length as a function of the input's: rate · frames + offset."""
-
-    rate: int
-    offset: int
+class Mismatch(Exception):
+    """A call does not fit the graph: a shape has another form, or the model would take another branch."""
 
 
-class Weight(NamedTuple):
-    """One of the model's own tensors. Under weight norm, `tensor` is the direction."""
+class Example(NamedTuple):
+    """What a tensor looked like when it was traced."""
 
-    tensor: Tensor
-    magnitude: Tensor | None = None
-    axis: int = 0
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    transposed: bool = False  # whether its last two axes are swapped in memory
 
-    def value(self) -> Tensor:
-        return self.tensor if self.magnitude is None else weight_norm(self.tensor, self.magnitude, self.axis)
-
-
-class Convolution(NamedTuple):
-    weight: Weight
-    bias: Tensor | None
-    stride: int
-    padding: int
-    dilation: int
-    transposed: bool
-    output_padding: int
-    groups: int
+    @classmethod
+    def of(cls, x: Tensor) -> Self:
+        transposed = x.ndim == 3 and not x.is_contiguous() and x.mT.is_contiguous()
+        return cls(tuple(x.shape), x.dtype, x.device, transposed)
 
 
-class Activation(NamedTuple):
-    parameters: tuple[Tensor, ...]
-    log_scale: bool
+@dataclass(eq=False, repr=False)
+class Node:
+    target: Callable[..., Any] | None  # None for an input, and for a constant, whose value is args[0]
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    name: str = ""  # PyTorch's name for the operation, or "module" for a call of a whole submodule
+    layer: str = ""  # the path of the submodule that it belongs to
+    example: Any = None  # an Example, or a number
+    static: bool = False  # it depends on weights and constants only
+    random: bool = False
+    required: bool = False  # it runs even if nothing reads it, as a guard or a random draw must
+    needs_host: bool = False  # it waits for the GPU or works on another device, so no CUDA graph can hold it
+    on_cpu: "Node | None" = None  # for a 0-d tensor that only sizes and constants decide: the same value, on the CPU
+
+    @property
+    def inputs(self) -> list["Node"]:
+        return [] if self.target is None else nodes_in((self.args, self.kwargs))
 
 
-class Add(NamedTuple):
-    pass
+class Graph(NamedTuple):
+    inputs: list[Node]
+    nodes: list[Node]  # in the order in which they run, without inputs and constants
+    outputs: list[Any]  # nodes and plain values
+    assemble: Callable[[list[Any]], Any]  # puts the outputs into the containers that the model returns
 
 
-class Divide(NamedTuple):
-    divisor: int
+def is_plain(value: object) -> bool:
+    """Whether it is an immutable value that can be stored in a graph."""
+    return isinstance(value, _PLAIN)
 
 
-class Pointwise(NamedTuple):
-    function: Callable[[Tensor], Tensor]
+def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+    """Through lists, tuples, dicts and slices."""
+    kind = type(value)
+    if kind in (list, tuple, torch.Size):
+        return (list if kind is list else tuple)([map_leaves(function, item) for item in value])
+    if kind is dict:
+        return {key: map_leaves(function, item) for key, item in value.items()}
+    if kind is slice:
+        return slice(*map_leaves(function, (value.start, value.stop, value.step)))
+    if isinstance(value, tuple) and hasattr(kind, "_fields") and hasattr(kind, "_make"):
+        return kind._make([map_leaves(function, item) for item in value])
+    return function(value)
 
 
-Operation = Convolution | Activation | Add | Divide | Pointwise
+def leaves(value: Any) -> list[Any]:
+    found: list[Any] = []
+    map_leaves(found.append, value)
+    return found
 
 
-class Node(NamedTuple):
-    operation: Operation | None  # None for the input, which is node 0
-    sources: tuple[int, ...]
-    channels: int
-    length: Length
+def nodes_in(value: Any) -> list[Node]:
+    return [leaf for leaf in leaves(value) if isinstance(leaf, Node)]
 
 
-Graph = list[Node]  # the last node is the output
+def constant(value: Tensor) -> Node:
+    return Node(None, (value,), example=Example.of(value), static=True)
+
+
+def derived(target: Callable[..., Any], *args: Any, **fields: Any) -> Node:
+    """A node that is static if all its arguments are."""
+    return Node(target, args, static=all(node.static for node in nodes_in(args)), **fields)
+
+
+def expect(found: object, expected: object) -> None:
+    """The target of a guard."""
+    if found != expected:
+        raise Mismatch
+
+
+def live_nodes(
+    nodes: list[Node], outputs: Iterable[Any], inputs_of: Callable[[Node], list[Node]] = lambda node: node.inputs
+) -> list[Node]:
+    """Dead-code elimination."""
+    live = set(nodes_in(list(outputs)))
+    for node in reversed(nodes):
+        if node.required or node in live:
+            live.update([node, *inputs_of(node)])
+    return [node for node in nodes if node in live]

@@ -46,7 +46,8 @@ def _run_engine(
     torch_internals.check_no_global_hooks()
     cache, device = engine_cache(owner), torch.cuda.device(x.device) if x.is_cuda else contextlib.nullcontext()
     with cache.lock, device, torch.inference_mode(False), torch.no_grad():
-        return cache.run(module, (x.device, x.dtype), lambda: engine_class(module, x), call, speculate=speculate)
+        key, build = (x.device, x.dtype), lambda: engine_class(module, x)
+        return cache.run(module, key, build, call, speculate=lambda engine: speculate)
 
 
 def encode(module: Any, mel: Tensor) -> Tensor:

@@ -115,11 +115,12 @@ def plot_waterfall(case: Mapping[str, Any], title: str = "") -> Figure:
     """A benchmark case from its first contender to ours. The pale part of a bar is what that step saved."""
     times = {name: timing["median"] for name, timing in case["timings"].items()}
     *steps, floor = (name for name in times if name not in _BASELINES)
-    names = [*steps, floor, *(name for name in times if name in _BASELINES)]
+    floors = {floor: times[floor]} | ({"arithmetic": case["arithmetic"]} if "arithmetic" in case else {})
+    names, times = [*steps, *floors, *(name for name in times if name in _BASELINES)], times | floors
     figure = NotebookFigure(figsize=(11, 1 + 0.36 * len(names)), layout="constrained")
     axes, first = figure.subplots(), times[steps[0]]
     for place, name in enumerate(names):
-        colour = FLOOR if name == floor else OURS if name in steps[1:] else OTHERS
+        colour = FLOOR if name in floors else OURS if name in steps[1:] else OTHERS
         if name in steps[1:]:
             axes.barh(place, 1e3 * times[steps[place - 1]], 0.7, color=colour, alpha=0.2)
         bar = axes.barh(place, 1e3 * times[name], 0.7, color=colour)

@@ -1,0 +1,37 @@
+"""The alias-free Snake between a vocoder's convolutions, against the float64 oracle."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import workbench as wb
+from tests.helpers import assert_exact, each_type, exact, inputs
+from workbench.kernels._common.layout import channels_last
+from workbench.kernels.snake.channels_last import alias_free_snake
+
+pytestmark = pytest.mark.backends("numba", "triton")
+
+
+def check(where, shape, dtype=torch.float32, log_scale=True):
+    x, alpha, beta = inputs(shape, where.device, dtype)
+    alpha, beta = (alpha, beta) if log_scale else (alpha.exp(), beta.exp())
+    up, down = torch.randn(2, 12).to(where.device) / 4
+    y = alias_free_snake(channels_last(x), (alpha, beta, up, down), log_scale, where.backend)
+    assert_exact(y, exact(wb.alias_free_snake, x, alpha, beta, log_scale=log_scale, up=up, down=down))
+
+
+@each_type
+@pytest.mark.parametrize("log_scale", [False, True])
+def test_every_type(where, dtype, log_scale):
+    check(where, (1, 6, 37), dtype, log_scale)
+
+
+@pytest.mark.parametrize("length", [1, 2, 3, 5, 15, 16, 17, 18, 19, 32, 33, 34, 35])
+def test_the_edges(where, length):
+    check(where, (1, 130, length))
+
+
+@given(shape=st.tuples(st.integers(1, 2), st.sampled_from([1, 2, 3, 24]), st.integers(1, 400)))
+def test_any_shape(where, shape):
+    check(where, shape)

@@ -1,0 +1,254 @@
+"""`wb.conv1d`, its epilogue and the instance norm's statistics, against SciPy and NumPy in float64."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+from scipy import signal, special
+
+import workbench as wb
+from tests.conftest import INTERPRETING
+from tests.helpers import assert_exact, assert_near, each_type
+from workbench.kernels import instance_norm
+from workbench.kernels._common import layout
+from workbench.kernels._common.layout import channels_last
+from workbench.kernels.conv import op
+
+kernels_only = pytest.mark.backends("numba", "triton")
+ACTIVATIONS = {
+    None: lambda y: y,
+    "relu": lambda y: np.maximum(y, 0),
+    "leaky_relu": lambda y: np.where(y < 0, 0.2 * y, y),
+    "elu": lambda y: np.where(y < 0, np.expm1(np.minimum(y, 0)), y),
+    "silu": lambda y: y * special.expit(y),
+    "tanh": np.tanh,
+}
+
+
+def array(tensor):
+    return tensor.detach().cpu().double().numpy()
+
+
+def oracle(x, weight, stride=1, padding=(0, 0), dilation=1, depthwise=False, transposed=False, output_padding=0):
+    x, weight = array(x), array(weight)
+    taps = np.zeros((*weight.shape[:2], dilation * (weight.shape[2] - 1) + 1))
+    taps[..., ::dilation] = weight
+    if transposed:
+        stuffed = np.zeros((*x.shape[:2], stride * (x.shape[2] - 1) + 1 + output_padding))
+        stuffed[..., : stride * (x.shape[2] - 1) + 1 : stride] = x
+        x, taps = stuffed, taps if depthwise else taps.swapaxes(0, 1)
+        x = np.pad(x, [(0, 0), (0, 0), (taps.shape[2] - 1,) * 2])
+    else:
+        x, taps = np.pad(x, [(0, 0), (0, 0), padding]), taps[..., ::-1]
+    sources = [[clip[n : n + 1] if depthwise else clip for n in range(len(taps))] for clip in x]
+    y = np.array([[signal.convolve2d(s, t[::-1], "valid")[0] for s, t in zip(c, taps, strict=True)] for c in sources])
+    return y[..., padding[0] : y.shape[2] - padding[1]] if transposed else y[..., ::stride]
+
+
+def operands(where, shape, outputs, width, dtype=torch.float32, depthwise=False, transposed=False):
+    sizes = (shape[1], 1) if depthwise else (shape[1], outputs) if transposed else (outputs, shape[1])
+    weight = torch.randn(*sizes, width) / (width * (1 if depthwise else shape[1])) ** 0.5
+    return torch.randn(shape).to(where.device, dtype), weight.to(where.device, dtype)
+
+
+def assert_rounded(y, expected):
+    """oneDNN rounds a bfloat16 product before the epilogue, so that type gets a second rounding."""
+    if y.dtype == torch.bfloat16:
+        assert_near(y, torch.from_numpy(expected), 2**-7)
+    else:
+        assert_exact(y, torch.from_numpy(expected))
+
+
+@settings(max_examples=60 if INTERPRETING else 150)
+@given(
+    shape=st.tuples(st.integers(1, 2), st.sampled_from([1, 2, 3, 8, 22]), st.integers(1, 150)),
+    outputs=st.sampled_from([1, 3, 8, 24, 70]),
+    width=st.integers(1, 8),
+    stride=st.sampled_from([1, 1, 2, 3, 5]),
+    dilation=st.sampled_from([1, 1, 2, 9]),
+    padding=st.tuples(st.integers(0, 12), st.integers(0, 12)),
+    depthwise=st.booleans(),
+    transposed=st.booleans(),
+    extra=st.integers(0, 4),
+)
+def test_any_geometry(where, shape, outputs, width, stride, dilation, padding, depthwise, transposed, extra):
+    span, extra = dilation * (width - 1) + 1, extra % stride * transposed
+    assume((shape[2] - 1) * stride + span > sum(padding) if transposed else shape[2] + sum(padding) >= span)
+    x, weight = operands(where, shape, outputs, width, depthwise=depthwise, transposed=transposed)
+    expected = oracle(x, weight, stride, padding, dilation, depthwise, transposed, extra)
+    bias, residual = torch.randn(expected.shape[1]).to(x), torch.randn(expected.shape).to(x)
+    y = wb.conv1d(
+        x, weight, bias, stride, padding, dilation, shape[1] if depthwise else 1,
+        transposed=transposed, output_padding=extra, residual=residual, backend=where.backend,
+    )  # fmt: skip
+    assert_rounded(y, expected + array(bias)[:, None] + array(residual))
+
+
+@each_type
+@pytest.mark.parametrize("activation", [*ACTIVATIONS, "snake"])
+def test_every_activation_in_every_type(where, dtype, activation):
+    x, weight = operands(where, (2, 8, 37), 6, 3, dtype)
+    bias, residual, (alpha, beta) = torch.randn(6).to(x), torch.randn(2, 6, 37).to(x), torch.rand(2, 6).to(x) + 0.5
+    options = {"alpha": alpha, "beta": beta} if activation == "snake" else {"negative_slope": 0.2}
+    y = wb.conv1d(
+        x,
+        weight,
+        bias,
+        padding=1,
+        residual=residual,
+        scale=0.75,
+        activation=activation,
+        backend=where.backend,
+        **options,
+    )
+    total = 0.75 * (oracle(x, weight, padding=(1, 1)) + array(bias)[:, None] + array(residual))
+    snake = total + np.sin(array(alpha)[:, None] * total) ** 2 / array(beta)[:, None]
+    assert y.dtype == dtype
+    assert_rounded(y, snake if activation == "snake" else ACTIVATIONS[activation](total))
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.filterwarnings("ignore:(invalid value|overflow):RuntimeWarning")
+def test_activations_keep_their_relative_accuracy_and_nan(where, activation):
+    sizes = torch.logspace(-12, 1.8, 200)
+    x = torch.cat([sizes, -sizes, torch.tensor([0, 1e30, torch.nan])]).to(where.device).view(-1, 1, 1).expand(-1, 2, 1)
+    x = x.permute(2, 1, 0)
+    y = wb.conv1d(x, x.new_ones(2, 1, 1), groups=2, activation=activation, negative_slope=0.2, backend=where.backend)
+    np.testing.assert_allclose(array(y), ACTIVATIONS[activation](array(x)), rtol=1e-5 if x.is_cuda else 1e-6)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(
+    "config", [{"tile": 32, "block_t": 64, "block_n": 32, "block_k": 16}, {"block_t": 256, "block_n": 128, "warps": 8}]
+)
+def test_tiles_meet_without_a_seam(where, config, transposed):
+    x, weight = operands(where, (1, 4, 601), 100, 7, transposed=transposed)
+    y = wb.conv1d(
+        x, weight, None, 1 + transposed, (9, 4), 3, transposed=transposed, backend=where.backend, config=config
+    )
+    assert_rounded(y, oracle(x, weight, 1 + transposed, (9, 4), 3, transposed=transposed))
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_causal_and_same_padding_keep_the_rate(where, transposed):
+    x, weight = operands(where, (1, 3, 24), 3, 7, transposed=transposed)
+    changed = torch.cat([x[..., :12], -x[..., 12:]], 2)
+    (y, other), same = (
+        [
+            wb.conv1d(each, weight, None, 2, padding, transposed=transposed, backend=where.backend)
+            for each in (x, changed)
+        ]
+        for padding in ("causal", "same")
+    )
+    half = 24 if transposed else 6
+    assert y.shape == same[0].shape == (1, 3, 2 * half)
+    assert (y != other).any(1)[0].tolist() == [False] * half + [True] * half
+    assert_rounded(same[0], oracle(x, weight, 2, (2, 3), transposed=transposed))
+
+
+def test_a_modules_own_attributes_and_any_layout(where):
+    module = torch.nn.Conv1d(4, 6, 4, padding="same", dilation=3).to(where.device).requires_grad_(False)
+    wide = torch.randn(2, 50, 9, device=where.device)
+    for x in (wide.mT[:, 1:5], wide.view(2, 9, 50)[:, :4, 1::2], wide.flatten()[1:201].view(1, 50, 4).mT):
+        settings = module.stride, module.padding, module.dilation, module.groups
+        y = wb.conv1d(x, module.weight, module.bias, *settings, backend=where.backend)
+        assert_rounded(y, oracle(x, module.weight, padding=(4, 5), dilation=3) + array(module.bias)[:, None])
+    assert wb.conv1d(x[:0], module.weight, backend=where.backend).shape == (0, 6, 47)
+
+
+@kernels_only
+@pytest.mark.parametrize(("clips", "channels"), [(1, 5), (3, 64)])
+def test_the_whole_epilogue(where, clips, channels):
+    x, first, second = map(channels_last, torch.randn(3, 3, channels, 70, device=where.device))
+    vectors, gate = torch.randn(3, clips, channels).to(x), torch.randn(clips, 70).to(x)
+    epilogue = op.Epilogue(*vectors, None, None, gate, (first, second), 0.5, "relu", keep_input=True)
+    bias, scale, shift = array(vectors)[..., None]
+    expected = 0.5 * (((array(x) + bias) * scale + shift) * array(gate)[:, None] + array(first) + array(second))
+    y, kept = op.pointwise(x, epilogue, where.backend)
+    assert_rounded(kept, expected)
+    assert_rounded(y, np.maximum(expected, 0))
+
+
+@kernels_only
+@pytest.mark.parametrize(("shape", "mean"), [((2, 3, 2), 0), ((1, 40, 257), 3), ((2, 8, 700), 1000)])
+def test_the_instance_norms_statistics(where, shape, mean):
+    x = channels_last(torch.randn(shape, device=where.device) + mean)
+    negated_mean, inverse_deviation = instance_norm.statistics(x, 1e-5, where.backend)
+    np.testing.assert_allclose(array(negated_mean), -array(x).mean(2), rtol=1e-6, atol=1e-7)
+    np.testing.assert_allclose(array(inverse_deviation), (array(x).var(2) + 1e-5) ** -0.5, rtol=1e-6)
+
+
+@pytest.mark.backends("numba")
+@each_type
+@pytest.mark.parametrize("path", ["ours", "oneDNN", "no oneDNN"])
+@pytest.mark.parametrize(("transposed", "outputs"), [(False, 130), (True, 5)])
+def test_a_long_signal_on_each_path_of_a_cpu(where, dtype, path, transposed, outputs, monkeypatch):
+    from workbench.kernels.conv.cpu import gemm, library
+
+    monkeypatch.setattr(gemm, "IS_TUNED", path == "ours")
+    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: path == "oneDNN")
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    monkeypatch.setattr(library, "_TILE_VALUES", 1)
+    monkeypatch.setattr(layout, "_LARGE", 1)
+    x, weight = operands(where, (2, 3, 2500), outputs, 5, dtype, transposed=transposed)
+    expected = oracle(x, weight, 3, (40, 7), 2, transposed=transposed)
+    residual = torch.randn(expected.shape).to(x)
+    y = wb.conv1d(x, weight, None, 3, (40, 7), 2, transposed=transposed, residual=residual, config={"tile": 32})
+    assert_rounded(y, expected + array(residual))
+
+
+def test_a_long_sum_is_as_exact_as_eagers():
+    x, weight = torch.randn(1, 768, 200), torch.randn(70, 768, 7)
+    exact = F.conv1d(x.double(), weight.double())
+    assert (wb.conv1d(x, weight) - exact).norm() <= 1.5 * (F.conv1d(x, weight) - exact).norm()
+
+
+@pytest.mark.matrix
+@pytest.mark.backends("numba")
+def test_the_microkernel_for_avx2(where, python):
+    script = """
+        import torch, workbench as wb
+        from workbench.kernels.conv.cpu import microkernel
+        x, weight = torch.randn(1, 70, 3000), torch.randn(41, 70, 3)
+        exact = torch.conv1d(x.double(), weight.double())
+        print(microkernel.PANEL, bool((wb.conv1d(x, weight) - exact).norm() < 1e-6 * exact.norm()))
+    """
+    assert python(script, NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES="+avx2,+fma").split() == ["16", "True"]
+
+
+def test_gradients_and_other_groups_go_to_pytorch(device):
+    x, weight = torch.randn(2, 4, 9, device=device), torch.randn(6, 2, 3, device=device)
+    with pytest.warns(RuntimeWarning, match="neither dense nor depthwise"):
+        assert_near(wb.conv1d(x, weight, groups=2), F.conv1d(x, weight, groups=2), 1e-6)
+    with pytest.warns(RuntimeWarning, match="autograd"):
+        wb.conv1d(x[:, :2], weight.requires_grad_()).sum().backward()
+    assert_near(weight.grad, x[:, :2].unfold(2, 7, 1).sum((0, 3)).expand(6, 2, 3), 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"x": torch.ones(4, 9)}, r"x must be \[B, C, T\]"),
+        ({"x": torch.ones(1, 4, 2)}, "x is too short: 2 samples"),
+        ({"x": torch.ones(1, 5, 9)}, "with C = 5"),
+        ({"x": torch.ones(1, 4, 9).long()}, "x must be float32"),
+        ({"stride": 0}, "stride must be an integer of at least 1"),
+        ({"padding": (1, -1)}, "padding must be an integer of at least 0"),
+        ({"padding": "reflect"}, "one of .*causal"),
+        ({"padding": "same", "stride": 4}, "spans at least the stride"),
+        ({"output_padding": 1}, "needs transposed=True"),
+        ({"bias": torch.ones(4)}, r"bias must have shape \[6\]"),
+        ({"bias": torch.ones(6, device="meta")}, "bias is on meta"),
+        ({"residual": torch.ones(1, 6, 9)}, r"residual must have shape \[1, 6, 7\]"),
+        ({"scale": torch.ones(6)}, "scale must be a number"),
+        ({"activation": "gelu"}, "activation must be one of"),
+        ({"activation": "snake"}, "needs alpha"),
+        ({"beta": torch.ones(6)}, "no other activation takes"),
+        ({"config": {"block_t": 7}}, "must be one of"),
+    ],
+)
+def test_a_bad_argument_is_named(changes, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        wb.conv1d(**{"x": torch.ones(1, 4, 9), "weight": torch.ones(6, 4, 3)} | changes)

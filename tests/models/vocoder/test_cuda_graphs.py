@@ -1,0 +1,175 @@
+"""The engine's CUDA graphs: real ones on a GPU, and on a CPU a simulation of what a replay does."""
+
+import copy
+import gc
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import workbench as wb
+from tests.conftest import GPU
+from tests.helpers import assert_near
+from tests.models.vocoder.small import Layer, seeded, small
+from tests.models.vocoder.test_engine import twins
+from tests.models.vocoder.test_tracer import TRACED, UNRECORDABLE, build
+from workbench import runtime
+from workbench.kernels._common.torch_internals import tensors_in
+from workbench.models._common import cuda_graphs
+from workbench.models.vocoder import engine, recorder
+
+pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
+
+
+class SimulatedPool:
+    """A replay writes to the tensors that the capture returned. It keeps their Python numbers, and spoils the outputs
+    of the other graphs in the pool, except the first one's.
+    """
+
+    def __init__(self):
+        self.outputs = []
+
+    def capture(self, function):
+        with torch.random.fork_rng():
+            result = function()
+        own = [t for t in tensors_in(result) if not t.is_mkldnn and t.is_floating_point()]
+        self.outputs.append(own)
+
+        def replay():
+            fresh = function()
+            for others in self.outputs[1:]:
+                for tensor in others if others is not own and own is not self.outputs[0] else ():
+                    tensor.data.fill_(torch.nan)
+            for old, new in zip(tensors_in(result), tensors_in(fresh), strict=True):
+                old.data.copy_(new)
+
+        return SimpleNamespace(replay=replay), result
+
+
+@pytest.fixture
+def replays(device, monkeypatch):
+    """It grows with each replay of a graph that is not the weights'."""
+    if device == "cpu":
+        create, run = cuda_graphs.GraphCache.__init__, recorder.Recorder._run
+
+        def with_a_pool(self, *args, **kwargs):
+            create(self, *args, **kwargs)
+            self.pool = SimulatedPool()
+            self._last_use = SimpleNamespace(wait=list, record=list, synchronize=list)
+
+        def reporting_syncs(self, func, args, kwargs):
+            self._host_steps += func.__name__ in ("__bool__", "nonzero")
+            return run(self, func, args, kwargs)
+
+        monkeypatch.setattr(cuda_graphs.GraphCache, "__init__", with_a_pool)
+        monkeypatch.setattr(recorder.Recorder, "_run", reporting_syncs)
+        monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: False)  # its weights cannot be copied into
+    monkeypatch.setattr(engine, "_MIN_GRAPHED_NODES", 1)
+    found, call = [], cuda_graphs.GraphedCall.__call__
+
+    def counted(self, function):
+        found.extend([self] * (self._graph is not None and not hasattr(function, "func")))
+        return call(self, function)
+
+    monkeypatch.setattr(cuda_graphs.GraphedCall, "__call__", counted)
+    return found
+
+
+def _around_the_host(self, x):
+    first = self.conv(x)
+    kept = (self.conv(self.layer(first)) + x)[0, 0].gt(0).nonzero()
+    return self.conv(first[..., : kept.shape[0] + 13]) + torch.randn_like(x[..., :1])
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize("middle", [TRACED["noise"], TRACED["sizes in tensors"], _around_the_host])
+def test_replays_follow_inputs_weights_and_noise(device, replays, middle, frozen):
+    stock = build(device, middle, layer=Layer(UNRECORDABLE["a branch on values"][0]))
+    wb.accelerate(fast := copy.deepcopy(stock), frozen=frozen)
+    results = []
+    for step, frames in enumerate([20, 20, 25, 20, 25, 25, 20, 25]):
+        x = torch.randn(2, 3, frames, generator=torch.Generator().manual_seed(step)).to(device)
+        for model in (stock, fast) * (step == 6):
+            (model.conv.weight if frozen else model.conv.weight.data).mul_(-1.5)
+        results.append([seeded(model, x) for model in (fast, stock)])
+    for (found, our_draw), (expected, next_draw) in results:
+        assert_near(found, expected, 1e-5)
+        assert torch.equal(our_draw, next_draw)
+    assert len(replays) >= (8 if middle is _around_the_host else 4)
+
+
+def test_only_a_short_shape_that_comes_again_is_captured(device, replays, runs, monkeypatch):
+    monkeypatch.setattr(engine, "MAX_GRAPHS", 4)
+    monkeypatch.setattr(engine, "MAX_GRAPHED_ELEMENTS", 1000)
+    model, _ = small(device)
+    wb.accelerate(model)
+    for frames in [*range(10, 30), 400, 400, 400]:
+        model(torch.randn(1, 3, frames, device=device))
+    assert (len(replays), len(runs[0].graphs.entries)) == (0, 4)
+    for _ in range(3):
+        model(torch.randn(1, 3, 29, device=device))
+    assert len(replays) == 2
+
+
+def test_a_capture_that_fails_costs_only_speed(device, replays, monkeypatch):
+    def fail(self, function):
+        raise RuntimeError("no capture")
+
+    for pool in (SimulatedPool, cuda_graphs.GraphPool):
+        monkeypatch.setattr(pool, "capture", fail)
+    stock, x = small(device)
+    wb.accelerate(fast := copy.deepcopy(stock))
+    with pytest.warns(RuntimeWarning, match="without a CUDA graph"):
+        fast(x)
+    for _ in range(3):
+        for model in (stock, fast):
+            model.up.weight.data.mul_(2)
+        assert_near(fast(x), stock(x), 1e-5)
+
+
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+@pytest.mark.skipif(not GPU, reason="needs a GPU")
+class TestOnAGpu:
+    def test_new_lengths_compile_nothing_and_memory_is_bounded(self, device, monkeypatch):
+        monkeypatch.setattr(engine, "MAX_GRAPHS", 4)
+        stock, fast, x = twins("BigVGAN", device)
+        fast(x[:1, :, :1])
+        compiled, used = len(runtime.compilations), []
+        for frames in [*range(1, 40), 50_000] * 3:
+            x = torch.randn(1, 10, frames, device=device)
+            assert_near([fast(x) for _ in range(3)][-1], stock(x), 1e-5)
+            used.append(torch.cuda.memory_allocated())
+        assert (len(runtime.compilations), used[-1]) == (compiled, used[-41])
+
+    @pytest.mark.parametrize("leave", [lambda model, patch: patch.undo(), lambda model, patch: model.cpu()])
+    def test_its_memory_is_given_back(self, device, leave):
+        def in_graphs():
+            gc.collect()
+            torch.cuda.empty_cache()
+            return sum(part["total_size"] for part in torch.cuda.memory_snapshot() if any(part["segment_pool_id"]))
+
+        (model, x), before = small(device), in_graphs()
+        patch = wb.accelerate(model)
+        model(x), model(x)
+        assert in_graphs() > before
+        leave(model, patch)
+        assert in_graphs() == before
+
+    def test_inside_the_callers_own_graph(self, device):
+        stock, fast, x = twins("BigVGAN", device)
+        fast(x)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            y = fast(x)
+        x.mul_(2)
+        graph.replay()
+        assert_near(y, stock(x), 1e-5)
+
+    def test_tf32_is_used_where_pytorch_uses_it_and_cudnn_is_not_needed(self, device, runs):
+        model, x = wb.bench.vocoder("tiny").to(device), torch.randn(1, 100, 64, device=device)
+        exact = copy.deepcopy(model).double()(x.double())
+        wb.accelerate(model)
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=True):
+            assert 1e-5 < (model(x) - exact).norm() / exact.norm() < 3e-3
+        with torch.backends.cudnn.flags(enabled=False, allow_tf32=False):
+            assert_near(model(x), exact, 1e-5)
+        assert len(runs) == 2

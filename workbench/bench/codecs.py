@@ -1,0 +1,213 @@
+"""Other people's vocoders and codecs with random weights, each called as its users call it.
+
+The classes come from transformers, diffusers, snac, kokoro and chatterbox-tts, which are not among our dependencies.
+"""
+
+import copy
+import importlib
+import importlib.util
+import sys
+import warnings
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+from torch import Tensor, nn
+
+from ..kernels._common.torch_internals import tensors_in
+from ..models._common.class_swap import clone_module
+
+Inputs = dict[str, Any]
+
+
+class Codec(NamedTuple):
+    model: nn.Module
+    method: str
+    frame_rate: float  # per second of audio
+    inputs: Callable[[int], Inputs]  # the keyword arguments, for a number of frames
+
+    def run(self, model: nn.Module, inputs: Inputs) -> Tensor:
+        """The largest floating-point result, which is the waveform or an encoder's latents."""
+        results = tensors_in(getattr(model, self.method)(**inputs))
+        return max((each for each in results if each.is_floating_point()), key=Tensor.numel)
+
+    def copy(self) -> nn.Module:
+        """`copy.deepcopy` refuses a new model with the older weight norm."""
+        return clone_module(self.model, lambda _, tensor: copy.deepcopy(tensor))
+
+
+def import_alone(name: str) -> ModuleType:
+    """A module without its packages' `__init__`, which in a TTS package imports all its text processing."""
+    package, before = name.partition(".")[0], set(sys.modules)
+    try:
+        for depth in range(1, name.count(".") + 1):
+            if (parent := ".".join(name.split(".")[:depth])) not in sys.modules:
+                if (spec := importlib.util.find_spec(parent)) is None:
+                    raise ModuleNotFoundError(f"No module named {parent!r}")
+                sys.modules[parent] = importlib.util.module_from_spec(spec)
+        return importlib.import_module(name)
+    finally:
+        for added in set(sys.modules) - before:
+            if added.partition(".")[0] == package:
+                del sys.modules[added]
+
+
+def _transformers(family: str) -> Any:
+    return importlib.import_module(f"transformers.models.{family}.modeling_{family}")
+
+
+def _dac(small: bool, encode: bool) -> Codec:
+    sizes = {"encoder_hidden_size": 2, "downsampling_ratios": [2, 4], "decoder_hidden_size": 16, "n_codebooks": 2}
+    package = _transformers("dac")
+    model = package.DacModel(config := package.DacConfig(**sizes if small else {}))
+    if encode:
+        return Codec(model, "encode", 86.13, lambda n: {"input_values": torch.randn(1, 1, n * config.hop_length) / 4})
+    return Codec(model, "decode", 86.13, lambda n: {"audio_codes": torch.randint(1024, (1, config.n_codebooks, n))})
+
+
+def _snac(small: bool) -> Codec:
+    # snac decorates its Snake with torch.jit.script, which torch 2.16 no longer has.
+    with mock.patch.object(torch.jit, "script", getattr(torch.jit, "script", lambda function: function), create=True):
+        package = importlib.import_module("snac")
+    sizes = (2, [2, 3], None, 16, [3, 2]) if small else (48, [2, 4, 8, 8], None, 1024, [8, 8, 4, 2])
+    model = package.SNAC(24000, *sizes, attn_window_size=None, vq_strides=[4, 2, 1])
+    return Codec(model, "decode", 11.72, lambda n: {"codes": [torch.randint(4096, (1, n * k)) for k in (1, 2, 4)]})
+
+
+def _oobleck(small: bool, encode: bool) -> Codec:
+    sizes = {
+        "encoder_hidden_size": 4,
+        "downsampling_ratios": [2, 4],
+        "channel_multiples": [1, 2],
+        "decoder_channels": 4,
+    }
+    model = importlib.import_module("diffusers").AutoencoderOobleck(**sizes if small else {})
+    if encode:
+        hop = int(model.hop_length)
+        return Codec(model.encoder, "__call__", 21.53, lambda n: {"hidden_state": torch.randn(1, 2, n * hop) / 4})
+    return Codec(model, "decode", 21.53, lambda n: {"z": torch.randn(1, 64, n)})
+
+
+def _qwen3(small: bool) -> Codec:
+    sizes = {"hidden_size": 16, "num_attention_heads": 2, "num_key_value_heads": 2, "intermediate_size": 16}
+    sizes |= {"num_hidden_layers": 1, "decoder_dim": 16}
+    package, rates = _transformers("qwen3_omni_moe"), {"upsample_rates": (3, 2), "upsampling_ratios": (2,)}
+    model = package.Qwen3OmniMoeCode2Wav(package.Qwen3OmniMoeCode2WavConfig(**{**sizes, **rates} if small else {}))
+    return Codec(model, "__call__", 12.5, lambda n: {"codes": torch.randint(2048, (1, 16, n))})
+
+
+def _qwen25(small: bool) -> Codec:
+    sizes = {"upsample_initial_channel": 16, "upsample_rates": [3, 2], "upsample_kernel_sizes": [7, 4]}
+    package = _transformers("qwen2_5_omni")
+    model = package.Qwen2_5OmniToken2WavBigVGANModel(package.Qwen2_5OmniBigVGANConfig(**sizes if small else {}))
+    return Codec(model, "__call__", 100, lambda n: {"mel_spectrogram": torch.randn(1, 80, n)})
+
+
+def _ltx2(small: bool) -> Codec:
+    sizes = {"hidden_channels": 16, "upsample_kernel_sizes": [7, 4], "upsample_factors": [3, 2]}
+    model = importlib.import_module("diffusers.pipelines.ltx2.vocoder").LTX2Vocoder(**sizes if small else {})
+    return Codec(model, "__call__", 100, lambda n: {"hidden_states": torch.randn(1, 2, n, 64)})
+
+
+def _hifigan(small: bool) -> Codec:
+    sizes = {"upsample_initial_channel": 16, "upsample_rates": [4, 2], "upsample_kernel_sizes": [8, 4]}
+    package = _transformers("speecht5")
+    model = package.SpeechT5HifiGan(package.SpeechT5HifiGanConfig(**sizes if small else {}))
+    return Codec(model, "__call__", 62.5, lambda n: {"spectrogram": torch.randn(n, 80)})
+
+
+def _mimi(small: bool) -> Codec:
+    sizes = {"hidden_size": 16, "num_filters": 4, "upsampling_ratios": [3, 2], "frame_rate": 2000, "codebook_dim": 8}
+    sizes |= {"vector_quantization_hidden_dimension": 8, "upsample_groups": 16, "num_hidden_layers": 1}
+    package, sizes = _transformers("mimi"), sizes | {"intermediate_size": 16, "codebook_size": 32}
+    model = package.MimiModel(config := package.MimiConfig(**sizes if small else {}))
+    for name, buffer in model.named_buffers():
+        if name.endswith("embed_sum"):  # the codebooks start as zeros
+            buffer.normal_()
+    return Codec(model, "decode", 12.5, lambda n: {"audio_codes": torch.randint(config.codebook_size, (1, 8, n))})
+
+
+def _hift(small: bool) -> Codec:
+    predictor = import_alone("chatterbox.models.s3gen.f0_predictor").ConvRNNF0Predictor(
+        cond_channels=8 if small else 512
+    )
+    model = import_alone("chatterbox.models.s3gen.hifigan").HiFTGenerator(
+        base_channels=16 if small else 512, sampling_rate=24000, upsample_rates=[8, 5, 3],
+        upsample_kernel_sizes=[16, 11, 7], source_resblock_kernel_sizes=[7, 7, 11],
+        source_resblock_dilation_sizes=[[1, 3, 5]] * 3, f0_predictor=predictor,
+    )  # fmt: skip
+    return Codec(model, "inference", 50, lambda n: {"speech_feat": torch.randn(1, 80, n)})
+
+
+KOKORO_SIZES = {
+    **{"upsample_rates": [10, 6], "upsample_kernel_sizes": [20, 12], "upsample_initial_channel": 512},
+    **{"resblock_kernel_sizes": [3, 7, 11], "resblock_dilation_sizes": [[1, 3, 5]] * 3},
+    **{"gen_istft_n_fft": 20, "gen_istft_hop_size": 5},
+}
+
+
+def _kokoro(small: bool) -> Codec:
+    """The decoder's widths are fixed, so the small one is the generator inside it."""
+    package = import_alone("kokoro.istftnet")
+
+    def pitch(frames: int) -> Tensor:
+        return 150 + 20 * torch.randn(1, frames)
+
+    if small:
+        model = package.Generator(8, **KOKORO_SIZES | {"upsample_initial_channel": 16})
+        return Codec(
+            model, "__call__", 80, lambda n: {"x": torch.randn(1, 16, n), "s": torch.randn(1, 8), "f0": pitch(n)}
+        )
+
+    def inputs(n: int) -> Inputs:
+        return {
+            "asr": torch.randn(1, 512, n),
+            "F0_curve": pitch(2 * n),
+            "N": torch.randn(1, 2 * n),
+            "s": torch.randn(1, 128),
+        }
+
+    return Codec(package.Decoder(512, 128, 80, **KOKORO_SIZES), "__call__", 40, inputs)
+
+
+BUILDERS: dict[str, Callable[[bool], Codec]] = {
+    "DAC decode": lambda small: _dac(small, encode=False),
+    "DAC encode": lambda small: _dac(small, encode=True),
+    "SNAC": _snac,
+    "Oobleck decode": lambda small: _oobleck(small, encode=False),
+    "Oobleck encode": lambda small: _oobleck(small, encode=True),
+    "Qwen3-Omni": _qwen3,
+    "Qwen2.5-Omni": _qwen25,
+    "LTX-2": _ltx2,
+    "HiFi-GAN": _hifigan,
+    "Mimi": _mimi,
+    "HiFT": _hift,
+    "Kokoro": _kokoro,
+}
+
+
+@torch.no_grad()
+def randomise(model: nn.Module) -> nn.Module:
+    """Some models start so small that Snake is linear and biases are zero, which would hide a wrong kernel."""
+    for name, parameter in model.named_parameters():
+        if {"alpha", "beta", "alpha1", "alpha2"} & {*name.split(".")[-2:]}:
+            parameter.add_(0.25 * torch.randn_like(parameter).clamp(-2, 2))
+        elif parameter.ndim == 3 and name.endswith(("weight_g", "original0")):
+            parameter.uniform_(0.4, 0.7)
+        elif parameter.ndim == 3 and name.endswith("weight"):
+            parameter.normal_(0, 0.6 * parameter[0].numel() ** -0.5)
+        elif name.endswith("bias"):
+            parameter.normal_(0, 0.05)
+    return model.eval()
+
+
+def build(name: str, small: bool = False) -> Codec:
+    """The same weights every time. Raises ImportError if the model's package is missing."""
+    with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)  # the older weight norm
+        torch.default_generator.manual_seed(0)
+        codec = BUILDERS[name](small)
+        randomise(codec.model)
+    return codec

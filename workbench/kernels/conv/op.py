@@ -1,0 +1,84 @@
+"""The convolution and its epilogue on channels-last signals, with no argument checks and no autograd.
+
+A signal has PyTorch's shape, [B, C, T], and lies in memory as [B, T, C].
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import load_backend
+from .._common.layout import empty_channels_last
+from .._common.validation import Config, powers_of_two
+from .weights import Geometry, PackedWeight
+
+CONFIG_SPACE = {
+    "block_t": powers_of_two(64, 256),  # Triton: rows of the product per program, which are time steps
+    "block_n": powers_of_two(32, 256),  # Triton: output channels per program
+    "block_k": powers_of_two(16, 64),  # Triton: taps × input channels per step of the loop
+    "warps": powers_of_two(4, 8),
+    "stages": (2, 3, 4),  # Triton: steps of the loop whose loads are in flight at once
+    "tile": powers_of_two(32, 4096),  # Numba: rows of the product that meet each part of the weight at once
+}
+DEFAULT_TILE = 128
+MAX_RESIDUALS = 2
+MAX_LENGTH = 2**31 - 2**20  # the Triton kernel counts time in 32 bits
+
+
+class Epilogue(NamedTuple):
+    """activation(factor · (((y + bias) · scale + shift) · gate + Σ residuals)). Any part may be absent.
+
+    Vectors are float32, dense and aligned. `bias`, `scale` and `shift` are [B or 1, C], `alpha` and `gain` [1, C].
+    """
+
+    bias: Tensor | None = None
+    scale: Tensor | None = None
+    shift: Tensor | None = None
+    alpha: Tensor | None = None  # Snake is y + gain · sin²(αy)
+    gain: Tensor | None = None
+    gate: Tensor | None = None  # [B or 1, T]. Only `pointwise` takes it
+    residuals: tuple[Tensor, ...] = ()  # signals of the output's shape and dtype
+    factor: float = 1.0
+    activation: str | None = None
+    slope: float = 0.0  # of a leaky ReLU
+    keep_input: bool = False  # whether the activation's input is stored too, for a later residual
+
+    @property
+    def vectors(self) -> tuple[Tensor | None, ...]:
+        return self[:6]
+
+
+def _backend(name: str) -> Any:
+    return load_backend(__package__, name)
+
+
+def _outputs(like: Tensor, shape: tuple[int, ...], epilogue: Epilogue) -> tuple[Tensor, Tensor]:
+    y = empty_channels_last(shape, like)
+    return y, empty_channels_last(shape, like) if epilogue.keep_input else y
+
+
+def pack(weight: Tensor, geometry: Geometry, dtype: torch.dtype, backend: str) -> PackedWeight:
+    """The weight, rounded to `dtype`, in the layout that the back end reads. It serves every length."""
+    return _backend(backend).pack(weight.to(dtype), geometry)
+
+
+def convolve(
+    x: Tensor, weight: PackedWeight, left: int, start: int, length: int, epilogue: Epilogue, backend: str,
+    config: Config,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """Outputs `start` to `start + length`, of x with `left` zeros before it and as many as needed after it.
+
+    Returns the result, and the activation's input if that is kept (or else the result again).
+    """
+    skipped, crop = divmod(start, weight.phases * weight.interleave)
+    outputs = _outputs(x, (x.shape[0], weight.out_channels, length), epilogue)
+    _backend(backend).convolve(x, weight, left + weight.left - skipped * weight.step, crop, epilogue, *outputs, config)
+    return outputs
+
+
+def pointwise(x: Tensor, epilogue: Epilogue, backend: str) -> tuple[Tensor, Tensor]:
+    """The epilogue alone."""
+    outputs = _outputs(x, x.shape, epilogue)
+    _backend(backend).pointwise(x, epilogue, *outputs)
+    return outputs

@@ -1,0 +1,93 @@
+"""Rewrites every kind of 1-D convolution as one form, which is all that the kernels implement.
+
+The form is a matrix product. Row r reads `taps` input samples, `dilation` apart, and gives `phases` output samples,
+`interleave` apart. With (q, m) = divmod(r, interleave):
+
+    y[(q · phases + p) · interleave + m, n] = Σₖ Σ꜀ matrix[p · N + n, k, c] · x[q · step + m + k · dilation − left, c]
+
+An ordinary convolution has one phase. A transposed one has a phase for each step of its stride (the polyphase
+decomposition). With few channels, several outputs share a row, which folds time into channels: the product gets wide
+enough for tensor cores, and each input is loaded fewer times.
+"""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .._common import cdiv
+
+
+class Geometry(NamedTuple):
+    stride: int = 1
+    dilation: int = 1
+    groups: int = 1
+    transposed: bool = False
+
+    def channels(self, weight_shape: tuple[int, ...]) -> tuple[int, int]:
+        """Of the input and of the output."""
+        outer, inner, _ = weight_shape
+        return (outer, inner * self.groups) if self.transposed else (inner * self.groups, outer)
+
+    def has_kernel(self, weight_shape: tuple[int, ...]) -> bool:
+        """Dense and depthwise convolutions have one. Other groupings do not."""
+        return self.groups == 1 or self.channels(weight_shape) == (self.groups, self.groups)
+
+    def output_length(self, length: int, width: int, padding: int, output_padding: int = 0) -> int:
+        """`padding` is that of both sides together.
+
+        >>> Geometry(2).output_length(10, 4, 2), Geometry(2, transposed=True).output_length(5, 4, 2)
+        (5, 10)
+        """
+        span = self.dilation * (width - 1) + 1
+        if self.transposed:
+            return (length - 1) * self.stride + span - padding + output_padding
+        return (length + padding - span) // self.stride + 1
+
+
+class PackedWeight(NamedTuple):
+    matrix: Tensor  # [phases · N, taps, C], or [taps, phases · N] if depthwise. A back end may change its layout
+    in_channels: int
+    out_channels: int
+    taps: int
+    step: int
+    dilation: int
+    phases: int = 1
+    interleave: int = 1
+    left: int = 0
+    depthwise: bool = False
+    tf32: bool = False
+
+
+def _polyphase(taps: Tensor, stride: int, dilation: int) -> Tensor:
+    """A transposed convolution's [N, K, C] as [stride · N, cdiv(K, stride), C]."""
+    if dilation > 1:
+        taps = F.pad(taps[:, :, None], (0, 0, 0, dilation - 1)).flatten(1, 2)[:, : 1 - dilation]
+    if spare := -taps.shape[1] % stride:
+        taps = F.pad(taps, (0, 0, 0, spare))
+    return taps.unflatten(1, (-1, stride)).flip(1).permute(2, 0, 1, 3).flatten(0, 1)
+
+
+def _fold(taps: Tensor, phases: int) -> Tensor:
+    """[N, K, C] as the Toeplitz matrix [phases · N, K + phases − 1, C]."""
+    padded = F.pad(taps, (0, 0, phases - 1, phases - 1))
+    return padded.unfold(1, taps.shape[1] + phases - 1, 1).flip(1).permute(1, 0, 3, 2).flatten(0, 1)
+
+
+def rearrange(weight: Tensor, geometry: Geometry, fold: int = 1) -> PackedWeight:
+    """From PyTorch's layout. `fold` outputs share a row; it applies only to a dense convolution of stride 1."""
+    stride, dilation, groups, transposed = geometry
+    channels, depthwise = geometry.channels(weight.shape), groups > 1
+    taps = weight.permute(1, 2, 0) if transposed and not depthwise else weight.mT
+    if transposed:
+        count = cdiv(dilation * (weight.shape[2] - 1) + 1, stride)
+        packed = PackedWeight(_polyphase(taps, stride, dilation), *channels, count, 1, 1, stride, left=count - 1)
+    elif fold > 1 and stride == 1 and not depthwise:
+        count = weight.shape[2] + fold - 1
+        packed = PackedWeight(_fold(taps, fold), *channels, count, fold * dilation, dilation, fold, dilation)
+    else:
+        packed = PackedWeight(taps, *channels, weight.shape[2], stride, dilation)
+    if depthwise:
+        return packed._replace(matrix=packed.matrix[:, :, 0].T.to(torch.float32).contiguous(), depthwise=True)
+    return packed

@@ -1,0 +1,22 @@
+"""The statistics of an instance norm, on a channels-last signal. The convolution's epilogue applies them."""
+
+import torch
+from torch import Tensor
+
+from .. import load_backend
+from .._common import cdiv
+
+BLOCK = 256  # time steps for each partial sum
+
+
+def statistics(x: Tensor, epsilon: float, backend: str) -> tuple[Tensor, Tensor]:
+    """−mean and 1 / √(variance + ε) over time, each float32 [B, C].
+
+    The sums are float64, so the variance survives the subtraction even where the mean is large.
+    """
+    batch, channels, length = x.shape
+    partial = x.new_empty((batch, cdiv(length, BLOCK), 2, channels), dtype=torch.float64)
+    load_backend(__name__, backend).partial_sums(x, partial)
+    mean, mean_square = (partial.sum(1) / length).unbind(1)
+    variance = torch.addcmul(mean_square, mean, mean, value=-1).clamp_min(0)
+    return -mean.float(), (variance + epsilon).rsqrt().float()

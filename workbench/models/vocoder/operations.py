@@ -1,0 +1,136 @@
+"""What we know about PyTorch's operations, by the names under which the tracer sees them."""
+
+import operator
+from numbers import Integral
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from ... import runtime
+from ...kernels.conv.weights import Geometry
+from .graph import Example, Node
+
+SIZES = {"shape", "size", "ndim", "dim", "ndimension", "numel", "nelement", "__len__"}
+# These give the same answer in every call that a graph serves.
+METADATA = {
+    *("dtype", "device", "get_device", "layout", "itemsize", "element_size", "requires_grad", "grad_fn", "__hash__"),
+    *("is_cuda", "is_cpu", "is_meta", "is_mps", "is_floating_point", "is_complex", "is_nested", "is_sparse"),
+    "_set_grad_enabled",
+}
+TO_NUMBER: dict[str, Any] = {
+    "item": operator.pos,
+    "__int__": int,
+    "__float__": float,
+    "__bool__": bool,
+    "__index__": operator.index,
+}
+# If one of these returns its argument itself, it does so for every shape.
+MAY_DO_NOTHING = {"to", "type", "type_as", "float", "half", "bfloat16", "cpu", "cuda", "dropout", "dropout1d"}
+_AUGMENTED = {
+    f"__i{name}__": name
+    for name in (
+        "add",
+        "sub",
+        "mul",
+        "div",
+        "truediv",
+        "floordiv",
+        "mod",
+        "pow",
+        "and",
+        "or",
+        "xor",
+        "lshift",
+        "rshift",
+    )
+}
+_CONVOLUTION_ARGUMENTS = {
+    "conv1d": ("input", "weight", "bias", "stride", "padding", "dilation", "groups"),
+    "conv_transpose1d": ("input", "weight", "bias", "stride", "padding", "output_padding", "groups", "dilation"),
+}
+
+
+def convolutions_in(module: nn.Module) -> list[nn.Module]:
+    return [part for part in module.modules() if isinstance(part, nn.Conv1d | nn.ConvTranspose1d)]
+
+
+def name_of(function: Any) -> str:
+    """Reading a property, such as `shape`, arrives as a call of its `__get__`."""
+    name = getattr(function, "__name__", "")
+    return getattr(function.__self__, "__name__", name) if name == "__get__" else name
+
+
+def written_by(name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    name = name.partition(".")[0]  # as in aten.add_.Tensor
+    in_place = name in (*_AUGMENTED, "__setitem__", "__set__") or (name.endswith("_") and not name.endswith("__"))
+    return (args[:1] or list(kwargs.values())[:1]) if in_place or kwargs.get("inplace") else kwargs.get("out")
+
+
+def out_of_place(name: str) -> str:
+    """
+    >>> out_of_place("add_"), out_of_place("__idiv__"), out_of_place("__setitem__")
+    ('add', 'div', '__setitem__')
+    """
+    return _AUGMENTED.get(name, name if name.endswith("__") else name.removesuffix("_"))
+
+
+def describe_read(name: str) -> str:
+    if name in (*TO_NUMBER, "tolist", "numpy", "__array__", "equal", "allclose", "__contains__", "is_nonzero"):
+        return "reads a tensor's values in Python, so what it does next may depend on them"
+    return f"uses {name.strip('_')}, which cannot be replayed"
+
+
+def arguments(node: Node, names: tuple[str, ...], **defaults: Any) -> dict[str, Any]:
+    return defaults | dict(zip(names, node.args, strict=False)) | node.kwargs
+
+
+class Convolution(NamedTuple):
+    x: Node
+    weight: Node
+    bias: Node | None
+    geometry: Geometry
+    padding: tuple[int, int]
+    output_padding: int
+    shape: tuple[int, int, int]  # of the output, when it was traced
+    dtype: torch.dtype
+    assumed: list[Node]  # the symbolic sizes among its settings, which must keep their values
+
+
+def convolution(node: Node, device: torch.device) -> Convolution | None:
+    """None unless it is a valid convolution that our kernel computes. PyTorch runs the others, or raises its error."""
+    if node.name not in _CONVOLUTION_ARGUMENTS:
+        return None
+    defaults = {"bias": None, "stride": 1, "padding": 0, "dilation": 1, "output_padding": 0, "groups": 1}
+    given = arguments(node, _CONVOLUTION_ARGUMENTS[node.name], **defaults)
+    x, weight, bias = tensors = [given.pop(key) for key in ("input", "weight", "bias")]
+    given = {key: v[0] if isinstance(v, tuple | list) and len(v) == 1 else v for key, v in given.items()}
+    assumed = [value for value in given.values() if isinstance(value, Node)]
+    given = {key: value.example if isinstance(value, Node) else value for key, value in given.items()}
+    given = {key: int(value) if isinstance(value, Integral) else value for key, value in given.items()}
+    padding, transposed = given.pop("padding"), node.name != "conv1d"
+    examples: list[Example] = [each.example for each in tensors if each is not None]
+    if x.static or not all(type(value) is int and value >= (key != "output_padding") for key, value in given.items()):
+        return None
+    if len(x.example.shape) != 3 or len(weight.example.shape) != 3 or any(e.device != device for e in examples):
+        return None
+    dtypes = {each.dtype for each in examples}
+    autocast = torch.is_autocast_enabled(device.type)
+    if not dtypes <= {*runtime.KERNEL_TYPES} or (len(dtypes) > 1 and not autocast):
+        return None
+
+    geometry, extra = Geometry(given["stride"], given["dilation"], given["groups"], transposed), given["output_padding"]
+    (batch, channels, length), width = x.example.shape, weight.example.shape[2]
+    if padding == "valid" or (padding == "same" and geometry.stride == 1):
+        total = geometry.dilation * (width - 1) * (padding == "same")
+    elif type(padding) is int and padding >= 0:
+        total = 2 * padding
+    else:
+        return None
+    inputs, outputs = geometry.channels(weight.example.shape)
+    shape = (batch, outputs, geometry.output_length(length, width, total, extra))
+    valid = inputs == channels and min(*shape, length, width) > 0 and extra < max(geometry.stride, geometry.dilation)
+    if not valid or not geometry.has_kernel(weight.example.shape) or (bias and bias.example.shape != (outputs,)):
+        return None
+    dtype = torch.get_autocast_dtype(device.type) if autocast else x.example.dtype
+    return Convolution(x, weight, bias, geometry, (total // 2, total - total // 2), extra, shape, dtype, assumed)

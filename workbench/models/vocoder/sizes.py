@@ -1,0 +1,81 @@
+"""Symbolic sizes: numbers that record the arithmetic done with them, so that a graph does not fix a length.
+
+A comparison gives a real bool, and leaves a guard in the graph. So does anything else that needs the value itself.
+They subclass torch's symbolic numbers only because its functions accept those. No part of its compiler is used.
+"""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+
+from .graph import Node
+
+
+class NumberRecorder(Protocol):
+    def number(self, function: Callable[..., Any], *operands: Any) -> Any:
+        """`function(*operands)`, as a symbolic number."""
+
+    def branch(self, function: Callable[..., Any], *operands: Any) -> bool:
+        """`function(*operands)`, with a guard that it stays the same."""
+
+    def specialise(self, number: "Symbolic") -> Any:
+        """Its value, with a guard that it stays the same."""
+
+
+class Symbolic:
+    def __init__(self, recorder: NumberRecorder, source: Node) -> None:
+        self.recorder, self.source, self.value = recorder, source, source.example
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """So that `isinstance(size, int)` holds, as it does in a stock model."""
+        return type(self.value)
+
+    def __bool__(self) -> bool:
+        return self.recorder.branch(bool, self)
+
+    def __repr__(self) -> str:
+        return repr(self.recorder.specialise(self))
+
+
+def _method(how: str, function: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
+    def method(self: Symbolic, *others: Any) -> Any:
+        if not all(isinstance(other, int | float) for other in others):
+            return NotImplemented
+        return getattr(self.recorder, how)(function, *((*others, self) if reflected else (self, *others)))
+
+    return method
+
+
+def _on_value(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda self, *arguments: function(self.recorder.specialise(self), *arguments)
+
+
+for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "lshift", "rshift", "and", "or", "xor"):
+    for _prefix in ("", "r"):
+        setattr(Symbolic, f"__{_prefix}{_name}__", _method("number", getattr(operator, f"__{_name}__"), bool(_prefix)))
+for _function in (operator.neg, operator.pos, abs, round, math.ceil, math.floor, math.trunc):
+    setattr(Symbolic, f"__{_function.__name__}__", _method("number", _function))
+for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
+    setattr(Symbolic, f"__{_name}__", _method("branch", getattr(operator, _name)))
+for _reader in (int, float, hash, format, divmod, operator.index):
+    setattr(Symbolic, f"__{_reader.__name__}__", _on_value(_reader))
+
+
+class _Int(Symbolic, torch.SymInt):
+    pass
+
+
+class _Float(Symbolic, torch.SymFloat):
+    pass
+
+
+def symbolic(recorder: NumberRecorder, source: Node) -> Symbolic:
+    return (_Float if isinstance(source.example, float) else _Int)(recorder, source)
+
+
+def value_of(leaf: Any) -> Any:
+    return leaf.value if isinstance(leaf, Symbolic) else leaf
