@@ -21,6 +21,9 @@ def hasten():
         if function.__module__ in patched:
             return None
         patched.add(function.__module__)
-        return patch(function)
+        scope = patch(function)
+        # Triton 3.6 takes `int()` of an array for a loop's bound, which NumPy 2.4 refuses.
+        interpreter.tl.tensor.__index__ = lambda self: self.handle.data.item()
+        return scope
 
     interpreter.GridExecutor.__call__, interpreter._patch_lang = run_afresh, patch_once

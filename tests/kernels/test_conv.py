@@ -14,7 +14,7 @@ from tests.helpers import assert_exact, assert_near, each_type
 from workbench.kernels import instance_norm
 from workbench.kernels._common import layout
 from workbench.kernels._common.layout import channels_last
-from workbench.kernels.conv import op
+from workbench.kernels.conv import op, tiling
 
 kernels_only = pytest.mark.backends("numba", "triton")
 ACTIVATIONS = {
@@ -109,6 +109,7 @@ def test_every_activation_in_every_type(where, dtype, activation):
     assert_rounded(y, snake if activation == "snake" else ACTIVATIONS[activation](total))
 
 
+@kernels_only
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 @pytest.mark.filterwarnings("ignore:(invalid value|overflow):RuntimeWarning")
 def test_activations_keep_their_relative_accuracy_and_nan(where, activation):
@@ -197,6 +198,16 @@ def test_a_long_signal_on_each_path_of_a_cpu(where, dtype, path, transposed, out
     residual = torch.randn(expected.shape).to(x)
     y = wb.conv1d(x, weight, None, 3, (40, 7), 2, transposed=transposed, residual=residual, config={"tile": 32})
     assert_rounded(y, expected + array(residual))
+
+
+@pytest.mark.backends("triton")
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(("stride", "padding"), [(1, (4, 4)), (1, (0, 0)), (3, (9, 2)), (2, (0, 11))])
+def test_cudnn_computes_the_product_on_older_cards(where, monkeypatch, transposed, stride, padding):
+    monkeypatch.setattr(tiling, "_prefers_cudnn", lambda device: True)
+    x, weight = operands(where, (2, 3, 20), 5, 5, transposed=transposed)
+    y = wb.conv1d(x, weight, None, stride, padding, 2, transposed=transposed, activation="relu", backend="triton")
+    assert_rounded(y, np.maximum(oracle(x, weight, stride, padding, 2, transposed=transposed), 0))
 
 
 def test_a_long_sum_is_as_exact_as_eagers():

@@ -123,7 +123,7 @@ def test_the_backward_and_channels_last_kernels_compile(triton, target, architec
         assert call is launches[-1] or re.search(r"ld\.global\.v4|_load_(dwordx4|b128)", assembly), call.kernel
 
 
-def conv_launch(dtype=torch.float16, channels=384, groups=1, length=1000, tf32=False, **geometry):
+def conv_launch(dtype=torch.float16, channels=384, groups=1, length=1000, tf32=False, architecture="sm_90", **geometry):
     from workbench.kernels.conv import gpu, op, tiling, weights
 
     x, weight = (
@@ -131,30 +131,28 @@ def conv_launch(dtype=torch.float16, channels=384, groups=1, length=1000, tf32=F
         torch.empty(channels, channels // groups, 7),
     )
     packed = tiling.pack(weight.to(dtype), weights.Geometry(groups=groups, **geometry))._replace(tf32=tf32)
-    return gpu.make_launch(x, packed, 0, 0, op.Epilogue(), x, x, tiling.default_config(packed))
+    return gpu.make_launch(x, packed, 0, 0, op.Epilogue(), x, x, tiling.default_config(packed, architecture))
 
 
 @each_card
 @pytest.mark.parametrize("form", ["float16", "depthwise", "norm", *in_matrix("bfloat16", "float32", "tf32")])
-def test_the_convolution_compiles_to_tensor_cores_and_wide_loads(triton, target, architecture, form, monkeypatch):
+def test_the_convolution_compiles_to_tensor_cores_and_wide_loads(triton, target, architecture, form):
     from workbench.kernels._common import triton_internals
-    from workbench.kernels.conv import tiling
     from workbench.kernels.instance_norm import gpu as norm_gpu
 
     amd = architecture.startswith("gfx")
     if form in ("tf32", "bfloat16") and (architecture == "sm_75" or (amd and form == "tf32")):
         pytest.skip("this card has no such type")
-    monkeypatch.setattr(tiling, "_has_small_tiles", lambda device: amd or architecture == "sm_75")
     if form == "norm":
         call = norm_gpu.make_launch(torch.empty(1, 64, 9).half(), torch.empty(1, 1, 2, 64).double())
     elif form == "depthwise":
         call = conv_launch(groups=384)
     else:
-        call = conv_launch(getattr(torch, form, torch.float32), tf32=form == "tf32")
+        call = conv_launch(getattr(torch, form, torch.float32), tf32=form == "tf32", architecture=architecture)
     compiled = call.compile(target)
     assembly = compiled.asm["amdgcn" if amd else "ptx"]
     assert triton_internals.resources(compiled).spilled_bytes == 0
-    assert compiled.metadata.shared <= 1 << 16
+    assert compiled.metadata.shared <= {"sm_90": 227, "sm_80": 163}.get(architecture, 64) << 10
     assert re.search(r"ld\.global\.v4|_load_(dwordx4|b128)", assembly), "the loads are no longer 16 bytes wide"
     if form in ("float16", "bfloat16", "tf32") and architecture not in ("gfx1030", "sm_75"):
         assert re.search(r"mma\.sync|wgmma|v_wmma|v_mfma", assembly)

@@ -209,16 +209,21 @@ def test_gradients_compilers_and_graphs_false_leave_it_out(device, runs):
     assert len(runs) == 1
 
 
-@pytest.mark.filterwarnings("ignore:workbench.*(runs layer by layer|runs its own forward)")
+@pytest.mark.filterwarnings("ignore:workbench.*runs its own forward")
 @pytest.mark.parametrize("spoil", [lambda x: x[..., :2], lambda x: x[:, :2], lambda x: x.half(), lambda x: x[None]])
-def test_a_bad_input_gives_the_stock_error(device, spoil):
+def test_a_bad_input_gives_the_stock_error_and_changes_nothing(device, spoil, runs, monkeypatch):
+    monkeypatch.setattr(fast_path, "MAX_TRACES", 2)
     model, x = small(device)
     with pytest.raises(RuntimeError) as stock:
         model(spoil(x))
-    wb.accelerate(model)
-    with pytest.raises(RuntimeError) as ours:
-        model(spoil(x))
-    assert str(ours.value) == str(stock.value)
+    patch = wb.accelerate(model)
+    for good in (False, False, False, True, True):
+        with pytest.raises(RuntimeError) as ours:
+            model(spoil(x))
+        assert str(ours.value) == str(stock.value)
+        if good:
+            model(x)
+    assert (len(runs), patch.skipped) == (2, {})
 
 
 def test_inference_mode_and_then_none(device):

@@ -82,6 +82,7 @@ TRACED = {
     "a transposed view": lambda self, x: (x.mT.contiguous().mT + x).mT.view(-1, 4).view(x.size(0), -1, 4).mT,
     "noise": lambda self, x: x + torch.randn(x.shape[0], 1, x.shape[2], device=x.device) * self.conv(x),
     "noise like a signal": lambda self, x: x + torch.randn_like(x) + 0 * torch.rand([]),
+    "a shape as an argument": lambda self, x: x + x.new(x.size()).normal_(),
     "dropout": lambda self, x: F.dropout(x, 0.5) + F.dropout(x, 0.5, training=False),
     "gates": lambda self, x: math.prod(self.conv(x).chunk(2, dim=1)).repeat(1, 2, 1) * x.sigmoid(),
     "an STFT": lambda self, x: torch.fft.irfft(torch.fft.rfft(x) * 1j, x.shape[-1]),
@@ -225,6 +226,11 @@ def test_an_lstm_attention_and_a_submodule_that_returns_a_length(device, runs):
     assert (len(runs), len(set(runs))) == (len(SHAPES), 1)
 
 
+def _with_forked_noise(self, x):
+    with torch.random.fork_rng():
+        return x + torch.randn_like(x)
+
+
 def _in_full_precision(self, x):
     with torch.autocast("cpu", torch.bfloat16):
         return (x * 2).float()
@@ -235,6 +241,9 @@ def _in_full_precision(self, x):
     [
         *UNRECORDABLE.values(),
         (_in_full_precision, "changes autocast"),
+        (lambda self, x: torch.manual_seed(1) and x + torch.randn_like(x), "seeds or restores"),
+        (lambda self, x: (x + torch.randn_like(x), torch.manual_seed(5))[0], "seeds or restores"),
+        (_with_forked_noise, "seeds or restores"),
         (lambda self, x: x * self.layer(x).gain, "reads a SimpleNamespace from a submodule"),
         (lambda self, x: self.writer(x) + x, "writer modifies its argument"),
         (lambda self, x: x + torch.rand(1, generator=torch.default_generator).item(), "a generator of its own"),
@@ -312,6 +321,72 @@ def test_a_shape_that_broadcasts_only_in_some_calls(device, runs):
         other = torch.randn(shape, device=device)
         assert_near(fast(x, other), stock(x, other), 1e-5)
     assert len(runs) == 7
+
+
+def test_a_size_is_that_of_the_broadcast_result(device):
+    stock = build(device, lambda self, x, mask: x / (x * mask).size(0))
+    wb.accelerate(fast := copy.deepcopy(stock))
+    x = torch.randn(1, 3, 9, device=device)
+    for clips in (1, 3):
+        mask = torch.ones(clips, 1, 21, device=device)
+        assert_near(fast(x, mask), stock(x, mask), 1e-5)
+
+
+def test_a_cache_that_the_caller_passes_is_written(device):
+    def middle(self, x, cache):
+        cache["last"] = x = x + cache.get("last", 0)
+        return x
+
+    stock, caches = build(device, middle), ({}, {})
+    wb.accelerate(fast := copy.deepcopy(stock))
+    chunks = torch.randn(3, 1, 3, 9, device=device)
+    with pytest.warns(RuntimeWarning, match="writes to a list or a dict"):
+        found = [fast(x, caches[0]) for x in chunks]
+    assert_near(torch.stack(found), torch.stack([stock(x, caches[1]) for x in chunks]), 1e-5)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_submodule_that_writes_only_to_loud_input(device, mode):
+    limiter = Layer(lambda self, x: x.div_(x.abs().max()) if x.abs().max() > 0.1 else x)
+    model = build(device, lambda self, x: self.conv(self.limiter(x)) + x, limiter=limiter)
+    with mode(), pytest.warns(RuntimeWarning, match="modifies its argument in place"):
+        compare(model, device)
+
+
+def test_results_share_no_memory(device, runs):
+    class Several(nn.Sequential):
+        def forward(self, x):
+            y = super().forward(kept := x.clone())
+            return y, y.clone(), kept, torch.zeros(64, device=x.device)[: x.shape[2]], self[0].bias * 2
+
+    model, x = Several(nn.Conv1d(1, 1, 1), nn.Conv1d(1, 1, 1)).to(device), torch.ones(1, 1, 5, device=device)
+    expected = model(x)
+    wb.accelerate(model)
+    for _ in range(4):
+        for found, wanted in zip(model(x), expected, strict=True):
+            torch.testing.assert_close(found, wanted)
+            found += 5
+    assert (len(runs), x.sum()) == (4, 5)
+
+
+def test_seeded_noise_follows_the_inputs_layout(device):
+    class Noisy(nn.Sequential):
+        def forward(self, x):
+            return super().forward(y := x.relu()) + torch.randn_like(y)
+
+    stock = Noisy(nn.Conv1d(4, 4, 1), nn.Conv1d(4, 4, 1)).to(device)
+    wb.accelerate(fast := copy.deepcopy(stock))
+    for x in (torch.randn(2, 1, 4).mT, torch.randn(2, 9, 4).mT, torch.randn(2, 4, 9)):
+        assert_near(seeded(fast, x.to(device))[0], seeded(stock, x.to(device))[0], 1e-5)
+
+
+def test_a_size_in_a_buffer_is_followed(device):
+    stock, x = build(device, _sizes_in_tensors), torch.randn(1, 3, 20, device=device)
+    wb.accelerate(fast := copy.deepcopy(stock))
+    for hop in (4, 4, 4, 7):
+        if hop != stock.hop:
+            stock.hop.fill_(hop), fast.hop.fill_(hop)
+        assert_near(fast(x), stock(x), 1e-5)
 
 
 def test_keywords_and_flags(device, runs):

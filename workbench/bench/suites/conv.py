@@ -49,7 +49,9 @@ class ConvBenchmark(BuiltinBenchmark):
         return f"{self._source('randn', 1, channels, length)}, {self._source('randn', channels, channels, taps)}"
 
     def default_config(self) -> dict[str, int]:
-        return tiling.default_config(tiling.pack(self.args[1], Geometry(dilation=DILATION))) | {"tile": op.DEFAULT_TILE}
+        card = load_backend(conv.__name__, "triton").card_of(self.device) if self.backend == "triton" else ["sm_90"]
+        weight = tiling.pack(self.args[1], Geometry(dilation=DILATION))
+        return tiling.default_config(weight, card[0]) | {"tile": op.DEFAULT_TILE}
 
     def make_launch(self, config: Config) -> Any:
         gpu, weight = load_backend(conv.__name__, "triton"), tiling.pack(self.args[1], Geometry(dilation=DILATION))

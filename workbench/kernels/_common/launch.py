@@ -48,14 +48,21 @@ def warp_size(device: torch.device) -> int:
     return _device_target(device.index).warp_size if device.type == "cuda" and not runtime.interpreting() else 32
 
 
+class Card(NamedTuple):
+    architecture: str  # such as "sm_90" or "gfx1100"
+    multiprocessors: int
+    shared_bytes: int  # that one program may use
+
+
 @functools.cache
-def card_limits(device: torch.device) -> tuple[int, int]:
-    """The number of multiprocessors, and the bytes of shared memory that one program may use."""
+def card_of(device: torch.device) -> Card:
+    """As Triton sees it, which under ZLUDA is the real card."""
     if device.type != "cuda" or runtime.interpreting():
-        return 1, 1 << 16
-    _device_target(device.index)
+        return Card("sm_90", 1, 1 << 16)
+    target = _device_target(device.index)
     properties = active_driver().utils.get_device_properties(device.index)
-    return properties["multiprocessor_count"], properties["max_shared_mem"]
+    architecture = f"sm_{target.arch}" if target.backend == "cuda" else target.arch
+    return Card(architecture, properties["multiprocessor_count"], properties["max_shared_mem"])
 
 
 @functools.cache

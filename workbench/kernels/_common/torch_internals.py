@@ -360,7 +360,7 @@ def leaves_of(value: object) -> list[Any]:
 
 def flatten(value: object) -> tuple[list[Any], Callable[[list[Any]], Any]]:
     """The leaves, and the function that puts others in their place. Libraries register their own containers."""
-    leaves, spec = torch.utils._pytree.tree_flatten(value)
+    leaves, spec = torch.utils._pytree.tree_flatten(value, lambda leaf: isinstance(leaf, torch.Size))
     return leaves, lambda others: torch.utils._pytree.tree_unflatten(others, spec)
 
 

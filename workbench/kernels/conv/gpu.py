@@ -10,13 +10,15 @@ share a handful of compiled kernels, and a new length needs none.
 import functools
 
 import torch
+import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from ... import runtime
 from .._common import cdiv
-from .._common.launch import Launch, card_limits
+from .._common.launch import Launch, card_of
+from .._common.layout import channels_last
 from .._common.validation import Config
 from ..snake.gpu import activate
 from . import reference
@@ -212,23 +214,40 @@ def _placeholder(device: torch.device) -> Tensor:
     return torch.empty(0, dtype=torch.float32, device=device)
 
 
-_compiled_for_any_length: set[tuple[object, ...]] = set()
+def _cudnn_product(x: Tensor, weight: PackedWeight, left: int, crop: int, length: int) -> Tensor:
+    span = (cdiv(length + crop, weight.phases) - 1) * weight.step + (weight.taps - 1) * weight.dilation + 1
+    padding = left if left == span - left - x.shape[2] >= 0 else 0  # cuDNN pads both sides alike
+    rows = x.mT[:, max(-left, 0) : max(span - left, 0)]
+    if not padding and rows.shape[1] < span:
+        before = min(max(left, 0), span)
+        rows = F.pad(rows, (0, 0, before, span - before - rows.shape[1]))
+    with torch.autocast(x.device.type, enabled=False):
+        y = F.conv2d(rows.mT[:, :, None], weight.matrix, None, (1, weight.step), (0, padding), (1, weight.dilation))
+    return channels_last(y[:, :, 0].mT.reshape(len(x), -1, weight.out_channels)[:, crop : crop + length].mT)
+
+
+_large_tiles_fit: dict[tuple[object, ...], bool] = {}
 
 
 def convolve(
     x: Tensor, weight: PackedWeight, left: int, crop: int, epilogue: Epilogue, y: Tensor, kept: Tensor, config: Config
 ) -> None:
-    multiprocessors, shared_bytes = card_limits(x.device)
+    if weight.library:
+        return pointwise(_cudnn_product(x, weight, left, crop, y.shape[2]), epilogue, y, kept)
+    card = card_of(x.device)
 
     def launch(short: bool) -> Launch:
-        settings = {**default_config(weight, short), **config}
-        return make_launch(x, weight, left, crop, epilogue, y, kept, settings, shared_bytes)
+        settings = {**default_config(weight, card.architecture, short), **config}
+        return make_launch(x, weight, left, crop, epilogue, y, kept, settings, card.shared_bytes)
 
-    short = y.numel() < multiprocessors * 64 * 64
-    launch(short).run()
-    if (key := (x.device, x.dtype, *weight[1:], *config.items())) not in _compiled_for_any_length:
-        launch(not short).load()  # now, so that no later length stops to compile
-        _compiled_for_any_length.add(key)
+    if (key := (x.device, x.dtype, *weight[1:], *config.items())) not in _large_tiles_fit:
+        launch(short=True).load()  # both now, so that no later length stops to compile
+        try:
+            launch(short=False).load()
+            _large_tiles_fit[key] = True
+        except runtime.BackendError:  # how much shared memory they take depends on Triton's version
+            _large_tiles_fit[key] = False
+    return launch(short=y.numel() < card.multiprocessors * 64 * 64 or not _large_tiles_fit[key]).run()
 
 
 def pointwise(x: Tensor, epilogue: Epilogue, y: Tensor, kept: Tensor) -> None:

@@ -12,24 +12,26 @@ from .weights import Geometry, PackedWeight, rearrange
 
 
 @functools.cache
-def _is_amd(device: torch.device) -> bool:
-    return device.type == "cuda" and (bool(torch.version.hip) or runtime.under_zluda(device))
-
-
-@functools.cache
-def _has_small_tiles(device: torch.device) -> bool:
-    """AMD's cards, and NVIDIA's before Ampere, load through registers and so have fewer to spare."""
-    return _is_amd(device) or (device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0))
+def _nvidia_capability(device: torch.device) -> tuple[int, int] | None:
+    if device.type != "cuda" or torch.version.hip or runtime.under_zluda(device) or runtime.interpreting():
+        return None
+    return torch.cuda.get_device_capability(device)
 
 
 def _uses_tf32(device: torch.device) -> bool:
     """Where PyTorch's own float32 convolutions do."""
-    if device.type != "cuda" or _is_amd(device) or runtime.interpreting():
-        return False
-    return runtime.convolutions_allow_tf32() and torch.cuda.get_device_capability(device) >= (8, 0)
+    return runtime.convolutions_allow_tf32() and (_nvidia_capability(device) or (0, 0)) >= (8, 0)
+
+
+def _prefers_cudnn(device: torch.device) -> bool:
+    """Before Ampere, Triton does not use the tensor cores, and cuDNN does."""
+    return torch.backends.cudnn.enabled and (_nvidia_capability(device) or (8, 0)) < (8, 0)
 
 
 def pack(weight: Tensor, geometry: Geometry) -> PackedWeight:
+    if geometry.groups == 1 and _prefers_cudnn(weight.device):
+        packed = rearrange(weight, geometry)
+        return packed._replace(matrix=packed.matrix.contiguous()[:, None].permute(0, 3, 1, 2), library=True)
     outputs, fold = geometry.channels(weight.shape)[1], 1
     while fold * outputs < (64 if weight.shape[2] > 1 else 16) and fold < 16:
         fold *= 2
@@ -42,15 +44,17 @@ def pack(weight: Tensor, geometry: Geometry) -> PackedWeight:
     return packed._replace(matrix=dense_and_aligned(matrix), tf32=tf32)
 
 
-def default_config(weight: PackedWeight, short: bool = False) -> dict[str, int]:
+def default_config(weight: PackedWeight, architecture: str = "sm_90", short: bool = False) -> dict[str, int]:
     """A `short` signal gets small tiles, so that it still has a program for most multiprocessors.
 
-    Each is large, yet compiles without spills. Float32 without tensor cores needs more registers, and so does a
-    channel count that allows no wide loads.
+    Each is large, yet compiles without spills. More registers are needed without tensor cores, on AMD's cards, which
+    load through registers, and for a channel count that allows no wide loads.
     """
     dtype, columns = weight.matrix.dtype, weight.phases * weight.out_channels
-    if _has_small_tiles(weight.matrix.device) or (dtype == torch.float32 and not weight.tf32):
-        return {"block_t": 64, "block_n": 64, "block_k": 64 // dtype.itemsize, "warps": 4, "stages": 2}
+    tensor_cores = not architecture.startswith(("sm_6", "sm_7", "gfx10", "gfx900", "gfx906"))
+    tensor_cores &= dtype != torch.float32 or weight.tf32
+    if not tensor_cores or architecture.startswith("gfx"):
+        return {"block_t": 64, "block_n": 64, "block_k": 32 if tensor_cores else 16, "warps": 4, "stages": 2}
     block_k = 128 // dtype.itemsize
     if short or min(load_width(each, dtype) for each in (weight.in_channels, weight.out_channels)) * dtype.itemsize < 4:
         return {"block_t": 64, "block_n": 32, "block_k": block_k, "warps": 4, "stages": 4}

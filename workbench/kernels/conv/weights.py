@@ -58,6 +58,7 @@ class PackedWeight(NamedTuple):
     left: int = 0
     depthwise: bool = False
     tf32: bool = False
+    library: bool = False  # whether oneDNN or cuDNN computes the product
 
 
 def _polyphase(taps: Tensor, stride: int, dilation: int) -> Tensor:

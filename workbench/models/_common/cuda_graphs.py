@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import threading
+import warnings
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
@@ -23,7 +24,19 @@ def backend_flags() -> tuple[object, ...]:
     attention = flags.flash_sdp_enabled(), flags.mem_efficient_sdp_enabled(), flags.cudnn_sdp_enabled()
     cudnn = torch.backends.cudnn
     deterministic = cudnn.deterministic, torch.are_deterministic_algorithms_enabled()
-    return precision, attention, runtime.convolutions_allow_tf32(), cudnn.benchmark, deterministic
+    return precision, attention, runtime.convolutions_allow_tf32(), cudnn.enabled, cudnn.benchmark, deterministic
+
+
+@contextlib.contextmanager
+def watch_syncs(device: torch.device) -> Iterator[list[Any]]:
+    """The list grows whenever an operation waits for the GPU. No graph can hold one. Other warnings are dropped."""
+    with warnings.catch_warnings(record=True) as syncs, contextlib.ExitStack() as cleanup:
+        warnings.simplefilter("ignore")
+        warnings.filterwarnings("always", ".*called a synchronizing")
+        if device.type == "cuda":
+            cleanup.callback(torch.cuda.set_sync_debug_mode, torch.cuda.get_sync_debug_mode())
+            torch.cuda.set_sync_debug_mode("warn")
+        yield syncs
 
 
 @dataclass
@@ -51,7 +64,11 @@ class GraphPool:
 
     def capture(self, function: Callable[[], Any]) -> "tuple[torch.cuda.CUDAGraph, Any]":
         graph, first = torch.cuda.CUDAGraph(), self._capture.first_graph
-        with capture_lock, torch.cuda.stream(self._capture.stream), contextlib.ExitStack() as cleanup:
+        stream, current = self._capture.stream, torch.cuda.current_stream(self._capture.stream.device)
+        with capture_lock, torch.cuda.stream(stream), contextlib.ExitStack() as cleanup:
+            # Starting a capture resets a random offset that all graphs share, and an earlier replay may be reading it.
+            stream.wait_stream(current)
+            cleanup.callback(current.wait_stream, stream)
             if gc.isenabled():  # destroying another graph during a capture would invalidate it
                 gc.disable()
                 cleanup.callback(gc.enable)

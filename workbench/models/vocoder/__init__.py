@@ -20,7 +20,7 @@ from ...patch import Patch
 from .._common.class_swap import fast_path_class, original_class, swap_class
 from .._common.engine_cache import engine_cache
 from ..snake import fused_snake_of
-from .fast_path import FastPath
+from .fast_path import FastPath, fallback_of
 from .operations import convolutions_in
 
 _METHODS = ("encode", "decode", "infer", "inference")  # by which such models are run, besides being called
@@ -60,7 +60,7 @@ def accelerate_vocoders(model: nn.Module, config: Config, frozen: bool, patch: P
     for name, module in networks.items():
         if (cls := type(module)) not in classes:
             methods = {method: functools.partial(fast_path, method) for method in _entry_points(module)}
-            classes[cls] = fast_path_class(module, methods, f"{cls.__name__} runs layer by layer")
+            classes[cls] = fast_path_class(module, methods, fallback_of(module))
             classes[cls]._fast_path = fast_path
             torch_internals.call_after_move(classes[cls], _free_if_stale)
         parts = name.split(".") if name else []

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from ...kernels._common import torch_internals
-from .._common.cuda_graphs import GraphCache, GraphedCall
+from .._common.cuda_graphs import GraphCache, GraphedCall, capture_lock, watch_syncs
 from .._common.observers import observers
 from .graph import Example, Graph, Node, map_leaves, nodes_in
 from .isolation import restore_rng, save_rng
@@ -39,6 +39,10 @@ def _may_use_cublas(node: Node) -> bool:
     return node.name == "module" or (len(operands) > 1 and node.name not in ("", "_weight_norm", *KERNELS))
 
 
+def _storages(value: object) -> set[int]:
+    return {storage.data_ptr() for storage in torch_internals.storages_in(value)}
+
+
 class _Captured:
     def __init__(self) -> None:
         self.calls = 0
@@ -49,8 +53,9 @@ class _Captured:
 class _GraphedRegion:
     """Runs directly the first time that it sees a shape. The second time, it is captured too."""
 
-    def __init__(self, program: Program, graphs: GraphCache, device: torch.device) -> None:
+    def __init__(self, program: Program, graphs: GraphCache, device: torch.device, calls_submodules: bool) -> None:
         self.program, self._graphs, self._device = program, graphs, device
+        self._calls_submodules, self._waits = calls_submodules, False
 
     def _is_buffered(self, value: object) -> bool:
         return isinstance(value, Tensor) and value.device == self._device
@@ -64,7 +69,12 @@ class _GraphedRegion:
     def __call__(self, *inputs: Any) -> list[Any]:
         captured: _Captured = self._graphs.get((id(self), *map(self._key, inputs)), _Captured)
         captured.calls += 1
-        if captured.calls == 1:
+        if captured.calls == 1 and self._calls_submodules:  # the trace gave them zeros, on which they may wait less
+            with capture_lock, watch_syncs(self._device) as syncs:
+                outputs = self.program(inputs)
+            self._waits |= bool(syncs)
+            return outputs
+        if captured.calls == 1 or self._waits:
             return self.program(inputs)
         if not captured.buffers:
             with torch.inference_mode(False):  # or a later call outside inference mode could not write to them
@@ -87,12 +97,14 @@ class Engine:
 
     def __init__(self, graph: Graph, device: torch.device, *, frozen: bool = False, cuda_graphs: bool = True) -> None:
         self.graph, self.device, self.frozen = graph, device, frozen
-        self.random = any(node.random for node in graph.nodes)
         self.calls_submodules = any(node.name == "module" for node in graph.nodes)
+        self.may_draw = self.calls_submodules or any(node.random for node in graph.nodes)
         static, dynamic = ([node for node in graph.nodes if node.static == which] for which in (True, False))
         needed = [source for node in dynamic for source in node.inputs] + nodes_in(graph.outputs)
         self._prepared = list(dict.fromkeys(node for node in needed if node.static and node.target))
         self._sources = [*{source.args[0] for node in static for source in node.inputs if not source.target}]
+        self._constants = [source.args[0] for source in needed if not source.target and source.args] + self._sources
+        self._kept_storages = _storages(self._constants)
         self._prepared_from: object = None
         self._weights: list[Any] | None = None
 
@@ -123,7 +135,8 @@ class Engine:
             read = {*nodes_in(self.graph.outputs), *(x for node in dynamic if node not in inside for x in node.inputs)}
             outputs = [node for node in region if node in read]
             self._programs.append(program := Program(inputs, region, list(outputs)))
-            nodes.append(call := Node(_GraphedRegion(program, self.graphs, self.device), rename(tuple(inputs))))
+            graphed = _GraphedRegion(program, self.graphs, self.device, any(node.name == "module" for node in region))
+            nodes.append(call := Node(graphed, rename(tuple(inputs))))
             renamed |= {node: Node(operator.getitem, (call, index)) for index, node in enumerate(outputs)}
             nodes += [renamed[node] for node in outputs]
         self._programs.append(Program(self.graph.inputs, nodes, rename(self.graph.outputs)))
@@ -149,6 +162,7 @@ class Engine:
             elif weights is not self._weights:
                 self._graphed = None  # the capture has failed
         if weights is not self._weights:
+            self._kept_storages = _storages([self._constants, weights])
             for program in self._programs:
                 program.bind(dict(zip(self._prepared, weights, strict=True)))
         self._weights, self._prepared_from = weights, version
@@ -165,17 +179,29 @@ class Engine:
                 return (self._graphed if self._graphed and short and not observers else self._programs[0])(inputs)
         return self._programs[0](inputs)  # threads on a CPU need not wait for each other
 
+    def _unshared(self, outputs: list[Any], inputs: Sequence[Tensor]) -> list[Any]:
+        """The graph drops copies and keeps constants, but the caller may write to any result."""
+        taken = _storages(list(inputs))
+        for index, output in enumerate(outputs):
+            if isinstance(output, Tensor):
+                if (address := output.untyped_storage().data_ptr()) in taken or address in self._kept_storages:
+                    outputs[index] = output.clone()
+                taken.add(address)
+        return outputs
+
     def __call__(self, inputs: Sequence[Tensor]) -> Any:
         """If it raises, it has drawn no random numbers, so the call can be made again in another way."""
-        kind, saved = self.device.type, save_rng(self.device) if self.random else None
+        kind, saved = self.device.type, save_rng(self.device) if self.may_draw else None
         with contextlib.ExitStack() as modes:
+            if self.calls_submodules:  # inference tensors do not count their writes
+                modes.enter_context(torch.inference_mode(False))
             modes.enter_context(torch.no_grad())
             if kind == "cuda":
                 modes.enter_context(torch.cuda.device(self.device))
                 if torch.is_autocast_enabled(kind):  # a graph must not hold a cast that autocast will free
                     modes.enter_context(torch.autocast(kind, torch.get_autocast_dtype(kind), cache_enabled=False))
             try:
-                return self.graph.assemble(self._run(inputs))
+                return self.graph.assemble(self._unshared(list(self._run(inputs)), inputs))
             except Exception:
                 if saved:
                     restore_rng(self.device, saved)

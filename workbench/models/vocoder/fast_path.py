@@ -16,11 +16,12 @@ from ...kernels._common.torch_modes import is_recorded, why_no_custom_kernel
 from ...kernels._common.validation import Config
 from ...patch import Patch
 from ...runtime import Unsupported
+from .._common.class_swap import original_class
 from .._common.cuda_graphs import backend_flags
 from .._common.engine_cache import engine_cache
 from .engine import Engine
 from .fusion_pass import fuse
-from .graph import Graph, Mismatch, is_plain, leaves, map_leaves
+from .graph import Example, Graph, Mismatch, is_plain, leaves, map_leaves
 from .isolation import SideEffect, check_traceable
 from .operations import convolutions_in
 from .recorder import TraceError
@@ -42,6 +43,15 @@ class _Graphs:
         self.engines: dict[Hashable, list[Engine]] = {}  # by signature, the latest to have fitted first
         self.failures: dict[Hashable, tuple[object, ...]] = {}
         self.traces, self.lock = 0, threading.RLock()
+        self._sizes = [
+            t for t in self.tensors if t.dtype == torch.int64 and not (t.ndim or t.is_cpu or t.is_inference())
+        ]
+        self._size_versions = list(map(torch_internals.version_of, self._sizes))
+
+    def forget_if_sizes_changed(self) -> None:
+        """A graph holds a CPU copy of each size that the model keeps in a 0-d tensor on a GPU."""
+        if (versions := list(map(torch_internals.version_of, self._sizes))) != self._size_versions:
+            self.engines, self.traces, self._size_versions = {}, 0, versions
 
 
 @dataclass
@@ -62,7 +72,10 @@ class _Call:
 
     def _describe(self, plain: Callable[[Any], object]) -> Hashable:
         def leaf(value: Any) -> object:
-            return (value.ndim, value.dtype, value.device) if isinstance(value, Tensor) else plain(value)
+            if not isinstance(value, Tensor):
+                return plain(value)
+            # The layout decides the order of seeded noise, and with an axis of one it cannot be told.
+            return value.ndim, *Example.of(value)[1:], [size == 1 for size in value.shape[-2:]]
 
         arguments = repr(map_leaves(leaf, (self.args, self.kwargs)))
         return self.method, arguments, runtime.autocast_state(), backend_flags(), torch.get_default_dtype()
@@ -83,6 +96,10 @@ class _Status:
 
 def _is_within(name: str, outer: str) -> bool:
     return not outer or f"{name}.".startswith(f"{outer}.")
+
+
+def fallback_of(module: nn.Module) -> str:
+    return f"{type(module).__name__} runs layer by layer"
 
 
 class FastPath:
@@ -160,12 +177,26 @@ class FastPath:
                 module, None, lambda: _Graphs(module), functools.partial(self._run, module, call, weight.dtype),
                 speculate=functools.partial(_is_repeatable, call), max_rebuilds=_MAX_RETRACES,
             )  # fmt: skip
+        except TraceError as reason:
+            failure = Unsupported(*reason.args)
         except Unsupported as reason:
             self._decline(module, method, reason)
+
+        # If the input is at fault, the model's own code now raises its error, and there is nothing to report.
+        result = getattr(original_class(module), method)(module, *args, **kwargs)
+        if entry := engine_cache(module).entries.get(None):
+            entry.engine.failures[call.kind] = failure.args
+        try:
+            self._decline(module, method, failure)
+        except Unsupported as reason:
+            runtime.warn_fallback(fallback_of(module), reason)
+        return result
 
     def _run(self, module: nn.Module, call: _Call, dtype: torch.dtype, graphs: _Graphs) -> Any:
         if torch.is_grad_enabled() and is_recorded(graphs.tensors):
             raise Unsupported
+
+        graphs.forget_if_sizes_changed()
 
         def on(backend: str) -> Any:
             if backend == "torch":  # a kernel has just failed to build, which has its own warning
@@ -177,8 +208,10 @@ class FastPath:
                 new = [engine for engine in graphs.engines.get(call.signature, ()) if engine not in tried]
                 found = _first_that_fits(graphs, call, new)
                 found = found or _first_that_fits(graphs, call, [self._build(module, call, graphs, backend)])
-            if not found:
-                raise Unsupported("a shape or a branch in it depends on the values of a tensor")
+                if not found:
+                    del graphs.engines[call.signature][0]
+                    graphs.failures[call.kind] = ("a shape or a branch in it depends on the values of a tensor",)
+                    raise Unsupported(*graphs.failures[call.kind])
             return found[0]
 
         result = runtime.run_on_backend(None, call.device, dtype, on)
@@ -209,9 +242,11 @@ class FastPath:
                 raise Unsupported from None
             status.given_up = str(reason)
             raise
+        except TraceError:
+            graphs.traces -= 1
+            raise
         except Unsupported as reason:
-            if not isinstance(reason, TraceError):
-                graphs.failures[call.kind] = reason.args
+            graphs.failures[call.kind] = reason.args
             raise
         status.side_effects, engine = 0, Engine(graph, call.device, frozen=self.frozen)
         graphs.engines[call.signature] = [engine, *graphs.engines.get(call.signature, ())]
@@ -228,7 +263,7 @@ def graphs_of(module: nn.Module) -> list[Graph]:
 def _is_repeatable(call: _Call, graphs: _Graphs) -> bool:
     """Whether it is worth launching before the guards are checked, and harmless to throw the result away."""
     engines = graphs.engines.get(call.signature) if call.device.type == "cuda" else None
-    return bool(engines) and not any(engine.random or engine.calls_submodules for engine in engines or ())
+    return bool(engines) and not any(engine.may_draw for engine in engines or ())
 
 
 def _first_that_fits(graphs: _Graphs, call: _Call, engines: list[Engine]) -> list[Any]:
@@ -240,8 +275,8 @@ def _first_that_fits(graphs: _Graphs, call: _Call, engines: list[Engine]) -> lis
             continue
         except (runtime.BackendError, torch.OutOfMemoryError, Warning):
             raise
-        except Exception as error:  # if the input is at fault, the model's own code now says so
-            raise Unsupported(f"its graph failed on this input ({runtime.describe(error)})") from error
+        except Exception as error:
+            raise TraceError(f"its graph failed on this input ({runtime.describe(error)})") from error
         known = graphs.engines[call.signature]
         if known[0] is not engine:
             graphs.engines[call.signature] = [engine, *(other for other in known if other is not engine)]

@@ -17,7 +17,7 @@ from ...kernels._common.validation import Config
 from ...kernels.conv.op import MAX_RESIDUALS, Epilogue
 from ...kernels.snake.reference import coefficients
 from . import steps
-from .graph import Example, Graph, Node, derived, expect, live_nodes, map_leaves, nodes_in
+from .graph import Graph, Node, derived, expect, live_nodes, map_leaves, nodes_in
 from .operations import Convolution
 from .patterns import Op, recognise
 
@@ -233,6 +233,7 @@ class _FusionPass:
         else:
             epilogue = Epilogue(**parts, keep_input=keep_input)
             result = self._emit(steps.pointwise, self._signal(source, dtype), epilogue, self.backend, name="pointwise")
+        result.required = not self.users[chain[-1]]  # only its size is read, which holds if the step's checks pass
         results = [self._emit(operator.getitem, result, index) for index in range(2)] if keep_input else [result]
         for node, value in zip(reversed(chain), results, strict=False):
             self.values[node], self.kernel_dtypes[value], value.example = value, dtype, node.example
@@ -271,13 +272,7 @@ class _FusionPass:
                 elif node not in claimed and not self._is_padding_of_convolution(node):
                     self._emit_alone(node, op)
         self.layer = ""
-        return [self._output(each) for each in outputs]
-
-    def _output(self, value: Any) -> Any:
-        if isinstance(value, Node) and value.static and isinstance(value.example, Example):
-            self.emitted.append(Node(Tensor.clone, (self._stock(value),)))  # it may be kept for the next call
-            return self.emitted[-1]
-        return self._stock(value)
+        return self._stock(outputs)
 
 
 def fuse(graph: Graph, device: torch.device, backend: str, config: Config, *, epilogues: bool = True) -> Graph:

@@ -49,6 +49,12 @@ class Node:
         return [] if self.target is None else nodes_in((self.args, self.kwargs))
 
 
+class Shape(tuple[Any, ...]):
+    """A `torch.Size` with nodes in it. `x.new(size)` would read a plain tuple as data."""
+
+    _make = torch.Size
+
+
 class Graph(NamedTuple):
     inputs: list[Node]
     nodes: list[Node]  # in the order in which they run, without inputs and constants
@@ -64,8 +70,11 @@ def is_plain(value: object) -> bool:
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
     """Through lists, tuples, dicts and slices."""
     kind = type(value)
-    if kind in (list, tuple, torch.Size):
-        return (list if kind is list else tuple)([map_leaves(function, item) for item in value])
+    if kind in (list, tuple):
+        return kind([map_leaves(function, item) for item in value])
+    if kind in (torch.Size, Shape):
+        items = [map_leaves(function, item) for item in value]
+        return (torch.Size if all(isinstance(item, int) for item in items) else Shape)(items)
     if kind is dict:
         return {key: map_leaves(function, item) for key, item in value.items()}
     if kind is slice:
@@ -79,6 +88,11 @@ def leaves(value: Any) -> list[Any]:
     found: list[Any] = []
     map_leaves(found.append, value)
     return found
+
+
+def identities(value: Any) -> str:
+    """It changes if a list or a dict in the value is modified."""
+    return repr(map_leaves(id, value))
 
 
 def nodes_in(value: Any) -> list[Node]:

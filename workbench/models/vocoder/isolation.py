@@ -49,6 +49,42 @@ def restore_rng(device: torch.device, saved: list[Tensor]) -> None:
             torch.cuda.set_rng_state(saved[1], device)
 
 
+class Generators:
+    """Follows PyTorch's generators. Seeding or restoring one is not an operation, so a graph would miss it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._devices = list(dict.fromkeys([torch.device("cpu"), device]))
+        self._latest: list[bytes] = []
+        self._earlier: set[bytes] = set()
+        self._seeds: list[int] = []
+
+    def _states(self) -> list[bytes]:
+        return [state.numpy().tobytes() for state in save_rng(self._devices[-1])]
+
+    def _initial_seeds(self) -> list[int]:
+        on_gpu = [torch.cuda.default_generators[each.index] for each in self._devices if each.type == "cuda"]
+        return [generator.initial_seed() for generator in (torch.default_generator, *on_gpu)]
+
+    def start(self) -> None:
+        self._seeds = self._initial_seeds()
+        for device, seed in zip(self._devices, self._seeds, strict=False):
+            self._earlier.add(torch.Generator(device).manual_seed(seed).get_state().numpy().tobytes())
+            torch.rand(1, device=device)  # or the caller may just have set the very seed that the model sets
+        self.advanced()
+
+    def advanced(self) -> bool:
+        """Since it was last asked."""
+        before, self._latest = self._latest, self._states()
+        self._earlier.update(self._latest)
+        return before != self._latest
+
+    def were_reset(self) -> bool:
+        """A draw by another thread is no reset: it leads to a state that has not been seen."""
+        states = self._states()
+        returned = any(new != old and new in self._earlier for new, old in zip(states, self._latest, strict=True))
+        return returned or self._initial_seeds() != self._seeds
+
+
 def _same_values(first: Tensor, second: Tensor) -> bool:
     return first.shape == second.shape and bool(((first == second) | (first != first)).all())
 

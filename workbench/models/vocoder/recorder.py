@@ -21,12 +21,12 @@ from ...runtime import Unsupported
 from .._common.cuda_graphs import backend_flags
 from . import operations, steps
 from .graph import Example, Node, constant, derived, expect, is_plain, leaves, map_leaves, nodes_in
-from .isolation import SideEffect, has_drawn, save_rng
+from .isolation import Generators, SideEffect
 from .sizes import Symbolic, symbolic, value_of
 
 
 class TraceError(Unsupported):
-    """The model raised. The input may be at fault, so the next one is traced again."""
+    """The model or its graph raised, which may be the input's fault."""
 
 
 class Unrecordable(Exception):
@@ -65,6 +65,7 @@ class Recorder(torch.overrides.TorchFunctionMode):
     def __init__(self, device: torch.device, syncs: list[Any]) -> None:
         super().__init__()
         self.device, self.syncs, self.settings = device, syncs, global_state()
+        self.generators = Generators(device)
         self.nodes: list[Node] = []
         self.read_only: set[int] = set()  # the storages of weights and inputs
         self.failure: Unsupported | None = None  # kept, in case the model catches the exception
@@ -186,9 +187,14 @@ class Recorder(torch.overrides.TorchFunctionMode):
                 return self._record(func, name, args, kwargs, plain, written, results)
         return results[0] if results else self._run(func, *plain)
 
+    def check_generators(self) -> None:
+        if self.generators.were_reset():
+            self.abort("seeds or restores the random number generator")
+
     def _run(self, func: Any, args: Any, kwargs: Any) -> Any:
         """Also counts whether it drew random numbers, and whether it needed the host."""
-        saved, syncs = save_rng(self.device), len(self.syncs)
+        self.check_generators()
+        syncs = len(self.syncs)
         try:
             result = func(*args, **kwargs)
         except Exception as error:  # if the model catches it, that is a branch which no guard describes
@@ -196,7 +202,7 @@ class Recorder(torch.overrides.TorchFunctionMode):
                 self.failure = self.failure or TraceError(f"tracing it failed ({runtime.describe(error)})")
             self._recording = False
             raise
-        drew = has_drawn(self.device, saved)
+        drew = self.generators.advanced()
         # A GPU kernel takes a 0-d CPU tensor by value, which a CUDA graph can hold unless it is random.
         elsewhere = [t for t in tensors_in((args, kwargs, result)) if t.device != self.device]
         self._draws += drew

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...kernels import instance_norm
 from ...kernels._common import torch_internals
@@ -18,6 +18,8 @@ from ...kernels._common.validation import Config, dense_and_aligned
 from ...kernels.conv import op
 from ...kernels.conv.weights import Geometry, PackedWeight
 from ...kernels.snake import channels_last as snake
+from ...runtime import Unsupported
+from .._common.class_swap import original_class
 from .graph import Mismatch, expect, is_plain
 
 KERNELS = ("convolution", "pointwise", "alias-free Snake", "instance norm")  # the names of their nodes
@@ -42,7 +44,7 @@ def structure(parts: list[Any]) -> list[object]:
 
 
 def flatten(result: Any, expected: list[object]) -> list[Any]:
-    parts = torch_internals.leaves_of(result)
+    parts = torch_internals.flatten(result)[0]
     expect(structure(parts), expected)
     return parts
 
@@ -50,6 +52,17 @@ def flatten(result: Any, expected: list[object]) -> list[Any]:
 def on_a_copy(in_place: Callable[..., Any], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     in_place(x := x.clone(), *args, **kwargs)
     return x
+
+
+def call_submodule(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """The trace gave it zeros, so only now can we see a write that depends on the values."""
+    tensors = [tensor for tensor in torch_internals.tensors_in((args, kwargs)) if not tensor.is_inference()]
+    versions = list(map(torch_internals.version_of, tensors))
+    own_call = original_class(module).__call__ is not nn.Module.__call__  # then that part has been recorded
+    result = nn.Module.__call__(module, *args, **kwargs) if own_call else module(*args, **kwargs)
+    if versions != list(map(torch_internals.version_of, tensors)):
+        raise Unsupported("a submodule modifies its argument in place")
+    return result
 
 
 def call_with_one_argument(module: Callable[[Tensor], Tensor], x: Tensor, **_: object) -> Tensor:

@@ -1,6 +1,7 @@
 """What a fused graph runs on our kernels and what it leaves to PyTorch, for the printed patch and for `profile`."""
 
 from collections import Counter
+from typing import Any, cast
 
 from ...kernels.conv.op import Epilogue
 from .graph import Example, Graph, Node
@@ -21,7 +22,7 @@ def _fused_parts(node: Node) -> list[str]:
 
 def _other_name(node: Node) -> str:
     if node.name == "module":
-        return f"{node.layer} ({type(getattr(node.target, 'args', [node.target])[0]).__name__})"
+        return f"{node.layer} ({type(cast(Any, node.target).args[0]).__name__})"
     return "grouped or unbatched convolutions" if node.name in ("conv1d", "conv_transpose1d") else node.name.strip("_")
 
 

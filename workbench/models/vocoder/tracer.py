@@ -8,8 +8,6 @@ import contextlib
 import dataclasses
 import functools
 import inspect
-import warnings
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -18,11 +16,10 @@ from torch import Tensor, nn
 from ... import runtime
 from ...kernels._common import torch_internals
 from ...runtime import Unsupported
-from .._common.class_swap import original_class
-from .._common.cuda_graphs import capture_lock
+from .._common.cuda_graphs import capture_lock, watch_syncs
 from ..snake import fused_snake_of
 from . import operations, steps
-from .graph import Example, Graph, Node, constant, is_plain, map_leaves
+from .graph import Example, Graph, Node, constant, identities, is_plain, map_leaves
 from .isolation import Clone, SideEffect, check_traceable
 from .recorder import Opaque, Recorder, TraceError, Unrecordable, address_of, global_state, tensors_in, versions_of
 from .sizes import value_of
@@ -45,8 +42,7 @@ class _Tracer(Recorder):
     def _call_without_convolutions(self, real: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
         node = None
         with self._own_work():
-            own_call = original_class(real).__call__ is not nn.Module.__call__  # then that part has been recorded
-            target = functools.partial(nn.Module.__call__, real) if own_call else real
+            target = functools.partial(steps.call_submodule, real)
             with contextlib.suppress(Unrecordable):  # it matters only if the submodule cannot be recorded either
                 node = Node(target, map_leaves(self.node_of, args), map_leaves(self.node_of, kwargs), "module")
             if node and (result := self._snake(real, forward, node, args)) is not None:
@@ -56,7 +52,7 @@ class _Tracer(Recorder):
         if node is None:
             return forward(*args, **kwargs)
         start, writes, counts = len(self.nodes), len(self._written), (self._draws, self._host_steps)
-        recoverable, self._recoverable = self._recoverable, True
+        recoverable, self._recoverable, given = self._recoverable, True, identities((args, kwargs))
         self._recording = len(list(real.modules())) <= _MAX_INLINED_MODULES
         result = forward(*args, **kwargs)
         with self._own_work():
@@ -69,7 +65,8 @@ class _Tracer(Recorder):
         self._recording, self._recoverable = True, recoverable
         node.required, node.random, node.needs_host = True, self._draws > counts[0], self._host_steps > counts[1]
         with self._own_work():
-            if versions_of(tensors) != versions or addresses.intersection(self._written[writes:]):
+            written = versions_of(tensors) != versions or addresses.intersection(self._written[writes:])
+            if written or identities((args, kwargs)) != given:
                 raise Unrecordable("modifies its argument in place")
             if global_state() != self.settings:
                 raise Unrecordable("runs with other settings of autocast, gradients or cuDNN")
@@ -91,22 +88,10 @@ class _Tracer(Recorder):
         return self._bind(call, torch.zeros_like(x, dtype=forward(x[:1, :, :1]).dtype))
 
 
-@contextlib.contextmanager
-def _watch_syncs(device: torch.device) -> Iterator[list[Any]]:
-    """The list grows whenever an operation waits for the GPU. Other warnings are dropped: the real call gives them."""
-    with warnings.catch_warnings(record=True) as syncs, contextlib.ExitStack() as cleanup:
-        warnings.simplefilter("ignore")
-        warnings.filterwarnings("always", ".*called a synchronizing")
-        if device.type == "cuda":
-            cleanup.callback(torch.cuda.set_sync_debug_mode, torch.cuda.get_sync_debug_mode())
-            torch.cuda.set_sync_debug_mode("warn")
-        yield syncs
-
-
 def trace(module: nn.Module, method: str, args: Any, kwargs: Any, device: torch.device) -> Graph:
     """The graph of one call. Raises Unsupported unless replaying the graph does everything that the call does."""
     check_traceable(module)
-    with capture_lock, torch.inference_mode(False), torch.no_grad(), _watch_syncs(device) as syncs:
+    with capture_lock, torch.inference_mode(False), torch.no_grad(), watch_syncs(device) as syncs:
         clone, tracer, inputs = Clone(module), _Tracer(device, syncs), list[Node]()
 
         def as_input(leaf: Any) -> Any:
@@ -128,10 +113,13 @@ def trace(module: nn.Module, method: str, args: Any, kwargs: Any, device: torch.
         for path, part in list(clone.module.named_modules())[1:]:
             part.forward = functools.partial(tracer.call_submodule, path, module.get_submodule(path), part.forward)
 
+        given = identities((args, kwargs))
         with clone.without_side_effects(device):
             try:
+                tracer.generators.start()
                 with tracer:
                     result = getattr(clone.module, method)(*args, **kwargs)
+                tracer.check_generators()
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:
@@ -140,6 +128,8 @@ def trace(module: nn.Module, method: str, args: Any, kwargs: Any, device: torch.
                 raise tracer.failure
         if versions_of(protected) != versions:
             raise SideEffect("it writes to its input or to its weights")
+        if identities((args, kwargs)) != given:
+            raise Unsupported("it writes to a list or a dict that it is given")
         parts, assemble = torch_internals.flatten(result)
         if unknown := [part for part in parts if not (is_plain(part) or isinstance(part, Tensor))]:
             kind = "cache" if type(unknown[0]) is Opaque else type(unknown[0]).__name__

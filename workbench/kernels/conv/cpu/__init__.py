@@ -22,7 +22,8 @@ def pack(weight: Tensor, geometry: Geometry) -> PackedWeight:
     packed = rearrange(weight if native else weight.float(), geometry)
     if packed.depthwise:
         return packed
-    return packed._replace(matrix=(gemm if gemm.IS_TUNED and not native else library).pack(packed))
+    ours = gemm.IS_TUNED and not native
+    return packed._replace(matrix=(gemm if ours else library).pack(packed), library=not ours)
 
 
 def convolve(
@@ -33,7 +34,7 @@ def convolve(
         if weight.depthwise:
             geometry = (weight.taps, weight.step, weight.dilation, weight.phases, left, crop)
             output.write("conv1d", flat_view(x[clip]), taps=flat_view(weight.matrix), geometry=geometry)
-        elif weight.matrix.ndim == 3:  # the library's has four axes
+        elif not weight.library:
             gemm.convolve(flat_view(x[clip]), weight, left, crop, output, config.get("tile", DEFAULT_TILE))
         else:
             library.convolve(x[clip].T, weight, left, crop, output)
