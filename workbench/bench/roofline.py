@@ -71,10 +71,10 @@ def _peak(device: torch.device, tensor_core_type: torch.dtype | None) -> float:
     with _matmul_precision("tf32" if tensor_core_type else "ieee"), torch.autocast(device.type, enabled=False):
         products = {"matmul": lambda: square @ square}
         if device.type == "cpu":  # on AMD's CPUs, MKL's matmul reaches a third of the rate of oneDNN's convolution
-            image, weight = square.view(1, 1, size, size).permute(0, 3, 1, 2), square.view(size, size, 1, 1)
-            weight = torch_internals.onednn_pack(weight, 1, 1, image.shape)
+            image = square.view(1, 1, 4 * size, 256)[:, :, : size + 3].permute(0, 3, 1, 2)
+            weight = torch_internals.onednn_pack(square.view(size, 256, 1, 4), 1, 1, image.shape)  # as many FLOPs
             products["convolution"] = lambda: torch_internals.onednn_conv(image, weight, 1, 1)
-        timings = measure(products, device, seconds=0.1, launches=False)
+        timings = measure(products, device, seconds=0.1 if device.type == "cuda" else 0.3, launches=False)
     return 2 * size**3 / min(timing["q20"] for timing in timings.values())
 
 

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from .validation import dense_and_aligned
 
-_LARGE = 1 << 25  # bytes. From here on, malloc maps fresh pages for every allocation
+_LARGE = 1 << 22  # bytes. From here on, NumPy asks for huge pages
 
 
 def channels_last(x: Tensor) -> Tensor:
