@@ -26,7 +26,8 @@ def test_the_examples_run_and_print_what_they_say(page, python):
     if "import triton" in script:
         need("triton")
     printed = python(script, TORCH_LOGS="-torch.utils.flop_counter")  # that module remarks on a missing Triton
-    assert printed.splitlines() == re.findall(r"print\(.*\)  # (.*)", script)
+    comments = re.findall(r"print\(.*\)  # (.*(?:\n#  .*)*)", script)  # further lines of output are indented
+    assert printed.splitlines() == [line for comment in comments for line in comment.split("\n# ")]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

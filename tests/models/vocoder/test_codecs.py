@@ -34,8 +34,11 @@ def build(name, device, dtype=torch.float32):
     return codec
 
 
-@pytest.mark.parametrize("name", codecs.BUILDERS)
-def test_it_runs_from_one_graph_at_every_length_and_undoes(name, device, runs):
+@pytest.mark.parametrize(("name", "validate"), [*((name, True) for name in codecs.BUILDERS), ("HiFT", False)])
+def test_it_runs_from_one_graph_at_every_length_and_undoes(name, validate, device, runs, monkeypatch):
+    # torch.compile turns this check off for the whole process. With it on, HiFT's sine source branches on a tensor's
+    # values, and is left to PyTorch. With it off, that is traced too.
+    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", validate)
     codec = build(name, device)
     fast = codec.copy()
     classes = [type(module) for module in fast.modules()]
@@ -53,7 +56,7 @@ def test_it_runs_from_one_graph_at_every_length_and_undoes(name, device, runs):
     assert (len(set(runs[-4:])), patch.skipped) == (1, {})
     steps = steps_of(runs[-1])
     assert (steps["convolution"], steps["conv1d"], steps["instance_norm"]) == (len(called), 0, 0)
-    assert steps["sin"] == (name in ("Kokoro", "HiFT")) + (name == "HiFT")  # of the phase
+    assert steps["sin"] == (name in ("Kokoro", "HiFT")) + (name == "HiFT") + (not validate)  # of the phase
     assert steps["pointwise"] <= POINTWISE_KERNELS.get(name, len(called))
     assert re.search(rf"fused .*\b{len(called)} convolutions", repr(patch))
     assert len(repr(patch).splitlines()) <= 3
