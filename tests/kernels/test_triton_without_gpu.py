@@ -55,6 +55,7 @@ def snake_launch(kernel, dtype=torch.float32, length=1000, crop=0):
         ("snake/test_channels_last.py", 20),
         ("test_conv.py", 55),
         ("../models/vocoder/test_on_triton.py", 4),
+        ("test_checksum.py", 4),
         ("test_median.py", 30),
         ("test_dtw.py", 20),
         ("test_linear.py", 40),
@@ -135,16 +136,23 @@ def conv_launch(dtype=torch.float16, channels=384, groups=1, length=1000, tf32=F
 
 
 @each_card
-@pytest.mark.parametrize("form", ["float16", "depthwise", "norm", *in_matrix("bfloat16", "float32", "tf32")])
+@pytest.mark.parametrize(
+    "form", ["float16", "depthwise", "norm", "checksum", *in_matrix("bfloat16", "float32", "tf32")]
+)
 def test_the_convolution_compiles_to_tensor_cores_and_wide_loads(triton, target, architecture, form):
     from workbench.kernels._common import triton_internals
+    from workbench.kernels.checksum import gpu as checksum_gpu
     from workbench.kernels.instance_norm import gpu as norm_gpu
 
     amd = architecture.startswith("gfx")
     if form in ("tf32", "bfloat16") and (architecture == "sm_75" or (amd and form == "tf32")):
         pytest.skip("this card has no such type")
     if form == "norm":
-        call = norm_gpu.make_launch(torch.empty(1, 64, 9).half(), torch.empty(1, 1, 2, 64).double())
+        norm_results = torch.empty(1, 1, 2, 64).double(), *torch.empty(2, 1, 64)
+        call, last = norm_gpu.make_launches(torch.empty(1, 64, 9).half(), 0.1, *norm_results)
+        assert triton_internals.resources(last.compile(target)).spilled_bytes == 0
+    elif form == "checksum":
+        call = checksum_gpu.make_launch(*torch.empty(2, 2).long())
     elif form == "depthwise":
         call = conv_launch(groups=384)
     else:

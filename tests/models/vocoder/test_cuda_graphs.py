@@ -23,7 +23,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 
 class SimulatedPool:
     """A replay writes to the tensors that the capture returned. It keeps their Python numbers, and spoils the outputs
-    of the other graphs in the pool, except the first one's.
+    of the other graphs in the pool.
     """
 
     def __init__(self):
@@ -32,13 +32,13 @@ class SimulatedPool:
     def capture(self, function):
         with torch.random.fork_rng():
             result = function()
-        own = [t for t in tensors_in(result) if not t.is_mkldnn and t.is_floating_point()]
+        own = [t for t in tensors_in(result) if t.is_floating_point()]
         self.outputs.append(own)
 
         def replay():
             fresh = function()
-            for others in self.outputs[1:]:
-                for tensor in others if others is not own and own is not self.outputs[0] else ():
+            for others in self.outputs:
+                for tensor in others if others is not own else ():
                     tensor.data.fill_(torch.nan)
             for old, new in zip(tensors_in(result), tensors_in(fresh), strict=True):
                 old.data.copy_(new)
@@ -48,7 +48,7 @@ class SimulatedPool:
 
 @pytest.fixture
 def replays(device, monkeypatch):
-    """It grows with each replay of a graph that is not the weights'."""
+    """It grows with each replay of a graph."""
     if device == "cpu":
         create, run = cuda_graphs.GraphCache.__init__, recorder.Recorder._run
 
@@ -63,12 +63,11 @@ def replays(device, monkeypatch):
 
         monkeypatch.setattr(cuda_graphs.GraphCache, "__init__", with_a_pool)
         monkeypatch.setattr(recorder.Recorder, "_run", reporting_syncs)
-        monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: False)  # its weights cannot be copied into
     monkeypatch.setattr(engine, "_MIN_GRAPHED_NODES", 1)
     found, call = [], cuda_graphs.GraphedCall.__call__
 
     def counted(self, function):
-        found.extend([self] * (self._graph is not None and not hasattr(function, "func")))
+        found.extend([self] * (self._graph is not None))
         return call(self, function)
 
     monkeypatch.setattr(cuda_graphs.GraphedCall, "__call__", counted)
@@ -87,7 +86,7 @@ def test_replays_follow_inputs_weights_and_noise(device, replays, middle, frozen
     stock = build(device, middle, layer=Layer(UNRECORDABLE["a branch on values"][0]))
     wb.accelerate(fast := copy.deepcopy(stock), frozen=frozen)
     results = []
-    for step, frames in enumerate([20, 20, 25, 20, 25, 25, 20, 25]):
+    for step, frames in enumerate([20, 20, 25, 20, 25, 25, 20, 25, 20, 20, 20]):
         x = torch.randn(2, 3, frames, generator=torch.Generator().manual_seed(step)).to(device)
         for model in (stock, fast) * (step == 6):
             (model.conv.weight if frozen else model.conv.weight.data).mul_(-1.5)
@@ -120,7 +119,7 @@ def test_a_capture_that_fails_costs_only_speed(device, replays, monkeypatch):
     stock, x = small(device)
     wb.accelerate(fast := copy.deepcopy(stock))
     with pytest.warns(RuntimeWarning, match="without a CUDA graph"):
-        fast(x)
+        fast(x), fast(x)
     for _ in range(3):
         for model in (stock, fast):
             model.up.weight.data.mul_(2)

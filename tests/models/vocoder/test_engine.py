@@ -17,7 +17,6 @@ from tests import zoo
 from tests.helpers import assert_near
 from tests.models.vocoder.small import small, steps_of
 from workbench import runtime
-from workbench.kernels._common.checksum import checksum
 from workbench.models.vocoder import fast_path, steps
 from workbench.models.vocoder.tracer import trace
 
@@ -141,7 +140,7 @@ def test_a_patched_class_is_followed(device, monkeypatch):
 
 
 @pytest.mark.parametrize("frozen", [False, True])
-def test_weights_are_prepared_once_on_a_cpu_or_if_frozen(device, frozen, monkeypatch):
+def test_weights_are_prepared_only_when_they_change(device, frozen, monkeypatch):
     model, x = small(device)
     wb.accelerate(model, frozen=frozen)
     packs, pack = [], steps.op.pack
@@ -151,18 +150,7 @@ def test_weights_are_prepared_once_on_a_cpu_or_if_frozen(device, frozen, monkeyp
     model.up.weight.data.neg_()
     assert torch.equal(model(x), before) == frozen
     model(x[..., :9])
-    assert len(packs) == (2 if device == "cpu" and not frozen else 0)  # a GPU replays them from a CUDA graph
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.bool], ids=str)
-def test_the_checksum_notices_any_write(dtype):
-    x = (torch.randn(600_003) > 0).to(dtype)
-    x[:4] = torch.tensor([1, 0, 0, 1])
-    sums = [checksum([x])]
-    for edit in (x[-1:].logical_not_, x[:4].logical_not_, lambda: x.copy_(x.flip(0)), lambda: x.copy_(x.roll(4))):
-        edit()
-        sums.append(checksum([x]))
-    assert (len(set(sums)), checksum([x.clone()])) == (5, sums[-1])
+    assert len(packs) == (0 if frozen else 2)
 
 
 def test_memory_levels_off_over_hundreds_of_lengths(python):

@@ -16,7 +16,6 @@ def statistics(x: Tensor, epsilon: float, backend: str) -> tuple[Tensor, Tensor]
     """
     batch, channels, length = x.shape
     partial = x.new_empty((batch, cdiv(length, BLOCK), 2, channels), dtype=torch.float64)
-    load_backend(__name__, backend).partial_sums(x, partial)
-    mean, mean_square = (partial.sum(1) / length).unbind(1)
-    variance = torch.addcmul(mean_square, mean, mean, value=-1).clamp_min(0)
-    return -mean.float(), (variance + epsilon).rsqrt().float()
+    negated_mean, inverse_deviation = (x.new_empty((batch, channels), dtype=torch.float32) for _ in range(2))
+    load_backend(__name__, backend).statistics(x, epsilon, partial, negated_mean, inverse_deviation)
+    return negated_mean, inverse_deviation

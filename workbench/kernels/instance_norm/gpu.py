@@ -37,12 +37,39 @@ def partial_sums_kernel(
     tl.store(partial_ptr + channels, squares + wide * (2 * total + count * wide), mask=channel < channels)
 
 
-def make_launch(x: Tensor, partial: Tensor) -> Launch:
+@triton.jit
+def statistics_kernel(
+    partial_ptr: tl.tensor, negated_mean_ptr: tl.tensor, inverse_deviation_ptr: tl.tensor, length: tl.int32,
+    channels: tl.int32, blocks: tl.int32, epsilon: tl.float32, NUM_THREADS: tl.constexpr, USE_PTX: tl.constexpr,
+) -> None:  # fmt: skip
+    """Adds up the blocks of four channels."""
+    clip = (tl.program_id(0) // tl.cdiv(channels, 4)).to(tl.int64)
+    channel = tl.program_id(0) % tl.cdiv(channels, 4) * 4 + tl.arange(0, 4)
+    total, squares = tl.zeros([256, 4], tl.float64), tl.zeros([256, 4], tl.float64)
+    for first in range(0, blocks, 256):
+        block = first + tl.arange(0, 256)[:, None]
+        live = (block < blocks) & (channel < channels)[None, :]
+        total_ptrs = partial_ptr + (clip * blocks + block) * 2 * channels + channel[None, :]
+        total += tl.load(total_ptrs, mask=live, other=0.0)
+        squares += tl.load(total_ptrs + channels, mask=live, other=0.0)
+    mean = tl.sum(total, 0) / length
+    variance = tl.sum(squares, 0) / length - mean * mean
+    inverse_deviation = 1 / tl.sqrt(tl.where(variance < 0, 0.0, variance) + epsilon)
+    tl.store(negated_mean_ptr + clip * channels + channel, -mean, mask=channel < channels)
+    tl.store(inverse_deviation_ptr + clip * channels + channel, inverse_deviation, mask=channel < channels)
+
+
+def make_launches(x: Tensor, epsilon: float, partial: Tensor, *outputs: Tensor) -> list[Launch]:
     (batch, channels, length), blocks = x.shape, partial.shape[1]
     width = 1 if channels % 8 else 8
     grid, scalars = batch * blocks * cdiv(channels, BLOCK_C), (length, channels // width, blocks)
-    return Launch(partial_sums_kernel, grid, (x, partial), scalars, (width, BLOCK, BLOCK_C), 8, (0,))
+    sizes = (length, channels, blocks, float(epsilon))
+    return [
+        Launch(partial_sums_kernel, grid, (x, partial), scalars, (width, BLOCK, BLOCK_C), 8, (0,)),
+        Launch(statistics_kernel, batch * cdiv(channels, 4), (partial, *outputs), sizes, (), 4),
+    ]
 
 
-def partial_sums(x: Tensor, partial: Tensor) -> None:
-    make_launch(x, partial).run()
+def statistics(x: Tensor, epsilon: float, partial: Tensor, negated_mean: Tensor, inverse_deviation: Tensor) -> None:
+    for launch in make_launches(x, epsilon, partial, negated_mean, inverse_deviation):
+        launch.run()

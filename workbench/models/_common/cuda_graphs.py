@@ -135,6 +135,13 @@ class GraphCache:
                 if self.pool:
                     self._last_use.record()
 
+    def clear(self) -> None:
+        """Call it inside `exclusive`."""
+        if self.pool and self.entries:  # a graph may still be running
+            self._last_use.record()
+            self._last_use.synchronize()
+        self.entries = {}
+
     def get(self, shape: Hashable, build: Callable[[], Any]) -> Any:
         key = (shape, backend_flags())
         if key not in self.entries and len(self.entries) >= self._capacity:

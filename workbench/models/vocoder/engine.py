@@ -6,20 +6,20 @@ again is captured in CUDA graphs: one for each run of nodes between those that n
 
 import contextlib
 import dataclasses
-import functools
 import itertools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...kernels._common import torch_internals
+from ...kernels.checksum import Checksum
 from .._common.cuda_graphs import GraphCache, GraphedCall, capture_lock, watch_syncs
 from .._common.observers import observers
-from .graph import Example, Graph, Node, map_leaves, nodes_in
+from .graph import Example, Graph, Mismatch, Node, map_leaves, nodes_in
 from .isolation import restore_rng, save_rng
 from .program import Program
 from .steps import KERNELS
@@ -91,8 +91,8 @@ class _GraphedRegion:
 class Engine:
     """The static nodes prepare the weights, and must run again when those change.
 
-    PyTorch does not count writes through `.data`. So a CPU compares a checksum, and a GPU, where waiting for one would
-    cost more than it saves, prepares them on every call. With `frozen`, only the writes that PyTorch counts matter.
+    PyTorch does not count writes through `.data`, so every call compares a checksum. With `frozen`, only the writes
+    that PyTorch counts matter.
     """
 
     def __init__(self, graph: Graph, device: torch.device, *, frozen: bool = False, cuda_graphs: bool = True) -> None:
@@ -106,13 +106,13 @@ class Engine:
         self._constants = [source.args[0] for source in needed if not source.target and source.args] + self._sources
         self._kept_storages = _storages(self._constants)
         self._prepared_from: object = None
-        self._weights: list[Any] | None = None
+        self._was_unchanged = False  # whether the last call found the weights as they were prepared
+        self._checksum = Checksum(self._sources, device, "numba" if device.type == "cpu" else "triton")
 
         self._prepare = Program([], static, list(self._prepared))
         self._whole = Program(graph.inputs, graph.nodes, graph.outputs)  # it frees each prepared weight after its use
         self._programs = [Program(graph.inputs, dynamic, graph.outputs)]  # those that read prepared weights
         self.graphs = GraphCache(device, MAX_GRAPHS, persistent=any(map(_may_use_cublas, graph.nodes)))
-        self._graphed_prepare = GraphedCall(self.graphs.pool)
         self._graphed = self._with_regions(dynamic) if cuda_graphs and self.graphs.pool else None
         self._growth = max(map(_size, dynamic), default=0) / max(1, sum(map(_size, graph.inputs)))
 
@@ -142,42 +142,41 @@ class Engine:
         self._programs.append(Program(self.graph.inputs, nodes, rename(self.graph.outputs)))
         return self._programs[-1]
 
-    def _current_version(self) -> object:
+    def _start_version(self) -> Callable[[], object]:
         if self.frozen:
-            return [torch_internals.version_of(tensor) for tensor in self._sources if not tensor.is_inference()]
-        if self.device.type == "cpu":
-            from ...kernels._common.checksum import checksum  # it needs Numba
-
-            return checksum(self._sources)
-        return object()
+            return lambda: [torch_internals.version_of(each) for each in self._sources if not each.is_inference()]
+        return self._checksum.start()
 
     def _prepare_weights(self) -> None:
-        if (version := self._current_version()) == self._prepared_from:
-            return
-        run = functools.partial(self._graphed_prepare, functools.partial(self._prepare, ()))
+        self.graphs.clear()  # they hold the addresses of the old ones
         with torch.inference_mode(False), torch.no_grad():
-            weights = run() if self._graphed else self._prepare(())
-            if self._graphed and self._weights is None:
-                weights = run()  # a replay, whose outputs stay at their addresses for other graphs to read
-            elif weights is not self._weights:
-                self._graphed = None  # the capture has failed
-        if weights is not self._weights:
-            self._kept_storages = _storages([self._constants, weights])
-            for program in self._programs:
-                program.bind(dict(zip(self._prepared, weights, strict=True)))
-        self._weights, self._prepared_from = weights, version
+            weights = self._prepare(())
+        self._kept_storages = _storages([self._constants, weights])
+        for program in self._programs:
+            program.bind(dict(zip(self._prepared, weights, strict=True)))
 
-    def _run(self, inputs: Sequence[Tensor]) -> list[Any]:
-        # In a CUDA graph, a profile could not tell the layers apart.
-        unprepared = not self.frozen and (self._graphed is None or observers)
-        if self.device.type == "cuda" and (unprepared or torch.cuda.is_current_stream_capturing()):
+    def _run(self, inputs: Sequence[Tensor], undo_draws: Callable[[], None]) -> list[Any]:
+        if self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             return self._whole(inputs)
+        short = self._growth * sum(map(Tensor.numel, inputs)) <= MAX_GRAPHED_ELEMENTS
+        # In a CUDA graph, a profile could not tell the layers apart.
+        program = self._graphed if self._graphed and short and not observers else self._programs[0]
+        on_gpu = self.device.type == "cuda" or self.graphs.pool
         with self.graphs.exclusive():
-            self._prepare_weights()
-            short = self._growth * sum(map(Tensor.numel, inputs)) <= MAX_GRAPHED_ELEMENTS
-            if self.device.type == "cuda" or self._graphed:
-                return (self._graphed if self._graphed and short and not observers else self._programs[0])(inputs)
-        return self._programs[0](inputs)  # threads on a CPU need not wait for each other
+            pending, outputs = self._start_version(), None
+            if on_gpu and self._was_unchanged and not self.frozen:  # so that the GPU has work while the host waits
+                with contextlib.suppress(Mismatch):  # unless old weights caused it, it recurs below
+                    outputs = program(inputs)
+                if outputs is not None and pending() == self._prepared_from:
+                    return outputs
+                undo_draws()
+            self._was_unchanged = (version := pending()) == self._prepared_from
+            if not self._was_unchanged:
+                self._prepare_weights()
+                self._prepared_from = version
+            if on_gpu:
+                return program(inputs)
+        return program(inputs)  # threads on a CPU need not wait for each other
 
     def _unshared(self, outputs: list[Any], inputs: Sequence[Tensor]) -> list[Any]:
         """The graph drops copies and keeps constants, but the caller may write to any result."""
@@ -192,6 +191,11 @@ class Engine:
     def __call__(self, inputs: Sequence[Tensor]) -> Any:
         """If it raises, it has drawn no random numbers, so the call can be made again in another way."""
         kind, saved = self.device.type, save_rng(self.device) if self.may_draw else None
+
+        def undo_draws() -> None:
+            if saved:
+                restore_rng(self.device, saved)
+
         with contextlib.ExitStack() as modes:
             if self.calls_submodules:  # inference tensors do not count their writes
                 modes.enter_context(torch.inference_mode(False))
@@ -201,8 +205,7 @@ class Engine:
                 if torch.is_autocast_enabled(kind):  # a graph must not hold a cast that autocast will free
                     modes.enter_context(torch.autocast(kind, torch.get_autocast_dtype(kind), cache_enabled=False))
             try:
-                return self.graph.assemble(self._unshared(list(self._run(inputs)), inputs))
+                return self.graph.assemble(self._unshared(list(self._run(inputs, undo_draws)), inputs))
             except Exception:
-                if saved:
-                    restore_rng(self.device, saved)
+                undo_draws()
                 raise

@@ -1,6 +1,5 @@
-"""A checksum of CPU tensors. It notices writes that PyTorch does not count, and runs at the speed of memory."""
+"""The checksum in Numba."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numba
@@ -10,9 +9,7 @@ from numba.extending import intrinsic
 from numpy import uint32, uint64
 from torch import Tensor
 
-from .numba_utils import jit, parallel_for
-
-_BLOCK = 1 << 20  # bytes
+from .._common.numba_utils import jit, parallel_for
 
 
 @intrinsic
@@ -25,7 +22,6 @@ def _pointer(typing_context: Any, address: Any) -> Any:
 
 @jit
 def _hash(words: np.ndarray) -> Any:
-    """Each word is weighted by a scrambled form of its position, so moving or negating values changes the sum too."""
     total = uint64(0)
     for i in range(len(words)):
         key = uint32(uint32(i + 1) * uint32(0x9E3779B1))
@@ -42,10 +38,7 @@ def _hash_blocks(first: int, last: int, blocks: np.ndarray, sums: np.ndarray) ->
         sums[index] += _hash(numba.carray(_pointer(address + size // 4 * 4), size % 4, np.uint8))
 
 
-def checksum(tensors: Sequence[Tensor]) -> bytes:
-    """Of their whole storages, each of which is read once."""
-    storages = {storage.data_ptr(): storage.nbytes() for storage in map(Tensor.untyped_storage, tensors)}
-    blocks = [(at + i, min(_BLOCK, size - i)) for at, size in storages.items() for i in range(0, size, _BLOCK)]
-    table, sums = np.array(blocks, np.int64).reshape(-1, 2), np.empty(len(blocks), uint64)
-    parallel_for("checksum", _hash_blocks, len(blocks), sum(storages.values()) // 4, table, sums, openmp=True)
-    return sums.tobytes()
+def hash_blocks(blocks: Tensor, sums: Tensor) -> None:
+    table = blocks.numpy()
+    work = int(table[:, 1].sum()) // 4
+    parallel_for("checksum", _hash_blocks, len(table), work, table, sums.numpy().view(uint64), openmp=True)

@@ -1,0 +1,51 @@
+"""A checksum of tensors. It notices writes that PyTorch does not count, and runs at the speed of memory.
+
+Each 32-bit word is weighted by a scrambled form of its position, so moving or negating values changes the sum too.
+"""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from ... import runtime
+from .. import load_backend
+
+BLOCK = 1 << 16  # bytes for each sum
+
+
+class Checksum:
+    """Of the tensors' whole storages, each of which is read once."""
+
+    def __init__(self, tensors: Sequence[Tensor], device: torch.device, backend: str) -> None:
+        self._tensors, self._device, self._backend = tensors, device, backend
+        self._addresses: list[int] | None = None
+
+    def _locate(self) -> None:
+        """A kernel reads the storages through a table of (address, bytes). Any that it cannot read are copied."""
+        blocks, self._copied = list[tuple[int, int]](), list[Tensor]()
+        for storage in {(t.device, (s := t.untyped_storage()).data_ptr()): s for t in self._tensors}.values():
+            at, size = storage.data_ptr(), storage.nbytes()
+            if storage.device == self._device and not (at % 16 and self._backend == "triton"):
+                blocks += [(at + start, min(BLOCK, size - start)) for start in range(0, size, BLOCK)]
+            else:
+                self._copied.append(torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage))
+        self._blocks = torch.tensor(blocks, dtype=torch.int64, device=self._device).view(-1, 2)
+
+    def start(self) -> Callable[[], list[bytes]]:
+        """Returns a function that waits for the checksum, and not for any work that was queued after it."""
+        if (addresses := list(map(Tensor.data_ptr, self._tensors))) != self._addresses:
+            self._locate()
+            self._addresses = addresses
+        sums, done = self._blocks.new_empty(len(self._blocks)), None
+        if len(sums):
+            load_backend(__name__, self._backend).hash_blocks(self._blocks, sums)
+        if sums.is_cuda and not runtime.under_zluda(self._device):  # where pinned memory is turned off
+            sums, done = sums.to("cpu", non_blocking=True), torch.cuda.current_stream(self._device).record_event()
+
+        def result() -> list[bytes]:
+            if done:
+                done.synchronize()
+            return [each.numpy(force=True).tobytes() for each in (sums, *self._copied)]
+
+        return result
