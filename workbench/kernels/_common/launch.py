@@ -8,6 +8,7 @@ The last two must be NUM_THREADS (per program) and USE_PTX (whether inline PTX i
 """
 
 import functools
+import operator
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -27,7 +28,8 @@ _TYPE_NAMES = {
     torch.int32: "i32",
     torch.int64: "i64",
 }
-_loaded: dict[tuple[object, ...], Any] = {}
+_DTYPE, _ADDRESS = operator.attrgetter("dtype"), torch.Tensor.data_ptr
+_loaded: dict[tuple[object, ...], "_LoadedKernel"] = {}
 observers: list[Callable[["Launch", Any], None]] = []  # told of each launch on a GPU, with its compiled kernel
 
 
@@ -116,44 +118,53 @@ class Launch(NamedTuple):
             raise runtime.BackendError(message) from error
         return compiled
 
-    def load(self) -> Any:
-        """The compiled kernel, ready on the tensors' device. The interpreter has none."""
-        if runtime.interpreting():
-            return None
+    def load(self) -> "_LoadedKernel":
+        """The compiled kernel, ready on the tensors' device."""
         device = self.tensors[0].get_device()
-        options = (self.constants, self.warps, self.stages, self.aligned)
-        key = (self.kernel.fn, device, *options, *[t.dtype for t in self.tensors])
-        if key not in _loaded:
-            _loaded[key] = self._load(device)
-        return _loaded[key]
+        key = (
+            self.kernel.fn,
+            device,
+            self.constants,
+            self.warps,
+            self.stages,
+            self.aligned,
+            *map(_DTYPE, self.tensors),
+        )
+        if (loaded := _loaded.get(key)) is None:
+            loaded = _loaded[key] = _LoadedKernel(self, None if runtime.interpreting() else self._load(device), device)
+        return loaded
 
     def bind(self) -> Callable[..., None]:
         """A function that repeats this launch on any tensors of the same layout, in their device's current stream."""
-        grid, numbers = self.grid, (*self.scalars, *self.constants, self.warps * 32, False)
-        if runtime.interpreting():
-            interpreted = self.kernel[(grid,)]
-            return lambda *tensors: interpreted(*tensors, *numbers)
-        compiled, device = self.load(), self.tensors[0].get_device()
-        for observer in observers:
-            observer(self, compiled)
-        try:
-            launcher = raw_launcher(compiled, grid, device)
-        except AttributeError as error:
-            message = f"Triton {triton.__version__} has changed how a kernel is launched ({runtime.describe(error)})"
-            raise runtime.BackendError(message) from error
-        current_device, address, name = torch.cuda.current_device, torch.Tensor.data_ptr, self.kernel.__name__
-
-        def launch(*tensors: torch.Tensor) -> None:
-            try:
-                if current_device() == device:
-                    return launcher(*map(address, tensors), *numbers)
-                with torch.cuda.device(device):
-                    return launcher(*map(address, tensors), *numbers)
-            except (RuntimeError, TypeError) as error:  # another build's launcher may take other arguments
-                message = f"Triton could not launch {name} ({runtime.describe(error)})"
-                raise runtime.BackendError(message) from error
-
-        return launch
+        loaded = self.load()
+        for observer in observers if loaded.compiled else ():
+            observer(self, loaded.compiled)
+        return functools.partial(loaded.launch, self.grid, self.scalars)
 
     def run(self) -> None:
         self.bind()(*self.tensors)
+
+
+class _LoadedKernel:
+    """`compiled` is None in the interpreter."""
+
+    def __init__(self, example: Launch, compiled: Any, device: int) -> None:
+        self.compiled, self._kernel, self._device = compiled, example.kernel, device
+        self._constants = (*example.constants, example.warps * 32, False)
+        try:
+            self._launcher: Any = compiled and raw_launcher(compiled, device)
+        except AttributeError as error:
+            message = f"Triton {triton.__version__} has changed how a kernel is launched ({runtime.describe(error)})"
+            raise runtime.BackendError(message) from error
+
+    def launch(self, grid: int, scalars: tuple[float, ...], *tensors: torch.Tensor) -> None:
+        if self.compiled is None:
+            return self._kernel[(grid,)](*tensors, *scalars, *self._constants)
+        try:
+            if torch.cuda.current_device() == self._device:
+                return self._launcher(grid, *map(_ADDRESS, tensors), *scalars, *self._constants)
+            with torch.cuda.device(self._device):
+                return self._launcher(grid, *map(_ADDRESS, tensors), *scalars, *self._constants)
+        except (RuntimeError, TypeError) as error:  # another build's launcher may take other arguments
+            message = f"Triton could not launch {self._kernel.__name__} ({runtime.describe(error)})"
+            raise runtime.BackendError(message) from error

@@ -59,14 +59,14 @@ def compile_kernel(
     return triton.compile(source, target=target, options=options), constants
 
 
-def raw_launcher(compiled: Any, grid: int, device: int) -> Callable[..., None]:
+def raw_launcher(compiled: Any, device: int) -> Callable[..., None]:
     """A function that launches on the device's current stream.
 
-    It takes addresses, then scalars, then a placeholder for each constexpr.
+    It takes the grid, then addresses, then scalars, then a placeholder for each constexpr.
     """
     run, current_stream = compiled.run, active_driver().get_current_stream
     handles = (compiled.function, compiled.packed_metadata, None, None, None)  # no profiler hooks
-    return lambda *arguments: run(grid, 1, 1, current_stream(device), *handles, *arguments)
+    return lambda grid, *arguments: run(grid, 1, 1, current_stream(device), *handles, *arguments)
 
 
 _jit_run = triton.JITFunction.run

@@ -13,11 +13,13 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from ...runtime import Unsupported
-from .guards import Guards
+from .guards import StrictGuards
+
+Undo = Callable[[], None]
 
 
 class _Entry(NamedTuple):
-    guards: Guards
+    guards: StrictGuards
     engine: Any  # or None, if it could not be built
     reason: tuple[object, ...] = ()
 
@@ -42,21 +44,25 @@ class EngineCache:
 
     def run(
         self, module: nn.Module, key: Hashable, build: Callable[[], Any], call: Callable[[Any], Any], *,
-        speculate: Callable[[Any], bool] | None = None, max_rebuilds: float = math.inf,
+        speculate: Callable[[Any], Undo | None] | None = None, max_rebuilds: float = math.inf,
     ) -> Any:  # fmt: skip
         """Return `call(engine)`, building the engine first if there is none for `key` or the module has changed.
 
-        If `speculate(engine)`, the call is launched before the guards are checked, so that the check overlaps with the
-        GPU's work. Its result is discarded if they fail. If `build` raises Unsupported, that is cached too.
+        If `speculate(engine)` returns a function, the call is launched before the guards are checked, so that the check
+        overlaps with the GPU's work. If they fail, its result is discarded, and that function undoes its side effects.
+        If `build` raises Unsupported, that is cached too.
         """
         result = None
         if entry := self.entries.get(key):
-            if speculate and entry.engine is not None and speculate(entry.engine) and entry.guards.storage_unchanged():
+            undo = speculate(entry.engine) if speculate and entry.engine is not None else None
+            if undo and entry.guards.storage_unchanged():
                 with contextlib.suppress(RuntimeError, Unsupported):  # unless a change caused it, it recurs below
                     result = entry.run(call)
             if entry.guards.check(module):
                 self._consecutive_rebuilds = 0
                 return entry.run(call) if result is None else result
+            if undo:
+                undo()
         entry = result = None  # free the old engine before building the new one
         with self.lock:  # another thread may have rebuilt it while this one waited, so check again
             if not self.entries or self.is_stale(module):
@@ -72,7 +78,7 @@ class EngineCache:
 
 
 def _build_entry(module: nn.Module, build: Callable[[], Any]) -> _Entry:
-    guards = Guards(module, strict=True)
+    guards = StrictGuards(module)
     try:
         return _Entry(guards, build())
     except Unsupported as reason:

@@ -1,7 +1,7 @@
 """Guards detect that a module has changed since a fast path was built for it, as torch.compile's guards do.
 
 They cover classes, hooks and attributes. They do not cover the values in tensors: writes through `.data` do not bump
-`Tensor._version`, so we cannot detect them, and every fast path reads the model's current weights instead.
+`Tensor._version`, so we cannot detect them, and every fast path reads or checksums the current weights instead.
 """
 
 import functools
@@ -10,6 +10,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import chain
 from types import ModuleType
 from typing import Any, Self
 
@@ -26,6 +27,8 @@ from .class_swap import original_class
 MAX_DEPTH = 4  # how far nested containers and config objects are followed
 _SHAPE_AND_DTYPE = operator.attrgetter("shape", "dtype")
 _STORES = operator.itemgetter(PARAMETERS, BUFFERS, CHILDREN)
+_STATE, _VALUES = operator.attrgetter("__dict__"), operator.methodcaller("values")
+_CHANGED = (KeyError, AttributeError, RuntimeError, ValueError)  # deleted, or now an array that == cannot compare
 
 
 def check_not_hooked(module: nn.Module, name: str, *, backward: bool = False) -> None:
@@ -103,64 +106,27 @@ class _ModuleGuard:
         )
 
 
-class Guards:
-    """Guards on a module and all its descendants. They do not keep the root alive.
+def _module_guards(root: nn.Module, configs: dict[int, Any], strict: bool) -> list[_ModuleGuard]:
+    named = dict(root.named_modules(remove_duplicate=False))
+    index = {path: at for at, path in enumerate(named)}
+    places = [(module, *path.rpartition(".")[::2]) for path, module in named.items()]
+    return [_ModuleGuard.of(module, index[parent], name, configs, strict) for module, parent, name in places]
 
-    By default they find submodules by name, so they also hold for a copy or a DataParallel replica. An engine that
-    stores tensors or addresses needs `strict`, which also fixes the training mode, the set of attributes, the contents
-    of config objects, and the identity, address and layout of every tensor.
+
+class Guards:
+    """Guards on a module and all its descendants.
+
+    They find submodules by name, so they also hold for a copy or a DataParallel replica.
     """
 
-    def __init__(self, root: nn.Module, *, strict: bool = False) -> None:
-        named, configs = dict(root.named_modules(remove_duplicate=False)), dict[int, Any]()
-        index = {path: at for at, path in enumerate(named)}
-        self.strict, self.modules = strict, list[_ModuleGuard]()
-        for path, module in named.items():
-            parent, _, name = path.rpartition(".")
-            self.modules.append(_ModuleGuard.of(module, index[parent], name, configs, strict))
-        if strict:
-            modules = list(named.values())
-            classes = {cls for module in modules for cls in type(module).__mro__} - {*nn.Module.__mro__}
-            self._configs = [*(config for config, _ in configs.values()), *classes]
-            self._config_states = [state for _, state in configs.values()] + [dict(vars(cls)) for cls in classes]
-            self._structure, self._members = self._types_and_sizes(modules), self._members_of(modules)
-            self._tensors = [t for t in self._members if type(t) in PLAIN_TENSORS and t.layout == torch.strided]
-            self._addresses, self._layout = list(map(Tensor.data_ptr, self._tensors)), self._tensor_layout()
+    def __init__(self, root: nn.Module) -> None:
+        self.modules = _module_guards(root, {}, strict=False)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Guards) and self.modules == other.modules
 
-    @staticmethod
-    def _types_and_sizes(modules: list[nn.Module]) -> object:
-        return list(map(type, modules[1:])), list(map(len, map(vars, modules)))
-
-    @staticmethod
-    def _members_of(modules: list[nn.Module]) -> list[Any]:
-        return [each for stores in map(_STORES, map(vars, modules)) for store in stores for each in store.values()]
-
-    def _tensor_layout(self) -> object:
-        return list(map(_SHAPE_AND_DTYPE, self._tensors)), list(map(Tensor.stride, self._tensors))
-
-    def storage_unchanged(self) -> bool:
-        """A cheap part of a strict check: every tensor is at its old address, so an old engine is safe to run."""
-        return list(map(Tensor.data_ptr, self._tensors)) == self._addresses
-
-    def _strict_holds(self, modules: list[nn.Module]) -> bool:
-        members = self._members_of(modules)
-        return (
-            len(members) == len(self._members)
-            and all(map(operator.is_, members, self._members))
-            and self._types_and_sizes(modules) == self._structure
-            and self._config_states == list(map(vars, self._configs))
-            and self.storage_unchanged()
-            and self._tensor_layout() == self._layout
-        )
-
     def check(self, root: Any, compiling: bool = False) -> list[Any] | None:
-        """The modules, in the order of `named_modules`, or None if anything has changed.
-
-        This runs on every call, so it compares whole tuples and lists, which happens in C.
-        """
+        """The modules, in the order of `named_modules`, or None if anything has changed."""
         modules: list[Any] = []
         try:
             for guard in self.modules:
@@ -177,6 +143,60 @@ class Guards:
                 ):
                     return None
                 modules.append(module)
-            return modules if not self.strict or self._strict_holds(modules) else None
-        except (KeyError, AttributeError, RuntimeError, ValueError):  # deleted, or now an array that == cannot compare
+            return modules
+        except _CHANGED:
             return None
+
+
+class StrictGuards:
+    """The same guards for an engine, which stores tensors or addresses. They do not keep the root alive.
+
+    They also fix the training mode, the set of attributes, the contents of config objects, and the identity, address
+    and layout of every tensor. A model has hundreds of modules, and a short call takes less than a millisecond, so the
+    check has no loop in Python.
+    """
+
+    def __init__(self, root: nn.Module) -> None:
+        configs: dict[int, Any] = {}
+        guards = _module_guards(root, configs, strict=True)
+        self._descendants = [module for _, module in root.named_modules(remove_duplicate=False)][1:]
+        classes = {cls for module in (root, *self._descendants) for cls in type(module).__mro__} - {*nn.Module.__mro__}
+        self._configs = [*(config for config, _ in configs.values()), *classes]
+        self._config_states = [state for _, state in configs.values()] + [dict(vars(cls)) for cls in classes]
+        by_class = {guard.cls: guard for guard in guards}
+        self._classes = list(by_class)
+        self._readers: list[Any] = [guard.read for guard in guards] + [guard.read_class for guard in by_class.values()]
+        self._values = [guard.values for guard in guards] + [guard.class_values for guard in by_class.values()]
+        self._members, self._structure = self._members_and_structure(self._states(root))
+        self._tensors = [t for t in self._members if type(t) in PLAIN_TENSORS and t.layout == torch.strided]
+        self._addresses, self._layout = list(map(Tensor.data_ptr, self._tensors)), self._tensor_layout()
+
+    def _states(self, root: nn.Module) -> list[dict[str, Any]]:
+        return [vars(root), *map(_STATE, self._descendants)]
+
+    def _members_and_structure(self, states: list[dict[str, Any]]) -> tuple[list[Any], object]:
+        """The parameters, buffers and children; then their names, the classes, and the numbers of attributes."""
+        stores = list(filter(None, chain.from_iterable(map(_STORES, states))))
+        structure = list(chain.from_iterable(stores)), list(map(type, self._descendants)), list(map(len, states))
+        return list(chain.from_iterable(map(_VALUES, stores))), structure
+
+    def _tensor_layout(self) -> object:
+        return list(map(_SHAPE_AND_DTYPE, self._tensors)), list(map(Tensor.stride, self._tensors))
+
+    def storage_unchanged(self) -> bool:
+        """A cheap part of the check: every tensor is at its old address, so an old engine is safe to run."""
+        return list(map(Tensor.data_ptr, self._tensors)) == self._addresses
+
+    def check(self, root: nn.Module) -> bool:
+        try:
+            members, structure = self._members_and_structure(states := self._states(root))
+            return (
+                structure == self._structure
+                and all(map(operator.is_, members, self._members))
+                and self._values == list(map(operator.call, self._readers, states + self._classes))
+                and self._config_states == list(map(vars, self._configs))
+                and self.storage_unchanged()
+                and self._tensor_layout() == self._layout
+            )
+        except _CHANGED:
+            return False

@@ -18,11 +18,11 @@ from ...patch import Patch
 from ...runtime import Unsupported
 from .._common.class_swap import original_class
 from .._common.cuda_graphs import backend_flags
-from .._common.engine_cache import engine_cache
+from .._common.engine_cache import Undo, engine_cache
 from .engine import Engine
 from .fusion_pass import fuse
 from .graph import Example, Graph, Mismatch, is_plain, leaves, map_leaves
-from .isolation import SideEffect, check_traceable
+from .isolation import SideEffect, check_traceable, restore_rng, save_rng
 from .operations import convolutions_in
 from .recorder import TraceError
 from .summary import summarise
@@ -175,7 +175,7 @@ class FastPath:
             call = _Call(method, args, kwargs, weight.device)
             return engine_cache(module).run(
                 module, None, lambda: _Graphs(module), functools.partial(self._run, module, call, weight.dtype),
-                speculate=functools.partial(_is_repeatable, call), max_rebuilds=_MAX_RETRACES,
+                speculate=functools.partial(_speculate, call), max_rebuilds=_MAX_RETRACES,
             )  # fmt: skip
         except TraceError as reason:
             failure = Unsupported(*reason.args)
@@ -260,10 +260,14 @@ def graphs_of(module: nn.Module) -> list[Graph]:
     return [engine.graph for engines in entry.engine.engines.values() for engine in engines] if entry else []
 
 
-def _is_repeatable(call: _Call, graphs: _Graphs) -> bool:
-    """Whether it is worth launching before the guards are checked, and harmless to throw the result away."""
-    engines = graphs.engines.get(call.signature) if call.device.type == "cuda" else None
-    return bool(engines) and not any(engine.may_draw for engine in engines or ())
+def _speculate(call: _Call, graphs: _Graphs) -> Undo | None:
+    """On a GPU, a call may start before its guards are checked. Not if it calls submodules: they may have new hooks."""
+    engines = graphs.engines.get(call.signature, ()) if call.device.type == "cuda" else ()
+    if not engines or any(engine.calls_submodules for engine in engines):
+        return None
+    if any(engine.may_draw for engine in engines):
+        return functools.partial(restore_rng, call.device, save_rng(call.device))
+    return lambda: None
 
 
 def _first_that_fits(graphs: _Graphs, call: _Call, engines: list[Engine]) -> list[Any]:

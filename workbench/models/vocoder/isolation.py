@@ -16,7 +16,7 @@ from ...kernels._common.torch_internals import BUILTIN_ATTRIBUTES
 from ...kernels._common.torch_modes import PLAIN_TENSORS
 from ...runtime import Unsupported
 from .._common.class_swap import clone_module
-from .._common.guards import MAX_DEPTH, Guards, is_config_object
+from .._common.guards import MAX_DEPTH, StrictGuards, is_config_object
 
 
 class SideEffect(Unsupported):
@@ -133,7 +133,7 @@ class Clone:
     @contextlib.contextmanager
     def without_side_effects(self, device: torch.device) -> Iterator[None]:
         """Puts back every random number generator. Raises SideEffect if the body changed what a graph cannot."""
-        guards, saved = Guards(self.module, strict=True), save_rng(device)
+        guards, saved = StrictGuards(self.module), save_rng(device)
         generators: list[tuple[Callable[[], Any], Callable[[Any], None]]] = [
             (random.getstate, random.setstate),
             (np.random.get_state, np.random.set_state),

@@ -47,7 +47,7 @@ def _run_engine(
     cache, device = engine_cache(owner), torch.cuda.device(x.device) if x.is_cuda else contextlib.nullcontext()
     with cache.lock, device, torch.inference_mode(False), torch.no_grad():
         key, build = (x.device, x.dtype), lambda: engine_class(module, x)
-        return cache.run(module, key, build, call, speculate=lambda engine: speculate)
+        return cache.run(module, key, build, call, speculate=lambda engine: (lambda: None) if speculate else None)
 
 
 def encode(module: Any, mel: Tensor) -> Tensor:
