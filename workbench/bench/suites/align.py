@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -57,7 +57,7 @@ def _check(words: list[Any], spans: np.ndarray) -> float:
     return float(f"{wrong:.2g}")
 
 
-def _case(model: Any, size: str, seconds: int, calls: int, with_baselines: bool) -> Case:
+def _case(model: Any, size: str, seconds: int, calls: int, skipped: Collection[str] = ()) -> Case:
     from ...alignment import align
     from ...alignment.core.recording import Recording
     from ...alignment.longform.windows import split_windows
@@ -79,7 +79,7 @@ def _case(model: Any, size: str, seconds: int, calls: int, with_baselines: bool)
         "encoder": encoder,
     }
     timings = {}
-    for name in functions if with_baselines else ["workbench"]:
+    for name in [name for name in functions if name not in skipped]:
         timings[name] = summary(wall_times(functions[name], device, 1 if name == "Whisper" else calls))
     case = {"name": f"align, {size}", "shape": [len(samples)], "dtype": "float32", "backend": device.type}
     case |= {"seconds": seconds, "timings": timings, "left_out": {}}
@@ -100,9 +100,9 @@ def suite(device: torch.device, *, sweep: bool, quick: bool) -> Iterator[Case]:
         align(model, *speech(360 if on_gpu else 40), language="en", progress=False)
         model.transcribe(speech(8)[0], language="en", word_timestamps=True, fp16=on_gpu)
     calls = 5 if on_gpu and not quick else 1
-    yield _case(model, size, 8 if quick else 360, calls, with_baselines=True)
-    if not quick:
-        yield _case(model, size, 3600, calls, with_baselines=on_gpu)
+    yield _case(model, size, 8 if quick else 360, calls)
+    if not quick:  # without the contenders that would take minutes
+        yield _case(model, size, 3600, calls, ["Whisper"] if on_gpu else ["Whisper", "with no text", "encoder"])
 
 
 def table(case: Case) -> str:
