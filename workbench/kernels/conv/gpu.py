@@ -7,7 +7,9 @@ Lengths, channel counts, the geometry and the parts of the epilogue are all run-
 share a handful of compiled kernels, and a new length needs none.
 """
 
+import contextlib
 import functools
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -30,6 +32,7 @@ DENSE, DEPTHWISE, POINTWISE = (tl.constexpr(mode) for mode in range(3))
 NATIVE, TF32, WIDENED = (tl.constexpr(precision) for precision in range(3))
 SNAKE, RELU, LEAKY_RELU, ELU, SILU, TANH = (tl.constexpr(code) for code in range(1, len(reference.ACTIVATIONS)))
 E0, E1, E2, E3, E4, E5, E6 = (tl.constexpr(term) for term in reference.EXPM1)
+_ALIGNED = tuple(range(11))  # every pointer but the gate's
 
 
 @triton.jit
@@ -41,10 +44,10 @@ def _expm1(u: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _activate(
-    y: tl.tensor, activation: tl.tensor, slope: tl.tensor, alpha_ptrs: tl.tensor, gain_ptrs: tl.tensor
+    y: tl.tensor, activation: tl.tensor, slope: tl.tensor, alpha: tl.tensor, gain: tl.tensor, FAST_SINE: tl.constexpr
 ) -> tl.tensor:
     if activation == SNAKE:
-        y = activate(y, tl.load(alpha_ptrs)[None, :], tl.load(gain_ptrs)[None, :], False)
+        y = activate(y, alpha[None, :], gain[None, :], FAST_SINE)
     elif activation == RELU:
         y = tl.where(y < 0, 0.0, y)
     elif activation == LEAKY_RELU:
@@ -84,8 +87,8 @@ def conv_kernel(
     taps: tl.int32, step: tl.int32, dilation: tl.int32, phases: tl.int32, interleave: tl.int32, left: tl.int32,
     crop: tl.int32, bias_clips: tl.int32, scale_clips: tl.int32, shift_clips: tl.int32, gate_clips: tl.int32,
     residuals: tl.int32, keep_input: tl.int32, activation: tl.int32, factor: tl.float32, slope: tl.float32,
-    MODE: tl.constexpr, PRECISION: tl.constexpr, IN_WIDTH: tl.constexpr, OUT_WIDTH: tl.constexpr,
-    BLOCK_T: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    MODE: tl.constexpr, PRECISION: tl.constexpr, FAST_SINE: tl.constexpr, IN_WIDTH: tl.constexpr,
+    OUT_WIDTH: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
     NUM_THREADS: tl.constexpr, USE_PTX: tl.constexpr,
 ) -> None:  # fmt: skip
     """Channel counts come as a number of vectors times a width, which tells the compiler how wide a load may be."""
@@ -152,19 +155,23 @@ def conv_kernel(
         time = out_start + out_time[:, None] + (phase * interleave)[None, :]
         live = (time >= 0) & (time < out_length) & (n < columns)[None, :]
         at = (out_time * out_channels)[:, None] + (n + phase * (interleave - 1) * out_channels)[None, :]
+        # These are masked, and not branched around, so that they are all in flight at once.
+        residual = tl.load(r0_ptr + base + at, mask=live & (n < columns * tl.minimum(residuals, 1))[None, :], other=0.0)
+        alpha = _load_vector(alpha_ptr, (activation == SNAKE).to(tl.int32), clip, out_channels, c, 0.0)
+        gain = _load_vector(gain_ptr, (activation == SNAKE).to(tl.int32), clip, out_channels, c, 0.0)
         y = v0 + _load_vector(bias_ptr, bias_clips, clip, out_channels, c, 0.0)[None, :]
-        y *= _load_vector(scale_ptr, scale_clips, clip, out_channels, c, 1.0)[None, :]
-        y += _load_vector(shift_ptr, shift_clips, clip, out_channels, c, 0.0)[None, :]
+        if scale_clips + shift_clips > 0:
+            y *= _load_vector(scale_ptr, scale_clips, clip, out_channels, c, 1.0)[None, :]
+            y += _load_vector(shift_ptr, shift_clips, clip, out_channels, c, 0.0)[None, :]
         if MODE == POINTWISE:
             y *= _load_vector(gate_ptr, gate_clips, clip, out_length, out_start + out_time, 1.0)[:, None]
-        if residuals > 0:
-            y += tl.load(r0_ptr + base + at, mask=live, other=0.0).to(tl.float32)
+        y += residual.to(tl.float32)
         if residuals > 1:
             y += tl.load(r1_ptr + base + at, mask=live, other=0.0).to(tl.float32)
         y *= factor
         if keep_input > 0:
             tl.store(kept_ptr + base + at, y, mask=live)
-        tl.store(y_ptr + base + at, _activate(y, activation, slope, alpha_ptr + c, gain_ptr + c), mask=live)
+        tl.store(y_ptr + base + at, _activate(y, activation, slope, alpha, gain, FAST_SINE & USE_PTX), mask=live)
         if PARTS > 1:  # registers cannot be indexed at run time, so the next part moves up
             v0 = v1
         if PARTS == 4:
@@ -172,15 +179,21 @@ def conv_kernel(
             v2 = v3
 
 
-def make_launch(
-    x: Tensor, weight: PackedWeight | None, left: int, crop: int, epilogue: Epilogue, y: Tensor, kept: Tensor,
-    config: Config, shared_bytes: int = 1 << 16,
-) -> Launch:  # fmt: skip
-    """Without a weight, the epilogue alone. The pipeline gets fewer stages if they would not fit `shared_bytes`."""
-    (batch, in_channels, in_length), (_, out_channels, out_length), dtype = x.shape, y.shape, x.dtype
-    mode = POINTWISE if weight is None else DEPTHWISE if weight.depthwise else DENSE
-    weight = weight or PackedWeight(x, in_channels, out_channels, 1, 1, 1)
-    columns, precision = weight.phases * out_channels, TF32 if weight.tf32 else NATIVE
+class _Tiling(NamedTuple):
+    """The part of a launch that no length changes."""
+
+    block_t: int
+    column_blocks: int
+    vectors: tuple[int, int]
+    constants: tuple[int, ...]
+    warps: int
+    stages: int
+
+
+def _tiling(weight: PackedWeight, dtype: torch.dtype, config: Config, shared_bytes: int) -> _Tiling:
+    """The pipeline gets fewer stages if they would not fit `shared_bytes`."""
+    mode = DEPTHWISE if weight.depthwise else DENSE if weight.taps else POINTWISE
+    columns, precision = weight.phases * weight.out_channels, TF32 if weight.tf32 else NATIVE
     if mode is DENSE:
         block_t, block_n, block_k, warps = (config[key] for key in ("block_t", "block_n", "block_k", "warps"))
         stages = max(1, min(config["stages"], shared_bytes // ((block_t + block_n) * block_k * dtype.itemsize)))
@@ -188,24 +201,37 @@ def make_launch(
             precision = WIDENED
     else:
         block_t, block_n, block_k, warps, stages = (64, 32, 0, 4, 1) if columns % 64 else (32, 64, 0, 4, 1)
-    rows = cdiv(out_length + crop, weight.phases * weight.interleave) * weight.interleave
-    row_blocks, in_width, out_width = (
-        cdiv(rows, block_t),
-        load_width(in_channels, dtype),
-        load_width(out_channels, dtype),
-    )
-    spare, residuals = _placeholder(x.device), (*epilogue.residuals, y, y)[:MAX_RESIDUALS]
-    tensors = (x, weight.matrix, y, kept, *residuals, *[spare if each is None else each for each in epilogue.vectors])
-    clips = [0 if each is None else each.shape[0] for each in (*epilogue.vectors[:3], epilogue.gate)]
+    in_width, out_width = (load_width(channels, dtype) for channels in (weight.in_channels, weight.out_channels))
+    vectors = weight.in_channels // in_width, weight.out_channels // out_width
+    fast_sine = weight.tf32 or dtype != torch.float32  # the hardware's sine is less exact only than float32
+    constants = (mode.value, precision.value, fast_sine, in_width, out_width, block_t, block_n, block_k)
+    return _Tiling(block_t, cdiv(columns, block_n), vectors, constants, warps, stages)
+
+
+def _launch(
+    tiling: _Tiling, x: Tensor, weight: PackedWeight, left: int, crop: int, epilogue: Epilogue, y: Tensor, kept: Tensor
+) -> Launch:
+    """A new length comes through here for every layer, so it does as little as it can."""
+    bias, scale, shift, alpha, gain, gate, residuals, factor, activation, slope, keep_input = epilogue
+    matrix, _, _, taps, step, dilation, phases, interleave, *_ = weight
+    (batch, _, in_length), out_length, spare = x.shape, y.shape[2], _placeholder(x.device)
+    row_blocks = cdiv(cdiv(out_length + crop, phases * interleave) * interleave, tiling.block_t)
+    vectors = [spare if each is None else each for each in (bias, scale, shift, alpha, gain, gate)]
+    clips = [0 if each is None else each.shape[0] for each in (bias, scale, shift, gate)]
+    tensors = (x, matrix, y, kept, *(*residuals, y, y)[:MAX_RESIDUALS], *vectors)
     scalars = (
-        in_length, out_length, in_channels // in_width, out_channels // out_width, row_blocks,
-        weight.taps, weight.step, weight.dilation, weight.phases, weight.interleave, left, crop, *clips,
-        len(epilogue.residuals), int(epilogue.keep_input), reference.ACTIVATIONS.index(epilogue.activation),
-        float(epilogue.factor), float(epilogue.slope),
+        in_length, out_length, *tiling.vectors, row_blocks, taps or 1, step, dilation, phases, interleave, left, crop,
+        *clips, len(residuals), int(keep_input), reference.ACTIVATIONS.index(activation), float(factor), float(slope),
     )  # fmt: skip
-    constants = (mode.value, precision.value, in_width, out_width, block_t, block_n, block_k)
-    grid = batch * row_blocks * cdiv(columns, block_n)
-    return Launch(conv_kernel, grid, tensors, scalars, constants, warps, tuple(range(11)), stages=stages)
+    grid = batch * row_blocks * tiling.column_blocks
+    return Launch(conv_kernel, grid, tensors, scalars, tiling.constants, tiling.warps, _ALIGNED, False, tiling.stages)
+
+
+def make_launch(
+    x: Tensor, weight: PackedWeight, left: int, crop: int, epilogue: Epilogue, y: Tensor, kept: Tensor, config: Config,
+    shared_bytes: int = 1 << 16,
+) -> Launch:  # fmt: skip
+    return _launch(_tiling(weight, x.dtype, config, shared_bytes), x, weight, left, crop, epilogue, y, kept)
 
 
 @functools.cache
@@ -226,7 +252,26 @@ def _cudnn_product(x: Tensor, weight: PackedWeight, left: int, crop: int, length
     return channels_last(y[:, :, 0].mT.reshape(len(x), -1, weight.out_channels)[:, crop : crop + length].mT)
 
 
-_large_tiles_fit: dict[tuple[object, ...], bool] = {}
+_tilings: dict[tuple[object, ...], tuple[_Tiling, _Tiling, int]] = {}
+
+
+def _load_tilings(x: Tensor, weight: PackedWeight, config: Config) -> tuple[_Tiling, _Tiling, int]:
+    """For short and for long signals, and the number of outputs from which a signal is long.
+
+    Both are compiled now, so that no later length stops to compile.
+    """
+    card = card_of(x.device)
+
+    def load(short: bool) -> _Tiling:
+        settings = {**default_config(weight, card.architecture, short), **config}
+        tiling = _tiling(weight, x.dtype, settings, card.shared_bytes)
+        _launch(tiling, x, weight, 0, 0, Epilogue(), x, x).load()
+        return tiling
+
+    small = large = load(short=True)
+    with contextlib.suppress(runtime.BackendError):  # how much shared memory it takes depends on Triton's version
+        large = load(short=False)
+    return small, large, card.multiprocessors * 64 * 64
 
 
 def convolve(
@@ -234,21 +279,12 @@ def convolve(
 ) -> None:
     if weight.library:
         return pointwise(_cudnn_product(x, weight, left, crop, y.shape[2]), epilogue, y, kept)
-    card = card_of(x.device)
-
-    def launch(short: bool) -> Launch:
-        settings = {**default_config(weight, card.architecture, short), **config}
-        return make_launch(x, weight, left, crop, epilogue, y, kept, settings, card.shared_bytes)
-
-    if (key := (x.device, x.dtype, *weight[1:], *config.items())) not in _large_tiles_fit:
-        launch(short=True).load()  # both now, so that no later length stops to compile
-        try:
-            launch(short=False).load()
-            _large_tiles_fit[key] = True
-        except runtime.BackendError:  # how much shared memory they take depends on Triton's version
-            _large_tiles_fit[key] = False
-    return launch(short=y.numel() < card.multiprocessors * 64 * 64 or not _large_tiles_fit[key]).run()
+    if (found := _tilings.get(key := (x.device, x.dtype, weight[1:], *config.items()))) is None:
+        found = _tilings[key] = _load_tilings(x, weight, config)
+    small, large, long = found
+    return _launch(small if y.numel() < long else large, x, weight, left, crop, epilogue, y, kept).run()
 
 
 def pointwise(x: Tensor, epilogue: Epilogue, y: Tensor, kept: Tensor) -> None:
-    make_launch(x, None, 0, 0, epilogue, y, kept, {}).run()
+    channels = x.shape[1]
+    convolve(x, PackedWeight(x, channels, channels, taps=0, step=1, dilation=1), 0, 0, epilogue, y, kept, {})

@@ -3,7 +3,7 @@
 A signal has PyTorch's shape, [B, C, T], and lies in memory as [B, T, C].
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -49,10 +49,6 @@ class Epilogue(NamedTuple):
         return self[:6]
 
 
-def _backend(name: str) -> Any:
-    return load_backend(__package__, name)
-
-
 def _outputs(like: Tensor, shape: tuple[int, ...], epilogue: Epilogue) -> tuple[Tensor, Tensor]:
     y = empty_channels_last(shape, like)
     return y, empty_channels_last(shape, like) if epilogue.keep_input else y
@@ -60,7 +56,7 @@ def _outputs(like: Tensor, shape: tuple[int, ...], epilogue: Epilogue) -> tuple[
 
 def pack(weight: Tensor, geometry: Geometry, dtype: torch.dtype, backend: str) -> PackedWeight:
     """The weight, rounded to `dtype`, in the layout that the back end reads. It serves every length."""
-    return _backend(backend).pack(weight.to(dtype), geometry)
+    return load_backend(__package__, backend).pack(weight.to(dtype), geometry)
 
 
 def convolve(
@@ -73,12 +69,13 @@ def convolve(
     """
     skipped, crop = divmod(start, weight.phases * weight.interleave)
     outputs = _outputs(x, (x.shape[0], weight.out_channels, length), epilogue)
-    _backend(backend).convolve(x, weight, left + weight.left - skipped * weight.step, crop, epilogue, *outputs, config)
+    left += weight.left - skipped * weight.step
+    load_backend(__package__, backend).convolve(x, weight, left, crop, epilogue, *outputs, config)
     return outputs
 
 
 def pointwise(x: Tensor, epilogue: Epilogue, backend: str) -> tuple[Tensor, Tensor]:
     """The epilogue alone."""
     outputs = _outputs(x, x.shape, epilogue)
-    _backend(backend).pointwise(x, epilogue, *outputs)
+    load_backend(__package__, backend).pointwise(x, epilogue, *outputs)
     return outputs

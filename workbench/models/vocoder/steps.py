@@ -152,9 +152,11 @@ def cropped_length(length: int, crop: slice) -> int:
 def _check(epilogue: op.Epilogue, shape: tuple[int, ...]) -> None:
     for residual in epilogue.residuals:
         expect(residual.shape, shape)
-    for index, vector in enumerate(epilogue.vectors):
-        if vector is not None and vector.shape[0] != 1 and (vector.shape[0] != shape[0] or index in (3, 4)):
+    for vector in (epilogue.bias, epilogue.scale, epilogue.shift, epilogue.gate):
+        if vector is not None and vector.shape[0] not in (1, shape[0]):
             raise Mismatch
+    if epilogue.alpha is not None and epilogue.gain is not None:
+        expect((epilogue.alpha.shape[0], epilogue.gain.shape[0]), (1, 1))
     if epilogue.gate is not None:
         expect(epilogue.gate.shape[1], shape[2])
 
