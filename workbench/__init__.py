@@ -21,6 +21,8 @@ if _typing.TYPE_CHECKING:
     from .kernels.snake import alias_free_snake, snake
     from .kernels.snake.filters import kaiser_sinc
     from .models import accelerate
+    from .models.streaming.offline import run_batched, run_tiled
+    from .models.streaming.stream import Stream
     from .models.whisper.loading import load_whisper
 
 __version__ = "0.1.0"
@@ -28,6 +30,7 @@ __version__ = "0.1.0"
 _MODULE_OF = {
     "Alignment": ".alignment",
     "BLASDispatch": ".dispatch.relax",
+    "Stream": ".models.streaming.stream",
     "accelerate": ".models",
     "alias_free_snake": ".kernels.snake",
     "align": ".alignment",
@@ -40,6 +43,8 @@ _MODULE_OF = {
     "load_whisper": ".models.whisper.loading",
     "median_filter": ".kernels.median",
     "profile": ".bench.profile",
+    "run_batched": ".models.streaming.offline",
+    "run_tiled": ".models.streaming.offline",
     "snake": ".kernels.snake",
 }
 __all__ = sorted([*_MODULE_OF, "bench", "compat", "ui"])

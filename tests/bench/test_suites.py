@@ -77,6 +77,7 @@ def test_the_command_prints_a_table_and_writes_a_report(tmp_path, capsys):
     [
         ("vocoder", ["eager", "fused Snake", "channels-last", "workbench", "convolutions"]),
         ("codecs", ["eager", "workbench", "frozen", "arithmetic"]),
+        ("stream", ["eager", "workbench", "one long call"]),
         ("training", ["eager", "checkpointed", "workbench", "no activations"]),
     ],
 )

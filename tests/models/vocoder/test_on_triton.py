@@ -1,12 +1,17 @@
 """Whole models on the Triton kernels. With no GPU, test_triton_without_gpu.py runs this in the interpreter."""
 
+import copy
+
 import pytest
 import torch
 
 import workbench as wb
 from tests import zoo
 from tests.helpers import assert_near
+from tests.models.streaming.common import streamed
+from tests.models.vocoder.small import small
 from tests.models.vocoder.test_tracer import TRACED, build
+from workbench.models.streaming import offline, plan
 from workbench.models.vocoder.engine import Engine
 from workbench.models.vocoder.fusion_pass import fuse
 from workbench.models.vocoder.tracer import trace
@@ -34,3 +39,15 @@ def test_a_real_class(where, name):
 )
 def test_strides_crops_and_norms(where, middle):
     check(build(where.device, middle), torch.randn(2, 3, 20, device=where.device))
+
+
+def test_streams_and_masked_batches(where, monkeypatch):
+    monkeypatch.setattr(offline, "_BATCHED_DEVICES", ("cpu", "cuda"))
+    monkeypatch.setattr(plan, "select_backend", lambda *given: "triton")
+    monkeypatch.setattr(offline, "_overlap_save", lambda model, field, clips, max_frames: dict.fromkeys(clips))
+    stock, x = small(where.device, lambda self, x: self.conv(x)[..., 1:].tanh())
+    wb.accelerate(fast := copy.deepcopy(stock))
+    clips = [torch.randn(3, frames).to(x) for frames in (150, 40, 149, 77)]
+    for result, clip in zip(wb.run_batched(fast, clips), clips, strict=True):
+        assert_near(result, stock(clip[None])[0], 1e-5)
+    assert_near(streamed(fast, clips[1][None], sizes=[10]), stock(clips[1][None]), 1e-5)

@@ -76,6 +76,12 @@ def supports_pdl(device: torch.device) -> bool:
     return versions[0] >= (3, 6) and versions[1] >= (12, 3) and torch.cuda.get_device_capability(device) >= (9, 0)
 
 
+@functools.cache
+def placeholder(device: torch.device, dtype: torch.dtype) -> torch.Tensor:
+    """It stands for an absent argument, and is never read."""
+    return torch.empty(0, dtype=dtype, device=device)
+
+
 class Launch(NamedTuple):
     """One call of a kernel, ready to run."""
 

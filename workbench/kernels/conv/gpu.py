@@ -8,7 +8,6 @@ share a handful of compiled kernels, and a new length needs none.
 """
 
 import contextlib
-import functools
 from typing import NamedTuple
 
 import torch
@@ -19,7 +18,7 @@ from torch import Tensor
 
 from ... import runtime
 from .._common import cdiv
-from .._common.launch import Launch, card_of
+from .._common.launch import Launch, card_of, placeholder
 from .._common.layout import channels_last
 from .._common.validation import Config
 from ..snake.gpu import activate
@@ -32,7 +31,7 @@ DENSE, DEPTHWISE, POINTWISE = (tl.constexpr(mode) for mode in range(3))
 NATIVE, TF32, WIDENED = (tl.constexpr(precision) for precision in range(3))
 SNAKE, RELU, LEAKY_RELU, ELU, SILU, TANH = (tl.constexpr(code) for code in range(1, len(reference.ACTIVATIONS)))
 E0, E1, E2, E3, E4, E5, E6 = (tl.constexpr(term) for term in reference.EXPM1)
-_ALIGNED = tuple(range(11))  # every pointer but the gate's
+_ALIGNED = tuple(range(11))  # every pointer but the last two
 
 
 @triton.jit
@@ -82,11 +81,12 @@ def _load_vector(
 def conv_kernel(
     x_ptr: tl.tensor, w_ptr: tl.tensor, y_ptr: tl.tensor, kept_ptr: tl.tensor, r0_ptr: tl.tensor, r1_ptr: tl.tensor,
     bias_ptr: tl.tensor, scale_ptr: tl.tensor, shift_ptr: tl.tensor, alpha_ptr: tl.tensor, gain_ptr: tl.tensor,
-    gate_ptr: tl.tensor,
+    gate_ptr: tl.tensor, lengths_ptr: tl.tensor,
     in_length: tl.int32, out_length: tl.int32, in_vectors: tl.int32, out_vectors: tl.int32, row_blocks: tl.int32,
     taps: tl.int32, step: tl.int32, dilation: tl.int32, phases: tl.int32, interleave: tl.int32, left: tl.int32,
     crop: tl.int32, bias_clips: tl.int32, scale_clips: tl.int32, shift_clips: tl.int32, gate_clips: tl.int32,
     residuals: tl.int32, keep_input: tl.int32, activation: tl.int32, factor: tl.float32, slope: tl.float32,
+    masked: tl.int32,
     MODE: tl.constexpr, PRECISION: tl.constexpr, FAST_SINE: tl.constexpr, IN_WIDTH: tl.constexpr,
     OUT_WIDTH: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
     NUM_THREADS: tl.constexpr, USE_PTX: tl.constexpr,
@@ -107,6 +107,9 @@ def conv_kernel(
     in_time = row // interleave * step + row % interleave
     out_time = row // interleave * phases * interleave + row % interleave
     x_ptr += (clip.to(tl.int64) * in_length + in_start) * in_channels
+    in_end = tl.load(lengths_ptr + 2 * clip, mask=masked > 0, other=in_length)
+    if out_start >= tl.load(lengths_ptr + 2 * clip + 1, mask=masked > 0, other=out_length):
+        return
 
     v = tl.zeros([BLOCK_T, BLOCK_N], tl.float32)
     if MODE == DENSE:
@@ -118,7 +121,7 @@ def conv_kernel(
             tap = j // in_channels
             t = in_start + in_time[:, None] + (tap * dilation)[None, :]
             offsets = (in_time * in_channels)[:, None] + (j + tap * (dilation - 1) * in_channels)[None, :]
-            x = tl.load(x_ptr + offsets, mask=(t >= 0) & (t < in_length) & (j < depth)[None, :], other=0.0)
+            x = tl.load(x_ptr + offsets, mask=(t >= 0) & (t < in_end) & (j < depth)[None, :], other=0.0)
             w = tl.load(weight_ptrs + j[:, None], mask=(j < depth)[:, None], other=0.0)
             if PRECISION == TF32:  # tensor cores would truncate x, and that bias adds up over a model's layers
                 x = tl.inline_asm_elementwise("cvt.rna.tf32.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
@@ -131,7 +134,7 @@ def conv_kernel(
         channel = column % out_channels
         for k in range(taps):
             s = in_time + k * dilation
-            inside = ((in_start + s >= 0) & (in_start + s < in_length))[:, None] & (column < columns)[None, :]
+            inside = ((in_start + s >= 0) & (in_start + s < in_end))[:, None] & (column < columns)[None, :]
             term = tl.load(x_ptr + (s * in_channels)[:, None] + channel[None, :], mask=inside, other=0.0).to(tl.float32)
             if MODE == DEPTHWISE:
                 term *= tl.load(w_ptr + k * columns + column, mask=column < columns, other=0.0)[None, :]
@@ -212,16 +215,25 @@ def _launch(
     tiling: _Tiling, x: Tensor, weight: PackedWeight, left: int, crop: int, epilogue: Epilogue, y: Tensor, kept: Tensor
 ) -> Launch:
     """A new length comes through here for every layer, so it does as little as it can."""
-    bias, scale, shift, alpha, gain, gate, residuals, factor, activation, slope, keep_input = epilogue
+    bias, scale, shift, alpha, gain, gate, residuals, factor, activation, slope, keep_input, lengths = epilogue
     matrix, _, _, taps, step, dilation, phases, interleave, *_ = weight
-    (batch, _, in_length), out_length, spare = x.shape, y.shape[2], _placeholder(x.device)
+    (batch, _, in_length), out_length, spare = x.shape, y.shape[2], placeholder(x.device, torch.float32)
     row_blocks = cdiv(cdiv(out_length + crop, phases * interleave) * interleave, tiling.block_t)
     vectors = [spare if each is None else each for each in (bias, scale, shift, alpha, gain, gate)]
     clips = [0 if each is None else each.shape[0] for each in (bias, scale, shift, gate)]
-    tensors = (x, matrix, y, kept, *(*residuals, y, y)[:MAX_RESIDUALS], *vectors)
+    tensors = (
+        x,
+        matrix,
+        y,
+        kept,
+        *(*residuals, y, y)[:MAX_RESIDUALS],
+        *vectors,
+        placeholder(x.device, torch.int32) if lengths is None else lengths,
+    )
     scalars = (
         in_length, out_length, *tiling.vectors, row_blocks, taps or 1, step, dilation, phases, interleave, left, crop,
         *clips, len(residuals), int(keep_input), reference.ACTIVATIONS.index(activation), float(factor), float(slope),
+        int(lengths is not None),
     )  # fmt: skip
     grid = batch * row_blocks * tiling.column_blocks
     return Launch(conv_kernel, grid, tensors, scalars, tiling.constants, tiling.warps, _ALIGNED, False, tiling.stages)
@@ -232,12 +244,6 @@ def make_launch(
     shared_bytes: int = 1 << 16,
 ) -> Launch:  # fmt: skip
     return _launch(_tiling(weight, x.dtype, config, shared_bytes), x, weight, left, crop, epilogue, y, kept)
-
-
-@functools.cache
-def _placeholder(device: torch.device) -> Tensor:
-    """It stands for an absent vector, and is never read."""
-    return torch.empty(0, dtype=torch.float32, device=device)
 
 
 def _cudnn_product(x: Tensor, weight: PackedWeight, left: int, crop: int, length: int) -> Tensor:

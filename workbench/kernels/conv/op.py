@@ -43,6 +43,7 @@ class Epilogue(NamedTuple):
     activation: str | None = None
     slope: float = 0.0  # of a leaky ReLU
     keep_input: bool = False  # whether the activation's input is stored too, for a later residual
+    lengths: Tensor | None = None  # int32 [B, 2]: where each row's input and output end. Only Triton's kernel takes it
 
     @property
     def vectors(self) -> tuple[Tensor | None, ...]:

@@ -101,6 +101,8 @@ def fast_path_class(module: nn.Module, fast_paths: Mapping[str, Callable[..., An
 def _undo_swap(subclass: Any, module: Any) -> None:
     """Patches can be undone in any order: if a later swap is still active, it skips this one when it is undone."""
     subclass._undone = True
+    for cache in subclass._engine_caches.values():
+        cache.clear()
     subclass._engine_caches.clear()
     while vars(type(module)).get("_undone"):
         module.__class__ = type(module)._previous_class

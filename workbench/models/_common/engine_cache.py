@@ -33,11 +33,14 @@ class EngineCache:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.entries: dict[Any, _Entry] = {}
+        self.dependants: weakref.WeakSet[Any] = weakref.WeakSet()  # others that hold engines, to be cleared too
         self._consecutive_rebuilds = 0
 
     def clear(self) -> None:
         with self.lock:
             self.entries = {}
+            for each in list(self.dependants):
+                each.clear()
 
     def is_stale(self, module: nn.Module) -> bool:
         return not all(entry.guards.check(module) for entry in self.entries.values())

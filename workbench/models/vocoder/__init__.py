@@ -49,8 +49,8 @@ def _is_network(module: nn.Module) -> bool:
 
 def _free_if_stale(module: nn.Module) -> None:
     """Moving a model off a GPU should free that GPU's memory at once."""
-    if engine_cache(module).is_stale(module):
-        engine_cache(module).clear()
+    if (cache := engine_cache(module)).is_stale(module) or not all(each.is_safe_to_run() for each in cache.dependants):
+        cache.clear()
 
 
 def accelerate_vocoders(model: nn.Module, config: Config, frozen: bool, patch: Patch) -> None:

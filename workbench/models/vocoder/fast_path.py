@@ -1,9 +1,11 @@
 """Finds or traces the graph for a call, runs it, and tells the patch what happened."""
 
+import contextlib
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -102,6 +104,19 @@ def fallback_of(module: nn.Module) -> str:
     return f"{type(module).__name__} runs layer by layer"
 
 
+_clones: ContextVar[Mapping[nn.Module, nn.Module] | None] = ContextVar("clones", default=None)
+
+
+@contextlib.contextmanager
+def calling_clones(clones: Mapping[nn.Module, nn.Module]) -> Iterator[None]:
+    """In this thread, a call of an accelerated network goes to its clone, which the tracer is watching."""
+    token = _clones.set(clones)
+    try:
+        yield
+    finally:
+        _clones.reset(token)
+
+
 class FastPath:
     """Shared by the networks of one `accelerate`. It keeps neither them nor the patch alive."""
 
@@ -159,6 +174,8 @@ class FastPath:
         """Raises Unsupported to leave this call to the module's own code."""
         if torch.compiler.is_compiling() or module not in self._statuses:  # as a replica or a slice of it is not
             raise Unsupported
+        if (clones := _clones.get()) and module in clones:
+            return getattr(clones[module], method)(*args, **kwargs)
         weight = next((each for each in module.parameters() if each.ndim == 3), None)
         tensors = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         if weight is None or any(map(why_no_custom_kernel, [weight, *tensors])) or is_recorded([weight, *tensors]):

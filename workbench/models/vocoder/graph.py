@@ -115,11 +115,14 @@ def expect(found: object, expected: object) -> None:
 
 
 def live_nodes(
-    nodes: list[Node], outputs: Iterable[Any], inputs_of: Callable[[Node], list[Node]] = lambda node: node.inputs
+    nodes: list[Node],
+    outputs: Iterable[Any],
+    inputs_of: Callable[[Node], list[Node]] = lambda node: node.inputs,
+    keep_required: bool = True,
 ) -> list[Node]:
     """Dead-code elimination."""
     live = set(nodes_in(list(outputs)))
     for node in reversed(nodes):
-        if node.required or node in live:
+        if (node.required and keep_required) or node in live:
             live.update([node, *inputs_of(node)])
     return [node for node in nodes if node in live]

@@ -162,8 +162,15 @@ def _check(epilogue: op.Epilogue, shape: tuple[int, ...]) -> None:
 
 
 def convolve(
-    x: Tensor, weight: PackedWeight, window: Window, epilogue: op.Epilogue, backend: str, config: Config
+    x: Tensor,
+    weight: PackedWeight,
+    window: Window,
+    epilogue: op.Epilogue,
+    backend: str,
+    config: Config,
+    lengths: Tensor | None = None,
 ) -> Any:
+    epilogue = epilogue if lengths is None else epilogue._replace(lengths=lengths)
     left, start, length = window.locate(x.shape[2])
     _check(epilogue, (x.shape[0], weight.out_channels, length))
     outputs = op.convolve(x, weight, left, start, length, epilogue, backend, config)
@@ -176,8 +183,10 @@ def pointwise(x: Tensor, epilogue: op.Epilogue, backend: str) -> Any:
     return outputs if epilogue.keep_input else outputs[0]
 
 
-def alias_free_snake(x: Tensor, parameters: list[Tensor], log_scale: bool, backend: str) -> Tensor:
-    return snake.alias_free_snake(x, tuple(map(Tensor.contiguous, parameters)), log_scale, backend)
+def alias_free_snake(
+    x: Tensor, parameters: list[Tensor], log_scale: bool, backend: str, lengths: Tensor | None = None
+) -> Tensor:
+    return snake.alias_free_snake(x, tuple(map(Tensor.contiguous, parameters)), log_scale, backend, lengths)
 
 
 def norm_statistics(x: Tensor, epsilon: float, backend: str) -> tuple[Tensor, Tensor]:

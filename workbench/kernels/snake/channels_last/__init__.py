@@ -6,8 +6,13 @@ from ... import load_backend
 from ..._common.layout import empty_channels_last
 
 
-def alias_free_snake(x: Tensor, parameters: tuple[Tensor, ...], log_scale: bool, backend: str) -> Tensor:
-    """`parameters` are α, β and the two filters, each contiguous. There are no argument checks, and no autograd."""
+def alias_free_snake(
+    x: Tensor, parameters: tuple[Tensor, ...], log_scale: bool, backend: str, lengths: Tensor | None = None
+) -> Tensor:
+    """`parameters` are α, β and the two filters, each contiguous. There are no argument checks, and no autograd.
+
+    Triton's kernel also takes `lengths`, int32 [B, 2], whose first column says where each row ends.
+    """
     y = empty_channels_last(x.shape, x)
-    load_backend(__name__, backend).run(x, y, parameters, log_scale)
+    load_backend(__name__, backend).run(x, y, parameters, log_scale, *([] if lengths is None else [lengths]))
     return y

@@ -5,12 +5,13 @@ coalesced. It advances five samples per step, which is the filters' halo, so eac
 previous step left in registers.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from ..._common import cdiv
-from ..._common.launch import Launch, warp_size
+from ..._common.launch import Launch, placeholder, warp_size
 from ..gpu import activate, channel_parameters, decimate, interpolate, load_taps
 
 STEPS, WARPS = 5, 4  # on the H100, BigVGAN-v2 is within 1% of its best with these, at 256 frames and at 2048
@@ -52,7 +53,8 @@ def _upsample_and_activate(
 @triton.jit
 def channels_last_kernel(
     x_ptr: tl.tensor, y_ptr: tl.tensor, alpha_ptr: tl.tensor, beta_ptr: tl.tensor, up_ptr: tl.tensor,
-    down_ptr: tl.tensor, total: tl.int32, vectors: tl.int32, blocks: tl.int32, steps: tl.int32,
+    down_ptr: tl.tensor, lengths_ptr: tl.tensor,
+    total: tl.int32, vectors: tl.int32, blocks: tl.int32, steps: tl.int32, masked: tl.int32,
     LOG_SCALE: tl.constexpr, WIDTH: tl.constexpr, NUM_THREADS: tl.constexpr, USE_PTX: tl.constexpr,
 ) -> None:  # fmt: skip
     """A time step has `vectors` × WIDTH channels. Times count from the program's first, so offsets fit 32 bits."""
@@ -64,7 +66,9 @@ def channels_last_kernel(
     base = ((tl.program_id(0) // blocks).to(tl.int64) * total + start) * vectors * WIDTH
     x_ptr += base
     y_ptr += base
-    length = total - start
+    length = tl.load(lengths_ptr + 2 * (tl.program_id(0) // blocks), mask=masked > 0, other=total) - start
+    if length <= 0:
+        return
 
     alpha, gain = channel_parameters(alpha_ptr, beta_ptr, channel, LOG_SCALE, USE_PTX)
     up = load_taps(up_ptr, 2.0)
@@ -87,13 +91,16 @@ def channels_last_kernel(
         step += 1
 
 
-def make_launch(x: Tensor, y: Tensor, parameters: tuple[Tensor, ...], log_scale: bool) -> Launch:
+def make_launch(
+    x: Tensor, y: Tensor, parameters: tuple[Tensor, ...], log_scale: bool, lengths: Tensor | None = None
+) -> Launch:
     batch, channels, length = x.shape
     width = 2 - channels % 2
     blocks = cdiv(cdiv(length, 5 * STEPS) * (channels // width), WARPS * warp_size(x.device))
-    scalars = (length, channels // width, blocks, STEPS)
-    return Launch(channels_last_kernel, batch * blocks, (x, y, *parameters), scalars, (log_scale, width), WARPS, (0, 1))
+    tensors = (x, y, *parameters, placeholder(x.device, torch.int32) if lengths is None else lengths)
+    scalars = (length, channels // width, blocks, STEPS, int(lengths is not None))
+    return Launch(channels_last_kernel, batch * blocks, tensors, scalars, (log_scale, width), WARPS, (0, 1))
 
 
-def run(x: Tensor, y: Tensor, parameters: tuple[Tensor, ...], log_scale: bool) -> None:
-    make_launch(x, y, parameters, log_scale).run()
+def run(x: Tensor, y: Tensor, parameters: tuple[Tensor, ...], log_scale: bool, lengths: Tensor | None = None) -> None:
+    make_launch(x, y, parameters, log_scale, lengths).run()

@@ -1,0 +1,180 @@
+"""What is known about running one model in parts: its receptive field, and if it is accelerated, its engines."""
+
+import inspect
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ... import runtime
+from ...runtime import Unsupported, select_backend
+from .._common.cuda_graphs import backend_flags
+from .._common.engine_cache import engine_cache
+from .._common.guards import StrictGuards
+from ..vocoder.engine import Engine
+from ..vocoder.fast_path import FastPath, calling_clones
+from ..vocoder.fusion_pass import fuse
+from ..vocoder.graph import Graph, Mismatch
+from ..vocoder.program import Program
+from ..vocoder.tracer import trace
+from .masked import masked_graph
+from .probe import intercepting
+from .receptive_field import measure, mismatches, random_frames
+from .stateful import stateful_graph
+from .time_axes import TimeAxes
+
+Model = Callable[[Tensor], Tensor]
+_DIFFERS = "its rewritten graph gives another result"
+
+
+class _Traceable(nn.Module):
+    """The tracer runs a clone of a module, but a function calls the real ones. So their calls are passed on."""
+
+    def __init__(self, model: Model, roots: list[nn.Module]) -> None:
+        super().__init__()
+        self.roots = nn.ModuleList(roots)
+        real = list(self.roots.named_modules())
+
+        def call(roots: nn.Module, x: Tensor) -> Tensor:
+            clones = {part: roots.get_submodule(path) for path, part in real}
+            owner, method = _owner_of(model)
+            with calling_clones(clones):
+                return getattr(clones[owner], method)(x) if owner in clones else model(x)
+
+        self.call = call
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.call(self.roots, x)
+
+
+def _owner_of(model: Any) -> tuple[Any, str]:
+    """The module and the name of its method, or None for any other callable."""
+    if isinstance(model, nn.Module):
+        return model, "__call__"
+    owner = getattr(model, "__self__", None)
+    named = isinstance(owner, nn.Module) and inspect.ismethod(model) and getattr(owner, model.__name__, None) == model
+    return (owner, model.__name__) if named else (None, "")
+
+
+def device_of(model: Model) -> torch.device | None:
+    owner = _owner_of(model)[0]
+    return next((parameter.device for parameter in owner.parameters()), None) if owner is not None else None
+
+
+def settings() -> Hashable:
+    return runtime.autocast_state(), backend_flags()
+
+
+class Plan:
+    """For one kind of input. It does not keep the model alive."""
+
+    def __init__(self, model: Model, like: Tensor) -> None:
+        self.settings, self.like = settings(), like[:1, ..., :0].clone()
+        self.field, roots = measure(model, self.like)
+        if (owner := _owner_of(model)[0]) is not None:
+            roots = [owner]
+        self._roots = [(weakref.ref(root), type(root), StrictGuards(root)) for root in roots]
+        self._engines: dict[Hashable, Any] = {}
+        accelerated = [part for root in roots for part in root.modules() if "_fast_path" in vars(type(part))]
+        self._fast_path: FastPath | None = next((vars(type(part))["_fast_path"] for part in accelerated), None)
+        for part in accelerated[:1]:
+            engine_cache(part).dependants.add(self)
+
+    def clear(self) -> None:
+        """The model was moved, or its patch undone."""
+        self._engines, self.settings = {}, None
+
+    def is_safe_to_run(self) -> bool:
+        return self.settings == settings() and all(guards.storage_unchanged() for _, _, guards in self._roots)
+
+    def holds(self) -> bool:
+        roots = ((reference(), cls, guards) for reference, cls, guards in self._roots)
+        return self.settings == settings() and all(type(root) is cls and g.check(root) for root, cls, g in roots)
+
+    def _time_axes(self, model: Model, batch: int) -> TimeAxes:
+        like, field = self.like.expand(batch, *self.like.shape[1:]), self.field
+        roots: Any = [reference() for reference, _, _ in self._roots]
+        dtype = next(each.dtype for root in roots for each in root.parameters() if each.ndim == 3)
+        if field.attends:
+            raise Unsupported("it has attention")
+        if problem := runtime.why_no_kernel(like.device, dtype):
+            raise Unsupported(problem)
+        assert self._fast_path
+        x, backend = (
+            random_frames(like, (field.span + 8) * field.period),
+            select_backend(None, like.device, dtype),
+        )
+        graph = trace(_Traceable(model, roots), "__call__", (x,), {}, x.device)
+        for node in graph.nodes:
+            node.layer = ".".join(node.layer.split(".")[2:])  # without _Traceable's own part of the path
+        return TimeAxes(fuse(graph, x.device, backend, self._fast_path.config), field, like)
+
+    def _engine(self, key: Hashable, instead: str, build: Callable[[], tuple[Graph, Any]]) -> Any:
+        """The engine and what `build` returns beside its graph; or None, for a stock model or after a warning."""
+        if self._fast_path and key not in self._engines:
+            self._engines[key] = None
+            try:
+                with torch.inference_mode(False), torch.no_grad():
+                    graph, more = build()
+                self._engines[key] = Engine(graph, self.like.device, frozen=self._fast_path.frozen), more
+            except (Unsupported, runtime.BackendError) as reason:
+                runtime.warn_once(f"{instead}: {reason}")
+            except Mismatch:
+                runtime.warn_once(f"{instead}: its code branches on the length")
+        return self._engines.get(key)
+
+    def stateful_engine(self, model: Model, batch: int) -> tuple[Engine, list[Tensor]] | None:
+        """With a first state. It is checked against the whole call."""
+
+        def build() -> tuple[Graph, list[Tensor]]:
+            graph, first = stateful_graph(time := self._time_axes(model, batch), field)
+            program, state, parts = Program(graph.inputs, graph.nodes, graph.outputs), first, []
+            with intercepting(self.like.device):
+                for chunk in time.x.tensor_split([(time.periods - n) * field.period for n in (5, 4)], -1):
+                    y, *state = program([chunk.contiguous(), *state])
+                    parts.append(y)
+            found = torch.cat(parts, -1)[..., field.delay + field.settling :]
+            expected = time.evaluate(time.graph.outputs[0])[..., field.settling :][..., : found.shape[-1]]
+            if mismatches(found, expected, field.tolerance).float().mean() > 0.1:
+                raise Unsupported(_DIFFERS)
+            return graph, first
+
+        field = self.field
+        return self._engine(batch, "each push recomputes its context", build)
+
+    def masked_engine(self, model: Model) -> tuple[Engine, int] | None:
+        """With the output's length less its whole hops. It is checked against a call on a shorter clip."""
+
+        def build() -> tuple[Graph, int]:
+            if select_backend(None, self.like.device, torch.float32) != "triton":
+                raise Unsupported("only the Triton kernels mask rows")
+            if field.period > 1:
+                raise Unsupported("it downsamples")
+            graph, (output,) = masked_graph(time := self._time_axes(model, 2)), time.graph.outputs
+            frames = torch.tensor([time.periods, time.periods - 3], dtype=torch.int32, device=time.x.device)
+            with intercepting(self.like.device):
+                found = Program(graph.inputs, graph.nodes, graph.outputs)([time.x, frames])[0]
+                expected = model(time.x[1:, ..., :-3].contiguous())
+            if mismatches(found[1:, ..., : expected.shape[-1]], expected, 2 * field.tolerance).float().mean() > 0.1:
+                raise Unsupported(_DIFFERS)
+            return graph, time.axes[output].offset
+
+        field = self.field
+        return self._engine("masked", "run_batched computes the end of each clip twice", build)
+
+
+_plans: weakref.WeakKeyDictionary[nn.Module, dict[Hashable, Plan]] = weakref.WeakKeyDictionary()
+
+
+def plan_for(model: Model, like: Tensor) -> Plan:
+    """A module's plans are kept while its guards hold. A function's are not, as nothing tells when it changes."""
+    owner, method = _owner_of(model)
+    if owner is None:
+        return Plan(model, like)
+    key, plans = (method, like.shape[1:-1], like.dtype, like.device, settings()), _plans.setdefault(owner, {})
+    if (plan := plans.get(key)) is None or not plan.holds():
+        plans.clear()
+        plans[key] = plan = Plan(model, like)
+    return plan

@@ -1,0 +1,224 @@
+"""Runs a model so that NaN marks exactly the values that depend on a marked input.
+
+Arithmetic spreads NaN by itself. The dispatch mode here mends the cases where it would spread too far, as through
+masked attention, or not far enough, as through integer codes. Under any dispatch mode, the fast paths of `accelerate`
+step aside, so this sees the model's own operations.
+"""
+
+import contextlib
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ...kernels._common import cdiv, torch_internals
+from ...kernels._common.torch_internals import tensors_in
+from ..vocoder.isolation import restore_rng, save_rng
+
+Observer = Callable[[str, Callable[..., Any], Any, dict[str, Any]], Any]
+
+ALIAS_FREE_HALO = 5  # the samples that the alias-free Snake reads on each side
+_NOISE = {"rand", "rand_like", "randn", "randn_like", "normal", "normal_", "uniform_"}
+_MASKED = -1e4  # an attention mask adds this or less to the scores that it hides
+
+
+@contextlib.contextmanager
+def intercepting(device: torch.device, observer: Observer | None = None) -> Iterator[list[tuple[int, str]]]:
+    """Operators go through `observer(name, operator, args, kwargs)`.
+
+    Noise is zero, and the list gets each draw's size and layer.
+    """
+    noise: list[tuple[int, str]] = []
+
+    class Mode(torch_internals.dispatch_mode_class()):  # type: ignore[misc]
+        def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            kwargs, name = kwargs or {}, func.name().partition(".")[0].removeprefix("aten::")
+            if func.namespace == "aten" and (composite := torch_internals.composite_kernel(func)):
+                with self:  # on tensors from inference mode, conv1d and its like arrive whole
+                    return composite(*args, **kwargs)
+            if name in _NOISE or "empty" in name:  # fresh memory may hold NaN
+                result = func(*args, **kwargs).zero_()
+                if name in _NOISE:
+                    noise.append((result.numel(), _running_layer()))
+                return result
+            return observer(name, func, args, kwargs) if observer else func(*args, **kwargs)
+
+    saved = save_rng(device)
+    try:
+        with torch.inference_mode(False), torch.no_grad(), torch_internals.without_compilation(), Mode():
+            yield noise
+    finally:
+        restore_rng(device, saved)
+
+
+def running_modules() -> list[nn.Module]:
+    """The modules with a method that is running inside `intercepting`, the innermost first.
+
+    They come from the Python stack. Hooks would not reach a model behind a function, unless they were global, and then
+    they would disturb other threads.
+    """
+    found: list[nn.Module] = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_code is not call_model.__code__:
+        if frame.f_code.co_varnames[:1] == ("self",) and isinstance(owner := frame.f_locals.get("self"), nn.Module):
+            found.append(owner)
+        frame = frame.f_back
+    return found
+
+
+def call_model(model: Callable[[Tensor], Any], x: Tensor) -> Tensor:
+    y = model(x)
+    if not isinstance(y, Tensor):
+        raise TypeError(
+            f"the model returns a {type(y).__name__}; pass a function that returns one tensor, with time last"
+        )
+    return y if y.ndim else y[None]
+
+
+class Growth(NamedTuple):
+    """An operator that gave more NaN than it did on a shorter input."""
+
+    key: tuple[str, int]  # its name, and how many calls of that name came before
+    layer: str
+
+    @property
+    def is_attention(self) -> bool:
+        return "bmm" in self.key[0] or "scaled_dot_product" in self.key[0]
+
+    @property
+    def is_local(self) -> bool:
+        """Whether its reach is bounded, however long the input is."""
+        return any(word in self.key[0] for word in ("conv", "pool", "pad", "upsample", "snake"))
+
+
+class StillGrowing(BaseException):
+    """Ends a call early. The model cannot catch it by accident."""
+
+
+def _attention(func: Any, args: Any, kwargs: Any) -> Any:
+    """With equal scores, attention averages the keys that the mask allows. So a second call tells which those are."""
+    query, key, value, *rest = args
+    marked = (key.isnan().any(-1) | value.isnan().any(-1))[..., None].expand_as(value).to(value.dtype).contiguous()
+    reached = func(torch.zeros_like(query), torch.zeros_like(key), marked, *rest, **kwargs)[0] > 0
+    result = func(query.nan_to_num(), key.nan_to_num(), value.nan_to_num(), *rest, **kwargs)
+    result[0].masked_fill_(reached | query.isnan().any(-1, keepdim=True), torch.nan)
+    return result
+
+
+class Marking:
+    """One call with a marked input. Where integers are involved, a call with the unmarked input comes first."""
+
+    def __init__(self, shorter: "Marking | None") -> None:
+        self.counts: dict[tuple[str, int], int] = {}  # of NaN, by operator
+        self.growth: Growth | None = None  # the first
+        self.widest_gap = 0.0  # the span of a dilated convolution, as a share of its input
+        self.largest = 0  # elements in one result
+        self.attends = False
+        self.roots: dict[nn.Module, None] = {}  # the outermost modules
+        self._earlier, self._suspect = (shorter.counts, shorter.growth) if shorter else ({}, None)
+        self._calls, self._from_integers, self._scores = Counter[str](), list[Tensor](), torch.Size()
+
+    @staticmethod
+    def _reads_integers(name: str, args: Any, result: Any) -> bool:
+        looks_up = name in ("embedding", "index", "index_select", "gather", "_to_copy")
+        floats = isinstance(result, Tensor) and result.is_floating_point()
+        return looks_up and floats and any(not each.is_floating_point() for each in tensors_in(args))
+
+    def unmarked(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
+        if self._reads_integers(name, args, result := func(*args, **kwargs)):
+            self._from_integers.append(result.clone())
+        return result
+
+    def _compute(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
+        if "scaled_dot_product" in name:
+            self.attends = True
+            return _attention(func, args, kwargs)
+        if name == "bmm":  # a weight of zero passes nothing on
+            reached = func((args[0] != 0).to(args[0].dtype), args[1].isnan().to(args[1].dtype)) > 0
+            result = func(args[0], args[1].nan_to_num()).masked_fill_(reached, torch.nan)
+        elif name == "_to_copy" and args[0].is_floating_point() and kwargs.get("dtype") in (torch.int32, torch.int64):
+            result = func(args[0].nan_to_num(), **kwargs)  # as an index, NaN would be out of range
+        else:
+            result = func(*args, **kwargs)
+        if "bmm" in name and result.shape[-1] == result.shape[-2]:
+            self._scores, self.attends = result.shape[-2:], True
+        if name in ("add", "add_", "baddbmm") and result.shape[-2:] == self._scores:
+            if isinstance(mask := args[name != "baddbmm"], Tensor) and result.ndim:
+                result.copy_(torch.where(mask <= _MASKED, mask, result))
+        elif self._from_integers and self._reads_integers(name, args, result):
+            result = result.masked_fill(result != self._from_integers.pop(0), torch.nan)
+        return result
+
+    def marked(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
+        result = self._compute(name, func, args, kwargs)
+        if name in ("convolution", "embedding"):
+            self.roots |= dict.fromkeys(running_modules()[-1:])
+        if name == "convolution" and (dilation := args[5][-1]) > 1:
+            self.widest_gap = max(self.widest_gap, dilation * (args[1].shape[-1] - 1) / args[0].shape[-1])
+        if func.is_view or not (outputs := tensors_in(result)) or outputs[0].shape[-2:] == self._scores:
+            return result
+        key = name, self._calls[name]
+        self._calls[name] += 1
+        self.counts[key] = count = int(outputs[0].isnan().sum())
+        self.largest = max(self.largest, outputs[0].numel() * bool(count))
+        if self.growth is None and count > self._earlier.get(key, count):
+            self.growth = Growth(key, _running_layer())
+            if self._suspect and self._suspect.key == key and not self.growth.is_local:
+                raise StillGrowing
+        return result
+
+
+class MarkingPadding(Marking):
+    """Marks no frames, but every value that a layer makes up beyond the ends of its input."""
+
+    def _compute(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
+        x, *rest = args or [None]
+        if name == "convolution" and x.ndim == 3:
+            weight, bias, (stride,), (padding,), (dilation,), transposed, *others = rest
+            extra = cdiv(dilation * (weight.shape[2] - 1), stride) + 1 if transposed else padding
+            padding = padding + extra * stride if transposed else 0
+            x = torch.constant_pad_nd(x, [extra, extra], torch.nan)
+            return func(x, weight, bias, [stride], [padding], [dilation], transposed, *others)
+        result, sides = super()._compute(name, func, args, kwargs), None
+        if name in ("constant_pad_nd", "reflection_pad1d", "replication_pad1d") and x.is_floating_point():
+            sides = [max(side, 0) for side in rest[0][:2]]
+        elif name == "workbench::snake" and args[5]:  # the alias-free one
+            sides = [ALIAS_FREE_HALO] * 2
+        if sides:
+            result[..., : sides[0]] = result[..., max(result.shape[-1] - sides[1], 0) :] = torch.nan
+        return result
+
+
+def _running_layer() -> str:
+    if not (modules := running_modules()):
+        return "the function itself"
+    path = next((path for path, part in modules[-1].named_modules() if part is modules[0]), "")
+    return f"{path} ({type(modules[0]).__name__})" if path else type(modules[0]).__name__
+
+
+def guess_input(model: Callable[[Tensor], Any]) -> Tensor | None:
+    """No frames, [1, C, 0], that the model's first convolution or embedding would take; or None."""
+
+    def stop_at_the_first_layer(name: str, func: Any, args: Any, kwargs: Any) -> Any:
+        if name == "convolution":
+            weight, transposed, groups = args[1], args[6], args[8]
+            found.append(weight.new_empty(1, len(weight) if transposed else weight.shape[1] * groups, 0))
+        if name == "embedding" and not x.is_floating_point():
+            found.append(x.new_empty(1, x.shape[1], 0, device=args[0].device))
+        if found:
+            raise StillGrowing
+        return func(*args, **kwargs)
+
+    found: list[Tensor] = []
+    for device in ["cpu", "cuda"][: 1 + torch.cuda.is_initialized()]:
+        for channels, dtype in [(1, torch.float32), *((codebooks, torch.int64) for codebooks in range(1, 33))]:
+            x = torch.ones(1, channels, 16, dtype=dtype, device=device)
+            with contextlib.suppress(Exception, StillGrowing), intercepting(x.device, stop_at_the_first_layer):
+                call_model(model, x)
+            if found:
+                return found[0]
+    return None

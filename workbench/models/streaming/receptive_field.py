@@ -1,0 +1,251 @@
+"""Measures a model's hop and receptive field, by calling it.
+
+A period is the shortest shift of the input that only shifts the output: one frame for a decoder, and one hop of
+samples for an encoder. Here the input's steps are called frames and the output's samples, for an encoder too.
+"""
+
+import bisect
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ... import runtime
+from ...kernels._common import cdiv
+from .probe import Growth, Marking, MarkingPadding, StillGrowing, call_model, intercepting
+
+MAX_ATTENTION = 2048  # periods, each way. Attention that reaches further counts as unbounded
+_MAX_VALUES = 1 << 23  # in an input that we make
+_EDGE = 16  # periods
+_TOO_SHORT = (RuntimeError, ValueError, IndexError, AssertionError)  # what models raise for that
+
+
+class Inexact(ValueError):
+    """A part of the model's output cannot be computed from a part of its input."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"this model cannot be run exactly in parts: {reason}")
+        self.reason = reason
+
+
+class ReceptiveField(NamedTuple):
+    period: int  # frames
+    hop: int  # samples in a period
+    delay: int  # the last so many samples of whole periods still depend on later frames
+    settling: int  # the first so many samples of a call depend on earlier frames, if there are any
+    least: int  # periods before which nothing is final
+    largest: int  # elements in the largest intermediate, for one period
+    draws_noise: bool
+    attends: bool
+    tolerance: float  # for `mismatches`
+    empty: Tensor  # the output for one clip, with no samples
+
+    @property
+    def lookahead(self) -> int:
+        return cdiv(self.delay, self.hop) * self.period
+
+    @property
+    def span(self) -> int:
+        """The most periods that a call needs beside those whose samples it yields."""
+        return max(cdiv(self.delay + self.settling + self.hop - 1, self.hop), self.least)
+
+    def final(self, frames: int) -> int:
+        """The samples that no later frame can change."""
+        return max(periods * self.hop - self.delay, 0) if (periods := frames // self.period) >= self.least else 0
+
+    def start(self, frames: int) -> int:
+        """The period from which a call must start, to yield the samples that are not final after so many frames."""
+        return max(min((self.final(frames) - self.settling) // self.hop, frames // self.period - self.least), 0)
+
+
+def random_frames(like: Tensor, frames: int) -> Tensor:
+    """Positive, in case the model takes a logarithm. Codes are 0 or 1, which every codebook has."""
+    values = torch.rand(*like.shape[:-1], frames, generator=torch.Generator().manual_seed(0), device="cpu")
+    return (values + 0.01 if like.is_floating_point() else values.round()).to(like.device, like.dtype)
+
+
+def mismatches(found: Tensor, expected: Tensor, tolerance: float) -> Tensor:
+    """For each sample, whether it differs by more than rounding."""
+    found, expected = (each.reshape(-1, each.shape[-1]) for each in (found, expected))
+    if not expected.is_floating_point():  # rounding may flip a code now and then
+        return (found != expected).float().mean(0) > 0.5
+    found, expected = found.float(), expected.float()
+    level = (expected - expected.mean(1, keepdim=True)).square().mean().sqrt() + 0.1 * expected.abs().mean()
+    return ~((found - expected).square().mean(0).sqrt() <= tolerance * level)
+
+
+def _leading(flags: Tensor) -> int:
+    return int(flags.int().cumprod(0).sum())
+
+
+def _unbounded(growth: Growth | None) -> Inexact:
+    if growth is None:
+        return Inexact("its output depends on the whole clip")
+    if growth.is_attention:
+        return Inexact(f"the attention in {growth.layer} reaches more than {MAX_ATTENTION} frames, or has no limit")
+    return Inexact(f"{growth.layer} depends on the whole clip or on all its past, as a norm or a recurrent layer does")
+
+
+class _Measurer:
+    def __init__(self, model: Callable[[Tensor], Any], like: Tensor) -> None:
+        self.model, self.like, self.noise = model, like[:1], list[list[tuple[int, str]]]()
+        self.channels = max(self.like.shape[:-1].numel(), 1)
+        self.dtypes, self.empty = {like.dtype}, like
+        self.shortest, self.samples_per_frame = 0, 0.0  # a length that the model takes, and a rough hop
+
+    def call(self, x: Tensor) -> Tensor:
+        with intercepting(x.device) as noise:
+            y = call_model(self.model, x.clone(memory_format=torch.contiguous_format))
+        self.noise.append(noise)
+        self.dtypes.add(y.dtype)
+        self.empty = y.new_empty(*y.shape[:-1], 0)
+        return y
+
+    def frames_per_step(self) -> int:
+        """The frames between one increase of the output's length and the next."""
+        length = functools.cache(lambda frames: self.call(random_frames(self.like, frames)).shape[-1])
+        limit, frames = max((1 << 18) // self.channels, 256), 2
+        while True:
+            try:
+                length(frames)
+                break
+            except _TOO_SHORT:  # or else wrong at any length
+                if (frames := 2 * frames) > limit:
+                    raise
+
+        def next_increase(start: int) -> int:
+            reach = 1
+            while length(start + reach) <= length(start):
+                if (reach := 2 * reach) > limit:
+                    raise Inexact("the last axis of its output does not grow with the last axis of its input")
+            return bisect.bisect(range(start + reach), length(start), lo=start + reach // 2, key=length)
+
+        first = next_increase(frames)
+        step = next_increase(first) - first
+        self.shortest = first
+        self.samples_per_frame = (length(first + 4 * step) - length(first)) / (4 * step)
+        return step
+
+    def _changed(self, x: Tensor, marked: slice, marking: Marking) -> Tensor:
+        """For each sample, whether it depends on the marked frames."""
+        expected = self.empty
+        if not (x.is_floating_point() and self.empty.is_floating_point()):
+            with intercepting(x.device, marking.unmarked):
+                expected = call_model(self.model, x.clone())
+        x[..., marked] = torch.nan if x.is_floating_point() else 1 - x[..., marked]
+        with intercepting(x.device, marking.marked):
+            y = call_model(self.model, x)
+        changed = y.isnan() if y.is_floating_point() else y != expected
+        return changed.reshape(-1, y.shape[-1]).any(0)
+
+    def reach(self, period: int, width: int = 1) -> tuple[int, int, int, int, Marking]:
+        """Marks `width` periods, in an input that is made longer until the mark stays clear of both ends.
+
+        Returns the periods before the mark and in all, and the first and last sample that it reaches.
+        """
+        sides, touches, marking = [max(_EDGE, cdiv(self.shortest, period))] * 2, [True, True], None
+        while True:
+            x, marking = random_frames(self.like, sum(sides) * period), Marking(marking)
+            try:
+                changed = self._changed(x, slice(sides[0] * period, (sides[0] + width) * period), marking)
+            except StillGrowing:
+                assert marking.growth
+                if not marking.growth.is_attention or max(sides) > MAX_ATTENTION:
+                    raise _unbounded(marking.growth) from None
+            else:
+                first, after = _leading(~changed), _leading(~changed.flip(0))
+                # A dilated convolution's tap may have stepped over an end without touching it.
+                touches = [gap <= marking.widest_gap * len(changed) for gap in (first, after)]
+                if not any(touches):
+                    if first == len(changed) and width == 1:  # a stride may skip a whole frame
+                        return self.reach(period, _EDGE // 2)
+                    if first == len(changed):
+                        raise Inexact("its output does not depend on its input in a way that can be measured")
+                    return sides[0], sum(sides), first, len(changed) - after - 1, marking
+            if 2 * x.numel() > _MAX_VALUES:
+                raise _unbounded(marking.growth)
+            sides = [side << touch for side, touch in zip(sides, touches, strict=True)]
+
+    def tolerance(self, roots: list[nn.Module]) -> float:
+        device = self.like.device.type
+        dtypes = self.dtypes | {parameter.dtype for root in roots for parameter in root.parameters()}
+        dtypes |= {torch.get_autocast_dtype(device)} if torch.is_autocast_enabled(device) else set()
+        tf32 = device == "cuda" and runtime.convolutions_allow_tf32()
+        return 0.15 if torch.bfloat16 in dtypes else 0.02 if torch.float16 in dtypes or tf32 else 2e-4
+
+    def find_period(self, step: int, span: int, tolerance: float) -> int:
+        """It is a multiple of `step` in a model that downsamples and then upsamples again."""
+        x = random_frames(self.like, (span + 64 + _EDGE) * step)
+        whole = functools.cache(lambda frames: self.call(x[..., :frames]))
+        for multiple in [*range(1, _EDGE + 1), 32, 64]:
+            y = whole(frames := (span + max(multiple, _EDGE) + _EDGE) * step)
+            shifted, tail = self.call(x[..., multiple * step : frames]), cdiv(y.shape[-1] * _EDGE * step, 2 * frames)
+            if mismatches(shifted[..., -tail:], y[..., -tail:], tolerance).float().mean() < 0.25:
+                return multiple * step
+        hint = "; it may need model.eval()"
+        raise Inexact(f"its output changes with the position in the clip or the clip's length, or is random{hint}")
+
+    def check_edges(self, field: ReceptiveField) -> ReceptiveField:
+        """Padding can matter where the frames beyond it would not, as when a layer pads what an earlier one cropped."""
+        period, hop, periods = field.period, field.hop, 2 * max(field.delay, field.settling) // field.hop + 3 * _EDGE
+        y = self.call(x := random_frames(self.like, periods * period))
+        padded = self._changed(x.clone(), slice(0), MarkingPadding(None))
+        if not padded[middle := len(padded) // 2]:  # or else some padding is not along time
+            settling = middle - _leading(~padded[:middle].flip(0))
+            final = middle + _leading(~padded[middle:])
+            field = field._replace(
+                settling=max(field.settling, settling), delay=max(field.delay, periods * hop - final)
+            )
+
+        def wrong(start: int, stop: int, first: int, last: int) -> Tensor:
+            """Of the samples `first` to `last` of a call on those periods."""
+            found = self.call(x[..., start * period : stop * period])[..., first:last]
+            return mismatches(found, y[..., start * hop + first :][..., : found.shape[-1]], field.tolerance)
+
+        start = wrong(1, periods, field.settling, y.shape[-1])
+        end = wrong(0, periods - _EDGE, 0, field.final((periods - _EDGE) * period))
+        if max(start.float().mean(), end.float().mean()) > 0.5:
+            raise Inexact("its output changes with the clip's length")
+        near = [flags[: len(flags) // 2] for flags in (start, end.flip(0))]
+        extra = [len(flags) - _leading(~flags.flip(0)) for flags in near]  # up to the innermost wrong sample
+        field = field._replace(settling=field.settling + extra[0], delay=field.delay + extra[1])
+        return field._replace(least=self._least(field, x, y))
+
+    def _least(self, field: ReceptiveField, x: Tensor, y: Tensor) -> int:
+        """A reflection at the start reads later frames than the first sample otherwise would."""
+        period, hop = field.period, field.hop
+        for least in range(field.delay // hop + 1, x.shape[-1] // period):
+            try:
+                samples = least * hop - field.delay
+                found = self.call(x[..., : least * period])[..., :samples]
+            except _TOO_SHORT:
+                continue
+            padded = torch.cat([found, y[..., found.shape[-1] :]], -1)  # so that the level is the whole signal's
+            if found.shape[-1] == samples and not mismatches(padded, y, field.tolerance).any():
+                return least
+        raise Inexact("the start of its output depends on the end of the clip")
+
+
+def measure(model: Callable[[Tensor], Any], like: Tensor) -> tuple[ReceptiveField, list[nn.Module]]:
+    """For inputs of the channels, type and device of `like`. Also returns the outermost modules that it calls."""
+    measurer = _Measurer(model, like)
+    step = measurer.frames_per_step()
+    before, periods, first, last, marking = measurer.reach(step)
+    for (size, layer), (later_size, _) in zip(measurer.noise[0], measurer.noise[-1], strict=False):
+        if size == later_size:
+            raise Inexact(f"{layer} draws random values that hold for the whole clip")
+    roots = list(marking.roots)
+    tolerance = measurer.tolerance(roots)
+    period = measurer.find_period(step, math.ceil((last - first) / measurer.samples_per_frame / step), tolerance)
+    if period != step:
+        before, periods, first, last, marking = measurer.reach(period)
+    few = cdiv(measurer.shortest, period) + 4
+    shorter, longer = (measurer.call(random_frames(measurer.like, n * period)).shape[-1] for n in (few, few + 1))
+    hop = longer - shorter
+    delay, settling = max(before * hop - first, few * hop - shorter, 0), max(last + 1 - (before + 1) * hop, 0)
+    sizes = period, hop, delay, settling, 0, cdiv(marking.largest, periods)
+    field = ReceptiveField(*sizes, any(measurer.noise), marking.attends, tolerance, measurer.empty)
+    return measurer.check_edges(field), roots
