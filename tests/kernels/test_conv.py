@@ -122,7 +122,12 @@ def test_activations_keep_their_relative_accuracy_and_nan(where, activation):
 
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize(
-    "config", [{"tile": 32, "block_t": 64, "block_n": 32, "block_k": 16}, {"block_t": 256, "block_n": 128, "warps": 8}]
+    "config",
+    [
+        {"tile": 32, "block_t": 64, "block_n": 32, "block_k": 16},
+        {"block_t": 256, "block_n": 128, "warps": 8},
+        {"block_n": 96},
+    ],
 )
 def test_tiles_meet_without_a_seam(where, config, transposed):
     x, weight = operands(where, (1, 4, 601), 100, 7, transposed=transposed)

@@ -132,7 +132,8 @@ def conv_launch(dtype=torch.float16, channels=384, groups=1, length=1000, tf32=F
         torch.empty(channels, channels // groups, 7),
     )
     packed = tiling.pack(weight.to(dtype), weights.Geometry(groups=groups, **geometry))._replace(tf32=tf32)
-    return gpu.make_launch(x, packed, 0, 0, op.Epilogue(), x, x, tiling.default_config(packed, architecture))
+    card = gpu.Card(architecture, 1, {"sm_90": 227, "sm_80": 163}.get(architecture, 64) << 10)
+    return gpu.make_launch(x, packed, 0, 0, op.Epilogue(), x, x, tiling.default_config(packed, architecture), card)
 
 
 @each_card

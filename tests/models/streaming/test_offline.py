@@ -33,6 +33,7 @@ def test_tiles_equal_one_call_and_keep_to_their_size(device, name, fast, frames,
     assert ("running:" in capsys.readouterr().err) == (frames > max_frames)
 
 
+@pytest.mark.matrix
 def test_the_default_tile_bounds_memory(python):
     script = """
         import resource, torch, workbench as wb
@@ -46,6 +47,14 @@ def test_the_default_tile_bounds_memory(python):
         torch.testing.assert_close(y[..., -50_000:], model(x[..., -50_001:])[..., 1:])
     """
     python(script)
+
+
+def test_the_default_tile_follows_the_widest_layer(monkeypatch):
+    monkeypatch.setitem(offline._MAX_ELEMENTS, "cpu", 6400)
+    model, sizes = nn.Sequential(nn.ConvTranspose1d(1, 16, 4, 4), nn.Conv1d(16, 1, 3)), []
+    model[0].register_forward_hook(lambda module, given, y: sizes.append(y.numel()))
+    wb.run_tiled(model, torch.randn(1, 1, 1000))
+    assert max(sizes) == 6400
 
 
 @pytest.mark.skipif(not GPU, reason="needs a GPU")

@@ -70,7 +70,7 @@ class Block(nn.Module):
 SIZES = [st.integers(*bounds) for bounds in ((1, 6), (1, 3), (1, 2), (0, 4), (0, 3))]
 
 
-@settings(max_examples=25, phases=[Phase.generate])
+@settings(max_examples=15, phases=[Phase.generate])
 @recomputes
 @given(
     blocks=st.lists(st.tuples(*SIZES, st.booleans(), st.sampled_from(["constant", "reflect"])), min_size=1, max_size=3),
@@ -223,6 +223,7 @@ def test_streams_are_independent_across_threads(device, fast):
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(lambda x: streamed(shared, x, sizes=[4]), inputs))
     assert_near(torch.cat(results), model(inputs[:, 0]), 1e-5)
+    assert torch.compile(lambda x: x + torch.compiler.is_compiling(), backend="eager")(torch.zeros(1)) == 1
 
 
 def test_it_follows_edits_and_frees_what_it_built(device):

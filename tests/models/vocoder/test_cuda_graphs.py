@@ -10,10 +10,12 @@ import torch
 import workbench as wb
 from tests.conftest import GPU
 from tests.helpers import assert_near
+from tests.models.vocoder import test_codecs
 from tests.models.vocoder.small import Layer, seeded, small
 from tests.models.vocoder.test_engine import twins
 from tests.models.vocoder.test_tracer import TRACED, UNRECORDABLE, build
 from workbench import runtime
+from workbench.bench.suites.codecs import inputs_for
 from workbench.kernels._common.torch_internals import tensors_in
 from workbench.models._common import cuda_graphs
 from workbench.models.vocoder import engine, recorder
@@ -55,7 +57,9 @@ def replays(device, monkeypatch):
         def with_a_pool(self, *args, **kwargs):
             create(self, *args, **kwargs)
             self.pool = SimulatedPool()
-            self._last_use = SimpleNamespace(wait=list, record=list, synchronize=list)
+            self._last_use = SimpleNamespace(
+                wait=lambda stream: None, record=lambda stream=None: None, synchronize=list
+            )
 
         def reporting_syncs(self, func, args, kwargs):
             self._host_steps += func.__name__ in ("__bool__", "nonzero")
@@ -141,7 +145,7 @@ class TestOnAGpu:
         assert (len(runtime.compilations), used[-1]) == (compiled, used[-41])
 
     @pytest.mark.parametrize("leave", [lambda model, patch: patch.undo(), lambda model, patch: model.cpu()])
-    def test_its_memory_is_given_back(self, device, leave):
+    def test_its_memory_is_given_back(self, device, leave, replays):
         def in_graphs():
             gc.collect()
             torch.cuda.empty_cache()
@@ -153,6 +157,16 @@ class TestOnAGpu:
         assert in_graphs() > before
         leave(model, patch)
         assert in_graphs() == before
+
+    @pytest.mark.parametrize("name", ["Qwen3-Omni", "Mimi"])
+    def test_a_transformer_is_captured_with_the_rest(self, device, name, runs):
+        codec = test_codecs.build(name, device)
+        wb.accelerate(fast := codec.copy())
+        inputs = inputs_for(codec, 20, device, torch.float32)
+        assert_near([codec.run(fast, inputs) for _ in range(5)][-1], codec.run(codec.model, inputs), 2e-5)
+        assert not any(node.needs_host for node in runs[-1].graph.nodes)
+        assert [bool(entry.graphed._graph) for entry in runs[-1].graphs.entries.values()] == [True]
+        assert torch.backends.cuda.cudnn_sdp_enabled()
 
     def test_inside_the_callers_own_graph(self, device):
         stock, fast, x = twins("BigVGAN", device)

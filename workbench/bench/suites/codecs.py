@@ -1,5 +1,6 @@
 """`workbench bench codecs`: other people's vocoders and codecs, accelerated, against eager and `torch.compile`."""
 
+import contextlib
 import functools
 import random
 import tempfile
@@ -132,9 +133,15 @@ def cases(name: str, device: torch.device, dtype: torch.dtype, *, quick: bool = 
         times: dict[str, list[float]] = {key: [] for key in [*contenders, "length repeated"]}
         for example in examples:
             for key, each in contenders.items():
-                times[key] += wall_times(functools.partial(each, example), device, 1)
+                if key != "torch.compile":
+                    times[key] += wall_times(functools.partial(each, example), device, 1)
+                else:  # a length at which it would compile again, for half a minute, is not counted against it
+                    with contextlib.suppress(RuntimeError), torch.compiler.set_stance("fail_on_recompile"):
+                        times[key] += wall_times(functools.partial(each, example), device, 1)
             times["length repeated"].append(wall_times(functools.partial(ours["workbench"], example), device, 4)[-1])
-        timings = {key: summary(samples) for key, samples in times.items()}
+        if len(times.get("torch.compile", examples)) < 3:
+            left_out["torch.compile"] = "it compiles again for most lengths"
+        timings = {key: summary(samples) for key, samples in times.items() if key not in left_out}
         yield case(f"{name}, a new length on every call, about", inputs(8), timings, left_out)
 
 

@@ -61,8 +61,8 @@ def card_of(device: torch.device) -> Card:
     """As Triton sees it, which under ZLUDA is the real card."""
     if device.type != "cuda" or runtime.interpreting():
         return Card("sm_90", 1, 1 << 16)
-    target = _device_target(device.index)
-    properties = active_driver().utils.get_device_properties(device.index)
+    index = torch.cuda.current_device() if device.index is None else device.index
+    target, properties = _device_target(index), active_driver().utils.get_device_properties(index)
     architecture = f"sm_{target.arch}" if target.backend == "cuda" else target.arch
     return Card(architecture, properties["multiprocessor_count"], properties["max_shared_mem"])
 
@@ -70,7 +70,7 @@ def card_of(device: torch.device) -> Card:
 @functools.cache
 def supports_pdl(device: torch.device) -> bool:
     """Whether programmatic dependent launch (PDL), which overlaps a kernel with the previous one, is available."""
-    if device.type != "cuda" or torch.version.hip or runtime.under_zluda(device):
+    if device.type != "cuda" or torch.version.hip or runtime.under_zluda(device) or runtime.interpreting():
         return False
     versions = [tuple(map(int, text.split(".")[:2])) for text in (triton.__version__, torch.version.cuda or "0")]
     return versions[0] >= (3, 6) and versions[1] >= (12, 3) and torch.cuda.get_device_capability(device) >= (9, 0)

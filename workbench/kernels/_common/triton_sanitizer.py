@@ -60,7 +60,7 @@ class Sanitizer:
         args = list(signature.bind(*given, **keywords).args if keywords else given)
         pointers = args[pointers_at].data.astype(np.int64)
         size = max(args[pointers_at].get_element_ty().primitive_bitwidth // 8, 1)
-        active = outside = np.ones(pointers.shape, bool) if mask_at is None else args[mask_at].data.astype(bool)
+        active = outside = np.ones(pointers.shape, bool) if mask_at is None else np.array(args[mask_at].data, bool)
         self._has_atomics |= verb == "updates"
         for span in self._spans:
             if (inside := outside & (pointers >= span.start) & (pointers + size <= span.end)).any():

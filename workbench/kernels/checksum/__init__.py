@@ -3,7 +3,7 @@
 Each 32-bit word is weighted by a scrambled form of its position, so moving or negating values changes the sum too.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -20,9 +20,12 @@ class Checksum:
     def __init__(self, tensors: Sequence[Tensor], device: torch.device, backend: str) -> None:
         self._tensors, self._device, self._backend = tensors, device, backend
         self._addresses: list[int] | None = None
+        self._done: torch.cuda.Event | None = None
 
     def _locate(self) -> None:
         """A kernel reads the storages through a table of (address, bytes). Any that it cannot read are copied."""
+        if self._done:  # the last sums must arrive before their memory is freed
+            self._done.synchronize()
         blocks, self._copied = list[tuple[int, int]](), list[Tensor]()
         for storage in {(t.device, (s := t.untyped_storage()).data_ptr()): s for t in self._tensors}.values():
             at, size = storage.data_ptr(), storage.nbytes()
@@ -30,22 +33,25 @@ class Checksum:
                 blocks += [(at + start, min(BLOCK, size - start)) for start in range(0, size, BLOCK)]
             else:
                 self._copied.append(torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage))
-        self._blocks = torch.tensor(blocks, dtype=torch.int64, device=self._device).view(-1, 2)
+        table = torch.tensor(blocks, dtype=torch.int64, device=self._device).view(-1, 2)
+        # A GPU writes its sums straight to pinned memory, except under ZLUDA, where that is turned off.
+        pinned = self._device.type == "cuda" and not runtime.under_zluda(self._device)
+        self._sums = torch.empty(
+            len(table), dtype=torch.int64, device="cpu" if pinned else self._device, pin_memory=pinned
+        )
+        self._done = torch.cuda.Event() if pinned else None
+        self._hash = load_backend(__name__, self._backend).bind(table, self._sums) if blocks else lambda: None
 
-    def start(self) -> Callable[[], list[bytes]]:
-        """Returns a function that waits for the checksum, and not for any work that was queued after it."""
+    def start(self) -> None:
         if (addresses := list(map(Tensor.data_ptr, self._tensors))) != self._addresses:
             self._locate()
             self._addresses = addresses
-        sums, done = self._blocks.new_empty(len(self._blocks)), None
-        if len(sums):
-            load_backend(__name__, self._backend).hash_blocks(self._blocks, sums)
-        if sums.is_cuda and not runtime.under_zluda(self._device):  # where pinned memory is turned off
-            sums, done = sums.to("cpu", non_blocking=True), torch.cuda.current_stream(self._device).record_event()
+        self._hash()
+        if self._done:
+            self._done.record(torch.cuda.current_stream(self._device))
 
-        def result() -> list[bytes]:
-            if done:
-                done.synchronize()
-            return [each.numpy(force=True).tobytes() for each in (sums, *self._copied)]
-
-        return result
+    def result(self) -> list[bytes]:
+        """It waits for the checksum, and not for any work that was queued after `start`."""
+        if self._done:
+            self._done.synchronize()
+        return [each.numpy(force=True).tobytes() for each in (self._sums, *self._copied)]

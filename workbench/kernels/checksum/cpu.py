@@ -1,5 +1,7 @@
 """The checksum in Numba."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import numba
@@ -38,7 +40,6 @@ def _hash_blocks(first: int, last: int, blocks: np.ndarray, sums: np.ndarray) ->
         sums[index] += _hash(numba.carray(_pointer(address + size // 4 * 4), size % 4, np.uint8))
 
 
-def hash_blocks(blocks: Tensor, sums: Tensor) -> None:
-    table = blocks.numpy()
-    work = int(table[:, 1].sum()) // 4
-    parallel_for("checksum", _hash_blocks, len(table), work, table, sums.numpy().view(uint64), openmp=True)
+def bind(blocks: Tensor, sums: Tensor) -> Callable[[], None]:
+    arguments = len(blocks), int(blocks[:, 1].sum()) // 4, blocks.numpy(), sums.numpy().view(uint64)
+    return functools.partial(parallel_for, "checksum", _hash_blocks, *arguments, openmp=True)

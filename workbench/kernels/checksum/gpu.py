@@ -1,5 +1,8 @@
 """The checksum in Triton. One launch reads every tensor, as each program looks up its own address."""
 
+import functools
+from collections.abc import Callable
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -36,5 +39,5 @@ def make_launch(blocks: Tensor, sums: Tensor) -> Launch:
     return Launch(checksum_kernel, len(sums), (blocks, sums), (), (WORDS,), 8)
 
 
-def hash_blocks(blocks: Tensor, sums: Tensor) -> None:
-    make_launch(blocks, sums).run()
+def bind(blocks: Tensor, sums: Tensor) -> Callable[[], None]:
+    return functools.partial(make_launch(blocks, sums).bind(), blocks, sums)

@@ -7,7 +7,6 @@ Lengths, channel counts, the geometry and the parts of the epilogue are all run-
 share a handful of compiled kernels, and a new length needs none.
 """
 
-import contextlib
 from typing import NamedTuple
 
 import torch
@@ -18,8 +17,9 @@ from torch import Tensor
 
 from ... import runtime
 from .._common import cdiv
-from .._common.launch import Launch, card_of, placeholder
+from .._common.launch import Card, Launch, card_of, placeholder, supports_pdl
 from .._common.layout import channels_last
+from .._common.triton_utils import pdl_wait
 from .._common.validation import Config
 from ..snake.gpu import activate
 from . import reference
@@ -63,6 +63,17 @@ def _activate(
 
 
 @triton.jit
+def _dot(x: tl.tensor, w: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    if PRECISION == TF32:
+        total = tl.dot(x, w, total, input_precision="tf32")
+    elif PRECISION == WIDENED:
+        total = tl.dot(x.to(tl.float32), w.to(tl.float32), total, input_precision="ieee")
+    else:
+        total = tl.dot(x, w, total, input_precision="ieee")
+    return total
+
+
+@triton.jit
 def _halves(tile: tl.tensor) -> tl.tuple:
     """The left and the right half of its columns."""
     return tl.split(tl.permute(tl.reshape(tile, [tile.shape[0], 2, tile.shape[1] // 2]), [0, 2, 1]))
@@ -89,13 +100,17 @@ def conv_kernel(
     masked: tl.int32,
     MODE: tl.constexpr, PRECISION: tl.constexpr, FAST_SINE: tl.constexpr, IN_WIDTH: tl.constexpr,
     OUT_WIDTH: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-    NUM_THREADS: tl.constexpr, USE_PTX: tl.constexpr,
+    EXTRA_N: tl.constexpr, PARTS: tl.constexpr, USE_PDL: tl.constexpr, NUM_THREADS: tl.constexpr, USE_PTX: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Channel counts come as a number of vectors times a width, which tells the compiler how wide a load may be."""
+    """Channel counts come as a number of vectors times a width, which tells the compiler how wide a load may be.
+
+    Triton's tiles are powers of two. So 96 columns, as many vocoders have, are BLOCK_N = 64 and EXTRA_N = 32.
+    """
+    pdl_wait(USE_PDL)
     in_channels, out_channels = in_vectors * IN_WIDTH, out_vectors * OUT_WIDTH
     columns = phases * out_channels
-    column_blocks = (columns + BLOCK_N - 1) // BLOCK_N
-    first_column = tl.program_id(0) % column_blocks * BLOCK_N
+    column_blocks = (columns + BLOCK_N + EXTRA_N - 1) // (BLOCK_N + EXTRA_N)
+    first_column = tl.program_id(0) % column_blocks * (BLOCK_N + EXTRA_N)
     column = first_column + tl.arange(0, BLOCK_N)
     clip = tl.program_id(0) // column_blocks // row_blocks
     first_row = tl.program_id(0) // column_blocks % row_blocks * BLOCK_T
@@ -116,6 +131,10 @@ def conv_kernel(
         depth = taps * in_channels
         # Columns past the end repeat the last one, and are not stored.
         weight_ptrs = w_ptr + (tl.minimum(column, columns - 1).to(tl.int64) * depth)[None, :]
+        if EXTRA_N > 0:
+            extra = tl.zeros([BLOCK_T, EXTRA_N], tl.float32)
+            extra_column = tl.minimum(first_column + BLOCK_N + tl.arange(0, EXTRA_N), columns - 1)
+            extra_ptrs = w_ptr + (extra_column.to(tl.int64) * depth)[None, :]
         for done in range(0, depth, BLOCK_K):
             j = tl.multiple_of(done, BLOCK_K) + tl.arange(0, BLOCK_K)  # tap · in_channels + channel
             tap = j // in_channels
@@ -125,11 +144,11 @@ def conv_kernel(
             w = tl.load(weight_ptrs + j[:, None], mask=(j < depth)[:, None], other=0.0)
             if PRECISION == TF32:  # tensor cores would truncate x, and that bias adds up over a model's layers
                 x = tl.inline_asm_elementwise("cvt.rna.tf32.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
-                v = tl.dot(x, w, v, input_precision="tf32")
-            elif PRECISION == WIDENED:
-                v = tl.dot(x.to(tl.float32), w.to(tl.float32), v, input_precision="ieee")
-            else:
-                v = tl.dot(x, w, v, input_precision="ieee")
+            v = _dot(x, w, v, PRECISION)
+            if EXTRA_N > 0:
+                extra = _dot(
+                    x, tl.load(extra_ptrs + j[:, None], mask=(j < depth)[:, None], other=0.0), extra, PRECISION
+                )
     else:
         channel = column % out_channels
         for k in range(taps):
@@ -141,12 +160,14 @@ def conv_kernel(
             v += term
 
     # The epilogue takes a large tile in parts. A loop over them keeps it in fewer registers, and compiles much faster.
-    PARTS: tl.constexpr = 4 if BLOCK_N >= 128 else 2 if BLOCK_N == 64 and MODE == DENSE else 1
-    PART_N: tl.constexpr = BLOCK_N // PARTS
+    PART_N: tl.constexpr = (BLOCK_N + EXTRA_N) // PARTS
     if PARTS == 4:
         front, back = _halves(v)
         v0, v1 = _halves(front)
         v2, v3 = _halves(back)
+    elif PARTS == 3:
+        v0, v1 = _halves(v)
+        v2 = extra
     elif PARTS == 2:
         v0, v1 = _halves(v)
     else:
@@ -177,8 +198,9 @@ def conv_kernel(
         tl.store(y_ptr + base + at, _activate(y, activation, slope, alpha, gain, FAST_SINE & USE_PTX), mask=live)
         if PARTS > 1:  # registers cannot be indexed at run time, so the next part moves up
             v0 = v1
-        if PARTS == 4:
+        if PARTS > 2:
             v1 = v2
+        if PARTS > 3:
             v2 = v3
 
 
@@ -189,17 +211,16 @@ class _Tiling(NamedTuple):
     column_blocks: int
     vectors: tuple[int, int]
     constants: tuple[int, ...]
-    warps: int
-    stages: int
+    options: tuple[int, tuple[int, ...], bool, int]  # the last fields of a Launch
 
 
-def _tiling(weight: PackedWeight, dtype: torch.dtype, config: Config, shared_bytes: int) -> _Tiling:
-    """The pipeline gets fewer stages if they would not fit `shared_bytes`."""
+def _tiling(weight: PackedWeight, dtype: torch.dtype, config: Config, card: Card, use_pdl: bool) -> _Tiling:
+    """The pipeline gets fewer stages if they would not fit the card's shared memory."""
     mode = DEPTHWISE if weight.depthwise else DENSE if weight.taps else POINTWISE
     columns, precision = weight.phases * weight.out_channels, TF32 if weight.tf32 else NATIVE
     if mode is DENSE:
         block_t, block_n, block_k, warps = (config[key] for key in ("block_t", "block_n", "block_k", "warps"))
-        stages = max(1, min(config["stages"], shared_bytes // ((block_t + block_n) * block_k * dtype.itemsize)))
+        stages = max(1, min(config["stages"], card.shared_bytes // ((block_t + block_n) * block_k * dtype.itemsize)))
         if dtype == torch.bfloat16 and runtime.interpreting():  # its `dot` takes bfloat16 for integers
             precision = WIDENED
     else:
@@ -207,8 +228,10 @@ def _tiling(weight: PackedWeight, dtype: torch.dtype, config: Config, shared_byt
     in_width, out_width = (load_width(channels, dtype) for channels in (weight.in_channels, weight.out_channels))
     vectors = weight.in_channels // in_width, weight.out_channels // out_width
     fast_sine = weight.tf32 or dtype != torch.float32  # the hardware's sine is less exact only than float32
-    constants = (mode.value, precision.value, fast_sine, in_width, out_width, block_t, block_n, block_k)
-    return _Tiling(block_t, cdiv(columns, block_n), vectors, constants, warps, stages)
+    parts, extra = min(block_n // 32, 4) if mode is DENSE else 1, 32 * (block_n == 96)
+    tile = block_t, block_n - extra, block_k, extra, parts
+    constants = (mode.value, precision.value, fast_sine, in_width, out_width, *tile, use_pdl)
+    return _Tiling(block_t, cdiv(columns, block_n), vectors, constants, (warps, _ALIGNED, use_pdl, stages))
 
 
 def _launch(
@@ -236,14 +259,15 @@ def _launch(
         int(lengths is not None),
     )  # fmt: skip
     grid = batch * row_blocks * tiling.column_blocks
-    return Launch(conv_kernel, grid, tensors, scalars, tiling.constants, tiling.warps, _ALIGNED, False, tiling.stages)
+    return Launch(conv_kernel, grid, tensors, scalars, tiling.constants, *tiling.options)
 
 
 def make_launch(
     x: Tensor, weight: PackedWeight, left: int, crop: int, epilogue: Epilogue, y: Tensor, kept: Tensor, config: Config,
-    shared_bytes: int = 1 << 16,
+    card: Card | None = None,
 ) -> Launch:  # fmt: skip
-    return _launch(_tiling(weight, x.dtype, config, shared_bytes), x, weight, left, crop, epilogue, y, kept)
+    tiling = _tiling(weight, x.dtype, config, card or card_of(x.device), supports_pdl(x.device))
+    return _launch(tiling, x, weight, left, crop, epilogue, y, kept)
 
 
 def _cudnn_product(x: Tensor, weight: PackedWeight, left: int, crop: int, length: int) -> Tensor:
@@ -258,26 +282,26 @@ def _cudnn_product(x: Tensor, weight: PackedWeight, left: int, crop: int, length
     return channels_last(y[:, :, 0].mT.reshape(len(x), -1, weight.out_channels)[:, crop : crop + length].mT)
 
 
-_tilings: dict[tuple[object, ...], tuple[_Tiling, _Tiling, int]] = {}
+_tilings: dict[tuple[object, ...], tuple[list[_Tiling], int]] = {}
 
 
-def _load_tilings(x: Tensor, weight: PackedWeight, config: Config) -> tuple[_Tiling, _Tiling, int]:
-    """For short and for long signals, and the number of outputs from which a signal is long.
+def _load_tilings(x: Tensor, weight: PackedWeight, config: Config) -> tuple[list[_Tiling], int]:
+    """For short, medium and long signals; and the outputs that give each multiprocessor 64 × 64 of them.
 
-    Both are compiled now, so that no later length stops to compile.
+    All are compiled now, so that no later length stops to compile.
     """
-    card = card_of(x.device)
-
-    def load(short: bool) -> _Tiling:
-        settings = {**default_config(weight, card.architecture, short), **config}
-        tiling = _tiling(weight, x.dtype, settings, card.shared_bytes)
-        _launch(tiling, x, weight, 0, 0, Epilogue(), x, x).load()
-        return tiling
-
-    small = large = load(short=True)
-    with contextlib.suppress(runtime.BackendError):  # how much shared memory it takes depends on Triton's version
-        large = load(short=False)
-    return small, large, card.multiprocessors * 64 * 64
+    card, tilings = card_of(x.device), list[_Tiling]()
+    for size in ("short", "medium", "long"):
+        settings = {**default_config(weight, card.architecture, size), **config}
+        tiling = _tiling(weight, x.dtype, settings, card, supports_pdl(x.device))
+        try:
+            _launch(tiling, x, weight, 0, 0, Epilogue(), x, x).load()
+        except runtime.BackendError:  # how much shared memory it takes depends on Triton's version
+            if not tilings:
+                raise
+            tiling = tilings[-1]
+        tilings.append(tiling)
+    return tilings, card.multiprocessors * 64 * 64
 
 
 def convolve(
@@ -287,8 +311,8 @@ def convolve(
         return pointwise(_cudnn_product(x, weight, left, crop, y.shape[2]), epilogue, y, kept)
     if (found := _tilings.get(key := (x.device, x.dtype, weight[1:], *config.items()))) is None:
         found = _tilings[key] = _load_tilings(x, weight, config)
-    small, large, long = found
-    return _launch(small if y.numel() < long else large, x, weight, left, crop, epilogue, y, kept).run()
+    (tilings, unit), size = found, y.numel()
+    return _launch(tilings[(size >= unit) + (size >= 4 * unit)], x, weight, left, crop, epilogue, y, kept).run()
 
 
 def pointwise(x: Tensor, epilogue: Epilogue, y: Tensor, kept: Tensor) -> None:

@@ -15,8 +15,8 @@ from .weights import Geometry, PackedWeight
 
 CONFIG_SPACE = {
     "block_t": powers_of_two(64, 256),  # Triton: rows of the product per program, which are time steps
-    "block_n": powers_of_two(32, 256),  # Triton: output channels per program
-    "block_k": powers_of_two(16, 64),  # Triton: taps × input channels per step of the loop
+    "block_n": (32, 64, 96, 128, 256),  # Triton: output channels per program
+    "block_k": powers_of_two(16, 128),  # Triton: taps × input channels per step of the loop
     "warps": powers_of_two(4, 8),
     "stages": (2, 3, 4),  # Triton: steps of the loop whose loads are in flight at once
     "tile": powers_of_two(32, 4096),  # Numba: rows of the product that meet each part of the weight at once

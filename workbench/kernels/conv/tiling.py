@@ -35,6 +35,8 @@ def pack(weight: Tensor, geometry: Geometry) -> PackedWeight:
     outputs, fold = geometry.channels(weight.shape)[1], 1
     while fold * outputs < (64 if weight.shape[2] > 1 else 16) and fold < 16:
         fold *= 2
+    if weight.itemsize == 2 and weight.shape[2] >= 7 and fold * outputs in (64, 192):
+        fold *= 2  # whole tiles of 128 columns are worth the one more tap
     packed = rearrange(weight, geometry, fold)
     matrix = packed.matrix.contiguous()
     tf32 = weight.dtype == torch.float32 and not packed.depthwise and _uses_tf32(weight.device)
@@ -44,28 +46,34 @@ def pack(weight: Tensor, geometry: Geometry) -> PackedWeight:
     return packed._replace(matrix=dense_and_aligned(matrix), tf32=tf32)
 
 
-def default_config(weight: PackedWeight, architecture: str = "sm_90", short: bool = False) -> dict[str, int]:
-    """A `short` signal gets small tiles, so that it still has a program for most multiprocessors.
+def default_config(weight: PackedWeight, architecture: str = "sm_90", size: str = "long") -> dict[str, int]:
+    """A "short" or "medium" signal gets smaller tiles, so that it still has a program for most multiprocessors.
 
-    Each is large, yet compiles without spills. More registers are needed without tensor cores, on AMD's cards, which
-    load through registers, and for a channel count that allows no wide loads.
+    These did best in a sweep over the layers of 13 models on an H100, where two programs must fit on a multiprocessor,
+    so that one's epilogue overlaps the other's loop. For other cards, each is large yet compiles without spills. More
+    registers are needed without tensor cores, on AMD's cards, which load through registers, and for a channel count
+    that allows no wide loads.
     """
     dtype, columns = weight.matrix.dtype, weight.phases * weight.out_channels
     tensor_cores = not architecture.startswith(("sm_6", "sm_7", "gfx10", "gfx900", "gfx906"))
     tensor_cores &= dtype != torch.float32 or weight.tf32
+    load_bytes = [load_width(each, dtype) * dtype.itemsize for each in (weight.in_channels, weight.out_channels)]
+    block_k, hopper = 128 // dtype.itemsize, architecture == "sm_90" and load_bytes == [16, 16]
     if not tensor_cores or architecture.startswith("gfx"):
-        return {"block_t": 64, "block_n": 64, "block_k": 32 if tensor_cores else 16, "warps": 4, "stages": 2}
-    block_k = 128 // dtype.itemsize
-    if short or min(load_width(each, dtype) for each in (weight.in_channels, weight.out_channels)) * dtype.itemsize < 4:
-        return {"block_t": 64, "block_n": 32, "block_k": block_k, "warps": 4, "stages": 4}
-    narrow = cdiv(columns, 64) * 64 < 0.8 * cdiv(columns, 128) * 128
-    return {
-        "block_t": 128,
-        "block_n": 64 if narrow else 128,
-        "block_k": block_k,
-        "warps": 4 if narrow else 8,
-        "stages": 3,
-    }
+        tile = 64, 64, 32 if tensor_cores else 16, 4, 2
+    elif min(load_bytes) < 4:
+        tile = 64, 32, block_k, 4, 4
+    elif size == "short":
+        tile = 64, 32, block_k << hopper, 4, 4
+    elif weight.tf32:
+        tile = (64, 64, block_k, 4, 4) if size == "medium" else (128, 64, block_k, 4, 3)
+    elif hopper and 64 < columns <= 96:
+        tile = 128, 96, block_k, 4, 3
+    elif size == "medium" or cdiv(columns, 64) * 64 < 0.8 * cdiv(columns, 128) * 128:
+        tile = 128, 64, block_k, 4, 3
+    else:
+        tile = 128, 128, block_k, 4 if hopper else 8, 3
+    return dict(zip(("block_t", "block_n", "block_k", "warps", "stages"), tile, strict=True))
 
 
 def load_width(channels: int, dtype: torch.dtype) -> int:

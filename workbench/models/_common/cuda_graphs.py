@@ -15,13 +15,39 @@ import torch
 from ... import runtime
 
 capture_lock = threading.RLock()  # PyTorch allows one capture at a time, and no random draw on the GPU during one
+_planless: list[object] = []  # the calls for which cuDNN's attention is off
+_planless_lock = threading.Lock()
+
+
+@contextlib.contextmanager
+def attention_without_plans() -> Iterator[None]:
+    """cuDNN's attention plans for 50 ms at every new length, so PyTorch's other fused kernels run instead.
+
+    The flag is global. `backend_flags` does not show the change, so that other threads keep their graphs.
+    """
+    flags = torch.backends.cuda
+    with _planless_lock:
+        if applies := (bool(_planless) or flags.cudnn_sdp_enabled()) and flags.math_sdp_enabled():
+            _planless.append(None)
+            flags.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        with _planless_lock:
+            if applies:
+                flags.enable_cudnn_sdp(len(_planless) == 1)
+                _planless.pop()
 
 
 def backend_flags() -> tuple[object, ...]:
     """The global settings that select kernels. A graph freezes them, so they belong in its cache key."""
     flags = torch.backends.cuda
     precision = getattr(flags.matmul, "fp32_precision", None) or flags.matmul.allow_tf32
-    attention = flags.flash_sdp_enabled(), flags.mem_efficient_sdp_enabled(), flags.cudnn_sdp_enabled()
+    attention = (
+        flags.flash_sdp_enabled(),
+        flags.mem_efficient_sdp_enabled(),
+        flags.cudnn_sdp_enabled() or bool(_planless),
+    )
     cudnn = torch.backends.cudnn
     deterministic = cudnn.deterministic, torch.are_deterministic_algorithms_enabled()
     return precision, attention, runtime.convolutions_allow_tf32(), cudnn.enabled, cudnn.benchmark, deterministic
@@ -29,13 +55,19 @@ def backend_flags() -> tuple[object, ...]:
 
 @contextlib.contextmanager
 def watch_syncs(device: torch.device) -> Iterator[list[Any]]:
-    """The list grows whenever an operation waits for the GPU. No graph can hold one. Other warnings are dropped."""
+    """The list grows whenever an operation waits for the GPU. No graph can hold one. Other warnings are dropped.
+
+    Libraries such as transformers skip the checks that would wait if they see a capture, so this thread shows one.
+    """
+    thread, is_capturing = threading.get_ident(), torch.cuda.is_current_stream_capturing
     with warnings.catch_warnings(record=True) as syncs, contextlib.ExitStack() as cleanup:
         warnings.simplefilter("ignore")
         warnings.filterwarnings("always", ".*called a synchronizing")
         if device.type == "cuda":
             cleanup.callback(torch.cuda.set_sync_debug_mode, torch.cuda.get_sync_debug_mode())
             torch.cuda.set_sync_debug_mode("warn")
+            cleanup.callback(setattr, torch.cuda, "is_current_stream_capturing", is_capturing)
+            torch.cuda.is_current_stream_capturing = lambda: threading.get_ident() == thread or is_capturing()
         yield syncs
 
 
@@ -115,7 +147,7 @@ class GraphCache:
     def __init__(self, device: torch.device, capacity: int, *, persistent: bool = True) -> None:
         self.entries: dict[Hashable, Any] = {}
         self.pool: GraphPool | None = None
-        self._capacity, self._lock = capacity, threading.Lock()
+        self._device, self._capacity, self._lock = device, capacity, threading.Lock()
         if runtime.under_zluda(device):
             runtime.warn_once("running without CUDA graphs: they are untested under ZLUDA")
         elif device.type == "cuda":
@@ -127,13 +159,14 @@ class GraphCache:
     def exclusive(self) -> Iterator[None]:
         """Serialises replays across threads and streams, because the graphs share their memory."""
         with self._lock:
+            stream: Any = torch.cuda.current_stream(self._device) if self._device.type == "cuda" else None
             if self.pool:
-                self._last_use.wait()
+                self._last_use.wait(stream)
             try:
                 yield
             finally:
                 if self.pool:
-                    self._last_use.record()
+                    self._last_use.record(stream)
 
     def clear(self) -> None:
         """Call it inside `exclusive`."""

@@ -89,9 +89,9 @@ def _padded(clips: Sequence[Tensor]) -> Tensor:
 def _rows(y: Tensor, count: int) -> tuple[Tensor, ...]:
     if count == 1 and (y.ndim == 1 or len(y) > 1):  # the model squeezes a batch of one
         return (y,)
-    if len(y) != count or y.ndim == 1:
+    if len(y) != count:
         raise ValueError(f"the model returns shape {list(y.shape)} for a batch of {count}")
-    return y.unbind()
+    return (y if y.ndim > 1 else y[:, None]).unbind()  # or a single sample
 
 
 def _unpadded(model: Model, clips: dict[int, Tensor], max_frames: int) -> dict[int, Tensor]:

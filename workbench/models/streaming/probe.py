@@ -7,6 +7,7 @@ step aside, so this sees the model's own operations.
 
 import contextlib
 import sys
+import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
 from types import FrameType
@@ -24,6 +25,7 @@ Observer = Callable[[str, Callable[..., Any], Any, dict[str, Any]], Any]
 ALIAS_FREE_HALO = 5  # the samples that the alias-free Snake reads on each side
 _NOISE = {"rand", "rand_like", "randn", "randn_like", "normal", "normal_", "uniform_"}
 _MASKED = -1e4  # an attention mask adds this or less to the scores that it hides
+_lock = threading.RLock()  # the random state and torch.compile's stance are global, and are put back afterwards
 
 
 @contextlib.contextmanager
@@ -47,12 +49,13 @@ def intercepting(device: torch.device, observer: Observer | None = None) -> Iter
                 return result
             return observer(name, func, args, kwargs) if observer else func(*args, **kwargs)
 
-    saved = save_rng(device)
-    try:
-        with torch.inference_mode(False), torch.no_grad(), torch_internals.without_compilation(), Mode():
-            yield noise
-    finally:
-        restore_rng(device, saved)
+    with _lock, torch.inference_mode(False), torch.no_grad(), torch_internals.without_compilation():
+        saved = save_rng(device)
+        try:
+            with Mode():
+                yield noise
+        finally:
+            restore_rng(device, saved)
 
 
 def running_modules() -> list[nn.Module]:

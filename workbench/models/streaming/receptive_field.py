@@ -107,7 +107,7 @@ class _Measurer:
     def frames_per_step(self) -> int:
         """The frames between one increase of the output's length and the next."""
         length = functools.cache(lambda frames: self.call(random_frames(self.like, frames)).shape[-1])
-        limit, frames = max((1 << 18) // self.channels, 256), 2
+        limit, frames = max((1 << 17) // self.channels**2, 128), 2  # only waveforms, with few channels, need to be long
         while True:
             try:
                 length(frames)

@@ -18,7 +18,7 @@ from ...kernels._common import cdiv
 from ...kernels.conv.weights import Geometry
 from ...runtime import Unsupported
 from ..vocoder import steps
-from ..vocoder.graph import Graph, Node, live_nodes, map_leaves
+from ..vocoder.graph import Example, Graph, Node, live_nodes, map_leaves
 from .probe import ALIAS_FREE_HALO
 from .receptive_field import ReceptiveField
 from .time_axes import TimeAxes, name_of
@@ -177,5 +177,7 @@ def stateful_graph(time: TimeAxes, field: ReceptiveField) -> tuple[Graph, list[T
     outputs = [rewriter.aligned(output, field.delay)]
     outputs += [rewriter.emit(torch.cat, histories) for histories in rewriter.histories.values()]
     state = [time.x.new_zeros(size, dtype=dtype) for dtype, size in rewriter.sizes.items()]
+    for node, tensor in zip(rewriter.states.values(), state, strict=True):
+        node.example = Example.of(tensor)
     inputs = [rewriter.input, *rewriter.states.values()]
     return Graph(inputs, live_nodes(rewriter.nodes, outputs), list(outputs), list), state

@@ -17,15 +17,15 @@ from torch import Tensor
 
 from ...kernels._common import torch_internals
 from ...kernels.checksum import Checksum
-from .._common.cuda_graphs import GraphCache, GraphedCall, capture_lock, watch_syncs
+from .._common.cuda_graphs import GraphCache, GraphedCall, attention_without_plans, capture_lock, watch_syncs
 from .._common.observers import observers
 from .graph import Example, Graph, Mismatch, Node, map_leaves, nodes_in
 from .isolation import restore_rng, save_rng
 from .program import Program
 from .steps import KERNELS
 
-# Elements in the largest intermediate (2560 frames of BigVGAN-v2). Above this, launch overhead no longer matters.
-MAX_GRAPHED_ELEMENTS = 1 << 24
+# Elements in the largest intermediate (15 s of DAC). It bounds the graphs' memory, and above it the host keeps up.
+MAX_GRAPHED_ELEMENTS = 1 << 26
 MAX_GRAPHS = 48
 _MIN_GRAPHED_NODES = 6  # copying the inputs and outputs of fewer costs as much as launching them
 
@@ -145,7 +145,8 @@ class Engine:
     def _start_version(self) -> Callable[[], object]:
         if self.frozen:
             return lambda: [torch_internals.version_of(each) for each in self._sources if not each.is_inference()]
-        return self._checksum.start()
+        self._checksum.start()
+        return self._checksum.result
 
     def _prepare_weights(self) -> None:
         self.graphs.clear()  # they hold the addresses of the old ones
@@ -165,9 +166,12 @@ class Engine:
         with self.graphs.exclusive():
             pending, outputs = self._start_version(), None
             if on_gpu and self._was_unchanged and not self.frozen:  # so that the GPU has work while the host waits
-                with contextlib.suppress(Mismatch):  # unless old weights caused it, it recurs below
-                    outputs = program(inputs)
-                if outputs is not None and pending() == self._prepared_from:
+                try:
+                    with contextlib.suppress(Mismatch):  # unless old weights caused it, it recurs below
+                        outputs = program(inputs)
+                finally:  # the GPU writes the checksum to the host's memory, which must outlive that
+                    unchanged = pending() == self._prepared_from
+                if unchanged and outputs is not None:
                     return outputs
                 undo_draws()
             self._was_unchanged = (version := pending()) == self._prepared_from
@@ -200,8 +204,11 @@ class Engine:
             if self.calls_submodules:  # inference tensors do not count their writes
                 modes.enter_context(torch.inference_mode(False))
             modes.enter_context(torch.no_grad())
+            if self.calls_submodules and kind == "cuda":
+                modes.enter_context(attention_without_plans())
             if kind == "cuda":
-                modes.enter_context(torch.cuda.device(self.device))
+                if torch.cuda.current_device() != self.device.index:
+                    modes.enter_context(torch.cuda.device(self.device))
                 if torch.is_autocast_enabled(kind):  # a graph must not hold a cast that autocast will free
                     modes.enter_context(torch.autocast(kind, torch.get_autocast_dtype(kind), cache_enabled=False))
             try:

@@ -96,6 +96,18 @@ class _Status:
     given_up: str = ""  # guards are no use for a model that changes itself, so this outlasts them
 
 
+def _first_filter(module: nn.Module | None) -> Tensor | None:
+    """It tells the device and the type. `parameters()` would take as long as several launches to find it."""
+    state = vars(module) if module is not None else {}
+    for parameter in state.get(torch_internals.PARAMETERS, {}).values():
+        if parameter is not None and parameter.ndim == 3:
+            return parameter
+    for child in state.get(torch_internals.CHILDREN, {}).values():
+        if (found := _first_filter(child)) is not None:
+            return found
+    return None
+
+
 def _is_within(name: str, outer: str) -> bool:
     return not outer or f"{name}.".startswith(f"{outer}.")
 
@@ -176,7 +188,7 @@ class FastPath:
             raise Unsupported
         if (clones := _clones.get()) and module in clones:
             return getattr(clones[module], method)(*args, **kwargs)
-        weight = next((each for each in module.parameters() if each.ndim == 3), None)
+        weight = _first_filter(module)
         tensors = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         if weight is None or any(map(why_no_custom_kernel, [weight, *tensors])) or is_recorded([weight, *tensors]):
             raise Unsupported

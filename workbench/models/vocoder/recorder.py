@@ -253,7 +253,8 @@ class Recorder(torch.overrides.TorchFunctionMode):
             self.track(result, node := constant(result.clone()))
             node.on_cpu = None if result.ndim else constant(result.to("cpu", copy=True))
             return result
-        node.static = not (node.random or node.needs_host) and all(each.static for each in node.inputs)
+        uploads = name in ("to", "cuda") and isinstance(result, Tensor) and result.device == self.device
+        node.static = not node.random and (uploads or not node.needs_host) and all(each.static for each in node.inputs)
         result = self._bind(node, next((each.detach() for each in tensors if each is result), result))
         self._mirror_on_cpu(node)
         return result

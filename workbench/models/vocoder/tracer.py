@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from ... import runtime
 from ...kernels._common import torch_internals
 from ...runtime import Unsupported
-from .._common.cuda_graphs import capture_lock, watch_syncs
+from .._common.cuda_graphs import attention_without_plans, capture_lock, watch_syncs
 from ..snake import fused_snake_of
 from . import operations, steps
 from .graph import Example, Graph, Node, constant, identities, is_plain, map_leaves
@@ -91,7 +91,13 @@ class _Tracer(Recorder):
 def trace(module: nn.Module, method: str, args: Any, kwargs: Any, device: torch.device) -> Graph:
     """The graph of one call. Raises Unsupported unless replaying the graph does everything that the call does."""
     check_traceable(module)
-    with capture_lock, torch.inference_mode(False), torch.no_grad(), watch_syncs(device) as syncs:
+    with (
+        capture_lock,
+        torch.inference_mode(False),
+        torch.no_grad(),
+        watch_syncs(device) as syncs,
+        attention_without_plans(),
+    ):
         clone, tracer, inputs = Clone(module), _Tracer(device, syncs), list[Node]()
 
         def as_input(leaf: Any) -> Any:

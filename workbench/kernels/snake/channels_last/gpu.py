@@ -11,7 +11,8 @@ import triton.language as tl
 from torch import Tensor
 
 from ..._common import cdiv
-from ..._common.launch import Launch, placeholder, warp_size
+from ..._common.launch import Launch, placeholder, supports_pdl, warp_size
+from ..._common.triton_utils import pdl_wait
 from ..gpu import activate, channel_parameters, decimate, interpolate, load_taps
 
 STEPS, WARPS = 5, 4  # on the H100, BigVGAN-v2 is within 1% of its best with these, at 256 frames and at 2048
@@ -55,9 +56,11 @@ def channels_last_kernel(
     x_ptr: tl.tensor, y_ptr: tl.tensor, alpha_ptr: tl.tensor, beta_ptr: tl.tensor, up_ptr: tl.tensor,
     down_ptr: tl.tensor, lengths_ptr: tl.tensor,
     total: tl.int32, vectors: tl.int32, blocks: tl.int32, steps: tl.int32, masked: tl.int32,
-    LOG_SCALE: tl.constexpr, WIDTH: tl.constexpr, NUM_THREADS: tl.constexpr, USE_PTX: tl.constexpr,
+    LOG_SCALE: tl.constexpr, WIDTH: tl.constexpr, USE_PDL: tl.constexpr, NUM_THREADS: tl.constexpr,
+    USE_PTX: tl.constexpr,
 ) -> None:  # fmt: skip
     """A time step has `vectors` × WIDTH channels. Times count from the program's first, so offsets fit 32 bits."""
+    pdl_wait(USE_PDL)
     first = (tl.program_id(0) % blocks).to(tl.int64) * NUM_THREADS
     start = (first // vectors).to(tl.int32) * steps * 5
     item = (first % vectors).to(tl.int32) + tl.arange(0, NUM_THREADS)[:, None]
@@ -99,7 +102,8 @@ def make_launch(
     blocks = cdiv(cdiv(length, 5 * STEPS) * (channels // width), WARPS * warp_size(x.device))
     tensors = (x, y, *parameters, placeholder(x.device, torch.int32) if lengths is None else lengths)
     scalars = (length, channels // width, blocks, STEPS, int(lengths is not None))
-    return Launch(channels_last_kernel, batch * blocks, tensors, scalars, (log_scale, width), WARPS, (0, 1))
+    constants = (log_scale, width, use_pdl := supports_pdl(x.device))
+    return Launch(channels_last_kernel, batch * blocks, tensors, scalars, constants, WARPS, (0, 1), use_pdl)
 
 
 def run(x: Tensor, y: Tensor, parameters: tuple[Tensor, ...], log_scale: bool, lengths: Tensor | None = None) -> None:
