@@ -6,7 +6,9 @@ from xml.etree import ElementTree
 import matplotlib
 import numpy as np
 import pytest
+import torch
 from scipy.io import wavfile
+from torch import nn
 
 import workbench as wb
 from tests.helpers import near_or_every_value, visit_every_value
@@ -41,6 +43,24 @@ def test_the_filter_panel_plays_the_chosen_filter_and_keeps_its_curves_in_view()
         for axes, curve, share in ((response, response.lines[0], 0.95), (left, left.lines[-1], 1)):
             low, high = axes.get_ylim()
             assert np.mean((low <= curve.get_ydata()) & (curve.get_ydata() <= high)) >= share, design
+
+
+def test_the_context_panel_plays_clicks_until_the_context_covers_the_receptive_field():
+    def heard(name):
+        return wavfile.read(io.BytesIO(panel._players[name].value))[1]
+
+    model = nn.Sequential(nn.Conv1d(3, 4, 7, padding=3), nn.ConvTranspose1d(4, 1, 16, 16))
+    panel = wb.ui.ContextPanel(model, x := torch.randn(1, 3, 70), 8000)
+    for context, wrong_frames in ((0, [*range(29, 35), *range(61, 67)]), (2, [31, 32, 63, 64]), (3, [])):
+        panel._controls["context"].value = context
+        assert np.unique(np.flatnonzero(abs(heard("Their difference")) > 1e-5) // 16).tolist() == wrong_frames
+        assert np.allclose(heard("In chunks") - heard("One call"), heard("Their difference"), atol=1e-6)
+    assert "1.17 times the work" in panel._result.lines[0]
+    with pytest.raises(ValueError, match="over 32 frames"):
+        wb.ui.ContextPanel(model, x[..., :32], 8000)
+    for other in (model[0], nn.Conv1d(3, 1, 3)):
+        with pytest.raises(ValueError, match="one channel with a whole number of samples"):
+            wb.ui.ContextPanel(other, x, 8000)
 
 
 @pytest.mark.parametrize("label", [r"$\nonsense{$ <b>", "$5 or $6"])

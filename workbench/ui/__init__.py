@@ -2,6 +2,7 @@
 
 from .listing import source
 from .panels.alignment import AlignmentPanel
+from .panels.context import ContextPanel
 from .panels.filter import FilterPanel
 from .panels.linear import LinearPanel
 from .panels.timeline import TimelinePanel
@@ -14,6 +15,7 @@ from .plots.kernels import plot_spectrograms, plot_speeds
 
 __all__ = [
     "AlignmentPanel",
+    "ContextPanel",
     "FilterPanel",
     "LinearPanel",
     "TimelinePanel",

@@ -52,6 +52,21 @@ def plot_spectrograms(signals: Mapping[str, Any], rate: float) -> Figure:
     return figure
 
 
+def plot_chunks(whole: np.ndarray, chunked: np.ndarray, error: np.ndarray, rate: float) -> Figure:
+    """The spectrograms of one call and of its chunks, and the error of each sample in decibels."""
+    figure, (*pictures, curve) = subplot_row(3, 3.2)
+    levels, seconds = {"One call": spectrogram(whole), "In chunks": spectrogram(chunked)}, len(whole) / rate
+    for axes, (name, level) in zip(pictures, levels.items(), strict=True):
+        draw_spectrogram(axes, level, 0, seconds, rate, levels["One call"].max())
+        axes.set_ylabel("kHz")
+        set_title(axes, name)
+    starts = np.arange(0, len(error), 64)
+    curve.fill_between(starts / rate, -140, np.maximum.reduceat(error, starts).clip(min=-140), color=OURS)
+    curve.set(xlabel="seconds", ylabel="dB", xlim=(0, seconds), ylim=(-140, 20))
+    set_title(curve, "Peak error, relative to the signal's level")
+    return figure
+
+
 def plot_filter(taps: np.ndarray, cutoff: float, tones: np.ndarray, aliasing: Mapping[str, np.ndarray]) -> Figure:
     """Impulse response, frequency response, and the aliasing of each tone. The last curve is this filter's."""
     figure, (impulse, response, left) = subplot_row(3, 3.3)
