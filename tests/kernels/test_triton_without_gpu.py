@@ -54,7 +54,7 @@ def snake_launch(kernel, dtype=torch.float32, length=1000, crop=0):
         ("snake/test_backward.py", 60),
         ("snake/test_channels_last.py", 20),
         ("test_conv.py", 55),
-        ("../models/vocoder/test_on_triton.py", 5),
+        ("../models/vocoder/test_on_triton.py", 6),
         ("test_checksum.py", 4),
         ("test_median.py", 30),
         ("test_dtw.py", 20),

@@ -186,3 +186,17 @@ class TestOnAGpu:
         with torch.backends.cudnn.flags(enabled=False, allow_tf32=False):
             assert_near(model(x), exact, 1e-5)
         assert len(runs) == 2
+
+    def test_an_edit_between_calls_runs_no_hook_twice_and_keeps_the_noise(self, device):
+        stock = build(device, _around_the_host, layer=Layer(UNRECORDABLE["a branch on values"][0]))
+        wb.accelerate(fast := copy.deepcopy(stock))
+        x, calls = torch.randn(2, 3, 20, device=device), []
+        fast(x), fast(x)
+        stock.gains[0] = fast.gains[0] = 2.0
+        (found, our_draw), (expected, next_draw) = seeded(fast, x), seeded(stock, x)
+        assert_near(found, expected, 1e-5)
+        assert torch.equal(our_draw, next_draw)
+        fast.layer.register_forward_hook(lambda *_: calls.append(1))
+        with pytest.warns(RuntimeWarning, match="has a hook"):
+            fast(x)
+        assert calls == [1]

@@ -11,7 +11,9 @@ from tests.helpers import assert_near
 from tests.models.streaming.common import streamed
 from tests.models.vocoder.small import small
 from tests.models.vocoder.test_tracer import TRACED, build
+from workbench.kernels.conv import tiling
 from workbench.models.streaming import offline, plan
+from workbench.models.vocoder import fusion_pass, steps
 from workbench.models.vocoder.engine import Engine
 from workbench.models.vocoder.fusion_pass import fuse
 from workbench.models.vocoder.tracer import trace
@@ -51,3 +53,24 @@ def test_streams_and_masked_batches(where, monkeypatch):
     for result, clip in zip(wb.run_batched(fast, clips), clips, strict=True):
         assert_near(result, stock(clip[None])[0], 1e-5)
     assert_near(streamed(fast, clips[1][None], sizes=[10]), stock(clips[1][None]), 1e-5)
+
+
+def test_rounding_to_tf32_early_gives_the_same(where, monkeypatch):
+    monkeypatch.setattr(tiling, "uses_tf32", lambda device: True)
+    model, x = small(
+        where.device, lambda self, x: self.conv(self.conv(y := self.conv(x)).relu()) + self.conv(y.relu()) + y
+    )
+    x[1, 0, 3] = torch.nan
+    exact = model(x)
+    wb.accelerate(model, graphs=False)
+
+    def run():
+        graph = fuse(trace(model, "__call__", (x,), {}, x.device), x.device, "triton", {})
+        return Engine(graph, x.device)([x]), sum(node.target is steps.for_rounded_input for node in graph.nodes)
+
+    early, count = run()
+    monkeypatch.setattr(fusion_pass, "round_in_producers", lambda graph: graph)
+    torch.testing.assert_close(early, run()[0], rtol=0, atol=1e-6, equal_nan=True)
+    assert count >= 3
+    assert early[1].isnan().any()
+    assert 1e-5 < (early[0] - exact[0]).norm() / exact[0].norm() < 2e-3

@@ -40,6 +40,13 @@ def pack_columns(c: tl.tuple, START: tl.constexpr, NUM_THREADS: tl.constexpr, WI
 
 
 @triton.jit
+def round_to_tf32(x: tl.tensor) -> tl.tensor:
+    """To 11 bits. Tensor cores would truncate, and that bias adds up over a model's layers."""
+    rounded = ((x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
+    return tl.where(x == x, rounded, x)
+
+
+@triton.jit
 def pdl_wait(USE_PDL: tl.constexpr) -> None:
     """Programmatic dependent launch (PDL): let the next kernel start, then wait for the previous one to finish.
 

@@ -19,7 +19,7 @@ from ... import runtime
 from .._common import cdiv
 from .._common.launch import Card, Launch, card_of, placeholder, supports_pdl
 from .._common.layout import channels_last
-from .._common.triton_utils import pdl_wait
+from .._common.triton_utils import pdl_wait, round_to_tf32
 from .._common.validation import Config
 from ..snake.gpu import activate
 from . import reference
@@ -28,7 +28,7 @@ from .tiling import default_config, load_width, pack  # noqa: F401 (`pack` is pa
 from .weights import PackedWeight
 
 DENSE, DEPTHWISE, POINTWISE = (tl.constexpr(mode) for mode in range(3))
-NATIVE, TF32, WIDENED = (tl.constexpr(precision) for precision in range(3))
+NATIVE, WIDENED, TF32, ROUND_TO_TF32 = (tl.constexpr(precision) for precision in range(4))
 SNAKE, RELU, LEAKY_RELU, ELU, SILU, TANH = (tl.constexpr(code) for code in range(1, len(reference.ACTIVATIONS)))
 E0, E1, E2, E3, E4, E5, E6 = (tl.constexpr(term) for term in reference.EXPM1)
 _ALIGNED = tuple(range(11))  # every pointer but the last two
@@ -64,7 +64,7 @@ def _activate(
 
 @triton.jit
 def _dot(x: tl.tensor, w: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
-    if PRECISION == TF32:
+    if PRECISION >= TF32:
         total = tl.dot(x, w, total, input_precision="tf32")
     elif PRECISION == WIDENED:
         total = tl.dot(x.to(tl.float32), w.to(tl.float32), total, input_precision="ieee")
@@ -97,7 +97,7 @@ def conv_kernel(
     taps: tl.int32, step: tl.int32, dilation: tl.int32, phases: tl.int32, interleave: tl.int32, left: tl.int32,
     crop: tl.int32, bias_clips: tl.int32, scale_clips: tl.int32, shift_clips: tl.int32, gate_clips: tl.int32,
     residuals: tl.int32, keep_input: tl.int32, activation: tl.int32, factor: tl.float32, slope: tl.float32,
-    masked: tl.int32,
+    masked: tl.int32, to_tf32: tl.int32,
     MODE: tl.constexpr, PRECISION: tl.constexpr, FAST_SINE: tl.constexpr, IN_WIDTH: tl.constexpr,
     OUT_WIDTH: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
     EXTRA_N: tl.constexpr, PARTS: tl.constexpr, USE_PDL: tl.constexpr, NUM_THREADS: tl.constexpr, USE_PTX: tl.constexpr,
@@ -142,8 +142,11 @@ def conv_kernel(
             offsets = (in_time * in_channels)[:, None] + (j + tap * (dilation - 1) * in_channels)[None, :]
             x = tl.load(x_ptr + offsets, mask=(t >= 0) & (t < in_end) & (j < depth)[None, :], other=0.0)
             w = tl.load(weight_ptrs + j[:, None], mask=(j < depth)[:, None], other=0.0)
-            if PRECISION == TF32:  # tensor cores would truncate x, and that bias adds up over a model's layers
-                x = tl.inline_asm_elementwise("cvt.rna.tf32.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
+            if PRECISION == ROUND_TO_TF32:
+                if USE_PTX:
+                    x = tl.inline_asm_elementwise("cvt.rna.tf32.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
+                else:
+                    x = round_to_tf32(x)
             v = _dot(x, w, v, PRECISION)
             if EXTRA_N > 0:
                 extra = _dot(
@@ -195,7 +198,10 @@ def conv_kernel(
         y *= factor
         if keep_input > 0:
             tl.store(kept_ptr + base + at, y, mask=live)
-        tl.store(y_ptr + base + at, _activate(y, activation, slope, alpha, gain, FAST_SINE & USE_PTX), mask=live)
+        y = _activate(y, activation, slope, alpha, gain, FAST_SINE & USE_PTX)
+        if y_ptr.dtype.element_ty == tl.float32:
+            y = tl.where(to_tf32 > 0, round_to_tf32(y), y)
+        tl.store(y_ptr + base + at, y, mask=live)
         if PARTS > 1:  # registers cannot be indexed at run time, so the next part moves up
             v0 = v1
         if PARTS > 2:
@@ -217,7 +223,8 @@ class _Tiling(NamedTuple):
 def _tiling(weight: PackedWeight, dtype: torch.dtype, config: Config, card: Card, use_pdl: bool) -> _Tiling:
     """The pipeline gets fewer stages if they would not fit the card's shared memory."""
     mode = DEPTHWISE if weight.depthwise else DENSE if weight.taps else POINTWISE
-    columns, precision = weight.phases * weight.out_channels, TF32 if weight.tf32 else NATIVE
+    columns = weight.phases * weight.out_channels
+    precision = NATIVE if not weight.tf32 else TF32 if weight.rounded_input else ROUND_TO_TF32
     if mode is DENSE:
         block_t, block_n, block_k, warps = (config[key] for key in ("block_t", "block_n", "block_k", "warps"))
         stages = max(1, min(config["stages"], card.shared_bytes // ((block_t + block_n) * block_k * dtype.itemsize)))
@@ -238,7 +245,8 @@ def _launch(
     tiling: _Tiling, x: Tensor, weight: PackedWeight, left: int, crop: int, epilogue: Epilogue, y: Tensor, kept: Tensor
 ) -> Launch:
     """A new length comes through here for every layer, so it does as little as it can."""
-    bias, scale, shift, alpha, gain, gate, residuals, factor, activation, slope, keep_input, lengths = epilogue
+    bias, scale, shift, alpha, gain, gate, residuals, factor, activation, slope, keep_input, *_ = epilogue
+    lengths = epilogue.lengths
     matrix, _, _, taps, step, dilation, phases, interleave, *_ = weight
     (batch, _, in_length), out_length, spare = x.shape, y.shape[2], placeholder(x.device, torch.float32)
     row_blocks = cdiv(cdiv(out_length + crop, phases * interleave) * interleave, tiling.block_t)
@@ -256,7 +264,7 @@ def _launch(
     scalars = (
         in_length, out_length, *tiling.vectors, row_blocks, taps or 1, step, dilation, phases, interleave, left, crop,
         *clips, len(residuals), int(keep_input), reference.ACTIVATIONS.index(activation), float(factor), float(slope),
-        int(lengths is not None),
+        int(lengths is not None), int(epilogue.to_tf32),
     )  # fmt: skip
     grid = batch * row_blocks * tiling.column_blocks
     return Launch(conv_kernel, grid, tensors, scalars, tiling.constants, *tiling.options)

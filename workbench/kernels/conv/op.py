@@ -43,7 +43,9 @@ class Epilogue(NamedTuple):
     activation: str | None = None
     slope: float = 0.0  # of a leaky ReLU
     keep_input: bool = False  # whether the activation's input is stored too, for a later residual
-    lengths: Tensor | None = None  # int32 [B, 2]: where each row's input and output end. Only Triton's kernel takes it
+    # Only Triton's kernel takes these.
+    lengths: Tensor | None = None  # int32 [B, 2]: where each row's input and output end
+    to_tf32: bool = False  # whether the result is rounded for the convolution that follows
 
     @property
     def vectors(self) -> tuple[Tensor | None, ...]:

@@ -18,7 +18,7 @@ def _nvidia_capability(device: torch.device) -> tuple[int, int] | None:
     return torch.cuda.get_device_capability(device)
 
 
-def _uses_tf32(device: torch.device) -> bool:
+def uses_tf32(device: torch.device) -> bool:
     """Where PyTorch's own float32 convolutions do."""
     return runtime.convolutions_allow_tf32() and (_nvidia_capability(device) or (0, 0)) >= (8, 0)
 
@@ -35,11 +35,11 @@ def pack(weight: Tensor, geometry: Geometry) -> PackedWeight:
     outputs, fold = geometry.channels(weight.shape)[1], 1
     while fold * outputs < (64 if weight.shape[2] > 1 else 16) and fold < 16:
         fold *= 2
-    if weight.itemsize == 2 and weight.shape[2] >= 7 and fold * outputs in (64, 192):
+    if weight.shape[2] >= 7 and fold * outputs in (64, 192):
         fold *= 2  # whole tiles of 128 columns are worth the one more tap
     packed = rearrange(weight, geometry, fold)
     matrix = packed.matrix.contiguous()
-    tf32 = weight.dtype == torch.float32 and not packed.depthwise and _uses_tf32(weight.device)
+    tf32 = weight.dtype == torch.float32 and not packed.depthwise and uses_tf32(weight.device)
     if tf32:  # Veltkamp's splitting rounds to TF32's 11 bits
         scaled = matrix * (2**13 + 1)
         matrix = scaled - (scaled - matrix)
@@ -65,8 +65,10 @@ def default_config(weight: PackedWeight, architecture: str = "sm_90", size: str 
         tile = 64, 32, block_k, 4, 4
     elif size == "short":
         tile = 64, 32, block_k << hopper, 4, 4
-    elif weight.tf32:
-        tile = (64, 64, block_k, 4, 4) if size == "medium" else (128, 64, block_k, 4, 3)
+    elif weight.tf32 and size == "medium":
+        tile = 64, 64, block_k, 4, 4
+    elif weight.tf32 and not (hopper and weight.rounded_input):  # x passes through registers to be rounded
+        tile = 128, 64, block_k, 4, 3
     elif hopper and 64 < columns <= 96:
         tile = 128, 96, block_k, 4, 3
     elif size == "medium" or cdiv(columns, 64) * 64 < 0.8 * cdiv(columns, 128) * 128:

@@ -59,6 +59,7 @@ class PackedWeight(NamedTuple):
     depthwise: bool = False
     tf32: bool = False
     library: bool = False  # whether oneDNN or cuDNN computes the product
+    rounded_input: bool = False  # whether x is TF32 already, so that it can go straight from shared memory
 
 
 def _polyphase(taps: Tensor, stride: int, dilation: int) -> Tensor:

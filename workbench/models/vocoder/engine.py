@@ -98,6 +98,10 @@ class Engine:
     def __init__(self, graph: Graph, device: torch.device, *, frozen: bool = False, cuda_graphs: bool = True) -> None:
         self.graph, self.device, self.frozen = graph, device, frozen
         self.calls_submodules = any(node.name == "module" for node in graph.nodes)
+        called: Any = [node.target for node in graph.nodes if node.name == "module"]
+        self._states = [vars(part) for call in called for part in call.args[0].modules()]
+        self._hooks = [state[key] for state in self._states for key in torch_internals.HOOKS]
+        self._sizes = list(map(len, self._states + self._hooks))
         self.may_draw = self.calls_submodules or any(node.random for node in graph.nodes)
         static, dynamic = ([node for node in graph.nodes if node.static == which] for which in (True, False))
         needed = [source for node in dynamic for source in node.inputs] + nodes_in(graph.outputs)
@@ -115,6 +119,10 @@ class Engine:
         self.graphs = GraphCache(device, MAX_GRAPHS, persistent=any(map(_may_use_cublas, graph.nodes)))
         self._graphed = self._with_regions(dynamic) if cuda_graphs and self.graphs.pool else None
         self._growth = max(map(_size, dynamic), default=0) / max(1, sum(map(_size, graph.inputs)))
+
+    def has_new_hooks(self) -> bool:
+        """Whether a submodule that it calls may have gained a hook or a `forward`, which must not run twice."""
+        return list(map(len, self._states + self._hooks)) != self._sizes
 
     def _with_regions(self, dynamic: list[Node]) -> Program:
         nodes: list[Node] = []

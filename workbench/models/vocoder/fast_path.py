@@ -290,9 +290,9 @@ def graphs_of(module: nn.Module) -> list[Graph]:
 
 
 def _speculate(call: _Call, graphs: _Graphs) -> Undo | None:
-    """On a GPU, a call may start before its guards are checked. Not if it calls submodules: they may have new hooks."""
+    """On a GPU, a call may start before its guards are checked."""
     engines = graphs.engines.get(call.signature, ()) if call.device.type == "cuda" else ()
-    if not engines or any(engine.calls_submodules for engine in engines):
+    if not engines or any(engine.has_new_hooks() for engine in engines):
         return None
     if any(engine.may_draw for engine in engines):
         return functools.partial(restore_rng, call.device, save_rng(call.device))

@@ -14,12 +14,14 @@ import torch
 from torch import Tensor
 
 from ...kernels._common.validation import Config
+from ...kernels.conv import tiling
 from ...kernels.conv.op import MAX_RESIDUALS, Epilogue
 from ...kernels.snake.reference import coefficients
 from . import steps
 from .graph import Graph, Node, derived, expect, live_nodes, map_leaves, nodes_in
 from .operations import Convolution
 from .patterns import Op, recognise
+from .tf32_pass import round_in_producers
 
 # The order of an epilogue. A scale may also come last, if it is a number.
 _STAGES = {"conv": 0, "crop": 0, "norm": 1, "scale": 1, "shift": 1, "gate": 2, "sum": 3, "activation": 5, "snake": 5}
@@ -247,6 +249,7 @@ class _FusionPass:
             operands = self._signal(source, dtype), *op.settings, self.backend
             self.values[node] = self._emit(steps.alias_free_snake, *operands, name="alias-free Snake")
             self.kernel_dtypes[self.values[node]] = dtype
+            self.values[node].example = node.example._replace(dtype=dtype)
         else:
             x = self._signal(source, source.example.dtype)
             self.values[node] = self._emit(getattr(steps, op.kind), x, *self._stock(op.settings))
@@ -279,4 +282,5 @@ def fuse(graph: Graph, device: torch.device, backend: str, config: Config, *, ep
     """With `epilogues=False`, every sum and activation is a kernel of its own, which shows what fusing them gains."""
     fusion = _FusionPass(graph, device, backend, config, epilogues)
     outputs = fusion.run(graph.outputs)
-    return graph._replace(nodes=live_nodes(fusion.emitted, outputs), outputs=outputs)
+    graph = graph._replace(nodes=live_nodes(fusion.emitted, outputs), outputs=outputs)
+    return round_in_producers(graph) if backend == "triton" and tiling.uses_tf32(device) else graph

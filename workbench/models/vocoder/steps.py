@@ -107,6 +107,10 @@ def pack(weight: Tensor, shape: tuple[int, ...], geometry: Geometry, dtype: torc
     return op.pack(weight, geometry, dtype, backend)
 
 
+def for_rounded_input(weight: PackedWeight) -> PackedWeight:
+    return weight._replace(rounded_input=True)
+
+
 # Lengths
 
 
@@ -183,10 +187,8 @@ def pointwise(x: Tensor, epilogue: op.Epilogue, backend: str) -> Any:
     return outputs if epilogue.keep_input else outputs[0]
 
 
-def alias_free_snake(
-    x: Tensor, parameters: list[Tensor], log_scale: bool, backend: str, lengths: Tensor | None = None
-) -> Tensor:
-    return snake.alias_free_snake(x, tuple(map(Tensor.contiguous, parameters)), log_scale, backend, lengths)
+def alias_free_snake(x: Tensor, parameters: list[Tensor], log_scale: bool, backend: str, **options: Any) -> Tensor:
+    return snake.alias_free_snake(x, tuple(map(Tensor.contiguous, parameters)), log_scale, backend, **options)
 
 
 def norm_statistics(x: Tensor, epsilon: float, backend: str) -> tuple[Tensor, Tensor]:

@@ -5,6 +5,8 @@ coalesced. It advances five samples per step, which is the filters' halo, so eac
 previous step left in registers.
 """
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -12,7 +14,7 @@ from torch import Tensor
 
 from ..._common import cdiv
 from ..._common.launch import Launch, placeholder, supports_pdl, warp_size
-from ..._common.triton_utils import pdl_wait
+from ..._common.triton_utils import pdl_wait, round_to_tf32
 from ..gpu import activate, channel_parameters, decimate, interpolate, load_taps
 
 STEPS, WARPS = 5, 4  # on the H100, BigVGAN-v2 is within 1% of its best with these, at 256 frames and at 2048
@@ -56,8 +58,8 @@ def channels_last_kernel(
     x_ptr: tl.tensor, y_ptr: tl.tensor, alpha_ptr: tl.tensor, beta_ptr: tl.tensor, up_ptr: tl.tensor,
     down_ptr: tl.tensor, lengths_ptr: tl.tensor,
     total: tl.int32, vectors: tl.int32, blocks: tl.int32, steps: tl.int32, masked: tl.int32,
-    LOG_SCALE: tl.constexpr, WIDTH: tl.constexpr, USE_PDL: tl.constexpr, NUM_THREADS: tl.constexpr,
-    USE_PTX: tl.constexpr,
+    LOG_SCALE: tl.constexpr, WIDTH: tl.constexpr, TO_TF32: tl.constexpr, USE_PDL: tl.constexpr,
+    NUM_THREADS: tl.constexpr, USE_PTX: tl.constexpr,
 ) -> None:  # fmt: skip
     """A time step has `vectors` × WIDTH channels. Times count from the program's first, so offsets fit 32 bits."""
     pdl_wait(USE_PDL)
@@ -87,7 +89,8 @@ def channels_last_kernel(
         if step > 0:
             y = decimate(older + newer, down, 5)
             for i in tl.static_range(5):
-                tl.store(y_ptr + (now - 5 + i) * vectors * WIDTH + channel, y[i], mask=now - 5 + i < length)
+                value = round_to_tf32(y[i]) if TO_TF32 else y[i]
+                tl.store(y_ptr + (now - 5 + i) * vectors * WIDTH + channel, value, mask=now - 5 + i < length)
         behind = x
         x = ahead
         older = newer
@@ -95,16 +98,21 @@ def channels_last_kernel(
 
 
 def make_launch(
-    x: Tensor, y: Tensor, parameters: tuple[Tensor, ...], log_scale: bool, lengths: Tensor | None = None
+    x: Tensor,
+    y: Tensor,
+    parameters: tuple[Tensor, ...],
+    log_scale: bool,
+    lengths: Tensor | None = None,
+    to_tf32: bool = False,
 ) -> Launch:
     batch, channels, length = x.shape
     width = 2 - channels % 2
     blocks = cdiv(cdiv(length, 5 * STEPS) * (channels // width), WARPS * warp_size(x.device))
     tensors = (x, y, *parameters, placeholder(x.device, torch.int32) if lengths is None else lengths)
     scalars = (length, channels // width, blocks, STEPS, int(lengths is not None))
-    constants = (log_scale, width, use_pdl := supports_pdl(x.device))
+    constants = (log_scale, width, to_tf32, use_pdl := supports_pdl(x.device))
     return Launch(channels_last_kernel, batch * blocks, tensors, scalars, constants, WARPS, (0, 1), use_pdl)
 
 
-def run(x: Tensor, y: Tensor, parameters: tuple[Tensor, ...], log_scale: bool, lengths: Tensor | None = None) -> None:
-    make_launch(x, y, parameters, log_scale, lengths).run()
+def run(x: Tensor, y: Tensor, parameters: tuple[Tensor, ...], log_scale: bool, **options: Any) -> None:
+    make_launch(x, y, parameters, log_scale, **options).run()
