@@ -157,6 +157,9 @@ def test_a_causal_model_that_reflects_its_start_waits_only_there(device, fast):
         lambda x: x + 1e-3 * F.avg_pool1d(x, 5, 1, 2),
         lambda x: x[..., 1:] - x[..., :-1],
         lambda x: x[..., :-5],
+        lambda x: x * (F.max_pool1d(x.abs(), 41, 1, 20) > 1.2),
+        lambda x: torch.where(~(F.avg_pool1d(x, 21, 1, 10) > 0).mT, x.mT, 0.1).mT,
+        lambda x: x + F.avg_pool1d(x.sign().nan_to_num(), 21, 1, 10),
         lambda x: F.layer_norm(x.mT, [4]).mT.repeat_interleave(2, -1),
         lambda x: torch.cat([x[:, :2], F.pad(x[:, 2:], (3, 0))[..., :-3]], 1),
     ],
@@ -185,6 +188,9 @@ class Recurrent(nn.GRU):
         (lambda x: x / x.shape[-1] * 50, "the clip's length"),
         (lambda x: F.dropout(x, 0.5), "model.eval"),
         (lambda x: x + torch.randn_like(x[..., :1]), r"1 \(Layer\) draws random values that hold for the whole clip"),
+        (lambda x: x / max(1.0, x.abs().max().item()), r"1 \(Layer\) reads a value"),
+        (lambda x: x / 2 if x.abs().max() > 2 else x, "reads a value"),
+        (lambda x: x * (x > 9).any(), "uses any on a comparison"),
         (lambda x: x.mean(-1, keepdim=True), "does not grow"),
     ],
 )
@@ -298,7 +304,7 @@ def test_bad_input_is_named():
         wb.Stream(lambda x: (x, x)).push(torch.ones(1, 2, 3))
     stream = wb.Stream(around(nn.ELU()))
     assert stream.flush().shape == (1, 2, 0)
-    with pytest.raises(RuntimeError, match="to have 3 channels, but got 5"):
+    with pytest.raises(ValueError, match=r"fails on frames of torch.float32 \[1, 5, .* to have 3 channels, but got 5"):
         stream.push(torch.ones(1, 5, 4))
     assert stream.push(torch.ones(2, 3, 0)).shape == (2, 2, 0)
     for frames, message in [
@@ -308,3 +314,35 @@ def test_bad_input_is_named():
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             stream.push(frames)
+
+
+def test_a_refusal_leaves_running_statistics_as_they_were(device):
+    model = around(nn.BatchNorm1d(4), device).train()
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(ValueError, match=r"1 \(BatchNorm1d\) changes its own state .* model.eval"):
+        wb.Stream(model)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert wb.Stream(model.eval()).lookahead == 2
+
+
+@pytest.mark.parametrize("index", [lambda codes: codes - 1000, lambda codes: (codes - 1003).clamp(min=0)])
+def test_codes_are_measured_with_those_that_were_pushed(index):
+    table, network, codes = nn.Embedding(9, 3), around(nn.ELU()), 1000 + torch.randint(9, (1, 60))
+
+    def model(codes):
+        return network(table(index(codes)).mT)
+
+    assert_near(streamed(model, codes, sizes=[10]), model(codes), 1e-5)
+
+
+def test_a_compiled_model():
+    model, x = around(nn.ELU()), torch.randn(1, 3, 30)
+    assert_near(streamed(torch.compile(model, backend="eager"), x, sizes=[10]), model(x), 1e-5)
+
+
+def test_a_clip_that_is_too_short_for_the_model_still_ends():
+    stream = wb.Stream(nn.Conv1d(3, 2, 7))
+    stream.push(torch.ones(1, 3, 3))
+    with pytest.raises(RuntimeError, match="Kernel size"):
+        stream.flush()
+    assert streamed(stream, torch.ones(1, 3, 10)).shape == (1, 2, 4)

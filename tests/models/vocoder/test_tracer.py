@@ -1,6 +1,7 @@
 """Whatever a model does between its convolutions, the accelerated one gives the stock result."""
 
 import copy
+import functools
 import math
 import random
 from types import SimpleNamespace
@@ -420,3 +421,19 @@ def test_the_blocks_of_a_model_that_cannot_be_traced_are_fused(device, runs):
         "Patch: 2 changed, 1 skipped",
         "  blocks.1 and 1 more: fused 2 convolutions, 1 ELU",
     ]
+
+
+def test_a_size_that_a_library_has_cached_is_a_plain_number_afterwards(device):
+    @functools.cache
+    def shape_for(batch, channels, length):
+        return batch, channels * 2 // 2, length
+
+    def middle(self, x):
+        return self.conv(x).reshape(shape_for(*x.shape)) * (shape_for(*x.shape)[2] / 50.0)
+
+    stock, x = small(device, middle)
+    wb.accelerate(fast := copy.deepcopy(stock))
+    for clip in (x, x[..., 2:], x, x[:1]):
+        assert_near(fast(clip), stock(clip), 1e-5)
+    wb.accelerate(other := copy.deepcopy(stock))
+    assert_near(other(x), stock(x), 1e-5)

@@ -1,6 +1,7 @@
 """What the Numba kernels share: compilation, half-precision loads and stores, and a thread pool."""
 
 import functools
+import operator
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -20,7 +21,7 @@ register_jitable(cdiv)
 
 # Numba has no half-precision type on the CPU, so we pass the raw bits: int16 for float16, and uint16 for bfloat16.
 _STORAGE = {torch.float32: "=f4", torch.float16: "=i2", torch.bfloat16: "=u2", torch.float64: "=f8"}
-_SAMPLES_PER_TASK = 1 << 17  # about 0.1 ms of work, which is what waking a thread costs
+_SAMPLES_PER_TASK = 1 << 17  # about 0.1 ms of work, which is what waking a thread costs, unless it is spinning
 
 
 class _CheckedCache:
@@ -62,7 +63,8 @@ def flat_view(tensor: torch.Tensor) -> np.ndarray:
 
     We avoid `Tensor.numpy()`, because it makes the tensor's storage permanently non-resizable, which breaks FSDP.
     """
-    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    strides = tensor.stride()
+    span = 1 + sum(map(operator.mul, tensor.shape, strides)) - sum(strides)
     if (tensor.storage_offset() + span) * tensor.itemsize > tensor.untyped_storage().nbytes():
         raise ValueError("a tensor's storage has been freed, as sharding and offloading do between calls")
     memory = {"version": 3, "data": (tensor.data_ptr(), False), "shape": (span,), "typestr": _STORAGE[tensor.dtype]}
@@ -158,7 +160,7 @@ def parallel_for(
     """
     with profiler_range(f"workbench::{name}"):
         threads = torch.get_num_threads()
-        tasks = min(tiles, samples // _SAMPLES_PER_TASK, 12 * threads)
+        tasks = min(tiles, samples * (8 if openmp else 1) // _SAMPLES_PER_TASK, 12 * threads)
         if threads == 1 or tasks < 2:
             return kernel(0, tiles, *arguments)
         queue = iter(range(tasks))  # shared by all threads, so one that starts late takes fewer tasks

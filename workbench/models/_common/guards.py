@@ -89,7 +89,11 @@ class _ModuleGuard:
     def of(cls, module: nn.Module, parent: int, name: str, configs: dict[int, Any], strict: bool) -> Self:
         state, original = vars(module), original_class(module)
         recomputed = {hook.name for hook in torch_internals.weight_norm_hooks(module)}
-        keys = (*HOOKS, *["training"] * strict, *sorted(state.keys() - BUILTIN_ATTRIBUTES - recomputed))
+        keys = (
+            *HOOKS,
+            *["training"] * (strict and "training" in state),
+            *sorted(state.keys() - BUILTIN_ATTRIBUTES - recomputed),
+        )
         defined = {key for base in original.__mro__ if base not in nn.Module.__mro__ for key in vars(base)}
         own = sorted(key for key in defined if not (hasattr(nn.Module, key) or key[:2] == "__"))
         class_keys = ("__call__", "__init__", *(key for key in ("forward", *own) if key not in state))

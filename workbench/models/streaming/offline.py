@@ -10,8 +10,8 @@ from torch import Tensor
 from ... import runtime
 from ..vocoder.graph import Mismatch
 from .plan import Model, Plan, device_of, plan_for
-from .probe import call_model
-from .receptive_field import Inexact, ReceptiveField
+from .probe import Inexact, call_model
+from .receptive_field import ReceptiveField
 from .stream import check_frames, check_model, describe, kind_of, warn_of_noise
 
 # Elements in the largest intermediate of one call. A GPU needs long signals to be busy, and a CPU does not.
@@ -35,10 +35,12 @@ def run_tiled(model: Model, x: Tensor, *, max_frames: int | None = None) -> Tens
 
     check_model(model)
     check_frames("x", x)
+    if not x.shape[-1]:
+        raise ValueError("x has no frames")
     if max_frames is not None and (isinstance(max_frames, bool) or not isinstance(max_frames, Integral)):
         raise TypeError(f"max_frames must be an integer or None, got {type(max_frames).__name__}")
     device, total = device_of(model) or x.device, x.shape[-1]
-    field = plan_for(model, x[..., :0].to(device)).field
+    field = plan_for(model, x[..., :4096].to(device)).field
     period, hop = field.period, field.hop
     if max_frames is None:
         max_frames = max(_periods_per_call(field, device) // len(x), 2 * field.span + 2) * period

@@ -1,6 +1,7 @@
 """What is known about running one model in parts: its receptive field, and if it is accelerated, its engines."""
 
 import inspect
+import re
 import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -21,11 +22,12 @@ from ..vocoder.program import Program
 from ..vocoder.tracer import trace
 from .masked import masked_graph
 from .probe import intercepting
-from .receptive_field import measure, mismatches, random_frames
+from .receptive_field import example_of, measure, mismatches, random_frames
 from .stateful import stateful_graph
 from .time_axes import TimeAxes
 
 Model = Callable[[Tensor], Tensor]
+_OWN_PATH = re.compile(r"^roots\.\d+(\.?)")  # _Traceable's part of a layer's path
 _DIFFERS = "its rewritten graph gives another result"
 
 
@@ -71,7 +73,7 @@ class Plan:
     """For one kind of input. It does not keep the model alive."""
 
     def __init__(self, model: Model, like: Tensor) -> None:
-        self.settings, self.like = settings(), like[:1, ..., :0].clone()
+        self.settings, self.like = settings(), example_of(like)
         self.field, roots = measure(model, self.like)
         if (owner := _owner_of(model)[0]) is not None:
             roots = [owner]
@@ -108,7 +110,7 @@ class Plan:
         )
         graph = trace(_Traceable(model, roots), "__call__", (x,), {}, x.device)
         for node in graph.nodes:
-            node.layer = ".".join(node.layer.split(".")[2:])  # without _Traceable's own part of the path
+            node.layer = _OWN_PATH.sub("", node.layer)
         return TimeAxes(fuse(graph, x.device, backend, self._fast_path.config), field, like)
 
     def _engine(self, key: Hashable, instead: str, build: Callable[[], tuple[Graph, Any]]) -> Any:
@@ -120,7 +122,7 @@ class Plan:
                     graph, more = build()
                 self._engines[key] = Engine(graph, self.like.device, frozen=self._fast_path.frozen), more
             except (Unsupported, runtime.BackendError) as reason:
-                runtime.warn_once(f"{instead}: {reason}")
+                runtime.warn_once(f"{instead}: {_OWN_PATH.sub(lambda found: 'it' * (not found[1]), str(reason))}")
             except Mismatch:
                 runtime.warn_once(f"{instead}: its code branches on the length")
         return self._engines.get(key)

@@ -6,6 +6,7 @@ step aside, so this sees the model's own operations.
 """
 
 import contextlib
+import functools
 import sys
 import threading
 from collections import Counter
@@ -24,8 +25,26 @@ Observer = Callable[[str, Callable[..., Any], Any, dict[str, Any]], Any]
 
 ALIAS_FREE_HALO = 5  # the samples that the alias-free Snake reads on each side
 _NOISE = {"rand", "rand_like", "randn", "randn_like", "normal", "normal_", "uniform_"}
+_FORGETFUL = {"sign", "sgn", "nan_to_num", "heaviside", "fmax", "fmin", "hardshrink", "softshrink"}  # of NaN
 _MASKED = -1e4  # an attention mask adds this or less to the scores that it hides
 _lock = threading.RLock()  # the random state and torch.compile's stance are global, and are put back afterwards
+
+
+class Inexact(ValueError):
+    """A part of the model's output cannot be computed from a part of its input."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"this model cannot be run exactly in parts: {reason}")
+        self.reason = reason
+
+
+def _refuse_writes_to_the_model(name: str, args: Any) -> None:
+    """Before they happen, or NaN would stay in a running mean."""
+    written = args[3:5] if "batch_norm" in name and args[5:6] == (True,) else args[:1] if name.endswith("_") else ()
+    if (targets := {each.data_ptr() for each in torch_internals.storages_in(written)} - {0}) and running_modules():
+        held = torch_internals.storages_in([*(module := running_modules()[0]).buffers(), *module.parameters()])
+        if targets & {each.data_ptr() for each in held}:
+            raise Inexact(f"{_running_layer()} changes its own state in a call; it may need model.eval()")
 
 
 @contextlib.contextmanager
@@ -42,6 +61,7 @@ def intercepting(device: torch.device, observer: Observer | None = None) -> Iter
             if func.namespace == "aten" and (composite := torch_internals.composite_kernel(func)):
                 with self:  # on tensors from inference mode, conv1d and its like arrive whole
                     return composite(*args, **kwargs)
+            _refuse_writes_to_the_model(name, args)
             if name in _NOISE or "empty" in name:  # fresh memory may hold NaN
                 result = func(*args, **kwargs).zero_()
                 if name in _NOISE:
@@ -123,6 +143,7 @@ class Marking:
         self.attends = False
         self.roots: dict[nn.Module, None] = {}  # the outermost modules
         self._earlier, self._suspect = (shorter.counts, shorter.growth) if shorter else ({}, None)
+        self._booleans: dict[int, tuple[Tensor, Tensor]] = {}  # by id: the tensor, and which of its values are marked
         self._calls, self._from_integers, self._scores = Counter[str](), list[Tensor](), torch.Size()
 
     @staticmethod
@@ -156,8 +177,27 @@ class Marking:
             result = result.masked_fill(result != self._from_integers.pop(0), torch.nan)
         return result
 
+    def _keep_marks(self, name: str, func: Any, args: Any, kwargs: Any, result: Any) -> Any:
+        """A comparison or `sign` forgets NaN. So a float gets it back, and a boolean has its marks kept beside it."""
+        given = tensors_in(args)
+        marks = [self._booleans[id(each)][1] for each in given if id(each) in self._booleans]
+        if name == "_local_scalar_dense" and (marks or result != result):
+            raise Inexact(f"{_running_layer()} reads a value that depends on the signal, and may branch on it")
+        if func.is_view and marks and isinstance(result, Tensor):
+            marks = [func(marks[0], *args[1:], **kwargs)]
+        elif torch.Tag.pointwise in func.tags or name in ("_to_copy", "masked_fill", "masked_fill_"):
+            if name in _FORGETFUL or getattr(result, "dtype", None) == torch.bool:
+                marks += [each.isnan() for each in given if each.is_floating_point()]
+        elif marks:
+            raise Inexact(f"{_running_layer()} uses {name} on a comparison of the signal, which cannot be followed")
+        if marks and (mark := functools.reduce(torch.logical_or, marks).expand(result.shape).contiguous()).any():
+            if result.is_floating_point():
+                return result.masked_fill_(mark, torch.nan)
+            self._booleans[id(result)] = result, mark
+        return result
+
     def marked(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
-        result = self._compute(name, func, args, kwargs)
+        result = self._keep_marks(name, func, args, kwargs, self._compute(name, func, args, kwargs))
         if name in ("convolution", "embedding"):
             self.roots |= dict.fromkeys(running_modules()[-1:])
         if name == "convolution" and (dilation := args[5][-1]) > 1:

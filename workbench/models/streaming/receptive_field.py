@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from ... import runtime
 from ...kernels._common import cdiv
-from .probe import Growth, Marking, MarkingPadding, StillGrowing, call_model, intercepting
+from .probe import Growth, Inexact, Marking, MarkingPadding, StillGrowing, call_model, intercepting
 
 MAX_ATTENTION = 2048  # periods, each way. Attention that reaches further counts as unbounded
 _MAX_VALUES = 1 << 23  # in an input that we make
@@ -23,12 +23,8 @@ _EDGE = 16  # periods
 _TOO_SHORT = (RuntimeError, ValueError, IndexError, AssertionError)  # what models raise for that
 
 
-class Inexact(ValueError):
-    """A part of the model's output cannot be computed from a part of its input."""
-
-    def __init__(self, reason: str) -> None:
-        super().__init__(f"this model cannot be run exactly in parts: {reason}")
-        self.reason = reason
+class NoEffect(Inexact):
+    """The marked input changed nothing."""
 
 
 class ReceptiveField(NamedTuple):
@@ -61,10 +57,20 @@ class ReceptiveField(NamedTuple):
         return max(min((self.final(frames) - self.settling) // self.hop, frames // self.period - self.least), 0)
 
 
+def example_of(frames: Tensor) -> Tensor:
+    """One clip of two frames, from which `random_frames` makes more. Codes keep each codebook's lowest and highest."""
+    if frames.is_floating_point() or not frames.shape[-1]:
+        return torch.arange(2).to(frames).expand(1, *frames.shape[1:-1], 2)
+    low, high = (each(0, keepdim=True) for each in (frames.amin(-1).amin, frames.amax(-1).amax))
+    return torch.stack([low, torch.where(high > low, high, low ^ 1)], -1)
+
+
 def random_frames(like: Tensor, frames: int) -> Tensor:
-    """Positive, in case the model takes a logarithm. Codes are 0 or 1, which every codebook has."""
+    """Positive, in case the model takes a logarithm; or the two codes of `like`."""
     values = torch.rand(*like.shape[:-1], frames, generator=torch.Generator().manual_seed(0), device="cpu")
-    return (values + 0.01 if like.is_floating_point() else values.round()).to(like.device, like.dtype)
+    return (
+        (values + 0.01).to(like) if like.is_floating_point() else like.gather(-1, values.round().long().to(like.device))
+    )
 
 
 def mismatches(found: Tensor, expected: Tensor, tolerance: float) -> Tensor:
@@ -112,9 +118,14 @@ class _Measurer:
             try:
                 length(frames)
                 break
-            except _TOO_SHORT:  # or else wrong at any length
+            except Inexact:
+                raise
+            except _TOO_SHORT as error:  # or else wrong at any length
                 if (frames := 2 * frames) > limit:
-                    raise
+                    given = f"{self.like.dtype} {[*self.like.shape[:-1], frames // 2]}"
+                    raise ValueError(
+                        f"the model fails on frames of {given}, and on fewer ({runtime.describe(error)})"
+                    ) from error
 
         def next_increase(start: int) -> int:
             reach = 1
@@ -125,6 +136,9 @@ class _Measurer:
 
         first = next_increase(frames)
         step = next_increase(first) - first
+        x = random_frames(self.like, first + step)
+        if mismatches(self.call(x), self.call(x), 0.01).any():
+            raise Inexact("two calls on one input differ, so it keeps state of its own")
         self.shortest = first
         self.samples_per_frame = (length(first + 4 * step) - length(first)) / (4 * step)
         return step
@@ -135,9 +149,9 @@ class _Measurer:
         if not (x.is_floating_point() and self.empty.is_floating_point()):
             with intercepting(x.device, marking.unmarked):
                 expected = call_model(self.model, x.clone())
-        x[..., marked] = torch.nan if x.is_floating_point() else 1 - x[..., marked]
+        x[..., marked] = torch.nan if x.is_floating_point() else self.like.sum(-1, keepdim=True) - x[..., marked]
         with intercepting(x.device, marking.marked):
-            y = call_model(self.model, x)
+            y = call_model(self.model, x.clone())
         changed = y.isnan() if y.is_floating_point() else y != expected
         return changed.reshape(-1, y.shape[-1]).any(0)
 
@@ -163,7 +177,7 @@ class _Measurer:
                     if first == len(changed) and width == 1:  # a stride may skip a whole frame
                         return self.reach(period, _EDGE // 2)
                     if first == len(changed):
-                        raise Inexact("its output does not depend on its input in a way that can be measured")
+                        raise NoEffect("its output does not depend on its input in a way that can be measured")
                     return sides[0], sum(sides), first, len(changed) - after - 1, marking
             if 2 * x.numel() > _MAX_VALUES:
                 raise _unbounded(marking.growth)
@@ -185,8 +199,7 @@ class _Measurer:
             shifted, tail = self.call(x[..., multiple * step : frames]), cdiv(y.shape[-1] * _EDGE * step, 2 * frames)
             if mismatches(shifted[..., -tail:], y[..., -tail:], tolerance).float().mean() < 0.25:
                 return multiple * step
-        hint = "; it may need model.eval()"
-        raise Inexact(f"its output changes with the position in the clip or the clip's length, or is random{hint}")
+        raise Inexact("its output changes with the position in the clip or the clip's length; it may need model.eval()")
 
     def check_edges(self, field: ReceptiveField) -> ReceptiveField:
         """Padding can matter where the frames beyond it would not, as when a layer pads what an earlier one cropped."""
@@ -230,7 +243,7 @@ class _Measurer:
 
 
 def measure(model: Callable[[Tensor], Any], like: Tensor) -> tuple[ReceptiveField, list[nn.Module]]:
-    """For inputs of the channels, type and device of `like`. Also returns the outermost modules that it calls."""
+    """For inputs like `example_of` gives. Also returns the outermost modules that it calls."""
     measurer = _Measurer(model, like)
     step = measurer.frames_per_step()
     before, periods, first, last, marking = measurer.reach(step)

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from ... import runtime
 from .plan import Model, Plan, plan_for
-from .probe import call_model, guess_input
-from .receptive_field import Inexact, ReceptiveField
+from .probe import Inexact, call_model, guess_input
+from .receptive_field import NoEffect, ReceptiveField
 
 _LONG_PUSH = 8  # receptive fields. From here on, computing the context again costs less than keeping every layer's
 
@@ -61,8 +61,10 @@ class Stream:
         if (like := guess_input(model)) is not None:
             try:
                 self._plan = plan_for(model, like)
-            except Inexact:
-                raise
+            except Inexact as refusal:
+                if not isinstance(refusal, NoEffect):  # the guessed codes may all mean the same
+                    raise
+                return
             except Exception:  # the guess was wrong, and the first push will tell
                 return
             self._plan.stateful_engine(model, 1)
@@ -152,11 +154,9 @@ class Stream:
     def flush(self) -> Tensor:
         """The rest of the clip's samples."""
         with self._lock:
-            if self._frames is not None and self._frames.shape[-1]:
-                samples = self._from_context(self._frames, None)
-            else:
-                samples = (
-                    self._nothing(1 if self._frames is None else len(self._frames)) if self._plan else torch.empty(0)
-                )
-            self._reset()
-            return samples
+            try:
+                if self._frames is not None and self._frames.shape[-1]:
+                    return self._from_context(self._frames, None)
+                return self._nothing(1 if self._frames is None else len(self._frames)) if self._plan else torch.empty(0)
+            finally:  # even a clip that is too short for the model has ended
+                self._reset()

@@ -67,6 +67,7 @@ class Recorder(torch.overrides.TorchFunctionMode):
         self.device, self.syncs, self.settings = device, syncs, global_state()
         self.generators = Generators(device)
         self.nodes: list[Node] = []
+        self.numbers: list[Symbolic] = []
         self.read_only: set[int] = set()  # the storages of weights and inputs
         self.failure: Unsupported | None = None  # kept, in case the model catches the exception
         self._sources: dict[int, tuple[weakref.ref[Tensor], Node | None]] = {}  # None if a view of it was modified
@@ -105,7 +106,7 @@ class Recorder(torch.overrides.TorchFunctionMode):
         if isinstance(leaf, Symbolic):
             return leaf.source
         if is_plain(leaf):
-            return leaf
+            return value_of(leaf)
         if not isinstance(leaf, Tensor):
             raise Unrecordable(f"passes on an object of class {type(leaf).__name__}")
         reference, node = self._sources.get(id(leaf), (None, None))

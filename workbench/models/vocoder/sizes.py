@@ -15,6 +15,8 @@ from .graph import Node
 
 
 class NumberRecorder(Protocol):
+    numbers: list["Symbolic"]
+
     def number(self, function: Callable[..., Any], *operands: Any) -> Any:
         """`function(*operands)`, as a symbolic number."""
 
@@ -73,9 +75,36 @@ class _Float(Symbolic, torch.SymFloat):
     pass
 
 
+class _Retired:
+    """A size that outlives its trace, as in einops' cache of shapes. From then on it acts as the number that it was."""
+
+    value: Any
+    __class__ = Symbolic.__dict__["__class__"]
+
+
+def _on_values(name: str) -> Callable[..., Any]:
+    def method(self: _Retired, *others: Any) -> Any:
+        numbers = [each.value if type(each) is _Retired else each for each in others]
+        floats = any(type(each) is float for each in numbers)
+        return getattr(float(self.value) if floats else self.value, name)(*numbers)
+
+    return method
+
+
+for _name, _member in vars(Symbolic).items():
+    if _name.startswith("__") and _name != "__init__" and callable(_member):
+        setattr(_Retired, _name, _on_values(_name))
+
+
 def symbolic(recorder: NumberRecorder, source: Node) -> Symbolic:
-    return (_Float if isinstance(source.example, float) else _Int)(recorder, source)
+    recorder.numbers.append(number := (_Float if isinstance(source.example, float) else _Int)(recorder, source))
+    return number
+
+
+def retire(number: Symbolic) -> None:
+    del number.recorder, number.source
+    vars(object)["__class__"].__set__(number, _Retired)
 
 
 def value_of(leaf: Any) -> Any:
-    return leaf.value if isinstance(leaf, Symbolic) else leaf
+    return leaf.value if isinstance(leaf, Symbolic) or type(leaf) is _Retired else leaf

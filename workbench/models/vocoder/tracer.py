@@ -22,7 +22,7 @@ from . import operations, steps
 from .graph import Example, Graph, Node, constant, identities, is_plain, map_leaves
 from .isolation import Clone, SideEffect, check_traceable
 from .recorder import Opaque, Recorder, TraceError, Unrecordable, address_of, global_state, tensors_in, versions_of
-from .sizes import value_of
+from .sizes import retire, value_of
 
 _MAX_INLINED_MODULES = 6  # in a submodule with no convolution. An alias-free activation has five
 
@@ -91,6 +91,13 @@ class _Tracer(Recorder):
 def trace(module: nn.Module, method: str, args: Any, kwargs: Any, device: torch.device) -> Graph:
     """The graph of one call. Raises Unsupported unless replaying the graph does everything that the call does."""
     check_traceable(module)
+    with contextlib.ExitStack() as cleanup:
+        return _trace(module, method, args, kwargs, device, cleanup)
+
+
+def _trace(
+    module: nn.Module, method: str, args: Any, kwargs: Any, device: torch.device, cleanup: contextlib.ExitStack
+) -> Graph:
     with (
         capture_lock,
         torch.inference_mode(False),
@@ -99,6 +106,7 @@ def trace(module: nn.Module, method: str, args: Any, kwargs: Any, device: torch.
         attention_without_plans(),
     ):
         clone, tracer, inputs = Clone(module), _Tracer(device, syncs), list[Node]()
+        cleanup.callback(lambda: list(map(retire, tracer.numbers)))
 
         def as_input(leaf: Any) -> Any:
             if isinstance(leaf, Tensor):
