@@ -21,7 +21,7 @@ register_jitable(cdiv)
 
 # Numba has no half-precision type on the CPU, so we pass the raw bits: int16 for float16, and uint16 for bfloat16.
 _STORAGE = {torch.float32: "=f4", torch.float16: "=i2", torch.bfloat16: "=u2", torch.float64: "=f8"}
-_SAMPLES_PER_TASK = 1 << 17  # about 0.1 ms of work, which is what waking a thread costs, unless it is spinning
+_SAMPLES_PER_TASK = 1 << 17  # about 0.1 ms of work, which is what waking a thread costs
 
 
 class _CheckedCache:
@@ -160,7 +160,7 @@ def parallel_for(
     """
     with profiler_range(f"workbench::{name}"):
         threads = torch.get_num_threads()
-        tasks = min(tiles, samples * (8 if openmp else 1) // _SAMPLES_PER_TASK, 12 * threads)
+        tasks = min(tiles, samples // _SAMPLES_PER_TASK, 12 * threads)
         if threads == 1 or tasks < 2:
             return kernel(0, tiles, *arguments)
         queue = iter(range(tasks))  # shared by all threads, so one that starts late takes fewer tasks

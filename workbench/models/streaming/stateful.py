@@ -26,11 +26,14 @@ from .time_axes import TimeAxes, name_of
 
 def _extend(state: Tensor, at: int, x: Tensor, axis: int, history: int, delayed: bool) -> tuple[Tensor, Tensor]:
     """x after its last `history` steps, or if `delayed` the start of that, at x's length; and the next history."""
-    x = x.movedim(axis, time := min(axis, 1))  # a channels-last signal is now dense
-    shape = (*x.shape[:time], history, *x.shape[time + 1 :])
-    joined, length = torch.cat([state[at : at + math.prod(shape)].view(shape), x], time), x.shape[time]
-    result = joined.narrow(time, 0, length) if delayed else joined
-    return result.movedim(time, axis), joined.narrow(time, length, history).flatten()
+    time = min(axis, 1)
+    x = x.transpose(axis, time)  # a channels-last signal is now dense
+    *outer, length = x.shape[: time + 1]
+    shape = (*outer, history, *x.shape[time + 1 :])
+    joined = torch.cat([state[at : at + math.prod(shape)].view(shape), x], time)
+    result, tail = joined.narrow(time, 0, length) if delayed else joined, joined.narrow(time, length, history).flatten()
+    # A view saves a GPU a launch. But it keeps every layer's signal until the end, which costs a CPU page faults.
+    return result.transpose(time, axis), tail.clone() if tail.is_cpu else tail
 
 
 def _periods(x: Tensor, period: int) -> int:

@@ -138,13 +138,18 @@ def run_epilogue(
         _activate(v, activation, slope, alpha_over_pi, gain, y[start:end])
 
 
+def _clip_of(tensor: Tensor, clip: int) -> np.ndarray:
+    """One clip may serve the whole batch."""
+    return flat_view(tensor if tensor.shape[0] == 1 else tensor[clip])
+
+
 class Output:
     """Where one clip of a batch goes, and the epilogue on the way there."""
 
     def __init__(self, clip: int, epilogue: Epilogue, y: Tensor, kept: Tensor) -> None:
         self.channels = y.shape[1]
-        self.vectors = tuple(_ABSENT if v is None else flat_view(v[clip % len(v)]) for v in epilogue.vectors)
-        self.y, self.kept, *residuals = (flat_view(each[clip]) for each in (y, kept, *epilogue.residuals))
+        self.vectors = tuple(_ABSENT if v is None else _clip_of(v, clip) for v in epilogue.vectors)
+        self.y, self.kept, *residuals = (_clip_of(each, clip) for each in (y, kept, *epilogue.residuals))
         self.kept = self.kept[: None if epilogue.keep_input else 0]
         self.residuals = (*residuals, *[self.y[:0]] * (MAX_RESIDUALS - len(residuals)))
         self.scalars = f32(epilogue.factor), ACTIVATIONS.index(epilogue.activation), f32(epilogue.slope)
