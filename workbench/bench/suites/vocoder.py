@@ -56,6 +56,7 @@ def _convolutions_alone(graph: Graph, mel: Tensor, backend: str) -> Callable[[],
     for conv in filter(None, (operations.convolution(node, mel.device) for node in graph.nodes)):
         shape = conv.weight.example.shape
         weight = steps.pack(mel.new_empty(shape).normal_(), shape, conv.geometry, mel.dtype, backend)
+        weight = steps.for_rounded_input(weight)  # in a model, the layer before rounds to TF32
         window = steps.Window(conv.geometry, shape[2], *conv.padding, conv.output_padding)
         x = signal(conv.x.example.shape)
         calls.append(functools.partial(steps.convolve, x, weight, window, Epilogue(), backend, {}))

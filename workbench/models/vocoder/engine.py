@@ -24,7 +24,7 @@ from .isolation import restore_rng, save_rng
 from .program import Program
 from .steps import KERNELS
 
-# Elements in the largest intermediate (15 s of DAC). It bounds the graphs' memory, and above it the host keeps up.
+# Elements in the largest intermediate (18 s of DAC). It bounds the graphs' memory, and above it the host keeps up.
 MAX_GRAPHED_ELEMENTS = 1 << 26
 MAX_GRAPHS = 48
 _MIN_GRAPHED_NODES = 6  # copying the inputs and outputs of fewer costs as much as launching them
