@@ -77,7 +77,7 @@ def test_the_command_prints_a_table_and_writes_a_report(tmp_path, capsys):
     [
         ("vocoder", ["eager", "fused Snake", "channels-last", "workbench", "convolutions"]),
         ("codecs", ["eager", "workbench", "frozen", "arithmetic"]),
-        ("stream", ["eager", "workbench", "one long call"]),
+        pytest.param("stream", ["eager", "workbench", "one long call"], marks=pytest.mark.matrix),
         ("training", ["eager", "checkpointed", "workbench", "no activations"]),
     ],
 )

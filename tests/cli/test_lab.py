@@ -208,6 +208,7 @@ def test_a_slider_a_typed_shape_and_a_stopped_sweep_in_a_browser(request):
             page.screenshot(path=path)
 
 
+@pytest.mark.matrix
 def test_your_kernel_is_heard_and_tuned_and_its_last_result_outlives_the_kernel_in_a_browser(request, tmp_path):
     need("triton")
     with run_in_a_browser(request, "07_your_kernel", "TuningPanel(bench)") as (page, expect):

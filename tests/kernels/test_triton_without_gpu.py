@@ -48,23 +48,17 @@ def snake_launch(kernel, dtype=torch.float32, length=1000, crop=0):
 
 
 @pytest.mark.parametrize(
-    ("file", "at_least"),
+    ("files", "at_least"),
     [
         ("snake/test_forward.py", 100),
         ("snake/test_backward.py", 60),
-        ("snake/test_channels_last.py", 20),
-        ("test_conv.py", 55),
-        ("../models/vocoder/test_on_triton.py", 6),
-        ("test_checksum.py", 4),
-        ("test_median.py", 30),
-        ("test_dtw.py", 20),
-        ("test_linear.py", 40),
-        ("test_sampling.py", 3),
+        ("snake/test_channels_last.py test_conv.py test_checksum.py ../models/vocoder/test_on_triton.py", 95),
+        ("test_median.py test_dtw.py test_linear.py test_sampling.py", 93),
     ],
 )
-def test_the_value_tests_pass_in_the_interpreter(triton, file, at_least):
+def test_the_value_tests_pass_in_the_interpreter(triton, files, at_least):
     """`at_least` so many must pass, because a file whose tests were all skipped would succeed too."""
-    command = [sys.executable, "-m", "pytest", "-q", "-x", Path(__file__).parent / file]
+    command = [sys.executable, "-m", "pytest", "-q", "-x", *(Path(__file__).parent / file for file in files.split())]
     done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-5000:]
     assert int(re.findall(r"(\d+) passed", done.stdout)[-1]) >= at_least

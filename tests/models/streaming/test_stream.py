@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import workbench as wb
-from tests.helpers import assert_near, in_matrix
+from tests.helpers import assert_near
 from tests.models.streaming.common import Attention, around, streamed
 from tests.models.vocoder.small import Layer, small
 from tests.models.vocoder.test_codecs import build
@@ -98,11 +98,17 @@ REAL = {
     "HiFi-GAN": (lambda model, x: model(x.mT), 80, None),
     "Mimi": (lambda model, x: model.decode(x).audio_values, 8, "attention"),
 }
-SLOW = ("Qwen2.5-Omni", "Oobleck decode", "Oobleck encode")
+IN_CI = {"DAC decode": (False, True), "DAC encode": [True], "SNAC": [True], "Mimi": [False], "LTX-2": [True]}
 
 
-@stock_and_fast
-@pytest.mark.parametrize("name", [*(name for name in REAL if name not in SLOW), *in_matrix(*SLOW)])
+@pytest.mark.parametrize(
+    ("name", "fast"),
+    [
+        pytest.param(name, fast, marks=[] if fast in IN_CI.get(name, ()) else pytest.mark.matrix)
+        for name in REAL
+        for fast in (False, True)
+    ],
+)
 def test_a_real_class(name, device, fast, recwarn):
     (function, channels, why_no_state), codec = REAL[name], build(name, device)
     for path, parameter in codec.model.named_parameters():

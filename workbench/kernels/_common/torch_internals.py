@@ -335,6 +335,7 @@ def redispatch_to_cuda(operator: Any, *args: Any, **kwargs: Any) -> Any:
     return operator.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA), *args, **kwargs)
 
 
+@functools.cache
 def composite_kernel(operator: Any) -> Callable[..., Any] | None:
     """The operator's C++ decomposition into other operators, if it has one."""
     found = torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), "CompositeImplicitAutograd")

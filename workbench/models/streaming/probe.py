@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from ...kernels._common import cdiv, torch_internals
-from ...kernels._common.torch_internals import tensors_in
+from ...kernels._common.torch_internals import BUFFERS, PARAMETERS, tensors_in
 from ..vocoder.isolation import restore_rng, save_rng
 
 Observer = Callable[[str, Callable[..., Any], Any, dict[str, Any]], Any]
@@ -41,9 +41,9 @@ class Inexact(ValueError):
 def _refuse_writes_to_the_model(name: str, args: Any) -> None:
     """Before they happen, or NaN would stay in a running mean."""
     written = args[3:5] if "batch_norm" in name and args[5:6] == (True,) else args[:1] if name.endswith("_") else ()
-    if (targets := {each.data_ptr() for each in torch_internals.storages_in(written)} - {0}) and running_modules():
-        held = torch_internals.storages_in([*(module := running_modules()[0]).buffers(), *module.parameters()])
-        if targets & {each.data_ptr() for each in held}:
+    if written and (targets := {each.data_ptr() for each in torch_internals.storages_in(written)} - {0}):
+        held = [list(vars(part)[store].values()) for part in running_modules() for store in (BUFFERS, PARAMETERS)]
+        if targets & {each.data_ptr() for each in torch_internals.storages_in([each for each in held if each])}:
             raise Inexact(f"{_running_layer()} changes its own state in a call; it may need model.eval()")
 
 
