@@ -167,16 +167,15 @@ class Plan:
         return self._engine("masked", "run_batched computes the end of each clip twice", build)
 
 
-_plans: weakref.WeakKeyDictionary[nn.Module, dict[Hashable, Plan]] = weakref.WeakKeyDictionary()
+_plans: weakref.WeakKeyDictionary[nn.Module, tuple[Hashable, Plan]] = weakref.WeakKeyDictionary()
 
 
 def plan_for(model: Model, like: Tensor) -> Plan:
-    """A module's plans are kept while its guards hold. A function's are not, as nothing tells when it changes."""
+    """A module's last plan is kept while its guards hold. A function's is not, as nothing tells when it changes."""
     owner, method = _owner_of(model)
     if owner is None:
         return Plan(model, like)
-    key, plans = (method, like.shape[1:-1], like.dtype, like.device, settings()), _plans.setdefault(owner, {})
-    if (plan := plans.get(key)) is None or not plan.holds():
-        plans.clear()
-        plans[key] = plan = Plan(model, like)
-    return plan
+    key, known = (method, like.shape[1:-1], like.dtype, like.device), _plans.get(owner)
+    if known is None or known[0] != key or not known[1].holds():
+        known = _plans[owner] = key, Plan(model, like)
+    return known[1]

@@ -118,7 +118,7 @@ class Growth(NamedTuple):
         return any(word in self.key[0] for word in ("conv", "pool", "pad", "upsample", "snake"))
 
 
-class StillGrowing(BaseException):
+class EarlyExit(BaseException):
     """Ends a call early. The model cannot catch it by accident."""
 
 
@@ -211,7 +211,7 @@ class Marking:
         if self.growth is None and count > self._earlier.get(key, count):
             self.growth = Growth(key, _running_layer())
             if self._suspect and self._suspect.key == key and not self.growth.is_local:
-                raise StillGrowing
+                raise EarlyExit
         return result
 
 
@@ -253,14 +253,14 @@ def guess_input(model: Callable[[Tensor], Any]) -> Tensor | None:
         if name == "embedding" and not x.is_floating_point():
             found.append(x.new_empty(1, x.shape[1], 0, device=args[0].device))
         if found:
-            raise StillGrowing
+            raise EarlyExit
         return func(*args, **kwargs)
 
     found: list[Tensor] = []
     for device in ["cpu", "cuda"][: 1 + torch.cuda.is_initialized()]:
         for channels, dtype in [(1, torch.float32), *((codebooks, torch.int64) for codebooks in range(1, 33))]:
             x = torch.ones(1, channels, 16, dtype=dtype, device=device)
-            with contextlib.suppress(Exception, StillGrowing), intercepting(x.device, stop_at_the_first_layer):
+            with contextlib.suppress(Exception, EarlyExit), intercepting(x.device, stop_at_the_first_layer):
                 call_model(model, x)
             if found:
                 return found[0]

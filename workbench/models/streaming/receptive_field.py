@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from ... import runtime
 from ...kernels._common import cdiv
-from .probe import Growth, Inexact, Marking, MarkingPadding, StillGrowing, call_model, intercepting
+from .probe import EarlyExit, Growth, Inexact, Marking, MarkingPadding, call_model, intercepting
 
 MAX_ATTENTION = 2048  # periods, each way. Attention that reaches further counts as unbounded
 _MAX_VALUES = 1 << 23  # in an input that we make
@@ -165,7 +165,7 @@ class _Measurer:
             x, marking = random_frames(self.like, sum(sides) * period), Marking(marking)
             try:
                 changed = self._changed(x, slice(sides[0] * period, (sides[0] + width) * period), marking)
-            except StillGrowing:
+            except EarlyExit:
                 assert marking.growth
                 if not marking.growth.is_attention or max(sides) > MAX_ATTENTION:
                     raise _unbounded(marking.growth) from None

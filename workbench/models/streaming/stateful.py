@@ -112,10 +112,8 @@ class _Rewriter:
         chunk = self.emit(steps.crop, chunk, slice(skipped, None)) if skipped else chunk
         length = self.emit(operator.mul, self.periods, self.time.axes[node].rate)
         late = {each: self.dense(self.aligned(each, delay), each) for each in epilogue.residuals}
-        operands = self.dense(chunk, x), weight, self.emit(_window, window.geometry, window.width, first, length)
-        self.nodes.append(call := dataclasses.replace(node, required=False))
-        call.args = (operands[0], self.renamed(weight), operands[2], self.renamed(epilogue, late), *settings)
-        return call
+        outputs = self.emit(_window, window.geometry, window.width, first, length)
+        return self.copy(node, (self.dense(chunk, x), weight, outputs, epilogue, *settings), late)
 
     def alias_free_snake(self, node: Node) -> Node:
         self.set_delay(node, self.delays[x := node.args[0]] + ALIAS_FREE_HALO)

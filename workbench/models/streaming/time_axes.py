@@ -11,8 +11,9 @@ from torch import Tensor
 
 from ...runtime import Unsupported
 from ..vocoder import steps
-from ..vocoder.graph import Graph, Node, leaves, live_nodes, map_leaves, nodes_in
+from ..vocoder.graph import Graph, Node, live_nodes, map_leaves, nodes_in
 from ..vocoder.program import Program
+from ..vocoder.recorder import tensors_in
 from .probe import intercepting
 from .receptive_field import ReceptiveField, random_frames
 
@@ -25,10 +26,6 @@ class TimeAxis(NamedTuple):
     axis: int
     rate: int
     offset: int
-
-
-def _tensors(value: Any) -> list[Tensor]:
-    return [leaf for leaf in leaves(value) if isinstance(leaf, Tensor)]
 
 
 def name_of(node: Node) -> str:
@@ -54,7 +51,7 @@ class TimeAxes:
                     raise Unsupported(f"{name_of(node)} depends on the position in the clip")
 
     def is_size(self, node: Node) -> bool:
-        return node in self.values and not node.static and not _tensors(self.values[node])
+        return node in self.values and not node.static and not tensors_in(self.values[node])
 
     def operands(self, node: Node) -> list[Node]:
         """Without the sizes that only say where the clip ends."""
@@ -76,7 +73,7 @@ class TimeAxes:
     def _axis(self, node: Node) -> TimeAxis | None:
         found = {
             TimeAxis(axis, new - old, old - (new - old) * self.periods)
-            for pair in zip(_tensors(self.values[node]), _tensors(self.longer[node]), strict=False)
+            for pair in zip(tensors_in(self.values[node]), tensors_in(self.longer[node]), strict=False)
             for axis, (old, new) in enumerate(zip(pair[0].shape, pair[1].shape, strict=False))
             if old != new
         }
@@ -106,6 +103,6 @@ class TimeAxes:
         assert node.target
         for half in range(2):
             args, kwargs = self.evaluate((node.args, node.kwargs), {x: with_reversed_half(x, half) for x in signals})
-            for pair in zip(_tensors(node.target(*args, **kwargs)), _tensors(self.values[node]), strict=True):
+            for pair in zip(tensors_in(node.target(*args, **kwargs)), tensors_in(self.values[node]), strict=True):
                 if not torch.equal(*(halves(each, own)[1 - half] for each in pair)):
                     raise refusal

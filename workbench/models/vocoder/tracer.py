@@ -91,19 +91,13 @@ class _Tracer(Recorder):
 def trace(module: nn.Module, method: str, args: Any, kwargs: Any, device: torch.device) -> Graph:
     """The graph of one call. Raises Unsupported unless replaying the graph does everything that the call does."""
     check_traceable(module)
-    with contextlib.ExitStack() as cleanup:
-        return _trace(module, method, args, kwargs, device, cleanup)
-
-
-def _trace(
-    module: nn.Module, method: str, args: Any, kwargs: Any, device: torch.device, cleanup: contextlib.ExitStack
-) -> Graph:
     with (
         capture_lock,
         torch.inference_mode(False),
         torch.no_grad(),
         watch_syncs(device) as syncs,
         attention_without_plans(),
+        contextlib.ExitStack() as cleanup,
     ):
         clone, tracer, inputs = Clone(module), _Tracer(device, syncs), list[Node]()
         cleanup.callback(lambda: list(map(retire, tracer.numbers)))
