@@ -209,7 +209,7 @@ def test_a_long_signal_on_each_path_of_a_cpu(where, dtype, path, transposed, out
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize(("stride", "padding"), [(1, (4, 4)), (1, (0, 0)), (3, (9, 2)), (2, (0, 11))])
 def test_cudnn_computes_the_product_on_older_cards(where, monkeypatch, transposed, stride, padding):
-    monkeypatch.setattr(tiling, "_prefers_cudnn", lambda device: True)
+    monkeypatch.setattr(tiling, "prefers_cudnn", lambda device: True)
     x, weight = operands(where, (2, 3, 20), 5, 5, transposed=transposed)
     y = wb.conv1d(x, weight, None, stride, padding, 2, transposed=transposed, activation="relu", backend="triton")
     assert_rounded(y, np.maximum(oracle(x, weight, stride, padding, 2, transposed=transposed), 0))

@@ -16,9 +16,9 @@ from torch import nn
 import workbench as wb
 from tests.helpers import assert_near
 from tests.models.streaming.common import Attention, around, streamed
+from tests.models.vocoder.conftest import replays  # noqa: F401
 from tests.models.vocoder.small import Layer, small
 from tests.models.vocoder.test_codecs import build
-from tests.models.vocoder.test_cuda_graphs import replays  # noqa: F401
 from workbench.models.vocoder import steps
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")

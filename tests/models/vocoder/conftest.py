@@ -1,14 +1,23 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 
+from tests.models.vocoder.small import SimulatedPool
 from workbench import runtime
-from workbench.models.vocoder import engine
+from workbench.models._common import cuda_graphs
+from workbench.models.vocoder import engine, recorder
+
+
+def _device(request):
+    if "where" in request.fixturenames:
+        return request.getfixturevalue("where").device
+    return request.getfixturevalue("device") if "device" in request.fixturenames else "cpu"
 
 
 @pytest.fixture(autouse=True)
 def _no_gradients(request):
-    device = request.getfixturevalue("device") if "device" in request.fixturenames else "cpu"
-    if runtime.why_no_kernel(torch.device(device), torch.float32):
+    if runtime.why_no_kernel(torch.device(_device(request)), torch.float32):
         pytest.skip("needs Triton")
     with torch.no_grad():
         yield
@@ -26,3 +35,33 @@ def runs(monkeypatch):
 
     monkeypatch.setattr(engine.Engine, "__call__", counted)
     return engines
+
+
+@pytest.fixture
+def replays(request, monkeypatch):
+    """It grows with each replay of a graph."""
+    if _device(request) == "cpu":
+        create, run = cuda_graphs.GraphCache.__init__, recorder.Recorder._run
+
+        def with_a_pool(self, *args, **kwargs):
+            create(self, *args, **kwargs)
+            self.pool = SimulatedPool()
+            self._last_use = SimpleNamespace(
+                wait=lambda stream: None, record=lambda stream=None: None, synchronize=list
+            )
+
+        def reporting_syncs(self, func, args, kwargs):
+            self._host_steps += func.__name__ in ("__bool__", "nonzero")
+            return run(self, func, args, kwargs)
+
+        monkeypatch.setattr(cuda_graphs.GraphCache, "__init__", with_a_pool)
+        monkeypatch.setattr(recorder.Recorder, "_run", reporting_syncs)
+    monkeypatch.setattr(engine, "_MIN_GRAPHED_NODES", 1)
+    found, call = [], cuda_graphs.GraphedCall.__call__
+
+    def counted(self, function):
+        found.extend([self] * (self._graph is not None))
+        return call(self, function)
+
+    monkeypatch.setattr(cuda_graphs.GraphedCall, "__call__", counted)
+    return found

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from tests import zoo
+from workbench.kernels._common.torch_internals import tensors_in
 
 
 class Small(nn.Module):
@@ -34,6 +35,31 @@ class Layer(nn.Module):
 
     def forward(self, *args):
         return self.function(self, *args)
+
+
+class SimulatedPool:
+    """A replay writes to the tensors that the capture returned. It keeps their Python numbers, and spoils the outputs
+    of the other graphs in the pool.
+    """
+
+    def __init__(self):
+        self.outputs = []
+
+    def capture(self, function):
+        with torch.random.fork_rng():
+            result = function()
+        own = [t for t in tensors_in(result) if t.is_floating_point()]
+        self.outputs.append(own)
+
+        def replay():
+            fresh = function()
+            for others in self.outputs:
+                for tensor in others if others is not own else ():
+                    tensor.data.fill_(torch.nan)
+            for old, new in zip(tensors_in(result), tensors_in(fresh), strict=True):
+                old.data.copy_(new)
+
+        return SimpleNamespace(replay=replay), result
 
 
 def small(device, *middle, **parts):

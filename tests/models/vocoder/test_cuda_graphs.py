@@ -2,7 +2,6 @@
 
 import copy
 import gc
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,71 +10,16 @@ import workbench as wb
 from tests.conftest import GPU
 from tests.helpers import assert_near
 from tests.models.vocoder import test_codecs
-from tests.models.vocoder.small import Layer, seeded, small
+from tests.models.vocoder.small import Layer, SimulatedPool, seeded, small
 from tests.models.vocoder.test_engine import twins
 from tests.models.vocoder.test_tracer import TRACED, UNRECORDABLE, build
 from workbench import runtime
+from workbench.bench import codecs
 from workbench.bench.suites.codecs import inputs_for
-from workbench.kernels._common.torch_internals import tensors_in
 from workbench.models._common import cuda_graphs
-from workbench.models.vocoder import engine, recorder
+from workbench.models.vocoder import engine
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
-
-
-class SimulatedPool:
-    """A replay writes to the tensors that the capture returned. It keeps their Python numbers, and spoils the outputs
-    of the other graphs in the pool.
-    """
-
-    def __init__(self):
-        self.outputs = []
-
-    def capture(self, function):
-        with torch.random.fork_rng():
-            result = function()
-        own = [t for t in tensors_in(result) if t.is_floating_point()]
-        self.outputs.append(own)
-
-        def replay():
-            fresh = function()
-            for others in self.outputs:
-                for tensor in others if others is not own else ():
-                    tensor.data.fill_(torch.nan)
-            for old, new in zip(tensors_in(result), tensors_in(fresh), strict=True):
-                old.data.copy_(new)
-
-        return SimpleNamespace(replay=replay), result
-
-
-@pytest.fixture
-def replays(device, monkeypatch):
-    """It grows with each replay of a graph."""
-    if device == "cpu":
-        create, run = cuda_graphs.GraphCache.__init__, recorder.Recorder._run
-
-        def with_a_pool(self, *args, **kwargs):
-            create(self, *args, **kwargs)
-            self.pool = SimulatedPool()
-            self._last_use = SimpleNamespace(
-                wait=lambda stream: None, record=lambda stream=None: None, synchronize=list
-            )
-
-        def reporting_syncs(self, func, args, kwargs):
-            self._host_steps += func.__name__ in ("__bool__", "nonzero")
-            return run(self, func, args, kwargs)
-
-        monkeypatch.setattr(cuda_graphs.GraphCache, "__init__", with_a_pool)
-        monkeypatch.setattr(recorder.Recorder, "_run", reporting_syncs)
-    monkeypatch.setattr(engine, "_MIN_GRAPHED_NODES", 1)
-    found, call = [], cuda_graphs.GraphedCall.__call__
-
-    def counted(self, function):
-        found.extend([self] * (self._graph is not None))
-        return call(self, function)
-
-    monkeypatch.setattr(cuda_graphs.GraphedCall, "__call__", counted)
-    return found
 
 
 def _around_the_host(self, x):
@@ -153,7 +97,7 @@ class TestOnAGpu:
 
         (model, x), before = small(device), in_graphs()
         patch = wb.accelerate(model)
-        model(x), model(x)
+        model(x), model(x), model(x)
         assert in_graphs() > before
         leave(model, patch)
         assert in_graphs() == before
@@ -167,6 +111,18 @@ class TestOnAGpu:
         assert not any(node.needs_host for node in runs[-1].graph.nodes)
         assert [bool(entry.graphed._graph) for entry in runs[-1].graphs.entries.values()] == [True]
         assert torch.backends.cuda.cudnn_sdp_enabled()
+
+    @pytest.mark.parametrize("name", codecs.BUILDERS)
+    def test_new_lengths_share_the_graphs_of_their_bucket(self, device, name, replays):
+        codec = test_codecs.build(name, device)
+        wb.accelerate(fast := codec.copy())
+        for frames in (41, 40, 43, 39, 42, 44, 38):
+            inputs, results = inputs_for(codec, frames, device, torch.float32), []
+            for model in (fast, codec.model):
+                torch.manual_seed(0)
+                results.append(codec.run(model, inputs))
+            assert_near(*results, 1e-4)
+        assert len(replays) >= 3
 
     def test_inside_the_callers_own_graph(self, device):
         stock, fast, x = twins("BigVGAN", device)

@@ -7,13 +7,13 @@ import torch
 
 import workbench as wb
 from tests import zoo
-from tests.helpers import assert_near
+from tests.helpers import assert_near, in_matrix
 from tests.models.streaming.common import streamed
 from tests.models.vocoder.small import small
 from tests.models.vocoder.test_tracer import TRACED, build
 from workbench.kernels.conv import tiling
 from workbench.models.streaming import offline, plan
-from workbench.models.vocoder import fusion_pass, steps
+from workbench.models.vocoder import buckets, fusion_pass, steps
 from workbench.models.vocoder.engine import Engine
 from workbench.models.vocoder.fusion_pass import fuse
 from workbench.models.vocoder.tracer import trace
@@ -41,6 +41,39 @@ def test_a_real_class(where, name):
 )
 def test_strides_crops_and_norms(where, middle):
     check(build(where.device, middle), torch.randn(2, 3, 20, device=where.device))
+
+
+def _styled(self, x, style):
+    scale, shift = self.style(style)[..., None].chunk(2, 1)
+    x = self.conv(x + self.conv(x) * torch.randn(len(x), 1, x.shape[2], device=x.device))
+    return self.conv(torch.nn.functional.instance_norm(x) * (1 + scale) + shift) + x
+
+
+ONE_REGION = ["style", "padding to a multiple"]
+
+
+@pytest.mark.parametrize("name", [*ONE_REGION, *in_matrix(*sorted(TRACED.keys() - ONE_REGION))])
+def test_new_lengths_share_the_graph_of_their_bucket(where, name, replays, monkeypatch, request):
+    monkeypatch.setattr(buckets, "_MIN_KERNELS", 1)
+    request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
+    torch.use_deterministic_algorithms(True, warn_only=True)  # it fills the padding with NaN
+    styled = name == "style"
+    model = build(where.device, _styled, style=torch.nn.Linear(5, 8)) if styled else build(where.device, TRACED[name])
+    wb.accelerate(model, graphs=False)
+
+    def inputs(frames):
+        return [torch.randn(2, 3, frames, device=where.device), *[torch.randn(2, 5, device=where.device)] * styled]
+
+    graph = fuse(trace(model, "__call__", x := inputs(20), {}, x[0].device), x[0].device, "triton", {})
+    engine = Engine(graph, x[0].device, bucketed=True)
+    for frames in (16, 18, 20, 17):
+        x = inputs(frames)
+        torch.manual_seed(frames)
+        found = engine(x)
+        torch.manual_seed(frames)
+        assert_near(found, model(*x), 1e-5)
+    assert len(replays) >= 2
+    assert len(engine.graphs.buckets) == 1 or name not in ONE_REGION
 
 
 def test_streams_and_masked_batches(where, monkeypatch):

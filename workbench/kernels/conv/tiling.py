@@ -23,13 +23,13 @@ def uses_tf32(device: torch.device) -> bool:
     return runtime.convolutions_allow_tf32() and (_nvidia_capability(device) or (0, 0)) >= (8, 0)
 
 
-def _prefers_cudnn(device: torch.device) -> bool:
+def prefers_cudnn(device: torch.device) -> bool:
     """Before Ampere, Triton does not use the tensor cores, and cuDNN does."""
     return torch.backends.cudnn.enabled and (_nvidia_capability(device) or (8, 0)) < (8, 0)
 
 
 def pack(weight: Tensor, geometry: Geometry) -> PackedWeight:
-    if geometry.groups == 1 and _prefers_cudnn(weight.device):
+    if geometry.groups == 1 and prefers_cudnn(weight.device):
         packed = rearrange(weight, geometry)
         return packed._replace(matrix=packed.matrix.contiguous()[:, None].permute(0, 3, 1, 2), library=True)
     outputs, fold = geometry.channels(weight.shape)[1], 1

@@ -146,8 +146,9 @@ class GraphCache:
 
     def __init__(self, device: torch.device, capacity: int, *, persistent: bool = True) -> None:
         self.entries: dict[Hashable, Any] = {}
+        self.buckets: dict[Hashable, Any] = {}  # kept apart, so that a run of new shapes does not evict them
         self.pool: GraphPool | None = None
-        self._device, self._capacity, self._lock = device, capacity, threading.Lock()
+        self.device, self._capacity, self._lock = device, capacity, threading.Lock()
         if runtime.under_zluda(device):
             runtime.warn_once("running without CUDA graphs: they are untested under ZLUDA")
         elif device.type == "cuda":
@@ -159,7 +160,7 @@ class GraphCache:
     def exclusive(self) -> Iterator[None]:
         """Serialises replays across threads and streams, because the graphs share their memory."""
         with self._lock:
-            stream: Any = torch.cuda.current_stream(self._device) if self._device.type == "cuda" else None
+            stream: Any = torch.cuda.current_stream(self.device) if self.device.type == "cuda" else None
             if self.pool:
                 self._last_use.wait(stream)
             try:
@@ -170,17 +171,16 @@ class GraphCache:
 
     def clear(self) -> None:
         """Call it inside `exclusive`."""
-        if self.pool and self.entries:  # a graph may still be running
+        if self.pool and (self.entries or self.buckets):  # a graph may still be running
             self._last_use.record()
             self._last_use.synchronize()
-        self.entries = {}
+        self.entries, self.buckets = {}, {}
 
-    def get(self, shape: Hashable, build: Callable[[], Any]) -> Any:
-        key = (shape, backend_flags())
-        if key not in self.entries and len(self.entries) >= self._capacity:
+    def get(self, shape: Hashable, build: Callable[[], Any], *, bucket: bool = False) -> Any:
+        key, entries = (shape, backend_flags()), self.buckets if bucket else self.entries
+        if key not in entries and len(entries) >= self._capacity:
             if self.pool:
                 self._last_use.synchronize()  # the evicted graph may still be running
-            del self.entries[next(iter(self.entries))]
-        entry = self.entries.pop(key, None) or build()
-        self.entries[key] = entry
+            del entries[next(iter(entries))]
+        entry = entries[key] = entries.pop(key, None) or build()
         return entry

@@ -8,11 +8,12 @@ import functools
 import operator
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain
 from types import ModuleType
 from typing import Any, Self
+from unittest import mock
 
 import numpy as np
 import torch
@@ -26,7 +27,6 @@ from .class_swap import original_class
 
 MAX_DEPTH = 4  # how far nested containers and config objects are followed
 _SHAPE_AND_DTYPE = operator.attrgetter("shape", "dtype")
-_STORES = operator.itemgetter(PARAMETERS, BUFFERS, CHILDREN)
 _STATE, _VALUES = operator.attrgetter("__dict__"), operator.methodcaller("values")
 _CHANGED = (KeyError, AttributeError, RuntimeError, ValueError)  # deleted, or now an array that == cannot compare
 
@@ -86,19 +86,15 @@ class _ModuleGuard:
     read_class: Callable[[type], tuple[Any, ...]] = field(compare=False)
 
     @classmethod
-    def of(cls, module: nn.Module, parent: int, name: str, configs: dict[int, Any], strict: bool) -> Self:
+    def of(cls, module: nn.Module, parent: int, name: str) -> Self:
         state, original = vars(module), original_class(module)
         recomputed = {hook.name for hook in torch_internals.weight_norm_hooks(module)}
-        keys = (
-            *HOOKS,
-            *["training"] * (strict and "training" in state),
-            *sorted(state.keys() - BUILTIN_ATTRIBUTES - recomputed),
-        )
+        keys = (*HOOKS, *sorted(state.keys() - BUILTIN_ATTRIBUTES - recomputed))
         defined = {key for base in original.__mro__ if base not in nn.Module.__mro__ for key in vars(base)}
         own = sorted(key for key in defined if not (hasattr(nn.Module, key) or key[:2] == "__"))
         class_keys = ("__call__", "__init__", *(key for key in ("forward", *own) if key not in state))
         read, read_class = operator.itemgetter(*keys), operator.attrgetter(*class_keys)
-        values = tuple(_snapshot(value, configs) for value in read(state))
+        values = tuple(_snapshot(value, {}) for value in read(state))
         return cls(parent, name, original, keys, values, class_keys, read_class(original), read, read_class)
 
     def holds_while_compiling(self, module: nn.Module) -> bool:
@@ -110,13 +106,6 @@ class _ModuleGuard:
         )
 
 
-def _module_guards(root: nn.Module, configs: dict[int, Any], strict: bool) -> list[_ModuleGuard]:
-    named = dict(root.named_modules(remove_duplicate=False))
-    index = {path: at for at, path in enumerate(named)}
-    places = [(module, *path.rpartition(".")[::2]) for path, module in named.items()]
-    return [_ModuleGuard.of(module, index[parent], name, configs, strict) for module, parent, name in places]
-
-
 class Guards:
     """Guards on a module and all its descendants.
 
@@ -124,7 +113,10 @@ class Guards:
     """
 
     def __init__(self, root: nn.Module) -> None:
-        self.modules = _module_guards(root, {}, strict=False)
+        named = dict(root.named_modules(remove_duplicate=False))
+        index = {path: at for at, path in enumerate(named)}
+        places = [(module, *path.rpartition(".")[::2]) for path, module in named.items()]
+        self.modules = [_ModuleGuard.of(module, index[parent], name) for module, parent, name in places]
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Guards) and self.modules == other.modules
@@ -152,6 +144,14 @@ class Guards:
             return None
 
 
+def _snapshot_of_state(module: nn.Module, configs: dict[int, Any]) -> dict[str, Any]:
+    """It shares PyTorch's own dicts with the module, as `==` passes over an identical object at once."""
+    state = vars(module)
+    recomputed = dict.fromkeys((hook.name for hook in torch_internals.weight_norm_hooks(module)), mock.ANY)
+    own = state.keys() - BUILTIN_ATTRIBUTES - recomputed.keys()
+    return state | {key: _snapshot(state[key], configs) for key in own} | recomputed
+
+
 class StrictGuards:
     """The same guards for an engine, which stores tensors or addresses. They do not keep the root alive.
 
@@ -162,27 +162,21 @@ class StrictGuards:
 
     def __init__(self, root: nn.Module) -> None:
         configs: dict[int, Any] = {}
-        guards = _module_guards(root, configs, strict=True)
-        self._descendants = [module for _, module in root.named_modules(remove_duplicate=False)][1:]
-        classes = {cls for module in (root, *self._descendants) for cls in type(module).__mro__} - {*nn.Module.__mro__}
+        modules = list(root.modules())
+        self._descendants, self._types = modules[1:], list(map(type, modules[1:]))
+        self._states = [_snapshot_of_state(module, configs) for module in modules]
+        classes = {cls for module in modules for cls in type(module).__mro__} - {*nn.Module.__mro__}
         self._configs = [*(config for config, _ in configs.values()), *classes]
         self._config_states = [state for _, state in configs.values()] + [dict(vars(cls)) for cls in classes]
-        by_class = {guard.cls: guard for guard in guards}
-        self._classes = list(by_class)
-        self._readers: list[Any] = [guard.read for guard in guards] + [guard.read_class for guard in by_class.values()]
-        self._values = [guard.values for guard in guards] + [guard.class_values for guard in by_class.values()]
-        self._members, self._structure = self._members_and_structure(self._states(root))
+        self._call = nn.Module.__call__
+        stores = [vars(module)[key] for module in modules for key in (PARAMETERS, BUFFERS, CHILDREN, *HOOKS)]
+        self._empty, self._stores = [store for store in stores if not store], list(filter(None, stores))
+        self._names, self._members = list(chain.from_iterable(self._stores)), list(self._current_members())
         self._tensors = [t for t in self._members if type(t) in PLAIN_TENSORS and t.layout == torch.strided]
         self._addresses, self._layout = list(map(Tensor.data_ptr, self._tensors)), self._tensor_layout()
 
-    def _states(self, root: nn.Module) -> list[dict[str, Any]]:
-        return [vars(root), *map(_STATE, self._descendants)]
-
-    def _members_and_structure(self, states: list[dict[str, Any]]) -> tuple[list[Any], object]:
-        """The parameters, buffers and children; then their names, the classes, and the numbers of attributes."""
-        stores = list(filter(None, chain.from_iterable(map(_STORES, states))))
-        structure = list(chain.from_iterable(stores)), list(map(type, self._descendants)), list(map(len, states))
-        return list(chain.from_iterable(map(_VALUES, stores))), structure
+    def _current_members(self) -> Iterator[Any]:
+        return chain.from_iterable(map(_VALUES, self._stores))
 
     def _tensor_layout(self) -> object:
         return list(map(_SHAPE_AND_DTYPE, self._tensors)), list(map(Tensor.stride, self._tensors))
@@ -193,11 +187,13 @@ class StrictGuards:
 
     def check(self, root: nn.Module) -> bool:
         try:
-            members, structure = self._members_and_structure(states := self._states(root))
             return (
-                structure == self._structure
-                and all(map(operator.is_, members, self._members))
-                and self._values == list(map(operator.call, self._readers, states + self._classes))
+                not any(self._empty)
+                and self._names == list(chain.from_iterable(self._stores))
+                and all(map(operator.is_, self._current_members(), self._members))
+                and self._types == list(map(type, self._descendants))
+                and self._states == [vars(root), *map(_STATE, self._descendants)]
+                and self._call is nn.Module.__call__
                 and self._config_states == list(map(vars, self._configs))
                 and self.storage_unchanged()
                 and self._tensor_layout() == self._layout

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ...runtime import Unsupported
 from ..vocoder import steps
-from ..vocoder.graph import Graph, Node, constant, map_leaves
+from ..vocoder.graph import Graph, Node, constant, map_nodes
 from .time_axes import TimeAxes, name_of
 
 
@@ -27,7 +27,7 @@ def masked_graph(time: TimeAxes) -> Graph:
     nodes, new = [table], dict[Node, Node]()
     unwritten: set[Node] = set()  # the values that hold arbitrary memory beyond a row's end
     for node in time.graph.nodes:
-        args, kwargs = map_leaves(lambda x: new.get(x, x) if isinstance(x, Node) else x, (node.args, node.kwargs))
+        args, kwargs = map_nodes(new, (node.args, node.kwargs))
         if node.target is steps.pad and time.evaluate(node.args[2]) > 0:
             raise Unsupported(f"{name_of(node)} pads the end of a signal")
         if node.target in (steps.convolve, steps.alias_free_snake) and node in time.axes:

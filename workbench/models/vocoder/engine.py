@@ -1,11 +1,11 @@
 """Runs a fused graph.
 
-A new length needs no plan and no compilation, so its kernels are simply launched. On a GPU, a short shape that comes
-again is captured in CUDA graphs: one for each run of nodes between those that need the host.
+A new length needs no plan and no compilation. On a GPU, a short shape that keeps coming is captured in CUDA graphs: one
+for each run of nodes between those that need the host. Other short shapes share the graphs of their length's bucket.
 """
 
 import contextlib
-import dataclasses
+import functools
 import itertools
 import math
 import operator
@@ -17,16 +17,18 @@ from torch import Tensor
 
 from ...kernels._common import torch_internals
 from ...kernels.checksum import Checksum
-from .._common.cuda_graphs import GraphCache, GraphedCall, attention_without_plans, capture_lock, watch_syncs
+from .._common.cuda_graphs import GraphCache, attention_without_plans
 from .._common.observers import observers
-from .graph import Example, Graph, Mismatch, Node, map_leaves, nodes_in
+from . import buckets
+from .graph import Example, Graph, Mismatch, Node, nodes_in
 from .isolation import restore_rng, save_rng
 from .program import Program
+from .regions import Region, ShapeRegion, with_regions
 from .steps import KERNELS
 
 # Elements in the largest intermediate (18 s of DAC). It bounds the graphs' memory, and above it the host keeps up.
 MAX_GRAPHED_ELEMENTS = 1 << 26
-MAX_GRAPHS = 48
+MAX_GRAPHS = 64  # for shapes, and as many for buckets
 _MIN_GRAPHED_NODES = 6  # copying the inputs and outputs of fewer costs as much as launching them
 
 
@@ -43,60 +45,23 @@ def _storages(value: object) -> set[int]:
     return {storage.data_ptr() for storage in torch_internals.storages_in(value)}
 
 
-class _Captured:
-    def __init__(self) -> None:
-        self.calls = 0
-        self.buffers: list[Any] = []
-        self.graphed = GraphedCall(None)
-
-
-class _GraphedRegion:
-    """Runs directly the first time that it sees a shape. The second time, it is captured too."""
-
-    def __init__(self, program: Program, graphs: GraphCache, device: torch.device, calls_submodules: bool) -> None:
-        self.program, self._graphs, self._device = program, graphs, device
-        self._calls_submodules, self._waits = calls_submodules, False
-
-    def _is_buffered(self, value: object) -> bool:
-        return isinstance(value, Tensor) and value.device == self._device
-
-    def _key(self, value: Any) -> object:
-        """A graph fixes the value of everything that does not lie in a buffer."""
-        if self._is_buffered(value):
-            return value.shape, value.stride(), value.dtype
-        return value.tolist() if isinstance(value, Tensor) else value
-
-    def __call__(self, *inputs: Any) -> list[Any]:
-        captured: _Captured = self._graphs.get((id(self), *map(self._key, inputs)), _Captured)
-        captured.calls += 1
-        if captured.calls == 1 and self._calls_submodules:  # the trace gave them zeros, on which they may wait less
-            with capture_lock, watch_syncs(self._device) as syncs:
-                outputs = self.program(inputs)
-            self._waits |= bool(syncs)
-            return outputs
-        if captured.calls == 1 or self._waits:
-            return self.program(inputs)
-        if not captured.buffers:
-            with torch.inference_mode(False):  # or a later call outside inference mode could not write to them
-                captured.buffers = [torch.empty_like(each) if self._is_buffered(each) else each for each in inputs]
-            captured.graphed = GraphedCall(self._graphs.pool)
-        for buffer, value in zip(captured.buffers, inputs, strict=True):
-            if self._is_buffered(value):
-                buffer.copy_(value)
-        # The graphs share their memory, so the next replay of any of them may overwrite these outputs.
-        outputs = captured.graphed(lambda: self.program(captured.buffers))
-        return [each.clone() if isinstance(each, Tensor) else each for each in outputs]
-
-
 class Engine:
     """The static nodes prepare the weights, and must run again when those change.
 
     PyTorch does not count writes through `.data`, so every call compares a checksum. With `frozen`, only the writes
-    that PyTorch counts matter.
+    that PyTorch counts matter. `bucketed` needs kernels that can mask a signal's end.
     """
 
-    def __init__(self, graph: Graph, device: torch.device, *, frozen: bool = False, cuda_graphs: bool = True) -> None:
-        self.graph, self.device, self.frozen = graph, device, frozen
+    def __init__(
+        self,
+        graph: Graph,
+        device: torch.device,
+        *,
+        frozen: bool = False,
+        cuda_graphs: bool = True,
+        bucketed: bool = False,
+    ) -> None:
+        self.graph, self.device, self.frozen, self._bucketed = graph, device, frozen, bucketed
         self.calls_submodules = any(node.name == "module" for node in graph.nodes)
         called: Any = [node.target for node in graph.nodes if node.name == "module"]
         self._states = [vars(part) for call in called for part in call.args[0].modules()]
@@ -124,31 +89,26 @@ class Engine:
         """Whether a submodule that it calls may have gained a hook or a `forward`, which must not run twice."""
         return list(map(len, self._states + self._hooks)) != self._sizes
 
-    def _with_regions(self, dynamic: list[Node]) -> Program:
-        nodes: list[Node] = []
-        renamed: dict[Node, Node] = {}
-
-        def rename(value: Any) -> Any:
-            return map_leaves(lambda leaf: renamed.get(leaf, leaf) if isinstance(leaf, Node) else leaf, value)
-
-        for needs_host, group in itertools.groupby(dynamic, operator.attrgetter("needs_host")):
-            inside = set(region := list(group))
-            if needs_host or sum(bool(_size(node)) for node in region) < _MIN_GRAPHED_NODES:
-                for node in region:
-                    renamed[node] = dataclasses.replace(node, args=rename(node.args), kwargs=rename(node.kwargs))
-                    nodes.append(renamed[node])
-                continue
-            sources = dict.fromkeys(source for node in region for source in node.inputs)
-            inputs = [source for source in sources if not source.static and source not in inside]
-            read = {*nodes_in(self.graph.outputs), *(x for node in dynamic if node not in inside for x in node.inputs)}
-            outputs = [node for node in region if node in read]
-            self._programs.append(program := Program(inputs, region, list(outputs)))
-            graphed = _GraphedRegion(program, self.graphs, self.device, any(node.name == "module" for node in region))
-            nodes.append(call := Node(graphed, rename(tuple(inputs))))
-            renamed |= {node: Node(operator.getitem, (call, index)) for index, node in enumerate(outputs)}
-            nodes += [renamed[node] for node in outputs]
-        self._programs.append(Program(self.graph.inputs, nodes, rename(self.graph.outputs)))
+    def _program(self, inputs: list[Node], nodes: list[Node], outputs: list[Any]) -> Program:
+        self._programs.append(Program(inputs, nodes, outputs))
         return self._programs[-1]
+
+    def _shape_region(self, inputs: list[Node], nodes: list[Node], outputs: list[Node]) -> Region:
+        for_new_shape, order = None, buckets.schedule(self.graph, nodes) if self._bucketed else []
+        if any(isinstance(item, list) for item in order):
+            build = functools.partial(buckets.BucketRegion, graphs=self.graphs, program=self._program)
+            for_new_shape = self._program(inputs, *with_regions(order, outputs, build))
+        calls_submodules = any(node.name == "module" for node in nodes)
+        return ShapeRegion(self._program(inputs, nodes, outputs), for_new_shape, self.graphs, calls_submodules)
+
+    def _with_regions(self, dynamic: list[Node]) -> Program:
+        order: list[Node | list[Node]] = []
+        for needs_host, group in itertools.groupby(dynamic, operator.attrgetter("needs_host")):
+            nodes = list(group)
+            order.extend(
+                nodes if needs_host or sum(bool(_size(node)) for node in nodes) < _MIN_GRAPHED_NODES else [nodes]
+            )
+        return self._program(self.graph.inputs, *with_regions(order, self.graph.outputs, self._shape_region))
 
     def _start_version(self) -> Callable[[], object]:
         if self.frozen:

@@ -16,6 +16,7 @@ from ... import runtime
 from ...kernels._common import torch_internals
 from ...kernels._common.torch_modes import is_recorded, why_no_custom_kernel
 from ...kernels._common.validation import Config
+from ...kernels.conv.tiling import prefers_cudnn
 from ...patch import Patch
 from ...runtime import Unsupported
 from .._common.class_swap import original_class
@@ -277,7 +278,8 @@ class FastPath:
         except Unsupported as reason:
             graphs.failures[call.kind] = reason.args
             raise
-        status.side_effects, engine = 0, Engine(graph, call.device, frozen=self.frozen)
+        bucketed = backend == "triton" and not prefers_cudnn(call.device)
+        status.side_effects, engine = 0, Engine(graph, call.device, frozen=self.frozen, bucketed=bucketed)
         graphs.engines[call.signature] = [engine, *graphs.engines.get(call.signature, ())]
         self._report(module, call.method, summarise(graph))
         return engine

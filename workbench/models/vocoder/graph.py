@@ -1,7 +1,7 @@
 """The traced graph: a list of calls whose arguments are earlier calls. Sizes are nodes too, so it serves any length."""
 
 import enum
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from numbers import Number
 from typing import Any, NamedTuple, Self
@@ -97,6 +97,11 @@ def identities(value: Any) -> str:
 
 def nodes_in(value: Any) -> list[Node]:
     return [leaf for leaf in leaves(value) if isinstance(leaf, Node)]
+
+
+def map_nodes(new: Mapping[Node, Node], value: Any) -> Any:
+    """With the nodes that are in `new` replaced."""
+    return map_leaves(lambda leaf: new.get(leaf, leaf) if isinstance(leaf, Node) else leaf, value)
 
 
 def constant(value: Tensor) -> Node:

@@ -181,7 +181,8 @@ def convolve(
     return outputs if epilogue.keep_input else outputs[0]
 
 
-def pointwise(x: Tensor, epilogue: op.Epilogue, backend: str) -> Any:
+def pointwise(x: Tensor, epilogue: op.Epilogue, backend: str, lengths: Tensor | None = None) -> Any:
+    epilogue = epilogue if lengths is None else epilogue._replace(lengths=lengths)
     _check(epilogue, x.shape)
     outputs = op.pointwise(x, epilogue, backend)
     return outputs if epilogue.keep_input else outputs[0]
@@ -191,10 +192,10 @@ def alias_free_snake(x: Tensor, parameters: list[Tensor], log_scale: bool, backe
     return snake.alias_free_snake(x, tuple(map(Tensor.contiguous, parameters)), log_scale, backend, **options)
 
 
-def norm_statistics(x: Tensor, epsilon: float, backend: str) -> tuple[Tensor, Tensor]:
+def norm_statistics(x: Tensor, epsilon: float, backend: str, **options: Any) -> tuple[Tensor, Tensor]:
     if x.shape[2] < 2:  # PyTorch refuses it
         raise Mismatch
-    return instance_norm.statistics(x, epsilon, backend)
+    return instance_norm.statistics(x, epsilon, backend, **options)
 
 
 def pad(x: Tensor, left: int, right: int, mode: str) -> Tensor:
