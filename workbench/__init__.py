@@ -9,7 +9,7 @@ import typing as _typing
 
 if _typing.TYPE_CHECKING:
     from . import bench, compat, ui
-    from .alignment import Alignment, align
+    from .alignment import Alignment, align, transcribe
     from .bench.profile import profile
     from .dispatch.fx import dispatch_blas
     from .dispatch.relax import BLASDispatch
@@ -46,6 +46,7 @@ _MODULE_OF = {
     "run_batched": ".models.streaming.offline",
     "run_tiled": ".models.streaming.offline",
     "snake": ".kernels.snake",
+    "transcribe": ".alignment",
 }
 __all__ = sorted([*_MODULE_OF, "bench", "compat", "ui"])
 

@@ -11,7 +11,6 @@ import workbench as wb
 from tests.helpers import assert_exact, each_type
 from workbench.kernels import attention, linear
 
-pytestmark = pytest.mark.backends("torch", "triton")
 ACTIVATIONS = {
     None: lambda y: y,
     "relu": lambda y: np.maximum(y, 0),
@@ -38,7 +37,7 @@ def exact(x, weight, bias=None, residual=None, activation=None):
 
 def assert_right(y, expected, backend):
     """The kernel rounds once. The library rounds after each step, at the size of that step's result."""
-    if backend == "triton" or y.dtype == torch.float32:
+    if backend != "torch" or y.dtype == torch.float32:
         assert_exact(y, expected)
     else:
         torch.testing.assert_close(y.cpu().double(), expected, rtol=0, atol=8 * torch.finfo(y.dtype).eps)
@@ -109,21 +108,23 @@ def attended(query, keys, values, heads):
 
 
 @each_type
-@pytest.mark.parametrize(("clips", "group", "frames"), [(1, 1, 1), (2, 1, 128), (2, 2, 300)])
+@pytest.mark.parametrize(("clips", "group", "frames"), [(1, 1, 1), (2, 1, 128), (2, 2, 300), (1, 17, 20)])
 def test_cross_attention(where, dtype, clips, group, frames):
     query = 3 * torch.randn(clips * group, 48).to(where.device, dtype)
     keys, values = torch.randn(2, clips, frames, 48).to(where.device, dtype)
     expected = [attended(row, keys[index // group], values[index // group], 3) for index, row in enumerate(query)]
-    assert_right(
-        attention.cross_attention_decode(query, keys, values, 3, where.backend), torch.stack(expected), where.backend
-    )
+    y = attention.cross_attention_decode(query, keys, values, 3, where.backend)
+    assert_right(y, torch.stack(expected), where.backend if group == 1 else "torch")  # tensor cores round the softmax
+    keys[0], active = torch.nan, torch.arange(clips, device=where.device) > 0
+    rest = attention.cross_attention_decode(query, keys, values, 3, where.backend, active=active)
+    assert torch.equal(rest, torch.cat([0 * y[:group], y[group:]]))
 
 
 @pytest.mark.parametrize("reordered", [False, True])
 @pytest.mark.parametrize("position", [0, 1, 128, 129, 139])
 def test_self_attention_appends_to_the_kv_cache_and_follows_the_indirection(where, position, reordered):
     new, (keys, values) = torch.randn(3, 96, device=where.device), torch.randn(2, 3, 140, 32, device=where.device)
-    if where.backend == "triton":  # it may not even read them
+    if where.backend != "torch":  # it may not even read them
         keys[:, position:] = values[:, position:] = torch.nan
     indirection = torch.arange(3, device=where.device)[:, None].repeat(1, 140)
     if reordered:

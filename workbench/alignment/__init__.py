@@ -1,4 +1,4 @@
-"""Forced alignment with Whisper: `align` finds the start and end of each word."""
+"""Forced alignment with Whisper: `align` finds the start and end of each word, and `transcribe` the words too."""
 
 import os
 import sys
@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import torch
 import whisper
-from torch import Tensor
+from torch import Tensor, nn
 from whisper.audio import N_SAMPLES
 
 from ..io.audio import RATE, Audio, as_samples
@@ -14,13 +14,14 @@ from ..io.result import Alignment
 from ..io.text import WordList, split
 from ..io.transcripts import read_transcript
 from ..io.word import Word, collapse_unplaced
-from ..models.whisper import fast_decoding
+from ..models.whisper import library_of, loading
 from .core.char_aligner import CharAligner
 from .core.cross_attention import language_code
 from .core.recording import Recording
 from .core.token_aligner import TokenAligner
 from .longform import pipeline
 from .longform.batching import BatchRunner, progress_bar
+from .longform.transcribe import Options, transcriber
 from .longform.windows import split_windows, windows_around
 
 # Pickles from the first release refer to Alignment and Word under these module names.
@@ -33,23 +34,34 @@ METHODS: dict[str, type[CharAligner | TokenAligner]] = {"workbench": CharAligner
 _MAX_WORDS_PER_WINDOW = 2000
 
 
+def as_whisper(model: nn.Module) -> whisper.Whisper:
+    if library_of(model) == "transformers":
+        return loading.from_transformers(model)
+    if not isinstance(model, whisper.Whisper):
+        kinds = "a whisper.Whisper, as wb.load_whisper returns, or transformers' WhisperForConditionalGeneration"
+        raise TypeError(f"model must be {kinds}, got {type(model).__name__}")
+    if model.decoder.ln.weight.dtype != torch.float32:
+        raise TypeError(f"model is {model.decoder.ln.weight.dtype}, which Whisper cannot run; call model.float()")
+    return model
+
+
 def prepare(
     model: whisper.Whisper, audio: Audio, text: Text, language: str | None
 ) -> tuple[Tensor, WordList | None, str | None]:
     """Check the arguments of `align`. Returns the samples, the words if they are given, and the language if known."""
-    if not isinstance(model, whisper.Whisper):
-        kind = type(model).__name__
-        raise TypeError(f"model must be a whisper.Whisper, as wb.load_whisper returns, got {kind}")
-    if model.decoder.ln.weight.dtype != torch.float32:
-        raise TypeError(f"model is {model.decoder.ln.weight.dtype}, which Whisper cannot run; call model.float()")
     language, words = language_code(model, language), None if text is None else split(read_transcript(text))
     return as_samples(audio), words, language
 
 
 def _align_longform(
-    model: whisper.Whisper, samples: Tensor, words: WordList | None, language: str | None, bar: bool
+    model: whisper.Whisper,
+    samples: Tensor,
+    words: WordList | None,
+    language: str | None,
+    bar: bool,
+    options: Options,
 ) -> tuple[list[Word], str | None]:
-    with Recording(model, samples) as recording, fast_decoding(model) as decode:
+    with Recording(model, samples) as recording, transcriber(model, options) as decode:
         windows = split_windows(samples, recording.whole)
         audible = [window for window in windows if not recording.is_silent(window)]
         if not audible and words is None:
@@ -73,7 +85,7 @@ def _retime_with_whisper(model: whisper.Whisper, samples: Tensor, ours: list[Wor
 
 @torch.no_grad()
 def align(
-    model: whisper.Whisper,
+    model: nn.Module,
     audio: Audio,
     text: Text = None,
     *,
@@ -88,13 +100,33 @@ def align(
     """
     if not isinstance(method, str) or method not in METHODS:
         raise ValueError(f"method must be one of {list(METHODS)}, got {method!r}")
-    samples, word_list, language = prepare(model, audio, text, language)
+    samples, word_list, language = prepare(model := as_whisper(model), audio, text, language)
     if word_list == []:
         words: list[Word] = []
     elif method == "whisper" and word_list and len(word_list) <= _MAX_WORDS_PER_WINDOW and len(samples) <= N_SAMPLES:
         aligner = TokenAligner(model, samples, word_list, language)
         words, language = aligner.stages().words, aligner.language
     else:
-        words, language = _align_longform(model, samples, word_list, language, progress)
+        words, language = _align_longform(model, samples, word_list, language, progress, Options(retry=text is None))
         words = _retime_with_whisper(model, samples, words, language) if method == "whisper" else words
+    return Alignment(words=words, language=language, duration=len(samples) / RATE)
+
+
+@torch.no_grad()
+def transcribe(
+    model: nn.Module,
+    audio: Audio,
+    *,
+    language: str | None = None,
+    beam_size: int = 1,
+    prompt: str | None = None,
+    progress: bool = True,
+) -> Alignment:
+    """The words of `audio`, which is a file or 16 kHz samples of up to 24 hours, with their times. `.text` joins them.
+
+    `prompt` is given to Whisper before every window, for the spelling of names, say.
+    """
+    options = Options.checked(beam_size, prompt)
+    samples, _, language = prepare(model := as_whisper(model), audio, None, language)
+    words, language = _align_longform(model, samples, None, language, progress, options)
     return Alignment(words=words, language=language, duration=len(samples) / RATE)

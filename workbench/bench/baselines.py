@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from .. import runtime
 from ..kernels._common.torch_internals import forget_compiled
 from .bigvgan import Activation
+from .whispers import with_random_weights
 
 
 def working_baselines(makers: Mapping[str, Callable[[], Any]], *args: Any) -> tuple[dict[str, Any], dict[str, str]]:
@@ -73,15 +74,10 @@ class NvidiaActivation(nn.Module):
         return self.kernel(x, *self.tensors)
 
 
-def compiled_whisper(dims: Any, mel: Tensor, tokens: int) -> Callable[[], object]:
+def compiled_whisper(size: str, mel: Tensor, tokens: int) -> Callable[[], object]:
     """transformers' Whisper of that size in float16, compiled over a static cache. It has no logit filters."""
     transformers = importlib.import_module("transformers")
-    sizes = {"vocab_size": dims.n_vocab, "num_mel_bins": dims.n_mels, "d_model": dims.n_text_state}
-    for part, layers in (("encoder", dims.n_audio_layer), ("decoder", dims.n_text_layer)):
-        sizes |= {f"{part}_layers": layers, f"{part}_attention_heads": dims.n_text_head}
-        sizes[f"{part}_ffn_dim"] = 4 * dims.n_text_state
-    with mel.device:
-        model = transformers.WhisperForConditionalGeneration(transformers.WhisperConfig(**sizes)).half().eval()
+    model = with_random_weights(size, mel.device).half()
     settings = transformers.GenerationConfig(
         max_new_tokens=tokens, cache_implementation="static", decoder_start_token_id=50258
     )

@@ -27,6 +27,10 @@ class Alignment:
     language: str | None
     duration: float = 0.0
 
+    @property
+    def text(self) -> str:
+        return join_words(self.words)
+
     def __str__(self) -> str:
         lines = ["  start     end  confidence  word"]
         for word in self.words:

@@ -58,7 +58,5 @@ def accelerate(
         patch.undo()
         raise
     if not patch.changed and not patch.skipped:
-        patch.skipped[""] = (
-            f"it holds no {'network of 1-D convolutions, no ' * graphs}Snake module, and no whisper.Whisper"
-        )
+        patch.skipped[""] = f"it holds no {'network of 1-D convolutions, no ' * graphs}Snake module, and no Whisper"
     return patch

@@ -216,7 +216,7 @@ def test_the_engines_are_freed(leave, device):
     patch = wb.accelerate(model := lively(device))
     model.decode(torch.randn(80, 300, device=device), **SHORT)
     engines = list(map(weakref.ref, engines_of(model) + engines_of(model.encoder)))
-    assert len(engines) == 1 + (device == "cuda")
+    assert len(engines) == 2
     if leave == "undo":
         patch.undo()
     elif leave == "move":

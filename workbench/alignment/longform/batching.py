@@ -15,7 +15,7 @@ from ..core import char_aligner
 from ..core.acoustic_features import AcousticFeatures
 from ..core.heads import heads_for
 from ..core.recording import Recording, Window
-from .transcribe import SILENCE, Decode, Transcription, transcribe
+from .transcribe import SILENCE, Transcribe, Transcription
 
 Job = TypeVar("Job")
 
@@ -30,8 +30,8 @@ class AlignedWindow(NamedTuple):
 
 
 class BatchRunner:
-    def __init__(self, recording: Recording, decode: Decode, language: str, bar: Any) -> None:
-        self.recording, self._decode, self._language, self._bar = recording, decode, language, bar
+    def __init__(self, recording: Recording, transcribe: Transcribe, language: str, bar: Any) -> None:
+        self.recording, self._transcribe, self._language, self._bar = recording, transcribe, language, bar
         self._table = heads_for(recording.model)
         self._transcribed: dict[Window, Transcription] = {}
         self._aligned: dict[tuple[Window, WordList], AlignedWindow] = {}
@@ -50,7 +50,7 @@ class BatchRunner:
         recording = self.recording
         new = [window for window in windows if window not in self._transcribed and not recording.is_silent(window)]
         for batch in self._batches(new, recording.batch_size(12, 80)):
-            results = transcribe(recording.model, self._decode, recording.encoder_output(batch), self._language)
+            results = self._transcribe(recording.encoder_output(batch), self._language)
             self._transcribed.update(zip(batch, results, strict=True))
         return [self._transcribed.get(window, SILENCE) for window in windows]
 

@@ -20,16 +20,8 @@ from ..baselines import compiled_whisper, working_baselines
 from ..report import Case, WrongResult, type_name
 from ..roofline import bandwidth_floor
 from ..timing import measure, peak_bytes, run_in_subprocess
+from ..whispers import EOT, SIZES
 from . import linear
-
-SIZES = {  # mel bands, width, heads, encoder layers, decoder layers, tokens
-    "large-v3": (128, 1280, 20, 32, 32, 51866),
-    "turbo": (128, 1280, 20, 32, 4, 51866),
-    "base": (80, 512, 8, 6, 6, 51865),
-    "tiny": (80, 384, 6, 4, 4, 51865),
-    "quick": (80, 64, 1, 1, 2, 51865),
-}
-_EOT = 50257
 
 
 def random_whisper(size: str, device: torch.device) -> tuple[Any, Tensor]:
@@ -46,11 +38,11 @@ def random_whisper(size: str, device: torch.device) -> tuple[Any, Tensor]:
         return model, torch.randn(1, bands, 3000)
 
 
-def _options(device: torch.device, tokens: int, beams: int | None = None) -> Any:
+def decoding_options(device: torch.device, tokens: int, beams: int | None = None) -> Any:
     """EOT is suppressed, so that every contender generates exactly `tokens` tokens."""
     from whisper import decoding
 
-    choices = {"language": "en", "suppress_tokens": [-1, _EOT], "fp16": device.type == "cuda"}
+    choices = {"language": "en", "suppress_tokens": [-1, EOT], "fp16": device.type == "cuda"}
     return decoding.DecodingOptions(sample_len=tokens, beam_size=beams, **choices)
 
 
@@ -59,7 +51,7 @@ def _sharing_weights(model: Any) -> Any:
     return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
 
 
-def _error(model: Any, mel: Tensor, options: Any, result: Any) -> float:
+def decoding_error(model: Any, mel: Tensor, options: Any, result: Any) -> float:
     """Teacher-force the result through the stock model in float32. Returns the error in mean log-probability."""
     from whisper import decoding
 
@@ -104,7 +96,7 @@ def _decoding(
     """`extras` are more contenders: "stages" and "transformers"."""
     from .decode_stages import stages
 
-    options, dims, more = _options(mel.device, tokens, beams), model.dims, dict[str, Any]()
+    options, dims, more = decoding_options(mel.device, tokens, beams), model.dims, dict[str, Any]()
     accelerate(fast := _sharing_weights(model))
     functions = {"Whisper": lambda: model.decode(mel, options), "workbench": lambda: fast.decode(mel, options)}
     if mel.is_cuda:
@@ -113,8 +105,8 @@ def _decoding(
         more["peak_bytes"] = peaks | {"allowed": peaks["Whisper"] + 2 * _numel(model) + kv_cache}
     ours = stages(model, fast, mel, options) if "stages" in extras else {}
     ours["workbench"] = functions.pop("workbench")
-    more["errors"] = {name: _error(model, mel, options, call()[0]) for name, call in ours.items()}
-    makers = {"transformers": lambda: compiled_whisper(dims, mel, tokens)} if "transformers" in extras else {}
+    more["errors"] = {name: decoding_error(model, mel, options, call()[0]) for name, call in ours.items()}
+    makers = {"transformers": lambda: compiled_whisper(size, mel, tokens)} if "transformers" in extras else {}
     baselines, more["left_out"] = working_baselines(makers)
     per_step = _numel(model.decoder, "cross_attn.key", "cross_attn.value")
     per_step += 2 * dims.n_text_layer * 1500 * dims.n_text_state  # the cross-attention KV cache
@@ -145,7 +137,7 @@ def first_call(size: str) -> float:
     torch.cuda.synchronize()
     began = time.perf_counter()
     accelerate(model)
-    model.decode(mel, _options(mel.device, 100))
+    model.decode(mel, decoding_options(mel.device, 100))
     return time.perf_counter() - began
 
 

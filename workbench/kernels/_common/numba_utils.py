@@ -3,6 +3,7 @@
 import functools
 import operator
 import os
+import platform
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -11,7 +12,9 @@ from typing import Any
 import numba
 import numpy as np
 import torch
+from llvmlite import binding, ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic, overload, register_jitable
 
 from . import cdiv
@@ -21,6 +24,9 @@ register_jitable(cdiv)
 
 # Numba has no half-precision type on the CPU, so we pass the raw bits: int16 for float16, and uint16 for bfloat16.
 _STORAGE = {torch.float32: "=f4", torch.float16: "=i2", torch.bfloat16: "=u2", torch.float64: "=f8"}
+CPU_FEATURES = (numba.config.CPU_FEATURES or binding.get_host_cpu_features().flatten()).split(",")
+CONVERTS_FLOAT16 = "+f16c" in CPU_FEATURES or platform.machine().lower() in ("arm64", "aarch64")  # in one instruction
+_FREED = "a tensor's storage has been freed, as sharding and offloading do between calls"
 _SAMPLES_PER_TASK = 1 << 17  # about 0.1 ms of work, which is what waking a thread costs
 
 
@@ -66,9 +72,60 @@ def flat_view(tensor: torch.Tensor) -> np.ndarray:
     strides = tensor.stride()
     span = 1 + sum(map(operator.mul, tensor.shape, strides)) - sum(strides)
     if (tensor.storage_offset() + span) * tensor.itemsize > tensor.untyped_storage().nbytes():
-        raise ValueError("a tensor's storage has been freed, as sharding and offloading do between calls")
+        raise ValueError(_FREED)
     memory = {"version": 3, "data": (tensor.data_ptr(), False), "shape": (span,), "typestr": _STORAGE[tensor.dtype]}
     return np.asarray(SimpleNamespace(__array_interface__=memory, keeps_alive=tensor))
+
+
+def address_of(tensor: torch.Tensor | None) -> int:
+    """Of a contiguous tensor, for `array_at`. It is 0 for None."""
+    if tensor is None:
+        return 0
+    if tensor.untyped_storage().nbytes() < tensor.nbytes:
+        raise ValueError(_FREED)
+    return tensor.data_ptr()
+
+
+@functools.cache
+def example_of(dtype: torch.dtype) -> np.ndarray:
+    """An array that tells `array_at` the type."""
+    return np.empty(0, _STORAGE.get(dtype, "=i8"))
+
+
+@intrinsic
+def _pointer(typing_context: Any, address: Any, like: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], context.get_value_type(signature.return_type))
+
+    return types.CPointer(like.dtype)(types.int64, like), emit
+
+
+@register_jitable(inline="always")
+def array_at(address: int, row: int, size: int, like: np.ndarray) -> np.ndarray:
+    """In a kernel: one row of a matrix whose rows have `size` items, as `flat_view` would give it."""
+    return numba.carray(_pointer(address + row * size * like.itemsize, like), size)
+
+
+@intrinsic
+def prefetch(typing_context: Any, address: Any) -> Any:
+    """Starts to load a cache line. Any address is allowed."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        word = ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [ir.FloatType().as_pointer(), word, word, word])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [builder.inttoptr(arguments[0], kind.args[0]), word(0), word(2), word(1)])
+        return context.get_dummy_value()
+
+    return types.void(types.int64), emit
+
+
+@intrinsic
+def _widen_float16(typing_context: Any, bits: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.fpext(builder.bitcast(arguments[0], ir.HalfType()), ir.FloatType())
+
+    return types.float32(types.int16), emit
 
 
 @intrinsic
@@ -93,6 +150,10 @@ def _load_float32(array: np.ndarray, index: int) -> Any:
 
 def _load_bfloat16(array: np.ndarray, index: int) -> Any:
     return bits_to_float(np.int32(array[index] << 16))
+
+
+def _load_float16_natively(array: np.ndarray, index: int) -> Any:
+    return _widen_float16(array[index])
 
 
 def _load_float16(array: np.ndarray, index: int) -> Any:
@@ -133,7 +194,8 @@ def store(array: np.ndarray, index: int, value: Any) -> None:
 
 @overload(load)
 def _load_for(array: np.ndarray, index: int) -> Any:
-    return {types.float32: _load_float32, types.int16: _load_float16, types.uint16: _load_bfloat16}[array.dtype]
+    half = _load_float16_natively if CONVERTS_FLOAT16 else _load_float16
+    return {types.float32: _load_float32, types.int16: half, types.uint16: _load_bfloat16}[array.dtype]
 
 
 @overload(store)

@@ -13,18 +13,20 @@ from . import reference
 
 
 def _run(name: str, backend: str | None, use_pdl: bool, *arguments: Any) -> Tensor:
-    """`reference` and `gpu` each have a function called `name`. The latter returns its output and its launches."""
+    """Each back end has a function called `name`. Triton's returns its output and its launches."""
 
     def run(chosen: str) -> Tensor:
         if chosen == "torch":
             return getattr(reference, name)(*arguments)
+        if chosen == "numba":
+            return getattr(load_backend(__name__, chosen), name)(*arguments)
         y, launches = getattr(load_backend(__name__, chosen), name)(*arguments, use_pdl)
         for launch in launches:
             launch.run()
         return y
 
     x, keys, _, heads = arguments[:4]
-    fits = x.is_cuda and (keys.shape[-1] // heads).bit_count() == 1  # the head size must be a power of two
+    fits = x.is_cpu or (keys.shape[-1] // heads) in (16, 32, 64, 128)  # the head sizes of Triton's kernels
     return runtime.run_on_backend(backend, x.device, x.dtype, run) if backend or fits else run("torch")
 
 
@@ -36,6 +38,7 @@ def self_attention_decode(
 
 
 def cross_attention_decode(
-    query: Tensor, keys: Tensor, values: Tensor, heads: int, backend: str | None = None, use_pdl: bool = False
-) -> Tensor:
-    return _run("cross_attention_decode", backend, use_pdl, query, keys, values, heads)
+    query: Tensor, keys: Tensor, values: Tensor, heads: int, backend: str | None = None, use_pdl: bool = False,
+    active: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    return _run("cross_attention_decode", backend, use_pdl, query, keys, values, heads, active)

@@ -9,11 +9,20 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ... import runtime
 from .._common import cdiv
-from .._common.launch import Launch, supports_pdl
+from .._common.launch import Launch, placeholder, supports_pdl
 from .._common.triton_utils import pdl_wait
 
-BLOCK = tl.constexpr(128)  # keys per block
+
+def self_attention_tile(rows: int) -> tuple[int, int]:
+    """Keys per block, and warps."""
+    return 128, 8
+
+
+def cross_attention_tile(clips: int, group: int, dtype: torch.dtype) -> tuple[int, int, int]:
+    """Keys per block, queries per program, and warps."""
+    return 128, 1 if group == 1 or dtype == torch.float32 else 16, 4
 
 
 @triton.jit
@@ -44,7 +53,8 @@ def _block_softmax(query: tl.tensor, keys: tl.tensor, values: tl.tensor, mask: t
 def self_attention_kernel(
     qkv_ptr: tl.tensor, k_ptr: tl.tensor, v_ptr: tl.tensor, y_ptr: tl.tensor, position_ptr: tl.tensor,
     indirection_ptr: tl.tensor, length: tl.int32, has_indirection: tl.int32, WIDTH: tl.constexpr,
-    HEAD_DIM: tl.constexpr, USE_PDL: tl.constexpr, NUM_THREADS: tl.constexpr, USE_PTX: tl.constexpr,
+    HEAD_DIM: tl.constexpr, BLOCK: tl.constexpr, USE_PDL: tl.constexpr, NUM_THREADS: tl.constexpr,
+    USE_PTX: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program per row and head. It appends the new key and value to the cache, and reads no slot beyond them."""
     row = (tl.program_id(0) // (WIDTH // HEAD_DIM)).to(tl.int64)
@@ -80,23 +90,48 @@ def self_attention_kernel(
 
 @triton.jit
 def cross_attention_kernel(
-    q_ptr: tl.tensor, k_ptr: tl.tensor, v_ptr: tl.tensor, partials_ptr: tl.tensor, frames: tl.int32, splits: tl.int32,
-    group: tl.int32, WIDTH: tl.constexpr, HEAD_DIM: tl.constexpr, USE_PDL: tl.constexpr, NUM_THREADS: tl.constexpr,
-    USE_PTX: tl.constexpr,
+    q_ptr: tl.tensor, k_ptr: tl.tensor, v_ptr: tl.tensor, partials_ptr: tl.tensor, active_ptr: tl.tensor,
+    frames: tl.int32, splits: tl.int32, group: tl.int32, has_active: tl.int32, WIDTH: tl.constexpr,
+    HEAD_DIM: tl.constexpr, BLOCK: tl.constexpr, QUERIES: tl.constexpr, WIDEN: tl.constexpr, USE_PDL: tl.constexpr,
+    NUM_THREADS: tl.constexpr, USE_PTX: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program per row, head and block of frames. Without the split, most of the GPU would be idle."""
-    program = tl.program_id(0).to(tl.int64)
-    row = program // splits // (WIDTH // HEAD_DIM)
-    d = program // splits % (WIDTH // HEAD_DIM) * HEAD_DIM + tl.arange(0, HEAD_DIM)
-    t = program % splits * BLOCK + tl.arange(0, BLOCK)
-    keys, values = _load_kv(k_ptr, v_ptr, row // group * frames + t, d, t < frames, WIDTH)
+    """One program per head, block of frames, and QUERIES rows of a clip, which share what it loads.
+
+    Without the split over frames, most of the GPU would be idle.
+    """
+    HEADS: tl.constexpr = WIDTH // HEAD_DIM
+    program, row_blocks = tl.program_id(0), tl.cdiv(group, QUERIES)
+    head, first = program % HEADS, program // HEADS % row_blocks * QUERIES
+    split, clip = program // HEADS // row_blocks % splits, (program // HEADS // row_blocks // splits).to(tl.int64)
+    d, t = tl.arange(0, HEAD_DIM), split * BLOCK + tl.arange(0, BLOCK)
+    end = frames * tl.load(active_ptr + clip, mask=has_active > 0, other=1).to(tl.int32)
+    start = clip * frames * WIDTH + head * HEAD_DIM
+    keys, values = _load_kv(k_ptr + start, v_ptr + start, t, d, t < end, WIDTH)
     pdl_wait(USE_PDL)
-    query = tl.load(q_ptr + row * WIDTH + d).to(tl.float32) * HEAD_DIM**-0.5
-    max_score, total, y = _block_softmax(query, keys, values, t < frames)
-    partials_ptr += program * (HEAD_DIM + 2)
-    tl.store(partials_ptr + tl.arange(0, HEAD_DIM), y)
-    tl.store(partials_ptr + HEAD_DIM, max_score)
-    tl.store(partials_ptr + HEAD_DIM + 1, total)
+    row = clip * group + first
+    q_ptr += row * WIDTH + head * HEAD_DIM
+    partials_ptr += ((row * HEADS + head) * splits + split) * (HEAD_DIM + 2)
+    if QUERIES == 1:
+        query = tl.load(q_ptr + d).to(tl.float32) * HEAD_DIM**-0.5
+        max_score, total, y = _block_softmax(query, keys, values, t < frames)
+        tl.store(partials_ptr + d, y)
+        tl.store(partials_ptr + HEAD_DIM, max_score)
+        tl.store(partials_ptr + HEAD_DIM + 1, total)
+    else:
+        r = tl.arange(0, QUERIES)
+        live = first + r < group
+        queries = tl.load(q_ptr + r[:, None] * WIDTH + d[None, :], mask=live[:, None], other=0)
+        if WIDEN:
+            queries, keys, values = queries.to(tl.float32), keys.to(tl.float32), values.to(tl.float32)
+        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * HEAD_DIM**-0.5
+        scores = tl.where((t < frames)[None, :], scores, -float("inf"))
+        max_scores = tl.max(scores, 1)
+        weights = tl.exp(scores - max_scores[:, None])
+        ys = tl.dot(weights.to(values.dtype), values, input_precision="ieee")
+        row_ptrs = partials_ptr + r * HEADS * splits * (HEAD_DIM + 2)
+        tl.store(row_ptrs[:, None] + d[None, :], ys, mask=live[:, None])
+        tl.store(row_ptrs + HEAD_DIM, max_scores, mask=live)
+        tl.store(row_ptrs + HEAD_DIM + 1, tl.sum(weights, 1), mask=live)
 
 
 @triton.jit
@@ -125,20 +160,25 @@ def self_attention_decode(
     rows, length, width = keys.shape
     y, use_pdl = qkv.new_empty(rows, width), use_pdl and supports_pdl(qkv.device)
     tensors = (qkv, keys, values, y, position, position if indirection is None else indirection)
-    scalars, constants = (length, int(indirection is not None)), (width, width // heads, use_pdl)
+    block, warps = self_attention_tile(rows)
+    scalars, constants = (length, int(indirection is not None)), (width, width // heads, block, use_pdl)
     aligned = _aligned(qkv, keys, values)
-    return y, [Launch(self_attention_kernel, rows * heads, tensors, scalars, constants, 8, aligned, use_pdl)]
+    return y, [Launch(self_attention_kernel, rows * heads, tensors, scalars, constants, warps, aligned, use_pdl)]
 
 
 def cross_attention_decode(
-    query: Tensor, keys: Tensor, values: Tensor, heads: int, use_pdl: bool
+    query: Tensor, keys: Tensor, values: Tensor, heads: int, active: Tensor | None, use_pdl: bool
 ) -> tuple[Tensor, list[Launch]]:
     use_pdl = use_pdl and supports_pdl(query.device)
     (rows, width), (clips, frames, _) = query.shape, keys.shape
-    head_dim, splits = width // heads, cdiv(frames, BLOCK.value)
+    block, queries, warps = cross_attention_tile(clips, group := rows // clips, query.dtype)
+    head_dim, splits = width // heads, cdiv(frames, block)
     y, partials = torch.empty_like(query), query.new_empty((rows * heads * splits, head_dim + 2), dtype=torch.float32)
-    tensors, scalars = (query, keys, values, partials), (frames, splits, rows // clips)
-    constants, aligned = (width, head_dim, use_pdl), _aligned(query, keys, values)
-    attend = Launch(cross_attention_kernel, len(partials), tensors, scalars, constants, 4, aligned, use_pdl)
+    flags = placeholder(query.device, torch.int8) if active is None else active.view(torch.int8)
+    tensors, scalars = (query, keys, values, partials, flags), (frames, splits, group, int(active is not None))
+    widen = query.dtype == torch.bfloat16 and runtime.interpreting()  # its `dot` takes bfloat16 for integers
+    constants, aligned = (width, head_dim, block, queries, widen, use_pdl), _aligned(query, keys, values)
+    grid = clips * splits * cdiv(group, queries) * heads
+    attend = Launch(cross_attention_kernel, grid, tensors, scalars, constants, warps, aligned, use_pdl)
     constants = (triton.next_power_of_2(splits), head_dim, use_pdl)
     return y, [attend, Launch(merge_splits_kernel, rows * heads, (partials, y), (splits,), constants, 1, (), use_pdl)]

@@ -11,9 +11,13 @@ def attend(query: Tensor, keys: Tensor, values: Tensor, heads: int, **options: o
     return functional.scaled_dot_product_attention(*split, **options).transpose(1, 2).flatten(2)  # type: ignore[arg-type]
 
 
-def cross_attention_decode(query: Tensor, keys: Tensor, values: Tensor, heads: int) -> Tensor:
-    """`query` is [rows, width], and the KV cache [clips, frames, width]. A clip's rows are consecutive."""
-    return attend(query.unflatten(0, (len(keys), -1)), keys, values, heads).flatten(0, 1)
+def cross_attention_decode(query: Tensor, keys: Tensor, values: Tensor, heads: int, active: Tensor | None) -> Tensor:
+    """`query` is [rows, width], and the KV cache [clips, frames, width]. A clip's rows are consecutive.
+
+    A clip that is not `active` (bool [clips]) has finished. Its result is zero, so a kernel need not read its cache.
+    """
+    y = attend(query.unflatten(0, (len(keys), -1)), keys, values, heads)
+    return (y if active is None else y.where(active[:, None, None], 0)).flatten(0, 1)
 
 
 def self_attention_decode(

@@ -1,4 +1,4 @@
-"""A linear layer with a fused epilogue. It runs as our GEMV kernel for one or two rows, and in BLAS for more."""
+"""A linear layer with a fused epilogue. It runs as our GEMV kernel for a few rows, and in BLAS for more."""
 
 import torch
 from torch import Tensor
@@ -66,10 +66,10 @@ def fused_linear(
         y = x.new_empty((*x.shape[:-1], outputs))
         dense = [t if t is None else t.resolve_neg().contiguous() for t in (x, weight, bias, residual)]
         sizes = {**default_config(y.numel() // outputs, inputs, norm is not None), **(config or {})}
-        load_backend(__name__, chosen).make_launch(*dense[:3], activation, dense[3], norm, y, sizes, use_pdl).run()
+        load_backend(__name__, chosen).run(*dense[:3], activation, dense[3], norm, y, sizes, use_pdl)
         return y
 
-    gemv = x.is_cuda and is_gemv(x.shape[:-1].numel()) and weight.is_contiguous()
+    gemv = x.shape[:-1].numel() <= max_kernel_rows(x.device.type, x.dtype) and weight.is_contiguous()
     return runtime.run_on_backend(backend, x.device, x.dtype, run) if backend or gemv else run("torch")
 
 
@@ -79,7 +79,7 @@ def linear(
 ) -> Tensor:  # fmt: skip
     """activation(x @ weight.T + bias) + residual, for x [..., K] and weight [N, K].
 
-    On a GPU, a few rows go to our GEMV kernel, and more to the vendor's BLAS. `activation` is None, "relu",
+    A few rows go to our GEMV kernel, and more to the vendor's BLAS. `activation` is None, "relu",
     "gelu", "gelu_tanh" or "silu". The weight and bias are rounded to x's type, as in Whisper.
 
     >>> linear(torch.ones(1, 2), torch.tensor([[1.0, 2.0], [-3.0, 0.0]]), activation="relu", residual=torch.ones(1, 2))
@@ -88,8 +88,6 @@ def linear(
     _check(x, weight, bias, activation, residual)
     check_backend(backend)
     config = check_config(config, CONFIG_SPACE)
-    if backend == "numba":
-        raise runtime.BackendError("backend='numba' cannot run: on a CPU, linear uses PyTorch's BLAS")
     reason = why_no_custom_kernel(x)
     if reason is None and is_recorded((x, weight, bias, residual)):
         reason = "autograd or a compiler"
@@ -100,13 +98,19 @@ def linear(
     elif torch.float64 in (weight.dtype, getattr(bias, "dtype", None)):
         reason = "float64"
     if reason:
-        # BLAS is a normal route and not a fallback, so this raises only if backend="triton" was requested.
+        # BLAS is a normal route and not a fallback, so this raises only if one of our kernels was requested.
         fall_back_if(reason, backend or "torch")
         return reference.linear(x, weight, bias, activation, residual)
     return fused_linear(x, weight, bias, activation, residual, backend, config)
 
 
 MAX_GEMV_ROWS = 2  # the crossover with cuBLAS on an H100
+MAX_CPU_ROWS = 32  # and with MKL on two cores with AVX2
+
+
+def max_kernel_rows(device: str, dtype: torch.dtype) -> int:
+    """Up to this many rows, our kernel is faster than the library."""
+    return MAX_GEMV_ROWS if device == "cuda" else MAX_CPU_ROWS * (device == "cpu" and dtype == torch.float32)
 
 
 def is_gemv(rows: int | None) -> bool:

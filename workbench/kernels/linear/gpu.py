@@ -4,6 +4,8 @@ Each weight is used once, so the kernel is memory-bound. A program computes a fe
 all of its weight loads before any arithmetic, so it pays the memory latency only once.
 """
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -111,3 +113,7 @@ def make_launch(
     aligned = () if any(tensor.data_ptr() % 16 for tensor in vectorised) else (0, 1, 2, 3)
     grid = rows * cdiv(outputs, config["outputs"])
     return Launch(gemv_kernel, grid, tensors, scalars, constants, config["warps"], aligned, use_pdl)
+
+
+def run(*arguments: Any) -> None:
+    make_launch(*arguments).run()

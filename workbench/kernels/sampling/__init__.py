@@ -1,21 +1,34 @@
-"""Whisper's greedy sampling step. The function is private, takes contiguous tensors, and checks nothing."""
+"""One step of Whisper's search. The functions are private, take contiguous tensors, and check nothing."""
+
+from typing import Any
 
 from torch import Tensor
 
 from ... import runtime
 from .. import load_backend
 from . import reference
+from .reference import Beams, DecodeState, LogitFilters
+
+_MAX_KERNEL_BEAMS = 16  # one program holds a clip's beams in registers
 
 
-def greedy_step(
-    logits: Tensor, filters: reference.LogitFilters, state: reference.DecodeState, backend: str | None = None
-) -> None:
+def _run(name: str, backend: str | None, logits: Tensor, *arguments: Any) -> None:
     def run(chosen: str) -> None:
-        if chosen == "torch":
-            return reference.greedy_step(logits, filters, state)
-        launches = load_backend(__name__, chosen).make_launches(logits, filters, state)
+        if chosen != "triton":
+            return getattr(reference, name)(logits, *arguments)
+        launches = getattr(load_backend(__name__, chosen), name)(logits, *arguments)
         bound = [launch.bind() for launch in launches]  # compile both first, so a failure leaves the state untouched
         for function, launch in zip(bound, launches, strict=True):
             function(*launch.tensors)
 
     runtime.run_on_backend(backend, logits.device, logits.dtype, run) if backend or logits.is_cuda else run("torch")
+
+
+def greedy_step(logits: Tensor, filters: LogitFilters, state: DecodeState, backend: str | None = None) -> None:
+    _run("greedy_step", backend, logits, filters, state)
+
+
+def beam_step(
+    logits: Tensor, filters: LogitFilters, state: DecodeState, beams: Beams, backend: str | None = None
+) -> None:
+    _run("beam_step", backend if beams.size <= _MAX_KERNEL_BEAMS else "torch", logits, filters, state, beams)

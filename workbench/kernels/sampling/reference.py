@@ -1,4 +1,4 @@
-"""Whisper's logit filters and greedy sampling, in plain PyTorch: the specification.
+"""Whisper's logit filters, greedy sampling and beam search, in plain PyTorch: the specification.
 
 Which tokens are suppressed depends only on the last timestamp and on one of four phases of Whisper's timestamp grammar.
 So the filters can be expressed as tensors, and applying them needs no synchronisation with the host.
@@ -22,8 +22,7 @@ class LogitFilters(NamedTuple):
 
 class DecodeState(NamedTuple):
     last_token: Tensor  # int64 [rows]
-    position: Tensor  # int64 [1]: the index of `last_token` in `tokens`
-    tokens: Tensor  # int64 [rows, length]
+    position: Tensor  # int64 [1]: the index of `last_token` in its sequence
     sum_logprobs: Tensor  # float32 [rows]
     eot: int
 
@@ -57,4 +56,34 @@ def greedy_step(logits: Tensor, filters: LogitFilters, state: DecodeState) -> No
     token, finished = logits.argmax(-1), state.last_token == state.eot
     state.sum_logprobs.add_(logits.log_softmax(-1).gather(1, token[:, None])[:, 0].masked_fill_(finished, 0))
     append_token(token.masked_fill_(finished, state.eot), filters, state)
-    state.tokens.index_copy_(1, state.position, token[:, None])
+
+
+class Beams(NamedTuple):
+    cache_indirection: Tensor  # int64 [rows, length]
+    # float32 [rows, 4]: each new beam's token, parent among its clip's beams, and summed log-probability; then the sum
+    # that the old beam in this row would have had with EOT
+    log: Tensor
+    size: int
+    renormalise: (
+        bool  # whether the softmax comes after the filters, as in openai-whisper, or before, as in transformers
+    )
+
+
+def beam_step(logits: Tensor, filters: LogitFilters, state: DecodeState, beams: Beams) -> None:
+    """Each clip keeps its best continuations that are not EOT. The host reads `log`, and collects those that are."""
+    filtered, (rows, vocabulary) = apply_filters(logits, filters), logits.shape
+    normaliser = (filtered if beams.renormalise else logits.float()).logsumexp(-1, keepdim=True)
+    scores = (filtered - normaliser).add_(state.sum_logprobs[:, None]).nan_to_num_(-torch.inf, neginf=-torch.inf)
+    ended = scores[:, state.eot].clone()
+    scores[:, state.eot] = -torch.inf
+    best, index = (each.flatten() for each in scores.view(-1, beams.size * vocabulary).topk(beams.size))
+    token, parent = index % vocabulary, index // vocabulary
+    own = torch.arange(rows, device=logits.device)
+    source = own - own % beams.size + parent
+    for each in (filters.phase, filters.last_timestamp):
+        each.copy_(each[source])
+    append_token(token, filters, state)
+    state.sum_logprobs.copy_(best)
+    past = torch.arange(beams.cache_indirection.shape[1], device=logits.device) < state.position
+    beams.cache_indirection.copy_(torch.where(past, beams.cache_indirection[source], own[:, None]))
+    torch.stack([token.float(), parent.float(), best, ended], 1, out=beams.log)

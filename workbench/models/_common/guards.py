@@ -31,9 +31,14 @@ _STATE, _VALUES = operator.attrgetter("__dict__"), operator.methodcaller("values
 _CHANGED = (KeyError, AttributeError, RuntimeError, ValueError)  # deleted, or now an array that == cannot compare
 
 
-def check_not_hooked(module: nn.Module, name: str, *, backward: bool = False) -> None:
-    """Raise Unsupported if calling the module runs more than its class's `forward`, or the older weight norm."""
-    hooks = len(torch_internals.hooks_of(module, backward=backward)) - len(torch_internals.weight_norm_hooks(module))
+def check_not_hooked(module: nn.Module, name: str, *, backward: bool = False, ignoring: str = "") -> None:
+    """Raise Unsupported if calling the module runs more than its class's `forward`, or the older weight norm.
+
+    Hooks that are defined in the Python module `ignoring` do not count.
+    """
+    found = torch_internals.hooks_of(module, backward=backward)
+    hooks = len([hook for hook in found if not ignoring or getattr(hook, "__module__", None) != ignoring])
+    hooks -= len(torch_internals.weight_norm_hooks(module))
     if hooks or "forward" in vars(module) or original_class(module).__call__ is not nn.Module.__call__:
         raise Unsupported(f"{name or 'it'} has a hook or a replaced forward")
 

@@ -1,12 +1,13 @@
 """Whisper's decoder with a static KV cache, so that a decode step can be replayed from a CUDA graph."""
 
+import contextlib
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import torch
-import whisper.model
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -15,30 +16,40 @@ from ...kernels.attention import cross_attention_decode, self_attention_decode
 from ...kernels.attention.reference import attend
 from ...kernels.linear import fused_linear
 from ...runtime import Unsupported
-from .._common.cuda_graphs import GraphCache, GraphedCall
-from .._common.guards import check_not_hooked
-from .weights import Weights, check_standard_layers, run_block
+from .._common.cuda_graphs import GraphCache, GraphedCall, attention_without_plans
+from .half_weights import HalfWeights
+from .layers import DecoderLayers
+from .weights import Weights, run_block
 
 MAX_CACHED_SHAPES = 8
-_MAX_STEPWISE_PREFILL = 4  # the start tokens alone. Replaying a decode step for each is faster than an eager prefill
+_MIN_PADDED_PROMPT = 4  # the start tokens
 
 
 class Decoder:
     """The weights, and one buffer that backs the KV caches of every call. It grows to fit the largest call so far."""
 
-    def __init__(self, module: Any, like: Tensor, backend: str | None = None) -> None:
-        if type(module) is not whisper.model.TextDecoder:
-            raise Unsupported(f"the decoder is a {type(module).__name__}")
-        check_not_hooked(module, "the decoder")
-        check_standard_layers(module, ("token_embedding", "blocks", "ln"))
-        if type(module.token_embedding) is not nn.Embedding or module.token_embedding.max_norm is not None:
+    def __init__(self, layers: DecoderLayers, like: Tensor, backend: str | None = None) -> None:
+        if type(layers.embedding) is not nn.Embedding or layers.embedding.max_norm is not None:
             raise Unsupported("its token embedding is not an nn.Embedding, or has a max_norm")
         self.graphs, self.backend = GraphCache(like.device, MAX_CACHED_SHAPES), backend
         self.weights = weights = Weights(like.device, like.dtype)
-        self.blocks = [weights.block(block, cross=True) for block in module.blocks]
-        self.norm, self.embedding = weights.norm(module.ln), weights.gather(module.token_embedding.weight)
-        self.positions = weights.gather(module.positional_embedding)
+        self.blocks = [weights.block(block, cross=True) for block in layers.blocks]
+        self.norm, self.embedding = weights.norm(layers.norm), weights.gather(layers.embedding.weight)
+        self.positions = weights.gather(layers.positions)
         self.kv_buffer = like.new_empty(0)
+        in_each_step = [
+            each for block in self.blocks for each in (block.qkv, block.attention_out, block.up, block.down)
+        ]
+        in_each_step += [each for block in self.blocks if block.cross for each in (block.cross.query, block.cross.out)]
+        self.halves = HalfWeights([self.embedding, *(weight for weight, _ in in_each_step)])
+
+    def refresh(self) -> None:
+        self.weights.refresh()
+        self.halves.refresh()
+
+    def kv_bytes(self, frames: int, group: int) -> int:
+        """For one clip."""
+        return 2 * len(self.blocks) * (frames + group * len(self.positions)) * self.positions[0].nbytes
 
     def allocate_kv_caches(self, clips: int, frames: int, rows: int) -> tuple[Tensor, Tensor]:
         """The cross-attention cache [layers, 2, clips, frames, width] and self-attention's [layers, 2, rows, ...]."""
@@ -52,11 +63,6 @@ class Decoder:
         return self.kv_buffer[:split].view(shapes[0]), self.kv_buffer[split:size].view(shapes[1])
 
 
-def _attend_in_float32(query: Tensor, keys: Tensor, values: Tensor, heads: int, causal: bool = False) -> Tensor:
-    """In half precision, cuDNN would build and keep an attention plan for every new prompt length."""
-    return attend(query.float(), keys.float(), values.float(), heads, is_causal=causal).to(query.dtype)
-
-
 class DecodeBatch:
     """The KV caches and static inputs of one batch. Each clip has `group` rows: its beams, or its samples."""
 
@@ -68,10 +74,16 @@ class DecodeBatch:
         self.token = self.embedding.new_zeros(clips * group, dtype=torch.int64)  # the next step's input
         self.position = self.token.new_zeros(1)  # that token's position
         self.cache_indirection = self.token.new_zeros(clips * group, len(self.positions)) if group > 1 else None
-        self._graphed_step, self._has_graphs = GraphedCall(decoder.graphs.pool), decoder.graphs.pool is not None
+        self.active = self.token.new_ones(clips, dtype=torch.bool)  # the clips that have not finished
+        pool, self._halves = decoder.graphs.pool, decoder.halves
+        self._graphed_step, self._has_graphs = GraphedCall(pool), pool is not None
+        self._graphed_prefills: dict[int, GraphedCall] = defaultdict(lambda: GraphedCall(pool))  # by padded length
+        self._prompt, self._wanted = self.token.new_zeros(clips, len(self.positions)), self.token.new_zeros(2)
+        self._prefill_logits = self.embedding.new_empty(clips, 2, len(self.embedding))
 
-    def _linear(self, *, use_pdl: bool) -> Callable[..., Tensor]:
-        return functools.partial(fused_linear, backend=self.backend, config=self.config, use_pdl=use_pdl)
+    def _linear(self, x: Tensor, weight: Tensor, *args: Any, **options: Any) -> Tensor:
+        options |= {"backend": self.backend, "config": self.config}
+        return fused_linear(x, self._halves.best_for(x, weight), *args, **options)
 
     def _transformer(
         self, x: Tensor, linear: Callable[..., Tensor], self_attention: Any, cross_attention: Any
@@ -90,59 +102,51 @@ class DecodeBatch:
         cache_args: dict[str, Any] = {"position": self.position, "cache_indirection": self.cache_indirection}
         self_attn = functools.partial(self_attention_decode, **cache_args, **options)
         x = self.embedding.index_select(0, self.token) + self.positions.index_select(0, self.position)
-        linear = self._linear(use_pdl=True)
-        x = self._transformer(x, linear, self_attn, functools.partial(cross_attention_decode, **options))
+        linear = functools.partial(self._linear, use_pdl=True)
+        cross = functools.partial(
+            cross_attention_decode, active=self.active if len(self.active) > 1 else None, **options
+        )
+        x = self._transformer(x, linear, self_attn, cross)
         return linear(x, self.embedding, norm=self.norm)
 
     def graphed_decode_one_token(self) -> Tensor:
         """The next call overwrites the result."""
         return self._graphed_step(self.decode_one_token)
 
-    def prefill(self, features: Tensor, prompt: Tensor, positions: Sequence[int]) -> Tensor:
-        """Fill the KV caches from the encoder's output and the prompts [rows, length], which are equal within a group.
+    def prefill(self, features: Tensor, prompt: Tensor, also_at: int = 0) -> tuple[Tensor, Tensor]:
+        """Fill the KV caches from the encoder's output and the prompts [clips, length].
 
-        Returns the logits at `positions`, as [positions, rows, vocabulary].
+        Returns the logits [rows, vocabulary] after the prompt, and those [clips, vocabulary] after token `also_at`.
         """
         if not features.is_cpu:
             self.self_kv.zero_()  # masking does not remove a NaN left by an earlier clip
-        frames = features.flatten(0, 1)
+        frames, length = features.flatten(0, 1), prompt.shape[1]
         for block, caches in zip(self.blocks, self.cross_kv.flatten(2, 3), strict=True):
             assert block.cross
             for (weight, bias), cache in zip((block.cross.key, block.cross.value), caches, strict=True):
                 torch.addmm(bias, frames, weight.T, out=cache)
-        if self.cache_indirection is not None:
-            self.cache_indirection[:] = torch.arange(len(prompt), device=prompt.device)[:, None]
+        if (indirection := self.cache_indirection) is not None:  # a clip's first row holds its prompt
+            indirection[:] = torch.arange(len(indirection), device=indirection.device)[:, None]
+            indirection[:, :length] -= indirection[:, :length] % self.group
+        self._prompt.zero_()[:, :length] = prompt
+        self.token.view(-1, self.group)[:] = self._prompt[:, length - 1, None]
+        self.position.fill_(length - 1)
+        self.active.fill_(True)
+        self._wanted[0].fill_(length - 1)
+        self._wanted[1].fill_(also_at)
 
-        if not self._has_graphs or prompt.shape[1] > _MAX_STEPWISE_PREFILL:
-            self._set_input(prompt, prompt.shape[1] - 1)
-            return self._prefill_in_one_pass(prompt[:: self.group], positions)
-        logits = []
-        for position in range(prompt.shape[1]):
-            self._set_input(prompt, position)
-            logits.append(self.graphed_decode_one_token().clone())
-        return torch.stack([logits[position] for position in positions])
+        # The causal mask hides what follows a prompt, so one graph serves all lengths up to a power of two.
+        padded = min(max(1 << (length - 1).bit_length(), _MIN_PADDED_PROMPT), len(self.positions))
+        with attention_without_plans() if features.is_cuda else contextlib.nullcontext():
+            self._graphed_prefills[padded](lambda: self._prefill(padded if self._has_graphs else length))
+        return self._prefill_logits[:, 0].repeat_interleave(self.group, 0), self._prefill_logits[:, 1].clone()
 
-    def _prefill_in_one_pass(self, prompt: Tensor, positions: Sequence[int]) -> Tensor:
-        """Only the first row of each group is computed. The others point at it through the cache indirection."""
-
+    def _prefill(self, length: int) -> None:
         def self_attention(qkv: Tensor, keys: Tensor, values: Tensor, heads: int) -> Tensor:
             query, key, value = qkv.chunk(3, -1)
             keys[:: self.group, :length], values[:: self.group, :length] = key, value
-            return _attend_in_float32(query, key, value, heads, causal=True)
+            return attend(query, key, value, heads, is_causal=True)
 
-        length, linear = prompt.shape[1], self._linear(use_pdl=False)
-        if self.cache_indirection is not None:
-            self.cache_indirection[:, :length] -= self.cache_indirection[:, :length] % self.group
-        x = functional.embedding(prompt, self.embedding) + self.positions[:length]
-        x = self._transformer(x, linear, self_attention, _attend_in_float32)
-        logits = linear(torch.stack([x[:, position] for position in positions], 1), self.embedding, norm=self.norm)
-        return logits.transpose(0, 1).repeat_interleave(self.group, 1)
-
-    def _set_input(self, prompt: Tensor, position: int) -> None:
-        self.token.copy_(prompt[:, position])
-        self.position.fill_(position)
-
-    def reorder_beams(self, parents: Tensor, length: int) -> None:
-        """Make row r continue the first `length` tokens of row parents[r]. Only the index moves, never the KV cache."""
-        if self.cache_indirection is not None:
-            self.cache_indirection[:, :length] = self.cache_indirection[parents, :length]
+        x = functional.embedding(self._prompt[:, :length], self.embedding) + self.positions[:length]
+        x = self._transformer(x, self._linear, self_attention, attend).index_select(1, self._wanted)
+        self._prefill_logits.copy_(self._linear(x, self.embedding, norm=self.norm))

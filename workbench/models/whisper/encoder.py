@@ -1,7 +1,6 @@
-"""Whisper's encoder on a GPU: the same arithmetic in fewer kernels, replayed from a CUDA graph."""
+"""Whisper's encoder: the same arithmetic in fewer kernels, which a GPU replays from a CUDA graph."""
 
 import functools
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,14 +9,8 @@ from torch.nn import functional
 from ...kernels.attention.reference import attend
 from ...kernels.linear import fused_linear
 from .._common.cuda_graphs import GraphCache, GraphedCall
-from .weights import Weights, check_standard_layers, run_block
-
-
-def _stem(module: Any, mel: Tensor) -> Tensor:
-    """The two convolutions are only two launches, so the module's own layers run them."""
-    x = functional.gelu(module.conv2(functional.gelu(module.conv1(mel)))).transpose(1, 2)
-    assert x.shape[1:] == module.positional_embedding.shape, "incorrect audio shape"
-    return torch.add(x, module.positional_embedding, out=x.new_empty(x.shape))
+from .layers import EncoderLayers
+from .weights import Weights, run_block
 
 
 def _self_attention(heads: int, qkv: Tensor) -> Tensor:
@@ -26,26 +19,36 @@ def _self_attention(heads: int, qkv: Tensor) -> Tensor:
 
 
 class Encoder:
-    def __init__(self, module: Any, like: Tensor) -> None:
-        check_standard_layers(module, ("blocks", "ln_post"))
+    def __init__(self, layers: EncoderLayers, like: Tensor) -> None:
+        self._convolutions, self._positions = layers.convolutions, layers.positions
+        self._limit = torch.finfo(like.dtype).max - 1000 if layers.clamps and like.dtype == torch.float16 else None
         self.graphs = GraphCache(like.device, capacity=1)
         self.weights = weights = Weights(like.device, like.dtype)
-        self.blocks = [weights.block(block, cross=False) for block in module.blocks]
-        self.norm = weights.norm(module.ln_post)
+        self.blocks = [weights.block(block, cross=False) for block in layers.blocks]
+        self.norm = weights.norm(layers.norm)
         self._graphed_refresh = GraphedCall(self.graphs.pool)
+
+    def _stem(self, x: Tensor) -> Tensor:
+        """The two convolutions are only two launches, so the model's own layers run them."""
+        for convolution in self._convolutions:
+            x = functional.gelu(convolution(x))
+        assert x.mT.shape[1:] == self._positions.shape, "incorrect audio shape"
+        return torch.add(x.mT, self._positions, out=x.new_empty(x.mT.shape))
 
     def _transformer(self, x: Tensor) -> Tensor:
         linear = functools.partial(fused_linear, backend="torch")
         for block in self.blocks:
             x = run_block(x, block, linear, functools.partial(_self_attention, block.heads))
+            if self._limit:
+                x.clamp_(-self._limit, self._limit)
         return functional.layer_norm(x, x.shape[-1:], *self.norm)
 
-    def __call__(self, module: Any, mel: Tensor) -> Tensor:
+    def __call__(self, mel: Tensor) -> Tensor:
         """Only a batch of one uses a CUDA graph. A larger one already keeps the GPU busy."""
         with self.graphs.exclusive():
             self._graphed_refresh(self.weights.refresh)  # first, so that the GPU has work while Python continues
-            x = _stem(module, mel)
-            if len(x) != 1:
+            x = self._stem(mel)
+            if len(x) != 1 or not self.graphs.pool:
                 return self._transformer(x)
             static_x, graphed = self.graphs.get(x.shape, lambda: (torch.empty_like(x), GraphedCall(self.graphs.pool)))
             static_x.copy_(x)

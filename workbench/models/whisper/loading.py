@@ -1,6 +1,7 @@
 """Loads Whisper from OpenAI's or Hugging Face's files. Only tensors and JSON are read, so no pickled code is run."""
 
 import contextlib
+import dataclasses
 import json
 import os
 import pickle
@@ -11,7 +12,8 @@ from typing import Any
 
 import torch
 import whisper
-from torch import Tensor
+from torch import Tensor, nn
+from whisper.model import ResidualAttentionBlock
 
 from ... import runtime
 
@@ -47,7 +49,7 @@ def _read(path: Path) -> dict[str, Any]:
         if path.suffix == ".json":
             content = json.loads(path.read_bytes())
         elif path.suffix == ".safetensors":
-            content = load_file(path)
+            content = {name: tensor.clone() for name, tensor in load_file(path).items()}  # off the file's memory map
         else:
             content = torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError:  # PyTorch's own message advises running the code
@@ -69,6 +71,24 @@ def _base_vocabulary_size(dims: whisper.ModelDimensions, no_timestamps: object) 
     return max(_ENGLISH, min(dims.n_vocab, _MULTILINGUAL))
 
 
+def _with_weights(dims: whisper.ModelDimensions, weights: dict[str, Tensor]) -> whisper.Whisper:
+    """It shares those that are float32. The layers start on the meta device, which spares their initialisation."""
+    with torch.random.fork_rng(devices=[]):  # random initialisation must not advance the caller's RNG
+        model = whisper.Whisper(dataclasses.replace(dims, n_vocab=1, n_audio_layer=0, n_text_layer=0))
+    with torch.device("meta"):
+        for part, width, heads, layers in [
+            (model.encoder, dims.n_audio_state, dims.n_audio_head, dims.n_audio_layer),
+            (model.decoder, dims.n_text_state, dims.n_text_head, dims.n_text_layer),
+        ]:
+            part.blocks.extend(ResidualAttentionBlock(width, heads, part is model.decoder) for _ in range(layers))
+        model.decoder.token_embedding = nn.Embedding.from_pretrained(torch.empty(dims.n_vocab, width), freeze=False)
+    model.load_state_dict({name: tensor.float() for name, tensor in weights.items()}, assign=True)
+    model.dims, model.decoder.mask = dims, model.decoder.mask.to(model.device)
+    upper_half = torch.arange(dims.n_text_layer) >= dims.n_text_layer // 2  # Whisper's default
+    model.alignment_heads = upper_half[:, None].repeat(1, dims.n_text_head).to_sparse()
+    return model
+
+
 def _build_model(
     source: object, dimensions: dict[str, int], weights: dict[str, Tensor], no_timestamps: object = None
 ) -> whisper.Whisper:
@@ -78,10 +98,8 @@ def _build_model(
         base_size = _base_vocabulary_size(dims, no_timestamps)
         if (added := dims.n_vocab - base_size) > 0:
             dims.n_vocab, weights[_EMBEDDING] = base_size, weights[_EMBEDDING][:base_size]
-        with torch.random.fork_rng(devices=[]):  # random initialisation must not advance the caller's RNG
-            model = whisper.Whisper(dims)
-        model.load_state_dict(weights)
-    except (RuntimeError, TypeError, KeyError) as error:
+        model = _with_weights(dims, weights)
+    except (RuntimeError, TypeError, KeyError, AttributeError) as error:
         raise ValueError(f"{source} does not hold a whole Whisper ({runtime.describe(error)[:200]})") from error
     if added > 0:
         runtime.warn_once(f"leaving out {added} added token(s) of {source}, which openai-whisper's tokenizer lacks")
@@ -129,18 +147,30 @@ def _from_hugging_face(source: object, files: FileFinder) -> whisper.Whisper:
     config = _read(path)
     if config.get("model_type") != "whisper" or not config.keys() >= set(_DIMENSIONS.values()):
         raise ValueError(f"{source} is not a Whisper in Hugging Face's format: see its config.json")
+    generation = _read(path) if (path := files("generation_config.json")) else {}
+    no_timestamps = generation.get("no_timestamps_token_id") or _special_tokens(files).get("<|notimestamps|>")
+    return _converted(source, config, _weights(source, files), generation | {"no_timestamps_token_id": no_timestamps})
+
+
+def from_transformers(model: Any) -> whisper.Whisper:
+    """A `WhisperForConditionalGeneration` in openai-whisper's classes. It shares the weights if they are float32."""
+    return _converted("the model", model.config.to_dict(), model.state_dict(), model.generation_config.to_dict()).eval()
+
+
+def _converted(
+    source: object, config: dict[str, Any], state: dict[str, Tensor], generation: dict[str, Any]
+) -> whisper.Whisper:
     if config.get("activation_function", "gelu") != "gelu":
         raise ValueError(f"{source} uses {config['activation_function']}, and openai-whisper has only GELU")
     weights = {}
-    for name, tensor in _weights(source, files).items():
+    for name, tensor in state.items():
         for pattern, replacement in _RENAMES.items():
             name = re.sub(pattern, replacement, name)
         weights[name] = tensor
     output = weights.pop("proj_out.weight", None)
     if output is not None and not torch.equal(output, weights.setdefault(_EMBEDDING, output)):
         raise ValueError(f"{source} has an output layer of its own, and openai-whisper reuses the embedding")
-    generation = _read(path) if (path := files("generation_config.json")) else {}
-    no_timestamps = generation.get("no_timestamps_token_id") or _special_tokens(files).get("<|notimestamps|>")
+    no_timestamps = generation.get("no_timestamps_token_id")
     model = _build_model(source, {ours: config[theirs] for ours, theirs in _DIMENSIONS.items()}, weights, no_timestamps)
 
     # A distilled model often lists its teacher's alignment heads. If they do not fit, Whisper's default stays.

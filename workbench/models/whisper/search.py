@@ -1,113 +1,46 @@
-"""The token loop that replaces `DecodingTask._main_loop`: greedy decoding, temperature sampling and beam search."""
+"""The token loops: greedy decoding, beam search, and one step at a time for a caller that picks the tokens itself."""
 
-import contextlib
-import math
-from collections.abc import Sequence
-from typing import Any
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from whisper import decoding
 
 from ...kernels import sampling
 from ...kernels._common.validation import Config
-from ...kernels.sampling.reference import SEGMENT_BEGUN, SEGMENT_ENDED, START, DecodeState, LogitFilters, apply_filters
-from .._common.cuda_graphs import GraphedCall, capture_lock
+from ...kernels.sampling.reference import SEGMENT_BEGUN, SEGMENT_ENDED, START, Beams, DecodeState, LogitFilters
+from .._common.cuda_graphs import GraphedCall
 from .decoder import DecodeBatch, Decoder
 
-_STEPS_PER_SYNC = 4  # checking for EOT stalls the GPU, and extra steps only append more EOT
+
+class FilterOptions(NamedTuple):
+    eot: int
+    timestamp_begin: int  # the token before it is <|notimestamps|>
+    suppressed: Sequence[int] = ()
+    suppressed_first: Sequence[int] = ()  # as the first token only
+    use_timestamps: bool = False
+    max_initial_timestamp_index: int | None = None
+    min_tokens: int = 0  # before EOT
 
 
-class Search:
-    """The buffers and graphs for one batch shape. Whisper's `task` supplies the options, and ranks the results."""
+class BeamStep(NamedTuple):
+    """One clip's beams after a step, the best first. The scores are summed log-probabilities."""
 
-    def __init__(self, decoder: Decoder, task: Any, features: Tensor, config: Config) -> None:
-        self.batch = batch = DecodeBatch(decoder, features.shape[0], features.shape[1], task.n_group, config)
-        count, tokenizer = len(batch.token), task.tokenizer
-        self.filters = new_filters(count, len(batch.embedding), tokenizer.timestamp_begin, features.device)
-        tokens, sum_logprobs = batch.token.new_zeros(count, len(batch.positions) + 1), batch.token.float()
-        self.state = DecodeState(batch.token, batch.position, tokens, sum_logprobs, tokenizer.eot)
-        self._graphed_step = GraphedCall(decoder.graphs.pool)
-
-    def _next_logits(self, token: Tensor) -> Tensor:
-        sampling.reference.append_token(token, self.filters, self.state)
-        return apply_filters(self.batch.graphed_decode_one_token(), self.filters)
-
-    def greedy(self, task: Any, tokens: Tensor, logits: Tensor, steps: int) -> tuple[Tensor, Tensor]:
-        """Token selection is captured in the graph too, so consecutive steps need no round trip to the host."""
-        batch, state, backend = self.batch, self.state, self.batch.backend
-        state.tokens[:, : tokens.shape[1]] = tokens
-        state.sum_logprobs.zero_()
-        sampling.greedy_step(logits, self.filters, state, backend)
-        taken, sync_every = 1, 1 if logits.is_cpu else _STEPS_PER_SYNC
-        while taken < steps and (taken % sync_every or set(state.last_token.tolist()) != {state.eot}):
-            self._graphed_step(lambda: sampling.greedy_step(batch.decode_one_token(), self.filters, state, backend))
-            taken += 1
-        return state.tokens[:, : tokens.shape[1] + taken].to("cpu", copy=True), state.sum_logprobs.to("cpu", copy=True)
-
-    def sample(self, task: Any, tokens: Tensor, logits: Tensor, steps: int) -> tuple[Tensor, Tensor]:
-        """Whisper's own sampler draws the tokens, so a given seed produces the same text as before."""
-        sum_logprobs = torch.zeros_like(self.state.sum_logprobs)
-        for step in range(steps):
-            logits = self._next_logits(tokens[:, -1]) if step else apply_filters(logits, self.filters)
-            with capture_lock if logits.is_cuda else contextlib.nullcontext():
-                tokens, completed = task.decoder.update(tokens, logits, sum_logprobs)
-            if completed:
-                break
-        return tokens.cpu(), sum_logprobs.cpu()
-
-    def beam_search(self, task: Any, tokens: Tensor, logits: Tensor, steps: int) -> tuple[Tensor, Tensor]:
-        """For one clip. Each step copies every beam's top beam_size + 1 continuations to the host, which ranks them."""
-        beam_size, max_finished = task.decoder.beam_size, task.decoder.max_candidates
-        # each is (tokens, log-probability, parent row)
-        beams = [(tuple(prompt), 0.0, row) for row, prompt in enumerate(tokens.tolist())]
-        finished: dict[tuple[int, ...], float] = {}
-        for step in range(steps):
-            if step:
-                token, parents = self.batch.token.new_tensor([(sequence[-1], row) for sequence, _, row in beams]).T
-                self.batch.reorder_beams(parents, len(beams[0][0]) - 1)
-                for each in (self.filters.phase, self.filters.last_timestamp):  # each beam has its own filter state
-                    each.copy_(each[parents])
-            logits = self._next_logits(token) if step else apply_filters(logits, self.filters)
-            logprobs, top_tokens = (each.cpu() for each in logits.log_softmax(-1).topk(beam_size + 1))
-            scores = logprobs + logprobs.new_tensor([[score] for _, score, _ in beams])
-            candidates = {  # a dict, because the beams start out identical, and duplicates must count once
-                (*beams[row][0], candidate): (score, row)
-                for row, each in enumerate(zip(top_tokens.tolist(), scores.tolist(), strict=True))
-                for candidate, score in zip(*each, strict=True)
-            }
-            beams = []
-            for sequence, (score, row) in sorted(candidates.items(), key=lambda item: item[1][0], reverse=True):
-                if sequence[-1] != self.state.eot:
-                    beams.append((sequence, score, row))
-                elif len(finished) < max_finished:
-                    finished[sequence] = score
-                if len(beams) == beam_size:
-                    break
-            if len(finished) >= max_finished:
-                break
-        task.decoder.finished_sequences = [finished]
-        sequences, sum_logprobs, _ = zip(*beams, strict=True)
-        return torch.tensor(sequences, device="cpu"), logprobs.new_tensor(sum_logprobs)
+    tokens: Sequence[float]
+    parents: Sequence[float]
+    scores: Sequence[float]
+    ended: Sequence[float]  # the score of each beam of the step before, had it ended with EOT
 
 
-def main_loop(
-    decoder: Decoder, task: Any, features: Tensor, tokens: Tensor, config: Config
-) -> tuple[Tensor, Tensor, list[float]]:
-    """Returns each row's tokens, summed log-probability and no-speech probability."""
-    key = (features.shape, task.n_group, task.tokenizer.timestamp_begin, *config.items())
-    search = decoder.graphs.get(key, lambda: Search(decoder, task, features, config))
-    reset_filters(search.filters, task.logit_filters)
-    decoder.weights.refresh()
-    sot_logits, logits = search.batch.prefill(features.contiguous(), tokens, (task.sot_index, -1))
-    steps = min(task.sample_len, task.n_ctx + 1 - tokens.shape[1])
-    without_beams = search.sample if task.options.temperature else search.greedy
-    method = without_beams if task.options.beam_size is None else search.beam_search
-    found, sum_logprobs = method(task, tokens, logits.contiguous(), steps)
-    if task.tokenizer.no_speech is None:
-        return found, sum_logprobs, [math.nan] * len(tokens)
-    return found, sum_logprobs, sot_logits.float().softmax(-1)[:, task.tokenizer.no_speech].tolist()
+def backtrack(history: Sequence[BeamStep], beam: int) -> list[int]:
+    """The tokens of one of the last step's beams."""
+    tokens = []
+    for step in reversed(history):
+        tokens.append(int(step.tokens[beam]))
+        beam = int(step.parents[beam])
+    return tokens[::-1]
 
 
 def new_filters(count: int, tokens: int, timestamp_begin: int, device: torch.device) -> LogitFilters:
@@ -116,21 +49,118 @@ def new_filters(count: int, tokens: int, timestamp_begin: int, device: torch.dev
     return LogitFilters(mask, use_timestamps, phase, last_timestamp, timestamp_begin)
 
 
-def reset_filters(filters: LogitFilters, whisper_filters: Sequence[Any]) -> None:
-    """Translate Whisper's logit filters into `filters`. It works in place, because a CUDA graph holds the addresses."""
-    mask, first, use_timestamps = np.zeros(filters.suppress_mask.shape, bool), filters.timestamp_begin, False
-    for each in whisper_filters:
-        if isinstance(each, decoding.SuppressBlank):
-            mask[START, [*each.tokenizer.encode(" "), each.tokenizer.eot]] = True
-        elif isinstance(each, decoding.SuppressTokens):
-            mask[:, each.suppress_tokens] = True
-        else:
-            use_timestamps = True
-            mask[:, each.tokenizer.no_timestamps] = True
-            mask[START, :first] = mask[SEGMENT_BEGUN, first:] = mask[SEGMENT_ENDED, : each.tokenizer.eot] = True
-            if each.max_initial_timestamp_index is not None:
-                mask[START, first + each.max_initial_timestamp_index + 1 :] = True
+def reset_filters(filters: LogitFilters, options: FilterOptions) -> None:
+    """It works in place, because a CUDA graph holds the addresses."""
+    mask, first = np.zeros(filters.suppress_mask.shape, bool), filters.timestamp_begin
+    mask[:, [*options.suppressed]] = mask[START, [*options.suppressed_first]] = True
+    if options.use_timestamps:
+        mask[:, first - 1] = mask[START, :first] = True
+        mask[SEGMENT_BEGUN, first:] = mask[SEGMENT_ENDED, : options.eot] = True
+        if options.max_initial_timestamp_index is not None:
+            mask[START, first + options.max_initial_timestamp_index + 1 :] = True
     filters.suppress_mask.copy_(torch.from_numpy(mask))
-    filters.use_timestamps.fill_(use_timestamps)
+    filters.use_timestamps.fill_(options.use_timestamps)
     filters.phase.fill_(START)
     filters.last_timestamp.fill_(first - 1)
+
+
+class Search:
+    """The buffers and graphs for one batch shape. After `start`, call one of the three loops."""
+
+    def __init__(self, decoder: Decoder, features: Tensor, group: int, options: FilterOptions, config: Config) -> None:
+        self.batch = batch = DecodeBatch(decoder, features.shape[0], features.shape[1], group, config)
+        self.filters = new_filters(len(batch.token), len(batch.embedding), options.timestamp_begin, features.device)
+        self.state = DecodeState(batch.token, batch.position, batch.token.float(), options.eot)
+        self._log = self.state.sum_logprobs.new_empty(len(batch.token), 4)
+        self._pool, self._graphed_steps, self._min_tokens = decoder.graphs.pool, dict[object, GraphedCall](), 0
+        self.logits = self.other_logits = self._log  # `start` sets them
+
+    @classmethod
+    def start(
+        cls, decoder: Decoder, features: Tensor, prompt: Tensor, group: int, options: FilterOptions, config: Config,
+        also_at: int = 0,
+    ) -> "Search":  # fmt: skip
+        """Each clip gets `group` rows. `other_logits` are those after the prompt's token `also_at`."""
+        key = (features.shape, group, options.eot, options.timestamp_begin, *config.items())
+        search: Search = decoder.graphs.get(key, lambda: cls(decoder, features, group, options, config))
+        decoder.refresh()
+        search.logits, search.other_logits = search.batch.prefill(features.contiguous(), prompt, also_at)
+        reset_filters(search.filters, options)
+        search.state.sum_logprobs.zero_()
+        search._min_tokens = options.min_tokens
+        return search
+
+    def _steps(self, kind: object, select: Callable[[Tensor], None], watched: Tensor, steps: int) -> Iterator[Any]:
+        """Yields `watched` as a list after each step. A GPU runs one step ahead, so it never waits for the host."""
+        graphed = self._graphed_steps.setdefault(kind, GraphedCall(self._pool))
+        may_not_end = self.filters.suppress_mask[:, self.state.eot]
+        original, pending = may_not_end.clone(), deque[tuple[Tensor, Any]]()
+
+        def oldest() -> Any:
+            copy, done = pending.popleft()
+            if done:
+                done.synchronize()
+            return copy.tolist()
+
+        for step in range(steps):
+            if self._min_tokens and step in (0, self._min_tokens):
+                may_not_end.copy_(original | (step == 0))
+            if step:
+                graphed(lambda: select(self.batch.decode_one_token()))
+            else:
+                select(self.logits)
+            copy = watched.to("cpu", non_blocking=bool(self._pool), copy=True)
+            pending.append((copy, self._pool and torch.cuda.current_stream().record_event()))
+            if len(pending) > bool(self._pool):
+                yield oldest()
+        if pending:
+            yield oldest()
+
+    def _set_active(self, active: list[bool]) -> None:
+        self.batch.active.copy_(torch.tensor(active, device="cpu"), non_blocking=True)
+
+    def greedy(self, steps: int) -> Tensor:
+        """The new tokens [clips, up to `steps`], on the CPU. A row that has ended is filled with EOT."""
+
+        def select(logits: Tensor) -> None:
+            sampling.greedy_step(logits, self.filters, self.state, self.batch.backend)
+
+        found, active = [], [True] * len(self.batch.active)
+        for tokens in self._steps("greedy", select, self.state.last_token, steps):
+            found.append(tokens)
+            if (now := [token != self.state.eot for token in tokens]) != active:
+                if not any(now):
+                    break
+                self._set_active(active := now)
+        return torch.tensor(found, device="cpu").T
+
+    def beam_search(
+        self, steps: int, is_done: Callable[[int, list[BeamStep]], bool], *, renormalise: bool
+    ) -> list[list[BeamStep]]:
+        """Each clip's steps, up to the first at which `is_done(clip, its steps)`. So no clip depends on another."""
+        batch, size = self.batch, self.batch.group
+        indirection = batch.cache_indirection if size > 1 else batch.token.new_zeros(len(batch.token), 0)
+        assert indirection is not None
+        beams = Beams(indirection, self._log, size, renormalise)
+        self.state.sum_logprobs.view(-1, size)[:, 1:] = -torch.inf  # the beams start out identical, and must count once
+
+        def select(logits: Tensor) -> None:
+            sampling.beam_step(logits, self.filters, self.state, beams, batch.backend)
+
+        histories, active = [list[BeamStep]() for _ in batch.active], [True] * len(batch.active)
+        for log in self._steps(("beams", renormalise), select, self._log, steps):
+            before = list(active)
+            for clip, history in enumerate(histories):
+                if active[clip]:
+                    history.append(BeamStep(*zip(*log[clip * size : (clip + 1) * size], strict=True)))
+                    active[clip] = not is_done(clip, history)
+            if not any(active):
+                break
+            if active != before:
+                self._set_active(active)
+        return histories
+
+    def next_logits(self, token: Tensor) -> Tensor:
+        """Appends a token to each row. The next call overwrites the result."""
+        sampling.reference.append_token(token, self.filters, self.state)
+        return self.batch.graphed_decode_one_token()

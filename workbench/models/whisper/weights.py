@@ -1,46 +1,18 @@
-"""Checks that a Whisper's layers are the standard ones, and gathers their weights in the form that our kernels use."""
+"""Gathers a Whisper's weights in the form that our kernels use."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from whisper import model as openai
 
 from ...kernels._common.torch_internals import foreach_copy
 from ...kernels._common.torch_modes import PLAIN_TENSORS
 from ...kernels.linear.reference import EPSILON
 from ...runtime import Unsupported
-from .._common.guards import check_not_hooked
+from .layers import BlockLayers
 
 WeightAndBias = tuple[Tensor, Tensor]
-
-_LAYERS = {openai.ResidualAttentionBlock, openai.MultiHeadAttention, openai.Linear, openai.LayerNorm}
-_LAYERS |= {nn.Sequential, nn.ModuleList, nn.GELU, nn.Embedding}
-_BYPASSED_METHODS = {
-    **{name: ["forward"] for name in ("AudioEncoder", "TextDecoder", "ResidualAttentionBlock", "Linear", "LayerNorm")},
-    "MultiHeadAttention": ["forward", "qkv_attention"],
-}
-
-
-def check_not_monkeypatched(module: Any, methods: Mapping[str, Iterable[str]]) -> None:
-    """A fast path bypasses these methods, so it would ignore a patched version."""
-    for owner, names in methods.items():
-        for name in names:
-            if getattr(getattr(getattr(module, owner), name), "__globals__", None) is not vars(module):
-                raise Unsupported(f"something has replaced Whisper's {owner}.{name}")
-
-
-def check_standard_layers(root: nn.Module, children: Iterable[str]) -> None:
-    """Raise Unsupported unless these children consist of Whisper's own layers, with no hooks or overrides."""
-    check_not_monkeypatched(openai, _BYPASSED_METHODS)
-    for child in children:
-        for name, module in root.get_submodule(child).named_modules(prefix=child):
-            if type(module) not in _LAYERS:
-                raise Unsupported(f"{name} is a {type(module).__name__}")
-            check_not_hooked(module, name)
-            if vars(module).keys() & {"qkv_attention", "weight"}:
-                raise Unsupported(f"{name} has been edited")
 
 
 class Block(NamedTuple):
@@ -95,27 +67,26 @@ class Weights:
             foreach_copy(self._copies, self._sources)
 
     def layers(self, *layers: Any) -> WeightAndBias:
-        if any(type(layer) is not openai.Linear for layer in layers) or len({each.weight.shape for each in layers}) > 1:
+        if not all(isinstance(layer, nn.Linear) for layer in layers) or len({each.weight.shape for each in layers}) > 1:
             raise Unsupported("a block does not have Whisper's linear layers")
         biases = [each.weight.new_zeros(len(each.weight)) if each.bias is None else each.bias for each in layers]
         return self.gather(*(layer.weight for layer in layers)), self.gather(*biases)
 
     def norm(self, layer: Any) -> WeightAndBias:
-        if type(layer) is not openai.LayerNorm or layer.eps != EPSILON or layer.weight is None or layer.bias is None:
+        if not isinstance(layer, nn.LayerNorm) or layer.eps != EPSILON or layer.weight is None or layer.bias is None:
             raise Unsupported("a LayerNorm has another class or eps than Whisper's, or lacks a weight or bias")
         return self.gather(layer.weight), self.gather(layer.bias)
 
-    def block(self, block: Any, *, cross: bool) -> Block:
-        attn, cross_attn, mlp = block.attn, block.cross_attn, list(block.mlp)
-        if len(mlp) != 3 or getattr(mlp[1], "approximate", None) != "none" or (cross_attn is not None) != cross:
-            raise Unsupported("a block has another MLP or GELU than Whisper's, or gains or lacks cross-attention")
-        cross_attention = None
-        if cross:
-            projections = map(self.layers, (cross_attn.query, cross_attn.key, cross_attn.value, cross_attn.out))
-            cross_attention = CrossAttention(cross_attn.n_head, self.norm(block.cross_attn_ln), *projections)
-        attention = self.norm(block.attn_ln), self.layers(attn.query, attn.key, attn.value), self.layers(attn.out)
-        feed_forward = self.norm(block.mlp_ln), self.layers(mlp[0]), self.layers(mlp[2])
-        return Block(attn.n_head, *attention, *feed_forward, cross_attention)
+    def block(self, block: BlockLayers, *, cross: bool) -> Block:
+        own, other, cross_attention = block.attention, block.cross_attention, None
+        if (other is not None) != cross:
+            raise Unsupported("a block gains or lacks cross-attention")
+        if other:
+            projections = map(self.layers, (other.query, other.key, other.value, other.out))
+            cross_attention = CrossAttention(other.heads, self.norm(other.norm), *projections)
+        attention = self.norm(own.norm), self.layers(own.query, own.key, own.value), self.layers(own.out)
+        feed_forward = self.norm(block.mlp_norm), self.layers(block.up), self.layers(block.down)
+        return Block(own.heads, *attention, *feed_forward, cross_attention)
 
 
 def run_block(

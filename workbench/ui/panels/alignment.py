@@ -10,7 +10,7 @@ import torch
 import whisper
 from whisper.audio import N_SAMPLES
 
-from ...alignment import METHODS, Alignment, Text, align, prepare
+from ...alignment import METHODS, Alignment, Text, align, as_whisper, prepare
 from ...alignment.core.aligner import Aligner
 from ...alignment.core.heads import heads_for
 from ...alignment.core.token_aligner import default_heads
@@ -35,6 +35,7 @@ class AlignmentPanel(Panel):
     """
 
     def __init__(self, model: whisper.Whisper, audio: Audio, text: Text = None, *, language: str | None = None) -> None:
+        model = as_whisper(model)
         self._model, self._player, self._adjusting = model, Player(lane=list(LANE)), False
         self.alignment: Alignment | None = None
         whole, words, language = prepare(model, audio, text, language)

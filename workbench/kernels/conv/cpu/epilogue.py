@@ -23,7 +23,7 @@ Arrays = tuple[np.ndarray, ...]
 
 
 @jit
-def _exp(u: Any) -> tuple[Any, Any]:
+def exponential(u: Any) -> tuple[Any, Any]:
     """eᵘ and eᵘ − 1, for u ≤ 0. Unlike libm's, it vectorises."""
     u = f32(-87) if u < f32(-87) else u
     n = np.rint(u * f32(1.4426950408889634))
@@ -48,15 +48,15 @@ def _activate(
             store(out, i, v[i] * slope if v[i] < 0 else v[i])
     elif activation == ELU:
         for i in range(len(out)):
-            below = _exp(-abs(v[i]))[1]
+            below = exponential(-abs(v[i]))[1]
             store(out, i, below if v[i] < 0 else v[i])
     elif activation == SILU:
         for i in range(len(out)):
-            e = _exp(-abs(v[i]))[0]
+            e = exponential(-abs(v[i]))[0]
             store(out, i, v[i] * (e if v[i] < 0 else f32(1)) / (f32(1) + e))
     elif activation == TANH:
         for i in range(len(out)):
-            e = _exp(f32(-2) * abs(v[i]))[1]
+            e = exponential(f32(-2) * abs(v[i]))[1]
             store(out, i, (e if v[i] < 0 else -e) / (f32(2) + e))
     else:
         for i in range(len(out)):

@@ -5,16 +5,16 @@ Numba's vectoriser cannot do that from a Python loop, so this writes LLVM's inst
 
 from typing import Any
 
-import numba
-from llvmlite import binding, ir
+from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-_FEATURES = (numba.config.CPU_FEATURES or binding.get_host_cpu_features().flatten()).split(",")
-IS_TUNED = "+avx2" in _FEATURES and "+fma" in _FEATURES
+from ..._common.numba_utils import CPU_FEATURES
+
+IS_TUNED = "+avx2" in CPU_FEATURES and "+fma" in CPU_FEATURES
 # Floats in a vector, and vectors across a block. With ROWS, a block fills 24 of AVX-512's 32 registers, or 12 of 16.
-LANES, VECTORS = (16, 4) if "+avx512f" in _FEATURES else (8, 2)
+LANES, VECTORS = (16, 4) if "+avx512f" in CPU_FEATURES else (8, 2)
 ROWS, PANEL = 6, LANES * VECTORS
 
 _FLOAT, _INT32, _INT64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)

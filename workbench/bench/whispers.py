@@ -1,0 +1,80 @@
+"""Whispers for benchmarks, in transformers' classes, and the same weights in faster-whisper. Both are imported lazily."""
+
+import importlib
+import tempfile
+from typing import Any
+
+import torch
+
+SIZES = {  # mel bands, width, heads, encoder layers, decoder layers, tokens
+    "large-v3": (128, 1280, 20, 32, 32, 51866),
+    "turbo": (128, 1280, 20, 32, 4, 51866),
+    "base": (80, 512, 8, 6, 6, 51865),
+    "tiny": (80, 384, 6, 4, 4, 51865),
+    "quick": (80, 64, 1, 1, 2, 51865),
+}
+EOT = 50257
+_TINY = "openai/whisper-tiny"
+
+
+def pretrained(size: str) -> Any:
+    return importlib.import_module("transformers").WhisperForConditionalGeneration.from_pretrained(
+        f"openai/whisper-{size}"
+    )
+
+
+def with_random_weights(size: str, device: torch.device, **changes: int) -> Any:
+    """In float32. Its special tokens are whisper-tiny's."""
+    transformers, (bands, width, heads, *layers, tokens) = importlib.import_module("transformers"), SIZES[size]
+    sizes = {"vocab_size": tokens, "num_mel_bins": bands, "d_model": width}
+    for part, count in zip(("encoder", "decoder"), layers, strict=True):
+        sizes |= {f"{part}_layers": count, f"{part}_attention_heads": heads, f"{part}_ffn_dim": 4 * width}
+    with torch.random.fork_rng([device] if device.type == "cuda" else []), device:
+        torch.manual_seed(0)
+        model = transformers.WhisperForConditionalGeneration(transformers.WhisperConfig(**sizes | changes))
+    return model.eval().requires_grad_(False)
+
+
+@torch.no_grad()
+def tiny_at_the_cost_of(size: str, device: torch.device) -> Any:
+    """A model of that size's layers and widths that computes nearly what whisper-tiny does, so it really transcribes.
+
+    Its residual stream holds copies of tiny's, and then zeros. The heads, neurons and layers that tiny lacks have random
+    weights, and write next to nothing to that stream.
+    """
+    tiny = pretrained("tiny")
+    model = with_random_weights(size, device, vocab_size=tiny.config.vocab_size, num_mel_bins=tiny.config.num_mel_bins)
+    model.generation_config, known = tiny.generation_config, tiny.to(device).state_dict()
+    copies, width = model.config.d_model // tiny.config.d_model, model.config.d_model
+
+    def widen(tensor: torch.Tensor, axis: int) -> torch.Tensor:
+        repeated = torch.cat([tensor.movedim(axis, -1)] * copies, -1)
+        return torch.nn.functional.pad(repeated, (0, width - repeated.shape[-1])).movedim(-1, axis)
+
+    for name, parameter in model.named_parameters():
+        if writes := any(part in name for part in ("out_proj", "fc2", "conv2")):
+            parameter.normal_(0, 1e-5)
+        if (small := known.get(name)) is None:
+            continue
+        if "norm" in name:  # the zeros lower the variance, and the logits sum over the copies
+            gain = (copies * len(small) / width) ** 0.5 if name.endswith("weight") else 1
+            small = widen(small * gain / (copies if name.startswith("model.decoder.layer_norm") else 1), 0)
+        elif writes or "embed" in name:
+            small = widen(small, 0 if writes else 1)
+        elif small.ndim == 2:
+            small = widen(small / copies, 1)
+        parameter[tuple(map(slice, small.shape))] = small
+    return model
+
+
+def in_faster_whisper(model: Any, device: torch.device, types: list[str]) -> dict[str, Any]:
+    """A `WhisperModel` with the same weights for each compute type. Raises ImportError if it is not installed."""
+    peer, converters = map(importlib.import_module, ("faster_whisper", "ctranslate2.converters"))
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        importlib.import_module("transformers").AutoTokenizer.from_pretrained(_TINY).save_pretrained(folder)
+        converted = converters.TransformersConverter(folder, copy_files=["tokenizer.json"]).convert(
+            f"{folder}/converted"
+        )
+        options = {"device": device.type, "device_index": device.index or 0, "cpu_threads": torch.get_num_threads()}
+        return {name: peer.WhisperModel(converted, compute_type=name, **options) for name in types}

@@ -1,0 +1,75 @@
+"""Accelerates the encoder, the decoding loop and the word timestamps of one `whisper.Whisper`."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from whisper import decoding
+from whisper.model import AudioEncoder
+
+from ... import runtime
+from ...kernels._common.validation import Config
+from ...patch import Patch
+from ...runtime import Unsupported
+from .._common.class_swap import make_swappable, original_class, swap_class
+from .._common.engine_cache import engine_cache
+from . import fast_path
+from .openai_decoding import check_sdpa_is_on, task_class
+from .openai_layers import encoder_layers
+from .word_timestamps import with_fast_word_timestamps, with_globals
+
+
+def _model_class(current: type, original: Any, configs: Mapping[str, Config], graphs: bool) -> type:
+    fast_task = functools.cache(functools.partial(task_class, config=configs["linear"]))
+
+    def with_fast_loop(decode: Any) -> Callable[..., Any]:
+        if not graphs:
+            return decode
+        task = fast_task(decoding.DecodingTask)
+        return torch.no_grad()(with_globals(getattr(decode, "__wrapped__", decode), DecodingTask=task))
+
+    def method(name: str, transform: Callable[[Any], Any]) -> Callable[..., Any]:
+        @functools.wraps(getattr(original, name))
+        def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+            function = getattr(original, name)
+            try:  # on every call, so that later monkeypatches of Whisper's modules take effect
+                function = function if Fast._undone else transform(function)
+            except Unsupported as reason:
+                runtime.warn_fallback(f"{name} uses Whisper's own kernels", reason)
+            with engine_cache(self).lock:  # neither our KV cache nor Whisper's hooks can serve two calls at once
+                return function(self, *args, **kwargs)
+
+        return call
+
+    class Fast(original):
+        transcribe = method(
+            "transcribe", lambda own: fast_path.encoding_once()(with_fast_word_timestamps(own, configs))
+        )
+        decode = method("decode", with_fast_loop)
+        detect_language = method("detect_language", lambda function: function)
+
+    return make_swappable(Fast, current)
+
+
+def encode(encoder: Any, x: Tensor) -> Tensor:
+    if (features := fast_path.already_encoded(encoder, x)) is not None:
+        return features
+    try:
+        check_sdpa_is_on()
+    except Unsupported:
+        raise Unsupported from None  # the decoding loop gives that warning
+    return fast_path.encode(encoder, encoder_layers, x)
+
+
+def accelerate(model: Any, name: str, configs: Mapping[str, Config], graphs: bool, patch: Patch) -> None:
+    original: Any = original_class(model)
+    try:
+        with_fast_word_timestamps(vars(model).get("transcribe", original.transcribe), configs)
+    except Unsupported as reason:
+        patch.skipped[name] = str(reason)
+        return
+    swap_class(model, _model_class(type(model), original, configs, graphs), name, patch)
+    if graphs:
+        fast_path.accelerate_encoder(model, name, "encoder", AudioEncoder, encode, patch)
