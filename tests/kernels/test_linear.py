@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from scipy import special
 
 import workbench as wb
-from tests.helpers import assert_exact, each_type
+from tests.helpers import assert_exact, assert_near, each_type
 from workbench.kernels import attention, linear
 
 ACTIVATIONS = {
@@ -100,6 +100,22 @@ def test_a_layer_norm_is_fused_in(where, inputs):
     assert_exact(y, exact(normal * gain + shift, weight, bias))
 
 
+@pytest.mark.backends("triton")
+@pytest.mark.parametrize(
+    ("rows", "inputs", "normed"), [(3, 40, True), (8, 1280, True), (16, 520, False), (9, 2056, False)]
+)
+def test_the_skinny_gemm(where, rows, inputs, normed):
+    from workbench.kernels.linear import gpu
+
+    x, weight, bias, residual = operands((rows,), inputs, 37, where.device, torch.float16)
+    if x.is_cuda and not gpu.has_skinny_gemm(x, weight, normed):
+        pytest.skip("needs Hopper")
+    x, norm, y = 3 * x + 2, torch.randn(2, inputs).to(x) / 2, torch.full_like(residual, torch.nan)
+    given = torch.layer_norm(x.double(), (inputs,), *norm.double()) if normed else x
+    gpu.skinny_gemm.make_launch(x, weight, bias, "gelu", residual, tuple(norm) if normed else None, y, x.is_cuda).run()
+    assert_right(y, exact(given, weight, bias, residual, "gelu"), "torch" if normed else "triton")
+
+
 def attended(query, keys, values, heads):
     """For one row: [width] and [length, width]."""
     q, k, v = (array(t).reshape(*t.shape[:-1], heads, -1) for t in (query, keys, values))
@@ -109,15 +125,28 @@ def attended(query, keys, values, heads):
 
 @each_type
 @pytest.mark.parametrize(("clips", "group", "frames"), [(1, 1, 1), (2, 1, 128), (2, 2, 300), (1, 17, 20)])
-def test_cross_attention(where, dtype, clips, group, frames):
+def test_cross_attention(where, dtype, clips, group, frames, monkeypatch):
+    if where == ("triton", "cpu") and frames < 300:
+        monkeypatch.setattr("workbench.kernels.attention.gpu.cross_attention_tile", lambda *given: (128, 16, 4))
     query = 3 * torch.randn(clips * group, 48).to(where.device, dtype)
     keys, values = torch.randn(2, clips, frames, 48).to(where.device, dtype)
     expected = [attended(row, keys[index // group], values[index // group], 3) for index, row in enumerate(query)]
     y = attention.cross_attention_decode(query, keys, values, 3, where.backend)
-    assert_right(y, torch.stack(expected), where.backend if group == 1 else "torch")  # tensor cores round the softmax
+    assert_right(y, torch.stack(expected), "torch")  # tensor cores round the softmax too
     keys[0], active = torch.nan, torch.arange(clips, device=where.device) > 0
     rest = attention.cross_attention_decode(query, keys, values, 3, where.backend, active=active)
     assert torch.equal(rest, torch.cat([0 * y[:group], y[group:]]))
+
+
+@pytest.mark.backends("numba")
+@pytest.mark.parametrize(("length", "size"), [(1, 64), (61, 64), (300, 128), (9, 24)])
+def test_an_encoders_attention(where, length, size):
+    qkv = 2 * torch.randn(2, length, 3 * 2 * size)
+    qkv[1, :, : 4 * size] = torch.cat(
+        [-qkv[1, :, : 2 * size].abs(), qkv[1, :, 2 * size : 4 * size].abs()], 1
+    )  # all < 0
+    expected = [attended(row, *clip.chunk(3, 1)[1:], 2) for clip in qkv for row in clip[:, : 2 * size]]
+    assert_near(attention.encoder_attention(qkv, 2).flatten(0, 1), torch.stack(expected), 1e-5)
 
 
 @pytest.mark.parametrize("reordered", [False, True])

@@ -99,6 +99,7 @@ class TestOnAGpu:
         patch = wb.accelerate(model)
         model(x), model(x), model(x)
         assert in_graphs() > before
+        replays.clear()
         leave(model, patch)
         assert in_graphs() == before
 
@@ -116,7 +117,7 @@ class TestOnAGpu:
     def test_new_lengths_share_the_graphs_of_their_bucket(self, device, name, replays):
         codec = test_codecs.build(name, device)
         wb.accelerate(fast := codec.copy())
-        for frames in (41, 40, 43, 39, 42, 44, 38):
+        for frames in (41, 40, 43, 39, 42, 44, 38, 37, 45):
             inputs, results = inputs_for(codec, frames, device, torch.float32), []
             for model in (fast, codec.model):
                 torch.manual_seed(0)

@@ -18,7 +18,7 @@ from tests.conftest import GPU
 from tests.helpers import assert_near
 from tests.speech import SAMPLES, hiss, random_whisper
 from workbench import runtime
-from workbench.kernels import load_backend, sampling
+from workbench.kernels import sampling
 from workbench.models._common.engine_cache import engine_cache
 from workbench.models.whisper.decoder import MAX_CACHED_SHAPES
 
@@ -325,6 +325,8 @@ def test_on_a_card_with_no_triton_or_under_zluda(trouble, monkeypatch):
 
 @pytest.mark.skipif(not GPU or bool(runtime.import_problem("triton")), reason="needs Triton and a GPU")
 def test_the_same_bits_with_and_without_pdl_even_if_cublas_workspaces_are_freed(monkeypatch):
+    from workbench.kernels._common import launch
+
     sizes = {f"n_{part}_{name}": size for part in ("audio", "text") for name, size in (("state", 1280), ("head", 20))}
     model, mels = random_whisper(**sizes, n_text_layer=6).cuda(), torch.randn(2, 80, 3000, device="cuda")
     model.decoder.token_embedding.weight.data.mul_(0.05)
@@ -340,8 +342,9 @@ def test_the_same_bits_with_and_without_pdl_even_if_cublas_workspaces_are_freed(
         return [(each.tokens, each.avg_logprob) for each in tree_leaves(found)]
 
     with_pdl = results(8)
-    for module in ("linear", "attention"):
-        monkeypatch.setattr(load_backend(f"workbench.kernels.{module}", "triton"), "supports_pdl", lambda device: False)
+    load = launch.Launch.load  # the same kernels, but each starts only when the one before it has ended
+    monkeypatch.setattr(launch, "_loaded", {})
+    monkeypatch.setattr(launch.Launch, "load", lambda self: load(self._replace(use_pdl=False)))
     assert with_pdl == results(1) * 8
 
 

@@ -134,7 +134,7 @@ def recordings(size: str, seconds: int, device: torch.device, rounds: int, *, se
         return model.transcribe(load_audio(path), fp16=device.type == "cuda", **options)["text"]
 
     def with_peer(peer: Any, path: Path, **more: Any) -> str:
-        return "".join(segment.text for segment in peer.transcribe(str(path), beam_size=1, **options, **more)[0])
+        return "".join(segment.text for segment in peer.transcribe(load_audio(path), beam_size=1, **options, **more)[0])
 
     def to_subtitles(path: Path) -> str:
         (result := transcribe(fast, path, language="en", progress=False)).save(path.with_suffix(".srt"))

@@ -26,7 +26,7 @@ register_jitable(cdiv)
 _STORAGE = {torch.float32: "=f4", torch.float16: "=i2", torch.bfloat16: "=u2", torch.float64: "=f8"}
 CPU_FEATURES = (numba.config.CPU_FEATURES or binding.get_host_cpu_features().flatten()).split(",")
 CONVERTS_FLOAT16 = "+f16c" in CPU_FEATURES or platform.machine().lower() in ("arm64", "aarch64")  # in one instruction
-_FREED = "a tensor's storage has been freed, as sharding and offloading do between calls"
+FREED = "a tensor's storage has been freed, as sharding and offloading do between calls"
 _SAMPLES_PER_TASK = 1 << 17  # about 0.1 ms of work, which is what waking a thread costs
 
 
@@ -72,38 +72,9 @@ def flat_view(tensor: torch.Tensor) -> np.ndarray:
     strides = tensor.stride()
     span = 1 + sum(map(operator.mul, tensor.shape, strides)) - sum(strides)
     if (tensor.storage_offset() + span) * tensor.itemsize > tensor.untyped_storage().nbytes():
-        raise ValueError(_FREED)
+        raise ValueError(FREED)
     memory = {"version": 3, "data": (tensor.data_ptr(), False), "shape": (span,), "typestr": _STORAGE[tensor.dtype]}
     return np.asarray(SimpleNamespace(__array_interface__=memory, keeps_alive=tensor))
-
-
-def address_of(tensor: torch.Tensor | None) -> int:
-    """Of a contiguous tensor, for `array_at`. It is 0 for None."""
-    if tensor is None:
-        return 0
-    if tensor.untyped_storage().nbytes() < tensor.nbytes:
-        raise ValueError(_FREED)
-    return tensor.data_ptr()
-
-
-@functools.cache
-def example_of(dtype: torch.dtype) -> np.ndarray:
-    """An array that tells `array_at` the type."""
-    return np.empty(0, _STORAGE.get(dtype, "=i8"))
-
-
-@intrinsic
-def _pointer(typing_context: Any, address: Any, like: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.inttoptr(arguments[0], context.get_value_type(signature.return_type))
-
-    return types.CPointer(like.dtype)(types.int64, like), emit
-
-
-@register_jitable(inline="always")
-def array_at(address: int, row: int, size: int, like: np.ndarray) -> np.ndarray:
-    """In a kernel: one row of a matrix whose rows have `size` items, as `flat_view` would give it."""
-    return numba.carray(_pointer(address + row * size * like.itemsize, like), size)
 
 
 @intrinsic

@@ -1,10 +1,11 @@
-"""Decode attention over a KV cache. The functions are private, take contiguous tensors, and check nothing.
+"""Whisper's attention. The functions are private, take contiguous tensors, and check nothing.
 
 Pass `use_pdl` only if no running kernel writes any argument but the query: the others are loaded before it ends.
 """
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ... import runtime
@@ -16,7 +17,7 @@ def _run(name: str, backend: str | None, use_pdl: bool, *arguments: Any) -> Tens
     """Each back end has a function called `name`. Triton's returns its output and its launches."""
 
     def run(chosen: str) -> Tensor:
-        if chosen == "torch":
+        if chosen == "torch" or (chosen == "numba" and x.dtype != torch.float32):
             return getattr(reference, name)(*arguments)
         if chosen == "numba":
             return getattr(load_backend(__name__, chosen), name)(*arguments)
@@ -42,3 +43,14 @@ def cross_attention_decode(
     active: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     return _run("cross_attention_decode", backend, use_pdl, query, keys, values, heads, active)
+
+
+def encoder_attention(qkv: Tensor, heads: int) -> Tensor:
+    """Self-attention with no mask, from [batch, length, 3 · width]."""
+    if qkv.is_cpu and qkv.dtype == torch.float32 and not runtime.why_no_kernel(qkv.device, qkv.dtype):
+        from . import cpu_encoder
+
+        if cpu_encoder.fits(qkv.shape[2] // 3 // heads):
+            return cpu_encoder.self_attention(qkv, heads)
+    query, key, value = qkv.chunk(3, -1)
+    return reference.attend(query, key, value, heads)

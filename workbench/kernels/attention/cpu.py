@@ -1,124 +1,136 @@
-"""Decode attention in Numba.
+"""Decode attention in Numba, in float32.
 
-A task takes a block of one cache's time steps with all their heads, so it reads memory in order. The blocks' softmaxes
-are merged afterwards, as in split-K.
+A tile is a block of one cache's time steps with all their heads, so it reads memory in order. The blocks' softmaxes are
+merged afterwards, as in split-K.
 """
 
 import numpy as np
-import torch
 from numpy import float32 as f32
 from torch import Tensor
 
 from .._common import cdiv
-from .._common.numba_utils import address_of, array_at, example_of, jit, jit_reduction, load, parallel_for, prefetch
+from .._common.numba_launch import BOOL, FLOAT32, INT64, array_at, launch
+from .._common.numba_utils import jit, jit_reduction, prefetch
 from ..conv.cpu.epilogue import exponential
 
 BLOCK = 128
 _AHEAD = 4  # time steps
-_FLOAT32, _INT64 = example_of(torch.float32), example_of(torch.int64)
 
 
 @jit
-def _prefetch_row(address: int, slot: int, size: int) -> None:
-    for offset in range(0, size, 64):
-        prefetch(address + slot * size + offset)
+def _prefetch_row(address: int, slot: int, width: int) -> None:
+    for offset in range(0, 4 * width, 64):
+        prefetch(address + 4 * slot * width + offset)
 
 
 @jit_reduction
-def _block(
-    queries: np.ndarray, heads: int, slots: np.ndarray, cache_type: np.ndarray, keys_at: int, values_at: int,
-    partials: np.ndarray,
-) -> None:  # fmt: skip
-    """For each query [rows, width] and head: Σ exp(score − m) · value, the maximum score m, and Σ exp(score − m)."""
-    (rows, width), count = queries.shape, len(slots)
-    size, row_bytes = width // heads, width * cache_type.itemsize
+def _block(queries_at: int, keys_at: int, values_at: int, slots: np.ndarray, partials: np.ndarray) -> None:
+    """For each query and head: Σ exp(score − m) · value, the maximum score m, and Σ exp(score − m)."""
+    (rows, heads, size), count = partials.shape, len(slots)
+    size -= 2
     scores, scale = np.empty((rows, heads, count), f32), f32(size**-0.5)
     for t in range(count):
-        _prefetch_row(keys_at, slots[min(t + _AHEAD, count - 1)], row_bytes)
+        _prefetch_row(keys_at, slots[min(t + _AHEAD, count - 1)], heads * size)
         for head in range(heads):
-            key = array_at(keys_at, slots[t] * heads + head, size, cache_type)
+            key = array_at(keys_at, slots[t] * heads + head, size, FLOAT32)
             for row in range(rows):
-                total, start = f32(0), np.uint64(head * size)
+                total, query = f32(0), array_at(queries_at, row * heads + head, size, FLOAT32)
                 for d in range(size):
-                    total += queries[row, start + np.uint64(d)] * load(key, d)
+                    total += query[d] * key[d]
                 scores[row, head, t] = total * scale
     partials[:] = 0
     for row in range(rows):
         for head in range(heads):
-            largest, total = scores[row, head].max(), f32(0)
+            largest, total = f32(-np.inf), f32(0)
+            for t in range(count):
+                largest = max(largest, scores[row, head, t])
             for t in range(count):
                 scores[row, head, t] = exponential(scores[row, head, t] - largest)[0]
                 total += scores[row, head, t]
             partials[row, head, size], partials[row, head, size + 1] = largest, total
     for t in range(count):
-        _prefetch_row(values_at, slots[min(t + _AHEAD, count - 1)], row_bytes)
+        _prefetch_row(values_at, slots[min(t + _AHEAD, count - 1)], heads * size)
         for head in range(heads):
-            value = array_at(values_at, slots[t] * heads + head, size, cache_type)
+            value = array_at(values_at, slots[t] * heads + head, size, FLOAT32)
             for row in range(rows):
                 weight = scores[row, head, t]
                 for d in range(size):
-                    partials[row, head, d] += weight * load(value, d)
+                    partials[row, head, d] += weight * value[d]
 
 
 @jit
-def _blocks(
-    first: int, last: int, queries: np.ndarray, caches: np.ndarray, heads: int, count: int, length: int,
-    cache_type: np.ndarray, keys_at: int, values_at: int, indirection_at: int, partials: np.ndarray,
-) -> None:  # fmt: skip
-    """`queries` is [all caches, group, width]. Each of `caches` attends to the first `count` of its `length` steps."""
-    blocks = partials.shape[1]
-    for task in range(first, last):
-        cache, block = caches[task // blocks], task % blocks
-        slots = np.arange(block * BLOCK, min((block + 1) * BLOCK, count))
-        for index, t in enumerate(slots):
-            slots[index] += length * (array_at(indirection_at, cache, length, _INT64)[t] if indirection_at else cache)
-        _block(queries[cache], heads, slots, cache_type, keys_at, values_at, partials[task // blocks, block])
+def _steps(arguments: np.ndarray, cache: int) -> int:
+    """How many time steps of this cache are attended to."""
+    length, position_at, active_at = arguments[3], arguments[4], arguments[5]
+    if active_at and not array_at(active_at, cache, 1, BOOL)[0]:
+        return 0
+    return array_at(position_at, 0, 1, INT64)[0] + 1 if position_at else length
 
 
 @jit
-def _merge(partials: np.ndarray, caches: np.ndarray, y: np.ndarray) -> None:
-    _, blocks, group, heads, size = partials.shape
-    for index, cache in enumerate(caches):
-        for row in range(group):
-            for head in range(heads):
-                parts, out = partials[index, :, row, head], y[cache, row, head * (size - 2) : (head + 1) * (size - 2)]
-                scales = np.exp(parts[:, -2] - parts[:, -2].max())
-                scales /= (scales * parts[:, -1]).sum()
-                for block in range(blocks):
-                    for d in range(size - 2):
-                        out[d] += scales[block] * parts[block, d]
+def attention_kernel(first: int, last: int, arguments: np.ndarray) -> None:
+    """With a position, it is self-attention: each query is followed by a key and a value, which are appended there."""
+    group, heads, size, length, position_at, _, partials_at, queries_at = arguments[:8]
+    keys_at, values_at, indirection_at = arguments[8:11]
+    width, blocks = heads * size, cdiv(length, BLOCK)
+    for tile in range(first, last):
+        cache, start = tile // blocks, tile % blocks * BLOCK
+        count = _steps(arguments, cache)
+        if start >= count:
+            continue
+        own = queries_at + 4 * cache * width * (3 if position_at else group)
+        if position_at and count <= start + BLOCK:
+            new, slot = array_at(own, 0, 3 * width, FLOAT32), cache * length + count - 1
+            key, value = array_at(keys_at, slot, width, FLOAT32), array_at(values_at, slot, width, FLOAT32)
+            for k in range(width):
+                key[k], value[k] = new[width + k], new[2 * width + k]
+        slots, sources = np.empty(min(BLOCK, count - start), np.int64), array_at(indirection_at, cache, length, INT64)
+        for t in range(start, start + len(slots)):
+            slots[t - start] = length * (sources[t] if indirection_at else cache) + t
+        partials = array_at(partials_at, tile, group * heads * (size + 2), FLOAT32).reshape(group, heads, size + 2)
+        _block(own, keys_at, values_at, slots, partials)
+
+
+@jit
+def merge_kernel(first: int, last: int, arguments: np.ndarray) -> None:
+    """A tile is one head of one query."""
+    group, heads, size, length, _, _, partials_at, y_at = arguments[:8]
+    for tile in range(first, last):
+        cache, y = tile // (group * heads), array_at(y_at, tile, size, FLOAT32)
+        start, count = cache * cdiv(length, BLOCK) * group * heads + tile % (group * heads), _steps(arguments, cache)
+        rows = range(start, start + cdiv(count, BLOCK) * group * heads, group * heads)
+        largest, total = f32(-np.inf), f32(0)
+        for row in rows:
+            largest = max(largest, array_at(partials_at, row, size + 2, FLOAT32)[size])
+        y[:] = 0
+        for row in rows:
+            part = array_at(partials_at, row, size + 2, FLOAT32)
+            scale = exponential(part[size] - largest)[0]
+            total += scale * part[size + 1]
+            for d in range(size):
+                y[d] += scale * part[d]
+        for d in range(size if count else 0):
+            y[d] /= total
 
 
 def _attend(
-    query: Tensor, keys: Tensor, values: Tensor, heads: int, count: int, indirection: Tensor | None, caches: np.ndarray
-) -> Tensor:
-    _, length, width = keys.shape
-    queries = query.float().contiguous().numpy().reshape(len(keys), -1, width)
-    partials = np.empty((len(caches), blocks := cdiv(count, BLOCK), queries.shape[1], heads, width // heads + 2), f32)
-    arguments = (
-        queries,
-        caches,
-        heads,
-        count,
-        length,
-        example_of(keys.dtype),
-        *map(address_of, (keys, values, indirection)),
-    )
-    parallel_for(
-        "attention", _blocks, len(caches) * blocks, 2 * len(query) * count * width, *arguments, partials, openmp=True
-    )
-    _merge(partials, caches, y := np.zeros_like(queries))
-    return torch.from_numpy(y.reshape(-1, width)).to(query.dtype)
+    query: Tensor, keys: Tensor, values: Tensor, heads: int, position: Tensor | None, active: Tensor | None,
+    indirection: Tensor | None,
+) -> Tensor:  # fmt: skip
+    (caches, length, width), rows = keys.shape, len(query)
+    blocks, y = cdiv(length, BLOCK), query.new_empty(rows, width)
+    partials = query.new_empty(rows * blocks * heads, width // heads + 2)
+    shared = rows // caches, heads, width // heads, length, position, active, partials
+    launch("attention", attention_kernel, caches * blocks, 2 * keys.numel(), *shared, query, keys, values, indirection)
+    launch("attention", merge_kernel, rows * heads, partials.numel(), *shared, y)
+    return y
 
 
 def self_attention_decode(
     qkv: Tensor, keys: Tensor, values: Tensor, heads: int, position: Tensor, indirection: Tensor | None
 ) -> Tensor:
-    at = int(position)
-    query, keys[:, at], values[:, at] = qkv.chunk(3, -1)
-    return _attend(query, keys, values, heads, at + 1, indirection, np.arange(len(keys)))
+    return _attend(qkv, keys, values, heads, position, None, indirection)
 
 
 def cross_attention_decode(query: Tensor, keys: Tensor, values: Tensor, heads: int, active: Tensor | None) -> Tensor:
-    clips = np.arange(len(keys)) if active is None else np.flatnonzero(active.numpy())
-    return _attend(query, keys, values, heads, keys.shape[1], None, clips)
+    return _attend(query, keys, values, heads, None, active, None)

@@ -16,13 +16,15 @@ from .._common.triton_utils import pdl_wait
 
 
 def self_attention_tile(rows: int) -> tuple[int, int]:
-    """Keys per block, and warps."""
-    return 128, 8
+    """Keys per block, and warps. Few rows need latency hidden within a program, and many need cheap programs."""
+    return (128, 8) if rows <= 8 else (128, 4) if rows <= 16 else (64, 2) if rows <= 64 else (32, 1)
 
 
-def cross_attention_tile(clips: int, group: int, dtype: torch.dtype) -> tuple[int, int, int]:
-    """Keys per block, queries per program, and warps."""
-    return 128, 1 if group == 1 or dtype == torch.float32 else 16, 4
+def cross_attention_tile(clips: int, group: int, dtype: torch.dtype, device: torch.device) -> tuple[int, int, int]:
+    """Keys per block, queries per program, and warps. From a sweep on an H100, where queries share tensor cores."""
+    if dtype == torch.float32 or not supports_pdl(device):
+        return 128, 1, 4
+    return (128 if clips == 1 else 256, 16, 4) if group > 1 else (256, 1, 8 if clips == 1 else 4)
 
 
 @triton.jit
@@ -171,7 +173,7 @@ def cross_attention_decode(
 ) -> tuple[Tensor, list[Launch]]:
     use_pdl = use_pdl and supports_pdl(query.device)
     (rows, width), (clips, frames, _) = query.shape, keys.shape
-    block, queries, warps = cross_attention_tile(clips, group := rows // clips, query.dtype)
+    block, queries, warps = cross_attention_tile(clips, group := rows // clips, query.dtype, query.device)
     head_dim, splits = width // heads, cdiv(frames, block)
     y, partials = torch.empty_like(query), query.new_empty((rows * heads * splits, head_dim + 2), dtype=torch.float32)
     flags = placeholder(query.device, torch.int8) if active is None else active.view(torch.int8)

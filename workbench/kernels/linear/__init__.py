@@ -18,9 +18,13 @@ CONFIG_SPACE = {
 EPILOGUES = ("relu", "gelu_tanh")
 
 
-def default_config(rows: int, inputs: int, norm: bool = False) -> dict[str, int]:
+def default_config(rows: int, inputs: int, norm: bool = False, outputs: int = 0) -> dict[str, int]:
     """The best of the H100's sweeps. With a LayerNorm or several rows, more outputs amortise the work on x."""
-    return {"outputs": 4 if norm or rows > 1 else 1, "warps": 4 if inputs > 2048 else 1}
+    if inputs > 2048:
+        return {"outputs": 4, "warps": 4} if norm or rows > 1 else {"outputs": 2, "warps": 2}
+    if norm and rows == 1 and outputs <= 4096:
+        return {"outputs": 8, "warps": 2}
+    return {"outputs": 4 if norm or rows > 1 else 1, "warps": 1}
 
 
 def _check(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, residual: Tensor | None) -> None:
@@ -65,12 +69,15 @@ def fused_linear(
             return _blas(normal, weight, bias, activation, residual)
         y = x.new_empty((*x.shape[:-1], outputs))
         dense = [t if t is None else t.resolve_neg().contiguous() for t in (x, weight, bias, residual)]
-        sizes = {**default_config(y.numel() // outputs, inputs, norm is not None), **(config or {})}
+        sizes = {**default_config(y.numel() // outputs, inputs, norm is not None, outputs), **(config or {})}
         load_backend(__name__, chosen).run(*dense[:3], activation, dense[3], norm, y, sizes, use_pdl)
         return y
 
-    gemv = x.shape[:-1].numel() <= max_kernel_rows(x.device.type, x.dtype) and weight.is_contiguous()
-    return runtime.run_on_backend(backend, x.device, x.dtype, run) if backend or gemv else run("torch")
+    ours = x.shape[:-1].numel() <= max_kernel_rows(x.device.type, x.dtype)
+    if not ours and use_pdl and x.is_cuda and not runtime.why_no_kernel(x.device, x.dtype):
+        ours = load_backend(__name__, "triton").has_skinny_gemm(x, weight, norm is not None)
+    ours = ours and weight.is_contiguous()
+    return runtime.run_on_backend(backend, x.device, x.dtype, run) if backend or ours else run("torch")
 
 
 def linear(

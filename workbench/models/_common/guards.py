@@ -8,7 +8,7 @@ import functools
 import operator
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
 from itertools import chain
 from types import ModuleType
@@ -31,15 +31,15 @@ _STATE, _VALUES = operator.attrgetter("__dict__"), operator.methodcaller("values
 _CHANGED = (KeyError, AttributeError, RuntimeError, ValueError)  # deleted, or now an array that == cannot compare
 
 
-def check_not_hooked(module: nn.Module, name: str, *, backward: bool = False, ignoring: str = "") -> None:
+def check_not_hooked(module: nn.Module, name: str, *, backward: bool = False, ignoring: Container[str] = ()) -> None:
     """Raise Unsupported if calling the module runs more than its class's `forward`, or the older weight norm.
 
-    Hooks that are defined in the Python module `ignoring` do not count.
+    A hook or a `__call__` does not count if it is defined in one of the Python modules in `ignoring`.
     """
-    found = torch_internals.hooks_of(module, backward=backward)
-    hooks = len([hook for hook in found if not ignoring or getattr(hook, "__module__", None) != ignoring])
-    hooks -= len(torch_internals.weight_norm_hooks(module))
-    if hooks or "forward" in vars(module) or original_class(module).__call__ is not nn.Module.__call__:
+    call, extras = original_class(module).__call__, torch_internals.hooks_of(module, backward=backward)
+    extras = [each for each in [*extras, call] if each is not nn.Module.__call__]
+    extras = [each for each in extras if not ignoring or getattr(each, "__module__", "") not in ignoring]
+    if len(extras) > len(torch_internals.weight_norm_hooks(module)) or "forward" in vars(module):
         raise Unsupported(f"{name or 'it'} has a hook or a replaced forward")
 
 

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,10 +13,10 @@ from torch.nn import functional
 from ...kernels._common.validation import Config
 from ...kernels.attention import cross_attention_decode, self_attention_decode
 from ...kernels.attention.reference import attend
-from ...kernels.linear import fused_linear
+from ...kernels.linear import MAX_CPU_ROWS, fused_linear
 from ...runtime import Unsupported
 from .._common.cuda_graphs import GraphCache, GraphedCall, attention_without_plans
-from .half_weights import HalfWeights
+from .half_weights import HalfWeights, has_cpu_kernels
 from .layers import DecoderLayers
 from .weights import Weights, run_block
 
@@ -79,35 +78,44 @@ class DecodeBatch:
         self._graphed_step, self._has_graphs = GraphedCall(pool), pool is not None
         self._graphed_prefills: dict[int, GraphedCall] = defaultdict(lambda: GraphedCall(pool))  # by padded length
         self._prompt, self._wanted = self.token.new_zeros(clips, len(self.positions)), self.token.new_zeros(2)
+        self._embedded = self.embedding.new_empty(clips * group, self.embedding.shape[1])
+        self._cpu_graph: Any = None
         self._prefill_logits = self.embedding.new_empty(clips, 2, len(self.embedding))
 
     def _linear(self, x: Tensor, weight: Tensor, *args: Any, **options: Any) -> Tensor:
-        options |= {"backend": self.backend, "config": self.config}
+        options |= {"backend": self.backend, "config": self.config, "use_pdl": True}
         return fused_linear(x, self._halves.best_for(x, weight), *args, **options)
 
-    def _transformer(
-        self, x: Tensor, linear: Callable[..., Tensor], self_attention: Any, cross_attention: Any
-    ) -> Tensor:
+    def _transformer(self, x: Tensor, self_attention: Any, cross_attention: Any) -> Tensor:
         """Each attention is a function of (its projected input, keys, values, heads)."""
         for block, cross_kv, self_kv in zip(self.blocks, self.cross_kv, self.self_kv, strict=True):
             assert block.cross
             self_attn = functools.partial(self_attention, keys=self_kv[0], values=self_kv[1], heads=block.heads)
             cross = functools.partial(cross_attention, keys=cross_kv[0], values=cross_kv[1], heads=block.cross.heads)
-            x = run_block(x, block, linear, self_attn, cross)
+            x = run_block(x, block, self._linear, self_attn, cross)
         return x
 
-    def decode_one_token(self) -> Tensor:
-        """Logits [rows, vocabulary] after `self.token`. It never synchronises with the host, so it can be captured."""
+    def _logits_of_step(self, x: Tensor) -> Tensor:
         options: dict[str, Any] = {"backend": self.backend, "use_pdl": True}
         cache_args: dict[str, Any] = {"position": self.position, "cache_indirection": self.cache_indirection}
         self_attn = functools.partial(self_attention_decode, **cache_args, **options)
-        x = self.embedding.index_select(0, self.token) + self.positions.index_select(0, self.position)
-        linear = functools.partial(self._linear, use_pdl=True)
         cross = functools.partial(
             cross_attention_decode, active=self.active if len(self.active) > 1 else None, **options
         )
-        x = self._transformer(x, linear, self_attn, cross)
-        return linear(x, self.embedding, norm=self.norm)
+        return self._linear(self._transformer(x, self_attn, cross), self.embedding, norm=self.norm)
+
+    def decode_one_token(self) -> Tensor:
+        """Logits [rows, vocabulary] after `self.token`. It never synchronises with the host, so it can be captured."""
+        x = self.embedding.index_select(0, self.token)
+        x = torch.add(x, self.positions.index_select(0, self.position), out=self._embedded)
+        if self._cpu_graph:
+            return self._cpu_graph.replay()
+        if self.backend or not has_cpu_kernels(x) or len(x) > MAX_CPU_ROWS:
+            return self._logits_of_step(x)
+        from ...kernels.cpu_graph import CpuGraph
+
+        self._cpu_graph = CpuGraph(lambda: self._logits_of_step(x))
+        return self._cpu_graph.result
 
     def graphed_decode_one_token(self) -> Tensor:
         """The next call overwrites the result."""
@@ -132,6 +140,7 @@ class DecodeBatch:
         self.token.view(-1, self.group)[:] = self._prompt[:, length - 1, None]
         self.position.fill_(length - 1)
         self.active.fill_(True)
+        self._cpu_graph = None  # it holds the addresses of the float16 copies, which come and go with the weights
         self._wanted[0].fill_(length - 1)
         self._wanted[1].fill_(also_at)
 
@@ -148,5 +157,5 @@ class DecodeBatch:
             return attend(query, key, value, heads, is_causal=True)
 
         x = functional.embedding(self._prompt[:, :length], self.embedding) + self.positions[:length]
-        x = self._transformer(x, self._linear, self_attention, attend).index_select(1, self._wanted)
+        x = self._transformer(x, self_attention, attend).index_select(1, self._wanted)
         self._prefill_logits.copy_(self._linear(x, self.embedding, norm=self.norm))

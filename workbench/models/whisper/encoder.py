@@ -6,16 +6,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ...kernels.attention.reference import attend
+from ...kernels.attention import encoder_attention
 from ...kernels.linear import fused_linear
 from .._common.cuda_graphs import GraphCache, GraphedCall
 from .layers import EncoderLayers
 from .weights import Weights, run_block
-
-
-def _self_attention(heads: int, qkv: Tensor) -> Tensor:
-    query, key, value = qkv.chunk(3, -1)
-    return attend(query, key, value, heads)
 
 
 class Encoder:
@@ -38,7 +33,7 @@ class Encoder:
     def _transformer(self, x: Tensor) -> Tensor:
         linear = functools.partial(fused_linear, backend="torch")
         for block in self.blocks:
-            x = run_block(x, block, linear, functools.partial(_self_attention, block.heads))
+            x = run_block(x, block, linear, functools.partial(encoder_attention, heads=block.heads))
             if self._limit:
                 x.clamp_(-self._limit, self._limit)
         return functional.layer_norm(x, x.shape[-1:], *self.norm)

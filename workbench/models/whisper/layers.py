@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from ...runtime import Unsupported
 from .._common.guards import check_not_hooked
 
-# Once a call has asked for attentions or hidden states, transformers leaves hooks behind. Other calls do not use them.
-_IDLE_HOOKS = "transformers.utils.output_capturing"
+# transformers wraps layers for gradient checkpointing, and leaves hooks behind once a call has asked for attentions.
+_CHANGE_NO_RESULT = ("transformers.modeling_layers", "transformers.utils.output_capturing")
 
 
 class AttentionLayers(NamedTuple):
@@ -60,6 +60,6 @@ def check_standard_layers(root: nn.Module, children: Iterable[str], classes: Col
         for name, module in root.get_submodule(child).named_modules(prefix=child):
             if type(module) not in classes:
                 raise Unsupported(f"{name} is a {type(module).__name__}")
-            check_not_hooked(module, name, ignoring=_IDLE_HOOKS)
+            check_not_hooked(module, name, ignoring=_CHANGE_NO_RESULT)
             if vars(module).keys() & {"qkv_attention", "weight"}:
                 raise Unsupported(f"{name} has been edited")

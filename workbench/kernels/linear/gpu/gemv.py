@@ -4,25 +4,23 @@ Each weight is used once, so the kernel is memory-bound. A program computes a fe
 all of its weight loads before any arithmetic, so it pays the memory latency only once.
 """
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._common import cdiv
-from .._common.launch import Launch, supports_pdl, warp_size
-from .._common.triton_utils import pdl_wait
-from .._common.validation import Config
-from . import reference
+from ..._common import cdiv
+from ..._common.launch import Launch, supports_pdl, warp_size
+from ..._common.triton_utils import pdl_wait
+from ..._common.validation import Config
+from .. import reference
 
 EPSILON = tl.constexpr(reference.EPSILON)
 _MAX_CHUNKS = 8  # in flight at once; more would not fit in registers
 
 
 @triton.jit
-def _activation(y: tl.tensor, kind: tl.tensor) -> tl.tensor:
+def activate(y: tl.tensor, kind: tl.tensor) -> tl.tensor:
     """`kind` is an index into reference.ACTIVATIONS."""
     if kind == 1:
         y = tl.where(y < 0, 0.0, y)
@@ -89,7 +87,7 @@ def gemv_kernel(
         for i in tl.static_range(CHUNKS):
             sums += weights[i].to(dtype).to(tl.float32) * xs[i]
 
-    y = _activation(tl.sum(sums, 1) + bias.to(tl.float32), activation) + residual.to(tl.float32)
+    y = activate(tl.sum(sums, 1) + bias.to(tl.float32), activation) + residual.to(tl.float32)
     tl.store(y_ptr + row * outputs + n, y, mask=n < outputs)
 
 
@@ -113,7 +111,3 @@ def make_launch(
     aligned = () if any(tensor.data_ptr() % 16 for tensor in vectorised) else (0, 1, 2, 3)
     grid = rows * cdiv(outputs, config["outputs"])
     return Launch(gemv_kernel, grid, tensors, scalars, constants, config["warps"], aligned, use_pdl)
-
-
-def run(*arguments: Any) -> None:
-    make_launch(*arguments).run()

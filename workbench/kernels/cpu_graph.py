@@ -1,0 +1,86 @@
+"""A CPU's counterpart of a CUDA graph: a decode step's kernels, recorded once and replayed in one native call.
+
+Each kernel takes some tens of microseconds, which is less than Python needs to launch it. In a replay, the threads take
+tasks from one queue, and wait before a task until all those of the earlier kernels are done. So any number of threads
+can do the work, and none waits for a thread that has yet to start.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from numba import types
+from numba.extending import intrinsic
+
+from ._common.numba_launch import recording
+from ._common.numba_utils import jit, parallel_for
+from .attention.cpu import attention_kernel, merge_kernel
+from .linear.cpu import gemv_kernel, layer_norm_kernel
+
+_KERNELS = (gemv_kernel, layer_norm_kernel, attention_kernel, merge_kernel)
+_WORK_PER_TASK, _MAX_ARGUMENTS = 1 << 16, 11
+_TAKEN, _DONE = 0, 16  # counters, on cache lines of their own
+
+
+@intrinsic
+def _fetch_and_add(typing_context: Any, address: Any, amount: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        pointer = builder.inttoptr(arguments[0], context.get_value_type(types.CPointer(types.int64)))
+        return builder.atomic_rmw("add", pointer, arguments[1], "acq_rel")
+
+    return types.int64(types.int64, types.int64), emit
+
+
+@intrinsic
+def _read(typing_context: Any, address: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        pointer = builder.inttoptr(arguments[0], context.get_value_type(types.CPointer(types.int64)))
+        return builder.load_atomic(pointer, "acquire", 8)
+
+    return types.int64(types.int64), emit
+
+
+@jit
+def _work(first: int, last: int, tasks: np.ndarray, arguments: np.ndarray, counters: np.ndarray) -> None:
+    taken, done = np.int64(counters.ctypes.data) + 8 * _TAKEN, np.int64(counters.ctypes.data) + 8 * _DONE
+    index = _fetch_and_add(taken, 1)
+    while index < len(tasks):
+        kernel, call, start, stop, earlier_tasks = tasks[index]
+        while _read(done) < earlier_tasks:
+            pass
+        if kernel == 0:
+            gemv_kernel(start, stop, arguments[call])
+        elif kernel == 1:
+            layer_norm_kernel(start, stop, arguments[call])
+        elif kernel == 2:
+            attention_kernel(start, stop, arguments[call])
+        else:
+            merge_kernel(start, stop, arguments[call])
+        _fetch_and_add(done, 1)
+        index = _fetch_and_add(taken, 1)
+
+
+class CpuGraph:
+    """Runs `function` once, and records it. It must do nothing but allocate, take views and launch those kernels."""
+
+    def __init__(self, function: Callable[[], Any]) -> None:
+        token = recording.set(calls := [])
+        try:
+            self.result = function()
+        finally:
+            recording.reset(token)
+        self._calls, self._arguments = calls, np.zeros((len(calls), _MAX_ARGUMENTS), np.int64)
+        tasks: list[tuple[int, ...]] = []
+        for index, (kernel, tiles, work, arguments, _) in enumerate(calls):
+            self._arguments[index, : len(arguments)] = arguments
+            count, earlier = max(1, min(tiles, work // _WORK_PER_TASK, 16 * torch.get_num_threads())), len(tasks)
+            edges = [part * tiles // count for part in range(count + 1)]
+            tasks += [(_KERNELS.index(kernel), index, *edges[part : part + 2], earlier) for part in range(count)]
+        self._tasks, self._work = np.array(tasks, np.int64), sum(call.work for call in calls)
+
+    def replay(self) -> Any:
+        """The same tensors as the recorded call returned."""
+        operands = self._tasks, self._arguments, np.zeros(_DONE + 1, np.int64)
+        parallel_for("decode step", _work, torch.get_num_threads(), self._work, *operands, openmp=True)
+        return self.result
