@@ -21,7 +21,7 @@ from .core.recording import Recording
 from .core.token_aligner import TokenAligner
 from .longform import pipeline
 from .longform.batching import BatchRunner, progress_bar
-from .longform.transcribe import Options, transcriber
+from .longform.transcribe import Options, Transcriber
 from .longform.windows import split_windows, windows_around
 
 # Pickles from the first release refer to Alignment and Word under these module names.
@@ -61,14 +61,14 @@ def _align_longform(
     bar: bool,
     options: Options,
 ) -> tuple[list[Word], str | None]:
-    with Recording(model, samples) as recording, transcriber(model, options) as decode:
+    with Recording(model, samples) as recording, Transcriber(model, options) as transcriber:
         windows = split_windows(samples, recording.whole)
         audible = [window for window in windows if not recording.is_silent(window)]
         if not audible and words is None:
             return [], language
         language = language or recording.language(audible or windows)
         with progress_bar(2 * len(audible), bar and len(windows) > 1) as progress:
-            return pipeline.align(BatchRunner(recording, decode, language, progress), windows, words), language
+            return pipeline.align(BatchRunner(recording, transcriber, language, progress), windows, words), language
 
 
 def _retime_with_whisper(model: whisper.Whisper, samples: Tensor, ours: list[Word], language: str | None) -> list[Word]:
@@ -107,7 +107,9 @@ def align(
         aligner = TokenAligner(model, samples, word_list, language)
         words, language = aligner.stages().words, aligner.language
     else:
-        words, language = _align_longform(model, samples, word_list, language, progress, Options(retry=text is None))
+        words, language = _align_longform(
+            model, samples, word_list, language, progress, Options(rough=text is not None)
+        )
         words = _retime_with_whisper(model, samples, words, language) if method == "whisper" else words
     return Alignment(words=words, language=language, duration=len(samples) / RATE)
 

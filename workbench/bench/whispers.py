@@ -1,4 +1,4 @@
-"""Whispers for benchmarks, in transformers' classes, and the same weights in faster-whisper. Both are imported lazily."""
+"""Whispers for benchmarks, in transformers and in faster-whisper. Both are imported lazily."""
 
 import importlib
 import tempfile
@@ -39,8 +39,8 @@ def with_random_weights(size: str, device: torch.device, **changes: int) -> Any:
 def tiny_at_the_cost_of(size: str, device: torch.device) -> Any:
     """A model of that size's layers and widths that computes nearly what whisper-tiny does, so it really transcribes.
 
-    Its residual stream holds copies of tiny's, and then zeros. The heads, neurons and layers that tiny lacks have random
-    weights, and write next to nothing to that stream.
+    Its residual stream holds copies of tiny's, and then zeros. The heads, neurons and layers that tiny lacks have
+    random weights, and write next to nothing to that stream.
     """
     tiny = pretrained("tiny")
     model = with_random_weights(size, device, vocab_size=tiny.config.vocab_size, num_mel_bins=tiny.config.num_mel_bins)

@@ -47,7 +47,7 @@ def _parser() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.ArgumentPa
     run.add_argument("script", nargs=argparse.REMAINDER, help="the script, and its arguments")
 
     bench = command("bench", "check and time the kernels against their baselines")
-    kinds = "snake: forward kernels; timing: median filter and DTW; decode: Whisper; compat: start-up, workarounds"
+    kinds = "timing: median filter and DTW; decode: Whisper; transcribe: against faster-whisper; compat: workarounds"
     names = ["snake", "vocoder", "codecs", "stream", "training", "timing", "decode", "transcribe", "align", "compat"]
     bench.add_argument("benchmark", choices=names, help=kinds)
     bench.add_argument("--output", type=Path, metavar="FILE", help="the JSON report (default: a new file here)")
@@ -68,6 +68,9 @@ def _parser() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.ArgumentPa
     align.add_argument("--format", type=align_command.formats, default="json", metavar="FORMATS", help=kinds)
     align.add_argument("--overwrite", action="store_true", help="replace earlier results, which are else skipped")
     align.add_argument("--ray", metavar="ADDRESS", help="work on the Ray cluster at HOST:PORT, or auto")
+    beams = "for recordings with no transcript: 1 to 16 (default: 1, and 5 in a second try)"
+    align.add_argument("--beam-size", type=int, choices=range(1, 17), default=1, metavar="N", help=beams)
+    align.add_argument("--prompt", metavar="TEXT", help="for recordings with no transcript: names to spell so, say")
     _add_whisper(align)
     return parser, commands.choices
 

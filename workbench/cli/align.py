@@ -37,10 +37,11 @@ def _run_jobs(arguments: argparse.Namespace, jobs: Sequence[Any]) -> list[str]:
     failures = []
     with ray_cluster.connected(arguments.ray) if arguments.ray else contextlib.nullcontext():
         model, language = _load_model(arguments, "cpu" if arguments.ray else arguments.device)
+        options = folder_jobs.Options(language, arguments.beam_size, arguments.prompt)
         if arguments.ray:
-            outcomes = ray_cluster.outcomes(model, jobs, language, arguments.device)
+            outcomes = ray_cluster.outcomes(model, jobs, options, arguments.device)
         else:
-            outcomes = ((job, folder_jobs.run_job(model, job, language)) for job in jobs)
+            outcomes = ((job, folder_jobs.run_job(model, job, options)) for job in jobs)
         saved = folder_jobs.save_results(outcomes, arguments.overwrite)
         for job, outcome in tqdm(saved, total=len(jobs), unit="file", leave=False, disable=len(jobs) < 2 or None):
             if isinstance(outcome, str):
@@ -57,6 +58,8 @@ def align(arguments: argparse.Namespace) -> None:
         raise CommandError(f"there is no file {arguments.text if path.exists() else f'or folder {path}'}")
     if arguments.text and path.is_dir():
         raise CommandError("--text goes with one recording; in a folder, each takes the transcript of its own name")
+    if arguments.text and (arguments.beam_size > 1 or arguments.prompt):
+        raise CommandError("--beam-size and --prompt are for transcribing, and --text gives the words already")
     if output and not output.is_dir() and (output.exists() or output.suffix[1:].lower() in _FORMATS):
         raise CommandError(f"--output names a folder, not the file {output}; --format chooses the kind of result")
 

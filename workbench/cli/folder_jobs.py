@@ -11,12 +11,20 @@ from typing import BinaryIO, NamedTuple
 import whisper
 
 from .. import runtime
-from ..alignment import align
+from ..alignment import align, transcribe
 from ..io import atomic, transcripts
 from ..io.audio import SUFFIXES, as_samples, decode, open_local_file
 from ..io.result import Alignment
 
 _RESULT_TAG = ".aligned"  # in a result's name, so that talk.srt is never both a transcript and a result
+
+
+class Options(NamedTuple):
+    """Those of `transcribe`. Only the language matters for a recording that has a transcript."""
+
+    language: str | None = None
+    beam_size: int = 1
+    prompt: str | None = None
 
 
 class Job(NamedTuple):
@@ -89,20 +97,23 @@ def transcript_bytes(job: Job) -> tuple[str, bytes] | None:
 
 
 def align_file(
-    model: whisper.Whisper, name: str, file: BinaryIO, transcript: tuple[str, bytes] | None, language: str | None,
+    model: whisper.Whisper, name: str, file: BinaryIO, transcript: tuple[str, bytes] | None, options: Options,
     progress: bool,
 ) -> Alignment:  # fmt: skip
     """It opens no files, so it can run on a cluster worker that does not have them."""
     text = None
     if transcript and not (text := transcripts.parse(transcript[1], transcript[0])).strip():
         raise ValueError(f"its transcript {transcript[0]} is empty; delete that to have Whisper transcribe")
-    return align(model, as_samples(decode(file, name), name), text, language=language, progress=progress)
+    samples = as_samples(decode(file, name), name)
+    if text is None:
+        return transcribe(model, samples, **options._asdict(), progress=progress)
+    return align(model, samples, text, language=options.language, progress=progress)
 
 
-def run_job(model: whisper.Whisper, job: Job, language: str | None) -> Alignment | str:
+def run_job(model: whisper.Whisper, job: Job, options: Options) -> Alignment | str:
     try:
         with open_local_file(job.audio) as file:
-            return align_file(model, str(job.audio), file, transcript_bytes(job), language, progress=True)
+            return align_file(model, str(job.audio), file, transcript_bytes(job), options, progress=True)
     except Exception as error:  # one bad file must not stop the others
         return describe_failure(job.audio, error)
 

@@ -15,7 +15,7 @@ import whisper
 from .. import runtime
 from ..io.audio import open_local_file
 from ..io.result import Alignment
-from .folder_jobs import Job, Outcome, align_file, describe_failure, transcript_bytes
+from .folder_jobs import Job, Options, Outcome, align_file, describe_failure, transcript_bytes
 
 _MAX_THREADS = 4  # a worker gains little from more, so a large machine gets several
 _RETRIES = 3
@@ -34,10 +34,10 @@ class _Worker:
         torch.set_num_threads(threads)
         self.model = model.to(device)
 
-    def align(self, name: str, audio: bytes, transcript: tuple[str, bytes] | None, language: str | None) -> Any:
+    def align(self, name: str, audio: bytes, transcript: tuple[str, bytes] | None, options: Options) -> Any:
         """Names come as strings, since Linux cannot unpickle a Windows `Path`."""
         try:
-            return align_file(self.model, name, io.BytesIO(audio), transcript, language, progress=False)
+            return align_file(self.model, name, io.BytesIO(audio), transcript, options, progress=False)
         except Exception as error:  # one bad file must not stop the others
             return describe_failure(name, error)
 
@@ -77,9 +77,7 @@ def _capacity(gpus: int, threads: int) -> int:
     return int(sum(min(by_cpu, by_gpu) if gpus else by_cpu for by_cpu, by_gpu in fitting))
 
 
-def outcomes(
-    model: whisper.Whisper, jobs: Sequence[Job], language: str | None, device: str | None
-) -> Iterator[Outcome]:
+def outcomes(model: whisper.Whisper, jobs: Sequence[Job], options: Options, device: str | None) -> Iterator[Outcome]:
     """In the order that they finish. The job of a worker that dies goes to another.
 
     Retries are counted here, because Ray's own have no limit when it kills a worker for memory.
@@ -114,7 +112,7 @@ def outcomes(
             job, deaths = waiting.popleft()
             try:
                 with open_local_file(job.audio) as file:
-                    call = idle[-1].align.remote(str(job.audio), file.read(), transcript_bytes(job), language)
+                    call = idle[-1].align.remote(str(job.audio), file.read(), transcript_bytes(job), options)
                 running[call] = idle.pop(), job, deaths
             except (OSError, ValueError, MemoryError) as error:
                 yield job, describe_failure(job.audio, error)

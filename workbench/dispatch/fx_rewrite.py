@@ -162,7 +162,7 @@ def _describe_match(node: fx.Node, match: _Match) -> Matmul:
         obstacle = problem
     shape = (math.prod(rows), inputs, example_sizes(node)[-1])
     fused = tuple(part for part, there in parts.items() if there)
-    return Matmul(_name(node), shape, fused, result.device.type, obstacle)
+    return Matmul(_name(node), shape, fused, result.device.type, obstacle, result.dtype)
 
 
 def _plot_nodes(graph: fx.Graph, owners: dict[fx.Node, int]) -> list[Node]:

@@ -5,7 +5,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from ..kernels.linear import MAX_GEMV_ROWS, is_gemv
+import torch
+
+from ..kernels.linear import max_kernel_rows
 
 
 @dataclass(frozen=True)
@@ -15,15 +17,16 @@ class Matmul:
     fused: tuple[str, ...]
     device: str
     _obstacle: str = ""  # why our kernel cannot take it, whatever its number of rows
+    _dtype: torch.dtype = torch.float32
 
     def _decision(self) -> tuple[str, str]:
         if self._obstacle:
             return "library", self._obstacle
-        if self.device != "cuda":
-            return "library", f"our kernel is for GPUs, and this is on {self.device}"
-        if is_gemv(self.shape[0]):
-            return "kernel", f"{MAX_GEMV_ROWS} rows or fewer: a GEMV, bound by reading the weights"
-        return "library", f"over {MAX_GEMV_ROWS} rows: a GEMM, which reuses each weight"
+        if not (most := max_kernel_rows(self.device, self._dtype)):
+            return "library", f"our kernel does not take {self._dtype} on {self.device}".replace("torch.", "")
+        if self.shape[0] <= most:
+            return "kernel", f"{most} rows or fewer: bound by reading the weights"
+        return "library", f"over {most} rows: a GEMM, which reuses each weight"
 
     @property
     def route(self) -> str:

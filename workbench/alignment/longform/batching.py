@@ -1,6 +1,7 @@
 """Runs transcription and forced alignment on windows in batches, caches the results, and shows progress."""
 
 import sys
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -15,9 +16,10 @@ from ..core import char_aligner
 from ..core.acoustic_features import AcousticFeatures
 from ..core.heads import heads_for
 from ..core.recording import Recording, Window
-from .transcribe import SILENCE, Transcribe, Transcription
+from .transcribe import SILENCE, Transcriber, Transcription
 
 Job = TypeVar("Job")
+_CONTEXT_WINDOWS = 8  # they hold more than a prompt can, unless there is a long pause
 
 
 class AlignedWindow(NamedTuple):
@@ -30,8 +32,8 @@ class AlignedWindow(NamedTuple):
 
 
 class BatchRunner:
-    def __init__(self, recording: Recording, transcribe: Transcribe, language: str, bar: Any) -> None:
-        self.recording, self._transcribe, self._language, self._bar = recording, transcribe, language, bar
+    def __init__(self, recording: Recording, transcriber: Transcriber, language: str, bar: Any) -> None:
+        self.recording, self._transcriber, self._language, self._bar = recording, transcriber, language, bar
         self._table = heads_for(recording.model)
         self._transcribed: dict[Window, Transcription] = {}
         self._aligned: dict[tuple[Window, WordList], AlignedWindow] = {}
@@ -47,12 +49,23 @@ class BatchRunner:
             self._bar.update(len(batch))
 
     def transcribe(self, windows: Sequence[Window]) -> list[Transcription]:
-        recording = self.recording
-        new = [window for window in windows if window not in self._transcribed and not recording.is_silent(window)]
-        for batch in self._batches(new, recording.batch_size(12, 80)):
-            results = self._transcribe(recording.encoder_output(batch), self._language)
-            self._transcribed.update(zip(batch, results, strict=True))
-        return [self._transcribed.get(window, SILENCE) for window in windows]
+        recording, transcriber, known = self.recording, self._transcriber, self._transcribed
+        new, size = [w for w in windows if w not in known and not recording.is_silent(w)], recording.batch_size(12, 80)
+        for batch in self._batches(new, size):
+            known.update(
+                zip(batch, transcriber.first_try(recording.encoder_output(batch), self._language), strict=True)
+            )
+
+        found, by_length = [known.get(window, SILENCE) for window in windows], defaultdict[int, list[Any]](list)
+        for at in (at for at, each in enumerate(found) if each.doubtful):
+            prompt = transcriber.prompt_after(found[max(at - _CONTEXT_WINDOWS, 0) : at])
+            by_length[len(prompt)].append((windows[at], prompt, found[at]))
+        for jobs in by_length.values():
+            for batch in self._batches(jobs, cdiv(size, 2)):
+                some, prompts, first = map(list, zip(*batch, strict=True))
+                second = transcriber.second_try(recording.encoder_output(some), self._language, prompts, first)
+                known.update(zip(some, second, strict=True))
+        return [known.get(window, SILENCE) for window in windows]
 
     def align(self, windows: Sequence[Window], word_lists: Sequence[WordList]) -> list[AlignedWindow]:
         recording = self.recording

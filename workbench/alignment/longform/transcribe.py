@@ -1,9 +1,12 @@
-"""Transcribes windows with no timestamps and no text from the window before, so that they can be batched."""
+"""Transcribes windows in batches, without timestamps.
 
-import contextlib
+The first try needs no text from other windows. A window that loops or scores badly gets a second try, with beams and
+with the first try's text before it as a prompt. So errors are not passed on from window to window.
+"""
+
 import operator
-from collections.abc import Callable, Iterator
-from typing import NamedTuple, Self
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
 
 import regex
 import torch
@@ -16,16 +19,19 @@ from ...models._common.engine_cache import engine_cache
 from ...models.whisper.openai_decoding import task_class
 
 MAX_BEAMS = 16
-_RETRY_BEAMS = 5
-# The thresholds of Whisper's own `transcribe`.
-_MAX_COMPRESSION_RATIO, _MIN_LOGPROB, _MAX_NO_SPEECH = 2.4, -1.0, 0.6
+_RETRY_BEAMS, _RETRY_LOGPROB = 5, -0.2  # below this mean log-probability, beams remove a tenth of the word errors
+_SHORT_CONTEXT = 64  # tokens
+_MAX_COMPRESSION_RATIO, _MIN_LOGPROB, _MAX_NO_SPEECH = 2.4, -1.0, 0.6  # the thresholds of Whisper's own `transcribe`
+# In music or noise, Whisper wants to begin with "[Music]" or "♪". Those are suppressed, so it invents words instead.
+# Speech after a musical intro begins alike, but then goes on for more than a few tokens, and scores well.
+_MIN_ANNOTATION, _MAX_INVENTED_LOGPROB, _MAX_INVENTED_TOKENS = 0.3, -0.45, 4
 _REPETITION = regex.compile(r"(.{1,80}?)\1{3,}.{0,80}$", regex.DOTALL)
 
 
 class Options(NamedTuple):
     beam_size: int = 1
     prompt: str = ""
-    retry: bool = True  # a rough transcription that only locates a known text needs no second try
+    rough: bool = False  # it only has to locate a known text, so there is no second try
 
     @classmethod
     def checked(cls, beam_size: int, prompt: str | None) -> Self:
@@ -40,43 +46,87 @@ class Options(NamedTuple):
 
 class Transcription(NamedTuple):
     words: WordList
-    overflowed: bool  # it loops, or it hit the token limit in a script that needs many tokens
+    overflowed: bool  # its words hit the token limit, in a repetition loop or in a script that needs many tokens
     speech: bool  # from Whisper's no-speech probability
+    doubtful: bool = False  # it is worth a second try
+    tokens: Sequence[int] = ()  # for the prompt of a later window; none if it loops
 
 
 SILENCE = Transcription([], False, False)
-Transcribe = Callable[[Tensor, str], list[Transcription]]  # from encoded windows and their language
 
 
-def _transcription(result: whisper.DecodingResult, max_tokens: int) -> Transcription:
-    overflowed, speech = len(result.tokens) >= max_tokens, not result.no_speech_prob > _MAX_NO_SPEECH
-    text = _REPETITION.sub(r"\1", result.text) if overflowed else result.text
-    hallucinated = not speech and result.avg_logprob < _MIN_LOGPROB
-    return Transcription([] if hallucinated else split(text.replace("\ufffd", "")), overflowed, speech)
+def _loops(result: whisper.DecodingResult) -> bool:
+    return result.compression_ratio > _MAX_COMPRESSION_RATIO
 
 
-@contextlib.contextmanager
-def transcriber(model: whisper.Whisper, options: Options) -> Iterator[Transcribe]:
+class Transcriber:
     """It runs our decoding loop without changing the model."""
-    task, max_tokens = task_class(whisper.decoding.DecodingTask, {}), model.dims.n_text_ctx // 2
-    encoding = get_tokenizer(model.is_multilingual, num_languages=model.num_languages).encoding
-    prompt = encoding.encode_ordinary(" " + options.prompt)[4 - max_tokens + 1 :] if options.prompt else None
 
-    def decode(features: Tensor, language: str, beams: int, prompt: list[int] | None) -> list[whisper.DecodingResult]:
-        cleanup.callback(engine_cache(model).clear)  # the KV cache of a large batch is too big to keep
-        choices = {"beam_size": beams if beams > 1 else None, "prompt": prompt, "fp16": features.dtype == torch.float16}
-        return task(model, whisper.DecodingOptions(language=language, without_timestamps=True, **choices)).run(features)
+    def __init__(self, model: whisper.Whisper, options: Options) -> None:
+        self._model, self._options, self._max_tokens = model, options, model.dims.n_text_ctx // 2
+        self._task, self._has_run = task_class(whisper.decoding.DecodingTask, {}), False
+        encoding = get_tokenizer(model.is_multilingual, num_languages=model.num_languages).encoding
+        self._max_prompt = self._max_tokens - 4  # with the start tokens, it leaves room for `_max_tokens` more
+        self._prompt = encoding.encode_ordinary(f" {options.prompt}")[-self._max_prompt :] if options.prompt else []
 
-    def transcribe(features: Tensor, language: str) -> list[Transcription]:
-        results = decode(features, language, options.beam_size, prompt)
-        import os
+    def __enter__(self) -> Self:
+        return self
 
-        if os.environ.get("DBG"):
-            for r in results:
-                print(
-                    f"   ns {r.no_speech_prob:.2f} lp {r.avg_logprob:.2f} cr {r.compression_ratio:.1f} n {len(r.tokens)} {r.text[:110]}"
+    def __exit__(self, *error: object) -> None:
+        if self._has_run:
+            engine_cache(self._model).clear()  # the KV cache of a large batch is too big to keep
+
+    def _decode(self, features: Tensor, language: str, beams: int, prompts: list[list[int]]) -> tuple[Any, list[float]]:
+        """The results, and each one's probability of beginning with an annotation. The prompts have equal lengths."""
+        self._has_run, annotations = True, list[float]()
+        choices = {"beam_size": beams if beams > 1 else None, "fp16": features.dtype == torch.float16}
+        options = whisper.DecodingOptions(language=language, prompt=prompts[0], without_timestamps=True, **choices)
+        task = self._task(self._model, options)
+        marks, task.prompts = list(task.tokenizer.non_speech_tokens), prompts
+        task.on_prefill = lambda logits: annotations.extend(logits.float().softmax(-1)[:, marks].sum(1).tolist())
+        results = task.run(features)
+        return results, annotations or [0.0] * len(results)  # Whisper's own loop does not tell them
+
+    def _transcription(self, result: whisper.DecodingResult, speech: bool) -> Transcription:
+        overflowed = len(result.tokens) >= self._max_tokens
+        # One copy of a repeated phrase may match a known text. In a transcription, it is more likely invented.
+        text = _REPETITION.sub(r"\1" * self._options.rough, result.text) if overflowed else result.text
+        tokens = () if _loops(result) else result.tokens
+        words = split(text.replace("\ufffd", ""))
+        return Transcription(words, overflowed and (self._options.rough or len(words) > 1), speech, tokens=tokens)
+
+    def first_try(self, features: Tensor, language: str) -> list[Transcription]:
+        found, (beams, _, rough) = [], self._options
+        for result, annotation in zip(
+            *self._decode(features, language, beams, [self._prompt] * len(features)), strict=True
+        ):
+            speech, logprob = not result.no_speech_prob > _MAX_NO_SPEECH, result.avg_logprob
+            poor = _loops(result) or logprob < _MAX_INVENTED_LOGPROB or len(result.tokens) <= _MAX_INVENTED_TOKENS
+            transcription = self._transcription(result, speech)
+            if poor and annotation > _MIN_ANNOTATION and not rough:
+                found.append(Transcription([], False, speech))
+            elif not speech and logprob < _MIN_LOGPROB:
+                found.append(transcription._replace(words=[], tokens=()))
+            else:
+                found.append(
+                    transcription._replace(doubtful=not rough and (_loops(result) or logprob < _RETRY_LOGPROB))
                 )
-        return [_transcription(result, max_tokens) for result in results]
+        return found
 
-    with contextlib.ExitStack() as cleanup:
-        yield transcribe
+    def prompt_after(self, earlier: Sequence[Transcription]) -> list[int]:
+        """For a second try. It has one of three lengths, because a batch needs prompts of one length."""
+        tokens, room = [token for each in earlier for token in each.tokens], self._max_prompt - len(self._prompt)
+        count = max(count for count in (0, _SHORT_CONTEXT, room) if count <= min(len(tokens), room))
+        return self._prompt + tokens[len(tokens) - count :]
+
+    def second_try(
+        self, features: Tensor, language: str, prompts: list[list[int]], first: Sequence[Transcription]
+    ) -> list[Transcription]:
+        """It replaces the first, unless it loops or gives up halfway."""
+        results, _ = self._decode(features, language, max(self._options.beam_size, _RETRY_BEAMS), prompts)
+        return [
+            old._replace(doubtful=False)
+            if _loops(new) or 2 * len(new.tokens) <= len(old.tokens)
+            else self._transcription(new, old.speech)
+            for new, old in zip(results, first, strict=True)
+        ]

@@ -84,10 +84,9 @@ def _case(
 ) -> Case:
     """`values` is the number of weights and cache entries that must be read, which gives the floor."""
     dtype = torch.float16 if mel.is_cuda else torch.float32
-    backend = "triton" if mel.is_cuda and not runtime.why_no_kernel(mel.device, dtype) else "torch"
     timings = measure(functions, mel.device, seconds=1)
     timings["floor"] = bandwidth_floor(values * dtype.itemsize, mel.device)
-    return report.new_case(name, mel, timings, errors, dtype=type_name(dtype), backend=backend, **more)
+    return report.new_case(name, mel, timings, errors, dtype=type_name(dtype), **more)
 
 
 def _decoding(
@@ -143,7 +142,7 @@ def first_call(size: str) -> float:
 
 def suite(device: torch.device, *, sweep: bool, quick: bool) -> Iterator[Case]:
     on_gpu, tokens = device.type == "cuda", 5 if quick else 100
-    if on_gpu and not runtime.why_no_kernel(device, torch.float16):
+    if not runtime.why_no_kernel(device, torch.float32):
         for shape in [(1, 96, 64)] if quick else linear.LinearBenchmark.SHAPES["cuda"]:
             yield linear.case(shape, device, sweep=sweep)
     first, *others = ["quick"] if quick else ["large-v3", "turbo"] if on_gpu else ["base"]

@@ -45,7 +45,7 @@ class LinearBenchmark(BuiltinBenchmark):
         return torch.nn.functional.linear(x, weight, bias)
 
     def run(self, *args: Any, **config: int) -> Tensor:
-        return self.function(*args, backend="triton" if args[0].is_cuda else None, config=config)
+        return self.function(*args, backend=None if self.backend == "torch" else self.backend, config=config)
 
     def example(self) -> str:
         rows, outputs, inputs = self.shape
@@ -112,10 +112,13 @@ def crossover(library: Sequence[float], ours: Sequence[float]) -> int:
 
 
 def case(shape: tuple[int, ...], device: torch.device, *, sweep: bool) -> Case:
-    """One row against BLAS and the floor, and curves over ROWS. It needs a GPU with Triton."""
-    benchmark = LinearBenchmark("linear", shape, torch.float16, device)
+    """One row against BLAS and the floor, and curves over ROWS. It needs Triton or Numba."""
+    benchmark = LinearBenchmark("linear", shape, LinearBenchmark.dtypes(device)[0], device)
     timings = benchmark.measure({**benchmark._baselines(), "workbench": benchmark.run}, 0.1)
     timings["floor"] = bandwidth_floor(benchmark.bytes_moved(), device)
-    curves = [{"config": each, "medians": benchmark.curve(each)} for each in [{}, *benchmark._grid() * sweep]]
+    curves = [
+        {"config": each, "medians": benchmark.curve(each)}
+        for each in [{}, *benchmark._grid() * (sweep and device.type == "cuda")]
+    ]
     more = {"shape": list(shape), "rows": ROWS, "library": benchmark.curve(None), "curves": curves}
     return new_case("linear", benchmark.x, timings, {}, **more)

@@ -17,14 +17,14 @@ from .._common.triton_utils import pdl_wait
 
 def self_attention_tile(rows: int) -> tuple[int, int]:
     """Keys per block, and warps. Few rows need latency hidden within a program, and many need cheap programs."""
-    return (128, 8) if rows <= 8 else (128, 4) if rows <= 16 else (64, 2) if rows <= 64 else (32, 1)
+    return (64, 4) if rows <= 16 else (64, 2) if rows <= 64 else (32, 1)
 
 
 def cross_attention_tile(clips: int, group: int, dtype: torch.dtype, device: torch.device) -> tuple[int, int, int]:
     """Keys per block, queries per program, and warps. From a sweep on an H100, where queries share tensor cores."""
     if dtype == torch.float32 or not supports_pdl(device):
         return 128, 1, 4
-    return (128 if clips == 1 else 256, 16, 4) if group > 1 else (256, 1, 8 if clips == 1 else 4)
+    return 128 if clips == 1 else 256, 16 if group > 1 else 1, 4
 
 
 @triton.jit

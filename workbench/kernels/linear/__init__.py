@@ -21,7 +21,7 @@ EPILOGUES = ("relu", "gelu_tanh")
 def default_config(rows: int, inputs: int, norm: bool = False, outputs: int = 0) -> dict[str, int]:
     """The best of the H100's sweeps. With a LayerNorm or several rows, more outputs amortise the work on x."""
     if inputs > 2048:
-        return {"outputs": 4, "warps": 4} if norm or rows > 1 else {"outputs": 2, "warps": 2}
+        return {"outputs": 4, "warps": 4}
     if norm and rows == 1 and outputs <= 4096:
         return {"outputs": 8, "warps": 2}
     return {"outputs": 4 if norm or rows > 1 else 1, "warps": 1}
@@ -112,7 +112,7 @@ def linear(
 
 
 MAX_GEMV_ROWS = 2  # the crossover with cuBLAS on an H100
-MAX_CPU_ROWS = 32  # and with MKL on two cores with AVX2
+MAX_CPU_ROWS = 64  # and with MKL on two cores with AVX2
 
 
 def max_kernel_rows(device: str, dtype: torch.dtype) -> int:

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -110,6 +110,8 @@ def main_loop(
     task.decoder.finished_sequences = []
     for index, (some, prompt) in enumerate(zip(features.split(size), prompts.split(size), strict=True)):
         search = Search.start(decoder, some, prompt, group, options, config, task.sot_index)
+        if on_prefill := getattr(task, "on_prefill", None):
+            on_prefill(search.logits[::group])
         if task.options.beam_size is not None:
             parts.append(_beam_search(task, search, steps, prompt.tolist()))
         elif task.options.temperature:
@@ -137,12 +139,16 @@ class _FastLoop:
     """A mixin for DecodingTask. Its `run` expects features for each beam of a batch, but makes them for each clip."""
 
     config: Config
+    prompts: list[list[int]] | None = None  # one for each clip, each as long as that of the options
+    on_prefill: Callable[[Tensor], object] | None = None  # it gets the clips' first logits, before any filter
 
     def _get_audio_features(self: Any, mel: Tensor) -> Tensor:
         self._features = features = super()._get_audio_features(mel)  # type: ignore[misc]
         return features.repeat_interleave(self.n_group, 0) if len(mel) > 1 and self.n_group > 1 else features
 
     def _detect_language(self: Any, features: Tensor, tokens: Tensor) -> Any:
+        if self.prompts:  # only here does `run` let us see the tokens of each clip
+            tokens[:, 1 : 1 + len(self.prompts[0])] = tokens.new_tensor(self.prompts)
         return super()._detect_language(self._features, tokens)  # type: ignore[misc]
 
     def run(self: Any, mel: Tensor) -> list[Any]:

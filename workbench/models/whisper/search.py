@@ -58,7 +58,7 @@ def reset_filters(filters: LogitFilters, options: FilterOptions) -> None:
         mask[SEGMENT_BEGUN, first:] = mask[SEGMENT_ENDED, : options.eot] = True
         if options.max_initial_timestamp_index is not None:
             mask[START, first + options.max_initial_timestamp_index + 1 :] = True
-    filters.suppress_mask.copy_(torch.from_numpy(mask))
+    filters.suppress_mask.copy_(torch.from_numpy(mask), non_blocking=True)
     filters.use_timestamps.fill_(options.use_timestamps)
     filters.phase.fill_(START)
     filters.last_timestamp.fill_(first - 1)

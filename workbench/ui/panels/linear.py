@@ -36,8 +36,8 @@ class LinearPanel(TuningPanel):
         )
         floor = bandwidth_floor(benchmark.bytes_moved(), benchmark.device)["median"]
         here: dict[str, Any] = {"library": self._curve(benchmark, None), "floor": floor}
-        if benchmark.backend == "triton":
-            here["ours"] = self._curve(benchmark, config)
+        if benchmark.backend != "torch":
+            here["ours"] = self._curve(benchmark, config if benchmark.backend == "triton" else {})
         groups = {f"Measured here: {machine_name(benchmark.device)}, {type_name(benchmark.dtype)}": here}
         for case in report["cases"]:
             if "curves" in case and tuple(case["shape"]) == benchmark.shape:

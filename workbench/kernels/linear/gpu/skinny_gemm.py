@@ -69,7 +69,7 @@ def tile(rows: int, inputs: int, outputs: int) -> tuple[int, int, int]:
     """Outputs per program, warps, and each warp's share of a chunk of K: the best in large-v3's step on an H100."""
     if inputs > 2048:
         return 16, 8, 64
-    return 32 if rows > 8 and outputs > 2048 else 16, 4, 64
+    return 32 if rows > 8 and outputs > 4096 else 16, 4, 64
 
 
 def fits(x: Tensor, weight: Tensor, has_norm: bool) -> bool:
