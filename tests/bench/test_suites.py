@@ -178,12 +178,23 @@ def test_a_workaround_is_timed_without_and_then_with(monkeypatch, tmp_path, caps
         wb.bench.workaround_costs("cpu")
 
 
+@pytest.mark.matrix
+def test_the_transcription_benchmark_runs_and_refuses_wrong_words(tiny, tmp_path, capsys, monkeypatch):
+    command = ["bench", "transcribe", "--quick", "--device", "cpu", "--output", str(tmp_path / "r.json")]
+    assert cli.main(command) == 0
+    assert wb.bench.recorded(tmp_path / "r.json")["cases"][0]["errors"]["workbench"] < 0.2
+    assert "word errors" in capsys.readouterr().out
+    monkeypatch.setattr(wb.Alignment, "text", "something else")
+    assert cli.main(command) != 0
+
+
 def test_the_decode_benchmark_runs_and_refuses_a_wrong_decoder(tmp_path, capsys, monkeypatch):
     from workbench.models.whisper.decoder import DecodeBatch
 
     assert cli.main(["bench", "decode", "--quick", "--device", "cpu", "--output", str(tmp_path / "r.json")]) == 0
     cases = wb.bench.recorded(tmp_path / "r.json")["cases"]
-    assert [list(case["timings"]) for case in cases] == [["Whisper", "workbench", "floor"]] * 2
+    assert [list(case["timings"]) for case in cases[1:]] == [["Whisper", "workbench", "floor"]] * 2
+    assert len(cases[0]["curves"][0]["medians"]) == len(cases[0]["library"])
     assert "beam of 5" in capsys.readouterr().out
     monkeypatch.setattr(
         DecodeBatch, "decode_one_token", lambda self, step=DecodeBatch.decode_one_token: 1.5 * step(self)

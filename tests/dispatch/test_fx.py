@@ -28,20 +28,21 @@ def launches(monkeypatch):
     seen, real = [], linear.load_backend
 
     class Counted:
-        def make_launch(x, *rest):
+        def run(x, *rest):
             seen.append(x.shape[:-1].numel())
-            return real(linear.__name__, "triton").make_launch(x, *rest)
+            return real(linear.__name__, "triton" if x.is_cuda else "numba").run(x, *rest)
 
     monkeypatch.setattr(linear, "load_backend", lambda *_: Counted)
     return seen
 
 
 @pytest.mark.filterwarnings("ignore:workbench. using plain")
-def test_few_rows_on_a_gpu_take_the_kernel_and_all_else_the_library(device, launches):
+def test_few_rows_take_the_kernel_and_all_else_the_library(device, launches):
     weight = torch.randn(8, 16, device=device)
-    for rows in (1, MAX_GEMV_ROWS, MAX_GEMV_ROWS + 1, 100):
+    most = MAX_GEMV_ROWS if device == "cuda" else linear.MAX_CPU_ROWS
+    for rows in (1, most, most + 1, 100):
         wb.linear(torch.randn(rows, 1, 16, device=device), weight)
-    assert launches == ([1, MAX_GEMV_ROWS] if device == "cuda" and KERNEL else [])
+    assert launches == ([1, most] if device == "cpu" or KERNEL else [])
 
 
 @pytest.mark.parametrize("activation", [None, "relu", "gelu", "gelu_tanh", "silu"])
@@ -92,7 +93,6 @@ X, W = torch.ones(2, 4), torch.ones(3, 4)
         (lambda: wb.linear(X, W, residual=W[:, 0]), ValueError, r"residual must have shape \[2, 3\]"),
         (lambda: wb.linear(X, W.to("meta")), ValueError, "weight is on meta, and x is on cpu"),
         (lambda: wb.linear(X, W, activation=functional.gelu), ValueError, "activation must be one of"),
-        (lambda: wb.linear(X, W, backend="numba"), RuntimeError, "uses PyTorch's BLAS"),
         (lambda: wb.linear(X, nn.Parameter(W), backend="triton"), RuntimeError, "cannot run under autograd"),
         (lambda: wb.linear(X, W, config={"outputs": 3}), ValueError, "must be one of"),
         (lambda: wb.dispatch_blas(len, X), TypeError, "must be a torch.nn.Module"),

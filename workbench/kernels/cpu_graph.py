@@ -5,6 +5,7 @@ tasks from one queue, and wait before a task until all those of the earlier kern
 can do the work, and none waits for a thread that has yet to start.
 """
 
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -13,13 +14,15 @@ import torch
 from numba import types
 from numba.extending import intrinsic
 
-from ._common.numba_launch import recording
+from ._common.numba_launch import Call, recording
 from ._common.numba_utils import jit, parallel_for
 from .attention.cpu import attention_kernel, merge_kernel
 from .linear.cpu import gemv_kernel, layer_norm_kernel
 
 _KERNELS = (gemv_kernel, layer_norm_kernel, attention_kernel, merge_kernel)
 _WORK_PER_TASK, _MAX_ARGUMENTS = 1 << 16, 11
+_MAX_SPINS = 20_000
+_yield_core = types.ExternalFunction("SwitchToThread" if os.name == "nt" else "sched_yield", types.int32())
 _TAKEN, _DONE = 0, 16  # counters, on cache lines of their own
 
 
@@ -47,8 +50,11 @@ def _work(first: int, last: int, tasks: np.ndarray, arguments: np.ndarray, count
     index = _fetch_and_add(taken, 1)
     while index < len(tasks):
         kernel, call, start, stop, earlier_tasks = tasks[index]
+        spins = 0
         while _read(done) < earlier_tasks:
-            pass
+            spins += 1
+            if spins > _MAX_SPINS:  # with more threads than cores, the one that we wait for may need this core
+                _yield_core()
         if kernel == 0:
             gemv_kernel(start, stop, arguments[call])
         elif kernel == 1:
@@ -65,7 +71,7 @@ class CpuGraph:
     """Runs `function` once, and records it. It must do nothing but allocate, take views and launch those kernels."""
 
     def __init__(self, function: Callable[[], Any]) -> None:
-        token = recording.set(calls := [])
+        token = recording.set(calls := list[Call]())
         try:
             self.result = function()
         finally:

@@ -1,6 +1,7 @@
 """An accelerated Whisper decodes as the stock one does, whatever the options and whatever came before."""
 
 import copy
+import functools
 import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -19,8 +20,11 @@ from tests.helpers import assert_near
 from tests.speech import SAMPLES, hiss, random_whisper
 from workbench import runtime
 from workbench.kernels import sampling
+from workbench.kernels._common.numba_utils import CONVERTS_FLOAT16
 from workbench.models._common.engine_cache import engine_cache
-from workbench.models.whisper.decoder import MAX_CACHED_SHAPES
+from workbench.models.whisper import openai_decoding
+from workbench.models.whisper.decoder import MAX_CACHED_SHAPES, DecodeBatch, Decoder
+from workbench.models.whisper.openai_layers import decoder_layers
 
 SHORT = {"language": "en", "sample_len": 12, "fp16": False}
 
@@ -112,6 +116,50 @@ def test_a_batch_with_beams_is_each_clip_alone(pair):
     stock, fast, mels = pair
     assert_same(fast.decode(mels, beam_size=2, **SHORT), [stock.decode(mel, beam_size=2, **SHORT) for mel in mels])
     agree(stock, fast, mels, beam_size=1)
+
+
+@pytest.mark.parametrize("clips_at_once", [3, 2])
+@pytest.mark.parametrize("options", [{"beam_size": 3, "patience": 0.7}, {"best_of": 3, "temperature": 0.9}])
+def test_clips_whose_beams_or_samples_end_at_different_times(pair, options, clips_at_once, monkeypatch):
+    stock, fast, mels = pair
+    monkeypatch.setattr(openai_decoding, "_clips_at_once", lambda *given: clips_at_once)
+    for model in (stock, fast):
+        model.decoder.token_embedding.weight.data[50257] = model.decoder.token_embedding.weight.data[:4].sum(0) / 2
+    options = options | {"suppress_tokens": [*all_but(*range(9), 50257), *range(50364, 51865)], "sample_len": 25}
+    options |= {"without_timestamps": True, "language": None, "fp16": False}
+
+    def decode(model, mel):
+        torch.manual_seed(1)
+        return model.decode(mel, **options)
+
+    mels = mels * mels.new_tensor([1, 4, 0.1])[:, None, None]
+    assert_same(found := decode(fast, mels), [decode(stock, mel) for mel in mels])
+    assert len({len(result.tokens) for result in found}) > 1
+
+
+def test_float16_copies_are_read_only_while_they_are_exact():
+    stock, mel = lively("cpu").half().float(), 3 * torch.randn(80, 300)
+    wb.accelerate(fast := copy.deepcopy(stock))
+    for scale, exact in [(1, True), (-2, True), (1.0001, False)]:
+        for model in (stock, fast):
+            model.decoder.blocks[1].mlp[0].weight.data.mul_(scale)
+        agree(stock, fast, mel)
+        assert bool(engines_of(fast)[0].halves._copies) == (exact and CONVERTS_FLOAT16)
+
+
+@pytest.mark.parametrize("threads", [1, 5])
+def test_a_replayed_step_on_a_cpu_has_the_bits_of_the_recorded_one(threads, request):
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(threads)
+    features = torch.randn(2, 150, 128)
+    decoder = Decoder(decoder_layers(lively("cpu", n_text_state=128).decoder), features)
+    decoder.refresh()
+    with torch.no_grad():
+        (batch := DecodeBatch(decoder, 2, 150, 2, {})).prefill(features, torch.randint(99, (2, 131)))
+        recorded = batch.decode_one_token().clone()
+        for _ in range(20):
+            batch._cpu_graph.result.fill_(torch.nan)
+            assert torch.equal(batch.decode_one_token(), recorded)
 
 
 @pytest.mark.parametrize("changes", [{"n_vocab": 51864}, {"n_vocab": 51866, "n_text_state": 48, "n_audio_state": 48}])

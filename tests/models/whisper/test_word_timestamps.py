@@ -48,6 +48,16 @@ def test_the_same_words_and_times_from_our_kernels_for_this_model_only(tiny, cal
     assert type(model) is whisper.Whisper
 
 
+@pytest.mark.filterwarnings("ignore:.*own DTW is used")
+def test_a_window_is_encoded_once_for_its_language_its_text_and_its_word_times(tiny, monkeypatch):
+    wb.accelerate(model := copy.deepcopy(tiny))
+    audio, encoded = np.resize(SAMPLES, 31 * 16000), []
+    model.encoder.conv1.register_forward_hook(lambda _, given, result: encoded.append(given[0].sum().item()))
+    result = model.transcribe(audio, **OPTIONS | {"language": None, "sample_len": 30, "clip_timestamps": [0, 31]})
+    assert result["segments"][0]["words"]
+    assert len(set(encoded)) == len(encoded) == len({segment["seek"] for segment in result["segments"]})
+
+
 def test_copies_are_stock_and_patches_undo_in_any_order():
     holder = torch.nn.ModuleDict({"asr": (model := random_whisper())})
     first, second = wb.accelerate(holder), wb.accelerate(model)

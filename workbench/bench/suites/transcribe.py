@@ -15,6 +15,7 @@ from torch import Tensor
 from ... import runtime
 from ...kernels._common import cdiv
 from ...models import accelerate
+from ...models._common.engine_cache import engine_cache
 from .. import report, whispers
 from ..baselines import start_numba_threads
 from ..report import Case, WrongResult
@@ -74,13 +75,19 @@ def batches(size: str, device: torch.device) -> Iterator[Case]:
     (peers, left_out), stock = _peers(theirs, device, ["float16"]), from_transformers(theirs)
     accelerate(fast := copy.deepcopy(stock, {id(parameter): parameter for parameter in stock.parameters()}))
     accelerate(theirs)
+    importlib.import_module("transformers").logging.set_verbosity_error()  # it warns of `max_new_tokens` at every call
     for windows, beams in _BATCHES[size]:
+        engine_cache(fast).clear()
+        engine_cache(theirs).clear()
+        torch.cuda.empty_cache()  # the peer has an allocator of its own
         mels = torch.randn(windows, stock.dims.n_mels, 3000, generator=torch.Generator().manual_seed(0)).to(device)
         options = decoding_options(device, _TOKENS, beams if beams > 1 else None)
         errors = {"workbench": decoding_error(stock, mels[-1:], options, fast.decode(mels, options)[-1])}
-        functions = {name: functools.partial(_peer_decoding, peer, mels, beams) for name, peer in peers.items()}
+        functions: dict[str, Callable[[], object]] = {}
+        functions |= {name: functools.partial(_peer_decoding, peer, mels, beams) for name, peer in peers.items()}
         functions["workbench"] = functools.partial(fast.decode, mels, options)
-        functions["from transformers"] = functools.partial(_generate, theirs, mels, beams)  # type: ignore[arg-type]
+        if windows <= 16:  # or a third KV cache would not fit the card
+            functions["from transformers"] = functools.partial(_generate, theirs, mels, beams)
         name = f"{size}, {windows} × {_TOKENS} tokens, {f'{beams} beams' if beams > 1 else 'greedy'}"
         yield report.new_case(name, mels[:, :, 0].half(), measure(functions, device), errors, left_out=left_out)
 
@@ -145,7 +152,7 @@ def recordings(size: str, seconds: int, device: torch.device, rounds: int, *, se
         functions = {name: functools.partial(with_peer, peer) for name, peer in peers.items()}
         functions["Whisper"], functions["workbench"] = (functools.partial(window_by_window, m) for m in (stock, fast))
         yield _recording(f"{size}, model.transcribe", functions, seconds, device, rounds, left_out)
-    more = {"word_timestamps": True, "batch_size": 32 if device.type == "cuda" else 8}
+    more: dict[str, Any] = {"word_timestamps": True, "batch_size": 32 if device.type == "cuda" else 8}
     batched = {name: importlib.import_module("faster_whisper").BatchedInferencePipeline(p) for name, p in peers.items()}
     functions = {name: functools.partial(with_peer, peer, **more) for name, peer in batched.items()}
     yield _recording(

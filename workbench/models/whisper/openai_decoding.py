@@ -106,7 +106,8 @@ def main_loop(
         filter_options(tokenizer, task.logit_filters),
         min(task.sample_len, task.n_ctx + 1 - prompts.shape[1]),
     )
-    size, generators = _clips_at_once(decoder, features, group), save_rng(features.device)
+    size = _clips_at_once(decoder, features, group)
+    generators = save_rng(features.device) if task.options.temperature and size < len(features) else []
     task.decoder.finished_sequences = []
     for index, (some, prompt) in enumerate(zip(features.split(size), prompts.split(size), strict=True)):
         search = Search.start(decoder, some, prompt, group, options, config, task.sot_index)
