@@ -12,7 +12,7 @@ from workbench.kernels import sampling
 from workbench.kernels.sampling import reference
 from workbench.models.whisper import openai_decoding, search
 
-pytestmark = [pytest.mark.backends("torch", "triton"), pytest.mark.filterwarnings("ignore:.* encountered in")]
+pytestmark = pytest.mark.filterwarnings("ignore:.* encountered in")
 EOT, TIMESTAMP_BEGIN, VOCABULARY = 590, 600, 1200
 TOKENIZER = SimpleNamespace(
     eot=EOT, no_timestamps=TIMESTAMP_BEGIN - 1, timestamp_begin=TIMESTAMP_BEGIN, encode=lambda text: [220]
@@ -68,6 +68,7 @@ def test_ties_nan_and_nothing_to_choose_from(where, value):
 @pytest.mark.parametrize(
     ("size", "use_timestamps", "renormalise"), [(1, False, True), (3, True, True), (5, True, False)]
 )
+@pytest.mark.backends("torch", "triton")
 def test_beam_search_keeps_whispers_beams(where, size, use_timestamps, renormalise):
     """Without `renormalise`, the suppressed tokens keep their probability, which only shifts each beam's scores."""
     rows, sources, device = 2 * size, [], torch.device(where.device)
@@ -98,6 +99,7 @@ def test_beam_search_keeps_whispers_beams(where, size, use_timestamps, renormali
 
 
 @pytest.mark.parametrize("value", [1.0, torch.nan, -torch.inf])
+@pytest.mark.backends("torch", "triton")
 def test_beams_stay_inside_the_vocabulary_and_their_clip(where, value):
     filters = search.new_filters(6, VOCABULARY, TIMESTAMP_BEGIN, device := torch.device(where.device))
     search.reset_filters(filters, search.FilterOptions(EOT, TIMESTAMP_BEGIN, use_timestamps=True))

@@ -104,13 +104,13 @@ def test_a_cut_through_a_word_and_a_window_that_whisper_did_not_transcribe(tiny,
     assert np.abs(times(found) - times(expected)).max() < 0.12
 
     monkeypatch.undo()
-    transcribe, calls = batching.transcribe, []
+    transcribe, calls = batching.Transcriber.first_try, []
 
     def miss_the_first_window(*arguments):
         calls.append(results := transcribe(*arguments))
         return [SILENCE._replace(speech=True), *results[1:]] if len(calls) == 1 else results
 
-    monkeypatch.setattr(batching, "transcribe", miss_the_first_window)
+    monkeypatch.setattr(batching.Transcriber, "first_try", miss_the_first_window)
     assert_found(wb.align(tiny, samples, text, language="en"), samples, text, spans)
 
 

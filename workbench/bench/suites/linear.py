@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from ... import runtime
 from ...kernels import linear, load_backend
 from ...kernels._common.validation import Config
 from ...models._common.cuda_graphs import GraphCache, GraphedCall
@@ -45,7 +46,8 @@ class LinearBenchmark(BuiltinBenchmark):
         return torch.nn.functional.linear(x, weight, bias)
 
     def run(self, *args: Any, **config: int) -> Tensor:
-        return self.function(*args, backend=None if self.backend == "torch" else self.backend, config=config)
+        """On our kernel, whatever the number of rows."""
+        return self.function(*args, backend=runtime.select_backend(None, args[0].device, args[0].dtype), config=config)
 
     def example(self) -> str:
         rows, outputs, inputs = self.shape

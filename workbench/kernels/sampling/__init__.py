@@ -14,6 +14,8 @@ _MAX_KERNEL_BEAMS = 16  # one program holds a clip's beams in registers
 
 def _run(name: str, backend: str | None, logits: Tensor, *arguments: Any) -> None:
     def run(chosen: str) -> None:
+        if chosen == "numba" and name == "greedy_step":
+            return load_backend(__name__, chosen).greedy_step(logits, *arguments)
         if chosen != "triton":
             return getattr(reference, name)(logits, *arguments)
         launches = getattr(load_backend(__name__, chosen), name)(logits, *arguments)
@@ -21,7 +23,7 @@ def _run(name: str, backend: str | None, logits: Tensor, *arguments: Any) -> Non
         for function, launch in zip(bound, launches, strict=True):
             function(*launch.tensors)
 
-    runtime.run_on_backend(backend, logits.device, logits.dtype, run) if backend or logits.is_cuda else run("torch")
+    runtime.run_on_backend(backend, logits.device, logits.dtype, run)
 
 
 def greedy_step(logits: Tensor, filters: LogitFilters, state: DecodeState, backend: str | None = None) -> None:

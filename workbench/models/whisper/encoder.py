@@ -13,6 +13,20 @@ from .layers import EncoderLayers
 from .weights import Weights, run_block
 
 
+def _linear_in_place(
+    scratch: dict[int, Tensor], x: Tensor, weight: Tensor, bias: Tensor, activation: str | None = None,
+    residual: Tensor | None = None, norm: tuple[Tensor, Tensor] | None = None,
+) -> Tensor:  # fmt: skip
+    """`fused_linear` for a CPU, where the first write to fresh memory is slow. Blocks share their buffers."""
+    rows = (functional.layer_norm(x, x.shape[-1:], *norm) if norm else x).flatten(0, 1)
+    if residual is not None:
+        return residual.flatten(0, 1).addmm_(rows, weight.T).add_(bias).view_as(residual)
+    if len(weight) not in scratch:
+        scratch[len(weight)] = x.new_empty(len(rows), len(weight))
+    y = torch.addmm(bias, rows, weight.T, out=scratch[len(weight)]).view(*x.shape[:2], -1)
+    return torch.ops.aten.gelu_(y) if activation else y
+
+
 class Encoder:
     def __init__(self, layers: EncoderLayers, like: Tensor) -> None:
         self._convolutions, self._positions = layers.convolutions, layers.positions
@@ -31,7 +45,9 @@ class Encoder:
         return torch.add(x.mT, self._positions, out=x.new_empty(x.mT.shape))
 
     def _transformer(self, x: Tensor) -> Tensor:
-        linear = functools.partial(fused_linear, backend="torch")
+        linear = (
+            functools.partial(_linear_in_place, {}) if x.is_cpu else functools.partial(fused_linear, backend="torch")
+        )
         for block in self.blocks:
             x = run_block(x, block, linear, functools.partial(encoder_attention, heads=block.heads))
             if self._limit:
