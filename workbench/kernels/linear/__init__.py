@@ -19,12 +19,16 @@ EPILOGUES = ("relu", "gelu_tanh")
 
 
 def default_config(rows: int, inputs: int, norm: bool = False, outputs: int = 0) -> dict[str, int]:
-    """The best of the H100's sweeps. With a LayerNorm or several rows, more outputs amortise the work on x."""
+    """The best in large-v3's decode step on an H100. With a LayerNorm, more outputs amortise the work on x."""
     if inputs > 2048:
-        return {"outputs": 4, "warps": 4}
-    if norm and rows == 1 and outputs <= 4096:
-        return {"outputs": 8, "warps": 2}
-    return {"outputs": 4 if norm or rows > 1 else 1, "warps": 1}
+        best = (2, 4) if rows == 1 or norm else (1, 2)
+    elif not norm:
+        best = min(rows, 2), 1
+    elif rows == 1 and outputs <= inputs:
+        best = 2, 2
+    else:
+        best = 8 if 4096 < outputs <= 8192 else 4, 1
+    return dict(zip(CONFIG_SPACE, best, strict=True))
 
 
 def _check(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, residual: Tensor | None) -> None:
@@ -59,7 +63,7 @@ def fused_linear(
 ) -> Tensor:  # fmt: skip
     """`linear` without argument checks or autograd. `norm` is the (weight, bias) of a LayerNorm to apply to x first.
 
-    Pass `use_pdl` only if no running kernel writes the weight or bias: they are then loaded before that kernel ends.
+    Pass `use_pdl` only if no running kernel writes a weight or a bias: they are then loaded before that kernel ends.
     """
     outputs, inputs = weight.shape
 

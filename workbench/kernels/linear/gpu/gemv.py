@@ -35,7 +35,7 @@ def activate(y: tl.tensor, kind: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _layer_norm(
-    xs: tl.tuple, norm_weight_ptr: tl.tensor, norm_bias_ptr: tl.tensor, k: tl.tensor,
+    xs: tl.tuple, gains: tl.tuple, shifts: tl.tuple, k: tl.tensor,
     K: tl.constexpr, CHUNKS: tl.constexpr, CHUNK: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """LayerNorm of a whole row. Every program recomputes it, which is cheaper than a separate launch."""
@@ -50,9 +50,7 @@ def _layer_norm(
     scale = 1 / tl.sqrt(tl.sum(squares) / K + EPSILON)
     result = ()
     for i in tl.static_range(CHUNKS):
-        gain = tl.load(norm_weight_ptr + k + i * CHUNK, mask=k + i * CHUNK < K, other=0).to(tl.float32)
-        shift = tl.load(norm_bias_ptr + k + i * CHUNK, mask=k + i * CHUNK < K, other=0).to(tl.float32)
-        result += ((xs[i] - mean) * scale * gain + shift,)
+        result += ((xs[i] - mean) * scale * gains[i].to(tl.float32) + shifts[i].to(tl.float32),)
     return result
 
 
@@ -76,14 +74,19 @@ def gemv_kernel(
         k = start + tl.arange(0, CHUNK)[None, :]
         weights = ()
         xs = ()
+        gains = ()
+        shifts = ()
         for i in tl.static_range(CHUNKS):
             weights += (tl.load(w_ptr + k + i * CHUNK, mask=k + i * CHUNK < K, other=0),)
+            if NORM:
+                gains += (tl.load(norm_weight_ptr + k + i * CHUNK, mask=k + i * CHUNK < K, other=0),)
+                shifts += (tl.load(norm_bias_ptr + k + i * CHUNK, mask=k + i * CHUNK < K, other=0),)
         pdl_wait(USE_PDL)
         residual = tl.load(residual_ptr + row * outputs + n, mask=n < outputs * has_residual, other=0)
         for i in tl.static_range(CHUNKS):
             xs += (tl.load(x_ptr + row * K + k + i * CHUNK, mask=k + i * CHUNK < K, other=0).to(tl.float32),)
         if NORM:
-            xs = _layer_norm(xs, norm_weight_ptr, norm_bias_ptr, k, K, CHUNKS, CHUNK)
+            xs = _layer_norm(xs, gains, shifts, k, K, CHUNKS, CHUNK)
         for i in tl.static_range(CHUNKS):
             sums += weights[i].to(dtype).to(tl.float32) * xs[i]
 
