@@ -112,6 +112,12 @@ def test_other_options_run_the_stock_loop_with_one_warning_and_spoil_nothing(pai
     agree(stock, fast, mels)
 
 
+def test_an_assistant_model_runs_the_stock_loop(pair, device):
+    stock, fast, mels = pair
+    with pytest.warns(RuntimeWarning, match="own decoding loop runs: it is given an assistant model"):
+        agree(stock, fast, mels[:1], assistant_model=small(device))
+
+
 def test_new_weights_hooks_training_and_undo(device):
     stock, mels = small(device, dropout=0.3), 3 * torch.randn(2, 80, 100, device=device)
     patch = wb.accelerate(fast := copy.deepcopy(stock))

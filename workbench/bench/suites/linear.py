@@ -27,9 +27,11 @@ class LinearBenchmark(BuiltinBenchmark):
 
     KERNELS: ClassVar = {"linear": linear.linear}
     AXES, CONFIG_SPACE, RECORDED, FLOOR = "rows, outputs, inputs", linear.CONFIG_SPACE, "decode-h100", "floor"
-    SHAPES: ClassVar = dict.fromkeys(  # the layers of large-v3's decoder
-        ("cpu", "cuda"), ((1, 1280, 1280), (1, 5120, 1280), (1, 1280, 5120), (1, 51866, 1280))
-    )
+    _LAYERS = ((1, 1280, 1280), (1, 5120, 1280), (1, 1280, 5120), (1, 51866, 1280))  # of large-v3's decoder
+    SHAPES: ClassVar = {
+        "cuda": _LAYERS,
+        "cpu": (*_LAYERS[1:], _LAYERS[0]),
+    }  # a CPU would begin with little but overhead
 
     @staticmethod
     def dtypes(device: torch.device) -> Sequence[torch.dtype]:

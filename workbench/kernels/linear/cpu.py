@@ -66,6 +66,8 @@ def _products(
 ) -> None:
     """The weight's items are `like`, of `size` bytes. Rows past the last repeat it, and overwrite it with the same."""
     (x_at, w_at, y_at), block_bytes, passes = at, _OUTPUTS * inputs * size, cdiv(rows, 3)
+    # The hardware's prefetcher follows rows of a page or more, unless many passes over each leave the memory idle.
+    prefetched = block_bytes if inputs * size < 4096 or passes > 2 else 0
     for block in range(first, last):
         n0 = block * _OUTPUTS
         n1, n2, n3 = min(n0 + 1, outputs - 1), min(n0 + 2, outputs - 1), min(n0 + 3, outputs - 1)
@@ -74,7 +76,7 @@ def _products(
             array_at(w_at, n2, inputs, like), array_at(w_at, n3, inputs, like),
         )  # fmt: skip
         for part in range(passes):
-            for offset in range(part * 64, block_bytes, passes * 64):  # or the memory would idle while we multiply
+            for offset in range(part * 64, prefetched, passes * 64):
                 prefetch(w_at + (block + 1) * block_bytes + offset)
             r0 = 3 * part
             x, y = array_at(x_at, r0, inputs, FLOAT32), array_at(y_at, r0, outputs, FLOAT32)

@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutput
 from transformers.models.whisper.modeling_whisper import WhisperEncoder, WhisperForConditionalGeneration
 
+from ... import runtime
 from ...kernels._common.validation import Config
 from ...patch import Patch
 from ...runtime import Unsupported
@@ -15,6 +16,7 @@ from .._common.class_swap import fast_path_class, original_class, swap_class
 from . import fast_path, transformers_decoding
 from .transformers_layers import encoder_layers
 
+_FALLBACK = "transformers' own decoding loop runs"
 _MORE_OUTPUTS = ("output_attentions", "output_hidden_states")
 
 
@@ -36,6 +38,8 @@ def _encode(encoder: Any, input_features: Tensor, attention_mask: Tensor | None 
 
 
 def _generate(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if kwargs.get("assistant_model") is not None:
+        runtime.warn_once(f"{_FALLBACK}: it is given an assistant model")
     with fast_path.encoding_once():
         return original_class(model).generate(model, *args, **kwargs)  # type: ignore[attr-defined]
 
@@ -51,6 +55,6 @@ def accelerate(model: Any, name: str, configs: Mapping[str, Config], graphs: boo
         patch.skipped[name] = f"{cls.__name__} has a forward or a decoding loop of its own"
     else:
         methods: dict[str, Any] = {key: functools.partial(loop, configs["linear"]) for key, loop in loops.items()}
-        fast = fast_path_class(model, methods | {"generate": _generate}, "transformers' own decoding loop runs")
+        fast = fast_path_class(model, methods | {"generate": _generate}, _FALLBACK)
         swap_class(model, fast, name, patch)
         fast_path.accelerate_encoder(model, name, "model.encoder", WhisperEncoder, _encode, patch)
