@@ -109,7 +109,7 @@ def test_the_skinny_gemm(where, rows, inputs, normed):
 
     x, weight, bias, residual = operands((rows,), inputs, 37, where.device, torch.float16)
     if x.is_cuda and not gpu.has_skinny_gemm(x, weight, normed):
-        pytest.skip("needs Hopper")
+        pytest.skip("needs Hopper, and a shape that fits its registers")
     x, norm, y = 3 * x + 2, torch.randn(2, inputs).to(x) / 2, torch.full_like(residual, torch.nan)
     given = torch.layer_norm(x.double(), (inputs,), *norm.double()) if normed else x
     gpu.skinny_gemm.make_launch(x, weight, bias, "gelu", residual, tuple(norm) if normed else None, y, x.is_cuda).run()

@@ -16,6 +16,8 @@ from .. import reference
 from .gemv import EPSILON, activate
 
 MAX_ROWS = 16
+# The tiles were timed with Triton 3.6. Triton 3.9 keeps more in registers, so later versions get tiles that fit there.
+_NEEDS_MORE_REGISTERS = tuple(map(int, triton.__version__.split(".")[:2])) > (3, 6)
 
 
 @triton.jit
@@ -69,13 +71,16 @@ def tile(rows: int, inputs: int, outputs: int) -> tuple[int, int, int]:
     """Outputs per program, warps, and each warp's share of a chunk of K: the best in large-v3's step on an H100."""
     if inputs > 2048:
         return 16, 8, 64
+    if _NEEDS_MORE_REGISTERS:
+        return 16, 8, 32
     return 32 if rows > 8 and outputs > 4096 else 16, 4, 64
 
 
 def fits(x: Tensor, weight: Tensor, has_norm: bool) -> bool:
     """Whether a program's operands fit its registers and shared memory, and can be loaded 16 bytes at a time."""
     inputs, half = weight.shape[1], x.dtype in (torch.float16, torch.bfloat16) and weight.dtype == x.dtype
-    small = x.numel() <= MAX_ROWS * inputs and inputs <= (2048 if has_norm else 5120)
+    most_rows = 8 if _NEEDS_MORE_REGISTERS and inputs > 2048 else MAX_ROWS
+    small = x.numel() <= most_rows * inputs and inputs <= (2048 if has_norm else 5120)
     return half and small and not (inputs % 8 or x.data_ptr() % 16 or weight.data_ptr() % 16)
 
 
