@@ -135,6 +135,11 @@ def why_no_kernel(device: torch.device, dtype: torch.dtype) -> str | None:
     return why_unavailable(fastest, device, dtype)
 
 
+def has_float32_cpu_kernels(x: torch.Tensor) -> bool:
+    """Whether x suits the Numba kernels of Whisper's encoder and decoder, which take float32 only."""
+    return x.is_cpu and x.dtype == torch.float32 and not why_no_kernel(x.device, x.dtype)
+
+
 def select_backend(backend: str | None, device: torch.device, dtype: torch.dtype) -> str:
     """The back end to use: the one named, or else the fastest that works."""
     if backend is not None:

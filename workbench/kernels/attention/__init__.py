@@ -47,7 +47,7 @@ def cross_attention_decode(
 
 def encoder_attention(qkv: Tensor, heads: int) -> Tensor:
     """Self-attention with no mask, from [batch, length, 3 · width]."""
-    if qkv.is_cpu and qkv.dtype == torch.float32 and not runtime.why_no_kernel(qkv.device, qkv.dtype):
+    if runtime.has_float32_cpu_kernels(qkv):
         from . import cpu_encoder
 
         if cpu_encoder.fits(qkv.shape[2] // 3 // heads):

@@ -14,9 +14,9 @@ from ...kernels._common.validation import Config
 from ...kernels.attention import cross_attention_decode, self_attention_decode
 from ...kernels.attention.reference import attend
 from ...kernels.linear import MAX_CPU_ROWS, fused_linear
-from ...runtime import Unsupported
+from ...runtime import Unsupported, has_float32_cpu_kernels
 from .._common.cuda_graphs import GraphCache, GraphedCall, attention_without_plans
-from .half_weights import HalfWeights, has_cpu_kernels
+from .half_weights import HalfWeights
 from .layers import DecoderLayers
 from .weights import Weights, run_block
 
@@ -110,7 +110,7 @@ class DecodeBatch:
         x = torch.add(x, self.positions.index_select(0, self.position), out=self._embedded)
         if self._cpu_graph:
             return self._cpu_graph.replay()
-        if self.backend or not has_cpu_kernels(x) or len(x) > MAX_CPU_ROWS:
+        if self.backend or not has_float32_cpu_kernels(x) or len(x) > MAX_CPU_ROWS:
             return self._logits_of_step(x)
         from ...kernels.cpu_graph import CpuGraph
 

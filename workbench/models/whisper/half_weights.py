@@ -11,10 +11,6 @@ from ... import runtime
 from ...kernels import linear, load_backend
 
 
-def has_cpu_kernels(like: Tensor) -> bool:
-    return like.is_cpu and like.dtype == torch.float32 and not runtime.why_no_kernel(like.device, like.dtype)
-
-
 class HalfWeights:
     def __init__(self, weights: list[Tensor]) -> None:
         self._weights, self._copies = weights, dict[int, Tensor]()
@@ -22,7 +18,7 @@ class HalfWeights:
     def refresh(self) -> None:
         """Call it whenever the weights may have changed."""
         old, new, self._copies = self._copies, {}, {}
-        if not has_cpu_kernels(self._weights[0]):
+        if not runtime.has_float32_cpu_kernels(self._weights[0]):
             return
         narrow = load_backend(linear.__name__, "numba").narrow_exactly
         for weight in self._weights:

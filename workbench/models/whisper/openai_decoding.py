@@ -48,7 +48,7 @@ def filter_options(tokenizer: Any, whisper_filters: Sequence[Any]) -> FilterOpti
     return options
 
 
-def _greedy(task: Any, search: Search, steps: int) -> Rows:
+def _greedy(search: Search, steps: int) -> Rows:
     return search.greedy(steps), search.state.sum_logprobs.to("cpu", copy=True)
 
 
@@ -102,10 +102,8 @@ def main_loop(
 ) -> tuple[Tensor, Tensor, list[float]]:
     """From each clip's features and prompt: each row's tokens, summed log-probability and no-speech probability."""
     tokenizer, group, parts, no_speech = task.tokenizer, task.n_group, [], []
-    options, steps = (
-        filter_options(tokenizer, task.logit_filters),
-        min(task.sample_len, task.n_ctx + 1 - prompts.shape[1]),
-    )
+    options = filter_options(tokenizer, task.logit_filters)
+    steps = min(task.sample_len, task.n_ctx + 1 - prompts.shape[1])
     size = _clips_at_once(decoder, features, group)
     generators = save_rng(features.device) if task.options.temperature and size < len(features) else []
     task.decoder.finished_sequences = []
@@ -120,7 +118,7 @@ def main_loop(
                 restore_rng(features.device, generators)
             parts.append(_sample(task, search, steps))
         else:
-            parts.append(_greedy(task, search, steps))
+            parts.append(_greedy(search, steps))
         if tokenizer.no_speech is None:
             no_speech += [math.nan] * len(some)
         else:
