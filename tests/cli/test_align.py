@@ -1,25 +1,30 @@
 """`workbench align`: on a tree, killed and run again, and on a Ray cluster."""
 
+import csv
 import itertools
+import json
 import os
 import pickle
 import secrets
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
+from scipy import signal as scipy_signal
 from scipy.io import wavfile
 
 import workbench as wb
 from tests.conftest import ROOT
 from tests.helpers import need
-from tests.speech import RATE
+from tests.speech import RATE, hiss
 from workbench import cli
 from workbench.bench.suites.align import sentences
-from workbench.cli import folder_jobs, ray_cluster
+from workbench.cli import discovery, folder_jobs, ray_cluster
 
 OPTIONS = ["--model", "tiny", "--language", "en", "--device", "cpu"]
 # One address for everything, and no dashboard: even when it is off, that asks cloud providers' hosts where it runs.
@@ -59,7 +64,11 @@ def record(folder, *names, transcript=".txt"):
 
 
 def contents(folder):
-    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    return {
+        str(path.relative_to(folder)): path.read_bytes()
+        for path in folder.rglob("*")
+        if path.is_file() and path.suffix != ".inputs"
+    }
 
 
 def start(*arguments, before="", **variables):
@@ -110,18 +119,121 @@ def test_a_tree_with_bad_files_and_a_second_run(tmp_path, capsys, monkeypatch):
     assert inputs.items() <= contents(tmp_path).items()
 
 
-def test_subtitles_that_name_their_language_serve_if_there_is_no_choice(tmp_path):
-    for name in ("a.mp4", "a.en-GB.vtt", "b.mp4", "b.en.srt", "b.de.srt", "c.mp4", "c.en.srt", "c.vtt"):
+@pytest.mark.parametrize(
+    ("names", "expected"),
+    [
+        ("c.flac C.txt", "C.txt"),
+        ("d.wav d.wav.txt d.txt", "d.wav.txt"),
+        ("d.mp3 d.wav.txt", ""),
+        ("e.wav e.en.txt", "e.en.txt"),
+        ("e.wav e.eng.SRT", "e.eng.SRT"),
+        ("f.wav f.lab f.TextGrid", "f.lab"),
+        ("cafe\u0301.wav caf\xe9.txt", "caf\xe9.txt"),
+        ("a.mp4 a.en-GB.vtt", "a.en-GB.vtt"),
+        ("c.mp4 c.en.srt c.vtt", "c.vtt"),
+        ("b.mp4 b.en.srt b.fr.srt b.de.srt", "b.fr.srt"),
+        ("b.mp4 b.en.srt b.de.srt", "there is a choice of b.de.srt, b.en.srt, which --language can make"),
+        ("b.mp4 b.json b.aligned.txt", "b.json is in no format of transcripts"),
+        ("A.wav a.wav a.txt", ""),
+        ("a.wav a.de.wav a.de.txt", ""),
+    ],
+)
+def test_which_file_is_the_transcript(tmp_path, names, expected):
+    for name in names.split():
         (tmp_path / name).touch()
-    jobs, _ = folder_jobs.find(tmp_path, None, ["srt"])
-    assert [job.transcript and job.transcript.name for job in jobs] == ["a.en-GB.vtt", None, "c.vtt"]
+    audio = tmp_path / names.split()[0]
+    for path in (tmp_path, audio):
+        (job,) = (job for job in discovery.find(path, None, ["srt"], "fr")[0] if job.audio == audio)
+        assert (job.transcript.name if job.transcript else job.passed_over) == expected
+
+
+@pytest.fixture
+def run(tiny, monkeypatch, capsys):
+    """The command, with the model that is already loaded. Returns its status and all that it printed."""
+    monkeypatch.setattr("workbench.models.whisper.loading.load_whisper", lambda *given: tiny)
+    return lambda *arguments: (cli.main(["align", *map(str, arguments), *OPTIONS]), "".join(capsys.readouterr()))
+
+
+def test_a_result_is_never_taken_for_that_of_other_inputs(tmp_path, run):
+    record(tmp_path, "spare.wav", "day1/talk.wav", "day2/talk.wav")
+    first, second, options = tmp_path / "day1", tmp_path / "day2", ("--output", tmp_path / "out", "--format", "txt")
+    result = tmp_path / "out/talk.aligned.txt"
+    assert run(first, *options)[0] == 0
+    status, printed = run(second, *options)
+    assert (status, "is that of another recording" in printed, "young man" in result.read_text()) == (1, True, True)
+    os.utime(first / "talk.wav", (1, 1))  # as after a copy
+    assert "1 done before" in run(first, *options)[1]
+    assert "made with other options, and is kept" in run(first, *options, "--complete")[1]
+
+    (first / "talk.txt").write_text(text := sentences()[1][1].replace("young", "YOUNG"))
+    assert "have changed since, and is made again" in run(first, *options)[1]
+    assert result.read_text().strip() == text
+    result.write_text("mended by its owner")
+    (first / "talk.txt").write_text(text.lower())
+    status, printed = run(first, *options)
+    assert (status, "has been edited" in printed, result.read_text()) == (1, True, "mended by its owner")
+    (tmp_path / "out/.talk.aligned.inputs").unlink()  # as the first release left it
+    assert "1 done before" in run(first, *options)[1]
+
+
+def test_the_transcript_of_other_speech_is_a_failure(tmp_path, run):
+    record(tmp_path, "a.wav")
+    (tmp_path / "a.txt").write_text(
+        "She had your dark suit in greasy wash water all year. Do not ask me to carry a rag."
+    )
+    status, printed = run(tmp_path, "--format", "srt")
+    assert (status, sorted(contents(tmp_path))) == (1, ["a.txt", "a.wav"])
+    assert "0 aligned, 1 failed" in printed
+    assert "a.txt is not what is said in it" in printed
+
+
+def test_folders_that_cannot_be_entered_or_written(tmp_path, run, monkeypatch):
+    """Permissions do not bind root, so the system's answers are staged."""
+
+    def refuse(**place):
+        raise PermissionError(13, "Permission denied")
+
+    record(tmp_path, "locked/a.wav", "open/b.wav")
+    monkeypatch.setattr(os, "access", lambda path, mode: "locked" not in str(path))
+    monkeypatch.setattr(tempfile, "TemporaryFile", refuse)
+    monkeypatch.setattr(folder_jobs, "align_file", None)  # it must not get that far
+    status, printed = run(tmp_path, "--output", tmp_path / "out")
+    assert (status, "locked: Permission denied" in printed) == (1, True)
+    assert f"b.wav: {tmp_path / 'out/open'} cannot be written (Permission denied)" in printed
+
+
+def test_a_folder_becomes_a_data_set(tmp_path, run):
+    _, B, C, D, E = sentences()
+    samples = np.concatenate([part for sound, _ in (B, C, D, E) for part in (sound, hiss(0.4))])
+    wavfile.write(tmp_path / "talk.wav", 24000, whole := scipy_signal.resample_poly(samples, 3, 2).astype(np.float32))
+    (tmp_path / "talk.txt").write_text(" ".join([B[1], C[1].replace(" selfish", ""), E[1]]))
+    command = tmp_path, "--format", "clips", "--output", (root := tmp_path / "set"), "--min-seconds", 2
+    status, printed = run(*command)
+    assert (status, "s of untranscribed speech" in printed) == (0, True)
+    rows = [json.loads(line) for line in (root / "metadata.jsonl").read_text().splitlines()]
+    assert [(row["text"], row["recording"]) for row in rows] == [(B[1], "talk.wav"), (E[1], "talk.wav")]
+    for row, end in zip(rows, (len(B[0]) / RATE, len(samples) / RATE - 0.4), strict=True):
+        rate, clip = wavfile.read(root / row["file_name"])
+        assert (rate, row["end"]) == (24000, pytest.approx(end, abs=0.25))
+        assert clip / 32768 == pytest.approx(whole[round(24000 * row["start"]) :][: len(clip)], abs=2e-5)
+    with (root / "left_out.csv").open(newline="") as file:
+        reasons = " ".join(row["reason"] for row in csv.DictReader(file))
+    assert "the text lacks 'selfish" in reasons
+
+    record(tmp_path, "more/a.wav")
+    (root / rows[0]["file_name"]).unlink()  # its owner did not like it
+    assert "1 aligned, 0 failed, 1 done before" in run(*command)[1]
+    names = [json.loads(line)["file_name"] for line in (root / "metadata.jsonl").read_text().splitlines()]
+    assert sorted(names) == sorted(path.relative_to(root).as_posix() for path in root.rglob("*.wav"))
+    (root / "metadata.jsonl").write_text('{"file_name": "my own.wav"}')
+    assert "is not one that workbench wrote" in run(*command)[1]
 
 
 def test_no_result_lands_on_an_input_or_on_another(tmp_path):
     for name in ("a.wav", "a.mp3", "a.txt", "a.vtt", "b.wav", "b.aligned.wav", "b.aligned.srt", "c.wav"):
         (tmp_path / name).touch()
     (tmp_path / "c.aligned.srt").symlink_to("a.txt")
-    left, clashes = folder_jobs.pending(folder_jobs.find(tmp_path, None, ["srt"])[0], overwrite=True)
+    left, clashes, _ = folder_jobs.pending(discovery.find(tmp_path, None, ["srt"])[0], None, overwrite=True)
     assert [(job.transcript.name, job.targets[0].name) for job in left] == [
         ("a.txt", "a.mp3.aligned.srt"),
         ("a.txt", "a.wav.aligned.srt"),
@@ -139,6 +251,8 @@ def test_no_result_lands_on_an_input_or_on_another(tmp_path):
         (["a.txt", "--text", "b.txt"], "there is no file b.txt"),
         (["a.txt", "--output", "a.srt"], "--output names a folder"),
         (["a.txt", "--language", "Elvish"], "does not know the language"),
+        (["a.txt", "--format", "clips"], "--format clips needs --output"),
+        (["a.txt", "--min-seconds", "20"], "less than --max-seconds"),
         (["a.txt", "--ray", "nowhere"], "Ray"),
     ],
 )
@@ -154,7 +268,7 @@ def corpus(tmp_path_factory):
     """Aligned by one process, which is killed between writing its third result and renaming it, and then run again."""
     record(folder := tmp_path_factory.mktemp("corpus"), *(f"{index % 2}/{index}.wav" for index in range(8)))
     output = tmp_path_factory.mktemp("alone")
-    fatal = "import os; done = []; os.fsync = lambda _: done.append(0) or len(done) < 3 or os.kill(os.getpid(), 9)"
+    fatal = "import os; done = []; os.fsync = lambda _: done.append(0) or len(done) < 6 or os.kill(os.getpid(), 9)"
     killed = start(folder, "--output", output, before=fatal)
     killed.communicate()
     left = contents(output)
@@ -233,7 +347,7 @@ class TestRetries:
         )
         monkeypatch.setitem(sys.modules, "ray", fake)
         record(tmp_path, "good.wav", "huge.wav", "fine.wav")
-        fake.jobs = folder_jobs.find(tmp_path, None, ["json"])[0]
+        fake.jobs = discovery.find(tmp_path, None, ["json"])[0]
         return fake
 
     def test_a_recording_that_exhausts_memory_is_tried_four_times(self, ray):

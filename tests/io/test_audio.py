@@ -1,6 +1,7 @@
 """`load_audio` on files that are written here. A chirp shows where its samples land."""
 
 import os
+import re
 import socket
 import struct
 from fractions import Fraction
@@ -13,6 +14,7 @@ from scipy.io import wavfile
 import workbench as wb
 from tests.helpers import need
 from tests.speech import RATE, SAMPLES
+from workbench.io.audio import as_samples
 
 CODECS = {
     "wav": "pcm_s24le",
@@ -181,3 +183,42 @@ def test_tags_that_are_not_utf_8(tmp_path):
     body = plain[8:].replace(b"data", b"LIST" + struct.pack("<I", len(tags)) + tags + b"data", 1)
     path.write_bytes(b"RIFF" + struct.pack("<I", len(body)) + body)
     assert np.array_equal(wb.load_audio(path), chirp())
+
+
+def test_the_files_own_rate(tmp_path):
+    wavfile.write(tmp_path / "a.wav", 22050, chirp(22050))
+    samples, rate = wb.load_audio(tmp_path / "a.wav", rate=None)
+    assert rate == 22050
+    assert np.array_equal(samples, chirp(22050))
+
+
+@pytest.mark.parametrize("gains", [(1, -1), (0.9, -0.6), (1, 1, -1, -1)])
+def test_inverted_channels_do_not_cancel(tmp_path, gains):
+    wavfile.write(tmp_path / "a.wav", RATE, np.outer(SAMPLES, gains).astype(np.float32))
+    with pytest.warns(RuntimeWarning, match=r"channels of .*a\.wav cancel"):
+        assert wb.load_audio(tmp_path / "a.wav") == pytest.approx(SAMPLES * np.abs(gains).mean(), abs=1e-6)
+
+
+def test_channels_that_merely_differ_are_averaged(tmp_path):
+    wavfile.write(tmp_path / "a.wav", RATE, both := np.stack([SAMPLES, -SAMPLES[::-1]], 1))
+    assert wb.load_audio(tmp_path / "a.wav") == pytest.approx(both.mean(1), abs=1e-6)
+
+
+@pytest.mark.parametrize("kind", ["flac", "ogg", "opus"])
+def test_zeros_anywhere_in_a_file_are_never_silent(tmp_path, kind):
+    whole = (path := write(tmp_path / f"a.{kind}", [0, 3])).read_bytes()
+    expected, noticed = wb.load_audio(path), 0
+    for at in np.linspace(4500, len(whole) - 4096, 12, dtype=int):
+        path.write_bytes(whole[:at] + bytes(4096) + whole[at + 4096 :])
+        try:  # a warning is an error in these tests
+            assert np.array_equal(wb.load_audio(path), expected)
+        except (RuntimeWarning, ValueError) as error:
+            noticed += bool(re.search("damaged|cut off", str(error)))
+    assert noticed >= 10
+
+
+def test_just_over_the_limit_is_not_rounded_down_to_it():
+    with pytest.raises(ValueError, match="lasts 24 hours and 1 s, and the limit is 24 hours"):
+        as_samples(np.broadcast_to(0.0, 24 * 3600 * RATE + 1))
+    with pytest.raises(ValueError, match="lasts 99 ms"):
+        as_samples(np.zeros(RATE // 10 - 1))

@@ -1,12 +1,14 @@
 """Each format of `Alignment.save`, read back by a parser that did not write it."""
 
 import csv
+import dataclasses
 import itertools
 import json
 import os
 import pickle
 import re
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -14,9 +16,9 @@ from hypothesis import strategies as st
 import workbench as wb
 from tests.helpers import need
 from workbench.io import result
-from workbench.io.subtitles import make_cues
+from workbench.io.subtitles.layout import make_captions
 from workbench.io.transcripts import read_transcript
-from workbench.io.word import Word, collapse_unplaced
+from workbench.io.word import Interval, Word, collapse_unplaced
 
 ODD = [
     "<b>",
@@ -54,7 +56,7 @@ def said(text, start=3599.0, spaced=True):
 
 
 def shown(text, **options):
-    return ["/".join(cue.lines) for cue in make_cues(said(text, **options).words)]
+    return ["/".join(cue.lines) for cue in make_captions(said(text, **options).words)]
 
 
 @pytest.fixture
@@ -70,6 +72,7 @@ def test_json_loads_back_and_version_1_stays_as_it_is(tmp_path, odd):
     first, second = (loaded := wb.Alignment.load(str(path))).words
     assert (first.text, first.start, first.end, first.confidence, second.placed) == ("Né—", 0.5, 1, 0.9, False)
     assert (loaded.language, loaded.duration, second.spaced) == ("en", 2.5, False)
+    assert (first.letters, loaded.untranscribed) == ((), ())
 
 
 @pytest.mark.parametrize(
@@ -77,7 +80,13 @@ def test_json_loads_back_and_version_1_stays_as_it_is(tmp_path, odd):
     [
         (VERSION_1[:-9], "is not JSON"),
         ("[]", "is not an alignment"),
-        (VERSION_1.replace('"version": 1', '"version": 2'), "has format version 2"),
+        (VERSION_1.replace('"version": 1', '"version": 3'), "has format version 3"),
+        (VERSION_1.replace('"version": 1', '"version": "1"'), "has format version '1', and .* reads the numbers"),
+        (VERSION_1.replace('"spaced": false', '"spaced": false, "letters": [["s", "0", 1]]'), "has no valid 'letters'"),
+        (
+            VERSION_1.replace('"words"', '"transcript": {"format": "x", "content": ""}, "words"'),
+            "has no valid 'format'",
+        ),
         (VERSION_1.replace('"start": 0.5', '"start": "0.5"'), "has no valid 'start'"),
         (VERSION_1.replace("0.9", "NaN"), "has no valid 'confidence'"),
         (VERSION_1.replace('"words"', '"w"'), "has no valid 'words'"),
@@ -113,7 +122,7 @@ def test_textgrid(tmp_path, odd):
 def test_subtitles_as_ffmpeg_shows_them(tmp_path, odd, kind):
     need("pysubs2"), need("chardet")
     odd.save(path := tmp_path / f"a.{kind}")
-    assert read_transcript(path).split() == ODD
+    assert read_transcript(path).text.split() == ODD
     with need("av").open(str(path)) as file:
         packets = [packet for packet in file.demux() if packet.size]
         assert [packet.pts for packet in packets[:2]] == [round(1000 * odd.words[at].start) for at in (0, 9)]
@@ -123,6 +132,68 @@ def test_subtitles_as_ffmpeg_shows_them(tmp_path, odd, kind):
         lines = [each.ass.decode().split(",", 8)[8] for each in subtitles]
     text = " ".join(lines).replace("\\N", " ").replace("\u2060", "")
     assert re.sub(r"\\\{(\{\})?", "{", text).split() == ODD
+
+
+@pytest.fixture
+def detailed():
+    """With letters, one of which is silent, and with speech that the text lacks."""
+    found = said("Know, ~not | | “it”", start=1)
+    letters = tuple(map(Interval, "Know", [1, 1, 1.1, 1.25], [1, 1.1, 1.25, 1.25]))
+    words = [dataclasses.replace(found.words[0], letters=letters), *found.words[1:]]
+    return dataclasses.replace(found, words=words, untranscribed=(Interval("a --> b", 1.5, 2.25),))
+
+
+def test_letters_and_untranscribed_speech_are_in_the_files(tmp_path, detailed):
+    need("praatio"), need("pysubs2"), need("chardet")
+    for kind in result.WRITERS:
+        detailed.save(tmp_path / f"my talk.aligned.{kind}")
+    text = {path.suffix[1:]: path.read_text(encoding="utf-8") for path in tmp_path.iterdir()}
+    assert wb.Alignment.load(tmp_path / "my talk.aligned.json") == detailed
+    grid = need("tgt").read_textgrid(tmp_path / "my talk.aligned.TextGrid")
+    tiers = {
+        name: [(each.text, each.start_time, each.end_time) for each in grid.get_tier_by_name(name)]
+        for name in ("letters", "untranscribed")
+    }
+    assert tiers == {"letters": [("Kn", 1, 1.1), ("ow", 1.1, 1.25)], "untranscribed": [("a --> b", 1.5, 2.25)]}
+    assert text["ctm"].splitlines() == [
+        "my_talk 1 1.000 0.250 Know 0.500",
+        ";; untranscribed 1.500 0.750 a --> b",
+        "my_talk 1 3.300 0.250 it 0.500",
+    ]
+    assert "\nNOTE untranscribed speech from 1.500 to 2.250 s: a --&gt; b\n" in text["vtt"]
+    assert "\nComment: 0,0:00:01.50,0:00:02.25," in text["ass"]
+    assert text["lrc"] == "[00:01.00]Know,\n[00:02.00]\n[00:03.30]not “it”\n[00:04.30]\n"
+    assert "a --> b  (untranscribed)" in str(detailed)
+    for kind in ("srt", "vtt", "ass", "lrc", "sbv", "txt", "TextGrid"):
+        assert read_transcript(tmp_path / f"my talk.aligned.{kind}").text == detailed.text, kind
+
+
+@pytest.mark.parametrize("kind", ["ass", "lrc", "sbv"])
+def test_words_like_markup_come_back_as_they_are(tmp_path, odd, kind):
+    need("pysubs2"), need("chardet")
+    odd.save(path := tmp_path / f"a.{kind}")
+    assert read_transcript(path).text.split() == ODD
+    with need("av").open(str(path)) as file:
+        assert next(float(each.pts * each.time_base) for each in file.demux()) == 3599
+
+
+def test_karaoke_tags_add_up_to_each_words_start_and_end(tmp_path):
+    alignment = said("Row, row, row your boat | gently ~down the stream", start=0.123)
+    alignment.save(tmp_path / "a.ass")
+    found = []
+    for event in need("pysubs2").load(tmp_path / "a.ass"):
+        time = event.start / 1000
+        for ticks, text in re.findall(r"\{\\k(\d+)\}([^{]*)", event.text):
+            found += [(time, time + int(ticks) / 100)] * bool(text)
+            time += int(ticks) / 100
+    assert np.array(found) == pytest.approx(
+        np.array([(w.start, w.end) for w in alignment.words if w.placed]), abs=0.0051
+    )
+
+
+def test_plain_text_has_a_line_for_each_sentence(tmp_path):
+    said("Dr. J. Grey came, e.g. today. So did I. Yes!").save(tmp_path / "a.txt")
+    assert (tmp_path / "a.txt").read_text() == "Dr. J. Grey came, e.g. today.\nSo did I.\nYes!\n"
 
 
 def test_a_pickle_from_the_first_release_loads():
@@ -153,7 +224,7 @@ def test_cues_break_at_pauses_and_punctuation():
 )
 def test_cues_hold_every_word_once_in_readable_lines_that_never_overlap(words):
     alignment = said(" ".join(words))
-    cues = make_cues(alignment.words)
+    cues = make_captions(alignment.words)
     assert " ".join(line for cue in cues for line in cue.lines).split() == [word.text for word in alignment.words]
     assert all(len(cue.lines) <= 2 and cue.end - cue.start <= 7 for cue in cues)
     assert all(len(line) <= 42 or " " not in line for cue in cues for line in cue.lines)

@@ -17,6 +17,7 @@ def words(text):
         (">> so--well...anti-war …and", ">> so--|well...|anti-war|…and"),
         ("— ¿ Qué tal ? ( bien )", "— ¿ Qué|tal ?|( bien )"),
         ("<b> --> =1+1", "<b> -->|=1+1"),
+        ("- Who?\n- Me - yes", "- Who?|- Me -|yes"),
         ("... 😀", "... 😀"),
         ("我们今天去北京，「好吗」？iPhone15很贵", "我们|今天|去|北京，|「好|吗」？|iPhone15|很|贵"),
         ("コーヒーを飲む。", "コーヒー|を|飲む。"),

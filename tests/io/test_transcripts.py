@@ -1,5 +1,7 @@
 """Text files as people have them give the words of a clean one, or say why not."""
 
+from pathlib import Path
+
 import pytest
 
 from tests.helpers import need
@@ -37,13 +39,30 @@ intro
 men,” AT&amp;T&nbsp;— paid <ruby>€5<rt>five</rt></ruby>
 1984
 """
+ASS = """[Script Info]
+Title: not said
+
+[Events]
+Format: Layer, Start, End, Style, Name, MarginL, MarginR, MarginV, Effect, Text
+Comment: 0,0:00:00.00,0:00:01.00,Default,,0,0,0,,not said
+Dialogue: 0,0:00:02.00,0:00:03.00,Default,Ann,0,0,0,,{\\an8}men,” AT&T\\h— paid €5\\N1984
+Dialogue: 0,0:00:01.00,0:00:02.00,Default,,0,0,0,,“Ca{\\k20}fé’s {a note}2 naïve
+Dialogue: 1,0:00:01.00,0:00:02.00,Shadow,,0,0,0,,“Café’s 2 naïve
+Dialogue: 0,0:00:04.00,0:00:05.00,Default,,0,0,0,,{\\p1}m 0 0 l 9 9{\\p0}
+"""
+SBV = "0:00:01.000,0:00:02.000\n“Café’s 2\nnaïve\n\n0:00:02.000,0:00:03.000\nmen,” AT&T — paid €5\n1984\n"
+LRC = "[ar:Not Said]\n[00:01.00]<00:01.00>“Café’s <00:01.20>2 naïve\n[00:02]men,” AT&T — paid €5 1984\n[00:03.00]\n"
+TTML = """<?xml version="1.0"?><tt xmlns="http://www.w3.org/ns/ttml"><body><div>
+<p begin="00:00:01.000" end="00:00:02.000">“Café’s 2 naïve<br/>men,” AT&amp;T — paid €5 1984</p></div></body></tt>"""
+LAB = "0 10 sil\n10 20 “Café’s 2 naïve\n20 30 men,” AT&T — paid €5 1984\n"
+OTHERS = {"a.ass": ASS, "a.ssa": ASS, "a.sbv": SBV, "a.lrc": LRC, "lyrics.txt": LRC, "a.ttml": TTML, "a.lab": LAB}
 
 
 @pytest.fixture
 def read(tmp_path):
     def words(data, name="said.txt"):
         (tmp_path / name).write_bytes(data.encode() if isinstance(data, str) else data)
-        return read_transcript(tmp_path / name).split()
+        return read_transcript(tmp_path / name).text.split()
 
     need("pysubs2"), need("chardet")
     return words
@@ -118,6 +137,63 @@ def test_webvtt_comments_identifiers_and_inline_timestamps_are_not_speech(read):
     assert read("\n\n".join(["WEBVTT", *cues, "NOTE end"])) == ["a", "b", "c"]
 
 
+@pytest.mark.parametrize("name", OTHERS)
+def test_other_formats_give_their_words_and_no_times(read, name):
+    assert read(OTHERS[name].replace("\n", "\r\n").encode("utf-8-sig"), name) == PLAIN.split()
+
+
+@pytest.mark.parametrize(
+    "times",
+    [
+        "00:00:01 --> 00:00:02",
+        "0:0:1,0-->0:0:2,5",
+        "00:01.000 -> 00:02.500",
+        "00:00:01:000 —> 00:00:02:500",
+        " 00: 00: 01,000 -> 00: 00: 02,500",
+        "-00:00:01,000 --> 00:00:02,5000",
+    ],
+)
+def test_subrip_times_in_any_spelling(read, times):
+    assert read(f"1\n{times}\nat 10:30\n\n2\n{times}\n12\n", "a.srt") == ["at", "10:30", "12"]
+
+
+def subrip(*cues):
+    return "".join(f"{at}\n00:00:{at:02},000 --> 00:00:{at + 1:02},000\n{cue}\n\n" for at, cue in enumerate(cues, 1))
+
+
+@pytest.mark.parametrize(
+    ("cues", "expected"),
+    [
+        (
+            ["so it", "so it\n ", "so it\ngoes on", "goes on", "goes on\ngoes on", "goes on\nthen"],
+            "so it goes on goes on then",
+        ),
+        (
+            ["<u>no</u> way", "no way", "no <u>way</u>", "<u>no</u> way", "no <u>way</u>", "<u>so</u>"],
+            "no way no way so",
+        ),
+        (["<b>a</b> b c", "<b>a b</b> c", "<b>a b c</b>", "<b>d</b> e", "<b>d e</b>"], "a b c d e"),
+        (["one", "one two", "one two three", "four", "four five"], "one two three four five"),
+        (["No!", "No!", "No!"], "No! No! No!"),
+        (["<i>la la</i>", "<i>la la</i>", "<i>la la</i>", "<i>la la love</i>"], "la la la la la la la la love"),
+    ],
+    ids=["roll-up", "highlight", "fill", "paint-on", "said thrice", "chorus"],
+)
+def test_words_that_stay_on_screen_count_once_and_repeated_ones_each_time(read, cues, expected):
+    assert read(subrip(*cues), "a.srt") == expected.split()
+
+
+@pytest.mark.parametrize("form", ["long", "short", "chronological", "binary"])
+def test_each_form_of_text_grid_as_praat_saves_it(form):
+    need("chardet")
+    assert read_transcript(Path(__file__).with_name("praat") / f"{form}.TextGrid").text == 'café "so!" 𠮷 x'
+
+
+def test_a_text_grid_in_latin_1(read):
+    grid = (Path(__file__).with_name("praat") / "long.TextGrid").read_text("utf-16").replace("𠮷", "Grüße")
+    assert read(grid.encode("latin-1"), "a.textgrid") == ["café", '"so!"', "Grüße", "x"]
+
+
 def test_utf_8_that_mixes_scripts_in_a_word(read):
     assert read("iPhoneを") == ["iPhoneを"]
 
@@ -137,10 +213,17 @@ def test_captions_that_roll(read):
     [
         ("a.txt", "déjà vu à".encode()[:-1], "is UTF-8, but damaged or cut off at byte 10"),
         ("a.txt", "cut off".encode("utf-16")[:-1], "is UTF-16, but damaged"),
-        ("a.docx", b"PK\x03\x04\x14\x00\x06\x00\x08\x00[Content_Types].xml", "is not plain text"),
+        ("a.txt", b"PK\x03\x04\x14\x00\x06\x00\x08\x00[Content_Types].xml", "is not plain text"),
         ("a.txt", b"{\\rtf1 hello}", "is not plain text"),
-        ("a.srt", "only words", "starts neither with WEBVTT nor with a cue"),
-        ("a.srt", SRT.replace("00:00:01,000", "00:01"), "is not valid SubRip"),
+        *((f"a.{kind}", "words", f"is a .{kind} file, which is not read") for kind in ("json", "csv", "html", "docx")),
+        ("a.txt", '[{"start": 0.5, "text": "a"}]', "is JSON, which is not read"),
+        ("a", "<!DOCTYPE html><p>a", "is HTML, which is not read"),
+        ("a.ass", ASS.replace("0:00:01.00", "soon"), "is not valid SubStation Alpha"),
+        ("a.lrc", "only words", "has no LRC cue"),
+        ("a.ttml", "<tt", "is not valid TTML"),
+        ("a.TextGrid", "only words", "is not a TextGrid"),
+        ("a.srt", "only words", "has no SubRip cue"),
+        ("a.srt", SRT.replace("00:00:01,000", "one"), "is not valid SubRip"),
         ("a.vtt", VTT.replace("01:00:02.000", "soon"), "is not valid WebVTT"),
         ("a.vtt", VTT.replace("00:01.000 -->", "soon -->"), "is not valid WebVTT"),
         ("a.srt", SRT + "\n3\n00:00:0", "is not valid SubRip"),
@@ -152,6 +235,6 @@ def test_what_is_ambiguous_or_damaged_is_named(read, name, data, message):
 
 
 def test_a_path_is_a_file_and_a_str_is_text(read, tmp_path):
-    assert (read("", "said.srt"), read_transcript("lost.txt")) == ([], "lost.txt")
+    assert (read("", "said.srt"), read_transcript("lost.txt").text) == ([], "lost.txt")
     with pytest.raises(ValueError, match="pass Path"):
         read_transcript(str(tmp_path / "said.srt"))

@@ -11,8 +11,9 @@ from whisper.audio import N_SAMPLES
 
 from ..io.audio import RATE, Audio, as_samples
 from ..io.result import Alignment
-from ..io.text import WordList, split
-from ..io.transcripts import read_transcript
+from ..io.subtitles.layout import is_verse
+from ..io.text import WordList
+from ..io.transcripts import Transcript, read_transcript
 from ..io.word import Word, collapse_unplaced
 from ..models.whisper import library_of, loading
 from .core.char_aligner import CharAligner
@@ -28,7 +29,7 @@ from .longform.windows import split_windows, windows_around
 sys.modules[f"{__name__}.result"] = sys.modules[Alignment.__module__]
 sys.modules[f"{__name__}.word"] = sys.modules[Word.__module__]
 
-Text = str | os.PathLike[str] | None
+Text = str | os.PathLike[str] | Transcript | None
 
 METHODS: dict[str, type[CharAligner | TokenAligner]] = {"workbench": CharAligner, "whisper": TokenAligner}
 _MAX_WORDS_PER_WINDOW = 2000
@@ -46,11 +47,33 @@ def as_whisper(model: nn.Module) -> whisper.Whisper:
 
 
 def prepare(
-    model: whisper.Whisper, audio: Audio, text: Text, language: str | None
-) -> tuple[Tensor, WordList | None, str | None]:
-    """Check the arguments of `align`. Returns the samples, the words if they are given, and the language if known."""
-    language, words = language_code(model, language), None if text is None else split(read_transcript(text))
-    return as_samples(audio), words, language
+    model: whisper.Whisper, audio: Audio, text: Text, language: str | None, rate: int = RATE
+) -> tuple[Tensor, Transcript | None, str | None]:
+    """Check the arguments of `align`. Returns the samples, and the transcript and the language if known."""
+    language, transcript = language_code(model, language), None if text is None else read_transcript(text)
+    return as_samples(audio, rate=rate), transcript, language
+
+
+def spoken_words(transcript: Transcript) -> WordList:
+    found = transcript.subtitles
+    return [word for at, word in enumerate(found.words) if at not in found.silent]
+
+
+def assemble(found: pipeline.Result, transcript: Transcript | None, language: str | None, samples: Tensor) -> Alignment:
+    """Puts the words that `spoken_words` left out back among those that were aligned."""
+    words, aligned = found.words, iter(found.words)
+    if transcript and (silent := transcript.subtitles.silent):
+        blank = Word(text="", start=0, end=0, confidence=0.0, placed=False)
+        every = enumerate(transcript.subtitles.words)
+        words = [
+            replace(blank, text=text, spaced=bool(space)) if at in silent else next(aligned)
+            for at, (space, text) in every
+        ]
+    kept = transcript if transcript and (transcript.format != "txt" or is_verse(transcript.lines)) else None
+    words, seconds = collapse_unplaced(words), len(samples) / RATE
+    return Alignment(
+        words=words, language=language, duration=seconds, untranscribed=found.untranscribed, _transcript=kept
+    )
 
 
 def _align_longform(
@@ -60,15 +83,19 @@ def _align_longform(
     language: str | None,
     bar: bool,
     options: Options,
-) -> tuple[list[Word], str | None]:
+    complete: bool = False,
+) -> tuple[pipeline.Result, str | None]:
     with Recording(model, samples) as recording, Transcriber(model, options) as transcriber:
         windows = split_windows(samples, recording.whole)
         audible = [window for window in windows if not recording.is_silent(window)]
         if not audible and words is None:
-            return [], language
+            return pipeline.Result([]), language
         language = language or recording.language(audible or windows)
         with progress_bar(2 * len(audible), bar and len(windows) > 1) as progress:
-            return pipeline.align(BatchRunner(recording, transcriber, language, progress), windows, words), language
+            runner = BatchRunner(recording, transcriber, language, progress)
+            if words is None:
+                return pipeline.transcribe(runner, windows), language
+            return (pipeline.align_complete if complete else pipeline.align)(runner, windows, words), language
 
 
 def _retime_with_whisper(model: whisper.Whisper, samples: Tensor, ours: list[Word], language: str | None) -> list[Word]:
@@ -91,27 +118,33 @@ def align(
     *,
     language: str | None = None,
     method: str = "workbench",
+    complete: bool = False,
+    rate: int = RATE,
     progress: bool = True,
 ) -> Alignment:
-    """Find when each word of `text` is spoken in `audio`, which is a file or 16 kHz samples, of up to 24 hours.
+    """Find when each word of `text` is spoken in `audio`: a file, or samples at `rate`, of up to 24 hours.
 
     `text` is a str, or the Path of a text or subtitle file; without it, Whisper transcribes. `language` is a code or a
-    name, and is detected if None. `method="whisper"` is Whisper's own method, as a baseline.
+    name, and is detected if None. `method="whisper"` is Whisper's own method, as a baseline. `complete` says that the
+    text is all that is said, in order, and then every word is placed.
     """
     if not isinstance(method, str) or method not in METHODS:
         raise ValueError(f"method must be one of {list(METHODS)}, got {method!r}")
-    samples, word_list, language = prepare(model := as_whisper(model), audio, text, language)
-    if word_list == []:
-        words: list[Word] = []
-    elif method == "whisper" and word_list and len(word_list) <= _MAX_WORDS_PER_WINDOW and len(samples) <= N_SAMPLES:
-        aligner = TokenAligner(model, samples, word_list, language)
-        words, language = aligner.stages().words, aligner.language
+    if complete and (text is None or method == "whisper"):
+        raise ValueError("complete=True needs a text, and the method 'workbench'")
+    samples, transcript, language = prepare(model := as_whisper(model), audio, text, language, rate)
+    words = spoken_words(transcript) if transcript else None
+    if words == []:
+        found = pipeline.Result([])
+    elif method == "whisper" and words and len(words) <= _MAX_WORDS_PER_WINDOW and len(samples) <= N_SAMPLES:
+        aligner = TokenAligner(model, samples, words, language)
+        found, language = pipeline.Result(aligner.stages().words), aligner.language
     else:
-        words, language = _align_longform(
-            model, samples, word_list, language, progress, Options(rough=text is not None)
-        )
-        words = _retime_with_whisper(model, samples, words, language) if method == "whisper" else words
-    return Alignment(words=words, language=language, duration=len(samples) / RATE)
+        options = Options(rough=text is not None)
+        found, language = _align_longform(model, samples, words, language, progress, options, complete)
+        if method == "whisper":
+            found = found._replace(words=_retime_with_whisper(model, samples, found.words, language))
+    return assemble(found, transcript, language, samples)
 
 
 @torch.no_grad()
@@ -122,13 +155,14 @@ def transcribe(
     language: str | None = None,
     beam_size: int = 1,
     prompt: str | None = None,
+    rate: int = RATE,
     progress: bool = True,
 ) -> Alignment:
-    """The words of `audio`, which is a file or 16 kHz samples of up to 24 hours, with their times. `.text` joins them.
+    """The words of `audio`, a file or samples at `rate`, of up to 24 hours, with their times. `.text` joins them.
 
     `prompt` is given to Whisper before every window, for the spelling of names, say.
     """
     options = Options.checked(beam_size, prompt)
-    samples, _, language = prepare(model := as_whisper(model), audio, None, language)
-    words, language = _align_longform(model, samples, None, language, progress, options)
-    return Alignment(words=words, language=language, duration=len(samples) / RATE)
+    samples, _, language = prepare(model := as_whisper(model), audio, None, language, rate)
+    found, language = _align_longform(model, samples, None, language, progress, options)
+    return assemble(found, None, language, samples)

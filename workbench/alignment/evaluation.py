@@ -8,14 +8,13 @@ from typing import NamedTuple
 import numpy as np
 import regex
 
-from .. import runtime
+from ..io import textgrid
 from ..io.audio import RATE, SUFFIXES
 from ..io.text import split
-from ..io.transcripts import read_transcript
+from ..io.transcripts import decode, read_bytes, read_transcript
 
 LIMITS = (20, 50, 100)  # ms
 _LABELS = (".wrd", ".textgrid")
-_NOT_A_WORD = regex.compile(r"(?i)sil|sp|spn|pau|h#|<.*>|\[.*\]|\(.*\)|\{.*\}|[^\p{L}\p{N}]*")
 
 
 class Label(NamedTuple):
@@ -32,7 +31,7 @@ class Clip(NamedTuple):
 
 def _from_timit(path: Path) -> list[Label]:
     labels = []
-    for number, line in enumerate(read_transcript(path).splitlines(), 1):
+    for number, line in enumerate(decode(read_bytes(path), path.name).lstrip("\ufeff").splitlines(), 1):
         if found := regex.fullmatch(r"\s*([0-9]+)\s+([0-9]+)(?:\s+(.*?))?\s*", line):
             labels.append(Label(int(found[1]) / RATE, int(found[2]) / RATE, found[3] or ""))
         elif line.strip():
@@ -41,17 +40,9 @@ def _from_timit(path: Path) -> list[Label]:
 
 
 def _from_praat(path: Path) -> list[Label]:
-    from praatio import textgrid
-
-    try:
-        grid = textgrid.openTextgrid(str(path), False, reportingMode="silence", duplicateNamesMode="rename")
-    except Exception as error:  # praatio raises arbitrary exceptions on a damaged file
-        raise ValueError(f"{path.name} is not a TextGrid ({runtime.describe(error)})") from error
-    tiers = [tier for tier in grid.tiers if isinstance(tier, textgrid.IntervalTier)]
-    named = [tier for tier in tiers if regex.search(r"(?i)words?$|^ORT", tier.name)] or tiers
-    if len(named) != 1:
-        raise ValueError(f"{path.name} needs one interval tier named 'words', and has {list(grid.tierNames)}")
-    return [Label(*entry) for entry in named[0].entries]
+    data = read_bytes(path)
+    content = data if data.startswith(textgrid.BINARY) else decode(data, path.name)
+    return [Label(start, end, text) for text, start, end in textgrid.read_words(content, path.name)]
 
 
 def _normalise(text: str) -> str:
@@ -61,7 +52,7 @@ def _normalise(text: str) -> str:
 def _clip_text(labels: Sequence[Label], transcript: Path | None) -> str:
     """The transcript, for its punctuation, if its words match the labels; or else the labels."""
     if transcript:
-        text = regex.sub(r"^[0-9]+ [0-9]+ ", "", read_transcript(transcript))  # TIMIT's starts with two numbers
+        text = regex.sub(r"^[0-9]+ [0-9]+ ", "", read_transcript(transcript).text)  # TIMIT's starts with two numbers
         for candidate in (text, regex.sub(r"\p{Pd}", " ", text)):
             if [_normalise(word) for _, word in split(candidate)] == [_normalise(label.word) for label in labels]:
                 return candidate
@@ -80,7 +71,7 @@ def clip_of(path: Path) -> Clip:
     if not (audio := next((beside[suffix] for suffix in SUFFIXES if suffix in beside), None)):
         raise ValueError(f"there is no {path.stem}.wav, or other audio of that name")
     labels = (_from_timit if path.suffix.lower() == ".wrd" else _from_praat)(path)
-    labels = [label for label in labels if not _NOT_A_WORD.fullmatch(label.word.strip())]
+    labels = [label for label in labels if not textgrid.NOT_A_WORD.fullmatch(label.word.strip())]
     return Clip(audio, labels, _clip_text(labels, beside.get(".txt")))
 
 

@@ -124,7 +124,9 @@ def read_versioned(path: Path, format: str, version: int, kind: str) -> dict[str
     if not isinstance(found, dict) or found.get("format") != format:
         raise ValueError(f"{path} is not {kind}")
     if found.get("version") != version:
-        raise ValueError(f"{path} has format version {found.get('version')}, and this workbench reads {version}")
+        raise ValueError(
+            f"{path} has format version {found.get('version')!r}, and this workbench reads the number {version}"
+        )
     return found
 
 

@@ -61,11 +61,15 @@ def _parser() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.ArgumentPa
     _add_whisper(evaluate)
 
     align = command("align", "time the words of a recording, or of every recording in a folder tree")
-    align.add_argument("path", type=Path, help="NAME.txt, .srt or .vtt is NAME's transcript; without one, Whisper's")
+    align.add_argument("path", type=Path, help="NAME.txt, .srt or the like is NAME's text; without one, Whisper's")
     align.add_argument("--text", type=Path, metavar="FILE", help="the transcript of a single recording")
     align.add_argument("--output", type=Path, metavar="FOLDER", help="for NAME.aligned.json (default: beside NAME)")
-    kinds = "any of json, srt, vtt, TextGrid and csv, with commas (default: json)"
+    kinds = f"any of {', '.join(align_command.FORMATS)}, with commas (default: json)"
     align.add_argument("--format", type=align_command.formats, default="json", metavar="FORMATS", help=kinds)
+    align.add_argument("--complete", action="store_true", help="each text is all that is said: place every word")
+    align.add_argument("--rewrap", action="store_true", help="make new cues, and do not keep the transcript's own")
+    align.add_argument("--min-seconds", type=float, default=1, metavar="S", help="of a clip (default: 1)")
+    align.add_argument("--max-seconds", type=float, default=15, metavar="S", help="of a clip (default: 15)")
     align.add_argument("--overwrite", action="store_true", help="replace earlier results, which are else skipped")
     align.add_argument("--ray", metavar="ADDRESS", help="work on the Ray cluster at HOST:PORT, or auto")
     beams = "for recordings with no transcript: 1 to 16 (default: 1, and 5 in a second try)"

@@ -2,13 +2,15 @@
 
 import argparse
 import contextlib
+import math
 import sys
 from collections.abc import Sequence
 from typing import Any
 
 from .errors import CommandError
 
-_FORMATS = {name.lower(): name for name in ("json", "srt", "vtt", "TextGrid", "csv")}
+FORMATS = ("json", "srt", "vtt", "TextGrid", "csv", "ass", "lrc", "sbv", "ctm", "txt", "clips")
+_FORMATS = {name.lower(): name for name in FORMATS}
 
 
 def _load_model(arguments: argparse.Namespace, device: str | None) -> tuple[Any, str | None]:
@@ -28,7 +30,7 @@ def formats(names: str) -> list[str]:
     return list(dict.fromkeys(_FORMATS[name.strip(" .").lower()] for name in names.split(",")))
 
 
-def _run_jobs(arguments: argparse.Namespace, jobs: Sequence[Any]) -> list[str]:
+def _run_jobs(arguments: argparse.Namespace, jobs: Sequence[Any], settings: Any) -> list[str]:
     """Returns the failures."""
     from tqdm import tqdm
 
@@ -37,12 +39,12 @@ def _run_jobs(arguments: argparse.Namespace, jobs: Sequence[Any]) -> list[str]:
     failures = []
     with ray_cluster.connected(arguments.ray) if arguments.ray else contextlib.nullcontext():
         model, language = _load_model(arguments, "cpu" if arguments.ray else arguments.device)
-        options = folder_jobs.Options(language, arguments.beam_size, arguments.prompt)
+        options = settings.options._replace(language=language)
         if arguments.ray:
             outcomes = ray_cluster.outcomes(model, jobs, options, arguments.device)
         else:
             outcomes = ((job, folder_jobs.run_job(model, job, options)) for job in jobs)
-        saved = folder_jobs.save_results(outcomes, arguments.overwrite)
+        saved = folder_jobs.save_results(outcomes, settings)
         for job, outcome in tqdm(saved, total=len(jobs), unit="file", leave=False, disable=len(jobs) < 2 or None):
             if isinstance(outcome, str):
                 failures.append(outcome)
@@ -52,7 +54,7 @@ def _run_jobs(arguments: argparse.Namespace, jobs: Sequence[Any]) -> list[str]:
     return failures
 
 
-def align(arguments: argparse.Namespace) -> None:
+def _check(arguments: argparse.Namespace) -> None:
     path, output = arguments.path, arguments.output
     if not path.exists() or (arguments.text and not arguments.text.is_file()):
         raise CommandError(f"there is no file {arguments.text if path.exists() else f'or folder {path}'}")
@@ -62,17 +64,38 @@ def align(arguments: argparse.Namespace) -> None:
         raise CommandError("--beam-size and --prompt are for transcribing, and --text gives the words already")
     if output and not output.is_dir() and (output.exists() or output.suffix[1:].lower() in _FORMATS):
         raise CommandError(f"--output names a folder, not the file {output}; --format chooses the kind of result")
+    if "clips" in arguments.format and not output:
+        raise CommandError("--format clips needs --output, the folder for the data set")
+    if not 0 <= arguments.min_seconds < arguments.max_seconds < math.inf:
+        raise CommandError("--min-seconds must be from 0 up, and less than --max-seconds")
 
-    from . import folder_jobs
 
-    jobs, failures = folder_jobs.find(path, output, arguments.format)
+def align(arguments: argparse.Namespace) -> None:
+    try:
+        _check(arguments)
+    except OSError as error:  # it lies in a folder that cannot be entered
+        raise CommandError(str(error)) from error
+
+    from whisper.tokenizer import TO_LANGUAGE_CODE
+
+    from . import data_set, discovery, folder_jobs
+
+    path, output, makes_clips = arguments.path, arguments.output, "clips" in arguments.format
+    if makes_clips and (foreign := data_set.foreign_file(output)):
+        raise CommandError(f"{foreign} is not one that workbench wrote, and would be replaced; choose another --output")
+    language = arguments.language and TO_LANGUAGE_CODE.get(arguments.language.lower(), arguments.language.lower())
+    options = folder_jobs.Options(language, arguments.beam_size, arguments.prompt, arguments.complete)
+    lengths = arguments.min_seconds, arguments.max_seconds
+    settings = folder_jobs.Settings(arguments.model, options, arguments.rewrap, lengths)
+    jobs, failures = discovery.find(path, output, arguments.format, language)
     if not jobs and not failures:
         raise CommandError(f"{path} holds no recording")
     jobs = [job._replace(transcript=arguments.text or job.transcript) for job in jobs]
-    left, clashes = folder_jobs.pending(jobs, arguments.overwrite)
+    left, clashes, notes = folder_jobs.pending(jobs, settings, arguments.overwrite)
+    print(*(f"{note}\n" for note in notes), sep="", end="")
     folder_jobs.remove_partial_files(jobs)
     try:
-        failed = _run_jobs(arguments, left) if left else []
+        failed = _run_jobs(arguments, left, settings) if left else []
     except ConnectionError as error:
         raise CommandError(str(error)) from error
     except KeyboardInterrupt:
@@ -80,6 +103,11 @@ def align(arguments: argparse.Namespace) -> None:
         raise
     failures, skipped = failures + clashes + failed, len(jobs) - len(left) - len(clashes)
     before = f", {skipped} done before (--overwrite does them again)" if skipped else ""
+    if makes_clips and len(clashes) + len(failed) < len(jobs):
+        try:
+            print(data_set.write_manifest(output))
+        except (OSError, ValueError) as error:
+            failures.append(str(error))
     print(f"{len(left) - len(failed)} aligned, {len(failures)} failed{before}", flush=True)
     if failures:
         raise CommandError("\nworkbench: ".join(failures))

@@ -1,89 +1,98 @@
 """Aligns the recordings of a folder tree. The results on disk are the only record of what is done."""
 
 import os
-import re
 import shutil
+import tempfile
+import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import whisper
 
 from .. import runtime
 from ..alignment import align, transcribe
 from ..io import atomic, transcripts
-from ..io.audio import SUFFIXES, as_samples, decode, open_local_file
+from ..io.audio import as_samples, decode, open_local_file
 from ..io.result import Alignment
+from ..io.subtitles.syntax import SYNTAXES
+from . import data_set, provenance
+from .discovery import Job
+from .provenance import State
 
-_RESULT_TAG = ".aligned"  # in a result's name, so that talk.srt is never both a transcript and a result
+_MIN_MATCH, _MATCHED = 0.2, 0.2  # the share of the text or of the speech that must match, and with what confidence
 
 
 class Options(NamedTuple):
-    """Those of `transcribe`. Only the language matters for a recording that has a transcript."""
+    """Those of `align` and `transcribe`."""
 
     language: str | None = None
     beam_size: int = 1
     prompt: str | None = None
+    complete: bool = False
 
 
-class Job(NamedTuple):
-    audio: Path
-    transcript: Path | None
-    targets: list[Path]
+class Settings(NamedTuple):
+    """All that a result depends on, besides its inputs."""
+
+    model: str
+    options: Options
+    rewrap: bool
+    clip_seconds: tuple[float, float]
+
+    def of(self, job: Job, target: Path) -> dict[str, Any]:
+        """Those that matter to one result."""
+        language, beam_size, prompt, complete = self.options
+        found: dict[str, Any] = {"model": self.model, "language": language}
+        found |= {"complete": complete} if job.transcript else {"beam_size": beam_size, "prompt": prompt}
+        found |= {"rewrap": self.rewrap} if target.suffix[1:] in SYNTAXES else {}
+        return found | ({"seconds": list(self.clip_seconds)} if target.name.endswith(data_set.SUFFIX) else {})
 
 
 Outcome = tuple[Job, Alignment | str]  # or why it failed, in a line that names the file
 
 
-def _files_by_stem(folder: Path) -> dict[str, list[Path]]:
-    """Groups files by name without the extension. Hidden files, such as macOS's ._ files, are skipped."""
-    named: dict[str, list[Path]] = {}
-    for path in sorted(folder.iterdir()):
-        if not path.name.startswith(".") and not path.is_dir():
-            named.setdefault(path.stem, []).append(path)
-    tagged: dict[str, list[Path]] = {}  # talk.en.srt is talk.mp4's transcript, if it is the only candidate
-    for stem, paths in named.items():
-        if (found := re.fullmatch(r"(.+)\.[a-z]{2}(-\w+)?", stem)) and found[1] in named:
-            tagged.setdefault(found[1], []).extend(path for path in paths if path.suffix.lower() in (".srt", ".vtt"))
-    for stem, paths in tagged.items():
-        if len(paths) == 1 and not any(path.suffix.lower() in transcripts.SUFFIXES for path in named[stem]):
-            named[stem] += paths
-    return named
+def _why_unwritable(folder: Path) -> str:
+    """Only writing tells: permissions say nothing of a read-only disk or a network share."""
+    try:
+        with tempfile.TemporaryFile(dir=next(each for each in (folder, *folder.parents) if os.path.lexists(each))):
+            return ""
+    except OSError as error:
+        return f"{folder} cannot be written ({error.strerror})"
 
 
-def _job(audio: Path, siblings: Sequence[Path], folder: Path, formats: Sequence[str]) -> Job:
-    by_suffix = {path.suffix.lower(): path for path in siblings if path != audio}
-    transcript = next((by_suffix[suffix] for suffix in transcripts.SUFFIXES if suffix in by_suffix), None)
-    stem = audio.name if by_suffix.keys() & set(SUFFIXES) else audio.stem  # talk.wav beside talk.mp3
-    return Job(audio, transcript, [folder / f"{stem}{_RESULT_TAG}.{name}" for name in formats])
+def _targets_to_make(job: Job, settings: Settings, notes: list[str]) -> list[Path]:
+    targets = []
+    for target in job.targets:
+        state = provenance.state(job, target, settings.of(job, target)) if target.exists() else None
+        if state in (State.EDITED, State.OTHER_RECORDING):
+            raise ValueError(f"{target} {state.value}; --overwrite replaces it, and --output chooses another folder")
+        if state in (State.STALE, State.OTHER_OPTIONS):
+            notes.append(f"{target} {state.value}, and is {'made again' if state is State.STALE else 'kept'}")
+        targets += [target] * (state in (None, State.STALE))
+    return targets
 
 
-def find(path: Path, output: Path | None, formats: Sequence[str]) -> tuple[list[Job], list[str]]:
-    """Returns a job for each recording, and errors for unreadable folders. `output` mirrors the tree under `path`."""
-    if not path.is_dir():
-        return [_job(path, _files_by_stem(path.parent).get(path.stem, []), output or path.parent, formats)], []
-    jobs, failures = [], list[str]()
-    for name, inner, _ in os.walk(path, onerror=lambda error: failures.append(str(error))):
-        inner[:] = sorted(each for each in inner if not each.startswith("."))
-        folder = (output or path) / Path(name).relative_to(path)
-        for siblings in _files_by_stem(Path(name)).values():
-            jobs += [_job(each, siblings, folder, formats) for each in siblings if each.suffix.lower() in SUFFIXES]
-    return jobs, failures
-
-
-def pending(jobs: Sequence[Job], overwrite: bool) -> tuple[list[Job], list[str]]:
-    """The jobs that still lack results, and errors for those that would overwrite an input or another result."""
+def pending(jobs: Sequence[Job], settings: Settings, overwrite: bool) -> tuple[list[Job], list[str], list[str]]:
+    """The jobs whose results are missing or stale; errors for those that cannot be saved; and notes on old results."""
     inputs = {os.path.realpath(path) for job in jobs for path in (job.audio, job.transcript) if path}
     wanted = Counter(os.path.realpath(target) for job in jobs for target in job.targets)
-    left, failures = [], []
+    left, failures, notes, unwritable = [], [], list[str](), dict[Path, str]()
     for job in jobs:
-        places = {target: os.path.realpath(target) for target in job.targets}
-        if clash := next((target for target, place in places.items() if place in inputs or wanted[place] > 1), None):
-            failures.append(f"{job.audio}: its result would overwrite {clash}, which is an input or another's result")
-        elif targets := [target for target in job.targets if overwrite or not os.path.lexists(target)]:
-            left.append(job._replace(targets=targets))
-    return left, failures
+        try:
+            for target in job.targets:
+                if (place := os.path.realpath(target)) in inputs or wanted[place] > 1:
+                    raise ValueError(f"its result would overwrite {target}, which is an input or another's result")
+            if targets := job.targets if overwrite else _targets_to_make(job, settings, notes):
+                if (folder := targets[0].parent) not in unwritable:
+                    unwritable[folder] = _why_unwritable(folder)
+                if unwritable[folder]:
+                    raise ValueError(unwritable[folder])
+                left.append(job._replace(targets=targets))
+        except (OSError, ValueError) as error:
+            failures.append(describe_failure(job.audio, error))
+    return left, failures, notes
 
 
 def describe_failure(audio: Path | str, error: BaseException) -> str:
@@ -96,18 +105,31 @@ def transcript_bytes(job: Job) -> tuple[str, bytes] | None:
     return (str(job.transcript), transcripts.read_bytes(job.transcript)) if job.transcript else None
 
 
+def _matches(alignment: Alignment) -> bool:
+    """A whole book may go with one chapter's recording, and one sentence with an hour's. So either share suffices."""
+    placed = [word for word in alignment.words if word.placed]
+    found = [word for word in placed if word.confidence >= _MATCHED]
+    seconds, speech = (sum(word.end - word.start for word in part) for part in (found, placed))
+    speech += sum(end - start for _, start, end in alignment.untranscribed)
+    return bool(found) and max(len(found) / len(alignment.words), seconds / max(speech, 1e-9)) >= _MIN_MATCH
+
+
 def align_file(
     model: whisper.Whisper, name: str, file: BinaryIO, transcript: tuple[str, bytes] | None, options: Options,
     progress: bool,
 ) -> Alignment:  # fmt: skip
     """It opens no files, so it can run on a cluster worker that does not have them."""
-    text = None
-    if transcript and not (text := transcripts.parse(transcript[1], transcript[0])).strip():
+    text = transcript and transcripts.parse(transcript[1], transcript[0])
+    if transcript and text and not text.text:
         raise ValueError(f"its transcript {transcript[0]} is empty; delete that to have Whisper transcribe")
-    samples = as_samples(decode(file, name), name)
-    if text is None:
-        return transcribe(model, samples, **options._asdict(), progress=progress)
-    return align(model, samples, text, language=options.language, progress=progress)
+    samples, (language, beam_size, prompt, complete) = as_samples(decode(file, name)[0], name), options
+    if not (transcript and text):
+        return transcribe(model, samples, language=language, beam_size=beam_size, prompt=prompt, progress=progress)
+    found = align(model, samples, text, language=language, complete=complete, progress=progress)
+    if not complete and not _matches(found):
+        heard = "".join(f"; Whisper hears {stretch.text[:60]!r}" for stretch in found.untranscribed[:1])
+        raise ValueError(f"its transcript {transcript[0]} is not what is said in it{heard}")
+    return found
 
 
 def run_job(model: whisper.Whisper, job: Job, options: Options) -> Alignment | str:
@@ -118,23 +140,39 @@ def run_job(model: whisper.Whisper, job: Job, options: Options) -> Alignment | s
         return describe_failure(job.audio, error)
 
 
-def save_results(outcomes: Iterable[Outcome], overwrite: bool) -> Iterator[Outcome]:
+def _save(job: Job, alignment: Alignment, settings: Settings, started: int) -> None:
+    made_from = provenance.inputs(job, started)
+    for target in job.targets:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with atomic.atomic_write(target) as partial:
+            if target.name.endswith(data_set.SUFFIX):
+                data_set.write_clips(partial, job.audio, alignment, settings.clip_seconds)
+            else:
+                alignment.save(partial, rewrap=settings.rewrap)
+            provenance.record(target, partial, made_from, settings.of(job, target))
+
+
+def save_results(outcomes: Iterable[Outcome], settings: Settings) -> Iterator[Outcome]:
     """Write each result as it comes. Only this process writes, so a worker that dies leaves nothing."""
+    started = time.time_ns()
     for job, outcome in outcomes:
         try:
             if isinstance(outcome, Alignment):
-                for target in job.targets:
-                    target.parent.mkdir(parents=True, exist_ok=True)
-                    if overwrite or not os.path.lexists(target):
-                        outcome.save(target)
-        except (OSError, ValueError) as error:
+                _save(job, outcome, settings, started)
+        except (OSError, ValueError, MemoryError) as error:
             outcome = describe_failure(job.audio, error)
         yield job, outcome
 
 
 def summary(job: Job, alignment: Alignment) -> str:
-    lost = sum(not word.placed for word in alignment.words)
+    lost, lacking = sum(not word.placed for word in alignment.words), alignment.untranscribed
     source = f"of {job.transcript.name}, {lost} not placed" if job.transcript else "transcribed"
+    source += f" ({job.passed_over})" if job.passed_over and not job.transcript else ""
+    if lacking:
+        seconds = sum(stretch.end - stretch.start for stretch in lacking)
+        source += (
+            f", {seconds:.1f} s of untranscribed speech (first at {lacking[0].start:.1f} s: {lacking[0].text[:40]!r})"
+        )
     return f"{job.audio}: {len(alignment.words)} words {source} -> {', '.join(map(str, job.targets))}"
 
 

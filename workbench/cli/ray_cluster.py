@@ -15,7 +15,8 @@ import whisper
 from .. import runtime
 from ..io.audio import open_local_file
 from ..io.result import Alignment
-from .folder_jobs import Job, Options, Outcome, align_file, describe_failure, transcript_bytes
+from .discovery import Job
+from .folder_jobs import Options, Outcome, align_file, describe_failure, transcript_bytes
 
 _MAX_THREADS = 4  # a worker gains little from more, so a large machine gets several
 _RETRIES = 3

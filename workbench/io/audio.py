@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Iterator
 from numbers import Integral
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, overload
 
 import numpy as np
 import torch
@@ -22,7 +22,8 @@ SUFFIXES = (  # the files in a folder that count as recordings
     *(".wav", ".flac", ".aif", ".aiff", ".sph", ".mp3", ".ogg", ".oga", ".opus", ".m4a", ".m4b", ".aac", ".wma"),
     *(".mp4", ".webm", ".mkv", ".mov"),
 )
-_MAX_HOURS = 24
+_MAX_HOURS, _MAX_RATE = 24, 1_536_000
+_INVERTED = 0.25  # channels cancel if their mean has under this share of the power that it could have
 _JITTER = 0.03  # seconds by which a timestamp may disagree with the sample count
 _RESTART = 1.0  # timestamps that jump back by more seconds have restarted, as in concatenated files
 _TRUNCATION_TOLERANCE = 0.2  # seconds by which a file may fall short of its declared duration
@@ -31,7 +32,15 @@ _EXACT_DURATION_FORMATS = {"aiff", "flac", "mov", "nistsphere"}
 
 def check_length(name: str, seconds: float) -> None:
     if seconds > _MAX_HOURS * 3600:
-        raise ValueError(f"{name} lasts {seconds / 3600:.4g} hours, and the limit is {_MAX_HOURS}; cut it into parts")
+        hours, rest = divmod(math.ceil(seconds), 3600)
+        length = f"{hours} hours" + f" and {rest} s" * bool(rest)
+        raise ValueError(f"{name} lasts {length}, and the limit is {_MAX_HOURS} hours; cut it into parts")
+
+
+def _check_rate(rate: int) -> int:
+    if isinstance(rate, bool) or not isinstance(rate, Integral) or not 0 < rate <= _MAX_RATE:
+        raise ValueError(f"rate must be a positive whole number of samples a second, up to {_MAX_RATE}, got {rate!r}")
+    return int(rate)
 
 
 class _Track:
@@ -51,7 +60,10 @@ class _Track:
         # Other formats only estimate their duration.
         if self._exact or kind in ("wav", "ogg", "matroska") or (kind == "mp3" and self._origin > 0):
             check_length(name, self._duration)
-        self._reached, self.damaged = 0.0, 0
+        self._reached, self.damaged, self.rate = 0.0, 0, self._stream.codec_context.sample_rate
+        # FFmpeg skips a damaged part of these without an error. They cannot have holes, so a hole is the sign of it.
+        self._gapless = kind in ("flac", "ogg")
+        self._stream.codec_context.options = {"err_detect": "crccheck+explode"} if kind == "flac" else {}
 
     def _frames(self) -> Iterator[Any]:
         import av
@@ -75,22 +87,48 @@ class _Track:
         origin, run_start, clock = self._origin, 0.0, 0.0
         for frame in self._frames():
             drift = 0 if frame.time is None else frame.time - origin - clock
-            jitter = max(_JITTER, 2048 / frame.sample_rate * (self._stream.codec_context.name == "vorbis"))
+            jitter = max(
+                0.001 if self._stream.codec_context.name == "flac" else _JITTER,
+                2048 / frame.sample_rate * (self._stream.codec_context.name == "vorbis"),
+            )
             if drift < -_RESTART:
                 origin += drift
             elif drift < -max(jitter, frame.samples / frame.sample_rate):
                 continue
             elif drift > jitter:
                 run_start = clock = clock + drift
+                self.damaged += self._gapless
             check_length(self._name, clock := clock + frame.samples / frame.sample_rate)
             yield run_start, frame
+        self.damaged += self._gapless and self._exact and clock < self._duration - 0.001 and not self.damaged
         if self._exact and self._reached < self._duration - _TRUNCATION_TOLERANCE:
             raise ValueError(
                 f"{self._name} is cut off: it ends after {self._reached:.1f} of its {self._duration:.1f} s"
             )
 
 
-def _append(samples: bytearray, track: _Track, rate: int) -> None:
+class _Mixer:
+    """Averages channels, and notices whether some cancel the others, as after a cable was wired the wrong way round."""
+
+    def __init__(self, signs: dict[int, np.ndarray]) -> None:
+        self._signs, self._products = signs, dict[int, np.ndarray]()  # both by the number of channels
+
+    def __call__(self, frames: np.ndarray) -> np.ndarray:
+        if (count := frames.shape[1]) == 1:
+            return np.ascontiguousarray(frames[:, 0])
+        self._products[count] = self._products.get(count, np.float64(0)) + frames.T @ frames
+        return np.mean(frames * self._signs[count] if count in self._signs else frames, axis=1)
+
+    def better_signs(self) -> dict[int, np.ndarray]:
+        found = {}
+        for count, products in self._products.items():
+            signs = np.where(products[products.diagonal().argmax()] < 0, -1, 1).astype(np.float32)
+            if products.sum() < _INVERTED * (signs @ products @ signs):
+                found[count] = signs * signs[0]
+        return found
+
+
+def _append(samples: bytearray, track: _Track, rate: int, mix: _Mixer) -> None:
     import av
 
     def kind(timed_frames: tuple[float, Any]) -> tuple[float, str, str, int]:
@@ -102,11 +140,11 @@ def _append(samples: bytearray, track: _Track, rate: int) -> None:
         resampler = av.AudioResampler("flt", rate=rate)  # one per run, because the format may change mid-stream
         for _, frame in itertools.chain(run, [(run_start, None)]):  # None flushes it
             for piece in resampler.resample(frame):
-                samples += piece.to_ndarray().reshape(piece.samples, -1).mean(axis=1).data
+                samples += mix(piece.to_ndarray().reshape(piece.samples, -1)).data
 
 
-def decode(file: BinaryIO, name: str, rate: int = RATE) -> np.ndarray:
-    """`name` is for messages."""
+def _decode(file: BinaryIO, name: str, rate: int | None, mix: _Mixer) -> tuple[np.ndarray, int, int]:
+    """Returns the samples, their rate, and the number of damaged packets."""
     import av
 
     if not file.seek(0, os.SEEK_END):
@@ -123,16 +161,27 @@ def decode(file: BinaryIO, name: str, rate: int = RATE) -> np.ndarray:
             part = io.BytesIO(file.read(stop - start)) if chain else file
             # With an open file and no protocols, FFmpeg cannot treat the name as a URL, or follow a playlist.
             with av.open(part, "r", options={"protocol_whitelist": "none"}, **lenient) as container:
-                _append(samples, track := _Track(container, name), rate)
+                track = _Track(container, name)
+                _append(samples, track, rate := rate or track.rate or RATE, mix)
             damaged += track.damaged
             check_length(name, len(samples) / 4 / rate)
     except (av.FFmpegError, OSError) as error:
         raise ValueError(f"{name} cannot be read as audio ({error.strerror}); it may be cut off or damaged") from error
-    if not samples:
+    if not samples or not rate:
         raise ValueError(f"{name} cannot be read as audio (it holds no samples)")
+    return np.frombuffer(samples, np.float32), rate, damaged + containers.damaged_ogg_pages(file) * (not damaged)
+
+
+def decode(file: BinaryIO, name: str, rate: int | None = RATE) -> tuple[np.ndarray, int]:
+    """Returns the samples and their rate, which is the file's own if `rate` is None. `name` is for messages."""
+    samples, rate, damaged = _decode(file, name, rate, mix := _Mixer({}))
+    if signs := mix.better_signs():
+        warnings.warn(f"workbench: the channels of {name} cancel, so the inverted ones are flipped", RuntimeWarning, 3)
+        del samples
+        samples, _, _ = _decode(file, name, rate, _Mixer(signs))
     if damaged:
         warnings.warn(f"workbench: {name} has {damaged} damaged packets, which are skipped", RuntimeWarning, 3)
-    return np.frombuffer(samples, np.float32)
+    return samples, rate
 
 
 @contextlib.contextmanager
@@ -147,34 +196,39 @@ def open_local_file(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
         yield file
 
 
-def load_audio(path: str | os.PathLike[str], rate: int = RATE) -> np.ndarray:
+@overload
+def load_audio(path: str | os.PathLike[str], rate: int = RATE) -> np.ndarray: ...
+@overload
+def load_audio(path: str | os.PathLike[str], rate: None) -> tuple[np.ndarray, int]: ...
+def load_audio(path: str | os.PathLike[str], rate: int | None = RATE) -> np.ndarray | tuple[np.ndarray, int]:
     """The sound of a local file as float32 samples at `rate`, with its channels averaged.
 
     Sample n is what a player plays at n / rate: a late start, or a hole in the timestamps, is silence.
+    With `rate=None` it keeps the file's own rate, and returns (samples, rate).
     """
-    if isinstance(rate, bool) or not isinstance(rate, Integral) or rate <= 0:
-        raise ValueError(f"rate must be a positive whole number of samples a second, got {rate!r}")
     with open_local_file(path) as file:
-        return decode(file, os.fspath(path), int(rate))
+        found = decode(file, os.fspath(path), None if rate is None else _check_rate(rate))
+    return found if rate is None else found[0]
 
 
 Audio = str | os.PathLike[str] | np.ndarray | Tensor
 MIN_SECONDS = 0.1
 
 
-def as_samples(audio: Audio, name: str = "audio") -> Tensor:
-    """Validate `audio` (a path or samples), and return float32 samples on the CPU, without a copy if possible."""
-    if isinstance(audio, str | os.PathLike):
-        name, audio = os.fspath(audio), load_audio(audio)
+def as_samples(audio: Audio, name: str = "audio", rate: int = RATE) -> Tensor:
+    """Validate a path, or samples at `rate`. Returns float32 samples at 16 kHz on the CPU, with no copy if possible."""
+    rate = _check_rate(rate)
+    if isinstance(audio, str | os.PathLike):  # a file states its own rate
+        name, audio, rate = os.fspath(audio), load_audio(audio), RATE
     floats = isinstance(audio, Tensor) and audio.is_floating_point()
     if not floats and not (isinstance(audio, np.ndarray) and audio.dtype.kind == "f"):
         found = getattr(audio, "dtype", type(audio).__name__)
         raise TypeError(f"audio must be a path, or an array of floats between -1 and 1, got {found}")
     if audio.ndim != 1:
         raise ValueError(f"audio must be one channel of shape [samples], got {list(audio.shape)}")
-    check_length(name, seconds := len(audio) / RATE)
+    check_length(name, seconds := len(audio) / rate)
     if seconds < MIN_SECONDS:
-        raise ValueError(f"{name} lasts {1000 * seconds:.0f} ms, which is too short for a word")
+        raise ValueError(f"{name} lasts {1000 * len(audio) // rate} ms, which is too short for a word")
     if isinstance(audio, np.ndarray):
         with warnings.catch_warnings(action="ignore"):  # torch warns about read-only arrays, such as memory-mapped ones
             audio = torch.from_numpy(np.ascontiguousarray(audio, np.float32))
@@ -183,4 +237,8 @@ def as_samples(audio: Audio, name: str = "audio") -> Tensor:
         raise ValueError(f"{name} holds NaN or infinity")
     if peak > 100:
         raise ValueError(f"{name} reaches {peak:.5g}, and must be between -1 and 1; divide 16-bit samples by 32768")
+    if rate != RATE:
+        from scipy.signal import resample_poly
+
+        samples = torch.from_numpy(resample_poly(samples.numpy(), RATE, rate)[: len(samples) * RATE // rate]).float()
     return samples

@@ -1,13 +1,16 @@
-"""Reads container headers for two things that FFmpeg does not report, and that would silently shift or lose word times.
+"""Reads containers for three things that FFmpeg does not report, and that would silently shift or lose word times.
 
 One is truncation: for WAV and Ogg, FFmpeg reports whatever length it finds, and for MP3 and Matroska it may estimate
-one from the bit rate. The other is where the streams of a chained Ogg file begin.
+one from the bit rate. The others are damaged Ogg pages, and where the streams of a chained Ogg file begin.
 """
 
 import itertools
 import os
 import struct
+import zlib
 from typing import BinaryIO
+
+_REVERSED_BITS = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 
 
 def _read_at(file: BinaryIO, place: int, count: int) -> bytes:
@@ -69,3 +72,15 @@ def ogg_chain_offsets(file: BinaryIO) -> list[int]:
     """Where each later stream of a chained Ogg file starts. FFmpeg cannot decode Vorbis across a change of rate."""
     pages = _ogg_pages(file, file.seek(0, os.SEEK_END))
     return [end for (end, begins), (_, next_begins) in itertools.pairwise(pages) if next_begins > begins]
+
+
+def damaged_ogg_pages(file: BinaryIO) -> int:
+    """Those that fail their checksum, and one more if the pages stop before their stream's last."""
+    size = file.seek(0, os.SEEK_END)
+    ends, damaged, is_last = [end for end, _ in _ogg_pages(file, size)], 0, True
+    for start, end in itertools.pairwise([0, *ends]):
+        page = _read_at(file, start, end - start)
+        # Ogg's CRC is zlib's with the order of the bits reversed, and no inversion at either end.
+        crc = zlib.crc32((page[:22] + bytes(4) + page[26:]).translate(_REVERSED_BITS), 0xFFFFFFFF) ^ 0xFFFFFFFF
+        damaged, is_last = damaged + (crc.to_bytes(4).translate(_REVERSED_BITS) != page[22:26]), bool(page[5] & 4)
+    return damaged + (not is_last and ends[-1] < size)

@@ -1,20 +1,25 @@
 """`Alignment`, the result of `align`, and its file formats."""
 
 import csv
+import itertools
 import json
 import math
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from .. import runtime
 from .atomic import atomic_write
 from .audio import open_local_file
-from .subtitles import format_subtitles
-from .word import Word, join_words
+from .subtitles import layout, retiming, writing
+from .subtitles.syntax import SYNTAXES
+from .text import is_sentence_break, spoken_part
+from .transcripts import Transcript
+from .word import Interval, Word, join_words
 
-FORMAT, VERSION = "workbench-alignment", 1
+FORMAT, VERSION = "workbench-alignment", 2  # version 1 has no letters, untranscribed speech or transcript
 _FIELDS: dict[str, Any] = dict.fromkeys(("start", "end", "confidence"), int | float)
 _FIELDS = {"text": str, **_FIELDS, "placed": bool, "spaced": bool}
 
@@ -26,6 +31,8 @@ class Alignment:
     words: list[Word]
     language: str | None
     duration: float = 0.0
+    untranscribed: tuple[Interval, ...] = ()  # the speech that the text lacks, as Whisper heard it
+    _transcript: Transcript | None = field(default=None, repr=False)  # if its cues or its lines are worth keeping
 
     @property
     def text(self) -> str:
@@ -36,20 +43,30 @@ class Alignment:
         for word in self.words:
             note = "" if word.placed else "  (not placed)"
             lines.append(f"{word.start:7.3f} {word.end:7.3f}  {word.confidence:10.2f}  {word.text}{note}")
+        lines += [
+            f"{start:7.3f} {end:7.3f}  {'':10}  {text}  (untranscribed)" for text, start, end in self.untranscribed
+        ]
         return "\n".join(lines)
 
     def __repr__(self) -> str:
         lost = sum(not word.placed for word in self.words)
-        return f"<Alignment: {len(self.words)} words, {lost} not placed, {self.duration:.1f} s, {self.language!r}>"
+        more = f", {len(self.untranscribed)} untranscribed stretches" * bool(self.untranscribed)
+        return (
+            f"<Alignment: {len(self.words)} words, {lost} not placed{more}, {self.duration:.1f} s, {self.language!r}>"
+        )
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write atomically, in the format that the extension names: .json, .srt, .vtt, .TextGrid or .csv."""
+    def save(self, path: str | os.PathLike[str], *, rewrap: bool = False) -> None:
+        """Write atomically, in the format that the extension names.
+
+        If the text came from subtitles, their cues are kept, and only get new times. `rewrap` makes new cues instead.
+        """
         place = Path(path).expanduser()
         writers = {f".{name.lower()}": writer for name, writer in WRITERS.items()}
         if place.suffix.lower() not in writers:
             raise ValueError(f"{path} must end in one of {', '.join(f'.{name}' for name in WRITERS)}")
         with atomic_write(place) as partial:
-            writers[place.suffix.lower()](self, partial)
+            forget = rewrap and place.suffix.lower() != ".json"
+            writers[place.suffix.lower()](replace(self, _transcript=None) if forget else self, partial)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Alignment":
@@ -61,11 +78,34 @@ class Alignment:
                 raise ValueError(f"{path} is not JSON ({error}); only the .json of `save` loads back") from None
         if not isinstance(stored, dict) or stored.get("format") != FORMAT:
             raise ValueError(f"{path} is not an alignment that workbench saved")
-        if stored.get("version") != VERSION:
-            raise ValueError(f"{path} has format version {stored.get('version')}, and this workbench reads {VERSION}")
+        if (version := stored.get("version")) not in (1, VERSION):
+            raise ValueError(
+                f"{path} has format version {version!r}, and this workbench reads the numbers 1 to {VERSION}"
+            )
         whole = _checked(stored, {"words": list, "language": str | None, "duration": int | float}, f"{path}")
-        words = [Word(**_checked(word, _FIELDS, f"word {at} of {path}")) for at, word in enumerate(whole["words"], 1)]
-        return cls(words=words, language=whole["language"], duration=whole["duration"])
+        words = []
+        for at, word in enumerate(whole.pop("words"), 1):
+            fields = _checked(word, _FIELDS, name := f"word {at} of {path}")
+            words.append(Word(**fields, letters=_intervals(word, "letters", name)))
+        if (transcript := stored.get("transcript")) is not None:
+            transcript = Transcript(
+                **_checked(transcript, {"format": str, "content": str}, f"the transcript of {path}")
+            )
+            if transcript.format not in ("txt", *SYNTAXES):
+                raise ValueError(f"the transcript of {path} has no valid 'format'")
+        return cls(
+            words=words, **whole, untranscribed=_intervals(stored, "untranscribed", f"{path}"), _transcript=transcript
+        )
+
+
+def _intervals(stored: dict[str, Any], key: str, name: str) -> tuple[Interval, ...]:
+    try:
+        found = tuple(Interval(*each) for each in stored.get(key, ()))
+        if all(isinstance(text, str) and math.isfinite(start + end) for text, start, end in found):
+            return found
+    except TypeError:
+        pass
+    raise ValueError(f"{name} has no valid {key!r}")
 
 
 def _checked(stored: object, fields: dict[str, Any], name: str) -> dict[str, Any]:
@@ -77,9 +117,24 @@ def _checked(stored: object, fields: dict[str, Any], name: str) -> dict[str, Any
 
 
 def _json(alignment: Alignment, path: Path) -> None:
-    stored = {"format": FORMAT, "version": VERSION, "language": alignment.language, "duration": alignment.duration}
-    text = json.dumps(stored | {"words": alignment.words}, default=vars, ensure_ascii=False, allow_nan=False, indent=1)
-    path.write_bytes(f"{text}\n".encode())
+    stored: dict[str, Any] = {
+        "format": FORMAT,
+        "version": VERSION,
+        "language": alignment.language,
+        "duration": alignment.duration,
+    }
+    source = alignment._transcript
+    stored["transcript"] = source and {"format": source.format, "content": source.content}
+    encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False).encode
+    lines = [f" {encode(key)}: {encode(value)}" for key, value in stored.items()]
+    for key, items in (("untranscribed", alignment.untranscribed), ("words", map(vars, alignment.words))):
+        lines.append(f' "{key}": [' + ",".join(f"\n  {encode(item)}" for item in items) + "\n ]")  # one to a line
+    path.write_bytes(("{\n" + ",\n".join(lines) + "\n}\n").encode())
+
+
+def spreadsheet_text(text: str) -> str:
+    """With an apostrophe before what a spreadsheet would evaluate as a formula."""
+    return "'" * text.lstrip("'").startswith(tuple("=+-@\t\r")) + text
 
 
 def _csv(alignment: Alignment, path: Path) -> None:
@@ -87,9 +142,19 @@ def _csv(alignment: Alignment, path: Path) -> None:
         writer = csv.writer(file)
         writer.writerow(["text", "start", "end", "confidence", "placed"])
         for word in alignment.words:
-            is_formula = word.text.lstrip("'").startswith(tuple("=+-@\t\r"))  # a spreadsheet would evaluate it
-            text = "'" * is_formula + word.text
-            writer.writerow([text, word.start, word.end, word.confidence, str(word.placed).lower()])
+            writer.writerow(
+                [spreadsheet_text(word.text), word.start, word.end, word.confidence, str(word.placed).lower()]
+            )
+
+
+def _lasting(intervals: tuple[Interval, ...]) -> list[Interval]:
+    """A letter with no duration, such as a silent one, shares the interval of the next, or else of the last."""
+    found, pending = list[Interval](), ""
+    for text, start, end in intervals:
+        pending += text
+        if end > start:
+            found, pending = [*found, Interval(pending, start, end)], ""
+    return [*found[:-1], *(last._replace(text=last.text + pending) for last in found[-1:])]
 
 
 def _textgrid(alignment: Alignment, path: Path) -> None:
@@ -108,13 +173,70 @@ def _textgrid(alignment: Alignment, path: Path) -> None:
     if points:
         marks = [(time, join_words(words)) for time, words in points.items()]
         grid.addTier(textgrid.PointTier("unplaced", marks, 0, end))
+    letters = [letter for word in alignment.words if word.placed for letter in _lasting(word.letters)]
+    for name, entries in (("letters", letters), ("untranscribed", _lasting(alignment.untranscribed))):
+        if entries:
+            grid.addTier(textgrid.IntervalTier(name, [(start, stop, text) for text, start, stop in entries], 0, end))
     grid.save(str(path), "long_textgrid", includeBlankSpaces=True, minimumIntervalLength=None)
+
+
+def _ctm(alignment: Alignment, path: Path) -> None:
+    """NIST's layout: recording, channel, start, duration, word, confidence. Its fields can hold no white space."""
+    name = "_".join(path.stem.removesuffix(".aligned").split()).lstrip(";")
+    lines = [
+        (start, f";; untranscribed {start:.3f} {end - start:.3f} {text}\n")
+        for text, start, end in alignment.untranscribed
+    ]
+    for word in (word for word in alignment.words if word.placed):
+        text = "_".join(word.text[spoken_part(word.text)].split())
+        lines.append(
+            (word.start, f"{name} 1 {word.start:.3f} {word.end - word.start:.3f} {text} {word.confidence:.3f}\n")
+        )
+    path.write_bytes(
+        "".join(line for _, line in sorted(lines, key=lambda each: each[0])).encode(errors="surrogateescape")
+    )
+
+
+def transcript_of(alignment: Alignment) -> Transcript | None:
+    """The subtitles or the verse that the words came from."""
+    if (source := alignment._transcript) and len(source.subtitles.words) != len(alignment.words):
+        runtime.warn_once("words were added to an alignment or removed from it, so its cues and lines are made anew")
+        return None
+    return source
+
+
+def _txt(alignment: Alignment, path: Path) -> None:
+    """A line for each sentence, unless the text came in short lines."""
+    words, source = alignment.words, transcript_of(alignment)
+    breaks = [at for at in range(1, len(words)) if is_sentence_break(words[at - 1].text, words[at].text)]
+    lines = [join_words(words[first:after]) for first, after in itertools.pairwise([0, *breaks, len(words)]) if words]
+    lines = [source.lines.strip()] if source and source.format == "txt" else lines
+    path.write_bytes("".join(f"{line}\n" for line in lines).encode())
+
+
+def _subtitles(kind: str) -> Callable[[Alignment, Path], object]:
+    def text(alignment: Alignment) -> str:
+        words, source = alignment.words, transcript_of(alignment)
+        if source and source.format == kind:
+            return source.with_lines(retiming.retimed(source.lines, kind, source.subtitles, words))
+        if source and source.format != "txt":
+            captions = list(writing.converted(source.lines, source.subtitles, words))
+        elif source and kind in ("ass", "lrc"):
+            captions = layout.verse_captions(source.lines, words)
+        else:
+            captions = layout.make_captions(words)
+        return writing.WRITERS[kind](captions, alignment.untranscribed)
+
+    return lambda alignment, path: path.write_bytes(text(alignment).encode())
 
 
 WRITERS: dict[str, Callable[[Alignment, Path], object]] = {
     "json": _json,
-    "srt": lambda alignment, path: path.write_bytes(format_subtitles(alignment.words, "srt").encode()),
-    "vtt": lambda alignment, path: path.write_bytes(format_subtitles(alignment.words, "vtt").encode()),
+    "srt": _subtitles("srt"),
+    "vtt": _subtitles("vtt"),
     "TextGrid": _textgrid,
     "csv": _csv,
+    **{kind: _subtitles(kind) for kind in ("ass", "lrc", "sbv")},
+    "ctm": _ctm,
+    "txt": _txt,
 }

@@ -1,6 +1,7 @@
 """Splits a transcript into words, which keep their spelling and punctuation, and normalises them for alignment."""
 
 import functools
+import re
 import unicodedata
 from collections.abc import Sequence
 
@@ -10,7 +11,15 @@ WordList = Sequence[tuple[str, str]]  # (leading space or "", word) pairs
 
 DIGIT_OR_SYMBOL = regex.compile(r"(?![<>|~])[\p{N}\p{Sc}\p{Sm}&%@#°]")
 _SPOKEN = regex.compile(rf"(?:\p{{L}}|{DIGIT_OR_SYMBOL.pattern})\p{{M}}*")
-_AFTER_A_BREAK = regex.compile(r"(?<=[^—–….-](?:[—–…]+|-{2,}|\.{3,}))(?=[\p{L}\p{N}])")  # where a reader may pause
+_AFTER_A_BREAK = regex.compile(r"(?=[\p{L}\p{N}])(?<=[^—–….-](?:[—–…]+|-{2,}|\.{3,}))")  # where a reader may pause
+_RUN = re.compile(r"[\r\n][ \t]*[-–—]{1,2}(?=[ \t])|\S+")
+# Titles and the like, in English, French, Spanish and German. Those with no vowel need no list.
+_ABBREVIATION = regex.compile(
+    r"(?:\p{L}\.)*(?:[\p{L}--I]|(?<=\.)\p{L})|\p{Lu}[b-df-hj-np-tv-xz]+|Prof|Rev|Gen|Col|Capt|Gov|Sen|Rep|Hon|Mme|Mlle|Ste"
+    r"|Sra|Srta|Dra|vs|cf|bzw|vgl",
+    regex.V1,
+)
+_MAX_LETTERS = 100
 _STOP = regex.compile(r"\p{Terminal_Punctuation}")
 SENTENCE_END = regex.compile(r"\p{Sentence_Terminal}")
 _OPENING = regex.compile(r"[\p{Ps}\p{Pi}¿¡]+")
@@ -32,26 +41,27 @@ def split(text: str) -> list[tuple[str, str]]:
     >>> [word for _, word in split("« Well — it's 9:30 ! »")]
     ['« Well —', "it's", '9:30 ! »']
     """
-    words: list[tuple[str, str]] = []
-    pending = ""  # opening punctuation that waits for the next word
-    for run in text.split():
+    words: list[list[str]] = []  # each in pieces, the first of which has its space
+    pending: list[str] = []  # opening punctuation that waits for the next word
+    for run in _RUN.findall(text):
+        if run[0] in "\r\n":  # a dash that opens a line of dialogue belongs to that line
+            pending.append(" " + run.lstrip())
+            continue
         if not pending and run.isascii() and run.isalpha():  # the fast path for most words
-            words.append((" ", run))
+            words.append([" ", run])
             continue
         for index, segment in enumerate(_segments(run)):
             piece = segment if index else " " + segment
             if _SPOKEN.search(segment):
-                word = pending + piece
-                words.append((" " * word.startswith(" "), word.lstrip(" ")))
-                pending = ""
+                words.append([*pending, piece])
+                pending = []
             elif pending or not words or _OPENING.fullmatch(segment):
-                pending += piece
+                pending.append(piece)
             else:
-                words[-1] = (words[-1][0], words[-1][1] + piece)
+                words[-1].append(piece)
     if pending:
-        space, last = words.pop() if words else (" ", "")
-        words.append((space, (last + pending).lstrip(" ")))
-    return words
+        words.append([*(words.pop() if words else []), *pending])
+    return [(" " * word.startswith(" "), word.lstrip(" ")) for word in map("".join, words)]
 
 
 def spoken_part(word: str) -> slice:
@@ -76,11 +86,39 @@ def ends_sentence(word: str) -> bool:
     return bool(SENTENCE_END.match(trailing_punctuation(word)))
 
 
-def spelling(word: str) -> str:
-    """The word as the aligner feeds it to Whisper: lower case, with no surrounding punctuation.
+def is_sentence_break(word: str, following: str) -> bool:
+    """Stricter than `ends_sentence`, for cutting text that people will read.
 
-    >>> spelling("“Anti-Slavery’s,”")
-    "anti slavery's"
+    >>> [is_sentence_break(word, "Grey") for word in ("Mrs.", "J.", "e.g.", "it.", "I.", "Mrs?")]
+    [False, False, False, True, True, True]
     """
-    plain = unicodedata.normalize("NFC", word[spoken_part(word)]).lower().replace("’", "'")
-    return regex.sub(r"[\p{Pd}\s]+", " ", regex.sub(r"\p{Cf}", "", plain)) or word
+    if not ends_sentence(word) or following[spoken_part(following)][:1].islower():
+        return False
+    bare = word[spoken_part(word)]
+    is_number = bare == "No" and following[:1].isdigit()
+    return trailing_punctuation(word) != "." or not (is_number or _ABBREVIATION.fullmatch(bare))
+
+
+def has_sound(text: str) -> bool:
+    return bool(_SPOKEN.search(text))
+
+
+def shortened(word: str) -> str:
+    """What a model is shown of a word. Nothing longer can be said, and the time to align it would be wasted."""
+    if len(word) <= _MAX_LETTERS:
+        return word
+    return word[spoken_part(word)][: _MAX_LETTERS - 1] + trailing_punctuation(word)
+
+
+def spelling(word: str) -> list[tuple[str, str]]:
+    """Each letter as it is written, and as the aligner feeds it to Whisper. Punctuation is no letter.
+
+    >>> spelling("“X-Ré’,”")
+    [('X', 'x'), ('', ' '), ('R', 'r'), ('é', 'é')]
+    """
+    letters = []
+    for written in regex.findall(r"[\p{Pd}\s]+|\X", word[spoken_part(word)]):
+        plain = unicodedata.normalize("NFC", written).lower().replace("’", "'")
+        if plain := regex.sub(r"[\p{Pd}\s]+", " ", regex.sub(r"\p{Cf}", "", plain)):
+            letters.append((written if _SPOKEN.match(written) else "", plain))
+    return letters or [("", word)]

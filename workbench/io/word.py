@@ -1,7 +1,18 @@
-"""One word of an alignment."""
+"""The parts of an alignment: words, their letters, and speech that the text lacks."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple, TypeVar
+
+DOUBTFUL = 0.5  # the confidence under which a word is flagged
+
+
+class Interval(NamedTuple):
+    """A letter, or a stretch of speech. Times are in seconds."""
+
+    text: str
+    start: float
+    end: float
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,14 +25,18 @@ class Word:
     confidence: float
     placed: bool
     spaced: bool = True  # whether white space comes before it, as it does not inside Chinese or after a dash
+    letters: tuple[Interval, ...] = ()  # they fill the word's time, if the method gives them
 
 
-def collapse_unplaced(words: Sequence[Word]) -> list[Word]:
+AnyWord = TypeVar("AnyWord", bound=Word)
+
+
+def collapse_unplaced(words: Sequence[AnyWord]) -> list[AnyWord]:
     """Give each unplaced word zero duration, at the end of the previous placed word, so that times stay monotonic."""
     ordered, end = [], next((word.start for word in words if word.placed), 0.0)
     for word in words:
         end = word.end if word.placed else end
-        ordered.append(word if word.placed else replace(word, start=end, end=end))
+        ordered.append(word if word.placed else replace(word, start=end, end=end, letters=()))
     return ordered
 
 

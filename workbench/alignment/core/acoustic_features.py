@@ -1,4 +1,4 @@
-"""Acoustic cues for word boundaries, on a grid of 10 ms steps: level, signal-to-noise ratio and spectral change."""
+"""Acoustic cues for word boundaries, on a grid of 10 ms steps: level, voice activity and spectral change."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,9 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from whisper.audio import HOP_LENGTH, N_FFT, mel_filters
 
+from .encoder import frames_to_steps
+
 STEP_SECONDS = 0.01
 _WINDOW = 256  # 16 ms: shorter than Whisper's, so that edges are sharp
 _BANDS = 16
+_VOICE_FRAMES = 5  # over which the log-odds are averaged
 
 
 class AcousticFeatures(NamedTuple):
@@ -20,15 +23,34 @@ class AcousticFeatures(NamedTuple):
     above_noise: Tensor
     change: Tensor  # [2, steps + 1]: the spectral change over 20 ms and over 40 ms
     audible: Tensor  # whether it is more than digital silence
-    is_speech: Tensor  # whether it is near the level of the speech
+    voice: Tensor  # the probability of a voice
+    novelty: Tensor  # how fast the encoder's output changes, as a z-score. Noise disturbs it less than the spectrum
+    noisiness: Tensor  # one value throughout: 0 if the loud parts are far above the noise floor, and 1 if they are not
 
     @property
     def steps(self) -> int:
         return len(self.level) - 1
 
 
-def compute_features(samples: Tensor, lengths: Sequence[int]) -> list[AcousticFeatures]:
-    """`samples` is [batch, samples], zero-padded after `lengths`. The features do not depend on the overall gain."""
+def voice_at_steps(log_odds: Tensor) -> Tensor:
+    """From [batch, frames] to smoothed probabilities."""
+    smooth = F.avg_pool1d(log_odds[:, None], _VOICE_FRAMES, 1, _VOICE_FRAMES // 2, count_include_pad=False)
+    return frames_to_steps(smooth[:, 0]).sigmoid()
+
+
+def _novelty(encoded: Tensor, inside: Tensor) -> Tensor:
+    """The cosine distance between the frames on either side of each. `inside` masks the padding."""
+    share = inside / inside.sum(1, keepdim=True)
+    centred = encoded.float() - share[:, None] @ encoded.float()
+    unit = F.normalize(centred, dim=2)
+    distance = F.pad(1 - (unit[:, 2:] * unit[:, :-2]).sum(2), (2, 1), "replicate")
+    distance = (distance[:, 1:] + distance[:, :-1]) / 2
+    distance = distance - (share * distance).sum(1, keepdim=True)
+    return distance / (share * distance.square()).sum(1, keepdim=True).sqrt().clamp(min=1e-3)
+
+
+def compute_features(samples: Tensor, lengths: Sequence[int], encoded: Tensor, voice: Tensor) -> list[AcousticFeatures]:
+    """`samples` is [batch, samples], zero-padded after `lengths`. `voice` has the log-odds of each encoder frame."""
     counts = [length // HOP_LENGTH + 1 for length in lengths]
     last = torch.tensor(counts, device=samples.device)[:, None] - 1
     window = torch.hann_window(_WINDOW, device=samples.device)
@@ -49,6 +71,12 @@ def compute_features(samples: Tensor, lengths: Sequence[int]) -> list[AcousticFe
     level = 10 * (total / speech_power).clamp(min=1e-6).log10()
     above_noise = 10 * (bands / noise).mean(1).clamp(min=0.5).log10()
     audible = live & (total > 1e-15)
-    speech = audible & (above_noise > 10) & (level > -30)
-    parts = (level, above_noise, torch.stack(moves, 1).square().mean(2).sqrt(), audible, speech)
+    noisiness = ((20 - above_noise.where(live, torch.nan).nanquantile(0.95, dim=1, keepdim=True)) / 4).sigmoid()
+    on_device = (level, above_noise, torch.stack(moves, 1).square().mean(2).sqrt(), audible, noisiness.expand_as(level))
+    level, above_noise, change, audible, noisiness = (part.to(encoded.device) for part in on_device)
+
+    inside = 2 * torch.arange(encoded.shape[1], device=encoded.device) <= last.to(encoded.device)
+    voice, novelty = voice_at_steps(voice), frames_to_steps(_novelty(encoded, inside))
+    voice = voice[:, : audible.shape[1]] * audible[:, : voice.shape[1]]
+    parts = (level, above_noise, change, audible, voice, novelty, noisiness)
     return [AcousticFeatures(*(part[index, ..., :count] for part in parts)) for index, count in enumerate(counts)]

@@ -8,14 +8,20 @@ FILE = Path(__file__).with_suffix(".json")
 
 
 class Head(NamedTuple):
+    """A character's score sums the head's attention for three characters. Negative weights sharpen its boundaries."""
+
+    before: float  # the weight of the previous character's attention
     weight: float
+    after: float
     lag: float  # seconds by which its attention trails the character that it is given
 
 
 class Weights(NamedTuple):
     """Log-odds that all models share. They are floats, or tensors while they are being fitted."""
 
+    attention: Any  # multiplies the weighted sum of the heads
     pause: Any  # the score of each step of a pause
+    pause_unvoiced: Any  # added where there is no voice
     pause_near_noise: Any  # added where the signal is close to the noise floor
     pause_faint: Any  # added where it is far below the speech level
     pause_attention: Any  # multiplies the space's attention
@@ -23,15 +29,20 @@ class Weights(NamedTuple):
     skip_penalty: Any  # for each character that gets no time
     start_change_20: Any  # a bonus for starting a word at a spectral change over 20 ms
     start_change_40: Any  # the same over 40 ms
+    start_novelty: Any  # the same for a change in the encoder's output
     start_dip: Any  # a bonus for starting at a low level
     start_attention: Any  # a bonus for starting where the preceding space has attention
 
 
 _stored = json.loads(FILE.read_bytes())
-WEIGHTS = Weights(**_stored["weights"])
-CONFIDENCE: dict[str, float] = _stored["confidence"]  # the coefficients of a logistic regression
+# [2, weights]: those for clean audio, and those for heavy noise. A window's lie between, by its `noisiness`.
+WEIGHTS: list[list[float]] = [[_stored["weights"][name][at] for name in Weights._fields] for at in (0, 1)]
+TAPS: list[float] = _stored["taps"]  # `before`, `weight` and `after` for a head that is not calibrated
+# The coefficients of two logistic regressions, by feature.
+SPOKEN: dict[str, float] = _stored["spoken"]
+EXACT: dict[str, float] = _stored["exact"]
 HEADS = {
-    model["fingerprint"]: {(layer, head): Head(weight, lag) for layer, head, weight, lag in model["heads"]}
+    model["fingerprint"]: {(layer, head): Head(*numbers) for layer, head, *numbers in model["heads"]}
     for model in _stored["models"].values()
 }
 # the step at which each row of the shipped clip begins, then the clip's end

@@ -1,34 +1,30 @@
 """Our forced aligner: character-level cross-attention, explicit pauses, DTW, then forward-backward."""
 
+import itertools
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from whisper import Whisper
 
 from ...io.text import WordList
-from ...io.word import Word
+from ...io.word import Interval, Word
 from ...kernels.dtw import dtw
 from . import calibration, char_tokens, forward_backward
 from .acoustic_features import STEP_SECONDS, AcousticFeatures
 from .aligner import Aligner, row_starts
-from .calibration import Head, Weights
-from .confidence import confidence, mean_log_probabilities
+from .calibration import Head
+from .confidence import ScoredWord, mean_log_probabilities, probability, word_features
 from .cross_attention import HeadIndex, TeacherForcer
-from .heads import heads_for
+from .heads import heads_for, uncalibrated
 from .recording import Recording
+from .scores import combine_heads, cost_matrix, lattice_around, plain_attention
 
 _MIN_GAP = 2  # steps. A shorter gap between words is only uncertainty about their boundary
-_NEAR, _FAR = 20, 50  # distances from speech, in steps
-# Per step of a pause between sentences, between _NEAR and _FAR. It keeps a short word with its own sentence.
-_SENTENCE_PAUSE_BONUS = 0.05
-_DIGIT_BONUS = 0.5  # digits and symbols take longer to say than their attention lasts, so they must outscore a pause
-# Added to every cell of the path, or a whole word could pass through one column at no cost. It is doubled for a
-# character in digital silence.
-_CELL_COST = 3.0
+_UNATTENDED, _MIN_UNATTENDED_STEPS = 0.3, 20  # attention falls between the characters of a word, but not for so long
 
 
 class WindowEvidence(NamedTuple):
@@ -39,6 +35,14 @@ class WindowEvidence(NamedTuple):
     acoustics: AcousticFeatures
     attention: Tensor  # [heads, rows, frames]
     log_probabilities: np.ndarray  # [words]
+    encoding: Any  # the tokenizer's
+
+
+class Solution(NamedTuple):
+    cost: Tensor
+    path: Tensor
+    words: list[ScoredWord]
+    features: dict[str, np.ndarray]  # of each word, from which its confidence comes
 
 
 def gather_evidence(
@@ -46,115 +50,90 @@ def gather_evidence(
 ) -> list[WindowEvidence]:
     attention, log_probs = char_tokens.char_attention(forcer, texts, heads), mean_log_probabilities(forcer, texts)
     parts = zip(texts, attention, acoustics, log_probs, strict=True)
-    return [WindowEvidence(words, text, sound, each, scores) for words, (text, each), sound, scores in parts]
+    encoding = forcer.tokenizer.encoding
+    return [WindowEvidence(words, text, sound, each, logs, encoding) for words, (text, each), sound, logs in parts]
 
 
-def combine_heads(filtered: Tensor, weights: Tensor, lags: Tensor, steps: int) -> Tensor:
-    """The weighted sum of the heads, as [rows, steps]."""
-    return char_tokens.resample_to_steps(filtered * weights[:, None, None], lags, steps).sum(0)
-
-
-def _cost(
-    combined: Tensor, text: char_tokens.CharTokens, acoustics: AcousticFeatures, weights: Weights
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The score and DTW cost matrices, and the rows of spaces. Characters score by attention, spaces by silence."""
-    spaces = torch.tensor(text.spaces, device=combined.device)
-    level, above_noise = ((each[1:] + each[:-1]) / 2 for each in (acoustics.level, acoustics.above_noise))
-    quiet = weights.pause + weights.pause_near_noise * ((8.5 - above_noise) / 3).sigmoid()
-    quiet = quiet + weights.pause_faint * ((-37 - level) / 5).sigmoid()
-    # Far from speech, ignore the spaces' attention. Otherwise the space with the most diffuse attention would win every
-    # long pause.
-    is_speech = acoustics.is_speech[None, 1:].float()
-    near, far = (F.max_pool1d(is_speech, 2 * reach + 1, 1, reach) for reach in (_NEAR, _FAR))
-    sentence_breaks = _SENTENCE_PAUSE_BONUS * combined.new_tensor([[at in text.sentence_breaks] for at in text.spaces])
-    paused = quiet + weights.pause_attention * near * combined[spaces] + sentence_breaks * (far - near)
-    score = combined.index_copy(0, spaces, paused)
-    if text.digits:
-        score[text.digits] += _DIGIT_BONUS
-    cost = _CELL_COST - score + _CELL_COST * ~acoustics.audible[1:]
-    return score, cost.index_copy_(0, spaces, _CELL_COST - paused), spaces
-
-
-def _lattice(
-    combined: Tensor, score: Tensor, spaces: Tensor, acoustics: AcousticFeatures, weights: Weights, path: Tensor
-) -> forward_backward.Lattice:
-    change, dip = acoustics.change.log1p() - 1.5, -acoustics.level.clamp(min=-40) / 15 - 1
-    edge = weights.start_change_20 * change[0] + weights.start_change_40 * change[1] + weights.start_dip * dip
-    before = combined[spaces[:-1]]
-    bonus = score.new_zeros(len(score) + 1, acoustics.steps + 1)
-    bonus[spaces[:-1] + 1] = edge + weights.start_attention * torch.cat([before, before[:, -1:]], 1)
-
-    penalties, rows = torch.zeros(len(score), 2), spaces.cpu()
-    penalties[:, 1] = weights.skip_penalty
-    penalties[rows] = 0
-    penalties[rows[1:-1], 0] = weights.pause_penalty
-    return forward_backward.make_lattice(score, bonus, penalties, row_starts(path))
-
-
-def search_paths(
-    windows: Sequence[tuple[Tensor, char_tokens.CharTokens, AcousticFeatures]], weights: Weights
-) -> list[tuple[Tensor, Tensor, forward_backward.Lattice]]:
-    """For each window: the cost matrix, its DTW path, and the lattice around that path."""
-    costs = [_cost(*window, weights) for window in windows]
-    paths = dtw([cost for _, cost, _ in costs])
-    return [
-        (cost, path, _lattice(combined, score, spaces, acoustics, weights, path))
-        for (combined, _, acoustics), (score, cost, spaces), path in zip(windows, costs, paths, strict=True)
-    ]
-
-
-def word_times(spaces: np.ndarray, boundaries: np.ndarray) -> np.ndarray:
-    """[words, 2]: each word's start and end, in steps."""
+def _close_gaps(spaces: np.ndarray, boundaries: np.ndarray) -> None:
     gapless = spaces[1:-1][boundaries[spaces[1:-1] + 1] - boundaries[spaces[1:-1]] < _MIN_GAP]
     boundaries[gapless] = boundaries[gapless + 1] = (boundaries[gapless] + boundaries[gapless + 1]) / 2
-    return np.stack([boundaries[spaces[:-1] + 1], boundaries[spaces[1:]]], 1)
 
 
-def word_statistics(evidence: WindowEvidence, combined: Tensor, times: np.ndarray) -> tuple[np.ndarray, ...]:
-    """For each word: its mean attention, its steps per character, its peak level, and whether it is audible."""
-    spaces, acoustics = np.array(evidence.text.spaces), evidence.acoustics
+def _unattended(attention: np.ndarray, of_step: np.ndarray) -> dict[int, tuple[int, int]]:
+    """By a word's index: its longest run of steps with little attention, where it may have taken in another word."""
+    labels = np.where(attention < _UNATTENDED, of_step, 0)
+    edges = np.flatnonzero(np.diff(labels, prepend=-1, append=-1))
+    runs = np.flatnonzero((np.diff(edges) >= _MIN_UNATTENDED_STEPS) & (labels[edges[:-1]] % 2 == 1))
+    return {labels[edges[at]] // 2: (edges[at], edges[at + 1]) for at in runs[np.diff(edges)[runs].argsort()]}
 
+
+def _measure(
+    evidence: WindowEvidence, combined: Tensor, edges: np.ndarray, times: np.ndarray, spread: np.ndarray
+) -> tuple[dict[str, np.ndarray], np.ndarray, dict[int, tuple[int, int]]]:
+    """Each word's features, whether it is audible, and its unattended steps. `edges` are its rows."""
+    acoustics, device = evidence.acoustics, combined.device
     # Label the rows and the steps by segment: even segments are pauses, and odd ones are words.
-    rows = np.diff([*np.stack([spaces, spaces + 1], 1).ravel()])
+    rows = np.diff(edges.ravel(), prepend=0, append=len(combined))
     steps = np.diff(times.round().astype(int).ravel(), prepend=0, append=acoustics.steps)
     of_row, of_step = (np.repeat(np.arange(len(sizes)), sizes) for sizes in (rows, steps))
-    own = torch.from_numpy(of_row).to(combined.device)[:, None] == torch.from_numpy(of_step).to(combined.device)
-    measures = torch.stack([(combined * own).amax(0), acoustics.audible[:-1], acoustics.above_noise[:-1]]).cpu().numpy()
-    attention, audible = (np.bincount(of_step, each, len(steps))[1::2] for each in measures[:2])
-    peaks = np.full(len(steps), -np.inf)
-    np.maximum.at(peaks, of_step, measures[2])
-    return attention / steps[1::2].clip(1), steps[1::2] / rows[1::2], peaks[1::2], audible > 0
+    own = torch.from_numpy(of_row).to(device)[:, None] == torch.from_numpy(of_step).to(device)
+    cues = acoustics.voice, acoustics.audible, acoustics.noisiness
+    attention, voice, audible, noisiness = (
+        torch.stack([(combined * own).amax(0), *(c[:-1] for c in cues)]).cpu().numpy()
+    )
+    # A pause inside a word, as in a code, counts neither for it nor against it.
+    attended, voiced, heard = (
+        np.bincount(of_step, each, len(steps))[1::2] for each in (attention * voice, voice, audible)
+    )
+    features = word_features(
+        log_probability=evidence.log_probabilities, attention=attended / (voiced + 1), voiced=voiced, rows=rows[1::2],
+        spread=spread.max(1), noisiness=noisiness[0],
+    )  # fmt: skip
+    return features, heard > 0, _unattended(attention, of_step)
 
 
-def _timed_words(evidence: WindowEvidence, combined: Tensor, boundaries: np.ndarray, offset: float) -> list[Word]:
-    times = word_times(np.array(evidence.text.spaces), boundaries)
-    attention, steps_per_char, peaks, placed = word_statistics(evidence, combined, times)
-    scores = confidence(evidence.log_probabilities, attention, steps_per_char, peaks) * placed
-    columns = (column.tolist() for column in (*(offset + times * STEP_SECONDS).round(3).T, scores.round(3), placed))
-    return [
-        Word(text=text, start=start, end=end, confidence=score, placed=is_placed, spaced=bool(space))
-        for (space, text), start, end, score, is_placed in zip(evidence.words, *columns, strict=True)
-    ]
+def _timed_words(
+    evidence: WindowEvidence, attention: Tensor, posterior: np.ndarray, offset: float
+) -> tuple[list[ScoredWord], dict[str, np.ndarray]]:
+    spaces, (boundaries, spread) = np.array(evidence.text.spaces), posterior
+    _close_gaps(spaces, boundaries)
+    edges = np.stack([spaces[:-1] + 1, spaces[1:]], 1)
+    features, placed, unattended = _measure(evidence, attention, edges, boundaries[edges], spread[edges])
+    spoken, exact = probability(features, calibration.SPOKEN) * placed, probability(features, calibration.EXACT)
+    seconds, words = (offset + boundaries * STEP_SECONDS).round(3).tolist(), []
+    columns = (column.tolist() for column in (edges, spoken, exact, placed))
+    for (space, text), (first, after), confidence, is_exact, is_placed in zip(evidence.words, *columns, strict=True):
+        own = char_tokens.word_tokens(evidence.encoding, text).letters
+        starts = [seconds[first + at] for _, at in own]
+        letters = tuple(map(Interval, (letter for letter, _ in own), starts, [*starts[1:], seconds[after]]))
+        times = {"start": seconds[first], "end": seconds[after], "letters": letters}
+        words.append(
+            ScoredWord(text=text, **times, confidence=confidence, exact=is_exact, placed=is_placed, spaced=bool(space))
+        )
+    for at, (start, stop) in unattended.items():
+        words[at] = replace(words[at], unattended=(offset + start * STEP_SECONDS, offset + stop * STEP_SECONDS))
+    return words, features
 
 
 def _solve(
-    batch: Sequence[WindowEvidence], combined: Sequence[Tensor], offsets: Sequence[float]
-) -> list[tuple[Tensor, Tensor, list[Word]]]:
-    windows = [(attention, each.text, each.acoustics) for attention, each in zip(combined, batch, strict=True)]
-    costs, paths, lattices = zip(*search_paths(windows, calibration.WEIGHTS), strict=True)
-    words = map(_timed_words, batch, combined, forward_backward.posterior_medians(lattices), offsets)
-    return list(zip(costs, paths, words, strict=True))
+    batch: Sequence[WindowEvidence], filtered: Sequence[Tensor], table: Sequence[Head], offsets: Sequence[float]
+) -> list[Solution]:
+    heads, weights = (filtered[0].new_tensor(each) for each in (table, calibration.WEIGHTS))
+    texts, sounds = [each.text for each in batch], [each.acoustics for each in batch]
+    inputs = [(own, heads, each.text, each.acoustics.steps) for own, each in zip(filtered, batch, strict=True)]
+    combined = list(itertools.starmap(combine_heads, inputs))
+    paths = dtw(costs := list(map(cost_matrix, combined, texts, sounds)))
+    lattices = list(map(lattice_around, map(row_starts, paths), combined, texts, sounds, itertools.repeat(weights)))
+    posteriors = forward_backward.posterior_boundaries(lattices)
+    found = map(_timed_words, batch, itertools.starmap(plain_attention, inputs), posteriors, offsets)
+    return [Solution(cost, path, *each) for cost, path, each in zip(costs, paths, found, strict=True)]
 
 
 def align_windows(
     batch: Sequence[WindowEvidence], table: Mapping[HeadIndex, Head], offsets: Sequence[float]
-) -> list[list[Word]]:
-    """The timed words of a batch of windows that start at `offsets` seconds. `table` describes the heads."""
-    weights, lags = batch[0].attention.new_tensor(list(table.values())).T
-    combined = [
-        combine_heads(char_tokens.standardise(each.attention), weights, lags, each.acoustics.steps) for each in batch
-    ]
-    return [words for _, _, words in _solve(batch, combined, offsets)]
+) -> list[Solution]:
+    """Align a batch of windows that start at `offsets` seconds. `table` describes the heads."""
+    return _solve(batch, [char_tokens.standardise(each.attention) for each in batch], list(table.values()), offsets)
 
 
 class CharAligner(Aligner):
@@ -168,23 +147,20 @@ class CharAligner(Aligner):
         self.heads = list(self._table)
         self.recorded_heads = sorted({*self.heads, *extra})
         with Recording(model, samples) as recording:
-            forcer = recording.teacher_forcer([recording.whole], language)
-            acoustics = recording.acoustic_features([recording.whole])
+            forcer, acoustics = recording.prepare([recording.whole], language)
         (self._evidence,) = gather_evidence(forcer, [words], acoustics, self.recorded_heads)
         self.language, self.attention = forcer.language, self._evidence.attention
 
     def standardise(self, attention: Tensor) -> Tensor:
         return char_tokens.standardise(attention)
 
-    def _weights_and_lags(self, heads: Sequence[HeadIndex]) -> tuple[Tensor, Tensor]:
-        """A head that is not in the table gets the table's means. The weights are scaled to the table's total."""
-        table = torch.tensor(list(self._table.values()))
-        usual = Head(*table.mean(0).tolist())
-        weights, lags = torch.tensor([self._table.get(name, usual) for name in heads]).T
-        device = self.attention.device
-        return (weights * (table[:, 0].sum() / weights.sum())).to(device), lags.to(device)
+    def _describe(self, heads: Sequence[HeadIndex]) -> list[Head]:
+        """The table's weights only suit its heads together. In any other choice, all count alike."""
+        if set(heads) == self._table.keys():
+            return [self._table[name] for name in heads]
+        usual = max(self._table.values(), key=lambda head: head.weight)
+        return [uncalibrated(1 / len(heads), self._table.get(name, usual).lag) for name in heads]
 
     def solve(self, filtered: Tensor, heads: Sequence[HeadIndex]) -> tuple[Tensor, Tensor, list[Word]]:
-        combined = combine_heads(filtered, *self._weights_and_lags(heads), self._evidence.acoustics.steps)
-        ((cost, path, words),) = _solve([self._evidence], [combined], [0])
-        return cost, path.cpu(), words
+        (found,) = _solve([self._evidence], [filtered], self._describe(heads), [0])
+        return found.cost, found.path.cpu(), [word.final() for word in found.words]

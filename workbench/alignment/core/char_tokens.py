@@ -2,18 +2,23 @@
 
 import bisect
 import functools
+import itertools
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from ...io.text import DIGIT_OR_SYMBOL, SENTENCE_END, WordList, spelling, trailing_punctuation
+from ...io.text import DIGIT_OR_SYMBOL, SENTENCE_END, WordList, shortened, spelling, trailing_punctuation
 from .acoustic_features import STEP_SECONDS
-from .cross_attention import FRAME_SECONDS, HeadIndex, TeacherForcer
+from .cross_attention import HeadIndex, TeacherForcer
+from .encoder import FRAME_SECONDS
 
 _CHARS_PER_CHUNK = 90  # attention loses its sharpness in longer chunks
+_MIN_REPEATS = 3  # of a pair of words, from which Whisper may lose count
 _OVERLAP_WORDS = 2  # words of the previous chunk that are repeated as characters
 
 
@@ -28,37 +33,63 @@ class CharTokens(NamedTuple):
     rows: list[int]  # the index in `tokens` of each row of the cost matrix
     spaces: list[int]  # the rows of the spaces before, between and after the words
     digits: list[int]  # the rows of digits and signs
+    spelled: list[int]  # the rows that a pause may follow inside a word, as in a code that is read out sign by sign
     sentence_breaks: list[int]  # the rows of the spaces between sentences
+    same_as: list[int]  # for each row, that of the first repetition of its phrase; empty if no phrase is repeated
+
+
+class WordTokens(NamedTuple):
+    tokens: list[int]
+    letters: list[tuple[str, int]]  # each letter as it is written, and the index of its first token
+    digits: list[int]
+    trailing: list[int]  # punctuation, and the space
+    ends_sentence: bool
 
 
 @functools.lru_cache(1 << 14)
-def _word_tokens(encoding: Any, word: str) -> tuple[list[int], list[int], list[int], bool]:
-    """Returns the character tokens, which of them are digits, the trailing tokens, and whether a sentence ends."""
+def word_tokens(encoding: Any, word: str) -> WordTokens:
     tokens: list[int] = []
-    digits: list[int] = []
-    for character in spelling(word):
-        own = encoding.encode_ordinary(character)
-        if DIGIT_OR_SYMBOL.match(character):
-            digits += range(len(tokens), len(tokens) + len(own))
-        tokens += own
-    stop = trailing_punctuation(word)
+    letters, digits = list[tuple[str, int]](), list[int]()
+    for written, sounds in spelling(short := shortened(word)):
+        letters += [(written, len(tokens))] if written and short == word else []
+        for character in sounds:
+            own = encoding.encode_ordinary(character)
+            if DIGIT_OR_SYMBOL.match(character):
+                digits += range(len(tokens), len(tokens) + len(own))
+            tokens += own
+    stop = trailing_punctuation(short)
     trailing = encoding.encode_ordinary(stop) + encoding.encode_ordinary(" ")
-    return tokens, digits, trailing, bool(SENTENCE_END.match(stop))
+    return WordTokens(tokens, letters, digits, trailing, bool(SENTENCE_END.match(stop)))
 
 
-def tokenise_chars(forcer: TeacherForcer, words: WordList) -> CharTokens:
-    encoding = forcer.tokenizer.encoding
-    text = CharTokens(encoding.encode_ordinary(" "), [0], [0], [0], [], [])
-    tokens, starts, rows, spaces, digits, sentence_breaks = text
+def _same_as(words: Sequence[tuple[int, ...]], spaces: Sequence[int]) -> list[int]:
+    counts = Counter(pairs := list(itertools.pairwise(words)))
+    if max(counts.values(), default=0) < _MIN_REPEATS:
+        return []
+    rows, first = list(range(spaces[-1] + 1)), dict[tuple[int, ...], int]()
+    for at, word in enumerate(words):
+        if any(counts[pair] >= _MIN_REPEATS for pair in pairs[max(at - 1, 0) : at + 1]):
+            start = first.setdefault(word, spaces[at]) + 1
+            rows[spaces[at] + 1 : spaces[at + 1]] = range(start, start + len(word))
+    return rows
+
+
+def tokenise_chars(encoding: Any, words: WordList) -> CharTokens:
+    text = CharTokens(encoding.encode_ordinary(" "), [0], [0], [0], [], [], [], [])
+    tokens, starts, rows, spaces, digits, spelled, sentence_breaks, same_as = text
+    has_small_letters = any(word.islower() for _, word in words)  # or else capitals are no sign of an acronym
     for _, word in words:
-        letters, own_digits, after, last = _word_tokens(encoding, word)
-        digits += [len(rows) + digit for digit in own_digits]
-        rows += range(len(tokens), len(tokens) + len(letters))
-        tokens += letters + after
+        own = word_tokens(encoding, word)
+        digits += [len(rows) + at for at in own.digits]
+        if own.digits or (has_small_letters and word.isupper()):
+            spelled += range(len(rows), len(rows) + len(own.tokens) - 1)
+        rows += range(len(tokens), len(tokens) + len(own.tokens))
+        tokens += own.tokens + own.trailing
         spaces.append(len(rows))
-        sentence_breaks += [len(rows)] * last
+        sentence_breaks += [len(rows)] * own.ends_sentence
         starts.append(len(tokens) - 1)
         rows.append(len(tokens) - 1)
+    same_as += _same_as([tuple(word_tokens(encoding, word).tokens) for _, word in words], spaces)
     return text
 
 
@@ -69,14 +100,15 @@ def char_attention(
 
     A character's row is the position where it is the input, and not the position that predicts it.
     """
+    encoding = forcer.tokenizer.encoding
 
     def history(words: WordList, text: CharTokens, start: int) -> list[int]:
         """Earlier words as BPE tokens, which locate the chunk in the audio; then a few more as characters."""
         lead = max(bisect.bisect(text.starts, start) - 1 - _OVERLAP_WORDS, 0)
-        bpe = forcer.tokenizer.encoding.encode_ordinary("".join(" " + word for _, word in words[:lead]))
-        return bpe + text.tokens[text.starts[lead] : start]
+        earlier = "".join(" " + shortened(word) for _, word in words[:lead])
+        return encoding.encode_ordinary(earlier) + text.tokens[text.starts[lead] : start]
 
-    texts = [tokenise_chars(forcer, words) for words in word_lists]
+    texts = [tokenise_chars(encoding, words) for words in word_lists]
     histories = [functools.partial(history, *pair) for pair in zip(word_lists, texts, strict=True)]
     tokens = [text.tokens for text in texts]
     attention, _ = forcer.run(tokens, heads, max_chunk=_CHARS_PER_CHUNK, histories=histories, need_states=False)
@@ -89,17 +121,20 @@ def standardise(attention: Tensor) -> Tensor:
 
     Music and attention sinks draw attention from all characters alike, so their background is high. The background is
     the geometric mean over the rows. A prior of 20 pseudo-rows with low attention keeps a single word from being its
-    own background.
+    own background. A softmax spreads thin over a held note or a repeated word, so rows with low peaks are raised first.
     """
+    attention = attention * (0.15 / attention.amax(2, keepdim=True)).sqrt()
     logarithms = attention.clamp(min=1e-9).log().sum(1, keepdim=True) + 20 * -9.0
     background = (logarithms / (attention.shape[1] + 20)).exp()
     return (attention / (10 * background + 0.01)).log1p()
 
 
 def resample_to_steps(frames: Tensor, lags: Tensor, steps: int) -> Tensor:
-    """Interpolate [heads, rows, frames] to the 10 ms grid, shifting each head by its lag in seconds."""
+    """Shift each head of [heads, rows, frames] by its lag in seconds, and sum them as [rows, steps of 10 ms]."""
     last = frames.shape[2] - 1
     seconds = (torch.arange(steps, device=lags.device) + 0.5) * STEP_SECONDS + lags[:, None]
     place = (seconds / FRAME_SECONDS).clamp(0, last)
-    before = place.long()[:, None].expand(-1, frames.shape[1], -1)
-    return frames.gather(2, before).lerp(frames.gather(2, (before + 1).clamp(max=last)), place.frac()[:, None])
+    first = (last + 1) * torch.arange(len(frames), device=lags.device)[:, None]
+    sources = torch.cat([first + place.long(), first + (place.long() + 1).clamp(max=last)]).T
+    shares = torch.cat([1 - place.frac(), place.frac()]).T
+    return F.embedding_bag(sources, frames.mT.flatten(0, 1), mode="sum", per_sample_weights=shares).T.contiguous()

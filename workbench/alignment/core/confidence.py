@@ -1,16 +1,34 @@
-"""The confidence that a word was spoken where it was placed."""
+"""How far a word's times can be trusted: the probability that it was spoken there, and that its boundaries are exact.
 
-from collections.abc import Sequence
+Each is a logistic regression on `word_features`, which scripts/calibrate.py fits to true and to corrupted transcripts.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from scipy.special import expit
 
 from ...io.text import WordList
-from .calibration import CONFIDENCE
+from ...io.word import Word
 from .cross_attention import TeacherForcer
 from .token_aligner import tokenise
 
 UNSPOKEN = 0.1  # below this confidence, a word was probably not spoken there
+_NEIGHBOURS = 3  # words on each side
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoredWord(Word):
+    """While text is being matched to sound, `confidence` says only whether the word was spoken there."""
+
+    exact: float = 1.0  # the probability that both boundaries are then within 100 ms
+    unattended: tuple[float, float] = (0, 0)  # a long part of its time that its letters do not attend to, if any
+
+    def final(self) -> Word:
+        own = {name: getattr(self, name) for name in Word.__dataclass_fields__}
+        own["confidence"] = round(self.confidence * self.exact, 3)
+        return Word(**own)
 
 
 def mean_log_probabilities(forcer: TeacherForcer, word_lists: Sequence[WordList]) -> list[np.ndarray]:
@@ -23,15 +41,34 @@ def mean_log_probabilities(forcer: TeacherForcer, word_lists: Sequence[WordList]
     return found
 
 
-def confidence(
-    log_probability: np.ndarray, attention: np.ndarray, steps_per_char: np.ndarray, above_noise: np.ndarray
-) -> np.ndarray:
-    """Per word: its log-probability, its characters' attention during its time, its pace, and its peak level in dB.
+def _nearby(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """The weighted mean of each word's neighbourhood."""
+    sums = (np.convolve(each, np.ones(2 * _NEIGHBOURS + 1)) for each in (values * weights, weights))
+    return np.divide(*sums)[_NEIGHBOURS:-_NEIGHBOURS]
 
-    Whisper gives a common word a high probability anywhere, but attends to it only where it is spoken. A logistic
-    regression between true and substituted words combines the two. Two more factors penalise a word that is squeezed
-    under 20 ms per character, or placed over noise; the regression's data has neither case.
+
+def word_features(
+    *, log_probability: np.ndarray, attention: np.ndarray, voiced: np.ndarray, rows: np.ndarray,
+    spread: np.ndarray, noisiness: float,
+) -> dict[str, np.ndarray]:  # fmt: skip
+    """From each word's two means, its counts of `voiced` steps and of `rows`, and the expected error of its boundaries.
+
+    Whisper gives a common word a high probability anywhere, but attends to it only where it is spoken. In a language
+    that it does not know every word is improbable, so the neighbours' probability says what to expect.
     """
-    fit = CONFIDENCE
-    likely = expit(fit["log_probability"] * log_probability + fit["attention"] * attention + fit["intercept"])
-    return likely * np.minimum(steps_per_char / 2, 1) ** 2 * expit(1.5 * (above_noise - 6))
+    pace = np.log((voiced / rows).clip(0.3, 5))
+    return {
+        "intercept": np.ones(len(rows)),
+        "log_probability": log_probability.clip(-12),
+        "nearby_log_probability": _nearby(log_probability.clip(-12), rows),
+        "attention": attention.clip(max=1.6),
+        "nearby_attention": _nearby(attention, rows).clip(max=1.6),
+        "pace": pace,
+        "nearby_pace": _nearby(pace, rows),
+        "spread": np.log(spread + 0.5),
+        "noisiness": np.full(len(rows), noisiness),
+    }
+
+
+def probability(features: Mapping[str, np.ndarray], coefficients: Mapping[str, float]) -> np.ndarray:
+    return expit(sum(coefficient * features[name] for name, coefficient in coefficients.items()))

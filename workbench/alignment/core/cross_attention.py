@@ -1,10 +1,7 @@
 """Teacher forcing: runs Whisper's decoder on a known text, and returns its cross-attention."""
 
-import contextlib
-import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,12 +9,11 @@ import whisper
 from torch import Tensor
 from whisper.tokenizer import LANGUAGES, TO_LANGUAGE_CODE, get_tokenizer
 
-from ...kernels._common.torch_internals import uncompiled
-from ...models._common.class_swap import shallow_clone
+from ...kernels._common import cdiv
 
 HeadIndex = tuple[int, int]  # (decoder layer, head)
 History = Callable[[int], list[int]]  # from a token's index to the context that should precede it
-FRAME_SECONDS = 0.02  # the duration of one encoder frame
+_MAX_POSITIONS = 1536  # per window and decoder pass, which bounds the memory for any length of text
 
 
 def language_code(model: whisper.Whisper, language: str | None) -> str | None:
@@ -31,24 +27,10 @@ def language_code(model: whisper.Whisper, language: str | None) -> str | None:
     return code
 
 
-@torch.no_grad()
-def encode(model: whisper.Whisper, mels: Tensor) -> Tensor:
-    """Run the encoder in the dtype of `mels`, and again in float32 if that overflows, as on some older cards."""
-    features = model.encoder(mels.to(model.device))
-    if features.isfinite().all():
-        return features
-    if mels.dtype == torch.float32:
-        raise ValueError("the model's encoder gives NaN or infinity, so its weights are damaged")
-    return encode(model, mels.float())
-
-
-def detect_language(model: whisper.Whisper, features: Tensor) -> str:
-    probabilities = model.detect_language(features.float())[1]
-    return max(probabilities[0], key=lambda code: sum(each[code] for each in probabilities))
-
-
-class _AllHeadsRecorded(Exception):
-    """Stops the decoder early."""
+def detect_language(model: whisper.Whisper, features: Tensor, weights: Sequence[float] = (1,)) -> str:
+    """By a vote of the windows in `features`, which count by `weights`."""
+    votes = list(zip(model.detect_language(features.float())[1], weights, strict=True))
+    return max(votes[0][0], key=lambda code: sum(weight * each[code] for each, weight in votes))
 
 
 class TeacherForcer:
@@ -59,54 +41,48 @@ class TeacherForcer:
         self.tokenizer = get_tokenizer(model.is_multilingual, num_languages=model.num_languages, language=self.language)
         self.sot_sequence = [*self.tokenizer.sot_sequence, self.tokenizer.no_timestamps]
         self._features = features.float()  # in half precision, cuDNN would plan attention anew for every length
-        self._blocks = [shallow_clone(uncompiled(block)) for block in model.decoder.blocks]
-        for block in self._blocks:
-            block.cross_attn = shallow_clone(block.cross_attn)
-            block.cross_attn.query = shallow_clone(block.cross_attn.query)
-            for part in (block, block.cross_attn):  # a `forward` set on the instance would call the original
-                vars(part).pop("forward", None)
-        self._cross_kv: dict[Any, Tensor] = {}  # Whisper's `kv_cache`: from a projection module to its output
+        self._cross_kv: list[tuple[Tensor, Tensor]] = []  # for each layer that has run
 
-    def _decode(self, texts: list[list[int]], heads: Sequence[HeadIndex], need_states: bool) -> tuple[Tensor, Tensor]:
-        """Returns the attention logits [windows, heads, positions, frames] of `heads`, and the last hidden states.
+    def _decode(self, tokens: Tensor, heads: Sequence[HeadIndex], need_states: bool) -> tuple[Tensor, Tensor]:
+        """`tokens` is [windows, chunks, positions]. Returns the attention logits of `heads`, and the hidden states.
 
-        Whisper's own blocks do the work. We hook clones of them, so the model, and any other thread, is unaffected.
+        They are [windows, heads, chunks × positions, frames] and [windows, chunks × positions, width]. Self-attention
+        stays within a chunk, while all the chunks of a window share its keys and values.
         """
         decoder, logits = self.model.decoder, dict[HeadIndex, Tensor]()
-
-        def record(layer: int, keys: Tensor, module: object, inputs: object, queries: Tensor) -> None:
+        x = (decoder.token_embedding(tokens) + decoder.positional_embedding[: tokens.shape[2]]).flatten(1, 2)
+        for layer, block in enumerate(decoder.blocks):
+            cross = block.cross_attn
+            if layer == len(self._cross_kv):
+                self._cross_kv.append((cross.key(self._features), cross.value(self._features)))
+            by_chunk = block.attn_ln(x).reshape(-1, tokens.shape[2], x.shape[2])
+            x = x + block.attn(by_chunk, mask=decoder.mask)[0].reshape(x.shape)
+            queries, (keys, values) = cross.query(block.cross_attn_ln(x)), self._cross_kv[layer]
             for head in (head for its_layer, head in heads if its_layer == layer):
                 q, k = (each.unflatten(-1, (self.model.dims.n_text_head, -1))[:, :, head] for each in (queries, keys))
                 logits[layer, head] = (q / math.sqrt(k.shape[-1])) @ k[:, : max(self.frames)].mT
             if not need_states and len(logits) == len(heads):
-                raise _AllHeadsRecorded
-
-        tokens = np.zeros((len(texts), max(map(len, texts))), np.int64)  # the causal mask hides the padding
-        for row, text in zip(tokens, texts, strict=True):
-            row[: len(text)] = text
-        x = decoder.token_embedding(torch.from_numpy(tokens).to(self.model.device))
-        x = x + decoder.positional_embedding[: x.shape[1]]
-        with contextlib.suppress(_AllHeadsRecorded):
-            for layer, block in enumerate(self._blocks):
-                cross = block.cross_attn
-                if cross.key not in self._cross_kv:
-                    self._cross_kv |= {project: project(self._features) for project in (cross.key, cross.value)}
-                with cross.query.register_forward_hook(functools.partial(record, layer, self._cross_kv[cross.key])):
-                    x = block.forward(x, self._features, mask=decoder.mask, kv_cache=self._cross_kv)
+                break
+            x = x + cross.out(cross.qkv_attention(queries, keys, values)[0])
+            x = x + block.mlp(block.mlp_ln(x))
         if not heads:
             return x.new_empty(len(x), 0, x.shape[1], max(self.frames)), x
         return torch.stack([logits[head] for head in heads], 1), x
 
-    def _chunks(self, tokens: list[int], max_chunk: int, history: History | None) -> list[tuple[list[int], int]]:
+    def _chunks(self, text: list[int], size: int | None, history: History | None) -> list[tuple[list[int], int]]:
         """Split a long text into decoder inputs. Returns each input, and the position at which its new tokens begin."""
         capacity = self.model.dims.n_text_ctx - len(self.sot_sequence)
-        count = 1 if len(tokens) <= min(max_chunk, capacity) else math.ceil(len(tokens) / min(max_chunk, capacity // 2))
+        count = (
+            1 if len(text) <= min(size or capacity, capacity) else cdiv(len(text), min(size or capacity, capacity // 2))
+        )
         chunks = []
         for index in range(count):
-            start, stop = index * len(tokens) // count, (index + 1) * len(tokens) // count
-            before = (history(start) if history else tokens[:start])[-(capacity - stop + start) :] if index else []
-            prefix = self.sot_sequence + before
-            chunks.append((prefix + tokens[start:stop], len(prefix) if index else 0))
+            start, stop = index * len(text) // count, (index + 1) * len(text) // count
+            room = capacity - stop + start
+            prefix = self.sot_sequence + (
+                history(start)[-room:] if history and index else text[max(start - room, 0) : start]
+            )
+            chunks.append((prefix + text[start:stop], len(prefix) if index else 0))
         return chunks
 
     @torch.no_grad()
@@ -115,7 +91,7 @@ class TeacherForcer:
         texts: Sequence[list[int]],
         heads: Sequence[HeadIndex],
         *,
-        max_chunk: int = 444,
+        max_chunk: int | None = None,
         histories: Sequence[History] = (),
         need_states: bool = True,
     ) -> tuple[list[Tensor], list[Tensor]]:
@@ -125,15 +101,22 @@ class TeacherForcer:
         which by default is the preceding tokens. Without `need_states`, the decoder stops at the last requested head.
         """
         plans = [self._chunks(text, max_chunk, histories[at] if histories else None) for at, text in enumerate(texts)]
+        length, count = max(len(own) for plan in plans for own, _ in plan), max(map(len, plans))
+        tokens = np.zeros((len(texts), count, length), np.int64)  # the causal mask hides the padding
+        is_new = np.zeros(tokens.shape, bool)
+        for at, plan in enumerate(plans):
+            for index, (own, first) in enumerate(plan):
+                tokens[at, index, : len(own)], is_new[at, index, first : len(own)] = own, True
         attention: list[list[Tensor]] = [[] for _ in texts]
         states: list[list[Tensor]] = [[] for _ in texts]
-        for index in range(max(map(len, plans))):
-            chunks = [plan[index] if index < len(plan) else ([], 0) for plan in plans]
-            logits, last = self._decode([tokens for tokens, _ in chunks], heads, need_states)
-            for at, (tokens, new) in enumerate(chunks):
-                attention[at].append(logits[at, :, new : len(tokens), : self.frames[at]])
-                states[at].append(last[at, new : len(tokens)])
-        return [torch.cat(parts, 1).softmax(-1) for parts in attention], [torch.cat(parts) for parts in states]
+        for some in np.array_split(np.arange(count), min(cdiv(count * length, _MAX_POSITIONS), count)):
+            logits, last = self._decode(torch.from_numpy(tokens[:, some]).to(self.model.device), heads, need_states)
+            new = [np.flatnonzero(each[some]) for each in is_new]
+            on_device = torch.from_numpy(np.concatenate(new)).to(self.model.device).split(list(map(len, new)))
+            for at, positions in enumerate(on_device):
+                attention[at].append(logits[at, :, :, : self.frames[at]].index_select(1, positions).softmax(-1))
+                states[at].append(last[at].index_select(0, positions))
+        return [torch.cat(parts, 1) for parts in attention], [torch.cat(parts) for parts in states]
 
     @torch.no_grad()
     def token_probabilities(self, states: Sequence[Tensor], texts: Sequence[list[int]]) -> list[np.ndarray]:

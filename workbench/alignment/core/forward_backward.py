@@ -69,30 +69,43 @@ def _forward(
 
 
 @jit
-def _medians(
+def messages(
+    centres: np.ndarray, bonus: np.ndarray, starts: np.ndarray, ends: np.ndarray, penalties: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The forward and the backward sums. Both include their own boundary's bonus."""
+    forward = _forward(centres, bonus, starts, ends, penalties, 1)
+    backward = _forward(centres[::-1], bonus[::-1, ::-1], ends[::-1, ::-1], starts[::-1, ::-1], penalties[::-1], -1)
+    return forward, backward[::-1, ::-1]
+
+
+@jit
+def _boundaries(
     centres: np.ndarray, bonus: np.ndarray, starts: np.ndarray, ends: np.ndarray, penalties: np.ndarray
 ) -> np.ndarray:
     """Each time's probability is spread uniformly over one step, which gives fractional medians."""
-    forward = _forward(centres, bonus, starts, ends, penalties, 1)
-    backward = _forward(centres[::-1], bonus[::-1, ::-1], ends[::-1, ::-1], starts[::-1, ::-1], penalties[::-1], -1)
-    medians, least = np.empty(len(bonus)), 0.0
+    forward, backward = messages(centres, bonus, starts, ends, penalties)
+    found, least = np.zeros((2, len(bonus))), 0.0
     for row in range(len(bonus)):
-        log_posterior = forward[row] + backward[-1 - row, ::-1] - bonus[row]
+        log_posterior = forward[row] + backward[row] - bonus[row]
         posterior = np.exp(log_posterior - log_posterior.max())
-        left, index = posterior.sum() / 2, 0
+        total = posterior.sum()
+        left, index = total / 2, 0
         while left > posterior[index]:
             left, index = left - posterior[index], index + 1
-        medians[row] = least = min(max(centres[row] - BAND + index - 0.5 + left / posterior[index], least), centres[-1])
-    return medians
+        least = min(max(centres[row] - BAND + index - 0.5 + left / posterior[index], least), centres[-1])
+        found[0, row] = least
+        for other in range(len(posterior)):
+            found[1, row] += posterior[other] / total * abs(other - index)
+    return found
 
 
-def posterior_medians(lattices: Sequence[Lattice]) -> list[np.ndarray]:
-    """The posterior median of each boundary, in steps. It minimises the expected absolute error."""
+def posterior_boundaries(lattices: Sequence[Lattice]) -> list[np.ndarray]:
+    """[2, rows + 1], in steps: each boundary's posterior median, and the expected error, which the median minimises."""
     found: dict[int, np.ndarray] = {}
     arrays = [[part.detach().numpy() for part in each] for each in lattices]
 
     def run_range(first: int, last: int) -> None:
-        found.update({index: _medians(*arrays[index]) for index in range(first, last)})
+        found.update({index: _boundaries(*arrays[index]) for index in range(first, last)})
 
     parallel_for("forward_backward", run_range, len(lattices), 20 * sum(each.bonus.numel() for each in lattices))
     return [found[index] for index in range(len(lattices))]

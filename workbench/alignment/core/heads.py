@@ -1,7 +1,5 @@
 """Chooses a model's alignment heads: from a table if it is calibrated, or else by testing each on a known clip."""
 
-import hashlib
-
 import torch
 import whisper
 from torch import Tensor
@@ -14,21 +12,22 @@ from . import calibration, char_tokens
 from .acoustic_features import STEP_SECONDS
 from .aligner import row_starts
 from .calibration import Head
-from .cross_attention import FRAME_SECONDS, HeadIndex
+from .cross_attention import HeadIndex
+from .encoder import FRAME_SECONDS, fingerprint
 from .recording import Recording
 
 _COUNT = 4
 _selected: dict[str, dict[HeadIndex, Head]] = {}
 
 
-def fingerprint(model: whisper.Whisper) -> str:
-    """A hash of the first values of every parameter, as bfloat16. Training changes it; a move or a cast does not."""
-    starts = [parameter.detach().flatten()[:16].to(model.device, torch.bfloat16) for parameter in model.parameters()]
-    return hashlib.sha256(torch.cat(starts).view(torch.uint8).cpu().numpy().tobytes()).hexdigest()[:16]
-
-
 def shipped_speech() -> tuple[Tensor, str]:
     return torch.from_numpy(read_wave(CLIP)), CLIP.with_suffix(".txt").read_text(encoding="utf-8")
+
+
+def uncalibrated(share: float, lag: float) -> Head:
+    """The shares of the heads that are used together must sum to 1."""
+    before, weight, after = (share * tap for tap in calibration.TAPS)
+    return Head(before, weight, after, lag)
 
 
 def select_heads(model: whisper.Whisper, count: int = _COUNT) -> dict[HeadIndex, Head]:
@@ -36,7 +35,7 @@ def select_heads(model: whisper.Whisper, count: int = _COUNT) -> dict[HeadIndex,
     samples, transcript = shipped_speech()
     names = [(layer, head) for layer in range(model.dims.n_text_layer) for head in range(model.dims.n_text_head)]
     with Recording(model, samples) as recording:
-        forcer = recording.teacher_forcer([recording.whole], "en")
+        forcer, _ = recording.prepare([recording.whole], "en")
     ((text, attention),) = char_tokens.char_attention(forcer, [split(transcript)], names)
     standardised = char_tokens.standardise(attention)
 
@@ -50,7 +49,7 @@ def select_heads(model: whisper.Whisper, count: int = _COUNT) -> dict[HeadIndex,
     if error[best[0]] > 0.1:
         runtime.warn_once("no head of this model follows the letters of an English clip, so its word times may be poor")
     weights = (-4 * error[best].log()).softmax(0).tolist()
-    return {names[i]: Head(weight, lag[i].item()) for i, weight in zip(best.tolist(), weights, strict=True)}
+    return {names[i]: uncalibrated(weight, lag[i].item()) for i, weight in zip(best.tolist(), weights, strict=True)}
 
 
 def heads_for(model: whisper.Whisper) -> dict[HeadIndex, Head]:

@@ -1,6 +1,7 @@
 """Encodes a recording's windows in batches, so that memory does not grow with its length."""
 
 import contextlib
+import functools
 import tempfile
 from collections.abc import Sequence
 from typing import NamedTuple, Self
@@ -8,13 +9,16 @@ from typing import NamedTuple, Self
 import torch
 import whisper
 from torch import Tensor
-from whisper.audio import HOP_LENGTH, N_FFT, N_SAMPLES, mel_filters
+from whisper.audio import HOP_LENGTH, N_SAMPLES
 
 from ... import runtime
-from .acoustic_features import AcousticFeatures, compute_features
-from .cross_attention import TeacherForcer, detect_language, encode
+from .acoustic_features import AcousticFeatures, compute_features, voice_at_steps
+from .cross_attention import TeacherForcer, detect_language
+from .encoder import FRAME_SECONDS, encode_samples, fft_device
+from .voice import VoiceProbe, probe_for
 
 _ENCODER_BATCH = 8  # on a GPU. cuDNN builds plans for each batch size, so we use few sizes
+_LANGUAGE_SECONDS = 60  # of voice, after which no more windows are searched for it
 _MAX_BYTES_IN_MEMORY, _MAX_BYTES_ON_GPU = 8 << 20, 256 << 20  # bytes of encoded windows
 
 
@@ -24,13 +28,9 @@ class Window(NamedTuple):
     start: int
     stop: int
 
-
-def _spectrograms(samples: Tensor, bands: int) -> Tensor:
-    """Whisper's log-mel input. Its own function would clamp a whole batch relative to the loudest window."""
-    window = torch.hann_window(N_FFT, device=samples.device)
-    power = torch.stft(samples, N_FFT, HOP_LENGTH, window=window, return_complex=True)[..., :-1].abs().square()
-    levels = (mel_filters(samples.device, bands) @ power).clamp(min=1e-10).log10()
-    return levels.maximum(levels.amax((1, 2), keepdim=True) - 8) / 4 + 1
+    @property
+    def frames(self) -> int:
+        return min((self.stop - self.start) // (2 * HOP_LENGTH) + 1, N_SAMPLES // (2 * HOP_LENGTH))
 
 
 class Recording:
@@ -43,7 +43,7 @@ class Recording:
     def __init__(self, model: whisper.Whisper, samples: Tensor) -> None:
         self.model, self.samples = model, samples
         self._on_gpu = model.device.type == "cuda"
-        self._native_gpu = self._on_gpu and not runtime.under_zluda(model.device)  # ZLUDA may have no cuFFT
+        self._native_gpu = fft_device(model).type == "cuda"
         self._file = tempfile.SpooledTemporaryFile(_MAX_BYTES_IN_MEMORY)  # noqa: SIM115 (this object is the context)
         self._offsets: dict[Window, int] = {}
         self._can_spill = True
@@ -67,9 +67,7 @@ class Recording:
 
     def _padded(self, windows: Sequence[Window]) -> Tensor:
         """Pad the samples with silence. Zero-padding the log-mel spectrogram would look like loud noise."""
-        padded = self.samples.new_zeros(
-            len(windows), N_SAMPLES, device=self.model.device if self._native_gpu else "cpu"
-        )
+        padded = self.samples.new_zeros(len(windows), N_SAMPLES, device=fft_device(self.model))
         for row, (start, stop) in zip(padded, windows, strict=True):
             row[: stop - start] = self.samples[start:stop]
         return padded
@@ -79,14 +77,12 @@ class Recording:
         part = self.samples[window.start : window.stop].numpy()
         return not (part[::1009].any() or part.any())
 
-    def acoustic_features(self, windows: Sequence[Window]) -> list[AcousticFeatures]:
-        found = compute_features(self._padded(windows), [stop - start for start, stop in windows])
-        device = self.model.device
-        return found if self._native_gpu else [AcousticFeatures(*(part.to(device) for part in each)) for each in found]
+    @functools.cached_property
+    def _probe(self) -> VoiceProbe:
+        return probe_for(self.model)
 
     def _encode(self, windows: Sequence[Window]) -> Tensor:
-        mels = _spectrograms(self._padded(windows), self.model.dims.n_mels)
-        return encode(self.model, mels.half() if self._on_gpu else mels)
+        return encode_samples(self.model, self._padded(windows))
 
     def _encode_with_disk_cache(self, window: Window) -> Tensor:
         if window in self._offsets:
@@ -118,14 +114,31 @@ class Recording:
         return torch.stack([found[window] for window in windows])
 
     def language(self, windows: Sequence[Window]) -> str:
-        """Detect it from windows spread over the recording, because the first may be music."""
-        count = min(len(windows), self.batch_size(5, 5))
-        spread = [windows[(2 * index + 1) * len(windows) // (2 * count)] for index in range(count)]
-        return detect_language(self.model, self.encoder_output(spread))
+        """Detect it from the windows with the most voice, because Whisper takes music for any language at all."""
+        order = [windows[at] for at in sorted(range(len(windows)), key=lambda at: (0.5 + 0.618 * at) % 1)]  # spread out
+        size, best = self.batch_size(3, _ENCODER_BATCH), list[tuple[float, Tensor]]()
+        for start in range(0, len(order), size):
+            encoded = self.encoder_output(some := order[start : start + size])
+            for window, own, voiced in zip(some, encoded, (self._probe(encoded) > 2).cpu(), strict=True):
+                best.append((FRAME_SECONDS * voiced[: window.frames].sum().item(), own))
+            best = sorted(best, key=lambda each: -each[0])[: self.batch_size(5, 5)]
+            if (seconds := sum(each[0] for each in best)) >= _LANGUAGE_SECONDS or (start > 10 and seconds >= 20):
+                break
+        weights = [(1 + seconds) ** 2 for seconds, _ in best]
+        return detect_language(self.model, torch.stack([own for _, own in best]), weights)
 
-    def teacher_forcer(self, windows: Sequence[Window], language: str | None) -> TeacherForcer:
-        frames = [(window.stop - window.start) // (2 * HOP_LENGTH) + 1 for window in windows]
-        return TeacherForcer(self.model, self.encoder_output(windows), frames, language)
+    def voice(self, windows: Sequence[Window]) -> list[Tensor]:
+        """The probability of a voice at each step."""
+        found = voice_at_steps(self._probe(self.encoder_output(windows))).cpu()
+        return [own[: (window.stop - window.start) // HOP_LENGTH] for window, own in zip(windows, found, strict=True)]
+
+    def prepare(self, windows: Sequence[Window], language: str | None) -> tuple[TeacherForcer, list[AcousticFeatures]]:
+        """What forced alignment needs of the windows, whatever their text."""
+        forcer = TeacherForcer(
+            self.model, encoded := self.encoder_output(windows), [w.frames for w in windows], language
+        )
+        lengths = [stop - start for start, stop in windows]
+        return forcer, compute_features(self._padded(windows), lengths, encoded, self._probe(encoded))
 
     @property
     def whole(self) -> Window:

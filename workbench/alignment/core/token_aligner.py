@@ -11,11 +11,12 @@ from torch import Tensor
 from whisper import Whisper
 from whisper.audio import HOP_LENGTH, N_FRAMES, N_SAMPLES
 
-from ...io.text import WordList, spoken_part
+from ...io.text import WordList, shortened, spoken_part
 from ...io.word import Word
 from ...kernels.dtw import dtw
 from .aligner import Aligner, row_starts
-from .cross_attention import FRAME_SECONDS, HeadIndex, TeacherForcer, encode
+from .cross_attention import HeadIndex, TeacherForcer
+from .encoder import FRAME_SECONDS, encode
 
 
 @functools.lru_cache(1 << 14)
@@ -31,7 +32,7 @@ def tokenise(forcer: TeacherForcer, words: WordList) -> tuple[list[int], list[tu
     tokens: list[int] = []
     spans = []
     for space, word in words:
-        own, first, after = _word_tokens(forcer.tokenizer.encoding, space, word)
+        own, first, after = _word_tokens(forcer.tokenizer.encoding, space, shortened(word))
         spans.append((len(tokens) + first, len(tokens) + after))
         tokens += own
     return tokens, spans

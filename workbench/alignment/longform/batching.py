@@ -3,17 +3,19 @@
 import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
+import torch
 from tqdm import tqdm
+from whisper.audio import HOP_LENGTH
+from whisper.tokenizer import get_tokenizer
 
 from ...io.audio import RATE
 from ...io.text import WordList
-from ...io.word import Word
 from ...kernels._common import cdiv
-from ..core import char_aligner
-from ..core.acoustic_features import AcousticFeatures
+from ..core import char_aligner, char_tokens, scores
+from ..core.confidence import ScoredWord
 from ..core.heads import heads_for
 from ..core.recording import Recording, Window
 from .transcribe import SILENCE, Transcriber, Transcription
@@ -22,21 +24,14 @@ Job = TypeVar("Job")
 _CONTEXT_WINDOWS = 8  # they hold more than a prompt can, unless there is a long pause
 
 
-class AlignedWindow(NamedTuple):
-    words: list[Word]
-    above_noise: np.ndarray  # dB at each step, and −∞ in digital silence
-
-    @classmethod
-    def of(cls, words: list[Word], acoustics: AcousticFeatures) -> "AlignedWindow":
-        return cls(words, acoustics.above_noise.where(acoustics.audible, -np.inf)[1:].half().cpu().numpy())
-
-
 class BatchRunner:
     def __init__(self, recording: Recording, transcriber: Transcriber, language: str, bar: Any) -> None:
         self.recording, self._transcriber, self._language, self._bar = recording, transcriber, language, bar
-        self._table = heads_for(recording.model)
+        self._table = heads_for(model := recording.model)
+        self._encoding = get_tokenizer(model.is_multilingual, num_languages=model.num_languages).encoding
         self._transcribed: dict[Window, Transcription] = {}
-        self._aligned: dict[tuple[Window, WordList], AlignedWindow] = {}
+        self._aligned: dict[tuple[Window, WordList], list[ScoredWord]] = {}
+        self._voice: dict[Window, np.ndarray] = {}
         self._done = 0
 
     def _batches(self, jobs: Sequence[Job], max_size: int) -> Iterator[Sequence[Job]]:
@@ -67,24 +62,47 @@ class BatchRunner:
                 known.update(zip(some, second, strict=True))
         return [known.get(window, SILENCE) for window in windows]
 
-    def align(self, windows: Sequence[Window], word_lists: Sequence[WordList]) -> list[AlignedWindow]:
-        recording = self.recording
+    def align(self, windows: Sequence[Window], word_lists: Sequence[WordList]) -> list[list[ScoredWord]]:
         jobs = [(window, tuple(words)) for window, words in zip(windows, word_lists, strict=True)]
-        new = [job for job in jobs if job not in self._aligned]
-        for window, words in new:
-            if not words:
-                self._aligned[window, words] = AlignedWindow.of([], recording.acoustic_features([window])[0])
-        new = sorted((job for job in new if job[1]), key=lambda job: sum(len(word) + 1 for _, word in job[1]))
-        for batch in self._batches(new, recording.batch_size(3, 32)):  # sorted by length, to minimise padding
-            batch_windows, texts = zip(*batch, strict=True)
-            acoustic_features = recording.acoustic_features(batch_windows)
-            forcer = recording.teacher_forcer(batch_windows, self._language)
-            evidence = char_aligner.gather_evidence(forcer, texts, acoustic_features, list(self._table))
+        new = [job for job in jobs if job[1] and job not in self._aligned]
+        new.sort(key=lambda job: sum(len(word) + 1 for _, word in job[1]))  # to minimise padding
+        for batch in self._batches(new, self.recording.batch_size(3, 32)):
+            some, texts = zip(*batch, strict=True)
+            forcer, acoustics = self.recording.prepare(some, self._language)
+            evidence = char_aligner.gather_evidence(forcer, texts, acoustics, list(self._table))
             del forcer  # frees its KV cache
-            found = char_aligner.align_windows(evidence, self._table, [window.start / RATE for window in batch_windows])
-            for job, timed, acoustics in zip(batch, found, acoustic_features, strict=True):
-                self._aligned[job] = AlignedWindow.of(timed, acoustics)
-        return [self._aligned[job] for job in jobs]
+            found = char_aligner.align_windows(evidence, self._table, [window.start / RATE for window in some])
+            self._aligned.update(zip(batch, (each.words for each in found), strict=True))
+            self._voice.update(zip(some, (each.voice[:-1].half().cpu().numpy() for each in acoustics), strict=True))
+        return [self._aligned[job] if job[1] else [] for job in jobs]
+
+    def voice(self, windows: Sequence[Window]) -> list[np.ndarray]:
+        """The probability of a voice at each step of each window."""
+        new, size = [window for window in windows if window not in self._voice], self.recording.batch_size(3, 32)
+        self._voice |= {w: np.zeros((w.stop - w.start) // HOP_LENGTH, np.float16) for w in new}
+        new = [window for window in new if not self.recording.is_silent(window)]
+        for some in (new[start : start + size] for start in range(0, len(new), size)):
+            self._voice.update(zip(some, (each.half().numpy() for each in self.recording.voice(some)), strict=True))
+        return [self._voice[window] for window in windows]
+
+    def row_counts(self, words: WordList) -> list[int]:
+        """The rows of a cost matrix that each word takes, with the space after it."""
+        return [len(char_tokens.word_tokens(self._encoding, word).tokens) + 1 for _, word in words]
+
+    def cost(self, window: Window, earlier: WordList, words: WordList) -> np.ndarray:
+        """The cost matrix, as [steps, rows], of both texts together. The window most likely begins between the two."""
+        self._bar.total, self._done = max(self._bar.total, self._done + 1), self._done + 1
+        self._bar.update()
+        forcer, (acoustics,) = self.recording.prepare([window], self._language)
+        parts = [
+            char_tokens.char_attention(forcer, [part], list(self._table))[0][1] for part in (earlier, words) if part
+        ]
+        attention = char_tokens.standardise(torch.cat([part[:, :-1] for part in parts[:-1]] + parts[-1:], 1))
+        text = char_tokens.tokenise_chars(self._encoding, [*earlier, *words])
+        combined = scores.combine_heads(
+            attention, attention.new_tensor(list(self._table.values())), text, acoustics.steps
+        )
+        return scores.cost_matrix(combined, text, acoustics).T.contiguous().cpu().numpy()
 
 
 _FORMAT = "aligning {percentage:3.0f}%|{bar:30}| {elapsed}<{remaining}"

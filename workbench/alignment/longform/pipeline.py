@@ -4,80 +4,38 @@ Windows that fail are split and tried again. No window depends on the previous o
 """
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
-from whisper.audio import N_SAMPLES
+from whisper.audio import HOP_LENGTH
 
 from ...io.audio import RATE
 from ...io.text import WordList, ends_sentence
-from ...io.word import Word, collapse_unplaced
-from ..core.confidence import UNSPOKEN
+from ...io.word import Interval, Word, collapse_unplaced
+from ..core.acoustic_features import STEP_SECONDS
+from ..core.confidence import UNSPOKEN, ScoredWord
 from ..core.recording import Window
-from .batching import AlignedWindow, BatchRunner
-from .resegment import MAX_ROUNDS, SPEECH_DB, resegment, speech_thresholds, split_overflowing, unexplained_speech
-from .text_matching import TranscriptMatcher, WindowWord
+from . import untranscribed
+from .batching import BatchRunner
+from .repair import force_align, repair
+from .resegment import MAX_ROUNDS, resegment, speech_thresholds, split_overflowing
+from .text_matching import TranscriptMatcher
+from .timed_text import TimedWord, align_texts, unspoken
 
-TimedWord = tuple[WindowWord, Word]
-
-_CONFIDENT, _HALLUCINATED, _ABSENT = 0.5, 0.3, 0.03  # confidence thresholds
-_MIN_SECONDS_PER_CHAR = 0.03  # normal speech takes twice this
-_CONTEXT = 4  # words on each side of a window boundary that are realigned
+_HALLUCINATED, _ABSENT = 0.3, 0.03  # confidence thresholds
 _MAX_CHARS = 900  # for a direct alignment of one window
 
 
-def _realign_boundaries(
-    runner: BatchRunner, windows: Sequence[Window], parts: Sequence[Sequence[TimedWord]]
-) -> list[TimedWord]:
-    """Concatenate the windows' words, and realign those around a boundary that may have split or misassigned one."""
-    timed = [each for part in parts for each in part]
-    spans: list[slice] = []
-    bridges: list[Window] = []
-    for window, at in zip(windows[:-1], itertools.accumulate(map(len, parts)), strict=False):
-        first, last = max(at - _CONTEXT, spans[-1].stop if spans else 0), min(at + _CONTEXT, len(timed))
-        if not first < at < last:
-            continue
-        cut, beside = window.stop / RATE, timed[at - 1 : at + 1]
-        split = min(cut - beside[0][1].end, beside[1][1].start - cut) < 0.025
-        if split or any(word.confidence < UNSPOKEN and not entry.recognised for entry, word in beside):
-            start = max(timed[first][1].start - 0.2, timed[first - 1][1].end if first else 0, 0)
-            stop = min(timed[last - 1][1].end + 0.2, timed[last][1].start if last < len(timed) else np.inf)
-            bridge = Window(round(start * RATE), min(round(stop * RATE), windows[-1].stop))
-            overlaps = bridges and bridge.start < bridges[-1].stop
-            if RATE // 2 <= bridge.stop - bridge.start <= N_SAMPLES and not overlaps:
-                spans.append(slice(first, last))
-                bridges.append(bridge)
-    placed = runner.align(bridges, [[entry.word for entry, _ in timed[span]] for span in spans])
-    for span, realigned in zip(spans, placed, strict=True):
-        timed[span] = [(entry, word) for (entry, _), word in zip(timed[span], realigned.words, strict=True)]
-    return timed
+class Result(NamedTuple):
+    words: list[Word]
+    untranscribed: tuple[Interval, ...] = ()
 
 
-def _squeezed(words: Sequence[Word]) -> bool:
-    return sum(word.end - word.start for word in words) < _MIN_SECONDS_PER_CHAR * sum(len(word.text) for word in words)
-
-
-def _unspoken(timed: Sequence[TimedWord]) -> Iterator[int]:
-    """The transcript positions of runs of words that Whisper did not recognise, and that also aligned badly.
-
-    A single short word is kept, with its low confidence, because it looks the same as a recognition error.
-    """
-    for recognised, run in itertools.groupby(timed, lambda each: each[0].recognised):
-        found = [] if recognised else list(run)
-        omitted = bool(found) and found[0][0].omitted
-        doubted = [at for at, (_, word) in enumerate(found) if word.confidence < _CONFIDENT or _squeezed([word])]
-        found = found[doubted[0] : doubted[-1] + 1] if doubted else []
-        words = [word for _, word in found]
-        if len(words) >= 3 or sum(len(word.text) for word in words) >= 4:
-            unsure, squeezed = np.median([word.confidence for word in words]) < UNSPOKEN, _squeezed(words)
-            if (unsure or squeezed) if omitted else unsure and (squeezed or len(words) >= 3):
-                yield from (entry.position for entry, _ in found if entry.position is not None)
-
-
-def _drop_hallucinations(words: Sequence[Word], is_break: Callable[[Word, Word], object]) -> list[Word]:
+def _drop_hallucinations(words: Sequence[ScoredWord], is_break: Callable[[Word, Word], object]) -> list[ScoredWord]:
     """In music and noise, Whisper hallucinates phrases such as "Thank you.", which then align with low confidence."""
-    breaks, kept = [at for at, pair in enumerate(itertools.pairwise(words), 1) if is_break(*pair)], list[Word]()
+    breaks, kept = [at for at, pair in enumerate(itertools.pairwise(words), 1) if is_break(*pair)], list[ScoredWord]()
     for first, after in itertools.pairwise([0, *breaks, len(words)] if words else []):
         confidences = sorted(word.confidence for word in words[first:after])
         if confidences[len(confidences) // 2] >= UNSPOKEN and (len(confidences) > 3 or confidences[0] >= _HALLUCINATED):
@@ -85,51 +43,79 @@ def _drop_hallucinations(words: Sequence[Word], is_break: Callable[[Word, Word],
     return kept
 
 
-def _align_directly(runner: BatchRunner, window: Window, transcript: WordList) -> list[Word] | None:
+def _align_directly(runner: BatchRunner, window: Window, transcript: WordList) -> list[ScoredWord] | None:
     """Try a single window with the whole transcript. If that fits, no transcription is needed; if not, returns None."""
     if sum(len(word) for _, word in transcript) > _MAX_CHARS:
         return None
-    (placed,) = runner.align([window], [transcript])
-    confidences = [word.confidence for word in placed.words]
+    (words,) = runner.align([window], [transcript])
+    confidences = [word.confidence for word in words]
     doubtful = min(confidences) < _ABSENT or any(max(pair) < UNSPOKEN for pair in itertools.pairwise(confidences))
-    missed = unexplained_speech(window, placed.words, placed.above_noise > SPEECH_DB)
-    return None if doubtful or any(missed) else placed.words
+    return None if doubtful or untranscribed.spare_voice(words, *runner.voice([window])).any() else words
 
 
-def align(runner: BatchRunner, windows: list[Window], transcript: WordList | None) -> list[Word]:
-    if transcript and len(windows) == 1 and (words := _align_directly(runner, windows[0], transcript)):
-        return collapse_unplaced(words)
-
-    def align_all(window_texts: list[list[WindowWord]]) -> list[AlignedWindow]:
-        return runner.align(windows, [[entry.word for entry in window_text] for window_text in window_texts])
-
-    def merged(window_texts: list[list[WindowWord]]) -> list[TimedWord]:
-        pairs = zip(window_texts, align_all(window_texts), strict=True)
-        parts = [list(zip(entries, each.words, strict=True)) for entries, each in pairs]
-        return _realign_boundaries(runner, windows, parts)
-
+def _match(
+    runner: BatchRunner, windows: list[Window], transcript: WordList | None
+) -> tuple[list[Window], TranscriptMatcher]:
+    """Transcribe and match, and split the windows where that fails. Returns the last windows, and their match."""
     windows = split_overflowing(runner, windows)
-    for attempt in range(MAX_ROUNDS + 1):
+    for attempt in itertools.count():
         transcription = runner.transcribe(windows)
         match = TranscriptMatcher([each.words for each in transcription], transcript or [])
-        window_texts = match.window_words(frozenset())
-        levels = speech_thresholds(window_texts, None if transcript is None else len(transcript))
-        parts = zip(windows, transcription, window_texts, align_all(window_texts), levels, strict=True)
+        texts = match.window_words(frozenset())
+        levels = speech_thresholds(texts, None if transcript is None else len(transcript))
+        aligned = runner.align(windows, [[entry.word for entry in text] for text in texts])
+        parts = zip(windows, transcription, texts, aligned, runner.voice(windows), levels, strict=True)
         finer = [window for part in parts for window in resegment(runner, *part)]
         if finer == windows or attempt == MAX_ROUNDS:
             break
         windows = finer
-    timed = merged(window_texts)
-    if transcript is None:
-        said = _drop_hallucinations([word for _, word in timed], lambda word, _: ends_sentence(word.text))
-        return collapse_unplaced(_drop_hallucinations(said, lambda word, following: following.start - word.end > 1))
-    rejected: set[int] = set()
-    for _ in range(2):  # removing the worst words may reveal others
-        if more := set(_unspoken(timed)) - rejected:
-            rejected |= more
-            timed = merged(match.window_words(rejected))
-    found, words = {entry.position: word for entry, word in timed}, []
+    return windows, match
+
+
+def _transcript_words(timed: Sequence[TimedWord], transcript: WordList) -> list[Word]:
+    found, words = {entry.position: word.final() for entry, word in timed}, []
     for at, (space, text) in enumerate(transcript):
         word = found.get(at) or Word(text=text, start=0, end=0, confidence=0.0, placed=False, spaced=bool(space))
         words.append(word if word.text == text else replace(word, text=text))
     return collapse_unplaced(words)
+
+
+def transcribe(runner: BatchRunner, windows: list[Window]) -> Result:
+    windows, match = _match(runner, windows, None)
+    said = [word for _, word in align_texts(runner, windows, match.window_words(frozenset()))]
+    said = _drop_hallucinations(said, lambda word, _: ends_sentence(word.text))
+    said = _drop_hallucinations(said, lambda word, following: following.start - word.end > 1)
+    return Result(collapse_unplaced([word.final() for word in said]))
+
+
+def align(runner: BatchRunner, windows: list[Window], transcript: WordList) -> Result:
+    if len(windows) == 1 and (words := _align_directly(runner, windows[0], transcript)):
+        return Result(collapse_unplaced([word.final() for word in words]))
+    windows, match = _match(runner, windows, transcript)
+    timed, rejected = align_texts(runner, windows, match.window_words(frozenset())), set[int]()
+    for _ in range(2):  # removing the worst words may reveal others
+        if more := set(unspoken(timed)) - rejected:
+            rejected |= more
+            timed = align_texts(runner, windows, match.window_words(rejected))
+    voice = np.zeros(windows[-1].stop // HOP_LENGTH, np.float16)
+    for window, own in zip(windows, runner.voice(windows), strict=True):
+        voice[window.start // HOP_LENGTH :][: len(own)] = own
+    timed = untranscribed.add_fillers(runner, windows, repair(runner, timed, transcript, voice), voice)
+    return Result(_transcript_words(timed, transcript), tuple(untranscribed.stretches(timed)))
+
+
+def align_complete(runner: BatchRunner, windows: list[Window], transcript: WordList) -> Result:
+    """The text is all that is said, so every word gets a time, and lasts at least one step."""
+    seconds = windows[-1].stop / RATE
+    if (timed := force_align(runner, windows, transcript, range(len(transcript)), complete=True)) is None:
+        count = f"the text's {len(transcript)} words cannot all be said in {seconds:.1f} s"
+        raise ValueError(f"{count}, so it is not complete; leave that option out to find the part that is spoken")
+    words, least = [word.final() for _, word in timed], STEP_SECONDS * ((np.arange(2 * len(timed)) + 1) // 2)
+    times = np.maximum.accumulate(np.ravel([(word.start, word.end) for word in words]) - least)
+    times = (times.clip(max=int(1000 * seconds) / 1000 - least[-1]) + least).round(3).reshape(-1, 2).tolist()
+    for at, (word, (start, end)) in enumerate(zip(words, times, strict=True)):
+        if (word.start, word.end, word.placed) != (start, end, True):
+            cuts = itertools.pairwise(np.linspace(start, end, len(word.letters) + 1).round(3).tolist())
+            letters = tuple(Interval(letter.text, *cut) for letter, cut in zip(word.letters, cuts, strict=True))
+            words[at] = replace(word, start=start, end=end, placed=True, letters=letters)
+    return Result(words)

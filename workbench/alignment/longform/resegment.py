@@ -11,18 +11,18 @@ from ...io.word import Word
 from ..core.acoustic_features import STEP_SECONDS
 from ..core.confidence import UNSPOKEN
 from ..core.recording import Window
-from .batching import AlignedWindow, BatchRunner
+from .batching import BatchRunner
 from .text_matching import WindowWord
 from .transcribe import Transcription
 from .windows import split_in_half
 
 MAX_ROUNDS = 3
 _MIN_UNEXPLAINED = 100  # steps of sound between two words that suggest missed speech
-SPEECH_DB = 8.0  # above the noise floor
+_VOICE = 0.5  # the probability from which a step counts as speech
 _MARGIN = 15  # steps that stay with the neighbouring words
 
 
-def unexplained_speech(window: Window, words: Sequence[Word], is_sound: np.ndarray) -> Iterator[Window]:
+def _unexplained_speech(window: Window, words: Sequence[Word], is_sound: np.ndarray) -> Iterator[Window]:
     """Long stretches of sound that none of `words` covers."""
     times = [round((time - window.start / RATE) / STEP_SECONDS) for word in words for time in (word.start, word.end)]
     edges, running = np.clip([0, *times, len(is_sound)], 0, len(is_sound)), np.append(0, is_sound.cumsum())
@@ -37,48 +37,48 @@ def resegment(
     window: Window,
     transcription: Transcription,
     window_text: Sequence[WindowWord],
-    aligned: AlignedWindow,
+    aligned: Sequence[Word],
+    voice: np.ndarray,
     threshold: float,
 ) -> list[Window]:
     """Split a window where it went wrong. Whisper skips quiet phrases and miscounts repeats, but less in short windows.
 
-    Sound counts from `threshold` dB above the noise floor, or from SPEECH_DB if three recognised words in a row failed
-    to align.
+    Sound counts where `voice` is over `threshold`, or over _VOICE if three recognised words in a row failed to align.
     """
     if not transcription.speech and not window_text:
         return [window]
-    pairs = list(zip(window_text, aligned.words, strict=True))
+    pairs = list(zip(window_text, aligned, strict=True))
     failures = [entry.recognised and word.confidence < UNSPOKEN for entry, word in pairs]
     lost = any(all(three) for three in zip(failures, failures[1:], failures[2:], strict=False))
-    is_sound = aligned.above_noise > (min(threshold, SPEECH_DB) if lost else threshold)
+    is_sound = voice > (min(threshold, _VOICE) if lost else threshold)
     trusted = [
         word for entry, word in pairs if word.confidence > UNSPOKEN or (entry.recognised and entry.position is not None)
     ]
     cuts = [window.start]
-    for cut in itertools.chain(*unexplained_speech(window, trusted, is_sound)):
+    for cut in itertools.chain(*_unexplained_speech(window, trusted, is_sound)):
         if cuts[-1] + RATE // 2 <= cut <= window.stop - RATE // 2:
             cuts.append(cut)
-    failed = lost or threshold == -np.inf or (not trusted and is_sound.any())
+    failed = lost or threshold == 0 or (not trusted and is_sound.any())
     if len(cuts) == 1 and failed and window.stop - window.start > 16 * RATE:
         return split_in_half(runner.recording.samples, window)
     return [Window(*pair) for pair in itertools.pairwise([*cuts, window.stop])]
 
 
 def speech_thresholds(window_texts: Sequence[Sequence[WindowWord]], count: int | None) -> list[float]:
-    """For each window, the level in dB above which unexplained sound is worth transcribing again.
+    """For each window, the probability of a voice above which unexplained sound is worth transcribing again.
 
-    It is +∞ if all `count` transcript words are assigned. It is −∞ where some are left over between two assigned words,
+    It is 1 if all `count` transcript words are assigned. It is 0 where some are left over between two assigned words,
     because their speaker may be far from the microphone.
     """
     if count is None:
-        return [SPEECH_DB] * len(window_texts)
+        return [_VOICE] * len(window_texts)
     positions = ((entry.position, at) for at, entries in enumerate(window_texts) for entry in entries)
     assigned = [(position, at) for position, at in positions if position is not None]
-    thresholds = [np.inf if len(assigned) == count else SPEECH_DB] * len(window_texts)
+    thresholds = [1.0 if len(assigned) == count else _VOICE] * len(window_texts)
     bounded = [(-1, 0), *assigned, (count, len(window_texts) - 1)]
     for (position, first), (following, last) in itertools.pairwise(bounded):
         if following - position > 3 and last - first <= 1:
-            thresholds[first] = thresholds[last] = -np.inf
+            thresholds[first] = thresholds[last] = 0.0
     return thresholds
 
 

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import regex
 from rapidfuzz.distance import Indel
 
-from ...io.text import WordList, ends_sentence, trailing_punctuation
+from ...io.text import WordList, ends_sentence, shortened, trailing_punctuation
 from .anchors import anchors
 
 _CONTEXT = 8  # words next to an anchor or a window boundary that are compared letter by letter
@@ -41,9 +41,9 @@ class Span(NamedTuple):
 
 
 @functools.lru_cache(1 << 14)
-def _normalise(word: str) -> str:
+def normalise(word: str) -> str:
     """The form that is compared: no case, accents or punctuation, and about as long as the word takes to say."""
-    letters = regex.sub(r"[^\p{L}\p{N}\p{Sc}&%@]", "", unicodedata.normalize("NFKD", word.casefold()))
+    letters = regex.sub(r"[^\p{L}\p{N}\p{Sc}&%@]", "", unicodedata.normalize("NFKD", shortened(word).casefold()))
     return _MULTI_SOUND.sub(lambda found: found[0] * 3, letters) or "?"
 
 
@@ -69,7 +69,7 @@ class TranscriptMatcher:
     def __init__(self, windows: Sequence[WordList], transcript: WordList) -> None:
         self._hyp, self._transcript = [word for window in windows for word in window], transcript
         self._cuts = list(itertools.accumulate(map(len, windows)))
-        self._hyp_keys, self._keys = ([_normalise(word) for _, word in each] for each in (self._hyp, transcript))
+        self._hyp_keys, self._keys = ([normalise(word) for _, word in each] for each in (self._hyp, transcript))
         self._spans = list(self._find_spans())
         self._model_input = self._punctuated()
 

@@ -10,10 +10,11 @@ import torch
 import whisper
 from whisper.audio import N_SAMPLES
 
-from ...alignment import METHODS, Alignment, Text, align, as_whisper, prepare
+from ...alignment import METHODS, Alignment, Text, align, as_whisper, assemble, prepare, spoken_words
 from ...alignment.core.aligner import Aligner
 from ...alignment.core.heads import heads_for
 from ...alignment.core.token_aligner import default_heads
+from ...alignment.longform.pipeline import Result
 from ...alignment.longform.windows import windows_around
 from ...io.audio import RATE, Audio
 from ...io.result import WRITERS
@@ -38,13 +39,15 @@ class AlignmentPanel(Panel):
         model = as_whisper(model)
         self._model, self._player, self._adjusting = model, Player(lane=list(LANE)), False
         self.alignment: Alignment | None = None
-        whole, words, language = prepare(model, audio, text, language)
-        given = "".join(itertools.chain(*words or [])).strip()
+        whole, self._given, language = prepare(model, audio, text, language)
+        self._given_text = given = (
+            "" if not self._given else self._given.lines.strip() if self._given.format == "txt" else self._given.text
+        )
         self._form = RecordingForm(model, whole, given, language, self._recording_changed)
         self._form.align.on_click(self._submit)
         self._download = Download(WRITERS, self._save)
         self._below, self._progress = widgets.VBox(), widgets.Output()
-        self._load_recording(whole, text, language)
+        self._load_recording(whole, self._given, language)
 
         self._method = next(iter(METHODS))
         controls = {
@@ -61,8 +64,8 @@ class AlignmentPanel(Panel):
     @torch.no_grad()
     def _load_recording(self, whole: torch.Tensor, text: Text, language: str | None) -> None:
         """Run the model, and change the panel's state only once everything has succeeded."""
-        whole, words, language = prepare(self._model, whole, text, language)
-        samples, timeline, note, transcript = whole, [], [], ""
+        whole, given, language = prepare(self._model, whole, text, language)
+        samples, timeline, note, transcript, words = whole, [], [], "", given and spoken_words(given)
         if words is None or (words and len(whole) > N_SAMPLES):
             found = align(self._model, whole, text, language=language)
             window, places = None, list(range(len(found.words)))
@@ -86,7 +89,7 @@ class AlignmentPanel(Panel):
         self._settings = {name: {"heads": tuple(each.heads), "width": each.WIDTH} for name, each in aligners.items()}
         self._words = {name: each.stages().words for name, each in aligners.items()}
         self._replace_timeline(timeline)
-        self._note = note
+        self._note, self._transcript = note, given
         self.alignment = found if timeline else None  # a short one follows the controls, so `_draw` sets it
         self._form.offer(transcript)
         self._download.stem, self._download.layout.display = f"{self._form.stem}.aligned", None
@@ -120,8 +123,7 @@ class AlignmentPanel(Panel):
         stages = aligner.stages(**values)
         self._settings[name], self._words[name] = values, stages.words
         if not self._below.children:
-            seconds = len(self._samples) / RATE
-            self.alignment = Alignment(words=stages.words, language=aligner.language, duration=seconds)
+            self.alignment = assemble(Result(stages.words), self._transcript, aligner.language, self._samples)
         self._player.show(self._samples, stages.words)
         grid = {head: aligner.attention[aligner.recorded_heads.index(head), aligner.rows] for head in self._shown}
         lanes = {each: self._words[each] for each in (name, other)}
@@ -153,7 +155,12 @@ class AlignmentPanel(Panel):
         def compute() -> View:
             if form.samples is None:
                 raise ValueError(form.why_empty)
-            self._load_recording(form.samples, form.text.value.strip() or None, form.language.value or None)
+            typed = form.text.value.strip()  # subtitles keep their cues for as long as their words are not edited
+            self._load_recording(
+                form.samples,
+                self._given if typed and typed == self._given_text else typed or None,
+                form.language.value or None,
+            )
             self._method = self._controls["method"].value
             self._restore_controls()
             return self._draw(**self._values())

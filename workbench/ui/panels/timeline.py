@@ -10,13 +10,14 @@ import numpy as np
 
 from ...alignment import Alignment
 from ...io.audio import RATE, Audio, as_samples
-from ...io.word import Word, join_words
+from ...io.word import DOUBTFUL, Interval, Word, join_words
 from ..plots.alignment import TIMELINE_LANE, format_time, plot_timeline
 from ..widgets.player import Player
 from .base import Panel, View, slider
 
 _ZOOMS = (2, 5, 10, 20, 60, 120)  # seconds in view
 _MAX_LISTED = 100
+_MAX_PLAYED = 10  # seconds of an untranscribed stretch
 
 
 def _merge_unplaced(words: Sequence[Word]) -> Iterator[Word]:
@@ -27,7 +28,21 @@ def _merge_unplaced(words: Sequence[Word]) -> Iterator[Word]:
         yield from these if placed else [dataclasses.replace(these[0], text=text)]
 
 
+def _as_word(stretch: Interval) -> Word:
+    """So that it can be chosen and heard as a word is."""
+    text = stretch.text if len(stretch.text) <= 60 else f"{stretch.text[:60]}…"
+    return Word(
+        text=f"untranscribed: {text}",
+        start=stretch.start,
+        end=min(stretch.end, stretch.start + _MAX_PLAYED),
+        confidence=-1,
+        placed=True,
+    )
+
+
 def _label(word: Word) -> str:
+    if word.confidence < 0:
+        return f"{format_time(word.start)}, {word.text}"
     confidence = f"{word.confidence:.2f}" if word.placed else "not placed"
     return f"{confidence}, {format_time(word.start)}: {word.text}"
 
@@ -46,7 +61,9 @@ class TimelinePanel(Panel):
         self._outline = self._samples[: len(self._samples) // step * step].view(-1, step).amax(1).numpy()
         self._player, self._chosen = Player(lane=list(TIMELINE_LANE)), None
 
-        self._low_confidence = sorted(self._words, key=lambda word: (word.confidence, word.placed))[:_MAX_LISTED]
+        longest = sorted(alignment.untranscribed, key=lambda stretch: stretch.start - stretch.end)[: _MAX_LISTED // 2]
+        listed = [*map(_as_word, longest), *self._words]
+        self._low_confidence = sorted(listed, key=lambda word: (word.confidence, word.placed))[:_MAX_LISTED]
         options = [(_label(word), at) for at, word in enumerate(self._low_confidence)]
         self._jump = widgets.Dropdown(description="least certain", options=options, value=None)
         self._jump.style.description_width, self._jump.layout.width = "initial", "32em"
@@ -91,11 +108,15 @@ class TimelinePanel(Panel):
         start, stop = self._view()
         samples = self._samples[round(start * RATE) : round(stop * RATE)]
         shown = [word for word in self._words if word.end >= start and word.start <= stop]
-        self._player.show(self._samples, shown, (start, stop), self._chosen)
+        lacking = self._alignment.untranscribed
+        audible = shown + [word for word in map(_as_word, lacking) if word.end >= start and word.start <= stop]
+        self._player.show(self._samples, sorted(audible, key=lambda word: word.start), (start, stop), self._chosen)
         words = self._alignment.words
-        lost, unsure = sum(not word.placed for word in words), sum(w.placed and w.confidence < 0.5 for w in words)
+        lost, unsure = sum(not word.placed for word in words), sum(w.placed and w.confidence < DOUBTFUL for w in words)
         line = (
             f"{format_time(start)} to {format_time(stop)} of {format_time(self._seconds)}. "
             f"Of all {len(words)} words, {unsure} have a confidence under 0.5, and {lost} are not placed."
         )
-        return plot_timeline(self._outline, self._seconds, self._words, samples, start, shown), [line]
+        if lacking:
+            line += f" The text lacks {sum(end - start for _, start, end in lacking):.1f} s of speech, shown in orange."
+        return plot_timeline(self._outline, self._seconds, self._words, samples, start, shown, lacking), [line]

@@ -13,16 +13,17 @@ from matplotlib.ticker import AutoLocator, MaxNLocator
 from torch import Tensor
 
 from ...alignment.core.aligner import Stages
-from ...alignment.core.cross_attention import FRAME_SECONDS, HeadIndex
+from ...alignment.core.cross_attention import HeadIndex
+from ...alignment.core.encoder import FRAME_SECONDS
 from ...io.audio import RATE
-from ...io.word import Word
+from ...io.word import DOUBTFUL, Interval, Word
 from . import FLOOR, OTHERS, OURS, NotebookFigure, set_title, subplot_row
 
 GRID = 12  # heads
 _LEFT, _WIDTH = 0.1, 0.89
 LANE = (_LEFT, 0.082, _WIDTH, 0.033)  # of the chosen method's words, in fractions of the figure
 TIMELINE_LANE = (_LEFT, 0.13, _WIDTH, 0.1)
-_RED = "#c62828"
+_RED, _ORANGE = "#c62828", "#ef8a00"
 
 
 def _matrix(axes: Axes, values: Tensor, step: float, start: float = 0, **options: Any) -> None:
@@ -55,7 +56,7 @@ def _sound(wave: Axes, mel: Axes, samples: Tensor, start: float, words: Sequence
         axes.vlines(edges, 0, 1, transform=axes.get_xaxis_transform(), color=OURS if axes is wave else "white", lw=0.7)
 
 
-def _words(axes: Axes, words: Sequence[Word], colour: str) -> None:
+def _words(axes: Axes, words: Sequence[Word | Interval], colour: str) -> None:
     for word in words:
         box = axes.axvspan(word.start, word.end, facecolor=(colour, 0.2), edgecolor=colour)
         middle = (word.start + word.end) / 2
@@ -111,15 +112,18 @@ def format_time(seconds: float) -> str:
 
 
 def plot_timeline(
-    outline: np.ndarray, seconds: float, words: Sequence[Word], samples: Tensor, start: float, shown: Sequence[Word]
-) -> Figure:
+    outline: np.ndarray, seconds: float, words: Sequence[Word], samples: Tensor, start: float, shown: Sequence[Word],
+    untranscribed: Sequence[Interval],
+) -> Figure:  # fmt: skip
     """An overview of the recording with its low-confidence words, and below it the `samples` in view, from `start`."""
     figure, view = _canvas(3.8), (start, start + len(samples) / RATE)
     whole = _strip(figure, "overview; low\nconfidence in red", 0.82, 0.17, (0, seconds))
     whole.fill_between(np.linspace(0, seconds, len(outline)), outline / max(outline.max(), 1e-9), color=OTHERS, lw=0)
-    low_confidence = [word for word in words if word.confidence < 0.5]
+    low_confidence = [word for word in words if word.confidence < DOUBTFUL]
     heights = [0.6 - word.confidence if word.placed else 1 for word in low_confidence]
     whole.vlines([word.start for word in low_confidence], 0, heights, _RED, lw=1.2)
+    spans = [(each.start, each.end - each.start) for each in untranscribed]
+    whole.broken_barh(spans, (0, 1), facecolor=(_ORANGE, 0.5), edgecolor=_ORANGE)
     whole.axvspan(*view, facecolor=(OURS, 0.3), edgecolor=OURS)
     whole.set_ylim(0, 1)
 
@@ -129,6 +133,8 @@ def plot_timeline(
     wave.vlines([word.start for word in shown if not word.placed], *wave.get_ylim(), _RED, lw=3, clip_on=False)
     whole_words = [word for word in readable if view[0] <= word.start and word.end <= view[1]]
     _words(lane := strip("words", TIMELINE_LANE[1], TIMELINE_LANE[3]), whole_words, OURS)
+    in_view = [Interval(text[:200], max(first, view[0]), min(last, view[1])) for text, first, last in untranscribed]
+    _words(lane, [each for each in in_view if each.start < each.end], _ORANGE)
     for axes in (whole, lane):
         axes.xaxis.set_major_locator(MaxNLocator(steps=[1, 2, 3, 6, 10], prune="upper"))
         axes.xaxis.set_major_formatter(lambda time, _: format_time(time))

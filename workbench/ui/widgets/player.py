@@ -39,4 +39,4 @@ class Player(anywidget.AnyWidget):
         with self.hold_sync():
             self.samples, self.first = samples[first:last].numpy().tobytes(), first / RATE
             self.offset, self.seconds = start, stop - start
-            self.words = [vars(word) | {"chosen": word is chosen} for word in words]
+            self.words = [vars(word) | {"letters": [], "chosen": word == chosen} for word in words]

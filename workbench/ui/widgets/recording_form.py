@@ -59,7 +59,7 @@ class RecordingForm(widgets.VBox):
     def _on_done(self, name: str, file: BinaryIO) -> None:
         self._report(f"Reading {name}…", False)
         try:
-            self.samples, self.stem = as_samples(decode(file, name), name), PurePath(name).stem
+            self.samples, self.stem = as_samples(decode(file, name)[0], name), PurePath(name).stem
         except (Exception, KeyboardInterrupt) as error:  # an exception in a widget callback would not be shown
             self._on_error(str(error) if isinstance(error, ValueError) else f"{name}: {runtime.describe(error)}")
             return

@@ -1,0 +1,100 @@
+"""From attention and acoustic cues to a score for every character, and every pause, at every step of 10 ms."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from . import forward_backward
+from .acoustic_features import AcousticFeatures
+from .calibration import Weights
+from .char_tokens import CharTokens, resample_to_steps
+
+# DTW decides which sound a word belongs to. There, a voice that no word covers is a fault, and a pause has fixed
+# scores. The fitted weights only place boundaries, in a band around its path.
+_PAUSE_IN_VOICE, _PAUSE_UNVOICED, _PAUSE_QUIET = -0.15, 0.8, 0.1
+# Added to every cell of the path, or a whole word could pass through one column at no cost. It is doubled for a
+# character in digital silence.
+_CELL_COST = 3.0
+_NEAR, _FAR = 20, 50  # distances from a voice, in steps
+# Per step of a pause between sentences, between _NEAR and _FAR. It keeps a short word with its own sentence.
+_SENTENCE_PAUSE_BONUS = 0.05
+_DIGIT_BONUS = 0.5  # digits and symbols take longer to say than their attention lasts, so they must outscore a pause
+_SPELLING_PENALTY = 0.1  # per step of a pause inside a code, so that a pause beside it is still preferred
+_PLAIN_HEADS = 3
+_SHARED = 0.8  # how far the repetitions of a phrase share their attention
+
+
+def combine_heads(filtered: Tensor, table: Tensor, text: CharTokens, steps: int) -> Tensor:
+    """`table` has a `Head` for each of `filtered` [heads, rows, frames]. Returns [rows, steps]."""
+    rows = F.pad(filtered, (0, 0, 1, 1))
+    taps = table[:, :3, None, None]
+    tapped = torch.addcmul(taps[:, 1] * filtered, taps[:, 0], rows[:, :-2]).addcmul(taps[:, 2], rows[:, 2:])
+    return _share_repeats(resample_to_steps(tapped, table[:, 3], steps), text)
+
+
+def plain_attention(filtered: Tensor, table: Tensor, text: CharTokens, steps: int) -> Tensor:
+    """With no negative weights. Its boundaries are blurred, but it tells true text from false better."""
+    weights = table[:, 1].clamp(min=0).square()
+    best = weights.topk(min(len(weights), _PLAIN_HEADS)).indices
+    weighted = filtered[best] * (weights[best] / weights[best].sum())[:, None, None]
+    return _share_repeats(resample_to_steps(weighted, table[best, 3], steps), text)
+
+
+def _share_repeats(combined: Tensor, text: CharTokens) -> Tensor:
+    """Whisper loses count in a repeated phrase. If each repetition matches every one, DTW does the counting."""
+    if not text.same_as:
+        return combined
+    first = torch.tensor(text.same_as, device=combined.device)
+    peaks = combined.scatter_reduce(0, first[:, None].expand_as(combined), combined, "amax")
+    return combined.lerp(peaks[first], _SHARED)
+
+
+def _pause_cues(acoustics: AcousticFeatures) -> tuple[Tensor, Tensor, Tensor]:
+    """From 0 to 1 at each step: whether it has no voice, is near the noise floor, and is far below the speech."""
+    cues = acoustics.voice, acoustics.above_noise, acoustics.level
+    voice, above_noise, level = ((each[1:] + each[:-1]) / 2 for each in cues)
+    return 1 - voice, ((8.5 - above_noise) / 3).sigmoid(), ((-37 - level) / 5).sigmoid()
+
+
+def _with_pauses(score: Tensor, pause: Tensor, text: CharTokens, unvoiced: Tensor) -> Tensor:
+    """Puts `pause` [spaces, steps] into the rows of the spaces."""
+    score = score.index_copy(0, torch.tensor(text.spaces, device=score.device), pause)
+    if text.digits:
+        score[text.digits] += _DIGIT_BONUS * (1 - unvoiced)
+    if text.spelled:
+        score[text.spelled] = score[text.spelled].maximum(pause.amin(0) - _SPELLING_PENALTY)
+    return score
+
+
+def cost_matrix(combined: Tensor, text: CharTokens, acoustics: AcousticFeatures) -> Tensor:
+    """For DTW. Characters score by attention, and spaces by silence."""
+    unvoiced, near_noise, faint = _pause_cues(acoustics)
+    pause = _PAUSE_IN_VOICE + (_PAUSE_UNVOICED - _PAUSE_IN_VOICE) * unvoiced
+    pause = pause + _PAUSE_QUIET * (near_noise * (1 - acoustics.noisiness[1:]) + faint)
+    near, far = (F.max_pool1d((unvoiced[None] < 0.5).float(), 2 * reach + 1, 1, reach) for reach in (_NEAR, _FAR))
+    sentence_breaks = combined.new_tensor([[at in text.sentence_breaks] for at in text.spaces])
+    pause = pause + _SENTENCE_PAUSE_BONUS * sentence_breaks * (far - near)
+    return _CELL_COST - _with_pauses(combined - _CELL_COST * ~acoustics.audible[1:], pause, text, unvoiced)
+
+
+def lattice_around(
+    path_starts: Tensor, combined: Tensor, text: CharTokens, acoustics: AcousticFeatures, both: Tensor
+) -> forward_backward.Lattice:
+    """`both` has the weights for clean and for noisy audio."""
+    weights = Weights(*both[0].lerp(both[1], acoustics.noisiness[0]))
+    spaces, combined = torch.tensor(text.spaces, device=combined.device), weights.attention * combined
+    unvoiced, near_noise, faint = _pause_cues(acoustics)
+    pause = weights.pause + weights.pause_unvoiced * unvoiced + weights.pause_near_noise * near_noise
+    pause = pause + weights.pause_faint * faint + weights.pause_attention * combined[spaces]
+    score = _with_pauses(combined, pause, text, unvoiced)
+
+    change, dip = acoustics.change.log1p() - 1.5, -acoustics.level.clamp(min=-40) / 15 - 1
+    edge = weights.start_change_20 * change[0] + weights.start_change_40 * change[1] + weights.start_dip * dip
+    edge, before = edge + weights.start_novelty * acoustics.novelty, combined[spaces[:-1]]
+    bonus = score.new_zeros(len(score) + 1, acoustics.steps + 1)
+    bonus[spaces[:-1] + 1] = edge + weights.start_attention * torch.cat([before, before[:, -1:]], 1)
+
+    penalties = torch.stack([torch.zeros_like(weights.skip_penalty), weights.skip_penalty]).repeat(len(score), 1)
+    penalties[spaces] = 0
+    penalties[spaces[1:-1], 0] = weights.pause_penalty
+    return forward_backward.make_lattice(score, bonus, penalties, path_starts)

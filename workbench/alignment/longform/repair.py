@@ -1,0 +1,77 @@
+"""Mends the stretches where Whisper's transcription misled the match, by forced alignment with no transcription."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Sequence, Set
+
+import numpy as np
+
+from ...io.audio import RATE
+from ...io.text import WordList
+from ..core.acoustic_features import STEP_SECONDS
+from ..core.confidence import UNSPOKEN
+from ..core.recording import Window
+from .batching import BatchRunner
+from .segmentation import assign_words
+from .text_matching import WindowWord, normalise
+from .timed_text import CONFIDENT, TimedWord, align_texts, steps, uncovered, unspoken
+from .windows import split_windows
+
+_MIN_SPARE_SECONDS = 0.15  # of voice that no word of the transcript explains
+_MAX_LETTERS_PER_SECOND = 30  # of voice
+_MIN_GAIN = 2.0  # letters
+
+
+def force_align(
+    runner: BatchRunner, windows: Sequence[Window], transcript: WordList, positions: range, *, complete: bool
+) -> list[TimedWord] | None:
+    """Align those words to those windows. Unless the text is `complete`, runs that do not fit are then left out."""
+    if (counts := assign_words(runner, windows, transcript[positions.start : positions.stop])) is None:
+        return None
+    cuts = list(itertools.pairwise(itertools.accumulate(counts, initial=positions.start)))
+
+    def without(rejected: Set[int]) -> list[TimedWord]:
+        texts = [[WindowWord(transcript[at], at, False) for at in range(*cut) if at not in rejected] for cut in cuts]
+        return align_texts(runner, windows, texts)
+
+    timed = without(frozenset())
+    return timed if complete or not (rejected := set(unspoken(timed))) else without(rejected)
+
+
+def _fixed_points(timed: Sequence[TimedWord], transcript: WordList) -> Iterator[int]:
+    """The indices of words that are surely right. A phrase that the text repeats may be on the wrong repetition."""
+    keys = [normalise(word) for _, word in transcript]
+    counts = Counter(zip(keys, keys[1:], keys[2:], strict=False))
+    sure = [entry.position if entry.recognised and word.confidence > CONFIDENT else None for entry, word in timed]
+    for index, (before, at, after) in enumerate(zip(sure, sure[1:], sure[2:], strict=False), 1):
+        if at is not None and (before, after) == (at - 1, at + 1) and counts[keys[at - 1], keys[at], keys[at + 1]] == 1:
+            yield index
+
+
+def _worth(timed: Sequence[TimedWord]) -> float:
+    """The expected number of the transcript's letters that are where they were spoken."""
+    return sum(word.confidence * len(normalise(word.text)) for entry, word in timed if entry.position is not None)
+
+
+def repair(runner: BatchRunner, timed: list[TimedWord], transcript: WordList, voice: np.ndarray) -> list[TimedWord]:
+    """Try again between two fixed points that have both text with no sound and sound with no text between them."""
+    is_voice, samples = voice > 0.5, runner.recording.samples
+    spare = is_voice & uncovered((word for entry, word in timed if entry.position is not None), len(voice))
+    points = [
+        (at, timed[at][0].position or 0, timed[at][1].start, timed[at][1].end)
+        for at in _fixed_points(timed, transcript)
+    ]
+    points = [(-1, -1, 0, 0), *points, (len(timed), len(transcript), len(samples) / RATE, 0)]
+    mended: list[TimedWord] = []
+    for (left, first, _, start), (right, after, end, _) in itertools.pairwise(points):
+        old, positions, span = timed[left + 1 : right], range(first + 1, after), steps(start, end)
+        lost = sum(word.confidence < UNSPOKEN for _, word in old)
+        missing = len(positions) - sum(entry.position is not None for entry, _ in old)
+        if positions and (lost >= 3 or (lost + missing and STEP_SECONDS * spare[span].sum() >= _MIN_SPARE_SECONDS)):
+            letters = sum(len(transcript[at][1]) for at in positions)
+            if letters <= _MAX_LETTERS_PER_SECOND * STEP_SECONDS * is_voice[span].sum() and end - start >= 0.2:
+                windows = split_windows(samples, Window(round(start * RATE), round(end * RATE)))
+                new = force_align(runner, windows, transcript, positions, complete=False)
+                old = new if new and _worth(new) > _worth(old) + _MIN_GAIN else old
+        mended += old + timed[right : right + 1]
+    return mended

@@ -1,0 +1,89 @@
+"""Assigns a text to windows with no transcription, by one DTW through the whole recording.
+
+It serves where Whisper cannot transcribe, as in songs and in languages that it does not know, but all of the text must
+be spoken. The full cost matrix would grow with the square of the length, so this is a beam search: each window scores
+only the words that the best paths so far can reach in it.
+"""
+
+import bisect
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+from whisper.audio import HOP_LENGTH
+
+from ...io.text import WordList
+from ...kernels._common.numba_utils import jit
+from ..core.recording import Window
+from .batching import BatchRunner
+
+_STEPS_PER_ROW = 2  # on average, nobody speaks faster than 50 characters a second
+_BEAM, _MAX_BEHIND, _MAX_AHEAD = 250.0, 600, 200  # in cost, and in rows from the best path
+# Any character gains about this much from any voice. Without it, the beam would favour paths that run ahead.
+_CHANCE_GAIN = 3.0
+_MIN_REACH, _MARGIN = 100, 40  # rows
+
+
+@jit
+def _advance(cost: np.ndarray, before: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """DTW across `cost` [steps, rows], from the totals `before`. Returns each row's total and its path's first row."""
+    total, entry = before.copy(), np.arange(len(before))
+    for step in range(len(cost)):
+        diagonal, diagonal_entry, above, above_entry = np.inf, 0, np.inf, 0
+        for row in range(len(total)):
+            best, origin = total[row], entry[row]
+            if diagonal < best:
+                best, origin = diagonal, diagonal_entry
+            if above < best:
+                best, origin = above, above_entry
+            diagonal, diagonal_entry = total[row], entry[row]
+            above, above_entry = best + cost[step, row], origin
+            total[row], entry[row] = above, origin
+    return total, entry
+
+
+def _capacity(samples: int) -> int:
+    return samples // HOP_LENGTH // _STEPS_PER_ROW
+
+
+def assign_words(runner: BatchRunner, windows: Sequence[Window], words: WordList) -> list[int] | None:
+    """How many words each window has, or None if they could not all be said in that time."""
+    spaces = list(itertools.accumulate(runner.row_counts(words), initial=0))  # the row before each word
+    if spaces[-1] > _capacity(windows[-1].stop - windows[0].start):
+        return None
+    if len(windows) == 1:
+        return [len(words)]
+    voiced = [(each > 0.5).sum() + 1 for each in runner.voice(windows)]
+    low, best, totals, entries = 0, 0, np.zeros(1), []  # `totals` are those of the rows from `low`
+    for at, window in enumerate(windows):
+        least = max(spaces[-1] - _capacity(windows[-1].stop - window.stop), 0)  # or the rest would not fit
+        first, likely = (min(bisect.bisect(spaces, row), len(words)) - 1 for row in (low, best))
+        reach = _MIN_REACH + int(1.3 * (spaces[-1] - low - len(totals)) * voiced[at] / sum(voiced[at:]))
+        reach = min(reach, _capacity(window.stop - window.start))
+        while True:
+            after = min(bisect.bisect(spaces, max(low + len(totals) + reach, least)), len(words))
+            cost, before = (
+                runner.cost(window, words[first:likely], words[likely:after]),
+                np.full(spaces[after] - spaces[first] + 1, np.inf),
+            )
+            before[low - spaces[first] :][: len(totals)] = totals
+            reached, entry = _advance(cost, before)
+            rows = np.arange(spaces[first], spaces[after] + 1)
+            ranked = np.where(rows >= least, reached + _CHANCE_GAIN * rows, np.inf)
+            best = rows[ranked.argmin()]
+            if after == len(words) or best < rows[-1] - _MARGIN or reach > _capacity(window.stop - window.start):
+                break
+            reach *= 2
+        alive = np.flatnonzero(
+            (ranked <= ranked.min() + _BEAM) & (rows >= best - _MAX_BEHIND) & (rows <= best + _MAX_AHEAD)
+        )
+        kept = slice(alive[0], alive[-1] + 1)
+        low, totals = rows[alive[0]], reached[kept] - reached[kept].min()
+        entries.append((low, spaces[first] + entry[kept]))
+
+    row, cuts = spaces[-1], [len(words)]
+    for low, entry in reversed(entries):
+        row = entry[row - low]
+        word = min(bisect.bisect(spaces, row), len(words)) - 1  # a word that is cut goes to the side with more of it
+        cuts.append(word + (2 * row > spaces[word] + spaces[word + 1]))
+    return (-np.diff(cuts))[::-1].tolist()

@@ -1,0 +1,86 @@
+"""The words that have been aligned so far, in order: what they leave unexplained, and how to realign a few of them."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+from whisper.audio import N_SAMPLES
+
+from ...io.audio import RATE
+from ..core.acoustic_features import STEP_SECONDS
+from ..core.confidence import UNSPOKEN, ScoredWord
+from ..core.recording import Window
+from .batching import BatchRunner
+from .text_matching import WindowWord
+
+TimedWord = tuple[WindowWord, ScoredWord]
+
+CONFIDENT = 0.5
+CONTEXT = 4  # words on each side of a fault that are realigned
+_MIN_SECONDS_PER_CHAR = 0.03  # normal speech takes twice this
+
+
+def steps(start: float, end: float) -> slice:
+    return slice(round(start / STEP_SECONDS), round(end / STEP_SECONDS))
+
+
+def uncovered(words: Iterable[ScoredWord], length: int) -> np.ndarray:
+    """Whether each of `length` steps is in no word that seems spoken, or in the unattended part of one."""
+    free = np.ones(length, bool)
+    for word in words:
+        if word.confidence >= UNSPOKEN:
+            free[steps(word.start, word.end)] = False
+            free[steps(*word.unattended)] = True
+    return free
+
+
+def realign(runner: BatchRunner, timed: Sequence[TimedWord], spans: Iterable[slice], length: int) -> list[TimedWord]:
+    """Align each span again, in a window of its own. The spans are in order, and the recording has `length` samples."""
+    timed, kept, windows = list(timed), list[slice](), list[Window]()
+    for span in spans:
+        first, last = max(span.start, kept[-1].stop if kept else 0), min(span.stop, len(timed))
+        if first >= last:
+            continue
+        start = max(timed[first][1].start - 0.2, timed[first - 1][1].end if first else 0, 0)
+        stop = min(timed[last - 1][1].end + 0.2, timed[last][1].start if last < len(timed) else np.inf)
+        window = Window(max(round(start * RATE), windows[-1].stop if windows else 0), min(round(stop * RATE), length))
+        if RATE // 2 <= window.stop - window.start <= N_SAMPLES:
+            kept.append(slice(first, last))
+            windows.append(window)
+    placed = runner.align(windows, [[entry.word for entry, _ in timed[span]] for span in kept])
+    for span, words in zip(kept, placed, strict=True):
+        timed[span] = [(entry, word) for (entry, _), word in zip(timed[span], words, strict=True)]
+    return timed
+
+
+def align_texts(runner: BatchRunner, windows: Sequence[Window], texts: Sequence[list[WindowWord]]) -> list[TimedWord]:
+    """Align each window's text, then realign the words around a cut that may have split or misassigned one."""
+    aligned = runner.align(windows, [[entry.word for entry in text] for text in texts])
+    timed, spans = list(zip(itertools.chain(*texts), itertools.chain(*aligned), strict=True)), []
+    for window, at in zip(windows[:-1], itertools.accumulate(map(len, texts)), strict=False):
+        cut, beside = window.stop / RATE, timed[max(at - 1, 0) : at + 1]
+        if len(beside) == 2 and at:
+            split = min(cut - beside[0][1].end, beside[1][1].start - cut) < 0.025
+            if split or any(word.confidence < UNSPOKEN and not entry.recognised for entry, word in beside):
+                spans.append(slice(at - CONTEXT, at + CONTEXT))
+    return realign(runner, timed, spans, windows[-1].stop)
+
+
+def _squeezed(words: Sequence[ScoredWord]) -> bool:
+    return sum(word.end - word.start for word in words) < _MIN_SECONDS_PER_CHAR * sum(len(word.text) for word in words)
+
+
+def unspoken(timed: Sequence[TimedWord]) -> Iterator[int]:
+    """The transcript positions of runs of words that Whisper did not recognise, and that also aligned badly.
+
+    A single short word is kept, with its low confidence, because it looks the same as a recognition error.
+    """
+    for suspect, run in itertools.groupby(
+        timed, lambda each: not each[0].recognised and each[1].confidence < CONFIDENT
+    ):
+        found = list(run) if suspect else []
+        words = [word for _, word in found]
+        if len(words) >= 3 or sum(len(word.text) for word in words) >= 4:
+            unsure, squeezed = np.median([word.confidence for word in words]) < UNSPOKEN, _squeezed(words)
+            if (unsure or squeezed) if found[0][0].omitted else unsure and (squeezed or len(words) >= 3):
+                yield from (entry.position for entry, _ in found if entry.position is not None)

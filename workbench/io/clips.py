@@ -1,0 +1,109 @@
+"""Chooses where to cut an aligned recording into the clips of a speech data set."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from .result import Alignment, transcript_of
+from .text import is_sentence_break, trailing_punctuation
+from .word import DOUBTFUL, Word, join_words
+
+_MIN_PAUSE = 0.08  # seconds. A shorter gap is the closure of a consonant
+_MARGIN = 0.2  # seconds of the pause that a clip keeps at each end
+_LONG_PAUSE = 1.5  # seconds. The rest of a longer pause inside a clip counts against it
+# The costs of a cut after a sentence, after a comma and elsewhere. A second of speech that is left out costs 1.
+_SENTENCE, _COMMA, _ELSEWHERE = -0.1, 1.0, 2.0
+
+
+class Clip(NamedTuple):
+    start: float
+    end: float
+    text: str
+    confidence: float  # that of its least certain word
+    left_out: str = ""  # the reason, if it is
+
+
+class _Phrase(NamedTuple):
+    """What is said between two pauses."""
+
+    start: float
+    end: float
+    words: list[Word]
+    fault: str
+
+
+def _fault(word: Word) -> str:
+    if not word.placed:
+        return f"{word.text!r} was not found"
+    return f"{word.text!r} has a confidence of {word.confidence:.2f}" if word.confidence < DOUBTFUL else ""
+
+
+def _phrases(alignment: Alignment) -> list[_Phrase]:
+    source = transcript_of(alignment)
+    silent, items = source.subtitles.silent if source else set(), list[_Phrase]()
+    words = [word for at, word in enumerate(alignment.words) if at not in silent]
+    for at, word in enumerate(words):
+        start = word.start
+        if not word.placed and at and items[-1].words[-1].placed and is_sentence_break(words[at - 1].text, word.text):
+            start = math.nextafter(start + _MIN_PAUSE, math.inf)  # the sentence before it is whole
+        elif not word.placed and at:
+            start = items[-1].end
+        items.append(_Phrase(start, max(start, word.end), [word], _fault(word)))
+    items += [_Phrase(start, end, [], f"the text lacks {text!r}") for text, start, end in alignment.untranscribed]
+    phrases: list[_Phrase] = []
+    for item in sorted(items, key=lambda item: item.start):
+        if not phrases or item.start - phrases[-1].end >= _MIN_PAUSE:
+            phrases.append(item)
+        else:
+            (last := phrases[-1]).words.extend(item.words)
+            phrases[-1] = last._replace(end=max(last.end, item.end), fault=last.fault or item.fault)
+    return phrases
+
+
+def _cut_cost(before: Sequence[Word], after: Sequence[Word]) -> float:
+    if before and is_sentence_break(before[-1].text, after[0].text if after else ""):
+        return _SENTENCE
+    mark = trailing_punctuation(before[-1].text) if before else ","
+    return _COMMA if mark and mark != "." else _ELSEWHERE
+
+
+def _clip(phrases: Sequence[_Phrase], start: float, end: float, reason: str) -> Clip:
+    words = [word for phrase in phrases for word in phrase.words]
+    confidence = min((word.confidence for word in words), default=0.0)
+    return Clip(round(start, 3), round(end, 3), join_words(words), confidence, reason)
+
+
+def cut(alignment: Alignment, shortest: float, longest: float) -> list[Clip]:
+    """All of the speech, in order, as clips to keep and clips to leave out. Dynamic programming over the pauses."""
+    phrases = _phrases(alignment)
+    middles = [(one.end + other.start) / 2 for one, other in itertools.pairwise(phrases)]
+    starts = [max(each.start - _MARGIN, limit) for each, limit in zip(phrases, [0, *middles], strict=False)]
+    ends = [
+        min(each.end + _MARGIN, limit) for each, limit in zip(phrases, [*middles, alignment.duration], strict=False)
+    ]
+    cuts = [0, *(_cut_cost(one.words, other.words) for one, other in itertools.pairwise(phrases)), 0]
+    # For the first n phrases: the least cost, and where the last clip begins; or None if the last phrase is left out.
+    costs, firsts = [0.0], list[int | None]([None])
+    for last in range(len(phrases)):
+        best: tuple[float, int | None] = (costs[-1] + 2 * _ELSEWHERE + ends[last] - starts[last], None)
+        pauses = 0.0
+        for first in range(last, -1, -1):
+            if phrases[first].fault or (length := round(ends[last], 3) - round(starts[first], 3)) > longest:
+                break
+            total = costs[first] + pauses + (cuts[first] + cuts[last + 1]) / 2
+            best = (total, first) if length >= shortest and total < best[0] else best
+            pauses += max(phrases[first].start - phrases[first - 1].end - _LONG_PAUSE, 0)
+        costs.append(best[0])
+        firsts.append(best[1])
+    clips, after = [], len(phrases)
+    while after:
+        reason, begins = "", firsts[after]
+        if begins is None:
+            begins, is_long = after - 1, ends[after - 1] - starts[after - 1] > longest
+            reason = phrases[begins].fault or (
+                f"no pause in over {longest:g} s" if is_long else f"under {shortest:g} s"
+            )
+        clips.append(_clip(phrases[begins:after], starts[begins], ends[after - 1], reason))
+        after = begins
+    return clips[::-1]

@@ -1,0 +1,1 @@
+"""Subtitles and lyrics: reading them, giving them new times, and writing new ones."""

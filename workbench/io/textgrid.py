@@ -1,0 +1,112 @@
+"""Reads Praat's TextGrids in each of its four forms: long, short, chronological and binary. praatio reads only two."""
+
+import struct
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import regex
+
+from .word import Interval
+
+BINARY = b"ooBinaryFile"
+OPENING = regex.compile(r'File type\s*=\s*"ooTextFile|"ooTextFile|"Praat chronological')
+NOT_A_WORD = regex.compile(r"(?i)sil|sp|spn|pau|h#|<.*>|\[.*\]|\(.*\)|\{.*\}|[^\p{L}\p{N}]*")
+# Praat reads strings and numbers that stand alone, and skips all else. A comment starts with "!".
+_TOKEN = regex.compile(
+    r'"(?<text>(?:[^"]|"")*+)"|!.*|(?<![^\s=])(?<number>[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)(?!\S)'
+)
+
+
+class Tier(NamedTuple):
+    name: str
+    has_intervals: bool  # or else points, which start and end at one time
+    entries: list[Interval]
+
+
+class _Text:
+    def __init__(self, source: str) -> None:
+        self.tokens: Iterator[Any] = (each for each in _TOKEN.finditer(source) if each.lastgroup)
+
+    def text(self) -> str:
+        return str(next(self.tokens)["text"].replace('""', '"'))
+
+    def number(self) -> float:
+        return float(next(self.tokens)["number"])
+
+    def count(self) -> int:
+        return int(self.number())
+
+    kind = text
+
+
+class _Binary:
+    def __init__(self, data: bytes) -> None:
+        self._data, self._at = data, len(BINARY)
+
+    def take(self, layout: str) -> Any:
+        (value,) = struct.unpack_from(f">{layout}", self._data, self._at)
+        self._at += struct.calcsize(f">{layout}")
+        return value
+
+    def kind(self) -> str:
+        return str(self.take(f"{self.take('B')}s").decode("ascii"))
+
+    def text(self) -> str:
+        if (length := self.take("H")) != 0xFFFF:
+            return str(self.take(f"{length}s").decode("latin-1"))
+        units = b""  # UTF-16, but its length counts characters
+        for _ in range(self.take("H")):
+            units += (unit := self.take("2s")) + (self.take("2s") if unit[0] & 0xFC == 0xD8 else b"")
+        return units.decode("utf-16-be")
+
+    def number(self) -> float:
+        return float(self.take("d"))
+
+    def count(self) -> int:
+        return int(self.take("i"))
+
+
+def _tiers(reader: _Text | _Binary) -> list[Tier]:
+    def heading() -> Tier:
+        kind, name, _, _ = reader.kind(), reader.text(), reader.number(), reader.number()
+        return Tier(name, kind == "IntervalTier", [])
+
+    def add_entry(tier: Tier) -> None:
+        start = reader.number()
+        end = reader.number() if tier.has_intervals else start
+        tier.entries.append(Interval(reader.text(), start, end))
+
+    chronological = isinstance(reader, _Text) and "chronological" in reader.text()
+    if not chronological and not (kind := reader.kind()).startswith("TextGrid"):
+        raise ValueError(f"it holds a {kind}")
+    reader.number(), reader.number()
+    if isinstance(reader, _Binary):
+        reader.take("B")  # whether it has tiers
+    if chronological and isinstance(reader, _Text):
+        tiers = [heading() for _ in range(reader.count())]
+        for token in reader.tokens:
+            add_entry(tiers[int(token["number"]) - 1])
+        return tiers
+    tiers = []
+    for _ in range(reader.count()):
+        tiers.append(heading())
+        for _ in range(reader.count()):
+            add_entry(tiers[-1])
+    return tiers
+
+
+def read_words(content: str | bytes, name: str, *, speakers: bool = False) -> list[Interval]:
+    """The labels of its tier of words, without pauses and noises. With `speakers`, of each speaker's tier, by time."""
+    try:
+        tiers = _tiers(_Text(content) if isinstance(content, str) else _Binary(content))
+    except (StopIteration, struct.error):
+        raise ValueError(f"{name} is not a TextGrid, or is cut off") from None
+    except (AttributeError, IndexError, OverflowError, TypeError, ValueError):
+        raise ValueError(f"{name} is not a TextGrid, or is damaged") from None
+    usable = [tier for tier in tiers if tier.has_intervals and not regex.search(r"(?i)(phones?|letters)$", tier.name)]
+    named = [tier for tier in usable if regex.search(r"(?i)words?$|^ORT", tier.name)]
+    if len(chosen := named or usable) != 1 and not (speakers and named):
+        raise ValueError(f"{name} needs one interval tier named 'words', and has {[tier.name for tier in tiers]}")
+    chosen += [tier for tier in tiers if speakers and tier.name == "unplaced" and not tier.has_intervals]  # our own
+    entries = (entry for tier in chosen for entry in tier.entries if not NOT_A_WORD.fullmatch(entry.text.strip()))
+    return sorted(entries, key=lambda entry: (entry.start, entry.end))
