@@ -113,6 +113,8 @@ def corrupted(speech: Speech, vocabulary: list[str], kind: str) -> Speech:
     }[kind]
     others = iter(np.resize(np.roll(vocabulary, -random.integers(len(vocabulary))), len(order)).tolist())
     words = [words[index] if index >= 0 else next(others) for index in order]
+    if kind == "added" and length == 1 and random.random() < 0.5:
+        words[at] = f"www.{''.join(random.choice(vocabulary, random.integers(1, 5)))}.org"
     return speech._replace(words=words, times=np.vstack([times, [np.nan, np.nan]])[order])
 
 
@@ -195,7 +197,7 @@ def judged_words(
     model: Whisper, table: dict[HeadIndex, calibration.Head], encoded: Encoded, vocabulary: list[str]
 ) -> Iterator[tuple[dict[str, np.ndarray], np.ndarray, np.ndarray]]:
     """For a few texts: the words' features, whether each overlaps its label, and whether its boundaries are exact."""
-    for kind in ("true", *random.choice(["omitted", "replaced", "replaced", "added", "swapped", "other"], 2)):
+    for kind in ("true", *random.choice(["omitted", "replaced", "replaced", "added", "added", "swapped", "other"], 2)):
         _, words, times, _ = corrupted(encoded.speech, vocabulary, kind)
         if foreign := random.random() < 0.25:
             for old, new in RESPELLING.items():
@@ -208,9 +210,9 @@ def judged_words(
         yield found.features, overlaps, (np.abs(placed - labelled) <= EXACT_SECONDS).all(1)
 
 
-def logistic_regression(features: dict[str, np.ndarray], labels: np.ndarray, false_weight: float) -> dict[str, float]:
+def logistic_regression(features: dict[str, np.ndarray], labels: np.ndarray) -> dict[str, float]:
     inputs, signs = np.stack(list(features.values()), 1), np.where(labels, 1, -1)
-    weights = np.where(labels, 1, false_weight)
+    weights = np.where(labels, 1, 4)
 
     def objective(fit: np.ndarray) -> float:
         return np.average(np.logaddexp(0, -signs * (inputs @ fit)), weights=weights) + 1e-5 * fit[1:] @ fit[1:]
@@ -219,11 +221,11 @@ def logistic_regression(features: dict[str, np.ndarray], labels: np.ndarray, fal
 
 
 def fit_confidence(judged: list[tuple[dict[str, np.ndarray], np.ndarray, np.ndarray]]) -> dict[str, dict[str, float]]:
-    """An inexact word counts thrice, because a missed fault costs a user more than a false alarm."""
+    """A wrong word counts four times, because a fault that is missed costs a user more than a false alarm."""
     features = {name: np.concatenate([each[0][name] for each in judged]) for name in judged[0][0]}
     spoken, exact = (np.concatenate([each[at] for each in judged]) for at in (1, 2))
-    timing = {name: features[name][spoken] for name in ("intercept", "spread", "attention", "pace", "noisiness")}
-    return {"spoken": logistic_regression(features, spoken, 1), "exact": logistic_regression(timing, exact[spoken], 3)}
+    timing = {"intercept": features["intercept"][spoken], "spread": features.pop("spread")[spoken]}
+    return {"spoken": logistic_regression(features, spoken), "exact": logistic_regression(timing, exact[spoken])}
 
 
 def rounded(values: Tensor) -> Any:
@@ -259,7 +261,8 @@ def main(paths: list[Path]) -> None:
         rows = [(head, row) for head, row in rows if max(map(abs, row[:3])) > 0.03]
         entries[name] = {"fingerprint": heads.fingerprint(model), "heads": [[*head, *row] for head, row in rows]}
         table = {head: calibration.Head(*row) for head, row in rows}
-        judged += [found for each in encoded[name] for found in judged_words(model, table, each, vocabulary)]
+        spoken = (each for each in encoded[name] if each.speech.kind != "sung")  # 100 ms is too strict for singing
+        judged += [found for each in spoken for found in judged_words(model, table, each, vocabulary)]
     samples, text = heads.shipped_speech()
     shipped = make_example(name, model, names[name], encode(model, Speech(samples.numpy(), text.split(), np.zeros(0))))
     ((starts, _),) = forward_backward.posterior_boundaries([lattice_of(shipped, tables[name], weights)])

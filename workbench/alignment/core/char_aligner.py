@@ -21,7 +21,7 @@ from .confidence import ScoredWord, mean_log_probabilities, probability, word_fe
 from .cross_attention import HeadIndex, TeacherForcer
 from .heads import heads_for, uncalibrated
 from .recording import Recording
-from .scores import combine_heads, cost_matrix, lattice_around, plain_attention
+from .scores import STEPS_PER_COLUMN, combine_heads, cost_matrix, lattice_around, plain_attention
 
 _MIN_GAP = 2  # steps. A shorter gap between words is only uncertainty about their boundary
 _UNATTENDED, _MIN_UNATTENDED_STEPS = 0.3, 20  # attention falls between the characters of a word, but not for so long
@@ -68,26 +68,24 @@ def _unattended(attention: np.ndarray, of_step: np.ndarray) -> dict[int, tuple[i
 
 
 def _measure(
-    evidence: WindowEvidence, combined: Tensor, edges: np.ndarray, times: np.ndarray, spread: np.ndarray
+    evidence: WindowEvidence, combined: Tensor, edges: np.ndarray, posterior: np.ndarray
 ) -> tuple[dict[str, np.ndarray], np.ndarray, dict[int, tuple[int, int]]]:
     """Each word's features, whether it is audible, and its unattended steps. `edges` are its rows."""
-    acoustics, device = evidence.acoustics, combined.device
+    acoustics, device, (boundaries, spread) = evidence.acoustics, combined.device, posterior
     # Label the rows and the steps by segment: even segments are pauses, and odd ones are words.
     rows = np.diff(edges.ravel(), prepend=0, append=len(combined))
-    steps = np.diff(times.round().astype(int).ravel(), prepend=0, append=acoustics.steps)
+    steps = np.diff(boundaries[edges].round().astype(int).ravel(), prepend=0, append=acoustics.steps)
     of_row, of_step = (np.repeat(np.arange(len(sizes)), sizes) for sizes in (rows, steps))
-    own = torch.from_numpy(of_row).to(device)[:, None] == torch.from_numpy(of_step).to(device)
+    own = combined * (torch.from_numpy(of_row).to(device)[:, None] == torch.from_numpy(of_step).to(device))
     cues = acoustics.voice, acoustics.audible, acoustics.noisiness
-    attention, voice, audible, noisiness = (
-        torch.stack([(combined * own).amax(0), *(c[:-1] for c in cues)]).cpu().numpy()
-    )
+    attention, voice, audible, noisiness = torch.stack([own.amax(0), *(cue[:-1] for cue in cues)]).cpu().numpy()
     # A pause inside a word, as in a code, counts neither for it nor against it.
     attended, voiced, heard = (
         np.bincount(of_step, each, len(steps))[1::2] for each in (attention * voice, voice, audible)
     )
     features = word_features(
-        log_probability=evidence.log_probabilities, attention=attended / (voiced + 1), voiced=voiced, rows=rows[1::2],
-        spread=spread.max(1), noisiness=noisiness[0],
+        log_probability=evidence.log_probabilities, attention=attended / (voiced + 1), voiced=voiced,
+        rows=rows[1::2], spread=spread[edges].max(1), noisiness=noisiness[0],
     )  # fmt: skip
     return features, heard > 0, _unattended(attention, of_step)
 
@@ -95,11 +93,13 @@ def _measure(
 def _timed_words(
     evidence: WindowEvidence, attention: Tensor, posterior: np.ndarray, offset: float
 ) -> tuple[list[ScoredWord], dict[str, np.ndarray]]:
-    spaces, (boundaries, spread) = np.array(evidence.text.spaces), posterior
+    spaces, boundaries = np.array(evidence.text.spaces), posterior[0]
     _close_gaps(spaces, boundaries)
     edges = np.stack([spaces[:-1] + 1, spaces[1:]], 1)
-    features, placed, unattended = _measure(evidence, attention, edges, boundaries[edges], spread[edges])
-    spoken, exact = probability(features, calibration.SPOKEN) * placed, probability(features, calibration.EXACT)
+    features, placed, unattended = _measure(evidence, attention, edges, posterior)
+    # Nobody says a character in under 20 ms, which is a harder limit than a regression can learn.
+    spoken = probability(features, calibration.SPOKEN) * placed * (np.exp(features["pace"]) / 2).clip(max=1) ** 2
+    exact = probability(features, calibration.EXACT)
     seconds, words = (offset + boundaries * STEP_SECONDS).round(3).tolist(), []
     columns = (column.tolist() for column in (edges, spoken, exact, placed))
     for (space, text), (first, after), confidence, is_exact, is_placed in zip(evidence.words, *columns, strict=True):
@@ -138,7 +138,7 @@ def align_windows(
 
 class CharAligner(Aligner):
     # a character lasts about three frames, so any median filter would blur it
-    WIDTH, STEP, rows = 1, STEP_SECONDS, slice(None)
+    WIDTH, STEP, rows = 1, STEPS_PER_COLUMN * STEP_SECONDS, slice(None)
 
     def __init__(
         self, model: Whisper, samples: Tensor, words: WordList, language: str | None, extra: Sequence[HeadIndex] = ()

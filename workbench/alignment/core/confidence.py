@@ -54,13 +54,17 @@ def word_features(
     """From each word's two means, its counts of `voiced` steps and of `rows`, and the expected error of its boundaries.
 
     Whisper gives a common word a high probability anywhere, but attends to it only where it is spoken. In a language
-    that it does not know every word is improbable, so the neighbours' probability says what to expect.
+    that it does not know every word is improbable, so a word's probability counts only where the text is familiar.
     """
-    pace = np.log((voiced / rows).clip(0.3, 5))
+    pace, log_probability = np.log((voiced / rows).clip(0.3, 5)), log_probability.clip(-12)
+    familiarity = np.full(len(rows), expit(np.median(log_probability) + 4))
     return {
         "intercept": np.ones(len(rows)),
-        "log_probability": log_probability.clip(-12),
-        "nearby_log_probability": _nearby(log_probability.clip(-12), rows),
+        "log_probability": log_probability,
+        "nearby_log_probability": _nearby(log_probability, rows),
+        "next_log_probability": np.append(log_probability[1:], log_probability[-2:][0]),
+        "familiarity": familiarity,
+        "familiar_log_probability": familiarity * log_probability,
         "attention": attention.clip(max=1.6),
         "nearby_attention": _nearby(attention, rows).clip(max=1.6),
         "pace": pace,

@@ -15,13 +15,17 @@ _PAUSE_IN_VOICE, _PAUSE_UNVOICED, _PAUSE_QUIET = -0.15, 0.8, 0.1
 # Added to every cell of the path, or a whole word could pass through one column at no cost. It is doubled for a
 # character in digital silence.
 _CELL_COST = 3.0
+STEPS_PER_COLUMN = 2  # of DTW's matrix. With finer columns, it could squeeze in words that were never said at no cost
 _NEAR, _FAR = 20, 50  # distances from a voice, in steps
 # Per step of a pause between sentences, between _NEAR and _FAR. It keeps a short word with its own sentence.
 _SENTENCE_PAUSE_BONUS = 0.05
 _DIGIT_BONUS = 0.5  # digits and symbols take longer to say than their attention lasts, so they must outscore a pause
 _SPELLING_PENALTY = 0.1  # per step of a pause inside a code, so that a pause beside it is still preferred
 _PLAIN_HEADS = 3
-_SHARED = 0.8  # how far the repetitions of a phrase share their attention
+_SHARED, _REPEAT_GAIN = (
+    0.8,
+    0.3,
+)  # how far the repetitions of a phrase share their attention; an exponent of their count
 
 
 def combine_heads(filtered: Tensor, table: Tensor, text: CharTokens, steps: int) -> Tensor:
@@ -46,7 +50,8 @@ def _share_repeats(combined: Tensor, text: CharTokens) -> Tensor:
         return combined
     first = torch.tensor(text.same_as, device=combined.device)
     peaks = combined.scatter_reduce(0, first[:, None].expand_as(combined), combined, "amax")
-    return combined.lerp(peaks[first], _SHARED)
+    gain = (torch.bincount(first)[first] / 2).clamp(min=1) ** _REPEAT_GAIN  # a softmax is spread over them all
+    return combined.lerp(peaks[first], _SHARED) * gain[:, None]
 
 
 def _pause_cues(acoustics: AcousticFeatures) -> tuple[Tensor, Tensor, Tensor]:
@@ -74,7 +79,8 @@ def cost_matrix(combined: Tensor, text: CharTokens, acoustics: AcousticFeatures)
     near, far = (F.max_pool1d((unvoiced[None] < 0.5).float(), 2 * reach + 1, 1, reach) for reach in (_NEAR, _FAR))
     sentence_breaks = combined.new_tensor([[at in text.sentence_breaks] for at in text.spaces])
     pause = pause + _SENTENCE_PAUSE_BONUS * sentence_breaks * (far - near)
-    return _CELL_COST - _with_pauses(combined - _CELL_COST * ~acoustics.audible[1:], pause, text, unvoiced)
+    cost = _CELL_COST - _with_pauses(combined - _CELL_COST * ~acoustics.audible[1:], pause, text, unvoiced)
+    return F.avg_pool1d(cost, STEPS_PER_COLUMN, ceil_mode=True)
 
 
 def lattice_around(
@@ -97,4 +103,4 @@ def lattice_around(
     penalties = torch.stack([torch.zeros_like(weights.skip_penalty), weights.skip_penalty]).repeat(len(score), 1)
     penalties[spaces] = 0
     penalties[spaces[1:-1], 0] = weights.pause_penalty
-    return forward_backward.make_lattice(score, bonus, penalties, path_starts)
+    return forward_backward.make_lattice(score, bonus, penalties, STEPS_PER_COLUMN * path_starts)

@@ -83,4 +83,9 @@ def anchors(hyp: Sequence[str], text: Sequence[str]) -> list[tuple[int, int]]:
     while link >= 0:
         chain.append(link)
         link = predecessor[link]
-    return list(zip(hyp_words[chain[::-1]].tolist(), text_words[chain[::-1]].tolist(), strict=True))
+    in_hyp, in_text = hyp_words[chain[::-1]], text_words[chain[::-1]]
+    # A lone seed in a stretch that one side lacks is the same word in another sentence.
+    offsets = np.array(hyp_at)[in_hyp] - np.array(text_at)[in_text]
+    gaps = np.abs(np.diff(offsets, prepend=0, append=hyp_at[-1] - text_at[-1]))
+    kept = (np.maximum(gaps[:-1], gaps[1:]) <= _JUMP) | (np.minimum(gaps[:-1], gaps[1:]) < _SEED)
+    return list(zip(in_hyp[kept].tolist(), in_text[kept].tolist(), strict=True))

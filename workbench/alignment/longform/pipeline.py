@@ -24,7 +24,7 @@ from .resegment import MAX_ROUNDS, resegment, speech_thresholds, split_overflowi
 from .text_matching import TranscriptMatcher
 from .timed_text import TimedWord, align_texts, unspoken
 
-_HALLUCINATED, _ABSENT = 0.3, 0.03  # confidence thresholds
+_HALLUCINATED, _DOUBTED = 0.3, 0.4  # confidence thresholds
 _MAX_CHARS = 900  # for a direct alignment of one window
 
 
@@ -48,8 +48,7 @@ def _align_directly(runner: BatchRunner, window: Window, transcript: WordList) -
     if sum(len(word) for _, word in transcript) > _MAX_CHARS:
         return None
     (words,) = runner.align([window], [transcript])
-    confidences = [word.confidence for word in words]
-    doubtful = min(confidences) < _ABSENT or any(max(pair) < UNSPOKEN for pair in itertools.pairwise(confidences))
+    doubtful = min(word.confidence for word in words) < _DOUBTED
     return None if doubtful or untranscribed.spare_voice(words, *runner.voice([window])).any() else words
 
 
@@ -107,7 +106,7 @@ def align(runner: BatchRunner, windows: list[Window], transcript: WordList) -> R
 def align_complete(runner: BatchRunner, windows: list[Window], transcript: WordList) -> Result:
     """The text is all that is said, so every word gets a time, and lasts at least one step."""
     seconds = windows[-1].stop / RATE
-    if (timed := force_align(runner, windows, transcript, range(len(transcript)), complete=True)) is None:
+    if (timed := force_align(runner, windows, transcript, range(len(transcript)), lambda run: True)) is None:
         count = f"the text's {len(transcript)} words cannot all be said in {seconds:.1f} s"
         raise ValueError(f"{count}, so it is not complete; leave that option out to find the part that is spoken")
     words, least = [word.final() for _, word in timed], STEP_SECONDS * ((np.arange(2 * len(timed)) + 1) // 2)

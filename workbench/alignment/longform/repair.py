@@ -2,14 +2,14 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Callable, Iterator, Sequence, Set
 
 import numpy as np
 
 from ...io.audio import RATE
 from ...io.text import WordList
 from ..core.acoustic_features import STEP_SECONDS
-from ..core.confidence import UNSPOKEN
+from ..core.confidence import ScoredWord
 from ..core.recording import Window
 from .batching import BatchRunner
 from .segmentation import assign_words
@@ -19,13 +19,19 @@ from .windows import split_windows
 
 _MIN_SPARE_SECONDS = 0.15  # of voice that no word of the transcript explains
 _MAX_LETTERS_PER_SECOND = 30  # of voice
+_LOST = 0.3  # confidence
+_MIN_STEPS_PER_LETTER = 5  # of voice, for words that nothing else vouches for
 _MIN_GAIN = 2.0  # letters
 
 
 def force_align(
-    runner: BatchRunner, windows: Sequence[Window], transcript: WordList, positions: range, *, complete: bool
+    runner: BatchRunner,
+    windows: Sequence[Window],
+    transcript: WordList,
+    positions: range,
+    spared: Callable[[list[ScoredWord]], bool],
 ) -> list[TimedWord] | None:
-    """Align those words to those windows. Unless the text is `complete`, runs that do not fit are then left out."""
+    """Align those words to those windows. Runs that do not fit are then left out, unless they are `spared`."""
     if (counts := assign_words(runner, windows, transcript[positions.start : positions.stop])) is None:
         return None
     cuts = list(itertools.pairwise(itertools.accumulate(counts, initial=positions.start)))
@@ -35,7 +41,7 @@ def force_align(
         return align_texts(runner, windows, texts)
 
     timed = without(frozenset())
-    return timed if complete or not (rejected := set(unspoken(timed))) else without(rejected)
+    return without(rejected) if (rejected := set(unspoken(timed, spared))) else timed
 
 
 def _fixed_points(timed: Sequence[TimedWord], transcript: WordList) -> Iterator[int]:
@@ -49,8 +55,9 @@ def _fixed_points(timed: Sequence[TimedWord], transcript: WordList) -> Iterator[
 
 
 def _worth(timed: Sequence[TimedWord]) -> float:
-    """The expected number of the transcript's letters that are where they were spoken."""
-    return sum(word.confidence * len(normalise(word.text)) for entry, word in timed if entry.position is not None)
+    """The transcript's letters that seem to be where they were spoken. A doubtful place is better than none."""
+    words = (word for entry, word in timed if entry.position is not None)
+    return sum(min(max(word.confidence / CONFIDENT, 0.2), 1) * len(normalise(word.text)) for word in words)
 
 
 def repair(runner: BatchRunner, timed: list[TimedWord], transcript: WordList, voice: np.ndarray) -> list[TimedWord]:
@@ -62,16 +69,25 @@ def repair(runner: BatchRunner, timed: list[TimedWord], transcript: WordList, vo
         for at in _fixed_points(timed, transcript)
     ]
     points = [(-1, -1, 0, 0), *points, (len(timed), len(transcript), len(samples) / RATE, 0)]
+    heard = np.zeros(len(voice), bool)
+    for word in (word for entry, word in timed if entry.position is None and word.confidence > CONFIDENT):
+        heard[steps(word.start, word.end)] = True
+
+    def fills_a_gap(run: list[ScoredWord]) -> bool:
+        """Whether it lies on a voice in which Whisper hears nothing else, as a sung "ooh" does."""
+        voiced, other = (sum(each[steps(word.start, word.end)].sum() for word in run) for each in (is_voice, heard))
+        return bool(voiced >= _MIN_STEPS_PER_LETTER * sum(len(word.text) for word in run) and other < 0.2 * voiced)
+
     mended: list[TimedWord] = []
     for (left, first, _, start), (right, after, end, _) in itertools.pairwise(points):
         old, positions, span = timed[left + 1 : right], range(first + 1, after), steps(start, end)
-        lost = sum(word.confidence < UNSPOKEN for _, word in old)
+        lost = sum(word.confidence < _LOST for _, word in old)
         missing = len(positions) - sum(entry.position is not None for entry, _ in old)
         if positions and (lost >= 3 or (lost + missing and STEP_SECONDS * spare[span].sum() >= _MIN_SPARE_SECONDS)):
             letters = sum(len(transcript[at][1]) for at in positions)
             if letters <= _MAX_LETTERS_PER_SECOND * STEP_SECONDS * is_voice[span].sum() and end - start >= 0.2:
                 windows = split_windows(samples, Window(round(start * RATE), round(end * RATE)))
-                new = force_align(runner, windows, transcript, positions, complete=False)
+                new = force_align(runner, windows, transcript, positions, fills_a_gap)
                 old = new if new and _worth(new) > _worth(old) + _MIN_GAIN else old
         mended += old + timed[right : right + 1]
     return mended

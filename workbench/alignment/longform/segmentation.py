@@ -18,17 +18,17 @@ from ..core.recording import Window
 from .batching import BatchRunner
 
 _STEPS_PER_ROW = 2  # on average, nobody speaks faster than 50 characters a second
-_BEAM, _MAX_BEHIND, _MAX_AHEAD = 250.0, 600, 200  # in cost, and in rows from the best path
+_BEAM, _MAX_BEHIND, _MAX_AHEAD = 125.0, 600, 200  # in cost, and in rows from the best path
 # Any character gains about this much from any voice. Without it, the beam would favour paths that run ahead.
-_CHANCE_GAIN = 3.0
+_CHANCE_GAIN = 1.5
 _MIN_REACH, _MARGIN = 100, 40  # rows
 
 
 @jit
 def _advance(cost: np.ndarray, before: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """DTW across `cost` [steps, rows], from the totals `before`. Returns each row's total and its path's first row."""
+    """DTW across `cost` [columns, rows], from the totals `before`. Returns each row's total and its path's first row."""
     total, entry = before.copy(), np.arange(len(before))
-    for step in range(len(cost)):
+    for column in range(len(cost)):
         diagonal, diagonal_entry, above, above_entry = np.inf, 0, np.inf, 0
         for row in range(len(total)):
             best, origin = total[row], entry[row]
@@ -37,7 +37,7 @@ def _advance(cost: np.ndarray, before: np.ndarray) -> tuple[np.ndarray, np.ndarr
             if above < best:
                 best, origin = above, above_entry
             diagonal, diagonal_entry = total[row], entry[row]
-            above, above_entry = best + cost[step, row], origin
+            above, above_entry = best + cost[column, row], origin
             total[row], entry[row] = above, origin
     return total, entry
 

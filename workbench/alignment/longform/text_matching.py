@@ -23,6 +23,7 @@ _SENTENCE_BONUS = 7  # missing text is usually whole sentences, so prefer a matc
 _WORDS_PER_PUNCTUATION = 30
 # characters that take as long to say as several letters
 _MULTI_SOUND = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{N}\p{Sc}&%@]")
+_SIGN = regex.compile(r"[A-Z0-9][,.]?")
 
 
 class WindowWord(NamedTuple):
@@ -47,6 +48,15 @@ def normalise(word: str) -> str:
     return _MULTI_SOUND.sub(lambda found: found[0] * 3, letters) or "?"
 
 
+def _join_signs(words: WordList) -> WordList:
+    """Whisper writes a code that is read out as one word for each sign, and a transcript writes it as one word."""
+    joined: list[tuple[str, str]] = []
+    for is_sign, group in itertools.groupby(words, lambda word: bool(_SIGN.fullmatch(word[1]))):
+        run = list(group)
+        joined += [(run[0][0], " ".join(word for _, word in run))] if is_sign and len(run) > 2 else run
+    return joined
+
+
 def _similarity(hyp: Sequence[str], text: Sequence[str]) -> float:
     """Positive if over 55% of the letters match, which is rare for unrelated phrases."""
     one, other = "".join(hyp), "".join(text)
@@ -67,6 +77,7 @@ class TranscriptMatcher:
     """Matches the hypotheses of all windows with the transcript."""
 
     def __init__(self, windows: Sequence[WordList], transcript: WordList) -> None:
+        windows = [_join_signs(window) for window in windows] if transcript else windows
         self._hyp, self._transcript = [word for window in windows for word in window], transcript
         self._cuts = list(itertools.accumulate(map(len, windows)))
         self._hyp_keys, self._keys = ([normalise(word) for _, word in each] for each in (self._hyp, transcript))

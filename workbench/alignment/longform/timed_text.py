@@ -1,7 +1,7 @@
 """The words that have been aligned so far, in order: what they leave unexplained, and how to realign a few of them."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 from whisper.audio import N_SAMPLES
@@ -70,17 +70,20 @@ def _squeezed(words: Sequence[ScoredWord]) -> bool:
     return sum(word.end - word.start for word in words) < _MIN_SECONDS_PER_CHAR * sum(len(word.text) for word in words)
 
 
-def unspoken(timed: Sequence[TimedWord]) -> Iterator[int]:
+def unspoken(
+    timed: Sequence[TimedWord], spared: Callable[[list[ScoredWord]], bool] = lambda run: False
+) -> Iterator[int]:
     """The transcript positions of runs of words that Whisper did not recognise, and that also aligned badly.
 
-    A single short word is kept, with its low confidence, because it looks the same as a recognition error.
+    A single short word is kept, with its low confidence, because it looks the same as a recognition error. So is a run
+    that is `spared`.
     """
     for suspect, run in itertools.groupby(
         timed, lambda each: not each[0].recognised and each[1].confidence < CONFIDENT
     ):
         found = list(run) if suspect else []
         words = [word for _, word in found]
-        if len(words) >= 3 or sum(len(word.text) for word in words) >= 4:
+        if (len(words) >= 3 or sum(len(word.text) for word in words) >= 4) and not spared(words):
             unsure, squeezed = np.median([word.confidence for word in words]) < UNSPOKEN, _squeezed(words)
             if (unsure or squeezed) if found[0][0].omitted else unsure and (squeezed or len(words) >= 3):
                 yield from (entry.position for entry, _ in found if entry.position is not None)

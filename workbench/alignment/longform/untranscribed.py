@@ -5,10 +5,13 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+from rapidfuzz.distance import Levenshtein
 from scipy.ndimage import binary_opening
 
 from ...io.audio import RATE
+from ...io.text import WordList
 from ...io.word import Interval, join_words
+from ..core.acoustic_features import STEP_SECONDS
 from ..core.confidence import UNSPOKEN, ScoredWord
 from ..core.recording import Window
 from .batching import BatchRunner
@@ -16,6 +19,7 @@ from .text_matching import WindowWord, normalise
 from .timed_text import CONFIDENT, CONTEXT, TimedWord, realign, steps, uncovered
 
 _MIN_STEPS = 15  # a shorter word looks like the end of its neighbour
+_MIN_LETTERS = 3
 _VOICE = 0.8
 _MAX_PAUSE = 1.0  # seconds within one stretch
 
@@ -25,32 +29,51 @@ def spare_voice(words: Sequence[ScoredWord], voice: np.ndarray) -> np.ndarray:
     return binary_opening((voice > _VOICE) & uncovered(words, len(voice)), np.ones(_MIN_STEPS))
 
 
+def _insertions(heard: WordList, written: Sequence[ScoredWord]) -> set[int]:
+    """The indices of the heard words that stand between two words which are neighbours in the text."""
+    edits = list(Levenshtein.opcodes([normalise(w.text) for w in written], [normalise(word) for _, word in heard]))
+    triples = zip(edits, edits[1:], edits[2:], strict=False)
+    found = (
+        edit for before, edit, after in triples if (before.tag, edit.tag, after.tag) == ("equal", "insert", "equal")
+    )
+    return {at for edit in found for at in range(edit.dest_start, edit.dest_end) if len(heard[at][1]) >= _MIN_LETTERS}
+
+
+def _in_spare_voice(word: ScoredWord, beside: Sequence[ScoredWord], spare: np.ndarray, free: np.ndarray) -> bool:
+    # Count by letters, or the held end of a sung word would look like another word.
+    letters = [free[steps(start, end + 0.01)].any() for _, start, end in word.letters]
+    overlapped = (other for other in beside if other.start < word.end and word.start < other.end)
+    is_known = any(normalise(word.text) in normalise(other.text) or other.confidence < UNSPOKEN for other in overlapped)
+    return sum(letters) > 0.6 * len(letters) and spare[steps(word.start, word.end)].any() and not is_known
+
+
 def add_fillers(
     runner: BatchRunner, windows: Sequence[Window], timed: Sequence[TimedWord], voice: np.ndarray
 ) -> list[TimedWord]:
-    """Insert the words that Whisper hears in spare voice. The match overlooks a few words among many that agree."""
+    """Insert the words that Whisper hears, and the text lacks. The match overlooks a few among many that agree."""
     words = [word for _, word in timed]
     spare, free = spare_voice(words, voice), uncovered(words, len(voice))
-    windows = [window for window in windows if spare[steps(window.start / RATE, window.stop / RATE)].any()]
-    heard = runner.align(windows, [each.words for each in runner.transcribe(windows)])
-    middles = [np.median([letter.start for letter in word.letters] or word.start) for word in words]
+    middles = [(own := word.letters or [word])[(len(own) - 1) // 2].start for word in words]
+    suspects, texts, inserted = [], [], []
+    for window, each in zip(windows, runner.transcribe(windows), strict=True):
+        start, end = window.start / RATE, window.stop / RATE
+        extra = _insertions(each.words, words[bisect.bisect(middles, start) : bisect.bisect(middles, end)])
+        if extra or spare[steps(start, end)].any():
+            suspects.append(window)
+            texts.append(each.words)
+            inserted.append(extra)
     new: dict[int, list[TimedWord]] = {}
-    for word in itertools.chain(*heard):
-        # Count by letters, or the held end of a sung word would look like another word.
-        letters = [free[steps(start, end + 0.01)].mean() for _, start, end in word.letters]
-        if (
-            word.confidence > CONFIDENT
-            and letters
-            and np.mean(letters) > 0.6
-            and spare[steps(word.start, word.end)].any()
-        ):
+    for heard, extra in zip(runner.align(suspects, texts), inserted, strict=True):
+        for index, word in enumerate(heard):
             at = bisect.bisect(middles, (word.start + word.end) / 2)
-            beside = (
-                other for other in words[max(at - 1, 0) : at + 1] if other.start < word.end and word.start < other.end
-            )
-            if not any(
-                normalise(word.text) in normalise(other.text) or other.confidence < UNSPOKEN for other in beside
+            is_extra = index in extra and word.end - word.start >= _MIN_STEPS * STEP_SECONDS
+            if word.confidence > CONFIDENT and (
+                is_extra or _in_spare_voice(word, words[max(at - 1, 0) : at + 1], spare, free)
             ):
+                if is_extra:  # its neighbours have shared its sound, so go by the word that was heard before it
+                    near = range(max(at - 2, 0), min(at + 1, len(words)))
+                    before = normalise(heard[max(set(range(index)) - extra)].text)
+                    at = max((other + 1 for other in near if normalise(words[other].text) == before), default=at)
                 new.setdefault(at, []).append((WindowWord((" " * word.spaced, word.text), None, True), word))
     merged, spans = list[TimedWord](), []
     for at in range(len(timed) + 1):
