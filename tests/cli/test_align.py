@@ -268,7 +268,7 @@ def corpus(tmp_path_factory):
     """Aligned by one process, which is killed between writing its third result and renaming it, and then run again."""
     record(folder := tmp_path_factory.mktemp("corpus"), *(f"{index % 2}/{index}.wav" for index in range(8)))
     output = tmp_path_factory.mktemp("alone")
-    fatal = "import os; done = []; os.fsync = lambda _: done.append(0) or len(done) < 6 or os.kill(os.getpid(), 9)"
+    fatal = "import os; done = []; os.fsync = lambda _: done.append(0) or len(done) < 9 or os.kill(os.getpid(), 9)"
     killed = start(folder, "--output", output, before=fatal)
     killed.communicate()
     left = contents(output)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 import whisper
+from scipy import signal
 
 import workbench as wb
 from tests.conftest import GPU
@@ -79,6 +80,81 @@ def test_a_symbol_spans_its_spoken_word_and_a_dash_allows_a_pause(tiny):
 def test_a_quiet_or_noisy_recording(tiny):
     assert error(align(tiny, SAMPLES / 100)) < 30
     assert error(align(tiny, SAMPLES + hiss(len(SAMPLES) / RATE, SAMPLES.std() / 6))) < 40
+
+
+def test_white_noise_as_loud_as_the_speech_lowers_the_confidence(tiny, ours):
+    found = align(tiny, SAMPLES + hiss(len(SAMPLES) / RATE, SAMPLES.std()))
+    assert error(found) < 50
+    assert np.mean([word.confidence for word in found.words]) < np.mean([word.confidence for word in ours.words]) - 0.15
+
+
+def test_samples_at_another_rate(tiny, ours):
+    found = wb.align(tiny, signal.resample(SAMPLES, len(SAMPLES) * 3 // 2), TEXT, language="en", rate=24000)
+    assert (found.duration, error(found, times(ours)) < 3) == (ours.duration, True)
+
+
+def test_letters_fill_their_word_and_hissing_ones_lie_on_the_hiss(ours):
+    for word in ours.words:
+        letters, starts, ends = zip(*word.letters, strict=True)
+        assert ("".join(letters), [*starts, word.end]) == (word.text.strip("."), [word.start, *ends])
+        assert list(starts) == sorted(starts)
+    frequencies, instants, power = signal.spectrogram(SAMPLES, RATE, nperseg=160)
+    is_hiss = power[frequencies > 3500].sum(0) > power[frequencies <= 3500].sum(0)
+    for index in (1, 8):  # "Mister" and "consider"
+        shares = {
+            text: is_hiss[(instants >= start) & (instants < end)].sum()
+            for text, start, end in ours.words[index].letters
+        }
+        assert max(shares, key=shares.get) == "s"
+
+
+@pytest.mark.parametrize("level", [0, 0.002])
+def test_a_code_that_is_read_out_sign_by_sign_spans_its_sound(tiny, level):
+    sound = {
+        word: SAMPLES[round(RATE * start) : round(RATE * end)]
+        for word, (start, end) in zip(TEXT.split(), TIMES, strict=True)
+    }
+    code = np.concatenate(
+        [part for word in ["be", "for", "to", "for", "be", "for"] for part in (hiss(0.4, level), sound[word])]
+    )
+    cut = round(TIMES[9, 0] * RATE)
+    audio = np.concatenate([SAMPLES[:cut], code, hiss(0.4, level), SAMPLES[cut:]])
+    word = align(tiny, audio, TEXT.replace("consider", "consider B424B4,")).words[9]
+    assert (word.start, word.end) == pytest.approx([cut / RATE + 0.4, (cut + len(code)) / RATE], abs=0.1)
+
+
+@pytest.mark.parametrize("before", ["consider", "in", "them."])
+def test_an_address_that_is_not_read_out_costs_no_other_word(tiny, before):
+    words = TEXT.split()
+    words.insert(at := words.index(before) + 1, "https://www.example.com/books/sense-and-sensibility.html")
+    found = align(tiny, text=" ".join(words))
+    assert [index for index, word in enumerate(found.words) if not word.placed] == [at]
+    assert np.abs(np.delete(times(found), at, 0) - TIMES).mean() < 0.03
+
+
+def test_subtitles_keep_their_cues_and_what_is_not_spoken(tiny, tmp_path):
+    need("pysubs2"), need("chardet")
+    first, second = TEXT.split(" how ")
+    cues = [f"<i>NARRATOR: {first}</i>", "[door closes]", f"- how {second}"]
+    (tmp_path / "a.srt").write_text(
+        "".join(f"{n}\n00:01:0{n} --> 00:01:0{n + 1}\n{cue}\n\n" for n, cue in enumerate(cues, 1))
+    )
+    align(tiny, text=tmp_path / "a.srt").save(tmp_path / "b.srt")
+    found = need("pysubs2").load(tmp_path / "b.srt", keep_html_tags=True)
+    assert [cue.text for cue in found] == cues
+    edges = [time / 1000 for cue in found[::2] for time in (cue.start, cue.end)]
+    assert edges == pytest.approx([TIMES[0, 0], TIMES[8, 1], TIMES[9, 0], TIMES[-1, 1]], abs=0.1)
+
+
+@each_method
+@pytest.mark.parametrize(
+    "tail",
+    ["!" * 100_000, " !" * 100_000, " " + "a" * 100_000, "-." * 50_000],
+    ids=["marks", "spaced", "letters", "dashes"],
+)
+def test_a_word_of_any_length(tiny, method, tail):
+    found = align(tiny, SAMPLES[: int(1.6 * RATE)], text := "And Mister John Dashwood" + tail, method=method)
+    assert (found.text, found.words[2].placed) == (text, True)
 
 
 def test_a_single_word(tiny):
@@ -217,11 +293,19 @@ def test_empty_text_has_no_words(text):
         ({"text": "a \ud83d"}, ValueError, "surrogate"),
         ({"text": "word " * 5_000_000}, ValueError, "far more than a day"),
         ({"language": "yue"}, ValueError, "does not know the language 'yue'"),
+        ({"rate": 0}, ValueError, "rate must be a positive whole number"),
+        ({"complete": True, "text": None}, ValueError, "complete=True needs a text"),
+        (
+            {"complete": True, "text": "word " * 100, "language": "en"},
+            ValueError,
+            "100 words cannot all be said in 7.1 s",
+        ),
         ({"method": "best"}, ValueError, "method must be one of"),
         ({"model": random_whisper().half()}, TypeError, r"model\.float"),
         ({"model": "base"}, TypeError, "load_whisper"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*no head of this model")
 def test_bad_input_is_named(changes, kind, message):
     with pytest.raises(kind, match=message):
         wb.align(**{"model": random_whisper(), "audio": SAMPLES, "text": TEXT} | changes)
@@ -237,7 +321,9 @@ def test_forward_backward_against_a_sum_over_every_path():
         posterior[range(rows + 1), at] += (total + bonus[range(rows + 1), at].sum()).exp()
     shares = (posterior / posterior.sum(1, keepdim=True)).cumsum(1)
     expected = [np.interp(0.5, [0, *row], np.arange(steps + 2) - 0.5).clip(0, steps) for row in shares.tolist()]
-    (found,) = forward_backward.posterior_medians(
+    ((found, spread),) = forward_backward.posterior_boundaries(
         [forward_backward.make_lattice(score, bonus, penalties, torch.tensor([0, 2, 2, 6]))]
     )
     assert found.tolist() == pytest.approx(expected, abs=1e-4)
+    distances = (torch.arange(steps + 1) - torch.tensor(expected).round()[:, None]).abs()
+    assert spread == pytest.approx((posterior * distances).sum(1) / posterior.sum(1), abs=1e-4)

@@ -11,9 +11,9 @@ import whisper
 
 import workbench as wb
 from tests.speech import RATE, SAMPLES, TEXT, TIMES, assert_in_order, error, hiss, random_whisper, times
-from workbench.alignment.core import recording
+from workbench.alignment.core import encoder, recording
 from workbench.alignment.core.recording import Window
-from workbench.alignment.longform import batching, windows
+from workbench.alignment.longform import batching, segmentation, windows
 from workbench.alignment.longform.transcribe import SILENCE
 from workbench.bench.suites.align import sentences
 from workbench.models._common.engine_cache import engine_cache
@@ -57,6 +57,8 @@ def test_it_finds_its_place_after_silence_music_and_what_only_one_side_has(tiny)
     assert_found(found, samples, text, spans)
     first = text.split().index("And")
     assert np.abs(times(found)[first : first + len(TIMES)] - TIMES - spans[first, 0]).mean() < 0.03
+    lacking = np.array([stretch[1:] for stretch in found.untranscribed])
+    assert np.diff(lacking).sum() == pytest.approx(2 * (len(D[0]) / RATE - 0.5), abs=1.5)
     assert (found.language, found.duration) == ("en", len(samples) / RATE)
 
 
@@ -66,6 +68,78 @@ def test_so_does_a_short_clip(tiny):
         put_together(B, (hiss(4), ""), (None, "Chapter Two"), E, (None, "[Applause]")),
     ):
         assert_found(wb.align(tiny, *parts[:2], language="en"), *parts)
+
+
+@pytest.mark.parametrize("missing", ["prudently", "And Mister", C[1]], ids=["a word", "the start", "a sentence"])
+def test_speech_that_the_text_lacks_is_reported_and_moves_no_word(tiny, missing):
+    samples, text, spans = put_together(A, B, C)
+    whole = wb.align(tiny, samples, text, language="en")
+    first = text[: text.index(missing)].count(" ")
+    gone = slice(first, first + len(missing.split()))
+    found = wb.align(tiny, samples, text.replace(missing, ""), language="en")
+    assert error(found, np.delete(times(whole), gone, 0)) < 15
+    ((heard, start, end),) = found.untranscribed
+    assert (start, end) == pytest.approx(times(whole)[gone].ravel()[[0, -1]], abs=0.12)
+    assert heard[:3].lower() == missing[:3].lower()
+    assert whole.untranscribed == ()
+
+
+@pytest.mark.parametrize("order", [(0, 2, 1, 3), (3, 1, 2, 0)])
+def test_of_swapped_sentences_no_word_is_sure_in_the_wrong_one(tiny, order):
+    samples, _, spans = put_together(*(parts := [B, C, D, E]))
+    owner = np.repeat(range(4), [len(text.split()) for _, text in parts])
+    limits = np.concatenate([spans[owner == at] for at in order])
+    found = wb.align(tiny, samples, " ".join(parts[at][1] for at in order), language="en")
+    sure = np.array([word.confidence > 0.5 for word in found.words])
+    assert sure.sum() > 25
+    assert (np.abs(times(found).mean(1) - limits.mean(1)) < np.diff(limits)[:, 0] / 2)[sure].all()
+    assert found.untranscribed
+
+
+@pytest.mark.parametrize("complete", [False, True])
+def test_a_phrase_that_is_said_many_times(tiny, complete):
+    phrase = SAMPLES[round(TIMES[1, 0] * RATE) : round(TIMES[3, 1] * RATE)], "Mister John Dashwood."
+    parts = put_together(B, *[phrase] * 20, E)
+    assert_found(wb.align(tiny, *parts[:2], language="en", complete=complete), *parts)
+
+
+def test_a_complete_text_needs_no_transcription(tiny, monkeypatch):
+    """Whisper could not give this spelling. The music and the silence must not draw the text ahead."""
+    monkeypatch.setattr(batching.Transcriber, "first_try", None)
+    parts = [
+        (sound, text.lower().replace("th", "d").replace("c", "k").replace("e ", " ")) for sound, text in (A, B, C, D, E)
+    ]
+    samples, text, spans = put_together((music(25), ""), *parts[:3], (hiss(40, 0), ""), *parts[3:], parts[1])
+    assert_found(wb.align(tiny, samples, text, language="sw", complete=True), samples, text, spans)
+    wrong = wb.align(tiny, np.concatenate([SAMPLES, hiss(1, 0)]), f"{TEXT} {UNSPOKEN}", language="en", complete=True)
+    assert_in_order(wrong, wrong.duration)
+    assert all(word.placed and word.end > word.start and word.letters for word in wrong.words)
+    assert max(word.confidence for word in wrong.words[-8:]) < 0.1
+
+
+def test_a_text_that_whisper_cannot_transcribe_is_still_placed(tiny, monkeypatch):
+    nonsense = SILENCE._replace(words=[(" ", "ooh")] * 30, speech=True)
+    monkeypatch.setattr(batching.Transcriber, "first_try", lambda self, features, language: [nonsense] * len(features))
+    parts = put_together(A, B, C, D, E, C, A)
+    assert_found(wb.align(tiny, *parts[:2], language="en"), *parts)
+
+
+def test_the_beam_search_adds_up_costs_as_dtw_does():
+    cost = np.random.default_rng(0).uniform(0.1, 1, (40, 13))
+    middle, _ = segmentation._advance(cost[:17], np.array([0, *[np.inf] * 12]))
+    totals, entries = segmentation._advance(cost[17:], middle)
+    rows, columns = wb.dtw(torch.from_numpy(cost.T), backend="torch").numpy()
+    assert (totals[-1], entries[-1]) == (pytest.approx(cost[columns, rows].sum()), rows[columns == 16].max())
+
+
+def test_the_language_is_detected_where_the_voice_is(tiny, monkeypatch):
+    votes, samples = [], torch.from_numpy(np.concatenate([music(100), SAMPLES]))
+    monkeypatch.setattr(recording, "detect_language", lambda model, *vote: votes.append(vote))
+    with recording.Recording(tiny, samples) as sound:
+        sound.language(parts := windows.split_windows(samples, sound.whole))
+        ((features, weights),) = votes
+        torch.testing.assert_close(features[0], sound.encoder_output(parts[-1:])[0], atol=0.02, rtol=0.01)
+    assert weights[0] > 5 * sum(weights[1:])
 
 
 def test_a_second_speaker_far_from_the_microphone(tiny):
@@ -149,7 +223,7 @@ def test_windows_cover_the_recording_and_are_cut_in_its_pauses():
 def test_each_spectrogram_of_a_batch_is_whispers():
     batch = torch.stack([whisper.pad_or_trim(torch.from_numpy(SAMPLES * level)) for level in (1, 0.001)])
     expected = torch.stack([whisper.log_mel_spectrogram(each, 128) for each in batch])
-    torch.testing.assert_close(recording._spectrograms(batch, 128), expected, atol=1e-4, rtol=0)
+    torch.testing.assert_close(encoder.spectrograms(batch, 128), expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.filterwarnings("ignore:.*no head of this model")

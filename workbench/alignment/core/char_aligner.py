@@ -24,7 +24,7 @@ from .recording import Recording
 from .scores import STEPS_PER_COLUMN, combine_heads, cost_matrix, lattice_around, plain_attention
 
 _MIN_GAP = 2  # steps. A shorter gap between words is only uncertainty about their boundary
-_UNATTENDED, _MIN_UNATTENDED_STEPS = 0.3, 20  # attention falls between the characters of a word, but not for so long
+_UNATTENDED, _MIN_UNATTENDED_STEPS = 0.5, 18  # attention falls between the characters of a word, but not for so long
 
 
 class WindowEvidence(NamedTuple):

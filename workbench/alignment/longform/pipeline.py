@@ -25,6 +25,7 @@ from .text_matching import TranscriptMatcher
 from .timed_text import TimedWord, align_texts, unspoken
 
 _HALLUCINATED, _DOUBTED = 0.3, 0.4  # confidence thresholds
+_MAX_LETTER_SECONDS = 0.28
 _MAX_CHARS = 900  # for a direct alignment of one window
 
 
@@ -48,7 +49,13 @@ def _align_directly(runner: BatchRunner, window: Window, transcript: WordList) -
     if sum(len(word) for _, word in transcript) > _MAX_CHARS:
         return None
     (words,) = runner.align([window], [transcript])
-    doubtful = min(word.confidence for word in words) < _DOUBTED
+    # A word that takes in one which the text lacks has a letter that lasts too long. Only a last letter may be held.
+    held = [
+        letter.end - letter.start
+        for word, after in itertools.pairwise(words)
+        for letter in word.letters[: None if after.start == word.end else -1]
+    ]
+    doubtful = min(word.confidence for word in words) < _DOUBTED or max(held, default=0) > _MAX_LETTER_SECONDS
     return None if doubtful or untranscribed.spare_voice(words, *runner.voice([window])).any() else words
 
 

@@ -57,7 +57,7 @@ def _fixed_points(timed: Sequence[TimedWord], transcript: WordList) -> Iterator[
 def _worth(timed: Sequence[TimedWord]) -> float:
     """The transcript's letters that seem to be where they were spoken. A doubtful place is better than none."""
     words = (word for entry, word in timed if entry.position is not None)
-    return sum(min(max(word.confidence / CONFIDENT, 0.2), 1) * len(normalise(word.text)) for word in words)
+    return sum(min(max(word.confidence / _LOST, 0.4), 1) * len(normalise(word.text)) for word in words)
 
 
 def repair(runner: BatchRunner, timed: list[TimedWord], transcript: WordList, voice: np.ndarray) -> list[TimedWord]:

@@ -1,5 +1,6 @@
 """The words that have been aligned so far, in order: what they leave unexplained, and how to realign a few of them."""
 
+import bisect
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
@@ -53,17 +54,29 @@ def realign(runner: BatchRunner, timed: Sequence[TimedWord], spans: Iterable[sli
     return timed
 
 
+def _stray_fillers(timed: Sequence[TimedWord], cut: int) -> list[int]:
+    """Whisper hears half of a word as a word or two. These are the fillers beside index `cut`, if there are so few."""
+    sides = range(cut - 1, max(cut - 4, -1), -1), range(cut, min(cut + 3, len(timed)))
+    found = [at for side in sides for at in itertools.takewhile(lambda at: timed[at][0].position is None, side)]
+    return found if len(found) <= 2 < len(timed) - 2 else []
+
+
 def align_texts(runner: BatchRunner, windows: Sequence[Window], texts: Sequence[list[WindowWord]]) -> list[TimedWord]:
     """Align each window's text, then realign the words around a cut that may have split or misassigned one."""
     aligned = runner.align(windows, [[entry.word for entry in text] for text in texts])
     timed, spans = list(zip(itertools.chain(*texts), itertools.chain(*aligned), strict=True)), []
+    halves: set[int] = set()
     for window, at in zip(windows[:-1], itertools.accumulate(map(len, texts)), strict=False):
         cut, beside = window.stop / RATE, timed[max(at - 1, 0) : at + 1]
         if len(beside) == 2 and at:
             split = min(cut - beside[0][1].end, beside[1][1].start - cut) < 0.025
             if split or any(word.confidence < UNSPOKEN and not entry.recognised for entry, word in beside):
                 spans.append(slice(at - CONTEXT, at + CONTEXT))
-    return realign(runner, timed, spans, windows[-1].stop)
+            if split:
+                halves.update(_stray_fillers(timed, at))
+    kept = [at for at in range(len(timed)) if at not in halves]
+    spans = [slice(bisect.bisect_left(kept, span.start), bisect.bisect_left(kept, span.stop)) for span in spans]
+    return realign(runner, [timed[at] for at in kept], spans, windows[-1].stop)
 
 
 def _squeezed(words: Sequence[ScoredWord]) -> bool:

@@ -16,10 +16,11 @@ from ..core.confidence import UNSPOKEN, ScoredWord
 from ..core.recording import Window
 from .batching import BatchRunner
 from .text_matching import WindowWord, normalise
-from .timed_text import CONFIDENT, CONTEXT, TimedWord, realign, steps, uncovered
+from .timed_text import CONTEXT, TimedWord, realign, steps, uncovered
 
 _MIN_STEPS = 15  # a shorter word looks like the end of its neighbour
 _MIN_LETTERS = 3
+_HEARD = 0.2  # confidence. Whisper may mishear a word, and still be right that there is one
 _VOICE = 0.8
 _MAX_PAUSE = 1.0  # seconds within one stretch
 
@@ -67,7 +68,7 @@ def add_fillers(
         for index, word in enumerate(heard):
             at = bisect.bisect(middles, (word.start + word.end) / 2)
             is_extra = index in extra and word.end - word.start >= _MIN_STEPS * STEP_SECONDS
-            if word.confidence > CONFIDENT and (
+            if word.confidence > _HEARD and (
                 is_extra or _in_spare_voice(word, words[max(at - 1, 0) : at + 1], spare, free)
             ):
                 if is_extra:  # its neighbours have shared its sound, so go by the word that was heard before it
@@ -93,5 +94,5 @@ def stretches(timed: Sequence[TimedWord]) -> Iterator[Interval]:
         words = [word for _, word in run if is_filler and word.placed]
         breaks = [at for at in range(1, len(words)) if words[at].start - words[at - 1].end > _MAX_PAUSE]
         for first, after in itertools.pairwise([0, *breaks, len(words)] if words else []):
-            if np.mean([word.confidence for word in words[first:after]]) > 0.3:
+            if np.mean([word.confidence for word in words[first:after]]) > _HEARD:
                 yield Interval(join_words(words[first:after]), words[first].start, words[after - 1].end)
