@@ -225,7 +225,7 @@ def fit_confidence(judged: list[tuple[dict[str, np.ndarray], np.ndarray, np.ndar
     features = {name: np.concatenate([each[0][name] for each in judged]) for name in judged[0][0]}
     spoken, exact = (np.concatenate([each[at] for each in judged]) for at in (1, 2))
     timing = {"intercept": features["intercept"][spoken], "spread": features.pop("spread")[spoken]}
-    # That weight puts 0.5 where we want it, but also lowers sure words. A steeper slope gives them their true rate back.
+    # That weight puts 0.5 where we want it, but also lowers sure words. A steeper slope restores their true rate.
     steeper = {name: round(1.5 * value, 2) for name, value in logistic_regression(timing, exact[spoken]).items()}
     return {"spoken": logistic_regression(features, spoken), "exact": steeper}
 

@@ -39,7 +39,7 @@ def test_links(page):
 def test_every_public_function_is_listed_with_its_parameters():
     listed = dict(re.findall(r"\| `(wb[\w.]+)\((.*?)\)` \|", (ROOT / "docs/api.md").read_text(encoding="utf-8")))
     public = {
-        f"{prefix}.{name}": list(inspect.signature(getattr(module, name)).parameters)
+        f"{prefix}.{name}": [p for p in inspect.signature(getattr(module, name)).parameters if p[0] != "_"]
         for prefix, module in (("wb", wb), ("wb.bench", wb.bench), ("wb.compat", wb.compat), ("wb.ui", wb.ui))
         for name in module.__all__
         if callable(getattr(module, name))

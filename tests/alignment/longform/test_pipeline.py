@@ -72,7 +72,7 @@ def test_so_does_a_short_clip(tiny):
 
 @pytest.mark.parametrize("missing", ["prudently", "And Mister", C[1]], ids=["a word", "the start", "a sentence"])
 def test_speech_that_the_text_lacks_is_reported_and_moves_no_word(tiny, missing):
-    samples, text, spans = put_together(A, B, C)
+    samples, text, _ = put_together(A, B, C)
     whole = wb.align(tiny, samples, text, language="en")
     first = text[: text.index(missing)].count(" ")
     gone = slice(first, first + len(missing.split()))

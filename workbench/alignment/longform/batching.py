@@ -90,7 +90,7 @@ class BatchRunner:
         return [len(char_tokens.word_tokens(self._encoding, word).tokens) + 1 for _, word in words]
 
     def cost(self, window: Window, earlier: WordList, words: WordList) -> np.ndarray:
-        """The cost matrix, as [columns, rows], of both texts together. The window most likely begins between the two."""
+        """The cost matrix, as [columns, rows], of both texts. The window most likely begins between the two."""
         self._bar.total, self._done = max(self._bar.total, self._done + 1), self._done + 1
         self._bar.update()
         forcer, (acoustics,) = self.recording.prepare([window], self._language)

@@ -26,7 +26,7 @@ _MIN_REACH, _MARGIN = 100, 40  # rows
 
 @jit
 def _advance(cost: np.ndarray, before: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """DTW across `cost` [columns, rows], from the totals `before`. Returns each row's total and its path's first row."""
+    """DTW across `cost` [columns, rows], from the totals `before`. Returns each row's total, and its first row."""
     total, entry = before.copy(), np.arange(len(before))
     for column in range(len(cost)):
         diagonal, diagonal_entry, above, above_entry = np.inf, 0, np.inf, 0
