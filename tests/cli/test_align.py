@@ -127,12 +127,13 @@ def test_a_tree_with_bad_files_and_a_second_run(tmp_path, capsys, monkeypatch):
         ("d.mp3 d.wav.txt", ""),
         ("e.wav e.en.txt", "e.en.txt"),
         ("e.wav e.eng.SRT", "e.eng.SRT"),
+        ("e.wav e.en.sdh.srt", "e.en.sdh.srt"),
         ("f.wav f.lab f.TextGrid", "f.lab"),
         ("cafe\u0301.wav caf\xe9.txt", "caf\xe9.txt"),
         ("a.mp4 a.en-GB.vtt", "a.en-GB.vtt"),
         ("c.mp4 c.en.srt c.vtt", "c.vtt"),
         ("b.mp4 b.en.srt b.fr.srt b.de.srt", "b.fr.srt"),
-        ("b.mp4 b.en.srt b.de.srt", "there is a choice of b.de.srt, b.en.srt, which --language can make"),
+        ("b.mp4 b.en.srt b.de.srt", "there is a choice of b.de.srt, b.en.srt; --language picks by two letters"),
         ("b.mp4 b.json b.aligned.txt", "b.json is in no format of transcripts"),
         ("A.wav a.wav a.txt", ""),
         ("a.wav a.de.wav a.de.txt", ""),
@@ -172,6 +173,8 @@ def test_a_result_is_never_taken_for_that_of_other_inputs(tmp_path, run):
     (first / "talk.txt").write_text(text.lower())
     status, printed = run(first, *options)
     assert (status, "has been edited" in printed, result.read_text()) == (1, True, "mended by its owner")
+    assert run(tmp_path / "spare.wav", "--text", (tmp_path / "spare.txt").rename(tmp_path / "script.txt"))[0] == 0
+    assert "was made from a transcript, and is kept" in run(tmp_path / "spare.wav")[1]
     (tmp_path / "out/.talk.aligned.inputs").unlink()  # as the first release left it
     assert "1 done before" in run(first, *options)[1]
 
@@ -225,8 +228,11 @@ def test_a_folder_becomes_a_data_set(tmp_path, run):
     assert "1 aligned, 0 failed, 1 done before" in run(*command)[1]
     names = [json.loads(line)["file_name"] for line in (root / "metadata.jsonl").read_text().splitlines()]
     assert sorted(names) == sorted(path.relative_to(root).as_posix() for path in root.rglob("*.wav"))
-    (root / "metadata.jsonl").write_text('{"file_name": "my own.wav"}')
-    assert "is not one that workbench wrote" in run(*command)[1]
+    (root / "more/a.aligned.clips/notes.txt").write_text("mine")
+    (tmp_path / "more/a.txt").write_text(sentences()[0][1].lower())
+    assert "has been edited" in run(*command)[1]
+    (root / "metadata.jsonl").write_text((root / "metadata.jsonl").read_text().replace("He", "She"))
+    assert "is not as workbench wrote it" in run(*command)[1]
 
 
 def test_no_result_lands_on_an_input_or_on_another(tmp_path):

@@ -162,10 +162,18 @@ def test_a_cue_that_was_not_found_stays_between_its_neighbours_and_none_starts_b
     assert starts_and_ends(saved(found, "srt")) == [(0, 0.5), (0.5, 1.5), (4.55, 5.55), (9, 10)]
 
 
+def test_a_translation_keeps_its_lines_time_and_a_trimmed_intro_keeps_its_order(saved):
+    source = "[{0}]Hello\n[{0}]你好\n[{1}]there\n"
+    found = aligned(source.format("00:01.00", "00:05.00"), "a.lrc", [11, None, 15])
+    assert saved(found, "lrc") == source.format("00:11.00", "00:15.00")
+    trimmed = aligned(subrip("[music]", "\u202b(צוחק)\u202c", "[door]", "Hi"), "a.srt", [1.5])
+    assert starts_and_ends(saved(trimmed, "srt")) == [(0, 0.5), (0.5, 1), (1, 1.5), (1.5, 2.5)]
+
+
 def test_rolling_and_highlighted_captions_follow_their_own_words(saved):
     rolling = aligned(subrip("a b", "a b\nc", "c\nd e"), "a.srt", [10, 11, 13, 16, 17])
     assert starts_and_ends(saved(rolling, "srt")) == [(10, 13), (13, 16), (16, 17.6)]
-    lit = aligned(subrip("<u>a</u> b c", "a <u>b</u> c", "a b <u>c</u>"), "a.srt", [10, 11, 13])
+    lit = aligned(subrip("<u>a</u>\nb\nc", "a\n<u>b</u>\nc", "a\nb\n<u>c</u>"), "a.srt", [10, 11, 13])
     assert starts_and_ends(saved(lit, "srt")) == [(10, 11), (11, 13), (13, 14)]
 
 

@@ -175,9 +175,12 @@ def subrip(*cues):
         (["<b>a</b> b c", "<b>a b</b> c", "<b>a b c</b>", "<b>d</b> e", "<b>d e</b>"], "a b c d e"),
         (["one", "one two", "one two three", "four", "four five"], "one two three four five"),
         (["No!", "No!", "No!"], "No! No! No!"),
+        (["<u>I</u> did so", "I <u>did</u> so", "I did <u>so</u>", "<u>No</u>", "<u>No</u>"], "I did so No No"),
+        (["<i>Let it be</i>", "Let it be", "<i>Let it be</i>", "so"], "Let it be Let it be Let it be so"),
+        (["open\n9:00 -> 10:30", "9:00 -> 10:30"], "open 9:00 -> 10:30 9:00 -> 10:30"),
         (["<i>la la</i>", "<i>la la</i>", "<i>la la</i>", "<i>la la love</i>"], "la la la la la la la la love"),
     ],
-    ids=["roll-up", "highlight", "fill", "paint-on", "said thrice", "chorus"],
+    ids=["roll-up", "highlight", "fill", "paint-on", "said thrice", "lit thrice", "echo", "hours", "chorus"],
 )
 def test_words_that_stay_on_screen_count_once_and_repeated_ones_each_time(read, cues, expected):
     assert read(subrip(*cues), "a.srt") == expected.split()
@@ -192,6 +195,18 @@ def test_each_form_of_text_grid_as_praat_saves_it(form):
 def test_a_text_grid_in_latin_1(read):
     grid = (Path(__file__).with_name("praat") / "long.TextGrid").read_text("utf-16").replace("𠮷", "Grüße")
     assert read(grid.encode("latin-1"), "a.textgrid") == ["café", '"so!"', "Grüße", "x"]
+
+
+def test_text_between_times_in_other_layouts(read):
+    assert read("[00:00:00] Host:\nWelcome.\n\n[00:00:05] Guest:\n\nThanks.") == [
+        "Host:",
+        "Welcome.",
+        "Guest:",
+        "Thanks.",
+    ]
+    assert read("0.0\t1.0\t[laughs] well [coughs]\n1\t2\t[noise]\n2\t3\tso") == ["[laughs]", "well", "[coughs]", "so"]
+    assert read(subrip("שלום", "עולם").replace("\n2\n", "\n\u200f2\n\u200f"), "a.srt") == ["שלום", "עולם"]
+    assert read("1" + "\n" * 200_000 + "Chapter") == ["1", "Chapter"]
 
 
 def test_utf_8_that_mixes_scripts_in_a_word(read):

@@ -82,7 +82,7 @@ def align(arguments: argparse.Namespace) -> None:
 
     path, output, makes_clips = arguments.path, arguments.output, "clips" in arguments.format
     if makes_clips and (foreign := data_set.foreign_file(output)):
-        raise CommandError(f"{foreign} is not one that workbench wrote, and would be replaced; choose another --output")
+        raise CommandError(f"{foreign} is not as workbench wrote it, and would be replaced; move it away first")
     language = arguments.language and TO_LANGUAGE_CODE.get(arguments.language.lower(), arguments.language.lower())
     options = folder_jobs.Options(language, arguments.beam_size, arguments.prompt, arguments.complete)
     lengths = arguments.min_seconds, arguments.max_seconds

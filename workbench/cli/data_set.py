@@ -1,6 +1,8 @@
 """`--format clips`: a folder of clips for each recording, and one manifest for Hugging Face's audiofolder."""
 
 import csv
+import hashlib
+import io
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,6 +19,7 @@ from ..io.result import Alignment, spreadsheet_text
 FORMAT, VERSION = "workbench-clips", 1
 SUFFIX, INDEX = ".aligned.clips", ".index.json"  # of a recording's folder, and the list of the clips in it
 MANIFEST, LEFT_OUT = "metadata.jsonl", "left_out.csv"
+_DIGESTS = ".lists.sha256"  # of those two, as we last wrote them and the time before
 _LEFT_OUT_COLUMNS = ["recording", "start", "end", "text", "reason"]
 
 
@@ -47,14 +50,15 @@ def _entries(root: Path) -> Iterator[tuple[Path, dict[str, Any]]]:
                 raise ValueError(f"{path} cannot be read ({error}); delete its folder to have it made again") from None
 
 
+def _digests(root: Path) -> dict[str, str]:
+    present = (root / name for name in (MANIFEST, LEFT_OUT) if (root / name).is_file())
+    return {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in present}
+
+
 def foreign_file(root: Path) -> Path | None:
-    """A file of the user's own that `write_manifest` would replace."""
-    for name, sign in ((MANIFEST, SUFFIX), (LEFT_OUT, ",".join(_LEFT_OUT_COLUMNS))):
-        if (root / name).is_file():
-            with (root / name).open("rb") as file:
-                if (line := file.readline()) and sign.encode() not in line:
-                    return root / name
-    return None
+    """A list that `write_manifest` would replace, though it is the user's own, or has the user's corrections."""
+    ours = (root / _DIGESTS).read_bytes().split() if (root / _DIGESTS).is_file() else []
+    return next((root / name for name, digest in _digests(root).items() if digest.encode() not in ours), None)
 
 
 def write_manifest(root: Path) -> str:
@@ -68,16 +72,14 @@ def write_manifest(root: Path) -> str:
                 {"file_name": name, "text": entry.pop("text"), "duration": round(entry["end"] - entry["start"], 3)}
                 | entry
             )
-    with atomic_write(root / MANIFEST) as partial:
-        partial.write_bytes(
-            "".join(json.dumps(entry, ensure_ascii=False) + "\n" for entry in kept).encode(errors="replace")
-        )
-    with (
-        atomic_write(root / LEFT_OUT) as partial,
-        partial.open("w", encoding="utf-8", errors="replace", newline="") as file,
-    ):
-        rows = ([spreadsheet_text(str(entry[column])) for column in _LEFT_OUT_COLUMNS] for entry in left_out)
-        csv.writer(file).writerows([_LEFT_OUT_COLUMNS, *rows])
+    rows = ([spreadsheet_text(str(entry[column])) for column in _LEFT_OUT_COLUMNS] for entry in left_out)
+    csv.writer(table := io.StringIO()).writerows([_LEFT_OUT_COLUMNS, *rows])
+    lines = "".join(json.dumps(entry, ensure_ascii=False) + "\n" for entry in kept)
+    files = {MANIFEST: lines.encode(errors="replace"), LEFT_OUT: table.getvalue().encode(errors="replace")}
+    digests = [*_digests(root).values(), *(hashlib.sha256(content).hexdigest() for content in files.values())]
+    for name, content in {_DIGESTS: "\n".join([f"{FORMAT} {VERSION}", *digests]).encode(), **files}.items():
+        with atomic_write(root / name) as partial:
+            partial.write_bytes(content)
     kept_seconds, lost_seconds = (sum(entry["end"] - entry["start"] for entry in each) for each in (kept, left_out))
     return (
         f"{len(kept)} clips, {kept_seconds:.0f} s, in {root / MANIFEST}; "

@@ -13,7 +13,7 @@ from ..io.audio import SUFFIXES
 from . import data_set
 
 RESULT_TAG = ".aligned"  # in a result's name, so that talk.srt is never both a transcript and a result
-_LANGUAGE_TAG = re.compile(r"(.+)\.([a-z]{2,3})(?:[-_]\w+)*")  # as in talk.en.srt, talk.eng.srt and talk.en-GB.vtt
+_LANGUAGE_TAG = re.compile(r"(.+?)\.([a-z]{2,3})(?:[-_]\w+)*(?:\.(?:sdh|cc|hi|default))?")  # .eng, .en-GB, .en.sdh
 
 
 class Job(NamedTuple):
@@ -33,7 +33,10 @@ def _choose(audio: Path, candidates: Sequence[tuple[Path, str]], language: str |
     usable = [(path, tag) for path, tag in candidates if path.suffix.lower() in transcripts.SUFFIXES]
     usable = [each for each in usable if not each[1]] or [each for each in usable if each[1] == language] or usable
     if len({tag for _, tag in usable}) > 1:
-        return None, f"there is a choice of {', '.join(path.name for path, _ in usable)}, which --language can make"
+        return (
+            None,
+            f"there is a choice of {', '.join(path.name for path, _ in usable)}; --language picks by two letters",
+        )
     if not usable:
         refused = [path.name for path, _ in candidates if path.suffix.lower() in transcripts.REFUSED]
         return None, f"{refused[0]} is in no format of transcripts" if refused else ""

@@ -68,7 +68,7 @@ def _targets_to_make(job: Job, settings: Settings, notes: list[str]) -> list[Pat
         state = provenance.state(job, target, settings.of(job, target)) if target.exists() else None
         if state in (State.EDITED, State.OTHER_RECORDING):
             raise ValueError(f"{target} {state.value}; --overwrite replaces it, and --output chooses another folder")
-        if state in (State.STALE, State.OTHER_OPTIONS):
+        if state in (State.STALE, State.OTHER_OPTIONS, State.FROM_TRANSCRIPT):
             notes.append(f"{target} {state.value}, and is {'made again' if state is State.STALE else 'kept'}")
         targets += [target] * (state in (None, State.STALE))
     return targets

@@ -1,6 +1,7 @@
 """Records what each result was made from, in a hidden file beside it, so that a later run can tell if it is stale."""
 
 import enum
+import functools
 import hashlib
 import json
 import os
@@ -10,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from ..io.atomic import atomic_write
-from . import data_set
 from .discovery import Job
 
 FORMAT, VERSION = "workbench-provenance", 1
@@ -22,6 +22,7 @@ class State(enum.Enum):
     CURRENT = "is current, or has no record"
     STALE = "is from inputs that have changed since"
     OTHER_OPTIONS = "was made with other options"
+    FROM_TRANSCRIPT = "was made from a transcript"
     EDITED = "is from inputs that have changed since, and has been edited"
     OTHER_RECORDING = "is that of another recording"
 
@@ -31,7 +32,10 @@ def _record_path(target: Path) -> Path:
 
 
 def _digest(path: Path) -> str:
-    with (path / data_set.INDEX if path.is_dir() else path).open("rb") as file:
+    if path.is_dir():
+        listing = [(each.name, _digest(each)) for each in sorted(path.iterdir()) if each.name != ".DS_Store"]
+        return hashlib.sha256(json.dumps(listing).encode()).hexdigest()
+    with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
@@ -64,14 +68,17 @@ def _unchanged(path: Path | None, target: Path, known: Entry | None) -> bool:
 def state(job: Job, target: Path, options: Mapping[str, Any]) -> State:
     if not (entries := _load(target).get(target.name)):
         return State.CURRENT
-    digest = _digest(target)
-    entry = next((entry for entry in reversed(entries) if entry["sha256"] == digest), entries[-1])
-    if not _unchanged(job.audio, target, entry["audio"]):
-        if entry["audio"]["path"] != _stamp(job.audio, target)["path"]:
+    digest = functools.cache(lambda: _digest(target))  # a folder of clips takes long, and is seldom needed
+    entry = entries[0] if len(entries) > 1 and digest() == entries[0]["sha256"] != entries[1]["sha256"] else entries[-1]
+    audio, transcript = entry["audio"], entry["transcript"]
+    if not _unchanged(job.audio, target, audio):
+        if audio["path"] != _stamp(job.audio, target)["path"]:
             return State.OTHER_RECORDING
-    elif _unchanged(job.transcript, target, entry["transcript"]):
+    elif _unchanged(job.transcript, target, transcript):
         return State.CURRENT if entry["options"] == options else State.OTHER_OPTIONS
-    return State.STALE if entry["sha256"] == digest else State.EDITED
+    if transcript and not job.transcript:  # it was given by --text, and Whisper's words would be worse
+        return State.FROM_TRANSCRIPT
+    return State.STALE if entry["sha256"] == digest() else State.EDITED
 
 
 def inputs(job: Job, started: int) -> Entry:

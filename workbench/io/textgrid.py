@@ -10,7 +10,7 @@ from .word import Interval
 
 BINARY = b"ooBinaryFile"
 OPENING = regex.compile(r'File type\s*=\s*"ooTextFile|"ooTextFile|"Praat chronological')
-NOT_A_WORD = regex.compile(r"(?i)sil|sp|spn|pau|h#|<.*>|\[.*\]|\(.*\)|\{.*\}|[^\p{L}\p{N}]*")
+NOT_A_WORD = regex.compile(r"(?i)sil|sp|spn|pau|h#|<[^>]*>|\[[^\]]*\]|\([^)]*\)|\{[^}]*\}|[^\p{L}\p{N}]*")
 # Praat reads strings and numbers that stand alone, and skips all else. A comment starts with "!".
 _TOKEN = regex.compile(
     r'"(?<text>(?:[^"]|"")*+)"|!.*|(?<![^\s=])(?<number>[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)(?!\S)'

@@ -3,6 +3,7 @@
 import codecs
 import functools
 import os
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -57,10 +58,11 @@ class Transcript:
         return "".join(space + word for space, word in self.subtitles.words).strip()
 
     def with_lines(self, lines: str) -> str:
-        """`lines`, with this file's own byte order mark and line endings."""
-        return "\ufeff" * self.content.startswith("\ufeff") + lines.replace(
-            "\n", "\r\n" if "\r\n" in self.content else "\n"
-        )
+        """`lines`, with this file's own byte order mark, and its commonest line ending."""
+        ((ending, _),) = Counter(
+            regex.findall(r"\r\n?|\n", self.content.replace("\r\r\n", "\r\n")) or "\n"
+        ).most_common(1)
+        return "\ufeff" * self.content.startswith("\ufeff") + lines.replace("\n", ending)
 
     def __reduce__(self) -> tuple[type, tuple[str, str]]:
         return Transcript, (self.format, self.content)  # without what is cached

@@ -1,7 +1,8 @@
 """Mends the stretches where Whisper's transcription misled the match, by forced alignment with no transcription."""
 
+import bisect
 import itertools
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence, Set
 
 import numpy as np
@@ -14,10 +15,11 @@ from ..core.recording import Window
 from .batching import BatchRunner
 from .segmentation import assign_words
 from .text_matching import WindowWord, normalise
-from .timed_text import CONFIDENT, TimedWord, align_texts, steps, uncovered, unspoken
+from .timed_text import CONFIDENT, TimedWord, align_texts, steps, unspoken
+from .untranscribed import spare_voice
 from .windows import split_windows
 
-_MIN_SPARE_SECONDS = 0.15  # of voice that no word of the transcript explains
+_LONG_RUN, _MAX_PERIOD = 60, 100  # words
 _MAX_LETTERS_PER_SECOND = 30  # of voice
 _LOST = 0.3  # confidence
 _MIN_STEPS_PER_LETTER = 5  # of voice, for words that nothing else vouches for
@@ -45,13 +47,31 @@ def force_align(
 
 
 def _fixed_points(timed: Sequence[TimedWord], transcript: WordList) -> Iterator[int]:
-    """The indices of words that are surely right. A phrase that the text repeats may be on the wrong repetition."""
-    keys = [normalise(word) for _, word in transcript]
-    counts = Counter(zip(keys, keys[1:], keys[2:], strict=False))
+    """The indices of words that are surely right. A phrase that the text repeats may be on the wrong repetition.
+
+    So it must be unique, or lie in a long run that Whisper recognised, and not be said again straight away.
+    """
+    keys, places = [normalise(word) for _, word in transcript], defaultdict[tuple[str, ...], list[int]](list)
+    for at, phrase in enumerate(zip(keys, keys[1:], keys[2:], strict=False), 1):
+        places[phrase].append(at)
+
+    def is_echoed(at: int, others: list[int]) -> bool:
+        pairs = itertools.pairwise(others[max((index := bisect.bisect(others, at)) - 2, 0) : index + 1])
+        return any(
+            keys[one:other] in (keys[other : 2 * other - one], keys[max(2 * one - other, 0) : one])
+            for one, other in pairs
+            if other - one <= _MAX_PERIOD
+        )
+
     sure = [entry.position if entry.recognised and word.confidence > CONFIDENT else None for entry, word in timed]
+    positions = np.array([-1 if entry.position is None else entry.position for entry, _ in timed])
+    breaks = np.append(0, np.diff(positions) != 1).cumsum()
+    run_lengths = np.bincount(breaks, [entry.recognised for entry, _ in timed])[breaks] if timed else []
     for index, (before, at, after) in enumerate(zip(sure, sure[1:], sure[2:], strict=False), 1):
-        if at is not None and (before, after) == (at - 1, at + 1) and counts[keys[at - 1], keys[at], keys[at + 1]] == 1:
-            yield index
+        if at is not None and (before, after) == (at - 1, at + 1):
+            others = places[keys[at - 1], keys[at], keys[at + 1]]
+            if len(others) == 1 or (run_lengths[index] >= _LONG_RUN and not is_echoed(at, others)):
+                yield index
 
 
 def _worth(timed: Sequence[TimedWord]) -> float:
@@ -63,7 +83,7 @@ def _worth(timed: Sequence[TimedWord]) -> float:
 def repair(runner: BatchRunner, timed: list[TimedWord], transcript: WordList, voice: np.ndarray) -> list[TimedWord]:
     """Try again between two fixed points that have both text with no sound and sound with no text between them."""
     is_voice, samples = voice > 0.5, runner.recording.samples
-    spare = is_voice & uncovered((word for entry, word in timed if entry.position is not None), len(voice))
+    spare = spare_voice([word for entry, word in timed if entry.position is not None], voice)
     points = [
         (at, timed[at][0].position or 0, timed[at][1].start, timed[at][1].end)
         for at in _fixed_points(timed, transcript)
@@ -81,9 +101,10 @@ def repair(runner: BatchRunner, timed: list[TimedWord], transcript: WordList, vo
     mended: list[TimedWord] = []
     for (left, first, _, start), (right, after, end, _) in itertools.pairwise(points):
         old, positions, span = timed[left + 1 : right], range(first + 1, after), steps(start, end)
-        lost = sum(word.confidence < _LOST for _, word in old)
+        runs = itertools.groupby(word.confidence < _LOST for _, word in old)
+        lost = max((len(list(run)) for is_lost, run in runs if is_lost), default=0)
         missing = len(positions) - sum(entry.position is not None for entry, _ in old)
-        if positions and (lost >= 3 or (lost + missing and STEP_SECONDS * spare[span].sum() >= _MIN_SPARE_SECONDS)):
+        if positions and (lost >= 3 or (lost + missing and spare[span].any())):
             letters = sum(len(transcript[at][1]) for at in positions)
             if letters <= _MAX_LETTERS_PER_SECOND * STEP_SECONDS * is_voice[span].sum() and end - start >= 0.2:
                 windows = split_windows(samples, Window(round(start * RATE), round(end * RATE)))

@@ -19,7 +19,7 @@ from .text_matching import WindowWord, normalise
 from .timed_text import CONTEXT, TimedWord, realign, steps, uncovered
 
 _MIN_STEPS = 15  # a shorter word looks like the end of its neighbour
-_MIN_LETTERS = 3
+_MIN_LETTERS = 2
 _HEARD = 0.2  # confidence. Whisper may mishear a word, and still be right that there is one
 _VOICE = 0.8
 _MAX_PAUSE = 1.0  # seconds within one stretch
@@ -30,14 +30,25 @@ def spare_voice(words: Sequence[ScoredWord], voice: np.ndarray) -> np.ndarray:
     return binary_opening((voice > _VOICE) & uncovered(words, len(voice)), np.ones(_MIN_STEPS))
 
 
-def _insertions(heard: WordList, written: Sequence[ScoredWord]) -> set[int]:
-    """The indices of the heard words that stand between two words which are neighbours in the text."""
-    edits = list(Levenshtein.opcodes([normalise(w.text) for w in written], [normalise(word) for _, word in heard]))
+def _surplus(heard: WordList, written: Sequence[ScoredWord]) -> tuple[bool, set[int]]:
+    """Whether Whisper hears more than is written anywhere; and which of its words part neighbours in the text."""
+    theirs, ours = [normalise(word) for _, word in heard], [normalise(word.text) for word in written]
+    edits = list(Levenshtein.opcodes(ours, theirs))
+    more = False
+    for _, run in itertools.groupby(edits, lambda edit: edit.tag == "equal"):
+        first, last = (these := list(run))[0], these[-1]
+        lengths = (
+            sum(map(len, theirs[first.dest_start : last.dest_end])),
+            sum(map(len, ours[first.src_start : last.src_end])),
+        )
+        more |= lengths[0] >= lengths[1] + _MIN_LETTERS
     triples = zip(edits, edits[1:], edits[2:], strict=False)
     found = (
         edit for before, edit, after in triples if (before.tag, edit.tag, after.tag) == ("equal", "insert", "equal")
     )
-    return {at for edit in found for at in range(edit.dest_start, edit.dest_end) if len(heard[at][1]) >= _MIN_LETTERS}
+    return more, {
+        at for edit in found for at in range(edit.dest_start, edit.dest_end) if len(theirs[at]) >= _MIN_LETTERS
+    }
 
 
 def _in_spare_voice(word: ScoredWord, beside: Sequence[ScoredWord], spare: np.ndarray, free: np.ndarray) -> bool:
@@ -58,8 +69,8 @@ def add_fillers(
     suspects, texts, inserted = [], [], []
     for window, each in zip(windows, runner.transcribe(windows), strict=True):
         start, end = window.start / RATE, window.stop / RATE
-        extra = _insertions(each.words, words[bisect.bisect(middles, start) : bisect.bisect(middles, end)])
-        if extra or spare[steps(start, end)].any():
+        more, extra = _surplus(each.words, words[bisect.bisect(middles, start) : bisect.bisect(middles, end)])
+        if extra or (more and spare[steps(start, end)].any()):
             suspects.append(window)
             texts.append(each.words)
             inserted.append(extra)

@@ -16,9 +16,10 @@ _ENTITY = regex.compile(r"&#?\w{1,30};")
 _DESCRIPTION = regex.compile(r"\[[^\[\]]{0,200}\]|【[^【】]{0,200}】")
 # An aside in the middle of a line may well be spoken, but "(laughs)" before it is not. Nor is "NARRATOR:".
 _LINE_OPENING = regex.compile(
-    r"(?m)^[\p{Pd}>♪ ]*\K(?:[(（][^()（）]{0,200}[)）]|\p{Lu}[\p{Lu}.'’-]+(?: #?\d+)?(?: \(.{0,40}?\))?:(?=\s|$)"
+    r"(?m)^[\p{Pd}\p{Cf}>♪ ]*\K(?:[(（][^()（）]{0,200}[)）]|\p{Lu}[\p{Lu}.'’-]+(?: #?\d+)?(?: \(.{0,40}?\))?:(?=\s|$)"
     r"|\p{Lu}[\p{Lu}.'’-]+(?: [\p{Lu}.'’-]+){1,2}:(?=\s.*\p{Ll}|$))"
 )
+_MAX_LINES = 20  # on screen in a rolling caption
 _ADJOINING = 0.05  # seconds between two cues that follow each other with no gap
 
 
@@ -96,6 +97,11 @@ def _highlight(cue: Cue) -> Span | None:
     return (tags[-2], tags[-1]) if len(tags) > 1 else None
 
 
+def _is_partly_lit(cue: Cue) -> bool:
+    span = _highlight(cue)
+    return span is not None and cue.text[slice(*span)].strip() != cue.text.strip()
+
+
 def _repeated(before: Cue, cue: Cue) -> int:
     """How many of a cue's first words were already at the end of the cue before, as whole lines or as all of it."""
     if cue.start - before.end > _ADJOINING:
@@ -103,7 +109,7 @@ def _repeated(before: Cue, cue: Cue) -> int:
     old, new = ([tuple(word for _, word in split(line)) for line in each.text.split("\n")] for each in (before, cue))
     shown, after = [word for line in new for word in line], list[str]()
     count = 0
-    for line in reversed(old):
+    for line in reversed(old[-_MAX_LINES:]):
         after[:0] = line
         count = len(after) if shown[: len(after)] == after else count
     return count
@@ -113,9 +119,16 @@ def _is_rolling(cues: Sequence[Cue], repeats: Sequence[int]) -> bool:
     """People do repeat a line. So it takes a file where most cues repeat, and some go on, or move a highlight."""
     pairs = [(*pair, count) for pair, count in zip(itertools.pairwise(cues), repeats[1:], strict=True) if count]
     telling = sum(
-        one.text.split() != other.text.split() or _highlight(one) != _highlight(other) for one, other, _ in pairs
+        one.text.split() != other.text.split() or any(map(_is_partly_lit, (one, other))) for one, other, _ in pairs
     )
     return telling >= 2 and 2 * len(pairs) >= sum(bool(cue.text.strip()) for cue in cues) - 1
+
+
+def _lit_words(cue: Cue, words: Sequence[tuple[int, int]], is_first: bool) -> range:
+    """The words that a highlight has just reached. One that fills the line from the left has reached only its last."""
+    start, stop = _highlight(cue) or (0, 0)
+    lit = [index for place, index in words if start <= place < stop]
+    return range(lit[-1] if lit[0] == words[0][1] and not is_first else lit[0], lit[-1] + 1) if lit else range(0)
 
 
 def read(source: str, kind: str) -> Subtitles:
@@ -127,7 +140,7 @@ def read(source: str, kind: str) -> Subtitles:
     for at, (cue, count) in enumerate(zip(cues, repeats, strict=False)):
         own, highlight = list(_words(cue.text, kind == "lrc")), _highlight(cue)
         is_layer = at and cue[:2] == cues[at - 1][:2] and cue.text == cues[at - 1].text and kind == "ass"
-        restarts = highlight and count == len(own) and highlight[1] < reached
+        restarts = highlight and count == len(own) and highlight[1] <= reached
         count = count if is_layer or (found.rolling and not restarts) else 0
         reached = highlight[1] if highlight else reached * (count == len(own))
         first = len(found.words) - count
@@ -138,13 +151,7 @@ def read(source: str, kind: str) -> Subtitles:
         same_line = any(
             0 < other < len(cues) and cues[other].text.split() == cues[other - 1].text.split() for other in (at, at + 1)
         )
-        if (
-            found.rolling
-            and same_line
-            and len(cue.text.strip().splitlines()) <= 2
-            and not regex.search(r"<[\d:.]+>", source[slice(*cue.block.text)])
-        ):
-            lit = [index for place, index in words if highlight and highlight[0] <= place < highlight[1]]
-            timed_by = range(lit[-1] if lit[0] == first and count else lit[0], lit[-1] + 1) if lit else timed_by
+        if found.rolling and same_line and not regex.search(r"<[\d:.]+>", source[slice(*cue.block.text)]):
+            timed_by = _lit_words(cue, words, is_first=not count) or timed_by
         found.cues.append(cue._replace(words=words, timed_by=timed_by))
     return found

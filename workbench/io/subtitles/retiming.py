@@ -7,13 +7,14 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 import regex
 
-from ..word import Word
+from ..word import Interval, Word
 from .layout import MIN_SECONDS
 from .reading import Cue, Subtitles, lrc_offset
 from .syntax import SYNTAXES, Span
 
 _UNSPOKEN = 0.1  # if no word of a cue has this confidence, it is a title or a sign
 _BRIEFEST = 0.5  # seconds that a cue with no speech keeps, even if it must then overlap its neighbours
+_SPACES = 20  # by which a word in a cue may be longer than its text
 _INLINE_TIME = regex.compile(r"<(\d[\d:.]*\d)>")
 _KARAOKE = regex.compile(r"\\(?:k[fo]?|K)(\d+(?:\.\d+)?)")
 
@@ -33,6 +34,9 @@ def _time_warp(cues: Sequence[Cue], times: Sequence[Times | None]) -> Callable[[
             if before > old[-1] and after >= new[-1]:
                 old.append(before)
                 new.append(after)
+    if len(old) > 1 and cues[0].start + new[1] - old[1] < 0:  # the cues before the first speech must fit after 0
+        old.insert(1, cues[0].start)
+        new.insert(1, 0)
     knots, shifts = np.array(old[1:] or [0]), np.subtract(new[1:] or [0], old[1:] or [0])
     return lambda time: time + float(np.interp(time, knots, shifts))
 
@@ -42,50 +46,53 @@ def new_times(subtitles: Subtitles, words: Sequence[Word]) -> list[Times]:
     spoken = [_spoken_times(cue, words) for cue in cues]
     warp = _time_warp(cues, spoken)
     for at, (cue, found) in enumerate(zip(cues, spoken, strict=True)):
-        if not found:
-            start, end = warp(cue.start), warp(cue.end)
+        if not found and at and cue[:2] == cues[at - 1][:2]:  # a translation, say
+            found = times[-1]
+        elif not found:
+            start, end, length = warp(cue.start), warp(cue.end), cue.end - cue.start
             if at and cue.start >= cues[at - 1].end:
                 start = max(start, times[-1][1])
-            length = cue.end - cue.start
-            kept = min(max(end - start, _BRIEFEST), length)
             start += max(end - start - length, 0) / 2
-            found = max(start, 0), max(start, 0) + kept if start >= 0 or end <= 0 else max(end, kept / 2)
+            found = start, start + min(max(end - start, _BRIEFEST), length)
         times.append(found)
-    for at, (cue, following) in enumerate(itertools.zip_longest(cues, cues[1:])):
+    for at, (cue, following) in reversed(list(enumerate(itertools.zip_longest(cues, cues[1:])))):
         (start, end), limit = times[at], times[at + 1][0] if following else np.inf
-        if subtitles.rolling and following and following.start - cue.end < 0.05:
+        if following and following[:2] == cue[:2] and times[at + 1][0] == start:
+            times[at] = times[at + 1] = start, max(end, times[at + 1][1])
+        elif subtitles.rolling and following and following.start - cue.end < 0.05:
             times[at] = min(start, limit), limit  # it stays until the next one takes over
         elif spoken[at]:  # a brief cue stays long enough to be read, as it did before
             times[at] = start, max(end, min(start + min(MIN_SECONDS, cue.end - cue.start), limit))
     return times
 
 
-def time_at(cue: Cue, place: int, words: Sequence[Word], limits: Times) -> float:
-    """When the speech reaches a place in the cue's text."""
-    text, at = cue.text, bisect.bisect(cue.words, place, key=lambda each: each[0])
-    if at and words[cue.words[at - 1][1]].placed:
-        first, index = cue.words[at - 1]
-        for letter in words[index].letters or [words[index]]:
-            if (first := text.find(letter.text, first)) >= place:
-                return min(max(letter.start, limits[0]), limits[1])
-            first += len(letter.text)
-    later = (words[index].start for _, index in cue.words[at:] if words[index].placed)
-    ended = max((words[index].end for _, index in cue.words if words[index].placed), default=limits[0])
-    return min(max(next(later, ended), limits[0]), limits[1])
+def _times_at(cue: Cue, places: Sequence[int], words: Sequence[Word], limits: Times) -> list[float]:
+    """When the speech reaches each of those places in the cue's text."""
+    text, known, starts, end = cue.text, list[int](), list[float](), limits[0]
+    for place, word in ((place, words[index]) for place, index in cue.words if words[index].placed):
+        for letter in word.letters or [Interval(word.text.split()[0], word.start, word.end)]:
+            known.append(place := max(text.find(letter.text, place, place + len(word.text) + _SPACES), place))
+            starts.append(letter.start)
+            place += len(letter.text)
+        end = word.end
+    starts.append(end)
+    return [min(max(starts[bisect.bisect_left(known, place)], limits[0]), limits[1]) for place in places]
 
 
-def _inline_times(source: str, kind: str, cue: Cue, words: Sequence[Word], times: Times) -> Iterator[tuple[Span, str]]:
+def _inline_times(
+    source: str, kind: str, cue: Cue, words: Sequence[Word], times: Times, early: float
+) -> Iterator[tuple[Span, str]]:
     """New values for the times inside a cue's text: WebVTT's and LRC's timestamps, and SubStation's karaoke tags."""
     places = itertools.accumulate(len(piece.text) for piece in cue.pieces)
     pattern = _KARAOKE if kind == "ass" else _INLINE_TIME
     tags = ((piece, place) for piece, place in zip(cue.pieces, places, strict=True) if piece.is_tag)
     marks = [(found.span(1), place) for piece, place in tags for found in pattern.finditer(source, *piece.span)]
-    reached = [time_at(cue, place, words, times) for _, place in marks]
+    reached = _times_at(cue, [place for _, place in marks], words, times) if marks else []
     if kind == "ass":  # each tag has the centiseconds until the next
         ticks = [round(100 * time) for time in (times[0], *reached[1:], times[1])]
         values = [str(after - before) for before, after in itertools.pairwise(ticks)]
     else:
-        values = [SYNTAXES[kind].clock(time + (lrc_offset(source) if kind == "lrc" else 0)) for time in reached]
+        values = [SYNTAXES[kind].clock(time + early) for time in reached]
     return zip((span for span, _ in marks), values, strict=False)
 
 
@@ -94,7 +101,7 @@ def retimed(source: str, kind: str, subtitles: Subtitles, words: Sequence[Word])
     for cue, times in zip(subtitles.cues, new_times(subtitles, words), strict=True):
         spans = cue.block.start, cue.block.end
         changes |= {span: clock(time + early) for span, time in zip(spans, times, strict=True) if span}
-        for span, value in _inline_times(source, kind, cue, words, times):
+        for span, value in _inline_times(source, kind, cue, words, times, early):
             changes.setdefault(span, value)
     parts, at = list[str](), 0
     for (start, stop), value in sorted(changes.items()):

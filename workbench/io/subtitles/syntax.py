@@ -12,11 +12,16 @@ import regex
 Span = tuple[int, int]  # of characters in the file
 
 _TIME = r"-?\d{1,4}(?: ?[:：] ?\d{1,3}){1,3}(?: ?[,.，] ?\d{1,9})?"
+_BLANK = r"[ \t\p{Cf}]*+"  # right-to-left text has direction marks anywhere
 _ARROW = r"[ \t]*[-–—]+ ?(?:>|&gt;|→)[ \t]*"
-_RANGE = regex.compile(rf"(?m)^[ \t]*(?<start>{_TIME}){_ARROW}(?<end>{_TIME})(?![\d:]).*\n?")
+_RANGE = regex.compile(rf"(?m)^{_BLANK}(?<start>{_TIME}){_ARROW}(?<end>{_TIME})(?![\d:]).*\n?")
 _BROKEN_RANGE = regex.compile(r"(?m)^(?:\d+:\d\S{0,20} *-+>|.*--> *\d+:\d\d)|^\d+\n\d+:\d\d(?::[\d,]*)? ?-*\Z")
 _SBV_RANGE = regex.compile(r"(?m)^(?<start>\d+:\d\d:\d\d\.\d+), ?(?<end>\d+:\d\d:\d\d\.\d+)[ \t]*$\n?")
-_LRC_LINE = regex.compile(r"(?m)^[ \t]*(?:\[(?<start>\d+:\d\d(?:[.:,]\d+)?)\][ \t]*)+(?<text>.*)")
+_LRC_TIME = r"\d+:\d\d(?::\d\d)?(?:[.,]\d+)?"
+# A line with no time goes with the one before, as in an interview that has a time for each turn.
+_LRC_LINE = regex.compile(
+    rf"(?m)^{_BLANK}(?:\[(?<start>{_LRC_TIME})\][ \t]*)+(?<text>.*(?:\n++(?!{_BLANK}\[(?:\d+:|[\p{{L}}#]+:.*\]$)).+)*)"
+)
 _HTML = r"(?i:</? ?(?:[bius]|font|br|span)\b[^<>\n]{0,200}>)"
 _OVERRIDE = r"\{\\[^{}\n]{0,500}\}"
 
@@ -50,7 +55,16 @@ def _clock(pattern: str, per_second: int) -> Callable[[float], str]:
 
 def _between_ranges(source: str, ranges: regex.Pattern[str], trailer: str) -> Iterator[Block]:
     """A cue's text runs to the next cue's times, less the `trailer` that belongs to that cue."""
-    found = list(ranges.finditer(source))
+    found: list[regex.Match[str]] = []
+    for each in ranges.finditer(source):
+        # "9:00 -> 10:30" is text, unless it stands where only times can.
+        is_short = regex.fullmatch(r"\d+:\d+", each["start"])
+        if not (
+            is_short
+            and found
+            and not regex.match(r"(?r)\n\d*[ \t]*\n", source, pos=found[-1].end() - 1, endpos=each.start())
+        ):
+            found.append(each)
     for this, following in zip(found, [*found[1:], None], strict=False):
         stop = following.start() if following else len(source)
         if following and (extra := regex.match(f"(?r){trailer}", source, pos=this.end() - 1, endpos=stop)):
@@ -61,8 +75,10 @@ def _between_ranges(source: str, ranges: regex.Pattern[str], trailer: str) -> It
 def _subrip(source: str) -> Iterator[Block]:
     if len(_BROKEN_RANGE.findall(_RANGE.sub("\n", source + "\n" * source.endswith("\n")))):
         raise ValueError("a cue's times are malformed")
-    numbered = bool(regex.match(r"\s*\d+\s*\n", source))  # or else a number above the times is the last line of a cue
-    return _between_ranges(source, _RANGE, r"\n[ \t]*\d+\s*" if numbered else r"\n\n\d+\s*")
+    numbered = bool(
+        regex.match(rf"\s*+{_BLANK}\d+{_BLANK}\n", source)
+    )  # or else a number above the times is the last line of a cue
+    return _between_ranges(source, _RANGE, r"\n[ \t\p{Cf}]*\d+[\s\p{Cf}]*" if numbered else r"\n\n\d+\s*")
 
 
 def _webvtt(source: str) -> Iterator[Block]:
@@ -111,7 +127,7 @@ SYNTAXES = {
     ),
     "srt": Syntax(
         "SubRip",
-        rf"(?:\d+\s*\n\s*)?{_TIME}{_ARROW}\d",
+        rf"{_BLANK}(?:\d++{_BLANK}\n\s*+)?{_BLANK}{_TIME}{_ARROW}\d",
         _subrip,
         regex.compile(rf"(?<newline>\n|(?i:<br ?/?>))|{_HTML}|{_OVERRIDE}"),
         _clock("{h:02}:{m:02}:{s:02},{f:03}", 1000),
@@ -135,9 +151,9 @@ SYNTAXES = {
     ),
     "lrc": Syntax(
         "LRC",
-        r"(?:\[[\p{L}#]+:.*\]\s*)*\[\d+:\d\d(?:[.:,]\d+)?\]",
+        rf"(?:\[[\p{{L}}#]+:.*\]\s*)*\[{_LRC_TIME}\]",
         _lrc,
-        regex.compile(r"<\d+:\d\d(?:[.:]\d+)?>"),
+        regex.compile(r"(?<newline>\n)|<\d+:\d\d(?:[.:]\d+)?>"),
         _clock("{minutes:02}:{s:02}.{f:02}", 100),
     ),
 }
