@@ -15,7 +15,7 @@ from scipy.io import wavfile
 import workbench as wb
 from tests.helpers import near_or_every_value, need, visit_every_value
 from tests.speech import RATE, SAMPLES, TEXT, times
-from workbench.io.word import Word
+from workbench.io.word import Interval, Word
 
 
 @pytest.fixture
@@ -128,6 +128,17 @@ def test_a_word_at_the_edge_of_the_timeline_is_sent_whole(panel):
     assert player.samples.startswith(SAMPLES[round(word.start * RATE) : round(word.end * RATE)].tobytes())
 
 
+def test_the_timeline_leads_to_untranscribed_speech_first():
+    need("anywidget")
+    word = Word(text="And", start=0.2, end=0.4, confidence=0.1, placed=True)
+    found = wb.Alignment(words=[word], language="en", untranscribed=(Interval("<b>$x$", 5, 5.5),))
+    timeline = wb.ui.TimelinePanel(SAMPLES, found)
+    timeline._buttons["Next"].click()
+    assert [(w["text"], w["start"]) for w in timeline._player.words if w["chosen"]] == [("untranscribed: <b>$x$", 5)]
+    assert "The text lacks 0.5 s of speech" in timeline._result.lines[0]
+
+
+@pytest.mark.matrix
 def test_a_long_recording_scrolls_zooms_and_jumps_to_its_least_certain_words(tiny):
     need("anywidget")
     samples, text = wb.bench.speech(45)

@@ -12,8 +12,8 @@ from .word import DOUBTFUL, Word, join_words
 _MIN_PAUSE = 0.08  # seconds. A shorter gap is the closure of a consonant
 _MARGIN = 0.2  # seconds of the pause that a clip keeps at each end
 _LONG_PAUSE = 1.5  # seconds. The rest of a longer pause inside a clip counts against it
-# The costs of a cut after a sentence, after a comma and elsewhere. A second of speech that is left out costs 1.
-_SENTENCE, _COMMA, _ELSEWHERE = -0.1, 1.0, 2.0
+# The costs of a clip's edge after a sentence, after a comma and elsewhere. A second that is left out costs 1.
+_SENTENCE, _COMMA, _ELSEWHERE = -0.1, 0.4, 1.5
 
 
 class Clip(NamedTuple):
@@ -86,12 +86,12 @@ def cut(alignment: Alignment, shortest: float, longest: float) -> list[Clip]:
     # For the first n phrases: the least cost, and where the last clip begins; or None if the last phrase is left out.
     costs, firsts = [0.0], list[int | None]([None])
     for last in range(len(phrases)):
-        best: tuple[float, int | None] = (costs[-1] + 2 * _ELSEWHERE + ends[last] - starts[last], None)
+        best: tuple[float, int | None] = (costs[-1] + ends[last] - starts[last], None)
         pauses = 0.0
         for first in range(last, -1, -1):
             if phrases[first].fault or (length := round(ends[last], 3) - round(starts[first], 3)) > longest:
                 break
-            total = costs[first] + pauses + (cuts[first] + cuts[last + 1]) / 2
+            total = costs[first] + pauses + cuts[first] + cuts[last + 1]
             best = (total, first) if length >= shortest and total < best[0] else best
             pauses += max(phrases[first].start - phrases[first - 1].end - _LONG_PAUSE, 0)
         costs.append(best[0])
@@ -100,10 +100,9 @@ def cut(alignment: Alignment, shortest: float, longest: float) -> list[Clip]:
     while after:
         reason, begins = "", firsts[after]
         if begins is None:
-            begins, is_long = after - 1, ends[after - 1] - starts[after - 1] > longest
-            reason = phrases[begins].fault or (
-                f"no pause in over {longest:g} s" if is_long else f"under {shortest:g} s"
-            )
+            begins, length = after - 1, ends[after - 1] - starts[after - 1]
+            reason = f"under {shortest:g} s" if length < shortest else "a scrap of a sentence"
+            reason = phrases[begins].fault or (f"no pause in over {longest:g} s" if length > longest else reason)
         clips.append(_clip(phrases[begins:after], starts[begins], ends[after - 1], reason))
         after = begins
     return clips[::-1]

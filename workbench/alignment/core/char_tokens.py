@@ -33,7 +33,7 @@ class CharTokens(NamedTuple):
     rows: list[int]  # the index in `tokens` of each row of the cost matrix
     spaces: list[int]  # the rows of the spaces before, between and after the words
     digits: list[int]  # the rows of digits and signs
-    spelled: list[int]  # the rows that a pause may follow inside a word, as in a code that is read out sign by sign
+    spelled: list[int]  # the rows that may hold a pause inside a word, as in a code that is read out sign by sign
     sentence_breaks: list[int]  # the rows of the spaces between sentences
     same_as: list[int]  # for each row, that of the first repetition of its phrase; empty if no phrase is repeated
 
@@ -82,7 +82,8 @@ def tokenise_chars(encoding: Any, words: WordList) -> CharTokens:
         own = word_tokens(encoding, word)
         digits += [len(rows) + at for at in own.digits]
         if own.digits or (has_small_letters and word.isupper()):
-            spelled += range(len(rows), len(rows) + len(own.tokens) - 1)
+            # Only inner rows, if it has any, or the word would reach into the pauses around it.
+            spelled += range(len(rows) + (len(own.tokens) > 2), len(rows) + len(own.tokens) - 1)
         rows += range(len(tokens), len(tokens) + len(own.tokens))
         tokens += own.tokens + own.trailing
         spaces.append(len(rows))

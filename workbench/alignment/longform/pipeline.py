@@ -106,7 +106,8 @@ def align(runner: BatchRunner, windows: list[Window], transcript: WordList) -> R
     voice = np.zeros(windows[-1].stop // HOP_LENGTH, np.float16)
     for window, own in zip(windows, runner.voice(windows), strict=True):
         voice[window.start // HOP_LENGTH :][: len(own)] = own
-    timed = untranscribed.add_fillers(runner, windows, repair(runner, timed, transcript, voice), voice)
+    timed = untranscribed.restore_codes(runner, repair(runner, timed, transcript, voice))
+    timed = untranscribed.add_fillers(runner, windows, timed, voice)
     return Result(_transcript_words(timed, transcript), tuple(untranscribed.stretches(timed)))
 
 

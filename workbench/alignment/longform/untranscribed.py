@@ -9,7 +9,7 @@ from rapidfuzz.distance import Levenshtein
 from scipy.ndimage import binary_opening
 
 from ...io.audio import RATE
-from ...io.text import WordList
+from ...io.text import DIGIT_OR_SYMBOL, WordList
 from ...io.word import Interval, join_words
 from ..core.acoustic_features import STEP_SECONDS
 from ..core.confidence import UNSPOKEN, ScoredWord
@@ -57,6 +57,19 @@ def _in_spare_voice(word: ScoredWord, beside: Sequence[ScoredWord], spare: np.nd
     overlapped = (other for other in beside if other.start < word.end and word.start < other.end)
     is_known = any(normalise(word.text) in normalise(other.text) or other.confidence < UNSPOKEN for other in overlapped)
     return sum(letters) > 0.6 * len(letters) and spare[steps(word.start, word.end)].any() and not is_known
+
+
+def restore_codes(runner: BatchRunner, timed: Sequence[TimedWord]) -> list[TimedWord]:
+    """Whisper may hear some signs of a code twice. As fillers, they would take that part of the code's sound."""
+    kept, spans = list[TimedWord](), []
+    for at, (entry, word) in enumerate(timed):
+        beside = (other.text for its, other in [*kept[-1:], *timed[at + 1 : at + 2]] if its.position is not None)
+        codes = (text for text in beside if DIGIT_OR_SYMBOL.search(text))
+        if entry.position is None and any(normalise(word.text) in normalise(code) for code in codes):
+            spans.append(slice(len(kept) - CONTEXT, len(kept) + CONTEXT))
+        else:
+            kept.append((entry, word))
+    return realign(runner, kept, spans, len(runner.recording.samples))
 
 
 def add_fillers(
