@@ -9,7 +9,7 @@ import textwrap
 import pytest
 
 from tests.conftest import GPU, ROOT
-from tests.helpers import in_matrix, need
+from tests.helpers import need
 
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
 each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
@@ -67,7 +67,8 @@ def test_the_planted_fault_and_the_exercise_fail_and_the_solution_passes(python)
     assert "the first 11 samples" in printed
 
 
-@pytest.mark.parametrize("path", [NOTEBOOKS[2], *in_matrix(*NOTEBOOKS[:2], *NOTEBOOKS[3:])], ids=lambda path: path.stem)
+@pytest.mark.matrix
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 @pytest.mark.usefixtures("tiny")
 def test_every_cell_runs_twice_and_without_triton(path, tmp_path):
     nbformat, nbclient = need("nbformat"), need("nbclient")

@@ -120,6 +120,8 @@ def upload_and_download(page, expect, folder):
 def test_words_play_and_move_and_a_large_upload_is_aligned_and_downloaded_in_a_browser(request, tiny, tmp_path):
     with run_in_a_browser(request, "04_whisper_alignment", "TimelinePanel", without=(5, 7)) as (page, expect):
         page.get_by_role("button", name="Next", exact=True).click()
+        expect(page.locator(".wb-transcript .wb-chosen")).to_contain_text("untranscribed: ", timeout=60_000)
+        page.get_by_role("button", name="Next", exact=True).click()
         expect(page.locator(".wb-transcript .wb-chosen.wb-lost")).to_contain_text("Nobody", timeout=60_000)
         before = shown(page, "are not placed.").inner_text()
         page.get_by_role("button", name="▶", exact=True).click()
@@ -172,6 +174,7 @@ def test_a_slider_changes_the_curve_of_the_matrix_vector_kernel_in_a_browser(req
         assert shown(page, "Recorded: one row").inner_text() != before
 
 
+@pytest.mark.matrix
 def test_a_slider_a_typed_shape_and_a_stopped_sweep_in_a_browser(request):
     """With WORKBENCH_SCREENSHOT=docs/lab.png, this also takes the README's picture."""
     with run_in_a_browser(request, "03_fusion", "TuningPanel", without=(3, 5, 7, 11)) as (page, expect):

@@ -51,7 +51,7 @@ def snake_launch(kernel, dtype=torch.float32, length=1000, crop=0):
     ("files", "at_least"),
     [
         ("snake/test_forward.py", 100),
-        ("snake/test_backward.py", 60),
+        pytest.param("snake/test_backward.py", 60, marks=pytest.mark.matrix),
         ("snake/test_channels_last.py test_conv.py test_checksum.py ../models/vocoder/test_on_triton.py", 95),
         ("test_median.py test_dtw.py test_linear.py test_sampling.py", 93),
     ],

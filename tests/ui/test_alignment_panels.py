@@ -100,6 +100,7 @@ def test_a_failed_upload_says_so_clears_the_old_recording_and_keeps_the_text(pan
     assert ([word.text for word in panel.alignment.words], panel.alignment.duration) == (["And", "Mister", "John"], 1)
 
 
+@pytest.mark.matrix
 def test_the_language_is_detected_unless_chosen_and_whispers_text_is_never_taken_for_the_persons(panel, monkeypatch):
     calls, form = [], panel._form
 

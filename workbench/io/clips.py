@@ -33,10 +33,15 @@ class _Phrase(NamedTuple):
     fault: str
 
 
+def _confidence(word: Word) -> float:
+    """A clip needs the right words, but not their exact times."""
+    return word.confidence if word._spoken is None else word._spoken
+
+
 def _fault(word: Word) -> str:
     if not word.placed:
         return f"{word.text!r} was not found"
-    return f"{word.text!r} has a confidence of {word.confidence:.2f}" if word.confidence < DOUBTFUL else ""
+    return f"{word.text!r} has a confidence of {_confidence(word):.2f}" if _confidence(word) < DOUBTFUL else ""
 
 
 def _phrases(alignment: Alignment) -> list[_Phrase]:
@@ -70,7 +75,7 @@ def _cut_cost(before: Sequence[Word], after: Sequence[Word]) -> float:
 
 def _clip(phrases: Sequence[_Phrase], start: float, end: float, reason: str) -> Clip:
     words = [word for phrase in phrases for word in phrase.words]
-    confidence = min((word.confidence for word in words), default=0.0)
+    confidence = min(map(_confidence, words), default=0.0)
     return Clip(round(start, 3), round(end, 3), join_words(words), confidence, reason)
 
 

@@ -127,7 +127,8 @@ def _json(alignment: Alignment, path: Path) -> None:
     stored["transcript"] = source and {"format": source.format, "content": source.content}
     encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False).encode
     lines = [f" {encode(key)}: {encode(value)}" for key, value in stored.items()]
-    for key, items in (("untranscribed", alignment.untranscribed), ("words", map(vars, alignment.words))):
+    words = ({key: getattr(word, key) for key in (*_FIELDS, "letters")} for word in alignment.words)
+    for key, items in (("untranscribed", alignment.untranscribed), ("words", words)):
         lines.append(f' "{key}": [' + ",".join(f"\n  {encode(item)}" for item in items) + "\n ]")  # one to a line
     path.write_bytes(("{\n" + ",\n".join(lines) + "\n}\n").encode())
 

@@ -10,6 +10,7 @@ import torch
 import whisper
 
 import workbench as wb
+from tests.helpers import in_matrix
 from tests.speech import RATE, SAMPLES, TEXT, TIMES, assert_in_order, error, hiss, random_whisper, times
 from workbench.alignment.core import encoder, recording
 from workbench.alignment.core.recording import Window
@@ -96,7 +97,7 @@ def test_of_swapped_sentences_no_word_is_sure_in_the_wrong_one(tiny, order):
     assert found.untranscribed
 
 
-@pytest.mark.parametrize("complete", [False, True])
+@pytest.mark.parametrize("complete", [False, *in_matrix(True)])
 def test_a_phrase_that_is_said_many_times(tiny, complete):
     phrase = SAMPLES[round(TIMES[1, 0] * RATE) : round(TIMES[3, 1] * RATE)], "Mister John Dashwood."
     parts = put_together(B, *[phrase] * 20, E)
@@ -117,6 +118,7 @@ def test_a_complete_text_needs_no_transcription(tiny, monkeypatch):
     assert max(word.confidence for word in wrong.words[-8:]) < 0.1
 
 
+@pytest.mark.matrix
 def test_a_text_that_whisper_cannot_transcribe_is_still_placed(tiny, monkeypatch):
     nonsense = SILENCE._replace(words=[(" ", "ooh")] * 30, speech=True)
     monkeypatch.setattr(batching.Transcriber, "first_try", lambda self, features, language: [nonsense] * len(features))
@@ -142,6 +144,7 @@ def test_the_language_is_detected_where_the_voice_is(tiny, monkeypatch):
     assert weights[0] > 5 * sum(weights[1:])
 
 
+@pytest.mark.matrix
 def test_a_second_speaker_far_from_the_microphone(tiny):
     parts = put_together(
         *((sound * gain, text) for (sound, text), gain in zip([A, B, C, E, A, B], [3, 0.15] * 3, strict=True))
@@ -204,6 +207,7 @@ def test_with_no_text_and_a_progress_bar_in_a_terminal(tiny, monkeypatch):
     assert "aligning  " in sys.stderr.getvalue()
 
 
+@pytest.mark.matrix
 def test_whispers_method_on_several_windows(tiny, plain):
     (samples, text, _), ours = plain
     theirs = wb.align(tiny, samples, text, language="en", method="whisper")

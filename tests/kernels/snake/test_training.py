@@ -156,6 +156,7 @@ def test_bigvgans_loss_on_the_real_clip_follows_the_stock_models(where, backward
     assert len(backward_calls) == 25 * 13
 
 
+@pytest.mark.matrix
 def test_two_processes_of_distributed_data_parallel(python, device, tmp_path):
     model, x = wb.bench.bigvgan.Generator(8, (2,), True), torch.randn(4, 100, 9)
     torch.save((model, x), tmp_path / "start.pt")

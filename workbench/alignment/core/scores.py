@@ -21,6 +21,7 @@ _NEAR, _FAR = 20, 50  # distances from a voice, in steps
 _SENTENCE_PAUSE_BONUS = 0.05
 _DIGIT_BONUS = 0.5  # digits and symbols take longer to say than their attention lasts, so they must outscore a pause
 _SPELLING_PENALTY = 0.1  # per step of a pause inside a code, so that a pause beside it is still preferred
+_LOUD_IS_VOICE = 0.6
 _PLAIN_HEADS = 3
 _SHARED, _REPEAT_GAIN = (
     0.8,
@@ -58,7 +59,10 @@ def _pause_cues(acoustics: AcousticFeatures) -> tuple[Tensor, Tensor, Tensor]:
     """From 0 to 1 at each step: whether it has no voice, is near the noise floor, and is far below the speech."""
     cues = acoustics.voice, acoustics.above_noise, acoustics.level
     voice, above_noise, level = ((each[1:] + each[:-1]) / 2 for each in cues)
-    return 1 - voice, ((8.5 - above_noise) / 3).sigmoid(), ((-37 - level) / 5).sigmoid()
+    near_noise, faint = ((8.5 - above_noise) / 3).sigmoid(), ((-37 - level) / 5).sigmoid()
+    # The probe is unsure of a hummed "um". In a clean recording, a loud sound is likely to be the speaker's.
+    loud = (1 - near_noise) * (1 - faint) * (1 - acoustics.noisiness[1:])
+    return (1 - voice) * (1 - _LOUD_IS_VOICE * loud), near_noise, faint
 
 
 def _with_pauses(score: Tensor, pause: Tensor, text: CharTokens, unvoiced: Tensor) -> Tensor:
