@@ -4,6 +4,7 @@ Windows that fail are split and tried again. No window depends on the previous o
 """
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -78,6 +79,19 @@ def _match(
     return windows, match
 
 
+def _in_order(words: list[Word], seconds: float, shortest: float) -> list[Word]:
+    """Moves words as little as it must, so that none overlaps another, or lasts less than `shortest`."""
+    least = shortest * ((np.arange(2 * len(words)) + 1) // 2)
+    times = np.maximum.accumulate(np.ravel([(word.start, word.end) for word in words]) - least)
+    times = times.clip(max=math.floor(1000 * seconds + 1e-6) / 1000 - shortest * len(words)) + least
+    for at, (word, (start, end)) in enumerate(zip(words, times.round(3).reshape(-1, 2).tolist(), strict=True)):
+        if (word.start, word.end) != (start, end):
+            cuts = itertools.pairwise(np.linspace(start, end, len(word.letters) + 1).round(3).tolist())
+            letters = tuple(Interval(letter.text, *cut) for letter, cut in zip(word.letters, cuts, strict=True))
+            words[at] = replace(word, start=start, end=end, letters=letters)
+    return words
+
+
 def _transcript_words(timed: Sequence[TimedWord], transcript: WordList) -> list[Word]:
     found, words = {entry.position: word.final() for entry, word in timed}, []
     for at, (space, text) in enumerate(transcript):
@@ -95,8 +109,8 @@ def transcribe(runner: BatchRunner, windows: list[Window]) -> Result:
 
 
 def align(runner: BatchRunner, windows: list[Window], transcript: WordList) -> Result:
-    if len(windows) == 1 and (words := _align_directly(runner, windows[0], transcript)):
-        return Result(collapse_unplaced([word.final() for word in words]))
+    if len(windows) == 1 and (direct := _align_directly(runner, windows[0], transcript)):
+        return Result(collapse_unplaced([word.final() for word in direct]))
     windows, match = _match(runner, windows, transcript)
     timed, rejected = align_texts(runner, windows, match.window_words(frozenset())), set[int]()
     for _ in range(2):  # removing the worst words may reveal others
@@ -108,7 +122,8 @@ def align(runner: BatchRunner, windows: list[Window], transcript: WordList) -> R
         voice[window.start // HOP_LENGTH :][: len(own)] = own
     timed = untranscribed.restore_codes(runner, repair(runner, timed, transcript, voice))
     timed = untranscribed.add_fillers(runner, windows, timed, voice)
-    return Result(_transcript_words(timed, transcript), tuple(untranscribed.stretches(timed)))
+    words = _in_order(_transcript_words(timed, transcript), windows[-1].stop / RATE, 0)
+    return Result(words, tuple(untranscribed.stretches(timed)))
 
 
 def align_complete(runner: BatchRunner, windows: list[Window], transcript: WordList) -> Result:
@@ -117,12 +132,5 @@ def align_complete(runner: BatchRunner, windows: list[Window], transcript: WordL
     if (timed := force_align(runner, windows, transcript, range(len(transcript)), lambda run: True)) is None:
         count = f"the text's {len(transcript)} words cannot all be said in {seconds:.1f} s"
         raise ValueError(f"{count}, so it is not complete; leave that option out to find the part that is spoken")
-    words, least = [word.final() for _, word in timed], STEP_SECONDS * ((np.arange(2 * len(timed)) + 1) // 2)
-    times = np.maximum.accumulate(np.ravel([(word.start, word.end) for word in words]) - least)
-    times = (times.clip(max=int(1000 * seconds) / 1000 - least[-1]) + least).round(3).reshape(-1, 2).tolist()
-    for at, (word, (start, end)) in enumerate(zip(words, times, strict=True)):
-        if (word.start, word.end, word.placed) != (start, end, True):
-            cuts = itertools.pairwise(np.linspace(start, end, len(word.letters) + 1).round(3).tolist())
-            letters = tuple(Interval(letter.text, *cut) for letter, cut in zip(word.letters, cuts, strict=True))
-            words[at] = replace(word, start=start, end=end, placed=True, letters=letters)
-    return Result(words)
+    words = [replace(word.final(), placed=True) for _, word in timed]
+    return Result(_in_order(words, seconds, STEP_SECONDS))

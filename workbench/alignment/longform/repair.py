@@ -52,8 +52,8 @@ def _fixed_points(timed: Sequence[TimedWord], transcript: WordList) -> Iterator[
     So it must be unique, or lie in a long run that Whisper recognised, and not be said again straight away.
     """
     keys, places = [normalise(word) for _, word in transcript], defaultdict[tuple[str, ...], list[int]](list)
-    for at, phrase in enumerate(zip(keys, keys[1:], keys[2:], strict=False), 1):
-        places[phrase].append(at)
+    for middle, phrase in enumerate(zip(keys, keys[1:], keys[2:], strict=False), 1):
+        places[phrase].append(middle)
 
     def is_echoed(at: int, others: list[int]) -> bool:
         pairs = itertools.pairwise(others[max((index := bisect.bisect(others, at)) - 2, 0) : index + 1])

@@ -56,7 +56,7 @@ def _in_spare_voice(word: ScoredWord, beside: Sequence[ScoredWord], spare: np.nd
     letters = [free[steps(start, end + 0.01)].any() for _, start, end in word.letters]
     overlapped = (other for other in beside if other.start < word.end and word.start < other.end)
     is_known = any(normalise(word.text) in normalise(other.text) or other.confidence < UNSPOKEN for other in overlapped)
-    return sum(letters) > 0.6 * len(letters) and spare[steps(word.start, word.end)].any() and not is_known
+    return bool(sum(letters) > 0.6 * len(letters) and spare[steps(word.start, word.end)].any() and not is_known)
 
 
 def restore_codes(runner: BatchRunner, timed: Sequence[TimedWord]) -> list[TimedWord]:
