@@ -169,7 +169,7 @@ def _decode(file: BinaryIO, name: str, rate: int | None, mix: _Mixer) -> tuple[n
         raise ValueError(f"{name} cannot be read as audio ({error.strerror}); it may be cut off or damaged") from error
     if not samples or not rate:
         raise ValueError(f"{name} cannot be read as audio (it holds no samples)")
-    return np.frombuffer(samples, np.float32), rate, damaged + containers.damaged_ogg_pages(file) * (not damaged)
+    return np.frombuffer(samples, np.float32), rate, damaged or containers.damaged_ogg_pages(file)
 
 
 def decode(file: BinaryIO, name: str, rate: int | None = RATE) -> tuple[np.ndarray, int]:

@@ -154,7 +154,8 @@ def _lasting(intervals: tuple[Interval, ...]) -> list[Interval]:
     for text, start, end in intervals:
         pending += text
         if end > start:
-            found, pending = [*found, Interval(pending, start, end)], ""
+            found.append(Interval(pending, start, end))
+            pending = ""
     return [*found[:-1], *(last._replace(text=last.text + pending) for last in found[-1:])]
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeVar
 
 DOUBTFUL = 0.5  # the confidence under which a word is flagged
+UNSPOKEN = 0.1  # below this confidence, a word was probably not spoken there
 
 
 class Interval(NamedTuple):

@@ -14,7 +14,6 @@ from ...io.word import Word
 from .cross_attention import TeacherForcer
 from .token_aligner import tokenise
 
-UNSPOKEN = 0.1  # below this confidence, a word was probably not spoken there
 _NEIGHBOURS = 3  # words on each side
 
 

@@ -21,12 +21,10 @@ _NEAR, _FAR = 20, 50  # distances from a voice, in steps
 _SENTENCE_PAUSE_BONUS = 0.05
 _DIGIT_BONUS = 0.5  # digits and symbols take longer to say than their attention lasts, so they must outscore a pause
 _SPELLING_PENALTY = 0.1  # per step of a pause inside a code, so that a pause beside it is still preferred
-_LOUD_IS_VOICE = 0.6
-_PLAIN_HEADS = 3
-_SHARED, _REPEAT_GAIN = (
-    0.8,
-    0.3,
-)  # how far the repetitions of a phrase share their attention; an exponent of their count
+_LOUD_IS_VOICE = 0.6  # how far a loud sound in a clean recording overrules the voice detector
+_PLAIN_HEADS = 3  # the heads with the largest weights, from which the confidence is computed
+_SHARED = 0.8  # how far the repetitions of a phrase share their attention
+_REPEAT_GAIN = 0.3  # their attention is multiplied by half of their count, to this power
 
 
 def combine_heads(filtered: Tensor, table: Tensor, text: CharTokens, steps: int) -> Tensor:

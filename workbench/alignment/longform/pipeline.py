@@ -14,9 +14,9 @@ from whisper.audio import HOP_LENGTH
 
 from ...io.audio import RATE
 from ...io.text import WordList, ends_sentence
-from ...io.word import Interval, Word, collapse_unplaced
+from ...io.word import UNSPOKEN, Interval, Word, collapse_unplaced
 from ..core.acoustic_features import STEP_SECONDS
-from ..core.confidence import UNSPOKEN, ScoredWord
+from ..core.confidence import ScoredWord
 from ..core.recording import Window
 from . import untranscribed
 from .batching import BatchRunner
@@ -26,7 +26,7 @@ from .text_matching import TranscriptMatcher
 from .timed_text import TimedWord, align_texts, unspoken
 
 _HALLUCINATED, _DOUBTED = 0.3, 0.4  # confidence thresholds
-_MAX_LETTER_SECONDS = 0.28
+_MAX_LETTER_SECONDS = 0.28  # in speech; a longer letter may cover a word that the text lacks
 _MAX_CHARS = 900  # for a direct alignment of one window
 
 

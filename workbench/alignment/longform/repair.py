@@ -9,13 +9,14 @@ import numpy as np
 
 from ...io.audio import RATE
 from ...io.text import WordList
+from ...io.word import DOUBTFUL
 from ..core.acoustic_features import STEP_SECONDS
 from ..core.confidence import ScoredWord
 from ..core.recording import Window
 from .batching import BatchRunner
 from .segmentation import assign_words
 from .text_matching import WindowWord, normalise
-from .timed_text import CONFIDENT, TimedWord, align_texts, steps, unspoken
+from .timed_text import TimedWord, align_texts, steps, unspoken
 from .untranscribed import spare_voice
 from .windows import split_windows
 
@@ -63,7 +64,7 @@ def _fixed_points(timed: Sequence[TimedWord], transcript: WordList) -> Iterator[
             if other - one <= _MAX_PERIOD
         )
 
-    sure = [entry.position if entry.recognised and word.confidence > CONFIDENT else None for entry, word in timed]
+    sure = [entry.position if entry.recognised and word.confidence > DOUBTFUL else None for entry, word in timed]
     positions = np.array([-1 if entry.position is None else entry.position for entry, _ in timed])
     breaks = np.append(0, np.diff(positions) != 1).cumsum()
     run_lengths = np.bincount(breaks, [entry.recognised for entry, _ in timed])[breaks] if timed else []
@@ -90,7 +91,7 @@ def repair(runner: BatchRunner, timed: list[TimedWord], transcript: WordList, vo
     ]
     points = [(-1, -1, 0, 0), *points, (len(timed), len(transcript), len(samples) / RATE, 0)]
     heard = np.zeros(len(voice), bool)
-    for word in (word for entry, word in timed if entry.position is None and word.confidence > CONFIDENT):
+    for word in (word for entry, word in timed if entry.position is None and word.confidence > DOUBTFUL):
         heard[steps(word.start, word.end)] = True
 
     def fills_a_gap(run: list[ScoredWord]) -> bool:

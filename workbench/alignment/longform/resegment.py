@@ -7,9 +7,8 @@ import numpy as np
 from whisper.audio import HOP_LENGTH
 
 from ...io.audio import RATE
-from ...io.word import Word
+from ...io.word import UNSPOKEN, Word
 from ..core.acoustic_features import STEP_SECONDS
-from ..core.confidence import UNSPOKEN
 from ..core.recording import Window
 from .batching import BatchRunner
 from .text_matching import WindowWord

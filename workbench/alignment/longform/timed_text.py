@@ -8,15 +8,15 @@ import numpy as np
 from whisper.audio import N_SAMPLES
 
 from ...io.audio import RATE
+from ...io.word import DOUBTFUL, UNSPOKEN
 from ..core.acoustic_features import STEP_SECONDS
-from ..core.confidence import UNSPOKEN, ScoredWord
+from ..core.confidence import ScoredWord
 from ..core.recording import Window
 from .batching import BatchRunner
 from .text_matching import WindowWord
 
 TimedWord = tuple[WindowWord, ScoredWord]
 
-CONFIDENT = 0.5
 CONTEXT = 4  # words on each side of a fault that are realigned
 _MIN_SECONDS_PER_CHAR = 0.03  # normal speech takes twice this
 
@@ -91,9 +91,7 @@ def unspoken(
     A single short word is kept, with its low confidence, because it looks the same as a recognition error. So is a run
     that is `spared`.
     """
-    for suspect, run in itertools.groupby(
-        timed, lambda each: not each[0].recognised and each[1].confidence < CONFIDENT
-    ):
+    for suspect, run in itertools.groupby(timed, lambda each: not each[0].recognised and each[1].confidence < DOUBTFUL):
         found = list(run) if suspect else []
         words = [word for _, word in found]
         if (len(words) >= 3 or sum(len(word.text) for word in words) >= 4) and not spared(words):

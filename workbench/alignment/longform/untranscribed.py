@@ -10,9 +10,9 @@ from scipy.ndimage import binary_opening
 
 from ...io.audio import RATE
 from ...io.text import DIGIT_OR_SYMBOL, WordList
-from ...io.word import Interval, join_words
+from ...io.word import UNSPOKEN, Interval, join_words
 from ..core.acoustic_features import STEP_SECONDS
-from ..core.confidence import UNSPOKEN, ScoredWord
+from ..core.confidence import ScoredWord
 from ..core.recording import Window
 from .batching import BatchRunner
 from .text_matching import WindowWord, normalise

@@ -20,7 +20,7 @@ _LINE_OPENING = regex.compile(
     r"|\p{Lu}[\p{Lu}.'’-]+(?: [\p{Lu}.'’-]+){1,2}:(?=\s.*\p{Ll}|$))"
 )
 _MAX_LINES = 20  # on screen in a rolling caption
-_ADJOINING = 0.05  # seconds between two cues that follow each other with no gap
+ADJOINING = 0.05  # seconds between two cues that follow each other with no gap
 
 
 class Piece(NamedTuple):
@@ -104,7 +104,7 @@ def _is_partly_lit(cue: Cue) -> bool:
 
 def _repeated(before: Cue, cue: Cue) -> int:
     """How many of a cue's first words were already at the end of the cue before, as whole lines or as all of it."""
-    if cue.start - before.end > _ADJOINING:
+    if cue.start - before.end > ADJOINING:
         return 0
     old, new = ([tuple(word for _, word in split(line)) for line in each.text.split("\n")] for each in (before, cue))
     shown, after = [word for line in new for word in line], list[str]()

@@ -7,12 +7,11 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 import regex
 
-from ..word import Interval, Word
+from ..word import UNSPOKEN, Interval, Word
 from .layout import MIN_SECONDS
-from .reading import Cue, Subtitles, lrc_offset
+from .reading import ADJOINING, Cue, Subtitles, lrc_offset
 from .syntax import SYNTAXES, Span
 
-_UNSPOKEN = 0.1  # if no word of a cue has this confidence, it is a title or a sign
 _BRIEFEST = 0.5  # seconds that a cue with no speech keeps, even if it must then overlap its neighbours
 _SPACES = 20  # by which a word in a cue may be longer than its text
 _INLINE_TIME = regex.compile(r"<(\d[\d:.]*\d)>")
@@ -22,8 +21,9 @@ Times = tuple[float, float]
 
 
 def _spoken_times(cue: Cue, words: Sequence[Word]) -> Times | None:
+    """None for a cue that nobody says, such as a title or a sign."""
     placed = [words[index] for index in cue.timed_by if words[index].placed]
-    return (placed[0].start, placed[-1].end) if any(word.confidence >= _UNSPOKEN for word in placed) else None
+    return (placed[0].start, placed[-1].end) if any(word.confidence >= UNSPOKEN for word in placed) else None
 
 
 def _time_warp(cues: Sequence[Cue], times: Sequence[Times | None]) -> Callable[[float], float]:
@@ -59,7 +59,7 @@ def new_times(subtitles: Subtitles, words: Sequence[Word]) -> list[Times]:
         (start, end), limit = times[at], times[at + 1][0] if following else np.inf
         if following and following[:2] == cue[:2] and times[at + 1][0] == start:
             times[at] = times[at + 1] = start, max(end, times[at + 1][1])
-        elif subtitles.rolling and following and following.start - cue.end < 0.05:
+        elif subtitles.rolling and following and following.start - cue.end < ADJOINING:
             times[at] = min(start, limit), limit  # it stays until the next one takes over
         elif spoken[at]:  # a brief cue stays long enough to be read, as it did before
             times[at] = start, max(end, min(start + min(MIN_SECONDS, cue.end - cue.start), limit))

@@ -18,7 +18,7 @@ from ...alignment.longform.pipeline import Result
 from ...alignment.longform.windows import windows_around
 from ...io.audio import RATE, Audio
 from ...io.result import WRITERS
-from ...io.word import join_words
+from ...io.word import DOUBTFUL, join_words
 from ..plots.alignment import GRID, LANE, format_time, plot_stages
 from ..views import ERROR_STYLE
 from ..widgets.download import Download
@@ -129,7 +129,7 @@ class AlignmentPanel(Panel):
         lanes = {each: self._words[each] for each in (name, other)}
         these, those = (np.array([(word.start, word.end) for word in words]) for words in lanes.values())
         apart = np.abs(these - those).mean()
-        unsure = sum(word.confidence < 0.5 for word in stages.words)
+        unsure = sum(word.confidence < DOUBTFUL for word in stages.words)
         lines = [
             f"{len(stages.words)} words in {aligner.language!r} by the {name} method, {unsure} with a confidence under "
             f"0.5. Its boundaries are {1000 * apart:.0f} ms from the {other} method's, on average."
