@@ -118,5 +118,5 @@ class TimelinePanel(Panel):
             f"Of all {len(words)} words, {unsure} have a confidence under 0.5, and {lost} are not placed."
         )
         if lacking:
-            line += f" The text lacks {sum(end - start for _, start, end in lacking):.1f} s of speech, shown in orange."
+            line += f" The text lacks {sum(end - start for _, start, end in lacking):.1f} s of speech, shown in green."
         return plot_timeline(self._outline, self._seconds, self._words, samples, start, shown, lacking), [line]

@@ -23,7 +23,7 @@ GRID = 12  # heads
 _LEFT, _WIDTH = 0.1, 0.89
 LANE = (_LEFT, 0.082, _WIDTH, 0.033)  # of the chosen method's words, in fractions of the figure
 TIMELINE_LANE = (_LEFT, 0.13, _WIDTH, 0.1)
-_RED, _ORANGE = "#c62828", "#ef8a00"
+_RED, _GREEN = "#c62828", "#2e8b57"
 
 
 def _matrix(axes: Axes, values: Tensor, step: float, start: float = 0, **options: Any) -> None:
@@ -123,7 +123,7 @@ def plot_timeline(
     heights = [0.6 - word.confidence if word.placed else 1 for word in low_confidence]
     whole.vlines([word.start for word in low_confidence], 0, heights, _RED, lw=1.2)
     spans = [(each.start, each.end - each.start) for each in untranscribed]
-    whole.broken_barh(spans, (0, 1), facecolor=(_ORANGE, 0.5), edgecolor=_ORANGE)
+    whole.broken_barh(spans, (0, 1), facecolor=(_GREEN, 0.5), edgecolor=_GREEN)
     whole.axvspan(*view, facecolor=(OURS, 0.3), edgecolor=OURS)
     whole.set_ylim(0, 1)
 
@@ -134,7 +134,7 @@ def plot_timeline(
     whole_words = [word for word in readable if view[0] <= word.start and word.end <= view[1]]
     _words(lane := strip("words", TIMELINE_LANE[1], TIMELINE_LANE[3]), whole_words, OURS)
     in_view = [Interval(text[:200], max(first, view[0]), min(last, view[1])) for text, first, last in untranscribed]
-    _words(lane, [each for each in in_view if each.start < each.end], _ORANGE)
+    _words(lane, [each for each in in_view if each.start < each.end], _GREEN)
     for axes in (whole, lane):
         axes.xaxis.set_major_locator(MaxNLocator(steps=[1, 2, 3, 6, 10], prune="upper"))
         axes.xaxis.set_major_formatter(lambda time, _: format_time(time))
