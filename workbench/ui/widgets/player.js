@@ -66,7 +66,8 @@ function render({ model, el }) {
         const button = parent.children[index] ?? element("button", parent);
         button.textContent = word.text;
         const [start, end] = [within(word.start), within(word.end)];
-        const timing = `${word.start} to ${word.end} s, confidence ${word.confidence.toFixed(2)}`;
+        const confidence = word.confidence < 0 ? "" : `, confidence ${word.confidence.toFixed(2)}`; // untranscribed speech has none
+        const timing = `${word.start} to ${word.end} s${confidence}`;
         button.title = `${word.text}: ${word.placed ? timing : "not placed"}`;
         button.classList.toggle("wb-unsure", word.confidence < 0.5);
         button.classList.toggle("wb-lost", !word.placed);
