@@ -133,13 +133,17 @@ def test_a_tree_with_bad_files_and_a_second_run(tmp_path, capsys, monkeypatch):
         ("a.mp4 a.en-GB.vtt", "a.en-GB.vtt"),
         ("c.mp4 c.en.srt c.vtt", "c.vtt"),
         ("b.mp4 b.en.srt b.fr.srt b.de.srt", "b.fr.srt"),
-        ("b.mp4 b.en.srt b.de.srt", "there is a choice of b.de.srt, b.en.srt; --language picks by two letters"),
+        ("b.mp4 b.en.srt b.de.srt", "there is a choice of b.de.srt, b.en.srt; --language picks one"),
+        ("b.mp4 b.eng.srt b.fra.srt", "b.fra.srt"),
+        ("b.mp4 b.ger.srt b.FRE.srt", "b.FRE.srt"),
+        ("b.mp4 b.ger.srt b.de.txt", "b.de.txt"),
         ("b.mp4 b.json b.aligned.txt", "b.json is in no format of transcripts"),
         ("A.wav a.wav a.txt", ""),
         ("a.wav a.de.wav a.de.txt", ""),
     ],
 )
 def test_which_file_is_the_transcript(tmp_path, names, expected):
+    need("babel")
     for name in names.split():
         (tmp_path / name).touch()
     audio = tmp_path / names.split()[0]

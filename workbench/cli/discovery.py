@@ -28,15 +28,20 @@ def _key(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()
 
 
+def _language(code: str) -> str:
+    """One code for each language: "ger" and "deu" are "de"."""
+    from babel.core import get_global
+
+    return str(get_global("language_aliases").get(code, code))
+
+
 def _choose(audio: Path, candidates: Sequence[tuple[Path, str]], language: str | None) -> tuple[Path | None, str]:
     """From files of its name, each with its language tag. Returns the transcript, or else why none of them is."""
     usable = [(path, tag) for path, tag in candidates if path.suffix.lower() in transcripts.SUFFIXES]
-    usable = [each for each in usable if not each[1]] or [each for each in usable if each[1] == language] or usable
+    wanted = (each for each in usable if language and each[1] == _language(language))
+    usable = [each for each in usable if not each[1]] or list(wanted) or usable
     if len({tag for _, tag in usable}) > 1:
-        return (
-            None,
-            f"there is a choice of {', '.join(path.name for path, _ in usable)}; --language picks by two letters",
-        )
+        return None, f"there is a choice of {', '.join(path.name for path, _ in usable)}; --language picks one"
     if not usable:
         refused = [path.name for path, _ in candidates if path.suffix.lower() in transcripts.REFUSED]
         return None, f"{refused[0]} is in no format of transcripts" if refused else ""
@@ -65,7 +70,7 @@ def _jobs(
     for path in paths:
         named[stem := _key(path.stem)].append((path, ""))
         if stem not in stems and (tagged := _LANGUAGE_TAG.fullmatch(stem)) and f".{tagged[2]}" not in SUFFIXES:
-            named[tagged[1]].append((path, tagged[2]))
+            named[tagged[1]].append((path, _language(tagged[2])))
     for same_stem in recordings.values():
         for audio in same_stem:
             # Where names differ only in case, a file belongs to the recording that it matches exactly.
