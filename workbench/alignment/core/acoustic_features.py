@@ -14,18 +14,19 @@ STEP_SECONDS = 0.01
 _WINDOW = 256  # 16 ms: shorter than Whisper's, so that edges are sharp
 _BANDS = 16
 _VOICE_FRAMES = 5  # over which the log-odds are averaged
+_LOUD_IS_VOICE = 0.6  # how far a loud sound in a clean recording overrules the voice detector
 
 
 class AcousticFeatures(NamedTuple):
-    """Each has a value at every step boundary, including the start and the end. The first three are in decibels."""
+    """All but the last have a value at every step boundary, including the start and the end."""
 
-    level: Tensor  # relative to the window's loud parts
-    above_noise: Tensor
-    change: Tensor  # [2, steps + 1]: the spectral change over 20 ms and over 40 ms
+    level: Tensor  # in dB, relative to the window's loud parts
+    change: Tensor  # [2, steps + 1]: the spectral change in dB over 20 ms and over 40 ms
     audible: Tensor  # whether it is more than digital silence
     voice: Tensor  # the probability of a voice
     novelty: Tensor  # how fast the encoder's output changes, as a z-score. Noise disturbs it less than the spectrum
     noisiness: Tensor  # one value throughout: 0 if the loud parts are far above the noise floor, and 1 if they are not
+    pause_cues: Tensor  # [3, steps], from 0 to 1: there is no voice; it is near the noise floor; it is far below speech
 
     @property
     def steps(self) -> int:
@@ -47,6 +48,16 @@ def _novelty(encoded: Tensor, inside: Tensor) -> Tensor:
     distance = (distance[:, 1:] + distance[:, :-1]) / 2
     distance = distance - (share * distance).sum(1, keepdim=True)
     return distance / (share * distance.square()).sum(1, keepdim=True).sqrt().clamp(min=1e-3)
+
+
+def _pause_cues(voice: Tensor, above_noise: Tensor, level: Tensor, noisiness: Tensor) -> Tensor:
+    """From [batch, step boundaries] to [batch, 3, steps]."""
+    steps = voice.shape[1] - 1
+    voice, above_noise, level = ((each[:, 1 : steps + 1] + each[:, :steps]) / 2 for each in (voice, above_noise, level))
+    near_noise, faint = ((8.5 - above_noise) / 3).sigmoid(), ((-37 - level) / 5).sigmoid()
+    # The probe is unsure of a hummed "um". In a clean recording, a loud sound is likely to be the speaker's.
+    loud = (1 - near_noise) * (1 - faint) * (1 - noisiness[:, :1])
+    return torch.stack([(1 - voice) * (1 - _LOUD_IS_VOICE * loud), near_noise, faint], 1)
 
 
 def compute_features(samples: Tensor, lengths: Sequence[int], encoded: Tensor, voice: Tensor) -> list[AcousticFeatures]:
@@ -78,5 +89,8 @@ def compute_features(samples: Tensor, lengths: Sequence[int], encoded: Tensor, v
     inside = 2 * torch.arange(encoded.shape[1], device=encoded.device) <= last.to(encoded.device)
     voice, novelty = voice_at_steps(voice), frames_to_steps(_novelty(encoded, inside))
     voice = voice[:, : audible.shape[1]] * audible[:, : voice.shape[1]]
-    parts = (level, above_noise, change, audible, voice, novelty, noisiness)
-    return [AcousticFeatures(*(part[index, ..., :count] for part in parts)) for index, count in enumerate(counts)]
+    parts, cues = (level, change, audible, voice, novelty, noisiness), _pause_cues(voice, above_noise, level, noisiness)
+    return [
+        AcousticFeatures._make([*(part[index, ..., :count] for part in parts), cues[index, :, : count - 1]])
+        for index, count in enumerate(counts)
+    ]

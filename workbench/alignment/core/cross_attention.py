@@ -1,11 +1,14 @@
 """Teacher forcing: runs Whisper's decoder on a known text, and returns its cross-attention."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 import whisper
+from rapidfuzz.distance import Prefix
 from torch import Tensor
 from whisper.tokenizer import LANGUAGES, TO_LANGUAGE_CODE, get_tokenizer
 
@@ -13,6 +16,7 @@ from ...kernels._common import cdiv
 
 HeadIndex = tuple[int, int]  # (decoder layer, head)
 History = Callable[[int], list[int]]  # from a token's index to the context that should precede it
+Chunk = tuple[list[int], int]  # a decoder input, and the position at which its new tokens begin
 _MAX_POSITIONS = 1536  # per window and decoder pass, which bounds the memory for any length of text
 
 
@@ -33,6 +37,47 @@ def detect_language(model: whisper.Whisper, features: Tensor, weights: Sequence[
     return max(votes[0][0], key=lambda code: sum(weight * each[code] for each, weight in votes))
 
 
+class _Packed(NamedTuple):
+    tokens: Tensor  # [windows, slots]
+    positions: Tensor  # of each token in its chunk
+    visible: Tensor  # [windows, 1, slots, slots]: the mask of the self-attention
+    new: Sequence[Tensor]  # for each window, the slots of its chunks' new tokens, in order
+
+
+def _pack(plans: Sequence[Sequence[Chunk]], device: torch.device) -> _Packed:
+    """Packs each window's chunks into one sequence, in which a prefix that they share is stored and decoded once.
+
+    Each chunk repeats the text before it, which would otherwise be nearly half of the work.
+    """
+    most = max(sum(len(tokens) for tokens, _ in plan) for plan in plans)
+    table = np.zeros((3, len(plans), most), np.int64)  # each slot's token, position and chunk
+    member = np.zeros((len(plans), max(map(len, plans)), most), bool)  # whether a chunk has a slot
+    member[..., 0] = True  # so that padding attends to something
+    new, length = [[np.zeros(0, np.int64)] for _ in plans], 0
+    for at, plan in enumerate(plans):
+        previous, slots, used = list[int](), np.zeros(0, np.int64), 0
+        for index, (tokens, first) in enumerate(plan):
+            shared = Prefix.similarity(previous, tokens)
+            own = np.arange(used, used := used + len(tokens) - shared)
+            previous, slots = tokens, np.append(slots[:shared], own)
+            table[0, at, own], table[1, at, own], table[2, at, own] = tokens[shared:], range(shared, len(tokens)), index
+            member[at, index, slots] = True
+            new[at].append(slots[first:])
+        length = max(length, used)
+    ids, positions, chunks = torch.from_numpy(table[..., :length]).to(device)
+    visible = torch.from_numpy(member[..., :length]).to(device).take_along_dim(chunks[..., None], 1).tril()
+    joined = [np.concatenate(each) for each in new]
+    kept = torch.from_numpy(np.concatenate(joined)).to(device).split(list(map(len, joined)))
+    return _Packed(ids, positions, visible[:, None], kept)
+
+
+def _self_attention(module: whisper.model.MultiHeadAttention, x: Tensor, visible: Tensor) -> Tensor:
+    """Whisper's own takes any mask for the causal one."""
+    parts = (linear(x).unflatten(2, (module.n_head, -1)) for linear in (module.query, module.key, module.value))
+    queries, keys, values = (part.transpose(1, 2) for part in parts)
+    return module.out(F.scaled_dot_product_attention(queries, keys, values, visible).transpose(1, 2).flatten(2))
+
+
 class TeacherForcer:
     """A batch of encoded windows, against which any texts can be decoded. `frames` gives each window's true length."""
 
@@ -43,34 +88,32 @@ class TeacherForcer:
         self._features = features.float()  # in half precision, cuDNN would plan attention anew for every length
         self._cross_kv: list[tuple[Tensor, Tensor]] = []  # for each layer that has run
 
-    def _decode(self, tokens: Tensor, heads: Sequence[HeadIndex], need_states: bool) -> tuple[Tensor, Tensor]:
-        """`tokens` is [windows, chunks, positions]. Returns the attention logits of `heads`, and the hidden states.
-
-        They are [windows, heads, chunks × positions, frames] and [windows, chunks × positions, width]. Self-attention
-        stays within a chunk, while all the chunks of a window share its keys and values.
-        """
-        decoder, logits = self.model.decoder, dict[HeadIndex, Tensor]()
-        x = (decoder.token_embedding(tokens) + decoder.positional_embedding[: tokens.shape[2]]).flatten(1, 2)
+    def _decode(self, packed: _Packed, heads: Sequence[HeadIndex], need_states: bool) -> tuple[Tensor, Tensor]:
+        """The queries of `heads`, [windows, heads, slots, 64], and the hidden states, [windows, slots, width]."""
+        decoder, found, layers = self.model.decoder, dict[int, Tensor](), {layer for layer, _ in heads}
+        x = decoder.token_embedding(packed.tokens) + decoder.positional_embedding[packed.positions]
         for layer, block in enumerate(decoder.blocks):
             cross = block.cross_attn
             if layer == len(self._cross_kv):
                 self._cross_kv.append((cross.key(self._features), cross.value(self._features)))
-            by_chunk = block.attn_ln(x).reshape(-1, tokens.shape[2], x.shape[2])
-            x = x + block.attn(by_chunk, mask=decoder.mask)[0].reshape(x.shape)
-            queries, (keys, values) = cross.query(block.cross_attn_ln(x)), self._cross_kv[layer]
-            for head in (head for its_layer, head in heads if its_layer == layer):
-                q, k = (each.unflatten(-1, (self.model.dims.n_text_head, -1))[:, :, head] for each in (queries, keys))
-                logits[layer, head] = (q / math.sqrt(k.shape[-1])) @ k[:, : max(self.frames)].mT
-            if not need_states and len(logits) == len(heads):
+            x = x + _self_attention(block.attn, block.attn_ln(x), packed.visible)
+            queries = cross.query(block.cross_attn_ln(x))
+            if layer in layers:
+                found[layer] = queries
+            if not need_states and len(found) == len(layers):
                 break
-            x = x + cross.out(cross.qkv_attention(queries, keys, values)[0])
+            x = x + cross.out(cross.qkv_attention(queries, *self._cross_kv[layer])[0])
             x = x + block.mlp(block.mlp_ln(x))
-        if not heads:
-            return x.new_empty(len(x), 0, x.shape[1], max(self.frames)), x
-        return torch.stack([logits[head] for head in heads], 1), x
+        return self._by_head(found, heads, x), x
 
-    def _chunks(self, text: list[int], size: int | None, history: History | None) -> list[tuple[list[int], int]]:
-        """Split a long text into decoder inputs. Returns each input, and the position at which its new tokens begin."""
+    def _by_head(self, by_layer: Mapping[int, Tensor], heads: Sequence[HeadIndex], like: Tensor) -> Tensor:
+        """From each layer's [windows, length, width], which `like` is too, to [windows, heads, length, 64]."""
+        size = like.shape[2] // self.model.dims.n_text_head
+        parts = [by_layer[layer][..., head * size : (head + 1) * size] for layer, head in heads]
+        return torch.stack(parts, 1) if parts else like.new_empty(len(like), 0, like.shape[1], size)
+
+    def _chunks(self, text: list[int], size: int | None, history: History | None) -> list[Chunk]:
+        """Split a long text into decoder inputs."""
         capacity = self.model.dims.n_text_ctx - len(self.sot_sequence)
         count = (
             1 if len(text) <= min(size or capacity, capacity) else cdiv(len(text), min(size or capacity, capacity // 2))
@@ -102,21 +145,21 @@ class TeacherForcer:
         """
         plans = [self._chunks(text, max_chunk, histories[at] if histories else None) for at, text in enumerate(texts)]
         length, count = max(len(own) for plan in plans for own, _ in plan), max(map(len, plans))
-        tokens = np.zeros((len(texts), count, length), np.int64)  # the causal mask hides the padding
-        is_new = np.zeros(tokens.shape, bool)
-        for at, plan in enumerate(plans):
-            for index, (own, first) in enumerate(plan):
-                tokens[at, index, : len(own)], is_new[at, index, first : len(own)] = own, True
-        attention: list[list[Tensor]] = [[] for _ in texts]
+        queries: list[list[Tensor]] = [[] for _ in texts]
         states: list[list[Tensor]] = [[] for _ in texts]
         for some in np.array_split(np.arange(count), min(cdiv(count * length, _MAX_POSITIONS), count)):
-            logits, last = self._decode(torch.from_numpy(tokens[:, some]).to(self.model.device), heads, need_states)
-            new = [np.flatnonzero(each[some]) for each in is_new]
-            on_device = torch.from_numpy(np.concatenate(new)).to(self.model.device).split(list(map(len, new)))
-            for at, positions in enumerate(on_device):
-                attention[at].append(logits[at, :, :, : self.frames[at]].index_select(1, positions).softmax(-1))
-                states[at].append(last[at].index_select(0, positions))
-        return [torch.cat(parts, 1) for parts in attention], [torch.cat(parts) for parts in states]
+            packed = _pack([plan[some[0] : some[-1] + 1] for plan in plans], self.model.device)
+            every, last = self._decode(packed, heads, need_states)
+            for at, slots in enumerate(packed.new):
+                queries[at].append(every[at].index_select(1, slots))
+                states[at].append(last[at].index_select(0, slots))
+        # Many slots are history or padding, so attention is computed only now, for those that are kept.
+        by_layer = {layer: keys[:, : max(self.frames)] for layer, (keys, _) in enumerate(self._cross_kv)}
+        keys = self._by_head(by_layer, heads, by_layer[0])
+        keys /= math.sqrt(keys.shape[-1])
+        each = zip(queries, keys, self.frames, strict=True)
+        attention = [(torch.cat(parts, 1) @ own[:, :frames].mT).softmax(-1) for parts, own, frames in each]
+        return attention, [torch.cat(parts) for parts in states]
 
     @torch.no_grad()
     def token_probabilities(self, states: Sequence[Tensor], texts: Sequence[list[int]]) -> list[np.ndarray]:

@@ -21,7 +21,6 @@ _NEAR, _FAR = 20, 50  # distances from a voice, in steps
 _SENTENCE_PAUSE_BONUS = 0.05
 _DIGIT_BONUS = 0.5  # digits and symbols take longer to say than their attention lasts, so they must outscore a pause
 _SPELLING_PENALTY = 0.1  # per step of a pause inside a code, so that a pause beside it is still preferred
-_LOUD_IS_VOICE = 0.6  # how far a loud sound in a clean recording overrules the voice detector
 _PLAIN_HEADS = 3  # the heads with the largest weights, from which the confidence is computed
 _SHARED = 0.8  # how far the repetitions of a phrase share their attention
 _REPEAT_GAIN = 0.3  # their attention is multiplied by half of their count, to this power
@@ -53,16 +52,6 @@ def _share_repeats(combined: Tensor, text: CharTokens) -> Tensor:
     return combined.lerp(peaks[first], _SHARED) * gain[:, None]
 
 
-def _pause_cues(acoustics: AcousticFeatures) -> tuple[Tensor, Tensor, Tensor]:
-    """From 0 to 1 at each step: whether it has no voice, is near the noise floor, and is far below the speech."""
-    cues = acoustics.voice, acoustics.above_noise, acoustics.level
-    voice, above_noise, level = ((each[1:] + each[:-1]) / 2 for each in cues)
-    near_noise, faint = ((8.5 - above_noise) / 3).sigmoid(), ((-37 - level) / 5).sigmoid()
-    # The probe is unsure of a hummed "um". In a clean recording, a loud sound is likely to be the speaker's.
-    loud = (1 - near_noise) * (1 - faint) * (1 - acoustics.noisiness[1:])
-    return (1 - voice) * (1 - _LOUD_IS_VOICE * loud), near_noise, faint
-
-
 def _with_pauses(score: Tensor, pause: Tensor, text: CharTokens, unvoiced: Tensor) -> Tensor:
     """Puts `pause` [spaces, steps] into the rows of the spaces."""
     score = score.index_copy(0, torch.tensor(text.spaces, device=score.device), pause)
@@ -75,7 +64,7 @@ def _with_pauses(score: Tensor, pause: Tensor, text: CharTokens, unvoiced: Tenso
 
 def cost_matrix(combined: Tensor, text: CharTokens, acoustics: AcousticFeatures) -> Tensor:
     """For DTW. Characters score by attention, and spaces by silence."""
-    unvoiced, near_noise, faint = _pause_cues(acoustics)
+    unvoiced, near_noise, faint = acoustics.pause_cues
     pause = _PAUSE_IN_VOICE + (_PAUSE_UNVOICED - _PAUSE_IN_VOICE) * unvoiced
     pause = pause + _PAUSE_QUIET * (near_noise * (1 - acoustics.noisiness[1:]) + faint)
     near, far = (F.max_pool1d((unvoiced[None] < 0.5).float(), 2 * reach + 1, 1, reach) for reach in (_NEAR, _FAR))
@@ -91,7 +80,7 @@ def lattice_around(
     """`both` has the weights for clean and for noisy audio."""
     weights = Weights(*both[0].lerp(both[1], acoustics.noisiness[0]))
     spaces, combined = torch.tensor(text.spaces, device=combined.device), weights.attention * combined
-    unvoiced, near_noise, faint = _pause_cues(acoustics)
+    unvoiced, near_noise, faint = acoustics.pause_cues
     pause = weights.pause + weights.pause_unvoiced * unvoiced + weights.pause_near_noise * near_noise
     pause = pause + weights.pause_faint * faint + weights.pause_attention * combined[spaces]
     score = _with_pauses(combined, pause, text, unvoiced)
