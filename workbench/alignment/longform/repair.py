@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence, Set
 
 import numpy as np
+from rapidfuzz.distance import Postfix, Prefix
 
 from ...io.audio import RATE
 from ...io.text import WordList
@@ -47,6 +48,13 @@ def force_align(
     return without(rejected) if (rejected := set(unspoken(timed, spared))) else timed
 
 
+def _in_a_repeat(keys: list[str], one: int, other: int) -> bool:
+    """Whether these are the same word of a passage that is said twice running."""
+    period, between = other - one, keys[one:other]
+    ahead = Prefix.similarity(between, keys[other : other + period])
+    return ahead + Postfix.similarity(between, keys[max(one - period, 0) : one]) >= period
+
+
 def _fixed_points(timed: Sequence[TimedWord], transcript: WordList) -> Iterator[int]:
     """The indices of words that are surely right. A phrase that the text repeats may be on the wrong repetition.
 
@@ -58,11 +66,7 @@ def _fixed_points(timed: Sequence[TimedWord], transcript: WordList) -> Iterator[
 
     def is_echoed(at: int, others: list[int]) -> bool:
         pairs = itertools.pairwise(others[max((index := bisect.bisect(others, at)) - 2, 0) : index + 1])
-        return any(
-            keys[one:other] in (keys[other : 2 * other - one], keys[max(2 * one - other, 0) : one])
-            for one, other in pairs
-            if other - one <= _MAX_PERIOD
-        )
+        return any(other - one <= _MAX_PERIOD and _in_a_repeat(keys, one, other) for one, other in pairs)
 
     sure = [entry.position if entry.recognised and word.confidence > DOUBTFUL else None for entry, word in timed]
     positions = np.array([-1 if entry.position is None else entry.position for entry, _ in timed])

@@ -7,12 +7,14 @@ import numpy as np
 from whisper.audio import HOP_LENGTH
 
 from ...io.audio import RATE
-from ...io.word import UNSPOKEN, Word
+from ...io.word import UNSPOKEN
 from ..core.acoustic_features import STEP_SECONDS
+from ..core.confidence import ScoredWord
 from ..core.recording import Window
 from .batching import BatchRunner
 from .text_matching import WindowWord
 from .transcribe import Transcription
+from .untranscribed import SURE_VOICE
 from .windows import split_in_half
 
 MAX_ROUNDS = 3
@@ -21,9 +23,10 @@ _VOICE = 0.5  # the probability from which a step counts as speech
 _MARGIN = 15  # steps that stay with the neighbouring words
 
 
-def _unexplained_speech(window: Window, words: Sequence[Word], is_sound: np.ndarray) -> Iterator[Window]:
-    """Long stretches of sound that none of `words` covers."""
-    times = [round((time - window.start / RATE) / STEP_SECONDS) for word in words for time in (word.start, word.end)]
+def _unexplained_speech(window: Window, words: Sequence[ScoredWord], is_sound: np.ndarray) -> Iterator[Window]:
+    """Long stretches of sound that none of `words` covers, or that one covers and does not attend to."""
+    spans = ((word.start, *(word.unattended if word.unattended[1] else ()), word.end) for word in words)
+    times = [round((time - window.start / RATE) / STEP_SECONDS) for time in itertools.chain(*spans)]
     edges, running = np.clip([0, *times, len(is_sound)], 0, len(is_sound)), np.append(0, is_sound.cumsum())
     for first, last in edges.reshape(-1, 2)[np.diff(running[edges])[::2] >= _MIN_UNEXPLAINED].tolist():
         steps = first + np.flatnonzero(is_sound[first:last])
@@ -36,7 +39,7 @@ def resegment(
     window: Window,
     transcription: Transcription,
     window_text: Sequence[WindowWord],
-    aligned: Sequence[Word],
+    aligned: Sequence[ScoredWord],
     voice: np.ndarray,
     threshold: float,
 ) -> list[Window]:
@@ -66,14 +69,14 @@ def resegment(
 def speech_thresholds(window_texts: Sequence[Sequence[WindowWord]], count: int | None) -> list[float]:
     """For each window, the probability of a voice above which unexplained sound is worth transcribing again.
 
-    It is 1 if all `count` transcript words are assigned. It is 0 where some are left over between two assigned words,
-    because their speaker may be far from the microphone.
+    It is high if all `count` transcript words are assigned. It is 0 where some are left over between two assigned
+    words, because their speaker may be far from the microphone.
     """
     if count is None:
         return [_VOICE] * len(window_texts)
     positions = ((entry.position, at) for at, entries in enumerate(window_texts) for entry in entries)
     assigned = [(position, at) for position, at in positions if position is not None]
-    thresholds = [1.0 if len(assigned) == count else _VOICE] * len(window_texts)
+    thresholds = [SURE_VOICE if len(assigned) == count else _VOICE] * len(window_texts)
     bounded = [(-1, 0), *assigned, (count, len(window_texts) - 1)]
     for (position, first), (following, last) in itertools.pairwise(bounded):
         if following - position > 3 and last - first <= 1:

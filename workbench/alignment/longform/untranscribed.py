@@ -21,13 +21,13 @@ from .timed_text import CONTEXT, TimedWord, realign, steps, uncovered
 _MIN_STEPS = 15  # a shorter word looks like the end of its neighbour
 _MIN_LETTERS = 2
 _HEARD = 0.2  # confidence. Whisper may mishear a word, and still be right that there is one
-_VOICE = 0.8
+SURE_VOICE = 0.8  # a probability that noise and music seldom reach
 _MAX_PAUSE = 1.0  # seconds within one stretch
 
 
 def spare_voice(words: Sequence[ScoredWord], voice: np.ndarray) -> np.ndarray:
     """The steps that may hold a word, and that none of `words` explains."""
-    return binary_opening((voice > _VOICE) & uncovered(words, len(voice)), np.ones(_MIN_STEPS))
+    return binary_opening((voice > SURE_VOICE) & uncovered(words, len(voice)), np.ones(_MIN_STEPS))
 
 
 def _surplus(heard: WordList, written: Sequence[ScoredWord]) -> tuple[bool, set[int]]:
