@@ -3,7 +3,6 @@ import json
 import runpy
 
 import numpy as np
-import pytest
 import torch
 
 import workbench as wb
@@ -12,7 +11,6 @@ from tests.helpers import need
 from workbench.alignment.core import calibration, forward_backward, heads
 
 
-@pytest.mark.matrix
 def test_a_short_calibration_stays_near_the_shipped_one(tiny, tmp_path, monkeypatch):
     need("av")
     main = runpy.run_path(str(ROOT / "scripts/calibrate.py"))["main"]
@@ -23,10 +21,13 @@ def test_a_short_calibration_stays_near_the_shipped_one(tiny, tmp_path, monkeypa
     written = json.loads(calibration.FILE.read_text())
     assert written["models"]["tiny"]["fingerprint"] == heads.fingerprint(tiny)
     assert written["models"]["tiny"]["heads"][0][:2] == list(next(iter(heads.heads_for(tiny))))
-    assert 0 < np.abs(np.subtract(np.transpose(list(written["weights"].values())), shipped)).max() < 0.5
+    moved = np.abs(np.subtract(np.transpose(list(written["weights"].values())), shipped))
+    assert 0 < moved[:, :6].max() < 0.1, "the scores of a step"
+    assert 0 < moved[:, 6:].max() < 0.3, "penalties and bonuses, whose learning rate is five times as large"
     assert np.abs(np.subtract(written["clip_rows"], calibration.CLIP_ROWS)).mean() < 3
     assert (written["spoken"].keys(), written["exact"].keys()) == (calibration.SPOKEN.keys(), calibration.EXACT.keys())
-    assert written["spoken"]["attention"] + written["spoken"]["nearby_attention"] > 0, "a true word is better attended"
+    for fit, feature in itertools.product([written["spoken"], calibration.SPOKEN], ["attention", "log_probability"]):
+        assert sum(fit[name] for name in fit if name.endswith(feature)) > 0, "a true word has more of each"
 
 
 def test_the_gradient_of_the_log_partition_against_a_sum_over_every_path():
