@@ -24,6 +24,9 @@ _STOP = regex.compile(r"\p{Terminal_Punctuation}")
 SENTENCE_END = regex.compile(r"\p{Sentence_Terminal}")
 _OPENING = regex.compile(r"[\p{Ps}\p{Pi}¿¡]+")
 _UNSPACED = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}]")
+# Whisper's tokenizer spells most other scripts in bytes, which its attention cannot follow. We romanise those.
+_FAMILIAR = "Common Inherited Latin Greek Cyrillic Arabic Hebrew Thai Han Hiragana Katakana Hangul"
+_UNFAMILIAR_SCRIPT = regex.compile("[^" + "".join(rf"\p{{Script={name}}}" for name in _FAMILIAR.split()) + "]")
 
 
 def _segments(run: str) -> list[str]:
@@ -110,15 +113,25 @@ def shortened(word: str) -> str:
     return word[spoken_part(word)][: _MAX_LETTERS - 1] + trailing_punctuation(word)
 
 
+def _romanised(letter: str) -> str:
+    if not _UNFAMILIAR_SCRIPT.search(letter):
+        return letter
+    from anyascii import anyascii
+
+    return regex.sub(r"[^a-z0-9]", "", anyascii(letter).lower()) or letter
+
+
 def spelling(word: str) -> list[tuple[str, str]]:
     """Each letter as it is written, and as the aligner feeds it to Whisper. Punctuation is no letter.
 
     >>> spelling("“X-Ré’,”")
     [('X', 'x'), ('', ' '), ('R', 'r'), ('é', 'é')]
+    >>> spelling("წყალი")
+    [('წ', 'ts'), ('ყ', 'q'), ('ა', 'a'), ('ლ', 'l'), ('ი', 'i')]
     """
     letters = []
     for written in regex.findall(r"[\p{Pd}\s]+|\X", word[spoken_part(word)]):
         plain = unicodedata.normalize("NFC", written).lower().replace("’", "'")
         if plain := regex.sub(r"[\p{Pd}\s]+", " ", regex.sub(r"\p{Cf}", "", plain)):
-            letters.append((written if _SPOKEN.match(written) else "", plain))
+            letters.append((written if _SPOKEN.match(written) else "", _romanised(plain)))
     return letters or [("", word)]

@@ -157,6 +157,14 @@ def test_a_word_of_any_length(tiny, method, tail):
     assert (found.text, found.words[2].placed) == (text, True)
 
 
+def test_a_script_that_whisper_spells_in_bytes(tiny):
+    need("anyascii")
+    georgian = TEXT.lower().translate(str.maketrans("abcdefghijklmnopqrstuvwxyz", "აბკდეფგჰიჯკლმნოპქრსტუვვხიზ"))
+    found = align(tiny, text=georgian, language="ka")
+    assert error(found, TIMES) < 40
+    assert "".join(letter.text for word in found.words for letter in word.letters) == "".join(georgian[:-1].split())
+
+
 def test_a_single_word(tiny):
     start, end = TIMES[3]
     audio = np.concatenate([hiss(1), SAMPLES[int(start * RATE) : int(end * RATE)], hiss(1)])
