@@ -162,6 +162,12 @@ def test_a_cue_that_was_not_found_stays_between_its_neighbours_and_none_starts_b
     assert starts_and_ends(saved(found, "srt")) == [(0, 0.5), (0.5, 1.5), (4.55, 5.55), (9, 10)]
 
 
+def test_cues_with_no_speech_stay_in_order_where_there_is_no_room_for_them(saved):
+    found = aligned(subrip("one", "[door]", "[dog]", "[phone]", "two"), "a.srt", [1, 1.6])
+    assert [start for start, _ in starts_and_ends(saved(found, "srt"))] == [1, 1.6, 1.6, 1.6, 1.6]
+    assert re.findall(r"\[?[a-z]+\]?$", saved(found, "vtt"), re.MULTILINE) == found.text.split()
+
+
 def test_a_translation_keeps_its_lines_time_and_a_trimmed_intro_keeps_its_order(saved):
     source = "[{0}]Hello\n[{0}]你好\n[{1}]there\n"
     found = aligned(source.format("00:01.00", "00:05.00"), "a.lrc", [11, None, 15])

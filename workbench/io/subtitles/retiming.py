@@ -57,6 +57,8 @@ def new_times(subtitles: Subtitles, words: Sequence[Word]) -> list[Times]:
         times.append(found)
     for at, (cue, following) in reversed(list(enumerate(itertools.zip_longest(cues, cues[1:])))):
         (start, end), limit = times[at], times[at + 1][0] if following else np.inf
+        if not spoken[at] and start > limit and cue.start <= following.start:  # players expect the order to be kept
+            start, end = times[at] = limit, limit + end - start
         if following and following[:2] == cue[:2] and times[at + 1][0] == start:
             times[at] = times[at + 1] = start, max(end, times[at + 1][1])
         elif subtitles.rolling and following and following.start - cue.end < ADJOINING:
