@@ -73,6 +73,17 @@ def _similar_prefix(hyp: Sequence[str], text: Sequence[str], stops: Sequence[Seq
     return max(itertools.product(range(min(len(hyp), _CONTEXT) + 1), range(min(len(text), _CONTEXT) + 1)), key=score)
 
 
+def _split_point(hyp: Sequence[str], text: Sequence[str], heard: range, likely: range) -> int:
+    """Where a window's text ends, near the end of `likely`. The window has the words `heard` of the hypothesis."""
+    before, after = hyp[max(heard.stop - _CONTEXT, heard.start) : heard.stop], hyp[heard.stop : heard.stop + _CONTEXT]
+
+    def fit(at: int) -> tuple[float, int]:
+        earlier, later = text[max(at - _CONTEXT, likely.start) : at], text[at : at + _CONTEXT]
+        return _similarity(before, earlier) + _similarity(after, later), -abs(at - likely.stop)
+
+    return max(range(max(likely.stop - _CONTEXT, likely.start), min(likely.stop + _CONTEXT, len(text)) + 1), key=fit)
+
+
 class TranscriptMatcher:
     """Matches the hypotheses of all windows with the transcript."""
 
@@ -118,21 +129,21 @@ class TranscriptMatcher:
                         words[index] = words[index][0], words[index][1] + trailing_punctuation(self._hyp[word][1])
         return words
 
-    def _split_point(self, hyp: range, text: Sequence[int], cut: int) -> int:
-        """How many words of `text` come before the hypothesis word at index `cut`."""
-        hyp_part, text_part = self._hyp_keys[hyp.start : hyp.stop], [self._keys[index] for index in text]
-        count = cut - hyp.start
-        if hyp_part == text_part:
-            return count
-        running = list(itertools.accumulate(map(len, text_part), initial=0))
-        likely = bisect.bisect_left(running, running[-1] * len("".join(hyp_part[:count])) / len("".join(hyp_part)))
-
-        def fit(at: int) -> tuple[float, int]:
-            before = _similarity(hyp_part[max(count - _CONTEXT, 0) : count], text_part[max(at - _CONTEXT, 0) : at])
-            after = _similarity(hyp_part[count : count + _CONTEXT], text_part[at : at + _CONTEXT])
-            return before + after, -abs(at - likely)
-
-        return max(range(max(likely - _CONTEXT, 0), min(likely + _CONTEXT, len(text_part)) + 1), key=fit)
+    def _by_window(self, hyp: range, text: Sequence[int]) -> Iterator[tuple[int, Sequence[int]]]:
+        """Divides `text` among the windows that `hyp` runs through."""
+        # Words that the hypothesis omits go into the window of the preceding word.
+        window = min(bisect.bisect(self._cuts, hyp.start if hyp else max(hyp.start - 1, 0)), len(self._cuts) - 1)
+        h = t = 0  # the words of each side that are in earlier windows
+        if self._cuts[window] < hyp.stop:
+            ours, theirs = [self._keys[index] for index in text], self._hyp_keys[hyp.start : hyp.stop]
+            text_at, hyp_at = (list(itertools.accumulate(map(len, each), initial=0)) for each in (ours, theirs))
+            while (cut := self._cuts[window] - hyp.start) < len(hyp):
+                share = (hyp_at[cut] - hyp_at[h]) / (hyp_at[-1] - hyp_at[h])
+                likely = bisect.bisect_left(text_at, text_at[t] + share * (text_at[-1] - text_at[t]), t)
+                split = _split_point(theirs, ours, range(h, cut), range(t, likely))
+                yield window, text[t:split]
+                h, t, window = cut, split, bisect.bisect(self._cuts, self._cuts[window])
+        yield window, text[t:]
 
     def _could_be_misheard(self, hyp: range, text: Sequence[int]) -> bool:
         """Whisper may mishear a name or a number, or drop a word or two, but the two lengths then stay close."""
@@ -149,15 +160,6 @@ class TranscriptMatcher:
                 for word in hyp:
                     window_words[bisect.bisect(self._cuts, word)].append(WindowWord(self._hyp[word], None, True))
                 continue
-            # Words that the hypothesis omits go into the window of the preceding word.
-            window = bisect.bisect(self._cuts, hyp.start if hyp else max(hyp.start - 1, 0))
-            window, omitted = min(window, len(window_words) - 1), not hyp
-            while text:
-                cut = self._cuts[window]
-                count = self._split_point(hyp, text, cut) if cut < hyp.stop else len(text)
-                window_words[window] += [
-                    WindowWord(self._model_input[index], index, similar, omitted) for index in text[:count]
-                ]
-                hyp, text = range(cut, hyp.stop), text[count:]
-                window = bisect.bisect(self._cuts, cut)
+            for window, own in self._by_window(hyp, text):
+                window_words[window] += [WindowWord(self._model_input[at], at, similar, not hyp) for at in own]
         return window_words
