@@ -143,7 +143,7 @@ def align(
         options = Options(rough=text is not None)
         found, language = _align_longform(model, samples, words, language, progress, options, complete)
         if method == "whisper":
-            found = found._replace(words=_retime_with_whisper(model, samples, found.words, language))
+            found = pipeline.Result(_retime_with_whisper(model, samples, found.words, language))
     return assemble(found, transcript, language, samples)
 
 

@@ -1,6 +1,8 @@
 """`align` on recordings of several windows, with the real whisper-tiny. They are put together from real sentences."""
 
 import io
+import itertools
+import re
 import sys
 import tempfile
 
@@ -14,9 +16,10 @@ from tests.helpers import in_matrix
 from tests.speech import RATE, SAMPLES, TEXT, TIMES, assert_in_order, error, hiss, random_whisper, times
 from workbench.alignment.core import encoder, recording
 from workbench.alignment.core.recording import Window
-from workbench.alignment.longform import batching, segmentation, windows
+from workbench.alignment.longform import batching, repair, segmentation, windows
 from workbench.alignment.longform.transcribe import SILENCE
 from workbench.bench.suites.align import sentences
+from workbench.io.text import split
 from workbench.models._common.engine_cache import engine_cache
 
 A, B, C, D, E = sentences()
@@ -102,6 +105,45 @@ def test_a_phrase_that_is_said_many_times(tiny, complete):
     phrase = SAMPLES[round(TIMES[1, 0] * RATE) : round(TIMES[3, 1] * RATE)], "Mister John Dashwood."
     parts = put_together(B, *[phrase] * 20, E)
     assert_found(wb.align(tiny, *parts[:2], language="en", complete=complete), *parts)
+
+
+@pytest.mark.parametrize("written", [1, 2])
+def test_a_sentence_that_is_said_twice_and_that_whisper_hears_once(tiny, written, monkeypatch):
+    def once(self, features, language, first_try=batching.Transcriber.first_try):
+        heard = first_try(self, features, language)
+        texts = (re.sub(r"(.{20,})\1", r"\1", "".join(map("".join, each.words))) for each in heard)
+        return [each._replace(words=split(text)) for each, text in zip(heard, texts, strict=True)]
+
+    monkeypatch.setattr(batching.Transcriber, "first_try", once)
+    samples, text, spans = put_together(B, E, (E[0], E[1] * (written - 1)), A)
+    found = wb.align(tiny, samples, text, language="en")
+    assert max(word.end - word.start for word in found.words) < 1
+    lacking = sum(end - start for _, start, end in found.untranscribed)
+    assert lacking == pytest.approx((2 - written) * (len(E[0]) / RATE - 0.5), abs=0.7)
+    if written == 2:
+        assert_found(found, samples, text, spans)
+
+
+def test_a_repeat_is_found_wherever_in_it_the_word_lies():
+    for keys in map(list, itertools.product("ab", repeat=8)):
+        for one, other in itertools.combinations(range(8), 2):
+            period = other - one
+            starts = range(max(one - period, 0), one + 1)
+            expected = any(keys[at : at + period] == keys[at + period : at + 2 * period] for at in starts)
+            assert repair._in_a_repeat(keys, one, other) == expected
+
+
+def test_an_unspoken_heading_does_not_hide_speech_that_the_text_lacks(tiny):
+    parts = put_together((None, "Introduction."), (B[0], ""), (E[0], ""), A)
+    assert_found(found := wb.align(tiny, *parts[:2], language="en"), *parts)
+    assert sum(end - start for _, start, end in found.untranscribed) > 4
+
+
+def test_a_fault_in_a_complete_text_does_not_move_the_words_far_from_it(tiny):
+    samples, text, spans = put_together((None, f"{UNSPOKEN} " * 2), A, B, C, D, E, (hiss(3), ""), C, A)
+    far = spans[:, 0] > 15
+    found = times(wb.align(tiny, samples, text, language="en", complete=True))[far]
+    assert (np.abs(found.mean(1) - spans[far].mean(1)) < np.diff(spans[far])[:, 0] / 2).all()
 
 
 def test_a_complete_text_needs_no_transcription(tiny, monkeypatch):
@@ -213,6 +255,8 @@ def test_whispers_method_on_several_windows(tiny, plain):
     theirs = wb.align(tiny, samples, text, language="en", method="whisper")
     assert_in_order(theirs, len(samples) / RATE)
     assert 40 < error(theirs, times(ours)) < 200
+    lacking = wb.align(tiny, samples, text.replace(C[1], ""), language="en", method="whisper")
+    assert lacking.untranscribed == (), "its words would overlap them"
 
 
 def test_windows_cover_the_recording_and_are_cut_in_its_pauses():

@@ -10,7 +10,7 @@ from rapidfuzz.distance import Postfix, Prefix
 
 from ...io.audio import RATE
 from ...io.text import WordList
-from ...io.word import DOUBTFUL
+from ...io.word import DOUBTFUL, UNSPOKEN
 from ..core.acoustic_features import STEP_SECONDS
 from ..core.confidence import ScoredWord
 from ..core.recording import Window
@@ -79,10 +79,17 @@ def _fixed_points(timed: Sequence[TimedWord], transcript: WordList) -> Iterator[
                 yield index
 
 
-def _worth(timed: Sequence[TimedWord]) -> float:
-    """The transcript's letters that seem to be where they were spoken. A doubtful place is better than none."""
-    words = (word for entry, word in timed if entry.position is not None)
-    return sum(min(max(word.confidence / _LOST, 0.4), 1) * len(normalise(word.text)) for word in words)
+def _worth(timed: Sequence[TimedWord], heard: np.ndarray) -> float:
+    """The transcript's letters that seem to be where they were spoken.
+
+    A doubtful place is better than none, unless other words are `heard` there, which it would hide.
+    """
+    total = 0.0
+    for word in (word for entry, word in timed if entry.position is not None):
+        under = heard[steps(word.start, word.end)]
+        if word.confidence >= UNSPOKEN or 2 * under.sum() <= len(under):
+            total += min(max(word.confidence / _LOST, 0.4), 1) * len(normalise(word.text))
+    return total
 
 
 def repair(runner: BatchRunner, timed: list[TimedWord], transcript: WordList, voice: np.ndarray) -> list[TimedWord]:
@@ -114,6 +121,6 @@ def repair(runner: BatchRunner, timed: list[TimedWord], transcript: WordList, vo
             if letters <= _MAX_LETTERS_PER_SECOND * STEP_SECONDS * is_voice[span].sum() and end - start >= 0.2:
                 windows = split_windows(samples, Window(round(start * RATE), round(end * RATE)))
                 new = force_align(runner, windows, transcript, positions, fills_a_gap)
-                old = new if new and _worth(new) > _worth(old) + _MIN_GAIN else old
+                old = new if new and _worth(new, heard) > _worth(old, heard) + _MIN_GAIN else old
         mended += old + timed[right : right + 1]
     return mended

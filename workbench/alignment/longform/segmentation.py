@@ -19,8 +19,10 @@ from .batching import BatchRunner
 
 _STEPS_PER_ROW = 2  # on average, nobody speaks faster than 50 characters a second
 _BEAM, _MAX_BEHIND, _MAX_AHEAD = 125.0, 600, 200  # in cost, and in rows from the best path
-# Any character gains about this much from any voice. Without it, the beam would favour paths that run ahead.
-_CHANCE_GAIN = 1.5
+_MAX_SPREAD = 1200  # rows between the two rankings' paths, which bounds the work for a window
+# Paths are ranked twice, with each of these penalties for a row, and both beams are kept. Any character gains about 1.5
+# from any voice, so the first stops a path from running ahead. The second keeps one that had to skip some text.
+_ROW_PENALTIES = (1.5, 0)
 _MIN_REACH, _MARGIN = 100, 40  # rows
 
 
@@ -69,14 +71,14 @@ def assign_words(runner: BatchRunner, windows: Sequence[Window], words: WordList
             before[low - spaces[first] :][: len(totals)] = totals
             reached, entry = _advance(cost, before)
             rows = np.arange(spaces[first], spaces[after] + 1)
-            ranked = np.where(rows >= least, reached + _CHANCE_GAIN * rows, np.inf)
-            best = rows[ranked.argmin()]
-            if after == len(words) or best < rows[-1] - _MARGIN or reach > _capacity(window.stop - window.start):
+            ranked = np.where(rows >= least, reached + np.outer(_ROW_PENALTIES, rows), np.inf)
+            bests = rows[ranked.argmin(1)]
+            if after == len(words) or bests.max() < rows[-1] - _MARGIN or reach > _capacity(window.stop - window.start):
                 break
             reach *= 2
-        alive = np.flatnonzero(
-            (ranked <= ranked.min() + _BEAM) & (rows >= best - _MAX_BEHIND) & (rows <= best + _MAX_AHEAD)
-        )
+        best = bests[0]
+        near = (rows >= best - _MAX_BEHIND) & (rows <= np.minimum(bests + _MAX_AHEAD, best + _MAX_SPREAD)[:, None])
+        alive = np.flatnonzero(((ranked <= ranked.min(1, keepdims=True) + _BEAM) & near).any(0))
         kept = slice(alive[0], alive[-1] + 1)
         low, totals = rows[alive[0]], reached[kept] - reached[kept].min()
         entries.append((low, spaces[first] + entry[kept]))
