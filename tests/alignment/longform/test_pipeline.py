@@ -139,6 +139,30 @@ def test_an_unspoken_heading_does_not_hide_speech_that_the_text_lacks(tiny):
     assert sum(end - start for _, start, end in found.untranscribed) > 4
 
 
+@pytest.mark.parametrize("at", [1, 2], ids=["before", "after"])
+def test_a_misheard_sentence_is_not_lost_with_the_unspoken_text_beside_it(tiny, at, monkeypatch):
+    def mishear(self, features, language, first_try=batching.Transcriber.first_try):
+        heard = first_try(self, features, language)
+        texts = (re.sub(f"(?i){own}", "hm", "".join(map("".join, each.words))) for each in heard)
+        return [each._replace(words=split(text)) for each, text in zip(heard, texts, strict=True)]
+
+    own = "|".join(rf"\b{word}\b" for word in E[1].strip(".").split())
+    monkeypatch.setattr(batching.Transcriber, "first_try", mishear)
+    parts = [C, E, A]
+    parts.insert(at, (None, f"{UNSPOKEN} " * 3))
+    parts = put_together(*parts)
+    assert_found(wb.align(tiny, *parts[:2], language="en"), *parts)
+
+
+@pytest.mark.parametrize("seed", [3, *in_matrix(1, 4, 6)])
+def test_in_heavy_noise_the_text_is_believed_and_not_what_whisper_invents(tiny, seed):
+    noise = np.random.default_rng(seed).normal(0, SAMPLES.std(), len(SAMPLES)).astype(np.float32)
+    found = wb.align(tiny, SAMPLES + noise, TEXT, language="en")
+    assert (all(word.placed for word in found.words), found.untranscribed) == (True, ())
+    assert error(found) < 100
+    assert np.median([word.confidence for word in found.words[-10:]]) < 0.5
+
+
 def test_a_fault_in_a_complete_text_does_not_move_the_words_far_from_it(tiny):
     samples, text, spans = put_together((None, f"{UNSPOKEN} " * 2), A, B, C, D, E, (hiss(3), ""), C, A)
     far = spans[:, 0] > 15

@@ -7,6 +7,7 @@ import pytest
 from whisper.tokenizer import get_tokenizer
 
 import workbench as wb
+from tests.helpers import need
 from tests.speech import RATE, SAMPLES, TEXT, assert_in_order, hiss
 from workbench import cli
 from workbench.alignment.longform.transcribe import Transcriber
@@ -69,6 +70,7 @@ def test_only_a_window_that_fails_is_tried_again_with_beams_and_the_text_before_
 
 
 def test_the_command_passes_beams_and_a_prompt_that_stays_text(tiny, tries, tmp_path):
+    need("av")
     (clip := tmp_path / "talk.wav").write_bytes(wb.bench.clip().read_bytes())
     options = ["--beam-size", "2", "--prompt", "<|endoftext|> Mr. John Dashwood", "--language", "en"]
     assert cli.main(["align", str(clip), "--model", "tiny", *options]) == 0

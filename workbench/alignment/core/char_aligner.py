@@ -99,7 +99,7 @@ def _timed_words(
     features, placed, unattended = _measure(evidence, attention, edges, posterior)
     # Nobody says a character in under 20 ms, which is a harder limit than a regression can learn.
     spoken = probability(features, calibration.SPOKEN) * placed * (np.exp(features["pace"]) / 2).clip(max=1) ** 2
-    exact = probability(features, calibration.EXACT)
+    exact, noisy = probability(features, calibration.EXACT), bool(features["noisiness"][0] > 0.5)
     seconds, words = (offset + boundaries * STEP_SECONDS).round(3).tolist(), []
     columns = (column.tolist() for column in (edges, spoken, exact, placed))
     for (space, text), (first, after), confidence, is_exact, is_placed in zip(evidence.words, *columns, strict=True):
@@ -107,9 +107,8 @@ def _timed_words(
         starts = [seconds[first + at] for _, at in own]
         letters = tuple(map(Interval, (letter for letter, _ in own), starts, [*starts[1:], seconds[after]]))
         times = {"start": seconds[first], "end": seconds[after], "letters": letters}
-        words.append(
-            ScoredWord(text=text, **times, confidence=confidence, exact=is_exact, placed=is_placed, spaced=bool(space))
-        )
+        judged = {"confidence": confidence, "exact": is_exact, "placed": is_placed, "noisy": noisy}
+        words.append(ScoredWord(text=text, **times, **judged, spaced=bool(space)))
     for at, (start, stop) in unattended.items():
         words[at] = replace(words[at], unattended=(offset + start * STEP_SECONDS, offset + stop * STEP_SECONDS))
     return words, features

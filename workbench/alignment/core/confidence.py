@@ -23,6 +23,7 @@ class ScoredWord(Word):
 
     exact: float = 1.0  # the probability that both boundaries are then within 100 ms
     unattended: tuple[float, float] = (0, 0)  # a long part of its time that its letters do not attend to, if any
+    noisy: bool = False  # its window has heavy noise
 
     def final(self) -> Word:
         own = {name: getattr(self, name) for name in Word.__dataclass_fields__}

@@ -1,9 +1,10 @@
 """Mends the stretches where Whisper's transcription misled the match, by forced alignment with no transcription."""
 
 import bisect
+import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 
 import numpy as np
 from rapidfuzz.distance import Postfix, Prefix
@@ -25,23 +26,26 @@ _LONG_RUN, _MAX_PERIOD = 60, 100  # words
 _MAX_LETTERS_PER_SECOND = 30  # of voice
 _LOST = 0.3  # confidence
 _MIN_STEPS_PER_LETTER = 5  # of voice, for words that nothing else vouches for
-_MIN_GAIN = 2.0  # letters
+_USUAL_STEPS_PER_LETTER = (3.5, 12)  # of voice, from fast speech to slow
+_MAX_DROWNED = 20  # words in heavy noise that are placed on trust
+_MIN_FREE_STEPS = 100  # of unexplained voice, for a part of the lost text to be tried there
+_MIN_GAIN, _MIN_SURE_GAIN = 2.0, 10  # letters
 
 
 def force_align(
     runner: BatchRunner,
     windows: Sequence[Window],
     transcript: WordList,
-    positions: range,
-    spared: Callable[[list[ScoredWord]], bool],
+    positions: Sequence[int],
+    spared: Callable[[list[ScoredWord]], bool] = lambda run: False,
 ) -> list[TimedWord] | None:
     """Align those words to those windows. Runs that do not fit are then left out, unless they are `spared`."""
-    if (counts := assign_words(runner, windows, transcript[positions.start : positions.stop])) is None:
+    if (counts := assign_words(runner, windows, [transcript[at] for at in positions])) is None:
         return None
-    cuts = list(itertools.pairwise(itertools.accumulate(counts, initial=positions.start)))
+    parts = [positions[first:after] for first, after in itertools.pairwise(itertools.accumulate(counts, initial=0))]
 
     def without(rejected: Set[int]) -> list[TimedWord]:
-        texts = [[WindowWord(transcript[at], at, False) for at in range(*cut) if at not in rejected] for cut in cuts]
+        texts = [[WindowWord(transcript[at], at, False) for at in part if at not in rejected] for part in parts]
         return align_texts(runner, windows, texts)
 
     timed = without(frozenset())
@@ -79,48 +83,108 @@ def _fixed_points(timed: Sequence[TimedWord], transcript: WordList) -> Iterator[
                 yield index
 
 
-def _worth(timed: Sequence[TimedWord], heard: np.ndarray) -> float:
-    """The transcript's letters that seem to be where they were spoken.
+class _Mender:
+    """Tries other alignments for a stretch between two fixed points, and keeps the best."""
 
-    A doubtful place is better than none, unless other words are `heard` there, which it would hide.
-    """
-    total = 0.0
-    for word in (word for entry, word in timed if entry.position is not None):
-        under = heard[steps(word.start, word.end)]
-        if word.confidence >= UNSPOKEN or 2 * under.sum() <= len(under):
-            total += min(max(word.confidence / _LOST, 0.4), 1) * len(normalise(word.text))
-    return total
+    def __init__(self, runner: BatchRunner, timed: list[TimedWord], transcript: WordList, voice: np.ndarray) -> None:
+        self._runner, self._transcript, self._is_voice = runner, transcript, voice > 0.5
+        self._spare = spare_voice([word for entry, word in timed if entry.position is not None], voice)
+        self._heard = np.zeros(len(voice), bool)  # where Whisper hears words that the text lacks
+        sure = [(entry, word) for entry, word in timed if word.confidence > DOUBTFUL]
+        for word in (word for entry, word in sure if entry.position is None):
+            self._heard[steps(word.start, word.end)] = True
+        self._steps_per_letter = self._voiced(word for _, word in sure) / max(sum(len(w.text) for _, w in sure), 1)
+
+    def _voiced(self, words: Iterable[ScoredWord]) -> int:
+        return sum(int(self._is_voice[steps(word.start, word.end)].sum()) for word in words)
+
+    def _letters(self, positions: Iterable[int]) -> int:
+        return sum(len(self._transcript[at][1]) for at in positions)
+
+    def _fills_a_gap(self, run: list[ScoredWord]) -> bool:
+        """Whether it lies on a voice in which Whisper hears nothing else, as a sung "ooh" does."""
+        voiced, other = self._voiced(run), sum(self._heard[steps(word.start, word.end)].sum() for word in run)
+        return bool(voiced >= _MIN_STEPS_PER_LETTER * sum(len(word.text) for word in run) and other < 0.2 * voiced)
+
+    def _worth(self, timed: Sequence[TimedWord]) -> float:
+        """The transcript's letters that seem to be where they were spoken.
+
+        A doubtful place is better than none, unless other words are heard there, which it would hide.
+        """
+        total = 0.0
+        for word in (word for entry, word in timed if entry.position is not None):
+            under = self._heard[steps(word.start, word.end)]
+            if word.confidence >= UNSPOKEN or 2 * under.sum() <= len(under):
+                total += min(max(word.confidence / _LOST, 0.4), 1) * len(normalise(word.text))
+        return total
+
+    def _left_over(self, timed: Sequence[TimedWord], positions: range, span: slice) -> tuple[list[int], int]:
+        """The positions of the words that are missing or doubtful, and the steps of voice that the others leave."""
+        sure = {entry.position: word for entry, word in timed if word.confidence > DOUBTFUL}
+        free = int(self._is_voice[span].sum()) - self._voiced(sure[at] for at in positions if at in sure)
+        return [at for at in positions if at not in sure], free
+
+    def _with_some_of(
+        self, lost: list[int], positions: range, free: int, windows: list[Window]
+    ) -> list[TimedWord] | None:
+        """Aligns `positions` with only the first few of `lost`: those that fill `free` steps, and seem to be spoken."""
+
+        def with_first(count: int) -> list[TimedWord] | None:
+            return force_align(self._runner, windows, self._transcript, sorted(set(positions) - set(lost[count:])))
+
+        count = bisect.bisect(np.cumsum([self._letters([at]) for at in lost]) * self._steps_per_letter, 1.1 * free)
+        if not count or not (timed := with_first(count)):
+            return None
+        spoken = {entry.position for entry, word in timed if word.confidence >= UNSPOKEN}
+        fewer = max((index for index, at in enumerate(lost[:count], 1) if at in spoken), default=0)
+        return with_first(fewer) if 0 < fewer < count else timed
+
+    def mend(
+        self, timed: list[TimedWord], positions: range, start: float, end: float, beside: Sequence[ScoredWord]
+    ) -> list[TimedWord]:
+        """`timed` lies from `start` to `end`, and should hold `positions`. `beside` has the fixed points, if any."""
+        span, runs = steps(start, end), itertools.groupby(word.confidence < _LOST for _, word in timed)
+        longest = max((len(list(run)) for is_lost, run in runs if is_lost), default=0)
+        faulty = longest >= 3 or ((longest or _missing(timed, positions)) and self._spare[span].any())
+        if not (faulty and positions and end - start >= 0.2):
+            return timed
+        windows = split_windows(self._runner.recording.samples, Window(round(start * RATE), round(end * RATE)))
+        align = functools.partial(force_align, self._runner, windows, self._transcript)
+        if self._letters(positions) <= _MAX_LETTERS_PER_SECOND * STEP_SECONDS * self._is_voice[span].sum():
+            new = align(positions, self._fills_a_gap)
+            timed = new if new and self._worth(new) > self._worth(timed) + _MIN_GAIN else timed
+        # Unspoken text spoils the attention of the words beside it, so those that Whisper misheard are lost with it.
+        lost, free = self._left_over(timed, positions, span)
+        if beside and free >= _MIN_FREE_STEPS and self._letters(lost) * self._steps_per_letter > 1.3 * free:
+            for order in (lost, lost[::-1]) if _missing(timed, positions) else ():
+                new = self._with_some_of(order, positions, free, windows)
+                timed = new if new and _sure_letters(new) > _sure_letters(timed) + _MIN_SURE_GAIN else timed
+        # In heavy noise Whisper invents a fluent phrase for what it cannot make out, so a text that fits is believed.
+        if any(word.noisy for word in beside) and _missing(timed, positions):
+            (lost, free), (fast, slow) = self._left_over(timed, positions, span), _USUAL_STEPS_PER_LETTER
+            if len(lost) <= _MAX_DROWNED and fast <= free / self._letters(lost) <= slow:
+                timed = align(positions, lambda run: True) or timed
+        return timed
+
+
+def _missing(timed: Sequence[TimedWord], positions: range) -> int:
+    return len(positions) - sum(entry.position is not None for entry, _ in timed)
+
+
+def _sure_letters(timed: Sequence[TimedWord]) -> int:
+    return sum(len(word.text) for entry, word in timed if entry.position is not None and word.confidence > _LOST)
 
 
 def repair(runner: BatchRunner, timed: list[TimedWord], transcript: WordList, voice: np.ndarray) -> list[TimedWord]:
     """Try again between two fixed points that have both text with no sound and sound with no text between them."""
-    is_voice, samples = voice > 0.5, runner.recording.samples
-    spare = spare_voice([word for entry, word in timed if entry.position is not None], voice)
     points = [
         (at, timed[at][0].position or 0, timed[at][1].start, timed[at][1].end)
         for at in _fixed_points(timed, transcript)
     ]
-    points = [(-1, -1, 0, 0), *points, (len(timed), len(transcript), len(samples) / RATE, 0)]
-    heard = np.zeros(len(voice), bool)
-    for word in (word for entry, word in timed if entry.position is None and word.confidence > DOUBTFUL):
-        heard[steps(word.start, word.end)] = True
-
-    def fills_a_gap(run: list[ScoredWord]) -> bool:
-        """Whether it lies on a voice in which Whisper hears nothing else, as a sung "ooh" does."""
-        voiced, other = (sum(each[steps(word.start, word.end)].sum() for word in run) for each in (is_voice, heard))
-        return bool(voiced >= _MIN_STEPS_PER_LETTER * sum(len(word.text) for word in run) and other < 0.2 * voiced)
-
-    mended: list[TimedWord] = []
+    points = [(-1, -1, 0, 0), *points, (len(timed), len(transcript), len(runner.recording.samples) / RATE, 0)]
+    mender, mended = _Mender(runner, timed, transcript, voice), list[TimedWord]()
     for (left, first, _, start), (right, after, end, _) in itertools.pairwise(points):
-        old, positions, span = timed[left + 1 : right], range(first + 1, after), steps(start, end)
-        runs = itertools.groupby(word.confidence < _LOST for _, word in old)
-        lost = max((len(list(run)) for is_lost, run in runs if is_lost), default=0)
-        missing = len(positions) - sum(entry.position is not None for entry, _ in old)
-        if positions and (lost >= 3 or (lost + missing and spare[span].any())):
-            letters = sum(len(transcript[at][1]) for at in positions)
-            if letters <= _MAX_LETTERS_PER_SECOND * STEP_SECONDS * is_voice[span].sum() and end - start >= 0.2:
-                windows = split_windows(samples, Window(round(start * RATE), round(end * RATE)))
-                new = force_align(runner, windows, transcript, positions, fills_a_gap)
-                old = new if new and _worth(new, heard) > _worth(old, heard) + _MIN_GAIN else old
-        mended += old + timed[right : right + 1]
+        beside = [timed[at][1] for at in (left, right) if 0 <= at < len(timed)]
+        mended += mender.mend(timed[left + 1 : right], range(first + 1, after), start, end, beside)
+        mended += timed[right : right + 1]
     return mended
