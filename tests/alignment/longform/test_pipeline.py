@@ -15,8 +15,10 @@ import workbench as wb
 from tests.helpers import in_matrix
 from tests.speech import RATE, SAMPLES, TEXT, TIMES, assert_in_order, error, hiss, random_whisper, times
 from workbench.alignment.core import encoder, recording
+from workbench.alignment.core.confidence import ScoredWord
 from workbench.alignment.core.recording import Window
-from workbench.alignment.longform import batching, repair, segmentation, windows
+from workbench.alignment.longform import batching, repair, segmentation, untranscribed, windows
+from workbench.alignment.longform.text_matching import WindowWord
 from workbench.alignment.longform.transcribe import SILENCE
 from workbench.bench.suites.align import sentences
 from workbench.io.text import split
@@ -86,6 +88,15 @@ def test_speech_that_the_text_lacks_is_reported_and_moves_no_word(tiny, missing)
     assert (start, end) == pytest.approx(times(whole)[gone].ravel()[[0, -1]], abs=0.12)
     assert heard[:3].lower() == missing[:3].lower()
     assert whole.untranscribed == ()
+
+
+def test_stretches_never_overlap_as_a_textgrid_could_not_hold_them():
+    said = [("a", None, 1, 2), ("one", 0, 1.5, 1.6), ("b", None, 1.8, 3), ("two", 1, 2, 2.5), ("c", None, 2.5, 2.9)]
+    timed = [
+        (WindowWord((" ", text), at, True), ScoredWord(text=text, start=start, end=end, confidence=1, placed=True))
+        for text, at, start, end in said
+    ]
+    assert list(untranscribed.stretches(timed)) == [("a", 1, 2), ("b", 2, 3)]
 
 
 @pytest.mark.parametrize("order", [(0, 2, 1, 3), (3, 1, 2, 0)])

@@ -113,10 +113,12 @@ def add_fillers(
 
 
 def stretches(timed: Sequence[TimedWord]) -> Iterator[Interval]:
-    """The runs of filler words, but for those that Whisper seems to have invented."""
+    """The runs of filler words, but for those that Whisper seems to have invented. They never overlap."""
+    end = 0.0
     for is_filler, run in itertools.groupby(timed, lambda each: each[0].position is None):
         words = [word for _, word in run if is_filler and word.placed]
         breaks = [at for at in range(1, len(words)) if words[at].start - words[at - 1].end > _MAX_PAUSE]
         for first, after in itertools.pairwise([0, *breaks, len(words)] if words else []):
-            if np.mean([word.confidence for word in words[first:after]]) > _HEARD:
-                yield Interval(join_words(words[first:after]), words[first].start, words[after - 1].end)
+            if np.mean([word.confidence for word in words[first:after]]) > _HEARD and words[after - 1].end > end:
+                start, end = max(words[first].start, end), words[after - 1].end
+                yield Interval(join_words(words[first:after]), start, end)
