@@ -174,6 +174,16 @@ def test_in_heavy_noise_the_text_is_believed_and_not_what_whisper_invents(tiny, 
     assert np.median([word.confidence for word in found.words[-10:]]) < 0.5
 
 
+def test_in_heavy_noise_a_sentence_does_not_end_where_it_fades_under_the_noise(tiny):
+    shifts = []
+    for sound, text in (A, B, C, D, E):
+        clean = np.concatenate([sound, hiss(0.5)])
+        noisy = clean + hiss(len(clean) / RATE + 1, clean.std())[: len(clean)]
+        ends = [wb.align(tiny, each, text, language="en", complete=True).words[-1].end for each in (clean, noisy)]
+        shifts.append(ends[1] - ends[0])
+    assert abs(np.mean(shifts)) < 0.05
+
+
 def test_a_fault_in_a_complete_text_does_not_move_the_words_far_from_it(tiny):
     samples, text, spans = put_together((None, f"{UNSPOKEN} " * 2), A, B, C, D, E, (hiss(3), ""), C, A)
     far = spans[:, 0] > 15

@@ -24,6 +24,7 @@ from .recording import Recording
 from .scores import STEPS_PER_COLUMN, combine_heads, cost_matrix, lattice_around, plain_attention
 
 _MIN_GAP = 2  # steps. A shorter gap between words is only uncertainty about their boundary
+_MASKED_STEPS = 5  # for which a word goes on fading under heavy noise, before a pause
 _UNATTENDED, _MIN_UNATTENDED_STEPS = 0.5, 18  # attention falls between the characters of a word, but not for so long
 
 
@@ -97,9 +98,11 @@ def _timed_words(
     _close_gaps(spaces, boundaries)
     edges = np.stack([spaces[:-1] + 1, spaces[1:]], 1)
     features, placed, unattended = _measure(evidence, attention, edges, posterior)
+    ends, noisiness = spaces[1:], float(features["noisiness"][0])
+    boundaries[ends] += np.minimum(_MASKED_STEPS * noisiness, (boundaries[ends + 1] - boundaries[ends]) / 2)
     # Nobody says a character in under 20 ms, which is a harder limit than a regression can learn.
     spoken = probability(features, calibration.SPOKEN) * placed * (np.exp(features["pace"]) / 2).clip(max=1) ** 2
-    exact, noisy = probability(features, calibration.EXACT), bool(features["noisiness"][0] > 0.5)
+    exact, noisy = probability(features, calibration.EXACT), noisiness > 0.5
     seconds, words = (offset + boundaries * STEP_SECONDS).round(3).tolist(), []
     columns = (column.tolist() for column in (edges, spoken, exact, placed))
     for (space, text), (first, after), confidence, is_exact, is_placed in zip(evidence.words, *columns, strict=True):

@@ -118,9 +118,14 @@ class _Mender:
                 total += min(max(word.confidence / _LOST, 0.4), 1) * len(normalise(word.text))
         return total
 
-    def _left_over(self, timed: Sequence[TimedWord], positions: range, span: slice) -> tuple[list[int], int]:
-        """The positions of the words that are missing or doubtful, and the steps of voice that the others leave."""
+    def _left_over(self, timed: list[TimedWord], positions: range, span: slice, margin: int) -> tuple[list[int], int]:
+        """The positions of the words that are missing or doubtful, and the steps of voice that the others leave.
+
+        The `margin` words on each side count as doubtful too, as they may have taken the voice of the missing ones.
+        """
         sure = {entry.position: word for entry, word in timed if word.confidence > DOUBTFUL}
+        doubtful = {at + step for at in positions if at not in sure for step in range(-margin, margin + 1)}
+        sure = {at: word for at, word in sure.items() if at not in doubtful}
         free = int(self._is_voice[span].sum()) - self._voiced(sure[at] for at in positions if at in sure)
         return [at for at in positions if at not in sure], free
 
@@ -154,16 +159,17 @@ class _Mender:
             new = align(positions, self._fills_a_gap)
             timed = new if new and self._worth(new) > self._worth(timed) + _MIN_GAIN else timed
         # Unspoken text spoils the attention of the words beside it, so those that Whisper misheard are lost with it.
-        lost, free = self._left_over(timed, positions, span)
+        lost, free = self._left_over(timed, positions, span, 0)
         if beside and free >= _MIN_FREE_STEPS and self._letters(lost) * self._steps_per_letter > 1.3 * free:
             for order in (lost, lost[::-1]) if _missing(timed, positions) else ():
                 new = self._with_some_of(order, positions, free, windows)
                 timed = new if new and _sure_letters(new) > _sure_letters(timed) + _MIN_SURE_GAIN else timed
         # In heavy noise Whisper invents a fluent phrase for what it cannot make out, so a text that fits is believed.
-        if any(word.noisy for word in beside) and _missing(timed, positions):
-            (lost, free), (fast, slow) = self._left_over(timed, positions, span), _USUAL_STEPS_PER_LETTER
-            if len(lost) <= _MAX_DROWNED and fast <= free / self._letters(lost) <= slow:
-                timed = align(positions, lambda run: True) or timed
+        if _missing(timed, positions) and (not beside or any(word.noisy for word in beside)):
+            views, (fast, slow) = (self._left_over(timed, positions, span, m) for m in (0, 2)), _USUAL_STEPS_PER_LETTER
+            if any(len(lost) <= _MAX_DROWNED and fast <= free / self._letters(lost) <= slow for lost, free in views):
+                new = align(positions, lambda run: True)
+                timed = new if new and (beside or new[0][1].noisy) else timed
         return timed
 
 
