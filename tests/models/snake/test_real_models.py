@@ -116,7 +116,8 @@ def test_a_model_that_cannot_be_deep_copied(kernel_calls):
 
 
 def test_ltx2s_options():
-    module = need("diffusers.pipelines.ltx2.vocoder")
+    # diffusers does not export these layers, and its versions keep them in different modules.
+    module = need(need("diffusers.pipelines.ltx2.vocoder").LTX2Vocoder.forward.__module__)
     leaky, no_beta = module.AntiAliasAct1d("leaky_relu"), zoo.randomised(module.SnakeBeta(4, use_beta=False))
     x = torch.randn(2, 4, 4)
     expected = no_beta(x), no_beta(x, channel_dim=2)
