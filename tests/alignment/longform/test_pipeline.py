@@ -118,14 +118,20 @@ def test_a_phrase_that_is_said_many_times(tiny, complete):
     assert_found(wb.align(tiny, *parts[:2], language="en", complete=complete), *parts)
 
 
-@pytest.mark.parametrize("written", [1, 2])
-def test_a_sentence_that_is_said_twice_and_that_whisper_hears_once(tiny, written, monkeypatch):
-    def once(self, features, language, first_try=batching.Transcriber.first_try):
+def mishear(monkeypatch, pattern, replacement):
+    """Edits what Whisper transcribes, as `re.sub` does."""
+
+    def edited(self, features, language, first_try=batching.Transcriber.first_try):
         heard = first_try(self, features, language)
-        texts = (re.sub(r"(.{20,})\1", r"\1", "".join(map("".join, each.words))) for each in heard)
+        texts = (re.sub(pattern, replacement, "".join(map("".join, each.words))) for each in heard)
         return [each._replace(words=split(text)) for each, text in zip(heard, texts, strict=True)]
 
-    monkeypatch.setattr(batching.Transcriber, "first_try", once)
+    monkeypatch.setattr(batching.Transcriber, "first_try", edited)
+
+
+@pytest.mark.parametrize("written", [1, 2])
+def test_a_sentence_that_is_said_twice_and_that_whisper_hears_once(tiny, written, monkeypatch):
+    mishear(monkeypatch, r"(.{20,})\1", r"\1")
     samples, text, spans = put_together(B, E, (E[0], E[1] * (written - 1)), A)
     found = wb.align(tiny, samples, text, language="en")
     assert max(word.end - word.start for word in found.words) < 1
@@ -152,13 +158,8 @@ def test_an_unspoken_heading_does_not_hide_speech_that_the_text_lacks(tiny):
 
 @pytest.mark.parametrize("at", [1, 2], ids=["before", "after"])
 def test_a_misheard_sentence_is_not_lost_with_the_unspoken_text_beside_it(tiny, at, monkeypatch):
-    def mishear(self, features, language, first_try=batching.Transcriber.first_try):
-        heard = first_try(self, features, language)
-        texts = (re.sub(f"(?i){own}", "hm", "".join(map("".join, each.words))) for each in heard)
-        return [each._replace(words=split(text)) for each, text in zip(heard, texts, strict=True)]
-
     own = "|".join(rf"\b{word}\b" for word in E[1].strip(".").split())
-    monkeypatch.setattr(batching.Transcriber, "first_try", mishear)
+    mishear(monkeypatch, f"(?i){own}", "hm")
     parts = [C, E, A]
     parts.insert(at, (None, f"{UNSPOKEN} " * 3))
     parts = put_together(*parts)

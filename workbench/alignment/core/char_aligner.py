@@ -24,7 +24,7 @@ from .recording import Recording
 from .scores import STEPS_PER_COLUMN, combine_heads, cost_matrix, lattice_around, plain_attention
 
 _MIN_GAP = 2  # steps. A shorter gap between words is only uncertainty about their boundary
-_MASKED_STEPS = 5  # for which a word goes on fading under heavy noise, before a pause
+_MASKED_STEPS = 5  # added to a word before a pause, as heavy noise masks the end of its sound
 _UNATTENDED, _MIN_UNATTENDED_STEPS = 0.5, 18  # attention falls between the characters of a word, but not for so long
 
 

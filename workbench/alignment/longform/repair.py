@@ -1,7 +1,6 @@
 """Mends the stretches where Whisper's transcription misled the match, by forced alignment with no transcription."""
 
 import bisect
-import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence, Set
@@ -27,7 +26,7 @@ _MAX_LETTERS_PER_SECOND = 30  # of voice
 _LOST = 0.3  # confidence
 _MIN_STEPS_PER_LETTER = 5  # of voice, for words that nothing else vouches for
 _USUAL_STEPS_PER_LETTER = (3.5, 12)  # of voice, from fast speech to slow
-_MAX_DROWNED = 20  # words in heavy noise that are placed on trust
+_MAX_TRUSTED = 20  # words that are placed in heavy noise, though Whisper cannot make them out
 _MIN_FREE_STEPS = 100  # of unexplained voice, for a part of the lost text to be tried there
 _MIN_GAIN, _MIN_SURE_GAIN = 2.0, 10  # letters
 
@@ -144,6 +143,38 @@ class _Mender:
         fewer = max((index for index, at in enumerate(lost[:count], 1) if at in spoken), default=0)
         return with_first(fewer) if 0 < fewer < count else timed
 
+    def _retry_whole(
+        self, timed: list[TimedWord], positions: range, span: slice, windows: list[Window]
+    ) -> list[TimedWord]:
+        """The better of `timed` and a forced alignment of all of `positions`."""
+        if self._letters(positions) > _MAX_LETTERS_PER_SECOND * STEP_SECONDS * self._is_voice[span].sum():
+            return timed
+        new = force_align(self._runner, windows, self._transcript, positions, self._fills_a_gap)
+        return new if new and self._worth(new) > self._worth(timed) + _MIN_GAIN else timed
+
+    def _retry_in_part(
+        self, timed: list[TimedWord], positions: range, span: slice, windows: list[Window]
+    ) -> list[TimedWord]:
+        """Tries only the first of the lost words, and only the last, if they are too many for the voice that is left.
+
+        Unspoken text spoils the attention of the words beside it, so those that Whisper misheard are lost with it.
+        """
+        lost, free = self._left_over(timed, positions, span, margin=0)
+        if free >= _MIN_FREE_STEPS and self._letters(lost) * self._steps_per_letter > 1.3 * free:
+            for order in (lost, lost[::-1]):
+                new = self._with_some_of(order, positions, free, windows)
+                timed = new if new and _sure_letters(new) > _sure_letters(timed) + _MIN_SURE_GAIN else timed
+        return timed
+
+    def _fits_the_voice(self, timed: list[TimedWord], positions: range, span: slice) -> bool:
+        """Whether the lost words are few, and would fill the voice that is left at a usual speaking rate."""
+        fast, slow = _USUAL_STEPS_PER_LETTER
+        for margin in (0, 2):
+            lost, free = self._left_over(timed, positions, span, margin)
+            if len(lost) <= _MAX_TRUSTED and fast <= free / self._letters(lost) <= slow:
+                return True
+        return False
+
     def mend(
         self, timed: list[TimedWord], positions: range, start: float, end: float, beside: Sequence[ScoredWord]
     ) -> list[TimedWord]:
@@ -154,22 +185,15 @@ class _Mender:
         if not (faulty and positions and end - start >= 0.2):
             return timed
         windows = split_windows(self._runner.recording.samples, Window(round(start * RATE), round(end * RATE)))
-        align = functools.partial(force_align, self._runner, windows, self._transcript)
-        if self._letters(positions) <= _MAX_LETTERS_PER_SECOND * STEP_SECONDS * self._is_voice[span].sum():
-            new = align(positions, self._fills_a_gap)
-            timed = new if new and self._worth(new) > self._worth(timed) + _MIN_GAIN else timed
-        # Unspoken text spoils the attention of the words beside it, so those that Whisper misheard are lost with it.
-        lost, free = self._left_over(timed, positions, span, 0)
-        if beside and free >= _MIN_FREE_STEPS and self._letters(lost) * self._steps_per_letter > 1.3 * free:
-            for order in (lost, lost[::-1]) if _missing(timed, positions) else ():
-                new = self._with_some_of(order, positions, free, windows)
-                timed = new if new and _sure_letters(new) > _sure_letters(timed) + _MIN_SURE_GAIN else timed
+        timed = self._retry_whole(timed, positions, span, windows)
+        if beside and _missing(timed, positions):
+            timed = self._retry_in_part(timed, positions, span, windows)
         # In heavy noise Whisper invents a fluent phrase for what it cannot make out, so a text that fits is believed.
-        if _missing(timed, positions) and (not beside or any(word.noisy for word in beside)):
-            views, (fast, slow) = (self._left_over(timed, positions, span, m) for m in (0, 2)), _USUAL_STEPS_PER_LETTER
-            if any(len(lost) <= _MAX_DROWNED and fast <= free / self._letters(lost) <= slow for lost, free in views):
-                new = align(positions, lambda run: True)
-                timed = new if new and (beside or new[0][1].noisy) else timed
+        may_be_noisy = not beside or any(word.noisy for word in beside)
+        if may_be_noisy and _missing(timed, positions) and self._fits_the_voice(timed, positions, span):
+            new = force_align(self._runner, windows, self._transcript, positions, lambda run: True)
+            if new and (beside or new[0][1].noisy):
+                return new
         return timed
 
 
