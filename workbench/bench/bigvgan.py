@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..kernels.snake.filters import kaiser_sinc
+from ..models._common.generators import PrivateDraws
 
 # Channels after the first convolution, the upsampling rates, and whether it ends with a bias and tanh
 SIZES = {
@@ -111,6 +112,5 @@ def vocoder(size: str = "base") -> nn.Module:
     """
     if size not in SIZES:
         raise ValueError(f"size must be one of {list(SIZES)}, got {size!r}")
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
+    with PrivateDraws():
         return Generator(*SIZES[size]).eval()

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from ..kernels._common.torch_internals import tensors_in
 from ..models._common.class_swap import clone_module
+from ..models._common.generators import PrivateDraws
 
 Inputs = dict[str, Any]
 
@@ -205,9 +206,8 @@ def randomise(model: nn.Module) -> nn.Module:
 
 def build(name: str, small: bool = False) -> Codec:
     """The same weights every time. Raises ImportError if the model's package is missing."""
-    with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
+    with PrivateDraws(), warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)  # the older weight norm
-        torch.default_generator.manual_seed(0)
         codec = BUILDERS[name](small)
         randomise(codec.model)
     return codec

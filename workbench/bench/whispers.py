@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from ..models._common.generators import PrivateDraws
+
 SIZES = {  # mel bands, width, heads, encoder layers, decoder layers, tokens
     "large-v3": (128, 1280, 20, 32, 32, 51866),
     "turbo": (128, 1280, 20, 32, 4, 51866),
@@ -29,8 +31,7 @@ def with_random_weights(size: str, device: torch.device, **changes: int) -> Any:
     sizes = {"vocab_size": tokens, "num_mel_bins": bands, "d_model": width}
     for part, count in zip(("encoder", "decoder"), layers, strict=True):
         sizes |= {f"{part}_layers": count, f"{part}_attention_heads": heads, f"{part}_ffn_dim": 4 * width}
-    with torch.random.fork_rng([device] if device.type == "cuda" else []), device:
-        torch.manual_seed(0)
+    with PrivateDraws(), device:
         model = transformers.WhisperForConditionalGeneration(transformers.WhisperConfig(**sizes | changes))
     return model.eval().requires_grad_(False)
 

@@ -11,7 +11,7 @@ from ..kernels.conv import op as conv
 from ..kernels.snake.op import CONFIG_SPACE
 from ..patch import Patch
 from .snake import fuse_activations
-from .vocoder import accelerate_vocoders
+from .vocoder import accelerate_vocoders, why_no_network
 from .whisper import accelerate_whispers
 
 _CONFIG_SPACES = {
@@ -58,5 +58,6 @@ def accelerate(
         patch.undo()
         raise
     if not patch.changed and not patch.skipped:
-        patch.skipped[""] = f"it holds no {'network of 1-D convolutions, no ' * graphs}Snake module, and no Whisper"
+        reason = why_no_network(model) if graphs else "gets no traced graph with graphs=False"
+        patch.skipped[""] = f"it holds no Snake module and no whole Whisper, and it {reason}"
     return patch

@@ -28,8 +28,8 @@ def runs(monkeypatch):
     """The engine of each call that one has completed."""
     engines, call = [], engine.Engine.__call__
 
-    def counted(self, inputs):
-        result = call(self, inputs)
+    def counted(self, *given):
+        result = call(self, *given)
         engines.append(self)
         return result
 

@@ -97,4 +97,4 @@ def test_a_result_that_cannot_be_rebuilt_leaves_the_method_to_its_own_code(devic
     patch, x = wb.accelerate(fast := codec.copy()), torch.randn(1, 2, 80, device=device)
     assert_near(fast.encode(x).latent_dist.mean, codec.model.encode(x).latent_dist.mean, 1e-5)
     assert (len(runs), patch.skipped) == (1, {})
-    assert "encode(): runs its own code around its fused parts: it returns a OobleckDiagonal" in repr(patch)
+    assert "encode(): runs its own code around its blocks: it returns a OobleckDiagonal" in repr(patch)

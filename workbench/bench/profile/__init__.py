@@ -21,6 +21,7 @@ from ... import runtime
 from ...kernels._common import torch_internals
 from ...kernels._common.torch_internals import profiler_range, tensors_in
 from ...models._common.class_swap import clone_module
+from ...models._common.generators import draws_taken_back
 from ...models._common.observers import observers
 from ..report import machine_name
 from ..roofline import bandwidth_floor, compute_floor, counting
@@ -111,8 +112,8 @@ def _count_work(model: nn.Module, prepare: Prepare, seen: Container[str], accele
 def profile(model: Any, *inputs: Any, **keywords: Any) -> Profile:
     """Profile `model(*inputs, **keywords)` without gradients. `model` is a module, or a method of one such as `decode`.
 
-    The result prints as tables, and shows a picture too in a notebook. The model, its inputs and the random number
-    generators are left as they were.
+    The result prints as tables, and shows a picture too in a notebook. The model and its inputs are left as they
+    were, and so are the random number generators, unless another thread draws from them meanwhile.
     """
     module = model if isinstance(model, nn.Module) else getattr(model, "__self__", None)
     if not isinstance(module, nn.Module):
@@ -121,16 +122,22 @@ def profile(model: Any, *inputs: Any, **keywords: Any) -> Profile:
     device = next((tensor.device for tensor in tensors if not tensor.is_cpu), torch.device("cpu"))
     if device.type == "meta" or any(map(nn.parameter.is_lazy, tensors)):
         raise ValueError("the model or an input has no data yet: it is on the meta device, or is a lazy module")
-    with torch.inference_mode(False), torch.no_grad(), state_restored(module, device), warnings.catch_warnings():
+
+    def prepare(target: Any = module) -> Callable[[], object]:
+        args, kwargs = copy_arguments(inputs, keywords, module)
+        return functools.partial(target if model is module else getattr(target, model.__name__), *args, **kwargs)
+
+    def time_calls(count: int) -> list[float]:
+        return [wall_times(prepare(), device, 1)[0] for _ in range(count)]
+
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        state_restored(module),
+        warnings.catch_warnings(),
+        draws_taken_back(device, lambda: prepare()()),
+    ):
         warnings.filterwarnings("ignore", "(?s).*(global hooks on modules|clears events at the end)")
-
-        def prepare(target: Any = module) -> Callable[[], object]:
-            args, kwargs = copy_arguments(inputs, keywords, module)
-            return functools.partial(target if model is module else getattr(target, model.__name__), *args, **kwargs)
-
-        def time_calls(count: int) -> list[float]:
-            return [wall_times(prepare(), device, 1)[0] for _ in range(count)]
-
         coverage = Coverage(module, device, lambda clone: prepare(clone)())
         layers = _layer_names(module, coverage.activations)
         modules = {part: name for part, name in layers.items() if part is module.get_submodule(name)}

@@ -1,4 +1,4 @@
-"""Keeps a profile's many calls from changing the model, its arguments or the random number generators."""
+"""Keeps a profile's many calls from changing the model or its arguments."""
 
 import contextlib
 import copy
@@ -45,8 +45,8 @@ def _saved_parameters(model: nn.Module) -> list[Tensor]:
 
 
 @contextlib.contextmanager
-def state_restored(model: nn.Module, device: torch.device) -> Iterator[None]:
-    """A call may draw random numbers, update running statistics, or keep a stream's state in an attribute."""
+def state_restored(model: nn.Module) -> Iterator[None]:
+    """A call may update running statistics, or keep a stream's state in an attribute."""
     states = [vars(module) for module in model.modules()]
     attributes = [{key: value for key, value in state.items() if key not in BUILTIN_ATTRIBUTES} for state in states]
     containers = [value for state in attributes for value in state.values() if type(value) in (list, dict, set)]
@@ -55,19 +55,16 @@ def state_restored(model: nn.Module, device: torch.device) -> Iterator[None]:
     tensors = [tensor for tensor in (*model.buffers(), *tensors_in(attributes)) if not nn.parameter.is_lazy(tensor)]
     tensors = [each for each in tensors + _saved_parameters(model) if each.layout == torch.strided and not each.is_meta]
     values = [(tensor, tensor.detach().to("cpu", copy=True)) for tensor in tensors]
-    with torch.random.fork_rng(
-        [] if device.type == "cpu" else [device], device_type=device.type.replace("cpu", "cuda")
-    ):
-        try:
-            yield
-        finally:
-            for state, before in zip(states, attributes, strict=True):
-                for key in state.keys() - before.keys() - BUILTIN_ATTRIBUTES:
-                    del state[key]
-                state.update(before)
-            for container, content in zip(containers, contents, strict=True):
-                container.clear()
-                (container.extend if isinstance(container, list) else container.update)(content)
-            for tensor, value in values:
-                if not torch.equal(tensor.cpu(), value):
-                    tensor.data.resize_(value.shape).copy_(value)
+    try:
+        yield
+    finally:
+        for state, before in zip(states, attributes, strict=True):
+            for key in state.keys() - before.keys() - BUILTIN_ATTRIBUTES:
+                del state[key]
+            state.update(before)
+        for container, content in zip(containers, contents, strict=True):
+            container.clear()
+            (container.extend if isinstance(container, list) else container.update)(content)
+        for tensor, value in values:
+            if not torch.equal(tensor.cpu(), value):
+                tensor.data.resize_(value.shape).copy_(value)

@@ -14,6 +14,7 @@ from torch import Tensor
 from ... import runtime
 from ...kernels._common.torch_internals import dynamo, map_tensors, tensors_in
 from ...models import accelerate
+from ...models._common.generators import PrivateDraws
 from .. import codecs, report
 from ..baselines import working_baselines
 from ..codecs import Codec, Inputs
@@ -57,14 +58,12 @@ def _cast(inputs: Inputs, device: torch.device, dtype: torch.dtype) -> Inputs:
 
 
 def inputs_for(codec: Codec, frames: int, device: torch.device, dtype: torch.dtype) -> Inputs:
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(frames)
+    with PrivateDraws(frames):
         return _cast(codec.inputs(frames), device, dtype)
 
 
-def _seeded(function: Contender, inputs: Inputs, device: torch.device) -> Tensor:
-    with torch.random.fork_rng(devices=[device] * (device.type == "cuda")):
-        torch.manual_seed(0)
+def _seeded(function: Contender, inputs: Inputs) -> Tensor:
+    with PrivateDraws():
         return function(inputs)
 
 
@@ -73,11 +72,11 @@ def errors_against_float64(codec: Codec, contenders: dict[str, Contender], input
     weight, angles = next(codec.model.parameters()), list[Tensor]()
     wide = functools.partial(codec.run, codec.copy().double())
     with _InFloat64(None, angles):
-        _seeded(contenders["eager"], inputs, weight.device)
+        _seeded(contenders["eager"], inputs)
     # Up to its first layer the model stays in float32, where a sine source's phase drifts alike for every contender.
     with _InFloat64(weight.dtype, angles):
-        exact = _seeded(wide, _cast(inputs, weight.device, torch.float32), weight.device)
-    errors = {name: relative_error(_seeded(each, inputs, weight.device), exact) for name, each in contenders.items()}
+        exact = _seeded(wide, _cast(inputs, weight.device, torch.float32))
+    errors = {name: relative_error(_seeded(each, inputs), exact) for name, each in contenders.items()}
     if not all(error <= 1.5 * errors["eager"] for error in errors.values()):
         raise WrongResult(f"the accelerated model is further from float64 than the stock one: {errors}")
     return errors

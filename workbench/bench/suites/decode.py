@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ... import runtime
+from ...models._common.generators import PrivateDraws
 from ...models import accelerate
 from ...models._common.engine_cache import engine_cache
 from .. import report
@@ -29,8 +30,7 @@ def random_whisper(size: str, device: torch.device) -> tuple[Any, Tensor]:
     import whisper
 
     bands, width, heads, encoder, decoder, tokens = SIZES[size]
-    with torch.random.fork_rng([device] if device.type == "cuda" else []), device:
-        torch.manual_seed(0)
+    with PrivateDraws(), device:
         sizes = bands, 1500, width, heads, encoder, tokens, 448, width, heads, decoder
         model = whisper.Whisper(whisper.ModelDimensions(*sizes)).to(device).requires_grad_(False)
         model.decoder.token_embedding.weight.normal_(0, 0.05)

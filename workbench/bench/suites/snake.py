@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ... import runtime
+from ...models._common.generators import PrivateDraws
 from ...kernels import load_backend
 from ...kernels._common.validation import Config
 from ...kernels.snake import alias_free_snake, op, snake
@@ -57,7 +58,7 @@ class SnakeBenchmark(BuiltinBenchmark):
 
     def eager(self) -> nn.Module:
         """BigVGAN's module, with this benchmark's α and β."""
-        with torch.random.fork_rng(devices=[]):
+        with PrivateDraws():
             module = (Activation if self.alias_free else SnakeBeta)(len(self.alpha)).to(self.alpha)
         act: Any = getattr(module, "act", module)
         act.alpha.data, act.beta.data = self.alpha, self.beta

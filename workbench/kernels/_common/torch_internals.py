@@ -11,6 +11,7 @@ import functools
 import importlib
 import re
 import sys
+import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -53,9 +54,50 @@ def active_transform() -> str | None:
         return "a version of torch that does not tell whether torch.func or forward-mode differentiation is active"
 
 
+_this_thread = threading.local()
+
+
+def push_transparent_mode(dispatch: Callable[[Any, Any, dict[str, Any]], Any]) -> Callable[[], None]:
+    """This thread's operators go through `dispatch(operator, args, kwargs)`, until the returned function is called.
+
+    Our kernels run as they do without it. Entering the mode in the usual way would set flags of the whole process.
+    """
+    modes = torch.utils._python_dispatch
+
+    def pop() -> None:
+        _this_thread.transparent_modes -= 1
+        modes._pop_mode()
+
+    modes._push_mode(_forwarding_mode()(dispatch))
+    _this_thread.transparent_modes = getattr(_this_thread, "transparent_modes", 0) + 1
+    return pop
+
+
+@functools.cache
+def _forwarding_mode() -> Any:
+    class Forwarding(dispatch_mode_class()):  # type: ignore[misc]
+        def __init__(self, dispatch: Callable[..., Any]) -> None:
+            super().__init__()
+            self.dispatch = dispatch
+
+        @classmethod
+        def _should_skip_dynamo(cls) -> bool:
+            return False  # or its first operator would import the compiler, which takes seconds
+
+        def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            _this_thread.transparent_modes -= 1  # PyTorch takes it off the stack meanwhile
+            try:
+                return self.dispatch(func, args, kwargs or {})
+            finally:
+                _this_thread.transparent_modes += 1
+
+    return Forwarding
+
+
 def has_dispatch_mode() -> bool:
     try:
-        return torch._C._len_torch_dispatch_stack() > 0
+        modes = torch._C._len_torch_dispatch_stack()
+        return modes > 0 and modes > getattr(_this_thread, "transparent_modes", 0)
     except AttributeError as error:
         _warn("the kernels run as PyTorch operators, which costs more for each call", error)
         return True
@@ -86,6 +128,11 @@ HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_p
 BUILTIN_ATTRIBUTES = {*vars(nn.Module()), COMPILED_CALL}
 
 
+def hidden_state(module: nn.Module) -> dict[str, Any]:
+    """A dict that lives as long as the module, and is not among its attributes: that of one of its OrderedDicts."""
+    return vars(vars(module)["_state_dict_hooks"])
+
+
 def hooks_of(module: nn.Module, *, backward: bool = False) -> list[Any]:
     return [hook for key in HOOKS[: 4 if backward else 2] for hook in vars(module)[key].values()]
 
@@ -105,14 +152,14 @@ def check_no_global_hooks(*, backward: bool = False) -> None:
     except AttributeError as error:
         raise runtime.Unsupported(runtime.private_api_changed(error)) from error
     if hooked:
-        raise runtime.Unsupported("there is a hook on all modules")
+        raise runtime.Unsupported("there is a hook on all modules; remove it to have them accelerated")
 
 
 def check_no_cached_parametrizations() -> None:
     """Under `parametrize.cached()`, a weight may differ from what its parameters give now."""
     try:
         if parametrize._cache_enabled:
-            raise runtime.Unsupported("parametrizations are being cached")
+            raise runtime.Unsupported("parametrizations are being cached; call it outside parametrize.cached()")
     except AttributeError as error:
         raise runtime.Unsupported(runtime.private_api_changed(error)) from error
 
@@ -204,7 +251,7 @@ def onednn_conv(image: Tensor, weight: Tensor, stride: int, dilation: int) -> Te
 def openmp_parallel() -> Callable[[Callable[[], None], int], None] | None:
     """`run(function, threads)` calls a function on each of PyTorch's own threads. None unless they are GNU OpenMP's."""
     try:
-        parallel = ctypes.CDLL(torch._C.__file__).GOMP_parallel  # the search covers the libraries that it links to
+        parallel = linked_libraries().GOMP_parallel
     except (OSError, AttributeError):
         return None
     callback = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
@@ -220,6 +267,29 @@ def foreach_copy(targets: list[Tensor], sources: list[Tensor]) -> None:
         _warn("weights are cast one by one", error)
         for target, source in zip(targets, sources, strict=True):
             target.copy_(source)
+
+
+# CUDA graphs
+
+
+def allocate_from_pool(device: int, pool: Any) -> tuple[Callable[[], None], Callable[[], None]]:
+    """The current stream's memory now comes from that pool. Returns the functions that end this, and free the pool."""
+    try:
+        end = getattr(torch._C, "_cuda_endAllocateToPool", None) or torch._C._cuda_endAllocateCurrentStreamToPool  # type: ignore[attr-defined]
+        begin, release = torch._C._cuda_beginAllocateCurrentStreamToPool, torch._C._cuda_releasePool
+    except AttributeError as error:
+        raise RuntimeError(runtime.private_api_changed(error)) from error
+    begin(device, pool)
+    return functools.partial(end, device, pool), functools.partial(release, device, pool)
+
+
+def current_stream_handle(device: int) -> int:
+    return torch._C._cuda_getCurrentRawStream(device)
+
+
+def linked_libraries() -> ctypes.CDLL:
+    """On Linux, a symbol is searched for in all the libraries that PyTorch links to."""
+    return ctypes.CDLL(torch._C.__file__)
 
 
 # Dynamo
@@ -382,9 +452,13 @@ def version_of(tensor: Tensor) -> int:
     return tensor._version
 
 
+def argument_names(operator: Any) -> list[str]:
+    return [argument.name for argument in operator._schema.arguments]
+
+
 def written_arguments(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
     """The tensors that an ATen operator modifies in place."""
-    given = dict(zip([argument.name for argument in operator._schema.arguments], args, strict=False)) | kwargs
+    given = dict(zip(argument_names(operator), args, strict=False)) | kwargs
     written = [each.name for each in operator._schema.arguments if each.alias_info and each.alias_info.is_write]
     return tensors_in([given.get(name) for name in written])
 

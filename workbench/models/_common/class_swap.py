@@ -98,16 +98,19 @@ def fast_path_class(module: nn.Module, fast_paths: Mapping[str, Callable[..., An
     return Fast
 
 
-def _undo_swap(subclass: Any, module: Any) -> None:
+def _undo_swap(swapped_to: weakref.ref[Any], swapped: weakref.ref[Any]) -> None:
     """Patches can be undone in any order: if a later swap is still active, it skips this one when it is undone."""
-    subclass._undone = True
-    for cache in subclass._engine_caches.values():
-        cache.clear()
-    subclass._engine_caches.clear()
+    if (subclass := swapped_to()) is not None:
+        subclass._undone = True
+        for cache in subclass._engine_caches.values():
+            cache.clear()
+        subclass._engine_caches.clear()
+    module = swapped()
     while vars(type(module)).get("_undone"):
-        module.__class__ = type(module)._previous_class
+        module.__class__ = type(module)._previous_class  # type: ignore[union-attr]
 
 
 def swap_class(module: nn.Module, subclass: type, name: str | None, patch: Patch) -> None:
-    patch._record(name, functools.partial(_undo_swap, subclass, module))
+    """The patch keeps neither the module alive nor its class, which holds the module's engines."""
+    patch._record(name, functools.partial(_undo_swap, weakref.ref(subclass), weakref.ref(module)))
     module.__class__ = subclass

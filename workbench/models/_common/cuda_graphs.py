@@ -13,8 +13,9 @@ from typing import Any
 import torch
 
 from ... import runtime
+from .driver_graph import new_graph
 
-capture_lock = threading.RLock()  # PyTorch allows one capture at a time, and no random draw on the GPU during one
+capture_lock = threading.RLock()  # PyTorch allows one capture at a time
 _planless: list[object] = []  # the calls for which cuDNN's attention is off
 _planless_lock = threading.Lock()
 
@@ -74,7 +75,7 @@ def watch_syncs(device: torch.device) -> Iterator[list[Any]]:
 @dataclass
 class _CaptureStream:
     stream: "torch.cuda.Stream"
-    first_graph: "torch.cuda.CUDAGraph | None" = None  # it owns the memory pool, and keeps it alive
+    first_graph: Any = None  # it owns the memory pool, and keeps it alive
 
 
 _idle_streams: defaultdict[torch.device, list[_CaptureStream]] = defaultdict(list)
@@ -94,11 +95,11 @@ class GraphPool:
         if persistent:
             weakref.finalize(self, idle.append, self._capture)
 
-    def capture(self, function: Callable[[], Any]) -> "tuple[torch.cuda.CUDAGraph, Any]":
-        graph, first = torch.cuda.CUDAGraph(), self._capture.first_graph
+    def capture(self, function: Callable[[], Any]) -> tuple[Any, Any]:
+        """The graph, and the function's result. The function must draw no random numbers."""
+        graph, first = new_graph(), self._capture.first_graph
         stream, current = self._capture.stream, torch.cuda.current_stream(self._capture.stream.device)
         with capture_lock, torch.cuda.stream(stream), contextlib.ExitStack() as cleanup:
-            # Starting a capture resets a random offset that all graphs share, and an earlier replay may be reading it.
             stream.wait_stream(current)
             cleanup.callback(current.wait_stream, stream)
             if gc.isenabled():  # destroying another graph during a capture would invalidate it
@@ -121,7 +122,7 @@ class GraphedCall:
 
     def __init__(self, pool: GraphPool | None) -> None:
         self._pool = pool
-        self._graph: torch.cuda.CUDAGraph | None = None
+        self._graph: Any = None
         self._result: Any = None
 
     def __call__(self, function: Callable[[], Any]) -> Any:

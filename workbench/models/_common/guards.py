@@ -4,6 +4,7 @@ They cover classes, hooks and attributes. They do not cover the values in tensor
 `Tensor._version`, so we cannot detect them, and every fast path reads or checksums the current weights instead.
 """
 
+import contextlib
 import functools
 import operator
 import weakref
@@ -25,6 +26,7 @@ from ...kernels._common.torch_modes import PLAIN_TENSORS
 from ...runtime import Unsupported
 from .class_swap import original_class
 
+HOOKED = "has a hook or a replaced forward; remove that to have it accelerated"
 MAX_DEPTH = 4  # how far nested containers and config objects are followed
 _SHAPE_AND_DTYPE = operator.attrgetter("shape", "dtype")
 _STATE, _VALUES = operator.attrgetter("__dict__"), operator.methodcaller("values")
@@ -40,7 +42,7 @@ def check_not_hooked(module: nn.Module, name: str, *, backward: bool = False, ig
     extras = [each for each in [*extras, call] if each is not nn.Module.__call__]
     extras = [each for each in extras if not ignoring or getattr(each, "__module__", "") not in ignoring]
     if len(extras) > len(torch_internals.weight_norm_hooks(module)) or "forward" in vars(module):
-        raise Unsupported(f"{name or 'it'} has a hook or a replaced forward")
+        raise Unsupported(f"{name or 'it'} {HOOKED}")
 
 
 def is_config_object(value: object) -> bool:
@@ -174,6 +176,7 @@ class StrictGuards:
         self._configs = [*(config for config, _ in configs.values()), *classes]
         self._config_states = [state for _, state in configs.values()] + [dict(vars(cls)) for cls in classes]
         self._call = nn.Module.__call__
+        self.covered = {*map(id, modules), *map(id, self._configs)}  # the objects whose attributes are guarded here
         stores = [vars(module)[key] for module in modules for key in (PARAMETERS, BUFFERS, CHILDREN, *HOOKS)]
         self._empty, self._stores = [store for store in stores if not store], list(filter(None, stores))
         self._names, self._members = list(chain.from_iterable(self._stores)), list(self._current_members())
@@ -205,3 +208,14 @@ class StrictGuards:
             )
         except _CHANGED:
             return False
+
+    def changed(self, root: nn.Module) -> str:
+        """After a check has failed: the path of an attribute that has changed, or else "a layer, tensor or config"."""
+        paths = {module: path for path, module in root.named_modules()}
+        for module, before in zip([root, *self._descendants], self._states, strict=True):
+            for key in sorted(vars(module).keys() | before.keys()):
+                with contextlib.suppress(*_CHANGED):
+                    if [before[key]] == [vars(module)[key]]:
+                        continue
+                return f"{paths.get(module, '')}.{key}".lstrip(".")
+        return "a layer, tensor or config"

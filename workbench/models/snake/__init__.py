@@ -18,17 +18,21 @@ from ...kernels.snake import op
 from ...patch import Patch
 from ...runtime import Unsupported
 from .._common.class_swap import fast_path_class, swap_class
+from .._common.reads import Reads
 from .structure import Structure, is_candidate
 from .verify import verify_snake
 
+_AGAIN = "call that again"
+_INSTEAD = "it runs its own code; if it is a Snake, call wb.snake or wb.alias_free_snake in its forward"
 _NO_KERNEL = "there is no kernel for this mix of types and devices"
 
 
 class FusedSnake:
     """Runs all activations that share one Structure on our kernel."""
 
-    def __init__(self, structure: Structure, log_scale: bool, config: Config) -> None:
+    def __init__(self, structure: Structure, log_scale: bool, reads: Reads, config: Config) -> None:
         self.structure, self.log_scale, self.config = structure, log_scale, config
+        self.reads = reads if len(reads) else None  # the global variables that it was verified with, if any
         self.result_types: dict[tuple[object, ...], torch.dtype] = {}
         # for the last call's shape, which all activations of a stage share
         self.cached_launch: CachedLaunch | None = None
@@ -65,7 +69,12 @@ class FusedSnake:
         compiling = torch.compiler.is_compiling()
         tensors = self.structure.tensors(module, compiling)
         if tensors is None:
-            raise Unsupported("it has been edited or hooked since accelerate()")
+            raise Unsupported(f"it has been edited or hooked since accelerate(); {_AGAIN}")
+        if self.reads is not None:
+            if compiling:  # the compiler guards what the module's own code reads
+                raise Unsupported
+            if not self.reads.hold():
+                raise Unsupported(f"{', '.join(self.reads.changed()[:1])} has changed since accelerate(); {_AGAIN}")
         check_no_global_hooks(backward=True)
         if not compiling and (cached_launch := self.cached_launch) and (y := cached_launch(x, tensors)) is not None:
             return y
@@ -73,7 +82,7 @@ class FusedSnake:
         if reason := why_no_custom_kernel(x):
             raise Unsupported(f"it is called under {reason}")
         if any(tensor.shape != shape for tensor, shape in zip(tensors, self.structure.shapes, strict=True)):
-            raise Unsupported("its tensors have changed shape since accelerate()")
+            raise Unsupported(f"its tensors have changed shape since accelerate(); {_AGAIN}")
         if x.ndim != 3 or x.shape[1] != tensors[0].numel() or x.numel() == 0:
             raise Unsupported("its input is not [batch, channels, time]")
         if x.dtype not in runtime.KERNEL_TYPES or x.device.type not in ("cpu", "cuda"):
@@ -107,7 +116,7 @@ def fuse_activations(model: nn.Module, config: Mapping[str, Config], patch: Patc
         verdict = next((v for cls, s, v in verified if cls is type(module) and s == structure), None)
         if verdict is None:
             try:
-                fusion = FusedSnake(structure, verify_snake(module, structure), config[structure.kernel])
+                fusion = FusedSnake(structure, *verify_snake(module, structure), config[structure.kernel])
                 verdict = fast_path_class(module, {"__call__": fusion}, f"{type(module).__name__} runs its own forward")
                 verdict._fusion = fusion
             except Unsupported as reason:
@@ -123,7 +132,8 @@ def fuse_activations(model: nn.Module, config: Mapping[str, Config], patch: Patc
         try:
             fused = class_for(module)
         except Exception as reason:  # any failure on an unusual module is a reason to skip it
-            patch.skipped[name] = runtime.describe(reason)
+            why = runtime.describe(reason)
+            patch.skipped[name] = why if ";" in why else f"{why}, so {_INSTEAD}"
             continue
         swap_class(module, fused, name, patch)
         covered.update(module.modules())

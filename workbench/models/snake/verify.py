@@ -4,6 +4,7 @@ The module itself is never run or changed. We test a CPU clone with random tenso
 device, with uninitialised weights, or with parts that cannot be deep-copied.
 """
 
+import contextlib
 import math
 
 import torch
@@ -13,6 +14,8 @@ from ... import runtime
 from ...kernels.snake import op
 from ...runtime import Unsupported
 from .._common.class_swap import Path, clone_module
+from .._common.generators import PrivateDraws
+from .._common.reads import Reads
 from .structure import Structure
 
 # Each case is a length, and the scales of x, α and β. The extremes reveal a clamp, and the smallest β reveals a
@@ -32,7 +35,7 @@ def _close(expected: Tensor, actual: Tensor | None) -> bool:
     return actual is not None and bool((expected - actual).norm() <= _TOLERANCE * expected.norm())
 
 
-def _agrees(module: nn.Module, structure: Structure, log_scale: bool, case: int) -> bool:
+def _agrees(module: nn.Module, structure: Structure, log_scale: bool, case: int, reads: Reads) -> bool:
     length, *scales = _TEST_CASES[case]
     random = torch.Generator().manual_seed(case)
     channels = math.prod(structure.shapes[0])
@@ -52,8 +55,16 @@ def _agrees(module: nn.Module, structure: Structure, log_scale: bool, case: int)
     clone, given = clone_module(module, lambda path, _: tensors.get(path)), x.clone()
     for part in clone.modules():
         part.training = case % 2 == 0
+
+    def refuse(reason: str, _: bool) -> None:
+        raise Unsupported(f"it {reason}")
+
+    written: list[str] = []
     try:
-        actual = clone.forward(given)
+        with reads.watching(clone, refuse, written) if case < 2 else contextlib.nullcontext():  # in both modes
+            actual = clone.forward(given)
+    except Unsupported:
+        raise
     except Exception as error:
         raise Unsupported(f"it does not run on a [batch, channels, time] tensor ({runtime.describe(error)})") from None
     if not isinstance(actual, Tensor) or actual.shape != x.shape:
@@ -61,7 +72,7 @@ def _agrees(module: nn.Module, structure: Structure, log_scale: bool, case: int)
     if not torch.equal(given, x):
         raise Unsupported("it writes to its input")
     same_attributes = structure.tensors(clone) is not None and vars(clone).keys() == vars(module).keys()
-    if not same_attributes or Structure.of(clone) != structure:
+    if written or not same_attributes or Structure.of(clone) != structure:
         raise Unsupported("it keeps state between calls")
     if not _close(expected, actual):
         return False
@@ -73,16 +84,22 @@ def _agrees(module: nn.Module, structure: Structure, log_scale: bool, case: int)
     return True
 
 
-def verify_snake(module: nn.Module, structure: Structure) -> bool:
-    """Returns whether the module stores α and β as logarithms. Raises Unsupported unless every case matches."""
+def verify_snake(module: nn.Module, structure: Structure) -> tuple[bool, Reads]:
+    """Whether the module stores α and β as logarithms, and guards on what else its code reads.
+
+    Raises Unsupported unless every case matches.
+    """
     with (
         torch.inference_mode(False),
         torch.enable_grad(),
         torch.device("cpu"),
         torch.autocast("cpu", enabled=False),
-        torch.random.fork_rng(devices=[]),
+        PrivateDraws(),
     ):
         for log_scale in (True, False):
-            if all(_agrees(module, structure, log_scale, case) for case in range(len(_TEST_CASES))):
-                return log_scale
+            reads = Reads()
+            if all(_agrees(module, structure, log_scale, case, reads) for case in range(len(_TEST_CASES))):
+                if reads.queries:
+                    raise Unsupported(f"what it computes may depend on torch.{reads.queries[0].__name__}()")
+                return log_scale, reads.of_data()
     raise Unsupported(f"its numbers differ from {structure.kernel}'s: another formula, epsilon or padding")

@@ -14,12 +14,15 @@ from ...runtime import Unsupported, select_backend
 from .._common.cuda_graphs import backend_flags
 from .._common.engine_cache import engine_cache
 from .._common.guards import StrictGuards
+from .._common.reads import Reads
 from ..vocoder.engine import Engine
 from ..vocoder.fast_path import FastPath, calling_clones
 from ..vocoder.fusion_pass import fuse
 from ..vocoder.graph import Graph, Mismatch
+from ..vocoder.operations import weights_of
 from ..vocoder.program import Program
 from ..vocoder.tracer import trace
+from ..vocoder.weight_norms import WeightNorms
 from .masked import masked_graph
 from .probe import intercepting
 from .receptive_field import example_of, measure, mismatches, random_frames
@@ -62,7 +65,7 @@ def _owner_of(model: Any) -> tuple[Any, str]:
 
 def device_of(model: Model) -> torch.device | None:
     owner = _owner_of(model)[0]
-    return next((parameter.device for parameter in owner.parameters()), None) if owner is not None else None
+    return next((weight.device for weight in weights_of(owner)), None) if owner is not None else None
 
 
 def settings() -> Hashable:
@@ -70,13 +73,17 @@ def settings() -> Hashable:
 
 
 class Plan:
-    """For one kind of input. It does not keep the model alive."""
+    """For one kind of input."""
 
     def __init__(self, model: Model, like: Tensor) -> None:
         self.settings, self.like = settings(), example_of(like)
         self.field, roots = measure(model, self.like)
+        self._reads = Reads()
         if (owner := _owner_of(model)[0]) is not None:
-            roots = [owner]
+            roots, x = [owner], random_frames(self.like, (self.field.span + 8) * self.field.period)
+            with intercepting(), self._reads.watching(owner):
+                model(x)
+            self._reads.forget_changed()  # such as a counter of calls
         self._roots = [(weakref.ref(root), type(root), StrictGuards(root)) for root in roots]
         self._engines: dict[Hashable, Any] = {}
         accelerated = [part for root in roots for part in root.modules() if "_fast_path" in vars(type(part))]
@@ -93,12 +100,13 @@ class Plan:
 
     def holds(self) -> bool:
         roots = ((reference(), cls, guards) for reference, cls, guards in self._roots)
-        return self.settings == settings() and all(type(root) is cls and g.check(root) for root, cls, g in roots)
+        unchanged = all(type(root) is cls and guards.check(root) for root, cls, guards in roots)
+        return self.settings == settings() and unchanged and self._reads.hold()
 
     def _time_axes(self, model: Model, batch: int) -> TimeAxes:
         like, field = self.like.expand(batch, *self.like.shape[1:]), self.field
         roots: Any = [reference() for reference, _, _ in self._roots]
-        dtype = next(each.dtype for root in roots for each in root.parameters() if each.ndim == 3)
+        dtype = next(each.dtype for root in roots for each in weights_of(root) if each.ndim == 3)
         if field.attends:
             raise Unsupported("it has attention")
         if problem := runtime.why_no_kernel(like.device, dtype):
@@ -108,7 +116,9 @@ class Plan:
             random_frames(like, (field.span + 8) * field.period),
             select_backend(None, like.device, dtype),
         )
-        graph = trace(_Traceable(model, roots), "__call__", (x,), {}, x.device)
+        graph = trace(_Traceable(model, roots), "__call__", (x,), {}, x.device, self._reads)
+        if self._reads.queries:
+            raise Unsupported(f"it calls torch.{self._reads.queries[0].__name__}")
         for node in graph.nodes:
             node.layer = _OWN_PATH.sub("", node.layer)
         return TimeAxes(fuse(graph, x.device, backend, self._fast_path.config), field, like)
@@ -120,7 +130,9 @@ class Plan:
             try:
                 with torch.inference_mode(False), torch.no_grad():
                     graph, more = build()
-                self._engines[key] = Engine(graph, self.like.device, frozen=self._fast_path.frozen), more
+                norms = WeightNorms(nn.ModuleList([reference() for reference, _, _ in self._roots]))  # type: ignore[misc]
+                engine = Engine(graph, self.like.device, frozen=self._fast_path.frozen, on_new_weights=norms.update)
+                self._engines[key] = engine, more
             except (Unsupported, runtime.BackendError) as reason:
                 runtime.warn_once(f"{instead}: {_OWN_PATH.sub(lambda found: 'it' * (not found[1]), str(reason))}")
             except Mismatch:
@@ -133,7 +145,7 @@ class Plan:
         def build() -> tuple[Graph, list[Tensor]]:
             graph, first = stateful_graph(time := self._time_axes(model, batch), field)
             program, state, parts = Program(graph.inputs, graph.nodes, graph.outputs), first, []
-            with intercepting(self.like.device):
+            with intercepting():
                 for chunk in time.x.tensor_split([(time.periods - n) * field.period for n in (5, 4)], -1):
                     y, *state = program([chunk.contiguous(), *state])
                     parts.append(y)
@@ -156,7 +168,7 @@ class Plan:
                 raise Unsupported("it downsamples")
             graph, (output,) = masked_graph(time := self._time_axes(model, 2)), time.graph.outputs
             frames = torch.tensor([time.periods, time.periods - 3], dtype=torch.int32, device=time.x.device)
-            with intercepting(self.like.device):
+            with intercepting():
                 found = Program(graph.inputs, graph.nodes, graph.outputs)([time.x, frames])[0]
                 expected = model(time.x[1:, ..., :-3].contiguous())
             if mismatches(found[1:, ..., : expected.shape[-1]], expected, 2 * field.tolerance).float().mean() > 0.1:
@@ -167,15 +179,12 @@ class Plan:
         return self._engine("masked", "run_batched computes the end of each clip twice", build)
 
 
-_plans: weakref.WeakKeyDictionary[nn.Module, tuple[Hashable, Plan]] = weakref.WeakKeyDictionary()
-
-
 def plan_for(model: Model, like: Tensor) -> Plan:
     """A module's last plan is kept while its guards hold. A function's is not, as nothing tells when it changes."""
     owner, method = _owner_of(model)
     if owner is None:
         return Plan(model, like)
-    key, known = (method, like.shape[1:-1], like.dtype, like.device), _plans.get(owner)
-    if known is None or known[0] != key or not known[1].holds():
-        known = _plans[owner] = key, Plan(model, like)
+    cache, key = engine_cache(owner), (method, like.shape[1:-1], like.dtype, like.device)
+    if (known := cache.plan) is None or known[0] != key or not known[1].holds():
+        known = cache.plan = key, Plan(model, like)
     return known[1]

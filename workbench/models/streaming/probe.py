@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from ...kernels._common import cdiv, torch_internals
 from ...kernels._common.torch_internals import BUFFERS, PARAMETERS, tensors_in
-from ..vocoder.isolation import restore_rng, save_rng
+from .._common.generators import PrivateDraws
 
 Observer = Callable[[str, Callable[..., Any], Any, dict[str, Any]], Any]
 
@@ -27,7 +27,7 @@ ALIAS_FREE_HALO = 5  # the samples that the alias-free Snake reads on each side
 _NOISE = {"rand", "rand_like", "randn", "randn_like", "normal", "normal_", "uniform_"}
 _FORGETFUL = {"sign", "sgn", "nan_to_num", "heaviside", "fmax", "fmin", "hardshrink", "softshrink"}  # of NaN
 _MASKED = -1e4  # an attention mask adds this or less to the scores that it hides
-_lock = threading.RLock()  # the random state and torch.compile's stance are global, and are put back afterwards
+_lock = threading.RLock()  # torch.compile's stance is global, and is put back afterwards
 
 
 class Inexact(ValueError):
@@ -48,7 +48,7 @@ def _refuse_writes_to_the_model(name: str, args: Any) -> None:
 
 
 @contextlib.contextmanager
-def intercepting(device: torch.device, observer: Observer | None = None) -> Iterator[list[tuple[int, str]]]:
+def intercepting(observer: Observer | None = None) -> Iterator[list[tuple[int, str]]]:
     """Operators go through `observer(name, operator, args, kwargs)`.
 
     Noise is zero, and the list gets each draw's size and layer.
@@ -70,12 +70,8 @@ def intercepting(device: torch.device, observer: Observer | None = None) -> Iter
             return observer(name, func, args, kwargs) if observer else func(*args, **kwargs)
 
     with _lock, torch.inference_mode(False), torch.no_grad(), torch_internals.without_compilation():
-        saved = save_rng(device)
-        try:
-            with Mode():
-                yield noise
-        finally:
-            restore_rng(device, saved)
+        with PrivateDraws(), Mode():
+            yield noise
 
 
 def running_modules() -> list[nn.Module]:
@@ -260,7 +256,7 @@ def guess_input(model: Callable[[Tensor], Any]) -> Tensor | None:
     for device in ["cpu", "cuda"][: 1 + torch.cuda.is_initialized()]:
         for channels, dtype in [(1, torch.float32), *((codebooks, torch.int64) for codebooks in range(1, 33))]:
             x = torch.ones(1, channels, 16, dtype=dtype, device=device)
-            with contextlib.suppress(Exception, EarlyExit), intercepting(x.device, stop_at_the_first_layer):
+            with contextlib.suppress(Exception, EarlyExit), intercepting(stop_at_the_first_layer):
                 call_model(model, x)
             if found:
                 return found[0]

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from ... import runtime
 from ...kernels._common import cdiv
+from ..vocoder.operations import weights_of
 from .probe import EarlyExit, Growth, Inexact, Marking, MarkingPadding, call_model, intercepting
 
 MAX_ATTENTION = 2048  # periods, each way. Attention that reaches further counts as unbounded
@@ -103,7 +104,7 @@ class _Measurer:
         self.shortest, self.samples_per_frame = 0, 0.0  # a length that the model takes, and a rough hop
 
     def call(self, x: Tensor) -> Tensor:
-        with intercepting(x.device) as noise:
+        with intercepting() as noise:
             y = call_model(self.model, x.clone(memory_format=torch.contiguous_format))
         self.noise.append(noise)
         self.dtypes.add(y.dtype)
@@ -147,10 +148,10 @@ class _Measurer:
         """For each sample, whether it depends on the marked frames."""
         expected = self.empty
         if not (x.is_floating_point() and self.empty.is_floating_point()):
-            with intercepting(x.device, marking.unmarked):
+            with intercepting(marking.unmarked):
                 expected = call_model(self.model, x.clone())
         x[..., marked] = torch.nan if x.is_floating_point() else self.like.sum(-1, keepdim=True) - x[..., marked]
-        with intercepting(x.device, marking.marked):
+        with intercepting(marking.marked):
             y = call_model(self.model, x.clone())
         changed = y.isnan() if y.is_floating_point() else y != expected
         return changed.reshape(-1, y.shape[-1]).any(0)
@@ -185,7 +186,7 @@ class _Measurer:
 
     def tolerance(self, roots: list[nn.Module]) -> float:
         device = self.like.device.type
-        dtypes = self.dtypes | {parameter.dtype for root in roots for parameter in root.parameters()}
+        dtypes = self.dtypes | {weight.dtype for root in roots for weight in weights_of(root)}
         dtypes |= {torch.get_autocast_dtype(device)} if torch.is_autocast_enabled(device) else set()
         tf32 = device == "cuda" and runtime.convolutions_allow_tf32()
         return 0.15 if torch.bfloat16 in dtypes else 0.02 if torch.float16 in dtypes or tf32 else 2e-4

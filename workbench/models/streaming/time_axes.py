@@ -39,7 +39,7 @@ class TimeAxes:
         self.graph, self.periods = graph, field.span + 8
         every, longer = [*graph.inputs, *graph.nodes], random_frames(like, (self.periods + 1) * field.period)
         self.x = longer[..., : -field.period].contiguous()
-        with intercepting(like.device):
+        with intercepting():
             program = Program(graph.inputs, graph.nodes, list(every))
             self.values, self.longer = (dict(zip(every, program([x]), strict=True)) for x in (self.x, longer))
             self.nodes = live_nodes(graph.nodes, graph.outputs, self.operands, keep_required=False)

@@ -21,10 +21,12 @@ from .._common.class_swap import fast_path_class, original_class, swap_class
 from .._common.engine_cache import engine_cache
 from ..snake import fused_snake_of
 from .fast_path import FastPath, fallback_of
-from .operations import convolutions_in
+from .isolation import COMPILED
+from .operations import convolutions_in, weights_of
 
 _METHODS = ("encode", "decode", "infer", "inference")  # by which such models are run, besides being called
-# Of the parameters besides codebooks, in convolutions. So a language model with a vocoder inside is not traced whole.
+# The least share of a network's weights that convolutions hold, so that a language model with a vocoder inside is not
+# traced whole.
 _MIN_SHARE = 0.1
 
 
@@ -34,17 +36,33 @@ def _entry_points(module: nn.Module) -> list[str]:
     return ["__call__"] * (cls.forward is not nn.Module.forward) + methods  # type: ignore[attr-defined]
 
 
-def _is_network(module: nn.Module) -> bool:
-    cls, convolutions = original_class(module), convolutions_in(module)
-    # Whisper has two convolutions, and a path of its own.
-    if len(convolutions) < 2 or "whisper" in cls.__module__ or fused_snake_of(module) or not _entry_points(module):
-        return False
-    if cls.__call__ is not nn.Module.__call__ or torch_internals.is_compiled(module):
-        return False
+def _share_of_convolutions(module: nn.Module) -> float:
+    """Of the module's weights. Codebooks, and buffers outside the convolutions, are not counted."""
+    own = {weight for layer in convolutions_in(module) for weight in weights_of(layer)}
     tables = {part.weight for part in module.modules() if isinstance(part, nn.Embedding)}
-    sizes = {p: p.numel() for p in module.parameters() if not nn.parameter.is_lazy(p) and p not in tables}
-    share = sum(sizes.get(parameter, 0) for layer in convolutions for parameter in layer.parameters())
-    return share >= _MIN_SHARE * sum(sizes.values()) and not parametrize.is_parametrized(module)
+    sizes = {each: each.numel() for each in {*module.parameters(), *own} - tables if not nn.parameter.is_lazy(each)}
+    return sum(sizes.get(each, 0) for each in own) / max(sum(sizes.values()), 1)
+
+
+def why_no_network(module: nn.Module) -> str | None:
+    """Why this module is not traced as a whole, or None if it is."""
+    cls: Any = original_class(module)
+    if len(convolutions := convolutions_in(module)) < 2 or fused_snake_of(module):
+        return f"has {'only one' if convolutions else 'no'} nn.Conv1d or nn.ConvTranspose1d, and a traced graph needs two"
+    if "whisper" in cls.__module__:
+        return "is a part of a Whisper; accelerate the whisper.Whisper or WhisperForConditionalGeneration around it"
+    if torch_internals.is_compiled(module):
+        return COMPILED
+    if (share := _share_of_convolutions(module)) < _MIN_SHARE:
+        return (
+            f"has only {share:.1%} of its weights in 1-D convolutions, which is too little for our kernels to gain; "
+            "torch.compile may speed up its other layers"
+        )
+    if not _entry_points(module):
+        return f"has no forward, nor a method named {' or '.join(_METHODS)}; call its layers from one of those"
+    if cls.__call__ is not nn.Module.__call__:
+        return "has a __call__ of its own; move that code into its forward"
+    return "has a parametrization of its own; remove it" if parametrize.is_parametrized(module) else None
 
 
 def _free_if_stale(module: nn.Module) -> None:
@@ -55,7 +73,8 @@ def _free_if_stale(module: nn.Module) -> None:
 
 def accelerate_vocoders(model: nn.Module, config: Config, frozen: bool, patch: Patch) -> None:
     """The patch lists the networks that have a name of their own, and not the numbered blocks inside them."""
-    networks = {name: module for name, module in model.named_modules() if _is_network(module)}
+    networks = {name: module for name, module in model.named_modules() if not why_no_network(module)}
+    compiled = [name for name, module in model.named_modules() if torch_internals.is_compiled(module)]
     fast_path, classes = FastPath(config, frozen, patch), dict[type, Any]()
     for name, module in networks.items():
         if (cls := type(module)) not in classes:
@@ -67,4 +86,8 @@ def accelerate_vocoders(model: nn.Module, config: Config, frozen: bool, patch: P
         outer = next(depth for depth in range(len(parts) + 1) if ".".join(parts[:depth]) in networks)
         listed = not any(part.isdigit() for part in parts[outer:])
         swap_class(module, classes[cls], name if listed else None, patch)
-        fast_path.register(module, name, outermost=outer == len(parts))
+        patch.skipped.pop(name, None)  # a network that holds an `alpha` is no Snake, but may compute one inline
+        is_compiled = any(not each or name.startswith(f"{each}.") for each in compiled)
+        fast_path.register(module, name, outermost=outer == len(parts) and not is_compiled)
+        if outer == len(parts) and is_compiled:
+            patch.skipped[name] = f"a module around it {COMPILED}"

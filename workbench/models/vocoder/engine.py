@@ -7,7 +7,6 @@ for each run of nodes between those that need the host. Other short shapes share
 import contextlib
 import functools
 import itertools
-import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,13 +17,15 @@ from torch import Tensor
 from ...kernels._common import torch_internals
 from ...kernels.checksum import Checksum
 from .._common.cuda_graphs import GraphCache, attention_without_plans
+from .._common.generators import Attempts
 from .._common.observers import observers
 from . import buckets
+from .cost_model import elements_of
 from .graph import Example, Graph, Mismatch, Node, nodes_in
-from .isolation import restore_rng, save_rng
 from .program import Program
 from .regions import Region, ShapeRegion, with_regions
 from .steps import KERNELS
+from .summary import summarise
 
 # Elements in the largest intermediate (18 s of DAC). It bounds the graphs' memory, and above it the host keeps up.
 MAX_GRAPHED_ELEMENTS = 1 << 26
@@ -32,8 +33,7 @@ MAX_GRAPHS = 64  # for shapes, and as many for buckets
 _MIN_GRAPHED_NODES = 6  # copying the inputs and outputs of fewer costs as much as launching them
 
 
-def _size(node: Node) -> int:
-    return math.prod(node.example.shape) if isinstance(node.example, Example) else 0
+_draws_nothing: Callable[[], Any] = contextlib.nullcontext
 
 
 def _may_use_cublas(node: Node) -> bool:
@@ -60,14 +60,16 @@ class Engine:
         frozen: bool = False,
         cuda_graphs: bool = True,
         bucketed: bool = False,
+        on_new_weights: Callable[[], object] = bool,
     ) -> None:
         self.graph, self.device, self.frozen, self._bucketed = graph, device, frozen, bucketed
+        self._on_new_weights = on_new_weights
         self.calls_submodules = any(node.name == "module" for node in graph.nodes)
         called: Any = [node.target for node in graph.nodes if node.name == "module"]
         self._states = [vars(part) for call in called for part in call.args[0].modules()]
         self._hooks = [state[key] for state in self._states for key in torch_internals.HOOKS]
         self._sizes = list(map(len, self._states + self._hooks))
-        self.may_draw = self.calls_submodules or any(node.random for node in graph.nodes)
+        self.may_draw = any(node.random for node in graph.nodes)
         static, dynamic = ([node for node in graph.nodes if node.static == which] for which in (True, False))
         needed = [source for node in dynamic for source in node.inputs] + nodes_in(graph.outputs)
         self._prepared = list(dict.fromkeys(node for node in needed if node.static and node.target))
@@ -83,7 +85,11 @@ class Engine:
         self._programs = [Program(graph.inputs, dynamic, graph.outputs)]  # those that read prepared weights
         self.graphs = GraphCache(device, MAX_GRAPHS, persistent=any(map(_may_use_cublas, graph.nodes)))
         self._graphed = self._with_regions(dynamic) if cuda_graphs and self.graphs.pool else None
-        self._growth = max(map(_size, dynamic), default=0) / max(1, sum(map(_size, graph.inputs)))
+        self._growth = max(map(elements_of, dynamic), default=0) / max(1, sum(map(elements_of, graph.inputs)))
+
+    @functools.cached_property
+    def summary(self) -> str:
+        return summarise(self.graph)
 
     def has_new_hooks(self) -> bool:
         """Whether a submodule that it calls may have gained a hook or a `forward`, which must not run twice."""
@@ -106,7 +112,7 @@ class Engine:
         for needs_host, group in itertools.groupby(dynamic, operator.attrgetter("needs_host")):
             nodes = list(group)
             order.extend(
-                nodes if needs_host or sum(bool(_size(node)) for node in nodes) < _MIN_GRAPHED_NODES else [nodes]
+                nodes if needs_host or sum(bool(elements_of(node)) for node in nodes) < _MIN_GRAPHED_NODES else [nodes]
             )
         return self._program(self.graph.inputs, *with_regions(order, self.graph.outputs, self._shape_region))
 
@@ -120,11 +126,12 @@ class Engine:
         self.graphs.clear()  # they hold the addresses of the old ones
         with torch.inference_mode(False), torch.no_grad():
             weights = self._prepare(())
+            self._on_new_weights()
         self._kept_storages = _storages([self._constants, weights])
         for program in self._programs:
             program.bind(dict(zip(self._prepared, weights, strict=True)))
 
-    def _run(self, inputs: Sequence[Tensor], undo_draws: Callable[[], None]) -> list[Any]:
+    def _run(self, inputs: Sequence[Tensor], attempt: Callable[[], Any]) -> list[Any]:
         if self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             return self._whole(inputs)
         short = self._growth * sum(map(Tensor.numel, inputs)) <= MAX_GRAPHED_ELEMENTS
@@ -135,20 +142,21 @@ class Engine:
             pending, outputs = self._start_version(), None
             if on_gpu and self._was_unchanged and not self.frozen:  # so that the GPU has work while the host waits
                 try:
-                    with contextlib.suppress(Mismatch):  # unless old weights caused it, it recurs below
+                    with contextlib.suppress(Mismatch), attempt():  # unless old weights caused it, it recurs below
                         outputs = program(inputs)
                 finally:  # the GPU writes the checksum to the host's memory, which must outlive that
                     unchanged = pending() == self._prepared_from
                 if unchanged and outputs is not None:
                     return outputs
-                undo_draws()
             self._was_unchanged = (version := pending()) == self._prepared_from
             if not self._was_unchanged:
                 self._prepare_weights()
                 self._prepared_from = version
             if on_gpu:
-                return program(inputs)
-        return program(inputs)  # threads on a CPU need not wait for each other
+                with attempt():
+                    return program(inputs)
+        with attempt():  # threads on a CPU need not wait for each other
+            return program(inputs)
 
     def _unshared(self, outputs: list[Any], inputs: Sequence[Tensor]) -> list[Any]:
         """The graph drops copies and keeps constants, but the caller may write to any result."""
@@ -160,14 +168,11 @@ class Engine:
                 taken.add(address)
         return outputs
 
-    def __call__(self, inputs: Sequence[Tensor]) -> Any:
-        """If it raises, it has drawn no random numbers, so the call can be made again in another way."""
-        kind, saved = self.device.type, save_rng(self.device) if self.may_draw else None
-
-        def undo_draws() -> None:
-            if saved:
-                restore_rng(self.device, saved)
-
+    def __call__(self, inputs: Sequence[Tensor], attempts: Attempts | None = None) -> Any:
+        """If it raises, the call can be made again in another way. With the same `attempts`, that gets the same noise."""
+        kind, attempt = self.device.type, _draws_nothing
+        if self.may_draw:
+            attempt = functools.partial((Attempts() if attempts is None else attempts).attempt, self.device)
         with contextlib.ExitStack() as modes:
             if self.calls_submodules:  # inference tensors do not count their writes
                 modes.enter_context(torch.inference_mode(False))
@@ -179,8 +184,4 @@ class Engine:
                     modes.enter_context(torch.cuda.device(self.device))
                 if torch.is_autocast_enabled(kind):  # a graph must not hold a cast that autocast will free
                     modes.enter_context(torch.autocast(kind, torch.get_autocast_dtype(kind), cache_enabled=False))
-            try:
-                return self.graph.assemble(self._unshared(list(self._run(inputs, undo_draws)), inputs))
-            except Exception:
-                undo_draws()
-                raise
+            return self.graph.assemble(self._unshared(list(self._run(inputs, attempt)), inputs))

@@ -1,9 +1,9 @@
-"""Finds or traces the graph for a call, runs it, and tells the patch what happened."""
+"""Finds or traces the graph for a call, and runs it."""
 
 import contextlib
 import functools
+import itertools
 import threading
-import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -14,42 +14,61 @@ from torch import Tensor, nn
 
 from ... import runtime
 from ...kernels._common import torch_internals
-from ...kernels._common.torch_modes import is_recorded, why_no_custom_kernel
+from ...kernels._common.torch_modes import is_recorded, needs_custom_op, why_no_custom_kernel
 from ...kernels._common.validation import Config
 from ...kernels.conv.tiling import prefers_cudnn
 from ...patch import Patch
 from ...runtime import Unsupported
 from .._common.class_swap import original_class
 from .._common.cuda_graphs import backend_flags
-from .._common.engine_cache import Undo, engine_cache
+from .._common.engine_cache import engine_cache
+from .._common.generators import Attempts
+from .._common.reads import Reads
 from .engine import Engine
 from .fusion_pass import fuse
 from .graph import Example, Graph, Mismatch, is_plain, leaves, map_leaves
-from .isolation import SideEffect, check_traceable, restore_rng, save_rng
-from .operations import convolutions_in
-from .recorder import TraceError
-from .summary import summarise
+from .isolation import SideEffect, check_traceable
+from .operations import weights_of
+from .recorder import MOVE_IN, TraceError, tensors_in
+from .status import LAYER_BY_LAYER, NEXT_CALL, NOT_YET, Status, Statuses
 from .tracer import trace
+from .weight_norms import WeightNorms
 
 _MAX_RETRACES = 6  # in consecutive calls. Tracing takes longer than many calls, so after that we stop trying
 MAX_TRACES = 12  # of one module, for its methods, types, flags and branches
-_NOT_YET = "will be traced and fused by its first call without gradients; print this again after that"
-_LAYER_BY_LAYER = "it runs layer by layer"
+_GRADIENTS = "ran layer by layer in its last call, which recorded gradients; call it under torch.no_grad() to have it fused"
+_TOO_MANY_TRACES = (
+    "nearly every call needs a new trace: it branches on the length, or an argument varies; pass numbers that vary as "
+    "tensors"
+)
+_NOTHING_TO_FUSE = "left to PyTorch, as our kernel takes only batched convolutions that are dense or depthwise"
+_SLOWER = (
+    "left to PyTorch, which is faster at this size: our kernels would need its signals transposed too often, or a "
+    "launch for each of many short clips"
+)
+
+
+class _Expected(Unsupported):
+    """The call runs the model's own code for a reason that the patch shows, and that needs no warning."""
 
 
 class _Graphs:
     """What is known about a module for as long as its guards hold."""
 
     def __init__(self, module: nn.Module) -> None:
-        self.tensors = [*module.parameters(), *module.buffers()]
-        self.weight_norms = [(m, hook) for m in module.modules() for hook in torch_internals.weight_norm_hooks(m)]
-        self.engines: dict[Hashable, list[Engine]] = {}  # by signature, the latest to have fitted first
-        self.failures: dict[Hashable, tuple[object, ...]] = {}
+        self.tensors = weights_of(module)
+        self.weight_norms = WeightNorms(module)
+        self.queries: dict[Callable[[], object], None] = {}  # the settings of PyTorch that its code asks for
+        self.engines: dict[Hashable, list[Engine]] = {}  # by `key_of`, the latest to have fitted first
+        self.failures: dict[Hashable, tuple[type[Unsupported], tuple[object, ...]]] = {}
         self.traces, self.lock = 0, threading.RLock()
         self._sizes = [
             t for t in self.tensors if t.dtype == torch.int64 and not (t.ndim or t.is_cpu or t.is_inference())
         ]
         self._size_versions = list(map(torch_internals.version_of, self._sizes))
+
+    def key_of(self, call: "_Call") -> Hashable:
+        return call.signature, *[query() for query in self.queries]
 
     def forget_if_sizes_changed(self) -> None:
         """A graph holds a CPU copy of each size that the model keeps in a 0-d tensor on a GPU."""
@@ -63,6 +82,7 @@ class _Call:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     device: torch.device
+    attempts: Attempts
     tensors: list[Tensor] = field(init=False)
     signature: Hashable = field(init=False)  # everything but the shapes
 
@@ -70,7 +90,7 @@ class _Call:
         given = leaves((self.args, self.kwargs))
         self.tensors = [leaf for leaf in given if isinstance(leaf, Tensor)]
         if unknown := [leaf for leaf in given if not (isinstance(leaf, Tensor) or is_plain(leaf))]:
-            raise Unsupported(f"it is given a {type(unknown[0]).__name__}, which it might modify")
+            raise Unsupported(f"it is given a {type(unknown[0]).__name__}, which it might modify; call it without that")
         self.signature = self._describe(lambda value: value)
 
     def _describe(self, plain: Callable[[Any], object]) -> Hashable:
@@ -78,7 +98,7 @@ class _Call:
             if not isinstance(value, Tensor):
                 return plain(value)
             # The layout decides the order of seeded noise, and with an axis of one it cannot be told.
-            return value.ndim, *Example.of(value)[1:], [size == 1 for size in value.shape[-2:]]
+            return value.ndim, *Example.of(value)[1:], value.requires_grad, [size == 1 for size in value.shape[-2:]]
 
         arguments = repr(map_leaves(leaf, (self.args, self.kwargs)))
         return self.method, arguments, runtime.autocast_state(), backend_flags(), torch.get_default_dtype()
@@ -89,28 +109,18 @@ class _Call:
         return self._describe(lambda value: type(value) if type(value) in (str, int, float) else value)
 
 
-@dataclass
-class _Status:
-    name: str
-    declined: str = ""  # the reason that it last warned of
-    side_effects: int = 0  # in consecutive traces
-    given_up: str = ""  # guards are no use for a model that changes itself, so this outlasts them
-
-
 def _first_filter(module: nn.Module | None) -> Tensor | None:
     """It tells the device and the type. `parameters()` would take as long as several launches to find it."""
     state = vars(module) if module is not None else {}
-    for parameter in state.get(torch_internals.PARAMETERS, {}).values():
-        if parameter is not None and parameter.ndim == 3:
-            return parameter
+    is_convolution = isinstance(module, nn.Conv1d | nn.ConvTranspose1d | nn.ModuleList)  # or its parametrizations
+    for store in (torch_internals.PARAMETERS, torch_internals.BUFFERS):
+        for weight in state.get(store, {}).values():
+            if weight is not None and weight.ndim == 3 and (store == torch_internals.PARAMETERS or is_convolution):
+                return weight
     for child in state.get(torch_internals.CHILDREN, {}).values():
         if (found := _first_filter(child)) is not None:
             return found
     return None
-
-
-def _is_within(name: str, outer: str) -> bool:
-    return not outer or f"{name}.".startswith(f"{outer}.")
 
 
 def fallback_of(module: nn.Module) -> str:
@@ -134,54 +144,17 @@ class FastPath:
     """Shared by the networks of one `accelerate`. It keeps neither them nor the patch alive."""
 
     def __init__(self, config: Config, frozen: bool, patch: Patch) -> None:
-        self.config, self.frozen, self._patch = config, frozen, weakref.ref(patch)
-        self._statuses: weakref.WeakKeyDictionary[nn.Module, _Status] = weakref.WeakKeyDictionary()
+        self.config, self.frozen, self._statuses = config, frozen, Statuses(patch)
 
     def register(self, module: nn.Module, name: str, outermost: bool) -> None:
-        self._statuses[module] = _Status(name)
-        if (patch := self._patch()) is None:
-            return
-        patch.skipped.pop(name, None)  # a network that holds an `alpha` is no Snake, but may compute one inline
+        self._statuses[module] = Status(name, outermost)
         if outermost:
             try:
                 check_traceable(module)
             except Unsupported as reason:
-                patch.skipped[name] = f"{_LAYER_BY_LAYER}: {reason}"
+                self._statuses.report(module, "__call__", f"{LAYER_BY_LAYER}: {reason}", skipped=True)
             else:
-                patch._notes[name] = _NOT_YET
-
-    def _report(self, module: nn.Module, method: str, text: str, skipped: bool = False) -> None:
-        if (patch := self._patch()) is None:
-            return
-        name = self._statuses[module].name
-        for other in [other for other, note in list(patch._notes.items()) if note == _NOT_YET]:
-            if _is_within(name, other):
-                patch._notes.pop(other, None)
-        label = name if method == "__call__" else f"{name}.{method}()".lstrip(".")
-        patch._notes.pop(label, None)
-        if patch.skipped.get(name, "").startswith(_LAYER_BY_LAYER):
-            patch.skipped.pop(name, None)
-        if skipped:
-            patch.skipped[name] = text
-        else:
-            patch._notes[label] = text
-
-    def _decline(self, module: nn.Module, method: str, reason: Unsupported) -> NoReturn:
-        """There is nothing to warn of if all its convolutions are in inner networks, which are traced instead."""
-        if not reason.args:
-            raise reason
-        inner = [part for part in module.modules() if part in self._statuses and part is not module]
-        if set(convolutions_in(module)) <= {layer for part in inner for layer in convolutions_in(part)}:
-            self._report(module, method, f"runs its own code around its fused parts: {reason}")
-            raise Unsupported
-        # One cause, such as a hook, stops every network around it. Only the outermost tells of it.
-        status, why = self._statuses[module], str(reason)
-        outer = [each for each in list(self._statuses.values()) if _is_within(status.name, each.name)]
-        if any(each is not status and each.declined.endswith(why.removeprefix("it ")) for each in outer):
-            raise Unsupported
-        status.declined = why
-        self._report(module, method, f"{_LAYER_BY_LAYER}{', around its fused blocks' * bool(inner)}: {why}", True)
-        raise reason
+                self._statuses.report(module, "__call__", NOT_YET)
 
     def __call__(self, method: str, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         """Raises Unsupported to leave this call to the module's own code."""
@@ -189,100 +162,138 @@ class FastPath:
             raise Unsupported
         if (clones := _clones.get()) and module in clones:
             return getattr(clones[module], method)(*args, **kwargs)
-        weight = _first_filter(module)
-        tensors = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-        if weight is None or any(map(why_no_custom_kernel, [weight, *tensors])) or is_recorded([weight, *tensors]):
-            raise Unsupported
-        if torch.is_grad_enabled() and any(each.requires_grad for each in module.parameters()):
-            raise Unsupported
-        if runtime.why_no_kernel(weight.device, weight.dtype):
-            raise Unsupported
+        attempts, weight = Attempts(), _first_filter(module)
         try:
-            if reason := self._statuses[module].given_up:
-                raise Unsupported(reason)
+            status, tensors = self._statuses[module], tensors_in((args, kwargs))
+            weight = _check_mode(module, weight, tensors)
+            if status.given_up:
+                raise Unsupported(status.given_up)
+            if (cost := status.costs.get((method, kind := weight.device.type))) and cost.is_slower(tensors, kind):
+                raise _Expected(_SLOWER)
             torch_internals.check_no_global_hooks()
             torch_internals.check_no_cached_parametrizations()
-            call = _Call(method, args, kwargs, weight.device)
+            call = _Call(method, args, kwargs, weight.device, attempts)
             return engine_cache(module).run(
                 module, None, lambda: _Graphs(module), functools.partial(self._run, module, call, weight.dtype),
                 speculate=functools.partial(_speculate, call), max_rebuilds=_MAX_RETRACES,
             )  # fmt: skip
-        except TraceError as reason:
-            failure = Unsupported(*reason.args)
         except Unsupported as reason:
-            self._decline(module, method, reason)
+            if not (attempts or isinstance(reason, TraceError)):
+                self._decline(module, method, reason)
+            failure = type(reason)(*reason.args)  # without its traceback
 
         # If the input is at fault, the model's own code now raises its error, and there is nothing to report.
-        result = getattr(original_class(module), method)(module, *args, **kwargs)
-        if entry := engine_cache(module).entries.get(None):
-            entry.engine.failures[call.kind] = failure.args
+        with attempts.attempt(call.device) if attempts else contextlib.nullcontext():
+            result = getattr(original_class(module), method)(module, *args, **kwargs)
+        if isinstance(failure, TraceError) and (entry := engine_cache(module).entries.get(None)):
+            entry.engine.failures[call.kind] = Unsupported, failure.args
         try:
             self._decline(module, method, failure)
         except Unsupported as reason:
             runtime.warn_fallback(fallback_of(module), reason)
         return result
 
+    def _decline(self, module: nn.Module, method: str, reason: Unsupported) -> NoReturn:
+        if isinstance(reason, _Expected):
+            is_own = reason.args[0] in (_SLOWER, _NOTHING_TO_FUSE)
+            (self._statuses.report if is_own else self._statuses.report_if_listed)(module, method, str(reason))
+            raise Unsupported from None
+        self._statuses.decline(module, method, reason)
+
     def _run(self, module: nn.Module, call: _Call, dtype: torch.dtype, graphs: _Graphs) -> Any:
         if torch.is_grad_enabled() and is_recorded(graphs.tensors):
-            raise Unsupported
+            raise _Expected(_GRADIENTS)
 
         graphs.forget_if_sizes_changed()
 
-        def on(backend: str) -> Any:
+        def on(backend: str) -> tuple[Engine, Any]:
             if backend == "torch":  # a kernel has just failed to build, which has its own warning
-                raise Unsupported
-            tried = list(graphs.engines.get(call.signature, ()))
+                raise _Expected("ran layer by layer in its last call, as our kernels cannot be built here")
+            tried = list(graphs.engines.get(graphs.key_of(call), ()))
             if found := _first_that_fits(graphs, call, tried):
-                return found[0]
+                return found
             with graphs.lock:  # another thread may have traced it while this one waited
-                new = [engine for engine in graphs.engines.get(call.signature, ()) if engine not in tried]
+                new = [engine for engine in graphs.engines.get(graphs.key_of(call), ()) if engine not in tried]
                 found = _first_that_fits(graphs, call, new)
                 found = found or _first_that_fits(graphs, call, [self._build(module, call, graphs, backend)])
                 if not found:
-                    del graphs.engines[call.signature][0]
-                    graphs.failures[call.kind] = ("a shape or a branch in it depends on the values of a tensor",)
-                    raise Unsupported(*graphs.failures[call.kind])
-            return found[0]
+                    del graphs.engines[graphs.key_of(call)][0]
+                    reason = f"a shape or a branch in it depends on the values of a tensor; {MOVE_IN}"
+                    graphs.failures[call.kind] = Unsupported, (reason,)
+                    raise Unsupported(reason)
+            return found
 
-        result = runtime.run_on_backend(None, call.device, dtype, on)
-        # Like an eager call, leave weights without a grad_fn, so that deepcopy works.
-        for part, hook in graphs.weight_norms:
-            if getattr(vars(part).get(hook.name), "grad_fn", None):
-                hook(part, None)
+        engine, result = runtime.run_on_backend(None, call.device, dtype, on)
+        graphs.weight_norms.detach()
+        self._statuses.report(module, call.method, engine.summary)
         return result
 
+    def _trace(self, module: nn.Module, call: _Call, graphs: _Graphs) -> Graph:
+        """What its code has read is guarded even if it cannot be traced, since that may be the cause."""
+        status, reads = self._statuses[module], Reads()
+        try:
+            graph = trace(module, call.method, call.args, call.kwargs, call.device, reads)
+        except SideEffect as reason:
+            if str(reason) not in status.side_effects:  # it may only be filling a cache, as this call will
+                status.side_effects.add(str(reason))
+                raise _Expected(NEXT_CALL) from None
+            status.given_up = str(reason)
+            raise
+        finally:
+            reads.forget_changed()
+            engine_cache(module).reads.append(reads)
+            graphs.queries |= dict.fromkeys(reads.queries)
+        status.side_effects.clear()
+        return graph
+
     def _build(self, module: nn.Module, call: _Call, graphs: _Graphs, backend: str) -> Engine:
-        if call.kind in graphs.failures:
-            raise Unsupported(*graphs.failures[call.kind])
+        if failure := graphs.failures.get(call.kind):
+            raise failure[0](*failure[1])
         if call.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             raise Unsupported("it is first called inside a CUDA graph's capture; call it once before")
         if graphs.traces >= MAX_TRACES:
-            raise Unsupported("nearly every call needs a new trace: it branches on the length, or an argument varies")
+            raise Unsupported(_TOO_MANY_TRACES)
         graphs.traces += 1
-        status = self._statuses[module]
         try:
-            graph = fuse(
-                trace(module, call.method, call.args, call.kwargs, call.device), call.device, backend, self.config
-            )
+            graph = fuse(self._trace(module, call, graphs), call.device, backend, self.config)
             if not any(node.name == "convolution" for node in graph.nodes):
-                raise Unsupported
-        except SideEffect as reason:
-            status.side_effects += 1
-            if status.side_effects < 2:  # it may only be filling a cache, as this call will
-                raise Unsupported from None
-            status.given_up = str(reason)
-            raise
+                raise _Expected(_NOTHING_TO_FUSE)
         except TraceError:
             graphs.traces -= 1
+            del engine_cache(module).reads[-1:]  # or they would pile up, one for each bad input
             raise
         except Unsupported as reason:
-            graphs.failures[call.kind] = reason.args
+            if reason.args != (NEXT_CALL,):
+                graphs.failures[call.kind] = type(reason), reason.args
             raise
+        self._statuses[module].costs[call.method, call.device.type] = graph.cost
+        if graph.cost.is_slower(call.tensors, call.device.type):
+            raise _Expected(_SLOWER)
         bucketed = backend == "triton" and not prefers_cudnn(call.device)
-        status.side_effects, engine = 0, Engine(graph, call.device, frozen=self.frozen, bucketed=bucketed)
-        graphs.engines[call.signature] = [engine, *graphs.engines.get(call.signature, ())]
-        self._report(module, call.method, summarise(graph))
+        engine = Engine(
+            graph, call.device, frozen=self.frozen, bucketed=bucketed, on_new_weights=graphs.weight_norms.update
+        )
+        key = graphs.key_of(call)
+        graphs.engines[key] = [engine, *graphs.engines.get(key, ())]
+        self._statuses.forget_inner(module, graph.modules)
         return engine
+
+
+def _check_mode(module: nn.Module, weight: Tensor | None, inputs: list[Tensor]) -> Tensor:
+    """Returns `weight`, unless this is a kind of call that no graph serves."""
+    if weight is None:
+        raise Unsupported("the weights of its convolutions are not stored in them; make them parameters again")
+    tensors = [weight, *inputs]
+    if mode := next(filter(None, map(why_no_custom_kernel, tensors)), None):
+        raise _Expected(f"ran layer by layer in its last call, which was under {mode}")
+    if needs_custom_op(tensors):  # a dispatch mode is watching it, as in a profile or a stream's measurement
+        raise Unsupported
+    if torch.is_grad_enabled() and any(each.requires_grad for each in itertools.chain(tensors, module.parameters())):
+        raise _Expected(_GRADIENTS)
+    if problem := runtime.why_no_kernel(weight.device, weight.dtype):
+        advice = "ours take float32, float16 and bfloat16, with Numba on a CPU or Triton on a GPU"
+        raise _Expected(f"ran layer by layer in its last call, as no kernel can run ({problem}); {advice}")
+    return weight
 
 
 def graphs_of(module: nn.Module) -> list[Graph]:
@@ -291,29 +302,27 @@ def graphs_of(module: nn.Module) -> list[Graph]:
     return [engine.graph for engines in entry.engine.engines.values() for engine in engines] if entry else []
 
 
-def _speculate(call: _Call, graphs: _Graphs) -> Undo | None:
+def _speculate(call: _Call, graphs: _Graphs) -> bool:
     """On a GPU, a call may start before its guards are checked."""
-    engines = graphs.engines.get(call.signature, ()) if call.device.type == "cuda" else ()
-    if not engines or any(engine.has_new_hooks() for engine in engines):
-        return None
-    if any(engine.may_draw for engine in engines):
-        return functools.partial(restore_rng, call.device, save_rng(call.device))
-    return lambda: None
+    engines = graphs.engines.get(graphs.key_of(call), ()) if call.device.type == "cuda" else ()
+    return bool(engines) and not any(engine.has_new_hooks() for engine in engines)
 
 
-def _first_that_fits(graphs: _Graphs, call: _Call, engines: list[Engine]) -> list[Any]:
-    """The result in a list, or an empty list."""
+def _first_that_fits(graphs: _Graphs, call: _Call, engines: list[Engine]) -> tuple[Engine, Any] | None:
+    """That engine, and its result."""
     for engine in engines:
         try:
-            result = engine(call.tensors)
+            result = engine(call.tensors, call.attempts)
         except Mismatch:
             continue
         except (runtime.BackendError, torch.OutOfMemoryError, Warning):
             raise
+        except Unsupported as reason:
+            raise TraceError(*reason.args) from None
         except Exception as error:
-            raise TraceError(f"its graph failed on this input ({runtime.describe(error)})") from error
-        known = graphs.engines[call.signature]
+            raise TraceError(f"its graph failed on this input ({runtime.describe(error)}); {MOVE_IN}") from error
+        known = graphs.engines[key := graphs.key_of(call)]
         if known[0] is not engine:
-            graphs.engines[call.signature] = [engine, *(other for other in known if other is not engine)]
-        return [result]
-    return []
+            graphs.engines[key] = [engine, *(other for other in known if other is not engine)]
+        return engine, result
+    return None

@@ -18,6 +18,7 @@ from ...kernels.conv import tiling
 from ...kernels.conv.op import MAX_RESIDUALS, Epilogue
 from ...kernels.snake.reference import coefficients
 from . import steps
+from .cost_model import estimate
 from .graph import Graph, Node, derived, expect, live_nodes, map_leaves, nodes_in
 from .operations import Convolution
 from .patterns import Op, recognise
@@ -250,6 +251,10 @@ class _FusionPass:
             self.values[node] = self._emit(steps.alias_free_snake, *operands, name="alias-free Snake")
             self.kernel_dtypes[self.values[node]] = dtype
             self.values[node].example = node.example._replace(dtype=dtype)
+        elif op.kind == "elementwise":
+            x = self._signal(source, source.example.dtype)
+            self.values[node] = dataclasses.replace(node, args=(x, *node.args[1:]))
+            self.emitted.append(self.values[node])
         else:
             x = self._signal(source, source.example.dtype)
             self.values[node] = self._emit(getattr(steps, op.kind), x, *self._stock(op.settings))
@@ -282,5 +287,6 @@ def fuse(graph: Graph, device: torch.device, backend: str, config: Config, *, ep
     """With `epilogues=False`, every sum and activation is a kernel of its own, which shows what fusing them gains."""
     fusion = _FusionPass(graph, device, backend, config, epilogues)
     outputs = fusion.run(graph.outputs)
-    graph = graph._replace(nodes=live_nodes(fusion.emitted, outputs), outputs=outputs)
+    cost = estimate(graph.inputs, {node: fusion.ops[node] for node in fusion.nodes if node in fusion.ops}, fusion.users)
+    graph = graph._replace(nodes=live_nodes(fusion.emitted, outputs), outputs=outputs, cost=cost)
     return round_in_producers(graph) if backend == "triton" and tiling.uses_tf32(device) else graph

@@ -60,6 +60,8 @@ class Graph(NamedTuple):
     nodes: list[Node]  # in the order in which they run, without inputs and constants
     outputs: list[Any]  # nodes and plain values
     assemble: Callable[[list[Any]], Any]  # puts the outputs into the containers that the model returns
+    modules: tuple[str, ...] = ()  # the paths of the submodules that the call has entered
+    cost: Any = None  # once it is fused, the estimate of cost_model.py
 
 
 def is_plain(value: object) -> bool:

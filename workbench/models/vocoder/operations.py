@@ -27,6 +27,8 @@ TO_NUMBER: dict[str, Any] = {
 }
 # If one of these returns its argument itself, it does so for every shape.
 MAY_DO_NOTHING = {"to", "type", "type_as", "float", "half", "bfloat16", "cpu", "cuda", "dropout", "dropout1d"}
+# Whether one of these returns a view or a copy depends on the shape. So it does for any with a `memory_format`.
+_MAY_RETURN_A_VIEW = {"reshape", "reshape_as", "contiguous", "flatten", "ravel"}
 _AUGMENTED = {
     f"__i{name}__": name
     for name in (
@@ -55,10 +57,25 @@ def convolutions_in(module: nn.Module) -> list[nn.Module]:
     return [part for part in module.modules() if isinstance(part, nn.Conv1d | nn.ConvTranspose1d)]
 
 
+def weights_of(module: nn.Module) -> list[torch.Tensor]:
+    """`remove_parametrizations` may leave a weight as a buffer."""
+    return [*module.parameters(), *module.buffers()]
+
+
 def name_of(function: Any) -> str:
-    """Reading a property, such as `shape`, arrives as a call of its `__get__`."""
-    name = getattr(function, "__name__", "")
-    return getattr(function.__self__, "__name__", name) if name == "__get__" else name
+    """Reading a property, such as `shape`, arrives as a call of its `__get__`.
+
+    Another library's function or custom operator gets its module's name too, so that it is not taken for PyTorch's.
+    """
+    name, module = getattr(function, "__name__", ""), getattr(function, "__module__", None) or "torch"
+    if name == "__get__":
+        return getattr(function.__self__, "__name__", name)
+    is_foreign = module.partition(".")[0] != "torch" or (module.startswith("torch._ops.") and module[11:] != "aten")
+    return f"{module.rpartition('.')[2]}::{name}" if is_foreign else name
+
+
+def may_return_a_view(name: str, kwargs: dict[str, Any]) -> bool:
+    return name.partition(".")[0] in _MAY_RETURN_A_VIEW or (name in MAY_DO_NOTHING and "memory_format" in kwargs)
 
 
 def written_by(name: str, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -82,7 +99,9 @@ def describe_read(name: str) -> str:
 
 
 def arguments(node: Node, names: tuple[str, ...], **defaults: Any) -> dict[str, Any]:
-    return defaults | dict(zip(names, node.args, strict=False)) | node.kwargs
+    """By name. An argument beyond `names` is keyed by its position, so that a caller can refuse what it does not know."""
+    keys = [*names, *map(str, range(len(names), len(node.args)))]
+    return defaults | dict(zip(keys, node.args, strict=False)) | node.kwargs
 
 
 class Convolution(NamedTuple):

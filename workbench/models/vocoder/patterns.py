@@ -19,6 +19,9 @@ _ALIASES = {
     **dict.fromkeys(("__sub__", "subtract"), "sub"),
     "__pow__": "pow",
 }
+# PyTorch computes these in any layout and keeps it, so a signal need not be transposed for them.
+_ELEMENTWISE = {"gelu", "glu", "tanh", "sigmoid", "softplus", "mish", "selu", "celu", "hardtanh", "hardswish", "relu6"}
+_FOLLOW_ONLY = ("sum", "crop", "elementwise")  # these are taken after one of our operations, and never to lead to one
 
 
 class Op(NamedTuple):
@@ -28,6 +31,7 @@ class Op(NamedTuple):
     gate: a node [B or 1, 1, T]     norm: weight, bias, ε                                     pad: left, right, mode
     crop: a slice of time           activation: its name, a slope, and for Snake α and the gain
     snake, alias_free: the parameters of a verified module, and whether they are logarithms
+    elementwise: none. It stays PyTorch's operation, and takes the signal as our kernels leave it
     """
 
     kind: str
@@ -159,10 +163,14 @@ class Matcher:
             parameters, log_scale = node.kwargs.values()
             return Op("snake" if len(parameters) == 2 else "alias_free", (x,), (parameters, log_scale))
         if name in ("relu", "leaky_relu", "elu", "silu"):
-            given = arguments(node, ("input", "negative_slope" if name == "leaky_relu" else "alpha"), alpha=1)
-            slope = self._number(given.get("negative_slope", 0.01))
-            if slope is not None and given["alpha"] == 1 and len(node.args) <= 2:
-                return Op("activation", (x,), (name, slope, None, None))
+            setting, default = {"leaky_relu": ("negative_slope", 0.01), "elu": ("alpha", 1)}.get(name, ("inplace", 0))
+            given = arguments(node, ("input", setting), **{setting: default})
+            slope = self._number(given[setting])
+            known = given.keys() <= {"input", setting, "inplace"}  # ELU has two more, which scale it
+            if known and slope is not None and (name != "elu" or slope == 1):
+                return Op("activation", (x,), (name, slope if name == "leaky_relu" else 0.0, None, None))
+        if name in _ELEMENTWISE and node.inputs == [x] and node.example.shape[::2] == x.example.shape[::2]:
+            return Op("elementwise", (x,))
         if name == "instance_norm" and len(node.args) == 1:
             given = {"weight": None, "bias": None} | node.kwargs
             if given.get("use_input_stats") and given.get("running_mean") is None and type(given.get("eps")) is float:
@@ -216,7 +224,7 @@ def recognise(graph: Graph, device: torch.device) -> tuple[list[Node], dict[Node
     ops = matcher.ops
     taken = {node for node, op in ops.items() if op.kind in ("conv", "snake", "alias_free")}
     for node in reversed(matcher.nodes):
-        if node in taken and (source := ops[node].signals[0]) in ops and ops[source].kind not in ("sum", "crop"):
+        if node in taken and (source := ops[node].signals[0]) in ops and ops[source].kind not in _FOLLOW_ONLY:
             taken.add(source)
     for node in matcher.nodes:
         if node in ops and not taken.isdisjoint(ops[node].signals):

@@ -12,21 +12,30 @@ from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ... import runtime
 from ...kernels._common import torch_internals
 from ...kernels._common.torch_modes import PLAIN_TENSORS
 from ...runtime import Unsupported
 from .._common.cuda_graphs import backend_flags
-from . import operations, steps
+from .._common.generators import PrivateDraws
+from . import operations, regions, steps
 from .graph import Example, Node, constant, derived, expect, is_plain, leaves, map_leaves, nodes_in
-from .isolation import Generators, SideEffect
+from .isolation import SideEffect
 from .sizes import Symbolic, symbolic, value_of
+
+
+MOVE_OUT = "do that outside the call to have it traced"
+MOVE_IN = "move that code into a submodule with no convolution to have the rest traced"
 
 
 class TraceError(Unsupported):
     """The model or its graph raised, which may be the input's fault."""
+
+
+def failed(layer: str, error: Exception) -> TraceError:
+    return TraceError(f"tracing {layer or 'it'} failed ({runtime.describe(error)}); {MOVE_IN}")
 
 
 class Unrecordable(Exception):
@@ -46,11 +55,21 @@ class Opaque:
 
 
 def global_state() -> tuple[object, ...]:
-    return runtime.autocast_state(), torch.is_grad_enabled(), backend_flags()
+    return runtime.autocast_state(), backend_flags()
 
 
-def address_of(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else 0
+class Aliases:
+    """Which tensors share their memory, or would at another shape, where `reshape` returns a view and not a copy."""
+
+    def __init__(self) -> None:
+        self._groups: weakref.WeakKeyDictionary[Any, object] = weakref.WeakKeyDictionary()  # by storage
+
+    def groups_of(self, tensors: list[Tensor]) -> set[object]:
+        return {self._groups.setdefault(storage, object()) for storage in torch_internals.storages_in(tensors)}
+
+    def join(self, source: Tensor, result: Tensor) -> None:
+        for group in self.groups_of([source]):
+            self._groups.update(dict.fromkeys(torch_internals.storages_in(result), group))
 
 
 def tensors_in(value: Any) -> list[Tensor]:
@@ -65,26 +84,39 @@ class Recorder(torch.overrides.TorchFunctionMode):
     def __init__(self, device: torch.device, syncs: list[Any]) -> None:
         super().__init__()
         self.device, self.syncs, self.settings = device, syncs, global_state()
-        self.generators = Generators(device)
+        self.draws, self.aliases, self._had_gradients = PrivateDraws(), Aliases(), torch.is_grad_enabled()
         self.nodes: list[Node] = []
         self.numbers: list[Symbolic] = []
-        self.read_only: set[int] = set()  # the storages of weights and inputs
+        self.read_only: set[object] = set()  # the groups of aliases that weights and inputs are in
+        self.unusable: dict[int, str] = {}  # as in Clone
+        self.flags_read: list[Tensor] = []  # the model's tensors whose `requires_grad` was read
         self.failure: Unsupported | None = None  # kept, in case the model catches the exception
         self._sources: dict[int, tuple[weakref.ref[Tensor], Node | None]] = {}  # None if a view of it was modified
         self._layer, self._recording, self._recoverable, self._busy = "", True, False, False
-        self._draws = self._host_steps = 0  # how many operations so far were random, and needed the host
-        self._written: list[int] = []
+        self._host_steps = 0  # how many operations so far needed the host
+        self._written: list[object] = []
 
     # Failing
 
-    def abort(self, reason: str, kind: type[Unsupported] = Unsupported) -> NoReturn:
-        self.failure = self.failure or kind(f"{self._layer or 'it'} {reason}")
+    def abort(self, reason: str, kind: type[Unsupported] = Unsupported, advice: str = MOVE_OUT) -> NoReturn:
+        self.failure = self.failure or kind(f"{self._layer or 'it'} {reason}; {advice}")
         raise self.failure
 
     def _give_up(self, reason: str) -> None:
         if not self._recoverable:
-            self.abort(reason)
+            self.abort(reason, advice=MOVE_IN)
         self._recording = False
+
+    def report(self, reason: str, is_fatal: bool) -> None:
+        """Of a line that no graph can stand for. If a submodule may run it, no CUDA graph may hold that submodule."""
+        if is_fatal:
+            self.abort(reason)
+        self._host_steps += 1
+        if self._recording:
+            self._give_up(reason)
+
+    def settings_changed(self) -> bool:
+        return global_state() != self.settings or (torch.is_grad_enabled() and not self._had_gradients)
 
     @contextlib.contextmanager
     def _own_work(self) -> Iterator[None]:
@@ -111,9 +143,11 @@ class Recorder(torch.overrides.TorchFunctionMode):
             raise Unrecordable(f"passes on an object of class {type(leaf).__name__}")
         reference, node = self._sources.get(id(leaf), (None, None))
         if reference is None or reference() is not leaf:
+            if id(leaf) in self.unusable:
+                raise Unrecordable(f"reads {self.unusable[id(leaf)]}")
             raise Unrecordable("uses a tensor whose origin cannot be traced: a global, a list, NumPy or an extension")
         if node is None:
-            raise Unrecordable("modifies a tensor through a view of it")
+            raise Unrecordable("modifies a tensor through a view of it, or through what would be one at another shape")
         return node
 
     def _add(self, node: Node) -> Node:
@@ -169,6 +203,9 @@ class Recorder(torch.overrides.TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if torch.is_inference_mode_enabled() and operations.name_of(func) not in operations.METADATA:
+            with torch.inference_mode(False), torch.no_grad():  # inference tensors do not count their writes
+                return self.__torch_function__(func, types, args, kwargs)
         if self._busy:
             return func(*args, **kwargs)
         name, given = operations.name_of(func), leaves((args, kwargs))
@@ -176,9 +213,12 @@ class Recorder(torch.overrides.TorchFunctionMode):
         if any(isinstance(leaf, torch.Generator) for leaf in given):
             self.abort("draws from a generator of its own")
         written = tensors_in(operations.written_by(name, args, kwargs))
-        if self.read_only.intersection(map(address_of, written)):
-            self.abort("writes to its input or to its weights", SideEffect)
-        self._written += map(address_of, written)
+        if written:
+            if not self.read_only.isdisjoint(groups := self.aliases.groups_of(written)):
+                self.abort("writes to its input or to its weights, or to what may be a view of them", SideEffect)
+            self._written += groups
+        if name == "requires_grad" and isinstance(args[0], nn.Parameter):
+            self.flags_read.append(args[0])
         if name in operations.METADATA or (name == "type" and len(given) == 1):
             return func(*plain[0], **plain[1])
 
@@ -188,26 +228,22 @@ class Recorder(torch.overrides.TorchFunctionMode):
                 return self._record(func, name, args, kwargs, plain, written, results)
         return results[0] if results else self._run(func, *plain)
 
-    def check_generators(self) -> None:
-        if self.generators.were_reset():
-            self.abort("seeds or restores the random number generator")
-
     def _run(self, func: Any, args: Any, kwargs: Any) -> Any:
-        """Also counts whether it drew random numbers, and whether it needed the host."""
-        self.check_generators()
+        """Also notes whether it needed the host, and whether its result may be a view."""
         syncs = len(self.syncs)
         try:
             result = func(*args, **kwargs)
         except Exception as error:  # if the model catches it, that is a branch which no guard describes
             if self._recording and not self._recoverable:
-                self.failure = self.failure or TraceError(f"tracing it failed ({runtime.describe(error)})")
+                self.failure = self.failure or failed(self._layer, error)
             self._recording = False
             raise
-        drew = self.generators.advanced()
-        # A GPU kernel takes a 0-d CPU tensor by value, which a CUDA graph can hold unless it is random.
-        elsewhere = [t for t in tensors_in((args, kwargs, result)) if t.device != self.device]
-        self._draws += drew
-        self._host_steps += len(self.syncs) > syncs or any(drew or t.ndim or not t.is_cpu for t in elsewhere)
+        given = tensors_in((args, kwargs))
+        if operations.may_return_a_view(operations.name_of(func), kwargs):
+            self.aliases.join(given[0], result)
+        # A GPU kernel takes a 0-d CPU tensor by value, which a CUDA graph can hold.
+        elsewhere = [t for t in (*given, *tensors_in(result)) if t.device != self.device]
+        self._host_steps += len(self.syncs) > syncs or any(t.ndim or not t.is_cpu for t in elsewhere)
         return result
 
     def _record(
@@ -228,7 +264,7 @@ class Recorder(torch.overrides.TorchFunctionMode):
             raise Unrecordable("fills an uninitialised tensor")
 
         node = Node(func, node_args, node_kwargs, name)
-        tensors, counts = tensors_in(plain), (self._draws, self._host_steps)
+        tensors, counts = tensors_in(plain), (self.draws.count, self._host_steps)
         versions, convolution = versions_of(tensors), operations.convolution(node, self.device)
         if convolution:
             results.append(torch.zeros(convolution.shape, dtype=convolution.dtype, device=self.device))
@@ -238,11 +274,14 @@ class Recorder(torch.overrides.TorchFunctionMode):
         if not tensors and not tensors_in(result):  # such as torch.device(...)
             map_leaves(lambda leaf: isinstance(leaf, Symbolic) and self.specialise(leaf), (args, kwargs))
             return result
-        if global_state() != self.settings:
+        if self.settings_changed():
             raise Unrecordable("changes autocast, gradients or cuDNN's settings as it runs")
-        node.random = node.required = self._draws > counts[0]
-        node.needs_host = self._host_steps > counts[1]
-        if first and result is args[0] and not node.random and name in operations.MAY_DO_NOTHING:
+        node.random = node.required = self.draws.count > counts[0]
+        node.needs_host = self._host_steps > counts[1] or node.random
+        if node.random and name in regions.NOISE and result.device == self.device:
+            node.target, node.needs_host = functools.partial(regions.draw, func), self._host_steps > counts[1]
+        does_nothing = first and result is args[0] and not node.random and name in operations.MAY_DO_NOTHING
+        if does_nothing and not operations.may_return_a_view(name, kwargs):
             return result
         if written:
             return self._in_place(node, written, args, result)
@@ -279,8 +318,9 @@ class Recorder(torch.overrides.TorchFunctionMode):
         """The graph gets the out-of-place form, and the tensor stands for its result from here on."""
         if len(written) != 1 or written[0] is not args[0] or "out" in node.kwargs or node.name == "__set__":
             raise Unrecordable(f"modifies a tensor with {node.name}")
+        group = self.aliases.groups_of(written)
         for reference, _ in list(self._sources.values()):
-            if (other := reference()) is not None and address_of(other) == address_of(args[0]) != 0:
+            if (other := reference()) is not None and self.aliases.groups_of([other]) == group:
                 self.track(other, None)
         node.target, node.name = functools.partial(steps.on_a_copy, node.target), operations.out_of_place(node.name)
         self._bind(node, args[0])

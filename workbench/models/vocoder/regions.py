@@ -3,6 +3,7 @@
 import dataclasses
 import operator
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -13,6 +14,41 @@ from .graph import Node, map_nodes, nodes_in
 from .program import Program
 
 Region = Callable[..., list[Any]]
+# These draw the same numbers as filling their result does.
+NOISE = {"randn": Tensor.normal_, "randn_like": Tensor.normal_, "rand": Tensor.uniform_, "rand_like": Tensor.uniform_}
+
+
+class _Noise:
+    """A CUDA graph holds no draw. It reads its noise from buffers, which are filled again before each replay."""
+
+    def __init__(self) -> None:
+        self.buffers: list[tuple[Tensor, Any]] = []  # each with the function that fills it
+        self.taken = 0
+
+    def refill(self) -> None:
+        for buffer, fill in self.buffers:
+            fill(buffer)
+
+    def run(self, program: Program, inputs: Sequence[Any]) -> list[Any]:
+        self.taken, token = 0, _noise.set(self)
+        try:
+            return program(inputs)
+        finally:
+            _noise.reset(token)
+
+
+_noise: ContextVar[_Noise | None] = ContextVar("noise", default=None)
+
+
+def draw(function: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
+    """The target of a node that is in NOISE. The run before a capture makes the buffers."""
+    if (noise := _noise.get()) is None:
+        return function(*args, **kwargs)
+    if noise.taken == len(noise.buffers):
+        with torch.inference_mode(False):  # or a later call outside inference mode could not write to it
+            noise.buffers.append((function(*args, **kwargs), NOISE[function.__name__]))
+    noise.taken += 1
+    return noise.buffers[noise.taken - 1][0]
 
 
 def with_regions(
@@ -56,7 +92,7 @@ class Captured:
     def __init__(self) -> None:
         self.calls = 0
         self.buffers: list[Any] = []
-        self.graphed = GraphedCall(None)
+        self.graphed, self.noise = GraphedCall(None), _Noise()
 
 
 class ShapeRegion:
@@ -88,6 +124,7 @@ class ShapeRegion:
         for buffer, value in zip(captured.buffers, inputs, strict=True):
             if is_buffered(value, device):
                 buffer.copy_(value)
+        captured.noise.refill()
         # The graphs share their memory, so the next replay of any of them may overwrite these outputs.
-        outputs = captured.graphed(lambda: self._program(captured.buffers))
+        outputs = captured.graphed(lambda: captured.noise.run(self._program, captured.buffers))
         return [each.clone() if isinstance(each, Tensor) else each for each in outputs]

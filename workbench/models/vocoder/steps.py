@@ -61,8 +61,14 @@ def call_submodule(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     own_call = original_class(module).__call__ is not nn.Module.__call__  # then that part has been recorded
     result = nn.Module.__call__(module, *args, **kwargs) if own_call else module(*args, **kwargs)
     if versions != list(map(torch_internals.version_of, tensors)):
-        raise Unsupported("a submodule modifies its argument in place")
+        raise Unsupported(f"a {type(module).__name__} modifies its argument in place; have it work on a copy")
     return result
+
+
+def call_submodule_in_modes(module: nn.Module, modes: tuple[bool, bool], /, *args: Any, **kwargs: Any) -> Any:
+    """For one that asks whether inference mode or gradients are on. The engine turns both off."""
+    with torch.inference_mode(modes[0]), torch.set_grad_enabled(modes[1]):
+        return call_submodule(module, *args, **kwargs)
 
 
 def call_with_one_argument(module: Callable[[Tensor], Tensor], x: Tensor, **_: object) -> Tensor:

@@ -13,22 +13,28 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ... import runtime
 from ...kernels._common import torch_internals
 from ...runtime import Unsupported
 from .._common.cuda_graphs import attention_without_plans, capture_lock, watch_syncs
+from .._common.guards import StrictGuards
+from .._common.reads import Reads
 from ..snake import fused_snake_of
 from . import operations, steps
 from .graph import Example, Graph, Node, constant, identities, is_plain, map_leaves
 from .isolation import Clone, SideEffect, check_traceable
-from .recorder import Opaque, Recorder, TraceError, Unrecordable, address_of, global_state, tensors_in, versions_of
+from .recorder import MOVE_IN, MOVE_OUT, Opaque, Recorder, Unrecordable, failed, tensors_in, versions_of
 from .sizes import retire, value_of
 
 _MAX_INLINED_MODULES = 6  # in a submodule with no convolution. An alias-free activation has five
 
 
 class _Tracer(Recorder):
+    def __init__(self, device: torch.device, syncs: list[Any], reads: Reads) -> None:
+        super().__init__(device, syncs)
+        self.reads, self.entered = reads, dict[str, None]()
+
     def call_submodule(self, path: str, real: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self.entered[path] = None
         if not self._recording or self._busy:
             return forward(*args, **kwargs)
         outer, self._layer = (self._layer, self._recoverable), path
@@ -48,10 +54,11 @@ class _Tracer(Recorder):
             if node and (result := self._snake(real, forward, node, args)) is not None:
                 return result
             tensors = tensors_in((args, kwargs))
-            versions, addresses = versions_of(tensors), {address_of(tensor) for tensor in tensors} - {0}
+            versions, groups = versions_of(tensors), self.aliases.groups_of(tensors)
         if node is None:
             return forward(*args, **kwargs)
-        start, writes, counts = len(self.nodes), len(self._written), (self._draws, self._host_steps)
+        start, writes, counts = len(self.nodes), len(self._written), (self.draws.count, self._host_steps)
+        queries, modes = len(self.reads.queries), (torch.is_inference_mode_enabled(), torch.is_grad_enabled())
         recoverable, self._recoverable, given = self._recoverable, True, identities((args, kwargs))
         self._recording = len(list(real.modules())) <= _MAX_INLINED_MODULES
         result = forward(*args, **kwargs)
@@ -63,12 +70,15 @@ class _Tracer(Recorder):
 
         del self.nodes[start:]
         self._recording, self._recoverable = True, recoverable
-        node.required, node.random, node.needs_host = True, self._draws > counts[0], self._host_steps > counts[1]
+        node.required, node.random = True, self.draws.count > counts[0]
+        node.needs_host = node.random or self._host_steps > counts[1]
+        if len(self.reads.queries) > queries:
+            node.target = functools.partial(steps.call_submodule_in_modes, real, modes)
         with self._own_work():
-            written = versions_of(tensors) != versions or addresses.intersection(self._written[writes:])
+            written = versions_of(tensors) != versions or groups.intersection(self._written[writes:])
             if written or identities((args, kwargs)) != given:
                 raise Unrecordable("modifies its argument in place")
-            if global_state() != self.settings:
+            if self.settings_changed():
                 raise Unrecordable("runs with other settings of autocast, gradients or cuDNN")
             return self._bind(node, result.detach() if isinstance(result, Tensor) else map_leaves(value_of, result))
         return result
@@ -77,9 +87,11 @@ class _Tracer(Recorder):
         """A verified activation is one node, whatever its own code looks like."""
         fusion = fused_snake_of(real)
         tensors = fusion and fusion.structure.tensors(real)
+        if fusion and fusion.reads is not None and not fusion.reads.hold():
+            return None
         if not fusion or not tensors or len(args) != 1 or call.kwargs or not isinstance(x := args[0], Tensor):
             return None
-        if [tensor.shape for tensor in tensors] != list(fusion.structure.shapes) or global_state() != self.settings:
+        if [tensor.shape for tensor in tensors] != list(fusion.structure.shapes) or self.settings_changed():
             return None
         if x.ndim != 3 or x.shape[1] != tensors[0].numel() or {t.device for t in (x, *tensors)} != {self.device}:
             return None
@@ -88,23 +100,28 @@ class _Tracer(Recorder):
         return self._bind(call, torch.zeros_like(x, dtype=forward(x[:1, :, :1]).dtype))
 
 
-def trace(module: nn.Module, method: str, args: Any, kwargs: Any, device: torch.device) -> Graph:
-    """The graph of one call. Raises Unsupported unless replaying the graph does everything that the call does."""
+def trace(module: nn.Module, method: str, args: Any, kwargs: Any, device: torch.device, reads: Reads | None = None) -> Graph:
+    """The graph of one call, which is valid while `reads` and the module's guards hold.
+
+    Raises Unsupported unless replaying the graph does everything that the call does.
+    """
     check_traceable(module)
+    reads = Reads() if reads is None else reads
+    inference, gradients = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
     with (
         capture_lock,
         torch.inference_mode(False),
-        torch.no_grad(),
+        torch.set_grad_enabled(gradients),
         watch_syncs(device) as syncs,
         attention_without_plans(),
         contextlib.ExitStack() as cleanup,
     ):
-        clone, tracer, inputs = Clone(module), _Tracer(device, syncs), list[Node]()
+        clone, tracer, inputs = Clone(module), _Tracer(device, syncs, reads), list[Node]()
         cleanup.callback(lambda: list(map(retire, tracer.numbers)))
 
         def as_input(leaf: Any) -> Any:
             if isinstance(leaf, Tensor):
-                inputs.append(Node(None, example=Example.of(leaf := leaf.clone())))
+                inputs.append(Node(None, example=Example.of(leaf := leaf.detach().clone().requires_grad_(leaf.requires_grad))))
                 tracer.track(leaf, inputs[-1])
             return leaf
 
@@ -117,32 +134,35 @@ def trace(module: nn.Module, method: str, args: Any, kwargs: Any, device: torch.
             if real.dtype == torch.int64 and not real.ndim:  # not static, or the fusion pass would fix its value
                 node.on_cpu = dataclasses.replace(constant(real.cpu()), static=False)
         protected = [*tensors_in((args, kwargs)), *(own for _, own in held)]
-        tracer.read_only, versions = {*map(address_of, protected)} - {0}, versions_of(protected)
+        tracer.read_only, versions = tracer.aliases.groups_of(protected), versions_of(protected)
+        tracer.unusable = clone.unusable
         for path, part in list(clone.module.named_modules())[1:]:
             part.forward = functools.partial(tracer.call_submodule, path, module.get_submodule(path), part.forward)
 
-        given = identities((args, kwargs))
-        with clone.without_side_effects(device):
-            try:
-                tracer.generators.start()
-                with tracer:
-                    result = getattr(clone.module, method)(*args, **kwargs)
-                tracer.check_generators()
-            except torch.OutOfMemoryError:
-                raise
-            except Exception as error:
-                raise tracer.failure or TraceError(f"tracing it failed ({runtime.describe(error)})") from None
-            if tracer.failure:
-                raise tracer.failure
+        given, guards, written = identities((args, kwargs)), StrictGuards(clone.module), list[str]()
+        call, watching = getattr(clone.module, method), reads.watching(module, tracer.report, written)
+        try:
+            with watching, torch.inference_mode(inference), torch.set_grad_enabled(gradients), tracer.draws, tracer:
+                result = call(*args, **kwargs)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            raise tracer.failure or failed("", error) from None
+        if tracer.failure:
+            raise tracer.failure
+        if state := clone.what_changed(guards) or next(iter(written + reads.changed()), None):
+            raise SideEffect(f"it keeps state between calls, in {state}; {MOVE_OUT}")
         if versions_of(protected) != versions:
-            raise SideEffect("it writes to its input or to its weights")
+            raise SideEffect(f"it writes to its input or to its weights; {MOVE_OUT}")
         if identities((args, kwargs)) != given:
-            raise Unsupported("it writes to a list or a dict that it is given")
+            raise Unsupported(f"it writes to a list or a dict that it is given; {MOVE_OUT}")
+        for parameter in set(tracer.flags_read):
+            reads.add("requires_grad", functools.partial(getattr, parameter, "requires_grad"))
         parts, assemble = torch_internals.flatten(result)
         if unknown := [part for part in parts if not (is_plain(part) or isinstance(part, Tensor))]:
             kind = "cache" if type(unknown[0]) is Opaque else type(unknown[0]).__name__
-            raise Unsupported(f"it returns a {kind}, which cannot be built again")
+            raise Unsupported(f"it returns a {kind}, which cannot be built again; have it return tensors only")
         try:
-            return Graph(inputs, tracer.nodes, [tracer.node_of(part) for part in parts], assemble)
+            return Graph(inputs, tracer.nodes, [tracer.node_of(part) for part in parts], assemble, (*tracer.entered,))
         except Unrecordable as reason:
-            raise Unsupported(f"it {reason}") from None
+            raise Unsupported(f"it {reason}; {MOVE_IN}") from None

@@ -1,0 +1,65 @@
+"""What each line of a function reads and writes, from its bytecode. Checked on Python 3.11, 3.12 and 3.15."""
+
+import dis
+import functools
+from collections import defaultdict
+from dataclasses import dataclass, field
+from types import CodeType
+
+_ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM")
+_NAMED_STORES = ("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF", "DELETE_ATTR", "DELETE_GLOBAL", "DELETE_DEREF")
+_ITEM_STORES = ("STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR")
+_MUTATING_CALLS = {
+    *("append", "appendleft", "extend", "extendleft", "insert", "add", "update", "setdefault", "fill", "setattr"),
+    *("pop", "popleft", "popitem", "remove", "discard", "clear", "sort", "reverse", "rotate", "heappush", "heappop"),
+}
+_REFLECTION = {"getattr", "hasattr", "vars", "globals", "__dict__", "attrgetter", "asdict", "astuple"}
+
+
+@dataclass
+class Path:
+    """A variable and the attributes that are read from it in turn, as in `config.audio.gain`."""
+
+    names: list[str]
+    is_global: bool
+    offset: int
+    if_false: int = 0  # the offset to which the code jumps if the value is false, as in `self.training and ...`
+
+
+@dataclass
+class Line:
+    paths: list[Path] = field(default_factory=list)
+    attributes: set[str] = field(default_factory=set)  # with its strings, which `getattr` may be given
+    imports: list[str] = field(default_factory=list)
+    stored: set[str] = field(default_factory=set)  # the attributes, global variables and closure cells that it assigns
+    mutates: bool = False  # whether it may change a container or an array
+    reflects: bool = False  # whether it may read attributes whose names it computes
+
+
+@functools.lru_cache(4096)
+def lines_of(code: CodeType) -> dict[int | None, Line]:
+    lines, path = defaultdict[int | None, Line](Line), None
+    for each in dis.get_instructions(code):
+        operation, name = each.opname, each.argval
+        line = lines[each.positions and each.positions.lineno]
+        if operation in ("EXTENDED_ARG", "TO_BOOL", "COPY"):
+            continue
+        if operation in _ATTRIBUTE_LOADS or (operation == "LOAD_CONST" and isinstance(name, str)):
+            line.attributes.add(name)
+        if operation in _ATTRIBUTE_LOADS or operation == "LOAD_GLOBAL":
+            line.mutates |= name in _MUTATING_CALLS
+            line.reflects |= name in _REFLECTION
+        line.mutates |= operation in _ITEM_STORES or (operation == "BINARY_OP" and each.argrepr.endswith("="))
+        line.stored |= {name} if operation in _NAMED_STORES else set()
+        line.imports += [name] * (operation == "IMPORT_NAME")
+
+        if path and operation in _ATTRIBUTE_LOADS[:2]:
+            path.names.append(name)
+            continue
+        if path and "JUMP" in operation and "IF_FALSE" in operation:
+            path.if_false = name
+        path = None
+        if "LOAD_FAST" in operation or operation in ("LOAD_DEREF", "LOAD_GLOBAL", "LOAD_NAME"):
+            for variable in name if isinstance(name, tuple) else [name]:  # one instruction may load two
+                line.paths.append(path := Path([variable], operation in ("LOAD_GLOBAL", "LOAD_NAME"), each.offset))
+    return dict(lines)
