@@ -87,7 +87,9 @@ def test_two_modules_of_one_class_are_judged_apart():
 def test_matchas_projection_is_skipped():
     module = Lookalike(lambda m, x: formula(m.proj(x).mT, m.alpha, m.beta).mT)
     module.proj = nn.Linear(3, 3)
-    assert wb.accelerate(module).skipped == {"": "it has children that a Snake activation lacks: proj"}
+    (name, reason), *others = wb.accelerate(module).skipped.items()
+    assert (name, others) == ("", [])
+    assert reason.startswith("it has children that a Snake activation lacks: proj, so it runs its own code; if it is")
 
 
 def causal():
@@ -289,6 +291,6 @@ def test_bad_arguments_and_a_model_with_nothing_to_do():
         wb.accelerate(zoo.activation(), config={"alias_free_snake": {"run": 3}})
     with pytest.warns(UserWarning, match="'run' is ignored; the kernels are"):
         wb.accelerate(zoo.activation(), config={"run": 8})
-    assert "0 changed, 1 skipped\n  (the model): it holds no network of 1-D convolutions," in repr(
+    assert "0 changed, 1 skipped\n  (the model): it holds no Snake module and no whole Whisper, and it has no" in repr(
         wb.accelerate(nn.Linear(2, 2))
     )

@@ -13,11 +13,12 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.overrides import handle_torch_function, has_torch_function
 
 import workbench as wb
 from tests.helpers import assert_near
 from tests.models.vocoder.small import Layer, seeded, small, steps_of
-from workbench.models.vocoder import fast_path
+from workbench.models.vocoder import fast_path, steps
 
 SHAPES = [(2, 21), (2, 21), (1, 13), (3, 30)]
 GLOBAL = torch.ones(1)
@@ -437,3 +438,74 @@ def test_a_size_that_a_library_has_cached_is_a_plain_number_afterwards(device):
         assert_near(fast(clip), stock(clip), 1e-5)
     wb.accelerate(other := copy.deepcopy(stock))
     assert_near(other(x), stock(x), 1e-5)
+
+
+def _reshaped(x):
+    return x.reshape(x.shape[0], -1).reshape(x.shape)
+
+
+# Whether the first ones return a view depends on the shape, and the next ones write in place.
+ALIASING = [
+    lambda self, a, b: _reshaped(a),
+    lambda self, a, b: a.transpose(0, 1).contiguous().transpose(0, 1),
+    lambda self, a, b: a.transpose(0, 1).flatten().view(4, a.shape[0], -1).transpose(0, 1),
+    lambda self, a, b: a.transpose(0, 1).to(memory_format=torch.contiguous_format).transpose(0, 1),
+    lambda self, a, b: a.mT.contiguous().mT,
+    lambda self, a, b: a.contiguous(),
+    lambda self, a, b: a.clone(),
+    lambda self, a, b: self.layer(a),
+    lambda self, a, b: a.mul_(-0.5),
+    lambda self, a, b: a.add_(b + 1),
+    lambda self, a, b: F.leaky_relu(a, 0.3, inplace=True),
+    lambda self, a, b: F.elu_(a, 1, 2, 0.5),
+    lambda self, a, b: F.elu_(a, scale=3),
+    lambda self, a, b: torch.ops.aten.elu(a, input_scale=2),
+    lambda self, a, b: F.elu(a, 0.5),
+    lambda self, a, b: F.gelu(a, approximate="tanh"),
+    lambda self, a, b: F.glu(torch.cat([a, b], 1), 1),
+    lambda self, a, b: torch.add(a, b, alpha=2),
+    lambda self, a, b: a * 2 if torch.is_inference_mode_enabled() else a + 1,
+    lambda self, a, b: self.conv(a),
+    lambda self, a, b: self.conv(a) + b,
+]
+
+
+@pytest.mark.filterwarnings("ignore:workbench. Small runs layer by layer.*(through a view|modifies its argument)")
+@settings(max_examples=100)
+@given(
+    st.lists(st.tuples(st.sampled_from(ALIASING), st.integers(1, 2), st.integers(1, 3)), min_size=2, max_size=6),
+    st.permutations([(1, 6), (2, 6), (3, 9)]),
+    st.sampled_from([torch.no_grad, torch.inference_mode]),
+)
+def test_any_program_with_views_and_writes(device, program, shapes, mode):
+    def middle(self, x):
+        values = [x, self.conv(x), self.conv(x + 1)]
+        for operation, first, second in program:
+            values.append(operation(self, values[-first], values[-second]))
+        return values[-1] + values[-3]
+
+    torch.manual_seed(0)
+    layer = Layer(lambda self, x: _reshaped(x.transpose(0, 1)).transpose(0, 1) if x.stride(2) else x)
+    with mode():
+        compare(build(device, middle, layer=layer), device, shapes, 1e-4)
+
+
+@pytest.mark.parametrize("operation", ALIASING[1:4])
+@pytest.mark.parametrize("batches", [(1, 2), (2, 1)])
+def test_a_write_to_what_is_a_view_at_one_batch_size_only(device, operation, batches):
+    model = build(device, lambda self, x: operation(self, x, x).mul_(3) + x)
+    with pytest.warns(RuntimeWarning, match="through a view"):
+        compare(model, device, [(batch, 9) for batch in batches])
+
+
+def test_another_librarys_operator_is_not_taken_for_pytorchs(device):
+    def relu(x):
+        return handle_torch_function(relu, (x,), x) if has_torch_function((x,)) else x.clamp(min=-0.1)
+
+    compare(build(device, lambda self, x: relu(x)), device)
+
+
+def test_a_signal_is_not_transposed_for_an_elementwise_operation(device, runs):
+    model = build(device, lambda self, x: self.conv(F.glu(self.wide(F.gelu(x)), 1).tanh()), wide=nn.Conv1d(4, 8, 1))
+    assert "left to PyTorch: gelu, glu, tanh" in repr(compare(model, device))
+    assert sum(node.target is steps.as_stock for node in runs[0].graph.nodes) == 1  # the output

@@ -138,7 +138,9 @@ def profile(model: Any, *inputs: Any, **keywords: Any) -> Profile:
         draws_taken_back(device, lambda: prepare()()),
     ):
         warnings.filterwarnings("ignore", "(?s).*(global hooks on modules|clears events at the end)")
-        coverage = Coverage(module, device, lambda clone: prepare(clone)())
+        coverage = Coverage(
+            module, device, "__call__" if model is module else model.__name__, lambda clone: prepare(clone)()
+        )
         layers = _layer_names(module, coverage.activations)
         modules = {part: name for part, name in layers.items() if part is module.get_submodule(name)}
         marker = Marker(modules, {path: layers[part] for path, part in module.named_modules()})

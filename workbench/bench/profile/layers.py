@@ -60,7 +60,7 @@ class Marker:
         self._names, self._layers, self._open = names, layers, [""]
         self.seen = {"": None}  # in the order of their first call
         self.step_bytes: Counter[str] = Counter()  # what the steps of a traced graph moved
-        self.declined: dict[str, str] = {}  # why a fast path did not run
+        self.declined: dict[str, str] = {}  # why a fast path did not run, if it says why
         self.wait: Callable[[], object] = lambda: None
 
     @contextlib.contextmanager
@@ -81,7 +81,7 @@ class Marker:
             try:
                 yield
             except Unsupported as reason:
-                self.declined[name] = str(reason) or "its fast path does not serve this kind of call"
+                self.declined[name] = str(reason)
                 raise
 
     @contextlib.contextmanager

@@ -130,10 +130,15 @@ def draws_taken_back(device: torch.device, call: Callable[[], object]) -> Iterat
     A generator is put back only if its state is what those calls alone lead to, which shows that no other thread drew.
     """
     before = _states(device)
-    yield
-    if all(map(torch.equal, before.values(), _states(device).values())):
-        return
-    with PrivateDraws(start=before) as private:
+    try:
+        yield
+    finally:
+        if not all(map(torch.equal, before.values(), _states(device).values())):
+            _take_back(before, call)
+
+
+def _take_back(before: States, call: Callable[[], object]) -> None:
+    with PrivateDraws(start=before) as private, contextlib.suppress(Exception):  # the block has raised that already
         call()
     for each, state in before.items():
         for _ in range(_MAX_REPEATS):

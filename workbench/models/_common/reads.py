@@ -221,7 +221,9 @@ class _Watcher:
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             reader = functools.partial(getattr, cell, "cell_contents")
             with contextlib.suppress(ValueError):  # the cell is empty
-                self._reach(self._reads.add(name, reader, name, functools.partial(setattr, cell, "cell_contents")), name)
+                self._reach(
+                    self._reads.add(name, reader, name, functools.partial(setattr, cell, "cell_contents")), name
+                )
         if _is_followed(function.__module__):
             for name in ("__code__", "__defaults__", "__kwdefaults__"):  # reloading a notebook's module replaces them
                 if getattr(function, name):
@@ -339,11 +341,14 @@ class _Watcher:
             self._reach(value, name)
         if line.mutates:
             self.written.add(id(value))
-        if line.reflects and id(value) in self._seen:
+        if line.reflects and id(value) in self._seen and (id(value), "*") not in self._variables:
+            self._variables.add((id(value), "*"))
             is_module = issubclass(type(value), ModuleType)
             if not is_module or (_is_followed(value.__name__) and "site-packages" not in repr(value)):
                 for owner in (value, *type(value).__mro__):
                     if owner is value or _is_followed(owner.__module__):
+                        if type(owner).__dictoffset__ and id(owner) not in self._covered:  # it may gain one
+                            self._reads.add(f"the attributes of {name}", vars(owner).__len__)
                         names = [each for each in self._attribute_names(owner) if each[:2] != "__"]
                         self._todo += [(self._attribute, vars(owner) if is_module else owner, each) for each in names]
         self._work()

@@ -52,6 +52,7 @@ def run_tiled(model: Model, x: Tensor, *, max_frames: int | None = None) -> Tens
 
     if total <= max_frames:
         return call(0, total).to(x.device)
+    field.check_length(total)
     warn_of_noise(field)
     ends = [0]  # each tile yields the samples that become final between one end and the next
     while total - (start := field.start(ends[-1])) * period > max_frames:
@@ -152,6 +153,7 @@ def run_batched(model: Model, clips: Iterable[Tensor]) -> list[Tensor]:
         return list(map(_unpadded(model, given, 0).__getitem__, given))
     try:
         plan = plan_for(model, given[0][None])
+        plan.field.check_length(max(clip.shape[-1] for clip in given.values()))
     except Inexact as refusal:
         runtime.warn_once(f"run_batched runs the clips one by one: {refusal.reason}")
         return list(map(_unpadded(model, given, 0).__getitem__, given))

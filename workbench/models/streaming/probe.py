@@ -44,7 +44,7 @@ def _refuse_writes_to_the_model(name: str, args: Any) -> None:
     if written and (targets := {each.data_ptr() for each in torch_internals.storages_in(written)} - {0}):
         held = [list(vars(part)[store].values()) for part in running_modules() for store in (BUFFERS, PARAMETERS)]
         if targets & {each.data_ptr() for each in torch_internals.storages_in([each for each in held if each])}:
-            raise Inexact(f"{_running_layer()} changes its own state in a call; it may need model.eval()")
+            raise Inexact(f"{running_layer()} changes its own state in a call; it may need model.eval()")
 
 
 @contextlib.contextmanager
@@ -65,7 +65,7 @@ def intercepting(observer: Observer | None = None) -> Iterator[list[tuple[int, s
             if name in _NOISE or "empty" in name:  # fresh memory may hold NaN
                 result = func(*args, **kwargs).zero_()
                 if name in _NOISE:
-                    noise.append((result.numel(), _running_layer()))
+                    noise.append((result.numel(), running_layer()))
                 return result
             return observer(name, func, args, kwargs) if observer else func(*args, **kwargs)
 
@@ -178,14 +178,14 @@ class Marking:
         given = tensors_in(args)
         marks = [self._booleans[id(each)][1] for each in given if id(each) in self._booleans]
         if name == "_local_scalar_dense" and (marks or result != result):
-            raise Inexact(f"{_running_layer()} reads a value that depends on the signal, and may branch on it")
+            raise Inexact(f"{running_layer()} reads a value that depends on the signal, and may branch on it")
         if func.is_view and marks and isinstance(result, Tensor):
             marks = [func(marks[0], *args[1:], **kwargs)]
         elif torch.Tag.pointwise in func.tags or name in ("_to_copy", "masked_fill", "masked_fill_"):
             if name in _FORGETFUL or getattr(result, "dtype", None) == torch.bool:
                 marks += [each.isnan() for each in given if each.is_floating_point()]
         elif marks:
-            raise Inexact(f"{_running_layer()} uses {name} on a comparison of the signal, which cannot be followed")
+            raise Inexact(f"{running_layer()} uses {name} on a comparison of the signal, which cannot be followed")
         if marks and (mark := functools.reduce(torch.logical_or, marks).expand(result.shape).contiguous()).any():
             if result.is_floating_point():
                 return result.masked_fill_(mark, torch.nan)
@@ -205,7 +205,7 @@ class Marking:
         self.counts[key] = count = int(outputs[0].isnan().sum())
         self.largest = max(self.largest, outputs[0].numel() * bool(count))
         if self.growth is None and count > self._earlier.get(key, count):
-            self.growth = Growth(key, _running_layer())
+            self.growth = Growth(key, running_layer())
             if self._suspect and self._suspect.key == key and not self.growth.is_local:
                 raise EarlyExit
         return result
@@ -232,7 +232,7 @@ class MarkingPadding(Marking):
         return result
 
 
-def _running_layer() -> str:
+def running_layer() -> str:
     if not (modules := running_modules()):
         return "the function itself"
     path = next((path for path, part in modules[-1].named_modules() if part is modules[0]), "")

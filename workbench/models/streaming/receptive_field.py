@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from ... import runtime
 from ...kernels._common import cdiv
 from ..vocoder.operations import weights_of
+from .long_clips import STEP, longest_clip
 from .probe import EarlyExit, Growth, Inexact, Marking, MarkingPadding, call_model, intercepting
 
 MAX_ATTENTION = 2048  # periods, each way. Attention that reaches further counts as unbounded
@@ -39,6 +40,12 @@ class ReceptiveField(NamedTuple):
     attends: bool
     tolerance: float  # for `mismatches`
     empty: Tensor  # the output for one clip, with no samples
+    longest: float = math.inf  # frames. In a longer clip, `branching_layer` takes another branch
+    branching_layer: str = ""
+
+    def check_length(self, frames: int) -> None:
+        if frames > self.longest:
+            raise Inexact(f"{self.branching_layer} takes another branch in clips of more than {self.longest} frames")
 
     @property
     def lookahead(self) -> int:
@@ -226,7 +233,8 @@ class _Measurer:
         near = [flags[: len(flags) // 2] for flags in (start, end.flip(0))]
         extra = [len(flags) - _leading(~flags.flip(0)) for flags in near]  # up to the innermost wrong sample
         field = field._replace(settling=field.settling + extra[0], delay=field.delay + extra[1])
-        return field._replace(least=self._least(field, x, y))
+        longest, layer = longest_clip(self.model, random_frames(self.like, (periods + STEP) * period), period)
+        return field._replace(least=self._least(field, x, y), longest=longest, branching_layer=layer)
 
     def _least(self, field: ReceptiveField, x: Tensor, y: Tensor) -> int:
         """A reflection at the start reads later frames than the first sample otherwise would."""

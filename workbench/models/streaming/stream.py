@@ -140,6 +140,7 @@ class Stream:
             field = self._field
             frames = torch.cat([frames] if self._frames is None else [self._frames, frames], -1)
             total = self._start * field.period + frames.shape[-1]
+            field.check_length(total)
             final, periods, start = field.final(total), total // field.period, field.start(total)
             if final == self._emitted:
                 self._frames = frames

@@ -48,7 +48,9 @@ def why_no_network(module: nn.Module) -> str | None:
     """Why this module is not traced as a whole, or None if it is."""
     cls: Any = original_class(module)
     if len(convolutions := convolutions_in(module)) < 2 or fused_snake_of(module):
-        return f"has {'only one' if convolutions else 'no'} nn.Conv1d or nn.ConvTranspose1d, and a traced graph needs two"
+        return (
+            f"has {'only one' if convolutions else 'no'} nn.Conv1d or nn.ConvTranspose1d, and a traced graph needs two"
+        )
     if "whisper" in cls.__module__:
         return "is a part of a Whisper; accelerate the whisper.Whisper or WhisperForConditionalGeneration around it"
     if torch_internals.is_compiled(module):

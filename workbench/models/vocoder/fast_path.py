@@ -36,14 +36,16 @@ from .weight_norms import WeightNorms
 
 _MAX_RETRACES = 6  # in consecutive calls. Tracing takes longer than many calls, so after that we stop trying
 MAX_TRACES = 12  # of one module, for its methods, types, flags and branches
-_GRADIENTS = "ran layer by layer in its last call, which recorded gradients; call it under torch.no_grad() to have it fused"
+_GRADIENTS = (
+    "it ran layer by layer in its last call, which recorded gradients; call it under torch.no_grad() to have it fused"
+)
 _TOO_MANY_TRACES = (
     "nearly every call needs a new trace: it branches on the length, or an argument varies; pass numbers that vary as "
     "tensors"
 )
-_NOTHING_TO_FUSE = "left to PyTorch, as our kernel takes only batched convolutions that are dense or depthwise"
+_NOTHING_TO_FUSE = "it is left to PyTorch, as our kernel takes only batched convolutions that are dense or depthwise"
 _SLOWER = (
-    "left to PyTorch, which is faster at this size: our kernels would need its signals transposed too often, or a "
+    "it is left to PyTorch, which is faster at this size: our kernels would need its signals transposed too often, or a "
     "launch for each of many short clips"
 )
 
@@ -208,7 +210,7 @@ class FastPath:
 
         def on(backend: str) -> tuple[Engine, Any]:
             if backend == "torch":  # a kernel has just failed to build, which has its own warning
-                raise _Expected("ran layer by layer in its last call, as our kernels cannot be built here")
+                raise _Expected("it ran layer by layer in its last call, as our kernels cannot be built here")
             tried = list(graphs.engines.get(graphs.key_of(call), ()))
             if found := _first_that_fits(graphs, call, tried):
                 return found
@@ -285,14 +287,14 @@ def _check_mode(module: nn.Module, weight: Tensor | None, inputs: list[Tensor]) 
         raise Unsupported("the weights of its convolutions are not stored in them; make them parameters again")
     tensors = [weight, *inputs]
     if mode := next(filter(None, map(why_no_custom_kernel, tensors)), None):
-        raise _Expected(f"ran layer by layer in its last call, which was under {mode}")
+        raise _Expected(f"it ran layer by layer in its last call, which was under {mode}")
     if needs_custom_op(tensors):  # a dispatch mode is watching it, as in a profile or a stream's measurement
         raise Unsupported
     if torch.is_grad_enabled() and any(each.requires_grad for each in itertools.chain(tensors, module.parameters())):
         raise _Expected(_GRADIENTS)
     if problem := runtime.why_no_kernel(weight.device, weight.dtype):
         advice = "ours take float32, float16 and bfloat16, with Numba on a CPU or Triton on a GPU"
-        raise _Expected(f"ran layer by layer in its last call, as no kernel can run ({problem}); {advice}")
+        raise _Expected(f"it ran layer by layer in its last call, as no kernel can run ({problem}); {advice}")
     return weight
 
 

@@ -45,7 +45,9 @@ def why_not_ordinary(tensor: Tensor) -> str | None:
 
 
 def _same_values(first: Tensor, second: Tensor) -> bool:
-    return torch.equal(first, second) or (first.shape == second.shape and bool(((first == second) | (first != first)).all()))
+    return torch.equal(first, second) or (
+        first.shape == second.shape and bool(((first == second) | (first != first)).all())
+    )
 
 
 class Clone:

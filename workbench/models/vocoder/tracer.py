@@ -100,7 +100,9 @@ class _Tracer(Recorder):
         return self._bind(call, torch.zeros_like(x, dtype=forward(x[:1, :, :1]).dtype))
 
 
-def trace(module: nn.Module, method: str, args: Any, kwargs: Any, device: torch.device, reads: Reads | None = None) -> Graph:
+def trace(
+    module: nn.Module, method: str, args: Any, kwargs: Any, device: torch.device, reads: Reads | None = None
+) -> Graph:
     """The graph of one call, which is valid while `reads` and the module's guards hold.
 
     Raises Unsupported unless replaying the graph does everything that the call does.
@@ -121,7 +123,9 @@ def trace(module: nn.Module, method: str, args: Any, kwargs: Any, device: torch.
 
         def as_input(leaf: Any) -> Any:
             if isinstance(leaf, Tensor):
-                inputs.append(Node(None, example=Example.of(leaf := leaf.detach().clone().requires_grad_(leaf.requires_grad))))
+                inputs.append(
+                    Node(None, example=Example.of(leaf := leaf.detach().clone().requires_grad_(leaf.requires_grad)))
+                )
                 tracer.track(leaf, inputs[-1])
             return leaf
 

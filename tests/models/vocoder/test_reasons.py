@@ -1,0 +1,105 @@
+"""What the patch and the profile say is fused is what runs fused, and each reason is the true one."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import workbench as wb
+from tests.helpers import assert_near
+from tests.models.vocoder.small import Layer, small
+
+
+class ConvNeXt(nn.Module):
+    """As in Vocos."""
+
+    def __init__(self):
+        super().__init__()
+        self.depthwise, self.up, self.down = (
+            nn.Conv1d(64, 64, 7, 1, 3, groups=64),
+            nn.Linear(64, 192),
+            nn.Linear(192, 64),
+        )
+
+    def forward(self, x):
+        return x + self.down(self.up(self.depthwise(x).mT).relu()).mT
+
+
+def notes_of(model, *inputs):
+    return {row.name: (row.taken, row.note) for row in wb.profile(model, *inputs).layers}
+
+
+def test_a_network_that_is_mostly_linear_layers():
+    model, reason = nn.Sequential(ConvNeXt(), ConvNeXt()), "only 2.0% of its weights in 1-D convolutions"
+    assert reason in wb.accelerate(model).skipped[""]
+    taken, note = notes_of(model, torch.randn(1, 64, 9))["0.depthwise"]
+    assert (taken, reason in note) == (False, True)
+
+
+def test_the_patch_follows_the_last_call(device, runs):
+    model, x = small(device)
+    patch = wb.accelerate(model)
+    for _ in range(2):
+        model(x)
+        assert "fused 2 convolutions" in repr(patch)
+        with torch.enable_grad():
+            model(x)
+        assert "recorded gradients; call it under torch.no_grad()" in repr(patch)
+        assert "fused 2" not in repr(patch)
+    with pytest.warns(RuntimeWarning, match="runs its own forward"):
+        model.double()(x.double())
+    assert ("float64" in repr(patch), "fused 2" in repr(patch), len(runs)) == (True, False, 2)
+
+
+@pytest.mark.parametrize(
+    ("layers", "dtype", "reason"),
+    [({"groups": 2}, torch.float32, "dense or depthwise"), ({}, torch.float64, "float64")],
+)
+def test_convolutions_that_no_kernel_takes(layers, dtype, reason, runs):
+    model = nn.Sequential(nn.Conv1d(4, 4, 3, **layers), nn.Conv1d(4, 4, 3, **layers)).to(dtype)
+    taken, note = notes_of(model, x := torch.randn(1, 4, 9, dtype=dtype))["0"]
+    patch = wb.accelerate(model)
+    model(x)
+    assert (taken, reason in note, reason in repr(patch), runs) == (False, True, True, [])
+
+
+def test_a_profile_takes_only_the_blocks_of_a_model_that_cannot_be_traced():
+    block = nn.Sequential(nn.Conv1d(4, 4, 3), nn.ELU(), nn.Conv1d(4, 4, 1))
+    model = nn.Sequential(block, nn.ELU(), Layer(lambda self, x: print(end="") or x))
+    notes = notes_of(model, torch.randn(1, 4, 9))
+    assert [notes[name][0] for name in ("0.0", "0.1", "1")] == [True, True, False]
+    assert "2 uses print" in notes["1"][1]
+
+
+def test_a_compiled_model():
+    patch = wb.accelerate(torch.compile(nn.Sequential(nn.Conv1d(4, 4, 3), nn.Conv1d(4, 4, 3)), backend="eager"))
+    assert patch.skipped == {"_orig_mod": "a module around it is compiled; accelerate the uncompiled model instead"}
+    assert "will be traced" not in repr(patch)
+
+
+def test_caches_that_fill_one_after_another_are_no_state(runs):
+    def middle(self, x, name):
+        return x * vars(self).setdefault(name, 2.0)
+
+    model, x = small("cpu", middle)
+    patch = wb.accelerate(model)
+    for name in "abca":
+        model(x, name)
+    assert (len(runs), patch.skipped) == (1, {})
+
+
+def test_a_large_call_that_transposes_around_every_convolution_is_left_to_pytorch(device, runs):
+    """So it is in wav2vec2 and Demucs, for their group norms."""
+    stock = nn.Sequential(nn.Conv1d(1, 64, 3), nn.GroupNorm(4, 64), nn.GELU(), nn.Conv1d(64, 1, 3)).to(device)
+    patch = wb.accelerate(model := copy.deepcopy(stock))
+    short, long = torch.randn(1, 1, 50, device=device), torch.randn(1, 1, 40_000, device=device)
+    for _ in range(2):
+        assert torch.equal(model(long), stock(long))
+        assert "left to PyTorch, which is faster at this size" in repr(patch)
+        assert_near(model(short), stock(short), 1e-5)
+        assert "fused 2 convolutions" in repr(patch)
+    stock[1] = model[1] = nn.Identity()
+    assert_near(model(short), stock(short), 1e-5)
+    assert_near(model(long), stock(long), 1e-5)
+    assert len(runs) == 4
