@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+import workbench
 from tests.conftest import ROOT
 from tests.helpers import missing, need
 from workbench.cli import lab
@@ -48,6 +49,7 @@ def test_both_ways_install_the_same_files_and_all_of_them(installed):
         expected |= {name / path: data for path, data in files(installed / "source" / name).items()}
     assert found == expected
     assert (installed / "wheel/bin/workbench").exists()
+    assert (installed / f"wheel/workbench-{workbench.__version__}.dist-info").exists()
 
 
 def test_the_commands_work_from_the_wheel(installed, python, tmp_path, tiny):

@@ -25,7 +25,7 @@ if _typing.TYPE_CHECKING:
     from .models.streaming.stream import Stream
     from .models.whisper.loading import load_whisper
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 
 _MODULE_OF = {
     "Alignment": ".alignment",
