@@ -1,7 +1,9 @@
 """An oracle in float64 that shares no code with the package, and small things that many tests need."""
 
+import contextlib
 import importlib
 import os
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -29,6 +31,16 @@ def need(module):
         return importlib.import_module(module)
     except ImportError as error:
         missing(f"{module} cannot be imported: {error}")
+
+
+@contextlib.contextmanager
+def never_rewinding():
+    """Fails if the global generator's state is set, which would make another thread draw the same numbers twice."""
+    error = AssertionError("the global random generator was rewound")
+    with contextlib.ExitStack() as stack:
+        for module in (torch, torch.random, torch.cuda):
+            stack.enter_context(mock.patch.object(module, "set_rng_state", side_effect=error))
+        yield
 
 
 def _array(tensor):

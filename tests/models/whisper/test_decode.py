@@ -16,7 +16,7 @@ from whisper import decoding
 
 import workbench as wb
 from tests.conftest import GPU
-from tests.helpers import assert_near
+from tests.helpers import assert_near, never_rewinding
 from tests.speech import SAMPLES, hiss, random_whisper
 from workbench import runtime
 from workbench.kernels import sampling
@@ -130,7 +130,8 @@ def test_clips_whose_beams_or_samples_end_at_different_times(pair, options, clip
 
     def decode(model, mel):
         torch.manual_seed(1)
-        return model.decode(mel, **options)
+        with never_rewinding():
+            return model.decode(mel, **options)
 
     mels = mels * mels.new_tensor([1, 4, 0.1])[:, None, None]
     assert_same(found := decode(fast, mels), [decode(stock, mel) for mel in mels])

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import workbench as wb
-from tests.helpers import assert_near, need
+from tests.helpers import assert_near, need, never_rewinding
 from tests.speech import SAMPLES, random_whisper
 
 
@@ -34,7 +34,8 @@ def test_a_folder_gives_transformers_logits(theirs, tmp_path, layout):
         (tmp_path / "model.safetensors").unlink()
         torch.save(theirs.state_dict(), tmp_path / "pytorch_model.bin")
     mel, tokens, state = torch.randn(1, 80, 3000), torch.randint(50000, (1, 9)), torch.get_rng_state()
-    ours = wb.load_whisper(tmp_path, "cpu")
+    with never_rewinding():
+        ours = wb.load_whisper(tmp_path, "cpu")
     assert torch.equal(torch.get_rng_state(), state)
     assert_near(ours(mel, tokens), theirs(mel, decoder_input_ids=tokens).logits, 1e-4)
 

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import whisper
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from whisper.model import ResidualAttentionBlock
 
 from ... import runtime
@@ -71,9 +72,18 @@ def _base_vocabulary_size(dims: whisper.ModelDimensions, no_timestamps: object) 
     return max(_ENGLISH, min(dims.n_vocab, _MULTILINGUAL))
 
 
+class _NoInitialisation(TorchFunctionMode):
+    """Skips the functions of `nn.init` in this thread, as they would draw from the caller's random generator."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(function, "__module__", None) == nn.init.__name__:
+            return args[0] if args else kwargs["tensor"]
+        return function(*args, **kwargs or {})
+
+
 def _with_weights(dims: whisper.ModelDimensions, weights: dict[str, Tensor]) -> whisper.Whisper:
     """It shares those that are float32. The layers start on the meta device, which spares their initialisation."""
-    with torch.random.fork_rng(devices=[]):  # random initialisation must not advance the caller's RNG
+    with _NoInitialisation():
         model = whisper.Whisper(dataclasses.replace(dims, n_vocab=1, n_audio_layer=0, n_text_layer=0))
     with torch.device("meta"):
         for part, width, heads, layers in [

@@ -17,7 +17,6 @@ from ...kernels._common.validation import Config
 from ...kernels.sampling.reference import apply_filters
 from ...runtime import Unsupported
 from .._common.cuda_graphs import capture_lock
-from ..vocoder.isolation import restore_rng, save_rng
 from .decoder import Decoder
 from .fast_path import check_input, run_engine
 from .layers import check_not_monkeypatched
@@ -52,14 +51,22 @@ def _greedy(search: Search, steps: int) -> Rows:
     return search.greedy(steps), search.state.sum_logprobs.to("cpu", copy=True)
 
 
-def _sample(task: Any, search: Search, steps: int) -> Rows:
-    """A seed gives Whisper's samples. With `best_of`, every clip gets the noise that it would draw alone."""
+def _sample(task: Any, search: Search, steps: int, drawn: list[Tensor] | None) -> Rows:
+    """A seed gives Whisper's samples. With `best_of`, every clip gets the noise that it would draw alone.
+
+    If a batch runs in parts, `drawn` keeps each step's noise for the later parts.
+    """
     state, logits, found = search.state, search.logits, []
     token, draws = state.last_token, task.n_group if task.n_group > 1 else len(logits)
     for step in range(steps):
         logits = apply_filters(search.next_logits(token) if step else logits, search.filters)
-        with capture_lock if logits.is_cuda else contextlib.nullcontext():
-            noise = logits.new_empty(draws, logits.shape[1]).exponential_()  # as in torch.multinomial
+        if drawn and step < len(drawn):
+            noise = drawn[step]
+        else:
+            with capture_lock if logits.is_cuda else contextlib.nullcontext():
+                noise = logits.new_empty(draws, logits.shape[1]).exponential_()  # as in torch.multinomial
+            if drawn is not None:
+                drawn.append(noise)
         probabilities, ended = (logits / task.options.temperature).softmax(-1), token == state.eot
         token = (probabilities.view(-1, *noise.shape) / noise).argmax(-1).flatten()
         state.sum_logprobs.add_(logits.log_softmax(-1).gather(1, token[:, None])[:, 0].masked_fill_(ended, 0))
@@ -105,18 +112,16 @@ def main_loop(
     options = filter_options(tokenizer, task.logit_filters)
     steps = min(task.sample_len, task.n_ctx + 1 - prompts.shape[1])
     size = _clips_at_once(decoder, features, group)
-    generators = save_rng(features.device) if task.options.temperature and size < len(features) else []
+    drawn = list[Tensor]() if size < len(features) else None
     task.decoder.finished_sequences = []
-    for index, (some, prompt) in enumerate(zip(features.split(size), prompts.split(size), strict=True)):
+    for some, prompt in zip(features.split(size), prompts.split(size), strict=True):
         search = Search.start(decoder, some, prompt, group, options, config, task.sot_index)
         if on_prefill := getattr(task, "on_prefill", None):
             on_prefill(search.logits[::group])
         if task.options.beam_size is not None:
             parts.append(_beam_search(task, search, steps, prompt.tolist()))
         elif task.options.temperature:
-            if index:
-                restore_rng(features.device, generators)
-            parts.append(_sample(task, search, steps))
+            parts.append(_sample(task, search, steps, drawn))
         else:
             parts.append(_greedy(search, steps))
         if tokenizer.no_speech is None:
