@@ -2,6 +2,9 @@
 
 import copy
 import pickle
+import re
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,9 +13,10 @@ import whisper
 
 import workbench as wb
 from tests.conftest import GPU
+from tests.helpers import in_matrix
 from tests.speech import SAMPLES, TEXT, error, random_whisper
 from workbench import runtime
-from workbench.models.whisper import word_timestamps
+from workbench.models.whisper import fast_path, word_timestamps
 
 OPTIONS = {"word_timestamps": True, "language": "en", "temperature": 0, "fp16": GPU}
 
@@ -56,6 +60,52 @@ def test_a_window_is_encoded_once_for_its_language_its_text_and_its_word_times(t
     result = model.transcribe(audio, **OPTIONS | {"language": None, "sample_len": 30, "clip_timestamps": [0, 31]})
     assert result["segments"][0]["words"]
     assert len(set(encoded)) == len(encoded) == len({segment["seek"] for segment in result["segments"]})
+
+
+@pytest.mark.filterwarnings("ignore:.*own (decoding loop runs|DTW is used)")
+@pytest.mark.parametrize("graphs", [True, False])
+@pytest.mark.parametrize("places", [r"find_alignment|disable_sdpa|install_hooks|encoding_once", *in_matrix(".*")])
+def test_ctrl_c_at_any_line_leaves_a_model_that_works(device, graphs, places, monkeypatch):
+    """The exception is kept, as a notebook keeps it, so no generator's `finally` runs by garbage collection."""
+    monkeypatch.setattr(whisper.model.MultiHeadAttention, "use_sdpa", True)
+    monkeypatch.setitem(whisper.transcribe.__globals__, "N_FRAMES", 100)  # windows of a second
+    monkeypatch.setitem(whisper.transcribe.__globals__, "N_SAMPLES", 16000)
+    model, seen, visited = random_whisper(n_audio_ctx=50).to(device), [], set()
+    model.decoder.token_embedding.weight.data.mul_(0.1)[50257:] = 0
+    model.encoder.conv1.register_forward_hook(lambda *given: seen.append(None))
+    wb.accelerate(model, graphs=graphs)
+    folders = tuple(str(Path(each.__file__).parent) for each in (whisper, word_timestamps))
+
+    def transcribe():
+        return model.transcribe(SAMPLES[:16000], **OPTIONS | {"sample_len": 3, "without_timestamps": True})
+
+    def interrupt_at_a_new_line(frame, event, _):
+        if not frame.f_code.co_filename.startswith(folders) or not re.fullmatch(places, frame.f_code.co_name):
+            return None
+        if event == "line" and (place := (frame.f_code, frame.f_lineno)) not in visited:
+            visited.add(place)
+            raise KeyboardInterrupt
+        return interrupt_at_a_new_line
+
+    expected, kept, tracer = transcribe(), [], sys.gettrace()
+    assert expected["segments"][0]["words"]
+    while True:
+        with torch.enable_grad():  # a tracer can also interrupt the exit of a `with`, which a signal cannot
+            sys.settrace(interrupt_at_a_new_line)
+            try:
+                assert transcribe() == expected
+                break
+            except KeyboardInterrupt as interrupt:
+                kept.append(interrupt)
+            finally:
+                sys.settrace(tracer)
+        assert whisper.model.MultiHeadAttention.use_sdpa
+        assert not any(module._forward_hooks for module in model.decoder.modules())
+        assert fast_path._encoded.get() is None
+    assert len(kept) == len(visited) > 40
+    seen.clear()
+    assert transcribe() == expected
+    assert seen, "the user's own hook was removed"
 
 
 def test_copies_are_stock_and_patches_undo_in_any_order():

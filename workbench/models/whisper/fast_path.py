@@ -2,8 +2,8 @@
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterator
-from contextvars import ContextVar
+from collections.abc import Callable
+from contextvars import ContextVar, copy_context
 from typing import Any
 
 import torch
@@ -43,17 +43,14 @@ def run_engine(
         return cache.run(module, key, build, call, speculate=lambda engine: (lambda: None) if speculate else None)
 
 
-@contextlib.contextmanager
-def encoding_once() -> Iterator[None]:
-    """Encloses a transcription, during which the weights do not change.
+def encoding_once(transcribe: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Calls a transcription, during which the weights do not change.
 
     Both libraries encode a window again to detect its language, for each higher temperature, and to time its words.
     """
-    token = _encoded.set({})
-    try:
-        yield
-    finally:
-        _encoded.reset(token)
+    context = copy_context()  # there is then nothing to reset, which Ctrl-C could prevent
+    context.run(_encoded.set, {})
+    return context.run(transcribe, *args, **kwargs)
 
 
 def already_encoded(module: nn.Module, mel: Tensor) -> Tensor | None:

@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 from whisper import decoding
-from whisper.model import AudioEncoder
+from whisper.model import AudioEncoder, MultiHeadAttention
 
 from ... import runtime
 from ...kernels._common.validation import Config
@@ -19,6 +20,21 @@ from . import fast_path
 from .openai_decoding import check_sdpa_is_on, task_class
 from .openai_layers import encoder_layers
 from .word_timestamps import with_fast_word_timestamps, with_globals
+
+
+def _clean_up(model: Any, first_hook: int, use_sdpa: bool) -> None:
+    """Remove the hooks that Whisper's own code leaves behind when it is interrupted. They would break every later call.
+
+    Its word timing also turns `use_sdpa` off for as long as it has hooks.
+    """
+    for module in model.decoder.modules():
+        hooks = module._forward_hooks
+        for key, hook in list(hooks.items()):
+            source = getattr(hook, "__module__", None)
+            if key >= first_hook and source in ("whisper.model", "whisper.timing"):
+                del hooks[key]
+                if source == "whisper.timing" and use_sdpa:
+                    MultiHeadAttention.use_sdpa = True
 
 
 def _model_class(current: type, original: Any, configs: Mapping[str, Config], graphs: bool) -> type:
@@ -39,13 +55,18 @@ def _model_class(current: type, original: Any, configs: Mapping[str, Config], gr
             except Unsupported as reason:
                 runtime.warn_fallback(f"{name} uses Whisper's own kernels", reason)
             with engine_cache(self).lock:  # neither our KV cache nor Whisper's hooks can serve two calls at once
-                return function(self, *args, **kwargs)
+                first_hook, use_sdpa = RemovableHandle.next_id, MultiHeadAttention.use_sdpa
+                try:
+                    return function(self, *args, **kwargs)
+                except BaseException:
+                    _clean_up(self, first_hook, use_sdpa)
+                    raise
 
         return call
 
     class Fast(original):
         transcribe = method(
-            "transcribe", lambda own: fast_path.encoding_once()(with_fast_word_timestamps(own, configs))
+            "transcribe", lambda own: functools.partial(fast_path.encoding_once, with_fast_word_timestamps(own, configs))
         )
         decode = method("decode", with_fast_loop)
         detect_language = method("detect_language", lambda function: function)

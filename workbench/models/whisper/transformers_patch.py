@@ -40,8 +40,7 @@ def _encode(encoder: Any, input_features: Tensor, attention_mask: Tensor | None 
 def _generate(model: Any, /, *args: Any, **kwargs: Any) -> Any:
     if kwargs.get("assistant_model") is not None:
         runtime.warn_once(f"{_FALLBACK}: it is given an assistant model")
-    with fast_path.encoding_once():
-        return original_class(model).generate(model, *args, **kwargs)  # type: ignore[attr-defined]
+    return fast_path.encoding_once(original_class(model).generate, model, *args, **kwargs)  # type: ignore[attr-defined]
 
 
 def accelerate(model: Any, name: str, configs: Mapping[str, Config], graphs: bool, patch: Patch) -> None:
