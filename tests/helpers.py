@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import os
+import re
 from unittest import mock
 
 import numpy as np
@@ -22,8 +23,10 @@ needs_torchscript = pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="this torch h
 
 
 def missing(reason):
-    """Skip, except in CI, which installs all that the tests need."""
-    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+    """Skip, except in CI, which installs all that the tests need. Its oldest libraries lack the newer models."""
+    too_new = re.search(r"No module named '(transformers\.models|diffusers\.\w+)\.", str(reason))
+    required = os.environ.get("CI") and not (too_new and os.environ.get("CI_VARIANT") == "oldest")
+    (pytest.fail if required else pytest.skip)(reason)
 
 
 def need(module):
