@@ -3,6 +3,7 @@
 import copy
 import functools
 import gc
+import pickle
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
@@ -16,7 +17,7 @@ from whisper import decoding
 
 import workbench as wb
 from tests.conftest import GPU
-from tests.helpers import assert_near, never_rewinding
+from tests.helpers import assert_near, need, never_rewinding
 from tests.speech import SAMPLES, hiss, random_whisper
 from workbench import runtime
 from workbench.kernels import sampling
@@ -288,8 +289,8 @@ EDITS = {
     "blocks.1.mlp has a hook": lambda decoder: decoder.blocks[1].mlp.register_forward_hook(lambda *a: -a[2]),
     "blocks.0.attn.query is a Adapter": lambda d: setattr(d.blocks[0].attn, "query", Adapter(d.blocks[0].attn.query)),
     "the decoder has a hook": lambda decoder: decoder.register_forward_hook(lambda *a: -a[2]),
-    "a block has another MLP": lambda decoder: setattr(decoder.blocks[0].mlp[1], "approximate", "tanh"),
-    "a LayerNorm has another": lambda decoder: setattr(decoder.ln, "eps", 9.0),
+    "blocks.0.mlp.1 has approximate='tanh'": lambda decoder: setattr(decoder.blocks[0].mlp[1], "approximate", "tanh"),
+    "ln has eps=9.0": lambda decoder: setattr(decoder.ln, "eps", 9.0),
 }
 
 
@@ -302,6 +303,31 @@ def test_a_hook_or_an_edit_takes_the_stock_path_and_says_why(reason, pair):
         EDITS[reason](model.decoder)
     with pytest.warns(RuntimeWarning, match=f"own decoding loop runs: {reason}"):
         agree(stock, fast, mels[0])
+    assert f"own decoding loop runs: {reason}" in wb.accelerate(stock).skipped["decoder"]
+
+
+def test_the_patch_shows_how_the_latest_call_ran(device):
+    patch, mel = wb.accelerate(model := lively(device)), torch.randn(80, 300, device=device)
+    hooks = [part.blocks[1].register_forward_hook(lambda *given: None) for part in (model.decoder, model.encoder)]
+    with pytest.warns(RuntimeWarning, match="has a hook"):
+        model.decode(mel, **SHORT)
+    assert list(patch.skipped) == ["encoder", "decoder"]
+    assert all(
+        each.endswith("blocks.1 has a hook or a replaced forward; remove that") for each in patch.skipped.values()
+    )
+    for hook in hooks:
+        hook.remove()
+    model.decode(mel, **SHORT)
+    assert patch.skipped == {}
+
+
+def test_a_pickle_with_a_lora_merged_in_is_served(device):
+    peft, mel = need("peft"), 3 * torch.randn(80, 300, device=device)
+    config = peft.LoraConfig(target_modules=["query", "value"], init_lora_weights=False)
+    stock = peft.get_peft_model(lively(device), config).merge_and_unload()
+    patch = wb.accelerate(fast := pickle.loads(pickle.dumps(stock)))
+    agree(stock, fast, mel)
+    assert (patch.skipped, len(engines_of(fast)[0].graphs.entries), len(engines_of(fast.encoder))) == ({}, 1, 1)
 
 
 def test_a_patch_of_whispers_logit_filters_is_honoured(pair, monkeypatch):

@@ -1,15 +1,19 @@
 """transformers' Whisper, accelerated, generates the stock tokens; and `align` takes it."""
 
 import copy
+import pickle
+import tomllib
 
 import numpy as np
 import pytest
 import torch
 
 import workbench as wb
+from tests.conftest import ROOT
 from tests.helpers import assert_near, in_matrix, need
 from tests.speech import SAMPLES, TEXT, hiss
 from workbench.models._common.engine_cache import engine_cache
+from workbench.models.whisper import OLDEST_TRANSFORMERS, transformers_version
 from workbench.models.whisper.encoder import Encoder
 
 EOS, START, ENGLISH, NO_TIMESTAMPS, VOCABULARY = 20, 21, 22, 29, 90
@@ -88,6 +92,8 @@ def test_every_covered_option_in_turn_on_one_model(device, seed):
 def test_a_long_recording_with_the_temperature_fallback(pair, monkeypatch):
     stock, fast, mels = pair
     options = {"temperature": (0.0, 0.5), "logprob_threshold": -0.2, "no_speech_threshold": 0.6, "max_new_tokens": 12}
+    if (4, 49) <= transformers_version() < (4, 53):
+        del options["no_speech_threshold"]  # with it, these versions raise a TypeError of their own
     encoded, encode = [], Encoder.__call__
     monkeypatch.setattr(Encoder, "__call__", lambda self, mel: encoded.append(mel.sum().item()) or encode(self, mel))
     agree(
@@ -110,6 +116,135 @@ def test_other_options_run_the_stock_loop_with_one_warning_and_spoil_nothing(pai
         ours, theirs = [agree(stock, fast, mels[:2], **options) for _ in range(2)][1]
     assert (type(ours), sum("workbench" in str(each.message) for each in warned)) == (type(theirs), 1)
     agree(stock, fast, mels)
+
+
+def test_the_patch_shows_how_the_latest_call_ran(device):
+    patch, mels = wb.accelerate(model := small(device)), torch.randn(1, 80, 100, device=device)
+    with pytest.warns(RuntimeWarning, match="word timestamps"):
+        model.generate(mels, language="en", return_token_timestamps=True)
+    assert "model.decoder: transformers' own decoding loop runs: word timestamps need" in str(patch)
+    assert "model.encoder: Whisper's own encoder runs: attentions" in str(patch)
+    model.generate(mels, language="en")
+    assert patch.skipped == {}
+    model.model.encoder(mels)
+    assert "gradients are recorded" in patch.skipped["model.encoder"]
+
+
+def reloaded(**options):
+    def load(model, folder):
+        model.save_pretrained(folder)
+        given = dict(options)
+        if "device_map" in given:
+            need("accelerate")
+            given["device_map"] = {"": model.device} if given["device_map"] is dict else str(model.device)
+        if "dtype" in given and transformers_version() < (4, 56):
+            given["torch_dtype"] = given.pop("dtype")
+        return type(model).from_pretrained(folder, **given).to(model.device)
+
+    return load
+
+
+def assigned(model, _):
+    model.load_state_dict({name: tensor.clone() for name, tensor in model.state_dict().items()}, assign=True)
+    assert model.proj_out.weight is not model.model.decoder.embed_tokens.weight
+    return model
+
+
+def with_lora(model, **options):
+    peft = need("peft")
+    return peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False, **options))
+
+
+def merged(model, _):
+    model.enable_input_require_grads()  # as for gradient checkpointing
+    return with_lora(model, modules_to_save=["proj_out"]).merge_and_unload().eval()
+
+
+LOADERS = {
+    "saved": reloaded(),
+    "eager": reloaded(attn_implementation="eager"),
+    "sdpa": reloaded(attn_implementation="sdpa"),
+    "device_map": reloaded(device_map=str),
+    "device_map as a dict": reloaded(device_map=dict),
+    "float16": reloaded(dtype=torch.float16),
+    "bfloat16": reloaded(dtype=torch.bfloat16),
+    "assigned": assigned,
+    "pickled": lambda model, _: pickle.loads(pickle.dumps(model)),
+    "merged LoRA": merged,
+}
+
+
+@pytest.mark.parametrize("how", LOADERS)
+def test_it_is_served_however_it_was_loaded(how, device, tmp_path):
+    model = LOADERS[how](small(device), tmp_path)
+    mels, stock = 3 * torch.randn(2, 80, 100, device=device).to(model.dtype), copy.deepcopy(model)
+    patch = wb.accelerate(model)
+    assert (patch.changed, patch.skipped) == (["", "model.encoder"], {})
+    assert model.dtype == getattr(torch, how, torch.float32)
+    for beams in (3, 1):
+        if model.dtype == torch.float32:
+            agree(stock, model, mels, num_beams=beams)
+        else:
+            model.generate(mels, language="en", num_beams=beams)
+    if model.dtype != torch.float32:  # ties are wide, so the first scores are compared in place of the tokens
+        scores = []
+        options = {"language": "en", "max_new_tokens": 1, "logits_processor": [lambda _, x: scores.append(x) or x]}
+        for each in (model, stock):
+            each.generate(mels, **options | {"logits_processor": list(options["logits_processor"])})
+        assert_near(*(each.nan_to_num(neginf=0) for each in scores), 16 * torch.finfo(model.dtype).eps)
+    (decoder,), (encoder,) = (engine_cache(each).entries.values() for each in (model, model.model.encoder))
+    assert (len(decoder.engine.graphs.entries), type(encoder.engine), patch.skipped) == (2, Encoder, {})
+
+
+def test_an_untied_output_layer_is_followed_as_it_changes(pair):
+    stock, fast, mels = pair
+    found = [agree(stock, fast, mels)[0].tolist()]
+    for change in (
+        lambda layer: setattr(layer, "weight", torch.nn.Parameter(layer.weight.flip(1))),
+        lambda layer: layer.weight.data.neg_(),
+        lambda layer: setattr(layer.weight, "data", layer.weight.data.roll(1, 1)),
+    ):
+        change(stock.proj_out), change(fast.proj_out)
+        assert (tokens := agree(stock, fast, mels)[0].tolist()) not in found
+        found.append(tokens)
+
+
+def test_an_adapter_is_named_at_once_and_is_served_when_it_is_merged(device):
+    tuned, mels = with_lora(small(device)).eval(), 3 * torch.randn(2, 80, 100, device=device)
+    stock, patch = copy.deepcopy(tuned).merge_and_unload(), wb.accelerate(tuned)
+    assert list(patch.skipped) == ["base_model.model.model.decoder", "base_model.model.model.encoder"]
+    for reason in patch.skipped.values():
+        assert reason.endswith(
+            "layers.0.self_attn.q_proj is a Linear from peft; merge the adapter with merge_and_unload()"
+        )
+    agree(stock, tuned.merge_and_unload(), mels)
+    assert patch.skipped == {}
+
+
+def test_what_cannot_be_served_is_skipped_at_once(tmp_path):
+    def reason(model, name="model.decoder"):
+        return wb.accelerate(model).skipped[name]
+
+    assert "torch.float64 on cpu; use float32" in reason(small("cpu").double(), "model.encoder")
+    assert "layer_norm.weight is on meta; load it" in reason(small("meta"), "model.encoder")
+    assert "call model.eval()" in reason(small("cpu", dropout=0.1).train())
+    assert "layers.0.activation_fn is" in reason(small("cpu", activation_function="gelu_new"))
+    assert "no offloading" in reason(need("accelerate").disk_offload(small("cpu"), tmp_path, "cpu"))
+    assert "only a whole WhisperForConditionalGeneration" in reason(small("cpu").model, "")
+
+
+def test_the_oldest_transformers_is_the_stated_one_and_others_are_left_alone(monkeypatch):
+    extra = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]["optional-dependencies"]["test"]
+    assert any(each.startswith("transformers>={}.{}.".format(*OLDEST_TRANSFORMERS)) for each in extra)
+    model = small("cpu")
+    with monkeypatch.context() as older:
+        older.setattr("transformers.__version__", "4.9.2")
+        patch = wb.accelerate(model)
+    assert (patch.changed, patch.skipped) == ([], {"": "transformers 4.9.2 is too old; upgrade it to 4.46 or later"})
+    monkeypatch.setattr(type(model), "_beam_search", lambda self, input_ids, state, **options: None, raising=False)
+    patch = wb.accelerate(model)
+    assert patch.changed == []
+    assert "has other decoding loops" in patch.skipped[""]
 
 
 def test_an_assistant_model_runs_the_stock_loop(pair, device):

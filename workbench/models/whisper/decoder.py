@@ -7,14 +7,14 @@ from collections import defaultdict
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
 from ...kernels._common.validation import Config
 from ...kernels.attention import cross_attention_decode, self_attention_decode
 from ...kernels.attention.reference import attend
 from ...kernels.linear import MAX_CPU_ROWS, fused_linear
-from ...runtime import Unsupported, has_float32_cpu_kernels
+from ...runtime import has_float32_cpu_kernels
 from .._common.cuda_graphs import GraphCache, GraphedCall, attention_without_plans
 from .half_weights import HalfWeights
 from .layers import DecoderLayers
@@ -28,19 +28,18 @@ class Decoder:
     """The weights, and one buffer that backs the KV caches of every call. It grows to fit the largest call so far."""
 
     def __init__(self, layers: DecoderLayers, like: Tensor, backend: str | None = None) -> None:
-        if type(layers.embedding) is not nn.Embedding or layers.embedding.max_norm is not None:
-            raise Unsupported("its token embedding is not an nn.Embedding, or has a max_norm")
         self.graphs, self.backend = GraphCache(like.device, MAX_CACHED_SHAPES), backend
         self.weights = weights = Weights(like.device, like.dtype)
-        self.blocks = [weights.block(block, cross=True) for block in layers.blocks]
-        self.norm, self.embedding = weights.norm(layers.norm), weights.gather(layers.embedding.weight)
+        self.blocks = [weights.block(block) for block in layers.blocks]
+        self.norm, self.embedding = weights.norm(layers.norm), weights.gather(*layers.embedding)
+        self.output = self.embedding if layers.output is None else weights.gather(layers.output)
         self.positions = weights.gather(layers.positions)
         self.kv_buffer = like.new_empty(0)
         in_each_step = [
             each for block in self.blocks for each in (block.qkv, block.attention_out, block.up, block.down)
         ]
         in_each_step += [each for block in self.blocks if block.cross for each in (block.cross.query, block.cross.out)]
-        self.halves = HalfWeights([self.embedding, *(weight for weight, _ in in_each_step)])
+        self.halves = HalfWeights([self.output, *(weight for weight, _ in in_each_step)])
 
     def refresh(self) -> None:
         self.weights.refresh()
@@ -67,7 +66,7 @@ class DecodeBatch:
 
     def __init__(self, decoder: Decoder, clips: int, frames: int, group: int, config: Config) -> None:
         self.blocks, self.norm = decoder.blocks, decoder.norm
-        self.embedding, self.positions = decoder.embedding, decoder.positions
+        self.embedding, self.positions, self.output = decoder.embedding, decoder.positions, decoder.output
         self.group, self.config, self.backend = group, config, decoder.backend
         self.cross_kv, self.self_kv = decoder.allocate_kv_caches(clips, frames, clips * group)
         self.token = self.embedding.new_zeros(clips * group, dtype=torch.int64)  # the next step's input
@@ -102,7 +101,7 @@ class DecodeBatch:
         cross = functools.partial(
             cross_attention_decode, active=self.active if len(self.active) > 1 else None, **options
         )
-        return self._linear(self._transformer(x, self_attn, cross), self.embedding, norm=self.norm)
+        return self._linear(self._transformer(x, self_attn, cross), self.output, norm=self.norm)
 
     def decode_one_token(self) -> Tensor:
         """Logits [rows, vocabulary] after `self.token`. It never synchronises with the host, so it can be captured."""
@@ -158,4 +157,4 @@ class DecodeBatch:
 
         x = functional.embedding(self._prompt[:, :length], self.embedding) + self.positions[:length]
         x = self._transformer(x, self_attention, attend).index_select(1, self._wanted)
-        self._prefill_logits.copy_(self._linear(x, self.embedding, norm=self.norm))
+        self._prefill_logits.copy_(self._linear(x, self.output, norm=self.norm))

@@ -33,7 +33,7 @@ class Encoder:
         self._limit = torch.finfo(like.dtype).max - 1000 if layers.clamps and like.dtype == torch.float16 else None
         self.graphs = GraphCache(like.device, capacity=1)
         self.weights = weights = Weights(like.device, like.dtype)
-        self.blocks = [weights.block(block, cross=False) for block in layers.blocks]
+        self.blocks = [weights.block(block) for block in layers.blocks]
         self.norm = weights.norm(layers.norm)
         self._graphed_refresh = GraphedCall(self.graphs.pool)
 

@@ -1,15 +1,23 @@
 """The layers of a Whisper, whichever library it comes from, and the checks that they are the standard ones."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from ...kernels._common.torch_modes import PLAIN_TENSORS
+from ...kernels.linear.reference import EPSILON
 from ...runtime import Unsupported
 from .._common.guards import check_not_hooked
 
-# transformers wraps layers for gradient checkpointing, and leaves hooks behind once a call has asked for attentions.
-_CHANGE_NO_RESULT = ("transformers.modeling_layers", "transformers.utils.output_capturing")
+# transformers wraps layers and hooks the embedding for gradient checkpointing, and leaves hooks behind once a call has
+# asked for attentions.
+_CHANGE_NO_RESULT = (
+    "transformers.modeling_layers",
+    "transformers.modeling_utils",
+    "transformers.utils.output_capturing",
+)
+_SETTINGS = {"eps": EPSILON, "approximate": "none", "max_norm": None}  # of a LayerNorm, a GELU and an embedding
 
 
 class AttentionLayers(NamedTuple):
@@ -38,10 +46,11 @@ class EncoderLayers(NamedTuple):
 
 
 class DecoderLayers(NamedTuple):
-    embedding: nn.Module  # it is the output layer too
+    embedding: Sequence[Tensor]  # its rows, in one or more parts
     positions: Tensor
     blocks: list[BlockLayers]
     norm: nn.Module
+    output: Tensor | None = None  # the weight of the output layer, if that is not the embedding
 
 
 def check_not_monkeypatched(
@@ -51,15 +60,50 @@ def check_not_monkeypatched(
     for owner, names in methods.items():
         for name in names:
             if getattr(unwrap(getattr(getattr(module, owner), name)), "__globals__", None) is not vars(module):
-                raise Unsupported(f"something has replaced Whisper's {owner}.{name}")
+                raise Unsupported(f"something has replaced Whisper's {owner}.{name}; undo that patch")
+
+
+def check_standard_layer(module: nn.Module, name: str, classes: Collection[type]) -> None:
+    """Raise Unsupported unless the module is of one of those classes, with Whisper's settings and no hooks."""
+    if (cls := type(module)) not in classes:
+        package = cls.__module__.partition(".")[0]
+        remedy = "merge the adapter with merge_and_unload()" if package == "peft" else "put Whisper's own layer back"
+        raise Unsupported(f"{name} is a {cls.__name__} from {package}; {remedy}")
+    try:
+        check_not_hooked(module, name, ignoring=_CHANGE_NO_RESULT)
+    except Unsupported as reason:
+        remedy = "load the model on one device, with no offloading" if hasattr(module, "_hf_hook") else "remove that"
+        raise Unsupported(f"{reason}; {remedy}") from None
+    if edited := vars(module).keys() & {"qkv_attention", "weight"}:
+        raise Unsupported(f"{name} has had its {min(edited)} replaced; put Whisper's own back")
+    for key, weight in module.named_parameters(name, recurse=False):
+        if type(weight) not in PLAIN_TENSORS:
+            raise Unsupported(f"{key} is a {type(weight).__name__}; load the model without quantising or sharding it")
+        if weight.device.type not in ("cpu", "cuda"):
+            raise Unsupported(f"{key} is on {weight.device}; load it on a CPU or a CUDA device")
+    for setting, standard in _SETTINGS.items():
+        if (value := getattr(module, setting, standard)) != standard:
+            raise Unsupported(f"{name} has {setting}={value!r}; the fast path needs {standard!r}")
+    if isinstance(module, nn.LayerNorm) and (module.weight is None or module.bias is None):
+        raise Unsupported(f"{name} lacks a weight or a bias; put Whisper's own layer back")
 
 
 def check_standard_layers(root: nn.Module, children: Iterable[str], classes: Collection[type]) -> None:
-    """Raise Unsupported unless these children consist of those classes, with no hooks or overrides."""
     for child in children:
         for name, module in root.get_submodule(child).named_modules(prefix=child):
-            if type(module) not in classes:
-                raise Unsupported(f"{name} is a {type(module).__name__}")
-            check_not_hooked(module, name, ignoring=_CHANGE_NO_RESULT)
-            if vars(module).keys() & {"qkv_attention", "weight"}:
-                raise Unsupported(f"{name} has been edited")
+            check_standard_layer(module, name, classes)
+
+
+def check_block(block: BlockLayers, name: str, *, cross: bool) -> BlockLayers:
+    """Raise Unsupported unless each layer is in its place. `cross` says whether it should have cross-attention."""
+    attentions = list(filter(None, [block.attention, block.cross_attention]))
+    norms = [block.mlp_norm, *(each.norm for each in attentions)]
+    linears = [block.up, block.down, *(layer for each in attentions for layer in each[2:])]
+    if (
+        len(attentions) != 1 + cross
+        or not all(isinstance(layer, nn.LayerNorm) for layer in norms)
+        or not all(isinstance(layer, nn.Linear) for layer in linears)
+        or len({layer.weight.shape for layer in block.attention[2:5]}) > 1
+    ):
+        raise Unsupported(f"{name} is not built like Whisper's blocks; put Whisper's own layers back")
+    return block

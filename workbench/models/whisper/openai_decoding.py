@@ -18,7 +18,7 @@ from ...kernels.sampling.reference import apply_filters
 from ...runtime import Unsupported
 from .._common.cuda_graphs import capture_lock
 from .decoder import Decoder
-from .fast_path import check_input, run_engine
+from .fast_path import Status, check_input, run_engine
 from .layers import check_not_monkeypatched
 from .openai_layers import decoder_layers
 from .search import BeamStep, FilterOptions, Search, backtrack
@@ -29,6 +29,7 @@ _BYPASSED_METHODS = {
     **{name: ["update"] for name in ("GreedyDecoder", "BeamSearchDecoder")},
     **{name: ["apply"] for name in ("SuppressBlank", "SuppressTokens", "ApplyTimestampRules")},
 }
+FALLBACK = "Whisper's own decoding loop runs"
 _KV_BYTES = 2 << 30  # where the size of the memory is not known
 Rows = tuple[Tensor, Tensor]  # the new tokens, and their summed log-probabilities
 
@@ -134,15 +135,23 @@ def main_loop(
     return tokens, torch.cat([sums for _, sums in parts]), [each for each in no_speech for _ in range(group)]
 
 
-def check_sdpa_is_on() -> None:
+def check_sdpa_is_on(kind: type[Unsupported] = Unsupported) -> None:
     if not whisper.model.MultiHeadAttention.use_sdpa:
-        raise Unsupported("Whisper's use_sdpa is off")
+        raise kind("Whisper's use_sdpa is off; set MultiHeadAttention.use_sdpa = True")
+
+
+def check_loop_is_stock(model: Any) -> None:
+    check_not_monkeypatched(decoding, _BYPASSED_METHODS)
+    check_sdpa_is_on()
+    if getattr(model.install_kv_cache_hooks, "__globals__", None) is not vars(whisper.model):
+        raise Unsupported("something has replaced install_kv_cache_hooks; undo that patch")
 
 
 class _FastLoop:
     """A mixin for DecodingTask. Its `run` expects features for each beam of a batch, but makes them for each clip."""
 
     config: Config
+    status: Status | None
     prompts: list[list[int]] | None = None  # one for each clip, each as long as that of the options
     on_prefill: Callable[[Tensor], object] | None = None  # it gets the clips' first logits, before any filter
 
@@ -167,18 +176,18 @@ class _FastLoop:
                 raise Unsupported("the prompt is empty or exceeds the context, or sample_len is under 1")
             return main_loop(decoder, self, self._features, tokens[:: self.n_group], self.config)
 
-        try:
-            check_not_monkeypatched(decoding, _BYPASSED_METHODS)
+        def fast_loop() -> Any:
+            check_loop_is_stock(self.model)
             check_input(features)
-            check_sdpa_is_on()
-            if getattr(self.model.install_kv_cache_hooks, "__globals__", None) is not vars(whisper.model):
-                raise Unsupported("something has replaced install_kv_cache_hooks")
             module = self.model.decoder
             return run_engine(self.model, module, lambda: Decoder(decoder_layers(module), features), features, call)
+
+        try:
+            return self.status.run(fast_loop) if self.status else fast_loop()
         except Unsupported as reason:
-            runtime.warn_fallback("Whisper's own decoding loop runs", reason)
+            runtime.warn_fallback(FALLBACK, reason)
         return super()._main_loop(features, tokens)  # type: ignore[misc]
 
 
-def task_class(current: type, config: Config) -> type:
-    return type(current.__name__, (_FastLoop, current), {"config": config})
+def task_class(current: type, config: Config, status: Status | None = None) -> type:
+    return type(current.__name__, (_FastLoop, current), {"config": config, "status": status})

@@ -6,18 +6,19 @@ from torch import nn
 from whisper import model as openai
 
 from ...runtime import Unsupported
-from .._common.guards import check_not_hooked
 from .layers import (
     AttentionLayers,
     BlockLayers,
     DecoderLayers,
     EncoderLayers,
+    check_block,
     check_not_monkeypatched,
+    check_standard_layer,
     check_standard_layers,
 )
 
 _CLASSES = {openai.ResidualAttentionBlock, openai.MultiHeadAttention, openai.Linear, openai.LayerNorm}
-_CLASSES |= {nn.Sequential, nn.ModuleList, nn.GELU, nn.Embedding}
+_CLASSES |= {nn.Sequential, nn.ModuleList, nn.GELU}
 _BYPASSED_METHODS = {
     **{name: ["forward"] for name in ("AudioEncoder", "TextDecoder", "ResidualAttentionBlock", "Linear", "LayerNorm")},
     "MultiHeadAttention": ["forward", "qkv_attention"],
@@ -28,26 +29,27 @@ def _attention(layer: Any, norm: nn.Module) -> AttentionLayers:
     return AttentionLayers(layer.n_head, norm, layer.query, layer.key, layer.value, layer.out)
 
 
-def _blocks(module: Any, others: tuple[str, ...]) -> list[BlockLayers]:
+def _blocks(module: Any, norm: str, *, cross: bool) -> list[BlockLayers]:
     check_not_monkeypatched(openai, _BYPASSED_METHODS)
-    check_standard_layers(module, ("blocks", *others), _CLASSES)
+    check_standard_layers(module, ["blocks"], _CLASSES)
+    check_standard_layers(module, [norm], [openai.LayerNorm])
     found = []
-    for block in module.blocks:
-        if len(mlp := list(block.mlp)) != 3 or getattr(mlp[1], "approximate", None) != "none":
-            raise Unsupported("a block has another MLP or GELU than Whisper's")
-        cross = block.cross_attn and _attention(block.cross_attn, block.cross_attn_ln)
-        found.append(BlockLayers(_attention(block.attn, block.attn_ln), cross, block.mlp_ln, mlp[0], mlp[2]))
+    for index, block in enumerate(module.blocks):
+        if len(mlp := list(block.mlp)) != 3 or type(mlp[1]) is not nn.GELU:
+            raise Unsupported(f"blocks.{index}.mlp is not a GELU between two linear layers; put Whisper's own back")
+        other = block.cross_attn and _attention(block.cross_attn, block.cross_attn_ln)
+        layers = BlockLayers(_attention(block.attn, block.attn_ln), other, block.mlp_ln, mlp[0], mlp[2])
+        found.append(check_block(layers, f"blocks.{index}", cross=cross))
     return found
 
 
 def encoder_layers(module: Any) -> EncoderLayers:
-    blocks = _blocks(module, ("ln_post",))
+    blocks = _blocks(module, "ln_post", cross=False)
     return EncoderLayers((module.conv1, module.conv2), module.positional_embedding, blocks, module.ln_post)
 
 
 def decoder_layers(module: Any) -> DecoderLayers:
-    if type(module) is not openai.TextDecoder:
-        raise Unsupported(f"the decoder is a {type(module).__name__}")
-    check_not_hooked(module, "the decoder")
-    blocks = _blocks(module, ("token_embedding", "ln"))
-    return DecoderLayers(module.token_embedding, module.positional_embedding, blocks, module.ln)
+    check_standard_layer(module, "the decoder", [openai.TextDecoder])
+    check_standard_layers(module, ["token_embedding"], [nn.Embedding])
+    blocks = _blocks(module, "ln", cross=True)
+    return DecoderLayers([module.token_embedding.weight], module.positional_embedding, blocks, module.ln)

@@ -17,8 +17,8 @@ from ...runtime import Unsupported
 from .._common.class_swap import make_swappable, original_class, swap_class
 from .._common.engine_cache import engine_cache
 from . import fast_path
-from .openai_decoding import check_sdpa_is_on, task_class
-from .openai_layers import encoder_layers
+from .openai_decoding import FALLBACK, check_loop_is_stock, check_sdpa_is_on, task_class
+from .openai_layers import decoder_layers, encoder_layers
 from .word_timestamps import with_fast_word_timestamps, with_globals
 
 
@@ -37,11 +37,12 @@ def _clean_up(model: Any, first_hook: int, use_sdpa: bool) -> None:
                     MultiHeadAttention.use_sdpa = True
 
 
-def _model_class(current: type, original: Any, configs: Mapping[str, Config], graphs: bool) -> type:
-    fast_task = functools.cache(functools.partial(task_class, config=configs["linear"]))
+def _model_class(current: type, original: Any, configs: Mapping[str, Config], status: fast_path.Status | None) -> type:
+    """`status` is the decoder's, or None if that is left alone."""
+    fast_task = functools.cache(functools.partial(task_class, config=configs["linear"], status=status))
 
     def with_fast_loop(decode: Any) -> Callable[..., Any]:
-        if not graphs:
+        if not status:
             return decode
         task = fast_task(decoding.DecodingTask)
         return torch.no_grad()(with_globals(getattr(decode, "__wrapped__", decode), DecodingTask=task))
@@ -54,6 +55,8 @@ def _model_class(current: type, original: Any, configs: Mapping[str, Config], gr
                 function = function if Fast._undone else transform(function)
             except Unsupported as reason:
                 runtime.warn_fallback(f"{name} uses Whisper's own kernels", reason)
+                if status and name == "decode":
+                    status.decline(reason)
             with engine_cache(self).lock:  # neither our KV cache nor Whisper's hooks can serve two calls at once
                 first_hook, use_sdpa = RemovableHandle.next_id, MultiHeadAttention.use_sdpa
                 try:
@@ -66,7 +69,8 @@ def _model_class(current: type, original: Any, configs: Mapping[str, Config], gr
 
     class Fast(original):
         transcribe = method(
-            "transcribe", lambda own: functools.partial(fast_path.encoding_once, with_fast_word_timestamps(own, configs))
+            "transcribe",
+            lambda own: functools.partial(fast_path.encoding_once, with_fast_word_timestamps(own, configs)),
         )
         decode = method("decode", with_fast_loop)
         detect_language = method("detect_language", lambda function: function)
@@ -77,10 +81,7 @@ def _model_class(current: type, original: Any, configs: Mapping[str, Config], gr
 def encode(encoder: Any, x: Tensor) -> Tensor:
     if (features := fast_path.already_encoded(encoder, x)) is not None:
         return features
-    try:
-        check_sdpa_is_on()
-    except Unsupported:
-        raise Unsupported from None  # the decoding loop gives that warning
+    check_sdpa_is_on(fast_path.Expected)  # the decoding loop gives that warning
     return fast_path.encode(encoder, encoder_layers, x)
 
 
@@ -91,6 +92,8 @@ def accelerate(model: Any, name: str, configs: Mapping[str, Config], graphs: boo
     except Unsupported as reason:
         patch.skipped[name] = str(reason)
         return
-    swap_class(model, _model_class(type(model), original, configs, graphs), name, patch)
-    if graphs:
-        fast_path.accelerate_encoder(model, name, "encoder", AudioEncoder, encode, patch)
+    status = fast_path.Status(patch, name, "decoder", FALLBACK) if graphs else None
+    swap_class(model, _model_class(type(model), original, configs, status), name, patch)
+    if status:
+        status.predict(model.decoder, lambda: (check_loop_is_stock(model), decoder_layers(model.decoder)))
+        fast_path.accelerate_encoder(model, name, "encoder", AudioEncoder, encoder_layers, encode, patch)

@@ -13,14 +13,19 @@ from transformers import generation
 from ...kernels._common.validation import Config
 from ...runtime import Unsupported
 from .._common.cuda_graphs import capture_lock
+from . import transformers_version
 from .decoder import Decoder
 from .fast_path import check_input, run_engine
 from .search import BeamStep, FilterOptions, Search, backtrack
-from .transformers_layers import check_around_decoder, decoder_layers
+from .transformers_layers import decoder_layers, untied_output
 
 # Arguments that do not change the tokens. The encoder has run already, and it ignores `attention_mask`.
 _IGNORED = {"attention_mask", "use_cache", "cache", "past_key_values", "cache_position", "logits_to_keep"}
 _IGNORED |= {"encoder_outputs", "decoder_attention_mask", "tokenizer"}
+# transformers has changed when a beam search stops. Its BeamScorer counted a beam that had just ended as one that might
+# improve, and could stop at the last step without the open beams. After that, every clip went on until all could stop.
+_HAS_BEAM_SCORER = transformers_version() < (4, 50)
+_CLIPS_END_TOGETHER = (4, 50) <= transformers_version() < (4, 54)
 
 
 class _Call(NamedTuple):
@@ -34,6 +39,7 @@ class _Call(NamedTuple):
     steps: int
     eos: int
     pad: int
+    output: Tensor | None  # the weight of an untied output layer
 
 
 def _parse(model: Any, prompt: Tensor, processors: Any, criteria: Any, settings: Any, given: dict[str, Any]) -> _Call:
@@ -41,25 +47,25 @@ def _parse(model: Any, prompt: Tensor, processors: Any, criteria: Any, settings:
         raise Unsupported("word timestamps need its attention weights; wb.transcribe is faster, and more exact")
     for name, value in given.items():
         if name not in _IGNORED and value is not None and value is not False:
-            raise Unsupported(f"it is given {name}")
+            raise Unsupported(f"it is given {name}; leave that out")
     for name in ("output_attentions", "output_hidden_states", "output_logits", "return_dict_in_generate"):
         # For `logprob_threshold`, Whisper's `generate` asks for a dict, and reads only its scores.
         if getattr(settings, name, None) and not (name.startswith("return") and _needs_scores(settings)):
-            raise Unsupported(f"{name} is set")
+            raise Unsupported(f"{name} is set; leave that out")
     if any(getattr(given.get(name), "get_seq_length", int)() for name in ("cache", "past_key_values")):
-        raise Unsupported("it is given a KV cache")
+        raise Unsupported("it is given a KV cache; leave that out")
     if (mask := given.get("decoder_attention_mask")) is not None and not mask.all():
-        raise Unsupported("the prompts of a batch differ in length")
+        raise Unsupported("the prompts of a batch differ in length; decode those clips one at a time")
     ends = {int(token) for each in criteria for token in getattr(each, "eos_token_id", ())}
     if len(ends) != 1 or criteria.max_length is None or (prompt[:, -1] == (eos := ends.pop())).any():
         raise Unsupported("it has no max_length, or not exactly one eos_token_id, or its prompt ends with that")
-    check_around_decoder(model)
+    output = untied_output(model)
     check_input(features := given["encoder_outputs"][0])
     weight, steps = model.proj_out.weight, criteria.max_length - prompt.shape[1]
     if (features.dtype, features.shape[::2]) != (weight.dtype, (len(prompt), weight.shape[1])):
         raise Unsupported("the encoder's output does not fit the decoder")
     pad = eos if settings.pad_token_id is None else int(settings.pad_token_id)
-    return _Call(prompt, processors, criteria, settings, features, steps, eos, pad)
+    return _Call(prompt, processors, criteria, settings, features, steps, eos, pad, output)
 
 
 def _needs_scores(settings: Any) -> bool:
@@ -71,7 +77,7 @@ def _filter_options(call: _Call, vocabulary: int) -> FilterOptions:
     options, length = FilterOptions(call.eos, vocabulary - 1), call.prompt.shape[1]
     for each in call.criteria:
         if type(each) not in (generation.MaxLengthCriteria, generation.EosTokenCriteria):
-            raise Unsupported(f"it has a {type(each).__name__}")
+            raise Unsupported(f"it has a {type(each).__name__}; leave that out, or use num_beams=1")
 
     def existing(tokens: Tensor) -> list[int]:
         return [token for token in tokens.tolist() if 0 <= token < vocabulary]
@@ -93,7 +99,7 @@ def _filter_options(call: _Call, vocabulary: int) -> FilterOptions:
             changes = {"use_timestamps": True, "timestamp_begin": each.timestamp_begin} if fits else {}
             options = options._replace(max_initial_timestamp_index=each.max_initial_timestamp_index)
         if not changes:
-            raise Unsupported(f"it has a {kind.__name__}")
+            raise Unsupported(f"it has a {kind.__name__}; leave that out, or use num_beams=1")
         options = options._replace(**changes)
     return options
 
@@ -106,8 +112,9 @@ def _run(
             raise Unsupported("max_length leaves no room for a token, or exceeds the context")
         return loop(Search.start(decoder, call.features[::group], call.prompt[::group], group, options, config))
 
-    module = model.model.decoder
-    return run_engine(model, module, lambda: Decoder(decoder_layers(module), call.features), call.features, run)
+    module, features, output = model.model.decoder, call.features, call.output
+    key = () if output is None else (output.data_ptr(), output.dtype, output.stride())
+    return run_engine(model, module, lambda: Decoder(decoder_layers(module, output), features), features, run, key=key)
 
 
 def _greedy(call: _Call, search: Search) -> Tensor:
@@ -149,22 +156,33 @@ def sample(
 def _beam_search(call: _Call, search: Search) -> Tensor:
     size, penalty, early = search.batch.group, call.settings.length_penalty, call.settings.early_stopping
     finished: list[list[tuple[float, list[int]]]] = [[] for _ in search.batch.active]  # the best first
+    done_at, together = [0] * len(finished), _CLIPS_END_TOGETHER and early is not True
 
     def normalised(score: float, length: int) -> float:
         return float(np.float32(score) / np.float32(length**penalty))
 
-    def is_done(clip: int, history: list[BeamStep]) -> bool:
-        """Of the step's `size` best continuations, those that end become hypotheses. At the last step, all do."""
-        (step, length), best = (history[-1], len(history)), finished[clip]
-        candidates = [(score, beam, True) for beam, score in enumerate(step.ended)]
-        candidates += [(score, beam, False) for beam, score in enumerate(step.scores)]
+    def keep(best: list[tuple[float, list[int]]], history: list[BeamStep], *, ending: bool) -> None:
+        """Of the step's `size` best continuations, those that end, or those that do not, become hypotheses."""
+        candidates = [(score, beam, True) for beam, score in enumerate(history[-1].ended)]
+        candidates += [(score, beam, False) for beam, score in enumerate(history[-1].scores)]
         for score, beam, ends in sorted(candidates, key=lambda each: -each[0])[:size]:
-            if (ends or length == call.steps) and (score > -math.inf or not best):
+            if ends == ending and (score > -math.inf or not best):
                 tokens = [*backtrack(history[:-1], beam), call.eos] if ends else backtrack(history, beam)
-                best.append((normalised(score, length), tokens))
+                best.append((normalised(score, len(history)), tokens))
         best[:] = sorted(best, key=lambda each: -each[0])[:size]
-        reachable = normalised(step.scores[0], call.steps if early == "never" and penalty > 0 else length)
-        return len(best) == size and (early is True or reachable <= best[-1][0])
+
+    def is_done(clip: int, history: list[BeamStep]) -> bool:
+        (step, length), best = (history[-1], len(history)), finished[clip]
+        if together and 0 < min(done_at) == max(done_at) < length:  # the step before was the last for all
+            return True
+        keep(best, history, ending=True)
+        highest = max(step.scores[0], *step.ended) if _HAS_BEAM_SCORER else step.scores[0]
+        reachable = normalised(highest, call.steps if early == "never" and penalty > 0 else length)
+        if done := len(best) == size and (early is True or reachable <= best[-1][0]):
+            done_at[clip] = length
+        if length == call.steps and not (done and _HAS_BEAM_SCORER):
+            keep(best, history, ending=False)
+        return min(done_at) == length if together else done
 
     search.beam_search(call.steps, is_done, renormalise=False)
     wanted = call.settings.num_return_sequences or 1
@@ -175,11 +193,12 @@ def _beam_search(call: _Call, search: Search) -> Tensor:
 
 
 def beam_search(
-    config: Config, model: Any, input_ids: Tensor, logits_processor: Any, stopping_criteria: Any,
-    generation_config: Any, **given: Any,
+    config: Config, model: Any, input_ids: Tensor, beam_scorer: object = None, *, logits_processor: Any,
+    stopping_criteria: Any, generation_config: Any, **given: Any,
 ) -> Tensor:  # fmt: skip
+    """Before 4.50, `generate` also passes a `beam_scorer`, which it has built from `generation_config`."""
     call = _parse(model, input_ids, logits_processor, stopping_criteria, generation_config, given)
     if generation_config.do_sample or generation_config.return_dict_in_generate:
-        raise Unsupported("it has beams together with do_sample or logprob_threshold")
+        raise Unsupported("it has beams together with do_sample or logprob_threshold; use num_beams=1")
     options = _filter_options(call, len(model.proj_out.weight))
     return _run(model, call, generation_config.num_beams, options, config, lambda search: _beam_search(call, search))

@@ -3,23 +3,26 @@
 import inspect
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn import functional
 from transformers.activations import GELUActivation
 from transformers.models.whisper import modeling_whisper as modeling
 
 from ...runtime import Unsupported
-from .._common.guards import check_not_hooked
 from .layers import (
     AttentionLayers,
     BlockLayers,
     DecoderLayers,
     EncoderLayers,
+    check_block,
     check_not_monkeypatched,
+    check_standard_layer,
     check_standard_layers,
 )
 
-_NAMES = ("WhisperEncoderLayer", "WhisperDecoderLayer", "WhisperAttention", "WhisperPositionalEmbedding")
+_NAMES = ["WhisperEncoderLayer", "WhisperDecoderLayer", "WhisperAttention", "WhisperPositionalEmbedding"]
+# Before 4.53, each attn_implementation has a class of its own.
+_NAMES += [name for name in ("WhisperSdpaAttention", "WhisperFlashAttention2") if hasattr(modeling, name)]
 _CLASSES = {getattr(modeling, name) for name in _NAMES}
 _CLASSES |= {nn.Linear, nn.LayerNorm, nn.ModuleList, nn.Embedding, GELUActivation}
 _BYPASSED_METHODS = {
@@ -28,48 +31,54 @@ _BYPASSED_METHODS = {
 }
 
 
-def _attention(layer: Any, norm: nn.Module) -> AttentionLayers:
-    if layer.scaling != layer.head_dim**-0.5:
-        raise Unsupported("an attention layer has another scaling than Whisper's")
+def _attention(block: Any, name: str, key: str) -> AttentionLayers:
+    layer, norm = getattr(block, key), getattr(block, f"{key}_layer_norm")
+    if layer.scaling != (standard := layer.head_dim**-0.5):
+        raise Unsupported(f"{name}.{key} has scaling={layer.scaling}; the fast path needs {standard}")
     return AttentionLayers(layer.num_heads, norm, layer.q_proj, layer.k_proj, layer.v_proj, layer.out_proj)
 
 
-def _blocks(module: Any, others: tuple[str, ...]) -> list[BlockLayers]:
+def _blocks(module: Any, *, cross: bool) -> list[BlockLayers]:
     check_not_monkeypatched(modeling, _BYPASSED_METHODS, inspect.unwrap)
-    check_standard_layers(module, ("layers", "layer_norm", "embed_positions", *others), _CLASSES)
+    check_standard_layers(module, ["layer_norm"], [nn.LayerNorm])
+    check_standard_layers(module, ["layers", "embed_positions"], _CLASSES)
     rates = ("dropout", "activation_dropout", "layerdrop")
     if any(part.training and getattr(part, rate, 0) for part in module.modules() for rate in rates):
         raise Unsupported("it is in training mode, with dropout; call model.eval()")
     found = []
-    for layer in module.layers:
+    for index, layer in enumerate(module.layers):
+        name = f"layers.{index}"
         if getattr(layer.activation_fn, "act", None) is not functional.gelu:
-            raise Unsupported("a block has another activation than Whisper's GELU")
-        cross = (
-            _attention(layer.encoder_attn, layer.encoder_attn_layer_norm) if hasattr(layer, "encoder_attn") else None
-        )
-        own = _attention(layer.self_attn, layer.self_attn_layer_norm)
-        found.append(BlockLayers(own, cross, layer.final_layer_norm, layer.fc1, layer.fc2))
+            raise Unsupported(f"{name}.activation_fn is not PyTorch's GELU; the fast path needs 'gelu'")
+        own = _attention(layer, name, "self_attn")
+        other = _attention(layer, name, "encoder_attn") if hasattr(layer, "encoder_attn") else None
+        layers = BlockLayers(own, other, layer.final_layer_norm, layer.fc1, layer.fc2)
+        found.append(check_block(layers, name, cross=cross))
     return found
 
 
 def encoder_layers(module: Any) -> EncoderLayers:
-    blocks, convolutions = _blocks(module, ()), (module.conv1, module.conv2)
+    blocks, convolutions = _blocks(module, cross=False), (module.conv1, module.conv2)
     return EncoderLayers(convolutions, module.embed_positions.weight, blocks, module.layer_norm, clamps=True)
 
 
-def decoder_layers(module: Any) -> DecoderLayers:
-    if type(module) is not modeling.WhisperDecoder:
-        raise Unsupported(f"the decoder is a {type(module).__name__}")
-    check_not_hooked(module, "the decoder")
-    blocks = _blocks(module, ("embed_tokens",))
-    return DecoderLayers(module.embed_tokens, module.embed_positions.weight, blocks, module.layer_norm)
+def decoder_layers(module: Any, output: Tensor | None) -> DecoderLayers:
+    check_standard_layer(module, "the decoder", [modeling.WhisperDecoder])
+    check_standard_layers(module, ["embed_tokens"], [nn.Embedding])
+    blocks, positions = _blocks(module, cross=True), module.embed_positions.weight
+    return DecoderLayers([module.embed_tokens.weight], positions, blocks, module.layer_norm, output)
 
 
-def check_around_decoder(model: Any) -> None:
-    """The decoder's guards do not cover the modules through which `generate` calls it."""
-    for name, module in (("the model", model), ("model", model.model), ("proj_out", model.proj_out)):
-        check_not_hooked(module, name)
-    if type(model.model) is not modeling.WhisperModel or type(output := model.proj_out) is not nn.Linear:
-        raise Unsupported("its inner model or its output layer has been replaced")
-    if output.bias is not None or output.weight is not getattr(model.model.decoder.embed_tokens, "weight", None):
-        raise Unsupported("its output layer is not tied to the token embedding")
+def untied_output(model: Any) -> Tensor | None:
+    """The weight of the output layer, unless it is the embedding's.
+
+    This also checks the modules through which `generate` calls the decoder, which the decoder's guards do not cover.
+    """
+    check_standard_layer(model, "the model", [type(model)])
+    check_standard_layer(model.model, "model", [modeling.WhisperModel])
+    check_standard_layer(model.proj_out, "proj_out", [nn.Linear])
+    weight = model.proj_out.weight
+    embedding = getattr(model.model.decoder.embed_tokens, "weight", weight)
+    if model.proj_out.bias is not None or weight.shape != embedding.shape:
+        raise Unsupported("proj_out has a bias, or another shape than embed_tokens; put Whisper's own layer back")
+    return None if weight is embedding else weight

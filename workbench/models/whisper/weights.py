@@ -4,11 +4,9 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ...kernels._common.torch_internals import foreach_copy
-from ...kernels._common.torch_modes import PLAIN_TENSORS
-from ...kernels.linear.reference import EPSILON
 from ...runtime import Unsupported
 from .layers import BlockLayers
 
@@ -51,9 +49,7 @@ class Weights:
         """The parts, concatenated along their first axis."""
         for part in parts:
             if part.device != self.device:
-                raise Unsupported(f"a weight is on {part.device}, and the input is on {self.device}")
-            if type(part) not in PLAIN_TENSORS:
-                raise Unsupported(f"a weight is a {type(part).__name__}")
+                raise Unsupported(f"a weight is on {part.device}, and the input on {self.device}; use one device")
         if len(parts) == 1 and parts[0].dtype == self.dtype and parts[0].is_contiguous():
             return parts[0].detach()
         sizes = [len(part) for part in parts]
@@ -67,20 +63,14 @@ class Weights:
             foreach_copy(self._copies, self._sources)
 
     def layers(self, *layers: Any) -> WeightAndBias:
-        if not all(isinstance(layer, nn.Linear) for layer in layers) or len({each.weight.shape for each in layers}) > 1:
-            raise Unsupported("a block does not have Whisper's linear layers")
         biases = [each.weight.new_zeros(len(each.weight)) if each.bias is None else each.bias for each in layers]
         return self.gather(*(layer.weight for layer in layers)), self.gather(*biases)
 
     def norm(self, layer: Any) -> WeightAndBias:
-        if not isinstance(layer, nn.LayerNorm) or layer.eps != EPSILON or layer.weight is None or layer.bias is None:
-            raise Unsupported("a LayerNorm has another class or eps than Whisper's, or lacks a weight or bias")
         return self.gather(layer.weight), self.gather(layer.bias)
 
-    def block(self, block: BlockLayers, *, cross: bool) -> Block:
+    def block(self, block: BlockLayers) -> Block:
         own, other, cross_attention = block.attention, block.cross_attention, None
-        if (other is not None) != cross:
-            raise Unsupported("a block gains or lacks cross-attention")
         if other:
             projections = map(self.layers, (other.query, other.key, other.value, other.out))
             cross_attention = CrossAttention(other.heads, self.norm(other.norm), *projections)

@@ -22,7 +22,8 @@ from ...runtime import Unsupported
 def with_globals(function: Any, **replacements: object) -> Callable[..., Any]:
     """A copy of `function` that sees `replacements` in place of those globals."""
     if not replacements.keys() <= set(getattr(getattr(function, "__code__", None), "co_names", ())):
-        raise Unsupported(f"something has replaced the function of Whisper's that calls {' and '.join(replacements)}")
+        callees = " and ".join(replacements)
+        raise Unsupported(f"something has replaced the function of Whisper's that calls {callees}; undo that patch")
     names = function.__globals__ | replacements
     copy = types.FunctionType(function.__code__, names, function.__name__, function.__defaults__, function.__closure__)
     copy.__kwdefaults__ = function.__kwdefaults__
