@@ -195,10 +195,10 @@ def test_added_tokens_leave_the_special_ones_in_place(theirs, tmp_path, stock, a
     config = type(theirs.config)(**theirs.config.to_dict() | {"vocab_size": stock + added, "num_mel_bins": mels})
     (tuned := type(theirs)(config).eval()).save_pretrained(tmp_path)
     (tmp_path / file).write_text(json.dumps(content))
-    with pytest.warns(RuntimeWarning, match=f"leaving out {added} added token"):
-        ours = wb.load_whisper(tmp_path, "cpu")
-    mel, tokens = torch.randn(1, mels, 3000), torch.randint(50000, (1, 9))
-    assert_near(ours(mel, tokens), tuned(mel, decoder_input_ids=tokens).logits[..., :stock], 1e-4)
+    ours = wb.load_whisper(tmp_path, "cpu")
+    assert (ours.is_multilingual, ours.num_languages) == (stock > 51864, 99 + (stock > 51865))
+    mel, tokens = torch.randn(1, mels, 3000), torch.randint(stock - 2, stock + added, (1, 9))
+    assert_near(ours(mel, tokens), tuned(mel, decoder_input_ids=tokens).logits, 1e-4)
 
 
 def test_the_real_tiny_with_a_token_added_transcribes_as_before(tiny, tmp_path):
@@ -206,7 +206,8 @@ def test_the_real_tiny_with_a_token_added_transcribes_as_before(tiny, tmp_path):
     embedding = weights["decoder.token_embedding.weight"]
     weights["decoder.token_embedding.weight"] = torch.cat([embedding, embedding.mean(0, keepdim=True)])
     torch.save({"dims": vars(tiny.dims) | {"n_vocab": 51866}, "model_state_dict": weights}, tmp_path / "tuned.pt")
-    with pytest.warns(RuntimeWarning, match="leaving out 1 added token"):
-        tuned = wb.load_whisper(tmp_path / "tuned.pt")
-    found, expected = (model.transcribe(SAMPLES, fp16=False, temperature=0)["text"] for model in (tuned, tiny))
+    tuned = wb.load_whisper(tmp_path / "tuned.pt")
+    found, expected = (
+        need("whisper").transcribe(each, SAMPLES, fp16=False, temperature=0)["text"] for each in (tuned, tiny)
+    )
     assert found == expected != ""

@@ -205,8 +205,8 @@ def test_an_untied_output_layer_is_followed_as_it_changes(pair):
         lambda layer: setattr(layer.weight, "data", layer.weight.data.roll(1, 1)),
     ):
         change(stock.proj_out), change(fast.proj_out)
-        assert (tokens := agree(stock, fast, mels)[0].tolist()) not in found
-        found.append(tokens)
+        found.append(agree(stock, fast, mels)[0].tolist())
+        assert found[-1] not in found[:-1]
 
 
 def test_an_adapter_is_named_at_once_and_is_served_when_it_is_merged(device):

@@ -10,9 +10,10 @@ import torch.nn.functional as F
 import whisper
 from rapidfuzz.distance import Prefix
 from torch import Tensor
-from whisper.tokenizer import LANGUAGES, TO_LANGUAGE_CODE, get_tokenizer
+from whisper.tokenizer import LANGUAGES, TO_LANGUAGE_CODE
 
 from ...kernels._common import cdiv
+from ...models.whisper.added_tokens import tokenizer_of, vocabulary_of
 
 HeadIndex = tuple[int, int]  # (decoder layer, head)
 History = Callable[[int], list[int]]  # from a token's index to the context that should precede it
@@ -83,7 +84,7 @@ class TeacherForcer:
 
     def __init__(self, model: whisper.Whisper, features: Tensor, frames: Sequence[int], language: str | None) -> None:
         self.model, self.frames, self.language = model, frames, language or detect_language(model, features)
-        self.tokenizer = get_tokenizer(model.is_multilingual, num_languages=model.num_languages, language=self.language)
+        self.tokenizer, self._vocabulary = tokenizer_of(model, self.language), vocabulary_of(model)
         self.sot_sequence = [*self.tokenizer.sot_sequence, self.tokenizer.no_timestamps]
         self._features = features.float()  # in half precision, cuDNN would plan attention anew for every length
         self._cross_kv: list[tuple[Tensor, Tensor]] = []  # for each layer that has run
@@ -91,7 +92,10 @@ class TeacherForcer:
     def _decode(self, packed: _Packed, heads: Sequence[HeadIndex], need_states: bool) -> tuple[Tensor, Tensor]:
         """The queries of `heads`, [windows, heads, slots, 64], and the hidden states, [windows, slots, width]."""
         decoder, found, layers = self.model.decoder, dict[int, Tensor](), {layer for layer, _ in heads}
-        x = decoder.token_embedding(packed.tokens) + decoder.positional_embedding[packed.positions]
+        x = (
+            decoder.token_embedding(self._vocabulary.own(packed.tokens))
+            + decoder.positional_embedding[packed.positions]
+        )
         for layer, block in enumerate(decoder.blocks):
             cross = block.cross_attn
             if layer == len(self._cross_kv):
@@ -167,7 +171,8 @@ class TeacherForcer:
         decoder, found, first = self.model.decoder, [], len(self.sot_sequence) - 1
         before = torch.cat([each[first : first + len(text)] for each, text in zip(states, texts, strict=True)])
         wanted = before.new_tensor([token for text in texts for token in text], dtype=torch.int64)
-        vocabulary = decoder.token_embedding.weight[: self.tokenizer.eot]
+        parts = self._vocabulary.parts(decoder.token_embedding.weight)
+        vocabulary = (torch.cat(parts) if len(parts) > 1 else parts[0])[: self.tokenizer.eot]
         for part, tokens in zip(decoder.ln(before).split(256), wanted.split(256), strict=True):
             found.append((part @ vocabulary.T).float().softmax(-1).gather(1, tokens[:, None])[:, 0])
         return np.split(torch.cat(found).cpu().numpy(), np.cumsum([len(text) for text in texts[:-1]], dtype=int))

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from tqdm import tqdm
 from whisper.audio import HOP_LENGTH
-from whisper.tokenizer import get_tokenizer
 
 from ...io.audio import RATE
 from ...io.text import WordList
 from ...kernels._common import cdiv
+from ...models.whisper.added_tokens import tokenizer_of
 from ..core import char_aligner, char_tokens, scores
 from ..core.confidence import ScoredWord
 from ..core.heads import heads_for
@@ -28,7 +28,7 @@ class BatchRunner:
     def __init__(self, recording: Recording, transcriber: Transcriber, language: str, bar: Any) -> None:
         self.recording, self._transcriber, self._language, self._bar = recording, transcriber, language, bar
         self._table = heads_for(model := recording.model)
-        self._encoding = get_tokenizer(model.is_multilingual, num_languages=model.num_languages).encoding
+        self._encoding = tokenizer_of(model).encoding
         self._transcribed: dict[Window, Transcription] = {}
         self._aligned: dict[tuple[Window, WordList], list[ScoredWord]] = {}
         self._voice: dict[Window, np.ndarray] = {}

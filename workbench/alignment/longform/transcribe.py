@@ -12,10 +12,10 @@ import regex
 import torch
 import whisper
 from torch import Tensor
-from whisper.tokenizer import get_tokenizer
 
 from ...io.text import WordList, split
 from ...models._common.engine_cache import engine_cache
+from ...models.whisper.added_tokens import new_task, tokenizer_of, vocabulary_of
 from ...models.whisper.openai_decoding import task_class
 
 MAX_BEAMS = 16
@@ -65,7 +65,7 @@ class Transcriber:
     def __init__(self, model: whisper.Whisper, options: Options) -> None:
         self._model, self._options, self._max_tokens = model, options, model.dims.n_text_ctx // 2
         self._task, self._has_run = task_class(whisper.decoding.DecodingTask, {}), False
-        encoding = get_tokenizer(model.is_multilingual, num_languages=model.num_languages).encoding
+        encoding = tokenizer_of(model).encoding
         self._max_prompt = self._max_tokens - 4  # with the start tokens, it leaves room for `_max_tokens` more
         self._prompt = encoding.encode_ordinary(f" {options.prompt}")[-self._max_prompt :] if options.prompt else []
 
@@ -81,10 +81,12 @@ class Transcriber:
         self._has_run, annotations = True, list[float]()
         choices = {"beam_size": beams if beams > 1 else None, "fp16": features.dtype == torch.float16}
         options = whisper.DecodingOptions(language=language, prompt=prompts[0], without_timestamps=True, **choices)
-        task = self._task(self._model, options)
+        task = new_task(self._task, self._model, options)
         marks, task.prompts = list(task.tokenizer.non_speech_tokens), prompts
         task.on_prefill = lambda logits: annotations.extend(logits.float().softmax(-1)[:, marks].sum(1).tolist())
         results = task.run(features)
+        if not self._options.rough:
+            vocabulary_of(self._model).check_spelled(token for result in results for token in result.tokens)
         return results, annotations or [0.0] * len(results)  # Whisper's own loop does not tell them
 
     def _transcription(self, result: whisper.DecodingResult, speech: bool) -> Transcription:

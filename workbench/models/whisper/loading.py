@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 from whisper.model import ResidualAttentionBlock
 
 from ... import runtime
+from .added_tokens import BASE_SIZES, ENGLISH, MULTILINGUAL, V3, Vocabulary, WhisperWithAddedTokens
 
 # maps a file name to its local path, or to None if the model has no such file
 FileFinder = Callable[[str], Path | None]
@@ -31,7 +32,6 @@ _DIMENSIONS = {
 }  # fmt: skip
 _EMBEDDING = "decoder.token_embedding.weight"
 _TIMESTAMP_TOKENS = 1501  # they follow <|notimestamps|>, and end the stock vocabulary
-_ENGLISH, _MULTILINGUAL, _V3 = _BASE_VOCABULARIES = 51864, 51865, 51866
 _RENAMES = {
     r"^model\.": "", r"\.layers\.": ".blocks.", r"\.fc1\.": ".mlp.0.", r"\.fc2\.": ".mlp.2.",
     r"\.self_attn": ".attn", r"\.encoder_attn": ".cross_attn", r"\.final_layer_norm": ".mlp_ln",
@@ -65,11 +65,11 @@ def _read(path: Path) -> dict[str, Any]:
 def _base_vocabulary_size(dims: whisper.ModelDimensions, no_timestamps: object) -> int:
     """The size of the vocabulary before any token was added. `no_timestamps` is the id of that token, if known."""
     # large-v3, even if its generation config was copied from an older model
-    if dims.n_mels == 128 and dims.n_vocab >= _V3:
-        return _V3
-    if isinstance(no_timestamps, int) and (size := no_timestamps + 1 + _TIMESTAMP_TOKENS) in _BASE_VOCABULARIES:
+    if dims.n_mels == 128 and dims.n_vocab >= V3:
+        return V3
+    if isinstance(no_timestamps, int) and (size := no_timestamps + 1 + _TIMESTAMP_TOKENS) in BASE_SIZES:
         return size
-    return max(_ENGLISH, min(dims.n_vocab, _MULTILINGUAL))
+    return max(ENGLISH, min(dims.n_vocab, MULTILINGUAL))
 
 
 class _NoInitialisation(TorchFunctionMode):
@@ -99,22 +99,57 @@ def _with_weights(dims: whisper.ModelDimensions, weights: dict[str, Tensor]) -> 
     return model
 
 
+def _listed_tokens(files: FileFinder) -> dict[int, dict[str, Any]]:
+    """The tokens besides BPE's, by id, from whichever files this version of transformers saved the tokenizer in."""
+
+    def read(name: str) -> dict[str, Any]:
+        return _read(path) if (path := files(name)) else {}
+
+    if tokens := read("tokenizer.json").get("added_tokens"):
+        return {token["id"]: token for token in tokens}
+    if tokens := read("tokenizer_config.json").get("added_tokens_decoder"):
+        return {int(index): token for index, token in tokens.items()}
+    special, tokens = json.dumps(read("special_tokens_map.json")), read("added_tokens.json")
+    return {index: {"content": text, "special": json.dumps(text) in special} for text, index in tokens.items()}
+
+
+def _vocabulary(
+    source: object, dims: whisper.ModelDimensions, generation: dict[str, Any], files: FileFinder
+) -> Vocabulary:
+    """The tokenizer's files are read only if the vocabulary may not be one of Whisper's."""
+    no_timestamps = generation.get("no_timestamps_token_id")
+    if no_timestamps and _base_vocabulary_size(dims, no_timestamps) == dims.n_vocab:
+        return Vocabulary(dims.n_vocab)
+    listed = _listed_tokens(files)
+    ids = {token["content"]: index for index, token in listed.items()}
+    base = _base_vocabulary_size(dims, no_timestamps or ids.get("<|notimestamps|>"))
+    spellings = {index: "" if token.get("special") else token["content"] for index, token in listed.items()}
+    for index in range(base - _TIMESTAMP_TOKENS, base):
+        if not re.fullmatch(r"(<\|.*\|>)?", text := spellings.get(index, "")):
+            raise ValueError(
+                f"{source} has added {text!r} with the id {index}, which openai-whisper needs for a timestamp; "
+                "use transformers' generate for this model"
+            )
+    languages = tuple(name for name, index in (generation.get("lang_to_id") or {}).items() if index >= base)
+    return Vocabulary(base, tuple(map(spellings.get, range(base, dims.n_vocab))), languages)
+
+
 def _build_model(
-    source: object, dimensions: dict[str, int], weights: dict[str, Tensor], no_timestamps: object = None
+    source: object,
+    dimensions: dict[str, int],
+    weights: dict[str, Tensor],
+    generation: dict[str, Any],
+    files: FileFinder,
 ) -> whisper.Whisper:
-    """openai-whisper infers its special tokens from the vocabulary size, so added tokens must be removed."""
     try:
-        dims = whisper.ModelDimensions(**dimensions)
-        base_size = _base_vocabulary_size(dims, no_timestamps)
-        if (added := dims.n_vocab - base_size) > 0:
-            dims.n_vocab, weights[_EMBEDDING] = base_size, weights[_EMBEDDING][:base_size]
-        model = _with_weights(dims, weights)
+        model = _with_weights(dims := whisper.ModelDimensions(**dimensions), weights)
     except (RuntimeError, TypeError, KeyError, AttributeError) as error:
         raise ValueError(f"{source} does not hold a whole Whisper ({runtime.describe(error)[:200]})") from error
-    if added > 0:
-        runtime.warn_once(f"leaving out {added} added token(s) of {source}, which openai-whisper's tokenizer lacks")
-    elif added < 0:
-        runtime.warn_once(f"{source} has {dims.n_vocab} tokens, where openai-whisper needs {base_size} to transcribe")
+    vocabulary = _vocabulary(source, dims, generation, files)
+    if vocabulary.spellings:
+        model.__class__, model.vocabulary = WhisperWithAddedTokens, vocabulary
+    elif dims.n_vocab < (needed := vocabulary.base_size):
+        runtime.warn_once(f"{source} has {dims.n_vocab} tokens, where openai-whisper needs {needed} to transcribe")
     return model
 
 
@@ -122,7 +157,7 @@ def _from_openai(path: Path) -> whisper.Whisper:
     checkpoint = _read(path)
     if not {"dims", "model_state_dict"} <= checkpoint.keys():
         raise ValueError(f"{path} is not one of OpenAI's checkpoints; for Hugging Face's files, pass their folder")
-    model = _build_model(path, checkpoint["dims"], checkpoint["model_state_dict"])
+    model = _build_model(path, checkpoint["dims"], checkpoint["model_state_dict"], {}, lambda name: None)
     if path.stem in whisper._ALIGNMENT_HEADS:
         with contextlib.suppress(RuntimeError):  # it has an official name, but other dimensions
             model.set_alignment_heads(whisper._ALIGNMENT_HEADS[path.stem])
@@ -143,14 +178,6 @@ def _weights(source: object, files: FileFinder) -> dict[str, Tensor]:
     raise FileNotFoundError(f"{source} has neither model.safetensors nor pytorch_model.bin")
 
 
-def _special_tokens(files: FileFinder) -> dict[str, Any]:
-    """Their ids by name, from whichever file this version of transformers saved the tokenizer in."""
-    if path := files("added_tokens.json"):
-        return _read(path)
-    tokens = _read(path).get("added_tokens", []) if (path := files("tokenizer.json")) else []
-    return {token["content"]: token["id"] for token in tokens}
-
-
 def _from_hugging_face(source: object, files: FileFinder) -> whisper.Whisper:
     if not (path := files("config.json")):
         raise FileNotFoundError(f"{source} has no config.json, so it is not a model in Hugging Face's format")
@@ -158,17 +185,28 @@ def _from_hugging_face(source: object, files: FileFinder) -> whisper.Whisper:
     if config.get("model_type") != "whisper" or not config.keys() >= set(_DIMENSIONS.values()):
         raise ValueError(f"{source} is not a Whisper in Hugging Face's format: see its config.json")
     generation = _read(path) if (path := files("generation_config.json")) else {}
-    no_timestamps = generation.get("no_timestamps_token_id") or _special_tokens(files).get("<|notimestamps|>")
-    return _converted(source, config, _weights(source, files), generation | {"no_timestamps_token_id": no_timestamps})
+    return _converted(source, config, _weights(source, files), generation, files)
 
 
 def from_transformers(model: Any) -> whisper.Whisper:
     """A `WhisperForConditionalGeneration` in openai-whisper's classes. It shares the weights if they are float32."""
-    return _converted("the model", model.config.to_dict(), model.state_dict(), model.generation_config.to_dict()).eval()
+
+    def files(name: str) -> Path | None:
+        """The model has no tokenizer, so that is looked for in the folder or the cache that it was loaded from."""
+        from huggingface_hub import errors, try_to_load_from_cache
+
+        found: object = Path(origin := model.name_or_path, name)
+        if not Path(origin).is_dir():
+            with contextlib.suppress(errors.HFValidationError):
+                found = try_to_load_from_cache(origin, name, revision=getattr(model.config, "_commit_hash", None))
+        return Path(found) if origin and isinstance(found, str | Path) and Path(found).is_file() else None
+
+    config, generation = model.config.to_dict(), model.generation_config.to_dict()
+    return _converted("the model", config, model.state_dict(), generation, files).eval()
 
 
 def _converted(
-    source: object, config: dict[str, Any], state: dict[str, Tensor], generation: dict[str, Any]
+    source: object, config: dict[str, Any], state: dict[str, Tensor], generation: dict[str, Any], files: FileFinder
 ) -> whisper.Whisper:
     if config.get("activation_function", "gelu") != "gelu":
         raise ValueError(f"{source} uses {config['activation_function']}, and openai-whisper has only GELU")
@@ -180,8 +218,8 @@ def _converted(
     output = weights.pop("proj_out.weight", None)
     if output is not None and not torch.equal(output, weights.setdefault(_EMBEDDING, output)):
         raise ValueError(f"{source} has an output layer of its own, and openai-whisper reuses the embedding")
-    no_timestamps = generation.get("no_timestamps_token_id")
-    model = _build_model(source, {ours: config[theirs] for ours, theirs in _DIMENSIONS.items()}, weights, no_timestamps)
+    dimensions = {ours: config[theirs] for ours, theirs in _DIMENSIONS.items()}
+    model = _build_model(source, dimensions, weights, generation, files)
 
     # A distilled model often lists its teacher's alignment heads. If they do not fit, Whisper's default stays.
     heads = generation.get("alignment_heads") or []

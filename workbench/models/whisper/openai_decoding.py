@@ -17,6 +17,7 @@ from ...kernels._common.validation import Config
 from ...kernels.sampling.reference import apply_filters
 from ...runtime import Unsupported
 from .._common.cuda_graphs import capture_lock
+from .added_tokens import vocabulary_of
 from .decoder import Decoder
 from .fast_path import Status, check_input, run_engine
 from .layers import check_not_monkeypatched
@@ -171,16 +172,21 @@ class _FastLoop:
         ]
 
     def _main_loop(self: Any, features: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor, list[float]]:
+        def build() -> Decoder:
+            layers = decoder_layers(self.model.decoder)
+            return Decoder(layers._replace(embedding=vocabulary_of(self.model).parts(layers.embedding[0])), features)
+
         def call(decoder: Decoder) -> Any:
             if self.sample_len < 1 or not tokens.numel() or max(tokens.shape[1], self.n_ctx) > len(decoder.positions):
-                raise Unsupported("the prompt is empty or exceeds the context, or sample_len is under 1")
+                raise Unsupported(
+                    "give it at least one clip, a prompt that fits the context, and a positive sample_len"
+                )
             return main_loop(decoder, self, self._features, tokens[:: self.n_group], self.config)
 
         def fast_loop() -> Any:
             check_loop_is_stock(self.model)
             check_input(features)
-            module = self.model.decoder
-            return run_engine(self.model, module, lambda: Decoder(decoder_layers(module), features), features, call)
+            return run_engine(self.model, self.model.decoder, build, features, call)
 
         try:
             return self.status.run(fast_loop) if self.status else fast_loop()

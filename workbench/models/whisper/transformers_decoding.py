@@ -58,12 +58,12 @@ def _parse(model: Any, prompt: Tensor, processors: Any, criteria: Any, settings:
         raise Unsupported("the prompts of a batch differ in length; decode those clips one at a time")
     ends = {int(token) for each in criteria for token in getattr(each, "eos_token_id", ())}
     if len(ends) != 1 or criteria.max_length is None or (prompt[:, -1] == (eos := ends.pop())).any():
-        raise Unsupported("it has no max_length, or not exactly one eos_token_id, or its prompt ends with that")
+        raise Unsupported("give it a max_length, exactly one eos_token_id, and a prompt that does not end with that")
     output = untied_output(model)
     check_input(features := given["encoder_outputs"][0])
     weight, steps = model.proj_out.weight, criteria.max_length - prompt.shape[1]
     if (features.dtype, features.shape[::2]) != (weight.dtype, (len(prompt), weight.shape[1])):
-        raise Unsupported("the encoder's output does not fit the decoder")
+        raise Unsupported("the encoder's output does not fit the decoder; pass this model's own")
     pad = eos if settings.pad_token_id is None else int(settings.pad_token_id)
     return _Call(prompt, processors, criteria, settings, features, steps, eos, pad, output)
 
@@ -109,7 +109,7 @@ def _run(
 ) -> Any:
     def run(decoder: Decoder) -> Any:
         if call.steps < 1 or call.criteria.max_length > len(decoder.positions) + 1:
-            raise Unsupported("max_length leaves no room for a token, or exceeds the context")
+            raise Unsupported("max_length is out of range; set it between the prompt's length and the context's")
         return loop(Search.start(decoder, call.features[::group], call.prompt[::group], group, options, config))
 
     module, features, output = model.model.decoder, call.features, call.output

@@ -1,0 +1,210 @@
+"""A fine-tune's added tokens, in openai-whisper's classes.
+
+They follow the timestamps in the model's vocabulary, but openai-whisper takes every id before EOT for text, and every
+id after the first timestamp for a timestamp. So its code and our kernels are shown the vocabulary in another order:
+
+    the model's own ids:    text, EOT and the other special tokens, timestamps, added tokens
+    the reordered ids:      text, added tokens, EOT and the other special tokens, timestamps
+
+The weights, the logits, and the arguments and results of the model's methods all have the model's own ids.
+"""
+
+import dataclasses
+import functools
+import inspect
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import whisper
+from torch import Tensor
+from whisper import decoding, tokenizer
+from whisper.decoding import DecodingOptions, DecodingResult, DecodingTask
+from whisper.timing import add_word_timestamps
+
+from .word_timestamps import with_globals
+
+ENGLISH, MULTILINGUAL, V3 = BASE_SIZES = 51864, 51865, 51866  # of the vocabularies, before any token is added
+_BYPASS_THE_METHODS = {("whisper.transcribe", "transcribe"), ("whisper.decoding", "__init__")}
+
+
+class Vocabulary(NamedTuple):
+    """With no added tokens, its methods change nothing."""
+
+    base_size: int
+    spellings: tuple[str | None, ...] = ()  # of the added tokens: "" for a special one, and None if it is not known
+    languages: tuple[str, ...] = ()  # the added tokens that name a language
+
+    @property
+    def text_size(self) -> int:
+        """The number of Whisper's own text tokens."""
+        return 50256 + (self.base_size >= MULTILINGUAL)
+
+    def reordered(self, tokens: Iterable[int]) -> list[int]:
+        text, base, added = self.text_size, self.base_size, len(self.spellings)
+        return [each if each < text else each + added if each < base else each - base + text for each in tokens]
+
+    def own(self, tokens: Any) -> Any:
+        """The inverse of `reordered`, for one id or a tensor of them."""
+        if not (added := len(self.spellings)):
+            return tokens
+        is_added = (tokens >= self.text_size) & (tokens < self.text_size + added)
+        return tokens + is_added * (self.base_size - self.text_size) - (tokens >= self.text_size + added) * added
+
+    def parts(self, values: Tensor, axis: int = 0) -> list[Tensor]:
+        """Views of an embedding or of logits that, joined, are in the reordered ids."""
+        if not self.spellings:
+            return [values]
+        text, special, added = values.tensor_split([self.text_size, self.base_size], axis)
+        return [text, added, special]
+
+    def check_spelled(self, reordered: Iterable[int]) -> None:
+        for index in (each - self.text_size for each in reordered):
+            if 0 <= index < len(self.spellings) and self.spellings[index] is None:
+                raise ValueError(
+                    f"the model has written its added token {self.base_size + index}, whose spelling is in none of "
+                    "its files. Save the model and its tokenizer in one folder with save_pretrained, and load that"
+                )
+
+
+class _Encoding:
+    """The methods of tiktoken's `Encoding` that Whisper and the aligner use, with the reordered ids."""
+
+    def __init__(self, stock: Any, vocabulary: Vocabulary) -> None:
+        self._stock, self._vocabulary = stock, vocabulary
+        self._ids = {text: vocabulary.text_size + at for at, text in enumerate(vocabulary.spellings) if text}
+        self._added = [("\ufffd" if text is None else text).encode() for text in vocabulary.spellings]
+        longest_first = sorted(self._ids, key=len, reverse=True)
+        self._pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        self.special_tokens_set, self.eot_token = stock.special_tokens_set, self.encode_single_token("<|endoftext|>")
+
+    def encode_single_token(self, text: str) -> int:
+        return self._vocabulary.reordered([self._stock.encode_single_token(text)])[0]
+
+    def encode(self, text: str, **options: Any) -> list[int]:
+        """As in transformers, the added tokens are cut out first, and BPE is applied to what lies between them."""
+        tokens = []
+        for at, part in enumerate(self._pattern.split(text)):
+            tokens += [self._ids[part]] if at % 2 else self._vocabulary.reordered(self._stock.encode(part, **options))
+        return tokens
+
+    def encode_ordinary(self, text: str) -> list[int]:
+        return self.encode(text, disallowed_special=())
+
+    def decode_tokens_bytes(self, tokens: Iterable[int]) -> list[bytes]:
+        base, own = self._vocabulary.base_size, map(self._vocabulary.own, tokens)
+        return [self._stock.decode_single_token_bytes(t) if t < base else self._added[t - base] for t in own]
+
+    def decode(self, tokens: Iterable[int], errors: str = "replace") -> str:
+        return b"".join(self.decode_tokens_bytes(tokens)).decode(errors=errors)
+
+
+@functools.lru_cache(32)
+def _reordered_tokenizer(vocabulary: Vocabulary, multilingual: bool, **options: Any) -> Any:
+    stock = tokenizer.get_tokenizer(multilingual, **options)
+    ours = dataclasses.replace(stock, encoding=_Encoding(stock.encoding, vocabulary), special_tokens={})
+    ours.non_speech_tokens = stock.non_speech_tokens  # a sign that was added on purpose must not be suppressed
+    return ours
+
+
+def vocabulary_of(model: Any) -> Vocabulary:
+    return model.vocabulary if isinstance(model, WhisperWithAddedTokens) else Vocabulary(model.dims.n_vocab)
+
+
+def tokenizer_of(model: Any, language: str | None = None) -> Any:
+    """It has the reordered ids."""
+    vocabulary = vocabulary_of(model)
+    get = functools.partial(_reordered_tokenizer, vocabulary) if vocabulary.spellings else tokenizer.get_tokenizer
+    return get(model.is_multilingual, num_languages=model.num_languages, language=language)
+
+
+class _Inference(decoding.PyTorchInference):
+    def logits(self, tokens: Tensor, audio_features: Tensor) -> Tensor:
+        vocabulary = self.model.vocabulary
+        return torch.cat(vocabulary.parts(super().logits(vocabulary.own(tokens), audio_features), -1), -1)
+
+
+def new_task(cls: Any, model: Any, options: DecodingOptions) -> Any:
+    """A `DecodingTask` of that class. Its options and results have the reordered ids."""
+    if not isinstance(model, WhisperWithAddedTokens):
+        return cls(model, options)
+    task, get = cls.__new__(cls), functools.partial(_reordered_tokenizer, model.vocabulary)
+    with_globals(cls.__init__, get_tokenizer=get, PyTorchInference=_Inference)(task, model, options)
+    return task
+
+
+class _Reordered:
+    """The model with the reordered ids, for Whisper's `transcribe` and `detect_language`."""
+
+    def __init__(self, model: "WhisperWithAddedTokens") -> None:
+        self._model, self._vocabulary = model, model.vocabulary
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model, name)
+
+    def __call__(self, mel: Tensor, tokens: Tensor) -> Tensor:
+        return torch.cat(self._vocabulary.parts(self._model(mel, self._vocabulary.own(tokens)), -1), -1)
+
+    def logits(self, tokens: Tensor, features: Tensor) -> Tensor:
+        return torch.cat(self._vocabulary.parts(self._model.logits(self._vocabulary.own(tokens), features), -1), -1)
+
+    def decode(self, mel: Tensor, options: Any) -> DecodingResult:
+        prompt = list(map(self._vocabulary.own, options.prompt))
+        result = self._model.decode(mel, dataclasses.replace(options, prompt=prompt))
+        return dataclasses.replace(result, tokens=self._vocabulary.reordered(result.tokens))
+
+
+class WhisperWithAddedTokens(whisper.Whisper):
+    """Like Whisper's own, its methods read the globals `DecodingTask` and `add_word_timestamps`.
+
+    `accelerate` replaces those, so it needs to know nothing of this class.
+    """
+
+    vocabulary: Vocabulary
+
+    @property
+    def is_multilingual(self) -> bool:
+        return self.vocabulary.base_size >= MULTILINGUAL
+
+    @property
+    def num_languages(self) -> int:
+        """Whisper's functions read this to choose a tokenizer, which is our only chance to stop them."""
+        caller: Any = inspect.currentframe().f_back  # type: ignore[union-attr]
+        decodes = (caller.f_globals.get("__name__"), caller.f_code.co_name) in _BYPASS_THE_METHODS
+        if decodes and caller.f_globals["get_tokenizer"] is tokenizer.get_tokenizer and any(self.vocabulary.spellings):
+            raise ValueError(
+                "whisper.transcribe(model) and whisper.decode(model) would take this model's added tokens for "
+                "timestamps; call model.transcribe or model.decode"
+            )
+        return 100 if self.vocabulary.base_size == V3 else 99
+
+    def detect_language(self, mel: Tensor, tokenizer: Any = None) -> Any:
+        if self.vocabulary.languages:
+            raise ValueError(
+                f"this model has added languages ({', '.join(self.vocabulary.languages)}), which openai-whisper can "
+                "neither detect nor select. Name one of Whisper's own languages, or use transformers' generate"
+            )
+        is_reordered = isinstance(getattr(tokenizer, "encoding", None), _Encoding)
+        return whisper.detect_language(_Reordered(self) if is_reordered else self, mel, tokenizer)
+
+    @torch.no_grad()
+    def decode(self, mel: Tensor, options: Any = None, **changes: Any) -> Any:
+        options, vocabulary = dataclasses.replace(options or DecodingOptions(), **changes), self.vocabulary
+        given = {name: getattr(options, name) for name in ("prompt", "prefix", "suppress_tokens")}
+        if isinstance(listed := options.suppress_tokens, str) and listed:
+            given["suppress_tokens"] = map(int, listed.split(","))
+        ids = {name: vocabulary.reordered(each) for name, each in given.items() if not isinstance(each, str | None)}
+        task = new_task(DecodingTask, self, dataclasses.replace(options, **ids))
+        results: Sequence[Any] = task.run(mel[None] if mel.ndim == 2 else mel)
+        vocabulary.check_spelled(token for each in results for token in each.tokens)
+        results = [dataclasses.replace(each, tokens=list(map(vocabulary.own, each.tokens))) for each in results]
+        return results[0] if mel.ndim == 2 else results
+
+    def transcribe(self, audio: Any, **options: Any) -> dict[str, Any]:
+        get = functools.partial(_reordered_tokenizer, self.vocabulary)
+        function = with_globals(whisper.transcribe, get_tokenizer=get, add_word_timestamps=add_word_timestamps)
+        result = function(_Reordered(self), audio, **options)
+        for segment in result["segments"]:
+            segment["tokens"] = list(map(self.vocabulary.own, segment["tokens"]))
+        return result
