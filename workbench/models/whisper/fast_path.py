@@ -47,10 +47,14 @@ class Status:
         self._skipped.pop(self.name, None)
         return result
 
-    def predict(self, module: nn.Module, check: Callable[[], object]) -> None:
+    def predict(self, module: nn.Module, *checks: Callable[[], object]) -> None:
         """Report what is known before any call."""
-        with contextlib.suppress(Unsupported):
-            self.run(lambda: (check(), _check_dtype(next(module.parameters()))))
+        try:
+            for check in checks:
+                check()
+            _check_dtype(next(module.parameters()))
+        except Unsupported as reason:
+            self.decline(reason)
 
 
 def _check_dtype(x: Tensor) -> None:

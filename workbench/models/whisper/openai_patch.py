@@ -95,5 +95,5 @@ def accelerate(model: Any, name: str, configs: Mapping[str, Config], graphs: boo
     status = fast_path.Status(patch, name, "decoder", FALLBACK) if graphs else None
     swap_class(model, _model_class(type(model), original, configs, status), name, patch)
     if status:
-        status.predict(model.decoder, lambda: (check_loop_is_stock(model), decoder_layers(model.decoder)))
+        status.predict(model.decoder, lambda: check_loop_is_stock(model), lambda: decoder_layers(model.decoder))
         fast_path.accelerate_encoder(model, name, "encoder", AudioEncoder, encoder_layers, encode, patch)
