@@ -1,7 +1,10 @@
 """An oracle in float64 that shares no code with the package, and small things that many tests need."""
 
+import contextlib
 import importlib
 import os
+import re
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -20,8 +23,10 @@ needs_torchscript = pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="this torch h
 
 
 def missing(reason):
-    """Skip, except in CI, which installs all that the tests need."""
-    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+    """Skip, except in CI, which installs all that the tests need. Its oldest libraries lack the newer models."""
+    too_new = re.search(r"No module named '(transformers\.models|diffusers\.\w+)\.", str(reason))
+    required = os.environ.get("CI") and not (too_new and os.environ.get("CI_VARIANT") == "oldest")
+    (pytest.fail if required else pytest.skip)(reason)
 
 
 def need(module):
@@ -29,6 +34,16 @@ def need(module):
         return importlib.import_module(module)
     except ImportError as error:
         missing(f"{module} cannot be imported: {error}")
+
+
+@contextlib.contextmanager
+def never_rewinding():
+    """Fails if the global generator's state is set, which would make another thread draw the same numbers twice."""
+    error = AssertionError("the global random generator was rewound")
+    with contextlib.ExitStack() as stack:
+        for module in (torch, torch.random, torch.cuda):
+            stack.enter_context(mock.patch.object(module, "set_rng_state", side_effect=error))
+        yield
 
 
 def _array(tensor):

@@ -17,9 +17,9 @@ from ...kernels._common.validation import Config
 from ...kernels.sampling.reference import apply_filters
 from ...runtime import Unsupported
 from .._common.cuda_graphs import capture_lock
-from ..vocoder.isolation import restore_rng, save_rng
+from .added_tokens import vocabulary_of
 from .decoder import Decoder
-from .fast_path import check_input, run_engine
+from .fast_path import Status, check_input, run_engine
 from .layers import check_not_monkeypatched
 from .openai_layers import decoder_layers
 from .search import BeamStep, FilterOptions, Search, backtrack
@@ -30,6 +30,7 @@ _BYPASSED_METHODS = {
     **{name: ["update"] for name in ("GreedyDecoder", "BeamSearchDecoder")},
     **{name: ["apply"] for name in ("SuppressBlank", "SuppressTokens", "ApplyTimestampRules")},
 }
+FALLBACK = "Whisper's own decoding loop runs"
 _KV_BYTES = 2 << 30  # where the size of the memory is not known
 Rows = tuple[Tensor, Tensor]  # the new tokens, and their summed log-probabilities
 
@@ -52,14 +53,22 @@ def _greedy(search: Search, steps: int) -> Rows:
     return search.greedy(steps), search.state.sum_logprobs.to("cpu", copy=True)
 
 
-def _sample(task: Any, search: Search, steps: int) -> Rows:
-    """A seed gives Whisper's samples. With `best_of`, every clip gets the noise that it would draw alone."""
+def _sample(task: Any, search: Search, steps: int, drawn: list[Tensor] | None) -> Rows:
+    """A seed gives Whisper's samples. With `best_of`, every clip gets the noise that it would draw alone.
+
+    If a batch runs in parts, `drawn` keeps each step's noise for the later parts.
+    """
     state, logits, found = search.state, search.logits, []
     token, draws = state.last_token, task.n_group if task.n_group > 1 else len(logits)
     for step in range(steps):
         logits = apply_filters(search.next_logits(token) if step else logits, search.filters)
-        with capture_lock if logits.is_cuda else contextlib.nullcontext():
-            noise = logits.new_empty(draws, logits.shape[1]).exponential_()  # as in torch.multinomial
+        if drawn and step < len(drawn):
+            noise = drawn[step]
+        else:
+            with capture_lock if logits.is_cuda else contextlib.nullcontext():
+                noise = logits.new_empty(draws, logits.shape[1]).exponential_()  # as in torch.multinomial
+            if drawn is not None:
+                drawn.append(noise)
         probabilities, ended = (logits / task.options.temperature).softmax(-1), token == state.eot
         token = (probabilities.view(-1, *noise.shape) / noise).argmax(-1).flatten()
         state.sum_logprobs.add_(logits.log_softmax(-1).gather(1, token[:, None])[:, 0].masked_fill_(ended, 0))
@@ -105,18 +114,16 @@ def main_loop(
     options = filter_options(tokenizer, task.logit_filters)
     steps = min(task.sample_len, task.n_ctx + 1 - prompts.shape[1])
     size = _clips_at_once(decoder, features, group)
-    generators = save_rng(features.device) if task.options.temperature and size < len(features) else []
+    drawn = list[Tensor]() if size < len(features) else None
     task.decoder.finished_sequences = []
-    for index, (some, prompt) in enumerate(zip(features.split(size), prompts.split(size), strict=True)):
+    for some, prompt in zip(features.split(size), prompts.split(size), strict=True):
         search = Search.start(decoder, some, prompt, group, options, config, task.sot_index)
         if on_prefill := getattr(task, "on_prefill", None):
             on_prefill(search.logits[::group])
         if task.options.beam_size is not None:
             parts.append(_beam_search(task, search, steps, prompt.tolist()))
         elif task.options.temperature:
-            if index:
-                restore_rng(features.device, generators)
-            parts.append(_sample(task, search, steps))
+            parts.append(_sample(task, search, steps, drawn))
         else:
             parts.append(_greedy(search, steps))
         if tokenizer.no_speech is None:
@@ -129,15 +136,23 @@ def main_loop(
     return tokens, torch.cat([sums for _, sums in parts]), [each for each in no_speech for _ in range(group)]
 
 
-def check_sdpa_is_on() -> None:
+def check_sdpa_is_on(kind: type[Unsupported] = Unsupported) -> None:
     if not whisper.model.MultiHeadAttention.use_sdpa:
-        raise Unsupported("Whisper's use_sdpa is off")
+        raise kind("Whisper's use_sdpa is off; set MultiHeadAttention.use_sdpa = True")
+
+
+def check_loop_is_stock(model: Any) -> None:
+    check_not_monkeypatched(decoding, _BYPASSED_METHODS)
+    check_sdpa_is_on()
+    if getattr(model.install_kv_cache_hooks, "__globals__", None) is not vars(whisper.model):
+        raise Unsupported("something has replaced install_kv_cache_hooks; undo that patch")
 
 
 class _FastLoop:
     """A mixin for DecodingTask. Its `run` expects features for each beam of a batch, but makes them for each clip."""
 
     config: Config
+    status: Status | None
     prompts: list[list[int]] | None = None  # one for each clip, each as long as that of the options
     on_prefill: Callable[[Tensor], object] | None = None  # it gets the clips' first logits, before any filter
 
@@ -157,23 +172,28 @@ class _FastLoop:
         ]
 
     def _main_loop(self: Any, features: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor, list[float]]:
+        def build() -> Decoder:
+            layers = decoder_layers(self.model.decoder)
+            return Decoder(layers._replace(embedding=vocabulary_of(self.model).parts(layers.embedding[0])), features)
+
         def call(decoder: Decoder) -> Any:
             if self.sample_len < 1 or not tokens.numel() or max(tokens.shape[1], self.n_ctx) > len(decoder.positions):
-                raise Unsupported("the prompt is empty or exceeds the context, or sample_len is under 1")
+                raise Unsupported(
+                    "give it at least one clip, a prompt that fits the context, and a positive sample_len"
+                )
             return main_loop(decoder, self, self._features, tokens[:: self.n_group], self.config)
 
-        try:
-            check_not_monkeypatched(decoding, _BYPASSED_METHODS)
+        def fast_loop() -> Any:
+            check_loop_is_stock(self.model)
             check_input(features)
-            check_sdpa_is_on()
-            if getattr(self.model.install_kv_cache_hooks, "__globals__", None) is not vars(whisper.model):
-                raise Unsupported("something has replaced install_kv_cache_hooks")
-            module = self.model.decoder
-            return run_engine(self.model, module, lambda: Decoder(decoder_layers(module), features), features, call)
+            return run_engine(self.model, self.model.decoder, build, features, call)
+
+        try:
+            return self.status.run(fast_loop) if self.status else fast_loop()
         except Unsupported as reason:
-            runtime.warn_fallback("Whisper's own decoding loop runs", reason)
+            runtime.warn_fallback(FALLBACK, reason)
         return super()._main_loop(features, tokens)  # type: ignore[misc]
 
 
-def task_class(current: type, config: Config) -> type:
-    return type(current.__name__, (_FastLoop, current), {"config": config})
+def task_class(current: type, config: Config, status: Status | None = None) -> type:
+    return type(current.__name__, (_FastLoop, current), {"config": config, "status": status})
