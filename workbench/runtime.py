@@ -50,8 +50,13 @@ def autocast_state() -> tuple[object, ...]:
 
 
 def convolutions_allow_tf32() -> bool:
+    """With cuDNN turned off, PyTorch computes a convolution as a matmul, which has a flag of its own.
+
+    Reading `fp32_precision` gives the value that is in force, which may be inherited from a wider setting.
+    """
     cudnn: Any = torch.backends.cudnn
-    return cudnn.conv.fp32_precision == "tf32" if hasattr(cudnn, "conv") else cudnn.allow_tf32
+    flags = getattr(cudnn, "conv", cudnn) if cudnn.enabled else torch.backends.cuda.matmul
+    return flags.fp32_precision == "tf32" if hasattr(cudnn, "conv") else flags.allow_tf32
 
 
 def warn_once(message: str) -> None:

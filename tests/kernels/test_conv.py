@@ -11,6 +11,7 @@ from scipy import signal, special
 import workbench as wb
 from tests.conftest import INTERPRETING
 from tests.helpers import assert_exact, assert_near, each_type
+from workbench import runtime
 from workbench.kernels import instance_norm
 from workbench.kernels._common import layout
 from workbench.kernels._common.layout import channels_last
@@ -268,3 +269,38 @@ def test_gradients_and_other_groups_go_to_pytorch(device):
 def test_a_bad_argument_is_named(changes, message):
     with pytest.raises((TypeError, ValueError), match=message):
         wb.conv1d(**{"x": torch.ones(1, 4, 9), "weight": torch.ones(6, 4, 3)} | changes)
+
+
+@pytest.fixture
+def matmul_tf32():
+    """Sets the matmul's flag, through the API that this torch prefers."""
+    flags = torch.backends.cuda.matmul
+    name = "fp32_precision" if hasattr(flags, "fp32_precision") else "allow_tf32"
+    before = getattr(flags, name)
+    yield lambda allowed: setattr(flags, name, allowed if name == "allow_tf32" else ("ieee", "tf32")[allowed])
+    setattr(flags, name, before)
+
+
+@pytest.mark.parametrize("cudnn", [False, True])
+@pytest.mark.parametrize("for_matmuls", [False, True])
+def test_tf32_follows_the_flag_that_pytorchs_convolution_follows(device, cudnn, for_matmuls, matmul_tf32, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "enabled", cudnn)
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", not for_matmuls)
+    matmul_tf32(for_matmuls)
+    assert runtime.convolutions_allow_tf32() == (expected := for_matmuls != cudnn)
+    if device == "cuda" and not torch.version.hip and torch.cuda.get_device_capability() >= (8, 0):
+        x, weight = torch.randn(2, 128, 4096, device=device), torch.randn(128, 128, 3, device=device)
+        exact = F.conv1d(x.double(), weight.double())
+        rounded = [bool((conv(x, weight) - exact).norm() > 2e-5 * exact.norm()) for conv in (F.conv1d, wb.conv1d)]
+        assert rounded == [expected, expected]
+
+
+@pytest.mark.skipif(not hasattr(torch.backends.cudnn, "conv"), reason="this torch has no fp32_precision")
+@pytest.mark.parametrize("cudnn", [False, True])
+@pytest.mark.parametrize("precision", ["ieee", "tf32"])
+@pytest.mark.usefixtures("matmul_tf32")
+def test_a_precision_of_none_inherits(cudnn, precision, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "enabled", cudnn)
+    torch.backends.cudnn.conv.fp32_precision = torch.backends.cuda.matmul.fp32_precision = "none"
+    with torch.backends.flags(fp32_precision=precision):
+        assert runtime.convolutions_allow_tf32() == (precision == "tf32")
