@@ -1,6 +1,7 @@
 """Processes that are not like a developer's: forked, read-only, or missing a package."""
 
 import os
+import platform
 import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -105,6 +106,72 @@ def test_numbas_cache_never_gives_one_signature_the_code_of_another(tmp_path, mo
     for file, code in [(first, second.read_bytes()), (second, first.read_bytes())]:
         file.write_bytes(code)
     assert [results_and_hits(), results_and_hits()] == [(1.5, 1.25, 0), (1.5, 1.25, 2)]
+    (index,) = tmp_path.rglob("*.nbi")
+    index.write_bytes(index.read_bytes().replace(b"numba.core", b"numba.gone"))  # it names classes that do not exist
+    assert [results_and_hits(), results_and_hits()] == [(1.5, 1.25, 0), (1.5, 1.25, 2)]
+
+
+def test_numbas_cache_notices_an_upgrade_of_what_a_kernel_inlines(python, tmp_path):
+    """Each round imports the package afresh, as a new process would. The kernel's own file never changes."""
+    copy = shutil.copytree(Path(wb.__file__).parent, tmp_path / "site/workbench", ignore=lambda *_: ["__pycache__"])
+    (copy / "kernels/example.py").write_text(
+        "from ._common.numba_utils import jit, load\n"
+        "from .instance_norm import BLOCK\n"
+        "kernel = jit(lambda x: load(x, 0) * BLOCK)\n"
+    )
+    script = f"""
+        import importlib, pathlib, sys, numpy
+
+        def run_after(file, old, new):
+            path = pathlib.Path({str(copy)!r}, "kernels", file)
+            path.write_text(path.read_text("utf-8").replace(old, new), "utf-8")
+            for name in [name for name in sys.modules if name.startswith("workbench")]:
+                del sys.modules[name]
+            kernel = importlib.import_module("workbench.kernels.example").kernel
+            print(int(kernel(numpy.ones(1, "f4"))), kernel.stats.cache_hits.total())
+
+        run_after("__init__.py", "", "")
+        run_after("__init__.py", "", "")
+        run_after("_common/numba_utils.py", "return array[index]", "return -array[index]")
+        run_after("instance_norm/__init__.py", "BLOCK = 256", "BLOCK = 7")
+    """
+    printed = python(script, path=copy.parent, NUMBA_CACHE_DIR=str(tmp_path / "cache"), PYTHONDONTWRITEBYTECODE="1")
+    assert printed.splitlines() == ["256 0", "256 1", "-256 0", "-7 0"]
+
+
+@pytest.mark.skipif(platform.machine().lower() not in ("x86_64", "amd64"), reason="these are x86's names")
+@pytest.mark.parametrize(
+    ("variables", "every_kernel"),
+    [
+        ("NUMBA_CPU_NAME=generic", False),
+        *(
+            pytest.param(each, True, marks=pytest.mark.matrix)
+            for each in (
+                "NUMBA_CPU_NAME=generic",
+                "NUMBA_CPU_NAME=x86-64",
+                "NUMBA_CPU_NAME=nocona",
+                "NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES=",
+                "NUMBA_CPU_FEATURES=+f16c,-avx",
+                "NUMBA_CPU_FEATURES=+f16c,-f16c",
+                "NUMBA_ENABLE_AVX=0",
+            )
+        ),
+    ],
+)
+def test_numba_may_compile_for_a_lesser_cpu_than_the_host(python, tmp_path, variables, every_kernel):
+    script = f"""
+        import torch, workbench as wb
+        x, weight = torch.randn(2, 8, 99).half(), torch.randn(8, 8, 3).half()
+        calls = [
+            lambda x, **options: wb.snake(x, torch.ones(8), log_scale=True, **options),
+            lambda x, **options: wb.conv1d(x, weight, activation="elu", **options),
+            lambda x, **options: wb.linear(x[0].float(), x[1].half(), **options),
+        ]
+        for call in calls[: 3 if {every_kernel} else 1]:
+            found, exact = call(x, backend="numba"), call(x.double(), backend="torch")
+            assert (found - exact).norm() < 1e-3 * exact.norm()
+    """
+    assert python(script, NUMBA_CACHE_DIR=str(tmp_path), **dict(each.split("=") for each in variables.split())) == ""
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")

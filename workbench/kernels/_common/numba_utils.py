@@ -1,20 +1,22 @@
 """What the Numba kernels share: compilation, half-precision loads and stores, and a thread pool."""
 
 import functools
+import hashlib
 import operator
 import os
 import platform
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import numba
 import numpy as np
 import torch
-from llvmlite import binding, ir
+from llvmlite import ir
 from numba import types
-from numba.core import cgutils
+from numba.core import cgutils, codegen
 from numba.extending import intrinsic, overload, register_jitable
 
 from . import cdiv
@@ -22,12 +24,32 @@ from .torch_internals import openmp_parallel, profiler_range
 
 register_jitable(cdiv)
 
+
+def _target_features() -> list[str]:
+    """Those that Numba compiles for, which its variables can make fewer than the host's.
+
+    Where the list leaves a feature in doubt, we do without it: LLVM aborts on a float16 conversion that it lacks.
+    """
+    given = numba.config.CPU_FEATURES
+    features = (codegen.get_host_cpu_features() if given is None else given).split(",")
+    if {"-avx", "-sse4.2", "-sse4.1", "-ssse3", "-sse3"} & set(features):  # all that we ask about build on these
+        return []
+    return [each for each in features if each.startswith("+") and f"-{each[1:]}" not in features]
+
+
 # Numba has no half-precision type on the CPU, so we pass the raw bits: int16 for float16, and uint16 for bfloat16.
 _STORAGE = {torch.float32: "=f4", torch.float16: "=i2", torch.bfloat16: "=u2", torch.float64: "=f8"}
-CPU_FEATURES = (numba.config.CPU_FEATURES or binding.get_host_cpu_features().flatten()).split(",")
+CPU_FEATURES = _target_features()
 CONVERTS_FLOAT16 = "+f16c" in CPU_FEATURES or platform.machine().lower() in ("arm64", "aarch64")  # in one instruction
 FREED = "a tensor's storage has been freed, as sharding and offloading do between calls"
 _SAMPLES_PER_TASK = 1 << 17  # about 0.1 ms of work, which is what waking a thread costs
+
+
+@functools.cache
+def _digest_of_sources() -> bytes:
+    """Of every file from which a kernel can inline a helper or a constant."""
+    files = sorted(Path(__file__).parent.parent.rglob("[!.]*.py"))
+    return hashlib.sha256(b"".join(map(Path.read_bytes, files))).digest()
 
 
 class _CheckedCache:
@@ -35,16 +57,23 @@ class _CheckedCache:
 
     Numba's cache index has no lock. Two processes that compile at once can give the same file number to two signatures,
     and one signature would then load the other's machine code.
+
+    Numba's own key covers the target CPU and the kernel's file, but not the other files that the kernel draws on.
     """
 
     def __init__(self, files: Any) -> None:
+        files._source_stamp = files._source_stamp, _digest_of_sources()
         self._save, self._load, self.flush, self._source = files.save, files.load, files.flush, files._source_stamp
 
     def save(self, key: object, code: object) -> None:
         self._save(key, ((key, self._source), code))
 
     def load(self, key: object) -> object:
-        found = self._load(key)
+        try:
+            found = self._load(key)
+        except Exception:  # an older release's index may name a class that is gone
+            self.flush()
+            return None
         return found[1] if found and found[0] == (key, self._source) else None
 
 
