@@ -115,3 +115,30 @@ def tiny():
         return wb.load_whisper("tiny")
     except OSError as error:
         missing(str(error))
+
+
+@pytest.fixture
+def break_kernels(monkeypatch):
+    """`break_kernels(fails)` keeps Triton from building each launch for which `fails(launch)` is true.
+
+    It returns two lists that grow: the launches that were refused, and the names of the kernels that were built.
+    """
+    from workbench.kernels._common import launch
+    from workbench.kernels.conv import gpu
+
+    def install(fails):
+        def load(self, device):
+            if fails(self):
+                refused.append(self)
+                raise RuntimeError("out of resource: shared memory")
+            built.append(self.kernel.__name__)
+            return real(self, device)
+
+        refused, built = [], []
+        for module, name in ((launch, "_loaded"), (launch, "_failures"), (gpu, "_tilings")):
+            monkeypatch.setattr(module, name, {})
+        monkeypatch.setattr(launch.Launch, "_load", load)
+        return refused, built
+
+    real = launch.Launch._load
+    return install

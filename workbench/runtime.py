@@ -25,7 +25,11 @@ _failed: dict[tuple[str, torch.device], str] = {}
 
 
 class BackendError(RuntimeError):
-    """A back end cannot be imported, or cannot build or launch a kernel here."""
+    """A back end cannot be imported, or cannot build or launch any kernel here."""
+
+
+class KernelError(BackendError):
+    """One kernel cannot be built or launched at one config. The back end still runs the others."""
 
 
 class Unsupported(Exception):
@@ -79,6 +83,10 @@ def warnings_not_counted() -> Iterator[None]:
 def warn_fallback(what_runs: str, reason: Unsupported) -> None:
     if not torch.compiler.is_compiling() and reason.args:
         warn_once(f"{what_runs}: {reason}")
+
+
+def warn_kernel_fallback(error: KernelError) -> None:
+    warn_once(f"{error}. Only this kernel falls back, and only at the configs that fail")
 
 
 def describe(error: BaseException) -> str:
@@ -164,8 +172,8 @@ def run_on_backend(
 ) -> Result:
     """Call `run(selected back end)`.
 
-    If an automatically selected back end raises BackendError, it is disabled on this device for the rest of the
-    process, and the call is repeated in plain PyTorch.
+    If an automatically selected back end fails, the call is repeated in plain PyTorch. A KernelError affects no other
+    call. Any other BackendError disables the back end on this device for the rest of the process.
     """
     chosen = select_backend(backend, device, dtype)
     try:
@@ -173,8 +181,12 @@ def run_on_backend(
     except BackendError as error:
         if backend is not None or chosen == "torch":
             raise
-        _failed[chosen, device] = str(error)
-    return run(select_backend(None, device, dtype))
+        if isinstance(error, KernelError):
+            warn_kernel_fallback(error)
+        else:
+            _failed[chosen, device] = str(error)
+            select_backend(None, device, dtype)  # it warns
+    return run("torch")
 
 
 compilations: deque[str] = deque(maxlen=1000)  # the compile log, which the tuning panel shows

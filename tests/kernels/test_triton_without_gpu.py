@@ -53,6 +53,7 @@ def snake_launch(kernel, dtype=torch.float32, length=1000, crop=0):
         ("snake/test_forward.py", 100),
         pytest.param("snake/test_backward.py", 60, marks=pytest.mark.matrix),
         ("snake/test_channels_last.py test_conv.py test_checksum.py ../models/vocoder/test_on_triton.py", 95),
+        ("test_fallback.py", 20),
         ("test_median.py test_dtw.py test_linear.py test_sampling.py", 93),
     ],
 )
@@ -292,6 +293,7 @@ def fake_card(triton, monkeypatch):
     compiled = SimpleNamespace(run=None, function=None, packed_metadata=None)
     driver = SimpleNamespace(active=SimpleNamespace(get_current_stream=lambda device: f"stream of {device}"))
     monkeypatch.setattr(launch, "_loaded", {})
+    monkeypatch.setattr(launch, "_failures", {})
     monkeypatch.setattr(launch.Launch, "_load", lambda self, device: compiled)
     monkeypatch.setattr(triton.runtime, "driver", driver)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: current[-1])
@@ -304,8 +306,32 @@ def test_a_launch_that_fails_is_the_back_ends_error(fake_card):
         raise RuntimeError("Triton Error [HIP]: Code: 400, Messsage: invalid resource handle")
 
     fake_card[0].run = refuse
-    with pytest.raises(runtime.BackendError, match=r"could not launch plain_kernel .*invalid resource handle"):
+    with pytest.raises(
+        runtime.BackendError, match=r"could not launch plain_kernel .*invalid resource handle"
+    ) as caught:
         snake_launch("plain").run()
+    assert caught.type is runtime.BackendError
+
+
+def test_a_launch_that_fails_alone_is_the_kernels_error_and_is_not_tried_again(fake_card):
+    def refuse_large_grids(grid, *arguments):
+        grids.append(grid)
+        if grid > 1:
+            raise RuntimeError("too many resources requested for launch")
+
+    fake_card[0].run, grids = refuse_large_grids, []
+    for _ in range(3):
+        with pytest.raises(runtime.KernelError, match=r"could not launch plain_kernel .*too many resources"):
+            snake_launch("plain").run()
+    assert grids == [snake_launch("plain").grid, 1]
+
+
+@each_card
+def test_the_empty_kernel_compiles(target, architecture):
+    """Or every failure of one kernel would be taken for the back end's."""
+    from workbench.kernels._common import launch
+
+    assert launch.Launch(launch.empty_kernel, 1, (torch.empty(0),), (), (), 1).compile(target).metadata.shared == 0
 
 
 def test_a_launch_goes_to_the_tensors_device_and_its_stream(fake_card):

@@ -76,6 +76,24 @@ def test_new_lengths_share_the_graph_of_their_bucket(where, name, replays, monke
     assert len(engine.graphs.buckets) == 1 or name not in ONE_REGION
 
 
+@pytest.mark.parametrize("name", ["conv_kernel", "partial_sums_kernel", "checksum_kernel"])
+def test_a_kernel_that_fails_leaves_the_rest_of_a_bucket_on_triton(where, name, replays, break_kernels, monkeypatch):
+    monkeypatch.setattr(buckets, "_MIN_KERNELS", 1)
+    refused, built = break_kernels(lambda launch: launch.kernel.__name__ == name)
+    model = build(where.device, lambda self, x: self.conv(torch.nn.functional.instance_norm(x) * self.alpha) + x)
+    wb.accelerate(model, graphs=False)
+    clips = [torch.randn(2, 3, frames, device=where.device) for frames in (20, 18, 19, 17)]
+    device = clips[0].device
+    engine = Engine(fuse(trace(model, "__call__", clips[:1], {}, device), device, "triton", {}), device, bucketed=True)
+    engine._checksum._backend = "triton"  # also in the interpreter
+    with pytest.warns(RuntimeWarning, match=f"could not build {name}") as said:
+        results = [engine([x]) for x in clips]
+    for found, x in zip(results, clips, strict=True):
+        assert_near(found, model(x), 1e-5)
+    assert (len(said), len(replays) >= 2, bool(refused)) == (1, True, True)
+    assert {"conv_kernel", "partial_sums_kernel", "checksum_kernel"} - set(built) == {name}
+
+
 def test_streams_and_masked_batches(where, monkeypatch):
     monkeypatch.setattr(offline, "_BATCHED_DEVICES", ("cpu", "cuda"))
     monkeypatch.setattr(plan, "select_backend", lambda *given: "triton")

@@ -7,6 +7,7 @@ A kernel takes its pointers first, then its scalars (annotated tl.int32, tl.int6
 The last two must be NUM_THREADS (per program) and USE_PTX (whether inline PTX is allowed), which are filled in here.
 """
 
+import contextlib
 import functools
 import operator
 import time
@@ -15,6 +16,7 @@ from typing import Any, NamedTuple
 
 import torch
 import triton
+import triton.language as tl
 
 from ... import runtime
 from .triton_internals import GPUTarget, active_driver, architecture_of, compile_kernel, raw_launcher
@@ -30,6 +32,7 @@ _TYPE_NAMES = {
 }
 _DTYPE, _ADDRESS = operator.attrgetter("dtype"), torch.Tensor.data_ptr
 _loaded: dict[tuple[object, ...], "_LoadedKernel"] = {}
+_failures: dict[tuple[object, ...], tuple[type[Exception], str]] = {}  # by the same keys, so none is compiled again
 observers: list[Callable[["Launch", Any], None]] = []  # told of each launch on a GPU, with its compiled kernel
 
 
@@ -82,6 +85,26 @@ def placeholder(device: torch.device, dtype: torch.dtype) -> torch.Tensor:
     return torch.empty(0, dtype=dtype, device=device)
 
 
+@triton.jit
+def empty_kernel(x_ptr: tl.tensor, NUM_THREADS: tl.constexpr, USE_PTX: tl.constexpr) -> None:
+    pass
+
+
+def _record_failure(key: tuple[object, ...], device: torch.device, verb: str, error: Exception) -> Exception:
+    """The error to raise. The fault is the whole back end's if even an empty kernel fails, as with no C compiler."""
+    function: Any = key[0]
+    kind = runtime.BackendError
+    if function is not empty_kernel.fn:
+        with contextlib.suppress(runtime.BackendError):
+            nothing = placeholder(device, torch.float32)
+            Launch(empty_kernel, 1, (nothing,), (), (), 1).load().launch(1, (), nothing)
+            kind = runtime.KernelError
+    message = f"Triton could not {verb} {function.__name__} ({runtime.describe(error)})"
+    _failures[key] = kind, message
+    _loaded.pop(key, None)
+    return kind(message)
+
+
 class Launch(NamedTuple):
     """One call of a kernel, ready to run."""
 
@@ -114,14 +137,12 @@ class Launch(NamedTuple):
         return compiled
 
     def _load(self, device: int) -> Any:
+        if runtime.interpreting():
+            return None
         target = _device_target(device)
-        try:
-            with torch.cuda.device(device):
-                compiled = self.compile(target, use_ptx=not runtime.under_zluda(torch.device("cuda", device)))
-                compiled[1, 1, 1]  # builds Triton's launcher, which needs a C compiler, and loads the binary
-        except Exception as error:
-            message = f"Triton could not build {self.kernel.__name__} ({runtime.describe(error)})"
-            raise runtime.BackendError(message) from error
+        with torch.cuda.device(device):
+            compiled = self.compile(target, use_ptx=not runtime.under_zluda(torch.device("cuda", device)))
+            compiled[1, 1, 1]  # builds Triton's launcher, which needs a C compiler, and loads the binary
         return compiled
 
     def load(self) -> "_LoadedKernel":
@@ -137,7 +158,15 @@ class Launch(NamedTuple):
             *map(_DTYPE, self.tensors),
         )
         if (loaded := _loaded.get(key)) is None:
-            loaded = _loaded[key] = _LoadedKernel(self, None if runtime.interpreting() else self._load(device), device)
+            if failure := _failures.get(key):
+                raise failure[0](failure[1])
+            try:
+                compiled = self._load(device)
+            except runtime.BackendError:
+                raise
+            except Exception as error:
+                raise _record_failure(key, self.tensors[0].device, "build", error) from error
+            loaded = _loaded[key] = _LoadedKernel(self, compiled, device, key)
         return loaded
 
     def bind(self) -> Callable[..., None]:
@@ -154,8 +183,9 @@ class Launch(NamedTuple):
 class _LoadedKernel:
     """`compiled` is None in the interpreter."""
 
-    def __init__(self, example: Launch, compiled: Any, device: int) -> None:
+    def __init__(self, example: Launch, compiled: Any, device: int, key: tuple[object, ...]) -> None:
         self.compiled, self._kernel, self._device = compiled, example.kernel, device
+        self._on_failure = functools.partial(_record_failure, key, example.tensors[0].device, "launch")
         self._constants = (*example.constants, example.warps * 32, False)
         try:
             self._launcher: Any = compiled and raw_launcher(compiled, device)
@@ -172,5 +202,4 @@ class _LoadedKernel:
             with torch.cuda.device(self._device):
                 return self._launcher(grid, *map(_ADDRESS, tensors), *scalars, *self._constants)
         except (RuntimeError, TypeError) as error:  # another build's launcher may take other arguments
-            message = f"Triton could not launch {self._kernel.__name__} ({runtime.describe(error)})"
-            raise runtime.BackendError(message) from error
+            raise self._on_failure(error) from error

@@ -3,7 +3,8 @@
 Each 32-bit word is weighted by a scrambled form of its position, so moving or negating values changes the sum too.
 """
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -12,6 +13,26 @@ from ... import runtime
 from .. import load_backend
 
 BLOCK = 1 << 16  # bytes for each sum
+
+
+def _storages(tensors: Iterable[Tensor]) -> Iterable[torch.UntypedStorage]:
+    return {(t.device, (s := t.untyped_storage()).data_ptr()): s for t in tensors}.values()
+
+
+def _as_bytes(storage: torch.UntypedStorage) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def _hash_in_pytorch(tensors: Sequence[Tensor], device: torch.device, sums: Tensor) -> None:
+    """A hash of the same kind, of the storages laid end to end, as one sum. It does not wait for the GPU."""
+    parts = [_as_bytes(storage) for storage in _storages(tensors) if storage.device == device]
+    words = torch.cat([*parts, parts[0].new_zeros(-sum(map(len, parts)) % 4)]).view(torch.int32)
+    total, step = words.new_zeros((), dtype=torch.int64), 1 << 22  # words are widened, so few are taken at once
+    for start in range(0, len(words), step):
+        key = torch.arange(start + 1, min(start + step, len(words)) + 1, device=device) * 0x9E3779B1 & 0xFFFFFFFF
+        key ^= key >> 15
+        total += ((words[start : start + step] ^ key) * (key | 1)).sum()
+    sums.copy_(total.repeat(len(sums)), non_blocking=True)
 
 
 class Checksum:
@@ -27,12 +48,12 @@ class Checksum:
         if self._done:  # the last sums must arrive before their memory is freed
             self._done.synchronize()
         blocks, self._copied = list[tuple[int, int]](), list[Tensor]()
-        for storage in {(t.device, (s := t.untyped_storage()).data_ptr()): s for t in self._tensors}.values():
+        for storage in _storages(self._tensors):
             at, size = storage.data_ptr(), storage.nbytes()
             if storage.device == self._device and not (at % 16 and self._backend == "triton"):
                 blocks += [(at + start, min(BLOCK, size - start)) for start in range(0, size, BLOCK)]
             else:
-                self._copied.append(torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage))
+                self._copied.append(_as_bytes(storage))
         table = torch.tensor(blocks, dtype=torch.int64, device=self._device).view(-1, 2)
         # A GPU writes its sums straight to pinned memory, except under ZLUDA, where that is turned off.
         pinned = self._device.type == "cuda" and not runtime.under_zluda(self._device)
@@ -40,13 +61,21 @@ class Checksum:
             len(table), dtype=torch.int64, device="cpu" if pinned else self._device, pin_memory=pinned
         )
         self._done = torch.cuda.Event() if pinned else None
-        self._hash = load_backend(__name__, self._backend).bind(table, self._sums) if blocks else lambda: None
+        self._hash: Callable[[], None] = lambda: None
+        if blocks:
+            self._hash = load_backend(__name__, self._backend).bind(table, self._sums)
 
     def start(self) -> None:
-        if (addresses := list(map(Tensor.data_ptr, self._tensors))) != self._addresses:
-            self._locate()
-            self._addresses = addresses
-        self._hash()
+        addresses = list(map(Tensor.data_ptr, self._tensors))
+        try:
+            if addresses != self._addresses:
+                self._locate()
+            self._hash()
+        except runtime.KernelError as error:
+            runtime.warn_kernel_fallback(error)
+            self._hash = functools.partial(_hash_in_pytorch, self._tensors, self._device, self._sums)
+            self._hash()
+        self._addresses = addresses
         if self._done:
             self._done.record(torch.cuda.current_stream(self._device))
 

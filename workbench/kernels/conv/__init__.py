@@ -116,7 +116,7 @@ def conv1d(
             frequency, gain = coefficients(alpha, alpha if beta is None else beta, log_scale=False)
             epilogue = epilogue._replace(alpha=frequency, gain=gain)
         packed, window = op.pack(weight, geometry, x.dtype, chosen), (0, left) if transposed else (left, 0)
-        return op.convolve(channels_last(x), packed, *window, shape[2], epilogue, chosen, settings)[0]
+        return op.convolve(channels_last(x), packed, *window, shape[2], epilogue, chosen, settings, fall_back=False)[0]
 
     reason = None
     if is_recorded([x, *tensors.values()]):

@@ -10,7 +10,6 @@ share a handful of compiled kernels, and a new length needs none.
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -18,7 +17,6 @@ from torch import Tensor
 from ... import runtime
 from .._common import cdiv
 from .._common.launch import Card, Launch, card_of, placeholder, supports_pdl
-from .._common.layout import channels_last
 from .._common.triton_utils import pdl_wait, round_to_tf32
 from .._common.validation import Config
 from ..snake.gpu import activate
@@ -278,25 +276,13 @@ def make_launch(
     return _launch(tiling, x, weight, left, crop, epilogue, y, kept)
 
 
-def _cudnn_product(x: Tensor, weight: PackedWeight, left: int, crop: int, length: int) -> Tensor:
-    span = (cdiv(length + crop, weight.phases) - 1) * weight.step + (weight.taps - 1) * weight.dilation + 1
-    padding = left if left == span - left - x.shape[2] >= 0 else 0  # cuDNN pads both sides alike
-    rows = x.mT[:, max(-left, 0) : max(span - left, 0)]
-    if not padding and rows.shape[1] < span:
-        before = min(max(left, 0), span)
-        rows = F.pad(rows, (0, 0, before, span - before - rows.shape[1]))
-    with torch.autocast(x.device.type, enabled=False):
-        y = F.conv2d(rows.mT[:, :, None], weight.matrix, None, (1, weight.step), (0, padding), (1, weight.dilation))
-    return channels_last(y[:, :, 0].mT.reshape(len(x), -1, weight.out_channels)[:, crop : crop + length].mT)
-
-
 _tilings: dict[tuple[object, ...], tuple[list[_Tiling], int]] = {}
 
 
 def _load_tilings(x: Tensor, weight: PackedWeight, config: Config) -> tuple[list[_Tiling], int]:
     """For short, medium and long signals; and the outputs that give each multiprocessor 64 × 64 of them.
 
-    All are compiled now, so that no later length stops to compile.
+    All are compiled now, so that no later length stops to compile. One that fails is replaced by one that does not.
     """
     card, tilings = card_of(x.device), list[_Tiling]()
     for size in ("short", "medium", "long"):
@@ -304,19 +290,20 @@ def _load_tilings(x: Tensor, weight: PackedWeight, config: Config) -> tuple[list
         tiling = _tiling(weight, x.dtype, settings, card, supports_pdl(x.device))
         try:
             _launch(tiling, x, weight, 0, 0, Epilogue(), x, x).load()
-        except runtime.BackendError:  # how much shared memory it takes depends on Triton's version
-            if not tilings:
+        except runtime.KernelError:
+            if not tilings and size == "long":
                 raise
-            tiling = tilings[-1]
-        tilings.append(tiling)
-    return tilings, card.multiprocessors * 64 * 64
+            tilings += tilings[-1:]
+        else:
+            tilings.append(tiling)
+    return (tilings[:1] * 2 + tilings)[-3:], card.multiprocessors * 64 * 64
 
 
 def convolve(
     x: Tensor, weight: PackedWeight, left: int, crop: int, epilogue: Epilogue, y: Tensor, kept: Tensor, config: Config
 ) -> None:
     if weight.library:
-        return pointwise(_cudnn_product(x, weight, left, crop, y.shape[2]), epilogue, y, kept)
+        return pointwise(reference.product(x, weight, left, crop, y.shape[2]), epilogue, y, kept)
     if (found := _tilings.get(key := (x.device, x.dtype, weight[1:], *config.items()))) is None:
         found = _tilings[key] = _load_tilings(x, weight, config)
     (tilings, unit), size = found, y.numel()

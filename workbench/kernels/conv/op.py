@@ -8,9 +8,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ... import runtime
 from .. import load_backend
 from .._common.layout import empty_channels_last
+from .._common.torch_utils import zero_past_end
 from .._common.validation import Config, powers_of_two
+from . import reference
 from .weights import Geometry, PackedWeight
 
 CONFIG_SPACE = {
@@ -64,21 +67,33 @@ def pack(weight: Tensor, geometry: Geometry, dtype: torch.dtype, backend: str) -
 
 def convolve(
     x: Tensor, weight: PackedWeight, left: int, start: int, length: int, epilogue: Epilogue, backend: str,
-    config: Config,
+    config: Config, *, fall_back: bool = True,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """Outputs `start` to `start + length`, of x with `left` zeros before it and as many as needed after it.
 
-    Returns the result, and the activation's input if that is kept (or else the result again).
+    Returns the result, and the activation's input if that is kept (or else the result again). If the kernel
+    fails, PyTorch computes the product; or with `fall_back=False`, the KernelError is the caller's.
     """
     skipped, crop = divmod(start, weight.phases * weight.interleave)
     outputs = _outputs(x, (x.shape[0], weight.out_channels, length), epilogue)
     left += weight.left - skipped * weight.step
-    load_backend(__package__, backend).convolve(x, weight, left, crop, epilogue, *outputs, config)
+    try:
+        load_backend(__package__, backend).convolve(x, weight, left, crop, epilogue, *outputs, config)
+    except runtime.KernelError as error:
+        if not fall_back:
+            raise
+        runtime.warn_kernel_fallback(error)
+        product = reference.product(zero_past_end(x, epilogue.lengths), weight, left, crop, length)
+        return pointwise(product, epilogue._replace(lengths=None), backend)
     return outputs
 
 
 def pointwise(x: Tensor, epilogue: Epilogue, backend: str) -> tuple[Tensor, Tensor]:
     """The epilogue alone."""
     outputs = _outputs(x, x.shape, epilogue)
-    load_backend(__package__, backend).pointwise(x, epilogue, *outputs)
+    try:
+        load_backend(__package__, backend).pointwise(x, epilogue, *outputs)
+    except runtime.KernelError as error:
+        runtime.warn_kernel_fallback(error)
+        reference.pointwise(x, epilogue, *outputs)
     return outputs

@@ -1,13 +1,20 @@
 """The convolution and its epilogue in plain PyTorch: the specification that the kernels are tested against."""
 
 from contextlib import nullcontext
+from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._common import cdiv
+from .._common.layout import channels_last
+from .._common.torch_utils import round_to_tf32
 from ..snake.reference import snake
-from .weights import Geometry
+from .weights import Geometry, PackedWeight
+
+if TYPE_CHECKING:
+    from .op import Epilogue
 
 ACTIVATIONS = (None, "snake", "relu", "leaky_relu", "elu", "silu", "tanh")  # the kernels number them in this order
 
@@ -36,8 +43,53 @@ def conv1d(
         y = y if scale == 1 else y * scale
         if alpha is not None:
             y = snake(y, alpha, alpha if beta is None else beta, log_scale=False)
-        elif activation == "leaky_relu":
-            y = F.leaky_relu(y, negative_slope)
         elif activation:
-            y = getattr(F, activation)(y)
+            y = _activate(y, activation, negative_slope)
     return y.to(x.dtype)
+
+
+def _activate(y: Tensor, activation: str, slope: float) -> Tensor:
+    return F.leaky_relu(y, slope) if activation == "leaky_relu" else getattr(F, activation)(y)
+
+
+def product(x: Tensor, weight: PackedWeight, left: int, crop: int, length: int) -> Tensor:
+    """The formula in `weights.py`, for a weight that is packed for Triton: outputs `crop` to `crop + length`.
+
+    It is a 2-D convolution, in which each of the `interleave` interleaved signals is a line of the image.
+    """
+    matrix, inputs, outputs, taps, step, dilation, phases, lines, *_ = weight
+    span = (cdiv(length + crop, phases * lines) - 1) * step + (taps - 1) * dilation + lines
+    padding = left if lines == 1 and left == span - left - x.shape[2] >= 0 else 0  # cuDNN pads both sides alike
+    rows = x.mT[:, max(-left, 0) : max(span - left, 0)]
+    if not padding and rows.shape[1] < span:
+        before = min(max(left, 0), span)
+        rows = F.pad(rows, (0, 0, before, span - before - rows.shape[1]))
+    image = rows.mT[:, :, None] if lines == 1 else rows.unflatten(1, (-1, lines)).permute(0, 3, 2, 1)
+    if weight.depthwise:  # a group's outputs must be neighbours
+        matrix = matrix.view(taps, phases, outputs).permute(2, 1, 0).reshape(-1, 1, 1, taps).to(x.dtype)
+    elif not weight.library:
+        matrix = matrix[:, None].permute(0, 3, 1, 2)
+    groups = inputs if weight.depthwise else 1
+    with torch.autocast(x.device.type, enabled=False):
+        y = F.conv2d(image, matrix, None, (1, step // lines), (0, padding), (1, dilation // lines), groups)
+    y = y.unflatten(1, (outputs, phases)).transpose(1, 2) if weight.depthwise else y.unflatten(1, (phases, outputs))
+    return channels_last(y.permute(0, 4, 1, 3, 2).reshape(len(x), -1, outputs)[:, crop : crop + length].mT)
+
+
+def pointwise(x: Tensor, epilogue: "Epilogue", y: Tensor, kept: Tensor) -> None:
+    """It ignores `lengths`, since an output may hold anything past its end."""
+    bias, scale, shift, alpha, gain = (each if each is None else each[..., None] for each in epilogue.vectors[:5])
+    v = x.float() if bias is None else x + bias
+    v = v if scale is None else v * scale
+    v = v if shift is None else v + shift
+    v = v if epilogue.gate is None else v * epilogue.gate[:, None]
+    for residual in epilogue.residuals:
+        v = v + residual
+    v = v if epilogue.factor == 1 else v * epilogue.factor
+    if epilogue.keep_input:
+        kept.copy_(v)
+    if alpha is not None and gain is not None:
+        v = v + gain * torch.sin(alpha * v).square()
+    elif epilogue.activation:
+        v = _activate(v, epilogue.activation, epilogue.slope)
+    y.copy_(round_to_tf32(v) if epilogue.to_tf32 and y.dtype == torch.float32 else v)

@@ -38,13 +38,19 @@ def _paths(costs: Tensor | Sequence[Tensor], backend: str | None, config: Config
     """For matrices that are not empty. Half precision is summed in float32."""
     first = costs if isinstance(costs, Tensor) else costs[0]
     device, dtype = first.device, first.dtype
-    if backend is None and device.type != "cpu" and (problem := runtime.why_no_kernel(device, dtype)):
-        if dtype in runtime.KERNEL_TYPES:  # a step of the reference is several launches, which is far slower
-            runtime.warn_once(f"dtw of {device} tensors runs on the CPU: {problem}")
+
+    def on_the_cpu() -> list[Tensor | None]:
         found = _paths([cost.cpu() for cost in costs], None, config)
         return [path if path is None else path.to(device) for path in found]
 
+    if backend is None and device.type != "cpu" and (problem := runtime.why_no_kernel(device, dtype)):
+        if dtype in runtime.KERNEL_TYPES:  # a step of the reference is several launches, which is far slower
+            runtime.warn_once(f"dtw of {device} tensors runs on the CPU: {problem}")
+        return on_the_cpu()
+
     def run(chosen: str) -> list[Tensor | None]:
+        if chosen == "torch" and backend is None and device.type != "cpu":  # the kernel has failed
+            return on_the_cpu()
         if chosen == "torch":
             return reference.paths([cost.detach().to(torch.promote_types(dtype, torch.float32)) for cost in costs])
         return load_backend(__name__, chosen).paths(costs, config)

@@ -3,10 +3,19 @@
 import torch
 from torch import Tensor
 
+from ... import runtime
 from .. import load_backend
 from .._common import cdiv
+from .._common.torch_utils import zero_past_end
 
 BLOCK = 256  # time steps for each partial sum
+
+
+def _in_pytorch(x: Tensor, epsilon: float, lengths: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    count = x.shape[2] if lengths is None else lengths[:, :1]
+    mean = zero_past_end(x, lengths).sum(2, dtype=torch.float32) / count
+    variance = zero_past_end(x - mean[..., None], lengths).square().sum(2) / count
+    return -mean.contiguous(), (variance.contiguous() + epsilon).rsqrt()
 
 
 def statistics(x: Tensor, epsilon: float, backend: str, **options: Tensor) -> tuple[Tensor, Tensor]:
@@ -18,5 +27,9 @@ def statistics(x: Tensor, epsilon: float, backend: str, **options: Tensor) -> tu
     batch, channels, length = x.shape
     partial = x.new_empty((batch, cdiv(length, BLOCK), 2, channels), dtype=torch.float64)
     negated_mean, inverse_deviation = (x.new_empty((batch, channels), dtype=torch.float32) for _ in range(2))
-    load_backend(__name__, backend).statistics(x, epsilon, partial, negated_mean, inverse_deviation, **options)
+    try:
+        load_backend(__name__, backend).statistics(x, epsilon, partial, negated_mean, inverse_deviation, **options)
+    except runtime.KernelError as error:
+        runtime.warn_kernel_fallback(error)
+        return _in_pytorch(x, epsilon, **options)
     return negated_mean, inverse_deviation

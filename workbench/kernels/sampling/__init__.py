@@ -20,8 +20,12 @@ def _run(name: str, backend: str | None, logits: Tensor, *arguments: Any) -> Non
             return getattr(reference, name)(logits, *arguments)
         launches = getattr(load_backend(__name__, chosen), name)(logits, *arguments)
         bound = [launch.bind() for launch in launches]  # compile both first, so a failure leaves the state untouched
-        for function, launch in zip(bound, launches, strict=True):
-            function(*launch.tensors)
+        bound[0](*launches[0].tensors)
+        try:
+            bound[1](*launches[1].tensors)
+        except runtime.BackendError:
+            arguments[1].position.sub_(1)  # the first launch has advanced it, and so will the fallback
+            raise
 
     runtime.run_on_backend(backend, logits.device, logits.dtype, run)
 

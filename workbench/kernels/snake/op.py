@@ -206,7 +206,10 @@ def cached_launch(
         return None
     if (backend := runtime.select_backend(None, x.device, x.dtype)) == "torch":
         return None
-    return CachedLaunch(_bind(backend, x, y, parameters, log_scale, config), x, y, parameters)
+    try:
+        return CachedLaunch(_bind(backend, x, y, parameters, log_scale, config), x, y, parameters)
+    except runtime.KernelError:  # `call` has fallen back
+        return None
 
 
 def call_in_place(
