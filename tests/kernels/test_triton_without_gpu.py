@@ -52,8 +52,11 @@ def snake_launch(kernel, dtype=torch.float32, length=1000, crop=0):
     [
         ("snake/test_forward.py", 100),
         pytest.param("snake/test_backward.py", 60, marks=pytest.mark.matrix),
-        ("snake/test_channels_last.py test_conv.py test_checksum.py ../models/vocoder/test_on_triton.py", 95),
-        ("test_fallback.py", 20),
+        (
+            "snake/test_channels_last.py test_conv.py test_checksum.py test_fallback.py "
+            "../models/vocoder/test_on_triton.py",
+            125,
+        ),
         ("test_median.py test_dtw.py test_linear.py test_sampling.py", 93),
     ],
 )

@@ -1,6 +1,7 @@
 """How a convolution is laid out and tiled for the Triton kernel. Unlike `gpu.py`, this imports without Triton."""
 
 import functools
+import sys
 
 import torch
 from torch import Tensor
@@ -24,8 +25,13 @@ def uses_tf32(device: torch.device) -> bool:
 
 
 def prefers_cudnn(device: torch.device) -> bool:
-    """Before Ampere, Triton does not use the tensor cores, and cuDNN does."""
-    return torch.backends.cudnn.enabled and (_nvidia_capability(device) or (8, 0)) < (8, 0)
+    """Before Ampere, Triton does not use the tensor cores, and cuDNN does.
+
+    Triton 3.3.0, which comes with torch 2.7.0, cannot compile any matrix product for an RTX 50.
+    """
+    capability = _nvidia_capability(device) or (8, 0)
+    too_new = capability >= (12, 0) and getattr(sys.modules.get("triton"), "__version__", "").startswith("3.3.0")
+    return torch.backends.cudnn.enabled and (capability < (8, 0) or too_new)
 
 
 def pack(weight: Tensor, geometry: Geometry) -> PackedWeight:

@@ -66,9 +66,13 @@ def fused_linear(
     Pass `use_pdl` only if no running kernel writes a weight or a bias: they are then loaded before that kernel ends.
     """
     outputs, inputs = weight.shape
+    few_rows = x.shape[:-1].numel() <= max_kernel_rows(x.device.type, x.dtype)
 
     def run(chosen: str) -> Tensor:
-        if chosen == "torch" or not x.numel() or not outputs:
+        ours = chosen != "torch" and x.numel() and outputs
+        if ours and not (few_rows or backend):  # this asks Triton about the card, which may fail
+            ours = load_backend(__name__, chosen).has_skinny_gemm(x, weight, norm is not None)
+        if not ours:
             normal = torch.layer_norm(x, (inputs,), *norm, reference.EPSILON) if norm else x
             return _blas(normal, weight, bias, activation, residual)
         y = x.new_empty((*x.shape[:-1], outputs))
@@ -77,11 +81,9 @@ def fused_linear(
         load_backend(__name__, chosen).run(*dense[:3], activation, dense[3], norm, y, sizes, use_pdl)
         return y
 
-    ours = x.shape[:-1].numel() <= max_kernel_rows(x.device.type, x.dtype)
-    if not ours and use_pdl and x.is_cuda and not runtime.why_no_kernel(x.device, x.dtype):
-        ours = load_backend(__name__, "triton").has_skinny_gemm(x, weight, norm is not None)
-    ours = ours and weight.is_contiguous()
-    return runtime.run_on_backend(backend, x.device, x.dtype, run) if backend or ours else run("torch")
+    may_fit = few_rows or (use_pdl and x.is_cuda and not runtime.why_no_kernel(x.device, x.dtype))
+    may_fit = may_fit and weight.is_contiguous()
+    return runtime.run_on_backend(backend, x.device, x.dtype, run) if backend or may_fit else run("torch")
 
 
 def linear(

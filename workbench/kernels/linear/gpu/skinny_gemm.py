@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..._common import cdiv
-from ..._common.launch import Launch
+from ..._common.launch import Launch, card_of
 from ..._common.triton_utils import pdl_wait
 from .. import reference
 from .gemv import EPSILON, activate
@@ -67,21 +67,37 @@ def skinny_gemm_kernel(
     tl.store(y_ptr + at, activate(tl.sum(sums, 0) + bias[:, None], activation) + residual, mask=live)
 
 
-def tile(rows: int, inputs: int, outputs: int) -> tuple[int, int, int]:
+def _shared_bytes(inputs: int, block_n: int, warps: int, block_k: int) -> int:
+    """Triton 3.6 stages all of a program's weights in shared memory, beside the warps' float32 sums.
+
+    Later versions keep the weights in registers.
+    """
+    staged = 0 if _NEEDS_MORE_REGISTERS else 2 * block_n * cdiv(inputs, warps * block_k) * warps * block_k
+    return staged + 4 * warps * block_n * MAX_ROWS
+
+
+def tile(rows: int, inputs: int, outputs: int, shared_bytes: int) -> tuple[int, int, int]:
     """Outputs per program, warps, and each warp's share of a chunk of K: the best in large-v3's step on an H100."""
     if inputs > 2048:
         return 16, 8, 64
     if _NEEDS_MORE_REGISTERS:
         return 16, 8, 32
-    return 32 if rows > 8 and outputs > 4096 else 16, 4, 64
+    wide = rows > 8 and outputs > 4096 and _shared_bytes(inputs, 32, 4, 64) <= shared_bytes
+    return 32 if wide else 16, 4, 64
 
 
 def fits(x: Tensor, weight: Tensor, has_norm: bool) -> bool:
-    """Whether a program's operands fit its registers and shared memory, and can be loaded 16 bytes at a time."""
-    inputs, half = weight.shape[1], x.dtype in (torch.float16, torch.bfloat16) and weight.dtype == x.dtype
+    """Whether a program's operands fit its registers and shared memory, and can be loaded 16 bytes at a time.
+
+    Tensor cores take no fewer than 16 outputs, so where those do not fit, there is no smaller tile to try.
+    """
+    (outputs, inputs), half = weight.shape, x.dtype in (torch.float16, torch.bfloat16) and weight.dtype == x.dtype
     most_rows = 8 if _NEEDS_MORE_REGISTERS and inputs > 2048 else MAX_ROWS
     small = x.numel() <= most_rows * inputs and inputs <= (2048 if has_norm else 5120)
-    return half and small and not (inputs % 8 or x.data_ptr() % 16 or weight.data_ptr() % 16)
+    if not (half and small) or inputs % 8 or x.data_ptr() % 16 or weight.data_ptr() % 16:
+        return False
+    limit = card_of(x.device).shared_bytes
+    return _shared_bytes(inputs, *tile(x.numel() // inputs, inputs, outputs, limit)) <= limit
 
 
 def make_launch(
@@ -90,7 +106,7 @@ def make_launch(
 ) -> Launch:  # fmt: skip
     """All tensors are contiguous."""
     (outputs, inputs), rows = weight.shape, y.numel() // len(weight)
-    block_n, warps, block_k = tile(rows, inputs, outputs)
+    block_n, warps, block_k = tile(rows, inputs, outputs, card_of(x.device).shared_bytes)
     vectorised = (x, weight, *(norm or (x, x)))
     tensors = (*vectorised, weight if bias is None else bias, y if residual is None else residual, y)
     scalars = (
