@@ -1,5 +1,6 @@
 """`diagnose`, `workbench doctor` and `workbench run`."""
 
+import functools
 import json
 import os
 import subprocess
@@ -11,8 +12,10 @@ import torch
 
 import workbench as wb
 from tests.conftest import GPU, ROOT
+from tests.helpers import need
 from workbench import cli, runtime
 from workbench.compat import doctor, findings, probe_runner, probes
+from workbench.kernels import dtw
 
 pytestmark = pytest.mark.filterwarnings("ignore:workbench. too late")
 
@@ -50,7 +53,7 @@ def test_the_command_finds_this_machine_sound_and_keeps_secrets(monkeypatch, cap
     rows = {(row["device"], row["probe"]): row for row in report["findings"]}
     everywhere = {(device, probe) for device in report["devices"] for probe in probes.PROBES}
     assert set(rows) == everywhere - {("cuda:0", "torch.distributed")}
-    assert [rows["cpu", name]["backend"] for name in findings.KERNELS] == ["numba"] * 4 + ["torch"]
+    assert [rows["cpu", name]["backend"] for name in findings.KERNELS] == ["numba"] * 5
     if GPU and not runtime.import_problem("triton"):
         assert {rows["cuda:0", name]["backend"] for name in findings.KERNELS} == {"triton"}
         assert {row["status"] for (device, _), row in rows.items() if device == "cuda:0"} == {"ok"}
@@ -191,3 +194,42 @@ def test_attention_with_no_kernel_left_is_a_failure(kind):
     assert (finding.status, finding.remedy.split()[:2]) == ("failed", ["Apply", "math_attention_on"])
     with wb.compat.apply("zluda", quiet=True):
         assert probes.run(f"{kind} attention", "cuda:0").status == "ok"
+
+
+def test_a_kernels_row_names_the_back_end_that_served_it(device, monkeypatch):
+    def fail(*arguments):
+        raise runtime.KernelError("it is too large")
+
+    def row(name):
+        finding = findings.with_remedy(probes.run(name, device), device, [])
+        return finding.status, finding.backend, "too large" in finding.detail, "install" in finding.remedy
+
+    fastest = runtime.select_backend(None, torch.device(device), torch.float32)
+    assert row("linear") == ("ok", fastest, False, False)
+    monkeypatch.setattr("workbench.kernels.median.load_backend", fail)
+    assert row("median_filter") == ("fallback", "torch", True, False)
+    assert row("snake") == ("ok", fastest, False, False)
+    monkeypatch.setattr("workbench.kernels.linear.max_kernel_rows", lambda *given: 0)
+    assert row("linear") == ("ok", "torch", False, False)
+
+
+@pytest.mark.usefixtures("zluda")
+def test_a_dtw_whose_kernel_fails_on_a_gpu_runs_on_the_cpu_and_its_row_says_so(monkeypatch):
+    def load_backend(package, backend):
+        if backend == "triton":
+            raise runtime.KernelError("it is too large")
+        return real(package, backend)
+
+    need("triton")
+    real = dtw.load_backend
+    monkeypatch.setattr(dtw, "load_backend", load_backend)
+    finding = probes.run("dtw", "cuda:0")
+    assert (finding.status, finding.backend, "too large" in finding.detail) == ("fallback", "numba on the CPU", True)
+
+
+@pytest.mark.parametrize("compiles", [True, False])
+def test_torch_compiles_row_says_whether_the_code_was_compiled(compiles, monkeypatch):
+    compile = functools.partial(torch.compile, backend="eager")
+    monkeypatch.setattr(torch, "compile", compile if compiles else lambda function: function)
+    finding = probes.run("torch.compile", "cpu")
+    assert (finding.status, "ran uncompiled" in finding.detail) == ("ok", not compiles)

@@ -7,6 +7,7 @@ PROBLEMS = ("failed", "wrong", "crashed", "timed out")  # the others are "ok", "
 START, DEVICES = "import torch", "list the devices"  # the steps before any probe
 KERNELS = ("snake", "alias_free_snake", "median_filter", "dtw", "linear")  # the probes that are our own kernels
 NO_ATTENTION = "No available kernel: this one is held off, and sdpa_kernel has turned math attention off"
+ALONE = "; Triton runs other kernels"  # it ends the detail of a kernel that falls back by itself
 
 _ATTENTION = ["math_attention_on", "hold_switches"]
 _WORKAROUNDS_FOR = {
@@ -65,6 +66,8 @@ def _remedy(finding: Finding, platform: str, applied: Collection[str]) -> str:
     on_cpu = finding.device == "cpu"
     if finding.status == "fallback" and finding.device == "mps":
         return "None: the results are right, with no speed-up."
+    if finding.status == "fallback" and finding.detail.endswith(ALONE):
+        return "The results are right. Report this with `workbench doctor --json`; another Triton may build it."
     if finding.status == "fallback":
         needs = "a Numba that suits your NumPy" if on_cpu else "a Triton that suits your torch, and a C compiler"
         return f"The results are right. For the speed-up, install {needs}."

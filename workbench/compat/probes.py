@@ -2,8 +2,9 @@
 
 import contextlib
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -11,12 +12,11 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .. import runtime
-from ..kernels._common.torch_internals import dynamo
 from ..kernels.dtw import dtw
 from ..kernels.linear import linear
 from ..kernels.median import median_filter
 from ..kernels.snake import alias_free_snake, snake
-from .findings import KERNELS, NO_ATTENTION, Finding
+from .findings import ALONE, KERNELS, NO_ATTENTION, Finding
 
 
 class ProbeOutcome(Exception):
@@ -28,6 +28,12 @@ class Probe(NamedTuple):
     shapes: tuple[tuple[int, ...], ...]
     reference: Callable[..., Tensor] | None = None  # the default is the function itself
     half: bool = False  # use float16 on a GPU
+
+
+class _Attempt(NamedTuple):
+    backend: str
+    device: torch.device
+    error: str
 
 
 def _convolution(x: Tensor, weight: Tensor) -> Tensor:
@@ -68,8 +74,8 @@ def _scripted(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _compiled(a: Tensor, b: Tensor) -> tuple[Tensor, str]:
-    hidden = dynamo().config.suppress_errors
-    return torch.compile(_gate)(a, b), "errors are suppressed, so it may have run uncompiled" if hidden else ""
+    y, compiled = torch.compile(lambda a, b: (_gate(a, b), torch.compiler.is_compiling()))(a, b)
+    return y, "" if compiled else "it ran uncompiled: compilation is turned off, or its errors are suppressed"
 
 
 def _attention_reference(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -96,13 +102,17 @@ def _snake(x: Tensor, alpha: Tensor, **options: Any) -> Tensor:
     return snake(x, alpha / 4, log_scale=True, **options)
 
 
+def _reason(error: runtime.BackendError) -> str:
+    return f"{error}{ALONE * isinstance(error, runtime.KernelError)}"
+
+
 def _triton(x: Tensor, alpha: Tensor) -> Tensor:
     if x.device.type != "cuda":
         raise ProbeOutcome("skipped", "Triton needs a CUDA or ROCm device")
     try:
         return _snake(x, alpha, backend="triton")
     except runtime.BackendError as error:
-        raise ProbeOutcome("fallback", str(error)) from None
+        raise ProbeOutcome("fallback", _reason(error)) from None
 
 
 def _distributed(x: Tensor) -> Tensor:
@@ -138,11 +148,37 @@ CPU_ONLY = ("torch.distributed",)  # they ask about the build of torch, so one d
 QUICK = [name for name in PROBES if name != "torch.compile"]
 
 
-def _backend_used(device: torch.device) -> tuple[str, str]:
-    """After a kernel has run: the back end that served it, and why."""
-    if problem := runtime.why_no_kernel(device, torch.float32):
-        return "torch", problem
-    return runtime.select_backend(None, device, torch.float32), "the fastest for this device, and it runs"
+@contextlib.contextmanager
+def _watching_backends() -> Iterator[list[_Attempt]]:
+    """The list gains each attempt of a float32 call on a back end, when that attempt ends."""
+    attempts, run_on_backend = list[_Attempt](), runtime.run_on_backend
+
+    def watched(backend: str | None, device: torch.device, dtype: torch.dtype, run: Callable[[str], Any]) -> Any:
+        def attempt(chosen: str) -> Any:
+            before = len(attempts)
+            try:
+                result = run(chosen)
+            except runtime.BackendError as error:
+                attempts.append(_Attempt(chosen, device, _reason(error)))
+                raise
+            if len(attempts) == before:  # or it has handed the call on, as DTW does to the CPU
+                attempts.append(_Attempt(chosen, device, ""))
+            return result
+
+        return run_on_backend(backend, device, dtype, attempt if dtype == torch.float32 else run)
+
+    with mock.patch.object(runtime, "run_on_backend", watched):
+        yield attempts
+
+
+def _served_by(attempts: list[_Attempt], device: torch.device) -> tuple[str, str, str]:
+    """A kernel's status, why, and the back end that gave its result."""
+    backend, place, _ = attempts[-1] if attempts else ("torch", device, "")
+    if backend != "torch" and place.type == device.type:
+        return "ok", "our kernel served this call", backend
+    problem = next((each.error for each in attempts if each.error), runtime.why_no_kernel(device, torch.float32))
+    backend += " on the CPU" * (place.type != device.type)
+    return ("fallback", problem, backend) if problem else ("ok", "PyTorch's own operator serves this call", backend)
 
 
 def _check(probe: Probe, device: torch.device) -> str:
@@ -170,15 +206,10 @@ def run(name: str, device: str) -> Finding:
     """Run one probe in this process, with no time limit."""
     where, backend = torch.device(device), None
     try:
-        with suppress_warnings(), torch.no_grad():
+        with suppress_warnings(), torch.no_grad(), _watching_backends() as attempts:
             status, detail = "ok", _check(PROBES[name], where)
-            if (name, where.type) == ("linear", "cpu"):
-                backend, detail = "torch", "on a CPU it uses PyTorch's BLAS"
-            elif name in KERNELS:
-                backend, detail = _backend_used(where)
-                status = "fallback" if backend == "torch" else status
-                if (name, backend) == ("dtw", "torch") and where.type != "cpu":
-                    backend = f"{_backend_used(torch.device('cpu'))[0]} on the CPU"
+        if name in KERNELS:
+            status, detail, backend = _served_by(attempts, where)
     except ProbeOutcome as note:
         status, detail = note.args
     except Exception as error:
