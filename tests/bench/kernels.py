@@ -128,3 +128,11 @@ def descriptor_kernel(x_ptr, y_ptr, rows, length):
     x = tl.make_tensor_descriptor(x_ptr, [rows, length], [length, 1], [4, 64])
     y = tl.make_tensor_descriptor(y_ptr, [rows, length], [length, 1], [4, 64])
     y.store([0, 64 * tl.program_id(0)], 2 * x.load([0, 64 * tl.program_id(0)]))
+
+
+@triton.jit
+def sum_of_squares_kernel(x_ptr, total_ptr, length, BLOCK: tl.constexpr, FAULT: tl.constexpr = ""):
+    tl.static_assert(BLOCK >= 32)
+    t = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    x = tl.load(x_ptr + t, t < length - (FAULT == "short"), 0.0)
+    tl.atomic_add(total_ptr, tl.sum(x * x, 0))

@@ -1,5 +1,6 @@
 """Timing and sweeping, on a clock that the kernel itself advances."""
 
+import collections
 import itertools
 import json
 import time
@@ -184,3 +185,36 @@ def test_flops_are_counted_from_the_reference():
     assert count_flops(lambda: x.transpose(1, 2).contiguous()).total == 0
     heads = torch.ones(1, 2, 10, 8)
     assert count_flops(lambda: torch.nn.functional.scaled_dot_product_attention(heads, heads, heads)).matmul == 6400
+
+
+@pytest.mark.parametrize("method", ["time", "sweep"])
+def test_with_gradients_both_passes_are_checked_and_timed(device, method):
+    class Square(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, name, slope):
+            ctx.save_for_backward(x)
+            ctx.name, ctx.slope = name, slope
+            passes[name, "forward"] += 1
+            return x * x
+
+        @staticmethod
+        def backward(ctx, grad):
+            passes[ctx.name, "backward"] += 1
+            return ctx.slope * ctx.saved_tensors[0] * grad, None, None
+
+    def square(x, slope=2):
+        return Square.apply(x, "kernel", slope)
+
+    x, passes = torch.randn(4, 250, device=device), collections.Counter()
+    bench = KernelBenchmark(square, lambda x: Square.apply(x, "eager", 2), (x,), {"slope": [2, 3]})
+    result = getattr(bench, method)(gradients=True)
+    assert "the forward and the backward pass together" in repr(result)
+    assert passes["kernel", "forward"] == passes["kernel", "backward"]
+    if method == "sweep":
+        assert [row.ok for row in result.rows] == [True, False]
+        return
+    assert min(passes[name, "backward"] - result.timings[name]["calls"] for name in ("kernel", "eager")) > 0
+    assert (result.largest.nbytes, result.largest.flops) == (5 * x.nbytes, 3 * x.numel())
+    assert "gradient of x" in bench.time(gradients=True, slope=3).check.reason
+    forward = bench.time(slope=3)
+    assert (forward.ok, forward.largest.nbytes, "backward" in repr(forward)) == (True, 2 * x.nbytes, False)

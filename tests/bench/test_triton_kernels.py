@@ -67,6 +67,89 @@ def test_tensor_methods_and_autotune_work_in_the_interpreter(kernels):
     assert (len(tuned.configs), tuned.cache) == (2, {})
 
 
+def autotuned(kernel, configs, device, **options):
+    """With no GPU, Triton 3.3's decorator needs a `do_bench`."""
+    triton, bench = need("triton"), {"do_bench": pytest.fail} if device == "cpu" else {}
+    return triton.autotune([triton.Config(each) for each in configs], ["length"], **bench, **options)(kernel)
+
+
+def sum_of_squares(kernels, device, configs, allocate=torch.zeros, launches=1, **options):
+    """Of small integers, so that the order of the atomic additions changes nothing."""
+
+    def fn(x):
+        total = allocate(1, device=x.device)
+        for _ in range(launches):
+            tuned[lambda meta: (-(-len(x) // meta["BLOCK"]),)](x, total, len(x))
+        return total
+
+    tuned = autotuned(kernels.sum_of_squares_kernel, configs, device, **options)
+    x = torch.randint(1, 9, (100,), device=device).float()
+    if device == "cuda":
+        fn(x)  # the autotuner caches its choice, and makes no trial runs again
+    return KernelBenchmark(fn, lambda x: launches * x.square().sum(0, keepdim=True), (x,)), tuned
+
+
+RIGHT, WRONG = [{"BLOCK": 64}, {"BLOCK": 128}], {"BLOCK": 32, "FAULT": "short"}
+
+
+def test_an_output_that_the_autotuners_trial_runs_spoil_fails(kernels, device):
+    bench, tuned = sum_of_squares(kernels, device, RIGHT)
+    cached = dict(tuned.cache)
+    assert re.search("trial runs.*reset_to_zero or restore_value", bench.check().reason)
+    assert (tuned.cache, len(tuned.configs)) == (cached, 2)
+
+
+def test_reset_to_zero_does_not_stand_for_zeroing_in_later_calls(kernels, device):
+    assert not sum_of_squares(kernels, device, RIGHT, torch.empty, reset_to_zero=["total_ptr"])[0].check()
+
+
+@pytest.mark.parametrize("place", [0, 1, 2])
+def test_a_wrong_config_of_an_autotuner_is_named(kernels, device, place):
+    configs = [*RIGHT[:place], WRONG, *RIGHT[place:]]
+    check = sum_of_squares(kernels, device, configs, reset_to_zero=["total_ptr"])[0].check()
+    assert re.findall(r"sum_of_squares_kernel with BLOCK: (\d+), FAULT: short", check.reason) == ["32"]
+    assert "BLOCK: 64" not in check.reason
+
+
+@pytest.mark.parametrize("how", ["reset_to_zero", "restore_value", "pruned", "static_assert", "two launches"])
+def test_right_autotuned_kernels_pass(kernels, device, how):
+    configs, options = RIGHT, {"restore_value" if how == "restore_value" else "reset_to_zero": ["total_ptr"]}
+    if how == "pruned":
+        configs = [WRONG, *RIGHT]
+        options["prune_configs_by"] = {"early_config_prune": lambda configs, arguments, **more: configs[1:]}
+    elif how == "static_assert":
+        configs = [{"BLOCK": 16}, *RIGHT]
+    check = sum_of_squares(kernels, device, configs, launches=1 + (how == "two launches"), **options)[0].check()
+    assert check, check
+    assert [kernel.name for kernel in check.kernels] == ["sum_of_squares_kernel"]
+
+
+@pytest.mark.parametrize("fitting", [True, False])
+def test_a_config_that_is_too_large_for_the_card_is_skipped_unless_all_are(kernels, device, fitting):
+    triton = need("triton")
+    bench, tuned = sum_of_squares(kernels, device, RIGHT, reset_to_zero=["total_ptr"])
+    large = [triton.Config(each, num_warps=64) for each in RIGHT]
+    tuned.configs, tuned.cache = [large[0], *tuned.configs[:1] * fitting, large[1]], {}
+    check = bench.check()
+    assert check.ok == fitting, check
+    assert [kernel.warps for kernel in check.kernels] == [4] if fitting else re.search("(?i)out ?of ?res", check.reason)
+
+
+def test_with_gradients_the_backward_kernels_are_listed_too(kernels, device):
+    class Double(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return 2 * x
+
+        @staticmethod
+        def backward(ctx, grad):
+            return kernels.queued_copy(2 * grad)
+
+    bench = KernelBenchmark(Double.apply, lambda x: 2 * x, (torch.randn(9, device=device),))
+    measurement = bench.time(gradients=True)
+    assert ([kernel.name for kernel in measurement.kernels], measurement.largest.nbytes) == (["queue_kernel"], 4 * 36)
+
+
 def test_the_interpreter_multiplies_in_tf32_where_the_card_would(kernels):
     def matmul(a, b, precision=None):
         kernels.matmul_kernel[(1,)](a, b, c := torch.empty_like(a), len(a), precision)
@@ -121,7 +204,7 @@ def test_an_autotuner_times_its_configs_without_the_checks_overhead(kernels, mon
     configs = [triton.Config({"BLOCK": size}) for size in (32, 64)]
     tuned = triton.autotune(configs, ["length"], do_bench=do_bench)(kernels.energy_kernel)
     x = torch.ones(2, 9)
-    intercept = triton_internals.intercept_launches(lambda *launch: handled.append(launch[3]["BLOCK"]), autotune=True)
+    intercept = triton_internals.intercept_launches(lambda *launch: handled.append(launch[3]["BLOCK"]))
     with intercept, PoisonedAllocations(redzones):
         tuned[(2,)](x, x, 9)
     assert (direct, handled, redzones._zones) == ([32, 64], [64], [])

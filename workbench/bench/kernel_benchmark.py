@@ -21,7 +21,7 @@ from .check import Checker, Function
 from .check.expected import Tolerance
 from .check.result import Check
 from .launches import Launches, explain, unique_bytes
-from .measurement import InputTiming, Measurement
+from .measurement import BOTH_PASSES, InputTiming, Measurement
 from .report import machine_name
 from .roofline import Flops, compute_floor, count_flops
 from .sweep import Sweep, SweepRow
@@ -86,6 +86,11 @@ def _is_lost(device: torch.device) -> bool:
     return False
 
 
+def _copy_of(nbytes: float, device: torch.device) -> Function:
+    source, target = (torch.ones(max(cdiv(int(nbytes), 8), 1), dtype=torch.float32, device=device) for _ in range(2))
+    return lambda *args: target.copy_(source)
+
+
 class KernelBenchmark:
     """Checks, times and sweeps `fn(*args, **config)` against `reference(*args)`, which is plain PyTorch.
 
@@ -138,20 +143,25 @@ class KernelBenchmark:
             found = {label: each.check(fn, label, card, gradients) for label, each in self._checkers.items()}
         return Check(self.name, config, found, self.rate)
 
-    def time(self, **config: Any) -> Measurement:
-        """Check one config, and if it passes, time it on each input beside eager and the floor."""
-        self._baseline_timings.clear()
-        return self._time(config, list(self._checkers), 0.25)
+    def time(self, *, gradients: bool = False, **config: Any) -> Measurement:
+        """Check one config, and if it passes, time it on each input beside eager and the floor.
 
-    def sweep(self) -> Sweep:
-        """Check every config, and time those that pass. An interrupt returns what has been measured."""
+        With `gradients`, those are checked too, and every time is of the forward and the backward pass together.
+        """
+        self._baseline_timings.clear()
+        return self._time(config, list(self._checkers), 0.25, gradients=gradients)
+
+    def sweep(self, *, gradients: bool = False) -> Sweep:
+        """Check every config, and time those that pass, as `time` does. An interrupt returns what has been measured."""
         from tqdm import tqdm
 
         sweep = self._new_sweep(labels := list(self._checkers))
+        rows = self._sweep_rows(labels, gradients)
         with contextlib.suppress(KeyboardInterrupt):
-            for row in tqdm(self._sweep_rows(labels), "sweeping", sweep.total, leave=False, delay=2, unit="config"):
+            for row in tqdm(rows, "sweeping", sweep.total, leave=False, delay=2, unit="config"):
                 sweep.rows.append(row)
-        self._choose_best(sweep, labels)
+        self._choose_best(sweep, labels, gradients)
+        sweep.verdict += f" {BOTH_PASSES}" * gradients
         return sweep
 
     # What our own benchmarks override
@@ -167,9 +177,7 @@ class KernelBenchmark:
 
     def _floor(self, label: str) -> Function:
         """A copy that moves as many bytes as the kernel must."""
-        size, device = max(cdiv(int(self._work_of(label)[1]), 8), 1), self._checkers[label].device
-        source, target = (torch.ones(size, dtype=torch.float32, device=device) for _ in range(2))
-        return lambda *args: target.copy_(source)
+        return _copy_of(self._work_of(label)[1], self._checkers[label].device)
 
     def _count_flops(self, checker: Checker) -> Flops:
         counted = count_flops(functools.partial(self.reference, *checker.timing_args()))
@@ -190,37 +198,57 @@ class KernelBenchmark:
             self._work[label] = self._count_flops(checker), nbytes
         return self._work[label]
 
+    def _work_of_both_passes(self, label: str) -> tuple[Flops, float]:
+        """The backward pass is counted on the reference, and added to the forward's work, which may have been given."""
+        (flops, nbytes), checker = self._work_of(label), self._checkers[label]
+        forward, both = (
+            count_flops(functools.partial(function, *checker.timing_args()))
+            for function in (self.reference, checker.with_backward(self.reference))
+        )
+        backward = Flops(max(both.vector - forward.vector, 0), max(both.matmul - forward.matmul, 0), both.matmul_type)
+        return flops.plus(backward), nbytes + checker.backward_nbytes()
+
+    def _passes(self, functions: Mapping[str, Function], label: str, gradients: bool) -> dict[str, Function]:
+        checker = self._checkers[label]
+        return {name: checker.with_backward(each) if gradients else each for name, each in functions.items()}
+
     def _time(
-        self, config: dict[str, Any], labels: list[str], seconds: float, *, with_default: bool = False
-    ) -> Measurement:
+        self, config: dict[str, Any], labels: list[str], seconds: float, *, with_default: bool = False,
+        gradients: bool = False,
+    ) -> Measurement:  # fmt: skip
         """The baselines and the floor are timed once for each input, as they can take longer than a slider should."""
         with _lock:
-            check, inputs = self.check(**config), {}
+            check, inputs = self.check(gradients=gradients, **config), {}
             for label in labels if check.ok else ():
-                flops, nbytes = self._work_of(label)
+                flops, nbytes = work = self._work_of_both_passes(label) if gradients else self._work_of(label)
                 if check.inputs[label].interpreted:
                     inputs[label] = InputTiming.on_paper(
                         find_card(self.card), flops.total, nbytes, check.inputs[label].kernels
                     )
                 else:
-                    inputs[label] = self._time_input(check, label, seconds, with_default)
-        return Measurement(check, inputs)
+                    inputs[label] = self._time_input(check, label, work, seconds, with_default, gradients)
+        return Measurement(check, inputs, gradients)
 
-    def _time_input(self, check: Check, label: str, seconds: float, with_default: bool) -> InputTiming:
-        (flops, nbytes), device = self._work_of(label), self._checkers[label].device
-        fn, known = functools.partial(self.fn, **check.config), self._baseline_timings.get(label)
+    def _time_input(
+        self, check: Check, label: str, work: tuple[Flops, float], seconds: float, with_default: bool, gradients: bool
+    ) -> InputTiming:
+        (flops, nbytes), device = work, self._checkers[label].device
+        kept = {} if gradients else self._baseline_timings  # which are those of the forward pass
+        fn, known = functools.partial(self.fn, **check.config), kept.get(label)
         functions = {} if known else self._baselines()
         if with_default and check.config != self.default:
             functions["the default"] = functools.partial(self.fn, **self.default)
-        functions |= {"kernel": fn} | ({} if known else {"floor": self._floor(label)})
+        functions = self._passes(functions | {"kernel": fn}, label, gradients)
+        if not known:
+            functions["floor"] = _copy_of(nbytes, device) if gradients else self._floor(label)
         timings = (known or {}) | self._measure(functions, label, seconds)
-        self._baseline_timings[label] = {name: timings[name] for name in (*self._baselines(), "floor")}
+        kept[label] = {name: timings[name] for name in (*self._baselines(), "floor")}
         copy, compute = timings["floor"]["median"], compute_floor(flops, device) if flops.total else 0
         timings["floor"] = scaled(timings.pop("floor"), max(compute / copy, 1))  # it goes last
         roofs = max(nbytes, 1) / copy, flops.total / compute if compute else math.inf
         result = InputTiming(machine_name(device), flops.total, nbytes, *roofs, [], timings)
         if check.inputs[label].kernels and device.type == "cuda":
-            result.kernels = self._time_launches(fn, self._checkers[label])
+            result.kernels = self._time_launches(functions["kernel"], self._checkers[label])
             result.multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
         return result
 
@@ -229,7 +257,7 @@ class KernelBenchmark:
 
         One with atomics is not: it may index by a counter that `fn` resets, and a replay would run out of bounds.
         """
-        with torch.no_grad(), (launches := Launches(find_card(self.card))).watch(checker.device):
+        with torch.no_grad(), (launches := Launches(find_card(self.card))).watch():
             fn(*checker.timing_args())
         launched = {str(key): launch for key, launch in launches.launched.items()}
         replays: Any = {
@@ -252,35 +280,40 @@ class KernelBenchmark:
         machine = machine_name(self._checkers[labels[0]].device)
         return Sweep(self.name, ", ".join(labels), machine, len(self._grid()))
 
-    def _total_times(self, configs: list[dict[str, Any]], labels: list[str], seconds: float) -> list[Timing]:
+    def _total_times(
+        self, configs: list[dict[str, Any]], labels: list[str], seconds: float, gradients: bool
+    ) -> list[Timing]:
         """For each config, its time summed over the inputs."""
         functions = {str(index): functools.partial(self.fn, **config) for index, config in enumerate(configs)}
-        by_input: list[Any] = [self._measure(functions, label, seconds) for label in labels]
+        by_input: list[Any] = [
+            self._measure(self._passes(functions, each, gradients), each, seconds) for each in labels
+        ]
         totals: Any = [
             {key: sum(each[name][key] for each in by_input) for key in by_input[0][name]} for name in functions
         ]
         return [scaled(total, 1) for total in totals]
 
-    def _sweep_row(self, config: dict[str, Any], labels: list[str], seconds: float) -> SweepRow:
-        check = self.check(**config)
+    def _sweep_row(self, config: dict[str, Any], labels: list[str], seconds: float, gradients: bool) -> SweepRow:
+        check = self.check(gradients=gradients, **config)
         row = SweepRow(config, check.ok, check.reason)
         if kernels := check.kernels:
             row.registers = max(kernel.registers for kernel in kernels)
             row.spilled_bytes = max(kernel.spilled_bytes for kernel in kernels)
             row.occupancy = min((k.occupancy for k in kernels if k.occupancy is not None), default=None)
         try:
-            row.timing = self._total_times([config], labels, seconds)[0] if row.ok and not check.interpreted else None
+            if row.ok and not check.interpreted:
+                row.timing = self._total_times([config], labels, seconds, gradients)[0]
         except Exception as error:
             row.ok, row.reason = False, f"It fails while being timed: {explain(error)}."
         return row
 
-    def _sweep_rows(self, labels: list[str]) -> Iterator[SweepRow]:
+    def _sweep_rows(self, labels: list[str], gradients: bool = False) -> Iterator[SweepRow]:
         device = self._checkers[labels[0]].device
         seconds = 0.03 if device.type == "cuda" else 0.15  # CPU timings are noisier
         for config in self._grid():
             try:
                 with _lock:
-                    row = self._sweep_row(config, labels, seconds)
+                    row = self._sweep_row(config, labels, seconds, gradients)
             except RuntimeError as error:  # not `fn`'s own, which the check reports
                 if not (isinstance(error, torch.OutOfMemoryError) or _is_lost(device)):
                     raise
@@ -291,8 +324,8 @@ class KernelBenchmark:
             if lost:
                 return
 
-    def _choose_best(self, sweep: Sweep, labels: list[str]) -> None:
+    def _choose_best(self, sweep: Sweep, labels: list[str], gradients: bool = False) -> None:
         if any(row.ok and not row.timing for row in sweep.rows):
             sweep.machine = f"Triton's interpreter, compiled for the {find_card(self.card)}"
         with _lock:
-            sweep._choose_best(self.default, lambda configs: self._total_times(configs, labels, 0.25))
+            sweep._choose_best(self.default, lambda configs: self._total_times(configs, labels, 0.25, gradients))

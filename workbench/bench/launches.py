@@ -68,20 +68,56 @@ def unique_bytes(value: object) -> int:
     return sum(sizes.values())
 
 
-class Launches:
-    """What one call of a function launched."""
+class Autotuning:
+    """Stands in for the choice of `triton.autotune`, which depends on the card, the input and the noise of its timings.
 
-    def __init__(self, card: str, *, reverse: bool = False) -> None:
-        self._card, self._reverse = card, reverse
+    The config named `wanted` is chosen wherever it is offered, and elsewhere the first that can run. With `trials`,
+    the autotuner's trial runs come first, as in the first call of a process.
+    """
+
+    def __init__(self, wanted: str = "", *, trials: bool = False) -> None:
+        self._wanted, self.trials = wanted, trials
+        self._caches: dict[object, dict[Any, Any]] = {}
+        self.offered: list[str] = []
+        self.chosen: list[str] = []
+
+    def launch(self, tuner: Any, args: Any, kwargs: Any) -> Any:
+        from ..kernels._common import triton_internals
+
+        def skips(error: Exception) -> bool:
+            return triton_internals.autotuner_skips(error.__cause__ if isinstance(error, CannotRun) else error)
+
+        if self.trials:
+            cache = self._caches.setdefault(tuner, {})
+            return triton_internals.launch_after_trials(tuner, args, kwargs, cache, skips)
+        configs = triton_internals.configs_of(tuner, args, kwargs)
+        self.offered += [name for name in configs if name not in self.offered]
+        for name in (order := sorted(configs, key=lambda name: name != self._wanted)):
+            self.chosen.append(name)
+            try:
+                return triton_internals.launch_with_config(tuner, args, kwargs, configs[name])
+            except Exception as error:
+                if name == order[-1] or not skips(error):
+                    raise
+                self.chosen.pop()
+
+
+class Launches:
+    """What one call of a function launched. With no `autotuning`, Triton's autotuner chooses, which needs a GPU."""
+
+    def __init__(self, card: str, autotuning: Autotuning | None = None, *, reverse: bool = False) -> None:
+        self._card, self._tune, self._reverse = card, autotuning.launch if autotuning else None, reverse
         self.launched: dict[int, Launched] = {}  # the last launch of each compiled kernel
         self.faults: dict[object, str] = {}  # what the interpreter's sanitizer found, once for each line and kind
         self.interpreted = False
 
     def kernels(self) -> list[TritonKernel]:
-        return [inspect_kernel(*launch[:4]) for launch in self.launched.values()]
+        """One that is too large for the card is left out if another ran, as an autotuner will have skipped it."""
+        kernels = [inspect_kernel(*launch[:4]) for launch in self.launched.values()]
+        return [kernel for kernel in kernels if kernel.occupancy != 0] or kernels
 
     @contextlib.contextmanager
-    def watch(self, device: torch.device) -> Iterator[None]:
+    def watch(self) -> Iterator[None]:
         if runtime.import_problem("triton"):
             yield
             return
@@ -89,7 +125,7 @@ class Launches:
 
         launch.observers.append(self._observe_ours)
         try:
-            with triton_internals.intercept_launches(self._launch, autotune=device.type == "cuda"):
+            with triton_internals.intercept_launches(self._launch, self._tune):
                 yield
         finally:
             launch.observers.remove(self._observe_ours)
@@ -127,6 +163,8 @@ class Launches:
 
     def _compile(self, kernel: Any, args: Any, kwargs: Any, size: tuple[int, int]) -> tuple[Any, bool]:
         """The compiled kernel, and whether it multiplies in TF32."""
+        from triton import OutOfResources
+
         from ..kernels._common.triton_internals import cross_compile
 
         name = kernel.fn.__name__
@@ -143,7 +181,8 @@ class Launches:
                 if "shared" in found.limited_by
                 else f"{found.warps} warps"
             )
-            raise CannotRun(f"{name} is out of resources on the {self._card}: a program cannot have {needs}")
+            message = f"{name} is out of resources on the {self._card}: a program cannot have {needs}"
+            raise CannotRun(message) from OutOfResources(needs, "less", found.limited_by)
         return compiled, found.uses_tf32
 
     def _interpret(self, kernel: Any, arguments: dict[str, Any], grid: tuple[int, ...], tf32: bool) -> None:

@@ -8,6 +8,7 @@ from .display import Displayed
 from .report import duration
 from .timing import Timing
 
+BOTH_PASSES = "The gradients were checked, and every figure is for the forward and the backward pass together."
 _NEAR_THE_FLOOR = 1.35
 _LAUNCH_SECONDS = 1e-5  # a kernel this short is mostly its launch, on any GPU and in Python on a CPU
 
@@ -96,6 +97,7 @@ class Measurement(Displayed):
 
     check: Check
     inputs: dict[str, InputTiming]
+    gradients: bool = False
 
     @property
     def ok(self) -> bool:
@@ -130,4 +132,10 @@ class Measurement(Displayed):
             return [*self.check.lines(), "A wrong result is not timed."]
         named = len(self.inputs) > 1 and self.seconds
         speeds = [f"{label}: {each}" for label, each in self.inputs.items()] if named else [repr(self.largest)]
-        return [*self.check.verdict(), *speeds, *self.largest.kernel_lines(), self.limit]
+        return [
+            *self.check.verdict(),
+            *[BOTH_PASSES] * self.gradients,
+            *speeds,
+            *self.largest.kernel_lines(),
+            self.limit,
+        ]

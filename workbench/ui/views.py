@@ -116,7 +116,8 @@ def _measurement(measurement: Measurement) -> ResultView:
         view = _check(measurement.check)
         view.lines = measurement.lines()
         return view
-    groups = {f"Measured here: {timing.machine}": (timing.timings, timing.nbytes)} if timing.seconds else {}
+    title = f"Measured here: {timing.machine}" + ", forward and backward" * measurement.gradients
+    groups = {title: (timing.timings, timing.nbytes)} if timing.seconds else {}
     return ResultView(measurement.lines(), plot_measurement(timing, groups), below=assembly_html(timing.kernels))
 
 

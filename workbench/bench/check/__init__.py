@@ -17,7 +17,7 @@ from ... import runtime
 from ...kernels._common import torch_internals
 from ...kernels._common.torch_internals import leaves_of, map_tensors, tensors_in, version_of
 from ..cards import TritonKernel
-from ..launches import CannotRun, Launches, explain, unique_bytes
+from ..launches import Autotuning, CannotRun, Launches, explain, unique_bytes
 from .compare import compare, locate_differences
 from .expected import Expected, InFloat64, Tolerance, is_inexact, widen
 from .redzones import UNWRITTEN, PoisonedAllocations, Redzones, bits, identical
@@ -87,6 +87,33 @@ class Checker:
         """Each input read once, and each output written once."""
         return unique_bytes(self.args) + sum(each.shape.numel() * each.dtype.itemsize for each in self.expected(False))
 
+    def backward_nbytes(self) -> int:
+        """Each output's gradient read, each input's written, and the inputs read again if autograd saves as much."""
+        saved: list[Tensor] = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t := t.detach()) or t, lambda t: t):  # type: ignore[func-returns-value]
+            self.with_backward(self._reference)(*self.timing_args())
+        results = self.expected(True)[: -len(self._written) or None]
+        gradients = sum(each.shape.numel() * each.dtype.itemsize for each in results if is_inexact(each.exact))
+        return gradients + min(unique_bytes(saved), unique_bytes(self.args))
+
+    def with_backward(self, function: Function) -> Function:
+        """`function`, then its backward pass, to be timed. What both need is made in the first call."""
+        prepared: dict[tuple[int, ...], tuple[Any, ...]] = {}
+
+        def both_passes(*given: Any) -> Any:
+            # On this thread, which is the one whose launches are watched.
+            with torch.inference_mode(False), torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
+                if (key := tuple(map(id, given))) not in prepared:
+                    tensors = tensors_in(args := _copies(given, lambda tensor: Redzones().copy(tensor, "")))
+                    prepared[key] = given, args, [tensors[i].requires_grad_() for i in self._differentiated], []
+                _, args, leaves, seeds = prepared[key]
+                result = function(*args)
+                ends = [result] if isinstance(result, Tensor) else [t for t in _outputs(result) if t.requires_grad]
+                seeds += [] if seeds else map(torch.ones_like, ends)
+                return torch.autograd.grad(ends, leaves, seeds, allow_unused=True)
+
+        return both_passes
+
     def _call(self, function: Function, args: tuple[Any, ...], gradients: bool, strided: bool = False) -> list[Tensor]:
         """The outputs, then the arguments that are written in place, returned or not; or then the gradients."""
         tensors = tensors_in(args)
@@ -151,7 +178,7 @@ class Checker:
         bits(tensor).fill_(UNWRITTEN)
         return all(map(identical, self._call(self._reference, args, gradients), eager))
 
-    def _runs(self, fn: Function, card: str, gradients: bool) -> Iterator[_Run]:
+    def _runs(self, fn: Function, card: str, gradients: bool, autotuning: Autotuning | None) -> Iterator[_Run]:
         """The first run has poisoned allocations and redzones, and the later ones are calls as they will be timed.
 
         Each run's outputs are poisoned before the next, which may reuse their memory.
@@ -162,12 +189,12 @@ class Checker:
         given = tensors_in(args)
         with contextlib.ExitStack() as restore:
             for number in range(5 if self.device.type == "cuda" else 3):
-                run = _Run(Launches(card, reverse=number == 0))
+                run = _Run(Launches(card, autotuning, reverse=number == 0))
                 for index in self._write_only:
                     bits(given[index]).fill_(UNWRITTEN)
                 try:
                     with contextlib.ExitStack() as modes:
-                        modes.enter_context(run.launches.watch(self.device))
+                        modes.enter_context(run.launches.watch())
                         if number == 0:
                             modes.enter_context(torch_internals.without_compilation())
                             modes.enter_context(torch_internals.nan_filled_allocations())
@@ -197,8 +224,33 @@ class Checker:
         ]
 
     def check(self, fn: Function, label: str, card: str, gradients: bool) -> InputCheck:
+        """Any config of a `triton.autotune` may be chosen, so each is checked; and then so is the call that tunes."""
+        result = self._check(fn, label, card, gradients, latest := Autotuning())
+        offered, checked, found = dict.fromkeys(latest.offered), set(latest.chosen), result
+        while found.ok and (wanted := next((name for name in offered if name not in checked), None)):
+            found = self._check(fn, label, card, gradients, latest := Autotuning(wanted))
+            offered |= dict.fromkeys(latest.offered)
+            checked |= {wanted, *latest.chosen}
+            result = max(result, found, key=lambda each: each.error)
+        if not offered:
+            return result
+        if not found.ok:
+            chosen = " and ".join(dict.fromkeys(latest.chosen))
+            found.problems.append(f"the autotuner may choose what was run here: {chosen}")
+            return found
+        if not (found := self._check(fn, label, card, gradients, Autotuning(trials=True))).ok:
+            found.problems.append(
+                "the configs are right, but not after the autotuner's trial runs. If a kernel adds to a tensor or "
+                "updates it in place, name that in reset_to_zero or restore_value"
+            )
+            return found
+        # On a GPU, the kernels to report are those that Triton itself chooses.
+        return result if result.interpreted else self._check(fn, label, card, gradients, None)
+
+    def _check(self, fn: Function, label: str, card: str, gradients: bool, autotuning: Autotuning | None) -> InputCheck:
         expected, result, runs = self.expected(gradients), InputCheck(label), list[_Run]()
-        with torch.inference_mode(False), contextlib.closing(self._runs(fn, card, gradients)) as each:  # type: ignore[type-var]
+        each: Any = self._runs(fn, card, gradients, autotuning)
+        with torch.inference_mode(False), contextlib.closing(each):
             for run in each:
                 result.problems = result.problems or run.problems.copy()
                 repeats = runs and all(map(identical, run.outputs, runs[-1].outputs))
@@ -215,7 +267,7 @@ class Checker:
                 if (result.problems and not go_on) or (run.launches.interpreted and len(runs) == 2):
                     break
         result.interpreted, result.kernels = runs[-1].launches.interpreted, _kernels(runs[-1].launches)
-        if gradients and result.ok and not self._takes_strided_gradients(fn, card):
+        if gradients and result.ok and not self._takes_strided_gradients(fn, Launches(card, autotuning)):
             result.problems.append(
                 "the gradients are wrong unless the output's is contiguous, which autograd's may not be"
             )
@@ -223,10 +275,10 @@ class Checker:
             result.problems.append('it multiplies in TF32: give tl.dot input_precision="ieee", or pass tolerance=')
         return result
 
-    def _takes_strided_gradients(self, fn: Function, card: str) -> bool:
+    def _takes_strided_gradients(self, fn: Function, launches: Launches) -> bool:
         """After a sum or a transpose, a backward pass gets a broadcast or transposed gradient."""
         try:
-            with torch.inference_mode(False), Launches(card).watch(self.device):
+            with torch.inference_mode(False), launches.watch():
                 compare(self._call(fn, self.fresh_args(), True, True), self.expected(True), found := InputCheck(""))
         except Exception:
             return False

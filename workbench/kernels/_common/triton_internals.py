@@ -70,36 +70,37 @@ def raw_launcher(compiled: Any, device: int) -> Callable[..., None]:
 
 
 _jit_run = triton.JITFunction.run
+_autotuned_run, _time_config = triton.runtime.Autotuner.run, triton.runtime.Autotuner._bench
+_SKIPPED_BY_AUTOTUNER = ("OutOfResources", "CompileTimeAssertionFailure", "PTXASError")
 
 
 @contextlib.contextmanager
-def intercept_launches(handler: Callable[..., Any], autotune: bool) -> Iterator[None]:
+def intercept_launches(handler: Callable[..., Any], tune: Callable[..., Any] | None = None) -> Iterator[None]:
     """Each `kernel[grid](*args, **kwargs)` of this thread calls `handler(kernel, grid, args, kwargs)` instead.
 
-    Without `autotune`, a kernel under `triton.autotune` uses its first config, because choosing one needs a GPU.
+    A kernel that has several configs under `triton.autotune` first calls `tune(autotuner, args, kwargs)`, if that is
+    given. Triton's own choice needs a GPU.
     """
     from triton.runtime.interpreter import InterpretedFunction
 
     thread, tuning = threading.get_ident(), list[object]()
-    autotuned_run, time_config = triton.runtime.Autotuner.run, triton.runtime.Autotuner._bench
 
     def run(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
         if isinstance(kernel, triton.JITFunction) and (threading.get_ident() != thread or warmup or tuning):
             return _jit_run(kernel, *args, grid=grid, warmup=warmup, **kwargs)
         return handler(kernel, grid, args, kwargs)
 
-    def run_first_config(tuner: Any, *args: Any, **kwargs: Any) -> Any:
-        if not autotune and threading.get_ident() == thread:
-            tuner = copy.copy(tuner)
-            tuner.configs = tuner.configs[:1]
-        return autotuned_run(tuner, *args, **kwargs)
+    def run_autotuned(tuner: Any, *args: Any, **kwargs: Any) -> Any:
+        if tune and threading.get_ident() == thread and len(tuner.configs) > 1:
+            return tune(tuner, args, kwargs)
+        return _autotuned_run(tuner, *args, **kwargs)
 
     def time_undisturbed(tuner: Any, *args: Any, **kwargs: Any) -> Any:
         """The autotuner keeps its choice for the process, so the handler and the caller's modes must not slow it."""
         tuning.append(tuner)
         try:
             with without_function_modes():
-                return time_config(tuner, *args, **kwargs)
+                return _time_config(tuner, *args, **kwargs)
         finally:
             tuning.pop()
 
@@ -108,10 +109,57 @@ def intercept_launches(handler: Callable[..., Any], autotune: bool) -> Iterator[
 
     with (
         mock.patch.object(triton.JITFunction, "run", run),
-        mock.patch.multiple(triton.runtime.Autotuner, run=run_first_config, _bench=time_undisturbed),
+        mock.patch.multiple(triton.runtime.Autotuner, run=run_autotuned, _bench=time_undisturbed),
         mock.patch.multiple(InterpretedFunction, create=True, run=run, __getitem__=index),  # with TRITON_INTERPRET=1
     ):
         yield
+
+
+def autotuner_skips(error: BaseException | None) -> bool:
+    """Whether Triton's autotuner would pass over a config that raised this."""
+    return type(error).__name__ in _SKIPPED_BY_AUTOTUNER
+
+
+def configs_of(tuner: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    """Those that pruning leaves for this launch, by a name that the user will recognise."""
+    twin, name = copy.copy(tuner), tuner.base_fn.__name__
+    twin.nargs = dict(zip(tuner.arg_names, args, strict=False))
+    settings = {config: str(config).replace(", maxnreg: None", "") for config in twin.prune_configs(kwargs)}
+    return {f"{name} with {text.replace(', num_ctas: 1', '')}": config for config, text in settings.items()}
+
+
+def launch_with_config(tuner: Any, args: Any, kwargs: Any, config: Any) -> Any:
+    """As the autotuner launches once it has cached `config`. Its real cache is left alone."""
+    twin = copy.copy(tuner)
+    twin.configs, tuner.best_config = [config], config
+    return _autotuned_run(twin, *args, **kwargs)
+
+
+def launch_after_trials(tuner: Any, args: Any, kwargs: Any, cache: dict[Any, Any], skips: Callable[..., bool]) -> Any:
+    """As the autotuner launches with `cache` for its own: a new key first has a trial run of each config, with hooks.
+
+    The first config that runs is chosen. A config is passed over if `skips(its error)`.
+    """
+
+    def trial(*args: Any, **kwargs: Any) -> list[float]:
+        try:
+            return _time_config(twin, *args, **kwargs)
+        except Exception as error:
+            if not skips(error):
+                raise
+            return [float("inf")]
+
+    def do_bench(call: Callable[[], None], quantiles: object) -> list[float]:
+        for _ in range(2 if tried else 1):  # an odd number in all, or negations in place would cancel
+            call()
+        tried.append(call)
+        return [0.0]
+
+    twin, tried = copy.copy(tuner), list[object]()
+    twin.cache, twin.cache_results, twin._bench, twin.do_bench = cache, False, trial, do_bench
+    result = _autotuned_run(twin, *args, **kwargs)
+    tuner.best_config = twin.best_config
+    return result
 
 
 def launch_on_gpu(kernel: Any, grid: Any, args: Any, kwargs: Any) -> Any:
