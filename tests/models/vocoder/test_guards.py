@@ -300,7 +300,8 @@ class SnakeWithAGlobal(nn.Module):
 @pytest.mark.filterwarnings("ignore:workbench.*GAIN has changed since accelerate")
 def test_a_snake_that_reads_a_global(device, graphs, monkeypatch):
     stock = nn.Sequential(nn.Conv1d(2, 4, 3), SnakeWithAGlobal(), nn.Conv1d(4, 2, 3)).to(device)
-    assert "1" in wb.accelerate(fast := copy.deepcopy(stock), graphs=graphs).changed
+    patch = wb.accelerate(fast := copy.deepcopy(stock), graphs=graphs)
+    assert "1" in patch.changed
     x = torch.randn(1, 2, 30, device=device)
     for gain in (1.0, 1.0, 2.0):
         monkeypatch.setattr(THIS, "GAIN", gain)

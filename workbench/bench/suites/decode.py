@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from ... import runtime
-from ...models._common.generators import PrivateDraws
 from ...models import accelerate
 from ...models._common.engine_cache import engine_cache
+from ...models._common.generators import PrivateDraws
 from .. import report
 from ..baselines import compiled_whisper, working_baselines
 from ..report import Case, WrongResult, type_name

@@ -356,9 +356,9 @@ class _Watcher:
     def _guard_shadowing(self, owner: Any, name: str) -> None:
         """An attribute that the object lacks, or takes from its class, may be given to it later."""
         kind = type(owner)
-        if id(owner) in self._seen and id(owner) not in self._covered and kind.__dictoffset__:
-            if name not in vars(owner) and _is_followed(getattr(owner, "__module__", "")):
-                self._variable(owner if issubclass(kind, type) else vars(owner), name)
+        is_open = id(owner) in self._seen and id(owner) not in self._covered and kind.__dictoffset__
+        if is_open and name not in vars(owner) and _is_followed(_peek(owner, "__module__")):
+            self._variable(owner if issubclass(kind, type) else vars(owner), name)
 
     def _check(self, value: Any, name: str) -> None:
         kind = type(value)

@@ -69,9 +69,15 @@ def intercepting(observer: Observer | None = None) -> Iterator[list[tuple[int, s
                 return result
             return observer(name, func, args, kwargs) if observer else func(*args, **kwargs)
 
-    with _lock, torch.inference_mode(False), torch.no_grad(), torch_internals.without_compilation():
-        with PrivateDraws(), Mode():
-            yield noise
+    with (
+        _lock,
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch_internals.without_compilation(),
+        PrivateDraws(),
+        Mode(),
+    ):
+        yield noise
 
 
 def running_modules() -> list[nn.Module]:

@@ -169,7 +169,7 @@ class Engine:
         return outputs
 
     def __call__(self, inputs: Sequence[Tensor], attempts: Attempts | None = None) -> Any:
-        """If it raises, the call can be made again in another way. With the same `attempts`, that gets the same noise."""
+        """If it raises, the call can be made in another way. With the same `attempts`, it gets the same noise."""
         kind, attempt = self.device.type, _draws_nothing
         if self.may_draw:
             attempt = functools.partial((Attempts() if attempts is None else attempts).attempt, self.device)

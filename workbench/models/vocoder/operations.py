@@ -99,7 +99,7 @@ def describe_read(name: str) -> str:
 
 
 def arguments(node: Node, names: tuple[str, ...], **defaults: Any) -> dict[str, Any]:
-    """By name. An argument beyond `names` is keyed by its position, so that a caller can refuse what it does not know."""
+    """By name. An argument beyond `names` is keyed by its position, so that a caller can notice it."""
     keys = [*names, *map(str, range(len(names), len(node.args)))]
     return defaults | dict(zip(keys, node.args, strict=False)) | node.kwargs
 

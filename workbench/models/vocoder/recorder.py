@@ -25,7 +25,6 @@ from .graph import Example, Node, constant, derived, expect, is_plain, leaves, m
 from .isolation import SideEffect
 from .sizes import Symbolic, symbolic, value_of
 
-
 MOVE_OUT = "do that outside the call to have it traced"
 MOVE_IN = "move that code into a submodule with no convolution to have the rest traced"
 
