@@ -36,7 +36,7 @@ class _Subject(NamedTuple):
 
     def errors(self, x: Tensor, **results: Tensor) -> dict[str, float]:
         """Raises WrongResult if one is more than 1.5 times as far from float64 as the stock model's whole call."""
-        with intercepting(x.device):  # with no noise
+        with intercepting():  # with no noise
             exact, eager = copy.deepcopy(self.stock).double()(x.double()), self.stock(x)
         errors = {name: relative_error(y, exact) for name, y in {"eager": eager, **results}.items()}
         if not all(error <= 1.5 * errors["eager"] + 1e-6 for error in errors.values()):
