@@ -46,8 +46,7 @@ class SimulatedPool:
         self.outputs = []
 
     def capture(self, function):
-        with torch.random.fork_rng():
-            result = function()
+        result = function()
         own = [t for t in tensors_in(result) if t.is_floating_point()]
         self.outputs.append(own)
 
