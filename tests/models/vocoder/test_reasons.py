@@ -99,7 +99,8 @@ def test_a_large_call_that_transposes_around_every_convolution_is_left_to_pytorc
         assert "left to PyTorch, which is faster at this size" in repr(patch)
         assert_near(model(short), stock(short), 1e-5)
         assert "fused 2 convolutions" in repr(patch)
+    runs.clear()
     stock[1] = model[1] = nn.Identity()
     assert_near(model(short), stock(short), 1e-5)
     assert_near(model(long), stock(long), 1e-5)
-    assert len(runs) == 4
+    assert runs[-2] is runs[-1]

@@ -47,8 +47,8 @@ class EngineCache:
     def is_stale(self, module: nn.Module) -> bool:
         return not all(self._holds(entry, module) for entry in self.entries.values())
 
-    def _holds(self, entry: _Entry, module: nn.Module) -> bool:
-        return entry.guards.check(module) and all(map(Reads.hold, self.reads))
+    def _holds(self, entry: _Entry, module: nn.Module, storage_is_checked: bool = False) -> bool:
+        return entry.guards.check(module, storage_is_checked) and all(map(Reads.hold, self.reads))
 
     def _what_changed(self, module: nn.Module) -> str:
         names = [name for reads in self.reads for name in reads.changed()]
@@ -69,7 +69,7 @@ class EngineCache:
             if speculate and entry.engine is not None and speculate(entry.engine) and entry.guards.storage_unchanged():
                 with contextlib.suppress(RuntimeError, Unsupported):  # unless a change caused it, it recurs below
                     result = entry.run(call)
-            if self._holds(entry, module):
+            if self._holds(entry, module, storage_is_checked=result is not None):
                 self._consecutive_rebuilds = 0
                 return entry.run(call) if result is None else result
         entry = result = None  # free the old engine before building the new one

@@ -9,7 +9,7 @@ import functools
 import operator
 import weakref
 from collections import deque
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from itertools import chain
 from types import ModuleType
@@ -26,10 +26,9 @@ from ...kernels._common.torch_modes import PLAIN_TENSORS
 from ...runtime import Unsupported
 from .class_swap import original_class
 
-HOOKED = "has a hook or a replaced forward; remove that to have it accelerated"
 MAX_DEPTH = 4  # how far nested containers and config objects are followed
 _SHAPE_AND_DTYPE = operator.attrgetter("shape", "dtype")
-_STATE, _VALUES = operator.attrgetter("__dict__"), operator.methodcaller("values")
+_STATE = operator.attrgetter("__dict__")
 _CHANGED = (KeyError, AttributeError, RuntimeError, ValueError)  # deleted, or now an array that == cannot compare
 
 
@@ -42,7 +41,7 @@ def check_not_hooked(module: nn.Module, name: str, *, backward: bool = False, ig
     extras = [each for each in [*extras, call] if each is not nn.Module.__call__]
     extras = [each for each in extras if not ignoring or getattr(each, "__module__", "") not in ignoring]
     if len(extras) > len(torch_internals.weight_norm_hooks(module)) or "forward" in vars(module):
-        raise Unsupported(f"{name or 'it'} {HOOKED}")
+        raise Unsupported(f"{name or 'it'} has a hook or a replaced forward")
 
 
 def is_config_object(value: object) -> bool:
@@ -179,12 +178,10 @@ class StrictGuards:
         self.covered = {*map(id, modules), *map(id, self._configs)}  # the objects whose attributes are guarded here
         stores = [vars(module)[key] for module in modules for key in (PARAMETERS, BUFFERS, CHILDREN, *HOOKS)]
         self._empty, self._stores = [store for store in stores if not store], list(filter(None, stores))
-        self._names, self._members = list(chain.from_iterable(self._stores)), list(self._current_members())
+        self._views = [store.values() for store in self._stores]
+        self._names, self._members = list(chain.from_iterable(self._stores)), list(chain.from_iterable(self._views))
         self._tensors = [t for t in self._members if type(t) in PLAIN_TENSORS and t.layout == torch.strided]
         self._addresses, self._layout = list(map(Tensor.data_ptr, self._tensors)), self._tensor_layout()
-
-    def _current_members(self) -> Iterator[Any]:
-        return chain.from_iterable(map(_VALUES, self._stores))
 
     def _tensor_layout(self) -> object:
         return list(map(_SHAPE_AND_DTYPE, self._tensors)), list(map(Tensor.stride, self._tensors))
@@ -193,17 +190,17 @@ class StrictGuards:
         """A cheap part of the check: every tensor is at its old address, so an old engine is safe to run."""
         return list(map(Tensor.data_ptr, self._tensors)) == self._addresses
 
-    def check(self, root: nn.Module) -> bool:
+    def check(self, root: nn.Module, storage_is_checked: bool = False) -> bool:
         try:
             return (
                 not any(self._empty)
                 and self._names == list(chain.from_iterable(self._stores))
-                and all(map(operator.is_, self._current_members(), self._members))
+                and all(map(operator.is_, chain.from_iterable(self._views), self._members))
                 and self._types == list(map(type, self._descendants))
                 and self._states == [vars(root), *map(_STATE, self._descendants)]
                 and self._call is nn.Module.__call__
                 and self._config_states == list(map(vars, self._configs))
-                and self.storage_unchanged()
+                and (storage_is_checked or self.storage_unchanged())
                 and self._tensor_layout() == self._layout
             )
         except _CHANGED:

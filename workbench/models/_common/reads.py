@@ -243,6 +243,8 @@ class _Watcher:
         elif issubclass(kind, dict | list | set | deque | bytearray):
             items = functools.partial(list, dict.items(value) if isinstance(value, dict) else value)
             referred = self._reads.add(name, items, id(value), functools.partial(_refill, value))
+            if isinstance(value, set):  # a registry of classes, which are only tested for being in it
+                referred = [each for each in referred if not isinstance(each, type)]
         elif issubclass(kind, tuple | frozenset):
             referred = list(value)
         elif kind is ContextVar:
@@ -265,7 +267,7 @@ class _Watcher:
             has_data = _is_followed(value.__name__)
         else:
             self._todo.append((self._reach, kind, name))
-            has_data = issubclass(kind, nn.Module) or _package(kind.__module__) not in ("torch", *_LIBRARIES)
+            has_data = issubclass(kind, nn.Module) or _package(kind.__module__) not in ("torch", "dataclasses", *_LIBRARIES)
         if has_data:
             owner = vars(value) if issubclass(kind, ModuleType) else value
             for attribute in self._attribute_names(value):

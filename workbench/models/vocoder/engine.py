@@ -160,7 +160,7 @@ class Engine:
 
     def _unshared(self, outputs: list[Any], inputs: Sequence[Tensor]) -> list[Any]:
         """The graph drops copies and keeps constants, but the caller may write to any result."""
-        taken = _storages(list(inputs))
+        taken = {each.untyped_storage().data_ptr() for each in inputs}
         for index, output in enumerate(outputs):
             if isinstance(output, Tensor):
                 if (address := output.untyped_storage().data_ptr()) in taken or address in self._kept_storages:

@@ -29,7 +29,7 @@ from .fusion_pass import fuse
 from .graph import Example, Graph, Mismatch, is_plain, leaves, map_leaves
 from .isolation import SideEffect, check_traceable
 from .operations import weights_of
-from .recorder import MOVE_IN, TraceError, tensors_in
+from .recorder import MOVE_IN, TraceError
 from .status import LAYER_BY_LAYER, NEXT_CALL, NOT_YET, Status, Statuses
 from .tracer import trace
 from .weight_norms import WeightNorms
@@ -83,13 +83,12 @@ class _Call:
     kwargs: dict[str, Any]
     device: torch.device
     attempts: Attempts
-    tensors: list[Tensor] = field(init=False)
+    given: list[Any]  # the leaves of the arguments
+    tensors: list[Tensor]
     signature: Hashable = field(init=False)  # everything but the shapes
 
     def __post_init__(self) -> None:
-        given = leaves((self.args, self.kwargs))
-        self.tensors = [leaf for leaf in given if isinstance(leaf, Tensor)]
-        if unknown := [leaf for leaf in given if not (isinstance(leaf, Tensor) or is_plain(leaf))]:
+        if unknown := [leaf for leaf in self.given if not (isinstance(leaf, Tensor) or is_plain(leaf))]:
             raise Unsupported(f"it is given a {type(unknown[0]).__name__}, which it might modify; call it without that")
         self.signature = self._describe(lambda value: value)
 
@@ -164,7 +163,8 @@ class FastPath:
             return getattr(clones[module], method)(*args, **kwargs)
         attempts, weight = Attempts(), _first_filter(module)
         try:
-            status, tensors = self._statuses[module], tensors_in((args, kwargs))
+            status, given = self._statuses[module], leaves((args, kwargs))
+            tensors = [leaf for leaf in given if isinstance(leaf, Tensor)]
             weight = _check_mode(module, weight, tensors)
             if status.given_up:
                 raise Unsupported(status.given_up)
@@ -172,7 +172,7 @@ class FastPath:
                 raise _Expected(_SLOWER)
             torch_internals.check_no_global_hooks()
             torch_internals.check_no_cached_parametrizations()
-            call = _Call(method, args, kwargs, weight.device, attempts)
+            call = _Call(method, args, kwargs, weight.device, attempts, given, tensors)
             return engine_cache(module).run(
                 module, None, lambda: _Graphs(module), functools.partial(self._run, module, call, weight.dtype),
                 speculate=functools.partial(_speculate, call), max_rebuilds=_MAX_RETRACES,

@@ -13,7 +13,7 @@ from ...kernels._common.torch_internals import BUILTIN_ATTRIBUTES
 from ...kernels._common.torch_modes import PLAIN_TENSORS
 from ...runtime import Unsupported
 from .._common.class_swap import clone_module
-from .._common.guards import HOOKED, MAX_DEPTH, StrictGuards, is_config_object
+from .._common.guards import MAX_DEPTH, StrictGuards, is_config_object
 
 COMPILED = "is compiled; accelerate the uncompiled model instead"
 _IDLE_HOOKS = "transformers.utils.output_capturing"  # they stay behind once a call has asked for hidden states
@@ -28,7 +28,8 @@ def check_traceable(module: nn.Module) -> None:
     for name, part in module.named_modules():
         hooks = [hook for hook in torch_internals.hooks_of(part) if getattr(hook, "__module__", "") != _IDLE_HOOKS]
         if len(hooks) > len(torch_internals.weight_norm_hooks(part)) or "forward" in vars(part):
-            raise Unsupported(f"{name or 'it'} {HOOKED}")
+            remedy = "load the model on one device, with no offloading" if hasattr(part, "_hf_hook") else "remove that"
+            raise Unsupported(f"{name or 'it'} has a hook or a replaced forward; {remedy}")
         if torch_internals.is_compiled(part):
             raise Unsupported(f"{name or 'it'} {COMPILED}")
 

@@ -83,7 +83,7 @@ def run_engine(
     cache, device = engine_cache(owner), torch.cuda.device(x.device) if x.is_cuda else contextlib.nullcontext()
     with cache.lock, device, torch.inference_mode(False), torch.no_grad():
         key = (x.device, x.dtype, *key)
-        return cache.run(module, key, build, call, speculate=lambda engine: (lambda: None) if speculate else None)
+        return cache.run(module, key, build, call, speculate=lambda engine: speculate)
 
 
 def encoding_once(transcribe: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

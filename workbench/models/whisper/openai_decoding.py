@@ -16,7 +16,6 @@ from ... import runtime
 from ...kernels._common.validation import Config
 from ...kernels.sampling.reference import apply_filters
 from ...runtime import Unsupported
-from .._common.cuda_graphs import capture_lock
 from .added_tokens import vocabulary_of
 from .decoder import Decoder
 from .fast_path import Status, check_input, run_engine
@@ -65,8 +64,7 @@ def _sample(task: Any, search: Search, steps: int, drawn: list[Tensor] | None) -
         if drawn and step < len(drawn):
             noise = drawn[step]
         else:
-            with capture_lock if logits.is_cuda else contextlib.nullcontext():
-                noise = logits.new_empty(draws, logits.shape[1]).exponential_()  # as in torch.multinomial
+            noise = logits.new_empty(draws, logits.shape[1]).exponential_()  # as in torch.multinomial
             if drawn is not None:
                 drawn.append(noise)
         probabilities, ended = (logits / task.options.temperature).softmax(-1), token == state.eot

@@ -12,7 +12,6 @@ from transformers import generation
 
 from ...kernels._common.validation import Config
 from ...runtime import Unsupported
-from .._common.cuda_graphs import capture_lock
 from . import transformers_version
 from .decoder import Decoder
 from .fast_path import check_input, run_engine
@@ -132,8 +131,7 @@ def _with_their_processors(call: _Call, search: Search) -> Any:
         logits = search.logits if sequences is call.prompt else search.next_logits(sequences[:, -1])
         processed = call.processors(sequences, logits.to(sequences.device, torch.float32, copy=True))
         scores = None if scores is None else (*scores, processed)
-        with capture_lock if logits.is_cuda else contextlib.nullcontext():
-            token = processed.softmax(-1).multinomial(1)[:, 0] if call.settings.do_sample else processed.argmax(-1)
+        token = processed.softmax(-1).multinomial(1)[:, 0] if call.settings.do_sample else processed.argmax(-1)
         sequences = torch.cat([sequences, token.where(running, call.pad)[:, None]], 1)
         running &= ~call.criteria(sequences, scores)
     return sequences if scores is None else generation.GenerateEncoderDecoderOutput(sequences=sequences, scores=scores)
