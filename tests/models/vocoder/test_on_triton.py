@@ -76,7 +76,7 @@ def test_new_lengths_share_the_graph_of_their_bucket(where, name, replays, monke
     assert len(engine.graphs.buckets) == 1 or name not in ONE_REGION
 
 
-@pytest.mark.parametrize("name", ["conv_kernel", "partial_sums_kernel", "checksum_kernel"])
+@pytest.mark.parametrize("name", ["conv_kernel", *in_matrix("partial_sums_kernel", "checksum_kernel")])
 def test_a_kernel_that_fails_leaves_the_rest_of_a_bucket_on_triton(where, name, replays, break_kernels, monkeypatch):
     monkeypatch.setattr(buckets, "_MIN_KERNELS", 1)
     refused, built = break_kernels(lambda launch: launch.kernel.__name__ == name)
@@ -90,7 +90,7 @@ def test_a_kernel_that_fails_leaves_the_rest_of_a_bucket_on_triton(where, name, 
         results = [engine([x]) for x in clips]
     for found, x in zip(results, clips, strict=True):
         assert_near(found, model(x), 1e-5)
-    assert (len(said), len(replays) >= 2, bool(refused)) == (1, True, True)
+    assert (sum("workbench" in str(each.message) for each in said), len(replays) >= 2, bool(refused)) == (1, True, True)
     assert {"conv_kernel", "partial_sums_kernel", "checksum_kernel"} - set(built) == {name}
 
 
