@@ -10,6 +10,7 @@ import logging
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import torch
@@ -85,7 +86,12 @@ def warn_fallback(what_runs: str, reason: Unsupported) -> None:
         warn_once(f"{what_runs}: {reason}")
 
 
+kernel_fallbacks: ContextVar[dict[str, None] | None] = ContextVar("kernel_fallbacks", default=None)  # to collect them
+
+
 def warn_kernel_fallback(error: KernelError) -> None:
+    if (collected := kernel_fallbacks.get()) is not None:
+        collected[str(error)] = None
     warn_once(f"{error}. Only this kernel falls back, and only at the configs that fail")
 
 

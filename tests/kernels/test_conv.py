@@ -304,3 +304,15 @@ def test_a_precision_of_none_inherits(cudnn, precision, monkeypatch):
     torch.backends.cudnn.conv.fp32_precision = torch.backends.cuda.matmul.fp32_precision = "none"
     with torch.backends.flags(fp32_precision=precision):
         assert runtime.convolutions_allow_tf32() == (precision == "tf32")
+
+
+def test_the_cpus_epilogue_is_vectorised_in_the_process_that_compiles_it():
+    """Only ELU, SiLU and tanh take an absolute value."""
+    import numba
+    import numpy as np
+
+    from workbench.kernels.conv.cpu import epilogue
+
+    fresh, values = numba.njit(epilogue._activate.py_func, error_model="numpy"), np.ones(9, np.float32)
+    fresh(values, epilogue.ELU, np.float32(0), values, values, values.copy())
+    assert "llvm.fabs.v" in fresh.inspect_llvm(fresh.signatures[0])

@@ -9,6 +9,8 @@ from torch import nn
 import workbench as wb
 from tests.helpers import assert_near
 from tests.models.vocoder.small import Layer, small
+from workbench import runtime
+from workbench.kernels.conv import tiling
 
 
 class ConvNeXt(nn.Module):
@@ -70,6 +72,19 @@ def test_a_profile_takes_only_the_blocks_of_a_model_that_cannot_be_traced():
     notes = notes_of(model, torch.randn(1, 4, 9))
     assert [notes[name][0] for name in ("0.0", "0.1", "1")] == [True, True, False]
     assert "2 uses print" in notes["1"][1]
+
+
+def test_a_kernel_that_fails_is_in_the_patch(monkeypatch):
+    def fail(*arguments):
+        raise runtime.KernelError("conv_kernel needs too much shared memory")
+
+    model, x = small("cpu")
+    monkeypatch.setattr("workbench.kernels.conv.cpu.convolve", fail)
+    monkeypatch.setattr("workbench.kernels.conv.cpu.pack", tiling.pack)  # the layout that Triton's fallback reads
+    expected, patch = model(x), wb.accelerate(model)
+    with pytest.warns(RuntimeWarning, match="Only this kernel falls back"):
+        assert_near(model(x), expected, 1e-5)
+    assert "but PyTorch stands in for a kernel, as conv_kernel needs too much" in repr(patch)
 
 
 def test_a_compiled_model():

@@ -52,6 +52,8 @@ class BuiltinBenchmark(KernelBenchmark):
         self.label, args = f"{self.shape} {type_name(dtype)}", self.make_inputs()
         self.run(*args)  # so that a back end that fails to build has been disabled before we ask which one runs
         self.backend = runtime.select_backend(None, args[0].device, dtype)
+        if self.backend != "torch":  # named, so that a config that fails is reported, and its fallback is not timed
+            self.function = functools.partial(self.function, backend=self.backend)
         configs = {key: self.CONFIG_SPACE[key] for key in self.config_keys(self.backend)}
         super().__init__(
             self.run, self.specification, {self.label: args}, configs, tolerance=type(self).TOLERANCE, name=kernel

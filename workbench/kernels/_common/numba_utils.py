@@ -192,13 +192,17 @@ def store(array: np.ndarray, index: int, value: Any) -> None:
     raise TypeError("store works only inside a Numba kernel")
 
 
-@overload(load)
+# Otherwise LLVM inlines them too late to vectorise some loops, until a later process loads the kernel from the cache.
+_INLINE = {"forceinline": True}
+
+
+@overload(load, jit_options=_INLINE)
 def _load_for(array: np.ndarray, index: int) -> Any:
     half = _load_float16_natively if CONVERTS_FLOAT16 else _load_float16
     return {types.float32: _load_float32, types.int16: half, types.uint16: _load_bfloat16}[array.dtype]
 
 
-@overload(store)
+@overload(store, jit_options=_INLINE)
 def _store_for(array: np.ndarray, index: int, value: Any) -> Any:
     return {types.float32: _store_float32, types.int16: _store_float16, types.uint16: _store_bfloat16}[array.dtype]
 

@@ -35,8 +35,10 @@ _WRAPPERS = (MethodType, functools.partial, property, staticmethod, classmethod)
 _LIBRARIES = ("numpy", "scipy", "numba", "triton", "logging", "warnings", "_py_warnings", "inspect", "importlib", "re")
 _HOLD_DATA = ("os", "collections", "pathlib", "queue", "configparser")  # in the standard library
 _OURS = ("workbench.models", "workbench.kernels", "workbench.runtime")
-_PURE_EXTENSIONS = ("torch", *_LIBRARIES, "builtins", "sys", "math", "cmath", "itertools")
-_PURE_EXTENSIONS += ("_operator", "_functools", "_collections", "_bisect", "_heapq", "_warnings", "_abc", "_thread")
+_PURE_EXTENSIONS = (
+    *("torch", *_LIBRARIES, "builtins", "sys", "math", "cmath", "itertools"),
+    *("_operator", "_functools", "_collections", "_bisect", "_heapq", "_warnings", "_abc", "_thread"),
+)
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 _SEEDING = ("manual_seed", "manual_seed_all", "seed", "seed_all", "initial_seed", "set_rng_state", "fork_rng")
 # The settings of PyTorch that a graph does not depend on, unless the model asks for them
@@ -241,7 +243,7 @@ class _Watcher:
         if issubclass(kind, np.ndarray):
             self._reads.add(name, value.tobytes, id(value), functools.partial(_refill_array, value))
         elif issubclass(kind, dict | list | set | deque | bytearray):
-            items = functools.partial(list, dict.items(value) if isinstance(value, dict) else value)
+            items: Any = functools.partial(list, dict.items(value) if isinstance(value, dict) else value)
             referred = self._reads.add(name, items, id(value), functools.partial(_refill, value))
             if isinstance(value, set):  # a registry of classes, which are only tested for being in it
                 referred = [each for each in referred if not isinstance(each, type)]
@@ -267,7 +269,11 @@ class _Watcher:
             has_data = _is_followed(value.__name__)
         else:
             self._todo.append((self._reach, kind, name))
-            has_data = issubclass(kind, nn.Module) or _package(kind.__module__) not in ("torch", "dataclasses", *_LIBRARIES)
+            has_data = issubclass(kind, nn.Module) or _package(kind.__module__) not in (
+                "torch",
+                "dataclasses",
+                *_LIBRARIES,
+            )
         if has_data:
             owner = vars(value) if issubclass(kind, ModuleType) else value
             for attribute in self._attribute_names(value):

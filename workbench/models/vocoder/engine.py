@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ... import runtime
 from ...kernels._common import torch_internals
 from ...kernels.checksum import Checksum
 from .._common.cuda_graphs import GraphCache, attention_without_plans
@@ -63,7 +64,7 @@ class Engine:
         on_new_weights: Callable[[], object] = bool,
     ) -> None:
         self.graph, self.device, self.frozen, self._bucketed = graph, device, frozen, bucketed
-        self._on_new_weights = on_new_weights
+        self._on_new_weights, self.failed_kernels = on_new_weights, dict[str, None]()
         self.calls_submodules = any(node.name == "module" for node in graph.nodes)
         called: Any = [node.target for node in graph.nodes if node.name == "module"]
         self._states = [vars(part) for call in called for part in call.args[0].modules()]
@@ -88,8 +89,14 @@ class Engine:
         self._growth = max(map(elements_of, dynamic), default=0) / max(1, sum(map(elements_of, graph.inputs)))
 
     @functools.cached_property
-    def summary(self) -> str:
+    def _planned(self) -> str:
         return summarise(self.graph)
+
+    @property
+    def summary(self) -> str:
+        if not self.failed_kernels:
+            return self._planned
+        return f"{self._planned}; but PyTorch stands in for a kernel, as {', and '.join(self.failed_kernels)}"
 
     def has_new_hooks(self) -> bool:
         """Whether a submodule that it calls may have gained a hook or a `forward`, which must not run twice."""
@@ -174,6 +181,7 @@ class Engine:
         if self.may_draw:
             attempt = functools.partial((Attempts() if attempts is None else attempts).attempt, self.device)
         with contextlib.ExitStack() as modes:
+            modes.callback(runtime.kernel_fallbacks.reset, runtime.kernel_fallbacks.set(self.failed_kernels))
             if self.calls_submodules:  # inference tensors do not count their writes
                 modes.enter_context(torch.inference_mode(False))
             modes.enter_context(torch.no_grad())

@@ -38,8 +38,8 @@ _MAX_RETRACES = 6  # in consecutive calls. Tracing takes longer than many calls,
 MAX_TRACES = 12  # of one module, for its methods, types, flags and branches
 _GRADIENTS = "it ran layer by layer in its last call, which recorded gradients; call it under torch.no_grad()"
 _TOO_MANY_TRACES = (
-    "nearly every call needs a new trace: it branches on the length, or an argument varies; pass numbers that vary as "
-    "tensors"
+    "nearly every call needs a new trace: it branches on the length, or an argument varies; pass numbers that vary "
+    "as tensors"
 )
 _NOTHING_TO_FUSE = "it is left to PyTorch, as our kernel takes only batched convolutions that are dense or depthwise"
 _SLOWER = (

@@ -1,6 +1,5 @@
 """Replaces the token loop of openai-whisper's `DecodingTask`, which still parses options and ranks results."""
 
-import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Sequence

@@ -104,12 +104,10 @@ def run_epilogue(
     channels, gate = geometry[0], vectors[5]
     factor, activation, slope = scalars
     size = rows * channels
-    bias, scale, shift = (
-        _repeat(vectors[0], 0, 1, size),
-        _repeat(vectors[1], 1, 1, size),
-        _repeat(vectors[2], 0, 1, size),
-    )
-    alpha_over_pi, gain = _repeat(vectors[3], 0, 1 / np.pi, size), _repeat(vectors[4], 0, 1, size)
+    affine, snake = size * (len(vectors[1]) + len(vectors[2]) > 0), size * (activation == SNAKE)  # or they are unused
+    bias = _repeat(vectors[0], 0, 1, size)
+    scale, shift = _repeat(vectors[1], 1, 1, affine), _repeat(vectors[2], 0, 1, affine)
+    alpha_over_pi, gain = _repeat(vectors[3], 0, 1 / np.pi, snake), _repeat(vectors[4], 0, 1, snake)
     buffer = np.empty(size, f32)
     for chunk in range(first, last):
         start, end = chunk * size, min((chunk + 1) * size, len(y))
@@ -118,7 +116,7 @@ def run_epilogue(
             _depthwise(x, taps, geometry, chunk * rows, v)
         else:
             load_as_float32(x[start:end], v)
-        if len(vectors[1]) or len(vectors[2]):
+        if affine:
             for i in range(len(v)):
                 v[i] = (v[i] + bias[i]) * scale[i] + shift[i]
         elif len(vectors[0]):

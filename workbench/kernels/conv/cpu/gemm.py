@@ -54,7 +54,7 @@ def _product(
     channels, columns, taps, step, dilation, _ = sizes
     stride, depth = cdiv(columns, LANES) * LANES, taps * channels
     run = depth if dilation == 1 else channels  # what is contiguous in x
-    stretch = cdiv(run, cdiv(run, 64 if depth > 128 else 32 if depth > 32 else 8))
+    stretch = cdiv(run, cdiv(run, 64 if depth > 128 else 32 if depth > 32 else 16 if depth > 16 else 8))
     x_address, w_address, out_address = np.int64(window.ctypes.data), np.int64(w.ctypes.data), np.int64(out.ctypes.data)
     for panel in range(first, last):
         vectors = min(VECTORS, (stride - panel * PANEL) // LANES)
@@ -124,7 +124,8 @@ def convolve(x: np.ndarray, weight: PackedWeight, left: int, crop: int, output: 
     columns, crop, w = weight.phases * weight.out_channels, crop * weight.out_channels, flat_view(weight.matrix)
     sizes = (weight.in_channels, columns, weight.taps, weight.step, weight.dilation, left)
     rows = cdiv(len(output.y) + crop, columns * ROWS) * ROWS
-    tile = cdiv(tile * max(1, 128 // columns), ROWS) * ROWS  # with few columns, a tile needs more rows to be worth it
+    # With few columns, a tile needs more rows to be worth it. The columns are padded to whole vectors.
+    tile = cdiv(tile * max(1, 128 // max(columns, LANES)), ROWS) * ROWS
     tiles, work = cdiv(rows, tile), rows * len(w) // 32
     if tiles >= 8 * torch.get_num_threads():
         epilogue = output.channels, output.vectors, output.residuals, output.scalars, output.y, output.kept
