@@ -20,6 +20,11 @@ def _in_chunks(x):
     return torch.cat([F.avg_pool1d(x[..., at : at + 700], 3, 1, 1) for at in range(0, x.shape[-1], 700)], -1)
 
 
+def _faded(x):
+    x[..., 700:] *= 0.5
+    return x
+
+
 def _run(how, model, x):
     if how == "tiled":
         return wb.run_tiled(model, x, max_frames=90)
@@ -39,12 +44,16 @@ each_way = pytest.mark.parametrize("how", ["tiled", "streamed"])
         lambda x: x * (700 / max(700, x.numel() / 4)),
         lambda x: torch.cat([F.avg_pool1d(part, 3, 1, 1) for part in x.split(700, -1)], -1),
         _in_chunks,
+        _faded,
+        lambda x: -x if int(x.shape[-1]) > 700 else x,
+        lambda x: -x if 0.5 * len(x[0, 0]) > 350 else x,
+        lambda x: torch.cat([F.avg_pool1d(part, 3, 1, 1) for part in x.chunk(int(np.ceil(x.shape[2] / 700)), -1)], -1),
     ],
 )
 def test_a_branch_on_the_length_limits_the_clip(device, how, middle):
     model, x = around(middle, device), torch.randn(1, 3, 701, device=device)
     assert_near(_run(how, model, x[..., :700]), model(x[..., :700]), 1e-5)
-    with pytest.raises(ValueError, match=r"1 \(Layer\) takes another branch in clips of more than 700 frames"):
+    with pytest.raises(ValueError, match=r"takes another branch in clips of more than 700 frames"):
         _run(how, model, x)
 
 
@@ -75,6 +84,8 @@ def test_a_slow_drift_is_refused(device, how, middle):
         lambda x: x[..., torch.arange(2 * x.shape[-1], device=x.device) // 2],
         lambda x: x if x.shape[-1] > 2 else F.pad(x, (0, 2)),
         lambda x: x + torch.full_like(x, 0.5),
+        lambda x: x.repeat(1, 100, 1)[:, :256][:, :4] * x.repeat(1, 100, 1).split(200, 1)[1][:, :4].sigmoid(),
+        lambda x: F.pad(x, (0, -x.shape[-1] % 6))[..., : x.shape[-1]] if x.shape[-1] % 6 else x,
     ],
 )
 def test_what_repeats_or_only_masks_is_served_at_any_length(device, middle):

@@ -17,13 +17,14 @@ import weakref
 import numpy as np
 import pytest
 import torch
+from scipy import stats
 from torch import nn
 
 import workbench as wb
-from tests.helpers import assert_near
+from tests.helpers import assert_near, need, needs_torchscript
 from tests.models.vocoder.small import Layer, small
 
-GAIN, CALLS, VERBOSE = 1.0, 0, False
+GAIN, CALLS, VERBOSE, STATE = 1.0, 0, False, {"gain": 1.0, "step": 0}
 THIS = sys.modules[__name__]
 
 
@@ -103,6 +104,20 @@ def _local():
     return local
 
 
+def _matched(slots, x):
+    match slots:
+        case Slots(gain=gain):
+            return x * gain
+
+
+def _memoised():
+    return functools.cache(lambda: Slots(GAIN))
+
+
+def _weakly():
+    return weakref.ref(target := Callable()), target
+
+
 OBJECTS = {  # how to make it, how forward reads it, and how it is changed
     "slots": (Slots, lambda o, x: x * o.gain, _double()),
     "a property": (Slots, lambda o, x: x * o.level, _double()),
@@ -121,6 +136,11 @@ OBJECTS = {  # how to make it, how forward reads it, and how it is changed
         lambda o, x: x * o.get(),
         lambda o: o.set(2),
     ),
+    "a match": (Slots, _matched, _double()),
+    "a memoised result": (_memoised, lambda o, x: x * o().gain, lambda o: _double()(o())),
+    "a weak reference": (_weakly, lambda o, x: x * o[0]().gain, lambda o: _double()(o[1])),
+    "an event": (threading.Event, lambda o, x: x * (1 + o.is_set()), lambda o: o.set()),
+    "a thread's new local": (threading.local, lambda o, x: x * getattr(o, "gain", 1.0), _double()),
     "a thread's local": (_local, lambda o, x: x * o.gain, _double()),
 }
 READS = {
@@ -138,6 +158,7 @@ READS = {
     "a keyword": lambda: (lambda self, x: _helper(x), None, lambda m: m.setitem(_helper.__kwdefaults__, "other", 2)),
     "torch": lambda: (lambda self, x: torch.positive(x), None, lambda m: m.setattr(torch, "positive", lambda x: 2 * x)),
     "the environment": lambda: (lambda self, x: x * int(os.getenv("GAIN", "1")), None, lambda m: m.setenv("GAIN", "2")),
+    "an item": lambda: (lambda self, x: x * STATE["gain"], None, lambda m: m.setitem(STATE, "gain", 2.0)),
     "a closure": _closure,
 }
 for _name, (_make, *_rest) in OBJECTS.items():
@@ -178,10 +199,11 @@ def test_a_submodule_inside_a_cuda_graph_is_guarded_too(device, runs, replays, m
 
 def test_what_is_not_read_may_change(runs, monkeypatch):
     state = types.SimpleNamespace(gain=1.0, step=0)
-    model, x = Scaled(lambda self, x: x * state.gain), torch.randn(1, 2, 30)
+    model, x = Scaled(lambda self, x: x * state.gain * STATE["gain"]), torch.randn(1, 2, 30)
     wb.accelerate(model)
     for state.step in range(9):
         monkeypatch.setattr(THIS, "GAIN", state.step)
+        monkeypatch.setitem(STATE, "step", state.step)
         state.gain = float("1")  # an equal value
         model(x)
     assert (len(runs), len(set(runs))) == (9, 1)
@@ -238,6 +260,7 @@ def test_a_write_outside_the_model_happens_once_for_each_call(reason, runs, monk
 def _talkative(self, x):
     if VERBOSE:
         print("called")
+    x = -x if self.first.bias.ndim > 1 or (CALLS > 0 and np.random.rand() < 2) else x
     return x * (2 if self.training and np.random.rand() < 2 else 1)
 
 
@@ -315,6 +338,55 @@ def test_a_stream_follows_a_global(accelerated, monkeypatch):
     for gain in (1.0, 3.0):
         monkeypatch.setattr(THIS, "GAIN", gain)
         assert_near(torch.cat([*map(stream.push, x.split(20, -1)), stream.flush()], -1), stock(x), 1e-5)
+
+
+def test_a_snake_whose_helper_is_defined_again(monkeypatch):
+    class Snake(SnakeWithAGlobal):
+        def forward(self, x):
+            return _helper(x + torch.sin(self.alpha * x) ** 2 / (self.alpha + 1e-9))
+
+    model, x = Snake(), torch.randn(1, 4, 30)
+    expected, patch = model(x), wb.accelerate(model)
+    monkeypatch.setattr(THIS, "_helper", lambda x: 2 * x)
+    with pytest.warns(RuntimeWarning, match="_helper has changed since accelerate"):
+        assert_near(model(x), 2 * expected, 1e-5)
+    assert patch.changed == [""]
+
+
+def test_scipys_noise_is_drawn_in_every_call():
+    model, x = Scaled(lambda self, x: x * float(stats.norm.rvs())), torch.randn(1, 2, 30)
+    wb.accelerate(model)
+    with pytest.warns(RuntimeWarning, match="outside PyTorch, with scipy.stats"):
+        assert len({model(x).sum().item() for _ in range(3)}) == 3
+
+
+def test_einops_a_lock_and_a_first_import_are_no_obstacle(runs, tmp_path, monkeypatch):
+    (tmp_path / "imported_late.py").write_text("import torch\nGAIN = torch.full((2,), 2.0).tolist()[0]\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    rearrange, lock = need("einops").rearrange, threading.Lock()
+
+    def last(self, x):
+        import imported_late
+
+        with lock:
+            return rearrange(x, "b c t -> b (c t)") * imported_late.GAIN
+
+    model, x = Scaled(last), torch.randn(1, 2, 30)
+    patch = wb.accelerate(model)
+    for _ in range(3):
+        assert_near(model(x), 2 * model.second(model.first(x)).flatten(1), 1e-5)
+    assert (bool(runs), patch.skipped) == (True, {})
+
+
+@needs_torchscript
+@pytest.mark.parametrize("body", ["x / x.size(-1) ** 0.5", "x if x.size(-1) < 40 else 2 * x"])
+def test_a_scripted_helper_is_called_at_every_length(body, runs):
+    helper = torch.jit.CompilationUnit(f"def helper(x):\n    return {body}\n").helper
+    stock = Scaled(lambda self, x: self.held(x), Layer(lambda self, x: helper(x)))
+    wb.accelerate(fast := copy.deepcopy(stock))
+    for x in (torch.randn(1, 2, 30), torch.randn(1, 2, 50)):
+        assert_near(fast(x), stock(x), 1e-5)
+    assert len(runs) == 2
 
 
 def test_a_debuggers_trace_function_is_put_back():

@@ -40,6 +40,8 @@ def assert_fused(codec, model, runs, dtype=torch.float32):
 
 def reloaded(model, folder, **options):
     model.save_pretrained(folder)
+    if type(model).__name__ == "Qwen3OmniMoeCode2Wav":  # some versions take its config for that of the whole model
+        options["config"] = model.config
     return type(model).from_pretrained(folder, **options).eval()
 
 
@@ -138,13 +140,13 @@ def test_a_lora(how, device, runs):
 
 
 def test_a_call_that_asked_for_hidden_states_leaves_it_fused(runs):
+    """transformers leaves its hooks on the layers afterwards."""
     codec = build("Mimi", "cpu")
-    codec.model.decode(torch.zeros(1, 8, 3, dtype=torch.int64), **_hidden_states())
+    if not hasattr(codec.model.decoder, "upsample"):
+        pytest.skip("this transformers' Mimi returns no hidden states")
+    codec.model.decode(torch.zeros(1, 8, 3, dtype=torch.int64), output_hidden_states=True)
+    assert any(part._forward_hooks for part in codec.model.modules())
     assert_fused(codec, codec.model, runs)
-
-
-def _hidden_states():
-    return {"output_hidden_states": True} if need("transformers").__version__[0] >= "5" else {}
 
 
 def test_a_tensor_that_a_graph_cannot_hold_matters_only_if_it_is_read(runs):

@@ -11,6 +11,7 @@ from tests.helpers import assert_near
 from tests.models.vocoder.small import Layer, small
 from workbench import runtime
 from workbench.kernels.conv import tiling
+from workbench.models._common.guards import StrictGuards
 
 
 class ConvNeXt(nn.Module):
@@ -119,3 +120,29 @@ def test_a_large_call_that_transposes_around_every_convolution_is_left_to_pytorc
     assert_near(model(short), stock(short), 1e-5)
     assert_near(model(long), stock(long), 1e-5)
     assert runs[-2] is runs[-1]
+
+
+def test_a_part_of_a_larger_model_is_fused_only_where_that_gains(device, runs):
+    def block(middle):
+        return nn.Sequential(nn.Conv1d(4, 16, 3), middle, nn.Conv1d(16, 4, 3))
+
+    model = nn.ModuleDict({"plain": block(nn.ELU()), "normed": block(nn.GroupNorm(1, 16))}).to(device)
+    patch = wb.accelerate(model)
+    for part in model.values():
+        part(torch.randn(1, 4, 50, device=device))
+    assert len(runs) == 1
+    assert [line.split(",")[0] for line in repr(patch).splitlines()[1:]] == [
+        "  plain: fused 2 convolutions",
+        "  normed: it is left to PyTorch",
+    ]
+
+
+def test_a_model_that_keeps_being_declined_skips_its_guards_and_still_recovers(runs, monkeypatch):
+    model, x = small("cpu")
+    patch, checks, check = wb.accelerate(model), [], StrictGuards.check
+    monkeypatch.setattr(StrictGuards, "check", lambda *given: checks.append(1) or check(*given))
+    with model.up.register_forward_hook(lambda *_: None), pytest.warns(RuntimeWarning, match="up has a hook"):
+        assert len([model(x) for _ in range(40)]) > 4 * len(checks)
+    for _ in range(16):
+        model(x)
+    assert (bool(runs), patch.skipped) == (True, {})

@@ -410,7 +410,7 @@ def test_a_model_that_needs_a_trace_for_every_length_gets_a_bounded_number(devic
 
 def test_the_blocks_of_a_model_that_cannot_be_traced_are_fused(device, runs):
     def block():
-        return nn.Sequential(nn.Conv1d(4, 4, 3), nn.ELU(), nn.Conv1d(4, 4, 1))
+        return nn.Sequential(nn.Conv1d(4, 16, 3), nn.ELU(), nn.Conv1d(16, 4, 1))
 
     model = build(
         device, lambda self, x: self.blocks[x.sum() > 1e9](self.blocks[1](x)), blocks=nn.ModuleList([block(), block()])

@@ -62,13 +62,13 @@ def push_transparent_mode(dispatch: Callable[[Any, Any, dict[str, Any]], Any]) -
 
     Our kernels run as they do without it. Entering the mode in the usual way would set flags of the whole process.
     """
-    modes = torch.utils._python_dispatch
+    modes, mode = torch.utils._python_dispatch, _forwarding_mode()(dispatch)
 
-    def pop() -> None:
+    def pop(kept: object = mode) -> None:  # torch 2.7 crashes if its stack has the last reference to the mode
         _this_thread.transparent_modes -= 1
         modes._pop_mode()
 
-    modes._push_mode(_forwarding_mode()(dispatch))
+    modes._push_mode(mode)
     _this_thread.transparent_modes = getattr(_this_thread, "transparent_modes", 0) + 1
     return pop
 
@@ -87,7 +87,8 @@ def _forwarding_mode() -> Any:
         def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             _this_thread.transparent_modes -= 1  # PyTorch takes it off the stack meanwhile
             try:
-                return self.dispatch(func, args, kwargs or {})
+                with without_function_modes():  # or they would see operators that TorchScript hides from them
+                    return self.dispatch(func, args, kwargs or {})
             finally:
                 _this_thread.transparent_modes += 1
 

@@ -8,6 +8,7 @@ import copy
 import copyreg
 import functools
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -31,7 +32,10 @@ def shallow_clone(module: nn.Module) -> Any:
     """An unaccelerated copy of one module. It shares the tensors and children, but has its own hooks and attributes."""
     clone: nn.Module = object.__new__(original_class(module))
     state = vars(clone)
-    state.update({k: copy.copy(v) if isinstance(v, dict | list | set) else v for k, v in vars(module).items()})
+    state.update(vars(module))
+    for key, value in vars(module).items():
+        if isinstance(value, (dict, list, set)):  # `copy.copy` is slow for the OrderedDicts that every module has
+            state[key] = value.copy() if type(value) is OrderedDict else copy.copy(value)
     state.pop(COMPILED_CALL, None)  # it is bound to the original
     return clone
 

@@ -142,10 +142,11 @@ class GraphedCall:
 class GraphCache:
     """An engine's graphs with their static buffers: one entry per input shape, evicting the least recently used.
 
-    `pool` is None where CUDA graphs cannot be used.
+    `pool` is None where CUDA graphs cannot be used. `by_flags=False` is for an engine that is itself chosen by them.
     """
 
-    def __init__(self, device: torch.device, capacity: int, *, persistent: bool = True) -> None:
+    def __init__(self, device: torch.device, capacity: int, *, persistent: bool = True, by_flags: bool = True) -> None:
+        self._by_flags = by_flags
         self.entries: dict[Hashable, Any] = {}
         self.buckets: dict[Hashable, Any] = {}  # kept apart, so that a run of new shapes does not evict them
         self.pool: GraphPool | None = None
@@ -178,7 +179,7 @@ class GraphCache:
         self.entries, self.buckets = {}, {}
 
     def get(self, shape: Hashable, build: Callable[[], Any], *, bucket: bool = False) -> Any:
-        key, entries = (shape, backend_flags()), self.buckets if bucket else self.entries
+        key, entries = (shape, self._by_flags and backend_flags()), self.buckets if bucket else self.entries
         if key not in entries and len(entries) >= self._capacity:
             if self.pool:
                 self._last_use.synchronize()  # the evicted graph may still be running

@@ -13,11 +13,22 @@ import io
 import operator
 import random
 import sys
+import threading
+import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextvars import ContextVar
 from numbers import Number
-from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import (
+    BuiltinFunctionType,
+    CodeType,
+    FrameType,
+    FunctionType,
+    MappingProxyType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+)
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,8 +43,9 @@ _MISSING = object()
 _IMMUTABLE = (type(None), str, bytes, Number, enum.Enum, range, torch.dtype, torch.device, np.dtype)
 _WRAPPERS = (MethodType, functools.partial, property, staticmethod, classmethod)  # all their fields are read
 # Nothing that runs inside these is followed. They compute from their arguments, or they only log.
-_LIBRARIES = ("numpy", "scipy", "numba", "triton", "logging", "warnings", "_py_warnings", "inspect", "importlib", "re")
-_HOLD_DATA = ("os", "collections", "pathlib", "queue", "configparser")  # in the standard library
+_IMPORTING = ("importlib", "_frozen_importlib")
+_LIBRARIES = ("numpy", "scipy", "numba", "triton", "logging", "warnings", "_py_warnings", "inspect", "re", *_IMPORTING)
+_HOLD_DATA = ("os", "collections", "pathlib", "queue", "configparser", "threading")  # in the standard library
 _OURS = ("workbench.models", "workbench.kernels", "workbench.runtime")
 _PURE_EXTENSIONS = (
     *("torch", *_LIBRARIES, "builtins", "sys", "math", "cmath", "itertools"),
@@ -44,7 +56,18 @@ _SEEDING = ("manual_seed", "manual_seed_all", "seed", "seed_all", "initial_seed"
 # The settings of PyTorch that a graph does not depend on, unless the model asks for them
 _QUERIES = (torch.is_inference_mode_enabled, torch.is_grad_enabled, torch.get_num_threads, torch.get_default_device)
 
-Report = Callable[[str, bool], object]  # takes a reason, and whether the line must not run
+_MEMOISED = type(functools.cache(bool))
+
+
+class Obstacle(enum.Enum):
+    """Why no graph can stand for a line."""
+
+    EFFECT = "it has an effect that the trace would repeat, so it must not run"
+    HOST = "it must run in every call, so not even a CUDA graph can stand for it"
+    HIDDEN = "the tracer does not see its operations"
+
+
+Report = Callable[[str, Obstacle], object]  # it takes a reason, and may raise
 
 
 class _Guard(NamedTuple):
@@ -66,12 +89,29 @@ def _is_followed(module: object) -> bool:
     return not (platform or package in _LIBRARIES or name.startswith(_OURS))
 
 
+def _is_installed(value: CodeType | ModuleType) -> bool:
+    return "site-packages" in repr(value)
+
+
+def _own_attributes(value: Any) -> Mapping[str, Any]:
+    try:
+        return vars(value) if type(value).__dictoffset__ or issubclass(type(value), threading.local) else {}
+    except TypeError:  # as for a TypeVar
+        return {}
+
+
+def _results_in(memoised: Any) -> dict[int, Any]:
+    """The keys and the results in a `functools.cache`, which has no public way to list them."""
+    held = [each for each in gc.get_referents(memoised) if each is not vars(memoised)]
+    return {id(item): item for each in held for item in (each.values() if type(each) is dict else [each])}
+
+
 def _peek(owner: Any, name: str) -> Any:
     """An attribute, without running any code."""
     if issubclass(kind := type(owner), type):
         places = [vars(cls) for cls in owner.__mro__]
     else:
-        own = vars(owner) if kind.__dictoffset__ else {}
+        own = _own_attributes(owner)
         places = [own] if name in own else [own.get(CHILDREN, {}), *map(vars, kind.__mro__)]
     found = next((place[name] for place in places if name in place), _MISSING)
     return getattr(owner, name, _MISSING) if type(found) is MemberDescriptorType else found
@@ -98,6 +138,7 @@ class Reads:
 
     def __init__(self) -> None:
         self.queries: list[Callable[[], object]] = []
+        self.is_importing = False  # a module that the code imports may run operations of its own
         self._readers: list[Callable[[], Any]] = []
         self._values: list[Any] = []
         self._guards: list[_Guard] = []
@@ -130,19 +171,25 @@ class Reads:
     def __len__(self) -> int:
         return len(self._guards)
 
-    def _without(self, indices: list[int]) -> "Reads":
+    def _drop(self, indices: list[int]) -> None:
         for index in reversed(indices):
             del self._readers[index], self._values[index], self._guards[index]
-        return self
 
     def forget_changed(self) -> None:
-        self._without(self._failing())
+        self._drop(self._failing())
 
-    def of_data(self) -> "Reads":
-        """Drops the guards on code, for a caller that has no time for them. Most layers are then left with none."""
-        code = (ModuleType, CodeType, type, FunctionType, BuiltinFunctionType)
-        is_code = [issubclass(type(value), code) or value is _MISSING for value in self._values]
-        return self._without([index for index, found in enumerate(is_code) if found])
+    def drop_libraries(self) -> None:
+        """Drops the guards on installed code, for a caller that has no time for them. Most layers then have none."""
+        fixed = (ModuleType, CodeType, type, BuiltinFunctionType)
+        self._drop([
+            index for index, value in enumerate(self._values)
+            if issubclass(type(value), fixed) or (type(value) is FunctionType and _is_installed(value.__code__))
+        ])  # fmt: skip
+
+    @property
+    def has_data(self) -> bool:
+        """As opposed to functions only."""
+        return not all(map(callable, self._values))
 
     @contextlib.contextmanager
     def watching(self, model: Any, report: Report | None = None, undone: list[str] | None = None) -> Iterator[None]:
@@ -165,6 +212,7 @@ class Reads:
                 if (guard := self._guards[index]).key in watcher.written:  # or else another thread has changed it
                     guard.restore(self._values[index])
                     undone.append(guard.name)  # type: ignore[union-attr]
+            watcher.follow_memoised()
             vars(watcher).clear()  # it refers to itself, and would keep the model until the next garbage collection
 
 
@@ -177,6 +225,7 @@ class _Watcher:
         self._used: set[str | CodeType] = {"forward", "__call__", "__wrapped__", CHILDREN, PARAMETERS, BUFFERS}
         self._waiting: defaultdict[str | CodeType, list[tuple[Any, ...]]] = defaultdict(list)  # calls, by their key
         self._todo: list[tuple[Any, ...]] = [(self._reach, model, "the model")]
+        self._memoised: list[Any] = []
         self._skipping = False
         self._work()
 
@@ -212,12 +261,20 @@ class _Watcher:
 
     def _attribute_names(self, value: Any) -> list[str]:
         kind = type(value)
-        names = list(vars(value)) if kind.__dictoffset__ or _package(kind.__module__) == "_thread" else []
+        names = list(_own_attributes(value))
         if not issubclass(kind, type | ModuleType | FunctionType):
             classes = [cls for cls in kind.__mro__ if "__slots__" in vars(cls)]
             names += [name for cls in classes for name, each in vars(cls).items() if type(each) is MemberDescriptorType]
         ignored = BUILTIN_ATTRIBUTES if id(value) in self._covered else ()
         return [name for name in names if type(name) is str and name not in ignored and name != "__builtins__"]
+
+    def follow_memoised(self) -> None:
+        """After the call, which may have added to them. A function such as `get_config` returns the same object."""
+        for function in self._memoised:
+            results = _results_in(function)
+            self._reads.add(function.__name__, lambda f=function, kept=results: kept.keys() <= _results_in(f).keys())
+            self._todo += [(self._reach, each, function.__name__) for each in results.values()]
+            self._work()
 
     def _closure(self, function: FunctionType) -> None:
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
@@ -227,7 +284,8 @@ class _Watcher:
                     self._reads.add(name, reader, name, functools.partial(setattr, cell, "cell_contents")), name
                 )
         if _is_followed(function.__module__):
-            for name in ("__code__", "__defaults__", "__kwdefaults__"):  # reloading a notebook's module replaces them
+            code = [] if _is_installed(function.__code__) else ["__code__"]  # a notebook's autoreload replaces it
+            for name in (*code, "__defaults__", "__kwdefaults__"):
                 if getattr(function, name):
                     self._reach(self._variable(function, name), f"a default argument of {function.__name__}")
 
@@ -247,6 +305,10 @@ class _Watcher:
             referred = self._reads.add(name, items, id(value), functools.partial(_refill, value))
             if isinstance(value, set):  # a registry of classes, which are only tested for being in it
                 referred = [each for each in referred if not isinstance(each, type)]
+        elif kind is MappingProxyType or kind is weakref.ref:
+            referred = gc.get_referents(value) if kind is MappingProxyType else [value()]
+        elif kind is _MEMOISED and not _is_installed(getattr(value.__wrapped__, "__code__", sys)):
+            self._memoised.append(value)
         elif issubclass(kind, tuple | frozenset):
             referred = list(value)
         elif kind is ContextVar:
@@ -260,6 +322,9 @@ class _Watcher:
             self._once_used(value.__code__, self._closure, value)
         elif issubclass(kind, nn.Module) and id(value) in self._covered:
             referred = list(vars(value)[CHILDREN].values())
+            for parameter in vars(value)[PARAMETERS].values():
+                for attribute in _own_attributes(parameter):
+                    self._once_used(attribute, self._attribute, vars(parameter), attribute)
         self._todo += [(self._reach, each, name) for each in referred]
 
         if issubclass(kind, type):
@@ -286,10 +351,13 @@ class _Watcher:
             return None
         code, module = frame.f_code, frame.f_globals.get("__name__")
         if code.co_name in ("__torch_function__", "__torch_dispatch__", "__del__") or _package(module) in _LIBRARIES:
+            if code.co_name == "rvs":
+                self._report("draws random numbers outside PyTorch, with scipy.stats", Obstacle.EFFECT)
             self._skipping, frame.f_trace_lines = True, False
+            self._reads.is_importing = _package(module) in _IMPORTING
             return self._until_return
         if code.co_name in _SEEDING and module in ("torch.random", "torch.cuda.random"):
-            self._report("seeds or restores the random number generator", True)
+            self._report("seeds or restores the random number generator", Obstacle.EFFECT)
         followed = _is_followed(module)
         if code not in self._used:
             self._use(code)
@@ -300,6 +368,7 @@ class _Watcher:
 
     def _until_return(self, frame: FrameType, event: str, argument: object) -> Any:
         self._skipping = event != "return"
+        self._reads.is_importing &= self._skipping
         return self._until_return
 
     def _on_line(self, frame: FrameType, event: str, argument: object) -> Any:
@@ -318,8 +387,11 @@ class _Watcher:
         local, resumes_at = frame.f_locals, 0
         for path in line.paths:
             first, *others = path.names
-            values = [self._variable(frame.f_globals, first) if path.is_global else local.get(first, _MISSING)]
-            if path.is_global and values[0] is _MISSING:
+            if not path.is_global:
+                values = [local.get(first, _MISSING)]
+            elif first in frame.f_globals:
+                values = [self._variable(frame.f_globals, first)]
+            else:
                 values = [frame.f_builtins.get(first)]
             is_shared = path.is_global  # as opposed to a value that this call has made
             for name in others:
@@ -333,11 +405,15 @@ class _Watcher:
                 self._guard_shadowing(owner, name)
                 values.append(_peek(owner, name))
                 is_shared = False  # if it is, it has been reached by now
-            self._use_value(values[-1], ".".join(path.names[: len(values)]), is_shared, line)
+            if path.key is not None and is_shared and type(values[-1]) is dict:  # its other items may change
+                self._use_value(self._variable(values[-1], path.key), path.key, True, line)
+                self.written |= {path.key} if line.mutates else set()
+            else:
+                self._use_value(values[-1], ".".join(path.names[: len(values)]), is_shared, line)
             if path.offset >= resumes_at:
                 for value in values:
                     self._check(value, ".".join(path.names))
-                if values[-1] is False and others:
+                if (others or path.is_global) and path.key is None and path.is_false(values[-1]):
                     resumes_at = path.if_false
         if line.reflects and "globals" in frame.f_code.co_names:
             for name in list(frame.f_globals):
@@ -352,33 +428,35 @@ class _Watcher:
         if line.reflects and id(value) in self._seen and (id(value), "*") not in self._variables:
             self._variables.add((id(value), "*"))
             is_module = issubclass(type(value), ModuleType)
-            if not is_module or (_is_followed(value.__name__) and "site-packages" not in repr(value)):
+            if not is_module or (_is_followed(value.__name__) and not _is_installed(value)):
                 for owner in (value, *type(value).__mro__):
                     if owner is value or _is_followed(owner.__module__):
-                        if type(owner).__dictoffset__ and id(owner) not in self._covered:  # it may gain one
-                            self._reads.add(f"the attributes of {name}", vars(owner).__len__)
+                        if id(owner) not in self._covered:  # it may gain one
+                            self._reads.add(f"the attributes of {name}", lambda of=owner: len(_own_attributes(of)))
                         names = [each for each in self._attribute_names(owner) if each[:2] != "__"]
                         self._todo += [(self._attribute, vars(owner) if is_module else owner, each) for each in names]
         self._work()
 
     def _guard_shadowing(self, owner: Any, name: str) -> None:
         """An attribute that the object lacks, or takes from its class, may be given to it later."""
-        kind = type(owner)
+        kind, own = type(owner), _own_attributes(owner)
         is_open = id(owner) in self._seen and id(owner) not in self._covered and kind.__dictoffset__
-        if is_open and name not in vars(owner) and _is_followed(_peek(owner, "__module__")):
-            self._variable(owner if issubclass(kind, type) else vars(owner), name)
+        if is_open and name not in own and _is_followed(_peek(owner, "__module__")):
+            self._variable(owner if issubclass(kind, type) else own, name)
 
     def _check(self, value: Any, name: str) -> None:
         kind = type(value)
         owner = value.__self__ if kind in (MethodType, BuiltinFunctionType) else value
         if issubclass(type(owner), _GENERATORS) or (kind is FunctionType and _package(value.__module__) == "secrets"):
-            self._report(f"draws random numbers outside PyTorch, with {name}", True)
+            self._report(f"draws random numbers outside PyTorch, with {name}", Obstacle.EFFECT)
         elif issubclass(kind, torch.Generator) and id(value) in self._seen:
-            self._report(f"draws from a generator of its own, {name}", True)
+            self._report(f"draws from a generator of its own, {name}", Obstacle.EFFECT)
         elif value is print or (id(owner) in self._seen and issubclass(type(owner), Iterator | io.IOBase)):
-            self._report(f"uses {name}, which a graph would not repeat", True)
+            self._report(f"uses {name}, which a graph would not repeat", Obstacle.EFFECT)
+        elif kind.__name__ in ("ScriptFunction", "ScriptMethod"):
+            self._report(f"calls {name}, which is compiled with TorchScript", Obstacle.HIDDEN)
         elif kind is BuiltinFunctionType or kind is FunctionType:
             if value in _QUERIES:
                 self._reads.queries.append(value)
             elif kind is BuiltinFunctionType and _package(value.__module__ or "builtins") not in _PURE_EXTENSIONS:
-                self._report(f"calls {name}, whose result no guard can follow", False)
+                self._report(f"calls {name}, whose result no guard can follow", Obstacle.HOST)

@@ -33,6 +33,7 @@ class FusedSnake:
     def __init__(self, structure: Structure, log_scale: bool, reads: Reads, config: Config) -> None:
         self.structure, self.log_scale, self.config = structure, log_scale, config
         self.reads = reads if len(reads) else None  # the global variables that it was verified with, if any
+        self._reads_data = reads.has_data
         self.result_types: dict[tuple[object, ...], torch.dtype] = {}
         # for the last call's shape, which all activations of a stage share
         self.cached_launch: CachedLaunch | None = None
@@ -70,15 +71,16 @@ class FusedSnake:
         tensors = self.structure.tensors(module, compiling)
         if tensors is None:
             raise Unsupported(f"it has been edited or hooked since accelerate(); {_AGAIN}")
-        if self.reads is not None:
-            if compiling:  # the compiler guards what the module's own code reads
-                raise Unsupported
-            if not self.reads.hold():
-                raise Unsupported(f"{', '.join(self.reads.changed()[:1])} has changed since accelerate(); {_AGAIN}")
+        if compiling and self._reads_data:  # the compiler guards what the module's own code reads
+            raise Unsupported
+        if not compiling and self.reads is not None and not self.reads.hold():
+            raise Unsupported(f"{', '.join(self.reads.changed()[:1])} has changed since accelerate(); {_AGAIN}")
         check_no_global_hooks(backward=True)
         if not compiling and (cached_launch := self.cached_launch) and (y := cached_launch(x, tensors)) is not None:
             return y
 
+        if x.is_meta:  # only its shapes are wanted
+            raise Unsupported
         if reason := why_no_custom_kernel(x):
             raise Unsupported(f"it is called under {reason}")
         if any(tensor.shape != shape for tensor, shape in zip(tensors, self.structure.shapes, strict=True)):

@@ -15,7 +15,7 @@ from ...kernels.snake import op
 from ...runtime import Unsupported
 from .._common.class_swap import Path, clone_module
 from .._common.generators import PrivateDraws
-from .._common.reads import Reads
+from .._common.reads import Obstacle, Reads
 from .structure import Structure
 
 # Each case is a length, and the scales of x, α and β. The extremes reveal a clamp, and the smallest β reveals a
@@ -56,12 +56,13 @@ def _agrees(module: nn.Module, structure: Structure, log_scale: bool, case: int,
     for part in clone.modules():
         part.training = case % 2 == 0
 
-    def refuse(reason: str, _: bool) -> None:
-        raise Unsupported(f"it {reason}")
+    def refuse(reason: str, obstacle: Obstacle) -> None:
+        if obstacle is Obstacle.EFFECT:
+            raise Unsupported(f"it {reason}")
 
-    written: list[str] = []
+    written: list[str] = []  # the first two cases are watched: one in training mode, and one in evaluation mode
     try:
-        with reads.watching(clone, refuse, written) if case < 2 else contextlib.nullcontext():  # in both modes
+        with PrivateDraws(), reads.watching(clone, refuse, written) if case < 2 else contextlib.nullcontext():
             actual = clone.forward(given)
     except Unsupported:
         raise
@@ -94,12 +95,12 @@ def verify_snake(module: nn.Module, structure: Structure) -> tuple[bool, Reads]:
         torch.enable_grad(),
         torch.device("cpu"),
         torch.autocast("cpu", enabled=False),
-        PrivateDraws(),
     ):
         for log_scale in (True, False):
             reads = Reads()
             if all(_agrees(module, structure, log_scale, case, reads) for case in range(len(_TEST_CASES))):
                 if reads.queries:
                     raise Unsupported(f"what it computes may depend on torch.{reads.queries[0].__name__}()")
-                return log_scale, reads.of_data()
+                reads.drop_libraries()
+                return log_scale, reads
     raise Unsupported(f"its numbers differ from {structure.kernel}'s: another formula, epsilon or padding")

@@ -1,105 +1,100 @@
 """Finds, in short calls, what would show only in a long clip: a branch on the length, or a drift with the position.
 
-Sizes grow in proportion to the clip. So calls at two lengths tell what each size is at any length, and thereby where a
-comparison of one would come out otherwise. They also tell which values depend on the position and not on the signal.
+For a branch, the model is called on a very long clip on the meta device, which computes shapes and nothing else. For a
+drift, the values that depend on the position and not on the signal are followed to the output.
 """
 
 import bisect
+import contextlib
 import math
-import operator
 import weakref
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ...kernels._common.torch_internals import storages_in, tensors_in
-from .probe import Inexact, call_model, intercepting, running_layer
+from ...kernels._common.torch_internals import dynamo, map_tensors, storages_in, tensors_in
+from .probe import EarlyExit, Inexact, call_model, intercepting, running_layer
 
-STEP = 16  # periods between the two lengths
-_ENDLESS = 1 << 30  # periods
+STEP = 16  # periods between two short clips
+_LONGEST = 1 << 26  # frames or samples, which is most of an hour
+_ROUND = 5040  # periods. It has many divisors, so a model that pads to a multiple pads alike at both lengths
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _GATHERS = ("index", "index_select", "gather")
 _FROM_SHAPES = ("_like", "new_zeros", "new_ones", "new_full")
 _RELATIVE = ("softmax", "scaled_dot_product", "remainder", "fmod")  # a position that goes in does not come out
 
 
-class _Size:
-    """A number that knows its value `at(periods)` in a clip that is so much longer."""
-
-    at: Callable[[int], Any]
-    watcher: "_Branches"
-
-
-def _size(watcher: "_Branches", at: Callable[[int], Any]) -> Any:
-    size = (_Int if isinstance(value := at(0), int) else _Float)(value)
-    size.watcher, size.at = watcher, at
-    return size
+class _Operation(NamedTuple):
+    name: str
+    numel: int
+    scalars: list[float]
 
 
-def _method(function: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
-    def method(self: _Size, *others: Any) -> Any:
-        if not all(isinstance(other, int | float) for other in others):
-            return NotImplemented
-        operands = (*others, self) if reflected else (self, *others)
+class _Shapes:
+    """Runs each operator on the meta device. Given those of two short clips, it stops where this clip's depart."""
 
-        def at(periods: int) -> Any:
-            return function(*[each.at(periods) if isinstance(each, _Size) else each for each in operands])
+    def __init__(self, short: "_Shapes | None" = None, other: "_Shapes | None" = None, growth: float = 0) -> None:
+        self.operations: list[_Operation] = []
+        self.layer = ""  # in which they depart
+        self._short, self._other, self._growth = short, other, growth
 
-        return self.watcher.branch(at) if isinstance(at(0), bool) else _size(self.watcher, at)
-
-    return method
-
-
-for _name in ("add", "sub", "mul", "truediv", "floordiv"):
-    setattr(_Size, f"__{_name}__", _method(getattr(operator, _name)))
-    setattr(_Size, f"__r{_name}__", _method(getattr(operator, _name), reflected=True))
-for _function in (
-    *(getattr(operator, name) for name in _COMPARISONS),
-    bool,
-    operator.neg,
-    round,
-    math.ceil,
-    math.floor,
-):
-    setattr(_Size, f"__{_function.__name__}__", _method(_function))
-_Int, _Float = (type("Size", (_Size, kind), {"__hash__": kind.__hash__}) for kind in (int, float))
-
-
-class _Branches(torch.overrides.TorchFunctionMode):
-    """`limit` is the most periods that can be added before a branch goes the other way, in `layer`."""
-
-    def __init__(self, shorter: list[int]) -> None:
-        super().__init__()
-        self.sizes: list[int] = []  # as they are read
-        self._shorter, self.limit, self.layer = shorter, _ENDLESS, ""
-
-    def branch(self, at: Callable[[int], bool]) -> bool:
-        now = at(0)
-        if all(at(self.limit + more) != now for more in range(STEP)):  # a padding to a multiple comes and goes
-            self.limit = bisect.bisect(range(self.limit), False, key=lambda periods: at(periods) != now) - 1
-            self.layer = running_layer()
-        return now
-
-    def _read(self, size: int) -> Any:
-        growth = size - self._shorter[len(self.sizes)] if len(self.sizes) < len(self._shorter) else 0
-        self.sizes.append(size)
-        return _size(self, lambda periods: size + growth * periods // STEP) if growth > 0 else size
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, name = func(*args, **(kwargs or {})), getattr(func, "__name__", "")
-        if isinstance(result, torch.Size):
-            return torch.Size(list(map(self._read, result)))
-        if name in ("size", "numel"):
-            return self._read(result)
-        if name in ("__getitem__", "split") and len(args) > 1 and args[0].ndim:  # chunks longer than this clip
-            last = args[1][-1] if isinstance(args[1], tuple) and args[1] else args[1]
-            stop, length = last if name == "split" else getattr(last, "stop", None), self._read(args[0].shape[-1])
-            if type(stop) is int and stop > int(length):
-                bool(length > stop)
+    def __call__(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
+        given = tensors_in((args, kwargs))
+        if any(each.is_meta for each in given) or ("device" in kwargs and not given and args[0] != []):
+            if name == "_local_scalar_dense":
+                return args[0].new_zeros((), device="cpu").item()
+            args, kwargs = map_tensors(lambda x: x.to("meta") if x.ndim else x, (args, kwargs))
+            kwargs = kwargs | ({"device": torch.device("meta")} if "device" in kwargs else {})
+        outputs = tensors_in(result := func(*args, **kwargs))
+        if outputs and outputs[0].is_meta and not func.is_view:
+            scalars = [each for each in args if isinstance(each, float)] * (torch.Tag.pointwise in func.tags)
+            self.operations.append(_Operation(name, outputs[0].numel(), scalars))
+            if self._departs(len(self.operations) - 1):
+                self.layer = running_layer()
+                raise EarlyExit
         return result
+
+    def _departs(self, index: int) -> bool:
+        if not (self._short and self._other):
+            return False
+        if index >= len(self._short.operations):
+            return True
+        ours, short = self.operations[index], self._short.operations[index]
+        other = next((each for each in self._other.operations[index : index + 1] if each.name == short.name), None)
+        if ours.name != short.name or (ours.numel and not short.numel):
+            return True
+        is_cut_short = other and ours.numel < short.numel + self._growth * (short.numel - other.numel) / 2
+        return bool(is_cut_short or (other and ours.scalars != short.scalars == other.scalars))
+
+
+def _longest_clip(model: Callable[[Tensor], Any], x: Tensor, period: int, hop: int) -> tuple[float, str]:
+    def call(more: int, shapes: _Shapes) -> _Shapes:
+        with contextlib.suppress(EarlyExit), intercepting(shapes):
+            call_model(model, x.new_empty((*x.shape[:-1], x.shape[-1] + more * period), device="meta"))
+        return shapes
+
+    def branching_layer(more: int) -> str:
+        shapes = call(more, _Shapes(short, other, more / STEP))
+        return shapes.layer or "it" * (len(shapes.operations) < len(short.operations))
+
+    dynamo()  # the meta device imports it, which must not happen while its own tensors would go there too
+    try:
+        short, other = call(0, _Shapes()), call(-STEP, _Shapes())
+    except Exception:  # it leaves PyTorch, for NumPy or a kernel of its own
+        return math.inf, ""
+    more = max(_LONGEST // max(period, hop) // _ROUND, 1) * _ROUND
+    while more:
+        try:
+            if not branching_layer(more):
+                break
+            first = bisect.bisect(range(more), False, lo=1, key=lambda periods: bool(branching_layer(periods)))
+            return x.shape[-1] + (first - 1) * period, branching_layer(first)
+        except Exception:  # it refuses so long a clip itself
+            more //= 4
+    return math.inf, ""
 
 
 class _Positions:
@@ -153,20 +148,20 @@ def _repeats(y: Tensor, shorter: torch.Size) -> bool:
     return True
 
 
-def longest_clip(model: Callable[[Tensor], Any], x: Tensor, period: int) -> tuple[float, str]:
+def longest_clip(model: Callable[[Tensor], Any], x: Tensor, period: int, hop: int) -> tuple[float, str]:
     """The most frames for which the model takes the branches that it takes for x, and the layer that limits them.
 
     Raises Inexact if its output drifts with the position.
     """
 
-    def call(frames: Tensor, branches: _Branches, positions: _Positions) -> Tensor:
+    def call(frames: Tensor, positions: _Positions) -> Tensor:
         positions.signals.update(storages_in(frames := frames.clone(memory_format=torch.contiguous_format)))
-        with intercepting(positions), branches:
+        with intercepting(positions):
             return call_model(model, frames)
 
-    call(x[..., : -STEP * period], first := _Branches([]), shorter := _Positions())
-    call(x.flip(-1), _Branches([]), other := _Positions())
-    y = call(x, branches := _Branches(first.sizes), positions := _Positions(shorter, other))
+    call(x[..., : -STEP * period], shorter := _Positions())
+    call(x.flip(-1), other := _Positions())
+    y = call(x, positions := _Positions(shorter, other))
     if layer := positions.drifting.get(y.untyped_storage()):
         raise Inexact(f"{layer} computes with the position in the clip, or with the clip's length")
-    return math.inf if branches.limit == _ENDLESS else x.shape[-1] + branches.limit * period, branches.layer
+    return _longest_clip(model, x, period, hop)

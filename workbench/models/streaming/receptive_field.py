@@ -233,7 +233,7 @@ class _Measurer:
         near = [flags[: len(flags) // 2] for flags in (start, end.flip(0))]
         extra = [len(flags) - _leading(~flags.flip(0)) for flags in near]  # up to the innermost wrong sample
         field = field._replace(settling=field.settling + extra[0], delay=field.delay + extra[1])
-        longest, layer = longest_clip(self.model, random_frames(self.like, (periods + STEP) * period), period)
+        longest, layer = longest_clip(self.model, random_frames(self.like, (periods + STEP) * period), period, hop)
         return field._replace(least=self._least(field, x, y), longest=longest, branching_layer=layer)
 
     def _least(self, field: ReceptiveField, x: Tensor, y: Tensor) -> int:

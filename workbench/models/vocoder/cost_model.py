@@ -7,9 +7,9 @@ saves. The products themselves take about as long either way.
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from .graph import Example, Node
 from .patterns import Op
@@ -26,17 +26,31 @@ def elements_of(node: Node) -> int:
     return math.prod(node.example.shape) if isinstance(node.example, Example) else 0
 
 
+def _is_recurrent(node: Node) -> bool:
+    called: Any = node.target
+    layers = called.args[0].modules() if node.name == "module" else ()
+    return node.name in ("lstm", "gru") or any(isinstance(layer, nn.RNNBase) for layer in layers)
+
+
 class Cost(NamedTuple):
     """For each element of the inputs, so that it serves every length."""
 
     excess: float = 0  # over the model's own code
     largest: float = 0  # the elements of the largest signal
     convolutions: int = 0
+    transposes: int = 0
+    is_recurrent: bool = False
 
-    def is_slower(self, inputs: Sequence[Tensor], device_type: str) -> bool:
+    def is_slower(self, inputs: Sequence[Tensor], device_type: str, is_part: bool) -> bool:
+        """`is_part` says that the graph is a part of a model whose other layers run in PyTorch.
+
+        On a GPU, each call of such a part waits for the checksum of its weights, and so the host loses its lead. Saving
+        launches is worth that only for a recurrent layer, which makes hundreds.
+        """
         size = sum(map(Tensor.numel, inputs))
         if self.largest * size < _SMALL[device_type]:
-            return False
+            exempt = self.is_recurrent if device_type == "cuda" else self.transposes <= 2  # its input and its output
+            return is_part and self.excess > 0 and not exempt
         more_clips = len(inputs[0]) - 1 if device_type == "cpu" and inputs[0].ndim == 3 else 0
         return self.excess * size + more_clips * self.convolutions * _CLIP > 0
 
@@ -52,4 +66,5 @@ def estimate(inputs: Sequence[Node], ops: Mapping[Node, Op], users: Mapping[Node
         excess -= _SAVED.get(kind, 1) * elements_of(node)
         excess -= elements_of(op.signals[0]) * (kind == "conv")  # PyTorch's libraries reorder the input and the output
     size, convolutions = max(sum(map(elements_of, inputs)), 1), sum(op.kind == "conv" for op in ops.values())
-    return Cost(excess / size, max(map(elements_of, [*ops, *crossing]), default=0) / size, convolutions)
+    largest, is_recurrent = max(map(elements_of, [*ops, *crossing]), default=0), any(map(_is_recurrent, users))
+    return Cost(excess / size, largest / size, convolutions, len(transposed), is_recurrent)

@@ -84,7 +84,7 @@ class Engine:
         self._prepare = Program([], static, list(self._prepared))
         self._whole = Program(graph.inputs, graph.nodes, graph.outputs)  # it frees each prepared weight after its use
         self._programs = [Program(graph.inputs, dynamic, graph.outputs)]  # those that read prepared weights
-        self.graphs = GraphCache(device, MAX_GRAPHS, persistent=any(map(_may_use_cublas, graph.nodes)))
+        self.graphs = GraphCache(device, MAX_GRAPHS, persistent=any(map(_may_use_cublas, graph.nodes)), by_flags=False)
         self._graphed = self._with_regions(dynamic) if cuda_graphs and self.graphs.pool else None
         self._growth = max(map(elements_of, dynamic), default=0) / max(1, sum(map(elements_of, graph.inputs)))
 
@@ -184,7 +184,8 @@ class Engine:
             modes.callback(runtime.kernel_fallbacks.reset, runtime.kernel_fallbacks.set(self.failed_kernels))
             if self.calls_submodules:  # inference tensors do not count their writes
                 modes.enter_context(torch.inference_mode(False))
-            modes.enter_context(torch.no_grad())
+            if torch.is_grad_enabled():
+                modes.enter_context(torch.no_grad())
             if self.calls_submodules and kind == "cuda":
                 modes.enter_context(attention_without_plans())
             if kind == "cuda":

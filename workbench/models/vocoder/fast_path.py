@@ -30,11 +30,12 @@ from .graph import Example, Graph, Mismatch, is_plain, leaves, map_leaves
 from .isolation import SideEffect, check_traceable
 from .operations import weights_of
 from .recorder import MOVE_IN, TraceError
-from .status import LAYER_BY_LAYER, NEXT_CALL, NOT_YET, Status, Statuses
+from .status import LAYER_BY_LAYER, NEXT_CALL, NOT_YET, Refusal, Status, Statuses
 from .tracer import trace
 from .weight_norms import WeightNorms
 
 _MAX_RETRACES = 6  # in consecutive calls. Tracing takes longer than many calls, so after that we stop trying
+_HOLD_FILTERS = (nn.Conv1d, nn.ConvTranspose1d, nn.ModuleList)  # the last, as the list of a weight's parametrizations
 MAX_TRACES = 12  # of one module, for its methods, types, flags and branches
 _GRADIENTS = "it ran layer by layer in its last call, which recorded gradients; call it under torch.no_grad()"
 _TOO_MANY_TRACES = (
@@ -43,8 +44,8 @@ _TOO_MANY_TRACES = (
 )
 _NOTHING_TO_FUSE = "it is left to PyTorch, as our kernel takes only batched convolutions that are dense or depthwise"
 _SLOWER = (
-    "it is left to PyTorch, which is faster at this size: our kernels would need its signals transposed too often, or a "
-    "launch for each of many short clips"
+    "it is left to PyTorch, which is faster at this size: our kernels would need its signals transposed too often, or "
+    "a launch for each of many short clips"
 )
 
 
@@ -111,10 +112,13 @@ class _Call:
 def _first_filter(module: nn.Module | None) -> Tensor | None:
     """It tells the device and the type. `parameters()` would take as long as several launches to find it."""
     state = vars(module) if module is not None else {}
-    is_convolution = isinstance(module, nn.Conv1d | nn.ConvTranspose1d | nn.ModuleList)  # or its parametrizations
     for store in (torch_internals.PARAMETERS, torch_internals.BUFFERS):
         for weight in state.get(store, {}).values():
-            if weight is not None and weight.ndim == 3 and (store == torch_internals.PARAMETERS or is_convolution):
+            if (
+                weight is not None
+                and weight.ndim == 3
+                and (store == torch_internals.PARAMETERS or isinstance(module, _HOLD_FILTERS))
+            ):
                 return weight
     for child in state.get(torch_internals.CHILDREN, {}).values():
         if (found := _first_filter(child)) is not None:
@@ -161,22 +165,19 @@ class FastPath:
             raise Unsupported
         if (clones := _clones.get()) and module in clones:
             return getattr(clones[module], method)(*args, **kwargs)
-        attempts, weight = Attempts(), _first_filter(module)
+        status, given = self._statuses[module], leaves((args, kwargs))
+        tensors = [leaf for leaf in given if isinstance(leaf, Tensor)]
+        cost = status.costs.get((method, tensors[0].device.type)) if tensors else None
+        if cost and cost.is_slower(tensors, tensors[0].device.type, bool(status.name)):
+            self._statuses.report(module, method, _SLOWER)
+            raise Unsupported
+        attempts = Attempts()
         try:
-            status, given = self._statuses[module], leaves((args, kwargs))
-            tensors = [leaf for leaf in given if isinstance(leaf, Tensor)]
-            weight = _check_mode(module, weight, tensors)
-            if status.given_up:
-                raise Unsupported(status.given_up)
-            if (cost := status.costs.get((method, kind := weight.device.type))) and cost.is_slower(tensors, kind):
-                raise _Expected(_SLOWER)
+            weight = _check_mode(module, _first_filter(module), tensors)
             torch_internals.check_no_global_hooks()
             torch_internals.check_no_cached_parametrizations()
             call = _Call(method, args, kwargs, weight.device, attempts, given, tensors)
-            return engine_cache(module).run(
-                module, None, lambda: _Graphs(module), functools.partial(self._run, module, call, weight.dtype),
-                speculate=functools.partial(_speculate, call), max_rebuilds=_MAX_RETRACES,
-            )  # fmt: skip
+            return self._with_guards(module, status, call, weight.dtype)
         except Unsupported as reason:
             if not (attempts or isinstance(reason, TraceError)):
                 self._decline(module, method, reason)
@@ -192,6 +193,22 @@ class FastPath:
         except Unsupported as reason:
             runtime.warn_fallback(fallback_of(module), reason)
         return result
+
+    def _with_guards(self, module: nn.Module, status: Status, call: _Call, dtype: torch.dtype) -> Any:
+        if status.refusal and status.refusal.stands(call.signature):
+            raise Unsupported  # the patch has the reason already
+        refusal, status.refusal = status.refusal, None
+        try:
+            if status.given_up:
+                raise Unsupported(status.given_up)
+            return engine_cache(module).run(
+                module, None, lambda: _Graphs(module), functools.partial(self._run, module, call, dtype),
+                speculate=functools.partial(_speculate, call), max_rebuilds=_MAX_RETRACES,
+            )  # fmt: skip
+        except Unsupported as reason:
+            if not isinstance(reason, TraceError | _Expected):
+                status.refusal = refusal if refusal and refusal.kind == call.signature else Refusal(call.signature)
+            raise
 
     def _decline(self, module: nn.Module, method: str, reason: Unsupported) -> NoReturn:
         if isinstance(reason, _Expected):
@@ -225,7 +242,7 @@ class FastPath:
 
         engine, result = runtime.run_on_backend(None, call.device, dtype, on)
         graphs.weight_norms.detach()
-        self._statuses.report(module, call.method, engine.summary)
+        self._statuses.report(module, call.method, engine.summary, paths=engine.graph.modules)
         return result
 
     def _trace(self, module: nn.Module, call: _Call, graphs: _Graphs) -> Graph:
@@ -267,7 +284,7 @@ class FastPath:
                 graphs.failures[call.kind] = type(reason), reason.args
             raise
         self._statuses[module].costs[call.method, call.device.type] = graph.cost
-        if graph.cost.is_slower(call.tensors, call.device.type):
+        if graph.cost.is_slower(call.tensors, call.device.type, bool(self._statuses[module].name)):
             raise _Expected(_SLOWER)
         bucketed = backend == "triton" and not prefers_cudnn(call.device)
         engine = Engine(
@@ -275,7 +292,6 @@ class FastPath:
         )
         key = graphs.key_of(call)
         graphs.engines[key] = [engine, *graphs.engines.get(key, ())]
-        self._statuses.forget_inner(module, graph.modules)
         return engine
 
 

@@ -20,6 +20,7 @@ from ...kernels._common.torch_modes import PLAIN_TENSORS
 from ...runtime import Unsupported
 from .._common.cuda_graphs import backend_flags
 from .._common.generators import PrivateDraws
+from .._common.reads import Obstacle, Reads
 from . import operations, regions, steps
 from .graph import Example, Node, constant, derived, expect, is_plain, leaves, map_leaves, nodes_in
 from .isolation import SideEffect
@@ -57,6 +58,10 @@ def global_state() -> tuple[object, ...]:
     return runtime.autocast_state(), backend_flags()
 
 
+def _storages(tensors: list[Tensor]) -> list[Any]:
+    return [tensor.untyped_storage() for tensor in tensors if tensor.layout == torch.strided]
+
+
 class Aliases:
     """Which tensors share their memory, or would at another shape, where `reshape` returns a view and not a copy."""
 
@@ -64,11 +69,11 @@ class Aliases:
         self._groups: weakref.WeakKeyDictionary[Any, object] = weakref.WeakKeyDictionary()  # by storage
 
     def groups_of(self, tensors: list[Tensor]) -> set[object]:
-        return {self._groups.setdefault(storage, object()) for storage in torch_internals.storages_in(tensors)}
+        return {self._groups.setdefault(storage, object()) for storage in _storages(tensors)}
 
     def join(self, source: Tensor, result: Tensor) -> None:
         for group in self.groups_of([source]):
-            self._groups.update(dict.fromkeys(torch_internals.storages_in(result), group))
+            self._groups.update(dict.fromkeys(_storages([result]), group))
 
 
 def tensors_in(value: Any) -> list[Tensor]:
@@ -80,8 +85,9 @@ def versions_of(tensors: list[Tensor]) -> list[int]:
 
 
 class Recorder(torch.overrides.TorchFunctionMode):
-    def __init__(self, device: torch.device, syncs: list[Any]) -> None:
+    def __init__(self, device: torch.device, syncs: list[Any], reads: Reads) -> None:
         super().__init__()
+        self.reads = reads
         self.device, self.syncs, self.settings = device, syncs, global_state()
         self.draws, self.aliases, self._had_gradients = PrivateDraws(), Aliases(), torch.is_grad_enabled()
         self.nodes: list[Node] = []
@@ -106,12 +112,12 @@ class Recorder(torch.overrides.TorchFunctionMode):
             self.abort(reason, advice=MOVE_IN)
         self._recording = False
 
-    def report(self, reason: str, is_fatal: bool) -> None:
-        """Of a line that no graph can stand for. If a submodule may run it, no CUDA graph may hold that submodule."""
-        if is_fatal:
+    def report(self, reason: str, obstacle: Obstacle) -> None:
+        """Of a line that no graph can stand for. A submodule that the graph calls may still run it."""
+        if obstacle is Obstacle.EFFECT:
             self.abort(reason)
-        self._host_steps += 1
-        if self._recording:
+        self._host_steps += obstacle is Obstacle.HOST
+        if self._recording and not self._busy:
             self._give_up(reason)
 
     def settings_changed(self) -> bool:
@@ -205,7 +211,7 @@ class Recorder(torch.overrides.TorchFunctionMode):
         if torch.is_inference_mode_enabled() and operations.name_of(func) not in operations.METADATA:
             with torch.inference_mode(False), torch.no_grad():  # inference tensors do not count their writes
                 return self.__torch_function__(func, types, args, kwargs)
-        if self._busy:
+        if self._busy or self.reads.is_importing:
             return func(*args, **kwargs)
         name, given = operations.name_of(func), leaves((args, kwargs))
         plain = map_leaves(value_of, (args, kwargs)) if any(isinstance(x, Symbolic) for x in given) else (args, kwargs)
@@ -319,7 +325,11 @@ class Recorder(torch.overrides.TorchFunctionMode):
             raise Unrecordable(f"modifies a tensor with {node.name}")
         group = self.aliases.groups_of(written)
         for reference, _ in list(self._sources.values()):
-            if (other := reference()) is not None and self.aliases.groups_of([other]) == group:
+            if (
+                (other := reference()) is not None
+                and type(other) is Tensor
+                and self.aliases.groups_of([other]) == group
+            ):
                 self.track(other, None)
         node.target, node.name = functools.partial(steps.on_a_copy, node.target), operations.out_of_place(node.name)
         self._bind(node, args[0])

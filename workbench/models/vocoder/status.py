@@ -1,7 +1,7 @@
 """Tells the patch how each network ran in its last call: what was fused, or why nothing was."""
 
 import weakref
-from collections.abc import Container
+from collections.abc import Container, Hashable
 from dataclasses import dataclass, field
 from typing import NoReturn
 
@@ -15,6 +15,19 @@ from .operations import convolutions_in
 NOT_YET = "will be traced and fused by its first call without gradients; print this again after that"
 NEXT_CALL = "changed its own state in its last call, as filling a cache does; its next call will be traced"
 LAYER_BY_LAYER = "it runs layer by layer"
+_CHECKED_FIRST, _CHECKED_EVERY = 4, 16  # calls
+
+
+@dataclass
+class Refusal:
+    """Checking a large model's guards only to decline it again would slow it down. So most calls skip that."""
+
+    kind: Hashable
+    count: int = 0
+
+    def stands(self, kind: Hashable) -> bool:
+        self.count += 1
+        return kind == self.kind and self.count >= _CHECKED_FIRST and self.count % _CHECKED_EVERY > 0
 
 
 @dataclass
@@ -25,6 +38,7 @@ class Status:
     side_effects: set[str] = field(default_factory=set)  # those of consecutive traces
     given_up: str = ""  # guards are no use for a model that changes itself, so this outlasts them
     costs: dict[tuple[str, str], Cost] = field(default_factory=dict)  # by method and device type
+    refusal: Refusal | None = None  # if its last call was declined
 
 
 def _is_within(name: str, outer: str) -> bool:
@@ -43,7 +57,10 @@ class Statuses(weakref.WeakKeyDictionary[nn.Module, Status]):
         super().__init__()
         self._patch = weakref.ref(patch)
 
-    def report(self, module: nn.Module, method: str, text: str, skipped: bool = False) -> None:
+    def report(
+        self, module: nn.Module, method: str, text: str, skipped: bool = False, paths: Container[str] = ()
+    ) -> None:
+        """The submodules at `paths` now run from this module's graph, so their own notes are dropped."""
         name, patch = self[module].name, self._patch()
         label = label_of(name, method)
         if patch is None or (patch.skipped.get(name) if skipped else patch._notes.get(label)) == text:
@@ -51,6 +68,9 @@ class Statuses(weakref.WeakKeyDictionary[nn.Module, Status]):
         for other, note in list(patch._notes.items()):
             if other == label or (note == NOT_YET and _is_within(name, other)):
                 patch._notes.pop(other, None)
+        for path, part in module.named_modules() if paths else ():
+            if path in paths and part in self:
+                patch._notes.pop(self[part].name, None)
         if patch.skipped.get(name, "").startswith(LAYER_BY_LAYER):
             patch.skipped.pop(name, None)
         if skipped:
@@ -63,13 +83,6 @@ class Statuses(weakref.WeakKeyDictionary[nn.Module, Status]):
         status, patch = self[module], self._patch()
         if status.outermost or (patch and label_of(status.name, method) in patch._notes):
             self.report(module, method, text)
-
-    def forget_inner(self, module: nn.Module, paths: Container[str]) -> None:
-        """The submodules at these paths now run from this module's graph, and not from their own."""
-        if patch := self._patch():
-            for path, part in module.named_modules():
-                if path in paths and part in self:
-                    patch._notes.pop(self[part].name, None)
 
     def decline(self, module: nn.Module, method: str, reason: Unsupported) -> NoReturn:
         """There is nothing to warn of if all its convolutions are in inner networks, which are traced instead."""

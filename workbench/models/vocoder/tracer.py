@@ -30,8 +30,8 @@ _MAX_INLINED_MODULES = 6  # in a submodule with no convolution. An alias-free ac
 
 class _Tracer(Recorder):
     def __init__(self, device: torch.device, syncs: list[Any], reads: Reads) -> None:
-        super().__init__(device, syncs)
-        self.reads, self.entered = reads, dict[str, None]()
+        super().__init__(device, syncs, reads)
+        self.entered: dict[str, None] = {}
 
     def call_submodule(self, path: str, real: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         self.entered[path] = None
@@ -97,7 +97,9 @@ class _Tracer(Recorder):
             return None
         call.name, call.kwargs = "snake", {"parameters": [*map(constant, tensors)], "log_scale": fusion.log_scale}
         call.target = functools.partial(steps.call_with_one_argument, real)
-        return self._bind(call, torch.zeros_like(x, dtype=forward(x[:1, :, :1]).dtype))
+        with torch_internals.without_function_modes():
+            dtype = forward(x[:1, :, :1]).dtype
+        return self._bind(call, torch.zeros_like(x, dtype=dtype))
 
 
 def trace(
