@@ -3,6 +3,7 @@
 import collections
 import contextvars
 import copy
+import ctypes
 import dataclasses
 import functools
 import gc
@@ -136,6 +137,9 @@ OBJECTS = {  # how to make it, how forward reads it, and how it is changed
         lambda o, x: x * o.get(),
         lambda o: o.set(2),
     ),
+    "a polynomial": (lambda: np.poly1d([1.0, 0]), lambda o, x: x * float(o(1)), lambda o: o.__setitem__(1, 2)),
+    "a shared value": (lambda: ctypes.c_double(1), lambda o, x: x * o.value, _double("value")),
+    "an equal value": (lambda: Slots(1), lambda o, x: x * (1 + (o.gain is True)), lambda o: setattr(o, "gain", True)),
     "a match": (Slots, _matched, _double()),
     "a memoised result": (_memoised, lambda o, x: x * o().gain, lambda o: _double()(o())),
     "a weak reference": (_weakly, lambda o, x: x * o[0]().gain, lambda o: _double()(o[1])),

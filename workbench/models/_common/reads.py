@@ -6,6 +6,7 @@ That is more than the code reads, and never less. Code that reads what no guard 
 """
 
 import contextlib
+import ctypes
 import enum
 import functools
 import gc
@@ -152,14 +153,15 @@ class Reads:
 
     def hold(self) -> bool:
         try:
-            return list(map(operator.call, self._readers)) == self._values
+            values = list(map(operator.call, self._readers))
+            return values == self._values and all(map(operator.is_, map(type, values), map(type, self._values)))
         except (RuntimeError, ValueError, TypeError):  # a value is now an array, which == cannot compare
             return False
 
     def _failing(self) -> list[int]:
         def holds(index: int) -> bool:
             with contextlib.suppress(RuntimeError, ValueError, TypeError):
-                return [self._readers[index]()] == [self._values[index]]
+                return [value := self._readers[index]()] == [old := self._values[index]] and type(value) is type(old)
             return False
 
         return [index for index in range(len(self._guards)) if not holds(index)]
@@ -311,6 +313,8 @@ class _Watcher:
             self._memoised.append(value)
         elif issubclass(kind, tuple | frozenset):
             referred = list(value)
+        elif issubclass(kind, ctypes._SimpleCData | ctypes.Array):  # as multiprocessing shares a value
+            self._reads.add(name, functools.partial(bytes, value))
         elif kind is ContextVar:
             referred = [self._reads.add(name, functools.partial(value.get, _MISSING))]
         elif issubclass(kind, _WRAPPERS):
@@ -339,7 +343,9 @@ class _Watcher:
                 "dataclasses",
                 *_LIBRARIES,
             )
-        if has_data:
+        if _package(kind.__module__) in ("numpy", "scipy") and not issubclass(kind, type | np.ufunc):
+            self._todo += [(self._attribute, value, each) for each in _own_attributes(value)]  # their code is not seen
+        elif has_data:
             owner = vars(value) if issubclass(kind, ModuleType) else value
             for attribute in self._attribute_names(value):
                 self._once_used(attribute, self._attribute, owner, attribute)
