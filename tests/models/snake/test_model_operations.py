@@ -238,7 +238,9 @@ def test_torchscript():
     wb.accelerate(model)
     scripted = torch.jit.script(model)
     assert_near(scripted(x), expected, 1e-6)
-    assert wb.accelerate(scripted).skipped == {"0": "it is compiled with TorchScript"}
+    assert wb.accelerate(scripted).skipped == {
+        "0": "it is compiled with TorchScript; accelerate the unscripted model instead"
+    }
 
 
 def test_save_pretrained(tmp_path):

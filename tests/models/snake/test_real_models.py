@@ -122,6 +122,7 @@ def test_ltx2s_options():
     x = torch.randn(2, 4, 4)
     expected = no_beta(x), no_beta(x, channel_dim=2)
     patch = wb.accelerate(torch.nn.ModuleDict({"leaky": leaky, "no_beta": no_beta}))
-    assert (patch.changed, patch.skipped) == (["no_beta"], {"leaky": "its activation, LeakyReLU, is not a Snake"})
+    assert (patch.changed, list(patch.skipped)) == (["no_beta"], ["leaky"])
+    assert patch.skipped["leaky"].startswith("its activation, LeakyReLU, is not a Snake, so it runs its own code; ")
     with pytest.warns(RuntimeWarning, match="something other than one tensor"):
         torch.testing.assert_close((no_beta(x), no_beta(x, channel_dim=2)), expected)

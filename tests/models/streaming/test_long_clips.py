@@ -8,6 +8,7 @@ import torch.nn.functional as F
 import workbench as wb
 from tests.helpers import assert_near
 from tests.models.streaming.common import around, streamed
+from tests.models.vocoder.small import Layer
 
 TABLE = 1 + 1e-5 * torch.arange(5000.0)
 
@@ -91,6 +92,29 @@ def test_a_slow_drift_is_refused(device, how, middle):
 def test_what_repeats_or_only_masks_is_served_at_any_length(device, middle):
     model, x = around(middle, device), torch.randn(1, 3, 3000, device=device)
     assert_near(wb.run_tiled(model, x, max_frames=500), model(x), 1e-5)
+
+
+SHARED = {"ones": torch.ones(0)}
+
+
+def _cached_in_the_layer(self, x):
+    if len(getattr(self, "ones", ())) < x.shape[-1]:
+        self.ones = torch.ones(x.shape[-1])
+    return x * self.ones[: x.shape[-1]]
+
+
+def _cached_in_a_global(self, x):
+    if len(SHARED["ones"]) < x.shape[-1]:
+        SHARED["ones"] = torch.ones(x.shape[-1])
+    return x * SHARED["ones"][: x.shape[-1]]
+
+
+@pytest.mark.parametrize("as_a_function", [False, True])
+@pytest.mark.parametrize("middle", [_cached_in_the_layer, _cached_in_a_global])
+def test_a_table_that_grows_is_no_branch_and_is_not_spoilt(middle, as_a_function, monkeypatch):
+    monkeypatch.setitem(SHARED, "ones", torch.ones(0))
+    model, x = around(Layer(middle)), torch.randn(1, 3, 3000)
+    assert_near(wb.run_tiled((lambda x: model(x)) if as_a_function else model, x, max_frames=500), model(x), 1e-5)
 
 
 def test_a_batch_with_a_clip_past_the_limit_runs_one_by_one(device, monkeypatch):

@@ -30,7 +30,7 @@ class Path:
     comparison: tuple[str, Any] | None = None  # with a number
     if_false: int = 0  # the offset to which the code jumps if that is false, as in `self.training and ...`
 
-    def is_false(self, value: object) -> bool:
+    def is_false(self, value: Any) -> bool:
         if self.comparison is None:
             return value is None or (type(value) in (bool, int, float) and not value)
         return type(value) in (bool, int, float) and not _COMPARISONS[self.comparison[0]](value, self.comparison[1])

@@ -134,7 +134,7 @@ def fuse_activations(model: nn.Module, config: Mapping[str, Config], patch: Patc
         try:
             fused = class_for(module)
         except Exception as reason:  # any failure on an unusual module is a reason to skip it
-            why = runtime.describe(reason)
+            why = runtime.describe(reason)  # a reason with a second clause has advice of its own
             patch.skipped[name] = why if ";" in why else f"{why}, so {_INSTEAD}"
             continue
         swap_class(module, fused, name, patch)

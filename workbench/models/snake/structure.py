@@ -45,7 +45,7 @@ def _is_plain(value: object) -> bool:
 
 def _check_guardable(module: nn.Module) -> None:
     if isinstance(module, _SCRIPTED):
-        raise Unsupported("it is compiled with TorchScript")
+        raise Unsupported("it is compiled with TorchScript; accelerate the unscripted model instead")
     check_not_hooked(module, "it or a child", backward=True)
     for key, value in vars(module).items():
         if key not in BUILTIN_ATTRIBUTES and not _is_plain(value):

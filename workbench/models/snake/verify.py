@@ -15,7 +15,8 @@ from ...kernels.snake import op
 from ...runtime import Unsupported
 from .._common.class_swap import Path, clone_module
 from .._common.generators import PrivateDraws
-from .._common.reads import Obstacle, Reads
+from .._common.reads import Reads
+from .._common.watcher import Obstacle, watching
 from .structure import Structure
 
 # Each case is a length, and the scales of x, α and β. The extremes reveal a clamp, and the smallest β reveals a
@@ -62,7 +63,10 @@ def _agrees(module: nn.Module, structure: Structure, log_scale: bool, case: int,
 
     written: list[str] = []  # the first two cases are watched: one in training mode, and one in evaluation mode
     try:
-        with PrivateDraws(), reads.watching(clone, refuse, written) if case < 2 else contextlib.nullcontext():
+        with contextlib.ExitStack() as watched:
+            if case < 2:
+                watched.enter_context(PrivateDraws())
+                watched.enter_context(watching(clone, reads, refuse, written))
             actual = clone.forward(given)
     except Unsupported:
         raise

@@ -1,6 +1,5 @@
 """What is known about running one model in parts: its receptive field, and if it is accelerated, its engines."""
 
-import inspect
 import re
 import weakref
 from collections.abc import Callable, Hashable
@@ -15,6 +14,7 @@ from .._common.cuda_graphs import backend_flags
 from .._common.engine_cache import engine_cache
 from .._common.guards import StrictGuards
 from .._common.reads import Reads
+from .._common.watcher import watching
 from ..vocoder.engine import Engine
 from ..vocoder.fast_path import FastPath, calling_clones
 from ..vocoder.fusion_pass import fuse
@@ -24,7 +24,7 @@ from ..vocoder.program import Program
 from ..vocoder.tracer import trace
 from ..vocoder.weight_norms import WeightNorms
 from .masked import masked_graph
-from .probe import intercepting
+from .probe import intercepting, owner_of
 from .receptive_field import example_of, measure, mismatches, random_frames
 from .stateful import stateful_graph
 from .time_axes import TimeAxes
@@ -44,7 +44,7 @@ class _Traceable(nn.Module):
 
         def call(roots: nn.Module, x: Tensor) -> Tensor:
             clones = {part: roots.get_submodule(path) for path, part in real}
-            owner, method = _owner_of(model)
+            owner, method = owner_of(model)
             with calling_clones(clones):
                 return getattr(clones[owner], method)(x) if owner in clones else model(x)
 
@@ -54,17 +54,8 @@ class _Traceable(nn.Module):
         return self.call(self.roots, x)
 
 
-def _owner_of(model: Any) -> tuple[Any, str]:
-    """The module and the name of its method, or None for any other callable."""
-    if isinstance(model, nn.Module):
-        return model, "__call__"
-    owner = getattr(model, "__self__", None)
-    named = isinstance(owner, nn.Module) and inspect.ismethod(model) and getattr(owner, model.__name__, None) == model
-    return (owner, model.__name__) if named else (None, "")
-
-
 def device_of(model: Model) -> torch.device | None:
-    owner = _owner_of(model)[0]
+    owner = owner_of(model)[0]
     return next((weight.device for weight in weights_of(owner)), None) if owner is not None else None
 
 
@@ -79,9 +70,9 @@ class Plan:
         self.settings, self.like = settings(), example_of(like)
         self.field, roots = measure(model, self.like)
         self._reads = Reads()
-        if (owner := _owner_of(model)[0]) is not None:
+        if (owner := owner_of(model)[0]) is not None:
             roots, x = [owner], random_frames(self.like, (self.field.span + 8) * self.field.period)
-            with intercepting(), self._reads.watching(owner):
+            with intercepting(), watching(owner, self._reads):
                 model(x)
             self._reads.forget_changed()  # such as a counter of calls
         self._roots = [(weakref.ref(root), type(root), StrictGuards(root)) for root in roots]
@@ -181,7 +172,7 @@ class Plan:
 
 def plan_for(model: Model, like: Tensor) -> Plan:
     """A module's last plan is kept while its guards hold. A function's is not, as nothing tells when it changes."""
-    owner, method = _owner_of(model)
+    owner, method = owner_of(model)
     if owner is None:
         return Plan(model, like)
     cache, key = engine_cache(owner), (method, like.shape[1:-1], like.dtype, like.device)

@@ -7,6 +7,7 @@ step aside, so this sees the model's own operations.
 
 import contextlib
 import functools
+import inspect
 import sys
 import threading
 from collections import Counter
@@ -93,6 +94,15 @@ def running_modules() -> list[nn.Module]:
             found.append(owner)
         frame = frame.f_back
     return found
+
+
+def owner_of(model: Any) -> tuple[Any, str]:
+    """The module and the name of its method, or None for any other callable."""
+    if isinstance(model, nn.Module):
+        return model, "__call__"
+    owner = getattr(model, "__self__", None)
+    named = isinstance(owner, nn.Module) and inspect.ismethod(model) and getattr(owner, model.__name__, None) == model
+    return (owner, model.__name__) if named else (None, "")
 
 
 def call_model(model: Callable[[Tensor], Any], x: Tensor) -> Tensor:

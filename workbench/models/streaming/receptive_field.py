@@ -16,7 +16,8 @@ from torch import Tensor, nn
 from ... import runtime
 from ...kernels._common import cdiv
 from ..vocoder.operations import weights_of
-from .long_clips import STEP, longest_clip
+from .branches import longest_clip
+from .drift import STEP, check_no_drift
 from .probe import EarlyExit, Growth, Inexact, Marking, MarkingPadding, call_model, intercepting
 
 MAX_ATTENTION = 2048  # periods, each way. Attention that reaches further counts as unbounded
@@ -209,7 +210,7 @@ class _Measurer:
                 return multiple * step
         raise Inexact("its output changes with the position in the clip or the clip's length; it may need model.eval()")
 
-    def check_edges(self, field: ReceptiveField) -> ReceptiveField:
+    def check_edges(self, field: ReceptiveField, roots: list[nn.Module]) -> ReceptiveField:
         """Padding can matter where the frames beyond it would not, as when a layer pads what an earlier one cropped."""
         period, hop, periods = field.period, field.hop, 2 * max(field.delay, field.settling) // field.hop + 3 * _EDGE
         y = self.call(x := random_frames(self.like, periods * period))
@@ -233,7 +234,9 @@ class _Measurer:
         near = [flags[: len(flags) // 2] for flags in (start, end.flip(0))]
         extra = [len(flags) - _leading(~flags.flip(0)) for flags in near]  # up to the innermost wrong sample
         field = field._replace(settling=field.settling + extra[0], delay=field.delay + extra[1])
-        longest, layer = longest_clip(self.model, random_frames(self.like, (periods + STEP) * period), period, hop)
+        longer = random_frames(self.like, (periods + STEP) * period)
+        check_no_drift(self.model, longer, period)
+        longest, layer = longest_clip(self.model, roots, longer, period, hop)
         return field._replace(least=self._least(field, x, y), longest=longest, branching_layer=layer)
 
     def _least(self, field: ReceptiveField, x: Tensor, y: Tensor) -> int:
@@ -270,4 +273,4 @@ def measure(model: Callable[[Tensor], Any], like: Tensor) -> tuple[ReceptiveFiel
     delay, settling = max(before * hop - first, few * hop - shorter, 0), max(last + 1 - (before + 1) * hop, 0)
     sizes = period, hop, delay, settling, 0, cdiv(marking.largest, periods)
     field = ReceptiveField(*sizes, any(measurer.noise), marking.attends, tolerance, measurer.empty)
-    return measurer.check_edges(field), roots
+    return measurer.check_edges(field, roots), roots

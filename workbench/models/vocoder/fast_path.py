@@ -170,7 +170,7 @@ class FastPath:
         cost = status.costs.get((method, tensors[0].device.type)) if tensors else None
         if cost and cost.is_slower(tensors, tensors[0].device.type, bool(status.name)):
             self._statuses.report(module, method, _SLOWER)
-            raise Unsupported
+            return getattr(original_class(module), method)(module, *args, **kwargs)
         attempts = Attempts()
         try:
             weight = _check_mode(module, _first_filter(module), tensors)

@@ -20,7 +20,8 @@ from ...kernels._common.torch_modes import PLAIN_TENSORS
 from ...runtime import Unsupported
 from .._common.cuda_graphs import backend_flags
 from .._common.generators import PrivateDraws
-from .._common.reads import Obstacle, Reads
+from .._common.reads import Reads
+from .._common.watcher import Obstacle
 from . import operations, regions, steps
 from .graph import Example, Node, constant, derived, expect, is_plain, leaves, map_leaves, nodes_in
 from .isolation import SideEffect

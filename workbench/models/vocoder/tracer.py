@@ -18,6 +18,7 @@ from ...runtime import Unsupported
 from .._common.cuda_graphs import attention_without_plans, capture_lock, watch_syncs
 from .._common.guards import StrictGuards
 from .._common.reads import Reads
+from .._common.watcher import watching
 from ..snake import fused_snake_of
 from . import operations, steps
 from .graph import Example, Graph, Node, constant, identities, is_plain, map_leaves
@@ -146,9 +147,9 @@ def trace(
             part.forward = functools.partial(tracer.call_submodule, path, module.get_submodule(path), part.forward)
 
         given, guards, written = identities((args, kwargs)), StrictGuards(clone.module), list[str]()
-        call, watching = getattr(clone.module, method), reads.watching(module, tracer.report, written)
+        call, watched = getattr(clone.module, method), watching(module, reads, tracer.report, written)
         try:
-            with watching, torch.inference_mode(inference), torch.set_grad_enabled(gradients), tracer.draws, tracer:
+            with watched, torch.inference_mode(inference), torch.set_grad_enabled(gradients), tracer.draws, tracer:
                 result = call(*args, **kwargs)
         except torch.OutOfMemoryError:
             raise

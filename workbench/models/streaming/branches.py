@@ -1,0 +1,135 @@
+"""Finds a branch on the clip's length, by calling the model on a very long clip on the meta device.
+
+That device computes shapes and nothing else. A branch shows as other operations on the signal than a short clip gets.
+"""
+
+import bisect
+import contextlib
+import copy
+import math
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ...kernels._common import torch_internals
+from ...kernels._common.torch_internals import map_tensors, storages_in, tensors_in
+from .._common.class_swap import clone_module
+from .._common.reads import Reads
+from .._common.watcher import watching
+from .drift import STEP
+from .probe import EarlyExit, call_model, intercepting, owner_of, running_layer
+
+_LONGEST = 1 << 26  # frames or samples, which is most of an hour
+_ROUND = 5040  # periods. It has many divisors, so a model that pads to a multiple pads alike at both lengths
+_MAX_REAL = 1 << 20  # elements in a new tensor that the model asks for on another device
+
+
+class _Operation(NamedTuple):
+    name: str
+    numel: int
+    scalars: list[float]
+
+
+class _Shapes:
+    """Lists the operations on the signal. Given those of two short clips, it stops where this clip's depart."""
+
+    def __init__(self, short: "_Shapes | None" = None, shorter: "_Shapes | None" = None, steps: float = 0) -> None:
+        self.operations: list[_Operation] = []
+        self.signals = weakref.WeakSet[Any]()  # the storages that depend on the input
+        self.layer = ""  # in which they depart
+        self._short, self._shorter, self._steps = short, shorter, steps
+
+    def __call__(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
+        given, on_meta = tensors_in((args, kwargs)), kwargs | ({"device": "meta"} if "device" in kwargs else {})
+        if any(each.is_meta for each in given):
+            if name == "_local_scalar_dense":
+                return args[0].new_zeros((), device="cpu").item()
+            args, kwargs = map_tensors(lambda x: x.to("meta") if x.ndim else x, (args, on_meta))
+        elif "device" in kwargs and not given and func(*args, **on_meta).numel() > _MAX_REAL:
+            kwargs = on_meta
+        outputs = tensors_in(result := func(*args, **kwargs))
+        if outputs and not func.is_view and not self.signals.isdisjoint(storages_in(given)):
+            self.signals.update(storages_in(outputs))
+            scalars = [each for each in args if isinstance(each, float)] * (torch.Tag.pointwise in func.tags)
+            self.operations.append(_Operation(name, outputs[0].numel(), scalars))
+            if self._departs(len(self.operations) - 1):
+                self.layer = running_layer()
+                raise EarlyExit
+        return result
+
+    def _departs(self, index: int) -> bool:
+        if not (self._short and self._shorter):
+            return False
+        if index >= len(self._short.operations):
+            return True
+        ours, short = self.operations[index], self._short.operations[index]
+        if ours.name != short.name or (ours.numel and not short.numel):
+            return True
+        shorter = next((each for each in self._shorter.operations[index : index + 1] if each.name == short.name), None)
+        if shorter is None:
+            return False
+        is_cut_short = ours.numel < short.numel + self._steps * (short.numel - shorter.numel) / 2
+        return is_cut_short or ours.scalars != short.scalars == shorter.scalars
+
+
+@contextlib.contextmanager
+def _isolated(model: Any, roots: list[nn.Module]) -> Iterator[Any]:
+    """The model to call, so that no tensor of the meta device stays in a cache or reaches a forward hook.
+
+    A module is cloned. A function cannot be, so the attributes of the modules that it calls are put back afterwards.
+    """
+    owner, method = owner_of(model)
+    states = [vars(part) for root in roots for part in root.modules()] if owner is None else []
+    stores = [*states, *(each for state in states for each in state.values() if type(each) in (dict, list))]
+    contents = list(map(copy.copy, stores))
+    if owner is not None:
+        clone = clone_module(owner, lambda _, tensor: tensor)
+        for part in clone.modules():
+            vars(part)[torch_internals.HOOKS[0]].clear()
+    try:
+        with watching(model if owner is None else owner, Reads(), undone=[]):  # for caches in global variables
+            yield model if owner is None else getattr(clone, method)
+    finally:
+        for store, content in zip(stores, contents, strict=True):
+            if isinstance(store, list):
+                store[:] = content
+            else:
+                for key in store.keys() - content.keys():
+                    del store[key]
+                store.update(content)
+
+
+def longest_clip(
+    model: Callable[[Tensor], Any], roots: list[nn.Module], x: Tensor, period: int, hop: int
+) -> tuple[float, str]:
+    """The most frames for which the model takes the branches that it takes for x, and the layer that limits them."""
+
+    def call(more: int, shapes: _Shapes) -> _Shapes:
+        clip = x.new_empty((*x.shape[:-1], x.shape[-1] + more * period), device="meta")
+        shapes.signals.add(clip.untyped_storage())
+        with contextlib.suppress(EarlyExit), _isolated(model, roots) as isolated, intercepting(shapes):
+            call_model(isolated, clip)
+        return shapes
+
+    def branching_layer(more: int) -> str:
+        shapes = call(more, _Shapes(short, shorter, more / STEP))
+        return shapes.layer or "it" * (len(shapes.operations) < len(short.operations))
+
+    torch_internals.dynamo()  # the meta device imports it, which must not happen under our dispatch mode
+    try:
+        short, shorter = call(0, _Shapes()), call(-STEP, _Shapes())
+    except Exception:  # it leaves PyTorch, for NumPy or a kernel of its own
+        return math.inf, ""
+    more = max(_LONGEST // max(period, hop) // _ROUND, 1) * _ROUND
+    while more:
+        try:
+            if not branching_layer(more):
+                break
+            first = bisect.bisect(range(more), False, lo=1, key=lambda periods: bool(branching_layer(periods)))
+            return x.shape[-1] + (first - 1) * period, branching_layer(first)
+        except Exception:  # it refuses so long a clip itself
+            more //= 4
+    return math.inf, ""
