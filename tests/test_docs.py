@@ -10,7 +10,7 @@ import workbench as wb
 from tests.conftest import GPU, ROOT
 from tests.helpers import need
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def examples(page):
