@@ -1,5 +1,7 @@
 """`wb.conv1d`, its epilogue and the instance norm's statistics, against SciPy and NumPy in float64."""
 
+import os
+
 import numpy as np
 import pytest
 import torch
@@ -288,7 +290,8 @@ def test_tf32_follows_the_flag_that_pytorchs_convolution_follows(device, cudnn, 
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", not for_matmuls)
     matmul_tf32(for_matmuls)
     assert runtime.convolutions_allow_tf32() == (expected := for_matmuls != cudnn)
-    if device == "cuda" and not torch.version.hip and torch.cuda.get_device_capability() >= (8, 0):
+    compiled = device == "cuda" and not os.environ.get("TRITON_INTERPRET")  # the interpreter has no TF32
+    if compiled and not torch.version.hip and torch.cuda.get_device_capability() >= (8, 0):
         x, weight = torch.randn(2, 128, 4096, device=device), torch.randn(128, 128, 3, device=device)
         exact = F.conv1d(x.double(), weight.double())
         rounded = [bool((conv(x, weight) - exact).norm() > 2e-5 * exact.norm()) for conv in (F.conv1d, wb.conv1d)]

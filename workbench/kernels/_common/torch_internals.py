@@ -125,7 +125,8 @@ def without_dispatch_modes() -> contextlib.AbstractContextManager[object]:
 # The state of an nn.Module, as keys of `vars(module)`
 
 CHILDREN, PARAMETERS, BUFFERS, COMPILED_CALL = "_modules", "_parameters", "_buffers", "_compiled_call_impl"
-HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+FORWARD_HOOKS = "_forward_hooks"
+HOOKS = (FORWARD_HOOKS, "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 BUILTIN_ATTRIBUTES = {*vars(nn.Module()), COMPILED_CALL}
 
 

@@ -11,6 +11,7 @@ from whisper import decoding
 from whisper.model import AudioEncoder, MultiHeadAttention
 
 from ... import runtime
+from ...kernels._common.torch_internals import FORWARD_HOOKS
 from ...kernels._common.validation import Config
 from ...patch import Patch
 from ...runtime import Unsupported
@@ -28,7 +29,7 @@ def _clean_up(model: Any, first_hook: int, use_sdpa: bool) -> None:
     Its word timing also turns `use_sdpa` off for as long as it has hooks.
     """
     for module in model.decoder.modules():
-        hooks = module._forward_hooks
+        hooks = vars(module)[FORWARD_HOOKS]
         for key, hook in list(hooks.items()):
             source = getattr(hook, "__module__", None)
             if key >= first_hook and source in ("whisper.model", "whisper.timing"):
