@@ -1,7 +1,5 @@
 """`wb.conv1d`, its epilogue and the instance norm's statistics, against SciPy and NumPy in float64."""
 
-import os
-
 import numpy as np
 import pytest
 import torch
@@ -290,7 +288,7 @@ def test_tf32_follows_the_flag_that_pytorchs_convolution_follows(device, cudnn, 
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", not for_matmuls)
     matmul_tf32(for_matmuls)
     assert runtime.convolutions_allow_tf32() == (expected := for_matmuls != cudnn)
-    compiled = device == "cuda" and not os.environ.get("TRITON_INTERPRET")  # the interpreter has no TF32
+    compiled = device == "cuda" and not INTERPRETING  # the interpreter has no TF32
     if compiled and not torch.version.hip and torch.cuda.get_device_capability() >= (8, 0):
         x, weight = torch.randn(2, 128, 4096, device=device), torch.randn(128, 128, 3, device=device)
         exact = F.conv1d(x.double(), weight.double())
