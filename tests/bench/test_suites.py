@@ -93,7 +93,7 @@ def test_a_wrong_gradient_or_vocoder_is_not_timed(monkeypatch):
     monkeypatch.setattr(backward, "gradients", lambda *given: (gradients(*given)[0], 1.01 * gradients(*given)[1]))
     with pytest.raises(report.WrongResult, match="Output 1 is wrong in every sample"):
         wb.bench.compare_training((1, 2, 50), device="cpu")
-    monkeypatch.setattr(Engine, "__call__", lambda self, x: 1.001 * call(self, x))
+    monkeypatch.setattr(Engine, "__call__", lambda *given: 1.001 * call(*given))
     with pytest.raises(report.WrongResult, match="further from float64"):
         wb.bench.compare_vocoders(frames=2, device="cpu")
 
