@@ -77,7 +77,8 @@ def test_the_recipe_for_a_new_kernel_works_when_followed(python, tmp_path, inter
     assert interpret or GPU or "registers per thread" in printed
 
 
-LAYERS = ["runtime", "patch", "kernels", "compat", "dispatch", "models", "io", "alignment", "bench", "ui", "cli"]
+LAYERS = ["runtime", "reasons", "patch", "kernels", "compat", "graph", "dispatch", "models"]
+LAYERS += ["io", "alignment", "bench", "ui", "cli"]
 
 
 def test_a_layer_imports_only_from_those_above_it():

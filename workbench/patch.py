@@ -1,9 +1,9 @@
-"""`Patch`, the undo log that `accelerate` and `compat.apply` return."""
+"""Defines `Patch`, the undo log that `accelerate` and `compat.apply` return."""
 
 from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Self
+from typing import Any, Self
 
 
 class Patch:
@@ -12,11 +12,12 @@ class Patch:
     def __init__(self) -> None:
         self.changed: list[str] = []
         self.skipped: dict[str, str] = {}
-        self._notes: dict[str, str] = {}  # how a changed module runs, which its calls bring up to date
+        self.graph: Any = None  # the fused graph that ran last, if the last call of a network had one
+        self._notes: dict[str, object] = {}  # how a changed module runs, which its calls bring up to date
         self._undo_stack = ExitStack()
 
     def _record(self, name: str | None, undo: Callable[[], None]) -> None:
-        """A change with no name is part of one that has."""
+        """Add a change and its undo. A change with no name is not listed, as it is a part of another."""
         self._undo_stack.callback(undo)
         self.changed += [] if name is None else [name]
 
@@ -32,7 +33,7 @@ class Patch:
 
     def __repr__(self) -> str:
         lines = [f"Patch: {len(self.changed)} changed, {len(self.skipped)} skipped"]
-        for texts in (dict(self._notes), dict(self.skipped)):
+        for texts in ({name: str(note) for name, note in dict(self._notes).items()}, dict(self.skipped)):
             for text, count in Counter(texts.values()).items():
                 first = next(name for name, each in texts.items() if each == text)
                 more = f" and {count - 1} more" if count > 1 else ""

@@ -33,14 +33,6 @@ class KernelError(BackendError):
     """One kernel cannot be built or launched at one config. The back end still runs the others."""
 
 
-class Unsupported(Exception):
-    """Raised to decline a fast path. The caller catches it and runs the model's own code instead.
-
-    The message is the reason, shown once by `warn_fallback`. Raise it without a message where the user expects the
-    model's own code to run, as in training.
-    """
-
-
 def resolve_device(device: torch.device | str | None = None) -> torch.device:
     """None means the GPU if there is one, and else the CPU."""
     return torch.device(("cuda" if torch.cuda.is_available() else "cpu") if device is None else device)
@@ -81,11 +73,6 @@ def warnings_not_counted() -> Iterator[None]:
         _warned.intersection_update(before)
 
 
-def warn_fallback(what_runs: str, reason: Unsupported) -> None:
-    if not torch.compiler.is_compiling() and reason.args:
-        warn_once(f"{what_runs}: {reason}")
-
-
 kernel_fallbacks: ContextVar[dict[str, None] | None] = ContextVar("kernel_fallbacks", default=None)  # to collect them
 
 
@@ -97,7 +84,7 @@ def warn_kernel_fallback(error: KernelError) -> None:
 
 def describe(error: BaseException) -> str:
     """An exception in one line."""
-    if isinstance(error, BackendError | Unsupported):  # already a reason in plain words
+    if isinstance(error, BackendError):  # already a reason in plain words
         return str(error)
     lines = str(error).strip().splitlines()
     # PyTorch follows a CUDA error with lines of generic advice

@@ -14,8 +14,8 @@ from workbench.bench import profile as profiling
 from workbench.bench import roofline
 from workbench.bench.bigvgan import Generator
 from workbench.bench.profile import trace
-from workbench.models._common.engine_cache import engine_cache
-from workbench.models._common.observers import observers
+from workbench.graph.program import observer
+from workbench.models.state import state_of
 
 
 @pytest.fixture(autouse=True)
@@ -72,11 +72,11 @@ def test_before_and_after_accelerate(device):
     before = wb.profile(model, mel)
     assert type(model) is Generator
     wb.accelerate(model)
-    y, engines = model(mel), dict(engine_cache(model).entries)
+    y, traces = model(mel), state_of(model).engine
     after = wb.profile(model, mel)
-    assert engine_cache(model).entries == engines, "it was traced again"
+    assert state_of(model).engine is traces, "it was traced again"
     assert torch.equal(model(mel), y)
-    assert ("would take" in repr(before), "has taken" in repr(after)) == (True, True)
+    assert ("would cover" in repr(before), "accelerate covers" in repr(after)) == (True, True)
     for kind in ("Activation", "Conv1d", "ConvTranspose1d"):
         old, new = by_name(before.kinds)[kind], by_name(after.kinds)[kind]
         assert (old.calls, old.flops, old.taken, old.note) == (new.calls, new.flops, True, new.note)
@@ -144,7 +144,7 @@ def test_nothing_changes_even_if_the_model_fails(fail_at):
     def state():
         hooks = len(nn.modules.module._global_forward_hooks) + len(nn.modules.module._global_forward_pre_hooks)
         values = [tensor.tolist() for tensor in (x, torch.get_rng_state(), *model.state_dict().values())]
-        return values, sorted(vars(model)), model.calls, list(model.history), model.training, hooks, list(observers)
+        return values, sorted(vars(model)), model.calls, list(model.history), model.training, hooks, observer.get()
 
     model, x = Stateful(fail_at), torch.randn(5, 3)
     before = state()

@@ -12,8 +12,8 @@ from workbench import cli
 from workbench.bench import bigvgan, report
 from workbench.bench.aliasing import FREQUENCIES, aliasing
 from workbench.bench.suites import snake, timing
+from workbench.graph.engine import Engine
 from workbench.kernels.snake import backward
-from workbench.models.vocoder.engine import Engine
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")

@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..graph.generators import PrivateDraws
 from ..kernels.snake.filters import kaiser_sinc
-from ..models._common.generators import PrivateDraws
 
 # Channels after the first convolution, the upsampling rates, and whether it ends with a bias and tanh
 SIZES = {

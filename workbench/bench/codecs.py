@@ -16,9 +16,9 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 
+from ..graph.generators import PrivateDraws
+from ..graph.module_state import clone_module
 from ..kernels._common.torch_internals import tensors_in
-from ..models._common.class_swap import clone_module
-from ..models._common.generators import PrivateDraws
 
 Inputs = dict[str, Any]
 

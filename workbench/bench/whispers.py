@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..models._common.generators import PrivateDraws
+from ..graph.generators import PrivateDraws
 
 SIZES = {  # mel bands, width, heads, encoder layers, decoder layers, tokens
     "large-v3": (128, 1280, 20, 32, 32, 51866),

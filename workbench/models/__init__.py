@@ -1,4 +1,4 @@
-"""`accelerate`: patches a third-party model to run on our kernels."""
+"""Defines `accelerate`, which patches a third-party model to run on our kernels."""
 
 import warnings
 from collections.abc import Mapping
@@ -10,7 +10,9 @@ from ..kernels._common.validation import Config, check_config
 from ..kernels.conv import op as conv
 from ..kernels.snake.op import CONFIG_SPACE
 from ..patch import Patch
+from ..reasons import Reason
 from .snake import fuse_activations
+from .state import GraphOptions
 from .vocoder import accelerate_vocoders, why_no_network
 from .whisper import accelerate_whispers
 
@@ -43,7 +45,8 @@ def accelerate(
     `config` maps a kernel's name to its block sizes, as in `{"alias_free_snake": {"run": 16}}`. `graphs=False` leaves
     out whatever costs warm-up or extra memory: a vocoder's traced graph, and Whisper's fast encoder and decoder.
     `frozen=True` lets a vocoder keep its prepared weights, on your promise not to write to them through `.data`. The
-    returned patch lists what was `.changed`, and what was `.skipped` and why, and has `.undo()`.
+    returned patch lists what was `.changed`, and what was `.skipped` and why. It has the `.graph` of the last call, and
+    `.undo()`.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}; for a pipeline, pass its model")
@@ -52,12 +55,12 @@ def accelerate(
     try:
         fuse_activations(model, configs, patch)
         if graphs:
-            accelerate_vocoders(model, configs["conv1d"], frozen, patch)
+            accelerate_vocoders(model, GraphOptions(configs["conv1d"], frozen), patch)
         accelerate_whispers(model, configs, graphs, patch)
     except BaseException:
         patch.undo()
         raise
     if not patch.changed and not patch.skipped:
-        reason = why_no_network(model) if graphs else "gets no traced graph with graphs=False"
-        patch.skipped[""] = f"it holds no Snake module and no whole Whisper, and it {reason}"
+        reason = why_no_network(model) if graphs else Reason("graphs_off")
+        patch.skipped[""] = Reason("nothing_found", (reason,)).message
     return patch

@@ -22,7 +22,7 @@ from workbench.alignment.longform.text_matching import WindowWord
 from workbench.alignment.longform.transcribe import SILENCE
 from workbench.bench.suites.align import sentences
 from workbench.io.text import split
-from workbench.models._common.engine_cache import engine_cache
+from workbench.models.state import state_of
 
 A, B, C, D, E = sentences()
 UNSPOKEN = "Purple elephants juggle seventeen frozen pizzas beside Jupiter. Nobody counted their umbrellas yesterday."
@@ -265,7 +265,7 @@ def test_a_batch_gives_what_single_windows_give_and_a_full_disk_only_slows_it(ti
 
     parts, batched = plain
     assert_found(batched, *parts)
-    assert not engine_cache(tiny).entries
+    assert not state_of(tiny).engine
     monkeypatch.setattr(recording.Recording, "batch_size", lambda *arguments: 1)
     monkeypatch.setattr(recording, "_MAX_BYTES_ON_GPU", 0)
     monkeypatch.setattr(tempfile, "SpooledTemporaryFile", lambda size: Full())

@@ -17,7 +17,7 @@ def streamed(stream, x, seed=0, sizes=(0, 1, 1, 3, 8, 30)):
         pushed.append(min(stop, x.shape[-1]))
     field = stream._field
     for frames, samples in zip(pushed[1:], itertools.accumulate(part.shape[-1] for part in parts), strict=True):
-        if frames >= field.least * field.period:
+        if frames >= field.min_periods * field.period:
             assert samples >= (frames - stream.lookahead) // field.period * field.hop
     return torch.cat([*parts, stream.flush()], -1)
 

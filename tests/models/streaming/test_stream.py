@@ -19,7 +19,7 @@ from tests.models.streaming.common import Attention, around, streamed
 from tests.models.vocoder.conftest import replays  # noqa: F401
 from tests.models.vocoder.small import Layer, small
 from tests.models.vocoder.test_codecs import build
-from workbench.models.vocoder import steps
+from workbench.graph import ops
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 stock_and_fast = pytest.mark.parametrize("fast", [False, True], ids=["stock", "accelerated"])
@@ -48,7 +48,7 @@ def maybe_accelerated(model, fast):
 )
 def test_the_receptive_field_is_the_one_worked_out_by_hand(device, model, lookahead, context):
     stream, x = wb.Stream(model := copy.deepcopy(model).to(device)), torch.randn(2, 3, 701, device=device)
-    assert (stream.lookahead, stream._field.settling) == (lookahead, context)
+    assert (stream.lookahead, stream._field.left_halo) == (lookahead, context)
     assert_near(streamed(stream, x, sizes=(0, 1, 50)), model(x), 1e-5)
 
 
@@ -220,8 +220,8 @@ def test_a_push_computes_each_sample_once_from_one_cuda_graph(device, replays, m
     stream = wb.Stream(maybe_accelerated(model, True))
     parts = [stream.push(chunk) for chunk in x[..., :80].split(8, -1)]
     replays.clear()
-    lengths, convolve = set(), steps.op.convolve
-    monkeypatch.setattr(steps.op, "convolve", lambda *given: lengths.add(given[4]) or convolve(*given))
+    lengths, convolve = set(), ops.op.convolve
+    monkeypatch.setattr(ops.op, "convolve", lambda *given: lengths.add(given[4]) or convolve(*given))
     parts += [stream.push(chunk) for chunk in x[..., 80:].split(8, -1)]
     assert (len(replays), len(set(replays)), lengths - {16}) == (40, 1, set())
     assert stream._frames.shape[-1] < 20

@@ -5,8 +5,9 @@ import torch
 
 from tests.models.vocoder.small import SimulatedPool
 from workbench import runtime
-from workbench.models._common import cuda_graphs
-from workbench.models.vocoder import engine, recorder
+from workbench.graph import cuda_graphs, engine
+from workbench.graph.passes import regions
+from workbench.graph.tracing import recorder
 
 
 def _device(request):
@@ -51,12 +52,12 @@ def replays(request, monkeypatch):
             )
 
         def reporting_syncs(self, func, args, kwargs):
-            self._host_steps += func.__name__ in ("__bool__", "nonzero")
+            self._syncs += func.__name__ in ("__bool__", "nonzero")
             return run(self, func, args, kwargs)
 
         monkeypatch.setattr(cuda_graphs.GraphCache, "__init__", with_a_pool)
         monkeypatch.setattr(recorder.Recorder, "_run", reporting_syncs)
-    monkeypatch.setattr(engine, "_MIN_GRAPHED_NODES", 1)
+    monkeypatch.setattr(regions, "MIN_NODES", 1)
     found, call = [], cuda_graphs.GraphedCall.__call__
 
     def counted(self, function):

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from tests import zoo
+from workbench.graph.ir import meta
 from workbench.kernels._common.torch_internals import tensors_in
 
 
@@ -73,4 +74,4 @@ def seeded(model, *args, **kwargs):
 
 def steps_of(engine):
     """How many kernels of each kind a call runs, and how many of each of PyTorch's operations."""
-    return Counter(node.name for node in engine.graph.nodes if node.name and not node.static)
+    return Counter(info.operation for info in map(meta, engine.graph.calls) if info.operation and not info.static)

@@ -16,8 +16,8 @@ from tests.models.vocoder.test_tracer import TRACED, UNRECORDABLE, build
 from workbench import runtime
 from workbench.bench import codecs
 from workbench.bench.suites.codecs import inputs_for
-from workbench.models._common import cuda_graphs
-from workbench.models.vocoder import engine
+from workbench.graph import cuda_graphs, engine
+from workbench.graph.ir import meta
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 
@@ -109,7 +109,7 @@ class TestOnAGpu:
         wb.accelerate(fast := codec.copy())
         inputs = inputs_for(codec, 20, device, torch.float32)
         assert_near([codec.run(fast, inputs) for _ in range(5)][-1], codec.run(codec.model, inputs), 2e-5)
-        assert not any(node.needs_host for node in runs[-1].graph.nodes)
+        assert not any(meta(node).needs_host for node in runs[-1].graph.calls)
         assert [bool(entry.graphed._graph) for entry in runs[-1].graphs.entries.values()] == [True]
         assert torch.backends.cuda.cudnn_sdp_enabled()
 

@@ -17,8 +17,9 @@ from tests import zoo
 from tests.helpers import assert_near
 from tests.models.vocoder.small import small, steps_of
 from workbench import runtime
-from workbench.models.vocoder import fast_path, steps
-from workbench.models.vocoder.tracer import trace
+from workbench.graph import ops
+from workbench.graph.tracing import trace
+from workbench.models.vocoder import network
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 each_vocoder = pytest.mark.parametrize("name", ["BigVGAN", "BigVGAN, linear Snake, AMPBlock2", "DAC", "MiniMax H3"])
@@ -143,8 +144,8 @@ def test_a_patched_class_is_followed(device, monkeypatch):
 def test_weights_are_prepared_only_when_they_change(device, frozen, monkeypatch):
     model, x = small(device)
     wb.accelerate(model, frozen=frozen)
-    packs, pack = [], steps.op.pack
-    monkeypatch.setattr(steps.op, "pack", lambda *given: packs.append(1) or pack(*given))
+    packs, pack = [], ops.op.pack
+    monkeypatch.setattr(ops.op, "pack", lambda *given: packs.append(1) or pack(*given))
     before = model(x)
     packs.clear()
     model.up.weight.data.neg_()
@@ -200,7 +201,7 @@ def test_gradients_compilers_and_graphs_false_leave_it_out(device, runs):
 @pytest.mark.filterwarnings("ignore:workbench.*runs its own forward")
 @pytest.mark.parametrize("spoil", [lambda x: x[..., :2], lambda x: x[:, :2], lambda x: x.half(), lambda x: x[None]])
 def test_a_bad_input_gives_the_stock_error_and_changes_nothing(device, spoil, runs, monkeypatch):
-    monkeypatch.setattr(fast_path, "MAX_TRACES", 2)
+    monkeypatch.setattr(network, "MAX_TRACES", 2)
     model, x = small(device)
     with pytest.raises(RuntimeError) as stock:
         model(spoil(x))
@@ -328,7 +329,7 @@ def test_many_threads_share_one_trace(device, runs, monkeypatch, edited):
     if edited:
         model(x)
         model.step = 1
-    monkeypatch.setattr(fast_path, "trace", lambda *given: traces.append(time.sleep(0.2)) or trace(*given))
+    monkeypatch.setattr(network, "trace", lambda *given: traces.append(time.sleep(0.2)) or trace(*given))
 
     @torch.no_grad()
     def work(_):

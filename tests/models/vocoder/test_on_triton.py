@@ -11,19 +11,25 @@ from tests.helpers import assert_near, in_matrix
 from tests.models.streaming.common import streamed
 from tests.models.vocoder.small import small
 from tests.models.vocoder.test_tracer import TRACED, build
+from workbench.graph import ops, passes
+from workbench.graph.engine import Engine
+from workbench.graph.passes import buckets
+from workbench.graph.tracing import trace
 from workbench.kernels.conv import tiling
+from workbench.models.state import activation_of
 from workbench.models.streaming import offline, plan
-from workbench.models.vocoder import buckets, fusion_pass, steps
-from workbench.models.vocoder.engine import Engine
-from workbench.models.vocoder.fusion_pass import fuse
-from workbench.models.vocoder.tracer import trace
 
 pytestmark = [pytest.mark.backends("triton"), pytest.mark.filterwarnings("ignore::FutureWarning")]
 
 
+def fused(model, *inputs):
+    traced = trace(model, "__call__", inputs, {}, inputs[0].device, activation_of=activation_of)
+    return passes.optimise(traced, inputs[0].device, "triton", {})
+
+
 def check(model, x):
     wb.accelerate(model, graphs=False)
-    engine = Engine(fuse(trace(model, "__call__", (x,), {}, x.device), x.device, "triton", {}), x.device)
+    engine = Engine(fused(model, x), x.device)
     torch.manual_seed(0)
     found = engine([x[..., 2:]])
     torch.manual_seed(0)
@@ -64,7 +70,7 @@ def test_new_lengths_share_the_graph_of_their_bucket(where, name, replays, monke
     def inputs(frames):
         return [torch.randn(2, 3, frames, device=where.device), *[torch.randn(2, 5, device=where.device)] * styled]
 
-    graph = fuse(trace(model, "__call__", x := inputs(20), {}, x[0].device), x[0].device, "triton", {})
+    graph = fused(model, *(x := inputs(20)))
     engine = Engine(graph, x[0].device, bucketed=True)
     for frames in (16, 18, 20, 17):
         x = inputs(frames)
@@ -84,7 +90,7 @@ def test_a_kernel_that_fails_leaves_the_rest_of_a_bucket_on_triton(where, name, 
     wb.accelerate(model, graphs=False)
     clips = [torch.randn(2, 3, frames, device=where.device) for frames in (20, 18, 19, 17)]
     device = clips[0].device
-    engine = Engine(fuse(trace(model, "__call__", clips[:1], {}, device), device, "triton", {}), device, bucketed=True)
+    engine = Engine(fused(model, clips[0]), device, bucketed=True)
     engine._checksum._backend = "triton"  # also in the interpreter
     with pytest.warns(RuntimeWarning, match=f"could not build {name}") as said:
         results = [engine([x]) for x in clips]
@@ -116,11 +122,11 @@ def test_rounding_to_tf32_early_gives_the_same(where, monkeypatch):
     wb.accelerate(model, graphs=False)
 
     def run():
-        graph = fuse(trace(model, "__call__", (x,), {}, x.device), x.device, "triton", {})
-        return Engine(graph, x.device)([x]), sum(node.target is steps.for_rounded_input for node in graph.nodes)
+        graph = fused(model, x)
+        return Engine(graph, x.device)([x]), sum(node.target is ops.for_rounded_input for node in graph.calls)
 
     early, count = run()
-    monkeypatch.setattr(fusion_pass, "round_in_producers", lambda graph: graph)
+    monkeypatch.setattr(passes, "round_in_producers", lambda graph: graph)
     torch.testing.assert_close(early, run()[0], rtol=0, atol=1e-6, equal_nan=True)
     assert count >= 3
     assert early[1].isnan().any()

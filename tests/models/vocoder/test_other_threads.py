@@ -11,7 +11,7 @@ import torch.nn.functional as F
 import workbench as wb
 from tests.helpers import assert_near
 from tests.models.vocoder.small import seeded, small
-from workbench.models._common.generators import PrivateDraws
+from workbench.graph.generators import PrivateDraws
 
 
 @contextlib.contextmanager

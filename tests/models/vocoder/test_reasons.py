@@ -10,8 +10,8 @@ import workbench as wb
 from tests.helpers import assert_near
 from tests.models.vocoder.small import Layer, small
 from workbench import runtime
+from workbench.graph.guards.modules import StrictGuards
 from workbench.kernels.conv import tiling
-from workbench.models._common.guards import StrictGuards
 
 
 class ConvNeXt(nn.Module):

@@ -18,7 +18,8 @@ from torch.overrides import handle_torch_function, has_torch_function
 import workbench as wb
 from tests.helpers import assert_near
 from tests.models.vocoder.small import Layer, seeded, small, steps_of
-from workbench.models.vocoder import fast_path, steps
+from workbench.graph import ops
+from workbench.models.vocoder import network
 
 SHAPES = [(2, 21), (2, 21), (1, 13), (3, 30)]
 GLOBAL = torch.ones(1)
@@ -401,7 +402,7 @@ def test_keywords_and_flags(device, runs):
 
 
 def test_a_model_that_needs_a_trace_for_every_length_gets_a_bounded_number(device, runs, monkeypatch):
-    monkeypatch.setattr(fast_path, "MAX_TRACES", 3)
+    monkeypatch.setattr(network, "MAX_TRACES", 3)
     model = build(device, lambda self, x: x * len(range(x.shape[2])))
     with pytest.warns(RuntimeWarning, match="nearly every call needs a new trace"):
         compare(model, device, [(1, frames) for frames in (8, 9, 10, 11, 12, 8)])
@@ -508,4 +509,4 @@ def test_another_librarys_operator_is_not_taken_for_pytorchs(device):
 def test_a_signal_is_not_transposed_for_an_elementwise_operation(device, runs):
     model = build(device, lambda self, x: self.conv(F.glu(self.wide(F.gelu(x)), 1).tanh()), wide=nn.Conv1d(4, 8, 1))
     assert "left to PyTorch: gelu, glu, tanh" in repr(compare(model, device))
-    assert sum(node.target is steps.as_stock for node in runs[0].graph.nodes) == 1  # the output
+    assert sum(node.target is ops.as_stock for node in runs[0].graph.calls) == 1  # the output

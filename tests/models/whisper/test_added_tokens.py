@@ -10,7 +10,7 @@ import whisper
 import workbench as wb
 from tests.helpers import in_matrix, need
 from tests.speech import SAMPLES, TEXT, times
-from workbench.models._common.engine_cache import engine_cache
+from workbench.models.state import state_of
 from workbench.models.whisper.added_tokens import Vocabulary, tokenizer_of
 
 BASE, OLD, NEW = 51865, " consider", " ponder§"
@@ -77,7 +77,7 @@ def test_segments_and_word_times_are_those_of_the_word_that_it_replaces(tiny, tu
     assert tokens[0] == renamed(tokens[1])
     for ours, theirs in zip(*words, strict=True):
         assert ours == pytest.approx(theirs | {"word": theirs["word"].replace(OLD, NEW)}, abs=1e-3)
-    assert not accelerated or (engine_cache(model).entries and not patch.skipped)
+    assert not accelerated or (state_of(model).engine and not patch.skipped)
 
 
 @pytest.mark.parametrize("options", [{"language": None}, *in_matrix({"beam_size": 2}, {"temperature": 0.01})])

@@ -22,7 +22,7 @@ from tests.speech import SAMPLES, hiss, random_whisper
 from workbench import runtime
 from workbench.kernels import sampling
 from workbench.kernels._common.numba_utils import CONVERTS_FLOAT16
-from workbench.models._common.engine_cache import engine_cache
+from workbench.models.state import state_of
 from workbench.models.whisper import openai_decoding
 from workbench.models.whisper.decoder import MAX_CACHED_SHAPES, DecodeBatch, Decoder
 from workbench.models.whisper.openai_layers import decoder_layers
@@ -49,7 +49,7 @@ def pair(device):
 
 
 def engines_of(module):
-    return [entry.engine for entry in engine_cache(module).entries.values()]
+    return [engine] if (engine := state_of(module).engine) else []
 
 
 def assert_same(found, expected):

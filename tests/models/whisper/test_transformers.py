@@ -12,7 +12,7 @@ import workbench as wb
 from tests.conftest import ROOT
 from tests.helpers import assert_near, in_matrix, need
 from tests.speech import SAMPLES, TEXT, hiss
-from workbench.models._common.engine_cache import engine_cache
+from workbench.models.state import state_of
 from workbench.models.whisper import OLDEST_TRANSFORMERS, transformers_version
 from workbench.models.whisper.encoder import Encoder
 
@@ -86,7 +86,7 @@ def test_every_covered_option_in_turn_on_one_model(device, seed):
         options = {name: value.to(device) if name == "prompt_ids" else value for name, value in options.items()}
         ends |= set((agree(stock, fast, mels, **options)[0] != EOS).sum(1).tolist())
     assert len(ends) > 5, "the sequences should end at many lengths"
-    assert engine_cache(fast).entries[mels.device, torch.float32].engine.graphs.entries, "the fast path did not run"
+    assert state_of(fast).engine.graphs.entries, "the fast path did not run"
 
 
 def test_a_long_recording_with_the_temperature_fallback(pair, monkeypatch):
@@ -192,7 +192,7 @@ def test_it_is_served_however_it_was_loaded(how, device, tmp_path):
         for each in (model, stock):
             each.generate(mels, **options | {"logits_processor": list(options["logits_processor"])})
         assert_near(*(each.nan_to_num(neginf=0) for each in scores), 16 * torch.finfo(model.dtype).eps)
-    (decoder,), (encoder,) = (engine_cache(each).entries.values() for each in (model, model.model.encoder))
+    decoder, encoder = (state_of(each) for each in (model, model.model.encoder))
     assert (len(decoder.engine.graphs.entries), type(encoder.engine), patch.skipped) == (2, Encoder, {})
 
 
@@ -285,7 +285,7 @@ def test_the_pipeline_and_align_on_real_speech(tiny):
     wb.accelerate(pipe.model)
     assert pipe(audio, return_timestamps=True) == expected
     assert "Dashwood" in expected["text"]
-    assert engine_cache(pipe.model).entries
+    assert state_of(pipe.model).engine
     assert wb.align(pipe.model, SAMPLES, TEXT) == wb.align(tiny, SAMPLES, TEXT)
     assert "Dashwood" in wb.transcribe(pipe.model.bfloat16(), SAMPLES, language="en").text
     assert pipe.model.dtype == torch.bfloat16

@@ -14,7 +14,7 @@ import whisper
 from torch import Tensor
 
 from ...io.text import WordList, split
-from ...models._common.engine_cache import engine_cache
+from ...models.state import state_of
 from ...models.whisper.added_tokens import new_task, tokenizer_of, vocabulary_of
 from ...models.whisper.openai_decoding import task_class
 
@@ -74,7 +74,7 @@ class Transcriber:
 
     def __exit__(self, *error: object) -> None:
         if self._has_run:
-            engine_cache(self._model).clear()  # the KV cache of a large batch is too big to keep
+            state_of(self._model).clear()  # the KV cache of a large batch is too big to keep
 
     def _decode(self, features: Tensor, language: str, beams: int, prompts: list[list[int]]) -> tuple[Any, list[float]]:
         """The results, and each one's probability of beginning with an annotation. The prompts have equal lengths."""

@@ -1,43 +1,75 @@
-"""`profile`: where a model's time goes, layer by layer, and how far each layer is from its floor."""
+"""Defines `profile`, which shows where a model's time goes, and how far each layer is from its floor."""
 
 import contextlib
+import copy
 import functools
+import itertools
 import json
 import os
 import statistics
 import tempfile
 import warnings
 from collections import Counter
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from torch.profiler import ProfilerActivity
 
 from ... import runtime
+from ...graph.generators import draws_taken_back
+from ...graph.module_state import clone_module, restored
+from ...graph.program import observer
 from ...kernels._common import torch_internals
-from ...kernels._common.torch_internals import profiler_range, tensors_in
-from ...models._common.class_swap import clone_module
-from ...models._common.generators import draws_taken_back
-from ...models._common.observers import observers
+from ...kernels._common.torch_internals import map_tensors, profiler_range, tensors_in
 from ..report import machine_name
 from ..roofline import bandwidth_floor, compute_floor, counting
 from ..timing import wall_times
 from .coverage import Coverage, ancestors
 from .layers import Marker, WorkCounter, around_modules
 from .result import Profile, Row
-from .state import copy_arguments, state_restored
 from .trace import CALL, CallTimes, has_gpu_events, read_calls
 
 Prepare = Callable[..., Callable[[], object]]  # returns one call, with its own copy of the arguments
 _SECONDS = 1.5  # for the calls with the profiler, and again for those without
+_SAVED_PARAMETER_BYTES = 1 << 30  # the smallest first. Few calls write a parameter, and a whole copy may not fit
+
+
+class _CopyAnyTensor(TorchFunctionMode):
+    """Lets `copy.deepcopy` copy a tensor that has a history, as those in a KV cache may."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return args[0].detach().clone() if func is Tensor.__deepcopy__ else func(*args, **(kwargs or {}))
+
+
+def _copy_arguments(args: Sequence[Any], kwargs: Mapping[str, Any], model: nn.Module) -> tuple[Any, Any]:
+    """Return copies for one call, which may write to a tensor or grow a KV cache. References to the model stay."""
+    copies: dict[int, Any] = {id(part): part for part in (*model.modules(), *model.parameters())}
+
+    def copy_of(value: Any) -> Any:
+        try:
+            with _CopyAnyTensor():
+                return copy.deepcopy(value, copies)
+        except Exception as error:
+            runtime.warn_once(f"profile's calls share an argument, as it cannot be copied: {runtime.describe(error)}")
+            return map_tensors(Tensor.clone, value)
+
+    return list(map(copy_of, args)), {key: copy_of(value) for key, value in kwargs.items()}
+
+
+def _saved_parameters(model: nn.Module) -> list[Tensor]:
+    """Return the parameters whose values are put back after the calls."""
+    plain = sorted((each for each in model.parameters() if type(each) is nn.Parameter), key=Tensor.numel)
+    totals = itertools.accumulate(each.numel() * each.itemsize for each in plain)
+    return [each for each, total in zip(plain, totals, strict=True) if total <= _SAVED_PARAMETER_BYTES]
 
 
 def _layer_names(model: nn.Module, activations: set[str]) -> dict[nn.Module, str]:
-    """An activation that can be fused is one layer, before and after, and a parametrization is part of its layer."""
+    """Return the layer that each module counts for. An activation is one layer, and so is a parametrized module."""
     names = {}
     for name, module in model.named_modules():
         outer = [parent for parent in ancestors(name) if parent in activations]
@@ -47,15 +79,16 @@ def _layer_names(model: nn.Module, activations: set[str]) -> dict[nn.Module, str
 
 @contextlib.contextmanager
 def _marking(modules: Mapping[nn.Module, str], marker: Marker) -> Iterator[None]:
-    observers.append(marker)
+    token = observer.set(marker)
     try:
         with around_modules(modules, marker.layer):
             yield
     finally:
-        observers.remove(marker)
+        observer.reset(token)
 
 
 def _trace(prepare: Prepare, marker: Marker, device: torch.device, calls: int) -> list[CallTimes]:
+    """Return the times of so many calls under PyTorch's profiler."""
     on_gpu = device.type == "cuda" and ProfilerActivity.CUDA in torch.profiler.supported_activities()
     wait = torch.get_device_module(device).synchronize
 
@@ -63,7 +96,7 @@ def _trace(prepare: Prepare, marker: Marker, device: torch.device, calls: int) -
         quiet = {"KINETO_LOG_LEVEL": os.environ.get("KINETO_LOG_LEVEL", "6")}  # or it logs its own start and stop
         with mock.patch.dict(os.environ, quiet), torch.profiler.profile(activities=activities) as profiler:
             for _ in range(calls):
-                marker.step_bytes.clear()
+                marker.node_bytes.clear()
                 call = prepare()
                 wait()
                 with profiler_range(CALL):
@@ -87,7 +120,7 @@ def _trace(prepare: Prepare, marker: Marker, device: torch.device, calls: int) -
 
 
 def _medians(samples: Iterable[Mapping[str, float]]) -> Any:
-    """As a Counter, so that a layer with no kernels has 0.
+    """Return each name's median time, as a Counter, so that a layer with no kernels has 0.
 
     Pauses strike other layers in each call, so the medians add up to too little. They are scaled to the median total.
     """
@@ -99,8 +132,8 @@ def _medians(samples: Iterable[Mapping[str, float]]) -> Any:
 
 
 def _count_work(model: nn.Module, prepare: Prepare, seen: Container[str], accelerated: bool) -> WorkCounter:
-    """On the stock model, as the counter cannot see into a kernel. A layer that was not seen joins its parent."""
-    stock, counter = clone_module(model, lambda _, tensor: tensor) if accelerated else model, WorkCounter(seen)
+    """Count each layer's work on the stock model, as a kernel hides it. A layer that was not seen joins its parent."""
+    stock, counter = clone_module(model) if accelerated else model, WorkCounter(seen)
     originals = {module: name for name, module in model.named_modules()}
     names = {module: originals[model.get_submodule(path)] for path, module in stock.named_modules()}
     call = prepare(stock)
@@ -124,7 +157,7 @@ def profile(model: Any, *inputs: Any, **keywords: Any) -> Profile:
         raise ValueError("the model or an input has no data yet: it is on the meta device, or is a lazy module")
 
     def prepare(target: Any = module) -> Callable[[], object]:
-        args, kwargs = copy_arguments(inputs, keywords, module)
+        args, kwargs = _copy_arguments(inputs, keywords, module)
         return functools.partial(target if model is module else getattr(target, model.__name__), *args, **kwargs)
 
     def time_calls(count: int) -> list[float]:
@@ -133,7 +166,7 @@ def profile(model: Any, *inputs: Any, **keywords: Any) -> Profile:
     with (
         torch.inference_mode(False),
         torch.no_grad(),
-        state_restored(module),
+        restored(module.modules(), [*module.buffers(), *_saved_parameters(module)]),
         warnings.catch_warnings(),
         draws_taken_back(device, lambda: prepare()()),
     ):
@@ -162,7 +195,7 @@ def profile(model: Any, *inputs: Any, **keywords: Any) -> Profile:
     shrink = min(max(seconds - busy.total(), 0) / (idle.total() or 1), 1)
     rows = []
     for name in marker.seen:
-        flops, nbytes, overhead = work.flops[name], marker.step_bytes.get(name, work.nbytes[name]), shrink * idle[name]
+        flops, nbytes, overhead = work.flops[name], marker.node_bytes.get(name, work.nbytes[name]), shrink * idle[name]
         floor = max(bandwidth_floor(nbytes, device)["median"], compute_floor(flops, device))
         kind = type(module.get_submodule(name)).__name__.removeprefix("Parametrized")
         times = (work.calls[name] or 1, busy[name] + overhead, overhead)

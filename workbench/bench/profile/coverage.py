@@ -1,4 +1,4 @@
-"""Which layers `accelerate` takes, and why it leaves the others. It is tried on a copy that shares the weights."""
+"""Finds which layers `accelerate` speeds up, and why it leaves the others. It tries a copy that shares the weights."""
 
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -7,21 +7,19 @@ import torch
 from torch import nn
 
 from ... import runtime
+from ...graph.module_state import clone_module
+from ...graph.summary import unfused_layers
 from ...models import accelerate
-from ...models._common.class_swap import clone_module, original_class
-from ...models.snake import fused_snake_of
-from ...models.vocoder.fast_path import graphs_of
-from ...models.vocoder.status import NEXT_CALL, label_of
-from ...models.vocoder.summary import unfused_layers
+from ...models.state import installed_state
+from ...models.vocoder.network import Network, label_of
+from ...reasons import Reason
 
-_FUSED, _TRACED = "taken: one fused kernel", "taken: in the traced graph"
-_DECODER, _ENCODER = "taken in decode and transcribe", "taken: Whisper's fast encoder"
-_NO_KERNEL = "left: the traced graph runs it in PyTorch"
-_OUTSIDE = "left: it is not a Snake, and not in a network that is mostly 1-D convolutions or in a Whisper"
+_FUSED, _TRACED = "accelerated: one fused kernel", "accelerated: in the traced graph"
+_DECODER, _ENCODER = "accelerated in decode and transcribe", "accelerated: Whisper's fast encoder"
 
 
 def ancestors(name: str) -> Iterator[str]:
-    """A dotted name, then those of its parents, down to the model's.
+    """Yield a dotted name, and then those of its parents, down to the model's.
 
     >>> list(ancestors("ups.0"))
     ['ups.0', 'ups', '']
@@ -32,22 +30,22 @@ def ancestors(name: str) -> Iterator[str]:
     yield ""
 
 
-def _how(module: nn.Module) -> str:
-    """By the method that its swapped class overrides."""
-    if "__call__" in (methods := vars(type(module))) or "_fast_path" in methods:
-        return _FUSED if fused_snake_of(module) else _TRACED
-    return _ENCODER if "forward" in methods else _DECODER
+def _fast_paths(model: nn.Module) -> dict[str, str]:
+    """Return the note for each module that has a fast path, by its name."""
 
+    def note(module: nn.Module) -> str:
+        if (state := installed_state(module)).activation or isinstance(state, Network):
+            return _FUSED if state.activation else _TRACED
+        return _ENCODER if "forward" in vars(type(module)) else _DECODER
 
-def _swapped(model: nn.Module) -> dict[str, str]:
-    return {name: _how(part) for name, part in model.named_modules() if original_class(part) is not type(part)}
+    return {name: note(part) for name, part in model.named_modules() if installed_state(part)}
 
 
 def _in_graphs(model: nn.Module) -> dict[str, bool]:
-    """The layers that its traced graphs run, each with whether that is on our kernels."""
+    """Return the layers that its traced graphs run, each with whether that is on our kernels."""
     found: dict[str, bool] = {}
     for name, module in model.named_modules():  # the outer graphs come first, and they are the ones that run
-        for graph in graphs_of(module) if "_fast_path" in vars(type(module)) else ():
+        for graph in state.graphs if isinstance(state := installed_state(module), Network) else ():
             layers = dict.fromkeys(("", *graph.modules), True)
             for layer, with_children in unfused_layers(graph).items():
                 parts = module.get_submodule(layer).named_modules(prefix=layer)
@@ -60,46 +58,50 @@ class Coverage:
     def __init__(
         self, model: nn.Module, device: torch.device, method: str, call: Callable[[nn.Module], object]
     ) -> None:
-        """`call` runs that method of a model. A vocoder has to be traced before we know what is taken of it."""
+        """`call` runs that method of a model. A vocoder has to be traced to tell which layers are fused."""
         self._device, self._model, self._in_graphs = device, model, dict[str, bool]()
-        self._taken, self._skipped = _swapped(model), dict[str, str]()
-        self.accelerated, self._possible = bool(self._taken), dict[str, str]()
+        self._installed, self._skipped = _fast_paths(model), dict[str, object]()
+        self.accelerated, self._possible = bool(self._installed), dict[str, str]()
         try:
-            with accelerate(clone := clone_module(model, lambda _, tensor: tensor)) as patch:
-                self._possible = _swapped(clone)
+            with accelerate(clone := clone_module(model)) as patch:
+                self._possible = _fast_paths(clone)
                 if _TRACED in self._possible.values():
                     with warnings.catch_warnings(action="ignore"), runtime.warnings_not_counted():
                         call(clone)
-                        if NEXT_CALL in patch._notes.values():
+                        if Reason("next_call", warns=False) in patch._notes.values():
                             call(clone)
                 notes = {
                     name: patch._notes.get(label_of(name, "__call__" if name else method)) for name in self._possible
                 }
-                self._skipped = {name: note for name, note in notes.items() if note} | patch.skipped
+                self._skipped = {name: note for name, note in notes.items() if note} | dict(patch.skipped)
                 self._in_graphs = _in_graphs(clone)
         except Exception as error:  # a scripted module cannot be cloned
-            self._skipped = {"": f"it cannot be examined ({runtime.describe(error)})"}
-        self._taken = self._taken or self._possible
-        self.activations = {name for name, how in (self._possible | self._taken).items() if how == _FUSED}
+            self._skipped = {"": Reason("not_examined", (runtime.describe(error),))}
+        self._installed = self._installed or self._possible
+        self.activations = {name for name, how in (self._possible | self._installed).items() if how == _FUSED}
 
-    def note(self, name: str, declined: Mapping[str, str]) -> tuple[bool, str]:
-        """Whether the layer is taken, and how or why not. `declined` has the fast paths that fell back in this call."""
+    def note(self, name: str, declined: Mapping[str, Reason]) -> tuple[bool, str]:
+        """Return whether the layer is accelerated, and how or why not. `declined` has this call's fallbacks."""
         for parent in ancestors(name):
-            how = self._taken.get(parent)
-            if declined.get(parent):
+            how = self._installed.get(parent)
+            if parent in declined and declined[parent].warns:
                 return False, f"left in this call: {declined[parent]}"
             if how and self._device.type not in ("cpu", "cuda"):
-                return False, f"left: there are no kernels for {self._device.type}"
+                return _left(Reason("other_device_type", (self._device.type,)))
             if how == _TRACED and name in self._in_graphs:
-                return (True, how) if self._in_graphs[name] else (False, _NO_KERNEL)
+                return (True, how) if self._in_graphs[name] else _left(Reason("unfused"))
             if how == _ENCODER and isinstance(self._model.get_submodule(name), nn.Conv1d):
-                return False, "left: Whisper's fast encoder runs its two convolutions in PyTorch"
+                return _left(Reason("encoder_convolutions"))
             if how and how != _TRACED and parent not in declined and parent not in self._skipped:
                 return True, how
             if not how and parent in self._possible:
-                return False, "left: it was accelerated with graphs=False, or only in part; accelerate all of it"
+                return _left(Reason("partly_accelerated"))
             if parent in self._skipped and parent not in self._in_graphs:
-                return False, f"left: {self._skipped[parent]}"
+                return _left(self._skipped[parent])
             if parent in declined:
-                return False, "left in this call: its fast path does not serve this kind of call"
-        return False, _OUTSIDE
+                return False, f"left in this call: {declined[parent]}"
+        return _left(Reason("outside"))
+
+
+def _left(reason: object) -> tuple[bool, str]:
+    return False, f"left: {reason}"

@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from ...kernels._common.torch_internals import profiler_range, storages_in, tensors_in, written_arguments
-from ...runtime import Unsupported
+from ...reasons import Declined, Reason
 from ..launches import unique_bytes
 from ..roofline import Flops
 from .trace import PREFIX
@@ -22,7 +22,7 @@ _GATHERS = ("aten::embedding", "aten::index", "aten::gather")  # they read only 
 
 @contextlib.contextmanager
 def around_modules(names: Mapping[nn.Module, str], enclose: Callable[[str], Any]) -> Iterator[None]:
-    """Each of this thread's calls of a named module runs inside `enclose(name)`.
+    """Make each of this thread's calls of a named module run inside `enclose(name)`.
 
     The hooks are global, because a hook on a module would turn off its fast path.
     """
@@ -59,8 +59,8 @@ class Marker:
         """`layers` maps the path of every module to the layer that it counts for."""
         self._names, self._layers, self._open = names, layers, [""]
         self.seen = {"": None}  # in the order of their first call
-        self.step_bytes: Counter[str] = Counter()  # what the steps of a traced graph moved
-        self.declined: dict[str, str] = {}  # why a fast path did not run, if it says why
+        self.node_bytes: Counter[str] = Counter()  # what the nodes of a traced graph moved
+        self.declined: dict[str, Reason] = {}  # why a fast path did not run
         self.wait: Callable[[], object] = lambda: None
 
     @contextlib.contextmanager
@@ -80,15 +80,15 @@ class Marker:
         with self.layer(name := self._names.get(module, self._open[-1])):
             try:
                 yield
-            except Unsupported as reason:
-                self.declined[name] = str(reason)
+            except Declined as declined:
+                self.declined[name] = declined.reason
                 raise
 
     @contextlib.contextmanager
-    def step(self, layer: str, moved: list[object]) -> Iterator[None]:
+    def node(self, layer: str, moved: list[object]) -> Iterator[None]:
         with self.layer(name := self._layers.get(f"{self._open[-1]}.{layer}".strip("."), self._open[-1])):
             yield
-        self.step_bytes[name] += unique_bytes([t for t in tensors_in(moved) if storages_in(t)])
+        self.node_bytes[name] += unique_bytes([t for t in tensors_in(moved) if storages_in(t)])
 
 
 @dataclass(eq=False)
@@ -97,7 +97,7 @@ class _Call:
 
 
 class WorkCounter:
-    """The FLOPs of each layer, and the least bytes: what it reads from outside, and what others read from it.
+    """Counts each layer's FLOPs, and the bytes that it must move: what it reads, and what others read from it.
 
     A layer's own intermediates are left out, since one fused kernel would keep them in registers.
     """
@@ -112,7 +112,7 @@ class WorkCounter:
 
     @contextlib.contextmanager
     def module(self, name: str) -> Iterator[None]:
-        """A module that is not a layer works for its parent, but reads its weights anew, as each decode step does."""
+        """Enclose a module's call. If it is not a layer, it works for its parent, but still reads its weights anew."""
         self.calls[name] += 1
         self._open.append((_Call(name) if name in self._layers else self._open[-1][0], set()))
         yield

@@ -1,4 +1,4 @@
-"""The result of `wb.profile`."""
+"""Holds the result of `wb.profile`."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -12,7 +12,7 @@ SHOWN = 12  # layers, and kernels
 
 
 class Row(NamedTuple):
-    """A layer without its sublayers, or the sum of several."""
+    """Describes a layer without its sublayers, or the sum of several."""
 
     name: str
     kind: str
@@ -22,12 +22,13 @@ class Row(NamedTuple):
     flops: float
     nbytes: float
     floor: float  # seconds
-    taken: bool  # by `accelerate`
+    taken: bool  # whether `accelerate` speeds it up
     note: str  # how, or why not
 
 
 def _amount(value: float, unit: str = "") -> str:
-    """
+    """Return a number with three digits and a metric prefix.
+
     >>> _amount(999.9e6), _amount(1234, "B"), _amount(0)
     ('1 G', '1.23 kB', '0')
     """
@@ -75,18 +76,18 @@ class Profile(Displayed):
 
     def summary(self) -> list[str]:
         total, launches = sum(row.seconds for row in self.layers), sum(count for count, _ in self.kernels.values())
-        taken = sum(row.seconds for row in self.layers if row.taken) / total
+        share = sum(row.seconds for row in self.layers if row.taken) / total
         overhead = f"{duration(self.overhead)} ({self.overhead / total:.0%})"
         overhead = overhead if self.overhead else "less than the noise between calls"
         return [
             f"{self.name} on {self.machine}: {duration(self.seconds)} a call, and a floor of {duration(self.floor)}. "
             f"Its layers add up to {duration(total)}.",
             f"Launch overhead: {overhead}, between {launches} kernels.",
-            f"accelerate {'has taken' if self.accelerated else 'would take'} layers with {taken:.0%} of the time.",
+            f"accelerate {'covers' if self.accelerated else 'would cover'} layers with {share:.0%} of the time.",
         ]
 
     def tables(self) -> list[list[list[str]]]:
-        """By kind, the slowest layers, and the slowest kernels. Each starts with its heading."""
+        """Return the tables of kinds, the slowest layers and the slowest kernels. Each starts with its heading."""
         total = sum(row.seconds for row in self.layers)
 
         def table(title: str, rows: list[Row]) -> list[list[str]]:

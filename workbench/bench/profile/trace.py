@@ -14,7 +14,7 @@ Event = dict[str, Any]
 
 @dataclass
 class CallTimes:
-    """Seconds in one call. A kernel is a GPU's, or on a CPU an outermost operator."""
+    """Holds the times of one call, in seconds. A kernel is a GPU's, or on a CPU an outermost operator."""
 
     busy: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))  # by layer
     idle: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))  # by layer
@@ -27,7 +27,7 @@ def _end(event: Event) -> float:
 
 
 def _innermost(call: Event, ranges: list[Event]) -> tuple[list[float], list[str]]:
-    """The times at which the innermost layer changes, and the layer from each on."""
+    """Return the times at which the innermost layer changes, and the layer that runs from each of them."""
     times, layers, stack = [call["ts"]], [""], [(_end(call), "")]
     for event in [*ranges, {"ts": _end(call), "dur": 0, "name": PREFIX}]:
         while len(stack) > 1 and stack[-1][0] <= event["ts"]:
@@ -44,7 +44,7 @@ def has_gpu_events(events: list[Event]) -> bool:
 
 
 def read_calls(events: list[Event], on_gpu: bool) -> list[CallTimes]:
-    """`events` are in Chrome's trace format, with times in microseconds."""
+    """Return the times of each call. `events` are in Chrome's trace format, with times in microseconds."""
     spans = sorted((e for e in events if e.get("ph") == "X"), key=lambda e: (e["ts"], -e["dur"]))
     on_host = [event for event in spans if event.get("cat") in ("cpu_op", "user_annotation")]
     launches = [event for event in spans if event.get("cat") in ("cuda_runtime", "cuda_driver")]

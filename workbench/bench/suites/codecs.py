@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from ... import runtime
+from ...graph.generators import PrivateDraws
 from ...kernels._common.torch_internals import dynamo, map_tensors, tensors_in
 from ...models import accelerate
-from ...models._common.generators import PrivateDraws
 from .. import codecs, report
 from ..baselines import working_baselines
 from ..codecs import Codec, Inputs

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from ... import runtime
+from ...graph.generators import PrivateDraws
 from ...models import accelerate
-from ...models._common.engine_cache import engine_cache
-from ...models._common.generators import PrivateDraws
+from ...models.state import state_of
 from .. import report
 from ..baselines import compiled_whisper, working_baselines
 from ..report import Case, WrongResult, type_name
@@ -100,7 +100,7 @@ def _decoding(
     functions = {"Whisper": lambda: model.decode(mel, options), "workbench": lambda: fast.decode(mel, options)}
     if mel.is_cuda:
         peaks = {name: 4 * _numel(model) + peak_bytes(call, mel.device) for name, call in functions.items()}
-        kv_cache = sum(entry.engine.kv_buffer.nbytes for entry in engine_cache(fast).entries.values())
+        kv_cache = state_of(fast).engine.kv_buffer.nbytes
         more["peak_bytes"] = peaks | {"allowed": peaks["Whisper"] + 2 * _numel(model) + kv_cache}
     ours = stages(model, fast, mel, options) if "stages" in extras else {}
     ours["workbench"] = functions.pop("workbench")

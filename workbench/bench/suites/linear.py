@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from ... import runtime
+from ...graph.cuda_graphs import GraphCache, GraphedCall
 from ...kernels import linear, load_backend
 from ...kernels._common.validation import Config
-from ...models._common.cuda_graphs import GraphCache, GraphedCall
 from ..check import Checker, Function
 from ..kernel_benchmark import KernelBenchmark
 from ..report import Case, WrongResult, new_case

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from ... import runtime
+from ...graph.generators import PrivateDraws
 from ...kernels import load_backend
 from ...kernels._common.validation import Config
 from ...kernels.snake import alias_free_snake, op, snake
-from ...models._common.generators import PrivateDraws
 from ..baselines import NvidiaActivation, compiled, working_baselines
 from ..bigvgan import Activation, SnakeBeta
 from ..check import Checker, Function

@@ -15,7 +15,7 @@ from torch import Tensor
 from ... import runtime
 from ...kernels._common import cdiv
 from ...models import accelerate
-from ...models._common.engine_cache import engine_cache
+from ...models.state import state_of
 from .. import report, whispers
 from ..baselines import start_numba_threads
 from ..report import Case, WrongResult
@@ -77,8 +77,8 @@ def batches(size: str, device: torch.device) -> Iterator[Case]:
     accelerate(theirs)
     importlib.import_module("transformers").logging.set_verbosity_error()  # it warns of `max_new_tokens` at every call
     for windows, beams in _BATCHES[size]:
-        engine_cache(fast).clear()
-        engine_cache(theirs).clear()
+        state_of(fast).clear()
+        state_of(theirs).clear()
         torch.cuda.empty_cache()  # the peer has an allocator of its own
         mels = torch.randn(windows, stock.dims.n_mels, 3000, generator=torch.Generator().manual_seed(0)).to(device)
         options = decoding_options(device, _TOKENS, beams if beams > 1 else None)

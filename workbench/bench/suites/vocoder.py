@@ -10,15 +10,16 @@ import torch
 from torch import Tensor, nn
 
 from ... import runtime
+from ...graph import ops
+from ...graph.cuda_graphs import GraphedCall, GraphPool
+from ...graph.engine import Engine
+from ...graph.ir import Graph, example, meta
+from ...graph.passes import optimise
+from ...graph.tracing import functions, trace
 from ...kernels._common.layout import empty_channels_last
 from ...kernels.conv.op import Epilogue
 from ...models import accelerate
-from ...models._common.cuda_graphs import GraphedCall, GraphPool
-from ...models.vocoder import operations, steps
-from ...models.vocoder.engine import Engine
-from ...models.vocoder.fusion_pass import fuse
-from ...models.vocoder.graph import Graph
-from ...models.vocoder.tracer import trace
+from ...models.state import activation_of
 from ..baselines import NvidiaActivation, working_baselines
 from ..bigvgan import MELS, Activation, vocoder
 from ..report import Case, WrongResult, new_case, relative_error
@@ -53,13 +54,15 @@ def _convolutions_alone(graph: Graph, mel: Tensor, backend: str) -> Callable[[],
     """The floor: our convolutions with no epilogue and with prepared weights, in a CUDA graph on a GPU."""
     signal = functools.cache(lambda shape: empty_channels_last(shape, mel).normal_())
     calls = []
-    for conv in filter(None, (operations.convolution(node, mel.device) for node in graph.nodes)):
-        shape = conv.weight.example.shape
-        weight = steps.pack(mel.new_empty(shape).normal_(), shape, conv.geometry, mel.dtype, backend)
-        weight = steps.for_rounded_input(weight)  # in a model, the layer before rounds to TF32
-        window = steps.Window(conv.geometry, shape[2], *conv.padding, conv.output_padding)
-        x = signal(conv.x.example.shape)
-        calls.append(functools.partial(steps.convolve, x, weight, window, Epilogue(), backend, {}))
+    for conv in filter(
+        None, (functions.convolution(meta(node).operation, node.args, node.kwargs, mel.device) for node in graph.calls)
+    ):
+        shape = example(conv.weight).shape
+        weight = ops.pack(mel.new_empty(shape).normal_(), shape, conv.geometry, mel.dtype, backend)
+        weight = ops.for_rounded_input(weight)  # in a model, the layer before rounds to TF32
+        window = ops.Window(conv.geometry, shape[2], *conv.padding, conv.output_padding)
+        x = signal(example(conv.x).shape)
+        calls.append(functools.partial(ops.convolve, x, weight, window, Epilogue(), backend, {}))
 
     def run() -> None:
         for call in calls:
@@ -101,10 +104,12 @@ def compare_vocoders(
     if problem := runtime.why_no_kernel(mel.device, dtype):
         left_out["channels-last"] = problem
     else:
-        graph = trace(models["fused Snake"], "__call__", (mel,), {}, mel.device)
+        graph = trace(models["fused Snake"], "__call__", (mel,), {}, mel.device, activation_of=activation_of)
         backend = runtime.select_backend(None, mel.device, dtype)
         for name, epilogues in [("channels-last", False), ("adds folded", True)][: 1 + mel.is_cuda]:
-            engine = Engine(fuse(graph, mel.device, backend, {}, epilogues=epilogues), mel.device, cuda_graphs=False)
+            engine = Engine(
+                optimise(graph, mel.device, backend, {}, epilogues=epilogues), mel.device, cuda_graphs=False
+            )
             models[name] = functools.partial(lambda engine, x: engine([x]), engine)
         floor["convolutions"] = _convolutions_alone(graph, mel, backend)
     models["workbench"] = _accelerated(stock, graphs=True)

@@ -1,7 +1,7 @@
 """Every use of a private PyTorch API. Checked on torch 2.7, 2.11 and 2.16.
 
 Any release may drop one, so each is looked up when it is used. If one that a fast path needs is gone, its wrapper
-warns once and uses a slower public equivalent, or raises Unsupported. If one that a workaround needs is gone, the
+warns once and uses a slower public equivalent, or declines. If one that a workaround needs is gone, the
 AttributeError makes `compat.apply` skip that workaround.
 """
 
@@ -24,10 +24,15 @@ from torch.nn.utils import parametrize
 from torch.nn.utils.weight_norm import WeightNorm
 
 from ... import runtime
+from ...reasons import Declined, decline
 
 
 def _warn(consequence: str, error: Exception) -> None:
     runtime.warn_once(f"{consequence}: {runtime.private_api_changed(error)}")
+
+
+def _changed(error: Exception) -> Declined:
+    return decline("private_api", torch.__version__, runtime.describe(error))
 
 
 # Active modes
@@ -119,7 +124,7 @@ def without_dispatch_modes() -> contextlib.AbstractContextManager[object]:
     try:
         return torch.utils._python_dispatch._disable_current_modes()
     except AttributeError as error:
-        raise runtime.Unsupported(runtime.private_api_changed(error)) from error
+        raise _changed(error) from error
 
 
 # The state of an nn.Module, as keys of `vars(module)`
@@ -128,11 +133,7 @@ CHILDREN, PARAMETERS, BUFFERS, COMPILED_CALL = "_modules", "_parameters", "_buff
 FORWARD_HOOKS = "_forward_hooks"
 HOOKS = (FORWARD_HOOKS, "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 BUILTIN_ATTRIBUTES = {*vars(nn.Module()), COMPILED_CALL}
-
-
-def hidden_state(module: nn.Module) -> dict[str, Any]:
-    """A dict that lives as long as the module, and is not among its attributes: that of one of its OrderedDicts."""
-    return vars(vars(module)["_state_dict_hooks"])
+HIDDEN_STATE = "_state_dict_hooks"  # an OrderedDict, whose own attributes live as long as the module and are not seen
 
 
 def hooks_of(module: nn.Module, *, backward: bool = False) -> list[Any]:
@@ -152,18 +153,18 @@ def check_no_global_hooks(*, backward: bool = False) -> None:
             hooked = not all([getattr(hook, "only_observes", False) for hook in hooks])  # noqa: C419 (for Dynamo)
         hooked = hooked or (backward and (nn_module._global_backward_hooks or nn_module._global_backward_pre_hooks))
     except AttributeError as error:
-        raise runtime.Unsupported(runtime.private_api_changed(error)) from error
+        raise _changed(error) from error
     if hooked:
-        raise runtime.Unsupported("there is a hook on all modules; remove it to have them accelerated")
+        raise decline("global_hook")
 
 
 def check_no_cached_parametrizations() -> None:
     """Under `parametrize.cached()`, a weight may differ from what its parameters give now."""
     try:
         if parametrize._cache_enabled:
-            raise runtime.Unsupported("parametrizations are being cached; call it outside parametrize.cached()")
+            raise decline("cached_parametrizations")
     except AttributeError as error:
-        raise runtime.Unsupported(runtime.private_api_changed(error)) from error
+        raise _changed(error) from error
 
 
 def is_replica(module: nn.Module) -> bool:

@@ -10,21 +10,17 @@ import torch
 from torch import Tensor, nn
 
 from ... import runtime
+from ...graph.guards.reads import Reads
 from ...kernels._common.launch_cache import CachedLaunch
 from ...kernels._common.torch_internals import check_no_global_hooks, without_dispatch_modes
 from ...kernels._common.torch_modes import why_no_custom_kernel
 from ...kernels._common.validation import Config
 from ...kernels.snake import op
 from ...patch import Patch
-from ...runtime import Unsupported
-from .._common.class_swap import fast_path_class, swap_class
-from .._common.reads import Reads
+from ...reasons import Declined, Reason, bypass, decline
+from ..state import ModuleState, fast_path_class
 from .structure import Structure, is_candidate
 from .verify import verify_snake
-
-_AGAIN = "call that again"
-_INSTEAD = "it runs its own code; if it is a Snake, call wb.snake or wb.alias_free_snake in its forward"
-_NO_KERNEL = "there is no kernel for this mix of types and devices"
 
 
 class FusedSnake:
@@ -32,14 +28,22 @@ class FusedSnake:
 
     def __init__(self, structure: Structure, log_scale: bool, reads: Reads, config: Config) -> None:
         self.structure, self.log_scale, self.config = structure, log_scale, config
-        self.reads = reads if len(reads) else None  # the global variables that it was verified with, if any
+        self.reads = reads if len(reads) else None  # guards on the global variables that it was verified with
         self._reads_data = reads.has_data
         self.result_types: dict[tuple[object, ...], torch.dtype] = {}
-        # for the last call's shape, which all activations of a stage share
+        # This is for the last call's shape, which all activations of a stage share
         self.cached_launch: CachedLaunch | None = None
 
+    def parameters_for(self, module: nn.Module, x: Tensor) -> list[Tensor] | None:
+        """Return α, β and any filters for a traced graph, or None if the module's own code has to run on x."""
+        tensors = self.structure.tensors(module)
+        if not tensors or (self.reads is not None and not self.reads.hold()):
+            return None
+        fits = x.ndim == 3 and x.shape[1] == tensors[0].numel()
+        return tensors if fits and [each.shape for each in tensors] == list(self.structure.shapes) else None
+
     def _result_type(self, module: nn.Module, x: Tensor, parameters: list[Tensor]) -> torch.dtype:
-        """The dtype that the module itself would return, found by running it on one sample.
+        """Return the dtype that the module itself would return, found by running it on one sample.
 
         Implementations of Snake differ in how they promote mixed dtypes and behave under autocast.
         """
@@ -53,47 +57,47 @@ class FusedSnake:
                 with torch.no_grad(), without_dispatch_modes():  # selective checkpointing would record it
                     self.result_types[key] = module.forward(x[:1, :, :1]).dtype
             except RuntimeError:
-                raise Unsupported(_NO_KERNEL) from None
+                raise decline("snake_types", "this mix of types and devices") from None
         return self.result_types[key]
 
     @staticmethod
     def _needs_copy_for_backward(x: Tensor, tensors: list[Tensor], compiling: bool) -> bool:
-        """Our backward saves x. Eager autograd does not for a frozen Snake, so the caller may overwrite x later."""
+        """Return whether the caller may overwrite x, which our backward pass saves and the stock one may not."""
         if x.requires_grad:
             return len(tensors) == 2 and not tensors[0].requires_grad
         return not compiling and x.is_inference() and any(tensor.requires_grad for tensor in tensors)
 
     def __call__(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Tensor:
-        """Raises Unsupported to leave this call to the module's own `forward`."""
+        """Return the activation of x, or raise Declined to leave the call to the module's own `forward`."""
         if len(args) != 1 or kwargs or not isinstance(x := args[0], Tensor):
-            raise Unsupported("it is called with something other than one tensor")
+            raise decline("snake_arguments")
         compiling = torch.compiler.is_compiling()
         tensors = self.structure.tensors(module, compiling)
         if tensors is None:
-            raise Unsupported(f"it has been edited or hooked since accelerate(); {_AGAIN}")
+            raise decline("snake_edited")
         if compiling and self._reads_data:  # the compiler guards what the module's own code reads
-            raise Unsupported
+            raise bypass()
         if not compiling and self.reads is not None and not self.reads.hold():
-            raise Unsupported(f"{', '.join(self.reads.changed()[:1])} has changed since accelerate(); {_AGAIN}")
+            raise decline("snake_global", "".join(self.reads.changed()[:1]))
         check_no_global_hooks(backward=True)
         if not compiling and (cached_launch := self.cached_launch) and (y := cached_launch(x, tensors)) is not None:
             return y
 
         if x.is_meta:  # only its shapes are wanted
-            raise Unsupported
+            raise bypass()
         if reason := why_no_custom_kernel(x):
-            raise Unsupported(f"it is called under {reason}")
+            raise decline("snake_mode", reason)
         if any(tensor.shape != shape for tensor, shape in zip(tensors, self.structure.shapes, strict=True)):
-            raise Unsupported(f"its tensors have changed shape since accelerate(); {_AGAIN}")
+            raise decline("snake_reshaped")
         if x.ndim != 3 or x.shape[1] != tensors[0].numel() or x.numel() == 0:
-            raise Unsupported("its input is not [batch, channels, time]")
+            raise decline("snake_input")
         if x.dtype not in runtime.KERNEL_TYPES or x.device.type not in ("cpu", "cuda"):
-            raise Unsupported(f"there is no kernel for {x.dtype} on {x.device.type}")
+            raise decline("snake_types", f"{x.dtype} on {x.device.type}")
         if not compiling and runtime.select_backend(None, x.device, x.dtype) == "torch":
-            raise Unsupported("no kernel can run here, and our fallback would be no faster")
+            raise decline("snake_backend")
         dtype = self._result_type(module, x, tensors)
         if dtype not in runtime.KERNEL_TYPES:
-            raise Unsupported(_NO_KERNEL)
+            raise decline("snake_types", "this mix of types and devices")
         parameters = tuple([tensor.to(x.device) for tensor in tensors])  # weights may be offloaded
         if torch.is_grad_enabled() and self._needs_copy_for_backward(x, tensors, compiling):
             x = x.clone()
@@ -103,39 +107,36 @@ class FusedSnake:
         return y
 
 
-def fused_snake_of(module: nn.Module) -> FusedSnake | None:
-    return vars(type(module)).get("_fusion")
+def _verified(module: nn.Module, structure: Structure, config: Config) -> tuple[FusedSnake, type] | Reason:
+    """Return the fast path and the class for all modules like this one, or why they get none."""
+    try:
+        fused = FusedSnake(structure, *verify_snake(module, structure), config)
+    except Declined as declined:
+        return declined.reason
+    return fused, fast_path_class(module, {"__call__": fused}, f"{type(module).__name__} runs its own forward")
 
 
 def fuse_activations(model: nn.Module, config: Mapping[str, Config], patch: Patch) -> None:
     """Fuse every verified activation. If an alias-free wrapper fails verification, the Snake inside may still pass."""
-    # a model has many copies of few activations, so verify each kind once
-    verified: list[tuple[type, Structure, Any]] = []
+    verdicts: list[tuple[type, Structure, Any]] = []  # a model has many copies of few kinds, so each is verified once
     covered: set[nn.Module] = set()
-
-    def class_for(module: nn.Module) -> type:
-        structure = Structure.of(module)
-        verdict = next((v for cls, s, v in verified if cls is type(module) and s == structure), None)
-        if verdict is None:
-            try:
-                fusion = FusedSnake(structure, *verify_snake(module, structure), config[structure.kernel])
-                verdict = fast_path_class(module, {"__call__": fusion}, f"{type(module).__name__} runs its own forward")
-                verdict._fusion = fusion
-            except Unsupported as reason:
-                verdict = reason
-            verified.append((type(module), structure, verdict))
-        if isinstance(verdict, Unsupported):
-            raise verdict
-        return verdict
-
     for name, module in model.named_modules():
         if module in covered or not is_candidate(module):
             continue
         try:
-            fused = class_for(module)
-        except Exception as reason:  # any failure on an unusual module is a reason to skip it
-            why = runtime.describe(reason)  # a reason with a second clause has advice of its own
-            patch.skipped[name] = why if ";" in why else f"{why}, so {_INSTEAD}"
+            structure = Structure.of(module)
+            verdict = next((each for cls, known, each in verdicts if cls is type(module) and known == structure), None)
+            if verdict is None:
+                verdict = _verified(module, structure, config[structure.kernel])
+                verdicts.append((type(module), structure, verdict))
+        except Declined as declined:
+            verdict = declined.reason
+        except Exception as error:  # any failure on an unusual module is a reason to skip it
+            verdict = Reason("snake_unknown", (runtime.describe(error),))
+        if isinstance(verdict, Reason):
+            patch.skipped[name] = verdict.message
             continue
-        swap_class(module, fused, name, patch)
+        state = ModuleState(module, name, patch)
+        state.activation, cls = verdict
+        state.install(cls)
         covered.update(module.modules())

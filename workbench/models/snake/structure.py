@@ -9,11 +9,11 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from ...graph.guards.modules import Guards, check_not_hooked
+from ...graph.module_state import Path
 from ...kernels._common.torch_internals import BUFFERS, BUILTIN_ATTRIBUTES, CHILDREN, PARAMETERS
 from ...kernels.snake.reference import TAPS
-from ...runtime import Unsupported
-from .._common.class_swap import Path
-from .._common.guards import Guards, check_not_hooked
+from ...reasons import decline
 
 _WRAPPER_CHILDREN = {"upsample", "act", "downsample"}
 _SCRIPTED = getattr(getattr(torch, "jit", None), "ScriptModule", ())  # TorchScript is being removed
@@ -28,13 +28,13 @@ def is_candidate(module: nn.Module) -> bool:
 
 
 def _tensors(module: nn.Module) -> dict[Path, Tensor]:
-    """Every parameter and buffer, by its path. A shared one appears under each name."""
+    """Return every parameter and buffer, by its path. A shared one appears under each name."""
     named = [*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)]
     return {tuple(name.split(".")): tensor for name, tensor in named}
 
 
 def _is_plain(value: object) -> bool:
-    """Whether the value is simple enough for guards to compare, under Dynamo too."""
+    """Return whether the value is simple enough for guards to compare, under Dynamo too."""
     if isinstance(value, tuple | list | set | frozenset):
         return all(map(_is_plain, value))
     if isinstance(value, dict):
@@ -45,16 +45,16 @@ def _is_plain(value: object) -> bool:
 
 def _check_guardable(module: nn.Module) -> None:
     if isinstance(module, _SCRIPTED):
-        raise Unsupported("it is compiled with TorchScript; accelerate the unscripted model instead")
+        raise decline("scripted_snake")
     check_not_hooked(module, "it or a child", backward=True)
     for key, value in vars(module).items():
         if key not in BUILTIN_ATTRIBUTES and not _is_plain(value):
-            raise Unsupported(f"its attribute {key!r} ({type(value).__name__}) could change without our noticing")
+            raise decline("unguarded_attribute", repr(key), type(value).__name__)
 
 
 @dataclass(frozen=True)
 class Structure:
-    """Where a Snake activation keeps its tensors. A "wrapper" is the alias-free form: upsample, act, downsample."""
+    """Says where a Snake activation keeps its tensors. A "wrapper" has the children upsample, act and downsample."""
 
     guards: Guards
     paths: tuple[Path, ...]  # to α and β (which may be α), then in a wrapper to the two filters
@@ -68,38 +68,38 @@ class Structure:
 
     @classmethod
     def of(cls, module: nn.Module) -> Self:
-        """Raises Unsupported if the module holds anything that a Snake activation would not."""
+        """Return the module's structure, or decline if it holds anything that a Snake activation would not."""
         if getattr(module, "fused", False) is True:  # running NVIDIA's kernel on our CPU probe would crash CUDA
-            raise Unsupported("it already runs a fused kernel of its own; build it with use_cuda_kernel=False")
+            raise decline("nvidia_snake")
         parts = dict(module.named_modules(remove_duplicate=False))
         for part in parts.values():
             _check_guardable(part)
         tensors, wrapper = _tensors(module), not _has_alpha(module)
         if wrapper and not _has_alpha(module.act):
-            raise Unsupported(f"its activation, {type(module.act).__name__}, is not a Snake")
+            raise decline("other_activation", type(module.act).__name__)
         if others := set(getattr(module, CHILDREN)) - (_WRAPPER_CHILDREN if wrapper else set()):
-            raise Unsupported(f"it has children that a Snake activation lacks: {', '.join(sorted(others))}")
+            raise decline("extra_parts", "children", ", ".join(sorted(others)))
 
         prefix = ("act",) if wrapper else ()
         paths = [(*prefix, "alpha"), (*prefix, "beta" if (*prefix, "beta") in tensors else "alpha")]
         if paths[0] not in tensors:
-            raise Unsupported("its alpha is computed, not stored")
+            raise decline("computed_alpha")
         channels = tensors[paths[0]].numel()
         if any(tensors[path].shape not in ((channels,), (1, channels, 1)) for path in paths):
-            raise Unsupported("its alpha and beta are not of shape [C] or [1, C, 1]")
+            raise decline("alpha_shape")
         for side in ("upsample", "downsample") if wrapper else ():
             filters = [path for path in tensors if path[0] == side]
             if len(filters) != 1 or tensors[filters[0]].shape not in ((TAPS,), (1, 1, TAPS)):
-                raise Unsupported(f"its {side} does not hold exactly one filter of {TAPS} taps")
+                raise decline("other_filter", side, TAPS)
             paths += filters
         if others := {".".join(path) for path in tensors if path not in paths}:
-            raise Unsupported(f"it holds tensors that a Snake activation lacks: {', '.join(sorted(others))}")
+            raise decline("extra_parts", "tensors", ", ".join(sorted(others)))
         shapes = tuple(tuple(tensors[path].shape) for path in paths)
         owners = tuple((list(parts).index(".".join(path[:-1])), path[-1]) for path in paths)
         return cls(Guards(module), tuple(paths), shapes, owners)
 
     def tensors(self, root: Any, compiling: bool = False) -> list[Tensor] | None:
-        """The current tensors at `paths`, or None if the module has been edited or hooked."""
+        """Return the current tensors at `paths`, or None if the module has been edited or hooked."""
         modules, found = self.guards.check(root, compiling), []
         if modules is None:
             return None

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from ... import runtime
+from ...graph.generators import PrivateDraws
+from ...graph.guards.reads import Reads
+from ...graph.guards.watcher import Obstacle, watching
+from ...graph.module_state import Path, clone_module
 from ...kernels.snake import op
-from ...runtime import Unsupported
-from .._common.class_swap import Path, clone_module
-from .._common.generators import PrivateDraws
-from .._common.reads import Reads
-from .._common.watcher import Obstacle, watching
+from ...reasons import Declined, Reason, decline
 from .structure import Structure
 
 # Each case is a length, and the scales of x, α and β. The extremes reveal a clamp, and the smallest β reveals a
@@ -37,6 +37,7 @@ def _close(expected: Tensor, actual: Tensor | None) -> bool:
 
 
 def _agrees(module: nn.Module, structure: Structure, log_scale: bool, case: int, reads: Reads) -> bool:
+    """Return whether the module computes what our reference does, in one of the test cases."""
     length, *scales = _TEST_CASES[case]
     random = torch.Generator().manual_seed(case)
     channels = math.prod(structure.shapes[0])
@@ -57,9 +58,9 @@ def _agrees(module: nn.Module, structure: Structure, log_scale: bool, case: int,
     for part in clone.modules():
         part.training = case % 2 == 0
 
-    def refuse(reason: str, obstacle: Obstacle) -> None:
+    def refuse(reason: Reason, obstacle: Obstacle) -> None:
         if obstacle is Obstacle.EFFECT:
-            raise Unsupported(f"it {reason}")
+            raise Declined(reason)
 
     written: list[str] = []  # the first two cases are watched: one in training mode, and one in evaluation mode
     try:
@@ -68,31 +69,31 @@ def _agrees(module: nn.Module, structure: Structure, log_scale: bool, case: int,
                 watched.enter_context(PrivateDraws())
                 watched.enter_context(watching(clone, reads, refuse, written))
             actual = clone.forward(given)
-    except Unsupported:
+    except Declined:
         raise
     except Exception as error:
-        raise Unsupported(f"it does not run on a [batch, channels, time] tensor ({runtime.describe(error)})") from None
+        raise decline("snake_failed", runtime.describe(error)) from None
     if not isinstance(actual, Tensor) or actual.shape != x.shape:
-        raise Unsupported("it does not return one tensor of its input's shape")
+        raise decline("snake_result")
     if not torch.equal(given, x):
-        raise Unsupported("it writes to its input")
+        raise decline("snake_writes")
     same_attributes = structure.tensors(clone) is not None and vars(clone).keys() == vars(module).keys()
     if written or not same_attributes or Structure.of(clone) != structure:
-        raise Unsupported("it keeps state between calls")
+        raise decline("snake_state")
     if not _close(expected, actual):
         return False
     if case == 0:
         inputs, weights = (x, *tensors.values()), torch.randn(x.shape, generator=random, dtype=x.dtype)
         found = torch.autograd.grad(actual, inputs, weights, allow_unused=True) if actual.requires_grad else None
         if found is None or not all(map(_close, torch.autograd.grad(expected, inputs, weights), found)):
-            raise Unsupported("its gradients differ from Snake's")
+            raise decline("other_gradients")
     return True
 
 
 def verify_snake(module: nn.Module, structure: Structure) -> tuple[bool, Reads]:
-    """Whether the module stores α and β as logarithms, and guards on what else its code reads.
+    """Return whether the module stores α and β as logarithms, and guards on what else its code reads.
 
-    Raises Unsupported unless every case matches.
+    It declines unless every case matches.
     """
     with (
         torch.inference_mode(False),
@@ -104,7 +105,7 @@ def verify_snake(module: nn.Module, structure: Structure) -> tuple[bool, Reads]:
             reads = Reads()
             if all(_agrees(module, structure, log_scale, case, reads) for case in range(len(_TEST_CASES))):
                 if reads.queries:
-                    raise Unsupported(f"what it computes may depend on torch.{reads.queries[0].__name__}()")
+                    raise decline("snake_setting", reads.queries[0].__name__)
                 reads.drop_libraries()
                 return log_scale, reads
-    raise Unsupported(f"its numbers differ from {structure.kernel}'s: another formula, epsilon or padding")
+    raise decline("other_numbers", structure.kernel)

@@ -5,7 +5,6 @@ That device computes shapes and nothing else. A branch shows as other operations
 
 import bisect
 import contextlib
-import copy
 import math
 import weakref
 from collections.abc import Callable, Iterator
@@ -14,11 +13,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ...graph.guards.reads import Reads
+from ...graph.guards.watcher import watching
+from ...graph.module_state import clone_module, restored
 from ...kernels._common import torch_internals
 from ...kernels._common.torch_internals import map_tensors, storages_in, tensors_in
-from .._common.class_swap import clone_module
-from .._common.reads import Reads
-from .._common.watcher import watching
 from .drift import STEP
 from .probe import EarlyExit, call_model, intercepting, owner_of, running_layer
 
@@ -77,35 +76,25 @@ class _Shapes:
 
 @contextlib.contextmanager
 def _isolated(model: Any, roots: list[nn.Module]) -> Iterator[Any]:
-    """The model to call, so that no tensor of the meta device stays in a cache or reaches a forward hook.
+    """Yield the model to call, so that no tensor of the meta device stays in a cache or reaches a forward hook.
 
     A module is cloned. A function cannot be, so the attributes of the modules that it calls are put back afterwards.
     """
     owner, method = owner_of(model)
-    states = [vars(part) for root in roots for part in root.modules()] if owner is None else []
-    stores = [*states, *(each for state in states for each in state.values() if type(each) in (dict, list))]
-    contents = list(map(copy.copy, stores))
-    if owner is not None:
-        clone = clone_module(owner, lambda _, tensor: tensor)
-        for part in clone.modules():
-            vars(part)[torch_internals.HOOKS[0]].clear()
-    try:
-        with watching(model if owner is None else owner, Reads(), undone=[]):  # for caches in global variables
-            yield model if owner is None else getattr(clone, method)
-    finally:
-        for store, content in zip(stores, contents, strict=True):
-            if isinstance(store, list):
-                store[:] = content
-            else:
-                for key in store.keys() - content.keys():
-                    del store[key]
-                store.update(content)
+    if owner is None:
+        with restored(part for root in roots for part in root.modules()), watching(model, Reads(), undone=[]):
+            yield model
+        return
+    for part in (clone := clone_module(owner)).modules():
+        vars(part)[torch_internals.FORWARD_HOOKS].clear()
+    with watching(owner, Reads(), undone=[]):  # this undoes the writes to caches in global variables
+        yield getattr(clone, method)
 
 
 def longest_clip(
     model: Callable[[Tensor], Any], roots: list[nn.Module], x: Tensor, period: int, hop: int
 ) -> tuple[float, str]:
-    """The most frames for which the model takes the branches that it takes for x, and the layer that limits them."""
+    """Return the most frames for which the model takes the same branches as for x, and the layer that branches."""
 
     def call(more: int, shapes: _Shapes) -> _Shapes:
         clip = x.new_empty((*x.shape[:-1], x.shape[-1] + more * period), device="meta")

@@ -64,7 +64,7 @@ def _is_scalar(value: object) -> bool:
 
 
 def _repeats(y: Tensor, shorter: torch.Size) -> bool:
-    """Whether, away from its ends, it stays the same if it is shifted by what it has grown."""
+    """Return whether y, away from its ends, stays the same when it is shifted by what it has grown from `shorter`."""
     for axis, (size, before) in enumerate(zip(y.shape, shorter, strict=False)):
         if size > before:
             first, second = (y.narrow(axis, before // 3 + shift, before // 3) for shift in (0, size - before))
@@ -74,6 +74,8 @@ def _repeats(y: Tensor, shorter: torch.Size) -> bool:
 
 
 def check_no_drift(model: Callable[[Tensor], Any], x: Tensor, period: int) -> None:
+    """Raise Inexact if the model's output depends on a value that changes with the position alone."""
+
     def call(frames: Tensor, positions: _Positions) -> Tensor:
         positions.signals.update(storages_in(frames := frames.clone(memory_format=torch.contiguous_format)))
         with intercepting(positions):

@@ -1,4 +1,4 @@
-"""`run_tiled` and `run_batched`, for inputs that are already whole."""
+"""Defines `run_tiled` and `run_batched`, for inputs that are already whole."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ... import runtime
-from ..vocoder.graph import Mismatch
+from ...graph.ir import GuardFailure
 from .plan import Model, Plan, device_of, plan_for
 from .probe import Inexact, call_model
 from .receptive_field import ReceptiveField
@@ -26,7 +26,7 @@ def _periods_per_call(field: ReceptiveField, device: torch.device) -> int:
 
 @torch.no_grad()
 def run_tiled(model: Model, x: Tensor, *, max_frames: int | None = None) -> Tensor:
-    """`model(x)` for x [B, C, frames] of any length, in bounded memory, by overlap-save.
+    """Return `model(x)` for x [B, C, frames] of any length, in bounded memory, by overlap-save.
 
     No call gets more than `max_frames`, context included. If the model is a module on another device, x goes there a
     tile at a time, and the result is on x's device.
@@ -71,7 +71,7 @@ def run_tiled(model: Model, x: Tensor, *, max_frames: int | None = None) -> Tens
 
 
 def _batches(lengths: dict[int, int], max_frames: int, max_padding: float) -> Iterator[list[int]]:
-    """Of indices, the longest first."""
+    """Yield batches of the clips' indices, the longest first, in which no clip is padded by more than `max_padding`."""
     batch: list[int] = []
     for index in sorted(lengths, key=lengths.__getitem__, reverse=True):
         longest = lengths[batch[0]] if batch else 0
@@ -90,6 +90,7 @@ def _padded(clips: Sequence[Tensor]) -> Tensor:
 
 
 def _rows(y: Tensor, count: int) -> tuple[Tensor, ...]:
+    """Split the result for a batch of `count` clips into the result for each."""
     if count == 1 and (y.ndim == 1 or len(y) > 1):  # the model squeezes a batch of one
         return (y,)
     if len(y) != count:
@@ -98,7 +99,7 @@ def _rows(y: Tensor, count: int) -> tuple[Tensor, ...]:
 
 
 def _unpadded(model: Model, clips: dict[int, Tensor], max_frames: int) -> dict[int, Tensor]:
-    """Clips of one length share a call."""
+    """Return each clip's result by its index. Only clips of one length share a call."""
     results: dict[int, Tensor] = {}
     for batch in _batches({index: clip.shape[-1] for index, clip in clips.items()}, max_frames, 1):
         y = call_model(model, torch.stack([clips[index] for index in batch]))
@@ -107,22 +108,24 @@ def _unpadded(model: Model, clips: dict[int, Tensor], max_frames: int) -> dict[i
 
 
 def _masked(model: Model, plan: Plan, clips: dict[int, Tensor], max_frames: int) -> dict[int, Tensor]:
+    """Return the results of the clips that the masked engine can run, by their indices."""
     results, lengths = dict[int, Tensor](), {index: clip.shape[-1] for index, clip in clips.items()}
     if found := plan.masked_engine(model):
+        engine, masking = found
         # Our kernels skip the padding, and PyTorch's operations between them do not.
         for batch in _batches(lengths, 2 * max_frames, max_padding=4):
-            frames = torch.tensor([lengths[index] for index in batch], dtype=torch.int32)
+            table = masking.table_for([lengths[index] for index in batch], plan.like.device)
             try:
-                (y,) = found[0]([_padded([clips[i] for i in batch]), frames.to(plan.like.device, non_blocking=True)])
-            except Mismatch:  # the model takes another branch at this size
+                y = engine([_padded([clips[index] for index in batch]), table])
+            except GuardFailure:  # the model takes another branch at this size
                 continue
             for index, row in zip(batch, _rows(y, len(batch)), strict=True):
-                results[index] = row[..., : lengths[index] * plan.field.hop + found[1]].clone()
+                results[index] = row[..., : masking.output.length(lengths[index])].clone()
     return results
 
 
 def _overlap_save(model: Model, field: ReceptiveField, clips: dict[int, Tensor], max_frames: int) -> dict[int, Tensor]:
-    """Padding spoils only the samples that are not final at a clip's end. Those come from a second batch."""
+    """Return each clip's result from padded batches. The padding spoils its last samples, so those are run again."""
     lengths = {index: clip.shape[-1] for index, clip in clips.items()}
     starts = {index: field.start(length) for index, length in lengths.items()}
     long = {index: length for index, length in lengths.items() if starts[index] > field.span}
@@ -138,7 +141,7 @@ def _overlap_save(model: Model, field: ReceptiveField, clips: dict[int, Tensor],
 
 @torch.no_grad()
 def run_batched(model: Model, clips: Iterable[Tensor]) -> list[Tensor]:
-    """For each clip [C, frames], `model(clip[None])[0]`, to rounding. The clips may have any lengths."""
+    """Return `model(clip[None])[0]` for each clip [C, frames], to rounding. The clips may have any lengths."""
     check_model(model)
     if isinstance(clips, Tensor) or not isinstance(clips, Iterable):
         raise TypeError(f"clips must be a list of tensors [C, frames], got {type(clips).__name__}")
@@ -159,6 +162,8 @@ def run_batched(model: Model, clips: Iterable[Tensor]) -> list[Tensor]:
         return list(map(_unpadded(model, given, 0).__getitem__, given))
     warn_of_noise(field := plan.field)
     max_frames = _periods_per_call(field, plan.like.device) * field.period
-    results = _masked(model, plan, {i: clip for i, clip in given.items() if clip.shape[-1] >= field.least}, max_frames)
+    results = _masked(
+        model, plan, {i: clip for i, clip in given.items() if clip.shape[-1] >= field.min_periods}, max_frames
+    )
     results |= _overlap_save(model, field, {i: clip for i, clip in given.items() if i not in results}, max_frames)
     return [results[index] for index in given]

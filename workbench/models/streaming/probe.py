@@ -18,15 +18,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ...graph.generators import PrivateDraws
+from ...graph.ops import ALIAS_FREE_HALO
 from ...kernels._common import cdiv, torch_internals
 from ...kernels._common.torch_internals import BUFFERS, PARAMETERS, tensors_in
-from .._common.generators import PrivateDraws
 
 Observer = Callable[[str, Callable[..., Any], Any, dict[str, Any]], Any]
 
-ALIAS_FREE_HALO = 5  # the samples that the alias-free Snake reads on each side
 _NOISE = {"rand", "rand_like", "randn", "randn_like", "normal", "normal_", "uniform_"}
-_FORGETFUL = {"sign", "sgn", "nan_to_num", "heaviside", "fmax", "fmin", "hardshrink", "softshrink"}  # of NaN
+_LOSE_NAN = {"sign", "sgn", "nan_to_num", "heaviside", "fmax", "fmin", "hardshrink", "softshrink"}
 _MASKED = -1e4  # an attention mask adds this or less to the scores that it hides
 _lock = threading.RLock()  # torch.compile's stance is global, and is put back afterwards
 
@@ -40,7 +40,7 @@ class Inexact(ValueError):
 
 
 def _refuse_writes_to_the_model(name: str, args: Any) -> None:
-    """Before they happen, or NaN would stay in a running mean."""
+    """Refuse an operator that would write to the model, before it does. NaN would stay in a running mean."""
     written = args[3:5] if "batch_norm" in name and args[5:6] == (True,) else args[:1] if name.endswith("_") else ()
     if written and (targets := {each.data_ptr() for each in torch_internals.storages_in(written)} - {0}):
         held = [list(vars(part)[store].values()) for part in running_modules() for store in (BUFFERS, PARAMETERS)]
@@ -50,9 +50,9 @@ def _refuse_writes_to_the_model(name: str, args: Any) -> None:
 
 @contextlib.contextmanager
 def intercepting(observer: Observer | None = None) -> Iterator[list[tuple[int, str]]]:
-    """Operators go through `observer(name, operator, args, kwargs)`.
+    """Send this thread's operators through `observer(name, operator, args, kwargs)`.
 
-    Noise is zero, and the list gets each draw's size and layer.
+    All noise is zero in the block. The list that it yields gets each draw's size and layer.
     """
     noise: list[tuple[int, str]] = []
 
@@ -82,7 +82,7 @@ def intercepting(observer: Observer | None = None) -> Iterator[list[tuple[int, s
 
 
 def running_modules() -> list[nn.Module]:
-    """The modules with a method that is running inside `intercepting`, the innermost first.
+    """Return the modules with a method that is running inside `intercepting`, the innermost first.
 
     They come from the Python stack. Hooks would not reach a model behind a function, unless they were global, and then
     they would disturb other threads.
@@ -97,7 +97,7 @@ def running_modules() -> list[nn.Module]:
 
 
 def owner_of(model: Any) -> tuple[Any, str]:
-    """The module and the name of its method, or None for any other callable."""
+    """Return the module and the name of the method that the model is. Any other callable has the owner None."""
     if isinstance(model, nn.Module):
         return model, "__call__"
     owner = getattr(model, "__self__", None)
@@ -115,7 +115,7 @@ def call_model(model: Callable[[Tensor], Any], x: Tensor) -> Tensor:
 
 
 class Growth(NamedTuple):
-    """An operator that gave more NaN than it did on a shorter input."""
+    """Identifies an operator that gave more NaN than it did on a shorter input."""
 
     key: tuple[str, int]  # its name, and how many calls of that name came before
     layer: str
@@ -135,7 +135,10 @@ class EarlyExit(BaseException):
 
 
 def _attention(func: Any, args: Any, kwargs: Any) -> Any:
-    """With equal scores, attention averages the keys that the mask allows. So a second call tells which those are."""
+    """Run fused attention so that NaN reaches only the queries that may attend to a marked key.
+
+    With equal scores, attention averages the keys that the mask allows. So a second call tells which those are.
+    """
     query, key, value, *rest = args
     marked = (key.isnan().any(-1) | value.isnan().any(-1))[..., None].expand_as(value).to(value.dtype).contiguous()
     reached = func(torch.zeros_like(query), torch.zeros_like(key), marked, *rest, **kwargs)[0] > 0
@@ -145,11 +148,11 @@ def _attention(func: Any, args: Any, kwargs: Any) -> Any:
 
 
 class Marking:
-    """One call with a marked input. Where integers are involved, a call with the unmarked input comes first."""
+    """Follows one call with a marked input. If integers are involved, a call with the unmarked input comes first."""
 
     def __init__(self, shorter: "Marking | None") -> None:
-        self.counts: dict[tuple[str, int], int] = {}  # of NaN, by operator
-        self.growth: Growth | None = None  # the first
+        self.counts: dict[tuple[str, int], int] = {}  # how many NaN each operator gave
+        self.growth: Growth | None = None  # the first that was seen
         self.widest_gap = 0.0  # the span of a dilated convolution, as a share of its input
         self.largest = 0  # elements in one result
         self.attends = False
@@ -190,7 +193,7 @@ class Marking:
         return result
 
     def _keep_marks(self, name: str, func: Any, args: Any, kwargs: Any, result: Any) -> Any:
-        """A comparison or `sign` forgets NaN. So a float gets it back, and a boolean has its marks kept beside it."""
+        """Restore the marks that a comparison or `sign` loses. Those of a boolean result are kept beside it."""
         given = tensors_in(args)
         marks = [self._booleans[id(each)][1] for each in given if id(each) in self._booleans]
         if name == "_local_scalar_dense" and (marks or result != result):
@@ -198,7 +201,7 @@ class Marking:
         if func.is_view and marks and isinstance(result, Tensor):
             marks = [func(marks[0], *args[1:], **kwargs)]
         elif torch.Tag.pointwise in func.tags or name in ("_to_copy", "masked_fill", "masked_fill_"):
-            if name in _FORGETFUL or getattr(result, "dtype", None) == torch.bool:
+            if name in _LOSE_NAN or getattr(result, "dtype", None) == torch.bool:
                 marks += [each.isnan() for each in given if each.is_floating_point()]
         elif marks:
             raise Inexact(f"{running_layer()} uses {name} on a comparison of the signal, which cannot be followed")
@@ -256,7 +259,7 @@ def running_layer() -> str:
 
 
 def guess_input(model: Callable[[Tensor], Any]) -> Tensor | None:
-    """No frames, [1, C, 0], that the model's first convolution or embedding would take; or None."""
+    """Return an empty input [1, C, 0] that the model's first convolution or embedding would take, or None."""
 
     def stop_at_the_first_layer(name: str, func: Any, args: Any, kwargs: Any) -> Any:
         if name == "convolution":

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from ... import runtime
+from ...graph.module_state import weights_of
 from ...kernels._common import cdiv
-from ..vocoder.operations import weights_of
 from .branches import longest_clip
 from .drift import STEP, check_no_drift
 from .probe import EarlyExit, Growth, Inexact, Marking, MarkingPadding, call_model, intercepting
@@ -31,12 +31,12 @@ class NoEffect(Inexact):
 
 
 class ReceptiveField(NamedTuple):
-    period: int  # frames
-    hop: int  # samples in a period
-    delay: int  # the last so many samples of whole periods still depend on later frames
-    settling: int  # the first so many samples of a call depend on earlier frames, if there are any
-    least: int  # periods before which nothing is final
-    largest: int  # elements in the largest intermediate, for one period
+    period: int  # in frames
+    hop: int  # the samples that one period gives
+    delay: int  # how many samples at the end of whole periods still depend on later frames
+    left_halo: int  # how many samples at the start of a call depend on earlier frames, if there are any
+    min_periods: int  # no sample is final before so many periods have come
+    largest: int  # the elements in the largest intermediate, for one period
     draws_noise: bool
     attends: bool
     tolerance: float  # for `mismatches`
@@ -55,19 +55,21 @@ class ReceptiveField(NamedTuple):
     @property
     def span(self) -> int:
         """The most periods that a call needs beside those whose samples it yields."""
-        return max(cdiv(self.delay + self.settling + self.hop - 1, self.hop), self.least)
+        return max(cdiv(self.delay + self.left_halo + self.hop - 1, self.hop), self.min_periods)
 
     def final(self, frames: int) -> int:
-        """The samples that no later frame can change."""
-        return max(periods * self.hop - self.delay, 0) if (periods := frames // self.period) >= self.least else 0
+        """Return how many samples no later frame can change, after so many frames."""
+        periods = frames // self.period
+        return max(periods * self.hop - self.delay, 0) if periods >= self.min_periods else 0
 
     def start(self, frames: int) -> int:
-        """The period from which a call must start, to yield the samples that are not final after so many frames."""
-        return max(min((self.final(frames) - self.settling) // self.hop, frames // self.period - self.least), 0)
+        """Return the period at which a call must start, to give the samples that are not final after these frames."""
+        with_context = (self.final(frames) - self.left_halo) // self.hop
+        return max(min(with_context, frames // self.period - self.min_periods), 0)
 
 
 def example_of(frames: Tensor) -> Tensor:
-    """One clip of two frames, from which `random_frames` makes more. Codes keep each codebook's lowest and highest."""
+    """Return a clip [1, C, 2], from which `random_frames` makes more. Codes are each codebook's lowest and highest."""
     if frames.is_floating_point() or not frames.shape[-1]:
         return torch.arange(2).to(frames).expand(1, *frames.shape[1:-1], 2)
     low, high = (each(0, keepdim=True) for each in (frames.amin(-1).amin, frames.amax(-1).amax))
@@ -75,7 +77,7 @@ def example_of(frames: Tensor) -> Tensor:
 
 
 def random_frames(like: Tensor, frames: int) -> Tensor:
-    """Positive, in case the model takes a logarithm; or the two codes of `like`."""
+    """Return seeded frames. Floats are positive, in case the model takes a logarithm, and codes come from `like`."""
     values = torch.rand(*like.shape[:-1], frames, generator=torch.Generator().manual_seed(0), device="cpu")
     return (
         (values + 0.01).to(like) if like.is_floating_point() else like.gather(-1, values.round().long().to(like.device))
@@ -83,7 +85,7 @@ def random_frames(like: Tensor, frames: int) -> Tensor:
 
 
 def mismatches(found: Tensor, expected: Tensor, tolerance: float) -> Tensor:
-    """For each sample, whether it differs by more than rounding."""
+    """Return for each sample whether it differs by more than rounding."""
     found, expected = (each.reshape(-1, each.shape[-1]) for each in (found, expected))
     if not expected.is_floating_point():  # rounding may flip a code now and then
         return (found != expected).float().mean(0) > 0.5
@@ -93,6 +95,7 @@ def mismatches(found: Tensor, expected: Tensor, tolerance: float) -> Tensor:
 
 
 def _leading(flags: Tensor) -> int:
+    """Return how many flags are true before the first false one."""
     return int(flags.int().cumprod(0).sum())
 
 
@@ -120,7 +123,7 @@ class _Measurer:
         return y
 
     def frames_per_step(self) -> int:
-        """The frames between one increase of the output's length and the next."""
+        """Return the number of frames between one increase of the output's length and the next."""
         length = functools.cache(lambda frames: self.call(random_frames(self.like, frames)).shape[-1])
         limit, frames = max((1 << 17) // self.channels**2, 128), 2  # only waveforms, with few channels, need to be long
         while True:
@@ -153,7 +156,7 @@ class _Measurer:
         return step
 
     def _changed(self, x: Tensor, marked: slice, marking: Marking) -> Tensor:
-        """For each sample, whether it depends on the marked frames."""
+        """Return for each sample whether it depends on the marked frames."""
         expected = self.empty
         if not (x.is_floating_point() and self.empty.is_floating_point()):
             with intercepting(marking.unmarked):
@@ -165,9 +168,9 @@ class _Measurer:
         return changed.reshape(-1, y.shape[-1]).any(0)
 
     def reach(self, period: int, width: int = 1) -> tuple[int, int, int, int, Marking]:
-        """Marks `width` periods, in an input that is made longer until the mark stays clear of both ends.
+        """Mark `width` periods, in an input that is made longer until the mark stays clear of both ends.
 
-        Returns the periods before the mark and in all, and the first and last sample that it reaches.
+        Return the periods before the mark and in all, the first and last sample that it reaches, and the Marking.
         """
         sides, touches, marking = [max(_EDGE, cdiv(self.shortest, period))] * 2, [True, True], None
         while True:
@@ -200,7 +203,7 @@ class _Measurer:
         return 0.15 if torch.bfloat16 in dtypes else 0.02 if torch.float16 in dtypes or tf32 else 2e-4
 
     def find_period(self, step: int, span: int, tolerance: float) -> int:
-        """It is a multiple of `step` in a model that downsamples and then upsamples again."""
+        """Return the period. It is `step`, or a multiple of that in a model that downsamples and upsamples again."""
         x = random_frames(self.like, (span + 64 + _EDGE) * step)
         whole = functools.cache(lambda frames: self.call(x[..., :frames]))
         for multiple in [*range(1, _EDGE + 1), 32, 64]:
@@ -211,51 +214,51 @@ class _Measurer:
         raise Inexact("its output changes with the position in the clip or the clip's length; it may need model.eval()")
 
     def check_edges(self, field: ReceptiveField, roots: list[nn.Module]) -> ReceptiveField:
-        """Padding can matter where the frames beyond it would not, as when a layer pads what an earlier one cropped."""
-        period, hop, periods = field.period, field.hop, 2 * max(field.delay, field.settling) // field.hop + 3 * _EDGE
+        """Return the field widened to all that padding affects, as where a layer pads what an earlier one cropped."""
+        period, hop, periods = field.period, field.hop, 2 * max(field.delay, field.left_halo) // field.hop + 3 * _EDGE
         y = self.call(x := random_frames(self.like, periods * period))
         padded = self._changed(x.clone(), slice(0), MarkingPadding(None))
         if not padded[middle := len(padded) // 2]:  # or else some padding is not along time
-            settling = middle - _leading(~padded[:middle].flip(0))
+            left_halo = middle - _leading(~padded[:middle].flip(0))
             final = middle + _leading(~padded[middle:])
             field = field._replace(
-                settling=max(field.settling, settling), delay=max(field.delay, periods * hop - final)
+                left_halo=max(field.left_halo, left_halo), delay=max(field.delay, periods * hop - final)
             )
 
         def wrong(start: int, stop: int, first: int, last: int) -> Tensor:
-            """Of the samples `first` to `last` of a call on those periods."""
+            """Return which of the samples `first` to `last` are wrong in a call on the periods `start` to `stop`."""
             found = self.call(x[..., start * period : stop * period])[..., first:last]
             return mismatches(found, y[..., start * hop + first :][..., : found.shape[-1]], field.tolerance)
 
-        start = wrong(1, periods, field.settling, y.shape[-1])
+        start = wrong(1, periods, field.left_halo, y.shape[-1])
         end = wrong(0, periods - _EDGE, 0, field.final((periods - _EDGE) * period))
         if max(start.float().mean(), end.float().mean()) > 0.5:
             raise Inexact("its output changes with the clip's length")
         near = [flags[: len(flags) // 2] for flags in (start, end.flip(0))]
         extra = [len(flags) - _leading(~flags.flip(0)) for flags in near]  # up to the innermost wrong sample
-        field = field._replace(settling=field.settling + extra[0], delay=field.delay + extra[1])
+        field = field._replace(left_halo=field.left_halo + extra[0], delay=field.delay + extra[1])
         longer = random_frames(self.like, (periods + STEP) * period)
         check_no_drift(self.model, longer, period)
         longest, layer = longest_clip(self.model, roots, longer, period, hop)
-        return field._replace(least=self._least(field, x, y), longest=longest, branching_layer=layer)
+        return field._replace(min_periods=self._min_periods(field, x, y), longest=longest, branching_layer=layer)
 
-    def _least(self, field: ReceptiveField, x: Tensor, y: Tensor) -> int:
-        """A reflection at the start reads later frames than the first sample otherwise would."""
+    def _min_periods(self, field: ReceptiveField, x: Tensor, y: Tensor) -> int:
+        """Return the fewest periods that give the right first samples. Padding by reflection makes that more."""
         period, hop = field.period, field.hop
-        for least in range(field.delay // hop + 1, x.shape[-1] // period):
+        for min_periods in range(field.delay // hop + 1, x.shape[-1] // period):
             try:
-                samples = least * hop - field.delay
-                found = self.call(x[..., : least * period])[..., :samples]
+                samples = min_periods * hop - field.delay
+                found = self.call(x[..., : min_periods * period])[..., :samples]
             except _TOO_SHORT:
                 continue
             padded = torch.cat([found, y[..., found.shape[-1] :]], -1)  # so that the level is the whole signal's
             if found.shape[-1] == samples and not mismatches(padded, y, field.tolerance).any():
-                return least
+                return min_periods
         raise Inexact("the start of its output depends on the end of the clip")
 
 
 def measure(model: Callable[[Tensor], Any], like: Tensor) -> tuple[ReceptiveField, list[nn.Module]]:
-    """For inputs like `example_of` gives. Also returns the outermost modules that it calls."""
+    """Return the model's receptive field for an input from `example_of`, and the outermost modules that it calls."""
     measurer = _Measurer(model, like)
     step = measurer.frames_per_step()
     before, periods, first, last, marking = measurer.reach(step)
@@ -270,7 +273,7 @@ def measure(model: Callable[[Tensor], Any], like: Tensor) -> tuple[ReceptiveFiel
     few = cdiv(measurer.shortest, period) + 4
     shorter, longer = (measurer.call(random_frames(measurer.like, n * period)).shape[-1] for n in (few, few + 1))
     hop = longer - shorter
-    delay, settling = max(before * hop - first, few * hop - shorter, 0), max(last + 1 - (before + 1) * hop, 0)
-    sizes = period, hop, delay, settling, 0, cdiv(marking.largest, periods)
+    delay, left_halo = max(before * hop - first, few * hop - shorter, 0), max(last + 1 - (before + 1) * hop, 0)
+    sizes = period, hop, delay, left_halo, 0, cdiv(marking.largest, periods)
     field = ReceptiveField(*sizes, any(measurer.noise), marking.attends, tolerance, measurer.empty)
     return measurer.check_edges(field, roots), roots

@@ -1,4 +1,4 @@
-"""`Stream`: feeds a model its input in pieces, and returns each sample as soon as it is final."""
+"""Defines `Stream`, which feeds a model its input in pieces, and returns each sample as soon as it is final."""
 
 import threading
 from typing import Any
@@ -19,10 +19,10 @@ def check_model(model: object) -> None:
         raise TypeError(f"model must be a module or a function of one tensor, got {type(model).__name__}")
 
 
-def check_frames(name: str, frames: object, layout: str = "[B, C, frames]", least_axes: int = 2) -> None:
+def check_frames(name: str, frames: object, layout: str = "[B, C, frames]", min_axes: int = 2) -> None:
     if not isinstance(frames, Tensor):
         raise TypeError(f"{name} must be a torch.Tensor {layout}, got {type(frames).__name__}")
-    if frames.ndim < least_axes or 0 in frames.shape[:-1]:
+    if frames.ndim < min_axes or 0 in frames.shape[:-1]:
         raise ValueError(f"{name} must have shape {layout}, got {list(frames.shape)}")
 
 
@@ -43,7 +43,9 @@ def warn_of_noise(field: ReceptiveField) -> None:
 
 
 class Stream:
-    """Joined along time, the results of `push` and `flush` equal `model(all the frames)`, to rounding.
+    """Runs a model on frames as they arrive.
+
+    Joined along time, the results of `push` and `flush` equal `model(all the frames)`, to rounding.
 
     `model` is a module or a function from [B, C, frames] to [B, C', samples]. It is measured, and a ValueError names
     the layer if it cannot be streamed exactly. After `flush`, the next `push` starts a new clip.
@@ -98,11 +100,11 @@ class Stream:
         warn_of_noise(self._field)
 
     def _from_state(self, frames: Tensor, periods: int) -> tuple[Tensor, Any] | None:
-        """The new samples and the next state; or None if the model has to be called on the frames and their context."""
+        """Return the new samples and the next state, or None if the model has to run on the frames' context too."""
         assert self._plan
         field, (state, fed) = self._field, self._state or (None, self._start)
         # At first, the layers' state lacks the padding that the model puts before a clip.
-        if self._emitted < self._start * field.hop + field.settling or periods - fed > _LONG_PUSH * (field.span + 8):
+        if self._emitted < self._start * field.hop + field.left_halo or periods - fed > _LONG_PUSH * (field.span + 8):
             return None
         if self._plan.is_safe_to_run():
             if not (found := self._plan.stateful_engine(self._model, len(frames))):
@@ -115,14 +117,14 @@ class Stream:
         return None
 
     def _from_context(self, frames: Tensor, stop: int | None) -> Tensor:
-        """Overlap-save: a call on the frames with their context, of which only the new samples are kept."""
+        """Call the model on the frames with their context, and return only the new samples. This is overlap-save."""
         y, skipped = (
             call_model(self._model, frames.clone(memory_format=torch.contiguous_format)),
             self._start * self._field.hop,
         )
         return y[..., self._emitted - skipped : None if stop is None else stop - skipped].contiguous()
 
-    def _nothing(self, batch: int) -> Tensor:
+    def _no_samples(self, batch: int) -> Tensor:
         empty = self._field.empty
         return empty.new_empty(
             (batch, *empty.shape[empty.ndim > 1 and len(empty) == 1 :]) if batch > 1 else empty.shape
@@ -130,7 +132,7 @@ class Stream:
 
     @torch.no_grad()
     def push(self, frames: Tensor) -> Tensor:
-        """All the samples that are now final, which may be none. `frames` may have any length, even 0."""
+        """Take frames [B, C, n], where n may be 0, and return all the samples that are now final, which may be none."""
         check_frames("frames", frames)
         with self._lock:
             if self._frames is None:
@@ -144,7 +146,7 @@ class Stream:
             final, periods, start = field.final(total), total // field.period, field.start(total)
             if final == self._emitted:
                 self._frames = frames
-                return self._nothing(len(frames))
+                return self._no_samples(len(frames))
             whole = frames[..., : (periods - self._start) * field.period]
             samples, self._state = self._from_state(frames, periods) or (self._from_context(whole, final), None)
             self._frames = frames[..., (start - self._start) * field.period :]
@@ -153,11 +155,13 @@ class Stream:
 
     @torch.no_grad()
     def flush(self) -> Tensor:
-        """The rest of the clip's samples."""
+        """Return the rest of the clip's samples."""
         with self._lock:
             try:
                 if self._frames is not None and self._frames.shape[-1]:
                     return self._from_context(self._frames, None)
-                return self._nothing(1 if self._frames is None else len(self._frames)) if self._plan else torch.empty(0)
+                return (
+                    self._no_samples(1 if self._frames is None else len(self._frames)) if self._plan else torch.empty(0)
+                )
             finally:  # even a clip that is too short for the model has ended
                 self._reset()

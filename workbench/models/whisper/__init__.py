@@ -1,4 +1,4 @@
-"""One engine for openai-whisper's and transformers' Whisper.
+"""Runs openai-whisper's and transformers' Whisper on one engine.
 
 `encoder`, `decoder` and `search` know neither library. For each, `*_layers` finds the weights, `*_decoding` translates
 its options, and `*_patch` swaps the model's classes.
@@ -13,6 +13,7 @@ from torch import nn
 
 from ...kernels._common.validation import Config
 from ...patch import Patch
+from ...reasons import Reason
 
 OLDEST_TRANSFORMERS = (4, 46)
 _CLASSES = {
@@ -22,7 +23,7 @@ _CLASSES = {
 
 
 def library_of(model: object) -> str | None:
-    """Whose Whisper it is, if any. A library that has not been imported has no models, so none is imported here."""
+    """Return the library whose Whisper the model is, or None. It imports neither library."""
     for library, (module, name) in _CLASSES.items():
         if isinstance(model, getattr(sys.modules.get(module), name, ())):
             return library
@@ -37,9 +38,9 @@ def accelerate_whispers(model: nn.Module, configs: Mapping[str, Config], graphs:
     for name, module in list(model.named_modules()):
         if (library := library_of(module)) == "transformers" and transformers_version() < OLDEST_TRANSFORMERS:
             found, oldest = sys.modules[library].__version__, ".".join(map(str, OLDEST_TRANSFORMERS))
-            patch.skipped[name] = f"transformers {found} is too old; upgrade it to {oldest} or later"
+            patch.skipped[name] = Reason("old_transformers", (found, oldest)).message
         elif library:
             importlib.import_module(f".{library}_patch", __name__).accelerate(module, name, configs, graphs, patch)
     for path, whole in _CLASSES.values():
         if type(model).__module__ == path and not library_of(model):
-            patch.skipped[""] = f"it is a {type(model).__name__}; only a whole {whole} is accelerated, so pass that"
+            patch.skipped[""] = Reason("whisper_part", (type(model).__name__, whole)).message

@@ -1,4 +1,4 @@
-"""Whisper's decoder with a static KV cache, so that a decode step can be replayed from a CUDA graph."""
+"""Runs Whisper's decoder with a static KV cache, so that a decode step can be replayed from a CUDA graph."""
 
 import contextlib
 import functools
@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ...graph.cuda_graphs import GraphCache, GraphedCall, attention_without_plans
 from ...kernels._common.validation import Config
 from ...kernels.attention import cross_attention_decode, self_attention_decode
 from ...kernels.attention.reference import attend
 from ...kernels.linear import MAX_CPU_ROWS, fused_linear
 from ...runtime import has_float32_cpu_kernels
-from .._common.cuda_graphs import GraphCache, GraphedCall, attention_without_plans
 from .half_weights import HalfWeights
 from .layers import DecoderLayers
 from .weights import Weights, run_block
@@ -25,7 +25,7 @@ _MIN_PADDED_PROMPT = 4  # the start tokens
 
 
 class Decoder:
-    """The weights, and one buffer that backs the KV caches of every call. It grows to fit the largest call so far."""
+    """Holds the weights, and one buffer for the KV caches of every call, which grows to fit the largest so far."""
 
     def __init__(self, layers: DecoderLayers, like: Tensor, backend: str | None = None) -> None:
         self.graphs, self.backend = GraphCache(like.device, MAX_CACHED_SHAPES), backend
@@ -46,11 +46,11 @@ class Decoder:
         self.halves.refresh()
 
     def kv_bytes(self, frames: int, group: int) -> int:
-        """For one clip."""
+        """Return the size of the KV caches for one clip with `group` rows."""
         return 2 * len(self.blocks) * (frames + group * len(self.positions)) * self.positions[0].nbytes
 
     def allocate_kv_caches(self, clips: int, frames: int, rows: int) -> tuple[Tensor, Tensor]:
-        """The cross-attention cache [layers, 2, clips, frames, width] and self-attention's [layers, 2, rows, ...]."""
+        """Return the caches of cross-attention [layers, 2, clips, frames, width] and self-attention [.., rows, ..]."""
         layers, (length, width) = len(self.blocks), self.positions.shape
         shapes = (layers, 2, clips, frames, width), (layers, 2, rows, length, width)
         split, size = math.prod(shapes[0]), sum(map(math.prod, shapes))
@@ -62,7 +62,7 @@ class Decoder:
 
 
 class DecodeBatch:
-    """The KV caches and static inputs of one batch. Each clip has `group` rows: its beams, or its samples."""
+    """Holds the KV caches and static inputs of one batch. Each clip has `group` rows: its beams, or its samples."""
 
     def __init__(self, decoder: Decoder, clips: int, frames: int, group: int, config: Config) -> None:
         self.blocks, self.norm = decoder.blocks, decoder.norm
@@ -86,7 +86,7 @@ class DecodeBatch:
         return fused_linear(x, self._halves.best_for(x, weight), *args, **options)
 
     def _transformer(self, x: Tensor, self_attention: Any, cross_attention: Any) -> Tensor:
-        """Each attention is a function of (its projected input, keys, values, heads)."""
+        """Run all blocks on x. Each attention is a function of its projected input, `keys`, `values` and `heads`."""
         for block, cross_kv, self_kv in zip(self.blocks, self.cross_kv, self.self_kv, strict=True):
             assert block.cross
             self_attn = functools.partial(self_attention, keys=self_kv[0], values=self_kv[1], heads=block.heads)
@@ -104,7 +104,7 @@ class DecodeBatch:
         return self._linear(self._transformer(x, self_attn, cross), self.output, norm=self.norm)
 
     def decode_one_token(self) -> Tensor:
-        """Logits [rows, vocabulary] after `self.token`. It never synchronises with the host, so it can be captured."""
+        """Return the logits [rows, vocabulary] after `self.token`. It never syncs, so it can be captured."""
         x = self.embedding.index_select(0, self.token)
         x = torch.add(x, self.positions.index_select(0, self.position), out=self._embedded)
         if self._cpu_graph:
@@ -117,13 +117,13 @@ class DecodeBatch:
         return self._cpu_graph.result
 
     def graphed_decode_one_token(self) -> Tensor:
-        """The next call overwrites the result."""
+        """Replay `decode_one_token` from a CUDA graph, if there is one. The next call overwrites the result."""
         return self._graphed_step(self.decode_one_token)
 
     def prefill(self, features: Tensor, prompt: Tensor, also_at: int = 0) -> tuple[Tensor, Tensor]:
         """Fill the KV caches from the encoder's output and the prompts [clips, length].
 
-        Returns the logits [rows, vocabulary] after the prompt, and those [clips, vocabulary] after token `also_at`.
+        Return the logits [rows, vocabulary] after the prompt, and those [clips, vocabulary] after token `also_at`.
         """
         if not features.is_cpu:
             self.self_kv.zero_()  # masking does not remove a NaN left by an earlier clip

@@ -1,4 +1,4 @@
-"""Whisper's encoder: the same arithmetic in fewer kernels, which a GPU replays from a CUDA graph."""
+"""Runs Whisper's encoder with the same arithmetic in fewer kernels, which a GPU replays from a CUDA graph."""
 
 import functools
 
@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ...graph.cuda_graphs import GraphCache, GraphedCall
 from ...kernels.attention import encoder_attention
 from ...kernels.linear import fused_linear
-from .._common.cuda_graphs import GraphCache, GraphedCall
 from .layers import EncoderLayers
 from .weights import Weights, run_block
 
@@ -17,7 +17,7 @@ def _linear_in_place(
     scratch: dict[int, Tensor], x: Tensor, weight: Tensor, bias: Tensor, activation: str | None = None,
     residual: Tensor | None = None, norm: tuple[Tensor, Tensor] | None = None,
 ) -> Tensor:  # fmt: skip
-    """`fused_linear` for a CPU, where the first write to fresh memory is slow. Blocks share their buffers."""
+    """Compute `fused_linear` in buffers that the blocks share, as a CPU's first write to fresh memory is slow."""
     rows = (functional.layer_norm(x, x.shape[-1:], *norm) if norm else x).flatten(0, 1)
     if residual is not None:
         return residual.flatten(0, 1).addmm_(rows, weight.T).add_(bias).view_as(residual)
@@ -38,7 +38,7 @@ class Encoder:
         self._graphed_refresh = GraphedCall(self.graphs.pool)
 
     def _stem(self, x: Tensor) -> Tensor:
-        """The two convolutions are only two launches, so the model's own layers run them."""
+        """Return the first block's input. The two convolutions are only two launches, so the model's own layers run."""
         for convolution in self._convolutions:
             x = functional.gelu(convolution(x))
         assert x.mT.shape[1:] == self._positions.shape, "incorrect audio shape"
@@ -55,7 +55,7 @@ class Encoder:
         return functional.layer_norm(x, x.shape[-1:], *self.norm)
 
     def __call__(self, mel: Tensor) -> Tensor:
-        """Only a batch of one uses a CUDA graph. A larger one already keeps the GPU busy."""
+        """Return the features [clips, positions, width]. Only one clip gets a CUDA graph, as more keep a GPU busy."""
         with self.graphs.exclusive():
             self._graphed_refresh(self.weights.refresh)  # first, so that the GPU has work while Python continues
             x = self._stem(mel)

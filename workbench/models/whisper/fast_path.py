@@ -1,6 +1,7 @@
-"""What the two libraries' fast paths share: the checks of an input, the engine cache, and the encoder's."""
+"""Holds what the two libraries' fast paths share: their state, the checks of an input, and the encoder's path."""
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Callable
 from contextvars import ContextVar, copy_context
@@ -10,84 +11,88 @@ import torch
 from torch import Tensor, nn
 
 from ... import runtime
+from ...graph.module_state import original_class
 from ...kernels._common import torch_internals
 from ...kernels._common.torch_modes import is_recorded, why_no_custom_kernel
 from ...patch import Patch
-from ...runtime import Unsupported
-from .._common.class_swap import fast_path_class, original_class, swap_class
-from .._common.engine_cache import engine_cache
+from ...reasons import Declined, Reason, bypass, decline
+from ..state import ModuleState, fast_path_class, installed_state, state_of
 from .encoder import Encoder
 from .layers import EncoderLayers
 
 _encoded: ContextVar[dict[nn.Module, tuple[Tensor, Tensor]] | None] = ContextVar("encoded", default=None)
 
 
-class Expected(Unsupported):
-    """A reason that the patch shows, but that needs no warning: the user expects it, or another part gives one."""
+class WhisperState(ModuleState):
+    """Is the state of an accelerated encoder, or of a whole Whisper, whose engine is its decoder's.
 
+    It keeps `patch.skipped[label]` true: that has the reason if the latest call fell back.
+    """
 
-class Status:
-    """Keeps `patch.skipped` true for one encoder or decoder: it has the reason if the latest call fell back."""
+    def __init__(self, module: nn.Module, name: str, patch: Patch, label: str, fallback: str) -> None:
+        super().__init__(module, name, patch)
+        self._skipped, self._label, self._fallback = patch.skipped, label.lstrip("."), fallback
 
-    def __init__(self, patch: Patch, model_name: str, path: str, fallback: str) -> None:
-        self._skipped = patch.skipped  # and not the patch, which would keep the model alive
-        self.name, self.fallback = f"{model_name}.{path}".lstrip("."), fallback
-
-    def decline(self, reason: object) -> None:
-        self._skipped[self.name] = f"{self.fallback}: {reason}"
-
-    def run(self, fast_path: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        try:
-            result = fast_path(*args, **kwargs)
-        except Unsupported as reason:
-            self.decline(reason)
-            if isinstance(reason, Expected):
-                raise Unsupported from None
-            raise
-        self._skipped.pop(self.name, None)
-        return result
+    def report(self, reason: Reason | None) -> None:
+        if reason is None:
+            self._skipped.pop(self._label, None)
+        else:
+            self._skipped[self._label] = f"{self._fallback}: {reason}"
 
     def predict(self, module: nn.Module, *checks: Callable[[], object]) -> None:
-        """Report what is known before any call."""
+        """Report what these checks and the module's type show before any call."""
         try:
             for check in checks:
                 check()
             _check_dtype(next(module.parameters()))
-        except Unsupported as reason:
-            self.decline(reason)
+        except Declined as declined:
+            self.report(declined.reason)
 
 
-def _check_dtype(x: Tensor) -> None:
+def reported(fast_path: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """Return `fast_path(module, ...)`, and tell the module's patch whether it ran."""
+    if torch.compiler.is_compiling() or (state := installed_state(module)) is None:
+        raise bypass()
+    try:
+        result = fast_path(module, *args, **kwargs)
+    except Declined as declined:
+        state.report(declined.reason)
+        raise
+    state.report(None)
+    return result
+
+
+def _check_dtype(x: Tensor, warns: bool = True) -> None:
     if x.device.type not in ("cpu", "cuda") or x.dtype not in runtime.KERNEL_TYPES:
-        remedy = "use float32, float16 or bfloat16, on a CPU or a CUDA device"
-        raise Unsupported(f"there is no fast path for {x.dtype} on {x.device.type}; {remedy}")
+        raise decline("whisper_types", x.dtype, x.device.type, warns=warns)
 
 
-def check_input(x: Tensor) -> None:
-    if reason := why_no_custom_kernel(x):
-        raise Unsupported(f"it is under {reason}; call it outside that")
-    _check_dtype(x)
+def check_input(x: Tensor, warns: bool = True) -> None:
+    if mode := why_no_custom_kernel(x):
+        raise decline("whisper_mode", mode, warns=warns)
+    _check_dtype(x, warns)
     if torch.is_autocast_enabled(x.device.type):
-        raise Unsupported("autocast is on; turn it off, and run the model in half precision")
+        raise decline("autocast", warns=warns)
 
 
 def run_engine(
     owner: nn.Module, module: nn.Module, build: Callable[[], Any], x: Tensor, call: Callable[[Any], Any],
     *, speculate: bool = False, key: tuple[object, ...] = (),
 ) -> Any:  # fmt: skip
-    """Inference mode is turned off, because buffers allocated in it could not be written outside it.
+    """Return `call(engine)`, where `owner` keeps the engine that `build` makes of `module`, for inputs like x.
 
-    `key` tells apart whatever else the engine holds, besides `module`.
+    `key` tells apart whatever else the engine holds. Inference mode is turned off, because buffers that were allocated
+    in it could not be written outside it.
     """
     torch_internals.check_no_global_hooks()
-    cache, device = engine_cache(owner), torch.cuda.device(x.device) if x.is_cuda else contextlib.nullcontext()
-    with cache.lock, device, torch.inference_mode(False), torch.no_grad():
+    state, device = state_of(owner), torch.cuda.device(x.device) if x.is_cuda else contextlib.nullcontext()
+    with state.lock, device, torch.inference_mode(False), torch.no_grad():
         key = (x.device, x.dtype, *key)
-        return cache.run(module, key, build, call, speculate=lambda engine: speculate)
+        return state.run(module, key, build, call, speculate=lambda engine: speculate)
 
 
 def encoding_once(transcribe: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Calls a transcription, during which the weights do not change.
+    """Run a transcription in which each window is encoded only once, since the weights do not change meanwhile.
 
     Both libraries encode a window again to detect its language, for each higher temperature, and to time its words.
     """
@@ -104,17 +109,14 @@ def already_encoded(module: nn.Module, mel: Tensor) -> Tensor | None:
 
 
 def encode(module: nn.Module, layers: Callable[[Any], EncoderLayers], mel: Tensor) -> Tensor:
-    """Declines without a warning in training and other special modes."""
+    """Return the features [clips, positions, width]. In training and other special modes, decline with no warning."""
     if not isinstance(mel, Tensor) or mel.ndim != 3:
-        raise Expected("its input is not a batch of spectrograms; pass [clips, bands, frames]")
+        raise decline("encoder_axes", warns=False)
     if is_recorded([mel]) or (torch.is_grad_enabled() and is_recorded(list(module.parameters()))):
-        raise Expected("gradients are recorded; unless you are training it, call it under torch.no_grad()")
-    try:
-        check_input(mel)
-    except Unsupported as reason:
-        raise Expected(*reason.args) from None  # the decoding loop gives that warning
+        raise decline("encoder_gradients", warns=False)
+    check_input(mel, warns=False)  # the decoding loop gives that warning
     if (mel.is_cuda and torch.cuda.is_current_stream_capturing()) or torch_internals.is_replica(module):
-        raise Expected("it is in a CUDA graph of yours, or under DataParallel; call it outside that")
+        raise decline("encoder_enclosed", warns=False)
     features = run_engine(
         module, module, lambda: Encoder(layers(module), mel), mel, lambda encoder: encoder(mel), speculate=mel.is_cuda
     )
@@ -127,25 +129,20 @@ def accelerate_encoder(
     model: nn.Module, name: str, path: str, stock: type, layers: Callable[[Any], EncoderLayers],
     forward: Callable[..., Any], patch: Patch,
 ) -> None:  # fmt: skip
-    """`path` is the encoder's in the model, and `stock` the class that `forward(encoder, ...)` stands in for."""
-    encoder, status = model.get_submodule(path), Status(patch, name, path, "Whisper's own encoder runs")
+    """Install `forward(encoder, ...)` on the encoder at `path` in the model, if that is of the class `stock`."""
+    encoder, label, fallback = model.get_submodule(path), f"{name}.{path}".lstrip("."), "Whisper's own encoder runs"
     if original_class(encoder) is not stock:
-        patch.skipped[status.name] = f"it is a {type(encoder).__name__}; accelerate it with Whisper's own encoder"
+        patch.skipped[label] = Reason("other_encoder", (type(encoder).__name__,)).message
         return
-    status.predict(encoder, lambda: layers(encoder))
-    owners = weakref.WeakSet([model, encoder])
-
-    def unless_compiling(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
-            raise Unsupported
-        return status.run(forward, *args, **kwargs)
+    state, owners = WhisperState(encoder, label, patch, label, fallback), weakref.WeakSet([model, encoder])
+    state.predict(encoder, lambda: layers(encoder))
 
     def free_if_moved(moved: nn.Module) -> None:
-        """Moving a model off a GPU should free that GPU's memory at once."""
-        for cache in map(engine_cache, owners):
-            if any(device != next(moved.parameters()).device for device, *_ in cache.entries):
-                cache.clear()
+        """Free the engines after a move, so that moving a model off a GPU frees that GPU's memory at once."""
+        for each in map(state_of, owners):
+            if each.engine and each.engine.graphs.device != next(moved.parameters()).device:
+                each.clear()
 
-    fast = fast_path_class(encoder, {"forward": unless_compiling}, status.fallback)
-    torch_internals.call_after_move(fast, free_if_moved)
-    swap_class(encoder, fast, status.name, patch)
+    cls = fast_path_class(encoder, {"forward": functools.partial(reported, forward)}, fallback)
+    torch_internals.call_after_move(cls, free_if_moved)
+    state.install(cls)

@@ -16,7 +16,7 @@ class HalfWeights:
         self._weights, self._copies = weights, dict[int, Tensor]()
 
     def refresh(self) -> None:
-        """Call it whenever the weights may have changed."""
+        """Make the copies again. Call it whenever the weights may have changed."""
         old, new, self._copies = self._copies, {}, {}
         if not runtime.has_float32_cpu_kernels(self._weights[0]):
             return
@@ -28,6 +28,6 @@ class HalfWeights:
         self._copies = new
 
     def best_for(self, x: Tensor, weight: Tensor) -> Tensor:
-        """BLAS, which takes many rows, needs the original."""
+        """Return the weight to multiply x by. Many rows go to BLAS, which needs the original."""
         few_rows = self._copies and x.numel() <= linear.MAX_CPU_ROWS * x.shape[-1]
         return self._copies[id(weight)] if few_rows else weight

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from ...graph.guards.modules import check_not_hooked
 from ...kernels._common.torch_modes import PLAIN_TENSORS
 from ...kernels.linear.reference import EPSILON
-from ...runtime import Unsupported
-from .._common.guards import check_not_hooked
+from ...reasons import decline
 
 # transformers wraps layers and hooks the embedding for gradient checkpointing, and leaves hooks behind once a call has
 # asked for attentions.
@@ -60,32 +60,27 @@ def check_not_monkeypatched(
     for owner, names in methods.items():
         for name in names:
             if getattr(unwrap(getattr(getattr(module, owner), name)), "__globals__", None) is not vars(module):
-                raise Unsupported(f"something has replaced Whisper's {owner}.{name}; undo that patch")
+                raise decline("monkeypatched", f"Whisper's {owner}.{name}")
 
 
 def check_standard_layer(module: nn.Module, name: str, classes: Collection[type]) -> None:
-    """Raise Unsupported unless the module is of one of those classes, with Whisper's settings and no hooks."""
+    """Decline unless the module is of one of those classes, with Whisper's settings and no hooks."""
     if (cls := type(module)) not in classes:
         package = cls.__module__.partition(".")[0]
-        remedy = "merge the adapter with merge_and_unload()" if package == "peft" else "put Whisper's own layer back"
-        raise Unsupported(f"{name} is a {cls.__name__} from {package}; {remedy}")
-    try:
-        check_not_hooked(module, name, ignoring=_CHANGE_NO_RESULT)
-    except Unsupported as reason:
-        remedy = "load the model on one device, with no offloading" if hasattr(module, "_hf_hook") else "remove that"
-        raise Unsupported(f"{reason}; {remedy}") from None
+        raise decline("adapter" if package == "peft" else "other_layer", cls.__name__, package, layer=name)
+    check_not_hooked(module, name, ignoring=_CHANGE_NO_RESULT)
     if edited := vars(module).keys() & {"qkv_attention", "weight"}:
-        raise Unsupported(f"{name} has had its {min(edited)} replaced; put Whisper's own back")
+        raise decline("replaced_part", min(edited), layer=name)
     for key, weight in module.named_parameters(name, recurse=False):
         if type(weight) not in PLAIN_TENSORS:
-            raise Unsupported(f"{key} is a {type(weight).__name__}; load the model without quantising or sharding it")
+            raise decline("unusual_parameter", type(weight).__name__, layer=key)
         if weight.device.type not in ("cpu", "cuda"):
-            raise Unsupported(f"{key} is on {weight.device}; load it on a CPU or a CUDA device")
+            raise decline("other_device", weight.device, layer=key)
     for setting, standard in _SETTINGS.items():
         if (value := getattr(module, setting, standard)) != standard:
-            raise Unsupported(f"{name} has {setting}={value!r}; the fast path needs {standard!r}")
+            raise decline("layer_setting", f"{setting}={value!r}", repr(standard), layer=name)
     if isinstance(module, nn.LayerNorm) and (module.weight is None or module.bias is None):
-        raise Unsupported(f"{name} lacks a weight or a bias; put Whisper's own layer back")
+        raise decline("missing_weight", layer=name)
 
 
 def check_standard_layers(root: nn.Module, children: Iterable[str], classes: Collection[type]) -> None:
@@ -95,7 +90,7 @@ def check_standard_layers(root: nn.Module, children: Iterable[str], classes: Col
 
 
 def check_block(block: BlockLayers, name: str, *, cross: bool) -> BlockLayers:
-    """Raise Unsupported unless each layer is in its place. `cross` says whether it should have cross-attention."""
+    """Decline unless each layer is in its place. `cross` says whether it should have cross-attention."""
     attentions = list(filter(None, [block.attention, block.cross_attention]))
     norms = [block.mlp_norm, *(each.norm for each in attentions)]
     linears = [block.up, block.down, *(layer for each in attentions for layer in each[2:])]
@@ -105,5 +100,5 @@ def check_block(block: BlockLayers, name: str, *, cross: bool) -> BlockLayers:
         or not all(isinstance(layer, nn.Linear) for layer in linears)
         or len({layer.weight.shape for layer in block.attention[2:5]}) > 1
     ):
-        raise Unsupported(f"{name} is not built like Whisper's blocks; put Whisper's own layers back")
+        raise decline("other_block", layer=name)
     return block

@@ -14,10 +14,10 @@ from whisper import decoding
 from ... import runtime
 from ...kernels._common.validation import Config
 from ...kernels.sampling.reference import apply_filters
-from ...runtime import Unsupported
+from ...reasons import Declined, decline, warn_of
 from .added_tokens import vocabulary_of
 from .decoder import Decoder
-from .fast_path import Status, check_input, run_engine
+from .fast_path import check_input, reported, run_engine
 from .layers import check_not_monkeypatched
 from .openai_layers import decoder_layers
 from .search import BeamStep, FilterOptions, Search, backtrack
@@ -52,9 +52,10 @@ def _greedy(search: Search, steps: int) -> Rows:
 
 
 def _sample(task: Any, search: Search, steps: int, drawn: list[Tensor] | None) -> Rows:
-    """A seed gives Whisper's samples. With `best_of`, every clip gets the noise that it would draw alone.
+    """Sample tokens, so that a seed gives Whisper's own samples.
 
-    If a batch runs in parts, `drawn` keeps each step's noise for the later parts.
+    With `best_of`, every clip gets the noise that it would draw alone. If a batch runs in parts, `drawn` keeps each
+    step's noise for the later parts.
     """
     state, logits, found = search.state, search.logits, []
     token, draws = state.last_token, task.n_group if task.n_group > 1 else len(logits)
@@ -77,7 +78,7 @@ def _sample(task: Any, search: Search, steps: int, drawn: list[Tensor] | None) -
 
 
 def _beam_search(task: Any, search: Search, steps: int, prompts: list[list[int]]) -> Rows:
-    """The beams that have not ended. Those that have are added to the task's `finished_sequences`."""
+    """Return the beams that have not ended. Those that have are added to the task's `finished_sequences`."""
     eot, wanted = search.state.eot, task.decoder.max_candidates
     finished: list[dict[tuple[int, ...], float]] = [{} for _ in prompts]
 
@@ -96,7 +97,7 @@ def _beam_search(task: Any, search: Search, steps: int, prompts: list[list[int]]
 
 
 def _clips_at_once(decoder: Decoder, features: Tensor, group: int) -> int:
-    """Beams multiply the KV cache, so a large batch runs in parts. It ignores free memory, to be reproducible."""
+    """Return how many clips' beams fit in the KV cache. It ignores how much memory is free, to be reproducible."""
     budget = _KV_BYTES
     if features.is_cuda and not runtime.under_zluda(features.device):
         budget = torch.cuda.get_device_properties(features.device).total_memory // 4
@@ -106,7 +107,10 @@ def _clips_at_once(decoder: Decoder, features: Tensor, group: int) -> int:
 def main_loop(
     decoder: Decoder, task: Any, features: Tensor, prompts: Tensor, config: Config
 ) -> tuple[Tensor, Tensor, list[float]]:
-    """From each clip's features and prompt: each row's tokens, summed log-probability and no-speech probability."""
+    """Decode each clip from its features and its prompt.
+
+    Return the tokens [rows, length], the summed log-probability and the no-speech probability of each beam or sample.
+    """
     tokenizer, group, parts, no_speech = task.tokenizer, task.n_group, [], []
     options = filter_options(tokenizer, task.logit_filters)
     steps = min(task.sample_len, task.n_ctx + 1 - prompts.shape[1])
@@ -133,23 +137,23 @@ def main_loop(
     return tokens, torch.cat([sums for _, sums in parts]), [each for each in no_speech for _ in range(group)]
 
 
-def check_sdpa_is_on(kind: type[Unsupported] = Unsupported) -> None:
+def check_sdpa_is_on(warns: bool = True) -> None:
     if not whisper.model.MultiHeadAttention.use_sdpa:
-        raise kind("Whisper's use_sdpa is off; set MultiHeadAttention.use_sdpa = True")
+        raise decline("sdpa_off", warns=warns)
 
 
 def check_loop_is_stock(model: Any) -> None:
     check_not_monkeypatched(decoding, _BYPASSED_METHODS)
     check_sdpa_is_on()
     if getattr(model.install_kv_cache_hooks, "__globals__", None) is not vars(whisper.model):
-        raise Unsupported("something has replaced install_kv_cache_hooks; undo that patch")
+        raise decline("monkeypatched", "install_kv_cache_hooks")
 
 
 class _FastLoop:
-    """A mixin for DecodingTask. Its `run` expects features for each beam of a batch, but makes them for each clip."""
+    """Is mixed into DecodingTask, whose `run` expects features for each beam but makes them only for each clip."""
 
     config: Config
-    status: Status | None
+    reports: bool  # whether the model's patch shows how it ran
     prompts: list[list[int]] | None = None  # one for each clip, each as long as that of the options
     on_prefill: Callable[[Tensor], object] | None = None  # it gets the clips' first logits, before any filter
 
@@ -175,9 +179,7 @@ class _FastLoop:
 
         def call(decoder: Decoder) -> Any:
             if self.sample_len < 1 or not tokens.numel() or max(tokens.shape[1], self.n_ctx) > len(decoder.positions):
-                raise Unsupported(
-                    "give it at least one clip, a prompt that fits the context, and a positive sample_len"
-                )
+                raise decline("nothing_to_decode")
             return main_loop(decoder, self, self._features, tokens[:: self.n_group], self.config)
 
         def fast_loop() -> Any:
@@ -186,11 +188,12 @@ class _FastLoop:
             return run_engine(self.model, self.model.decoder, build, features, call)
 
         try:
-            return self.status.run(fast_loop) if self.status else fast_loop()
-        except Unsupported as reason:
-            runtime.warn_fallback(FALLBACK, reason)
+            return reported(lambda model: fast_loop(), self.model) if self.reports else fast_loop()
+        except Declined as declined:
+            warn_of(declined.reason, FALLBACK)
         return super()._main_loop(features, tokens)  # type: ignore[misc]
 
 
-def task_class(current: type, config: Config, status: Status | None = None) -> type:
-    return type(current.__name__, (_FastLoop, current), {"config": config, "status": status})
+def task_class(current: type, config: Config, reports: bool = False) -> type:
+    """Return a subclass of a DecodingTask that has our token loop."""
+    return type(current.__name__, (_FastLoop, current), {"config": config, "reports": reports})

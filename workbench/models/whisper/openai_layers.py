@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 from whisper import model as openai
 
-from ...runtime import Unsupported
+from ...reasons import decline
 from .layers import (
     AttentionLayers,
     BlockLayers,
@@ -36,7 +36,7 @@ def _blocks(module: Any, norm: str, *, cross: bool) -> list[BlockLayers]:
     found = []
     for index, block in enumerate(module.blocks):
         if len(mlp := list(block.mlp)) != 3 or type(mlp[1]) is not nn.GELU:
-            raise Unsupported(f"blocks.{index}.mlp is not a GELU between two linear layers; put Whisper's own back")
+            raise decline("other_mlp", layer=f"blocks.{index}.mlp")
         other = block.cross_attn and _attention(block.cross_attn, block.cross_attn_ln)
         layers = BlockLayers(_attention(block.attn, block.attn_ln), other, block.mlp_ln, mlp[0], mlp[2])
         found.append(check_block(layers, f"blocks.{index}", cross=cross))

@@ -10,13 +10,12 @@ from torch.utils.hooks import RemovableHandle
 from whisper import decoding
 from whisper.model import AudioEncoder, MultiHeadAttention
 
-from ... import runtime
+from ...graph.module_state import original_class
 from ...kernels._common.torch_internals import FORWARD_HOOKS
 from ...kernels._common.validation import Config
 from ...patch import Patch
-from ...runtime import Unsupported
-from .._common.class_swap import make_swappable, original_class, swap_class
-from .._common.engine_cache import engine_cache
+from ...reasons import Declined, warn_of
+from ..state import installed_state, subclass_for
 from . import fast_path
 from .openai_decoding import FALLBACK, check_loop_is_stock, check_sdpa_is_on, task_class
 from .openai_layers import decoder_layers, encoder_layers
@@ -38,27 +37,32 @@ def _clean_up(model: Any, first_hook: int, use_sdpa: bool) -> None:
                     MultiHeadAttention.use_sdpa = True
 
 
-def _model_class(current: type, original: Any, configs: Mapping[str, Config], status: fast_path.Status | None) -> type:
-    """`status` is the decoder's, or None if that is left alone."""
-    fast_task = functools.cache(functools.partial(task_class, config=configs["linear"], status=status))
+def _fast_methods(original: Any, configs: Mapping[str, Config], graphs: bool) -> dict[str, Callable[..., Any]]:
+    """Return the methods that replace those of Whisper's class. Without `graphs`, its decoding loop is left alone."""
+    fast_task = functools.cache(functools.partial(task_class, config=configs["linear"], reports=True))
 
     def with_fast_loop(decode: Any) -> Callable[..., Any]:
-        if not status:
+        if not graphs:
             return decode
         task = fast_task(decoding.DecodingTask)
         return torch.no_grad()(with_globals(getattr(decode, "__wrapped__", decode), DecodingTask=task))
 
+    def with_fast_words(transcribe: Any) -> Callable[..., Any]:
+        return functools.partial(fast_path.encoding_once, with_fast_word_timestamps(transcribe, configs))
+
     def method(name: str, transform: Callable[[Any], Any]) -> Callable[..., Any]:
         @functools.wraps(getattr(original, name))
         def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-            function = getattr(original, name)
+            function, state = getattr(original, name), installed_state(self)
+            if state is None:  # the method was looked up before an undo
+                return function(self, *args, **kwargs)
             try:  # on every call, so that later monkeypatches of Whisper's modules take effect
-                function = function if Fast._undone else transform(function)
-            except Unsupported as reason:
-                runtime.warn_fallback(f"{name} uses Whisper's own kernels", reason)
-                if status and name == "decode":
-                    status.decline(reason)
-            with engine_cache(self).lock:  # neither our KV cache nor Whisper's hooks can serve two calls at once
+                function = transform(function)
+            except Declined as declined:
+                warn_of(declined.reason, f"{name} uses Whisper's own kernels")
+                if name == "decode":
+                    state.report(declined.reason)
+            with state.lock:  # neither our KV cache nor Whisper's hooks can serve two calls at once
                 first_hook, use_sdpa = RemovableHandle.next_id, MultiHeadAttention.use_sdpa
                 try:
                     return function(self, *args, **kwargs)
@@ -68,21 +72,14 @@ def _model_class(current: type, original: Any, configs: Mapping[str, Config], st
 
         return call
 
-    class Fast(original):
-        transcribe = method(
-            "transcribe",
-            lambda own: functools.partial(fast_path.encoding_once, with_fast_word_timestamps(own, configs)),
-        )
-        decode = method("decode", with_fast_loop)
-        detect_language = method("detect_language", lambda function: function)
-
-    return make_swappable(Fast, current)
+    transforms = {"transcribe": with_fast_words, "decode": with_fast_loop, "detect_language": lambda own: own}
+    return {name: method(name, transform) for name, transform in transforms.items()}
 
 
 def encode(encoder: Any, x: Tensor) -> Tensor:
     if (features := fast_path.already_encoded(encoder, x)) is not None:
         return features
-    check_sdpa_is_on(fast_path.Expected)  # the decoding loop gives that warning
+    check_sdpa_is_on(warns=False)  # the decoding loop gives that warning
     return fast_path.encode(encoder, encoder_layers, x)
 
 
@@ -90,11 +87,11 @@ def accelerate(model: Any, name: str, configs: Mapping[str, Config], graphs: boo
     original: Any = original_class(model)
     try:
         with_fast_word_timestamps(vars(model).get("transcribe", original.transcribe), configs)
-    except Unsupported as reason:
-        patch.skipped[name] = str(reason)
+    except Declined as declined:
+        patch.skipped[name] = declined.reason.message
         return
-    status = fast_path.Status(patch, name, "decoder", FALLBACK) if graphs else None
-    swap_class(model, _model_class(type(model), original, configs, status), name, patch)
-    if status:
-        status.predict(model.decoder, lambda: check_loop_is_stock(model), lambda: decoder_layers(model.decoder))
+    state = fast_path.WhisperState(model, name, patch, f"{name}.decoder", FALLBACK)
+    state.install(subclass_for(model, _fast_methods(original, configs, graphs)))
+    if graphs:
+        state.predict(model.decoder, lambda: check_loop_is_stock(model), lambda: decoder_layers(model.decoder))
         fast_path.accelerate_encoder(model, name, "encoder", AudioEncoder, encoder_layers, encode, patch)

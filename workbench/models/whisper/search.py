@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...graph.cuda_graphs import GraphedCall
 from ...kernels import sampling
 from ...kernels._common.validation import Config
 from ...kernels.sampling.reference import SEGMENT_BEGUN, SEGMENT_ENDED, START, Beams, DecodeState, LogitFilters
-from .._common.cuda_graphs import GraphedCall
 from .decoder import DecodeBatch, Decoder
 
 

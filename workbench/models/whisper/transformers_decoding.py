@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import generation
 
 from ...kernels._common.validation import Config
-from ...runtime import Unsupported
+from ...reasons import Declined, decline
 from . import transformers_version
 from .decoder import Decoder
 from .fast_path import check_input, run_engine
@@ -28,7 +28,7 @@ _CLIPS_END_TOGETHER = (4, 50) <= transformers_version() < (4, 54)
 
 
 class _Call(NamedTuple):
-    """What `generate` passes to its loops."""
+    """Holds what `generate` passes to its loops."""
 
     prompt: Tensor
     processors: Any
@@ -43,26 +43,26 @@ class _Call(NamedTuple):
 
 def _parse(model: Any, prompt: Tensor, processors: Any, criteria: Any, settings: Any, given: dict[str, Any]) -> _Call:
     if getattr(settings, "return_token_timestamps", None):
-        raise Unsupported("word timestamps need its attention weights; wb.transcribe is faster, and more exact")
+        raise decline("word_timestamps")
     for name, value in given.items():
         if name not in _IGNORED and value is not None and value is not False:
-            raise Unsupported(f"it is given {name}; leave that out")
+            raise decline("extra_argument", name)
     for name in ("output_attentions", "output_hidden_states", "output_logits", "return_dict_in_generate"):
         # For `logprob_threshold`, Whisper's `generate` asks for a dict, and reads only its scores.
         if getattr(settings, name, None) and not (name.startswith("return") and _needs_scores(settings)):
-            raise Unsupported(f"{name} is set; leave that out")
+            raise decline("extra_option", name)
     if any(getattr(given.get(name), "get_seq_length", int)() for name in ("cache", "past_key_values")):
-        raise Unsupported("it is given a KV cache; leave that out")
+        raise decline("extra_argument", "a KV cache")
     if (mask := given.get("decoder_attention_mask")) is not None and not mask.all():
-        raise Unsupported("the prompts of a batch differ in length; decode those clips one at a time")
+        raise decline("uneven_prompts")
     ends = {int(token) for each in criteria for token in getattr(each, "eos_token_id", ())}
     if len(ends) != 1 or criteria.max_length is None or (prompt[:, -1] == (eos := ends.pop())).any():
-        raise Unsupported("give it a max_length, exactly one eos_token_id, and a prompt that does not end with that")
+        raise decline("no_end")
     output = untied_output(model)
     check_input(features := given["encoder_outputs"][0])
     weight, steps = model.proj_out.weight, criteria.max_length - prompt.shape[1]
     if (features.dtype, features.shape[::2]) != (weight.dtype, (len(prompt), weight.shape[1])):
-        raise Unsupported("the encoder's output does not fit the decoder; pass this model's own")
+        raise decline("other_features")
     pad = eos if settings.pad_token_id is None else int(settings.pad_token_id)
     return _Call(prompt, processors, criteria, settings, features, steps, eos, pad, output)
 
@@ -72,11 +72,11 @@ def _needs_scores(settings: Any) -> bool:
 
 
 def _filter_options(call: _Call, vocabulary: int) -> FilterOptions:
-    """Raises Unsupported for a logits processor or a stopping criterion that our kernels do not have."""
+    """Translate the logits processors and stopping criteria into our filters. Decline any that we do not have."""
     options, length = FilterOptions(call.eos, vocabulary - 1), call.prompt.shape[1]
     for each in call.criteria:
         if type(each) not in (generation.MaxLengthCriteria, generation.EosTokenCriteria):
-            raise Unsupported(f"it has a {type(each).__name__}; leave that out, or use num_beams=1")
+            raise decline("beam_processor", type(each).__name__)
 
     def existing(tokens: Tensor) -> list[int]:
         return [token for token in tokens.tolist() if 0 <= token < vocabulary]
@@ -98,7 +98,7 @@ def _filter_options(call: _Call, vocabulary: int) -> FilterOptions:
             changes = {"use_timestamps": True, "timestamp_begin": each.timestamp_begin} if fits else {}
             options = options._replace(max_initial_timestamp_index=each.max_initial_timestamp_index)
         if not changes:
-            raise Unsupported(f"it has a {kind.__name__}; leave that out, or use num_beams=1")
+            raise decline("beam_processor", kind.__name__)
         options = options._replace(**changes)
     return options
 
@@ -108,7 +108,7 @@ def _run(
 ) -> Any:
     def run(decoder: Decoder) -> Any:
         if call.steps < 1 or call.criteria.max_length > len(decoder.positions) + 1:
-            raise Unsupported("max_length is out of range; set it between the prompt's length and the context's")
+            raise decline("max_length")
         return loop(Search.start(decoder, call.features[::group], call.prompt[::group], group, options, config))
 
     module, features, output = model.model.decoder, call.features, call.output
@@ -123,7 +123,7 @@ def _greedy(call: _Call, search: Search) -> Tensor:
 
 
 def _with_their_processors(call: _Call, search: Search) -> Any:
-    """Only the decoder is ours, so any logits processor and any stopping criterion works."""
+    """Decode with transformers' own logits processors and stopping criteria, so that any of them works."""
     sequences: Any = call.prompt
     scores: Any = () if call.settings.return_dict_in_generate else None
     running = torch.ones_like(sequences[:, 0], dtype=torch.bool)
@@ -141,12 +141,12 @@ def sample(
     config: Config, model: Any, input_ids: Tensor, logits_processor: Any, stopping_criteria: Any,
     generation_config: Any, **given: Any,
 ) -> Any:  # fmt: skip
-    """Greedy decoding and sampling."""
+    """Stand in for `_sample`, which does greedy decoding and sampling."""
     call = _parse(model, input_ids, logits_processor, stopping_criteria, generation_config, given)
     vocabulary = len(model.proj_out.weight)
     options, loop = FilterOptions(call.eos, vocabulary - 1), _with_their_processors
     if not (generation_config.do_sample or generation_config.return_dict_in_generate):
-        with contextlib.suppress(Unsupported):
+        with contextlib.suppress(Declined):
             options, loop = _filter_options(call, vocabulary), _greedy
     return _run(model, call, 1, options, config, lambda search: loop(call, search))
 
@@ -160,7 +160,7 @@ def _beam_search(call: _Call, search: Search) -> Tensor:
         return float(np.float32(score) / np.float32(length**penalty))
 
     def keep(best: list[tuple[float, list[int]]], history: list[BeamStep], *, ending: bool) -> None:
-        """Of the step's `size` best continuations, those that end, or those that do not, become hypotheses."""
+        """Add hypotheses from the step's `size` best continuations: those that end, or else those that do not."""
         candidates = [(score, beam, True) for beam, score in enumerate(history[-1].ended)]
         candidates += [(score, beam, False) for beam, score in enumerate(history[-1].scores)]
         for score, beam, ends in sorted(candidates, key=lambda each: -each[0])[:size]:
@@ -194,9 +194,9 @@ def beam_search(
     config: Config, model: Any, input_ids: Tensor, beam_scorer: object = None, *, logits_processor: Any,
     stopping_criteria: Any, generation_config: Any, **given: Any,
 ) -> Tensor:  # fmt: skip
-    """Before 4.50, `generate` also passes a `beam_scorer`, which it has built from `generation_config`."""
+    """Stand in for `_beam_search`. Before 4.50 it is also given a `beam_scorer`, which repeats the config."""
     call = _parse(model, input_ids, logits_processor, stopping_criteria, generation_config, given)
     if generation_config.do_sample or generation_config.return_dict_in_generate:
-        raise Unsupported("it has beams together with do_sample or logprob_threshold; use num_beams=1")
+        raise decline("beam_sampling")
     options = _filter_options(call, len(model.proj_out.weight))
     return _run(model, call, generation_config.num_beams, options, config, lambda search: _beam_search(call, search))

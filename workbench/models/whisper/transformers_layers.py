@@ -8,7 +8,7 @@ from torch.nn import functional
 from transformers.activations import GELUActivation
 from transformers.models.whisper import modeling_whisper as modeling
 
-from ...runtime import Unsupported
+from ...reasons import decline
 from .layers import (
     AttentionLayers,
     BlockLayers,
@@ -34,7 +34,7 @@ _BYPASSED_METHODS = {
 def _attention(block: Any, name: str, key: str) -> AttentionLayers:
     layer, norm = getattr(block, key), getattr(block, f"{key}_layer_norm")
     if layer.scaling != (standard := layer.head_dim**-0.5):
-        raise Unsupported(f"{name}.{key} has scaling={layer.scaling}; the fast path needs {standard}")
+        raise decline("layer_setting", f"scaling={layer.scaling}", standard, layer=f"{name}.{key}")
     return AttentionLayers(layer.num_heads, norm, layer.q_proj, layer.k_proj, layer.v_proj, layer.out_proj)
 
 
@@ -44,12 +44,12 @@ def _blocks(module: Any, *, cross: bool) -> list[BlockLayers]:
     check_standard_layers(module, ["layers", "embed_positions"], _CLASSES)
     rates = ("dropout", "activation_dropout", "layerdrop")
     if any(part.training and getattr(part, rate, 0) for part in module.modules() for rate in rates):
-        raise Unsupported("it is in training mode, with dropout; call model.eval()")
+        raise decline("dropout")
     found = []
     for index, layer in enumerate(module.layers):
         name = f"layers.{index}"
         if getattr(layer.activation_fn, "act", None) is not functional.gelu:
-            raise Unsupported(f"{name}.activation_fn is not PyTorch's GELU; the fast path needs 'gelu'")
+            raise decline("other_gelu", layer=f"{name}.activation_fn")
         own = _attention(layer, name, "self_attn")
         other = _attention(layer, name, "encoder_attn") if hasattr(layer, "encoder_attn") else None
         layers = BlockLayers(own, other, layer.final_layer_norm, layer.fc1, layer.fc2)
@@ -80,5 +80,5 @@ def untied_output(model: Any) -> Tensor | None:
     weight = model.proj_out.weight
     embedding = getattr(model.model.decoder.embed_tokens, "weight", weight)
     if model.proj_out.bias is not None or weight.shape != embedding.shape:
-        raise Unsupported("proj_out has a bias, or another shape than embed_tokens; put Whisper's own layer back")
+        raise decline("other_output_layer")
     return None if weight is embedding else weight

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...kernels._common.torch_internals import foreach_copy
-from ...runtime import Unsupported
+from ...reasons import decline
 from .layers import BlockLayers
 
 WeightAndBias = tuple[Tensor, Tensor]
@@ -49,7 +49,7 @@ class Weights:
         """The parts, concatenated along their first axis."""
         for part in parts:
             if part.device != self.device:
-                raise Unsupported(f"a weight is on {part.device}, and the input on {self.device}; use one device")
+                raise decline("two_devices", part.device, self.device)
         if len(parts) == 1 and parts[0].dtype == self.dtype and parts[0].is_contiguous():
             return parts[0].detach()
         sizes = [len(part) for part in parts]

@@ -16,14 +16,14 @@ from ... import runtime
 from ...kernels._common.validation import Config
 from ...kernels.dtw import dtw
 from ...kernels.median import median_filter
-from ...runtime import Unsupported
+from ...reasons import decline
 
 
 def with_globals(function: Any, **replacements: object) -> Callable[..., Any]:
     """A copy of `function` that sees `replacements` in place of those globals."""
     if not replacements.keys() <= set(getattr(getattr(function, "__code__", None), "co_names", ())):
         callees = " and ".join(replacements)
-        raise Unsupported(f"something has replaced the function of Whisper's that calls {callees}; undo that patch")
+        raise decline("monkeypatched", f"the function of Whisper's that calls {callees}")
     names = function.__globals__ | replacements
     copy = types.FunctionType(function.__code__, names, function.__name__, function.__defaults__, function.__closure__)
     copy.__kwdefaults__ = function.__kwdefaults__

@@ -1,0 +1,73 @@
+"""Estimates whether a fused graph would be slower than the model's own code, by counting passes over memory.
+
+Our kernels work on channels-last signals. An operation that needs PyTorch's layout, such as a group norm, has its
+signal transposed before it and back after it. Where that happens around most convolutions, it costs more than fusion
+saves. The products themselves take about as long either way.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from . import ops
+from .ir import Graph, Node, elements_of, example, meta
+from .passes.patterns import recognised
+
+# The unit is the time to read and write one element, as a pointwise operation does.
+_TRANSPOSE = 4
+_CLIP = 40_000  # on a CPU, Python launches a convolution for each clip of a batch
+_SAVED = {"snake": 5, "alias_free": 20, "norm": 2, "identity": 0, "crop": 0, "elementwise": 0}  # or else 1
+# With no signal of so many elements, a GPU waits for its launches, which a graph saves; and a CPU stays in its cache.
+_SMALL = {"cuda": 1 << 21, "cpu": 1 << 18}
+
+
+class Cost(NamedTuple):
+    """Holds the estimate. Its first two fields are for one element of the inputs, so that it serves every length."""
+
+    excess: float  # the time over that of the model's own code
+    largest: float  # the elements of the largest signal
+    convolutions: int
+    transposes: int
+    is_recurrent: bool
+
+    def is_slower(self, inputs: Sequence[Tensor], device_type: str, is_part: bool) -> bool:
+        """Return whether to leave these inputs to PyTorch. `is_part` says that the model has other layers too.
+
+        On a GPU, each call of such a part waits for the checksum of its weights, and so the host loses its lead. Saving
+        launches is worth that only for a recurrent layer, which makes hundreds.
+        """
+        size = sum(map(Tensor.numel, inputs))
+        if self.largest * size < _SMALL[device_type]:
+            exempt = self.is_recurrent if device_type == "cuda" else self.transposes <= 2  # its input and its output
+            return is_part and self.excess > 0 and not exempt
+        more_clips = len(inputs[0]) - 1 if device_type == "cpu" and inputs[0].ndim == 3 else 0
+        return self.excess * size + more_clips * self.convolutions * _CLIP > 0
+
+
+def _is_recurrent(graph: Graph, node: Node) -> bool:
+    layers = graph.value_of(node.args[0]).modules() if node.target is ops.call_submodule else ()
+    return meta(node).operation in ("lstm", "gru") or any(isinstance(layer, nn.RNNBase) for layer in layers)
+
+
+def estimate(traced: Graph, device: torch.device) -> Cost:
+    """Return the cost of fusing a traced graph."""
+    with recognised(traced, device) as found:
+        patterns = found.patterns
+        crossing = {signal for each in patterns.values() for signal in each.signals if signal not in patterns}
+        crossing |= {node for node in patterns if any(user not in patterns for user in found.users[node])}
+    transposed = [node for node in crossing if not example(node).transposed and min(example(node).shape[1:]) > 1]
+    excess = _TRANSPOSE * sum(map(elements_of, transposed))
+    for node, pattern in patterns.items():
+        kind = pattern.settings[0] if pattern.kind == "activation" else pattern.kind
+        excess -= _SAVED.get(kind, 1) * elements_of(node)
+        if kind == "conv":  # PyTorch's libraries reorder the input and the output
+            excess -= elements_of(pattern.signals[0])
+    size, largest = (
+        max(sum(map(elements_of, traced.inputs)), 1),
+        max(map(elements_of, [*patterns, *crossing]), default=0),
+    )
+    convolutions = sum(pattern.kind == "conv" for pattern in patterns.values())
+    is_recurrent = any(_is_recurrent(traced, node) for node in traced.calls)
+    return Cost(excess / size, largest / size, convolutions, len(transposed), is_recurrent)

@@ -1,0 +1,180 @@
+"""CUDA graphs: capture a function's kernels once, then replay them all with a single launch."""
+
+import contextlib
+import gc
+import threading
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from .. import runtime
+from .driver_graph import new_graph
+from .syncs import WouldSync
+
+capture_lock = threading.RLock()  # PyTorch allows one capture at a time
+_planless: list[object] = []  # the calls for which cuDNN's attention is off
+_planless_lock = threading.Lock()
+
+
+@contextlib.contextmanager
+def attention_without_plans() -> Iterator[None]:
+    """Run attention on PyTorch's own fused kernels, since cuDNN's plans for 50 ms at every new length.
+
+    PyTorch has only a global flag for this. `backend_flags` hides the change, so that other threads keep their graphs.
+    """
+    flags = torch.backends.cuda
+    with _planless_lock:
+        if applies := (bool(_planless) or flags.cudnn_sdp_enabled()) and flags.math_sdp_enabled():
+            _planless.append(None)
+            flags.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        with _planless_lock:
+            if applies:
+                flags.enable_cudnn_sdp(len(_planless) == 1)
+                _planless.pop()
+
+
+def backend_flags() -> tuple[object, ...]:
+    """Return the global settings that select kernels. A graph freezes them, so they belong in its cache key."""
+    flags = torch.backends.cuda
+    precision = getattr(flags.matmul, "fp32_precision", None) or flags.matmul.allow_tf32
+    attention = (
+        flags.flash_sdp_enabled(),
+        flags.mem_efficient_sdp_enabled(),
+        flags.cudnn_sdp_enabled() or bool(_planless),
+    )
+    cudnn = torch.backends.cudnn
+    deterministic = cudnn.deterministic, torch.are_deterministic_algorithms_enabled()
+    return precision, attention, runtime.convolutions_allow_tf32(), cudnn.enabled, cudnn.benchmark, deterministic
+
+
+def global_settings() -> tuple[object, ...]:
+    """Return the settings under which a traced graph is valid."""
+    return runtime.autocast_state(), backend_flags()
+
+
+@dataclass
+class _CaptureStream:
+    stream: "torch.cuda.Stream"
+    first_graph: Any = None  # it owns the memory pool, and keeps it alive
+
+
+_idle_streams: defaultdict[torch.device, list[_CaptureStream]] = defaultdict(list)
+
+
+class GraphPool:
+    """Captures graphs that share one memory pool, so they must not run concurrently or keep their outputs.
+
+    A graph stores the address of cuBLAS's per-stream workspace, which torch.compile may free at any time. So graphs
+    that use cuBLAS need a `persistent` pool: its stream and memory last for the process, and pass to the next pool.
+    """
+
+    def __init__(self, device: torch.device, *, persistent: bool = True) -> None:
+        with capture_lock:  # PyTorch recycles streams; few programs use high-priority ones, so ours are rarely shared
+            idle = _idle_streams[device] if persistent else []
+            self._capture = idle.pop() if idle else _CaptureStream(torch.cuda.Stream(device, -1))
+        if persistent:
+            weakref.finalize(self, idle.append, self._capture)
+
+    def capture(self, function: Callable[[], Any]) -> tuple[Any, Any]:
+        """Capture a function that draws no random numbers. Return the graph, and the function's result."""
+        graph, first = new_graph(), self._capture.first_graph
+        stream, current = self._capture.stream, torch.cuda.current_stream(self._capture.stream.device)
+        with capture_lock, torch.cuda.stream(stream), contextlib.ExitStack() as cleanup:
+            stream.wait_stream(current)
+            cleanup.callback(current.wait_stream, stream)
+            if gc.isenabled():  # destroying another graph during a capture would invalidate it
+                gc.disable()
+                cleanup.callback(gc.enable)
+            graph.capture_begin(first.pool() if first else None, capture_error_mode="thread_local")
+            try:
+                result = function()
+            finally:
+                graph.capture_end()
+                self._capture.first_graph = first or graph
+        return graph, result
+
+
+class GraphedCall:
+    """The first call runs the function and then captures it. Later calls replay it, and return the same tensors.
+
+    The function may only use tensors whose addresses stay fixed. With `pool=None`, it runs eagerly every time.
+    """
+
+    def __init__(self, pool: GraphPool | None) -> None:
+        self._pool = pool
+        self._graph: Any = None
+        self._result: Any = None
+        self.would_sync = False  # whether its capture was given up, as the function waits for the GPU
+
+    def __call__(self, function: Callable[[], Any]) -> Any:
+        if self._graph is not None:
+            self._graph.replay()
+            return self._result
+        result = function()  # also the warm-up, which compiles the kernels
+        if self._pool is not None:
+            try:
+                self._graph, self._result = self._pool.capture(function)
+            except WouldSync:
+                self._pool, self.would_sync = None, True
+            except RuntimeError as error:
+                self._pool = None
+                runtime.warn_once(f"running without a CUDA graph, as the capture failed: {runtime.describe(error)}")
+        return result
+
+
+class GraphCache:
+    """Holds an engine's graphs and their buffers, one entry for each input shape. It evicts the least recently used.
+
+    `pool` is None where CUDA graphs cannot be used. The `backend_flags` are a part of each key, unless `by_flags` is
+    false because they have selected the engine already.
+    """
+
+    def __init__(self, device: torch.device, capacity: int, *, persistent: bool = True, by_flags: bool = True) -> None:
+        self._by_flags = by_flags
+        self.entries: dict[Hashable, Any] = {}
+        self.buckets: dict[Hashable, Any] = {}  # kept apart, so that a run of new shapes does not evict them
+        self.pool: GraphPool | None = None
+        self.device, self._capacity, self._lock = device, capacity, threading.Lock()
+        if runtime.under_zluda(device):
+            runtime.warn_once("running without CUDA graphs: they are untested under ZLUDA")
+        elif device.type == "cuda":
+            self.pool, self._last_use = GraphPool(device, persistent=persistent), torch.cuda.Event()
+            # The buffers must not be reused while a replay is still running on them.
+            weakref.finalize(self, self._last_use.synchronize).atexit = False
+
+    @contextlib.contextmanager
+    def exclusive(self) -> Iterator[None]:
+        """Serialise replays across threads and streams, because the graphs share their memory."""
+        with self._lock:
+            stream: Any = torch.cuda.current_stream(self.device) if self.device.type == "cuda" else None
+            if self.pool:
+                self._last_use.wait(stream)
+            try:
+                yield
+            finally:
+                if self.pool:
+                    self._last_use.record(stream)
+
+    def clear(self) -> None:
+        """Drop all graphs. Call it inside `exclusive`."""
+        if self.pool and (self.entries or self.buckets):  # a graph may still be running
+            self._last_use.record()
+            self._last_use.synchronize()
+        self.entries, self.buckets = {}, {}
+
+    def get(self, shape: Hashable, build: Callable[[], Any], *, bucket: bool = False) -> Any:
+        """Return the entry for this shape, which `build` makes if there is none."""
+        key, entries = (shape, self._by_flags and backend_flags()), self.buckets if bucket else self.entries
+        if key not in entries and len(entries) >= self._capacity:
+            if self.pool:
+                self._last_use.synchronize()  # the evicted graph may still be running
+            del entries[next(iter(entries))]
+        entry = entries[key] = entries.pop(key, None) or build()
+        return entry

@@ -1,0 +1,73 @@
+"""Captures a CUDA graph in a way that leaves the random number generator alone.
+
+Before torch 2.13, `torch.cuda.CUDAGraph` puts the GPU's global generator into a capture mode, in which a draw by any
+other thread raises an error. So there we ask the driver for the capture ourselves. Such a graph cannot hold a draw.
+"""
+
+import ctypes
+import functools
+import os
+import weakref
+from ctypes import byref, c_ulonglong, c_void_p
+from typing import Any
+
+import torch
+
+from ..kernels._common import torch_internals
+
+_THREAD_LOCAL, _AUTO_FREE_ON_LAUNCH = 1, 1  # the driver's values, for a capture's mode and for a graph's flags
+
+
+@functools.cache
+def _function(name: str) -> Any:
+    """Return a function of CUDA's driver. HIP has the same functions, under another prefix."""
+    try:
+        if torch.version.hip:
+            return getattr(torch_internals.linked_libraries(), f"hip{name.removesuffix('_v2')}")
+        return getattr(ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1"), f"cu{name}")
+    except (OSError, AttributeError) as error:
+        raise RuntimeError(f"the driver has no {name} ({error})") from error
+
+
+def _call(name: str, *arguments: object) -> None:
+    if code := _function(name)(*arguments):
+        raise RuntimeError(f"the driver's {name} failed with error {code}")
+
+
+class _DriverGraph:
+    """Has the methods of `torch.cuda.CUDAGraph` that we use."""
+
+    def pool(self) -> Any:
+        return self._pool
+
+    def _stream(self) -> c_void_p:
+        return c_void_p(torch_internals.current_stream_handle(self._device))
+
+    def capture_begin(self, pool: Any, capture_error_mode: str) -> None:
+        self._device, self._pool = torch.cuda.current_device(), pool or torch.cuda.graph_pool_handle()
+        self._end_allocations, release = torch_internals.allocate_from_pool(self._device, self._pool)
+        weakref.finalize(self, release).atexit = False
+        try:
+            _call("StreamBeginCapture_v2", self._stream(), _THREAD_LOCAL)
+        except RuntimeError:
+            self._end_allocations()
+            raise
+
+    def capture_end(self) -> None:
+        graph, self._executable = c_void_p(), c_void_p()
+        try:
+            _call("StreamEndCapture", self._stream(), byref(graph))
+        finally:
+            self._end_allocations()
+        try:
+            _call("GraphInstantiateWithFlags", byref(self._executable), graph, c_ulonglong(_AUTO_FREE_ON_LAUNCH))
+        finally:
+            _call("GraphDestroy", graph)
+        weakref.finalize(self, _function("GraphExecDestroy"), self._executable).atexit = False
+
+    def replay(self) -> None:
+        _call("GraphLaunch", self._executable, self._stream())
+
+
+def new_graph() -> Any:
+    return torch.cuda.CUDAGraph() if torch.__version__ >= "2.13" else _DriverGraph()

@@ -1,0 +1,201 @@
+"""Runs a fused graph, and keeps its prepared weights up to date.
+
+A new length needs no plan and no compilation. On a GPU, a short shape that keeps coming is captured in CUDA graphs: one
+for each run of nodes between those that need the host. Other short shapes share the graphs of their length's bucket.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import runtime
+from ..kernels._common import torch_internals
+from ..kernels.checksum import Checksum
+from . import ops
+from .cuda_graphs import GraphCache, attention_without_plans
+from .generators import Attempts
+from .ir import Example, Graph, GuardFailure, Node, elements_of, example, meta
+from .passes import buckets, regions
+from .passes.constant_folding import fold_constants
+from .program import Program, observer
+from .summary import GraphListing, summarise
+
+# Elements in the largest intermediate (18 s of DAC). It bounds the graphs' memory, and above it the host keeps up.
+MAX_GRAPHED_ELEMENTS = 1 << 26
+MAX_GRAPHS = 64  # for shapes, and as many for buckets
+
+_draws_nothing: Callable[[], Any] = contextlib.nullcontext
+
+
+def _may_use_cublas(node: Node) -> bool:
+    operands = [each for each in node.all_input_nodes if isinstance(example(each), Example)]
+    is_pytorchs = meta(node).operation not in ("", "_weight_norm") and node.target not in ops.KERNELS
+    return node.target is ops.call_submodule or (len(operands) > 1 and is_pytorchs)
+
+
+def _storages(value: object) -> set[int]:
+    return {storage.data_ptr() for storage in torch_internals.storages_in(value)}
+
+
+class WeightNorms:
+    """Recomputes `layer.weight` for the older `weight_norm`, whose hook a graph does not call."""
+
+    def __init__(self, modules: Iterable[nn.Module]) -> None:
+        self._hooks = [(part, hook) for part in modules for hook in torch_internals.weight_norm_hooks(part)]
+
+    @torch.no_grad()
+    def update(self) -> None:
+        """Recompute the weights. Call it whenever their parameters may have changed."""
+        for part, hook in self._hooks:
+            hook(part, None)
+
+    def detach(self) -> None:
+        """Leave no weight with a history, which `deepcopy` would refuse. Nor does a stock call without gradients."""
+        for part, hook in self._hooks:
+            if getattr(weight := vars(part).get(hook.name), "grad_fn", None):
+                vars(part)[hook.name] = weight.detach()  # type: ignore[union-attr]
+
+
+class Engine:
+    """Runs the static nodes, which prepare the weights, whenever those have changed, and the others in every call.
+
+    PyTorch does not count writes through `.data`, so every call compares a checksum. With `frozen`, only the writes
+    that PyTorch counts matter. `bucketed` needs kernels that can mask a signal's end. `traced` is the graph before the
+    passes, which is kept only to be shown.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        device: torch.device,
+        *,
+        frozen: bool = False,
+        cuda_graphs: bool = True,
+        bucketed: bool = False,
+        on_new_weights: Callable[[], object] = bool,
+        traced: Graph | None = None,
+    ) -> None:
+        self.graph, self.device, self.frozen = graph, device, frozen
+        self._on_new_weights, self.failed_kernels = on_new_weights, dict[str, None]()
+        self.listing, calls = GraphListing((traced or graph).fx, graph.fx), graph.calls
+        self._may_draw = any(meta(node).random for node in calls)
+
+        submodules = [graph.value_of(node.args[0]) for node in calls if node.target is ops.call_submodule]
+        states = [vars(part) for module in submodules for part in module.modules()]
+        self._submodule_dicts = states + [state[key] for state in states for key in torch_internals.HOOKS]
+        self._submodule_sizes = list(map(len, self._submodule_dicts))
+
+        constants = {node: graph.value_of(node) for node in graph.fx.find_nodes(op="get_attr") if example(node)}
+        self._constants = list(constants.values())
+        self._sources = [*{value for node, value in constants.items() if any(meta(user).static for user in node.users)}]
+        self._kept_storages = _storages(self._constants)
+        self._checksum = Checksum(self._sources, device, "numba" if device.type == "cpu" else "triton")
+        self._prepared_from: object = None  # the checksum or the versions of the weights that were last prepared
+        self._was_unchanged = False  # whether the last call found the weights as they were prepared
+
+        folded, self._prepare = fold_constants(graph)
+        self._growth = max(map(elements_of, folded.calls), default=0) / max(1, sum(map(elements_of, graph.inputs)))
+        self._unfolded, self._direct = Program(graph), Program(folded)
+        self.graphs = GraphCache(device, MAX_GRAPHS, persistent=any(map(_may_use_cublas, calls)), by_flags=False)
+        self._graphed = Program(self._with_regions(folded, bucketed)) if cuda_graphs and self.graphs.pool else None
+
+    def _with_regions(self, graph: Graph, bucketed: bool) -> Graph:
+        def build(region: Graph) -> regions.Region:
+            for_new_shape = buckets.with_buckets(region, self.graphs) if bucketed else None
+            return regions.ShapeRegion(region, self.graphs, for_new_shape)
+
+        buckets.mark_timeless(graph)
+        return regions.outline(graph, regions.split_at_host_work(graph), build)
+
+    @functools.cached_property
+    def _planned(self) -> str:
+        return summarise(self.graph)
+
+    @property
+    def summary(self) -> str:
+        """One line on what runs on our kernels, and what is left to PyTorch."""
+        if not self.failed_kernels:
+            return self._planned
+        return f"{self._planned}; but PyTorch stands in for a kernel, as {', and '.join(self.failed_kernels)}"
+
+    def has_new_hooks(self) -> bool:
+        """Return whether a submodule that it calls may have gained a hook or a `forward`, which must not run twice."""
+        return list(map(len, self._submodule_dicts)) != self._submodule_sizes
+
+    def _start_reading_version(self) -> Callable[[], object]:
+        """Return a function that gives a value which changes with the weights. A GPU computes it meanwhile."""
+        if self.frozen:
+            return lambda: [torch_internals.version_of(each) for each in self._sources if not each.is_inference()]
+        self._checksum.start()
+        return self._checksum.result
+
+    def _prepare_weights(self) -> None:
+        self.graphs.clear()  # they hold the addresses of the old ones
+        with torch.inference_mode(False), torch.no_grad():
+            weights = self._prepare()
+            self._on_new_weights()
+        self._kept_storages = _storages([self._constants, weights])
+
+    def _run(self, inputs: Sequence[Tensor], attempt: Callable[[], Any]) -> list[Any]:
+        if self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            return self._unfolded(inputs)  # the caller's own CUDA graph must prepare the weights in every replay
+        short = self._growth * sum(map(Tensor.numel, inputs)) <= MAX_GRAPHED_ELEMENTS
+        # In a CUDA graph, a profile could not tell the layers apart.
+        program = self._graphed if self._graphed and short and not observer.get() else self._direct
+        on_gpu = self.device.type == "cuda" or self.graphs.pool
+        with self.graphs.exclusive():
+            read_version, outputs = self._start_reading_version(), None
+            if on_gpu and self._was_unchanged and not self.frozen:  # so that the GPU has work while the host waits
+                try:
+                    with contextlib.suppress(GuardFailure), attempt():  # unless old weights caused it, it recurs below
+                        outputs = program(inputs)
+                finally:  # the GPU writes the checksum to the host's memory, which must outlive that
+                    unchanged = read_version() == self._prepared_from
+                if unchanged and outputs is not None:
+                    return outputs
+            self._was_unchanged = (version := read_version()) == self._prepared_from
+            if not self._was_unchanged:
+                self._prepare_weights()
+                self._prepared_from = version
+            if on_gpu:
+                with attempt():
+                    return program(inputs)
+        with attempt():  # threads on a CPU need not wait for each other
+            return program(inputs)
+
+    def _unshared(self, outputs: list[Any], inputs: Sequence[Tensor]) -> list[Any]:
+        """Copy each output that shares its memory. The graph drops copies, but the caller may write to any result."""
+        used = {each.untyped_storage().data_ptr() for each in inputs}
+        for index, output in enumerate(outputs):
+            if isinstance(output, Tensor):
+                if (address := output.untyped_storage().data_ptr()) in used or address in self._kept_storages:
+                    outputs[index] = output.clone()
+                used.add(address)
+        return outputs
+
+    def __call__(self, inputs: Sequence[Tensor], attempts: Attempts | None = None) -> Any:
+        """Return the traced call's result for these tensors, or raise GuardFailure if the graph does not fit them.
+
+        If it raises, the call can be made in another way. With the same `attempts`, that gets the same noise.
+        """
+        kind, attempt = self.device.type, _draws_nothing
+        if self._may_draw:
+            attempt = functools.partial((Attempts() if attempts is None else attempts).attempt, self.device)
+        with contextlib.ExitStack() as modes:
+            modes.callback(runtime.kernel_fallbacks.reset, runtime.kernel_fallbacks.set(self.failed_kernels))
+            if self._submodule_dicts:  # inference tensors do not count their writes
+                modes.enter_context(torch.inference_mode(False))
+            if torch.is_grad_enabled():
+                modes.enter_context(torch.no_grad())
+            if self._submodule_dicts and kind == "cuda":
+                modes.enter_context(attention_without_plans())
+            if kind == "cuda":
+                if torch.cuda.current_device() != self.device.index:
+                    modes.enter_context(torch.cuda.device(self.device))
+                if torch.is_autocast_enabled(kind):  # a graph must not hold a cast that autocast will free
+                    modes.enter_context(torch.autocast(kind, torch.get_autocast_dtype(kind), cache_enabled=False))
+            return self.graph.assemble(self._unshared(list(self._run(inputs, attempt)), inputs))

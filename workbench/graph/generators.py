@@ -1,0 +1,151 @@
+"""Gives one thread random numbers of its own, so that PyTorch's global generators are never rewound.
+
+All threads share those generators. If we put back an earlier state, another thread would draw the same numbers twice.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..kernels._common import torch_internals
+
+_FACTORIES = ("rand", "randn", "randint", "randperm")
+_FILLS = {"rand_like": Tensor.uniform_, "randn_like": Tensor.normal_, "randint_like": Tensor.random_}
+_MAX_REPEATS = 100  # more calls than a profile makes
+
+States = dict[torch.device, Tensor]
+Draw = Callable[[torch.Generator | None], Any]  # None stands for the global generator
+
+
+def _states(device: torch.device) -> States:
+    states = {torch.device("cpu"): torch.get_rng_state()}
+    if device.type != "cpu":
+        states[device] = torch.get_device_module(device).get_rng_state(device)
+    return states
+
+
+def _with_generator(operator: Any, args: Any, kwargs: dict[str, Any]) -> Draw | None:
+    """Return the call as a function of its generator, or None if the operator takes none, as in fused attention."""
+    name = operator.__name__.partition(".")[0]
+    kwargs = {key: value for key, value in kwargs.items() if key != "generator"}
+    if "generator" in torch_internals.argument_names(operator):
+        return lambda generator: operator(*args, **kwargs, generator=generator)
+    if name in _FACTORIES:
+        return lambda generator: getattr(torch, name)(*args, **kwargs, generator=generator)
+    if name in _FILLS and "out" not in kwargs:
+        fill: Any = _FILLS[name]
+        return lambda generator: fill(torch.empty_like(args[0], **kwargs), *args[1:], generator=generator)
+
+    def dropout(generator: torch.Generator | None) -> tuple[Tensor, Tensor]:
+        kept = torch.empty_like(args[0]).bernoulli_(1 - args[1], generator=generator)
+        return args[0] * kept / (1 - args[1]), kept.bool()
+
+    return dropout if name == "native_dropout" and args[1] < 1 and args[2] is not False else None
+
+
+class PrivateDraws:
+    """In its `with` block, this thread's draws come from generators of our own, which start from `seed`.
+
+    With `start`, they start from those states instead. A device whose generator has reached its state in `until`
+    goes back to the global one.
+    """
+
+    def __init__(self, seed: int = 0, start: States | None = None, until: States | None = None) -> None:
+        self.count = 0  # how many operators have drawn
+        self._seed, self._until = seed, until or {}
+        self._generators = {device: torch.Generator(device).set_state(state) for device, state in (start or {}).items()}
+        self._kept: list[tuple[torch.device, Draw]] | None = [] if start else None
+
+    def __enter__(self) -> "PrivateDraws":
+        self._leave = torch_internals.push_transparent_mode(self._dispatch)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._leave()
+
+    def has_reached(self, device: torch.device, states: States) -> bool:
+        return device in states and torch.equal(self._generators[device].get_state(), states[device])
+
+    def _dispatch(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if torch.Tag.nondeterministic_seeded not in operator.tags:
+            return operator(*args, **kwargs)
+        if composite := torch_internals.composite_kernel(operator):  # in inference mode, dropout arrives whole
+            with contextlib.ExitStack() as mode:
+                mode.callback(torch_internals.push_transparent_mode(self._dispatch))
+                return composite(*args, **kwargs)
+        given = dict(zip(torch_internals.argument_names(operator), args, strict=False)) | kwargs
+        if given.get("generator") is not None:
+            return operator(*args, **kwargs)
+        draw = _with_generator(operator, args, kwargs)
+        self.count += bool(draw or given.get("dropout_p") or (given.get("dropout") and given.get("train")))
+        device = torch.device(kwargs.get("device") or (args[0].device if isinstance(args[0], Tensor) else "cpu"))
+        if device.type != "cpu" and device.index is None:
+            device = torch.empty(0, device=device).device
+        if draw is None or device.type == "meta" or self.has_reached(device, self._until):
+            return operator(*args, **kwargs)
+        if device not in self._generators:
+            self._generators[device] = torch.Generator(device).manual_seed(self._seed)
+        if self._kept is not None:
+            self._kept.append((device, draw))
+        return draw(self._generators[device])
+
+    def draw_again(self, device: torch.device, *, globally: bool) -> None:
+        """Repeat the draws on that device, only to advance a generator. They are kept only if `start` was given."""
+        for where, draw in self._kept or ():
+            if where == device:
+                draw(None if globally else self._generators[device])
+
+
+class Attempts:
+    """Gives each attempt at one call the noise that the first attempt got, so that a seed gives the stock result."""
+
+    def __init__(self) -> None:
+        self._first: States = {}
+
+    def __bool__(self) -> bool:
+        """Return whether an attempt that may have drawn has been made."""
+        return bool(self._first)
+
+    @contextlib.contextmanager
+    def attempt(self, device: torch.device) -> Iterator[None]:
+        now = _states(device)
+        first = self._first = self._first or now
+        if first is now or all(map(torch.equal, first.values(), now.values())):
+            yield
+            return
+        with PrivateDraws(start=first, until=now) as private:
+            yield
+        for each in now:
+            if not private.has_reached(each, now):  # it drew otherwise, so no later call may get those numbers again
+                private.draw_again(each, globally=True)
+
+
+@contextlib.contextmanager
+def draws_taken_back(device: torch.device, call: Callable[[], object]) -> Iterator[None]:
+    """Undo the draws of a block that times `call` many times, and which `PrivateDraws` would therefore slow down.
+
+    A generator is put back only if its state is what those calls alone lead to, which shows that no other thread drew.
+    """
+    before = _states(device)
+    try:
+        yield
+    finally:
+        if not all(map(torch.equal, before.values(), _states(device).values())):
+            _take_back(before, call)
+
+
+def _take_back(before: States, call: Callable[[], object]) -> None:
+    with PrivateDraws(start=before) as private, contextlib.suppress(Exception):  # the block has raised that already
+        call()
+    for each, state in before.items():
+        for _ in range(_MAX_REPEATS):
+            if private.has_reached(each, _states(each)):
+                if each.type == "cpu":
+                    torch.set_rng_state(state)
+                else:
+                    torch.get_device_module(each).set_rng_state(state, each)
+                break
+            private.draw_again(each, globally=False)

@@ -1,0 +1,214 @@
+"""Walks over the state of a module, in order to clone it, to guard it, or to save and restore it."""
+
+import contextlib
+import copy
+import functools
+import logging
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterable, Iterator
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ..kernels._common import torch_internals
+from ..kernels._common.torch_internals import BUFFERS, BUILTIN_ATTRIBUTES, CHILDREN, COMPILED_CALL, PARAMETERS
+
+Path = tuple[str, ...]
+_MAX_DEPTH = 4  # how far nested containers and config objects are followed
+
+
+def original_class(module: nn.Module) -> type:
+    """Return the class that the module had before it was accelerated."""
+    return vars(type(module)).get("_original_class", type(module))
+
+
+def convolutions_in(module: nn.Module) -> list[nn.Module]:
+    return [part for part in module.modules() if isinstance(part, nn.Conv1d | nn.ConvTranspose1d)]
+
+
+def weights_of(module: nn.Module) -> list[Tensor]:
+    """Return the parameters and the buffers, since `remove_parametrizations` may leave a weight as a buffer."""
+    return [*module.parameters(), *module.buffers()]
+
+
+def own_attributes(module: nn.Module) -> dict[str, Any]:
+    """Return the attributes that the module's code has set, without a weight that the older weight norm recomputes."""
+    state, recomputed = vars(module), {hook.name for hook in torch_internals.weight_norm_hooks(module)}
+    return {key: state[key] for key in sorted(state.keys() - BUILTIN_ATTRIBUTES - recomputed)}
+
+
+def _is_config_object(value: object) -> bool:
+    """Return whether it is an object that only holds attributes, such as a config."""
+    is_machinery = callable(value) or isinstance(value, ModuleType | logging.Logger)
+    return type(getattr(value, "__dict__", None)) is dict and not is_machinery
+
+
+class StateWalker:
+    """Visits an attribute of a module, and every value in its nested containers and config objects."""
+
+    def __init__(self) -> None:
+        self._configs: dict[int, Any] = {}  # many modules share one, and it may refer to itself
+
+    def visit(self, value: Any, items: Any, attributes: dict[str, Any] | None) -> Any:
+        """Return what stands for the value, given the results for its items and its attributes, if it has any.
+
+        `items` is a dict for a dict, a list for a list, a tuple or a deque, and otherwise None.
+        """
+        raise NotImplementedError
+
+    def walk(self, value: Any, depth: int = _MAX_DEPTH) -> Any:
+        if id(value) in self._configs:
+            return self._configs[id(value)]
+        items: Any = None
+        if depth and isinstance(value, list | tuple | deque):
+            items = [self.walk(item, depth - 1) for item in value]
+        is_config = depth and not isinstance(value, Tensor) and _is_config_object(value)
+        if is_config:
+            self._configs[id(value)] = value
+        if depth and isinstance(value, dict):
+            items = {key: self.walk(item, depth - 1) for key, item in dict.items(value)}
+        if not is_config:
+            return self.visit(value, items, None)
+        attributes = {key: self.walk(item, depth - 1) for key, item in vars(value).items()}
+        self._configs[id(value)] = self.visit(value, items, attributes)
+        return self._configs[id(value)]
+
+
+# Cloning
+
+
+def shallow_clone(module: nn.Module) -> Any:
+    """Return an unaccelerated copy of one module. It shares the tensors and children, but not hooks or attributes."""
+    clone: nn.Module = object.__new__(original_class(module))
+    state = vars(clone)
+    state.update(vars(module))
+    for key, value in vars(module).items():
+        if isinstance(value, (dict, list, set)):  # `copy.copy` is slow for the OrderedDicts that every module has
+            state[key] = value.copy() if type(value) is OrderedDict else copy.copy(value)
+    state.pop(COMPILED_CALL, None)  # it is bound to the original
+    return clone
+
+
+def clone_module(
+    module: nn.Module, replace: Callable[[Path, Tensor], Tensor | None] = lambda _, tensor: tensor, path: Path = ()
+) -> Any:
+    """Return an unaccelerated copy of the module tree, with each parameter and buffer passed through `replace`.
+
+    Unlike `copy.deepcopy`, it copies no weights and works on any module.
+    """
+    state = vars(clone := shallow_clone(module))
+    for store in (state[PARAMETERS], state[BUFFERS]):
+        store.update({name: replace((*path, name), t) for name, t in store.items() if t is not None})
+    for name, child in vars(module)[CHILDREN].items():
+        state[CHILDREN][name] = child if child is None else clone_module(child, replace, (*path, name))
+    return clone
+
+
+class IsolatedClone(StateWalker):
+    """Holds a clone that can be called without changing the model. `replace` gives its tensors, from their names."""
+
+    def __init__(self, model: nn.Module, replace: Callable[[str, Tensor], Tensor]) -> None:
+        super().__init__()
+        self._replace = replace
+        self.module: nn.Module = clone_module(model, lambda path, tensor: replace(".".join(path), tensor))
+        self._counterparts = {model.get_submodule(path): part for path, part in self.module.named_modules()}
+        for path, part in self.module.named_modules():
+            for key, value in own_attributes(model.get_submodule(path)).items():
+                self._name = f"{path}.{key}".lstrip(".")
+                vars(part)[key] = self.walk(value)
+
+    def visit(self, value: Any, items: Any, attributes: dict[str, Any] | None) -> Any:
+        if isinstance(value, Tensor):
+            return self._replace(self._name, value)
+        if isinstance(value, nn.Module):  # a submodule that is also kept in a plain list
+            return self._counterparts.get(value, value)
+        if isinstance(value, tuple):
+            return tuple(items) if type(value) is tuple and items else value
+        if items is None and attributes is None and not isinstance(value, set | np.ndarray):
+            return value
+        try:
+            clone = copy.copy(value)
+        except Exception:  # the guards still detect a write to it
+            return value
+        if clone is not value:
+            for key, item in items.items() if isinstance(items, dict) else enumerate(items or ()):
+                clone[key] = item
+            if attributes is not None:
+                vars(clone).update(attributes)
+        return clone
+
+
+# Saving and restoring
+
+
+def refill(container: Any, items: Iterable[Any]) -> None:
+    """Replace the contents of a dict, a set, a list or a deque. A dict takes pairs."""
+    container.clear()
+    (container.update if isinstance(container, dict | set) else container.extend)(items)
+
+
+def _contents(container: Any) -> list[Any]:
+    return list(dict.items(container) if isinstance(container, dict) else container)
+
+
+def _identities(container: Any) -> list[int]:
+    return list(map(id, [*container, *dict.values(container)] if isinstance(container, dict) else container))
+
+
+class _Saver(StateWalker):
+    def __init__(self) -> None:
+        super().__init__()
+        self.containers: list[tuple[Any, list[Any], list[int]]] = []
+        self.tensors: list[Tensor] = []
+
+    def save(self, container: Any) -> None:
+        self.containers.append((container, _contents(container), _identities(container)))
+
+    def visit(self, value: Any, items: Any, attributes: dict[str, Any] | None) -> None:
+        if isinstance(value, Tensor):
+            self.tensors.append(value)
+        elif isinstance(value, dict | list | set | deque):
+            self.save(value)
+        if attributes is not None:
+            self.save(vars(value))
+
+
+def _restore_attributes(state: dict[str, Any], before: dict[str, Any]) -> None:
+    """Other threads may be calling the module, so its dict is never emptied."""
+    for key in state.keys() - before.keys():
+        del state[key]
+    state.update(before)
+
+
+@contextlib.contextmanager
+def restored(modules: Iterable[nn.Module], tensors: Iterable[Tensor] | None = None) -> Iterator[None]:
+    """Put back the attributes of these modules, and what they contain, when the block ends.
+
+    If `tensors` is given, their values are put back too, and so are those of the tensors among the attributes.
+    """
+    saver = _Saver()
+    with contextlib.ExitStack() as undo:
+        for module in modules:
+            undo.callback(_restore_attributes, vars(module), dict(vars(module)))
+            for value in own_attributes(module).values():
+                saver.walk(value)
+            for store in (vars(module)[key] for key in (BUFFERS, PARAMETERS, CHILDREN)):
+                if isinstance(store, dict):  # a scripted module's is not
+                    saver.save(store)
+        for tensor in () if tensors is None else {*saver.tensors, *tensors}:
+            if tensor.layout == torch.strided and not (tensor.is_meta or nn.parameter.is_lazy(tensor)):
+                undo.callback(functools.partial(_restore_tensor, tensor, tensor.detach().to("cpu", copy=True)))
+        try:
+            yield
+        finally:
+            for container, contents, identities in saver.containers:
+                if _identities(container) != identities:
+                    refill(container, contents)
+
+
+def _restore_tensor(tensor: Tensor, value: Tensor) -> None:
+    if not torch.equal(tensor.cpu(), value):
+        tensor.data.resize_(value.shape).copy_(value)

@@ -1,0 +1,287 @@
+"""The functions that the nodes of a graph call, besides PyTorch's own.
+
+The passes have seen one example of each shape. So every function checks the shapes that it relies on, and raises
+GuardFailure before a kernel could read past a tensor's end. A signal is a tensor [batch, channels, time].
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..kernels import instance_norm
+from ..kernels._common import torch_internals
+from ..kernels._common.layout import channels_last
+from ..kernels._common.validation import Config, dense_and_aligned
+from ..kernels.conv import op
+from ..kernels.conv.weights import Geometry, PackedWeight
+from ..kernels.snake import channels_last as snake
+from ..reasons import decline
+from .ir import GuardFailure, Node, expect, is_plain, nodes_in
+from .module_state import original_class
+
+ALIAS_FREE_HALO = 5  # the samples that the alias-free Snake reads on each side
+
+# The model's own code
+
+
+def is_number(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def structure(parts: list[Any]) -> list[object]:
+    """Return what a graph assumes about the parts of a result: the values of flags, and the kind of everything else."""
+
+    def assumed(part: Any) -> object:
+        if isinstance(part, Tensor):
+            return "Tensor"
+        return part if is_plain(part) and not is_number(part) else type(part).__name__
+
+    return list(map(assumed, parts))
+
+
+def flatten(result: Any, expected: list[object]) -> list[Any]:
+    """Return the parts of a container, which must have the `structure` that it had when it was traced."""
+    parts = torch_internals.flatten(result)[0]
+    expect(structure(parts), expected)
+    return parts
+
+
+def out_of_place(in_place: Callable[..., Any]) -> Callable[..., Tensor]:
+    """Return a function that applies an in-place operation to a copy of its first argument."""
+
+    def on_a_copy(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        in_place(x := x.clone(), *args, **kwargs)
+        return x
+
+    return on_a_copy
+
+
+def call_submodule(module: nn.Module, args: Any, kwargs: Any, modes: tuple[bool, bool] | None) -> Any:
+    """Call a submodule that was not recorded, and decline if it writes to an argument, which its values may decide.
+
+    The engine turns inference mode and gradients off. `modes` has the two settings for a module that asks about them.
+    """
+    if modes:
+        with torch.inference_mode(modes[0]), torch.set_grad_enabled(modes[1]):
+            return call_submodule(module, args, kwargs, None)
+    tensors = [tensor for tensor in torch_internals.tensors_in((args, kwargs)) if not tensor.is_inference()]
+    versions = list(map(torch_internals.version_of, tensors))
+    own_call = original_class(module).__call__ is not nn.Module.__call__  # then that part has been recorded
+    result = nn.Module.__call__(module, *args, **kwargs) if own_call else module(*args, **kwargs)
+    if versions != list(map(torch_internals.version_of, tensors)):
+        raise decline("submodule_writes", type(module).__name__)
+    return result
+
+
+def call_activation(x: Tensor, module: nn.Module, parameters: list[Tensor], log_scale: bool) -> Tensor:
+    """Call a verified Snake module. The last two arguments are for the fusion pass, which replaces this node."""
+    return module(x)
+
+
+# Noise
+
+# These draw the same numbers as filling their result does.
+NOISE = {"randn": Tensor.normal_, "randn_like": Tensor.normal_, "rand": Tensor.uniform_, "rand_like": Tensor.uniform_}
+
+
+class NoiseBuffers:
+    """A CUDA graph holds no draw. It reads its noise from these buffers, which are filled again before each replay."""
+
+    def __init__(self) -> None:
+        self._buffers: list[tuple[Tensor, Any]] = []  # each with the function that fills it
+        self._next = 0
+
+    def refill(self) -> None:
+        for buffer, fill in self._buffers:
+            fill(buffer)
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Make the draws in the block return the buffers, in order. The first such block creates them."""
+        self._next, token = 0, _noise.set(self)
+        try:
+            yield
+        finally:
+            _noise.reset(token)
+
+    def draw(self, function: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
+        if self._next == len(self._buffers):
+            with torch.inference_mode(False):  # or a later call outside inference mode could not write to it
+                self._buffers.append((function(*args, **kwargs), NOISE[function.__name__]))
+        self._next += 1
+        return self._buffers[self._next - 1][0]
+
+
+_noise: ContextVar[NoiseBuffers | None] = ContextVar("noise", default=None)
+
+
+def drawing(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Return the target for one of the functions in NOISE, which uses the NoiseBuffers if any are in use."""
+
+    def draw(*args: Any, **kwargs: Any) -> Tensor:
+        noise = _noise.get()
+        return function(*args, **kwargs) if noise is None else noise.draw(function, *args, **kwargs)
+
+    return draw
+
+
+# Layouts
+
+
+def identity(x: Tensor) -> Tensor:
+    """Stand for an operation that changes at most the layout, such as `contiguous`. The layout pass removes it."""
+    return x
+
+
+def as_signal(x: Tensor, channels: int, dtype: torch.dtype) -> Tensor:
+    """Return x as our kernels take it: dense and channels-last."""
+    if x.ndim != 3 or x.shape[1] != channels or not x.numel() or x.shape[2] > op.MAX_LENGTH:
+        raise GuardFailure
+    return channels_last(x.to(dtype))
+
+
+def as_stock(x: Tensor, dtype: torch.dtype, transposed: bool) -> Tensor:
+    """Return x in the stock model's layout. `view` needs that, and so does seeded noise like `randn_like(x)`."""
+    return channels_last(x.to(dtype)) if transposed else x.to(dtype).contiguous()
+
+
+def as_vector(value: Tensor, channels: int, axis: int = 1) -> Tensor:
+    """Return a tensor with one value for each channel, or with `axis=2` for each time step, as float32 [B or 1, n]."""
+    shape = (1,) * (3 - value.ndim) + tuple(value.shape)
+    if len(shape) != 3 or shape[3 - axis] != 1 or (axis == 1 and shape[1] not in (1, channels)):
+        raise GuardFailure
+    rows = value.reshape(shape[0], -1).float()
+    return dense_and_aligned(rows.expand(-1, channels) if axis == 1 else rows)
+
+
+def channel_vector(value: Tensor, channels: int) -> Tensor:
+    """Return a bias or a norm's weight [C] as float32 [1, C]."""
+    expect(value.shape, (channels,))
+    return dense_and_aligned(value.float())[None]
+
+
+def filled_vector(value: float, channels: int, device: torch.device) -> Tensor:
+    return torch.full((1, channels), value, dtype=torch.float32, device=device)
+
+
+def pack(weight: Tensor, shape: tuple[int, ...], geometry: Geometry, dtype: torch.dtype, backend: str) -> PackedWeight:
+    expect(weight.shape, shape)
+    return op.pack(weight, geometry, dtype, backend)
+
+
+def for_rounded_input(weight: PackedWeight) -> PackedWeight:
+    return weight._replace(rounded_input=True)
+
+
+# Lengths
+
+
+class Window(NamedTuple):
+    """Says which outputs a convolution computes. A zero padding before it and a crop after it are part of it."""
+
+    geometry: Geometry
+    width: int
+    left: int
+    right: int
+    output_padding: int
+    crop: slice | None = None
+
+    def locate(self, length: int) -> tuple[int, int, int]:
+        """Return the number of zeros before an input of this length, the first output, and the number of outputs."""
+        total = self.geometry.output_length(length, self.width, self.left + self.right, self.output_padding)
+        start, stop, _ = self.crop.indices(max(total, 0)) if self.crop else (0, total, 1)
+        if not 0 < stop - start <= op.MAX_LENGTH or self.left < 0 or self.right < 0:
+            raise GuardFailure
+        return (0, self.left + start, stop - start) if self.geometry.transposed else (self.left, start, stop - start)
+
+
+def sizes(x: Tensor, channels: int) -> tuple[int, ...]:
+    expect((x.ndim, x.shape[1:2]), (3, (channels,)))
+    return tuple(x.shape)
+
+
+def convolved_length(length: int, window: Window) -> int:
+    return window.locate(length)[2]
+
+
+def padded_length(length: int, left: int, right: int) -> int:
+    return length + left + right
+
+
+def cropped_length(length: int, crop: slice) -> int:
+    return len(range(length)[crop])
+
+
+# Kernels
+
+
+def _check(epilogue: op.Epilogue, shape: tuple[int, ...]) -> None:
+    """Raise GuardFailure unless the epilogue's operands fit a result of this shape."""
+    for residual in epilogue.residuals:
+        expect(residual.shape, shape)
+    for vector in (epilogue.bias, epilogue.scale, epilogue.shift, epilogue.gate):
+        if vector is not None and vector.shape[0] not in (1, shape[0]):
+            raise GuardFailure
+    if epilogue.alpha is not None and epilogue.gain is not None:
+        expect((epilogue.alpha.shape[0], epilogue.gain.shape[0]), (1, 1))
+    if epilogue.gate is not None:
+        expect(epilogue.gate.shape[1], shape[2])
+
+
+def convolve(
+    x: Tensor,
+    weight: PackedWeight,
+    window: Window,
+    epilogue: op.Epilogue,
+    backend: str,
+    config: Config,
+    lengths: Tensor | None = None,
+) -> Any:
+    epilogue = epilogue if lengths is None else epilogue._replace(lengths=lengths)
+    left, start, length = window.locate(x.shape[2])
+    _check(epilogue, (x.shape[0], weight.out_channels, length))
+    outputs = op.convolve(x, weight, left, start, length, epilogue, backend, config)
+    return outputs if epilogue.keep_input else outputs[0]
+
+
+def pointwise(x: Tensor, epilogue: op.Epilogue, backend: str, lengths: Tensor | None = None) -> Any:
+    epilogue = epilogue if lengths is None else epilogue._replace(lengths=lengths)
+    _check(epilogue, x.shape)
+    outputs = op.pointwise(x, epilogue, backend)
+    return outputs if epilogue.keep_input else outputs[0]
+
+
+def alias_free_snake(x: Tensor, parameters: list[Tensor], log_scale: bool, backend: str, **options: Any) -> Tensor:
+    return snake.alias_free_snake(x, tuple(map(Tensor.contiguous, parameters)), log_scale, backend, **options)
+
+
+def norm_statistics(x: Tensor, epsilon: float, backend: str, **options: Any) -> tuple[Tensor, Tensor]:
+    if x.shape[2] < 2:  # PyTorch refuses it
+        raise GuardFailure
+    return instance_norm.statistics(x, epsilon, backend, **options)
+
+
+def pad(x: Tensor, left: int, right: int, mode: str) -> Tensor:
+    return F.pad(x.mT, (0, 0, left, right), mode).mT
+
+
+def crop(x: Tensor, window: slice) -> Tensor:
+    return x[..., window]
+
+
+KERNELS = (convolve, pointwise, alias_free_snake, norm_statistics)
+EPILOGUE_AT: dict[object, int] = {convolve: 3, pointwise: 1}  # its position among the arguments
+
+
+def epilogue_of(node: Node) -> op.Epilogue:
+    return node.args[EPILOGUE_AT[node.target]] if node.target in EPILOGUE_AT else op.Epilogue()
+
+
+def signals_of(node: Node) -> list[Node]:
+    """Return the operands that a node takes channels-last: its first argument, and the residuals of its epilogue."""
+    return nodes_in([node.args[0], epilogue_of(node).residuals])

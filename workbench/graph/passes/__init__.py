@@ -1,0 +1,27 @@
+"""The passes over a graph, a file each.
+
+`optimise` runs those that every traced graph gets: `fusion` (with `patterns`), `layout` and `tf32`. The engine then
+runs `constant_folding`, and on a GPU `regions` and `buckets`. `masks` gives each row of a padded batch its own length,
+for buckets and for batches of clips. `stream_state` (with `time_axes`) makes a graph carry its state from call to call.
+"""
+
+import torch
+
+from ...kernels._common.validation import Config
+from ...kernels.conv import tiling
+from ..ir import Graph
+from .fusion import fuse
+from .layout import convert_layouts
+from .tf32 import round_in_producers
+
+
+def optimise(traced: Graph, device: torch.device, backend: str, config: Config, *, epilogues: bool = True) -> Graph:
+    """Return a graph that computes the same on our kernels.
+
+    With `epilogues=False`, every sum and activation is a kernel of its own, which shows what fusing them gains.
+    """
+    graph = fuse(traced, device, backend, config, epilogues)
+    convert_layouts(graph)
+    if backend == "triton" and tiling.uses_tf32(device):
+        round_in_producers(graph)
+    return graph

@@ -1,0 +1,114 @@
+"""Tells users what a graph runs: in one line for the printed patch, by layer for `profile`, and node by node."""
+
+from collections import Counter
+from typing import Any, NamedTuple
+
+from . import ops
+from .ir import Example, Graph, Node, example, meta
+
+_ACTIVATIONS = {"snake": "Snake", "relu": "ReLU", "leaky_relu": "leaky ReLU", "elu": "ELU", "silu": "SiLU"}
+_VIEWS = {"view", "reshape", "transpose", "permute", "mT", "squeeze", "unsqueeze", "__getitem__", "chunk", "unbind"}
+_LAYOUT_NAMES = {ops.as_signal: "to channels-last", ops.as_stock: "to PyTorch's layout", ops.pad: "pad"}
+_MAX_NAMED = 8
+
+
+def _fused_parts(kernel: Node) -> list[str]:
+    epilogue = ops.epilogue_of(kernel)
+    parts = [meta(kernel).operation] * (kernel.target is not ops.pointwise) + ["sum"] * len(epilogue.residuals)
+    return [*parts, _ACTIVATIONS[epilogue.activation]] if epilogue.activation else parts
+
+
+def _is_left_to_pytorch(node: Node) -> bool:
+    """Return whether PyTorch computes a tensor in this node in every call. Views and sizes do not count."""
+    info = meta(node)
+    if info.static or node.target in ops.KERNELS or info.operation in ("", *_VIEWS):
+        return False
+    return node.target is ops.call_submodule or not isinstance(info.example, Example) or bool(info.example.shape)
+
+
+def unfused_layers(graph: Graph) -> dict[str, bool]:
+    """Return the layers in which none of our kernels runs, each with whether that goes for its children too."""
+    fused = {meta(node).layer for node in graph.calls if node.target in ops.KERNELS}
+    left = [node for node in graph.calls if _is_left_to_pytorch(node) and meta(node).layer not in fused]
+    return {meta(node).layer: node.target is ops.call_submodule for node in left}
+
+
+def summarise(graph: Graph) -> str:
+    """Return one line that counts what is fused, and names what is left to PyTorch."""
+
+    def name_of(node: Node) -> str:
+        if node.target is ops.call_submodule:
+            return f"{meta(node).layer} ({type(graph.value_of(node.args[0])).__name__})"
+        name = meta(node).operation
+        return "grouped or unbatched convolutions" if name in ("conv1d", "conv_transpose1d") else name.strip("_")
+
+    fused = Counter(part for node in graph.calls if node.target in ops.KERNELS for part in _fused_parts(node))
+    counts = ", ".join(f"{count} {name}{'s' * (count > 1)}" for name, count in fused.most_common())
+    others = sorted(filter(_is_left_to_pytorch, graph.calls), key=lambda node: node.target is not ops.call_submodule)
+    names = list(dict.fromkeys(map(name_of, others)))
+    more = f" and {len(names) - _MAX_NAMED} more" * (len(names) > _MAX_NAMED)
+    return f"fused {counts}" + f"; left to PyTorch: {', '.join(names[:_MAX_NAMED])}{more}" * bool(names)
+
+
+class Operation(NamedTuple):
+    """Describes a node that computes a tensor in every call."""
+
+    name: str
+    layer: str
+    inputs: list[int]  # indices of earlier operations
+    shape: tuple[int, ...] | None  # when it was traced, if that is known
+    is_ours: bool  # whether it is one of our kernels
+
+
+def _name_of(node: Node) -> str | None:
+    """Return what a listing calls the node, or None if it is not listed."""
+    if node.op == "placeholder":
+        return "input"
+    if node.target in ops.KERNELS:
+        parts, epilogue = _fused_parts(node), ops.epilogue_of(node)
+        first = int(node.target is not ops.pointwise)
+        others = [name for name in ("bias", "scale", "shift", "gate") if getattr(epilogue, name) is not None]
+        return " + ".join(parts[:first] + others + parts[first:])
+    if node.target is ops.call_activation:
+        return "Snake" if len(node.args[2]) == 2 else "alias-free Snake"
+    if node.op == "call_function" and _is_left_to_pytorch(node):
+        return "the module's own code" if node.target is ops.call_submodule else meta(node).operation.strip("_")
+    return _LAYOUT_NAMES.get(node.target)
+
+
+def operations_of(graph: Any) -> list[Operation]:
+    """Return the operations of an fx graph, without the preparation of weights, views and arithmetic on sizes."""
+    operations: list[Operation] = []
+    sources: dict[Node, list[int]] = {}  # the listed operations whose tensors a node passes on
+    for node in graph.nodes:
+        tensors = [each for each in node.all_input_nodes if each.target is not ops.sizes]
+        tensors = [each for each in tensors if not ops.is_number(example(each))]
+        sources[node] = list(dict.fromkeys(index for each in tensors for index in sources[each]))
+        if name := _name_of(node):
+            results = [each for each in map(example, [node, *node.users]) if isinstance(each, Example)]
+            shape = example(node.args[0]) if node.target in (ops.as_signal, ops.as_stock) else next(iter(results), None)
+            is_ours = node.target in ops.KERNELS
+            operations.append(Operation(name, meta(node).layer, sources[node], shape and shape.shape, is_ours))
+            sources[node] = [len(operations) - 1]
+    return operations
+
+
+class GraphListing(NamedTuple):
+    """Is `patch.graph`. It prints as one line for each operation of the fused graph, and holds no weights."""
+
+    traced: Any  # the torch.fx.Graph before the passes
+    fused: Any  # and after them
+
+    def __repr__(self) -> str:
+        operations = operations_of(self.fused)
+        calls = [f"%{at} = {each.name}" for at, each in enumerate(operations)]
+        calls = [
+            f"{call} ({', '.join(f'%{index}' for index in each.inputs)})" if each.inputs else call
+            for call, each in zip(calls, operations, strict=True)
+        ]
+        shapes = [str(list(each.shape)) if each.shape else "" for each in operations]
+        widths = max(map(len, calls)), max(map(len, shapes))
+        rows = zip(calls, shapes, operations, strict=True)
+        return "\n".join(
+            f"{call:{widths[0]}}  {shape:{widths[1]}}  {each.layer}".rstrip() for call, shape, each in rows
+        )

@@ -1,0 +1,65 @@
+"""Finds the operators that make the host wait for the GPU. No CUDA graph can hold one.
+
+PyTorch's own sync debug mode is a setting of the whole process. This looks only at the operators of the calling thread.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from ..kernels._common import torch_internals
+
+UPLOAD = "lift_fresh"  # it follows the copy that `torch.tensor(..., device="cuda")` makes, which we do not see
+_INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")
+_ALWAYS = (UPLOAD, "_linalg_check_errors", "_linalg_eigh", "_linalg_svd", "histc")
+
+
+class WouldSync(BaseException):
+    """Ends a capture before an operator can invalidate it. The model cannot catch it by accident."""
+
+
+@functools.cache
+def _name_if_it_may_wait(operator: Any) -> str | None:
+    name = operator.name().partition(".")[0].removeprefix("aten::")
+    reads_values = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}.intersection(operator.tags)
+    return name if reads_values or name in (*_ALWAYS, *_INDEXING, "_to_copy", "copy_") else None
+
+
+def _waits(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
+    tensors = torch_internals.tensors_in(args)
+    on_gpu = [tensor.is_cuda for tensor in tensors]
+    if name == "_to_copy":
+        return "device" in kwargs and on_gpu[0] != (torch.device(kwargs["device"] or args[0].device).type == "cuda")
+    if not any(on_gpu):
+        return False
+    if name == "copy_":
+        return not all(on_gpu)
+    if name in _INDEXING:
+        indices = [index for index in args[1] if index is not None]
+        has_mask = any(index.dtype in (torch.bool, torch.uint8) for index in indices)
+        is_masked_fill = name != "index" and len(indices) == 1 and args[2].is_cpu  # as in x[mask] = 0
+        return (has_mask and not is_masked_fill) or not all(index.is_cuda for index in indices)
+    return kwargs.get("output_size") is None
+
+
+@contextlib.contextmanager
+def watching_syncs(on_sync: Callable[[str], object]) -> Iterator[None]:
+    """Call `on_sync` with the name of each operator in the block that waits for the GPU, before it runs."""
+
+    def dispatch(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if (name := _name_if_it_may_wait(operator)) and _waits(name, args, kwargs):
+            on_sync(name)
+        return operator(*args, **kwargs)
+
+    leave = torch_internals.push_transparent_mode(dispatch)
+    try:
+        yield
+    finally:
+        leave()
+
+
+def refuse_sync(name: str) -> None:
+    raise WouldSync(name)

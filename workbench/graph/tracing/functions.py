@@ -1,0 +1,128 @@
+"""Says what we know about PyTorch's functions, by the names under which the tracer sees them."""
+
+import operator
+from numbers import Integral
+from typing import Any, NamedTuple
+
+import torch
+
+from ... import runtime
+from ...kernels.conv.weights import Geometry
+from ..ir import Example, Node, example, is_node, meta
+
+SIZES = {"shape", "size", "ndim", "dim", "ndimension", "numel", "nelement", "__len__"}
+# These give the same answer in every call that a graph serves.
+METADATA = {
+    *("dtype", "device", "get_device", "layout", "itemsize", "element_size", "requires_grad", "grad_fn", "__hash__"),
+    *("is_cuda", "is_cpu", "is_meta", "is_mps", "is_floating_point", "is_complex", "is_nested", "is_sparse"),
+    "_set_grad_enabled",
+}
+TO_NUMBER: dict[str, Any] = {
+    "item": operator.pos,
+    "__int__": int,
+    "__float__": float,
+    "__bool__": bool,
+    "__index__": operator.index,
+}
+READS = {*TO_NUMBER, "tolist", "numpy", "__array__", "equal", "allclose", "__contains__", "is_nonzero"}
+# If one of these returns its argument itself, it does so for every shape.
+MAY_DO_NOTHING = {"to", "type", "type_as", "float", "half", "bfloat16", "cpu", "cuda", "dropout", "dropout1d"}
+# Whether one of these returns a view or a copy depends on the shape. So it does for any with a `memory_format`.
+_MAY_RETURN_A_VIEW = {"reshape", "reshape_as", "contiguous", "flatten", "ravel"}
+_IN_PLACE_OPERATORS = ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")
+_AUGMENTED = {f"__i{name}__": name for name in (*_IN_PLACE_OPERATORS, "lshift", "rshift")}
+_CONVOLUTION_ARGUMENTS = {
+    "conv1d": ("input", "weight", "bias", "stride", "padding", "dilation", "groups"),
+    "conv_transpose1d": ("input", "weight", "bias", "stride", "padding", "output_padding", "groups", "dilation"),
+}
+
+
+def name_of(function: Any) -> str:
+    """Return the name of a function, or of a property such as `shape`, which arrives as a call of its `__get__`.
+
+    Another library's function or custom operator gets its module's name too, so that it is not taken for PyTorch's.
+    """
+    name, module = getattr(function, "__name__", ""), getattr(function, "__module__", None) or "torch"
+    if name == "__get__":
+        return getattr(function.__self__, "__name__", name)
+    is_foreign = module.partition(".")[0] != "torch" or (module.startswith("torch._ops.") and module[11:] != "aten")
+    return f"{module.rpartition('.')[2]}::{name}" if is_foreign else name
+
+
+def may_return_a_view(name: str, kwargs: dict[str, Any]) -> bool:
+    return name.partition(".")[0] in _MAY_RETURN_A_VIEW or (name in MAY_DO_NOTHING and "memory_format" in kwargs)
+
+
+def written_by(name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Return the arguments that the operation writes to."""
+    name = name.partition(".")[0]  # as in aten.add_.Tensor
+    in_place = name in (*_AUGMENTED, "__setitem__", "__set__") or (name.endswith("_") and not name.endswith("__"))
+    return (args[:1] or list(kwargs.values())[:1]) if in_place or kwargs.get("inplace") else kwargs.get("out")
+
+
+def out_of_place(name: str) -> str:
+    """Return the name of an in-place operation's ordinary form.
+
+    >>> out_of_place("add_"), out_of_place("__idiv__"), out_of_place("__setitem__")
+    ('add', 'div', '__setitem__')
+    """
+    return _AUGMENTED.get(name, name if name.endswith("__") else name.removesuffix("_"))
+
+
+def arguments(args: Any, kwargs: Any, names: tuple[str, ...], **defaults: Any) -> dict[str, Any]:
+    """Return a call's arguments by name. One beyond `names` is keyed by its position, so that the caller notices it."""
+    keys = [*names, *map(str, range(len(names), len(args)))]
+    return {**defaults, **dict(zip(keys, args, strict=False)), **kwargs}
+
+
+class Convolution(NamedTuple):
+    x: Node
+    weight: Node
+    bias: Node | None
+    geometry: Geometry
+    padding: tuple[int, int]
+    output_padding: int
+    shape: tuple[int, int, int]  # of the output, when it was traced
+    dtype: torch.dtype
+    assumed: list[Node]  # the symbolic sizes among its settings, which must keep their values
+
+
+def convolution(name: str, args: Any, kwargs: Any, device: torch.device) -> Convolution | None:
+    """Describe a call if it is a valid convolution that our kernel computes. PyTorch runs any other, or raises."""
+    if name not in _CONVOLUTION_ARGUMENTS:
+        return None
+    defaults = {"bias": None, "stride": 1, "padding": 0, "dilation": 1, "output_padding": 0, "groups": 1}
+    given = arguments(args, kwargs, _CONVOLUTION_ARGUMENTS[name], **defaults)
+    x, weight, bias = tensors = [given.pop(key) for key in ("input", "weight", "bias")]
+    given = {key: v[0] if isinstance(v, tuple | list) and len(v) == 1 else v for key, v in given.items()}
+    assumed = [value for value in given.values() if is_node(value)]
+    given = {key: example(value) if is_node(value) else value for key, value in given.items()}
+    given = {key: int(value) if isinstance(value, Integral) else value for key, value in given.items()}
+    padding, transposed = given.pop("padding"), name != "conv1d"
+    examples: list[Example] = [example(each) for each in tensors if each is not None]
+    if meta(x).static or not all(
+        type(value) is int and value >= (key != "output_padding") for key, value in given.items()
+    ):
+        return None
+    if len(example(x).shape) != 3 or len(example(weight).shape) != 3 or any(e.device != device for e in examples):
+        return None
+    dtypes = {each.dtype for each in examples}
+    autocast = torch.is_autocast_enabled(device.type)
+    if not dtypes <= {*runtime.KERNEL_TYPES} or (len(dtypes) > 1 and not autocast):
+        return None
+
+    geometry, extra = Geometry(given["stride"], given["dilation"], given["groups"], transposed), given["output_padding"]
+    (batch, channels, length), width = example(x).shape, example(weight).shape[2]
+    if padding == "valid" or (padding == "same" and geometry.stride == 1):
+        total = geometry.dilation * (width - 1) * (padding == "same")
+    elif type(padding) is int and padding >= 0:
+        total = 2 * padding
+    else:
+        return None
+    inputs, outputs = geometry.channels(example(weight).shape)
+    shape = (batch, outputs, geometry.output_length(length, width, total, extra))
+    valid = inputs == channels and min(*shape, length, width) > 0 and extra < max(geometry.stride, geometry.dilation)
+    if not valid or not geometry.has_kernel(example(weight).shape) or (bias and example(bias).shape != (outputs,)):
+        return None
+    dtype = torch.get_autocast_dtype(device.type) if autocast else example(x).dtype
+    return Convolution(x, weight, bias, geometry, (total // 2, total - total // 2), extra, shape, dtype, assumed)

@@ -1,1 +1,0 @@
-"""What the fast paths of `accelerate` share."""

@@ -1,0 +1,237 @@
+"""Holds all that we keep for one module in one object, and puts a module's fast path in place.
+
+A fast path is installed by swapping the module's `__class__` for a subclass of the same name, which holds only code.
+Setting `forward` on the instance would be simpler, but DataParallel's replicas would then call the original's weights,
+and pickles would refer to this package. Copies and pickles of a module get neither that class nor the state.
+"""
+
+import contextlib
+import copyreg
+import functools
+import math
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Mapping
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from ..graph.guards.modules import StrictGuards
+from ..graph.guards.reads import Reads
+from ..graph.module_state import original_class
+from ..graph.program import observer
+from ..graph.tracing import Activation
+from ..kernels._common.torch_internals import HIDDEN_STATE
+from ..kernels._common.validation import Config
+from ..patch import Patch
+from ..reasons import Declined, Reason, decline, warn_of
+
+# While a stream traces a function, that function's calls of accelerated networks go to the clones under the tracer.
+clones_in_trace: ContextVar[Mapping[nn.Module, nn.Module] | None] = ContextVar("clones_in_trace", default=None)
+
+
+class GraphOptions(NamedTuple):
+    """Holds the arguments of `accelerate` that concern a traced graph."""
+
+    config: Config
+    frozen: bool
+
+
+class _Entry(NamedTuple):
+    """Is replaced as a whole, so that other threads never see an engine with another's guards."""
+
+    key: Hashable
+    guards: StrictGuards
+    engine: Any
+    declined: Reason | None = None  # why there is no engine
+
+    def run(self, call: Callable[[Any], Any]) -> Any:
+        if self.declined:
+            raise Declined(self.declined)
+        return call(self.engine)
+
+
+class ModuleState:
+    """Holds a module's engine with its guards, or why it has none. It keeps neither the module nor the patch alive.
+
+    A stock module gets one too when it is streamed, or decodes for `align`. Each kind of fast path has a subclass.
+    """
+
+    activation: Activation | None = None  # set for a fused Snake
+    options: GraphOptions | None = None  # set for a traced network
+
+    def __init__(self, module: nn.Module, name: str = "", patch: Patch | None = None) -> None:
+        self.module, self.name = weakref.ref(module), name
+        self.patch: Callable[[], Patch | None] = weakref.ref(patch) if patch else lambda: None
+        self.lock = threading.RLock()
+        self.reads: list[Reads] = []  # more guards, which an engine adds as it traces
+        self.plan: Any = None  # for running the module in parts
+        self.dependants: weakref.WeakSet[Any] = weakref.WeakSet()  # others that hold engines, to be cleared too
+        self._entry: _Entry | None = None
+        self._consecutive_rebuilds, self._keeps_changing = 0, ""
+        self._swapped_class: type | None = None
+        self._previous: tuple[type, ModuleState | None] = type(module), None  # what an undo goes back to
+        self._is_undone = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """In a copy or a pickle of the module, it becomes an empty tuple."""
+        return tuple, ()
+
+    # Installing and undoing
+
+    def install(self, cls: type, *, listed: bool = True) -> None:
+        """Give the module this state and a class from `fast_path_class`, and tell the patch how to undo that."""
+        module, patch = self.module(), self.patch()
+        assert module is not None
+        assert patch is not None
+        previous = state_of(module)
+        previous.clear()
+        patch._record(self.name if listed else None, functools.partial(_undo, weakref.ref(self)))
+        self._swapped_class, self._previous = cls, (type(module), previous)
+        _hidden(module)["state"], module.__class__ = self, cls
+
+    # The engine
+
+    @property
+    def engine(self) -> Any:
+        """The engine that was built last, if any. Its guards may have failed since."""
+        return entry.engine if (entry := self._entry) else None
+
+    def clear(self) -> None:
+        """Free the engine, and all else that holds copies of the weights."""
+        with self.lock:
+            self._entry, self.reads, self.plan = None, [], None
+            for each in list(self.dependants):
+                each.clear()
+
+    def is_stale(self, guarded: nn.Module) -> bool:
+        return (entry := self._entry) is not None and not self._holds(entry, guarded)
+
+    def _holds(self, entry: _Entry, guarded: nn.Module, storage_is_checked: bool = False) -> bool:
+        return entry.guards.check(guarded, storage_is_checked) and all(map(Reads.hold, self.reads))
+
+    def _what_changed(self, guarded: nn.Module) -> str:
+        names = [name for reads in self.reads for name in reads.changed()]
+        return names[0] if names else self._entry.guards.changed(guarded) if self._entry else "its device or type"
+
+    def run(
+        self, guarded: nn.Module, key: Hashable, build: Callable[[], Any], call: Callable[[Any], Any], *,
+        speculate: Callable[[Any], object] | None = None, max_rebuilds: float = math.inf,
+    ) -> Any:  # fmt: skip
+        """Return `call(engine)`. First build the engine, if it is for another `key` or `guarded` has changed.
+
+        If `speculate(engine)` is true, the call is launched before the guards are checked, so that the check overlaps
+        with the GPU's work. If they fail, its result is discarded. If `build` declines, that is remembered too.
+        """
+        result = None
+        if (entry := self._entry) and entry.key == key:
+            if speculate and not entry.declined and speculate(entry.engine) and entry.guards.storage_unchanged():
+                with contextlib.suppress(RuntimeError, Declined):  # unless a change caused it, it recurs below
+                    result = entry.run(call)
+            if self._holds(entry, guarded, storage_is_checked=result is not None):
+                self._consecutive_rebuilds = 0
+                return entry.run(call) if result is None else result
+        entry = result = None  # free the old engine before building the new one
+        with self.lock:  # another thread may have rebuilt it while this one waited, so check again
+            if not self._entry or self.is_stale(guarded):
+                if self._consecutive_rebuilds == max_rebuilds:
+                    self._keeps_changing = self._what_changed(guarded)
+                self._entry, self.reads = None, []
+                self._consecutive_rebuilds += 1
+            if self._consecutive_rebuilds > max_rebuilds:
+                raise decline("keeps_changing", self._keeps_changing)
+            if not self._entry or self._entry.key != key:
+                self._entry, guards = None, StrictGuards(guarded)
+                try:
+                    self._entry = _Entry(key, guards, build())
+                except Declined as declined:
+                    self._entry = _Entry(key, guards, None, declined.reason)
+            entry = self._entry
+        return entry.run(call)
+
+
+def _hidden(module: nn.Module) -> dict[str, Any]:
+    """Return the dict in which the state lies. It is not among the module's attributes, which guards compare."""
+    return vars(vars(module)[HIDDEN_STATE])
+
+
+def installed_state(module: nn.Module) -> Any:
+    """Return the state of the module's fast path, or None if it has none. A DataParallel replica has its source's."""
+    state = _hidden(module).get("state")
+    return state if state and type(module) is state._swapped_class else None
+
+
+def state_of(module: nn.Module) -> ModuleState:
+    """Return the module's own state, which is created if need be."""
+    state = _hidden(module).get("state")
+    if state and state.module() is module:
+        return state
+    if state is not None:  # the module is a copy, which may share the dict with its source
+        vars(module)[HIDDEN_STATE] = vars(module)[HIDDEN_STATE].copy()
+    return _hidden(module).setdefault("state", ModuleState(module))
+
+
+def activation_of(module: nn.Module) -> Activation | None:
+    return state.activation if (state := installed_state(module)) else None
+
+
+def _undo(reference: weakref.ref[ModuleState]) -> None:
+    """Patches can be undone in any order. If a later one is still active, it skips this one when it is undone."""
+    if (state := reference()) is None or (module := state.module()) is None:
+        return
+    state._is_undone = True
+    state.clear()
+    while (state := state_of(module))._is_undone:
+        cls, _hidden(module)["state"] = state._previous
+        if type(module) is state._swapped_class:  # parametrizations and FSDP swap the class too
+            module.__class__ = cls
+
+
+def subclass_for(module: nn.Module, methods: Mapping[str, Callable[..., Any]]) -> Any:
+    """Return a subclass of the module's original class, with its name, in which these methods are replaced."""
+    base = original_class(module)
+
+    class Fast(base):  # type: ignore[misc, valid-type]
+        _original_class = base
+
+        def __reduce_ex__(self, protocol: Any) -> Any:
+            """A pickle or a copy gets the original class."""
+            if type(self) is not Fast:
+                return super().__reduce_ex__(protocol)
+            return copyreg._reconstructor, (base, object, None), self.__getstate__()  # type: ignore[attr-defined]
+
+    names = {name: getattr(base, name) for name in ("__name__", "__qualname__", "__module__", "__doc__")}
+    for name, value in {**names, **methods}.items():
+        setattr(Fast, name, value)
+    return Fast
+
+
+def _trying_first(cls: Any, name: str, fast_path: Callable[..., Any], fallback: str) -> Callable[..., Any]:
+    def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if type(self) is cls:
+            try:
+                if not torch.compiler.is_compiling() and (watching := observer.get()):
+                    with watching.fast_path(self):
+                        return fast_path(self, *args, **kwargs)
+                return fast_path(self, *args, **kwargs)
+            except Declined as declined:
+                if not torch.compiler.is_compiling():
+                    warn_of(declined.reason, fallback)
+        if name == "__call__":
+            return super(cls, self).__call__(*args, **kwargs)
+        return getattr(cls._original_class, name)(self, *args, **kwargs)
+
+    return method if name == "__call__" else functools.wraps(getattr(cls._original_class, name))(method)
+
+
+def fast_path_class(module: nn.Module, fast_paths: Mapping[str, Callable[..., Any]], fallback: str) -> Any:
+    """Return a class for `module`, in which each named method first tries its `fast_path(module, *args, **kwargs)`.
+
+    If that raises Declined, the method runs as it did before, and a warning may give `fallback` and the reason.
+    """
+    cls = subclass_for(module, {})
+    for name, fast_path in fast_paths.items():
+        setattr(cls, name, _trying_first(cls, name, fast_path, fallback))
+    return cls

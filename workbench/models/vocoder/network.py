@@ -1,0 +1,373 @@
+"""The fast path of one network: it finds or traces the graph for a call, runs it, and tells the patch how that went."""
+
+import contextlib
+import functools
+import itertools
+import threading
+import weakref
+from collections.abc import Callable, Container, Hashable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ... import runtime
+from ...graph import ops
+from ...graph.cost_model import Cost, estimate
+from ...graph.cuda_graphs import global_settings
+from ...graph.engine import Engine, WeightNorms
+from ...graph.generators import Attempts
+from ...graph.guards.reads import Reads
+from ...graph.ir import Example, Graph, GuardFailure, is_plain, leaves, map_leaves
+from ...graph.module_state import convolutions_in, original_class, weights_of
+from ...graph.passes import optimise
+from ...graph.tracing import check_traceable, trace
+from ...kernels._common import torch_internals
+from ...kernels._common.torch_internals import BUFFERS, CHILDREN, PARAMETERS
+from ...kernels._common.torch_modes import is_recorded, needs_custom_op, why_no_custom_kernel
+from ...kernels.conv.tiling import prefers_cudnn
+from ...patch import Patch
+from ...reasons import Declined, Reason, bypass, decline, warn_of
+from ..state import GraphOptions, ModuleState, activation_of, installed_state
+
+MAX_TRACES = 12  # of one module, for its methods, types, flags and branches
+_MAX_RETRACES = 6  # in consecutive calls. Tracing takes longer than many calls, so after that we stop trying
+# Checking a large model's guards only to decline it again would slow it down. So after a few calls, most skip that.
+_CHECKED_FIRST, _CHECKED_EVERY = 4, 16
+_HOLD_FILTERS = (nn.Conv1d, nn.ConvTranspose1d, nn.ModuleList)  # the last, as the list of a weight's parametrizations
+_SIDE_EFFECTS = ("keeps_state", "writes_input")
+_ABOUT_ONE_NETWORK = ("slower", "nothing_to_fuse")  # the other reasons without a warning stop all its blocks too
+_NOT_CALLED_YET = Reason("not_called_yet")
+
+
+class _Call:
+    def __init__(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.method, self.args, self.kwargs, self.leaves = method, args, kwargs, leaves((args, kwargs))
+        self.tensors = [leaf for leaf in self.leaves if isinstance(leaf, Tensor)]
+        self.attempts = Attempts()
+        self.has_raised = False  # whether its trace or its graph raised an error, which may be the input's fault
+
+    def prepare(self, weight: Tensor) -> None:
+        """Work out the call's `signature`, which holds everything but the shapes. `weight` is any filter."""
+        if unknown := [leaf for leaf in self.leaves if not (isinstance(leaf, Tensor) or is_plain(leaf))]:
+            raise decline("object_argument", type(unknown[0]).__name__)
+        self.device, self.dtype, self.signature = weight.device, weight.dtype, self._describe(lambda value: value)
+
+    def _describe(self, plain: Callable[[Any], object]) -> Hashable:
+        def leaf(value: Any) -> object:
+            if not isinstance(value, Tensor):
+                return plain(value)
+            # The layout decides the order of seeded noise, and with an axis of one it cannot be told.
+            return value.ndim, *Example.of(value)[1:], value.requires_grad, [size == 1 for size in value.shape[-2:]]
+
+        return (
+            self.method,
+            repr(map_leaves(leaf, (self.args, self.kwargs))),
+            global_settings(),
+            torch.get_default_dtype(),
+        )
+
+    @property
+    def kind(self) -> Hashable:
+        """The signature without its texts and numbers. If one sentence cannot be traced, the next is not tried."""
+        return self._describe(lambda value: type(value) if type(value) in (str, int, float) else value)
+
+
+class _Traces:
+    """Holds a network's engines, and the kinds of call that were declined, for as long as its guards hold."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.tensors, self.weight_norms = weights_of(module), WeightNorms(module.modules())
+        self.queries: dict[Callable[[], object], None] = {}  # the settings of PyTorch that its code asks for
+        self.engines: dict[Hashable, list[Engine]] = {}  # by `key_of`, the latest to have fitted first
+        self.declined: dict[Hashable, Reason] = {}  # by the kind of call
+        self.count, self.lock = 0, threading.RLock()
+        scalars = [each for each in self.tensors if each.dtype == torch.int64 and not each.ndim]
+        self._sizes = [each for each in scalars if not (each.is_cpu or each.is_inference())]
+        self._size_versions = list(map(torch_internals.version_of, self._sizes))
+
+    def key_of(self, call: _Call) -> Hashable:
+        return call.signature, *[query() for query in self.queries]
+
+    def engines_for(self, call: _Call) -> list[Engine]:
+        return self.engines.get(self.key_of(call), [])
+
+    def forget_if_sizes_changed(self) -> None:
+        """Drop the engines if a size in a 0-d tensor on a GPU has changed, as a graph holds a copy on the CPU."""
+        if (versions := list(map(torch_internals.version_of, self._sizes))) != self._size_versions:
+            self.engines, self.count, self._size_versions = {}, 0, versions
+
+    def may_speculate(self, call: _Call) -> bool:
+        """Return whether the call may start before its guards are checked, which gains time on a GPU."""
+        engines = self.engines_for(call) if call.device.type == "cuda" else ()
+        return bool(engines) and not any(engine.has_new_hooks() for engine in engines)
+
+    def run_first_that_fits(self, call: _Call, engines: list[Engine]) -> tuple[Engine, Any] | None:
+        """Return the first of these engines whose graph fits the call, with its result, and move it to the front."""
+        for engine in engines:
+            try:
+                result = engine(call.tensors, call.attempts)
+            except GuardFailure:
+                continue
+            except (runtime.BackendError, torch.OutOfMemoryError, Warning):
+                raise
+            except Exception as error:
+                call.has_raised = True
+                if isinstance(error, Declined):
+                    raise
+                raise decline("graph_failed", runtime.describe(error)) from error
+            if (known := self.engines_for(call))[:1] != [engine]:
+                self.engines[self.key_of(call)] = [engine, *(other for other in known if other is not engine)]
+            return engine, result
+        return None
+
+
+def _first_filter(module: nn.Module | None) -> Tensor | None:
+    """Return any filter, to tell the device and the type. `parameters()` would take as long as several launches."""
+    state = vars(module) if module is not None else {}
+    for store in (PARAMETERS, BUFFERS) if isinstance(module, _HOLD_FILTERS) else (PARAMETERS,):
+        for weight in state.get(store, {}).values():
+            if weight is not None and weight.ndim == 3:
+                return weight
+    for child in state.get(CHILDREN, {}).values():
+        if (found := _first_filter(child)) is not None:
+            return found
+    return None
+
+
+def _check_mode(module: nn.Module, inputs: list[Tensor]) -> Tensor:
+    """Decline a kind of call that no graph serves, and otherwise return one of the module's filters."""
+    if (weight := _first_filter(module)) is None:
+        raise decline("weights_elsewhere")
+    tensors = [weight, *inputs]
+    if mode := next(filter(None, map(why_no_custom_kernel, tensors)), None):
+        raise decline("under_mode", mode, warns=False)
+    if needs_custom_op(tensors):  # a dispatch mode is watching it, as in a profile or a stream's measurement
+        raise bypass()
+    if torch.is_grad_enabled() and any(each.requires_grad for each in itertools.chain(tensors, module.parameters())):
+        raise decline("gradients", warns=False)
+    if problem := runtime.why_no_kernel(weight.device, weight.dtype):
+        raise decline("no_kernel", problem, warns=False)
+    torch_internals.check_no_global_hooks()
+    torch_internals.check_no_cached_parametrizations()
+    return weight
+
+
+def fallback_of(module: nn.Module) -> str:
+    return f"{type(module).__name__} runs layer by layer"
+
+
+def label_of(name: str, method: str) -> str:
+    """Return the name under which the patch shows a method of a network."""
+    return name if method == "__call__" else f"{name}.{method}()".lstrip(".")
+
+
+class Network(ModuleState):
+    """Is the state of one accelerated network. `outer` has the networks around it, the outermost first."""
+
+    options: GraphOptions
+
+    def __init__(
+        self, module: nn.Module, name: str, patch: Patch, options: GraphOptions, outer: list["Network"]
+    ) -> None:
+        super().__init__(module, name, patch)
+        self.options, self._outer = options, list(map(weakref.ref, outer))
+        # These outlast the guards.
+        self._costs: dict[tuple[str, str], Cost] = {}  # by method and device type
+        self._side_effects: set[Reason] = set()  # those of consecutive traces
+        self._given_up: Reason | None = None  # guards are no use for a model that changes itself
+        self._declined_signature, self._times_declined = object(), 0  # for the latest calls in a row
+        self._warned_of: Reason | None = None  # the latest reason that this network, and no outer one, has reported
+        self._is_skipped = False  # whether it has put itself into `patch.skipped`
+
+    @property
+    def graphs(self) -> list[Graph]:
+        """The fused graphs that its calls have needed so far."""
+        return [engine.graph for engines in self.engine.engines.values() for engine in engines] if self.engine else []
+
+    # One call
+
+    def call(self, module: nn.Module, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Return the result of the module's method, or raise Declined to leave the call to its own code."""
+        call = _Call(method, args, kwargs)
+        try:
+            self._check_cost(call)
+            call.prepare(_check_mode(module, call.tensors))
+            return self._with_guards(module, call)
+        except Declined as declined:
+            reason = declined.reason
+        if not (call.attempts or call.has_raised):
+            raise Declined(self._report_declined(module, method, reason))
+
+        # The module's own code gets the noise that the graph has drawn. If the input is at fault, that code raises its
+        # own error, and there is nothing to report.
+        with call.attempts.attempt(call.device) if call.attempts else contextlib.nullcontext():
+            result = getattr(original_class(module), method)(module, *args, **kwargs)
+        if call.has_raised and self.engine:
+            self.engine.declined[call.kind] = reason
+        warn_of(self._report_declined(module, method, reason), fallback_of(module))
+        return result
+
+    def _check_cost(self, call: _Call) -> None:
+        kind = call.tensors[0].device.type if call.tensors else ""
+        if (cost := self._costs.get((call.method, kind))) and cost.is_slower(call.tensors, kind, bool(self.name)):
+            raise decline("slower", warns=False)
+
+    def _with_guards(self, module: nn.Module, call: _Call) -> Any:
+        times = self._times_declined + 1 if call.signature == self._declined_signature else 0
+        self._times_declined = times
+        if times >= _CHECKED_FIRST and times % _CHECKED_EVERY:
+            raise bypass()  # the patch has the reason already
+        self._declined_signature = None
+        try:
+            if self._given_up:
+                raise Declined(self._given_up)
+            return self.run(
+                module, None, lambda: _Traces(module), functools.partial(self._run, module, call),
+                speculate=lambda traces: traces.may_speculate(call), max_rebuilds=_MAX_RETRACES,
+            )  # fmt: skip
+        except Declined as declined:
+            if declined.reason.warns and not call.has_raised:
+                self._declined_signature = call.signature
+            raise
+
+    def _run(self, module: nn.Module, call: _Call, traces: _Traces) -> Any:
+        """Run the engine that fits the call, or else a new one."""
+        if torch.is_grad_enabled() and is_recorded(traces.tensors):
+            raise decline("gradients", warns=False)
+        call.has_raised = False  # a speculative run may have set it
+        traces.forget_if_sizes_changed()
+
+        def on(backend: str) -> tuple[Engine, Any]:
+            if backend == "torch":  # a kernel has just failed to build, which has its own warning
+                raise decline("kernels_failed", warns=False)
+            if found := traces.run_first_that_fits(call, tried := traces.engines_for(call)):
+                return found
+            with traces.lock:  # another thread may have traced it while this one waited
+                found = traces.run_first_that_fits(call, [new for new in traces.engines_for(call) if new not in tried])
+                found = found or traces.run_first_that_fits(call, [self._build(module, call, traces, backend)])
+                if not found:  # not even the graph of this very call fits it
+                    traces.engines[traces.key_of(call)] = traces.engines_for(call)[1:]
+                    raise Declined(traces.declined.setdefault(call.kind, Reason("data_dependent")))
+            return found
+
+        engine, result = runtime.run_on_backend(None, call.device, call.dtype, on)
+        traces.weight_norms.detach()
+        self._report(module, call.method, engine.summary, engine)
+        return result
+
+    def _build(self, module: nn.Module, call: _Call, traces: _Traces, backend: str) -> Engine:
+        """Trace the call, run the passes, and return the new engine."""
+        if reason := traces.declined.get(call.kind):
+            raise Declined(reason)
+        if call.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            raise decline("first_call_in_capture")
+        if traces.count >= MAX_TRACES:
+            raise decline("too_many_traces")
+        traced = self._trace(module, call, traces)
+        graph = optimise(traced, call.device, backend, self.options.config)
+        if not any(node.target is ops.convolve for node in graph.calls):
+            raise Declined(traces.declined.setdefault(call.kind, Reason("nothing_to_fuse", warns=False)))
+        self._costs[call.method, call.device.type] = estimate(traced, call.device)
+        self._check_cost(call)
+        engine = Engine(
+            graph, call.device, frozen=self.options.frozen, on_new_weights=traces.weight_norms.update,
+            bucketed=backend == "triton" and not prefers_cudnn(call.device), traced=traced,
+        )  # fmt: skip
+        traces.engines[traces.key_of(call)] = [engine, *traces.engines_for(call)]
+        return engine
+
+    def _trace(self, module: nn.Module, call: _Call, traces: _Traces) -> Graph:
+        """Return the call's graph. What its code has read is guarded even if it declines, as that may be the cause."""
+        reads = Reads()
+        try:
+            graph = trace(module, call.method, call.args, call.kwargs, call.device, reads, activation_of)
+        except Declined as declined:
+            reason = declined.reason
+            call.has_raised = reason.code == "trace_failed"
+            if reason.code in _SIDE_EFFECTS:
+                if reason not in self._side_effects:  # it may only be filling a cache, as this call will
+                    self._side_effects.add(reason)
+                    raise decline("next_call", warns=False) from None
+                self._given_up = reason
+            if not call.has_raised:
+                traces.declined[call.kind] = reason
+            raise
+        finally:
+            if not call.has_raised:  # or the guards would pile up, and bad inputs would use up the traces
+                reads.forget_changed()
+                self.reads.append(reads)
+                traces.count += 1
+                traces.queries |= dict.fromkeys(reads.queries)
+        self._side_effects.clear()
+        return graph
+
+    # What the patch shows
+
+    def announce(self, module: nn.Module) -> None:
+        """Report what is known of an outermost network before its first call."""
+        try:
+            check_traceable(module)
+        except Declined as declined:
+            self._report(module, "__call__", Reason("layer_by_layer", (declined.reason,)), skipped=True)
+        else:
+            self._report(module, "__call__", _NOT_CALLED_YET)
+
+    def _report(
+        self, module: nn.Module, method: str, note: Reason | str, engine: Engine | None = None, skipped: bool = False
+    ) -> None:
+        """Show how a method ran. The networks that `engine` has run as parts of its graph lose their own notes."""
+        if (patch := self.patch()) is None:
+            return
+        label, patch.graph = label_of(self.name, method), engine and engine.listing
+        if not skipped and patch._notes.get(label) == note:
+            return
+        for network in (self, *filter(None, (reference() for reference in self._outer))):
+            if patch._notes.get(network.name) is _NOT_CALLED_YET:
+                patch._notes.pop(network.name, None)
+        patch._notes.pop(label, None)
+        for inner in self._inner(module, engine.graph.modules) if engine else ():
+            patch._notes.pop(inner.name, None)
+        if skipped:
+            patch.skipped[self.name], self._is_skipped = str(note), True
+        else:
+            patch._notes[label] = note
+            if self._is_skipped:
+                patch.skipped.pop(self.name, None)
+                self._is_skipped = False
+
+    def _inner(self, module: nn.Module, paths: Container[str] | None = None) -> list["Network"]:
+        """Return the networks inside this one, or only those at `paths`."""
+        parts = [part for path, part in module.named_modules() if path and (paths is None or path in paths)]
+        return [state for state in map(installed_state, parts) if isinstance(state, Network)]
+
+    def _is_shown(self, method: str) -> bool:
+        """Return whether it has a line in the patch. A cause that stops every block gives none of them a new one."""
+        patch = self.patch()
+        return not self._outer or (patch is not None and label_of(self.name, method) in patch._notes)
+
+    def _report_declined(self, module: nn.Module, method: str, reason: Reason) -> Reason:
+        """Show why a call was declined. Return the reason, which warns only if this network should tell of it."""
+        if not reason.warns:
+            if reason.code in _ABOUT_ONE_NETWORK or (reason.code != "bypassed" and self._is_shown(method)):
+                self._report(module, method, reason)
+            return reason
+        inner = self._inner(module)
+        if set(convolutions_in(module)) <= {layer for each in inner for layer in convolutions_in(each.module())}:
+            self._report(module, method, Reason("only_blocks", (reason,)))  # they are traced instead
+            return reason._replace(warns=False)
+        # One cause, such as a hook, stops every network around it. Only the outermost tells of it.
+        outer = filter(None, (reference() for reference in self._outer))
+        if any(each._has_same_cause(reason, self.name) for each in outer):
+            if self._is_shown(method):
+                self._report(module, method, Reason("layer_by_layer", (reason,)))
+            return reason._replace(warns=False)
+        self._warned_of = reason
+        self._report(module, method, Reason("around_blocks" if inner else "layer_by_layer", (reason,)), skipped=True)
+        return reason
+
+    def _has_same_cause(self, reason: Reason, inner_name: str) -> bool:
+        """Return whether it has warned of the cause of an inner network's reason."""
+        if (own := self._warned_of) is None or (own.code, own.details) != (reason.code, reason.details):
+            return False
+        return not own.layer or f"{self.name}.{own.layer}".strip(".") == f"{inner_name}.{reason.layer}".strip(".")
