@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import functools
 import logging
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
@@ -52,6 +51,10 @@ class StateWalker:
     def __init__(self) -> None:
         self._configs: dict[int, Any] = {}  # many modules share one, and it may refer to itself
 
+    def begin(self, config: Any) -> Any:
+        """Return what stands for a config object while its attributes are visited, in case one leads back to it."""
+        return config
+
     def visit(self, value: Any, items: Any, attributes: dict[str, Any] | None) -> Any:
         """Return what stands for the value, given the results for its items and its attributes, if it has any.
 
@@ -63,18 +66,18 @@ class StateWalker:
         if id(value) in self._configs:
             return self._configs[id(value)]
         items: Any = None
+        attributes = None
+        if depth and not isinstance(value, Tensor) and _is_config_object(value):
+            self._configs[id(value)] = self.begin(value)
+            attributes = {key: self.walk(item, depth - 1) for key, item in vars(value).items()}
         if depth and isinstance(value, list | tuple | deque):
             items = [self.walk(item, depth - 1) for item in value]
-        is_config = depth and not isinstance(value, Tensor) and _is_config_object(value)
-        if is_config:
-            self._configs[id(value)] = value
-        if depth and isinstance(value, dict):
+        elif depth and isinstance(value, dict):
             items = {key: self.walk(item, depth - 1) for key, item in dict.items(value)}
-        if not is_config:
-            return self.visit(value, items, None)
-        attributes = {key: self.walk(item, depth - 1) for key, item in vars(value).items()}
-        self._configs[id(value)] = self.visit(value, items, attributes)
-        return self._configs[id(value)]
+        result = self.visit(value, items, attributes)
+        if attributes is not None:
+            self._configs[id(value)] = result
+        return result
 
 
 # Cloning
@@ -120,6 +123,12 @@ class IsolatedClone(StateWalker):
                 self._name = f"{path}.{key}".lstrip(".")
                 vars(part)[key] = self.walk(value)
 
+    def begin(self, config: Any) -> Any:
+        try:
+            return copy.copy(config)
+        except Exception:  # the guards still detect a write to it
+            return config
+
     def visit(self, value: Any, items: Any, attributes: dict[str, Any] | None) -> Any:
         if isinstance(value, Tensor):
             return self._replace(self._name, value)
@@ -129,10 +138,7 @@ class IsolatedClone(StateWalker):
             return tuple(items) if type(value) is tuple and items else value
         if items is None and attributes is None and not isinstance(value, set | np.ndarray):
             return value
-        try:
-            clone = copy.copy(value)
-        except Exception:  # the guards still detect a write to it
-            return value
+        clone = self.begin(value) if attributes is None else self._configs[id(value)]
         if clone is not value:
             for key, item in items.items() if isinstance(items, dict) else enumerate(items or ()):
                 clone[key] = item
@@ -200,7 +206,7 @@ def restored(modules: Iterable[nn.Module], tensors: Iterable[Tensor] | None = No
                     saver.save(store)
         for tensor in () if tensors is None else {*saver.tensors, *tensors}:
             if tensor.layout == torch.strided and not (tensor.is_meta or nn.parameter.is_lazy(tensor)):
-                undo.callback(functools.partial(_restore_tensor, tensor, tensor.detach().to("cpu", copy=True)))
+                undo.callback(_restore_tensor, tensor, tensor.detach().to("cpu", copy=True))
         try:
             yield
         finally:
@@ -210,5 +216,7 @@ def restored(modules: Iterable[nn.Module], tensors: Iterable[Tensor] | None = No
 
 
 def _restore_tensor(tensor: Tensor, value: Tensor) -> None:
-    if not torch.equal(tensor.cpu(), value):
-        tensor.data.resize_(value.shape).copy_(value)
+    if tensor.shape != value.shape:
+        tensor.data = value.to(tensor.device)
+    elif not torch.equal(tensor.cpu(), value):
+        tensor.data.copy_(value)

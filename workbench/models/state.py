@@ -63,7 +63,8 @@ class ModuleState:
     options: GraphOptions | None = None  # set for a traced network
 
     def __init__(self, module: nn.Module, name: str = "", patch: Patch | None = None) -> None:
-        self.module, self.name = weakref.ref(module), name
+        self.module: Callable[[], Any] = weakref.ref(module)
+        self.name = name
         self.patch: Callable[[], Patch | None] = weakref.ref(patch) if patch else lambda: None
         self.lock = threading.RLock()
         self.reads: list[Reads] = []  # more guards, which an engine adds as it traces
@@ -84,7 +85,6 @@ class ModuleState:
     def install(self, cls: type, *, listed: bool = True) -> None:
         """Give the module this state and a class from `fast_path_class`, and tell the patch how to undo that."""
         module, patch = self.module(), self.patch()
-        assert module is not None
         assert patch is not None
         previous = state_of(module)
         previous.clear()
@@ -210,14 +210,16 @@ def subclass_for(module: nn.Module, methods: Mapping[str, Callable[..., Any]]) -
 
 def _trying_first(cls: Any, name: str, fast_path: Callable[..., Any], fallback: str) -> Callable[..., Any]:
     def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if type(self) is cls:
+        compiling = torch.compiler.is_compiling()
+        # Parametrizations and FSDP swap the class too, and may bring this one back after an undo.
+        if type(self) is cls and (compiling or installed_state(self)):
             try:
-                if not torch.compiler.is_compiling() and (watching := observer.get()):
+                if not compiling and (watching := observer.get()):
                     with watching.fast_path(self):
                         return fast_path(self, *args, **kwargs)
                 return fast_path(self, *args, **kwargs)
             except Declined as declined:
-                if not torch.compiler.is_compiling():
+                if not compiling:
                     warn_of(declined.reason, fallback)
         if name == "__call__":
             return super(cls, self).__call__(*args, **kwargs)

@@ -1,5 +1,7 @@
 """`run_tiled` and `run_batched`, against the stock model's own calls."""
 
+import sys
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -33,17 +35,21 @@ def test_tiles_equal_one_call_and_keep_to_their_size(device, name, fast, frames,
     assert ("running:" in capsys.readouterr().err) == (frames > max_frames)
 
 
-@pytest.mark.matrix
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 def test_the_default_tile_bounds_memory(python):
     script = """
-        import resource, torch, workbench as wb
+        import torch, workbench as wb
+
+        def peak():  # in kB. `ru_maxrss` would start at the peak of the test's own process
+            return int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
+
         nn = torch.nn
         model = nn.Sequential(nn.Conv1d(1, 256, 3, padding=1), nn.ELU(), nn.Conv1d(256, 1, 1))
         x = torch.randn(1, 1, 1_000_000)  # a whole call would take 2 GB
         wb.run_tiled(model, x[..., :100_000])
-        before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        before = peak()
         y = wb.run_tiled(model, x)
-        assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before < 300_000
+        assert peak() - before < 300_000
         torch.testing.assert_close(y[..., -50_000:], model(x[..., -50_001:])[..., 1:])
     """
     python(script)

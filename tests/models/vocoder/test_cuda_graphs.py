@@ -125,6 +125,21 @@ class TestOnAGpu:
             assert_near(*results, 1e-4)
         assert len(replays) >= 3
 
+    @pytest.mark.parametrize("skips_its_check", [False, True])
+    def test_a_submodule_that_asks_about_a_capture(self, device, skips_its_check, replays):
+        """So does transformers. If it still waits, the capture is given up with no warning."""
+
+        def check(self, x):
+            if not (torch.cuda.is_current_stream_capturing() and skips_its_check):
+                assert x.isfinite().all()
+            return x.tanh()
+
+        stock, x = small(device, lambda self, x: self.conv(self.layer(x)), layer=Layer(check))
+        wb.accelerate(fast := copy.deepcopy(stock))
+        for _ in range(6):
+            assert_near(fast(x.mul_(1.1)), stock(x), 1e-5)
+        assert bool(replays) == skips_its_check
+
     def test_inside_the_callers_own_graph(self, device):
         stock, fast, x = twins("BigVGAN", device)
         fast(x)

@@ -1,8 +1,11 @@
 """Another thread's random numbers are neither repeated nor refused, whatever we do meanwhile."""
 
+import builtins
 import contextlib
 import copy
+import sys
 import threading
+import warnings
 
 import pytest
 import torch
@@ -10,7 +13,7 @@ import torch.nn.functional as F
 
 import workbench as wb
 from tests.helpers import assert_near
-from tests.models.vocoder.small import seeded, small
+from tests.models.vocoder.small import Layer, seeded, small
 from workbench.graph.generators import PrivateDraws
 
 
@@ -104,3 +107,24 @@ def test_a_call_that_gives_up_halfway_gets_the_stock_noise(device):
     expected, next_draw = seeded(stock, x[..., :9])
     assert_near(found, expected, 1e-5)
     assert torch.equal(our_draw, next_draw)
+
+
+def test_no_function_of_torch_or_python_is_ever_rebound(device, replays, runs):
+    """A profiling function looks whenever one of the model's layers is called: in a trace, a capture or a stream."""
+    namespaces = [builtins, warnings, torch, torch.cuda, F, torch.Tensor, torch.nn.Module]
+    model, x = small(device, lambda self, x: self.layer(self.conv(x)), layer=Layer(lambda self, x: x.tanh()))
+    wb.Stream(model)  # it imports the compiler, which rebinds a few functions for good
+    known = [(vars(owner), name, value) for owner in namespaces for name, value in vars(owner).items()]
+    looks = []
+
+    def look(frame, event, argument):
+        if event == "call" and frame.f_code is Layer.forward.__code__:
+            looks.append([name for names, name, value in known if callable(value) and names[name] is not value])
+
+    wb.accelerate(model)
+    sys.setprofile(look)
+    try:
+        model(x), model(x), model(x), wb.Stream(model).push(x)
+    finally:
+        sys.setprofile(None)
+    assert (len(runs) >= 3, len(looks) > 3, [name for names in looks for name in names]) == (True, True, [])

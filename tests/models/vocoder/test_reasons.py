@@ -1,9 +1,11 @@
 """What the patch and the profile say is fused is what runs fused, and each reason is the true one."""
 
 import copy
+import re
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import workbench as wb
@@ -146,3 +148,26 @@ def test_a_model_that_keeps_being_declined_skips_its_guards_and_still_recovers(r
     for _ in range(16):
         model(x)
     assert (bool(runs), patch.skipped) == (True, {})
+
+
+def test_the_patch_shows_the_graph_of_the_last_call(device):
+    model, x = small(device, lambda self, x: F.group_norm(self.conv(x.relu()) + x, 1))
+    patch = wb.accelerate(model)
+    assert patch.graph is None
+    model(x)
+    assert [re.split(" {2,}", line) for line in str(patch.graph).splitlines()] == [
+        ["%0 = input", "[2, 3, 21]"],
+        ["%1 = to channels-last (%0)", "[2, 3, 21]", "up"],
+        ["%2 = convolution + bias + ReLU (%1)", "[2, 4, 45]", "up"],
+        ["%3 = convolution + bias + sum (%2)", "[2, 4, 45]", "conv"],
+        ["%4 = to PyTorch's layout (%3)", "[2, 4, 45]"],
+        ["%5 = group_norm (%4)", "[2, 4, 45]"],
+        ["%6 = to channels-last (%5)", "[2, 4, 45]", "act"],
+        ["%7 = alias-free Snake (%6)", "[2, 4, 45]", "act"],
+        ["%8 = convolution + bias (%7)", "[2, 2, 33]", "post"],
+        ["%9 = to PyTorch's layout (%8)", "[2, 2, 33]"],
+    ]
+    assert ("conv1d" in str(patch.graph.traced), "conv1d" in str(patch.graph.fused)) == (True, False)
+    with torch.enable_grad():
+        model(x)
+    assert patch.graph is None

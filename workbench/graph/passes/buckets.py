@@ -173,7 +173,7 @@ class BucketRegion:
             else:
                 shape, batch = (*value.shape[:-1], capacities[index]), max(batch, len(value))
                 buffers[at] = empty_channels_last(shape, value) if value.ndim == 3 else value.new_empty(shape)
-        windows = [_PaddedWindow(*at[:2], capacities[i]) for at, i in zip(located, self._resized, strict=True)]
+        windows = [_PaddedWindow(at[0], at[1], capacities[i]) for at, i in zip(located, self._resized, strict=True)]
         table = torch.empty(len(self._table.entries), batch, 2, dtype=torch.int32, device=device)
         bucket.buffers, bucket.graphed = [*buffers, windows, table], GraphedCall(self._graphs.pool)
 

@@ -322,7 +322,7 @@ class Recorder(torch.overrides.TorchFunctionMode):
             self._bind(self._add(ops.out_of_place(func), node_args, node_kwargs, info), args[0])
             return result
         if not isinstance(result, Tensor | tuple | list) or not all(isinstance(x, Tensor) for x in _parts(result)):
-            raise Unrecordable(*(["reads_values"] if name in functions.READS else ["unknown_result", name.strip("_")]))
+            raise Unrecordable("reads_values") if name in functions.READS else Unrecordable("unknown_result", name)
         if versions_of(tensors) != versions:
             raise Unrecordable("in_place", name)
         sources = nodes_in((node_args, node_kwargs))

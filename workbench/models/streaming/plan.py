@@ -96,7 +96,8 @@ class Plan:
     """Measures a model for one kind of input, and builds its engines when they are first needed."""
 
     def __init__(self, model: Model, like: Tensor) -> None:
-        self.settings, self.like = global_settings(), example_of(like)
+        self.settings: object = global_settings()
+        self.like = example_of(like)
         self.field, roots = measure(model, self.like)
         self._reads = Reads()
         if (owner := owner_of(model)[0]) is not None:
@@ -108,7 +109,7 @@ class Plan:
         self._engines: dict[Hashable, Any] = {}
         states = [installed_state(part) for root in roots for part in root.modules()]
         network = next((state for state in states if state and state.options), None)
-        self._options = network and network.options  # None for a stock model
+        self._options: Any = network and network.options  # None for a stock model
         if network:
             network.dependants.add(self)
 

@@ -58,10 +58,8 @@ def why_no_network(module: nn.Module) -> Reason | None:
 
 
 def _fast_path(method: str, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    if torch.compiler.is_compiling():
-        raise bypass()
-    network = installed_state(module)
-    if network is None or network.module() is not module:  # a slice of a Sequential, or a DataParallel replica
+    # A DataParallel replica has the state of its source.
+    if torch.compiler.is_compiling() or (network := installed_state(module)).module() is not module:
         raise bypass()
     if (clones := clones_in_trace.get()) and module in clones:
         return getattr(clones[module], method)(*args, **kwargs)
