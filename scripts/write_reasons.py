@@ -6,8 +6,9 @@ from workbench.reasons import SENTENCES
 
 INTRODUCTION = """# Why a fast path was declined
 
-When [`accelerate`](accelerate.md) leaves a layer or a call to the model's own code, `print(patch)`, `profile` and any warning give one of
-these sentences. Most end with what to do. The result is right either way, and only speed is lost.
+When [`accelerate`](accelerate.md) leaves a layer or a call to the model's own code,
+`print(patch)`, `profile` and any warning give one of these sentences. Most end with what to do.
+The result is right either way, and only speed is lost.
 
 To find a sentence in the source, search for its code. *layer* stands for the path of a submodule, and … for a detail.
 """

@@ -12,7 +12,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from workbench.graph.ir import Graph, map_leaves, subgraph
+from workbench.graph.ir import Graph, Rewriter, map_leaves
 from workbench.graph.passes.constant_folding import fold_constants
 from workbench.graph.program import Program
 
@@ -69,7 +69,8 @@ def test_graphs_derived_from_a_folded_one_follow_its_prepared_weights():
     weight, x = torch.ones(2), (graph := Graph()).input("x")
     doubled = graph.call(torch.mul, graph.constant(weight), 2)
     folded, prepare = fold_constants(graph.finish([graph.call(torch.add, x, doubled)]))
-    program = Program(subgraph(folded, folded.inputs, folded.calls, folded.outputs))
+    rewriter = Rewriter(folded)
+    program = Program(rewriter.finish([rewriter.copy(*folded.calls)]))
     prepare()
     weight.fill_(5)
     assert (len(folded.calls), program([1])[0].tolist()) == (1, [3, 3])

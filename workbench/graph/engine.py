@@ -18,7 +18,7 @@ from ..kernels.checksum import Checksum
 from . import ops
 from .cuda_graphs import GraphCache, attention_without_plans
 from .generators import Attempts
-from .ir import Example, Graph, GuardFailure, Node, elements_of, example, meta
+from .ir import Example, Graph, GuardFailure, Node, Subgraph, elements_of, example, meta
 from .passes import buckets, regions
 from .passes.constant_folding import fold_constants
 from .program import Program, observer
@@ -103,8 +103,8 @@ class Engine:
         self.graphs = GraphCache(device, MAX_GRAPHS, persistent=any(map(_may_use_cublas, calls)), by_flags=False)
         self._graphed = Program(self._with_regions(folded, bucketed)) if cuda_graphs and self.graphs.pool else None
 
-    def _with_regions(self, graph: Graph, bucketed: bool) -> Graph:
-        def build(region: Graph) -> regions.Region:
+    def _with_regions(self, graph: Subgraph, bucketed: bool) -> Graph:
+        def build(region: Subgraph) -> regions.Region:
             for_new_shape = buckets.with_buckets(region, self.graphs) if bucketed else None
             return regions.ShapeRegion(region, self.graphs, for_new_shape)
 

@@ -5,7 +5,6 @@ garbage collector frees them. Tensors and modules therefore lie beside the graph
 """
 
 import copy
-import dataclasses
 import enum
 import math
 import operator
@@ -22,6 +21,7 @@ from torch.fx.node import map_arg
 
 Node = Any  # an fx.Node. Its `args` are typed as a union that no pass could use without a cast
 _PLAIN = (type(None), type(...), str, Number, enum.Enum, torch.dtype, torch.device, torch.layout, torch.memory_format)
+_COMMON_LEAVES = {Tensor, torch.nn.Parameter, int, float, bool, type(None), fx.Node}
 
 
 class GuardFailure(Exception):
@@ -59,6 +59,7 @@ class Meta:
     random: bool = False
     required: bool = False  # it runs even if nothing reads it, as a guard or a random draw must
     needs_host: bool = False  # it waits for the GPU or works on another device, so no CUDA graph can hold it
+    attribute: str = ""  # the path of its value in `Graph.constants`, for a constant or a folded node
     scalar: Any = None  # the value of a 0-d tensor that only constants decide
     signal_dtype: torch.dtype | None = None  # set if it takes its signals channels-last, in this type
     has_time: bool = True  # False for a value with no time axis, such as a speaker's style
@@ -77,11 +78,22 @@ def elements_of(node: Node) -> int:
     return math.prod(found.shape) if isinstance(found := example(node), Example) else 0
 
 
+def create_node(graph: fx.Graph, op: str, target: Any, args: Any, kwargs: Any, name: str) -> Node:
+    """Create an fx node. Newer versions search the arguments that `create_node` is given, which triples its time."""
+    node = graph.create_node(op, target, name=name)
+    if args:
+        node.args = tuple(args)
+    if kwargs:
+        node.kwargs = kwargs
+    return node
+
+
 @dataclass(eq=False)
 class Graph:
     constants: SimpleNamespace = field(default_factory=SimpleNamespace)  # the values of the `get_attr` nodes
     assemble: Callable[[list[Any]], Any] = list  # puts the outputs into the containers that the model returns
     modules: tuple[str, ...] = ()  # the paths of the submodules that the traced call entered
+    cost: Any = None  # once it is fused, the estimate of passes/cost_model.py
     inputs: list[Node] = field(default_factory=list)
     fx: Any = field(default_factory=fx.Graph)
 
@@ -97,7 +109,7 @@ class Graph:
 
     def add(self, op: str, target: Any, args: Any, kwargs: Any, name: str, info: Meta) -> Node:
         """Create a node at the fx graph's insertion point, which is the end unless a pass has moved it."""
-        node = self.fx.create_node(op, target, tuple(args), kwargs, name.strip("_") or "value")
+        node = create_node(self.fx, op, target, args, kwargs, name.strip("_") or "value")
         node.meta["workbench"] = info
         return node
 
@@ -107,7 +119,7 @@ class Graph:
 
     def constant(self, value: object, name: str = "constant", static: bool = True) -> Node:
         setattr(self.constants, target := f"c{len(vars(self.constants))}", value)
-        info = Meta(example=Example.of(value) if isinstance(value, Tensor) else None, static=static)
+        info = Meta(example=Example.of(value) if isinstance(value, Tensor) else None, static=static, attribute=target)
         return self.add("get_attr", target, (), {}, name, info)
 
     def value_of(self, constant: Node) -> Any:
@@ -130,20 +142,29 @@ class Graph:
         self.fx.eliminate_dead_code(lambda node: node.op in ("placeholder", "output") or meta(node).required)
 
 
+class Subgraph(NamedTuple):
+    """Is a view of the calls that compute `outputs` from `inputs`. Any other node that they read has an `attribute`."""
+
+    constants: SimpleNamespace
+    inputs: list[Node]
+    calls: list[Node]
+    outputs: list[Any]
+
+
 class Rewriter:
     """Builds a new graph from an old one. Wherever it takes arguments, they may hold nodes of either graph."""
 
-    def __init__(self, old: Graph, inputs: Iterable[Node] | None = None) -> None:
-        self.graph = Graph(copy.copy(old.constants), old.assemble, old.modules)
+    def __init__(self, old: Graph | Subgraph) -> None:
+        self.graph = Graph(copy.copy(old.constants))
         self.values: dict[Node, Any] = {}  # what stands for each old node in the new graph
-        for node in old.inputs if inputs is None else inputs:
-            self.values[node] = self.graph.input(node.name, example=example(node), has_time=meta(node).has_time)
+        for node in old.inputs:
+            self.values[node] = self.graph.input(node.name, example=example(node))
 
     def _value(self, node: Node) -> Any:
         if node.graph is self.graph.fx:
             return node
-        if node.op == "get_attr" and node not in self.values:
-            self.values[node] = self.graph.add("get_attr", node.target, (), {}, node.name, meta(node))
+        if node not in self.values and (attribute := meta(node).attribute):
+            self.values[node] = self.graph.add("get_attr", attribute, (), {}, node.name, meta(node))
         return self.values[node]
 
     def translate(self, value: Any, replaced: Mapping[Node, Node] | None = None) -> Any:
@@ -156,20 +177,12 @@ class Rewriter:
     def copy(self, node: Node, args: Any = None, replaced: Mapping[Node, Node] | None = None, **changes: Any) -> Node:
         """Copy a call, perhaps with other arguments, and with `changes` to its Meta."""
         args, kwargs = self.translate((node.args if args is None else args, node.kwargs), replaced)
-        info = dataclasses.replace(meta(node), **changes)
+        info = Meta(**vars(meta(node)) | changes)
         self.values[node] = self.graph.add(node.op, node.target, args, kwargs, node.name, info)
         return self.values[node]
 
     def finish(self, outputs: Sequence[Any]) -> Graph:
         return self.graph.finish(self.translate(list(outputs)))
-
-
-def subgraph(graph: Graph, inputs: Sequence[Node], calls: Sequence[Node], outputs: Sequence[Any]) -> Graph:
-    """Return a new graph that computes `outputs` from `inputs`, with copies of these calls."""
-    rewriter = Rewriter(graph, inputs)
-    for node in calls:
-        rewriter.copy(node)
-    return rewriter.finish(outputs)
 
 
 def ancestors(nodes: Sequence[Node], roots: Iterable[Node], inputs_of: Callable[[Node], list[Node]]) -> list[Node]:
@@ -201,7 +214,8 @@ def map_leaves(function: Callable[[Any], Any], value: Any, sizes_are_leaves: boo
 
     Unlike fx's `map_aggregate`, it returns ordinary lists and dicts, which a model's code can be given.
     """
-    kind = type(value)
+    if (kind := type(value)) in _COMMON_LEAVES:
+        return function(value)
     if kind is tuple or kind is list or kind is immutable_list:
         items = [map_leaves(function, item, sizes_are_leaves) for item in value]
         return tuple(items) if kind is tuple else items

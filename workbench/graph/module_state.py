@@ -63,6 +63,8 @@ class StateWalker:
         raise NotImplementedError
 
     def walk(self, value: Any, depth: int = _MAX_DEPTH) -> Any:
+        if type(value) in (int, float, bool, str, type(None)):  # most attributes are these, which cannot change
+            return value
         if id(value) in self._configs:
             return self._configs[id(value)]
         items: Any = None

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 from torch import fx, nn
 
-from .ir import Graph, Meta, Node, is_node, map_leaves, meta, nodes_in
+from .ir import Graph, Meta, Node, Subgraph, create_node, is_node, map_leaves, meta, nodes_in
 
 
 class Observer(Protocol):
@@ -50,7 +50,7 @@ class _Lowering:
     or pass, such as a property, a custom operator or a NumPy scalar. So all of them become attributes of `root`.
     """
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph | Subgraph) -> None:
         self.fx, self.root = fx.Graph(), copy.copy(graph.constants)
         self.observable: dict[str, Meta] = {}  # by the attribute that holds the node's function
         self._values: dict[Node, Any] = {node: self.fx.placeholder(f"x{at}") for at, node in enumerate(graph.inputs)}
@@ -66,13 +66,13 @@ class _Lowering:
         return name
 
     def _call(self, function: object, /, *args: Any, **kwargs: Any) -> Node:
-        return self.fx.create_node("call_module", name := self._store(function), args, kwargs, name)
+        return create_node(self.fx, "call_module", name := self._store(function), args, kwargs, name)
 
     def _lower(self, value: Any) -> Any:
         if is_node(value):
-            return _Attribute(value.target) if value.op == "get_attr" else self._values[value]
-        if value is None:
-            return None
+            return self._values.get(value) or _Attribute(meta(value).attribute)
+        if value is None or type(value) in (int, bool):
+            return value
         if not nodes_in(value):
             return _Attribute(self._store(map_leaves(lambda leaf: leaf, value)))
         if isinstance(value, slice):
@@ -88,7 +88,7 @@ class _Lowering:
 class Program:
     """Runs a graph on a list of inputs, and returns the list of its outputs. Each value is freed after its last use."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph | Subgraph) -> None:
         self._graph = graph
 
     @functools.cached_property

@@ -40,8 +40,9 @@ def _waits(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
     if name in _INDEXING:
         indices = [index for index in args[1] if index is not None]
         has_mask = any(index.dtype in (torch.bool, torch.uint8) for index in indices)
-        is_masked_fill = name != "index" and len(indices) == 1 and args[2].is_cpu  # as in x[mask] = 0
-        return (has_mask and not is_masked_fill) or not all(index.is_cuda for index in indices)
+        if name != "index" and args[2].is_cpu:  # the value is uploaded, unless this is x[mask] = 0
+            return not (has_mask and len(indices) == 1 and indices[0].is_cuda)
+        return has_mask or not all(index.is_cuda for index in indices)
     return kwargs.get("output_size") is None
 
 

@@ -4,6 +4,7 @@ Only our own kernels go into such a graph. Their signals lie in buffers that are
 masked (`masks.py`). PyTorch's operations run between these graphs, on signals of the true length.
 """
 
+import functools
 import math
 import operator
 from typing import Any, NamedTuple
@@ -14,9 +15,9 @@ from torch import Tensor
 from ...kernels._common.layout import empty_channels_last
 from .. import ops
 from ..cuda_graphs import GraphCache, GraphedCall
-from ..ir import Graph, GuardFailure, Node, Rewriter, ancestors, expect, meta, nodes_in, subgraph
+from ..ir import Graph, GuardFailure, Node, Rewriter, Subgraph, ancestors, expect, meta, nodes_in
 from ..program import Program
-from .masks import mask_padding
+from .masks import LengthTable, mask_padding
 from .regions import is_buffered, key_of, outline
 
 _BUCKETS_PER_OCTAVE = 2
@@ -29,7 +30,7 @@ def _timed_operands(kernel: Node) -> list[Node]:
     return ops.signals_of(kernel) + nodes_in(ops.epilogue_of(kernel).gate)
 
 
-def mark_timeless(graph: Graph) -> None:
+def mark_timeless(graph: Subgraph) -> None:
     """Clear `has_time` on the values that reach the output only as scales and shifts, as a speaker's style does."""
 
     def operands(node: Node) -> list[Node]:
@@ -45,7 +46,7 @@ def mark_timeless(graph: Graph) -> None:
         meta(node).has_time = not (node.target is ops.norm_statistics or (replayable and from_timeless))
 
 
-def with_buckets(graph: Graph, graphs: GraphCache) -> Graph | None:
+def with_buckets(graph: Subgraph, graphs: GraphCache) -> Graph | None:
     """Return the graph with each run of our kernels as one call of a BucketRegion, or None if no run is long enough.
 
     Any other node that does not wait for such a run, as noise does not, moves ahead of it.
@@ -102,7 +103,7 @@ class _Lengths:
     That graph returns the distinct lengths, and the result of `Window.locate` for each of `self.resizing`.
     """
 
-    def __init__(self, region: Graph) -> None:
+    def __init__(self, region: Subgraph) -> None:
         self.index_of: dict[Node, int] = {}  # for each signal, the index of its length
         self.resizing: list[Node] = []  # the convolutions whose output may have another length than their input
         self._host, self._lengths, self._located = Rewriter(region), list[Node](), list[Node]()
@@ -145,23 +146,26 @@ class _Bucket:
 class BucketRegion:
     """The first call in a bucket launches the kernels on the true lengths. The second captures them."""
 
-    def __init__(self, region: Graph, graphs: GraphCache) -> None:
-        padded = subgraph(region, region.inputs, region.calls, region.outputs)
-        lengths = _Lengths(padded)
-        with padded.fx.inserting_before(None):
-            windows = padded.input("windows")
-        for at, node in enumerate(lengths.resizing):
-            with padded.fx.inserting_before(node):
-                node.update_arg(2, padded.call(operator.getitem, windows, at))
-        self._table = mask_padding(padded, lengths.index_of)
+    def __init__(self, region: Subgraph, graphs: GraphCache) -> None:
+        self._region, self._graphs, self._lengths = region, graphs, (lengths := _Lengths(region))
+        self._direct, self._on_host = Program(region), Program(lengths.graph)
+        # An input that only the windows need, such as the end of a crop, does not enter the CUDA graph.
+        sizes = {size for node in lengths.resizing for size in nodes_in(node.args[2])}
+        sizes -= {source for node in region.calls if node.target not in ops.KERNELS for source in node.all_input_nodes}
+        self._inputs = [(at, lengths.index_of.get(node)) for at, node in enumerate(region.inputs) if node not in sizes]
+        self._outputs = [lengths.index_of.get(node) for node in region.outputs]
 
-        self._graphs = graphs
-        self._direct, self._on_host, self._padded = Program(region), Program(lengths.graph), Program(padded)
-        # An input that only the windows needed, such as the end of a crop, does not enter the CUDA graph.
-        own = enumerate(padded.inputs[: len(region.inputs)])
-        self._inputs = [(at, lengths.index_of.get(node)) for at, node in own if node.users]
-        self._outputs = [lengths.index_of.get(node) for node in padded.outputs]
-        self._resized = [lengths.index_of[node] for node in lengths.resizing]
+    @functools.cached_property
+    def _padded(self) -> tuple[Program, LengthTable]:
+        """The region on padded signals. After its own inputs, it takes the windows and then the filled table."""
+        rewriter, resizing = Rewriter(self._region), self._lengths.resizing
+        windows = rewriter.graph.input("windows")
+        own = {node: rewriter.call(operator.getitem, windows, at) for at, node in enumerate(resizing)}
+        for node in self._region.calls:
+            rewriter.copy(node, (*node.args[:2], own[node], *node.args[3:]) if node in own else None)
+        graph = rewriter.finish(self._region.outputs)
+        table = mask_padding(graph, {rewriter.values[node]: at for node, at in self._lengths.index_of.items()})
+        return Program(graph), table
 
     def _allocate(self, bucket: _Bucket, inputs: tuple[Any, ...], located: list[Any]) -> None:
         device, capacities, batch = self._graphs.device, bucket.capacities, 1
@@ -173,8 +177,9 @@ class BucketRegion:
             else:
                 shape, batch = (*value.shape[:-1], capacities[index]), max(batch, len(value))
                 buffers[at] = empty_channels_last(shape, value) if value.ndim == 3 else value.new_empty(shape)
-        windows = [_PaddedWindow(at[0], at[1], capacities[i]) for at, i in zip(located, self._resized, strict=True)]
-        table = torch.empty(len(self._table.entries), batch, 2, dtype=torch.int32, device=device)
+        resized = [self._lengths.index_of[node] for node in self._lengths.resizing]
+        windows = [_PaddedWindow(at[0], at[1], capacities[i]) for at, i in zip(located, resized, strict=True)]
+        table = torch.empty(len(self._padded[1].entries), batch, 2, dtype=torch.int32, device=device)
         bucket.buffers, bucket.graphed = [*buffers, windows, table], GraphedCall(self._graphs.pool)
 
     def __call__(self, *inputs: Any) -> list[Any]:
@@ -193,12 +198,12 @@ class BucketRegion:
             with torch.inference_mode(False):  # or a later call outside inference mode could not write to them
                 self._allocate(bucket, inputs, located)
 
-        table = bucket.buffers[-1]
-        table.copy_(self._table.fill([lengths] * table.shape[1]), non_blocking=True)
+        (program, table), on_device = self._padded, bucket.buffers[-1]
+        on_device.copy_(table.fill([lengths] * on_device.shape[1]), non_blocking=True)
         for at, index in self._inputs:
             if is_buffered(buffer := bucket.buffers[at], device):
                 (buffer if index is None else buffer[..., : lengths[index]]).copy_(inputs[at])
-        outputs = bucket.graphed(lambda: self._padded(bucket.buffers))
+        outputs = bucket.graphed(lambda: program(bucket.buffers))
         return [_copy(each, at if at is None else lengths[at]) for each, at in zip(outputs, self._outputs, strict=True)]
 
 

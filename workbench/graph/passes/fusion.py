@@ -15,9 +15,10 @@ from ...kernels._common.validation import Config
 from ...kernels.conv.op import MAX_RESIDUALS, Epilogue
 from ...kernels.snake.reference import coefficients
 from .. import ops
-from ..ir import Graph, Node, Rewriter, example, expect, is_node, meta
+from ..ir import Graph, Node, Rewriter, example, expect, is_node, meta, nodes_in
 from ..tracing.functions import Convolution
-from .patterns import Pattern, Recognised, recognised
+from .cost_model import estimate
+from .patterns import Pattern, Recognised, recognise
 
 # The order of an epilogue. A scale may also come last, if it is a number.
 _STAGES = {"conv": 0, "crop": 0, "norm": 1, "scale": 1, "shift": 1, "gate": 2, "sum": 3, "activation": 5, "snake": 5}
@@ -38,16 +39,12 @@ class _Fusion(Rewriter):
     # Choosing the chains
 
     def _is_padding_of_convolution(self, node: Node) -> bool:
+        """Return whether it pads with zeros for one convolution, which can then do that itself."""
         pattern, (user, *others) = self.patterns.get(node), self.users[node] or [None]
-        if (
-            pattern is None
-            or pattern.kind != "pad"
-            or pattern.settings[2] != "constant"
-            or others
-            or user not in self.patterns
-        ):
+        pads_with_zeros = pattern is not None and pattern.kind == "pad" and pattern.settings[2] == "constant"
+        if not pads_with_zeros or others or user not in self.patterns:
             return False
-        sizes = [example(each) if is_node(each) else each for each in pattern.settings[:2]]
+        sizes = [example(each) if is_node(each) else each for each in self.patterns[node].settings[:2]]
         consumer = self.patterns[user]
         plain = consumer.kind == "conv" and not consumer.settings[0].geometry.transposed
         return plain and consumer.signals == (node,) and min(sizes) >= 0 and consumer.settings[0].padding == (0, 0)
@@ -79,9 +76,8 @@ class _Fusion(Rewriter):
             if user in others or (example(user).dtype != dtype and not self._is_cast_by_users(user, dtype)):
                 break
             kinds = [self.patterns[node].kind for node in chain]
-            if pattern.kind in ("crop", "gate") and (
-                pattern.kind in kinds or (pattern.kind == "gate" and kinds[0] == "conv")
-            ):
+            is_repeated = pattern.kind in ("crop", "gate") and pattern.kind in kinds
+            if is_repeated or (pattern.kind == "gate" and kinds[0] == "conv"):  # only the pointwise kernel has a gate
                 break
             if pattern.kind == "sum":  # of two chains, the later one takes it, as the other is ready by then
                 later = max(pattern.signals, key=lambda each: self.position.get(each, -1))
@@ -92,11 +88,9 @@ class _Fusion(Rewriter):
         return chain
 
     def _could_add(self, node: Node) -> bool:
-        return (
-            node in self.patterns
-            and _STAGES.get(self.patterns[node].kind, _ACTIVATION) <= 3
-            and len(self.users[node]) == 1
-        )
+        """Return whether the chain that ends in this node could take a sum next."""
+        stage = _STAGES.get(self.patterns[node].kind, _ACTIVATION) if node in self.patterns else _ACTIVATION
+        return stage <= _STAGES["sum"] and len(self.users[node]) == 1
 
     # Building the new graph
 
@@ -114,6 +108,7 @@ class _Fusion(Rewriter):
         return ops.Window(conv.geometry, width, left, right, conv.output_padding, crop)
 
     def _propagate_sizes(self, node: Node, pattern: Pattern) -> None:
+        """Add nodes that compute the signal's sizes, as the signal itself may vanish into an epilogue."""
         batch, _, length = self._sizes_of(pattern.signals[0])
         if pattern.kind == "conv":
             window = self._window(pattern.settings[0])
@@ -168,12 +163,14 @@ class _Fusion(Rewriter):
                 parts["alpha"], parts["gain"] = (self._vector(each, channels) for each in settings[2:])
 
     def _emit_chain(self, chain: list[Node]) -> None:
+        """Add the one kernel that computes the chain."""
         head, dtype, parts = chain[0], example(chain[0]).dtype, dict[str, Any]()
         self.layer, pattern = meta(head).layer, self.patterns[head]
         (source,) = pattern.signals[:1]
         for previous, node in zip([source, *chain], chain, strict=False):
             self._add_to_epilogue(parts, node, previous, dtype)
-        keep_input = len(chain) > 1 and len(self.users[chain[-2]]) > 1
+        # If others read the activation's input too, the kernel returns both.
+        parts["keep_input"] = keep_input = len(chain) > 1 and len(self.users[chain[-2]]) > 1
         if pattern.kind == "conv":
             conv: Convolution = pattern.settings[0]
             for size in conv.assumed:
@@ -187,15 +184,9 @@ class _Fusion(Rewriter):
             shape = example(conv.weight).shape
             weight = self._emit(ops.pack, conv.weight, shape, conv.geometry, dtype, self.backend)
             operands = source, weight, self._window(conv, padding, *crops)
-            call: tuple[Any, ...] = (
-                ops.convolve,
-                *operands,
-                Epilogue(**parts, keep_input=keep_input),
-                self.backend,
-                self.config,
-            )
+            call: tuple[Any, ...] = ops.convolve, *operands, Epilogue(**parts), self.backend, self.config
         else:
-            call = ops.pointwise, source, Epilogue(**parts, keep_input=keep_input), self.backend
+            call = ops.pointwise, source, Epilogue(**parts), self.backend
         # If only the result's size is read, the kernel still runs, since that size holds only if its checks pass.
         operation, required = "convolution" if pattern.kind == "conv" else "pointwise", not self.users[chain[-1]]
         result = self._emit(*call, operation=operation, signal_dtype=dtype, required=required)
@@ -204,10 +195,11 @@ class _Fusion(Rewriter):
             self.values[node], meta(value).example = value, example(node)
 
     def _emit_alone(self, node: Node, pattern: Pattern) -> None:
+        """Add a pattern that is no part of any epilogue."""
         (x,) = pattern.signals
         known = {"example": example(node), "signal_dtype": example(x).dtype}
         if pattern.kind == "elementwise":
-            self.copy(node, **known)
+            self.copy(node, (x, *node.args[1:]), **known)
         elif pattern.kind == "alias_free":
             known |= {"signal_dtype": torch.promote_types(example(x).dtype, example(node).dtype)}
             call = ops.alias_free_snake, x, *pattern.settings, self.backend
@@ -216,6 +208,11 @@ class _Fusion(Rewriter):
             target = {"identity": ops.identity, "pad": ops.pad, "crop": ops.crop}[pattern.kind]
             self.values[node] = self._emit(target, x, *pattern.settings, **known)
 
+    def _is_decided(self, node: Node) -> bool:
+        """Return whether it computes or guards a number from sizes that are now fixed, such as a layer's channels."""
+        is_arithmetic = node.target is expect or isinstance(example(node), int | float)
+        return is_arithmetic and not nodes_in(self.translate(node.args))
+
     def run(self) -> None:
         chains: dict[Node, list[Node]] = {}  # by their last node, where all their operands are ready
         claimed: set[Node] = set()
@@ -223,6 +220,8 @@ class _Fusion(Rewriter):
             self.layer, pattern = meta(node).layer, self.patterns.get(node)
             if self.found.reads_size(node):
                 self.values[node] = self.sizes[node.args[0]][node.args[1]] if node.target is Tensor.size else 3
+            elif self._is_decided(node):
+                self.values[node] = example(node)
             elif pattern is None:
                 self.copy(node)
             else:
@@ -238,7 +237,9 @@ class _Fusion(Rewriter):
 
 def fuse(traced: Graph, device: torch.device, backend: str, config: Config, epilogues: bool) -> Graph:
     """Return a graph that calls our kernels. It cannot run until the layout pass has added its transposes."""
-    with recognised(traced, device) as found:
-        fusion = _Fusion(traced, found, device, backend, config, epilogues)
-        fusion.run()
-    return fusion.finish(traced.outputs)
+    fusion = _Fusion(traced, found := recognise(traced, device), device, backend, config, epilogues)
+    fusion.run()
+    graph = fusion.finish(traced.outputs)
+    graph.assemble, graph.modules, graph.cost = traced.assemble, traced.modules, estimate(traced, found)
+    traced.eliminate_dead_code()  # it is left as it was given
+    return graph

@@ -44,4 +44,5 @@ def convert_layouts(graph: Graph) -> None:
                 node.replace_input_with(operand, converted(node, ops.as_signal, operand, found.shape[1], dtype))
             elif operand not in signals and _is_channels_last(operand):
                 node.replace_input_with(operand, converted(node, ops.as_stock, operand, found.dtype, found.transposed))
-    graph.eliminate_dead_code()
+    for node in graph.fx.find_nodes(op="call_function", target=ops.identity):
+        graph.fx.erase_node(node)

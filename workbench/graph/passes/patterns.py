@@ -1,10 +1,8 @@
 """Recognises the nodes of a graph that our kernels can compute, however the model has spelled them."""
 
-import contextlib
 import itertools
 import operator
 from collections import defaultdict
-from collections.abc import Iterator
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -256,13 +254,11 @@ class Recognised:
         return node.target in (Tensor.size, Tensor.dim) and node.args[0] in self.patterns
 
 
-@contextlib.contextmanager
-def recognised(graph: Graph, device: torch.device) -> Iterator[Recognised]:
-    """Match a traced graph. Until the block ends, it also holds the nodes that only a pattern needs."""
+def recognise(graph: Graph, device: torch.device) -> Recognised:
+    """Match a traced graph. It gains the nodes that only a pattern needs, such as the reciprocal of a divisor."""
     matcher = _Matcher(graph, device)
     for node in graph.calls:
         with graph.fx.inserting_before(node):
             if pattern := matcher.match(node):
                 matcher.patterns[node] = pattern
-    yield Recognised(graph, matcher.patterns)
-    graph.eliminate_dead_code()
+    return Recognised(graph, matcher.patterns)

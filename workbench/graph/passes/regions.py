@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .. import ops
 from ..cuda_graphs import GraphCache, GraphedCall
-from ..ir import Graph, Node, Rewriter, elements_of, meta, subgraph
+from ..ir import Graph, Node, Rewriter, Subgraph, elements_of, meta
 from ..program import Program
 from ..syncs import refuse_sync, watching_syncs
 
@@ -19,7 +19,7 @@ Region = Callable[..., list[Any]]
 MIN_NODES = 6  # copying the inputs and outputs of fewer costs as much as launching them
 
 
-def outline(graph: Graph, schedule: Sequence[Node | list[Node]], build: Callable[[Graph], Region]) -> Graph:
+def outline(graph: Subgraph, schedule: Sequence[Node | list[Node]], build: Callable[[Subgraph], Region]) -> Graph:
     """Return the graph in the order of `schedule`, where each list of nodes is one call of `build(their subgraph)`."""
     rewriter = Rewriter(graph)
     for item in schedule:
@@ -27,15 +27,17 @@ def outline(graph: Graph, schedule: Sequence[Node | list[Node]], build: Callable
             rewriter.copy(item)
             continue
         inside, sources = set(item), dict.fromkeys(source for node in item for source in node.all_input_nodes)
-        inputs = [source for source in sources if source.op != "get_attr" and source not in inside]
+        inputs = [source for source in sources if not meta(source).attribute and source not in inside]
         results = [node for node in item if not inside.issuperset(node.users)]
-        region = rewriter.graph.constant(build(subgraph(graph, inputs, item, results)), "region", static=False)
+        region = rewriter.graph.constant(
+            build(Subgraph(graph.constants, inputs, item, results)), "region", static=False
+        )
         call = rewriter.call(operator.call, region, *inputs, required=True)
         rewriter.values |= {node: rewriter.call(operator.getitem, call, at) for at, node in enumerate(results)}
     return rewriter.finish(graph.outputs)
 
 
-def split_at_host_work(graph: Graph) -> list[Node | list[Node]]:
+def split_at_host_work(graph: Subgraph) -> list[Node | list[Node]]:
     """Return the schedule that gathers in a list each run of nodes that a CUDA graph can hold."""
     schedule: list[Node | list[Node]] = []
     for needs_host, group in itertools.groupby(graph.calls, lambda node: meta(node).needs_host):
@@ -66,7 +68,7 @@ class _Capture:
 class ShapeRegion:
     """Has a CUDA graph for each shape that keeps coming. Until then it runs `for_new_shape`, if there is one."""
 
-    def __init__(self, graph: Graph, graphs: GraphCache, for_new_shape: Graph | None) -> None:
+    def __init__(self, graph: Subgraph, graphs: GraphCache, for_new_shape: Graph | None) -> None:
         self._program, self._graphs = Program(graph), graphs
         self._uncaptured = Program(for_new_shape) if for_new_shape else self._program
         self._calls_submodules = any(node.target is ops.call_submodule for node in graph.calls)

@@ -169,5 +169,4 @@ def with_stream_state(time: TimeAxes, delay: int) -> tuple[Graph, list[Tensor]]:
     state = [time.x.new_zeros(size, dtype=dtype) for dtype, size in rewriter.sizes.items()]
     for node, tensor in zip(rewriter.states.values(), state, strict=True):
         meta(node).example = Example.of(tensor)
-    rewriter.graph.assemble = list
     return rewriter.finish(outputs), state

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...reasons import decline
 from .. import ops
-from ..ir import Graph, Node, ancestors, is_node, map_leaves, meta, nodes_in, subgraph, tensors_in
+from ..ir import Graph, Node, Subgraph, ancestors, is_node, map_leaves, meta, nodes_in, tensors_in
 from ..program import Program
 
 _SHIFTS = (ops.pad, ops.crop)
@@ -45,7 +45,7 @@ class TimeAxes:
     def __init__(self, graph: Graph, longer: Tensor, period: int) -> None:
         self.graph, self.period, self.periods = graph, period, longer.shape[-1] // period - 1
         self.x, every = longer[..., :-period].contiguous(), [*graph.inputs, *graph.calls]
-        program = Program(subgraph(graph, graph.inputs, graph.calls, every))
+        program = Program(Subgraph(graph.constants, graph.inputs, graph.calls, every))
         self.values, self.longer = (dict(zip(every, program([x]), strict=True)) for x in (self.x, longer))
         self.nodes = ancestors(graph.calls, nodes_in(graph.outputs), self._operands)
         self.axes = {node: axis for node in (*graph.inputs, *self.nodes) if (axis := self._axis(node))}

@@ -165,7 +165,7 @@ class _Tracer(Recorder):
         if (key := (activation, *[each.dtype for each in (x, *tensors)])) not in self._activation_dtypes:
             with torch_internals.without_function_modes():  # one sample shows the type, and what its code reads
                 self._activation_dtypes[key] = forward(x[:1, :, :1]).dtype
-        parameters = [self.graph.constant(each, self._layer) for each in tensors]
+        parameters = [self.node_of(self.hold(self._layer, each)) for each in tensors]
         call = self.node_of(x), self.graph.constant(real, self._layer), parameters, activation.log_scale
         node = self._add(ops.call_activation, call, {}, Meta("snake"))
         return self._bind(node, torch.zeros_like(x, dtype=self._activation_dtypes[key]))

@@ -104,12 +104,14 @@ class Recorder(torch.overrides.TorchFunctionMode):
         self._recoverable = False  # whether the graph could call the running submodule, instead of its operations
         self._syncs = self._host_operations = 0
         self._written: list[object] = []  # the group of aliases of each write
+        self._size_nodes: dict[tuple[object, ...], Node] = {}  # those that read, compute or guard sizes, by their call
 
     def progress(self) -> Progress:
         counts = self.draws.count, self._syncs, self._host_operations, len(self.reads.queries)
         return Progress(len(self.graph.fx.nodes), len(self._written), *counts, self.reads.capture_checks)
 
     def erase_since(self, before: Progress) -> None:
+        self._size_nodes.clear()
         for _ in range(len(self.graph.fx.nodes) - before.nodes):
             self.graph.fx.erase_node(next(iter(reversed(self.graph.fx.nodes))))
 
@@ -184,14 +186,20 @@ class Recorder(torch.overrides.TorchFunctionMode):
     def _call(self, target: Any, *args: Any, **known: Any) -> Node:
         return self.graph.call(target, *args, layer=self._layer, **known)
 
+    def _call_once(self, target: Any, *args: Any, **known: Any) -> Node:
+        """Add a call that reads, computes or guards a size, unless the graph has it. Layers repeat these often."""
+        if (key := (target, *args, *map(type, args))) not in self._size_nodes:
+            self._size_nodes[key] = self._call(target, *args, **known)
+        return self._size_nodes[key]
+
     def _guard(self, node: Node, expected: object) -> None:
-        self._call(expect, node, expected, static=False, required=True, needs_host=meta(node).needs_host)
+        self._call_once(expect, node, expected, static=False, required=True, needs_host=meta(node).needs_host)
 
     def number(self, function: Callable[..., Any], *operands: Any) -> Any:
         value = function(*map(value_of, operands))
         if not self._recording:
             return value
-        return symbolic(self, self._call(function, *map(self.node_of, operands), example=value))
+        return symbolic(self, self._call_once(function, *map(self.node_of, operands), example=value))
 
     def branch(self, function: Callable[..., Any], *operands: Any) -> bool:
         if isinstance(result := self.number(function, *operands), Symbolic):
@@ -347,7 +355,7 @@ class Recorder(torch.overrides.TorchFunctionMode):
 
         def read(function: Callable[..., int], value: int, *axis: int) -> Any:
             elsewhere = example(x).device != self.device
-            return symbolic(self, self._call(function, x, *axis, example=value, needs_host=elsewhere))
+            return symbolic(self, self._call_once(function, x, *axis, example=value, needs_host=elsewhere))
 
         shape = example(x).shape
         if name in ("ndim", "dim", "ndimension") or (dim is None and name != "__len__"):

@@ -13,7 +13,6 @@ from torch import Tensor, nn
 
 from ... import runtime
 from ...graph import ops
-from ...graph.cost_model import Cost, estimate
 from ...graph.cuda_graphs import global_settings
 from ...graph.engine import Engine, WeightNorms
 from ...graph.generators import Attempts
@@ -21,6 +20,7 @@ from ...graph.guards.reads import Reads
 from ...graph.ir import Example, Graph, GuardFailure, is_plain, leaves, map_leaves
 from ...graph.module_state import convolutions_in, original_class, weights_of
 from ...graph.passes import optimise
+from ...graph.passes.cost_model import Cost
 from ...graph.tracing import check_traceable, trace
 from ...kernels._common import torch_internals
 from ...kernels._common.torch_internals import BUFFERS, CHILDREN, PARAMETERS
@@ -268,7 +268,7 @@ class Network(ModuleState):
         graph = optimise(traced, call.device, backend, self.options.config)
         if not any(node.target is ops.convolve for node in graph.calls):
             raise Declined(traces.declined.setdefault(call.kind, Reason("nothing_to_fuse", warns=False)))
-        self._costs[call.method, call.device.type] = estimate(traced, call.device)
+        self._costs[call.method, call.device.type] = graph.cost
         self._check_cost(call)
         engine = Engine(
             graph, call.device, frozen=self.options.frozen, on_new_weights=traces.weight_norms.update,

@@ -8,12 +8,11 @@ saves. The products themselves take about as long either way.
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch
 from torch import Tensor, nn
 
-from . import ops
-from .ir import Graph, Node, elements_of, example, meta
-from .passes.patterns import recognised
+from .. import ops
+from ..ir import Graph, Node, elements_of, example, meta
+from .patterns import Recognised
 
 # The unit is the time to read and write one element, as a pointwise operation does.
 _TRANSPOSE = 4
@@ -51,12 +50,11 @@ def _is_recurrent(graph: Graph, node: Node) -> bool:
     return meta(node).operation in ("lstm", "gru") or any(isinstance(layer, nn.RNNBase) for layer in layers)
 
 
-def estimate(traced: Graph, device: torch.device) -> Cost:
-    """Return the cost of fusing a traced graph."""
-    with recognised(traced, device) as found:
-        patterns = found.patterns
-        crossing = {signal for each in patterns.values() for signal in each.signals if signal not in patterns}
-        crossing |= {node for node in patterns if any(user not in patterns for user in found.users[node])}
+def estimate(traced: Graph, found: Recognised) -> Cost:
+    """Return the cost of fusing these patterns in a traced graph."""
+    patterns = found.patterns
+    crossing = {signal for each in patterns.values() for signal in each.signals if signal not in patterns}
+    crossing |= {node for node in patterns if any(user not in patterns for user in found.users[node])}
     transposed = [node for node in crossing if not example(node).transposed and min(example(node).shape[1:]) > 1]
     excess = _TRANSPOSE * sum(map(elements_of, transposed))
     for node, pattern in patterns.items():
