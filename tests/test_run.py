@@ -29,6 +29,18 @@ optional-dependencies.tvm = ["apache-tvm"]
 test-if-available = ["not-for-this-python", "onnxruntime"]
 test-without-dependencies = ["bigvgan==1"]
 """
+TWO_CORES = """
+import tests.parallel
+tests.parallel.BYTES_PER_WORKER = 1
+def pytest_xdist_auto_num_workers():
+    return 2
+"""
+COUNT_WORKERS = """
+import os
+def test():
+    assert int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 0)) == {0}
+    assert os.environ.get("OMP_NUM_THREADS") == ("1" if {0} else None)
+"""
 ECHO = "import sys, torch; print('started', __package__, *sys.argv[1:], 'with torch', torch.version); sys.exit(3)"
 
 
@@ -86,7 +98,8 @@ def test_it_installs_once_and_again_only_when_something_changed(project):
 
     wheel(project, "apache_tvm", 1, {"tvm.py": ""})
     wheel(project, "onnxruntime", 1, {"onnxruntime.py": ""})
-    assert "started pytest --nbval-lax --nbval-current-env -k x" in run(project, "test", "-k", "x")[1]
+    options = "--nbval-lax --nbval-current-env -p tests.parallel -nauto --dist=loadscope -k x"
+    assert f"started pytest {options}" in run(project, "test", "-k", "x")[1]
     assert all(list(project.glob(f".venv/**/{name}.py")) for name in ("bigvgan", "tvm", "onnxruntime"))
     assert "installing" not in run(project, "test")[1] + run(project, "lab")[1]
 
@@ -121,6 +134,21 @@ def test_an_existing_environment_keeps_its_torch_and_triton(project, version, ex
     assert call(project, python, "-c", "import triton; print(triton.build)")[1].strip() == "ROCm"
     assert bool(list(theirs.glob("**/helper.py"))) == (version != "2.6")
     assert not (project / ".venv").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "workers"), [("", 2), ("-n 0", 0), ("--pdb", 0), ("-s", 0), ("test_one.py", 0), ("-n 3", 3)]
+)
+def test_the_tests_use_every_core_unless_one_process_is_wanted(tmp_path, arguments, workers):
+    """On a machine that seems to have two cores and ample memory. Each worker has one thread."""
+    (tmp_path / "conftest.py").write_text(TWO_CORES)
+    for name in ("test_one.py", "test_two.py"):
+        (tmp_path / name).write_text(COUNT_WORKERS.format(workers))
+    inherited = {key: value for key, value in os.environ.items() if not key.startswith(("PYTEST_", "OMP_"))}
+    variables = inherited | {"PYTHONPATH": str(ROOT), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    command = f"-m pytest -p xdist.plugin -p tests.parallel -nauto --dist=loadscope {arguments}".split()
+    done = subprocess.run([sys.executable, *command], env=variables, cwd=tmp_path, capture_output=True, input=b"")
+    assert done.returncode == 0, (done.stdout + done.stderr).decode()
 
 
 def test_a_wrong_python_is_named(project):
