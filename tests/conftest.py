@@ -1,9 +1,11 @@
+import hashlib
 import os
 import subprocess
 import sys
 import textwrap
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import pytest
 import torch
@@ -108,13 +110,38 @@ def zluda():
         yield
 
 
+def _remembering(encode, shared):
+    """Wrap the aligner's `encode`, so that Whisper's own encoder runs once for each input to the `shared` model.
+
+    Many tests align the same sound. Any other model, and an encoder that a test has patched or hooked, always runs.
+    """
+    outputs, stock = {}, type(shared.encoder)
+
+    def remembered(model, mels):
+        is_patched = type(model.encoder) is not stock or "forward" in vars(model.encoder)
+        if model is not shared or is_patched or model.encoder._forward_hooks or model.device.type != "cpu":
+            return encode(model, mels)
+        key = hashlib.sha256(mels.contiguous().numpy()).digest()
+        outputs[key] = outputs.pop(key) if key in outputs else encode(model, mels)
+        if len(outputs) > 64:  # 150 MB
+            del outputs[next(iter(outputs))]
+        return outputs[key].clone()
+
+    return remembered
+
+
 @pytest.fixture(scope="session")
 def tiny():
     """The real whisper-tiny, on the GPU if there is one. Tests that change it take a copy."""
+    from workbench.alignment.core import encoder, token_aligner
+
     try:
-        return wb.load_whisper("tiny")
+        model = wb.load_whisper("tiny")
     except OSError as error:
         missing(str(error))
+    encode = _remembering(encoder.encode, model)
+    with mock.patch.object(encoder, "encode", encode), mock.patch.object(token_aligner, "encode", encode):
+        yield model
 
 
 @pytest.fixture
