@@ -1,1 +1,1 @@
-"""Audio, transcripts, subtitles and result files. Nothing here knows about a model."""
+"""Reads and writes audio, transcripts, subtitles and results. Nothing here knows about a model."""

@@ -1,4 +1,8 @@
-"""Atomic file writes. The new file is made in a hidden folder beside its target, whose name says who made it."""
+"""Writes files atomically.
+
+The new file is made in a hidden folder beside its target, and then renamed. The folder's name holds the machine and the
+process, so that a later run can tell whether the writer has died.
+"""
 
 import contextlib
 import os
@@ -11,12 +15,15 @@ from collections.abc import Iterator
 from pathlib import Path
 
 _MACHINE = f"{zlib.crc32(os.fsencode(platform.node())):08x}"
-_ABANDONED = 24 * 3600  # seconds, for a folder of another machine, whose processes we cannot see
+_ABANDONED = 24 * 3600  # seconds after which any folder is deleted, as we cannot see another machine's processes
 
 
 @contextlib.contextmanager
 def atomic_write(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """Yields a temporary path for a file or a folder, which then replaces `path`. An error leaves the old one."""
+    """Yield a temporary path for a file or a folder, which then replaces `path`.
+
+    After an error, `path` is unchanged.
+    """
     target = Path(os.path.realpath(path))  # write through a symbolic link
     folder = target.with_name(f".workbench-{_MACHINE}-{os.getpid()}-{secrets.token_hex(4)}.partial")
     try:
@@ -40,7 +47,10 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[Path]:
 
 
 def _clean_up(folder: Path) -> None:
-    """What was moved aside and not replaced goes back first. If it cannot, it stays, for `recover` to try again."""
+    """Delete a temporary folder, after restoring any old target that was moved into it and never replaced.
+
+    If restoring fails, the folder stays, so that `recover` can try again.
+    """
     with contextlib.suppress(OSError):
         for old in folder.glob("old/*"):
             if not os.path.lexists(target := folder.with_name(old.name)):
@@ -53,7 +63,7 @@ def recover(parent: Path) -> None:
     import psutil
 
     for folder in parent.glob(".workbench-*.partial"):
-        with contextlib.suppress(OSError):  # it has just been finished
+        with contextlib.suppress(OSError):  # its writer has just finished, and deleted it
             ours, _, process = folder.name.rpartition("-")[0].rpartition("-")
             is_dead = ours == f".workbench-{_MACHINE}" and not psutil.pid_exists(int(process))
             if is_dead or time.time() - folder.stat().st_mtime > _ABANDONED:

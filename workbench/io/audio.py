@@ -24,7 +24,7 @@ SUFFIXES = (  # the files in a folder that count as recordings
     *(".mp4", ".webm", ".mkv", ".mov"),
 )
 _MAX_HOURS, _MAX_RATE = 24, 1_536_000
-_INVERTED = 0.25  # channels cancel if their mean has under this share of the power that it could have
+_INVERTED = 0.25  # channels cancel if their mean has under this share of the power that flipping some would give
 _JITTER = 0.03  # seconds by which a timestamp may disagree with the sample count
 _RESTART = 1.0  # timestamps that jump back by more seconds have restarted, as in concatenated files
 _TRUNCATION_TOLERANCE = 0.2  # seconds by which a file may fall short of its declared duration
@@ -32,6 +32,7 @@ _EXACT_DURATION_FORMATS = {"aiff", "flac", "mov", "nistsphere"}
 
 
 def check_length(name: str, seconds: float) -> None:
+    """Raise a ValueError if a recording of that many seconds is over the limit."""
     if seconds > _MAX_HOURS * 3600:
         hours, rest = divmod(math.ceil(seconds), 3600)
         length = f"{hours} hours" + f" and {rest} s" * bool(rest)
@@ -40,7 +41,10 @@ def check_length(name: str, seconds: float) -> None:
 
 @contextlib.contextmanager
 def explaining_memory(name: str, seconds: Callable[[], float]) -> Iterator[None]:
-    """For work on a whole recording. On a CPU, PyTorch reports a lack of memory as a RuntimeError."""
+    """Turn running out of memory into a MemoryError that gives the recording's length, and what to do about it.
+
+    On a CPU, PyTorch reports a lack of memory as a RuntimeError, so that is caught too.
+    """
     try:
         yield
     except (MemoryError, RuntimeError) as error:
@@ -60,7 +64,7 @@ def _check_rate(rate: int) -> int:
 
 
 class _Track:
-    """The audio stream that a player would choose."""
+    """Decodes the audio stream that a player would choose from a container, and counts its damaged packets."""
 
     def __init__(self, container: Any, name: str) -> None:
         import av
@@ -73,12 +77,12 @@ class _Track:
         self.duration = (container.duration or 0) / av.time_base
         kind = container.format.name.split(",")[0]
         self._exact = kind in _EXACT_DURATION_FORMATS
-        # Other formats only estimate their duration.
+        # Refuse a long file before decoding it, unless its duration is only an estimate.
         if self._exact or kind in ("wav", "ogg", "matroska") or (kind == "mp3" and self._origin > 0):
             check_length(name, self.duration)
         self._reached, self.damaged, self.seconds = 0.0, 0, 0.0
-        self._has_clock = kind != "aac"  # FFmpeg makes up timestamps for it, as if its rate never changed
-        # FFmpeg skips a damaged part of these without an error. They cannot have holes, so a hole is the sign of it.
+        self._has_clock = kind != "aac"  # FFmpeg invents timestamps for bare AAC, as if its rate never changed
+        # FFmpeg skips a damaged part of these formats without an error. They cannot have gaps, so a gap means damage.
         self._gapless = kind in ("flac", "ogg")
         self._stream.codec_context.options = {"err_detect": "crccheck+explode"} if kind == "flac" else {}
 
@@ -100,7 +104,7 @@ class _Track:
                     yield from frames
 
     def timed_frames(self) -> Iterator[tuple[float, Any]]:
-        """Yields (the start time of the frame's gapless run, the frame)."""
+        """Yield each frame, after the start time of the gapless run of frames that it belongs to."""
         origin, run_start, clock = self._origin, 0.0, 0.0
         for frame in self._frames():
             drift = 0 if frame.time is None or not self._has_clock else frame.time - origin - clock
@@ -127,15 +131,17 @@ class _Mixer:
     """Averages channels, and notices whether some cancel the others, as after a cable was wired the wrong way round."""
 
     def __init__(self, signs: dict[int, np.ndarray]) -> None:
-        self._signs, self._products = signs, dict[int, np.ndarray]()  # both by the number of channels
+        self._signs, self._products = signs, dict[int, np.ndarray]()  # both keyed by the number of channels
 
     def __call__(self, frames: np.ndarray) -> np.ndarray:
+        """Return the mean [samples] of `frames` [samples, channels], with each channel multiplied by its sign."""
         if (count := frames.shape[1]) == 1:
             return np.ascontiguousarray(frames[:, 0])
         self._products[count] = self._products.get(count, np.float64(0)) + frames.T @ frames
         return np.mean(frames * self._signs[count] if count in self._signs else frames, axis=1)
 
     def better_signs(self) -> dict[int, np.ndarray]:
+        """Return the sign that each channel needs, by number of channels, for those layouts whose channels cancel."""
         found = {}
         for count, products in self._products.items():
             signs = np.where(products[products.diagonal().argmax()] < 0, -1, 1).astype(np.float32)
@@ -145,14 +151,14 @@ class _Mixer:
 
 
 class _Pieces:
-    """The frames of a file, or of each of the files that were joined to make it, on one clock."""
+    """Yields the frames of a file on one timeline, even if several files were joined end to end to make it."""
 
     def __init__(self, file: BinaryIO, name: str) -> None:
         self._file, self._name, self.damaged = file, name, 0
-        self.seconds = 0.0  # as far as the pieces that have been opened state it
+        self.seconds = 0.0  # the declared duration of the pieces that have been opened so far
 
     def __iter__(self) -> Iterator[tuple[float, Any]]:
-        """Yields (the start time of the frame's gapless run, the frame)."""
+        """Yield each frame, after the start time of the gapless run of frames that it belongs to."""
         import av
 
         file, name, before, run_start = self._file, self._name, 0.0, 0.0
@@ -175,7 +181,7 @@ class _Pieces:
 
 
 def _decode(file: BinaryIO, name: str, rate: int | None, mix: _Mixer) -> tuple[np.ndarray, int, int]:
-    """Returns the samples, their rate, and the number of damaged packets."""
+    """Return the mono samples, their rate, and the number of damaged packets."""
     import av
 
     def kind(timed_frames: tuple[float, Any]) -> tuple[float, str, str, int]:
@@ -200,7 +206,10 @@ def _decode(file: BinaryIO, name: str, rate: int | None, mix: _Mixer) -> tuple[n
 
 
 def decode(file: BinaryIO, name: str, rate: int | None = RATE) -> tuple[np.ndarray, int]:
-    """Returns the samples and their rate, which is the file's own if `rate` is None. `name` is for messages."""
+    """Return an open file's mono samples and their rate, which is the file's own if `rate` is None.
+
+    `name` is used in errors and warnings.
+    """
     samples, rate, damaged = _decode(file, name, rate, mix := _Mixer({}))
     if signs := mix.better_signs():
         warnings.warn(f"workbench: the channels of {name} cancel, so the inverted ones are flipped", RuntimeWarning, 3)
@@ -228,7 +237,7 @@ def load_audio(path: str | os.PathLike[str], rate: int = RATE) -> np.ndarray: ..
 @overload
 def load_audio(path: str | os.PathLike[str], rate: None) -> tuple[np.ndarray, int]: ...
 def load_audio(path: str | os.PathLike[str], rate: int | None = RATE) -> np.ndarray | tuple[np.ndarray, int]:
-    """The sound of a local file as float32 samples at `rate`, with its channels averaged.
+    """Return the sound of a local file as float32 [samples] at `rate`, with its channels averaged.
 
     Sample n is what a player plays at n / rate: a late start, or a hole in the timestamps, is silence.
     With `rate=None` it keeps the file's own rate, and returns (samples, rate).
@@ -243,7 +252,10 @@ MIN_SECONDS = 0.1
 
 
 def as_samples(audio: Audio, name: str = "audio", rate: int = RATE) -> Tensor:
-    """Validate a path, or samples at `rate`. Returns float32 samples at 16 kHz on the CPU, with no copy if possible."""
+    """Validate a path, or samples at `rate`, and return float32 [samples] at 16 kHz on the CPU.
+
+    The samples are not copied if they already have that form.
+    """
     rate = _check_rate(rate)
     if isinstance(audio, str | os.PathLike):  # a file states its own rate
         name, audio, rate = os.fspath(audio), load_audio(audio), RATE

@@ -12,16 +12,18 @@ from .word import Word, join_words
 _MIN_PAUSE = 0.08  # seconds. A shorter gap is the closure of a consonant
 _MARGIN = 0.2  # seconds of the pause that a clip keeps at each end
 _LONG_PAUSE = 1.5  # seconds. The rest of a longer pause inside a clip counts against it
-# The costs of a clip's edge after a sentence, after a comma and elsewhere. A second that is left out costs 1.
+# The costs of a cut after a sentence, after a comma and elsewhere. Each second of speech that is left out costs 1.
 _SENTENCE, _COMMA, _ELSEWHERE = -0.1, 0.4, 1.5
 
 
 class Clip(NamedTuple):
+    """A clip is a stretch of the recording, in seconds, with the words that are said in it."""
+
     start: float
     end: float
     words: list[Word]
-    left_out: str = ""  # the reason, if it is
-    confidence: float | None = None  # that its text is what is said, once that has been checked
+    left_out: str = ""  # why it is left out of the data set; empty if it is kept
+    confidence: float | None = None  # the probability that its text is what is said; None if it was not checked
 
     @property
     def text(self) -> str:
@@ -29,7 +31,7 @@ class Clip(NamedTuple):
 
 
 class _Phrase(NamedTuple):
-    """What is said between two pauses."""
+    """A phrase is the speech between two pauses. `fault` says why no clip may hold it, or is empty."""
 
     start: float
     end: float
@@ -38,13 +40,14 @@ class _Phrase(NamedTuple):
 
 
 def _phrases(alignment: Alignment) -> list[_Phrase]:
+    """Group the words and the untranscribed speech into phrases, in order of time."""
     source, every = transcript_of(alignment)
     silent, items = source.subtitles.silent if source else set(), list[_Phrase]()
     words = [word for at, word in enumerate(every) if at not in silent]
     for at, word in enumerate(words):
         start = word.start
         if not word.placed and at and items[-1].words[-1].placed and is_sentence_break(words[at - 1].text, word.text):
-            start = math.nextafter(start + _MIN_PAUSE, math.inf)  # the sentence before it is whole
+            start = math.nextafter(start + _MIN_PAUSE, math.inf)  # a new phrase, so the last sentence is kept
         elif not word.placed and at:
             start = items[-1].end
         items.append(
@@ -62,6 +65,7 @@ def _phrases(alignment: Alignment) -> list[_Phrase]:
 
 
 def _cut_cost(before: Sequence[Word], after: Sequence[Word]) -> float:
+    """Return the cost of a cut between those two runs of words."""
     if before and is_sentence_break(before[-1].text, after[0].text if after else ""):
         return _SENTENCE
     mark = trailing_punctuation(before[-1].text) if before else ","
@@ -69,7 +73,10 @@ def _cut_cost(before: Sequence[Word], after: Sequence[Word]) -> float:
 
 
 def cut(alignment: Alignment, shortest: float, longest: float) -> list[Clip]:
-    """All of the speech, in order, as clips to keep and clips to leave out. Dynamic programming over the pauses."""
+    """Divide all of the speech into clips of `shortest` to `longest` seconds, and clips that are left out.
+
+    Dynamic programming over the pauses finds the cheapest cuts. The clips are returned in order.
+    """
     phrases = _phrases(alignment)
     middles = [(one.end + other.start) / 2 for one, other in itertools.pairwise(phrases)]
     starts = [max(each.start - _MARGIN, limit) for each, limit in zip(phrases, [0, *middles], strict=False)]
@@ -77,7 +84,8 @@ def cut(alignment: Alignment, shortest: float, longest: float) -> list[Clip]:
         min(each.end + _MARGIN, limit) for each, limit in zip(phrases, [*middles, alignment.duration], strict=False)
     ]
     cuts = [0, *(_cut_cost(one.words, other.words) for one, other in itertools.pairwise(phrases)), 0]
-    # For the first n phrases: the least cost, and where the last clip begins; or None if the last phrase is left out.
+    # costs[n] is the lowest cost of the first n phrases. firsts[n] is the phrase at which their last clip begins, or
+    # None if their last phrase is left out.
     costs, firsts = [0.0], list[int | None]([None])
     for last in range(len(phrases)):
         best: tuple[float, int | None] = (costs[-1] + ends[last] - starts[last], None)

@@ -29,11 +29,12 @@ def _read_at(file: BinaryIO, place: int, count: int) -> bytes:
 
 
 def _id3_size(head: bytes) -> int:
+    """Return the size in bytes of the ID3 tag that `head` begins with, or 0 if there is none."""
     return 10 + sum(byte << 7 * index for index, byte in enumerate(head[9:5:-1])) if head[:3] == b"ID3" else 0
 
 
 def _wave_chunks(file: BinaryIO, start: int, size: int) -> Iterator[tuple[bytes, int | None]]:
-    """The name and the end of each chunk of the WAV file at `start`. Sound of unknown length ends at None."""
+    """Yield the name and end offset of each chunk of the WAV file at `start`. Sound of unknown length ends at None."""
     at, rf64_length = start + 12, 0
     while at + 8 <= size and not _WAVE.match(head := _read_at(file, at, 24)):
         kind, length = struct.unpack_from("<4sI", head)
@@ -51,6 +52,7 @@ def _wave_chunks(file: BinaryIO, start: int, size: int) -> Iterator[tuple[bytes,
 
 
 def _wave_fault(file: BinaryIO, size: int) -> str:
+    """Return why a WAV file's header disagrees with its size, or "" if it does not."""
     chunks = list(_wave_chunks(file, 0, size))
     if not (sounds := [end for kind, end in chunks if kind == b"data"]) or (end := chunks[-1][1]) is None:
         return ""
@@ -62,7 +64,10 @@ def _wave_fault(file: BinaryIO, size: int) -> str:
 
 
 def _matroska_size(file: BinaryIO, start: int = 0) -> int:
-    """The segment size is an EBML variable-length integer. All ones mean unknown, as in a live stream."""
+    """Return the size in bytes that the Matroska file at `start` declares, or 0 if it declares none.
+
+    The segment's size is an EBML variable-length integer. All ones mean unknown, as in a live stream.
+    """
     before, found, rest = _read_at(file, start, 128).partition(b"\x18\x53\x80\x67")
     if not found or len(rest) < 8 or not rest[0]:
         return 0
@@ -72,7 +77,10 @@ def _matroska_size(file: BinaryIO, start: int = 0) -> int:
 
 
 def _mp3_size(file: BinaryIO, head: bytes) -> int:
-    """From the Xing or Info header in the first frame, after any ID3 tag. Its byte count may include that tag."""
+    """Return a lower bound on an MP3 file's size in bytes, or 0 if it declares none.
+
+    The size is in the Xing or Info header of the first frame, after any ID3 tag. It may include that tag.
+    """
     tag = _id3_size(head)
     frame = _read_at(file, tag, 64)
     at = max(frame.find(b"Xing"), frame.find(b"Info"))
@@ -82,7 +90,7 @@ def _mp3_size(file: BinaryIO, head: bytes) -> int:
 
 
 def _ogg_pages(file: BinaryIO, size: int) -> list[tuple[int, bool]]:
-    """Where each page ends, and whether it begins a stream."""
+    """Return the end offset of each Ogg page, and whether the page begins a stream."""
     at, pages = 0, []
     while at < size and (head := _read_at(file, at, 282).ljust(282, b"\0"))[:4] == b"OggS":
         at += 27 + head[26] + sum(head[27 : 27 + head[26]])
@@ -91,7 +99,7 @@ def _ogg_pages(file: BinaryIO, size: int) -> list[tuple[int, bool]]:
 
 
 def fault(file: BinaryIO) -> str:
-    """Why FFmpeg would silently give only a part of the sound, if it would."""
+    """Return why FFmpeg would silently decode only a part of the sound, or "" if it would decode all of it."""
     size, head = file.seek(0, os.SEEK_END), _read_at(file, 0, 12)
     if _WAVE.match(head):
         return _wave_fault(file, size)
@@ -101,7 +109,10 @@ def fault(file: BinaryIO) -> str:
 
 
 def _announced_end(file: BinaryIO, start: int, size: int) -> int:
-    """As far as the file at `start` surely goes. Another one that lies before that is only embedded in it."""
+    """Return the offset up to which the file at `start` declares its own data.
+
+    A file signature before that offset is embedded data, and not the start of a joined file.
+    """
     if _WAVE.match(head := _read_at(file, at := start, 16)):
         return max([start + 1, *(end for _, end in _wave_chunks(file, start, size) if end)])
     if head[:4] == _MATROSKA:
@@ -115,7 +126,10 @@ def _announced_end(file: BinaryIO, start: int, size: int) -> int:
 
 
 def piece_offsets(file: BinaryIO) -> list[int]:
-    """Where each later file begins, if several were joined end to end. FFmpeg itself joins MP3 and AAC."""
+    """Return the offset of each file after the first, if several were joined end to end.
+
+    MP3 and AAC give none, because FFmpeg reads across their joins.
+    """
     size, offsets = file.seek(0, os.SEEK_END), [0]
     patterns = (re.compile(each, re.DOTALL) for each in _SIGNATURES)
     if not (signature := next((each for each in patterns if each.match(_read_at(file, 0, 16))), None)):
@@ -130,7 +144,7 @@ def piece_offsets(file: BinaryIO) -> list[int]:
 
 
 def damaged_ogg_pages(file: BinaryIO) -> int:
-    """Those that fail their checksum, and one more if the pages stop before their stream's last."""
+    """Count the Ogg pages that fail their checksum, plus one if junk takes the place of the stream's last page."""
     size = file.seek(0, os.SEEK_END)
     ends, damaged, is_last = [end for end, _ in _ogg_pages(file, size)], 0, True
     for start, end in itertools.pairwise([0, *ends]):

@@ -12,6 +12,6 @@ CLIP = DATA / "speech.wav"
 
 
 def read_wave(path: Path) -> np.ndarray:
-    """Read one of the shipped WAV files (16-bit mono) without PyAV."""
+    """Return one of the shipped WAV files (16-bit mono) as float32 [samples], without PyAV."""
     with wave.open(str(path)) as file:
         return np.frombuffer(file.readframes(file.getnframes()), "<i2") / np.float32(32768)

@@ -1,4 +1,4 @@
-"""`Alignment`, the result of `align`, and its file formats."""
+"""Defines `Alignment`, the result of `align`, and writes and reads its file formats."""
 
 import csv
 import itertools
@@ -30,14 +30,17 @@ _FIELDS = {"text": str, **_FIELDS, "placed": bool, "spaced": bool}
 
 @dataclass(frozen=True, kw_only=True)
 class Alignment:
-    """The words of a recording of `duration` seconds, in order. `language` is None if there were none to detect."""
+    """An alignment holds the timed words of a recording of `duration` seconds, in order.
+
+    `language` is None if there was no speech to detect it from.
+    """
 
     words: list[Word]
     language: str | None
     duration: float = 0.0
     untranscribed: tuple[Interval, ...] = ()  # the speech that the text lacks, as Whisper heard it
-    _transcript: Transcript | None = field(default=None, repr=False)  # if its cues or its lines are worth keeping
-    _recording: str | None = field(default=None, repr=False, compare=False)  # its file's name, without the extension
+    _transcript: Transcript | None = field(default=None, repr=False)  # kept for subtitles and lyrics
+    _recording: str | None = field(default=None, repr=False, compare=False)  # the audio file's stem
 
     @property
     def text(self) -> str:
@@ -75,7 +78,7 @@ class Alignment:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Alignment":
-        """From the JSON that `save` writes."""
+        """Read an alignment from the JSON that `save` writes, in any version of the format."""
         with open_local_file(path) as file:
             try:
                 stored = json.load(file)
@@ -103,6 +106,7 @@ class Alignment:
 
 
 def _intervals(stored: dict[str, Any], key: str, name: str) -> tuple[Interval, ...]:
+    """Return the list of [text, start, end] at `stored[key]` as intervals, or raise a ValueError about `name`."""
     try:
         found = tuple(Interval(*each) for each in stored.get(key, ()))
         if all(isinstance(text, str) and math.isfinite(start + end) for text, start, end in found):
@@ -113,6 +117,7 @@ def _intervals(stored: dict[str, Any], key: str, name: str) -> tuple[Interval, .
 
 
 def _checked(stored: object, fields: dict[str, Any], name: str) -> dict[str, Any]:
+    """Return the values of `stored` for the keys of `fields`, after checking each against its type there."""
     found = {key: stored.get(key, ...) if isinstance(stored, dict) else ... for key in fields}
     for key, value in found.items():
         if not isinstance(value, fields[key]) or (isinstance(value, float) and not math.isfinite(value)):
@@ -139,7 +144,7 @@ def _json(alignment: Alignment, path: Path) -> None:
 
 
 def spreadsheet_text(text: str) -> str:
-    """With an apostrophe before what a spreadsheet would evaluate as a formula."""
+    """Return the text, with an apostrophe in front if a spreadsheet would evaluate it as a formula."""
     return "'" * text.lstrip("'").startswith(tuple("=+-@\t\r")) + text
 
 
@@ -153,8 +158,8 @@ def _csv(alignment: Alignment, path: Path) -> None:
             )
 
 
-def _lasting(intervals: tuple[Interval, ...]) -> list[Interval]:
-    """A letter with no duration, such as a silent one, shares the interval of the next, or else of the last."""
+def _merge_empty_intervals(intervals: tuple[Interval, ...]) -> list[Interval]:
+    """Merge each interval of no duration, such as a silent letter, into the next one, or at the end into the last."""
     found, pending = list[Interval](), ""
     for text, start, end in intervals:
         pending += text
@@ -165,7 +170,7 @@ def _lasting(intervals: tuple[Interval, ...]) -> list[Interval]:
 
 
 def _textgrid(alignment: Alignment, path: Path) -> None:
-    """Praat's intervals cannot be empty, so words with no duration go into a separate point tier."""
+    """Write a TextGrid. Praat's intervals cannot be empty, so words with no duration go into a separate point tier."""
     from praatio import textgrid
 
     end = max([alignment.duration, 0.001, *(word.end for word in alignment.words)])
@@ -177,19 +182,19 @@ def _textgrid(alignment: Alignment, path: Path) -> None:
             points.setdefault(word.start, []).append(word)
     grid = textgrid.Textgrid(0, end)
     grid.addTier(textgrid.IntervalTier("words", intervals, 0, end))
-    # That tier also tells our reader that no label is a pause, a noise or a trigraph.
+    # An "unplaced" tier also tells our reader to take every label literally, and not as a pause, noise or trigraph.
     if points or any(NOT_A_WORD.fullmatch(word.text) or "\\" in word.text for word in alignment.words):
         marks = [(time, join_words(words)) for time, words in points.items()]
         grid.addTier(textgrid.PointTier("unplaced", marks, 0, end))
-    letters = [letter for word in alignment.words if word.placed for letter in _lasting(word.letters)]
-    for name, entries in (("letters", letters), ("untranscribed", _lasting(alignment.untranscribed))):
+    letters = [letter for word in alignment.words if word.placed for letter in _merge_empty_intervals(word.letters)]
+    for name, entries in (("letters", letters), ("untranscribed", _merge_empty_intervals(alignment.untranscribed))):
         if entries:
             grid.addTier(textgrid.IntervalTier(name, [(start, stop, text) for text, start, stop in entries], 0, end))
     grid.save(str(path), "long_textgrid", includeBlankSpaces=True, minimumIntervalLength=None)
 
 
 def _ctm(alignment: Alignment, path: Path) -> None:
-    """NIST's layout: recording, channel, start, duration, word, confidence. Its fields can hold no white space."""
+    """Write NIST's CTM: recording, channel, start, duration, word, confidence. No field may hold white space."""
     name = "_".join((alignment._recording or path.stem.removesuffix(".aligned")).split()).lstrip(";")
     lines = [
         (start, f";; untranscribed {start:.3f} {end - start:.3f} {text}\n")
@@ -206,9 +211,10 @@ def _ctm(alignment: Alignment, path: Path) -> None:
 
 
 def transcript_of(alignment: Alignment) -> tuple[Transcript | None, list[Word]]:
-    """The subtitles or the verse that the words came from, and a timed word for each of its own."""
+    """Return the subtitles or lyrics that the words came from, if any, and a timed word for each word in them."""
     source, words = alignment._transcript, alignment.words
-    if source and source.by_time:  # the reader of version 2 lost some lines, and took speakers for words
+    # A result of format version 2 may lack some lines and count speakers as words, so its words are matched up first.
+    if source and source.by_time:
         own = [Word(text=text, start=0, end=0, confidence=0, placed=False) for _, text in source.subtitles.words]
         for edit in Levenshtein.opcodes([word.text for word in own], [word.text for word in words]):
             if edit.tag in ("equal", "replace"):
@@ -220,13 +226,17 @@ def transcript_of(alignment: Alignment) -> tuple[Transcript | None, list[Word]]:
     return source, words
 
 
-def _protected(text: str) -> str:
-    """With word joiners where a line, a time or a bracket begins, so that a reader takes all of it for words."""
+def _escaped(text: str) -> str:
+    """Insert invisible word joiners at line starts, in clocks and after brackets, so that all of it reads as words."""
     return regex.sub(r"(?m)^(?=.)|(?<=\d)(?=[:.]\d)|(?<=\[)", JOINER, text)
 
 
 def _reads_back(content: str, kind: str, text: str) -> bool:
-    """Words can look like the file's own layout: "Ann:" like a speaker, or a repeated line like a rolling caption."""
+    """Return whether reading `content` as a file of that kind gives `text` again.
+
+    It may not, as words can look like the file's own layout: "Ann:" like a speaker, or a repeated line like a rolling
+    caption.
+    """
     try:
         return "".join(from_text(content, f"a.{kind}").text.split()) == "".join(text.split())
     except ValueError:
@@ -234,15 +244,17 @@ def _reads_back(content: str, kind: str, text: str) -> bool:
 
 
 def _txt(alignment: Alignment, path: Path) -> None:
-    """A line for each sentence, unless the text came in short lines."""
+    """Write a line for each sentence. Text that came in short lines, as lyrics do, keeps its lines."""
     words, (source, _) = alignment.words, transcript_of(alignment)
     breaks = [at for at in range(1, len(words)) if is_sentence_break(words[at - 1].text, words[at].text)]
     lines = [join_words(words[first:after]) for first, after in itertools.pairwise([0, *breaks, len(words)]) if words]
     text = "".join(f"{line}\n" for line in ([source.lines.strip()] if source and source.format == "txt" else lines))
-    path.write_bytes((text if _reads_back(text, "txt", text.replace(JOINER, "")) else _protected(text)).encode())
+    path.write_bytes((text if _reads_back(text, "txt", text.replace(JOINER, "")) else _escaped(text)).encode())
 
 
 def _subtitles(kind: str) -> Callable[[Alignment, Path], object]:
+    """Return the writer for one subtitle format. It retimes or converts the source's cues, or else makes new ones."""
+
     def text(alignment: Alignment) -> str:
         (source, words), write = transcript_of(alignment), writing.WRITERS[kind]
         if source and source.format == kind:
@@ -257,7 +269,7 @@ def _subtitles(kind: str) -> Callable[[Alignment, Path], object]:
         if _reads_back(written, kind, "".join(line for caption in captions for line in caption.lines)):
             return written
         for caption in captions:
-            caption.runs[:] = [run._replace(text=_protected(run.text)) if run.word else run for run in caption.runs]
+            caption.runs[:] = [run._replace(text=_escaped(run.text)) if run.word else run for run in caption.runs]
         return write(captions, alignment.untranscribed)
 
     return lambda alignment, path: path.write_bytes(text(alignment).encode())

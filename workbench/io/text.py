@@ -39,12 +39,14 @@ def _segments(run: str) -> list[str]:
 
 
 def split(text: str) -> list[tuple[str, str]]:
-    """Returns (leading space or "", word) pairs. Punctuation or an emoji that stands alone joins a neighbouring word.
+    """Return the words of `text` as (leading space or "", word) pairs.
+
+    Punctuation or an emoji that stands alone joins a neighbouring word.
 
     >>> [word for _, word in split("« Well — it's 9:30 ! »")]
     ['« Well —', "it's", '9:30 ! »']
     """
-    words: list[list[str]] = []  # each in pieces, the first of which has its space
+    words: list[list[str]] = []  # each word is a list of pieces, and its first piece holds the leading space
     pending: list[str] = []  # opening punctuation that waits for the next word
     for run in _RUN.findall(text):
         if run[0] in "\r\n":  # a dash that opens a line of dialogue belongs to that line
@@ -68,18 +70,19 @@ def split(text: str) -> list[tuple[str, str]]:
 
 
 def spoken_part(word: str) -> slice:
-    """The slice of `word` that excludes its leading and trailing punctuation."""
+    """Return the slice of `word` that excludes its leading and trailing punctuation."""
     found = list(_SPOKEN.finditer(word))
     return slice(found[0].start(), found[-1].end()) if found else slice(0, len(word))
 
 
 def join(words: WordList) -> str:
-    """The inverse of `split`, with the space before the first word."""
+    """Join what `split` returned into a string, including the space before the first word."""
     return "".join(space + word for space, word in words)
 
 
 def join_unpunctuated(words: WordList) -> str:
-    """
+    """Join the words without the punctuation around each.
+
     >>> join_unpunctuated(split("“Well, it's so.”"))
     " Well it's so"
     """
@@ -88,7 +91,7 @@ def join_unpunctuated(words: WordList) -> str:
 
 @functools.lru_cache(1 << 14)
 def trailing_punctuation(word: str) -> str:
-    """The punctuation mark that ends the word, if any.
+    """Return the first punctuation mark after the word's last letter, or "" if there is none.
 
     >>> trailing_punctuation("(them!),"), trailing_punctuation("3.14")
     ('!', '')
@@ -103,7 +106,7 @@ def ends_sentence(word: str) -> bool:
 
 
 def is_sentence_break(word: str, following: str) -> bool:
-    """Stricter than `ends_sentence`, for cutting text that people will read.
+    """Return whether a sentence ends between the two words. Unlike `ends_sentence`, this knows about abbreviations.
 
     >>> [is_sentence_break(word, "Grey") for word in ("Mrs.", "J.", "e.g.", "it.", "I.", "Mrs?")]
     [False, False, False, True, True, True]
@@ -116,17 +119,19 @@ def is_sentence_break(word: str, following: str) -> bool:
 
 
 def has_sound(text: str) -> bool:
+    """Return whether the text has a letter, a digit or a symbol that is spoken."""
     return bool(_SPOKEN.search(text))
 
 
 def shortened(word: str) -> str:
-    """What a model is shown of a word. Nothing longer can be said, and the time to align it would be wasted."""
+    """Return the word cut to _MAX_LETTERS. Nobody can say a longer one, so aligning all of it would waste time."""
     if len(word) <= _MAX_LETTERS:
         return word
     return word[spoken_part(word)][: _MAX_LETTERS - 1] + trailing_punctuation(word)
 
 
 def _romanised(letter: str) -> str:
+    """Return the letter in ASCII if Whisper's tokenizer would spell it in bytes, and unchanged otherwise."""
     if not _UNFAMILIAR_SCRIPT.search(letter):
         return letter
     from anyascii import anyascii
@@ -135,7 +140,9 @@ def _romanised(letter: str) -> str:
 
 
 def spelling(word: str) -> list[tuple[str, str]]:
-    """Each letter as it is written, and as the aligner feeds it to Whisper. Punctuation is no letter.
+    """Return each letter as a pair: as it is written, and as the aligner feeds it to Whisper.
+
+    Punctuation inside the word is fed too, but its written form is "".
 
     >>> spelling("“X-Ré’,”")
     [('X', 'x'), ('', ' '), ('R', 'r'), ('é', 'é')]

@@ -28,6 +28,8 @@ class Tier(NamedTuple):
 
 
 class _Text:
+    """Reads the values of a TextGrid in one of its three text forms, in order."""
+
     def __init__(self, source: str) -> None:
         self.tokens: Iterator[Any] = (each for each in _TOKEN.finditer(source) if each.lastgroup)
 
@@ -44,6 +46,8 @@ class _Text:
 
 
 class _Binary:
+    """Reads the values of a binary TextGrid, in order."""
+
     def __init__(self, data: bytes) -> None:
         self._data, self._at = data, len(BINARY)
 
@@ -100,12 +104,16 @@ def _tiers(reader: _Text | _Binary) -> list[Tier]:
 
 
 def _letter(trigraph: regex.Match[str]) -> str:
+    """Return the letter that one of Praat's trigraphs stands for, or the trigraph itself if it is not known."""
     accented = unicodedata.normalize("NFC", trigraph[1] + _ACCENTS.get(trigraph[2], trigraph[2]))
     return _LETTERS.get(trigraph[0][1:]) or (accented if len(accented) == 1 else trigraph[0])
 
 
 def read_words(content: str | bytes, name: str, *, speakers: bool = False) -> list[Interval]:
-    """The labels of its tier of words, without pauses and noises. With `speakers`, of each speaker's tier, by time."""
+    """Return the labels of the tier of words, without pauses and noises.
+
+    With `speakers`, there may be such a tier for each speaker, and their labels are merged by time.
+    """
     try:
         tiers = _tiers(_Text(content) if isinstance(content, str) else _Binary(content))
     except (StopIteration, struct.error):

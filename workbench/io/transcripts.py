@@ -33,11 +33,12 @@ _RARE = (
     "mac-turkish cp737 cp775 cp855 cp856 cp857 cp858 cp860 cp861 cp862 cp863 cp864 cp865 cp869"
 )
 _GARBLED = regex.compile(r"\p{Ll}(?=[^\0-\x7f])[\p{Lu}\p{No}\p{So}\p{Sm}\p{Sc}]\p{Ll}")  # as in "c½ur" or "itÕs"
-_SURE = 1.04  # the likeliest reading of a file must score so many times as high as the next
+_MIN_SCORE_RATIO = 1.04  # the best encoding must beat the second by this factor, or the file is ambiguous
 _MAX_SIZE = 20_000_000  # characters or bytes. A day of speech has 1.5 million
 
 
-def _plain_lines(text: str) -> str:
+def _normalise_newlines(text: str) -> str:
+    """Return the text with line feeds as its only line endings, and with no byte order mark or DOS end-of-file mark."""
     return (
         regex.sub(r"\r++\n?", lambda found: "\n" * (found[0].endswith("\n") or len(found[0])), text)
         .replace("\ufeff", "")
@@ -47,7 +48,7 @@ def _plain_lines(text: str) -> str:
 
 @dataclass(frozen=True)
 class Transcript:
-    """`content` is a subtitle file as it came, with its line endings; or, if `format` is "txt", just the words."""
+    """A transcript is a text to align. `content` is a whole subtitle file, or only the words if `format` is "txt"."""
 
     format: str
     content: str
@@ -55,11 +56,11 @@ class Transcript:
 
     @functools.cached_property
     def lines(self) -> str:
-        return _plain_lines(self.content)
+        return _normalise_newlines(self.content)
 
     @functools.cached_property
     def subtitles(self) -> reading.Subtitles:
-        """Plain text has no cues."""
+        """Return the parsed words and cues. Plain text has no cues."""
         if self.format == "txt":
             return reading.Subtitles([], split(self.lines.replace(JOINER, "")), set(), False)
         return reading.read(self.lines, self.format, self.by_time)
@@ -69,14 +70,14 @@ class Transcript:
         return join(self.subtitles.words).strip()
 
     def with_lines(self, lines: str) -> str:
-        """`lines`, with this file's own byte order mark, and its commonest line ending."""
+        """Return `lines` with this file's byte order mark and its commonest line ending."""
         ((ending, _),) = Counter(
             regex.findall(r"\r\n?|\n", self.content.replace("\r\r\n", "\r\n")) or "\n"
         ).most_common(1)
         return "\ufeff" * self.content.startswith("\ufeff") + lines.replace("\n", ending)
 
     def __reduce__(self) -> tuple[type, tuple[str, str, bool]]:
-        return Transcript, (self.format, self.content, self.by_time)  # without what is cached
+        return Transcript, (self.format, self.content, self.by_time)  # a pickle leaves out the cached properties
 
 
 def check_encoding(encoding: str | None) -> None:
@@ -88,8 +89,11 @@ def check_encoding(encoding: str | None) -> None:
         ) from None
 
 
-def _likeliest(data: bytes, name: str, encoding: str | None) -> str:
-    """Unicode tells itself apart, so the user's `encoding` is only for a file that is not in Unicode."""
+def _detect_encoding(data: bytes, name: str, encoding: str | None) -> str:
+    """Return the encoding of `data`, or raise a ValueError if two are about equally likely.
+
+    Unicode is detected reliably, so the user's `encoding` applies only to a file that is not in Unicode.
+    """
     import chardet
 
     eras = chardet.EncodingEra.ALL & ~chardet.EncodingEra.MAINFRAME & ~chardet.EncodingEra.LEGACY_REGIONAL
@@ -105,7 +109,7 @@ def _likeliest(data: bytes, name: str, encoding: str | None) -> str:
         return encoding
 
     def score(candidate: str, confidence: float) -> float:
-        """Windows-1252 is by far the commonest, so it wins a near tie."""
+        """Return chardet's confidence, raised so that Windows-1252, by far the commonest, wins a near tie."""
         is_favoured = candidate == "Windows-1252" and not _GARBLED.search(data.decode(candidate, "replace"))
         return confidence + min(3 * confidence, 0.025) * is_favoured
 
@@ -117,7 +121,7 @@ def _likeliest(data: bytes, name: str, encoding: str | None) -> str:
         if len(readings) == 2:
             break
     ranked = list(readings)
-    if len(ranked) == 2 and readings[ranked[0]][0] <= _SURE * readings[ranked[1]][0]:
+    if len(ranked) == 2 and readings[ranked[0]][0] <= _MIN_SCORE_RATIO * readings[ranked[1]][0]:
         at = Prefix.similarity(*ranked)
         both = " and ".join(f"{text[max(at - 8, 0) : at + 8]!r} in {readings[text][1]}" for text in ranked)
         raise ValueError(
@@ -128,10 +132,11 @@ def _likeliest(data: bytes, name: str, encoding: str | None) -> str:
 
 
 def decode(data: bytes, name: str, encoding: str | None = None) -> str:
+    """Return the text of a file, with its byte order mark if it has one. `name` is used in errors."""
     if len(data) > _MAX_SIZE:
         raise ValueError(f"{name} is over {_MAX_SIZE // 10**6} MB, far more than a day of speech")
     try:
-        text = data.decode(chosen := _likeliest(data, name, encoding))
+        text = data.decode(chosen := _detect_encoding(data, name, encoding))
     except UnicodeDecodeError as error:
         fault = f"is not {chosen}: that fails" if chosen == encoding else f"is {chosen.upper()}, but damaged or cut off"
         raise ValueError(f"{name} {fault} at byte {error.start}") from None
@@ -140,6 +145,7 @@ def decode(data: bytes, name: str, encoding: str | None = None) -> str:
 
 
 def _from_pysubs2(text: str, kind: str, name: str) -> Transcript:
+    """Convert a subtitle format that we do not parse ourselves to ASS."""
     import pysubs2
 
     try:  # MicroDVD counts frames. The old times are replaced, so a wrong frame rate does no harm
@@ -152,8 +158,8 @@ def _from_pysubs2(text: str, kind: str, name: str) -> Transcript:
 
 
 def from_text(content: str, name: str) -> Transcript:
-    """A format that we read is known by its content, whatever the extension of `name`."""
-    suffix, text = Path(name).suffix.lower(), (lines := _plain_lines(content)).lstrip()
+    """Parse a transcript. Its content decides the format, and the extension of `name` counts only if that fails."""
+    suffix, text = Path(name).suffix.lower(), (lines := _normalise_newlines(content)).lstrip()
     if textgrid.OPENING.match(text) or (text and suffix == ".textgrid"):
         return _from_textgrid(text, name)
     kinds = [kind for kind, syntax in SYNTAXES.items() if regex.search(syntax.opening, text)]
@@ -180,6 +186,7 @@ def _from_textgrid(content: str | bytes, name: str) -> Transcript:
 
 
 def parse(data: bytes, name: str, encoding: str | None = None) -> Transcript:
+    """Decode and parse the bytes of a transcript file called `name`."""
     if (suffix := Path(name).suffix.lower()) in REFUSED:
         raise ValueError(f"{name} is a {suffix} file, which is not read as a transcript; save its words as plain text")
     return (
@@ -190,12 +197,13 @@ def parse(data: bytes, name: str, encoding: str | None = None) -> Transcript:
 
 
 def read_bytes(path: str | os.PathLike[str]) -> bytes:
+    """Read a local file, up to one byte past the size limit, so that `decode` can refuse it."""
     with open_local_file(path) as file:
         return file.read(_MAX_SIZE + 1)
 
 
 def read_transcript(text: str | os.PathLike[str] | Transcript, encoding: str | None = None) -> Transcript:
-    """A str is the transcript itself, and a Path names a file that holds it. Both are read in the same way."""
+    """Parse `text`: a str is the transcript itself, and a Path names a file that holds it."""
     check_encoding(encoding)
     if isinstance(text, Transcript):
         return text

@@ -1,4 +1,4 @@
-"""The parts of an alignment: words, their letters, and speech that the text lacks."""
+"""Defines the parts of an alignment: words, their letters, and speech that the text lacks."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -9,7 +9,7 @@ UNSPOKEN = 0.1  # below this confidence, a word was probably not spoken there
 
 
 class Interval(NamedTuple):
-    """A letter, or a stretch of speech. Times are in seconds."""
+    """An interval is a letter or a stretch of speech, with its times in seconds."""
 
     text: str
     start: float
@@ -18,15 +18,15 @@ class Interval(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Word:
-    """Times are in seconds. A word for which no time was found is not `placed`, and has a confidence of 0."""
+    """A word of the text, with its times in seconds. If no time was found, it is not `placed`, and has confidence 0."""
 
     text: str
     start: float
     end: float
     confidence: float
     placed: bool
-    spaced: bool = True  # whether white space comes before it, as it does not inside Chinese or after a dash
-    letters: tuple[Interval, ...] = ()  # they fill the word's time, if the method gives them
+    spaced: bool = True  # whether white space comes before it. None does inside Chinese, or after a dash
+    letters: tuple[Interval, ...] = ()  # together they span the word; empty if the method does not time letters
 
 
 AnyWord = TypeVar("AnyWord", bound=Word)
@@ -42,4 +42,5 @@ def collapse_unplaced(words: Sequence[AnyWord]) -> list[AnyWord]:
 
 
 def join_words(words: Sequence[Word]) -> str:
+    """Return the words as one string, with a space wherever the text had white space."""
     return "".join(" " * word.spaced + word.text for word in words).lstrip(" ")

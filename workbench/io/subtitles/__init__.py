@@ -1,1 +1,1 @@
-"""Subtitles and lyrics: reading them, giving them new times, and writing new ones."""
+"""Reads subtitles and lyrics, gives them new times, and writes new ones."""

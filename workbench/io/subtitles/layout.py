@@ -11,8 +11,10 @@ from ..word import Word, join_words
 
 
 class Run(NamedTuple):
+    """A run is a piece of a caption's text in one style."""
+
     text: str
-    word: Word | None = None  # the one that begins here
+    word: Word | None = None  # the word that begins at this run, if any
     styles: str = ""  # any of "b", "i" and "u"
 
 
@@ -32,12 +34,16 @@ _MAX_PAUSE = 0.7  # a longer pause, in seconds, always ends a cue
 _MAX_UNPLACED = 2  # a longer run of unplaced words was not spoken, and is left out
 
 
-def lasting(start: float, end: float) -> tuple[float, float]:
-    """Players skip a cue of no length, and some formats count in centiseconds. So it lasts two, even with no room."""
+def with_min_duration(start: float, end: float) -> tuple[float, float]:
+    """Return the times, moved to 0 or later and at least 20 ms apart, even if that overlaps the next cue.
+
+    Players skip a cue of no length, and some formats round to 10 ms.
+    """
     return max(start, 0), max(end, max(start, 0) + 0.02)
 
 
 def _width(text: str) -> int:
+    """Return the columns that the text takes on screen."""
     if text.isascii():
         return len(text)
     visible = (each for each in text if unicodedata.category(each) not in ("Mn", "Me", "Cf"))
@@ -45,7 +51,7 @@ def _width(text: str) -> int:
 
 
 def _break_cost(word: Word, following: Word) -> float:
-    """The cost of breaking between two words. It is negative after a sentence, so that each gets its own cue."""
+    """Return the cost of a break between two words. It is negative after a sentence, so that each gets its own cue."""
     stop = trailing_punctuation(word.text)
     if is_sentence_break(word.text, following.text):
         return -1.5
@@ -53,7 +59,7 @@ def _break_cost(word: Word, following: Word) -> float:
 
 
 def _wrap(words: Sequence[Word]) -> list[Sequence[Word]]:
-    """One line, or two balanced ones if that makes them fit."""
+    """Return the words as one line, or as two balanced lines if that makes them fit."""
     if len(words) == 1 or _width(join_words(words)) <= MAX_COLUMNS:
         return [words]
     choices = []
@@ -65,7 +71,7 @@ def _wrap(words: Sequence[Word]) -> list[Sequence[Word]]:
 
 
 def _phrases(words: Sequence[Word]) -> Iterator[list[Word]]:
-    """The words to show, split at long pauses. An unplaced word in such a pause stays with its sentence."""
+    """Yield the words to show, split at long pauses. An unplaced word in such a pause stays with its sentence."""
     phrase: list[Word] = []
     placed_end = 0  # the phrase's length up to its last placed word
     for placed, run in itertools.groupby(words, lambda word: word.placed):
@@ -104,7 +110,7 @@ def _split_phrase(words: Sequence[Word]) -> list[Sequence[Word]]:
 
 
 def _captions(parts: Sequence[list[Sequence[Word]]]) -> list[Caption]:
-    """From the lines of each. A short caption is extended to the minimum duration, as far as the next one allows."""
+    """Make a caption from each list of lines. A short one is extended to MIN_SECONDS, as far as the next allows."""
     captions = []
     for lines in parts:
         words, runs = [word for line in lines for word in line], list[Run]()
@@ -115,23 +121,24 @@ def _captions(parts: Sequence[list[Sequence[Word]]]) -> list[Caption]:
         captions.append(Caption(timed[0].start, timed[-1].end, runs))
     limits = [caption.start for caption in captions[1:]] + [math.inf]
     return [
-        Caption(*lasting(start, max(end, min(start + MIN_SECONDS, limit))), runs)
+        Caption(*with_min_duration(start, max(end, min(start + MIN_SECONDS, limit))), runs)
         for (start, end, runs), limit in zip(captions, limits, strict=False)
     ]
 
 
 def make_captions(words: Sequence[Word]) -> list[Caption]:
+    """Break the words into captions of at most two lines."""
     return _captions([_wrap(part) for phrase in _phrases(words) for part in _split_phrase(phrase)])
 
 
 def is_verse(text: str) -> bool:
-    """Whether its lines could each be a caption."""
+    """Return whether the text has several lines that could each be a caption, as lyrics have."""
     lines = text.strip().splitlines()
     return len(lines) > 1 and all(_width(line) <= 2 * MAX_COLUMNS for line in lines)
 
 
 def verse_captions(text: str, words: Sequence[Word]) -> list[Caption]:
-    """One for each line of `text` that was spoken. `words` are that text's."""
+    """Make a caption for each line of `text` that was spoken. `words` are the timed words of that text."""
     counts = itertools.accumulate(
         (sum(has_sound(word) for _, word in split(line)) for line in text.splitlines()), initial=0
     )

@@ -26,6 +26,8 @@ ADJOINING = 0.05  # seconds between two cues that follow each other with no gap
 
 
 class Piece(NamedTuple):
+    """A piece is a tag, or the text between two tags. `span` is its place in the file."""
+
     span: Span
     text: str  # as it is shown
     is_tag: bool
@@ -34,10 +36,10 @@ class Piece(NamedTuple):
 class Cue(NamedTuple):
     start: float
     end: float
-    stamps: list[Span]  # where the file has its start and its end. LRC has no end, and a title has neither
+    stamps: list[Span]  # the places of its start and end times in the file. LRC has no end, and a title has neither
     pieces: list[Piece]
-    words: list[tuple[int, int]]  # each word that it shows: its place in the cue's text, and its index in the file's
-    timed_by: range  # the words that it is on screen for. A rolling caption also shows earlier ones
+    words: list[tuple[int, int]]  # for each word: its offset in the cue's text, and its index in the file's words
+    timed_by: range  # the indices of the words that set its times. A rolling caption also shows earlier words
 
     @property
     def text(self) -> str:
@@ -47,12 +49,15 @@ class Cue(NamedTuple):
 class Subtitles(NamedTuple):
     cues: list[Cue]
     words: list[tuple[str, str]]
-    silent: set[int]  # descriptions of sounds, speakers' names and music signs
-    rolling: bool
+    silent: set[int]  # the indices of words that are not spoken: descriptions of sounds, speakers and music signs
+    rolling: bool  # whether each cue repeats the end of the one before, as live captions do
 
 
 def _blocks(source: str, kind: str) -> list[tuple[list[list[Span]], list[Piece]]]:
-    """Cuts the file at each line of times. Between two matches of its markup, every character is kept as text."""
+    """Split the file at each line of times, and return each block's timestamps and pieces.
+
+    Every character that the format's markup pattern does not match is kept as text.
+    """
 
     def text(start: int, stop: int) -> Piece:
         shown = source[start:stop]
@@ -77,13 +82,16 @@ def _blocks(source: str, kind: str) -> list[tuple[list[list[Span]], list[Piece]]
 
 
 def lrc_offset(source: str) -> float:
-    """The seconds by which an LRC file tells players to show its lines early."""
+    """Return the seconds by which an LRC file tells players to show its lines early."""
     found = regex.search(r"(?i)\[offset: *([+-]?\d{1,9}) *\]", source)
     return int(found[1]) / 1000 if found else 0.0
 
 
 def _cues(source: str, kind: str) -> list[Cue]:
-    """In the file's order. Only the repeats of a line that has several times, as a chorus may, go by those times."""
+    """Return the cues in the file's order.
+
+    An LRC line with several times, such as a chorus, gives a cue for each. Those repeats are inserted by their times.
+    """
     cues, repetitions, early = list[Cue](), list[Cue](), lrc_offset(source) if kind == "lrc" else 0
     for stamps, pieces in _blocks(source, kind):
         times = sorted(([seconds(source[slice(*span)]) - early for span in own] or [0], own) for own in stamps)
@@ -96,7 +104,10 @@ def _cues(source: str, kind: str) -> list[Cue]:
 
 
 def _without_speakers(source: str, cues: Sequence[Cue], kind: str) -> list[str]:
-    """Each cue's text, with spaces for a speaker's name. One in capitals stays, and counts as a description."""
+    """Return each cue's text, with spaces in place of speakers' names.
+
+    A name in capitals stays, and `_words` marks it as not spoken.
+    """
     opening = TIME + "\n" * (kind != "lrc")
     whole = "".join(f"{opening * bool(cue.stamps):{len(opening)}}{cue.text}\n" for cue in cues)
     found = speakers(whole, are_captions=not _EXPORT.match(source))
@@ -107,7 +118,10 @@ def _without_speakers(source: str, cues: Sequence[Cue], kind: str) -> list[str]:
 
 
 def _words(text: str, lyrics: bool) -> Iterator[tuple[int, tuple[str, str], bool]]:
-    """Each word's place in `text`, the word, and whether it is silent. In lyrics, the choir sings the parentheses."""
+    """Yield each word's offset in `text`, the word, and whether it is silent.
+
+    Text in parentheses is silent at the start of a line, except in lyrics, where backing singers sing it.
+    """
     patterns = [_DESCRIPTION] if lyrics else [_DESCRIPTION, _LINE_OPENING]
     silent = {at for pattern in patterns for found in pattern.finditer(text) for at in range(*found.span())}
     at = 0
@@ -122,19 +136,22 @@ def _words(text: str, lyrics: bool) -> Iterator[tuple[int, tuple[str, str], bool
 
 
 def _highlight(cue: Cue) -> Span | None:
-    """The part of its text that lies between its last two tags."""
+    """Return the span of the cue's text between its last two tags, which is where a karaoke cue has its highlight."""
     ends = itertools.accumulate(len(piece.text) for piece in cue.pieces)
     tags = [at for at, piece in zip(ends, cue.pieces, strict=True) if piece.is_tag and not piece.text]
     return (tags[-2], tags[-1]) if len(tags) > 1 else None
 
 
-def _is_partly_lit(cue: Cue) -> bool:
+def _is_partly_highlighted(cue: Cue) -> bool:
     span = _highlight(cue)
     return span is not None and cue.text[slice(*span)].strip() != cue.text.strip()
 
 
-def _repeated(before: Cue, cue: Cue, *texts: str) -> int:
-    """How many of a cue's first words were already at the end of the cue before, as whole lines or as all of it."""
+def _count_repeated_words(before: Cue, cue: Cue, *texts: str) -> int:
+    """Count the words at the start of `cue` that repeat the last whole lines of the cue `before`.
+
+    `texts` are the two cues' texts, without speakers.
+    """
     if not before.start <= cue.start <= before.end + ADJOINING or cue.text.startswith(JOINER):
         return 0
     old, new = ([tuple(word for _, word in split(line)) for line in text.strip().split("\n")] for text in texts)
@@ -147,26 +164,33 @@ def _repeated(before: Cue, cue: Cue, *texts: str) -> int:
 
 
 def _is_rolling(cues: Sequence[Cue], repeats: Sequence[int]) -> bool:
-    """People do repeat a line. So it takes a file where most cues repeat, and some go on, or move a highlight."""
+    """Return whether these are rolling captions. `repeats` has the number of repeated words in each cue.
+
+    People do repeat a line. So most cues must repeat, and at least two of those must add words or move a highlight.
+    """
     pairs = [(*pair, count) for pair, count in zip(itertools.pairwise(cues), repeats[1:], strict=True) if count]
-    telling = sum(
-        one.text.split() != other.text.split() or any(map(_is_partly_lit, (one, other))) for one, other, _ in pairs
+    progressing = sum(
+        one.text.split() != other.text.split() or any(map(_is_partly_highlighted, (one, other)))
+        for one, other, _ in pairs
     )
-    return telling >= 2 and 2 * len(pairs) >= sum(bool(cue.text.strip()) for cue in cues) - 1
+    return progressing >= 2 and 2 * len(pairs) >= sum(bool(cue.text.strip()) for cue in cues) - 1
 
 
-def _lit_words(cue: Cue, words: Sequence[tuple[int, int]], is_first: bool) -> range:
-    """The words that a highlight has just reached. One that fills the line from the left has reached only its last."""
+def _highlighted_words(cue: Cue, words: Sequence[tuple[int, int]], is_first: bool) -> range:
+    """Return the indices of the words that a highlight has just reached.
+
+    A highlight that grows from the start of the line has newly reached only its last word.
+    """
     start, stop = _highlight(cue) or (0, 0)
     lit = [index for place, index in words if start <= place < stop]
     return range(lit[-1] if lit[0] == words[0][1] and not is_first else lit[0], lit[-1] + 1) if lit else range(0)
 
 
 def read(source: str, kind: str, by_time: bool) -> Subtitles:
-    """`source` has no carriage returns."""
+    """Parse a subtitle file of that kind, which must have no carriage returns. `by_time` sorts the cues by time."""
     cues = sorted(_cues(source, kind), key=lambda cue: cue.start * by_time)
     texts = _without_speakers(source, cues, kind)
-    repeats = [0, *map(_repeated, cues, cues[1:], texts, texts[1:])]
+    repeats = [0, *map(_count_repeated_words, cues, cues[1:], texts, texts[1:])]
     found = Subtitles([], [], set(), kind != "lrc" and _is_rolling(cues, repeats))
     reached = 0  # the end of the last highlight in the line that is on screen
     layers = dict[object, Cue]()
@@ -189,7 +213,7 @@ def read(source: str, kind: str, by_time: bool) -> Subtitles:
         )
         has_word_times = any(regex.match(r"<[\d:.]+>", source[slice(*piece.span)]) for piece in cue.pieces)
         if found.rolling and same_line and not has_word_times:
-            timed_by = _lit_words(cue, words, is_first=not count) or timed_by
+            timed_by = _highlighted_words(cue, words, is_first=not count) or timed_by
         found.cues.append(cue._replace(words=words, timed_by=timed_by))
         layers |= {key: found.cues[-1]} if kind == "ass" else {}
     return found

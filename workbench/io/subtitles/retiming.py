@@ -8,12 +8,12 @@ import numpy as np
 import regex
 
 from ..word import UNSPOKEN, Interval, Word
-from .layout import MIN_SECONDS, lasting
+from .layout import MIN_SECONDS, with_min_duration
 from .reading import ADJOINING, Cue, Subtitles, lrc_offset
 from .syntax import SYNTAXES, Span
 
-_BRIEFEST = 0.5  # seconds that a cue with no speech keeps, even if it must then overlap its neighbours
-_SPACES = 20  # by which a word in a cue may be longer than its text
+_MIN_SILENT_SECONDS = 0.5  # a cue with no speech lasts this long, even if it must then overlap its neighbours
+_MAX_EXTRA_SPACES = 20  # white space by which a word may be longer in its cue than in the alignment
 _INLINE_TIME = regex.compile(r"[<\[](\d[\d:.]*\d)[>\]]")
 _KARAOKE = regex.compile(r"\\(?:k[fo]?|K)(\d+(?:\.\d+)?)")
 
@@ -21,13 +21,13 @@ Times = tuple[float, float]
 
 
 def _spoken_times(cue: Cue, words: Sequence[Word]) -> Times | None:
-    """None for a cue that nobody says, such as a title or a sign."""
+    """Return when the cue's words start and end, or None for a cue that nobody says, such as a title or a sign."""
     placed = [words[index] for index in cue.timed_by if words[index].placed]
     return (placed[0].start, placed[-1].end) if any(word.confidence >= UNSPOKEN for word in placed) else None
 
 
 def _time_warp(cues: Sequence[Cue], times: Sequence[Times | None]) -> Callable[[float], float]:
-    """From old times to new ones: linear between the cues that have speech, and a plain shift outside them."""
+    """Return a map from old times to new ones. It is linear between the cues with speech, and a shift outside them."""
     old, new = [-np.inf], [-np.inf]
     starts = [-np.inf, *(cue.start for cue in cues), np.inf]
     # A time that is out of order may be mistyped, so it is no guide.
@@ -50,6 +50,7 @@ def _begins_with_a_line_of(cue: Cue, other: Cue) -> bool:
 
 
 def new_times(subtitles: Subtitles, words: Sequence[Word]) -> list[Times]:
+    """Return each cue's new start and end. A cue with speech follows its words, and any other its neighbours."""
     cues, times = subtitles.cues, list[Times]()
     spoken = [_spoken_times(cue, words) for cue in cues]
     warp = _time_warp(cues, spoken)
@@ -61,7 +62,7 @@ def new_times(subtitles: Subtitles, words: Sequence[Word]) -> list[Times]:
             if at and cue.start >= cues[at - 1].end:
                 start = max(start, times[-1][1])
             start += max(end - start - length, 0) / 2
-            found = start, start + min(max(end - start, _BRIEFEST), length)
+            found = start, start + min(max(end - start, _MIN_SILENT_SECONDS), length)
         times.append(found)
     for at, (cue, following) in reversed(list(enumerate(itertools.zip_longest(cues, cues[1:])))):
         (start, end), limit = times[at], times[at + 1][0] if following else np.inf
@@ -72,20 +73,20 @@ def new_times(subtitles: Subtitles, words: Sequence[Word]) -> list[Times]:
         elif subtitles.rolling and following and following.start - cue.end < ADJOINING:
             times[at] = min(start, limit), limit  # it stays until the next one takes over
         elif spoken[at] or cue.end == cue.start:  # a brief cue stays long enough to be read, as it did before
-            least = min(MIN_SECONDS, cue.end - cue.start or MIN_SECONDS)  # LRC does not say how long that was
-            end = max(end, min(start + least, limit))
+            min_seconds = min(MIN_SECONDS, cue.end - cue.start or MIN_SECONDS)  # LRC has no end times
+            end = max(end, min(start + min_seconds, limit))
             # With no gap, a line that is said again would read back as one that only stays on screen.
             is_repeated = not subtitles.rolling and following and _begins_with_a_line_of(following, cue)
             times[at] = start, min(end, limit - ADJOINING - 0.02) if is_repeated and start < limit else end
-    return [lasting(*each) for each in times]
+    return [with_min_duration(*each) for each in times]
 
 
 def _times_at(cue: Cue, places: Sequence[int], words: Sequence[Word], limits: Times) -> list[float]:
-    """When the speech reaches each of those places in the cue's text."""
+    """Return the time at which the speech reaches each of those offsets in the cue's text, within `limits`."""
     text, known, starts, end = cue.text, list[int](), list[float](), limits[0]
     for place, word in ((place, words[index]) for place, index in cue.words if words[index].placed):
         for letter in word.letters or [Interval(word.text.split()[0], word.start, word.end)]:
-            known.append(place := max(text.find(letter.text, place, place + len(word.text) + _SPACES), place))
+            known.append(place := max(text.find(letter.text, place, place + len(word.text) + _MAX_EXTRA_SPACES), place))
             starts.append(letter.start)
             place += len(letter.text)
         end = word.end
@@ -96,7 +97,7 @@ def _times_at(cue: Cue, places: Sequence[int], words: Sequence[Word], limits: Ti
 def _inline_times(
     source: str, kind: str, cue: Cue, words: Sequence[Word], times: Times, early: float
 ) -> Iterator[tuple[Span, str]]:
-    """New values for the times inside a cue's text: WebVTT's and LRC's timestamps, and SubStation's karaoke tags."""
+    """Yield the span and new value of each time inside a cue's text: WebVTT and LRC timestamps, and karaoke tags."""
     places = itertools.accumulate(len(piece.text) for piece in cue.pieces)
     pattern = _KARAOKE if kind == "ass" else _INLINE_TIME
     tags = ((piece, place) for piece, place in zip(cue.pieces, places, strict=True) if piece.is_tag)
@@ -111,6 +112,7 @@ def _inline_times(
 
 
 def retimed(source: str, kind: str, subtitles: Subtitles, words: Sequence[Word]) -> str:
+    """Return the subtitle file `source` with the times of `words` in place of its own."""
     changes, clock, early = dict[Span, str](), SYNTAXES[kind].clock, lrc_offset(source) if kind == "lrc" else 0
     for cue, times in zip(subtitles.cues, new_times(subtitles, words), strict=True):
         changes |= {span: clock(time + early) for span, time in zip(cue.stamps, times, strict=False)}

@@ -1,4 +1,4 @@
-"""What is not text in each subtitle format: its times, its tags and its comments. All the rest of a file is text.
+"""Defines the markup of each subtitle format: its times, tags and comments. All the rest of a file is text.
 
 Subtitle libraries drop what they do not model, such as WebVTT's positions and styles. To give a file back unchanged but
 for its times, we keep its text, and only locate things in it.
@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import regex
 
-Span = tuple[int, int]  # of characters in the file
+Span = tuple[int, int]  # a range of character offsets in the file
 
 # These formats have no escapes, so we write an invisible word joiner into text that a reader would take for markup.
 JOINER = "\u2060"
@@ -47,7 +47,8 @@ def at_line(text: str, place: int) -> str:
 
 
 def seconds(written: str) -> float:
-    """
+    """Convert a timestamp of any subtitle format to seconds.
+
     >>> seconds("1:00:02,5"), seconds("01:02"), seconds("00:00:01:250")
     (3602.5, 62.0, 1.25)
     """
@@ -58,6 +59,8 @@ def seconds(written: str) -> float:
 
 
 def _clock(pattern: str, per_second: int) -> Callable[[float], str]:
+    """Return a function that formats seconds by `pattern`, with `per_second` ticks in the fraction."""
+
     def write(time: float) -> str:
         whole, fraction = divmod(round(max(time, 0) * per_second), per_second)
         return pattern.format(h=whole // 3600, m=whole // 60 % 60, minutes=whole // 60, s=whole % 60, f=fraction)
@@ -66,7 +69,11 @@ def _clock(pattern: str, per_second: int) -> Callable[[float], str]:
 
 
 def _subrip(source: str) -> str:
-    """In a file with no cue numbers, a number is the last line of a cue, unless a blank line comes before it."""
+    """Return the markup pattern for this SubRip file.
+
+    In a file with no cue numbers, a number before the times is the previous cue's text, unless a blank line precedes
+    it.
+    """
     number = rf"{_BLANK}\d+{_BLANK}\n"
     first = regex.search(rf"(?m)^({number}\s*+)?{_RANGE}", source)
     numbers = rf"(?={number})(?<=\A\s*|\n[ \t]*\n){number}\s*" + f"|{number}" * bool(first and first[1])
@@ -74,6 +81,7 @@ def _subrip(source: str) -> str:
 
 
 def _substation(source: str) -> str:
+    """Return the markup pattern for this ASS or SSA file, whose Format line gives the order of the fields."""
     declared = regex.search(r"(?mi)^Format:(.*\bStart\b.*\bEnd\b.*)", source)
     names = regex.findall(r"\w+", declared[1].lower() if declared else "_ start end _ _ _ _ _ _ text")
     fields = (rf" *(?<{name}>{_TIME}) *," if name in ("start", "end") else "[^,\n]*," for name in names[:-1])
@@ -86,10 +94,11 @@ def _substation(source: str) -> str:
 
 
 class Syntax(NamedTuple):
-    """`markup` gives the pattern of all that is not text in a file. Its groups say what a match is.
+    """Describes one subtitle format. `markup(source)` returns a pattern for all that is not text in that file.
 
-    `start` and `end` are the times that open a cue, and `broken` is such times that cannot be read. `newline` is a line
-    break, `space` a tag that parts two words, and `aside` a header or a comment. Anything else is a tag in a cue.
+    The pattern's groups say what a match is. `start` and `end` are the times that open a cue, and `broken` is a line of
+    times that cannot be read. `newline` is a line break, `space` a tag that parts two words, and `aside` a header or a
+    comment. Any other match is a tag in a cue.
     """
 
     name: str

@@ -20,7 +20,7 @@ _LRC_PAUSE = 1.0  # after so many seconds with no words, a blank line clears the
 
 
 def converted(source: str, subtitles: Subtitles, words: Sequence[Word]) -> Iterator[Caption]:
-    """The same cues and lines, for another format. Of the tags, italics, bold and underlining carry over."""
+    """Yield the source's cues as captions for another format. Only italics, bold and underlining are carried over."""
     for cue, (start, end) in zip(subtitles.cues, new_times(subtitles, words), strict=True):
         runs, starts, place, styles = list[Run](), dict(cue.words), 0, set[str]()
         for piece in cue.pieces:
@@ -36,6 +36,7 @@ def converted(source: str, subtitles: Subtitles, words: Sequence[Word]) -> Itera
 
 
 def _marked_up(runs: Sequence[Run], kind: str) -> str:
+    """Return a caption's text for SubRip or WebVTT, with tags for its styles, and with its words escaped."""
     parts = []
     for styles, group in itertools.groupby(runs, lambda run: run.styles):
         text = "".join(run.text for run in group)
@@ -49,6 +50,7 @@ def _note(stretch: Interval) -> str:
 
 
 def _numbered(captions: Sequence[Caption], kind: str) -> list[tuple[float, str]]:
+    """Return the start time and the numbered block of each caption, for SubRip or WebVTT."""
     clock = SYNTAXES[kind].clock
     return [
         (start, f"{number}\n{clock(start)} --> {clock(end)}\n{_marked_up(runs, kind)}\n\n")
@@ -68,7 +70,7 @@ def webvtt(captions: Sequence[Caption], untranscribed: Sequence[Interval]) -> st
 
 
 def _karaoke(caption: Caption) -> str:
-    """Each \\k tag has the centiseconds of the word after it. A pause has a tag of its own."""
+    """Return a caption's text for ASS, with a karaoke tag before each word or pause that gives its centiseconds."""
     parts, reached, styles = [], round(100 * caption.start), ""
     for text, word, own in caption.runs:
         tags = "".join(f"\\{style}{int(style in own)}" for style in "biu" if (style in own) != (style in styles))
@@ -90,7 +92,7 @@ def substation(captions: Sequence[Caption], untranscribed: Sequence[Interval]) -
     subtitles.info.update(PlayResX="384", PlayResY="288")
     style = subtitles.styles["Default"]  # a word turns from the secondary colour to the primary one when it is sung
     style.primarycolor, style.secondarycolor = pysubs2.Color(255, 215, 0), pysubs2.Color(255, 255, 255)
-    header, clock = subtitles.to_string("ass"), SYNTAXES["ass"].clock  # its own times stop at ten hours
+    header, clock = subtitles.to_string("ass"), SYNTAXES["ass"].clock  # pysubs2's times stop at ten hours
     events.sort(key=lambda event: event[0])
     return header + "".join(f"{kind}: 0,{clock(a)},{clock(b)},Default,,0,0,0,,{text}\n" for a, b, text, kind in events)
 

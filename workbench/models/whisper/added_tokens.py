@@ -1,7 +1,7 @@
-"""A fine-tune's added tokens, in openai-whisper's classes.
+"""Lets openai-whisper's classes run a fine-tune that has added tokens.
 
-They follow the timestamps in the model's vocabulary, but openai-whisper takes every id before EOT for text, and every
-id after the first timestamp for a timestamp. So its code and our kernels are shown the vocabulary in another order:
+Added tokens follow the timestamps in the model's vocabulary. But openai-whisper takes only the ids before EOT for text,
+and every id from the first timestamp on for a timestamp. So its code and our kernels see the ids in another order:
 
     the model's own ids:    text, EOT and the other special tokens, timestamps, added tokens
     the reordered ids:      text, added tokens, EOT and the other special tokens, timestamps
@@ -25,41 +25,43 @@ from whisper.timing import add_word_timestamps
 
 from .word_timestamps import with_globals
 
-ENGLISH, MULTILINGUAL, V3 = BASE_SIZES = 51864, 51865, 51866  # of the vocabularies, before any token is added
+ENGLISH, MULTILINGUAL, V3 = BASE_SIZES = 51864, 51865, 51866  # the sizes of Whisper's stock vocabularies
 _BYPASS_THE_METHODS = {("whisper.transcribe", "transcribe"), ("whisper.decoding", "__init__")}
 
 
 class Vocabulary(NamedTuple):
-    """With no added tokens, its methods change nothing."""
+    """Converts between the model's own ids and the reordered ids. With no added tokens, the two are the same."""
 
     base_size: int
-    spellings: tuple[str | None, ...] = ()  # of the added tokens: "" for a special one, and None if it is not known
+    spellings: tuple[str | None, ...] = ()  # each added token's text: "" for a special one, and None if it is unknown
     languages: tuple[str, ...] = ()  # the added tokens that name a language
 
     @property
     def text_size(self) -> int:
-        """The number of Whisper's own text tokens."""
+        """Return the number of Whisper's own text tokens."""
         return 50256 + (self.base_size >= MULTILINGUAL)
 
     def reordered(self, tokens: Iterable[int]) -> list[int]:
+        """Convert the model's own ids to reordered ids."""
         text, base, added = self.text_size, self.base_size, len(self.spellings)
         return [each if each < text else each + added if each < base else each - base + text for each in tokens]
 
     def own(self, tokens: Any) -> Any:
-        """The inverse of `reordered`, for one id or a tensor of them."""
+        """Convert a reordered id, or a tensor of them, to the model's own ids."""
         if not (added := len(self.spellings)):
             return tokens
         is_added = (tokens >= self.text_size) & (tokens < self.text_size + added)
         return tokens + is_added * (self.base_size - self.text_size) - (tokens >= self.text_size + added) * added
 
     def parts(self, values: Tensor, axis: int = 0) -> list[Tensor]:
-        """Views of an embedding or of logits that, joined, are in the reordered ids."""
+        """Split an embedding or logits along `axis` into views that, concatenated, are in the reordered ids."""
         if not self.spellings:
             return [values]
         text, special, added = values.tensor_split([self.text_size, self.base_size], axis)
         return [text, added, special]
 
     def check_spelled(self, reordered: Iterable[int]) -> None:
+        """Raise a ValueError if any of those ids is an added token whose text is unknown."""
         for index in (each - self.text_size for each in reordered):
             if 0 <= index < len(self.spellings) and self.spellings[index] is None:
                 raise ValueError(
@@ -69,7 +71,7 @@ class Vocabulary(NamedTuple):
 
 
 class _Encoding:
-    """The methods of tiktoken's `Encoding` that Whisper and the aligner use, with the reordered ids."""
+    """Provides the methods of tiktoken's `Encoding` that Whisper and the aligner use, with the reordered ids."""
 
     def __init__(self, stock: Any, vocabulary: Vocabulary) -> None:
         self._stock, self._vocabulary = stock, vocabulary
@@ -83,7 +85,7 @@ class _Encoding:
         return self._vocabulary.reordered([self._stock.encode_single_token(text)])[0]
 
     def encode(self, text: str, **options: Any) -> list[int]:
-        """As in transformers, the added tokens are cut out first, and BPE is applied to what lies between them."""
+        """Tokenise `text` as transformers does: cut out the added tokens first, and apply BPE to the rest."""
         tokens = []
         for at, part in enumerate(self._pattern.split(text)):
             tokens += [self._ids[part]] if at % 2 else self._vocabulary.reordered(self._stock.encode(part, **options))
@@ -113,7 +115,7 @@ def vocabulary_of(model: Any) -> Vocabulary:
 
 
 def tokenizer_of(model: Any, language: str | None = None) -> Any:
-    """It has the reordered ids."""
+    """Return the model's tokenizer, which uses the reordered ids."""
     vocabulary = vocabulary_of(model)
     get = functools.partial(_reordered_tokenizer, vocabulary) if vocabulary.spellings else tokenizer.get_tokenizer
     return get(model.is_multilingual, num_languages=model.num_languages, language=language)
@@ -126,7 +128,7 @@ class _Inference(decoding.PyTorchInference):
 
 
 def new_task(cls: Any, model: Any, options: DecodingOptions) -> Any:
-    """A `DecodingTask` of that class. Its options and results have the reordered ids."""
+    """Create a `DecodingTask` of the class `cls`. Its options and results use the reordered ids."""
     if not isinstance(model, WhisperWithAddedTokens):
         return cls(model, options)
     task, get = cls.__new__(cls), functools.partial(_reordered_tokenizer, model.vocabulary)
@@ -135,7 +137,7 @@ def new_task(cls: Any, model: Any, options: DecodingOptions) -> Any:
 
 
 class _Reordered:
-    """The model with the reordered ids, for Whisper's `transcribe` and `detect_language`."""
+    """Wraps the model so that it takes and returns reordered ids, for Whisper's `transcribe` and `detect_language`."""
 
     def __init__(self, model: "WhisperWithAddedTokens") -> None:
         self._model, self._vocabulary = model, model.vocabulary
@@ -156,9 +158,10 @@ class _Reordered:
 
 
 class WhisperWithAddedTokens(whisper.Whisper):
-    """Like Whisper's own, its methods read the globals `DecodingTask` and `add_word_timestamps`.
+    """This Whisper's `decode` and `transcribe` treat added tokens as text.
 
-    `accelerate` replaces those, so it needs to know nothing of this class.
+    Like Whisper's own methods, they read the globals `DecodingTask` and `add_word_timestamps`. `accelerate` replaces
+    those globals, so it needs to know nothing of this class.
     """
 
     vocabulary: Vocabulary
@@ -169,7 +172,11 @@ class WhisperWithAddedTokens(whisper.Whisper):
 
     @property
     def num_languages(self) -> int:
-        """Whisper's functions read this to choose a tokenizer, which is our only chance to stop them."""
+        """Return the number of languages, or raise if the caller is `whisper.transcribe` or `whisper.decode`.
+
+        Those functions would take added tokens for timestamps. They read this property to choose a tokenizer, which is
+        our only chance to stop them.
+        """
         caller: Any = inspect.currentframe().f_back  # type: ignore[union-attr]
         decodes = (caller.f_globals.get("__name__"), caller.f_code.co_name) in _BYPASS_THE_METHODS
         if decodes and caller.f_globals["get_tokenizer"] is tokenizer.get_tokenizer and any(self.vocabulary.spellings):

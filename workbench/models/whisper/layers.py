@@ -1,4 +1,4 @@
-"""The layers of a Whisper, whichever library it comes from, and the checks that they are the standard ones."""
+"""Describes a Whisper's layers in one form for both libraries, and checks that they are the standard ones."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -10,8 +10,8 @@ from ...kernels.linear.reference import EPSILON
 from ...runtime import Unsupported
 from .._common.guards import check_not_hooked
 
-# transformers wraps layers and hooks the embedding for gradient checkpointing, and leaves hooks behind once a call has
-# asked for attentions.
+# Hooks from these modules change no result, so they are ignored. transformers wraps layers and hooks the embedding for
+# gradient checkpointing, and leaves hooks behind once a call has asked for attentions.
 _CHANGE_NO_RESULT = (
     "transformers.modeling_layers",
     "transformers.modeling_utils",
@@ -46,7 +46,7 @@ class EncoderLayers(NamedTuple):
 
 
 class DecoderLayers(NamedTuple):
-    embedding: Sequence[Tensor]  # its rows, in one or more parts
+    embedding: Sequence[Tensor]  # [tokens, width], in one or more parts to be concatenated
     positions: Tensor
     blocks: list[BlockLayers]
     norm: nn.Module
@@ -56,7 +56,10 @@ class DecoderLayers(NamedTuple):
 def check_not_monkeypatched(
     module: Any, methods: Mapping[str, Iterable[str]], unwrap: Callable[[Any], Any] = lambda method: method
 ) -> None:
-    """A fast path bypasses these methods, so it would ignore a patched version."""
+    """Decline if any of `methods`, which lists method names by class, has been replaced in `module`.
+
+    The fast path bypasses those methods, so it would ignore a patched version.
+    """
     for owner, names in methods.items():
         for name in names:
             if getattr(unwrap(getattr(getattr(module, owner), name)), "__globals__", None) is not vars(module):
@@ -64,7 +67,7 @@ def check_not_monkeypatched(
 
 
 def check_standard_layer(module: nn.Module, name: str, classes: Collection[type]) -> None:
-    """Raise Unsupported unless the module is of one of those classes, with Whisper's settings and no hooks."""
+    """Decline unless the module is of one of those classes, with Whisper's settings, plain weights and no hooks."""
     if (cls := type(module)) not in classes:
         package = cls.__module__.partition(".")[0]
         remedy = "merge the adapter with merge_and_unload()" if package == "peft" else "put Whisper's own layer back"
@@ -95,7 +98,7 @@ def check_standard_layers(root: nn.Module, children: Iterable[str], classes: Col
 
 
 def check_block(block: BlockLayers, name: str, *, cross: bool) -> BlockLayers:
-    """Raise Unsupported unless each layer is in its place. `cross` says whether it should have cross-attention."""
+    """Return the block, or decline if a layer has the wrong type or shape. `cross` says if it has cross-attention."""
     attentions = list(filter(None, [block.attention, block.cross_attention]))
     norms = [block.mlp_norm, *(each.norm for each in attentions)]
     linears = [block.up, block.down, *(layer for each in attentions for layer in each[2:])]

@@ -42,6 +42,7 @@ _RENAMES = {
 
 
 def _read(path: Path) -> dict[str, Any]:
+    """Read a dict from a JSON, safetensors or PyTorch file, without running any pickled code."""
     from safetensors.torch import load_file
 
     try:
@@ -63,7 +64,7 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 def _base_vocabulary_size(dims: whisper.ModelDimensions, no_timestamps: object) -> int:
-    """The size of the vocabulary before any token was added. `no_timestamps` is the id of that token, if known."""
+    """Return the vocabulary's size before any token was added. `no_timestamps` is the id of that token, if known."""
     # large-v3, even if its generation config was copied from an older model
     if dims.n_mels == 128 and dims.n_vocab >= V3:
         return V3
@@ -82,7 +83,10 @@ class _NoInitialisation(TorchFunctionMode):
 
 
 def _with_weights(dims: whisper.ModelDimensions, weights: dict[str, Tensor]) -> whisper.Whisper:
-    """It shares those that are float32. The layers start on the meta device, which spares their initialisation."""
+    """Build a Whisper from `weights`, sharing those that are already float32.
+
+    The layers are created on the meta device, which skips their random initialisation.
+    """
     with _NoInitialisation():
         model = whisper.Whisper(dataclasses.replace(dims, n_vocab=1, n_audio_layer=0, n_text_layer=0))
     with torch.device("meta"):
@@ -100,7 +104,7 @@ def _with_weights(dims: whisper.ModelDimensions, weights: dict[str, Tensor]) -> 
 
 
 def _listed_tokens(files: FileFinder) -> dict[int, dict[str, Any]]:
-    """The tokens besides BPE's, by id, from whichever files this version of transformers saved the tokenizer in."""
+    """Return the special and added tokens by id, from whichever files transformers saved the tokenizer in."""
 
     def read(name: str) -> dict[str, Any]:
         return _read(path) if (path := files(name)) else {}
@@ -116,7 +120,7 @@ def _listed_tokens(files: FileFinder) -> dict[int, dict[str, Any]]:
 def _vocabulary(
     source: object, dims: whisper.ModelDimensions, generation: dict[str, Any], files: FileFinder
 ) -> Vocabulary:
-    """The tokenizer's files are read only if the vocabulary may not be one of Whisper's."""
+    """Return the model's vocabulary. The tokenizer's files are read only if it may have added tokens."""
     no_timestamps = generation.get("no_timestamps_token_id")
     if no_timestamps and _base_vocabulary_size(dims, no_timestamps) == dims.n_vocab:
         return Vocabulary(dims.n_vocab)
@@ -141,6 +145,7 @@ def _build_model(
     generation: dict[str, Any],
     files: FileFinder,
 ) -> whisper.Whisper:
+    """Build the model, as a `WhisperWithAddedTokens` if it has any. `source` names it in errors."""
     try:
         model = _with_weights(dims := whisper.ModelDimensions(**dimensions), weights)
     except (RuntimeError, TypeError, KeyError, AttributeError) as error:
@@ -165,6 +170,7 @@ def _from_openai(path: Path) -> whisper.Whisper:
 
 
 def _weights(source: object, files: FileFinder) -> dict[str, Tensor]:
+    """Read a Hugging Face checkpoint's tensors, from one file or from shards."""
     for name in ("model.safetensors", "pytorch_model.bin"):
         if single_file := files(name):
             return _read(single_file)
@@ -189,10 +195,10 @@ def _from_hugging_face(source: object, files: FileFinder) -> whisper.Whisper:
 
 
 def from_transformers(model: Any) -> whisper.Whisper:
-    """A `WhisperForConditionalGeneration` in openai-whisper's classes. It shares the weights if they are float32."""
+    """Convert a `WhisperForConditionalGeneration` to a `whisper.Whisper`, sharing the weights if they are float32."""
 
     def files(name: str) -> Path | None:
-        """The model has no tokenizer, so that is looked for in the folder or the cache that it was loaded from."""
+        """Find a tokenizer file in the folder or the cache that the model was loaded from. The model holds none."""
         from huggingface_hub import errors, try_to_load_from_cache
 
         found: object = Path(origin := model.name_or_path, name)
@@ -208,6 +214,7 @@ def from_transformers(model: Any) -> whisper.Whisper:
 def _converted(
     source: object, config: dict[str, Any], state: dict[str, Tensor], generation: dict[str, Any], files: FileFinder
 ) -> whisper.Whisper:
+    """Build a `whisper.Whisper` from transformers' config, state dict and generation config."""
     if config.get("activation_function", "gelu") != "gelu":
         raise ValueError(f"{source} uses {config['activation_function']}, and openai-whisper has only GELU")
     weights = {}
@@ -231,6 +238,7 @@ def _converted(
 
 
 def _hub_error(repository: str, failure: BaseException) -> OSError:
+    """Translate a failed download into an error that says what to do."""
     from huggingface_hub import errors
 
     if isinstance(failure, errors.GatedRepoError):
@@ -253,14 +261,18 @@ def _hub_error(repository: str, failure: BaseException) -> OSError:
 
 
 def _from_hub(repository: str) -> whisper.Whisper:
-    """Downloads show a progress bar. If the hub refuses or cannot be reached, its client serves from the cache."""
+    """Load a model from Hugging Face, or from its cache if the hub refuses or cannot be reached."""
     import huggingface_hub as hub
     from huggingface_hub import errors
 
     failure: Exception | None = None
 
     def fetch(name: str) -> Path | None:
-        """Some files are optional, so a failure is raised only if loading fails. After one, only the cache is read."""
+        """Download one file, or return None.
+
+        Some files are optional, so a failure is kept, and raised only if loading fails. After a failure, only the cache
+        is read.
+        """
         nonlocal failure
         try:
             return Path(hub.hf_hub_download(repository, name, local_files_only=failure is not None))
@@ -299,7 +311,7 @@ def _load(name: str | os.PathLike[str]) -> whisper.Whisper:
 
 
 def load_whisper(name: str | os.PathLike[str] = "base", device: torch.device | str | None = None) -> whisper.Whisper:
-    """A `whisper.Whisper` in float32, from a size, a Hugging Face id, a folder in that format, or OpenAI's `.pt` file.
+    """Load a float32 `whisper.Whisper` from a size, a Hugging Face id, a folder in that format, or a `.pt` file.
 
     A size comes from openai-whisper's own cache if it is there, and else from Hugging Face. The default device is the
     GPU, if there is one.
@@ -310,7 +322,7 @@ def load_whisper(name: str | os.PathLike[str] = "base", device: torch.device | s
     if device.type == "cuda" and not torch.cuda.is_available():
         raise ValueError(f"device is {device}, and PyTorch sees no GPU")
     model = _load(name).eval()
-    # not the whole model, because `alignment_heads` is sparse, which some devices do not support
+    # The model is moved in parts, because its `alignment_heads` is sparse, which some devices do not support.
     model.encoder.to(device)
     model.decoder.to(device)
     return model

@@ -30,6 +30,7 @@ def _attention(layer: Any, norm: nn.Module) -> AttentionLayers:
 
 
 def _blocks(module: Any, norm: str, *, cross: bool) -> list[BlockLayers]:
+    """Check the encoder's or decoder's blocks and its final layer norm, named `norm`, and return the blocks' layers."""
     check_not_monkeypatched(openai, _BYPASSED_METHODS)
     check_standard_layers(module, ["blocks"], _CLASSES)
     check_standard_layers(module, [norm], [openai.LayerNorm])

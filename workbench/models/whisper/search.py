@@ -1,4 +1,4 @@
-"""The token loops: greedy decoding, beam search, and one step at a time for a caller that picks the tokens itself."""
+"""Runs the token loops: greedy decoding, beam search, and single steps for a caller that picks the tokens itself."""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -19,23 +19,23 @@ class FilterOptions(NamedTuple):
     eot: int
     timestamp_begin: int  # the token before it is <|notimestamps|>
     suppressed: Sequence[int] = ()
-    suppressed_first: Sequence[int] = ()  # as the first token only
+    suppressed_first: Sequence[int] = ()  # suppressed as the first token only
     use_timestamps: bool = False
     max_initial_timestamp_index: int | None = None
-    min_tokens: int = 0  # before EOT
+    min_tokens: int = 0  # EOT is suppressed until there are this many tokens
 
 
 class BeamStep(NamedTuple):
-    """One clip's beams after a step, the best first. The scores are summed log-probabilities."""
+    """Holds one clip's beams after a step, the best first. The scores are summed log-probabilities."""
 
     tokens: Sequence[float]
     parents: Sequence[float]
     scores: Sequence[float]
-    ended: Sequence[float]  # the score of each beam of the step before, had it ended with EOT
+    ended: Sequence[float]  # the score that each beam of the previous step would have if it ended here with EOT
 
 
 def backtrack(history: Sequence[BeamStep], beam: int) -> list[int]:
-    """The tokens of one of the last step's beams."""
+    """Return the tokens of the last step's beam number `beam`, by following its parents back to the start."""
     tokens = []
     for step in reversed(history):
         tokens.append(int(step.tokens[beam]))
@@ -44,13 +44,14 @@ def backtrack(history: Sequence[BeamStep], beam: int) -> list[int]:
 
 
 def new_filters(count: int, tokens: int, timestamp_begin: int, device: torch.device) -> LogitFilters:
+    """Allocate the logit filters for `count` sequences and a vocabulary of `tokens`."""
     mask, use_timestamps = (torch.zeros(shape, dtype=torch.bool, device=device) for shape in ((4, tokens), (1,)))
     phase, last_timestamp = torch.zeros((2, count), dtype=torch.int64, device=device)
     return LogitFilters(mask, use_timestamps, phase, last_timestamp, timestamp_begin)
 
 
 def reset_filters(filters: LogitFilters, options: FilterOptions) -> None:
-    """It works in place, because a CUDA graph holds the addresses."""
+    """Set the filters for a new search. It writes in place, because a CUDA graph holds their addresses."""
     mask, first = np.zeros(filters.suppress_mask.shape, bool), filters.timestamp_begin
     mask[:, [*options.suppressed]] = mask[START, [*options.suppressed_first]] = True
     if options.use_timestamps:
@@ -65,7 +66,7 @@ def reset_filters(filters: LogitFilters, options: FilterOptions) -> None:
 
 
 class Search:
-    """The buffers and graphs for one batch shape. After `start`, call one of the three loops."""
+    """Holds the buffers and CUDA graphs for one batch shape. Call `start`, then one of the three loops."""
 
     def __init__(self, decoder: Decoder, features: Tensor, group: int, options: FilterOptions, config: Config) -> None:
         self.batch = batch = DecodeBatch(decoder, features.shape[0], features.shape[1], group, config)
@@ -80,7 +81,11 @@ class Search:
         cls, decoder: Decoder, features: Tensor, prompt: Tensor, group: int, options: FilterOptions, config: Config,
         also_at: int = 0,
     ) -> "Search":  # fmt: skip
-        """Each clip gets `group` rows. `other_logits` are those after the prompt's token `also_at`."""
+        """Prefill the KV cache from `features` [clips, frames, width] and `prompt`, and return the search.
+
+        Each clip gets `group` sequences. `logits` then has the logits after the prompt's last token, and `other_logits`
+        those after its token number `also_at`.
+        """
         key = (features.shape, group, options.eot, options.timestamp_begin, *config.items())
         search: Search = decoder.graphs.get(key, lambda: cls(decoder, features, group, options, config))
         decoder.refresh()
@@ -91,7 +96,10 @@ class Search:
         return search
 
     def _steps(self, kind: object, select: Callable[[Tensor], None], watched: Tensor, steps: int) -> Iterator[Any]:
-        """Yields `watched` as a list after each step. A GPU runs one step ahead, so it never waits for the host."""
+        """Decode up to `steps` tokens, choosing each with `select`, and yield `watched` as a list after each.
+
+        A GPU runs one step ahead of what is yielded, so that it never waits for the host.
+        """
         graphed = self._graphed_steps.setdefault(kind, GraphedCall(self._pool))
         may_not_end = self.filters.suppress_mask[:, self.state.eot]
         original, pending = may_not_end.clone(), deque[tuple[Tensor, Any]]()
@@ -120,7 +128,10 @@ class Search:
         self.batch.active.copy_(torch.tensor(active, device="cpu"), non_blocking=True)
 
     def greedy(self, steps: int) -> Tensor:
-        """The new tokens [clips, up to `steps`], on the CPU. A row that has ended is filled with EOT."""
+        """Decode greedily, and return the new tokens [clips, up to `steps`] on the CPU.
+
+        A finished row is padded with EOT.
+        """
 
         def select(logits: Tensor) -> None:
             sampling.greedy_step(logits, self.filters, self.state, self.batch.backend)
@@ -137,7 +148,10 @@ class Search:
     def beam_search(
         self, steps: int, is_done: Callable[[int, list[BeamStep]], bool], *, renormalise: bool
     ) -> list[list[BeamStep]]:
-        """Each clip's steps, up to the first at which `is_done(clip, its steps)`. So no clip depends on another."""
+        """Run beam search, and return each clip's steps up to the first at which `is_done(clip, its steps)`.
+
+        Each clip stops on its own, so its result does not depend on the others in the batch.
+        """
         batch, size = self.batch, self.batch.group
         indirection = batch.cache_indirection if size > 1 else batch.token.new_zeros(len(batch.token), 0)
         assert indirection is not None
@@ -161,6 +175,6 @@ class Search:
         return histories
 
     def next_logits(self, token: Tensor) -> Tensor:
-        """Appends a token to each row. The next call overwrites the result."""
+        """Append `token` [sequences] and return the next logits [sequences, tokens], which the next call overwrites."""
         sampling.reference.append_token(token, self.filters, self.state)
         return self.batch.graphed_decode_one_token()

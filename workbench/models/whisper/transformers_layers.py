@@ -70,7 +70,7 @@ def decoder_layers(module: Any, output: Tensor | None) -> DecoderLayers:
 
 
 def untied_output(model: Any) -> Tensor | None:
-    """The weight of the output layer, unless it is the embedding's.
+    """Return the output layer's weight [tokens, width], or None if it is tied to the embedding.
 
     This also checks the modules through which `generate` calls the decoder, which the decoder's guards do not cover.
     """

@@ -34,10 +34,11 @@ class CrossAttention(NamedTuple):
 
 
 class Weights:
-    """Weights in one dtype and at fixed addresses, as a CUDA graph needs: the model's own tensors, or else copies.
+    """Holds weights in one dtype and at fixed addresses, as a CUDA graph needs.
 
-    `refresh` updates the copies once per clip, because writes through `.data` do not bump `Tensor._version`, so we
-    cannot detect them. Casting costs little more than comparing would.
+    A weight is the model's own tensor where that fits, and a copy otherwise. `refresh` updates all copies once per
+    clip, because a write through `.data` does not bump `Tensor._version`, and so cannot be detected. Copying costs
+    little more than comparing would.
     """
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
@@ -46,7 +47,7 @@ class Weights:
         self._sources: list[Tensor] = []
 
     def gather(self, *parts: Tensor) -> Tensor:
-        """The parts, concatenated along their first axis."""
+        """Return the parts concatenated along their first axis. A copy holds no values until `refresh` is called."""
         for part in parts:
             if part.device != self.device:
                 raise Unsupported(f"a weight is on {part.device}, and the input on {self.device}; use one device")
@@ -63,6 +64,7 @@ class Weights:
             foreach_copy(self._copies, self._sources)
 
     def layers(self, *layers: Any) -> WeightAndBias:
+        """Return linear layers as one weight [outputs, inputs] and one bias [outputs]. A missing bias is zero."""
         biases = [each.weight.new_zeros(len(each.weight)) if each.bias is None else each.bias for each in layers]
         return self.gather(*(layer.weight for layer in layers)), self.gather(*biases)
 
@@ -83,7 +85,10 @@ def run_block(
     x: Tensor, block: Block, linear: Callable[..., Tensor], self_attention: Callable[[Tensor], Tensor],
     cross_attention: Callable[[Tensor], Tensor] | None = None,
 ) -> Tensor:  # fmt: skip
-    """One transformer block of the encoder or the decoder. `linear` is `fused_linear` with its options bound."""
+    """Run one transformer block of the encoder or the decoder on `x` [..., width], and return the same shape.
+
+    `linear` is `fused_linear` with its options bound.
+    """
     x = linear(self_attention(linear(x, *block.qkv, norm=block.attention_norm)), *block.attention_out, residual=x)
     if block.cross and cross_attention:
         x = linear(cross_attention(linear(x, *block.cross.query, norm=block.cross.norm)), *block.cross.out, residual=x)

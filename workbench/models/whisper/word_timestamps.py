@@ -20,7 +20,7 @@ from ...runtime import Unsupported
 
 
 def with_globals(function: Any, **replacements: object) -> Callable[..., Any]:
-    """A copy of `function` that sees `replacements` in place of those globals."""
+    """Return a copy of `function` that sees `replacements` in place of those globals."""
     if not replacements.keys() <= set(getattr(getattr(function, "__code__", None), "co_names", ())):
         callees = " and ".join(replacements)
         raise Unsupported(f"something has replaced the function of Whisper's that calls {callees}; undo that patch")
@@ -31,6 +31,7 @@ def with_globals(function: Any, **replacements: object) -> Callable[..., Any]:
 
 
 def with_fast_word_timestamps(transcribe: Any, config: Mapping[str, Config]) -> Callable[..., Any]:
+    """Return a copy of Whisper's `transcribe` whose word timestamps use our median filter and DTW."""
     from whisper import timing
 
     def path(cost: Tensor) -> np.ndarray:
