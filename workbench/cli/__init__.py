@@ -1,4 +1,4 @@
-"""The `workbench` command: its arguments. Each command imports what it needs only when it runs."""
+"""Parses the arguments of the `workbench` command. Each subcommand imports what it needs only when it runs."""
 
 import argparse
 import sys
@@ -6,10 +6,20 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from .. import __version__
-from . import align as align_command
-from . import bench as bench_command
-from . import compat
-from .errors import CommandError
+
+FORMATS = ("json", "srt", "vtt", "TextGrid", "csv", "ass", "lrc", "sbv", "ctm", "txt", "clips")
+
+
+class CommandError(Exception):
+    """`main` prints the message without a traceback, and exits with status 1."""
+
+
+def _formats(names: str) -> list[str]:
+    """Parse the value of --format: names in any case, with commas between them."""
+    known = {name.lower(): name for name in FORMATS}
+    if unknown := [name for name in names.split(",") if name.strip(" .").lower() not in known]:
+        raise argparse.ArgumentTypeError(f"{unknown[0]!r} is not one of {', '.join(FORMATS)}")
+    return list(dict.fromkeys(known[name.strip(" .").lower()] for name in names.split(",")))
 
 
 def _add_profile(command: argparse.ArgumentParser, default: str | None) -> None:
@@ -65,24 +75,29 @@ def _parser() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.ArgumentPa
     align.add_argument("--text", type=Path, metavar="FILE", help="the transcript of a single recording")
     align.add_argument("--encoding", metavar="NAME", help="of transcripts that are not in Unicode (default: detected)")
     align.add_argument("--output", type=Path, metavar="FOLDER", help="for NAME.aligned.json (default: beside NAME)")
-    kinds = f"any of {', '.join(align_command.FORMATS)}, with commas (default: json)"
-    align.add_argument("--format", type=align_command.formats, default="json", metavar="FORMATS", help=kinds)
+    kinds = f"any of {', '.join(FORMATS)}, with commas (default: json)"
+    align.add_argument("--format", type=_formats, default="json", metavar="FORMATS", help=kinds)
     align.add_argument("--complete", action="store_true", help="each text is all that is said: place every word")
     align.add_argument("--rewrap", action="store_true", help="make new cues, and do not keep the transcript's own")
-    align.add_argument("--min-seconds", type=float, default=1, metavar="S", help="of a clip (default: 1)")
-    align.add_argument("--max-seconds", type=float, default=15, metavar="S", help="of a clip (default: 15)")
-    least = "that a clip's text is what is said; 0 keeps clips unchecked (default: 0.5)"
-    align.add_argument("--min-confidence", type=float, default=0.5, metavar="P", help=least)
+    align.add_argument("--min-seconds", type=float, default=1, metavar="S", help="the shortest clip (default: 1)")
+    align.add_argument("--max-seconds", type=float, default=15, metavar="S", help="the longest clip (default: 15)")
+    confidence = "how sure it must be that a clip's text is what is said; 0 skips the check (default: 0.5)"
+    align.add_argument("--min-confidence", type=float, default=0.5, metavar="P", help=confidence)
     align.add_argument("--overwrite", action="store_true", help="replace earlier results, which are else skipped")
     align.add_argument("--ray", metavar="ADDRESS", help="work on the Ray cluster at HOST:PORT, or auto")
     beams = "for recordings with no transcript: 1 to 16 (default: 1, and 5 in a second try)"
     align.add_argument("--beam-size", type=int, choices=range(1, 17), default=1, metavar="N", help=beams)
-    align.add_argument("--prompt", metavar="TEXT", help="for recordings with no transcript: names to spell so, say")
+    align.add_argument(
+        "--prompt", metavar="TEXT", help="for recordings with no transcript: text that Whisper sees first"
+    )
     _add_whisper(align)
     return parser, commands.choices
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command, and return its exit status."""
+    from . import align, bench, compat
+
     parser, commands = _parser()
     arguments, others = parser.parse_known_args(argv)
     try:
@@ -99,7 +114,7 @@ def main(argv: Sequence[str] | None = None) -> int:
                 sys.stdout.reconfigure(errors="replace")  # not every Windows code page has µ and ×
             if arguments.command == "doctor":
                 return compat.doctor(arguments)
-            functions = {"bench": bench_command.bench, "align": align_command.align, "evaluate": align_command.evaluate}
+            functions = {"bench": bench.bench, "align": align.align, "evaluate": align.evaluate}
             functions[arguments.command](arguments)
     except CommandError as error:
         print(f"workbench: {error}", file=sys.stderr)

@@ -1,4 +1,4 @@
-"""`workbench align` and `workbench evaluate`."""
+"""Runs `workbench align` and `workbench evaluate`."""
 
 import argparse
 import contextlib
@@ -7,13 +7,11 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from .errors import CommandError
-
-FORMATS = ("json", "srt", "vtt", "TextGrid", "csv", "ass", "lrc", "sbv", "ctm", "txt", "clips")
-_FORMATS = {name.lower(): name for name in FORMATS}
+from . import FORMATS, CommandError
 
 
 def _load_model(arguments: argparse.Namespace, device: str | None) -> tuple[Any, str | None]:
+    """Return the model that the arguments name, and the code of their language, if they give one."""
     from ..alignment.core.cross_attention import language_code
     from ..models.whisper.loading import load_whisper
 
@@ -24,14 +22,8 @@ def _load_model(arguments: argparse.Namespace, device: str | None) -> tuple[Any,
         raise CommandError(str(error)) from error
 
 
-def formats(names: str) -> list[str]:
-    if unknown := [name for name in names.split(",") if name.strip(" .").lower() not in _FORMATS]:
-        raise argparse.ArgumentTypeError(f"{unknown[0]!r} is not one of {', '.join(_FORMATS.values())}")
-    return list(dict.fromkeys(_FORMATS[name.strip(" .").lower()] for name in names.split(",")))
-
-
 def _run_jobs(arguments: argparse.Namespace, jobs: Sequence[Any], settings: Any) -> list[str]:
-    """Returns the failures."""
+    """Align and save each job, here or on a Ray cluster, and return a message for each one that failed."""
     from tqdm import tqdm
 
     from . import folder_jobs, ray_cluster
@@ -55,6 +47,7 @@ def _run_jobs(arguments: argparse.Namespace, jobs: Sequence[Any], settings: Any)
 
 
 def _check(arguments: argparse.Namespace) -> None:
+    """Raise a CommandError if the arguments of `workbench align` contradict each other, or name no file."""
     path, output = arguments.path, arguments.output
     if not path.exists() or (arguments.text and not arguments.text.is_file()):
         raise CommandError(f"there is no file {arguments.text if path.exists() else f'or folder {path}'}")
@@ -62,7 +55,7 @@ def _check(arguments: argparse.Namespace) -> None:
         raise CommandError("--text goes with one recording; in a folder, each takes the transcript of its own name")
     if arguments.text and (arguments.beam_size > 1 or arguments.prompt):
         raise CommandError("--beam-size and --prompt are for transcribing, and --text gives the words already")
-    if output and not output.is_dir() and (output.exists() or output.suffix[1:].lower() in _FORMATS):
+    if output and not output.is_dir() and (output.exists() or output.suffix[1:].lower() in map(str.lower, FORMATS)):
         raise CommandError(f"--output names a folder, not the file {output}; --format chooses the kind of result")
     if "clips" in arguments.format and not output:
         raise CommandError("--format clips needs --output, the folder for the data set")
@@ -77,6 +70,7 @@ def _check(arguments: argparse.Namespace) -> None:
 
 
 def align(arguments: argparse.Namespace) -> None:
+    """Find the recordings under the path, and align those whose results are missing or stale."""
     try:
         _check(arguments)
     except (OSError, ValueError) as error:  # a folder that cannot be entered, or an unknown encoding
@@ -128,6 +122,7 @@ def align(arguments: argparse.Namespace) -> None:
 
 
 def evaluate(arguments: argparse.Namespace) -> None:
+    """Print the error of both methods on the labelled clips in a folder."""
     if not arguments.folder.is_dir():
         raise CommandError(f"{arguments.folder} is not a folder")
 

@@ -6,7 +6,7 @@ import importlib
 import os
 from pathlib import Path
 
-from .errors import CommandError
+from . import CommandError
 
 
 def bench(arguments: argparse.Namespace) -> None:

@@ -8,7 +8,7 @@ import types
 from collections.abc import Sequence
 from importlib.machinery import SourceFileLoader
 
-from .errors import CommandError
+from . import CommandError
 
 
 def _apply(arguments: argparse.Namespace) -> None:

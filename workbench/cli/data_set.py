@@ -1,7 +1,6 @@
-"""`--format clips`: a folder of clips for each recording, and one manifest for Hugging Face's audiofolder."""
+"""Writes `--format clips`: a folder of clips for each recording, and one manifest for Hugging Face's audiofolder."""
 
 import csv
-import hashlib
 import io
 import json
 import os
@@ -17,19 +16,21 @@ from ..io.atomic import atomic_write
 from ..io.audio import load_audio
 from ..io.clips import Clip
 from ..io.result import spreadsheet_text
+from .provenance import digest
 
 FORMAT, VERSION = "workbench-clips", 2  # version 1 has only the name of a recording, and not its path
-SUFFIX, INDEX = ".aligned.clips", ".index.json"  # of a recording's folder, and the list of the clips in it
+SUFFIX, INDEX = ".aligned.clips", ".index.json"  # the ending of a recording's folder, and the list of clips in it
 MANIFEST, LEFT_OUT = "metadata.jsonl", "left_out.csv"
-_DIGESTS = ".lists.sha256"  # of those two, as we last wrote them and the time before
+_DIGESTS = ".lists.sha256"  # the digests of those two files, from our last two writes
 _LEFT_OUT_COLUMNS = ["recording", "start", "end", "text", "reason"]
 _SPLIT_NAME = r"(?<![^-._ 0-9/])(?:train|test|training|testing|val|valid|validation|dev|eval|evaluation)(?![^-._ 0-9/])"
 
 
 def loadable(path: Path) -> Path:
-    """audiofolder takes a word such as "test" in a path for a split, "::" for a URL, and "$HOME" for a variable.
+    """Return the path, changed so that audiofolder takes it literally.
 
-    So such a word gets a plus sign, and such a character becomes one.
+    That loader takes a word such as "test" for a split, "::" for a URL, and "$HOME" for a variable. So such a word gets
+    a plus sign, and such a character becomes one.
 
     >>> loadable(Path("train/my_test_1 a::b contest")).as_posix()
     'train+/my_test+_1 a++b contest'
@@ -39,7 +40,7 @@ def loadable(path: Path) -> Path:
 
 
 def write_clips(folder: Path, audio: Path, name: str, language: str | None, clips: Sequence[Clip]) -> None:
-    """As 16-bit WAV files with one channel, at the recording's own rate."""
+    """Write the clips that are kept as mono 16-bit WAV files at the recording's own rate, and an index of all clips."""
     samples, rate = load_audio(audio, None)
     folder.mkdir()
     entries = [
@@ -54,7 +55,7 @@ def write_clips(folder: Path, audio: Path, name: str, language: str | None, clip
 
 
 def _indices(root: Path) -> Iterator[tuple[Path, dict[str, Any]]]:
-    """Each folder of clips under `root`, and its index in the current version."""
+    """Yield each folder of clips under `root`, with its index converted to the current version."""
     for path in sorted(root.glob(f"**/*{SUFFIX}/{INDEX}")):
         folder = path.parent.relative_to(root)
         if not any(part.startswith(".") for part in folder.parts):
@@ -70,7 +71,7 @@ def _indices(root: Path) -> Iterator[tuple[Path, dict[str, Any]]]:
 
 
 def rename_folders(root: Path) -> None:
-    """Version 1 named folders after their recordings, whatever audiofolder made of that."""
+    """Give folders of format version 1, which kept their recordings' names, the names that `loadable` returns."""
     for folder, index in list(_indices(root)):
         if not (new := root / loadable(folder)).exists():
             with atomic_write(root / folder / INDEX) as partial:
@@ -79,18 +80,19 @@ def rename_folders(root: Path) -> None:
 
 
 def _digests(root: Path) -> dict[str, str]:
+    """Return the digests of the manifest and of the list of what is left out, for those that exist."""
     present = (root / name for name in (MANIFEST, LEFT_OUT) if (root / name).is_file())
-    return {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in present}
+    return {path.name: digest(path) for path in present}
 
 
 def foreign_file(root: Path) -> Path | None:
-    """A list that `write_manifest` would replace, though it is the user's own, or has the user's corrections."""
+    """Return a file that `write_manifest` would replace although the user wrote or edited it, if there is one."""
     ours = (root / _DIGESTS).read_bytes().split() if (root / _DIGESTS).is_file() else []
-    return next((root / name for name, digest in _digests(root).items() if digest.encode() not in ours), None)
+    return next((root / name for name, found in _digests(root).items() if found.encode() not in ours), None)
 
 
 def _lists(root: Path) -> tuple[dict[str, bytes], str]:
-    """The contents of the two lists, and a summary."""
+    """Return the contents of the manifest and of the list of what is left out, by file name, and a summary line."""
     kept, left_out = [], []
     for folder, entry in (
         (folder, {key: index[key] for key in ("recording", "language")} | entry)
@@ -116,13 +118,13 @@ def _lists(root: Path) -> tuple[dict[str, bytes], str]:
 
 
 def write_manifest(root: Path) -> str:
-    """From all the clips that are under `root` now, whichever run made them. Returns a summary.
+    """Write both lists from all the clips that are under `root` now, whichever run made them. Return a summary line.
 
-    Another run may be doing the same. So each looks again after it has written, until what is there is right.
+    Another run may be doing the same. So each run checks again after it has written, until the files are right.
     """
     while True:
         files, summary = _lists(root)
-        digests = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
+        digests = {name: digest(content) for name, content in files.items()}
         if (present := _digests(root)) == digests and not foreign_file(root):
             return summary
         known = "\n".join([f"{FORMAT} {VERSION}", *present.values(), *digests.values()])

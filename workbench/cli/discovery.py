@@ -17,10 +17,12 @@ _LANGUAGE_TAG = re.compile(r"(.+?)\.([a-z]{2,3})(?:[-_]\w+)*(?:\.(?:sdh|cc|hi|de
 
 
 class Job(NamedTuple):
+    """A job is one recording, with its transcript if it has one, and the result files to write."""
+
     audio: Path
     transcript: Path | None
     targets: list[Path]
-    passed_over: str = ""  # why the files of its name are not its transcript
+    passed_over: str = ""  # why no file of the same name was taken as its transcript
     name: str = ""  # the recording's path in the tree
 
     @property
@@ -29,19 +31,25 @@ class Job(NamedTuple):
 
 
 def _key(name: str) -> str:
-    """macOS stores an accent apart from its letter, and neither it nor Windows tells capitals from small letters."""
+    """Return a file name in the form that is compared.
+
+    macOS stores an accent apart from its letter, and both macOS and Windows ignore case.
+    """
     return unicodedata.normalize("NFC", name).casefold()
 
 
 def _language(code: str) -> str:
-    """One code for each language: "ger" and "deu" are "de"."""
+    """Return the language's two-letter code if it has one, so that "ger" and "deu" both give "de"."""
     from babel.core import get_global
 
     return str(get_global("language_aliases").get(code, code))
 
 
 def _choose(audio: Path, candidates: Sequence[tuple[Path, str]], language: str | None) -> tuple[Path | None, str]:
-    """From files of its name, each with its language tag. Returns the transcript, or else why none of them is."""
+    """Choose a recording's transcript from the files of its name, each given with its language tag.
+
+    The result is the transcript and "", or None and the reason why no file was chosen.
+    """
     usable = [(path, tag) for path, tag in candidates if path.suffix.lower() in transcripts.SUFFIXES]
     wanted = (each for each in usable if language and each[1] == _language(language))
     usable = [each for each in usable if not each[1]] or list(wanted) or usable
@@ -67,9 +75,9 @@ def _jobs(
     language: str | None,
     given: Path | None = None,
 ) -> Iterator[Job]:
-    """For the recordings among `names`, and the `given` one, whatever its name. Hidden files are skipped.
+    """Yield a job for each recording among `names`, and for `given` whatever its extension. Hidden files are skipped.
 
-    `inner` is where `folder` lies in the tree, and so where its results go in `output`.
+    `inner` is the path of `folder` within the tree, and so also the path of its results within `output`.
     """
     paths = [folder / name for name in sorted(names) if not name.startswith(".")]
     recordings, named = defaultdict[str, list[Path]](list), defaultdict[str, list[tuple[Path, str]]](list)
@@ -96,7 +104,7 @@ def _jobs(
 def find(
     path: Path, output: Path | None, formats: Sequence[str], language: str | None = None
 ) -> tuple[list[Job], list[str]]:
-    """Returns a job for each recording, and errors for unreadable folders. `output` mirrors the tree under `path`."""
+    """Return a job for each recording, and errors for unreadable folders. `output` mirrors the tree under `path`."""
     jobs, failures = list[Job](), list[str]()
     if not path.is_dir():
         names = [name for name in next(os.walk(path.parent), ("", [], []))[2] if name != path.name]

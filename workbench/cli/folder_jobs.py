@@ -23,11 +23,12 @@ from . import data_set, provenance
 from .discovery import RESULT_TAG, Job
 from .provenance import State
 
-_MIN_MATCH, _MATCHED = 0.2, 0.2  # the share of the text or of the speech that must match, and with what confidence
+_MIN_MATCH = 0.2  # the share of the text, or of the speech, that must match for a transcript to be accepted
+_MATCHED = 0.2  # the confidence from which a word counts as a match
 
 
 class Options(NamedTuple):
-    """What a worker needs of the command's options."""
+    """Holds the command's options that a worker needs."""
 
     language: str | None = None
     beam_size: int = 1
@@ -40,20 +41,20 @@ class Options(NamedTuple):
 
 
 class Settings(NamedTuple):
-    """All that a result depends on, besides its inputs."""
+    """Holds all that a result depends on, besides its recording and its transcript."""
 
     model: str
     options: Options
     rewrap: bool
 
     def of(self, job: Job, target: Path) -> dict[str, Any]:
-        """Those that matter to one result."""
-        language, beam_size, prompt, complete, encoding, shortest, longest, least = self.options
+        """Return the settings that affect the result file `target`."""
+        language, beam_size, prompt, complete, encoding, shortest, longest, min_confidence = self.options
         found: dict[str, Any] = {"model": self.model, "language": language}
         found |= {"complete": complete} if job.transcript else {"beam_size": beam_size, "prompt": prompt}
         found |= {"encoding": encoding} if job.transcript and encoding else {}
         found |= {"rewrap": self.rewrap} if target.suffix[1:] in SYNTAXES else {}
-        of_clips = {"seconds": [shortest, longest], "min_confidence": least}
+        of_clips = {"seconds": [shortest, longest], "min_confidence": min_confidence}
         return found | (of_clips if target.name.endswith(data_set.SUFFIX) else {})
 
 
@@ -62,11 +63,14 @@ class Aligned(NamedTuple):
     clips: list[clips.Clip]  # if they were asked for
 
 
-Outcome = tuple[Job, Aligned | str]  # or why it failed, in a line that names the file
+Outcome = tuple[Job, Aligned | str]  # a str says why the job failed, and names the file
 
 
 def _why_unwritable(folder: Path) -> str:
-    """Only writing tells: permissions say nothing of a read-only disk or a network share."""
+    """Return why no file can be written in `folder`, or "" if one can.
+
+    It tries to write one, because permissions say nothing of a read-only disk or a network share.
+    """
     try:
         with tempfile.TemporaryFile(dir=next(each for each in (folder, *folder.parents) if os.path.lexists(each))):
             return ""
@@ -75,6 +79,7 @@ def _why_unwritable(folder: Path) -> str:
 
 
 def _targets_to_make(job: Job, settings: Settings, notes: list[str]) -> list[Path]:
+    """Return the job's results that are missing or stale, and append to `notes` what the user should know of others."""
     targets = []
     for target in job.targets:
         state = provenance.state(job, target, settings.of(job, target)) if target.exists() else None
@@ -87,7 +92,7 @@ def _targets_to_make(job: Job, settings: Settings, notes: list[str]) -> list[Pat
 
 
 def pending(jobs: Sequence[Job], settings: Settings, overwrite: bool) -> tuple[list[Job], list[str], list[str]]:
-    """The jobs whose results are missing or stale; errors for those that cannot be saved; and notes on old results."""
+    """Return the jobs that have results to make, errors for those that cannot be saved, and notes on old results."""
     inputs = {os.path.realpath(path) for job in jobs for path in (job.audio, job.transcript) if path}
     wanted = Counter(os.path.realpath(target) for job in jobs for target in job.targets)
     left, failures, notes, unwritable = [], [], list[str](), dict[Path, str]()
@@ -108,6 +113,7 @@ def pending(jobs: Sequence[Job], settings: Settings, overwrite: bool) -> tuple[l
 
 
 def describe_failure(audio: Path | str, error: BaseException) -> str:
+    """Return the error as one line that begins with the recording's name."""
     if isinstance(error, MemoryError) and not str(error):  # before it could be decoded, so its length is not known
         return f"{audio}: there is not enough memory to read it; cut it into parts, or close other programs"
     line = (
@@ -119,12 +125,15 @@ def describe_failure(audio: Path | str, error: BaseException) -> str:
 
 
 def transcript_bytes(job: Job) -> tuple[str, bytes] | None:
-    """The transcript's name and contents, if the job has one."""
+    """Return the transcript's name and contents, or None if the job has no transcript."""
     return (str(job.transcript), transcripts.read_bytes(job.transcript)) if job.transcript else None
 
 
 def _matches(alignment: Alignment) -> bool:
-    """A whole book may go with one chapter's recording, and one sentence with an hour's. So either share suffices."""
+    """Return whether enough of the text, or enough of the speech, was matched.
+
+    Either suffices, as a whole book may go with one chapter's recording, and one sentence with an hour's.
+    """
     placed = [word for word in alignment.words if word.placed]
     found = [word for word in placed if word.confidence >= _MATCHED]
     seconds, speech = (sum(word.end - word.start for word in part) for part in (found, placed))
@@ -149,7 +158,10 @@ def align_file(
     model: whisper.Whisper, name: str, file: BinaryIO, transcript: tuple[str, bytes] | None, options: Options,
     makes_clips: bool, progress: bool,
 ) -> Aligned:  # fmt: skip
-    """It opens no files, so it can run on a cluster worker that does not have them."""
+    """Align or transcribe an open recording, and choose its clips if `makes_clips`.
+
+    It opens no files, so it can run on a cluster worker that does not have them.
+    """
     text = transcript and (transcript[0], transcripts.parse(transcript[1], transcript[0], options.encoding))
     if text and not text[1].text:
         raise ValueError(f"its transcript {text[0]} is empty: it has no words to align")
@@ -162,6 +174,7 @@ def align_file(
 
 
 def run_job(model: whisper.Whisper, job: Job, options: Options) -> Aligned | str:
+    """Align one job in this process, and return the result, or a message if it failed."""
     try:
         with open_local_file(job.audio) as file:
             return align_file(model, str(job.audio), file, transcript_bytes(job), options, job.makes_clips, True)

@@ -1,4 +1,4 @@
-"""`workbench lab`: gives the user editable copies of the notebooks, and starts JupyterLab on them."""
+"""Runs `workbench lab`, which gives the user editable copies of the notebooks, and starts JupyterLab on them."""
 
 import argparse
 import os
@@ -9,13 +9,13 @@ from pathlib import Path
 
 from ..io.atomic import atomic_write
 from ..io.package_data import DATA, INSTALLED, NOTEBOOKS
-from .errors import CommandError
+from . import CommandError
 
 _FIRST = "00_start.ipynb"
 
 
 def _copy_missing_files(folder: Path) -> tuple[int, list[str]]:
-    """Copy what `folder` lacks of the notebooks and data. Returns how many files, and the notebooks that differ."""
+    """Copy the notebooks and data that `folder` lacks. Return how many files that was, and the edited notebooks."""
     files = {Path(path.name): path for path in sorted(NOTEBOOKS.glob("*.ipynb"))}
     files |= {"data" / path.relative_to(DATA): path for path in sorted(DATA.rglob("*")) if path.is_file()}
     copied, edited = 0, []
@@ -32,7 +32,7 @@ def _copy_missing_files(folder: Path) -> tuple[int, list[str]]:
 
 
 def _prepare(folder: Path | None) -> Path:
-    """Returns the folder to open. In a clone, the notebooks are edited in place."""
+    """Fill the user's folder and return it. In a clone, the default is the clone's own notebooks, edited in place."""
     if folder is None and not INSTALLED:
         return NOTEBOOKS
     folder = (folder or Path("~/workbench-notebooks")).expanduser().absolute()

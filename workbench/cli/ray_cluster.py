@@ -24,7 +24,7 @@ _POLL_SECONDS = 5  # for machines that join the cluster
 
 
 class _Worker:
-    """A Ray actor, because it must keep one GPU for life.
+    """Aligns recordings on one machine. It is a Ray actor and not a task, because it must keep one GPU for life.
 
     Ray may reuse a task's process with another GPU id, which CUDA ignores once it has been initialised.
     """
@@ -32,7 +32,10 @@ class _Worker:
     model: whisper.Whisper
 
     def load(self, model: whisper.Whisper, device: str, threads: int) -> bool:
-        """Returns False if it lacks that device. Ray also counts Apple's and Intel's GPUs, which have no CUDA."""
+        """Move the model to the device, or return False if this worker lacks it.
+
+        That happens because Ray also counts Apple's and Intel's GPUs, which have no CUDA.
+        """
         if device == "cuda" and not torch.cuda.is_available():
             return False
         torch.set_num_threads(threads)
@@ -42,7 +45,10 @@ class _Worker:
     def align(
         self, name: str, audio: bytes, transcript: tuple[str, bytes] | None, options: Options, makes_clips: bool
     ) -> Any:
-        """Names come as strings, since Linux cannot unpickle a Windows `Path`."""
+        """Return the result, or a message if it failed.
+
+        Names are strings, as Linux cannot unpickle a Windows `Path`.
+        """
         try:
             return align_file(self.model, name, io.BytesIO(audio), transcript, options, makes_clips, progress=False)
         except Exception as error:  # one bad file must not stop the others
@@ -51,6 +57,7 @@ class _Worker:
 
 @contextlib.contextmanager
 def connected(address: str) -> Iterator[None]:
+    """Connect to the Ray cluster at `address` for the duration of the block, or raise a ConnectionError."""
     try:
         import ray
     except ImportError as error:
@@ -73,19 +80,20 @@ def connected(address: str) -> Iterator[None]:
 
 
 def _machines() -> list[dict[str, float]]:
+    """Return the resources of each live machine of the cluster."""
     import ray
 
     return [node["Resources"] for node in ray.nodes() if node["Alive"]]
 
 
 def _capacity(gpus: int, threads: int) -> int:
-    """How many workers fit in the cluster now."""
+    """Return how many workers with that many GPUs and threads fit in the cluster now."""
     fitting = [(node.get("CPU", 0) // threads, node.get("GPU", 0)) for node in _machines()]
     return int(sum(min(by_cpu, by_gpu) if gpus else by_cpu for by_cpu, by_gpu in fitting))
 
 
 def outcomes(model: whisper.Whisper, jobs: Sequence[Job], options: Options, device: str | None) -> Iterator[Outcome]:
-    """In the order that they finish. The job of a worker that dies goes to another.
+    """Run the jobs on the cluster, and yield their outcomes as they finish. The job of a dead worker goes to another.
 
     Retries are counted here, because Ray's own have no limit when it kills a worker for memory.
     """
