@@ -72,7 +72,7 @@ class Example(NamedTuple):
 
 
 def degraded(clips: list[Speech], kind: str) -> Speech:
-    """A few clips with pauses put into them, which may hold noises; then the degradation that `kind` names."""
+    """Join a few clips, insert pauses that may hold noises, and apply the degradation that `kind` names."""
     parts, words, times = [np.zeros(0)], list[str](), list[np.ndarray]()
     for index in random.permutation(len(clips))[: 1 if kind == "sung" else 3]:
         samples, own, at, _ = clips[index]
@@ -100,7 +100,7 @@ def degraded(clips: list[Speech], kind: str) -> Speech:
 
 
 def corrupted(speech: Speech, vocabulary: list[str], kind: str) -> Speech:
-    """With a text that is wrong as `kind` says. `vocabulary` is running text, so a slice of it is a phrase."""
+    """Return the speech with a text that is wrong as `kind` says. `vocabulary` is running text to draw phrases from."""
     words, times, count = speech.words, speech.times, len(speech.words)
     at, length = random.integers(count), random.choice([1, 1, 2, 4, 8])
     order = {
@@ -140,7 +140,7 @@ def lattice_of(example: Example, table: Tensor, weights: Tensor) -> forward_back
 
 
 def log_partition(lattice: forward_backward.Lattice) -> Tensor:
-    """The log-sum over all paths. Its gradient is the posterior, which the forward-backward algorithm gives."""
+    """Return the log-sum over all paths. Its gradient is the posterior, which the forward-backward algorithm gives."""
     centres, bonus, starts, ends, penalties = lattice
     sums = forward_backward.messages(*(part.detach().numpy() for part in lattice))
     forward, backward = (torch.from_numpy(each.copy()) for each in sums)
@@ -155,7 +155,7 @@ def log_partition(lattice: forward_backward.Lattice) -> Tensor:
 
 
 def loss(example: Example, lattice: forward_backward.Lattice) -> Tensor:
-    """Minus the log of the expected exp(−error / scale), under the posterior over paths."""
+    """Return minus the log of the expected exp(−error / scale), under the posterior over paths."""
     spaces, tilted = torch.tensor(example.text.spaces), lattice.bonus.clone()
     for rows, labelled in zip((spaces[:-1] + 1, spaces[1:]), example.times.T, strict=True):
         instants = lattice.centres[rows, None] + torch.arange(-forward_backward.BAND, forward_backward.BAND + 1)
@@ -164,7 +164,7 @@ def loss(example: Example, lattice: forward_backward.Lattice) -> Tensor:
 
 
 def fit(examples: list[Example], automatic: dict[str, Tensor]) -> tuple[dict[str, Tensor], Tensor, Tensor]:
-    """Returns each model's table of heads, the shared weights, and the taps of heads that are not calibrated.
+    """Fit and return each model's table of heads, the shared weights, and the taps of heads that are not calibrated.
 
     `automatic` has the tables that such heads would get. A quarter of the steps use them, so the weights suit both.
     """
@@ -193,10 +193,13 @@ def fit(examples: list[Example], automatic: dict[str, Tensor]) -> tuple[dict[str
     return {name: table * units for name, table in tables.items()}, weights * sizes, taps
 
 
-def judged_words(
+def labelled_features(
     model: Whisper, table: dict[HeadIndex, calibration.Head], encoded: Encoded, vocabulary: list[str]
 ) -> Iterator[tuple[dict[str, np.ndarray], np.ndarray, np.ndarray]]:
-    """For a few texts: the words' features, whether each overlaps its label, and whether its boundaries are exact."""
+    """Align a few true and corrupted texts, and yield training data for the confidence.
+
+    Each item has the words' features, whether each word overlaps its label, and whether its boundaries are exact.
+    """
     for kind in ("true", *random.choice(["omitted", "replaced", "replaced", "added", "added", "swapped", "other"], 2)):
         _, words, times, _ = corrupted(encoded.speech, vocabulary, kind)
         if foreign := random.random() < 0.25:
@@ -211,6 +214,7 @@ def judged_words(
 
 
 def logistic_regression(features: dict[str, np.ndarray], labels: np.ndarray) -> dict[str, float]:
+    """Fit the coefficients. A wrong word counts four times, as a missed fault costs a user more than a false alarm."""
     inputs, signs = np.stack(list(features.values()), 1), np.where(labels, 1, -1)
     weights = np.where(labels, 1, 4)
 
@@ -221,11 +225,11 @@ def logistic_regression(features: dict[str, np.ndarray], labels: np.ndarray) -> 
 
 
 def fit_confidence(judged: list[tuple[dict[str, np.ndarray], np.ndarray, np.ndarray]]) -> dict[str, dict[str, float]]:
-    """A wrong word counts four times, because a fault that is missed costs a user more than a false alarm."""
+    """Fit both regressions: that a word was spoken there, and that its boundaries are exact."""
     features = {name: np.concatenate([each[0][name] for each in judged]) for name in judged[0][0]}
     spoken, exact = (np.concatenate([each[at] for each in judged]) for at in (1, 2))
     timing = {"intercept": features["intercept"][spoken], "spread": features.pop("spread")[spoken]}
-    # That weight puts 0.5 where we want it, but also lowers sure words. A steeper slope restores their true rate.
+    # Weighting wrong words puts 0.5 where we want it, but also lowers sure words. A steeper slope undoes that.
     steeper = {name: round(1.5 * value, 2) for name, value in logistic_regression(timing, exact[spoken]).items()}
     return {"spoken": logistic_regression(features, spoken), "exact": steeper}
 
@@ -264,7 +268,7 @@ def main(paths: list[Path]) -> None:
         entries[name] = {"fingerprint": heads.fingerprint(model), "heads": [[*head, *row] for head, row in rows]}
         table = {head: calibration.Head(*row) for head, row in rows}
         spoken = (each for each in encoded[name] if each.speech.kind != "sung")  # 100 ms is too strict for singing
-        judged += [found for each in spoken for found in judged_words(model, table, each, vocabulary)]
+        judged += [found for each in spoken for found in labelled_features(model, table, each, vocabulary)]
     samples, text = heads.shipped_speech()
     shipped = make_example(name, model, names[name], encode(model, Speech(samples.numpy(), text.split(), np.zeros(0))))
     ((starts, _),) = forward_backward.posterior_boundaries([lattice_of(shipped, tables[name], weights)])

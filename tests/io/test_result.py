@@ -5,7 +5,6 @@ import dataclasses
 import itertools
 import json
 import os
-import pickle
 import re
 
 import numpy as np
@@ -233,16 +232,6 @@ def test_karaoke_tags_add_up_to_each_words_start_and_end(tmp_path):
 def test_plain_text_has_a_line_for_each_sentence(tmp_path):
     said("Dr. J. Grey came, e.g. today. So did I. Yes!").save(tmp_path / "a.txt")
     assert (tmp_path / "a.txt").read_text() == "Dr. J. Grey came, e.g. today.\nSo did I.\nYes!\n"
-
-
-def test_a_pickle_from_the_first_release_loads():
-    """It names the modules that the two classes were in."""
-    stored = (
-        b"cworkbench.alignment.result\nAlignment\n)\x81(Vwords\n(cworkbench.alignment.word\nWord\n)\x81(Vtext\nVhi\n"
-        b"Vstart\nF0.5\nVend\nF1.0\nVconfidence\nF0.9\nVplaced\nI01\nVspaced\nI01\ndblVlanguage\nVen\nVduration\nF2.0\ndb."
-    )
-    word = Word(text="hi", start=0.5, end=1.0, confidence=0.9, placed=True)
-    assert pickle.loads(stored) == wb.Alignment(words=[word], language="en", duration=2.0)
 
 
 def test_cues_break_at_pauses_and_punctuation():

@@ -1,7 +1,9 @@
-"""Forced alignment with Whisper: `align` finds the start and end of each word, and `transcribe` the words too."""
+"""Finds the start and end of each word with Whisper.
+
+`align` takes a known text, and `transcribe` finds the words too.
+"""
 
 import os
-import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -26,10 +28,6 @@ from .longform.batching import BatchRunner, progress_bar
 from .longform.transcribe import Options, Transcriber
 from .longform.windows import split_windows, windows_around
 
-# Pickles from the first release refer to Alignment and Word under these module names.
-sys.modules[f"{__name__}.result"] = sys.modules[Alignment.__module__]
-sys.modules[f"{__name__}.word"] = sys.modules[Word.__module__]
-
 Text = str | os.PathLike[str] | Transcript | None
 
 METHODS: dict[str, type[CharAligner | TokenAligner]] = {"workbench": CharAligner, "whisper": TokenAligner}
@@ -37,6 +35,7 @@ _MAX_WORDS_PER_WINDOW = 2000
 
 
 def as_whisper(model: nn.Module) -> whisper.Whisper:
+    """Return the model as a float32 `whisper.Whisper`, converting it if it comes from transformers."""
     if library_of(model) == "transformers":
         return loading.from_transformers(model)
     if not isinstance(model, whisper.Whisper):
@@ -48,12 +47,13 @@ def as_whisper(model: nn.Module) -> whisper.Whisper:
 
 
 def spoken_words(transcript: Transcript) -> WordList:
+    """Return the transcript's words, without those that subtitles only show, such as "[door closes]"."""
     found = transcript.subtitles
     return [word for at, word in enumerate(found.words) if at not in found.silent]
 
 
 def assemble(found: pipeline.Result, transcript: Transcript | None, language: str | None, seconds: float) -> Alignment:
-    """Puts the words that `spoken_words` left out back among those that were aligned."""
+    """Build the `Alignment`. The words that `spoken_words` left out are put back, as not placed."""
     words, aligned = found.words, iter(found.words)
     if transcript and (silent := transcript.subtitles.silent):
         blank = Word(text="", start=0, end=0, confidence=0.0, placed=False)
@@ -68,6 +68,7 @@ def assemble(found: pipeline.Result, transcript: Transcript | None, language: st
 
 
 def _named_after(audio: Audio, found: Alignment) -> Alignment:
+    """Record the audio file's name in the alignment, for the first column of a .ctm file."""
     return replace(found, _recording=Path(audio).stem) if isinstance(audio, str | os.PathLike) else found
 
 
@@ -80,6 +81,7 @@ def _align_longform(
     options: Options,
     complete: bool = False,
 ) -> tuple[pipeline.Result, str | None]:
+    """Align `words`, or transcribe if that is None. Return the result, and the language that was given or detected."""
     with (
         explaining_memory("the recording", lambda: len(samples) / RATE),
         Recording(model, samples) as recording,
@@ -98,7 +100,10 @@ def _align_longform(
 
 
 def _retime_with_whisper(model: whisper.Whisper, samples: Tensor, ours: list[Word], language: str | None) -> list[Word]:
-    """Whisper's method handles one window only, so our alignment tells it which words are in each."""
+    """Return the words with the times of Whisper's method.
+
+    That method handles only one window, so our alignment `ours` tells it which words are in each.
+    """
     words = list(ours)
     for window, indices in windows_around(ours, len(samples)):
         word_list = [(" " * words[index].spaced, words[index].text) for index in indices]
@@ -160,9 +165,9 @@ def transcribe(
     rate: int = RATE,
     progress: bool = True,
 ) -> Alignment:
-    """The words of `audio`, a file or samples at `rate`, of up to 24 hours, with their times. `.text` joins them.
+    """Return the timed words that Whisper hears in `audio`: a file, or samples at `rate`, of up to 24 hours.
 
-    `prompt` is given to Whisper before every window, for the spelling of names, say.
+    `prompt` is given to Whisper before every window, for example to show how names are spelled.
     """
     options = Options.checked(beam_size, prompt)
     language, samples = language_code(model := as_whisper(model), language), as_samples(audio, rate=rate)

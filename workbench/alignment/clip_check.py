@@ -28,10 +28,11 @@ from .longform.text_matching import normalise
 from .longform.transcribe import Options, Transcriber
 from .longform.windows import windows_around
 
-# By how many nats the text may score worse than the transcription, at a confidence of 0.5. Whisper often mishears, and
-# more so a rare word or a phrase, which has more tokens. It may drop a word, but hardly ever hears one too many.
-_MISHEARD, _ADDED, _MISSING = (7.0, 8.5, 10.0), 5.0, 0.0  # the first for 1, 2, and 3 or more tokens
-_MIN_LETTERS = 3  # of each part, where Whisper has joined a missing word to its neighbour
+# The nats by which the text may score worse than the transcription before the confidence falls to 0.5.
+_MISHEARD = (7.0, 8.5, 10.0)  # for other words of 1, 2, and 3 or more tokens: Whisper mishears rare words more often
+_ADDED = 5.0  # for a word that only the text has, as Whisper sometimes drops one
+_MISSING = 0.0  # for a word that only the transcription has, as Whisper hardly ever hears one too many
+_MIN_LETTERS = 3  # a heard word counts as the text's word joined to a missing one if both parts are this long
 
 
 @functools.cache
@@ -42,29 +43,33 @@ def _english() -> EnglishTextNormalizer:
 
 
 @functools.lru_cache(1 << 14)
-def _sound(text: str, language: str) -> str:
-    """One key for "Mister" and "Mr.", or for "twenty-two" and "22". Contractions sound different, so they differ."""
+def _spoken_form(text: str, language: str) -> str:
+    """Return a key that is equal for texts that sound alike: "Mister" and "Mr.", or "twenty-two" and "22".
+
+    A contraction sounds different from its full form, so its key differs.
+    """
     # The normaliser would expand contractions, and drop what is in brackets.
     bare = regex.sub(r"['’()<>\[\]]", "", text)
     return text and normalise((_english()(bare) if language == "en" else "") or bare)
 
 
 def _differences(written: WordList, heard: WordList, language: str) -> Iterator[tuple[WordList, slice]]:
-    """Each run of written words that differs, and the place of the heard words that stand for it."""
-    keys = [[_sound(word, language) for _, word in each] for each in (written, heard)]
+    """Yield each run of written words that Whisper heard differently, and the slice of `heard` that stands for it."""
+    keys = [[_spoken_form(word, language) for _, word in each] for each in (written, heard)]
     for is_equal, run in itertools.groupby(Levenshtein.opcodes(*keys), lambda edit: edit.tag == "equal"):
         first, last = (edits := list(run))[0], edits[-1]
         ours, theirs = slice(first.src_start, last.src_end), slice(first.dest_start, last.dest_end)
-        # With the words beside it too, as "one" is no difference between "one hundred" and "100".
+        # Also compare with a word of context on each side, or "one hundred" and "100" would differ by "one".
         for more in (0, 1):
             sides = (each[max(at.start - more, 0) : at.stop + more] for each, at in ((written, ours), (heard, theirs)))
-            is_equal = is_equal or len({_sound(join(side), language) for side in sides}) == 1
+            is_equal = is_equal or len({_spoken_form(join(side), language) for side in sides}) == 1
         if not is_equal:
             yield written[ours], theirs
 
 
 def _allowance(forcer: TeacherForcer, written: WordList, heard: WordList) -> float:
-    ours, theirs = (_sound(join(each), forcer.language) for each in (written, heard))
+    """Return the nats by which `written` may score worse than `heard`, which depends on the kind of difference."""
+    ours, theirs = (_spoken_form(join(each), forcer.language) for each in (written, heard))
     is_long_enough = min(len(ours), len(theirs) - len(ours)) >= _MIN_LETTERS
     if not ours or (is_long_enough and (theirs.startswith(ours) or theirs.endswith(ours))):
         return _MISSING
@@ -73,7 +78,7 @@ def _allowance(forcer: TeacherForcer, written: WordList, heard: WordList) -> flo
 
 
 def _versions(heard: WordList, place: slice, words: WordList) -> set[str]:
-    """The transcription with `words` at `place`: as they are written, and in Whisper's own case and punctuation."""
+    """Return the transcription with `words` at `place`, both as written and in Whisper's case and punctuation."""
     before, replaced, after = join(heard[: place.start]), heard[place], join(heard[place.stop :])
     bare = join_unpunctuated(words)
     stop = trailing_punctuation(replaced[-1][1]) if replaced else ""
@@ -84,7 +89,7 @@ def _versions(heard: WordList, place: slice, words: WordList) -> set[str]:
 
 
 def _judge(forcer: TeacherForcer, written: WordList, heard: WordList) -> tuple[float, str]:
-    """The confidence that the text is what is said, and the difference that lowers it most."""
+    """Return the confidence that the text is what is said, and a description of the difference that lowers it most."""
     found = list(_differences(written, heard, forcer.language))
     if not found:
         return 1.0, ""
@@ -100,7 +105,7 @@ def _judge(forcer: TeacherForcer, written: WordList, heard: WordList) -> tuple[f
 
 
 def _parts(clip: Clip) -> Iterator[tuple[Window, WordList]]:
-    """A clip that is too long for Whisper is checked in parts."""
+    """Yield the clip's window and words. A clip that is too long for Whisper yields several parts."""
     start, stop, words = round(clip.start * RATE), round(clip.end * RATE), clip.words
     whole = [(Window(start, stop), list(range(len(words))))]
     for window, indices in whole if stop - start <= whisper.audio.N_SAMPLES else windows_around(words, stop):
@@ -110,9 +115,9 @@ def _parts(clip: Clip) -> Iterator[tuple[Window, WordList]]:
 
 @torch.no_grad()
 def checked(
-    model: whisper.Whisper, samples: Tensor, clips: Sequence[Clip], language: str, least: float, progress: bool
+    model: whisper.Whisper, samples: Tensor, clips: Sequence[Clip], language: str, min_confidence: float, progress: bool
 ) -> list[Clip]:
-    """`clips`, each with its confidence. Those under `least` are left out."""
+    """Return the clips with their confidences set. Those under `min_confidence` are marked as left out."""
     jobs = [(at, *part) for at, clip in enumerate(clips) if not clip.left_out for part in _parts(clip)]
     verdicts = [(float(not clip.left_out), clip.left_out) for clip in clips]
     with (
@@ -131,6 +136,6 @@ def checked(
                 verdicts[at] = min(verdicts[at], _judge(forcer, words, heard.words))
             bar.update(len(batch))
     return [
-        clip._replace(confidence=round(confidence, 3), left_out=reason if confidence < least else "")
+        clip._replace(confidence=round(confidence, 3), left_out=reason if confidence < min_confidence else "")
         for clip, (confidence, reason) in zip(clips, verdicts, strict=True)
     ]

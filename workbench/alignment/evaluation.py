@@ -51,7 +51,7 @@ def _normalise(text: str) -> str:
 
 
 def _clip_text(labels: Sequence[Label], transcript: Path | None) -> str:
-    """The transcript, for its punctuation, if its words match the labels; or else the labels."""
+    """Return the transcript, which has punctuation, if its words match the labels. Otherwise join the labels."""
     if transcript:
         text = read_transcript(transcript).text
         for candidate in (text, regex.sub(r"\p{Pd}", " ", text)):
@@ -61,13 +61,13 @@ def _clip_text(labels: Sequence[Label], transcript: Path | None) -> str:
 
 
 def label_files(folder: Path) -> list[Path]:
-    """In the whole tree. A clip that has both kinds counts once."""
+    """Return the label files in a folder tree. A clip that has both a .wrd and a TextGrid counts once."""
     found = sorted(path for path in folder.rglob("*") if path.suffix.lower() in _LABELS and path.is_file())
     return list({path.with_suffix(""): path for path in found}.values())
 
 
 def clip_of(path: Path) -> Clip:
-    """From a file of labels, and the files of the same name beside it."""
+    """Read a label file, and find the audio and the transcript of the same name beside it."""
     beside = {other.suffix.lower(): other for other in path.parent.iterdir() if other.stem == path.stem}
     if not (audio := next((beside[suffix] for suffix in SUFFIXES if suffix in beside), None)):
         raise ValueError(f"there is no {path.stem}.wav, or other audio of that name")
@@ -77,7 +77,7 @@ def clip_of(path: Path) -> Clip:
 
 
 def errors(times: Sequence[tuple[float, float]], labels: Sequence[Label]) -> list[float]:
-    """The error in ms at each label's start and end. A label may span several of `split`'s words."""
+    """Return the error in ms at each label's start and end. A label may span several of `split`'s words."""
     ends = list(itertools.accumulate((len(split(label.word)) for label in labels), initial=0))
     if ends[-1] != len(times):
         raise ValueError(f"the labels hold {ends[-1]} words, and the text {len(times)}")
@@ -89,7 +89,8 @@ def errors(times: Sequence[tuple[float, float]], labels: Sequence[Label]) -> lis
 
 
 def table(errors_by_method: dict[str, list[float]]) -> str:
-    """
+    """Format each method's errors as a row of a table.
+
     >>> print(table({"ours": [5, 20, 30, 145]}))
     method          mean    median   <= 20 ms   <= 50 ms  <= 100 ms
     ours         50.0 ms   25.0 ms      50.0%      75.0%      75.0%

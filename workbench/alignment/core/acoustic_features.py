@@ -1,4 +1,4 @@
-"""Acoustic cues for word boundaries, on a grid of 10 ms steps: level, voice activity and spectral change."""
+"""Computes acoustic cues for word boundaries, on a grid of 10 ms steps: level, voice activity and spectral change."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -13,12 +13,12 @@ from .encoder import frames_to_steps
 STEP_SECONDS = 0.01
 _WINDOW = 256  # 16 ms: shorter than Whisper's, so that edges are sharp
 _BANDS = 16
-_VOICE_FRAMES = 5  # over which the log-odds are averaged
+_VOICE_FRAMES = 5  # the detector's log-odds are averaged over this many frames
 _LOUD_IS_VOICE = 0.6  # how far a loud sound in a clean recording overrules the voice detector
 
 
 class AcousticFeatures(NamedTuple):
-    """All but the last have a value at every step boundary, including the start and the end."""
+    """Holds one window's cues. Each is [steps + 1], with a value at every step boundary, unless its comment differs."""
 
     level: Tensor  # in dB, relative to the window's loud parts
     change: Tensor  # [2, steps + 1]: the spectral change in dB over 20 ms and over 40 ms
@@ -26,7 +26,7 @@ class AcousticFeatures(NamedTuple):
     voice: Tensor  # the probability of a voice
     novelty: Tensor  # how fast the encoder's output changes, as a z-score. Noise disturbs it less than the spectrum
     noisiness: Tensor  # one value throughout: 0 if the loud parts are far above the noise floor, and 1 if they are not
-    pause_cues: Tensor  # [3, steps], from 0 to 1: there is no voice; it is near the noise floor; it is far below speech
+    pause_cues: Tensor  # [3, steps], from 0 to 1: no voice, near the noise floor, and far below the speech level
 
     @property
     def steps(self) -> int:
@@ -34,13 +34,16 @@ class AcousticFeatures(NamedTuple):
 
 
 def voice_at_steps(log_odds: Tensor) -> Tensor:
-    """From [batch, frames] to smoothed probabilities."""
+    """Turn log-odds [batch, frames] into smoothed probabilities [batch, 2 * frames + 1], one at each step boundary."""
     smooth = F.avg_pool1d(log_odds[:, None], _VOICE_FRAMES, 1, _VOICE_FRAMES // 2, count_include_pad=False)
     return frames_to_steps(smooth[:, 0]).sigmoid()
 
 
 def _novelty(encoded: Tensor, inside: Tensor) -> Tensor:
-    """The cosine distance between the frames on either side of each. `inside` masks the padding."""
+    """Return how fast the encoder's output [batch, frames, width] changes at each frame, as z-scores [batch, frames].
+
+    The change is the cosine distance between the frames on either side. `inside` [batch, frames] is False for padding.
+    """
     share = inside / inside.sum(1, keepdim=True)
     centred = encoded.float() - share[:, None] @ encoded.float()
     unit = F.normalize(centred, dim=2)
@@ -51,7 +54,7 @@ def _novelty(encoded: Tensor, inside: Tensor) -> Tensor:
 
 
 def _pause_cues(voice: Tensor, above_noise: Tensor, level: Tensor, noisiness: Tensor) -> Tensor:
-    """From [batch, step boundaries] to [batch, 3, steps]."""
+    """Return the three cues for a pause [batch, 3, steps], from inputs of shape [batch, steps + 1]."""
     steps = voice.shape[1] - 1
     voice, above_noise, level = ((each[:, 1 : steps + 1] + each[:, :steps]) / 2 for each in (voice, above_noise, level))
     near_noise, faint = ((8.5 - above_noise) / 3).sigmoid(), ((-37 - level) / 5).sigmoid()
@@ -61,7 +64,10 @@ def _pause_cues(voice: Tensor, above_noise: Tensor, level: Tensor, noisiness: Te
 
 
 def compute_features(samples: Tensor, lengths: Sequence[int], encoded: Tensor, voice: Tensor) -> list[AcousticFeatures]:
-    """`samples` is [batch, samples], zero-padded after `lengths`. `voice` has the log-odds of each encoder frame."""
+    """Return the cues of each window in `samples` [batch, samples], which is zero-padded after `lengths`.
+
+    `encoded` is the encoder's output [batch, frames, width], and `voice` the log-odds of a voice [batch, frames].
+    """
     counts = [length // HOP_LENGTH + 1 for length in lengths]
     last = torch.tensor(counts, device=samples.device)[:, None] - 1
     window = torch.hann_window(_WINDOW, device=samples.device)

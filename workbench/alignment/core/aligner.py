@@ -1,4 +1,4 @@
-"""The base class of the two aligners: cross-attention, standardisation, median filter, DTW, words."""
+"""Defines the stages that both aligners share: cross-attention, standardisation, median filter, DTW and words."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,15 +11,15 @@ from .cross_attention import HeadIndex
 
 
 class Stages(NamedTuple):
-    standardised: Tensor  # [heads, tokens, frames], as is the next
-    filtered: Tensor
+    standardised: Tensor  # [heads, tokens, frames]
+    filtered: Tensor  # [heads, tokens, frames]
     cost: Tensor  # [tokens, steps]
-    path: Tensor
+    path: Tensor  # [2, length]: the row and the column of each cell
     words: list[Word]
 
 
 def row_starts(path: Tensor) -> Tensor:
-    """The column at which a DTW path enters each row."""
+    """Return the column [rows] at which a DTW path [2, length] enters each row."""
     return path[1][path[0].diff(prepend=path.new_tensor([-1])) > 0]
 
 
@@ -39,10 +39,11 @@ class Aligner:
         raise NotImplementedError
 
     def solve(self, filtered: Tensor, heads: Sequence[HeadIndex]) -> tuple[Tensor, Tensor, list[Word]]:
-        """Returns the cost matrix, its DTW path, and the timed words."""
+        """Return the cost matrix of `filtered` [heads, tokens, frames], its DTW path, and the timed words."""
         raise NotImplementedError
 
     def stages(self, heads: Sequence[HeadIndex] | None = None, width: int | None = None) -> Stages:
+        """Align with those heads and that width of median filter, and return every intermediate result."""
         heads = self.heads if heads is None else heads
         if not heads:
             raise ValueError("choose at least one head")

@@ -1,4 +1,4 @@
-"""The fitted parameters of our aligner. scripts/calibrate.py writes them to calibration.json."""
+"""Loads the fitted parameters of our aligner, which scripts/calibrate.py writes to calibration.json."""
 
 import json
 from pathlib import Path
@@ -8,7 +8,11 @@ FILE = Path(__file__).with_suffix(".json")
 
 
 class Head(NamedTuple):
-    """A character's score sums the head's attention for three characters. Negative weights sharpen its boundaries."""
+    """Holds one alignment head's weights.
+
+    A character's score is a weighted sum of the head's attention for it and its two neighbours. Negative weights
+    sharpen its boundaries.
+    """
 
     before: float  # the weight of the previous character's attention
     weight: float
@@ -17,7 +21,10 @@ class Head(NamedTuple):
 
 
 class Weights(NamedTuple):
-    """Log-odds that all models share. They are floats, or tensors while they are being fitted."""
+    """Holds the weights, in log-odds, that all models share.
+
+    They are floats, or tensors while they are being fitted.
+    """
 
     attention: Any  # multiplies the weighted sum of the heads
     pause: Any  # the score of each step of a pause
@@ -35,7 +42,7 @@ class Weights(NamedTuple):
 
 
 _stored = json.loads(FILE.read_bytes())
-# [2, weights]: those for clean audio, and those for heavy noise. A window's lie between, by its `noisiness`.
+# [2, weights]: one row for clean audio, and one for heavy noise. A window's `noisiness` interpolates between them.
 WEIGHTS: list[list[float]] = [[_stored["weights"][name][at] for name in Weights._fields] for at in (0, 1)]
 TAPS: list[float] = _stored["taps"]  # `before`, `weight` and `after` for a head that is not calibrated
 # The coefficients of two logistic regressions, by feature.

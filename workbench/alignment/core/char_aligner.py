@@ -1,4 +1,4 @@
-"""Our forced aligner: character-level cross-attention, explicit pauses, DTW, then forward-backward."""
+"""Implements our forced aligner: character-level cross-attention, explicit pauses, DTW, then forward-backward."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -24,31 +24,33 @@ from .recording import Recording
 from .scores import STEPS_PER_COLUMN, combine_heads, cost_matrix, lattice_around, plain_attention
 
 _MIN_GAP = 2  # steps. A shorter gap between words is only uncertainty about their boundary
-_MASKED_STEPS = 5  # added to a word before a pause, as heavy noise masks the end of its sound
-_UNATTENDED, _MIN_UNATTENDED_STEPS = 0.5, 18  # attention falls between the characters of a word, but not for so long
+_MASKED_STEPS = 5  # a word before a pause is lengthened by up to this, as heavy noise masks the end of its sound
+# Attention dips between the characters of a word. A longer dip suggests that the word covers another word's sound.
+_UNATTENDED, _MIN_UNATTENDED_STEPS = 0.5, 18
 
 
 class WindowEvidence(NamedTuple):
-    """What the model and the signal say about one text in one window."""
+    """Holds what the model and the signal say about one text in one window."""
 
     words: WordList
     text: char_tokens.CharTokens
     acoustics: AcousticFeatures
     attention: Tensor  # [heads, rows, frames]
     log_probabilities: np.ndarray  # [words]
-    encoding: Any  # the tokenizer's
+    encoding: Any  # the tokenizer's BPE encoding
 
 
 class Solution(NamedTuple):
     cost: Tensor
     path: Tensor
     words: list[ScoredWord]
-    features: dict[str, np.ndarray]  # of each word, from which its confidence comes
+    features: dict[str, np.ndarray]  # the inputs of the confidence's regressions, each [words]
 
 
 def gather_evidence(
     forcer: TeacherForcer, texts: Sequence[WordList], acoustics: Sequence[AcousticFeatures], heads: Sequence[HeadIndex]
 ) -> list[WindowEvidence]:
+    """Teacher-force each window's text, and collect its attention, log-probabilities and acoustic cues."""
     attention, log_probs = char_tokens.char_attention(forcer, texts, heads), mean_log_probabilities(forcer, texts)
     parts = zip(texts, attention, acoustics, log_probs, strict=True)
     encoding = forcer.tokenizer.encoding
@@ -56,12 +58,17 @@ def gather_evidence(
 
 
 def _close_gaps(spaces: np.ndarray, boundaries: np.ndarray) -> None:
+    """Close each pause of under _MIN_GAP steps in place, by moving both of its boundaries to its middle."""
     gapless = spaces[1:-1][boundaries[spaces[1:-1] + 1] - boundaries[spaces[1:-1]] < _MIN_GAP]
     boundaries[gapless] = boundaries[gapless + 1] = (boundaries[gapless] + boundaries[gapless + 1]) / 2
 
 
 def _unattended(attention: np.ndarray, of_step: np.ndarray) -> dict[int, tuple[int, int]]:
-    """By a word's index: its longest run of steps with little attention, where it may have taken in another word."""
+    """Return each word's longest run of steps with little attention, by word index, for the words that have one.
+
+    `attention` is [steps]. `of_step` [steps] labels each step with 2 * index + 1 in a word, and an even number in a
+    pause.
+    """
     labels = np.where(attention < _UNATTENDED, of_step, 0)
     edges = np.flatnonzero(np.diff(labels, prepend=-1, append=-1))
     runs = np.flatnonzero((np.diff(edges) >= _MIN_UNATTENDED_STEPS) & (labels[edges[:-1]] % 2 == 1))
@@ -71,7 +78,11 @@ def _unattended(attention: np.ndarray, of_step: np.ndarray) -> dict[int, tuple[i
 def _measure(
     evidence: WindowEvidence, combined: Tensor, edges: np.ndarray, posterior: np.ndarray
 ) -> tuple[dict[str, np.ndarray], np.ndarray, dict[int, tuple[int, int]]]:
-    """Each word's features, whether it is audible, and its unattended steps. `edges` are its rows."""
+    """Return each word's confidence features, whether it is audible, and its run of unattended steps.
+
+    `combined` is the attention [rows, steps], and `edges` [words, 2] has each word's first row and the row after its
+    last.
+    """
     acoustics, device, (boundaries, spread) = evidence.acoustics, combined.device, posterior
     # Label the rows and the steps by segment: even segments are pauses, and odd ones are words.
     rows = np.diff(edges.ravel(), prepend=0, append=len(combined))
@@ -94,6 +105,7 @@ def _measure(
 def _timed_words(
     evidence: WindowEvidence, attention: Tensor, posterior: np.ndarray, offset: float
 ) -> tuple[list[ScoredWord], dict[str, np.ndarray]]:
+    """Turn the boundaries' posterior [2, rows + 1] into scored words. The window starts at `offset` seconds."""
     spaces, boundaries = np.array(evidence.text.spaces), posterior[0]
     _close_gaps(spaces, boundaries)
     edges = np.stack([spaces[:-1] + 1, spaces[1:]], 1)
@@ -120,6 +132,7 @@ def _timed_words(
 def _solve(
     batch: Sequence[WindowEvidence], filtered: Sequence[Tensor], table: Sequence[Head], offsets: Sequence[float]
 ) -> list[Solution]:
+    """Run DTW and forward-backward on each window's standardised attention [heads, rows, frames]."""
     heads, weights = (filtered[0].new_tensor(each) for each in (table, calibration.WEIGHTS))
     texts, sounds = [each.text for each in batch], [each.acoustics for each in batch]
     inputs = [(own, heads, each.text, each.acoustics.steps) for own, each in zip(filtered, batch, strict=True)]
@@ -157,7 +170,10 @@ class CharAligner(Aligner):
         return char_tokens.standardise(attention)
 
     def _describe(self, heads: Sequence[HeadIndex]) -> list[Head]:
-        """The table's weights only suit its heads together. In any other choice, all count alike."""
+        """Return the weights of those heads.
+
+        The fitted ones suit only the whole table, so other choices get equal ones.
+        """
         if set(heads) == self._table.keys():
             return [self._table[name] for name in heads]
         usual = max(self._table.values(), key=lambda head: head.weight)

@@ -18,12 +18,12 @@ from .cross_attention import HeadIndex, TeacherForcer
 from .encoder import FRAME_SECONDS
 
 _CHARS_PER_CHUNK = 90  # attention loses its sharpness in longer chunks
-_MIN_REPEATS = 3  # of a pair of words, from which Whisper may lose count
+_MIN_REPEATS = 3  # Whisper may lose count of a pair of words that occurs this often
 _OVERLAP_WORDS = 2  # words of the previous chunk that are repeated as characters
 
 
 class CharTokens(NamedTuple):
-    """A space, then each word's characters followed by a space. The row of a space models an optional pause.
+    """Holds a text as character tokens: a space, then each word followed by a space. A space's row models a pause.
 
     Punctuation is fed to the model too, or it would not expect a pause, but it gets no row in the cost matrix.
     """
@@ -42,12 +42,13 @@ class WordTokens(NamedTuple):
     tokens: list[int]
     letters: list[tuple[str, int]]  # each letter as it is written, and the index of its first token
     digits: list[int]
-    trailing: list[int]  # punctuation, and the space
+    trailing: list[int]  # the tokens of its closing punctuation and of the space after it
     ends_sentence: bool
 
 
 @functools.lru_cache(1 << 14)
 def word_tokens(encoding: Any, word: str) -> WordTokens:
+    """Tokenise one word, character by character."""
     tokens: list[int] = []
     letters, digits = list[tuple[str, int]](), list[int]()
     for written, sounds in spelling(short := shortened(word)):
@@ -63,6 +64,7 @@ def word_tokens(encoding: Any, word: str) -> WordTokens:
 
 
 def _same_as(words: Sequence[tuple[int, ...]], spaces: Sequence[int]) -> list[int]:
+    """Return, for each row, the matching row in the first occurrence of its phrase, or [] if no phrase repeats."""
     counts = Counter(pairs := list(itertools.pairwise(words)))
     if max(counts.values(), default=0) < _MIN_REPEATS:
         return []
@@ -75,9 +77,10 @@ def _same_as(words: Sequence[tuple[int, ...]], spaces: Sequence[int]) -> list[in
 
 
 def tokenise_chars(encoding: Any, words: WordList) -> CharTokens:
+    """Tokenise the words character by character, and note which rows need special scores."""
     text = CharTokens(encoding.encode_ordinary(" "), [0], [0], [0], [], [], [], [])
     tokens, starts, rows, spaces, digits, spelled, sentence_breaks, same_as = text
-    has_small_letters = any(word.islower() for _, word in words)  # or else capitals are no sign of an acronym
+    has_small_letters = any(word.islower() for _, word in words)  # in a text of capitals, they do not mark an acronym
     for _, word in words:
         own = word_tokens(encoding, word)
         digits += [len(rows) + at for at in own.digits]
@@ -97,14 +100,14 @@ def tokenise_chars(encoding: Any, words: WordList) -> CharTokens:
 def char_attention(
     forcer: TeacherForcer, word_lists: Sequence[WordList], heads: Sequence[HeadIndex]
 ) -> list[tuple[CharTokens, Tensor]]:
-    """Returns each window's tokens and its attention [heads, rows, frames].
+    """Return each window's tokens and its attention [heads, rows, frames].
 
     A character's row is the position where it is the input, and not the position that predicts it.
     """
     encoding = forcer.tokenizer.encoding
 
     def history(words: WordList, text: CharTokens, start: int) -> list[int]:
-        """Earlier words as BPE tokens, which locate the chunk in the audio; then a few more as characters."""
+        """Return the context for a chunk: earlier words as BPE tokens, which locate it, then a few as characters."""
         lead = max(bisect.bisect(text.starts, start) - 1 - _OVERLAP_WORDS, 0)
         earlier = "".join(" " + shortened(word) for _, word in words[:lead])
         return encoding.encode_ordinary(earlier) + text.tokens[text.starts[lead] : start]
@@ -118,7 +121,7 @@ def char_attention(
 
 
 def standardise(attention: Tensor) -> Tensor:
-    """Each character's attention to a frame, relative to that frame's background, on a log scale.
+    """Return `attention` [heads, rows, frames] relative to each frame's background, on a log scale.
 
     Music and attention sinks draw attention from all characters alike, so their background is high. The background is
     the geometric mean over the rows. A prior of 20 pseudo-rows with low attention keeps a single word from being its

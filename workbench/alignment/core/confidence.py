@@ -1,4 +1,4 @@
-"""How far a word's times can be trusted: the probability that it was spoken there, and that its boundaries are exact.
+"""Estimates a word's confidence: the probability that it was spoken there, times that of its boundaries being exact.
 
 Each is a logistic regression on `word_features`, which scripts/calibrate.py fits to true and to corrupted transcripts.
 """
@@ -19,20 +19,21 @@ _NEIGHBOURS = 3  # words on each side
 
 @dataclass(frozen=True, kw_only=True)
 class ScoredWord(Word):
-    """While text is being matched to sound, `confidence` says only whether the word was spoken there."""
+    """A scored word keeps the two probabilities apart. Its `confidence` says only whether it was spoken there."""
 
-    exact: float = 1.0  # the probability that both boundaries are then within 100 ms
-    unattended: tuple[float, float] = (0, 0)  # a long part of its time that its letters do not attend to, if any
+    exact: float = 1.0  # the probability that both boundaries are within 100 ms, if it was spoken there
+    unattended: tuple[float, float] = (0, 0)  # the start and end of a long part of it that gets little attention
     noisy: bool = False  # its window has heavy noise
 
     def final(self) -> Word:
+        """Return the public `Word`, whose confidence is the product of the two probabilities."""
         own = {name: getattr(self, name) for name in Word.__dataclass_fields__}
         own["confidence"] = round(self.confidence * self.exact, 3)
         return Word(**own)
 
 
 def mean_log_probabilities(forcer: TeacherForcer, word_lists: Sequence[WordList]) -> list[np.ndarray]:
-    """For each word, Whisper's mean log-probability of its ordinary BPE tokens."""
+    """Return, for each window, the mean log-probability [words] of each word's ordinary BPE tokens."""
     texts, spans = zip(*(tokenise(forcer, words) for words in word_lists), strict=True)
     found = []
     for probabilities, own in zip(forcer.token_probabilities(forcer.run(texts, [])[1], texts), spans, strict=True):
@@ -42,7 +43,7 @@ def mean_log_probabilities(forcer: TeacherForcer, word_lists: Sequence[WordList]
 
 
 def _nearby(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """The weighted mean of each word's neighbourhood."""
+    """Return the weighted mean [words] of `values` over each word and its neighbours."""
     sums = (np.convolve(each, np.ones(2 * _NEIGHBOURS + 1)) for each in (values * weights, weights))
     return np.divide(*sums)[_NEIGHBOURS:-_NEIGHBOURS]
 
@@ -51,7 +52,10 @@ def word_features(
     *, log_probability: np.ndarray, attention: np.ndarray, voiced: np.ndarray, rows: np.ndarray,
     spread: np.ndarray, noisiness: float,
 ) -> dict[str, np.ndarray]:  # fmt: skip
-    """From each word's two means, its counts of `voiced` steps and of `rows`, and the expected error of its boundaries.
+    """Return the inputs of the regressions by name, each [words].
+
+    The arguments give each word's mean log-probability and attention, its counts of `voiced` steps and of `rows`, and
+    the expected error of its boundaries in steps.
 
     Whisper gives a common word a high probability anywhere, but attends to it only where it is spoken. In a language
     that it does not know every word is improbable, so a word's probability counts only where the text is familiar.
@@ -75,4 +79,5 @@ def word_features(
 
 
 def probability(features: Mapping[str, np.ndarray], coefficients: Mapping[str, float]) -> np.ndarray:
+    """Apply a logistic regression to the features, and return a probability for each word."""
     return expit(sum(coefficient * features[name] for name, coefficient in coefficients.items()))

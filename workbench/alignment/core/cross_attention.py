@@ -1,4 +1,4 @@
-"""Teacher forcing: runs Whisper's decoder on a known text, and returns its cross-attention."""
+"""Runs Whisper's decoder on a known text (teacher forcing), and returns its cross-attention or its likelihood."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -16,13 +16,13 @@ from ...kernels._common import cdiv
 from ...models.whisper.added_tokens import tokenizer_of, vocabulary_of
 
 HeadIndex = tuple[int, int]  # (decoder layer, head)
-History = Callable[[int], list[int]]  # from a token's index to the context that should precede it
+History = Callable[[int], list[int]]  # maps a token's index to the context that should precede it
 Chunk = tuple[list[int], int]  # a decoder input, and the position at which its new tokens begin
 _MAX_POSITIONS = 1536  # per window and decoder pass, which bounds the memory for any length of text
 
 
 def language_code(model: whisper.Whisper, language: str | None) -> str | None:
-    """Validate a language code or name. Returns None if the language is still to be detected."""
+    """Validate a language code or name, and return the code, or None if the language is still to be detected."""
     known = list(LANGUAGES)[: model.num_languages] if model.is_multilingual else ["en"]
     if language is None:
         return None if model.is_multilingual else "en"
@@ -33,20 +33,20 @@ def language_code(model: whisper.Whisper, language: str | None) -> str | None:
 
 
 def detect_language(model: whisper.Whisper, features: Tensor, weights: Sequence[float] = (1,)) -> str:
-    """By a vote of the windows in `features`, which count by `weights`."""
+    """Return the likeliest language, by a weighted vote of the encoded windows [windows, frames, width]."""
     votes = list(zip(model.detect_language(features.float())[1], weights, strict=True))
     return max(votes[0][0], key=lambda code: sum(weight * each[code] for each, weight in votes))
 
 
 class _Packed(NamedTuple):
     tokens: Tensor  # [windows, slots]
-    positions: Tensor  # of each token in its chunk
+    positions: Tensor  # [windows, slots]: each token's position in its chunk
     visible: Tensor  # [windows, 1, slots, slots]: the mask of the self-attention
     new: Sequence[Tensor]  # for each window, the slots of its chunks' new tokens, in order
 
 
 def _pack(plans: Sequence[Sequence[Chunk]], device: torch.device) -> _Packed:
-    """Packs each window's chunks into one sequence, in which a prefix that they share is stored and decoded once.
+    """Pack each window's chunks into one sequence, in which a prefix that they share is stored and decoded once.
 
     Each chunk repeats the text before it, which would otherwise be nearly half of the work.
     """
@@ -73,14 +73,14 @@ def _pack(plans: Sequence[Sequence[Chunk]], device: torch.device) -> _Packed:
 
 
 def _self_attention(module: whisper.model.MultiHeadAttention, x: Tensor, visible: Tensor) -> Tensor:
-    """Whisper's own takes any mask for the causal one."""
+    """Apply self-attention with the mask `visible`. Whisper's own method would treat any mask as the causal one."""
     parts = (linear(x).unflatten(2, (module.n_head, -1)) for linear in (module.query, module.key, module.value))
     queries, keys, values = (part.transpose(1, 2) for part in parts)
     return module.out(F.scaled_dot_product_attention(queries, keys, values, visible).transpose(1, 2).flatten(2))
 
 
 class TeacherForcer:
-    """A batch of encoded windows, against which any texts can be decoded. `frames` gives each window's true length."""
+    """Decodes given texts against encoded windows [windows, frames, width]. `frames` gives each one's true length."""
 
     def __init__(self, model: whisper.Whisper, features: Tensor, frames: Sequence[int], language: str | None) -> None:
         self.model, self.frames, self.language = model, frames, language or detect_language(model, features)
@@ -90,7 +90,7 @@ class TeacherForcer:
         self._cross_kv: list[tuple[Tensor, Tensor]] = []  # for each layer that has run
 
     def _decode(self, packed: _Packed, heads: Sequence[HeadIndex], need_states: bool) -> tuple[Tensor, Tensor]:
-        """The queries of `heads`, [windows, heads, slots, 64], and the hidden states, [windows, slots, width]."""
+        """Return the queries of `heads` [windows, heads, slots, 64], and the hidden states [windows, slots, width]."""
         decoder, found, layers = self.model.decoder, dict[int, Tensor](), {layer for layer, _ in heads}
         x = (
             decoder.token_embedding(self._vocabulary.own(packed.tokens))
@@ -111,7 +111,10 @@ class TeacherForcer:
         return self._by_head(found, heads, x), x
 
     def _by_head(self, by_layer: Mapping[int, Tensor], heads: Sequence[HeadIndex], like: Tensor) -> Tensor:
-        """From each layer's [windows, length, width], which `like` is too, to [windows, heads, length, 64]."""
+        """Gather `heads` from each layer's [windows, length, width] into [windows, heads, length, 64].
+
+        `like` has the shape of one layer's tensor, and gives the result's shape if there are no heads.
+        """
         size = like.shape[2] // self.model.dims.n_text_head
         parts = [by_layer[layer][..., head * size : (head + 1) * size] for layer, head in heads]
         return torch.stack(parts, 1) if parts else like.new_empty(len(like), 0, like.shape[1], size)
@@ -142,7 +145,9 @@ class TeacherForcer:
         histories: Sequence[History] = (),
         need_states: bool = True,
     ) -> tuple[list[Tensor], list[Tensor]]:
-        """Each window's attention [heads, positions, frames] and hidden states, for `sot_sequence` and then its text.
+        """Return each window's attention [heads, positions, frames] and hidden states [positions, width].
+
+        The positions are those of `sot_sequence`, and then those of the window's text.
 
         A text of more than `max_chunk` tokens is decoded in chunks. Each chunk follows as much of its history as fits,
         which by default is the preceding tokens. Without `need_states`, the decoder stops at the last requested head.
@@ -167,7 +172,10 @@ class TeacherForcer:
 
     @torch.no_grad()
     def log_likelihoods(self, texts: Iterable[str]) -> dict[str, float]:
-        """Of each text, as all that is said in this forcer's only window. What they begin with is decoded once."""
+        """Return each text's log-likelihood as the whole transcription of this forcer's only window.
+
+        A prefix that texts share is decoded once.
+        """
         room, texts, found = self.model.dims.n_text_ctx - len(self.sot_sequence), sorted(texts), list[float]()
         tokens = [[*self.tokenizer.encoding.encode_ordinary(text), self.tokenizer.eot][:room] for text in texts]
         size = max(_MAX_POSITIONS // max(map(len, tokens)), 1)
@@ -182,7 +190,10 @@ class TeacherForcer:
     def token_probabilities(
         self, states: Sequence[Tensor], texts: Sequence[list[int]], may_end: bool = False
     ) -> list[np.ndarray]:
-        """Each token's probability among the text tokens, and EOT if `may_end`, from the hidden states of `run`."""
+        """Return the probability [tokens] of each text's tokens, from the hidden states of `run`.
+
+        The softmax covers only the text tokens, and EOT if `may_end`.
+        """
         decoder, found, first = self.model.decoder, [], len(self.sot_sequence) - 1
         before = torch.cat([each[first : first + len(text)] for each, text in zip(states, texts, strict=True)])
         wanted = before.new_tensor([token for text in texts for token in text], dtype=torch.int64)

@@ -1,4 +1,4 @@
-"""The forward-backward algorithm in a band around the DTW path. Each boundary is its posterior median.
+"""Runs the forward-backward algorithm in a band around the DTW path. Each boundary is its posterior median.
 
 The rows of a score matrix are visited in order, and boundary r is the time at which row r begins. A path's score is the
 sum of its cells, plus a bonus for each boundary's time, minus a penalty per row: one for using it, another for skipping
@@ -23,7 +23,10 @@ LOG_ZERO = -1e9
 
 
 class Lattice(NamedTuple):
-    """CPU tensors. Index k of a boundary's band is the time k − BAND steps from its centre."""
+    """Holds the scores within the band, as CPU tensors.
+
+    Index k of a boundary's band is k − BAND steps from its centre.
+    """
 
     centres: Tensor  # [rows + 1]
     bonus: Tensor  # [rows + 1, band]
@@ -33,7 +36,10 @@ class Lattice(NamedTuple):
 
 
 def make_lattice(score: Tensor, bonus: Tensor, penalties: Tensor, path_starts: Tensor) -> Lattice:
-    """`score` is [rows, steps], `bonus` [rows + 1, steps + 1], `penalties` [rows, 2] and `path_starts` [rows]."""
+    """Cut the band around a DTW path out of the scores.
+
+    `score` is [rows, steps], `bonus` [rows + 1, steps + 1], `penalties` [rows, 2] and `path_starts` [rows].
+    """
     centres = F.pad(path_starts, (0, 1), value=score.shape[1])
     wanted = centres[:, None] + torch.arange(-BAND, BAND + 1, device=score.device)
     instants = wanted.clamp(0, score.shape[1])
@@ -49,7 +55,10 @@ def make_lattice(score: Tensor, bonus: Tensor, penalties: Tensor, path_starts: T
 def _forward(
     centres: np.ndarray, bonus: np.ndarray, starts: np.ndarray, ends: np.ndarray, penalties: np.ndarray, direction: int
 ) -> np.ndarray:
-    """The log-sum over all paths that reach each boundary at each time. `direction=-1` is the backward pass."""
+    """Return the log-sum [rows + 1, band] over all paths that reach each boundary at each time.
+
+    With `direction=-1` and reversed inputs, this is the backward pass.
+    """
     sums, band_size = bonus.astype(np.float64), bonus.shape[1]
     weights, before = np.empty(band_size), np.zeros(band_size + 1)
     for row in range(len(starts)):
@@ -72,7 +81,7 @@ def _forward(
 def messages(
     centres: np.ndarray, bonus: np.ndarray, starts: np.ndarray, ends: np.ndarray, penalties: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The forward and the backward sums. Both include their own boundary's bonus."""
+    """Return the forward and the backward sums, each [rows + 1, band]. Both include their own boundary's bonus."""
     forward = _forward(centres, bonus, starts, ends, penalties, 1)
     backward = _forward(centres[::-1], bonus[::-1, ::-1], ends[::-1, ::-1], starts[::-1, ::-1], penalties[::-1], -1)
     return forward, backward[::-1, ::-1]
@@ -82,9 +91,12 @@ def messages(
 def _boundaries(
     centres: np.ndarray, bonus: np.ndarray, starts: np.ndarray, ends: np.ndarray, penalties: np.ndarray
 ) -> np.ndarray:
-    """Each time's probability is spread uniformly over one step, which gives fractional medians."""
+    """Return each boundary's posterior median and expected error, as [2, rows + 1] in steps.
+
+    Each time's probability is spread uniformly over one step, which gives fractional medians.
+    """
     forward, backward = messages(centres, bonus, starts, ends, penalties)
-    found, least = np.zeros((2, len(bonus))), 0.0
+    found, boundary = np.zeros((2, len(bonus))), 0.0
     for row in range(len(bonus)):
         log_posterior = forward[row] + backward[row] - bonus[row]
         posterior = np.exp(log_posterior - log_posterior.max())
@@ -92,15 +104,15 @@ def _boundaries(
         left, index = total / 2, 0
         while left > posterior[index]:
             left, index = left - posterior[index], index + 1
-        least = min(max(centres[row] - BAND + index - 0.5 + left / posterior[index], least), centres[-1])
-        found[0, row] = least
+        boundary = min(max(centres[row] - BAND + index - 0.5 + left / posterior[index], boundary), centres[-1])
+        found[0, row] = boundary
         for other in range(len(posterior)):
             found[1, row] += posterior[other] / total * abs(other - index)
     return found
 
 
 def posterior_boundaries(lattices: Sequence[Lattice]) -> list[np.ndarray]:
-    """[2, rows + 1], in steps: each boundary's posterior median, and the expected error, which the median minimises."""
+    """Return [2, rows + 1] for each lattice, in steps: the boundaries' posterior medians, and their expected errors."""
     found: dict[int, np.ndarray] = {}
     arrays = [[part.detach().numpy() for part in each] for each in lattices]
 

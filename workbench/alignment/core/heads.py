@@ -13,11 +13,10 @@ from .acoustic_features import STEP_SECONDS
 from .aligner import row_starts
 from .calibration import Head
 from .cross_attention import HeadIndex
-from .encoder import FRAME_SECONDS, fingerprint
+from .encoder import FRAME_SECONDS, fingerprint, once_per_model
 from .recording import Recording
 
 _COUNT = 4
-_selected: dict[str, dict[HeadIndex, Head]] = {}
 
 
 def shipped_speech() -> tuple[Tensor, str]:
@@ -25,7 +24,10 @@ def shipped_speech() -> tuple[Tensor, str]:
 
 
 def uncalibrated(share: float, lag: float) -> Head:
-    """The shares of the heads that are used together must sum to 1."""
+    """Return the weights of a head that was not calibrated.
+
+    The shares of heads that are used together must sum to 1.
+    """
     before, weight, after = (share * tap for tap in calibration.TAPS)
     return Head(before, weight, after, lag)
 
@@ -52,10 +54,9 @@ def select_heads(model: whisper.Whisper, count: int = _COUNT) -> dict[HeadIndex,
     return {names[i]: uncalibrated(weight, lag[i].item()) for i, weight in zip(best.tolist(), weights, strict=True)}
 
 
+_automatic_heads = once_per_model(select_heads)
+
+
 def heads_for(model: whisper.Whisper) -> dict[HeadIndex, Head]:
-    key = fingerprint(model)
-    if key in calibration.HEADS:
-        return calibration.HEADS[key]
-    if key not in _selected:
-        _selected[key] = select_heads(model)
-    return _selected[key]
+    """Return the model's alignment heads and their weights."""
+    return calibration.HEADS.get(fingerprint(model)) or _automatic_heads(model)

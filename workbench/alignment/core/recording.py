@@ -17,13 +17,13 @@ from .cross_attention import TeacherForcer, detect_language
 from .encoder import FRAME_SECONDS, encode_samples, fft_device
 from .voice import VoiceProbe, probe_for
 
-_ENCODER_BATCH = 8  # on a GPU. cuDNN builds plans for each batch size, so we use few sizes
-_LANGUAGE_SECONDS = 60  # of voice, after which no more windows are searched for it
+_ENCODER_BATCH = 8  # windows at a time on a GPU. cuDNN builds plans for each batch size, so we use few sizes
+_LANGUAGE_SECONDS = 60  # language detection stops reading windows once it has this much voice
 _MAX_BYTES_IN_MEMORY, _MAX_BYTES_ON_GPU = 8 << 20, 256 << 20  # bytes of encoded windows
 
 
 class Window(NamedTuple):
-    """A range of the recording's samples, at most 30 s long."""
+    """A window is a range of the recording's samples, at most 30 s long."""
 
     start: int
     stop: int
@@ -57,7 +57,10 @@ class Recording:
             self._file.close()
 
     def batch_size(self, max_on_cpu: int, max_on_gpu: int) -> int:
-        """The windows whose KV caches fit a memory budget. It ignores free memory, so that results are reproducible."""
+        """Return how many windows' KV caches fit a memory budget.
+
+        The budget ignores how much memory is free, so that results are reproducible.
+        """
         dims = self.model.dims
         each = 2 * dims.n_text_layer * (dims.n_audio_ctx + dims.n_text_ctx) * dims.n_text_state * 4 + (20 << 20)
         if self._native_gpu:
@@ -66,14 +69,17 @@ class Recording:
         return max(1, min(max_on_cpu, (1 << 30) // each))
 
     def _padded(self, windows: Sequence[Window]) -> Tensor:
-        """Pad the samples with silence. Zero-padding the log-mel spectrogram would look like loud noise."""
+        """Return the windows' samples padded with silence, as [windows, 30 s].
+
+        Zero-padding the log-mel spectrogram instead would look like loud noise.
+        """
         padded = self.samples.new_zeros(len(windows), N_SAMPLES, device=fft_device(self.model))
         for row, (start, stop) in zip(padded, windows, strict=True):
             row[: stop - start] = self.samples[start:stop]
         return padded
 
     def is_silent(self, window: Window) -> bool:
-        """Whether it is digital silence, on which Whisper hallucinates."""
+        """Return whether the window is digital silence, on which Whisper hallucinates."""
         part = self.samples[window.start : window.stop].numpy()
         return not (part[::1009].any() or part.any())
 
@@ -82,7 +88,7 @@ class Recording:
         return probe_for(self.model)
 
     def encode(self, windows: Sequence[Window]) -> Tensor:
-        """With no cache, for windows that are needed once."""
+        """Encode the windows to [windows, frames, width] without the cache, for windows that are needed only once."""
         size = _ENCODER_BATCH if self._on_gpu else 1
         batches = (windows[start : start + size] for start in range(0, len(windows), size))
         return torch.cat([encode_samples(self.model, self._padded(batch)) for batch in batches])
@@ -106,6 +112,7 @@ class Recording:
         return encoded
 
     def encoder_output(self, windows: Sequence[Window]) -> Tensor:
+        """Return the windows' encoder output [windows, frames, width], from the cache where possible."""
         if not self._on_gpu:
             return torch.cat([self._encode_with_disk_cache(window) for window in windows])
         new, found = [window for window in windows if window not in self._gpu_cache], dict(self._gpu_cache)
@@ -117,8 +124,10 @@ class Recording:
         return torch.stack([found[window] for window in windows])
 
     def language(self, windows: Sequence[Window]) -> str:
-        """Detect it from the windows with the most voice, because Whisper takes music for any language at all."""
-        order = [windows[at] for at in sorted(range(len(windows)), key=lambda at: (0.5 + 0.618 * at) % 1)]  # spread out
+        """Detect the language from the windows with the most voice, because Whisper takes music for any language."""
+        order = [
+            windows[at] for at in sorted(range(len(windows)), key=lambda at: (0.5 + 0.618 * at) % 1)
+        ]  # golden-ratio order
         size, best = self.batch_size(3, _ENCODER_BATCH), list[tuple[float, Tensor]]()
         for start in range(0, len(order), size):
             encoded = self.encoder_output(some := order[start : start + size])
@@ -131,12 +140,12 @@ class Recording:
         return detect_language(self.model, torch.stack([own for _, own in best]), weights)
 
     def voice(self, windows: Sequence[Window]) -> list[Tensor]:
-        """The probability of a voice at each step."""
+        """Return, for each window, the probability [steps] of a voice."""
         found = voice_at_steps(self._probe(self.encoder_output(windows))).cpu()
         return [own[: (window.stop - window.start) // HOP_LENGTH] for window, own in zip(windows, found, strict=True)]
 
     def prepare(self, windows: Sequence[Window], language: str | None) -> tuple[TeacherForcer, list[AcousticFeatures]]:
-        """What forced alignment needs of the windows, whatever their text."""
+        """Return a teacher forcer and the acoustic cues for the windows. Neither depends on their text."""
         forcer = TeacherForcer(
             self.model, encoded := self.encoder_output(windows), [w.frames for w in windows], language
         )

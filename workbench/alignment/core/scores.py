@@ -1,4 +1,4 @@
-"""From attention and acoustic cues to a score for every character, and every pause, at every step of 10 ms."""
+"""Combines attention and acoustic cues into a score for every character, and every pause, at every step."""
 
 import torch
 import torch.nn.functional as F
@@ -15,19 +15,20 @@ _PAUSE_IN_VOICE, _PAUSE_UNVOICED, _PAUSE_QUIET = -0.15, 0.8, 0.1
 # Added to every cell of the path, or a whole word could pass through one column at no cost. It is doubled for a
 # character in digital silence.
 _CELL_COST = 3.0
-STEPS_PER_COLUMN = 2  # of DTW's matrix. With finer columns, it could squeeze in words that were never said at no cost
+STEPS_PER_COLUMN = 2  # in DTW's matrix. With finer columns, words that were never said could be squeezed in for free
 _NEAR, _FAR = 20, 50  # distances from a voice, in steps
-# Per step of a pause between sentences, between _NEAR and _FAR. It keeps a short word with its own sentence.
+# A pause between sentences gains this for each step that is _NEAR to _FAR from a voice. That makes DTW put the long
+# pause at the sentence break, and keeps a short word with its own sentence.
 _SENTENCE_PAUSE_BONUS = 0.05
 _DIGIT_BONUS = 0.5  # digits and symbols take longer to say than their attention lasts, so they must outscore a pause
 _SPELLING_PENALTY = 0.1  # per step of a pause inside a code, so that a pause beside it is still preferred
-_PLAIN_HEADS = 3  # the heads with the largest weights, from which the confidence is computed
+_PLAIN_HEADS = 3  # the confidence is computed from this many heads, those with the largest weights
 _SHARED = 0.8  # how far the repetitions of a phrase share their attention
-_REPEAT_GAIN = 0.3  # their attention is multiplied by half of their count, to this power
+_REPEAT_GAIN = 0.3  # the attention of a phrase that is said n times is multiplied by (n / 2) ** this
 
 
 def combine_heads(filtered: Tensor, table: Tensor, text: CharTokens, steps: int) -> Tensor:
-    """`table` has a `Head` for each of `filtered` [heads, rows, frames]. Returns [rows, steps]."""
+    """Return the weighted sum [rows, steps] of `filtered` [heads, rows, frames]. `table` [heads, 4] has each `Head`."""
     rows = F.pad(filtered, (0, 0, 1, 1))
     taps = table[:, :3, None, None]
     tapped = torch.addcmul(taps[:, 1] * filtered, taps[:, 0], rows[:, :-2]).addcmul(taps[:, 2], rows[:, 2:])
@@ -35,7 +36,10 @@ def combine_heads(filtered: Tensor, table: Tensor, text: CharTokens, steps: int)
 
 
 def plain_attention(filtered: Tensor, table: Tensor, text: CharTokens, steps: int) -> Tensor:
-    """With no negative weights. Its boundaries are blurred, but it tells true text from false better."""
+    """Return a sum [rows, steps] of the strongest heads, with no negative weights.
+
+    Its boundaries are blurrier than those of `combine_heads`, but it tells true text from false better.
+    """
     weights = table[:, 1].clamp(min=0).square()
     best = weights.topk(min(len(weights), _PLAIN_HEADS)).indices
     weighted = filtered[best] * (weights[best] / weights[best].sum())[:, None, None]
@@ -43,7 +47,7 @@ def plain_attention(filtered: Tensor, table: Tensor, text: CharTokens, steps: in
 
 
 def _share_repeats(combined: Tensor, text: CharTokens) -> Tensor:
-    """Whisper loses count in a repeated phrase. If each repetition matches every one, DTW does the counting."""
+    """Let each repetition of a phrase attend to all of them. Whisper loses count, so DTW then does the counting."""
     if not text.same_as:
         return combined
     first = torch.tensor(text.same_as, device=combined.device)
@@ -53,7 +57,7 @@ def _share_repeats(combined: Tensor, text: CharTokens) -> Tensor:
 
 
 def _with_pauses(score: Tensor, pause: Tensor, text: CharTokens, unvoiced: Tensor) -> Tensor:
-    """Puts `pause` [spaces, steps] into the rows of the spaces."""
+    """Return `score` [rows, steps] with `pause` [spaces, steps] in the spaces' rows, and digits and codes adjusted."""
     score = score.index_copy(0, torch.tensor(text.spaces, device=score.device), pause)
     if text.digits:
         score[text.digits] += _DIGIT_BONUS * (1 - unvoiced)
@@ -63,7 +67,7 @@ def _with_pauses(score: Tensor, pause: Tensor, text: CharTokens, unvoiced: Tenso
 
 
 def cost_matrix(combined: Tensor, text: CharTokens, acoustics: AcousticFeatures) -> Tensor:
-    """For DTW. Characters score by attention, and spaces by silence."""
+    """Return DTW's cost matrix [rows, steps / 2]. Characters are cheap where they attend, and spaces in silence."""
     unvoiced, near_noise, faint = acoustics.pause_cues
     pause = _PAUSE_IN_VOICE + (_PAUSE_UNVOICED - _PAUSE_IN_VOICE) * unvoiced
     pause = pause + _PAUSE_QUIET * (near_noise * (1 - acoustics.noisiness[1:]) + faint)
@@ -77,7 +81,10 @@ def cost_matrix(combined: Tensor, text: CharTokens, acoustics: AcousticFeatures)
 def lattice_around(
     path_starts: Tensor, combined: Tensor, text: CharTokens, acoustics: AcousticFeatures, both: Tensor
 ) -> forward_backward.Lattice:
-    """`both` has the weights for clean and for noisy audio."""
+    """Return the forward-backward lattice around a DTW path.
+
+    `both` [2, weights] has the clean and the noisy weights.
+    """
     weights = Weights(*both[0].lerp(both[1], acoustics.noisiness[0]))
     spaces, combined = torch.tensor(text.spaces, device=combined.device), weights.attention * combined
     unvoiced, near_noise, faint = acoustics.pause_cues

@@ -1,4 +1,4 @@
-"""The baseline: Whisper's own alignment method, with BPE tokens and the model's listed alignment heads."""
+"""Implements the baseline: Whisper's own alignment method, with BPE tokens and the model's listed alignment heads."""
 
 import functools
 import itertools
@@ -28,7 +28,7 @@ def _word_tokens(encoding: Any, space: str, word: str) -> tuple[list[int], int, 
 
 
 def tokenise(forcer: TeacherForcer, words: WordList) -> tuple[list[int], list[tuple[int, int]]]:
-    """Returns the text's BPE tokens, and each word's range of tokens without its punctuation."""
+    """Return the text's BPE tokens, and each word's range of tokens without its punctuation."""
     tokens: list[int] = []
     spans = []
     for space, word in words:
@@ -39,7 +39,7 @@ def tokenise(forcer: TeacherForcer, words: WordList) -> tuple[list[int], list[tu
 
 
 def default_heads(model: Whisper) -> list[HeadIndex]:
-    """The model's alignment heads, or if it lists none that exist, all heads in the upper half of the layers."""
+    """Return the model's listed alignment heads, or if those do not exist, all heads in its upper half."""
     layers, heads = model.dims.n_text_layer, model.dims.n_text_head
     table = getattr(model, "alignment_heads", None)
     listed = [] if table is None else [(layer, head) for layer, head in table.cpu().to_dense().nonzero().tolist()]
@@ -49,7 +49,7 @@ def default_heads(model: Whisper) -> list[HeadIndex]:
 
 
 class TokenAligner(Aligner):
-    """The same times as `whisper.timing.find_alignment`, for any number of tokens."""
+    """Gives the same times as `whisper.timing.find_alignment`, for any number of tokens."""
 
     WIDTH, STEP = 7, FRAME_SECONDS
 

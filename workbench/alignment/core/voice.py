@@ -1,4 +1,4 @@
-"""Voice activity detection: a linear probe on Whisper's encoder output.
+"""Detects voice activity, with a linear probe on Whisper's encoder output.
 
 The level of a signal cannot tell a voice from a band or from loud noise, but the encoder can. The probe is fitted on a
 model's first use, to the shipped speech mixed with synthetic music and noise. So it serves any model.
@@ -16,12 +16,11 @@ from whisper.audio import HOP_LENGTH, N_SAMPLES
 
 from ...io.audio import RATE
 from ...io.package_data import CLIP, read_wave
-from .encoder import encode_samples, fingerprint
+from .encoder import encode_samples, once_per_model
 
 _SPEECH = slice(3200, 108_000)  # the samples of the shipped clip that have no pause
 _SCENE = 5 * RATE  # samples with one background
 _RIDGE = 1.0  # relative to the mean variance
-_probes: dict[str, "VoiceProbe"] = {}
 
 
 class VoiceProbe(NamedTuple):
@@ -29,19 +28,19 @@ class VoiceProbe(NamedTuple):
     bias: Tensor
 
     def __call__(self, features: Tensor) -> Tensor:
-        """The log-odds of a voice in each frame of `features` [..., frames, width]."""
+        """Return the log-odds [..., frames] of a voice in `features` [..., frames, width]."""
         return features.float() @ self.weight.to(features.device) + self.bias.to(features.device)
 
 
 def synthetic_noise(random: np.random.Generator, length: int) -> np.ndarray:
-    """Of unit power, and of a random colour between white and brown."""
+    """Return noise [length] of unit power, with a random colour between white and brown."""
     spectrum = np.fft.rfft(random.normal(size=length))
     noise = np.fft.irfft(spectrum / (np.arange(len(spectrum)) + length / 300) ** random.uniform(0, 1), length)
     return noise / noise.std()
 
 
 def synthetic_music(random: np.random.Generator, length: int) -> np.ndarray:
-    """Three instruments that play random notes, and a drum. Of unit power."""
+    """Return music [length] of unit power: a drum, and three instruments that play random notes."""
     music = 3 * synthetic_noise(random, length) * np.exp(-(np.arange(length) % random.integers(3000, 8000)) / 500)
     for _ in range(3):
         time = np.arange(random.choice([2000, 4000, 8000, 16000]), dtype=np.float32) / RATE
@@ -54,7 +53,7 @@ def synthetic_music(random: np.random.Generator, length: int) -> np.ndarray:
 
 
 def sung(speech: np.ndarray, stretch: float, pitch: float) -> np.ndarray:
-    """Speech that is `stretch` times as long and `pitch` times as high, by a phase vocoder and resampling."""
+    """Imitate singing: make the speech `stretch` times as long and `pitch` times as high, with a phase vocoder."""
     window = torch.hann_window(512, dtype=torch.float64)
     frames = torch.stft(torch.from_numpy(speech).double(), 512, window=window, return_complex=True)
     at = torch.arange(0, frames.shape[1] - 1, 1 / (stretch * pitch)).long().clamp(max=frames.shape[1] - 2)
@@ -65,9 +64,10 @@ def sung(speech: np.ndarray, stretch: float, pitch: float) -> np.ndarray:
 
 @functools.cache
 def _training_data() -> tuple[Tensor, Tensor]:
-    """Two windows of samples, and whether each encoder frame has a voice. More windows do not improve the probe.
+    """Return two windows of samples [2, 30 s], and whether each of their encoder frames [2 * frames] has a voice.
 
-    One has a voice exactly where the other has none, so that the probe cannot learn positions.
+    One has a voice exactly where the other has none, so that the probe cannot learn positions. More windows do not
+    improve it.
     """
     random, speech = np.random.default_rng(0), read_wave(CLIP)[_SPEECH]
     samples, voiced = np.zeros((2, N_SAMPLES)), np.zeros((2, N_SAMPLES), bool)
@@ -84,8 +84,9 @@ def _training_data() -> tuple[Tensor, Tensor]:
     return torch.from_numpy(0.05 * samples).float(), torch.from_numpy(voiced.ravel()[:: 2 * HOP_LENGTH].copy())
 
 
-def _fit(model: whisper.Whisper) -> VoiceProbe:
-    """Regularised linear discriminant analysis."""
+@once_per_model
+def probe_for(model: whisper.Whisper) -> VoiceProbe:
+    """Fit the model's voice probe, by regularised linear discriminant analysis."""
     samples, voiced = _training_data()
     features = torch.cat([encode_samples(model, window[None])[0] for window in samples]).cpu().double()
     means = torch.stack([features[~voiced].mean(0), features[voiced].mean(0)])
@@ -95,9 +96,3 @@ def _fit(model: whisper.Whisper) -> VoiceProbe:
     weight = torch.linalg.solve(covariance, means[1] - means[0])
     weight /= ((means[1] - means[0]) @ weight / 8).clamp(min=1e-12)  # the two means score −4 and 4 in any model
     return VoiceProbe(weight.float(), -(means.mean(0) @ weight).float())
-
-
-def probe_for(model: whisper.Whisper) -> VoiceProbe:
-    if (key := fingerprint(model)) not in _probes:
-        _probes[key] = _fit(model)
-    return _probes[key]

@@ -1,1 +1,1 @@
-"""Forced alignment of recordings of any length."""
+"""Aligns recordings of any length. `pipeline.py` calls the stages in order."""

@@ -16,13 +16,13 @@ from ...kernels._common.numba_utils import jit
 
 _SEED = 6  # letters per seed
 _MAX_SEEDS = 48  # per word. If a phrase repeats more often, its n-th occurrence is paired with those near the n-th
-_LOOK_BACK = 12  # words
+_LOOK_BACK = 12  # words within which a seed pays for its actual gap, and not for a jump
 _JUMP = 12.0  # the largest gap penalty, in matched letters
 
 
 @jit
 def _best_chain(hyp_words: np.ndarray, text_words: np.ndarray, hyp_at: np.ndarray, text_at: np.ndarray) -> np.ndarray:
-    """Returns each seed's best predecessor, or −1.
+    """Return each seed's best predecessor in a chain, or −1 if it has none.
 
     Seed i pairs hyp_words[i] with text_words[i]. Seeds are sorted by the former, and the last one marks the end of both
     sides. A Fenwick tree over the text finds the best seed to jump from.
@@ -58,7 +58,7 @@ def _best_chain(hyp_words: np.ndarray, text_words: np.ndarray, hyp_at: np.ndarra
 
 
 def anchors(hyp: Sequence[str], text: Sequence[str]) -> list[tuple[int, int]]:
-    """Returns increasing pairs (index in the hypothesis, index in the text). No word may be empty.
+    """Return the anchors as increasing pairs of (index in the hypothesis, index in the text). No word may be empty.
 
     >>> anchors(["the", "quick", "round", "fox", "jumps", "over"], ["the", "quick", "brown", "fox", "jumps", "over"])
     [(0, 0), (3, 3), (4, 4)]

@@ -24,17 +24,19 @@ from ..core.recording import Recording, Window
 from .transcribe import SILENCE, Transcriber, Transcription
 
 Job = TypeVar("Job")
-_CONTEXT_WINDOWS = 8  # they hold more than a prompt can, unless there is a long pause
-_TRIM_EVERY = 4  # batches. After each one, touching the pages again would add a sixth to the time
+_CONTEXT_WINDOWS = 8  # earlier windows whose text may enter a prompt. They fill it, unless there is a long pause
+_TRIM_EVERY = 4  # batches between two trims of the heap. Trimming after each would add a sixth to the time
 
 
 def _return_freed_memory() -> None:
-    """Tensors of ever different sizes fragment glibc's heap, which would double the memory within an hour of speech."""
+    """Trim glibc's heap. Tensors of varying sizes fragment it, which would double the memory in an hour of speech."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 
 
 class BatchRunner:
+    """Runs the model on windows of one recording. Transcriptions, alignments and voice activity are cached."""
+
     def __init__(self, recording: Recording, transcriber: Transcriber, language: str, bar: Any) -> None:
         self.recording, self._transcriber, self._language, self._bar = recording, transcriber, language, bar
         self._table = heads_for(model := recording.model)
@@ -45,7 +47,7 @@ class BatchRunner:
         self._done = 0
 
     def _batches(self, jobs: Sequence[Job], max_size: int) -> Iterator[Sequence[Job]]:
-        """Batches of nearly equal size. The progress bar's total is an estimate, and grows when windows are split."""
+        """Yield batches of nearly equal size, and advance the progress bar. Its total grows when windows are split."""
         self._bar.total = max(self._bar.total, self._done + len(jobs))
         count = cdiv(len(jobs), max_size)
         for index in range(count):
@@ -56,6 +58,7 @@ class BatchRunner:
             self._bar.update(len(batch))
 
     def transcribe(self, windows: Sequence[Window]) -> list[Transcription]:
+        """Return each window's transcription. A doubtful first try is followed by a second, with context."""
         recording, transcriber, known = self.recording, self._transcriber, self._transcribed
         new, size = [w for w in windows if w not in known and not recording.is_silent(w)], recording.batch_size(12, 80)
         for batch in self._batches(new, size):
@@ -75,6 +78,7 @@ class BatchRunner:
         return [known.get(window, SILENCE) for window in windows]
 
     def align(self, windows: Sequence[Window], word_lists: Sequence[WordList]) -> list[list[ScoredWord]]:
+        """Force-align each window to its words, and return their times in seconds from the recording's start."""
         jobs = [(window, tuple(words)) for window, words in zip(windows, word_lists, strict=True)]
         new = [job for job in jobs if job[1] and job not in self._aligned]
         # By length, to minimise padding. The longest go first, so that each batch fits in what the last one freed.
@@ -90,7 +94,7 @@ class BatchRunner:
         return [self._aligned[job] if job[1] else [] for job in jobs]
 
     def voice(self, windows: Sequence[Window]) -> list[np.ndarray]:
-        """The probability of a voice at each step of each window."""
+        """Return, for each window, the probability [steps] of a voice."""
         new, size = [window for window in windows if window not in self._voice], self.recording.batch_size(3, 32)
         self._voice |= {w: np.zeros((w.stop - w.start) // HOP_LENGTH, np.float16) for w in new}
         new = [window for window in new if not self.recording.is_silent(window)]
@@ -99,15 +103,19 @@ class BatchRunner:
         return [self._voice[window] for window in windows]
 
     def log_likelihoods(self, window: Window, texts: Sequence[str]) -> dict[str, float]:
+        """Return each text's log-likelihood as the transcription of the window."""
         encoded = self.recording.encoder_output([window])
         return TeacherForcer(self.recording.model, encoded, [window.frames], self._language).log_likelihoods(set(texts))
 
     def row_counts(self, words: WordList) -> list[int]:
-        """The rows of a cost matrix that each word takes, with the space after it."""
+        """Return how many rows of a cost matrix each word takes, with the space after it."""
         return [len(char_tokens.word_tokens(self._encoding, word).tokens) + 1 for _, word in words]
 
     def cost(self, window: Window, earlier: WordList, words: WordList) -> np.ndarray:
-        """The cost matrix, as [columns, rows], of both texts. The window most likely begins between the two."""
+        """Return the window's cost matrix [columns, rows] for `earlier` followed by `words`.
+
+        The two are teacher-forced separately, because the window most likely begins between them.
+        """
         self._bar.total, self._done = max(self._bar.total, self._done + 1), self._done + 1
         self._bar.update()
         forcer, (acoustics,) = self.recording.prepare([window], self._language)
@@ -126,7 +134,10 @@ _FORMAT = "{desc} {percentage:3.0f}%|{bar:30}| {elapsed}<{remaining}"
 
 
 def progress_bar(total: int, wanted: bool, work: str = "aligning") -> Any:
-    """Shown in a terminal or a notebook, but not in a log. It is text, because a widget breaks in a saved notebook."""
+    """Return a bar that shows in a terminal or a notebook, but not in a log.
+
+    It is text, because a widget would break in a saved notebook.
+    """
     in_notebook = type(sys.stdout).__module__.startswith("ipykernel")
     shown = wanted and (in_notebook or (sys.stderr is not None and sys.stderr.isatty()))
     file = sys.stdout if in_notebook else sys.stderr  # Jupyter shows stderr in red

@@ -18,17 +18,22 @@ from ..core.recording import Window
 from .batching import BatchRunner
 
 _STEPS_PER_ROW = 2  # on average, nobody speaks faster than 50 characters a second
-_BEAM, _MAX_BEHIND, _MAX_AHEAD = 125.0, 600, 200  # in cost, and in rows from the best path
+_BEAM = 125.0  # a path is dropped if it costs this much more than the best
+_MAX_BEHIND, _MAX_AHEAD = 600, 200  # or if it is this many rows from the best
 _MAX_SPREAD = 1200  # rows between the two rankings' paths, which bounds the work for a window
 # Paths are ranked twice, with each of these penalties for a row, and both beams are kept. Any character gains about 1.5
 # from any voice, so the first stops a path from running ahead. The second keeps one that had to skip some text.
 _ROW_PENALTIES = (1.5, 0)
-_MIN_REACH, _MARGIN = 100, 40  # rows
+_MIN_REACH = 100  # rows that a window scores beyond those that its share of the voice suggests
+_MARGIN = 40  # if the best path ends this near to the last scored row, the window is scored again with more rows
 
 
 @jit
 def _advance(cost: np.ndarray, before: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """DTW across `cost` [columns, rows], from the totals `before`. Returns each row's total, and its first row."""
+    """Continue DTW across one window's `cost` [columns, rows], from the path costs `before` [rows].
+
+    The results are the cost [rows] of the best path to each row, and the row [rows] at which it entered the window.
+    """
     total, entry = before.copy(), np.arange(len(before))
     for column in range(len(cost)):
         diagonal, diagonal_entry, above, above_entry = np.inf, 0, np.inf, 0
@@ -45,11 +50,12 @@ def _advance(cost: np.ndarray, before: np.ndarray) -> tuple[np.ndarray, np.ndarr
 
 
 def _capacity(samples: int) -> int:
+    """Return the most rows that could be spoken in that many samples."""
     return samples // HOP_LENGTH // _STEPS_PER_ROW
 
 
 def assign_words(runner: BatchRunner, windows: Sequence[Window], words: WordList) -> list[int] | None:
-    """How many words each window has, or None if they could not all be said in that time."""
+    """Return how many of the words each window has, or None if they could not all be said in that time."""
     spaces = list(itertools.accumulate(runner.row_counts(words), initial=0))  # the row before each word
     if spaces[-1] > _capacity(windows[-1].stop - windows[0].start):
         return None
@@ -58,12 +64,12 @@ def assign_words(runner: BatchRunner, windows: Sequence[Window], words: WordList
     voiced = [(each > 0.5).sum() + 1 for each in runner.voice(windows)]
     low, best, totals, entries = 0, 0, np.zeros(1), []  # `totals` are those of the rows from `low`
     for at, window in enumerate(windows):
-        least = max(spaces[-1] - _capacity(windows[-1].stop - window.stop), 0)  # or the rest would not fit
+        min_row = max(spaces[-1] - _capacity(windows[-1].stop - window.stop), 0)  # or the rest would not fit
         first, likely = (min(bisect.bisect(spaces, row), len(words)) - 1 for row in (low, best))
         reach = _MIN_REACH + int(1.3 * (spaces[-1] - low - len(totals)) * voiced[at] / sum(voiced[at:]))
         reach = min(reach, _capacity(window.stop - window.start))
         while True:
-            after = min(bisect.bisect(spaces, max(low + len(totals) + reach, least)), len(words))
+            after = min(bisect.bisect(spaces, max(low + len(totals) + reach, min_row)), len(words))
             cost, before = (
                 runner.cost(window, words[first:likely], words[likely:after]),
                 np.full(spaces[after] - spaces[first] + 1, np.inf),
@@ -71,7 +77,7 @@ def assign_words(runner: BatchRunner, windows: Sequence[Window], words: WordList
             before[low - spaces[first] :][: len(totals)] = totals
             reached, entry = _advance(cost, before)
             rows = np.arange(spaces[first], spaces[after] + 1)
-            ranked = np.where(rows >= least, reached + np.outer(_ROW_PENALTIES, rows), np.inf)
+            ranked = np.where(rows >= min_row, reached + np.outer(_ROW_PENALTIES, rows), np.inf)
             bests = rows[ranked.argmin(1)]
             if after == len(words) or bests.max() < rows[-1] - _MARGIN or reach > _capacity(window.stop - window.start):
                 break

@@ -20,13 +20,15 @@ from .anchors import anchors
 
 _CONTEXT = 8  # words next to an anchor or a window boundary that are compared letter by letter
 _SENTENCE_BONUS = 7  # missing text is usually whole sentences, so prefer a match that ends at a sentence boundary
-_WORDS_PER_PUNCTUATION = 30
+_WORDS_PER_PUNCTUATION = 30  # a transcript with fewer marks than one in this many words counts as unpunctuated
 # characters that take as long to say as several letters
 _MULTI_SOUND = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{N}\p{Sc}&%@]")
 _SIGN = regex.compile(r"[A-Z0-9][,.]?")
 
 
 class WindowWord(NamedTuple):
+    """A window word is a word of a window's text, with where it came from."""
+
     word: tuple[str, str]  # (leading space, text), as the model will read it
     position: int | None  # in the transcript, or None for a filler word
     recognised: bool  # the hypothesis has something similar here
@@ -34,7 +36,7 @@ class WindowWord(NamedTuple):
 
 
 class Span(NamedTuple):
-    """A range of the hypothesis, and the range of the transcript that lies between the same anchors."""
+    """A span pairs a range of the hypothesis with the range of the transcript that lies between the same anchors."""
 
     hyp: range
     text: range
@@ -43,13 +45,16 @@ class Span(NamedTuple):
 
 @functools.lru_cache(1 << 14)
 def normalise(word: str) -> str:
-    """The form that is compared: no case, accents or punctuation, and about as long as the word takes to say."""
+    """Return the word as it is compared: without case, accents or punctuation, and about as long as it takes to say."""
     letters = regex.sub(r"[^\p{L}\p{N}\p{Sc}&%@]", "", unicodedata.normalize("NFKD", shortened(word).casefold()))
     return _MULTI_SOUND.sub(lambda found: found[0] * 3, letters) or "?"
 
 
 def _join_signs(words: WordList) -> WordList:
-    """Whisper writes a code that is read out as one word for each sign, and a transcript writes it as one word."""
+    """Join runs of single letters and digits.
+
+    Whisper writes a code that is read out as "A B 1", and a text as "AB1".
+    """
     joined: list[tuple[str, str]] = []
     for is_sign, group in itertools.groupby(words, lambda word: bool(_SIGN.fullmatch(word[1]))):
         run = list(group)
@@ -58,13 +63,16 @@ def _join_signs(words: WordList) -> WordList:
 
 
 def _similarity(hyp: Sequence[str], text: Sequence[str]) -> float:
-    """Positive if over 55% of the letters match, which is rare for unrelated phrases."""
+    """Return a score that is positive if over 55% of the letters match, which is rare for unrelated phrases."""
     one, other = "".join(hyp), "".join(text)
     return len(one) + len(other) - Indel.distance(one, other) / 0.45
 
 
 def _similar_prefix(hyp: Sequence[str], text: Sequence[str], stops: Sequence[Sequence[bool]]) -> tuple[int, int]:
-    """How many leading words of each side are similar. stops[side][n] says whether a sentence ends after n words."""
+    """Return how many leading words of each side are similar.
+
+    `stops[side][n]` says if a sentence ends after n words.
+    """
 
     def score(counts: tuple[int, int]) -> float:
         ends = (stops[0][counts[0]] + stops[1][counts[1]]) * (all(counts) or not any(counts))
@@ -74,7 +82,10 @@ def _similar_prefix(hyp: Sequence[str], text: Sequence[str], stops: Sequence[Seq
 
 
 def _split_point(hyp: Sequence[str], text: Sequence[str], heard: range, likely: range) -> int:
-    """Where a window's text ends, near the end of `likely`. The window has the words `heard` of the hypothesis."""
+    """Return the index in `text` at which a window's words end, searching near the end of `likely`.
+
+    `heard` is the window's range of the hypothesis.
+    """
     before, after = hyp[max(heard.stop - _CONTEXT, heard.start) : heard.stop], hyp[heard.stop : heard.stop + _CONTEXT]
 
     def fit(at: int) -> tuple[float, int]:
@@ -96,6 +107,7 @@ class TranscriptMatcher:
         self._model_input = self._punctuated()
 
     def _find_spans(self) -> Iterator[Span]:
+        """Yield spans that cover both sides in order, each either similar or different."""
         hyp, text = self._hyp_keys, self._keys
         pairs = [(0, 0), *anchors(hyp, text), (len(hyp), len(text))]
         hyp_stops = [True, *(ends_sentence(word) for _, word in self._hyp)]
@@ -119,7 +131,10 @@ class TranscriptMatcher:
         yield Span(range(similar_from[0], len(hyp)), range(similar_from[1], len(text)), True)
 
     def _punctuated(self) -> WordList:
-        """Punctuation helps to align words around pauses, so a transcript with little borrows the hypothesis's."""
+        """Return the transcript, with the hypothesis's punctuation if it has little of its own.
+
+        Punctuation helps to align the words around pauses.
+        """
         words = list(self._transcript)
         if sum(bool(trailing_punctuation(word)) for _, word in words) * _WORDS_PER_PUNCTUATION < len(words):
             for hyp, text, similar in self._spans:
@@ -130,7 +145,10 @@ class TranscriptMatcher:
         return words
 
     def _by_window(self, hyp: range, text: Sequence[int]) -> Iterator[tuple[int, Sequence[int]]]:
-        """Divides `text` among the windows that `hyp` runs through."""
+        """Divide the transcript positions `text` among the windows that `hyp` runs through.
+
+        Yield each with its share.
+        """
         # Words that the hypothesis omits go into the window of the preceding word.
         window = min(bisect.bisect(self._cuts, hyp.start if hyp else max(hyp.start - 1, 0)), len(self._cuts) - 1)
         h = t = 0  # the words of each side that are in earlier windows
@@ -146,13 +164,16 @@ class TranscriptMatcher:
         yield window, text[t:]
 
     def _could_be_misheard(self, hyp: range, text: Sequence[int]) -> bool:
-        """Whisper may mishear a name or a number, or drop a word or two, but the two lengths then stay close."""
+        """Return whether two differing runs are about equally long, as when Whisper mishears or drops a word."""
         hyp_length = sum(len(self._hyp_keys[word]) for word in hyp)
         text_length = sum(len(self._keys[word]) for word in text)
         return bool(text) and max(hyp_length, text_length) <= 1.5 * min(hyp_length, text_length) + 20
 
     def window_words(self, rejected: Set[int]) -> list[list[WindowWord]]:
-        """The text of each window. `rejected` has the indices of transcript words that were found not to be spoken."""
+        """Return each window's text.
+
+        `rejected` has the positions of transcript words that were found not to be spoken.
+        """
         window_words: list[list[WindowWord]] = [[] for _ in self._cuts]
         for hyp, whole, similar in self._spans:
             text = whole if similar else [index for index in whole if index not in rejected]

@@ -20,7 +20,7 @@ from ...models.whisper.openai_decoding import task_class
 
 MAX_BEAMS = 16
 _RETRY_BEAMS, _RETRY_LOGPROB = 5, -0.2  # below this mean log-probability, beams remove a tenth of the word errors
-_SHORT_CONTEXT = 64  # tokens
+_SHORT_CONTEXT = 64  # tokens of earlier text in a prompt, where there are too few to fill it
 _MAX_COMPRESSION_RATIO, _MIN_LOGPROB, _MAX_NO_SPEECH = 2.4, -1.0, 0.6  # the thresholds of Whisper's own `transcribe`
 # In music or noise, Whisper wants to begin with "[Music]" or "♪". Those are suppressed, so it invents words instead.
 # Speech after a musical intro begins alike, but then goes on for more than a few tokens, and scores well.
@@ -31,7 +31,7 @@ _REPETITION = regex.compile(r"(.{1,80}?)\1{3,}.{0,80}$", regex.DOTALL)
 class Options(NamedTuple):
     beam_size: int = 1
     prompt: str = ""
-    rough: bool = False  # it only has to locate a known text, so there is no second try
+    rough: bool = False  # the transcription only has to locate a known text, so there is no second try
 
     @classmethod
     def checked(cls, beam_size: int, prompt: str | None) -> Self:
@@ -60,7 +60,7 @@ def _loops(result: whisper.DecodingResult) -> bool:
 
 
 class Transcriber:
-    """It runs our decoding loop without changing the model."""
+    """Transcribes with our fast decoding loop, without patching the model."""
 
     def __init__(self, model: whisper.Whisper, options: Options) -> None:
         self._model, self._options, self._max_tokens = model, options, model.dims.n_text_ctx // 2
@@ -77,7 +77,10 @@ class Transcriber:
             engine_cache(self._model).clear()  # the KV cache of a large batch is too big to keep
 
     def _decode(self, features: Tensor, language: str, beams: int, prompts: list[list[int]]) -> tuple[Any, list[float]]:
-        """The results, and each one's probability of beginning with an annotation. The prompts have equal lengths."""
+        """Return Whisper's results, and each one's probability of beginning with an annotation such as "[Music]".
+
+        `features` is [windows, frames, width], and the prompts must have equal lengths.
+        """
         self._has_run, annotations = True, list[float]()
         choices = {"beam_size": beams if beams > 1 else None, "fp16": features.dtype == torch.float16}
         options = whisper.DecodingOptions(language=language, prompt=prompts[0], without_timestamps=True, **choices)
@@ -87,7 +90,7 @@ class Transcriber:
         results = task.run(features)
         if not self._options.rough:
             vocabulary_of(self._model).check_spelled(token for result in results for token in result.tokens)
-        return results, annotations or [0.0] * len(results)  # Whisper's own loop does not tell them
+        return results, annotations or [0.0] * len(results)  # Whisper's own loop does not report them
 
     def _transcription(self, result: whisper.DecodingResult, speech: bool) -> Transcription:
         overflowed = len(result.tokens) >= self._max_tokens
@@ -98,6 +101,7 @@ class Transcriber:
         return Transcription(words, overflowed and (self._options.rough or len(words) > 1), speech, tokens=tokens)
 
     def first_try(self, features: Tensor, language: str) -> list[Transcription]:
+        """Transcribe encoded windows [windows, frames, width], and drop the words of any that hold no speech."""
         found, (beams, _, rough) = [], self._options
         for result, annotation in zip(
             *self._decode(features, language, beams, [self._prompt] * len(features)), strict=True
@@ -116,7 +120,10 @@ class Transcriber:
         return found
 
     def prompt_after(self, earlier: Sequence[Transcription]) -> list[int]:
-        """For a second try. It has one of three lengths, because a batch needs prompts of one length."""
+        """Return the prompt for a second try: the user's, followed by the end of the earlier windows' text.
+
+        It has one of three lengths, because the prompts of a batch must be equally long.
+        """
         tokens, room = [token for each in earlier for token in each.tokens], self._max_prompt - len(self._prompt)
         count = max(count for count in (0, _SHORT_CONTEXT, room) if count <= min(len(tokens), room))
         return self._prompt + tokens[len(tokens) - count :]
@@ -124,7 +131,7 @@ class Transcriber:
     def second_try(
         self, features: Tensor, language: str, prompts: list[list[int]], first: Sequence[Transcription]
     ) -> list[Transcription]:
-        """It replaces the first, unless it loops or gives up halfway."""
+        """Transcribe again with beams and prompts. The `first` try is kept if the second loops or gives up halfway."""
         results, _ = self._decode(features, language, max(self._options.beam_size, _RETRY_BEAMS), prompts)
         return [
             old._replace(doubtful=False)

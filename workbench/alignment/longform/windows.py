@@ -18,6 +18,7 @@ _EARLY_PENALTY = 0.015  # dB per step: among equally quiet points, prefer the la
 
 
 def _quietest(samples: np.ndarray) -> int:
+    """Return the index of the quietest point in `samples`."""
     # the first difference removes hum and DC offset
     steps = np.diff(samples[: len(samples) // HOP_LENGTH * HOP_LENGTH].reshape(-1, HOP_LENGTH))
     power = np.convolve(np.einsum("ij,ij->i", steps, steps), _SMOOTHING, "valid")
@@ -26,7 +27,7 @@ def _quietest(samples: np.ndarray) -> int:
 
 
 def split_windows(samples: Tensor, span: Window) -> list[Window]:
-    """Windows of at most 30 s that cover `span`, and do not overlap."""
+    """Return windows of at most 30 s that cover `span`, and do not overlap."""
     cuts = [span.start]
     while span.stop - cuts[-1] > N_SAMPLES:
         last = min(cuts[-1] + N_SAMPLES, span.stop - _MIN_REMAINDER)
@@ -36,7 +37,7 @@ def split_windows(samples: Tensor, span: Window) -> list[Window]:
 
 
 def windows_around(words: Sequence[Word], length: int) -> Iterator[tuple[Window, list[int]]]:
-    """Windows that contain the placed words whole, each with the indices of its words."""
+    """Yield windows that hold the placed words whole, each with the indices of its words. `length` is in samples."""
     indices = [index for index, word in enumerate(words) if word.placed]
     starts, ends = ([round(RATE * getattr(words[index], edge)) for index in indices] for edge in ("start", "end"))
     first = stop = 0
@@ -52,6 +53,7 @@ def windows_around(words: Sequence[Word], length: int) -> Iterator[tuple[Window,
 
 
 def split_in_half(samples: Tensor, window: Window) -> list[Window]:
+    """Split a window at the quietest point of its middle third, unless it is too short."""
     third = (window.stop - window.start) // 3
     if third < _MIN_REMAINDER:
         return [window]
