@@ -42,7 +42,7 @@ class Unsupported(Exception):
 
 
 def resolve_device(device: torch.device | str | None = None) -> torch.device:
-    """None means the GPU if there is one, and else the CPU."""
+    """Return the device that was named. For None, return the GPU if there is one, and else the CPU."""
     return torch.device(("cuda" if torch.cuda.is_available() else "cpu") if device is None else device)
 
 
@@ -51,13 +51,15 @@ def under_zluda(device: torch.device) -> bool:
 
 
 def autocast_state() -> tuple[object, ...]:
+    """Return the autocast dtype of the CPU and of CUDA, with False where autocast is off."""
     return tuple(torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda"))
 
 
 def convolutions_allow_tf32() -> bool:
-    """With cuDNN turned off, PyTorch computes a convolution as a matmul, which has a flag of its own.
+    """Return whether PyTorch's flags let a float32 convolution use TF32.
 
-    Reading `fp32_precision` gives the value that is in force, which may be inherited from a wider setting.
+    With cuDNN turned off, PyTorch computes a convolution as a matmul, which has a flag of its own. Reading
+    `fp32_precision` gives the value that is in force, which may be inherited from a wider setting.
     """
     cudnn: Any = torch.backends.cudnn
     flags = getattr(cudnn, "conv", cudnn) if cudnn.enabled else torch.backends.cuda.matmul
@@ -73,7 +75,7 @@ def warn_once(message: str) -> None:
 
 @contextlib.contextmanager
 def warnings_not_counted() -> Iterator[None]:
-    """For a trial run whose warnings are hidden: they will be given again."""
+    """Forget the warnings given in this block, so that a trial run that hides them does not use them up."""
     before = set(_warned)
     try:
         yield
@@ -86,17 +88,19 @@ def warn_fallback(what_runs: str, reason: Unsupported) -> None:
         warn_once(f"{what_runs}: {reason}")
 
 
-kernel_fallbacks: ContextVar[dict[str, None] | None] = ContextVar("kernel_fallbacks", default=None)  # to collect them
+# A caller sets this to a dict, whose keys then collect the errors of the kernels that fall back.
+kernel_fallbacks: ContextVar[dict[str, None] | None] = ContextVar("kernel_fallbacks", default=None)
 
 
 def warn_kernel_fallback(error: KernelError) -> None:
+    """Warn once that a kernel has failed, and add its error to `kernel_fallbacks` if a caller collects them."""
     if (collected := kernel_fallbacks.get()) is not None:
         collected[str(error)] = None
     warn_once(f"{error}. Only this kernel falls back, and only at the configs that fail")
 
 
 def describe(error: BaseException) -> str:
-    """An exception in one line."""
+    """Return a one-line description of an exception."""
     if isinstance(error, BackendError | Unsupported):  # already a reason in plain words
         return str(error)
     lines = str(error).strip().splitlines()
@@ -107,13 +111,13 @@ def describe(error: BaseException) -> str:
 
 
 def private_api_changed(error: BaseException) -> str:
-    """The reason to report when a private PyTorch API is missing or has changed."""
+    """Return the reason to report when a private PyTorch API is missing or has changed."""
     return f"torch {torch.__version__} has changed a private API that this needs ({describe(error)})"
 
 
 @functools.cache
 def import_problem(package: str) -> str | None:
-    """Import "triton" or "numba"; return why that failed, if it did."""
+    """Import "triton" or "numba", and return why that failed, or None if it did not."""
     try:
         importlib.import_module(package)
     except Exception as error:  # a mismatched build can raise anything
@@ -123,7 +127,7 @@ def import_problem(package: str) -> str | None:
 
 @functools.cache
 def interpreting() -> bool:
-    """Whether Triton was imported as an interpreter, which runs kernels on the CPU, far too slowly to time."""
+    """Return whether Triton was imported as an interpreter, which runs kernels on the CPU, far too slowly to time."""
     if import_problem("triton"):
         return False
     triton = importlib.import_module("triton")
@@ -131,12 +135,12 @@ def interpreting() -> bool:
 
 
 def why_unavailable(backend: str, device: torch.device, dtype: torch.dtype = torch.float32) -> str | None:
-    """Why `backend` cannot run on a tensor of this device and dtype, or None if it can."""
+    """Return why `backend` cannot run on a tensor of this device and dtype, or None if it can."""
     if backend == "torch":
         return None
     if dtype not in KERNEL_TYPES:
         return f"it computes in float32, and x is {dtype}"
-    if problem := import_problem(backend) or _failed.get((backend, device)):
+    if problem := import_problem(backend) or (_failed.get((backend, device)) if _failed else None):
         return problem
     if _FASTEST.get(device.type) == backend or (backend == "triton" and device.type == "cpu" and interpreting()):
         return None
@@ -145,7 +149,7 @@ def why_unavailable(backend: str, device: torch.device, dtype: torch.dtype = tor
 
 
 def why_no_kernel(device: torch.device, dtype: torch.dtype) -> str | None:
-    """Why this device's kernel back end (Triton on a GPU, Numba on a CPU) cannot run, or None if it can."""
+    """Return why this device's back end (Triton on a GPU, Numba on a CPU) cannot run, or None if it can."""
     fastest = _FASTEST.get(device.type)
     if fastest is None:
         return f"there is no kernel for {device.type} tensors"
@@ -155,12 +159,12 @@ def why_no_kernel(device: torch.device, dtype: torch.dtype) -> str | None:
 
 
 def has_float32_cpu_kernels(x: torch.Tensor) -> bool:
-    """Whether x suits the Numba kernels of Whisper's encoder and decoder, which take float32 only."""
+    """Return whether x suits the Numba kernels of Whisper's encoder and decoder, which take float32 only."""
     return x.is_cpu and x.dtype == torch.float32 and not why_no_kernel(x.device, x.dtype)
 
 
 def select_backend(backend: str | None, device: torch.device, dtype: torch.dtype) -> str:
-    """The back end to use: the one named, or else the fastest that works."""
+    """Return the back end to use: the one named, or else the fastest that works."""
     if backend is not None:
         if problem := why_unavailable(backend, device, dtype):
             raise BackendError(f"backend={backend!r} cannot run: {problem}")

@@ -206,7 +206,7 @@ def test_a_kernels_row_names_the_back_end_that_served_it(device, monkeypatch):
 
     fastest = runtime.select_backend(None, torch.device(device), torch.float32)
     assert row("linear") == ("ok", fastest, False, False)
-    monkeypatch.setattr("workbench.kernels.median.load_backend", fail)
+    monkeypatch.setattr("workbench.kernels.median.KERNEL.module", fail)
     assert row("median_filter") == ("fallback", "torch", True, False)
     assert row("snake") == ("ok", fastest, False, False)
     monkeypatch.setattr("workbench.kernels.linear.max_kernel_rows", lambda *given: 0)
@@ -215,14 +215,14 @@ def test_a_kernels_row_names_the_back_end_that_served_it(device, monkeypatch):
 
 @pytest.mark.usefixtures("zluda")
 def test_a_dtw_whose_kernel_fails_on_a_gpu_runs_on_the_cpu_and_its_row_says_so(monkeypatch):
-    def load_backend(package, backend):
+    def module(backend):
         if backend == "triton":
             raise runtime.KernelError("it is too large")
-        return real(package, backend)
+        return real(backend)
 
     need("triton")
-    real = dtw.load_backend
-    monkeypatch.setattr(dtw, "load_backend", load_backend)
+    real = dtw.KERNEL.module
+    monkeypatch.setattr(dtw.KERNEL, "module", module)
     finding = probes.run("dtw", "cuda:0")
     assert (finding.status, finding.backend, "too large" in finding.detail) == ("fallback", "numba on the CPU", True)
 

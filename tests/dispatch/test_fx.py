@@ -25,14 +25,14 @@ KERNEL = GPU and not runtime.import_problem("triton")
 @pytest.fixture
 def launches(monkeypatch):
     """The rows of each call that reaches our kernel."""
-    seen, real = [], linear.load_backend
+    seen, real = [], linear.KERNEL.module
 
     class Counted:
         def run(x, *rest):
             seen.append(x.shape[:-1].numel())
-            return real(linear.__name__, "triton" if x.is_cuda else "numba").run(x, *rest)
+            return real("triton" if x.is_cuda else "numba").run(x, *rest)
 
-    monkeypatch.setattr(linear, "load_backend", lambda *_: Counted)
+    monkeypatch.setattr(linear.KERNEL, "module", lambda *_: Counted)
     return seen
 
 
@@ -91,7 +91,7 @@ X, W = torch.ones(2, 4), torch.ones(3, 4)
         (lambda: wb.linear(X.long(), W), TypeError, "x must be float32"),
         (lambda: wb.linear(X, W, X[0]), ValueError, r"bias must have shape \[3\], got \[4\]"),
         (lambda: wb.linear(X, W, residual=W[:, 0]), ValueError, r"residual must have shape \[2, 3\]"),
-        (lambda: wb.linear(X, W.to("meta")), ValueError, "weight is on meta, and x is on cpu"),
+        (lambda: wb.linear(X, W.to("meta")), ValueError, "weight must be on x's device, cpu, got meta"),
         (lambda: wb.linear(X, W, activation=functional.gelu), ValueError, "activation must be one of"),
         (lambda: wb.linear(X, nn.Parameter(W), backend="triton"), RuntimeError, "cannot run under autograd"),
         (lambda: wb.linear(X, W, config={"outputs": 3}), ValueError, "must be one of"),

@@ -38,9 +38,9 @@ def pretend(monkeypatch, capability, kib):
     from workbench.kernels.snake.channels_last import gpu as snake
 
     card = Card(f"sm_{capability}", 100, kib << 10)
-    for module in (conv, gpu.skinny_gemm):
+    for module in (conv, gpu):
         monkeypatch.setattr(module, "card_of", lambda device: card)
-    for module in (attention, conv, snake, gpu, gpu.gemv):
+    for module in (attention, conv, snake, gpu):
         monkeypatch.setattr(module, "supports_pdl", lambda device: capability >= 90 and triton_version() >= (3, 6))
     monkeypatch.setattr(tiling, "_nvidia_capability", lambda device: divmod(capability, 10))
     monkeypatch.setattr(torch.backends.cudnn, "enabled", capability >= 80)  # or a T4 would leave the product to it
@@ -102,9 +102,9 @@ def linear_layers(dtype, widths, row_counts, layers):
         x, weight = empty(rows, inputs * width, dtype=dtype), empty(outputs * width, inputs * width, dtype=dtype)
         operands = x, weight, None, None, None, (x, x) if normed else None, empty(rows, len(weight), dtype=dtype)
         if rows <= linear.MAX_GEMV_ROWS:
-            yield gpu.gemv.make_launch(*operands, linear.default_config(rows, x.shape[1], normed, len(weight)), True)
+            yield gpu.make_gemv_launch(*operands, linear.default_config(rows, x.shape[1], normed, len(weight)), True)
         elif gpu.has_skinny_gemm(x, weight, normed):
-            yield gpu.skinny_gemm.make_launch(*operands, True)
+            yield gpu.make_skinny_gemm_launch(*operands, True)
 
 
 def attention(dtype, width, batches):
@@ -113,8 +113,8 @@ def attention(dtype, width, batches):
     for clips, group in batches:
         x, position = empty(clips * group, width, dtype=dtype), empty(1, dtype=torch.int64)
         own, cross = empty(len(x), 448, width, dtype=dtype), empty(clips, 1500, width, dtype=dtype)
-        yield from gpu.self_attention_decode(x, own, own, width // 64, position, None, True)[1]
-        yield from gpu.cross_attention_decode(x, cross, cross, width // 64, None, True)[1]
+        yield from gpu.self_attention_launches(x, own, own, width // 64, position, None, True)[1]
+        yield from gpu.cross_attention_launches(x, cross, cross, width // 64, None, True)[1]
 
 
 def other_kernels(dtype):
@@ -142,8 +142,8 @@ def other_kernels(dtype):
     yield dtw_gpu.make_launch(torch.empty(1, 9, 99, dtype=dtype), dtw.DEFAULT_CONFIG)[0]
     logits, state = empty(16, 51866, dtype=dtype), DecodeState(integers, integers, floats, 50257)
     filters = LogitFilters(logits.bool(), integers.bool(), integers, integers, 50365)
-    yield from sampling_gpu.greedy_step(logits, filters, state)
-    yield from sampling_gpu.beam_step(logits, filters, state, Beams(integers[None], floats, 16, True))
+    yield from sampling_gpu.greedy_launches(logits, filters, state)
+    yield from sampling_gpu.beam_launches(logits, filters, state, Beams(integers[None], floats, 16, True))
 
 
 def types_of(card):
@@ -199,11 +199,11 @@ def test_every_default_config_fits(name, launches_of, monkeypatch):
 def test_with_triton_3_6_the_skinny_gemm_shrinks_to_the_card_or_leaves_it_to_blas(card, expected, monkeypatch):
     def tile(rows, inputs, outputs):
         x, weight = empty(rows, inputs), empty(outputs, inputs)
-        launch = skinny_gemm.make_launch(x, weight, None, None, None, None, empty(rows, outputs), True)
-        return launch.constants[2:6] if skinny_gemm.fits(x, weight, False) else None
+        launch = linear_gpu.make_skinny_gemm_launch(x, weight, None, None, None, None, empty(rows, outputs), True)
+        return launch.constants[2:6] if linear_gpu.skinny_gemm_fits(x, weight, False) else None
 
     pretend(monkeypatch, *card)
-    monkeypatch.setattr(skinny_gemm := need("workbench.kernels.linear.gpu.skinny_gemm"), "_NEEDS_MORE_REGISTERS", False)
+    monkeypatch.setattr(linear_gpu := need("workbench.kernels.linear.gpu"), "_NEEDS_MORE_REGISTERS", False)
     shapes = [(16, 1280, 5120), (8, 1280, 5120), (16, 2048, 8192), (5, 3072, 768), (16, 5120, 1280)]
     assert [tile(*shape) for shape in shapes] == expected
 

@@ -257,7 +257,7 @@ def test_gradients_and_other_groups_go_to_pytorch(device):
         ({"padding": "same", "stride": 4}, "spans at least the stride"),
         ({"output_padding": 1}, "needs transposed=True"),
         ({"bias": torch.ones(4)}, r"bias must have shape \[6\]"),
-        ({"bias": torch.ones(6, device="meta")}, "bias is on meta"),
+        ({"bias": torch.ones(6, device="meta")}, "bias must be on x's device, cpu, got meta"),
         ({"residual": torch.ones(1, 6, 9)}, r"residual must have shape \[1, 6, 7\]"),
         ({"scale": torch.ones(6)}, "scale must be a number"),
         ({"activation": "gelu"}, "activation must be one of"),

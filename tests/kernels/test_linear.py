@@ -112,7 +112,7 @@ def test_the_skinny_gemm(where, rows, inputs, normed):
         pytest.skip("needs Hopper, and a shape that fits its registers")
     x, norm, y = 3 * x + 2, torch.randn(2, inputs).to(x) / 2, torch.full_like(residual, torch.nan)
     given = torch.layer_norm(x.double(), (inputs,), *norm.double()) if normed else x
-    gpu.skinny_gemm.make_launch(x, weight, bias, "gelu", residual, tuple(norm) if normed else None, y, x.is_cuda).run()
+    gpu.make_skinny_gemm_launch(x, weight, bias, "gelu", residual, tuple(norm) if normed else None, y, x.is_cuda).run()
     assert_right(y, exact(given, weight, bias, residual, "gelu"), "torch" if normed else "triton")
 
 

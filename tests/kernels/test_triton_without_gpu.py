@@ -196,12 +196,12 @@ def test_the_decoding_kernels_compile(triton, target, architecture, monkeypatch)
     from workbench.kernels import linear
     from workbench.kernels._common import triton_internals
     from workbench.kernels.attention import gpu as attention_gpu
-    from workbench.kernels.linear.gpu import gemv, skinny_gemm
+    from workbench.kernels.linear import gpu as linear_gpu
     from workbench.kernels.sampling import gpu as sampling_gpu
     from workbench.kernels.sampling.reference import Beams, DecodeState, LogitFilters
 
     use_pdl = architecture == "sm_90" and not triton.__version__.startswith(("3.3", "3.4", "3.5"))
-    for module in (gemv, attention_gpu):
+    for module in (linear_gpu, attention_gpu):
         monkeypatch.setattr(module, "supports_pdl", lambda device: use_pdl)
     x, cache, position = (
         torch.empty(1, 1280).half(),
@@ -209,12 +209,14 @@ def test_the_decoding_kernels_compile(triton, target, architecture, monkeypatch)
         torch.zeros(1, dtype=torch.int64),
     )
     weight, config = cache[0], linear.default_config(1, 1280, True)
-    launches = [gemv.make_launch(x, weight, None, "gelu", None, (x, x), x[:, :448], config, True)]
-    launches += attention_gpu.self_attention_decode(x, cache, cache, 20, position, None, True)[1]
+    launches = [linear_gpu.make_gemv_launch(x, weight, None, "gelu", None, (x, x), x[:, :448], config, True)]
+    launches += attention_gpu.self_attention_launches(x, cache, cache, 20, position, None, True)[1]
     if use_pdl:
-        launches += [skinny_gemm.make_launch(cache[0, :5], weight, None, None, None, (x, x), cache[0, :5, :448], True)]
-    launches += attention_gpu.cross_attention_decode(cache[0, :5], cache, cache, 20, None, True)[1][:1]
-    launches += attention_gpu.cross_attention_decode(x, cache, cache, 20, None, True)[1]
+        launches += [
+            linear_gpu.make_skinny_gemm_launch(cache[0, :5], weight, None, None, None, (x, x), cache[0, :5, :448], True)
+        ]
+    launches += attention_gpu.cross_attention_launches(cache[0, :5], cache, cache, 20, None, True)[1][:1]
+    launches += attention_gpu.cross_attention_launches(x, cache, cache, 20, None, True)[1]
     for call in launches:
         compiled = call.compile(target)
         assert triton_internals.resources(compiled).spilled_bytes == 0, call.kernel
@@ -225,7 +227,9 @@ def test_the_decoding_kernels_compile(triton, target, architecture, monkeypatch)
             assert ("st.global" in before, "ld.global" in after) == (False, True), call.kernel
     filters = LogitFilters(cache[0].bool(), position.bool(), position, position, 900)
     state, beams = DecodeState(position, position, position.float(), 800), Beams(position[None], x.float(), 5, True)
-    for call in sampling_gpu.greedy_step(x, filters, state) + sampling_gpu.beam_step(x, filters, state, beams)[1:]:
+    for call in (
+        sampling_gpu.greedy_launches(x, filters, state) + sampling_gpu.beam_launches(x, filters, state, beams)[1:]
+    ):
         assert triton_internals.resources(call.compile(target)).spilled_bytes == 0
 
 

@@ -23,7 +23,7 @@ _KERNELS = (gemv_kernel, layer_norm_kernel, attention_kernel, merge_kernel)
 _WORK_PER_TASK, _MAX_ARGUMENTS = 1 << 16, 11
 _MAX_SPINS = 20_000
 _yield_core = types.ExternalFunction("SwitchToThread" if os.name == "nt" else "sched_yield", types.int32())
-_TAKEN, _DONE = 0, 16  # counters, on cache lines of their own
+_CLAIMED, _DONE = 0, 16  # counters, on cache lines of their own
 
 
 @intrinsic
@@ -46,8 +46,8 @@ def _read(typing_context: Any, address: Any) -> Any:
 
 @jit
 def _work(first: int, last: int, tasks: np.ndarray, arguments: np.ndarray, counters: np.ndarray) -> None:
-    taken, done = np.int64(counters.ctypes.data) + 8 * _TAKEN, np.int64(counters.ctypes.data) + 8 * _DONE
-    index = _fetch_and_add(taken, 1)
+    claimed, done = np.int64(counters.ctypes.data) + 8 * _CLAIMED, np.int64(counters.ctypes.data) + 8 * _DONE
+    index = _fetch_and_add(claimed, 1)
     while index < len(tasks):
         kernel, call, start, stop, earlier_tasks = tasks[index]
         spins = 0
@@ -64,11 +64,11 @@ def _work(first: int, last: int, tasks: np.ndarray, arguments: np.ndarray, count
         else:
             merge_kernel(start, stop, arguments[call])
         _fetch_and_add(done, 1)
-        index = _fetch_and_add(taken, 1)
+        index = _fetch_and_add(claimed, 1)
 
 
 class CpuGraph:
-    """Runs `function` once, and records it. It must do nothing but allocate, take views and launch those kernels."""
+    """Runs `function` once, and records its kernels. It must do nothing but allocate, take views and launch them."""
 
     def __init__(self, function: Callable[[], Any]) -> None:
         token = recording.set(calls := list[Call]())
@@ -86,7 +86,7 @@ class CpuGraph:
         self._tasks, self._work = np.array(tasks, np.int64), sum(call.work for call in calls)
 
     def replay(self) -> Any:
-        """The same tensors as the recorded call returned."""
+        """Run the recorded kernels again, and return the same tensors as the recorded call did."""
         operands = self._tasks, self._arguments, np.zeros(_DONE + 1, np.int64)
         parallel_for("decode step", _work, torch.get_num_threads(), self._work, *operands, openmp=True)
         return self.result

@@ -27,7 +27,7 @@ _FUNCTIONS = {
     ("dtw", "triton"): ("dtw/gpu.py", "_recurrence", "_wavefront"),
     ("dtw", "numba"): ("dtw/cpu.py", "_cell", "_four_rows", "_dtw"),
     ("linear", "torch"): ("linear/reference.py", "linear"),
-    ("linear", "triton"): ("linear/gpu/gemv.py", "gemv_kernel"),
+    ("linear", "triton"): ("linear/gpu.py", "gemv_kernel"),
     ("linear", "numba"): ("linear/cpu.py", "_three_rows", "_products"),
 }
 

@@ -57,7 +57,7 @@ def test_every_output_is_written_and_nothing_beside_it_at_every_alignment(where,
     fenced = torch.full((x.numel() + 128,), torch.nan, dtype=x.dtype, device=x.device)
     y = fenced[64:-64].view_as(x)
     parameters = (alpha, beta, None, None) if alias_free else (alpha, beta)
-    op._compute_into(y, x, parameters, True, where.backend, SMALL | {"run": run})
+    op.KERNEL.run(where.backend, x, y, parameters, True, config=SMALL | {"run": run})
     assert_exact(y, exact(wb.alias_free_snake if alias_free else wb.snake, x, alpha, beta, log_scale=True))
     assert fenced.isnan().sum() == 128
 

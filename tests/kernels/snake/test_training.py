@@ -109,7 +109,7 @@ def test_a_backward_kernel_that_cannot_be_built_falls_back(where, kernel, monkey
     x, alpha, beta = inputs((1, 2, 30), where.device)
     y = kernel(x, alpha.requires_grad_(), beta, log_scale=True).sum()
     (expected,) = torch.autograd.grad(y, alpha, retain_graph=True)
-    monkeypatch.setattr(backward, "load_backend", fail)
+    monkeypatch.setattr(backward.KERNEL, "module", fail)
     with pytest.warns(RuntimeWarning, match="no compiler"):
         y.backward()
     assert_near(alpha.grad, expected, 1e-5)

@@ -60,7 +60,7 @@ class LinearBenchmark(BuiltinBenchmark):
 
     def make_launch(self, config: Config) -> Any:
         gpu, y = load_backend(linear.__name__, "triton"), self.x.new_empty(self.shape[:2])
-        return gpu.gemv.make_launch(*self.args[:2], None, None, None, None, y, config)
+        return gpu.make_gemv_launch(*self.args[:2], None, None, None, None, y, config)
 
     def _baselines(self) -> dict[str, Function]:
         return {"library": self.specification}

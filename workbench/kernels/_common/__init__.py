@@ -2,5 +2,5 @@
 
 
 def cdiv(a: int, b: int) -> int:
-    """Ceiling division, like `triton.cdiv`, but with no need for Triton. Numba kernels can call it too."""
+    """Return a / b rounded up, like `triton.cdiv`, but with no need for Triton. Numba kernels can call it too."""
     return (a + b - 1) // b

@@ -32,8 +32,8 @@ _TYPE_NAMES = {
 }
 _DTYPE, _ADDRESS = operator.attrgetter("dtype"), torch.Tensor.data_ptr
 _loaded: dict[tuple[object, ...], "_LoadedKernel"] = {}
-_failures: dict[tuple[object, ...], tuple[type[Exception], str]] = {}  # by the same keys, so none is compiled again
-observers: list[Callable[["Launch", Any], None]] = []  # told of each launch on a GPU, with its compiled kernel
+_failures: dict[tuple[object, ...], tuple[type[Exception], str]] = {}  # so that a failed kernel is not compiled again
+observers: list[Callable[["Launch", Any], None]] = []  # called with each GPU launch and its compiled kernel
 
 
 @functools.cache
@@ -46,7 +46,7 @@ def _device_target(device: int) -> GPUTarget:
 
 
 def warp_size(device: torch.device) -> int:
-    """Threads per warp, for a kernel whose buffers or grid depend on NUM_THREADS.
+    """Return the threads per warp, for a kernel whose buffers or grid depend on NUM_THREADS.
 
     We ask Triton's target and not torch, because under ZLUDA torch reports 32 on cards that have 64.
     """
@@ -61,7 +61,7 @@ class Card(NamedTuple):
 
 @functools.cache
 def card_of(device: torch.device) -> Card:
-    """As Triton sees it, which under ZLUDA is the real card."""
+    """Return the card as Triton sees it. Under ZLUDA that is the real card, and not the one that torch reports."""
     if device.type != "cuda" or runtime.interpreting():
         return Card("sm_90", 1, 1 << 16)
     index = torch.cuda.current_device() if device.index is None else device.index
@@ -72,7 +72,7 @@ def card_of(device: torch.device) -> Card:
 
 @functools.cache
 def supports_pdl(device: torch.device) -> bool:
-    """Whether programmatic dependent launch (PDL), which overlaps a kernel with the previous one, is available."""
+    """Return whether the card has programmatic dependent launch (PDL), which overlaps consecutive kernels."""
     if device.type != "cuda" or torch.version.hip or runtime.under_zluda(device) or runtime.interpreting():
         return False
     versions = [tuple(map(int, text.split(".")[:2])) for text in (triton.__version__, torch.version.cuda or "0")]
@@ -81,7 +81,7 @@ def supports_pdl(device: torch.device) -> bool:
 
 @functools.cache
 def placeholder(device: torch.device, dtype: torch.dtype) -> torch.Tensor:
-    """It stands for an absent argument, and is never read."""
+    """Return an empty tensor to pass in place of an absent argument. The kernel never reads it."""
     return torch.empty(0, dtype=dtype, device=device)
 
 
@@ -91,7 +91,10 @@ def empty_kernel(x_ptr: tl.tensor, NUM_THREADS: tl.constexpr, USE_PTX: tl.conste
 
 
 def _record_failure(key: tuple[object, ...], device: torch.device, verb: str, error: Exception) -> Exception:
-    """The error to raise. The fault is the whole back end's if even an empty kernel fails, as with no C compiler."""
+    """Remember that a kernel has failed, and return the error to raise.
+
+    If even an empty kernel fails, as it does with no C compiler, the error blames the whole back end.
+    """
     function: Any = key[0]
     kind = runtime.BackendError
     if function is not empty_kernel.fn:
@@ -146,7 +149,7 @@ class Launch(NamedTuple):
         return compiled
 
     def load(self) -> "_LoadedKernel":
-        """The compiled kernel, ready on the tensors' device."""
+        """Return the compiled kernel, loaded on the tensors' device. It is compiled on first use."""
         device = self.tensors[0].get_device()
         key = (
             self.kernel.fn,
@@ -170,7 +173,7 @@ class Launch(NamedTuple):
         return loaded
 
     def bind(self) -> Callable[..., None]:
-        """A function that repeats this launch on any tensors of the same layout, in their device's current stream."""
+        """Return a function that repeats this launch on tensors of the same layout, in their current stream."""
         loaded = self.load()
         for observer in observers if loaded.compiled else ():
             observer(self, loaded.compiled)
@@ -181,7 +184,7 @@ class Launch(NamedTuple):
 
 
 class _LoadedKernel:
-    """`compiled` is None in the interpreter."""
+    """A compiled kernel that is loaded on one device. In Triton's interpreter, `compiled` is None."""
 
     def __init__(self, example: Launch, compiled: Any, device: int, key: tuple[object, ...]) -> None:
         self.compiled, self._kernel, self._device = compiled, example.kernel, device

@@ -1,4 +1,7 @@
-"""Channels-last signals: the shape is [B, C, T], as PyTorch expects, and the memory is a contiguous [B, T, C]."""
+"""Helpers for the signals of a traced vocoder. None waits for the GPU, so all can be captured in a CUDA graph.
+
+These signals are channels-last: the shape is [B, C, T], as PyTorch expects, and the memory is a contiguous [B, T, C].
+"""
 
 import numpy as np
 import torch
@@ -10,7 +13,7 @@ _LARGE = 1 << 22  # bytes. From here on, NumPy asks for huge pages
 
 
 def channels_last(x: Tensor) -> Tensor:
-    """It is copied only if it has another layout, or is not 16-byte aligned."""
+    """Return x [B, C, T] as a channels-last, 16-byte aligned tensor. It is copied only if it is not one."""
     batch, channels, length = x.shape
     if x.stride() == (channels * length, 1, channels) and not x.data_ptr() % 16 and not x.is_neg():
         return x
@@ -18,6 +21,7 @@ def channels_last(x: Tensor) -> Tensor:
 
 
 def empty_channels_last(shape: tuple[int, ...], like: Tensor) -> Tensor:
+    """Return an uninitialised channels-last tensor [B, C, T], with the dtype and device of `like`."""
     batch, channels, length = shape
     if like.is_cpu and (size := batch * channels * length * like.itemsize) >= _LARGE:
         # NumPy asks Linux for huge pages, and PyTorch does not. With small pages, the first write to a fresh signal
@@ -25,3 +29,13 @@ def empty_channels_last(shape: tuple[int, ...], like: Tensor) -> Tensor:
         memory = torch.from_numpy(np.empty(size + 64, np.uint8))
         return memory[-memory.data_ptr() % 64 :][:size].view(like.dtype).view(batch, length, channels).mT
     return like.new_empty_strided(shape, (channels * length, 1, channels))
+
+
+def round_to_tf32(x: Tensor) -> Tensor:
+    """Round float32 values to TF32's 11 significant bits, as the Triton function of this name does."""
+    return torch.where(x.isnan(), x, ((x.view(torch.int32) + 0x1000) & -0x2000).view(torch.float32))
+
+
+def zero_past_end(x: Tensor, lengths: Tensor | None) -> Tensor:
+    """Return x [B, C, T] with zeros from each row's end, `lengths[:, 0]`, on. The values there may be NaN."""
+    return x if lengths is None else x.where(torch.arange(x.shape[2], device=x.device) < lengths[:, :1, None], 0)

@@ -21,13 +21,14 @@ class Call(NamedTuple):
     tiles: int
     work: int  # about how many values it reads
     arguments: list[int]
-    tensors: tuple[object, ...]  # which must outlive the addresses
+    tensors: tuple[object, ...]  # kept alive here, so that the addresses stay valid
 
 
 recording: ContextVar[list[Call] | None] = ContextVar("recording", default=None)
 
 
 def _as_integer(value: Tensor | int | None) -> int:
+    """Return a tensor's address, an integer unchanged, or 0 for None."""
     if not isinstance(value, Tensor):
         return value or 0
     if value.untyped_storage().nbytes() < value.nbytes:
@@ -36,7 +37,10 @@ def _as_integer(value: Tensor | int | None) -> int:
 
 
 def launch(name: str, kernel: Any, tiles: int, work: int, *arguments: Tensor | int | None) -> None:
-    """Tensors must be contiguous. None becomes the address 0."""
+    """Run a kernel over all its tiles, and record the call if a `CpuGraph` is recording.
+
+    Tensors must be contiguous. None becomes the address 0.
+    """
     integers = list(map(_as_integer, arguments))
     parallel_for(name, kernel, tiles, work, np.array(integers, np.int64), openmp=True)
     if (calls := recording.get()) is not None:
@@ -45,7 +49,7 @@ def launch(name: str, kernel: Any, tiles: int, work: int, *arguments: Tensor | i
 
 @intrinsic
 def array_at(typing_context: Any, address: Any, row: Any, size: Any, like: Any) -> Any:
-    """In a kernel: one row of a matrix whose rows have `size` items, as `flat_view` would give it.
+    """Return one row of the matrix at `address`, whose rows have `size` items. It works only inside a kernel.
 
     It is `numba.carray`, without a call that would keep the loops around it from being optimised.
     """

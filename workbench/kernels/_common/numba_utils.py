@@ -1,4 +1,4 @@
-"""What the Numba kernels share: compilation, half-precision loads and stores, and a thread pool."""
+"""Compilation, half-precision loads and stores, and a thread pool, which all the Numba kernels share."""
 
 import functools
 import hashlib
@@ -26,7 +26,7 @@ register_jitable(cdiv)
 
 
 def _target_features() -> list[str]:
-    """Those that Numba compiles for, which its variables can make fewer than the host's.
+    """Return the CPU features that Numba compiles for. Its environment variables can turn some of the host's off.
 
     Where the list leaves a feature in doubt, we do without it: LLVM aborts on a float16 conversion that it lacks.
     """
@@ -47,7 +47,7 @@ _SAMPLES_PER_TASK = 1 << 17  # about 0.1 ms of work, which is what waking a thre
 
 @functools.cache
 def _digest_of_sources() -> bytes:
-    """Of every file from which a kernel can inline a helper or a constant."""
+    """Return a hash of every file from which a kernel can inline a helper or a constant."""
     files = sorted(Path(__file__).parent.parent.rglob("[!.]*.py"))
     return hashlib.sha256(b"".join(map(Path.read_bytes, files))).digest()
 
@@ -78,7 +78,10 @@ class _CheckedCache:
 
 
 def jit(function: Callable[..., Any], *fastmath_flags: str) -> Any:
-    """`numba.njit` with a disk cache and fused multiply-adds. NaN and infinity keep their IEEE meaning."""
+    """Compile like `numba.njit`, with a disk cache and fused multiply-adds.
+
+    NaN and infinity keep their IEEE meaning.
+    """
     compiler = functools.partial(numba.njit, nogil=True, fastmath={"contract", *fastmath_flags}, error_model="numpy")
     try:
         compiled = compiler(cache=True)(function)
@@ -89,17 +92,20 @@ def jit(function: Callable[..., Any], *fastmath_flags: str) -> Any:
 
 
 def jit_reduction(function: Callable[..., Any]) -> Any:
-    """`jit` for loops that sum. Reassociation lets LLVM vectorise the sum; results are still deterministic."""
+    """Compile like `jit`, but let LLVM reassociate sums, so that they vectorise. Results are still deterministic."""
     return jit(function, "reassoc")
 
 
 def flat_view(tensor: torch.Tensor) -> np.ndarray:
-    """A 1-D NumPy view of all the memory that a tensor spans, so that one compilation serves every layout.
+    """Return a 1-D NumPy view of all the memory that a tensor spans, so that one compilation serves every layout.
 
     We avoid `Tensor.numpy()`, because it makes the tensor's storage permanently non-resizable, which breaks FSDP.
     """
-    strides = tensor.stride()
-    span = 1 + sum(map(operator.mul, tensor.shape, strides)) - sum(strides)
+    if tensor.is_contiguous():
+        span = tensor.numel()
+    else:
+        strides = tensor.stride()
+        span = 1 + sum(map(operator.mul, tensor.shape, strides)) - sum(strides)
     if (tensor.storage_offset() + span) * tensor.itemsize > tensor.untyped_storage().nbytes():
         raise ValueError(FREED)
     memory = {"version": 3, "data": (tensor.data_ptr(), False), "shape": (span,), "typestr": _STORAGE[tensor.dtype]}
@@ -108,7 +114,7 @@ def flat_view(tensor: torch.Tensor) -> np.ndarray:
 
 @intrinsic
 def prefetch(typing_context: Any, address: Any) -> Any:
-    """Starts to load a cache line. Any address is allowed."""
+    """Start to load a cache line. Any address is allowed."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         word = ir.IntType(32)
@@ -183,16 +189,16 @@ def _store_float16(array: np.ndarray, index: int, value: Any) -> None:
 
 
 def load(array: np.ndarray, index: Any) -> Any:
-    """In a kernel: `array[index]` of a `flat_view` array, as float32."""
+    """Return `array[index]` of a `flat_view` array, as float32. It works only inside a kernel."""
     raise TypeError("load works only inside a Numba kernel")
 
 
 def store(array: np.ndarray, index: int, value: Any) -> None:
-    """In a kernel: round a float32 into `array[index]` of a `flat_view` array."""
+    """Round a float32 into `array[index]` of a `flat_view` array. It works only inside a kernel."""
     raise TypeError("store works only inside a Numba kernel")
 
 
-# Otherwise LLVM inlines them too late to vectorise some loops, until a later process loads the kernel from the cache.
+# `load` and `store` must be inlined early. Otherwise some loops vectorise only once the kernel comes from the cache.
 _INLINE = {"forceinline": True}
 
 
@@ -209,7 +215,10 @@ def _store_for(array: np.ndarray, index: int, value: Any) -> Any:
 
 @functools.cache
 def _pool(process: int) -> ThreadPoolExecutor:
-    """One pool per process id, because a forked child inherits the pool object but none of its threads."""
+    """Return this process's thread pool.
+
+    A forked child needs its own, as it inherits the pool but none of its threads.
+    """
     return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="workbench")
 
 
@@ -255,7 +264,9 @@ def _on_openmp_threads(parallel: Callable[..., None], work: Callable[[], None], 
 
 
 def _on_our_threads(work: Callable[[], None], threads: int) -> None:
-    """We avoid Numba's `prange`: its OpenMP layer aborts in a forked DataLoader worker, and its workqueue layer aborts
+    """Call `work` on this thread and on `threads` − 1 threads of our pool.
+
+    We avoid Numba's `prange`: its OpenMP layer aborts in a forked DataLoader worker, and its workqueue layer aborts
     when two threads call it at once.
     """
     try:

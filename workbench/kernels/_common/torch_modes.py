@@ -17,7 +17,7 @@ _is_tracing = getattr(getattr(torch, "jit", None), "is_tracing", lambda: False) 
 
 
 def why_no_custom_kernel(x: Tensor) -> str | None:
-    """The active mode that supports only PyTorch's built-in operators, if there is one."""
+    """Return the name of an active mode that supports only PyTorch's built-in operators, or None."""
     if torch.compiler.is_compiling():
         return "torch.export, whose result must run without this package" if is_exporting() else active_transform()
     if _is_tracing():
@@ -26,7 +26,10 @@ def why_no_custom_kernel(x: Tensor) -> str | None:
 
 
 def fall_back_if(reason: str | None, backend: str | None) -> str | None:
-    """Returns "torch" if there is a `reason` that no kernel may run, and else `backend`."""
+    """Return "torch", with a warning, if there is a `reason` that no kernel may run. Otherwise return `backend`.
+
+    If the user named a kernel's back end, the reason is raised as an error.
+    """
     if reason is None or backend == "torch":
         return backend
     if backend is not None:
@@ -36,19 +39,24 @@ def fall_back_if(reason: str | None, backend: str | None) -> str | None:
 
 
 def needs_custom_op(tensors: Sequence[Tensor | None]) -> bool:
-    """Whether a compiler, a dispatch mode or a tensor subclass must see the call, which needs a custom op."""
+    """Return whether a compiler, a dispatch mode or a tensor subclass must see the call as a custom op."""
     if torch.compiler.is_compiling() or has_dispatch_mode():
         return True
-    return any(t is not None and type(t) not in PLAIN_TENSORS for t in tensors)
+    for tensor in tensors:  # noqa: SIM110 (every kernel call comes here, and a generator takes twice as long)
+        if tensor is not None and type(tensor) not in PLAIN_TENSORS:
+            return True
+    return False
 
 
 def is_recorded(tensors: Sequence[Tensor | None]) -> bool:
-    """Whether anything records the call: autograd, a compiler, a dispatch mode or a tensor subclass."""
-    return needs_custom_op(tensors) or (
-        torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
-    )
+    """Return whether anything records the call: autograd, a compiler, a dispatch mode or a tensor subclass."""
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return needs_custom_op(tensors)
 
 
 def is_vmapped(grad: Tensor) -> bool:
-    """Whether a backward pass runs under vmap, as it does for a vectorised Jacobian."""
+    """Return whether a backward pass runs under vmap, as it does for a vectorised Jacobian."""
     return active_transform() is not None or is_legacy_batched(grad)

@@ -23,21 +23,24 @@ _SCALAR_TYPES = {"int32": "i32", "int64": "i64", "fp32": "fp32"}
 
 
 class Resources(NamedTuple):
-    """What one thread of a compiled kernel needs."""
+    """The registers and spilled bytes of one thread of a compiled kernel."""
 
     registers: int
     spilled_bytes: int
 
 
 def gpu_target(architecture: str) -> GPUTarget:
-    """The compilation target for a name such as "sm_90" or "gfx1100"."""
+    """Return the compilation target for a name such as "sm_90" or "gfx1100"."""
     if architecture.startswith("sm_"):
         return GPUTarget("cuda", int(architecture[3:]), 32)
     return GPUTarget("hip", architecture, 64 if architecture.startswith("gfx9") else 32)
 
 
 def active_driver() -> Any:
-    """It has `get_current_target()`, `get_current_stream(device)` and `utils.get_device_properties(device)`."""
+    """Return Triton's driver.
+
+    We use its `get_current_target`, `get_current_stream` and `utils.get_device_properties`.
+    """
     return triton.runtime.driver.active
 
 
@@ -50,7 +53,7 @@ def compile_kernel(
     kernel: Any, pointer_types: list[str], values: tuple[int, ...], aligned: Iterable[int], target: GPUTarget,
     options: dict[str, Any],
 ) -> tuple[Any, dict[str, int]]:  # fmt: skip
-    """Compile without Triton's JIT. Returns the compiled kernel, and its constexpr `values` by name."""
+    """Compile without Triton's JIT. Return the compiled kernel, and its constexpr `values` by name."""
     names, types = kernel.arg_names, list(pointer_types)
     types += [_SCALAR_TYPES[kernel.fn.__annotations__[name].name] for name in names[len(types) : -len(values)]]
     signature = dict(zip(names, types + ["constexpr"] * len(values), strict=True))
@@ -60,7 +63,7 @@ def compile_kernel(
 
 
 def raw_launcher(compiled: Any, device: int) -> Callable[..., None]:
-    """A function that launches on the device's current stream.
+    """Return a function that launches the kernel on the device's current stream.
 
     It takes the grid, then addresses, then scalars, then a placeholder for each constexpr.
     """
@@ -76,7 +79,7 @@ _SKIPPED_BY_AUTOTUNER = ("OutOfResources", "CompileTimeAssertionFailure", "PTXAS
 
 @contextlib.contextmanager
 def intercept_launches(handler: Callable[..., Any], tune: Callable[..., Any] | None = None) -> Iterator[None]:
-    """Each `kernel[grid](*args, **kwargs)` of this thread calls `handler(kernel, grid, args, kwargs)` instead.
+    """Redirect each `kernel[grid](*args, **kwargs)` of this thread to `handler(kernel, grid, args, kwargs)`.
 
     A kernel that has several configs under `triton.autotune` first calls `tune(autotuner, args, kwargs)`, if that is
     given. Triton's own choice needs a GPU.
@@ -96,7 +99,7 @@ def intercept_launches(handler: Callable[..., Any], tune: Callable[..., Any] | N
         return _autotuned_run(tuner, *args, **kwargs)
 
     def time_undisturbed(tuner: Any, *args: Any, **kwargs: Any) -> Any:
-        """The autotuner keeps its choice for the process, so the handler and the caller's modes must not slow it."""
+        """Time one config without the handler or the caller's modes, which would skew a choice that is kept."""
         tuning.append(tuner)
         try:
             with without_function_modes():
@@ -116,34 +119,34 @@ def intercept_launches(handler: Callable[..., Any], tune: Callable[..., Any] | N
 
 
 def autotuner_skips(error: BaseException | None) -> bool:
-    """Whether Triton's autotuner would pass over a config that raised this."""
+    """Return whether Triton's autotuner would skip a config that raised this error."""
     return type(error).__name__ in _SKIPPED_BY_AUTOTUNER
 
 
 def configs_of(tuner: Any, args: Any, kwargs: Any) -> dict[str, Any]:
-    """Those that pruning leaves for this launch, by a name that the user will recognise."""
-    twin, name = copy.copy(tuner), tuner.base_fn.__name__
-    twin.nargs = dict(zip(tuner.arg_names, args, strict=False))
-    settings = {config: str(config).replace(", maxnreg: None", "") for config in twin.prune_configs(kwargs)}
+    """Return the autotuner's configs that pruning leaves for this launch, by names that the user will recognise."""
+    trial_tuner, name = copy.copy(tuner), tuner.base_fn.__name__
+    trial_tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
+    settings = {config: str(config).replace(", maxnreg: None", "") for config in trial_tuner.prune_configs(kwargs)}
     return {f"{name} with {text.replace(', num_ctas: 1', '')}": config for config, text in settings.items()}
 
 
 def launch_with_config(tuner: Any, args: Any, kwargs: Any, config: Any) -> Any:
-    """As the autotuner launches once it has cached `config`. Its real cache is left alone."""
-    twin = copy.copy(tuner)
-    twin.configs, tuner.best_config = [config], config
-    return _autotuned_run(twin, *args, **kwargs)
+    """Launch as the autotuner would once it had chosen `config`. Its real cache is left alone."""
+    trial_tuner = copy.copy(tuner)
+    trial_tuner.configs, tuner.best_config = [config], config
+    return _autotuned_run(trial_tuner, *args, **kwargs)
 
 
 def launch_after_trials(tuner: Any, args: Any, kwargs: Any, cache: dict[Any, Any], skips: Callable[..., bool]) -> Any:
-    """As the autotuner launches with `cache` for its own: a new key first has a trial run of each config, with hooks.
+    """Launch as the autotuner would with `cache` as its cache: on a new key, each config first has a trial run.
 
     The first config that runs is chosen. A config is passed over if `skips(its error)`.
     """
 
     def trial(*args: Any, **kwargs: Any) -> list[float]:
         try:
-            return _time_config(twin, *args, **kwargs)
+            return _time_config(trial_tuner, *args, **kwargs)
         except Exception as error:
             if not skips(error):
                 raise
@@ -155,20 +158,25 @@ def launch_after_trials(tuner: Any, args: Any, kwargs: Any, cache: dict[Any, Any
         tried.append(call)
         return [0.0]
 
-    twin, tried = copy.copy(tuner), list[object]()
-    twin.cache, twin.cache_results, twin._bench, twin.do_bench = cache, False, trial, do_bench
-    result = _autotuned_run(twin, *args, **kwargs)
-    tuner.best_config = twin.best_config
+    trial_tuner, tried = copy.copy(tuner), list[object]()
+    trial_tuner.cache, trial_tuner.cache_results, trial_tuner._bench, trial_tuner.do_bench = (
+        cache,
+        False,
+        trial,
+        do_bench,
+    )
+    result = _autotuned_run(trial_tuner, *args, **kwargs)
+    tuner.best_config = trial_tuner.best_config
     return result
 
 
 def launch_on_gpu(kernel: Any, grid: Any, args: Any, kwargs: Any) -> Any:
-    """What an intercepted launch would have done. Returns the compiled kernel."""
+    """Carry out an intercepted launch on the GPU, and return the compiled kernel."""
     return _jit_run(kernel, *args, grid=grid, warmup=False, **kwargs)
 
 
 def cross_compile(kernel: Any, args: Any, kwargs: Any, architecture: str) -> Any:
-    """Triton's JIT compiles these arguments as it would on that card, so it specialises on the same values."""
+    """Compile for an absent card with Triton's JIT, which specialises on the same values as it would there."""
     card = SimpleNamespace(
         get_current_device=lambda: architecture,  # the JIT has one cache per device
         get_current_stream=lambda device: 0,
@@ -186,7 +194,7 @@ def architecture_of(compiled: Any) -> str:
 
 @functools.lru_cache(256)
 def resources(compiled: Any) -> Resources:
-    """Read from the compiled binary, so no GPU is needed."""
+    """Return a compiled kernel's registers and spills. They are read from the binary, so no GPU is needed."""
     if "amdgcn" in compiled.asm:
         report, patterns = compiled.asm["amdgcn"], (r"\.vgpr_count:\s*(\d+)", r"\.private_segment_fixed_size:\s*(\d+)")
     else:

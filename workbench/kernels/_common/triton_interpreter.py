@@ -33,13 +33,13 @@ def _widen(value: Any) -> Any:
 
 
 def _narrow(value: TensorHandle) -> TensorHandle:
-    """Rounds to nearest, as a GPU does. The interpreter's own conversion truncates."""
+    """Round to the nearest bfloat16, as a GPU does. The interpreter's own conversion truncates."""
     rounded = torch.from_numpy(np.array(value.data, np.float32)).bfloat16()
     return TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
 
 
 def _bfloat16_methods() -> dict[str, Callable[..., Any]]:
-    """The interpreter stores bfloat16 as uint16, and would compute on those integers."""
+    """Return replacements for the interpreter's arithmetic, which would treat bfloat16 as the uint16 that stores it."""
 
     def in_float32(original: Callable[..., Any], typed_like: int = 0) -> Callable[..., Any]:
         def method(*args: Any) -> Any:
@@ -61,7 +61,7 @@ def _bfloat16_methods() -> dict[str, Callable[..., Any]]:
 
 
 def _dot_in_tf32(original: Callable[..., Any]) -> Callable[..., Any]:
-    """Tensor cores ignore the last 13 bits of a float32, unless `input_precision` asks for more."""
+    """Wrap the interpreter's `dot` so that, like tensor cores in TF32, it ignores the last 13 bits of a float32."""
 
     def truncate(value: TensorHandle) -> TensorHandle:
         return TensorHandle((value.data.view(np.int32) & -(1 << 13)).view(np.float32), tl.float32)
@@ -84,7 +84,10 @@ def _reduce_in_float32(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _emulate(name: str) -> Callable[..., Any]:
-    """A libdevice function, by PyTorch's of the same name. Approximate variants get the exact function."""
+    """Return a stand-in for a libdevice function, from PyTorch's of the same name.
+
+    Approximate variants become exact.
+    """
     plain = (name[5:-1] if name.startswith("fast_") else name).removesuffix("_rn")
     plain = _TORCH_NAMES.get(plain, plain)
     function = getattr(torch, plain, None) or getattr(torch.special, plain, None)
@@ -108,7 +111,10 @@ class _Libdevice:
 
 
 def _interpretable(function: Any) -> Any:
-    """A copy with globals of its own, since the interpreter writes to them, and for a user they are the notebook's."""
+    """Return a copy of a kernel's function, rewritten for the interpreter.
+
+    The copy has globals of its own, because the interpreter writes to them, and for a user they are the notebook's.
+    """
     names = {**function.__globals__, **inspect.getclosurevars(function).nonlocals}
     for key, value in names.items():
         if isinstance(value, types.ModuleType) and value.__name__.endswith(".libdevice"):
@@ -122,7 +128,10 @@ def _interpretable(function: Any) -> Any:
 
 @contextlib.contextmanager
 def _interpreted_language() -> Iterator[None]:
-    """The interpreter replaces `triton.language`, which breaks compilation, and older Tritons never put it back."""
+    """Switch `triton.language` to the interpreter's versions, and restore it afterwards.
+
+    Those versions break compilation, and older Tritons never put the originals back.
+    """
     extras = [tl.extra, *(value for value in vars(tl.extra).values() if hasattr(value, "libdevice"))]  # cuda and hip
     owners = [tl, tl.core, tl.math, *extras, *(value for value in vars(tl.core).values() if isinstance(value, type))]
     saved = [(owner, dict(vars(owner))) for owner in owners]

@@ -11,7 +11,7 @@ from triton.runtime.interpreter import TensorHandle, interpreter_builder
 
 from .torch_internals import storages_in
 
-# Each way to memory: a verb, and the positions of its pointers and its mask
+# For each of the interpreter's memory operations: a verb for messages, and the positions of its pointers and its mask
 _ACCESSES = {
     "create_masked_load": ("loads", 0, 1),
     "create_masked_store": ("stores", 0, 2),
@@ -27,7 +27,7 @@ class _Span(NamedTuple):
 
 
 class Sanitizer:
-    """For one launch. `current_line()` quotes the line of the kernel that is running."""
+    """Watches the memory accesses of one launch. `current_line()` quotes the line of the kernel that is running."""
 
     def __init__(self, arguments: Mapping[str, Any], current_line: Callable[[], str]) -> None:
         self._spans = [
@@ -41,7 +41,7 @@ class Sanitizer:
         self._race, self._has_atomics = "", False
 
     def methods(self) -> dict[str, Callable[..., Any]]:
-        """Replacements for the interpreter's own."""
+        """Return checked replacements for the interpreter's loads, stores and atomics."""
         originals = {name: getattr(interpreter_builder, name) for name in _ACCESSES}
         return {
             name: functools.partial(self._access, original, inspect.signature(original), *_ACCESSES[name])
@@ -49,14 +49,21 @@ class Sanitizer:
         }
 
     def faults(self) -> dict[object, str]:
-        """Atomics can make a lock or a flag, so a launch that has them may pass data between its programs."""
+        """Return a message for each fault that was found.
+
+        A launch with atomics is never reported for a race, as atomics can make a lock or a flag that orders its
+        programs.
+        """
         return self._out_of_bounds | ({"race": self._race} if self._race and not self._has_atomics else {})
 
     def _access(
         self, original: Callable[..., Any], signature: inspect.Signature, verb: str, pointers_at: int,
         mask_at: int | None, *given: Any, **keywords: Any,
     ) -> Any:  # fmt: skip
-        """Lanes that point outside every tensor argument are reported and then masked off, so the launch can go on."""
+        """Check one access, and carry it out.
+
+        Lanes that point outside every tensor argument are reported and masked off.
+        """
         args = list(signature.bind(*given, **keywords).args if keywords else given)
         pointers = args[pointers_at].data.astype(np.int64)
         size = max(args[pointers_at].get_element_ty().primitive_bitwidth // 8, 1)

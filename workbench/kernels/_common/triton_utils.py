@@ -29,7 +29,7 @@ def unpack_columns(tile: tl.tensor, NUM_THREADS: tl.constexpr, WIDTH: tl.constex
 
 @triton.jit
 def pack_columns(c: tl.tuple, START: tl.constexpr, NUM_THREADS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
-    """The inverse of `unpack_columns`, for c[START : START + WIDTH]."""
+    """Join c[START : START + WIDTH] into a [NUM_THREADS, WIDTH] tile. This is the inverse of `unpack_columns`."""
     if WIDTH == 4:
         even = tl.join(c[START], c[START + 2])
         odd = tl.join(c[START + 1], c[START + 3])
@@ -41,14 +41,14 @@ def pack_columns(c: tl.tuple, START: tl.constexpr, NUM_THREADS: tl.constexpr, WI
 
 @triton.jit
 def round_to_tf32(x: tl.tensor) -> tl.tensor:
-    """To 11 bits. Tensor cores would truncate, and that bias adds up over a model's layers."""
+    """Round to TF32's 11 significant bits. Tensor cores would truncate, and that bias adds up over a model's layers."""
     rounded = ((x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
     return tl.where(x == x, rounded, x)
 
 
 @triton.jit
 def pdl_wait(USE_PDL: tl.constexpr) -> None:
-    """Programmatic dependent launch (PDL): let the next kernel start, then wait for the previous one to finish.
+    """Let the next kernel start, then wait for the previous one to finish (programmatic dependent launch, PDL).
 
     Before this call, a kernel must store nothing, and may load only what no running kernel writes (such as weights).
     """

@@ -3,50 +3,47 @@
 Pass `use_pdl` only if no running kernel writes any argument but the query: the others are loaded before it ends.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from ... import runtime
-from .. import load_backend
+from .. import Kernel
 from . import reference
 
 
-def _run(name: str, backend: str | None, use_pdl: bool, *arguments: Any) -> Tensor:
-    """Each back end has a function called `name`. Triton's returns its output and its launches."""
+def _fits(backend: str, query: Tensor, *rest: object) -> bool:
+    return backend == "triton" or query.dtype == torch.float32
 
-    def run(chosen: str) -> Tensor:
-        if chosen == "torch" or (chosen == "numba" and x.dtype != torch.float32):
-            return getattr(reference, name)(*arguments)
-        if chosen == "numba":
-            return getattr(load_backend(__name__, chosen), name)(*arguments)
-        y, launches = getattr(load_backend(__name__, chosen), name)(*arguments, use_pdl)
-        for launch in launches:
-            launch.run()
-        return y
 
-    x, keys, _, heads = arguments[:4]
-    fits = x.is_cpu or (keys.shape[-1] // heads) in (16, 32, 64, 128)  # the head sizes of Triton's kernels
-    return runtime.run_on_backend(backend, x.device, x.dtype, run) if backend or fits else run("torch")
+_SELF_ATTENTION = Kernel(__name__, reference.self_attention_decode, "self_attention_decode", fits=_fits)
+_CROSS_ATTENTION = Kernel(__name__, reference.cross_attention_decode, "cross_attention_decode", fits=_fits)
+
+
+def _backend_for(backend: str | None, keys: Tensor, heads: int) -> str | None:
+    """Return "torch" if no back end is named and Triton has no kernel for this head size, and else `backend`."""
+    return backend if backend or keys.is_cpu or keys.shape[-1] // heads in (16, 32, 64, 128) else "torch"
 
 
 def self_attention_decode(
     qkv: Tensor, keys: Tensor, values: Tensor, heads: int, position: Tensor, cache_indirection: Tensor | None,
     backend: str | None = None, use_pdl: bool = False,
 ) -> Tensor:  # fmt: skip
-    return _run("self_attention_decode", backend, use_pdl, qkv, keys, values, heads, position, cache_indirection)
+    """Append one token to the KV cache, and return its attention [rows, width]. `reference.py` gives the shapes."""
+    backend = _backend_for(backend, keys, heads)
+    return _SELF_ATTENTION.run(backend, qkv, keys, values, heads, position, cache_indirection, use_pdl=use_pdl)
 
 
 def cross_attention_decode(
     query: Tensor, keys: Tensor, values: Tensor, heads: int, backend: str | None = None, use_pdl: bool = False,
     active: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
-    return _run("cross_attention_decode", backend, use_pdl, query, keys, values, heads, active)
+    """Return one token's attention to the audio, as [rows, width]. `reference.py` gives the shapes."""
+    backend = _backend_for(backend, keys, heads)
+    return _CROSS_ATTENTION.run(backend, query, keys, values, heads, active, use_pdl=use_pdl)
 
 
 def encoder_attention(qkv: Tensor, heads: int) -> Tensor:
-    """Self-attention with no mask, from [batch, length, 3 · width]."""
+    """Return unmasked self-attention [batch, length, width], from `qkv` [batch, length, 3 · width]."""
     if runtime.has_float32_cpu_kernels(qkv):
         from . import cpu_encoder
 

@@ -14,7 +14,7 @@ from .._common.numba_utils import jit, jit_reduction, prefetch
 from ..conv.cpu.epilogue import exponential
 
 BLOCK = 128
-_AHEAD = 4  # time steps
+_AHEAD = 4  # how many time steps ahead the cache is prefetched
 
 
 @jit
@@ -25,7 +25,10 @@ def _prefetch_row(address: int, slot: int, width: int) -> None:
 
 @jit_reduction
 def _block(queries_at: int, keys_at: int, values_at: int, slots: np.ndarray, partials: np.ndarray) -> None:
-    """For each query and head: Σ exp(score − m) · value, the maximum score m, and Σ exp(score − m)."""
+    """Attend to one block of keys, and fill `partials` [queries, heads, size + 2].
+
+    Each query and head gets Σ exp(score − m) · value, then the maximum score m, then Σ exp(score − m).
+    """
     (rows, heads, size), count = partials.shape, len(slots)
     size -= 2
     scores, scale = np.empty((rows, heads, count), f32), f32(size**-0.5)
@@ -60,7 +63,7 @@ def _block(queries_at: int, keys_at: int, values_at: int, slots: np.ndarray, par
 
 @jit
 def _steps(arguments: np.ndarray, cache: int) -> int:
-    """How many time steps of this cache are attended to."""
+    """Return how many time steps of this cache are attended to."""
     length, position_at, active_at = arguments[3], arguments[4], arguments[5]
     if active_at and not array_at(active_at, cache, 1, BOOL)[0]:
         return 0
@@ -69,7 +72,11 @@ def _steps(arguments: np.ndarray, cache: int) -> int:
 
 @jit
 def attention_kernel(first: int, last: int, arguments: np.ndarray) -> None:
-    """With a position, it is self-attention: each query is followed by a key and a value, which are appended there."""
+    """Compute the partial softmaxes of a range of tiles.
+
+    If a position is given, this is self-attention: each query is followed by a key and a value, which are appended to
+    the cache at that position.
+    """
     group, heads, size, length, position_at, _, partials_at, queries_at = arguments[:8]
     keys_at, values_at, indirection_at = arguments[8:11]
     width, blocks = heads * size, cdiv(length, BLOCK)
@@ -93,7 +100,7 @@ def attention_kernel(first: int, last: int, arguments: np.ndarray) -> None:
 
 @jit
 def merge_kernel(first: int, last: int, arguments: np.ndarray) -> None:
-    """A tile is one head of one query."""
+    """Merge the blocks' partial softmaxes into the output. A tile is one head of one query."""
     group, heads, size, length, _, _, partials_at, y_at = arguments[:8]
     for tile in range(first, last):
         cache, y = tile // (group * heads), array_at(y_at, tile, size, FLOAT32)
@@ -127,10 +134,12 @@ def _attend(
 
 
 def self_attention_decode(
-    qkv: Tensor, keys: Tensor, values: Tensor, heads: int, position: Tensor, indirection: Tensor | None
+    qkv: Tensor, keys: Tensor, values: Tensor, heads: int, position: Tensor, indirection: Tensor | None, use_pdl: bool
 ) -> Tensor:
     return _attend(qkv, keys, values, heads, position, None, indirection)
 
 
-def cross_attention_decode(query: Tensor, keys: Tensor, values: Tensor, heads: int, active: Tensor | None) -> Tensor:
+def cross_attention_decode(
+    query: Tensor, keys: Tensor, values: Tensor, heads: int, active: Tensor | None, use_pdl: bool
+) -> Tensor:
     return _attend(query, keys, values, heads, None, active, None)

@@ -14,7 +14,8 @@ from .._common.numba_utils import bits_to_float, jit, jit_reduction
 from ..conv.cpu.epilogue import exponential
 from ..conv.cpu.microkernel import IS_TUNED, PANEL, ROWS, VECTORS, accumulate_block
 
-_QUERIES, _STRETCH = 5 * ROWS, 128  # per tile; and the values that stay in the L1 cache together
+_QUERIES = 5 * ROWS  # queries per tile
+_BLOCK_K = 128  # time steps whose values stay in the L1 cache together
 
 
 def fits(head_size: int) -> bool:
@@ -23,7 +24,7 @@ def fits(head_size: int) -> bool:
 
 @jit_reduction
 def _softmax_numerators(scores: np.ndarray, scale: np.float32) -> np.float32:
-    """In place. Returns their sum."""
+    """Replace each score with exp(scale · (score − the maximum)), and return their sum."""
     bits, top = scores.view(np.int32), np.int32(-(2**31))
     for t in range(len(bits)):  # on integers that sort as the floats do, since a maximum of floats does not vectorise
         top = max(top, np.int32(bits[t] ^ ((bits[t] >> 31) & 0x7FFFFFFF)))
@@ -50,10 +51,10 @@ def _attention_kernel(first: int, last: int, arguments: np.ndarray) -> None:
         for row in range(_QUERIES):
             totals[row] = _softmax_numerators(scores[row, :length], f32(size**-0.5))
         for column in range(0, size, PANEL):
-            for key in range(0, length, _STRETCH):
+            for key in range(0, length, _BLOCK_K):
                 panel, count = (
                     values_at + 4 * ((head * size + column) * length + key * PANEL),
-                    min(_STRETCH, length - key),
+                    min(_BLOCK_K, length - key),
                 )
                 for row in range(0, _QUERIES, ROWS):
                     weights, target = scores_at + 4 * (row * padded + key), out_at + 4 * (row * size + column)
@@ -65,7 +66,7 @@ def _attention_kernel(first: int, last: int, arguments: np.ndarray) -> None:
 
 
 def self_attention(qkv: Tensor, heads: int) -> Tensor:
-    """From [batch, length, 3 · width] to [batch, length, width]."""
+    """Return unmasked self-attention [batch, length, width], from `qkv` [batch, length, 3 · width]."""
     (batch, length, _), size = qkv.shape, qkv.shape[2] // 3 // heads
     y = qkv.new_empty(batch, length, heads * size)
     for clip, out in zip(qkv, y, strict=True):

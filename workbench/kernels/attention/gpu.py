@@ -4,6 +4,8 @@ The KV cache, the position and the cache indirection were written by earlier ste
 launch, the kernels start to load them while the query is still being computed.
 """
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -16,12 +18,18 @@ from .._common.triton_utils import pdl_wait
 
 
 def self_attention_tile(rows: int) -> tuple[int, int]:
-    """Keys per block, and warps. Few rows need latency hidden within a program, and many need cheap programs."""
+    """Return the keys per block, and the warps.
+
+    With few rows, a program must hide its own latency. With many, programs should be cheap.
+    """
     return (64, 4) if rows <= 16 else (64, 2) if rows <= 64 else (32, 1)
 
 
 def cross_attention_tile(clips: int, group: int, dtype: torch.dtype, device: torch.device) -> tuple[int, int, int]:
-    """Keys per block, queries per program, and warps. From a sweep on an H100, where queries share tensor cores."""
+    """Return the keys per block, queries per program, and warps.
+
+    They come from a sweep on an H100, where a clip's queries are multiplied together on tensor cores.
+    """
     if dtype == torch.float32 or not supports_pdl(device):
         return 128, 1, 4
     return 128 if clips == 1 else 256, 16 if group > 1 else 1, 4
@@ -44,7 +52,7 @@ def _cache_slots(
 
 @triton.jit
 def _block_softmax(query: tl.tensor, keys: tl.tensor, values: tl.tensor, mask: tl.tensor) -> tl.tuple:
-    """For one block of keys: the maximum score m, Σ exp(score − m), and Σ exp(score − m) · value."""
+    """Return the maximum score m of one block of keys, Σ exp(score − m), and Σ exp(score − m) · value."""
     scores = tl.where(mask, tl.sum(keys.to(tl.float32) * query[None, :], 1), -float("inf"))
     max_score = tl.max(scores)
     weights = tl.exp(scores - max_score)
@@ -58,7 +66,7 @@ def self_attention_kernel(
     HEAD_DIM: tl.constexpr, BLOCK: tl.constexpr, USE_PDL: tl.constexpr, NUM_THREADS: tl.constexpr,
     USE_PTX: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program per row and head. It appends the new key and value to the cache, and reads no slot beyond them."""
+    """Append the new key and value to the cache, and attend up to them. A program is one head of one row."""
     row = (tl.program_id(0) // (WIDTH // HEAD_DIM)).to(tl.int64)
     d = tl.program_id(0) % (WIDTH // HEAD_DIM) * HEAD_DIM + tl.arange(0, HEAD_DIM)
     position = tl.load(position_ptr)
@@ -97,7 +105,7 @@ def cross_attention_kernel(
     HEAD_DIM: tl.constexpr, BLOCK: tl.constexpr, QUERIES: tl.constexpr, WIDEN: tl.constexpr, USE_PDL: tl.constexpr,
     NUM_THREADS: tl.constexpr, USE_PTX: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program per head, block of frames, and QUERIES rows of a clip, which share what it loads.
+    """Compute a partial softmax for one head, one block of frames, and QUERIES rows of a clip.
 
     Without the split over frames, most of the GPU would be idle.
     """
@@ -156,9 +164,10 @@ def _aligned(*tensors: Tensor) -> tuple[int, ...]:
     return tuple(index for index, tensor in enumerate(tensors) if tensor.data_ptr() % 16 == 0)
 
 
-def self_attention_decode(
+def self_attention_launches(
     qkv: Tensor, keys: Tensor, values: Tensor, heads: int, position: Tensor, indirection: Tensor | None, use_pdl: bool
 ) -> tuple[Tensor, list[Launch]]:
+    """Return the output [rows, width], and the launches that will fill it."""
     rows, length, width = keys.shape
     y, use_pdl = qkv.new_empty(rows, width), use_pdl and supports_pdl(qkv.device)
     tensors = (qkv, keys, values, y, position, position if indirection is None else indirection)
@@ -168,9 +177,10 @@ def self_attention_decode(
     return y, [Launch(self_attention_kernel, rows * heads, tensors, scalars, constants, warps, aligned, use_pdl)]
 
 
-def cross_attention_decode(
+def cross_attention_launches(
     query: Tensor, keys: Tensor, values: Tensor, heads: int, active: Tensor | None, use_pdl: bool
 ) -> tuple[Tensor, list[Launch]]:
+    """Return the output [rows, width], and the launches that will fill it."""
     use_pdl = use_pdl and supports_pdl(query.device)
     (rows, width), (clips, frames, _) = query.shape, keys.shape
     block, queries, warps = cross_attention_tile(clips, group := rows // clips, query.dtype, query.device)
@@ -184,3 +194,17 @@ def cross_attention_decode(
     attend = Launch(cross_attention_kernel, grid, tensors, scalars, constants, warps, aligned, use_pdl)
     constants = (triton.next_power_of_2(splits), head_dim, use_pdl)
     return y, [attend, Launch(merge_splits_kernel, rows * heads, (partials, y), (splits,), constants, 1, (), use_pdl)]
+
+
+def _run(y: Tensor, launches: list[Launch]) -> Tensor:
+    for launch in launches:
+        launch.run()
+    return y
+
+
+def self_attention_decode(*arguments: Any, **options: Any) -> Tensor:
+    return _run(*self_attention_launches(*arguments, **options))
+
+
+def cross_attention_decode(*arguments: Any, **options: Any) -> Tensor:
+    return _run(*cross_attention_launches(*arguments, **options))

@@ -6,15 +6,16 @@ from torch.nn import functional
 
 
 def attend(query: Tensor, keys: Tensor, values: Tensor, heads: int, **options: object) -> Tensor:
-    """Multi-head attention. The inputs and the result are [batch, length, width]."""
+    """Return multi-head attention. The inputs and the result are [batch, length, width]."""
     split = (x.unflatten(-1, (heads, -1)).transpose(1, 2) for x in (query, keys, values))
     return functional.scaled_dot_product_attention(*split, **options).transpose(1, 2).flatten(2)  # type: ignore[arg-type]
 
 
 def cross_attention_decode(query: Tensor, keys: Tensor, values: Tensor, heads: int, active: Tensor | None) -> Tensor:
-    """`query` is [rows, width], and the KV cache [clips, frames, width]. A clip's rows are consecutive.
+    """Return the attention of `query` [rows, width] to a KV cache [clips, frames, width], as [rows, width].
 
-    A clip that is not `active` (bool [clips]) has finished. Its result is zero, so a kernel need not read its cache.
+    A clip's rows are consecutive. A clip that is not `active` (bool [clips]) has finished. Its result is zero, so a
+    kernel need not read its cache.
     """
     y = attend(query.unflatten(0, (len(keys), -1)), keys, values, heads)
     return (y if active is None else y.where(active[:, None, None], 0)).flatten(0, 1)

@@ -24,7 +24,7 @@ def _as_bytes(storage: torch.UntypedStorage) -> Tensor:
 
 
 def _hash_in_pytorch(tensors: Sequence[Tensor], device: torch.device, sums: Tensor) -> None:
-    """A hash of the same kind, of the storages laid end to end, as one sum. It does not wait for the GPU."""
+    """Write one hash of all the storages to `sums`, as the fallback for the kernel. It does not wait for the GPU."""
     parts = [_as_bytes(storage) for storage in _storages(tensors) if storage.device == device]
     words = torch.cat([*parts, parts[0].new_zeros(-sum(map(len, parts)) % 4)]).view(torch.int32)
     total, step = words.new_zeros((), dtype=torch.int64), 1 << 22  # words are widened, so few are taken at once
@@ -36,7 +36,7 @@ def _hash_in_pytorch(tensors: Sequence[Tensor], device: torch.device, sums: Tens
 
 
 class Checksum:
-    """Of the tensors' whole storages, each of which is read once."""
+    """A checksum of the tensors' whole storages. A storage that several tensors share is read once."""
 
     def __init__(self, tensors: Sequence[Tensor], device: torch.device, backend: str) -> None:
         self._tensors, self._device, self._backend = tensors, device, backend
@@ -44,7 +44,10 @@ class Checksum:
         self._done: torch.cuda.Event | None = None
 
     def _locate(self) -> None:
-        """A kernel reads the storages through a table of (address, bytes). Any that it cannot read are copied."""
+        """Build the table of (address, bytes) through which the kernel reads the storages.
+
+        A storage that the kernel cannot read is copied to the host whole by `result`.
+        """
         if self._done:  # the last sums must arrive before their memory is freed
             self._done.synchronize()
         blocks, self._copied = list[tuple[int, int]](), list[Tensor]()
@@ -66,6 +69,7 @@ class Checksum:
             self._hash = load_backend(__name__, self._backend).bind(table, self._sums)
 
     def start(self) -> None:
+        """Start to compute the checksum. On a GPU, this does not wait for it."""
         addresses = list(map(Tensor.data_ptr, self._tensors))
         try:
             if addresses != self._addresses:
@@ -80,7 +84,7 @@ class Checksum:
             self._done.record(torch.cuda.current_stream(self._device))
 
     def result(self) -> list[bytes]:
-        """It waits for the checksum, and not for any work that was queued after `start`."""
+        """Return the checksum. This waits for it, but not for any work that was queued after `start`."""
         if self._done:
             self._done.synchronize()
         return [each.numpy(force=True).tobytes() for each in (self._sums, *self._copied)]

@@ -6,24 +6,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import runtime
+from .. import Kernel
 from .._common.layout import channels_last
-from .._common.torch_modes import fall_back_if, is_recorded, why_no_custom_kernel
-from .._common.validation import Config, check_backend, check_config, check_tensor, dense_and_aligned
+from .._common.validation import Config, check_choice, check_operand, check_tensor, dense_and_aligned
 from ..snake.reference import coefficients
 from . import op, reference
 from .weights import Geometry
 
+_INTEGERS = (int, Integral, torch.SymInt)  # `int` comes first, as the abstract class is slow to check
 
-def _integer(name: str, value: Any, least: int) -> int:
-    """A module's own attributes, such as `conv.stride`, are tuples of one."""
-    number: Any = value[0] if isinstance(value, tuple | list) and len(value) == 1 else value
-    if isinstance(number, bool) or not isinstance(number, Integral | torch.SymInt) or number < least:
-        raise ValueError(f"{name} must be an integer of at least {least}, got {value!r}")
+
+def _integer(name: str, value: Any, minimum: int) -> int:
+    """Return `value` as an integer of at least `minimum`. It may be a tuple of one, as `conv.stride` is."""
+    number: Any = value[0] if isinstance(value, (tuple, list)) and len(value) == 1 else value
+    if isinstance(number, bool) or not isinstance(number, _INTEGERS) or number < minimum:
+        raise ValueError(f"{name} must be an integer of at least {minimum}, got {value!r}")
     return int(number)
 
 
 def _padding(padding: Any, geometry: Geometry, width: int) -> tuple[int, int]:
+    """Return the (left, right) padding that a number, a pair or a name stands for."""
     if isinstance(padding, str):
         total = geometry.dilation * (width - 1) + 1 - geometry.stride
         named = {"valid": (0, 0), "same": (total // 2, total - total // 2)}
@@ -38,6 +40,7 @@ def _padding(padding: Any, geometry: Geometry, width: int) -> tuple[int, int]:
 
 
 def _output_shape(x: Tensor, weight: Tensor, geometry: Geometry, padding: int, output_padding: int) -> tuple[int, ...]:
+    """Check that the weight and the geometry suit x, and return the output's shape [B, N, T]."""
     inputs, outputs = geometry.channels(weight.shape)
     if weight.shape[0] % geometry.groups or inputs != x.shape[1]:
         layout = "[C, N / groups, K]" if geometry.transposed else "[N, C / groups, K]"
@@ -51,27 +54,36 @@ def _output_shape(x: Tensor, weight: Tensor, geometry: Geometry, padding: int, o
     return x.shape[0], outputs, length
 
 
-def _check_epilogue(
-    x: Tensor, shape: tuple[int, ...], activation: str | None, numbers: dict[str, object], **tensors: Tensor | None
-) -> None:
-    for name, tensor in tensors.items():
-        if tensor is not None:
-            check_tensor(name, tensor)
-            shapes = {"bias": [shape[1:2]], "residual": [shape]}.get(name, [shape[1:2], (1, shape[1], 1)])
-            if name != "weight" and tuple(tensor.shape) not in shapes:
-                wanted = " or ".join(str(list(each)) for each in shapes)
-                raise ValueError(f"{name} must have shape {wanted}, got {list(tensor.shape)}")
-            if tensor.device != x.device:
-                raise ValueError(f"{name} is on {tensor.device}, and x is on {x.device}")
+def _check_activation(activation: str | None, alpha: Tensor | None, beta: Tensor | None, **numbers: object) -> None:
     for name, number in numbers.items():
-        if not isinstance(number, Real):
+        if not isinstance(number, (float, Real)):
             raise TypeError(f"{name} must be a number, got {type(number).__name__}")
-    if activation not in list(reference.ACTIVATIONS):
-        raise ValueError(f"activation must be one of {list(reference.ACTIVATIONS)}, got {activation!r}")
-    if (activation == "snake") != (tensors["alpha"] is not None) or (
-        activation != "snake" and tensors["beta"] is not None
-    ):
+    check_choice("activation", activation, reference.ACTIVATIONS)
+    if (activation == "snake") != (alpha is not None) or (activation != "snake" and beta is not None):
         raise ValueError("activation='snake' needs alpha, and no other activation takes alpha or beta")
+
+
+def _launch(
+    backend: str, x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry, padding: tuple[int, int],
+    output_padding: int, residual: Tensor | None, scale: float, activation: str | None, alpha: Tensor | None,
+    beta: Tensor | None, negative_slope: float, config: Config,
+) -> Tensor:  # fmt: skip
+    """Pack the weight, build the epilogue, and launch. The arguments are those of `reference.conv1d`."""
+    epilogue = op.Epilogue(factor=scale, activation=activation, slope=negative_slope)
+    if bias is not None:
+        epilogue = epilogue._replace(bias=dense_and_aligned(bias.float())[None])
+    if residual is not None:
+        epilogue = epilogue._replace(residuals=(channels_last(residual),))
+    if alpha is not None:
+        frequency, gain = coefficients(alpha, alpha if beta is None else beta, log_scale=False)
+        epilogue = epilogue._replace(alpha=frequency, gain=gain)
+    packed = op.pack(weight, geometry, x.dtype, backend)
+    left, start = (0, padding[0]) if geometry.transposed else (padding[0], 0)
+    length = geometry.output_length(x.shape[2], weight.shape[2], sum(padding), output_padding)
+    return op.convolve(channels_last(x), packed, left, start, length, epilogue, backend, config, fall_back=False)[0]
+
+
+KERNEL = Kernel(__name__, reference.conv1d, _launch, config_space=op.CONFIG_SPACE)
 
 
 def conv1d(
@@ -80,7 +92,7 @@ def conv1d(
     residual: Tensor | None = None, scale: float = 1.0, activation: str | None = None, alpha: Tensor | None = None,
     beta: Tensor | None = None, negative_slope: float = 0.01, backend: str | None = None, config: Config | None = None,
 ) -> Tensor:  # fmt: skip
-    """activation(scale · (convolution + bias + residual)), for x [B, C, T] and a weight in PyTorch's layout.
+    """Return activation(scale · (convolution + bias + residual)), for x [B, C, T] and a weight in PyTorch's layout.
 
     The first seven arguments are those of `F.conv1d`. `padding` may also be (left, right) or "causal". `activation` is
     None, "snake" (with `alpha`, and perhaps `beta`), "relu", "leaky_relu", "elu", "silu" or "tanh". The kernels return
@@ -97,35 +109,24 @@ def conv1d(
     geometry, extra = Geometry(*sizes, bool(transposed)), _integer("output_padding", output_padding, 0)
     left, right = sides = _padding(padding, geometry, weight.shape[2])
     shape = _output_shape(x, weight, geometry, left + right, extra)
-    tensors = {"weight": weight, "bias": bias, "residual": residual, "alpha": alpha, "beta": beta}
-    _check_epilogue(x, shape, activation, {"scale": scale, "negative_slope": negative_slope}, **tensors)
-    check_backend(backend)
-    settings = check_config(config, op.CONFIG_SPACE)
+    per_channel = shape[1:2], (1, shape[1], 1)
+    for name, operand, shapes in (
+        ("weight", weight, [weight.shape]),
+        ("bias", bias, per_channel[:1]),
+        ("residual", residual, [shape]),
+        ("alpha", alpha, per_channel),
+        ("beta", beta, per_channel),
+    ):
+        if operand is not None:
+            check_operand(name, operand, x, *shapes)
+    _check_activation(activation, alpha, beta, scale=scale, negative_slope=negative_slope)
 
-    def run(chosen: str) -> Tensor:
-        if chosen == "torch" or not len(x):
-            return reference.conv1d(
-                x, weight, bias, geometry, sides, extra, residual, scale, activation, alpha, beta, negative_slope
-            )
-        epilogue = op.Epilogue(factor=scale, activation=activation, slope=negative_slope)
-        if bias is not None:
-            epilogue = epilogue._replace(bias=dense_and_aligned(bias.float())[None])
-        if residual is not None:
-            epilogue = epilogue._replace(residuals=(channels_last(residual),))
-        if alpha is not None:
-            frequency, gain = coefficients(alpha, alpha if beta is None else beta, log_scale=False)
-            epilogue = epilogue._replace(alpha=frequency, gain=gain)
-        packed, window = op.pack(weight, geometry, x.dtype, chosen), (0, left) if transposed else (left, 0)
-        return op.convolve(channels_last(x), packed, *window, shape[2], epilogue, chosen, settings, fall_back=False)[0]
-
-    reason = None
-    if is_recorded([x, *tensors.values()]):
-        reason = "autograd or a compiler"
-    elif not geometry.has_kernel(weight.shape):
-        reason = "groups that are neither dense nor depthwise"
+    problem = None
+    if not geometry.has_kernel(weight.shape):
+        problem = "groups that are neither dense nor depthwise"
     elif residual is not None and residual.dtype != x.dtype:
-        reason = "a residual of another type"
+        problem = "a residual of another type"
     elif max(x.shape[2] + left + right, shape[2]) > op.MAX_LENGTH:
-        reason = "a length of 2³¹ or so"
-    backend = fall_back_if(why_no_custom_kernel(x) or reason, backend)
-    return runtime.run_on_backend(backend, x.device, x.dtype, run)
+        problem = "a length of 2³¹ or so"
+    epilogue = residual, scale, activation, alpha, beta, negative_slope
+    return KERNEL(x, weight, bias, geometry, sides, extra, *epilogue, backend=backend, config=config, problem=problem)

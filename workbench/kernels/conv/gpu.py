@@ -34,7 +34,7 @@ _ALIGNED = tuple(range(11))  # every pointer but the last two
 
 @triton.jit
 def _expm1(u: tl.tensor) -> tl.tensor:
-    """For u ≤ 0. Near zero, eᵘ − 1 would cancel."""
+    """Return eᵘ − 1 for u ≤ 0. Near zero a polynomial is used, as the subtraction would cancel."""
     small = u * (E0 + u * (E1 + u * (E2 + u * (E3 + u * (E4 + u * (E5 + u * E6))))))
     return tl.where(u > -0.35, small, tl.exp(u) - 1)
 
@@ -73,7 +73,7 @@ def _dot(x: tl.tensor, w: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) 
 
 @triton.jit
 def _halves(tile: tl.tensor) -> tl.tuple:
-    """The left and the right half of its columns."""
+    """Split a tile into the left and the right half of its columns."""
     return tl.split(tl.permute(tl.reshape(tile, [tile.shape[0], 2, tile.shape[1] // 2]), [0, 2, 1]))
 
 
@@ -81,7 +81,7 @@ def _halves(tile: tl.tensor) -> tl.tuple:
 def _load_vector(
     vector_ptr: tl.tensor, clips: tl.tensor, clip: tl.tensor, size: tl.tensor, index: tl.tensor, ABSENT: tl.constexpr
 ) -> tl.tensor:
-    """From [clips, size], where one clip serves the whole batch, and none means that there is no such vector."""
+    """Load this clip's row of a [clips, size] tensor. One row serves the whole batch, and no rows give ABSENT."""
     offset = tl.where(clips > 1, clip, 0).to(tl.int64) * size
     return tl.load(vector_ptr + offset + index, mask=index < tl.where(clips > 0, size, 0), other=ABSENT)
 
@@ -100,9 +100,10 @@ def conv_kernel(
     OUT_WIDTH: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
     EXTRA_N: tl.constexpr, PARTS: tl.constexpr, USE_PDL: tl.constexpr, NUM_THREADS: tl.constexpr, USE_PTX: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Channel counts come as a number of vectors times a width, which tells the compiler how wide a load may be.
+    """Compute one tile of the product, and apply the epilogue to it.
 
-    Triton's tiles are powers of two. So 96 columns, as many vocoders have, are BLOCK_N = 64 and EXTRA_N = 32.
+    Channel counts come as a number of vectors times a width, which tells the compiler how wide a load may be. Triton's
+    tiles are powers of two. So 96 columns, as many vocoders have, are BLOCK_N = 64 and EXTRA_N = 32.
     """
     pdl_wait(USE_PDL)
     in_channels, out_channels = in_vectors * IN_WIDTH, out_vectors * OUT_WIDTH
@@ -209,7 +210,7 @@ def conv_kernel(
 
 
 class _Tiling(NamedTuple):
-    """The part of a launch that no length changes."""
+    """The part of a launch that does not depend on the signal's length."""
 
     block_t: int
     column_blocks: int
@@ -219,7 +220,7 @@ class _Tiling(NamedTuple):
 
 
 def _tiling(weight: PackedWeight, dtype: torch.dtype, config: Config, card: Card, use_pdl: bool) -> _Tiling:
-    """The pipeline gets fewer stages if they would not fit the card's shared memory."""
+    """Return the tiling for this config. The pipeline gets fewer stages if they would not fit in shared memory."""
     mode = DEPTHWISE if weight.depthwise else DENSE if weight.taps else POINTWISE
     columns = weight.phases * weight.out_channels
     precision = NATIVE if not weight.tf32 else TF32 if weight.rounded_input else ROUND_TO_TF32
@@ -242,7 +243,7 @@ def _tiling(weight: PackedWeight, dtype: torch.dtype, config: Config, card: Card
 def _launch(
     tiling: _Tiling, x: Tensor, weight: PackedWeight, left: int, crop: int, epilogue: Epilogue, y: Tensor, kept: Tensor
 ) -> Launch:
-    """A new length comes through here for every layer, so it does as little as it can."""
+    """Build the launch for one length. Every layer calls this for each new length, so it does as little as it can."""
     bias, scale, shift, alpha, gain, gate, residuals, factor, activation, slope, keep_input, *_ = epilogue
     lengths = epilogue.lengths
     matrix, _, _, taps, step, dilation, phases, interleave, *_ = weight
@@ -280,7 +281,9 @@ _tilings: dict[tuple[object, ...], tuple[list[_Tiling], int]] = {}
 
 
 def _load_tilings(x: Tensor, weight: PackedWeight, config: Config) -> tuple[list[_Tiling], int]:
-    """For short, medium and long signals; and the outputs that give each multiprocessor 64 × 64 of them.
+    """Return the tilings for short, medium and long signals, and the number of outputs at which medium begins.
+
+    That number gives each multiprocessor one tile of 64 × 64.
 
     All are compiled now, so that no later length stops to compile. One that fails is replaced by one that does not.
     """

@@ -10,8 +10,7 @@ from torch import Tensor
 
 from ... import runtime
 from .. import load_backend
-from .._common.layout import empty_channels_last
-from .._common.torch_utils import zero_past_end
+from .._common.layout import empty_channels_last, zero_past_end
 from .._common.validation import Config, powers_of_two
 from . import reference
 from .weights import Geometry, PackedWeight
@@ -30,9 +29,10 @@ MAX_LENGTH = 2**31 - 2**20  # the Triton kernel counts time in 32 bits
 
 
 class Epilogue(NamedTuple):
-    """activation(factor · (((y + bias) · scale + shift) · gate + Σ residuals)). Any part may be absent.
+    """What follows a convolution: activation(factor · (((y + bias) · scale + shift) · gate + Σ residuals)).
 
-    Vectors are float32, dense and aligned. `bias`, `scale` and `shift` are [B or 1, C], `alpha` and `gain` [1, C].
+    Any part may be absent. Vectors are float32, dense and aligned. `bias`, `scale` and `shift` are [B or 1, C], and
+    `alpha` and `gain` are [1, C].
     """
 
     bias: Tensor | None = None
@@ -61,7 +61,7 @@ def _outputs(like: Tensor, shape: tuple[int, ...], epilogue: Epilogue) -> tuple[
 
 
 def pack(weight: Tensor, geometry: Geometry, dtype: torch.dtype, backend: str) -> PackedWeight:
-    """The weight, rounded to `dtype`, in the layout that the back end reads. It serves every length."""
+    """Return the weight rounded to `dtype`, in the layout that the back end reads. It serves every length."""
     return load_backend(__package__, backend).pack(weight.to(dtype), geometry)
 
 
@@ -69,10 +69,10 @@ def convolve(
     x: Tensor, weight: PackedWeight, left: int, start: int, length: int, epilogue: Epilogue, backend: str,
     config: Config, *, fall_back: bool = True,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """Outputs `start` to `start + length`, of x with `left` zeros before it and as many as needed after it.
+    """Convolve x [B, C, T], with `left` zeros before it and as many as needed after it, and apply the epilogue.
 
-    Returns the result, and the activation's input if that is kept (or else the result again). If the kernel
-    fails, PyTorch computes the product; or with `fall_back=False`, the KernelError is the caller's.
+    Return outputs `start` to `start + length`, and the activation's input if that is kept (or else the outputs again).
+    If the kernel fails, PyTorch computes the product; with `fall_back=False`, the KernelError is raised instead.
     """
     skipped, crop = divmod(start, weight.phases * weight.interleave)
     outputs = _outputs(x, (x.shape[0], weight.out_channels, length), epilogue)
@@ -89,7 +89,7 @@ def convolve(
 
 
 def pointwise(x: Tensor, epilogue: Epilogue, backend: str) -> tuple[Tensor, Tensor]:
-    """The epilogue alone."""
+    """Apply the epilogue alone to x [B, C, T], and return the same pair as `convolve`."""
     outputs = _outputs(x, x.shape, epilogue)
     try:
         load_backend(__package__, backend).pointwise(x, epilogue, *outputs)

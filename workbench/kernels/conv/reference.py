@@ -8,8 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._common import cdiv
-from .._common.layout import channels_last
-from .._common.torch_utils import round_to_tf32
+from .._common.layout import channels_last, round_to_tf32
 from ..snake.reference import snake
 from .weights import Geometry, PackedWeight
 
@@ -27,7 +26,7 @@ def conv1d(
     residual: Tensor | None, scale: float, activation: str | None,
     alpha: Tensor | None, beta: Tensor | None, negative_slope: float,
 ) -> Tensor:  # fmt: skip
-    """activation(scale · (convolution + bias + residual)), computed in float32 or wider and rounded once."""
+    """Return activation(scale · (convolution + bias + residual)), computed in float32 or wider and rounded once."""
     wide, (left, right) = torch.promote_types(x.dtype, torch.float32), padding
     stride, dilation, groups, transposed = geometry
     signal, taps = x.to(wide), weight.to(x.dtype).to(wide)
@@ -53,7 +52,7 @@ def _activate(y: Tensor, activation: str, slope: float) -> Tensor:
 
 
 def product(x: Tensor, weight: PackedWeight, left: int, crop: int, length: int) -> Tensor:
-    """The formula in `weights.py`, for a weight that is packed for Triton: outputs `crop` to `crop + length`.
+    """Return outputs `crop` to `crop + length` of the formula in `weights.py`, for a weight packed for Triton.
 
     It is a 2-D convolution, in which each of the `interleave` interleaved signals is a line of the image.
     """
@@ -77,7 +76,7 @@ def product(x: Tensor, weight: PackedWeight, left: int, crop: int, length: int) 
 
 
 def pointwise(x: Tensor, epilogue: "Epilogue", y: Tensor, kept: Tensor) -> None:
-    """It ignores `lengths`, since an output may hold anything past its end."""
+    """Write the epilogue of x to `y` and `kept`. It ignores `lengths`, as an output may hold anything past its end."""
     bias, scale, shift, alpha, gain = (each if each is None else each[..., None] for each in epilogue.vectors[:5])
     v = x.float() if bias is None else x + bias
     v = v if scale is None else v * scale

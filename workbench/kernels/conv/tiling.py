@@ -20,14 +20,15 @@ def _nvidia_capability(device: torch.device) -> tuple[int, int] | None:
 
 
 def uses_tf32(device: torch.device) -> bool:
-    """Where PyTorch's own float32 convolutions do."""
+    """Return whether PyTorch's own float32 convolutions use TF32 on this device. Ours do the same."""
     return runtime.convolutions_allow_tf32() and (_nvidia_capability(device) or (0, 0)) >= (8, 0)
 
 
 def prefers_cudnn(device: torch.device) -> bool:
-    """Before Ampere, Triton does not use the tensor cores, and cuDNN does.
+    """Return whether the product should be left to cuDNN on this card.
 
-    Triton 3.3.0, which comes with torch 2.7.0, cannot compile any matrix product for an RTX 50.
+    Before Ampere, Triton does not use the tensor cores, and cuDNN does. Triton 3.3.0, which comes with torch 2.7.0,
+    cannot compile any matrix product for an RTX 50.
     """
     capability = _nvidia_capability(device) or (8, 0)
     too_new = capability >= (12, 0) and getattr(sys.modules.get("triton"), "__version__", "").startswith("3.3.0")
@@ -35,6 +36,7 @@ def prefers_cudnn(device: torch.device) -> bool:
 
 
 def pack(weight: Tensor, geometry: Geometry) -> PackedWeight:
+    """Return the weight in the layout of the Triton kernel, or in cuDNN's where that computes the product."""
     if geometry.groups == 1 and prefers_cudnn(weight.device):
         packed = rearrange(weight, geometry)
         return packed._replace(matrix=packed.matrix.contiguous()[:, None].permute(0, 3, 1, 2), library=True)
@@ -53,7 +55,9 @@ def pack(weight: Tensor, geometry: Geometry) -> PackedWeight:
 
 
 def default_config(weight: PackedWeight, architecture: str = "sm_90", size: str = "long") -> dict[str, int]:
-    """A "short" or "medium" signal gets smaller tiles, so that it still has a program for most multiprocessors.
+    """Return the tile sizes for this weight, card and `size` of signal: "short", "medium" or "long".
+
+    A shorter signal gets smaller tiles, so that it still has a program for most multiprocessors.
 
     These did best in a sweep over the layers of 13 models on an H100, where two programs must fit on a multiprocessor,
     so that one's epilogue overlaps the other's loop. For other cards, each is large yet compiles without spills. More
@@ -85,5 +89,5 @@ def default_config(weight: PackedWeight, architecture: str = "sm_90", size: str 
 
 
 def load_width(channels: int, dtype: torch.dtype) -> int:
-    """The most channels in one aligned load: 16 bytes, 4 bytes (the least for an asynchronous copy), or one."""
+    """Return how many channels one aligned load takes: 16 bytes, 4 (the minimum for an asynchronous copy), or one."""
     return next(width for width in (16 // dtype.itemsize, 4 // dtype.itemsize, 1) if channels % width == 0)

@@ -20,22 +20,24 @@ from .._common import cdiv
 
 
 class Geometry(NamedTuple):
+    """The settings of a convolution that do not depend on its padding."""
+
     stride: int = 1
     dilation: int = 1
     groups: int = 1
     transposed: bool = False
 
     def channels(self, weight_shape: tuple[int, ...]) -> tuple[int, int]:
-        """Of the input and of the output."""
+        """Return the numbers of input and output channels of a weight in PyTorch's layout."""
         outer, inner, _ = weight_shape
         return (outer, inner * self.groups) if self.transposed else (inner * self.groups, outer)
 
     def has_kernel(self, weight_shape: tuple[int, ...]) -> bool:
-        """Dense and depthwise convolutions have one. Other groupings do not."""
+        """Return whether the convolution is dense or depthwise. We have no kernel for other groupings."""
         return self.groups == 1 or self.channels(weight_shape) == (self.groups, self.groups)
 
     def output_length(self, length: int, width: int, padding: int, output_padding: int = 0) -> int:
-        """`padding` is that of both sides together.
+        """Return the output's length for `length` inputs and `width` taps. `padding` is both sides' together.
 
         >>> Geometry(2).output_length(10, 4, 2), Geometry(2, transposed=True).output_length(5, 4, 2)
         (5, 10)
@@ -47,6 +49,8 @@ class Geometry(NamedTuple):
 
 
 class PackedWeight(NamedTuple):
+    """A convolution's weight as the matrix of the formula above, with the sizes that the formula needs."""
+
     matrix: Tensor  # [phases · N, taps, C], or [taps, phases · N] if depthwise. A back end may change its layout
     in_channels: int
     out_channels: int
@@ -63,7 +67,7 @@ class PackedWeight(NamedTuple):
 
 
 def _polyphase(taps: Tensor, stride: int, dilation: int) -> Tensor:
-    """A transposed convolution's [N, K, C] as [stride · N, cdiv(K, stride), C]."""
+    """Rearrange a transposed convolution's taps [N, K, C] as [stride · N, cdiv(K, stride), C]."""
     if dilation > 1:
         taps = F.pad(taps[:, :, None], (0, 0, 0, dilation - 1)).flatten(1, 2)[:, : 1 - dilation]
     if spare := -taps.shape[1] % stride:
@@ -72,13 +76,13 @@ def _polyphase(taps: Tensor, stride: int, dilation: int) -> Tensor:
 
 
 def _fold(taps: Tensor, phases: int) -> Tensor:
-    """[N, K, C] as the Toeplitz matrix [phases · N, K + phases − 1, C]."""
+    """Rearrange taps [N, K, C] as the Toeplitz matrix [phases · N, K + phases − 1, C]."""
     padded = F.pad(taps, (0, 0, phases - 1, phases - 1))
     return padded.unfold(1, taps.shape[1] + phases - 1, 1).flip(1).permute(1, 0, 3, 2).flatten(0, 1)
 
 
 def rearrange(weight: Tensor, geometry: Geometry, fold: int = 1) -> PackedWeight:
-    """From PyTorch's layout. `fold` outputs share a row; it applies only to a dense convolution of stride 1."""
+    """Convert a weight from PyTorch's layout. In a dense convolution of stride 1, `fold` outputs share a row."""
     stride, dilation, groups, transposed = geometry
     channels, depthwise = geometry.channels(weight.shape), groups > 1
     taps = weight.permute(1, 2, 0) if transposed and not depthwise else weight.mT

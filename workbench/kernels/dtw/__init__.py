@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ... import runtime
-from .. import load_backend
-from .._common.validation import Config, check_backend, check_config, check_tensor, powers_of_two
+from .. import Kernel
+from .._common.validation import Config, check_tensor, powers_of_two
 from . import reference
 
 CONFIG_SPACE = {
@@ -17,10 +17,11 @@ CONFIG_SPACE = {
     "tile": powers_of_two(32, 65536),  # Numba: columns per pass
 }
 DEFAULT_CONFIG = {"rows": 2, "warps": 4, "tile": 4096}
+KERNEL = Kernel(__name__, reference.paths, "paths", config_space=CONFIG_SPACE, default_config=DEFAULT_CONFIG)
 
 
 def _check(cost: Tensor | Sequence[Tensor]) -> None:
-    if not isinstance(cost, list | tuple):
+    if not isinstance(cost, (list, tuple)):
         check_tensor("cost", cost)
         if isinstance(cost, Tensor) and cost.ndim not in (2, 3):
             raise ValueError(f"cost must have shape [rows, columns] or [batch, rows, columns], got {list(cost.shape)}")
@@ -35,7 +36,7 @@ def _check(cost: Tensor | Sequence[Tensor]) -> None:
 
 
 def _paths(costs: Tensor | Sequence[Tensor], backend: str | None, config: Config) -> list[Tensor | None]:
-    """For matrices that are not empty. Half precision is summed in float32."""
+    """Return the path of each matrix, or None for one that holds NaN or −∞. No matrix may be empty."""
     first = costs if isinstance(costs, Tensor) else costs[0]
     device, dtype = first.device, first.dtype
 
@@ -51,9 +52,7 @@ def _paths(costs: Tensor | Sequence[Tensor], backend: str | None, config: Config
     def run(chosen: str) -> list[Tensor | None]:
         if chosen == "torch" and backend is None and device.type != "cpu":  # the kernel has failed
             return on_the_cpu()
-        if chosen == "torch":
-            return reference.paths([cost.detach().to(torch.promote_types(dtype, torch.float32)) for cost in costs])
-        return load_backend(__name__, chosen).paths(costs, config)
+        return reference.paths(costs) if chosen == "torch" else KERNEL.launch(chosen, costs, config)
 
     return runtime.run_on_backend(backend, device, dtype, run)
 
@@ -71,9 +70,9 @@ def dtw(cost: Tensor, *, backend: str | None = None, config: Config | None = Non
 def dtw(
     cost: Tensor | Sequence[Tensor], *, backend: str | None = None, config: Config | None = None
 ) -> Tensor | list[Tensor]:
-    """The cheapest path from the first cell of `cost` [N, M] to the last, by steps right, down and diagonal.
+    """Return the cheapest path from the first cell of `cost` [N, M] to the last, by steps right, down and diagonal.
 
-    Returns its rows and columns as int64 [2, L], on the device of `cost`. A tensor [B, N, M], or a list of matrices
+    The path is its rows and columns as int64 [2, L], on the device of `cost`. A tensor [B, N, M], or a list of matrices
     of any sizes, gives a list of paths.
     A cost of +∞ forbids a cell, unless every path is forbidden. An empty matrix has an empty path.
 
@@ -84,8 +83,7 @@ def dtw(
     if torch.compiler.is_compiling():  # the length of a path depends on the data
         return torch.compiler.disable(dtw)(cost, backend=backend, config=config)
     _check(cost)
-    check_backend(backend)
-    config = DEFAULT_CONFIG | check_config(config, CONFIG_SPACE)
+    config = KERNEL.check(backend, config)
     single = isinstance(cost, Tensor) and cost.ndim == 2
     if isinstance(cost, Tensor):
         cost = cost.unsqueeze(0) if single else cost

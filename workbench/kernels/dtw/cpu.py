@@ -24,7 +24,7 @@ def _cell(cost: Any, left: Any, diag: Any, above: Any) -> Any:
 
 @jit
 def _load_and_check(source: np.ndarray, target: np.ndarray) -> int:
-    """Copy as float32, and count NaN and −∞."""
+    """Copy `source` as float32, and return how many of its values are NaN or −∞."""
     bad = np.int32(0)
     for j in range(len(source)):
         target[j] = value = load(source, j)
@@ -47,7 +47,7 @@ def _four_rows(above: np.ndarray, a: np.ndarray, b: np.ndarray, c: np.ndarray, d
 
 @jit
 def _dtw(cost: np.ndarray, rows: int, columns: int, tile: int, path: np.ndarray) -> int:
-    """Fill the end of `path` [rows + columns − 1, 2]. Returns where the path starts, or −1 for NaN or −∞."""
+    """Write the path to the end of `path` [rows + columns − 1, 2]. Return where it starts, or −1 for NaN or −∞."""
     total = np.empty((1 + (rows + 3) // 4 * 4, 1 + columns), f32)
     total[0], total[:, 0], total[rows + 1 :], total[0, 0] = np.inf, np.inf, np.inf, 0
     for start in range(0, columns, tile):
@@ -75,7 +75,7 @@ def _dtw(cost: np.ndarray, rows: int, columns: int, tile: int, path: np.ndarray)
 
 
 def paths(costs: Tensor | Sequence[Tensor], config: Config) -> list[Tensor | None]:
-    """One path per matrix, or None for one that holds NaN or −∞. The batch is split between threads."""
+    """Return the path of each matrix, or None for one that holds NaN or −∞. The batch is split between threads."""
     matrices = [cost.resolve_neg().contiguous() for cost in costs]
     found: list[Tensor | None] = [None] * len(matrices)
 

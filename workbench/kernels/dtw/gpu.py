@@ -27,7 +27,7 @@ PREFETCH = tl.constexpr(4)  # how many steps ahead the costs are loaded
 
 @triton.jit
 def _load_quads(row_ptrs: tl.tuple, ends: tl.tuple, quad: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
-    """Four columns of each row that a thread reads, and infinity outside the matrix."""
+    """Load four columns of each of a thread's rows, with infinity outside the matrix."""
     tiles = ()
     for r in tl.static_range(COUNT):
         inside = quad.to(tl.uint32) < ends[r].to(tl.uint32)  # as unsigned, a negative quad is out of range too
@@ -54,7 +54,7 @@ def _shuffle_up(a: tl.tensor, b: tl.tensor, thread: tl.tensor) -> tl.tuple:
 def _recurrence(
     cost: tl.tuple, above: tl.tuple, diag: tl.tensor, left: tl.tensor, pointer: tl.tensor, quad: tl.tensor
 ) -> tl.tuple:
-    """The DTW recurrence: the accumulated costs and backpointers of four consecutive cells in a row."""
+    """Return the accumulated costs and the backpointers of four consecutive cells in a row."""
     totals, pointers = (), ()
     for c in tl.static_range(4):
         entering = tl.minimum(diag, above[c], tl.PropagateNan.ALL)
@@ -71,7 +71,7 @@ def _wavefront(
     cost_ptr: tl.tensor, backpointers_ptr: tl.tensor, edge_ptr: tl.tensor, top: tl.tensor, rows: tl.tensor,
     quads: tl.tensor, ROWS: tl.constexpr, NUM_THREADS: tl.constexpr, USE_PTX: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Store the backpointers of the band that starts at row `top`. Returns which threads met NaN."""
+    """Store the backpointers of the band that starts at row `top`, and return which threads met NaN."""
     thread, four = tl.arange(0, NUM_THREADS), tl.arange(0, 4)[None, :]
     infinity = tl.full([NUM_THREADS], INF, tl.float32)
     row_ptrs, ends, lefts, pointers = (), (), (), ()
@@ -172,9 +172,10 @@ def dtw_kernel(
     rows: tl.int32, columns: tl.int32, scratch: tl.int64,
     ROWS: tl.constexpr, NUM_THREADS: tl.constexpr, USE_PTX: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`rows` = 0 means a ragged batch: each line of `table_ptr` then gives a matrix's size and its buffer offsets.
+    """Find the path of one matrix, and store its start in `starts_ptr`, or −1 for NaN or −∞.
 
-    Offsets into the cost and scratch buffers count quads. `starts_ptr` receives each path's start, or −1 for NaN or −∞.
+    `rows` = 0 means a ragged batch: each line of `table_ptr` then gives a matrix's size and its buffer offsets. Offsets
+    into the cost and scratch buffers count quads.
     """
     matrix = tl.program_id(0).to(tl.int64)
     cost_at, scratch_at, path_at = matrix * rows * ((columns + 3) // 4), matrix * scratch, matrix * (rows + columns - 1)
@@ -200,7 +201,10 @@ def dtw_kernel(
 
 
 def _pack(costs: Tensor | Sequence[Tensor]) -> Tensor:
-    """All matrices in one aligned float32 buffer, with rows padded to a multiple of 4. Usually this needs no copy."""
+    """Return all matrices in one aligned float32 buffer, with rows padded to a multiple of 4.
+
+    Usually this is a view.
+    """
     blocks = [costs] if isinstance(costs, Tensor) else costs
     padded = [torch.nn.functional.pad(block, (0, pad)) if (pad := -block.shape[-1] % 4) else block for block in blocks]
     joined = padded[0] if len(padded) == 1 else torch.cat([block.reshape(-1) for block in padded])
@@ -208,13 +212,13 @@ def _pack(costs: Tensor | Sequence[Tensor]) -> Tensor:
 
 
 def make_launch(costs: Tensor | Sequence[Tensor], config: Config) -> tuple[Launch, Sequence[int]]:
-    """The launch, and where each path will end."""
+    """Return the launch, and where each path will end in its path buffer."""
     cost = _pack(costs)
     threads = config["warps"] * warp_size(cost.device)
     band = config["rows"] * threads
 
     def sizes(rows: int, columns: int) -> tuple[int, int, int]:
-        """A matrix's sizes in the cost, scratch (a bottom row, then the backpointers) and path buffers."""
+        """Return a matrix's sizes in the cost, scratch (a bottom row, then the backpointers) and path buffers."""
         quads = cdiv(columns, 4)
         return rows * quads, quads + cdiv(rows, band) * band * (quads + threads + PREFETCH.value), rows + columns - 1
 
@@ -235,7 +239,7 @@ def make_launch(costs: Tensor | Sequence[Tensor], config: Config) -> tuple[Launc
 
 
 def paths(costs: Tensor | Sequence[Tensor], config: Config) -> list[Tensor | None]:
-    """One path per matrix, or None for one that holds NaN or −∞. It takes one launch and one small copy to the host."""
+    """Return the path of each matrix, or None for one that holds NaN or −∞. It takes one launch and one small copy."""
     launch, ends = make_launch(costs, config)
     launch.run()
     view, starts = launch.tensors[2].as_strided, launch.tensors[3].tolist()

@@ -6,12 +6,14 @@ Every back end does exactly this one addition per cell, so their totals are bit-
 neighbour, then the diagonal. Whisper's CPU version makes the same choice wherever its own path is optimal.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 
 def totals(cost: Tensor) -> Tensor:
-    """The accumulated cost matrix [N + 1, M + 1], whose first row and column are a border of infinity."""
+    """Return the accumulated cost matrix [N + 1, M + 1], whose first row and column are a border of infinity."""
     rows, columns = cost.shape
     total = torch.nn.functional.pad(cost, (1, 0, 1, 0), value=torch.inf).contiguous()
     total[0, 0] = 0
@@ -25,6 +27,7 @@ def totals(cost: Tensor) -> Tensor:
 
 
 def dtw(cost: Tensor) -> Tensor:
+    """Return the rows and columns [2, L] of the cheapest path through `cost` [N, M]."""
     total = totals(cost).cpu().numpy()
     i, j = cost.shape
     path = [(i - 1, j - 1)]
@@ -40,6 +43,7 @@ def dtw(cost: Tensor) -> Tensor:
     return torch.tensor(path[::-1], device=cost.device).T
 
 
-def paths(costs: list[Tensor]) -> list[Tensor | None]:
-    """None for a matrix that holds NaN or −∞."""
-    return [dtw(cost) if (cost > -torch.inf).all() else None for cost in costs]
+def paths(costs: Tensor | Sequence[Tensor]) -> list[Tensor | None]:
+    """Return the path of each matrix, or None for one that holds NaN or −∞. Half precision is summed in float32."""
+    widened = [cost.detach().to(torch.promote_types(cost.dtype, torch.float32)) for cost in costs]
+    return [dtw(cost) if (cost > -torch.inf).all() else None for cost in widened]

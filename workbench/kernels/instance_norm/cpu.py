@@ -24,7 +24,10 @@ def _partial_sums(first: int, last: int, length: int, channels: int, x: np.ndarr
             partial[2 * index * channels + c], partial[(2 * index + 1) * channels + c] = total[c], squares[c]
 
 
-def statistics(x: Tensor, epsilon: float, partial: Tensor, negated_mean: Tensor, inverse_deviation: Tensor) -> None:
+def statistics(
+    x: Tensor, epsilon: float, partial: Tensor, negated_mean: Tensor, inverse_deviation: Tensor, lengths: None
+) -> None:
+    assert lengths is None, "only the Triton kernel masks rows"
     batch, channels, length = x.shape
     arguments = length, channels, flat_view(x), flat_view(partial)
     parallel_for("instance_norm", _partial_sums, batch * partial.shape[1], x.numel(), *arguments, openmp=True)

@@ -47,7 +47,7 @@ def statistics_kernel(
     length: tl.int32, channels: tl.int32, blocks: tl.int32, masked: tl.int32, epsilon: tl.float32,
     BLOCK_T: tl.constexpr, NUM_THREADS: tl.constexpr, USE_PTX: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Adds up the blocks of four channels."""
+    """Add up the partial sums of four channels, and store their statistics."""
     clip = (tl.program_id(0) // tl.cdiv(channels, 4)).to(tl.int64)
     channel = tl.program_id(0) % tl.cdiv(channels, 4) * 4 + tl.arange(0, 4)
     length = tl.load(lengths_ptr + 2 * clip, mask=masked > 0, other=length)

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from ... import runtime
-from .. import load_backend
+from .. import Kernel
 from .._common.torch_internals import addmm_activation
 from .._common.torch_modes import fall_back_if, is_recorded, why_no_custom_kernel
-from .._common.validation import Config, check_backend, check_config, check_tensor, powers_of_two
+from .._common.validation import Config, check_choice, check_operand, check_tensor, powers_of_two
 from . import reference
 
 CONFIG_SPACE = {
@@ -16,10 +16,15 @@ CONFIG_SPACE = {
 }
 # cuBLASLt's GELU is the tanh one, so the exact one stays a kernel of its own.
 EPILOGUES = ("relu", "gelu_tanh")
+MAX_GEMV_ROWS = 2  # the crossover with cuBLAS on an H100
+MAX_CPU_ROWS = 64  # the crossover with MKL on two cores with AVX2
 
 
 def default_config(rows: int, inputs: int, norm: bool = False, outputs: int = 0) -> dict[str, int]:
-    """The best in large-v3's decode step on an H100. With a LayerNorm, more outputs amortise the work on x."""
+    """Return the config that is best in large-v3's decode step on an H100.
+
+    With a LayerNorm, more outputs per program amortise the work on x.
+    """
     if inputs > 2048:
         best = (2, 4) if rows == 1 or norm else (1, 2)
     elif not norm:
@@ -28,7 +33,7 @@ def default_config(rows: int, inputs: int, norm: bool = False, outputs: int = 0)
         best = 2, 2
     else:
         best = 8 if 4096 < outputs <= 8192 else 4, 1
-    return dict(zip(CONFIG_SPACE, best, strict=True))
+    return {"outputs": best[0], "warps": best[1]}
 
 
 def _check(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, residual: Tensor | None) -> None:
@@ -36,19 +41,21 @@ def _check(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | Non
     check_tensor("weight", weight)
     if x.ndim == 0 or weight.ndim != 2 or x.shape[-1] != weight.shape[1]:
         raise ValueError(f"x must be [..., K] and weight [N, K], got {list(x.shape)} and {list(weight.shape)}")
-    wanted = {"weight": weight.shape, "bias": weight.shape[:1], "residual": (*x.shape[:-1], weight.shape[0])}
-    for (name, shape), tensor in zip(wanted.items(), (weight, bias, residual), strict=True):
-        if tensor is not None:
-            check_tensor(name, tensor)
-            if tensor.shape != shape:
-                raise ValueError(f"{name} must have shape {list(shape)}, got {list(tensor.shape)}")
-            if tensor.device != x.device:
-                raise ValueError(f"{name} is on {tensor.device}, and x is on {x.device}")
-    if activation not in list(reference.ACTIVATIONS):
-        raise ValueError(f"activation must be one of {list(reference.ACTIVATIONS)}, got {activation!r}")
+    check_operand("weight", weight, x, weight.shape)
+    if bias is not None:
+        check_operand("bias", bias, x, weight.shape[:1])
+    if residual is not None:
+        check_operand("residual", residual, x, (*x.shape[:-1], weight.shape[0]))
+    check_choice("activation", activation, reference.ACTIVATIONS)
 
 
-def _blas(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, residual: Tensor | None) -> Tensor:
+def _blas(
+    x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, residual: Tensor | None,
+    norm: tuple[Tensor, Tensor] | None,
+) -> Tensor:  # fmt: skip
+    """Run the layer in the vendor's BLAS, with cuBLASLt's epilogue where it has this activation."""
+    if norm:
+        x = torch.layer_norm(x, weight.shape[1:], *norm, reference.EPSILON)
     if not (x.is_cuda and bias is not None and activation in EPILOGUES and x.numel()):
         return reference.linear(x, weight, bias, activation, residual)
     operands = bias.to(x.dtype), x.reshape(-1, x.shape[-1]), weight.to(x.dtype).T
@@ -56,12 +63,15 @@ def _blas(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None
     return y if residual is None else y + residual
 
 
+KERNEL = Kernel(__name__, _blas, config_space=CONFIG_SPACE)
+
+
 def fused_linear(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None,
     residual: Tensor | None = None, backend: str | None = None, config: Config | None = None,
     norm: tuple[Tensor, Tensor] | None = None, use_pdl: bool = False,
 ) -> Tensor:  # fmt: skip
-    """`linear` without argument checks or autograd. `norm` is the (weight, bias) of a LayerNorm to apply to x first.
+    """Run `linear` without argument checks or autograd. `norm` is the (weight, bias) of a LayerNorm to apply first.
 
     Pass `use_pdl` only if no running kernel writes a weight or a bias: they are then loaded before that kernel ends.
     """
@@ -69,16 +79,15 @@ def fused_linear(
     few_rows = x.shape[:-1].numel() <= max_kernel_rows(x.device.type, x.dtype)
 
     def run(chosen: str) -> Tensor:
-        ours = chosen != "torch" and x.numel() and outputs
-        if ours and not (few_rows or backend):  # this asks Triton about the card, which may fail
-            ours = load_backend(__name__, chosen).has_skinny_gemm(x, weight, norm is not None)
-        if not ours:
-            normal = torch.layer_norm(x, (inputs,), *norm, reference.EPSILON) if norm else x
-            return _blas(normal, weight, bias, activation, residual)
+        use_kernel = chosen != "torch" and x.numel() and outputs
+        if use_kernel and not (few_rows or backend):  # this asks Triton about the card, which may fail
+            use_kernel = KERNEL.module(chosen).has_skinny_gemm(x, weight, norm is not None)
+        if not use_kernel:
+            return _blas(x, weight, bias, activation, residual, norm)
         y = x.new_empty((*x.shape[:-1], outputs))
         dense = [t if t is None else t.resolve_neg().contiguous() for t in (x, weight, bias, residual)]
         sizes = {**default_config(y.numel() // outputs, inputs, norm is not None, outputs), **(config or {})}
-        load_backend(__name__, chosen).run(*dense[:3], activation, dense[3], norm, y, sizes, use_pdl)
+        KERNEL.module(chosen).run(*dense[:3], activation, dense[3], norm, y, sizes, use_pdl)
         return y
 
     may_fit = few_rows or (use_pdl and x.is_cuda and not runtime.why_no_kernel(x.device, x.dtype))
@@ -90,7 +99,7 @@ def linear(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, *, activation: str | None = None,
     residual: Tensor | None = None, backend: str | None = None, config: Config | None = None,
 ) -> Tensor:  # fmt: skip
-    """activation(x @ weight.T + bias) + residual, for x [..., K] and weight [N, K].
+    """Return activation(x @ weight.T + bias) + residual, for x [..., K] and weight [N, K].
 
     A few rows go to our GEMV kernel, and more to the vendor's BLAS. `activation` is None, "relu",
     "gelu", "gelu_tanh" or "silu". The weight and bias are rounded to x's type, as in Whisper.
@@ -99,8 +108,7 @@ def linear(
     tensor([[4., 1.]])
     """
     _check(x, weight, bias, activation, residual)
-    check_backend(backend)
-    config = check_config(config, CONFIG_SPACE)
+    config = KERNEL.check(backend, config)
     reason = why_no_custom_kernel(x)
     if reason is None and is_recorded((x, weight, bias, residual)):
         reason = "autograd or a compiler"
@@ -117,15 +125,11 @@ def linear(
     return fused_linear(x, weight, bias, activation, residual, backend, config)
 
 
-MAX_GEMV_ROWS = 2  # the crossover with cuBLAS on an H100
-MAX_CPU_ROWS = 64  # and with MKL on two cores with AVX2
-
-
 def max_kernel_rows(device: str, dtype: torch.dtype) -> int:
-    """Up to this many rows, our kernel is faster than the library."""
+    """Return the largest number of rows at which our kernel is faster than the library."""
     return MAX_GEMV_ROWS if device == "cuda" else MAX_CPU_ROWS * (device == "cpu" and dtype == torch.float32)
 
 
 def is_gemv(rows: int | None) -> bool:
-    """Whether a matmul has so few rows that it is bound by reading its weights, as in decoding. None means unknown."""
+    """Return whether a matmul has so few rows that reading its weights bounds it, as in decoding. None is unknown."""
     return rows is not None and rows <= MAX_GEMV_ROWS

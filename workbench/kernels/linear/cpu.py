@@ -48,7 +48,10 @@ def _one_row(w: tuple[np.ndarray, ...], x: np.ndarray) -> tuple[Any, ...]:
 
 @jit_reduction
 def _three_rows(w: tuple[np.ndarray, ...], x0: np.ndarray, x1: np.ndarray, x2: np.ndarray) -> tuple[Any, ...]:
-    """Twelve sums fill AVX2's registers, and each weight is loaded once for three of them."""
+    """Return the products of three rows of x with four rows of the weight.
+
+    Twelve sums fill AVX2's registers, and each weight is loaded once for three of them.
+    """
     a0 = b0 = c0 = d0 = a1 = b1 = c1 = d1 = a2 = b2 = c2 = d2 = f32(0)
     for k in range(len(x0)):
         u, v, t = x0[k], x1[k], x2[k]
@@ -64,7 +67,10 @@ def _three_rows(w: tuple[np.ndarray, ...], x0: np.ndarray, x1: np.ndarray, x2: n
 def _products(
     first: int, last: int, rows: int, inputs: int, outputs: int, at: tuple[int, ...], like: Any, size: int
 ) -> None:
-    """The weight's items are `like`, of `size` bytes. Rows past the last repeat it, and overwrite it with the same."""
+    """Compute blocks `first` to `last` of x @ weight.T. The weight's items have the type of `like`, and `size` bytes.
+
+    A block that runs past the last row repeats that row, and so stores the same values twice.
+    """
     (x_at, w_at, y_at), block_bytes, passes = at, _OUTPUTS * inputs * size, cdiv(rows, 3)
     # The hardware's prefetcher follows rows of a page or more, unless many passes over each leave the memory idle.
     prefetched = block_bytes if inputs * size < 4096 or passes > 2 else 0
@@ -93,7 +99,7 @@ def _products(
 
 @jit
 def _activation(y: Any, kind: int) -> Any:
-    """`kind` is an index into reference.ACTIVATIONS."""
+    """Apply the activation whose index in reference.ACTIVATIONS is `kind`."""
     if kind == 1:
         return f32(0) if y < 0 else y
     if kind == 2:
@@ -121,7 +127,10 @@ def run(
     x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, residual: Tensor | None,
     norm: tuple[Tensor, Tensor] | None, y: Tensor, config: Config, use_pdl: bool,
 ) -> None:  # fmt: skip
-    """All tensors are contiguous. The kernels take float32, and a weight in float16 too, so others are converted."""
+    """Write the layer's result to y. All tensors are contiguous.
+
+    The kernels take float32, and also a weight in float16, so other types are converted.
+    """
     (outputs, inputs), dtype, rows = weight.shape, x.dtype, y.numel() // len(weight)
     weight = weight if dtype == torch.float32 else weight.to(dtype)
     half, x, out = weight.dtype == torch.float16, x.float(), y.float()
@@ -156,7 +165,7 @@ def _narrow_kernel(first: int, last: int, arguments: np.ndarray) -> None:
 
 
 def narrow_exactly(weight: Tensor, half: Tensor) -> bool:
-    """Copies a float32 matrix to float16. False if that would change a value, or if this CPU is slow to widen it."""
+    """Copy a float32 matrix to float16. Return False if that changes a value, or if this CPU is slow to widen it."""
     inexact = weight.new_full((1,), not CONVERTS_FLOAT16)
     launch("narrow", _narrow_kernel, len(weight), weight.numel(), weight.shape[1], weight, half, inexact)
     return not inexact.item()

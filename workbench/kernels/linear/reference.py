@@ -13,7 +13,7 @@ ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
     "silu": functional.silu,
 }
-EPSILON = 1e-5  # of a LayerNorm that is fused in
+EPSILON = 1e-5  # the ε of the fused LayerNorm
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, residual: Tensor | None) -> Tensor:

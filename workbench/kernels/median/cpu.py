@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+import torch
 from numba import types
 from numba.extending import intrinsic
 from numpy import int32 as i32
@@ -28,7 +29,7 @@ def _value(key: Any) -> Any:
 
 @intrinsic
 def _median(typing_context: Any, keys: Any, at: Any, window: Any) -> Any:
-    """The median of keys[at : at + width], by an insertion sorting network. LLVM removes the unused comparisons.
+    """Return the median of keys[at : at + width], by an insertion sorting network. LLVM drops unused comparisons.
 
     `window` is a dummy tuple of length `width`. That makes the width part of the type, so each is compiled and cached.
     """
@@ -95,9 +96,11 @@ def _sliding_kernel(first: int, last: int, tile: int, length: int, x: np.ndarray
                 store(out, i - width + 1, _value(ordered[width // 2]))
 
 
-def run(x: Tensor, y: Tensor, width: int, config: Config) -> None:
-    """x and y are contiguous."""
-    length, tile = x.shape[-1], config["tile"]
+def run(x: Tensor, width: int, config: Config) -> Tensor:
+    x = x.resolve_neg().contiguous()
+    y = torch.empty_like(x)
+    length, samples, tile = x.shape[-1], x.numel(), config["tile"]
     kernel, window = (_network_kernel, (0,) * width) if width <= MAX_NETWORK_WIDTH else (_sliding_kernel, width)
-    tiles = x.numel() // length * cdiv(length, tile)
-    parallel_for("median_filter", kernel, tiles, x.numel(), tile, length, flat_view(x), flat_view(y), window)
+    tiles = samples // length * cdiv(length, tile)
+    parallel_for("median_filter", kernel, tiles, samples, tile, length, flat_view(x), flat_view(y), window)
+    return y

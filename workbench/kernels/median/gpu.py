@@ -31,7 +31,7 @@ def _value(key: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _two_medians(keys: tl.tuple, START: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
-    """The medians of the two windows that start at keys[START] and keys[START + 1].
+    """Return the medians of the two windows that start at keys[START] and keys[START + 1].
 
     The windows share all but one key. An insertion network sorts the shared keys, and the compiler removes the
     comparisons that the middle two do not need. Each median is then the window's own key, clamped between those two.
@@ -50,13 +50,16 @@ def _two_medians(keys: tl.tuple, START: tl.constexpr, WIDTH: tl.constexpr) -> tl
 
 @triton.jit
 def _load_reflected(x_ptr: tl.tensor, step: tl.tensor, first: tl.tensor, last: tl.tensor) -> tl.tensor:
-    """The key at x_ptr + step, with reflect padding for a row that spans offsets `first` to `last`."""
+    """Load the key at x_ptr + step, with reflect padding for a row that spans offsets `first` to `last`."""
     return _key(tl.load(x_ptr + tl.minimum(tl.maximum(step, 2 * first - step), 2 * last - step)))
 
 
 @triton.jit
 def _direct(x_ptr: tl.tensor, t: tl.tensor, length: tl.tensor, half: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    """The median around x_ptr, which is sample t of its row. WIDTH is 0 for windows too wide for a sorting network."""
+    """Return the median around x_ptr, which is sample t of its row.
+
+    WIDTH is 0 if a sorting network would be too big.
+    """
     first, last = -tl.minimum(t, half).to(tl.int32), tl.minimum(length - 1 - t, half).to(tl.int32)
     if WIDTH > 0:
         keys = ()
@@ -127,7 +130,7 @@ def median_kernel(
 
 
 def make_launch(x: Tensor, y: Tensor, width: int, config: Config) -> Launch:
-    """x and y are contiguous, and start on 16 bytes."""
+    """Return the launch for x and y, which are contiguous and 16-byte aligned."""
     run, network = config["run"], width <= reference.MAX_NETWORK_WIDTH
     block = config["block"] if network else 256  # a wide window is much work, so spread it over more programs
     scalars = (x.numel(), x.shape[-1], width // 2, block // run)
@@ -135,5 +138,7 @@ def make_launch(x: Tensor, y: Tensor, width: int, config: Config) -> Launch:
     return Launch(median_kernel, cdiv(x.numel(), block), (x, y), scalars, constants, config["warps"], (0, 1))
 
 
-def run(x: Tensor, y: Tensor, width: int, config: Config) -> None:
+def run(x: Tensor, width: int, config: Config) -> Tensor:
+    y = x.new_empty(x.shape)
     make_launch(dense_and_aligned(x), y, width, config).run()
+    return y

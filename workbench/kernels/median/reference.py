@@ -11,8 +11,15 @@ MAX_NETWORK_WIDTH = 15  # a sorting network grows with the square of the width, 
 NAN_OFFSET = 0x7FFFFF
 
 
+def needs_filtering(x: Tensor, width: int) -> bool:
+    """Return False if x passes through unchanged: the window is one sample, or the rows are too short to reflect."""
+    return width > 1 and x.shape[-1] > width // 2
+
+
 def median_filter(x: Tensor, width: int) -> Tensor:
-    """Rows must be longer than `width // 2`."""
+    """Return the median of each `width` neighbours along the last axis of x, with the edges reflected."""
+    if not needs_filtering(x, width) or x.numel() == 0:
+        return x.clone(memory_format=torch.contiguous_format)
     half = width // 2
     before, after = x[..., 1 : half + 1].flip(-1), x[..., -half - 1 : -1].flip(-1)
     windows = torch.cat([before, x, after], -1).unfold(-1, width, 1)

@@ -15,7 +15,7 @@ from .reference import AFTER_TEXT, SEGMENT_BEGUN, SEGMENT_ENDED, DecodeState, Lo
 
 @jit_reduction
 def _log_sum_exp(logits: np.ndarray, largest: Any) -> Any:
-    """log Σ exp(logit − largest)"""
+    """Return log Σ exp(logit − largest)."""
     total = f32(0)
     for token in range(len(logits)):
         total += exponential(logits[token] - largest)[0]

@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ... import runtime
 from .._common import cdiv
 from .._common.launch import Launch
 from . import reference
@@ -21,7 +22,7 @@ SEGMENT_BEGUN = tl.constexpr(reference.SEGMENT_BEGUN)
 
 @triton.jit
 def _softmax_stats(logits: tl.tensor, tokens: tl.tensor, counts: tl.tensor) -> tl.tuple:
-    """The max, the first token that has it, and Σ count · exp(logit − max). NaN counts as largest, as in argmax."""
+    """Return the max, the first token that has it, and Σ count · exp(logit − max). NaN is largest, as in argmax."""
     ranks = tl.where(logits != logits, float("inf"), logits)
     best = tl.max(ranks)
     total = tl.sum(tl.where(logits == -float("inf"), 0.0, counts * tl.exp(logits - best)))
@@ -36,7 +37,7 @@ def _logsumexp(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _tokens_of(block: tl.tensor, vocabulary: tl.tensor, timestamp_begin: tl.tensor, text_blocks: tl.tensor) -> tl.tuple:
-    """No block mixes text and timestamps. Returns its tokens, and which of them exist."""
+    """Return a block's token ids, and a mask of those that exist. No block mixes text and timestamps."""
     is_text = block < text_blocks
     tokens = tl.where(is_text, block * BLOCK, timestamp_begin + (block - text_blocks) * BLOCK) + tl.arange(0, BLOCK)
     return tokens, tokens < tl.where(is_text, timestamp_begin, vocabulary)
@@ -65,7 +66,10 @@ def reduce_blocks_kernel(
     timestamp_begin: tl.int32, text_blocks: tl.int32, blocks: tl.int32, left_out: tl.int32,
     NUM_THREADS: tl.constexpr, USE_PTX: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Token ids are stored as float32, which represents them exactly. `left_out` is EOT in beam search, and else −1."""
+    """Filter one block of one row's logits, and store its max, argmax and sum of exponentials.
+
+    Token ids are stored as float32, which represents them exactly. `left_out` is EOT in beam search, and else −1.
+    """
     program = tl.program_id(0).to(tl.int64)
     row, block = program // blocks, program % blocks
     tokens, mask = _tokens_of(block, vocabulary, timestamp_begin, text_blocks)
@@ -114,7 +118,7 @@ def select_token_kernel(
 
 @triton.jit
 def _pick(values: tl.tensor, chosen: tl.tensor) -> tl.tensor:
-    """The one value where `chosen` holds."""
+    """Return the one value where `chosen` holds."""
     return tl.sum(tl.where(chosen, values, 0))
 
 
@@ -127,7 +131,10 @@ def select_beams_kernel(
     length: tl.int32, renormalise: tl.int32, MAX_BEAMS: tl.constexpr, MAX_BLOCKS: tl.constexpr,
     NUM_THREADS: tl.constexpr, USE_PTX: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program per clip. It takes the best block's best token, and then reads that block again for its next best."""
+    """Choose one clip's next beams, and update their decode state.
+
+    For each beam, it takes the best block's best token, and then reads that block again for its next best.
+    """
     first, beam, block = (
         tl.program_id(0).to(tl.int64) * beams,
         tl.arange(0, MAX_BEAMS),
@@ -169,8 +176,8 @@ def select_beams_kernel(
 
         tokens, exist = _tokens_of(winner % MAX_BLOCKS, vocabulary, timestamp_begin, text_blocks)
         logits = tl.load(logits_ptr + (first + parent) * vocabulary + tokens, mask=exist, other=0).to(tl.float32)
-        taken = _pick(logits, tokens == token)
-        remain = exist & (tokens != eot) & ((logits < taken) | ((logits == taken) & (tokens > token)))
+        chosen_logit = _pick(logits, tokens == token)
+        remain = exist & (tokens != eot) & ((logits < chosen_logit) | ((logits == chosen_logit) & (tokens > token)))
         logits = _filter(
             logits, tokens, remain, suppress_ptr, use_timestamps, _pick(phase, own), _pick(last_timestamp, own),
             vocabulary, timestamp_begin,
@@ -208,7 +215,7 @@ def _reduce_blocks(logits: Tensor, filters: reference.LogitFilters, position: Te
     return Launch(reduce_blocks_kernel, rows * blocks, tensors, (count, first, text_blocks, blocks, left_out), (), 4)
 
 
-def greedy_step(logits: Tensor, filters: reference.LogitFilters, state: reference.DecodeState) -> list[Launch]:
+def greedy_launches(logits: Tensor, filters: reference.LogitFilters, state: reference.DecodeState) -> list[Launch]:
     reduce = _reduce_blocks(logits, filters, state.position, -1)
     (_, _, *shared, _, partials), (_, first, text_blocks, blocks, _) = reduce.tensors, reduce.scalars
     tensors = (partials, *shared, state.last_token, state.sum_logprobs)
@@ -216,7 +223,7 @@ def greedy_step(logits: Tensor, filters: reference.LogitFilters, state: referenc
     return [reduce, Launch(select_token_kernel, len(logits), tensors, sizes, (triton.next_power_of_2(blocks),), 1)]
 
 
-def beam_step(
+def beam_launches(
     logits: Tensor, filters: reference.LogitFilters, state: reference.DecodeState, beams: reference.Beams
 ) -> list[Launch]:
     reduce = _reduce_blocks(logits, filters, state.position, state.eot)
@@ -224,3 +231,24 @@ def beam_step(
     sizes = (*reduce.scalars, beams.size, beams.cache_indirection.shape[1], int(beams.renormalise))
     constants = triton.next_power_of_2(beams.size), triton.next_power_of_2(reduce.scalars[3])
     return [reduce, Launch(select_beams_kernel, len(logits) // beams.size, tensors, sizes, constants, 4)]
+
+
+def _run(launches: list[Launch], position: Tensor) -> None:
+    """Run both launches. If either fails, the decode state is left as it was, so that the reference can take over."""
+    reduce, select = (launch.bind() for launch in launches)  # both are compiled before either runs
+    reduce(*launches[0].tensors)
+    try:
+        select(*launches[1].tensors)
+    except runtime.BackendError:
+        position.sub_(1)  # the first launch has advanced it
+        raise
+
+
+def greedy_step(logits: Tensor, filters: reference.LogitFilters, state: reference.DecodeState) -> None:
+    _run(greedy_launches(logits, filters, state), state.position)
+
+
+def beam_step(
+    logits: Tensor, filters: reference.LogitFilters, state: reference.DecodeState, beams: reference.Beams
+) -> None:
+    _run(beam_launches(logits, filters, state, beams), state.position)

@@ -28,7 +28,7 @@ class DecodeState(NamedTuple):
 
 
 def apply_filters(logits: Tensor, filters: LogitFilters) -> Tensor:
-    """Returns float32 logits [rows, vocabulary], with −∞ for suppressed tokens."""
+    """Return float32 logits [rows, vocabulary], with −∞ for suppressed tokens."""
     logits = logits.float().masked_fill(filters.suppress_mask.index_select(0, filters.phase), -torch.inf)
     text, times = logits[:, : filters.timestamp_begin], logits[:, filters.timestamp_begin :]
     # Timestamps must increase. Only the start of a segment may repeat the end of the previous one.
@@ -42,6 +42,7 @@ def apply_filters(logits: Tensor, filters: LogitFilters) -> Tensor:
 
 
 def append_token(token: Tensor, filters: LogitFilters, state: DecodeState) -> None:
+    """Make `token` [rows] the last token of each sequence, and advance the position and the timestamp grammar."""
     is_text = token < filters.timestamp_begin
     filters.phase.copy_(torch.where(filters.phase == AFTER_TEXT, SEGMENT_ENDED, SEGMENT_BEGUN))
     filters.phase.masked_fill_(is_text, AFTER_TEXT)
@@ -64,13 +65,11 @@ class Beams(NamedTuple):
     # that the old beam in this row would have had with EOT
     log: Tensor
     size: int
-    renormalise: (
-        bool  # whether the softmax comes after the filters, as in openai-whisper, or before, as in transformers
-    )
+    renormalise: bool  # whether the softmax follows the filters (openai-whisper) or precedes them (transformers)
 
 
 def beam_step(logits: Tensor, filters: LogitFilters, state: DecodeState, beams: Beams) -> None:
-    """Each clip keeps its best continuations that are not EOT. The host reads `log`, and collects those that are."""
+    """Keep each clip's best continuations that are not EOT. The host reads `log`, and collects those that are."""
     filtered, (rows, vocabulary) = apply_filters(logits, filters), logits.shape
     normaliser = (filtered if beams.renormalise else logits.float()).logsumexp(-1, keepdim=True)
     scores = (filtered - normaliser).add_(state.sum_logprobs[:, None]).nan_to_num_(-torch.inf, neginf=-torch.inf)

@@ -3,29 +3,21 @@
 import torch
 from torch import Tensor
 
-from .._common.validation import Config, check_backend, check_config, check_tensor
+from .._common.validation import Config, check_operand, check_tensor
 from . import op
 from .reference import TAPS
 
 
-def _check_parameter(x: Tensor, name: str, value: Tensor, shapes: tuple[tuple[int, ...], ...], why: str) -> None:
-    """`shapes` are those of a vector, and of the three-dimensional form that models store."""
-    check_tensor(name, value)
-    if value.shape != shapes[0 if value.ndim == 1 else 1]:
-        raise ValueError(f"{name} must have shape {[*shapes[0]]} or {[*shapes[1]]} ({why}), got {list(value.shape)}")
-    if value.device != x.device:
-        raise ValueError(f"{name} must be on x's device, {x.device}, got {value.device}")
-
-
-def _check(x: Tensor, alpha: Tensor, beta: Tensor, log_scale: bool, backend: str | None) -> None:
+def _check(x: Tensor, alpha: Tensor, beta: Tensor, log_scale: bool) -> None:
     check_tensor("x", x)
     if x.ndim != 3:
         raise ValueError(f"x must have shape [batch, channels, time], got {list(x.shape)}")
-    for name, value in (("alpha", alpha), ("beta", beta)):
-        _check_parameter(x, name, value, ((x.shape[1],), (1, x.shape[1], 1)), "one value for each channel of x")
+    channels = x.shape[1]
+    note = " (one value for each channel of x)"
+    check_operand("alpha", alpha, x, (channels,), (1, channels, 1), note=note)
+    check_operand("beta", beta, x, (channels,), (1, channels, 1), note=note)
     if not isinstance(log_scale, bool):
         raise TypeError(f"log_scale must be True or False, got {log_scale!r}")
-    check_backend(backend)
 
 
 def _overlaps_itself(x: Tensor) -> bool:
@@ -47,7 +39,7 @@ def snake(
     backend: str | None = None,
     config: Config | None = None,
 ) -> Tensor:
-    """x + sin²(αx) / (β + 1e-9), for x [B, C, T] and α, β [C] or [1, C, 1]. The result has x's type.
+    """Return x + sin²(αx) / (β + 1e-9), for x [B, C, T] and α, β [C] or [1, C, 1]. The result has x's type.
 
     `beta=None` means that β is α. With `log_scale`, the tensors hold the logarithms of α and β.
     `backend` is "triton", "numba", "torch", or None for the fastest that works. `config` holds block sizes.
@@ -56,8 +48,8 @@ def snake(
     tensor([[[0.0000, 1.7081, 2.8268]]])
     """
     beta = alpha if beta is None else beta
-    _check(x, alpha, beta, log_scale, backend)
-    config = check_config(config, op.CONFIG_SPACE)
+    _check(x, alpha, beta, log_scale)
+    config = op.KERNEL.check(backend, config)
     if not inplace:
         return op.call(x, (alpha, beta), log_scale, x.dtype, backend, config)
     if not torch.compiler.is_compiling() and _overlaps_itself(x):
@@ -76,7 +68,7 @@ def alias_free_snake(
     backend: str | None = None,
     config: Config | None = None,
 ) -> Tensor:
-    """`snake` at twice the sample rate, as in BigVGAN's Activation1d: upsample, Snake, downsample.
+    """Return `snake` applied at twice the sample rate, as in BigVGAN's Activation1d: upsample, Snake, downsample.
 
     `up` and `down` are filters of shape [12] or [1, 1, 12], and default to `kaiser_sinc(0.25, 0.3, 12)`.
     They pass a constant unchanged:
@@ -85,8 +77,8 @@ def alias_free_snake(
     tensor([[[1.7081, 1.7081, 1.7081]]])
     """
     beta = alpha if beta is None else beta
-    _check(x, alpha, beta, log_scale, backend)
+    _check(x, alpha, beta, log_scale)
     for name, taps in (("up", up), ("down", down)):
         if taps is not None:
-            _check_parameter(x, name, taps, ((TAPS,), (1, 1, TAPS)), "the filter's taps")
-    return op.call(x, (alpha, beta, up, down), log_scale, x.dtype, backend, check_config(config, op.CONFIG_SPACE))
+            check_operand(name, taps, x, (TAPS,), (1, 1, TAPS), note=" (the filter's taps)")
+    return op.call(x, (alpha, beta, up, down), log_scale, x.dtype, backend, op.KERNEL.check(backend, config))

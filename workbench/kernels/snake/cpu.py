@@ -21,7 +21,7 @@ Layout = tuple[int, int, int, int, int, int]  # channels, length, then the batch
 
 @jit
 def reduced_sine(u: Any, alpha_over_pi: Any) -> tuple[Any, Any, Any]:
-    """Range reduction and a polynomial sine. Returns r, r² and sin(πr) / r, where πr = αu modulo π."""
+    """Return r, r² and sin(πr) / r, where πr = αu modulo π, by range reduction and a polynomial."""
     half_turns = u * alpha_over_pi
     r = half_turns - np.rint(half_turns)
     q = r * r
@@ -37,7 +37,7 @@ def activate(u: Any, alpha_over_pi: Any, gain: Any) -> Any:
 
 @jit
 def channel_parameters(alpha: np.ndarray, beta: np.ndarray, channel: int, log: bool) -> tuple[Any, Any]:
-    """α / π and 1 / (β + ε)."""
+    """Return one channel's α / π and 1 / (β + ε)."""
     a, b = np.float64(alpha[channel]), np.float64(beta[channel])
     if log:
         a, b = np.exp(a), np.exp(b)
@@ -48,7 +48,7 @@ def channel_parameters(alpha: np.ndarray, beta: np.ndarray, channel: int, log: b
 def locate_tile(
     index: int, tile: int, layout: Layout, x: np.ndarray, y: np.ndarray, alpha: np.ndarray, beta: np.ndarray, log: bool
 ) -> tuple[np.ndarray, np.ndarray, int, Any, Any]:
-    """For tile `index`: its row of x, its slice of y, its first sample, α / π and 1 / (β + ε)."""
+    """Return tile `index`'s row of x, its slice of y, its first sample, α / π and 1 / (β + ε)."""
     channels, length, x_batch, x_channel, y_batch, y_channel = layout
     row, part = divmod(index, cdiv(length, tile))
     batch, channel = divmod(row, channels)
@@ -78,7 +78,7 @@ def _plain(
 
 @jit
 def polyphase_taps(taps: np.ndarray, at: int, step: int) -> tuple[Any, ...]:
-    """Every other tap. A tuple stays in registers, where an array might alias the output and be reloaded."""
+    """Return six taps, `step` apart. A tuple stays in registers; an array might alias the output and be reloaded."""
     return taps[at], taps[at + step], taps[at + 2 * step], taps[at + 3 * step], taps[at + 4 * step], taps[at + 5 * step]
 
 
@@ -92,7 +92,7 @@ def dot(signal: np.ndarray, i: int, taps: tuple[Any, ...]) -> Any:
 
 @jit
 def load_with_halo(row: np.ndarray, start: int, count: int, pairs: int, buffer: np.ndarray) -> np.ndarray:
-    """The tile with a halo of 5 samples on each side, replicate-padded: item i is sample start + i − 5.
+    """Return the tile with a halo of 5 samples on each side, replicate-padded: item i is sample start + i − 5.
 
     Only the first count + 10 items are valid. For float32 away from the edges, it is a view and not a copy.
     """
@@ -136,7 +136,7 @@ def _polyphase(
 
 
 def bind(x: Tensor, y: Tensor, parameters: tuple[Tensor, ...], log_scale: bool, config: Config) -> Callable[..., None]:
-    """A function `(x, y, *parameters)` that computes y, for any tensors with the same layout as these."""
+    """Return a function `(x, y, *parameters)` that computes y, for any tensors with the same layout as these."""
     batch, channels, length = x.shape
     tile = config["tile"]
     tiles, layout = batch * channels * cdiv(length, tile), (channels, length, *x.stride()[:2], *y.stride()[:2])

@@ -8,7 +8,7 @@ import torch
 
 
 def _kaiser_beta(attenuation: float) -> float:
-    """Kaiser's empirical formula for the window's β, given the stop-band attenuation in dB."""
+    """Return the window's β for a stop-band attenuation in dB, by Kaiser's empirical formula."""
     if attenuation > 50:
         return 0.1102 * (attenuation - 8.7)
     excess = max(attenuation - 21, 0)  # a rectangular window already gives 21 dB
@@ -16,7 +16,7 @@ def _kaiser_beta(attenuation: float) -> float:
 
 
 def design_filter(cutoff: float, half_width: float, taps: int) -> list[float]:
-    """`kaiser_sinc` in double precision, unchecked."""
+    """Return the taps of `kaiser_sinc` in double precision, without checking the arguments."""
     shape = _kaiser_beta(2.285 * (taps // 2 - 1) * math.pi * 4 * half_width + 7.95)
     time = np.arange(taps) - (taps - 1) / 2
     # The window is I0(height) / I0(shape). I0 overflows from 710 on; the scaled i0e does not.
@@ -27,7 +27,7 @@ def design_filter(cutoff: float, half_width: float, taps: int) -> list[float]:
 
 
 def kaiser_sinc(cutoff: float, half_width: float, taps: int) -> torch.Tensor:
-    """A Kaiser-windowed sinc low-pass filter that sums to 1, as float32 [taps].
+    """Return a Kaiser-windowed sinc low-pass filter that sums to 1, as float32 [taps].
 
     `cutoff` and `half_width` (of the transition band) are in cycles per sample. These are BigVGAN's:
 

@@ -32,7 +32,7 @@ S0, S1, S2, S3, S4 = (tl.constexpr(term) for term in reference.SINE)
 def channel_parameters(
     alpha_ptr: tl.tensor, beta_ptr: tl.tensor, channel: tl.tensor, LOG_SCALE: tl.constexpr, USE_PTX: tl.constexpr
 ) -> tl.tuple:
-    """Returns α and the gain 1 / (β + ε)."""
+    """Return one channel's α and its gain, 1 / (β + ε)."""
     alpha = tl.load(alpha_ptr + channel).to(tl.float32)
     beta = tl.load(beta_ptr + channel).to(tl.float32)
     if LOG_SCALE:
@@ -46,7 +46,7 @@ def channel_parameters(
 
 @triton.jit
 def reduced_sine(u: tl.tensor, alpha: tl.tensor) -> tl.tuple:
-    """Range reduction and a polynomial sine. Returns r in [−½, ½] and sin(πr), where πr = αu modulo π.
+    """Return r in [−½, ½] and sin(πr), where πr = αu modulo π, by range reduction and a polynomial.
 
     Dropping multiples of π only flips the sine's sign, which sin² ignores.
     """
@@ -76,7 +76,7 @@ def _direct(
     x_ptr: tl.tensor, up_ptr: tl.tensor, down_ptr: tl.tensor, t: tl.tensor, length: tl.tensor,
     alpha: tl.tensor, gain: tl.tensor, USE_PTX: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """y[t] of the row at x_ptr, straight from the formula. Indices are relative to t, so that they fit 32 bits."""
+    """Return y[t] of the row at x_ptr, straight from the formula. Indices are relative to t, so they fit 32 bits."""
     t = tl.minimum(t, length - 1)
     low = -tl.minimum(t, 8).to(tl.int32)
     high = tl.minimum(length - 1 - t, 8).to(tl.int32)
@@ -115,7 +115,7 @@ def load_taps(filter_ptr: tl.tensor, GAIN: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def interpolate(x: tl.tuple, taps: tl.tuple, LAST: tl.constexpr) -> tl.tuple:
-    """Polyphase upsampling: the (odd, even) pair of samples that depends on the six inputs up to x[LAST]."""
+    """Return the (odd, even) pair of upsampled samples that depends on the six inputs up to x[LAST]."""
     odd = taps[0] * x[LAST]
     even = taps[1] * x[LAST]
     for j in tl.static_range(1, 6):
@@ -141,7 +141,7 @@ def _polyphase(
     x: tl.tuple, up: tl.tuple, down: tl.tuple, alpha: tl.tensor, gain: tl.tensor,
     ELEMS_PER_THREAD: tl.constexpr, USE_PTX: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """One run per thread, in registers. `x` holds the run's inputs and a halo of 8 samples on each side."""
+    """Compute one run per thread, in registers. `x` holds the run's inputs and a halo of 8 samples on each side."""
     activated = ()
     for p in tl.static_range(ELEMS_PER_THREAD + 5):  # each pair is computed once ...
         odd, even = interpolate(x, up, p + 8)
@@ -151,7 +151,7 @@ def _polyphase(
 
 @triton.jit
 def aligned_body(row_offset: tl.tensor, length: tl.tensor, ELEMS_PER_THREAD: tl.constexpr) -> tl.tuple:
-    """Returns the aligned offset at which a row's body starts, the samples before it, and its number of runs."""
+    """Return the aligned offset at which a row's body starts, the samples before it, and its number of runs."""
     body = (row_offset + 15) // 8 * 8
     return body, body - row_offset, tl.maximum(length - 8 - (body - row_offset), 0) // ELEMS_PER_THREAD
 
@@ -239,7 +239,7 @@ def plain_kernel(
     row_blocks: tl.int32, block_runs: tl.int32, LOG_SCALE: tl.constexpr, ALIGNED: tl.constexpr,
     ELEMS_PER_THREAD: tl.constexpr, NUM_THREADS: tl.constexpr, USE_PTX: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Snake without resampling. Tiles start at aligned addresses, so only a row's first and last need a mask.
+    """Apply Snake without resampling. Tiles start at aligned addresses, so only a row's first and last need a mask.
 
     The kernel is memory-bound, so the polynomial sine, which is more accurate than the hardware's, costs nothing.
     """
@@ -274,7 +274,10 @@ def plain_kernel(
 
 
 def make_launch(x: Tensor, y: Tensor, parameters: tuple[Tensor, ...], log_scale: bool, config: Config) -> Launch:
-    """`parameters` are (α, β), or (α, β, up, down) for the alias-free form, whose `y` must be new and contiguous."""
+    """Return the launch that writes the Snake of x [B, C, T] to y.
+
+    `parameters` are (α, β), or (α, β, up, down) for the alias-free form, whose `y` must be new and contiguous.
+    """
     (batch, channels, length), block, run = x.shape, config["block"], config["run"]
     aligned = all(t.is_contiguous() and t.data_ptr() % 16 == 0 for t in (x, y))
     if len(parameters) == 2:
@@ -288,12 +291,12 @@ def make_launch(x: Tensor, y: Tensor, parameters: tuple[Tensor, ...], log_scale:
 
 
 def bind(x: Tensor, y: Tensor, parameters: tuple[Tensor, ...], log_scale: bool, config: Config) -> Callable[..., None]:
-    """A function `(x, y, *parameters)` that computes y, for any tensors with the same layout as these."""
+    """Return a function `(x, y, *parameters)` that computes y, for any tensors with the same layout as these."""
     return make_launch(x, y, parameters, log_scale, config).bind()
 
 
 def make_direct_launch(x: Tensor, y: Tensor, parameters: tuple[Tensor, ...], log_scale: bool) -> Launch:
-    """The direct kernel is a teaching step and a baseline. No public function uses it."""
+    """Return the launch of the direct kernel, which is a teaching step and a baseline. No public function uses it."""
     batch, channels, length = x.shape
     row_blocks = cdiv(length, 128)
     scalars = (length, channels, *x.stride()[:2], row_blocks)

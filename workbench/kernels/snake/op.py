@@ -1,15 +1,15 @@
 """Dispatches a validated Snake call: to a raw kernel launch, an autograd.Function, a custom op, or the reference."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ... import runtime
-from .. import load_backend
-from .._common.launch_cache import CachedLaunch
+from .. import Kernel
+from .._common.torch_internals import guard_and_allocator
 from .._common.torch_modes import fall_back_if, is_recorded, is_vmapped, needs_custom_op, why_no_custom_kernel
 from .._common.validation import Config, powers_of_two
 from . import backward, reference
@@ -23,7 +23,7 @@ CONFIG_SPACE = {
 
 
 def default_config(alias_free: bool, dtype: torch.dtype) -> dict[str, int]:
-    """Within 5% of the best in the H100's sweeps, with small blocks so that short inputs fill the card too."""
+    """Return a config within 5% of the best in the H100's sweeps. Its small blocks let short inputs fill the card."""
     if not alias_free:
         return {"block": 1024, "run": 16, "warps": 2, "tile": 4096}
     if dtype == torch.float32:  # memory-bound: short runs give the best occupancy
@@ -32,7 +32,7 @@ def default_config(alias_free: bool, dtype: torch.dtype) -> dict[str, int]:
 
 
 def flops_per_output(alias_free: bool) -> int:
-    """A Snake counts as five. The alias-free form has two, and 24 multiply-adds."""
+    """Return the operations per output sample. One Snake is five; the alias-free form has two, and 24 multiply-adds."""
     return 58 if alias_free else 5
 
 
@@ -45,7 +45,7 @@ default_filter = functools.cache(_new_filter)
 
 def _bind(backend: str, x: Tensor, y: Tensor, parameters: Sequence[Tensor], log_scale: bool, config: Config) -> Any:
     config = {**default_config(len(parameters) == 4, x.dtype), **config}
-    return load_backend(str(__package__), backend).bind(x, y, tuple(parameters), log_scale, config)
+    return KERNEL.module(backend).bind(x, y, tuple(parameters), log_scale, config)
 
 
 def _reference(x: Tensor, parameters: Sequence[Any], log_scale: bool, dtype: torch.dtype) -> Tensor:
@@ -55,30 +55,30 @@ def _reference(x: Tensor, parameters: Sequence[Any], log_scale: bool, dtype: tor
 
 
 def _new_output(x: Tensor, alias_free: bool, dtype: torch.dtype) -> Tensor:
-    """With eager PyTorch's layout: a convolution's result is contiguous, and a pointwise op's follows its input."""
+    """Allocate the result in eager PyTorch's layout: contiguous if alias-free, and otherwise like x."""
     return torch.empty_like(x, dtype=dtype, memory_format=torch.contiguous_format if alias_free else None)
 
 
-def _compute_into(
-    y: Tensor, x: Tensor, parameters: Sequence[Any], log_scale: bool, backend: str | None, config: Config
-) -> None:
+def _reference_into(x: Tensor, y: Tensor, parameters: Sequence[Any], log_scale: bool) -> None:
+    y.copy_(_reference(x, parameters, log_scale, y.dtype))
+
+
+def _has_dense_rows(x: Tensor) -> bool:
+    return x.is_contiguous() or x.stride(2) == 1 or x.shape[2] <= 1
+
+
+def _launch(backend: str, x: Tensor, y: Tensor, parameters: Sequence[Any], log_scale: bool, config: Config) -> None:
     """Write the result into `y`, which may be `x`. This is invisible to autograd."""
-    device = x.device
+    # The kernels follow any strides between rows, but a row itself must be dense.
+    source = x.resolve_neg() if _has_dense_rows(x) else x.contiguous()
+    target = y if _has_dense_rows(y) else y.new_empty(y.shape)
+    dense = _kernel_parameters(parameters, x.device)
+    _bind(backend, source, target, dense, log_scale, config)(source, target, *dense)
+    if target is not y:
+        y.copy_(target)
 
-    def run(chosen: str) -> None:
-        if chosen == "torch" or x.numel() == 0:
-            y.copy_(_reference(x, parameters, log_scale, y.dtype))
-            return
-        # The kernels follow any strides between rows, but a row itself must be dense.
-        long_rows = x.shape[2] > 1
-        source = x.contiguous() if long_rows and x.stride(2) != 1 else x.resolve_neg()
-        target = y.new_empty(y.shape) if long_rows and y.stride(2) != 1 else y
-        dense = _kernel_parameters(parameters, device)
-        _bind(chosen, source, target, dense, log_scale, config)(source, target, *dense)
-        if target is not y:
-            y.copy_(target)
 
-    runtime.run_on_backend(backend, device, x.dtype, run)
+KERNEL = Kernel(str(__package__), _reference_into, _launch, config_space=CONFIG_SPACE)
 
 
 def _as_kernel_input(parameter: Tensor) -> Tensor:
@@ -86,7 +86,7 @@ def _as_kernel_input(parameter: Tensor) -> Tensor:
 
 
 def _kernel_parameters(parameters: Sequence[Tensor | None], device: torch.device) -> tuple[Tensor, ...]:
-    return tuple(default_filter(device) if p is None else _as_kernel_input(p) for p in parameters)
+    return tuple([default_filter(device) if p is None else _as_kernel_input(p) for p in parameters])
 
 
 def _config_from_list(config: list[int]) -> dict[str, int]:
@@ -97,10 +97,13 @@ def _forward(
     x: Tensor, alpha: Tensor, beta: Tensor, up: Tensor | None, down: Tensor | None,
     alias_free: bool, log_scale: bool, dtype: torch.dtype, backend: str | None, config: list[int],
 ) -> Tensor:  # fmt: skip
-    """A custom op cannot take a dict, so `config` has a value for each key of CONFIG_SPACE, with 0 for the default."""
+    """Run the forward kernel, as the custom op does.
+
+    A custom op cannot take a dict, so `config` has a value for each key of CONFIG_SPACE, with 0 for the default.
+    """
     y = _new_output(x, alias_free, dtype)
     parameters = (alpha, beta, up, down) if alias_free else (alpha, beta)
-    _compute_into(y, x, parameters, log_scale, backend, _config_from_list(config))
+    KERNEL.run(backend, x, y, parameters, log_scale, config=_config_from_list(config))
     return y
 
 
@@ -117,7 +120,7 @@ def _gradients(
     grad: Tensor, x: Tensor, alpha: Tensor, beta: Tensor, up: Tensor | None, down: Tensor | None,
     alias_free: bool, log_scale: bool, backend: str | None, config: list[int],
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """The gradient of x, and those of α and β as one float32 tensor [2, C]."""
+    """Return the gradient of x, and those of α and β as one float32 tensor [2, C]."""
     parameters = _kernel_parameters((alpha, beta, up, down) if alias_free else (alpha, beta), x.device)
     return backward.gradients(grad, x, parameters, log_scale, backend, _config_from_list(config))
 
@@ -148,7 +151,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 
 def _backward_by_autograd(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    """For higher derivatives and trainable filters: recompute the reference, and let autograd differentiate it."""
+    """Recompute the reference and let autograd differentiate it, for higher derivatives and trainable filters."""
     create_graph, needed = torch.is_grad_enabled(), ctx.needs_input_grad
     with torch.enable_grad():
         # A view of each input keeps their gradients apart when β is α, or when x was computed from α.
@@ -164,7 +167,7 @@ operator.register_autograd(_backward, setup_context=_save_inputs)
 
 
 class Snake(torch.autograd.Function):
-    """Used when only autograd records the call. Its host overhead is much lower than the custom op's."""
+    """The kernel as an autograd.Function, for calls that only autograd records. It costs less than the custom op."""
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
@@ -177,7 +180,10 @@ class Snake(torch.autograd.Function):
 def call(
     x: Tensor, parameters: tuple[Any, ...], log_scale: bool, dtype: torch.dtype, backend: str | None, config: Config
 ) -> Tensor:
-    """`parameters` is (α, β), or (α, β, up, down) for the alias-free form, where a filter may be None."""
+    """Return the Snake of x [B, C, T] in `dtype`, by the cheapest route that PyTorch's active modes allow.
+
+    `parameters` is (α, β), or (α, β, up, down) for the alias-free form, where a filter may be None.
+    """
     alias_free = len(parameters) == 4
     backend = fall_back_if(why_no_custom_kernel(x), backend)
     if backend == "torch" or (
@@ -191,14 +197,48 @@ def call(
         function: Any = operator if needs_custom_op((x, *parameters)) else Snake.apply
         return function(x, *padded, alias_free, log_scale, dtype, backend, [config.get(key, 0) for key in CONFIG_SPACE])
     y = _new_output(x, alias_free, dtype)
-    _compute_into(y, x, parameters, log_scale, backend, config)
+    KERNEL.run(backend, x, y, parameters, log_scale, config=config)
     return y
+
+
+class CachedLaunch:
+    """Repeats a kernel launch without repeating the Python checks that led to it.
+
+    On short inputs a vocoder is bound by the host. Reading each tensor's shape, dtype and device in Python costs as
+    much as the launch itself, so we use torch.compile's tensor guard, which checks them all in one C++ call.
+
+    It is built from one untraced call on the current device, with input `x` and output `y`.
+    `launch(x, y, *parameters)` runs the same kernel on other tensors of the same layout.
+    """
+
+    def __init__(self, launch: Callable[..., None], x: Tensor, y: Tensor, parameters: Sequence[Tensor]) -> None:
+        self.launch, self.device_type = launch, x.device.type
+        self.current_device = torch.cuda.current_device if x.is_cuda else lambda: -1
+        self.skip = int(parameters[0] is parameters[1])  # the guard rejects duplicate tensors, so skip α when β is α
+        self.guard = guard_and_allocator((x, *parameters[self.skip :]), y)
+        self.state = self._state(x)
+
+    def _state(self, x: Tensor) -> tuple[object, ...]:
+        """Return the state that the tensor guard does not cover."""
+        autocast = torch.get_autocast_dtype(self.device_type)
+        return torch.is_grad_enabled(), autocast, x.data_ptr() % 16, self.current_device()
+
+    def __call__(self, x: Tensor, parameters: Sequence[Tensor]) -> Tensor | None:
+        """Return the result, or None if this call does not match the cached one."""
+        if self.guard is None or (self.skip and parameters[0] is not parameters[1]):
+            return None
+        matches, allocate = self.guard
+        if not matches(x, *parameters[self.skip :]) or self._state(x) != self.state:
+            return None
+        y = allocate()
+        self.launch(x, y, *parameters)
+        return y
 
 
 def cached_launch(
     x: Tensor, y: Tensor, parameters: Sequence[Tensor], log_scale: bool, config: Config
 ) -> CachedLaunch | None:
-    """After `call` has returned y: a cheap way to repeat that call, or None if it needed more than one launch."""
+    """Return a cheap way to repeat the `call` that returned y, or None if that needed more than one launch."""
     if is_recorded((x, *parameters)) or (x.is_cuda and x.get_device() != torch.cuda.current_device()):
         return None
     ready = all(p is _as_kernel_input(p) and p.device == x.device for p in parameters)
@@ -215,11 +255,11 @@ def cached_launch(
 def call_in_place(
     x: Tensor, parameters: tuple[Any, ...], log_scale: bool, backend: str | None, config: Config
 ) -> Tensor:
-    """Plain Snake in place. Where PyTorch restricts or tracks in-place writes, `copy_` applies its rules for us."""
+    """Apply plain Snake in place. Where PyTorch restricts or tracks in-place writes, `copy_` applies its rules."""
     if why_no_custom_kernel(x) or is_recorded((x, *parameters)):
         return x.copy_(call(x.clone(), parameters, log_scale, x.dtype, backend, config))
     if x.is_neg() or (x.is_inference() and not torch.is_inference_mode_enabled()):
         return x.copy_(call(x, parameters, log_scale, x.dtype, backend, config))
-    _compute_into(x, x, parameters, log_scale, backend, config)
+    KERNEL.run(backend, x, x, parameters, log_scale, config=config)
     torch.autograd.graph.increment_version(x)
     return x

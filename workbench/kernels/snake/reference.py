@@ -23,7 +23,7 @@ def _compute_dtype(x: Tensor) -> torch.dtype:
 
 
 def snake(x: Tensor, alpha: Tensor, beta: Tensor, log_scale: bool) -> Tensor:
-    """x + sin²(αx) / (β + ε), for x [B, C, T] and C values each of α and β. The result is not yet rounded."""
+    """Return x + sin²(αx) / (β + ε) in float32 or wider, for x [B, C, T] and C values each of α and β."""
     x = x.to(_compute_dtype(x))
     alpha, beta = alpha.to(x.dtype).reshape(-1, 1), beta.to(x.dtype).reshape(-1, 1)
     if log_scale:
@@ -32,7 +32,7 @@ def snake(x: Tensor, alpha: Tensor, beta: Tensor, log_scale: bool) -> Tensor:
 
 
 def coefficients(alpha: Tensor, beta: Tensor, log_scale: bool) -> tuple[Tensor, Tensor]:
-    """α and the gain 1 / (β + ε), each float32 [1, C], as a convolution's epilogue takes them."""
+    """Return α and the gain 1 / (β + ε), each as float32 [1, C], as a convolution's epilogue takes them."""
     alpha, beta = (dense_and_aligned(each.float().reshape(1, -1)) for each in (alpha, beta))
     if log_scale:
         alpha, beta = alpha.exp(), beta.exp()
@@ -40,7 +40,7 @@ def coefficients(alpha: Tensor, beta: Tensor, log_scale: bool) -> tuple[Tensor, 
 
 
 def upsample(x: Tensor, taps: Tensor) -> Tensor:
-    """[B, C, T] to [B, C, 2T]: insert zeros, low-pass filter, and scale by 2. The padding replicates the edges."""
+    """Upsample [B, C, T] to [B, C, 2T]: insert zeros, low-pass filter, and scale by 2. Padding replicates the edges."""
     channels, pad = x.shape[1], taps.numel() // 2 - 1
     padded = F.pad(x, (pad, pad), mode="replicate")
     doubled = F.conv_transpose1d(padded, 2 * taps.reshape(1, 1, -1).expand(channels, 1, -1), stride=2, groups=channels)
@@ -48,7 +48,10 @@ def upsample(x: Tensor, taps: Tensor) -> Tensor:
 
 
 def downsample(x: Tensor, taps: Tensor) -> Tensor:
-    """[B, C, 2T] to [B, C, T]: low-pass filter, and keep every other sample. The padding replicates the edges."""
+    """Downsample [B, C, 2T] to [B, C, T]: low-pass filter, and keep every other sample.
+
+    Padding replicates the edges.
+    """
     channels, pad = x.shape[1], taps.numel() // 2 - 1
     padded = F.pad(x, (pad, pad + 1), mode="replicate")
     return F.conv1d(padded, taps.reshape(1, 1, -1).expand(channels, 1, -1), stride=2, groups=channels)
@@ -57,7 +60,7 @@ def downsample(x: Tensor, taps: Tensor) -> Tensor:
 def alias_free_snake(
     x: Tensor, alpha: Tensor, beta: Tensor, log_scale: bool, up: Tensor | None = None, down: Tensor | None = None
 ) -> Tensor:
-    """`snake` at twice the sample rate, between two filters of an even number of taps."""
+    """Apply `snake` to x [B, C, T] at twice the sample rate, between two filters of an even number of taps."""
     if x.numel() == 0:
         return snake(x, alpha, beta, log_scale)
     x = x.to(_compute_dtype(x)).resolve_neg()  # F.pad refuses a lazily negated view

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from ... import runtime
-from ...kernels._common.launch_cache import CachedLaunch
 from ...kernels._common.torch_internals import check_no_global_hooks, without_dispatch_modes
 from ...kernels._common.torch_modes import why_no_custom_kernel
 from ...kernels._common.validation import Config
@@ -36,7 +35,7 @@ class FusedSnake:
         self._reads_data = reads.has_data
         self.result_types: dict[tuple[object, ...], torch.dtype] = {}
         # for the last call's shape, which all activations of a stage share
-        self.cached_launch: CachedLaunch | None = None
+        self.cached_launch: op.CachedLaunch | None = None
 
     def _result_type(self, module: nn.Module, x: Tensor, parameters: list[Tensor]) -> torch.dtype:
         """The dtype that the module itself would return, found by running it on one sample.

@@ -22,8 +22,8 @@ def pack(weight: Tensor, geometry: Geometry) -> PackedWeight:
     packed = rearrange(weight if native else weight.float(), geometry)
     if packed.depthwise:
         return packed
-    ours = gemm.IS_TUNED and not native
-    return packed._replace(matrix=(gemm if ours else library).pack(packed), library=not ours)
+    use_gemm = gemm.IS_TUNED and not native
+    return packed._replace(matrix=(gemm if use_gemm else library).pack(packed), library=not use_gemm)
 
 
 def convolve(

@@ -24,7 +24,7 @@ Arrays = tuple[np.ndarray, ...]
 
 @jit
 def exponential(u: Any) -> tuple[Any, Any]:
-    """eᵘ and eᵘ − 1, for u ≤ 0. Unlike libm's, it vectorises."""
+    """Return eᵘ and eᵘ − 1, for u ≤ 0. Unlike libm's exp, this vectorises."""
     u = f32(-87) if u < f32(-87) else u
     n = np.rint(u * f32(1.4426950408889634))
     r = u - n * f32(0.693359375) + n * f32(2.12194440e-4)  # ln 2, in two parts
@@ -65,7 +65,10 @@ def _activate(
 
 @jit
 def _repeat(vector: np.ndarray, absent: float, factor: float, size: int) -> np.ndarray:
-    """A value for each item of a chunk."""
+    """Return `size` values that repeat `vector` · `factor`, one for each item of a chunk.
+
+    An empty vector gives `absent`.
+    """
     out = np.full(size, f32(absent))
     for start in range(0, size if len(vector) else 0, max(len(vector), 1)):
         row = out[start:]
@@ -82,7 +85,10 @@ def _accumulate(source: np.ndarray, v: np.ndarray) -> None:
 
 @jit
 def _depthwise(x: np.ndarray, taps: np.ndarray, geometry: tuple[int, ...], first: int, v: np.ndarray) -> None:
-    """The outputs from time `first` on. Unsigned indices skip Numba's negative-index check, so the loop vectorises."""
+    """Write the depthwise convolution from time `first` on into `v`.
+
+    Unsigned indices skip Numba's negative-index check, so the loop vectorises.
+    """
     channels, count, step, dilation, phases, left, crop = geometry
     v[:] = 0
     for row in range(len(v) // channels):
@@ -100,7 +106,7 @@ def run_epilogue(
     first: int, last: int, rows: int, geometry: tuple[int, ...], x: np.ndarray, taps: np.ndarray, vectors: Arrays,
     residuals: Arrays, scalars: tuple[Any, int, Any], y: np.ndarray, kept: np.ndarray,
 ) -> None:  # fmt: skip
-    """On chunks of `rows` time steps, of x or, if there are `taps`, of its depthwise convolution."""
+    """Apply the epilogue to x, or to its depthwise convolution if there are `taps`, in chunks of `rows` time steps."""
     channels, gate = geometry[0], vectors[5]
     factor, activation, slope = scalars
     size = rows * channels
@@ -137,12 +143,12 @@ def run_epilogue(
 
 
 def _clip_of(tensor: Tensor, clip: int) -> np.ndarray:
-    """One clip may serve the whole batch."""
+    """Return one clip of a batch as a flat array. A tensor with a single clip serves the whole batch."""
     return flat_view(tensor if tensor.shape[0] == 1 else tensor[clip])
 
 
 class Output:
-    """Where one clip of a batch goes, and the epilogue on the way there."""
+    """The destination of one clip of a batch. Writing to it applies the epilogue."""
 
     def __init__(self, clip: int, epilogue: Epilogue, y: Tensor, kept: Tensor) -> None:
         self.channels = y.shape[1]
@@ -162,6 +168,6 @@ class Output:
         parallel_for(name, run_epilogue, cdiv(len(y), rows * self.channels), len(y), *arguments, openmp=True)
 
     def write_product(self, product: np.ndarray, offset: int) -> None:
-        """`offset` is where it starts in the output. It may reach past either end."""
+        """Write a part of the product that starts at `offset` in the output. It may reach past either end."""
         if -len(product) < offset < len(self.y):
             self.write("conv1d", product[max(-offset, 0) :], slice(max(offset, 0), offset + len(product)))

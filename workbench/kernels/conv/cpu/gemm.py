@@ -1,7 +1,7 @@
 """The dense convolution as an implicit GEMM in Numba: `weights.py` has the formula.
 
-The weight is stored in panels of columns. A short stretch of one panel stays in the L1 cache while the microkernel
-walks down a tile's rows. Each stretch is summed apart and then added, which also keeps the rounding error low.
+The weight is stored in panels of columns. One panel's block of `block_k` terms stays in the L1 cache while the
+microkernel walks down a tile's rows. Each block is summed separately and then added, which keeps rounding error low.
 """
 
 from typing import Any
@@ -25,7 +25,7 @@ Sizes = tuple[int, ...]  # input channels, columns, taps, step, dilation, left
 
 
 def pack(weight: PackedWeight) -> Tensor:
-    """[panels, taps · C, PANEL]"""
+    """Return the weight's matrix as panels of columns: [panels, taps · C, PANEL]."""
     matrix = weight.matrix
     if spare := -len(matrix) % PANEL:
         matrix = F.pad(matrix, (0, 0, 0, 0, 0, spare))
@@ -34,7 +34,7 @@ def pack(weight: PackedWeight) -> Tensor:
 
 @jit
 def _window(x: np.ndarray, sizes: Sizes, first_row: int, rows: int) -> np.ndarray:
-    """The input that these rows read, as float32 with its zero padding. Away from the edges it may be a view."""
+    """Return the input that these rows read, as float32 with its zero padding. Away from the edges it may be a view."""
     channels, _, taps, step, dilation, left = sizes
     start = (first_row * step - left) * channels
     end = start + ((rows - 1) * step + (taps - 1) * dilation + 1) * channels
@@ -50,21 +50,21 @@ def _window(x: np.ndarray, sizes: Sizes, first_row: int, rows: int) -> np.ndarra
 def _product(
     window: np.ndarray, w: np.ndarray, sizes: Sizes, rows: int, first: int, last: int, out: np.ndarray
 ) -> None:
-    """Adds panels `first` to `last` of the product to `out`, whose rows are padded to whole vectors."""
+    """Add panels `first` to `last` of the product to `out`, whose rows are padded to whole vectors."""
     channels, columns, taps, step, dilation, _ = sizes
     stride, depth = cdiv(columns, LANES) * LANES, taps * channels
     run = depth if dilation == 1 else channels  # what is contiguous in x
-    stretch = cdiv(run, cdiv(run, 64 if depth > 128 else 32 if depth > 32 else 16 if depth > 16 else 8))
+    block_k = cdiv(run, cdiv(run, 64 if depth > 128 else 32 if depth > 32 else 16 if depth > 16 else 8))
     x_address, w_address, out_address = np.int64(window.ctypes.data), np.int64(w.ctypes.data), np.int64(out.ctypes.data)
     for panel in range(first, last):
         vectors = min(VECTORS, (stride - panel * PANEL) // LANES)
         for part in range(depth // run):
-            for done in range(0, run, stretch):
-                count = min(stretch, run - done)
+            for done in range(0, run, block_k):
+                count = min(block_k, run - done)
                 source = x_address + 4 * (part * dilation * channels + done)
                 weights = w_address + 4 * PANEL * (panel * depth + part * run + done)
                 for row in range(0, rows, ROWS):
-                    # The first blocks each prefetch a part of the next stretch.
+                    # The first few calls each prefetch a part of the next block of weights.
                     ahead = weights + 4 * PANEL * count + 64 * count * min(row // ROWS, PANEL // 16 - 1)
                     target = out_address + 4 * (row * stride + panel * PANEL)
                     at = source + 4 * row * step * channels
@@ -72,8 +72,8 @@ def _product(
 
 
 @jit
-def _close_rows(out: np.ndarray, rows: int, columns: int) -> np.ndarray:
-    """Removes the padding of each row, in place."""
+def _unpad_rows(out: np.ndarray, rows: int, columns: int) -> np.ndarray:
+    """Remove the padding of each row in place, and return the dense result."""
     stride = cdiv(columns, LANES) * LANES
     for row in range(1, rows if stride > columns else 0):
         for column in range(columns):
@@ -83,7 +83,7 @@ def _close_rows(out: np.ndarray, rows: int, columns: int) -> np.ndarray:
 
 @jit
 def _zeros(size: int) -> np.ndarray:
-    """Aligned to a cache line."""
+    """Return `size` float32 zeros, aligned to a cache line."""
     spare = np.zeros(size + 16, f32)
     return spare[-np.int64(spare.ctypes.data) % 64 // 4 :][:size]
 
@@ -99,7 +99,7 @@ def _tiles_with_epilogue(
         window, out = _window(x, sizes, index * tile, count), _zeros(count * cdiv(columns, LANES) * LANES)
         _product(window, w, sizes, count, 0, cdiv(columns, PANEL), out)
         offset = index * tile * columns - crop
-        product = _close_rows(out, count, columns)[max(-offset, 0) :]
+        product = _unpad_rows(out, count, columns)[max(-offset, 0) :]
         start, end = max(offset, 0), min(offset + count * columns, len(y))
         chunks, spans = cdiv(end - start, chunk_rows * channels), (residuals[0][start:end], residuals[1][start:end])
         geometry = (channels, 0, 0, 0, 0, 0, 0)
@@ -120,7 +120,7 @@ def _panels(
 
 
 def convolve(x: np.ndarray, weight: PackedWeight, left: int, crop: int, output: Output, tile: int) -> None:
-    """x is one clip."""
+    """Convolve one clip, given as a flat [T · C] array, and write it to `output`."""
     columns, crop, w = weight.phases * weight.out_channels, crop * weight.out_channels, flat_view(weight.matrix)
     sizes = (weight.in_channels, columns, weight.taps, weight.step, weight.dilation, left)
     rows = cdiv(len(output.y) + crop, columns * ROWS) * ROWS
@@ -135,4 +135,4 @@ def convolve(x: np.ndarray, weight: PackedWeight, left: int, crop: int, output: 
     # A short signal has too few tiles for the threads, so they share out the panels too, and the epilogue comes after.
     window, out = _window(x, sizes, 0, rows), _zeros(rows * cdiv(columns, LANES) * LANES)
     parallel_for("conv1d", _panels, tiles * len(weight.matrix), work, tile, rows, sizes, window, w, out, openmp=True)
-    return output.write_product(_close_rows(out, rows, columns), -crop)
+    return output.write_product(_unpad_rows(out, rows, columns), -crop)

@@ -19,18 +19,20 @@ _TILE_VALUES = 1 << 21  # in a tile's input or output
 
 
 def _round(rows: int, up: bool) -> int:
-    """To one of 16 lengths per octave."""
+    """Round a number of rows up or down to one of 16 lengths per octave."""
     unit = max(2, 1 << rows.bit_length() >> 5)
     return (cdiv(rows, unit) if up else rows // unit) * unit
 
 
-def _most_rows(weight: PackedWeight) -> int:
+def _max_rows(weight: PackedWeight) -> int:
     widest = max(weight.step * weight.in_channels, weight.phases * weight.out_channels)
     return min(max(_TILE_VALUES // widest, 256), 16384)
 
 
-def _tiles(rows: int, head: int, tail: int, most: int) -> list[int]:
-    """The rows of each tile. The first `head` rows and the last `tail` read padding, so their tiles have to be copied.
+def _tiles(rows: int, head: int, tail: int, max_rows: int) -> list[int]:
+    """Return the number of rows in each tile.
+
+    The first `head` rows and the last `tail` read padding, so their tiles have to be copied.
 
     A long signal gets short tiles there, and equal ones between them.
 
@@ -38,9 +40,9 @@ def _tiles(rows: int, head: int, tail: int, most: int) -> list[int]:
     ([100], [32, 3200, 3200, 3200, 368])
     """
     first = cdiv(head, 32) * 32
-    if (inner := rows - first - tail) < min(most, 2048):
-        return [_round(cdiv(rows, count := cdiv(rows, most)), up=True)] * count
-    middle = [_round(inner // (count := cdiv(inner, most)), up=False)] * count
+    if (inner := rows - first - tail) < min(max_rows, 2048):
+        return [_round(cdiv(rows, count := cdiv(rows, max_rows)), up=True)] * count
+    middle = [_round(inner // (count := cdiv(inner, max_rows)), up=False)] * count
     return [size for size in (first, *middle, _round(rows - first - sum(middle), up=True)) if size]
 
 
@@ -49,17 +51,17 @@ def _span(rows: int, weight: PackedWeight) -> int:
 
 
 def pack(weight: PackedWeight) -> Tensor:
-    typical = (1, weight.in_channels, 1, _span(_most_rows(weight), weight))
+    typical = (1, weight.in_channels, 1, _span(_max_rows(weight), weight))
     return torch_internals.onednn_pack(weight.matrix.mT[:, :, None], weight.step, weight.dilation, typical)
 
 
 def convolve(x: Tensor, weight: PackedWeight, left: int, crop: int, output: Output) -> None:
-    """x is one clip, [T, C]."""
+    """Convolve one clip x [T, C], and write it to `output`."""
     width, total, crop = weight.phases * weight.out_channels, len(output.y), crop * weight.out_channels
     rows = cdiv(total + crop, width)
     overhang = _span(rows, weight) - left - len(x)
     head, tail = (cdiv(max(each, 0), weight.step) for each in (left, overhang))
-    tiles = _tiles(rows, head, tail, _most_rows(weight))
+    tiles = _tiles(rows, head, tail, _max_rows(weight))
     for first, tile in zip(itertools.accumulate([0, *tiles]), tiles, strict=False):
         start, span = first * weight.step - left, _span(tile, weight)
         source = x[max(start, 0) : max(start + span, 0)].to(weight.matrix.dtype)

@@ -56,7 +56,7 @@ def _emit_block(builder: Any, vectors: int, arguments: Any) -> None:
 def accumulate_block(
     typing_context: Any, vectors: Any, x: Any, x_stride: Any, w: Any, depth: Any, out: Any, out_stride: Any, ahead: Any
 ) -> Any:
-    """out[ROWS, vectors · LANES] += x[ROWS, depth] @ w[depth, PANEL], given addresses, and strides in floats.
+    """Compute out[ROWS, vectors · LANES] += x[ROWS, depth] @ w[depth, PANEL], from addresses and strides in floats.
 
     It also prefetches `depth` cache lines, from the address `ahead` on.
     """

@@ -4,33 +4,34 @@ There are no atomics. Each block writes its own float32 partial sums of dα and 
 order, so the gradients are deterministic.
 """
 
-import torch
 from torch import Tensor
 
-from .... import runtime
-from ... import load_backend
+from ... import Kernel
 from ..._common.validation import Config, dense_and_aligned
 from . import reference
 
 
 def default_config(alias_free: bool) -> dict[str, int]:
-    """Within 2% of the best in the H100's sweeps, in every type."""
+    """Return a config that is within 2% of the best in the H100's sweeps, in every type."""
     return {"block": 4096, "run": 16 if alias_free else 8, "warps": 2, "tile": 4096}
+
+
+def _launch(
+    backend: str, x: Tensor, grad: Tensor, parameters: tuple[Tensor, ...], log_scale: bool, config: Config
+) -> tuple[Tensor, Tensor]:
+    config, dx = {**default_config(len(parameters) == 4), **config}, x.new_empty(x.shape)
+    sums = KERNEL.module(backend).run(dense_and_aligned(grad), dense_and_aligned(x), dx, parameters, log_scale, config)
+    return dx, sums.sum((1, 3))
+
+
+KERNEL = Kernel(__name__, reference.gradients, _launch)
 
 
 def gradients(
     grad: Tensor, x: Tensor, parameters: tuple[Tensor, ...], log_scale: bool, backend: str | None, config: Config
 ) -> tuple[Tensor, Tensor]:
-    """`parameters` are α and β, and for the alias-free form the two filters."""
+    """Return the gradient of x [B, C, T], and those of α and β as one float32 tensor [2, C].
 
-    def run(chosen: str) -> tuple[Tensor, Tensor]:
-        if x.numel() == 0:
-            return x.new_empty(x.shape), x.new_zeros((2, x.shape[1]), dtype=torch.float32)
-        if chosen == "torch":
-            return reference.gradients(grad, x, parameters, log_scale)
-        settings, dx = {**default_config(len(parameters) == 4), **config}, x.new_empty(x.shape)
-        inputs = dense_and_aligned(grad), dense_and_aligned(x)
-        sums = load_backend(__name__, chosen).run(*inputs, dx, parameters, log_scale, settings)
-        return dx, sums.sum((1, 3))
-
-    return runtime.run_on_backend(backend, x.device, x.dtype, run)
+    `parameters` are α and β, followed for the alias-free form by the two filters.
+    """
+    return KERNEL.run(backend, x, grad, parameters, log_scale, config=config)

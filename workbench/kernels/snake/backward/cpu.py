@@ -18,7 +18,7 @@ C0, C1, C2, C3, C4 = map(f32, COSINE)
 
 @jit
 def _snake_backward(h: Any, u: Any, alpha_over_pi: Any, gain: Any) -> tuple[Any, Any, Any]:
-    """Given h = dL/d snake(u): returns dL/du, and this sample's terms of dα and dβ without their constant factors."""
+    """Return dL/du, and this sample's terms of dα and dβ without their constant factors, from h = dL/d snake(u)."""
     r, q, sine_over_r = reduced_sine(u, alpha_over_pi)
     scaled = h * (r * sine_over_r)
     h_sin_cos = scaled * (C0 + q * (C1 + q * (C2 + q * (C3 + q * C4))))  # h sin(αu) cos(αu)
@@ -65,7 +65,10 @@ def _polyphase_tile(
     x: np.ndarray, g: np.ndarray, odd: np.ndarray, even: np.ndarray, first: int, last: int,
     taps: tuple[Any, ...], alpha_over_pi: Any, gain: Any,
 ) -> tuple[Any, Any]:  # fmt: skip
-    """The same for the upsampled signal. One fused loop overlaps the filters' loads with the sine's arithmetic."""
+    """Write dL/du of the upsampled signal to `odd` and `even`, and return the summed terms of dα and dβ.
+
+    One fused loop overlaps the filters' loads with the sine's arithmetic.
+    """
     x, g, odd, even = x[first:], g[first:], odd[first:], even[first:]
     (up_odd, up_even, down_odd, down_even), alpha_sum, beta_sum = taps, f32(0), f32(0)
     for i in range(last - first):
@@ -130,7 +133,7 @@ def _polyphase(
 
 @jit
 def _edge_gradient(odd: np.ndarray, even: np.ndarray, up: np.ndarray, first: bool, last: bool) -> Any:
-    """The gradient of the first or last sample of x, including that of its copies in the padding."""
+    """Return the gradient of the first or last sample of x, including that of its copies in the padding."""
     total = f32(0)
     for j in range(6):
         for k in range(0 if last else j, 6 if first else j + 1):

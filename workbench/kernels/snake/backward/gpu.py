@@ -25,7 +25,7 @@ C0, C1, C2, C3, C4 = (tl.constexpr(term) for term in reference.COSINE)
 
 @triton.jit
 def _snake_backward(h: tl.tensor, u: tl.tensor, alpha: tl.tensor, gain: tl.tensor) -> tl.tuple:
-    """Given h = dL/d snake(u): returns dL/du, and this sample's terms of dα and dβ without their constant factors."""
+    """Return dL/du, and this sample's terms of dα and dβ without their constant factors, from h = dL/d snake(u)."""
     r, sine = reduced_sine(u, alpha)
     q = r * r
     h_sin_cos = (h * sine) * (C0 + q * (C1 + q * (C2 + q * (C3 + q * C4))))
@@ -52,7 +52,7 @@ def _ends(
     grad_ptr: tl.tensor, x_ptr: tl.tensor, up_ptr: tl.tensor, down_ptr: tl.tensor, t: tl.tensor, length: tl.tensor,
     alpha: tl.tensor, gain: tl.tensor,
 ) -> tl.tuple:  # fmt: skip
-    """dx[t] straight from the formula, edges included, and the terms of samples 2t and 2t + 1 for dα and dβ."""
+    """Return dx[t] straight from the formula, edges included, and the terms of samples 2t and 2t + 1 for dα and dβ."""
     tap = tl.arange(0, 16)
     up = 2.0 * tl.load(up_ptr + tap, mask=tap < 12, other=0.0).to(tl.float32)
     down = tl.load(down_ptr + tap, mask=tap < 12, other=0.0).to(tl.float32)
@@ -96,7 +96,7 @@ def _polyphase(
     g: tl.tuple, x: tl.tuple, up: tl.tuple, down: tl.tuple, alpha: tl.tensor, gain: tl.tensor,
     ELEMS_PER_THREAD: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """One run of dx per thread. The 5 upsampled samples of halo on each side are left out of the sums."""
+    """Compute one run of dx per thread. The 5 upsampled samples of halo on each side are left out of the sums."""
     du = ()
     alpha_sum = tl.zeros(x[0].shape, tl.float32)
     beta_sum = tl.zeros(x[0].shape, tl.float32)
@@ -119,7 +119,7 @@ def polyphase_backward_kernel(
     length: tl.int64, channels: tl.int32, row_blocks: tl.int32, block_runs: tl.int32,
     LOG_SCALE: tl.constexpr, ELEMS_PER_THREAD: tl.constexpr, NUM_THREADS: tl.constexpr, USE_PTX: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A row is cut into a body and two ends, as in the forward kernel."""
+    """Compute one block of the alias-free gradients. A row has a body and two ends, as in the forward kernel."""
     row = tl.program_id(0) // row_blocks
     block = tl.program_id(0) % row_blocks
     alpha, gain = channel_parameters(alpha_ptr, beta_ptr, row % channels, LOG_SCALE, USE_PTX)
@@ -164,7 +164,7 @@ def plain_backward_kernel(
     beta_ptr: tl.tensor, length: tl.int64, channels: tl.int32, row_blocks: tl.int32, block_runs: tl.int32,
     LOG_SCALE: tl.constexpr, ELEMS_PER_THREAD: tl.constexpr, NUM_THREADS: tl.constexpr, USE_PTX: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Tiles start at aligned addresses, so only a row's first and last need a mask."""
+    """Compute one block of plain Snake's gradients. Tiles are aligned, so only a row's first and last need a mask."""
     row = tl.program_id(0) // row_blocks
     alpha, gain = channel_parameters(alpha_ptr, beta_ptr, row % channels, LOG_SCALE, USE_PTX)
     row_offset = row.to(tl.int64) * length
@@ -198,7 +198,7 @@ def plain_backward_kernel(
 def make_launch(
     grad: Tensor, x: Tensor, dx: Tensor, parameters: tuple[Tensor, ...], log_scale: bool, config: Config
 ) -> Launch:
-    """grad, x and dx are contiguous and 16-byte aligned. The launch's fourth tensor receives the partial sums."""
+    """Return the launch, whose fourth tensor receives the partial sums. grad, x and dx are contiguous and aligned."""
     batch, channels, length = x.shape
     block, run = config["block"], config["run"]
     if len(parameters) == 2:

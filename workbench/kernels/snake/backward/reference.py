@@ -8,15 +8,17 @@ from ..reference import EPSILON, upsample
 
 
 def _fold(padded: Tensor, left: int, right: int) -> Tensor:
-    """The adjoint of replicate padding: each edge sample also receives the gradients of its copies."""
+    """Apply the adjoint of replicate padding: each edge sample also receives the gradients of its copies."""
     inner = padded[..., left:-right].clone()
     inner[..., 0] += padded[..., :left].sum(-1)
     inner[..., -1] += padded[..., -right:].sum(-1)
     return inner
 
 
-def gradients(grad: Tensor, x: Tensor, parameters: tuple[Tensor, ...], log_scale: bool) -> tuple[Tensor, Tensor]:
-    """The gradient of x, and those of α and β as [2, C]."""
+def gradients(x: Tensor, grad: Tensor, parameters: tuple[Tensor, ...], log_scale: bool) -> tuple[Tensor, Tensor]:
+    """Return the gradient of x [B, C, T], and those of α and β as [2, C]."""
+    if x.numel() == 0:
+        return x.new_empty(x.shape), x.new_zeros((2, x.shape[1]), dtype=torch.float32)
     channels, grad, u = x.shape[1], grad.float(), x.float().resolve_neg()
     alpha, beta, *filters = (parameter.float().reshape(-1, 1) for parameter in parameters)
     if log_scale:

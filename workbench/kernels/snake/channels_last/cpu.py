@@ -11,13 +11,17 @@ from numpy import float32 as f32
 from torch import Tensor
 
 from ..._common import cdiv
+from ..._common.layout import empty_channels_last
 from ..._common.numba_utils import flat_view, jit, parallel_for, store
 from ..cpu import activate, channel_parameters, load_as_float32, polyphase_taps
 
 
 @jit
 def _dot(signal: np.ndarray, i: int, channels: int, taps: tuple[Any, ...]) -> Any:
-    """Unsigned indices skip Numba's negative-index check, which would prevent vectorisation."""
+    """Return the dot product of six taps with consecutive samples of one channel, from item i on.
+
+    Unsigned indices skip Numba's negative-index check, which would prevent vectorisation.
+    """
     total = signal[i] * taps[0]
     for j in range(1, 6):
         total += signal[np.uint64(i + j * channels)] * taps[j]
@@ -82,8 +86,11 @@ def _alias_free(
         _decimate(odd, even, channels, down, y[offset : offset + count * channels])
 
 
-def run(x: Tensor, y: Tensor, parameters: tuple[Tensor, ...], log_scale: bool) -> None:
+def run(x: Tensor, parameters: tuple[Tensor, ...], log_scale: bool, lengths: None, to_tf32: bool) -> Tensor:
+    assert (lengths, to_tf32) == (None, False), "only the Triton kernel masks rows and rounds to TF32"
+    y = empty_channels_last(x.shape, x)
     batch, channels, length = x.shape
     tile, (alpha, beta, up, down) = max(4096 // channels, 32), (flat_view(each.float()) for each in parameters)
     arguments = (tile, channels, length, log_scale, flat_view(x), flat_view(y), alpha, beta, 2 * up, down)
     parallel_for("alias_free_snake", _alias_free, batch * cdiv(length, tile), x.numel(), *arguments, openmp=True)
+    return y

@@ -5,8 +5,6 @@ coalesced. It advances five samples per step, which is the filters' halo, so eac
 previous step left in registers.
 """
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
@@ -14,6 +12,7 @@ from torch import Tensor
 
 from ..._common import cdiv
 from ..._common.launch import Launch, placeholder, supports_pdl, warp_size
+from ..._common.layout import empty_channels_last
 from ..._common.triton_utils import pdl_wait, round_to_tf32
 from ..gpu import activate, channel_parameters, decimate, interpolate, load_taps
 
@@ -25,7 +24,7 @@ def _load(
     x_ptr: tl.tensor, t: tl.tensor, low: tl.tensor, high: tl.tensor, channel: tl.tensor, vectors: tl.tensor,
     WIDTH: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """Times t to t + 4, clamped to [low, high]: replicate padding."""
+    """Load times t to t + 4. They are clamped to [low, high], which is replicate padding."""
     x = ()
     for i in tl.static_range(5):
         x += (tl.load(x_ptr + tl.minimum(tl.maximum(t + i, low), high) * vectors * WIDTH + channel).to(tl.float32),)
@@ -37,7 +36,7 @@ def _upsample_and_activate(
     x: tl.tuple, up: tl.tuple, alpha: tl.tensor, gain: tl.tensor, previous: tl.tensor,
     at_start: tl.tensor, remaining: tl.tensor, USE_PTX: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """The activated upsampled samples 2t − 5 to 2t + 4. x[5] is sample t, and `remaining` is length − t."""
+    """Return the activated upsampled samples 2t − 5 to 2t + 4. x[5] is sample t, and `remaining` is length − t."""
     inner = ()
     for p in tl.static_range(5):
         odd, even = interpolate(x, up, p + 5)
@@ -61,7 +60,10 @@ def channels_last_kernel(
     LOG_SCALE: tl.constexpr, WIDTH: tl.constexpr, TO_TF32: tl.constexpr, USE_PDL: tl.constexpr,
     NUM_THREADS: tl.constexpr, USE_PTX: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A time step has `vectors` × WIDTH channels. Times count from the program's first, so offsets fit 32 bits."""
+    """Compute `steps` × 5 outputs of WIDTH channels in each thread.
+
+    A time step has `vectors` × WIDTH channels. Times count from the program's first, so offsets fit 32 bits.
+    """
     pdl_wait(USE_PDL)
     first = (tl.program_id(0) % blocks).to(tl.int64) * NUM_THREADS
     start = (first // vectors).to(tl.int32) * steps * 5
@@ -114,5 +116,7 @@ def make_launch(
     return Launch(channels_last_kernel, batch * blocks, tensors, scalars, constants, WARPS, (0, 1), use_pdl)
 
 
-def run(x: Tensor, y: Tensor, parameters: tuple[Tensor, ...], log_scale: bool, **options: Any) -> None:
-    make_launch(x, y, parameters, log_scale, **options).run()
+def run(x: Tensor, parameters: tuple[Tensor, ...], log_scale: bool, lengths: Tensor | None, to_tf32: bool) -> Tensor:
+    y = empty_channels_last(x.shape, x)
+    make_launch(x, y, parameters, log_scale, lengths, to_tf32).run()
+    return y
