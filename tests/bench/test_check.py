@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import numba
 import numpy as np
@@ -14,6 +15,7 @@ from hypothesis import strategies as st
 import workbench as wb
 from tests.helpers import each_type
 from workbench.bench import KernelBenchmark, roofline
+from workbench.bench.check.expected import InFloat64
 from workbench.bench.check.locate import locate
 
 
@@ -310,6 +312,52 @@ def test_integers_that_a_reference_turns_into_floats_become_float64():
     exact = (2.7 * torch.arange(5000, dtype=torch.float64)).sin().float()
     check = KernelBenchmark(exact.mul, lambda x: x * (2.7 * torch.arange(5000)).sin(), (torch.ones(5000),)).check()
     assert (check.ok, check.error < 1e-7, torch.get_default_dtype()) == (True, True, torch.float32)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda index: 0.1 * index,
+        lambda index: index / 3,
+        lambda index: 1 / (index + 3),
+        lambda index: 1.1**index,
+        lambda index: index.sin(),
+        lambda index: (0.3j * index).exp(),
+        lambda index: (index > 3) * 0.1,
+        lambda index: torch.where(index > 3, 0.1, 0.7),
+        lambda index: torch.fft.rfft(index),
+        lambda index: torch.tensor([0.1, 0.7]),
+        lambda index: torch.full((2,), 0.1),
+        lambda index: torch.arange(0, 1, 0.1),
+        lambda index: torch.linspace(0, 1, 7),
+        lambda index: torch.hann_window(7),
+    ],
+)
+def test_the_float64_mode_gives_what_a_float64_default_would(make):
+    with InFloat64():
+        found = make(torch.arange(9))
+    torch.set_default_dtype(torch.float64)
+    try:
+        expected = make(torch.arange(9))
+    finally:
+        torch.set_default_dtype(torch.float32)
+    torch.testing.assert_close(found, expected, atol=0, rtol=1e-15)
+
+
+def test_another_thread_sees_nothing_of_the_float64_run_or_of_the_count_of_flops():
+    def state():
+        return torch.get_default_dtype(), (0.1 * torch.arange(2)).dtype, torch.backends.mha.get_fastpath_enabled()
+
+    def spy(x):
+        seen.append((x.dtype, pool.submit(state).result()))
+        return reference(x)
+
+    seen = []
+    with ThreadPoolExecutor(1) as pool:
+        assert KernelBenchmark(right, spy, (torch.randn(50),)).check()
+        roofline.count_flops(lambda: spy(torch.randn(50)))
+    assert torch.float64 in [dtype for dtype, _ in seen]
+    assert {each for _, each in seen} == {(torch.float32, torch.float32, True)}
 
 
 def test_an_argument_may_be_written_if_the_reference_writes_it():

@@ -1,3 +1,5 @@
+import importlib
+import inspect
 import json
 import time
 from pathlib import Path
@@ -7,11 +9,11 @@ import torch
 
 import workbench as wb
 from tests import zoo
+from tests.conftest import ROOT
 from tests.helpers import assert_near
 from workbench import cli
-from workbench.bench import bigvgan, report
-from workbench.bench.aliasing import FREQUENCIES, aliasing
-from workbench.bench.suites import snake, timing
+from workbench.bench import bigvgan, report, runner
+from workbench.bench.suites import codecs, snake, timing
 from workbench.kernels.snake import backward
 from workbench.models.vocoder.engine import Engine
 
@@ -50,10 +52,14 @@ def test_a_wrong_result_is_not_timed(monkeypatch):
         y[..., -1] += 1e-4 * (x.dtype != torch.float64)
         return y
 
-    monkeypatch.setitem(snake.SnakeBenchmark.KERNELS, "snake", off_at_the_edge)
+    monkeypatch.setitem(snake.SnakeBenchmark.FUNCTIONS, "snake", off_at_the_edge)
     subject = snake.SnakeBenchmark("snake", (1, 2, 50), torch.float32, torch.device("cpu"))
     assert (subject.time().seconds, subject.sweep().best) == (None, None)
-    for attempt in (lambda: subject.case({}, 0.01), subject.sweep_points):
+    comparison = runner.Comparison("snake", subject.x)
+    for attempt in (
+        lambda: subject.check_and_time(comparison, {}, runner.Options(subject.device, 0.01)),
+        subject.sweep_points,
+    ):
         with pytest.raises(report.WrongResult, match=r"last sample of every row.*off by 0\.0001"):
             attempt()
 
@@ -75,17 +81,78 @@ def test_the_command_prints_a_table_and_writes_a_report(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("name", "contenders"),
     [
-        ("vocoder", ["eager", "fused Snake", "channels-last", "workbench", "convolutions"]),
-        ("codecs", ["eager", "workbench", "frozen", "arithmetic"]),
-        pytest.param("stream", ["eager", "workbench", "one long call"], marks=pytest.mark.matrix),
-        ("training", ["eager", "checkpointed", "workbench", "no activations"]),
+        ("vocoder", ["eager, fused Snake, channels-last, workbench, convolutions", "eager, fused Snake, workbench"]),
+        ("codecs", ["eager, workbench, frozen, arithmetic", "eager, workbench, frozen, length repeated, arithmetic"]),
+        pytest.param(
+            "stream",
+            [
+                "eager, workbench, 20 pushes on, one long call",
+                "workbench, single calls",
+                "one by one, lengths repeated, workbench",
+            ],
+            marks=pytest.mark.matrix,
+        ),
+        (
+            "training",
+            [*["eager, checkpointed, workbench, floor"] * 2, "eager, checkpointed, workbench, no activations"],
+        ),
     ],
 )
 def test_the_benchmarks_of_a_whole_vocoder(tmp_path, name, contenders):
     assert cli.main(["bench", name, "--quick", "--device", "cpu", "--output", str(tmp_path / "r.json")]) == 0
     cases = wb.bench.recorded(tmp_path / "r.json")["cases"]
-    assert list(cases[-1]["timings"]) == contenders
+    assert [", ".join(case["timings"]) for case in cases] == contenders
     assert max(error for case in cases for error in case["errors"].values()) < 1e-5
+
+
+SUITES = ["snake", "vocoder", "codecs", "stream", "training", "timing", "decode", "transcribe", "align", "compat"]
+
+
+@pytest.mark.parametrize("name", SUITES)
+def test_every_row_fits_its_function_and_quick_reaches_the_code_of_a_gpus_rows(name):
+    suite = importlib.import_module(f"workbench.bench.suites.{name}").SUITE
+    for function, *arguments in (*suite.quick, *suite.cpu, *suite.cuda):
+        inspect.signature(function).bind("options", *arguments)
+    unreached = {row[0].__name__ for row in (*suite.cpu, *suite.cuda)} - {row[0].__name__ for row in suite.quick}
+    assert unreached <= {"_first_calls", "_doctor"}, "only those that start with empty compile caches are too slow"
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "data/benchmarks").glob("*.json")), ids=lambda path: path.stem)
+def test_every_stored_report_opens_and_prints(path):
+    for case in wb.bench.recorded(path.stem)["cases"]:
+        text = report.table(case)
+        assert all(report.duration(timing["median"]) in text for timing in case["timings"].values())
+
+
+def test_a_row_whose_package_is_missing_is_left_out_and_a_suite_of_them_is_refused():
+    def needs(options, package):
+        importlib.import_module(package)
+        return runner.single_time(options, package, "importing", [1.0])
+
+    suite = runner.Suite(quick=[(needs, "absent"), (needs, "json")], cpu=[(needs, "absent")], cuda=[])
+    with pytest.warns(RuntimeWarning, match="absent is left out: No module"):
+        assert [case["name"] for case in suite.cases(torch.device("cpu"), quick=True)] == ["json"]
+    with pytest.raises(runner.CannotCompare, match="No module named 'absent'"):
+        list(suite.cases(torch.device("cpu")))
+
+
+def test_a_peer_that_compiles_again_for_most_new_lengths_is_left_out():
+    def recompiles(inputs):
+        raise RuntimeError("Detected recompile")
+
+    contenders = {"eager": abs, "torch.compile": recompiles, "workbench": abs, "frozen": abs}
+    codecs._time_new_lengths(comparison := runner.Comparison("codec", torch.ones(1)), contenders, [*range(25)])
+    case = comparison.record()
+    calls = {name: timing["calls"] for name, timing in case["timings"].items()}
+    assert calls == dict.fromkeys(["eager", "workbench", "frozen", "length repeated"], 9)
+    assert "compiles again" in case["left_out"]["torch.compile"]
+
+
+@pytest.mark.matrix
+def test_the_alignment_benchmark_runs(tiny, tmp_path, capsys):
+    assert cli.main(["bench", "align", "--quick", "--device", "cpu", "--output", str(tmp_path / "r.json")]) == 0
+    assert wb.bench.recorded(tmp_path / "r.json")["cases"][0]["errors"] == {"workbench": 0}
+    assert "× real time" in capsys.readouterr().out
 
 
 def test_a_wrong_gradient_or_vocoder_is_not_timed(monkeypatch):
@@ -105,7 +172,7 @@ def test_the_timing_benchmark_checks_and_times_both_kernels(tmp_path, capsys, mo
     assert {case["name"]: list(case["timings"]) for case in cases} == {
         kernel: ["Whisper", "workbench", "copy"] for kernel in ("dtw", "median_filter")
     }
-    monkeypatch.setitem(timing.DtwBenchmark.KERNELS, "dtw", lambda x, config: wb.dtw(-x))
+    monkeypatch.setitem(timing.DtwBenchmark.FUNCTIONS, "dtw", lambda x, config: wb.dtw(-x))
     assert cli.main(command) == 1
     assert "dtw was not timed" in capsys.readouterr().err
 
@@ -117,7 +184,7 @@ def test_what_was_measured_before_an_interruption_is_kept(tmp_path, monkeypatch)
         yield first
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(snake, "suite", interrupted)
+    monkeypatch.setattr(runner.Suite, "cases", interrupted)
     assert cli.main(["bench", "snake", "--output", str(tmp_path / "report.json")]) == 130
     assert wb.bench.recorded(tmp_path / "report.json")["cases"] == [first]
 
@@ -153,14 +220,6 @@ def test_a_bad_report_is_named(tmp_path, text, message):
         wb.bench.recorded(tmp_path / "report.json")
 
 
-def test_aliasing_against_bessel_functions():
-    """sin²(sin θ) has a harmonic of amplitude J₂ₙ(2) at each 2nθ, and all those above half the rate are aliases."""
-    from scipy.special import jv
-
-    expected = [sum(jv(2 * n, 2) ** 2 for n in range(1, 30) if 2 * n * f > 0.5) for f in FREQUENCIES.tolist()]
-    assert aliasing(None).tolist() == pytest.approx(expected, rel=1e-5, abs=1e-15)
-
-
 @pytest.mark.filterwarnings("ignore:workbench. too late")
 def test_a_workaround_is_timed_without_and_then_with(monkeypatch, tmp_path, capsys):
     def by_the_flag(functions, device, seconds):
@@ -193,7 +252,8 @@ def test_the_decode_benchmark_runs_and_refuses_a_wrong_decoder(tmp_path, capsys,
 
     assert cli.main(["bench", "decode", "--quick", "--device", "cpu", "--output", str(tmp_path / "r.json")]) == 0
     cases = wb.bench.recorded(tmp_path / "r.json")["cases"]
-    assert [list(case["timings"]) for case in cases[1:]] == [["Whisper", "workbench", "floor"]] * 2
+    assert list(cases[1]["timings"]) == ["Whisper", "cast once", "CUDA graph", "rules on GPU", "workbench", "floor"]
+    assert [list(case["timings"]) for case in cases[2:]] == [["Whisper", "workbench", "floor"]] * 2
     assert len(cases[0]["curves"][0]["medians"]) == len(cases[0]["library"])
     assert "beam of 5" in capsys.readouterr().out
     monkeypatch.setattr(

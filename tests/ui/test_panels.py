@@ -110,3 +110,13 @@ def test_each_tick_box_turns_its_own_probes_green_and_leaves_nothing_applied():
     assert wb.compat.settings() == before
     with pytest.raises(ValueError, match="no workaround 'cudnn'"):
         wb.ui.WorkaroundPanel(["cudnn"])
+
+
+def test_aliasing_against_bessel_functions():
+    """sin²(sin θ) has a harmonic of amplitude J₂ₙ(2) at each 2nθ, and all those above half the rate are aliases."""
+    from scipy.special import jv
+
+    from workbench.ui.panels.filter import FREQUENCIES, aliasing
+
+    expected = [sum(jv(2 * n, 2) ** 2 for n in range(1, 30) if 2 * n * f > 0.5) for f in FREQUENCIES.tolist()]
+    assert aliasing(None).tolist() == pytest.approx(expected, rel=1e-5, abs=1e-15)

@@ -1,32 +1,17 @@
-"""The fastest alternatives to our kernels: torch.compile, NVIDIA's CUDA kernel, and transformers' Whisper."""
+"""The fastest alternatives to our kernels: torch.compile, and NVIDIA's CUDA kernel."""
 
 import functools
 import importlib.util
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .. import runtime
 from ..kernels._common.torch_internals import forget_compiled
 from .bigvgan import Activation
-from .whispers import with_random_weights
-
-
-def working_baselines(makers: Mapping[str, Callable[[], Any]], *args: Any) -> tuple[dict[str, Any], dict[str, str]]:
-    """Build each baseline and try it on `args`. Returns those that work here, and the error of each other one."""
-    found, left_out = {}, {}
-    for name, make in makers.items():
-        try:
-            function = make()
-            function(*args)
-            found[name] = function
-        except Exception as error:  # a baseline that fails must not stop the benchmark
-            left_out[name] = runtime.describe(error)
-    return found, left_out
 
 
 def start_numba_threads() -> None:
@@ -72,21 +57,3 @@ class NvidiaActivation(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.kernel(x, *self.tensors)
-
-
-def compiled_whisper(size: str, mel: Tensor, tokens: int) -> Callable[[], object]:
-    """transformers' Whisper of that size in float16, compiled over a static cache. It has no logit filters."""
-    transformers = importlib.import_module("transformers")
-    model = with_random_weights(size, mel.device).half()
-    settings = transformers.GenerationConfig(
-        max_new_tokens=tokens, cache_implementation="static", decoder_start_token_id=50258
-    )
-    model.generation_config, features = settings, mel.half()
-
-    def generate() -> object:
-        found = transformers.GenerationMixin.generate(model, input_features=features, generation_config=settings)
-        if found.shape[1] != tokens + 1:
-            raise RuntimeError(f"it made {found.shape[1] - 1} tokens, and not {tokens}")
-        return found.tolist()
-
-    return generate

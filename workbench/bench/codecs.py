@@ -7,6 +7,7 @@ import copy
 import importlib
 import importlib.util
 import sys
+import threading
 import warnings
 from collections.abc import Callable
 from types import ModuleType
@@ -68,10 +69,28 @@ def _dac(small: bool, encode: bool) -> Codec:
     return Codec(model, "decode", 86.13, lambda n: {"audio_codes": torch.randint(1024, (1, config.n_codebooks, n))})
 
 
+def _import_snac() -> ModuleType:
+    """Import snac, which decorates its Snake with `torch.jit.script`. Torch 2.16 no longer has that function.
+
+    A stand-in that does nothing is then offered to this thread alone, through the module's `__getattr__`.
+    """
+    if hasattr(torch.jit, "script") or "snac" in sys.modules:
+        return importlib.import_module("snac")
+    thread, original = threading.get_ident(), vars(torch.jit).get("__getattr__")
+
+    def lookup(name: str) -> Any:
+        if name == "script" and threading.get_ident() == thread:
+            return lambda function: function
+        if original is None:
+            raise AttributeError(f"module 'torch.jit' has no attribute {name!r}")
+        return original(name)
+
+    with mock.patch.object(torch.jit, "__getattr__", lookup, create=True):
+        return importlib.import_module("snac")
+
+
 def _snac(small: bool) -> Codec:
-    # snac decorates its Snake with torch.jit.script, which torch 2.16 no longer has.
-    with mock.patch.object(torch.jit, "script", getattr(torch.jit, "script", lambda function: function), create=True):
-        package = importlib.import_module("snac")
+    package = _import_snac()
     sizes = (2, [2, 3], None, 16, [3, 2]) if small else (48, [2, 4, 8, 8], None, 1024, [8, 8, 4, 2])
     model = package.SNAC(24000, *sizes, attn_window_size=None, vq_strides=[4, 2, 1])
     return Codec(model, "decode", 11.72, lambda n: {"codes": [torch.randint(4096, (1, n * k)) for k in (1, 2, 4)]})

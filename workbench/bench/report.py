@@ -1,22 +1,26 @@
 """Benchmark reports: their cases, their text tables, and their JSON files."""
 
+import itertools
 import json
 import os
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import runtime
 from ..compat.machine import processor, versions
 from ..io.atomic import atomic_write
 from ..io.package_data import CLIP, DATA
-from .timing import Timing, summary
+from .timing import Timing
 
 FORMAT, VERSION = "workbench-bench", 1
 Report = dict[str, Any]
 Case = dict[str, Any]
+FASTER_WHISPER = "faster-whisper"
+# The contenders that are lower bounds, and not ways to do the work
+FLOORS = ("copy", "floor", "convolutions", "arithmetic", "no activations", "one long call", "single calls", "encoder")
 
 
 def machine(device: torch.device) -> dict[str, Any]:
@@ -45,31 +49,59 @@ def title(case: Case) -> str:
     return f"{case['name']} {tuple(case['shape'])} {case['dtype']}"
 
 
-def table(case: Case) -> str:
-    """Compares each contender with the first row (the stock code) and with the last (the floor, a lower bound)."""
-    timings = case["timings"]
-    stock, *_, floor = (timing["median"] for timing in timings.values())
-    row = "  {:<15}{:>9}{:>21}{:>10}{:>9}{:>10}".format
-    lines = [f"{title(case)}, on {case['backend']}", row("", "median", "20% to 80%", "speed-up", "× floor", "error")]
-    for name, timing in timings.items():
-        median, spread = timing["median"], f"{duration(timing['q20'])} to {duration(timing['q80'])}"
-        error = f"{case['errors'][name]:.1e}" if name in case["errors"] else ""
-        lines.append(row(name, duration(median), spread, f"{stock / median:.2f}", f"{median / floor:.2f}", error))
+def table(case: Case, error_heading: str = "error") -> str:
+    """Return a case as text: a row for each contender, and then any notes.
+
+    The speed-up is over the stock code, which is the first row, or the fastest type of faster-whisper.
+    """
+    medians = {name: timing["median"] for name, timing in case["timings"].items()}
+    (first, *others), last = medians.values(), list(medians)[-1]
+    if "work" in case:  # one time, or the times without and with a workaround
+        cost = "".join(f" without, {duration(other)} with: {other / first:.2f} ×" for other in others)
+        return f"{case['name']}, {case['work']}: {duration(first)}{cost}"
+    stock = min((time for name, time in medians.items() if name.startswith(FASTER_WHISPER)), default=first)
+    errors, audio = case["errors"], case.get("seconds")
+    columns: dict[str, Iterable[str]] = {
+        "median": map(duration, medians.values()),
+        "20% to 80%": [f"{duration(each['q20'])} to {duration(each['q80'])}" for each in case["timings"].values()],
+        "speed-up": [f"{stock / time:.2f}" for time in medians.values()],
+    }
+    if last in FLOORS:
+        columns["× floor"] = [f"{time / medians[last]:.2f}" for time in medians.values()]
+    if audio:
+        columns["× real time"] = [f"{audio / time:.1f}" for time in medians.values()]
+    if errors:
+        columns[error_heading if audio else "error"] = [
+            format(errors[name], ".2%" if audio else ".1e") if name in errors else "" for name in medians
+        ]
+    rows = [["", *columns], *zip(medians, *columns.values(), strict=True)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["   ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]) for name, *cells in rows]
+    return "\n  ".join([f"{title(case)}, on {case['backend']}", *map(str.rstrip, lines), *_notes(case)])
+
+
+def _notes(case: Case) -> Iterator[str]:
     for key, label in (("saved_bytes", "saved for the backward pass"), ("peak_bytes", "peak memory")):
-        if "saved_bytes" in case and key in case:
-            lines.append(f"  {label}, MiB: " + ", ".join(f"{name} {n / 2**20:.0f}" for name, n in case[key].items()))
-    lines += [f"  {name} is left out: {reason}" for name, reason in case["left_out"].items()]
-    if "sweep" in case:
-        best = min(case["sweep"], key=lambda point: point["median"])
-        lines.append(f"  the fastest of {len(case['sweep'])} configs: {config_of(best)}, {duration(best['median'])}")
-    return "\n".join(line.rstrip() for line in lines)
+        if key in case:
+            yield f"{label}, MiB: " + ", ".join(f"{name} {size / 2**20:.0f}" for name, size in case[key].items())
+    for name, reason in case["left_out"].items():
+        yield f"{name} is left out: {reason}"
+    if points := case.get("sweep"):
+        best = min(points, key=lambda point: point["median"])
+        yield f"the fastest of {len(points)} configs: {config_of(best)}, {duration(best['median'])}"
+    if "curves" in case:
+        rows = crossover(case["rows"], case["library"], case["curves"][0]["medians"])
+        yield f"faster than the library up to {rows} rows"
 
 
-def line(case: Case) -> str:
-    """A case with no floor: one time, or the times without and with something."""
-    first, *others = (timing["median"] for timing in case["timings"].values())
-    cost = "".join(f" without, {duration(other)} with: {other / first:.2f} ×" for other in others)
-    return f"{case['name']}, {case['work']}: {duration(first)}{cost}"
+def crossover(rows: Sequence[int], library: Sequence[float], ours: Sequence[float]) -> int:
+    """Return the number of rows up to which our kernel is faster than the library, or 0 if it starts slower.
+
+    >>> crossover([1, 2, 3, 4], [5, 5, 5, 5], [3, 4, 6, 4])
+    2
+    """
+    ahead = list(itertools.takewhile(lambda point: point[2] < point[1], zip(rows, library, ours, strict=True)))
+    return ahead[-1][0] if ahead else 0
 
 
 def config_of(point: dict[str, Any]) -> dict[str, int]:
@@ -88,18 +120,6 @@ def type_name(dtype: torch.dtype) -> str:
 def relative_error(found: Tensor, exact: Tensor) -> float:
     """‖found − exact‖ / ‖exact‖, to two digits."""
     return float(f"{(found - exact).norm() / exact.norm():.2g}")
-
-
-def new_case(name: str, x: Tensor, timings: dict[str, Timing], errors: dict[str, float], **more: Any) -> Case:
-    """A case whose input is `x`. `more` adds or replaces fields; docs/benchmarks.md lists them."""
-    backend = runtime.select_backend(None, x.device, x.dtype)
-    head = {"name": name, "shape": list(x.shape), "dtype": type_name(x.dtype), "backend": backend}
-    return head | {"timings": timings, "errors": errors, "left_out": {}, **more}
-
-
-def single_time(name: str, work: str, times: list[float]) -> Case:
-    """A case with nothing to compare it with."""
-    return {"name": name, "work": work, "timings": {"workbench": summary(times)}}
 
 
 def clip() -> Path:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from ..kernels._common import torch_internals
 from ..kernels._common.torch_internals import tensors_in
@@ -68,7 +69,8 @@ def _peak(device: torch.device, tensor_core_type: torch.dtype | None) -> float:
     """FLOP/s of a large matmul: on tensor cores in that type, or for None in float32 without them."""
     size, generator = 4096 if device.type == "cuda" else 1024, torch.Generator().manual_seed(0)
     square = torch.randn(size, size, generator=generator, device="cpu").to(device, tensor_core_type or torch.float32)
-    with _matmul_precision("tf32" if tensor_core_type else "ieee"), torch.autocast(device.type, enabled=False):
+    precision = _matmul_precision("tf32" if tensor_core_type else "ieee")
+    with precision if device.type == "cuda" else contextlib.nullcontext(), torch.autocast(device.type, enabled=False):
         products = {"matmul": lambda: square @ square}
         if device.type == "cpu":  # on AMD's CPUs, MKL's matmul reaches a third of the rate of oneDNN's convolution
             image = square.view(1, 1, 4 * size, 256)[:, :, : size + 3].permute(0, 3, 1, 2)
@@ -111,6 +113,11 @@ def _operator_flops(operator: Any, args: Any, kwargs: Any, result: Any, formulas
     return Flops(max(map(Tensor.numel, tensors), default=0) * (computes and "clone" not in name))
 
 
+class _PassThrough(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return func(*args, **kwargs or {})
+
+
 @contextlib.contextmanager
 def counting(record: Callable[[Any, Any, Any, Any, Flops], None]) -> Iterator[None]:
     """Calls `record(operator, args, kwargs, result, flops)` for each operator.
@@ -129,13 +136,9 @@ def counting(record: Callable[[Any, Any, Any, Any, Flops], None]) -> Iterator[No
             record(func, args, kwargs, result, _operator_flops(func, args, kwargs, result, flop_registry))
             return result
 
-    fused = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)  # or a transformer layer is one operator, with no formula
-    try:
-        with Counting():
-            yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(fused)
+    # On its fast path a transformer layer is one operator, with no formula. Any function mode turns that path off.
+    with _PassThrough(), Counting():
+        yield
 
 
 def count_flops(function: Callable[[], object]) -> Flops:

@@ -2,9 +2,11 @@
 
 import importlib
 import tempfile
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ..models._common.generators import PrivateDraws
 
@@ -17,6 +19,19 @@ SIZES = {  # mel bands, width, heads, encoder layers, decoder layers, tokens
 }
 EOT = 50257
 _TINY = "openai/whisper-tiny"
+
+
+def random_whisper(size: str, device: torch.device) -> tuple[Any, Tensor]:
+    """In float32, as `whisper.load_model` gives it; and a spectrogram."""
+    import whisper
+
+    bands, width, heads, encoder, decoder, tokens = SIZES[size]
+    with PrivateDraws(), device:
+        sizes = bands, 1500, width, heads, encoder, tokens, 448, width, heads, decoder
+        model = whisper.Whisper(whisper.ModelDimensions(*sizes)).to(device).requires_grad_(False)
+        model.decoder.token_embedding.weight.normal_(0, 0.05)
+        model.decoder.positional_embedding.normal_(0, 0.05)
+        return model, torch.randn(1, bands, 3000)
 
 
 def pretrained(size: str) -> Any:
@@ -48,7 +63,7 @@ def tiny_at_the_cost_of(size: str, device: torch.device) -> Any:
     model.generation_config, known = tiny.generation_config, tiny.to(device).state_dict()
     copies, width = model.config.d_model // tiny.config.d_model, model.config.d_model
 
-    def widen(tensor: torch.Tensor, axis: int) -> torch.Tensor:
+    def widen(tensor: Tensor, axis: int) -> Tensor:
         repeated = torch.cat([tensor.movedim(axis, -1)] * copies, -1)
         return torch.nn.functional.pad(repeated, (0, width - repeated.shape[-1])).movedim(-1, axis)
 
@@ -79,3 +94,21 @@ def in_faster_whisper(model: Any, device: torch.device, types: list[str]) -> dic
         )
         options = {"device": device.type, "device_index": device.index or 0, "cpu_threads": torch.get_num_threads()}
         return {name: peer.WhisperModel(converted, compute_type=name, **options) for name in types}
+
+
+def compiled_whisper(size: str, mel: Tensor, tokens: int) -> Callable[[], object]:
+    """transformers' Whisper of that size in float16, compiled over a static cache. It has no logit filters."""
+    transformers = importlib.import_module("transformers")
+    model = with_random_weights(size, mel.device).half()
+    settings = transformers.GenerationConfig(
+        max_new_tokens=tokens, cache_implementation="static", decoder_start_token_id=50258
+    )
+    model.generation_config, features = settings, mel.half()
+
+    def generate() -> object:
+        found = transformers.GenerationMixin.generate(model, input_features=features, generation_config=settings)
+        if found.shape[1] != tokens + 1:
+            raise RuntimeError(f"it made {found.shape[1] - 1} tokens, and not {tokens}")
+        return found.tolist()
+
+    return generate

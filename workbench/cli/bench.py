@@ -1,4 +1,4 @@
-"""`workbench bench`."""
+"""The `workbench bench` command, which checks its options and hands a suite to the runner."""
 
 import argparse
 import datetime
@@ -17,28 +17,16 @@ def bench(arguments: argparse.Namespace) -> None:
     import torch
 
     from .. import runtime
-    from ..bench import report
-    from ..bench.suites import compat
+    from ..bench import report, runner
 
     device = runtime.resolve_device(arguments.device)
     if device.type == "cuda" and not torch.cuda.is_available():
         raise CommandError("--device cuda needs a GPU, and PyTorch sees none")
     if arguments.nvidia and not (arguments.benchmark in ("snake", "vocoder") and device.type == "cuda"):
         raise CommandError("--nvidia needs an NVIDIA GPU, and the snake or vocoder benchmark")
-    module = importlib.import_module(f"..bench.suites.{arguments.benchmark}", __package__)
-    table = getattr(module, "table", report.table)
-    options = {"sweep": arguments.sweep, "quick": arguments.quick} | ({"nvidia": True} if arguments.nvidia else {})
-    machine = report.machine(device)
-    versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items() if version)
-    print(f"{machine['card'] or machine['processor']}, {machine['threads']} threads; {versions}", flush=True)
-    head, cases = {"benchmark": arguments.benchmark, "date": datetime.date.today().isoformat(), "machine": machine}, []
+    name = arguments.benchmark
+    suite = importlib.import_module(f"..bench.suites.{name}", __package__).SUITE
     try:
-        for case in module.suite(device, **options):
-            cases.append(case)
-            report.save({**head, "cases": cases}, path)  # so that a failure, or a kill, keeps what was measured
-            print("\n" + (report.line if "work" in case else table)(case), flush=True)
-    except (report.WrongResult, torch.OutOfMemoryError, compat.CannotCompare, OSError) as error:
+        runner.run(name, suite, device, path, quick=arguments.quick, sweep=arguments.sweep, nvidia=arguments.nvidia)
+    except (report.WrongResult, runner.CannotCompare, torch.OutOfMemoryError, OSError) as error:
         raise CommandError(str(error).splitlines()[0]) from error
-    finally:
-        if cases:
-            print(f"\nWrote {len(cases)} cases to {path}")

@@ -52,7 +52,7 @@ def _compare_values(found: Tensor, expected: Expected, result: InputCheck) -> No
         result.problems.append(
             f"{name} is off throughout: its RMS error is {rms:.2g}, and {expected.rms:.2g} is allowed"
         )
-    if expected.eager_is_lost and (wrong is not None or rms > expected.rms):
+    if expected.eager_is_inaccurate and (wrong is not None or rms > expected.rms):
         result.problems.append(
             "eager is itself far from float64 here, as the reference loses its precision in this type"
         )

@@ -1,1 +1,1 @@
-"""The benchmarks of `workbench bench`. Each module's `suite(device, ...)` yields its cases one at a time."""
+"""The benchmarks of `workbench bench`. Each has a table of cases, `SUITE`, which `runner.py` runs."""

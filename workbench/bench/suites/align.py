@@ -2,17 +2,17 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
 import torch
 
 from ...io.package_data import CLIP, DATA, read_wave
-from .. import report
 from ..baselines import start_numba_threads
-from ..report import Case, WrongResult
-from ..timing import peak_bytes, summary, wall_times
+from ..report import WrongResult, type_name
+from ..runner import Comparison, Options, Suite
+from ..timing import peak_bytes
 
 _RATE = 16000
 _TOLERANCE = 0.1  # seconds by which a word may leave its sentence
@@ -57,14 +57,27 @@ def _check(words: list[Any], spans: np.ndarray) -> float:
     return float(f"{wrong:.2g}")
 
 
-def _case(model: Any, size: str, seconds: int, calls: int, skipped: Collection[str] = ()) -> Case:
+def speech_comparison(name: str, seconds: int, device: torch.device, dtype: torch.dtype) -> Comparison:
+    """Return an empty case whose input is `speech(seconds)`."""
+    fields = {"shape": [seconds * _RATE], "dtype": type_name(dtype), "backend": device.type, "seconds": seconds}
+    return Comparison(name, device, **fields)
+
+
+def _aligning(options: Options, size: str, seconds: int, calls: int, skipped: Collection[str] = ()) -> Comparison:
+    """Time `align` beside Whisper's own word times. `skipped` names the contenders that would take many minutes."""
     from ...alignment import align
     from ...alignment.core.recording import Recording
     from ...alignment.longform.windows import split_windows
+    from ...models.whisper.loading import load_whisper
 
-    (samples, text, spans), device, results = _synthesise(seconds), model.device, []
+    start_numba_threads()
+    model = load_whisper(size, options.device)
+    if not options.quick:  # compile the kernels, Whisper's too
+        align(model, *speech(360 if options.on_gpu else 40), language="en", progress=False)
+        model.transcribe(speech(8)[0], language="en", word_timestamps=True, fp16=options.on_gpu)
+    (samples, text, spans), results = _synthesise(seconds), []
     ours = functools.partial(align, model, samples, language="en", progress=False)
-    quickest = {"temperature": 0, "condition_on_previous_text": False, "fp16": device.type == "cuda"}
+    quickest = {"temperature": 0, "condition_on_previous_text": False, "fp16": options.on_gpu}
 
     def encoder() -> None:
         with Recording(model, torch.from_numpy(samples)) as recording:
@@ -72,43 +85,25 @@ def _case(model: Any, size: str, seconds: int, calls: int, skipped: Collection[s
             for start in range(0, len(windows), 8):
                 recording.encoder_output(windows[start : start + 8])
 
-    functions: dict[str, Callable[[], object]] = {
+    contenders: dict[str, Callable[[], object]] = {
         "Whisper": lambda: model.transcribe(samples, language="en", word_timestamps=True, **quickest),
         "with no text": ours,
         "workbench": lambda: results.append(ours(text)),
         "encoder": encoder,
     }
-    timings = {}
-    for name in [name for name in functions if name not in skipped]:
-        timings[name] = summary(wall_times(functions[name], device, 1 if name == "Whisper" else calls))
-    case = {"name": f"align, {size}", "shape": [len(samples)], "dtype": "float32", "backend": device.type}
-    case |= {"seconds": seconds, "timings": timings, "left_out": {}}
-    case["errors"] = {"workbench": max(_check(result.words, spans) for result in results)}
-    if device.type == "cuda":
-        case["peak_bytes"] = {"workbench": peak_bytes(lambda: ours(text), device)}
-    return case
+    comparison = speech_comparison(f"align, {size}", seconds, options.device, torch.float32)
+    for name, contender in contenders.items():
+        if name not in skipped:
+            comparison.time_calls(name, contender, 1 if name == "Whisper" else calls)
+    comparison.errors["workbench"] = max(_check(result.words, spans) for result in results)
+    if options.on_gpu:
+        comparison.fields["peak_bytes"] = {"workbench": peak_bytes(lambda: ours(text), options.device)}
+    return comparison
 
 
-def suite(device: torch.device, *, sweep: bool, quick: bool) -> Iterator[Case]:
-    from ...alignment import align
-    from ...models.whisper.loading import load_whisper
-
-    start_numba_threads()
-    on_gpu = device.type == "cuda"
-    model = load_whisper(size := "tiny" if on_gpu or quick else "base", device)
-    if not quick:  # compile the kernels, Whisper's too
-        align(model, *speech(360 if on_gpu else 40), language="en", progress=False)
-        model.transcribe(speech(8)[0], language="en", word_timestamps=True, fp16=on_gpu)
-    calls = 5 if on_gpu and not quick else 1
-    yield _case(model, size, 8 if quick else 360, calls)
-    if not quick:  # without the contenders that would take minutes
-        yield _case(model, size, 3600, calls, ["Whisper"] if on_gpu else ["Whisper", "with no text", "encoder"])
-
-
-def table(case: Case) -> str:
-    lines = [f"{case['name']}, {case['seconds']} s of speech, on {case['backend']}"]
-    for name, timing in case["timings"].items():
-        seconds = timing["median"]
-        lines.append(f"  {name:<14}{report.duration(seconds):>9}{case['seconds'] / seconds:>9.1f} × real time")
-    lines.append(f"  {case['errors']['workbench']:.2%} of the words are outside their sentence, or not placed")
-    return "\n".join(lines)
+SUITE = Suite(
+    quick=[(_aligning, "tiny", 8, 1)],
+    cpu=[(_aligning, "base", 360, 1), (_aligning, "base", 3600, 1, ["Whisper", "with no text", "encoder"])],
+    cuda=[(_aligning, "tiny", 360, 5), (_aligning, "tiny", 3600, 5, ["Whisper"])],
+    error_heading="misplaced words",
+)

@@ -9,13 +9,15 @@ import torch
 from torch import Tensor
 
 from ... import runtime
+from ...kernels import Kernel
 from ...kernels._common.validation import Config
 from ..cards import CARDS, TritonKernel, inspect_kernel
 from ..check import Checker, Function
 from ..check.result import InputCheck
 from ..kernel_benchmark import KernelBenchmark
-from ..report import Case, WrongResult, new_case, type_name
+from ..report import WrongResult, type_name
 from ..roofline import Flops
+from ..runner import Comparison, Options
 from ..timing import Timing, measure, peak_bytes
 
 BENCHMARKS: dict[str, type["BuiltinBenchmark"]] = {}
@@ -29,32 +31,32 @@ def check_shape(shape: Any, axes: str) -> tuple[int, ...]:
 
 
 class BuiltinBenchmark(KernelBenchmark):
-    """Defining a subclass registers its KERNELS, so that `TuningPanel(name)` finds them."""
+    """Defining a subclass registers its FUNCTIONS, so that `TuningPanel(name)` finds them."""
 
-    KERNELS: ClassVar[dict[str, Callable[..., Any]]]  # the functions, by name
+    FUNCTIONS: ClassVar[dict[str, Callable[..., Any]]]  # the public functions, by name
     AXES: ClassVar[str]  # the meaning of the three sizes in a shape
     SHAPES: ClassVar[Mapping[str, Sequence[tuple[int, ...]]]]  # the panel's shapes, for "cpu" and "cuda"
-    CONFIG_SPACE: ClassVar[Mapping[str, Sequence[int]]]  # "tile" is Numba's key, and all others are Triton's
+    KERNEL: ClassVar[Kernel[Any]]  # their dispatcher. In its configs, "tile" is Numba's key, and the rest are Triton's
     RECORDED: ClassVar[str | None] = None  # a shipped report that has sweeps of this kernel
     FLOOR: ClassVar[str] = "copy"  # the floor's label in reports
     TOLERANCE: ClassVar[Any] = 1e-5  # as docs/api.md promises
 
     def __init_subclass__(cls) -> None:
-        BENCHMARKS.update(dict.fromkeys(vars(cls).get("KERNELS", ()), cls))
+        BENCHMARKS.update(dict.fromkeys(vars(cls).get("FUNCTIONS", ()), cls))
 
     def __init__(self, kernel: str, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> None:
-        if kernel not in self.KERNELS:
-            raise ValueError(f"kernel must be one of {list(self.KERNELS)}, got {kernel!r}")
+        if kernel not in self.FUNCTIONS:
+            raise ValueError(f"kernel must be one of {list(self.FUNCTIONS)}, got {kernel!r}")
         if dtype not in runtime.KERNEL_TYPES:
             raise TypeError(f"dtype must be one of {list(runtime.KERNEL_TYPES)}, got {dtype!r}")
         self.name, self.shape, self.dtype, self.device = kernel, check_shape(shape, self.AXES), dtype, device
-        self.function, self._generator = self.KERNELS[kernel], torch.Generator(device).manual_seed(0)
+        self.function, self._generator = self.FUNCTIONS[kernel], torch.Generator(device).manual_seed(0)
         self.label, args = f"{self.shape} {type_name(dtype)}", self.make_inputs()
         self.run(*args)  # so that a back end that fails to build has been disabled before we ask which one runs
         self.backend = runtime.select_backend(None, args[0].device, dtype)
         if self.backend != "torch":  # named, so that a config that fails is reported, and its fallback is not timed
             self.function = functools.partial(self.function, backend=self.backend)
-        configs = {key: self.CONFIG_SPACE[key] for key in self.config_keys(self.backend)}
+        configs = {key: self.KERNEL.config_space[key] for key in self.config_keys(self.backend)}
         super().__init__(
             self.run, self.specification, {self.label: args}, configs, tolerance=type(self).TOLERANCE, name=kernel
         )
@@ -78,12 +80,12 @@ class BuiltinBenchmark(KernelBenchmark):
     def specification(self, *args: Any) -> Any:
         return self.function(*args, backend="torch")
 
-    def default_config(self) -> dict[str, int]:
-        raise NotImplementedError
+    def default_config(self) -> Config:
+        return self.KERNEL.default_config
 
     def make_launch(self, config: Config) -> Any:
         """The Triton `Launch`, so that `cross_compile` can build it for other cards."""
-        raise NotImplementedError("this benchmark has no make_launch")
+        return self.KERNEL.module("triton").make_launch(self.x, self.x, config)
 
     def example(self) -> str:
         """The arguments of a call, as source code."""
@@ -121,22 +123,31 @@ class BuiltinBenchmark(KernelBenchmark):
             raise WrongResult(f"{self.name} was not timed. {found}")
         return self._error(found)
 
-    def case(self, baselines: Mapping[str, Function], seconds: float, *, compare_results: bool = True) -> Case:
-        """Check our kernel, then time it between the baselines and the floor, as a case of a report.
+    def check_and_time(
+        self,
+        comparison: Comparison,
+        baselines: Mapping[str, Function],
+        options: Options,
+        *,
+        compare_results: bool = True,
+    ) -> Comparison:
+        """Check our kernel, then time it between the baselines and the floor. Fill in `comparison`, and return it.
 
         `compare_results` adds each baseline's error, and on a GPU the peak memory of each contender.
         """
         checker, functions = self._checkers[self.label], {**baselines, "workbench": self.run}
-        errors = {name: self._error(checker.measure_error(each)) for name, each in baselines.items() if compare_results}
-        errors["workbench"] = self.require()
-        case = new_case(
-            self.name, self.x, self.measure({**functions, self.FLOOR: self._floor(self.label)}, seconds), errors
-        )
-        case |= {"bytes": self.bytes_moved()} if self.bytes_moved() else {}
+        if compare_results:
+            comparison.errors |= {name: self._error(checker.measure_error(each)) for name, each in baselines.items()}
+        comparison.errors["workbench"] = self.require()
+        comparison.timings |= self.measure({**functions, self.FLOOR: self._floor(self.label)}, options.seconds)
+        if self.bytes_moved():
+            comparison.fields["bytes"] = self.bytes_moved()
         if compare_results and self.x.is_cuda:
             calls = {name: functools.partial(function, *self.args) for name, function in functions.items()}
-            case["peak_bytes"] = {name: peak_bytes(call, self.device) for name, call in calls.items()}
-        return case
+            comparison.fields["peak_bytes"] = {name: peak_bytes(call, self.device) for name, call in calls.items()}
+        if options.sweep:
+            comparison.fields["sweep"] = self.sweep_points()
+        return comparison
 
     def sweep_points(self) -> list[dict[str, Any]]:
         """A sweep as reports hold it: each point has the config's keys and its timing's."""
@@ -149,7 +160,7 @@ class BuiltinBenchmark(KernelBenchmark):
 
     @classmethod
     def config_keys(cls, backend: str) -> tuple[str, ...]:
-        keys = () if backend == "torch" else cls.CONFIG_SPACE
+        keys = () if backend == "torch" else cls.KERNEL.config_space
         return tuple(key for key in keys if (key == "tile") == (backend == "numba"))
 
     def cross_compile(self, config: Config, card: str) -> TritonKernel:

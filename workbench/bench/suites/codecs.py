@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import random
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,18 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import runtime
 from ...kernels._common.torch_internals import dynamo, map_tensors, tensors_in
 from ...models import accelerate
 from ...models._common.generators import PrivateDraws
-from .. import codecs, report
-from ..baselines import working_baselines
+from .. import codecs
 from ..codecs import Codec, Inputs
-from ..report import Case, WrongResult, new_case, relative_error
 from ..roofline import compute_floor, count_flops
-from ..timing import measure, run_in_subprocess, summary, wall_times
+from ..runner import Comparison, Options, Suite, checked_errors, first_calls, single_time
 
-ON_A_CPU = ("Kokoro", "DAC decode", "SNAC")
 _FLOAT32_ONLY = ("Kokoro", "HiFT")  # their STFT has no bfloat16
 Contender = Callable[[Inputs], Tensor]
 
@@ -76,10 +71,8 @@ def errors_against_float64(codec: Codec, contenders: dict[str, Contender], input
     # Up to its first layer the model stays in float32, where a sine source's phase drifts alike for every contender.
     with _InFloat64(weight.dtype, angles):
         exact = _seeded(wide, _cast(inputs, weight.device, torch.float32))
-    errors = {name: relative_error(_seeded(each, inputs), exact) for name, each in contenders.items()}
-    if not all(error <= 1.5 * errors["eager"] for error in errors.values()):
-        raise WrongResult(f"the accelerated model is further from float64 than the stock one: {errors}")
-    return errors
+    results = {name: _seeded(each, inputs) for name, each in {"eager": contenders["eager"], **contenders}.items()}
+    return checked_errors("the accelerated model", results, exact, slack=0)
 
 
 def _accelerated(codec: Codec, frozen: bool) -> Contender:
@@ -99,81 +92,79 @@ def _compiled(codec: Codec, device: torch.device, dynamic: bool) -> Contender:
     return call
 
 
+def _dtype_for(name: str, device: torch.device) -> torch.dtype:
+    return torch.bfloat16 if device.type == "cuda" and name not in _FLOAT32_ONLY else torch.float32
+
+
+def _time_new_lengths(comparison: Comparison, contenders: dict[str, Contender], examples: list[Inputs]) -> None:
+    """Time one call of each contender on each of 9 examples, and ours also once that length has been repeated."""
+    for example in examples[9:]:  # each bucket of lengths is captured once, as in a server's first calls
+        contenders["workbench"](example), contenders["frozen"](example)
+    comparison.timings = {name: [] for name in contenders}
+    for example in examples[:9]:
+        for name, contender in contenders.items():
+            if name != "torch.compile":
+                comparison.time_calls(name, functools.partial(contender, example))
+            else:  # a length at which it would compile again, for half a minute, is not counted against it
+                with contextlib.suppress(RuntimeError), torch.compiler.set_stance("fail_on_recompile"):
+                    comparison.time_calls(name, functools.partial(contender, example))
+        comparison.time_calls("length repeated", functools.partial(contenders["workbench"], example), warm_up=3)
+    if "torch.compile" in contenders and len(comparison.timings["torch.compile"]) < 3:
+        comparison.left_out["torch.compile"] = "it compiles again for most lengths"
+
+
 @torch.no_grad()
-def cases(name: str, device: torch.device, dtype: torch.dtype, *, quick: bool = False) -> Iterator[Case]:
-    """One model: 10 s, 0.35 s, and on a GPU a new length on every call."""
-    codec, on_gpu = codecs.build(name, small=quick), device.type == "cuda"
-    codec.model.to(device, dtype)
-    ours: dict[str, Contender] = {"eager": functools.partial(codec.run, codec.model)}
-    ours |= {"workbench": _accelerated(codec, frozen=False), "frozen": _accelerated(codec, frozen=True)}
+def _codec(options: Options, name: str, clips: list[float | None]) -> Iterator[Comparison]:
+    """Yield a case for each of `clips`: its seconds of audio, or None for a new length of 6 to 10 s on every call."""
+    device, dtype = options.device, _dtype_for(name, options.device)
+    codec = codecs.build(name, small=options.quick)
+    weight = next(codec.model.to(device, dtype).parameters())
+    eager = functools.partial(codec.run, codec.model)
+    ours = {"workbench": _accelerated(codec, frozen=False), "frozen": _accelerated(codec, frozen=True)}
+
+    def frames(seconds: float) -> int:
+        return max(2, round(seconds * codec.frame_rate))
 
     def inputs(seconds: float) -> Inputs:
-        return inputs_for(codec, max(2, round(seconds * codec.frame_rate)), device, dtype)
+        return inputs_for(codec, frames(seconds), device, dtype)
 
-    def with_peer(example: Inputs, dynamic: bool) -> tuple[dict[str, Contender], dict[str, str]]:
-        makers = {} if quick else {"torch.compile": functools.partial(_compiled, codec, device, dynamic)}
-        peer, left_out = working_baselines(makers, example)
-        return {"eager": ours["eager"], **peer, **ours}, left_out
-
-    def case(title: str, example: Inputs, timings: dict[str, Any], left_out: dict[str, str]) -> Case:
-        timings["arithmetic"] = summary([compute_floor(count_flops(lambda: ours["eager"](example)), device)])
-        shape = list(tensors_in(example)[0].shape)
-        return new_case(title, next(codec.model.parameters()), timings, errors, left_out=left_out, shape=shape)
-
-    errors = errors_against_float64(codec, ours, inputs(1))
-    for seconds in [0.35] if quick else [10, 0.35]:
-        contenders, left_out = with_peer(example := inputs(seconds), dynamic=False)
-        calls = {key: functools.partial(each, example) for key, each in contenders.items()}
-        yield case(f"{name}, {seconds} s", example, measure(calls, device, seconds=0.1 if quick else 1), left_out)
-    if on_gpu and not quick:
-        contenders, left_out = with_peer(inputs(5), dynamic=True)
-        lengths = range(round(6 * codec.frame_rate), round(10 * codec.frame_rate))
-        drawn = [inputs_for(codec, frames, device, dtype) for frames in random.Random(0).sample(lengths, 25)]
-        examples = drawn[:9]
-        for other in drawn[9:]:  # each bucket of lengths is captured once, as in a server's first calls
-            ours["workbench"](other), ours["frozen"](other)
-        times: dict[str, list[float]] = {key: [] for key in [*contenders, "length repeated"]}
-        for example in examples:
-            for key, each in contenders.items():
-                if key != "torch.compile":
-                    times[key] += wall_times(functools.partial(each, example), device, 1)
-                else:  # a length at which it would compile again, for half a minute, is not counted against it
-                    with contextlib.suppress(RuntimeError), torch.compiler.set_stance("fail_on_recompile"):
-                        times[key] += wall_times(functools.partial(each, example), device, 1)
-            times["length repeated"].append(wall_times(functools.partial(ours["workbench"], example), device, 4)[-1])
-        if len(times.get("torch.compile", examples)) < 3:
-            left_out["torch.compile"] = "it compiles again for most lengths"
-        timings = {key: summary(samples) for key, samples in times.items() if key not in left_out}
-        yield case(f"{name}, a new length on every call, about", inputs(8), timings, left_out)
+    errors = errors_against_float64(codec, {"eager": eager, **ours}, inputs(1))
+    for seconds in clips:
+        title = f"{name}, {seconds} s" if seconds else f"{name}, a new length on every call, about"
+        example = inputs(seconds or 8)
+        comparison = Comparison(title, weight, shape=list(tensors_in(example)[0].shape))
+        comparison.errors = errors
+        makers = {} if options.quick else {"torch.compile": functools.partial(_compiled, codec, device, not seconds)}
+        contenders = {"eager": eager, **comparison.build_peers(makers, example if seconds else inputs(5)), **ours}
+        if seconds:
+            comparison.time({key: functools.partial(f, example) for key, f in contenders.items()}, options.seconds)
+        else:
+            lengths = random.Random(0).sample(range(frames(6), frames(10)), 25)
+            _time_new_lengths(comparison, contenders, [inputs_for(codec, n, device, dtype) for n in lengths])
+        comparison.timings["arithmetic"] = [compute_floor(count_flops(functools.partial(eager, example)), device)]
+        yield comparison
 
 
 @torch.no_grad()
-def first_call(name: str, device_name: str, type_name: str) -> float:
-    """Seconds for `accelerate` and a call on 1 s of audio. It is run in a process of its own."""
-    device, dtype, codec = torch.device(device_name), getattr(torch, type_name), codecs.build(name)
-    codec.model.to(device, dtype)
+def first_call(name: str, device_name: str) -> float:
+    """Return the seconds that `accelerate` and a call on 1 s of audio take. It is run in a process of its own."""
+    device, codec = torch.device(device_name), codecs.build(name)
+    codec.model.to(device, dtype := _dtype_for(name, device))
     inputs, began = inputs_for(codec, round(codec.frame_rate), device, dtype), time.perf_counter()
     accelerate(codec.model)
     codec.run(codec.model, inputs).cpu()
     return time.perf_counter() - began
 
 
-def suite(device: torch.device, *, sweep: bool, quick: bool) -> Iterator[Case]:
-    on_gpu, ran = device.type == "cuda", False
-    for name in ["SNAC"] if quick else codecs.BUILDERS if on_gpu else ON_A_CPU:
-        dtype = torch.bfloat16 if on_gpu and name not in _FLOAT32_ONLY else torch.float32
-        try:
-            codecs.build(name, small=True)
-        except ImportError as error:
-            runtime.warn_once(f"{name} is left out: {error}")
-            continue
-        yield from cases(name, device, dtype, quick=quick)
-        ran = True
-        if name == "DAC decode":
-            with tempfile.TemporaryDirectory() as empty:
-                caches = {"TRITON_CACHE_DIR": empty, "NUMBA_CACHE_DIR": empty}
-                for state in ("empty", "warm"):
-                    seconds = run_in_subprocess(first_call, name, str(device), report.type_name(dtype), **caches)
-                    yield report.single_time(f"{name}, first call", f"with {state} compile caches", [seconds])
-    if not ran:
-        raise OSError("this benchmark takes its models from transformers, diffusers, snac, kokoro and chatterbox-tts")
+def _first_calls(options: Options, name: str) -> Iterator[Comparison]:
+    codecs.build(name, small=True)  # so that a missing package leaves this row out, and does not fail in the child
+    times = first_calls(first_call, name, str(options.device), count=2)
+    for state, seconds in zip(("empty", "warm"), times, strict=True):
+        yield single_time(options, f"{name}, first call", f"with {state} compile caches", [seconds])
+
+
+SUITE = Suite(
+    quick=[(_codec, "SNAC", [0.35, None])],
+    cpu=[*((_codec, name, [10, 0.35]) for name in ("Kokoro", "DAC decode", "SNAC")), (_first_calls, "DAC decode")],
+    cuda=[*((_codec, name, [10, 0.35, None]) for name in codecs.BUILDERS), (_first_calls, "DAC decode")],
+)

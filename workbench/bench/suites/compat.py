@@ -5,7 +5,7 @@ import tempfile
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,14 +15,11 @@ from ... import compat, runtime
 from ...compat.probes import scripted_gate
 from ...compat.workaround import active
 from ..bigvgan import vocoder
-from ..report import single_time, type_name
+from ..report import Case, type_name
+from ..runner import CannotCompare, Comparison, Options, Suite, single_time
 from ..timing import Timing, measure, run_in_subprocess, run_python
 
 _FUSED_ATTENTION = ("flash_attention_off", "efficient_attention_off", "cudnn_attention_off")
-
-
-class CannotCompare(ValueError):
-    """The work cannot be timed without the workarounds."""
 
 
 class Workload(NamedTuple):
@@ -95,22 +92,25 @@ def _time(name: str, applied: bool, device: str, seconds: float) -> Timing:
             return measure({name: work.prepare(x)}, device, seconds=seconds)[name]
 
 
-def workaround_costs(device: torch.device | str | None = None, *, seconds: float = 0.25) -> list[dict[str, Any]]:
-    """A case for each workaround that slows this device: the work that it touches, timed without it and with it."""
-    device = runtime.resolve_device(device)
+def _costs(options: Options) -> Iterator[Comparison]:
+    device = options.device
     if device.type not in ("cpu", "cuda") or runtime.under_zluda(device):
         raise CannotCompare(f"the work must also run without workarounds, which it does not on {device}; use the CPU")
     if active:
         raise CannotCompare("workarounds are in force, so nothing can be timed without them; undo them first")
-    cases = []
-    for name, work in (_CPU_WORKLOADS if device.type == "cpu" else _GPU_WORKLOADS).items():
+    for name, work in (_GPU_WORKLOADS if options.on_gpu else _CPU_WORKLOADS).items():
         clock: Callable[..., Timing] = _time
         if name == "cublaslt_off":  # PyTorch reads its variable once
             clock = functools.partial(run_in_subprocess, _time, DISABLE_ADDMM_CUDA_LT="0")
-        timings = {label: clock(name, label == "with", str(device), seconds) for label in ("without", "with")}
-        kind = type_name(work.dtype)
-        cases.append({"name": name, "work": work.description, "shape": work.shape, "dtype": kind, "timings": timings})
-    return cases
+        comparison = Comparison(name, device, work=work.description, shape=work.shape, dtype=type_name(work.dtype))
+        for label in ("without", "with"):
+            comparison.timings[label] = clock(name, label == "with", str(device), options.seconds)
+        yield comparison
+
+
+def workaround_costs(device: torch.device | str | None = None, *, seconds: float = 0.25) -> list[Case]:
+    """Return a case for each workaround that slows this device: the work that it affects, without it and with it."""
+    return [comparison.record() for comparison in _costs(Options(runtime.resolve_device(device), seconds))]
 
 
 def _doctor_seconds() -> float:
@@ -121,10 +121,15 @@ def _doctor_seconds() -> float:
         return time.perf_counter() - began
 
 
-def suite(device: torch.device, *, sweep: bool, quick: bool) -> Iterator[dict[str, Any]]:
+def _doctor(options: Options, runs: int) -> Comparison:
+    times = [_doctor_seconds() for _ in range(runs)]
+    return single_time(options, "workbench doctor", "with empty compile caches", times)
+
+
+def _import(options: Options, runs: int) -> Comparison:
     code = "from time import perf_counter as now; began = now(); import workbench; print(now() - began)"
-    times = [float(run_python(code)) for _ in range(2 if quick else 20)]
-    yield single_time("import workbench", "in a new process", times)
-    if not quick:
-        yield single_time("workbench doctor", "with empty compile caches", [_doctor_seconds() for _ in range(3)])
-    yield from workaround_costs(device, seconds=0.05 if quick else 0.5)
+    return single_time(options, "import workbench", "in a new process", [float(run_python(code)) for _ in range(runs)])
+
+
+_IN_FULL = [(_import, 20), (_doctor, 3), (_costs,)]
+SUITE = Suite(quick=[(_import, 2), (_costs,)], cpu=_IN_FULL, cuda=_IN_FULL, seconds={"cpu": 0.5, "cuda": 0.5})

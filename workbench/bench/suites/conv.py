@@ -6,12 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...kernels import conv, load_backend
+from ...kernels import conv
 from ...kernels._common.layout import channels_last
 from ...kernels._common.validation import Config
 from ...kernels.conv import op, tiling
 from ...kernels.conv.weights import Geometry
-from ..check import Checker, Function
+from ..check import Checker
 from ..roofline import Flops
 from .builtin import BuiltinBenchmark
 
@@ -21,8 +21,8 @@ DILATION = 3
 class ConvBenchmark(BuiltinBenchmark):
     """Its time includes packing the weight, which an accelerated model does apart."""
 
-    KERNELS: ClassVar = {"conv1d": conv.conv1d}
-    AXES, CONFIG_SPACE = "channels, taps, time", op.CONFIG_SPACE
+    FUNCTIONS: ClassVar = {"conv1d": conv.conv1d}
+    KERNEL, AXES = conv.KERNEL, "channels, taps, time"
     SHAPES: ClassVar = {
         "cpu": [(96, 7, 8192), (384, 3, 1024)],
         "cuda": [(192, 11, 65536), (768, 3, 8192), (24, 11, 524288)],
@@ -49,16 +49,13 @@ class ConvBenchmark(BuiltinBenchmark):
         return f"{self._source('randn', 1, channels, length)}, {self._source('randn', channels, channels, taps)}"
 
     def default_config(self) -> dict[str, int]:
-        card = load_backend(conv.__name__, "triton").card_of(self.device) if self.backend == "triton" else ["sm_90"]
+        card = self.KERNEL.module("triton").card_of(self.device) if self.backend == "triton" else ["sm_90"]
         weight = tiling.pack(self.args[1], Geometry(dilation=DILATION))
         return tiling.default_config(weight, card[0]) | {"tile": op.DEFAULT_TILE}
 
     def make_launch(self, config: Config) -> Any:
-        gpu, weight = load_backend(conv.__name__, "triton"), tiling.pack(self.args[1], Geometry(dilation=DILATION))
+        gpu, weight = self.KERNEL.module("triton"), tiling.pack(self.args[1], Geometry(dilation=DILATION))
         return gpu.make_launch(self.x, weight, 0, 0, op.Epilogue(), self.x, self.x, config)
-
-    def _baselines(self) -> dict[str, Function]:
-        return {"eager": self.specification}
 
     def bytes_moved(self) -> int:
         return 3 * self.x.nbytes + self.args[1].nbytes

@@ -4,7 +4,6 @@ Whisper is imported lazily, so that the other benchmarks run without it.
 """
 
 import copy
-import tempfile
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
@@ -15,27 +14,17 @@ from torch import Tensor
 from ... import runtime
 from ...models import accelerate
 from ...models._common.engine_cache import engine_cache
-from ...models._common.generators import PrivateDraws
-from .. import report
-from ..baselines import compiled_whisper, working_baselines
 from ..report import Case, WrongResult, type_name
 from ..roofline import bandwidth_floor
-from ..timing import measure, peak_bytes, run_in_subprocess
-from ..whispers import EOT, SIZES
-from . import linear
+from ..runner import Comparison, Options, Suite, first_calls, single_time
+from ..timing import peak_bytes
+from ..whispers import EOT, SIZES, compiled_whisper, random_whisper
+from .linear import LAYERS, against_blas
 
 
-def random_whisper(size: str, device: torch.device) -> tuple[Any, Tensor]:
-    """In float32, as `whisper.load_model` gives it; and a spectrogram."""
-    import whisper
-
-    bands, width, heads, encoder, decoder, tokens = SIZES[size]
-    with PrivateDraws(), device:
-        sizes = bands, 1500, width, heads, encoder, tokens, 448, width, heads, decoder
-        model = whisper.Whisper(whisper.ModelDimensions(*sizes)).to(device).requires_grad_(False)
-        model.decoder.token_embedding.weight.normal_(0, 0.05)
-        model.decoder.positional_embedding.normal_(0, 0.05)
-        return model, torch.randn(1, bands, 3000)
+def compute_dtype(device: torch.device) -> torch.dtype:
+    """Return the type in which Whisper runs on this device."""
+    return torch.float16 if device.type == "cuda" else torch.float32
 
 
 def decoding_options(device: torch.device, tokens: int, beams: int | None = None) -> Any:
@@ -46,7 +35,7 @@ def decoding_options(device: torch.device, tokens: int, beams: int | None = None
     return decoding.DecodingOptions(sample_len=tokens, beam_size=beams, **choices)
 
 
-def _sharing_weights(model: Any) -> Any:
+def sharing_weights(model: Any) -> Any:
     """A copy of the module tree that shares the original's parameters."""
     return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
 
@@ -74,64 +63,95 @@ def _numel(module: Any, *excluding: str) -> int:
     return sum(p.numel() for name, p in module.named_parameters() if not any(part in name for part in excluding))
 
 
-def _case(
-    name: str,
-    mel: Tensor,
-    functions: Mapping[str, Callable[[], Any]],
-    values: int,
-    errors: dict[str, float],
-    **more: Any,
-) -> Case:
-    """`values` is the number of weights and cache entries that must be read, which gives the floor."""
-    dtype = torch.float16 if mel.is_cuda else torch.float32
-    timings = measure(functions, mel.device, seconds=1)
-    timings["floor"] = bandwidth_floor(values * dtype.itemsize, mel.device)
-    return report.new_case(name, mel, timings, errors, dtype=type_name(dtype), **more)
+def _stages(model: Any, fast: Any, mel: Tensor, settings: Any) -> dict[str, Callable[[], Any]]:
+    """Each stage adds one optimisation to the previous one. `fast`, the accelerated model, supplies the encoder."""
+    from whisper import decoding
+
+    from ...models.whisper import openai_decoding
+    from ...models.whisper.decoder import DecodeBatch, Decoder
+    from ...models.whisper.openai_layers import decoder_layers
+
+    half = copy.deepcopy(model)
+    for layer in half.modules():
+        if isinstance(layer, torch.nn.Linear | torch.nn.Conv1d | torch.nn.Embedding):
+            layer.to(compute_dtype(mel.device))
+    plain = Decoder(decoder_layers(model.decoder), mel.to(compute_dtype(mel.device)), backend="torch")
+    plain.weights.refresh()
+    batch = DecodeBatch(plain, 1, 1500, 1, {})
+
+    class Graphed(decoding.Inference):
+        def logits(self, tokens: Tensor, features: Tensor) -> Tensor:
+            if tokens.shape[1] == task.sample_begin:
+                return torch.stack(batch.prefill(features, tokens)[::-1], 1).float()  # Whisper reads the first and last
+            batch.token.copy_(tokens[:, -1])
+            batch.position.add_(1)
+            return batch.graphed_decode_one_token()[:, None].float()
+
+    class FiltersOnDevice(decoding.DecodingTask):
+        def _main_loop(self, features: Tensor, tokens: Tensor) -> Any:
+            return openai_decoding.main_loop(plain, self, features, tokens, {})
+
+    task = decoding.DecodingTask(fast, settings)
+    task.inference = Graphed()
+    return {
+        "cast once": lambda: half.decode(mel, settings),
+        "CUDA graph": lambda: task.run(mel),
+        "rules on GPU": lambda: FiltersOnDevice(fast, settings).run(mel),
+    }
 
 
-def _decoding(
-    size: str, model: Any, mel: Tensor, tokens: int, beams: int | None = None, extras: Collection[str] = ()
-) -> Case:
-    """`extras` are more contenders: "stages" and "transformers"."""
-    from .decode_stages import stages
+def _time(comparison: Comparison, contenders: Mapping[str, Callable[[], Any]], values: int, seconds: float) -> None:
+    """Time the contenders, and add the floor: the time to read `values` weights and KV cache entries."""
+    dtype = compute_dtype(comparison.device)
+    comparison.fields["dtype"] = type_name(dtype)
+    comparison.time(contenders, seconds)
+    comparison.timings["floor"] = bandwidth_floor(values * dtype.itemsize, comparison.device)
 
-    options, dims, more = decoding_options(mel.device, tokens, beams), model.dims, dict[str, Any]()
-    accelerate(fast := _sharing_weights(model))
-    functions = {"Whisper": lambda: model.decode(mel, options), "workbench": lambda: fast.decode(mel, options)}
-    if mel.is_cuda:
-        peaks = {name: 4 * _numel(model) + peak_bytes(call, mel.device) for name, call in functions.items()}
+
+def _decoding(options: Options, size: str, tokens: int, beams: int | None, extras: Collection[str] = ()) -> Comparison:
+    """Time `model.decode`. `extras` adds contenders: "stages" for each optimisation, and on a GPU "transformers"."""
+    model, mel = random_whisper(size, options.device)
+    settings = decoding_options(mel.device, tokens, beams)
+    comparison = Comparison(f"{size}, {tokens} tokens, {f'beam of {beams}' if beams else 'greedy'}", mel)
+    accelerate(fast := sharing_weights(model))
+    calls = {"Whisper": lambda: model.decode(mel, settings), "workbench": lambda: fast.decode(mel, settings)}
+    if options.on_gpu:
+        peaks = {name: 4 * _numel(model) + peak_bytes(call, mel.device) for name, call in calls.items()}
         kv_cache = sum(entry.engine.kv_buffer.nbytes for entry in engine_cache(fast).entries.values())
-        more["peak_bytes"] = peaks | {"allowed": peaks["Whisper"] + 2 * _numel(model) + kv_cache}
-    ours = stages(model, fast, mel, options) if "stages" in extras else {}
-    ours["workbench"] = functions.pop("workbench")
-    more["errors"] = {name: decoding_error(model, mel, options, call()[0]) for name, call in ours.items()}
-    makers = {"transformers": lambda: compiled_whisper(size, mel, tokens)} if "transformers" in extras else {}
-    baselines, more["left_out"] = working_baselines(makers)
+        comparison.fields["peak_bytes"] = peaks | {"allowed": peaks["Whisper"] + 2 * _numel(model) + kv_cache}
+    ours = _stages(model, fast, mel, settings) if "stages" in extras else {}
+    ours["workbench"] = calls.pop("workbench")
+    comparison.errors = {name: decoding_error(model, mel, settings, call()[0]) for name, call in ours.items()}
+    if "transformers" in extras and options.on_gpu:
+        calls |= comparison.build_peers({"transformers": lambda: compiled_whisper(size, mel, tokens)})
     per_step = _numel(model.decoder, "cross_attn.key", "cross_attn.value")
-    per_step += 2 * dims.n_text_layer * 1500 * dims.n_text_state  # the cross-attention KV cache
-    name = f"{size}, {tokens} tokens, {f'beam of {beams}' if beams else 'greedy'}"
-    return _case(name, mel, functions | baselines | ours, _numel(model.encoder) + tokens * per_step, **more)
+    per_step += 2 * model.dims.n_text_layer * 1500 * model.dims.n_text_state  # the cross-attention KV cache
+    _time(comparison, calls | ours, _numel(model.encoder) + tokens * per_step, options.seconds)
+    return comparison
 
 
-def _encoding(size: str, model: Any, mel: Tensor) -> Case:
-    accelerate(fast := _sharing_weights(model))
-    exact, half = model.encoder(mel), mel.half()
-    functions = {"Whisper": lambda: model.encoder(half), "workbench": lambda: fast.encoder(half)}
-    errors = {name: report.relative_error(call(), exact) for name, call in functions.items()}
-    if not errors["workbench"] <= 1.5 * errors["Whisper"]:
-        raise WrongResult(f"the encoder is off by {errors['workbench']} of float32's norm, so it was not timed")
-    return _case(f"{size}, encoder", mel, functions, _numel(model.encoder), errors)
+def _encoding(options: Options, size: str) -> Comparison:
+    model, mel = random_whisper(size, options.device)
+    accelerate(fast := sharing_weights(model))
+    comparison, narrow = Comparison(f"{size}, encoder", mel), mel.to(compute_dtype(mel.device))
+    calls = {"Whisper": lambda: model.encoder(narrow), "workbench": lambda: fast.encoder(narrow)}
+    # On a CPU the stock encoder is itself the float32 reference, so its error is zero, and ours needs some slack.
+    slack = 0 if options.on_gpu else 1e-5
+    comparison.check({name: call() for name, call in calls.items()}, model.encoder(mel), slack)
+    _time(comparison, calls, _numel(model.encoder), options.seconds)
+    return comparison
 
 
 def compare_decoding(size: str = "base", *, tokens: int = 100, device: torch.device | str | None = None) -> Case:
     """Greedy decoding by a Whisper with random weights, stock and accelerated; on a GPU, with the steps between."""
     if size not in SIZES or not 1 <= tokens <= 400:
         raise ValueError(f"size must be one of {list(SIZES)} and tokens from 1 to 400, got {size!r} and {tokens!r}")
-    device = runtime.resolve_device(device)
-    return _decoding(size, *random_whisper(size, device), tokens, extras=["stages"] * (device.type == "cuda"))
+    options = Options(runtime.resolve_device(device), seconds=1)
+    return _decoding(options, size, tokens, None, ["stages"] if options.on_gpu else []).record()
 
 
 def first_call(size: str) -> float:
+    """Return the seconds that `accelerate` and a first decoding take on a GPU. It is run in a process of its own."""
     model, mel = random_whisper(size, torch.device("cuda"))
     torch.cuda.synchronize()
     began = time.perf_counter()
@@ -140,30 +160,27 @@ def first_call(size: str) -> float:
     return time.perf_counter() - began
 
 
-def suite(device: torch.device, *, sweep: bool, quick: bool) -> Iterator[Case]:
-    on_gpu, tokens = device.type == "cuda", 5 if quick else 100
-    if not runtime.why_no_kernel(device, torch.float32):
-        for shape in [(1, 96, 64)] if quick else linear.LinearBenchmark.SHAPES["cuda"]:
-            yield linear.case(shape, device, sweep=sweep)
-    first, *others = ["quick"] if quick else ["large-v3", "turbo"] if on_gpu else ["base"]
-    model, mel = random_whisper(first, device)
-    yield _decoding(first, model, mel, tokens, extras=["stages", "transformers"] * on_gpu)
-    yield _decoding(first, model, mel, tokens, 5)
-    if on_gpu:
-        yield _encoding(first, model, mel)
-    del model
-    for size in others:
-        yield _decoding(size, *random_whisper(size, device), tokens)
-    if on_gpu:
-        with tempfile.TemporaryDirectory() as empty:
-            seconds = run_in_subprocess(first_call, first, TRITON_CACHE_DIR=empty)
-        yield report.single_time(f"{first}, first call", "with an empty compile cache", [seconds])
+def _first_call(options: Options, size: str) -> Iterator[Comparison]:
+    if options.on_gpu:
+        yield single_time(options, f"{size}, first call", "with an empty compile cache", first_calls(first_call, size))
 
 
-def table(case: dict[str, Any]) -> str:
-    lines = [report.table(case)]
-    if peaks := case.get("peak_bytes"):
-        lines.append("  peak memory: " + ", ".join(f"{name} {size / 2**30:.2f} GiB" for name, size in peaks.items()))
-    if curves := case.get("curves"):
-        lines.append(f"  faster than the library up to {linear.crossover(case['library'], curves[0]['medians'])} rows")
-    return "\n".join(lines)
+_LINEAR_LAYERS = [(against_blas, shape) for shape in LAYERS]
+SUITE = Suite(
+    quick=[
+        (against_blas, (1, 96, 64)),
+        (_decoding, "quick", 5, None, ["stages", "transformers"]),
+        (_decoding, "quick", 5, 5),
+        (_encoding, "quick"),
+        (_first_call, "quick"),
+    ],
+    cpu=[*_LINEAR_LAYERS, (_decoding, "base", 100, None), (_decoding, "base", 100, 5)],
+    cuda=[
+        *_LINEAR_LAYERS,
+        (_decoding, "large-v3", 100, None, ["stages", "transformers"]),
+        (_decoding, "large-v3", 100, 5),
+        (_encoding, "large-v3"),
+        (_decoding, "turbo", 100, None),
+        (_first_call, "large-v3"),
+    ],
+)

@@ -1,37 +1,35 @@
 """Times `linear`'s GEMV kernel against BLAS, as the number of rows grows. It is part of `workbench bench decode`."""
 
 import functools
-import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from ... import runtime
-from ...kernels import linear, load_backend
+from ...kernels import linear
 from ...kernels._common.validation import Config
 from ...models._common.cuda_graphs import GraphCache, GraphedCall
 from ..check import Checker, Function
 from ..kernel_benchmark import KernelBenchmark
-from ..report import Case, WrongResult, new_case
+from ..report import WrongResult
 from ..roofline import LARGER_THAN_CACHE, Flops, bandwidth_floor
+from ..runner import Comparison, Options
 from ..timing import Timing, measure, scaled
 from .builtin import BuiltinBenchmark
 
 ROWS = (1, 2, 3, 4, 8, 16, 64)
+LAYERS = ((1, 1280, 1280), (1, 5120, 1280), (1, 1280, 5120), (1, 51866, 1280))  # those of large-v3's decoder
 
 
 class LinearBenchmark(BuiltinBenchmark):
     """Timings cycle through copies of the weight, so that each is read from DRAM, as in a real decode step."""
 
-    KERNELS: ClassVar = {"linear": linear.linear}
-    AXES, CONFIG_SPACE, RECORDED, FLOOR = "rows, outputs, inputs", linear.CONFIG_SPACE, "decode-h100", "floor"
-    _LAYERS = ((1, 1280, 1280), (1, 5120, 1280), (1, 1280, 5120), (1, 51866, 1280))  # of large-v3's decoder
-    SHAPES: ClassVar = {
-        "cuda": _LAYERS,
-        "cpu": (*_LAYERS[1:], _LAYERS[0]),
-    }  # a CPU would begin with little but overhead
+    FUNCTIONS: ClassVar = {"linear": linear.linear}
+    KERNEL, AXES, RECORDED, FLOOR = linear.KERNEL, "rows, outputs, inputs", "decode-h100", "floor"
+    # On a CPU the panel starts with a larger layer, as the smallest one's time is mostly overhead.
+    SHAPES: ClassVar = {"cuda": LAYERS, "cpu": (*LAYERS[1:], LAYERS[0])}
 
     @staticmethod
     def dtypes(device: torch.device) -> Sequence[torch.dtype]:
@@ -59,7 +57,7 @@ class LinearBenchmark(BuiltinBenchmark):
         return linear.default_config(self.shape[0], self.shape[2])
 
     def make_launch(self, config: Config) -> Any:
-        gpu, y = load_backend(linear.__name__, "triton"), self.x.new_empty(self.shape[:2])
+        gpu, y = self.KERNEL.module("triton"), self.x.new_empty(self.shape[:2])
         return gpu.make_gemv_launch(*self.args[:2], None, None, None, None, y, config)
 
     def _baselines(self) -> dict[str, Function]:
@@ -105,24 +103,16 @@ class LinearBenchmark(BuiltinBenchmark):
         return [self._measure({"": function}, self.label, 0.005, rows)[""]["median"] for rows in ROWS]
 
 
-def crossover(library: Sequence[float], ours: Sequence[float]) -> int:
-    """The number of rows up to which our kernel is faster, or 0.
-
-    >>> crossover([5, 5, 5, 5, 5, 5, 5], [3, 4, 6, 4, 9, 9, 9])
-    2
-    """
-    ahead = list(itertools.takewhile(lambda point: point[2] < point[1], zip(ROWS, library, ours, strict=True)))
-    return ahead[-1][0] if ahead else 0
-
-
-def case(shape: tuple[int, ...], device: torch.device, *, sweep: bool) -> Case:
-    """One row against BLAS and the floor, and curves over ROWS. It needs Triton or Numba."""
+def against_blas(options: Options, shape: tuple[int, ...]) -> Iterator[Comparison]:
+    """Time one row against BLAS and the floor, and then each of ROWS. With neither Triton nor Numba, yield nothing."""
+    device = options.device
+    if runtime.why_no_kernel(device, torch.float32):
+        return
     benchmark = LinearBenchmark("linear", shape, LinearBenchmark.dtypes(device)[0], device)
-    timings = benchmark.measure({**benchmark._baselines(), "workbench": benchmark.run}, 0.1)
-    timings["floor"] = bandwidth_floor(benchmark.bytes_moved(), device)
-    curves = [
-        {"config": each, "medians": benchmark.curve(each)}
-        for each in [{}, *benchmark._grid() * (sweep and device.type == "cuda")]
-    ]
-    more = {"shape": list(shape), "rows": ROWS, "library": benchmark.curve(None), "curves": curves}
-    return new_case("linear", benchmark.x, timings, {}, **more)
+    comparison = Comparison("linear", benchmark.x, shape=list(shape), rows=ROWS)
+    configs = [{}, *benchmark._grid()] if options.sweep and options.on_gpu else [{}]
+    comparison.fields["curves"] = [{"config": each, "medians": benchmark.curve(each)} for each in configs]
+    comparison.fields["library"] = benchmark.curve(None)
+    comparison.timings |= benchmark.measure({**benchmark._baselines(), "workbench": benchmark.run}, 0.1)
+    comparison.timings["floor"] = bandwidth_floor(benchmark.bytes_moved(), device)
+    yield comparison

@@ -1,27 +1,27 @@
 """`workbench bench snake`: the forward Snake kernels, against their baselines and a copy."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from ... import runtime
-from ...kernels import load_backend
 from ...kernels._common.validation import Config
 from ...kernels.snake import alias_free_snake, op, snake
 from ...models._common.generators import PrivateDraws
-from ..baselines import NvidiaActivation, compiled, working_baselines
+from ..baselines import NvidiaActivation, compiled
 from ..bigvgan import Activation, SnakeBeta
 from ..check import Checker, Function
 from ..report import Case
 from ..roofline import Flops
+from ..runner import Comparison, Options, Row, Suite
 from .builtin import BuiltinBenchmark
 
 
 class SnakeBenchmark(BuiltinBenchmark):
-    KERNELS: ClassVar = {"alias_free_snake": alias_free_snake, "snake": snake}
-    AXES, CONFIG_SPACE, RECORDED = "batch, channels, time", op.CONFIG_SPACE, "snake-h100"
+    FUNCTIONS: ClassVar = {"alias_free_snake": alias_free_snake, "snake": snake}
+    KERNEL, AXES, RECORDED = op.KERNEL, "batch, channels, time", "snake-h100"
     SHAPES: ClassVar = {
         "cpu": [(1, 96, 32768), (1, 96, 65536), (1, 768, 1024), (1, 24, 65535)],
         "cuda": [(1, 96, 131072), (4, 96, 131072), (1, 768, 8192), (1, 24, 524287)],
@@ -51,7 +51,7 @@ class SnakeBenchmark(BuiltinBenchmark):
         return op.default_config(self.alias_free, self.dtype)
 
     def make_launch(self, config: Config) -> Any:
-        return load_backend(snake.__module__, "triton").make_launch(self.x, self.x, self.parameters(), True, config)
+        return op.KERNEL.module("triton").make_launch(self.x, self.x, self.parameters(), True, config)
 
     def parameters(self) -> tuple[Tensor, ...]:
         return (self.alpha, self.beta, *[op.default_filter(self.alpha.device)] * 2 * self.alias_free)
@@ -68,7 +68,7 @@ class SnakeBenchmark(BuiltinBenchmark):
         if self.backend != "triton":
             raise runtime.BackendError("it is a Triton kernel, and is timed only on a GPU")
         y = torch.empty_like(x)
-        load_backend(snake.__module__, "triton").make_direct_launch(x, y, self.parameters(), True).run()
+        op.KERNEL.module("triton").make_direct_launch(x, y, self.parameters(), True).run()
         return y
 
 
@@ -78,6 +78,26 @@ def of_x(module: Callable[[Tensor], Tensor]) -> Function:
 
 
 @torch.no_grad()
+def _forward(options: Options, kernel: str, shape: Sequence[int], dtype: torch.dtype) -> Comparison:
+    benchmark = SnakeBenchmark(kernel, shape, dtype, options.device)
+    eager: Any = benchmark.eager()
+    makers: dict[str, Callable[[], Any]] = {"torch.compile": lambda: of_x(compiled(eager))}
+    if benchmark.alias_free:
+        makers["direct"] = lambda: benchmark.direct
+    if benchmark.alias_free and options.nvidia and options.on_gpu:
+        makers["NVIDIA"] = lambda: of_x(NvidiaActivation(eager))
+    comparison = Comparison(kernel, benchmark.x)
+    peers = comparison.build_peers(makers, *benchmark.args)
+    if "direct" in peers:
+        benchmark.require(benchmark.direct)
+    return benchmark.check_and_time(comparison, {"eager": of_x(eager), **peers}, options)
+
+
+def _one_sample_short(options: Options, kernel: str, shape: Sequence[int], dtype: torch.dtype) -> Comparison:
+    """Time rows that are not aligned. Their configs are not swept."""
+    return _forward(options._replace(sweep=False), kernel, (*shape[:2], shape[2] - 1), dtype)
+
+
 def compare(
     shape: Sequence[int],
     dtype: torch.dtype = torch.float32,
@@ -92,28 +112,20 @@ def compare(
     `nvidia=True` adds NVIDIA's CUDA kernel, which needs nvcc, the `bigvgan` package and a minute to build.
     Returns a case as described in docs/benchmarks.md. What cannot run here is under "left_out", with the reason.
     """
-    benchmark = SnakeBenchmark(kernel, shape, dtype, runtime.resolve_device(device))
-    eager: Any = benchmark.eager()
-    makers: dict[str, Callable[[], Any]] = {"torch.compile": lambda: of_x(compiled(eager))}
-    if benchmark.alias_free:
-        makers["direct"] = lambda: benchmark.direct
-    if benchmark.alias_free and nvidia and benchmark.x.is_cuda:
-        makers["NVIDIA"] = lambda: of_x(NvidiaActivation(eager))
-    baselines, left_out = working_baselines(makers, *benchmark.args)
-    if "direct" in baselines:
-        benchmark.require(benchmark.direct)
-    return benchmark.case({"eager": of_x(eager), **baselines}, seconds) | {"left_out": left_out}
+    return _forward(Options(runtime.resolve_device(device), seconds, nvidia=nvidia), kernel, shape, dtype).record()
 
 
-def suite(device: torch.device, *, sweep: bool, quick: bool, nvidia: bool = False) -> Iterator[Case]:
-    on_gpu = device.type == "cuda"
-    batch, channels, length = (1, 8, 4096) if quick else (4, 96, 131072) if on_gpu else (1, 96, 65536)
-    dtypes = (torch.float32, torch.bfloat16) if on_gpu and not quick else (torch.float32,)
-    seconds = 0.25 if on_gpu or quick else 2  # CPU timings are noisier, so they need more samples
-    for dtype in dtypes:
-        for kernel, samples in (("alias_free_snake", length), ("alias_free_snake", length - 1), ("snake", length)):
-            shape = (batch, channels, samples)
-            case = compare(shape, dtype, kernel=kernel, device=device, nvidia=nvidia, seconds=seconds)
-            if sweep and samples == length:
-                case["sweep"] = SnakeBenchmark(kernel, shape, dtype, device).sweep_points()
-            yield case
+def _rows(shape: tuple[int, ...], dtype: torch.dtype) -> list[Row]:
+    return [
+        (_forward, "alias_free_snake", shape, dtype),
+        (_one_sample_short, "alias_free_snake", shape, dtype),
+        (_forward, "snake", shape, dtype),
+    ]
+
+
+SUITE = Suite(
+    quick=_rows((1, 8, 4096), torch.float32),
+    cpu=_rows((1, 96, 65536), torch.float32),
+    cuda=_rows((4, 96, 131072), torch.float32) + _rows((4, 96, 131072), torch.bfloat16),
+    seconds={"cpu": 2, "cuda": 0.25},  # CPU timings are noisier, so they need more samples
+)

@@ -4,27 +4,25 @@ import copy
 import functools
 import itertools
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from ... import runtime
 from ...models import accelerate
 from ...models.streaming.offline import run_batched, run_tiled
 from ...models.streaming.probe import intercepting
 from ...models.streaming.stream import Stream
-from .. import codecs, report
+from .. import codecs
 from ..bigvgan import MELS, vocoder
-from ..report import Case, WrongResult, new_case, relative_error
-from ..timing import measure, peak_bytes, scaled, summary, wall_times
+from ..runner import Comparison, Options, Suite
+from ..timing import measure, peak_bytes, scaled
 
 PUSH = 8  # frames
 
 
 class _Subject(NamedTuple):
-    name: str
     stock: nn.Module
     fast: nn.Module
     channels: int
@@ -34,14 +32,11 @@ class _Subject(NamedTuple):
         weight = next(self.stock.parameters())
         return torch.randn(1, self.channels, count, generator=torch.Generator().manual_seed(count)).to(weight)
 
-    def errors(self, x: Tensor, **results: Tensor) -> dict[str, float]:
-        """Raises WrongResult if one is more than 1.5 times as far from float64 as the stock model's whole call."""
+    def check(self, comparison: Comparison, x: Tensor, result: Tensor) -> None:
+        """Check our result for x against the stock model's whole call, in its own type and in float64."""
         with intercepting():  # with no noise
             exact, eager = copy.deepcopy(self.stock).double()(x.double()), self.stock(x)
-        errors = {name: relative_error(y, exact) for name, y in {"eager": eager, **results}.items()}
-        if not all(error <= 1.5 * errors["eager"] + 1e-6 for error in errors.values()):
-            raise WrongResult(f"{self.name} in parts is further from float64 than the stock model is: {errors}")
-        return errors
+        comparison.check({"eager": eager, "workbench": result}, exact, slack=1e-6)
 
 
 class _ChannelsFirst(nn.Module):
@@ -55,7 +50,7 @@ class _ChannelsFirst(nn.Module):
         return self.model(x.mT)
 
 
-def _subject(name: str, device: torch.device, dtype: torch.dtype) -> _Subject:
+def _subject(name: str, options: Options) -> _Subject:
     """Codecs start from their latents. SNAC's noise gets a gain of zero, so that its results can be compared."""
     stock: Any
     if name.startswith("BigVGAN"):
@@ -68,14 +63,20 @@ def _subject(name: str, device: torch.device, dtype: torch.dtype) -> _Subject:
         for path, parameter in stock.named_parameters():
             if ".linear." in path and path.endswith("original0"):
                 parameter.zero_()
-    accelerate(fast := copy.deepcopy(stock.to(device, dtype)))
-    return _Subject(name, stock, fast, channels, rate)
+    stock.to(options.device, torch.bfloat16 if options.on_gpu else torch.float32)
+    accelerate(fast := copy.deepcopy(stock))
+    return _Subject(stock, fast, channels, rate)
 
 
-def pushes(subject: _Subject, quick: bool = False) -> Case:
-    """Once the stream is under way. The floor is 8 frames' share of one long call."""
-    x = subject.frames(64 if quick else 256)
-    chunks, long = x.split(PUSH, -1), subject.frames(2048) if x.is_cuda else x
+@torch.no_grad()
+def _pushes(options: Options, name: str, frames: int, long_frames: int, late: int | None) -> Comparison:
+    """Time a push once the stream is under way, and also after `late` pushes. The check is of a clip of `frames`.
+
+    The floor is 8 frames' share of one call on `long_frames`.
+    """
+    subject = _subject(name, options)
+    x, long = subject.frames(frames), subject.frames(long_frames)
+    chunks, stream = x.split(PUSH, -1), Stream(subject.fast)
 
     def under_way(model: nn.Module, count: int) -> Callable[[], Tensor]:
         stream, endless = Stream(model), itertools.cycle(chunks)
@@ -83,74 +84,78 @@ def pushes(subject: _Subject, quick: bool = False) -> Case:
             stream.push(next(endless))
         return lambda: stream.push(next(endless))
 
-    stream = Stream(subject.fast)
-    errors = subject.errors(x, workbench=torch.cat([*map(stream.push, chunks), stream.flush()], -1))
+    comparison = Comparison(f"{name}, a push", chunks[0])
+    subject.check(comparison, x, torch.cat([*map(stream.push, chunks), stream.flush()], -1))
+    comparison.fields["lookahead"] = stream.lookahead
     start = 2 * stream.lookahead // PUSH + 4
     calls = {"eager": under_way(subject.stock, start), "workbench": under_way(subject.fast, start)}
-    calls |= {"2000 pushes on": under_way(subject.fast, 2000)} if x.is_cuda and not quick else {}
-    timings = measure(calls | {"one long call": lambda: subject.fast(long)}, x.device, seconds=0.1 if quick else 1)
-    timings["one long call"] = scaled(timings["one long call"], PUSH / long.shape[-1])
-    return new_case(f"{subject.name}, a push", chunks[0], timings, errors, lookahead=stream.lookahead)
+    if late:
+        calls[f"{late} pushes on"] = under_way(subject.fast, late)
+    comparison.time(calls | {"one long call": lambda: subject.fast(long)}, options.seconds)
+    comparison.timings["one long call"] = scaled(comparison.timings["one long call"], PUSH / long_frames)
+    return comparison
 
 
-def an_hour(subject: _Subject) -> Case:
-    """The floor is the best rate of a single call. The check is of 2 s that lie across a seam."""
-    short = subject.frames(round(2 * subject.frame_rate) + 100)
-    errors = subject.errors(short, workbench=run_tiled(subject.fast, short, max_frames=short.shape[-1] // 2 + 50))
-    x = subject.frames(round(3600 * subject.frame_rate))
-    results, calls = list[Tensor](), {str(n): functools.partial(subject.fast, subject.frames(n)) for n in (2048, 8192)}
-    peak = peak_bytes(lambda: results.append(run_tiled(subject.fast, x)), x.device) - results.pop().nbytes
-    timings = {"workbench": summary(wall_times(lambda: run_tiled(subject.fast, x), x.device, 1))}
-    rates = [scaled(timing, x.shape[-1] / int(n)) for n, timing in measure(calls, x.device).items()]
-    timings["single calls"] = min(rates, key=lambda timing: timing["median"])
-    return new_case(f"{subject.name}, an hour", x, timings, errors, peak_bytes={"workbench": peak})
+@torch.no_grad()
+def _tiles(options: Options, name: str, seconds: float, single_frames: tuple[int, ...]) -> Comparison:
+    """Time `run_tiled` on that much audio. The check is of a short clip that spans a seam between tiles.
+
+    The floor is the best rate of a single call on any of `single_frames`.
+    """
+    subject = _subject(name, options)
+    x = subject.frames(round(seconds * subject.frame_rate))
+    comparison = Comparison(f"{name}, {'an hour' if seconds == 3600 else f'{seconds} s'}", x)
+    short = subject.frames(round(min(seconds, 2) * subject.frame_rate) + 100)
+    subject.check(comparison, short, run_tiled(subject.fast, short, max_frames=short.shape[-1] // 2 + 50))
+    if options.on_gpu:  # the peak does not count the input and the output
+        results = list[Tensor]()
+        peak = peak_bytes(lambda: results.append(run_tiled(subject.fast, x)), x.device) - results.pop().nbytes
+        comparison.fields["peak_bytes"] = {"workbench": peak}
+    comparison.time_calls("workbench", lambda: run_tiled(subject.fast, x))
+    calls = {str(count): functools.partial(subject.fast, subject.frames(count)) for count in single_frames}
+    timings = measure(calls, x.device, seconds=options.seconds / 4)
+    rates = [scaled(timing, x.shape[-1] / int(count)) for count, timing in timings.items()]
+    comparison.timings["single calls"] = min(rates, key=lambda timing: timing["median"])
+    return comparison
 
 
-def a_batch(subject: _Subject) -> Case:
-    """32 clips of 1 to 10 s. Each round has other lengths, and the second contender has seen its own before."""
-    x = subject.frames(round(10 * subject.frame_rate))
+@torch.no_grad()
+def _batch(options: Options, name: str, count: int, seconds: float) -> Comparison:
+    """Time `count` clips, from a tenth of `seconds` to all of it: in `run_batched`, and one by one.
+
+    Each of five rounds has new lengths. The contender "lengths repeated" runs one by one on lengths that it has seen.
+    """
+    subject = _subject(name, options)
+    x = subject.frames(round(seconds * subject.frame_rate))
 
     def clips(seed: int) -> list[Tensor]:
-        lengths = [
-            int((1 + 9 * (i + random.Random(32 * seed + i).random()) / 32) * subject.frame_rate) for i in range(32)
-        ]
-        return [x[0, :, :length].contiguous() for length in lengths]
+        places = [(index + random.Random(count * seed + index).random()) / count for index in range(count)]
+        return [x[0, :, : int((1 + 9 * place) * (seconds / 10) * subject.frame_rate)].contiguous() for place in places]
 
     def one_by_one(given: list[Tensor]) -> None:
         for clip in given:
             subject.fast(clip[None])
 
-    first = clips(0)
-    errors = subject.errors(first[3][None], workbench=run_batched(subject.fast, first)[3][None])
-    times: dict[str, list[float]] = {"one by one": [], "lengths repeated": [], "workbench": []}
+    comparison, first = Comparison(f"{name}, {count} clips, up to", x), clips(0)
+    subject.check(comparison, first[3][None], run_batched(subject.fast, first)[3][None])
+    comparison.timings = {"one by one": [], "lengths repeated": [], "workbench": []}
     for given in map(clips, range(1, 6)):
-        times["one by one"] += wall_times(functools.partial(one_by_one, given), x.device, 1)
-        times["workbench"] += wall_times(functools.partial(run_batched, subject.fast, given), x.device, 1)
-    times["lengths repeated"] = wall_times(functools.partial(one_by_one, first), x.device, 5)[2:]
-    return new_case(
-        f"{subject.name}, 32 clips, up to", x, {name: summary(each) for name, each in times.items()}, errors
-    )
+        comparison.time_calls("one by one", functools.partial(one_by_one, given))
+        comparison.time_calls("workbench", functools.partial(run_batched, subject.fast, given))
+    comparison.time_calls("lengths repeated", functools.partial(one_by_one, first), 3, warm_up=2)
+    return comparison
 
 
-@torch.no_grad()
-def cases(name: str, device: torch.device, *, quick: bool = False) -> Iterator[Case]:
-    subject = _subject(name, device, torch.bfloat16 if device.type == "cuda" else torch.float32)
-    if name not in ("SNAC", "HiFi-GAN"):
-        yield pushes(subject, quick)
-    if device.type == "cuda" and not quick:
-        yield from [an_hour(subject)] if name not in ("SNAC", "HiFi-GAN") else []
-        yield a_batch(subject)
-
-
-def suite(device: torch.device, *, sweep: bool, quick: bool) -> Iterator[Case]:
-    on_gpu = ["BigVGAN v2", "DAC", "SNAC", "HiFi-GAN"]
-    for name in ["BigVGAN tiny"] if quick else on_gpu if device.type == "cuda" else ["BigVGAN base"]:
-        try:
-            yield from cases(name, device, quick=quick)
-        except ImportError as error:
-            runtime.warn_once(f"{name} is left out: {error}")
-
-
-def table(case: Case) -> str:
-    peak = case.get("peak_bytes", {}).get("workbench")
-    return report.table(case) + (f"\n  peak memory beside the input and output: {peak / 2**30:.2f} GiB" if peak else "")
+SUITE = Suite(
+    quick=[
+        (_pushes, "BigVGAN tiny", 64, 64, 20),
+        (_tiles, "BigVGAN tiny", 0.5, (16,)),
+        (_batch, "BigVGAN tiny", 4, 0.2),
+    ],
+    cpu=[(_pushes, "BigVGAN base", 256, 256, None)],
+    cuda=[
+        *((_pushes, name, 256, 2048, 2000) for name in ("BigVGAN v2", "DAC")),
+        *((_tiles, name, 3600, (2048, 8192)) for name in ("BigVGAN v2", "DAC")),
+        *((_batch, name, 32, 10) for name in ("BigVGAN v2", "DAC", "SNAC", "HiFi-GAN")),
+    ],
+)

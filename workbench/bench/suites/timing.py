@@ -1,24 +1,23 @@
 """`workbench bench timing`: the kernels of word timestamps, our median filter and DTW, against Whisper's."""
 
-from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from ...kernels import dtw, load_backend, median
+from ...kernels import dtw, median
 from ...kernels._common.validation import Config
 from ..baselines import start_numba_threads
 from ..check import Function
-from ..report import Case
+from ..runner import Comparison, Options, Suite
 from .builtin import BuiltinBenchmark, benchmark_class
 
 WIDTH = 7  # of Whisper's median filter
 
 
 class MedianBenchmark(BuiltinBenchmark):
-    KERNELS: ClassVar = {"median_filter": median.median_filter}
-    AXES, CONFIG_SPACE, RECORDED = "heads, tokens, frames", median.CONFIG_SPACE, "timing-h100"
+    FUNCTIONS: ClassVar = {"median_filter": median.median_filter}
+    KERNEL, AXES, RECORDED = median.KERNEL, "heads, tokens, frames", "timing-h100"
     SHAPES: ClassVar = {"cpu": [(4, 100, 1500), (10, 224, 1500)], "cuda": [(10, 224, 1500), (320, 224, 1500)]}
     TOLERANCE = 0
 
@@ -31,11 +30,8 @@ class MedianBenchmark(BuiltinBenchmark):
     def example(self) -> str:
         return f"{super().example()}, {WIDTH}"
 
-    def default_config(self) -> dict[str, int]:
-        return median.DEFAULT_CONFIG
-
     def make_launch(self, config: Config) -> Any:
-        return load_backend(median.__name__, "triton").make_launch(self.x, self.x, WIDTH, config)
+        return self.KERNEL.module("triton").make_launch(self.x, self.x, WIDTH, config)
 
     def _baselines(self) -> dict[str, Function]:
         from whisper import timing
@@ -46,8 +42,8 @@ class MedianBenchmark(BuiltinBenchmark):
 class DtwBenchmark(BuiltinBenchmark):
     """Timed until the paths are on the host, where Whisper leaves them. A batch's paths arrive in one copy."""
 
-    KERNELS: ClassVar = {"dtw": dtw.dtw}
-    AXES, CONFIG_SPACE, RECORDED = "batch, rows, columns", dtw.CONFIG_SPACE, "timing-h100"
+    FUNCTIONS: ClassVar = {"dtw": dtw.dtw}
+    KERNEL, AXES, RECORDED = dtw.KERNEL, "batch, rows, columns", "timing-h100"
     SHAPES: ClassVar = {
         "cpu": [(1, 224, 1500), (1, 448, 1500), (8, 224, 1500)],
         "cuda": [(1, 224, 1500), (64, 224, 1500)],
@@ -62,11 +58,8 @@ class DtwBenchmark(BuiltinBenchmark):
         paths = self.function(*args, config=config)
         return (paths[0] if len(paths) == 1 else torch.cat(paths, 1)).cpu()
 
-    def default_config(self) -> dict[str, int]:
-        return dtw.DEFAULT_CONFIG
-
     def make_launch(self, config: Config) -> Any:
-        return load_backend(dtw.__name__, "triton").make_launch(self.x, config)[0]
+        return self.KERNEL.module("triton").make_launch(self.x, config)[0]
 
     def _baselines(self) -> dict[str, Function]:
         from whisper import timing
@@ -78,15 +71,24 @@ class DtwBenchmark(BuiltinBenchmark):
         """DTW is bound by the latency of its chain of additions, not by memory."""
 
 
-def suite(device: torch.device, *, sweep: bool, quick: bool) -> Iterator[Case]:
-    batches = {"dtw": (1, 64), "median_filter": (10, 320)}
-    on_gpu, threads = device.type == "cuda", torch.get_num_threads()
-    torch.set_num_threads(1 if on_gpu else threads)  # Whisper's GPU DTW fills a host matrix, fastest on one thread
+def _against_whisper(options: Options, kernel: str, shape: tuple[int, ...]) -> Comparison:
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1 if options.on_gpu else threads)  # Whisper's GPU DTW fills a host matrix, fastest on one
     try:
-        for kernel, sizes in batches.items():
-            for shape in [(2, 20, 90)] if quick else [(size, 224, 1500) for size in sizes[: 1 + on_gpu]]:
-                benchmark = benchmark_class(kernel)(kernel, shape, torch.float32, device)
-                case = benchmark.case(benchmark._baselines(), 0.1 if quick else 1, compare_results=False)
-                yield case | ({"sweep": benchmark.sweep_points()} if sweep else {})
+        benchmark = benchmark_class(kernel)(kernel, shape, torch.float32, options.device)
+        comparison = Comparison(kernel, benchmark.x)
+        return benchmark.check_and_time(comparison, benchmark._baselines(), options, compare_results=False)
     finally:
         torch.set_num_threads(threads)
+
+
+SUITE = Suite(
+    quick=[(_against_whisper, "dtw", (2, 20, 90)), (_against_whisper, "median_filter", (2, 20, 90))],
+    cpu=[(_against_whisper, "dtw", (1, 224, 1500)), (_against_whisper, "median_filter", (10, 224, 1500))],
+    cuda=[
+        (_against_whisper, "dtw", (1, 224, 1500)),
+        (_against_whisper, "dtw", (64, 224, 1500)),
+        (_against_whisper, "median_filter", (10, 224, 1500)),
+        (_against_whisper, "median_filter", (320, 224, 1500)),
+    ],
+)

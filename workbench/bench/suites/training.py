@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,17 +10,17 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from ... import runtime
-from ...kernels import load_backend
 from ...kernels._common.validation import Config
 from ...kernels.snake import backward
 from ...models import accelerate
-from ..baselines import compiled, working_baselines
+from ..baselines import compiled
 from ..bigvgan import MELS, Activation, vocoder
 from ..check import Checker, Function
 from ..check.result import InputCheck
-from ..report import Case, WrongResult, new_case, relative_error
+from ..report import Case
 from ..roofline import Flops
-from ..timing import measure, peak_bytes
+from ..runner import Comparison, Options, Row, Suite
+from ..timing import peak_bytes
 from .snake import SnakeBenchmark, of_x
 
 Forward = Callable[[], Tensor]
@@ -88,7 +88,7 @@ class TrainingBenchmark(SnakeBenchmark):
         return backward.default_config(self.alias_free)
 
     def make_launch(self, config: Config) -> Any:
-        return load_backend(backward.__name__, "triton").make_launch(*[self.x] * 3, self.parameters(), True, config)
+        return backward.KERNEL.module("triton").make_launch(*[self.x] * 3, self.parameters(), True, config)
 
     def bytes_moved(self) -> int:
         return 5 * self.x.nbytes
@@ -101,19 +101,25 @@ class TrainingBenchmark(SnakeBenchmark):
         return float(f"{found.relative_error:.2g}")
 
 
-def _activation_case(benchmark: TrainingBenchmark, seconds: float, with_compile: bool) -> Case:
+def _activation(
+    options: Options, kernel: str, shape: Sequence[int], dtype: torch.dtype, with_compile: bool = False
+) -> Comparison:
+    benchmark = TrainingBenchmark(kernel, shape, dtype, options.device)
+    comparison = Comparison(kernel, benchmark.x)
     x, parameters = benchmark.x.detach().requires_grad_(), benchmark.stock_parameters
 
     def make_compiled() -> Function:
         benchmark.with_backward(forward := compiled(benchmark.stock))(*benchmark.args)
         return forward
 
-    compiled_forward, left_out = working_baselines({"torch.compile": make_compiled} if with_compile else {}, x)
-    forwards = benchmark.baseline_forwards() | compiled_forward
-    case = benchmark.case({name: benchmark.with_backward(forward) for name, forward in forwards.items()}, seconds)
+    forwards = benchmark.baseline_forwards()
+    forwards |= comparison.build_peers({"torch.compile": make_compiled} if with_compile else {}, x)
+    baselines = {name: benchmark.with_backward(forward) for name, forward in forwards.items()}
+    benchmark.check_and_time(comparison, baselines, options)
     forwards["workbench"] = lambda x: benchmark.function(x, *parameters, log_scale=True)
     saved = {name: saved_bytes(functools.partial(forward, x), parameters) for name, forward in forwards.items()}
-    return case | {"left_out": left_out, "saved_bytes": saved}
+    comparison.fields["saved_bytes"] = saved
+    return comparison
 
 
 def compare_training(
@@ -125,8 +131,7 @@ def compare_training(
     seconds: float = 0.25,
 ) -> Case:
     """Time a forward and a backward pass: eager, checkpointed and ours, after checking each gradient of ours."""
-    device = runtime.resolve_device(device)
-    return _activation_case(TrainingBenchmark(kernel, shape, dtype, device), seconds, with_compile=False)
+    return _activation(Options(runtime.resolve_device(device), seconds), kernel, shape, dtype).record()
 
 
 class _Checkpointed(nn.Module):
@@ -138,8 +143,9 @@ class _Checkpointed(nn.Module):
         return checkpoint(self.inner, x, use_reentrant=False)
 
 
-def _vocoder_case(size: str, batch: int, frames: int, device: torch.device) -> Case:
+def _generator(options: Options, size: str, batch: int, frames: int) -> Comparison:
     """The floor is the model without activations. It computes another function, so its gradients are not checked."""
+    device = options.device
     stock, random = vocoder(size).to(device).train(), torch.Generator().manual_seed(0)
     mel, grad = (
         torch.randn(batch, *s, generator=random, device="cpu").to(device) for s in ((MELS, frames), (1, 256 * frames))
@@ -159,28 +165,33 @@ def _vocoder_case(size: str, batch: int, frames: int, device: torch.device) -> C
     def flat_gradients(model: nn.Module, mel: Tensor) -> Tensor:
         return torch.cat([gradient.flatten() for gradient in both_passes(model, mel)])
 
+    comparison = Comparison(f"BigVGAN {size}", mel)
     short_mel = mel[:1, :, :32]  # float64 would not fit otherwise
     exact = flat_gradients(stock.double(), short_mel.double())
-    errors = {name: relative_error(flat_gradients(models[name], short_mel), exact) for name in list(models)[:-1]}
-    if not errors["workbench"] <= 1.5 * errors["eager"] + 1e-5:
-        raise WrongResult(f"the accelerated vocoder's gradients are further from float64 than the stock ones: {errors}")
-    functions = {name: functools.partial(both_passes, model) for name, model in models.items()}
+    found = {name: flat_gradients(models[name], short_mel) for name in ("eager", "checkpointed", "workbench")}
+    comparison.check(found, exact, slack=1e-5, exempt=["checkpointed"])
+    del found
     saved = {name: saved_bytes(functools.partial(m, mel), list(m.parameters())) for name, m in models.items()}
-    case = new_case(f"BigVGAN {size}", mel, measure(functions, device, seconds=1), errors, saved_bytes=saved)
-    if mel.is_cuda:
+    comparison.fields["saved_bytes"] = saved
+    calls = {name: functools.partial(both_passes, model) for name, model in models.items()}
+    comparison.time(calls, options.seconds if options.quick else 1)
+    if options.on_gpu:
         weights = {name: sum(parameter.nbytes for parameter in model.parameters()) for name, model in models.items()}
-        case["peak_bytes"] = {name: weights[name] + peak_bytes(f, device) for name, f in functions.items()}
-    return case
+        comparison.fields["peak_bytes"] = {name: weights[name] + peak_bytes(f, device) for name, f in calls.items()}
+    return comparison
 
 
-def suite(device: torch.device, *, sweep: bool, quick: bool) -> Iterator[Case]:
-    on_gpu = device.type == "cuda"
-    shape = (1, 8, 4096) if quick else (4, 96, 131072) if on_gpu else (1, 96, 65536)
-    for dtype in (torch.float32, torch.bfloat16) if on_gpu and not quick else (torch.float32,):
-        for kernel in ("alias_free_snake", "snake"):
-            benchmark = TrainingBenchmark(kernel, shape, dtype, device)
-            seconds = 0.25 if on_gpu or quick else 2
-            case = _activation_case(benchmark, seconds, with_compile=dtype == torch.float32 and not quick)
-            yield case | ({"sweep": benchmark.sweep_points()} if sweep else {})
-    del benchmark
-    yield _vocoder_case(*(("tiny", 1, 2) if quick else ("v2", 4, 256) if on_gpu else ("base", 2, 32)), device)
+def _both_snakes(shape: tuple[int, ...], dtype: torch.dtype, *, with_compile: bool) -> list[Row]:
+    return [(_activation, kernel, shape, dtype, with_compile) for kernel in ("alias_free_snake", "snake")]
+
+
+SUITE = Suite(
+    quick=[*_both_snakes((1, 8, 4096), torch.float32, with_compile=False), (_generator, "tiny", 1, 2)],
+    cpu=[*_both_snakes((1, 96, 65536), torch.float32, with_compile=True), (_generator, "base", 2, 32)],
+    cuda=[
+        *_both_snakes((4, 96, 131072), torch.float32, with_compile=True),
+        *_both_snakes((4, 96, 131072), torch.bfloat16, with_compile=False),
+        (_generator, "v2", 4, 256),
+    ],
+    seconds={"cpu": 2, "cuda": 0.25},
+)

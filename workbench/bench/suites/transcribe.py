@@ -1,6 +1,5 @@
 """`workbench bench transcribe`: Whisper against faster-whisper, with batches, with beams and on whole recordings."""
 
-import copy
 import functools
 import importlib
 import tempfile
@@ -16,15 +15,14 @@ from ... import runtime
 from ...kernels._common import cdiv
 from ...models import accelerate
 from ...models._common.engine_cache import engine_cache
-from .. import report, whispers
+from .. import whispers
 from ..baselines import start_numba_threads
-from ..report import Case, WrongResult
-from ..timing import measure, summary, wall_times
-from .align import speech
-from .decode import decoding_error, decoding_options
+from ..report import FASTER_WHISPER, WrongResult
+from ..runner import Comparison, Options, Suite
+from .align import speech, speech_comparison
+from .decode import compute_dtype, decoding_error, decoding_options, sharing_weights
 
-_RATE, _TOKENS, _PEER = 16000, 100, "faster-whisper"
-_BATCHES = {"large-v3": [(1, 1), (4, 1), (16, 1), (64, 1), (1, 5), (16, 5)], "turbo": [(1, 1), (16, 5)]}  # and beams
+_RATE = 16000
 _MAX_WORD_ERRORS = 0.2
 
 
@@ -39,147 +37,147 @@ def word_error_rate(found: str, truth: str) -> float:
     return round(Levenshtein.distance(ours, theirs) / len(theirs), 4)
 
 
-def _peers(model: Any, device: torch.device, types: list[str]) -> tuple[dict[str, Any], dict[str, str]]:
-    """By their names in the report, and why they are left out."""
+def _peers(model: Any, options: Options) -> tuple[dict[str, Any], dict[str, str]]:
+    """Return faster-whisper with this model's weights, once for each compute type; and why it is left out, if it is."""
     try:
-        return {f"{_PEER} {key}": each for key, each in whispers.in_faster_whisper(model, device, types).items()}, {}
+        peers = whispers.in_faster_whisper(
+            model, options.device, ["float16"] if options.on_gpu else ["float32", "int8"]
+        )
     except (ImportError, RuntimeError, ValueError) as error:
-        return {}, {_PEER: runtime.describe(error)}
+        return {}, {FASTER_WHISPER: runtime.describe(error)}
+    return {f"{FASTER_WHISPER} {compute_type}": peer for compute_type, peer in peers.items()}, {}
 
 
-def _peer_decoding(peer: Any, mels: Tensor, beams: int) -> None:
-    """Its engine takes `max_length` for twice the tokens to generate."""
-    features = importlib.import_module("ctranslate2").StorageView.from_array(mels)
+def _peer_decoding(peer: Any, mels: Tensor, tokens: int, beams: int) -> None:
+    features = importlib.import_module("ctranslate2").StorageView.from_array(mels if mels.is_cuda else mels.numpy())
     prompts = [["<|startoftranscript|>", "<|en|>", "<|transcribe|>"]] * len(mels)
-    options = {"beam_size": beams, "max_length": 2 * _TOKENS, "suppress_tokens": [-1, whispers.EOT]}
-    if (counts := {len(each.sequences_ids[0]) for each in peer.model.generate(features, prompts, **options)}) != {
-        _TOKENS
-    }:
-        raise WrongResult(f"{_PEER} made {counts} tokens, and not {_TOKENS}")
+    # CTranslate2 generates half of `max_length` tokens.
+    settings = {"beam_size": beams, "max_length": 2 * tokens, "suppress_tokens": [-1, whispers.EOT]}
+    counts = {len(each.sequences_ids[0]) for each in peer.model.generate(features, prompts, **settings)}
+    if counts != {tokens}:
+        raise WrongResult(f"{FASTER_WHISPER} made {counts} tokens, and not {tokens}")
 
 
-def _generate(model: Any, mels: Tensor, beams: int) -> list[list[int]]:
-    options = {"language": "en", "num_beams": beams, "min_new_tokens": _TOKENS, "max_new_tokens": _TOKENS}
-    if (tokens := model.generate(mels.half(), **options)).shape != (len(mels), _TOKENS):
-        raise WrongResult(f"generate made {tokens.shape[1]} tokens, and not {_TOKENS}")
-    return tokens.tolist()
+def _generate(model: Any, mels: Tensor, tokens: int, beams: int) -> list[list[int]]:
+    settings = {"language": "en", "num_beams": beams, "min_new_tokens": tokens, "max_new_tokens": tokens}
+    if (found := model.generate(mels.to(model.dtype), **settings)).shape != (len(mels), tokens):
+        raise WrongResult(f"generate made {found.shape[1]} tokens, and not {tokens}")
+    return found.tolist()
 
 
 @torch.no_grad()
-def batches(size: str, device: torch.device) -> Iterator[Case]:
-    """Random weights in float16, the encoder included."""
+def _batches(options: Options, size: str, tokens: int, shapes: list[tuple[int, int]]) -> Iterator[Comparison]:
+    """Yield a case for each (windows, beams) in `shapes`. The weights are random, and the times include the encoder."""
     from ...models.whisper.loading import from_transformers
 
-    theirs = whispers.with_random_weights(size, device).half()
+    start_numba_threads()
+    device, dtype = options.device, compute_dtype(options.device)
+    theirs = whispers.with_random_weights(size, device).to(dtype)
     theirs.generation_config = whispers.pretrained("tiny").generation_config
-    (peers, left_out), stock = _peers(theirs, device, ["float16"]), from_transformers(theirs)
-    accelerate(fast := copy.deepcopy(stock, {id(parameter): parameter for parameter in stock.parameters()}))
+    (peers, left_out), stock = _peers(theirs, options), from_transformers(theirs)
+    accelerate(fast := sharing_weights(stock))
     accelerate(theirs)
     importlib.import_module("transformers").logging.set_verbosity_error()  # it warns of `max_new_tokens` at every call
-    for windows, beams in _BATCHES[size]:
+    for windows, beams in shapes:
         engine_cache(fast).clear()
         engine_cache(theirs).clear()
         torch.cuda.empty_cache()  # the peer has an allocator of its own
         mels = torch.randn(windows, stock.dims.n_mels, 3000, generator=torch.Generator().manual_seed(0)).to(device)
-        options = decoding_options(device, _TOKENS, beams if beams > 1 else None)
-        errors = {"workbench": decoding_error(stock, mels[-1:], options, fast.decode(mels, options)[-1])}
-        functions: dict[str, Callable[[], object]] = {}
-        functions |= {name: functools.partial(_peer_decoding, peer, mels, beams) for name, peer in peers.items()}
-        functions["workbench"] = functools.partial(fast.decode, mels, options)
+        name = f"{size}, {windows} × {tokens} tokens, {f'{beams} beams' if beams > 1 else 'greedy'}"
+        comparison = Comparison(name, mels[:, :, 0].to(dtype))
+        comparison.left_out |= left_out
+        settings = decoding_options(device, tokens, beams if beams > 1 else None)
+        comparison.errors["workbench"] = decoding_error(stock, mels[-1:], settings, fast.decode(mels, settings)[-1])
+        calls: dict[str, Callable[[], object]] = {
+            name: functools.partial(_peer_decoding, peer, mels, tokens, beams) for name, peer in peers.items()
+        }
+        calls["workbench"] = functools.partial(fast.decode, mels, settings)
         if windows <= 16:  # or a third KV cache would not fit the card
-            functions["from transformers"] = functools.partial(_generate, theirs, mels, beams)
-        name = f"{size}, {windows} × {_TOKENS} tokens, {f'{beams} beams' if beams > 1 else 'greedy'}"
-        yield report.new_case(name, mels[:, :, 0].half(), measure(functions, device), errors, left_out=left_out)
+            calls["from transformers"] = functools.partial(_generate, theirs, mels, tokens, beams)
+        comparison.time(calls, options.seconds)
+        yield comparison
 
 
-def _recording(
-    name: str,
-    functions: dict[str, Callable[[Path], str]],
-    seconds: int,
-    device: torch.device,
-    rounds: int,
-    left_out: Any,
-) -> Case:
-    """Each function takes a WAV file, and returns its text."""
+def _time_recording(comparison: Comparison, contenders: dict[str, Callable[[Path], str]], rounds: int) -> None:
+    """Time functions that take a WAV file and return its text, and check the word error rate of ours."""
     from scipy.io import wavfile
 
-    (samples, truth), times = speech(seconds), {key: list[float]() for key in functions}
+    samples, truth = speech(comparison.fields["seconds"])
     with tempfile.TemporaryDirectory() as folder:
         short, path, texts = Path(folder, "short.wav"), Path(folder, "speech.wav"), {}
         for file, count in ((short, cdiv(len(samples), 6)), (path, len(samples))):
             wavfile.write(file, _RATE, (samples[:count] * 32767).astype("int16"))
-        for function in functions.values() if rounds > 1 else ():
-            function(short)
-        for _ in range(rounds):
-            for key, function in functions.items():
-                times[key] += wall_times(lambda: texts.update({key: function(path)}), device, 1)  # noqa: B023
-    errors = {key: word_error_rate(text, truth) for key, text in texts.items()}
-    if errors["workbench"] > _MAX_WORD_ERRORS:
-        raise WrongResult(f"{errors['workbench']:.0%} of the words are wrong, so it was not timed")
-    timings, kind = (
-        {key: summary(each) for key, each in times.items()},
-        "float16" if device.type == "cuda" else "float32",
-    )
-    case = {"name": f"{name}, {seconds} s", "shape": [len(samples)], "dtype": kind, "backend": device.type}
-    return case | {"seconds": seconds, "timings": timings, "errors": errors, "left_out": left_out}
+
+        def keep_text(name: str) -> None:
+            texts[name] = contenders[name](path)
+
+        for contender in contenders.values() if rounds > 1 else ():
+            contender(short)  # a warm-up
+        for name in list(contenders) * rounds:
+            comparison.time_calls(name, functools.partial(keep_text, name))
+    comparison.errors = {name: word_error_rate(text, truth) for name, text in texts.items()}
+    if comparison.errors["workbench"] > _MAX_WORD_ERRORS:
+        raise WrongResult(f"{comparison.errors['workbench']:.0%} of the words are wrong, so it was not timed")
 
 
-def recordings(size: str, seconds: int, device: torch.device, rounds: int, *, sequential: bool) -> Iterator[Case]:
-    """Real speech, greedy. On a GPU, the weights are whisper-tiny's in a model of that size."""
+def _recordings(options: Options, size: str, seconds: int, rounds: int, functions: list[str]) -> Iterator[Comparison]:
+    """Yield a case for each of `functions`, "model.transcribe" and "wb.transcribe", decoding real speech greedily.
+
+    On a GPU, the weights are whisper-tiny's inside a model of that size.
+    """
     from ...alignment import transcribe
     from ...io.audio import load_audio
     from ...models.whisper.loading import from_transformers
 
-    on_gpu = device.type == "cuda" and size != "tiny"
-    theirs = whispers.tiny_at_the_cost_of(size, device) if on_gpu else whispers.pretrained(size).to(device)
-    peers, left_out = _peers(theirs, device, ["float16"] if device.type == "cuda" else ["float32", "int8"])
+    start_numba_threads()
+    device, padded = options.device, options.on_gpu and size != "tiny"
+    theirs = whispers.tiny_at_the_cost_of(size, device) if padded else whispers.pretrained(size).to(device)
+    peers, left_out = _peers(theirs, options)
     stock, fast = from_transformers(theirs), from_transformers(theirs)
     accelerate(fast)
-    options = {"language": "en", "temperature": 0, "condition_on_previous_text": False}
+    settings = {"language": "en", "temperature": 0, "condition_on_previous_text": False}
 
     def window_by_window(model: Any, path: Path) -> str:
-        return model.transcribe(load_audio(path), fp16=device.type == "cuda", **options)["text"]
+        return model.transcribe(load_audio(path), fp16=options.on_gpu, **settings)["text"]
 
     def with_peer(peer: Any, path: Path, **more: Any) -> str:
-        return "".join(segment.text for segment in peer.transcribe(load_audio(path), beam_size=1, **options, **more)[0])
+        segments, _ = peer.transcribe(load_audio(path), beam_size=1, **settings, **more)
+        return "".join(segment.text for segment in segments)
+
+    def batched(peer: Any) -> Callable[[Path], str]:
+        pipeline = importlib.import_module("faster_whisper").BatchedInferencePipeline(peer)
+        return functools.partial(with_peer, pipeline, word_timestamps=True, batch_size=32 if options.on_gpu else 8)
 
     def to_subtitles(path: Path) -> str:
         (result := transcribe(fast, path, language="en", progress=False)).save(path.with_suffix(".srt"))
         return result.text
 
-    functions: dict[str, Callable[[Path], str]] = {}
-    if sequential:
-        functions = {name: functools.partial(with_peer, peer) for name, peer in peers.items()}
-        functions["Whisper"], functions["workbench"] = (functools.partial(window_by_window, m) for m in (stock, fast))
-        yield _recording(f"{size}, model.transcribe", functions, seconds, device, rounds, left_out)
-    more: dict[str, Any] = {"word_timestamps": True, "batch_size": 32 if device.type == "cuda" else 8}
-    batched = {name: importlib.import_module("faster_whisper").BatchedInferencePipeline(p) for name, p in peers.items()}
-    functions = {name: functools.partial(with_peer, peer, **more) for name, peer in batched.items()}
-    yield _recording(
-        f"{size}, wb.transcribe", functions | {"workbench": to_subtitles}, seconds, device, rounds, left_out
-    )
+    for function in functions:
+        contenders: dict[str, Callable[[Path], str]]
+        if function == "model.transcribe":
+            contenders = {name: functools.partial(with_peer, peer) for name, peer in peers.items()}
+            contenders["Whisper"] = functools.partial(window_by_window, stock)
+            contenders["workbench"] = functools.partial(window_by_window, fast)
+        else:
+            contenders = {name: batched(peer) for name, peer in peers.items()} | {"workbench": to_subtitles}
+        comparison = speech_comparison(f"{size}, {function}, {seconds} s", seconds, device, compute_dtype(device))
+        comparison.left_out |= left_out
+        _time_recording(comparison, contenders, rounds)
+        yield comparison
 
 
-def suite(device: torch.device, *, sweep: bool, quick: bool) -> Iterator[Case]:
-    if problem := runtime.import_problem("transformers"):
-        raise OSError(f"this benchmark takes its models from transformers: {problem}")
-    start_numba_threads()
-    if quick:
-        yield from recordings("tiny", 8, device, 1, sequential=False)
-    elif device.type != "cuda":
-        yield from recordings("base", 180, device, 3, sequential=True)
-    else:
-        for size in _BATCHES:
-            yield from batches(size, device)
-        yield from recordings("turbo", 3600, device, 3, sequential=False)
-
-
-def table(case: Case) -> str:
-    """Compares each contender with the fastest type of faster-whisper."""
-    medians = {name: timing["median"] for name, timing in case["timings"].items()}
-    peer, lines = min((time for name, time in medians.items() if name.startswith(_PEER)), default=None), [case["name"]]
-    for name, time in medians.items():
-        ratio = f"{peer / time:7.2f} × {_PEER}" if peer else ""
-        wrong = f"{case['errors'][name]:8.1%} word errors" if "seconds" in case else ""
-        lines.append(f"  {name:<24}{report.duration(time):>9}{ratio}{wrong}")
-    return "\n".join(lines + [f"  {name} is left out: {reason}" for name, reason in case["left_out"].items()])
+SUITE = Suite(
+    quick=[
+        (_recordings, "tiny", 8, 1, ["wb.transcribe"]),
+        (_recordings, "tiny", 25, 1, ["model.transcribe"]),
+        (_batches, "quick", 5, [(2, 1), (1, 2)]),
+    ],
+    cpu=[(_recordings, "base", 180, 3, ["model.transcribe", "wb.transcribe"])],
+    cuda=[
+        (_batches, "large-v3", 100, [(1, 1), (4, 1), (16, 1), (64, 1), (1, 5), (16, 5)]),
+        (_batches, "turbo", 100, [(1, 1), (16, 5)]),
+        (_recordings, "turbo", 3600, 3, ["wb.transcribe"]),
+    ],
+    seconds={"cpu": 0.25, "cuda": 0.25},
+    error_heading="word errors",
+)

@@ -2,8 +2,9 @@
 
 import copy
 import functools
+import itertools
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,11 +20,11 @@ from ...models.vocoder.engine import Engine
 from ...models.vocoder.fusion_pass import fuse
 from ...models.vocoder.graph import Graph
 from ...models.vocoder.tracer import trace
-from ..baselines import NvidiaActivation, working_baselines
+from ..baselines import NvidiaActivation
 from ..bigvgan import MELS, Activation, vocoder
-from ..report import Case, WrongResult, new_case, relative_error
+from ..report import Case
 from ..roofline import compute_floor, count_flops
-from ..timing import measure, summary, wall_times
+from ..runner import Comparison, Options, Suite
 
 Model = Callable[[Tensor], Tensor]
 
@@ -41,12 +42,10 @@ def _accelerated(stock: nn.Module, graphs: bool) -> nn.Module:
     return model
 
 
-def _first_contenders(stock: nn.Module, mel: Tensor, nvidia: bool) -> tuple[dict[str, Any], dict[str, str]]:
-    """The models that run layer by layer, and why any is left out."""
-    makers = {"NVIDIA": lambda: functools.partial(_with_nvidia_kernel(stock), mel)} if nvidia and mel.is_cuda else {}
-    calls, left_out = working_baselines(makers)
-    baselines = {name: call.func for name, call in calls.items()}
-    return {"eager": stock, **baselines, "fused Snake": _accelerated(stock, graphs=False)}, left_out
+def _layer_by_layer(comparison: Comparison, stock: nn.Module, mel: Tensor, options: Options) -> dict[str, Any]:
+    """Return the contenders that run no traced graph: eager, NVIDIA's kernel if it is wanted, and our Snake kernel."""
+    makers = {"NVIDIA": lambda: _with_nvidia_kernel(stock)} if options.nvidia and options.on_gpu else {}
+    return {"eager": stock, **comparison.build_peers(makers, mel), "fused Snake": _accelerated(stock, graphs=False)}
 
 
 def _convolutions_alone(graph: Graph, mel: Tensor, backend: str) -> Callable[[], object]:
@@ -68,19 +67,62 @@ def _convolutions_alone(graph: Graph, mel: Tensor, backend: str) -> Callable[[],
     return functools.partial(GraphedCall(GraphPool(mel.device, persistent=False) if mel.is_cuda else None), run)
 
 
+def _traced_stages(model: nn.Module, mel: Tensor) -> tuple[dict[str, Model], Callable[[], object]]:
+    """Return the traced model after each of our optimisations, with no CUDA graph; and its convolutions alone."""
+    graph = trace(model, "__call__", (mel,), {}, mel.device)
+    backend = runtime.select_backend(None, mel.device, mel.dtype)
+
+    def stage(epilogues: bool) -> Model:
+        engine = Engine(fuse(graph, mel.device, backend, {}, epilogues=epilogues), mel.device, cuda_graphs=False)
+        return lambda x: engine([x])
+
+    stages = {"channels-last": stage(epilogues=False)}
+    if mel.is_cuda:  # on a CPU, this stage is the accelerated model itself
+        stages["adds folded"] = stage(epilogues=True)
+    return stages, _convolutions_alone(graph, mel, backend)
+
+
 def _mel(frames: int, device: torch.device, dtype: torch.dtype) -> Tensor:
     return torch.randn(1, MELS, frames, generator=torch.Generator().manual_seed(0), device="cpu").to(device, dtype)
 
 
-def _errors(models: dict[str, Model], stock: nn.Module, mel: Tensor) -> dict[str, float]:
+def _check(comparison: Comparison, models: dict[str, Model], stock: nn.Module, mel: Tensor) -> None:
     exact = copy.deepcopy(stock).double()(mel.double())
-    errors = {name: relative_error(model(mel), exact) for name, model in models.items()}
-    if not all(error <= 1.5 * errors["eager"] + 1e-6 for name, error in errors.items() if name != "NVIDIA"):
-        raise WrongResult(f"the accelerated vocoder is further from float64 than the stock one: {errors}")
-    return errors
+    comparison.check({name: model(mel) for name, model in models.items()}, exact, slack=1e-6, exempt=["NVIDIA"])
 
 
 @torch.no_grad()
+def _step_by_step(options: Options, size: str, frames: int, dtype: torch.dtype) -> Comparison:
+    stock, mel = vocoder(size).to(options.device, dtype), _mel(frames, options.device, dtype)
+    comparison, floor = Comparison(f"BigVGAN {size}", mel), {}
+    models = _layer_by_layer(comparison, stock, mel, options)
+    models["fused Snake"](mel)  # so that a back end that fails to build has been disabled before we ask about it
+    if problem := runtime.why_no_kernel(mel.device, dtype):
+        comparison.left_out["channels-last"] = problem
+    else:
+        stages, floor["convolutions"] = _traced_stages(models["fused Snake"], mel)
+        models |= stages
+    models["workbench"] = _accelerated(stock, graphs=True)
+    _check(comparison, models, stock, mel)
+    calls = {name: functools.partial(model, mel) for name, model in models.items()}
+    comparison.time({**calls, **floor}, options.seconds)
+    comparison.fields["arithmetic"] = compute_floor(count_flops(calls["eager"]), options.device)
+    return comparison
+
+
+@torch.no_grad()
+def _new_lengths(options: Options, size: str, warm_up: int, lengths: range, dtype: torch.dtype) -> Comparison:
+    """Time each of `lengths` once, on one of the contenders. Before that they see only `warm_up` frames."""
+    stock, mel = vocoder(size).to(options.device, dtype), _mel(lengths[-1], options.device, dtype)
+    comparison = Comparison(f"BigVGAN {size}, a new length on every call, up to", mel)
+    models = _layer_by_layer(comparison, stock, mel[..., :warm_up], options)
+    models["workbench"] = _accelerated(stock, graphs=True)
+    _check(comparison, models, stock, mel[..., :warm_up])
+    for frames, name in zip(random.Random(0).sample(lengths, len(lengths)), itertools.cycle(models)):
+        comparison.time_calls(name, functools.partial(models[name], mel[..., :frames].contiguous()))
+    return comparison
+
+
 def compare_vocoders(
     size: str = "tiny",
     frames: int = 256,
@@ -91,50 +133,19 @@ def compare_vocoders(
     seconds: float = 1,
 ) -> Case:
     """Check and time `vocoder(size)` as it is, after each step of `accelerate`, and with its convolutions alone."""
-    device = runtime.resolve_device(device)
     if frames < 1:
         raise ValueError(f"frames must be positive, got {frames}")
-    stock, mel = vocoder(size).to(device, dtype), _mel(frames, device, dtype)
-    models, left_out = _first_contenders(stock, mel, nvidia)
-    models["fused Snake"](mel)  # so that a back end that fails to build has been disabled before we ask about it
-    floor = {}
-    if problem := runtime.why_no_kernel(mel.device, dtype):
-        left_out["channels-last"] = problem
-    else:
-        graph = trace(models["fused Snake"], "__call__", (mel,), {}, mel.device)
-        backend = runtime.select_backend(None, mel.device, dtype)
-        for name, epilogues in [("channels-last", False), ("adds folded", True)][: 1 + mel.is_cuda]:
-            engine = Engine(fuse(graph, mel.device, backend, {}, epilogues=epilogues), mel.device, cuda_graphs=False)
-            models[name] = functools.partial(lambda engine, x: engine([x]), engine)
-        floor["convolutions"] = _convolutions_alone(graph, mel, backend)
-    models["workbench"] = _accelerated(stock, graphs=True)
-    errors = _errors(models, stock, mel)
-    functions = {name: functools.partial(model, mel) for name, model in models.items()}
-    timings = measure({**functions, **floor}, device, seconds=seconds)
-    arithmetic = compute_floor(count_flops(functions["eager"]), device)
-    return new_case(f"BigVGAN {size}", mel, timings, errors, left_out=left_out, arithmetic=arithmetic)
+    return _step_by_step(Options(runtime.resolve_device(device), seconds, nvidia=nvidia), size, frames, dtype).record()
 
 
-@torch.no_grad()
-def _new_lengths(size: str, dtype: torch.dtype, device: torch.device, nvidia: bool) -> Case:
-    """Each length from 128 to 511 frames is used once, by one contender. The only warm-up is on 100 frames."""
-    stock, mel = vocoder(size).to(device, dtype), _mel(511, device, dtype)
-    models, left_out = _first_contenders(stock, mel[..., :100], nvidia)
-    models["workbench"] = _accelerated(stock, graphs=True)
-    errors = _errors(models, stock, mel[..., :100])
-    times: dict[str, list[float]] = {name: [] for name in models}
-    for turn, frames in enumerate(random.Random(0).sample(range(128, 512), 384)):
-        name = list(models)[turn % len(models)]
-        times[name] += wall_times(functools.partial(models[name], mel[..., :frames].contiguous()), device, 1)
-    timings = {name: summary(samples) for name, samples in times.items()}
-    return new_case(f"BigVGAN {size}, a new length on every call, up to", mel, timings, errors, left_out=left_out)
-
-
-def suite(device: torch.device, *, sweep: bool, quick: bool, nvidia: bool = False) -> Iterator[Case]:
-    if quick or device.type != "cuda":
-        yield compare_vocoders(*(("tiny", 8) if quick else ("base", 256)), device=device, seconds=0.1 if quick else 1)
-        return
-    for dtype in (torch.float32, torch.bfloat16):
-        for frames in (2048, 256):
-            yield compare_vocoders("v2", frames, dtype, device=device, nvidia=nvidia)
-    yield _new_lengths("v2", torch.bfloat16, device, nvidia)
+SUITE = Suite(
+    quick=[(_step_by_step, "tiny", 8, torch.float32), (_new_lengths, "tiny", 2, range(3, 7), torch.float32)],
+    cpu=[(_step_by_step, "base", 256, torch.float32)],
+    cuda=[
+        (_step_by_step, "v2", 2048, torch.float32),
+        (_step_by_step, "v2", 256, torch.float32),
+        (_step_by_step, "v2", 2048, torch.bfloat16),
+        (_step_by_step, "v2", 256, torch.bfloat16),
+        (_new_lengths, "v2", 100, range(128, 512), torch.bfloat16),
+    ],
+)

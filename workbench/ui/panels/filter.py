@@ -1,4 +1,4 @@
-"""Sliders over `kaiser_sinc`."""
+"""Sliders over `kaiser_sinc`, and a measure of how much Snake aliases through the filter."""
 
 import io
 from typing import Any
@@ -6,18 +6,41 @@ from typing import Any
 import ipywidgets as widgets
 import torch
 from scipy.io import wavfile
+from torch import Tensor
 
 from ...bench import clip
-from ...bench.aliasing import FREQUENCIES, aliasing, snake_through
 from ...io.audio import RATE, load_audio
+from ...kernels.snake import reference
 from ...kernels.snake.filters import kaiser_sinc
 from ..plots.kernels import decibels, plot_filter
 from .base import Panel, View, slider
 
 _GAIN = 1 / 12  # the same for every filter, so that they can be compared by ear
+_PERIOD = 1021  # a prime, so that no alias lands on a harmonic
+_BINS = torch.arange(20, 470, 10)
+FREQUENCIES = _BINS / _PERIOD  # cycles a sample
 
 
-def _sounds() -> dict[str, torch.Tensor]:
+def snake_through(x: Tensor, taps: Tensor | None) -> Tensor:
+    """Snake with α = β = 1. `taps`, of any length, is both filters, or None for no resampling."""
+    one = torch.ones(1)
+    if taps is None:
+        return reference.snake(x, one, one, False)
+    return reference.alias_free_snake(x, one, one, False, taps, taps)
+
+
+def aliasing(taps: Tensor | None) -> Tensor:
+    """Aliased power, relative to the tone's, for a unit sine at each of FREQUENCIES and α = β = 1.
+
+    That is all the output power that is not on the tone's harmonics. `taps` is both filters, or None for no resampling.
+    """
+    time = torch.arange(3 * _PERIOD, dtype=torch.float64)
+    y = snake_through(torch.sin(2 * torch.pi / _PERIOD * (_BINS[:, None, None] * time)), taps)
+    power = torch.fft.rfft(y[:, 0, _PERIOD : 2 * _PERIOD]).abs().square() / (_PERIOD / 2) ** 2
+    return (power * (torch.arange(power.shape[1]) % _BINS[:, None] != 0)).sum(1)
+
+
+def _sounds() -> dict[str, Tensor]:
     time = torch.arange(2 * RATE, dtype=torch.float64) / RATE
     rising = torch.sin(2 * torch.pi * (200 * time + 1600 * time**2)).float()
     speech = torch.from_numpy(load_audio(clip())[: 3 * RATE])

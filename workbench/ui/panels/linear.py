@@ -3,7 +3,7 @@
 import time
 from typing import Any
 
-from ...bench.report import duration, machine_name, type_name
+from ...bench.report import crossover, duration, machine_name, type_name
 from ...bench.roofline import bandwidth_floor
 from ...bench.suites import linear
 from ..plots.dispatch import plot_rows
@@ -50,7 +50,7 @@ class LinearPanel(TuningPanel):
         for name, group in groups.items():
             found = f"one row takes the library {duration(group['library'][0])}"
             if "ours" in group:
-                group["crossover"] = rows = linear.crossover(group["library"], group["ours"])
+                group["crossover"] = rows = crossover(linear.ROWS, group["library"], group["ours"])
                 lead = f"ahead up to {rows} row{'s' * (rows > 1)}" if rows else "never ahead"
                 found += f", and our kernel {duration(group['ours'][0])}, which is {lead}"
             lines.append(f"{name.partition(':')[0]}: {found}.")

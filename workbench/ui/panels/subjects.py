@@ -100,7 +100,7 @@ class OurKernel(UserKernel):
         self.controls = {
             "shape": _dropdown("shape", [(str(size), size) for size in dict.fromkeys(sizes)]),
             "dtype": _dropdown("type", [(type_name(dtype), dtype) for dtype in dtypes]),
-            **{key: slider(key, kind.CONFIG_SPACE[key], defaults[key]) for key in keys},
+            **{key: slider(key, kind.KERNEL.config_space[key], defaults[key]) for key in keys},
             **({} if on_gpu else {"card": _dropdown("card", list(CARDS))}),
         }
         self.typed, self._complaint = (
