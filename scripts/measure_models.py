@@ -46,7 +46,7 @@ def mimi() -> None:
 
 
 def build(name: str) -> tuple[Any, Callable[[int, float], tuple[int, ...]]]:
-    """The model, and the shape of its input for a number of clips and of seconds."""
+    """Return the model, and a function that gives its input's shape for a number of clips and of seconds."""
     torch.manual_seed(0)
     if name == "wav2vec2":
         transformers = importlib.import_module("transformers")

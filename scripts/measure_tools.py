@@ -19,7 +19,7 @@ ON_GPU = DEVICE.type == "cuda"
 
 
 def sliders() -> None:
-    """From setting a slider to its checked result as a PNG. A browser then has only to show that."""
+    """Print the time from moving a slider to having its checked result as a PNG, which a browser then only shows."""
     shape = (4, 96, 131072) if ON_GPU else (1, 96, 65536)
     for kernel, training in (("alias_free_snake", False), ("snake", False), ("alias_free_snake", True)):
         panel, times = wb.ui.TuningPanel(kernel, shapes=shape, training=training), []
@@ -45,7 +45,10 @@ def against_do_bench() -> None:
 
 
 def profile_ratios(model: torch.nn.Module, mel: torch.Tensor) -> tuple[float, float, float]:
-    """The layers' sum over the profile's own call, and over calls around it; then the kernels alone over the latter.
+    """Return three ratios that show how well a profile adds up.
+
+    They are the layers' sum over the profile's own call; that sum over calls made around the profile; and the kernels
+    alone over those calls.
 
     A profile takes its overhead from its own calls, so only the last is free of that fit.
     """

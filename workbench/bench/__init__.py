@@ -1,4 +1,4 @@
-"""Checks and measurements. They return data, which `ui` draws."""
+"""Checks and measurements of kernels and models. They return data, which `ui` draws."""
 
 from .bigvgan import vocoder
 from .kernel_benchmark import KernelBenchmark

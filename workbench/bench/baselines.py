@@ -22,6 +22,7 @@ def start_numba_threads() -> None:
 
 
 def compiled(module: nn.Module) -> Callable[[Tensor], Tensor]:
+    """Return the module's `forward` under `torch.compile`, with static shapes."""
     log = logging.getLogger("torch.utils.cpp_extension")  # on import, it warns of a CUDA build with no GPU
     disabled, log.disabled = log.disabled, True
     try:
@@ -34,7 +35,7 @@ def compiled(module: nn.Module) -> Callable[[Tensor], Tensor]:
 
 @functools.cache
 def _extension() -> Any:
-    """Built with NVIDIA's flags, but for this card: their loader asks for sm_70, which CUDA 13 rejects."""
+    """Build and load NVIDIA's kernel. We use their flags but not their loader, whose sm_70 CUDA 13 rejects."""
     from torch.utils import cpp_extension
 
     package = importlib.util.find_spec("bigvgan")

@@ -79,7 +79,7 @@ class Block(nn.Module):
 
 
 class Generator(nn.Module):
-    """A mel spectrogram [B, 100, frames] to a waveform [B, 1, 256 · frames]."""
+    """Maps a mel spectrogram [B, 100, frames] to a waveform [B, 1, 256 · frames]."""
 
     def __init__(self, channels: int, rates: tuple[int, ...], tanh: bool) -> None:
         super().__init__()
@@ -106,7 +106,7 @@ class Generator(nn.Module):
 
 
 def vocoder(size: str = "base") -> nn.Module:
-    """An unaccelerated 24 kHz BigVGAN with seeded random weights, so its output is noise.
+    """Return an unaccelerated 24 kHz BigVGAN. Its weights are seeded and random, so its output is noise.
 
     `size` is "v2" (112 M parameters), "base" (14 M) or "tiny" (base at a quarter of the width).
     """

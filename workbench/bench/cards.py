@@ -9,7 +9,7 @@ from ..kernels._common import cdiv
 
 
 class Card(NamedTuple):
-    """From the makers' datasheets. They place a kernel on a roofline when there is no card to measure."""
+    """A card's figures from its datasheet. They place a kernel on a roofline when there is no card to measure."""
 
     architecture: str
     bandwidth: float  # bytes per second
@@ -43,7 +43,7 @@ _AMD = {"gfx90a": (32, 64), "gfx942": (32, 64), "gfx103": (64, 128), "gfx11": (6
 
 
 def find_card(name: str) -> str:
-    """The key in CARDS, for a name or an architecture as people type it.
+    """Return the key in CARDS for a name or an architecture, however it is spaced or capitalised.
 
     >>> find_card("rtx4090"), find_card("gfx942")
     ('RTX 4090', 'MI300')
@@ -60,7 +60,7 @@ def _round_up(value: int, step: int) -> int:
 
 
 def nvidia_occupancy(architecture: str, warps: int, registers: int, shared_bytes: int) -> tuple[float, str]:
-    """The share of a multiprocessor's warps that can be resident, and the resource that allows no more.
+    """Return the share of a multiprocessor's warps that can be resident, and the resource that limits it.
 
     >>> nvidia_occupancy("sm_90", 4, 128, 0)
     (0.25, 'registers')
@@ -79,7 +79,10 @@ def nvidia_occupancy(architecture: str, warps: int, registers: int, shared_bytes
 
 
 def _amd_occupancy(limits: tuple[int, int], assembly: str, warps: int, shared_bytes: int) -> tuple[float, str]:
-    """LLVM reports the waves per SIMD that the registers allow. It does not know Triton's shared memory."""
+    """Return the occupancy on an AMD card, and the resource that limits it.
+
+    LLVM reports the waves per SIMD that the registers allow. It does not know Triton's shared memory, so we add that.
+    """
     max_waves, shared_kib = limits
     programs = {
         "warps": max_waves // warps,
@@ -103,7 +106,7 @@ class TritonKernel:
     shared_bytes: int
     occupancy: float | None  # None for an architecture that we have no table for
     limited_by: str
-    nbytes: int  # of its tensor arguments
+    nbytes: int  # the total size of its tensor arguments
     asm: Mapping[str, Any] = field(compare=False)  # every stage of the compiler, by Triton's names
     seconds: float | None = None  # for one launch on a GPU
 
@@ -113,7 +116,7 @@ class TritonKernel:
 
     @property
     def assembly(self) -> str:
-        """PTX or AMDGCN, without the debugging directives."""
+        """Return the PTX or AMDGCN, without the debugging directives."""
         text = self.asm["amdgcn" if "amdgcn" in self.asm else "ptx"]
         code = re.split(r"\n\s*\.(?:section\s+\.debug|section\s+\.rodata)", text)[0]
         skipped = r"\s*(\.(loc|file|cfi_\w+)\b.*|(\$L__|\.L)tmp\d+:|(//|;).*)?"
@@ -129,7 +132,7 @@ class TritonKernel:
 
 
 def inspect_kernel(compiled: Any, card: str, programs: int, nbytes: int) -> TritonKernel:
-    """Reads a kernel that Triton has compiled. It need not have been loaded."""
+    """Return the resources and occupancy of a kernel that Triton has compiled. It need not have been loaded."""
     from ..kernels._common.triton_internals import architecture_of, resources
 
     architecture, (registers, spilled) = architecture_of(compiled), resources(compiled)

@@ -25,23 +25,25 @@ Inputs = dict[str, Any]
 
 
 class Codec(NamedTuple):
+    """A model, the method that its users call, and a way to make that method's inputs."""
+
     model: nn.Module
     method: str
-    frame_rate: float  # per second of audio
-    inputs: Callable[[int], Inputs]  # the keyword arguments, for a number of frames
+    frame_rate: float  # frames per second of audio
+    inputs: Callable[[int], Inputs]  # makes the keyword arguments for a number of frames
 
     def run(self, model: nn.Module, inputs: Inputs) -> Tensor:
-        """The largest floating-point result, which is the waveform or an encoder's latents."""
+        """Call the model, and return its largest floating-point result: the waveform, or an encoder's latents."""
         results = tensors_in(getattr(model, self.method)(**inputs))
         return max((each for each in results if each.is_floating_point()), key=Tensor.numel)
 
     def copy(self) -> nn.Module:
-        """`copy.deepcopy` refuses a new model with the older weight norm."""
+        """Return a copy of the model. `copy.deepcopy` refuses a new model that has the older weight norm."""
         return clone_module(self.model, lambda _, tensor: copy.deepcopy(tensor))
 
 
 def import_alone(name: str) -> ModuleType:
-    """A module without its packages' `__init__`, which in a TTS package imports all its text processing."""
+    """Import a module without its packages' `__init__`, which in a TTS package loads all its text processing."""
     package, before = name.partition(".")[0], set(sys.modules)
     try:
         for depth in range(1, name.count(".") + 1):
@@ -169,7 +171,7 @@ KOKORO_SIZES = {
 
 
 def _kokoro(small: bool) -> Codec:
-    """The decoder's widths are fixed, so the small one is the generator inside it."""
+    """Build Kokoro's decoder. Its widths are fixed, so the small version is only the generator inside it."""
     package = import_alone("kokoro.istftnet")
 
     def pitch(frames: int) -> Tensor:
@@ -210,7 +212,10 @@ BUILDERS: dict[str, Callable[[bool], Codec]] = {
 
 @torch.no_grad()
 def randomise(model: nn.Module) -> nn.Module:
-    """Some models start so small that Snake is linear and biases are zero, which would hide a wrong kernel."""
+    """Redraw the weights at a useful scale, and return the model in eval mode.
+
+    Some models start with weights so small that Snake is linear, and with zero biases, which would hide a wrong kernel.
+    """
     for name, parameter in model.named_parameters():
         if {"alpha", "beta", "alpha1", "alpha2"} & {*name.split(".")[-2:]}:
             parameter.add_(0.25 * torch.randn_like(parameter).clamp(-2, 2))
@@ -224,7 +229,7 @@ def randomise(model: nn.Module) -> nn.Module:
 
 
 def build(name: str, small: bool = False) -> Codec:
-    """The same weights every time. Raises ImportError if the model's package is missing."""
+    """Build a codec, with the same weights every time. Raises ImportError if its package is missing."""
     with PrivateDraws(), warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)  # the older weight norm
         codec = BUILDERS[name](small)

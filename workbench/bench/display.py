@@ -5,7 +5,7 @@ from typing import Any
 
 
 class Displayed:
-    """The drawing is done by `ui`, which is imported only then, so measuring needs no notebook package."""
+    """The base class of results. `ui` draws them, and is imported only then, so measuring needs no notebook package."""
 
     def lines(self) -> list[str]:
         raise NotImplementedError
@@ -15,7 +15,7 @@ class Displayed:
 
     @staticmethod
     def aligned(table: list[list[str]]) -> list[str]:
-        """A table as lines of text."""
+        """Return a table as lines of text, with its columns aligned."""
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
 
@@ -23,7 +23,7 @@ class Displayed:
         return importlib.import_module("...ui.views", __name__).view_of(self)
 
     def plot(self) -> Any:
-        """A matplotlib figure, or None if there is nothing to draw."""
+        """Return a matplotlib figure, or None if there is nothing to draw."""
         return self._view().figure
 
     def _repr_html_(self) -> str:

@@ -64,7 +64,7 @@ def _check_configs(configs: Any) -> dict[str, list[Any]]:
 
 
 def _default_config(fn: Function, configs: Mapping[str, list[Any]]) -> dict[str, Any]:
-    """For each key, the function's own default, or else the first value."""
+    """Return the default config: for each key, the function's own default, or else the first value."""
     default = {key: values[0] for key, values in configs.items()}
     with contextlib.suppress(ValueError):  # an extension has no signature
         parameters = inspect.signature(fn).parameters
@@ -78,7 +78,7 @@ def _default_config(fn: Function, configs: Mapping[str, list[Any]]) -> dict[str,
 
 
 def _is_lost(device: torch.device) -> bool:
-    """After an illegal address, every CUDA call fails."""
+    """Return whether the device has become unusable. After an illegal address, every CUDA call fails."""
     try:
         torch.get_device_module(device).synchronize()
     except RuntimeError:
@@ -87,6 +87,7 @@ def _is_lost(device: torch.device) -> bool:
 
 
 def _copy_of(nbytes: float, device: torch.device) -> Function:
+    """Return a function that moves `nbytes` in all, by reading half as many and writing them."""
     source, target = (torch.ones(max(cdiv(int(nbytes), 8), 1), dtype=torch.float32, device=device) for _ in range(2))
     return lambda *args: target.copy_(source)
 
@@ -176,7 +177,7 @@ class KernelBenchmark:
         return measure(calls, checker.device, seconds=seconds, launches=False)
 
     def _floor(self, label: str) -> Function:
-        """A copy that moves as many bytes as the kernel must."""
+        """Return a copy that moves as many bytes as the kernel must."""
         return _copy_of(self._work_of(label)[1], self._checkers[label].device)
 
     def _count_flops(self, checker: Checker) -> Flops:
@@ -199,7 +200,9 @@ class KernelBenchmark:
         return self._work[label]
 
     def _work_of_both_passes(self, label: str) -> tuple[Flops, float]:
-        """The backward pass is counted on the reference, and added to the forward's work, which may have been given."""
+        """Return the FLOPs and bytes of both passes: the forward's, which may have been given, plus the reference's
+        backward.
+        """
         (flops, nbytes), checker = self._work_of(label), self._checkers[label]
         forward, both = (
             count_flops(functools.partial(function, *checker.timing_args()))
@@ -216,13 +219,16 @@ class KernelBenchmark:
         self, config: dict[str, Any], labels: list[str], seconds: float, *, with_default: bool = False,
         gradients: bool = False,
     ) -> Measurement:  # fmt: skip
-        """The baselines and the floor are timed once for each input, as they can take longer than a slider should."""
+        """Check one config, and time it on these inputs.
+
+        The baselines and the floor are timed only once for each input, as they can take longer than a slider should.
+        """
         with _lock:
             check, inputs = self.check(gradients=gradients, **config), {}
             for label in labels if check.ok else ():
                 flops, nbytes = work = self._work_of_both_passes(label) if gradients else self._work_of(label)
                 if check.inputs[label].interpreted:
-                    inputs[label] = InputTiming.on_paper(
+                    inputs[label] = InputTiming.from_datasheet(
                         find_card(self.card), flops.total, nbytes, check.inputs[label].kernels
                     )
                 else:
@@ -233,7 +239,7 @@ class KernelBenchmark:
         self, check: Check, label: str, work: tuple[Flops, float], seconds: float, with_default: bool, gradients: bool
     ) -> InputTiming:
         (flops, nbytes), device = work, self._checkers[label].device
-        kept = {} if gradients else self._baseline_timings  # which are those of the forward pass
+        kept = {} if gradients else self._baseline_timings  # the cache holds forward passes only
         fn, known = functools.partial(self.fn, **check.config), kept.get(label)
         functions = {} if known else self._baselines()
         if with_default and check.config != self.default:
@@ -253,9 +259,9 @@ class KernelBenchmark:
         return result
 
     def _time_launches(self, fn: Function, checker: Checker) -> list[TritonKernel]:
-        """Each Triton kernel of one call, timed alone.
+        """Return the Triton kernels of one call, each with its own time.
 
-        One with atomics is not: it may index by a counter that `fn` resets, and a replay would run out of bounds.
+        A kernel with atomics is not timed: it may index by a counter that `fn` resets, and a replay would run out of bounds.
         """
         with torch.no_grad(), (launches := Launches(find_card(self.card))).watch():
             fn(*checker.timing_args())
@@ -272,7 +278,7 @@ class KernelBenchmark:
     # Sweeping
 
     def _grid(self) -> list[dict[str, Any]]:
-        """Every config, and the default if it is not one of them."""
+        """Return every config, preceded by the default if that is not one of them."""
         grid = [dict(zip(self.configs, values, strict=True)) for values in itertools.product(*self.configs.values())]
         return grid if self.default in grid else [self.default, *grid]
 
@@ -283,7 +289,7 @@ class KernelBenchmark:
     def _total_times(
         self, configs: list[dict[str, Any]], labels: list[str], seconds: float, gradients: bool
     ) -> list[Timing]:
-        """For each config, its time summed over the inputs."""
+        """Return each config's time, summed over the inputs."""
         functions = {str(index): functools.partial(self.fn, **config) for index, config in enumerate(configs)}
         by_input: list[Any] = [
             self._measure(self._passes(functions, each, gradients), each, seconds) for each in labels
@@ -314,7 +320,7 @@ class KernelBenchmark:
             try:
                 with _lock:
                     row = self._sweep_row(config, labels, seconds, gradients)
-            except RuntimeError as error:  # not `fn`'s own, which the check reports
+            except RuntimeError as error:  # the check reports `fn`'s own errors, so this one is from around it
                 if not (isinstance(error, torch.OutOfMemoryError) or _is_lost(device)):
                     raise
                 row = SweepRow(config, False, f"{explain(error)}.")

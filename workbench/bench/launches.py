@@ -29,7 +29,7 @@ class CannotRun(Exception):
 
 
 def _user_line(frames: Iterable[tuple[FrameType, int]]) -> str:
-    """Quotes the first of these frames that is not in a library."""
+    """Return a quotation of the first of these frames that is not in a library, or "" if all are."""
     for frame, number in frames:
         file = frame.f_code.co_filename
         if not file.startswith(_LIBRARIES) and (line := linecache.getline(file, number).strip()):
@@ -38,7 +38,7 @@ def _user_line(frames: Iterable[tuple[FrameType, int]]) -> str:
 
 
 def explain(error: BaseException) -> str:
-    """An exception in one line, with the user's line that raised it. Triton wraps its errors, so we unwrap them."""
+    """Return an exception as one line, with the user's line that raised it. Triton's wrappers are removed."""
     place = ""
     while True:
         if line := _user_line(reversed(list(traceback.walk_tb(error.__traceback__)))):
@@ -63,7 +63,7 @@ class Launched(NamedTuple):
 
 
 def unique_bytes(value: object) -> int:
-    """The size of some tensors, counting each once, and a broadcast one at its stored size."""
+    """Return the total size of the tensors in `value`, counting each once, and a broadcast one at its stored size."""
     sizes = {t.data_ptr(): min(t.nbytes, t.untyped_storage().nbytes()) for t in tensors_in(value)}
     return sum(sizes.values())
 
@@ -103,7 +103,10 @@ class Autotuning:
 
 
 class Launches:
-    """What one call of a function launched. With no `autotuning`, Triton's autotuner chooses, which needs a GPU."""
+    """Records what one call of a function launches.
+
+    With no `autotuning`, Triton's autotuner chooses, which needs a GPU.
+    """
 
     def __init__(self, card: str, autotuning: Autotuning | None = None, *, reverse: bool = False) -> None:
         self._card, self._tune, self._reverse = card, autotuning.launch if autotuning else None, reverse
@@ -112,7 +115,10 @@ class Launches:
         self.interpreted = False
 
     def kernels(self) -> list[TritonKernel]:
-        """One that is too large for the card is left out if another ran, as an autotuner will have skipped it."""
+        """Return the kernels that were launched.
+
+        One that is too large for the card is left out if another ran, as an autotuner will have skipped it.
+        """
         kernels = [inspect_kernel(*launch[:4]) for launch in self.launched.values()]
         return [kernel for kernel in kernels if kernel.occupancy != 0] or kernels
 
@@ -162,7 +168,7 @@ class Launches:
         return compiled
 
     def _compile(self, kernel: Any, args: Any, kwargs: Any, size: tuple[int, int]) -> tuple[Any, bool]:
-        """The compiled kernel, and whether it multiplies in TF32."""
+        """Cross-compile a kernel for the card. Return it, and whether it multiplies in TF32."""
         from triton import OutOfResources
 
         from ..kernels._common.triton_internals import cross_compile

@@ -15,19 +15,19 @@ _LAUNCH_SECONDS = 1e-5  # a kernel this short is mostly its launch, on any GPU a
 
 @dataclass(repr=False)
 class InputTiming:
-    """One config on one input. If the kernel was interpreted, there are no timings and the roofs are a datasheet's."""
+    """The times of one config on one input. An interpreted kernel has no timings, and its roofs are a datasheet's."""
 
     machine: str
     flops: float
     nbytes: float
-    bandwidth: float  # the roofs, per second
-    peak: float
+    bandwidth: float  # bytes per second
+    peak: float  # FLOP/s
     kernels: list[TritonKernel]
     timings: dict[str, Timing] = field(default_factory=dict)  # the baselines, then "kernel", then "floor"
     multiprocessors: int = 0
 
     @classmethod
-    def on_paper(cls, card: str, flops: float, nbytes: float, kernels: list[TritonKernel]) -> "InputTiming":
+    def from_datasheet(cls, card: str, flops: float, nbytes: float, kernels: list[TritonKernel]) -> "InputTiming":
         return cls(card, flops, nbytes, CARDS[card].bandwidth, CARDS[card].flops, kernels)
 
     @property
@@ -36,6 +36,7 @@ class InputTiming:
 
     @property
     def limit(self) -> str:
+        """Return a sentence that says what limits the kernel: memory, arithmetic, launch latency or something else."""
         memory, compute = self.nbytes / self.bandwidth, self.flops / self.peak
         if not self.seconds:
             intensity, ridge = self.flops / max(self.nbytes, 1), self.peak / self.bandwidth
@@ -58,7 +59,7 @@ class InputTiming:
         return f"It reaches {shares}, so it is at neither roof: {cause}."
 
     def _cause(self) -> str:
-        """The likeliest reason for the gap to the floor that the compiled kernels show."""
+        """Return the likeliest reason that the compiled kernels show for the gap to the floor, or ""."""
         if not self.kernels:
             return ""
         kernel = max(self.kernels, key=lambda each: each.seconds or 0)
@@ -112,7 +113,7 @@ class Measurement(Displayed):
 
     @property
     def seconds(self) -> float | None:
-        """The sum of the inputs' medians, or None if it was not timed."""
+        """Return the sum of the inputs' medians, or None if it was not timed."""
         return sum(each.seconds or 0 for each in self.inputs.values()) or None
 
     @property

@@ -36,7 +36,8 @@ def machine_name(device: torch.device) -> str:
 
 
 def duration(seconds: float) -> str:
-    """
+    """Return a time as text, to three significant digits.
+
     >>> duration(0.0001444), duration(0.04012), duration(0.0009996), duration(2.5)
     ('144 µs', '40.1 ms', '1 ms', '2.5 s')
     """
@@ -105,7 +106,7 @@ def crossover(rows: Sequence[int], library: Sequence[float], ours: Sequence[floa
 
 
 def config_of(point: dict[str, Any]) -> dict[str, int]:
-    """The config of one point of a sweep."""
+    """Return the config of one point of a sweep, without its timing."""
     return {key: value for key, value in point.items() if key not in Timing.__annotations__}
 
 
@@ -118,17 +119,17 @@ def type_name(dtype: torch.dtype) -> str:
 
 
 def relative_error(found: Tensor, exact: Tensor) -> float:
-    """‖found − exact‖ / ‖exact‖, to two digits."""
+    """Return ‖found − exact‖ / ‖exact‖, to two significant digits."""
     return float(f"{(found - exact).norm() / exact.norm():.2g}")
 
 
 def clip() -> Path:
-    """A WAV file of real speech: 7 s, mono, 16 kHz. Its transcript is beside it, as `.txt`."""
+    """Return the path of a WAV file of real speech: 7 s, mono, 16 kHz. Its transcript is beside it, as `.txt`."""
     return CLIP
 
 
 def recorded(name: str | os.PathLike[str] = "snake-h100") -> Report:
-    """A benchmark report: one that comes with the project, by name, or a file that `workbench bench` wrote."""
+    """Return a benchmark report: one that comes with the project, by name, or a file that `workbench bench` wrote."""
     shipped = {path.stem: path for path in sorted(DATA.glob("benchmarks/*.json"))}
     path = shipped[name] if isinstance(name, str) and name in shipped else Path(name)
     if not path.is_file():
@@ -137,6 +138,7 @@ def recorded(name: str | os.PathLike[str] = "snake-h100") -> Report:
 
 
 def read_versioned(path: Path, format: str, version: int, kind: str) -> dict[str, Any]:
+    """Read a JSON file, and check its format and version. `kind` names that format in an error."""
     try:
         found = json.loads(path.read_bytes())
     except ValueError as error:

@@ -1,4 +1,4 @@
-"""The roofline of a device, measured on it, and the work that is set against it."""
+"""Measures a device's roofline (its bandwidth and peak FLOP/s), and counts the FLOPs of a call to place it there."""
 
 import contextlib
 import functools
@@ -20,7 +20,7 @@ _REDUCTIONS = ("sum", "mean", "var", "std", "norm", "softmax", "max", "min", "po
 
 
 class Flops(NamedTuple):
-    """A multiply-add counts as two, and any other operation on an element as one."""
+    """A count of operations. A multiply-add counts as two, and any other operation on an element as one."""
 
     vector: float = 0
     matmul: float = 0  # what tensor cores can do
@@ -46,7 +46,7 @@ def _time_per_byte(device: torch.device) -> Timing:
 
 
 def bandwidth_floor(size: float, device: torch.device) -> Timing:
-    """The time to move `size` bytes at the bandwidth of a large copy (reads plus writes)."""
+    """Return the time to move `size` bytes at the bandwidth of a large copy (reads plus writes)."""
     return scaled(_time_per_byte(device), size)
 
 
@@ -66,7 +66,7 @@ def _matmul_precision(precision: str) -> Iterator[None]:
 
 @functools.cache
 def _peak(device: torch.device, tensor_core_type: torch.dtype | None) -> float:
-    """FLOP/s of a large matmul: on tensor cores in that type, or for None in float32 without them."""
+    """Return the FLOP/s of a large matmul: on tensor cores in that type, or for None in float32 without them."""
     size, generator = 4096 if device.type == "cuda" else 1024, torch.Generator().manual_seed(0)
     square = torch.randn(size, size, generator=generator, device="cpu").to(device, tensor_core_type or torch.float32)
     precision = _matmul_precision("tf32" if tensor_core_type else "ieee")
@@ -81,7 +81,10 @@ def _peak(device: torch.device, tensor_core_type: torch.dtype | None) -> float:
 
 
 def compute_floor(flops: Flops, device: torch.device) -> float:
-    """Seconds at the peak rate. A GPU's tensor cores work beside its other units, so the slower of the two counts."""
+    """Return the seconds that this work takes at the peak rate.
+
+    A GPU's tensor cores work beside its other units, so the slower of the two counts.
+    """
     if device.type != "cuda" or not flops.matmul:
         return flops.total / _peak(device, None)
     matmul_type = flops.matmul_type if flops.matmul_type.is_floating_point else torch.float16
@@ -99,7 +102,7 @@ def _operator_flops(operator: Any, args: Any, kwargs: Any, result: Any, formulas
         if "convolution" in name and args[1].shape[1] == 1 and args[0].shape[1] == args[1].shape[0]:  # depthwise
             return Flops(count)
         return Flops(0, count, tensors[0].dtype)
-    if "_rnn" in name:  # it has none for LSTMs and GRUs, where each step multiplies by every weight matrix
+    if "_rnn" in name:  # PyTorch has no formula for LSTMs and GRUs, where each step multiplies by every weight matrix
         weights = [
             tensor for tensor in tensors_in(args[1] if isinstance(args[1], list) else args[1:3]) if tensor.ndim == 2
         ]
@@ -120,7 +123,7 @@ class _PassThrough(TorchFunctionMode):
 
 @contextlib.contextmanager
 def counting(record: Callable[[Any, Any, Any, Any, Flops], None]) -> Iterator[None]:
-    """Calls `record(operator, args, kwargs, result, flops)` for each operator.
+    """Call `record(operator, args, kwargs, result, flops)` for each operator that this thread runs in the block.
 
     Matmuls and convolutions are counted by PyTorch's FLOP counter, which leaves out most other operators.
     """
@@ -130,7 +133,7 @@ def counting(record: Callable[[Any, Any, Any, Any, Flops], None]) -> Iterator[No
         def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             kwargs = kwargs or {}
             if func.namespace == "aten" and (composite := torch_internals.composite_kernel(func)):
-                with self:  # on tensors from inference mode, conv1d and its like arrive whole
+                with self:  # on tensors from inference mode, operators such as conv1d arrive undecomposed
                     return composite(*args, **kwargs)
             result = func(*args, **kwargs)
             record(func, args, kwargs, result, _operator_flops(func, args, kwargs, result, flop_registry))

@@ -14,7 +14,7 @@ from .report import duration, read_versioned
 from .timing import Timing
 
 FORMAT, VERSION = "workbench-sweep", 1
-_LEAST_GAIN = 1.03  # two runs of one config differ by about this much
+_MIN_SPEEDUP = 1.03  # two runs of one config differ by about this much
 _FINALISTS = 3
 
 
@@ -24,9 +24,9 @@ class SweepRow:
     ok: bool
     reason: str = ""  # why it failed
     timing: Timing | None = None
-    registers: int | None = None  # the most of any of its Triton kernels
+    registers: int | None = None  # the maximum over its Triton kernels
     spilled_bytes: int | None = None
-    occupancy: float | None = None  # the least
+    occupancy: float | None = None  # the minimum over them
 
     @property
     def seconds(self) -> float | None:
@@ -35,7 +35,7 @@ class SweepRow:
 
 @dataclass(repr=False)
 class Sweep(Displayed):
-    """A row for each config that was tried. `best` passed its check; it is None only if none did."""
+    """The result of a sweep, with a row for each config tried. `best` passed its check; it is None only if none did."""
 
     name: str
     input: str  # the label of what was timed
@@ -46,31 +46,36 @@ class Sweep(Displayed):
     verdict: str = ""
 
     def _choose_best(self, default: dict[str, Any], time: Callable[[list[dict[str, Any]]], list[Timing]]) -> None:
-        """The least of many noisy times is biased low, so the fastest few are timed again, beside the default."""
+        """Set `best` and `verdict`.
+
+        The minimum of many noisy times is biased low, so the fastest few are timed again.
+        """
         passed: list[Any] = [row for row in self.rows if row.ok]
-        usual = next((row for row in passed if row.config == default), None)
+        default_row = next((row for row in passed if row.config == default), None)
         if not passed:
             self.verdict = "No config has passed its check."
             return
         if not all(row.timing for row in passed):
-            row = min(passed, key=lambda row: (bool(row.spilled_bytes), row is not usual))
+            row = min(passed, key=lambda row: (bool(row.spilled_bytes), row is not default_row))
             self.best, spills = row.config, " and spills nothing" * (row.spilled_bytes == 0)
             self.verdict = f"Use {row.config} for now, as it passes{spills}. With no GPU, nothing was timed."
             return
-        finalists = sorted((row for row in passed if row is not usual), key=lambda row: row.seconds)[:_FINALISTS]
-        finalists += [usual] if usual else []
-        with contextlib.suppress(KeyboardInterrupt, RuntimeError):  # after a CUDA error, the first timings must do
+        finalists = sorted((row for row in passed if row is not default_row), key=lambda row: row.seconds)[:_FINALISTS]
+        finalists += [default_row] if default_row else []
+        with contextlib.suppress(KeyboardInterrupt, RuntimeError):  # after a CUDA error, the first timings are kept
             for row, timing in zip(finalists, time([row.config for row in finalists]), strict=True):
                 row.timing = timing
         fastest = min(finalists, key=lambda row: row.seconds)
         self.best, seconds = fastest.config, duration(fastest.seconds)
-        if usual is None:
+        if default_row is None:
             self.verdict = f"Use {self.best}: at {seconds}, it is the fastest that passes."
-        elif fastest.timing["q80"] < usual.timing["q20"] and _LEAST_GAIN * fastest.seconds < usual.seconds:
-            self.verdict = f"Use {self.best}: it takes {seconds}, and the default {duration(usual.seconds)}."
+        elif fastest.timing["q80"] < default_row.timing["q20"] and _MIN_SPEEDUP * fastest.seconds < default_row.seconds:
+            self.verdict = f"Use {self.best}: it takes {seconds}, and the default {duration(default_row.seconds)}."
         else:
-            self.best, named = usual.config, f", {usual.config}" * bool(usual.config)
-            self.verdict = f"Keep the default{named}: it takes {duration(usual.seconds)}, and no config is faster by "
+            self.best, named = default_row.config, f", {default_row.config}" * bool(default_row.config)
+            self.verdict = (
+                f"Keep the default{named}: it takes {duration(default_row.seconds)}, and no config is faster by "
+            )
             self.verdict += "more than the noise."
 
     def summary(self) -> list[str]:
@@ -83,7 +88,7 @@ class Sweep(Displayed):
         ]
 
     def table(self) -> list[list[str]]:
-        """A heading and the rows, the fastest first. Columns with nothing in them are left out."""
+        """Return a heading and the rows of text, the fastest first. Empty columns are left out."""
         keys = list(dict.fromkeys(key for row in self.rows for key in row.config))
         cells = [[*keys, "median", "20% to 80%", "registers", "spilled", "occupancy", "check"]]
         for row in sorted(self.rows, key=lambda row: (not row.ok, row.seconds or 0)):
@@ -109,14 +114,14 @@ class Sweep(Displayed):
 
 
 def _tuples(value: Any) -> Any:
-    """JSON has turned a config's tuples into lists."""
+    """Turn lists back into the tuples that they were before they were saved as JSON."""
     if isinstance(value, dict):
         return {key: _tuples(item) for key, item in value.items()}
     return tuple(map(_tuples, value)) if isinstance(value, list) else value
 
 
 def load_sweep(path: str | os.PathLike[str]) -> Sweep:
-    """A sweep that `Sweep.save` wrote. Its `.best` is a config, to pass as `config=` or as keywords."""
+    """Read a sweep that `Sweep.save` wrote. Its `.best` is a config, to pass as `config=` or as keywords."""
     saved = _tuples(read_versioned(Path(path), FORMAT, VERSION, "a saved sweep"))
     try:
         rows = [SweepRow(**row) for row in saved["rows"]]

@@ -12,7 +12,8 @@ from typing import Any, TypedDict
 import numpy as np
 import torch
 
-_SETTLE_SECONDS = 0.02  # PyTorch's threads spin for a while after an operator, which would slow the next contender
+# On a CPU, each contender's turn starts with a pause, as PyTorch's threads spin for a while after an operator.
+_PAUSE_SECONDS = 0.02
 
 
 class Timing(TypedDict):
@@ -25,6 +26,7 @@ class Timing(TypedDict):
 
 
 def wall_times(function: Callable[[], object], device: torch.device, calls: int) -> list[float]:
+    """Return the wall-clock seconds of each of `calls` calls, waiting for the device before and after each."""
     wait = torch.get_device_module(device).synchronize
     times = []
     with torch.cuda.device(device if device.type == "cuda" else -1):
@@ -65,29 +67,31 @@ def measure(
     device = torch.device(device)
     clock = _gpu_times if device.type == "cuda" and not launches else wall_times
     times: dict[str, list[float]] = {name: [] for name in functions}
-    rounds = 3 if device.type == "cpu" and seconds < 0.1 else 5  # or the rests would take longer than the calls
+    rounds = 3 if device.type == "cpu" and seconds < 0.1 else 5  # or the pauses would take longer than the calls
     with torch.no_grad():
         # The first call compiles. The second estimates how many calls fit in a round.
         costs = {name: wall_times(function, device, 2)[1] for name, function in functions.items()}
         for _ in range(rounds):
             for name, function in functions.items():
-                time.sleep(_SETTLE_SECONDS if device.type == "cpu" else 0)
+                time.sleep(_PAUSE_SECONDS if device.type == "cpu" else 0)
                 times[name] += clock(function, device, int(np.clip(seconds / rounds / costs[name], 1, 200)))
     return {name: summary(samples) for name, samples in times.items()}
 
 
 def summary(times: list[float]) -> Timing:
+    """Return the median and the spread of some times, to four significant digits."""
     low, median, high = (float(f"{value:.4g}") for value in np.quantile(times, [0.2, 0.5, 0.8]))
     return Timing(median=median, q20=low, q80=high, calls=len(times))
 
 
 def scaled(timing: Timing, factor: float) -> Timing:
+    """Return a timing with its times multiplied by `factor`."""
     low, median, high = (float(f"{time * factor:.4g}") for time in (timing["q20"], timing["median"], timing["q80"]))
     return Timing(median=median, q20=low, q80=high, calls=timing["calls"])
 
 
 def peak_bytes(function: Callable[[], object], device: torch.device) -> int:
-    """The most memory that one call takes on a GPU, beyond what was in use."""
+    """Return the peak GPU memory of one call, beyond what was in use before it."""
     gc.collect()
     before = torch.cuda.memory_allocated(device)
     torch.cuda.reset_peak_memory_stats(device)
@@ -96,11 +100,15 @@ def peak_bytes(function: Callable[[], object], device: torch.device) -> int:
 
 
 def run_python(code: str, **variables: str) -> str:
+    """Run code in a new Python process with these extra environment variables, and return what it prints."""
     search = {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
     return subprocess.check_output([sys.executable, "-c", code], env=os.environ | search | variables, text=True)
 
 
 def run_in_subprocess(function: Callable[..., Any], *arguments: object, **variables: str) -> Any:
-    """For what can be measured only once per process. The arguments must be literals, and the result JSON."""
+    """Return `function(*arguments)` from a new process, for what can be measured only once in a process.
+
+    The arguments must be literals, and the result must be JSON.
+    """
     code = f"import json, {function.__module__} as m; print(json.dumps(m.{function.__name__}(*{arguments!r})))"
     return json.loads(run_python(code, **variables).splitlines()[-1])

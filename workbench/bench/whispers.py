@@ -1,4 +1,4 @@
-"""Whispers for benchmarks, in transformers and in faster-whisper. Both are imported lazily."""
+"""Whisper models for the benchmarks: in openai-whisper, transformers and faster-whisper. All are imported lazily."""
 
 import importlib
 import tempfile
@@ -22,7 +22,7 @@ _TINY = "openai/whisper-tiny"
 
 
 def random_whisper(size: str, device: torch.device) -> tuple[Any, Tensor]:
-    """In float32, as `whisper.load_model` gives it; and a spectrogram."""
+    """Return an openai-whisper model with random float32 weights, and a random spectrogram [1, bands, 3000]."""
     import whisper
 
     bands, width, heads, encoder, decoder, tokens = SIZES[size]
@@ -41,7 +41,7 @@ def pretrained(size: str) -> Any:
 
 
 def with_random_weights(size: str, device: torch.device, **changes: int) -> Any:
-    """In float32. Its special tokens are whisper-tiny's."""
+    """Return transformers' Whisper of that size, with random float32 weights. `changes` override its config."""
     transformers, (bands, width, heads, *layers, tokens) = importlib.import_module("transformers"), SIZES[size]
     sizes = {"vocab_size": tokens, "num_mel_bins": bands, "d_model": width}
     for part, count in zip(("encoder", "decoder"), layers, strict=True):
@@ -53,7 +53,7 @@ def with_random_weights(size: str, device: torch.device, **changes: int) -> Any:
 
 @torch.no_grad()
 def tiny_at_the_cost_of(size: str, device: torch.device) -> Any:
-    """A model of that size's layers and widths that computes nearly what whisper-tiny does, so it really transcribes.
+    """Return a model with that size's layers and widths that computes nearly what whisper-tiny does, so it transcribes.
 
     Its residual stream holds copies of tiny's, and then zeros. The heads, neurons and layers that tiny lacks have
     random weights, and write next to nothing to that stream.
@@ -84,7 +84,7 @@ def tiny_at_the_cost_of(size: str, device: torch.device) -> Any:
 
 
 def in_faster_whisper(model: Any, device: torch.device, types: list[str]) -> dict[str, Any]:
-    """A `WhisperModel` with the same weights for each compute type. Raises ImportError if it is not installed."""
+    """Return a `WhisperModel` with these weights for each compute type. Raises ImportError if it is not installed."""
     peer, converters = map(importlib.import_module, ("faster_whisper", "ctranslate2.converters"))
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
@@ -97,7 +97,7 @@ def in_faster_whisper(model: Any, device: torch.device, types: list[str]) -> dic
 
 
 def compiled_whisper(size: str, mel: Tensor, tokens: int) -> Callable[[], object]:
-    """transformers' Whisper of that size in float16, compiled over a static cache. It has no logit filters."""
+    """Return a call of transformers' Whisper in float16, compiled over a static cache. It has no logit filters."""
     transformers = importlib.import_module("transformers")
     model = with_random_weights(size, mel.device).half()
     settings = transformers.GenerationConfig(

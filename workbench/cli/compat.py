@@ -36,7 +36,6 @@ def doctor(arguments: argparse.Namespace) -> int:
 
 
 def run(arguments: argparse.Namespace) -> int:
-
     line = arguments.script[1:] if arguments.script[:1] == ["--"] else arguments.script
     if not line:
         raise CommandError("name a script: workbench run script.py ARGS")
@@ -47,7 +46,10 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _run_file(path: str) -> None:
-    """Not `runpy.run_path`, whose `__main__` is gone before the script's threads and exit handlers need it."""
+    """Run a file as `__main__`.
+
+    With `runpy.run_path`, that module would be gone before its threads and exit handlers.
+    """
     loader = SourceFileLoader("__main__", os.path.abspath(path))
     main = sys.modules["__main__"] = types.ModuleType("__main__")
     vars(main).update(__file__=loader.path, __loader__=loader, __cached__=None)
@@ -55,7 +57,7 @@ def _run_file(path: str) -> None:
 
 
 def _run_script(target: str, arguments: Sequence[str], *, module: bool) -> int:
-    """The exit status, unless the script raises SystemExit, which passes through."""
+    """Run a script or a module, and return the exit status. A SystemExit passes through."""
     sys.argv = [target, *arguments]
     if not sys.flags.safe_path:
         sys.path[0] = os.getcwd() if module else os.path.dirname(os.path.realpath(target))

@@ -37,7 +37,7 @@ def redact(text: str) -> str:
 
 
 def _rows(findings: Iterable[Finding]) -> Iterator[tuple[Finding, str, str, str]]:
-    """Yields each finding with its label, detail and remedy. A repeated remedy refers to its first row."""
+    """Yield each finding with its label, detail and remedy. A repeated remedy refers to its first row."""
     said: dict[tuple[str, str], str] = {}
     for finding in findings:
         label, detail, remedy = finding.probe, finding.detail, finding.remedy
@@ -71,6 +71,8 @@ def _text_table(findings: Iterable[Finding]) -> list[str]:
 
 @dataclass(frozen=True, repr=False)
 class Report:
+    """What `diagnose` found. It prints as a table, and docs/compat.md describes its fields."""
+
     platform: str
     simulated: bool
     system: str
@@ -160,13 +162,13 @@ def _or_none(read: Callable[..., object], *arguments: str) -> object:
 
 
 def settings() -> dict[str, object]:
-    """Each variable and flag that a workaround can change, by name. It is None if unset, or gone from this torch."""
+    """Return each variable and flag that a workaround can change. A value is None if unset, or gone from this torch."""
     import torch
 
     cuda, internals = torch.backends.cuda, torch_internals()
     flag, config = internals.get_flag, internals.dynamo().config
     found: dict[str, object] = {name: os.environ.get(name) for name in VARIABLES}
-    found["ROCm's folders on PATH"] = sum(theirs for _, theirs in split_path(os.environ))
+    found["ROCm's folders on PATH"] = sum(in_rocm for _, in_rocm in split_path(os.environ))
     found |= {
         "cuDNN": torch.backends.cudnn.enabled,
         "flash attention": cuda.flash_sdp_enabled(),

@@ -32,18 +32,18 @@ original_path: dict[str, str] = {}
 
 
 def split_path(variables: Mapping[str, str], windows: bool = os.name == "nt") -> list[tuple[str, bool]]:
-    """Each entry of PATH as it is written, and whether it is a folder of ROCm or of the HIP SDK."""
+    """Return each entry of PATH as it is written, and whether it is a folder of ROCm or of the HIP SDK."""
 
     def plain(path: str) -> str:
         return (ntpath if windows else posixpath).normpath(path.strip().strip('"')).replace("\\", "/").lower()
 
     named = [plain(variables[name]) for name in ("ROCM_HOME", "ROCM_PATH", "HIP_HOME", "HIP_PATH") if name in variables]
     roots = [re.escape(root) for root in named if re.search("rocm|hip", root)]  # not a shared one, such as /usr
-    theirs = re.compile(f"({'|'.join([r'(.*/)?rocm[-0-9.]*', *roots])}){_INSIDE}")
+    rocm_folder = re.compile(f"({'|'.join([r'(.*/)?rocm[-0-9.]*', *roots])}){_INSIDE}")
 
     def is_rocm(entry: str) -> bool:
         own = f"{plain(entry)}/".startswith(f"{plain(sys.prefix)}/")  # an environment that is named "rocm"
-        return bool(theirs.match(plain(entry))) and not own
+        return bool(rocm_folder.match(plain(entry))) and not own
 
     # On Windows, quotes let an entry hold a semicolon.
     entries = re.split(r';(?=(?:[^"]*"[^"]*")*[^"]*$)' if windows else ":", variables.get("PATH", ""))
@@ -57,10 +57,10 @@ def split_path(variables: Mapping[str, str], windows: bool = os.name == "nt") ->
 )
 def hide_rocm(patch: Patch, get_machine: GetMachine) -> None:
     entries = split_path(os.environ)
-    if any(theirs for _, theirs in entries):
+    if any(in_rocm for _, in_rocm in entries):
         original_path["PATH"] = os.environ["PATH"]
         patch._record("the whole PATH", original_path.clear)
-        set_variable(patch, "PATH", os.pathsep.join(entry for entry, theirs in entries if not theirs))
+        set_variable(patch, "PATH", os.pathsep.join(entry for entry, in_rocm in entries if not in_rocm))
     for name in ROCM_VARIABLES:
         if name in os.environ:
             set_variable(patch, name, None)

@@ -64,7 +64,7 @@ def _to(x: Tensor, *arguments: Any, copy: bool = False, **named: Any) -> Tensor:
 
 
 def _attention_kernel(query: Tensor) -> str | None:
-    """The attention kernel that PyTorch would choose on a GPU, or None for the math back end."""
+    """Return the attention kernel that PyTorch would choose on a GPU, or None for the math back end."""
     flags, half, fits = torch.backends.cuda, query.element_size() == 2, query.ndim == 4
     kernels = {
         SDPBackend.MATH.value: (None, flags.math_sdp_enabled()),

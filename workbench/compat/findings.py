@@ -7,7 +7,9 @@ PROBLEMS = ("failed", "wrong", "crashed", "timed out")  # the others are "ok", "
 START, DEVICES = "import torch", "list the devices"  # the steps before any probe
 KERNELS = ("snake", "alias_free_snake", "median_filter", "dtw", "linear")  # the probes that are our own kernels
 NO_ATTENTION = "No available kernel: this one is held off, and sdpa_kernel has turned math attention off"
-ALONE = "; Triton runs other kernels"  # it ends the detail of a kernel that falls back by itself
+ONLY_THIS_KERNEL = (
+    "; Triton runs other kernels"  # appended to the detail when one kernel fails, and not the whole back end
+)
 
 _ATTENTION = ["math_attention_on", "hold_switches"]
 _WORKAROUNDS_FOR = {
@@ -55,7 +57,7 @@ class Finding(NamedTuple):
     status: str
     detail: str = ""
     remedy: str = ""
-    backend: str | None = None  # for one of our kernels
+    backend: str | None = None  # the back end that gave the result, if the probe is one of our kernels
 
     @property
     def colour(self) -> str:
@@ -66,7 +68,7 @@ def _remedy(finding: Finding, platform: str, applied: Collection[str]) -> str:
     on_cpu = finding.device == "cpu"
     if finding.status == "fallback" and finding.device == "mps":
         return "None: the results are right, with no speed-up."
-    if finding.status == "fallback" and finding.detail.endswith(ALONE):
+    if finding.status == "fallback" and finding.detail.endswith(ONLY_THIS_KERNEL):
         return "The results are right. Report this with `workbench doctor --json`; another Triton may build it."
     if finding.status == "fallback":
         needs = "a Numba that suits your NumPy" if on_cpu else "a Triton that suits your torch, and a C compiler"

@@ -14,7 +14,7 @@ _STREAM = 1  # ZLUDA's object-kind code for a stream
 
 
 def _hip_driver(get_machine: GetMachine) -> Any:
-    """Triton's driver, if it bypasses ZLUDA and talks to HIP. These workarounds would break NVIDIA's driver."""
+    """Return Triton's driver if it bypasses ZLUDA and talks to HIP. Otherwise raise NotNeeded, to spare NVIDIA's."""
     from .. import runtime
 
     if get_machine().platform != "zluda":

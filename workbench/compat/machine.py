@@ -30,7 +30,8 @@ class Machine(NamedTuple):
 
 
 def architecture_of(card: str) -> str | None:
-    """
+    """Return the architecture of a desktop Radeon with this name, or None if it is not known.
+
     >>> architecture_of("AMD Radeon RX 6800 XT [ZLUDA]"), architecture_of("AMD Radeon RX 6800M [ZLUDA]")
     ('gfx1030', None)
     """
@@ -53,7 +54,7 @@ def versions(*packages: str) -> dict[str, str | None]:
 
 
 def runtime_started() -> bool:
-    """Whether the GPU runtime has started, and so has read its variables. ROCm's shows only as an open /dev/kfd."""
+    """Return whether the GPU runtime has started, and so has read its variables. ROCm's shows as an open /dev/kfd."""
     if "torch" in sys.modules and sys.modules["torch"].cuda.is_initialized():
         return True
     return any(os.path.realpath(link) == "/dev/kfd" for link in Path("/proc/self/fd").glob("*"))
@@ -64,7 +65,7 @@ def cpu_only() -> Machine:
 
 
 def inspect() -> Machine:
-    """Query torch. This starts the GPU runtime in this process."""
+    """Ask torch what this machine is. That starts the GPU runtime in this process."""
     import torch
 
     cpu = cpu_only()

@@ -36,7 +36,7 @@ class Outcome:
 
 
 def _read_output(output: IO[bytes], messages: "queue.Queue[Any]", last_line: deque[str]) -> None:
-    """A failing kernel can print without end, so only the last line is kept."""
+    """Queue the child's messages. Of its other output only the last line is kept, as a kernel can print without end."""
     with output:
         for raw in iter(lambda: output.readline(1 << 16), b""):
             line = raw.decode(errors="replace").strip()
@@ -49,7 +49,8 @@ def _read_output(output: IO[bytes], messages: "queue.Queue[Any]", last_line: deq
 
 
 def _describe_exit(status: int) -> str:
-    """
+    """Describe a process's exit status in words.
+
     >>> _describe_exit(-11), _describe_exit(0xC0000005), _describe_exit(1)
     ('signal SIGSEGV', 'status 0xC0000005', 'status 1')
     """
@@ -66,7 +67,7 @@ def _kill(child: "subprocess.Popen[bytes]") -> None:
 
 
 def _run_child(request: dict[str, Any], timeout: float, outcome: Outcome) -> bool:
-    """Add one child's findings to `outcome`. Returns whether probes remain for another child."""
+    """Run one child, and add its findings to `outcome`. Return whether probes remain for another child."""
     pipe = subprocess.PIPE
     command = [sys.executable, "-P", "-c", _CHILD_CODE]
     streams: dict[str, Any] = {"stdin": pipe, "stdout": pipe, "stderr": subprocess.STDOUT}
@@ -104,7 +105,10 @@ def _run_child(request: dict[str, Any], timeout: float, outcome: Outcome) -> boo
 def _next_message(
     messages: "queue.Queue[Any]", child: "subprocess.Popen[bytes]", limit: float
 ) -> dict[str, Any] | None:
-    """None if the child has exited or the time is up. It polls, as Ctrl-C cannot interrupt a wait on Windows."""
+    """Return the child's next message, or None if it has exited or the time is up.
+
+    This polls, because Ctrl-C cannot interrupt a wait on Windows.
+    """
     deadline = time.monotonic() + limit
     while time.monotonic() < deadline:
         with contextlib.suppress(queue.Empty):
@@ -118,7 +122,7 @@ def _next_message(
 def run_probes(
     probes: Sequence[str] | None = None, *, full: bool = False, timeout: float = TIMEOUT, restart: bool = True
 ) -> Outcome:
-    """The child gets this process's variables, workarounds and simulation. By default it runs every probe.
+    """Run the probes, by default all, in a child that has this process's variables, workarounds and simulation.
 
     With `restart=False`, the first crash or hang ends the run.
     """

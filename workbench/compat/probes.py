@@ -16,7 +16,7 @@ from ..kernels.dtw import dtw
 from ..kernels.linear import linear
 from ..kernels.median import median_filter
 from ..kernels.snake import alias_free_snake, snake
-from .findings import ALONE, KERNELS, NO_ATTENTION, Finding
+from .findings import KERNELS, NO_ATTENTION, ONLY_THIS_KERNEL, Finding
 
 
 class ProbeOutcome(Exception):
@@ -61,7 +61,7 @@ def _gate(a: Tensor, b: Tensor) -> Tensor:
 
 
 def scripted_gate() -> Callable[[Tensor, Tensor], Tensor]:
-    """Scripted anew, so that it has not been fused yet."""
+    """Return a newly scripted function, which TorchScript has not yet fused."""
     source = "def gate(a, b):\n    return torch.tanh(a + b) * torch.sigmoid(a - b)\n"
     return torch.jit.CompilationUnit(source).gate
 
@@ -103,7 +103,7 @@ def _snake(x: Tensor, alpha: Tensor, **options: Any) -> Tensor:
 
 
 def _reason(error: runtime.BackendError) -> str:
-    return f"{error}{ALONE * isinstance(error, runtime.KernelError)}"
+    return f"{error}{ONLY_THIS_KERNEL * isinstance(error, runtime.KernelError)}"
 
 
 def _triton(x: Tensor, alpha: Tensor) -> Tensor:
@@ -150,7 +150,7 @@ QUICK = [name for name in PROBES if name != "torch.compile"]
 
 @contextlib.contextmanager
 def _watching_backends() -> Iterator[list[_Attempt]]:
-    """The list gains each attempt of a float32 call on a back end, when that attempt ends."""
+    """Yield a list that collects each attempt to run a float32 kernel call on a back end, as that attempt ends."""
     attempts, run_on_backend = list[_Attempt](), runtime.run_on_backend
 
     def watched(backend: str | None, device: torch.device, dtype: torch.dtype, run: Callable[[str], Any]) -> Any:
@@ -172,7 +172,7 @@ def _watching_backends() -> Iterator[list[_Attempt]]:
 
 
 def _served_by(attempts: list[_Attempt], device: torch.device) -> tuple[str, str, str]:
-    """A kernel's status, why, and the back end that gave its result."""
+    """Return a kernel's status, the reason for it, and the back end that gave the result."""
     backend, place, _ = attempts[-1] if attempts else ("torch", device, "")
     if backend != "torch" and place.type == device.type:
         return "ok", "our kernel served this call", backend
@@ -182,7 +182,7 @@ def _served_by(attempts: list[_Attempt], device: torch.device) -> tuple[str, str
 
 
 def _check(probe: Probe, device: torch.device) -> str:
-    """Raises ProbeOutcome if the result is wrong, and else returns the probe's remark."""
+    """Run a probe, and return its remark. Raises ProbeOutcome if the result is wrong."""
     dtype = torch.float16 if probe.half and device.type != "cpu" else torch.float32
     seeded = torch.Generator().manual_seed(0)
     inputs = [torch.randn(shape, generator=seeded).to(dtype) for shape in probe.shapes]
@@ -198,7 +198,7 @@ def _check(probe: Probe, device: torch.device) -> str:
 
 
 def suppress_warnings() -> contextlib.AbstractContextManager[object]:
-    """The findings report the same things as the warnings."""
+    """Hide all warnings, since the findings report the same things."""
     return warnings.catch_warnings(action="ignore")
 
 
@@ -218,7 +218,7 @@ def run(name: str, device: str) -> Finding:
 
 
 def usable(device: str) -> bool:
-    """Whether the device still works. Some CUDA errors are sticky, and fail every later call in the process."""
+    """Return whether the device still works. Some CUDA errors are sticky, and fail every later call in the process."""
     with contextlib.suppress(Exception):
         return bool(torch.ones(1).to(device).add(1).item() == 2)
     return False

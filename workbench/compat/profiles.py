@@ -17,7 +17,7 @@ from .workaround import ALL, GetMachine, NotNeeded, Workaround, acquire, active,
 
 
 def apply_named(names: Iterable[str], found: Machine | Sequence[Any]) -> None:
-    """In a child process: apply the workarounds that are active in its parent."""
+    """Apply, in a child process, the workarounds that are active in its parent."""
     _apply("the parent's", [ALL[name] for name in names], {}, lambda: Machine(*found), quiet=True)
 
 
@@ -36,7 +36,7 @@ class _ApplyOnUnpickle:
 
 @workaround("A spawned process, such as a DataLoader's worker on Windows, inherits only the variables.", "this project")
 def spawned_processes(patch: Patch, get_machine: GetMachine) -> None:
-    """A spawned child unpickles its preparation data before it re-imports the main module."""
+    """Add the workarounds to the data that a spawned child unpickles before it re-imports the main module."""
     real, payload = spawn.get_preparation_data, _ApplyOnUnpickle(get_machine())
     replace(patch, spawn, "get_preparation_data", lambda name: {**real(name), "workbench": payload})
 
@@ -77,7 +77,7 @@ PROFILES = {
     ),
     "mps": (environment.mps_fallback,),
 }
-_PROBED = {"fft_on_cpu": ("FFT", "STFT"), "topk_on_cpu": ("top-k",)}  # these cost the most, and newer ZLUDA has both
+_PROBED = {"fft_on_cpu": ("FFT", "STFT"), "topk_on_cpu": ("top-k",)}  # costly, and newer ZLUDA needs neither
 
 
 def _lines(heading: str, reasons: Mapping[str, str]) -> list[str]:
@@ -93,7 +93,10 @@ def _wrapped(first: str, lines: Iterable[str]) -> str:
 
 
 class ProfilePatch(Patch):
-    """`.late` lists workarounds that may have come too late. After `undo`, `.lasting` lists those that may persist."""
+    """What `apply` did.
+
+    `.late` lists workarounds that may have come too late, and `.lasting` those that outlast `undo`.
+    """
 
     def __init__(self, profile: str | None, quiet: bool) -> None:
         super().__init__()
@@ -158,7 +161,10 @@ def _apply(
 
 
 def _machine_getter(must_know: bool) -> GetMachine:
-    """Querying the GPU starts its runtime, after which variables have no effect. So we may ask a child process."""
+    """Return a function that finds out, once, what this machine is.
+
+    Querying the GPU starts its runtime, after which variables have no effect. So that function may ask a child process.
+    """
     torch = sys.modules.get("torch")  # now, before a workaround imports it
 
     @functools.cache
@@ -174,7 +180,7 @@ def _machine_getter(must_know: bool) -> GetMachine:
 
 
 def _not_needed(found: Machine, skip: Mapping[str, str]) -> dict[str, str]:
-    """What `auto` leaves out of this machine's profile, and why."""
+    """Return the workarounds that `auto` leaves out of this machine's profile, each with the reason."""
     if found.platform == "rocm" and not (found.architecture or "").startswith(("gfx11", "gfx12")):
         return dict.fromkeys(["cudnn_off", "experimental_attention", "spawned_processes"], "for RDNA3 and later")
     if found.platform != "zluda":
@@ -195,7 +201,7 @@ def _not_needed(found: Machine, skip: Mapping[str, str]) -> dict[str, str]:
 
 
 def workarounds(profile: str) -> tuple[Workaround, ...]:
-    """The workarounds of "zluda", "rocm" or "mps". Each has a `.name`, a `.reason` and a `.source`."""
+    """Return the workarounds of "zluda", "rocm" or "mps". Each has a `.name`, a `.reason` and a `.source`."""
     if not isinstance(profile, str) or profile not in PROFILES:
         raise ValueError(f"there is no profile {profile!r}; the profiles are {', '.join(PROFILES)}")
     return PROFILES[profile]

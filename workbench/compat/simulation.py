@@ -60,7 +60,7 @@ def _matmul_kernels() -> dict[str, Callable[..., Any]]:
 
 
 def _crash_when_fused(call: Callable[..., Any]) -> Callable[..., Any]:
-    """TorchScript profiles a function's first call, and fuses it for the second."""
+    """Wrap a scripted function's call so that it fails from the second call on, which is when TorchScript fuses it."""
     import torch
 
     profiled: weakref.WeakSet[Any] = weakref.WeakSet()

@@ -34,7 +34,7 @@ def _set_flag(patch: Patch, flag: str, value: object) -> None:
 
 
 def _disable_attention(patch: Patch, name: str) -> None:
-    """Also saves the priority order, because `sdpa_kernel` moves disabled kernels to its end when it exits."""
+    """Turn off one attention kernel. The priority order is saved too, as `sdpa_kernel` reorders disabled kernels."""
     _set_flag(patch, "attention_priority", torch_internals().get_flag("attention_priority"))
     _set_flag(patch, *_PINNED[name])
 

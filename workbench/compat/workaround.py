@@ -19,7 +19,10 @@ GetMachine = Callable[[], Machine]  # lazy, because finding out can need a child
 
 
 def torch_internals() -> Any:
-    """Imported on first use, because some workarounds must be applied before torch is imported."""
+    """Import and return `torch_internals`.
+
+    This is lazy, as some workarounds must be applied before torch is imported.
+    """
     from ..kernels._common import torch_internals
 
     return torch_internals
@@ -30,7 +33,7 @@ class NotNeeded(Exception):
 
 
 class ReadTime(NamedTuple):
-    """When a setting is read. It is read only once, so a workaround that is applied later has no effect."""
+    """The moment at which a setting is read. It is read only once, so a workaround that comes later has no effect."""
 
     when: str
     evidence: str
@@ -49,7 +52,10 @@ def at_import(module: str) -> ReadTime:
 
 
 def at_first(use: str) -> ReadTime:
-    """PyTorch does not tell which operators have run, so any use of the GPU counts."""
+    """Describe a setting that is read at an operation's first use.
+
+    Any GPU use counts, as PyTorch does not say which.
+    """
     return ReadTime(f"at the first {use} on the GPU", "that may have run", _gpu_used)
 
 
@@ -69,7 +75,7 @@ ALL: dict[str, Workaround] = {}
 
 
 def workaround(reason: str, source: str, read: ReadTime | None = None) -> Callable[[Any], Workaround]:
-    """A decorator that registers a function `(patch, get_machine)` as the workaround of that name."""
+    """Return a decorator that registers a function `(patch, get_machine)` as the workaround of that name."""
 
     def register(change: Any) -> Workaround:
         ALL[change.__name__] = Workaround(change.__name__, reason, source, change, read)

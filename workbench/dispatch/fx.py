@@ -23,6 +23,8 @@ _numbers = itertools.count()
 
 
 def _caller(module: nn.Module) -> Callable[..., Any]:
+    """Return a function that calls the module, and that Dynamo treats as distinct from every other."""
+
     def call(*args: Any, **kwargs: Any) -> Any:
         return module(*args, **kwargs)
 
@@ -37,12 +39,12 @@ def _backend(graph: torch.fx.GraphModule, inputs: object) -> Callable[..., Any]:
 
 
 def _dynamo_config() -> Any:
-    """By default Dynamo misses hooks that are added later, and with `suppress_errors` it would hide a failure."""
+    """Return a context in which Dynamo notices hooks that are added later, and does not hide its failures."""
     return dynamo().config.patch(suppress_errors=False, skip_nnmodule_hook_guards=False, recompile_limit=32)
 
 
 def _dynamo_has_changed() -> bool:
-    """Whether a private part that is used here is gone. If so, it warns."""
+    """Return whether a private part of Dynamo that we use is gone, and warn if so."""
     try:
         _ = dynamo().run, dynamo().exc.FailOnRecompileLimitHit, dynamo().exc.TorchDynamoException
         with _dynamo_config():
@@ -53,7 +55,7 @@ def _dynamo_has_changed() -> bool:
 
 
 def _cause(error: Exception) -> str:
-    """Dynamo's first line, and the line of the user's code that it had reached."""
+    """Return the first line of Dynamo's error, and the line of the user's code that it had reached."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [type(error).__name__]
     frames = [frame for frame in getattr(error, "real_stack", None) or () if frame.filename != __file__]
     return lines[0] + "".join(f", at `{frame.line}` ({frame.filename}, line {frame.lineno})" for frame in frames[-1:])
@@ -116,12 +118,12 @@ class Dispatched(ModuleAlias):
         return self
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        """A pickle or a copy is the original module."""
+        """Pickle or copy the original module in this one's place."""
         return copy.copy, (self._original,)
 
 
 def dispatch_blas(module: nn.Module, *example_inputs: Any) -> Dispatched:
-    """Returns an equivalent module in which each matmul and its epilogue is one call of `linear`.
+    """Return an equivalent module in which each matmul and its epilogue is one call of `linear`.
 
     Its `.plan` gives each matmul's route for the example inputs, which are not run. Each call chooses its routes anew.
     """

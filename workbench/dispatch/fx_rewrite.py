@@ -23,7 +23,7 @@ _NAMESPACES = (torch, functional, operator)
 
 
 def _operation(node: Any) -> str:
-    """The common name of a PyTorch function, method or operator, or "" for any other node."""
+    """Return the common name of a PyTorch function, method or operator, or "" for any other node."""
     if not isinstance(node, fx.Node) or node.op not in ("call_function", "call_method"):
         return ""
     if isinstance(node.target, str):
@@ -37,7 +37,7 @@ def _operation(node: Any) -> str:
 
 
 def _same_shape(one: Any, other: Any) -> bool:
-    """Compares symbolic shapes, so the answer holds for every input of this graph."""
+    """Return whether two nodes have the same symbolic shape, so that the answer holds for every input of this graph."""
     return str(_value(one).shape) == str(_value(other).shape)
 
 
@@ -48,7 +48,10 @@ def _untransposed(matrix: fx.Node) -> fx.Node | None:
 
 
 def _uncast(node: Any, like: fx.Node, matmul: fx.Node) -> Any:
-    """Skip a weight's cast, which `linear` does itself. That delays the read, so no operation may lie in between."""
+    """Return the weight before its cast, which `linear` does itself, or else `node` unchanged.
+
+    Skipping the cast delays the read of the weight, so no other operation may lie between the cast and the matmul.
+    """
     if _operation(node) not in _CASTS or len(node.users) > 1:
         return node
     between = node
@@ -78,7 +81,10 @@ class _Match:
     absorbed: list[fx.Node] = field(default_factory=list)
 
     def absorb_next(self) -> bool:
-        """Add the next node to the epilogue. It must follow at once, or something between might mutate an operand."""
+        """Try to add the next node to the epilogue, and return whether that worked.
+
+        It must follow at once, or an operation in between might mutate an operand.
+        """
         last = self.chain[-1]
         node = last.next
         if list(last.users) != [node] or self.residual is not None:
@@ -128,13 +134,13 @@ def _label(node: fx.Node) -> str:
 
 
 def _name(node: fx.Node) -> str:
-    """A linear layer's path; or else the path of the module that computes it, and the operation."""
+    """Return a linear layer's path; or else the path of the module that computes the matmul, and the operation."""
     inside = module_path(node).removeprefix("L.module").lstrip(".")
     return inside if inside and _operation(node) == "linear" else f"{inside}.{_label(node)}".lstrip(".")
 
 
 def _describe_unmatched(node: fx.Node) -> Matmul:
-    """A matmul that is left to PyTorch. For a batched one, the shape is that of one matrix."""
+    """Describe a matmul that is left to PyTorch. For a batched one, the shape is that of one matrix."""
     given = [*node.args, *node.kwargs.values()]
     operands = [each for each in given if isinstance(_value(each), Tensor)] or node.all_input_nodes
     device = _value(operands[0]).device.type
@@ -173,6 +179,7 @@ def _plot_nodes(graph: fx.Graph, owners: dict[fx.Node, int]) -> list[Node]:
 
 
 def rewrite(module: fx.GraphModule) -> Plan:
+    """Replace each matmul and its epilogue with a call of `linear`, in place, and return the plan."""
     graph, matmuls = module.graph, list[Matmul]()
     matches: dict[fx.Node, _Match | None] = {}
     owners: dict[fx.Node, int] = {}

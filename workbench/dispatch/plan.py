@@ -22,11 +22,11 @@ class Matmul:
     def _decision(self) -> tuple[str, str]:
         if self._obstacle:
             return "library", self._obstacle
-        if not (most := max_kernel_rows(self.device, self._dtype)):
+        if not (max_rows := max_kernel_rows(self.device, self._dtype)):
             return "library", f"our kernel does not take {self._dtype} on {self.device}".replace("torch.", "")
-        if self.shape[0] <= most:
-            return "kernel", f"{most} rows or fewer: bound by reading the weights"
-        return "library", f"over {most} rows: a GEMM, which reuses each weight"
+        if self.shape[0] <= max_rows:
+            return "kernel", f"{max_rows} rows or fewer: bound by reading the weights"
+        return "library", f"over {max_rows} rows: a GEMM, which reuses each weight"
 
     @property
     def route(self) -> str:
@@ -63,7 +63,7 @@ class Plan:
         return self._matmuls[index]
 
     def on(self, device: str) -> "Plan":
-        """The routes that the same calls would take on a device that need not be here, such as "cuda"."""
+        """Return the plan that the same calls would have on a device that need not be here, such as "cuda"."""
         kind = str(device).partition(":")[0]
         return replace(self, _matmuls=tuple(replace(matmul, device=kind) for matmul in self))
 

@@ -11,7 +11,7 @@ _LIBRARIES = {"cuda": "cublas", "rocm": "hipblas"}
 
 
 def _rows(left: Any, right: Any) -> int | None:
-    """The number of rows that multiply each right-hand matrix, or None if it is symbolic."""
+    """Return the number of rows that multiply each right-hand matrix, or None if it is symbolic."""
     sizes = list(left.ty.shape.values)[:-1]
     sizes = sizes if right.ty.ndim <= 2 else sizes[-1:]
     return math.prod(size.value for size in sizes) if all(hasattr(size, "value") for size in sizes) else None
@@ -29,7 +29,7 @@ def _excluding_gemv(pattern: Any) -> tuple[Any, ...]:
 
 
 def BLASDispatch(target: Any, *, codegen: str | None = None) -> Any:
-    """A Relax module pass that offloads each matmul, with its bias and activation, to cuBLAS or hipBLAS.
+    """Return a Relax module pass that offloads each matmul, with its bias and activation, to cuBLAS or hipBLAS.
 
     `target` is a TVM target of the kind "cuda" or "rocm", or that name. GEMVs (one or two rows) are left for TVM to
     generate. `codegen="torch"` partitions in the same way, but has PyTorch's BLAS compute each part.

@@ -33,7 +33,7 @@ _OPERATORS: dict[str, Callable[..., Tensor]] = {
 
 
 def _steps(partition: Any) -> tuple[Step, ...]:
-    """A partition defines one function for its pattern, and calls it on its own parameters."""
+    """Return a partition's operations in order. It defines one function for its pattern, and calls that once."""
     inner, call = (binding.value for block in partition.body.blocks for binding in block.bindings)
     indices = {
         inside: list(partition.params).index(outside) for inside, outside in zip(inner.params, call.args, strict=True)
@@ -51,7 +51,10 @@ def _steps(partition: Any) -> tuple[Step, ...]:
 
 
 def _run(steps: Sequence[Step], *arguments: Any) -> None:
-    """The last argument is the output buffer. A partition with symbolic sizes also receives those, which we ignore."""
+    """Run a partition's steps, and write the result to the last argument.
+
+    Symbolic sizes are passed too, and ignored.
+    """
     *values, result = (torch.from_dlpack(each) if hasattr(each, "__dlpack__") else None for each in arguments)
     for name, indices, setting in steps:
         values.append(_OPERATORS[name](setting, *(values[index] for index in indices)))

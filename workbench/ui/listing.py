@@ -34,12 +34,12 @@ _FUNCTIONS = {
 
 class _Listing(Code):
     def _repr_html_(self) -> str:
-        """JupyterLab wraps the lines of an output, which would hide the indentation."""
+        """Return HTML that scrolls sideways. JupyterLab would wrap the lines, which hides the indentation."""
         return super()._repr_html_().replace("<pre>", '<pre style="white-space:pre;overflow-x:auto">', 1)
 
 
 def source(kernel: str, version: str) -> Code:
-    """The source of a kernel in "torch", "triton" or "numba", or of the "direct" one. Triton need not be installed."""
+    """Return a kernel's source in "torch", "triton" or "numba", or the "direct" one's. Triton need not be installed."""
     if (kernel, version) not in _FUNCTIONS:
         raise ValueError(f"(kernel, version) must be one of {list(_FUNCTIONS)}, got {(kernel, version)}")
     file, *names = _FUNCTIONS[kernel, version]

@@ -27,7 +27,7 @@ Function = Callable[..., Any]
 
 
 def _copies(args: tuple[Any, ...], copy: Callable[[Tensor], Tensor]) -> tuple[Any, ...]:
-    """A tensor that is passed twice is copied once."""
+    """Return the arguments with each tensor replaced by `copy(tensor)`. One that is passed twice is copied once."""
     made = {id(tensor): copy(tensor) for tensor in {id(t): t for t in tensors_in(args)}.values()}
     return map_tensors(lambda tensor: made[id(tensor)], args)
 
@@ -47,7 +47,7 @@ def _random_states(device: torch.device) -> list[Tensor]:
 
 
 def _argument_names(reference: Function, args: tuple[Any, ...]) -> list[str]:
-    """One for each tensor, from the reference's parameters."""
+    """Return a name for each tensor among the arguments, from the reference's parameters."""
     names = []
     with contextlib.suppress(TypeError, ValueError):  # built-in functions have no signature
         parameters = inspect.signature(reference).parameters.values()
@@ -84,11 +84,15 @@ class Checker:
         return self.fresh_args() if self._written else self.args
 
     def nbytes(self) -> int:
-        """Each input read once, and each output written once."""
+        """Return the bytes that a kernel must move: each input read once, and each output written once."""
         return unique_bytes(self.args) + sum(each.shape.numel() * each.dtype.itemsize for each in self.expected(False))
 
     def backward_nbytes(self) -> int:
-        """Each output's gradient read, each input's written, and the inputs read again if autograd saves as much."""
+        """Return the bytes that a backward pass must move.
+
+        It reads each output's gradient and writes each input's. It also reads the inputs, or what autograd saves if
+        less.
+        """
         saved: list[Tensor] = []
         with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t := t.detach()) or t, lambda t: t):  # type: ignore[func-returns-value]
             self.with_backward(self._reference)(*self.timing_args())
@@ -97,11 +101,14 @@ class Checker:
         return gradients + min(unique_bytes(saved), unique_bytes(self.args))
 
     def with_backward(self, function: Function) -> Function:
-        """`function`, then its backward pass, to be timed. What both need is made in the first call."""
+        """Return a function that runs `function` and its backward pass, for timing.
+
+        Its first call prepares the inputs.
+        """
         prepared: dict[tuple[int, ...], tuple[Any, ...]] = {}
 
         def both_passes(*given: Any) -> Any:
-            # On this thread, which is the one whose launches are watched.
+            # The backward pass runs on this thread, as only this thread's launches are watched.
             with torch.inference_mode(False), torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
                 if (key := tuple(map(id, given))) not in prepared:
                     tensors = tensors_in(args := _copies(given, lambda tensor: Redzones().copy(tensor, "")))
@@ -115,19 +122,23 @@ class Checker:
         return both_passes
 
     def _call(self, function: Function, args: tuple[Any, ...], gradients: bool, strided: bool = False) -> list[Tensor]:
-        """The outputs, then the arguments that are written in place, returned or not; or then the gradients."""
+        """Call a function, and return its outputs followed by the arguments that it writes in place.
+
+        With `gradients`, the outputs are followed by the gradients instead. `strided` makes the outputs' gradients
+        strided.
+        """
         tensors = tensors_in(args)
         if not gradients:
             written = [tensors[index] for index in self._written]
             with torch.no_grad():
                 return [output for output in _outputs(function(*args)) if not _is_among(output, written)] + written
         leaves = [tensors[index].requires_grad_() for index in self._differentiated]
-        # On this thread, which is the one whose launches are watched.
+        # The backward pass runs on this thread, as only this thread's launches are watched.
         with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
             outputs = _outputs(function(*args))
             if not (ends := [output for output in outputs if output.requires_grad]):
                 raise CannotRun("the output has no gradient; a kernel needs a torch.autograd.Function for that")
-            # Random eighths, which every type holds exactly.
+            # The outputs' gradients are random multiples of 1/8, which every type holds exactly.
             random = torch.Generator().manual_seed(0)
             seeds = [(torch.randint(-16, 17, end.shape, generator=random, device="cpu") / 8).to(end) for end in ends]
             seeds = [torch.stack([seed, -seed], -1)[..., 0] for seed in seeds] if strided else seeds
@@ -171,7 +182,10 @@ class Checker:
         return [Expected(*each, self._tolerance) for each in zip(names, eager, exact, strict=True)]
 
     def _is_write_only(self, index: int, eager: list[Tensor], gradients: bool) -> bool:
-        """Whether the reference ignores this argument's old values, as it does an `out`. Then we can poison them."""
+        """Return whether the reference ignores this argument's old values, as it does an `out`'s.
+
+        If so, we poison them.
+        """
         tensor = tensors_in(args := self.fresh_args())[index]
         if not is_inexact(tensor):  # it may hold indices
             return False
@@ -179,7 +193,9 @@ class Checker:
         return all(map(identical, self._call(self._reference, args, gradients), eager))
 
     def _runs(self, fn: Function, card: str, gradients: bool, autotuning: Autotuning | None) -> Iterator[_Run]:
-        """The first run has poisoned allocations and redzones, and the later ones are calls as they will be timed.
+        """Yield several runs of `fn`.
+
+        The first has poisoned allocations and redzones; the rest run as they will be timed.
 
         Each run's outputs are poisoned before the next, which may reuse their memory.
         """
@@ -224,7 +240,10 @@ class Checker:
         ]
 
     def check(self, fn: Function, label: str, card: str, gradients: bool) -> InputCheck:
-        """Any config of a `triton.autotune` may be chosen, so each is checked; and then so is the call that tunes."""
+        """Check `fn` against the reference.
+
+        `triton.autotune` may choose any of its configs, so each is checked, and then so is the call that tunes.
+        """
         result = self._check(fn, label, card, gradients, latest := Autotuning())
         offered, checked, found = dict.fromkeys(latest.offered), set(latest.chosen), result
         while found.ok and (wanted := next((name for name in offered if name not in checked), None)):
@@ -276,7 +295,7 @@ class Checker:
         return result
 
     def _takes_strided_gradients(self, fn: Function, launches: Launches) -> bool:
-        """After a sum or a transpose, a backward pass gets a broadcast or transposed gradient."""
+        """Return whether the backward pass is right for a strided gradient, as after a sum or a transpose."""
         try:
             with torch.inference_mode(False), launches.watch():
                 compare(self._call(fn, self.fresh_args(), True, True), self.expected(True), found := InputCheck(""))
@@ -285,7 +304,7 @@ class Checker:
         return found.ok
 
     def measure_error(self, fn: Function) -> InputCheck:
-        """Only the values of one run, for the error of a baseline."""
+        """Compare the values of one run and check nothing else, to find a baseline's error."""
         compare(self._call(fn, self.timing_args(), False), self.expected(False), result := InputCheck(""))
         return result
 
@@ -307,7 +326,7 @@ def _kernels(launches: Launches) -> list[TritonKernel]:
 
 
 def _poison(output: Tensor, values: Tensor) -> Callable[[], None]:
-    """Returns a function that puts the values back, if the caller's function has kept this memory."""
+    """Poison an output. Return a function that puts `values` back, in case the user's function has kept that memory."""
     if not all(output.stride()):  # it is broadcast, so it cannot be written
         return lambda: None
     bits(output).data.fill_(UNWRITTEN)

@@ -1,4 +1,4 @@
-"""Compares one run's outputs with what is expected, and words the differences."""
+"""Compares one run's outputs with what is expected, and describes the differences."""
 
 import functools
 
@@ -22,15 +22,15 @@ def _per_element(mask: Tensor, like: Tensor) -> Tensor:
 
 
 def compare(outputs: list[Tensor], expected: list[Expected], result: InputCheck) -> None:
-    """Adds the errors and the problems to `result`."""
+    """Compare the outputs with what is expected, and add the errors and problems to `result`."""
     if len(outputs) != len(expected):
         counts = f"it gives {len(outputs)} tensors, and the reference gives {len(expected)}"
         result.problems.append(counts if outputs else "it returns no tensor")
         return
     for found, each in zip(outputs, expected, strict=True):
         for aspect, show in (("shape", list), ("dtype", type_name), ("device", str)):
-            if (ours := getattr(found, aspect)) != (theirs := getattr(each, aspect)):
-                result.problems.append(f"{each.name} has {aspect} {show(ours)}, and should have {show(theirs)}")
+            if (actual := getattr(found, aspect)) != (wanted := getattr(each, aspect)):
+                result.problems.append(f"{each.name} has {aspect} {show(actual)}, and should have {show(wanted)}")
                 break
         else:
             if found.numel():
@@ -75,9 +75,9 @@ def _describe(found: Tensor, expected: Expected, error: Tensor, wrong: Tensor) -
             wrong = wrong & ~mask
     if wrong.any():
         at = error.masked_fill(~wrong, -1).nan_to_num(torch.inf).argmax()
-        ours, theirs = (each.flatten()[at].item() for each in (found, expected.exact))
+        actual, wanted = (each.flatten()[at].item() for each in (found, expected.exact))
         index = [int(i) for i in np.unravel_index(int(at), found.shape)]
-        text = f"{expected.name} is wrong in {locate(wrong.cpu().numpy())}: {index} is {ours:.7g}, not {theirs:.7g}"
+        text = f"{expected.name} is wrong in {locate(wrong.cpu().numpy())}: {index} is {actual:.7g}, not {wanted:.7g}"
         if expected.allowed is not None:
             text += f" (off by {error.flatten()[at]:.2g}; {expected.allowed.flatten()[at]:.2g} is allowed)"
         problems.append(text)

@@ -30,7 +30,7 @@ def _wide_type(value: Any) -> Any:
 
 
 def widen(tensor: Tensor) -> Tensor:
-    """An Apple GPU has no float64, so its tensors move to the CPU."""
+    """Return the tensor in float64 or complex128, or unchanged if it holds integers. One on MPS moves to the CPU."""
     return (tensor.cpu() if tensor.is_mps else tensor).to(_wide_type(tensor.dtype))
 
 
@@ -87,7 +87,7 @@ def _rms(tensor: Tensor) -> float:
 
 
 class Expected:
-    """One output. An element passes if it is within `allowed` of `exact`, and the RMS error must be within `rms`."""
+    """What one output should be. Each element must be within `allowed` of `exact`, and the RMS error within `rms`."""
 
     def __init__(self, name: str, eager: Tensor, exact: Tensor, tolerance: Tolerance) -> None:
         self.name, self.dtype, self.shape, self.device = name, eager.dtype, eager.shape, eager.device
@@ -121,7 +121,7 @@ class Expected:
         self.allowed = size.clamp_(min=info.smallest_normal).mul_(info.eps / 2).add_(absolute)
 
     def compare(self, found: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The absolute error, and which elements are wrong, if any are."""
+        """Return the absolute error, and a mask of the wrong elements, or None if there are none."""
         if self.allowed is None:
             error = (widen(found * 1.0) - widen(self.exact * 1.0)).abs()
             wrong = (found.long() - self.exact.long()).abs() > self._steps if self._steps else found != self.exact

@@ -8,7 +8,7 @@ def _samples(count: int) -> str:
 
 
 def _pattern(wrong: np.ndarray) -> str | None:
-    """The wrong places along one axis, if they are its ends, one run, or periodic."""
+    """Describe the wrong places along one axis if they are its ends, one run, or periodic. Otherwise return None."""
     edges = np.flatnonzero(np.diff(wrong, prepend=False, append=False))
     starts, ends, length = edges[::2], edges[1::2], len(wrong)
     if len(starts) > 2 and len(periods := np.unique(np.diff(starts))) == 1 and np.ptp((ends - starts)[:-1]) == 0:
@@ -33,7 +33,7 @@ def _pattern(wrong: np.ndarray) -> str | None:
 
 
 def _rows(wrong: np.ndarray) -> str | None:
-    """The wrong rows, if a short phrase or a slice covers exactly those."""
+    """Describe the wrong rows, if a short phrase or a slice covers exactly those. Otherwise return None."""
     flat = wrong.ravel()
     if flat.all():
         return "every row" if flat.size > 1 else "the only row"
@@ -50,7 +50,7 @@ def _rows(wrong: np.ndarray) -> str | None:
 
 
 def locate(wrong: np.ndarray) -> str:
-    """`wrong` is a Boolean array with at least one True.
+    """Return a phrase that says where `wrong` is True. It is a Boolean array with at least one True.
 
     >>> locate(np.arange(20).reshape(2, 10) % 10 >= 7)
     'the last 3 samples of every row'

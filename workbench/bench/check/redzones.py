@@ -14,7 +14,7 @@ from ...kernels._common.torch_internals import storages_in
 
 REDZONE_BYTES = 1 << 16  # on each side. An overrun by one block of 16384 float32 samples stays inside it
 UNWRITTEN = -27
-# Each tensor's redzones get another of these, or a copy that overruns both of its tensors would change nothing.
+# Each tensor's redzones get a different pattern, or a copy that overruns both of its tensors would change nothing.
 _OUTSIDE = range(-59, -27)
 # Redzones have this bit cleared. Arithmetic sets it, so an overrun in place changes them too.
 _QUIET_NAN_BIT = {torch.float16: 1 << 9, torch.bfloat16: 1 << 6, torch.float32: 1 << 22, torch.float64: 1 << 51}
@@ -25,7 +25,7 @@ _FILLED |= {torch.ones, torch.ones_like, Tensor.new_ones, torch.clone, Tensor.cl
 
 
 def bits(tensor: Tensor) -> Tensor:
-    """A view as integers, so that NaNs can be compared and told apart."""
+    """Return a view of the tensor as integers, so that NaNs can be compared and told apart."""
     real = torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor.detach()
     return real.view(_INTEGERS[real.itemsize])
 
@@ -39,7 +39,7 @@ def _quiet_nan_bit(tensor: Tensor) -> int:
 
 
 def from_redzone(tensor: Tensor) -> Tensor:
-    """Which of `bits(tensor)` came out of a redzone. Integers cannot tell."""
+    """Return a mask of the items of `bits(tensor)` that came from a redzone. For an integer tensor it is all False."""
     quiet = bits(tensor) | _quiet_nan_bit(tensor)
     return (quiet >= _OUTSIDE.start) & (quiet < _OUTSIDE.stop) & bool(_quiet_nan_bit(tensor))
 
@@ -51,7 +51,7 @@ class Redzones:
         self._zones: list[tuple[str, str, Tensor, int]] = []
 
     def like(self, tensor: Tensor, name: str, *, poison: bool = False) -> Tensor:
-        """A new tensor with the same shape, strides and alignment. Its storage ends where it does."""
+        """Return a tensor between redzones, with this one's shape, strides and alignment. Its storage excludes them."""
         if not tensor.numel() or type(tensor) is not Tensor or tensor.layout != torch.strided:
             return tensor
         if tensor.device.type not in ("cpu", "cuda"):  # other devices' storages cannot be sliced
@@ -71,7 +71,7 @@ class Redzones:
         tensor = tensor.detach().resolve_conj().resolve_neg()
         if (copied := self.like(tensor, name)) is tensor:
             return tensor.clone()
-        # Through one element of each broadcast axis, as PyTorch refuses to write to overlapping memory.
+        # Copy through one element of each broadcast axis, as PyTorch refuses to write to overlapping memory.
         once = tuple(slice(None) if stride else slice(1) for stride in tensor.stride())
         if math.prod(tensor[once].shape) * tensor.itemsize > copied.untyped_storage().nbytes():
             return tensor.clone()
@@ -88,7 +88,10 @@ def _elements(count: int) -> str:
 
 
 class PoisonedAllocations(TorchFunctionMode):
-    """`torch.empty` and its kin return poisoned memory between redzones. `zeros` and `clone` get redzones too."""
+    """Makes `torch.empty` and its variants return poisoned memory between redzones.
+
+    `zeros` and `clone` get redzones.
+    """
 
     def __init__(self, redzones: Redzones) -> None:
         self._redzones = redzones

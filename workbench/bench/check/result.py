@@ -25,7 +25,7 @@ class Excerpt(NamedTuple):
     found: np.ndarray
     allowed: np.ndarray
     wrong: np.ndarray | None  # the whole output as rows × samples, shrunk: True where anything is wrong
-    size: tuple[int, int]  # its rows and samples before that
+    size: tuple[int, int]  # the output's rows and samples before shrinking
 
     @classmethod
     def around_largest_error(cls, found: Tensor, expected: Expected, error: Tensor, wrong: Tensor | None) -> Self:
@@ -91,7 +91,9 @@ class Check(Displayed):
 
     @property
     def worst(self) -> InputCheck:
-        """The first input that fails, preferably one with a result to show; or else the one with the largest error."""
+        """Return the first input that fails, preferably one with a result to show; or else the one with the largest
+        error.
+        """
         return max(self.inputs.values(), key=lambda each: (not each.ok, bool(each.where), each.ok and each.error))
 
     @property
@@ -104,7 +106,7 @@ class Check(Displayed):
 
     @property
     def reason(self) -> str:
-        """Why it failed, or nothing."""
+        """Return why the check failed, or "" if it passed."""
         return "" if self.ok else self._named(self.worst, repr(self.worst))
 
     @property

@@ -19,13 +19,14 @@ _TOLERANCE = 0.1  # seconds by which a word may leave its sentence
 
 
 def sentences() -> list[tuple[np.ndarray, str]]:
+    """Return the 16 kHz samples and the text of each of the five sentences that come with the package."""
     samples, lines = read_wave(DATA / "sentences.wav"), (DATA / "sentences.tsv").read_text(encoding="utf-8")
     more = [(samples[int(a) : int(b)], text) for a, b, text in (line.split("\t") for line in lines.splitlines())]
     return [(read_wave(CLIP), CLIP.with_suffix(".txt").read_text(encoding="utf-8").strip()), *more]
 
 
 def _synthesise(seconds: float) -> tuple[np.ndarray, str, np.ndarray]:
-    """Returns the samples, the transcript, and for each word the start and end of its sentence."""
+    """Return the samples, the transcript, and the start and end of each word's sentence as [words, 2]."""
     if not 8 <= seconds <= 86400:
         raise ValueError(f"seconds must be from 8 to 86400, got {seconds!r}")
     random, known = np.random.default_rng(0), sentences()
@@ -44,12 +45,12 @@ def _synthesise(seconds: float) -> tuple[np.ndarray, str, np.ndarray]:
 
 
 def speech(seconds: float) -> tuple[np.ndarray, str]:
-    """16 kHz samples of any length and their transcript: five real sentences, shuffled over and over, with pauses."""
+    """Return 16 kHz samples of that length and their transcript: five real sentences, shuffled and repeated."""
     return _synthesise(seconds)[:2]
 
 
 def _check(words: list[Any], spans: np.ndarray) -> float:
-    """Returns the fraction of words that are not placed, or fall outside their own sentence."""
+    """Return the share of words that are not placed, or lie outside their sentence. Over 0.5% raises WrongResult."""
     starts, ends, placed = np.array([(word.start, word.end, word.placed) for word in words]).T
     wrong = np.mean((placed == 0) | (starts < spans[:, 0] - _TOLERANCE) | (ends > spans[:, 1] + _TOLERANCE))
     if wrong > 0.005:

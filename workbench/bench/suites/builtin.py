@@ -1,4 +1,4 @@
-"""Our own kernels as a `KernelBenchmark`: by name and shape, with the cases that reports are made of."""
+"""The base class that makes one of our kernels a `KernelBenchmark`, given its name, a shape and a dtype."""
 
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -31,7 +31,7 @@ def check_shape(shape: Any, axes: str) -> tuple[int, ...]:
 
 
 class BuiltinBenchmark(KernelBenchmark):
-    """Defining a subclass registers its FUNCTIONS, so that `TuningPanel(name)` finds them."""
+    """A benchmark of one of our kernels. Defining a subclass registers its FUNCTIONS for `TuningPanel(name)`."""
 
     FUNCTIONS: ClassVar[dict[str, Callable[..., Any]]]  # the public functions, by name
     AXES: ClassVar[str]  # the meaning of the three sizes in a shape
@@ -54,7 +54,7 @@ class BuiltinBenchmark(KernelBenchmark):
         self.label, args = f"{self.shape} {type_name(dtype)}", self.make_inputs()
         self.run(*args)  # so that a back end that fails to build has been disabled before we ask which one runs
         self.backend = runtime.select_backend(None, args[0].device, dtype)
-        if self.backend != "torch":  # named, so that a config that fails is reported, and its fallback is not timed
+        if self.backend != "torch":  # name it, so that a failing config is reported and its fallback is not timed
             self.function = functools.partial(self.function, backend=self.backend)
         configs = {key: self.KERNEL.config_space[key] for key in self.config_keys(self.backend)}
         super().__init__(
@@ -65,7 +65,7 @@ class BuiltinBenchmark(KernelBenchmark):
 
     @staticmethod
     def dtypes(device: torch.device) -> Sequence[torch.dtype]:
-        """The panel's."""
+        """Return the dtypes that the panel offers."""
         return runtime.KERNEL_TYPES
 
     def randn(self, *shape: int) -> Tensor:
@@ -84,11 +84,11 @@ class BuiltinBenchmark(KernelBenchmark):
         return self.KERNEL.default_config
 
     def make_launch(self, config: Config) -> Any:
-        """The Triton `Launch`, so that `cross_compile` can build it for other cards."""
+        """Return the Triton `Launch`, so that `cross_compile` can build it for other cards."""
         return self.KERNEL.module("triton").make_launch(self.x, self.x, config)
 
     def example(self) -> str:
-        """The arguments of a call, as source code."""
+        """Return the arguments of a call, as source code."""
         return self._source("randn", *self.shape)
 
     def _source(self, factory: str, *shape: int) -> str:
@@ -96,14 +96,14 @@ class BuiltinBenchmark(KernelBenchmark):
         return f"torch.{factory}({', '.join(map(str, shape))}{options})"
 
     def bytes_moved(self) -> int | None:
-        """For GB/s. None if the kernel is not memory-bound."""
+        """Return the bytes that the kernel must read and write, or None if it is not memory-bound."""
         return 2 * self.x.nbytes
 
     def _work_of(self, label: str) -> tuple[Flops, float]:
         return self._count_flops(self._checkers[label]), self.bytes_moved() or 2 * self.x.nbytes
 
     def _count_flops(self, checker: Checker) -> Flops:
-        """The specification's count would not be the kernel's, so a subclass gives its own."""
+        """Return the kernel's FLOPs. The reference does other work than the kernel, so a subclass gives the count."""
         return Flops()
 
     def measure(self, functions: Mapping[str, Function], seconds: float = 0.25) -> dict[str, Timing]:
@@ -117,7 +117,7 @@ class BuiltinBenchmark(KernelBenchmark):
         return float(f"{found.error:.2g}")
 
     def require(self, function: Function | None = None) -> float:
-        """The error of our kernel or of another. Raises WrongResult if that fails its check."""
+        """Check our kernel, or another function, and return its error. Raises WrongResult if the check fails."""
         found = self._checkers[self.label].check(function or self.run, self.label, self.card, False)
         if not found.ok:
             raise WrongResult(f"{self.name} was not timed. {found}")
@@ -150,7 +150,7 @@ class BuiltinBenchmark(KernelBenchmark):
         return comparison
 
     def sweep_points(self) -> list[dict[str, Any]]:
-        """A sweep as reports hold it: each point has the config's keys and its timing's."""
+        """Return a sweep as reports hold it: each point has the config's keys and its timing's."""
         points = []
         for row in self._sweep_rows([self.label]):
             if row.timing is None:
@@ -164,7 +164,7 @@ class BuiltinBenchmark(KernelBenchmark):
         return tuple(key for key in keys if (key == "tile") == (backend == "numba"))
 
     def cross_compile(self, config: Config, card: str) -> TritonKernel:
-        """Our Triton kernel, compiled for a card that need not be present."""
+        """Return our Triton kernel, compiled for a card that need not be present."""
         if problem := runtime.import_problem("triton"):
             raise runtime.BackendError(problem)
         if runtime.interpreting():

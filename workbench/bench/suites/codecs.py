@@ -63,7 +63,7 @@ def _seeded(function: Contender, inputs: Inputs) -> Tensor:
 
 
 def errors_against_float64(codec: Codec, contenders: dict[str, Contender], inputs: Inputs) -> dict[str, float]:
-    """Raises WrongResult if one is more than 1.5 times as far from float64 as "eager" is."""
+    """Return each contender's error against float64. Raises WrongResult if one is over 1.5 times that of "eager"."""
     weight, angles = next(codec.model.parameters()), list[Tensor]()
     wide = functools.partial(codec.run, codec.copy().double())
     with _InFloat64(None, angles):

@@ -1,4 +1,4 @@
-"""`conv1d` on the sliders: a dilated layer of a vocoder, with its bias, residual and Snake."""
+"""The benchmark of `conv1d` for the tuning panel: a dilated layer of a vocoder, with its bias, residual and Snake."""
 
 from typing import Any, ClassVar
 
@@ -19,7 +19,7 @@ DILATION = 3
 
 
 class ConvBenchmark(BuiltinBenchmark):
-    """Its time includes packing the weight, which an accelerated model does apart."""
+    """Times `conv1d`. That includes packing the weight, which an accelerated model does separately."""
 
     FUNCTIONS: ClassVar = {"conv1d": conv.conv1d}
     KERNEL, AXES = conv.KERNEL, "channels, taps, time"

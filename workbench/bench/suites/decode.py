@@ -28,7 +28,7 @@ def compute_dtype(device: torch.device) -> torch.dtype:
 
 
 def decoding_options(device: torch.device, tokens: int, beams: int | None = None) -> Any:
-    """EOT is suppressed, so that every contender generates exactly `tokens` tokens."""
+    """Return Whisper's options with EOT suppressed, so that every contender generates exactly `tokens` tokens."""
     from whisper import decoding
 
     choices = {"language": "en", "suppress_tokens": [-1, EOT], "fp16": device.type == "cuda"}
@@ -36,12 +36,12 @@ def decoding_options(device: torch.device, tokens: int, beams: int | None = None
 
 
 def sharing_weights(model: Any) -> Any:
-    """A copy of the module tree that shares the original's parameters."""
+    """Return a copy of the module tree that shares the original's parameters."""
     return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
 
 
 def decoding_error(model: Any, mel: Tensor, options: Any, result: Any) -> float:
-    """Teacher-force the result through the stock model in float32. Returns the error in mean log-probability."""
+    """Teacher-force the result through the stock model in float32, and return the error in mean log-probability."""
     from whisper import decoding
 
     task = decoding.DecodingTask(model, options)
@@ -64,7 +64,10 @@ def _numel(module: Any, *excluding: str) -> int:
 
 
 def _stages(model: Any, fast: Any, mel: Tensor, settings: Any) -> dict[str, Callable[[], Any]]:
-    """Each stage adds one optimisation to the previous one. `fast`, the accelerated model, supplies the encoder."""
+    """Return a decoding function for each optimisation, added one at a time.
+
+    `fast` supplies the accelerated encoder.
+    """
     from whisper import decoding
 
     from ...models.whisper import openai_decoding
@@ -143,7 +146,7 @@ def _encoding(options: Options, size: str) -> Comparison:
 
 
 def compare_decoding(size: str = "base", *, tokens: int = 100, device: torch.device | str | None = None) -> Case:
-    """Greedy decoding by a Whisper with random weights, stock and accelerated; on a GPU, with the steps between."""
+    """Time greedy decoding by a Whisper with random weights, stock and accelerated. A GPU adds the steps between."""
     if size not in SIZES or not 1 <= tokens <= 400:
         raise ValueError(f"size must be one of {list(SIZES)} and tokens from 1 to 400, got {size!r} and {tokens!r}")
     options = Options(runtime.resolve_device(device), seconds=1)

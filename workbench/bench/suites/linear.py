@@ -24,7 +24,7 @@ LAYERS = ((1, 1280, 1280), (1, 5120, 1280), (1, 1280, 5120), (1, 51866, 1280))  
 
 
 class LinearBenchmark(BuiltinBenchmark):
-    """Timings cycle through copies of the weight, so that each is read from DRAM, as in a real decode step."""
+    """Times `linear` on copies of the weight in turn, so that each is read from DRAM, as in a real decode step."""
 
     FUNCTIONS: ClassVar = {"linear": linear.linear}
     KERNEL, AXES, RECORDED, FLOOR = linear.KERNEL, "rows, outputs, inputs", "decode-h100", "floor"
@@ -46,7 +46,7 @@ class LinearBenchmark(BuiltinBenchmark):
         return torch.nn.functional.linear(x, weight, bias)
 
     def run(self, *args: Any, **config: int) -> Tensor:
-        """On our kernel, whatever the number of rows."""
+        """Run our kernel, whatever the number of rows."""
         return self.function(*args, backend=runtime.select_backend(None, args[0].device, args[0].dtype), config=config)
 
     def example(self) -> str:
@@ -64,7 +64,7 @@ class LinearBenchmark(BuiltinBenchmark):
         return {"library": self.specification}
 
     def _floor(self, label: str) -> Function:
-        """Reading the weight once."""
+        """Return a function that reads the weight once."""
         return lambda x, weight, bias: weight.sum()
 
     def bytes_moved(self) -> int:
@@ -76,7 +76,7 @@ class LinearBenchmark(BuiltinBenchmark):
     def _measure(
         self, functions: Mapping[str, Function], label: str, seconds: float, rows: int | None = None
     ) -> dict[str, Timing]:
-        """From a CUDA graph, because Python's overhead would hide the kernel's time."""
+        """Time each function from a CUDA graph, because Python's overhead would hide the kernel's time."""
         x = self._all_rows[: rows or len(self.x)]
 
         def over_all_weights(function: Function) -> Callable[[], None]:
@@ -96,7 +96,7 @@ class LinearBenchmark(BuiltinBenchmark):
         return KernelBenchmark(self.run, self.specification, inputs, tolerance=self.TOLERANCE)
 
     def curve(self, config: Config | None) -> list[float]:
-        """The median time for each of ROWS: of our kernel with `config`, or of BLAS for None."""
+        """Return the median time for each of ROWS: of our kernel with `config`, or of BLAS for None."""
         if config is not None and not (check := self._for_each_row_count.check(**config)):  # type: ignore[arg-type]
             raise WrongResult(f"linear was not timed. {check.reason}")
         function = self.specification if config is None else functools.partial(self.run, **config)

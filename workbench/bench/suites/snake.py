@@ -57,7 +57,7 @@ class SnakeBenchmark(BuiltinBenchmark):
         return (self.alpha, self.beta, *[op.default_filter(self.alpha.device)] * 2 * self.alias_free)
 
     def eager(self) -> nn.Module:
-        """BigVGAN's module, with this benchmark's α and β."""
+        """Return BigVGAN's module, with this benchmark's α and β."""
         with PrivateDraws():
             module = (Activation if self.alias_free else SnakeBeta)(len(self.alpha)).to(self.alpha)
         act: Any = getattr(module, "act", module)
@@ -73,7 +73,7 @@ class SnakeBenchmark(BuiltinBenchmark):
 
 
 def of_x(module: Callable[[Tensor], Tensor]) -> Function:
-    """A module as a function of a benchmark's arguments. It holds α and β itself."""
+    """Wrap a module as a function of a benchmark's arguments. It ignores α and β, since the module holds its own."""
     return lambda x, *parameters: module(x)
 
 

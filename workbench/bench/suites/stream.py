@@ -40,7 +40,7 @@ class _Subject(NamedTuple):
 
 
 class _ChannelsFirst(nn.Module):
-    """HiFi-GAN takes [B, frames, C]."""
+    """Lets a model that takes [B, frames, C], as HiFi-GAN does, take [B, C, frames]."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -51,7 +51,10 @@ class _ChannelsFirst(nn.Module):
 
 
 def _subject(name: str, options: Options) -> _Subject:
-    """Codecs start from their latents. SNAC's noise gets a gain of zero, so that its results can be compared."""
+    """Build a model and its accelerated copy. Of a codec, only the decoder is taken, which starts from latents.
+
+    SNAC's noise gets a gain of zero, so that its results can be compared.
+    """
     stock: Any
     if name.startswith("BigVGAN"):
         stock, channels, rate = vocoder(name.split()[1]), MELS, 93.75

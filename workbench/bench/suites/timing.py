@@ -40,7 +40,7 @@ class MedianBenchmark(BuiltinBenchmark):
 
 
 class DtwBenchmark(BuiltinBenchmark):
-    """Timed until the paths are on the host, where Whisper leaves them. A batch's paths arrive in one copy."""
+    """Times `dtw` until the paths are on the host, where Whisper leaves them. A batch's paths arrive in one copy."""
 
     FUNCTIONS: ClassVar = {"dtw": dtw.dtw}
     KERNEL, AXES, RECORDED = dtw.KERNEL, "batch, rows, columns", "timing-h100"
@@ -68,7 +68,7 @@ class DtwBenchmark(BuiltinBenchmark):
         return {"Whisper": lambda x: [timing.dtw(cost.float()) for cost in x]}
 
     def bytes_moved(self) -> None:
-        """DTW is bound by the latency of its chain of additions, not by memory."""
+        """Return None, as DTW is bound by the latency of its chain of additions, and not by memory."""
 
 
 def _against_whisper(options: Options, kernel: str, shape: tuple[int, ...]) -> Comparison:

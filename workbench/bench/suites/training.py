@@ -27,7 +27,7 @@ Forward = Callable[[], Tensor]
 
 
 def saved_bytes(forward: Forward, leave_out: Sequence[Tensor]) -> int:
-    """What autograd keeps for the backward pass, counting each storage once."""
+    """Return the bytes that autograd keeps for the backward pass, counting each storage once."""
     storages = {}
 
     def record(tensor: Tensor) -> Tensor:
@@ -42,21 +42,28 @@ def saved_bytes(forward: Forward, leave_out: Sequence[Tensor]) -> int:
 
 
 def _both_passes(forward: Function, x: Tensor, alpha: Tensor, beta: Tensor, grad: Tensor) -> dict[str, Tensor]:
-    """On this thread: waking autograd's own takes as long as our kernels, but a model pays that only once."""
+    """Run `forward` and its backward pass, and return the gradients of x, α and β.
+
+    The backward pass runs on this thread. Waking autograd's own thread takes as long as our kernels do, and a model
+    pays for that only once a step.
+    """
     leaves = [t if t.requires_grad else t.detach().requires_grad_() for t in (x, alpha, beta)]
     with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
         return dict(zip(("dx", "dα", "dβ"), torch.autograd.grad(forward(*leaves), leaves, grad), strict=True))
 
 
 class TrainingBenchmark(SnakeBenchmark):
-    """The result is the gradients of x, α and β. The floor moves what both passes must: x and y, then x, dy and dx."""
+    """Checks and times both passes of a Snake. Its result is the gradients of x, α and β.
+
+    The floor moves what both passes must: x and y, and then x, dy and dx.
+    """
 
     RECORDED, FLOOR = "training-h100", "floor"
     TOLERANCE = staticmethod(lambda exact: 1e-4 * float(exact.square().mean().sqrt()))
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self.default = {}  # each pass has its own
+        self.default = {}  # each pass has its own default config
 
     def make_inputs(self) -> tuple[Tensor, ...]:
         args, self.stock = super().make_inputs(), self.eager()
@@ -74,7 +81,7 @@ class TrainingBenchmark(SnakeBenchmark):
         return {"eager": self.stock, "checkpointed": lambda x: checkpoint(self.stock, x, use_reentrant=False)}
 
     def with_backward(self, forward: Function) -> Function:
-        """For a `forward(x)` that uses the stock module's parameters."""
+        """Return both passes of a `forward(x)` that uses the stock module's parameters."""
         return lambda x, alpha, beta, grad: _both_passes(of_x(forward), x, *self.stock_parameters, grad)
 
     def _baselines(self) -> dict[str, Function]:
@@ -94,7 +101,7 @@ class TrainingBenchmark(SnakeBenchmark):
         return 5 * self.x.nbytes
 
     def _count_flops(self, checker: Checker) -> Flops:
-        """The backward pass recomputes the forward one, and then does about as much again."""
+        """Return three times the forward FLOPs: the backward pass recomputes those, and does as much again."""
         return Flops(3 * super()._count_flops(checker).total)
 
     def _error(self, found: InputCheck) -> float:
@@ -144,7 +151,10 @@ class _Checkpointed(nn.Module):
 
 
 def _generator(options: Options, size: str, batch: int, frames: int) -> Comparison:
-    """The floor is the model without activations. It computes another function, so its gradients are not checked."""
+    """Time both passes of BigVGAN's generator, with no discriminator, loss or optimiser.
+
+    The floor is the model without its activations. That computes another function, so its gradients are not checked.
+    """
     device = options.device
     stock, random = vocoder(size).to(device).train(), torch.Generator().manual_seed(0)
     mel, grad = (

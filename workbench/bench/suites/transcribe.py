@@ -27,7 +27,8 @@ _MAX_WORD_ERRORS = 0.2
 
 
 def word_error_rate(found: str, truth: str) -> float:
-    """
+    """Return the edit distance between two texts' words, as a share of the true text's words.
+
     >>> word_error_rate("Hello, my world!", "hello big world now")
     0.5
     """

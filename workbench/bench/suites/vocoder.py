@@ -49,7 +49,7 @@ def _layer_by_layer(comparison: Comparison, stock: nn.Module, mel: Tensor, optio
 
 
 def _convolutions_alone(graph: Graph, mel: Tensor, backend: str) -> Callable[[], object]:
-    """The floor: our convolutions with no epilogue and with prepared weights, in a CUDA graph on a GPU."""
+    """Return the floor: our convolutions with no epilogue and with prepared weights, in a CUDA graph on a GPU."""
     signal = functools.cache(lambda shape: empty_channels_last(shape, mel).normal_())
     calls = []
     for conv in filter(None, (operations.convolution(node, mel.device) for node in graph.nodes)):

@@ -33,7 +33,7 @@ from ..widgets.recording_form import RecordingForm
 from .base import Panel, View, set_visible, slider
 from .timeline import TimelinePanel
 
-_MAX_SHOWN = 1000  # words. More than a window can hold, but a whole book may be left unplaced in it
+_MAX_SHOWN = 1000  # words. No window holds so many spoken ones, but a whole book may be left unplaced in one
 
 
 class _Run(NamedTuple):
@@ -51,7 +51,7 @@ def _words_in(alignment: Alignment, window: Window) -> list[Word]:
 
 
 class AlignmentPanel(Panel):
-    """It shows and downloads `.alignment`, which is what `align` returns for the chosen method.
+    """Shows the stages of `align`, and downloads `.alignment`, which is its result for the chosen method.
 
     That is None between an upload and Align. Other heads and widths only redraw the stages, and add a lane of their
     own. A recording of over 30 s shows the stages of its first window, and all of it in a timeline below.
@@ -108,7 +108,7 @@ class AlignmentPanel(Panel):
         window = Window(0, length := len(self._samples))
         if length > N_SAMPLES:
             window, _ = next(windows_around(found.words, length), (Window(0, N_SAMPLES), []))
-        # The stages need all that is said there, so what the text lacks is filled in, as it is inside `align`.
+        # The stages need every spoken word of the window, so untranscribed speech is added, as `align` itself does.
         said = [(word.start, [(" " * word.spaced, word.text)]) for word in _words_in(found, window) if word.placed]
         said += [
             (start, split(text))
@@ -127,7 +127,7 @@ class AlignmentPanel(Panel):
         set_visible(self._download, False)
 
     def _replace_timeline(self, new: list[TimelinePanel]) -> None:
-        """Closes the old timeline: it holds a whole recording, and ipywidgets keeps a widget until it is closed."""
+        """Show a new timeline, and close the old one: it holds a whole recording, which ipywidgets would keep alive."""
         old, self._below.children = list(self._below.children), new
         while old:
             old += getattr(widget := old.pop(), "children", ())
@@ -139,7 +139,7 @@ class AlignmentPanel(Panel):
             show(lambda: self._draw(**self._values()))
 
     def _choose(self, method: str) -> _Run:
-        """Make that method's result the panel's. It is computed if this is the first time."""
+        """Show this method's result, computing it if this is the first time, and return its run."""
         if method not in self._runs:
             self.alignment = None
             self._replace_timeline([])

@@ -11,9 +11,10 @@ from ... import runtime
 from ..views import ERROR_STYLE, as_html, image_html
 
 View = tuple[Any, Sequence[str]]  # a figure or None, and lines of plain text
-# The still copy is hidden while the panel is on the page. Without a kernel, JupyterLab puts a line of text in the
+# A snapshot is a plain HTML copy of a panel, which is what a saved notebook shows.
+# It is hidden while the panel is on the page. Without a kernel, JupyterLab puts a line of text in the
 # panel's place, "model not found", and then that is hidden instead.
-_STILL_COPY = """<style>
+_SNAPSHOT = """<style>
 body:has(.wb-{id}) .wb-still-{id}, .jp-OutputArea-child:has(.wb-still-{id}):is(body:has(.wb-{id}) *),
 .jp-OutputArea:has(.wb-still-{id}) .jp-OutputArea-output.jupyter-widgets:not(:has(*)) {{ display: none }}
 </style><div class="wb-still-{id} tex2jax_ignore mathjax_ignore">{content}</div>"""
@@ -37,7 +38,7 @@ def set_visible(widget: Any, visible: object) -> None:
 
 
 class Result(widgets.VBox):
-    """A picture with text under it. The old picture stays while the next is computed, and goes on an error."""
+    """A picture with text under it. The old picture stays while the next is computed, and is removed after an error."""
 
     def __init__(self, image: Any = None) -> None:
         self.image = widgets.Image(format="png") if image is None else image
@@ -57,7 +58,10 @@ class Result(widgets.VBox):
         self.set_status()
 
     def show(self, compute: Callable[[], View]) -> None:
-        """An exception in a widget callback would go to a hidden log, so we show it in place of the result."""
+        """Show what `compute` returns, or its error.
+
+        An exception in a widget callback would only reach a hidden log.
+        """
         self.set_status("Working…")
         try:
             figure, lines = compute()
@@ -74,7 +78,7 @@ class Result(widgets.VBox):
             self.set_status(runtime.describe(error), style=ERROR_STYLE)
         self.on_shown()
 
-    def still_html(self) -> str:
+    def snapshot_html(self) -> str:
         return (image_html(bytes(self.image.value)) if self.image.value else "") + self.status.value
 
 
@@ -82,10 +86,10 @@ class Panel(widgets.VBox):
     """Calls `_draw` with the controls' values, at the start and whenever one of them changes."""
 
     def __init__(self, controls: Mapping[str, Any], *below: Any, image: Any = None) -> None:
-        self._controls, self._result, self._still_copies = controls, Result(image), list[Any]()
+        self._controls, self._result, self._snapshots = controls, Result(image), list[Any]()
         super().__init__([widgets.Box(list(controls.values()), layout={"flex_flow": "row wrap"}), self._result, *below])
         self.add_class(f"wb-{self.model_id}")
-        self._result.on_shown = self._update_still_copies
+        self._result.on_shown = self._update_snapshots
         for control in controls.values():
             control.observe(self._refresh, "value")
         self._refresh()
@@ -104,20 +108,23 @@ class Panel(widgets.VBox):
     def _results(self) -> list[Result]:
         return [self._result]
 
-    def _still_copy(self) -> dict[str, str]:
-        content = "".join(result.still_html() for result in self._results())
+    def _snapshot(self) -> dict[str, str]:
+        content = "".join(result.snapshot_html() for result in self._results())
         content += as_html(["This is a saved result. Run the cell to get the controls back."], "opacity:0.7")
         picture = base64.b64encode(self._result.image.value).decode()
         return {
-            "text/html": _STILL_COPY.format(id=self.model_id, content=content),
+            "text/html": _SNAPSHOT.format(id=self.model_id, content=content),
             "text/plain": "\n".join(line for result in self._results() for line in result.lines),
         } | ({"image/png": picture} if picture else {})
 
-    def _update_still_copies(self) -> None:
-        for handle in self._still_copies:
-            handle.update(self._still_copy(), raw=True)
+    def _update_snapshots(self) -> None:
+        for handle in self._snapshots:
+            handle.update(self._snapshot(), raw=True)
 
     def _ipython_display_(self) -> None:
-        """A widget dies with its kernel, so an ordinary output follows it, which is what a saved notebook keeps."""
+        """Display the widget and then a snapshot of it.
+
+        A widget dies with its kernel, so a saved notebook shows that.
+        """
         display(self._repr_mimebundle_() | {"text/plain": type(self).__name__}, raw=True)
-        self._still_copies.append(display(self._still_copy(), raw=True, display_id=True))
+        self._snapshots.append(display(self._snapshot(), raw=True, display_id=True))

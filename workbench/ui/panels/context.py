@@ -12,7 +12,7 @@ from ..plots.kernels import decibels, plot_chunks
 from .base import Panel, View, slider
 
 _CHUNK = 32  # frames
-_PEAK = 0.2  # of the whole call, as played. A vocoder with random weights makes a shrill sound
+_PEAK = 0.2  # the level at which the whole call is played. It is low, as a vocoder with random weights is shrill
 
 
 class ContextPanel(Panel):

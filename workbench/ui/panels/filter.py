@@ -22,7 +22,7 @@ FREQUENCIES = _BINS / _PERIOD  # cycles a sample
 
 
 def snake_through(x: Tensor, taps: Tensor | None) -> Tensor:
-    """Snake with α = β = 1. `taps`, of any length, is both filters, or None for no resampling."""
+    """Return Snake of x [B, C, T] with α = β = 1. `taps`, of any length, is both filters, or None for no resampling."""
     one = torch.ones(1)
     if taps is None:
         return reference.snake(x, one, one, False)
@@ -30,7 +30,7 @@ def snake_through(x: Tensor, taps: Tensor | None) -> Tensor:
 
 
 def aliasing(taps: Tensor | None) -> Tensor:
-    """Aliased power, relative to the tone's, for a unit sine at each of FREQUENCIES and α = β = 1.
+    """Return the aliased power, relative to the tone's, of a unit sine at each of FREQUENCIES after `snake_through`.
 
     That is all the output power that is not on the tone's harmonics. `taps` is both filters, or None for no resampling.
     """
@@ -48,7 +48,10 @@ def _sounds() -> dict[str, Tensor]:
 
 
 class FilterPanel(Panel):
-    """Cutoff, width and taps redraw the filter's responses, and plot and play the aliasing that Snake leaves."""
+    """Sliders for the filter's cutoff, width and taps.
+
+    They redraw its responses, and play the aliasing that is left.
+    """
 
     def __init__(self) -> None:
         self._others = {"no resampling": aliasing(None), "BigVGAN's": aliasing(kaiser_sinc(0.25, 0.3, 12))}

@@ -12,10 +12,10 @@ from .tuning import TuningPanel
 
 
 class LinearPanel(TuningPanel):
-    """It plots time against rows, to show where BLAS overtakes the GEMV kernel."""
+    """Sliders over `linear`'s config, with a plot of time against rows that shows where BLAS overtakes our kernel."""
 
     def __init__(self) -> None:
-        self._curves: dict[str, tuple[list[float], str]] = {}  # with the time of day
+        self._curves: dict[str, tuple[list[float], str]] = {}  # each with the time of day when it was measured
         super().__init__("linear")
         self._details.layout.display = "none"
 

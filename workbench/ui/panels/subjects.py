@@ -28,7 +28,7 @@ def _dropdown(name: str, options: Any, **more: Any) -> Any:
 
 
 class UserKernel:
-    """Its own controls have names in brackets, which no keyword of a config can have."""
+    """The controls for a user's benchmark. Those that are not config keys have names in brackets, so none can clash."""
 
     def __init__(self, benchmark: KernelBenchmark) -> None:
         self._benchmark, labels = copy.copy(benchmark), list(benchmark._checkers)  # a copy, whose card we may change
@@ -45,7 +45,7 @@ class UserKernel:
         set_visible(self.controls["(card)"], False)
 
     def current(self) -> tuple[KernelBenchmark, str]:
-        """The benchmark, and the label of the input to time."""
+        """Return the benchmark, and the label of the input to time."""
         self._benchmark = copy.copy(self._benchmark)  # a sweep that is running keeps its card
         self._benchmark.card = self.controls["(card)"].value
         return self._benchmark, self.controls["(input)"].value
@@ -79,7 +79,10 @@ def _options(control: Any) -> list[Any]:
 
 
 class OurKernel(UserKernel):
-    """With no GPU, `tile` is timed, and the Triton sliders compile for a card and look up an H100's times."""
+    """The controls for one of our kernels, at a shape and dtype that can be changed.
+
+    With no GPU, `tile` is timed, and the Triton sliders compile for a card and look up an H100's times.
+    """
 
     _benchmark: BuiltinBenchmark
 
@@ -143,7 +146,7 @@ class OurKernel(UserKernel):
         return self._benchmark, self._benchmark.label
 
     def on_interpreted(self) -> None:
-        """Its card is always in view."""
+        """Do nothing, as the choice of card is always in view."""
 
     def triton_config(self) -> dict[str, int]:
         return {key: self.controls[key].value for key in self._benchmark.config_keys("triton")}
@@ -164,7 +167,7 @@ class OurKernel(UserKernel):
         return self._compiled[key]
 
     def _recorded_sweep(self) -> dict[str, dict[str, Any]]:
-        """The recorded case closest in dtype and shape, keyed by its label. It is empty if there is none."""
+        """Return the recorded case that is closest in dtype and shape, keyed by its label; or an empty dict."""
         benchmark = self._benchmark
         dtype = "float32" if benchmark.dtype == torch.float32 else "bfloat16"
         swept = [case for case in self.report["cases"] if "sweep" in case and case["name"] == benchmark.name]

@@ -20,7 +20,7 @@ _PAUSE_SECONDS = 0.02  # between two configs, in which the kernel handles clicks
 
 @contextlib.contextmanager
 def _interruptible() -> Iterator[None]:
-    """Jupyter's kernel ignores an interrupt unless it is handling a message, and a sweep runs between messages."""
+    """Let an interrupt through. Jupyter's kernel ignores one between messages, which is when a sweep runs."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -32,7 +32,7 @@ def _interruptible() -> Iterator[None]:
 
 
 class Sweeps(Result):
-    """Shows one sweep in full, and the answer of each other one.
+    """Shows one sweep in full, and the verdict of each other one.
 
     `subject()` is the benchmark and the input to sweep. `extras(sweep)` is code to paste, and sweeps to compare.
     """
@@ -70,7 +70,7 @@ class Sweeps(Result):
         self._stopping = True
 
     def _continue(self) -> None:
-        """One config at a time on the kernel's event loop. A thread would time a config while a cell is running."""
+        """Schedule the next config on the kernel's event loop. A thread would time a config while a cell is running."""
         try:
             loop = asyncio.get_running_loop()
         except RuntimeError:  # a script
@@ -131,8 +131,8 @@ class Sweeps(Result):
         ]
         return plot_sweeps(maps | {name: (rows, None) for name, rows in beside.items()}), [*sweep.summary(), *others]
 
-    def still_html(self) -> str:
-        return super().still_html() + self._details.value
+    def snapshot_html(self) -> str:
+        return super().snapshot_html() + self._details.value
 
 
 def _raise(error: Exception) -> View:

@@ -21,7 +21,7 @@ _MAX_PLAYED = 10  # seconds of an untranscribed stretch
 
 
 def _merge_unplaced(words: Sequence[Word]) -> Iterator[Word]:
-    """A run of words that were not placed may be a whole chapter, so it is shown as one."""
+    """Yield the words, with each run of unplaced words merged into one, since such a run may be a whole chapter."""
     for placed, run in itertools.groupby(words, lambda word: word.placed):
         these = list(run)
         text = join_words(these[:8]) + f" … ({len(these)} words)" * (len(these) > 8)
@@ -29,7 +29,7 @@ def _merge_unplaced(words: Sequence[Word]) -> Iterator[Word]:
 
 
 def _as_word(stretch: Interval) -> Word:
-    """So that it can be chosen and heard as a word is."""
+    """Return a stretch of untranscribed speech as a word, so that it can be chosen and played like one."""
     text = stretch.text if len(stretch.text) <= 60 else f"{stretch.text[:60]}…"
     return Word(
         text=f"untranscribed: {text}",
@@ -48,7 +48,7 @@ def _label(word: Word) -> str:
 
 
 class TimelinePanel(Panel):
-    """It needs no model, so it also shows an alignment that was loaded from a file."""
+    """A scrolling view of an alignment. It needs no model, so it also shows one that was loaded from a file."""
 
     def __init__(self, audio: Audio, alignment: Alignment) -> None:
         if not isinstance(alignment, Alignment):
@@ -84,7 +84,10 @@ class TimelinePanel(Panel):
         self.children: tuple[Any, ...] = (self.children[0], row, self._result)
 
     def _view(self) -> tuple[float, float]:
-        """Around the slider's time, so that zooming keeps the middle where it is."""
+        """Return the start and end of the view.
+
+        It is centred on the slider's time, so zooming keeps the middle in place.
+        """
         at, span = self._controls["at"].value, min(self._controls["zoom"].value, self._seconds)
         start = round(float(np.clip(at - span / 2, 0, self._seconds - span)), 3)
         return start, start + span

@@ -25,7 +25,9 @@ _SECONDS = 0.06  # for each contender, so that a slider answers within a second
 
 
 class TuningPanel(Panel):
-    """Each move checks the kernel against its reference and then times it. A button sweeps every config.
+    """Sliders over a kernel's config.
+
+    Each move checks the kernel and then times it, and a button sweeps every config.
 
     `kernel` is a `KernelBenchmark`, or the name of one of ours. Ours take `shapes`, one or several, and `training`,
     which times a Snake's two passes together. `sweep` is a saved sweep, or its path, to start from.
@@ -46,7 +48,7 @@ class TuningPanel(Panel):
         if saved:
             subject.go_to(saved)
         self._subject, self._sweeps = subject, Sweeps(subject.current, subject.sweep_extras)
-        self._measured: dict[str, tuple[Measurement, str]] = {}  # with the time of day
+        self._measured: dict[str, tuple[Measurement, str]] = {}  # each with the time of day when it was measured
         self._check: Check | None = None
         self._kernels: list[TritonKernel] = []
 
@@ -62,13 +64,13 @@ class TuningPanel(Panel):
         buttons = widgets.Box([self._again, sweeps.start_button, sweeps.stop_button, sweeps.progress, self._age])
         super().__init__(subject.controls, buttons, self._details, sweeps, self._log)
         self.children[0].children += tuple(subject.fields)
-        sweeps.on_shown = self._update_still_copies
+        sweeps.on_shown = self._update_snapshots
         if saved:
             sweeps.add(saved)
 
     @property
     def sweep(self) -> Sweep | None:
-        """The sweep in view."""
+        """Return the sweep in view, or None."""
         return self._sweeps.shown
 
     def _results(self) -> list[Result]:
@@ -90,6 +92,7 @@ class TuningPanel(Panel):
         return repr((label, benchmark.card, self._subject.config()))
 
     def _mark(self, earlier: str | None) -> None:
+        """Say when the result in view was measured, if it comes from the cache."""
         self._age.value = as_html(
             [f"Measured earlier, at {earlier}."] if earlier else [], "margin-left:1em;font-style:italic"
         )
@@ -132,7 +135,10 @@ class TuningPanel(Panel):
         return plot_measurement(timing, groups | self._subject.recorded_timings()), measurement.lines() + remarks
 
     def _fill_details(self, change: object = None) -> None:
-        """Only the open section, since drawing it takes as long as the measurement."""
+        """Draw the open section of the details.
+
+        The other is left empty, as drawing takes as long as the measurement.
+        """
         contents, check = ["", ""], self._check
         if self._details.selected_index == 0 and check is not None:
             figure = error_figure(check) if check.ok else None  # after a failure it is the main picture

@@ -10,7 +10,7 @@ from .base import Panel, View, slider
 
 
 class WavefrontPanel(Panel):
-    """Each step fills one anti-diagonal. The last one shows the backtrace."""
+    """A slider whose steps each fill one anti-diagonal of a DTW. The last step shows the backtrace."""
 
     def __init__(self) -> None:
         row, column = torch.arange(6)[:, None], torch.arange(11)

@@ -13,7 +13,10 @@ from .base import Panel, View
 
 
 class WorkaroundPanel(Panel):
-    """Each change starts the simulated ZLUDA, applies what is ticked, runs the probes, and undoes it all again."""
+    """Tick boxes for the workarounds.
+
+    Each change applies them to a simulated ZLUDA, runs the probes, and undoes it all.
+    """
 
     def __init__(self, ticked: Iterable[str] = ()) -> None:
         self._fixes = {fix.name: fix for fix in compat.workarounds("zluda")}

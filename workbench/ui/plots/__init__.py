@@ -1,4 +1,4 @@
-"""Data in, figure out. Nothing here measures, and nothing touches pyplot's state."""
+"""Functions that turn data into figures. Nothing here measures, and nothing touches pyplot's state."""
 
 import io
 import warnings

@@ -19,9 +19,9 @@ from ...io.audio import RATE
 from ...io.word import DOUBTFUL, Interval, Word
 from . import FLOOR, OTHERS, OURS, NotebookFigure, set_title, subplot_row
 
-GRID = 12  # heads
+GRID = 12  # how many heads' attention is shown
 _LEFT, _WIDTH = 0.1, 0.89
-LANE = (_LEFT, 0.082, _WIDTH, 0.033)  # of the chosen method's words, in fractions of the figure
+LANE = (_LEFT, 0.082, _WIDTH, 0.033)  # where the chosen method's words go, in fractions of the figure
 TIMELINE_LANE = (_LEFT, 0.13, _WIDTH, 0.1)
 _RED, _GREEN = "#c62828", "#2e8b57"
 
@@ -33,7 +33,7 @@ def _matrix(axes: Axes, values: Tensor, step: float, start: float = 0, **options
 
 
 def _canvas(height: float) -> Figure:
-    """A figure with a fixed layout, because the player overlays its words at fixed positions."""
+    """Return a figure with a fixed layout, because the player overlays its words at fixed positions."""
     figure = NotebookFigure(figsize=(11, height))
     figure.set_layout_engine("none")
     return figure
@@ -74,7 +74,10 @@ def plot_stages(
     lanes: Mapping[str, Sequence[Word]],
     untranscribed: Sequence[Interval],
 ) -> Figure:
-    """Time runs across from `start`, and the text runs down. `lanes` holds the result's words, and perhaps others."""
+    """Plot each stage of aligning one window. Time runs across from `start`, and the text runs down.
+
+    `lanes` holds the result's words, and perhaps another method's.
+    """
     figure, placed = _canvas(9), {name: [word for word in words if word.placed] for name, words in lanes.items()}
 
     strip = functools.partial(_strip, figure, times=(start, start + len(samples) / RATE))
@@ -107,7 +110,8 @@ def plot_stages(
 
 
 def format_time(seconds: float) -> str:
-    """
+    """Return a time as minutes and seconds, with hours and tenths if it has them.
+
     >>> format_time(59.96), format_time(3723.4), format_time(2.25)
     ('1:00', '1:02:03.4', '0:02.2')
     """
@@ -120,7 +124,7 @@ def plot_timeline(
     outline: np.ndarray, seconds: float, words: Sequence[Word], samples: Tensor, start: float, shown: Sequence[Word],
     untranscribed: Sequence[Interval],
 ) -> Figure:  # fmt: skip
-    """An overview of the recording with its low-confidence words, and below it the `samples` in view, from `start`."""
+    """Plot an overview of the recording with its doubtful words, and below it the `samples` in view, from `start`."""
     figure, view = _canvas(3.8), (start, start + len(samples) / RATE)
     whole = _strip(figure, "overview; low\nconfidence in red", 0.82, 0.17, (0, seconds))
     whole.fill_between(np.linspace(0, seconds, len(outline)), outline / max(outline.max(), 1e-9), color=OTHERS, lw=0)
@@ -148,7 +152,7 @@ def plot_timeline(
 
 
 def plot_wavefront(cost: np.ndarray, total: np.ndarray, step: int, path: np.ndarray | None) -> Figure:
-    """The cost matrix, and the accumulated costs up to anti-diagonal `step`."""
+    """Plot the cost matrix, and the accumulated costs up to anti-diagonal `step`."""
     figure, (left, right) = subplot_row(2, 3.2)
     diagonal = np.add.outer(*map(np.arange, cost.shape))
     left.imshow(cost, cmap="Greys", vmax=2 * cost.max())

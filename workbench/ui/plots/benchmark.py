@@ -21,7 +21,7 @@ WRONG = "#c62828"
 
 
 def plot_error(excerpt: Excerpt, rate: float | None) -> Figure:
-    """Where the output is wrong, the error along its worst row, and for a signal (`rate`) that error's spectrogram."""
+    """Plot where the output is wrong, the error along its worst row, and, given a `rate`, that error's spectrogram."""
     figure, row = subplot_row(1 + (excerpt.wrong is not None) + bool(rate), 2.9)
     if excerpt.wrong is not None:
         axes, (rows, length) = row.pop(0), excerpt.size
@@ -34,9 +34,9 @@ def plot_error(excerpt: Excerpt, rate: float | None) -> Figure:
         error = excerpt.found - excerpt.exact
     axes, at, lost = row[0], excerpt.start + np.arange(len(error)), ~np.isfinite(error) & np.isfinite(excerpt.exact)
     error = np.nan_to_num(error, nan=0, posinf=0, neginf=0)
-    least = max(float(excerpt.allowed.min()), 1e-30) / 100
-    axes.semilogy(at, np.maximum(np.abs(error), least), ".", markersize=2, color=OTHERS, label="error")
-    axes.semilogy(at, np.maximum(excerpt.allowed, least), color="black", linewidth=0.8, label="allowed")
+    smallest = max(float(excerpt.allowed.min()), 1e-30) / 100
+    axes.semilogy(at, np.maximum(np.abs(error), smallest), ".", markersize=2, color=OTHERS, label="error")
+    axes.semilogy(at, np.maximum(excerpt.allowed, smallest), color="black", linewidth=0.8, label="allowed")
     if lost.any():
         axes.plot(
             at[lost],
@@ -60,7 +60,10 @@ def plot_error(excerpt: Excerpt, rate: float | None) -> Figure:
 
 
 def _draw_roofline(axes: Axes, timing: InputTiming) -> None:
-    """Only the whole call's FLOPs are known, so each of several kernels is drawn at the call's intensity."""
+    """Draw the roofline.
+
+    Only the whole call's FLOPs are known, so each of its kernels is drawn at the call's intensity.
+    """
     intensity, ridge = timing.flops / max(timing.nbytes, 1), timing.peak / timing.bandwidth
     corners = np.array([min(intensity, ridge) / 8, ridge, max(intensity, ridge) * 8])
     axes.loglog(corners, np.minimum(corners * timing.bandwidth, timing.peak) / 1e9, color=FLOOR)
@@ -89,7 +92,7 @@ def _draw_roofline(axes: Axes, timing: InputTiming) -> None:
 
 
 def plot_measurement(timing: InputTiming, groups: Mapping[str, tuple[Timings, float | None]]) -> Figure | None:
-    """A bar chart for each group of timings and its bytes, then the roofline."""
+    """Plot a bar chart for each group of (timings, bytes), and then the roofline. Return None if there is neither."""
     if not groups and not timing.flops:
         return None
     figure, row = subplot_row(len(groups) + bool(timing.flops), 2.7)
@@ -106,9 +109,9 @@ def _heat_map(axes: Axes, rows: Sequence[SweepRow], best: dict[str, Any] | None)
         (", ".join(str(row.config[key]) for key in down), str(row.config[across])): row for row in rows if row.config
     }
     ys, xs = (list(dict.fromkeys(labels)) for labels in zip(*cells, strict=True))
-    times, least = np.full((len(ys), len(xs)), np.nan), min(row.seconds for row in rows if row.seconds)
+    times, fastest = np.full((len(ys), len(xs)), np.nan), min(row.seconds for row in rows if row.seconds)
     for (y, x), row in cells.items():
-        times[ys.index(y), xs.index(x)] = ratio = (row.seconds or np.nan) / least
+        times[ys.index(y), xs.index(x)] = ratio = (row.seconds or np.nan) / fastest
         style = {"color": "white" if ratio > 1.5 else "black" if row.ok else WRONG, "fontsize": 8}
         text = "fails" if not row.ok else f"[{ratio:.2f}]" if row.config == best else f"{ratio:.2f}"
         axes.text(
@@ -124,7 +127,7 @@ def _heat_map(axes: Axes, rows: Sequence[SweepRow], best: dict[str, Any] | None)
 
 
 def plot_sweeps(sweeps: Mapping[str, tuple[Sequence[SweepRow], dict[str, Any] | None]]) -> Figure | None:
-    """For each sweep's rows and best config, a heat map of each time divided by the least."""
+    """Plot a heat map for each sweep's (rows, best config), of each time divided by the fastest."""
     timed = {name: each for name, each in sweeps.items() if any(row.seconds and row.config for row in each[0])}
     if not timed:
         return None
@@ -132,12 +135,12 @@ def plot_sweeps(sweeps: Mapping[str, tuple[Sequence[SweepRow], dict[str, Any] | 
     figure, row = subplot_row(len(timed), min(1.7 + 0.17 * lines, 20))
     for axes, (name, (rows, best)) in zip(row, timed.items(), strict=True):
         _heat_map(axes, rows, best)
-        set_title(axes, f"{name}\ntime over the least, {duration(min(row.seconds for row in rows if row.seconds))}")
+        set_title(axes, f"{name}\ntime ÷ the fastest, {duration(min(row.seconds for row in rows if row.seconds))}")
     return figure
 
 
 def plot_profile(profile: Profile) -> Figure:
-    """Time against the floor: by kind, and for each layer."""
+    """Plot a profile's times against their floors: summed by kind of layer, and for each layer."""
     kinds, layers = profile.kinds[:10], profile.layers
     figure, (left, right) = subplot_row(2, max(1.6 + 0.3 * len(kinds), 3.2), width_ratios=(2, 3))
     for rows, bars in ((kinds, left.barh), (layers, right.bar)):
@@ -152,9 +155,9 @@ def plot_profile(profile: Profile) -> Figure:
             busy * taken,
             width,
             color=OURS,
-            label=f"{'taken' if profile.accelerated else 'to be taken'} by accelerate",
+            label="accelerated" if profile.accelerated else "can be accelerated",
         )
-        bars(at, busy * ~taken, width, color=OTHERS, label="left by accelerate")
+        bars(at, busy * ~taken, width, color=OTHERS, label="left to PyTorch")
         bars(at, floor, 0.35 if len(rows) < 80 else 1, color="#333", label="floor")
     left.set_yticks(range(len(kinds)), [row.name for row in kinds], parse_math=False)
     left.invert_yaxis()

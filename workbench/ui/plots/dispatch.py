@@ -21,7 +21,7 @@ Graph = Sequence[tuple[Node, str | None]]  # each node with its route
 
 
 def _levels(graph: Graph) -> list[int]:
-    """Counted back from the end, so that each node stands just above its first use."""
+    """Return each node's level, counted back from the end, so that it is drawn just above its first use."""
     levels = [0] * len(graph)
     for place in reversed(range(len(graph))):
         for source in graph[place][0].sources:
@@ -59,7 +59,7 @@ def _before_and_after(before: Graph, after: Graph, legend: Mapping[str, str]) ->
 
 
 def plot_plan(plan: Plan) -> Figure:
-    """The graph before and after `dispatch_blas`. What belongs to a matmul has the colour of its route."""
+    """Plot the graph before and after `dispatch_blas`. The operations of a matmul have the colour of its route."""
     graphs = [
         [(node, None if node.matmul is None else plan[node.matmul].route) for node in nodes]
         for nodes in (plan._before, plan._after)
@@ -85,13 +85,16 @@ def _relax_graph(function: Any, matmul_route: str | None) -> Graph:
 
 
 def plot_relax(before: Any, after: Any) -> Figure:
-    """A Relax function before and after `BLASDispatch`, such as `module["main"]`."""
+    """Plot a Relax function, such as `module["main"]`, before and after `BLASDispatch`."""
     legend = {"library": "the vendor's library", "kernel": "left for TVM to generate"}
     return _before_and_after(_relax_graph(before, None), _relax_graph(after, "kernel"), legend)
 
 
 def plot_rows(groups: Mapping[str, Mapping[str, Any]], rows: Sequence[int]) -> Figure:
-    """For each group: `library` and perhaps `ours`, in seconds for each of `rows`; the `floor`; the `crossover`."""
+    """Plot time against rows, for each group.
+
+    A group has `library` and perhaps `ours`, in seconds for each of `rows`; its `floor`; and perhaps its `crossover`.
+    """
     figure, row = subplot_row(len(groups), 3.6)
     for axes, (name, group) in zip(row, groups.items(), strict=True):
         for key, label, colour in (("library", "library", OTHERS), ("ours", "our kernel", OURS)):
@@ -112,7 +115,7 @@ def plot_rows(groups: Mapping[str, Mapping[str, Any]], rows: Sequence[int]) -> F
 
 
 def plot_waterfall(case: Mapping[str, Any], title: str = "") -> Figure:
-    """A benchmark case from its first contender to ours. The pale part of a bar is what that step saved."""
+    """Plot a benchmark case from its first contender to ours. The pale part of a bar is what that step saved."""
     times = {name: timing["median"] for name, timing in case["timings"].items()}
     *steps, floor = (name for name in times if name not in _BASELINES)
     floors = {floor: times[floor]} | ({"arithmetic": case["arithmetic"]} if "arithmetic" in case else {})

@@ -22,7 +22,7 @@ def decibels(power: Any) -> np.ndarray:
 
 
 def spectrogram(samples: Any) -> np.ndarray:
-    """In decibels, as frequency × time."""
+    """Return the spectrogram of mono samples in decibels, as [frequencies, frames]."""
     samples, window = torch.as_tensor(samples).double(), torch.blackman_window(512, dtype=torch.float64)
     frames = torch.stft(samples, 512, 128, window=window, pad_mode="constant", return_complex=True)
     return decibels(frames.abs().square().numpy())
@@ -35,7 +35,7 @@ def draw_spectrogram(axes: Axes, level: np.ndarray, start: float, end: float, ra
 
 
 def plot_spectrograms(signals: Mapping[str, Any], rate: float) -> Figure:
-    """Mono signals side by side, on one scale of 80 dB."""
+    """Plot the spectrograms of mono signals side by side, on one scale of 80 dB."""
     figure, row = subplot_row(len(signals), 3.2, sharey=True)
     levels = []
     for name, signal in signals.items():
@@ -53,7 +53,7 @@ def plot_spectrograms(signals: Mapping[str, Any], rate: float) -> Figure:
 
 
 def plot_chunks(whole: np.ndarray, chunked: np.ndarray, error: np.ndarray, rate: float) -> Figure:
-    """The spectrograms of one call and of its chunks, and the error of each sample in decibels."""
+    """Plot the spectrograms of one call and of its chunks, and the error of each sample in decibels."""
     figure, (*pictures, curve) = subplot_row(3, 3.2)
     levels, seconds = {"One call": spectrogram(whole), "In chunks": spectrogram(chunked)}, len(whole) / rate
     for axes, (name, level) in zip(pictures, levels.items(), strict=True):
@@ -68,7 +68,7 @@ def plot_chunks(whole: np.ndarray, chunked: np.ndarray, error: np.ndarray, rate:
 
 
 def plot_filter(taps: np.ndarray, cutoff: float, tones: np.ndarray, aliasing: Mapping[str, np.ndarray]) -> Figure:
-    """Impulse response, frequency response, and the aliasing of each tone. The last curve is this filter's."""
+    """Plot the impulse response, the frequency response, and each tone's aliasing. The last curve is this filter's."""
     figure, (impulse, response, left) = subplot_row(3, 3.3)
     impulse.stem(np.arange(len(taps)) - (len(taps) - 1) / 2, taps, basefmt=" ")
     impulse.set(xlabel="samples at the doubled rate")
@@ -91,7 +91,7 @@ def plot_filter(taps: np.ndarray, cutoff: float, tones: np.ndarray, aliasing: Ma
 
 
 def draw_timings(axes: Axes, name: str, timings: Timings, nbytes: float | None) -> None:
-    """A bar chart: in GB/s if `nbytes` is given, and else in calls per second."""
+    """Draw timings as a bar chart: in GB/s if `nbytes` is given, and else in calls per second."""
     work, unit = (nbytes / 1e9, "GB/s of input and output") if nbytes else (1, "calls per second")
     slow, speed, fast = (np.array([work / t[q] for t in timings.values()]) for q in ("q80", "median", "q20"))
     colours = [_COLOURS.get(contender, OTHERS) for contender in timings]
@@ -105,7 +105,7 @@ def draw_timings(axes: Axes, name: str, timings: Timings, nbytes: float | None) 
 
 
 def plot_speeds(cases: Mapping[str, dict[str, Any]]) -> Figure:
-    """Benchmark cases side by side, each under its label. Whiskers span the 20th to the 80th percentile."""
+    """Plot benchmark cases side by side, each under its label. Whiskers span the 20th to the 80th percentile."""
     figure, row = subplot_row(
         len(cases), 1.2 + 0.36 * max((len(each["timings"]) for each in cases.values()), default=0)
     )

@@ -1,1 +1,1 @@
-"""Parts of panels. Those with a .js file have a half that runs in the browser."""
+"""The widgets that panels are made of. A widget with a .js file runs partly in the browser."""

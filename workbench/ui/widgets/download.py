@@ -12,7 +12,7 @@ from ... import runtime
 
 
 class Download(anywidget.AnyWidget):
-    """`save(path)` writes a file in the format of its extension. The browser gets it as `stem`.FORMAT."""
+    """A download button for each format. `save(path)` writes the file, and the browser gets it as `stem`.FORMAT."""
 
     _esm = Path(__file__).with_suffix(".js").read_text(encoding="utf-8")
     formats = traitlets.List(traitlets.Unicode()).tag(sync=True)

@@ -12,7 +12,7 @@ from ...io.word import Word
 
 
 class Player(anywidget.AnyWidget):
-    """Like an Image, it takes a PNG as its `value`. `lane` is where the words go: left, bottom, width and height."""
+    """Shows a PNG, its `value`, with words to click. `lane` is where the words go: left, bottom, width and height."""
 
     _esm = Path(__file__).with_suffix(".js").read_text(encoding="utf-8")
     _css = Path(__file__).with_suffix(".css").read_text(encoding="utf-8")
@@ -20,7 +20,7 @@ class Player(anywidget.AnyWidget):
     samples = traitlets.Bytes().tag(sync=True)  # float32
     rate = traitlets.Int(RATE).tag(sync=True)
     first = traitlets.Float(0).tag(sync=True)  # the time of the first sample
-    seconds = traitlets.Float(1).tag(sync=True)  # in view
+    seconds = traitlets.Float(1).tag(sync=True)  # the length of the view
     words = traitlets.List(traitlets.Dict()).tag(sync=True)
     offset = traitlets.Float(0).tag(sync=True)  # the time at the left edge
     lane = traitlets.List(traitlets.Float()).tag(sync=True)
@@ -32,7 +32,7 @@ class Player(anywidget.AnyWidget):
         view: tuple[float, float] | None = None,
         chosen: Word | None = None,
     ) -> None:
-        """The browser gets the samples in view, and the rest of any word that an edge cuts."""
+        """Send the browser these words, the samples in view, and the rest of any word that an edge of the view cuts."""
         start, stop = view or (0, len(samples) / RATE)
         first = round(min([start, *(word.start for word in words)]) * RATE)
         last = round(max([stop, *(word.end for word in words)]) * RATE)

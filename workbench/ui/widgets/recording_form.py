@@ -14,7 +14,7 @@ from .upload import Upload
 
 
 class RecordingForm(widgets.VBox):
-    """Only the user writes in the text box, so Whisper's transcription is never mistaken for a given transcript.
+    """A form whose text box only the user writes in, so Whisper's transcription is never taken for a given transcript.
 
     `report(message, failed)` is called whenever the recording is replaced or lost.
     """

@@ -11,7 +11,7 @@ PART_BYTES = 4 << 20
 
 
 class Upload(anywidget.AnyWidget):
-    """For each file it calls `on_start(name)`, then `on_done(name, file)` or `on_error(message)`.
+    """An upload button. For each file it calls `on_start(name)`, then `on_done(name, file)` or `on_error(message)`.
 
     The file is temporary, and is gone when `on_done` returns.
     """
@@ -23,7 +23,7 @@ class Upload(anywidget.AnyWidget):
     ) -> None:
         super().__init__()
         self._on_start, self._on_done, self._on_error = on_start, on_done, on_error
-        self._header: dict[str, Any] = {}  # of the file that is under way: its id, name and size
+        self._header: dict[str, Any] = {}  # the id, name and size of the file that is being uploaded
         self._file: IO[bytes] | None = None
         self.on_msg(self._receive)
 
