@@ -7,6 +7,7 @@ import copy
 import importlib
 import importlib.util
 import sys
+import threading
 import warnings
 from collections.abc import Callable
 from types import ModuleType
@@ -24,23 +25,25 @@ Inputs = dict[str, Any]
 
 
 class Codec(NamedTuple):
+    """A model, the method that its users call, and a way to make that method's inputs."""
+
     model: nn.Module
     method: str
-    frame_rate: float  # per second of audio
-    inputs: Callable[[int], Inputs]  # the keyword arguments, for a number of frames
+    frame_rate: float  # frames per second of audio
+    inputs: Callable[[int], Inputs]  # makes the keyword arguments for a number of frames
 
     def run(self, model: nn.Module, inputs: Inputs) -> Tensor:
-        """The largest floating-point result, which is the waveform or an encoder's latents."""
+        """Call the model, and return its largest floating-point result: the waveform, or an encoder's latents."""
         results = tensors_in(getattr(model, self.method)(**inputs))
         return max((each for each in results if each.is_floating_point()), key=Tensor.numel)
 
     def copy(self) -> nn.Module:
-        """`copy.deepcopy` refuses a new model with the older weight norm."""
+        """Return a copy of the model. `copy.deepcopy` refuses a new model that has the older weight norm."""
         return clone_module(self.model, lambda _, tensor: copy.deepcopy(tensor))
 
 
 def import_alone(name: str) -> ModuleType:
-    """A module without its packages' `__init__`, which in a TTS package imports all its text processing."""
+    """Import a module without its packages' `__init__`, which in a TTS package loads all its text processing."""
     package, before = name.partition(".")[0], set(sys.modules)
     try:
         for depth in range(1, name.count(".") + 1):
@@ -68,10 +71,28 @@ def _dac(small: bool, encode: bool) -> Codec:
     return Codec(model, "decode", 86.13, lambda n: {"audio_codes": torch.randint(1024, (1, config.n_codebooks, n))})
 
 
+def _import_snac() -> ModuleType:
+    """Import snac, which decorates its Snake with `torch.jit.script`. Torch 2.16 no longer has that function.
+
+    A stand-in that does nothing is then offered to this thread alone, through the module's `__getattr__`.
+    """
+    if hasattr(torch.jit, "script") or "snac" in sys.modules:
+        return importlib.import_module("snac")
+    thread, original = threading.get_ident(), vars(torch.jit).get("__getattr__")
+
+    def lookup(name: str) -> Any:
+        if name == "script" and threading.get_ident() == thread:
+            return lambda function: function
+        if original is None:
+            raise AttributeError(f"module 'torch.jit' has no attribute {name!r}")
+        return original(name)
+
+    with mock.patch.object(torch.jit, "__getattr__", lookup, create=True):
+        return importlib.import_module("snac")
+
+
 def _snac(small: bool) -> Codec:
-    # snac decorates its Snake with torch.jit.script, which torch 2.16 no longer has.
-    with mock.patch.object(torch.jit, "script", getattr(torch.jit, "script", lambda function: function), create=True):
-        package = importlib.import_module("snac")
+    package = _import_snac()
     sizes = (2, [2, 3], None, 16, [3, 2]) if small else (48, [2, 4, 8, 8], None, 1024, [8, 8, 4, 2])
     model = package.SNAC(24000, *sizes, attn_window_size=None, vq_strides=[4, 2, 1])
     return Codec(model, "decode", 11.72, lambda n: {"codes": [torch.randint(4096, (1, n * k)) for k in (1, 2, 4)]})
@@ -150,7 +171,7 @@ KOKORO_SIZES = {
 
 
 def _kokoro(small: bool) -> Codec:
-    """The decoder's widths are fixed, so the small one is the generator inside it."""
+    """Build Kokoro's decoder. Its widths are fixed, so the small version is only the generator inside it."""
     package = import_alone("kokoro.istftnet")
 
     def pitch(frames: int) -> Tensor:
@@ -191,7 +212,10 @@ BUILDERS: dict[str, Callable[[bool], Codec]] = {
 
 @torch.no_grad()
 def randomise(model: nn.Module) -> nn.Module:
-    """Some models start so small that Snake is linear and biases are zero, which would hide a wrong kernel."""
+    """Redraw the weights at a useful scale, and return the model in eval mode.
+
+    Some models start with weights so small that Snake is linear, and with zero biases, which would hide a wrong kernel.
+    """
     for name, parameter in model.named_parameters():
         if {"alpha", "beta", "alpha1", "alpha2"} & {*name.split(".")[-2:]}:
             parameter.add_(0.25 * torch.randn_like(parameter).clamp(-2, 2))
@@ -205,7 +229,7 @@ def randomise(model: nn.Module) -> nn.Module:
 
 
 def build(name: str, small: bool = False) -> Codec:
-    """The same weights every time. Raises ImportError if the model's package is missing."""
+    """Build a codec, with the same weights every time. Raises ImportError if its package is missing."""
     with PrivateDraws(), warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)  # the older weight norm
         codec = BUILDERS[name](small)

@@ -1,10 +1,12 @@
-"""Whispers for benchmarks, in transformers and in faster-whisper. Both are imported lazily."""
+"""Whisper models for the benchmarks: in openai-whisper, transformers and faster-whisper. All are imported lazily."""
 
 import importlib
 import tempfile
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ..graph.generators import PrivateDraws
 
@@ -19,6 +21,19 @@ EOT = 50257
 _TINY = "openai/whisper-tiny"
 
 
+def random_whisper(size: str, device: torch.device) -> tuple[Any, Tensor]:
+    """Return an openai-whisper model with random float32 weights, and a random spectrogram [1, bands, 3000]."""
+    import whisper
+
+    bands, width, heads, encoder, decoder, tokens = SIZES[size]
+    with PrivateDraws(), device:
+        sizes = bands, 1500, width, heads, encoder, tokens, 448, width, heads, decoder
+        model = whisper.Whisper(whisper.ModelDimensions(*sizes)).to(device).requires_grad_(False)
+        model.decoder.token_embedding.weight.normal_(0, 0.05)
+        model.decoder.positional_embedding.normal_(0, 0.05)
+        return model, torch.randn(1, bands, 3000)
+
+
 def pretrained(size: str) -> Any:
     return importlib.import_module("transformers").WhisperForConditionalGeneration.from_pretrained(
         f"openai/whisper-{size}"
@@ -26,7 +41,7 @@ def pretrained(size: str) -> Any:
 
 
 def with_random_weights(size: str, device: torch.device, **changes: int) -> Any:
-    """In float32. Its special tokens are whisper-tiny's."""
+    """Return transformers' Whisper of that size, with random float32 weights. `changes` override its config."""
     transformers, (bands, width, heads, *layers, tokens) = importlib.import_module("transformers"), SIZES[size]
     sizes = {"vocab_size": tokens, "num_mel_bins": bands, "d_model": width}
     for part, count in zip(("encoder", "decoder"), layers, strict=True):
@@ -38,7 +53,7 @@ def with_random_weights(size: str, device: torch.device, **changes: int) -> Any:
 
 @torch.no_grad()
 def tiny_at_the_cost_of(size: str, device: torch.device) -> Any:
-    """A model of that size's layers and widths that computes nearly what whisper-tiny does, so it really transcribes.
+    """Return a model with that size's layers and widths that computes nearly what whisper-tiny does, so it transcribes.
 
     Its residual stream holds copies of tiny's, and then zeros. The heads, neurons and layers that tiny lacks have
     random weights, and write next to nothing to that stream.
@@ -48,7 +63,7 @@ def tiny_at_the_cost_of(size: str, device: torch.device) -> Any:
     model.generation_config, known = tiny.generation_config, tiny.to(device).state_dict()
     copies, width = model.config.d_model // tiny.config.d_model, model.config.d_model
 
-    def widen(tensor: torch.Tensor, axis: int) -> torch.Tensor:
+    def widen(tensor: Tensor, axis: int) -> Tensor:
         repeated = torch.cat([tensor.movedim(axis, -1)] * copies, -1)
         return torch.nn.functional.pad(repeated, (0, width - repeated.shape[-1])).movedim(-1, axis)
 
@@ -69,7 +84,7 @@ def tiny_at_the_cost_of(size: str, device: torch.device) -> Any:
 
 
 def in_faster_whisper(model: Any, device: torch.device, types: list[str]) -> dict[str, Any]:
-    """A `WhisperModel` with the same weights for each compute type. Raises ImportError if it is not installed."""
+    """Return a `WhisperModel` with these weights for each compute type. Raises ImportError if it is not installed."""
     peer, converters = map(importlib.import_module, ("faster_whisper", "ctranslate2.converters"))
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
@@ -79,3 +94,21 @@ def in_faster_whisper(model: Any, device: torch.device, types: list[str]) -> dic
         )
         options = {"device": device.type, "device_index": device.index or 0, "cpu_threads": torch.get_num_threads()}
         return {name: peer.WhisperModel(converted, compute_type=name, **options) for name in types}
+
+
+def compiled_whisper(size: str, mel: Tensor, tokens: int) -> Callable[[], object]:
+    """Return a call of transformers' Whisper in float16, compiled over a static cache. It has no logit filters."""
+    transformers = importlib.import_module("transformers")
+    model = with_random_weights(size, mel.device).half()
+    settings = transformers.GenerationConfig(
+        max_new_tokens=tokens, cache_implementation="static", decoder_start_token_id=50258
+    )
+    model.generation_config, features = settings, mel.half()
+
+    def generate() -> object:
+        found = transformers.GenerationMixin.generate(model, input_features=features, generation_config=settings)
+        if found.shape[1] != tokens + 1:
+            raise RuntimeError(f"it made {found.shape[1] - 1} tokens, and not {tokens}")
+        return found.tolist()
+
+    return generate

@@ -10,7 +10,7 @@ from .panels.tuning import TuningPanel
 from .panels.wavefront import WavefrontPanel
 from .panels.workarounds import WorkaroundPanel
 from .plots.compat import plot_costs
-from .plots.dispatch import plot_plan, plot_relax, plot_waterfall
+from .plots.dispatch import plot_graph, plot_plan, plot_relax, plot_waterfall
 from .plots.kernels import plot_spectrograms, plot_speeds
 
 __all__ = [
@@ -23,6 +23,7 @@ __all__ = [
     "WavefrontPanel",
     "WorkaroundPanel",
     "plot_costs",
+    "plot_graph",
     "plot_plan",
     "plot_relax",
     "plot_spectrograms",

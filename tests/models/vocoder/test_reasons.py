@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import workbench as wb
-from tests.helpers import assert_near
+from tests.helpers import assert_near, need
 from tests.models.vocoder.small import Layer, small
 from workbench import runtime
 from workbench.graph.guards.modules import StrictGuards
@@ -171,3 +171,18 @@ def test_the_patch_shows_the_graph_of_the_last_call(device):
     with torch.enable_grad():
         model(x)
     assert patch.graph is None
+
+
+def test_a_layer_is_drawn_before_and_after_fusion():
+    need("ipywidgets")
+    model = nn.Sequential(nn.Conv1d(2, 4, 1), nn.Sequential(nn.Conv1d(4, 4, 3), nn.ELU()), nn.Conv1d(4, 1, 1))
+    patch = wb.accelerate(model)
+    with pytest.raises(TypeError, match="after a call that ran fused"):
+        wb.ui.plot_graph(patch.graph)
+    model(torch.randn(1, 2, 9))
+    labels = [
+        [each.get_text() for each in axes.texts if each.get_text()] for axes in wb.ui.plot_graph(patch.graph, "1").axes
+    ]
+    assert labels == [["input", "conv1d", "elu"], ["input", "convolution + bias + ELU"]]
+    with pytest.raises(ValueError, match="layer '3' has no operations"):
+        wb.ui.plot_graph(patch.graph, "3")

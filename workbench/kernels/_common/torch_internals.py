@@ -1,4 +1,4 @@
-"""Every use of a private PyTorch API. Checked on torch 2.7, 2.11 and 2.16.
+"""Holds every use of a private PyTorch API. It is checked on torch 2.7, 2.11 and 2.16.
 
 Any release may drop one, so each is looked up when it is used. If one that a fast path needs is gone, its wrapper
 warns once and uses a slower public equivalent, or declines. If one that a workaround needs is gone, the
@@ -39,7 +39,7 @@ def _changed(error: Exception) -> Declined:
 
 
 def is_exporting() -> bool:
-    """Dynamo must call this and not trace it: up to torch 2.11, it treats `is_exporting()` as true under compile."""
+    """Return whether torch.export is tracing. Up to torch 2.11, Dynamo takes PyTorch's own function to be true."""
     dynamo = sys.modules.get("torch._dynamo.symbolic_convert")  # torch 2.7's strict export sets the flag too late
     tracer = getattr(getattr(dynamo, "tls", None), "current_tx", None)
     return torch.compiler.is_exporting() or getattr(tracer, "export", False)
@@ -50,7 +50,7 @@ vars(is_exporting)["_dynamo_marked_constant"] = True
 
 
 def active_transform() -> str | None:
-    """The name of the function transform that is running, if any."""
+    """Return the name of the function transform that is running, if any."""
     try:
         if torch._C._are_functorch_transforms_active():
             return "torch.func"
@@ -63,7 +63,7 @@ _this_thread = threading.local()
 
 
 def push_transparent_mode(dispatch: Callable[[Any, Any, dict[str, Any]], Any]) -> Callable[[], None]:
-    """This thread's operators go through `dispatch(operator, args, kwargs)`, until the returned function is called.
+    """Send this thread's operators through `dispatch(operator, args, kwargs)`, until the returned function is called.
 
     Our kernels run as they do without it. Entering the mode in the usual way would set flags of the whole process.
     """
@@ -110,7 +110,7 @@ def has_dispatch_mode() -> bool:
 
 
 def is_legacy_batched(tensor: Tensor) -> bool:
-    """Whether it comes from the older vmap, which `torch.autograd.grad(is_grads_batched=True)` uses."""
+    """Return whether it comes from the older vmap, which `torch.autograd.grad(is_grads_batched=True)` uses."""
     try:
         return torch._C._functorch.is_legacy_batchedtensor(tensor)
     except AttributeError as error:
@@ -141,7 +141,7 @@ def hooks_of(module: nn.Module, *, backward: bool = False) -> list[Any]:
 
 
 def weight_norm_hooks(module: nn.Module) -> list[WeightNorm]:
-    """The older `torch.nn.utils.weight_norm` is a forward pre-hook that recomputes the weight on every call."""
+    """Return the pre-hooks by which the older `torch.nn.utils.weight_norm` recomputes a weight in every call."""
     return [hook for hook in hooks_of(module) if type(hook) is WeightNorm]
 
 
@@ -159,7 +159,7 @@ def check_no_global_hooks(*, backward: bool = False) -> None:
 
 
 def check_no_cached_parametrizations() -> None:
-    """Under `parametrize.cached()`, a weight may differ from what its parameters give now."""
+    """Decline under `parametrize.cached()`, where a weight may differ from what its parameters give now."""
     try:
         if parametrize._cache_enabled:
             raise decline("cached_parametrizations")
@@ -168,17 +168,17 @@ def check_no_cached_parametrizations() -> None:
 
 
 def is_replica(module: nn.Module) -> bool:
-    """Whether DataParallel made it, for one call."""
+    """Return whether DataParallel made it, for one call."""
     return vars(module).get("_is_replica", False)
 
 
 def uncompiled(module: nn.Module) -> Any:
-    """The module that `torch.compile` has wrapped, or else the module itself."""
+    """Return the module that `torch.compile` has wrapped, or else the module itself."""
     return getattr(module, "_orig_mod", module)
 
 
 def is_compiled(module: nn.Module) -> bool:
-    """By `torch.compile`, `module.compile()` or TorchScript."""
+    """Return whether it was compiled by `torch.compile`, `module.compile()` or TorchScript."""
     scripted = getattr(getattr(torch, "jit", None), "ScriptModule", ())  # TorchScript is being removed
     return isinstance(module, scripted) or bool(vars(module).get(COMPILED_CALL)) or uncompiled(module) is not module
 
@@ -212,7 +212,7 @@ class ModuleAlias(nn.Module):
 
 
 def addmm_activation(bias: Tensor, left: Tensor, right: Tensor, *, gelu: bool) -> Tensor:
-    """ReLU or the tanh form of GELU of `bias + left @ right`, in the epilogue of cuBLASLt's GEMM."""
+    """Return ReLU or the tanh form of GELU of `bias + left @ right`, computed in the epilogue of cuBLASLt's GEMM."""
     try:
         fused = torch._addmm_activation
     except AttributeError as error:
@@ -223,13 +223,13 @@ def addmm_activation(bias: Tensor, left: Tensor, right: Tensor, *, gelu: bool) -
 
 
 def onednn_has_bfloat16() -> bool:
-    """Whether the CPU multiplies bfloat16 itself. Where oneDNN only emulates that, float32 is faster."""
+    """Return whether the CPU multiplies bfloat16 itself. Where oneDNN only emulates that, float32 is faster."""
     checks = [getattr(torch.cpu, name, bool) for name in ("_is_avx512_bf16_supported", "_is_amx_tile_supported")]
     return torch.backends.mkldnn.is_available() and any(check() for check in checks)
 
 
 def onednn_pack(weight: Tensor, stride: int, dilation: int, input_shape: tuple[int, ...]) -> Tensor:
-    """A weight [N, C, 1, K] in the blocked layout that oneDNN prefers for such an input, where there is oneDNN."""
+    """Return a weight [N, C, 1, K] in the blocked layout that oneDNN prefers for such an input, if there is oneDNN."""
     if torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled:
         try:
             operators = torch.ops.mkldnn._reorder_convolution_weight, torch.ops.mkldnn._convolution_pointwise
@@ -240,7 +240,7 @@ def onednn_pack(weight: Tensor, stride: int, dilation: int, input_shape: tuple[i
 
 
 def onednn_conv(image: Tensor, weight: Tensor, stride: int, dilation: int) -> Tensor:
-    """Of a channels-last [1, C, 1, T] and a weight from `onednn_pack`, with no padding. The result is channels-last."""
+    """Convolve an image [1, C, 1, T] with a weight from `onednn_pack`, with no padding. Both ends are channels-last."""
     if weight.is_mkldnn:
         geometry = [0, 0], [1, stride], [1, dilation], 1
         y = torch.ops.mkldnn._convolution_pointwise.default(image, weight, None, *geometry, "none", [], "")
@@ -252,7 +252,7 @@ def onednn_conv(image: Tensor, weight: Tensor, stride: int, dilation: int) -> Te
 
 @functools.cache
 def openmp_parallel() -> Callable[[Callable[[], None], int], None] | None:
-    """`run(function, threads)` calls a function on each of PyTorch's own threads. None unless they are GNU OpenMP's."""
+    """Return `run(function, threads)`, which calls a function on PyTorch's threads, if they are GNU OpenMP's."""
     try:
         parallel = linked_libraries().GOMP_parallel
     except (OSError, AttributeError):
@@ -276,7 +276,7 @@ def foreach_copy(targets: list[Tensor], sources: list[Tensor]) -> None:
 
 
 def allocate_from_pool(device: int, pool: Any) -> tuple[Callable[[], None], Callable[[], None]]:
-    """The current stream's memory now comes from that pool. Returns the functions that end this, and free the pool."""
+    """Take the current stream's memory from that pool. Return the functions that end this, and that free the pool."""
     try:
         end = getattr(torch._C, "_cuda_endAllocateToPool", None) or torch._C._cuda_endAllocateCurrentStreamToPool  # type: ignore[attr-defined]
         begin, release = torch._C._cuda_beginAllocateCurrentStreamToPool, torch._C._cuda_releasePool
@@ -291,7 +291,7 @@ def current_stream_handle(device: int) -> int:
 
 
 def linked_libraries() -> ctypes.CDLL:
-    """On Linux, a symbol is searched for in all the libraries that PyTorch links to."""
+    """Return a handle that finds a symbol, on Linux, in any of the libraries that PyTorch links to."""
     return ctypes.CDLL(torch._C.__file__)
 
 
@@ -299,7 +299,7 @@ def linked_libraries() -> ctypes.CDLL:
 
 
 def guard_and_allocator(inputs: Sequence[Tensor], y: Tensor) -> tuple[Callable[..., bool], Callable[[], Tensor]] | None:
-    """torch.compile's tensor guard for `inputs`, and its fast allocator for outputs like `y`.
+    """Return torch.compile's tensor guard for `inputs`, and its fast allocator for outputs like `y`.
 
     The guard checks class, shape, strides, dtype, device and requires_grad; that autocast, inference mode, tracing and
     torch.func are as they are now; and that forward-mode differentiation and dispatch modes are off.
@@ -320,12 +320,12 @@ def guard_and_allocator(inputs: Sequence[Tensor], y: Tensor) -> tuple[Callable[.
 
 
 def dynamo() -> Any:
-    """`torch._dynamo`, which takes seconds to import. We use its `config`, `exc` and `run`."""
+    """Return `torch._dynamo`, which takes seconds to import. We use its `config`, `exc` and `run`."""
     return importlib.import_module("torch._dynamo")
 
 
 def dynamo_config_entry(name: str) -> Any:
-    """Its `.default` holds in every thread. In newer torch, assigning to the config affects the current one only."""
+    """Return an entry whose `.default` holds in every thread. In newer torch, assigning to the config does not."""
     return dynamo().config._config[name]
 
 
@@ -334,23 +334,23 @@ def forget_compiled(function: Any) -> None:
 
 
 def example_value(node: Any) -> Any:
-    """The fake tensor that Dynamo recorded for an FX node. An argument that is not a node is its own value."""
+    """Return the fake tensor that Dynamo recorded for an FX node. An argument that is no node is its own value."""
     return node.meta.get("example_value") if isinstance(node, torch.fx.Node) else node
 
 
 def example_sizes(node: Any) -> tuple[Any, ...]:
-    """Reading a symbolic size's hint adds no guard."""
+    """Return the sizes of that fake tensor. It reads a symbolic size's hint, which adds no guard."""
     return tuple(size.node.hint if isinstance(size, torch.SymInt) else size for size in example_value(node).shape)
 
 
 def module_path(node: Any) -> str:
-    """The dotted path of the module that computes an FX node, from Dynamo's name for it."""
+    """Return the dotted path of the module that computes an FX node, from Dynamo's name for it."""
     paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
     return re.sub(r"(\._modules)?\['?([^'\]]+)'?\]", r".\2", paths[-1]) if paths else ""
 
 
 def inductor_stream_getters() -> tuple[tuple[Any, str], tuple[Any, str]]:
-    """The function and the static method through which Inductor gets the current stream, each as (owner, name)."""
+    """Return the function and the static method that give Inductor the current stream, each as (owner, name)."""
     interface = importlib.import_module("torch._dynamo.device_interface").CudaInterface
     return (torch._C, "_cuda_getCurrentRawStream"), (interface, "get_raw_stream")
 
@@ -378,18 +378,18 @@ def set_flag(flag: str, value: object) -> None:
 
 
 def flag_setters(flag: str) -> list[tuple[Any, str]]:
-    """Each place that holds the flag's setter, as (owner, name). `cudnn.enabled` keeps its own reference to it."""
+    """Return each place that holds the flag's setter, as (owner, name). `cudnn.enabled` has its own reference."""
     extra = [(vars(type(torch.backends.cudnn))["enabled"], "setter")] if flag == "cudnn" else []
     return [(torch._C, _FLAGS[flag][1]), *extra]
 
 
 def script_callable_classes() -> list[type]:
-    """Empty on a torch without TorchScript."""
+    """Return the classes of TorchScript's functions and methods, if this torch still has them."""
     return [getattr(torch._C, name) for name in ("ScriptFunction", "ScriptMethod") if hasattr(torch._C, name)]
 
 
 def override_cuda_kernel(operator: str, kernel: Callable[..., Any]) -> Callable[[], None]:
-    """Register a kernel over an ATen operator's current CUDA kernel. Returns the function that removes it."""
+    """Register a kernel over an ATen operator's current CUDA kernel. Return the function that removes it."""
     library, key = torch.library.Library("aten", "IMPL"), f"aten/{operator}/CUDA"
     # torch.library refuses a second Python kernel for one key, although the dispatcher keeps a stack of them.
     torch.library._impls.discard(key)
@@ -410,7 +410,7 @@ def redispatch_to_cuda(operator: Any, *args: Any, **kwargs: Any) -> Any:
 
 @functools.cache
 def composite_kernel(operator: Any) -> Callable[..., Any] | None:
-    """The operator's C++ decomposition into other operators, if it has one."""
+    """Return the operator's C++ decomposition into other operators, if it has one."""
     found = torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), "CompositeImplicitAutograd")
     return functools.partial(operator._op_dk, torch._C.DispatchKey.CompositeImplicitAutograd) if found else None
 
@@ -420,7 +420,7 @@ def dispatch_mode_class() -> Any:
 
 
 def to_argument_parser() -> Callable[..., Any]:
-    """It turns the arguments of `Tensor.to` into (device, dtype, non_blocking, memory_format)."""
+    """Return the function that turns the arguments of `Tensor.to` into (device, dtype, non_blocking, memory_format)."""
     return torch._C._nn._parse_to
 
 
@@ -428,12 +428,12 @@ def to_argument_parser() -> Callable[..., Any]:
 
 
 def leaves_of(value: object) -> list[Any]:
-    """The values in nested lists, tuples and dicts."""
+    """Return the values in nested lists, tuples and dicts."""
     return torch.utils._pytree.tree_leaves(value)
 
 
 def flatten(value: object) -> tuple[list[Any], Callable[[list[Any]], Any]]:
-    """The leaves, and the function that puts others in their place. Libraries register their own containers."""
+    """Return the leaves, and a function that puts others in their place. Libraries register their own containers."""
     leaves, spec = torch.utils._pytree.tree_flatten(value, lambda leaf: isinstance(leaf, torch.Size))
     return leaves, lambda others: torch.utils._pytree.tree_unflatten(others, spec)
 
@@ -451,7 +451,7 @@ def storages_in(value: object) -> list[Any]:
 
 
 def version_of(tensor: Tensor) -> int:
-    """A counter of the in-place operations on a tensor."""
+    """Return PyTorch's count of the in-place operations on a tensor."""
     return tensor._version
 
 
@@ -460,7 +460,7 @@ def argument_names(operator: Any) -> list[str]:
 
 
 def written_arguments(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
-    """The tensors that an ATen operator modifies in place."""
+    """Return the tensors that an ATen operator modifies in place."""
     given = dict(zip(argument_names(operator), args, strict=False)) | kwargs
     written = [each.name for each in operator._schema.arguments if each.alias_info and each.alias_info.is_write]
     return tensors_in([given.get(name) for name in written])
@@ -468,7 +468,7 @@ def written_arguments(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]
 
 @contextlib.contextmanager
 def nan_filled_allocations() -> Iterator[None]:
-    """In deterministic mode, `empty` fills with NaN: also in C++ extensions, custom ops and backward passes.
+    """Turn on deterministic mode, in which `empty` fills with NaN, even in C++ extensions and backward passes.
 
     The public setter would import the compiler, which takes seconds.
     """
@@ -483,7 +483,7 @@ def nan_filled_allocations() -> Iterator[None]:
 
 
 def without_compilation() -> contextlib.AbstractContextManager[object]:
-    """Compiled functions run eagerly, so that our modes neither recompile them nor use up their recompile limit."""
+    """Make compiled functions run eagerly, so that our modes neither recompile them nor use up their limit."""
     return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else contextlib.nullcontext()
 
 
@@ -492,6 +492,6 @@ def without_function_modes() -> contextlib.AbstractContextManager[object]:
 
 
 def profiler_range(name: str) -> contextlib.AbstractContextManager[object]:
-    """A named range in `torch.profiler`. `record_function` would cost microseconds even when nothing is profiled."""
+    """Return a named range for `torch.profiler`. `record_function` costs microseconds even with no profiler."""
     fast = getattr(torch._C._profiler, "_RecordFunctionFast", torch.profiler.record_function)
     return fast(name)

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from ... import runtime
 from ...graph.guards.reads import Reads
-from ...kernels._common.launch_cache import CachedLaunch
 from ...kernels._common.torch_internals import check_no_global_hooks, without_dispatch_modes
 from ...kernels._common.torch_modes import why_no_custom_kernel
 from ...kernels._common.validation import Config
@@ -31,8 +30,8 @@ class FusedSnake:
         self.reads = reads if len(reads) else None  # guards on the global variables that it was verified with
         self._reads_data = reads.has_data
         self.result_types: dict[tuple[object, ...], torch.dtype] = {}
-        # This is for the last call's shape, which all activations of a stage share
-        self.cached_launch: CachedLaunch | None = None
+        # This is for the last call's shape, which all activations of a stage share.
+        self.cached_launch: op.CachedLaunch | None = None
 
     def parameters_for(self, module: nn.Module, x: Tensor) -> list[Tensor] | None:
         """Return α, β and any filters for a traced graph, or None if the module's own code has to run on x."""

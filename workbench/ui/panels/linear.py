@@ -3,7 +3,7 @@
 import time
 from typing import Any
 
-from ...bench.report import duration, machine_name, type_name
+from ...bench.report import crossover, duration, machine_name, type_name
 from ...bench.roofline import bandwidth_floor
 from ...bench.suites import linear
 from ..plots.dispatch import plot_rows
@@ -12,10 +12,10 @@ from .tuning import TuningPanel
 
 
 class LinearPanel(TuningPanel):
-    """It plots time against rows, to show where BLAS overtakes the GEMV kernel."""
+    """Sliders over `linear`'s config, with a plot of time against rows that shows where BLAS overtakes our kernel."""
 
     def __init__(self) -> None:
-        self._curves: dict[str, tuple[list[float], str]] = {}  # with the time of day
+        self._curves: dict[str, tuple[list[float], str]] = {}  # each with the time of day when it was measured
         super().__init__("linear")
         self._details.layout.display = "none"
 
@@ -50,7 +50,7 @@ class LinearPanel(TuningPanel):
         for name, group in groups.items():
             found = f"one row takes the library {duration(group['library'][0])}"
             if "ours" in group:
-                group["crossover"] = rows = linear.crossover(group["library"], group["ours"])
+                group["crossover"] = rows = crossover(linear.ROWS, group["library"], group["ours"])
                 lead = f"ahead up to {rows} row{'s' * (rows > 1)}" if rows else "never ahead"
                 found += f", and our kernel {duration(group['ours'][0])}, which is {lead}"
             lines.append(f"{name.partition(':')[0]}: {found}.")

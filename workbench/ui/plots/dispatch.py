@@ -11,17 +11,19 @@ from matplotlib.patches import Patch
 
 from ...bench.report import duration
 from ...dispatch.plan import Node, Plan
+from ...graph.summary import GraphListing, operations_of
 from . import FLOOR, OTHERS, OURS, NotebookFigure, set_title, subplot_row
 
 _ROUTES = {"library": OTHERS, "kernel": OURS, None: "#e8e8e8"}
 _FUSED = ("matmul", "add", "bias", "relu", "gelu")
 _BASELINES = ("transformers", "NVIDIA")  # contenders that are not steps of our optimisation
+_MAX_DRAWN = 300  # operations
 
 Graph = Sequence[tuple[Node, str | None]]  # each node with its route
 
 
 def _levels(graph: Graph) -> list[int]:
-    """Counted back from the end, so that each node stands just above its first use."""
+    """Return each node's level, counted back from the end, so that it is drawn just above its first use."""
     levels = [0] * len(graph)
     for place in reversed(range(len(graph))):
         for source in graph[place][0].sources:
@@ -48,7 +50,7 @@ def _draw(axes: Axes, graph: Graph, height: int) -> None:
 
 
 def _before_and_after(before: Graph, after: Graph, legend: Mapping[str, str]) -> Figure:
-    height = max([1, *_levels(before)])
+    height = max([1, *_levels(before), *_levels(after)])
     figure, row = subplot_row(2, 1 + 0.2 * height)
     for axes, graph, name in zip(row, (before, after), ("Before", "After"), strict=True):
         _draw(axes, graph, height)
@@ -59,12 +61,37 @@ def _before_and_after(before: Graph, after: Graph, legend: Mapping[str, str]) ->
 
 
 def plot_plan(plan: Plan) -> Figure:
-    """The graph before and after `dispatch_blas`. What belongs to a matmul has the colour of its route."""
+    """Plot the graph before and after `dispatch_blas`. The operations of a matmul have the colour of its route."""
     graphs = [
         [(node, None if node.matmul is None else plan[node.matmul].route) for node in nodes]
         for nodes in (plan._before, plan._after)
     ]
     return _before_and_after(graphs[0], graphs[1], {"library": "the vendor's library", "kernel": "our kernel"})
+
+
+def _layer_graph(graph: Any, layer: str) -> Graph:
+    """Return the operations of an fx graph that belong to a layer, after the ones outside it that they read."""
+    operations = operations_of(graph)
+    inside = [at for at, each in enumerate(operations) if not layer or f"{each.layer}.".startswith(f"{layer}.")]
+    outside = sorted({source for at in inside for source in operations[at].inputs} - set(inside))
+    places = {at: place for place, at in enumerate([*outside, *inside])}
+    drawn: list[tuple[Node, str | None]] = [(Node("input", (), None), None) for _ in outside]
+    for each in map(operations.__getitem__, inside):
+        drawn.append(
+            (Node(each.name, tuple(map(places.__getitem__, each.inputs)), None), "kernel" if each.is_ours else None)
+        )
+    return drawn
+
+
+def plot_graph(graph: GraphListing, layer: str = "") -> Figure:
+    """Draw `patch.graph` before and after fusion: all of it, or one layer such as "resblocks.0"."""
+    if not isinstance(graph, GraphListing):
+        raise TypeError(f"graph must be a patch.graph after a call that ran fused, got {type(graph).__name__}")
+    before, after = _layer_graph(graph.traced, layer), _layer_graph(graph.fused, layer)
+    if not 0 < len(before) <= _MAX_DRAWN:
+        found = f"{len(before)} operations, and at most {_MAX_DRAWN} are drawn" if before else "no operations"
+        raise ValueError(f"layer {layer!r} has {found}; pass one of the layers that print(patch.graph) shows")
+    return _before_and_after(before, after, {"kernel": "one of our kernels"})
 
 
 def _relax_graph(function: Any, matmul_route: str | None) -> Graph:
@@ -85,13 +112,16 @@ def _relax_graph(function: Any, matmul_route: str | None) -> Graph:
 
 
 def plot_relax(before: Any, after: Any) -> Figure:
-    """A Relax function before and after `BLASDispatch`, such as `module["main"]`."""
+    """Plot a Relax function, such as `module["main"]`, before and after `BLASDispatch`."""
     legend = {"library": "the vendor's library", "kernel": "left for TVM to generate"}
     return _before_and_after(_relax_graph(before, None), _relax_graph(after, "kernel"), legend)
 
 
 def plot_rows(groups: Mapping[str, Mapping[str, Any]], rows: Sequence[int]) -> Figure:
-    """For each group: `library` and perhaps `ours`, in seconds for each of `rows`; the `floor`; the `crossover`."""
+    """Plot time against rows, for each group.
+
+    A group has `library` and perhaps `ours`, in seconds for each of `rows`; its `floor`; and perhaps its `crossover`.
+    """
     figure, row = subplot_row(len(groups), 3.6)
     for axes, (name, group) in zip(row, groups.items(), strict=True):
         for key, label, colour in (("library", "library", OTHERS), ("ours", "our kernel", OURS)):
@@ -112,7 +142,7 @@ def plot_rows(groups: Mapping[str, Mapping[str, Any]], rows: Sequence[int]) -> F
 
 
 def plot_waterfall(case: Mapping[str, Any], title: str = "") -> Figure:
-    """A benchmark case from its first contender to ours. The pale part of a bar is what that step saved."""
+    """Plot a benchmark case from its first contender to ours. The pale part of a bar is what that step saved."""
     times = {name: timing["median"] for name, timing in case["timings"].items()}
     *steps, floor = (name for name in times if name not in _BASELINES)
     floors = {floor: times[floor]} | ({"arithmetic": case["arithmetic"]} if "arithmetic" in case else {})
