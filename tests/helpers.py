@@ -87,29 +87,3 @@ def inputs(shape, device="cpu", dtype=torch.float32):
 def in_matrix(*values, **options):
     """Parameters that only `./run test -m matrix` runs."""
     return [pytest.param(value, marks=pytest.mark.matrix, **options) for value in values]
-
-
-near_or_every_value = pytest.mark.parametrize("near", [True, *in_matrix(False)], ids=["near", "every"])
-
-
-def visit_every_value(panel, names=None, near=False):
-    """Each value must draw a view of its own, and coming back to the first must draw the first one again.
-
-    With `near`, a control moves only one step each way, as each value may cost a compilation.
-    """
-
-    def view():
-        assert panel._result.error is None, (name, control.value)
-        assert bytes(panel._result.image.value[:4]) == b"\x89PNG"
-        return bytes(panel._result.image.value), panel._result.status.value
-
-    for name in names or panel._controls:
-        control = panel._controls[name]
-        start, views = control.index, []
-        indices = [index for index in range(len(control.options)) if not near or abs(index - start) <= 1]
-        for index in indices:
-            control.index = index
-            views.append(view())
-        assert len(set(views)) == len(indices), name
-        control.index = start
-        assert view() == views[indices.index(start)], name

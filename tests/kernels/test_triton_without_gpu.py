@@ -12,6 +12,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from tests.conftest import ROOT
 from tests.helpers import in_matrix, need
 from workbench import runtime
 from workbench.kernels.snake import op
@@ -47,25 +48,34 @@ def snake_launch(kernel, dtype=torch.float32, length=1000, crop=0):
     return gpu.make_launch(x, y, parameters, True, op.default_config(kernel != "plain", dtype))
 
 
-@pytest.mark.parametrize(
-    ("files", "at_least"),
-    [
-        ("snake/test_forward.py", 100),
-        pytest.param("snake/test_backward.py", 60, marks=pytest.mark.matrix),
-        (
-            "snake/test_channels_last.py test_conv.py test_checksum.py test_fallback.py "
-            "../models/vocoder/test_on_triton.py",
-            125,
-        ),
-        ("test_median.py test_dtw.py test_linear.py test_sampling.py", 93),
-    ],
-)
-def test_the_value_tests_pass_in_the_interpreter(triton, files, at_least):
-    """`at_least` so many must pass, because a file whose tests were all skipped would succeed too."""
-    command = [sys.executable, "-m", "pytest", "-q", "-x", *(Path(__file__).parent / file for file in files.split())]
-    done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout[-5000:]
-    assert int(re.findall(r"(\d+) passed", done.stdout)[-1]) >= at_least
+# The files whose kernels run in the interpreter, and how many of their tests must pass there. Without that count, a
+# file whose tests were all skipped would succeed too.
+INTERPRETED = {
+    "snake/test_forward.py": 100,
+    "snake/test_backward.py": 60,
+    "snake/test_channels_last.py test_conv.py test_checksum.py test_fallback.py "
+    "../models/vocoder/test_on_triton.py": 125,
+    "test_median.py test_dtw.py test_linear.py test_sampling.py": 93,
+}
+
+
+def test_the_value_tests_pass_in_the_interpreter(triton):
+    """One process runs them all, so that torch and Triton are imported once."""
+    groups = {names: [(Path(__file__).parent / name).resolve() for name in names.split()] for names in INTERPRETED}
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-x",
+        "-rfp",
+        *(file for files in groups.values() for file in files),
+    ]
+    done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True, cwd=ROOT)
+    assert done.returncode == 0, re.sub(r"(?m)^PASSED .*\n", "", done.stdout)[-5000:]
+    passed = [ROOT / file for file in re.findall(r"(?m)^PASSED (\S+?)::", done.stdout)]
+    for names, files in groups.items():
+        assert sum(file in files for file in passed) >= INTERPRETED[names], names
 
 
 def test_the_interpreter_is_never_chosen_unasked(triton, python):

@@ -13,14 +13,28 @@ import torch
 from scipy.io import wavfile
 
 import workbench as wb
-from tests.helpers import in_matrix, near_or_every_value, need, visit_every_value
+from tests.helpers import in_matrix, need
 from tests.speech import RATE, SAMPLES, TEXT, times
+from tests.ui.sliders import quickly_or_in_full, visit_every_value
 from workbench.io.word import Interval, Word
 
 
+@pytest.fixture(scope="module")
+def encodings():
+    return {}
+
+
 @pytest.fixture
-def panel(tiny):
+def panel(tiny, encodings, monkeypatch):
+    """The tests align the same few clips many times, so they share the encoder's results."""
+
+    def encode_once(mels):
+        if (key := (mels.dtype, mels.numpy(force=True).tobytes())) not in encodings:
+            encodings[key] = type(tiny.encoder).forward(tiny.encoder, mels)
+        return encodings[key].clone()
+
     need("anywidget")
+    monkeypatch.setitem(vars(tiny.encoder), "forward", encode_once)
     return wb.ui.AlignmentPanel(tiny, SAMPLES[: int(1.6 * RATE)], "And <b>Mister$ $John Dashwood", language="en")
 
 
@@ -222,10 +236,10 @@ def test_the_wavefront():
 
 
 @pytest.mark.parametrize("kernel", ["dtw", "median_filter"])
-@near_or_every_value
-def test_the_tuning_panel_times_whispers_too(kernel, near):
+@quickly_or_in_full
+def test_the_tuning_panel_times_whispers_too(kernel, quickly):
     panel = wb.ui.TuningPanel(kernel, shapes=[(1, 9, 50), (2, 5, 31)])
-    visit_every_value(panel, ["shape", "dtype", "block" if kernel == "median_filter" else "warps"], near)
+    visit_every_value(panel, ["shape", "dtype", "block" if kernel == "median_filter" else "warps"], quickly)
     assert panel._result.lines[1] == "Equal to its reference."
     assert "times as fast as Whisper" in panel._result.lines[2]
     if kernel == "dtw" or not torch.cuda.is_available():

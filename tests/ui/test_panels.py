@@ -11,18 +11,18 @@ from scipy.io import wavfile
 from torch import nn
 
 import workbench as wb
-from tests.helpers import near_or_every_value, visit_every_value
+from tests.ui.sliders import quickly_or_in_full, visit_every_value
 from workbench.ui import listing
 
 
-@near_or_every_value
-def test_the_filter_panel(near):
+@quickly_or_in_full
+def test_the_filter_panel(quickly):
     panel = wb.ui.FilterPanel()
     this, bigvgan = (
         float(word) for word in panel._result.lines[0].split() if word.startswith("-") and float(word) < -15
     )
     assert this == bigvgan
-    visit_every_value(panel, near=near)
+    visit_every_value(panel, quickly=quickly)
     panel._controls["taps"].value = 48
     assert panel._result.lines[1] == "wb.kaiser_sinc(0.25, 0.3, 48)"
 

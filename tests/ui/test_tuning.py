@@ -12,9 +12,11 @@ from scipy.io import wavfile
 
 import workbench as wb
 from tests.conftest import GPU, ROOT
-from tests.helpers import near_or_every_value, need, visit_every_value
+from tests.helpers import need
+from tests.ui.sliders import quickly_or_in_full, visit_every_value
 from workbench import runtime
 from workbench.bench import KernelBenchmark
+from workbench.bench.suites.linear import LAYERS, LinearBenchmark
 from workbench.ui.panels import base
 
 SHAPES = [(1, 2, 1000), (2, 3, 77)]
@@ -43,13 +45,12 @@ def text(panel):
     return "\n".join(panel._result.lines)
 
 
-@near_or_every_value
-def test_each_slider_reaches_our_kernel(kernel_calls, near):
+@quickly_or_in_full
+def test_each_slider_reaches_our_kernel(kernel_calls, quickly):
     panel = wb.ui.TuningPanel(shapes=SHAPES)
-    visit_every_value(panel, near=near)
+    visit_every_value(panel, quickly=quickly)
     for key in panel._subject.current()[0].configs:
-        at, options = panel._controls[key].index, panel._controls[key].options
-        values = {value for index, (_, value) in enumerate(options) if not near or abs(index - at) <= 1}
+        values = {value for _, value in panel._controls[key].options}
         assert {config.get(key) for config in kernel_calls} >= values, key
     if runtime.import_problem("triton") is None:
         assert "compiled polyphase_kernel" in panel._log.value
@@ -58,10 +59,10 @@ def test_each_slider_reaches_our_kernel(kernel_calls, near):
         assert "ld.global" in panel._details.children[1].value
 
 
-@near_or_every_value
-def test_the_tuning_panel_for_training(near):
+@quickly_or_in_full
+def test_the_tuning_panel_for_training(quickly):
     panel = wb.ui.TuningPanel("snake", shapes=SHAPES, training=True)
-    visit_every_value(panel, ["shape", "dtype", "run" if GPU else "tile"], near)
+    visit_every_value(panel, ["shape", "dtype", "run" if GPU else "tile"], quickly)
     assert "times as fast as eager" in text(panel)
     assert [case["name"] for case in panel._subject._recorded_sweep().values()] == ["snake"]
     assert runtime.import_problem("triton") or "plain_backward_kernel" in text(panel)
@@ -187,7 +188,7 @@ def test_the_code_offered_by_a_sweep_runs_as_pasted(kernel, training, kernel_cal
 def test_the_convolution_is_on_the_sliders():
     panel = wb.ui.TuningPanel("conv1d", shapes=(5, 4, 200))
     assert {"block_t", "block_n", "block_k", "warps", "stages"} <= panel._controls.keys()
-    visit_every_value(panel, ["block_n" if GPU else "tile"], near=True)
+    visit_every_value(panel, ["block_n" if GPU else "tile"], quickly=True)
     exec(panel._subject.code(config := {"block_n": 32, "tile": 64}), names := {})
     assert (names["config"], names["y"].shape) == (config, (1, 5, 197))
 
@@ -285,13 +286,15 @@ def test_an_error_replaces_the_result_as_plain_text(monkeypatch):
     assert panel._result.image.value
 
 
-@near_or_every_value
-def test_the_linear_panel(monkeypatch, near):
+@quickly_or_in_full
+def test_the_linear_panel(monkeypatch, quickly):
     if not GPU:  # a smaller buffer only makes the CPU's curves quicker
         monkeypatch.setattr("workbench.bench.suites.linear.LARGER_THAN_CACHE", 1 << 24)
+    if quickly and not GPU:  # checking the layer of the logits takes half a minute
+        monkeypatch.setitem(LinearBenchmark.SHAPES, "cpu", [each for each in LAYERS if each[1] < 50_000])
     panel = wb.ui.LinearPanel()
     assert panel._result.lines[1].startswith("Recorded: one row takes the library")
-    visit_every_value(panel, near=near)
+    visit_every_value(panel, quickly=quickly)
     panel._controls["warps"].value, panel._subject.typed.value = 4, "2, 30, 20"
     exec("\n".join(panel._result.lines[-3:]), names := {})
     assert (names["config"], names["y"].shape) == ({"outputs": 1, "warps": 4}, (2, 30))

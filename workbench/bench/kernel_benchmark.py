@@ -200,9 +200,7 @@ class KernelBenchmark:
         return self._work[label]
 
     def _work_of_both_passes(self, label: str) -> tuple[Flops, float]:
-        """Return the FLOPs and bytes of both passes: the forward's, which may have been given, plus the reference's
-        backward.
-        """
+        """Return the FLOPs and bytes of both passes. Those of the backward pass are counted on the reference."""
         (flops, nbytes), checker = self._work_of(label), self._checkers[label]
         forward, both = (
             count_flops(functools.partial(function, *checker.timing_args()))
@@ -261,7 +259,7 @@ class KernelBenchmark:
     def _time_launches(self, fn: Function, checker: Checker) -> list[TritonKernel]:
         """Return the Triton kernels of one call, each with its own time.
 
-        A kernel with atomics is not timed: it may index by a counter that `fn` resets, and a replay would run out of bounds.
+        A kernel with atomics is not timed: it may index by a counter that `fn` resets, so a replay could overrun.
         """
         with torch.no_grad(), (launches := Launches(find_card(self.card))).watch():
             fn(*checker.timing_args())

@@ -91,9 +91,7 @@ class Check(Displayed):
 
     @property
     def worst(self) -> InputCheck:
-        """Return the first input that fails, preferably one with a result to show; or else the one with the largest
-        error.
-        """
+        """Return an input that fails, preferably one with a result to show; or else that with the largest error."""
         return max(self.inputs.values(), key=lambda each: (not each.ok, bool(each.where), each.ok and each.error))
 
     @property
