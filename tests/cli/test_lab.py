@@ -184,6 +184,13 @@ def test_a_slider_a_typed_shape_and_a_stopped_sweep_in_a_browser(request):
         panel = page.locator(".widget-vbox", has=page.get_by_role("button", name="Measure again"))
         status, picture = panel.get_by_text("alias_free_snake passes with"), panel.locator("img.widget-image").first
         before = status.inner_text(), picture.get_attribute("src")
+        if path := os.environ.get("WORKBENCH_SCREENSHOT"):  # from the cell's code down to the speed-up
+            (cell := page.locator(".jp-Cell", has=panel)).evaluate("cell => cell.scrollIntoView()")
+            page.wait_for_timeout(1500)
+            box, last = cell.bounding_box(), panel.get_by_text("times as fast as").bounding_box()
+            left = cell.locator(".jp-InputArea-editor").bounding_box()["x"] - 8
+            size = {"width": box["x"] + box["width"] - left, "height": last["y"] + last["height"] - box["y"]}
+            page.screenshot(path=path, clip={"x": left, "y": box["y"], **size})
         knob, value = re.search(r"\{'(\w+)': (\d+)", before[0]).groups()
         assert knob == ("block" if GPU else "tile")
         page.locator(".noUi-handle").first.focus()
@@ -203,12 +210,6 @@ def test_a_slider_a_typed_shape_and_a_stopped_sweep_in_a_browser(request):
         page.keyboard.press("Enter")
         expect(panel.get_by_label("shape", exact=True)).to_have_value("(1, 48, 40001)", timeout=60_000)
         expect(panel.get_by_text("stopped after")).to_be_visible()
-        if path := os.environ.get("WORKBENCH_SCREENSHOT"):
-            sweep.click()
-            panel.get_by_text("Also swept").wait_for()
-            page.locator(".jp-Cell", has=panel).evaluate("cell => cell.scrollIntoView()")
-            page.wait_for_timeout(1500)
-            page.screenshot(path=path)
 
 
 @pytest.mark.matrix
