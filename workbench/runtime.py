@@ -75,7 +75,7 @@ def warn_once(message: str) -> None:
 
 @contextlib.contextmanager
 def warnings_not_counted() -> Iterator[None]:
-    """Forget the warnings given in this block, so that a trial run that hides them does not use them up."""
+    """Let the warnings of this block be given again later. It is for a trial run, whose warnings are hidden."""
     before = set(_warned)
     try:
         yield

@@ -34,8 +34,8 @@ def word_error_rate(found: str, truth: str) -> float:
     """
     from rapidfuzz.distance import Levenshtein
 
-    ours, theirs = (regex.findall(r"[\w']+", text.lower()) for text in (found, truth))
-    return round(Levenshtein.distance(ours, theirs) / len(theirs), 4)
+    heard, said = (regex.findall(r"[\w']+", text.lower()) for text in (found, truth))
+    return round(Levenshtein.distance(heard, said) / len(said), 4)
 
 
 def _peers(model: Any, options: Options) -> tuple[dict[str, Any], dict[str, str]]:
@@ -73,15 +73,15 @@ def _batches(options: Options, size: str, tokens: int, shapes: list[tuple[int, i
 
     start_numba_threads()
     device, dtype = options.device, compute_dtype(options.device)
-    theirs = whispers.with_random_weights(size, device).to(dtype)
-    theirs.generation_config = whispers.pretrained("tiny").generation_config
-    (peers, left_out), stock = _peers(theirs, options), from_transformers(theirs)
+    hf_model = whispers.with_random_weights(size, device).to(dtype)
+    hf_model.generation_config = whispers.pretrained("tiny").generation_config
+    (peers, left_out), stock = _peers(hf_model, options), from_transformers(hf_model)
     accelerate(fast := sharing_weights(stock))
-    accelerate(theirs)
+    accelerate(hf_model)
     importlib.import_module("transformers").logging.set_verbosity_error()  # it warns of `max_new_tokens` at every call
     for windows, beams in shapes:
         engine_cache(fast).clear()
-        engine_cache(theirs).clear()
+        engine_cache(hf_model).clear()
         torch.cuda.empty_cache()  # the peer has an allocator of its own
         mels = torch.randn(windows, stock.dims.n_mels, 3000, generator=torch.Generator().manual_seed(0)).to(device)
         name = f"{size}, {windows} × {tokens} tokens, {f'{beams} beams' if beams > 1 else 'greedy'}"
@@ -94,7 +94,7 @@ def _batches(options: Options, size: str, tokens: int, shapes: list[tuple[int, i
         }
         calls["workbench"] = functools.partial(fast.decode, mels, settings)
         if windows <= 16:  # or a third KV cache would not fit the card
-            calls["from transformers"] = functools.partial(_generate, theirs, mels, tokens, beams)
+            calls["from transformers"] = functools.partial(_generate, hf_model, mels, tokens, beams)
         comparison.time(calls, options.seconds)
         yield comparison
 
@@ -132,9 +132,9 @@ def _recordings(options: Options, size: str, seconds: int, rounds: int, function
 
     start_numba_threads()
     device, padded = options.device, options.on_gpu and size != "tiny"
-    theirs = whispers.tiny_at_the_cost_of(size, device) if padded else whispers.pretrained(size).to(device)
-    peers, left_out = _peers(theirs, options)
-    stock, fast = from_transformers(theirs), from_transformers(theirs)
+    hf_model = whispers.tiny_at_the_cost_of(size, device) if padded else whispers.pretrained(size).to(device)
+    peers, left_out = _peers(hf_model, options)
+    stock, fast = from_transformers(hf_model), from_transformers(hf_model)
     accelerate(fast)
     settings = {"language": "en", "temperature": 0, "condition_on_previous_text": False}
 

@@ -159,12 +159,10 @@ def launch_after_trials(tuner: Any, args: Any, kwargs: Any, cache: dict[Any, Any
         return [0.0]
 
     trial_tuner, tried = copy.copy(tuner), list[object]()
-    trial_tuner.cache, trial_tuner.cache_results, trial_tuner._bench, trial_tuner.do_bench = (
-        cache,
-        False,
-        trial,
-        do_bench,
-    )
+    trial_tuner.cache = cache
+    trial_tuner.cache_results = False
+    trial_tuner._bench = trial
+    trial_tuner.do_bench = do_bench
     result = _autotuned_run(trial_tuner, *args, **kwargs)
     tuner.best_config = trial_tuner.best_config
     return result

@@ -45,9 +45,9 @@ def cross_attention_decode(
 def encoder_attention(qkv: Tensor, heads: int) -> Tensor:
     """Return unmasked self-attention [batch, length, width], from `qkv` [batch, length, 3 · width]."""
     if runtime.has_float32_cpu_kernels(qkv):
-        from . import cpu_encoder
+        from . import cpu
 
-        if cpu_encoder.fits(qkv.shape[2] // 3 // heads):
-            return cpu_encoder.self_attention(qkv, heads)
+        if cpu.has_encoder_attention(qkv.shape[2] // 3 // heads):
+            return cpu.encoder_attention(qkv, heads)
     query, key, value = qkv.chunk(3, -1)
     return reference.attend(query, key, value, heads)

@@ -4,22 +4,12 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import numba
 import numpy as np
-from numba import types
-from numba.extending import intrinsic
 from numpy import uint32, uint64
 from torch import Tensor
 
+from .._common.numba_launch import array_at
 from .._common.numba_utils import jit, parallel_for
-
-
-@intrinsic
-def _pointer(typing_context: Any, address: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.inttoptr(arguments[0], context.get_value_type(types.voidptr))
-
-    return types.voidptr(types.int64), emit
 
 
 @jit
@@ -36,8 +26,8 @@ def _hash(words: np.ndarray) -> Any:
 def _hash_blocks(first: int, last: int, blocks: np.ndarray, sums: np.ndarray) -> None:
     for index in range(first, last):
         address, size = blocks[index]
-        sums[index] = _hash(numba.carray(_pointer(address), size // 4, np.uint32))
-        sums[index] += _hash(numba.carray(_pointer(address + size // 4 * 4), size % 4, np.uint8))
+        sums[index] = _hash(array_at(address, 0, size // 4, uint32(0)))
+        sums[index] += _hash(array_at(address + size // 4 * 4, 0, size % 4, np.uint8(0)))
 
 
 def bind(blocks: Tensor, sums: Tensor) -> Callable[[], None]:

@@ -152,11 +152,9 @@ def _narrow_kernel(first: int, last: int, arguments: np.ndarray) -> None:
     for row in range(first, last):
         if inexact[0]:
             return
-        source, target, differs = (
-            array_at(source_at, row, size, FLOAT32),
-            array_at(target_at, row, size, FLOAT16),
-            False,
-        )
+        source = array_at(source_at, row, size, FLOAT32)
+        target = array_at(target_at, row, size, FLOAT16)
+        differs = False
         for k in range(size):
             store(target, k, source[k])
             differs |= load(target, k) != source[k]

@@ -84,7 +84,7 @@ def median_kernel(
     x_ptr: tl.tensor, y_ptr: tl.tensor, total: tl.int64, length: tl.int64, half: tl.int32, block_runs: tl.int32,
     WIDTH: tl.constexpr, ELEMS_PER_THREAD: tl.constexpr, NUM_THREADS: tl.constexpr, USE_PTX: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Each program computes `block_runs` runs of ELEMS_PER_THREAD outputs.
+    """Compute `block_runs` runs of ELEMS_PER_THREAD outputs in each program.
 
     The first and last programs would read outside the tensor, so they compute every output by the scalar path.
     """

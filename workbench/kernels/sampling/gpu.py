@@ -135,11 +135,9 @@ def select_beams_kernel(
 
     For each beam, it takes the best block's best token, and then reads that block again for its next best.
     """
-    first, beam, block = (
-        tl.program_id(0).to(tl.int64) * beams,
-        tl.arange(0, MAX_BEAMS),
-        tl.arange(0, MAX_BLOCKS)[None, :],
-    )
+    first = tl.program_id(0).to(tl.int64) * beams
+    beam = tl.arange(0, MAX_BEAMS)
+    block = tl.arange(0, MAX_BLOCKS)[None, :]
     row, live = first + beam, beam < beams
     mask, is_text = live[:, None] & (block < blocks), block < text_blocks
     partials_ptr += 4 * (row[:, None] * blocks + block)
@@ -148,10 +146,8 @@ def select_beams_kernel(
     masses = maxima + tl.log(tl.load(partials_ptr + 2, mask=mask, other=0))
     unfiltered = _logsumexp(tl.load(partials_ptr + 3, mask=mask, other=-float("inf")), 1)
     use_timestamps, phase = tl.load(use_timestamps_ptr) != 0, tl.load(phase_ptr + row, mask=live, other=0)
-    last_timestamp, sums = (
-        tl.load(last_timestamp_ptr + row, mask=live, other=0),
-        tl.load(sums_ptr + row, mask=live, other=0),
-    )
+    last_timestamp = tl.load(last_timestamp_ptr + row, mask=live, other=0)
+    sums = tl.load(sums_ptr + row, mask=live, other=0)
     may_end = live & (tl.load(suppress_ptr + phase * vocabulary + eot) == 0)
     end = tl.load(logits_ptr + row * vocabulary + eot, mask=may_end, other=-float("inf")).to(tl.float32)
 

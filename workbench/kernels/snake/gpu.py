@@ -187,7 +187,7 @@ def polyphase_kernel(
     row_blocks: tl.int32, block_runs: tl.int32, LOG_SCALE: tl.constexpr, ALIGNED: tl.constexpr,
     ELEMS_PER_THREAD: tl.constexpr, NUM_THREADS: tl.constexpr, USE_PTX: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Each row is split into a body of whole runs that starts at an aligned address, and two short ends.
+    """Apply the alias-free Snake. A row has a body of whole runs that starts at an aligned address, and two short ends.
 
     The body is at least 8 samples from either edge, so it needs no padding and uses 16-byte loads and stores at any
     length. Block 0 of a row computes both ends by the direct formula; each other block computes `block_runs` runs.

@@ -29,11 +29,9 @@ class LinearPanel(TuningPanel):
         self._curves.clear()
 
     def _measure(self) -> View:
-        (benchmark, label), config, report = (
-            self._subject.current(),
-            self._subject.triton_config(),
-            self._subject.report,
-        )
+        (benchmark, label) = self._subject.current()
+        config = self._subject.triton_config()
+        report = self._subject.report
         floor = bandwidth_floor(benchmark.bytes_moved(), benchmark.device)["median"]
         here: dict[str, Any] = {"library": self._curve(benchmark, None), "floor": floor}
         if benchmark.backend != "torch":

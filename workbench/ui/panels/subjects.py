@@ -106,10 +106,8 @@ class OurKernel(UserKernel):
             **{key: slider(key, kind.KERNEL.config_space[key], defaults[key]) for key in keys},
             **({} if on_gpu else {"card": _dropdown("card", list(CARDS))}),
         }
-        self.typed, self._complaint = (
-            widgets.Text(description="new shape", placeholder=kind.AXES, continuous_update=False),
-            widgets.HTML(),
-        )
+        self.typed = widgets.Text(description="new shape", placeholder=kind.AXES, continuous_update=False)
+        self._complaint = widgets.HTML()
         self.typed.observe(self._shape_typed, "value")
         self.fields = [self.typed, self._complaint]
 

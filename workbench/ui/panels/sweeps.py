@@ -94,10 +94,8 @@ class Sweeps(Result):
             with contextlib.suppress(KeyboardInterrupt):
                 for row in benchmark._sweep_rows([label]):
                     sweep.rows.append(row)
-                    self.progress.value, self.progress.description = (
-                        len(sweep.rows),
-                        f"{len(sweep.rows)} of {sweep.total}",
-                    )
+                    self.progress.value = len(sweep.rows)
+                    self.progress.description = f"{len(sweep.rows)} of {sweep.total}"
                     yield
                     if self._stopping:
                         break

@@ -148,16 +148,12 @@ def plot_profile(profile: Profile) -> Figure:
             1e3 * np.array(each)
             for each in zip(*((r.seconds, r.seconds - r.overhead, r.floor) for r in rows), strict=True)
         )
-        at, taken, width = np.arange(len(rows)), np.array([row.taken for row in rows]), 0.8 if len(rows) < 80 else 1
+        at, width = np.arange(len(rows)), 0.8 if len(rows) < 80 else 1
+        accelerated = np.array([row.taken for row in rows])
         bars(at, ms, width, color="#f2c14e", label="launch overhead")
-        bars(
-            at,
-            busy * taken,
-            width,
-            color=OURS,
-            label="accelerated" if profile.accelerated else "can be accelerated",
-        )
-        bars(at, busy * ~taken, width, color=OTHERS, label="left to PyTorch")
+        label = "accelerated" if profile.accelerated else "can be accelerated"
+        bars(at, busy * accelerated, width, color=OURS, label=label)
+        bars(at, busy * ~accelerated, width, color=OTHERS, label="left to PyTorch")
         bars(at, floor, 0.35 if len(rows) < 80 else 1, color="#333", label="floor")
     left.set_yticks(range(len(kinds)), [row.name for row in kinds], parse_math=False)
     left.invert_yaxis()
