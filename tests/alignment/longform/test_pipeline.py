@@ -102,6 +102,12 @@ def test_a_word_that_whisper_hears_as_several_is_no_missing_speech(tiny, monkeyp
     assert np.abs(times(found)[: len(TIMES)] - TIMES).mean() < 0.03
 
 
+def test_a_short_missing_word_that_the_match_overlooks_is_reported(tiny):
+    found = wb.align(tiny, np.concatenate([SAMPLES, hiss(0.4)]), TEXT.replace(" for ", " "), language="en")
+    ((heard, *span),) = found.untranscribed
+    assert (heard, span) == ("for", pytest.approx(TIMES[TEXT.split().index("for")], abs=0.1))
+
+
 def test_stretches_never_overlap_as_a_textgrid_could_not_hold_them():
     said = [("a", None, 1, 2), ("one", 0, 1.5, 1.6), ("b", None, 1.8, 3), ("two", 1, 2, 2.5), ("c", None, 2.5, 2.9)]
     timed = [
@@ -178,13 +184,20 @@ def test_a_misheard_sentence_is_not_lost_with_the_unspoken_text_beside_it(tiny, 
     assert_found(wb.align(tiny, *parts[:2], language="en"), *parts)
 
 
-@pytest.mark.parametrize("seed", [3, *in_matrix(1, 4, 6)])
-def test_in_heavy_noise_the_text_is_believed_and_not_what_whisper_invents(tiny, seed):
-    noise = np.random.default_rng(seed).normal(0, SAMPLES.std(), len(SAMPLES)).astype(np.float32)
-    found = wb.align(tiny, SAMPLES + noise, TEXT, language="en")
-    assert (all(word.placed for word in found.words), found.untranscribed) == (True, ())
-    assert error(found) < 100
-    assert np.median([word.confidence for word in found.words[-10:]]) < 0.5
+@pytest.mark.parametrize("draws", [4, *in_matrix(16)])
+def test_in_any_heavy_noise_the_text_is_believed_and_a_word_that_is_far_off_is_doubted(tiny, draws):
+    """At 0 dB, Whisper often invents a fluent phrase for the end of this clip."""
+    errors = []
+    for seed in range(draws):
+        noise = np.random.default_rng(seed).normal(0, SAMPLES.std(), len(SAMPLES)).astype(np.float32)
+        found = wb.align(tiny, SAMPLES + noise, TEXT, language="en")
+        assert (all(word.placed for word in found.words), found.untranscribed) == (True, ()), seed
+        confidences = np.array([word.confidence for word in found.words])
+        assert (confidences[np.abs(times(found) - TIMES).max(1) > 0.2] < 0.5).all(), seed
+        assert np.median(confidences[-10:]) < 0.5, seed
+        errors.append(error(found))
+    assert np.mean(errors) < 100
+    assert np.quantile(errors, 0.75) < 100
 
 
 def test_in_heavy_noise_a_sentence_does_not_end_where_it_fades_under_the_noise(tiny):

@@ -1,6 +1,7 @@
-"""Long-form forced alignment: transcribe each window, match the transcript to the windows, then align each one.
+"""Runs long-form forced alignment: transcribe each window, match the transcript to the windows, then align each one.
 
-Windows that fail are split and tried again. No window depends on the previous one, so errors do not accumulate.
+No window depends on the previous one, so errors do not accumulate. Further stages correct what the transcription got
+wrong. docs/alignment.md measures what each of them earns.
 """
 
 import itertools
@@ -20,14 +21,15 @@ from ..core.confidence import ScoredWord
 from ..core.recording import Window
 from . import untranscribed
 from .batching import BatchRunner
-from .repair import force_align, repair
-from .resegment import MAX_ROUNDS, resegment, speech_thresholds, split_overflowing
+from .repair import force_align, realign_lost_text
+from .resegment import MAX_ROUNDS, speech_thresholds, split_at_missed_speech, split_overflowing
 from .text_matching import TranscriptMatcher
 from .timed_text import TimedWord, align_texts, unspoken
 
-_HALLUCINATED, _DOUBTED = 0.3, 0.4  # confidence thresholds
-_MAX_LETTER_SECONDS = 0.28  # in speech; a longer letter may cover a word that the text lacks
-_MAX_CHARS = 900  # for a direct alignment of one window
+_MIN_SHORT_PHRASE_CONFIDENCE = 0.3  # a transcribed phrase of up to three words is dropped if one is less sure than this
+# A single window is first aligned directly, with no transcription. That result is kept if it is within these limits.
+_MAX_DIRECT_CHARS, _MIN_DIRECT_CONFIDENCE = 900, 0.4
+_MAX_LETTER_SECONDS = 0.28  # a longer letter may cover a word that the text lacks
 
 
 class Result(NamedTuple):
@@ -36,54 +38,63 @@ class Result(NamedTuple):
 
 
 def _drop_hallucinations(words: Sequence[ScoredWord], is_break: Callable[[Word, Word], object]) -> list[ScoredWord]:
-    """In music and noise, Whisper hallucinates phrases such as "Thank you.", which then align with low confidence."""
+    """Split the words into phrases where `is_break`, and drop the phrases that aligned with low confidence.
+
+    In music and noise, Whisper hallucinates phrases such as "Thank you."
+    """
     breaks, kept = [at for at, pair in enumerate(itertools.pairwise(words), 1) if is_break(*pair)], list[ScoredWord]()
     for first, after in itertools.pairwise([0, *breaks, len(words)] if words else []):
         confidences = sorted(word.confidence for word in words[first:after])
-        if confidences[len(confidences) // 2] >= UNSPOKEN and (len(confidences) > 3 or confidences[0] >= _HALLUCINATED):
+        is_short_and_unsure = len(confidences) <= 3 and confidences[0] < _MIN_SHORT_PHRASE_CONFIDENCE
+        if confidences[len(confidences) // 2] >= UNSPOKEN and not is_short_and_unsure:
             kept += words[first:after]
     return kept
 
 
 def _align_directly(runner: BatchRunner, window: Window, transcript: WordList) -> list[ScoredWord] | None:
-    """Try a single window with the whole transcript. If that fits, no transcription is needed; if not, returns None."""
-    if sum(len(word) for _, word in transcript) > _MAX_CHARS:
+    """Align the whole transcript to a single window, with no transcription. Return None if it does not fit well."""
+    if sum(len(word) for _, word in transcript) > _MAX_DIRECT_CHARS:
         return None
     (words,) = runner.align([window], [transcript])
-    # A word that takes in one which the text lacks has a letter that lasts too long. Only a last letter may be held.
+    # A word that covers a missing word has a letter that lasts too long. Only the last before a pause may be held.
     held = [
         letter.end - letter.start
         for word, after in itertools.pairwise(words)
         for letter in word.letters[: None if after.start == word.end else -1]
     ]
-    doubtful = min(word.confidence for word in words) < _DOUBTED or max(held, default=0) > _MAX_LETTER_SECONDS
-    return None if doubtful or untranscribed.spare_voice(words, *runner.voice([window])).any() else words
+    doubtful = (
+        min(word.confidence for word in words) < _MIN_DIRECT_CONFIDENCE or max(held, default=0) > _MAX_LETTER_SECONDS
+    )
+    return None if doubtful or untranscribed.unexplained_voice(words, *runner.voice([window])).any() else words
 
 
-def _match(
+def _transcribe_and_match(
     runner: BatchRunner, windows: list[Window], transcript: WordList | None
 ) -> tuple[list[Window], TranscriptMatcher]:
-    """Transcribe and match, and split the windows where that fails. Returns the last windows, and their match."""
+    """Transcribe the windows and match them to the transcript, splitting them and trying again where speech is missed.
+
+    The results are the final windows, and their match.
+    """
     windows = split_overflowing(runner, windows)
     for attempt in itertools.count():
         transcription = runner.transcribe(windows)
         match = TranscriptMatcher([each.words for each in transcription], transcript or [])
-        texts = match.window_words(frozenset())
-        levels = speech_thresholds(texts, None if transcript is None else len(transcript))
+        texts = match.window_words()
+        thresholds = speech_thresholds(texts, None if transcript is None else len(transcript))
         aligned = runner.align(windows, [[entry.word for entry in text] for text in texts])
-        parts = zip(windows, transcription, texts, aligned, runner.voice(windows), levels, strict=True)
-        finer = [window for part in parts for window in resegment(runner, *part)]
+        parts = zip(windows, transcription, texts, aligned, runner.voice(windows), thresholds, strict=True)
+        finer = [window for part in parts for window in split_at_missed_speech(*part)]
         if finer == windows or attempt == MAX_ROUNDS:
             break
         windows = finer
     return windows, match
 
 
-def _in_order(words: list[Word], seconds: float, shortest: float) -> list[Word]:
-    """Moves words as little as it must, so that none overlaps another, or lasts less than `shortest`."""
-    least = shortest * ((np.arange(2 * len(words)) + 1) // 2)
-    times = np.maximum.accumulate(np.ravel([(word.start, word.end) for word in words]) - least)
-    times = times.clip(max=math.floor(1000 * seconds + 1e-6) / 1000 - shortest * len(words)) + least
+def _remove_overlaps(words: list[Word], seconds: float, shortest: float) -> list[Word]:
+    """Move words just enough that none overlaps another, ends after `seconds`, or lasts less than `shortest`."""
+    reserved = shortest * ((np.arange(2 * len(words)) + 1) // 2)
+    times = np.maximum.accumulate(np.ravel([(word.start, word.end) for word in words]) - reserved)
+    times = times.clip(max=math.floor(1000 * seconds + 1e-6) / 1000 - shortest * len(words)) + reserved
     for at, (word, (start, end)) in enumerate(zip(words, times.round(3).reshape(-1, 2).tolist(), strict=True)):
         if (word.start, word.end) != (start, end):
             cuts = itertools.pairwise(np.linspace(start, end, len(word.letters) + 1).round(3).tolist())
@@ -93,6 +104,7 @@ def _in_order(words: list[Word], seconds: float, shortest: float) -> list[Word]:
 
 
 def _transcript_words(timed: Sequence[TimedWord], transcript: WordList) -> list[Word]:
+    """Return every word of the transcript in its own spelling. Those that `timed` lacks are not placed."""
     found, words = {entry.position: word.final() for entry, word in timed}, []
     for at, (space, text) in enumerate(transcript):
         word = found.get(at) or Word(text=text, start=0, end=0, confidence=0.0, placed=False, spaced=bool(space))
@@ -101,36 +113,37 @@ def _transcript_words(timed: Sequence[TimedWord], transcript: WordList) -> list[
 
 
 def transcribe(runner: BatchRunner, windows: list[Window]) -> Result:
-    windows, match = _match(runner, windows, None)
-    said = [word for _, word in align_texts(runner, windows, match.window_words(frozenset()))]
+    """Transcribe the windows, and align what Whisper hears."""
+    windows, match = _transcribe_and_match(runner, windows, None)
+    said = [word for _, word in align_texts(runner, windows, match.window_words())]
     said = _drop_hallucinations(said, lambda word, _: ends_sentence(word.text))
     said = _drop_hallucinations(said, lambda word, following: following.start - word.end > 1)
     return Result(collapse_unplaced([word.final() for word in said]))
 
 
 def align(runner: BatchRunner, windows: list[Window], transcript: WordList) -> Result:
+    """Align a transcript that may lack some of the speech, and may have text that is not spoken."""
     if len(windows) == 1 and (direct := _align_directly(runner, windows[0], transcript)):
         return Result(collapse_unplaced([word.final() for word in direct]))
-    windows, match = _match(runner, windows, transcript)
-    timed, rejected = align_texts(runner, windows, match.window_words(frozenset())), set[int]()
-    for _ in range(2):  # removing the worst words may reveal others
-        if more := set(unspoken(timed)) - rejected:
-            rejected |= more
-            timed = align_texts(runner, windows, match.window_words(rejected))
+    windows, match = _transcribe_and_match(runner, windows, transcript)
+    timed = align_texts(runner, windows, match.window_words())
+    if rejected := set(unspoken(timed)):
+        timed = align_texts(runner, windows, match.window_words(rejected))
     voice = np.zeros(windows[-1].stop // HOP_LENGTH, np.float16)
     for window, own in zip(windows, runner.voice(windows), strict=True):
         voice[window.start // HOP_LENGTH :][: len(own)] = own
-    timed = untranscribed.add_fillers(runner, windows, repair(runner, timed, transcript, voice), voice)
-    timed = untranscribed.drop_false_fillers(runner, windows, timed)
-    words = _in_order(_transcript_words(timed, transcript), windows[-1].stop / RATE, 0)
+    timed = realign_lost_text(runner, timed, transcript, voice)
+    timed = untranscribed.insert_missing_words(runner, windows, timed, voice)
+    timed = untranscribed.drop_unlikely_fillers(runner, windows, timed)
+    words = _remove_overlaps(_transcript_words(timed, transcript), windows[-1].stop / RATE, 0)
     return Result(words, tuple(untranscribed.stretches(timed)))
 
 
 def align_complete(runner: BatchRunner, windows: list[Window], transcript: WordList) -> Result:
-    """The text is all that is said, so every word gets a time, and lasts at least one step."""
+    """Align a transcript that is all that is said. Every word gets a time, and lasts at least one step."""
     seconds = windows[-1].stop / RATE
     if (timed := force_align(runner, windows, transcript, range(len(transcript)), lambda run: True)) is None:
         count = f"the text's {len(transcript)} words cannot all be said in {seconds:.1f} s"
         raise ValueError(f"{count}, so it is not complete; leave that option out to find the part that is spoken")
     words = [replace(word.final(), placed=True) for _, word in timed]
-    return Result(_in_order(words, seconds, STEP_SECONDS))
+    return Result(_remove_overlaps(words, seconds, STEP_SECONDS))

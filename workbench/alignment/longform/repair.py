@@ -1,4 +1,8 @@
-"""Mends the stretches where Whisper's transcription misled the match, by forced alignment with no transcription."""
+"""Realigns the stretches where Whisper's transcription misled the match, by forced alignment with no transcription.
+
+A stretch lies between two anchors, which are words that are surely right. A word in it is lost if it is not placed, or
+is placed with a low confidence.
+"""
 
 import bisect
 import itertools
@@ -11,24 +15,27 @@ from rapidfuzz.distance import Postfix, Prefix
 from ...io.audio import RATE
 from ...io.text import WordList
 from ...io.word import DOUBTFUL, UNSPOKEN
-from ..core.acoustic_features import STEP_SECONDS
 from ..core.confidence import ScoredWord
 from ..core.recording import Window
 from .batching import BatchRunner
 from .segmentation import assign_words
 from .text_matching import WindowWord, normalise
 from .timed_text import TimedWord, align_texts, steps, unspoken
-from .untranscribed import spare_voice
+from .untranscribed import unexplained_voice
 from .windows import split_windows
 
-_LONG_RUN, _MAX_PERIOD = 60, 100  # words
-_MAX_LETTERS_PER_SECOND = 30  # of voice
-_LOST = 0.3  # confidence
-_MIN_STEPS_PER_LETTER = 5  # of voice, for words that nothing else vouches for
-_USUAL_STEPS_PER_LETTER = (3.5, 12)  # of voice, from fast speech to slow
+_LONG_RUN = 60  # a run of this many recognised words is in the right place, even if its phrases occur elsewhere too
+_MAX_PERIOD = 100  # words in the longest passage that is checked for being said twice running
+_LOST = 0.3  # a word with a lower confidence counts as lost
+_FAST, _SLOW = 3.5, 12  # the usual range of speaking rates, in steps of voice for each letter
+_MIN_HELD_STEPS = 5  # steps of voice for each letter, at which unrecognised words are kept as wordless singing
 _MAX_TRUSTED = 20  # words that are placed in heavy noise, though Whisper cannot make them out
-_MIN_FREE_STEPS = 100  # of unexplained voice, for a part of the lost text to be tried there
-_MIN_GAIN, _MIN_SURE_GAIN = 2.0, 10  # letters
+_MIN_FREE_STEPS = 100  # a part of the lost text is tried only if this much voice is unexplained
+_MIN_GAIN, _MIN_FOUND_GAIN = 2.0, 10  # letters that a retry with all of the words, or with some of them, must gain
+
+
+def _letters(words: Iterable[str]) -> int:
+    return sum(map(len, words))
 
 
 def force_align(
@@ -36,9 +43,12 @@ def force_align(
     windows: Sequence[Window],
     transcript: WordList,
     positions: Sequence[int],
-    spared: Callable[[list[ScoredWord]], bool] = lambda run: False,
+    keep: Callable[[list[ScoredWord]], bool] = lambda run: False,
 ) -> list[TimedWord] | None:
-    """Align those words to those windows. Runs that do not fit are then left out, unless they are `spared`."""
+    """Align the transcript's words at `positions` to the windows, or return None if they cannot all be said there.
+
+    Runs of words that align badly are then left out, unless `keep` returns True for them.
+    """
     if (counts := assign_words(runner, windows, [transcript[at] for at in positions])) is None:
         return None
     parts = [positions[first:after] for first, after in itertools.pairwise(itertools.accumulate(counts, initial=0))]
@@ -48,26 +58,27 @@ def force_align(
         return align_texts(runner, windows, texts)
 
     timed = without(frozenset())
-    return without(rejected) if (rejected := set(unspoken(timed, spared))) else timed
+    return without(rejected) if (rejected := set(unspoken(timed, keep))) else timed
 
 
 def _in_a_repeat(keys: list[str], one: int, other: int) -> bool:
-    """Whether these are the same word of a passage that is said twice running."""
+    """Return whether the words at `one` and `other` are the same word of a passage that is said twice running."""
     period, between = other - one, keys[one:other]
     ahead = Prefix.similarity(between, keys[other : other + period])
     return ahead + Postfix.similarity(between, keys[max(one - period, 0) : one]) >= period
 
 
-def _fixed_points(timed: Sequence[TimedWord], transcript: WordList) -> Iterator[int]:
-    """The indices of words that are surely right. A phrase that the text repeats may be on the wrong repetition.
+def _anchors(timed: Sequence[TimedWord], transcript: WordList) -> Iterator[int]:
+    """Yield the indices in `timed` of the words that are surely right.
 
-    So it must be unique, or lie in a long run that Whisper recognised, and not be said again straight away.
+    Such a word is in the middle of three that were recognised and aligned well. A phrase that the text repeats may be
+    on the wrong repetition. So the three must be unique, or lie in a long recognised run and not be repeated at once.
     """
     keys, places = [normalise(word) for _, word in transcript], defaultdict[tuple[str, ...], list[int]](list)
     for middle, phrase in enumerate(zip(keys, keys[1:], keys[2:], strict=False), 1):
         places[phrase].append(middle)
 
-    def is_echoed(at: int, others: list[int]) -> bool:
+    def is_repeated_at_once(at: int, others: list[int]) -> bool:
         pairs = itertools.pairwise(others[max((index := bisect.bisect(others, at)) - 2, 0) : index + 1])
         return any(other - one <= _MAX_PERIOD and _in_a_repeat(keys, one, other) for one, other in pairs)
 
@@ -78,35 +89,36 @@ def _fixed_points(timed: Sequence[TimedWord], transcript: WordList) -> Iterator[
     for index, (before, at, after) in enumerate(zip(sure, sure[1:], sure[2:], strict=False), 1):
         if at is not None and (before, after) == (at - 1, at + 1):
             others = places[keys[at - 1], keys[at], keys[at + 1]]
-            if len(others) == 1 or (run_lengths[index] >= _LONG_RUN and not is_echoed(at, others)):
+            if len(others) == 1 or (run_lengths[index] >= _LONG_RUN and not is_repeated_at_once(at, others)):
                 yield index
 
 
-class _Mender:
-    """Tries other alignments for a stretch between two fixed points, and keeps the best."""
+class _Realigner:
+    """Tries other alignments for a stretch between two anchors, and keeps the best."""
 
     def __init__(self, runner: BatchRunner, timed: list[TimedWord], transcript: WordList, voice: np.ndarray) -> None:
         self._runner, self._transcript, self._is_voice = runner, transcript, voice > 0.5
-        self._spare = spare_voice([word for entry, word in timed if entry.position is not None], voice)
+        self._unexplained = unexplained_voice([word for entry, word in timed if entry.position is not None], voice)
         self._heard = np.zeros(len(voice), bool)  # where Whisper hears words that the text lacks
         sure = [(entry, word) for entry, word in timed if word.confidence > DOUBTFUL]
         for word in (word for entry, word in sure if entry.position is None):
             self._heard[steps(word.start, word.end)] = True
-        self._steps_per_letter = self._voiced(word for _, word in sure) / max(sum(len(w.text) for _, w in sure), 1)
+        self._steps_per_letter = self._voiced(word for _, word in sure) / max(_letters(w.text for _, w in sure), 1)
 
     def _voiced(self, words: Iterable[ScoredWord]) -> int:
+        """Count the steps of voice that the words cover."""
         return sum(int(self._is_voice[steps(word.start, word.end)].sum()) for word in words)
 
-    def _letters(self, positions: Iterable[int]) -> int:
-        return sum(len(self._transcript[at][1]) for at in positions)
+    def _letters_at(self, positions: Iterable[int]) -> int:
+        return _letters(self._transcript[at][1] for at in positions)
 
     def _fills_a_gap(self, run: list[ScoredWord]) -> bool:
-        """Whether it lies on a voice in which Whisper hears nothing else, as a sung "ooh" does."""
+        """Return whether the words lie on a voice in which Whisper hears nothing else, as a sung "ooh" does."""
         voiced, other = self._voiced(run), sum(self._heard[steps(word.start, word.end)].sum() for word in run)
-        return bool(voiced >= _MIN_STEPS_PER_LETTER * sum(len(word.text) for word in run) and other < 0.2 * voiced)
+        return bool(voiced >= _MIN_HELD_STEPS * _letters(word.text for word in run) and other < 0.2 * voiced)
 
-    def _worth(self, timed: Sequence[TimedWord]) -> float:
-        """The transcript's letters that seem to be where they were spoken.
+    def _score(self, timed: Sequence[TimedWord]) -> float:
+        """Count the transcript's letters that seem to be where they were spoken. A lost word counts in part.
 
         A doubtful place is better than none, unless other words are heard there, which it would hide.
         """
@@ -114,11 +126,13 @@ class _Mender:
         for word in (word for entry, word in timed if entry.position is not None):
             under = self._heard[steps(word.start, word.end)]
             if word.confidence >= UNSPOKEN or 2 * under.sum() <= len(under):
-                total += min(max(word.confidence / _LOST, 0.4), 1) * len(normalise(word.text))
+                total += min(max(word.confidence / _LOST, 0.4), 1) * len(word.text)
         return total
 
-    def _left_over(self, timed: list[TimedWord], positions: range, span: slice, margin: int) -> tuple[list[int], int]:
-        """The positions of the words that are missing or doubtful, and the steps of voice that the others leave.
+    def _lost_and_free(
+        self, timed: list[TimedWord], positions: range, span: slice, margin: int
+    ) -> tuple[list[int], int]:
+        """Return the positions of the unplaced or doubtful words, and the steps of voice that the others leave free.
 
         The `margin` words on each side count as doubtful too, as they may have taken the voice of the missing ones.
         """
@@ -128,93 +142,101 @@ class _Mender:
         free = int(self._is_voice[span].sum()) - self._voiced(sure[at] for at in positions if at in sure)
         return [at for at in positions if at not in sure], free
 
-    def _with_some_of(
+    def _align_first_of(
         self, lost: list[int], positions: range, free: int, windows: list[Window]
     ) -> list[TimedWord] | None:
-        """Aligns `positions` with only the first few of `lost`: those that fill `free` steps, and seem to be spoken."""
+        """Align `positions` with only the first few of `lost`: those that fill `free` steps, and seem to be spoken."""
 
         def with_first(count: int) -> list[TimedWord] | None:
             return force_align(self._runner, windows, self._transcript, sorted(set(positions) - set(lost[count:])))
 
-        count = bisect.bisect(np.cumsum([self._letters([at]) for at in lost]) * self._steps_per_letter, 1.1 * free)
+        count = bisect.bisect(np.cumsum([self._letters_at([at]) for at in lost]) * self._steps_per_letter, 1.1 * free)
         if not count or not (timed := with_first(count)):
             return None
         spoken = {entry.position for entry, word in timed if word.confidence >= UNSPOKEN}
         fewer = max((index for index, at in enumerate(lost[:count], 1) if at in spoken), default=0)
         return with_first(fewer) if 0 < fewer < count else timed
 
-    def _retry_whole(
+    def _try_all_words(
         self, timed: list[TimedWord], positions: range, span: slice, windows: list[Window]
     ) -> list[TimedWord]:
-        """The better of `timed` and a forced alignment of all of `positions`."""
-        if self._letters(positions) > _MAX_LETTERS_PER_SECOND * STEP_SECONDS * self._is_voice[span].sum():
+        """Return the better of `timed` and a forced alignment of all of `positions`."""
+        if _FAST * self._letters_at(positions) > self._is_voice[span].sum():
             return timed
         new = force_align(self._runner, windows, self._transcript, positions, self._fills_a_gap)
-        return new if new and self._worth(new) > self._worth(timed) + _MIN_GAIN else timed
+        return new if new and self._score(new) > self._score(timed) + _MIN_GAIN else timed
 
-    def _retry_in_part(
+    def _try_some_words(
         self, timed: list[TimedWord], positions: range, span: slice, windows: list[Window]
     ) -> list[TimedWord]:
-        """Tries only the first of the lost words, and only the last, if they are too many for the voice that is left.
+        """Try only the first of the lost words, and only the last, if they are too many for the free voice.
 
         Unspoken text spoils the attention of the words beside it, so those that Whisper misheard are lost with it.
         """
-        lost, free = self._left_over(timed, positions, span, margin=0)
-        if free >= _MIN_FREE_STEPS and self._letters(lost) * self._steps_per_letter > 1.3 * free:
+        lost, free = self._lost_and_free(timed, positions, span, margin=0)
+        if free >= _MIN_FREE_STEPS and self._letters_at(lost) * self._steps_per_letter > 1.3 * free:
             for order in (lost, lost[::-1]):
-                new = self._with_some_of(order, positions, free, windows)
-                timed = new if new and _sure_letters(new) > _sure_letters(timed) + _MIN_SURE_GAIN else timed
+                new = self._align_first_of(order, positions, free, windows)
+                timed = new if new and _found_letters(new) > _found_letters(timed) + _MIN_FOUND_GAIN else timed
         return timed
 
     def _fits_the_voice(self, timed: list[TimedWord], positions: range, span: slice) -> bool:
-        """Whether the lost words are few, and would fill the voice that is left at a usual speaking rate."""
-        fast, slow = _USUAL_STEPS_PER_LETTER
+        """Return whether the lost words are few, and would fill the free voice at a usual speaking rate."""
         for margin in (0, 2):
-            lost, free = self._left_over(timed, positions, span, margin)
-            if len(lost) <= _MAX_TRUSTED and fast <= free / self._letters(lost) <= slow:
+            lost, free = self._lost_and_free(timed, positions, span, margin)
+            if len(lost) <= _MAX_TRUSTED and _FAST <= free / self._letters_at(lost) <= _SLOW:
                 return True
         return False
 
-    def mend(
+    def realign(
         self, timed: list[TimedWord], positions: range, start: float, end: float, beside: Sequence[ScoredWord]
     ) -> list[TimedWord]:
-        """`timed` lies from `start` to `end`, and should hold `positions`. `beside` has the fixed points, if any."""
+        """Return the best alignment of the stretch from `start` to `end` seconds, which should hold `positions`.
+
+        `timed` is its present alignment, and `beside` has the anchors on either side, if there are any.
+        """
         span, runs = steps(start, end), itertools.groupby(word.confidence < _LOST for _, word in timed)
         longest = max((len(list(run)) for is_lost, run in runs if is_lost), default=0)
-        faulty = longest >= 3 or ((longest or _missing(timed, positions)) and self._spare[span].any())
+        faulty = longest >= 3 or ((longest or _count_unplaced(timed, positions)) and self._unexplained[span].any())
         if not (faulty and positions and end - start >= 0.2):
             return timed
         windows = split_windows(self._runner.recording.samples, Window(round(start * RATE), round(end * RATE)))
-        timed = self._retry_whole(timed, positions, span, windows)
-        if beside and _missing(timed, positions):
-            timed = self._retry_in_part(timed, positions, span, windows)
+        timed = self._try_all_words(timed, positions, span, windows)
+        if beside and _count_unplaced(timed, positions):
+            timed = self._try_some_words(timed, positions, span, windows)
         # In heavy noise Whisper invents a fluent phrase for what it cannot make out, so a text that fits is believed.
         may_be_noisy = not beside or any(word.noisy for word in beside)
-        if may_be_noisy and _missing(timed, positions) and self._fits_the_voice(timed, positions, span):
+        if may_be_noisy and _count_unplaced(timed, positions) and self._fits_the_voice(timed, positions, span):
             new = force_align(self._runner, windows, self._transcript, positions, lambda run: True)
             if new and (beside or new[0][1].noisy):
                 return new
         return timed
 
 
-def _missing(timed: Sequence[TimedWord], positions: range) -> int:
+def _count_unplaced(timed: Sequence[TimedWord], positions: range) -> int:
     return len(positions) - sum(entry.position is not None for entry, _ in timed)
 
 
-def _sure_letters(timed: Sequence[TimedWord]) -> int:
-    return sum(len(word.text) for entry, word in timed if entry.position is not None and word.confidence > _LOST)
+def _found_letters(timed: Sequence[TimedWord]) -> int:
+    """Count the transcript's letters that are not lost.
+
+    This judges a stretch that is known to hold unspoken text. `_score` would give credit for placing that text.
+    """
+    return _letters(word.text for entry, word in timed if entry.position is not None and word.confidence > _LOST)
 
 
-def repair(runner: BatchRunner, timed: list[TimedWord], transcript: WordList, voice: np.ndarray) -> list[TimedWord]:
-    """Try again between two fixed points that have both text with no sound and sound with no text between them."""
+def realign_lost_text(
+    runner: BatchRunner, timed: list[TimedWord], transcript: WordList, voice: np.ndarray
+) -> list[TimedWord]:
+    """Realign each stretch that has three lost words in a row, or both lost words and unexplained voice."""
+    # Each anchor's index in `timed`, position in the transcript, start and end. The recording's two ends count too.
     points = [
-        (at, timed[at][0].position or 0, timed[at][1].start, timed[at][1].end)
-        for at in _fixed_points(timed, transcript)
+        (at, timed[at][0].position or 0, timed[at][1].start, timed[at][1].end) for at in _anchors(timed, transcript)
     ]
     points = [(-1, -1, 0, 0), *points, (len(timed), len(transcript), len(runner.recording.samples) / RATE, 0)]
-    mender, mended = _Mender(runner, timed, transcript, voice), list[TimedWord]()
+    realigner, result = _Realigner(runner, timed, transcript, voice), list[TimedWord]()
     for (left, first, _, start), (right, after, end, _) in itertools.pairwise(points):
         beside = [timed[at][1] for at in (left, right) if 0 <= at < len(timed)]
-        mended += mender.mend(timed[left + 1 : right], range(first + 1, after), start, end, beside)
-        mended += timed[right : right + 1]
-    return mended
+        result += realigner.realign(timed[left + 1 : right], range(first + 1, after), start, end, beside)
+        result += timed[right : right + 1]
+    return result

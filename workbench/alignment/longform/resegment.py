@@ -1,4 +1,4 @@
-"""Decides which windows must be split and transcribed again."""
+"""Decides which windows must be split and transcribed again, because Whisper missed some of their speech."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -24,7 +24,7 @@ _MARGIN = 15  # steps that stay with the neighbouring words
 
 
 def _unexplained_speech(window: Window, words: Sequence[ScoredWord], is_sound: np.ndarray) -> Iterator[Window]:
-    """Long stretches of sound that none of `words` covers, or that one covers and does not attend to."""
+    """Yield the long stretches of sound that no word covers, or that a word covers without attending to it."""
     spans = ((word.start, *(word.unattended if word.unattended[1] else ()), word.end) for word in words)
     times = [round((time - window.start / RATE) / STEP_SECONDS) for time in itertools.chain(*spans)]
     edges, running = np.clip([0, *times, len(is_sound)], 0, len(is_sound)), np.append(0, is_sound.cumsum())
@@ -34,8 +34,7 @@ def _unexplained_speech(window: Window, words: Sequence[ScoredWord], is_sound: n
         yield Window(window.start + int(start) * HOP_LENGTH, window.start + int(stop) * HOP_LENGTH)
 
 
-def resegment(
-    runner: BatchRunner,
+def split_at_missed_speech(
     window: Window,
     transcription: Transcription,
     window_text: Sequence[WindowWord],
@@ -43,34 +42,30 @@ def resegment(
     voice: np.ndarray,
     threshold: float,
 ) -> list[Window]:
-    """Split a window where it went wrong. Whisper skips quiet phrases and miscounts repeats, but less in short windows.
+    """Split a window around the sound that no trusted word explains, or return it whole if there is none.
 
-    Sound counts where `voice` is over `threshold`, or over _VOICE if three recognised words in a row failed to align.
+    Whisper skips quiet phrases and miscounts repeats, but less often in a short window. A step counts as sound if its
+    probability in `voice` [steps] is over `threshold`.
     """
     if not transcription.speech and not window_text:
         return [window]
-    pairs = list(zip(window_text, aligned, strict=True))
-    failures = [entry.recognised and word.confidence < UNSPOKEN for entry, word in pairs]
-    lost = any(all(three) for three in zip(failures, failures[1:], failures[2:], strict=False))
-    is_sound = voice > (min(threshold, _VOICE) if lost else threshold)
+    pairs = zip(window_text, aligned, strict=True)
     trusted = [
         word for entry, word in pairs if word.confidence > UNSPOKEN or (entry.recognised and entry.position is not None)
     ]
     cuts = [window.start]
-    for cut in itertools.chain(*_unexplained_speech(window, trusted, is_sound)):
+    for cut in itertools.chain(*_unexplained_speech(window, trusted, voice > threshold)):
         if cuts[-1] + RATE // 2 <= cut <= window.stop - RATE // 2:
             cuts.append(cut)
-    failed = lost or threshold == 0 or (not trusted and is_sound.any())
-    if len(cuts) == 1 and failed and window.stop - window.start > 16 * RATE:
-        return split_in_half(runner.recording.samples, window)
     return [Window(*pair) for pair in itertools.pairwise([*cuts, window.stop])]
 
 
 def speech_thresholds(window_texts: Sequence[Sequence[WindowWord]], count: int | None) -> list[float]:
-    """For each window, the probability of a voice above which unexplained sound is worth transcribing again.
+    """Return, for each window, the probability of a voice above which unexplained sound is transcribed again.
 
-    It is high if all `count` transcript words are assigned. It is 0 where some are left over between two assigned
-    words, because their speaker may be far from the microphone.
+    `count` is the number of words in the transcript, or None if there is no transcript. The threshold is high if every
+    word is assigned to a window, as a second transcription would then mostly waste time. It is 0 where some words are
+    left over, because their speaker may be too far from the microphone for the voice detector.
     """
     if count is None:
         return [_VOICE] * len(window_texts)

@@ -169,7 +169,7 @@ class TranscriptMatcher:
         text_length = sum(len(self._keys[word]) for word in text)
         return bool(text) and max(hyp_length, text_length) <= 1.5 * min(hyp_length, text_length) + 20
 
-    def window_words(self, rejected: Set[int]) -> list[list[WindowWord]]:
+    def window_words(self, rejected: Set[int] = frozenset()) -> list[list[WindowWord]]:
         """Return each window's text.
 
         `rejected` has the positions of transcript words that were found not to be spoken.

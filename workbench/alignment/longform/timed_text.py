@@ -1,4 +1,4 @@
-"""The words that have been aligned so far, in order: what they leave unexplained, and how to realign a few of them."""
+"""Works on the words that have been aligned so far: realigns some of them, and finds those that were not spoken."""
 
 import bisect
 import itertools
@@ -19,14 +19,16 @@ TimedWord = tuple[WindowWord, ScoredWord]
 
 CONTEXT = 4  # words on each side of a fault that are realigned
 _MIN_SECONDS_PER_CHAR = 0.03  # normal speech takes twice this
+_TOUCHING_SECONDS = 0.025  # a word that comes this close to a window's edge may have been cut there
 
 
 def steps(start: float, end: float) -> slice:
+    """Return the slice of 10 ms steps between two times in seconds."""
     return slice(round(start / STEP_SECONDS), round(end / STEP_SECONDS))
 
 
 def uncovered(words: Iterable[ScoredWord], length: int) -> np.ndarray:
-    """Whether each of `length` steps is in no word that seems spoken, or in the unattended part of one."""
+    """Return a mask [length] of the steps that lie in no word that seems spoken, or in the unattended part of one."""
     free = np.ones(length, bool)
     for word in words:
         if word.confidence >= UNSPOKEN:
@@ -54,47 +56,45 @@ def realign(runner: BatchRunner, timed: Sequence[TimedWord], spans: Iterable[sli
     return timed
 
 
-def _stray_fillers(timed: Sequence[TimedWord], cut: int) -> list[int]:
-    """Whisper hears half of a word as a word or two. These are the fillers beside index `cut`, if there are so few."""
+def _word_fragments(timed: Sequence[TimedWord], cut: int) -> list[int]:
+    """Return the indices of the one or two filler words beside a cut, which lies before index `cut`.
+
+    Whisper hears each half of a word that was cut as a word of its own. More than two fillers are real speech.
+    """
     sides = range(cut - 1, max(cut - 4, -1), -1), range(cut, min(cut + 3, len(timed)))
     found = [at for side in sides for at in itertools.takewhile(lambda at: timed[at][0].position is None, side)]
     return found if len(found) <= 2 < len(timed) - 2 else []
 
 
 def align_texts(runner: BatchRunner, windows: Sequence[Window], texts: Sequence[list[WindowWord]]) -> list[TimedWord]:
-    """Align each window's text, then realign the words around a cut that may have split or misassigned one."""
+    """Align each window's text, then realign the words around each cut that may have split a word."""
     aligned = runner.align(windows, [[entry.word for entry in text] for text in texts])
     timed, spans = list(zip(itertools.chain(*texts), itertools.chain(*aligned), strict=True)), []
-    halves: set[int] = set()
+    fragments: set[int] = set()
     for window, at in zip(windows[:-1], itertools.accumulate(map(len, texts)), strict=False):
         cut, beside = window.stop / RATE, timed[max(at - 1, 0) : at + 1]
-        if len(beside) == 2 and at:
-            split = min(cut - beside[0][1].end, beside[1][1].start - cut) < 0.025
-            if split or any(word.confidence < UNSPOKEN and not entry.recognised for entry, word in beside):
-                spans.append(slice(at - CONTEXT, at + CONTEXT))
-            if split:
-                halves.update(_stray_fillers(timed, at))
-    kept = [at for at in range(len(timed)) if at not in halves]
+        if len(beside) == 2 and min(cut - beside[0][1].end, beside[1][1].start - cut) < _TOUCHING_SECONDS:
+            spans.append(slice(at - CONTEXT, at + CONTEXT))
+            fragments.update(_word_fragments(timed, at))
+    kept = [at for at in range(len(timed)) if at not in fragments]
     spans = [slice(bisect.bisect_left(kept, span.start), bisect.bisect_left(kept, span.stop)) for span in spans]
     return realign(runner, [timed[at] for at in kept], spans, windows[-1].stop)
 
 
-def _squeezed(words: Sequence[ScoredWord]) -> bool:
+def _is_squeezed(words: Sequence[ScoredWord]) -> bool:
     return sum(word.end - word.start for word in words) < _MIN_SECONDS_PER_CHAR * sum(len(word.text) for word in words)
 
 
-def unspoken(
-    timed: Sequence[TimedWord], spared: Callable[[list[ScoredWord]], bool] = lambda run: False
-) -> Iterator[int]:
-    """The transcript positions of runs of words that Whisper did not recognise, and that also aligned badly.
+def unspoken(timed: Sequence[TimedWord], keep: Callable[[list[ScoredWord]], bool] = lambda run: False) -> Iterator[int]:
+    """Yield the transcript positions of runs of words that Whisper did not recognise, and that also aligned badly.
 
     A single short word is kept, with its low confidence, because it looks the same as a recognition error. So is a run
-    that is `spared`.
+    for which `keep` returns True.
     """
     for suspect, run in itertools.groupby(timed, lambda each: not each[0].recognised and each[1].confidence < DOUBTFUL):
         found = list(run) if suspect else []
         words = [word for _, word in found]
-        if (len(words) >= 3 or sum(len(word.text) for word in words) >= 4) and not spared(words):
-            unsure, squeezed = np.median([word.confidence for word in words]) < UNSPOKEN, _squeezed(words)
+        if (len(words) >= 3 or sum(len(word.text) for word in words) >= 4) and not keep(words):
+            unsure, squeezed = np.median([word.confidence for word in words]) < UNSPOKEN, _is_squeezed(words)
             if (unsure or squeezed) if found[0][0].omitted else unsure and (squeezed or len(words) >= 3):
                 yield from (entry.position for entry, _ in found if entry.position is not None)
