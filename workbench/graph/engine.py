@@ -61,11 +61,10 @@ class WeightNorms:
 
 
 class Engine:
-    """Runs the static nodes, which prepare the weights, whenever those have changed, and the others in every call.
+    """Runs a fused graph, and prepares its weights again whenever they change.
 
     PyTorch does not count writes through `.data`, so every call compares a checksum. With `frozen`, only the writes
-    that PyTorch counts matter. `bucketed` needs kernels that can mask a signal's end. `traced` is the graph before the
-    passes, which is kept only to be shown.
+    that PyTorch counts matter. `bucketed` needs kernels that can mask a signal's end.
     """
 
     def __init__(
@@ -77,11 +76,11 @@ class Engine:
         cuda_graphs: bool = True,
         bucketed: bool = False,
         on_new_weights: Callable[[], object] = bool,
-        traced: Graph | None = None,
     ) -> None:
         self.graph, self.device, self.frozen = graph, device, frozen
         self._on_new_weights, self.failed_kernels = on_new_weights, dict[str, None]()
-        self.listing, calls = GraphListing((traced or graph).fx, graph.fx), graph.calls
+        self.listing: GraphListing | None = None  # for `patch.graph`
+        calls = graph.calls
         self._may_draw = any(meta(node).random for node in calls)
 
         submodules = [graph.value_of(node.args[0]) for node in calls if node.target is ops.call_submodule]

@@ -239,3 +239,8 @@ def leaves(value: Any) -> list[Any]:
 
 def tensors_in(value: Any) -> list[Tensor]:
     return [leaf for leaf in leaves(value) if isinstance(leaf, Tensor)]
+
+
+def identities(value: Any) -> str:
+    """Return a text that changes if a list or a dict in the value is modified."""
+    return repr(map_leaves(id, value))

@@ -21,7 +21,7 @@ from ..kernels.conv import op
 from ..kernels.conv.weights import Geometry, PackedWeight
 from ..kernels.snake import channels_last as snake
 from ..reasons import decline
-from .ir import GuardFailure, Node, expect, is_plain, nodes_in
+from .ir import GuardFailure, Node, expect, identities, is_plain, map_leaves, nodes_in, tensors_in
 from .module_state import original_class
 
 ALIAS_FREE_HALO = 5  # the samples that the alias-free Snake reads on each side
@@ -51,6 +51,15 @@ def flatten(result: Any, expected: list[object]) -> list[Any]:
     return parts
 
 
+def reading(name: str) -> Callable[[Tensor], Any]:
+    """Return a function that reads a property of a tensor. fx could not print the property's own `__get__`."""
+
+    def read(x: Tensor) -> Any:
+        return getattr(x, name)
+
+    return read
+
+
 def out_of_place(in_place: Callable[..., Any]) -> Callable[..., Tensor]:
     """Return a function that applies an in-place operation to a copy of its first argument."""
 
@@ -69,11 +78,12 @@ def call_submodule(module: nn.Module, args: Any, kwargs: Any, modes: tuple[bool,
     if modes:
         with torch.inference_mode(modes[0]), torch.set_grad_enabled(modes[1]):
             return call_submodule(module, args, kwargs, None)
-    tensors = [tensor for tensor in torch_internals.tensors_in((args, kwargs)) if not tensor.is_inference()]
-    versions = list(map(torch_internals.version_of, tensors))
+    args, kwargs = map_leaves(lambda leaf: leaf, (args, kwargs))  # a constant list would serve every call
+    tensors = [tensor for tensor in tensors_in((args, kwargs)) if not tensor.is_inference()]
+    versions, given = list(map(torch_internals.version_of, tensors)), identities((args, kwargs))
     own_call = original_class(module).__call__ is not nn.Module.__call__  # then that part has been recorded
     result = nn.Module.__call__(module, *args, **kwargs) if own_call else module(*args, **kwargs)
-    if versions != list(map(torch_internals.version_of, tensors)):
+    if versions != list(map(torch_internals.version_of, tensors)) or given != identities((args, kwargs)):
         raise decline("submodule_writes", type(module).__name__)
     return result
 
@@ -93,11 +103,11 @@ class NoiseBuffers:
     """A CUDA graph holds no draw. It reads its noise from these buffers, which are filled again before each replay."""
 
     def __init__(self) -> None:
-        self._buffers: list[tuple[Tensor, Any]] = []  # each with the function that fills it
+        self._draws: list[tuple[Tensor, Any]] = []  # each with the function that fills it
         self._next = 0
 
     def refill(self) -> None:
-        for buffer, fill in self._buffers:
+        for buffer, fill in self._draws:
             fill(buffer)
 
     @contextlib.contextmanager
@@ -110,11 +120,11 @@ class NoiseBuffers:
             _noise.reset(token)
 
     def draw(self, function: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
-        if self._next == len(self._buffers):
+        if self._next == len(self._draws):
             with torch.inference_mode(False):  # or a later call outside inference mode could not write to it
-                self._buffers.append((function(*args, **kwargs), NOISE[function.__name__]))
+                self._draws.append((function(*args, **kwargs), NOISE[function.__name__]))
         self._next += 1
-        return self._buffers[self._next - 1][0]
+        return self._draws[self._next - 1][0]
 
 
 _noise: ContextVar[NoiseBuffers | None] = ContextVar("noise", default=None)

@@ -76,8 +76,11 @@ def _name_of(node: Node) -> str | None:
     return _LAYOUT_NAMES.get(node.target)
 
 
-def operations_of(graph: Any) -> list[Operation]:
-    """Return the operations of an fx graph, without the preparation of weights, views and arithmetic on sizes."""
+def operations_of(graph: Any, network: str) -> list[Operation]:
+    """Return the operations of an fx graph, without the preparation of weights, views and arithmetic on sizes.
+
+    `network` is the path of the traced module in the model.
+    """
     operations: list[Operation] = []
     sources: dict[Node, list[int]] = {}  # the listed operations whose tensors a node passes on
     for node in graph.nodes:
@@ -87,8 +90,8 @@ def operations_of(graph: Any) -> list[Operation]:
         if name := _name_of(node):
             results = [each for each in map(example, [node, *node.users]) if isinstance(each, Example)]
             shape = example(node.args[0]) if node.target in (ops.as_signal, ops.as_stock) else next(iter(results), None)
-            is_ours = node.target in ops.KERNELS
-            operations.append(Operation(name, meta(node).layer, sources[node], shape and shape.shape, is_ours))
+            layer, is_ours = f"{network}.{meta(node).layer}".strip("."), node.target in ops.KERNELS
+            operations.append(Operation(name, layer, sources[node], shape and shape.shape, is_ours))
             sources[node] = [len(operations) - 1]
     return operations
 
@@ -98,9 +101,10 @@ class GraphListing(NamedTuple):
 
     traced: Any  # the torch.fx.Graph before the passes
     fused: Any  # and after them
+    network: str  # the path of the traced module in the model
 
     def __repr__(self) -> str:
-        operations = operations_of(self.fused)
+        operations = operations_of(self.fused, self.network)
         calls = [f"%{at} = {each.name}" for at, each in enumerate(operations)]
         calls = [
             f"{call} ({', '.join(f'%{index}' for index in each.inputs)})" if each.inputs else call

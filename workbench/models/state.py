@@ -11,6 +11,7 @@ import functools
 import math
 import threading
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -73,12 +74,8 @@ class ModuleState:
         self._entry: _Entry | None = None
         self._consecutive_rebuilds, self._keeps_changing = 0, ""
         self._swapped_class: type | None = None
-        self._previous: tuple[type, ModuleState | None] = type(module), None  # what an undo goes back to
+        self._previous: ModuleState | None = None  # that of an earlier patch, to which an undo goes back
         self._is_undone = False
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """In a copy or a pickle of the module, it becomes an empty tuple."""
-        return tuple, ()
 
     # Installing and undoing
 
@@ -86,11 +83,11 @@ class ModuleState:
         """Give the module this state and a class from `fast_path_class`, and tell the patch how to undo that."""
         module, patch = self.module(), self.patch()
         assert patch is not None
-        previous = state_of(module)
-        previous.clear()
-        patch._record(self.name if listed else None, functools.partial(_undo, weakref.ref(self)))
-        self._swapped_class, self._previous = cls, (type(module), previous)
-        _hidden(module)["state"], module.__class__ = self, cls
+        state_of(module).clear()
+        undo = functools.partial(_undo, weakref.ref(module), weakref.ref(self))
+        patch._record(self.name if listed else None, undo)
+        self._swapped_class, self._previous = cls, state_of(module)
+        _states(module)[module], module.__class__ = self, cls
 
     # The engine
 
@@ -152,41 +149,56 @@ class ModuleState:
         return entry.run(call)
 
 
-def _hidden(module: nn.Module) -> dict[str, Any]:
-    """Return the dict in which the state lies. It is not among the module's attributes, which guards compare."""
-    return vars(vars(module)[HIDDEN_STATE])
+class _States(weakref.WeakKeyDictionary[nn.Module, ModuleState]):
+    """Holds a module's state where guards do not compare it. Only its shallow copies share this table."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """In a copy or a pickle of the module it becomes an empty OrderedDict, which `weights_only` loading allows."""
+        return OrderedDict, ()
+
+    def __deepcopy__(self, memo: object) -> Any:
+        return OrderedDict()
+
+
+def _states(module: nn.Module) -> _States:
+    hidden = vars(vars(module)[HIDDEN_STATE])
+    if type(hidden.get("states")) is not _States:
+        hidden["states"] = _States()
+    return hidden["states"]
 
 
 def installed_state(module: nn.Module) -> Any:
     """Return the state of the module's fast path, or None if it has none. A DataParallel replica has its source's."""
-    state = _hidden(module).get("state")
-    return state if state and type(module) is state._swapped_class else None
+    if not (states := vars(vars(module)[HIDDEN_STATE]).get("states")):
+        return None
+    if (own := states.get(module)) and type(module) is own._swapped_class:
+        return own
+    return next((state for state in list(states.values()) if type(module) is state._swapped_class), None)
 
 
 def state_of(module: nn.Module) -> ModuleState:
     """Return the module's own state, which is created if need be."""
-    state = _hidden(module).get("state")
-    if state and state.module() is module:
-        return state
-    if state is not None:  # the module is a copy, which may share the dict with its source
-        vars(module)[HIDDEN_STATE] = vars(module)[HIDDEN_STATE].copy()
-    return _hidden(module).setdefault("state", ModuleState(module))
+    states = _states(module)
+    return states.get(module) or states.setdefault(module, ModuleState(module))
 
 
 def activation_of(module: nn.Module) -> Activation | None:
     return state.activation if (state := installed_state(module)) else None
 
 
-def _undo(reference: weakref.ref[ModuleState]) -> None:
-    """Patches can be undone in any order. If a later one is still active, it skips this one when it is undone."""
-    if (state := reference()) is None or (module := state.module()) is None:
+def _undo(changed: weakref.ref[nn.Module], installed: weakref.ref[ModuleState]) -> None:
+    """Undo one `install`. Patches can be undone in any order: a later one that is still active skips this one."""
+    if (module := changed()) is None:
         return
-    state._is_undone = True
-    state.clear()
-    while (state := state_of(module))._is_undone:
-        cls, _hidden(module)["state"] = state._previous
-        if type(module) is state._swapped_class:  # parametrizations and FSDP swap the class too
-            module.__class__ = cls
+    if undone := installed():
+        undone._is_undone = True
+        undone.clear()
+    state = state_of(module)
+    while state._is_undone and state._previous:
+        state = _states(module)[module] = state._previous
+    # Parametrizations and FSDP swap the class too. One of theirs is its own original class, and so it stays.
+    base, wanted = original_class(module), state._swapped_class
+    module.__class__ = wanted if wanted and wanted.__base__ is base else base
 
 
 def subclass_for(module: nn.Module, methods: Mapping[str, Callable[..., Any]]) -> Any:

@@ -1,4 +1,4 @@
-"""How the results of `bench` look in a notebook: text, a figure, sounds, tables and listings, as plain HTML."""
+"""Shows the results of `bench` in a notebook: text, a figure, sounds, tables and listings, as plain HTML."""
 
 import base64
 import functools
@@ -36,7 +36,7 @@ def code_html(text: str) -> str:
 
 
 def table_html(table: list[list[str]]) -> str:
-    """The last column holds prose, so only that one wraps."""
+    """Return a table whose first row is its heading. The last column holds prose, so only that one wraps."""
 
     def row(cells: list[str], tag: str) -> str:
         styles = ["white-space:nowrap"] * (len(cells) - 1) + [""]
@@ -61,7 +61,7 @@ def _signal(check: Check) -> Excerpt | None:
 
 
 def sounds_html(check: Check) -> str:
-    """The reference and the kernel at one gain, and their difference at its own. NaN plays as silence."""
+    """Return audio players for the reference, the kernel's output and their amplified difference. NaN is silent."""
     if not (excerpt := _signal(check)):
         return ""
     exact, found = (np.nan_to_num(each, nan=0, posinf=0, neginf=0) for each in (excerpt.exact, excerpt.found))

@@ -60,6 +60,8 @@ def test_it_runs_from_one_graph_at_every_length_and_undoes(name, validate, devic
     assert steps["pointwise"] <= POINTWISE_KERNELS.get(name, len(called))
     assert re.search(rf"fused .*\b{len(called)} convolutions", repr(patch))
     assert len(repr(patch).splitlines()) <= 3
+    assert [str(patch.graph).count("= convolution"), str(patch.graph.fused).count("ops.convolve]")] == [len(called)] * 2
+    assert "conv1d" in str(patch.graph.traced)
     patch.undo()
     assert [type(module) for module in fast.modules()] == classes
 

@@ -186,3 +186,21 @@ def test_a_layer_is_drawn_before_and_after_fusion():
     assert labels == [["input", "conv1d", "elu"], ["input", "convolution + bias + ELU"]]
     with pytest.raises(ValueError, match="layer '3' has no operations"):
         wb.ui.plot_graph(patch.graph, "3")
+
+
+def test_a_second_patch_on_a_block_leaves_the_lines_of_the_first():
+    class Codec(nn.Sequential):
+        def decode(self, x):
+            return self[1](x)
+
+    model = Codec(nn.Conv1d(2, 2, 1), nn.Sequential(nn.Conv1d(2, 2, 1), nn.Conv1d(2, 2, 1)))
+    first, _ = wb.accelerate(model), wb.accelerate(model[1])
+    model(x := torch.randn(1, 2, 9)), model.decode(x)
+    assert str(first).splitlines()[1:] == ["  (the model): fused 3 convolutions", "  decode(): fused 2 convolutions"]
+
+
+def test_the_graph_of_a_block_has_the_models_names():
+    model = nn.ModuleDict({"last": nn.Sequential(nn.Conv1d(2, 2, 1), nn.Conv1d(2, 2, 1))})
+    patch = wb.accelerate(model)
+    model["last"](torch.randn(1, 2, 9))
+    assert [line.split()[-1] for line in str(patch.graph).splitlines() if "convolution" in line] == ["last.0", "last.1"]

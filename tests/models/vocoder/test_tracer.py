@@ -510,3 +510,27 @@ def test_a_signal_is_not_transposed_for_an_elementwise_operation(device, runs):
     model = build(device, lambda self, x: self.conv(F.glu(self.wide(F.gelu(x)), 1).tanh()), wide=nn.Conv1d(4, 8, 1))
     assert "left to PyTorch: gelu, glu, tanh" in repr(compare(model, device))
     assert sum(node.target is ops.as_stock for node in runs[0].graph.calls) == 1  # the output
+
+
+def test_sizes_that_differ_only_in_the_sign_of_zero(device):
+    def middle(self, x):
+        plus, minus = (x.new_ones(1) * (x.shape[2] * zero) for zero in (0.0, -0.0))
+        return x.copysign(plus) + 2 * x.copysign(minus)
+
+    stock, x = small(device, middle)
+    wb.accelerate(fast := copy.deepcopy(stock))
+    assert_near(fast(x), stock(x), 1e-5)
+
+
+def test_a_submodule_that_writes_to_a_list_only_at_some_lengths(device):
+    def grow(self, x, gains):
+        gains += [2.0] * (int(x.shape[2]) > 30)
+        return x * sum(gains)
+
+    stock, x = small(device, lambda self, x: self.layer(x, gains := [1.0]) * len(gains), layer=Layer(grow))
+    wb.accelerate(fast := copy.deepcopy(stock))
+    assert_near(fast(x[..., :5]), stock(x[..., :5]), 1e-5)
+    with pytest.warns(RuntimeWarning, match="modifies its argument"):
+        results = [fast(x), fast(x)]
+    for result in results:
+        assert_near(result, stock(x), 1e-5)

@@ -103,7 +103,10 @@ def _count_attributes(value: Any) -> int:
 
 
 class References:
-    """Adds guards to `reads`, except on the attributes of the objects whose ids are `covered` by other guards."""
+    """Follows the objects that the traced code can reach, and adds a guard to `reads` for each value that it may read.
+
+    The attributes of the objects whose ids are `covered` are left to other guards.
+    """
 
     def __init__(self, reads: Reads, model: object, covered: Container[int]) -> None:
         self._reads, self._covered = reads, covered

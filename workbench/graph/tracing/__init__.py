@@ -21,7 +21,7 @@ from ..cuda_graphs import attention_without_plans, capture_lock
 from ..guards.modules import StrictGuards, check_not_hooked
 from ..guards.reads import Reads
 from ..guards.watcher import watching
-from ..ir import Example, Graph, Meta, is_plain, map_leaves, tensors_in
+from ..ir import Example, Graph, Meta, identities, is_plain, map_leaves, tensors_in
 from ..module_state import IsolatedClone, convolutions_in
 from .recorder import Opaque, Recorder, Unrecordable, failure_of, versions_of
 from .sizes import retire, value_of
@@ -66,11 +66,6 @@ def _same_values(first: Tensor, second: Tensor) -> bool:
     if torch.equal(first, second):
         return True
     return first.shape == second.shape and bool(((first == second) | first.isnan()).all())
-
-
-def _identities(value: Any) -> str:
-    """Return a text that changes if a list or a dict in the value is modified."""
-    return repr(map_leaves(id, value))
 
 
 class _Tracer(Recorder):
@@ -126,7 +121,7 @@ class _Tracer(Recorder):
             versions, groups = versions_of(tensors), self.aliases.groups_of(tensors)
         if operands is None:
             return forward(*args, **kwargs)
-        before, recoverable, given = self.progress(), self._recoverable, _identities((args, kwargs))
+        before, recoverable, given = self.progress(), self._recoverable, identities((args, kwargs))
         modes = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
         self._recording, self._recoverable = len(list(real.modules())) <= _MAX_INLINED_MODULES, True
         result = forward(*args, **kwargs)
@@ -144,7 +139,7 @@ class _Tracer(Recorder):
         needs_host = random or waits or now.host_operations > before.host_operations
         with self._own_work():
             written = versions_of(tensors) != versions or groups.intersection(self._written[before.writes :])
-            if written or _identities((args, kwargs)) != given:
+            if written or identities((args, kwargs)) != given:
                 raise Unrecordable("writes_argument")
             if self.settings_changed():
                 raise Unrecordable("changes_settings")
@@ -183,7 +178,7 @@ def _record(tracer: _Tracer, module: nn.Module, method: str, args: Any, kwargs: 
     for path, part in list(clone.named_modules())[1:]:
         part.forward = functools.partial(tracer.call_submodule, path, module.get_submodule(path), part.forward)
 
-    given, guards, written = _identities((args, kwargs)), StrictGuards(clone), list[str]()
+    given, guards, written = identities((args, kwargs)), StrictGuards(clone), list[str]()
     call, watched = getattr(clone, method), watching(module, tracer.reads, tracer.report, written)
     gradients = torch.is_grad_enabled()
     try:
@@ -202,7 +197,7 @@ def _record(tracer: _Tracer, module: nn.Module, method: str, args: Any, kwargs: 
         raise decline("keeps_state", changed[0])
     if versions_of(protected) != versions:
         raise decline("writes_input")
-    if _identities((args, kwargs)) != given:
+    if identities((args, kwargs)) != given:
         raise decline("writes_container")
     return result
 

@@ -37,13 +37,18 @@ _CONVOLUTION_ARGUMENTS = {
 }
 
 
+def is_property(function: Any) -> bool:
+    """Return whether the call reads a property such as `shape`, which arrives as a call of its `__get__`."""
+    return getattr(function, "__name__", "") == "__get__"
+
+
 def name_of(function: Any) -> str:
-    """Return the name of a function, or of a property such as `shape`, which arrives as a call of its `__get__`.
+    """Return the name of a function, or of a property.
 
     Another library's function or custom operator gets its module's name too, so that it is not taken for PyTorch's.
     """
     name, module = getattr(function, "__name__", ""), getattr(function, "__module__", None) or "torch"
-    if name == "__get__":
+    if is_property(function):
         return getattr(function.__self__, "__name__", name)
     is_foreign = module.partition(".")[0] != "torch" or (module.startswith("torch._ops.") and module[11:] != "aten")
     return f"{module.rpartition('.')[2]}::{name}" if is_foreign else name

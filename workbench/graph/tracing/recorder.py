@@ -188,7 +188,7 @@ class Recorder(torch.overrides.TorchFunctionMode):
 
     def _call_once(self, target: Any, *args: Any, **known: Any) -> Node:
         """Add a call that reads, computes or guards a size, unless the graph has it. Layers repeat these often."""
-        if (key := (target, *args, *map(type, args))) not in self._size_nodes:
+        if (key := (target, *map(repr, args))) not in self._size_nodes:
             self._size_nodes[key] = self._call(target, *args, **known)
         return self._size_nodes[key]
 
@@ -339,7 +339,8 @@ class Recorder(torch.overrides.TorchFunctionMode):
             return result
         uploads = name in ("to", "cuda") and isinstance(result, Tensor) and result.device == self.device
         info.static = not random and (uploads or not info.needs_host) and all(meta(each).static for each in sources)
-        node = self._add(ops.drawing(func) if is_noise else func, node_args, node_kwargs, info)
+        target = ops.drawing(func) if is_noise else ops.reading(name) if functions.is_property(func) else func
+        node = self._add(target, node_args, node_kwargs, info)
         result = self._bind(node, next((each.detach() for each in tensors if each is result), result))
         self._mirror_on_cpu(node, result)
         return result

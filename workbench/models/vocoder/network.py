@@ -21,6 +21,7 @@ from ...graph.ir import Example, Graph, GuardFailure, is_plain, leaves, map_leav
 from ...graph.module_state import convolutions_in, original_class, weights_of
 from ...graph.passes import optimise
 from ...graph.passes.cost_model import Cost
+from ...graph.summary import GraphListing
 from ...graph.tracing import check_traceable, trace
 from ...kernels._common import torch_internals
 from ...kernels._common.torch_internals import BUFFERS, CHILDREN, PARAMETERS
@@ -270,10 +271,9 @@ class Network(ModuleState):
             raise Declined(traces.declined.setdefault(call.kind, Reason("nothing_to_fuse", warns=False)))
         self._costs[call.method, call.device.type] = graph.cost
         self._check_cost(call)
-        engine = Engine(
-            graph, call.device, frozen=self.options.frozen, on_new_weights=traces.weight_norms.update,
-            bucketed=backend == "triton" and not prefers_cudnn(call.device), traced=traced,
-        )  # fmt: skip
+        bucketed, update = backend == "triton" and not prefers_cudnn(call.device), traces.weight_norms.update
+        engine = Engine(graph, call.device, frozen=self.options.frozen, bucketed=bucketed, on_new_weights=update)
+        engine.listing = GraphListing(traced.fx, graph.fx, self.name)
         traces.engines[traces.key_of(call)] = [engine, *traces.engines_for(call)]
         return engine
 
@@ -327,7 +327,8 @@ class Network(ModuleState):
                 patch._notes.pop(network.name, None)
         patch._notes.pop(label, None)
         for inner in self._inner(module, engine.graph.modules) if engine else ():
-            patch._notes.pop(inner.name, None)
+            if inner.patch() is patch:
+                patch._notes.pop(inner.name, None)
         if skipped:
             patch.skipped[self.name], self._is_skipped = str(note), True
         else:
@@ -342,7 +343,7 @@ class Network(ModuleState):
         return [state for state in map(installed_state, parts) if isinstance(state, Network)]
 
     def _is_shown(self, method: str) -> bool:
-        """Return whether it has a line in the patch. A cause that stops every block gives none of them a new one."""
+        """Return whether this network is outermost, or already has a line in the printed patch."""
         patch = self.patch()
         return not self._outer or (patch is not None and label_of(self.name, method) in patch._notes)
 

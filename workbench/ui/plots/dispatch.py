@@ -11,7 +11,7 @@ from matplotlib.patches import Patch
 
 from ...bench.report import duration
 from ...dispatch.plan import Node, Plan
-from ...graph.summary import GraphListing, operations_of
+from ...graph.summary import GraphListing, Operation, operations_of
 from . import FLOOR, OTHERS, OURS, NotebookFigure, set_title, subplot_row
 
 _ROUTES = {"library": OTHERS, "kernel": OURS, None: "#e8e8e8"}
@@ -69,9 +69,8 @@ def plot_plan(plan: Plan) -> Figure:
     return _before_and_after(graphs[0], graphs[1], {"library": "the vendor's library", "kernel": "our kernel"})
 
 
-def _layer_graph(graph: Any, layer: str) -> Graph:
-    """Return the operations of an fx graph that belong to a layer, after the ones outside it that they read."""
-    operations = operations_of(graph)
+def _layer_graph(operations: list[Operation], layer: str) -> Graph:
+    """Return the operations that belong to a layer, after the ones outside it that they read."""
     inside = [at for at, each in enumerate(operations) if not layer or f"{each.layer}.".startswith(f"{layer}.")]
     outside = sorted({source for at in inside for source in operations[at].inputs} - set(inside))
     places = {at: place for place, at in enumerate([*outside, *inside])}
@@ -87,7 +86,7 @@ def plot_graph(graph: GraphListing, layer: str = "") -> Figure:
     """Draw `patch.graph` before and after fusion: all of it, or one layer such as "resblocks.0"."""
     if not isinstance(graph, GraphListing):
         raise TypeError(f"graph must be a patch.graph after a call that ran fused, got {type(graph).__name__}")
-    before, after = _layer_graph(graph.traced, layer), _layer_graph(graph.fused, layer)
+    before, after = (_layer_graph(operations_of(each, graph.network), layer) for each in (graph.traced, graph.fused))
     if not 0 < len(before) <= _MAX_DRAWN:
         found = f"{len(before)} operations, and at most {_MAX_DRAWN} are drawn" if before else "no operations"
         raise ValueError(f"layer {layer!r} has {found}; pass one of the layers that print(patch.graph) shows")
