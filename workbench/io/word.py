@@ -18,7 +18,7 @@ class Interval(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Word:
-    """A word of the text, with its times in seconds. If no time was found, it is not `placed`, and has confidence 0."""
+    """A word has its times in seconds. If no time was found for it, it is not `placed`, and has confidence 0."""
 
     text: str
     start: float

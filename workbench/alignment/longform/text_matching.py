@@ -27,7 +27,7 @@ _SIGN = regex.compile(r"[A-Z0-9][,.]?")
 
 
 class WindowWord(NamedTuple):
-    """A window word is a word of a window's text, with where it came from."""
+    """Holds one word of a window's text, and whether it came from the transcript or from the hypothesis."""
 
     word: tuple[str, str]  # (leading space, text), as the model will read it
     position: int | None  # in the transcript, or None for a filler word
