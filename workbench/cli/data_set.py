@@ -71,7 +71,7 @@ def _indices(root: Path) -> Iterator[tuple[Path, dict[str, Any]]]:
 
 
 def rename_folders(root: Path) -> None:
-    """Give folders of format version 1, which kept their recordings' names, the names that `loadable` returns."""
+    """Rename the folders of a version 1 data set to the names that `loadable` returns."""
     for folder, index in list(_indices(root)):
         if not (new := root / loadable(folder)).exists():
             with atomic_write(root / folder / INDEX) as partial:

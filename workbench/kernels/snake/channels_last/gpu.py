@@ -24,7 +24,7 @@ def _load(
     x_ptr: tl.tensor, t: tl.tensor, low: tl.tensor, high: tl.tensor, channel: tl.tensor, vectors: tl.tensor,
     WIDTH: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """Load times t to t + 4. They are clamped to [low, high], which is replicate padding."""
+    """Load five time steps from t on. Their indices are clamped to [low, high], which is replicate padding."""
     x = ()
     for i in tl.static_range(5):
         x += (tl.load(x_ptr + tl.minimum(tl.maximum(t + i, low), high) * vectors * WIDTH + channel).to(tl.float32),)
