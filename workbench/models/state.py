@@ -153,7 +153,7 @@ class _States(weakref.WeakKeyDictionary[nn.Module, ModuleState]):
     """Holds a module's state where guards do not compare it. Only its shallow copies share this table."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """In a copy or a pickle of the module it becomes an empty OrderedDict, which `weights_only` loading allows."""
+        """Put an empty OrderedDict, which `weights_only` loading allows, into a pickle of the module instead."""
         return OrderedDict, ()
 
     def __deepcopy__(self, memo: object) -> Any:
@@ -209,7 +209,7 @@ def subclass_for(module: nn.Module, methods: Mapping[str, Callable[..., Any]]) -
         _original_class = base
 
         def __reduce_ex__(self, protocol: Any) -> Any:
-            """A pickle or a copy gets the original class."""
+            """Give a pickle or a copy the original class."""
             if type(self) is not Fast:
                 return super().__reduce_ex__(protocol)
             return copyreg._reconstructor, (base, object, None), self.__getstate__()  # type: ignore[attr-defined]

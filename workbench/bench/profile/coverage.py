@@ -14,8 +14,8 @@ from ...models.state import installed_state
 from ...models.vocoder.network import Network, label_of
 from ...reasons import Reason
 
-_FUSED, _TRACED = "accelerated: one fused kernel", "accelerated: in the traced graph"
-_DECODER, _ENCODER = "accelerated in decode and transcribe", "accelerated: Whisper's fast encoder"
+_FUSED, _TRACED = "covered: one fused kernel", "covered: in the traced graph"
+_DECODER, _ENCODER = "covered in decode and transcribe", "covered: Whisper's fast encoder"
 
 
 def ancestors(name: str) -> Iterator[str]:
@@ -58,7 +58,7 @@ class Coverage:
     def __init__(
         self, model: nn.Module, device: torch.device, method: str, call: Callable[[nn.Module], object]
     ) -> None:
-        """`call` runs that method of a model. A vocoder has to be traced to tell which layers are fused."""
+        """Accelerate a clone, and have `call` run its method, as only a trace tells which layers are fused."""
         self._device, self._model, self._in_graphs = device, model, dict[str, bool]()
         self._installed, self._skipped = _fast_paths(model), dict[str, object]()
         self.accelerated, self._possible = bool(self._installed), dict[str, str]()

@@ -77,7 +77,7 @@ class ShapeRegion:
         self._captured_at = 3 if for_new_shape else 2
 
     def _run_on_buffers(self, capture: _Capture) -> list[Any]:
-        """The trace gave the submodules zeros, on which they may wait less than they do now. So a capture checks."""
+        """Run the region on its buffers. End a capture if a submodule waits for the GPU, which a trace can miss."""
         checks = self._calls_submodules and self._graphs.device.type == "cuda"
         checks = checks and torch.cuda.is_current_stream_capturing()
         with watching_syncs(refuse_sync) if checks else contextlib.nullcontext(), capture.noise.in_use():
