@@ -1,5 +1,5 @@
-import hashlib
 import gc
+import hashlib
 import os
 import subprocess
 import sys

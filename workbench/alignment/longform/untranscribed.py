@@ -36,15 +36,25 @@ def unexplained_voice(words: Sequence[ScoredWord], voice: np.ndarray) -> np.ndar
     return binary_opening((voice > SURE_VOICE) & uncovered(words, len(voice)), np.ones(_MIN_STEPS))
 
 
-def _insertions(heard: WordList, written: Sequence[ScoredWord]) -> set[int]:
-    """Return the indices of the words that Whisper hears between two words that are neighbours in the text."""
+def _compare(heard: WordList, written: Sequence[ScoredWord]) -> tuple[bool, set[int]]:
+    """Compare the words that Whisper hears in a window with those of the text.
+
+    Return whether it hears more letters than are written at any place where the two differ, and the indices of the
+    words that it hears between two words that are neighbours in the text.
+    """
     theirs, ours = [normalise(word) for _, word in heard], [normalise(word.text) for word in written]
     edits = list(Levenshtein.opcodes(ours, theirs))
+    hears_more = False
+    for _, group in itertools.groupby(edits, lambda edit: edit.tag == "equal"):
+        run = list(group)
+        heard_letters = sum(map(len, theirs[run[0].dest_start : run[-1].dest_end]))
+        hears_more |= heard_letters >= sum(map(len, ours[run[0].src_start : run[-1].src_end])) + _MIN_LETTERS
     triples = zip(edits, edits[1:], edits[2:], strict=False)
     found = (
         edit for before, edit, after in triples if (before.tag, edit.tag, after.tag) == ("equal", "insert", "equal")
     )
-    return {at for edit in found for at in range(edit.dest_start, edit.dest_end) if len(theirs[at]) >= _MIN_LETTERS}
+    inserted = (at for edit in found for at in range(edit.dest_start, edit.dest_end))
+    return hears_more, {at for at in inserted if len(theirs[at]) >= _MIN_LETTERS}
 
 
 def _lies_in_a_gap(word: ScoredWord, beside: Sequence[ScoredWord], unexplained: np.ndarray, free: np.ndarray) -> bool:
@@ -107,8 +117,9 @@ def insert_missing_words(
     suspects, texts, inserted = [], [], []
     for window, each in zip(windows, runner.transcribe(windows), strict=True):
         start, end = window.start / RATE, window.stop / RATE
-        extra = _insertions(each.words, words[bisect.bisect(middles, start) : bisect.bisect(middles, end)])
-        if extra or unexplained[steps(start, end)].any():
+        hears_more, extra = _compare(each.words, words[bisect.bisect(middles, start) : bisect.bisect(middles, end)])
+        # Most windows have some unexplained voice, such as a breath. Aligning all those again would take much time.
+        if extra or (hears_more and unexplained[steps(start, end)].any()):
             suspects.append(window)
             texts.append(each.words)
             inserted.append(extra)
