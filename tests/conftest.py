@@ -1,4 +1,3 @@
-import gc
 import hashlib
 import os
 import subprocess
@@ -50,12 +49,6 @@ def _places():
     if GPU and runtime.import_problem("triton") is None:
         on_gpu.append(Where("triton", "cuda"))
     return [Where("torch", "cpu"), Where("numba", "cpu"), *on_gpu]
-
-
-def pytest_collection_finish():
-    """The libraries' million objects stay for good. Each full garbage collection would take half a second on them."""
-    gc.collect()
-    gc.freeze()
 
 
 def pytest_generate_tests(metafunc):
