@@ -23,7 +23,7 @@ from ...models import accelerate
 from ...models.state import activation_of
 from ..baselines import NvidiaActivation
 from ..bigvgan import MELS, Activation, vocoder
-from ..report import Case, relative_error
+from ..report import Case
 from ..roofline import compute_floor, count_flops
 from ..runner import Comparison, Options, Suite
 
@@ -88,17 +88,19 @@ def _mel(frames: int, device: torch.device, dtype: torch.dtype) -> Tensor:
     return torch.randn(1, MELS, frames, generator=torch.Generator().manual_seed(0), device="cpu").to(device, dtype)
 
 
+def _quick_dtype(options: Options) -> torch.dtype:
+    """Return the tiny model's type. A GPU's float32 would not compare, as cuDNN skips TF32 on narrow layers."""
+    return torch.bfloat16 if options.on_gpu else torch.float32
+
+
 def _check(comparison: Comparison, models: dict[str, Model], stock: nn.Module, mel: Tensor) -> None:
     exact = copy.deepcopy(stock).double()(mel.double())
-    results, slack = {name: model(mel) for name, model in models.items()}, 1e-6
-    if mel.is_cuda and runtime.convolutions_allow_tf32():
-        # cuDNN is free to round to TF32, as we do, but on narrow layers it does not. So that rounding always passes.
-        slack = max(slack, 2**-11 - 1.5 * relative_error(results["eager"], exact))
-    comparison.check(results, exact, slack, exempt=["NVIDIA"])
+    comparison.check({name: model(mel) for name, model in models.items()}, exact, slack=1e-6, exempt=["NVIDIA"])
 
 
 @torch.no_grad()
-def _step_by_step(options: Options, size: str, frames: int, dtype: torch.dtype) -> Comparison:
+def _step_by_step(options: Options, size: str, frames: int, dtype: torch.dtype | None = None) -> Comparison:
+    dtype = dtype or _quick_dtype(options)
     stock, mel = vocoder(size).to(options.device, dtype), _mel(frames, options.device, dtype)
     comparison, floor = Comparison(f"BigVGAN {size}", mel), {}
     models = _layer_by_layer(comparison, stock, mel, options)
@@ -117,8 +119,11 @@ def _step_by_step(options: Options, size: str, frames: int, dtype: torch.dtype) 
 
 
 @torch.no_grad()
-def _new_lengths(options: Options, size: str, warm_up: int, lengths: range, dtype: torch.dtype) -> Comparison:
+def _new_lengths(
+    options: Options, size: str, warm_up: int, lengths: range, dtype: torch.dtype | None = None
+) -> Comparison:
     """Time each of `lengths` once, on one of the contenders. Before that they see only `warm_up` frames."""
+    dtype = dtype or _quick_dtype(options)
     stock, mel = vocoder(size).to(options.device, dtype), _mel(lengths[-1], options.device, dtype)
     comparison = Comparison(f"BigVGAN {size}, a new length on every call, up to", mel)
     models = _layer_by_layer(comparison, stock, mel[..., :warm_up], options)
@@ -145,7 +150,7 @@ def compare_vocoders(
 
 
 SUITE = Suite(
-    quick=[(_step_by_step, "tiny", 8, torch.float32), (_new_lengths, "tiny", 2, range(3, 7), torch.float32)],
+    quick=[(_step_by_step, "tiny", 8), (_new_lengths, "tiny", 2, range(3, 7))],
     cpu=[(_step_by_step, "base", 256, torch.float32)],
     cuda=[
         (_step_by_step, "v2", 2048, torch.float32),
