@@ -46,7 +46,8 @@ ARGUMENTS = st.recursive(
 def test_any_argument_arrives_with_its_value_and_its_types(argument):
     x = (graph := Graph()).input("x")
     with_node, expected = (map_leaves(lambda leaf, new=new: new if leaf is X else leaf, argument) for new in (x, 7))
-    call = graph.call(lambda *args, **kwargs: (args, kwargs), with_node, kwargs={"key": with_node})
+    call = graph.call(lambda *args, **kwargs: (args, kwargs), with_node)
+    call.update_kwarg("key", with_node)
     (found,) = Program(graph.finish([call]))([7])
     assert repr(found) == repr(((expected,), {"key": expected}))
 

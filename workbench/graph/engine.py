@@ -18,7 +18,7 @@ from ..kernels.checksum import Checksum
 from . import ops
 from .cuda_graphs import GraphCache, attention_without_plans
 from .generators import Attempts
-from .ir import Example, Graph, GuardFailure, Node, Subgraph, elements_of, example, meta
+from .ir import Example, Graph, GuardFailure, Node, Subgraph, elements_of, example, meta, versions_of
 from .passes import buckets, regions
 from .passes.constant_folding import fold_constants
 from .program import Program, observer
@@ -128,7 +128,7 @@ class Engine:
     def _start_reading_version(self) -> Callable[[], object]:
         """Return a function that gives a value which changes with the weights. A GPU computes it meanwhile."""
         if self.frozen:
-            return lambda: [torch_internals.version_of(each) for each in self._sources if not each.is_inference()]
+            return lambda: versions_of(self._sources)
         self._checksum.start()
         return self._checksum.result
 

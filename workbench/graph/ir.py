@@ -19,6 +19,8 @@ from torch import Tensor, fx
 from torch.fx.immutable_collections import immutable_dict, immutable_list
 from torch.fx.node import map_arg
 
+from ..kernels._common.torch_internals import version_of
+
 Node = Any  # an fx.Node. Its `args` are typed as a union that no pass could use without a cast
 _PLAIN = (type(None), type(...), str, Number, enum.Enum, torch.dtype, torch.device, torch.layout, torch.memory_format)
 _COMMON_LEAVES = {Tensor, torch.nn.Parameter, int, float, bool, type(None), fx.Node}
@@ -125,10 +127,10 @@ class Graph:
     def value_of(self, constant: Node) -> Any:
         return operator.attrgetter(constant.target)(self.constants)
 
-    def call(self, target: Any, *args: Any, kwargs: Any = None, **known: Any) -> Node:
+    def call(self, target: Any, *args: Any, **known: Any) -> Node:
         """Add a call of `target`. Unless `known` says otherwise, it is static if all its arguments are."""
         info = Meta(**known)
-        node = self.add("call_function", target, args, kwargs, info.operation or target.__name__, info)
+        node = self.add("call_function", target, args, {}, info.operation or target.__name__, info)
         info.static = known.get("static", all(meta(each).static for each in node.all_input_nodes))
         return node
 
@@ -239,6 +241,11 @@ def leaves(value: Any) -> list[Any]:
 
 def tensors_in(value: Any) -> list[Tensor]:
     return [leaf for leaf in leaves(value) if isinstance(leaf, Tensor)]
+
+
+def versions_of(tensors: Iterable[Tensor]) -> list[int]:
+    """Return PyTorch's counts of the writes to these tensors. Inference tensors have none, and are left out."""
+    return [version_of(tensor) for tensor in tensors if not tensor.is_inference()]
 
 
 def identities(value: Any) -> str:

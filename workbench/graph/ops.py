@@ -21,7 +21,7 @@ from ..kernels.conv import op
 from ..kernels.conv.weights import Geometry, PackedWeight
 from ..kernels.snake import channels_last as snake
 from ..reasons import decline
-from .ir import GuardFailure, Node, expect, identities, is_plain, map_leaves, nodes_in, tensors_in
+from .ir import GuardFailure, Node, expect, identities, is_plain, map_leaves, nodes_in, tensors_in, versions_of
 from .module_state import original_class
 
 ALIAS_FREE_HALO = 5  # the samples that the alias-free Snake reads on each side
@@ -79,11 +79,11 @@ def call_submodule(module: nn.Module, args: Any, kwargs: Any, modes: tuple[bool,
         with torch.inference_mode(modes[0]), torch.set_grad_enabled(modes[1]):
             return call_submodule(module, args, kwargs, None)
     args, kwargs = map_leaves(lambda leaf: leaf, (args, kwargs))  # a constant list would serve every call
-    tensors = [tensor for tensor in tensors_in((args, kwargs)) if not tensor.is_inference()]
-    versions, given = list(map(torch_internals.version_of, tensors)), identities((args, kwargs))
+    tensors = tensors_in((args, kwargs))
+    versions, given = versions_of(tensors), identities((args, kwargs))
     own_call = original_class(module).__call__ is not nn.Module.__call__  # then that part has been recorded
     result = nn.Module.__call__(module, *args, **kwargs) if own_call else module(*args, **kwargs)
-    if versions != list(map(torch_internals.version_of, tensors)) or given != identities((args, kwargs)):
+    if versions != versions_of(tensors) or given != identities((args, kwargs)):
         raise decline("submodule_writes", type(module).__name__)
     return result
 

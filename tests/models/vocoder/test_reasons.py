@@ -204,3 +204,10 @@ def test_the_graph_of_a_block_has_the_models_names():
     patch = wb.accelerate(model)
     model["last"](torch.randn(1, 2, 9))
     assert [line.split()[-1] for line in str(patch.graph).splitlines() if "convolution" in line] == ["last.0", "last.1"]
+
+
+def test_a_graph_that_reads_a_tensors_property_can_be_printed():
+    model, x = small("cpu", lambda self, x: x.mT.softmax(1).mT)
+    patch = wb.accelerate(model)
+    model(x)
+    assert [str(graph).count("%mT : ") for graph in (patch.graph.traced, patch.graph.fused)] == [1, 1]

@@ -21,9 +21,9 @@ from ..cuda_graphs import attention_without_plans, capture_lock
 from ..guards.modules import StrictGuards, check_not_hooked
 from ..guards.reads import Reads
 from ..guards.watcher import watching
-from ..ir import Example, Graph, Meta, identities, is_plain, map_leaves, tensors_in
+from ..ir import Example, Graph, Meta, identities, is_plain, map_leaves, tensors_in, versions_of
 from ..module_state import IsolatedClone, convolutions_in
-from .recorder import Opaque, Recorder, Unrecordable, failure_of, versions_of
+from .recorder import Opaque, Recorder, Unrecordable, failure_of
 from .sizes import retire, value_of
 
 _MAX_INLINED_MODULES = 6  # in a submodule with no convolution. An alias-free activation has five

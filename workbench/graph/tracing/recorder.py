@@ -24,7 +24,21 @@ from ..cuda_graphs import global_settings
 from ..generators import PrivateDraws
 from ..guards.reads import Reads
 from ..guards.watcher import Obstacle
-from ..ir import Example, Graph, Meta, Node, example, expect, is_plain, leaves, map_leaves, meta, nodes_in, tensors_in
+from ..ir import (
+    Example,
+    Graph,
+    Meta,
+    Node,
+    example,
+    expect,
+    is_plain,
+    leaves,
+    map_leaves,
+    meta,
+    nodes_in,
+    tensors_in,
+    versions_of,
+)
 from ..syncs import UPLOAD, watching_syncs
 from . import functions
 from .sizes import Symbolic, symbolic, value_of
@@ -69,11 +83,6 @@ class Aliases:
     def join(self, source: Tensor, result: Tensor) -> None:
         for group in self.groups_of([source]):
             self._groups.update(dict.fromkeys(_storages([result]), group))
-
-
-def versions_of(tensors: list[Tensor]) -> list[int]:
-    """Return PyTorch's counts of the writes to these tensors."""
-    return [torch_internals.version_of(tensor) for tensor in tensors if not tensor.is_inference()]
 
 
 class Progress(NamedTuple):

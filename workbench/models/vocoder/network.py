@@ -17,7 +17,7 @@ from ...graph.cuda_graphs import global_settings
 from ...graph.engine import Engine, WeightNorms
 from ...graph.generators import Attempts
 from ...graph.guards.reads import Reads
-from ...graph.ir import Example, Graph, GuardFailure, is_plain, leaves, map_leaves
+from ...graph.ir import Example, Graph, GuardFailure, is_plain, leaves, map_leaves, versions_of
 from ...graph.module_state import convolutions_in, original_class, weights_of
 from ...graph.passes import optimise
 from ...graph.passes.cost_model import Cost
@@ -83,9 +83,8 @@ class _Traces:
         self.engines: dict[Hashable, list[Engine]] = {}  # by `key_of`, the latest to have fitted first
         self.declined: dict[Hashable, Reason] = {}  # by the kind of call
         self.count, self.lock = 0, threading.RLock()
-        scalars = [each for each in self.tensors if each.dtype == torch.int64 and not each.ndim]
-        self._sizes = [each for each in scalars if not (each.is_cpu or each.is_inference())]
-        self._size_versions = list(map(torch_internals.version_of, self._sizes))
+        self._sizes = [each for each in self.tensors if each.dtype == torch.int64 and not (each.ndim or each.is_cpu)]
+        self._size_versions = versions_of(self._sizes)
 
     def key_of(self, call: _Call) -> Hashable:
         return call.signature, *[query() for query in self.queries]
@@ -95,7 +94,7 @@ class _Traces:
 
     def forget_if_sizes_changed(self) -> None:
         """Drop the engines if a size in a 0-d tensor on a GPU has changed, as a graph holds a copy on the CPU."""
-        if (versions := list(map(torch_internals.version_of, self._sizes))) != self._size_versions:
+        if (versions := versions_of(self._sizes)) != self._size_versions:
             self.engines, self.count, self._size_versions = {}, 0, versions
 
     def may_speculate(self, call: _Call) -> bool:
