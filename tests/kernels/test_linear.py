@@ -156,10 +156,13 @@ def test_self_attention_appends_to_the_kv_cache_and_follows_the_indirection(wher
     if where.backend != "torch":  # it may not even read them
         keys[:, position:] = values[:, position:] = torch.nan
     indirection = torch.arange(3, device=where.device)[:, None].repeat(1, 140)
+    given = None
     if reordered:
         indirection[:, :position] = torch.randint(3, (3, position))
+        given = indirection.clone()
+        given[:, position:] = 2  # the new token is each row's own: to read row 2's would race with its writer
     at = torch.tensor([position], device=where.device)
-    y = attention.self_attention_decode(new, keys, values, 2, at, indirection if reordered else None, where.backend)
+    y = attention.self_attention_decode(new, keys, values, 2, at, given, where.backend)
     assert torch.equal(torch.cat([keys[:, position], values[:, position]], 1), new[:, 32:])
     times = torch.arange(position + 1, device=where.device)
     pasts = [(indirection[row, times], times) for row in range(3)]

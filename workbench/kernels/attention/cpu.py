@@ -100,7 +100,8 @@ def attention_kernel(first: int, last: int, arguments: np.ndarray) -> None:
                 key[k], value[k] = new[width + k], new[2 * width + k]
         slots, sources = np.empty(min(BLOCK, count - start), np.int64), array_at(indirection_at, cache, length, INT64)
         for t in range(start, start + len(slots)):
-            slots[t - start] = length * (sources[t] if indirection_at else cache) + t
+            # The new token is this row's own. Another row's could still be half written, by another thread.
+            slots[t - start] = length * (sources[t] if indirection_at and t < count - 1 else cache) + t
         partials = array_at(partials_at, tile, group * heads * (size + 2), FLOAT32).reshape(group, heads, size + 2)
         _block(own, keys_at, values_at, slots, partials)
 

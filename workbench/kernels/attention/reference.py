@@ -26,7 +26,7 @@ def self_attention_decode(
 ) -> Tensor:
     """Append this token's key and value to the KV cache at `position` [1], and attend to everything up to it.
 
-    `qkv` is [rows, 3 · width], and the caches are [rows, length, width]. Token t of row r is stored in cache row
+    `qkv` is [rows, 3 · width], and the caches are [rows, length, width]. An earlier token t of row r is in cache row
     `cache_indirection[r, t]`, so that beam search reorders an index and never copies the cache. None is the identity.
     """
     query, key, value = qkv[:, None].chunk(3, -1)
@@ -34,7 +34,9 @@ def self_attention_decode(
     values.index_copy_(1, position, value)
     # A CUDA graph needs static shapes, so a GPU reads the whole cache and masks it. Unused slots must be finite.
     times = torch.arange(int(position) + 1 if qkv.is_cpu else keys.shape[1], device=qkv.device)
-    length = len(times)
-    slots = (slice(None), slice(length)) if cache_indirection is None else (cache_indirection[:, :length], times)
+    slots: tuple[slice, slice] | tuple[Tensor, Tensor] = slice(None), slice(len(times))
+    if cache_indirection is not None:
+        own = torch.arange(len(qkv), device=qkv.device)[:, None]
+        slots = cache_indirection[:, : len(times)].where(times < position, own), times
     mask = None if qkv.is_cpu else (times <= position)[None]
     return attend(query, keys[slots], values[slots], heads, attn_mask=mask)[:, 0]
