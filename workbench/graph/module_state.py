@@ -16,7 +16,9 @@ from ..kernels._common import torch_internals
 from ..kernels._common.torch_internals import BUFFERS, BUILTIN_ATTRIBUTES, CHILDREN, COMPILED_CALL, PARAMETERS
 
 Path = tuple[str, ...]
+CONVOLUTIONS = (nn.Conv1d, nn.ConvTranspose1d)
 _MAX_DEPTH = 4  # how far nested containers and config objects are followed
+_SCALARS = {int, float, bool, str, type(None)}
 
 
 def original_class(module: nn.Module) -> type:
@@ -25,7 +27,7 @@ def original_class(module: nn.Module) -> type:
 
 
 def convolutions_in(module: nn.Module) -> list[nn.Module]:
-    return [part for part in module.modules() if isinstance(part, nn.Conv1d | nn.ConvTranspose1d)]
+    return [part for part in module.modules() if isinstance(part, CONVOLUTIONS)]
 
 
 def weights_of(module: nn.Module) -> list[Tensor]:
@@ -63,8 +65,8 @@ class StateWalker:
         raise NotImplementedError
 
     def walk(self, value: Any, depth: int = _MAX_DEPTH) -> Any:
-        if type(value) in (int, float, bool, str, type(None)):  # most attributes are these, which cannot change
-            return value
+        if _SCALARS.issuperset(map(type, value if type(value) is tuple else [value])):
+            return value  # most attributes are scalars, or tuples of them, which cannot change
         if id(value) in self._configs:
             return self._configs[id(value)]
         items: Any = None
@@ -113,15 +115,20 @@ def clone_module(
 
 
 class IsolatedClone(StateWalker):
-    """Holds a clone that can be called without changing the model. `replace` gives its tensors, from their names."""
+    """Holds a clone that can be called without changing the model. `replace` gives its tensors, from their names.
+
+    `parts` has the path, the original and the clone of each module, starting with the root.
+    """
 
     def __init__(self, model: nn.Module, replace: Callable[[str, Tensor], Tensor]) -> None:
         super().__init__()
         self._replace = replace
         self.module: nn.Module = clone_module(model, lambda path, tensor: replace(".".join(path), tensor))
-        self._counterparts = {model.get_submodule(path): part for path, part in self.module.named_modules()}
-        for path, part in self.module.named_modules():
-            for key, value in own_attributes(model.get_submodule(path)).items():
+        originals, clones = (dict(each.named_modules(remove_duplicate=False)) for each in (model, self.module))
+        self.parts = [(path, originals[path], part) for path, part in clones.items()]
+        self._counterparts = {original: part for _, original, part in self.parts}
+        for path, original, part in self.parts:
+            for key, value in own_attributes(original).items():
                 self._name = f"{path}.{key}".lstrip(".")
                 vars(part)[key] = self.walk(value)
 

@@ -22,7 +22,7 @@ from ..guards.modules import StrictGuards, check_not_hooked
 from ..guards.reads import Reads
 from ..guards.watcher import watching
 from ..ir import Example, Graph, Meta, identities, is_plain, map_leaves, tensors_in, versions_of
-from ..module_state import IsolatedClone, convolutions_in
+from ..module_state import CONVOLUTIONS, IsolatedClone
 from .recorder import Opaque, Recorder, Unrecordable, failure_of
 from .sizes import retire, value_of
 
@@ -103,7 +103,7 @@ class _Tracer(Recorder):
             return forward(*args, **kwargs)
         outer, self._layer = (self._layer, self._recoverable), path
         try:
-            if convolutions_in(real) and not self._activation_of(real):
+            if any(isinstance(part, CONVOLUTIONS) for part in real.modules()) and not self._activation_of(real):
                 return forward(*args, **kwargs)
             return self._call_without_convolutions(real, forward, args, kwargs)
         finally:
@@ -169,14 +169,14 @@ class _Tracer(Recorder):
 def _record(tracer: _Tracer, module: nn.Module, method: str, args: Any, kwargs: Any, inference: bool) -> Any:
     """Call a clone of the module under the tracer, and return its result. Decline if the call has a side effect."""
     args, kwargs = map_leaves(tracer.as_input, (args, kwargs))
-    clone = IsolatedClone(module, tracer.hold).module
+    (_, _, clone), *parts = IsolatedClone(module, tracer.hold).parts
     for name, parameter in inspect.signature(getattr(clone, method.replace("__call__", "forward"))).parameters.items():
         for tensor in tensors_in(parameter.default):
             tracer.hold(name, tensor, copy=False)
     protected = [*tensors_in((args, kwargs)), *(own for _, _, own in tracer.held.values())]
     tracer.read_only, versions = tracer.aliases.groups_of(protected), versions_of(protected)
-    for path, part in list(clone.named_modules())[1:]:
-        part.forward = functools.partial(tracer.call_submodule, path, module.get_submodule(path), part.forward)
+    for path, real, part in parts:
+        part.forward = functools.partial(tracer.call_submodule, path, real, part.forward)
 
     given, guards, written = identities((args, kwargs)), StrictGuards(clone), list[str]()
     call, watched = getattr(clone, method), watching(module, tracer.reads, tracer.report, written)

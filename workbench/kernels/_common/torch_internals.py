@@ -130,8 +130,8 @@ def without_dispatch_modes() -> contextlib.AbstractContextManager[object]:
 # The state of an nn.Module, as keys of `vars(module)`
 
 CHILDREN, PARAMETERS, BUFFERS, COMPILED_CALL = "_modules", "_parameters", "_buffers", "_compiled_call_impl"
-FORWARD_HOOKS = "_forward_hooks"
-HOOKS = (FORWARD_HOOKS, "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+FORWARD_HOOKS, _PRE_HOOKS = "_forward_hooks", "_forward_pre_hooks"
+HOOKS = (FORWARD_HOOKS, _PRE_HOOKS, "_backward_hooks", "_backward_pre_hooks")
 BUILTIN_ATTRIBUTES = {*vars(nn.Module()), COMPILED_CALL}
 HIDDEN_STATE = "_state_dict_hooks"  # an OrderedDict, whose own attributes live as long as the module and are not seen
 
@@ -142,7 +142,7 @@ def hooks_of(module: nn.Module, *, backward: bool = False) -> list[Any]:
 
 def weight_norm_hooks(module: nn.Module) -> list[WeightNorm]:
     """Return the pre-hooks by which the older `torch.nn.utils.weight_norm` recomputes a weight in every call."""
-    return [hook for hook in hooks_of(module) if type(hook) is WeightNorm]
+    return [hook for hook in vars(module)[_PRE_HOOKS].values() if type(hook) is WeightNorm]
 
 
 def check_no_global_hooks(*, backward: bool = False) -> None:

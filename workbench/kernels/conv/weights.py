@@ -72,7 +72,8 @@ def _polyphase(taps: Tensor, stride: int, dilation: int) -> Tensor:
         taps = F.pad(taps[:, :, None], (0, 0, 0, dilation - 1)).flatten(1, 2)[:, : 1 - dilation]
     if spare := -taps.shape[1] % stride:
         taps = F.pad(taps, (0, 0, 0, spare))
-    return taps.unflatten(1, (-1, stride)).flip(1).permute(2, 0, 1, 3).flatten(0, 1)
+    # The copy keeps C outermost in memory, as it is in the weight. To transpose it here would miss the cache.
+    return taps.unflatten(1, (-1, stride)).flip(1).permute(3, 1, 2, 0).flatten(2).permute(2, 1, 0)
 
 
 def _fold(taps: Tensor, phases: int) -> Tensor:

@@ -95,12 +95,9 @@ def verify_snake(module: nn.Module, structure: Structure) -> tuple[bool, Reads]:
 
     It declines unless every case matches.
     """
-    with (
-        torch.inference_mode(False),
-        torch.enable_grad(),
-        torch.device("cpu"),
-        torch.autocast("cpu", enabled=False),
-    ):
+    # `torch.device` sends every operation through Python, so it is entered only if it changes the default.
+    on_cpu = contextlib.nullcontext() if torch.empty(0).is_cpu else torch.device("cpu")
+    with torch.inference_mode(False), torch.enable_grad(), on_cpu, torch.autocast("cpu", enabled=False):
         for log_scale in (True, False):
             reads = Reads()
             if all(_agrees(module, structure, log_scale, case, reads) for case in range(len(_TEST_CASES))):

@@ -31,9 +31,9 @@ def _entry_points(module: nn.Module) -> list[str]:
     return ["__call__"] * (cls.forward is not nn.Module.forward) + methods  # type: ignore[attr-defined]
 
 
-def _share_of_convolutions(module: nn.Module) -> float:
+def _share_of_convolutions(module: nn.Module, convolutions: list[nn.Module]) -> float:
     """Return the share of the module's weights that its convolutions hold. Codebooks and other buffers do not count."""
-    own = {weight for layer in convolutions_in(module) for weight in weights_of(layer)}
+    own = {weight for layer in convolutions for weight in weights_of(layer)}
     tables = {part.weight for part in module.modules() if isinstance(part, nn.Embedding)}
     sizes = {each: each.numel() for each in {*module.parameters(), *own} - tables if not nn.parameter.is_lazy(each)}
     return sum(sizes.get(each, 0) for each in own) / max(sum(sizes.values()), 1)
@@ -48,7 +48,7 @@ def why_no_network(module: nn.Module) -> Reason | None:
         return Reason("part_of_whisper")
     if torch_internals.is_compiled(module):
         return Reason("compiled")
-    if (share := _share_of_convolutions(module)) < _MIN_SHARE:
+    if (share := _share_of_convolutions(module, convolutions)) < _MIN_SHARE:
         return Reason("few_weights", (f"{share:.1%}",))
     if not _entry_points(module):
         return Reason("no_entry_point", (" or ".join(_METHODS),))
