@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 import workbench as wb
 from tests.helpers import each_type
 from workbench.bench import KernelBenchmark, roofline
+from workbench.bench.check.compare import locate
 from workbench.bench.check.expected import InFloat64
-from workbench.bench.check.locate import locate
 
 
 def reference(x):

@@ -16,11 +16,11 @@ from torch import Tensor
 
 from ..kernels._common import cdiv
 from ..kernels._common.torch_internals import tensors_in
-from .cards import TritonKernel, find_card, inspect_kernel
+from .cards import CARDS, TritonKernel, find_card, inspect_kernel
 from .check import Checker, Function
 from .check.expected import Tolerance
 from .check.result import Check
-from .launches import Launches, explain, unique_bytes
+from .launches import Launches, explain
 from .measurement import BOTH_PASSES, InputTiming, Measurement
 from .report import machine_name
 from .roofline import Flops, compute_floor, count_flops
@@ -180,23 +180,19 @@ class KernelBenchmark:
         """Return a copy that moves as many bytes as the kernel must."""
         return _copy_of(self._work_of(label)[1], self._checkers[label].device)
 
-    def _count_flops(self, checker: Checker) -> Flops:
+    def _count_work(self, checker: Checker) -> tuple[Flops, float]:
+        """Return the FLOPs and the bytes of one call: those that the user gave, or else the reference's."""
+        flops, nbytes = (given(*checker.args) if callable(given) else given for given in (self._flops, self._nbytes))
         counted = count_flops(functools.partial(self.reference, *checker.timing_args()))
-        if self._flops is None:
-            return counted
-        given = self._flops(*checker.args) if callable(self._flops) else self._flops
-        return Flops(0, given, counted.matmul_type) if counted.matmul else Flops(given)
+        if flops is not None:
+            counted = Flops(0, flops, counted.matmul_type) if counted.matmul else Flops(flops)
+        return counted, checker.nbytes() if nbytes is None else nbytes
 
     # Timing
 
-    def _size_of(self, label: str) -> int:
-        return unique_bytes(self._checkers[label].args)
-
     def _work_of(self, label: str) -> tuple[Flops, float]:
         if label not in self._work:
-            checker, given = self._checkers[label], self._nbytes
-            nbytes = checker.nbytes() if given is None else given(*checker.args) if callable(given) else given
-            self._work[label] = self._count_flops(checker), nbytes
+            self._work[label] = self._count_work(self._checkers[label])
         return self._work[label]
 
     def _work_of_both_passes(self, label: str) -> tuple[Flops, float]:
@@ -226,9 +222,9 @@ class KernelBenchmark:
             for label in labels if check.ok else ():
                 flops, nbytes = work = self._work_of_both_passes(label) if gradients else self._work_of(label)
                 if check.inputs[label].interpreted:
-                    inputs[label] = InputTiming.from_datasheet(
-                        find_card(self.card), flops.total, nbytes, check.inputs[label].kernels
-                    )
+                    card = find_card(self.card)
+                    roofs = CARDS[card].bandwidth, CARDS[card].flops
+                    inputs[label] = InputTiming(card, flops.total, nbytes, *roofs, check.inputs[label].kernels)
                 else:
                     inputs[label] = self._time_input(check, label, work, seconds, with_default, gradients)
         return Measurement(check, inputs, gradients)

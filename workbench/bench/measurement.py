@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from .cards import CARDS, TritonKernel
+from .cards import TritonKernel
 from .check.result import Check
 from .display import Displayed
 from .report import duration
@@ -25,10 +25,6 @@ class InputTiming:
     kernels: list[TritonKernel]
     timings: dict[str, Timing] = field(default_factory=dict)  # the baselines, then "kernel", then "floor"
     multiprocessors: int = 0
-
-    @classmethod
-    def from_datasheet(cls, card: str, flops: float, nbytes: float, kernels: list[TritonKernel]) -> "InputTiming":
-        return cls(card, flops, nbytes, CARDS[card].bandwidth, CARDS[card].flops, kernels)
 
     @property
     def seconds(self) -> float | None:

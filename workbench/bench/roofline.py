@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
+from torch.overrides import BaseTorchFunctionMode
 
 from ..kernels._common import torch_internals
 from ..kernels._common.torch_internals import tensors_in
@@ -116,11 +116,6 @@ def _operator_flops(operator: Any, args: Any, kwargs: Any, result: Any, formulas
     return Flops(max(map(Tensor.numel, tensors), default=0) * (computes and "clone" not in name))
 
 
-class _PassThrough(TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return func(*args, **kwargs or {})
-
-
 @contextlib.contextmanager
 def counting(record: Callable[[Any, Any, Any, Any, Flops], None]) -> Iterator[None]:
     """Call `record(operator, args, kwargs, result, flops)` for each operator that this thread runs in the block.
@@ -140,7 +135,7 @@ def counting(record: Callable[[Any, Any, Any, Any, Flops], None]) -> Iterator[No
             return result
 
     # On its fast path a transformer layer is one operator, with no formula. Any function mode turns that path off.
-    with _PassThrough(), Counting():
+    with BaseTorchFunctionMode(), Counting():
         yield
 
 

@@ -18,7 +18,7 @@ from torch import Tensor
 from .. import runtime
 from . import report
 from .report import Case, WrongResult, relative_error, type_name
-from .timing import Timing, measure, run_in_subprocess, summary, wall_times
+from .timing import measure, run_in_subprocess, summary, wall_times
 
 Call = Callable[[], object]
 Row = tuple[Any, ...]
@@ -71,8 +71,16 @@ class Comparison:
         return peers
 
     def check(self, results: Mapping[str, Tensor], exact: Tensor, slack: float, exempt: Collection[str] = ()) -> None:
-        """Record each result's error against `exact`, and raise WrongResult if one is too large."""
-        self.errors |= checked_errors(self.name, results, exact, slack, exempt)
+        """Record the relative error of each result against `exact`. The first result must be the stock code's.
+
+        Raises WrongResult if an error is over 1.5 times that one's plus `slack`, unless its contender is `exempt`.
+        """
+        errors = {name: relative_error(result, exact) for name, result in results.items()}
+        allowed = 1.5 * next(iter(errors.values())) + slack
+        if not all(error <= allowed for name, error in errors.items() if name not in exempt):
+            fault = f"{self.name} is further from {type_name(exact.dtype)} than the stock code is"
+            raise WrongResult(f"{fault}, so it was not timed: {errors}")
+        self.errors |= errors
 
     def time(self, contenders: Mapping[str, Call], seconds: float) -> None:
         """Time each contender for about `seconds`, interleaved and after a warm-up."""
@@ -88,29 +96,11 @@ class Comparison:
         if isinstance(x := self._subject, Tensor):
             backend = runtime.select_backend(None, x.device, x.dtype)
             case |= {"shape": list(x.shape), "dtype": type_name(x.dtype), "backend": backend}
-        case["timings"] = {name: _as_timing(each) for name, each in self.timings.items() if name not in self.left_out}
+        timed = {name: each for name, each in self.timings.items() if name not in self.left_out}
+        case["timings"] = {name: summary(each) if isinstance(each, list) else each for name, each in timed.items()}
         if "work" not in self.fields:
             case |= {"errors": self.errors, "left_out": self.left_out}
         return case | self.fields
-
-
-def _as_timing(times: Timing | list[float]) -> Timing:
-    return summary(times) if isinstance(times, list) else times
-
-
-def checked_errors(
-    name: str, results: Mapping[str, Tensor], exact: Tensor, slack: float, exempt: Collection[str] = ()
-) -> dict[str, float]:
-    """Return the relative error of each result against `exact`. The first result must be the stock code's.
-
-    Raises WrongResult if an error is over 1.5 times the stock code's plus `slack`, unless its contender is `exempt`.
-    """
-    errors = {key: relative_error(result, exact) for key, result in results.items()}
-    allowed = 1.5 * next(iter(errors.values())) + slack
-    if not all(error <= allowed for key, error in errors.items() if key not in exempt):
-        exact_type = type_name(exact.dtype)
-        raise WrongResult(f"{name} is further from {exact_type} than the stock code is, so it was not timed: {errors}")
-    return errors
 
 
 def single_time(options: Options, name: str, work: str, times: list[float]) -> Comparison:

@@ -1,4 +1,7 @@
-"""Compares one run's outputs with what is expected, and describes the differences."""
+"""Compares one run's outputs with what is expected, and says in words where they are wrong.
+
+A row runs along the last axis, and its elements are called samples.
+"""
 
 import functools
 
@@ -8,7 +11,6 @@ from torch import Tensor
 
 from ..report import type_name
 from .expected import Expected
-from .locate import locate
 from .redzones import UNWRITTEN, bits, from_redzone
 from .result import Excerpt, InputCheck
 
@@ -82,3 +84,78 @@ def _describe(found: Tensor, expected: Expected, error: Tensor, wrong: Tensor) -
             text += f" (off by {error.flatten()[at]:.2g}; {expected.allowed.flatten()[at]:.2g} is allowed)"
         problems.append(text)
     return problems
+
+
+def _samples(count: int) -> str:
+    return "sample" if count == 1 else f"{count} samples"
+
+
+def _pattern(wrong: np.ndarray) -> str | None:
+    """Describe the wrong places along one axis if they are its ends, one run, or periodic. Otherwise return None."""
+    edges = np.flatnonzero(np.diff(wrong, prepend=False, append=False))
+    starts, ends, length = edges[::2], edges[1::2], len(wrong)
+    if len(starts) > 2 and len(periods := np.unique(np.diff(starts))) == 1 and np.ptp((ends - starts)[:-1]) == 0:
+        period, width, first = int(periods[0]), int(ends[0] - starts[0]), int(starts[0])
+        if first < period + width and ends[-1] + period >= length:
+            return f"{_samples(width) if width > 1 else 'one sample'} in every {period}, from {first} on,"
+    # A wrong formula is right by chance here and there, so gaps that are small beside the runs do not count.
+    apart = np.flatnonzero(starts[1:] - ends[:-1] > max(wrong.sum() // 4, 1))
+    runs = list(zip(starts[np.r_[0, apart + 1]], ends[np.r_[apart, -1]], strict=True))
+    if len(runs) > 2 or 2 * wrong.sum() < sum(end - start for start, end in runs):
+        return None
+    words = []
+    for start, end in runs:
+        slack = (end - start) // 50
+        if start <= slack and end >= length - slack:
+            words.append("every sample" if wrong.all() else f"{wrong.sum()} of the {length} samples")
+        elif start <= slack or end >= length - slack:
+            words.append(f"the first {_samples(end)}" if start <= slack else f"the last {_samples(length - start)}")
+        else:
+            words.append(f"sample {start}" if end == start + 1 else f"samples {start} to {end - 1}")
+    return " and ".join(words)
+
+
+def _rows(wrong: np.ndarray) -> str | None:
+    """Describe the wrong rows, if a short phrase or a slice covers exactly those. Otherwise return None."""
+    flat = wrong.ravel()
+    if flat.all():
+        return "every row" if flat.size > 1 else "the only row"
+    if flat.sum() > 1 and (flat[1:].all() or flat[:-1].all()):
+        return f"every row but the {'last' if flat[0] else 'first'}"
+    spans = [(int(indices.min()), int(indices.max()) + 1) for indices in wrong.nonzero()]
+    if not wrong[tuple(slice(*span) for span in spans)].all():
+        return None
+    parts = [
+        str(low) if high == low + 1 else ":" if high - low == size else f"{low}:{high}"
+        for (low, high), size in zip(spans, wrong.shape, strict=True)
+    ]
+    return f"row{'s' * int(flat.sum() > 1)} [{', '.join(parts)}]"
+
+
+def locate(wrong: np.ndarray) -> str:
+    """Return a phrase that says where `wrong` is True. It is a Boolean array with at least one True.
+
+    >>> locate(np.arange(20).reshape(2, 10) % 10 >= 7)
+    'the last 3 samples of every row'
+    """
+    if wrong.size == 1:
+        return "its only value"
+    rows = wrong.reshape(-1, wrong.shape[-1])
+    hit, columns, count = rows.any(1), rows.any(0), int(wrong.sum())
+    flat = _pattern(wrong.ravel())
+    if wrong.ndim == 1 and flat:
+        return flat.rstrip(",")
+    across = _rows(hit.reshape(wrong.shape[:-1])) if wrong.ndim > 1 else None
+    if across and 2 * count > hit.sum() * columns.sum():  # the rows are wrong in the same places
+        if not columns.all() and (along := _pattern(columns)):
+            return f"{along} of {across}"
+        if columns.all() and rows[hit].mean(1).min() > 0.8:
+            return f"{'every sample' if rows[hit].all() else 'most samples'} of {across}"
+    if flat and columns.sum() > len(columns) / 2:
+        return f"{flat} of the flattened tensor"
+    low, high = np.flatnonzero(columns)[[0, -1]]
+    if wrong.ndim > 1 and 2 * (high - low) < len(columns):
+        across = across or f"{hit.sum()} of the {hit.size} rows"
+        return f"{_samples(count)}, all among samples {low} to {high} of {across}"
+    first, last = ([int(i) for i in np.unravel_index(at, wrong.shape)] for at in np.flatnonzero(wrong)[[0, -1]])
+    return f"{count} of {wrong.size} samples, scattered from {first} to {last}"

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from ...io.audio import RATE
 from ...io.package_data import CLIP, DATA, read_wave
 from ..baselines import start_numba_threads
 from ..report import WrongResult, type_name
 from ..runner import Comparison, Options, Suite
 from ..timing import peak_bytes
 
-_RATE = 16000
 _TOLERANCE = 0.1  # seconds by which a word may leave its sentence
 
 
@@ -30,7 +30,7 @@ def _synthesise(seconds: float) -> tuple[np.ndarray, str, np.ndarray]:
     if not 8 <= seconds <= 86400:
         raise ValueError(f"seconds must be from 8 to 86400, got {seconds!r}")
     random, known = np.random.default_rng(0), sentences()
-    samples = random.standard_normal(round(seconds * _RATE), np.float32)
+    samples = random.standard_normal(round(seconds * RATE), np.float32)
     samples *= 0.001
     at, texts, spans = 0, [], []
     for index in itertools.chain.from_iterable(map(random.permutation, itertools.repeat(len(known)))):
@@ -39,8 +39,8 @@ def _synthesise(seconds: float) -> tuple[np.ndarray, str, np.ndarray]:
             break
         samples[at : at + len(sound)] = sound
         texts.append(text)
-        spans += [(at / _RATE, (at + len(sound)) / _RATE)] * len(text.split())
-        at += len(sound) + round(random.uniform(0.1, 0.9) * _RATE)
+        spans += [(at / RATE, (at + len(sound)) / RATE)] * len(text.split())
+        at += len(sound) + round(random.uniform(0.1, 0.9) * RATE)
     return samples, " ".join(texts), np.array(spans)
 
 
@@ -60,7 +60,7 @@ def _check(words: list[Any], spans: np.ndarray) -> float:
 
 def speech_comparison(name: str, seconds: int, device: torch.device, dtype: torch.dtype) -> Comparison:
     """Return an empty case whose input is `speech(seconds)`."""
-    fields = {"shape": [seconds * _RATE], "dtype": type_name(dtype), "backend": device.type, "seconds": seconds}
+    fields = {"shape": [seconds * RATE], "dtype": type_name(dtype), "backend": device.type, "seconds": seconds}
     return Comparison(name, device, **fields)
 
 

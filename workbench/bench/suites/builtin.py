@@ -99,14 +99,14 @@ class BuiltinBenchmark(KernelBenchmark):
         """Return the bytes that the kernel must read and write, or None if it is not memory-bound."""
         return 2 * self.x.nbytes
 
-    def _work_of(self, label: str) -> tuple[Flops, float]:
-        return self._count_flops(self._checkers[label]), self.bytes_moved() or 2 * self.x.nbytes
-
-    def _count_flops(self, checker: Checker) -> Flops:
+    def flops(self) -> Flops:
         """Return the kernel's FLOPs. The reference does other work than the kernel, so a subclass gives the count."""
         return Flops()
 
-    def measure(self, functions: Mapping[str, Function], seconds: float = 0.25) -> dict[str, Timing]:
+    def _count_work(self, checker: Checker) -> tuple[Flops, float]:
+        return self.flops(), self.bytes_moved() or 2 * self.x.nbytes
+
+    def measure(self, functions: Mapping[str, Function], seconds: float) -> dict[str, Timing]:
         return self._measure(functions, self.label, seconds)
 
     def _wall_times(self, functions: Mapping[str, Function], label: str, seconds: float) -> dict[str, Timing]:

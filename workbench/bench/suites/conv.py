@@ -11,7 +11,6 @@ from ...kernels._common.layout import channels_last
 from ...kernels._common.validation import Config
 from ...kernels.conv import op, tiling
 from ...kernels.conv.weights import Geometry
-from ..check import Checker
 from ..roofline import Flops
 from .builtin import BuiltinBenchmark
 
@@ -60,5 +59,5 @@ class ConvBenchmark(BuiltinBenchmark):
     def bytes_moved(self) -> int:
         return 3 * self.x.nbytes + self.args[1].nbytes
 
-    def _count_flops(self, checker: Checker) -> Flops:
+    def flops(self) -> Flops:
         return Flops(7 * self.x.numel(), 2 * self.args[1].numel() * self.shape[2], self.dtype)

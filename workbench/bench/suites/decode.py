@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ... import runtime
+from ...graph.module_state import clone_module
 from ...models import accelerate
 from ...models.state import state_of
 from ..report import Case, WrongResult, type_name
@@ -33,11 +34,6 @@ def decoding_options(device: torch.device, tokens: int, beams: int | None = None
 
     choices = {"language": "en", "suppress_tokens": [-1, EOT], "fp16": device.type == "cuda"}
     return decoding.DecodingOptions(sample_len=tokens, beam_size=beams, **choices)
-
-
-def sharing_weights(model: Any) -> Any:
-    """Return a copy of the module tree that shares the original's parameters."""
-    return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
 
 
 def decoding_error(model: Any, mel: Tensor, options: Any, result: Any) -> float:
@@ -116,7 +112,7 @@ def _decoding(options: Options, size: str, tokens: int, beams: int | None, extra
     model, mel = random_whisper(size, options.device)
     settings = decoding_options(mel.device, tokens, beams)
     comparison = Comparison(f"{size}, {tokens} tokens, {f'beam of {beams}' if beams else 'greedy'}", mel)
-    accelerate(fast := sharing_weights(model))
+    accelerate(fast := clone_module(model))
     calls = {"Whisper": lambda: model.decode(mel, settings), "workbench": lambda: fast.decode(mel, settings)}
     if options.on_gpu:
         peaks = {name: 4 * _numel(model) + peak_bytes(call, mel.device) for name, call in calls.items()}
@@ -135,7 +131,7 @@ def _decoding(options: Options, size: str, tokens: int, beams: int | None, extra
 
 def _encoding(options: Options, size: str) -> Comparison:
     model, mel = random_whisper(size, options.device)
-    accelerate(fast := sharing_weights(model))
+    accelerate(fast := clone_module(model))
     comparison, narrow = Comparison(f"{size}, encoder", mel), mel.to(compute_dtype(mel.device))
     calls = {"Whisper": lambda: model.encoder(narrow), "workbench": lambda: fast.encoder(narrow)}
     # On a CPU the stock encoder is itself the float32 reference, so its error is zero, and ours needs some slack.

@@ -11,7 +11,7 @@ from ... import runtime
 from ...graph.cuda_graphs import GraphCache, GraphedCall
 from ...kernels import linear
 from ...kernels._common.validation import Config
-from ..check import Checker, Function
+from ..check import Function
 from ..kernel_benchmark import KernelBenchmark
 from ..report import WrongResult
 from ..roofline import LARGER_THAN_CACHE, Flops, bandwidth_floor
@@ -70,7 +70,7 @@ class LinearBenchmark(BuiltinBenchmark):
     def bytes_moved(self) -> int:
         return self.args[1].nbytes
 
-    def _count_flops(self, checker: Checker) -> Flops:
+    def flops(self) -> Flops:
         return Flops(0, 2 * len(self.x) * self.args[1].numel(), self.dtype)
 
     def _measure(

@@ -12,7 +12,7 @@ from ...kernels._common.validation import Config
 from ...kernels.snake import alias_free_snake, op, snake
 from ..baselines import NvidiaActivation, compiled
 from ..bigvgan import Activation, SnakeBeta
-from ..check import Checker, Function
+from ..check import Function
 from ..report import Case
 from ..roofline import Flops
 from ..runner import Comparison, Options, Row, Suite
@@ -41,7 +41,7 @@ class SnakeBenchmark(BuiltinBenchmark):
     def example(self) -> str:
         return f"{super().example()}, {self._source('zeros', self.shape[1])}, log_scale=True"
 
-    def _count_flops(self, checker: Checker) -> Flops:
+    def flops(self) -> Flops:
         return Flops(self.x.numel() * op.flops_per_output(self.alias_free))
 
     def _baselines(self) -> dict[str, Function]:

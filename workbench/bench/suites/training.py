@@ -15,7 +15,7 @@ from ...kernels.snake import backward
 from ...models import accelerate
 from ..baselines import compiled
 from ..bigvgan import MELS, Activation, vocoder
-from ..check import Checker, Function
+from ..check import Function
 from ..check.result import InputCheck
 from ..report import Case
 from ..roofline import Flops
@@ -100,9 +100,9 @@ class TrainingBenchmark(SnakeBenchmark):
     def bytes_moved(self) -> int:
         return 5 * self.x.nbytes
 
-    def _count_flops(self, checker: Checker) -> Flops:
+    def flops(self) -> Flops:
         """Return three times the forward FLOPs: the backward pass recomputes those, and does as much again."""
-        return Flops(3 * super()._count_flops(checker).total)
+        return Flops(3 * super().flops().total)
 
     def _error(self, found: InputCheck) -> float:
         return float(f"{found.relative_error:.2g}")

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 
 from ... import runtime
+from ...graph.module_state import clone_module
+from ...io.audio import RATE, load_audio
 from ...kernels._common import cdiv
 from ...models import accelerate
 from ...models.state import state_of
@@ -20,9 +22,8 @@ from ..baselines import start_numba_threads
 from ..report import FASTER_WHISPER, WrongResult
 from ..runner import Comparison, Options, Suite
 from .align import speech, speech_comparison
-from .decode import compute_dtype, decoding_error, decoding_options, sharing_weights
+from .decode import compute_dtype, decoding_error, decoding_options
 
-_RATE = 16000
 _MAX_WORD_ERRORS = 0.2
 
 
@@ -76,7 +77,7 @@ def _batches(options: Options, size: str, tokens: int, shapes: list[tuple[int, i
     hf_model = whispers.with_random_weights(size, device).to(dtype)
     hf_model.generation_config = whispers.pretrained("tiny").generation_config
     (peers, left_out), stock = _peers(hf_model, options), from_transformers(hf_model)
-    accelerate(fast := sharing_weights(stock))
+    accelerate(fast := clone_module(stock))
     accelerate(hf_model)
     importlib.import_module("transformers").logging.set_verbosity_error()  # it warns of `max_new_tokens` at every call
     for windows, beams in shapes:
@@ -107,7 +108,7 @@ def _time_recording(comparison: Comparison, contenders: dict[str, Callable[[Path
     with tempfile.TemporaryDirectory() as folder:
         short, path, texts = Path(folder, "short.wav"), Path(folder, "speech.wav"), {}
         for file, count in ((short, cdiv(len(samples), 6)), (path, len(samples))):
-            wavfile.write(file, _RATE, (samples[:count] * 32767).astype("int16"))
+            wavfile.write(file, RATE, (samples[:count] * 32767).astype("int16"))
 
         def keep_text(name: str) -> None:
             texts[name] = contenders[name](path)
@@ -127,7 +128,6 @@ def _recordings(options: Options, size: str, seconds: int, rounds: int, function
     On a GPU, the weights are whisper-tiny's inside a model of that size.
     """
     from ...alignment import transcribe
-    from ...io.audio import load_audio
     from ...models.whisper.loading import from_transformers
 
     start_numba_threads()
