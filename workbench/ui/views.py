@@ -1,11 +1,10 @@
 """Shows the results of `bench` in a notebook: text, a figure, sounds, tables and listings, as plain HTML."""
 
 import base64
-import functools
 import html
 import io
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -29,6 +28,11 @@ def as_html(lines: Iterable[str], style: str = "") -> str:
 def image_html(png: bytes) -> str:
     source = f"data:image/png;base64,{base64.b64encode(png).decode()}"
     return f'<img style="max-width:100%" alt="A plot of this result" src="{source}">'
+
+
+def wav_bytes(samples: np.ndarray, rate: float) -> bytes:
+    wavfile.write(file := io.BytesIO(), round(rate), samples)
+    return file.getvalue()
 
 
 def code_html(text: str) -> str:
@@ -73,8 +77,8 @@ def sounds_html(check: Check) -> str:
         ("The kernel", found / peak),
         (difference, (found - exact) / (gap or 1)),
     ):
-        wavfile.write(file := io.BytesIO(), round(check.rate), ((0.5 * sound).clip(-1, 1) * 32767).astype(np.int16))
-        source = f"data:audio/wav;base64,{base64.b64encode(file.getvalue()).decode()}"
+        wav = wav_bytes(((0.5 * sound).clip(-1, 1) * 32767).astype(np.int16), check.rate)
+        source = f"data:audio/wav;base64,{base64.b64encode(wav).decode()}"
         players += f'<div>{as_html([name])}<audio controls src="{source}"></audio></div>'
     return f'<div style="display:flex;flex-wrap:wrap;gap:1em">{players}</div>'
 
@@ -89,7 +93,7 @@ class ResultView:
     figure: Any
     above: str = ""  # HTML, around the figure
     below: str = ""
-    failed: bool = field(default=False, kw_only=True)
+    failed: bool = False
 
     def html(self) -> str:
         text = as_html(self.lines[:1], ERROR_STYLE if self.failed else "font-weight:bold") + as_html(self.lines[1:])
@@ -98,35 +102,17 @@ class ResultView:
         return f'<div class="tex2jax_ignore mathjax_ignore">{text}{self.above}{picture}{self.below}</div>'
 
 
-@functools.singledispatch
-def view_of(result: object) -> ResultView:
-    raise TypeError(f"there is no view of a {type(result).__name__}")
-
-
-@view_of.register
-def _check(check: Check) -> ResultView:
-    return ResultView(
-        check.lines(), error_figure(check), sounds_html(check), assembly_html(check.kernels), failed=not check.ok
-    )
-
-
-@view_of.register
-def _measurement(measurement: Measurement) -> ResultView:
-    if not (timing := measurement.largest):
-        view = _check(measurement.check)
-        view.lines = measurement.lines()
-        return view
-    title = f"Measured here: {timing.machine}" + ", forward and backward" * measurement.gradients
-    groups = {title: (timing.timings, timing.nbytes)} if timing.seconds else {}
-    return ResultView(measurement.lines(), plot_measurement(timing, groups), below=assembly_html(timing.kernels))
-
-
-@view_of.register
-def _sweep(sweep: Sweep) -> ResultView:
-    figure = plot_sweeps({sweep.machine: (sweep.rows, sweep.best)})
-    return ResultView(sweep.summary(), figure, below=table_html(sweep.table()), failed=sweep.best is None)
-
-
-@view_of.register
-def _profile(profile: Profile) -> ResultView:
-    return ResultView(profile.summary(), plot_profile(profile), below="".join(map(table_html, profile.tables())))
+def view_of(result: Check | Measurement | Sweep | Profile) -> ResultView:
+    """Return what a notebook shows of a result. A measurement whose check failed is shown as that check."""
+    if isinstance(result, Profile):
+        return ResultView(result.summary(), plot_profile(result), below="".join(map(table_html, result.tables())))
+    if isinstance(result, Sweep):
+        figure = plot_sweeps({result.machine: (result.rows, result.best)})
+        return ResultView(result.summary(), figure, below=table_html(result.table()), failed=result.best is None)
+    if isinstance(result, Measurement) and (timing := result.largest):
+        title = f"Measured here: {timing.machine}" + ", forward and backward" * result.gradients
+        groups = {title: (timing.timings, timing.nbytes)} if timing.seconds else {}
+        return ResultView(result.lines(), plot_measurement(timing, groups), below=assembly_html(timing.kernels))
+    check = result.check if isinstance(result, Measurement) else result
+    sounds, assembly = sounds_html(check), assembly_html(check.kernels)
+    return ResultView(result.lines(), error_figure(check), sounds, assembly, failed=not check.ok)

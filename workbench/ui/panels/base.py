@@ -33,6 +33,17 @@ def button(name: str, tooltip: str, action: Callable[[], object]) -> Any:
     return control
 
 
+def row(children: Iterable[Any]) -> Any:
+    """Return a box that lays out its children side by side, and wraps them if the page is narrow."""
+    return widgets.Box(list(children), layout={"flex_flow": "row wrap"})
+
+
+def audio_players(names: Iterable[str], caption: str = "") -> tuple[dict[str, Any], Any]:
+    """Return an audio player for each name, and a row that shows each under its name and the caption."""
+    players = {name: widgets.Audio(format="wav", autoplay=False, loop=False) for name in names}
+    return players, row(widgets.VBox([widgets.Label(name + caption), player]) for name, player in players.items())
+
+
 def set_visible(widget: Any, visible: object) -> None:
     widget.layout.display = None if visible else "none"
 
@@ -87,7 +98,7 @@ class Panel(widgets.VBox):
 
     def __init__(self, controls: Mapping[str, Any], *below: Any, image: Any = None) -> None:
         self._controls, self._result, self._snapshots = controls, Result(image), list[Any]()
-        super().__init__([widgets.Box(list(controls.values()), layout={"flex_flow": "row wrap"}), self._result, *below])
+        super().__init__([row(controls.values()), self._result, *below])
         self.add_class(f"wb-{self.model_id}")
         self._result.on_shown = self._update_snapshots
         for control in controls.values():

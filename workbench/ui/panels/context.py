@@ -1,15 +1,13 @@
 """A slider for the context that each chunk of a vocoder's input gets."""
 
-import io
 from collections.abc import Callable
 
-import ipywidgets as widgets
 import torch
-from scipy.io import wavfile
 from torch import Tensor
 
 from ..plots.kernels import decibels, plot_chunks
-from .base import Panel, View, slider
+from ..views import wav_bytes
+from .base import Panel, View, audio_players, slider
 
 _CHUNK = 32  # frames
 _PEAK = 0.2  # the level at which the whole call is played. It is low, as a vocoder with random weights is shrill
@@ -27,11 +25,8 @@ class ContextPanel(Panel):
         if self._whole.ndim != 1 or extra:
             shape = list(self._whole.shape)
             raise ValueError(f"the model must return one channel with a whole number of samples a frame, got {shape}")
-        names = "One call", "In chunks", "Their difference"
-        self._players = {name: widgets.Audio(format="wav", autoplay=False, loop=False) for name in names}
-        labelled = [widgets.VBox([widgets.Label(name), player]) for name, player in self._players.items()]
-        controls = {"context": slider("context", (0, 1, 2, 3, 4, 6, 8, 12, 18, 24, 32), 0)}
-        super().__init__(controls, widgets.Box(labelled, layout={"flex_flow": "row wrap"}))
+        self._players, below = audio_players(["One call", "In chunks", "Their difference"])
+        super().__init__({"context": slider("context", (0, 1, 2, 3, 4, 6, 8, 12, 18, 24, 32), 0)}, below)
 
     @torch.no_grad()
     def _call(self, start: int, stop: int) -> Tensor:
@@ -47,8 +42,7 @@ class ContextPanel(Panel):
         sounds = whole - offset, chunked - offset, chunked - whole
         gain = _PEAK / sounds[0].abs().max().clamp(min=1e-9)  # the same for all, so that they can be compared by ear
         for player, sound in zip(self._players.values(), sounds, strict=True):
-            wavfile.write(file := io.BytesIO(), round(self._rate), (gain * sound).clamp(-1, 1).numpy())
-            player.value = file.getvalue()
+            player.value = wav_bytes((gain * sound).clamp(-1, 1).numpy(), self._rate)
         error = decibels((sounds[2].square() / whole.var().clamp(min=1e-18)).numpy())
         lines = [
             f"Chunks of {_CHUNK} frames, with {context} more on each side: {computed / frames:.2f} times the work.",

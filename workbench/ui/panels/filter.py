@@ -1,11 +1,8 @@
 """Sliders over `kaiser_sinc`, and a measure of how much Snake aliases through the filter."""
 
-import io
 from typing import Any
 
-import ipywidgets as widgets
 import torch
-from scipy.io import wavfile
 from torch import Tensor
 
 from ...bench import clip
@@ -13,7 +10,8 @@ from ...io.audio import RATE, load_audio
 from ...kernels.snake import reference
 from ...kernels.snake.filters import kaiser_sinc
 from ..plots.kernels import decibels, plot_filter
-from .base import Panel, View, slider
+from ..views import wav_bytes
+from .base import Panel, View, audio_players, slider
 
 _GAIN = 1 / 12  # the same for every filter, so that they can be compared by ear
 _PERIOD = 1021  # a prime, so that no alias lands on a harmonic
@@ -61,19 +59,14 @@ class FilterPanel(Panel):
             "taps": slider("taps", (2, 4, 6, 8, 12, 16, 24, 32, 48, 64), 12),
         }
         self._sounds = _sounds()
-        self._players = {name: widgets.Audio(format="wav", autoplay=False, loop=False) for name in self._sounds}
-        labelled = [
-            widgets.VBox([widgets.Label(f"{name}, through Snake with this filter"), player])
-            for name, player in self._players.items()
-        ]
-        super().__init__(controls, widgets.Box(labelled, layout={"flex_flow": "row wrap"}))
+        self._players, below = audio_players(self._sounds, ", through Snake with this filter")
+        super().__init__(controls, below)
 
     def _draw(self, **design: Any) -> View:
         taps = kaiser_sinc(**design)
         for name, sound in self._sounds.items():
             y = snake_through(sound.view(1, 1, -1), taps).flatten()
-            wavfile.write(file := io.BytesIO(), RATE, ((y - y.mean()) * _GAIN).clamp(-1, 1).numpy())
-            self._players[name].value = file.getvalue()
+            self._players[name].value = wav_bytes(((y - y.mean()) * _GAIN).clamp(-1, 1).numpy(), RATE)
         curves = {name: power.numpy() for name, power in {**self._others, "this filter": aliasing(taps)}.items()}
         plain, bigvgan, this = (f"{decibels(power.mean()):.1f} dB" for power in curves.values())
         lines = [

@@ -1,6 +1,5 @@
 """The tuner for `linear`."""
 
-import time
 from typing import Any
 
 from ...bench.report import crossover, duration, machine_name, type_name
@@ -15,18 +14,14 @@ class LinearPanel(TuningPanel):
     """Sliders over `linear`'s config, with a plot of time against rows that shows where BLAS overtakes our kernel."""
 
     def __init__(self) -> None:
-        self._curves: dict[str, tuple[list[float], str]] = {}  # each with the time of day when it was measured
         super().__init__("linear")
         self._details.layout.display = "none"
 
     def _curve(self, benchmark: linear.LinearBenchmark, config: dict[str, int] | None) -> list[float]:
-        known = self._curves.get(key := repr((benchmark.shape, config)))
-        self._mark(known[1] if known else None)
-        self._curves[key] = known or (benchmark.curve(config), time.strftime("%X"))
-        return self._curves[key][0]
+        return self._measure_once(repr((benchmark.shape, config)), lambda: benchmark.curve(config))
 
     def _forget(self) -> None:
-        self._curves.clear()
+        self._measured.clear()
 
     def _measure(self) -> View:
         (benchmark, label) = self._subject.current()

@@ -14,6 +14,7 @@ import torch
 from ... import runtime
 from ...bench.cards import CARDS, TritonKernel
 from ...bench.kernel_benchmark import KernelBenchmark
+from ...bench.launches import unique_bytes
 from ...bench.report import config_of, machine_name, recorded, type_name
 from ...bench.suites.builtin import BuiltinBenchmark, check_shape
 from ...bench.sweep import Sweep, SweepRow
@@ -32,7 +33,8 @@ class UserKernel:
 
     def __init__(self, benchmark: KernelBenchmark) -> None:
         self._benchmark, labels = copy.copy(benchmark), list(benchmark._checkers)  # a copy, whose card we may change
-        self.controls = {"(input)": _dropdown("input", labels, value=max(labels, key=benchmark._size_of))}
+        largest = max(labels, key=lambda label: unique_bytes(benchmark._checkers[label].args))
+        self.controls = {"(input)": _dropdown("input", labels, value=largest)}
         for key, values in benchmark.configs.items():
             default = benchmark.default[key]
             values = values if default in values else [default, *values]
@@ -69,7 +71,10 @@ class UserKernel:
         """Set the controls to a saved sweep's input and best config."""
         if unknown := [key for key in sweep.best or {} if key not in self.controls]:
             raise ValueError(f"this sweep is of {sweep.name}, and has the keys {unknown}, which these configs lack")
-        for key, value in {"(input)": sweep.input, **(sweep.best or {})}.items():
+        self._set_controls({"(input)": sweep.input, **(sweep.best or {})})
+
+    def _set_controls(self, values: dict[str, Any]) -> None:
+        for key, value in values.items():
             if key in self.controls and value in _options(self.controls[key]):
                 self.controls[key].value = value
 
@@ -129,11 +134,9 @@ class OurKernel(UserKernel):
 
     def _choose_shape(self, shape: tuple[int, ...]) -> None:
         control = self.controls["shape"]
-        if shape in _options(control):
-            control.value = shape
-        else:  # new options select their first, so the new shape goes there
+        if shape not in _options(control):  # new options select their first, so the new shape goes there
             control.options = [(str(shape), shape), *control.options]
-            control.value = shape
+        control.value = shape
 
     def current(self) -> tuple[BuiltinBenchmark, str]:
         old, wanted = self._benchmark, (self.controls["shape"].value, self.controls["dtype"].value)
@@ -205,6 +208,4 @@ class OurKernel(UserKernel):
         if found and sweep.machine == machine_name(benchmark.device):  # another machine's shape may be too large here
             self._choose_shape(tuple(map(int, found.groups()[:3])))
             self.controls["dtype"].label = found[4]
-        for key, value in (sweep.best or {}).items():
-            if key in self.controls and value in _options(self.controls[key]):
-                self.controls[key].value = value
+        self._set_controls(sweep.best or {})

@@ -13,7 +13,7 @@ from ...io.audio import RATE, Audio, as_samples
 from ...io.word import DOUBTFUL, Interval, Word, join_words
 from ..plots.alignment import TIMELINE_LANE, format_time, plot_timeline
 from ..widgets.player import Player
-from .base import Panel, View, slider
+from .base import Panel, View, row, slider
 
 _ZOOMS = (2, 5, 10, 20, 60, 120)  # seconds in view
 _MAX_LISTED = 100
@@ -80,8 +80,7 @@ class TimelinePanel(Panel):
         controls["at"].layout.width, controls["at"].readout_format = "40em", ".1f"
         super().__init__(controls, image=self._player)
         back, forth, following = self._buttons.values()
-        row = widgets.Box([back, forth, self._jump, following], layout={"flex_flow": "row wrap"})
-        self.children: tuple[Any, ...] = (self.children[0], row, self._result)
+        self.children: tuple[Any, ...] = (self.children[0], row([back, forth, self._jump, following]), self._result)
 
     def _view(self) -> tuple[float, float]:
         """Return the start and end of the view.

@@ -1,8 +1,9 @@
 """The tuner: sliders over a kernel's config, with a check and a measurement after each move."""
 
+import functools
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import ipywidgets as widgets
@@ -48,7 +49,7 @@ class TuningPanel(Panel):
         if saved:
             subject.go_to(saved)
         self._subject, self._sweeps = subject, Sweeps(subject.current, subject.sweep_extras)
-        self._measured: dict[str, tuple[Measurement, str]] = {}  # each with the time of day when it was measured
+        self._measured: dict[str, tuple[Any, str]] = {}  # each with the time of day when it was measured
         self._check: Check | None = None
         self._kernels: list[TritonKernel] = []
 
@@ -91,16 +92,17 @@ class TuningPanel(Panel):
     def _key(self, benchmark: KernelBenchmark, label: str) -> str:
         return repr((label, benchmark.card, self._subject.config()))
 
-    def _mark(self, earlier: str | None) -> None:
-        """Say when the result in view was measured, if it comes from the cache."""
-        self._age.value = as_html(
-            [f"Measured earlier, at {earlier}."] if earlier else [], "margin-left:1em;font-style:italic"
-        )
+    def _measure_once(self, key: str, measure: Callable[[], Any]) -> Any:
+        """Return what `measure` returns. If it ran before under this key, return that result, and show its age."""
+        earlier = self._measured.get(key)
+        remarks = [f"Measured earlier, at {earlier[1]}."] if earlier else []
+        self._age.value = as_html(remarks, "margin-left:1em;font-style:italic")
+        self._measured[key] = earlier or (measure(), time.strftime("%X"))
+        return self._measured[key][0]
 
     def _draw(self, **values: Any) -> View:
-        self._mark(None)
         self._result.set_status("Checking and timing… a new kernel is compiled first.")
-        self._check, self._kernels = None, []
+        self._check, self._kernels, self._age.value = None, [], ""
         try:
             return self._measure()
         finally:
@@ -111,14 +113,8 @@ class TuningPanel(Panel):
 
     def _measure(self) -> View:
         benchmark, label = self._subject.current()
-        if (key := self._key(benchmark, label)) in self._measured:
-            self._mark(self._measured[key][1])
-        else:
-            self._measured[key] = (
-                benchmark._time(self._subject.config(), [label], _SECONDS, with_default=True),
-                time.strftime("%X"),
-            )
-        measurement = self._measured[key][0]
+        measure = functools.partial(benchmark._time, self._subject.config(), [label], _SECONDS, with_default=True)
+        measurement: Measurement = self._measure_once(self._key(benchmark, label), measure)
         self._result.failed = not measurement.ok
         self._sweeps.select(label)
         compiled, remarks = self._subject.cross_compiled()

@@ -1,5 +1,6 @@
 """Tick boxes over the ZLUDA workarounds, and the probes that they cure."""
 
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -50,7 +51,7 @@ class WorkaroundPanel(Panel):
         left_out = [name for name, on in ticked.items() if not on]
         with (
             compat.simulate_zluda(),
-            probes.suppress_warnings(),
+            warnings.catch_warnings(action="ignore"),
             compat.apply("zluda", skip=left_out, quiet=True) as patch,
         ):
             findings = [probes.run(name, "cuda:0") for name in names]

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from ...bench.report import duration
 from ...compat.findings import Finding
-from . import OURS, NotebookFigure
+from . import OURS, NotebookFigure, set_title
 
 
 def plot_probes(findings: Sequence[Finding]) -> Figure:
@@ -43,6 +43,6 @@ def plot_costs(cases: Sequence[dict[str, Any]], title: str = "") -> Figure:
     axes.minorticks_off()
     axes.set_xticks(ticks, list(map(str, ticks)))
     axes.set_xlabel("time with the workaround ÷ time without")
-    axes.set_title(title, fontsize=10, loc="left", parse_math=False)
+    set_title(axes, title)
     axes.spines[["top", "right"]].set_visible(False)
     return figure

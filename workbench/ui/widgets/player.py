@@ -26,14 +26,10 @@ class Player(anywidget.AnyWidget):
     lane = traitlets.List(traitlets.Float()).tag(sync=True)
 
     def show(
-        self,
-        samples: Tensor,
-        words: Sequence[Word],
-        view: tuple[float, float] | None = None,
-        chosen: Word | None = None,
+        self, samples: Tensor, words: Sequence[Word], view: tuple[float, float], chosen: Word | None = None
     ) -> None:
         """Send the browser these words, the samples in view, and the rest of any word that an edge of the view cuts."""
-        start, stop = view or (0, len(samples) / RATE)
+        start, stop = view
         first = round(min([start, *(word.start for word in words)]) * RATE)
         last = round(max([stop, *(word.end for word in words)]) * RATE)
         with self.hold_sync():
