@@ -10,7 +10,7 @@ import torch
 
 import workbench as wb
 from tests.conftest import GPU
-from workbench.compat import machine, probe_runner, profiles, workaround
+from workbench.compat import environment, machine, probe_runner, profiles, workaround
 from workbench.compat.findings import Finding
 from workbench.compat.machine import Machine
 
@@ -91,7 +91,7 @@ def test_an_inner_patch_takes_away_only_what_it_added(before):
 @pytest.mark.parametrize("error", [OSError, KeyboardInterrupt])
 def test_an_error_half_way_leaves_nothing(error, before, monkeypatch):
     def half_done(patch, get_machine):
-        workaround.set_variable(patch, "HALF_DONE", "1")
+        environment.set_variable(patch, "HALF_DONE", "1")
         raise error
 
     fixes = list(profiles.PROFILES["zluda"])

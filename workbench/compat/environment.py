@@ -1,5 +1,6 @@
 """Workarounds that are environment variables. None of them imports torch."""
 
+import functools
 import importlib.util
 import ntpath
 import os
@@ -10,25 +11,30 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from ..patch import Patch
-from .workaround import (
-    AT_START,
-    COMFY,
-    FORK,
-    SDNEXT,
-    GetMachine,
-    NotNeeded,
-    at_first,
-    at_import,
-    default_variable,
-    set_variable,
-    workaround,
-)
+from .workaround import AT_START, COMFY, FORK, SDNEXT, GetMachine, NotNeeded, at_first, at_import, workaround
 
 # HIP_PATH stays: torch does not read it, and Triton finds the HIP SDK through it.
 ROCM_VARIABLES = ("ROCM_HOME", "ROCM_PATH", "ROCM_VERSION", "HIP_HOME")
 _INSIDE = r"(/([\d.]+|bin|hip|lib|lib64|llvm|opencl))*$"
 # PATH as it was before `hide_rocm`. A child process needs it to import torch, and then hides ROCm itself.
 original_path: dict[str, str] = {}
+
+
+def set_variable(patch: Patch, name: str, value: str | None) -> None:
+    def put(value: str | None) -> None:
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+
+    patch._record(name, functools.partial(put, os.environ.get(name)))
+    put(value)
+
+
+def default_variable(patch: Patch, name: str, value: str) -> None:
+    if name in os.environ:
+        raise NotNeeded(f"{name} is set already, and stays as it is")
+    set_variable(patch, name, value)
 
 
 def split_path(variables: Mapping[str, str], windows: bool = os.name == "nt") -> list[tuple[str, bool]]:

@@ -7,7 +7,8 @@ import os
 from typing import Any
 
 from ..patch import Patch
-from .workaround import COMFY, SDNEXT, GetMachine, NotNeeded, default_variable, replace, torch_internals, workaround
+from .environment import default_variable
+from .workaround import COMFY, SDNEXT, GetMachine, NotNeeded, replace, torch_internals, workaround
 
 _ZLUDA = "nvcuda.dll" if os.name == "nt" else "libcuda.so.1"
 _STREAM = 1  # ZLUDA's object-kind code for a stream

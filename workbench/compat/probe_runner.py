@@ -14,17 +14,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import IO, Any
 
-from . import simulation
+from . import machine, simulation
 from .environment import original_path
-from .findings import START, Finding, with_remedy
+from .findings import DEVICES, START, Finding, with_remedy
 from .machine import Machine, cpu_only
 from .workaround import active
 
-MARK = "workbench-probe: "
+_MARK = "workbench-probe: "
 TIMEOUT = 60.0
+_TOO_RISKY = "under ZLUDA it is reported to reset the display driver, so only --full tries it"
 _CHILD_CODE = (  # os._exit, because a broken driver can hang during a normal shutdown
     "import json, os, sys; order = json.loads(sys.stdin.readline()); sys.path[:] = order['path']; "
-    "from workbench.compat.probe_worker import main; main(order); os._exit(0)"
+    "from workbench.compat.probe_runner import child_main; child_main(order); os._exit(0)"
 )
 
 
@@ -40,8 +41,8 @@ def _read_output(output: IO[bytes], messages: "queue.Queue[Any]", last_line: deq
     with output:
         for raw in iter(lambda: output.readline(1 << 16), b""):
             line = raw.decode(errors="replace").strip()
-            if line.startswith(MARK):
-                messages.put(json.loads(line.removeprefix(MARK)))
+            if line.startswith(_MARK):
+                messages.put(json.loads(line.removeprefix(_MARK)))
                 last_line.clear()
             elif line:
                 last_line.append(line[:300])
@@ -133,3 +134,49 @@ def run_probes(
         pass
     outcome.findings = [with_remedy(finding, outcome.machine.platform, active) for finding in outcome.findings]
     return outcome
+
+
+# The child announces each step first, so that its parent knows where a crash happened.
+
+
+def _send(**message: object) -> None:
+    os.write(1, f"\n{_MARK}{json.dumps(message)}\n".encode())
+
+
+def _could_reset_driver(request: dict[str, Any]) -> bool:
+    held = {"efficient_attention_off", "hold_switches"} <= set(request["workarounds"])
+    return not (held or request["simulate"] or request["full"])
+
+
+def child_main(request: dict[str, Any]) -> None:
+    """Run the steps of `request` that no earlier child has finished. Exit early after a sticky CUDA error."""
+    from . import probes
+    from .profiles import apply_named
+
+    done = {tuple(step) for step in request["done"]}
+    if request["probes"] != []:  # else only the machine is wanted
+        _send(versions=machine.versions("triton", "numba", "numpy", "whisper"))
+    if ("", DEVICES) in done:
+        found = cpu_only()
+    else:
+        _send(step=["", DEVICES])
+        if request["simulate"]:
+            simulation.simulate_zluda()
+        found = machine.inspect()
+        apply_named(request["workarounds"], found)
+    _send(machine=found)
+    names = request["probes"]
+    if names is None:
+        names = list(probes.PROBES) if request["full"] else probes.QUICK
+    for device in reversed(found.devices):  # CPU first, so its findings survive a GPU hang
+        for name in names:
+            if (device, name) in done or (name in probes.CPU_ONLY and device != "cpu"):
+                continue
+            _send(step=[device, name])
+            if name == "efficient attention" and "ZLUDA" in found.devices[device] and _could_reset_driver(request):
+                _send(finding=Finding(device, name, "skipped", _TOO_RISKY, "Apply efficient_attention_off."))
+                continue
+            _send(finding=(finding := probes.run(name, device)))
+            if finding.status == "failed" and not probes.usable(device):
+                return
+    _send(finished=True)

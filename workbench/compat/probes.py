@@ -197,16 +197,11 @@ def _check(probe: Probe, device: torch.device) -> str:
     return remark
 
 
-def suppress_warnings() -> contextlib.AbstractContextManager[object]:
-    """Hide all warnings, since the findings report the same things."""
-    return warnings.catch_warnings(action="ignore")
-
-
 def run(name: str, device: str) -> Finding:
     """Run one probe in this process, with no time limit."""
     where, backend = torch.device(device), None
-    try:
-        with suppress_warnings(), torch.no_grad(), _watching_backends() as attempts:
+    try:  # warnings are hidden, since the findings report the same things
+        with warnings.catch_warnings(action="ignore"), torch.no_grad(), _watching_backends() as attempts:
             status, detail = "ok", _check(PROBES[name], where)
         if name in KERNELS:
             status, detail, backend = _served_by(attempts, where)

@@ -1,7 +1,5 @@
 """The Workaround type, helpers for reversible changes, and the registry of active workarounds."""
 
-import functools
-import os
 import sys
 import threading
 from collections.abc import Callable
@@ -82,23 +80,6 @@ def workaround(reason: str, source: str, read: ReadTime | None = None) -> Callab
         return ALL[change.__name__]
 
     return register
-
-
-def set_variable(patch: Patch, name: str, value: str | None) -> None:
-    def put(value: str | None) -> None:
-        if value is None:
-            os.environ.pop(name, None)
-        else:
-            os.environ[name] = value
-
-    patch._record(name, functools.partial(put, os.environ.get(name)))
-    put(value)
-
-
-def default_variable(patch: Patch, name: str, value: str) -> None:
-    if name in os.environ:
-        raise NotNeeded(f"{name} is set already, and stays as it is")
-    set_variable(patch, name, value)
 
 
 _ABSENT = object()
