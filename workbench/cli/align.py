@@ -22,7 +22,7 @@ def _load_model(arguments: argparse.Namespace, device: str | None) -> tuple[Any,
         raise CommandError(str(error)) from error
 
 
-def _run_jobs(arguments: argparse.Namespace, jobs: Sequence[Any], settings: Any) -> list[str]:
+def _run_jobs(arguments: argparse.Namespace, jobs: Sequence[Any], options: Any) -> list[str]:
     """Align and save each job, here or on a Ray cluster, and return a message for each one that failed."""
     from tqdm import tqdm
 
@@ -30,13 +30,12 @@ def _run_jobs(arguments: argparse.Namespace, jobs: Sequence[Any], settings: Any)
 
     failures = []
     with ray_cluster.connected(arguments.ray) if arguments.ray else contextlib.nullcontext():
-        model, language = _load_model(arguments, "cpu" if arguments.ray else arguments.device)
-        options = settings.options._replace(language=language)
+        model, _ = _load_model(arguments, "cpu" if arguments.ray else arguments.device)
         if arguments.ray:
             outcomes = ray_cluster.outcomes(model, jobs, options, arguments.device)
         else:
             outcomes = ((job, folder_jobs.run_job(model, job, options)) for job in jobs)
-        saved = folder_jobs.save_results(outcomes, settings)
+        saved = folder_jobs.save_results(outcomes, options)
         for job, outcome in tqdm(saved, total=len(jobs), unit="file", leave=False, disable=len(jobs) < 2 or None):
             if isinstance(outcome, str):
                 failures.append(outcome)
@@ -90,20 +89,18 @@ def align(arguments: argparse.Namespace) -> None:
     except (OSError, ValueError) as error:
         raise CommandError(str(error)) from error
     language = arguments.language and TO_LANGUAGE_CODE.get(arguments.language.lower(), arguments.language.lower())
-    given = {name: getattr(arguments, name) for name in folder_jobs.Options._fields}
-    settings = folder_jobs.Settings(
-        arguments.model, folder_jobs.Options(**given | {"language": language}), arguments.rewrap
-    )
+    given = vars(arguments) | {"language": language}
+    options = folder_jobs.Options(*(given[name] for name in folder_jobs.Options._fields))
     jobs, failures = discovery.find(path, output, arguments.format, language)
     if not jobs and not failures:
         raise CommandError(f"{path} holds no recording")
     jobs = [job._replace(transcript=arguments.text or job.transcript) for job in jobs]
     for folder in {target.parent for job in jobs for target in job.targets}:
         atomic.recover(folder)
-    left, clashes, notes = folder_jobs.pending(jobs, settings, arguments.overwrite)
+    left, clashes, notes = folder_jobs.pending(jobs, options, arguments.overwrite)
     print(*(f"{note}\n" for note in notes), sep="", end="")
     try:
-        failed = _run_jobs(arguments, left, settings) if left else []
+        failed = _run_jobs(arguments, left, options) if left else []
     except ConnectionError as error:
         raise CommandError(str(error)) from error
     except KeyboardInterrupt:

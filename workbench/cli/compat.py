@@ -5,7 +5,6 @@ import os
 import runpy
 import sys
 import types
-from collections.abc import Sequence
 from importlib.machinery import SourceFileLoader
 
 from . import CommandError
@@ -36,13 +35,25 @@ def doctor(arguments: argparse.Namespace) -> int:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Run a script or a module under the workarounds, and return the exit status. A SystemExit passes through."""
     line = arguments.script[1:] if arguments.script[:1] == ["--"] else arguments.script
     if not line:
         raise CommandError("name a script: workbench run script.py ARGS")
     if not arguments.module and not os.path.isfile(line[0]):
         raise CommandError(f"there is no file {line[0]}")
     _apply(arguments)
-    return _run_script(line[0], line[1:], module=arguments.module)
+    sys.argv, target = line, line[0]
+    if not sys.flags.safe_path:
+        sys.path[0] = os.getcwd() if arguments.module else os.path.dirname(os.path.realpath(target))
+    try:
+        runpy.run_module(target, run_name="__main__", alter_sys=True) if arguments.module else _run_file(target)
+    except Exception as error:
+        frames = error.__traceback__
+        while frames and frames.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
+            frames = frames.tb_next
+        sys.excepthook(type(error), error.with_traceback(frames), frames)
+        return 1
+    return 0
 
 
 def _run_file(path: str) -> None:
@@ -54,19 +65,3 @@ def _run_file(path: str) -> None:
     main = sys.modules["__main__"] = types.ModuleType("__main__")
     vars(main).update(__file__=loader.path, __loader__=loader, __cached__=None)
     exec(compile(loader.get_data(loader.path), loader.path, "exec", dont_inherit=True), vars(main))
-
-
-def _run_script(target: str, arguments: Sequence[str], *, module: bool) -> int:
-    """Run a script or a module, and return the exit status. A SystemExit passes through."""
-    sys.argv = [target, *arguments]
-    if not sys.flags.safe_path:
-        sys.path[0] = os.getcwd() if module else os.path.dirname(os.path.realpath(target))
-    try:
-        runpy.run_module(target, run_name="__main__", alter_sys=True) if module else _run_file(target)
-    except Exception as error:
-        frames = error.__traceback__
-        while frames and frames.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
-            frames = frames.tb_next
-        sys.excepthook(type(error), error.with_traceback(frames), frames)
-        return 1
-    return 0

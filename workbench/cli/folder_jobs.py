@@ -28,33 +28,26 @@ _MATCHED = 0.2  # the confidence from which a word counts as a match
 
 
 class Options(NamedTuple):
-    """Holds the command's options that a worker needs."""
-
-    language: str | None = None
-    beam_size: int = 1
-    prompt: str | None = None
-    complete: bool = False
-    encoding: str | None = None
-    min_seconds: float = 1
-    max_seconds: float = 15
-    min_confidence: float = 0.5
-
-
-class Settings(NamedTuple):
-    """Holds all that a result depends on, besides its recording and its transcript."""
+    """Holds the command's options: all that a result depends on, besides its recording and its transcript."""
 
     model: str
-    options: Options
+    language: str | None
+    beam_size: int
+    prompt: str | None
+    complete: bool
+    encoding: str | None
     rewrap: bool
+    min_seconds: float
+    max_seconds: float
+    min_confidence: float
 
-    def of(self, job: Job, target: Path) -> dict[str, Any]:
-        """Return the settings that affect the result file `target`."""
-        language, beam_size, prompt, complete, encoding, shortest, longest, min_confidence = self.options
-        found: dict[str, Any] = {"model": self.model, "language": language}
-        found |= {"complete": complete} if job.transcript else {"beam_size": beam_size, "prompt": prompt}
-        found |= {"encoding": encoding} if job.transcript and encoding else {}
+    def affecting(self, job: Job, target: Path) -> dict[str, Any]:
+        """Return the options that affect the result file `target`."""
+        found: dict[str, Any] = {"model": self.model, "language": self.language}
+        found |= {"complete": self.complete} if job.transcript else {"beam_size": self.beam_size, "prompt": self.prompt}
+        found |= {"encoding": self.encoding} if job.transcript and self.encoding else {}
         found |= {"rewrap": self.rewrap} if target.suffix[1:] in SYNTAXES else {}
-        of_clips = {"seconds": [shortest, longest], "min_confidence": min_confidence}
+        of_clips = {"seconds": [self.min_seconds, self.max_seconds], "min_confidence": self.min_confidence}
         return found | (of_clips if target.name.endswith(data_set.SUFFIX) else {})
 
 
@@ -78,11 +71,11 @@ def _why_unwritable(folder: Path) -> str:
         return f"{folder} cannot be written ({error.strerror})"
 
 
-def _targets_to_make(job: Job, settings: Settings, notes: list[str]) -> list[Path]:
+def _targets_to_make(job: Job, options: Options, notes: list[str]) -> list[Path]:
     """Return the job's results that are missing or stale, and append to `notes` what the user should know of others."""
     targets = []
     for target in job.targets:
-        state = provenance.state(job, target, settings.of(job, target)) if target.exists() else None
+        state = provenance.state(job, target, options.affecting(job, target)) if target.exists() else None
         if state in (State.EDITED, State.OTHER_RECORDING):
             raise ValueError(f"{target} {state.value}; --overwrite replaces it, and --output chooses another folder")
         if state in (State.STALE, State.OTHER_OPTIONS, State.FROM_TRANSCRIPT):
@@ -91,7 +84,7 @@ def _targets_to_make(job: Job, settings: Settings, notes: list[str]) -> list[Pat
     return targets
 
 
-def pending(jobs: Sequence[Job], settings: Settings, overwrite: bool) -> tuple[list[Job], list[str], list[str]]:
+def pending(jobs: Sequence[Job], options: Options, overwrite: bool) -> tuple[list[Job], list[str], list[str]]:
     """Return the jobs that have results to make, errors for those that cannot be saved, and notes on old results."""
     inputs = {os.path.realpath(path) for job in jobs for path in (job.audio, job.transcript) if path}
     wanted = Counter(os.path.realpath(target) for job in jobs for target in job.targets)
@@ -101,7 +94,7 @@ def pending(jobs: Sequence[Job], settings: Settings, overwrite: bool) -> tuple[l
             for target in job.targets:
                 if (place := os.path.realpath(target)) in inputs or wanted[place] > 1:
                     raise ValueError(f"its result would overwrite {target}, which is an input or another's result")
-            if targets := job.targets if overwrite else _targets_to_make(job, settings, notes):
+            if targets := job.targets if overwrite else _targets_to_make(job, options, notes):
                 if (folder := targets[0].parent) not in unwritable:
                     unwritable[folder] = _why_unwritable(folder)
                 if unwritable[folder]:
@@ -144,7 +137,7 @@ def _matches(alignment: Alignment) -> bool:
 def _align(
     model: whisper.Whisper, samples: Tensor, text: tuple[str, Transcript] | None, options: Options, progress: bool
 ) -> Alignment:
-    language, beam_size, prompt, complete, *_ = options
+    language, beam_size, prompt, complete = options.language, options.beam_size, options.prompt, options.complete
     if not text:
         return transcribe(model, samples, language=language, beam_size=beam_size, prompt=prompt, progress=progress)
     found = align(model, samples, text[1], language=language, complete=complete, progress=progress)
@@ -182,7 +175,7 @@ def run_job(model: whisper.Whisper, job: Job, options: Options) -> Aligned | str
         return describe_failure(job.audio, error)
 
 
-def _save(job: Job, found: Aligned, settings: Settings, started: int) -> None:
+def _save(job: Job, found: Aligned, options: Options, started: int) -> None:
     made_from = provenance.inputs(job, started)
     for target in job.targets:
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -191,17 +184,17 @@ def _save(job: Job, found: Aligned, settings: Settings, started: int) -> None:
                 data_set.write_clips(partial, job.audio, job.name, found.alignment.language, found.clips)
             else:
                 named = replace(found.alignment, _recording=target.stem.removesuffix(RESULT_TAG))
-                named.save(partial, rewrap=settings.rewrap)
-            provenance.record(target, partial, made_from, settings.of(job, target))
+                named.save(partial, rewrap=options.rewrap)
+            provenance.record(target, partial, made_from, options.affecting(job, target))
 
 
-def save_results(outcomes: Iterable[Outcome], settings: Settings) -> Iterator[Outcome]:
+def save_results(outcomes: Iterable[Outcome], options: Options) -> Iterator[Outcome]:
     """Write each result as it comes. Only this process writes, so a worker that dies leaves nothing."""
     started = time.time_ns()
     for job, outcome in outcomes:
         try:
             if isinstance(outcome, Aligned):
-                _save(job, outcome, settings, started)
+                _save(job, outcome, options, started)
         except (OSError, ValueError, MemoryError) as error:
             outcome = describe_failure(job.audio, error)
         yield job, outcome
