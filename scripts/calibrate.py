@@ -241,8 +241,8 @@ def rounded(values: Tensor) -> Any:
 def main(paths: list[Path]) -> None:
     clips = []
     for audio, labels, _ in map(evaluation.clip_of, paths):
-        times = np.array([label[:2] for label in labels]) * RATE
-        clips.append(Speech(wb.load_audio(audio), [label.word for label in labels], times))
+        times = np.array([(label.start, label.end) for label in labels]) * RATE
+        clips.append(Speech(wb.load_audio(audio), [label.text for label in labels], times))
     vocabulary = [word for clip in clips for word in clip.words]
     speech = clips + [degraded(clips, KINDS[index % len(KINDS)]) for index in range(WINDOWS)]
     for clip in clips:  # white noise at 0 dB

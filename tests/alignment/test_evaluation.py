@@ -8,7 +8,7 @@ from tests.helpers import need
 from tests.speech import SAMPLES, TEXT, TIMES, error
 from workbench import cli
 from workbench.alignment import evaluation
-from workbench.alignment.evaluation import Label
+from workbench.io.word import Interval
 
 
 def text_grid(tiers):
@@ -45,7 +45,7 @@ def test_both_formats_are_scored_and_a_bad_or_empty_clip_affects_no_other(tiny, 
 
 
 def test_a_label_of_several_words_and_a_transcript_that_differs(tmp_path):
-    labels = [Label(1, 2, "new york"), Label(2, 3, "anti")]
+    labels = [Interval("new york", 1, 2), Interval("anti", 2, 3)]
     assert evaluation.errors([(1.01, 1.5), (1.5, 1.98), (2, 3.5)], labels) == [10, 20, 0, 500]
     (tmp_path / "a.wav").touch()
     (tmp_path / "a.wrd").write_text("0 1 anti\n1 2 slavery\n")

@@ -13,51 +13,46 @@ from ..io.audio import RATE, SUFFIXES
 from ..io.labels import NOT_A_WORD
 from ..io.text import split
 from ..io.transcripts import decode, read_bytes, read_transcript
+from ..io.word import Interval
 
 LIMITS = (20, 50, 100)  # ms
 _LABELS = (".wrd", ".textgrid")
 
 
-class Label(NamedTuple):
-    start: float
-    end: float
-    word: str
-
-
 class Clip(NamedTuple):
     audio: Path
-    labels: list[Label]
+    labels: list[Interval]
     text: str  # `split` gives one word per label, or more in a script without spaces
 
 
-def _from_timit(path: Path) -> list[Label]:
+def _from_timit(path: Path) -> list[Interval]:
     labels = []
     for number, line in enumerate(decode(read_bytes(path), path.name).lstrip("\ufeff").splitlines(), 1):
         if found := regex.fullmatch(r"\s*([0-9]+)\s+([0-9]+)(?:\s+(.*?))?\s*", line):
-            labels.append(Label(int(found[1]) / RATE, int(found[2]) / RATE, found[3] or ""))
+            labels.append(Interval(found[3] or "", int(found[1]) / RATE, int(found[2]) / RATE))
         elif line.strip():
             raise ValueError(f"line {number} of {path.name} is not 'first sample, last sample, word'")
     return labels
 
 
-def _from_praat(path: Path) -> list[Label]:
+def _from_praat(path: Path) -> list[Interval]:
     data = read_bytes(path)
     content = data if data.startswith(textgrid.BINARY) else decode(data, path.name)
-    return [Label(start, end, text) for text, start, end in textgrid.read_words(content, path.name)]
+    return textgrid.read_words(content, path.name)
 
 
 def _normalise(text: str) -> str:
     return regex.sub(r"[^\p{L}\p{N}]", "", text.casefold())
 
 
-def _clip_text(labels: Sequence[Label], transcript: Path | None) -> str:
+def _clip_text(labels: Sequence[Interval], transcript: Path | None) -> str:
     """Return the transcript, which has punctuation, if its words match the labels. Otherwise join the labels."""
     if transcript:
         text = read_transcript(transcript).text
         for candidate in (text, regex.sub(r"\p{Pd}", " ", text)):
-            if [_normalise(word) for _, word in split(candidate)] == [_normalise(label.word) for label in labels]:
+            if [_normalise(word) for _, word in split(candidate)] == [_normalise(label.text) for label in labels]:
                 return candidate
-    return " ".join(label.word for label in labels)
+    return " ".join(label.text for label in labels)
 
 
 def label_files(folder: Path) -> list[Path]:
@@ -72,13 +67,13 @@ def clip_of(path: Path) -> Clip:
     if not (audio := next((beside[suffix] for suffix in SUFFIXES if suffix in beside), None)):
         raise ValueError(f"there is no {path.stem}.wav, or other audio of that name")
     labels = (_from_timit if path.suffix.lower() == ".wrd" else _from_praat)(path)
-    labels = [label for label in labels if not NOT_A_WORD.fullmatch(label.word.strip())]
+    labels = [label for label in labels if not NOT_A_WORD.fullmatch(label.text.strip())]
     return Clip(audio, labels, _clip_text(labels, beside.get(".txt")))
 
 
-def errors(times: Sequence[tuple[float, float]], labels: Sequence[Label]) -> list[float]:
+def errors(times: Sequence[tuple[float, float]], labels: Sequence[Interval]) -> list[float]:
     """Return the error in ms at each label's start and end. A label may span several of `split`'s words."""
-    ends = list(itertools.accumulate((len(split(label.word)) for label in labels), initial=0))
+    ends = list(itertools.accumulate((len(split(label.text)) for label in labels), initial=0))
     if ends[-1] != len(times):
         raise ValueError(f"the labels hold {ends[-1]} words, and the text {len(times)}")
     return [

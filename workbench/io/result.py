@@ -1,7 +1,6 @@
 """Defines `Alignment`, the result of `align`, and writes and reads its file formats."""
 
 import csv
-import itertools
 import json
 import math
 import os
@@ -21,7 +20,7 @@ from .subtitles import layout, retiming, writing
 from .subtitles.syntax import JOINER, SYNTAXES
 from .text import is_sentence_break, spoken_part
 from .transcripts import Transcript, from_text
-from .word import Interval, Word, join_words
+from .word import Interval, Word, join_words, split_between
 
 FORMAT, VERSION = "workbench-alignment", 3
 _FIELDS: dict[str, Any] = dict.fromkeys(("start", "end", "confidence"), int | float)
@@ -245,10 +244,10 @@ def _reads_back(content: str, kind: str, text: str) -> bool:
 
 def _txt(alignment: Alignment, path: Path) -> None:
     """Write a line for each sentence. Text that came in short lines, as lyrics do, keeps its lines."""
-    words, (source, _) = alignment.words, transcript_of(alignment)
-    breaks = [at for at in range(1, len(words)) if is_sentence_break(words[at - 1].text, words[at].text)]
-    lines = [join_words(words[first:after]) for first, after in itertools.pairwise([0, *breaks, len(words)]) if words]
-    text = "".join(f"{line}\n" for line in ([source.lines.strip()] if source and source.format == "txt" else lines))
+    source, _ = transcript_of(alignment)
+    sentences = split_between(alignment.words, lambda word, following: is_sentence_break(word.text, following.text))
+    lines = [source.lines.strip()] if source and source.format == "txt" else map(join_words, sentences)
+    text = "".join(f"{line}\n" for line in lines)
     path.write_bytes((text if _reads_back(text, "txt", text.replace(JOINER, "")) else _escaped(text)).encode())
 
 

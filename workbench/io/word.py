@@ -1,6 +1,7 @@
 """Defines the parts of an alignment: words, their letters, and speech that the text lacks."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
@@ -39,6 +40,12 @@ def collapse_unplaced(words: Sequence[AnyWord]) -> list[AnyWord]:
         end = word.end if word.placed else end
         ordered.append(word if word.placed else replace(word, start=end, end=end, letters=()))
     return ordered
+
+
+def split_between(words: Sequence[AnyWord], is_break: Callable[[Word, Word], object]) -> list[Sequence[AnyWord]]:
+    """Split the words into runs, between each two neighbours for which `is_break` is true."""
+    breaks = [at for at, pair in enumerate(itertools.pairwise(words), 1) if is_break(*pair)]
+    return [words[first:after] for first, after in itertools.pairwise([0, *breaks, len(words)])] if words else []
 
 
 def join_words(words: Sequence[Word]) -> str:

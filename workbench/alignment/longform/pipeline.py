@@ -15,7 +15,7 @@ from whisper.audio import HOP_LENGTH
 
 from ...io.audio import RATE
 from ...io.text import WordList, ends_sentence
-from ...io.word import UNSPOKEN, Interval, Word, collapse_unplaced
+from ...io.word import UNSPOKEN, Interval, Word, collapse_unplaced, split_between
 from ..core.acoustic_features import STEP_SECONDS
 from ..core.confidence import ScoredWord
 from ..core.recording import Window
@@ -42,12 +42,12 @@ def _drop_hallucinations(words: Sequence[ScoredWord], is_break: Callable[[Word, 
 
     In music and noise, Whisper hallucinates phrases such as "Thank you."
     """
-    breaks, kept = [at for at, pair in enumerate(itertools.pairwise(words), 1) if is_break(*pair)], list[ScoredWord]()
-    for first, after in itertools.pairwise([0, *breaks, len(words)] if words else []):
-        confidences = sorted(word.confidence for word in words[first:after])
+    kept: list[ScoredWord] = []
+    for phrase in split_between(words, is_break):
+        confidences = sorted(word.confidence for word in phrase)
         is_short_and_unsure = len(confidences) <= 3 and confidences[0] < _MIN_SHORT_PHRASE_CONFIDENCE
         if confidences[len(confidences) // 2] >= UNSPOKEN and not is_short_and_unsure:
-            kept += words[first:after]
+            kept += phrase
     return kept
 
 

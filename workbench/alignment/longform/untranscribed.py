@@ -13,7 +13,7 @@ from scipy.ndimage import binary_opening
 
 from ...io.audio import RATE
 from ...io.text import WordList, join, join_unpunctuated
-from ...io.word import UNSPOKEN, Interval, join_words
+from ...io.word import UNSPOKEN, Interval, join_words, split_between
 from ..core.acoustic_features import STEP_SECONDS
 from ..core.confidence import ScoredWord
 from ..core.recording import Window
@@ -153,11 +153,7 @@ def stretches(timed: Sequence[TimedWord]) -> Iterator[Interval]:
     end = 0.0
     for is_filler, run in itertools.groupby(timed, lambda each: each[0].position is None):
         words = [word for _, word in run if is_filler and word.placed]
-        breaks = [at for at in range(1, len(words)) if words[at].start - words[at - 1].end > _MAX_PAUSE]
-        for first, after in itertools.pairwise([0, *breaks, len(words)] if words else []):
-            if (
-                np.mean([word.confidence for word in words[first:after]]) > _MIN_CONFIDENCE
-                and words[after - 1].end > end
-            ):
-                start, end = max(words[first].start, end), words[after - 1].end
-                yield Interval(join_words(words[first:after]), start, end)
+        for phrase in split_between(words, lambda word, following: following.start - word.end > _MAX_PAUSE):
+            if np.mean([word.confidence for word in phrase]) > _MIN_CONFIDENCE and phrase[-1].end > end:
+                start, end = max(phrase[0].start, end), phrase[-1].end
+                yield Interval(join_words(phrase), start, end)
