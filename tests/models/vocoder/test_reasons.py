@@ -180,10 +180,10 @@ def test_a_layer_is_drawn_before_and_after_fusion():
     with pytest.raises(TypeError, match="after a call that ran fused"):
         wb.ui.plot_graph(patch.graph)
     model(torch.randn(1, 2, 9))
-    labels = [
-        [each.get_text() for each in axes.texts if each.get_text()] for axes in wb.ui.plot_graph(patch.graph, "1").axes
-    ]
+    row = wb.ui.plot_graph(patch.graph, "1").axes
+    labels = [[each.get_text() for each in axes.texts if each.get_text()] for axes in row]
     assert labels == [["input", "conv1d", "elu"], ["input", "convolution + bias + ELU"]]
+    assert [axes.get_title("left") for axes in row] == ["Before: 2 operations", "After: 1 operation"]
     with pytest.raises(ValueError, match="layer '3' has no operations"):
         wb.ui.plot_graph(patch.graph, "3")
 

@@ -54,7 +54,8 @@ def _before_and_after(before: Graph, after: Graph, legend: Mapping[str, str]) ->
     figure, row = subplot_row(2, 1 + 0.2 * height)
     for axes, graph, name in zip(row, (before, after), ("Before", "After"), strict=True):
         _draw(axes, graph, height)
-        set_title(axes, f"{name}: {len(graph)} operations")
+        count = sum(node.label != "input" for node, _ in graph)
+        set_title(axes, f"{name}: {count} operation{'' if count == 1 else 's'}")
     handles = [Patch(color=_ROUTES[route], label=label) for route, label in legend.items()]
     figure.legend(handles=handles, loc="outside upper right", ncols=2, frameon=False)
     return figure
