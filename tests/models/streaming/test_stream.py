@@ -101,6 +101,13 @@ REAL = {
 IN_CI = {"DAC decode": (False, True), "DAC encode": [True], "SNAC": [True], "Mimi": [False], "LTX-2": [True]}
 
 
+def ignores_its_window(mimi):
+    """Return whether Mimi's first frame affects one that is far past its sliding window, as in transformers 4.46."""
+    x = torch.randn(1, 2 * mimi.config.sliding_window, mimi.config.hidden_size, device=mimi.device)
+    changed = torch.cat([-x[:, :1], x[:, 1:]], 1)
+    return not torch.equal(*(mimi.decoder_transformer(each)[0][:, -1] for each in (x, changed)))
+
+
 @pytest.mark.parametrize(
     ("name", "fast"),
     [
@@ -119,8 +126,12 @@ def test_a_real_class(name, device, fast, recwarn):
     expected = function(codec.model, x)
     if fast:
         wb.accelerate(codec.model)
-    stream = wb.Stream(model := functools.partial(function, codec.model))
-    assert_near(streamed(stream, x, sizes=(0, 1, 5, 40)), expected, 1e-5)
+    model = functools.partial(function, codec.model)
+    if name == "Mimi" and ignores_its_window(codec.model):
+        with pytest.raises(ValueError, match=r"the attention in decoder_transformer.*has no limit"):
+            wb.Stream(model).push(x)
+        return
+    assert_near(streamed(stream := wb.Stream(model), x, sizes=(0, 1, 5, 40)), expected, 1e-5)
     assert bool(stream._plan.stateful_engine(model, 1)) == (fast and not why_no_state)
     assert_near(
         streamed(stream, x[..., : 9 if "encode" in name else 2]), model(x[..., : 9 if "encode" in name else 2]), 1e-5
