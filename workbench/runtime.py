@@ -47,15 +47,22 @@ def autocast_state() -> tuple[object, ...]:
     return tuple(torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda"))
 
 
+def convolution_flags() -> Any:
+    """Return the part of `torch.backends` that sets the precision of a float32 convolution on a GPU.
+
+    With cuDNN turned off, PyTorch computes a convolution as a matmul, which has a flag of its own.
+    """
+    cudnn: Any = torch.backends.cudnn
+    return getattr(cudnn, "conv", cudnn) if cudnn.enabled else torch.backends.cuda.matmul
+
+
 def convolutions_allow_tf32() -> bool:
     """Return whether PyTorch's flags let a float32 convolution use TF32.
 
-    With cuDNN turned off, PyTorch computes a convolution as a matmul, which has a flag of its own. Reading
-    `fp32_precision` gives the value that is in force, which may be inherited from a wider setting.
+    Reading `fp32_precision` gives the value that is in force, which may be inherited from a wider setting.
     """
-    cudnn: Any = torch.backends.cudnn
-    flags = getattr(cudnn, "conv", cudnn) if cudnn.enabled else torch.backends.cuda.matmul
-    return flags.fp32_precision == "tf32" if hasattr(cudnn, "conv") else flags.allow_tf32
+    flags = convolution_flags()
+    return flags.fp32_precision == "tf32" if hasattr(torch.backends.cudnn, "conv") else flags.allow_tf32
 
 
 def warn_once(message: str) -> None:
@@ -95,11 +102,6 @@ def describe(error: BaseException) -> str:
     lines = [line for line in lines if "CUDA error" in line or "HIP error" in line][:1] or lines
     kind = type(error).__name__
     return f"{kind}: {lines[-1].strip().removeprefix(f'{kind}: ')}" if lines else kind
-
-
-def private_api_changed(error: BaseException) -> str:
-    """Return the reason to report when a private PyTorch API is missing or has changed."""
-    return f"torch {torch.__version__} has changed a private API that this needs ({describe(error)})"
 
 
 @functools.cache

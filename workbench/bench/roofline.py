@@ -51,9 +51,9 @@ def bandwidth_floor(size: float, device: torch.device) -> Timing:
 
 
 @contextlib.contextmanager
-def _matmul_precision(precision: str) -> Iterator[None]:
-    flags: Any = torch.backends.cuda.matmul  # PyTorch refuses a mix of its older and its newer flag
-    name, value = (
+def float32_precision(flags: Any, precision: str) -> Iterator[None]:
+    """Set `flags`, such as `torch.backends.cuda.matmul`, to "tf32" or to "ieee" for the block."""
+    name, value = (  # PyTorch refuses a mix of its older and its newer flag
         ("fp32_precision", precision) if hasattr(flags, "fp32_precision") else ("allow_tf32", precision == "tf32")
     )
     before = getattr(flags, name)
@@ -69,7 +69,7 @@ def _peak(device: torch.device, tensor_core_type: torch.dtype | None) -> float:
     """Return the FLOP/s of a large matmul: on tensor cores in that type, or for None in float32 without them."""
     size, generator = 4096 if device.type == "cuda" else 1024, torch.Generator().manual_seed(0)
     square = torch.randn(size, size, generator=generator, device="cpu").to(device, tensor_core_type or torch.float32)
-    precision = _matmul_precision("tf32" if tensor_core_type else "ieee")
+    precision = float32_precision(torch.backends.cuda.matmul, "tf32" if tensor_core_type else "ieee")
     with precision if device.type == "cuda" else contextlib.nullcontext(), torch.autocast(device.type, enabled=False):
         products = {"matmul": lambda: square @ square}
         if device.type == "cpu":  # on AMD's CPUs, MKL's matmul reaches a third of the rate of oneDNN's convolution

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from .. import runtime
-from ..kernels._common.torch_internals import ModuleAlias, dynamo, uncompiled
+from ..kernels._common.torch_internals import ModuleAlias, dynamo, uncompiled, warn_of_change
 from .fx_rewrite import rewrite
 from .plan import Plan
 
@@ -50,7 +50,7 @@ def _dynamo_has_changed() -> bool:
         with _dynamo_config():
             return False
     except (ImportError, AttributeError, KeyError) as error:
-        runtime.warn_once(f"dispatch_blas leaves the module as it is: {runtime.private_api_changed(error)}")
+        warn_of_change("dispatch_blas leaves the module as it is", error)
         return True
 
 

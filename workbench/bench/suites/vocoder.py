@@ -1,5 +1,6 @@
 """`workbench bench vocoder`: a whole vocoder, from the stock model through each optimisation to bare convolutions."""
 
+import contextlib
 import copy
 import functools
 import itertools
@@ -24,7 +25,7 @@ from ...models.state import activation_of
 from ..baselines import NvidiaActivation
 from ..bigvgan import MELS, Activation, vocoder
 from ..report import Case
-from ..roofline import compute_floor, count_flops
+from ..roofline import compute_floor, count_flops, float32_precision
 from ..runner import Comparison, Options, Suite
 
 Model = Callable[[Tensor], Tensor]
@@ -88,9 +89,10 @@ def _mel(frames: int, device: torch.device, dtype: torch.dtype) -> Tensor:
     return torch.randn(1, MELS, frames, generator=torch.Generator().manual_seed(0), device="cpu").to(device, dtype)
 
 
-def _quick_dtype(options: Options) -> torch.dtype:
-    """Return the tiny model's type. A GPU's float32 would not compare, as cuDNN skips TF32 on narrow layers."""
-    return torch.bfloat16 if options.on_gpu else torch.float32
+def _tiny(options: Options, compare: Callable[..., Comparison], *arguments: Any) -> Comparison:
+    """Run a comparison of the tiny model, with TF32 off. cuDNN skips TF32 on layers so narrow, and we do not."""
+    with float32_precision(runtime.convolution_flags(), "ieee") if options.on_gpu else contextlib.nullcontext():
+        return compare(options, "tiny", *arguments)
 
 
 def _check(comparison: Comparison, models: dict[str, Model], stock: nn.Module, mel: Tensor) -> None:
@@ -99,8 +101,7 @@ def _check(comparison: Comparison, models: dict[str, Model], stock: nn.Module, m
 
 
 @torch.no_grad()
-def _step_by_step(options: Options, size: str, frames: int, dtype: torch.dtype | None = None) -> Comparison:
-    dtype = dtype or _quick_dtype(options)
+def _step_by_step(options: Options, size: str, frames: int, dtype: torch.dtype) -> Comparison:
     stock, mel = vocoder(size).to(options.device, dtype), _mel(frames, options.device, dtype)
     comparison, floor = Comparison(f"BigVGAN {size}", mel), {}
     models = _layer_by_layer(comparison, stock, mel, options)
@@ -119,11 +120,8 @@ def _step_by_step(options: Options, size: str, frames: int, dtype: torch.dtype |
 
 
 @torch.no_grad()
-def _new_lengths(
-    options: Options, size: str, warm_up: int, lengths: range, dtype: torch.dtype | None = None
-) -> Comparison:
+def _new_lengths(options: Options, size: str, warm_up: int, lengths: range, dtype: torch.dtype) -> Comparison:
     """Time each of `lengths` once, on one of the contenders. Before that they see only `warm_up` frames."""
-    dtype = dtype or _quick_dtype(options)
     stock, mel = vocoder(size).to(options.device, dtype), _mel(lengths[-1], options.device, dtype)
     comparison = Comparison(f"BigVGAN {size}, a new length on every call, up to", mel)
     models = _layer_by_layer(comparison, stock, mel[..., :warm_up], options)
@@ -146,11 +144,14 @@ def compare_vocoders(
     """Check and time `vocoder(size)` as it is, after each step of `accelerate`, and with its convolutions alone."""
     if frames < 1:
         raise ValueError(f"frames must be positive, got {frames}")
-    return _step_by_step(Options(runtime.resolve_device(device), seconds, nvidia=nvidia), size, frames, dtype).record()
+    options = Options(runtime.resolve_device(device), seconds, nvidia=nvidia)
+    if size == "tiny":
+        return _tiny(options, _step_by_step, frames, dtype).record()
+    return _step_by_step(options, size, frames, dtype).record()
 
 
 SUITE = Suite(
-    quick=[(_step_by_step, "tiny", 8), (_new_lengths, "tiny", 2, range(3, 7))],
+    quick=[(_tiny, _step_by_step, 8, torch.float32), (_tiny, _new_lengths, 2, range(3, 7), torch.float32)],
     cpu=[(_step_by_step, "base", 256, torch.float32)],
     cuda=[
         (_step_by_step, "v2", 2048, torch.float32),

@@ -24,15 +24,16 @@ from torch.nn.utils import parametrize
 from torch.nn.utils.weight_norm import WeightNorm
 
 from ... import runtime
-from ...reasons import Declined, decline
-
-
-def _warn(consequence: str, error: Exception) -> None:
-    runtime.warn_once(f"{consequence}: {runtime.private_api_changed(error)}")
+from ...reasons import Declined, decline, warn_of
 
 
 def _changed(error: Exception) -> Declined:
     return decline("private_api", torch.__version__, runtime.describe(error))
+
+
+def warn_of_change(consequence: str, error: Exception) -> None:
+    """Warn once that a private API is missing or has changed, and say what follows from that."""
+    warn_of(_changed(error).reason, consequence)
 
 
 # Active modes
@@ -105,7 +106,7 @@ def has_dispatch_mode() -> bool:
         modes = torch._C._len_torch_dispatch_stack()
         return modes > 0 and modes > getattr(_this_thread, "transparent_modes", 0)
     except AttributeError as error:
-        _warn("the kernels run as PyTorch operators, which costs more for each call", error)
+        warn_of_change("the kernels run as PyTorch operators, which costs more for each call", error)
         return True
 
 
@@ -114,7 +115,7 @@ def is_legacy_batched(tensor: Tensor) -> bool:
     try:
         return torch._C._functorch.is_legacy_batchedtensor(tensor)
     except AttributeError as error:
-        _warn("the backward kernel runs as a PyTorch operator, which costs more for each call", error)
+        warn_of_change("the backward kernel runs as a PyTorch operator, which costs more for each call", error)
         return True
 
 
@@ -216,7 +217,7 @@ def addmm_activation(bias: Tensor, left: Tensor, right: Tensor, *, gelu: bool) -
     try:
         fused = torch._addmm_activation
     except AttributeError as error:
-        _warn("linear applies its activation in a second kernel", error)
+        warn_of_change("linear applies its activation in a second kernel", error)
         y = torch.addmm(bias, left, right)
         return torch.nn.functional.gelu(y, approximate="tanh") if gelu else y.relu()
     return fused(bias, left, right, use_gelu=gelu)
@@ -235,7 +236,7 @@ def onednn_pack(weight: Tensor, stride: int, dilation: int, input_shape: tuple[i
             operators = torch.ops.mkldnn._reorder_convolution_weight, torch.ops.mkldnn._convolution_pointwise
             return operators[0](weight, [0, 0], [1, stride], [1, dilation], 1, input_shape)
         except AttributeError as error:
-            _warn("oneDNN reorders a convolution's weight for every tile", error)
+            warn_of_change("oneDNN reorders a convolution's weight for every tile", error)
     return weight.contiguous(memory_format=torch.channels_last)
 
 
@@ -267,7 +268,7 @@ def foreach_copy(targets: list[Tensor], sources: list[Tensor]) -> None:
     try:
         torch._foreach_copy_(targets, sources)
     except AttributeError as error:
-        _warn("weights are cast one by one", error)
+        warn_of_change("weights are cast one by one", error)
         for target, source in zip(targets, sources, strict=True):
             target.copy_(source)
 
@@ -281,7 +282,7 @@ def allocate_from_pool(device: int, pool: Any) -> tuple[Callable[[], None], Call
         end = getattr(torch._C, "_cuda_endAllocateToPool", None) or torch._C._cuda_endAllocateCurrentStreamToPool  # type: ignore[attr-defined]
         begin, release = torch._C._cuda_beginAllocateCurrentStreamToPool, torch._C._cuda_releasePool
     except AttributeError as error:
-        raise RuntimeError(runtime.private_api_changed(error)) from error
+        raise RuntimeError(_changed(error).reason.message) from error
     begin(device, pool)
     return functools.partial(end, device, pool), functools.partial(release, device, pool)
 
@@ -310,7 +311,7 @@ def guard_and_allocator(inputs: Sequence[Tensor], y: Tensor) -> tuple[Callable[.
         check = guards.TensorGuards(*inputs, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
         empty, modes = getattr(guards, f"_empty_strided_{y.device.type}"), torch._C._len_torch_dispatch_stack
     except (AttributeError, TypeError) as error:
-        _warn("repeated calls are checked in Python, which is slower on short inputs", error)
+        warn_of_change("repeated calls are checked in Python, which is slower on short inputs", error)
         return None
 
     def matches(*given: Tensor) -> bool:
