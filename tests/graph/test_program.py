@@ -28,7 +28,7 @@ class Colour(enum.Enum):
 
 X = object()  # stands for the graph's input
 ODD = [X, X, X, None, ..., np.float32(2), 1j, fractions.Fraction(1, 3), Colour.RED, float("inf"), '"); exit("']
-ODD += [torch.device("cpu"), torch.channels_last, "\n# COUNTER: 1"]
+ODD += [torch.device("cpu"), torch.channels_last, -0.0, 1e-320, float("nan"), -float("inf"), "\n# COUNTER: 1"]
 ARGUMENTS = st.recursive(
     st.sampled_from(ODD),
     lambda inner: st.one_of(

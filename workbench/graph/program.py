@@ -44,7 +44,7 @@ class _Attribute:
 
 
 class _Lowering:
-    """Copies a graph into a form whose source holds only names that we make up.
+    """Copies a graph into a form whose source holds only literals, and names that we make up.
 
     fx spells out each function's import path and each argument's `repr`. That fails for most of what a model may call
     or pass, such as a property, a custom operator or a NumPy scalar. So all of them become attributes of `root`.
@@ -71,7 +71,7 @@ class _Lowering:
     def _lower(self, value: Any) -> Any:
         if is_node(value):
             return self._values.get(value) or _Attribute(meta(value).attribute)
-        if value is None or type(value) in (int, bool):
+        if value is None or type(value) in (int, bool, float) or (type(value) is tuple and not value):
             return value
         if not nodes_in(value):
             return _Attribute(self._store(map_leaves(lambda leaf: leaf, value)))

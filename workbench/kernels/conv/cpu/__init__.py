@@ -14,7 +14,7 @@ from ..._common.validation import Config
 from ..op import DEFAULT_TILE, Epilogue
 from ..weights import Geometry, PackedWeight, rearrange
 from . import gemm, library
-from .epilogue import Output
+from .epilogue import Output, clip_of
 
 
 def pack(weight: Tensor, geometry: Geometry) -> PackedWeight:
@@ -29,17 +29,17 @@ def pack(weight: Tensor, geometry: Geometry) -> PackedWeight:
 def convolve(
     x: Tensor, weight: PackedWeight, left: int, crop: int, epilogue: Epilogue, y: Tensor, kept: Tensor, config: Config
 ) -> None:
-    for clip in range(len(x)):
+    for clip in range(x.shape[0]):
         output = Output(clip, epilogue, y, kept)
         if weight.depthwise:
             geometry = (weight.taps, weight.step, weight.dilation, weight.phases, left, crop)
-            output.write("conv1d", flat_view(x[clip]), taps=flat_view(weight.matrix), geometry=geometry)
+            output.write("conv1d", clip_of(x, clip), taps=flat_view(weight.matrix), geometry=geometry)
         elif not weight.library:
-            gemm.convolve(flat_view(x[clip]), weight, left, crop, output, config.get("tile", DEFAULT_TILE))
+            gemm.convolve(clip_of(x, clip), weight, left, crop, output, config.get("tile", DEFAULT_TILE))
         else:
             library.convolve(x[clip].T, weight, left, crop, output)
 
 
 def pointwise(x: Tensor, epilogue: Epilogue, y: Tensor, kept: Tensor) -> None:
-    for clip in range(len(x)):
-        Output(clip, epilogue, y, kept).write("pointwise", flat_view(x[clip]))
+    for clip in range(x.shape[0]):
+        Output(clip, epilogue, y, kept).write("pointwise", clip_of(x, clip))

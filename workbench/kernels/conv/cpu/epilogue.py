@@ -142,7 +142,7 @@ def run_epilogue(
         _activate(v, activation, slope, alpha_over_pi, gain, y[start:end])
 
 
-def _clip_of(tensor: Tensor, clip: int) -> np.ndarray:
+def clip_of(tensor: Tensor, clip: int) -> np.ndarray:
     """Return one clip of a batch as a flat array. A tensor with a single clip serves the whole batch."""
     return flat_view(tensor if tensor.shape[0] == 1 else tensor[clip])
 
@@ -152,9 +152,9 @@ class Output:
 
     def __init__(self, clip: int, epilogue: Epilogue, y: Tensor, kept: Tensor) -> None:
         self.channels = y.shape[1]
-        self.vectors = tuple(_ABSENT if v is None else _clip_of(v, clip) for v in epilogue.vectors)
-        self.y, self.kept, *residuals = (_clip_of(each, clip) for each in (y, kept, *epilogue.residuals))
-        self.kept = self.kept[: None if epilogue.keep_input else 0]
+        self.vectors = tuple(_ABSENT if v is None else clip_of(v, clip) for v in epilogue.vectors)
+        self.y, *residuals = (clip_of(each, clip) for each in (y, *epilogue.residuals))
+        self.kept = clip_of(kept, clip) if epilogue.keep_input else self.y[:0]
         self.residuals = (*residuals, *[self.y[:0]] * (MAX_RESIDUALS - len(residuals)))
         self.scalars = f32(epilogue.factor), ACTIVATIONS.index(epilogue.activation), f32(epilogue.slope)
 
