@@ -89,10 +89,16 @@ def _mel(frames: int, device: torch.device, dtype: torch.dtype) -> Tensor:
     return torch.randn(1, MELS, frames, generator=torch.Generator().manual_seed(0), device="cpu").to(device, dtype)
 
 
-def _tiny(options: Options, compare: Callable[..., Comparison], *arguments: Any) -> Comparison:
-    """Run a comparison of the tiny model, with TF32 off. cuDNN skips TF32 on layers so narrow, and we do not."""
-    with float32_precision(runtime.convolution_flags(), "ieee") if options.on_gpu else contextlib.nullcontext():
-        return compare(options, "tiny", *arguments)
+def _without_tf32_if_tiny(compare: Callable[..., Comparison]) -> Callable[..., Comparison]:
+    """Turn TF32 off while the tiny model is compared on a GPU. cuDNN skips it on layers so narrow, and we do not."""
+
+    @functools.wraps(compare)
+    def run(options: Options, size: str, *arguments: Any) -> Comparison:
+        is_narrow = size == "tiny" and options.on_gpu
+        with float32_precision(runtime.convolution_flags(), "ieee") if is_narrow else contextlib.nullcontext():
+            return compare(options, size, *arguments)
+
+    return run
 
 
 def _check(comparison: Comparison, models: dict[str, Model], stock: nn.Module, mel: Tensor) -> None:
@@ -100,6 +106,7 @@ def _check(comparison: Comparison, models: dict[str, Model], stock: nn.Module, m
     comparison.check({name: model(mel) for name, model in models.items()}, exact, slack=1e-6, exempt=["NVIDIA"])
 
 
+@_without_tf32_if_tiny
 @torch.no_grad()
 def _step_by_step(options: Options, size: str, frames: int, dtype: torch.dtype) -> Comparison:
     stock, mel = vocoder(size).to(options.device, dtype), _mel(frames, options.device, dtype)
@@ -119,6 +126,7 @@ def _step_by_step(options: Options, size: str, frames: int, dtype: torch.dtype) 
     return comparison
 
 
+@_without_tf32_if_tiny
 @torch.no_grad()
 def _new_lengths(options: Options, size: str, warm_up: int, lengths: range, dtype: torch.dtype) -> Comparison:
     """Time each of `lengths` once, on one of the contenders. Before that they see only `warm_up` frames."""
@@ -144,14 +152,11 @@ def compare_vocoders(
     """Check and time `vocoder(size)` as it is, after each step of `accelerate`, and with its convolutions alone."""
     if frames < 1:
         raise ValueError(f"frames must be positive, got {frames}")
-    options = Options(runtime.resolve_device(device), seconds, nvidia=nvidia)
-    if size == "tiny":
-        return _tiny(options, _step_by_step, frames, dtype).record()
-    return _step_by_step(options, size, frames, dtype).record()
+    return _step_by_step(Options(runtime.resolve_device(device), seconds, nvidia=nvidia), size, frames, dtype).record()
 
 
 SUITE = Suite(
-    quick=[(_tiny, _step_by_step, 8, torch.float32), (_tiny, _new_lengths, 2, range(3, 7), torch.float32)],
+    quick=[(_step_by_step, "tiny", 8, torch.float32), (_new_lengths, "tiny", 2, range(3, 7), torch.float32)],
     cpu=[(_step_by_step, "base", 256, torch.float32)],
     cuda=[
         (_step_by_step, "v2", 2048, torch.float32),
