@@ -48,7 +48,7 @@ class Downsample(_Filtering):
 
 
 class Activation(nn.Module):
-    """The unfused alias-free activation: the "eager" of every benchmark."""
+    """Computes the alias-free activation unfused. It is the eager baseline of every benchmark."""
 
     def __init__(self, channels: int) -> None:
         super().__init__()

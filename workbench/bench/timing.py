@@ -17,7 +17,7 @@ _PAUSE_SECONDS = 0.02
 
 
 class Timing(TypedDict):
-    """Seconds per call: the median, and the 20th and 80th percentiles."""
+    """Holds the median and the 20th and 80th percentiles of the seconds per call."""
 
     median: float
     q20: float

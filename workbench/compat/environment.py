@@ -94,7 +94,8 @@ def compiler_log(patch: Patch, get_machine: GetMachine) -> None:
 def real_nvrtc(patch: Patch, get_machine: GetMachine) -> None:
     spec = importlib.util.find_spec("torch")
     for library in sorted(Path(spec.origin).parent.glob("lib/nvrtc64_*_0.dll")) if spec and spec.origin else ():
-        if b"ZLUDA_NVRTC_LIB" not in library.read_bytes():  # some guides copy ZLUDA's over it, which would call itself
+        # Some guides overwrite this DLL with ZLUDA's NVRTC. Skip that copy, or it would forward calls to itself.
+        if b"ZLUDA_NVRTC_LIB" not in library.read_bytes():
             return default_variable(patch, "ZLUDA_NVRTC_LIB", str(library))
     raise NotNeeded("torch has no NVRTC library of NVIDIA's for Windows")
 

@@ -15,7 +15,7 @@ _STREAM = 1  # ZLUDA's object-kind code for a stream
 
 
 def _hip_driver(get_machine: GetMachine) -> Any:
-    """Return Triton's driver if it bypasses ZLUDA and talks to HIP. Otherwise raise NotNeeded, to spare NVIDIA's."""
+    """Return Triton's driver if it talks to HIP directly. Otherwise raise NotNeeded, so NVIDIA's is never patched."""
     from .. import runtime
 
     if get_machine().platform != "zluda":

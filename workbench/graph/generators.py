@@ -125,8 +125,9 @@ class Attempts:
 
 @contextlib.contextmanager
 def draws_taken_back(device: torch.device, call: Callable[[], object]) -> Iterator[None]:
-    """Undo the draws of a block that times `call` many times, and which `PrivateDraws` would therefore slow down.
+    """Restore the global random generators after a block that runs `call` repeatedly.
 
+    This is for timing, which the overhead of `PrivateDraws` would distort.
     A generator is put back only if its state is what those calls alone lead to, which shows that no other thread drew.
     """
     before = _states(device)

@@ -14,7 +14,7 @@ from .ir import Graph, Meta, Node, Subgraph, create_node, is_node, map_leaves, m
 
 
 class Observer(Protocol):
-    """Fast paths run no module hooks, so `wb.profile` learns in this way which layer they are working on."""
+    """Tells `wb.profile` which layer a fast path is running, since fast paths run no module hooks."""
 
     def fast_path(self, module: nn.Module) -> AbstractContextManager[object]:
         """Enclose a module's fast path, which may raise Declined."""

@@ -29,7 +29,7 @@ from ..kernels._common.validation import Config
 from ..patch import Patch
 from ..reasons import Declined, Reason, decline, warn_of
 
-# While a stream traces a function, that function's calls of accelerated networks go to the clones under the tracer.
+# Maps each real module to its clone while a Stream traces a function, so that the function's calls reach the clone.
 clones_in_trace: ContextVar[Mapping[nn.Module, nn.Module] | None] = ContextVar("clones_in_trace", default=None)
 
 
@@ -41,7 +41,7 @@ class GraphOptions(NamedTuple):
 
 
 class _Entry(NamedTuple):
-    """Is replaced as a whole, so that other threads never see an engine with another's guards."""
+    """Pairs an engine with its guards. It is replaced as a whole, so no thread sees a mismatched pair."""
 
     key: Hashable
     guards: StrictGuards
@@ -70,7 +70,7 @@ class ModuleState:
         self.lock = threading.RLock()
         self.reads: list[Reads] = []  # more guards, which an engine adds as it traces
         self.plan: Any = None  # for running the module in parts
-        self.dependants: weakref.WeakSet[Any] = weakref.WeakSet()  # others that hold engines, to be cleared too
+        self.dependants: weakref.WeakSet[Any] = weakref.WeakSet()  # streams' plans, which `clear` clears too
         self._entry: _Entry | None = None
         self._consecutive_rebuilds, self._keeps_changing = 0, ""
         self._swapped_class: type | None = None
@@ -196,7 +196,7 @@ def _undo(changed: weakref.ref[nn.Module], installed: weakref.ref[ModuleState]) 
     state = state_of(module)
     while state._is_undone and state._previous:
         state = _states(module)[module] = state._previous
-    # Parametrizations and FSDP swap the class too. One of theirs is its own original class, and so it stays.
+    # If a parametrization or FSDP has swapped the class since, its class is left in place.
     base, wanted = original_class(module), state._swapped_class
     module.__class__ = wanted if wanted and wanted.__base__ is base else base
 

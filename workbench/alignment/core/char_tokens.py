@@ -35,7 +35,7 @@ class CharTokens(NamedTuple):
     digits: list[int]  # the rows of digits and signs
     spelled: list[int]  # the rows that may hold a pause inside a word, as in a code that is read out sign by sign
     sentence_breaks: list[int]  # the rows of the spaces between sentences
-    same_as: list[int]  # for each row, that of the first repetition of its phrase; empty if no phrase is repeated
+    same_as: list[int]  # each row's match in the first occurrence of its phrase; empty if no phrase is repeated
 
 
 class WordTokens(NamedTuple):

@@ -27,9 +27,9 @@ from .windows import split_windows
 _LONG_RUN = 60  # a run of this many recognised words is in the right place, even if its phrases occur elsewhere too
 _MAX_PERIOD = 100  # words in the longest passage that is checked for being said twice running
 _LOST = 0.3  # a word with a lower confidence counts as lost
-_FAST, _SLOW = 3.5, 12  # the usual range of speaking rates, in steps of voice for each letter
-_MIN_HELD_STEPS = 5  # steps of voice for each letter, at which unrecognised words are kept as wordless singing
-_MAX_TRUSTED = 20  # words that are placed in heavy noise, though Whisper cannot make them out
+_FAST, _SLOW = 3.5, 12  # the usual range of speaking rates, in voiced 10 ms steps per letter
+_MIN_HELD_STEPS = 5  # with this many voiced steps per letter, unrecognised words are kept, as a sung "ooh" would be
+_MAX_TRUSTED = 20  # in heavy noise, at most this many words are placed although Whisper does not recognise them
 _MIN_FREE_STEPS = 100  # a part of the lost text is tried only if this much voice is unexplained
 _MIN_GAIN, _MIN_FOUND_GAIN = 2.0, 10  # letters that a retry with all of the words, or with some of them, must gain
 
@@ -106,7 +106,7 @@ class _Realigner:
         self._steps_per_letter = self._voiced(word for _, word in sure) / max(_letters(w.text for _, w in sure), 1)
 
     def _voiced(self, words: Iterable[ScoredWord]) -> int:
-        """Count the steps of voice that the words cover."""
+        """Return how many 10 ms steps inside these words the voice detector marks as speech."""
         return sum(int(self._is_voice[steps(word.start, word.end)].sum()) for word in words)
 
     def _letters_at(self, positions: Iterable[int]) -> int:
@@ -120,7 +120,7 @@ class _Realigner:
     def _score(self, timed: Sequence[TimedWord]) -> float:
         """Count the transcript's letters that seem to be where they were spoken. A lost word counts in part.
 
-        A doubtful place is better than none, unless other words are heard there, which it would hide.
+        A word that seems unspoken counts for nothing if it mostly overlaps other words that Whisper heard.
         """
         total = 0.0
         for word in (word for entry, word in timed if entry.position is not None):
@@ -145,7 +145,10 @@ class _Realigner:
     def _align_first_of(
         self, lost: list[int], positions: range, free: int, windows: list[Window]
     ) -> list[TimedWord] | None:
-        """Align `positions` with only the first few of `lost`: those that fill `free` steps, and seem to be spoken."""
+        """Align `positions`, keeping only as many leading words of `lost` as fit into `free` voiced steps.
+
+        If the last of those seem unspoken, drop them and align again. Return None if none fits.
+        """
 
         def with_first(count: int) -> list[TimedWord] | None:
             return force_align(self._runner, windows, self._transcript, sorted(set(positions) - set(lost[count:])))
@@ -169,9 +172,9 @@ class _Realigner:
     def _try_some_words(
         self, timed: list[TimedWord], positions: range, span: slice, windows: list[Window]
     ) -> list[TimedWord]:
-        """Try only the first of the lost words, and only the last, if they are too many for the free voice.
+        """If the lost words cannot all fit the unexplained speech, retry with the first few, then with the last few.
 
-        Unspoken text spoils the attention of the words beside it, so those that Whisper misheard are lost with it.
+        Return the best result. Unspoken text disturbs the attention of its neighbours, so dropping it can recover them.
         """
         lost, free = self._lost_and_free(timed, positions, span, margin=0)
         if free >= _MIN_FREE_STEPS and self._letters_at(lost) * self._steps_per_letter > 1.3 * free:
@@ -204,7 +207,7 @@ class _Realigner:
         timed = self._try_all_words(timed, positions, span, windows)
         if beside and _count_unplaced(timed, positions):
             timed = self._try_some_words(timed, positions, span, windows)
-        # In heavy noise Whisper invents a fluent phrase for what it cannot make out, so a text that fits is believed.
+        # In heavy noise Whisper invents phrases, so we trust the transcript if its length matches the speech.
         may_be_noisy = not beside or any(word.noisy for word in beside)
         if may_be_noisy and _count_unplaced(timed, positions) and self._fits_the_voice(timed, positions, span):
             new = force_align(self._runner, windows, self._transcript, positions, lambda run: True)

@@ -20,7 +20,7 @@ from ...models.whisper.openai_decoding import task_class
 
 MAX_BEAMS = 16
 _RETRY_BEAMS, _RETRY_LOGPROB = 5, -0.2  # below this mean log-probability, beams remove a tenth of the word errors
-_SHORT_CONTEXT = 64  # tokens of earlier text in a prompt, where there are too few to fill it
+_SHORT_CONTEXT = 64  # a prompt takes this many tokens of earlier text if there are too few for a full one
 _MAX_COMPRESSION_RATIO, _MIN_LOGPROB, _MAX_NO_SPEECH = 2.4, -1.0, 0.6  # the thresholds of Whisper's own `transcribe`
 # In music or noise, Whisper wants to begin with "[Music]" or "♪". Those are suppressed, so it invents words instead.
 # Speech after a musical intro begins alike, but then goes on for more than a few tokens, and scores well.

@@ -275,7 +275,7 @@ class Checker:
                 repeats = runs and all(map(identical, run.outputs, runs[-1].outputs))
                 if (run.outputs or not run.problems) and not repeats:
                     compare(run.outputs, expected, result)
-                    # The first run had no compilation, so unless it was interpreted it may round differently.
+                    # Run 0 has torch.compile off and may round differently, so it counts only if it was interpreted.
                     if not result.problems and (len(runs) > 1 or (runs and run.launches.interpreted)):
                         result.problems += self._variation(runs[-1].outputs, run.outputs, expected)
                     elif result.problems and runs and not run.problems:

@@ -72,7 +72,7 @@ def _products(
     A block that runs past the last row repeats that row, and so stores the same values twice.
     """
     (x_at, w_at, y_at), block_bytes, passes = at, _OUTPUTS * inputs * size, cdiv(rows, 3)
-    # The hardware's prefetcher follows rows of a page or more, unless many passes over each leave the memory idle.
+    # Prefetch the next block if a weight row is under 4 KB or is read more than twice. Otherwise the CPU does it.
     prefetched = block_bytes if inputs * size < 4096 or passes > 2 else 0
     for block in range(first, last):
         n0 = block * _OUTPUTS

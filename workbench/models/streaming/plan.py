@@ -32,7 +32,7 @@ Model = Callable[[Tensor], Tensor]
 
 
 class _Traceable(nn.Module):
-    """Wraps any model for the tracer. That runs clones, but a function calls the real modules, so those pass it on."""
+    """Wraps a module or a function for the tracer, and redirects calls of the real modules to their clones."""
 
     def __init__(self, model: Model, roots: list[nn.Module]) -> None:
         super().__init__()

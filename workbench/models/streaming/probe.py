@@ -148,12 +148,12 @@ def _attention(func: Any, args: Any, kwargs: Any) -> Any:
 
 
 class Marking:
-    """Follows one call with a marked input. If integers are involved, a call with the unmarked input comes first."""
+    """Tracks how NaN spreads through one call. Integers cannot hold NaN, so with those a clean call runs first."""
 
     def __init__(self, shorter: "Marking | None") -> None:
         self.counts: dict[tuple[str, int], int] = {}  # how many NaN each operator gave
         self.growth: Growth | None = None  # the first that was seen
-        self.widest_gap = 0.0  # the span of a dilated convolution, as a share of its input
+        self.widest_gap = 0.0  # the largest span of a dilated convolution, as a share of its input's length
         self.largest = 0  # elements in one result
         self.attends = False
         self.roots: dict[nn.Module, None] = {}  # the outermost modules
@@ -176,7 +176,7 @@ class Marking:
         if "scaled_dot_product" in name:
             self.attends = True
             return _attention(func, args, kwargs)
-        if name == "bmm":  # a weight of zero passes nothing on
+        if name == "bmm":  # 0 × NaN is NaN, but an attention weight of zero must not spread it
             reached = func((args[0] != 0).to(args[0].dtype), args[1].isnan().to(args[1].dtype)) > 0
             result = func(args[0], args[1].nan_to_num()).masked_fill_(reached, torch.nan)
         elif name == "_to_copy" and args[0].is_floating_point() and kwargs.get("dtype") in (torch.int32, torch.int64):
@@ -193,7 +193,10 @@ class Marking:
         return result
 
     def _keep_marks(self, name: str, func: Any, args: Any, kwargs: Any, result: Any) -> Any:
-        """Restore the marks that a comparison or `sign` loses. Those of a boolean result are kept beside it."""
+        """Carry NaN through operators that drop it, such as comparisons and `sign`, and return the result.
+
+        A boolean tensor cannot hold NaN, so its mask is stored in `_booleans`.
+        """
         given = tensors_in(args)
         marks = [self._booleans[id(each)][1] for each in given if id(each) in self._booleans]
         if name == "_local_scalar_dense" and (marks or result != result):
@@ -231,7 +234,7 @@ class Marking:
 
 
 class MarkingPadding(Marking):
-    """Marks no frames, but every value that a layer makes up beyond the ends of its input."""
+    """Pads every layer's input with NaN, to find the outputs that depend on padding."""
 
     def _compute(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
         x, *rest = args or [None]

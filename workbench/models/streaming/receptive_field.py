@@ -21,9 +21,9 @@ from .drift import STEP, check_no_drift
 from .probe import EarlyExit, Growth, Inexact, Marking, MarkingPadding, call_model, intercepting
 
 MAX_ATTENTION = 2048  # periods, each way. Attention that reaches further counts as unbounded
-_MAX_VALUES = 1 << 23  # in an input that we make
+_MAX_VALUES = 1 << 23  # the most elements in a probe input
 _EDGE = 16  # periods
-_TOO_SHORT = (RuntimeError, ValueError, IndexError, AssertionError)  # what models raise for that
+_TOO_SHORT = (RuntimeError, ValueError, IndexError, AssertionError)  # what models raise if an input is too short
 
 
 class NoEffect(Inexact):
@@ -54,7 +54,7 @@ class ReceptiveField(NamedTuple):
 
     @property
     def span(self) -> int:
-        """The most periods that a call needs beside those whose samples it yields."""
+        """Return the most periods of context that a call needs."""
         return max(cdiv(self.delay + self.left_halo + self.hop - 1, self.hop), self.min_periods)
 
     def final(self, frames: int) -> int:
@@ -69,7 +69,10 @@ class ReceptiveField(NamedTuple):
 
 
 def example_of(frames: Tensor) -> Tensor:
-    """Return a clip [1, C, 2], from which `random_frames` makes more. Codes are each codebook's lowest and highest."""
+    """Return a clip [1, C, 2], from which `random_frames` makes more.
+
+    For integer input, its two frames hold each codebook's lowest and highest code.
+    """
     if frames.is_floating_point() or not frames.shape[-1]:
         return torch.arange(2).to(frames).expand(1, *frames.shape[1:-1], 2)
     low, high = (each(0, keepdim=True) for each in (frames.amin(-1).amin, frames.amax(-1).amax))
@@ -243,7 +246,7 @@ class _Measurer:
         return field._replace(min_periods=self._min_periods(field, x, y), longest=longest, branching_layer=layer)
 
     def _min_periods(self, field: ReceptiveField, x: Tensor, y: Tensor) -> int:
-        """Return the fewest periods that give the right first samples. Padding by reflection makes that more."""
+        """Return the fewest periods that give the right first samples. Reflection padding raises this minimum."""
         period, hop = field.period, field.hop
         for min_periods in range(field.delay // hop + 1, x.shape[-1] // period):
             try:

@@ -35,9 +35,10 @@ MAX_TRACES = 12  # of one module, for its methods, types, flags and branches
 _MAX_RETRACES = 6  # in consecutive calls. Tracing takes longer than many calls, so after that we stop trying
 # Checking a large model's guards only to decline it again would slow it down. So after a few calls, most skip that.
 _CHECKED_FIRST, _CHECKED_EVERY = 4, 16
-_HOLD_FILTERS = (nn.Conv1d, nn.ConvTranspose1d, nn.ModuleList)  # the last, as the list of a weight's parametrizations
+_HOLD_FILTERS = (nn.Conv1d, nn.ConvTranspose1d, nn.ModuleList)  # a parametrized weight lies in a ModuleList
 _SIDE_EFFECTS = ("keeps_state", "writes_input")
-_ABOUT_ONE_NETWORK = ("slower", "nothing_to_fuse")  # the other reasons without a warning stop all its blocks too
+# These are reported for each network. Other silent reasons apply to all its blocks too, and so are shown once.
+_ABOUT_ONE_NETWORK = ("slower", "nothing_to_fuse")
 _NOT_CALLED_YET = Reason("not_called_yet")
 
 
@@ -58,7 +59,7 @@ class _Call:
         def leaf(value: Any) -> object:
             if not isinstance(value, Tensor):
                 return plain(value)
-            # The layout decides the order of seeded noise, and with an axis of one it cannot be told.
+            # Seeded noise depends on the layout, which is ambiguous for an axis of size 1, so the key notes those.
             return value.ndim, *Example.of(value)[1:], value.requires_grad, [size == 1 for size in value.shape[-2:]]
 
         return (
@@ -70,7 +71,7 @@ class _Call:
 
     @property
     def kind(self) -> Hashable:
-        """The signature without its texts and numbers. If one sentence cannot be traced, the next is not tried."""
+        """Return the signature with types in place of strings and numbers, so one failed trace covers all values."""
         return self._describe(lambda value: type(value) if type(value) in (str, int, float) else value)
 
 
@@ -80,7 +81,7 @@ class _Traces:
     def __init__(self, module: nn.Module) -> None:
         self.tensors, self.weight_norms = weights_of(module), WeightNorms(module.modules())
         self.queries: dict[Callable[[], object], None] = {}  # the settings of PyTorch that its code asks for
-        self.engines: dict[Hashable, list[Engine]] = {}  # by `key_of`, the latest to have fitted first
+        self.engines: dict[Hashable, list[Engine]] = {}  # by `key_of`; the most recently used comes first
         self.declined: dict[Hashable, Reason] = {}  # by the kind of call
         self.count, self.lock = 0, threading.RLock()
         self._sizes = [each for each in self.tensors if each.dtype == torch.int64 and not (each.ndim or each.is_cpu)]
@@ -163,7 +164,10 @@ def label_of(name: str, method: str) -> str:
 
 
 class Network(ModuleState):
-    """Is the state of one accelerated network. `outer` has the networks around it, the outermost first."""
+    """Traces, caches and runs the graphs of one accelerated module, and reports to the patch how each call ran.
+
+    `outer` lists the Networks of its parent modules, the outermost first.
+    """
 
     options: GraphOptions
 
@@ -172,10 +176,10 @@ class Network(ModuleState):
     ) -> None:
         super().__init__(module, name, patch)
         self.options, self._outer = options, list(map(weakref.ref, outer))
-        # These outlast the guards.
+        # These fields are kept when a guard fails and the engines are dropped.
         self._costs: dict[tuple[str, str], Cost] = {}  # by method and device type
         self._side_effects: set[Reason] = set()  # those of consecutive traces
-        self._given_up: Reason | None = None  # guards are no use for a model that changes itself
+        self._given_up: Reason | None = None  # set once two traces show the same side effect; then it is not traced
         self._declined_signature, self._times_declined = object(), 0  # for the latest calls in a row
         self._warned_of: Reason | None = None  # the latest reason that this network, and no outer one, has reported
         self._is_skipped = False  # whether it has put itself into `patch.skipped`
@@ -347,7 +351,7 @@ class Network(ModuleState):
         return not self._outer or (patch is not None and label_of(self.name, method) in patch._notes)
 
     def _report_declined(self, module: nn.Module, method: str, reason: Reason) -> Reason:
-        """Show why a call was declined. Return the reason, which warns only if this network should tell of it."""
+        """Record why a call was declined. Return the reason, with `warns` off if another network reports or runs it."""
         if not reason.warns:
             if reason.code in _ABOUT_ONE_NETWORK or (reason.code != "bypassed" and self._is_shown(method)):
                 self._report(module, method, reason)
@@ -356,7 +360,7 @@ class Network(ModuleState):
         if set(convolutions_in(module)) <= {layer for each in inner for layer in convolutions_in(each.module())}:
             self._report(module, method, Reason("only_blocks", (reason,)))  # they are traced instead
             return reason._replace(warns=False)
-        # One cause, such as a hook, stops every network around it. Only the outermost tells of it.
+        # One cause, such as a hook, stops every network around it. Only the outermost reports it.
         outer = filter(None, (reference() for reference in self._outer))
         if any(each._has_same_cause(reason, self.name) for each in outer):
             if self._is_shown(method):

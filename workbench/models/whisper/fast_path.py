@@ -24,9 +24,9 @@ _encoded: ContextVar[dict[nn.Module, tuple[Tensor, Tensor]] | None] = ContextVar
 
 
 class WhisperState(ModuleState):
-    """Is the state of an accelerated encoder, or of a whole Whisper, whose engine is its decoder's.
+    """Holds the state of an accelerated encoder, or of a whole Whisper, whose engine is its decoder's.
 
-    It keeps `patch.skipped[label]` true: that has the reason if the latest call fell back.
+    It keeps `patch.skipped[label]` up to date: the entry gives the reason if the latest call fell back.
     """
 
     def __init__(self, module: nn.Module, name: str, patch: Patch, label: str, fallback: str) -> None:

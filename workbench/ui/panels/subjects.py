@@ -48,7 +48,7 @@ class UserKernel:
 
     def current(self) -> tuple[KernelBenchmark, str]:
         """Return the benchmark, and the label of the input to time."""
-        self._benchmark = copy.copy(self._benchmark)  # a sweep that is running keeps its card
+        self._benchmark = copy.copy(self._benchmark)  # so that choosing a card does not affect a running sweep
         self._benchmark.card = self.controls["(card)"].value
         return self._benchmark, self.controls["(input)"].value
 
