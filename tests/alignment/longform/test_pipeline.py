@@ -108,6 +108,15 @@ def test_a_short_missing_word_that_the_match_overlooks_is_reported(tiny):
     assert (heard, span) == ("for", pytest.approx(TIMES[TEXT.split().index("for")], abs=0.1))
 
 
+@pytest.mark.parametrize("count", [5, 6])
+def test_the_last_word_does_not_absorb_a_missing_word_before_it(tiny, count):
+    *before, missing, last = TEXT.split()[:count]
+    samples = np.concatenate([SAMPLES[: round(TIMES[count - 1, 1] * RATE)], hiss(0.4)])
+    found = wb.align(tiny, samples, " ".join([*before, last]), language="en")
+    assert found.words[-1].start == pytest.approx(TIMES[count - 1, 0], abs=0.05)
+    assert [stretch.text for stretch in found.untranscribed] == [missing]
+
+
 def test_stretches_never_overlap_as_a_textgrid_could_not_hold_them():
     said = [("a", None, 1, 2), ("one", 0, 1.5, 1.6), ("b", None, 1.8, 3), ("two", 1, 2, 2.5), ("c", None, 2.5, 2.9)]
     timed = [

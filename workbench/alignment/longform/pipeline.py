@@ -59,8 +59,8 @@ def _align_directly(runner: BatchRunner, window: Window, transcript: WordList) -
     # A word that covers a missing word has a letter that lasts too long. Only the last before a pause may be held.
     held = [
         letter.end - letter.start
-        for word, after in itertools.pairwise(words)
-        for letter in word.letters[: None if after.start == word.end else -1]
+        for word, after in itertools.zip_longest(words, words[1:])
+        for letter in word.letters[: None if after and after.start == word.end else -1]
     ]
     doubtful = (
         min(word.confidence for word in words) < _MIN_DIRECT_CONFIDENCE or max(held, default=0) > _MAX_LETTER_SECONDS
