@@ -13,11 +13,11 @@ class Patch:
         self.changed: list[str] = []
         self.skipped: dict[str, str] = {}
         self.graph: Any = None  # the fused graph that ran last, if the last call of a network had one
-        self._notes: dict[str, object] = {}  # how a changed module runs, which its calls bring up to date
+        self._notes: dict[str, object] = {}  # how each changed module runs; its calls update the note
         self._undo_stack = ExitStack()
 
     def _record(self, name: str | None, undo: Callable[[], None]) -> None:
-        """Add a change and its undo. A change with no name is not listed, as it is a part of another."""
+        """Record a change and its undo. An unnamed change is part of another change, so it is not listed."""
         self._undo_stack.callback(undo)
         self.changed += [] if name is None else [name]
 

@@ -218,7 +218,7 @@ class Reason(NamedTuple):
 
 
 class Declined(Exception):
-    """Leaves a call to the model's own code. Its one argument is the Reason."""
+    """Makes the caller of a fast path run the model's own code instead. Its one argument is the Reason."""
 
     @property
     def reason(self) -> Reason:
@@ -236,6 +236,6 @@ def bypass() -> Declined:
 
 
 def warn_of(reason: Reason, what_runs: str) -> None:
-    """Warn once that `what_runs` instead of a fast path, unless the user expects it."""
+    """Warn once, with the message "`what_runs`: `reason`", unless the reason is one that the user expects."""
     if reason.warns:
         runtime.warn_once(f"{what_runs}: {reason}")

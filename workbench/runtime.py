@@ -74,7 +74,7 @@ def warn_once(message: str) -> None:
 
 @contextlib.contextmanager
 def warnings_not_counted() -> Iterator[None]:
-    """Let the warnings of this block be given again later. It is for a trial run, whose warnings are hidden."""
+    """Keep `warn_once` from remembering this block's warnings. Use it for a trial run whose warnings are hidden."""
     before = set(_warned)
     try:
         yield
@@ -82,7 +82,7 @@ def warnings_not_counted() -> Iterator[None]:
         _warned.intersection_update(before)
 
 
-# A caller sets this to a dict, whose keys then collect the errors of the kernels that fall back.
+# To collect the errors of kernels that fall back, set this to a dict. Each error message becomes a key.
 kernel_fallbacks: ContextVar[dict[str, None] | None] = ContextVar("kernel_fallbacks", default=None)
 
 
@@ -184,7 +184,7 @@ def run_on_backend(
             warn_kernel_fallback(error)
         else:
             _failed[chosen, device] = str(error)
-            select_backend(None, device, dtype)  # it warns
+            select_backend(None, device, dtype)  # called only for its warning
     return run("torch")
 
 

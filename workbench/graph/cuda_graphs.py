@@ -16,13 +16,13 @@ from .driver_graph import new_graph
 from .syncs import WouldSync
 
 capture_lock = threading.RLock()  # PyTorch allows one capture at a time
-_planless: list[object] = []  # the calls for which cuDNN's attention is off
+_planless: list[object] = []  # one item for each active `attention_without_plans` block that turned cuDNN attention off
 _planless_lock = threading.Lock()
 
 
 @contextlib.contextmanager
 def attention_without_plans() -> Iterator[None]:
-    """Run attention on PyTorch's own fused kernels, since cuDNN's plans for 50 ms at every new length.
+    """Run attention on PyTorch's own fused kernels, since cuDNN spends 50 ms building a plan for every new length.
 
     PyTorch has only a global flag for this. `backend_flags` hides the change, so that other threads keep their graphs.
     """
@@ -72,7 +72,7 @@ class GraphPool:
     """Captures graphs that share one memory pool, so they must not run concurrently or keep their outputs.
 
     A graph stores the address of cuBLAS's per-stream workspace, which torch.compile may free at any time. So graphs
-    that use cuBLAS need a `persistent` pool: its stream and memory last for the process, and pass to the next pool.
+    that use cuBLAS need a `persistent` pool, whose stream and memory are never freed and are reused by the next pool.
     """
 
     def __init__(self, device: torch.device, *, persistent: bool = True) -> None:
@@ -102,7 +102,7 @@ class GraphPool:
 
 
 class GraphedCall:
-    """The first call runs the function and then captures it. Later calls replay it, and return the same tensors.
+    """Runs and captures a function in its first call. Later calls replay the CUDA graph, and return the same tensors.
 
     The function may only use tensors whose addresses stay fixed. With `pool=None`, it runs eagerly every time.
     """
@@ -111,7 +111,7 @@ class GraphedCall:
         self._pool = pool
         self._graph: Any = None
         self._result: Any = None
-        self.would_sync = False  # whether its capture was given up, as the function waits for the GPU
+        self.would_sync = False  # whether the capture was abandoned because the function syncs with the GPU
 
     def __call__(self, function: Callable[[], Any]) -> Any:
         if self._graph is not None:
@@ -132,8 +132,8 @@ class GraphedCall:
 class GraphCache:
     """Holds an engine's graphs and their buffers, one entry for each input shape. It evicts the least recently used.
 
-    `pool` is None where CUDA graphs cannot be used. The `backend_flags` are a part of each key, unless `by_flags` is
-    false because they have selected the engine already.
+    `pool` is None where CUDA graphs cannot be used. Each key includes the `backend_flags`. Pass `by_flags=False` if the
+    engine itself is already specific to those flags.
     """
 
     def __init__(self, device: torch.device, capacity: int, *, persistent: bool = True, by_flags: bool = True) -> None:

@@ -1,7 +1,7 @@
 """Captures a CUDA graph in a way that leaves the random number generator alone.
 
-Before torch 2.13, `torch.cuda.CUDAGraph` puts the GPU's global generator into a capture mode, in which a draw by any
-other thread raises an error. So there we ask the driver for the capture ourselves. Such a graph cannot hold a draw.
+Before torch 2.13, `torch.cuda.CUDAGraph` puts the GPU's global generator into a capture mode, in which a random draw by
+any other thread raises an error. So on those versions we call the driver directly. Such a graph cannot hold random ops.
 """
 
 import ctypes
@@ -35,7 +35,7 @@ def _call(name: str, *arguments: object) -> None:
 
 
 class _DriverGraph:
-    """Has the methods of `torch.cuda.CUDAGraph` that we use."""
+    """Implements the methods of `torch.cuda.CUDAGraph` that we use, by calling the driver."""
 
     def pool(self) -> Any:
         return self._pool

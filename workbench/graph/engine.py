@@ -1,7 +1,7 @@
 """Runs a fused graph, and keeps its prepared weights up to date.
 
-A new length needs no plan and no compilation. On a GPU, a short shape that keeps coming is captured in CUDA graphs: one
-for each run of nodes between those that need the host. Other short shapes share the graphs of their length's bucket.
+A new length needs no planning and no compilation. On a GPU, a short input shape that recurs is captured in CUDA graphs,
+one for each run of nodes that does not need the host. Other short inputs share the graphs of their length bucket.
 """
 
 import contextlib
@@ -24,9 +24,10 @@ from .passes.constant_folding import fold_constants
 from .program import Program, observer
 from .summary import GraphListing, summarise
 
-# Elements in the largest intermediate (18 s of DAC). It bounds the graphs' memory, and above it the host keeps up.
+# CUDA graphs are used only if the largest intermediate has at most this many elements (18 s of DAC). That bounds their
+# memory, and on longer inputs the host launches kernels fast enough without them.
 MAX_GRAPHED_ELEMENTS = 1 << 26
-MAX_GRAPHS = 64  # for shapes, and as many for buckets
+MAX_GRAPHS = 64  # the limit for exact shapes, and separately for length buckets
 
 _draws_nothing: Callable[[], Any] = contextlib.nullcontext
 
@@ -54,7 +55,7 @@ class WeightNorms:
             hook(part, None)
 
     def detach(self) -> None:
-        """Leave no weight with a history, which `deepcopy` would refuse. Nor does a stock call without gradients."""
+        """Detach the recomputed weights, as a stock call without gradients does. `deepcopy` refuses a `grad_fn`."""
         for part, hook in self._hooks:
             if getattr(weight := vars(part).get(hook.name), "grad_fn", None):
                 vars(part)[hook.name] = weight.detach()  # type: ignore[union-attr]
@@ -63,8 +64,8 @@ class WeightNorms:
 class Engine:
     """Runs a fused graph, and prepares its weights again whenever they change.
 
-    PyTorch does not count writes through `.data`, so every call compares a checksum. With `frozen`, only the writes
-    that PyTorch counts matter. `bucketed` needs kernels that can mask a signal's end.
+    Writes through `.data` do not bump `Tensor._version`, so every call compares a checksum of the weights. With
+    `frozen`, only the versions are compared. `bucketed` needs kernels that can mask a signal's padding.
     """
 
     def __init__(
@@ -122,18 +123,18 @@ class Engine:
         return f"{self._planned}; but PyTorch stands in for a kernel, as {', and '.join(self.failed_kernels)}"
 
     def has_new_hooks(self) -> bool:
-        """Return whether a submodule that it calls may have gained a hook or a `forward`, which must not run twice."""
+        """Return whether a called submodule may have gained a hook or a `forward`, which a retry would run twice."""
         return list(map(len, self._submodule_dicts)) != self._submodule_sizes
 
     def _start_reading_version(self) -> Callable[[], object]:
-        """Return a function that gives a value which changes with the weights. A GPU computes it meanwhile."""
+        """Start the weights' checksum, and return a function that waits for it. If `frozen`, it reads versions."""
         if self.frozen:
             return lambda: versions_of(self._sources)
         self._checksum.start()
         return self._checksum.result
 
     def _prepare_weights(self) -> None:
-        self.graphs.clear()  # they hold the addresses of the old ones
+        self.graphs.clear()  # the CUDA graphs hold the addresses of the old weights
         with torch.inference_mode(False), torch.no_grad():
             weights = self._prepare()
             self._on_new_weights()
@@ -148,11 +149,11 @@ class Engine:
         on_gpu = self.device.type == "cuda" or self.graphs.pool
         with self.graphs.exclusive():
             read_version, outputs = self._start_reading_version(), None
-            if on_gpu and self._was_unchanged and not self.frozen:  # so that the GPU has work while the host waits
+            if on_gpu and self._was_unchanged and not self.frozen:  # run speculatively, to keep the GPU busy meanwhile
                 try:
-                    with contextlib.suppress(GuardFailure), attempt():  # unless old weights caused it, it recurs below
+                    with contextlib.suppress(GuardFailure), attempt():  # a genuine failure recurs in the run below
                         outputs = program(inputs)
-                finally:  # the GPU writes the checksum to the host's memory, which must outlive that
+                finally:  # always wait, as the GPU is still writing the checksum to pinned host memory
                     unchanged = read_version() == self._prepared_from
                 if unchanged and outputs is not None:
                     return outputs
@@ -163,11 +164,11 @@ class Engine:
             if on_gpu:
                 with attempt():
                     return program(inputs)
-        with attempt():  # threads on a CPU need not wait for each other
+        with attempt():  # on a CPU, run outside the lock, as threads share no buffers
             return program(inputs)
 
     def _unshared(self, outputs: list[Any], inputs: Sequence[Tensor]) -> list[Any]:
-        """Copy each output that shares its memory. The graph drops copies, but the caller may write to any result."""
+        """Clone each output that shares memory. The graph drops the model's clones, but callers may write to it."""
         used = {each.untyped_storage().data_ptr() for each in inputs}
         for index, output in enumerate(outputs):
             if isinstance(output, Tensor):
@@ -179,14 +180,14 @@ class Engine:
     def __call__(self, inputs: Sequence[Tensor], attempts: Attempts | None = None) -> Any:
         """Return the traced call's result for these tensors, or raise GuardFailure if the graph does not fit them.
 
-        If it raises, the call can be made in another way. With the same `attempts`, that gets the same noise.
+        After a failure, the caller can retry another way. Passing the same `attempts` gives the retry the same noise.
         """
         kind, attempt = self.device.type, _draws_nothing
         if self._may_draw:
             attempt = functools.partial((Attempts() if attempts is None else attempts).attempt, self.device)
         with contextlib.ExitStack() as modes:
             modes.callback(runtime.kernel_fallbacks.reset, runtime.kernel_fallbacks.set(self.failed_kernels))
-            if self._submodule_dicts:  # inference tensors do not count their writes
+            if self._submodule_dicts:  # inference tensors have no version counter
                 modes.enter_context(torch.inference_mode(False))
             if torch.is_grad_enabled():
                 modes.enter_context(torch.no_grad())

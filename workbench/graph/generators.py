@@ -47,14 +47,14 @@ def _with_generator(operator: Any, args: Any, kwargs: dict[str, Any]) -> Draw | 
 
 
 class PrivateDraws:
-    """In its `with` block, this thread's draws come from generators of our own, which start from `seed`.
+    """Makes this thread draw random numbers from private generators, seeded with `seed`, inside its `with` block.
 
-    With `start`, they start from those states instead. A device whose generator has reached its state in `until`
-    goes back to the global one.
+    With `start`, the generators start from those states instead. Once a device's private generator reaches its state in
+    `until`, draws on that device use the global generator again.
     """
 
     def __init__(self, seed: int = 0, start: States | None = None, until: States | None = None) -> None:
-        self.count = 0  # how many operators have drawn
+        self.count = 0  # the number of random operators that have run
         self._seed, self._until = seed, until or {}
         self._generators = {device: torch.Generator(device).set_state(state) for device, state in (start or {}).items()}
         self._kept: list[tuple[torch.device, Draw]] | None = [] if start else None
@@ -72,7 +72,7 @@ class PrivateDraws:
     def _dispatch(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if torch.Tag.nondeterministic_seeded not in operator.tags:
             return operator(*args, **kwargs)
-        if composite := torch_internals.composite_kernel(operator):  # in inference mode, dropout arrives whole
+        if composite := torch_internals.composite_kernel(operator):  # in inference mode, dropout is not yet decomposed
             with contextlib.ExitStack() as mode:
                 mode.callback(torch_internals.push_transparent_mode(self._dispatch))
                 return composite(*args, **kwargs)
@@ -93,7 +93,7 @@ class PrivateDraws:
         return draw(self._generators[device])
 
     def draw_again(self, device: torch.device, *, globally: bool) -> None:
-        """Repeat the draws on that device, only to advance a generator. They are kept only if `start` was given."""
+        """Repeat the recorded draws on a device, to advance a generator. Draws are recorded only with `start`."""
         for where, draw in self._kept or ():
             if where == device:
                 draw(None if globally else self._generators[device])
@@ -106,7 +106,7 @@ class Attempts:
         self._first: States = {}
 
     def __bool__(self) -> bool:
-        """Return whether an attempt that may have drawn has been made."""
+        """Return whether any attempt has been made, and so may have drawn random numbers."""
         return bool(self._first)
 
     @contextlib.contextmanager
@@ -119,7 +119,7 @@ class Attempts:
         with PrivateDraws(start=first, until=now) as private:
             yield
         for each in now:
-            if not private.has_reached(each, now):  # it drew otherwise, so no later call may get those numbers again
+            if not private.has_reached(each, now):  # it drew differently, so the global generator must skip those draws
                 private.draw_again(each, globally=True)
 
 
@@ -128,7 +128,7 @@ def draws_taken_back(device: torch.device, call: Callable[[], object]) -> Iterat
     """Restore the global random generators after a block that runs `call` repeatedly.
 
     This is for timing, which the overhead of `PrivateDraws` would distort.
-    A generator is put back only if its state is what those calls alone lead to, which shows that no other thread drew.
+    A generator is restored only if calls of `call` alone explain its new state, which shows that no other thread drew.
     """
     before = _states(device)
     try:

@@ -1,7 +1,7 @@
 """The graph that every pass works on: a `torch.fx.Graph`, its constants, and what is known about each node.
 
-Sizes are nodes too, so one graph serves any length. The nodes of an fx graph refer to each other, and so only the
-garbage collector frees them. Tensors and modules therefore lie beside the graph, in `Graph.constants`.
+Sizes are nodes too, so one graph serves any length. The nodes of an fx graph form reference cycles, so only the garbage
+collector frees them. Tensors and modules are therefore kept outside the fx graph, in `Graph.constants`.
 """
 
 import copy
@@ -54,15 +54,15 @@ class Example(NamedTuple):
 class Meta:
     """Holds what the tracer and the passes know about one node."""
 
-    operation: str = ""  # PyTorch's name for it, one of our kernels' names, or "module" for a call of a submodule
+    operation: str = ""  # the name of the PyTorch function or of our kernel, or "module" for a call of a submodule
     layer: str = ""  # the path of the submodule that it belongs to
-    example: Any = None  # an Example of its result, or the number that it gave
+    example: Any = None  # an Example of its result, or the result itself if that is a number
     static: bool = False  # it depends on weights and constants only
     random: bool = False
     required: bool = False  # it runs even if nothing reads it, as a guard or a random draw must
     needs_host: bool = False  # it waits for the GPU or works on another device, so no CUDA graph can hold it
     attribute: str = ""  # the path of its value in `Graph.constants`, for a constant or a folded node
-    scalar: Any = None  # the value of a 0-d tensor that only constants decide
+    scalar: Any = None  # the value of a 0-d tensor that depends only on constants
     signal_dtype: torch.dtype | None = None  # set if it takes its signals channels-last, in this type
     has_time: bool = True  # False for a value with no time axis, such as a speaker's style
 
@@ -95,7 +95,7 @@ class Graph:
     constants: SimpleNamespace = field(default_factory=SimpleNamespace)  # the values of the `get_attr` nodes
     assemble: Callable[[list[Any]], Any] = list  # puts the outputs into the containers that the model returns
     modules: tuple[str, ...] = ()  # the paths of the submodules that the traced call entered
-    cost: Any = None  # once it is fused, the estimate of passes/cost_model.py
+    cost: Any = None  # the estimate from passes/cost_model.py, set by the fusion pass
     inputs: list[Node] = field(default_factory=list)
     fx: Any = field(default_factory=fx.Graph)
 
@@ -145,7 +145,7 @@ class Graph:
 
 
 class Subgraph(NamedTuple):
-    """Is a view of the calls that compute `outputs` from `inputs`. Any other node that they read has an `attribute`."""
+    """Selects the calls that compute `outputs` from `inputs`. Other nodes that they read must be constants."""
 
     constants: SimpleNamespace
     inputs: list[Node]
@@ -158,7 +158,7 @@ class Rewriter:
 
     def __init__(self, old: Graph | Subgraph) -> None:
         self.graph = Graph(copy.copy(old.constants))
-        self.values: dict[Node, Any] = {}  # what stands for each old node in the new graph
+        self.values: dict[Node, Any] = {}  # maps each old node to its value in the new graph
         for node in old.inputs:
             self.values[node] = self.graph.input(node.name, example=example(node))
 
@@ -170,7 +170,7 @@ class Rewriter:
         return self.values[node]
 
     def translate(self, value: Any, replaced: Mapping[Node, Node] | None = None) -> Any:
-        """Return the value with new nodes in place of the old ones. Those in `replaced` come first."""
+        """Return the value with old nodes mapped to new ones, after applying the substitutions in `replaced`."""
         return map_arg(value, (lambda node: self._value(replaced.get(node, node))) if replaced else self._value)
 
     def call(self, target: Any, *args: Any, **known: Any) -> Node:
@@ -188,7 +188,7 @@ class Rewriter:
 
 
 def ancestors(nodes: Sequence[Node], roots: Iterable[Node], inputs_of: Callable[[Node], list[Node]]) -> list[Node]:
-    """Return those of `nodes` that the roots depend on, and the roots themselves, if `inputs_of` gives the edges."""
+    """Return the `nodes` that are roots or that a root depends on. `inputs_of` gives each node's inputs."""
     reached = set(roots)
     for node in reversed(nodes):
         if node in reached:
@@ -207,7 +207,7 @@ def nodes_in(value: Any) -> list[Node]:
 
 
 def is_plain(value: object) -> bool:
-    """Return whether it is an immutable value that a graph can store."""
+    """Return whether the value is of an immutable type that a graph can store."""
     return isinstance(value, _PLAIN)
 
 
@@ -244,7 +244,7 @@ def tensors_in(value: Any) -> list[Tensor]:
 
 
 def versions_of(tensors: Iterable[Tensor]) -> list[int]:
-    """Return PyTorch's counts of the writes to these tensors. Inference tensors have none, and are left out."""
+    """Return the tensors' version counters. Inference tensors have none, and are left out."""
     return [version_of(tensor) for tensor in tensors if not tensor.is_inference()]
 
 

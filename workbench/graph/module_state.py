@@ -51,14 +51,14 @@ class StateWalker:
     """Visits an attribute of a module, and every value in its nested containers and config objects."""
 
     def __init__(self) -> None:
-        self._configs: dict[int, Any] = {}  # many modules share one, and it may refer to itself
+        self._configs: dict[int, Any] = {}  # by id, as many modules may share a config, and it may refer to itself
 
     def begin(self, config: Any) -> Any:
-        """Return what stands for a config object while its attributes are visited, in case one leads back to it."""
+        """Return the result to use for a config object if one of its own attributes refers back to it."""
         return config
 
     def visit(self, value: Any, items: Any, attributes: dict[str, Any] | None) -> Any:
-        """Return what stands for the value, given the results for its items and its attributes, if it has any.
+        """Return the result for one value, given the results for its items and its attributes, if it has any.
 
         `items` is a dict for a dict, a list for a list, a tuple or a deque, and otherwise None.
         """
@@ -115,7 +115,7 @@ def clone_module(
 
 
 class IsolatedClone(StateWalker):
-    """Holds a clone that can be called without changing the model. `replace` gives its tensors, from their names.
+    """Holds a clone that can be called without changing the model. `replace(name, tensor)` supplies its tensors.
 
     `parts` has the path, the original and the clone of each module, starting with the root.
     """
@@ -192,7 +192,7 @@ class _Saver(StateWalker):
 
 
 def _restore_attributes(state: dict[str, Any], before: dict[str, Any]) -> None:
-    """Other threads may be calling the module, so its dict is never emptied."""
+    """Restore a module's `__dict__` without emptying it, since other threads may be calling the module."""
     for key in state.keys() - before.keys():
         del state[key]
     state.update(before)
@@ -211,7 +211,7 @@ def restored(modules: Iterable[nn.Module], tensors: Iterable[Tensor] | None = No
             for value in own_attributes(module).values():
                 saver.walk(value)
             for store in (vars(module)[key] for key in (BUFFERS, PARAMETERS, CHILDREN)):
-                if isinstance(store, dict):  # a scripted module's is not
+                if isinstance(store, dict):  # a scripted module's store is not a dict
                     saver.save(store)
         for tensor in () if tensors is None else {*saver.tensors, *tensors}:
             if tensor.layout == torch.strided and not (tensor.is_meta or nn.parameter.is_lazy(tensor)):

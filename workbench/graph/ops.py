@@ -34,7 +34,7 @@ def is_number(value: object) -> bool:
 
 
 def structure(parts: list[Any]) -> list[object]:
-    """Return what a graph assumes about the parts of a result: the values of flags, and the kind of everything else."""
+    """Return what a graph assumes about each part of a result: a flag's or string's value, or else only its type."""
 
     def assumed(part: Any) -> object:
         if isinstance(part, Tensor):
@@ -71,17 +71,17 @@ def out_of_place(in_place: Callable[..., Any]) -> Callable[..., Tensor]:
 
 
 def call_submodule(module: nn.Module, args: Any, kwargs: Any, modes: tuple[bool, bool] | None) -> Any:
-    """Call a submodule that was not recorded, and decline if it writes to an argument, which its values may decide.
+    """Call a submodule that was not recorded. Decline if it writes to an argument, as it may for only some values.
 
-    The engine turns inference mode and gradients off. `modes` has the two settings for a module that asks about them.
+    The engine turns inference mode and gradients off. If the module reads those settings, `modes` restores them.
     """
     if modes:
         with torch.inference_mode(modes[0]), torch.set_grad_enabled(modes[1]):
             return call_submodule(module, args, kwargs, None)
-    args, kwargs = map_leaves(lambda leaf: leaf, (args, kwargs))  # a constant list would serve every call
+    args, kwargs = map_leaves(lambda leaf: leaf, (args, kwargs))  # copy the lists, which every call would share
     tensors = tensors_in((args, kwargs))
     versions, given = versions_of(tensors), identities((args, kwargs))
-    own_call = original_class(module).__call__ is not nn.Module.__call__  # then that part has been recorded
+    own_call = original_class(module).__call__ is not nn.Module.__call__  # if so, the graph already holds its code
     result = nn.Module.__call__(module, *args, **kwargs) if own_call else module(*args, **kwargs)
     if versions != versions_of(tensors) or given != identities((args, kwargs)):
         raise decline("submodule_writes", type(module).__name__)
@@ -95,15 +95,15 @@ def call_activation(x: Tensor, module: nn.Module, parameters: list[Tensor], log_
 
 # Noise
 
-# These draw the same numbers as filling their result does.
+# Maps each noise function to the in-place fill that draws the same numbers.
 NOISE = {"randn": Tensor.normal_, "randn_like": Tensor.normal_, "rand": Tensor.uniform_, "rand_like": Tensor.uniform_}
 
 
 class NoiseBuffers:
-    """A CUDA graph holds no draw. It reads its noise from these buffers, which are filled again before each replay."""
+    """Holds the noise that a CUDA graph reads, as our graphs have no random ops. Refill it before each replay."""
 
     def __init__(self) -> None:
-        self._draws: list[tuple[Tensor, Any]] = []  # each with the function that fills it
+        self._draws: list[tuple[Tensor, Any]] = []  # each buffer, and the function that fills it
         self._next = 0
 
     def refill(self) -> None:
@@ -131,7 +131,7 @@ _noise: ContextVar[NoiseBuffers | None] = ContextVar("noise", default=None)
 
 
 def drawing(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """Return the target for one of the functions in NOISE, which uses the NoiseBuffers if any are in use."""
+    """Wrap one of the functions in NOISE as a node's target, so that it draws from the NoiseBuffers in use, if any."""
 
     def draw(*args: Any, **kwargs: Any) -> Tensor:
         noise = _noise.get()
@@ -192,7 +192,7 @@ def for_rounded_input(weight: PackedWeight) -> PackedWeight:
 
 
 class Window(NamedTuple):
-    """Says which outputs a convolution computes. A zero padding before it and a crop after it are part of it."""
+    """Says which outputs a convolution computes, including any zero padding before it and any crop after it."""
 
     geometry: Geometry
     width: int
@@ -285,7 +285,7 @@ def crop(x: Tensor, window: slice) -> Tensor:
 
 
 KERNELS = (convolve, pointwise, alias_free_snake, norm_statistics)
-EPILOGUE_AT: dict[object, int] = {convolve: 3, pointwise: 1}  # its position among the arguments
+EPILOGUE_AT: dict[object, int] = {convolve: 3, pointwise: 1}  # the index of the epilogue in each kernel's arguments
 
 
 def epilogue_of(node: Node) -> op.Epilogue:

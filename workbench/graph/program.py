@@ -20,7 +20,7 @@ class Observer(Protocol):
         """Enclose a module's fast path, which may raise Declined."""
 
     def node(self, layer: str, moved: list[object]) -> AbstractContextManager[object]:
-        """Enclose one node. `layer` is a path in the traced module, and `moved` gets what it reads and writes."""
+        """Enclose one node. `layer` is a path in the traced module. `moved` receives the node's inputs and result."""
 
 
 observer: ContextVar[Observer | None] = ContextVar("observer", default=None)
@@ -44,7 +44,7 @@ class _Attribute:
 
 
 class _Lowering:
-    """Copies a graph into a form whose source holds only literals, and names that we make up.
+    """Copies a graph into a form whose generated source holds only literals and generated names.
 
     fx spells out each function's import path and each argument's `repr`. That fails for most of what a model may call
     or pass, such as a property, a custom operator or a NumPy scalar. So all of them become attributes of `root`.
@@ -57,7 +57,7 @@ class _Lowering:
         for node in graph.calls:
             kwargs = {key: self._lower(value) for key, value in node.kwargs.items()}
             self._values[node] = call = self._call(node.target, *map(self._lower, node.args), **kwargs)
-            if meta(node).operation != "module":  # a submodule announces itself
+            if meta(node).operation != "module":  # the profile sees a submodule's call through its hooks
                 self.observable[call.target] = meta(node)
         self.fx.output(list(map(self._lower, graph.outputs)))
 

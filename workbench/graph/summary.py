@@ -27,7 +27,7 @@ def _is_left_to_pytorch(node: Node) -> bool:
 
 
 def unfused_layers(graph: Graph) -> dict[str, bool]:
-    """Return the layers in which none of our kernels runs, each with whether that goes for its children too."""
+    """Map each layer in which none of our kernels runs to whether the same is true of all its children."""
     fused = {meta(node).layer for node in graph.calls if node.target in ops.KERNELS}
     left = [node for node in graph.calls if _is_left_to_pytorch(node) and meta(node).layer not in fused]
     return {meta(node).layer: node.target is ops.call_submodule for node in left}
@@ -82,7 +82,7 @@ def operations_of(graph: Any, network: str) -> list[Operation]:
     `network` is the path of the traced module in the model.
     """
     operations: list[Operation] = []
-    sources: dict[Node, list[int]] = {}  # the listed operations whose tensors a node passes on
+    sources: dict[Node, list[int]] = {}  # for each node, the listed operations that its tensors come from
     for node in graph.nodes:
         tensors = [each for each in node.all_input_nodes if each.target is not ops.sizes]
         tensors = [each for each in tensors if not ops.is_number(example(each))]
@@ -97,10 +97,10 @@ def operations_of(graph: Any, network: str) -> list[Operation]:
 
 
 class GraphListing(NamedTuple):
-    """Is `patch.graph`. It prints as one line for each operation of the fused graph, and holds no weights."""
+    """Holds the graphs behind `patch.graph`, without weights. It prints one line for each fused operation."""
 
     traced: Any  # the torch.fx.Graph before the passes
-    fused: Any  # and after them
+    fused: Any  # the torch.fx.Graph after the passes
     network: str  # the path of the traced module in the model
 
     def __repr__(self) -> str:

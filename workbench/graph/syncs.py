@@ -12,13 +12,13 @@ import torch
 
 from ..kernels._common import torch_internals
 
-UPLOAD = "lift_fresh"  # it follows the copy that `torch.tensor(..., device="cuda")` makes, which we do not see
+UPLOAD = "lift_fresh"  # marks `torch.tensor(..., device="cuda")`, whose copy to the GPU is itself not dispatched to us
 _INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")
 _ALWAYS = (UPLOAD, "_linalg_check_errors", "_linalg_eigh", "_linalg_svd", "histc")
 
 
 class WouldSync(BaseException):
-    """Ends a capture before an operator can invalidate it. The model cannot catch it by accident."""
+    """Aborts a capture before a sync invalidates it. It is a BaseException, so the model does not catch it."""
 
 
 @functools.cache

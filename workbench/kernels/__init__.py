@@ -36,7 +36,7 @@ class Kernel(Generic[Result]):
     - `package` holds `gpu.py` and `cpu.py`, and `reference` is the PyTorch version.
     - `launch` names the function to call in `gpu.py` or `cpu.py`. If both need the same preparation, it is instead a
       function `(backend, *arguments, **options)` that prepares and launches.
-    - `fits(backend, *arguments)` returns False for calls that are the reference's by design. These give no warning.
+    - `fits(backend, *arguments)` returns False for calls that by design run the reference, with no warning.
     - `config_space` lists the allowed values of each key of `config`, and `default_config` fills in absent keys.
     """
 
@@ -59,8 +59,8 @@ class Kernel(Generic[Result]):
     ) -> Result:
         """Run a public call, whose operands the caller has checked.
 
-        Autograd and compilers cannot see a raw launch, so they get the reference, with a warning. So does a call for
-        which the caller names a `problem`.
+        Autograd and compilers cannot see a raw launch, so under them the reference runs, with a warning. The same
+        happens if the caller passes a `problem`.
         """
         config = self.check(backend, config, stacklevel=5)
         if is_recorded([each for each in arguments if isinstance(each, Tensor)]):
@@ -92,7 +92,7 @@ class Kernel(Generic[Result]):
     def run_in_graph(self, backend: str, *arguments: Any) -> Result:
         """Run one step of a traced graph, on the back end that was selected for the whole graph.
 
-        If this kernel alone fails, the reference stands in for it. A fault of the whole back end is raised.
+        If only this kernel fails, the reference runs instead. If the whole back end fails, the error is raised.
         """
         try:
             return self.launch(backend, *arguments)

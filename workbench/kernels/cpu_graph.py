@@ -1,8 +1,8 @@
 """A CPU's counterpart of a CUDA graph: a decode step's kernels, recorded once and replayed in one native call.
 
 Each kernel takes some tens of microseconds, which is less than Python needs to launch it. In a replay, the threads take
-tasks from one queue, and wait before a task until all those of the earlier kernels are done. So any number of threads
-can do the work, and none waits for a thread that has yet to start.
+tasks from one queue. A task starts only when all tasks of the earlier kernels are done. So any number of threads can do
+the work, and no thread waits for another that has yet to start.
 """
 
 import os
@@ -23,7 +23,7 @@ _KERNELS = (gemv_kernel, layer_norm_kernel, attention_kernel, merge_kernel)
 _WORK_PER_TASK, _MAX_ARGUMENTS = 1 << 16, 11
 _MAX_SPINS = 20_000
 _yield_core = types.ExternalFunction("SwitchToThread" if os.name == "nt" else "sched_yield", types.int32())
-_CLAIMED, _DONE = 0, 16  # counters, on cache lines of their own
+_CLAIMED, _DONE = 0, 16  # the indices of two counters, far enough apart to be on separate cache lines
 
 
 @intrinsic
@@ -53,7 +53,7 @@ def _work(first: int, last: int, tasks: np.ndarray, arguments: np.ndarray, count
         spins = 0
         while _read(done) < earlier_tasks:
             spins += 1
-            if spins > _MAX_SPINS:  # with more threads than cores, the one that we wait for may need this core
+            if spins > _MAX_SPINS:  # with more threads than cores, the thread that we wait for may need this core
                 _yield_core()
         if kernel == 0:
             gemv_kernel(start, stop, arguments[call])
@@ -68,7 +68,7 @@ def _work(first: int, last: int, tasks: np.ndarray, arguments: np.ndarray, count
 
 
 class CpuGraph:
-    """Runs `function` once, and records its kernels. It must do nothing but allocate, take views and launch them."""
+    """Runs `function` once and records its kernels. The function may only allocate, take views and launch kernels."""
 
     def __init__(self, function: Callable[[], Any]) -> None:
         token = recording.set(calls := list[Call]())

@@ -43,7 +43,7 @@ def accelerate(
     """Make vocoders, codecs, Snake activations and Whisper run on our kernels, in place. Results change by rounding.
 
     `config` maps a kernel's name to its block sizes, as in `{"alias_free_snake": {"run": 16}}`. `graphs=False` leaves
-    out whatever costs warm-up or extra memory: a vocoder's traced graph, and Whisper's fast encoder and decoder.
+    out everything that costs warm-up or extra memory: a vocoder's traced graph, and Whisper's fast encoder and decoder.
     `frozen=True` lets a vocoder keep its prepared weights, on your promise not to write to them through `.data`. The
     returned patch lists what was `.changed`, and what was `.skipped` and why. It has the `.graph` of the last call, and
     `.undo()`.

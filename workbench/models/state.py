@@ -57,7 +57,7 @@ class _Entry(NamedTuple):
 class ModuleState:
     """Holds a module's engine with its guards, or why it has none. It keeps neither the module nor the patch alive.
 
-    A stock module gets one too when it is streamed, or decodes for `align`. Each kind of fast path has a subclass.
+    A stock module also gets one when it is streamed, or when it decodes for `align`. Fast paths may subclass it.
     """
 
     activation: Activation | None = None  # set for a fused Snake
@@ -69,12 +69,12 @@ class ModuleState:
         self.patch: Callable[[], Patch | None] = weakref.ref(patch) if patch else lambda: None
         self.lock = threading.RLock()
         self.reads: list[Reads] = []  # more guards, which an engine adds as it traces
-        self.plan: Any = None  # for running the module in parts
-        self.dependants: weakref.WeakSet[Any] = weakref.WeakSet()  # streams' plans, which `clear` clears too
+        self.plan: Any = None  # the cached streaming Plan, with its key
+        self.dependants: weakref.WeakSet[Any] = weakref.WeakSet()  # the streaming Plans that `clear` must also clear
         self._entry: _Entry | None = None
         self._consecutive_rebuilds, self._keeps_changing = 0, ""
         self._swapped_class: type | None = None
-        self._previous: ModuleState | None = None  # that of an earlier patch, to which an undo goes back
+        self._previous: ModuleState | None = None  # the state from an earlier patch, which an undo restores
         self._is_undone = False
 
     # Installing and undoing
@@ -120,12 +120,12 @@ class ModuleState:
         """Return `call(engine)`. First build the engine, if it is for another `key` or `guarded` has changed.
 
         If `speculate(engine)` is true, the call is launched before the guards are checked, so that the check overlaps
-        with the GPU's work. If they fail, its result is discarded. If `build` declines, that is remembered too.
+        with the GPU's work. If the guards fail, the result is discarded. If `build` declines, the reason is cached.
         """
         result = None
         if (entry := self._entry) and entry.key == key:
             if speculate and not entry.declined and speculate(entry.engine) and entry.guards.storage_unchanged():
-                with contextlib.suppress(RuntimeError, Declined):  # unless a change caused it, it recurs below
+                with contextlib.suppress(RuntimeError, Declined):  # a genuine error recurs in the run below
                     result = entry.run(call)
             if self._holds(entry, guarded, storage_is_checked=result is not None):
                 self._consecutive_rebuilds = 0
@@ -150,7 +150,7 @@ class ModuleState:
 
 
 class _States(weakref.WeakKeyDictionary[nn.Module, ModuleState]):
-    """Holds a module's state where guards do not compare it. Only its shallow copies share this table."""
+    """Maps a module to its state, out of sight of its guards. Only the module's shallow copies share this table."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Put an empty OrderedDict, which `weights_only` loading allows, into a pickle of the module instead."""
@@ -168,7 +168,7 @@ def _states(module: nn.Module) -> _States:
 
 
 def installed_state(module: nn.Module) -> Any:
-    """Return the state of the module's fast path, or None if it has none. A DataParallel replica has its source's."""
+    """Return the state of the module's fast path, or None. A DataParallel replica gets its source module's state."""
     if not (states := vars(vars(module)[HIDDEN_STATE]).get("states")):
         return None
     if (own := states.get(module)) and type(module) is own._swapped_class:
@@ -187,7 +187,7 @@ def activation_of(module: nn.Module) -> Activation | None:
 
 
 def _undo(changed: weakref.ref[nn.Module], installed: weakref.ref[ModuleState]) -> None:
-    """Undo one `install`. Patches can be undone in any order: a later one that is still active skips this one."""
+    """Undo one `install`. Patches can be undone in any order: undoing a later one skips those already undone."""
     if (module := changed()) is None:
         return
     if undone := installed():

@@ -31,7 +31,7 @@ class Path:
     offset: int
     key: str | None = None  # the string that the value is then subscripted with
     comparison: tuple[str, Any] | None = None  # the operator and the number that it is then compared with
-    if_false: int = 0  # the offset to which the code jumps if that is false, as in `self.training and ...`
+    if_false: int = 0  # the jump target if the value or the comparison is false, as in `self.training and ...`
 
     def is_false(self, value: Any) -> bool:
         if self.comparison is None:
@@ -42,7 +42,7 @@ class Path:
 @dataclass
 class Line:
     paths: list[Path] = field(default_factory=list)
-    attributes: set[str] = field(default_factory=set)  # and its string constants, which `getattr` may be given
+    attributes: set[str] = field(default_factory=set)  # attribute names, and strings that `getattr` may be given
     imports: list[str] = field(default_factory=list)
     stored: set[str] = field(default_factory=set)  # the attributes, global variables and closure cells that it assigns
     mutates: bool = False  # whether it may change a container or an array

@@ -46,7 +46,7 @@ def check_not_hooked(
 
 
 class _Matcher:
-    """Compares equal to whatever passes a test."""
+    """Compares equal to any value that passes `test`."""
 
     def __init__(self, test: Callable[[Any], bool]) -> None:
         self.test = test
@@ -56,11 +56,11 @@ class _Matcher:
 
 
 class _Snapshots(StateWalker):
-    """Its `walk` returns an object that equals the value until that is mutated."""
+    """Takes snapshots: `walk(value)` returns an object that compares equal to the value until the value is mutated."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.configs: list[tuple[Any, dict[str, Any]]] = []  # `==` does not look inside these, so they are kept apart
+        self.configs: list[tuple[Any, dict[str, Any]]] = []  # stored separately, as `==` does not compare attributes
 
     def visit(self, value: Any, items: Any, attributes: dict[str, Any] | None) -> Any:
         if isinstance(value, Tensor):
@@ -155,16 +155,16 @@ class Guards:
 class StrictGuards:
     """Guards a module for an engine, which stores its tensors or their addresses. It does not keep the root alive.
 
-    It also fixes the training mode, the set of attributes, the contents of config objects, and the identity, address
-    and layout of every tensor. A model has hundreds of modules, and a short call takes less than a millisecond, so the
-    check has no loop in Python.
+    Beyond what `Guards` covers, it checks the training mode, the set of attributes, the contents of config objects, and
+    the identity, address and layout of every tensor. A model has hundreds of modules, and a short call takes less than
+    a millisecond, so the check has no loop in Python.
     """
 
     def __init__(self, root: nn.Module) -> None:
         modules, snapshots = list(root.modules()), _Snapshots()
         self._descendants, self._types = modules[1:], list(map(type, modules[1:]))
         self._states = list(map(snapshots.of_module, modules))
-        self._states[0][HIDDEN_STATE] = mock.ANY  # it leads to these guards, and a cycle would delay freeing them
+        self._states[0][HIDDEN_STATE] = mock.ANY  # it refers to these guards, and a cycle would delay freeing them
         classes = {cls for module in modules for cls in type(module).__mro__} - {*nn.Module.__mro__}
         self._configs = [*(config for config, _ in snapshots.configs), *classes]
         self._config_states = [state for _, state in snapshots.configs] + [dict(vars(cls)) for cls in classes]

@@ -1,4 +1,4 @@
-"""Guards what a model's code reads beside its own attributes: global variables, closures, and other objects.
+"""Guards what a model's code reads besides its own attributes: global variables, closures, and other objects.
 
 `watcher.py` follows a call line by line, and `references.py` adds a guard for each value that those lines may read.
 """
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 class _Guard(NamedTuple):
     name: str
-    key: object  # in `References.written` if the code may have changed the value
+    key: object  # this is in `References.written` if the traced code may have changed the value
     restore: Callable[[Any], object]
 
 
@@ -22,7 +22,7 @@ class Reads:
     def __init__(self) -> None:
         self.queries: list[Callable[[], object]] = []
         self.capture_checks = 0  # how often the code has asked whether a CUDA graph is being captured
-        self.is_importing = False  # a module that the code imports may run operations of its own
+        self.is_importing = False  # whether an import is running, whose operations are not the model's
         self._readers: list[Callable[[], Any]] = []
         self._values: list[Any] = []
         self._guards: list[_Guard] = []
@@ -64,7 +64,7 @@ class Reads:
         self._drop(self._failing())
 
     def drop_libraries(self) -> None:
-        """Drop the guards on installed code, for a caller that has no time for them. Most layers then have none."""
+        """Drop the guards on modules, classes and installed functions, to save time. Most layers then have none."""
         fixed = (ModuleType, CodeType, type, BuiltinFunctionType)
         self._drop([
             index for index, value in enumerate(self._values)

@@ -1,7 +1,7 @@
 """Finds the values that a call may have read, and guards them.
 
-An attribute is guarded once the code has named it, on every object that can be reached from the model or from the
-variables that the code has used. That is more than the code reads, and needs no look at the interpreter's stack.
+Once the code names an attribute, that attribute is guarded on every object reachable from the model or from the
+variables that the code has used. This guards more than the code reads, but needs no access to the interpreter's stack.
 """
 
 import contextlib
@@ -37,11 +37,11 @@ from .reads import Reads, is_installed
 
 MISSING = object()
 _IMMUTABLE = (type(None), str, bytes, Number, enum.Enum, range, torch.dtype, torch.device, np.dtype)
-_WRAPPERS = (MethodType, functools.partial, property, staticmethod, classmethod)  # all their fields are read
+_WRAPPERS = (MethodType, functools.partial, property, staticmethod, classmethod)  # all their fields count as read
 IMPORTING = ("importlib", "_frozen_importlib")
-# Nothing that runs inside these is followed. They compute from their arguments, or they only log.
+# We do not follow calls into these packages: their results depend only on their arguments, or they only log.
 LIBRARIES = ("numpy", "scipy", "numba", "triton", "logging", "warnings", "_py_warnings", "inspect", "re", *IMPORTING)
-_HOLD_DATA = ("os", "collections", "pathlib", "queue", "configparser", "threading")  # in the standard library
+_HOLD_DATA = ("os", "collections", "pathlib", "queue", "configparser", "threading")  # stdlib modules that we do follow
 _OURS = ("workbench.graph", "workbench.models", "workbench.kernels", "workbench.runtime", "workbench.reasons")
 _MEMOISED = type(functools.cache(bool))
 
@@ -51,7 +51,7 @@ def package_of(module: object) -> str:
 
 
 def is_followed(module: object) -> bool:
-    """Return whether the code and the classes of this Python module are the model's, and not a library's."""
+    """Return whether we follow this Python module's code and classes, which we do unless it is a known library."""
     name, package = str(module), package_of(module)
     if package == "torch":
         return name.startswith("torch.nn.modules.") and name != "torch.nn.modules.module"
@@ -114,7 +114,7 @@ class References:
         self._seen: dict[int, Any] = {id(sys.modules): None}
         self._variables: set[tuple[int, str]] = set()
         self._used: set[str | CodeType] = {"forward", "__call__", "__wrapped__", CHILDREN, PARAMETERS, BUFFERS}
-        self._waiting: defaultdict[str | CodeType, list[tuple[Any, ...]]] = defaultdict(list)  # calls, by their key
+        self._waiting: defaultdict[str | CodeType, list[tuple[Any, ...]]] = defaultdict(list)  # deferred calls, by key
         self._todo: list[tuple[Any, ...]] = [(self._reach, model, "the model")]
         self._memoised: list[Any] = []
         self._work()
@@ -125,7 +125,7 @@ class References:
             function(*arguments)
 
     def _once_used(self, key: str | CodeType, *call: Any) -> None:
-        """Make a call, given as a function and its arguments, once the code has used this name or run this code."""
+        """Queue `call`, a function and its arguments, until the model uses `key`: a name, or a code object."""
         (self._todo if key in self._used else self._waiting[key]).append(call)
 
     def _use(self, key: str | CodeType) -> None:
@@ -158,7 +158,7 @@ class References:
         return [name for name in names if type(name) is str and name not in ignored and name != "__builtins__"]
 
     def follow_memoised(self) -> None:
-        """Guard the results of cached functions such as `get_config`. Do it after the call, which may add to them."""
+        """Guard the results of `functools.cache` functions. Call it after the traced call, which may add results."""
         for function in self._memoised:
             results = _results_in(function)
             self._reads.add(function.__name__, functools.partial(_still_holds, function, results))
@@ -182,7 +182,7 @@ class References:
         if issubclass(kind := type(value), _IMMUTABLE) or id(value) in self._seen:
             return
         self._seen[id(value)], referred = value, []
-        if issubclass(kind, Tensor):  # a CUDA graph holds its address, or the value of a scalar on the CPU
+        if issubclass(kind, Tensor):  # a CUDA graph bakes in a tensor's address, or a CPU scalar's value
             with contextlib.suppress(RuntimeError), without_function_modes():
                 self._reads.add(name, value.tolist if value.is_cpu and not value.ndim else value.data_ptr)
             return
@@ -191,7 +191,7 @@ class References:
         elif issubclass(kind, dict | list | set | deque | bytearray):
             items: Any = functools.partial(list, dict.items(value) if isinstance(value, dict) else value)
             referred = self._reads.add(name, items, id(value), functools.partial(refill, value))
-            if isinstance(value, set):  # a registry of classes, which are only tested for being in it
+            if isinstance(value, set):  # classes in a set are only tested for membership, so do not follow them
                 referred = [each for each in referred if not isinstance(each, type)]
         elif kind is MappingProxyType or kind is weakref.ref:
             referred = gc.get_referents(value) if kind is MappingProxyType else [value()]
@@ -199,7 +199,7 @@ class References:
             self._memoised.append(value)
         elif issubclass(kind, tuple | frozenset):
             referred = list(value)
-        elif issubclass(kind, ctypes._SimpleCData | ctypes.Array):  # as multiprocessing shares a value
+        elif issubclass(kind, ctypes._SimpleCData | ctypes.Array):  # multiprocessing shares values in these types
             self._reads.add(name, functools.partial(bytes, value))
         elif kind is ContextVar:
             referred = [self._reads.add(name, functools.partial(value.get, MISSING))]
@@ -227,7 +227,8 @@ class References:
             is_machinery = package_of(kind.__module__) in ("torch", "dataclasses", *LIBRARIES)
             has_data = issubclass(kind, nn.Module) or not is_machinery
         if package_of(kind.__module__) in ("numpy", "scipy") and not issubclass(kind, type | np.ufunc):
-            self._todo += [(self._attribute, value, each) for each in _own_attributes(value)]  # their code is not seen
+            # We do not follow NumPy or SciPy code, so assume that it reads every attribute of its own objects.
+            self._todo += [(self._attribute, value, each) for each in _own_attributes(value)]
         elif has_data:
             owner = vars(value) if issubclass(kind, ModuleType) else value
             for attribute in self._attribute_names(value):
@@ -242,13 +243,13 @@ class References:
         if is_module and (is_installed(value) or not is_followed(value.__name__)):
             return
         for owner in (value, *[cls for cls in type(value).__mro__ if is_followed(cls.__module__)]):
-            if id(owner) not in self._covered:  # it may gain one
+            if id(owner) not in self._covered:  # guard against new attributes too
                 self._reads.add(f"the attributes of {name}", functools.partial(_count_attributes, owner))
             names = [each for each in self._attribute_names(owner) if each[:2] != "__"]
             self._todo += [(self._attribute, vars(owner) if is_module else owner, each) for each in names]
 
     def _guard_shadowing(self, owner: Any, name: str) -> None:
-        """Guard that the object is not given an attribute which it now lacks, or takes from its class."""
+        """Guard against the object gaining its own attribute `name`, which it lacks or inherits from its class."""
         kind, own = type(owner), _own_attributes(owner)
         is_open = id(owner) in self._seen and id(owner) not in self._covered and kind.__dictoffset__
         if is_open and name not in own and is_followed(peek(owner, "__module__")):

@@ -1,6 +1,6 @@
 """Follows a call of a model line by line, with a trace function, to find what its code reads.
 
-Each line is seen before it runs. One that no guard can describe is reported, which may stop it from running.
+Each line is inspected before it runs. A line that no guard can cover is reported, and the report may stop it.
 """
 
 import contextlib
@@ -29,31 +29,31 @@ _PURE_EXTENSIONS = (
 )
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 _SEEDING = ("manual_seed", "manual_seed_all", "seed", "seed_all", "initial_seed", "set_rng_state", "fork_rng")
-# The settings of PyTorch that a graph does not depend on, unless the model asks for them
+# Getters for PyTorch settings. A graph depends on one of these settings only if the model reads it.
 _QUERIES = (torch.is_inference_mode_enabled, torch.is_grad_enabled, torch.get_num_threads, torch.get_default_device)
 
 
 class Obstacle(enum.Enum):
-    """Says why no graph can stand for a line."""
+    """Says why a line of the model's code cannot be recorded in a graph."""
 
     EFFECT = "it has an effect that the trace would repeat, so it must not run"
     HOST = "it must run in every call, so not even a CUDA graph can stand for it"
     HIDDEN = "the tracer does not see its operations"
 
 
-Report = Callable[[Reason, Obstacle], object]  # it may raise
+Report = Callable[[Reason, Obstacle], object]  # a callback, which may raise to stop the line from running
 
 
 @contextlib.contextmanager
 def watching(model: Any, reads: Reads, report: Report | None = None, undone: list[str] | None = None) -> Iterator[None]:
-    """Enclose a call of the model or of its clone, and add guards to `reads`.
+    """Watch a call of the model or of its clone inside the block, and add guards on what it reads to `reads`.
 
-    What the `StrictGuards` of a module cover is left to them. With `undone`, the call's writes to what it has read are
-    taken back, and their names are added to that list.
+    Values that the module's `StrictGuards` cover get no guard here. If `undone` is given, the call's writes to guarded
+    values are reverted, and their names are appended to that list.
     """
     watcher = _Watcher(reads, model, report or (lambda *_: None))
     previous, collects = sys.gettrace(), gc.isenabled()
-    gc.disable()  # a collection runs callbacks and finalisers, which would pass for the model's code
+    gc.disable()  # a collection runs callbacks and finalisers, which would be mistaken for the model's code
     sys.settrace(watcher.on_call)
     try:
         yield
@@ -117,7 +117,7 @@ class _Watcher(References):
             if path.offset >= resumes_at:
                 for value in values:
                     self._check(value, ".".join(path.names))
-                # A local variable may be assigned earlier in the same line.
+                # Skip paths that a false condition short-circuits. A bare local is exempt, as the line may reassign it.
                 if (path.is_global or len(path.names) > 1) and path.key is None and path.is_false(values[-1]):
                     resumes_at = path.if_false
         if line.reflects and "globals" in frame.f_code.co_names:
@@ -126,7 +126,7 @@ class _Watcher(References):
             self._work()
 
     def _follow(self, path: Path, line: Line, frame: FrameType, local: Mapping[str, Any]) -> list[Any]:
-        """Guard a path, and return the value of its variable and of each attribute that needs no code to be run."""
+        """Guard a path. Return the values of its variable and of each attribute that is readable without a call."""
         first, *others = path.names
         if not path.is_global:
             values = [local.get(first, MISSING)]
@@ -134,7 +134,7 @@ class _Watcher(References):
             values = [self._variable(frame.f_globals, first)]
         else:
             values = [frame.f_builtins.get(first)]
-        is_shared = path.is_global  # as opposed to a value that this call has made
+        is_shared = path.is_global  # whether the value outlives this call, unlike one that the call created
         for name in others:
             if (owner := values[-1]) is MISSING or issubclass(type(owner), (Tensor, str, int, float)):
                 break
@@ -145,8 +145,8 @@ class _Watcher(References):
             self._use_value(owner, ".".join(path.names[: len(values)]), is_shared, line)
             self._guard_shadowing(owner, name)
             values.append(peek(owner, name))
-            is_shared = False  # if it is, it has been reached by now
-        if path.key is not None and is_shared and type(values[-1]) is dict:  # its other items may change
+            is_shared = False  # a shared attribute has already been reached through its owner
+        if path.key is not None and is_shared and type(values[-1]) is dict:  # guard only this item of the dict
             self._use_value(self._variable(values[-1], path.key), path.key, True, line)
             self.written |= {path.key} if line.mutates else set()
         else:

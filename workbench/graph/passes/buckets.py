@@ -21,12 +21,12 @@ from .masks import LengthTable, mask_padding
 from .regions import is_buffered, key_of, outline
 
 _BUCKETS_PER_OCTAVE = 2
-_SPARE = 16  # time steps, since paddings and crops keep a model's lengths from being exactly proportional
-_MIN_KERNELS = 6  # copying the inputs and outputs of fewer costs as much as launching them
+_SPARE = 16  # extra time steps per buffer, since paddings and crops keep lengths from being exactly proportional
+_MIN_KERNELS = 6  # with fewer kernels, copying a CUDA graph's inputs and outputs costs as much as the launches saved
 
 
 def _timed_operands(kernel: Node) -> list[Node]:
-    """Return the kernel's operands that have a time axis. It is the last axis, of a gate too."""
+    """Return the kernel's operands that have a time axis: its signals and its gate. Time is their last axis."""
     return ops.signals_of(kernel) + nodes_in(ops.epilogue_of(kernel).gate)
 
 
@@ -49,7 +49,7 @@ def mark_timeless(graph: Subgraph) -> None:
 def with_buckets(graph: Subgraph, graphs: GraphCache) -> Graph | None:
     """Return the graph with each run of our kernels as one call of a BucketRegion, or None if no run is long enough.
 
-    Any other node that does not wait for such a run, as noise does not, moves ahead of it.
+    Any other node that does not depend on the current run, such as noise, is moved ahead of that run.
     """
     schedule, run = list[Node | list[Node]](), dict[Node, None]()
 
@@ -75,7 +75,7 @@ def with_buckets(graph: Subgraph, graphs: GraphCache) -> Graph | None:
 
 
 class _PaddedWindow(NamedTuple):
-    """Stands for an `ops.Window` on a padded signal, where it always computes the bucket's whole length."""
+    """Replaces an `ops.Window` on a padded signal, so that the convolution always covers the bucket's whole length."""
 
     left: int
     start: int
@@ -144,7 +144,7 @@ class _Bucket:
 
 
 class BucketRegion:
-    """The first call in a bucket launches the kernels on the true lengths. The second captures them."""
+    """Runs a region by length bucket. A bucket's first call runs on the true lengths; its second captures a graph."""
 
     def __init__(self, region: Subgraph, graphs: GraphCache) -> None:
         self._region, self._graphs, self._lengths = region, graphs, (lengths := _Lengths(region))

@@ -14,18 +14,18 @@ from .. import ops
 from ..ir import Graph, Node, elements_of, example, meta
 from .patterns import Recognised
 
-# The unit is the time to read and write one element, as a pointwise operation does.
+# Costs are in units of the time to read and write one element, as a pointwise operation does.
 _TRANSPOSE = 4
-_CLIP = 40_000  # on a CPU, Python launches a convolution for each clip of a batch
-_SAVED = {"snake": 5, "alias_free": 20, "norm": 2, "identity": 0, "crop": 0, "elementwise": 0}  # or else 1
-# With no signal of so many elements, a GPU waits for its launches, which a graph saves; and a CPU stays in its cache.
+_CLIP = 40_000  # the cost per clip of a convolution on a CPU, where Python launches each clip separately
+_SAVED = {"snake": 5, "alias_free": 20, "norm": 2, "identity": 0, "crop": 0, "elementwise": 0}  # per element; default 1
+# If all signals have fewer elements, a GPU is launch-bound, which a CUDA graph fixes, and a CPU works in its cache.
 _SMALL = {"cuda": 1 << 21, "cpu": 1 << 18}
 
 
 class Cost(NamedTuple):
-    """Holds the estimate. Its first two fields are for one element of the inputs, so that it serves every length."""
+    """Holds the estimate. Its first two fields are per input element, so that one estimate serves every length."""
 
-    excess: float  # the time over that of the model's own code
+    excess: float  # the fused graph's time minus the time of the model's own code
     largest: float  # the elements of the largest signal
     convolutions: int
     transposes: int
@@ -34,12 +34,12 @@ class Cost(NamedTuple):
     def is_slower(self, inputs: Sequence[Tensor], device_type: str, is_part: bool) -> bool:
         """Return whether to leave these inputs to PyTorch. `is_part` says that the model has other layers too.
 
-        On a GPU, each call of such a part waits for the checksum of its weights, and so the host loses its lead. Saving
-        launches is worth that only for a recurrent layer, which makes hundreds.
+        On a GPU, each call of such a part waits for the checksum of its weights, so the host cannot run ahead of the
+        GPU. The launches saved make up for that only with a recurrent layer, which makes hundreds of them.
         """
         size = sum(map(Tensor.numel, inputs))
         if self.largest * size < _SMALL[device_type]:
-            exempt = self.is_recurrent if device_type == "cuda" else self.transposes <= 2  # its input and its output
+            exempt = self.is_recurrent if device_type == "cuda" else self.transposes <= 2  # 2: its input and output
             return is_part and self.excess > 0 and not exempt
         more_clips = len(inputs[0]) - 1 if device_type == "cpu" and inputs[0].ndim == 3 else 0
         return self.excess * size + more_clips * self.convolutions * _CLIP > 0

@@ -20,7 +20,7 @@ from ..tracing.functions import Convolution
 from .cost_model import estimate
 from .patterns import Pattern, Recognised, recognise
 
-# The order of an epilogue. A scale may also come last, if it is a number.
+# The order of an epilogue's stages. A scale by a plain number may also follow the sums, as the stage _FACTOR.
 _STAGES = {"conv": 0, "crop": 0, "norm": 1, "scale": 1, "shift": 1, "gate": 2, "sum": 3, "activation": 5, "snake": 5}
 _FACTOR, _ACTIVATION = 4, 5
 
@@ -33,13 +33,13 @@ class _Fusion(Rewriter):
         self.device, self.backend, self.config, self.epilogues = device, backend, config, epilogues
         self.found, self.patterns, self.users = found, found.patterns, found.users
         self.position = {node: index for index, node in enumerate(found.nodes)}
-        self.sizes: dict[Node, list[Any]] = {}  # of each signal: its batch size, channels and length
+        self.sizes: dict[Node, list[Any]] = {}  # each signal's batch size, channels and length
         self.layer = ""
 
     # Choosing the chains
 
     def _is_padding_of_convolution(self, node: Node) -> bool:
-        """Return whether it pads with zeros for one convolution, which can then do that itself."""
+        """Return whether the node is a zero padding that feeds a single convolution, which can do the padding."""
         pattern, (user, *others) = self.patterns.get(node), self.users[node] or [None]
         pads_with_zeros = pattern is not None and pattern.kind == "pad" and pattern.settings[2] == "constant"
         if not pads_with_zeros or others or user not in self.patterns:
@@ -50,7 +50,7 @@ class _Fusion(Rewriter):
         return plain and consumer.signals == (node,) and min(sizes) >= 0 and consumer.settings[0].padding == (0, 0)
 
     def _is_cast_by_users(self, node: Node, dtype: torch.dtype) -> bool:
-        """Return whether only convolutions in `dtype` read it. Under autocast, they round a float32 activation."""
+        """Return whether only convolutions in `dtype` read the node. Under autocast, they cast a float32 input."""
         return all(
             user in self.patterns and self.patterns[user].kind == "conv" and example(user).dtype == dtype
             for user in self.users[node]
@@ -64,7 +64,7 @@ class _Fusion(Rewriter):
         return _STAGES.get(pattern.kind)
 
     def _chain_from(self, head: Node, claimed: set[Node]) -> list[Node]:
-        """Return the nodes that one kernel computes, starting with `head`. Other kernels have `claimed` theirs."""
+        """Return the nodes that one kernel computes, starting with `head`. `claimed` nodes belong to other kernels."""
         chain, stage, dtype = [head], _STAGES[self.patterns[head].kind], example(head).dtype
         while self.epilogues and stage < _ACTIVATION and self.users[last := chain[-1]]:
             user, *others = self.users[last]
@@ -79,7 +79,7 @@ class _Fusion(Rewriter):
             is_repeated = pattern.kind in ("crop", "gate") and pattern.kind in kinds
             if is_repeated or (pattern.kind == "gate" and kinds[0] == "conv"):  # only the pointwise kernel has a gate
                 break
-            if pattern.kind == "sum":  # of two chains, the later one takes it, as the other is ready by then
+            if pattern.kind == "sum":  # the later of the two chains takes the sum, as the other is ready by then
                 later = max(pattern.signals, key=lambda each: self.position.get(each, -1))
                 if kinds.count("sum") == MAX_RESIDUALS or (later is not last and self._could_add(later)):
                     break
@@ -209,7 +209,7 @@ class _Fusion(Rewriter):
             self.values[node] = self._emit(target, x, *pattern.settings, **known)
 
     def _is_decided(self, node: Node) -> bool:
-        """Return whether it computes or guards a number from sizes that are now fixed, such as a layer's channels."""
+        """Return whether the node computes or guards a number from sizes that are constant, such as channel counts."""
         is_arithmetic = node.target is expect or isinstance(example(node), int | float)
         return is_arithmetic and not nodes_in(self.translate(node.args))
 
@@ -241,5 +241,5 @@ def fuse(traced: Graph, device: torch.device, backend: str, config: Config, epil
     fusion.run()
     graph = fusion.finish(traced.outputs)
     graph.assemble, graph.modules, graph.cost = traced.assemble, traced.modules, estimate(traced, found)
-    traced.eliminate_dead_code()  # it is left as it was given
+    traced.eliminate_dead_code()  # remove the nodes that `recognise` added
     return graph

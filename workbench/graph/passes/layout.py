@@ -10,7 +10,7 @@ from typing import Any
 from .. import ops
 from ..ir import Example, Graph, Node, example, meta
 
-_DENSE = (ops.convolve, ops.pointwise, ops.alias_free_snake)  # a crop's result, for one, is a strided view
+_DENSE = (ops.convolve, ops.pointwise, ops.alias_free_snake)  # not a crop, whose result is a strided view
 
 
 def producer_of(node: Node) -> Node:

@@ -1,7 +1,7 @@
 """The mask pass: lets our kernels run on padded signals, whose true lengths they read from a table on the device.
 
 A kernel treats the true end of each row as the end of its signal, and skips the tiles beyond it. So the padding changes
-no result and takes little time, but what lies in it afterwards is arbitrary. A length bucket pads every row alike, and
+no result and takes little time, but the output's padding holds arbitrary values. A length bucket pads every row alike;
 a batch of clips pads each row to the longest.
 """
 
@@ -23,7 +23,7 @@ class LengthTable:
         self.entries: dict[tuple[Hashable, Hashable], Node] = {}
 
     def fill(self, rows: Sequence[Any]) -> Tensor:
-        """Return the table on the CPU, as int32 [entries, batch, 2]. Each row of the batch maps keys to its lengths."""
+        """Return the table on the CPU, as int32 [entries, batch, 2]. `rows[b][key]` is that length in batch row b."""
         pairs = [[(lengths[before], lengths[after]) for lengths in rows] for before, after in self.entries]
         return torch.tensor(pairs, dtype=torch.int32, device="cpu")
 

@@ -22,7 +22,7 @@ _ALIASES = {
 }
 # PyTorch computes these in any layout and keeps it, so a signal need not be transposed for them.
 _ELEMENTWISE = {"gelu", "glu", "tanh", "sigmoid", "softplus", "mish", "selu", "celu", "hardtanh", "hardswish", "relu6"}
-_FOLLOW_ONLY = ("sum", "crop", "elementwise")  # these may follow one of our kernels, but never lead to one
+_FOLLOW_ONLY = ("sum", "crop", "elementwise")  # these are taken after one of our kernels, but not before one
 
 
 class Pattern(NamedTuple):
@@ -32,7 +32,7 @@ class Pattern(NamedTuple):
     gate: a node [B or 1, 1, T]     norm: weight, bias, ε                                     pad: left, right, mode
     crop: a slice of time           activation: its name, a slope, and for Snake α and the gain
     snake, alias_free: the parameters of a verified module, and whether they are logarithms
-    elementwise: none. It stays PyTorch's operation, and takes the signal as our kernels leave it
+    elementwise: none. PyTorch still computes it, directly on the channels-last signal
     """
 
     kind: str
@@ -205,7 +205,7 @@ def _reciprocal(x: torch.Tensor) -> torch.Tensor:
 
 
 class Recognised:
-    """Holds the patterns that our kernels take: convolutions, and what leads to one or follows from one.
+    """Holds the patterns that our kernels take: convolutions, Snake modules, and the operations next to them.
 
     Arithmetic elsewhere is left alone, as its tensors may well be [B, T, C], and would gain only two transposes.
     """
@@ -250,12 +250,12 @@ class Recognised:
         return self.patterns[node].inputs if node in self.patterns else nodes_in((node.args, node.kwargs))
 
     def reads_size(self, node: Node) -> bool:
-        """Return whether it reads a size of one of our signals. Those are computed, so the signal need not exist."""
+        """Return whether the node reads a size of one of our signals. We compute sizes without the signal itself."""
         return node.target in (Tensor.size, Tensor.dim) and node.args[0] in self.patterns
 
 
 def recognise(graph: Graph, device: torch.device) -> Recognised:
-    """Match a traced graph. It gains the nodes that only a pattern needs, such as the reciprocal of a divisor."""
+    """Match patterns in a traced graph. This adds the nodes that patterns need, such as a divisor's reciprocal."""
     matcher = _Matcher(graph, device)
     for node in graph.calls:
         with graph.fx.inserting_before(node):

@@ -16,7 +16,7 @@ from ..program import Program
 from ..syncs import refuse_sync, watching_syncs
 
 Region = Callable[..., list[Any]]
-MIN_NODES = 6  # copying the inputs and outputs of fewer costs as much as launching them
+MIN_NODES = 6  # with fewer nodes, copying a CUDA graph's inputs and outputs costs as much as the launches saved
 
 
 def outline(graph: Subgraph, schedule: Sequence[Node | list[Node]], build: Callable[[Subgraph], Region]) -> Graph:
@@ -38,7 +38,7 @@ def outline(graph: Subgraph, schedule: Sequence[Node | list[Node]], build: Calla
 
 
 def split_at_host_work(graph: Subgraph) -> list[Node | list[Node]]:
-    """Return the schedule that gathers in a list each run of nodes that a CUDA graph can hold."""
+    """Return a schedule for `outline`, in which each run of nodes that one CUDA graph can hold is a list."""
     schedule: list[Node | list[Node]] = []
     for needs_host, group in itertools.groupby(graph.calls, lambda node: meta(node).needs_host):
         nodes = list(group)
@@ -47,12 +47,12 @@ def split_at_host_work(graph: Subgraph) -> list[Node | list[Node]]:
 
 
 def is_buffered(value: object, device: torch.device) -> bool:
-    """Return whether a CUDA graph reads this input from a buffer. It fixes the value of any other."""
+    """Return whether a CUDA graph reads this input from a buffer. Any other input's value is baked into the graph."""
     return isinstance(value, Tensor) and value.device == device
 
 
 def key_of(value: Any, device: torch.device) -> object:
-    """Return what a CUDA graph fixes of this input."""
+    """Return the properties of this input that a CUDA graph bakes in, for use in its cache key."""
     if is_buffered(value, device):
         return value.shape, value.stride(), value.dtype
     return value.tolist() if isinstance(value, Tensor) else value
@@ -66,14 +66,14 @@ class _Capture:
 
 
 class ShapeRegion:
-    """Has a CUDA graph for each shape that keeps coming. Until then it runs `for_new_shape`, if there is one."""
+    """Runs a region, with a CUDA graph for each shape that recurs. Other shapes run `for_new_shape`, if it is given."""
 
     def __init__(self, graph: Subgraph, graphs: GraphCache, for_new_shape: Graph | None) -> None:
         self._program, self._graphs = Program(graph), graphs
         self._uncaptured = Program(for_new_shape) if for_new_shape else self._program
         self._calls_submodules = any(node.target is ops.call_submodule for node in graph.calls)
         self._syncs = False  # whether a submodule has turned out to wait for the GPU
-        # Among hundreds of lengths, some come twice by chance. Where new ones are fast, those are not worth a capture.
+        # Among hundreds of lengths, some come twice by chance. If buckets make new shapes fast, wait for a third call.
         self._captured_at = 3 if for_new_shape else 2
 
     def _run_on_buffers(self, capture: _Capture) -> list[Any]:

@@ -1,8 +1,8 @@
-"""The stream-state pass: makes a graph take a few periods and a state, and return their samples and the next state.
+"""The stream-state pass: makes a graph take a chunk of input and a state, and return new samples and the next state.
 
-Each value becomes a chunk of its own signal, a fixed delay behind the input. A layer joins its chunk to the last
-samples that it was given before, and computes only the outputs that need no padding. So nothing is computed twice, and
-every call of one size has the same shapes. There is no logic for the clip's ends: `Stream` calls the model for those.
+Each value becomes a chunk of its own signal, a fixed delay behind the input. A layer prepends the last samples of its
+earlier input to its chunk, and computes only the outputs that need no padding. So nothing is computed twice, and every
+call of one size has the same shapes. The clip's start and end are not handled here: `Stream` calls the model for those.
 """
 
 import math
@@ -32,7 +32,7 @@ def _extend(state: Tensor, at: int, x: Tensor, axis: int, history: int, delayed:
     shape = (*outer, history, *x.shape[time + 1 :])
     joined = torch.cat([state[at : at + math.prod(shape)].view(shape), x], time)
     result, tail = joined.narrow(time, 0, length) if delayed else joined, joined.narrow(time, length, history).flatten()
-    # A view saves a GPU a launch. But it keeps every layer's signal until the end, which costs a CPU page faults.
+    # On a GPU, a view saves a launch. On a CPU, it would keep every layer's signal alive, which causes page faults.
     return result.transpose(time, axis), tail.clone() if tail.is_cpu else tail
 
 
@@ -56,7 +56,7 @@ class _StreamState(Rewriter):
         self.periods = self.call(_periods, x, time.period)
 
     def extended(self, source: Node, history: int, delayed: bool = False) -> Node:
-        """Return the source's chunk after the `history` samples before it, which become a part of the state."""
+        """Return the source's chunk with its previous `history` samples prepended. Those are added to the state."""
         if not history:
             return self.translate(source)
         x, axis = self.time.values[source], self.time.axes[source].axis
@@ -117,7 +117,7 @@ class _StreamState(Rewriter):
         return self.aligned(x, self.set_delay(node, self.delays[x] + shift) - shift)
 
     def framewise(self, node: Node) -> Node:
-        """Rewrite a framewise node, by delaying its inputs to the latest. Noise needs no delay."""
+        """Rewrite a framewise node, by delaying its inputs to match the most delayed one. Noise needs no delay."""
         axes, signals = self.time.axes, self.time.signals(node)
         placed, replaced = [each for each in signals if each in self.delays], {}
         if placed:

@@ -36,7 +36,7 @@ def name_of(node: Node) -> str:
 
 
 class TimeAxes:
-    """Analyses a graph of one input, which must give the same result twice. So its noise has to be turned off.
+    """Finds the time axes in a graph with one input. The graph must be deterministic, so turn its noise off.
 
     `longer` is an input of `periods` + 1 periods, each of `period` frames. `x` is that input without its last period,
     and `values` holds each node's value for x. `axes` has each node whose tensors have a time axis.

@@ -27,11 +27,11 @@ from .recorder import Opaque, Recorder, Unrecordable, failure_of
 from .sizes import retire, value_of
 
 _MAX_INLINED_MODULES = 6  # in a submodule with no convolution. An alias-free activation has five
-_IDLE_HOOKS = ("transformers.utils.output_capturing",)  # they stay behind once a call has asked for hidden states
+_IDLE_HOOKS = ("transformers.utils.output_capturing",)  # inert hooks, left once a call has asked for hidden states
 
 
 class Activation(Protocol):
-    """A module that is known to compute Snake or its alias-free form is one node, whatever its code looks like."""
+    """Describes a module that is verified to compute Snake or its alias-free form. The tracer makes it one node."""
 
     log_scale: bool
 
@@ -43,7 +43,7 @@ ActivationOf = Callable[[nn.Module], Activation | None]
 
 
 def check_traceable(module: nn.Module) -> None:
-    """Decline a module with a hook, which must run once for each call, or with code that is not bound to its clone."""
+    """Decline a module with a hook, which a graph would not run, or with compiled code, which a clone would bypass."""
     for name, part in module.named_modules():
         check_not_hooked(part, name, ignoring=_IDLE_HOOKS, own_call=True)
         if torch_internals.is_compiled(part):
@@ -75,7 +75,7 @@ class _Tracer(Recorder):
         super().__init__(device, reads)
         self._activation_of, self._activation_dtypes = activation_of, dict[object, torch.dtype]()
         self.entered: dict[str, None] = {}  # the paths of the submodules that were called
-        self.held: dict[int, tuple[str, Tensor, Tensor]] = {}  # by the id of a model's tensor: name, it, the clone's
+        self.held: dict[int, tuple[str, Tensor, Tensor]] = {}  # by id: name, the model's tensor, the clone's tensor
 
     def hold(self, name: str, tensor: Tensor, copy: bool = True) -> Tensor:
         """Make one of the model's tensors a constant of the graph, and return the tensor for the clone to use."""
@@ -113,7 +113,7 @@ class _Tracer(Recorder):
         """Record the submodule's operations if it is small and they can be recorded, or else one call of it."""
         operands = None
         with self._own_work():
-            with contextlib.suppress(Unrecordable):  # it matters only if the submodule cannot be recorded either
+            with contextlib.suppress(Unrecordable):  # without operands, we can only record the submodule's operations
                 operands = self.nodes_of(args, keep_sizes=True), self.nodes_of(kwargs, keep_sizes=True)
             if operands and (result := self._activation(real, forward, args, kwargs)) is not None:
                 return result
@@ -158,7 +158,7 @@ class _Tracer(Recorder):
         if not tensors or {each.device for each in (x, *tensors)} != {self.device}:
             return None
         if (key := (activation, *[each.dtype for each in (x, *tensors)])) not in self._activation_dtypes:
-            with torch_internals.without_function_modes():  # one sample shows the type, and what its code reads
+            with torch_internals.without_function_modes():  # run one sample to learn the dtype and what its code reads
                 self._activation_dtypes[key] = forward(x[:1, :, :1]).dtype
         parameters = [self.node_of(self.hold(self._layer, each)) for each in tensors]
         call = self.node_of(x), self.graph.constant(real, self._layer), parameters, activation.log_scale

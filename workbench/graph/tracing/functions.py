@@ -27,7 +27,7 @@ TO_NUMBER: dict[str, Any] = {
 READS = {*TO_NUMBER, "tolist", "numpy", "__array__", "equal", "allclose", "__contains__", "is_nonzero"}
 # If one of these returns its argument itself, it does so for every shape.
 MAY_DO_NOTHING = {"to", "type", "type_as", "float", "half", "bfloat16", "cpu", "cuda", "dropout", "dropout1d"}
-# Whether one of these returns a view or a copy depends on the shape. So it does for any with a `memory_format`.
+# These return a view or a copy, depending on the shape. So do those in MAY_DO_NOTHING, if given a `memory_format`.
 _MAY_RETURN_A_VIEW = {"reshape", "reshape_as", "contiguous", "flatten", "ravel"}
 _IN_PLACE_OPERATORS = ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")
 _AUGMENTED = {f"__i{name}__": name for name in (*_IN_PLACE_OPERATORS, "lshift", "rshift")}
@@ -75,7 +75,7 @@ def out_of_place(name: str) -> str:
 
 
 def arguments(args: Any, kwargs: Any, names: tuple[str, ...], **defaults: Any) -> dict[str, Any]:
-    """Return a call's arguments by name. One beyond `names` is keyed by its position, so that the caller notices it."""
+    """Return a call's arguments by name. Any beyond `names` are keyed by position, so that the caller notices them."""
     keys = [*names, *map(str, range(len(names), len(args)))]
     return {**defaults, **dict(zip(keys, args, strict=False)), **kwargs}
 
@@ -87,13 +87,13 @@ class Convolution(NamedTuple):
     geometry: Geometry
     padding: tuple[int, int]
     output_padding: int
-    shape: tuple[int, int, int]  # of the output, when it was traced
+    shape: tuple[int, int, int]  # the output's shape when it was traced
     dtype: torch.dtype
     assumed: list[Node]  # the symbolic sizes among its settings, which must keep their values
 
 
 def convolution(name: str, args: Any, kwargs: Any, device: torch.device) -> Convolution | None:
-    """Describe a call if it is a valid convolution that our kernel computes. PyTorch runs any other, or raises."""
+    """Describe a call if it is a valid convolution that our kernel can compute. Otherwise return None."""
     if name not in _CONVOLUTION_ARGUMENTS:
         return None
     defaults = {"bias": None, "stride": 1, "padding": 0, "dilation": 1, "output_padding": 0, "groups": 1}

@@ -1,7 +1,7 @@
 """Records PyTorch's operations as nodes, through a `TorchFunctionMode`.
 
-Convolutions, which are most of the work, return zeros: the graph never depends on values. Everything else really runs,
-so any operation can be recorded without our knowing it.
+Convolutions, which are most of the work, are skipped and return zeros, since the graph never depends on values. Every
+other operation really runs, so it can be recorded without any rule of ours for its output shape.
 """
 
 import contextlib
@@ -72,7 +72,7 @@ def _storages(tensors: list[Tensor]) -> list[Any]:
 
 
 class Aliases:
-    """Groups the tensors that share their memory, or would at another shape, where `reshape` returns a view."""
+    """Groups the tensors that share memory, or that would at another shape, where `reshape` returns a view."""
 
     def __init__(self) -> None:
         self._groups: weakref.WeakKeyDictionary[Any, object] = weakref.WeakKeyDictionary()  # by storage
@@ -86,15 +86,15 @@ class Aliases:
 
 
 class Progress(NamedTuple):
-    """Counts what has happened so far. Two of them tell what an operation or a submodule did in between."""
+    """Counts the events of a trace so far. Comparing two snapshots shows what an operation or a submodule did."""
 
     nodes: int
     writes: int
     draws: int
     syncs: int  # waits for the GPU
-    host_operations: int  # any others that a CUDA graph cannot hold
-    queries: int  # questions about PyTorch's settings
-    capture_checks: int  # questions whether a CUDA graph is being captured
+    host_operations: int  # other operations that a CUDA graph cannot hold
+    queries: int  # reads of PyTorch's settings
+    capture_checks: int  # calls of `is_current_stream_capturing`
 
 
 class Recorder(torch.overrides.TorchFunctionMode):
@@ -103,7 +103,7 @@ class Recorder(torch.overrides.TorchFunctionMode):
         self.graph, self.device, self.reads, self.settings = Graph(), device, reads, global_settings()
         self.draws, self.aliases, self._had_gradients = PrivateDraws(), Aliases(), torch.is_grad_enabled()
         self.numbers: list[Symbolic] = []
-        self.on_cpu: dict[Node, Node] = {}  # for each 0-d tensor that only sizes and constants decide, a CPU's copy
+        self.on_cpu: dict[Node, Node] = {}  # the CPU copy of each 0-d tensor computed from sizes and constants
         self.read_only: set[object] = set()  # the groups of aliases that weights and inputs are in
         self.unusable: dict[int, tuple[str, str]] = {}  # by a tensor's id: its name, and why no graph can hold it
         self.flags_read: list[Tensor] = []  # the model's tensors whose `requires_grad` was read
@@ -112,8 +112,8 @@ class Recorder(torch.overrides.TorchFunctionMode):
         self._layer, self._recording, self._busy = "", True, False
         self._recoverable = False  # whether the graph could call the running submodule, instead of its operations
         self._syncs = self._host_operations = 0
-        self._written: list[object] = []  # the group of aliases of each write
-        self._size_nodes: dict[tuple[object, ...], Node] = {}  # those that read, compute or guard sizes, by their call
+        self._written: list[object] = []  # for each in-place write, the alias group written to
+        self._size_nodes: dict[tuple[object, ...], Node] = {}  # the nodes that read, compute or guard sizes, by call
 
     def progress(self) -> Progress:
         counts = self.draws.count, self._syncs, self._host_operations, len(self.reads.queries)
@@ -136,7 +136,7 @@ class Recorder(torch.overrides.TorchFunctionMode):
         self._recording = False
 
     def report(self, reason: Reason, obstacle: Obstacle) -> None:
-        """Take note of a line that no graph can stand for. A submodule that the graph calls may still run it."""
+        """Handle a line that a graph cannot record. Unless it has a side effect, a submodule node may still run it."""
         if obstacle is Obstacle.EFFECT:
             self.abort(reason)
         self._host_operations += obstacle is Obstacle.HOST
@@ -217,7 +217,7 @@ class Recorder(torch.overrides.TorchFunctionMode):
 
     def specialise(self, number: Symbolic) -> Any:
         if self._recoverable:
-            self._recording = False  # calling that submodule serves every size, where a guard would serve one
+            self._recording = False  # a submodule call works at every size, but a guard allows only this size
         elif self._recording:
             self._guard(number.source, number.value)
         return number.value
@@ -247,7 +247,7 @@ class Recorder(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if torch.is_inference_mode_enabled() and functions.name_of(func) not in functions.METADATA:
-            with torch.inference_mode(False), torch.no_grad():  # inference tensors do not count their writes
+            with torch.inference_mode(False), torch.no_grad():  # inference tensors have no version counter
                 return self.__torch_function__(func, types, args, kwargs)
         if self._busy or self.reads.is_importing:
             return func(*args, **kwargs)

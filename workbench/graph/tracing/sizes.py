@@ -76,7 +76,7 @@ class _Float(Symbolic, torch.SymFloat):
 
 
 class _Retired:
-    """A size can outlive its trace, as it does in einops' cache of shapes. It then acts as the number that it was."""
+    """Replaces a symbolic size that outlives its trace, as in einops' shape cache. It acts as a plain number."""
 
     value: Any
     __class__ = Symbolic.__dict__["__class__"]
@@ -104,7 +104,7 @@ def symbolic(recorder: NumberRecorder, source: Node) -> Symbolic:
 def retire(number: Symbolic) -> None:
     """Turn this one object into a _Retired, when its trace has ended."""
     del number.recorder, number.source
-    vars(object)["__class__"].__set__(number, _Retired)  # a plain assignment would meet our property
+    vars(object)["__class__"].__set__(number, _Retired)  # a plain assignment would hit the `__class__` property
 
 
 def value_of(leaf: Any) -> Any:

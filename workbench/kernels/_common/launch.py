@@ -56,7 +56,7 @@ def warp_size(device: torch.device) -> int:
 class Card(NamedTuple):
     architecture: str  # such as "sm_90" or "gfx1100"
     multiprocessors: int
-    shared_bytes: int  # that one program may use
+    shared_bytes: int  # the shared memory that one program may use
 
 
 @functools.cache
@@ -119,7 +119,7 @@ class Launch(NamedTuple):
     warps: int
     aligned: tuple[int, ...] = ()  # indices of the tensors that are 16-byte aligned
     use_pdl: bool = False  # if set, the kernel must call `pdl_wait`
-    stages: int = 1  # of software pipelining
+    stages: int = 1  # the number of software pipelining stages
 
     def compile(self, target: GPUTarget, *, use_ptx: bool = True) -> Any:
         """Compile for any target, present or not, and log it. Only the dtypes of the tensors matter."""

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .validation import dense_and_aligned
 
-_LARGE = 1 << 22  # bytes. From here on, NumPy asks for huge pages
+_LARGE = 1 << 22  # bytes; NumPy asks for huge pages for arrays of this size or more
 
 
 def channels_last(x: Tensor) -> Tensor:
@@ -37,5 +37,5 @@ def round_to_tf32(x: Tensor) -> Tensor:
 
 
 def zero_past_end(x: Tensor, lengths: Tensor | None) -> Tensor:
-    """Return x [B, C, T] with zeros from each row's end, `lengths[:, 0]`, on. The values there may be NaN."""
+    """Return x [B, C, T] with clip b zeroed from time `lengths[b, 0]` on, even where it holds NaN."""
     return x if lengths is None else x.where(torch.arange(x.shape[2], device=x.device) < lengths[:, :1, None], 0)

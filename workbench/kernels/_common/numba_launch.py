@@ -51,7 +51,7 @@ def launch(name: str, kernel: Any, tiles: int, work: int, *arguments: Tensor | i
 def array_at(typing_context: Any, address: Any, row: Any, size: Any, like: Any) -> Any:
     """Return one row of the matrix at `address`, whose rows have `size` items. It works only inside a kernel.
 
-    It is `numba.carray`, without a call that would keep the loops around it from being optimised.
+    It replaces `numba.carray`, whose function call would keep LLVM from optimising the loops around it.
     """
     pointer, array = types.CPointer(like), types.Array(like, 1, "C")
 

@@ -28,11 +28,11 @@ register_jitable(cdiv)
 def _target_features() -> list[str]:
     """Return the CPU features that Numba compiles for. Its environment variables can turn some of the host's off.
 
-    Where the list leaves a feature in doubt, we do without it: LLVM aborts on a float16 conversion that it lacks.
+    A feature counts only if it is surely on, because LLVM aborts on a float16 conversion that the target lacks.
     """
     given = numba.config.CPU_FEATURES
     features = (codegen.get_host_cpu_features() if given is None else given).split(",")
-    if {"-avx", "-sse4.2", "-sse4.1", "-ssse3", "-sse3"} & set(features):  # all that we ask about build on these
+    if {"-avx", "-sse4.2", "-sse4.1", "-ssse3", "-sse3"} & set(features):  # every feature that we use needs these
         return []
     return [each for each in features if each.startswith("+") and f"-{each[1:]}" not in features]
 
@@ -58,7 +58,7 @@ class _CheckedCache:
     Numba's cache index has no lock. Two processes that compile at once can give the same file number to two signatures,
     and one signature would then load the other's machine code.
 
-    Numba's own key covers the target CPU and the kernel's file, but not the other files that the kernel draws on.
+    We add a hash of all kernel sources, as Numba's key covers only the target CPU and the kernel's own file.
     """
 
     def __init__(self, files: Any) -> None:
@@ -229,9 +229,9 @@ def parallel_for(
 
     `samples` estimates the total work. `torch.profiler` shows the call as workbench::`name`.
 
-    PyTorch's threads spin after each operator, and would compete with our pool for the cores. So a kernel that runs
-    between operators borrows them, with `openmp`. Like those operators, it then must not run in a forked child that
-    has kept several threads.
+    PyTorch's OpenMP threads spin after each operator, and would compete with our pool for the cores. So a kernel that
+    runs between operators passes `openmp` to run on those threads. Like PyTorch's operators, it then must not run in a
+    forked child unless that child uses a single thread.
     """
     with profiler_range(f"workbench::{name}"):
         threads = torch.get_num_threads()
@@ -255,7 +255,7 @@ def _on_openmp_threads(parallel: Callable[..., None], work: Callable[[], None], 
     def guarded() -> None:
         try:
             work()
-        except BaseException as error:  # it cannot pass through C
+        except BaseException as error:  # an exception cannot propagate through the C callback
             errors.append(error)
 
     parallel(guarded, threads)

@@ -1,7 +1,7 @@
 """Holds every use of a private PyTorch API. It is checked on torch 2.7, 2.11 and 2.16.
 
-Any release may drop one, so each is looked up when it is used. If one that a fast path needs is gone, its wrapper
-warns once and uses a slower public equivalent, or declines. If one that a workaround needs is gone, the
+Any release may drop such an API, so each is looked up when it is used. If a fast path needs a missing API, the wrapper
+warns once and uses a slower public equivalent, or declines. If a `compat` workaround needs a missing API, the
 AttributeError makes `compat.apply` skip that workaround.
 """
 
@@ -40,7 +40,7 @@ def warn_of_change(consequence: str, error: Exception) -> None:
 
 
 def is_exporting() -> bool:
-    """Return whether torch.export is tracing. Up to torch 2.11, Dynamo takes PyTorch's own function to be true."""
+    """Return whether torch.export is tracing. Up to torch 2.11, torch's own check is true under torch.compile too."""
     dynamo = sys.modules.get("torch._dynamo.symbolic_convert")  # torch 2.7's strict export sets the flag too late
     tracer = getattr(getattr(dynamo, "tls", None), "current_tx", None)
     return torch.compiler.is_exporting() or getattr(tracer, "export", False)
@@ -66,7 +66,7 @@ _this_thread = threading.local()
 def push_transparent_mode(dispatch: Callable[[Any, Any, dict[str, Any]], Any]) -> Callable[[], None]:
     """Send this thread's operators through `dispatch(operator, args, kwargs)`, until the returned function is called.
 
-    Our kernels run as they do without it. Entering the mode in the usual way would set flags of the whole process.
+    Our kernels ignore this dispatch mode. We push it directly, since `with mode:` would set process-wide flags.
     """
     modes, mode = torch.utils._python_dispatch, _forwarding_mode()(dispatch)
 
@@ -88,12 +88,12 @@ def _forwarding_mode() -> Any:
 
         @classmethod
         def _should_skip_dynamo(cls) -> bool:
-            return False  # or its first operator would import the compiler, which takes seconds
+            return False  # otherwise the mode's first operator imports Dynamo, which takes seconds
 
         def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            _this_thread.transparent_modes -= 1  # PyTorch takes it off the stack meanwhile
+            _this_thread.transparent_modes -= 1  # PyTorch pops the mode while this method runs
             try:
-                with without_function_modes():  # or they would see operators that TorchScript hides from them
+                with without_function_modes():  # function modes must not see operators that TorchScript hides
                     return self.dispatch(func, args, kwargs or {})
             finally:
                 _this_thread.transparent_modes += 1
@@ -111,7 +111,7 @@ def has_dispatch_mode() -> bool:
 
 
 def is_legacy_batched(tensor: Tensor) -> bool:
-    """Return whether it comes from the older vmap, which `torch.autograd.grad(is_grads_batched=True)` uses."""
+    """Return whether the tensor comes from the older vmap, as in `torch.autograd.grad(is_grads_batched=True)`."""
     try:
         return torch._C._functorch.is_legacy_batchedtensor(tensor)
     except AttributeError as error:
@@ -134,7 +134,8 @@ CHILDREN, PARAMETERS, BUFFERS, COMPILED_CALL = "_modules", "_parameters", "_buff
 FORWARD_HOOKS, _PRE_HOOKS = "_forward_hooks", "_forward_pre_hooks"
 HOOKS = (FORWARD_HOOKS, _PRE_HOOKS, "_backward_hooks", "_backward_pre_hooks")
 BUILTIN_ATTRIBUTES = {*vars(nn.Module()), COMPILED_CALL}
-HIDDEN_STATE = "_state_dict_hooks"  # an OrderedDict, whose own attributes live as long as the module and are not seen
+# We keep our per-module state in attributes of this OrderedDict. It lives as long as the module, and guards skip it.
+HIDDEN_STATE = "_state_dict_hooks"
 
 
 def hooks_of(module: nn.Module, *, backward: bool = False) -> list[Any]:
@@ -169,7 +170,7 @@ def check_no_cached_parametrizations() -> None:
 
 
 def is_replica(module: nn.Module) -> bool:
-    """Return whether DataParallel made it, for one call."""
+    """Return whether the module is a replica that DataParallel made for one call."""
     return vars(module).get("_is_replica", False)
 
 
@@ -179,13 +180,13 @@ def uncompiled(module: nn.Module) -> Any:
 
 
 def is_compiled(module: nn.Module) -> bool:
-    """Return whether it was compiled by `torch.compile`, `module.compile()` or TorchScript."""
+    """Return whether the module was compiled by `torch.compile`, `module.compile()` or TorchScript."""
     scripted = getattr(getattr(torch, "jit", None), "ScriptModule", ())  # TorchScript is being removed
     return isinstance(module, scripted) or bool(vars(module).get(COMPILED_CALL)) or uncompiled(module) is not module
 
 
 def call_after_move(cls: Any, callback: Callable[[Any], None]) -> None:
-    """Call `callback(module)` after each `.to()`, `.cuda()` or `.half()` of an instance of `cls`, or of its parent."""
+    """Call `callback(module)` after each `.to()`, `.cuda()` or `.half()` on a `cls` instance or its parent module."""
 
     def _apply(self: Any, *args: Any, **kwargs: Any) -> Any:
         result = super(cls, self)._apply(*args, **kwargs)
@@ -224,7 +225,7 @@ def addmm_activation(bias: Tensor, left: Tensor, right: Tensor, *, gelu: bool) -
 
 
 def onednn_has_bfloat16() -> bool:
-    """Return whether the CPU multiplies bfloat16 itself. Where oneDNN only emulates that, float32 is faster."""
+    """Return whether the CPU has bfloat16 instructions. Where oneDNN only emulates them, float32 is faster."""
     checks = [getattr(torch.cpu, name, bool) for name in ("_is_avx512_bf16_supported", "_is_amx_tile_supported")]
     return torch.backends.mkldnn.is_available() and any(check() for check in checks)
 
@@ -241,7 +242,7 @@ def onednn_pack(weight: Tensor, stride: int, dilation: int, input_shape: tuple[i
 
 
 def onednn_conv(image: Tensor, weight: Tensor, stride: int, dilation: int) -> Tensor:
-    """Convolve an image [1, C, 1, T] with a weight from `onednn_pack`, with no padding. Both ends are channels-last."""
+    """Convolve an image [1, C, 1, T] with a weight from `onednn_pack`, unpadded. Input and output are channels-last."""
     if weight.is_mkldnn:
         geometry = [0, 0], [1, stride], [1, dilation], 1
         y = torch.ops.mkldnn._convolution_pointwise.default(image, weight, None, *geometry, "none", [], "")
@@ -253,7 +254,7 @@ def onednn_conv(image: Tensor, weight: Tensor, stride: int, dilation: int) -> Te
 
 @functools.cache
 def openmp_parallel() -> Callable[[Callable[[], None], int], None] | None:
-    """Return `run(function, threads)`, which calls a function on PyTorch's threads, if they are GNU OpenMP's."""
+    """Return `run(function, threads)`, which calls a function on PyTorch's threads, or None without GNU OpenMP."""
     try:
         parallel = linked_libraries().GOMP_parallel
     except (OSError, AttributeError):
@@ -277,7 +278,7 @@ def foreach_copy(targets: list[Tensor], sources: list[Tensor]) -> None:
 
 
 def allocate_from_pool(device: int, pool: Any) -> tuple[Callable[[], None], Callable[[], None]]:
-    """Take the current stream's memory from that pool. Return the functions that end this, and that free the pool."""
+    """Route this stream's allocations to `pool`. Return one function to stop that, and one to free the pool."""
     try:
         end = getattr(torch._C, "_cuda_endAllocateToPool", None) or torch._C._cuda_endAllocateCurrentStreamToPool  # type: ignore[attr-defined]
         begin, release = torch._C._cuda_beginAllocateCurrentStreamToPool, torch._C._cuda_releasePool
@@ -326,7 +327,7 @@ def dynamo() -> Any:
 
 
 def dynamo_config_entry(name: str) -> Any:
-    """Return an entry whose `.default` holds in every thread. In newer torch, assigning to the config does not."""
+    """Return a Dynamo config entry. Setting its `.default` affects all threads; in newer torch, assignment does not."""
     return dynamo().config._config[name]
 
 
@@ -335,12 +336,12 @@ def forget_compiled(function: Any) -> None:
 
 
 def example_value(node: Any) -> Any:
-    """Return the fake tensor that Dynamo recorded for an FX node. An argument that is no node is its own value."""
+    """Return the fake tensor that Dynamo recorded for an FX node. Any other argument is returned unchanged."""
     return node.meta.get("example_value") if isinstance(node, torch.fx.Node) else node
 
 
 def example_sizes(node: Any) -> tuple[Any, ...]:
-    """Return the sizes of that fake tensor. It reads a symbolic size's hint, which adds no guard."""
+    """Return the shape of an FX node's fake tensor. A symbolic size is read from its hint, which adds no guard."""
     return tuple(size.node.hint if isinstance(size, torch.SymInt) else size for size in example_value(node).shape)
 
 
@@ -434,7 +435,7 @@ def leaves_of(value: object) -> list[Any]:
 
 
 def flatten(value: object) -> tuple[list[Any], Callable[[list[Any]], Any]]:
-    """Return the leaves, and a function that puts others in their place. Libraries register their own containers."""
+    """Return the leaves, and a function that rebuilds the value from new leaves. Registered pytree classes work too."""
     leaves, spec = torch.utils._pytree.tree_flatten(value, lambda leaf: isinstance(leaf, torch.Size))
     return leaves, lambda others: torch.utils._pytree.tree_unflatten(others, spec)
 
@@ -484,7 +485,7 @@ def nan_filled_allocations() -> Iterator[None]:
 
 
 def without_compilation() -> contextlib.AbstractContextManager[object]:
-    """Make compiled functions run eagerly, so that our modes neither recompile them nor use up their limit."""
+    """Make compiled functions run eagerly, so that our modes cause no recompilations, whose number Dynamo limits."""
     return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else contextlib.nullcontext()
 
 

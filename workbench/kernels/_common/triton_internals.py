@@ -81,8 +81,8 @@ _SKIPPED_BY_AUTOTUNER = ("OutOfResources", "CompileTimeAssertionFailure", "PTXAS
 def intercept_launches(handler: Callable[..., Any], tune: Callable[..., Any] | None = None) -> Iterator[None]:
     """Redirect each `kernel[grid](*args, **kwargs)` of this thread to `handler(kernel, grid, args, kwargs)`.
 
-    A kernel that has several configs under `triton.autotune` first calls `tune(autotuner, args, kwargs)`, if that is
-    given. Triton's own choice needs a GPU.
+    If `tune` is given, a kernel with several `triton.autotune` configs calls `tune(autotuner, args, kwargs)` instead of
+    Triton's autotuner, which needs a GPU.
     """
     from triton.runtime.interpreter import InterpretedFunction
 
@@ -99,7 +99,7 @@ def intercept_launches(handler: Callable[..., Any], tune: Callable[..., Any] | N
         return _autotuned_run(tuner, *args, **kwargs)
 
     def time_undisturbed(tuner: Any, *args: Any, **kwargs: Any) -> Any:
-        """Time one config without the handler or the caller's modes, which would skew a choice that is kept."""
+        """Time one config without the handler or the caller's modes, which would skew the cached choice."""
         tuning.append(tuner)
         try:
             with without_function_modes():
@@ -124,7 +124,7 @@ def autotuner_skips(error: BaseException | None) -> bool:
 
 
 def configs_of(tuner: Any, args: Any, kwargs: Any) -> dict[str, Any]:
-    """Return the autotuner's configs that pruning leaves for this launch, by names that the user will recognise."""
+    """Return the autotuner's configs that survive pruning for this launch, keyed by a readable description."""
     trial_tuner, name = copy.copy(tuner), tuner.base_fn.__name__
     trial_tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
     settings = {config: str(config).replace(", maxnreg: None", "") for config in trial_tuner.prune_configs(kwargs)}
@@ -153,7 +153,7 @@ def launch_after_trials(tuner: Any, args: Any, kwargs: Any, cache: dict[Any, Any
             return [float("inf")]
 
     def do_bench(call: Callable[[], None], quantiles: object) -> list[float]:
-        for _ in range(2 if tried else 1):  # an odd number in all, or negations in place would cancel
+        for _ in range(2 if tried else 1):  # keep the total odd, so an in-place negation does not cancel
             call()
         tried.append(call)
         return [0.0]
@@ -174,7 +174,7 @@ def launch_on_gpu(kernel: Any, grid: Any, args: Any, kwargs: Any) -> Any:
 
 
 def cross_compile(kernel: Any, args: Any, kwargs: Any, architecture: str) -> Any:
-    """Compile for an absent card with Triton's JIT, which specialises on the same values as it would there."""
+    """Compile for a GPU that is not present. Triton's JIT specialises on the arguments as it would on that GPU."""
     card = SimpleNamespace(
         get_current_device=lambda: architecture,  # the JIT has one cache per device
         get_current_stream=lambda device: 0,

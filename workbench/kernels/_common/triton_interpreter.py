@@ -84,7 +84,7 @@ def _reduce_in_float32(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _emulate(name: str) -> Callable[..., Any]:
-    """Return a stand-in for a libdevice function, from PyTorch's of the same name.
+    """Return a stand-in for a libdevice function, built on the PyTorch function of the same name.
 
     Approximate variants become exact.
     """
@@ -113,7 +113,7 @@ class _Libdevice:
 def _interpretable(function: Any) -> Any:
     """Return a copy of a kernel's function, rewritten for the interpreter.
 
-    The copy has globals of its own, because the interpreter writes to them, and for a user they are the notebook's.
+    The copy gets its own globals, because the interpreter writes to them, and they may be those of a user's notebook.
     """
     names = {**function.__globals__, **inspect.getclosurevars(function).nonlocals}
     for key, value in names.items():
@@ -137,9 +137,9 @@ def _interpreted_language() -> Iterator[None]:
     saved = [(owner, dict(vars(owner))) for owner in owners]
     try:
         interpreter._patch_lang(types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
-        tl.tensor.__index__ = lambda self: int(self.handle.data.item())  # older Tritons' fails with NumPy 2.4
+        tl.tensor.__index__ = lambda self: int(self.handle.data.item())  # older Triton's version fails with NumPy 2.4
         for name, member in list(vars(tl.tensor).items()):
-            if isinstance(member, JITFunction):  # for `x.sum()`, the compiler would pass x
+            if isinstance(member, JITFunction):  # bind it as a method, so that `x.sum()` passes x
                 setattr(tl.tensor, name, functools.partialmethod(member))
         for module in extras:
             module.libdevice = _Libdevice()
@@ -161,7 +161,7 @@ def interpret(
 ) -> None:
     """Run the Python `function` of a kernel, one program at a time.
 
-    `reverse` starts from the last program. `tf32` says that the card's compiled kernel multiplies in TF32.
+    `reverse` starts from the last program. Pass `tf32` if the kernel, compiled for the card, multiplies in TF32.
     """
     rewritten = functools.cache(_interpretable)
     last, set_index = [size - 1 for size in (*grid, 1, 1)[:3]], _builder.set_grid_idx

@@ -36,7 +36,8 @@ class Sanitizer:
             for storage in storages_in(getattr(value, "base", value))  # a tensor descriptor has a base
         ]
         self._current_line, self._programs = current_line, dict[object, int]()
-        self._writers: dict[tuple[int, int], np.ndarray] = {}  # by storage and element size: who stored last, or 0
+        # For each (storage, element size), this holds the program that last stored each element, or 0 if none has.
+        self._writers: dict[tuple[int, int], np.ndarray] = {}
         self._out_of_bounds: dict[object, str] = {}  # by line and verb
         self._race, self._has_atomics = "", False
 

@@ -1,6 +1,6 @@
 """Whisper's attention. The functions are private, take contiguous tensors, and check nothing.
 
-Pass `use_pdl` only if no running kernel writes any argument but the query: the others are loaded before it ends.
+With `use_pdl`, all arguments but the query are loaded while earlier kernels still run, so those must not write them.
 """
 
 import torch

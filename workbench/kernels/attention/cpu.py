@@ -100,7 +100,7 @@ def attention_kernel(first: int, last: int, arguments: np.ndarray) -> None:
                 key[k], value[k] = new[width + k], new[2 * width + k]
         slots, sources = np.empty(min(BLOCK, count - start), np.int64), array_at(indirection_at, cache, length, INT64)
         for t in range(start, start + len(slots)):
-            # The new token is this row's own. Another row's could still be half written, by another thread.
+            # Read the newest token from this row's own cache. Another thread may still be writing another row's.
             slots[t - start] = length * (sources[t] if indirection_at and t < count - 1 else cache) + t
         partials = array_at(partials_at, tile, group * heads * (size + 2), FLOAT32).reshape(group, heads, size + 2)
         _block(own, keys_at, values_at, slots, partials)
@@ -161,7 +161,7 @@ def has_encoder_attention(head_size: int) -> bool:
 def _softmax_numerators(scores: np.ndarray, scale: np.float32) -> np.float32:
     """Replace each score with exp(scale · (score − the maximum)), and return their sum."""
     bits, top = scores.view(np.int32), np.int32(-(2**31))
-    for t in range(len(bits)):  # on integers that sort as the floats do, since a maximum of floats does not vectorise
+    for t in range(len(bits)):  # a float maximum does not vectorise, so compare order-preserving integer keys
         top = max(top, np.int32(bits[t] ^ ((bits[t] >> 31) & 0x7FFFFFFF)))
     largest, total = bits_to_float(np.int32(top ^ ((top >> 31) & 0x7FFFFFFF))), f32(0)
     for t in range(len(scores)):

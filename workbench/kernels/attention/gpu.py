@@ -28,7 +28,7 @@ def self_attention_tile(rows: int) -> tuple[int, int]:
 def cross_attention_tile(clips: int, group: int, dtype: torch.dtype, device: torch.device) -> tuple[int, int, int]:
     """Return the keys per block, queries per program, and warps.
 
-    They come from a sweep on an H100, where a clip's queries are multiplied together on tensor cores.
+    The sizes come from a sweep on an H100, where all the queries of a clip go through one tensor-core matmul.
     """
     if dtype == torch.float32 or not supports_pdl(device):
         return 128, 1, 4
@@ -188,7 +188,7 @@ def cross_attention_launches(
     y, partials = torch.empty_like(query), query.new_empty((rows * heads * splits, head_dim + 2), dtype=torch.float32)
     flags = placeholder(query.device, torch.int8) if active is None else active.view(torch.int8)
     tensors, scalars = (query, keys, values, partials, flags), (frames, splits, group, int(active is not None))
-    widen = query.dtype == torch.bfloat16 and runtime.interpreting()  # its `dot` takes bfloat16 for integers
+    widen = query.dtype == torch.bfloat16 and runtime.interpreting()  # the interpreter's `dot` lacks bfloat16
     constants, aligned = (width, head_dim, block, queries, widen, use_pdl), _aligned(query, keys, values)
     grid = clips * splits * cdiv(group, queries) * heads
     attend = Launch(cross_attention_kernel, grid, tensors, scalars, constants, warps, aligned, use_pdl)

@@ -1,4 +1,4 @@
-"""A checksum of tensors. It notices writes that PyTorch does not count, and runs at the speed of memory.
+"""A checksum of tensors. It detects writes that bypass `Tensor._version`, and runs at memory bandwidth.
 
 Each 32-bit word is weighted by a scrambled form of its position, so moving or negating values changes the sum too.
 """
@@ -12,7 +12,7 @@ from torch import Tensor
 from ... import runtime
 from .. import load_backend
 
-BLOCK = 1 << 16  # bytes for each sum
+BLOCK = 1 << 16  # bytes per partial sum
 
 
 def _storages(tensors: Iterable[Tensor]) -> Iterable[torch.UntypedStorage]:
@@ -27,7 +27,7 @@ def _hash_in_pytorch(tensors: Sequence[Tensor], device: torch.device, sums: Tens
     """Write one hash of all the storages to `sums`, as the fallback for the kernel. It does not wait for the GPU."""
     parts = [_as_bytes(storage) for storage in _storages(tensors) if storage.device == device]
     words = torch.cat([*parts, parts[0].new_zeros(-sum(map(len, parts)) % 4)]).view(torch.int32)
-    total, step = words.new_zeros((), dtype=torch.int64), 1 << 22  # words are widened, so few are taken at once
+    total, step = words.new_zeros((), dtype=torch.int64), 1 << 22  # in chunks, as words are widened to int64
     for start in range(0, len(words), step):
         key = torch.arange(start + 1, min(start + step, len(words)) + 1, device=device) * 0x9E3779B1 & 0xFFFFFFFF
         key ^= key >> 15
@@ -46,9 +46,9 @@ class Checksum:
     def _locate(self) -> None:
         """Build the table of (address, bytes) through which the kernel reads the storages.
 
-        A storage that the kernel cannot read is copied to the host whole by `result`.
+        A storage that the kernel cannot read is left out; `result` copies all of it to the host instead.
         """
-        if self._done:  # the last sums must arrive before their memory is freed
+        if self._done:  # the GPU must finish writing the previous sums before their buffer is freed
             self._done.synchronize()
         blocks, self._copied = list[tuple[int, int]](), list[Tensor]()
         for storage in _storages(self._tensors):
@@ -58,7 +58,7 @@ class Checksum:
             else:
                 self._copied.append(_as_bytes(storage))
         table = torch.tensor(blocks, dtype=torch.int64, device=self._device).view(-1, 2)
-        # A GPU writes its sums straight to pinned memory, except under ZLUDA, where that is turned off.
+        # A GPU writes its sums straight to pinned memory, except under ZLUDA, where we do not pin memory.
         pinned = self._device.type == "cuda" and not runtime.under_zluda(self._device)
         self._sums = torch.empty(
             len(table), dtype=torch.int64, device="cpu" if pinned else self._device, pin_memory=pinned

@@ -81,7 +81,7 @@ def _halves(tile: tl.tensor) -> tl.tuple:
 def _load_vector(
     vector_ptr: tl.tensor, clips: tl.tensor, clip: tl.tensor, size: tl.tensor, index: tl.tensor, ABSENT: tl.constexpr
 ) -> tl.tensor:
-    """Load this clip's row of a [clips, size] tensor. One row serves the whole batch, and no rows give ABSENT."""
+    """Load this clip's row of a [clips, size] tensor. A single row is broadcast. If `clips` is 0, return ABSENT."""
     offset = tl.where(clips > 1, clip, 0).to(tl.int64) * size
     return tl.load(vector_ptr + offset + index, mask=index < tl.where(clips > 0, size, 0), other=ABSENT)
 
@@ -102,8 +102,8 @@ def conv_kernel(
 ) -> None:  # fmt: skip
     """Compute one tile of the product, and apply the epilogue to it.
 
-    Channel counts come as a number of vectors times a width, which tells the compiler how wide a load may be. Triton's
-    tiles are powers of two. So 96 columns, as many vocoders have, are BLOCK_N = 64 and EXTRA_N = 32.
+    A channel count is passed as a vector count times a constant width, so the compiler knows how wide a load may be.
+    Triton's tiles are powers of two, so the 96 columns of many vocoders are split into BLOCK_N = 64 and EXTRA_N = 32.
     """
     pdl_wait(USE_PDL)
     in_channels, out_channels = in_vectors * IN_WIDTH, out_vectors * OUT_WIDTH
@@ -114,7 +114,7 @@ def conv_kernel(
     clip = tl.program_id(0) // column_blocks // row_blocks
     first_row = tl.program_id(0) // column_blocks % row_blocks * BLOCK_T
 
-    # Pointers advance to the program's first sample in 64 bits. Times count from there, so offsets fit 32 bits.
+    # Pointers advance to the program's first sample in 64 bits. Times are relative to it, so offsets fit 32 bits.
     row = first_row % interleave + tl.arange(0, BLOCK_T)
     in_start = first_row // interleave * step - left
     out_start = first_row // interleave * phases * interleave - crop
@@ -161,7 +161,7 @@ def conv_kernel(
                 term *= tl.load(w_ptr + k * columns + column, mask=column < columns, other=0.0)[None, :]
             v += term
 
-    # The epilogue takes a large tile in parts. A loop over them keeps it in fewer registers, and compiles much faster.
+    # A large tile goes through the epilogue in parts. Looping over them needs fewer registers and compiles much faster.
     PART_N: tl.constexpr = (BLOCK_N + EXTRA_N) // PARTS
     if PARTS == 4:
         front, back = _halves(v)
@@ -181,7 +181,7 @@ def conv_kernel(
         time = out_start + out_time[:, None] + (phase * interleave)[None, :]
         live = (time >= 0) & (time < out_length) & (n < columns)[None, :]
         at = (out_time * out_channels)[:, None] + (n + phase * (interleave - 1) * out_channels)[None, :]
-        # These are masked, and not branched around, so that they are all in flight at once.
+        # These loads use masks instead of branches, so that they are all in flight at once.
         residual = tl.load(r0_ptr + base + at, mask=live & (n < columns * tl.minimum(residuals, 1))[None, :], other=0.0)
         alpha = _load_vector(alpha_ptr, (activation == SNAKE).to(tl.int32), clip, out_channels, c, 0.0)
         gain = _load_vector(gain_ptr, (activation == SNAKE).to(tl.int32), clip, out_channels, c, 0.0)
@@ -201,7 +201,7 @@ def conv_kernel(
         if y_ptr.dtype.element_ty == tl.float32:
             y = tl.where(to_tf32 > 0, round_to_tf32(y), y)
         tl.store(y_ptr + base + at, y, mask=live)
-        if PARTS > 1:  # registers cannot be indexed at run time, so the next part moves up
+        if PARTS > 1:  # registers cannot be indexed at run time, so shift the next part into v0
             v0 = v1
         if PARTS > 2:
             v1 = v2
@@ -227,13 +227,13 @@ def _tiling(weight: PackedWeight, dtype: torch.dtype, config: Config, card: Card
     if mode is DENSE:
         block_t, block_n, block_k, warps = (config[key] for key in ("block_t", "block_n", "block_k", "warps"))
         stages = max(1, min(config["stages"], card.shared_bytes // ((block_t + block_n) * block_k * dtype.itemsize)))
-        if dtype == torch.bfloat16 and runtime.interpreting():  # its `dot` takes bfloat16 for integers
+        if dtype == torch.bfloat16 and runtime.interpreting():  # the interpreter's `dot` lacks bfloat16
             precision = WIDENED
     else:
         block_t, block_n, block_k, warps, stages = (64, 32, 0, 4, 1) if columns % 64 else (32, 64, 0, 4, 1)
     in_width, out_width = (load_width(channels, dtype) for channels in (weight.in_channels, weight.out_channels))
     vectors = weight.in_channels // in_width, weight.out_channels // out_width
-    fast_sine = weight.tf32 or dtype != torch.float32  # the hardware's sine is less exact only than float32
+    fast_sine = weight.tf32 or dtype != torch.float32  # the hardware sine's error shows only in full float32
     parts, extra = min(block_n // 32, 4) if mode is DENSE else 1, 32 * (block_n == 96)
     tile = block_t, block_n - extra, block_k, extra, parts
     constants = (mode.value, precision.value, fast_sine, in_width, out_width, *tile, use_pdl)
@@ -281,11 +281,10 @@ _tilings: dict[tuple[object, ...], tuple[list[_Tiling], int]] = {}
 
 
 def _load_tilings(x: Tensor, weight: PackedWeight, config: Config) -> tuple[list[_Tiling], int]:
-    """Return the tilings for short, medium and long signals, and the number of outputs at which medium begins.
+    """Return the tilings for short, medium and long signals, and the output size from which a signal is medium.
 
-    That number gives each multiprocessor one tile of 64 × 64.
-
-    All are compiled now, so that no later length stops to compile. One that fails is replaced by one that does not.
+    That size gives each multiprocessor one tile of 64 × 64. All three tilings are compiled here, so that no later call
+    stops to compile. A tiling that fails to compile is replaced by one that works.
     """
     card, tilings = card_of(x.device), list[_Tiling]()
     for size in ("short", "medium", "long"):

@@ -21,7 +21,7 @@ CONFIG_SPACE = {
     "block_k": powers_of_two(16, 128),  # Triton: taps × input channels per step of the loop
     "warps": powers_of_two(4, 8),
     "stages": (2, 3, 4),  # Triton: steps of the loop whose loads are in flight at once
-    "tile": powers_of_two(32, 4096),  # Numba: rows of the product that meet each part of the weight at once
+    "tile": powers_of_two(32, 4096),  # Numba: rows of the product per pass over the weight
 }
 DEFAULT_TILE = 128
 MAX_RESIDUALS = 2
@@ -44,11 +44,11 @@ class Epilogue(NamedTuple):
     residuals: tuple[Tensor, ...] = ()  # signals of the output's shape and dtype
     factor: float = 1.0
     activation: str | None = None
-    slope: float = 0.0  # of a leaky ReLU
+    slope: float = 0.0  # the negative slope of a leaky ReLU
     keep_input: bool = False  # whether the activation's input is stored too, for a later residual
-    # Only Triton's kernel takes these.
-    lengths: Tensor | None = None  # int32 [B, 2]: where each row's input and output end
-    to_tf32: bool = False  # whether the result is rounded for the convolution that follows
+    # Only the Triton kernel supports the next two fields.
+    lengths: Tensor | None = None  # int32 [B, 2]: each clip's input length and output length in a padded batch
+    to_tf32: bool = False  # whether to round the result to TF32 for the next convolution
 
     @property
     def vectors(self) -> tuple[Tensor | None, ...]:

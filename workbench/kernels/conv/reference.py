@@ -54,7 +54,7 @@ def _activate(y: Tensor, activation: str, slope: float) -> Tensor:
 def product(x: Tensor, weight: PackedWeight, left: int, crop: int, length: int) -> Tensor:
     """Return outputs `crop` to `crop + length` of the formula in `weights.py`, for a weight packed for Triton.
 
-    It is a 2-D convolution, in which each of the `interleave` interleaved signals is a line of the image.
+    This runs as a 2-D convolution, with the `interleave` interleaved signals as the rows of the image.
     """
     matrix, inputs, outputs, taps, step, dilation, phases, lines, *_ = weight
     span = (cdiv(length + crop, phases * lines) - 1) * step + (taps - 1) * dilation + lines
@@ -64,7 +64,7 @@ def product(x: Tensor, weight: PackedWeight, left: int, crop: int, length: int) 
         before = min(max(left, 0), span)
         rows = F.pad(rows, (0, 0, before, span - before - rows.shape[1]))
     image = rows.mT[:, :, None] if lines == 1 else rows.unflatten(1, (-1, lines)).permute(0, 3, 2, 1)
-    if weight.depthwise:  # a group's outputs must be neighbours
+    if weight.depthwise:  # PyTorch needs each group's output channels to be consecutive
         matrix = matrix.view(taps, phases, outputs).permute(2, 1, 0).reshape(-1, 1, 1, taps).to(x.dtype)
     elif not weight.library:
         matrix = matrix[:, None].permute(0, 3, 1, 2)
@@ -76,7 +76,7 @@ def product(x: Tensor, weight: PackedWeight, left: int, crop: int, length: int) 
 
 
 def pointwise(x: Tensor, epilogue: "Epilogue", y: Tensor, kept: Tensor) -> None:
-    """Write the epilogue of x to `y` and `kept`. It ignores `lengths`, as an output may hold anything past its end."""
+    """Write the epilogue of x to `y` and `kept`. `lengths` is ignored, as outputs past a clip's end are arbitrary."""
     bias, scale, shift, alpha, gain = (each if each is None else each[..., None] for each in epilogue.vectors[:5])
     v = x.float() if bias is None else x + bias
     v = v if scale is None else v * scale

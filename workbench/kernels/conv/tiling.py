@@ -36,7 +36,7 @@ def prefers_cudnn(device: torch.device) -> bool:
 
 
 def pack(weight: Tensor, geometry: Geometry) -> PackedWeight:
-    """Return the weight in the layout of the Triton kernel, or in cuDNN's where that computes the product."""
+    """Return the weight in the Triton kernel's layout, or in cuDNN's layout if cuDNN computes the product."""
     if geometry.groups == 1 and prefers_cudnn(weight.device):
         packed = rearrange(weight, geometry)
         return packed._replace(matrix=packed.matrix.contiguous()[:, None].permute(0, 3, 1, 2), library=True)
@@ -44,7 +44,7 @@ def pack(weight: Tensor, geometry: Geometry) -> PackedWeight:
     while fold * outputs < (64 if weight.shape[2] > 1 else 16) and fold < 16:
         fold *= 2
     if weight.shape[2] >= 7 and fold * outputs in (64, 192):
-        fold *= 2  # whole tiles of 128 columns are worth the one more tap
+        fold *= 2  # filling whole tiles of 128 columns is worth the extra taps
     packed = rearrange(weight, geometry, fold)
     matrix = packed.matrix.contiguous()
     tf32 = weight.dtype == torch.float32 and not packed.depthwise and uses_tf32(weight.device)
@@ -59,10 +59,10 @@ def default_config(weight: PackedWeight, architecture: str = "sm_90", size: str 
 
     A shorter signal gets smaller tiles, so that it still has a program for most multiprocessors.
 
-    These did best in a sweep over the layers of 13 models on an H100, where two programs must fit on a multiprocessor,
-    so that one's epilogue overlaps the other's loop. For other cards, each is large yet compiles without spills. More
-    registers are needed without tensor cores, on AMD's cards, which load through registers, and for a channel count
-    that allows no wide loads.
+    The sizes did best in a sweep over the layers of 13 models on an H100. There, two programs must fit on a
+    multiprocessor, so that the epilogue of one overlaps the main loop of the other. Other cards get large tiles that
+    still compile without spills. Tiles shrink where the kernel needs more registers: without tensor cores, on AMD's
+    cards (which load through registers), and for a channel count that allows no wide loads.
     """
     dtype, columns = weight.matrix.dtype, weight.phases * weight.out_channels
     tensor_cores = not architecture.startswith(("sm_6", "sm_7", "gfx10", "gfx900", "gfx906"))
@@ -89,5 +89,5 @@ def default_config(weight: PackedWeight, architecture: str = "sm_90", size: str 
 
 
 def load_width(channels: int, dtype: torch.dtype) -> int:
-    """Return how many channels one aligned load takes: 16 bytes, 4 (the minimum for an asynchronous copy), or one."""
+    """Return the channels per aligned load: 16 bytes' worth, else 4 bytes' (the least for an async copy), else 1."""
     return next(width for width in (16 // dtype.itemsize, 4 // dtype.itemsize, 1) if channels % width == 0)

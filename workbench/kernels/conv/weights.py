@@ -37,7 +37,7 @@ class Geometry(NamedTuple):
         return self.groups == 1 or self.channels(weight_shape) == (self.groups, self.groups)
 
     def output_length(self, length: int, width: int, padding: int, output_padding: int = 0) -> int:
-        """Return the output's length for `length` inputs and `width` taps. `padding` is both sides' together.
+        """Return the output's length for `length` inputs and `width` taps. `padding` is the sum of both sides.
 
         >>> Geometry(2).output_length(10, 4, 2), Geometry(2, transposed=True).output_length(5, 4, 2)
         (5, 10)
@@ -63,7 +63,7 @@ class PackedWeight(NamedTuple):
     depthwise: bool = False
     tf32: bool = False
     library: bool = False  # whether oneDNN or cuDNN computes the product
-    rounded_input: bool = False  # whether x is TF32 already, so that it can go straight from shared memory
+    rounded_input: bool = False  # whether x is already TF32, so tensor cores can read it straight from shared memory
 
 
 def _polyphase(taps: Tensor, stride: int, dilation: int) -> Tensor:
@@ -72,7 +72,7 @@ def _polyphase(taps: Tensor, stride: int, dilation: int) -> Tensor:
         taps = F.pad(taps[:, :, None], (0, 0, 0, dilation - 1)).flatten(1, 2)[:, : 1 - dilation]
     if spare := -taps.shape[1] % stride:
         taps = F.pad(taps, (0, 0, 0, spare))
-    # The copy keeps C outermost in memory, as it is in the weight. To transpose it here would miss the cache.
+    # The copy keeps C outermost in memory, as it is in the weight. Transposing it here would cause cache misses.
     return taps.unflatten(1, (-1, stride)).flip(1).permute(3, 1, 2, 0).flatten(2).permute(2, 1, 0)
 
 

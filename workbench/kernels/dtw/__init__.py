@@ -45,7 +45,7 @@ def _paths(costs: Tensor | Sequence[Tensor], backend: str | None, config: Config
         return [path if path is None else path.to(device) for path in found]
 
     if backend is None and device.type != "cpu" and (problem := runtime.why_no_kernel(device, dtype)):
-        if dtype in runtime.KERNEL_TYPES:  # a step of the reference is several launches, which is far slower
+        if dtype in runtime.KERNEL_TYPES:  # on a GPU, the reference is far slower: several launches per step
             runtime.warn_once(f"dtw of {device} tensors runs on the CPU: {problem}")
         return on_the_cpu()
 

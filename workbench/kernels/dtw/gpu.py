@@ -38,7 +38,7 @@ def _load_quads(row_ptrs: tl.tuple, ends: tl.tuple, quad: tl.tensor, COUNT: tl.c
 
 @triton.jit
 def _prefetch_l2(ptr: tl.tensor) -> None:
-    """NVIDIA only. A large batch does not fit in L2, and a load from DRAM takes longer than PREFETCH steps."""
+    """Prefetch into L2 (NVIDIA only). A large batch exceeds L2, and a DRAM load takes longer than PREFETCH steps."""
     tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [ptr], tl.int32, False, 1)
 
 
@@ -119,7 +119,7 @@ def _wavefront(
             bottom, lefts, pointers = above, next_lefts, next_pointers
             prefetched += _load_quads(row_ptrs, ends, quad + PREFETCH, ROWS + 1)
         step += PREFETCH
-    # NaN spreads right and down, and so does −∞, which the infinity beyond the last column turns into NaN.
+    # NaN spreads right and down to this cell. So does −∞, which the +∞ past the last column turns into NaN.
     return tl.where(bottom[3] != bottom[3], 1, 0)
 
 
@@ -203,7 +203,7 @@ def dtw_kernel(
 def _pack(costs: Tensor | Sequence[Tensor]) -> Tensor:
     """Return all matrices in one aligned float32 buffer, with rows padded to a multiple of 4.
 
-    Usually this is a view.
+    The result is usually a view.
     """
     blocks = [costs] if isinstance(costs, Tensor) else costs
     padded = [torch.nn.functional.pad(block, (0, pad)) if (pad := -block.shape[-1] % 4) else block for block in blocks]

@@ -31,7 +31,7 @@ KERNEL = Kernel(__name__, _reference, _launch)
 def statistics(x: Tensor, epsilon: float, backend: str, lengths: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """Return −mean and 1 / √(variance + ε) of x [B, C, T] over time, each as float32 [B, C].
 
-    The sums are float64, so the variance survives the subtraction even where the mean is large. Only Triton's kernel
-    takes `lengths`, which is as in the convolution's `Epilogue`.
+    The sums are float64, so E[x²] − mean² stays accurate even where the mean is large. Only the Triton kernel supports
+    `lengths`, which has the same meaning as in the convolution's `Epilogue`.
     """
     return KERNEL.run_in_graph(backend, x, epsilon, lengths)

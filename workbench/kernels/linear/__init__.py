@@ -14,7 +14,7 @@ CONFIG_SPACE = {
     "outputs": powers_of_two(1, 8),  # Triton: rows of the weight per program
     "warps": powers_of_two(1, 8),  # Triton: warps that share those rows
 }
-# cuBLASLt's GELU is the tanh one, so the exact one stays a kernel of its own.
+# The activations that cuBLASLt can fuse. Its GELU is the tanh approximation, so exact GELU runs as a separate kernel.
 EPILOGUES = ("relu", "gelu_tanh")
 MAX_GEMV_ROWS = 2  # the crossover with cuBLAS on an H100
 MAX_CPU_ROWS = 64  # the crossover with MKL on two cores with AVX2
@@ -73,7 +73,7 @@ def fused_linear(
 ) -> Tensor:  # fmt: skip
     """Run `linear` without argument checks or autograd. `norm` is the (weight, bias) of a LayerNorm to apply first.
 
-    Pass `use_pdl` only if no running kernel writes a weight or a bias: they are then loaded before that kernel ends.
+    With `use_pdl`, weights and biases are loaded while earlier kernels still run, so those must not write them.
     """
     outputs, inputs = weight.shape
     few_rows = x.shape[:-1].numel() <= max_kernel_rows(x.device.type, x.dtype)
@@ -131,5 +131,5 @@ def max_kernel_rows(device: str, dtype: torch.dtype) -> int:
 
 
 def is_gemv(rows: int | None) -> bool:
-    """Return whether a matmul has so few rows that reading its weights bounds it, as in decoding. None is unknown."""
+    """Return whether a matmul has so few rows that it is memory-bound, as in decoding. `rows` is None if unknown."""
     return rows is not None and rows <= MAX_GEMV_ROWS

@@ -50,7 +50,7 @@ def _one_row(w: tuple[np.ndarray, ...], x: np.ndarray) -> tuple[Any, ...]:
 def _three_rows(w: tuple[np.ndarray, ...], x0: np.ndarray, x1: np.ndarray, x2: np.ndarray) -> tuple[Any, ...]:
     """Return the products of three rows of x with four rows of the weight.
 
-    Twelve sums fill AVX2's registers, and each weight is loaded once for three of them.
+    The twelve sums fill AVX2's registers, and each loaded weight is used in three of them.
     """
     a0 = b0 = c0 = d0 = a1 = b1 = c1 = d1 = a2 = b2 = c2 = d2 = f32(0)
     for k in range(len(x0)):
@@ -163,7 +163,7 @@ def _narrow_kernel(first: int, last: int, arguments: np.ndarray) -> None:
 
 
 def narrow_exactly(weight: Tensor, half: Tensor) -> bool:
-    """Copy a float32 matrix to float16. Return False if that changes a value, or if this CPU is slow to widen it."""
+    """Copy a float32 matrix to float16. Return False if that changes a value, or if this CPU widens float16 slowly."""
     inexact = weight.new_full((1,), not CONVERTS_FLOAT16)
     launch("narrow", _narrow_kernel, len(weight), weight.numel(), weight.shape[1], weight, half, inexact)
     return not inexact.item()

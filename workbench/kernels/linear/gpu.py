@@ -20,9 +20,9 @@ from .._common.validation import Config
 from . import MAX_GEMV_ROWS, reference
 
 EPSILON = tl.constexpr(reference.EPSILON)
-_MAX_CHUNKS = 8  # in flight at once; more would not fit in registers
+_MAX_CHUNKS = 8  # the most chunks that are loaded at once; more would not fit in registers
 MAX_SKINNY_ROWS = 16
-# The tiles were timed with Triton 3.6. Triton 3.9 keeps more in registers, so later versions get tiles that fit there.
+# The tiles were tuned on Triton 3.6. Triton 3.9 uses more registers, so versions after 3.6 get tiles that need fewer.
 _NEEDS_MORE_REGISTERS = tuple(map(int, triton.__version__.split(".")[:2])) > (3, 6)
 
 
@@ -143,7 +143,7 @@ def skinny_gemm_kernel(
 ) -> None:  # fmt: skip
     """Compute BLOCK_N outputs of every row of x.
 
-    The product is transposed, because a tensor core's tile is narrowest, at 8, along its columns.
+    It computes W @ xᵀ, because a tensor core's tile can be as narrow as 8 columns, which suits the few rows of x.
     """
     m, n = tl.arange(0, BLOCK_M), tl.program_id(0).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)
     k = tl.arange(0, WARPS)[:, None, None] * BLOCK_K + tl.arange(0, BLOCK_K)[None, None, :]
@@ -167,7 +167,7 @@ def skinny_gemm_kernel(
     for i in tl.static_range(CHUNKS):
         mask = (m < rows)[None, :, None] & (k + i * CHUNK < K)
         xs += (tl.load(x_ptr + m[None, :, None] * K + k + i * CHUNK, mask=mask, other=0),)
-    if NORM:  # in one pass, since each sum over the warps waits at a barrier
+    if NORM:  # get mean and variance in one pass, since each sum across warps waits at a barrier
         moments = tl.zeros([WARPS, BLOCK_M, BLOCK_K, 2], tl.float32)
         for i in tl.static_range(CHUNKS):
             wide = xs[i].to(tl.float32)
@@ -209,7 +209,7 @@ def _skinny_tile(rows: int, inputs: int, outputs: int, shared_bytes: int) -> tup
 def skinny_gemm_fits(x: Tensor, weight: Tensor, has_norm: bool) -> bool:
     """Return whether a program's operands fit its registers and shared memory, and allow 16-byte loads.
 
-    Tensor cores take no fewer than 16 outputs, so where those do not fit, there is no smaller tile to try.
+    A tensor core's tile has at least 16 outputs, so if that tile does not fit, there is no smaller one to try.
     """
     (outputs, inputs), half = weight.shape, x.dtype in (torch.float16, torch.bfloat16) and weight.dtype == x.dtype
     max_rows = 8 if _NEEDS_MORE_REGISTERS and inputs > 2048 else MAX_SKINNY_ROWS

@@ -31,7 +31,7 @@ def _value(key: Any) -> Any:
 def _median(typing_context: Any, keys: Any, at: Any, window: Any) -> Any:
     """Return the median of keys[at : at + width], by an insertion sorting network. LLVM drops unused comparisons.
 
-    `window` is a dummy tuple of length `width`. That makes the width part of the type, so each is compiled and cached.
+    `window` is a dummy tuple of length `width`. This puts the width in the type, so each width is compiled and cached.
     """
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:

@@ -68,7 +68,7 @@ def reduce_blocks_kernel(
 ) -> None:  # fmt: skip
     """Filter one block of one row's logits, and store its max, argmax and sum of exponentials.
 
-    Token ids are stored as float32, which represents them exactly. `left_out` is EOT in beam search, and else −1.
+    Token ids are stored as float32, which is exact. `left_out` is a token to exclude: EOT in beam search, or else −1.
     """
     program = tl.program_id(0).to(tl.int64)
     row, block = program // blocks, program % blocks
@@ -85,7 +85,7 @@ def reduce_blocks_kernel(
     tl.store(partials_ptr + 4 * program + 2, total)
     if left_out >= 0:
         tl.store(partials_ptr + 4 * program + 3, _logsumexp(logits, 0))
-    if program == 0:  # advanced here, because every program of the next launch reads it
+    if program == 0:  # advance the position here, because every program of the next launch reads it
         tl.store(position_ptr, tl.load(position_ptr) + 1)
 
 
@@ -133,7 +133,7 @@ def select_beams_kernel(
 ) -> None:  # fmt: skip
     """Choose one clip's next beams, and update their decode state.
 
-    For each beam, it takes the best block's best token, and then reads that block again for its next best.
+    For each new beam, it picks the best token of the best block, then rereads that block to find its next best token.
     """
     first = tl.program_id(0).to(tl.int64) * beams
     beam = tl.arange(0, MAX_BEAMS)

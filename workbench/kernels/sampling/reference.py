@@ -61,15 +61,15 @@ def greedy_step(logits: Tensor, filters: LogitFilters, state: DecodeState) -> No
 
 class Beams(NamedTuple):
     cache_indirection: Tensor  # int64 [rows, length]
-    # float32 [rows, 4]: each new beam's token, parent among its clip's beams, and summed log-probability; then the sum
-    # that the old beam in this row would have had with EOT
+    # `log` is float32 [rows, 4]. Its columns are each new beam's token, its parent's index within the clip, its summed
+    # log-probability, and the summed log-probability that this row's previous beam would have if it ended with EOT.
     log: Tensor
     size: int
     renormalise: bool  # whether the softmax follows the filters (openai-whisper) or precedes them (transformers)
 
 
 def beam_step(logits: Tensor, filters: LogitFilters, state: DecodeState, beams: Beams) -> None:
-    """Keep each clip's best continuations that are not EOT. The host reads `log`, and collects those that are."""
+    """Keep each clip's best continuations other than EOT. The host collects the beams that end in EOT from `log`."""
     filtered, (rows, vocabulary) = apply_filters(logits, filters), logits.shape
     normaliser = (filtered if beams.renormalise else logits.float()).logsumexp(-1, keepdim=True)
     scores = (filtered - normaliser).add_(state.sum_logprobs[:, None]).nan_to_num_(-torch.inf, neginf=-torch.inf)

@@ -71,7 +71,7 @@ def alias_free_snake(
     """Return `snake` applied at twice the sample rate, as in BigVGAN's Activation1d: upsample, Snake, downsample.
 
     `up` and `down` are filters of shape [12] or [1, 1, 12], and default to `kaiser_sinc(0.25, 0.3, 12)`.
-    They pass a constant unchanged:
+    The default filters pass a constant signal unchanged:
 
     >>> alias_free_snake(torch.ones(1, 1, 3), torch.zeros(1), log_scale=True)
     tensor([[[1.7081, 1.7081, 1.7081]]])

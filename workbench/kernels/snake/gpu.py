@@ -36,7 +36,7 @@ def channel_parameters(
     alpha = tl.load(alpha_ptr + channel).to(tl.float32)
     beta = tl.load(beta_ptr + channel).to(tl.float32)
     if LOG_SCALE:
-        if USE_PTX:  # tl.exp is approximate there, and a loud input multiplies the error
+        if USE_PTX:  # tl.exp is approximate on NVIDIA, and a large input multiplies the error in α
             alpha = libdevice.exp(alpha)
         else:
             alpha = tl.exp(alpha)
@@ -151,7 +151,7 @@ def _polyphase(
 
 @triton.jit
 def aligned_body(row_offset: tl.tensor, length: tl.tensor, ELEMS_PER_THREAD: tl.constexpr) -> tl.tuple:
-    """Return the aligned offset at which a row's body starts, the samples before it, and its number of runs."""
+    """Return the aligned offset at which a row's body starts, the samples before the body, and the runs in it."""
     body = (row_offset + 15) // 8 * 8
     return body, body - row_offset, tl.maximum(length - 8 - (body - row_offset), 0) // ELEMS_PER_THREAD
 

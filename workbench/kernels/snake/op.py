@@ -32,7 +32,7 @@ def default_config(alias_free: bool, dtype: torch.dtype) -> dict[str, int]:
 
 
 def flops_per_output(alias_free: bool) -> int:
-    """Return the operations per output sample. One Snake is five; the alias-free form has two, and 24 multiply-adds."""
+    """Return the FLOPs per output sample. Snake takes 5; the alias-free form takes two Snakes and 24 multiply-adds."""
     return 58 if alias_free else 5
 
 
@@ -145,7 +145,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     _, alpha, beta, *_ = saved = ctx.saved_tensors
     function: Any = backward_operator if needs_custom_op((grad, *saved)) or is_vmapped(grad) else _gradients
     dx, sums = function(grad, *saved, ctx.alias_free, ctx.log_scale, ctx.backend, ctx.config)
-    # cloned, as a caller may modify one in place
+    # Clone both, as they share one buffer and a caller may modify either in place.
     d_alpha, d_beta = sums[0].view_as(alpha).clone(), sums[1].view_as(beta).clone()
     return dx, d_alpha, d_beta, *[None] * 7
 
@@ -191,7 +191,7 @@ def call(
     ):
         return _reference(x, parameters, log_scale, dtype)
     if is_recorded((x, *parameters)):
-        if torch.compiler.is_compiling():  # `default_filter` would be cached in the memory of the compiler's CUDA graph
+        if torch.compiler.is_compiling():  # the cached `default_filter` must not live in a CUDA graph's memory pool
             parameters = tuple([_new_filter(x.device) if p is None else p for p in parameters])
         padded = parameters if alias_free else (*parameters, None, None)
         function: Any = operator if needs_custom_op((x, *parameters)) else Snake.apply
@@ -238,7 +238,7 @@ class CachedLaunch:
 def cached_launch(
     x: Tensor, y: Tensor, parameters: Sequence[Tensor], log_scale: bool, config: Config
 ) -> CachedLaunch | None:
-    """Return a cheap way to repeat the `call` that returned y, or None if that needed more than one launch."""
+    """Return a cheap way to repeat the `call` that returned y, or None if that call was not a single raw launch."""
     if is_recorded((x, *parameters)) or (x.is_cuda and x.get_device() != torch.cuda.current_device()):
         return None
     ready = all(p is _as_kernel_input(p) and p.device == x.device for p in parameters)

@@ -30,7 +30,7 @@ class FusedSnake:
         self.reads = reads if len(reads) else None  # guards on the global variables that it was verified with
         self._reads_data = reads.has_data
         self.result_types: dict[tuple[object, ...], torch.dtype] = {}
-        # This is for the last call's shape, which all activations of a stage share.
+        # The launch for the last call's shape. All activations in one stage of a vocoder share that shape.
         self.cached_launch: op.CachedLaunch | None = None
 
     def parameters_for(self, module: nn.Module, x: Tensor) -> list[Tensor] | None:
@@ -61,7 +61,7 @@ class FusedSnake:
 
     @staticmethod
     def _needs_copy_for_backward(x: Tensor, tensors: list[Tensor], compiling: bool) -> bool:
-        """Return whether the caller may overwrite x, which our backward pass saves and the stock one may not."""
+        """Return whether to copy x. Our backward pass saves x where the stock one may not, so callers may modify it."""
         if x.requires_grad:
             return len(tensors) == 2 and not tensors[0].requires_grad
         return not compiling and x.is_inference() and any(tensor.requires_grad for tensor in tensors)
@@ -74,7 +74,7 @@ class FusedSnake:
         tensors = self.structure.tensors(module, compiling)
         if tensors is None:
             raise decline("snake_edited")
-        if compiling and self._reads_data:  # the compiler guards what the module's own code reads
+        if compiling and self._reads_data:  # run the module's own code, so that Dynamo guards the data that it reads
             raise bypass()
         if not compiling and self.reads is not None and not self.reads.hold():
             raise decline("snake_global", "".join(self.reads.changed()[:1]))
@@ -117,7 +117,7 @@ def _verified(module: nn.Module, structure: Structure, config: Config) -> tuple[
 
 def fuse_activations(model: nn.Module, config: Mapping[str, Config], patch: Patch) -> None:
     """Fuse every verified activation. If an alias-free wrapper fails verification, the Snake inside may still pass."""
-    verdicts: list[tuple[type, Structure, Any]] = []  # a model has many copies of few kinds, so each is verified once
+    verdicts: list[tuple[type, Structure, Any]] = []  # identical modules are verified only once
     covered: set[nn.Module] = set()
     for name, module in model.named_modules():
         if module in covered or not is_candidate(module):

@@ -57,7 +57,7 @@ class Structure:
     """Says where a Snake activation keeps its tensors. A "wrapper" has the children upsample, act and downsample."""
 
     guards: Guards
-    paths: tuple[Path, ...]  # to α and β (which may be α), then in a wrapper to the two filters
+    paths: tuple[Path, ...]  # the paths of α and β (which may be α), then in a wrapper those of the two filters
     shapes: tuple[tuple[int, ...], ...]
     # for each path: the index of the module that owns the tensor, and its name there
     owners: tuple[tuple[int, str], ...]

@@ -1,6 +1,6 @@
 """Finds a branch on the clip's length, by calling the model on a very long clip on the meta device.
 
-That device computes shapes and nothing else. A branch shows as other operations on the signal than a short clip gets.
+The meta device computes only shapes. A branch shows up as a different sequence of operations than a short clip gets.
 """
 
 import bisect
@@ -23,7 +23,7 @@ from .probe import EarlyExit, call_model, intercepting, owner_of, running_layer
 
 _LONGEST = 1 << 26  # frames or samples, which is most of an hour
 _ROUND = 5040  # periods. It has many divisors, so a model that pads to a multiple pads alike at both lengths
-_MAX_REAL = 1 << 20  # elements in a new tensor that the model asks for on another device
+_MAX_REAL = 1 << 20  # a new tensor with more elements than this is put on the meta device, whatever the model asks for
 
 
 class _Operation(NamedTuple):
@@ -33,12 +33,12 @@ class _Operation(NamedTuple):
 
 
 class _Shapes:
-    """Lists the operations on the signal. Given those of two short clips, it stops where this clip's depart."""
+    """Lists the operations on the signal. Given the lists of two short clips, it stops at the first divergence."""
 
     def __init__(self, short: "_Shapes | None" = None, shorter: "_Shapes | None" = None, steps: float = 0) -> None:
         self.operations: list[_Operation] = []
         self.signals = weakref.WeakSet[Any]()  # the storages that depend on the input
-        self.layer = ""  # in which they depart
+        self.layer = ""  # the layer in which the operations diverge
         self._short, self._shorter, self._steps = short, shorter, steps
 
     def __call__(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
@@ -110,7 +110,7 @@ def longest_clip(
     torch_internals.dynamo()  # the meta device imports it, which must not happen under our dispatch mode
     try:
         short, shorter = call(0, _Shapes()), call(-STEP, _Shapes())
-    except Exception:  # it leaves PyTorch, for NumPy or a kernel of its own
+    except Exception:  # the model cannot run on the meta device, as when it uses NumPy or a custom kernel
         return math.inf, ""
     more = max(_LONGEST // max(period, hop) // _ROUND, 1) * _ROUND
     while more:
@@ -119,6 +119,6 @@ def longest_clip(
                 break
             first = bisect.bisect(range(more), False, lo=1, key=lambda periods: bool(branching_layer(periods)))
             return x.shape[-1] + (first - 1) * period, branching_layer(first)
-        except Exception:  # it refuses so long a clip itself
+        except Exception:  # the model itself rejects a clip this long
             more //= 4
     return math.inf, ""

@@ -1,6 +1,6 @@
-"""Finds, in short calls, a drift with the position that would show only in a long clip.
+"""Detects, from short calls, a dependence on the position in the clip that would show only in a long clip.
 
-Calls at two lengths and on two signals tell which values depend on the position alone. They are followed to the end.
+Calls at two lengths and on two signals show which values depend on the position alone. We track those to the output.
 """
 
 import math
@@ -15,20 +15,20 @@ from torch import Tensor
 from ...kernels._common.torch_internals import storages_in, tensors_in
 from .probe import Inexact, call_model, intercepting, running_layer
 
-STEP = 16  # periods between two short clips
+STEP = 16  # the difference in length between two test clips, in periods
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _GATHERS = ("index", "index_select", "gather")
 _FROM_SHAPES = ("_like", "new_zeros", "new_ones", "new_full")
-_RELATIVE = ("softmax", "scaled_dot_product", "remainder", "fmod")  # a position that goes in does not come out
+_RELATIVE = ("softmax", "scaled_dot_product", "remainder", "fmod")  # their outputs hide the absolute position
 
 
 class _Positions:
-    """Notes each operator's result. Given the notes of two other calls, it follows the values that may drift."""
+    """Records each operator's result. Given the records of two other calls, it tracks position-dependent values."""
 
     def __init__(self, shorter: "_Positions | None" = None, other: "_Positions | None" = None) -> None:
         self.notes: dict[tuple[str, int], tuple[torch.Size, float, list[Any]]] = {}  # shape, checksum, scalars
         self.signals = weakref.WeakSet[Any]()  # the storages that depend on the input
-        self.drifting = weakref.WeakKeyDictionary[Any, str]()  # by storage: the layer where that began
+        self.drifting = weakref.WeakKeyDictionary[Any, str]()  # by storage: the layer where the drift began
         self._shorter, self._other, self._calls = shorter, other, Counter[str]()
 
     def __call__(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
@@ -40,7 +40,7 @@ class _Positions:
         key = name, self._calls[name]
         if is_signal := not self.signals.isdisjoint(storages_in(args)) and not name.endswith(_FROM_SHAPES):
             self.signals.update(storages_in(outputs))
-        # A signal that has been through NumPy or a kernel of its own shows only by its values.
+        # A signal that went through NumPy or a custom kernel is not in `signals`, so only its checksum reveals it.
         checksum = math.nan if is_signal else hash((y * 1.0).abs().double().numpy(force=True).tobytes())
         self.notes[key] = y.shape, checksum, scalars
         if not (self._shorter and self._other) or any(word in name for word in _RELATIVE):
@@ -48,7 +48,7 @@ class _Positions:
         shape, _, earlier = self._shorter.notes.get(key, self.notes[key])
         sources = storages_in(args[0] if name in _GATHERS else args)
         layer = next((self.drifting[each] for each in sources if each in self.drifting), None)
-        if name in _COMPARISONS:  # it makes a mask, unless it waits for a position that this clip does not reach
+        if name in _COMPARISONS:  # a mask does not drift, unless its threshold is a position beyond this clip
             layer = layer if layer and scalars == earlier and any(each > args[0].max() for each in scalars) else None
         elif torch.Tag.pointwise in func.tags and y.is_floating_point() and scalars != earlier:
             layer = layer or running_layer()
@@ -64,7 +64,7 @@ def _is_scalar(value: object) -> bool:
 
 
 def _repeats(y: Tensor, shorter: torch.Size) -> bool:
-    """Return whether y, away from its ends, stays the same when it is shifted by what it has grown from `shorter`."""
+    """Return whether y, away from its ends, is unchanged by a shift of its length minus its length in `shorter`."""
     for axis, (size, before) in enumerate(zip(y.shape, shorter, strict=False)):
         if size > before:
             first, second = (y.narrow(axis, before // 3 + shift, before // 3) for shift in (0, size - before))

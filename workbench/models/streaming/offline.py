@@ -14,10 +14,10 @@ from .probe import Inexact, call_model
 from .receptive_field import ReceptiveField
 from .stream import check_frames, check_model, describe, kind_of, warn_of_noise
 
-# Elements in the largest intermediate of one call. A GPU needs long signals to be busy, and a CPU does not.
+# The most elements in one call's largest intermediate. A GPU needs long signals to be busy, and a CPU does not.
 _MAX_ELEMENTS = {"cuda": 1 << 26, "cpu": 1 << 23}
 _BATCHED_DEVICES = ("cuda", "mps")
-_MAX_PADDING = 1.25  # the longest clip of a batch over its shortest, where padding is computed
+_MAX_PADDING = 1.25  # the largest ratio of longest to shortest clip in a batch whose padding is not masked
 
 
 def _periods_per_call(field: ReceptiveField, device: torch.device) -> int:
@@ -58,7 +58,7 @@ def run_tiled(model: Model, x: Tensor, *, max_frames: int | None = None) -> Tens
     while total - (start := field.start(ends[-1])) * period > max_frames:
         ends.append((start + max_frames // period) * period)
     with tqdm(total=total, desc="running", unit="frames", unit_scale=True, leave=False) as progress:
-        last, done = call(start, total), field.final(ends[-1])  # first, as it tells the result's length
+        last, done = call(start, total), field.final(ends[-1])  # the last tile runs first, to get the output's length
         y = last.new_empty((*last.shape[:-1], start * hop + last.shape[-1]), device=x.device)
         y[..., done:] = last[..., done - start * hop :]
         del last
@@ -95,7 +95,7 @@ def _rows(y: Tensor, count: int) -> tuple[Tensor, ...]:
         return (y,)
     if len(y) != count:
         raise ValueError(f"the model returns shape {list(y.shape)} for a batch of {count}")
-    return (y if y.ndim > 1 else y[:, None]).unbind()  # or a single sample
+    return (y if y.ndim > 1 else y[:, None]).unbind()  # 1-D means one sample per clip
 
 
 def _unpadded(model: Model, clips: dict[int, Tensor], max_frames: int) -> dict[int, Tensor]:
@@ -125,7 +125,7 @@ def _masked(model: Model, plan: Plan, clips: dict[int, Tensor], max_frames: int)
 
 
 def _overlap_save(model: Model, field: ReceptiveField, clips: dict[int, Tensor], max_frames: int) -> dict[int, Tensor]:
-    """Return each clip's result from padded batches. The padding spoils its last samples, so those are run again."""
+    """Return each clip's result from padded batches. Padding corrupts a clip's last samples, so they are recomputed."""
     lengths = {index: clip.shape[-1] for index, clip in clips.items()}
     starts = {index: field.start(length) for index, length in lengths.items()}
     long = {index: length for index, length in lengths.items() if starts[index] > field.span}

@@ -93,7 +93,7 @@ class Masking(NamedTuple):
 
 
 class Plan:
-    """Measures a model for one kind of input, and builds its engines when they are first needed."""
+    """Measures a model for one input shape, dtype and device, and builds its engines when they are first needed."""
 
     def __init__(self, model: Model, like: Tensor) -> None:
         self.settings: object = global_settings()
@@ -104,7 +104,7 @@ class Plan:
             roots, x = [owner], random_frames(self.like, (self.field.span + 8) * self.field.period)
             with intercepting(), watching(owner, self._reads):
                 model(x)
-            self._reads.forget_changed()  # such as a counter of calls
+            self._reads.forget_changed()  # drop guards on values that every call changes, such as a counter
         self._roots = [(weakref.ref(root), type(root), StrictGuards(root)) for root in roots]
         self._engines: dict[Hashable, Any] = {}
         states = [installed_state(part) for root in roots for part in root.modules()]
@@ -149,7 +149,7 @@ class Plan:
             return TimeAxes(graph, longer, field.period)
 
     def _engine(self, key: Hashable, instead: str, build: Callable[[], tuple[Graph, Any]]) -> Any:
-        """Return the engine and what `build` returns beside its graph; or None, for a stock model or with a warning."""
+        """Return (engine, the second result of `build`). Return None for a stock model, or on failure (which warns)."""
         if self._options and key not in self._engines:
             self._engines[key] = None
             try:
@@ -168,7 +168,7 @@ class Plan:
         return self._engines.get(key)
 
     def stateful_engine(self, model: Model, batch: int) -> tuple[Engine, list[Tensor]] | None:
-        """Return an engine that carries each layer's state, and the first state. It is checked against a whole call."""
+        """Return an engine that carries each layer's state, and the initial state. It is tested against a whole run."""
 
         def build() -> tuple[Graph, list[Tensor]]:
             graph, first = with_stream_state(time := self._time_axes(model, batch), field.delay)
@@ -209,7 +209,7 @@ class Plan:
 
 
 def plan_for(model: Model, like: Tensor) -> Plan:
-    """Return the plan for such inputs. A module keeps its last plan while the guards hold, which a function cannot."""
+    """Return the plan for inputs like `like`. A module's plan is cached while its guards hold; a function's is not."""
     owner, method = owner_of(model)
     if owner is None:
         return Plan(model, like)

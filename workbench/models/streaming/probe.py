@@ -1,8 +1,8 @@
 """Runs a model so that NaN marks exactly the values that depend on a marked input.
 
-Arithmetic spreads NaN by itself. The dispatch mode here mends the cases where it would spread too far, as through
-masked attention, or not far enough, as through integer codes. Under any dispatch mode, the fast paths of `accelerate`
-step aside, so this sees the model's own operations.
+Arithmetic spreads NaN by itself. The dispatch mode here corrects the cases where it would spread too far, as through
+masked attention, or not far enough, as through integer codes. The fast paths of `accelerate` do not run under a
+dispatch mode, so this sees the model's own operations.
 """
 
 import contextlib
@@ -28,7 +28,7 @@ Observer = Callable[[str, Callable[..., Any], Any, dict[str, Any]], Any]
 _NOISE = {"rand", "rand_like", "randn", "randn_like", "normal", "normal_", "uniform_"}
 _LOSE_NAN = {"sign", "sgn", "nan_to_num", "heaviside", "fmax", "fmin", "hardshrink", "softshrink"}
 _MASKED = -1e4  # an attention mask adds this or less to the scores that it hides
-_lock = threading.RLock()  # torch.compile's stance is global, and is put back afterwards
+_lock = threading.RLock()  # torch.compile's stance is global, so only one thread at a time may set and restore it
 
 
 class Inexact(ValueError):
@@ -60,7 +60,7 @@ def intercepting(observer: Observer | None = None) -> Iterator[list[tuple[int, s
         def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             kwargs, name = kwargs or {}, func.name().partition(".")[0].removeprefix("aten::")
             if func.namespace == "aten" and (composite := torch_internals.composite_kernel(func)):
-                with self:  # on tensors from inference mode, conv1d and its like arrive whole
+                with self:  # for inference tensors, operators such as conv1d are not yet decomposed
                     return composite(*args, **kwargs)
             _refuse_writes_to_the_model(name, args)
             if name in _NOISE or "empty" in name:  # fresh memory may hold NaN
@@ -84,8 +84,8 @@ def intercepting(observer: Observer | None = None) -> Iterator[list[tuple[int, s
 def running_modules() -> list[nn.Module]:
     """Return the modules with a method that is running inside `intercepting`, the innermost first.
 
-    They come from the Python stack. Hooks would not reach a model behind a function, unless they were global, and then
-    they would disturb other threads.
+    We read them from the Python stack. If the model is a function, only global hooks could find its modules, and those
+    would disturb other threads.
     """
     found: list[nn.Module] = []
     frame: FrameType | None = sys._getframe(1)
@@ -97,7 +97,7 @@ def running_modules() -> list[nn.Module]:
 
 
 def owner_of(model: Any) -> tuple[Any, str]:
-    """Return the module and the name of the method that the model is. Any other callable has the owner None."""
+    """Return (module, method name) if the model is a module or a module's method, and otherwise (None, "")."""
     if isinstance(model, nn.Module):
         return model, "__call__"
     owner = getattr(model, "__self__", None)
@@ -126,18 +126,18 @@ class Growth(NamedTuple):
 
     @property
     def is_local(self) -> bool:
-        """Whether its reach is bounded, however long the input is."""
+        """Whether the operator's receptive field is bounded, however long the input is."""
         return any(word in self.key[0] for word in ("conv", "pool", "pad", "upsample", "snake"))
 
 
 class EarlyExit(BaseException):
-    """Ends a call early. The model cannot catch it by accident."""
+    """Ends a call early. It is a BaseException, so a model does not catch it by accident."""
 
 
 def _attention(func: Any, args: Any, kwargs: Any) -> Any:
     """Run fused attention so that NaN reaches only the queries that may attend to a marked key.
 
-    With equal scores, attention averages the keys that the mask allows. So a second call tells which those are.
+    With equal scores, attention averages the values that the mask allows. So an extra call finds those queries.
     """
     query, key, value, *rest = args
     marked = (key.isnan().any(-1) | value.isnan().any(-1))[..., None].expand_as(value).to(value.dtype).contiguous()
@@ -148,13 +148,13 @@ def _attention(func: Any, args: Any, kwargs: Any) -> Any:
 
 
 class Marking:
-    """Tracks how NaN spreads through one call. Integers cannot hold NaN, so with those a clean call runs first."""
+    """Tracks how NaN spreads through one call. Integers cannot hold NaN, so we compare them with an unmarked call."""
 
     def __init__(self, shorter: "Marking | None") -> None:
         self.counts: dict[tuple[str, int], int] = {}  # how many NaN each operator gave
-        self.growth: Growth | None = None  # the first that was seen
+        self.growth: Growth | None = None  # the first operator that gave more NaN than on the shorter input
         self.widest_gap = 0.0  # the largest span of a dilated convolution, as a share of its input's length
-        self.largest = 0  # elements in one result
+        self.largest = 0  # the elements in the largest result that holds NaN
         self.attends = False
         self.roots: dict[nn.Module, None] = {}  # the outermost modules
         self._earlier, self._suspect = (shorter.counts, shorter.growth) if shorter else ({}, None)
@@ -247,7 +247,7 @@ class MarkingPadding(Marking):
         result, sides = super()._compute(name, func, args, kwargs), None
         if name in ("constant_pad_nd", "reflection_pad1d", "replication_pad1d") and x.is_floating_point():
             sides = [max(side, 0) for side in rest[0][:2]]
-        elif name == "workbench::snake" and args[5]:  # the alias-free one
+        elif name == "workbench::snake" and args[5]:  # args[5] is `alias_free`
             sides = [ALIAS_FREE_HALO] * 2
         if sides:
             result[..., : sides[0]] = result[..., max(result.shape[-1] - sides[1], 0) :] = torch.nan

@@ -22,7 +22,7 @@ from .probe import EarlyExit, Growth, Inexact, Marking, MarkingPadding, call_mod
 
 MAX_ATTENTION = 2048  # periods, each way. Attention that reaches further counts as unbounded
 _MAX_VALUES = 1 << 23  # the most elements in a probe input
-_EDGE = 16  # periods
+_EDGE = 16  # in periods: the initial margin on each side of a mark, and the scale of other test lengths
 _TOO_SHORT = (RuntimeError, ValueError, IndexError, AssertionError)  # what models raise if an input is too short
 
 
@@ -36,11 +36,11 @@ class ReceptiveField(NamedTuple):
     delay: int  # how many samples at the end of whole periods still depend on later frames
     left_halo: int  # how many samples at the start of a call depend on earlier frames, if there are any
     min_periods: int  # no sample is final before so many periods have come
-    largest: int  # the elements in the largest intermediate, for one period
+    largest: int  # the elements in the largest intermediate, per period of input
     draws_noise: bool
     attends: bool
     tolerance: float  # for `mismatches`
-    empty: Tensor  # the output for one clip, with no samples
+    empty: Tensor  # an empty tensor with the shape, dtype and device of one clip's output
     longest: float = math.inf  # frames. In a longer clip, `branching_layer` takes another branch
     branching_layer: str = ""
 
@@ -58,7 +58,7 @@ class ReceptiveField(NamedTuple):
         return max(cdiv(self.delay + self.left_halo + self.hop - 1, self.hop), self.min_periods)
 
     def final(self, frames: int) -> int:
-        """Return how many samples no later frame can change, after so many frames."""
+        """Return how many output samples are final (no later input can change them) after `frames` input frames."""
         periods = frames // self.period
         return max(periods * self.hop - self.delay, 0) if periods >= self.min_periods else 0
 
@@ -115,7 +115,7 @@ class _Measurer:
         self.model, self.like, self.noise = model, like[:1], list[list[tuple[int, str]]]()
         self.channels = max(self.like.shape[:-1].numel(), 1)
         self.dtypes, self.empty = {like.dtype}, like
-        self.shortest, self.samples_per_frame = 0, 0.0  # a length that the model takes, and a rough hop
+        self.shortest, self.samples_per_frame = 0, 0.0  # an input length that works, and the approximate hop
 
     def call(self, x: Tensor) -> Tensor:
         with intercepting() as noise:
@@ -135,7 +135,7 @@ class _Measurer:
                 break
             except Inexact:
                 raise
-            except _TOO_SHORT as error:  # or else wrong at any length
+            except _TOO_SHORT as error:  # too short, or the input is wrong at every length
                 if (frames := 2 * frames) > limit:
                     given = f"{self.like.dtype} {[*self.like.shape[:-1], frames // 2]}"
                     raise ValueError(
@@ -173,7 +173,7 @@ class _Measurer:
     def reach(self, period: int, width: int = 1) -> tuple[int, int, int, int, Marking]:
         """Mark `width` periods, in an input that is made longer until the mark stays clear of both ends.
 
-        Return the periods before the mark and in all, the first and last sample that it reaches, and the Marking.
+        Return the periods before the mark, the total periods, the first and last samples affected, and the Marking.
         """
         sides, touches, marking = [max(_EDGE, cdiv(self.shortest, period))] * 2, [True, True], None
         while True:
@@ -217,11 +217,11 @@ class _Measurer:
         raise Inexact("its output changes with the position in the clip or the clip's length; it may need model.eval()")
 
     def check_edges(self, field: ReceptiveField, roots: list[nn.Module]) -> ReceptiveField:
-        """Return the field widened to all that padding affects, as where a layer pads what an earlier one cropped."""
+        """Return the field, widened to cover every sample that padding affects, as when a layer pads after a crop."""
         period, hop, periods = field.period, field.hop, 2 * max(field.delay, field.left_halo) // field.hop + 3 * _EDGE
         y = self.call(x := random_frames(self.like, periods * period))
         padded = self._changed(x.clone(), slice(0), MarkingPadding(None))
-        if not padded[middle := len(padded) // 2]:  # or else some padding is not along time
+        if not padded[middle := len(padded) // 2]:  # if the middle is affected, some padding is not along time
             left_halo = middle - _leading(~padded[:middle].flip(0))
             final = middle + _leading(~padded[middle:])
             field = field._replace(
@@ -254,7 +254,7 @@ class _Measurer:
                 found = self.call(x[..., : min_periods * period])[..., :samples]
             except _TOO_SHORT:
                 continue
-            padded = torch.cat([found, y[..., found.shape[-1] :]], -1)  # so that the level is the whole signal's
+            padded = torch.cat([found, y[..., found.shape[-1] :]], -1)  # the tolerance scales with the whole signal
             if found.shape[-1] == samples and not mismatches(padded, y, field.tolerance).any():
                 return min_periods
         raise Inexact("the start of its output depends on the end of the clip")

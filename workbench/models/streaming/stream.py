@@ -11,7 +11,7 @@ from .plan import Model, Plan, plan_for
 from .probe import Inexact, call_model, guess_input
 from .receptive_field import NoEffect, ReceptiveField
 
-_LONG_PUSH = 8  # receptive fields. From here on, computing the context again costs less than keeping every layer's
+_LONG_PUSH = 8  # in receptive fields; for a longer push, recomputing the context is cheaper than carrying state
 
 
 def check_model(model: object) -> None:
@@ -64,7 +64,7 @@ class Stream:
             try:
                 self._plan = plan_for(model, like)
             except Inexact as refusal:
-                if not isinstance(refusal, NoEffect):  # the guessed codes may all mean the same
+                if not isinstance(refusal, NoEffect):  # the guessed codes may all decode alike; retry on a push
                     raise
                 return
             except Exception:  # the guess was wrong, and the first push will tell
@@ -72,10 +72,10 @@ class Stream:
             self._plan.stateful_engine(model, 1)
 
     def _reset(self) -> None:
-        self._frames: Tensor | None = None  # those that later samples may need
-        self._start = 0  # the period at which they start
-        self._emitted = 0  # samples
-        self._state: tuple[list[Tensor], int] | None = None  # the layers', and the periods that they have been given
+        self._frames: Tensor | None = None  # the input frames that later samples may still need
+        self._start = 0  # the period at which `_frames` starts
+        self._emitted = 0  # the number of samples returned so far
+        self._state: tuple[list[Tensor], int] | None = None  # the layers' state, and the periods fed to it
 
     @property
     def _field(self) -> ReceptiveField:
@@ -103,7 +103,7 @@ class Stream:
         """Return the new samples and the next state, or None if the model has to run on the frames' context too."""
         assert self._plan
         field, (state, fed) = self._field, self._state or (None, self._start)
-        # At first, the layers' state lacks the padding that the model puts before a clip.
+        # Near the clip's start, the state lacks the model's left padding. For a long push, the state is not worthwhile.
         if self._emitted < self._start * field.hop + field.left_halo or periods - fed > _LONG_PUSH * (field.span + 8):
             return None
         if self._plan.is_safe_to_run():

@@ -19,9 +19,9 @@ from ...reasons import Reason, bypass
 from ..state import GraphOptions, activation_of, clones_in_trace, fast_path_class, installed_state, state_of
 from .network import Network, fallback_of
 
-_METHODS = ("encode", "decode", "infer", "inference")  # by which such models are run, besides being called
-# The least share of a network's weights that convolutions hold, so that a language model with a vocoder inside is not
-# traced whole.
+_METHODS = ("encode", "decode", "infer", "inference")  # the methods that run such models, besides `__call__`
+# Convolutions must hold at least this share of a network's weights, so that a language model with a vocoder inside is
+# not traced as a whole.
 _MIN_SHARE = 0.1
 
 
@@ -73,7 +73,7 @@ def _free_if_stale(module: nn.Module) -> None:
 
 
 def accelerate_vocoders(model: nn.Module, options: GraphOptions, patch: Patch) -> None:
-    """Install each network's fast path. The patch lists those with a name of their own, and not numbered blocks."""
+    """Install each network's fast path. The patch lists named networks, but not numbered inner blocks."""
     compiled = [name for name, module in model.named_modules() if torch_internals.is_compiled(module)]
     networks, classes = dict[str, Network](), dict[type, Any]()
     for name, module in [each for each in model.named_modules() if not why_no_network(each[1])]:
@@ -86,7 +86,7 @@ def accelerate_vocoders(model: nn.Module, options: GraphOptions, patch: Patch) -
         networks[name] = network = Network(module, name, patch, options, outer)
         is_numbered = bool(outer) and any(map(str.isdigit, name.removeprefix(outer[0].name).split(".")))
         network.install(classes[cls], listed=not is_numbered)
-        patch.skipped.pop(name, None)  # a network that holds an `alpha` is no Snake, but may compute one inline
+        patch.skipped.pop(name, None)  # it may be listed as a failed Snake, because it holds an `alpha`
         if outer:
             continue
         if any(not each or name.startswith(f"{each}.") for each in compiled):

@@ -31,13 +31,13 @@ from ...patch import Patch
 from ...reasons import Declined, Reason, bypass, decline, warn_of
 from ..state import GraphOptions, ModuleState, activation_of, installed_state
 
-MAX_TRACES = 12  # of one module, for its methods, types, flags and branches
-_MAX_RETRACES = 6  # in consecutive calls. Tracing takes longer than many calls, so after that we stop trying
-# Checking a large model's guards only to decline it again would slow it down. So after a few calls, most skip that.
+MAX_TRACES = 12  # per module, over all its methods, dtypes, flags and branches
+_MAX_RETRACES = 6  # the most consecutive calls that may retrace. Then we give up, as one trace costs many calls
+# Checking a large model's guards only to decline again is slow. So after 4 declines in a row, only 1 call in 16 checks.
 _CHECKED_FIRST, _CHECKED_EVERY = 4, 16
 _HOLD_FILTERS = (nn.Conv1d, nn.ConvTranspose1d, nn.ModuleList)  # a parametrized weight lies in a ModuleList
 _SIDE_EFFECTS = ("keeps_state", "writes_input")
-# These are reported for each network. Other silent reasons apply to all its blocks too, and so are shown once.
+# These reasons are reported for every network. Other silent reasons hold for inner blocks too, so they are shown once.
 _ABOUT_ONE_NETWORK = ("slower", "nothing_to_fuse")
 _NOT_CALLED_YET = Reason("not_called_yet")
 
@@ -50,7 +50,7 @@ class _Call:
         self.has_raised = False  # whether its trace or its graph raised an error, which may be the input's fault
 
     def prepare(self, weight: Tensor) -> None:
-        """Work out the call's `signature`, which holds everything but the shapes. `weight` is any filter."""
+        """Compute the call's `signature`, which covers everything but shapes. `weight` is any convolution weight."""
         if unknown := [leaf for leaf in self.leaves if not (isinstance(leaf, Tensor) or is_plain(leaf))]:
             raise decline("object_argument", type(unknown[0]).__name__)
         self.device, self.dtype, self.signature = weight.device, weight.dtype, self._describe(lambda value: value)
@@ -80,9 +80,9 @@ class _Traces:
 
     def __init__(self, module: nn.Module) -> None:
         self.tensors, self.weight_norms = weights_of(module), WeightNorms(module.modules())
-        self.queries: dict[Callable[[], object], None] = {}  # the settings of PyTorch that its code asks for
+        self.queries: dict[Callable[[], object], None] = {}  # the getters of PyTorch settings that the model calls
         self.engines: dict[Hashable, list[Engine]] = {}  # by `key_of`; the most recently used comes first
-        self.declined: dict[Hashable, Reason] = {}  # by the kind of call
+        self.declined: dict[Hashable, Reason] = {}  # by `_Call.kind`
         self.count, self.lock = 0, threading.RLock()
         self._sizes = [each for each in self.tensors if each.dtype == torch.int64 and not (each.ndim or each.is_cpu)]
         self._size_versions = versions_of(self._sizes)
@@ -124,7 +124,7 @@ class _Traces:
 
 
 def _first_filter(module: nn.Module | None) -> Tensor | None:
-    """Return any filter, to tell the device and the type. `parameters()` would take as long as several launches."""
+    """Return any convolution weight, for its device and dtype. `parameters()` would cost several launches' time."""
     state = vars(module) if module is not None else {}
     for store in (PARAMETERS, BUFFERS) if isinstance(module, _HOLD_FILTERS) else (PARAMETERS,):
         for weight in state.get(store, {}).values():
@@ -137,7 +137,7 @@ def _first_filter(module: nn.Module | None) -> Tensor | None:
 
 
 def _check_mode(module: nn.Module, inputs: list[Tensor]) -> Tensor:
-    """Decline a kind of call that no graph serves, and otherwise return one of the module's filters."""
+    """Decline if no graph can serve a call in the current mode. Otherwise return one of the convolution weights."""
     if (weight := _first_filter(module)) is None:
         raise decline("weights_elsewhere")
     tensors = [weight, *inputs]
@@ -178,11 +178,11 @@ class Network(ModuleState):
         self.options, self._outer = options, list(map(weakref.ref, outer))
         # These fields are kept when a guard fails and the engines are dropped.
         self._costs: dict[tuple[str, str], Cost] = {}  # by method and device type
-        self._side_effects: set[Reason] = set()  # those of consecutive traces
-        self._given_up: Reason | None = None  # set once two traces show the same side effect; then it is not traced
-        self._declined_signature, self._times_declined = object(), 0  # for the latest calls in a row
+        self._side_effects: set[Reason] = set()  # the side effects seen since the last successful trace
+        self._given_up: Reason | None = None  # set once two traces show the same side effect, which ends all tracing
+        self._declined_signature, self._times_declined = object(), 0  # the signature last declined, and a repeat count
         self._warned_of: Reason | None = None  # the latest reason that this network, and no outer one, has reported
-        self._is_skipped = False  # whether it has put itself into `patch.skipped`
+        self._is_skipped = False  # whether this network is listed in `patch.skipped`
 
     @property
     def graphs(self) -> list[Graph]:
@@ -281,7 +281,7 @@ class Network(ModuleState):
         return engine
 
     def _trace(self, module: nn.Module, call: _Call, traces: _Traces) -> Graph:
-        """Return the call's graph. What its code has read is guarded even if it declines, as that may be the cause."""
+        """Trace the call and return its graph. Its reads are guarded even if it declines, as they may be the cause."""
         reads = Reads()
         try:
             graph = trace(module, call.method, call.args, call.kwargs, call.device, reads, activation_of)
@@ -289,7 +289,7 @@ class Network(ModuleState):
             reason = declined.reason
             call.has_raised = reason.code == "trace_failed"
             if reason.code in _SIDE_EFFECTS:
-                if reason not in self._side_effects:  # it may only be filling a cache, as this call will
+                if reason not in self._side_effects:  # it may only be filling a cache, so try again on the next call
                     self._side_effects.add(reason)
                     raise decline("next_call", warns=False) from None
                 self._given_up = reason
@@ -297,7 +297,7 @@ class Network(ModuleState):
                 traces.declined[call.kind] = reason
             raise
         finally:
-            if not call.has_raised:  # or the guards would pile up, and bad inputs would use up the traces
+            if not call.has_raised:  # otherwise guards would pile up, and bad inputs would count towards MAX_TRACES
                 reads.forget_changed()
                 self.reads.append(reads)
                 traces.count += 1
@@ -319,7 +319,7 @@ class Network(ModuleState):
     def _report(
         self, module: nn.Module, method: str, note: Reason | str, engine: Engine | None = None, skipped: bool = False
     ) -> None:
-        """Show how a method ran. The networks that `engine` has run as parts of its graph lose their own notes."""
+        """Record in the patch how a method ran. Drop the notes of inner networks that ran inside `engine`'s graph."""
         if (patch := self.patch()) is None:
             return
         label, patch.graph = label_of(self.name, method), engine and engine.listing
@@ -358,7 +358,7 @@ class Network(ModuleState):
             return reason
         inner = self._inner(module)
         if set(convolutions_in(module)) <= {layer for each in inner for layer in convolutions_in(each.module())}:
-            self._report(module, method, Reason("only_blocks", (reason,)))  # they are traced instead
+            self._report(module, method, Reason("only_blocks", (reason,)))  # the inner blocks are traced instead
             return reason._replace(warns=False)
         # One cause, such as a hook, stops every network around it. Only the outermost reports it.
         outer = filter(None, (reference() for reference in self._outer))
@@ -371,7 +371,7 @@ class Network(ModuleState):
         return reason
 
     def _has_same_cause(self, reason: Reason, inner_name: str) -> bool:
-        """Return whether it has warned of the cause of an inner network's reason."""
+        """Return whether this network has already warned of the same cause that an inner network gives."""
         if (own := self._warned_of) is None or (own.code, own.details) != (reason.code, reason.details):
             return False
         return not own.layer or f"{self.name}.{own.layer}".strip(".") == f"{inner_name}.{reason.layer}".strip(".")

@@ -1,7 +1,7 @@
 """Runs openai-whisper's and transformers' Whisper on one engine.
 
-`encoder`, `decoder` and `search` know neither library. For each, `*_layers` finds the weights, `*_decoding` translates
-its options, and `*_patch` swaps the model's classes.
+`encoder`, `decoder` and `search` depend on neither library. For each library, `*_layers` finds the weights,
+`*_decoding` translates its options, and `*_patch` swaps the model's classes.
 """
 
 import importlib

@@ -106,7 +106,7 @@ class _Encoding:
 def _reordered_tokenizer(vocabulary: Vocabulary, multilingual: bool, **options: Any) -> Any:
     stock = tokenizer.get_tokenizer(multilingual, **options)
     ours = dataclasses.replace(stock, encoding=_Encoding(stock.encoding, vocabulary), special_tokens={})
-    ours.non_speech_tokens = stock.non_speech_tokens  # a sign that was added on purpose must not be suppressed
+    ours.non_speech_tokens = stock.non_speech_tokens  # do not suppress a symbol that the fine-tune added on purpose
     return ours
 
 
@@ -158,7 +158,7 @@ class _Reordered:
 
 
 class WhisperWithAddedTokens(whisper.Whisper):
-    """This Whisper's `decode` and `transcribe` treat added tokens as text.
+    """Extends Whisper so that `decode` and `transcribe` treat added tokens as text.
 
     Like Whisper's own methods, they read the globals `DecodingTask` and `add_word_timestamps`. `accelerate` replaces
     those globals, so it needs to know nothing of this class.

@@ -21,7 +21,7 @@ from .layers import DecoderLayers
 from .weights import Weights, run_block
 
 MAX_CACHED_SHAPES = 8
-_MIN_PADDED_PROMPT = 4  # the start tokens
+_MIN_PADDED_PROMPT = 4  # the number of start tokens
 
 
 class Decoder:
@@ -139,7 +139,7 @@ class DecodeBatch:
         self.token.view(-1, self.group)[:] = self._prompt[:, length - 1, None]
         self.position.fill_(length - 1)
         self.active.fill_(True)
-        self._cpu_graph = None  # it holds the addresses of the float16 copies, which come and go with the weights
+        self._cpu_graph = None  # it holds addresses of the float16 weight copies, which `refresh` may replace
         self._wanted[0].fill_(length - 1)
         self._wanted[1].fill_(also_at)
 

@@ -55,7 +55,7 @@ class Encoder:
         return functional.layer_norm(x, x.shape[-1:], *self.norm)
 
     def __call__(self, mel: Tensor) -> Tensor:
-        """Return the features [clips, positions, width]. Only one clip gets a CUDA graph, as more keep a GPU busy."""
+        """Return the features [clips, positions, width]. Only a batch of one is graphed, as more keep the GPU busy."""
         with self.graphs.exclusive():
             self._graphed_refresh(self.weights.refresh)  # first, so that the GPU has work while Python continues
             x = self._stem(mel)

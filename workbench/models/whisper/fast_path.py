@@ -24,7 +24,7 @@ _encoded: ContextVar[dict[nn.Module, tuple[Tensor, Tensor]] | None] = ContextVar
 
 
 class WhisperState(ModuleState):
-    """Holds the state of an accelerated encoder, or of a whole Whisper, whose engine is its decoder's.
+    """Holds the state of an accelerated encoder, or of a whole Whisper. In the latter, the engine is the Decoder.
 
     It keeps `patch.skipped[label]` up to date: the entry gives the reason if the latest call fell back.
     """
@@ -40,7 +40,7 @@ class WhisperState(ModuleState):
             self._skipped[self._label] = f"{self._fallback}: {reason}"
 
     def predict(self, module: nn.Module, *checks: Callable[[], object]) -> None:
-        """Report what these checks and the module's type show before any call."""
+        """Run `checks` and check the module's dtype before any call, and report the reason if one of them declines."""
         try:
             for check in checks:
                 check()
@@ -79,10 +79,10 @@ def run_engine(
     owner: nn.Module, module: nn.Module, build: Callable[[], Any], x: Tensor, call: Callable[[Any], Any],
     *, speculate: bool = False, key: tuple[object, ...] = (),
 ) -> Any:  # fmt: skip
-    """Return `call(engine)`, where `owner` keeps the engine that `build` makes of `module`, for inputs like x.
+    """Return `call(engine)`. `build` makes the engine from `module`, and `owner` caches it for x's device and dtype.
 
-    `key` tells apart whatever else the engine holds. Inference mode is turned off, because buffers that were allocated
-    in it could not be written outside it.
+    `key` adds anything else that the engine depends on. Inference mode is turned off, because buffers that were
+    allocated in it could not be written outside it.
     """
     torch_internals.check_no_global_hooks()
     state, device = state_of(owner), torch.cuda.device(x.device) if x.is_cuda else contextlib.nullcontext()
@@ -96,7 +96,7 @@ def encoding_once(transcribe: Callable[..., Any], /, *args: Any, **kwargs: Any) 
 
     Both libraries encode a window again to detect its language, for each higher temperature, and to time its words.
     """
-    context = copy_context()  # there is then nothing to reset, which Ctrl-C could prevent
+    context = copy_context()  # a copied context needs no reset, which Ctrl-C could interrupt
     context.run(_encoded.set, {})
     return context.run(transcribe, *args, **kwargs)
 
@@ -129,7 +129,7 @@ def accelerate_encoder(
     model: nn.Module, name: str, path: str, stock: type, layers: Callable[[Any], EncoderLayers],
     forward: Callable[..., Any], patch: Patch,
 ) -> None:  # fmt: skip
-    """Install `forward(encoder, ...)` on the encoder at `path` in the model, if that is of the class `stock`."""
+    """Install `forward(encoder, ...)` on the encoder at `path` in the model, if the encoder's class is `stock`."""
     encoder, label, fallback = model.get_submodule(path), f"{name}.{path}".lstrip("."), "Whisper's own encoder runs"
     if original_class(encoder) is not stock:
         patch.skipped[label] = Reason("other_encoder", (type(encoder).__name__,)).message

@@ -17,7 +17,7 @@ _CHANGE_NO_RESULT = (
     "transformers.modeling_utils",
     "transformers.utils.output_capturing",
 )
-_SETTINGS = {"eps": EPSILON, "approximate": "none", "max_norm": None}  # of a LayerNorm, a GELU and an embedding
+_SETTINGS = {"eps": EPSILON, "approximate": "none", "max_norm": None}  # for LayerNorm, GELU and Embedding
 
 
 class AttentionLayers(NamedTuple):

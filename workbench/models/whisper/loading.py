@@ -51,7 +51,7 @@ def _read(path: Path) -> dict[str, Any]:
         if path.suffix == ".json":
             content = json.loads(path.read_bytes())
         elif path.suffix == ".safetensors":
-            content = {name: tensor.clone() for name, tensor in load_file(path).items()}  # off the file's memory map
+            content = {name: tensor.clone() for name, tensor in load_file(path).items()}  # clone, to free the mmap
         else:
             content = torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError:  # PyTorch's own message advises running the code
@@ -65,7 +65,7 @@ def _read(path: Path) -> dict[str, Any]:
 
 def _base_vocabulary_size(dims: whisper.ModelDimensions, no_timestamps: object) -> int:
     """Return the vocabulary's size before any token was added. `no_timestamps` is the id of that token, if known."""
-    # large-v3, even if its generation config was copied from an older model
+    # 128 mel bands mean large-v3, even if the generation config was copied from an older model.
     if dims.n_mels == 128 and dims.n_vocab >= V3:
         return V3
     if isinstance(no_timestamps, int) and (size := no_timestamps + 1 + _TIMESTAMP_TOKENS) in BASE_SIZES:
@@ -198,7 +198,7 @@ def from_transformers(model: Any) -> whisper.Whisper:
     """Convert a `WhisperForConditionalGeneration` to a `whisper.Whisper`, sharing the weights if they are float32."""
 
     def files(name: str) -> Path | None:
-        """Find a tokenizer file in the folder or the cache that the model was loaded from. The model holds none."""
+        """Find a tokenizer file in the folder or cache that the model came from, as the model has no tokenizer."""
         from huggingface_hub import errors, try_to_load_from_cache
 
         found: object = Path(origin := model.name_or_path, name)

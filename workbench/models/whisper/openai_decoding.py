@@ -29,7 +29,7 @@ _BYPASSED_METHODS = {
     **{name: ["apply"] for name in ("SuppressBlank", "SuppressTokens", "ApplyTimestampRules")},
 }
 FALLBACK = "Whisper's own decoding loop runs"
-_KV_BYTES = 2 << 30  # where the size of the memory is not known
+_KV_BYTES = 2 << 30  # the KV cache's budget on a CPU or under ZLUDA, where the memory's size is not known
 Rows = tuple[Tensor, Tensor]  # the new tokens, and their summed log-probabilities
 
 
@@ -78,7 +78,7 @@ def _sample(task: Any, search: Search, steps: int, drawn: list[Tensor] | None) -
 
 
 def _beam_search(task: Any, search: Search, steps: int, prompts: list[list[int]]) -> Rows:
-    """Return the beams that have not ended. Those that have are added to the task's `finished_sequences`."""
+    """Return the beams that have not ended, and add the ended beams to the task's `finished_sequences`."""
     eot, wanted = search.state.eot, task.decoder.max_candidates
     finished: list[dict[tuple[int, ...], float]] = [{} for _ in prompts]
 
@@ -150,19 +150,19 @@ def check_loop_is_stock(model: Any) -> None:
 
 
 class _FastLoop:
-    """Is mixed into DecodingTask, whose `run` expects features for each beam but makes them only for each clip."""
+    """Overrides DecodingTask's token loop. It also repeats features for each beam, which `run` needs but omits."""
 
     config: Config
     reports: bool  # whether the model's patch shows how it ran
-    prompts: list[list[int]] | None = None  # one for each clip, each as long as that of the options
-    on_prefill: Callable[[Tensor], object] | None = None  # it gets the clips' first logits, before any filter
+    prompts: list[list[int]] | None = None  # one prompt per clip, each as long as the prompt in the options
+    on_prefill: Callable[[Tensor], object] | None = None  # called with the clips' first logits, before any filter
 
     def _get_audio_features(self: Any, mel: Tensor) -> Tensor:
         self._features = features = super()._get_audio_features(mel)  # type: ignore[misc]
         return features.repeat_interleave(self.n_group, 0) if len(mel) > 1 and self.n_group > 1 else features
 
     def _detect_language(self: Any, features: Tensor, tokens: Tensor) -> Any:
-        if self.prompts:  # only here does `run` let us see the tokens of each clip
+        if self.prompts:  # this is the only method to which `run` passes each clip's tokens before decoding
             tokens[:, 1 : 1 + len(self.prompts[0])] = tokens.new_tensor(self.prompts)
         return super()._detect_language(self._features, tokens)  # type: ignore[misc]
 

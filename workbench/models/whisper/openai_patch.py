@@ -25,7 +25,7 @@ from .word_timestamps import with_fast_word_timestamps, with_globals
 def _clean_up(model: Any, first_hook: int, use_sdpa: bool) -> None:
     """Remove the hooks that Whisper's own code leaves behind when it is interrupted. They would break every later call.
 
-    Its word timing also turns `use_sdpa` off for as long as it has hooks.
+    Whisper's word timing also turns `use_sdpa` off while its hooks are installed, so turn that back on.
     """
     for module in model.decoder.modules():
         hooks = vars(module)[FORWARD_HOOKS]

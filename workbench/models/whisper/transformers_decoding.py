@@ -21,8 +21,9 @@ from .transformers_layers import decoder_layers, untied_output
 # Arguments that do not change the tokens. The encoder has run already, and it ignores `attention_mask`.
 _IGNORED = {"attention_mask", "use_cache", "cache", "past_key_values", "cache_position", "logits_to_keep"}
 _IGNORED |= {"encoder_outputs", "decoder_attention_mask", "tokenizer"}
-# transformers has changed when a beam search stops. Its BeamScorer counted a beam that had just ended as one that might
-# improve, and could stop at the last step without the open beams. After that, every clip went on until all could stop.
+# transformers' rule for ending a beam search depends on its version. Before 4.50, BeamScorer counted a beam that had
+# just ended as one that might improve, and could stop at the last step without adding the unfinished beams. From 4.50
+# to 4.53, every clip continues until all clips can stop.
 _HAS_BEAM_SCORER = transformers_version() < (4, 50)
 _CLIPS_END_TOGETHER = (4, 50) <= transformers_version() < (4, 54)
 
@@ -84,7 +85,7 @@ def _filter_options(call: _Call, vocabulary: int) -> FilterOptions:
     for each in call.processors:
         kind, changes = type(each), dict[str, Any]()
         if options.use_timestamps or getattr(each, "begin_index", length) != length:
-            pass  # the timestamp rules must come last, as they weigh what the others have left
+            pass  # decline below; the timestamp rules must come last, as they depend on the other filters
         elif kind is generation.SuppressTokensLogitsProcessor:
             changes["suppressed"] = [*options.suppressed, *existing(each.suppress_tokens)]
         elif kind is generation.SuppressTokensAtBeginLogitsProcessor:
@@ -171,7 +172,7 @@ def _beam_search(call: _Call, search: Search) -> Tensor:
 
     def is_done(clip: int, history: list[BeamStep]) -> bool:
         (step, length), best = (history[-1], len(history)), finished[clip]
-        if together and 0 < min(done_at) == max(done_at) < length:  # the step before was the last for all
+        if together and 0 < min(done_at) == max(done_at) < length:  # all clips finished at an earlier step
             return True
         keep(best, history, ending=True)
         highest = max(step.scores[0], *step.ended) if _HAS_BEAM_SCORER else step.scores[0]

@@ -25,7 +25,7 @@ _MORE_OUTPUTS = ("output_attentions", "output_hidden_states")
 
 
 def _encode(encoder: Any, input_features: Tensor, attention_mask: Tensor | None = None, **options: Any) -> Any:
-    """Stand in for the encoder's `forward`, which ignores the mask too, and is left to refuse a wrong input."""
+    """Replace the encoder's `forward`, which also ignores the mask. Decline a bad input, so the original raises."""
     as_dict, config = options.pop("return_dict", None), encoder.config
     wants_more = [options.pop(name, None) or getattr(config, name, False) for name in _MORE_OUTPUTS]
     if any(wants_more):

@@ -1,8 +1,8 @@
 """The convolution on a CPU.
 
-A dense one runs in `gemm.py` on x86. oneDNN's channels-last kernel is as fast, but adds all the terms of an output in
-one chain, which in float32 gives up to five times the error of eager PyTorch. `library.py` takes what is left: other
-CPUs, and bfloat16 where the CPU has instructions for it.
+On x86, a dense convolution runs in `gemm.py`. oneDNN's channels-last kernel is as fast, but sums all the terms of an
+output in one accumulator, which in float32 gives up to five times the error of eager PyTorch. `library.py` handles
+other CPUs, and bfloat16 where the CPU has instructions for it.
 """
 
 import torch

@@ -1,6 +1,6 @@
 """The epilogue and the depthwise convolution in Numba.
 
-The loops treat some rows with all their channels as one flat array, so they vectorise even with few channels.
+The loops treat a chunk of time steps × channels as one flat array, so they vectorise even with few channels.
 """
 
 from typing import Any
@@ -17,7 +17,7 @@ from ..reference import ACTIVATIONS, EXPM1
 
 E0, E1, E2, E3, E4, E5, E6 = map(f32, EXPM1)
 SNAKE, RELU, LEAKY_RELU, ELU, SILU, TANH = range(1, len(ACTIVATIONS))
-CHUNK = 2048  # values that pass through the epilogue's stages together. They and the vectors fit the L1 cache
+CHUNK = 2048  # values per pass of the epilogue, chosen so that they and the per-channel vectors fit the L1 cache
 _ABSENT = np.empty(0, f32)
 Arrays = tuple[np.ndarray, ...]
 
@@ -65,9 +65,9 @@ def _activate(
 
 @jit
 def _repeat(vector: np.ndarray, absent: float, factor: float, size: int) -> np.ndarray:
-    """Return `size` values that repeat `vector` · `factor`, one for each item of a chunk.
+    """Return `vector` · `factor`, tiled to `size` values so that it lines up with a flat chunk.
 
-    An empty vector gives `absent`.
+    If the vector is empty, every value is `absent`.
     """
     out = np.full(size, f32(absent))
     for start in range(0, size if len(vector) else 0, max(len(vector), 1)):
@@ -110,7 +110,7 @@ def run_epilogue(
     channels, gate = geometry[0], vectors[5]
     factor, activation, slope = scalars
     size = rows * channels
-    affine, snake = size * (len(vectors[1]) + len(vectors[2]) > 0), size * (activation == SNAKE)  # or they are unused
+    affine, snake = size * (len(vectors[1]) + len(vectors[2]) > 0), size * (activation == SNAKE)  # 0 if unused
     bias = _repeat(vectors[0], 0, 1, size)
     scale, shift = _repeat(vectors[1], 1, 1, affine), _repeat(vectors[2], 0, 1, affine)
     alpha_over_pi, gain = _repeat(vectors[3], 0, 1 / np.pi, snake), _repeat(vectors[4], 0, 1, snake)

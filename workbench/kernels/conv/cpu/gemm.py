@@ -53,7 +53,7 @@ def _product(
     """Add panels `first` to `last` of the product to `out`, whose rows are padded to whole vectors."""
     channels, columns, taps, step, dilation, _ = sizes
     stride, depth = cdiv(columns, LANES) * LANES, taps * channels
-    run = depth if dilation == 1 else channels  # what is contiguous in x
+    run = depth if dilation == 1 else channels  # the number of consecutive terms that are contiguous in x
     block_k = cdiv(run, cdiv(run, 64 if depth > 128 else 32 if depth > 32 else 16 if depth > 16 else 8))
     x_address, w_address, out_address = np.int64(window.ctypes.data), np.int64(w.ctypes.data), np.int64(out.ctypes.data)
     for panel in range(first, last):
@@ -124,7 +124,7 @@ def convolve(x: np.ndarray, weight: PackedWeight, left: int, crop: int, output: 
     columns, crop, w = weight.phases * weight.out_channels, crop * weight.out_channels, flat_view(weight.matrix)
     sizes = (weight.in_channels, columns, weight.taps, weight.step, weight.dilation, left)
     rows = cdiv(len(output.y) + crop, columns * ROWS) * ROWS
-    # With few columns, a tile needs more rows to be worth it. The columns are padded to whole vectors.
+    # With few columns, a tile needs more rows to cover its overhead. The columns are padded to whole vectors.
     tile = cdiv(tile * max(1, 128 // max(columns, LANES)), ROWS) * ROWS
     tiles, work = cdiv(rows, tile), rows * len(w) // 32
     if tiles >= 8 * torch.get_num_threads():
@@ -132,7 +132,7 @@ def convolve(x: np.ndarray, weight: PackedWeight, left: int, crop: int, output: 
         return parallel_for(
             "conv1d", _tiles_with_epilogue, tiles, work, tile, rows, sizes, crop, x, w, *epilogue, openmp=True
         )
-    # A short signal has too few tiles for the threads, so they share out the panels too, and the epilogue comes after.
+    # A short signal has too few tiles to fill the threads, so split the panels too, and run the epilogue afterwards.
     window, out = _window(x, sizes, 0, rows), _zeros(rows * cdiv(columns, LANES) * LANES)
     parallel_for("conv1d", _panels, tiles * len(weight.matrix), work, tile, rows, sizes, window, w, out, openmp=True)
     return output.write_product(_unpad_rows(out, rows, columns), -crop)

@@ -1,8 +1,8 @@
 """The dense convolution in PyTorch's own library, which is oneDNN on most machines.
 
-It gets one tile of time at once, and the epilogue reads that tile while it is still in the cache. Tiles are padded
-here, because oneDNN is up to three times slower when it pads a long dilated convolution itself. They come in few
-lengths, because it compiles and keeps a kernel for each.
+We convolve one tile of time steps per call, so the epilogue reads the result while it is still in the cache. Tiles are
+padded here, because oneDNN is up to three times slower when it pads a long dilated convolution itself. We use few
+distinct tile lengths, because oneDNN compiles and keeps a kernel for each.
 """
 
 import itertools
@@ -15,7 +15,7 @@ from ..._common.numba_utils import flat_view
 from ..weights import PackedWeight
 from .epilogue import Output
 
-_TILE_VALUES = 1 << 21  # in a tile's input or output
+_TILE_VALUES = 1 << 21  # the target size of a tile's input or output
 
 
 def _round(rows: int, up: bool) -> int:
@@ -34,7 +34,7 @@ def _tiles(rows: int, head: int, tail: int, max_rows: int) -> list[int]:
 
     The first `head` rows and the last `tail` read padding, so their tiles have to be copied.
 
-    A long signal gets short tiles there, and equal ones between them.
+    A long signal gets a short tile at each end, and tiles of equal length between them.
 
     >>> _tiles(100, 3, 3, 4096), _tiles(10000, 3, 3, 4096)
     ([100], [32, 3200, 3200, 3200, 368])

@@ -13,7 +13,7 @@ from numba.extending import intrinsic
 from ..._common.numba_utils import CPU_FEATURES
 
 IS_TUNED = "+avx2" in CPU_FEATURES and "+fma" in CPU_FEATURES
-# Floats in a vector, and vectors across a block. With ROWS, a block fills 24 of AVX-512's 32 registers, or 12 of 16.
+# Floats per vector, and vectors per block row. A block fills 24 of AVX-512's 32 registers, or 12 of AVX2's 16.
 LANES, VECTORS = (16, 4) if "+avx512f" in CPU_FEATURES else (8, 2)
 ROWS, PANEL = 6, LANES * VECTORS
 
@@ -56,7 +56,7 @@ def _emit_block(builder: Any, vectors: int, arguments: Any) -> None:
 def accumulate_block(
     typing_context: Any, vectors: Any, x: Any, x_stride: Any, w: Any, depth: Any, out: Any, out_stride: Any, ahead: Any
 ) -> Any:
-    """Compute out[ROWS, vectors · LANES] += x[ROWS, depth] @ w[depth, PANEL], from addresses and strides in floats.
+    """Compute out[ROWS, vectors · LANES] += x[ROWS, depth] @ w[depth, PANEL], given addresses, and strides in floats.
 
     It also prefetches `depth` cache lines, from the address `ahead` on.
     """

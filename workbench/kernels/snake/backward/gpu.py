@@ -5,8 +5,8 @@ Decimation and interpolation are each other's adjoints. So with g the gradient o
     h = interpolate(g, down)        u = interpolate(x, 2 up)        dx = decimate(h · snake′(u), 2 up)
     dα = Σ h u sin(2αu) / β         dβ = −Σ h sin²(αu) / β²
 
-That is the forward kernel with one more filter. The sine is always the polynomial: the hardware's has an absolute
-error, which 1 / β would magnify in dα and dβ.
+That is the forward kernel with one more filter. The sine is always computed by the polynomial, because the hardware
+sine has an absolute error that 1 / β would magnify in dα and dβ.
 """
 
 import torch
@@ -127,7 +127,7 @@ def polyphase_backward_kernel(
     body, head, body_runs = aligned_body(row_offset, length, ELEMS_PER_THREAD)
 
     if block == 0:
-        slot = tl.arange(0, 32 if ELEMS_PER_THREAD <= 8 else 64)  # the ends hold at most 15 + 8 + 31 samples
+        slot = tl.arange(0, 32 if ELEMS_PER_THREAD <= 8 else 64)  # the ends hold at most 22 + ELEMS_PER_THREAD samples
         t = tl.where(slot < head, slot, slot + body_runs * ELEMS_PER_THREAD)
         grad_row, x_row = grad_ptr + row_offset, x_ptr + row_offset
         ends, terms_alpha, terms_beta = _ends(grad_row, x_row, up_ptr, down_ptr, t, length, alpha, gain)

@@ -1,4 +1,4 @@
-"""The alias-free Snake on a channels-last signal, which is how it lies between two of our convolutions."""
+"""The alias-free Snake on a channels-last signal, which is the layout between two of our convolutions."""
 
 import torch
 from torch import Tensor
@@ -34,7 +34,7 @@ def alias_free_snake(
 ) -> Tensor:  # fmt: skip
     """Return the alias-free Snake of x [B, C, T], with no argument checks and no autograd.
 
-    `parameters` are α, β and the two filters, each contiguous. Only Triton's kernel takes `lengths` and `to_tf32`,
-    which are as in the convolution's `Epilogue`.
+    `parameters` are α, β and the two filters, each contiguous. Only the Triton kernel supports `lengths` and `to_tf32`,
+    which have the same meaning as in the convolution's `Epilogue`.
     """
     return KERNEL.run_in_graph(backend, x, parameters, log_scale, lengths, to_tf32)

@@ -62,7 +62,7 @@ def channels_last_kernel(
 ) -> None:  # fmt: skip
     """Compute `steps` × 5 outputs of WIDTH channels in each thread.
 
-    A time step has `vectors` × WIDTH channels. Times count from the program's first, so offsets fit 32 bits.
+    A time step has `vectors` × WIDTH channels. Times are relative to the program's first step, so offsets fit 32 bits.
     """
     pdl_wait(USE_PDL)
     first = (tl.program_id(0) % blocks).to(tl.int64) * NUM_THREADS
