@@ -47,7 +47,7 @@ def as_whisper(model: nn.Module) -> whisper.Whisper:
 
 
 def spoken_words(transcript: Transcript) -> WordList:
-    """Return the transcript's words, without those that subtitles only show, such as "[door closes]"."""
+    """Return the transcript's words, except for subtitle annotations that nobody says, such as "[door closes]"."""
     found = transcript.subtitles
     return [word for at, word in enumerate(found.words) if at not in found.silent]
 
@@ -131,7 +131,7 @@ def align(
 
     `text` is a str, or the Path of a text or subtitle file; without it, Whisper transcribes. `language` is a code or a
     name, and is detected if None. `method="whisper"` is Whisper's own method, as a baseline. `complete` says that the
-    text is all that is said, in order, and then every word is placed. `encoding` is that of a file that is not in
+    text is exactly what is said, in order, so every word is placed. `encoding` is the text file's encoding if it is not
     Unicode, and is detected if None.
     """
     if not isinstance(method, str) or method not in METHODS:

@@ -1,8 +1,8 @@
 """Checks that the text of a clip is what is said in it, by a likelihood ratio.
 
-Whisper transcribes the clip alone. Wherever that differs from the text, the text's words are put into the
+Whisper first transcribes the clip without seeing the text. Wherever the two differ, the text's words are put into the
 transcription, and both versions are scored. Where Whisper has merely misheard, the true words score almost as well as
-its own. A word that is wrong, missing or added scores far worse.
+Whisper's own. A word that is wrong, missing or added scores far worse.
 """
 
 import functools
@@ -29,10 +29,10 @@ from .longform.transcribe import Options, Transcriber
 from .longform.windows import windows_around
 
 # The nats by which the text may score worse than the transcription before the confidence falls to 0.5.
-_MISHEARD = (7.0, 8.5, 10.0)  # for other words of 1, 2, and 3 or more tokens: Whisper mishears rare words more often
+_MISHEARD = (7.0, 8.5, 10.0)  # for a substitution of 1, 2, and 3 or more tokens: rare words are misheard more often
 _ADDED = 5.0  # for a word that only the text has, as Whisper sometimes drops one
-_MISSING = 0.0  # for a word that only the transcription has, as Whisper hardly ever hears one too many
-_MIN_LETTERS = 3  # a heard word counts as the text's word joined to a missing one if both parts are this long
+_MISSING = 0.0  # for a word that only the transcription has, as Whisper hardly ever inserts one
+_MIN_LETTERS = 3  # if a heard word is the text's word plus more, and both parts are this long, a word counts as missing
 
 
 @functools.cache
@@ -83,7 +83,7 @@ def _versions(heard: WordList, place: slice, words: WordList) -> set[str]:
     bare = join_unpunctuated(words)
     stop = trailing_punctuation(replaced[-1][1]) if replaced else ""
     styled = bare.title() if (replaced[0][1][:1].isupper() if replaced else not before) else bare.lower()
-    ends = {after, after if before or replaced else after[:2].lower() + after[2:]}  # it no longer opens the text
+    ends = {after, after if before or replaced else after[:2].lower() + after[2:]}  # lower-case a word that was first
     versions = itertools.product({join(words), styled + stop, bare.lower() + stop}, ends)
     return {f" {text[:1].upper()}{text[1:]}" for text in (f"{before}{own}{end}".strip() for own, end in versions)}
 

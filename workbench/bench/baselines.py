@@ -35,7 +35,7 @@ def compiled(module: nn.Module) -> Callable[[Tensor], Tensor]:
 
 @functools.cache
 def _extension() -> Any:
-    """Build and load NVIDIA's kernel. We use their flags but not their loader, whose sm_70 CUDA 13 rejects."""
+    """Build and load NVIDIA's kernel, with their flags. Their loader targets sm_70, which CUDA 13 rejects."""
     from torch.utils import cpp_extension
 
     package = importlib.util.find_spec("bigvgan")
@@ -49,7 +49,7 @@ def _extension() -> Any:
 
 
 class NvidiaActivation(nn.Module):
-    """An activation on NVIDIA's kernel. Its tensors must have the input's type."""
+    """Runs an `Activation` with NVIDIA's CUDA kernel. Its parameters and filters must have the input's dtype."""
 
     def __init__(self, eager: Activation) -> None:
         super().__init__()

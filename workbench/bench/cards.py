@@ -1,4 +1,4 @@
-"""The cards that kernels can be compiled for, and what a compiled kernel takes of a card's resources."""
+"""The cards that kernels can be compiled for, and how much of a card's resources a compiled kernel uses."""
 
 import re
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ from ..kernels._common import cdiv
 
 
 class Card(NamedTuple):
-    """A card's figures from its datasheet. They place a kernel on a roofline when there is no card to measure."""
+    """Holds a card's datasheet figures, which give the roofline when there is no card to measure."""
 
     architecture: str
     bandwidth: float  # bytes per second
@@ -28,7 +28,7 @@ CARDS = {
     "RX 7900": Card("gfx1100", 0.96e12, 61.4e12),  # XTX
     "RX 9070": Card("gfx1201", 0.64e12, 36.1e12),
 }
-# For one multiprocessor: warps, programs, and KiB of shared memory
+# The limits of one multiprocessor: warps, programs, and KiB of shared memory
 _NVIDIA = {
     "sm_75": (32, 16, 64),
     "sm_80": (64, 32, 164),
@@ -38,7 +38,7 @@ _NVIDIA = {
     "sm_100": (64, 32, 228),
     "sm_120": (48, 24, 100),
 }
-# For four SIMDs (a compute unit of CDNA, or a workgroup processor of RDNA): waves, and KiB of shared memory
+# The limits of four SIMDs (a compute unit of CDNA, or a workgroup processor of RDNA): waves, and KiB of shared memory
 _AMD = {"gfx90a": (32, 64), "gfx942": (32, 64), "gfx103": (64, 128), "gfx11": (64, 128), "gfx12": (64, 128)}
 
 
@@ -95,7 +95,7 @@ def _amd_occupancy(limits: tuple[int, int], assembly: str, warps: int, shared_by
 
 @dataclass(frozen=True, repr=False)
 class TritonKernel:
-    """A kernel as compiled for one card. Registers and spills are per thread, and shared memory is per program."""
+    """Describes a kernel compiled for one card. Registers and spills are per thread, and shared memory per program."""
 
     name: str
     card: str

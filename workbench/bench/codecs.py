@@ -25,7 +25,7 @@ Inputs = dict[str, Any]
 
 
 class Codec(NamedTuple):
-    """A model, the method that its users call, and a way to make that method's inputs."""
+    """Holds a model, the method that its users call, and a function that makes that method's inputs."""
 
     model: nn.Module
     method: str
@@ -38,7 +38,7 @@ class Codec(NamedTuple):
         return max((each for each in results if each.is_floating_point()), key=Tensor.numel)
 
     def copy(self) -> nn.Module:
-        """Return a copy of the model. `copy.deepcopy` refuses a new model that has the older weight norm."""
+        """Return a copy of the model. `copy.deepcopy` fails on a fresh model with the deprecated `weight_norm`."""
         return clone_module(self.model, lambda _, tensor: copy.deepcopy(tensor))
 
 
@@ -74,7 +74,7 @@ def _dac(small: bool, encode: bool) -> Codec:
 def _import_snac() -> ModuleType:
     """Import snac, which decorates its Snake with `torch.jit.script`. Torch 2.16 no longer has that function.
 
-    A stand-in that does nothing is then offered to this thread alone, through the module's `__getattr__`.
+    There, `torch.jit.__getattr__` supplies a decorator that does nothing, and only to this thread.
     """
     if hasattr(torch.jit, "script") or "snac" in sys.modules:
         return importlib.import_module("snac")
@@ -231,7 +231,7 @@ def randomise(model: nn.Module) -> nn.Module:
 def build(name: str, small: bool = False) -> Codec:
     """Build a codec, with the same weights every time. Raises ImportError if its package is missing."""
     with PrivateDraws(), warnings.catch_warnings():
-        warnings.simplefilter("ignore", FutureWarning)  # the older weight norm
+        warnings.simplefilter("ignore", FutureWarning)  # from the deprecated `weight_norm`
         codec = BUILDERS[name](small)
         randomise(codec.model)
     return codec

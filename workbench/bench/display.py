@@ -5,7 +5,7 @@ from typing import Any
 
 
 class Displayed:
-    """The base class of results. `ui` draws them, and is imported only then, so measuring needs no notebook package."""
+    """Serves as the base class of results. It imports `ui` only to draw, so measuring needs no notebook package."""
 
     def lines(self) -> list[str]:
         raise NotImplementedError

@@ -87,7 +87,7 @@ def _is_lost(device: torch.device) -> bool:
 
 
 def _copy_of(nbytes: float, device: torch.device) -> Function:
-    """Return a function that moves `nbytes` in all, by reading half as many and writing them."""
+    """Return a function that moves `nbytes` in total, by copying a buffer of half that size."""
     source, target = (torch.ones(max(cdiv(int(nbytes), 8), 1), dtype=torch.float32, device=device) for _ in range(2))
     return lambda *args: target.copy_(source)
 
@@ -136,7 +136,7 @@ class KernelBenchmark:
     def check(self, *, gradients: bool = False, **config: Any) -> Check:
         """Check one config on every input. Keys that are left out have their default.
 
-        With `gradients`, also check those of the inputs that require one, or of all if none does.
+        With `gradients`, also check the gradients of the inputs that require grad, or of all inputs if none does.
         """
         config = self.default | config
         fn, card = functools.partial(self.fn, **config), find_card(self.card)
@@ -147,7 +147,7 @@ class KernelBenchmark:
     def time(self, *, gradients: bool = False, **config: Any) -> Measurement:
         """Check one config, and if it passes, time it on each input beside eager and the floor.
 
-        With `gradients`, those are checked too, and every time is of the forward and the backward pass together.
+        With `gradients`, the gradients are checked too, and each time covers the forward and the backward pass.
         """
         self._baseline_timings.clear()
         return self._time(config, list(self._checkers), 0.25, gradients=gradients)
@@ -165,7 +165,7 @@ class KernelBenchmark:
         sweep.verdict += f" {BOTH_PASSES}" * gradients
         return sweep
 
-    # What our own benchmarks override
+    # Methods that the built-in benchmarks override
 
     def _baselines(self) -> dict[str, Function]:
         return {"eager": self.reference}
@@ -177,11 +177,11 @@ class KernelBenchmark:
         return measure(calls, checker.device, seconds=seconds, launches=False)
 
     def _floor(self, label: str) -> Function:
-        """Return a copy that moves as many bytes as the kernel must."""
+        """Return a function that does a plain copy, moving as many bytes as the kernel must."""
         return _copy_of(self._work_of(label)[1], self._checkers[label].device)
 
     def _count_work(self, checker: Checker) -> tuple[Flops, float]:
-        """Return the FLOPs and the bytes of one call: those that the user gave, or else the reference's."""
+        """Return the FLOPs and the bytes of one call: as the user gave them, or else as counted on the reference."""
         flops, nbytes = (given(*checker.args) if callable(given) else given for given in (self._flops, self._nbytes))
         counted = count_flops(functools.partial(self.reference, *checker.timing_args()))
         if flops is not None:
@@ -215,7 +215,7 @@ class KernelBenchmark:
     ) -> Measurement:  # fmt: skip
         """Check one config, and time it on these inputs.
 
-        The baselines and the floor are timed only once for each input, as they can take longer than a slider should.
+        The baselines and the floor are timed only once per input, as they are too slow to repeat at each slider move.
         """
         with _lock:
             check, inputs = self.check(gradients=gradients, **config), {}
@@ -314,7 +314,7 @@ class KernelBenchmark:
             try:
                 with _lock:
                     row = self._sweep_row(config, labels, seconds, gradients)
-            except RuntimeError as error:  # the check reports `fn`'s own errors, so this one is from around it
+            except RuntimeError as error:  # the check catches `fn`'s own errors, so this one is from the harness
                 if not (isinstance(error, torch.OutOfMemoryError) or _is_lost(device)):
                     raise
                 row = SweepRow(config, False, f"{explain(error)}.")

@@ -25,11 +25,11 @@ _LIBRARIES = (*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), str(Pa
 
 
 class CannotRun(Exception):
-    """A launch was refused. The message is a complete reason."""
+    """Raised when a function or a kernel launch cannot be checked. The message gives the whole reason."""
 
 
 def _user_line(frames: Iterable[tuple[FrameType, int]]) -> str:
-    """Return a quotation of the first of these frames that is not in a library, or "" if all are."""
+    """Return the line number and source of the first frame that is not in a library, or "" if all are."""
     for frame, number in frames:
         file = frame.f_code.co_filename
         if not file.startswith(_LIBRARIES) and (line := linecache.getline(file, number).strip()):
@@ -59,7 +59,7 @@ class Launched(NamedTuple):
     card: str
     programs: int
     nbytes: int
-    replay: Callable[[], object] | None  # on a GPU
+    replay: Callable[[], object] | None  # repeats the launch; None unless it ran on a GPU
 
 
 def unique_bytes(value: object) -> int:
@@ -69,7 +69,7 @@ def unique_bytes(value: object) -> int:
 
 
 class Autotuning:
-    """Stands in for the choice of `triton.autotune`, which depends on the card, the input and the noise of its timings.
+    """Makes `triton.autotune` deterministic. Its own choice depends on the card, the input and timing noise.
 
     The config named `wanted` is chosen wherever it is offered, and elsewhere the first that can run. With `trials`,
     the autotuner's trial runs come first, as in the first call of a process.
@@ -117,7 +117,7 @@ class Launches:
     def kernels(self) -> list[TritonKernel]:
         """Return the kernels that were launched.
 
-        One that is too large for the card is left out if another ran, as an autotuner will have skipped it.
+        A kernel that is too large for the card is left out if another one ran, as an autotuner will have skipped it.
         """
         kernels = [inspect_kernel(*launch[:4]) for launch in self.launched.values()]
         return [kernel for kernel in kernels if kernel.occupancy != 0] or kernels

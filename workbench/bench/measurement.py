@@ -15,7 +15,7 @@ _LAUNCH_SECONDS = 1e-5  # a kernel this short is mostly its launch, on any GPU a
 
 @dataclass(repr=False)
 class InputTiming:
-    """The times of one config on one input. An interpreted kernel has no timings, and its roofs are a datasheet's."""
+    """Holds the times of one config on one input. An interpreted kernel has no timings, and a datasheet roofline."""
 
     machine: str
     flops: float
@@ -55,7 +55,7 @@ class InputTiming:
         return f"It reaches {shares}, so it is at neither roof: {cause}."
 
     def _cause(self) -> str:
-        """Return the likeliest reason that the compiled kernels show for the gap to the floor, or ""."""
+        """Return the likeliest reason for the gap to the floor, judging by the compiled kernels, or ""."""
         if not self.kernels:
             return ""
         kernel = max(self.kernels, key=lambda each: each.seconds or 0)
@@ -90,7 +90,7 @@ class InputTiming:
 
 @dataclass(repr=False)
 class Measurement(Displayed):
-    """One config, checked and then timed on each input. After a failed check, `inputs` is empty."""
+    """Holds one config's check, and its times on each input. After a failed check, `inputs` is empty."""
 
     check: Check
     inputs: dict[str, InputTiming]

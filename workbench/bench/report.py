@@ -53,7 +53,7 @@ def title(case: Case) -> str:
 def table(case: Case, error_heading: str = "error") -> str:
     """Return a case as text: a row for each contender, and then any notes.
 
-    The speed-up is over the stock code, which is the first row, or the fastest type of faster-whisper.
+    The speed-up is relative to the fastest faster-whisper row if there is one, or else to the first row (stock code).
     """
     medians = {name: timing["median"] for name, timing in case["timings"].items()}
     (first, *others), last = medians.values(), list(medians)[-1]

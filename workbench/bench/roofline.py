@@ -20,7 +20,7 @@ _REDUCTIONS = ("sum", "mean", "var", "std", "norm", "softmax", "max", "min", "po
 
 
 class Flops(NamedTuple):
-    """A count of operations. A multiply-add counts as two, and any other operation on an element as one."""
+    """Holds a count of operations. A multiply-add counts as two, and any other operation on an element as one."""
 
     vector: float = 0
     matmul: float = 0  # what tensor cores can do
@@ -66,7 +66,7 @@ def float32_precision(flags: Any, precision: str) -> Iterator[None]:
 
 @functools.cache
 def _peak(device: torch.device, tensor_core_type: torch.dtype | None) -> float:
-    """Return the FLOP/s of a large matmul: on tensor cores in that type, or for None in float32 without them."""
+    """Return the FLOP/s of a large matmul on tensor cores in that dtype or, if it is None, in plain float32."""
     size, generator = 4096 if device.type == "cuda" else 1024, torch.Generator().manual_seed(0)
     square = torch.randn(size, size, generator=generator, device="cpu").to(device, tensor_core_type or torch.float32)
     precision = float32_precision(torch.backends.cuda.matmul, "tf32" if tensor_core_type else "ieee")
@@ -74,7 +74,7 @@ def _peak(device: torch.device, tensor_core_type: torch.dtype | None) -> float:
         products = {"matmul": lambda: square @ square}
         if device.type == "cpu":  # on AMD's CPUs, MKL's matmul reaches a third of the rate of oneDNN's convolution
             image = square.view(1, 1, 4 * size, 256)[:, :, : size + 3].permute(0, 3, 1, 2)
-            weight = torch_internals.onednn_pack(square.view(size, 256, 1, 4), 1, 1, image.shape)  # as many FLOPs
+            weight = torch_internals.onednn_pack(square.view(size, 256, 1, 4), 1, 1, image.shape)  # the same FLOPs
             products["convolution"] = lambda: torch_internals.onednn_conv(image, weight, 1, 1)
         timings = measure(products, device, seconds=0.1 if device.type == "cuda" else 0.3, launches=False)
     return 2 * size**3 / min(timing["q20"] for timing in timings.values())
@@ -83,7 +83,7 @@ def _peak(device: torch.device, tensor_core_type: torch.dtype | None) -> float:
 def compute_floor(flops: Flops, device: torch.device) -> float:
     """Return the seconds that this work takes at the peak rate.
 
-    A GPU's tensor cores work beside its other units, so the slower of the two counts.
+    A GPU's tensor cores run concurrently with its other units, so the longer of the two times counts.
     """
     if device.type != "cuda" or not flops.matmul:
         return flops.total / _peak(device, None)

@@ -1,4 +1,4 @@
-"""The runner of `workbench bench`, and the steps that all its cases share: build the peers, check, time and record.
+"""The runner of `workbench bench`, and the steps that its cases share: build the baselines, check, time and record.
 
 A suite is a table of rows, `(function, *arguments)`. The runner calls `function(options, *arguments)`, which returns a
 `Comparison`, or yields several. It then prints each as a table, and adds it to the report.
@@ -26,11 +26,11 @@ QUICK_SECONDS = 0.05
 
 
 class CannotCompare(ValueError):
-    """The benchmark cannot run here, as a package is missing, or the machine is not in the state that it needs."""
+    """Raised when a benchmark cannot run, because a package is missing or the machine is in the wrong state."""
 
 
 class Options(NamedTuple):
-    """The settings of one run."""
+    """Holds the settings of one run."""
 
     device: torch.device
     seconds: float  # for timing each contender
@@ -44,11 +44,11 @@ class Options(NamedTuple):
 
 
 class Comparison:
-    """One case of a report, while it is being measured.
+    """Holds one case of a report, while it is being measured.
 
-    `subject` is the input, whose shape, dtype and back end the case records, or else just the device. `fields` add to
-    the case's keys, or replace them; docs/benchmarks.md lists those. Contenders appear in the order in which they were
-    timed, which should be the stock code first and the floor last.
+    `subject` is either the input, whose shape, dtype and back end the case records, or just the device. `fields` add to
+    or replace the case's keys, which docs/benchmarks.md lists. Contenders appear in the order in which they were timed,
+    which should be the stock code first and the floor last.
     """
 
     def __init__(self, name: str, subject: Tensor | torch.device, **fields: Any) -> None:
@@ -59,7 +59,7 @@ class Comparison:
         self.left_out: dict[str, str] = {}
 
     def build_peers(self, makers: Mapping[str, Callable[[], Any]], *args: Any) -> dict[str, Any]:
-        """Build each peer and call it once on `args`. Return those that work, and note why the others are left out."""
+        """Build each rival implementation and call it on `args`. Return those that work; note why the others fail."""
         peers = {}
         for name, make in makers.items():
             try:
@@ -73,7 +73,7 @@ class Comparison:
     def check(self, results: Mapping[str, Tensor], exact: Tensor, slack: float, exempt: Collection[str] = ()) -> None:
         """Record the relative error of each result against `exact`. The first result must be the stock code's.
 
-        Raises WrongResult if an error is over 1.5 times that one's plus `slack`, unless its contender is `exempt`.
+        Raises WrongResult if a contender that is not `exempt` has an error over 1.5 times the first one plus `slack`.
         """
         errors = {name: relative_error(result, exact) for name, result in results.items()}
         allowed = 1.5 * next(iter(errors.values())) + slack
@@ -87,7 +87,7 @@ class Comparison:
         self.timings |= measure(contenders, self.device, seconds=seconds)
 
     def time_calls(self, name: str, function: Call, calls: int = 1, *, warm_up: int = 0) -> None:
-        """Add the times of single calls to a contender's, for work that is slow, or must not be repeated."""
+        """Time single calls, and add them to a contender's times. This is for slow or unrepeatable work."""
         self.timings.setdefault(name, []).extend(wall_times(function, self.device, warm_up + calls)[warm_up:])
 
     def record(self) -> Case:
@@ -119,13 +119,13 @@ def first_calls(function: Callable[..., float], *arguments: object, count: int =
 
 @dataclass(frozen=True)
 class Suite:
-    """The rows of one benchmark: for `--quick` on any device, for a CPU, and for a GPU."""
+    """Holds the rows of one benchmark: for `--quick` on any device, for a CPU, and for a GPU."""
 
     quick: Sequence[Row]
     cpu: Sequence[Row]
     cuda: Sequence[Row]
     seconds: Mapping[str, float] = field(default_factory=lambda: {"cpu": 1, "cuda": 1})  # for each contender
-    error_heading: str = "error"  # what the errors are in its cases of whole recordings
+    error_heading: str = "error"  # the heading of the error column, for cases that run on whole recordings
 
     def cases(self, device: torch.device, *, quick: bool = False, **flags: bool) -> Iterator[Case]:
         """Measure and yield the cases one at a time. A row whose package is missing is left out, with a warning."""
@@ -140,7 +140,7 @@ class Suite:
                 missing.append(str(error))
                 runtime.warn_once(f"{arguments[0] if arguments else 'a case'} is left out: {error}")
             if options.on_gpu:
-                gc.collect()  # a row's models may refer to themselves, and the next row needs their memory
+                gc.collect()  # a row's models may have reference cycles, and the next row needs their memory
         if len(missing) == len(rows):
             raise CannotCompare(f"every case needs a package that is missing: {'; '.join(dict.fromkeys(missing))}")
 

@@ -26,7 +26,7 @@ class SweepRow:
     timing: Timing | None = None
     registers: int | None = None  # the maximum over its Triton kernels
     spilled_bytes: int | None = None
-    occupancy: float | None = None  # the minimum over them
+    occupancy: float | None = None  # the minimum over its Triton kernels
 
     @property
     def seconds(self) -> float | None:
@@ -35,7 +35,7 @@ class SweepRow:
 
 @dataclass(repr=False)
 class Sweep(Displayed):
-    """The result of a sweep, with a row for each config tried. `best` passed its check; it is None only if none did."""
+    """Holds a sweep's result, a row for each config tried. `best` passed its check, and is None only if none did."""
 
     name: str
     input: str  # the label of what was timed
@@ -103,7 +103,7 @@ class Sweep(Displayed):
         return [*self.summary(), *self.aligned(self.table())]
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write it as JSON, atomically. `load_sweep` reads it."""
+        """Write the sweep as JSON, atomically. `load_sweep` reads it."""
 
         def refuse(value: object) -> None:
             raise TypeError(f"a config holds {value!r}; only numbers, strings and tuples of them can be saved")

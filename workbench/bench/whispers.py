@@ -53,10 +53,10 @@ def with_random_weights(size: str, device: torch.device, **changes: int) -> Any:
 
 @torch.no_grad()
 def tiny_at_the_cost_of(size: str, device: torch.device) -> Any:
-    """Return a model with that size's layers and widths that computes nearly what whisper-tiny does, so it transcribes.
+    """Return a model with the dimensions of `size` that computes nearly what whisper-tiny does, so it can transcribe.
 
-    Its residual stream holds copies of tiny's, and then zeros. The heads, neurons and layers that tiny lacks have
-    random weights, and write next to nothing to that stream.
+    Its residual stream holds copies of tiny's stream, padded with zeros. The heads, neurons and layers that tiny lacks
+    have random weights, and write almost nothing to that stream.
     """
     tiny = pretrained("tiny")
     model = with_random_weights(size, device, vocab_size=tiny.config.vocab_size, num_mel_bins=tiny.config.num_mel_bins)
@@ -72,7 +72,7 @@ def tiny_at_the_cost_of(size: str, device: torch.device) -> Any:
             parameter.normal_(0, 1e-5)
         if (small := known.get(name)) is None:
             continue
-        if "norm" in name:  # the zeros lower the variance, and the logits sum over the copies
+        if "norm" in name:  # make up for the zeros lowering the variance, and the logits summing over the copies
             gain = (copies * len(small) / width) ** 0.5 if name.endswith("weight") else 1
             small = widen(small * gain / (copies if name.startswith("model.decoder.layer_norm") else 1), 0)
         elif writes or "embed" in name:

@@ -11,7 +11,7 @@ FORMATS = ("json", "srt", "vtt", "TextGrid", "csv", "ass", "lrc", "sbv", "ctm", 
 
 
 class CommandError(Exception):
-    """`main` prints the message without a traceback, and exits with status 1."""
+    """Reports a failed command. `main` prints the message without a traceback, and exits with status 1."""
 
 
 def _formats(names: str) -> list[str]:

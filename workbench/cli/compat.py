@@ -59,7 +59,7 @@ def run(arguments: argparse.Namespace) -> int:
 def _run_file(path: str) -> None:
     """Run a file as `__main__`.
 
-    With `runpy.run_path`, that module would be gone before its threads and exit handlers.
+    With `runpy.run_path`, the module would be torn down before its threads end and its exit handlers run.
     """
     loader = SourceFileLoader("__main__", os.path.abspath(path))
     main = sys.modules["__main__"] = types.ModuleType("__main__")

@@ -18,7 +18,7 @@ from ..io.clips import Clip
 from ..io.result import spreadsheet_text
 from .provenance import digest
 
-FORMAT, VERSION = "workbench-clips", 2  # version 1 has only the name of a recording, and not its path
+FORMAT, VERSION = "workbench-clips", 2  # version 1 stores only a recording's name, and not its path
 SUFFIX, INDEX = ".aligned.clips", ".index.json"  # the ending of a recording's folder, and the list of clips in it
 MANIFEST, LEFT_OUT = "metadata.jsonl", "left_out.csv"
 _DIGESTS = ".lists.sha256"  # the digests of those two files, from our last two writes
@@ -29,8 +29,8 @@ _SPLIT_NAME = r"(?<![^-._ 0-9/])(?:train|test|training|testing|val|valid|validat
 def loadable(path: Path) -> Path:
     """Return the path, changed so that audiofolder takes it literally.
 
-    That loader takes a word such as "test" for a split, "::" for a URL, and "$HOME" for a variable. So such a word gets
-    a plus sign, and such a character becomes one.
+    Hugging Face's audiofolder loader reads a word such as "test" as a split, "::" as a URL, and "$HOME" as a variable.
+    So a plus sign is appended to such a word, and replaces such a character.
 
     >>> loadable(Path("train/my_test_1 a::b contest")).as_posix()
     'train+/my_test+_1 a++b contest'

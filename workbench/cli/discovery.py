@@ -17,7 +17,7 @@ _LANGUAGE_TAG = re.compile(r"(.+?)\.([a-z]{2,3})(?:[-_]\w+)*(?:\.(?:sdh|cc|hi|de
 
 
 class Job(NamedTuple):
-    """A job is one recording, with its transcript if it has one, and the result files to write."""
+    """Describes one recording, its transcript if it has one, and the result files to write."""
 
     audio: Path
     transcript: Path | None
@@ -31,9 +31,9 @@ class Job(NamedTuple):
 
 
 def _key(name: str) -> str:
-    """Return a file name in the form that is compared.
+    """Normalise a file name for comparison.
 
-    macOS stores an accent apart from its letter, and both macOS and Windows ignore case.
+    macOS stores an accent separately from its letter, and both macOS and Windows ignore case.
     """
     return unicodedata.normalize("NFC", name).casefold()
 
@@ -46,9 +46,9 @@ def _language(code: str) -> str:
 
 
 def _choose(audio: Path, candidates: Sequence[tuple[Path, str]], language: str | None) -> tuple[Path | None, str]:
-    """Choose a recording's transcript from the files of its name, each given with its language tag.
+    """Choose a recording's transcript from the files that share its name, each given with its language tag.
 
-    The result is the transcript and "", or None and the reason why no file was chosen.
+    Return the transcript and "", or None and the reason why no file was chosen.
     """
     usable = [(path, tag) for path, tag in candidates if path.suffix.lower() in transcripts.SUFFIXES]
     wanted = (each for each in usable if language and each[1] == _language(language))
@@ -60,7 +60,7 @@ def _choose(audio: Path, candidates: Sequence[tuple[Path, str]], language: str |
         return None, f"{refused[0]} is in no format of transcripts" if refused else ""
 
     def preference(path: Path) -> tuple[bool, bool, int]:
-        is_own = path.name.startswith(f"{audio.name}.")  # talk.wav.txt is not that of talk.mp3
+        is_own = path.name.startswith(f"{audio.name}.")  # talk.wav.txt belongs to talk.wav, not to talk.mp3
         return not is_own, not path.name.startswith(audio.stem), transcripts.SUFFIXES.index(path.suffix.lower())
 
     return min((path for path, _ in usable), key=preference), ""

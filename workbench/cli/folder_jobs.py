@@ -24,7 +24,7 @@ from .discovery import RESULT_TAG, Job
 from .provenance import State
 
 _MIN_MATCH = 0.2  # the share of the text, or of the speech, that must match for a transcript to be accepted
-_MATCHED = 0.2  # the confidence from which a word counts as a match
+_MATCHED = 0.2  # a word with at least this confidence counts as a match
 
 
 class Options(NamedTuple):
@@ -72,7 +72,7 @@ def _why_unwritable(folder: Path) -> str:
 
 
 def _targets_to_make(job: Job, options: Options, notes: list[str]) -> list[Path]:
-    """Return the job's results that are missing or stale, and append to `notes` what the user should know of others."""
+    """Return the job's results that are missing or stale, and append to `notes` messages about existing results."""
     targets = []
     for target in job.targets:
         state = provenance.state(job, target, options.affecting(job, target)) if target.exists() else None
@@ -107,7 +107,7 @@ def pending(jobs: Sequence[Job], options: Options, overwrite: bool) -> tuple[lis
 
 def describe_failure(audio: Path | str, error: BaseException) -> str:
     """Return the error as one line that begins with the recording's name."""
-    if isinstance(error, MemoryError) and not str(error):  # before it could be decoded, so its length is not known
+    if isinstance(error, MemoryError) and not str(error):  # raised before decoding, so the length is not known
         return f"{audio}: there is not enough memory to read it; cut it into parts, or close other programs"
     line = (
         " ".join(str(error).split())
@@ -125,7 +125,7 @@ def transcript_bytes(job: Job) -> tuple[str, bytes] | None:
 def _matches(alignment: Alignment) -> bool:
     """Return whether enough of the text, or enough of the speech, was matched.
 
-    Either suffices, as a whole book may go with one chapter's recording, and one sentence with an hour's.
+    Either suffices, as the transcript may be a whole book for one chapter's audio, or one sentence of an hour's audio.
     """
     placed = [word for word in alignment.words if word.placed]
     found = [word for word in placed if word.confidence >= _MATCHED]

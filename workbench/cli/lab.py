@@ -15,7 +15,7 @@ _FIRST = "00_start.ipynb"
 
 
 def _copy_missing_files(folder: Path) -> tuple[int, list[str]]:
-    """Copy the notebooks and data that `folder` lacks. Return how many files that was, and the edited notebooks."""
+    """Copy the notebooks and data that `folder` lacks. Return the number copied, and the edited notebooks' names."""
     files = {Path(path.name): path for path in sorted(NOTEBOOKS.glob("*.ipynb"))}
     files |= {"data" / path.relative_to(DATA): path for path in sorted(DATA.rglob("*")) if path.is_file()}
     copied, edited = 0, []

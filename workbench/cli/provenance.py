@@ -79,7 +79,7 @@ def state(job: "Job", target: Path, options: Mapping[str, Any]) -> State:
     if not (entries := _load(target).get(target.name)):
         return State.CURRENT
     on_disk = functools.cache(lambda: digest(target))  # a folder of clips takes long to hash, and is seldom needed
-    # The older entry applies if a run was killed after it had recorded a new result, but before it saved that.
+    # The older entry applies if a run was killed after recording a new entry, but before saving the result itself.
     is_older = len(entries) > 1 and on_disk() == entries[0]["sha256"] != entries[1]["sha256"]
     entry = entries[0 if is_older else -1]
     audio, transcript = entry["audio"], entry["transcript"]
@@ -88,7 +88,7 @@ def state(job: "Job", target: Path, options: Mapping[str, Any]) -> State:
             return State.OTHER_RECORDING
     elif _unchanged(job.transcript, target, transcript):
         return State.CURRENT if entry["options"] == options else State.OTHER_OPTIONS
-    if transcript and not job.transcript:  # it was given by --text, and Whisper's words would be worse
+    if transcript and not job.transcript:  # it came from --text, and a transcription would be worse
         return State.FROM_TRANSCRIPT
     return State.STALE if entry["sha256"] == on_disk() else State.EDITED
 

@@ -18,9 +18,9 @@ from ..io.audio import open_local_file
 from .discovery import Job
 from .folder_jobs import Aligned, Options, Outcome, align_file, describe_failure, transcript_bytes
 
-_MAX_THREADS = 4  # a worker gains little from more, so a large machine gets several
+_MAX_THREADS = 4  # a worker gains little from more threads, so a large machine gets several workers
 _RETRIES = 3
-_POLL_SECONDS = 5  # for machines that join the cluster
+_POLL_SECONDS = 5  # how often to check whether machines have joined the cluster
 
 
 class _Worker:
@@ -32,9 +32,9 @@ class _Worker:
     model: whisper.Whisper
 
     def load(self, model: whisper.Whisper, device: str, threads: int) -> bool:
-        """Move the model to the device, or return False if this worker lacks it.
+        """Move the model to the device, or return False if this worker has no CUDA.
 
-        That happens because Ray also counts Apple's and Intel's GPUs, which have no CUDA.
+        That happens because Ray also counts Apple's and Intel's GPUs as GPUs.
         """
         if device == "cuda" and not torch.cuda.is_available():
             return False
@@ -63,7 +63,7 @@ def connected(address: str) -> Iterator[None]:
     except ImportError as error:
         raise ConnectionError("--ray needs Ray; install this package with its extra, as in '.[ray]'") from error
     try:
-        if address != "auto":  # Ray itself would try for many minutes
+        if address != "auto":  # test the address first, as Ray itself would retry for many minutes
             place = urlsplit(address if "://" in address else f"//{address}")
             if not place.hostname or not place.port:
                 raise ValueError("an address is HOST:PORT, or auto")
@@ -95,7 +95,7 @@ def _capacity(gpus: int, threads: int) -> int:
 def outcomes(model: whisper.Whisper, jobs: Sequence[Job], options: Options, device: str | None) -> Iterator[Outcome]:
     """Run the jobs on the cluster, and yield their outcomes as they finish. The job of a dead worker goes to another.
 
-    Retries are counted here, because Ray's own have no limit when it kills a worker for memory.
+    Retries are counted here, because Ray retries without limit when it kills a worker for lack of memory.
     """
     import ray
 
@@ -109,7 +109,7 @@ def outcomes(model: whisper.Whisper, jobs: Sequence[Job], options: Options, devi
 
     waiting = deque((job, 0) for job in jobs)  # each with the number of workers that have died on it
     idle: list[Any] = []
-    without_cuda: list[Any] = []  # they are kept, so that Ray does not offer their GPUs again
+    without_cuda: list[Any] = []  # these workers stay alive, so that Ray does not offer their GPUs again
     starting: dict[Any, Any] = {}
     running: dict[Any, tuple[Any, Job, int]] = {}
     capacity, failed_starts, last_error = 0, 0, ""

@@ -71,7 +71,7 @@ def _text_table(findings: Iterable[Finding]) -> list[str]:
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """What `diagnose` found. It prints as a table, and docs/compat.md describes its fields."""
+    """Holds what `diagnose` found. It prints as a table, and docs/compat.md describes its fields."""
 
     platform: str
     simulated: bool

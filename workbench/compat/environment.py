@@ -44,11 +44,11 @@ def split_path(variables: Mapping[str, str], windows: bool = os.name == "nt") ->
         return (ntpath if windows else posixpath).normpath(path.strip().strip('"')).replace("\\", "/").lower()
 
     named = [plain(variables[name]) for name in ("ROCM_HOME", "ROCM_PATH", "HIP_HOME", "HIP_PATH") if name in variables]
-    roots = [re.escape(root) for root in named if re.search("rocm|hip", root)]  # not a shared one, such as /usr
+    roots = [re.escape(root) for root in named if re.search("rocm|hip", root)]  # not a shared root, such as /usr
     rocm_folder = re.compile(f"({'|'.join([r'(.*/)?rocm[-0-9.]*', *roots])}){_INSIDE}")
 
     def is_rocm(entry: str) -> bool:
-        own = f"{plain(entry)}/".startswith(f"{plain(sys.prefix)}/")  # an environment that is named "rocm"
+        own = f"{plain(entry)}/".startswith(f"{plain(sys.prefix)}/")  # keep a Python environment named "rocm"
         return bool(rocm_folder.match(plain(entry))) and not own
 
     # On Windows, quotes let an entry hold a semicolon.

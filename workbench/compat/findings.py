@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
-PROBLEMS = ("failed", "wrong", "crashed", "timed out")  # the others are "ok", "skipped" and "fallback"
+PROBLEMS = ("failed", "wrong", "crashed", "timed out")  # the other statuses are "ok", "skipped" and "fallback"
 START, DEVICES = "import torch", "list the devices"  # the steps before any probe
 KERNELS = ("snake", "alias_free_snake", "median_filter", "dtw", "linear")  # the probes that are our own kernels
 NO_ATTENTION = "No available kernel: this one is held off, and sdpa_kernel has turned math attention off"

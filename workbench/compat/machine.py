@@ -24,7 +24,7 @@ TITLES = {"cuda": "CUDA", "zluda": "ZLUDA", "rocm": "ROCm", "mps": "MPS", "cpu":
 
 class Machine(NamedTuple):
     platform: str  # a key of TITLES
-    devices: dict[str, str]  # from "cuda:0" to its name; the CPU is last
+    devices: dict[str, str]  # maps a device such as "cuda:0" to its name; the CPU is last
     architecture: str | None = None  # of the first card, if that is AMD's and known
     targets: tuple[str, ...] = ()  # the architectures that ROCm's torch was built for
 
@@ -54,7 +54,7 @@ def versions(*packages: str) -> dict[str, str | None]:
 
 
 def runtime_started() -> bool:
-    """Return whether the GPU runtime has started, and so has read its variables. ROCm's shows as an open /dev/kfd."""
+    """Return whether the GPU runtime has started, and so has read its variables. For ROCm, /dev/kfd is then open."""
     if "torch" in sys.modules and sys.modules["torch"].cuda.is_initialized():
         return True
     return any(os.path.realpath(link) == "/dev/kfd" for link in Path("/proc/self/fd").glob("*"))
@@ -80,5 +80,5 @@ def inspect() -> Machine:
     architecture = architecture_of(cards["cuda:0"])
     with contextlib.suppress(AttributeError, RuntimeError, AssertionError):
         if found := re.match(r"gfx[0-9a-f]+", torch.cuda.get_device_properties(0).gcnArchName):
-            architecture = found[0]  # on Windows, it is sometimes the card's name instead
+            architecture = found[0]  # on Windows, `gcnArchName` is sometimes the card's name instead
     return Machine("rocm", devices, architecture, tuple(torch.cuda.get_arch_list()))

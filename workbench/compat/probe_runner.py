@@ -82,7 +82,7 @@ def _run_child(request: dict[str, Any], timeout: float, outcome: Outcome) -> boo
         with contextlib.suppress(OSError), child.stdin:  # if it has died already, that is found below
             child.stdin.write(json.dumps(request).encode())
         while True:
-            limit = timeout if step and step[0] else max(timeout, TIMEOUT)  # a short limit is for the probes alone
+            limit = timeout if step and step[0] else max(timeout, TIMEOUT)  # start-up gets at least TIMEOUT
             if (item := _next_message(messages, child, limit)) is None:
                 break
             step = item.get("step", None if "finding" in item else step)

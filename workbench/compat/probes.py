@@ -122,7 +122,7 @@ def _distributed(x: Tensor) -> Tensor:
 
 
 _flags = torch.backends.cuda
-# Under ZLUDA, fused attention can take the driver down, so it comes last.
+# Under ZLUDA, fused attention can crash the driver, so those probes come last.
 PROBES = {
     "arithmetic": Probe(lambda a, b: (a @ b).sin(), ((16, 8), (8, 24))),
     "product with bias": Probe(functional.linear, ((32, 64), (48, 64), (48,))),
@@ -144,7 +144,7 @@ PROBES = {
     "cuDNN attention": _attention(SDPBackend.CUDNN_ATTENTION, _flags.cudnn_sdp_enabled, True),
     "efficient attention": _attention(SDPBackend.EFFICIENT_ATTENTION, _flags.mem_efficient_sdp_enabled, False),
 }
-CPU_ONLY = ("torch.distributed",)  # they ask about the build of torch, so one device is enough
+CPU_ONLY = ("torch.distributed",)  # these probes test how torch was built, so one device is enough
 QUICK = [name for name in PROBES if name != "torch.compile"]
 
 
@@ -161,7 +161,7 @@ def _watching_backends() -> Iterator[list[_Attempt]]:
             except runtime.BackendError as error:
                 attempts.append(_Attempt(chosen, device, _reason(error)))
                 raise
-            if len(attempts) == before:  # or it has handed the call on, as DTW does to the CPU
+            if len(attempts) == before:  # otherwise `run` delegated the call, as DTW does to the CPU
                 attempts.append(_Attempt(chosen, device, ""))
             return result
 

@@ -23,7 +23,7 @@ def apply_named(names: Iterable[str], found: Machine | Sequence[Any]) -> None:
 
 @dataclass
 class _ApplyOnUnpickle:
-    """Unpickling this applies the workarounds. The child has not yet got its parent's sys.path, so we pass that."""
+    """Applies the workarounds when a child process unpickles it. It carries sys.path, which the child still lacks."""
 
     found: Machine
 
@@ -41,8 +41,8 @@ def spawned_processes(patch: Patch, get_machine: GetMachine) -> None:
     replace(patch, spawn, "get_preparation_data", lambda name: {**real(name), "workbench": payload})
 
 
-# The order matters. Variables come before torch is imported. ROCm is hidden after that, as ZLUDA's libraries find
-# the HIP SDK on PATH while torch loads them, and before the compiler is imported.
+# The order matters. Environment variables are set before torch is imported. ROCm is hidden after that import, as
+# ZLUDA's libraries find the HIP SDK on PATH while torch loads them, but before torch's compiler is imported.
 PROFILES = {
     "zluda": (
         environment.compiler_log,
@@ -77,7 +77,7 @@ PROFILES = {
     ),
     "mps": (environment.mps_fallback,),
 }
-_PROBED = {"fft_on_cpu": ("FFT", "STFT"), "topk_on_cpu": ("top-k",)}  # costly, and newer ZLUDA needs neither
+_PROBED = {"fft_on_cpu": ("FFT", "STFT"), "topk_on_cpu": ("top-k",)}  # costly, and needless on newer ZLUDA
 
 
 def _lines(heading: str, reasons: Mapping[str, str]) -> list[str]:
@@ -93,7 +93,7 @@ def _wrapped(first: str, lines: Iterable[str]) -> str:
 
 
 class ProfilePatch(Patch):
-    """What `apply` did.
+    """Records what `apply` did.
 
     `.late` lists workarounds that may have come too late, and `.lasting` those that outlast `undo`.
     """
@@ -163,9 +163,10 @@ def _apply(
 def _machine_getter(must_know: bool) -> GetMachine:
     """Return a function that finds out, once, what this machine is.
 
-    Querying the GPU starts its runtime, after which variables have no effect. So that function may ask a child process.
+    Querying the GPU starts its runtime, after which environment variables have no effect. So the query may run in a
+    child process.
     """
-    torch = sys.modules.get("torch")  # now, before a workaround imports it
+    torch = sys.modules.get("torch")  # look before a workaround imports it
 
     @functools.cache
     def get_machine() -> Machine:

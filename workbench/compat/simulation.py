@@ -2,7 +2,7 @@
 
 It is independent of the workarounds: it installs failing kernels in place of cuFFT, cuDNN and the rest, and reads only
 the settings that PyTorch itself reads. The messages come from users' reports. Real ZLUDA prints the two attention
-errors and continues, and crashes in TorchScript; here all of those raise.
+errors and continues, and crashes in TorchScript; the simulation raises an exception in all three cases.
 """
 
 import functools

@@ -27,11 +27,11 @@ def torch_internals() -> Any:
 
 
 class NotNeeded(Exception):
-    """There is nothing for a workaround to do here."""
+    """Raised when a workaround is not needed, or cannot be applied. The message says why."""
 
 
 class ReadTime(NamedTuple):
-    """The moment at which a setting is read. It is read only once, so a workaround that comes later has no effect."""
+    """Describes when a setting is read. It is read only once, so a workaround that comes later has no effect."""
 
     when: str
     evidence: str
@@ -52,7 +52,7 @@ def at_import(module: str) -> ReadTime:
 def at_first(use: str) -> ReadTime:
     """Describe a setting that is read at an operation's first use.
 
-    Any GPU use counts, as PyTorch does not say which.
+    Any use of the GPU counts as that first use, as PyTorch does not report which operations have run.
     """
     return ReadTime(f"at the first {use} on the GPU", "that may have run", _gpu_used)
 

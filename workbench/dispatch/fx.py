@@ -118,14 +118,15 @@ class Dispatched(ModuleAlias):
         return self
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        """Pickle or copy the original module in this one's place."""
+        """Pickle or copy the original module instead of this wrapper."""
         return copy.copy, (self._original,)
 
 
 def dispatch_blas(module: nn.Module, *example_inputs: Any) -> Dispatched:
     """Return an equivalent module in which each matmul and its epilogue is one call of `linear`.
 
-    Its `.plan` gives each matmul's route for the example inputs, which are not run. Each call chooses its routes anew.
+    Its `.plan` shows whether each matmul would go to our GEMV kernel or to BLAS for the example inputs, which are not
+    run. Each real call makes that choice again.
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"module must be a torch.nn.Module, got {type(module).__name__}")

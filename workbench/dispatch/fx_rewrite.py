@@ -83,7 +83,7 @@ class _Match:
     def absorb_next(self) -> bool:
         """Try to add the next node to the epilogue, and return whether that worked.
 
-        It must follow at once, or an operation in between might mutate an operand.
+        The node must directly follow the chain, or an operation in between might mutate an operand.
         """
         last = self.chain[-1]
         node = last.next
@@ -100,7 +100,7 @@ class _Match:
                 return False
             if self.bias is None and self.activation is None and str(other.shape) == str(_value(last).shape[-1:]):
                 self.bias = others[0]
-            elif _same_shape(others[0], last) and other.is_contiguous():  # otherwise the sum would take its layout
+            elif _same_shape(others[0], last) and other.is_contiguous():  # the sum would inherit a strided layout
                 self.residual = others[0]
             else:
                 return False

@@ -38,7 +38,7 @@ class Matmul:
 
 
 class Node(NamedTuple):
-    """One operation, for plotting the graph."""
+    """Describes one operation, for plotting the graph."""
 
     label: str
     sources: tuple[int, ...]
@@ -47,7 +47,7 @@ class Node(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Plan:
-    """A sequence of matmuls, which prints as a table."""
+    """Holds a sequence of matmuls, and prints as a table."""
 
     _matmuls: tuple[Matmul, ...]
     _before: Sequence[Node]

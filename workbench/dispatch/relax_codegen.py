@@ -33,7 +33,7 @@ _OPERATORS: dict[str, Callable[..., Tensor]] = {
 
 
 def _steps(partition: Any) -> tuple[Step, ...]:
-    """Return a partition's operations in order. It defines one function for its pattern, and calls that once."""
+    """Return a partition's operations in order. A partition defines one inner function, and calls it once."""
     inner, call = (binding.value for block in partition.body.blocks for binding in block.bindings)
     indices = {
         inside: list(partition.params).index(outside) for inside, outside in zip(inner.params, call.args, strict=True)
@@ -70,7 +70,7 @@ def _generate(partitions: Sequence[Any], options: object, constants: object) -> 
 
 
 def reassign_partitions(module: Any, library: str) -> Any:
-    """Reassign the library's partitions to this back end. Symbols hash their steps, so modules cannot clash."""
+    """Reassign the library's partitions to this back end. Each symbol has a hash of its steps, to avoid clashes."""
     module = module.clone()
     for name, function in list(module.functions_items()):
         if isinstance(function, relax.Function) and function.attrs.get("Codegen") == library:

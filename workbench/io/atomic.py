@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 _MACHINE = f"{zlib.crc32(os.fsencode(platform.node())):08x}"
-_ABANDONED = 24 * 3600  # seconds after which any folder is deleted, as we cannot see another machine's processes
+_ABANDONED = 24 * 3600  # any temporary folder this many seconds old is deleted, as its writer may be on another machine
 
 
 @contextlib.contextmanager
@@ -27,7 +27,7 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[Path]:
     target = Path(os.path.realpath(path))  # write through a symbolic link
     folder = target.with_name(f".workbench-{_MACHINE}-{os.getpid()}-{secrets.token_hex(4)}.partial")
     try:
-        # Not `mkdtemp`: on Windows, what is made in its folder stays readable by its owner alone, even once moved.
+        # Avoid `mkdtemp`: on Windows, a file made in its folder stays readable only by its owner, even after a move.
         folder.mkdir()
         (temporary := folder / "new" / target.name).parent.mkdir()
         yield temporary

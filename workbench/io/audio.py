@@ -18,13 +18,13 @@ from torch import Tensor
 
 from . import containers
 
-RATE = 16000  # Whisper's
+RATE = 16000  # Whisper's sample rate
 SUFFIXES = (  # the files in a folder that count as recordings
     *(".wav", ".flac", ".aif", ".aiff", ".sph", ".mp3", ".ogg", ".oga", ".opus", ".m4a", ".m4b", ".aac", ".wma"),
     *(".mp4", ".webm", ".mkv", ".mov"),
 )
 _MAX_HOURS, _MAX_RATE = 24, 1_536_000
-_INVERTED = 0.25  # channels cancel if their mean has under this share of the power that flipping some would give
+_INVERTED = 0.25  # channels cancel if their mean has less than this share of the power that it has with some flipped
 _JITTER = 0.03  # seconds by which a timestamp may disagree with the sample count
 _RESTART = 1.0  # timestamps that jump back by more seconds have restarted, as in concatenated files
 _TRUNCATION_TOLERANCE = 0.2  # seconds by which a file may fall short of its declared duration
@@ -104,7 +104,7 @@ class _Track:
                     yield from frames
 
     def timed_frames(self) -> Iterator[tuple[float, Any]]:
-        """Yield each frame, after the start time of the gapless run of frames that it belongs to."""
+        """Yield (run start, frame) pairs. The first is the start time of the frame's gapless run of frames."""
         origin, run_start, clock = self._origin, 0.0, 0.0
         for frame in self._frames():
             drift = 0 if frame.time is None or not self._has_clock else frame.time - origin - clock
@@ -158,7 +158,7 @@ class _Pieces:
         self.seconds = 0.0  # the declared duration of the pieces that have been opened so far
 
     def __iter__(self) -> Iterator[tuple[float, Any]]:
-        """Yield each frame, after the start time of the gapless run of frames that it belongs to."""
+        """Yield (run start, frame) pairs. The first is the start time of the frame's gapless run of frames."""
         import av
 
         file, name, before, run_start = self._file, self._name, 0.0, 0.0
@@ -189,7 +189,7 @@ def _decode(file: BinaryIO, name: str, rate: int | None, mix: _Mixer) -> tuple[n
 
     if not file.seek(0, os.SEEK_END):
         raise ValueError(f"{name} cannot be read as audio (it is empty)")
-    samples, pieces = bytearray(), _Pieces(file, name)  # it grows in place; concatenating would need twice the memory
+    samples, pieces = bytearray(), _Pieces(file, name)  # grown in place, as concatenating would double the memory
     try:
         with explaining_memory(name, lambda: max(pieces.seconds, len(samples) / 4 / (rate or RATE))):
             for (run_start, _, _, own_rate), run in itertools.groupby(pieces, kind):

@@ -11,13 +11,13 @@ from .word import Word, join_words
 
 _MIN_PAUSE = 0.08  # seconds. A shorter gap is the closure of a consonant
 _MARGIN = 0.2  # seconds of the pause that a clip keeps at each end
-_LONG_PAUSE = 1.5  # seconds. The rest of a longer pause inside a clip counts against it
+_LONG_PAUSE = 1.5  # seconds. A pause inside a clip adds to the clip's cost by as much as it exceeds this
 # The costs of a cut after a sentence, after a comma and elsewhere. Each second of speech that is left out costs 1.
 _SENTENCE, _COMMA, _ELSEWHERE = -0.1, 0.4, 1.5
 
 
 class Clip(NamedTuple):
-    """A clip is a stretch of the recording, in seconds, with the words that are said in it."""
+    """Holds a stretch of the recording, in seconds, and the words that are said in it."""
 
     start: float
     end: float
@@ -31,7 +31,7 @@ class Clip(NamedTuple):
 
 
 class _Phrase(NamedTuple):
-    """A phrase is the speech between two pauses. `fault` says why no clip may hold it, or is empty."""
+    """Holds the speech between two pauses. `fault` says why no clip may include it, or is empty."""
 
     start: float
     end: float
@@ -47,7 +47,7 @@ def _phrases(alignment: Alignment) -> list[_Phrase]:
     for at, word in enumerate(words):
         start = word.start
         if not word.placed and at and items[-1].words[-1].placed and is_sentence_break(words[at - 1].text, word.text):
-            start = math.nextafter(start + _MIN_PAUSE, math.inf)  # a new phrase, so the last sentence is kept
+            start = math.nextafter(start + _MIN_PAUSE, math.inf)  # start a phrase, to keep the previous sentence
         elif not word.placed and at:
             start = items[-1].end
         items.append(

@@ -1,8 +1,8 @@
-"""Reads containers for three things that FFmpeg does not report, and that would silently shift or lose word times.
+"""Parses containers for three things that FFmpeg does not report, and that would silently shift or lose word times.
 
-One is truncation: for WAV and Ogg, FFmpeg reports whatever length it finds, and for MP3 and Matroska it may estimate
-one from the bit rate. Another is files that were joined end to end, of which it may read only the first. The third is
-damaged Ogg pages.
+The first is truncation: for WAV and Ogg, FFmpeg reports whatever length it finds, and for MP3 and Matroska it may
+estimate the length from the bit rate. The second is files that were joined end to end, of which FFmpeg may read only
+the first. The third is damaged Ogg pages.
 """
 
 import itertools
@@ -20,7 +20,7 @@ _SIGNATURES = rb"""RIFF....WAVE RF64....WAVE FORM....AIF[FC] \0\0..ftyp\w{3} fLa
 NIST_1A\n caff\0\x01\0\0 \.snd\0\0\0 \x30\x26\xb2\x75\x8e\x66\xcf\x11 \x1a\x45\xdf\xa3.{1,8}\x42\x86\x81""".split()
 _MATROSKA = b"\x1a\x45\xdf\xa3"
 _CUT_OFF = "is cut off: it ends before the sound that it announces"
-_BLOCK, _MAX_STRAY = 1 << 22, 2048  # bytes: of one search, and of junk that may follow a WAV file's chunks
+_BLOCK, _MAX_STRAY = 1 << 22, 2048  # bytes per search, and the most junk that may follow a WAV file's chunks
 
 
 def _read_at(file: BinaryIO, place: int, count: int) -> bytes:
@@ -34,13 +34,13 @@ def _id3_size(head: bytes) -> int:
 
 
 def _wave_chunks(file: BinaryIO, start: int, size: int) -> Iterator[tuple[bytes, int | None]]:
-    """Yield the name and end offset of each chunk of the WAV file at `start`. Sound of unknown length ends at None."""
+    """Yield the name and end offset of each chunk of the WAV file at `start`. An unknown end is None."""
     at, rf64_length = start + 12, 0
     while at + 8 <= size and not _WAVE.match(head := _read_at(file, at, 24)):
         kind, length = struct.unpack_from("<4sI", head)
         if kind == b"ds64":
             rf64_length = int.from_bytes(head[16:], "little")
-        if kind == b"data" and not 0 < length < 0x7FFF0000:  # a writer to a pipe cannot seek back to fill it in
+        if kind == b"data" and not 0 < length < 0x7FFF0000:  # the length is a placeholder, as when written to a pipe
             length = rf64_length if rf64_length < 1 << 62 else 0
             if not length:
                 yield kind, None
@@ -66,7 +66,7 @@ def _wave_fault(file: BinaryIO, size: int) -> str:
 def _matroska_size(file: BinaryIO, start: int = 0) -> int:
     """Return the size in bytes that the Matroska file at `start` declares, or 0 if it declares none.
 
-    The segment's size is an EBML variable-length integer. All ones mean unknown, as in a live stream.
+    The segment's size is an EBML variable-length integer. If all its bits are 1, it is unknown, as in a live stream.
     """
     before, found, rest = _read_at(file, start, 128).partition(b"\x18\x53\x80\x67")
     if not found or len(rest) < 8 or not rest[0]:
@@ -128,7 +128,7 @@ def _announced_end(file: BinaryIO, start: int, size: int) -> int:
 def piece_offsets(file: BinaryIO) -> list[int]:
     """Return the offset of each file after the first, if several were joined end to end.
 
-    MP3 and AAC give none, because FFmpeg reads across their joins.
+    For MP3 and AAC the list is empty, because FFmpeg reads across their joins.
     """
     size, offsets = file.seek(0, os.SEEK_END), [0]
     patterns = (re.compile(each, re.DOTALL) for each in _SIGNATURES)

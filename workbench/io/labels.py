@@ -23,7 +23,7 @@ _MASTER_LABEL_FILE = regex.compile(r'(?m)\A#!MLF!#|^"\S+"$|^\.$')
 
 
 def _are_labels(text: str, found: Sequence[regex.Match[str]], is_label_file: bool) -> bool:
-    """Return whether the pairs of numbers that open the lines `found` are times, and not spoken numbers.
+    """Return whether the pairs of numbers that start the lines in `found` are times, and not spoken numbers.
 
     `is_label_file` says that the file's extension is .lab or .wrd, so less evidence is needed. A ValueError is raised
     if both readings are likely.

@@ -47,8 +47,8 @@ _TIMES_IF_FIRST_IS_EARLY = [
     regex.compile(rf"\((?<clock>{_CLOCK})\)"),
     regex.compile(r"(?<=\A|[.?!] )(?<clock>0\d:\d\d)(?= \p{Lu})"),
 ]
-# A clock that opens a line, or follows a name that does. `gap` is what parts it from the name, `to` the end of a
-# range, and `alone` matches if nothing else follows on the line.
+# A clock at the start of a line, or after a name that starts the line. `gap` separates it from the name, `to` is the
+# end of a range, and `alone` matches if nothing else follows on the line.
 _CLOCK_AT_LINE_START = regex.compile(
     rf"(?m)^[ \t]*+(?:(?:{_ANY_NAME}|\[{_NAME}\])(?<gap>:?[ \t]++{_DASH}))?"
     rf"(?<time>(?<bracket>\()?(?<clock>{_CLOCK})(?<to>{_TO}{_CLOCK})?(?:{_DURATION_IN_WORDS}|\)?(?=:?(?!\S))))"
@@ -66,7 +66,7 @@ _BARE_NAMES = [
     for pattern, min_words in (
         (rf"[ \t]*+(?<name>{_ANY_NAME})[ \t]*{_DASH}(?=\0++(?:\t|[ \t:]*+\n\s*+[^\0\n]++$))", 1),  # before the time
         (rf"[ \t]*+(?<name>{_NAME})[ \t]*{_DASH}(?=\0++ +\S)", 2),  # before a time in running text
-        (rf"\0++[ \t]*+\K{_DASH}(?<name>{_NAME})(?=\t|[ \t]*\n\s*+[^\0])", 1),  # after it
+        (rf"\0++[ \t]*+\K{_DASH}(?<name>{_NAME})(?=\t|[ \t]*\n\s*+[^\0])", 1),  # after the time
         (rf"(?=\S)(?<!\0\s+)(?<name>{_NAME})(?=[ \t]*\n\s*+\0)", 1),  # on the line above
         (rf"\0++[ \t]*\n\K(?<name>{_NAME})(?=[ \t]*\n[^\0\n])", 2),  # on the line below, as the first of a cue's lines
     )
@@ -75,7 +75,7 @@ _BESIDE_A_TIME = regex.compile(r"(?m)(?<=\0.{0,4}|^\0+\s*)|.*\0")  # just after 
 
 
 def ambiguous(text: str, at: int, what: str, may_be: str) -> ValueError:
-    """Return the error for the text `what`, at offset `at`, which could be spoken or could be what `may_be` says."""
+    """Return an error saying that the text `what`, at offset `at`, could be either spoken words or `may_be`."""
     return ValueError(
         f"is ambiguous {at_line(text, at)}: {what!r} may be spoken, or may be {may_be}. "
         "Keep only the words, with any times written as [00:01:05], and spell out numbers that open a line"
@@ -119,7 +119,8 @@ def _are_timestamps(
 ) -> bool:
     """Return whether the clocks in `group` are timestamps. Raise a ValueError if they could as well be spoken.
 
-    They share one layout: the `gap` after a name, whether they have a `bracket`, and whether they end the line `alone`.
+    The clocks share one layout: the `gap` after a name, whether they have a `bracket`, and whether they end the line
+    (`alone`).
     """
     if alone and 4 * len(group) > 3 * lines:  # almost no words would be left, as in a table of race results
         return False
@@ -145,7 +146,7 @@ def _are_timestamps(
 def _times(text: str) -> Iterator[Span]:
     """Yield the span of every timestamp.
 
-    Clocks that open lines are grouped by layout, and each group is judged whole.
+    Clocks at the start of a line are grouped by layout, and each group is accepted or rejected as a whole.
     """
     yield from (found.span() for found in _TIME_ANYWHERE.finditer(text))
     for form in _TIMES_IF_FIRST_IS_EARLY:
@@ -197,10 +198,10 @@ def speakers(text: str, are_captions: bool = False) -> list[Span]:
     counts = Counter(found["name"] for found in marked)
     numbered = {name for name in counts if regex.fullmatch(_NUMBERED, name)}
     recurring = numbered | {name for name, count in counts.items() if count > 1}
-    has_names = turns and not all(found["loose"] for found in marked)  # among real names, "bob's phone:" is one too
+    has_names = turns and not all(found["loose"] for found in marked)  # beside real names, "bob's phone:" counts too
     marked = [found for found in marked if not found["loose"] or (has_names and found["name"] in recurring)]
     known = [found for found in marked if found["name"] in recurring]
-    if known and 2 * len(marked) > lines:  # a dialogue, in which some speak only once
+    if known and 2 * len(marked) > lines:  # a dialogue, so also accept names that occur only once
         return [found.span() for found in marked]
     opening = [found for found in marked if _BESIDE_A_TIME.match(text, found.start())]
     if 2 * len(opening) > max(turns, 2 * are_captions):  # most turns open with a name
@@ -228,6 +229,6 @@ def words_of(text: str) -> str:
     text = blanked(text, _times(text))
     notes = [found.span() for found in regex.finditer(f"(?m){LRC_TAG}", text)] if TIME in text else []
     text = blanked(text, speakers(text) + notes)
-    # Remove the punctuation that parts a timestamp from the text, and any line that held nothing else.
+    # Remove the punctuation that separates a timestamp from the text, and any line that held nothing else.
     text = regex.sub(r"(?m)^[ \t]*+\0(?:[\0 \t:|–-]*+$\n*|[\0 \t]*+(?:(?<=\0):|[-–|](?= ))?[\0 \t]*+)", "", text)
     return regex.sub(r"\0[\0 \t]*+", " ", text)

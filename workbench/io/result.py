@@ -29,7 +29,7 @@ _FIELDS = {"text": str, **_FIELDS, "placed": bool, "spaced": bool}
 
 @dataclass(frozen=True, kw_only=True)
 class Alignment:
-    """An alignment holds the timed words of a recording of `duration` seconds, in order.
+    """Holds the timed words of a recording of `duration` seconds, in order.
 
     `language` is None if there was no speech to detect it from.
     """
@@ -116,7 +116,7 @@ def _intervals(stored: dict[str, Any], key: str, name: str) -> tuple[Interval, .
 
 
 def _checked(stored: object, fields: dict[str, Any], name: str) -> dict[str, Any]:
-    """Return the values of `stored` for the keys of `fields`, after checking each against its type there."""
+    """Return the values of `stored` for the keys of `fields`, after checking each against its type in `fields`."""
     found = {key: stored.get(key, ...) if isinstance(stored, dict) else ... for key in fields}
     for key, value in found.items():
         if not isinstance(value, fields[key]) or (isinstance(value, float) and not math.isfinite(value)):
@@ -226,15 +226,14 @@ def transcript_of(alignment: Alignment) -> tuple[Transcript | None, list[Word]]:
 
 
 def _escaped(text: str) -> str:
-    """Insert invisible word joiners at line starts, in clocks and after brackets, so that all of it reads as words."""
+    """Insert invisible word joiners at line starts, in times and after "[", so that nothing reads back as markup."""
     return regex.sub(r"(?m)^(?=.)|(?<=\d)(?=[:.]\d)|(?<=\[)", JOINER, text)
 
 
 def _reads_back(content: str, kind: str, text: str) -> bool:
-    """Return whether reading `content` as a file of that kind gives `text` again.
+    """Return whether reading `content` in the format `kind` gives `text` again.
 
-    It may not, as words can look like the file's own layout: "Ann:" like a speaker, or a repeated line like a rolling
-    caption.
+    It may not, because words can look like markup: "Ann:" like a speaker, or a repeated line like a rolling caption.
     """
     try:
         return "".join(from_text(content, f"a.{kind}").text.split()) == "".join(text.split())

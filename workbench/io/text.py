@@ -13,7 +13,7 @@ DIGIT_OR_SYMBOL = regex.compile(r"(?![<>|~])[\p{N}\p{Sc}\p{Sm}&%@#°]")
 _SPOKEN = regex.compile(rf"(?:\p{{L}}|{DIGIT_OR_SYMBOL.pattern})\p{{M}}*")
 _AFTER_A_BREAK = regex.compile(r"(?=[\p{L}\p{N}])(?<=[^—–….-](?:[—–…]+|-{2,}|\.{3,}))")  # where a reader may pause
 _RUN = re.compile(r"[\r\n][ \t]*[-–—]{1,2}(?=[ \t])|\S+")
-# Titles and the like, in English, French, Spanish and German. Those with no vowel need no list.
+# Titles and other abbreviations in English, French, Spanish and German. One pattern covers those with no vowel.
 _ABBREVIATION = regex.compile(
     r"(?:\p{L}\.)*(?:[\p{L}--I]|(?<=\.)\p{L})|\p{Lu}[b-df-hj-np-tv-xz]+|Prof|Rev|Gen|Col|Capt|Gov|Sen|Rep|Hon|Mme|Mlle|Ste"
     r"|Sra|Srta|Dra|vs|cf|bzw|vgl",

@@ -12,7 +12,7 @@ from .word import Interval
 
 BINARY = b"ooBinaryFile"
 OPENING = regex.compile(r'File type\s*=\s*"ooTextFile|"ooTextFile|"Praat chronological')
-# Praat can write a letter as a backslash and two signs: most as the plain letter and a sign for its accent.
+# Praat's trigraphs write a letter as a backslash and two characters, usually the plain letter and an accent mark.
 _ACCENTS = dict(zip("`'^~\"o:<,;!", "\u0300\u0301\u0302\u0303\u0308\u030a\u030b\u030c\u0327\u0328\u0307", strict=True))
 _LETTERS = dict(regex.findall(r"(\S\S)(\S)", "aeæ AeÆ oeœ o/ø O/Ø l/ł L/Ł d-đ D-Đ h-ħ ssß dhð thþ ThÞ ngŋ ?d¿ !d¡"))
 # Praat reads strings and numbers that stand alone, and skips all else. A comment starts with "!".
@@ -23,7 +23,7 @@ _TOKEN = regex.compile(
 
 class Tier(NamedTuple):
     name: str
-    has_intervals: bool  # or else points, which start and end at one time
+    has_intervals: bool  # False for a tier of points, whose entries have start == end
     entries: list[Interval]
 
 
@@ -126,7 +126,7 @@ def read_words(content: str | bytes, name: str, *, speakers: bool = False) -> li
         raise ValueError(f"{name} needs one interval tier named 'words', and has {[tier.name for tier in tiers]}")
     unplaced = [tier for tier in tiers if tier.name == "unplaced" and not tier.has_intervals]
     entries = [entry for tier in chosen + unplaced * speakers for entry in tier.entries if entry.text.strip()]
-    if not (unplaced and speakers):  # only `Alignment.save` writes that tier, and each of its labels is a word as it is
+    if not (unplaced and speakers):  # only `Alignment.save` writes that tier, and its labels are all literal words
         spoken = (entry for entry in entries if not NOT_A_WORD.fullmatch(entry.text.strip()))
         entries = [entry._replace(text=regex.sub(r"\\(\S)(\S)", _letter, entry.text)) for entry in spoken]
     return sorted(entries, key=lambda entry: (entry.start, entry.end))

@@ -27,7 +27,7 @@ _STRUCTURED = regex.compile(r'(?i)(?<JSON>(?:\[\s*)?\{\s*"[^"\n]*"\s*:)|(?<HTML>
 _FILE_NAME = regex.compile(
     rf"(?i)(?!.*://)(?:(?:\S+ ){{0,3}}|\S*[/\\].*)\S+(?:{'|'.join(map(regex.escape, SUFFIXES + REFUSED))})"
 )
-# chardet knows these too, but hardly a file is in them, and they differ from a common encoding in only a few letters.
+# Excluded from detection: these encodings are very rare, and differ from a common one in only a few letters.
 _RARE = (
     "iso8859-3 iso8859-4 iso8859-10 iso8859-14 iso8859-16 johab mac-cyrillic mac-greek mac-iceland mac-latin2 "
     "mac-turkish cp737 cp775 cp855 cp856 cp857 cp858 cp860 cp861 cp862 cp863 cp864 cp865 cp869"
@@ -48,11 +48,11 @@ def _normalise_newlines(text: str) -> str:
 
 @dataclass(frozen=True)
 class Transcript:
-    """A transcript is a text to align. `content` is a whole subtitle file, or only the words if `format` is "txt"."""
+    """Holds a text to align. `content` is a whole subtitle file, or only the words if `format` is "txt"."""
 
     format: str
     content: str
-    by_time: bool = False  # whether its cues are read in the order of their times, as for results of version 2
+    by_time: bool = False  # whether its cues are sorted by time, as alignments saved in format version 2 need
 
     @functools.cached_property
     def lines(self) -> str:

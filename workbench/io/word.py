@@ -10,7 +10,7 @@ UNSPOKEN = 0.1  # below this confidence, a word was probably not spoken there
 
 
 class Interval(NamedTuple):
-    """An interval is a letter or a stretch of speech, with its times in seconds."""
+    """Holds a letter or a stretch of speech, with its times in seconds."""
 
     text: str
     start: float
@@ -19,14 +19,14 @@ class Interval(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Word:
-    """A word has its times in seconds. If no time was found for it, it is not `placed`, and has confidence 0."""
+    """Holds a word and its times in seconds. If no time was found for it, it is not `placed`, and has confidence 0."""
 
     text: str
     start: float
     end: float
     confidence: float
     placed: bool
-    spaced: bool = True  # whether white space comes before it. None does inside Chinese, or after a dash
+    spaced: bool = True  # whether white space precedes it. False inside Chinese text, or after a dash
     letters: tuple[Interval, ...] = ()  # together they span the word; empty if the method does not time letters
 
 

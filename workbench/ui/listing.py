@@ -1,4 +1,4 @@
-"""Shows the source of the kernels, read from the files that run."""
+"""Shows the kernels' source code, which it reads from the package's own files."""
 
 import ast
 from pathlib import Path
@@ -39,7 +39,7 @@ class _Listing(Code):
 
 
 def source(kernel: str, version: str) -> Code:
-    """Return a kernel's source in "torch", "triton" or "numba", or the "direct" one's. Triton need not be installed."""
+    """Return a kernel's source. `version` is "torch", "triton", "numba" or "direct". Triton need not be installed."""
     if (kernel, version) not in _FUNCTIONS:
         raise ValueError(f"(kernel, version) must be one of {list(_FUNCTIONS)}, got {(kernel, version)}")
     file, *names = _FUNCTIONS[kernel, version]

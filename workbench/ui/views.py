@@ -91,7 +91,7 @@ def error_figure(check: Check) -> Any:
 class ResultView:
     lines: Sequence[str]
     figure: Any
-    above: str = ""  # HTML, around the figure
+    above: str = ""  # HTML to show above the figure
     below: str = ""
     failed: bool = False
 

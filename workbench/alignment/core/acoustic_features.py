@@ -14,7 +14,7 @@ STEP_SECONDS = 0.01
 _WINDOW = 256  # 16 ms: shorter than Whisper's, so that edges are sharp
 _BANDS = 16
 _VOICE_FRAMES = 5  # the detector's log-odds are averaged over this many frames
-_LOUD_IS_VOICE = 0.6  # how far a loud sound in a clean recording overrules the voice detector
+_LOUD_IS_VOICE = 0.6  # how much a loud sound in a clean recording reduces the "no voice" cue
 
 
 class AcousticFeatures(NamedTuple):
@@ -25,7 +25,7 @@ class AcousticFeatures(NamedTuple):
     audible: Tensor  # whether it is more than digital silence
     voice: Tensor  # the probability of a voice
     novelty: Tensor  # how fast the encoder's output changes, as a z-score. Noise disturbs it less than the spectrum
-    noisiness: Tensor  # one value throughout: 0 if the loud parts are far above the noise floor, and 1 if they are not
+    noisiness: Tensor  # constant over the window: near 0 if the loud parts are far above the noise floor, else near 1
     pause_cues: Tensor  # [3, steps], from 0 to 1: no voice, near the noise floor, and far below the speech level
 
     @property
@@ -58,7 +58,7 @@ def _pause_cues(voice: Tensor, above_noise: Tensor, level: Tensor, noisiness: Te
     steps = voice.shape[1] - 1
     voice, above_noise, level = ((each[:, 1 : steps + 1] + each[:, :steps]) / 2 for each in (voice, above_noise, level))
     near_noise, faint = ((8.5 - above_noise) / 3).sigmoid(), ((-37 - level) / 5).sigmoid()
-    # The probe is unsure of a hummed "um". In a clean recording, a loud sound is likely to be the speaker's.
+    # The voice detector is unsure of a hummed "um". In a clean recording, a loud sound is probably the speaker.
     loud = (1 - near_noise) * (1 - faint) * (1 - noisiness[:, :1])
     return torch.stack([(1 - voice) * (1 - _LOUD_IS_VOICE * loud), near_noise, faint], 1)
 

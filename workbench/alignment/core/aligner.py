@@ -31,7 +31,7 @@ class Aligner:
 
     language: str
     heads: list[HeadIndex]  # the alignment heads that the method uses
-    recorded_heads: list[HeadIndex]  # those, and the constructor's `extra` ones, for display
+    recorded_heads: list[HeadIndex]  # `heads`, plus the constructor's `extra` heads, which are for display
     attention: Tensor  # [recorded heads, positions, frames]
     rows: slice  # the positions that become rows of the cost matrix
 
@@ -43,7 +43,7 @@ class Aligner:
         raise NotImplementedError
 
     def stages(self, heads: Sequence[HeadIndex] | None = None, width: int | None = None) -> Stages:
-        """Align with those heads and that width of median filter, and return every intermediate result."""
+        """Align with the given heads and median filter width, and return every intermediate result."""
         heads = self.heads if heads is None else heads
         if not heads:
             raise ValueError("choose at least one head")

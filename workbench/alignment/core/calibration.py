@@ -10,14 +10,14 @@ FILE = Path(__file__).with_suffix(".json")
 class Head(NamedTuple):
     """Holds one alignment head's weights.
 
-    A character's score is a weighted sum of the head's attention for it and its two neighbours. Negative weights
-    sharpen its boundaries.
+    A character's score is a weighted sum of the head's attention for that character and its two neighbours. Negative
+    weights sharpen the character's boundaries.
     """
 
     before: float  # the weight of the previous character's attention
     weight: float
     after: float
-    lag: float  # seconds by which its attention trails the character that it is given
+    lag: float  # seconds by which the head's attention trails the sound of its input character
 
 
 class Weights(NamedTuple):
@@ -52,5 +52,5 @@ HEADS = {
     model["fingerprint"]: {(layer, head): Head(*numbers) for layer, head, *numbers in model["heads"]}
     for model in _stored["models"].values()
 }
-# the step at which each row of the shipped clip begins, then the clip's end
+# The step at which each row (character token) of the shipped clip begins, followed by the clip's end.
 CLIP_ROWS: list[int] = _stored["clip_rows"]

@@ -24,7 +24,7 @@ from .recording import Recording
 from .scores import STEPS_PER_COLUMN, combine_heads, cost_matrix, lattice_around, plain_attention
 
 _MIN_GAP = 2  # steps. A shorter gap between words is only uncertainty about their boundary
-_MASKED_STEPS = 5  # a word before a pause is lengthened by up to this, as heavy noise masks the end of its sound
+_MASKED_STEPS = 5  # a word before a pause is lengthened by up to this many steps, as heavy noise masks its end
 # Attention dips between the characters of a word. A longer dip suggests that the word covers another word's sound.
 _UNATTENDED, _MIN_UNATTENDED_STEPS = 0.5, 18
 
@@ -91,7 +91,7 @@ def _measure(
     own = combined * (torch.from_numpy(of_row).to(device)[:, None] == torch.from_numpy(of_step).to(device))
     cues = acoustics.voice, acoustics.audible, acoustics.noisiness
     attention, voice, audible, noisiness = torch.stack([own.amax(0), *(cue[:-1] for cue in cues)]).cpu().numpy()
-    # A pause inside a word, as in a code, counts neither for it nor against it.
+    # Weighting by voice means that a pause inside a word, as in a spelled-out code, does not change the word's score.
     attended, voiced, heard = (
         np.bincount(of_step, each, len(steps))[1::2] for each in (attention * voice, voice, audible)
     )
@@ -112,7 +112,7 @@ def _timed_words(
     features, placed, unattended = _measure(evidence, attention, edges, posterior)
     ends, noisiness = spaces[1:], float(features["noisiness"][0])
     boundaries[ends] += np.minimum(_MASKED_STEPS * noisiness, (boundaries[ends + 1] - boundaries[ends]) / 2)
-    # Nobody says a character in under 20 ms, which is a harder limit than a regression can learn.
+    # Nobody says a character in under 20 ms. That limit is too sharp for the regression to learn, so it is added here.
     spoken = probability(features, calibration.SPOKEN) * placed * (np.exp(features["pace"]) / 2).clip(max=1) ** 2
     exact, noisy = probability(features, calibration.EXACT), noisiness > 0.5
     seconds, words = (offset + boundaries * STEP_SECONDS).round(3).tolist(), []
@@ -170,9 +170,9 @@ class CharAligner(Aligner):
         return char_tokens.standardise(attention)
 
     def _describe(self, heads: Sequence[HeadIndex]) -> list[Head]:
-        """Return the weights of those heads.
+        """Return the weights of the given heads.
 
-        The fitted ones suit only the whole table, so other choices get equal ones.
+        The fitted weights are valid only for the full set of heads, so any other selection is weighted equally.
         """
         if set(heads) == self._table.keys():
             return [self._table[name] for name in heads]

@@ -32,8 +32,8 @@ class CharTokens(NamedTuple):
     starts: list[int]  # the index in `tokens` of each space
     rows: list[int]  # the index in `tokens` of each row of the cost matrix
     spaces: list[int]  # the rows of the spaces before, between and after the words
-    digits: list[int]  # the rows of digits and signs
-    spelled: list[int]  # the rows that may hold a pause inside a word, as in a code that is read out sign by sign
+    digits: list[int]  # the rows of digits and symbols
+    spelled: list[int]  # the rows that may hold a pause inside a word, as in a code that is spelled out
     sentence_breaks: list[int]  # the rows of the spaces between sentences
     same_as: list[int]  # each row's match in the first occurrence of its phrase; empty if no phrase is repeated
 
@@ -80,12 +80,12 @@ def tokenise_chars(encoding: Any, words: WordList) -> CharTokens:
     """Tokenise the words character by character, and note which rows need special scores."""
     text = CharTokens(encoding.encode_ordinary(" "), [0], [0], [0], [], [], [], [])
     tokens, starts, rows, spaces, digits, spelled, sentence_breaks, same_as = text
-    has_small_letters = any(word.islower() for _, word in words)  # in a text of capitals, they do not mark an acronym
+    has_small_letters = any(word.islower() for _, word in words)  # in all-caps text, capitals do not mark an acronym
     for _, word in words:
         own = word_tokens(encoding, word)
         digits += [len(rows) + at for at in own.digits]
         if own.digits or (has_small_letters and word.isupper()):
-            # Only inner rows, if it has any, or the word would reach into the pauses around it.
+            # Allow pauses only in the word's inner rows, if it has any, or it would absorb the pauses around it.
             spelled += range(len(rows) + (len(own.tokens) > 2), len(rows) + len(own.tokens) - 1)
         rows += range(len(tokens), len(tokens) + len(own.tokens))
         tokens += own.tokens + own.trailing
@@ -107,7 +107,7 @@ def char_attention(
     encoding = forcer.tokenizer.encoding
 
     def history(words: WordList, text: CharTokens, start: int) -> list[int]:
-        """Return the context for a chunk: earlier words as BPE tokens, which locate it, then a few as characters."""
+        """Return a chunk's context: the earlier words as BPE tokens, to locate the chunk, then a few as characters."""
         lead = max(bisect.bisect(text.starts, start) - 1 - _OVERLAP_WORDS, 0)
         earlier = "".join(" " + shortened(word) for _, word in words[:lead])
         return encoding.encode_ordinary(earlier) + text.tokens[text.starts[lead] : start]

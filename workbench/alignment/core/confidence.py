@@ -1,6 +1,6 @@
-"""Estimates a word's confidence: the probability that it was spoken there, times that of its boundaries being exact.
+"""Estimates a word's confidence: P(it was spoken there) times P(its boundaries are exact).
 
-Each is a logistic regression on `word_features`, which scripts/calibrate.py fits to true and to corrupted transcripts.
+Each factor is a logistic regression on `word_features`, which scripts/calibrate.py fits to true and corrupted texts.
 """
 
 from collections.abc import Mapping, Sequence
@@ -19,7 +19,7 @@ _NEIGHBOURS = 3  # words on each side
 
 @dataclass(frozen=True, kw_only=True)
 class ScoredWord(Word):
-    """A scored word keeps the two probabilities apart. Its `confidence` says only whether it was spoken there."""
+    """Keeps a word's two probabilities separate. Its `confidence` is only the probability that it was spoken there."""
 
     exact: float = 1.0  # the probability that both boundaries are within 100 ms, if it was spoken there
     unattended: tuple[float, float] = (0, 0)  # the start and end of a long part of it that gets little attention

@@ -52,7 +52,7 @@ def _pack(plans: Sequence[Sequence[Chunk]], device: torch.device) -> _Packed:
     """
     most = max(sum(len(tokens) for tokens, _ in plan) for plan in plans)
     table = np.zeros((3, len(plans), most), np.int64)  # each slot's token, position and chunk
-    member = np.zeros((len(plans), max(map(len, plans)), most), bool)  # whether a chunk has a slot
+    member = np.zeros((len(plans), max(map(len, plans)), most), bool)  # whether each slot belongs to each chunk
     member[..., 0] = True  # so that padding attends to something
     new, length = [[np.zeros(0, np.int64)] for _ in plans], 0
     for at, plan in enumerate(plans):
@@ -162,7 +162,7 @@ class TeacherForcer:
             for at, slots in enumerate(packed.new):
                 queries[at].append(every[at].index_select(1, slots))
                 states[at].append(last[at].index_select(0, slots))
-        # Many slots are history or padding, so attention is computed only now, for those that are kept.
+        # Many slots are history or padding, so the attention is computed last, and only for the slots that are kept.
         by_layer = {layer: keys[:, : max(self.frames)] for layer, (keys, _) in enumerate(self._cross_kv)}
         keys = self._by_head(by_layer, heads, by_layer[0])
         keys /= math.sqrt(keys.shape[-1])

@@ -45,7 +45,7 @@ def select_heads(model: whisper.Whisper, count: int = _COUNT) -> dict[HeadIndex,
     found = torch.stack([row_starts(path) for path in dtw(-standardised[:, char_rows])]).cpu() * FRAME_SECONDS
     delay = (found - torch.tensor(calibration.CLIP_ROWS)[char_rows] * STEP_SECONDS)[:, 1:]
     lag = delay.quantile(torch.linspace(0.25, 0.75, 11), dim=1).mean(0).clamp(-0.2, 0.2)
-    # Penalise a large lag: it is a number of characters and not of seconds, so it varies with the speaking rate.
+    # Penalise a large lag: a head lags by a fixed number of characters, so its lag in seconds varies with the speaker.
     error = (delay - lag[:, None]).abs().mean(1) + 0.1 * lag.abs() + 1e-4
     best = error.argsort(stable=True)[:count]
     if error[best[0]] > 0.1:

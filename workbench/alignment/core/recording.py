@@ -18,7 +18,7 @@ from .encoder import FRAME_SECONDS, encode_samples, fft_device
 from .voice import VoiceProbe, probe_for
 
 _ENCODER_BATCH = 8  # windows at a time on a GPU. cuDNN builds plans for each batch size, so we use few sizes
-_LANGUAGE_SECONDS = 60  # language detection stops reading windows once it has this much voice
+_LANGUAGE_SECONDS = 60  # language detection stops reading windows once it has this many seconds of speech
 _MAX_BYTES_IN_MEMORY, _MAX_BYTES_ON_GPU = 8 << 20, 256 << 20  # bytes of encoded windows
 
 
@@ -124,7 +124,7 @@ class Recording:
         return torch.stack([found[window] for window in windows])
 
     def language(self, windows: Sequence[Window]) -> str:
-        """Detect the language from the windows with the most voice, because Whisper takes music for any language."""
+        """Detect the language from the windows with the most speech, because on music Whisper guesses any language."""
         order = [
             windows[at] for at in sorted(range(len(windows)), key=lambda at: (0.5 + 0.618 * at) % 1)
         ]  # golden-ratio order

@@ -9,21 +9,21 @@ from .acoustic_features import AcousticFeatures
 from .calibration import Weights
 from .char_tokens import CharTokens, resample_to_steps
 
-# DTW decides which sound a word belongs to. There, a voice that no word covers is a fault, and a pause has fixed
-# scores. The fitted weights only place boundaries, in a band around its path.
+# DTW decides which sound a word belongs to. It uses these fixed pause scores, which penalise speech that no word
+# covers. The fitted weights only refine the boundaries, in a band around the DTW path.
 _PAUSE_IN_VOICE, _PAUSE_UNVOICED, _PAUSE_QUIET = -0.15, 0.8, 0.1
 # Added to every cell of the path, or a whole word could pass through one column at no cost. It is doubled for a
 # character in digital silence.
 _CELL_COST = 3.0
 STEPS_PER_COLUMN = 2  # in DTW's matrix. With finer columns, words that were never said could be squeezed in for free
-_NEAR, _FAR = 20, 50  # distances from a voice, in steps
-# A pause between sentences gains this for each step that is _NEAR to _FAR from a voice. That makes DTW put the long
+_NEAR, _FAR = 20, 50  # distances from the nearest speech, in steps
+# A pause between sentences gains this for each step that is _NEAR to _FAR from speech. That makes DTW put the long
 # pause at the sentence break, and keeps a short word with its own sentence.
 _SENTENCE_PAUSE_BONUS = 0.05
 _DIGIT_BONUS = 0.5  # digits and symbols take longer to say than their attention lasts, so they must outscore a pause
-_SPELLING_PENALTY = 0.1  # per step of a pause inside a code, so that a pause beside it is still preferred
+_SPELLING_PENALTY = 0.1  # per step of a pause inside a spelled-out code, so that a pause beside the code is preferred
 _PLAIN_HEADS = 3  # the confidence is computed from this many heads, those with the largest weights
-_SHARED = 0.8  # how far the repetitions of a phrase share their attention
+_SHARED = 0.8  # the interpolation weight with which the repetitions of a phrase share their attention
 _REPEAT_GAIN = 0.3  # the attention of a phrase that is said n times is multiplied by (n / 2) ** this
 
 
@@ -52,7 +52,7 @@ def _share_repeats(combined: Tensor, text: CharTokens) -> Tensor:
         return combined
     first = torch.tensor(text.same_as, device=combined.device)
     peaks = combined.scatter_reduce(0, first[:, None].expand_as(combined), combined, "amax")
-    gain = (torch.bincount(first)[first] / 2).clamp(min=1) ** _REPEAT_GAIN  # a softmax is spread over them all
+    gain = (torch.bincount(first)[first] / 2).clamp(min=1) ** _REPEAT_GAIN  # the softmax is split between repeats
     return combined.lerp(peaks[first], _SHARED) * gain[:, None]
 
 

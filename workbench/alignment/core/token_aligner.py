@@ -39,7 +39,7 @@ def tokenise(forcer: TeacherForcer, words: WordList) -> tuple[list[int], list[tu
 
 
 def default_heads(model: Whisper) -> list[HeadIndex]:
-    """Return the model's listed alignment heads, or if those do not exist, all heads in its upper half."""
+    """Return the model's listed alignment heads or, if it has no valid list, all heads in the decoder's upper half."""
     layers, heads = model.dims.n_text_layer, model.dims.n_text_head
     table = getattr(model, "alignment_heads", None)
     listed = [] if table is None else [(layer, head) for layer, head in table.cpu().to_dense().nonzero().tolist()]

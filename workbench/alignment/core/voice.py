@@ -19,8 +19,8 @@ from ...io.package_data import CLIP, read_wave
 from .encoder import encode_samples, once_per_model
 
 _SPEECH = slice(3200, 108_000)  # the samples of the shipped clip that have no pause
-_SCENE = 5 * RATE  # samples with one background
-_RIDGE = 1.0  # relative to the mean variance
+_SCENE = 5 * RATE  # the synthetic background changes after this many samples
+_RIDGE = 1.0  # the ridge penalty, relative to the mean variance
 
 
 class VoiceProbe(NamedTuple):
@@ -66,8 +66,8 @@ def sung(speech: np.ndarray, stretch: float, pitch: float) -> np.ndarray:
 def _training_data() -> tuple[Tensor, Tensor]:
     """Return two windows of samples [2, 30 s], and whether each of their encoder frames [2 * frames] has a voice.
 
-    One has a voice exactly where the other has none, so that the probe cannot learn positions. More windows do not
-    improve it.
+    One window has a voice exactly where the other has none, so that the probe cannot learn positions. More windows do
+    not improve the probe.
     """
     random, speech = np.random.default_rng(0), read_wave(CLIP)[_SPEECH]
     samples, voiced = np.zeros((2, N_SAMPLES)), np.zeros((2, N_SAMPLES), bool)

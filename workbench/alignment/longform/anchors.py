@@ -15,8 +15,8 @@ import numpy as np
 from ...kernels._common.numba_utils import jit
 
 _SEED = 6  # letters per seed
-_MAX_SEEDS = 48  # per word. If a phrase repeats more often, its n-th occurrence is paired with those near the n-th
-_LOOK_BACK = 12  # words within which a seed pays for its actual gap, and not for a jump
+_MAX_SEEDS = 48  # per word. Above this, a phrase's n-th occurrence pairs only with about the n-th on the other side
+_LOOK_BACK = 12  # seeds up to this many words apart pay for their actual gap, and not for a jump
 _JUMP = 12.0  # the largest gap penalty, in matched letters
 
 
@@ -84,7 +84,7 @@ def anchors(hyp: Sequence[str], text: Sequence[str]) -> list[tuple[int, int]]:
         chain.append(link)
         link = predecessor[link]
     in_hyp, in_text = hyp_words[chain[::-1]], text_words[chain[::-1]]
-    # A lone seed in a stretch that one side lacks is the same word in another sentence.
+    # Drop an isolated seed in a stretch that one side lacks: it is a chance match with a word of another sentence.
     offsets = np.array(hyp_at)[in_hyp] - np.array(text_at)[in_text]
     gaps = np.abs(np.diff(offsets, prepend=0, append=hyp_at[-1] - text_at[-1]))
     kept = (np.maximum(gaps[:-1], gaps[1:]) <= _JUMP) | (np.minimum(gaps[:-1], gaps[1:]) < _SEED)

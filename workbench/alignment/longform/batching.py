@@ -24,7 +24,7 @@ from ..core.recording import Recording, Window
 from .transcribe import SILENCE, Transcriber, Transcription
 
 Job = TypeVar("Job")
-_CONTEXT_WINDOWS = 8  # earlier windows whose text may enter a prompt. They fill it, unless there is a long pause
+_CONTEXT_WINDOWS = 8  # earlier windows whose text may enter a prompt. That fills it, unless there is a long pause
 _TRIM_EVERY = 4  # batches between two trims of the heap. Trimming after each would add a sixth to the time
 
 
@@ -58,7 +58,7 @@ class BatchRunner:
             self._bar.update(len(batch))
 
     def transcribe(self, windows: Sequence[Window]) -> list[Transcription]:
-        """Return each window's transcription. A doubtful first try is followed by a second, with context."""
+        """Return each window's transcription. A doubtful window is decoded again, with the earlier text as a prompt."""
         recording, transcriber, known = self.recording, self._transcriber, self._transcribed
         new, size = [w for w in windows if w not in known and not recording.is_silent(w)], recording.batch_size(12, 80)
         for batch in self._batches(new, size):
@@ -81,7 +81,7 @@ class BatchRunner:
         """Force-align each window to its words, and return their times in seconds from the recording's start."""
         jobs = [(window, tuple(words)) for window, words in zip(windows, word_lists, strict=True)]
         new = [job for job in jobs if job[1] and job not in self._aligned]
-        # By length, to minimise padding. The longest go first, so that each batch fits in what the last one freed.
+        # Sort by length, to minimise padding. The longest go first, so each batch fits in the memory the last freed.
         new.sort(key=lambda job: -sum(len(word) + 1 for _, word in job[1]))
         for batch in self._batches(new, self.recording.batch_size(2, 32)):
             some, texts = zip(*batch, strict=True)

@@ -1,7 +1,7 @@
 """Runs long-form forced alignment: transcribe each window, match the transcript to the windows, then align each one.
 
 No window depends on the previous one, so errors do not accumulate. Further stages correct what the transcription got
-wrong. docs/alignment.md measures what each of them earns.
+wrong. docs/alignment.md measures how much each stage helps.
 """
 
 import itertools
@@ -26,7 +26,7 @@ from .resegment import MAX_ROUNDS, speech_thresholds, split_at_missed_speech, sp
 from .text_matching import TranscriptMatcher
 from .timed_text import TimedWord, align_texts, unspoken
 
-_MIN_SHORT_PHRASE_CONFIDENCE = 0.3  # a transcribed phrase of up to three words is dropped if one is less sure than this
+_MIN_SHORT_PHRASE_CONFIDENCE = 0.3  # a transcribed phrase of up to three words is dropped if any word scores lower
 # A single window is first aligned directly, with no transcription. That result is kept if it is within these limits.
 _MAX_DIRECT_CHARS, _MIN_DIRECT_CONFIDENCE = 900, 0.4
 _MAX_LETTER_SECONDS = 0.28  # a longer letter may cover a word that the text lacks
@@ -56,7 +56,7 @@ def _align_directly(runner: BatchRunner, window: Window, transcript: WordList) -
     if sum(len(word) for _, word in transcript) > _MAX_DIRECT_CHARS:
         return None
     (words,) = runner.align([window], [transcript])
-    # A word that covers a missing word has a letter that lasts too long. Only the last before a pause may be held.
+    # A word that absorbs a missing word has an overlong letter. Only the last letter before a pause may be long.
     held = [
         letter.end - letter.start
         for word, after in itertools.pairwise(words)
@@ -73,7 +73,7 @@ def _transcribe_and_match(
 ) -> tuple[list[Window], TranscriptMatcher]:
     """Transcribe the windows and match them to the transcript, splitting them and trying again where speech is missed.
 
-    The results are the final windows, and their match.
+    Return the final windows, and their match with the transcript.
     """
     windows = split_overflowing(runner, windows)
     for attempt in itertools.count():

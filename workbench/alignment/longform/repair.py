@@ -30,7 +30,7 @@ _LOST = 0.3  # a word with a lower confidence counts as lost
 _FAST, _SLOW = 3.5, 12  # the usual range of speaking rates, in voiced 10 ms steps per letter
 _MIN_HELD_STEPS = 5  # with this many voiced steps per letter, unrecognised words are kept, as a sung "ooh" would be
 _MAX_TRUSTED = 20  # in heavy noise, at most this many words are placed although Whisper does not recognise them
-_MIN_FREE_STEPS = 100  # a part of the lost text is tried only if this much voice is unexplained
+_MIN_FREE_STEPS = 100  # a subset of the lost words is tried only if this many voiced steps are unexplained
 _MIN_GAIN, _MIN_FOUND_GAIN = 2.0, 10  # letters that a retry with all of the words, or with some of them, must gain
 
 
@@ -71,8 +71,8 @@ def _in_a_repeat(keys: list[str], one: int, other: int) -> bool:
 def _anchors(timed: Sequence[TimedWord], transcript: WordList) -> Iterator[int]:
     """Yield the indices in `timed` of the words that are surely right.
 
-    Such a word is in the middle of three that were recognised and aligned well. A phrase that the text repeats may be
-    on the wrong repetition. So the three must be unique, or lie in a long recognised run and not be repeated at once.
+    Such a word is in the middle of three that were recognised and aligned well. A phrase that the text repeats may
+    match the wrong repetition. So the three must be unique, or lie in a long recognised run and not repeat immediately.
     """
     keys, places = [normalise(word) for _, word in transcript], defaultdict[tuple[str, ...], list[int]](list)
     for middle, phrase in enumerate(zip(keys, keys[1:], keys[2:], strict=False), 1):
@@ -113,7 +113,7 @@ class _Realigner:
         return _letters(self._transcript[at][1] for at in positions)
 
     def _fills_a_gap(self, run: list[ScoredWord]) -> bool:
-        """Return whether the words lie on a voice in which Whisper hears nothing else, as a sung "ooh" does."""
+        """Return whether the words cover speech in which Whisper hears no other words, as with a sung "ooh"."""
         voiced, other = self._voiced(run), sum(self._heard[steps(word.start, word.end)].sum() for word in run)
         return bool(voiced >= _MIN_HELD_STEPS * _letters(word.text for word in run) and other < 0.2 * voiced)
 
@@ -132,9 +132,9 @@ class _Realigner:
     def _lost_and_free(
         self, timed: list[TimedWord], positions: range, span: slice, margin: int
     ) -> tuple[list[int], int]:
-        """Return the positions of the unplaced or doubtful words, and the steps of voice that the others leave free.
+        """Return the positions of the unplaced or doubtful words, and how many voiced steps no other word covers.
 
-        The `margin` words on each side count as doubtful too, as they may have taken the voice of the missing ones.
+        The `margin` words on each side count as doubtful too, as they may have absorbed the missing words' speech.
         """
         sure = {entry.position: word for entry, word in timed if word.confidence > DOUBTFUL}
         doubtful = {at + step for at in positions if at not in sure for step in range(-margin, margin + 1)}
@@ -184,7 +184,7 @@ class _Realigner:
         return timed
 
     def _fits_the_voice(self, timed: list[TimedWord], positions: range, span: slice) -> bool:
-        """Return whether the lost words are few, and would fill the free voice at a usual speaking rate."""
+        """Return whether the lost words are few, and would fill the unexplained speech at a usual speaking rate."""
         for margin in (0, 2):
             lost, free = self._lost_and_free(timed, positions, span, margin)
             if len(lost) <= _MAX_TRUSTED and _FAST <= free / self._letters_at(lost) <= _SLOW:
@@ -223,7 +223,7 @@ def _count_unplaced(timed: Sequence[TimedWord], positions: range) -> int:
 def _found_letters(timed: Sequence[TimedWord]) -> int:
     """Count the transcript's letters that are not lost.
 
-    This judges a stretch that is known to hold unspoken text. `_score` would give credit for placing that text.
+    This scores a stretch that is known to hold unspoken text, where `_score` would reward placing that text.
     """
     return _letters(word.text for entry, word in timed if entry.position is not None and word.confidence > _LOST)
 
@@ -231,7 +231,7 @@ def _found_letters(timed: Sequence[TimedWord]) -> int:
 def realign_lost_text(
     runner: BatchRunner, timed: list[TimedWord], transcript: WordList, voice: np.ndarray
 ) -> list[TimedWord]:
-    """Realign each stretch that has three lost words in a row, or both lost words and unexplained voice."""
+    """Realign each stretch that has three lost words in a row, or both lost words and unexplained speech."""
     # Each anchor's index in `timed`, position in the transcript, start and end. The recording's two ends count too.
     points = [
         (at, timed[at][0].position or 0, timed[at][1].start, timed[at][1].end) for at in _anchors(timed, transcript)

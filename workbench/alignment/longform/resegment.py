@@ -18,9 +18,9 @@ from .untranscribed import SURE_VOICE
 from .windows import split_in_half
 
 MAX_ROUNDS = 3
-_MIN_UNEXPLAINED = 100  # steps of sound between two words that suggest missed speech
+_MIN_UNEXPLAINED = 100  # this many steps of sound between two words suggest missed speech
 _VOICE = 0.5  # the probability from which a step counts as speech
-_MARGIN = 15  # steps that stay with the neighbouring words
+_MARGIN = 15  # steps on each side of missed speech that stay with the neighbouring words
 
 
 def _unexplained_speech(window: Window, words: Sequence[ScoredWord], is_sound: np.ndarray) -> Iterator[Window]:

@@ -1,6 +1,6 @@
 """Assigns a text to windows with no transcription, by one DTW through the whole recording.
 
-It serves where Whisper cannot transcribe, as in songs and in languages that it does not know, but all of the text must
+It is used where Whisper cannot transcribe, as in songs and in languages that it does not know, but all of the text must
 be spoken. The full cost matrix would grow with the square of the length, so this is a beam search: each window scores
 only the words that the best paths so far can reach in it.
 """
@@ -19,12 +19,12 @@ from .batching import BatchRunner
 
 _STEPS_PER_ROW = 2  # on average, nobody speaks faster than 50 characters a second
 _BEAM = 125.0  # a path is dropped if it costs this much more than the best
-_MAX_BEHIND, _MAX_AHEAD = 600, 200  # or if it is this many rows from the best
-_MAX_SPREAD = 1200  # rows between the two rankings' paths, which bounds the work for a window
-# Paths are ranked twice, with each of these penalties for a row, and both beams are kept. Any character gains about 1.5
-# from any voice, so the first stops a path from running ahead. The second keeps one that had to skip some text.
+_MAX_BEHIND, _MAX_AHEAD = 600, 200  # a path is also dropped if it is this many rows behind or ahead of the best
+_MAX_SPREAD = 1200  # the most rows by which a kept path may lead the first ranking's best. It bounds a window's work
+# Paths are ranked twice, once with each per-row penalty, and both beams are kept. Any character gains about 1.5 from
+# any speech, so the first penalty stops a path from running ahead. The second keeps a path that had to skip text.
 _ROW_PENALTIES = (1.5, 0)
-_MIN_REACH = 100  # rows that a window scores beyond those that its share of the voice suggests
+_MIN_REACH = 100  # rows that a window scores beyond the number that its share of the remaining speech suggests
 _MARGIN = 40  # if the best path ends this near to the last scored row, the window is scored again with more rows
 
 
@@ -62,7 +62,7 @@ def assign_words(runner: BatchRunner, windows: Sequence[Window], words: WordList
     if len(windows) == 1:
         return [len(words)]
     voiced = [(each > 0.5).sum() + 1 for each in runner.voice(windows)]
-    low, best, totals, entries = 0, 0, np.zeros(1), []  # `totals` are those of the rows from `low`
+    low, best, totals, entries = 0, 0, np.zeros(1), []  # `totals` has the path costs of the rows from `low` on
     for at, window in enumerate(windows):
         min_row = max(spaces[-1] - _capacity(windows[-1].stop - window.stop), 0)  # or the rest would not fit
         first, likely = (min(bisect.bisect(spaces, row), len(words)) - 1 for row in (low, best))

@@ -53,7 +53,7 @@ def normalise(word: str) -> str:
 def _join_signs(words: WordList) -> WordList:
     """Join runs of single letters and digits.
 
-    Whisper writes a code that is read out as "A B 1", and a text as "AB1".
+    Whisper transcribes a spelled-out code as "A B 1", where a transcript has "AB1".
     """
     joined: list[tuple[str, str]] = []
     for is_sign, group in itertools.groupby(words, lambda word: bool(_SIGN.fullmatch(word[1]))):
@@ -147,7 +147,7 @@ class TranscriptMatcher:
     def _by_window(self, hyp: range, text: Sequence[int]) -> Iterator[tuple[int, Sequence[int]]]:
         """Divide the transcript positions `text` among the windows that `hyp` runs through.
 
-        Yield each with its share.
+        Yield each window's index, and its share of the positions.
         """
         # Words that the hypothesis omits go into the window of the preceding word.
         window = min(bisect.bisect(self._cuts, hyp.start if hyp else max(hyp.start - 1, 0)), len(self._cuts) - 1)

@@ -17,7 +17,7 @@ from .text_matching import WindowWord
 
 TimedWord = tuple[WindowWord, ScoredWord]
 
-CONTEXT = 4  # words on each side of a fault that are realigned
+CONTEXT = 4  # words that are realigned on each side of a cut or an inserted word
 _MIN_SECONDS_PER_CHAR = 0.03  # normal speech takes twice this
 _TOUCHING_SECONDS = 0.025  # a word that comes this close to a window's edge may have been cut there
 
@@ -57,9 +57,9 @@ def realign(runner: BatchRunner, timed: Sequence[TimedWord], spans: Iterable[sli
 
 
 def _word_fragments(timed: Sequence[TimedWord], cut: int) -> list[int]:
-    """Return the indices of the one or two filler words beside a cut, which lies before index `cut`.
+    """Return the indices of the one or two filler words beside the window boundary that precedes index `cut`.
 
-    Whisper hears each half of a word that was cut as a word of its own. More than two fillers are real speech.
+    Whisper hears each half of a word that the boundary splits as a word. More than two fillers are real speech.
     """
     sides = range(cut - 1, max(cut - 4, -1), -1), range(cut, min(cut + 3, len(timed)))
     found = [at for side in sides for at in itertools.takewhile(lambda at: timed[at][0].position is None, side)]
@@ -88,8 +88,8 @@ def _is_squeezed(words: Sequence[ScoredWord]) -> bool:
 def unspoken(timed: Sequence[TimedWord], keep: Callable[[list[ScoredWord]], bool] = lambda run: False) -> Iterator[int]:
     """Yield the transcript positions of runs of words that Whisper did not recognise, and that also aligned badly.
 
-    A single short word is kept, with its low confidence, because it looks the same as a recognition error. So is a run
-    for which `keep` returns True.
+    A single short word is kept, with its low confidence, because it looks the same as a recognition error. A run for
+    which `keep` returns True is kept too.
     """
     for suspect, run in itertools.groupby(timed, lambda each: not each[0].recognised and each[1].confidence < DOUBTFUL):
         found = list(run) if suspect else []

@@ -1,7 +1,7 @@
 """Transcribes windows in batches, without timestamps.
 
-The first try needs no text from other windows. A window that loops or scores badly gets a second try, with beams and
-with the first try's text before it as a prompt. So errors are not passed on from window to window.
+The first try needs no text from other windows. A window that loops or scores badly gets a second try, with beam search
+and with the first try's text of the preceding windows as a prompt. So errors do not pass from window to window.
 """
 
 import operator
@@ -23,7 +23,7 @@ _RETRY_BEAMS, _RETRY_LOGPROB = 5, -0.2  # below this mean log-probability, beams
 _SHORT_CONTEXT = 64  # a prompt takes this many tokens of earlier text if there are too few for a full one
 _MAX_COMPRESSION_RATIO, _MIN_LOGPROB, _MAX_NO_SPEECH = 2.4, -1.0, 0.6  # the thresholds of Whisper's own `transcribe`
 # In music or noise, Whisper wants to begin with "[Music]" or "♪". Those are suppressed, so it invents words instead.
-# Speech after a musical intro begins alike, but then goes on for more than a few tokens, and scores well.
+# Speech after a musical intro begins the same way, but then goes on for more than a few tokens, and scores well.
 _MIN_ANNOTATION, _MAX_INVENTED_LOGPROB, _MAX_INVENTED_TOKENS = 0.3, -0.45, 4
 _REPETITION = regex.compile(r"(.{1,80}?)\1{3,}.{0,80}$", regex.DOTALL)
 
@@ -66,7 +66,7 @@ class Transcriber:
         self._model, self._options, self._max_tokens = model, options, model.dims.n_text_ctx // 2
         self._task, self._has_run = task_class(whisper.decoding.DecodingTask, {}), False
         encoding = tokenizer_of(model).encoding
-        self._max_prompt = self._max_tokens - 4  # with the start tokens, it leaves room for `_max_tokens` more
+        self._max_prompt = self._max_tokens - 4  # leaves room for the start tokens and `_max_tokens` of output
         self._prompt = encoding.encode_ordinary(f" {options.prompt}")[-self._max_prompt :] if options.prompt else []
 
     def __enter__(self) -> Self:
@@ -90,11 +90,11 @@ class Transcriber:
         results = task.run(features)
         if not self._options.rough:
             vocabulary_of(self._model).check_spelled(token for result in results for token in result.tokens)
-        return results, annotations or [0.0] * len(results)  # Whisper's own loop does not report them
+        return results, annotations or [0.0] * len(results)  # Whisper's own loop never calls `on_prefill`
 
     def _transcription(self, result: whisper.DecodingResult, speech: bool) -> Transcription:
         overflowed = len(result.tokens) >= self._max_tokens
-        # One copy of a repeated phrase may match a known text. In a transcription, it is more likely invented.
+        # Keep one copy of a looping phrase only when locating a known text. Otherwise it is probably a hallucination.
         text = _REPETITION.sub(r"\1" * self._options.rough, result.text) if overflowed else result.text
         tokens = () if _loops(result) else result.tokens
         words = split(text.replace("\ufffd", ""))

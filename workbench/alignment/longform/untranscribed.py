@@ -23,10 +23,10 @@ from .timed_text import CONTEXT, TimedWord, realign, steps, uncovered
 
 _MIN_STEPS = 15  # a shorter word looks like the end of its neighbour
 _MIN_LETTERS = 2
-_MIN_CONFIDENCE = 0.2  # it is low, as Whisper may mishear a word and still be right that there is one
-SURE_VOICE = 0.8  # a probability that noise and music seldom reach
-_MAX_TESTED_WORDS = 3  # a longer run of fillers is real speech, as no misheard word gives so many
-_MIN_GAIN = 2.0  # nats. A word that is really said gains 4 to 20, and one that is not loses
+_MIN_CONFIDENCE = 0.2  # low, because Whisper may mishear a word and still be right that something is said
+SURE_VOICE = 0.8  # a probability of speech that noise and music seldom reach
+_MAX_TESTED_WORDS = 3  # a longer run of fillers is real speech, as one misheard word never turns into so many
+_MIN_GAIN = 2.0  # in nats of log-likelihood. A word that is really said adds 4 to 20, and any other word lowers it
 _MIN_SECONDS = 0.045  # no real word is shorter
 _MAX_PAUSE = 1.0  # a longer pause, in seconds, starts a new stretch
 
@@ -39,8 +39,8 @@ def unexplained_voice(words: Sequence[ScoredWord], voice: np.ndarray) -> np.ndar
 def _compare(heard: WordList, written: Sequence[ScoredWord]) -> tuple[bool, set[int]]:
     """Compare the words that Whisper hears in a window with those of the text.
 
-    Return whether it hears more letters than are written at any place where the two differ, and the indices of the
-    words that it hears between two words that are neighbours in the text.
+    Return two things: whether Whisper hears more letters than are written at any place where the two differ, and the
+    indices of the heard words that fall between two adjacent words of the text.
     """
     theirs, ours = [normalise(word) for _, word in heard], [normalise(word.text) for word in written]
     edits = list(Levenshtein.opcodes(ours, theirs))
@@ -58,10 +58,9 @@ def _compare(heard: WordList, written: Sequence[ScoredWord]) -> tuple[bool, set[
 
 
 def _lies_in_a_gap(word: ScoredWord, beside: Sequence[ScoredWord], unexplained: np.ndarray, free: np.ndarray) -> bool:
-    """Return whether a heard word lies mostly in the `free` steps, and touches the `unexplained` voice.
+    """Return whether a heard word lies mostly in the `free` steps, and touches the `unexplained` speech.
 
-    It does not count if a word `beside` it overlaps it and has the same letters, or was placed there with little
-    confidence.
+    The result is False if an overlapping word in `beside` contains the heard word's letters, or has a low confidence.
     """
     # Count by letters, or the held end of a sung word would look like another word.
     letters = [free[steps(start, end + 0.01)].any() for _, start, end in word.letters]
@@ -86,7 +85,7 @@ def drop_unlikely_fillers(
 ) -> list[TimedWord]:
     """Drop each short run of fillers that does not make the text likelier, and realign its neighbours.
 
-    Whisper may hear one word as two, as "find if" for "findeth". The extra word would take a part of its sound.
+    Whisper may hear one word as two, such as "find if" for "findeth". The filler would take part of that word's sound.
     """
     middles, ends = [(word.start + word.end) / 2 * RATE for _, word in timed], [window.stop for window in windows]
     kept, spans = list[TimedWord](), []
@@ -131,7 +130,7 @@ def insert_missing_words(
             if word.confidence > _MIN_CONFIDENCE and (
                 is_extra or _lies_in_a_gap(word, words[max(at - 1, 0) : at + 1], unexplained, free)
             ):
-                if is_extra:  # its neighbours have shared its sound, so go by the word that was heard before it
+                if is_extra:  # its neighbours' times cover its sound, so insert it after the word heard before it
                     near = range(max(at - 2, 0), min(at + 1, len(words)))
                     before = normalise(heard[max(set(range(index)) - extra)].text)
                     at = max((other + 1 for other in near if normalise(words[other].text) == before), default=at)

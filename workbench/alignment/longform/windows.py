@@ -11,7 +11,7 @@ from ...io.audio import RATE
 from ...io.word import Word
 from ..core.recording import Window
 
-_SEARCH_SAMPLES = 10 * RATE  # the end of a window that is searched for a pause
+_SEARCH_SAMPLES = 10 * RATE  # this much of a window's end is searched for a pause
 _MIN_REMAINDER = 2 * RATE
 _SMOOTHING = np.hanning(41)  # over steps of 10 ms
 _EARLY_PENALTY = 0.015  # dB per step: among equally quiet points, prefer the latest

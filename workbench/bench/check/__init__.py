@@ -27,7 +27,7 @@ Function = Callable[..., Any]
 
 
 def _copies(args: tuple[Any, ...], copy: Callable[[Tensor], Tensor]) -> tuple[Any, ...]:
-    """Return the arguments with each tensor replaced by `copy(tensor)`. One that is passed twice is copied once."""
+    """Return the arguments with each tensor replaced by `copy(tensor)`. A tensor passed twice is copied once."""
     made = {id(tensor): copy(tensor) for tensor in {id(t): t for t in tensors_in(args)}.values()}
     return map_tensors(lambda tensor: made[id(tensor)], args)
 
@@ -90,8 +90,8 @@ class Checker:
     def backward_nbytes(self) -> int:
         """Return the bytes that a backward pass must move.
 
-        It reads each output's gradient and writes each input's. It also reads the inputs, or what autograd saves if
-        less.
+        It reads each output's gradient and writes each input's gradient. It also reads either the inputs or the tensors
+        that autograd saves, whichever are smaller.
         """
         saved: list[Tensor] = []
         with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t := t.detach()) or t, lambda t: t):  # type: ignore[func-returns-value]
@@ -124,8 +124,8 @@ class Checker:
     def _call(self, function: Function, args: tuple[Any, ...], gradients: bool, strided: bool = False) -> list[Tensor]:
         """Call a function, and return its outputs followed by the arguments that it writes in place.
 
-        With `gradients`, the outputs are followed by the gradients instead. `strided` makes the outputs' gradients
-        strided.
+        With `gradients`, the outputs are followed by the inputs' gradients instead. `strided` passes non-contiguous
+        output gradients to the backward pass.
         """
         tensors = tensors_in(args)
         if not gradients:
@@ -182,9 +182,9 @@ class Checker:
         return [Expected(*each, self._tolerance) for each in zip(names, eager, exact, strict=True)]
 
     def _is_write_only(self, index: int, eager: list[Tensor], gradients: bool) -> bool:
-        """Return whether the reference ignores this argument's old values, as it does an `out`'s.
+        """Return whether the reference ignores this argument's old values, as with an `out` argument.
 
-        If so, we poison them.
+        Such an argument is poisoned before each run.
         """
         tensor = tensors_in(args := self.fresh_args())[index]
         if not is_inexact(tensor):  # it may hold indices
@@ -242,7 +242,7 @@ class Checker:
     def check(self, fn: Function, label: str, card: str, gradients: bool) -> InputCheck:
         """Check `fn` against the reference.
 
-        `triton.autotune` may choose any of its configs, so each is checked, and then so is the call that tunes.
+        `triton.autotune` may choose any of its configs, so each is checked. Then a call with its trial runs is checked.
         """
         result = self._check(fn, label, card, gradients, latest := Autotuning())
         offered, checked, found = dict.fromkeys(latest.offered), set(latest.chosen), result
@@ -281,7 +281,7 @@ class Checker:
                     elif result.problems and runs and not run.problems:
                         result.problems.append("an earlier run was right, so the result varies between runs")
                 runs.append(run)
-                # A stray store is harmless in the interpreter, and only one order of programs may show its damage.
+                # Go on after a stray store: the interpreter survives it, and the other program order may show damage.
                 go_on = run.launches.faults and run.outputs and not result.where
                 if (result.problems and not go_on) or (run.launches.interpreted and len(runs) == 2):
                     break

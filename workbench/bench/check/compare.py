@@ -98,7 +98,7 @@ def _pattern(wrong: np.ndarray) -> str | None:
         period, width, first = int(periods[0]), int(ends[0] - starts[0]), int(starts[0])
         if first < period + width and ends[-1] + period >= length:
             return f"{_samples(width) if width > 1 else 'one sample'} in every {period}, from {first} on,"
-    # A wrong formula is right by chance here and there, so gaps that are small beside the runs do not count.
+    # A wrong formula is right by chance here and there, so merge runs that only a relatively small gap separates.
     apart = np.flatnonzero(starts[1:] - ends[:-1] > max(wrong.sum() // 4, 1))
     runs = list(zip(starts[np.r_[0, apart + 1]], ends[np.r_[apart, -1]], strict=True))
     if len(runs) > 2 or 2 * wrong.sum() < sum(end - start for start, end in runs):

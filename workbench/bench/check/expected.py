@@ -30,7 +30,7 @@ def _wide_type(value: Any) -> Any:
 
 
 def widen(tensor: Tensor) -> Tensor:
-    """Return the tensor in float64 or complex128, or unchanged if it holds integers. One on MPS moves to the CPU."""
+    """Return the tensor in float64 or complex128, or unchanged if it holds integers. MPS tensors move to the CPU."""
     return (tensor.cpu() if tensor.is_mps else tensor).to(_wide_type(tensor.dtype))
 
 
@@ -67,8 +67,8 @@ def _recompute_wide(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], na
 class InFloat64(TorchFunctionMode):
     """Makes every PyTorch function that this thread calls compute in float64.
 
-    Wide arguments are not enough: a reference may use a module's weights, make tensors, or call `.float()`. The default
-    dtype is left alone, as it belongs to all threads.
+    Float64 arguments are not enough: a reference may use a module's weights, make tensors, or call `.float()`. The
+    default dtype is left alone, as all threads share it.
     """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -87,17 +87,17 @@ def _rms(tensor: Tensor) -> float:
 
 
 class Expected:
-    """What one output should be. Each element must be within `allowed` of `exact`, and the RMS error within `rms`."""
+    """Holds one expected output. Each element must be within `allowed` of `exact`, and the RMS error within `rms`."""
 
     def __init__(self, name: str, eager: Tensor, exact: Tensor, tolerance: Tolerance) -> None:
         self.name, self.dtype, self.shape, self.device = name, eager.dtype, eager.shape, eager.device
         self.rms, self.eager_error, self.scale = float("inf"), 0.0, 0.0
         self.eager_is_inaccurate = False
-        self.allowed: Tensor | None = None  # None for integers, which are compared with eager's
+        self.allowed: Tensor | None = None  # None for integers, which are compared with the eager result
         if not is_inexact(eager) or not eager.numel():
             self.exact, self._steps = eager, 0 if callable(tolerance) else int(tolerance or 0)
             return
-        # Where the shape depends on the values, as after a threshold, float64 may give another.
+        # If the shape depends on the values, as after a threshold, float64 may give a different shape. Then use eager.
         self.exact = exact = widen(exact if exact.shape == eager.shape else eager)
         if exact.isnan().all():
             raise ValueError(f"the reference gives NaN throughout {name}, so there is nothing to check against")

@@ -16,7 +16,7 @@ REDZONE_BYTES = 1 << 16  # on each side. An overrun by one block of 16384 float3
 UNWRITTEN = -27
 # Each tensor's redzones get a different pattern, or a copy that overruns both of its tensors would change nothing.
 _OUTSIDE = range(-59, -27)
-# Redzones have this bit cleared. Arithmetic sets it, so an overrun in place changes them too.
+# Redzones are signalling NaNs: this bit is clear. Arithmetic sets it, so an in-place overrun changes them too.
 _QUIET_NAN_BIT = {torch.float16: 1 << 9, torch.bfloat16: 1 << 6, torch.float32: 1 << 22, torch.float64: 1 << 51}
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _FACTORIES = {torch.empty, torch.empty_like, torch.empty_strided, Tensor.new_empty, Tensor.new_empty_strided}
@@ -45,13 +45,13 @@ def from_redzone(tensor: Tensor) -> Tensor:
 
 
 class Redzones:
-    """Allocates tensors between redzones, and later tells which of those were written to."""
+    """Allocates tensors between redzones, and later reports which redzones were written to."""
 
     def __init__(self) -> None:
         self._zones: list[tuple[str, str, Tensor, int]] = []
 
     def like(self, tensor: Tensor, name: str, *, poison: bool = False) -> Tensor:
-        """Return a tensor between redzones, with this one's shape, strides and alignment. Its storage excludes them."""
+        """Return a new tensor with `tensor`'s shape, strides and alignment, between redzones outside its storage."""
         if not tensor.numel() or type(tensor) is not Tensor or tensor.layout != torch.strided:
             return tensor
         if tensor.device.type not in ("cpu", "cuda"):  # other devices' storages cannot be sliced
@@ -90,7 +90,7 @@ def _elements(count: int) -> str:
 class PoisonedAllocations(TorchFunctionMode):
     """Makes `torch.empty` and its variants return poisoned memory between redzones.
 
-    `zeros` and `clone` get redzones.
+    `zeros`, `ones`, `full` and `clone` keep their values, but get redzones too.
     """
 
     def __init__(self, redzones: Redzones) -> None:
@@ -98,7 +98,7 @@ class PoisonedAllocations(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs := kwargs or {}))
-        if (func not in _FACTORIES and func not in _FILLED) or not storages_in(result):  # `vmap`'s have none
+        if (func not in _FACTORIES and func not in _FILLED) or not storages_in(result):  # vmap has no storages
             return result
         if result.is_meta or result.requires_grad or kwargs.get("out") is not None or kwargs.get("pin_memory"):
             return result

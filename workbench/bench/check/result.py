@@ -17,7 +17,7 @@ _MAP_SIZE = (64, 400)
 
 
 class Excerpt(NamedTuple):
-    """Part of the row with the largest error, to plot and to play."""
+    """Holds part of the row with the largest error, to plot and to play."""
 
     row: list[int]
     start: int
@@ -43,12 +43,12 @@ class Excerpt(NamedTuple):
 
 @dataclass(repr=False)
 class InputCheck:
-    """The check of one tuple of arguments."""
+    """Holds the result of checking one tuple of arguments."""
 
     label: str
     problems: list[str] = field(default_factory=list)
     error: float = 0.0  # the largest absolute error of any output
-    relative_error: float = 0.0  # by the norm
+    relative_error: float = 0.0  # the error's norm divided by the exact result's norm
     eager_error: float = 0.0
     where: str = ""
     interpreted: bool = False
@@ -60,7 +60,7 @@ class InputCheck:
         return not self.problems
 
     def sentences(self) -> list[str]:
-        if self.problems:  # one that starts with a user's name for something keeps its case
+        if self.problems:  # capitalise each, unless it starts with a name from the user's code
             return [
                 re.sub(r"^(the |it |out of |output \d|an |eager )", lambda word: word[0].capitalize(), f"{each}.")
                 for each in self.problems
@@ -75,7 +75,7 @@ class InputCheck:
 
 @dataclass(repr=False)
 class Check(Displayed):
-    """One config, checked on every input. It is true if it passed."""
+    """Holds the result of checking one config on every input. It is truthy if the check passed."""
 
     name: str
     config: dict[str, Any]
@@ -91,7 +91,7 @@ class Check(Displayed):
 
     @property
     def worst(self) -> InputCheck:
-        """Return an input that fails, preferably one with a result to show; or else that with the largest error."""
+        """Return a failing input, preferably one with wrong values to show, or else the one with the largest error."""
         return max(self.inputs.values(), key=lambda each: (not each.ok, bool(each.where), each.ok and each.error))
 
     @property

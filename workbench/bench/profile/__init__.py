@@ -35,19 +35,20 @@ from .result import Profile, Row
 from .trace import CALL, CallTimes, has_gpu_events, read_calls
 
 Prepare = Callable[..., Callable[[], object]]  # returns one call, with its own copy of the arguments
-_SECONDS = 1.5  # for the calls with the profiler, and again for those without
-_SAVED_PARAMETER_BYTES = 1 << 30  # the smallest first. Few calls write a parameter, and a whole copy may not fit
+_SECONDS = 1.5  # the time budget for the calls with the profiler, and again for the calls without it
+# Parameters are backed up to this limit, the smallest first. Few calls modify one, and a full copy may not fit.
+_SAVED_PARAMETER_BYTES = 1 << 30
 
 
 class _CopyAnyTensor(TorchFunctionMode):
-    """Lets `copy.deepcopy` copy a tensor that has a history, as those in a KV cache may."""
+    """Lets `copy.deepcopy` copy a non-leaf tensor, such as one in a KV cache that has an autograd history."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return args[0].detach().clone() if func is Tensor.__deepcopy__ else func(*args, **(kwargs or {}))
 
 
 def _copy_arguments(args: Sequence[Any], kwargs: Mapping[str, Any], model: nn.Module) -> tuple[Any, Any]:
-    """Return copies for one call, which may write to a tensor or grow a KV cache. References to the model stay."""
+    """Copy the arguments for one call, which may write to a tensor or grow a KV cache. The model is not copied."""
     copies: dict[int, Any] = {id(part): part for part in (*model.modules(), *model.parameters())}
 
     def copy_of(value: Any) -> Any:
@@ -69,7 +70,7 @@ def _saved_parameters(model: nn.Module) -> list[Tensor]:
 
 
 def _layer_names(model: nn.Module, activations: set[str]) -> dict[nn.Module, str]:
-    """Return the layer that each module counts for. An activation is one layer, and so is a parametrized module."""
+    """Map each module to the layer that it is counted under. An activation or a parametrized module is one layer."""
     names = {}
     for name, module in model.named_modules():
         outer = [parent for parent in ancestors(name) if parent in activations]
@@ -88,7 +89,7 @@ def _marking(modules: Mapping[nn.Module, str], marker: Marker) -> Iterator[None]
 
 
 def _trace(prepare: Prepare, marker: Marker, device: torch.device, calls: int) -> list[CallTimes]:
-    """Return the times of so many calls under PyTorch's profiler."""
+    """Run `calls` calls under PyTorch's profiler, and return the times of each."""
     on_gpu = device.type == "cuda" and ProfilerActivity.CUDA in torch.profiler.supported_activities()
     wait = torch.get_device_module(device).synchronize
 
@@ -113,7 +114,7 @@ def _trace(prepare: Prepare, marker: Marker, device: torch.device, calls: int) -
     runtime.warn_once(f"the profiler sees no kernels on {device}, so profile waits after each layer, which adds time")
     marker.wait = wait
     found = read_calls(record([ProfilerActivity.CPU]), on_gpu=False)
-    for times in found:  # the wait is the kernels' time
+    for times in found:  # the time spent waiting for the device counts as kernel time
         for name in times.idle:
             times.busy[name], times.idle[name] = times.busy[name] + times.idle[name], 0
     return found
@@ -122,7 +123,7 @@ def _trace(prepare: Prepare, marker: Marker, device: torch.device, calls: int) -
 def _medians(samples: Iterable[Mapping[str, float]]) -> Any:
     """Return each name's median time, as a Counter, so that a layer with no kernels has 0.
 
-    Pauses strike other layers in each call, so the medians add up to too little. They are scaled to the median total.
+    Stalls hit different layers in each call, so the medians add up to too little. They are scaled to the median total.
     """
     every = list(samples)
     names = dict.fromkeys(name for each in every for name in each)
@@ -132,7 +133,7 @@ def _medians(samples: Iterable[Mapping[str, float]]) -> Any:
 
 
 def _count_work(model: nn.Module, prepare: Prepare, seen: Container[str], accelerated: bool) -> WorkCounter:
-    """Count each layer's work on the stock model, as a kernel hides it. A layer that was not seen joins its parent."""
+    """Count each layer's work on the stock model, as our kernels hide it. A layer not in `seen` joins its parent."""
     stock, counter = clone_module(model) if accelerated else model, WorkCounter(seen)
     originals = {module: name for name, module in model.named_modules()}
     names = {module: originals[model.get_submodule(path)] for path, module in stock.named_modules()}
@@ -179,7 +180,7 @@ def profile(model: Any, *inputs: Any, **keywords: Any) -> Profile:
         marker = Marker(modules, {path: layers[part] for path, part in module.named_modules()})
         second = time_calls(2)[1]  # the first call compiles
         calls = min(max(round(_SECONDS / second), 1 if second > 10 else 3), 9)
-        # A CPU's speed drifts, so its two kinds of call take turns. A GPU's launches stay slower once it is profiled.
+        # A CPU's speed drifts, so plain and profiled calls alternate. On a GPU, profiling slows all later launches.
         walls, traced = [second], list[CallTimes]()
         for count in [1] * calls if device.type == "cpu" else [calls]:
             walls += time_calls(count)
@@ -190,7 +191,7 @@ def profile(model: Any, *inputs: Any, **keywords: Any) -> Profile:
         work = _count_work(module, prepare, marker.seen, coverage.accelerated)
 
     busy, idle = _medians(times.busy for times in traced), _medians(times.idle for times in traced)
-    # The profiler widens the gaps between kernels, so they shrink to what the calls without it leave room for.
+    # The profiler widens the gaps between kernels, so scale the gaps down to fit the time of an unprofiled call.
     seconds = statistics.median(walls)
     shrink = min(max(seconds - busy.total(), 0) / (idle.total() or 1), 1)
     rows = []

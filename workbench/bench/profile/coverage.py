@@ -1,4 +1,4 @@
-"""Finds which layers `accelerate` speeds up, and why it leaves the others. It tries a copy that shares the weights."""
+"""Finds which layers `accelerate` speeds up, and why it skips the others, by accelerating a clone of the model."""
 
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -19,7 +19,7 @@ _DECODER, _ENCODER = "covered in decode and transcribe", "covered: Whisper's fas
 
 
 def ancestors(name: str) -> Iterator[str]:
-    """Yield a dotted name, and then those of its parents, down to the model's.
+    """Yield a dotted name, then each of its ancestors' names, ending with "" for the model itself.
 
     >>> list(ancestors("ups.0"))
     ['ups.0', 'ups', '']
@@ -42,7 +42,7 @@ def _fast_paths(model: nn.Module) -> dict[str, str]:
 
 
 def _in_graphs(model: nn.Module) -> dict[str, bool]:
-    """Return the layers that its traced graphs run, each with whether that is on our kernels."""
+    """Map each layer in the model's traced graphs to whether it runs on our kernels."""
     found: dict[str, bool] = {}
     for name, module in model.named_modules():  # the outer graphs come first, and they are the ones that run
         for graph in state.graphs if isinstance(state := installed_state(module), Network) else ():
@@ -58,7 +58,7 @@ class Coverage:
     def __init__(
         self, model: nn.Module, device: torch.device, method: str, call: Callable[[nn.Module], object]
     ) -> None:
-        """Accelerate a clone, and have `call` run its method, as only a trace tells which layers are fused."""
+        """Accelerate a clone, and run its method through `call`, as only tracing shows which layers are fused."""
         self._device, self._model, self._in_graphs = device, model, dict[str, bool]()
         self._installed, self._skipped = _fast_paths(model), dict[str, object]()
         self.accelerated, self._possible = bool(self._installed), dict[str, str]()

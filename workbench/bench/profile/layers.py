@@ -53,13 +53,13 @@ def around_modules(names: Mapping[nn.Module, str], enclose: Callable[[str], Any]
 
 
 class Marker:
-    """Marks layers in the trace. It is an observer of the fast paths, too."""
+    """Marks layers in the profiler's trace. It is also the `Observer` that the fast paths report to."""
 
     def __init__(self, names: Mapping[nn.Module, str], layers: Mapping[str, str]) -> None:
-        """`layers` maps the path of every module to the layer that it counts for."""
+        """Store the layers' names. `layers` maps the path of every module to the layer that it is counted under."""
         self._names, self._layers, self._open = names, layers, [""]
         self.seen = {"": None}  # in the order of their first call
-        self.node_bytes: Counter[str] = Counter()  # what the nodes of a traced graph moved
+        self.node_bytes: Counter[str] = Counter()  # by layer, the bytes that a traced graph's nodes moved
         self.declined: dict[str, Reason] = {}  # why a fast path did not run
         self.wait: Callable[[], object] = lambda: None
 
@@ -107,12 +107,12 @@ class WorkCounter:
         self.nbytes: Counter[str] = Counter()
         self.calls: Counter[str] = Counter()
         self._layers = layers
-        self._open = [(_Call(""), set[int]())]  # with the addresses that the innermost module has read
-        self._writers: dict[int, tuple[_Call, int]] = {}  # by storage: a call, and its bytes that are not yet counted
+        self._open = [(_Call(""), set[int]())]  # a stack of (call, the addresses that its module has read)
+        self._writers: dict[int, tuple[_Call, int]] = {}  # storage address -> (last writer, uncounted bytes)
 
     @contextlib.contextmanager
     def module(self, name: str) -> Iterator[None]:
-        """Enclose a module's call. If it is not a layer, it works for its parent, but still reads its weights anew."""
+        """Enclose a module's call. One that is not a layer counts towards its parent, but its reads count afresh."""
         self.calls[name] += 1
         self._open.append((_Call(name) if name in self._layers else self._open[-1][0], set()))
         yield

@@ -17,7 +17,7 @@ class Row(NamedTuple):
     name: str
     kind: str
     calls: int
-    seconds: float  # with the overhead
+    seconds: float  # including the overhead
     overhead: float
     flops: float
     nbytes: float
@@ -62,7 +62,7 @@ class Profile(Displayed):
 
     @property
     def kinds(self) -> list[Row]:
-        """The layers of each class together, the slowest first."""
+        """The totals for each class of layer, the slowest first."""
         return _grouped(self.layers, lambda row: row.kind)
 
     @property
@@ -87,7 +87,7 @@ class Profile(Displayed):
         ]
 
     def tables(self) -> list[list[list[str]]]:
-        """Return the tables of kinds, the slowest layers and the slowest kernels. Each starts with its heading."""
+        """Return three tables: by class of layer, the slowest layers, and the slowest kernels. Row 0 is the heading."""
         total = sum(row.seconds for row in self.layers)
 
         def table(title: str, rows: list[Row]) -> list[list[str]]:

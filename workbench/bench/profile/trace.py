@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
-PREFIX = "workbench layer "  # of the ranges that mark layers, followed by the layer's name. The model's own is ""
+PREFIX = "workbench layer "  # a layer's profiler range is named this plus the layer's name ("" for the model)
 CALL = "workbench call"
 _ON_GPU = ("kernel", "gpu_memcpy", "gpu_memset")
 Event = dict[str, Any]
@@ -14,7 +14,7 @@ Event = dict[str, Any]
 
 @dataclass
 class CallTimes:
-    """Holds the times of one call, in seconds. A kernel is a GPU's, or on a CPU an outermost operator."""
+    """Holds the times of one call, in seconds. On a CPU, each outermost operator counts as a kernel."""
 
     busy: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))  # by layer
     idle: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))  # by layer

@@ -31,12 +31,12 @@ def check_shape(shape: Any, axes: str) -> tuple[int, ...]:
 
 
 class BuiltinBenchmark(KernelBenchmark):
-    """A benchmark of one of our kernels. Defining a subclass registers its FUNCTIONS for `TuningPanel(name)`."""
+    """Benchmarks one of our kernels. Defining a subclass registers its FUNCTIONS for `TuningPanel(name)`."""
 
     FUNCTIONS: ClassVar[dict[str, Callable[..., Any]]]  # the public functions, by name
     AXES: ClassVar[str]  # the meaning of the three sizes in a shape
     SHAPES: ClassVar[Mapping[str, Sequence[tuple[int, ...]]]]  # the panel's shapes, for "cpu" and "cuda"
-    KERNEL: ClassVar[Kernel[Any]]  # their dispatcher. In its configs, "tile" is Numba's key, and the rest are Triton's
+    KERNEL: ClassVar[Kernel[Any]]  # the functions' dispatcher. The config key "tile" is for Numba, the rest for Triton
     RECORDED: ClassVar[str | None] = None  # a shipped report that has sweeps of this kernel
     FLOOR: ClassVar[str] = "copy"  # the floor's label in reports
     TOLERANCE: ClassVar[Any] = 1e-5  # as docs/api.md promises
@@ -54,7 +54,7 @@ class BuiltinBenchmark(KernelBenchmark):
         self.label, args = f"{self.shape} {type_name(dtype)}", self.make_inputs()
         self.run(*args)  # so that a back end that fails to build has been disabled before we ask which one runs
         self.backend = runtime.select_backend(None, args[0].device, dtype)
-        if self.backend != "torch":  # name it, so that a failing config is reported and its fallback is not timed
+        if self.backend != "torch":  # force the back end, so that a failing config raises and no fallback is timed
             self.function = functools.partial(self.function, backend=self.backend)
         configs = {key: self.KERNEL.config_space[key] for key in self.config_keys(self.backend)}
         super().__init__(
@@ -100,7 +100,7 @@ class BuiltinBenchmark(KernelBenchmark):
         return 2 * self.x.nbytes
 
     def flops(self) -> Flops:
-        """Return the kernel's FLOPs. The reference does other work than the kernel, so a subclass gives the count."""
+        """Return the kernel's FLOPs. The reference does different work from the kernel, so a subclass counts them."""
         return Flops()
 
     def _count_work(self, checker: Checker) -> tuple[Flops, float]:
@@ -131,7 +131,7 @@ class BuiltinBenchmark(KernelBenchmark):
         *,
         compare_results: bool = True,
     ) -> Comparison:
-        """Check our kernel, then time it between the baselines and the floor. Fill in `comparison`, and return it.
+        """Check our kernel, then time the baselines, the kernel and the floor. Fill in `comparison`, and return it.
 
         `compare_results` adds each baseline's error, and on a GPU the peak memory of each contender.
         """
@@ -150,7 +150,7 @@ class BuiltinBenchmark(KernelBenchmark):
         return comparison
 
     def sweep_points(self) -> list[dict[str, Any]]:
-        """Return a sweep as reports hold it: each point has the config's keys and its timing's."""
+        """Run a sweep, and return it in a report's format: for each config, one dict of the config and its timing."""
         points = []
         for row in self._sweep_rows([self.label]):
             if row.timing is None:

@@ -23,10 +23,10 @@ Contender = Callable[[Inputs], Tensor]
 
 
 class _InFloat64(torch.overrides.TorchFunctionMode):
-    """Lets a float64 model draw the noise that it would in `dtype`, and widens the float32 tensors that it is given.
+    """Makes a float64 model draw the same noise as it would in `dtype`, and casts its float32 operands to float64.
 
-    A phase jumps by 2π where rounding moves it past π, which would swamp every other error. So it gets the `angles`
-    that the narrow model computed. With `dtype=None`, the mode only records those.
+    A phase jumps by 2π where rounding moves it past π, which would swamp every other error. So `angle` returns the
+    `angles` that the lower-precision model computed. With `dtype=None`, the mode only records those angles.
     """
 
     def __init__(self, dtype: torch.dtype | None, angles: list[Tensor]) -> None:
@@ -63,12 +63,12 @@ def _seeded(function: Contender, inputs: Inputs) -> Tensor:
 
 
 def errors_against_float64(codec: Codec, contenders: dict[str, Contender], inputs: Inputs) -> dict[str, float]:
-    """Return each contender's error against float64. Raises WrongResult if one is over 1.5 times that of "eager"."""
+    """Return each contender's error against float64. Raises WrongResult if one is over 1.5 times eager's error."""
     weight, angles = next(codec.model.parameters()), list[Tensor]()
     wide = functools.partial(codec.run, codec.copy().double())
     with _InFloat64(None, angles):
         _seeded(contenders["eager"], inputs)
-    # Up to its first layer the model stays in float32, where a sine source's phase drifts alike for every contender.
+    # The input stays float32 up to the first layer, so that a sine source's phase drifts as it does in the contenders.
     with _InFloat64(weight.dtype, angles):
         exact = _seeded(wide, _cast(inputs, weight.device, torch.float32))
     results = {name: _seeded(each, inputs) for name, each in {"eager": contenders["eager"], **contenders}.items()}
@@ -99,7 +99,7 @@ def _dtype_for(name: str, device: torch.device) -> torch.dtype:
 
 
 def _time_new_lengths(comparison: Comparison, contenders: dict[str, Contender], examples: list[Inputs]) -> None:
-    """Time one call of each contender on each of 9 examples, and ours also once that length has been repeated."""
+    """Time one call of each contender on each of 9 examples. Also time ours after 3 warm-up calls at that length."""
     for example in examples[9:]:  # each bucket of lengths is captured once, as in a server's first calls
         contenders["workbench"](example), contenders["frozen"](example)
     comparison.timings = {name: [] for name in contenders}
@@ -107,7 +107,7 @@ def _time_new_lengths(comparison: Comparison, contenders: dict[str, Contender], 
         for name, contender in contenders.items():
             if name != "torch.compile":
                 comparison.time_calls(name, functools.partial(contender, example))
-            else:  # a length at which it would compile again, for half a minute, is not counted against it
+            else:  # skip a length at which torch.compile would recompile, which takes half a minute
                 with contextlib.suppress(RuntimeError), torch.compiler.set_stance("fail_on_recompile"):
                     comparison.time_calls(name, functools.partial(contender, example))
         comparison.time_calls("length repeated", functools.partial(contenders["workbench"], example), warm_up=3)

@@ -23,7 +23,7 @@ _FUSED_ATTENTION = ("flash_attention_off", "efficient_attention_off", "cudnn_att
 
 
 class Workload(NamedTuple):
-    """An operation that a workaround slows down. `prepare(x)` runs under the workaround, and returns what to time."""
+    """Describes work that a workaround slows down. `prepare(x)` runs under the workaround and returns what to time."""
 
     description: str
     shape: tuple[int, ...]
@@ -100,7 +100,7 @@ def _costs(options: Options) -> Iterator[Comparison]:
         raise CannotCompare("workarounds are in force, so nothing can be timed without them; undo them first")
     for name, work in (_GPU_WORKLOADS if options.on_gpu else _CPU_WORKLOADS).items():
         clock: Callable[..., Timing] = _time
-        if name == "cublaslt_off":  # PyTorch reads its variable once
+        if name == "cublaslt_off":  # PyTorch reads this environment variable only once per process
             clock = functools.partial(run_in_subprocess, _time, DISABLE_ADDMM_CUDA_LT="0")
         comparison = Comparison(name, device, work=work.description, shape=work.shape, dtype=type_name(work.dtype))
         for label in ("without", "with"):

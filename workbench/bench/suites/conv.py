@@ -26,7 +26,7 @@ class ConvBenchmark(BuiltinBenchmark):
         "cpu": [(96, 7, 8192), (384, 3, 1024)],
         "cuda": [(192, 11, 65536), (768, 3, 8192), (24, 11, 524288)],
     }
-    TOLERANCE = None  # eager's own error, as a GPU's float32 convolutions round to TF32
+    TOLERANCE = None  # derive it from eager's error, as a GPU's float32 convolutions round to TF32
 
     def make_inputs(self) -> tuple[Tensor, ...]:
         channels, taps, length = self.shape

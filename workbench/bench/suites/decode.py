@@ -142,7 +142,7 @@ def _encoding(options: Options, size: str) -> Comparison:
 
 
 def compare_decoding(size: str = "base", *, tokens: int = 100, device: torch.device | str | None = None) -> Case:
-    """Time greedy decoding by a Whisper with random weights, stock and accelerated. A GPU adds the steps between."""
+    """Time greedy decoding by Whisper with random weights, stock and accelerated. A GPU adds each optimisation."""
     if size not in SIZES or not 1 <= tokens <= 400:
         raise ValueError(f"size must be one of {list(SIZES)} and tokens from 1 to 400, got {size!r} and {tokens!r}")
     options = Options(runtime.resolve_device(device), seconds=1)

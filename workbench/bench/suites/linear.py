@@ -20,7 +20,7 @@ from ..timing import Timing, measure, scaled
 from .builtin import BuiltinBenchmark
 
 ROWS = (1, 2, 3, 4, 8, 16, 64)
-LAYERS = ((1, 1280, 1280), (1, 5120, 1280), (1, 1280, 5120), (1, 51866, 1280))  # those of large-v3's decoder
+LAYERS = ((1, 1280, 1280), (1, 5120, 1280), (1, 1280, 5120), (1, 51866, 1280))  # from large-v3's decoder
 
 
 class LinearBenchmark(BuiltinBenchmark):
@@ -96,7 +96,7 @@ class LinearBenchmark(BuiltinBenchmark):
         return KernelBenchmark(self.run, self.specification, inputs, tolerance=self.TOLERANCE)
 
     def curve(self, config: Config | None) -> list[float]:
-        """Return the median time for each of ROWS: of our kernel with `config`, or of BLAS for None."""
+        """Return the median time for each of ROWS, using our kernel with `config`, or BLAS if `config` is None."""
         if config is not None and not (check := self._for_each_row_count.check(**config)):  # type: ignore[arg-type]
             raise WrongResult(f"linear was not timed. {check.reason}")
         function = self.specification if config is None else functools.partial(self.run, **config)

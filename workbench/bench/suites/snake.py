@@ -94,7 +94,7 @@ def _forward(options: Options, kernel: str, shape: Sequence[int], dtype: torch.d
 
 
 def _one_sample_short(options: Options, kernel: str, shape: Sequence[int], dtype: torch.dtype) -> Comparison:
-    """Time rows that are not aligned. Their configs are not swept."""
+    """Time an input that is one sample shorter, so that its rows are not aligned. Its configs are not swept."""
     return _forward(options._replace(sweep=False), kernel, (*shape[:2], shape[2] - 1), dtype)
 
 

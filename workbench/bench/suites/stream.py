@@ -33,8 +33,8 @@ class _Subject(NamedTuple):
         return torch.randn(1, self.channels, count, generator=torch.Generator().manual_seed(count)).to(weight)
 
     def check(self, comparison: Comparison, x: Tensor, result: Tensor) -> None:
-        """Check our result for x against the stock model's whole call, in its own type and in float64."""
-        with intercepting():  # with no noise
+        """Check our result for x against one unchunked call of the stock model, in its own dtype and in float64."""
+        with intercepting():  # turns the model's random noise off
             exact, eager = copy.deepcopy(self.stock).double()(x.double()), self.stock(x)
         comparison.check({"eager": eager, "workbench": result}, exact, slack=1e-6)
 
@@ -73,9 +73,9 @@ def _subject(name: str, options: Options) -> _Subject:
 
 @torch.no_grad()
 def _pushes(options: Options, name: str, frames: int, long_frames: int, late: int | None) -> Comparison:
-    """Time a push once the stream is under way, and also after `late` pushes. The check is of a clip of `frames`.
+    """Time a push once the stream is under way, and also after `late` pushes. The check uses a clip of `frames` frames.
 
-    The floor is 8 frames' share of one call on `long_frames`.
+    The floor is the time of one call on `long_frames` frames, scaled down to the 8 frames of a push.
     """
     subject = _subject(name, options)
     x, long = subject.frames(frames), subject.frames(long_frames)
@@ -101,9 +101,9 @@ def _pushes(options: Options, name: str, frames: int, long_frames: int, late: in
 
 @torch.no_grad()
 def _tiles(options: Options, name: str, seconds: float, single_frames: tuple[int, ...]) -> Comparison:
-    """Time `run_tiled` on that much audio. The check is of a short clip that spans a seam between tiles.
+    """Time `run_tiled` on `seconds` of audio. The check uses a short clip that spans a seam between tiles.
 
-    The floor is the best rate of a single call on any of `single_frames`.
+    The floor comes from the best throughput of a single call at any of the lengths in `single_frames`.
     """
     subject = _subject(name, options)
     x = subject.frames(round(seconds * subject.frame_rate))

@@ -73,7 +73,8 @@ class DtwBenchmark(BuiltinBenchmark):
 
 def _against_whisper(options: Options, kernel: str, shape: tuple[int, ...]) -> Comparison:
     threads = torch.get_num_threads()
-    torch.set_num_threads(1 if options.on_gpu else threads)  # Whisper's GPU DTW fills a host matrix, fastest on one
+    # On a GPU, Whisper's DTW fills a matrix on the host, which is fastest with one thread.
+    torch.set_num_threads(1 if options.on_gpu else threads)
     try:
         benchmark = benchmark_class(kernel)(kernel, shape, torch.float32, options.device)
         comparison = Comparison(kernel, benchmark.x)

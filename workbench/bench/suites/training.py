@@ -55,7 +55,7 @@ def _both_passes(forward: Function, x: Tensor, alpha: Tensor, beta: Tensor, grad
 class TrainingBenchmark(SnakeBenchmark):
     """Checks and times both passes of a Snake. Its result is the gradients of x, α and β.
 
-    The floor moves what both passes must: x and y, and then x, dy and dx.
+    The floor moves the bytes that both passes must: x and y in the forward pass, and x, dy and dx in the backward pass.
     """
 
     RECORDED, FLOOR = "training-h100", "floor"
@@ -101,7 +101,7 @@ class TrainingBenchmark(SnakeBenchmark):
         return 5 * self.x.nbytes
 
     def flops(self) -> Flops:
-        """Return three times the forward FLOPs: the backward pass recomputes those, and does as much again."""
+        """Return three times the forward FLOPs, as the backward pass recomputes the forward pass and adds as many."""
         return Flops(3 * super().flops().total)
 
     def _error(self, found: InputCheck) -> float:
@@ -176,7 +176,7 @@ def _generator(options: Options, size: str, batch: int, frames: int) -> Comparis
         return torch.cat([gradient.flatten() for gradient in both_passes(model, mel)])
 
     comparison = Comparison(f"BigVGAN {size}", mel)
-    short_mel = mel[:1, :, :32]  # float64 would not fit otherwise
+    short_mel = mel[:1, :, :32]  # at full size, float64 would run out of memory
     exact = flat_gradients(stock.double(), short_mel.double())
     found = {name: flat_gradients(models[name], short_mel) for name in ("eager", "checkpointed", "workbench")}
     comparison.check(found, exact, slack=1e-5, exempt=["checkpointed"])

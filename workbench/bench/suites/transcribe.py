@@ -40,7 +40,7 @@ def word_error_rate(found: str, truth: str) -> float:
 
 
 def _peers(model: Any, options: Options) -> tuple[dict[str, Any], dict[str, str]]:
-    """Return faster-whisper with this model's weights, once for each compute type; and why it is left out, if it is."""
+    """Return faster-whisper with this model's weights for each compute type, and why it is left out, if it is."""
     try:
         peers = whispers.in_faster_whisper(
             model, options.device, ["float16"] if options.on_gpu else ["float32", "int8"]
@@ -83,7 +83,7 @@ def _batches(options: Options, size: str, tokens: int, shapes: list[tuple[int, i
     for windows, beams in shapes:
         state_of(fast).clear()
         state_of(hf_model).clear()
-        torch.cuda.empty_cache()  # the peer has an allocator of its own
+        torch.cuda.empty_cache()  # faster-whisper has an allocator of its own
         mels = torch.randn(windows, stock.dims.n_mels, 3000, generator=torch.Generator().manual_seed(0)).to(device)
         name = f"{size}, {windows} × {tokens} tokens, {f'{beams} beams' if beams > 1 else 'greedy'}"
         comparison = Comparison(name, mels[:, :, 0].to(dtype))
@@ -94,7 +94,7 @@ def _batches(options: Options, size: str, tokens: int, shapes: list[tuple[int, i
             name: functools.partial(_peer_decoding, peer, mels, tokens, beams) for name, peer in peers.items()
         }
         calls["workbench"] = functools.partial(fast.decode, mels, settings)
-        if windows <= 16:  # or a third KV cache would not fit the card
+        if windows <= 16:  # with more windows, a third KV cache would not fit on the card
             calls["from transformers"] = functools.partial(_generate, hf_model, mels, tokens, beams)
         comparison.time(calls, options.seconds)
         yield comparison
@@ -125,7 +125,7 @@ def _time_recording(comparison: Comparison, contenders: dict[str, Callable[[Path
 def _recordings(options: Options, size: str, seconds: int, rounds: int, functions: list[str]) -> Iterator[Comparison]:
     """Yield a case for each of `functions`, "model.transcribe" and "wb.transcribe", decoding real speech greedily.
 
-    On a GPU, the weights are whisper-tiny's inside a model of that size.
+    On a GPU, the model has the dimensions of `size`, but computes what whisper-tiny does (see `tiny_at_the_cost_of`).
     """
     from ...alignment import transcribe
     from ...models.whisper.loading import from_transformers

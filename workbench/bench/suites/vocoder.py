@@ -90,7 +90,7 @@ def _mel(frames: int, device: torch.device, dtype: torch.dtype) -> Tensor:
 
 
 def _without_tf32_if_tiny(compare: Callable[..., Comparison]) -> Callable[..., Comparison]:
-    """Turn TF32 off while the tiny model is compared on a GPU. cuDNN skips it on layers so narrow, and we do not."""
+    """Turn TF32 off while the tiny model is compared on a GPU. On such narrow layers we use TF32 but cuDNN does not."""
 
     @functools.wraps(compare)
     def run(options: Options, size: str, *arguments: Any) -> Comparison:
@@ -129,7 +129,7 @@ def _step_by_step(options: Options, size: str, frames: int, dtype: torch.dtype) 
 @_without_tf32_if_tiny
 @torch.no_grad()
 def _new_lengths(options: Options, size: str, warm_up: int, lengths: range, dtype: torch.dtype) -> Comparison:
-    """Time each of `lengths` once, on one of the contenders. Before that they see only `warm_up` frames."""
+    """Time each of `lengths` once, with the contenders taking turns. They warm up only on a length of `warm_up`."""
     stock, mel = vocoder(size).to(options.device, dtype), _mel(lengths[-1], options.device, dtype)
     comparison = Comparison(f"BigVGAN {size}, a new length on every call, up to", mel)
     models = _layer_by_layer(comparison, stock, mel[..., :warm_up], options)

@@ -11,7 +11,7 @@ from ..word import Word, join_words
 
 
 class Run(NamedTuple):
-    """A run is a piece of a caption's text in one style."""
+    """Holds a piece of a caption's text that has one style."""
 
     text: str
     word: Word | None = None  # the word that begins at this run, if any

@@ -14,19 +14,19 @@ from .syntax import JOINER, SYNTAXES, Span, at_line, seconds
 
 _ENTITY = regex.compile(r"&#?\w{1,30};")
 _DESCRIPTION = regex.compile(r"\[[^\[\]]{0,200}\]|【[^【】]{0,200}】")
-# An aside in the middle of a line may well be spoken, but "(laughs)" before it is not. Nor is "NARRATOR:".
+# Parentheses in mid-line may well be spoken, but "(laughs)" or "NARRATOR:" at the start of a line is not.
 _LINE_OPENING = regex.compile(
     r"(?m)^[\p{Pd}\p{Cf}>♪ ]*\K(?:[(（][^()（）]{0,200}[)）]|\p{Lu}[\p{Lu}.'’-]+(?: #?\d+)?(?: \(.{0,40}?\))?:(?=\s|$)"
     r"|\p{Lu}[\p{Lu}.'’-]+(?: [\p{Lu}.'’-]+){1,2}:(?=\s.*\p{Ll}|$))"
 )
 # Meeting and dictation tools write what looks like SubRip or LRC, but with no cue numbers, or no centiseconds.
 _EXPORT = regex.compile(r"\s*(?:[\d:]+\.\d+ -->|\[\d+:\d\d(?::\d\d|\]))")
-_MAX_LINES = 20  # on screen in a rolling caption
-ADJOINING = 0.05  # seconds between two cues that follow each other with no gap
+_MAX_LINES = 20  # the most lines that a rolling caption has on screen
+ADJOINING = 0.05  # two cues at most this many seconds apart count as having no gap
 
 
 class Piece(NamedTuple):
-    """A piece is a tag, or the text between two tags. `span` is its place in the file."""
+    """Holds a tag, or the text between two tags. `span` is its position in the file."""
 
     span: Span
     text: str  # as it is shown
@@ -90,7 +90,7 @@ def lrc_offset(source: str) -> float:
 def _cues(source: str, kind: str) -> list[Cue]:
     """Return the cues in the file's order.
 
-    An LRC line with several times, such as a chorus, gives a cue for each. Those repeats are inserted by their times.
+    An LRC line with several times, such as a chorus, gives a cue for each time. The repeats are inserted in time order.
     """
     cues, repetitions, early = list[Cue](), list[Cue](), lrc_offset(source) if kind == "lrc" else 0
     for stamps, pieces in _blocks(source, kind):
@@ -166,7 +166,8 @@ def _count_repeated_words(before: Cue, cue: Cue, *texts: str) -> int:
 def _is_rolling(cues: Sequence[Cue], repeats: Sequence[int]) -> bool:
     """Return whether these are rolling captions. `repeats` has the number of repeated words in each cue.
 
-    People do repeat a line. So most cues must repeat, and at least two of those must add words or move a highlight.
+    A speaker may really repeat a line. So at least half of the cues must repeat, and two or more of those must add
+    words or move a highlight.
     """
     pairs = [(*pair, count) for pair, count in zip(itertools.pairwise(cues), repeats[1:], strict=True) if count]
     progressing = sum(
@@ -187,7 +188,7 @@ def _highlighted_words(cue: Cue, words: Sequence[tuple[int, int]], is_first: boo
 
 
 def read(source: str, kind: str, by_time: bool) -> Subtitles:
-    """Parse a subtitle file of that kind, which must have no carriage returns. `by_time` sorts the cues by time."""
+    """Parse a subtitle file in the format `kind`. It must have no carriage returns. `by_time` sorts cues by time."""
     cues = sorted(_cues(source, kind), key=lambda cue: cue.start * by_time)
     texts = _without_speakers(source, cues, kind)
     repeats = [0, *map(_count_repeated_words, cues, cues[1:], texts, texts[1:])]
@@ -196,7 +197,7 @@ def read(source: str, kind: str, by_time: bool) -> Subtitles:
     layers = dict[object, Cue]()
     for at, (cue, count, text) in enumerate(zip(cues, repeats, texts, strict=False)):
         own, highlight = list(_words(text, kind == "lrc")), _highlight(cue)
-        if earlier := layers.get(key := (cue[:2], *cue.text.split())):  # ASS draws a line again for its shadow, say
+        if earlier := layers.get(key := (cue[:2], *cue.text.split())):  # ASS may repeat a line, as for a shadow
             words = [(place, index) for (place, _, _), (_, index) in zip(own, earlier.words, strict=False)]
             found.cues.append(cue._replace(words=words, timed_by=earlier.timed_by))
             continue

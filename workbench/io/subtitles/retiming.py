@@ -30,7 +30,7 @@ def _time_warp(cues: Sequence[Cue], times: Sequence[Times | None]) -> Callable[[
     """Return a map from old times to new ones. It is linear between the cues with speech, and a shift outside them."""
     old, new = [-np.inf], [-np.inf]
     starts = [-np.inf, *(cue.start for cue in cues), np.inf]
-    # A time that is out of order may be mistyped, so it is no guide.
+    # A time that is out of order may be mistyped, so it is not used as a knot.
     in_order = (at for at in range(len(cues)) if starts[at] <= starts[at + 1] <= starts[at + 2])
     for cue, found in sorted(((cues[at], times[at]) for at in in_order), key=lambda each: each[0].start):
         for before, after in zip(cue[:2], found or (), strict=False):
@@ -50,12 +50,12 @@ def _begins_with_a_line_of(cue: Cue, other: Cue) -> bool:
 
 
 def new_times(subtitles: Subtitles, words: Sequence[Word]) -> list[Times]:
-    """Return each cue's new start and end. A cue with speech follows its words, and any other its neighbours."""
+    """Return each cue's new start and end. A cue with speech follows its words; the others follow their neighbours."""
     cues, times = subtitles.cues, list[Times]()
     spoken = [_spoken_times(cue, words) for cue in cues]
     warp = _time_warp(cues, spoken)
     for at, (cue, found) in enumerate(zip(cues, spoken, strict=True)):
-        if not found and at and cue[:2] == cues[at - 1][:2]:  # a translation, say
+        if not found and at and cue[:2] == cues[at - 1][:2]:  # the same times, as a translation has
             found = times[-1]
         elif not found:
             start, end, length = warp(cue.start), warp(cue.end), cue.end - cue.start
@@ -75,7 +75,7 @@ def new_times(subtitles: Subtitles, words: Sequence[Word]) -> list[Times]:
         elif spoken[at] or cue.end == cue.start:  # a brief cue stays long enough to be read, as it did before
             min_seconds = min(MIN_SECONDS, cue.end - cue.start or MIN_SECONDS)  # LRC has no end times
             end = max(end, min(start + min_seconds, limit))
-            # With no gap, a line that is said again would read back as one that only stays on screen.
+            # Leave a gap before a line that is said again, or it would read back as one line that stays on screen.
             is_repeated = not subtitles.rolling and following and _begins_with_a_line_of(following, cue)
             times[at] = start, min(end, limit - ADJOINING - 0.02) if is_repeated and start < limit else end
     return [with_min_duration(*each) for each in times]
@@ -103,7 +103,7 @@ def _inline_times(
     tags = ((piece, place) for piece, place in zip(cue.pieces, places, strict=True) if piece.is_tag)
     marks = [(found.span(1), place) for piece, place in tags for found in pattern.finditer(source, *piece.span)]
     reached = _times_at(cue, [place for _, place in marks], words, times) if marks else []
-    if kind == "ass":  # each tag has the centiseconds until the next
+    if kind == "ass":  # each karaoke tag holds the centiseconds until the next tag
         ticks = [round(100 * time) for time in (times[0], *reached[1:], times[1])]
         values = [str(after - before) for before, after in itertools.pairwise(ticks)]
     else:

@@ -1,7 +1,7 @@
 """Defines the markup of each subtitle format: its times, tags and comments. All the rest of a file is text.
 
-Subtitle libraries drop what they do not model, such as WebVTT's positions and styles. To give a file back unchanged but
-for its times, we keep its text, and only locate things in it.
+Subtitle libraries drop what they do not model, such as WebVTT's positions and styles. To write a file back with only
+its times changed, we keep its text, and only record where things are in it.
 """
 
 from collections.abc import Callable
@@ -17,14 +17,14 @@ JOINER = "\u2060"
 _TIME = r"-?\d{1,4}(?: ?[:：] ?\d{1,3}){1,3}(?: ?[,.，] ?\d{1,9})?"
 _BLANK = r"[ \t\u200b-\u200f\u202a-\u202e\u2066-\u2069]*+"  # right-to-left text has direction marks anywhere
 _ARROW = r"[ \t]*[-–—]+ ?(?:>|&gt;|→)[ \t]*"
-_NOT_HOURS = r"(?![1-9]\d?:\d\d -+> \d\d?:\d\d(?![:.,]?\d))"  # "9:00 -> 10:30" is text, where text can be
+_NOT_HOURS = r"(?![1-9]\d?:\d\d -+> \d\d?:\d\d(?![:.,]?\d))"  # "9:00 -> 10:30" inside a cue is text
 _SETTING = r"(?i:(?:[XY][12]|align|line|position|size|vertical|region):|[ALST]:(?=-?\d|start|middle|end))\S+"
 _RANGE = (
     rf"(?={_BLANK}-?\d)(?:(?<=\A\s*|\n[ \t]*\n|^\d+[ \t]*\n)|{_NOT_HOURS})"
     rf"{_BLANK}(?<start>{_TIME}){_ARROW}(?<end>{_TIME})(?![\d:])"
     rf"(?:[ \t]+{_SETTING})*{_BLANK}\n?"
 )
-# Times that are mistyped or cut off. Taken for text, they would join two cues.
+# Matches times that are mistyped or cut off. Read as text, they would merge two cues.
 _BROKEN = rf"^{_NOT_HOURS}(?<broken>\d+:\d\S{{0,20}} *-+>|.*--> *\d+:\d\d|\d+\n\d+:\d\d(?::[\d,]*)? ?-*\Z)"
 _TO_BLANK_LINE = rf".*(?:\n(?![ \t]*$|{_BLANK}{_TIME}{_ARROW}).*)*"
 _SBV_TIME = r"\d+:\d\d:\d\d\.\d+"
@@ -97,12 +97,12 @@ class Syntax(NamedTuple):
     """Describes one subtitle format. `markup(source)` returns a pattern for all that is not text in that file.
 
     The pattern's groups say what a match is. `start` and `end` are the times that open a cue, and `broken` is a line of
-    times that cannot be read. `newline` is a line break, `space` a tag that parts two words, and `aside` a header or a
-    comment. Any other match is a tag in a cue.
+    times that cannot be read. `newline` is a line break, `space` a tag that separates two words, and `aside` a header
+    or a comment. Any other match is a tag in a cue.
     """
 
     name: str
-    opening: str  # a pattern that only such a file has
+    opening: str  # a pattern that identifies a file of this format
     markup: Callable[[str], str]
     clock: Callable[[float], str]
 

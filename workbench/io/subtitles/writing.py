@@ -16,7 +16,7 @@ _LIKE_SUBRIP = regex.compile(
     r"(?<=[<{\\])(?!\u2060)|(?<=[-–—])(?= ?>)|(?<=&)(?=#?\w+;)|(?<=\d:\d\d:)(?=\d\d[,.]\d)|(?<=\[)(?=br\])"
 )
 _EMPHASIS = regex.compile(r"(?i)<(?<off>/)?(?<style>[biu])>|\\(?<style>[biu])(?:(?<off>0)|1)(?!\d)")
-_LRC_PAUSE = 1.0  # after so many seconds with no words, a blank line clears the screen
+_LRC_PAUSE = 1.0  # a pause of this many seconds gets a blank line, which clears the screen
 
 
 def converted(source: str, subtitles: Subtitles, words: Sequence[Word]) -> Iterator[Caption]:

@@ -33,11 +33,11 @@ from ..widgets.recording_form import RecordingForm
 from .base import Panel, View, set_visible, slider
 from .timeline import TimelinePanel
 
-_MAX_SHOWN = 1000  # words. No window holds so many spoken ones, but a whole book may be left unplaced in one
+_MAX_SHOWN = 1000  # words. No window has so many spoken words, but a whole book may be left unplaced in one window
 
 
 class _Run(NamedTuple):
-    """What `align` returned for one method, and the attention in its first window, if it placed any word."""
+    """Holds what `align` returned for one method, and the attention in its first window, if it placed any word."""
 
     alignment: Alignment
     window: Window
@@ -51,10 +51,10 @@ def _words_in(alignment: Alignment, window: Window) -> list[Word]:
 
 
 class AlignmentPanel(Panel):
-    """Shows the stages of `align`, and downloads `.alignment`, which is its result for the chosen method.
+    """Shows the stages of `align`, and offers downloads of `.alignment`, its result for the chosen method.
 
-    That is None between an upload and Align. Other heads and widths only redraw the stages, and add a lane of their
-    own. A recording of over 30 s shows the stages of its first window, and all of it in a timeline below.
+    `.alignment` is None after an upload, until Align is pressed. Choosing other heads or widths only redraws the
+    stages, and adds a row of words. A recording of over 30 s shows its first window's stages, above a full timeline.
     """
 
     def __init__(
@@ -89,7 +89,7 @@ class AlignmentPanel(Panel):
         self.children: tuple[Any, ...] = (self.children[0], self._result, *below)
 
     def _read_form(self) -> None:
-        """Take the form's input. A short recording runs both methods now, and a long one each when it is chosen."""
+        """Take the form's input. A short recording runs both methods now; a long one runs each when it is chosen."""
         self._clear()
         if (form := self._form).samples is None:
             raise ValueError(form.why_empty)

@@ -12,8 +12,8 @@ from ..views import ERROR_STYLE, as_html, image_html
 
 View = tuple[Any, Sequence[str]]  # a figure or None, and lines of plain text
 # A snapshot is a plain HTML copy of a panel, which is what a saved notebook shows.
-# It is hidden while the panel is on the page. Without a kernel, JupyterLab puts a line of text in the
-# panel's place, "model not found", and then that is hidden instead.
+# It is hidden while the live panel is on the page. Without a kernel, JupyterLab replaces the panel with the text
+# "model not found", and the CSS hides that text instead.
 _SNAPSHOT = """<style>
 body:has(.wb-{id}) .wb-still-{id}, .jp-OutputArea-child:has(.wb-still-{id}):is(body:has(.wb-{id}) *),
 .jp-OutputArea:has(.wb-still-{id}) .jp-OutputArea-output.jupyter-widgets:not(:has(*)) {{ display: none }}
@@ -49,7 +49,7 @@ def set_visible(widget: Any, visible: object) -> None:
 
 
 class Result(widgets.VBox):
-    """A picture with text under it. The old picture stays while the next is computed, and is removed after an error."""
+    """Shows a picture above some text. The old picture stays while the next is computed, and goes after an error."""
 
     def __init__(self, image: Any = None) -> None:
         self.image = widgets.Image(format="png") if image is None else image
@@ -135,7 +135,7 @@ class Panel(widgets.VBox):
     def _ipython_display_(self) -> None:
         """Display the widget and then a snapshot of it.
 
-        A widget dies with its kernel, so a saved notebook shows that.
+        A widget dies with its kernel, so a saved notebook shows the snapshot.
         """
         display(self._repr_mimebundle_() | {"text/plain": type(self).__name__}, raw=True)
         self._snapshots.append(display(self._snapshot(), raw=True, display_id=True))

@@ -10,11 +10,11 @@ from ..views import wav_bytes
 from .base import Panel, View, audio_players, slider
 
 _CHUNK = 32  # frames
-_PEAK = 0.2  # the level at which the whole call is played. It is low, as a vocoder with random weights is shrill
+_PEAK = 0.2  # the peak playback level of the unchunked output. It is low, as a vocoder with random weights is shrill
 
 
 class ContextPanel(Panel):
-    """Plots and plays `model` on chunks of x [1, C, frames], beside its call on the whole of x."""
+    """Plots and plays `model`'s output on chunks of x [1, C, frames], beside its output on the whole of x."""
 
     def __init__(self, model: Callable[[Tensor], Tensor], x: Tensor, rate: int) -> None:
         if x.ndim != 3 or len(x) != 1 or x.shape[-1] <= _CHUNK:

@@ -20,7 +20,7 @@ FREQUENCIES = _BINS / _PERIOD  # cycles a sample
 
 
 def snake_through(x: Tensor, taps: Tensor | None) -> Tensor:
-    """Return Snake of x [B, C, T] with α = β = 1. `taps`, of any length, is both filters, or None for no resampling."""
+    """Return Snake of x [B, C, T] with α = β = 1, resampled up and down with the filter `taps` unless that is None."""
     one = torch.ones(1)
     if taps is None:
         return reference.snake(x, one, one, False)
@@ -28,9 +28,9 @@ def snake_through(x: Tensor, taps: Tensor | None) -> Tensor:
 
 
 def aliasing(taps: Tensor | None) -> Tensor:
-    """Return the aliased power, relative to the tone's, of a unit sine at each of FREQUENCIES after `snake_through`.
+    """Return the aliased power of a unit sine at each of FREQUENCIES after `snake_through`, relative to the sine's.
 
-    That is all the output power that is not on the tone's harmonics. `taps` is both filters, or None for no resampling.
+    Aliased power is all the output power that is not on the sine's harmonics. `taps` is passed to `snake_through`.
     """
     time = torch.arange(3 * _PERIOD, dtype=torch.float64)
     y = snake_through(torch.sin(2 * torch.pi / _PERIOD * (_BINS[:, None, None] * time)), taps)
@@ -42,14 +42,11 @@ def _sounds() -> dict[str, Tensor]:
     time = torch.arange(2 * RATE, dtype=torch.float64) / RATE
     rising = torch.sin(2 * torch.pi * (200 * time + 1600 * time**2)).float()
     speech = torch.from_numpy(load_audio(clip())[: 3 * RATE])
-    return {"A rising tone": rising, "Speech": 8 * speech / speech.abs().max()}  # loud enough for Snake to bend
+    return {"A rising tone": rising, "Speech": 8 * speech / speech.abs().max()}  # loud enough to make Snake nonlinear
 
 
 class FilterPanel(Panel):
-    """Sliders for the filter's cutoff, width and taps.
-
-    They redraw its responses, and play the aliasing that is left.
-    """
+    """Shows sliders for the filter's cutoff, width and taps, plots its responses, and plays the remaining aliasing."""
 
     def __init__(self) -> None:
         self._others = {"no resampling": aliasing(None), "BigVGAN's": aliasing(kaiser_sinc(0.25, 0.3, 12))}

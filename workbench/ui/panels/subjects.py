@@ -21,7 +21,7 @@ from ...bench.sweep import Sweep, SweepRow
 from ..views import ERROR_STYLE, as_html
 from .base import set_visible, slider
 
-MAX_TYPED_ELEMENTS = {"cpu": 1 << 25, "cuda": 1 << 28}  # the reference in float64 takes some 100 bytes for each
+MAX_TYPED_ELEMENTS = {"cpu": 1 << 25, "cuda": 1 << 28}  # the float64 reference takes about 100 bytes per element
 
 
 def _dropdown(name: str, options: Any, **more: Any) -> Any:
@@ -29,7 +29,7 @@ def _dropdown(name: str, options: Any, **more: Any) -> Any:
 
 
 class UserKernel:
-    """The controls for a user's benchmark. Those that are not config keys have names in brackets, so none can clash."""
+    """Holds the controls for a user's benchmark. Non-config controls have names in parentheses, to avoid clashes."""
 
     def __init__(self, benchmark: KernelBenchmark) -> None:
         self._benchmark, labels = copy.copy(benchmark), list(benchmark._checkers)  # a copy, whose card we may change
@@ -84,9 +84,9 @@ def _options(control: Any) -> list[Any]:
 
 
 class OurKernel(UserKernel):
-    """The controls for one of our kernels, at a shape and dtype that can be changed.
+    """Holds the controls for one of our kernels, at a shape and dtype that can be changed.
 
-    With no GPU, `tile` is timed, and the Triton sliders compile for a card and look up an H100's times.
+    With no GPU, only Numba's `tile` is timed. The Triton sliders then cross-compile, and show an H100's recorded times.
     """
 
     _benchmark: BuiltinBenchmark
@@ -134,7 +134,7 @@ class OurKernel(UserKernel):
 
     def _choose_shape(self, shape: tuple[int, ...]) -> None:
         control = self.controls["shape"]
-        if shape not in _options(control):  # new options select their first, so the new shape goes there
+        if shape not in _options(control):  # setting options selects the first one, so put the new shape first
             control.options = [(str(shape), shape), *control.options]
         control.value = shape
 
@@ -143,7 +143,7 @@ class OurKernel(UserKernel):
         if (old.shape, old.dtype) != wanted:
             self._benchmark = type(old)(old.name, *wanted, old.device)
             del old
-            gc.collect()  # a benchmark refers to itself, and may hold gigabytes
+            gc.collect()  # a benchmark has reference cycles, and may hold gigabytes
         return self._benchmark, self._benchmark.label
 
     def on_interpreted(self) -> None:

@@ -15,12 +15,12 @@ from ..views import code_html, table_html
 from ..widgets.download import Download
 from .base import Result, View, button, set_visible
 
-_PAUSE_SECONDS = 0.02  # between two configs, in which the kernel handles clicks
+_PAUSE_SECONDS = 0.02  # the pause between two configs, in which Jupyter's kernel handles clicks
 
 
 @contextlib.contextmanager
 def _interruptible() -> Iterator[None]:
-    """Let an interrupt through. Jupyter's kernel ignores one between messages, which is when a sweep runs."""
+    """Allow interrupts in the block. Jupyter's kernel ignores them between messages, which is when a sweep runs."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -34,7 +34,8 @@ def _interruptible() -> Iterator[None]:
 class Sweeps(Result):
     """Shows one sweep in full, and the verdict of each other one.
 
-    `subject()` is the benchmark and the input to sweep. `extras(sweep)` is code to paste, and sweeps to compare.
+    `subject()` returns the benchmark and the input to sweep. `extras(sweep)` returns code to paste, and recorded sweeps
+    to compare with.
     """
 
     def __init__(
@@ -70,7 +71,7 @@ class Sweeps(Result):
         self._stopping = True
 
     def _continue(self) -> None:
-        """Schedule the next config on the kernel's event loop. A thread would time a config while a cell is running."""
+        """Schedule the next config on Jupyter's event loop. A thread could time a config while a cell is running."""
         try:
             loop = asyncio.get_running_loop()
         except RuntimeError:  # a script

@@ -17,7 +17,7 @@ from .base import Panel, View, row, slider
 
 _ZOOMS = (2, 5, 10, 20, 60, 120)  # seconds in view
 _MAX_LISTED = 100
-_MAX_PLAYED = 10  # seconds of an untranscribed stretch
+_MAX_PLAYED = 10  # at most this many seconds of an untranscribed stretch are played
 
 
 def _merge_unplaced(words: Sequence[Word]) -> Iterator[Word]:

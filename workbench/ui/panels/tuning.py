@@ -26,12 +26,11 @@ _SECONDS = 0.06  # for each contender, so that a slider answers within a second
 
 
 class TuningPanel(Panel):
-    """Sliders over a kernel's config.
+    """Shows sliders over a kernel's config. Each move checks and times the kernel, and a button sweeps every config.
 
-    Each move checks the kernel and then times it, and a button sweeps every config.
-
-    `kernel` is a `KernelBenchmark`, or the name of one of ours. Ours take `shapes`, one or several, and `training`,
-    which times a Snake's two passes together. `sweep` is a saved sweep, or its path, to start from.
+    `kernel` is a `KernelBenchmark`, or the name of one of our kernels. Only our kernels take `shapes` (one or several)
+    and `training`, which times Snake's forward and backward passes together. `sweep` is a saved sweep, or its path, to
+    start from.
     """
 
     def __init__(
@@ -133,7 +132,7 @@ class TuningPanel(Panel):
     def _fill_details(self, change: object = None) -> None:
         """Draw the open section of the details.
 
-        The other is left empty, as drawing takes as long as the measurement.
+        The closed section is left empty, as drawing it takes as long as the measurement.
         """
         contents, check = ["", ""], self._check
         if self._details.selected_index == 0 and check is not None:

@@ -14,9 +14,9 @@ from .base import Panel, View
 
 
 class WorkaroundPanel(Panel):
-    """Tick boxes for the workarounds.
+    """Shows a tick box for each workaround.
 
-    Each change applies them to a simulated ZLUDA, runs the probes, and undoes it all.
+    Each change applies the ticked workarounds to a simulated ZLUDA, runs the probes, and undoes it all.
     """
 
     def __init__(self, ticked: Iterable[str] = ()) -> None:

@@ -14,7 +14,7 @@ class NotebookFigure(Figure):
     """A figure that a notebook can show without a matplotlib back end."""
 
     def _repr_png_(self) -> bytes:
-        with warnings.catch_warnings():  # the browser redraws the words, and has more fonts
+        with warnings.catch_warnings():  # ignore missing glyphs: the browser redraws the words, and has more fonts
             warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
             self.savefig(file := io.BytesIO(), format="png", dpi=90, metadata={"Software": None})
         return file.getvalue()

@@ -25,7 +25,7 @@ def plot_probes(findings: Sequence[Finding]) -> Figure:
 
 
 def plot_costs(cases: Sequence[dict[str, Any]], title: str = "") -> Figure:
-    """Plot a bar for each workaround: the time of its work with it, over the time without. Other cases are ignored."""
+    """Plot a bar for each workaround: the time with it, divided by the time without it. Other cases are ignored."""
     cases = [case for case in cases if "with" in case["timings"]]
     if not cases:
         raise ValueError("there is nothing to plot: no case has times with and without a workaround")

@@ -71,7 +71,7 @@ def plot_plan(plan: Plan) -> Figure:
 
 
 def _layer_graph(operations: list[Operation], layer: str) -> Graph:
-    """Return the operations that belong to a layer, after the ones outside it that they read."""
+    """Return the operations that belong to a layer, preceded by an "input" node for each outside value they read."""
     inside = [at for at, each in enumerate(operations) if not layer or f"{each.layer}.".startswith(f"{layer}.")]
     outside = sorted({source for at in inside for source in operations[at].inputs} - set(inside))
     places = {at: place for place, at in enumerate([*outside, *inside])}
@@ -120,7 +120,8 @@ def plot_relax(before: Any, after: Any) -> Figure:
 def plot_rows(groups: Mapping[str, Mapping[str, Any]], rows: Sequence[int]) -> Figure:
     """Plot time against rows, for each group.
 
-    A group has `library` and perhaps `ours`, in seconds for each of `rows`; its `floor`; and perhaps its `crossover`.
+    A group maps `library`, and optionally `ours`, to the seconds for each of `rows`. It also has a `floor`, and
+    optionally a `crossover`.
     """
     figure, row = subplot_row(len(groups), 3.6)
     for axes, (name, group) in zip(row, groups.items(), strict=True):

@@ -1,4 +1,4 @@
-"""Plots of signals, filters, timings and sweeps."""
+"""Plots of signals, filters and timings."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -14,7 +14,7 @@ from .upload import Upload
 
 
 class RecordingForm(widgets.VBox):
-    """A form whose text box only the user writes in, so Whisper's transcription is never taken for a given transcript.
+    """Takes a recording, its text and its language. Only the user fills the text box, never Whisper's transcription.
 
     `report(message, failed)` is called whenever the recording is replaced or lost.
     """
@@ -42,7 +42,7 @@ class RecordingForm(widgets.VBox):
         super().__init__([widgets.Box(row, layout={"flex_flow": "row wrap"}) for row in rows])
 
     def offer(self, transcript: str) -> None:
-        """Enable the button that copies Whisper's transcription into the text box, if that is empty."""
+        """Enable the button that copies Whisper's transcription into the text box, if the box is empty."""
         self._transcript = transcript
         self.edit.disabled = not transcript or bool(self.text.value.strip())
 
