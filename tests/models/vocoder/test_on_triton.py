@@ -43,7 +43,12 @@ def test_a_real_class(where, name):
 
 
 @pytest.mark.parametrize(
-    "middle", [TRACED["padding to a multiple"], lambda self, x: torch.nn.functional.instance_norm(x) * self.alpha]
+    "middle",
+    [
+        TRACED["padding to a multiple"],
+        TRACED["shifts and scales"],
+        lambda self, x: torch.nn.functional.instance_norm(x) * self.alpha,
+    ],
 )
 def test_strides_crops_and_norms(where, middle):
     check(build(where.device, middle), torch.randn(2, 3, 20, device=where.device))

@@ -78,6 +78,7 @@ TRACED = {
     "padding to a multiple": _pad_to_a_multiple,
     "sizes in tensors": _sizes_in_tensors,
     "a constant": lambda self, x: (x + torch.tensor(1.0)) * torch.rsqrt(torch.tensor(2)),
+    "shifts and scales": lambda self, x: ((self.conv(x) - x.mean(2, keepdim=True)) * self.alpha + 1) * 3 - 2 - 1,
     "an attribute": lambda self, x: x + self.features.to(x) + self.alpha.exp(),
     "add with alpha": lambda self, x: x.add(self.conv(x), alpha=2),
     "an activation read twice": lambda self, x: x + self.act(x),
@@ -111,6 +112,20 @@ def build(device, middle, **parts):
 def test_one_trace_serves_every_shape(device, name, runs):
     patch = compare(build(device, TRACED[name]), device)
     assert (len(runs), len(set(runs)), patch.skipped) == (len(SHAPES), 1, {})
+
+
+@pytest.mark.parametrize(
+    "middle",
+    [
+        lambda self, x: ((x - 0.1) * math.inf).sigmoid(),
+        lambda self, x: ((2 * x + 0.1) / (self.alpha * 0)).sigmoid(),
+        lambda self, x: ((F.instance_norm(x) + 0.1) * math.inf).sigmoid(),
+        lambda self, x: (9 * x + 1.5 * 2**23) - 1.5 * 2**23,  # it rounds to whole numbers
+    ],
+)
+def test_shifts_and_scales_keep_their_order(device, middle, runs):
+    compare(build(device, middle), device)
+    assert len(runs) == len(SHAPES)
 
 
 @pytest.mark.parametrize(

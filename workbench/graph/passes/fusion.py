@@ -25,6 +25,15 @@ _STAGES = {"conv": 0, "crop": 0, "norm": 1, "scale": 1, "shift": 1, "gate": 2, "
 _FACTOR, _ACTIVATION = 4, 5
 
 
+def _keeps_order(kinds: list[str]) -> bool:
+    """Return whether a chain's shifts and scales fit (y + bias) · scale + shift without being reordered.
+
+    Expanding (y + c) · s would give NaN where s is infinite, and merging two shifts would skip a rounding.
+    """
+    steps = "".join({"shift": "+", "scale": "*", "norm": "*"}.get(kind, "") for kind in kinds)
+    return "++" not in steps and "*+*" not in steps
+
+
 class _Fusion(Rewriter):
     def __init__(
         self, graph: Graph, found: Recognised, device: torch.device, backend: str, config: Config, epilogues: bool
@@ -79,6 +88,8 @@ class _Fusion(Rewriter):
             is_repeated = pattern.kind in ("crop", "gate") and pattern.kind in kinds
             if is_repeated or (pattern.kind == "gate" and kinds[0] == "conv"):  # only the pointwise kernel has a gate
                 break
+            if after == _STAGES["scale"] and not _keeps_order([*kinds, pattern.kind]):
+                break
             if pattern.kind == "sum":  # the later of the two chains takes the sum, as the other is ready by then
                 later = max(pattern.signals, key=lambda each: self.position.get(each, -1))
                 if kinds.count("sum") == MAX_RESIDUALS or (later is not last and self._could_add(later)):
@@ -126,7 +137,9 @@ class _Fusion(Rewriter):
         return self._emit(ops.as_vector, operand, channels)
 
     def _scale(self, parts: dict[str, Any], vector: Node) -> None:
-        for key in ("scale", "shift"):
+        if "shift" in parts and "scale" not in parts:
+            parts["bias"] = parts.pop("shift")
+        for key in ("scale", "shift"):  # here, only a norm can have a shift already
             if key in parts:
                 parts[key] = self._emit(torch.mul, parts[key], vector)
         parts.setdefault("scale", vector)
@@ -180,7 +193,8 @@ class _Fusion(Rewriter):
                 padding, source = self.patterns[source].settings[:2], self.patterns[source].signals[0]
             crops = [self.patterns[node].settings[0] for node in chain if self.patterns[node].kind == "crop"]
             if conv.bias is not None:
-                parts["bias"] = self._emit(ops.channel_vector, conv.bias, example(head).shape[1])
+                bias = self._emit(ops.channel_vector, conv.bias, example(head).shape[1])
+                parts["bias"] = self._emit(torch.add, bias, parts["bias"]) if "bias" in parts else bias
             shape = example(conv.weight).shape
             weight = self._emit(ops.pack, conv.weight, shape, conv.geometry, dtype, self.backend)
             operands = source, weight, self._window(conv, padding, *crops)
