@@ -10,6 +10,7 @@ _ACTIVATIONS = {"snake": "Snake", "relu": "ReLU", "leaky_relu": "leaky ReLU", "e
 _VIEWS = {"view", "reshape", "transpose", "permute", "mT", "squeeze", "unsqueeze", "__getitem__", "chunk", "unbind"}
 _LAYOUT_NAMES = {ops.as_signal: "to channels-last", ops.as_stock: "to PyTorch's layout", ops.pad: "pad"}
 _MAX_NAMED = 8
+_MAX_ALIGNED = 60  # characters. A longer call, such as a stack of many tensors, does not widen the other rows
 
 
 def _fused_parts(kernel: Node) -> list[str]:
@@ -19,11 +20,14 @@ def _fused_parts(kernel: Node) -> list[str]:
 
 
 def _is_left_to_pytorch(node: Node) -> bool:
-    """Return whether PyTorch computes a tensor in this node in every call. Views and sizes do not count."""
+    """Return whether PyTorch computes a tensor in this node in every call. Views and 0-d arithmetic do not count."""
     info = meta(node)
     if info.static or node.target in ops.KERNELS or info.operation in ("", *_VIEWS):
         return False
-    return node.target is ops.call_submodule or not isinstance(info.example, Example) or bool(info.example.shape)
+    if node.target is ops.call_submodule or not isinstance(info.example, Example):
+        return True
+    values = [node, *node.all_input_nodes]
+    return any(each.target is ops.as_stock or getattr(example(each), "shape", ()) for each in values)
 
 
 def unfused_layers(graph: Graph) -> dict[str, bool]:
@@ -110,8 +114,8 @@ class GraphListing(NamedTuple):
             f"{call} ({', '.join(f'%{index}' for index in each.inputs)})" if each.inputs else call
             for call, each in zip(calls, operations, strict=True)
         ]
-        shapes = [str(list(each.shape)) if each.shape else "" for each in operations]
-        widths = max(map(len, calls)), max(map(len, shapes))
+        shapes = [str(list(each.shape)) if each.shape is not None else "" for each in operations]
+        widths = max((len(call) for call in calls if len(call) <= _MAX_ALIGNED), default=0), max(map(len, shapes))
         rows = zip(calls, shapes, operations, strict=True)
         return "\n".join(
             f"{call:{widths[0]}}  {shape:{widths[1]}}  {each.layer}".rstrip() for call, shape, each in rows

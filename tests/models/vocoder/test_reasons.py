@@ -173,6 +173,16 @@ def test_the_patch_shows_the_graph_of_the_last_call(device):
     assert patch.graph is None
 
 
+def test_a_reduction_to_one_number_is_listed_and_a_long_call_widens_no_other_row():
+    model, x = small("cpu", lambda self, x: torch.stack([x.roll(at) for at in range(20)]).sum(0, True)[0] / x.max())
+    patch = wb.accelerate(model)
+    model(x)
+    assert "left to PyTorch: roll, stack, sum, max" in str(patch)
+    lines = str(patch.graph).splitlines()
+    assert any(re.fullmatch(r"%\d+ = max \(%\d+\) +\[\]", line) for line in lines)
+    assert ["stack" in line for line in lines if len(line) > 80] == [True]
+
+
 def test_a_layer_is_drawn_before_and_after_fusion():
     need("ipywidgets")
     model = nn.Sequential(nn.Conv1d(2, 4, 1), nn.Sequential(nn.Conv1d(4, 4, 3), nn.ELU()), nn.Conv1d(4, 1, 1))
@@ -186,6 +196,8 @@ def test_a_layer_is_drawn_before_and_after_fusion():
     assert [axes.get_title("left") for axes in row] == ["Before: 2 operations", "After: 1 operation"]
     with pytest.raises(ValueError, match="layer '3' has no operations"):
         wb.ui.plot_graph(patch.graph, "3")
+    with pytest.raises(TypeError, match=r"layer must be a name .* got Sequential"):
+        wb.ui.plot_graph(patch.graph, model[1])
 
 
 def test_a_second_patch_on_a_block_leaves_the_lines_of_the_first():

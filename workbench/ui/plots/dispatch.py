@@ -87,6 +87,8 @@ def plot_graph(graph: GraphListing, layer: str = "") -> Figure:
     """Draw `patch.graph` before and after fusion: all of it, or one layer such as "resblocks.0"."""
     if not isinstance(graph, GraphListing):
         raise TypeError(f"graph must be a patch.graph after a call that ran fused, got {type(graph).__name__}")
+    if not isinstance(layer, str):
+        raise TypeError(f'layer must be a name such as "resblocks.0", got {type(layer).__name__}')
     before, after = (_layer_graph(operations_of(each, graph.network), layer) for each in (graph.traced, graph.fused))
     if not 0 < len(before) <= _MAX_DRAWN:
         found = f"{len(before)} operations, and at most {_MAX_DRAWN} are drawn" if before else "no operations"
