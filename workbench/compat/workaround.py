@@ -50,7 +50,7 @@ def at_import(module: str) -> ReadTime:
 
 
 def at_first(use: str) -> ReadTime:
-    """Describe a setting that is read at an operation's first use.
+    """Return the ReadTime of a setting that is read when the operation named `use` first runs on the GPU.
 
     Any use of the GPU counts as that first use, as PyTorch does not report which operations have run.
     """

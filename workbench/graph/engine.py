@@ -187,7 +187,7 @@ class Engine:
             attempt = functools.partial((Attempts() if attempts is None else attempts).attempt, self.device)
         with contextlib.ExitStack() as modes:
             modes.callback(runtime.kernel_fallbacks.reset, runtime.kernel_fallbacks.set(self.failed_kernels))
-            if self._submodule_dicts:  # inference tensors have no version counter
+            if self._submodule_dicts:  # `call_submodule` reads version counters, which inference tensors lack
                 modes.enter_context(torch.inference_mode(False))
             if torch.is_grad_enabled():
                 modes.enter_context(torch.no_grad())

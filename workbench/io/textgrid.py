@@ -126,7 +126,8 @@ def read_words(content: str | bytes, name: str, *, speakers: bool = False) -> li
         raise ValueError(f"{name} needs one interval tier named 'words', and has {[tier.name for tier in tiers]}")
     unplaced = [tier for tier in tiers if tier.name == "unplaced" and not tier.has_intervals]
     entries = [entry for tier in chosen + unplaced * speakers for entry in tier.entries if entry.text.strip()]
-    if not (unplaced and speakers):  # only `Alignment.save` writes that tier, and its labels are all literal words
+    # Drop noises and decode escapes, unless an "unplaced" tier shows that we wrote the file, with literal words.
+    if not (unplaced and speakers):
         spoken = (entry for entry in entries if not NOT_A_WORD.fullmatch(entry.text.strip()))
         entries = [entry._replace(text=regex.sub(r"\\(\S)(\S)", _letter, entry.text)) for entry in spoken]
     return sorted(entries, key=lambda entry: (entry.start, entry.end))

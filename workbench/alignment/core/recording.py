@@ -125,9 +125,8 @@ class Recording:
 
     def language(self, windows: Sequence[Window]) -> str:
         """Detect the language from the windows with the most speech, because on music Whisper guesses any language."""
-        order = [
-            windows[at] for at in sorted(range(len(windows)), key=lambda at: (0.5 + 0.618 * at) % 1)
-        ]  # golden-ratio order
+        # Step by the golden ratio, so that the first few windows are spread over the whole recording.
+        order = [windows[at] for at in sorted(range(len(windows)), key=lambda at: (0.5 + 0.618 * at) % 1)]
         size, best = self.batch_size(3, _ENCODER_BATCH), list[tuple[float, Tensor]]()
         for start in range(0, len(order), size):
             encoded = self.encoder_output(some := order[start : start + size])

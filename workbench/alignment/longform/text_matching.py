@@ -51,7 +51,7 @@ def normalise(word: str) -> str:
 
 
 def _join_signs(words: WordList) -> WordList:
-    """Join runs of single letters and digits.
+    """Make one word of each run of three or more single capitals or digits, keeping the spaces between them.
 
     Whisper transcribes a spelled-out code as "A B 1", where a transcript has "AB1".
     """

@@ -88,7 +88,7 @@ def _is_squeezed(words: Sequence[ScoredWord]) -> bool:
 def unspoken(timed: Sequence[TimedWord], keep: Callable[[list[ScoredWord]], bool] = lambda run: False) -> Iterator[int]:
     """Yield the transcript positions of runs of words that Whisper did not recognise, and that also aligned badly.
 
-    A single short word is kept, with its low confidence, because it looks the same as a recognition error. A run for
+    One or two words with under four letters in all are kept, as they look the same as a recognition error. A run for
     which `keep` returns True is kept too.
     """
     for suspect, run in itertools.groupby(timed, lambda each: not each[0].recognised and each[1].confidence < DOUBTFUL):

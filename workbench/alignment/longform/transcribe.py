@@ -94,7 +94,7 @@ class Transcriber:
 
     def _transcription(self, result: whisper.DecodingResult, speech: bool) -> Transcription:
         overflowed = len(result.tokens) >= self._max_tokens
-        # Keep one copy of a looping phrase only when locating a known text. Otherwise it is probably a hallucination.
+        # Drop a looping phrase, as it is probably a hallucination. When locating a known text, keep one copy.
         text = _REPETITION.sub(r"\1" * self._options.rough, result.text) if overflowed else result.text
         tokens = () if _loops(result) else result.tokens
         words = split(text.replace("\ufffd", ""))

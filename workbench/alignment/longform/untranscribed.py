@@ -58,7 +58,7 @@ def _compare(heard: WordList, written: Sequence[ScoredWord]) -> tuple[bool, set[
 
 
 def _lies_in_a_gap(word: ScoredWord, beside: Sequence[ScoredWord], unexplained: np.ndarray, free: np.ndarray) -> bool:
-    """Return whether a heard word lies mostly in the `free` steps, and touches the `unexplained` speech.
+    """Return whether over 60% of a heard word's letters touch the time mask `free`, and it overlaps `unexplained`.
 
     The result is False if an overlapping word in `beside` contains the heard word's letters, or has a low confidence.
     """

@@ -109,7 +109,7 @@ def _costs(options: Options) -> Iterator[Comparison]:
 
 
 def workaround_costs(device: torch.device | str | None = None, *, seconds: float = 0.25) -> list[Case]:
-    """Return a case for each workaround that slows this device: the work that it affects, without it and with it."""
+    """Time the work that each workaround affects on this device, without it and with it. Return a case for each."""
     return [comparison.record() for comparison in _costs(Options(runtime.resolve_device(device), seconds))]
 
 

@@ -17,10 +17,10 @@ class _Guard(NamedTuple):
 
 
 class Reads:
-    """Holds the guards from one call. `queries` grows whenever the code asks for one of PyTorch's settings."""
+    """Records the values that a model read during one call, so that we can check later that they are unchanged."""
 
     def __init__(self) -> None:
-        self.queries: list[Callable[[], object]] = []
+        self.queries: list[Callable[[], object]] = []  # the getter of a PyTorch setting, for each call of one
         self.capture_checks = 0  # how often the code has asked whether a CUDA graph is being captured
         self.is_importing = False  # whether an import is running, whose operations are not the model's
         self._readers: list[Callable[[], Any]] = []

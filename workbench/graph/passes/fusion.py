@@ -28,7 +28,8 @@ _FACTOR, _ACTIVATION = 4, 5
 def _keeps_order(kinds: list[str]) -> bool:
     """Return whether a chain's shifts and scales fit (y + bias) · scale + shift without being reordered.
 
-    Expanding (y + c) · s would give NaN where s is infinite, and merging two shifts would skip a rounding.
+    Expanding (y + c) · s would give NaN where s is infinite, and merging two shifts would skip a rounding. The bias
+    of the convolution or norm at the chain's head does not count as a shift, so it may still be folded.
     """
     steps = "".join({"shift": "+", "scale": "*", "norm": "*"}.get(kind, "") for kind in kinds)
     return "++" not in steps and "*+*" not in steps

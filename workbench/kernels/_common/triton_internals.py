@@ -99,7 +99,7 @@ def intercept_launches(handler: Callable[..., Any], tune: Callable[..., Any] | N
         return _autotuned_run(tuner, *args, **kwargs)
 
     def time_undisturbed(tuner: Any, *args: Any, **kwargs: Any) -> Any:
-        """Time one config without the handler or the caller's modes, which would skew the cached choice."""
+        """Time one config with `handler` and torch function modes off, as their overhead could change which wins."""
         tuning.append(tuner)
         try:
             with without_function_modes():

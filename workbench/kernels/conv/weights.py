@@ -49,7 +49,7 @@ class Geometry(NamedTuple):
 
 
 class PackedWeight(NamedTuple):
-    """A convolution's weight as the matrix of the formula above, with the sizes that the formula needs."""
+    """Holds a convolution's weight as the matrix of the formula in this module's docstring, with its sizes."""
 
     matrix: Tensor  # [phases · N, taps, C], or [taps, phases · N] if depthwise. A back end may change its layout
     in_channels: int

@@ -151,7 +151,7 @@ class Marking:
     """Tracks how NaN spreads through one call. Integers cannot hold NaN, so we compare them with an unmarked call."""
 
     def __init__(self, shorter: "Marking | None") -> None:
-        self.counts: dict[tuple[str, int], int] = {}  # how many NaN each operator gave
+        self.counts: dict[tuple[str, int], int] = {}  # by operator and index of its call: the NaN in that result
         self.growth: Growth | None = None  # the first operator that gave more NaN than on the shorter input
         self.widest_gap = 0.0  # the largest span of a dilated convolution, as a share of its input's length
         self.largest = 0  # the elements in the largest result that holds NaN

@@ -63,7 +63,7 @@ class ReceptiveField(NamedTuple):
         return max(periods * self.hop - self.delay, 0) if periods >= self.min_periods else 0
 
     def start(self, frames: int) -> int:
-        """Return the period at which a call must start, to give the samples that are not final after these frames."""
+        """Return the first input period that the next call needs as context, after `frames` input frames."""
         with_context = (self.final(frames) - self.left_halo) // self.hop
         return max(min(with_context, frames // self.period - self.min_periods), 0)
 
@@ -229,7 +229,7 @@ class _Measurer:
             )
 
         def wrong(start: int, stop: int, first: int, last: int) -> Tensor:
-            """Return which of the samples `first` to `last` are wrong in a call on the periods `start` to `stop`."""
+            """Run periods [start:stop] alone. Return where [first:last] of that output differs from the whole call's."""
             found = self.call(x[..., start * period : stop * period])[..., first:last]
             return mismatches(found, y[..., start * hop + first :][..., : found.shape[-1]], field.tolerance)
 
