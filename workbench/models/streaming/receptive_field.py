@@ -229,7 +229,7 @@ class _Measurer:
             )
 
         def wrong(start: int, stop: int, first: int, last: int) -> Tensor:
-            """Run periods [start:stop] alone. Return where [first:last] of that output differs from the whole call's."""
+            """Run periods [start:stop] alone. Return where [first:last] of the output differs from the whole call's."""
             found = self.call(x[..., start * period : stop * period])[..., first:last]
             return mismatches(found, y[..., start * hop + first :][..., : found.shape[-1]], field.tolerance)
 
