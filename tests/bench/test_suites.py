@@ -168,7 +168,7 @@ def test_a_wrong_gradient_or_vocoder_is_not_timed(monkeypatch):
 def test_the_tiny_vocoder_is_compared_in_float32_under_pytorchs_default_flags(device, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
     case = wb.bench.compare_vocoders(frames=256 if device == "cuda" else 2, device=device, seconds=0.01)
-    assert case["errors"]["workbench"] < 1e-5  # with TF32 it is about 5e-4
+    assert case["errors"]["workbench"] < 1e-5  # TF32 alone rounds each operand by up to 5e-4
     assert torch.backends.cudnn.allow_tf32
 
 

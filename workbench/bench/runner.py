@@ -71,16 +71,8 @@ class Comparison:
         return peers
 
     def check(self, results: Mapping[str, Tensor], exact: Tensor, slack: float, exempt: Collection[str] = ()) -> None:
-        """Record the relative error of each result against `exact`. The first result must be the stock code's.
-
-        Raises WrongResult if a contender that is not `exempt` has an error over 1.5 times the first one plus `slack`.
-        """
-        errors = {name: relative_error(result, exact) for name, result in results.items()}
-        allowed = 1.5 * next(iter(errors.values())) + slack
-        if not all(error <= allowed for name, error in errors.items() if name not in exempt):
-            fault = f"{self.name} is further from {type_name(exact.dtype)} than the stock code is"
-            raise WrongResult(f"{fault}, so it was not timed: {errors}")
-        self.errors |= errors
+        """Record each result's error against `exact`, and raise WrongResult if one is too large."""
+        self.errors |= checked_errors(self.name, results, exact, slack, exempt)
 
     def time(self, contenders: Mapping[str, Call], seconds: float) -> None:
         """Time each contender for about `seconds`, interleaved and after a warm-up."""
@@ -101,6 +93,21 @@ class Comparison:
         if "work" not in self.fields:
             case |= {"errors": self.errors, "left_out": self.left_out}
         return case | self.fields
+
+
+def checked_errors(
+    name: str, results: Mapping[str, Tensor], exact: Tensor, slack: float, exempt: Collection[str] = ()
+) -> dict[str, float]:
+    """Return the relative error of each result against `exact`. The first result must be the stock code's.
+
+    Raises WrongResult if a contender that is not `exempt` has an error over 1.5 times the first one plus `slack`.
+    """
+    errors = {key: relative_error(result, exact) for key, result in results.items()}
+    allowed = 1.5 * next(iter(errors.values())) + slack
+    if not all(error <= allowed for key, error in errors.items() if key not in exempt):
+        exact_type = type_name(exact.dtype)
+        raise WrongResult(f"{name} is further from {exact_type} than the stock code is, so it was not timed: {errors}")
+    return errors
 
 
 def single_time(options: Options, name: str, work: str, times: list[float]) -> Comparison:

@@ -16,7 +16,7 @@ from ...models import accelerate
 from .. import codecs
 from ..codecs import Codec, Inputs
 from ..roofline import compute_floor, count_flops
-from ..runner import Comparison, Options, Suite, first_calls, single_time
+from ..runner import Comparison, Options, Suite, checked_errors, first_calls, single_time
 
 _FLOAT32_ONLY = ("Kokoro", "HiFT")  # their STFT has no bfloat16
 Contender = Callable[[Inputs], Tensor]
@@ -72,9 +72,7 @@ def errors_against_float64(codec: Codec, contenders: dict[str, Contender], input
     with _InFloat64(weight.dtype, angles):
         exact = _seeded(wide, _cast(inputs, weight.device, torch.float32))
     results = {name: _seeded(each, inputs) for name, each in {"eager": contenders["eager"], **contenders}.items()}
-    comparison = Comparison("the accelerated model", weight)
-    comparison.check(results, exact, slack=0)
-    return comparison.errors
+    return checked_errors("the accelerated model", results, exact, slack=0)
 
 
 def _accelerated(codec: Codec, frozen: bool) -> Contender:

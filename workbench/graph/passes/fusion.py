@@ -26,13 +26,13 @@ _FACTOR, _ACTIVATION = 4, 5
 
 
 def _keeps_order(kinds: list[str]) -> bool:
-    """Return whether a chain's shifts and scales fit (y + bias) · scale + shift without being reordered.
+    """Return whether a chain's last shift or scale still fits (y + bias) · scale + shift without being reordered.
 
     Expanding (y + c) · s would give NaN where s is infinite, and merging two shifts would skip a rounding. The bias
     of the convolution or norm at the chain's head does not count as a shift, so it may still be folded.
     """
-    steps = "".join({"shift": "+", "scale": "*", "norm": "*"}.get(kind, "") for kind in kinds)
-    return "++" not in steps and "*+*" not in steps
+    steps = ["scale" if kind == "norm" else kind for kind in kinds if kind in ("norm", "scale", "shift")]
+    return steps[-2:] != ["shift", "shift"] and steps[-3:] != ["scale", "shift", "scale"]
 
 
 class _Fusion(Rewriter):

@@ -18,7 +18,7 @@ from ...graph.engine import Engine, WeightNorms
 from ...graph.generators import Attempts
 from ...graph.guards.reads import Reads
 from ...graph.ir import Example, Graph, GuardFailure, is_plain, leaves, map_leaves, versions_of
-from ...graph.module_state import convolutions_in, original_class, weights_of
+from ...graph.module_state import CONVOLUTIONS, convolutions_in, original_class, weights_of
 from ...graph.passes import optimise
 from ...graph.passes.cost_model import Cost
 from ...graph.summary import GraphListing
@@ -35,7 +35,7 @@ MAX_TRACES = 12  # per module, over all its methods, dtypes, flags and branches
 _MAX_RETRACES = 6  # the most consecutive calls that may retrace. Then we give up, as one trace costs many calls
 # Checking a large model's guards only to decline again is slow. So after 4 declines in a row, only 1 call in 16 checks.
 _CHECKED_FIRST, _CHECKED_EVERY = 4, 16
-_HOLD_FILTERS = (nn.Conv1d, nn.ConvTranspose1d, nn.ModuleList)  # a parametrized weight lies in a ModuleList
+_HOLD_FILTERS = (*CONVOLUTIONS, nn.ModuleList)  # a parametrized weight lies in a ModuleList
 _SIDE_EFFECTS = ("keeps_state", "writes_input")
 # These reasons are reported for every network. Other silent reasons hold for inner blocks too, so they are shown once.
 _ABOUT_ONE_NETWORK = ("slower", "nothing_to_fuse")
