@@ -1,5 +1,6 @@
 """Plots, which turn data into figures, and panels, which are thin widgets over them."""
 
+from .cells import skip_cells_without_triton
 from .listing import source
 from .panels.alignment import AlignmentPanel
 from .panels.context import ContextPanel
@@ -29,5 +30,6 @@ __all__ = [
     "plot_spectrograms",
     "plot_speeds",
     "plot_waterfall",
+    "skip_cells_without_triton",
     "source",
 ]

@@ -1,11 +1,13 @@
 """Shows the kernels' source code, which it reads from the package's own files."""
 
 import ast
+import html
 from pathlib import Path
 
 from IPython.display import Code
 
 _KERNELS = Path(__file__).parent.parent / "kernels"
+_LONGEST_UNFOLDED = 30  # lines
 _FUNCTIONS = {
     ("snake", "torch"): ("snake/reference.py", "snake"),
     ("snake", "triton"): ("snake/gpu.py", "activate", "plain_kernel"),
@@ -34,8 +36,11 @@ _FUNCTIONS = {
 
 class _Listing(Code):
     def _repr_html_(self) -> str:
-        """Return HTML that scrolls sideways. JupyterLab would wrap the lines, which hides the indentation."""
-        return super()._repr_html_().replace("<pre>", '<pre style="white-space:pre;overflow-x:auto">', 1)
+        """Return HTML that is folded if it is long. It scrolls sideways, as wrapped lines would hide the indentation."""
+        code = super()._repr_html_().replace("<pre>", '<pre style="white-space:pre;overflow-x:auto">', 1)
+        if len(lines := self.data.splitlines()) <= _LONGEST_UNFOLDED:
+            return code
+        return f"<details><summary>Show {len(lines)} lines of {html.escape(lines[0][2:])}</summary>{code}</details>"
 
 
 def source(kernel: str, version: str) -> Code:

@@ -20,11 +20,28 @@ body:has(.wb-{id}) .wb-still-{id}, .jp-OutputArea-child:has(.wb-still-{id}):is(b
 </style><div class="wb-still-{id} tex2jax_ignore mathjax_ignore">{content}</div>"""
 
 
-def slider(name: str, options: Iterable[object], value: object) -> Any:
+def slider(name: str, options: Iterable[object], value: object, about: str = "") -> Any:
+    """Return a slider over `options`. `about` says what it sets and why that matters, and a panel shows it below."""
     labelled = [(str(option), option) for option in options]
     control = widgets.SelectionSlider(description=name, options=labelled, value=value, continuous_update=False)
-    control.style.description_width = "initial" if len(name) > 10 else ""
+    control.style.description_width, control.tooltip = "initial" if len(name) > 10 else "", about or None
     return control
+
+
+def captioned(control: Any) -> Any:
+    """Return the control above its tooltip in small print, if it has one. Hiding the control hides both."""
+    if not control.tooltip:
+        return control
+    caption = widgets.HTML(as_html([control.tooltip], "font-size:smaller;line-height:1.25;opacity:0.75"))
+    box = widgets.VBox([control, caption], layout={"width": "304px", "margin": "0 6px 4px 0"})
+    widgets.dlink((control.layout, "display"), (box.layout, "display"))
+    return box
+
+
+def message_of(error: Exception) -> str:
+    """Return what a panel says of an error. A complaint about the input is a whole sentence, and needs no type."""
+    text = runtime.describe(error)
+    return text.removeprefix(f"{type(error).__name__}: ") if isinstance(error, ValueError | OSError) else text
 
 
 def button(name: str, tooltip: str, action: Callable[[], object]) -> Any:
@@ -86,7 +103,7 @@ class Result(widgets.VBox):
         except Exception as error:
             self.clear()
             self.error = error
-            self.set_status(runtime.describe(error), style=ERROR_STYLE)
+            self.set_status(message_of(error), style=ERROR_STYLE)
         self.on_shown()
 
     def snapshot_html(self) -> str:
@@ -98,7 +115,7 @@ class Panel(widgets.VBox):
 
     def __init__(self, controls: Mapping[str, Any], *below: Any, image: Any = None) -> None:
         self._controls, self._result, self._snapshots = controls, Result(image), list[Any]()
-        super().__init__([row(controls.values()), self._result, *below])
+        super().__init__([row(map(captioned, controls.values())), self._result, *below])
         self.add_class(f"wb-{self.model_id}")
         self._result.on_shown = self._update_snapshots
         for control in controls.values():
