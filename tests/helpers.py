@@ -50,17 +50,20 @@ def _array(tensor):
     return tensor.detach().cpu().double().numpy()
 
 
-def exact(kernel, x, alpha, beta=None, *, log_scale, up=None, down=None):
+def exact(kernel, x, alpha, beta=None, *, log_scale, up=None, down=None, ratio=2, causal=False):
     x, alpha, beta = _array(x), _array(alpha).reshape(-1, 1), _array(alpha if beta is None else beta).reshape(-1, 1)
     if log_scale:
         alpha, beta = np.exp(alpha), np.exp(beta)
     if kernel is wb.snake:
         return torch.from_numpy(x + np.sin(alpha * x) ** 2 / (beta + 1e-9))
     up, down = (BIGVGAN if taps is None else _array(taps).ravel() for taps in (up, down))
-    length = x.shape[-1]
-    u = 2 * signal.upfirdn(up, np.pad(x, [(0, 0), (0, 0), (5, 5)], "edge"), up=2)[..., 15 : 15 + 2 * length]
-    activated = np.pad(u + np.sin(alpha * u) ** 2 / (beta + 1e-9), [(0, 0), (0, 0), (5, 6)], "edge")
-    return torch.from_numpy(np.lib.stride_tricks.sliding_window_view(activated, 12, -1)[..., ::2, :] @ down)
+    length, pad = x.shape[-1], len(up) if causal is True else len(up) // ratio - 1
+    first = ratio * pad + (0 if causal is True else (len(up) - ratio) // 2)
+    u = ratio * signal.upfirdn(up, np.pad(x, [(0, 0), (0, 0), (pad, pad)], "edge"), up=ratio)
+    u, before = u[..., first : first + ratio * length], len(down) - 1 if causal else len(down) // 2 - 1
+    activated = u + np.sin(alpha * u) ** 2 / (beta + 1e-9)
+    padded = np.pad(activated, [(0, 0), (0, 0), (before, len(down) - 1 - before)], "edge")
+    return torch.from_numpy(np.lib.stride_tricks.sliding_window_view(padded, len(down), -1)[..., ::ratio, :] @ down)
 
 
 def assert_exact(y, expected):

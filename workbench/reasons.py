@@ -122,7 +122,7 @@ SENTENCES = {
         "extra_parts": f"it has {{}} that a Snake activation lacks: {{}}, so {_CALL_SNAKE}",
         "computed_alpha": f"its alpha is computed, not stored, so {_CALL_SNAKE}",
         "alpha_shape": f"its alpha and beta are not of shape [C] or [1, C, 1], so {_CALL_SNAKE}",
-        "other_filter": f"its {{}} does not hold exactly one filter of {{}} taps, so {_CALL_SNAKE}",
+        "other_filter": f"its {{}} does not hold exactly one filter, of an even length from 4 to 32, so {_CALL_SNAKE}",
         "snake_failed": f"it does not run on a [batch, channels, time] tensor ({{}}), so {_CALL_SNAKE}",
         "snake_result": f"it does not return one tensor of its input's shape, so {_CALL_SNAKE}",
         "snake_writes": f"it writes to its input, so {_CALL_SNAKE}",

@@ -105,7 +105,8 @@ def test_the_benchmarks_of_a_whole_vocoder(tmp_path, name, contenders):
     assert max(error for case in cases for error in case["errors"].values()) < 1e-5
 
 
-SUITES = ["snake", "vocoder", "codecs", "stream", "training", "timing", "decode", "transcribe", "align", "compat"]
+SUITES = ["snake", "filters", "vocoder", "codecs", "stream", "training"]
+SUITES += ["timing", "decode", "transcribe", "align", "compat"]
 
 
 @pytest.mark.parametrize("name", SUITES)

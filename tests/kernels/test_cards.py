@@ -13,6 +13,7 @@ from workbench.kernels.conv.weights import Geometry, PackedWeight
 from workbench.kernels.sampling import Beams, DecodeState, LogitFilters
 from workbench.kernels.snake import backward
 from workbench.kernels.snake import op as snake_op
+from workbench.kernels.snake.variant import Variant
 
 # The compute capability, and the KiB of shared memory that one block may use
 CARDS = {"T4": (75, 64), "RTX 3090": (86, 99), "RTX 4090": (89, 99), "RTX 5090": (120, 99), "A100": (80, 163)}
@@ -129,13 +130,18 @@ def other_kernels(dtype):
     from workbench.kernels.snake.channels_last import gpu as channels_last_gpu
 
     x, floats, integers = empty(1, 64, 999, dtype=dtype), empty(64, dtype=torch.float32), empty(1, dtype=torch.int64)
-    for parameters in ((floats,) * 2, (floats,) * 4):
-        yield snake_gpu.make_launch(x, x, parameters, True, snake_op.default_config(len(parameters) == 4, dtype))
-        yield backward_gpu.make_launch(x, x, x, parameters, True, backward.default_config(len(parameters) == 4))
+    variant, taps = Variant(True), empty(12, dtype=torch.float32)
+    for parameters in ((floats, floats), (floats, floats, taps, taps)):
+        yield snake_gpu.make_launch(
+            x, x, parameters, variant, snake_op.default_config(variant.geometry(parameters), dtype)
+        )
+        yield backward_gpu.make_launch(
+            x, x, x, parameters, variant, backward.default_config(variant.geometry(parameters))
+        )
     depthwise = tiling.pack(empty(64, 1, 3, dtype=dtype), Geometry(groups=64))
     for weight in (depthwise, PackedWeight(x, 64, 64, taps=0, step=1, dilation=1)):
         yield conv_gpu.make_launch(x, weight, 0, 0, op.Epilogue(), x, x, {})
-    yield channels_last_gpu.make_launch(x, x, (floats,) * 4, True)
+    yield channels_last_gpu.make_launch(x, x, parameters, variant)
     yield from norm_gpu.make_launches(x, 0.1, empty(1, 4, 2, 64, dtype=torch.float64), floats, floats)
     yield checksum_gpu.make_launch(integers, integers)
     yield from (median_gpu.make_launch(x, x, width, median.DEFAULT_CONFIG) for width in (7, 101))

@@ -20,6 +20,7 @@ from workbench.kernels.conv import op
 from workbench.kernels.conv.weights import Geometry
 from workbench.kernels.snake import channels_last as snake
 from workbench.kernels.snake import op as snake_op
+from workbench.kernels.snake.variant import Variant
 
 pytestmark = pytest.mark.backends("triton")
 
@@ -172,7 +173,9 @@ def test_a_graphs_snake_and_norm(where, break_kernels, masked):
     options = {"lengths": lengths} if masked else {}
 
     def run():
-        activate = functools.partial(snake.alias_free_snake, x, (alpha, beta, up, down), True, "triton", **options)
+        activate = functools.partial(
+            snake.alias_free_snake, x, (alpha, beta, up, down), Variant(True), "triton", **options
+        )
         return activate(), activate(to_tf32=True), *instance_norm.statistics(x, 1e-3, "triton", **options)
 
     with warns_once_for("channels_last_kernel", "statistics_kernel"):

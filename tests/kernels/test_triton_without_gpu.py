@@ -16,6 +16,7 @@ from tests.conftest import ROOT
 from tests.helpers import in_matrix, need
 from workbench import runtime
 from workbench.kernels.snake import op
+from workbench.kernels.snake.variant import Variant
 
 OTHER_CARDS = in_matrix("sm_75", "sm_80", "gfx90a", "gfx942", "gfx1030", "gfx1201")
 each_card = pytest.mark.parametrize("architecture", ["sm_90", "gfx1100", *OTHER_CARDS])
@@ -38,14 +39,17 @@ def target(triton, architecture):
     return triton_internals.gpu_target(architecture)
 
 
+VARIANT = Variant(log_scale=True)
+
+
 def snake_launch(kernel, dtype=torch.float32, length=1000, crop=0):
     from workbench.kernels.snake import gpu
 
     x = torch.empty(2, 3, length + crop, dtype=dtype, device="meta")[..., crop:]
     y, parameters = x.new_empty(x.shape), (torch.ones(3),) * 2 + (torch.ones(12),) * (0 if kernel == "plain" else 2)
     if kernel == "direct":
-        return gpu.make_direct_launch(x, y, parameters, True)
-    return gpu.make_launch(x, y, parameters, True, op.default_config(kernel != "plain", dtype))
+        return gpu.make_direct_launch(x, y, parameters, VARIANT)
+    return gpu.make_launch(x, y, parameters, VARIANT, op.default_config(VARIANT.geometry(parameters), dtype))
 
 
 # The files whose kernels run in the interpreter, and how many of their tests must pass there. Without that count, a
@@ -53,6 +57,7 @@ def snake_launch(kernel, dtype=torch.float32, length=1000, crop=0):
 INTERPRETED = {
     "snake/test_forward.py": 100,
     "snake/test_backward.py": 60,
+    "snake/test_family.py": 23,
     "snake/test_channels_last.py test_conv.py test_checksum.py test_fallback.py "
     "../models/vocoder/test_on_triton.py": 125,
     "test_median.py test_dtw.py test_linear.py test_sampling.py": 93,
@@ -119,10 +124,12 @@ def test_the_backward_and_channels_last_kernels_compile(triton, target, architec
     from workbench.kernels.snake.channels_last import gpu as channels_last_gpu
 
     x = torch.empty(1, 4, 1, 100).half()
+    parameters = (x, x, *x.new_empty(2, 12))
     launches = [
-        gpu.make_launch(*[x[0]] * 3, (x,) * count, True, backward.default_config(count == 4)) for count in (2, 4)
+        gpu.make_launch(*[x[0]] * 3, some, VARIANT, backward.default_config(VARIANT.geometry(some)))
+        for some in (parameters[:2], parameters)
     ]
-    launches.append(channels_last_gpu.make_launch(x[0], x[0], (x,) * 4, True))
+    launches.append(channels_last_gpu.make_launch(x[0], x[0], parameters, VARIANT))
     for call in launches:
         compiled = call.compile(target)
         assert triton_internals.resources(compiled).spilled_bytes <= 8, (

@@ -12,7 +12,7 @@ from torch.overrides import BaseTorchFunctionMode
 
 from ..kernels._common import torch_internals
 from ..kernels._common.torch_internals import tensors_in
-from ..kernels.snake.op import flops_per_output
+from ..kernels.snake.op import flops_per_output, geometry_of_call
 from .timing import Timing, measure, scaled
 
 LARGER_THAN_CACHE = 256 << 20  # bytes
@@ -108,7 +108,7 @@ def _operator_flops(operator: Any, args: Any, kwargs: Any, result: Any, formulas
         ]
         return Flops(0, 2 * args[0].shape[:-1].numel() * sum(map(Tensor.numel, weights)), args[0].dtype)
     if name == "workbench::snake":
-        return Flops(args[0].numel() * flops_per_output(alias_free=args[5]))
+        return Flops(args[0].numel() * flops_per_output(geometry_of_call(args)))
     if name.startswith("aten::_fft_"):
         largest = max(tensors, key=Tensor.numel)
         return Flops(2.5 * largest.numel() * math.log2(max(math.prod(largest.shape[axis] for axis in args[1]), 2)))

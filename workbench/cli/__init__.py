@@ -58,7 +58,8 @@ def _parser() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.ArgumentPa
 
     bench = command("bench", "check and time the kernels against their baselines")
     kinds = "timing: median filter and DTW; decode: Whisper; transcribe: against faster-whisper; compat: workarounds"
-    names = ["snake", "vocoder", "codecs", "stream", "training", "timing", "decode", "transcribe", "align", "compat"]
+    names = ["snake", "filters", "vocoder", "codecs", "stream", "training"]
+    names += ["timing", "decode", "transcribe", "align", "compat"]
     bench.add_argument("benchmark", choices=names, help=kinds)
     bench.add_argument("--output", type=Path, metavar="FILE", help="the JSON report (default: a new file here)")
     bench.add_argument("--device", choices=["cpu", "cuda"], help="default: the GPU, if there is one")

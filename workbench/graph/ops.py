@@ -20,11 +20,10 @@ from ..kernels._common.validation import Config, dense_and_aligned
 from ..kernels.conv import op
 from ..kernels.conv.weights import Geometry, PackedWeight
 from ..kernels.snake import channels_last as snake
+from ..kernels.snake.variant import Variant
 from ..reasons import decline
 from .ir import GuardFailure, Node, expect, identities, is_plain, map_leaves, nodes_in, tensors_in, versions_of
 from .module_state import original_class
-
-ALIAS_FREE_HALO = 5  # the samples that the alias-free Snake reads on each side
 
 # The model's own code
 
@@ -88,7 +87,7 @@ def call_submodule(module: nn.Module, args: Any, kwargs: Any, modes: tuple[bool,
     return result
 
 
-def call_activation(x: Tensor, module: nn.Module, parameters: list[Tensor], log_scale: bool) -> Tensor:
+def call_activation(x: Tensor, module: nn.Module, parameters: list[Tensor], variant: Variant) -> Tensor:
     """Call a verified Snake module. The last two arguments are for the fusion pass, which replaces this node."""
     return module(x)
 
@@ -266,8 +265,8 @@ def pointwise(x: Tensor, epilogue: op.Epilogue, backend: str, lengths: Tensor | 
     return outputs if epilogue.keep_input else outputs[0]
 
 
-def alias_free_snake(x: Tensor, parameters: list[Tensor], log_scale: bool, backend: str, **options: Any) -> Tensor:
-    return snake.alias_free_snake(x, tuple(map(Tensor.contiguous, parameters)), log_scale, backend, **options)
+def alias_free_snake(x: Tensor, parameters: list[Tensor], variant: Variant, backend: str, **options: Any) -> Tensor:
+    return snake.alias_free_snake(x, tuple(map(Tensor.contiguous, parameters)), variant, backend, **options)
 
 
 def norm_statistics(x: Tensor, epsilon: float, backend: str, **options: Any) -> tuple[Tensor, Tensor]:

@@ -13,12 +13,12 @@ _FUNCTIONS = {
     ("snake", "triton"): ("snake/gpu.py", "activate", "plain_kernel"),
     ("snake", "numba"): ("snake/cpu.py", "activate", "_plain"),
     ("alias_free_snake", "torch"): ("snake/reference.py", "upsample", "snake", "downsample", "alias_free_snake"),
-    ("alias_free_snake", "direct"): ("snake/gpu.py", "_direct", "direct_kernel"),
+    ("alias_free_snake", "direct"): ("snake/gpu.py", "upsampled_sample", "_direct", "direct_kernel"),
     ("alias_free_snake", "triton"): ("snake/gpu.py", "interpolate", "decimate", "_polyphase", "polyphase_kernel"),
-    ("alias_free_snake", "numba"): ("snake/cpu.py", "_polyphase"),
+    ("alias_free_snake", "numba"): ("snake/cpu.py", "alias_free_tile"),
     ("backward", "torch"): ("snake/backward/reference.py", "_fold", "gradients"),
     ("backward", "triton"): ("snake/backward/gpu.py", "_snake_backward", "_polyphase"),
-    ("backward", "numba"): ("snake/backward/cpu.py", "_snake_backward", "_polyphase"),
+    ("backward", "numba"): ("snake/backward/cpu.py", "_snake_backward", "_one_phase", "_polyphase"),
     ("conv1d", "torch"): ("conv/reference.py", "conv1d"),
     ("conv1d", "triton"): ("conv/gpu.py", "conv_kernel"),
     ("conv1d", "numba"): ("conv/cpu/gemm.py", "_product", "_tiles_with_epilogue"),
@@ -36,7 +36,7 @@ _FUNCTIONS = {
 
 class _Listing(Code):
     def _repr_html_(self) -> str:
-        """Return HTML that is folded if it is long. It scrolls sideways, as wrapped lines would hide the indentation."""
+        """Return HTML that folds if it is long. It scrolls sideways, as wrapped lines would hide the indentation."""
         code = super()._repr_html_().replace("<pre>", '<pre style="white-space:pre;overflow-x:auto">', 1)
         if len(lines := self.data.splitlines()) <= _LONGEST_UNFOLDED:
             return code

@@ -41,8 +41,8 @@ def test_a_bad_argument_is_named(kernel, change, error, message):
 
 @pytest.mark.parametrize("side", ["up", "down"])
 def test_a_filter_of_the_wrong_length_is_named(side):
-    with pytest.raises(ValueError, match=rf"{side} must have shape \[12\]"):
-        wb.alias_free_snake(*inputs((1, 3, 8)), log_scale=True, **{side: torch.ones(10)})
+    with pytest.raises(ValueError, match=rf"{side} must have an even number of taps"):
+        wb.alias_free_snake(*inputs((1, 3, 8)), log_scale=True, **{side: torch.ones(11)})
 
 
 @each_kernel

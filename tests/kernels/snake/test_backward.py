@@ -9,6 +9,7 @@ import workbench as wb
 from tests.helpers import assert_near, each_kernel, each_type, inputs
 from workbench import runtime
 from workbench.kernels.snake import backward, op
+from workbench.kernels.snake.variant import Variant
 
 pytestmark = pytest.mark.backends("numba", "triton")
 SMALL = {"block": 256, "run": 8, "warps": 1, "tile": 32}  # so that short inputs cross the seams between blocks
@@ -105,7 +106,7 @@ def test_an_overflow_reaches_the_gradients_of_its_own_channel_alone(where, kerne
 @pytest.mark.parametrize(("log_scale", "length"), [(True, 9), (False, 1)])
 def test_the_reference_that_runs_when_a_kernel_fails_to_build(where, filters, log_scale, length):
     x, *parameters = inputs((2, 2, length), where.device)
-    arguments = (torch.randn_like(x), x, (*parameters, *torch.randn(filters, 12).to(x) / 4), log_scale)
+    arguments = (torch.randn_like(x), x, (*parameters, *torch.randn(filters, 12).to(x) / 4), Variant(log_scale))
     plain, fused = (backward.gradients(*arguments, backend, {}) for backend in ("torch", where.backend))
     assert_near(plain[0], fused[0], 1e-4)
     assert_near(plain[1], fused[1], 1e-4)

@@ -9,6 +9,7 @@ import workbench as wb
 from tests.helpers import assert_exact, each_type, exact, inputs
 from workbench.kernels._common.layout import channels_last
 from workbench.kernels.snake.channels_last import alias_free_snake
+from workbench.kernels.snake.variant import Variant
 
 pytestmark = pytest.mark.backends("numba", "triton")
 
@@ -17,7 +18,7 @@ def check(where, shape, dtype=torch.float32, log_scale=True):
     x, alpha, beta = inputs(shape, where.device, dtype)
     alpha, beta = (alpha, beta) if log_scale else (alpha.exp(), beta.exp())
     up, down = torch.randn(2, 12).to(where.device) / 4
-    y = alias_free_snake(channels_last(x), (alpha, beta, up, down), log_scale, where.backend)
+    y = alias_free_snake(channels_last(x), (alpha, beta, up, down), Variant(log_scale), where.backend)
     assert_exact(y, exact(wb.alias_free_snake, x, alpha, beta, log_scale=log_scale, up=up, down=down))
 
 

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 import workbench as wb
 from tests.helpers import assert_exact, assert_near, each_kernel, each_type, exact, inputs, need
 from workbench.kernels.snake import op
+from workbench.kernels.snake.variant import Variant
 
 SMALL = {"block": 256, "run": 8, "warps": 1, "tile": 32}  # so that short inputs cross the seams between blocks
 
@@ -57,7 +58,7 @@ def test_every_output_is_written_and_nothing_beside_it_at_every_alignment(where,
     fenced = torch.full((x.numel() + 128,), torch.nan, dtype=x.dtype, device=x.device)
     y = fenced[64:-64].view_as(x)
     parameters = (alpha, beta, None, None) if alias_free else (alpha, beta)
-    op.KERNEL.run(where.backend, x, y, parameters, True, config=SMALL | {"run": run})
+    op.KERNEL.run(where.backend, x, y, parameters, Variant(True), config=SMALL | {"run": run})
     assert_exact(y, exact(wb.alias_free_snake if alias_free else wb.snake, x, alpha, beta, log_scale=True))
     assert fenced.isnan().sum() == 128
 
@@ -202,5 +203,5 @@ def test_the_direct_kernel(where, length):
 
     x, alpha, beta = inputs((2, 2, length), where.device)
     y, (up, down) = torch.full_like(x, torch.nan), torch.randn(2, 12).to(x) / 4
-    gpu.make_direct_launch(x, y, (alpha, beta, up, down), True).run()
+    gpu.make_direct_launch(x, y, (alpha, beta, up, down), Variant(True)).run()
     assert_exact(y, exact(wb.alias_free_snake, x, alpha, beta, log_scale=True, up=up, down=down))

@@ -10,6 +10,7 @@ from ... import runtime
 from ...graph.generators import PrivateDraws
 from ...kernels._common.validation import Config
 from ...kernels.snake import alias_free_snake, op, snake
+from ...kernels.snake.variant import Variant
 from ..baselines import NvidiaActivation, compiled
 from ..bigvgan import Activation, SnakeBeta
 from ..check import Function
@@ -17,6 +18,8 @@ from ..report import Case
 from ..roofline import Flops
 from ..runner import Comparison, Options, Row, Suite
 from .builtin import BuiltinBenchmark
+
+VARIANT = Variant(log_scale=True)  # BigVGAN's
 
 
 class SnakeBenchmark(BuiltinBenchmark):
@@ -30,6 +33,7 @@ class SnakeBenchmark(BuiltinBenchmark):
     def make_inputs(self) -> tuple[Tensor, ...]:
         x, self.alias_free = self.randn(*self.shape), self.name == "alias_free_snake"
         self.alpha, self.beta = 0.3 * self.randn(self.shape[1]), 0.3 * self.randn(self.shape[1])
+        self.geometry = VARIANT.geometry(self.parameters())
         return x, self.alpha, self.beta
 
     def run(self, *args: Any, **config: int) -> Any:
@@ -42,19 +46,19 @@ class SnakeBenchmark(BuiltinBenchmark):
         return f"{super().example()}, {self._source('zeros', self.shape[1])}, log_scale=True"
 
     def flops(self) -> Flops:
-        return Flops(self.x.numel() * op.flops_per_output(self.alias_free))
+        return Flops(self.x.numel() * op.flops_per_output(self.geometry))
 
     def _baselines(self) -> dict[str, Function]:
         return {"eager": of_x(self.eager())}
 
     def default_config(self) -> dict[str, int]:
-        return op.default_config(self.alias_free, self.dtype)
+        return op.default_config(self.geometry, self.dtype)
 
     def make_launch(self, config: Config) -> Any:
-        return op.KERNEL.module("triton").make_launch(self.x, self.x, self.parameters(), True, config)
+        return op.KERNEL.module("triton").make_launch(self.x, self.x, self.parameters(), VARIANT, config)
 
     def parameters(self) -> tuple[Tensor, ...]:
-        return (self.alpha, self.beta, *[op.default_filter(self.alpha.device)] * 2 * self.alias_free)
+        return (self.alpha, self.beta, *[op.default_filter(self.alpha.device, 2)] * 2 * self.alias_free)
 
     def eager(self) -> nn.Module:
         """Return BigVGAN's module, with this benchmark's α and β."""
@@ -68,7 +72,7 @@ class SnakeBenchmark(BuiltinBenchmark):
         if self.backend != "triton":
             raise runtime.BackendError("it is a Triton kernel, and is timed only on a GPU")
         y = torch.empty_like(x)
-        op.KERNEL.module("triton").make_direct_launch(x, y, self.parameters(), True).run()
+        op.KERNEL.module("triton").make_direct_launch(x, y, self.parameters(), VARIANT).run()
         return y
 
 

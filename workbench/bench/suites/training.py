@@ -21,7 +21,7 @@ from ..report import Case
 from ..roofline import Flops
 from ..runner import Comparison, Options, Row, Suite
 from ..timing import peak_bytes
-from .snake import SnakeBenchmark, of_x
+from .snake import VARIANT, SnakeBenchmark, of_x
 
 Forward = Callable[[], Tensor]
 
@@ -92,10 +92,10 @@ class TrainingBenchmark(SnakeBenchmark):
         return lambda x, alpha, beta, grad: torch.add(x, grad, out=y.copy_(x))
 
     def default_config(self) -> dict[str, int]:
-        return backward.default_config(self.alias_free)
+        return backward.default_config(self.geometry)
 
     def make_launch(self, config: Config) -> Any:
-        return backward.KERNEL.module("triton").make_launch(*[self.x] * 3, self.parameters(), True, config)
+        return backward.KERNEL.module("triton").make_launch(*[self.x] * 3, self.parameters(), VARIANT, config)
 
     def bytes_moved(self) -> int:
         return 5 * self.x.nbytes

@@ -168,7 +168,7 @@ class _Fusion(Rewriter):
             other = signals[signals[0] is previous]
             parts["residuals"] = (*parts.get("residuals", ()), other)
         elif kind == "snake":
-            both = self._emit(coefficients, *settings[0], settings[1])
+            both = self._emit(coefficients, *settings[0], settings[1].log_scale)
             parts["alpha"], parts["gain"] = (self._emit(operator.getitem, both, index) for index in range(2))
             parts["activation"] = "snake"
         elif kind == "activation":

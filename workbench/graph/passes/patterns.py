@@ -31,7 +31,7 @@ class Pattern(NamedTuple):
     conv: a Convolution             scale, shift: a number, or a node [B or 1, C or 1, 1]     sum, identity: none
     gate: a node [B or 1, 1, T]     norm: weight, bias, ε                                     pad: left, right, mode
     crop: a slice of time           activation: its name, a slope, and for Snake α and the gain
-    snake, alias_free: the parameters of a verified module, and whether they are logarithms
+    snake, alias_free: the parameters of a verified module, and its Variant
     elementwise: none. PyTorch still computes it, directly on the channels-last signal
     """
 
@@ -159,8 +159,8 @@ class _Matcher:
     def _unary(self, node: Node, x: Node) -> Pattern | None:
         name = meta(node).operation
         if name == "snake":
-            parameters, log_scale = node.args[2:]
-            return Pattern("snake" if len(parameters) == 2 else "alias_free", (x,), (parameters, log_scale))
+            parameters, variant = node.args[2:]
+            return Pattern("snake" if len(parameters) == 2 else "alias_free", (x,), (parameters, variant))
         if name in ("relu", "leaky_relu", "elu", "silu"):
             setting, default = {"leaky_relu": ("negative_slope", 0.01), "elu": ("alpha", 1)}.get(name, ("inplace", 0))
             given = arguments(node.args, node.kwargs, ("input", setting), **{setting: default})

@@ -106,9 +106,11 @@ class _StreamState(Rewriter):
         return self.copy(node, (self.dense(chunk, x), weight, outputs, epilogue, *settings), late, required=False)
 
     def alias_free_snake(self, node: Node) -> Node:
-        self.set_delay(node, self.delays[x := node.args[0]] + ops.ALIAS_FREE_HALO)
-        whole = self.copy(node, replaced={x: self.dense(self.extended(x, 2 * ops.ALIAS_FREE_HALO), x)})
-        return self.call(ops.crop, whole, slice(ops.ALIAS_FREE_HALO, -ops.ALIAS_FREE_HALO))
+        x, parameters, variant = node.args[:3]
+        before, after = variant.geometry([self.time.values[each] for each in parameters]).halo
+        self.set_delay(node, self.delays[x] + after)
+        whole = self.copy(node, replaced={x: self.dense(self.extended(x, before + after), x)})
+        return self.call(ops.crop, whole, slice(before, -after or None))
 
     def shift(self, node: Node) -> Node:
         """Rewrite a padding or a crop, which only renumbers the samples that are away from the clip's ends."""

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from ...kernels._common import torch_internals
 from ...kernels._common.torch_modes import PLAIN_TENSORS
+from ...kernels.snake.variant import Variant
 from ...reasons import Declined, decline
 from .. import ops
 from ..cuda_graphs import attention_without_plans, capture_lock
@@ -33,7 +34,7 @@ _IDLE_HOOKS = ("transformers.utils.output_capturing",)  # inert hooks, left once
 class Activation(Protocol):
     """Describes a module that is verified to compute Snake or its alias-free form. The tracer makes it one node."""
 
-    log_scale: bool
+    variant: Variant
 
     def parameters_for(self, module: nn.Module, x: Tensor) -> list[Tensor] | None:
         """Return α, β and any filters, or None if the module's own code has to run on x."""
@@ -161,7 +162,7 @@ class _Tracer(Recorder):
             with torch_internals.without_function_modes():  # run one sample to learn the dtype and what its code reads
                 self._activation_dtypes[key] = forward(x[:1, :, :1]).dtype
         parameters = [self.node_of(self.hold(self._layer, each)) for each in tensors]
-        call = self.node_of(x), self.graph.constant(real, self._layer), parameters, activation.log_scale
+        call = self.node_of(x), self.graph.constant(real, self._layer), parameters, activation.variant
         node = self._add(ops.call_activation, call, {}, Meta("snake"))
         return self._bind(node, torch.zeros_like(x, dtype=self._activation_dtypes[key]))
 

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from .._common.validation import Config, check_operand, check_tensor
+from .._common.validation import Config, check_choice, check_operand, check_tensor
 from . import op
-from .reference import TAPS
+from .variant import CAUSAL, RATIOS, TAPS, Variant
 
 
 def _check(x: Tensor, alpha: Tensor, beta: Tensor, log_scale: bool) -> None:
@@ -18,6 +18,13 @@ def _check(x: Tensor, alpha: Tensor, beta: Tensor, log_scale: bool) -> None:
     check_operand("beta", beta, x, (channels,), (1, channels, 1), note=note)
     if not isinstance(log_scale, bool):
         raise TypeError(f"log_scale must be True or False, got {log_scale!r}")
+
+
+def _check_filter(name: str, taps: Tensor, x: Tensor) -> None:
+    check_tensor(name, taps)
+    if (count := taps.numel()) % 2 or not TAPS[0] <= count <= TAPS[-1]:
+        raise ValueError(f"{name} must have an even number of taps from {TAPS[0]} to {TAPS[-1]}, got {count}")
+    check_operand(name, taps, x, (count,), (1, 1, count), note=" (one filter, for all channels)")
 
 
 def _overlaps_itself(x: Tensor) -> bool:
@@ -51,10 +58,10 @@ def snake(
     _check(x, alpha, beta, log_scale)
     config = op.KERNEL.check(backend, config)
     if not inplace:
-        return op.call(x, (alpha, beta), log_scale, x.dtype, backend, config)
+        return op.call(x, (alpha, beta), Variant(log_scale), x.dtype, backend, config)
     if not torch.compiler.is_compiling() and _overlaps_itself(x):
         raise ValueError("x must not overlap itself when inplace=True, as an expanded or unfolded view does")
-    return op.call_in_place(x, (alpha, beta), log_scale, backend, config)
+    return op.call_in_place(x, (alpha, beta), Variant(log_scale), backend, config)
 
 
 def alias_free_snake(
@@ -65,12 +72,17 @@ def alias_free_snake(
     log_scale: bool,
     up: Tensor | None = None,
     down: Tensor | None = None,
+    ratio: int = 2,
+    causal: bool | str = False,
     backend: str | None = None,
     config: Config | None = None,
 ) -> Tensor:
-    """Return `snake` applied at twice the sample rate, as in BigVGAN's Activation1d: upsample, Snake, downsample.
+    """Return `snake` applied at `ratio` times the sample rate, as in BigVGAN: upsample, Snake, downsample.
 
-    `up` and `down` are filters of shape [12] or [1, 1, 12], and default to `kaiser_sinc(0.25, 0.3, 12)`.
+    `ratio` is 2 or 4. `up` and `down` are filters of shape [taps] or [1, 1, taps], each with an even number of taps
+    from 4 to 32. They default to `kaiser_sinc(0.5 / ratio, 0.6 / ratio, 6 * ratio)`, and are centred. With
+    `causal=True` no output depends on a later input. With `causal="down"`, only the second filter is causal.
+
     The default filters pass a constant signal unchanged:
 
     >>> alias_free_snake(torch.ones(1, 1, 3), torch.zeros(1), log_scale=True)
@@ -80,5 +92,8 @@ def alias_free_snake(
     _check(x, alpha, beta, log_scale)
     for name, taps in (("up", up), ("down", down)):
         if taps is not None:
-            check_operand(name, taps, x, (TAPS,), (1, 1, TAPS), note=" (the filter's taps)")
-    return op.call(x, (alpha, beta, up, down), log_scale, x.dtype, backend, op.KERNEL.check(backend, config))
+            _check_filter(name, taps, x)
+    check_choice("ratio", ratio, RATIOS)
+    check_choice("causal", causal, CAUSAL)
+    variant = Variant(log_scale, int(ratio), causal if isinstance(causal, str) else bool(causal))
+    return op.call(x, (alpha, beta, up, down), variant, x.dtype, backend, op.KERNEL.check(backend, config))

@@ -7,13 +7,28 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numba import types
+from numba.extending import overload
 from numpy import float32 as f32
 from torch import Tensor
 
 from .._common import cdiv
-from .._common.numba_utils import flat_view, jit, load, parallel_for, store
+from .._common.numba_utils import flat_view, jit, parallel_for, store
 from .._common.validation import Config
+from .cpu_filters import (
+    copy_sample,
+    decimate,
+    dot,
+    downsampling_filter,
+    load_as_float32,
+    load_with_halo,
+    other_taps,
+    position,
+    six_taps,
+    upsampling_phases,
+)
 from .reference import EPSILON, SINE
+from .variant import Variant
 
 S0, S1, S2, S3, S4 = map(f32, SINE)
 Layout = tuple[int, int, int, int, int, int]  # channels, length, then the batch and channel strides of x and of y
@@ -58,12 +73,6 @@ def locate_tile(
 
 
 @jit
-def load_as_float32(source: np.ndarray, buffer: np.ndarray) -> None:
-    for i in range(len(source)):
-        buffer[i] = load(source, i)
-
-
-@jit
 def _plain(
     first: int, last: int, tile: int, layout: Layout, log: bool,
     x: np.ndarray, y: np.ndarray, alpha: np.ndarray, beta: np.ndarray,
@@ -76,74 +85,82 @@ def _plain(
             store(out, i, activate(inputs[i], alpha_over_pi, gain))
 
 
-@jit
-def polyphase_taps(taps: np.ndarray, at: int, step: int) -> tuple[Any, ...]:
-    """Return six taps, `step` apart. A tuple stays in registers; an array might alias the output and be reloaded."""
-    return taps[at], taps[at + step], taps[at + 2 * step], taps[at + 3 * step], taps[at + 4 * step], taps[at + 5 * step]
+def _item(values: Any, i: int) -> Any:
+    """Return item i of an array, or a scalar as it is."""
+    return values[i] if isinstance(values, np.ndarray) else values
+
+
+@overload(_item, jit_options={"forceinline": True}, strict=False)
+def _item_of(values: Any, i: int) -> Any:
+    return (lambda values, i: values[i]) if isinstance(values, types.Array) else (lambda values, i: values)
 
 
 @jit
-def dot(signal: np.ndarray, i: int, taps: tuple[Any, ...]) -> Any:
-    total = signal[i] * taps[0]
-    for j in range(1, 6):
-        total += signal[i + j] * taps[j]
-    return total
+def prepare_tiles(tile: int, step: int, geometry: Any, halo: Any, up: np.ndarray, down: np.ndarray) -> Any:
+    """Return the two filters and the three buffers that `alias_free_tile` needs."""
+    ratio, _, _, up_shift, down_shift, _ = geometry
+    size = (tile + 48) * step + 32
+    phases = upsampling_phases(up, ratio, ratio * halo[0] + up_shift - down_shift, ratio, step)
+    buffers = np.zeros(size, f32), np.empty(size, f32), np.empty(ratio * size, f32)
+    return phases, downsampling_filter(down, 1, ratio, step, size), buffers
 
 
 @jit
-def load_with_halo(row: np.ndarray, start: int, count: int, pairs: int, buffer: np.ndarray) -> np.ndarray:
-    """Return the tile with a halo of 5 samples on each side, replicate-padded: item i is sample start + i − 5.
+def alias_free_tile(
+    row: np.ndarray, start: int, out: np.ndarray, step: int, geometry: Any, halo: Any, prepared: Any,
+    alpha_over_pi: Any, gain: Any,
+) -> None:  # fmt: skip
+    """Fill `out` with the row's outputs from sample `start` on. α / π and the gain are scalars, or one per item."""
+    ratio, _, down_taps, _, down_shift, replicate = geometry
+    (offsets, weights), down, (buffer, partial, activated) = prepared
+    size, count, remaining = len(buffer), len(out) // step, len(row) // step - start
+    x = load_with_halo(row, start - halo[0], halo[0] + count + halo[1] + 1, step, replicate, buffer)
 
-    Only the first count + 10 items are valid. For float32 away from the edges, it is a view and not a copy.
-    """
-    remaining = len(row) - start
-    if row.itemsize == 4 and start > 0 and pairs <= remaining:
-        return row[start - 5 : start + pairs].view(f32)
-    low, high = max(5 - start, 0), min(count + 10, remaining + 5)
-    load_as_float32(row[start - 5 + low : start - 5 + high], buffer[low:])
-    buffer[:low] = buffer[low]
-    buffer[high : count + 10] = buffer[high - 1]
-    return buffer
+    # Sample n of `activated` is upsampled sample ratio · start − down_shift + n.
+    samples = count + (down_taps - 1) // ratio  # of each phase
+    items = cdiv(samples * step, 32) * 32  # whole vectors cost less than a scalar tail
+    for phase in range(ratio):
+        longer = other_taps(x, offsets[phase], weights[phase], 6, items, partial)
+        taps, target = six_taps(offsets[phase], weights[phase], 0), activated[phase * size :]
+        for i in range(items):
+            u = dot(x, i, taps) + (partial[i] if longer else f32(0))
+            target[i] = activate(u, _item(alpha_over_pi, i), _item(gain, i))
+
+    # The downsampling filter pads by replicating the edges of the activated signal, not those of x.
+    first, last = down_shift - ratio * start, down_shift + ratio * remaining - 1
+    for n in range(first):
+        copy_sample(activated, position(first, ratio, step, size), position(n, ratio, step, size), step)
+    for n in range(last + 1, ratio * samples):
+        copy_sample(activated, position(last, ratio, step, size), position(n, ratio, step, size), step)
+    decimate(activated, down, partial, out)
 
 
 @jit
 def _polyphase(
-    first: int, last: int, tile: int, layout: Layout, log: bool,
+    first: int, last: int, tile: int, layout: Layout, log: bool, geometry: Any, halo: Any,
     x: np.ndarray, y: np.ndarray, alpha: np.ndarray, beta: np.ndarray, up: np.ndarray, down: np.ndarray,
 ) -> None:  # fmt: skip
-    buffer, odd, even = np.zeros(tile + 48, f32), np.empty(tile + 32, f32), np.empty(tile + 32, f32)
-    up_odd, up_even = polyphase_taps(up + up, 10, -2), polyphase_taps(up + up, 11, -2)  # with the gain of 2
-    down_odd, down_even = polyphase_taps(down, 0, 2), polyphase_taps(down, 1, 2)
+    prepared = prepare_tiles(tile, 1, geometry, halo, up, down)
     for index in range(first, last):
         row, out, start, alpha_over_pi, gain = locate_tile(index, tile, layout, x, y, alpha, beta, log)
-        count, remaining = len(out), len(row) - start
-        pairs = (count + 5 + 31) // 32 * 32  # count + 5 are needed, but whole vectors cost less than a scalar tail
-        inputs = load_with_halo(row, start, count, pairs, buffer)
-
-        # odd[i] and even[i] are activated samples 2p − 1 and 2p, for p = start + i − 2.
-        for i in range(pairs):
-            u, v = dot(inputs, i, up_odd), dot(inputs, i, up_even)
-            odd[i], even[i] = activate(u, alpha_over_pi, gain), activate(v, alpha_over_pi, gain)
-
-        # The downsampling filter pads by replicating the edges of the activated signal, not those of x.
-        if start == 0:
-            odd[:3] = even[:2] = even[2]
-        if remaining < count + 3:
-            odd[remaining + 3 : count + 5] = even[remaining + 2 : count + 5] = odd[remaining + 2]
-
-        for i in range(count):
-            store(out, i, dot(odd, i, down_odd) + dot(even, i, down_even))
+        alias_free_tile(row, start, out, 1, geometry, halo, prepared, alpha_over_pi, gain)
 
 
-def bind(x: Tensor, y: Tensor, parameters: tuple[Tensor, ...], log_scale: bool, config: Config) -> Callable[..., None]:
+def settings_of(variant: Variant, parameters: tuple[Tensor, ...]) -> tuple[Any, ...]:
+    """Return the arguments that describe the variant to a kernel. They are plain tuples, which Numba types fastest."""
+    geometry = variant.geometry(parameters)
+    return (variant.log_scale, tuple(map(int, geometry)), geometry.halo) if geometry else (variant.log_scale,)
+
+
+def bind(x: Tensor, y: Tensor, parameters: tuple[Tensor, ...], variant: Variant, config: Config) -> Callable[..., None]:
     """Return a function `(x, y, *parameters)` that computes y, for any tensors with the same layout as these."""
     batch, channels, length = x.shape
-    tile = config["tile"]
+    tile, settings = config["tile"], settings_of(variant, parameters)
     tiles, layout = batch * channels * cdiv(length, tile), (channels, length, *x.stride()[:2], *y.stride()[:2])
     name, kernel = ("snake", _plain) if len(parameters) == 2 else ("alias_free_snake", _polyphase)
 
     def launch(x: Tensor, y: Tensor, *parameters: Tensor) -> None:
         arrays = map(flat_view, (x, y, *(parameter.float() for parameter in parameters)))
-        parallel_for(name, kernel, tiles, x.numel(), tile, layout, log_scale, *arrays)
+        parallel_for(name, kernel, tiles, x.numel(), tile, layout, *settings, *arrays)
 
     return launch

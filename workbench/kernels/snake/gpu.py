@@ -1,12 +1,8 @@
 """The Snake activations in Triton.
 
-With indices into x clamped to the row, and u the signal at twice the sample rate:
-
-    u[2p − 1] = 2 Σⱼ up[2j] x[p + 2 − j]        u[2p] = 2 Σⱼ up[2j + 1] x[p + 2 − j]        j < 6
-    y[t] = Σₖ down[k] snake(u[clamp(2t + k − 5)])                                            k < 12
-
-`direct_kernel` evaluates that as written, with 72 loads and 12 sines per output. `polyphase_kernel` computes each pair
-(u[2p − 1], u[2p]) once from six shared inputs, and reuses it for the six outputs that need it.
+`direct_kernel` evaluates the formula in `variant.py` as it is written. For BigVGAN's filters that takes 72 loads and 12
+sines per output. `polyphase_kernel` computes each upsampled sample once, from only the taps that do not meet an
+inserted zero, and reuses it for every output that needs it.
 
 A "run" is ELEMS_PER_THREAD consecutive outputs, which one thread computes in registers.
 """
@@ -23,6 +19,7 @@ from .._common.launch import Launch
 from .._common.triton_utils import pack_columns, unpack_columns
 from .._common.validation import Config
 from . import reference
+from .variant import Variant
 
 EPSILON = tl.constexpr(reference.EPSILON)
 S0, S1, S2, S3, S4 = (tl.constexpr(term) for term in reference.SINE)
@@ -72,22 +69,44 @@ def _row_start(row: tl.tensor, channels: tl.tensor, batch_stride: tl.tensor, cha
 
 
 @triton.jit
-def _direct(
-    x_ptr: tl.tensor, up_ptr: tl.tensor, down_ptr: tl.tensor, t: tl.tensor, length: tl.tensor,
-    alpha: tl.tensor, gain: tl.tensor, USE_PTX: tl.constexpr,
+def upsampled_sample(
+    x_ptr: tl.tensor, taps_ptr: tl.tensor, m: tl.tensor, low: tl.tensor, high: tl.tensor, RATIO: tl.constexpr,
+    TAPS: tl.constexpr, REPLICATE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Return y[t] of the row at x_ptr, straight from the formula. Indices are relative to t, so they fit 32 bits."""
+    """Return Σᵢ taps[m − RATIO · i] x[i]. Outside [low, high], x repeats its edge sample or is zero."""
+    phase = m & (RATIO - 1)
+    total = tl.zeros(low.shape, tl.float32)
+    for k in tl.static_range(0, TAPS, RATIO):
+        i = (m - phase - k) // RATIO
+        clamped = tl.minimum(tl.maximum(i, low), high)
+        if REPLICATE and k + RATIO <= TAPS:
+            x = tl.load(x_ptr + clamped)
+        else:
+            x = tl.load(x_ptr + clamped, mask=((clamped == i) | REPLICATE) & (phase + k < TAPS), other=0.0)
+        total += tl.load(taps_ptr + tl.minimum(phase + k, TAPS - 1)).to(tl.float32) * x.to(tl.float32)
+    return total
+
+
+@triton.jit
+def reach(t: tl.tensor, length: tl.tensor) -> tl.tuple:
+    """Return the row's first and last index relative to t, limited to a filter's reach so that they fit 32 bits."""
+    return -tl.minimum(t, 32).to(tl.int32), tl.minimum(length - 1 - t, 32).to(tl.int32)
+
+
+@triton.jit
+def _direct(
+    x_ptr: tl.tensor, up_ptr: tl.tensor, down_ptr: tl.tensor, t: tl.tensor, length: tl.tensor, alpha: tl.tensor,
+    gain: tl.tensor, RATIO: tl.constexpr, UP_TAPS: tl.constexpr, DOWN_TAPS: tl.constexpr, UP_SHIFT: tl.constexpr,
+    DOWN_SHIFT: tl.constexpr, REPLICATE: tl.constexpr, USE_PTX: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Return y[t] of the row at x_ptr, straight from the formula. Indices are relative to t."""
     t = tl.minimum(t, length - 1)
-    low = -tl.minimum(t, 8).to(tl.int32)
-    high = tl.minimum(length - 1 - t, 8).to(tl.int32)
+    low, high = reach(t, length)
     y = tl.zeros(t.shape, tl.float32)
-    for k in range(12):
-        n = tl.minimum(tl.maximum(k - 5, 2 * low), 2 * high + 1) + 1
-        u = tl.zeros(t.shape, tl.float32)
-        for j in tl.static_range(6):
-            x = tl.load(x_ptr + t + tl.minimum(tl.maximum((n >> 1) + 2 - j, low), high))
-            u += tl.load(up_ptr + 2 * j + (n & 1)).to(tl.float32) * x.to(tl.float32)
-        y += tl.load(down_ptr + k).to(tl.float32) * activate(2.0 * u, alpha, gain, USE_PTX)
+    for k in range(DOWN_TAPS):
+        n = tl.minimum(tl.maximum(k - DOWN_SHIFT, RATIO * low), RATIO * high + RATIO - 1)
+        u = RATIO * upsampled_sample(x_ptr + t, up_ptr, n + UP_SHIFT, low, high, RATIO, UP_TAPS, REPLICATE)
+        y += tl.load(down_ptr + k).to(tl.float32) * activate(u, alpha, gain, USE_PTX)
     return y
 
 
@@ -95,75 +114,80 @@ def _direct(
 def direct_kernel(
     x_ptr: tl.tensor, y_ptr: tl.tensor, alpha_ptr: tl.tensor, beta_ptr: tl.tensor, up_ptr: tl.tensor,
     down_ptr: tl.tensor, length: tl.int64, channels: tl.int32, batch_stride: tl.int64, channel_stride: tl.int64,
-    row_blocks: tl.int32, LOG_SCALE: tl.constexpr, NUM_THREADS: tl.constexpr, USE_PTX: tl.constexpr,
+    row_blocks: tl.int32, LOG_SCALE: tl.constexpr, RATIO: tl.constexpr, UP_TAPS: tl.constexpr, DOWN_TAPS: tl.constexpr,
+    UP_SHIFT: tl.constexpr, DOWN_SHIFT: tl.constexpr, REPLICATE: tl.constexpr, NUM_THREADS: tl.constexpr,
+    USE_PTX: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0) // row_blocks
     t = (tl.program_id(0) % row_blocks).to(tl.int64) * 128 + tl.arange(0, 128)
     alpha, gain = channel_parameters(alpha_ptr, beta_ptr, row % channels, LOG_SCALE, USE_PTX)
-    source = x_ptr + _row_start(row, channels, batch_stride, channel_stride)
-    y = _direct(source, up_ptr, down_ptr, t, length, alpha, gain, USE_PTX)
+    y = _direct(
+        x_ptr + _row_start(row, channels, batch_stride, channel_stride), up_ptr, down_ptr, t, length, alpha, gain,
+        RATIO, UP_TAPS, DOWN_TAPS, UP_SHIFT, DOWN_SHIFT, REPLICATE, USE_PTX,
+    )  # fmt: skip
     tl.store(y_ptr + row.to(tl.int64) * length + t, y, mask=t < length)
 
 
 @triton.jit
-def load_taps(filter_ptr: tl.tensor, GAIN: tl.constexpr) -> tl.tuple:
+def load_taps(filter_ptr: tl.tensor, TAPS: tl.constexpr, GAIN: tl.constexpr) -> tl.tuple:
     taps = ()
-    for k in tl.static_range(12):
+    for k in tl.static_range(TAPS):
         taps += (GAIN * tl.load(filter_ptr + k).to(tl.float32),)
     return taps
 
 
 @triton.jit
-def interpolate(x: tl.tuple, taps: tl.tuple, LAST: tl.constexpr) -> tl.tuple:
-    """Return the (odd, even) pair of upsampled samples that depends on the six inputs up to x[LAST]."""
-    odd = taps[0] * x[LAST]
-    even = taps[1] * x[LAST]
-    for j in tl.static_range(1, 6):
-        odd += taps[2 * j] * x[LAST - j]
-        even += taps[2 * j + 1] * x[LAST - j]
-    return odd, even
+def interpolate(x: tl.tuple, taps: tl.tuple, FIRST: tl.constexpr, COUNT: tl.constexpr, RATIO: tl.constexpr) -> tl.tuple:
+    """Upsample: return Σᵢ taps[m − RATIO · i] x[i] for COUNT values of m. Each takes one phase of the taps."""
+    upsampled = ()
+    for m in tl.static_range(FIRST, FIRST + COUNT):
+        total = taps[m % RATIO] * x[m // RATIO]
+        for k in tl.static_range(m % RATIO + RATIO, len(taps), RATIO):
+            total += taps[k] * x[(m - k) // RATIO]
+        upsampled += (total,)
+    return upsampled
 
 
 @triton.jit
-def decimate(upsampled: tl.tuple, taps: tl.tuple, ELEMS_PER_THREAD: tl.constexpr) -> tl.tuple:
-    """Low-pass filter and downsample: ELEMS_PER_THREAD outputs from ELEMS_PER_THREAD + 5 pairs."""
+def decimate(upsampled: tl.tuple, taps: tl.tuple, COUNT: tl.constexpr, RATIO: tl.constexpr) -> tl.tuple:
+    """Low-pass filter and downsample: return Σₖ taps[k] upsampled[RATIO · t + k] for t < COUNT."""
     y = ()
-    for t in tl.static_range(ELEMS_PER_THREAD):
-        total = taps[0] * upsampled[2 * t]
-        for k in tl.static_range(1, 12):
-            total += taps[k] * upsampled[2 * t + k]
+    for t in tl.static_range(COUNT):
+        total = taps[0] * upsampled[RATIO * t]
+        for k in tl.static_range(1, len(taps)):
+            total += taps[k] * upsampled[RATIO * t + k]
         y += (total,)
     return y
 
 
 @triton.jit
 def _polyphase(
-    x: tl.tuple, up: tl.tuple, down: tl.tuple, alpha: tl.tensor, gain: tl.tensor,
-    ELEMS_PER_THREAD: tl.constexpr, USE_PTX: tl.constexpr,
+    x: tl.tuple, up: tl.tuple, down: tl.tuple, alpha: tl.tensor, gain: tl.tensor, FIRST: tl.constexpr,
+    RATIO: tl.constexpr, ELEMS_PER_THREAD: tl.constexpr, USE_PTX: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """Compute one run per thread, in registers. `x` holds the run's inputs and a halo of 8 samples on each side."""
+    """Compute one run per thread, in registers. `x` holds the run's inputs and its halo."""
+    u = interpolate(x, up, FIRST, RATIO * (ELEMS_PER_THREAD - 1) + len(down), RATIO)
     activated = ()
-    for p in tl.static_range(ELEMS_PER_THREAD + 5):  # each pair is computed once ...
-        odd, even = interpolate(x, up, p + 8)
-        activated += (activate(odd, alpha, gain, USE_PTX), activate(even, alpha, gain, USE_PTX))
-    return decimate(activated, down, ELEMS_PER_THREAD)  # ... and serves six outputs
+    for n in tl.static_range(len(u)):  # each sample is activated once ...
+        activated += (activate(u[n], alpha, gain, USE_PTX),)
+    return decimate(activated, down, ELEMS_PER_THREAD, RATIO)  # ... and serves len(down) / RATIO outputs
 
 
 @triton.jit
-def aligned_body(row_offset: tl.tensor, length: tl.tensor, ELEMS_PER_THREAD: tl.constexpr) -> tl.tuple:
-    """Return the aligned offset at which a row's body starts, the samples before the body, and the runs in it."""
-    body = (row_offset + 15) // 8 * 8
-    return body, body - row_offset, tl.maximum(length - 8 - (body - row_offset), 0) // ELEMS_PER_THREAD
-
-
-@triton.jit
-def load_run(
-    x_ptr: tl.tensor, offsets: tl.tensor, ELEMS_PER_THREAD: tl.constexpr, NUM_THREADS: tl.constexpr
+def aligned_body(
+    row_offset: tl.tensor, length: tl.tensor, LEFT: tl.constexpr, RIGHT: tl.constexpr, ELEMS_PER_THREAD: tl.constexpr
 ) -> tl.tuple:
-    """Load each thread's run and its two halos (ELEMS_PER_THREAD + 16 samples), with 16-byte vector loads."""
-    WIDTH: tl.constexpr = 4 if ELEMS_PER_THREAD == 4 or x_ptr.dtype.element_ty == tl.float32 else 8
+    """Return the aligned offset at which a row's body starts, the samples before the body, and the runs in it."""
+    body = (row_offset + (LEFT + 7)) // 8 * 8
+    return body, body - row_offset, tl.maximum(length - RIGHT - (body - row_offset), 0) // ELEMS_PER_THREAD
+
+
+@triton.jit
+def load_run(x_ptr: tl.tensor, offsets: tl.tensor, COUNT: tl.constexpr, NUM_THREADS: tl.constexpr) -> tl.tuple:
+    """Load COUNT samples in each thread, with 16-byte vector loads. The compiler drops those that are not used."""
+    WIDTH: tl.constexpr = 4 if COUNT % 8 != 0 or x_ptr.dtype.element_ty == tl.float32 else 8
     x = ()
-    for i in tl.static_range(0, ELEMS_PER_THREAD + 16, WIDTH):
+    for i in tl.static_range(0, COUNT, WIDTH):
         tile = tl.load(x_ptr + offsets[:, None] + (i + tl.arange(0, WIDTH))[None, :])
         x += unpack_columns(tile.to(tl.float32), NUM_THREADS, WIDTH)
     return x
@@ -185,36 +209,40 @@ def polyphase_kernel(
     x_ptr: tl.tensor, y_ptr: tl.tensor, alpha_ptr: tl.tensor, beta_ptr: tl.tensor, up_ptr: tl.tensor,
     down_ptr: tl.tensor, length: tl.int64, channels: tl.int32, batch_stride: tl.int64, channel_stride: tl.int64,
     row_blocks: tl.int32, block_runs: tl.int32, LOG_SCALE: tl.constexpr, ALIGNED: tl.constexpr,
-    ELEMS_PER_THREAD: tl.constexpr, NUM_THREADS: tl.constexpr, USE_PTX: tl.constexpr,
+    ELEMS_PER_THREAD: tl.constexpr, RATIO: tl.constexpr, UP_TAPS: tl.constexpr, DOWN_TAPS: tl.constexpr,
+    UP_SHIFT: tl.constexpr, DOWN_SHIFT: tl.constexpr, REPLICATE: tl.constexpr, LEFT: tl.constexpr, RIGHT: tl.constexpr,
+    END_SLOTS: tl.constexpr, NUM_THREADS: tl.constexpr, USE_PTX: tl.constexpr,
 ) -> None:  # fmt: skip
     """Apply the alias-free Snake. A row has a body of whole runs that starts at an aligned address, and two short ends.
 
-    The body is at least 8 samples from either edge, so it needs no padding and uses 16-byte loads and stores at any
-    length. Block 0 of a row computes both ends by the direct formula; each other block computes `block_runs` runs.
+    The body is at least LEFT and RIGHT samples from the edges, so it needs no padding and uses 16-byte loads and stores
+    at any length. Block 0 of a row computes both ends by the direct formula; each other computes `block_runs` runs.
     """
     row = tl.program_id(0) // row_blocks
     block = tl.program_id(0) % row_blocks
     alpha, gain = channel_parameters(alpha_ptr, beta_ptr, row % channels, LOG_SCALE, USE_PTX)
     row_offset = row.to(tl.int64) * length
-    body, head, body_runs = aligned_body(row_offset, length, ELEMS_PER_THREAD)
+    body, head, body_runs = aligned_body(row_offset, length, LEFT, RIGHT, ELEMS_PER_THREAD)
 
     if block == 0:
-        slot = tl.arange(0, 64)  # the ends hold at most 15 + 8 + 31 samples
+        slot = tl.arange(0, END_SLOTS)
         t = tl.where(slot < head, slot, slot + body_runs * ELEMS_PER_THREAD)
-        source = x_ptr + _row_start(row, channels, batch_stride, channel_stride)
-        ends = _direct(source, up_ptr, down_ptr, t, length, alpha, gain, USE_PTX)
+        ends = _direct(
+            x_ptr + _row_start(row, channels, batch_stride, channel_stride), up_ptr, down_ptr, t, length, alpha, gain,
+            RATIO, UP_TAPS, DOWN_TAPS, UP_SHIFT, DOWN_SHIFT, REPLICATE, USE_PTX,
+        )  # fmt: skip
         tl.store(y_ptr + row_offset + t, ends, mask=t < length)
     else:
         skipped = (block - 1).to(tl.int64) * block_runs
         num_runs = tl.minimum(body_runs - skipped, block_runs).to(tl.int32)
         target = y_ptr + (body + skipped * ELEMS_PER_THREAD)
         if ALIGNED:  # x is laid out like y, so it is aligned where y is
-            inputs = x_ptr + (body + skipped * ELEMS_PER_THREAD - 8)
+            inputs = x_ptr + (body + skipped * ELEMS_PER_THREAD - LEFT)
         else:
             row_start = _row_start(row, channels, batch_stride, channel_stride)
-            inputs = x_ptr + (row_start + head + skipped * ELEMS_PER_THREAD - 8)
-        up = load_taps(up_ptr, 2.0)
-        down = load_taps(down_ptr, 1.0)
+            inputs = x_ptr + (row_start + head + skipped * ELEMS_PER_THREAD - LEFT)
+        up = load_taps(up_ptr, UP_TAPS, RATIO)
+        down = load_taps(down_ptr, DOWN_TAPS, 1)
 
         first = 0
         while first < num_runs:  # a `for` loop fails in the interpreter of older Tritons with NumPy 2.4
@@ -222,12 +250,14 @@ def polyphase_kernel(
             # surplus threads load a valid run, and store nothing
             offsets = tl.minimum(thread, num_runs - 1) * ELEMS_PER_THREAD
             if ALIGNED:
-                x = load_run(inputs, offsets, ELEMS_PER_THREAD, NUM_THREADS)
+                x = load_run(inputs, offsets, LEFT + ELEMS_PER_THREAD + RIGHT, NUM_THREADS)
             else:
                 x = ()
-                for i in tl.static_range(ELEMS_PER_THREAD + 16):
+                for i in tl.static_range(LEFT + ELEMS_PER_THREAD + RIGHT):
                     x += (tl.load(inputs + offsets + i).to(tl.float32),)
-            y = _polyphase(x, up, down, alpha, gain, ELEMS_PER_THREAD, USE_PTX)
+            y = _polyphase(
+                x, up, down, alpha, gain, RATIO * LEFT + UP_SHIFT - DOWN_SHIFT, RATIO, ELEMS_PER_THREAD, USE_PTX
+            )
             store_run(target, offsets, y, thread < num_runs, ELEMS_PER_THREAD, NUM_THREADS)
             first += NUM_THREADS
 
@@ -273,31 +303,40 @@ def plain_kernel(
         step += 1
 
 
-def make_launch(x: Tensor, y: Tensor, parameters: tuple[Tensor, ...], log_scale: bool, config: Config) -> Launch:
+def split_rows(length: int, halo: tuple[int, int], config: Config) -> tuple[int, tuple[int, int, int]]:
+    """Return the programs for each row, and the constexprs LEFT, RIGHT and END_SLOTS, for runs that read this halo."""
+    left, right = cdiv(halo[0], 8) * 8, cdiv(halo[1], 8) * 8  # whole vectors
+    ends = (left + 7) + (right + config["run"] - 1)  # the most that alignment and whole runs leave over
+    return 1 + cdiv(max(length - left - right, 0), config["block"]), (left, right, 1 << (ends - 1).bit_length())
+
+
+def make_launch(x: Tensor, y: Tensor, parameters: tuple[Tensor, ...], variant: Variant, config: Config) -> Launch:
     """Return the launch that writes the Snake of x [B, C, T] to y.
 
     `parameters` are (α, β), or (α, β, up, down) for the alias-free form, whose `y` must be new and contiguous.
     """
     (batch, channels, length), block, run = x.shape, config["block"], config["run"]
     aligned = all(t.is_contiguous() and t.data_ptr() % 16 == 0 for t in (x, y))
-    if len(parameters) == 2:
+    constants: tuple[int, ...] = (variant.log_scale, aligned, run)
+    if geometry := variant.geometry(parameters):
+        kernel, strides, aligned_ptrs = polyphase_kernel, x.stride()[:2], (0, 1) if aligned else (1,)
+        row_blocks, margins = split_rows(length, geometry.halo, config)
+        constants += (*geometry, *margins)
+    else:
         kernel, strides, aligned_ptrs = plain_kernel, (*x.stride()[:2], *y.stride()[:2]), (0, 1) if aligned else ()
         row_blocks = cdiv(length + (7 if length % 8 else 0), block)
-    else:
-        kernel, strides, aligned_ptrs = polyphase_kernel, x.stride()[:2], (0, 1) if aligned else (1,)
-        row_blocks = 1 + cdiv(max(length - 16, 0), block)
     grid, scalars = batch * channels * row_blocks, (length, channels, *strides, row_blocks, block // run)
-    return Launch(kernel, grid, (x, y, *parameters), scalars, (log_scale, aligned, run), config["warps"], aligned_ptrs)
+    return Launch(kernel, grid, (x, y, *parameters), scalars, constants, config["warps"], aligned_ptrs)
 
 
-def bind(x: Tensor, y: Tensor, parameters: tuple[Tensor, ...], log_scale: bool, config: Config) -> Callable[..., None]:
+def bind(x: Tensor, y: Tensor, parameters: tuple[Tensor, ...], variant: Variant, config: Config) -> Callable[..., None]:
     """Return a function `(x, y, *parameters)` that computes y, for any tensors with the same layout as these."""
-    return make_launch(x, y, parameters, log_scale, config).bind()
+    return make_launch(x, y, parameters, variant, config).bind()
 
 
-def make_direct_launch(x: Tensor, y: Tensor, parameters: tuple[Tensor, ...], log_scale: bool) -> Launch:
+def make_direct_launch(x: Tensor, y: Tensor, parameters: tuple[Tensor, ...], variant: Variant) -> Launch:
     """Return the launch of the direct kernel, which is a teaching step and a baseline. No public function uses it."""
     batch, channels, length = x.shape
-    row_blocks = cdiv(length, 128)
+    row_blocks, constants = cdiv(length, 128), (variant.log_scale, *variant.geometry(parameters))
     scalars = (length, channels, *x.stride()[:2], row_blocks)
-    return Launch(direct_kernel, batch * channels * row_blocks, (x, y, *parameters), scalars, (log_scale,), 2)
+    return Launch(direct_kernel, batch * channels * row_blocks, (x, y, *parameters), scalars, constants, 2)

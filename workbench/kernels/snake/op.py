@@ -13,6 +13,7 @@ from .._common.torch_internals import guard_and_allocator
 from .._common.torch_modes import fall_back_if, is_recorded, is_vmapped, needs_custom_op, why_no_custom_kernel
 from .._common.validation import Config, powers_of_two
 from . import backward, reference
+from .variant import CAUSAL, Geometry, Variant
 
 CONFIG_SPACE = {
     "block": powers_of_two(256, 16384),  # Triton: outputs per program
@@ -22,36 +23,43 @@ CONFIG_SPACE = {
 }
 
 
-def default_config(alias_free: bool, dtype: torch.dtype) -> dict[str, int]:
-    """Return a config within 5% of the best in the H100's sweeps. Its small blocks let short inputs fill the card."""
-    if not alias_free:
+def default_config(geometry: Geometry | None, dtype: torch.dtype) -> dict[str, int]:
+    """Return a config within 5% of the best in the H100's sweeps. Plain Snake has no `geometry`.
+
+    Its small blocks let short inputs fill the card.
+    """
+    if geometry is None:
         return {"block": 1024, "run": 16, "warps": 2, "tile": 4096}
-    if dtype == torch.float32:  # memory-bound: short runs give the best occupancy
-        return {"block": 512, "run": 8, "warps": 1, "tile": 4096}
+    if dtype == torch.float32 and geometry.up_taps + geometry.down_taps <= 24:
+        return {"block": 512, "run": 8, "warps": 1, "tile": 4096}  # memory-bound: short runs give the best occupancy
     return {"block": 2048, "run": 16, "warps": 1, "tile": 4096}  # compute-bound: long runs recompute less halo
 
 
-def flops_per_output(alias_free: bool) -> int:
-    """Return the FLOPs per output sample. Snake takes 5; the alias-free form takes two Snakes and 24 multiply-adds."""
-    return 58 if alias_free else 5
+def flops_per_output(geometry: Geometry | None) -> int:
+    """Return the FLOPs per output sample: 5 for each Snake, and a multiply-add for each tap of the two filters."""
+    return 5 if geometry is None else 5 * geometry.ratio + 2 * (geometry.up_taps + geometry.down_taps)
 
 
-def _new_filter(device: torch.device) -> Tensor:
-    return torch.tensor(reference.BIGVGAN_FILTER, dtype=torch.float32, device=device)
+def _new_filter(device: torch.device, ratio: int) -> Tensor:
+    return torch.tensor(reference.DEFAULT_FILTERS[ratio], dtype=torch.float32, device=device)
 
 
 default_filter = functools.cache(_new_filter)
 
 
-def _bind(backend: str, x: Tensor, y: Tensor, parameters: Sequence[Tensor], log_scale: bool, config: Config) -> Any:
-    config = {**default_config(len(parameters) == 4, x.dtype), **config}
-    return KERNEL.module(backend).bind(x, y, tuple(parameters), log_scale, config)
+def _bind(backend: str, x: Tensor, y: Tensor, parameters: Sequence[Tensor], variant: Variant, config: Config) -> Any:
+    config = {**default_config(variant.geometry(parameters), x.dtype), **config}
+    return KERNEL.module(backend).bind(x, y, tuple(parameters), variant, config)
 
 
-def _reference(x: Tensor, parameters: Sequence[Any], log_scale: bool, dtype: torch.dtype) -> Tensor:
+def _reference(x: Tensor, parameters: Sequence[Any], variant: Variant, dtype: torch.dtype) -> Tensor:
     alpha, beta, *filters = parameters
-    function = reference.alias_free_snake if filters else reference.snake
-    return function(x, alpha, beta, log_scale, *filters).to(dtype)
+    if not filters:
+        return reference.snake(x, alpha, beta, variant.log_scale).to(dtype)
+    up, down = filters
+    return reference.alias_free_snake(x, alpha, beta, variant.log_scale, up, down, variant.ratio, variant.causal).to(
+        dtype
+    )
 
 
 def _new_output(x: Tensor, alias_free: bool, dtype: torch.dtype) -> Tensor:
@@ -59,21 +67,21 @@ def _new_output(x: Tensor, alias_free: bool, dtype: torch.dtype) -> Tensor:
     return torch.empty_like(x, dtype=dtype, memory_format=torch.contiguous_format if alias_free else None)
 
 
-def _reference_into(x: Tensor, y: Tensor, parameters: Sequence[Any], log_scale: bool) -> None:
-    y.copy_(_reference(x, parameters, log_scale, y.dtype))
+def _reference_into(x: Tensor, y: Tensor, parameters: Sequence[Any], variant: Variant) -> None:
+    y.copy_(_reference(x, parameters, variant, y.dtype))
 
 
 def _has_dense_rows(x: Tensor) -> bool:
     return x.is_contiguous() or x.stride(2) == 1 or x.shape[2] <= 1
 
 
-def _launch(backend: str, x: Tensor, y: Tensor, parameters: Sequence[Any], log_scale: bool, config: Config) -> None:
+def _launch(backend: str, x: Tensor, y: Tensor, parameters: Sequence[Any], variant: Variant, config: Config) -> None:
     """Write the result into `y`, which may be `x`. This is invisible to autograd."""
     # The kernels follow any strides between rows, but a row itself must be dense.
     source = x.resolve_neg() if _has_dense_rows(x) else x.contiguous()
     target = y if _has_dense_rows(y) else y.new_empty(y.shape)
-    dense = _kernel_parameters(parameters, x.device)
-    _bind(backend, source, target, dense, log_scale, config)(source, target, *dense)
+    dense = _kernel_parameters(parameters, x.device, variant.ratio)
+    _bind(backend, source, target, dense, variant, config)(source, target, *dense)
     if target is not y:
         y.copy_(target)
 
@@ -85,8 +93,8 @@ def _as_kernel_input(parameter: Tensor) -> Tensor:
     return (parameter.float() if parameter.dtype == torch.float64 else parameter).contiguous()
 
 
-def _kernel_parameters(parameters: Sequence[Tensor | None], device: torch.device) -> tuple[Tensor, ...]:
-    return tuple([default_filter(device) if p is None else _as_kernel_input(p) for p in parameters])
+def _kernel_parameters(parameters: Sequence[Tensor | None], device: torch.device, ratio: int) -> tuple[Tensor, ...]:
+    return tuple([default_filter(device, ratio) if p is None else _as_kernel_input(p) for p in parameters])
 
 
 def _config_from_list(config: list[int]) -> dict[str, int]:
@@ -96,15 +104,23 @@ def _config_from_list(config: list[int]) -> dict[str, int]:
 def _forward(
     x: Tensor, alpha: Tensor, beta: Tensor, up: Tensor | None, down: Tensor | None,
     alias_free: bool, log_scale: bool, dtype: torch.dtype, backend: str | None, config: list[int],
+    ratio: int = 2, causal: int = 0,
 ) -> Tensor:  # fmt: skip
     """Run the forward kernel, as the custom op does.
 
     A custom op cannot take a dict, so `config` has a value for each key of CONFIG_SPACE, with 0 for the default.
+    `causal` is an index into CAUSAL.
     """
     y = _new_output(x, alias_free, dtype)
     parameters = (alpha, beta, up, down) if alias_free else (alpha, beta)
-    KERNEL.run(backend, x, y, parameters, log_scale, config=_config_from_list(config))
+    KERNEL.run(backend, x, y, parameters, Variant(log_scale, ratio, CAUSAL[causal]), config=_config_from_list(config))
     return y
+
+
+def geometry_of_call(args: Sequence[Any]) -> Geometry | None:
+    """Return the geometry of a call of the custom op, from whose `args` PyTorch drops the trailing defaults."""
+    ratio, causal = (*args[10:], *(2, 0)[len(args) - 10 :])
+    return Variant(args[6], ratio, CAUSAL[causal]).geometry(args[1 : 5 if args[5] else 3])
 
 
 operator = torch.library.custom_op("workbench::snake", _forward, mutates_args=())
@@ -118,11 +134,12 @@ def _fake_forward(x: Tensor, *rest: Any) -> Tensor:
 
 def _gradients(
     grad: Tensor, x: Tensor, alpha: Tensor, beta: Tensor, up: Tensor | None, down: Tensor | None,
-    alias_free: bool, log_scale: bool, backend: str | None, config: list[int],
+    alias_free: bool, log_scale: bool, backend: str | None, config: list[int], ratio: int = 2, causal: int = 0,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """Return the gradient of x, and those of α and β as one float32 tensor [2, C]."""
-    parameters = _kernel_parameters((alpha, beta, up, down) if alias_free else (alpha, beta), x.device)
-    return backward.gradients(grad, x, parameters, log_scale, backend, _config_from_list(config))
+    parameters = _kernel_parameters((alpha, beta, up, down) if alias_free else (alpha, beta), x.device, ratio)
+    variant = Variant(log_scale, ratio, CAUSAL[causal])
+    return backward.gradients(grad, x, parameters, variant, backend, _config_from_list(config))
 
 
 backward_operator = torch.library.custom_op("workbench::snake_backward", _gradients, mutates_args=())
@@ -135,7 +152,7 @@ def _fake_backward(grad: Tensor, x: Tensor, *rest: Any) -> tuple[Tensor, Tensor]
 
 def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(*inputs[:5])
-    ctx.alias_free, ctx.log_scale, _, ctx.backend, ctx.config = inputs[5:]
+    ctx.alias_free, ctx.log_scale, _, ctx.backend, ctx.config, ctx.ratio, ctx.causal = inputs[5:]
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -144,10 +161,10 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         return _backward_by_autograd(ctx, grad)
     _, alpha, beta, *_ = saved = ctx.saved_tensors
     function: Any = backward_operator if needs_custom_op((grad, *saved)) or is_vmapped(grad) else _gradients
-    dx, sums = function(grad, *saved, ctx.alias_free, ctx.log_scale, ctx.backend, ctx.config)
+    dx, sums = function(grad, *saved, ctx.alias_free, ctx.log_scale, ctx.backend, ctx.config, ctx.ratio, ctx.causal)
     # Clone both, as they share one buffer and a caller may modify either in place.
     d_alpha, d_beta = sums[0].view_as(alpha).clone(), sums[1].view_as(beta).clone()
-    return dx, d_alpha, d_beta, *[None] * 7
+    return dx, d_alpha, d_beta, *[None] * (len(needed) - 3)
 
 
 def _backward_by_autograd(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -157,7 +174,8 @@ def _backward_by_autograd(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         # A view of each input keeps their gradients apart when β is α, or when x was computed from α.
         inputs: list[Any] = [t if t is None else t.view_as(t) for t in ctx.saved_tensors]
         x, *parameters = inputs
-        y = _reference(x, parameters if ctx.alias_free else parameters[:2], ctx.log_scale, grad.dtype)
+        variant = Variant(ctx.log_scale, ctx.ratio, CAUSAL[ctx.causal])
+        y = _reference(x, parameters if ctx.alias_free else parameters[:2], variant, grad.dtype)
         wanted = [tensor for tensor, need in zip(inputs, needed, strict=False) if need]
         grads = iter(torch.autograd.grad(y, wanted, grad, create_graph=create_graph, allow_unused=True))
     return tuple(next(grads) if need else None for need in needed)
@@ -178,7 +196,7 @@ class Snake(torch.autograd.Function):
 
 
 def call(
-    x: Tensor, parameters: tuple[Any, ...], log_scale: bool, dtype: torch.dtype, backend: str | None, config: Config
+    x: Tensor, parameters: tuple[Any, ...], variant: Variant, dtype: torch.dtype, backend: str | None, config: Config
 ) -> Tensor:
     """Return the Snake of x [B, C, T] in `dtype`, by the cheapest route that PyTorch's active modes allow.
 
@@ -189,15 +207,16 @@ def call(
     if backend == "torch" or (
         not torch.compiler.is_compiling() and runtime.select_backend(backend, x.device, x.dtype) == "torch"
     ):
-        return _reference(x, parameters, log_scale, dtype)
+        return _reference(x, parameters, variant, dtype)
     if is_recorded((x, *parameters)):
         if torch.compiler.is_compiling():  # the cached `default_filter` must not live in a CUDA graph's memory pool
-            parameters = tuple([_new_filter(x.device) if p is None else p for p in parameters])
+            parameters = tuple([_new_filter(x.device, variant.ratio) if p is None else p for p in parameters])
         padded = parameters if alias_free else (*parameters, None, None)
         function: Any = operator if needs_custom_op((x, *parameters)) else Snake.apply
-        return function(x, *padded, alias_free, log_scale, dtype, backend, [config.get(key, 0) for key in CONFIG_SPACE])
+        sizes, causal = [config.get(key, 0) for key in CONFIG_SPACE], CAUSAL.index(variant.causal)
+        return function(x, *padded, alias_free, variant.log_scale, dtype, backend, sizes, variant.ratio, causal)
     y = _new_output(x, alias_free, dtype)
-    KERNEL.run(backend, x, y, parameters, log_scale, config=config)
+    KERNEL.run(backend, x, y, parameters, variant, config=config)
     return y
 
 
@@ -236,7 +255,7 @@ class CachedLaunch:
 
 
 def cached_launch(
-    x: Tensor, y: Tensor, parameters: Sequence[Tensor], log_scale: bool, config: Config
+    x: Tensor, y: Tensor, parameters: Sequence[Tensor], variant: Variant, config: Config
 ) -> CachedLaunch | None:
     """Return a cheap way to repeat the `call` that returned y, or None if that call was not a single raw launch."""
     if is_recorded((x, *parameters)) or (x.is_cuda and x.get_device() != torch.cuda.current_device()):
@@ -247,19 +266,19 @@ def cached_launch(
     if (backend := runtime.select_backend(None, x.device, x.dtype)) == "torch":
         return None
     try:
-        return CachedLaunch(_bind(backend, x, y, parameters, log_scale, config), x, y, parameters)
+        return CachedLaunch(_bind(backend, x, y, parameters, variant, config), x, y, parameters)
     except runtime.KernelError:  # `call` has fallen back
         return None
 
 
 def call_in_place(
-    x: Tensor, parameters: tuple[Any, ...], log_scale: bool, backend: str | None, config: Config
+    x: Tensor, parameters: tuple[Any, ...], variant: Variant, backend: str | None, config: Config
 ) -> Tensor:
     """Apply plain Snake in place. Where PyTorch restricts or tracks in-place writes, `copy_` applies its rules."""
     if why_no_custom_kernel(x) or is_recorded((x, *parameters)):
-        return x.copy_(call(x.clone(), parameters, log_scale, x.dtype, backend, config))
+        return x.copy_(call(x.clone(), parameters, variant, x.dtype, backend, config))
     if x.is_neg() or (x.is_inference() and not torch.is_inference_mode_enabled()):
-        return x.copy_(call(x, parameters, log_scale, x.dtype, backend, config))
-    KERNEL.run(backend, x, x, parameters, log_scale, config=config)
+        return x.copy_(call(x, parameters, variant, x.dtype, backend, config))
+    KERNEL.run(backend, x, x, parameters, variant, config=config)
     torch.autograd.graph.increment_version(x)
     return x

@@ -10,8 +10,7 @@ from .._common.validation import dense_and_aligned
 from .filters import design_filter
 
 EPSILON = 1e-9
-TAPS = 12
-BIGVGAN_FILTER = tuple(design_filter(0.25, 0.3, TAPS))
+DEFAULT_FILTERS = {ratio: tuple(design_filter(0.5 / ratio, 0.6 / ratio, 6 * ratio)) for ratio in (2, 4)}  # BigVGAN's
 
 # sin(πr) = r · Σ SINE[k] r²ᵏ for |r| ≤ ½, to a relative error of 6e-9: a minimax fit, for the kernels.
 SINE = (3.141592637, -5.167709684, 2.550069718, -0.598242069, 0.07756025821)
@@ -39,32 +38,42 @@ def coefficients(alpha: Tensor, beta: Tensor, log_scale: bool) -> tuple[Tensor, 
     return alpha, (beta + EPSILON).reciprocal()
 
 
-def upsample(x: Tensor, taps: Tensor) -> Tensor:
-    """Upsample [B, C, T] to [B, C, 2T]: insert zeros, low-pass filter, and scale by 2. Padding replicates the edges."""
-    channels, pad = x.shape[1], taps.numel() // 2 - 1
-    padded = F.pad(x, (pad, pad), mode="replicate")
-    doubled = F.conv_transpose1d(padded, 2 * taps.reshape(1, 1, -1).expand(channels, 1, -1), stride=2, groups=channels)
-    return doubled[..., 3 * pad : doubled.shape[-1] - 3 * pad]
+def upsample_padding(taps: int, ratio: int, causal: bool | str) -> tuple[int, int, int]:
+    """Return the padding before and after the input, and how many samples are cropped from the result's start."""
+    if causal is True:
+        left = (taps - 1) // ratio
+        return left, 0, ratio * left
+    each_side = taps // ratio - 1
+    return each_side, each_side, ratio * each_side + (taps - ratio) // 2
 
 
-def downsample(x: Tensor, taps: Tensor) -> Tensor:
-    """Downsample [B, C, 2T] to [B, C, T]: low-pass filter, and keep every other sample.
+def downsample_padding(taps: int, causal: bool | str) -> tuple[int, int]:
+    """Return the padding before and after the input."""
+    return (taps - 1, 0) if causal else (taps // 2 - 1, taps // 2)
 
-    Padding replicates the edges.
-    """
-    channels, pad = x.shape[1], taps.numel() // 2 - 1
-    padded = F.pad(x, (pad, pad + 1), mode="replicate")
-    return F.conv1d(padded, taps.reshape(1, 1, -1).expand(channels, 1, -1), stride=2, groups=channels)
+
+def upsample(x: Tensor, taps: Tensor, ratio: int = 2, causal: bool | str = False) -> Tensor:
+    """Upsample [B, C, T] to [B, C, ratio · T]: insert zeros, low-pass filter, and scale by `ratio`."""
+    (_, channels, length), (left, right, cropped) = x.shape, upsample_padding(taps.numel(), ratio, causal)
+    padded, weight = F.pad(x, (left, right), mode="replicate"), ratio * taps.reshape(1, 1, -1).expand(channels, 1, -1)
+    return F.conv_transpose1d(padded, weight, stride=ratio, groups=channels)[..., cropped : cropped + ratio * length]
+
+
+def downsample(x: Tensor, taps: Tensor, ratio: int = 2, causal: bool | str = False) -> Tensor:
+    """Downsample [B, C, ratio · T] to [B, C, T]: low-pass filter, and keep one sample in `ratio`."""
+    channels, padded = x.shape[1], F.pad(x, downsample_padding(taps.numel(), causal), mode="replicate")
+    return F.conv1d(padded, taps.reshape(1, 1, -1).expand(channels, 1, -1), stride=ratio, groups=channels)
 
 
 def alias_free_snake(
-    x: Tensor, alpha: Tensor, beta: Tensor, log_scale: bool, up: Tensor | None = None, down: Tensor | None = None
-) -> Tensor:
-    """Apply `snake` to x [B, C, T] at twice the sample rate, between two filters of an even number of taps."""
+    x: Tensor, alpha: Tensor, beta: Tensor, log_scale: bool, up: Tensor | None = None, down: Tensor | None = None,
+    ratio: int = 2, causal: bool | str = False,
+) -> Tensor:  # fmt: skip
+    """Apply `snake` to x [B, C, T] at `ratio` times the sample rate, between two filters of an even number of taps."""
     if x.numel() == 0:
         return snake(x, alpha, beta, log_scale)
     x = x.to(_compute_dtype(x)).resolve_neg()  # F.pad refuses a lazily negated view
-    up = x.new_tensor(BIGVGAN_FILTER) if up is None else up.to(x.dtype)
-    down = x.new_tensor(BIGVGAN_FILTER) if down is None else down.to(x.dtype)
+    up = x.new_tensor(DEFAULT_FILTERS[ratio]) if up is None else up.to(x.dtype)
+    down = x.new_tensor(DEFAULT_FILTERS[ratio]) if down is None else down.to(x.dtype)
     with nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False):
-        return downsample(snake(upsample(x, up), alpha, beta, log_scale), down)
+        return downsample(snake(upsample(x, up, ratio, causal), alpha, beta, log_scale), down, ratio, causal)

@@ -15,6 +15,7 @@ from ...kernels._common.torch_internals import check_no_global_hooks, without_di
 from ...kernels._common.torch_modes import why_no_custom_kernel
 from ...kernels._common.validation import Config
 from ...kernels.snake import op
+from ...kernels.snake.variant import Variant
 from ...patch import Patch
 from ...reasons import Declined, Reason, bypass, decline
 from ..state import ModuleState, fast_path_class
@@ -25,8 +26,8 @@ from .verify import verify_snake
 class FusedSnake:
     """Runs all activations that share one Structure on our kernel."""
 
-    def __init__(self, structure: Structure, log_scale: bool, reads: Reads, config: Config) -> None:
-        self.structure, self.log_scale, self.config = structure, log_scale, config
+    def __init__(self, structure: Structure, variant: Variant, reads: Reads, config: Config) -> None:
+        self.structure, self.variant, self.config = structure, variant, config
         self.reads = reads if len(reads) else None  # guards on the global variables that it was verified with
         self._reads_data = reads.has_data
         self.result_types: dict[tuple[object, ...], torch.dtype] = {}
@@ -100,9 +101,9 @@ class FusedSnake:
         parameters = tuple([tensor.to(x.device) for tensor in tensors])  # weights may be offloaded
         if torch.is_grad_enabled() and self._needs_copy_for_backward(x, tensors, compiling):
             x = x.clone()
-        y = op.call(x, parameters, self.log_scale, dtype, None, self.config)
+        y = op.call(x, parameters, self.variant, dtype, None, self.config)
         if not compiling:
-            self.cached_launch = op.cached_launch(x, y, tensors, self.log_scale, self.config)
+            self.cached_launch = op.cached_launch(x, y, tensors, self.variant, self.config)
         return y
 
 

@@ -12,10 +12,11 @@ from torch import Tensor, nn
 from ...graph.guards.modules import Guards, check_not_hooked
 from ...graph.module_state import Path
 from ...kernels._common.torch_internals import BUFFERS, BUILTIN_ATTRIBUTES, CHILDREN, PARAMETERS
-from ...kernels.snake.reference import TAPS
+from ...kernels.snake.variant import TAPS
 from ...reasons import decline
 
 _WRAPPER_CHILDREN = {"upsample", "act", "downsample"}
+_FILTER_SHAPES = {shape for taps in TAPS for shape in ((taps,), (1, 1, taps))}
 _SCRIPTED = getattr(getattr(torch, "jit", None), "ScriptModule", ())  # TorchScript is being removed
 
 
@@ -89,8 +90,8 @@ class Structure:
             raise decline("alpha_shape")
         for side in ("upsample", "downsample") if wrapper else ():
             filters = [path for path in tensors if path[0] == side]
-            if len(filters) != 1 or tensors[filters[0]].shape not in ((TAPS,), (1, 1, TAPS)):
-                raise decline("other_filter", side, TAPS)
+            if len(filters) != 1 or tensors[filters[0]].shape not in _FILTER_SHAPES:
+                raise decline("other_filter", side)
             paths += filters
         if others := {".".join(path) for path in tensors if path not in paths}:
             raise decline("extra_parts", "tensors", ", ".join(sorted(others)))

@@ -5,6 +5,7 @@ device, with uninitialised weights, or with parts that cannot be deep-copied.
 """
 
 import contextlib
+import itertools
 import math
 
 import torch
@@ -16,6 +17,7 @@ from ...graph.guards.reads import Reads
 from ...graph.guards.watcher import Obstacle, watching
 from ...graph.module_state import Path, clone_module
 from ...kernels.snake import op
+from ...kernels.snake.variant import CAUSAL, RATIOS, Variant
 from ...reasons import Declined, Reason, decline
 from .structure import Structure
 
@@ -36,7 +38,7 @@ def _close(expected: Tensor, actual: Tensor | None) -> bool:
     return actual is not None and bool((expected - actual).norm() <= _TOLERANCE * expected.norm())
 
 
-def _agrees(module: nn.Module, structure: Structure, log_scale: bool, case: int, reads: Reads) -> bool:
+def _agrees(module: nn.Module, structure: Structure, variant: Variant, case: int, reads: Reads) -> bool:
     """Return whether the module computes what our reference does, in one of the test cases."""
     length, *scales = _TEST_CASES[case]
     random = torch.Generator().manual_seed(case)
@@ -47,13 +49,13 @@ def _agrees(module: nn.Module, structure: Structure, log_scale: bool, case: int,
         noise = torch.randn(shape, generator=random, dtype=torch.float32)
         if index >= 2:
             value = noise / 4  # an asymmetric filter reveals one that is flipped or ignored
-        elif log_scale:
+        elif variant.log_scale:
             value = noise / 4 + math.log(scales[1 + index])
         else:
             value = (noise / 4).exp() * scales[1 + index] * (-1 if case == 2 else 1)
         tensors.setdefault(path, value.requires_grad_())
 
-    expected = op.call(x.requires_grad_(), tuple(tensors[p] for p in structure.paths), log_scale, x.dtype, "torch", {})
+    expected = op.call(x.requires_grad_(), tuple(tensors[p] for p in structure.paths), variant, x.dtype, "torch", {})
     clone, given = clone_module(module, lambda path, _: tensors.get(path)), x.clone()
     for part in clone.modules():
         part.training = case % 2 == 0
@@ -90,19 +92,21 @@ def _agrees(module: nn.Module, structure: Structure, log_scale: bool, case: int,
     return True
 
 
-def verify_snake(module: nn.Module, structure: Structure) -> tuple[bool, Reads]:
-    """Return whether the module stores α and β as logarithms, and guards on what else its code reads.
+def verify_snake(module: nn.Module, structure: Structure) -> tuple[Variant, Reads]:
+    """Return the variant of Snake that the module computes, and guards on what else its code reads.
 
-    It declines unless every case matches.
+    Modules name their settings in many ways, so each variant is tried. It declines unless one matches in every case.
     """
+    resamplings = itertools.product(RATIOS, CAUSAL) if structure.kernel == "alias_free_snake" else [(2, False)]
+    variants = [Variant(log_scale, *resampling) for resampling in resamplings for log_scale in (True, False)]
     # `torch.device` sends every operation through Python, so it is entered only if it changes the default.
     on_cpu = contextlib.nullcontext() if torch.empty(0).is_cpu else torch.device("cpu")
     with torch.inference_mode(False), torch.enable_grad(), on_cpu, torch.autocast("cpu", enabled=False):
-        for log_scale in (True, False):
+        for variant in variants:
             reads = Reads()
-            if all(_agrees(module, structure, log_scale, case, reads) for case in range(len(_TEST_CASES))):
+            if all(_agrees(module, structure, variant, case, reads) for case in range(len(_TEST_CASES))):
                 if reads.queries:
                     raise decline("snake_setting", reads.queries[0].__name__)
                 reads.drop_libraries()
-                return log_scale, reads
+                return variant, reads
     raise decline("other_numbers", structure.kernel)

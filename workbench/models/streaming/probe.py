@@ -19,9 +19,9 @@ import torch
 from torch import Tensor, nn
 
 from ...graph.generators import PrivateDraws
-from ...graph.ops import ALIAS_FREE_HALO
 from ...kernels._common import cdiv, torch_internals
 from ...kernels._common.torch_internals import BUFFERS, PARAMETERS, tensors_in
+from ...kernels.snake.op import geometry_of_call
 
 Observer = Callable[[str, Callable[..., Any], Any, dict[str, Any]], Any]
 
@@ -247,8 +247,8 @@ class MarkingPadding(Marking):
         result, sides = super()._compute(name, func, args, kwargs), None
         if name in ("constant_pad_nd", "reflection_pad1d", "replication_pad1d") and x.is_floating_point():
             sides = [max(side, 0) for side in rest[0][:2]]
-        elif name == "workbench::snake" and args[5]:  # args[5] is `alias_free`
-            sides = [ALIAS_FREE_HALO] * 2
+        elif name == "workbench::snake" and (geometry := geometry_of_call(args)):
+            sides = geometry.halo
         if sides:
             result[..., : sides[0]] = result[..., max(result.shape[-1] - sides[1], 0) :] = torch.nan
         return result

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from ..._common import cdiv
 from ..._common.numba_utils import bits_to_float, flat_view, jit, load, parallel_for, store
-from ...snake.cpu import activate, load_as_float32
+from ...snake.cpu import activate
+from ...snake.cpu_filters import load_as_float32
 from ..op import MAX_RESIDUALS, Epilogue
 from ..reference import ACTIVATIONS, EXPM1
 

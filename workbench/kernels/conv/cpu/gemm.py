@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..._common import cdiv
 from ..._common.numba_utils import flat_view, jit, parallel_for
-from ...snake.cpu import load_as_float32
+from ...snake.cpu_filters import load_as_float32
 from ..weights import PackedWeight
 from .epilogue import CHUNK, Arrays, Output, run_epilogue
 from .microkernel import IS_TUNED, LANES, PANEL, ROWS, VECTORS, accumulate_block

@@ -2,7 +2,7 @@
 
 Decimation and interpolation are each other's adjoints. So with g the gradient of y, and away from the edges:
 
-    h = interpolate(g, down)        u = interpolate(x, 2 up)        dx = decimate(h · snake′(u), 2 up)
+    h = interpolate(g, down)        u = interpolate(x, R up)        dx = decimate(h · snake′(u), R up)
     dα = Σ h u sin(2αu) / β         dβ = −Σ h sin²(αu) / β²
 
 That is the forward kernel with one more filter. The sine is always computed by the polynomial, because the hardware
@@ -18,7 +18,20 @@ from ..._common import cdiv
 from ..._common.launch import Launch
 from ..._common.validation import Config
 from .. import reference
-from ..gpu import aligned_body, channel_parameters, decimate, interpolate, load_run, load_taps, reduced_sine, store_run
+from ..gpu import (
+    aligned_body,
+    channel_parameters,
+    decimate,
+    interpolate,
+    load_run,
+    load_taps,
+    reach,
+    reduced_sine,
+    split_rows,
+    store_run,
+    upsampled_sample,
+)
+from ..variant import Variant
 
 C0, C1, C2, C3, C4 = (tl.constexpr(term) for term in reference.COSINE)
 
@@ -50,42 +63,40 @@ def _store_partial_sums(
 @triton.jit
 def _ends(
     grad_ptr: tl.tensor, x_ptr: tl.tensor, up_ptr: tl.tensor, down_ptr: tl.tensor, t: tl.tensor, length: tl.tensor,
-    alpha: tl.tensor, gain: tl.tensor,
+    alpha: tl.tensor, gain: tl.tensor, RATIO: tl.constexpr, UP_TAPS: tl.constexpr, DOWN_TAPS: tl.constexpr,
+    UP_SHIFT: tl.constexpr, DOWN_SHIFT: tl.constexpr, REPLICATE: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """Return dx[t] straight from the formula, edges included, and the terms of samples 2t and 2t + 1 for dα and dβ."""
-    tap = tl.arange(0, 16)
-    up = 2.0 * tl.load(up_ptr + tap, mask=tap < 12, other=0.0).to(tl.float32)
-    down = tl.load(down_ptr + tap, mask=tap < 12, other=0.0).to(tl.float32)
+    """Return dx[t] straight from the formula, edges included, and the terms for dα and dβ of t's upsampled samples."""
+    tap = tl.arange(0, 32)
+    up = RATIO * tl.load(up_ptr + tap, mask=tap < UP_TAPS, other=0.0).to(tl.float32)
+    down = tl.load(down_ptr + tap, mask=tap < DOWN_TAPS, other=0.0).to(tl.float32)
     before = 0.0  # the gradients of the replicate padding before and after the activated signal
     after = 0.0
-    for i in tl.static_range(3):
+    for i in tl.static_range((DOWN_SHIFT + RATIO - 1) // RATIO):
         first = tl.load(grad_ptr + i, mask=i < length, other=0.0).to(tl.float32)
+        before += first * tl.sum(tl.where(tap < DOWN_SHIFT - RATIO * i, down, 0.0))
+    for i in tl.static_range((DOWN_TAPS - 1 - DOWN_SHIFT) // RATIO):
         last = tl.load(grad_ptr + (length - 1 - i), mask=i < length, other=0.0).to(tl.float32)
-        before += first * tl.sum(tl.where(tap < 5 - 2 * i, down, 0.0))
-        after += last * tl.sum(tl.where(tap > 6 + 2 * i, down, 0.0))
+        after += last * tl.sum(tl.where(tap >= DOWN_SHIFT + RATIO * (i + 1), down, 0.0))
 
     t = tl.minimum(t, length - 1)
-    low = -tl.minimum(t, 8).to(tl.int32)
-    high = tl.minimum(length - 1 - t, 8).to(tl.int32)
+    low, high = reach(t, length)
     dx = tl.zeros(t.shape, tl.float32)
     alpha_sum = tl.zeros(t.shape, tl.float32)
     beta_sum = tl.zeros(t.shape, tl.float32)
-    for k in range(12):
-        n = k - 5  # the upsampled sample's index, relative to 2t
-        u = tl.zeros(t.shape, tl.float32)
-        h = tl.where(n == 2 * low, before, 0.0) + tl.where(n == 2 * high + 1, after, 0.0)
-        for j in tl.static_range(6):
-            offsets = tl.minimum(tl.maximum(k // 2 - j, low), high)
-            u += tl.load(up_ptr + 2 * j + k % 2).to(tl.float32) * tl.load(x_ptr + t + offsets).to(tl.float32)
-            g = tl.load(grad_ptr + t + offsets, mask=offsets == k // 2 - j, other=0.0)
-            h += tl.load(down_ptr + 2 * j + k % 2).to(tl.float32) * g.to(tl.float32)
-        du, term_alpha, term_beta = _snake_backward(h, 2.0 * u, alpha, gain)
-        # An edge sample of x is replicated into the padding, so it also meets the other taps of this parity.
-        weight = tl.load(up_ptr + k).to(tl.float32) * 2.0
-        weight += tl.where(low == 0, tl.sum(tl.where((tap > k) & (tap % 2 == k % 2), up, 0.0)), 0.0)
-        weight += tl.where(high == 0, tl.sum(tl.where((tap < k) & (tap % 2 == k % 2), up, 0.0)), 0.0)
-        dx += tl.where((n >= 2 * low) & (n <= 2 * high + 1), weight * du, 0.0)
-        if (n == 0) | (n == 1):
+    for k in range(UP_TAPS):
+        n = k - UP_SHIFT  # the upsampled sample's index, relative to RATIO · t
+        u = RATIO * upsampled_sample(x_ptr + t, up_ptr, k, low, high, RATIO, UP_TAPS, REPLICATE)
+        h = upsampled_sample(grad_ptr + t, down_ptr, n + DOWN_SHIFT, low, high, RATIO, DOWN_TAPS, False)
+        h += tl.where(n == RATIO * low, before, 0.0) + tl.where(n == RATIO * (high + 1) - 1, after, 0.0)
+        du, term_alpha, term_beta = _snake_backward(h, u, alpha, gain)
+        weight = RATIO * tl.load(up_ptr + k).to(tl.float32) + tl.zeros(t.shape, tl.float32)
+        if REPLICATE:  # an edge sample of x is copied into the padding, so it also meets the other taps of this phase
+            same_phase = tap % RATIO == k % RATIO
+            weight += tl.where(low == 0, tl.sum(tl.where((tap > k) & same_phase, up, 0.0)), 0.0)
+            weight += tl.where(high == 0, tl.sum(tl.where((tap < k) & same_phase, up, 0.0)), 0.0)
+        dx += tl.where((n >= RATIO * low) & (n < RATIO * (high + 1)), weight * du, 0.0)
+        if (n >= 0) & (n < RATIO):
             alpha_sum += term_alpha
             beta_sum += term_beta
     return dx, alpha_sum, beta_sum
@@ -93,23 +104,23 @@ def _ends(
 
 @triton.jit
 def _polyphase(
-    g: tl.tuple, x: tl.tuple, up: tl.tuple, down: tl.tuple, alpha: tl.tensor, gain: tl.tensor,
-    ELEMS_PER_THREAD: tl.constexpr,
+    g: tl.tuple, x: tl.tuple, up: tl.tuple, down: tl.tuple, alpha: tl.tensor, gain: tl.tensor, RATIO: tl.constexpr,
+    UP_SHIFT: tl.constexpr, DOWN_SHIFT: tl.constexpr, LEFT: tl.constexpr, ELEMS_PER_THREAD: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """Compute one run of dx per thread. The 5 upsampled samples of halo on each side are left out of the sums."""
+    """Compute one run of dx per thread. The upsampled samples in its halo are left out of the sums."""
+    COUNT: tl.constexpr = RATIO * (ELEMS_PER_THREAD - 1) + len(up)
+    h = interpolate(g, down, RATIO * LEFT - UP_SHIFT + DOWN_SHIFT, COUNT, RATIO)
+    u = interpolate(x, up, RATIO * LEFT, COUNT, RATIO)
     du = ()
     alpha_sum = tl.zeros(x[0].shape, tl.float32)
     beta_sum = tl.zeros(x[0].shape, tl.float32)
-    for p in tl.static_range(ELEMS_PER_THREAD + 5):
-        h = interpolate(g, down, p + 8)
-        u = interpolate(x, up, p + 8)
-        for i in tl.static_range(2):
-            slope, term_alpha, term_beta = _snake_backward(h[i], u[i], alpha, gain)
-            du += (slope,)
-            if 2 * p + i >= 5 and 2 * p + i < 2 * ELEMS_PER_THREAD + 5:
-                alpha_sum += term_alpha
-                beta_sum += term_beta
-    return decimate(du, up, ELEMS_PER_THREAD), alpha_sum, beta_sum
+    for n in tl.static_range(COUNT):
+        slope, term_alpha, term_beta = _snake_backward(h[n], u[n], alpha, gain)
+        du += (slope,)
+        if n >= UP_SHIFT and n < UP_SHIFT + RATIO * ELEMS_PER_THREAD:
+            alpha_sum += term_alpha
+            beta_sum += term_beta
+    return decimate(du, up, ELEMS_PER_THREAD, RATIO), alpha_sum, beta_sum
 
 
 @triton.jit
@@ -117,20 +128,24 @@ def polyphase_backward_kernel(
     grad_ptr: tl.tensor, x_ptr: tl.tensor, dx_ptr: tl.tensor, sums_ptr: tl.tensor,
     alpha_ptr: tl.tensor, beta_ptr: tl.tensor, up_ptr: tl.tensor, down_ptr: tl.tensor,
     length: tl.int64, channels: tl.int32, row_blocks: tl.int32, block_runs: tl.int32,
-    LOG_SCALE: tl.constexpr, ELEMS_PER_THREAD: tl.constexpr, NUM_THREADS: tl.constexpr, USE_PTX: tl.constexpr,
+    LOG_SCALE: tl.constexpr, ELEMS_PER_THREAD: tl.constexpr, RATIO: tl.constexpr, UP_TAPS: tl.constexpr,
+    DOWN_TAPS: tl.constexpr, UP_SHIFT: tl.constexpr, DOWN_SHIFT: tl.constexpr, REPLICATE: tl.constexpr,
+    LEFT: tl.constexpr, RIGHT: tl.constexpr, END_SLOTS: tl.constexpr, NUM_THREADS: tl.constexpr, USE_PTX: tl.constexpr,
 ) -> None:  # fmt: skip
     """Compute one block of the alias-free gradients. A row has a body and two ends, as in the forward kernel."""
     row = tl.program_id(0) // row_blocks
     block = tl.program_id(0) % row_blocks
     alpha, gain = channel_parameters(alpha_ptr, beta_ptr, row % channels, LOG_SCALE, USE_PTX)
     row_offset = row.to(tl.int64) * length
-    body, head, body_runs = aligned_body(row_offset, length, ELEMS_PER_THREAD)
+    body, head, body_runs = aligned_body(row_offset, length, LEFT, RIGHT, ELEMS_PER_THREAD)
 
     if block == 0:
-        slot = tl.arange(0, 32 if ELEMS_PER_THREAD <= 8 else 64)  # the ends hold at most 22 + ELEMS_PER_THREAD samples
+        slot = tl.arange(0, END_SLOTS)
         t = tl.where(slot < head, slot, slot + body_runs * ELEMS_PER_THREAD)
-        grad_row, x_row = grad_ptr + row_offset, x_ptr + row_offset
-        ends, terms_alpha, terms_beta = _ends(grad_row, x_row, up_ptr, down_ptr, t, length, alpha, gain)
+        ends, terms_alpha, terms_beta = _ends(
+            grad_ptr + row_offset, x_ptr + row_offset, up_ptr, down_ptr, t, length, alpha, gain,
+            RATIO, UP_TAPS, DOWN_TAPS, UP_SHIFT, DOWN_SHIFT, REPLICATE,
+        )  # fmt: skip
         tl.store(dx_ptr + row_offset + t, ends, mask=t < length)
         alpha_sum = tl.sum(tl.where(t < length, terms_alpha, 0.0))
         beta_sum = tl.sum(tl.where(t < length, terms_beta, 0.0))
@@ -138,17 +153,19 @@ def polyphase_backward_kernel(
         skipped = (block - 1).to(tl.int64) * block_runs
         num_runs = tl.minimum(body_runs - skipped, block_runs).to(tl.int32)
         start = body + skipped * ELEMS_PER_THREAD
-        up = load_taps(up_ptr, 2.0)
-        down = load_taps(down_ptr, 1.0)
+        up = load_taps(up_ptr, UP_TAPS, RATIO)
+        down = load_taps(down_ptr, DOWN_TAPS, 1)
         thread_alpha = tl.zeros([NUM_THREADS], tl.float32)
         thread_beta = tl.zeros([NUM_THREADS], tl.float32)
         first = 0
         while first < num_runs:
             thread = first + tl.arange(0, NUM_THREADS)
             offsets = tl.minimum(thread, num_runs - 1) * ELEMS_PER_THREAD
-            g = load_run(grad_ptr + (start - 8), offsets, ELEMS_PER_THREAD, NUM_THREADS)
-            x = load_run(x_ptr + (start - 8), offsets, ELEMS_PER_THREAD, NUM_THREADS)
-            dx, run_alpha, run_beta = _polyphase(g, x, up, down, alpha, gain, ELEMS_PER_THREAD)
+            g = load_run(grad_ptr + (start - LEFT), offsets, LEFT + ELEMS_PER_THREAD + RIGHT, NUM_THREADS)
+            x = load_run(x_ptr + (start - LEFT), offsets, LEFT + ELEMS_PER_THREAD + RIGHT, NUM_THREADS)
+            dx, run_alpha, run_beta = _polyphase(
+                g, x, up, down, alpha, gain, RATIO, UP_SHIFT, DOWN_SHIFT, LEFT, ELEMS_PER_THREAD
+            )
             store_run(dx_ptr + start, offsets, dx, thread < num_runs, ELEMS_PER_THREAD, NUM_THREADS)
             thread_alpha += tl.where(thread < num_runs, run_alpha, 0.0)
             thread_beta += tl.where(thread < num_runs, run_beta, 0.0)
@@ -196,22 +213,28 @@ def plain_backward_kernel(
 
 
 def make_launch(
-    grad: Tensor, x: Tensor, dx: Tensor, parameters: tuple[Tensor, ...], log_scale: bool, config: Config
+    grad: Tensor, x: Tensor, dx: Tensor, parameters: tuple[Tensor, ...], variant: Variant, config: Config
 ) -> Launch:
     """Return the launch, whose fourth tensor receives the partial sums. grad, x and dx are contiguous and aligned."""
     batch, channels, length = x.shape
     block, run = config["block"], config["run"]
-    if len(parameters) == 2:
-        kernel, row_blocks = plain_backward_kernel, cdiv(length + (7 if length % 8 else 0), block)
+    constants: tuple[int, ...] = (variant.log_scale, run)
+    if geometry := variant.geometry(parameters):
+        # A run reads the gradient over the mirror image of the forward halo, and x over the upsampling filter's span.
+        (after, before), span = geometry.halo, cdiv(geometry.up_taps, geometry.ratio)
+        row_blocks, margins = split_rows(length, (max(before, span), max(after, span)), config)
+        kernel, constants = polyphase_backward_kernel, (*constants, *geometry, *margins)
     else:
-        kernel, row_blocks = polyphase_backward_kernel, 1 + cdiv(max(length - 16, 0), block)
+        kernel, row_blocks = plain_backward_kernel, cdiv(length + (7 if length % 8 else 0), block)
     tensors = (grad, x, dx, x.new_empty((2, batch, channels, row_blocks), dtype=torch.float32), *parameters)
     grid, scalars = batch * channels * row_blocks, (length, channels, row_blocks, block // run)
-    return Launch(kernel, grid, tensors, scalars, (log_scale, run), config["warps"], (0, 1, 2))
+    return Launch(kernel, grid, tensors, scalars, constants, config["warps"], (0, 1, 2))
 
 
-def run(grad: Tensor, x: Tensor, dx: Tensor, parameters: tuple[Tensor, ...], log_scale: bool, config: Config) -> Tensor:
+def run(
+    grad: Tensor, x: Tensor, dx: Tensor, parameters: tuple[Tensor, ...], variant: Variant, config: Config
+) -> Tensor:
     """Write dx, and return partial sums of dα and dβ as [2, batch, channels, blocks]."""
-    launch = make_launch(grad, x, dx, parameters, log_scale, config)
+    launch = make_launch(grad, x, dx, parameters, variant, config)
     launch.run()
     return launch.tensors[3]

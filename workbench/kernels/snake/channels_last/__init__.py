@@ -6,22 +6,23 @@ from torch import Tensor
 from ... import Kernel
 from ..._common.layout import empty_channels_last, round_to_tf32
 from .. import reference
+from ..variant import Variant
 
 
 def _reference(
-    x: Tensor, parameters: tuple[Tensor, ...], log_scale: bool, lengths: Tensor | None, to_tf32: bool
+    x: Tensor, parameters: tuple[Tensor, ...], variant: Variant, lengths: Tensor | None, to_tf32: bool
 ) -> Tensor:
-    def extend(signal: Tensor, rate: int) -> Tensor:
-        """Replace what lies past the end of each row with copies of that row's last sample."""
+    def extend(signal: Tensor, rate: int, replicate: bool) -> Tensor:
+        """Replace what lies past the end of each row with copies of that row's last sample, or with zeros."""
         if lengths is None:
             return signal
-        last = (rate * lengths[:, :1, None] - 1).clamp_min(0)
-        return signal.gather(2, torch.arange(signal.shape[2], device=x.device).minimum(last).expand_as(signal))
+        time, last = torch.arange(signal.shape[2], device=x.device), (rate * lengths[:, :1, None] - 1).clamp_min(0)
+        return signal.gather(2, time.minimum(last).expand_as(signal)) if replicate else signal.where(time <= last, 0)
 
-    alpha, beta, up, down = map(Tensor.float, parameters)
+    (alpha, beta, up, down), (log_scale, ratio, causal) = map(Tensor.float, parameters), variant
     with torch.autocast(x.device.type, enabled=False):
-        activated = reference.snake(reference.upsample(extend(x.float(), 1), up), alpha, beta, log_scale)
-        y = reference.downsample(extend(activated, 2), down)
+        u = reference.upsample(extend(x.float(), 1, variant.geometry(parameters).replicate), up, ratio, causal)
+        y = reference.downsample(extend(reference.snake(u, alpha, beta, log_scale), ratio, True), down, ratio, causal)
     return empty_channels_last(x.shape, x).copy_(round_to_tf32(y) if to_tf32 else y)
 
 
@@ -29,7 +30,7 @@ KERNEL = Kernel(__name__, _reference)
 
 
 def alias_free_snake(
-    x: Tensor, parameters: tuple[Tensor, ...], log_scale: bool, backend: str, lengths: Tensor | None = None,
+    x: Tensor, parameters: tuple[Tensor, ...], variant: Variant, backend: str, lengths: Tensor | None = None,
     to_tf32: bool = False,
 ) -> Tensor:  # fmt: skip
     """Return the alias-free Snake of x [B, C, T], with no argument checks and no autograd.
@@ -37,4 +38,4 @@ def alias_free_snake(
     `parameters` are α, β and the two filters, each contiguous. Only the Triton kernel supports `lengths` and `to_tf32`,
     which have the same meaning as in the convolution's `Epilogue`.
     """
-    return KERNEL.run_in_graph(backend, x, parameters, log_scale, lengths, to_tf32)
+    return KERNEL.run_in_graph(backend, x, parameters, variant, lengths, to_tf32)
