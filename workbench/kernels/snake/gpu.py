@@ -75,14 +75,15 @@ def upsampled_sample(
 ) -> tl.tensor:  # fmt: skip
     """Return Σᵢ taps[m − RATIO · i] x[i]. Outside [low, high], x repeats its edge sample or is zero."""
     phase = m & (RATIO - 1)
+    taps_left = TAPS - phase + tl.zeros(low.shape, tl.int32)  # the interpreter cannot mix scalar and tensor masks
     total = tl.zeros(low.shape, tl.float32)
     for k in tl.static_range(0, TAPS, RATIO):
         i = (m - phase - k) // RATIO
         clamped = tl.minimum(tl.maximum(i, low), high)
-        if REPLICATE and k + RATIO <= TAPS:
-            x = tl.load(x_ptr + clamped)
+        if REPLICATE:
+            x = tl.load(x_ptr + clamped, mask=k < taps_left, other=0.0)
         else:
-            x = tl.load(x_ptr + clamped, mask=((clamped == i) | REPLICATE) & (phase + k < TAPS), other=0.0)
+            x = tl.load(x_ptr + clamped, mask=(k < taps_left) & (clamped == i), other=0.0)
         total += tl.load(taps_ptr + tl.minimum(phase + k, TAPS - 1)).to(tl.float32) * x.to(tl.float32)
     return total
 
