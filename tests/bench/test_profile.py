@@ -14,6 +14,7 @@ from workbench.bench import profile as profiling
 from workbench.bench import roofline
 from workbench.bench.bigvgan import Generator
 from workbench.bench.profile import trace
+from workbench.bench.profile.result import Profile, Row
 from workbench.graph.program import observer
 from workbench.models.state import state_of
 
@@ -56,14 +57,67 @@ def test_flops_bytes_and_floors_of_each_layer(device, monkeypatch):
     assert layers["conv"].floor == pytest.approx(32000e-9)
 
 
-def test_time_outside_any_operator_goes_to_its_layer_as_overhead():
+def test_time_outside_any_operator_is_the_layers_own_work_and_not_launch_overhead(device):
     class Wait(nn.Module):
         def forward(self, x):
             time.sleep(0.05)
             return x
 
-    layers = by_name(wb.profile(nn.Sequential(nn.Tanh(), Wait()), torch.ones(3)).layers)
-    assert layers["1"].seconds == layers["1"].overhead > 0
+    profile = wb.profile(nn.Sequential(nn.Tanh(), Wait()), torch.ones(3, device=device))
+    wait = by_name(profile.layers)["1"]
+    assert wait.overhead < wait.seconds / 2
+    assert (next(iter(profile.kernels)), "in Python, NumPy or Numba: " in repr(profile)) == (trace.OUTSIDE, True)
+
+
+def test_the_profiler_still_shows_where_a_tensor_goes_to_numpy_and_back():
+    x = torch.ones(3)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
+        torch.from_numpy(x.numpy() + 1)
+    assert [event.name for event in profiler.events()][-2:] == [trace._TO_NUMPY, trace._FROM_NUMPY]
+
+
+def test_a_plain_function_has_the_modules_that_it_names_as_layers(device):
+    def speak(x, gain, norm):
+        return norm(vocoder(x)).sin() * gain
+
+    vocoder, mel = Generator(16, (2,), True).to(device).eval(), torch.randn(1, 100, 9, device=device)
+    norm, alone = nn.BatchNorm1d(1).to(device), wb.profile(vocoder, mel)
+    for accelerated in (False, True):
+        if accelerated:
+            wb.accelerate(vocoder)
+        profile = wb.profile(speak, mel, 2, norm=norm)
+        layers = by_name(profile.layers)
+        assert (profile.name, profile.accelerated, layers[""].flops) == ("speak", accelerated, 2 * 18)
+        assert (layers["norm"].kind, int(norm.num_batches_tracked)) == ("BatchNorm1d", 0)
+        for row in (row for row in alone.layers if row.flops):
+            inside = layers[f"vocoder.{row.name}".strip(".")]
+            assert (inside.flops, inside.note) == (row.flops, row.note)
+    (row,) = wb.profile(torch.mm, *torch.ones(2, 4, 4, device=device)).layers
+    assert (row.flops, row.nbytes) == (2 * 4**3, 3 * 64)
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+def test_a_torchscript_module_is_one_layer(device):
+    model, x = nn.Sequential(nn.Conv1d(2, 2, 3), nn.Tanh()).to(device), torch.ones(1, 2, 12, device=device)
+    for scripted in (torch.jit.script(model), torch.jit.trace(model, x)):
+        assert [(row.kind, row.flops) for row in wb.profile(scripted, x).layers] == [("Sequential", 260)]
+        assert sum(row.flops for row in wb.profile(scripted.forward, x).layers) == 260
+        layers = wb.profile(nn.Sequential(scripted, nn.ReLU()), x).layers
+        assert [(row.name, row.flops) for row in layers] == [("", 0), ("0", 260), ("1", 20)]
+
+
+def test_a_layer_that_only_calls_others_gets_no_ratio_to_its_floor():
+    rows = [
+        Row("block", "Block", 1, 7e-4, 6e-4, 200, 400, 2e-6, False, ""),
+        Row("block.slow", "Slow", 1, 6e-4, 0, 200, 400, 2e-6, False, ""),
+        Row("block.tiny", "Tiny", 1, 1e-4, 0, 2, 4, 2e-8, False, ""),
+        Row("", "Model", 1, 1e-5, 0, 200, 400, 5e-6, False, ""),
+    ]
+    profile = Profile("Model", "a test", 1.41e-3, rows, {}, False)
+    for table in profile.tables()[:2]:
+        assert [cells[table[0].index("× floor")] for cells in table[1:]] == ["", "300.0", "", "2.0"]
+    names = [label.get_text() for label in profile.plot().axes[1].get_yticklabels()]
+    assert names == ["block", "block.slow", "block.tiny", "(the model)"]
 
 
 @torch.no_grad()
@@ -166,7 +220,7 @@ def test_a_compiled_model_is_one_layer_and_inference_mode_is_counted():
 
 @pytest.mark.parametrize(
     ("model", "message"),
-    [(len, "must be a torch.nn.Module"), (nn.LazyLinear(2), "lazy"), (nn.Linear(1, 1, device="meta"), "meta")],
+    [("a name", "must be a torch.nn.Module"), (nn.LazyLinear(2), "lazy"), (nn.Linear(1, 1, device="meta"), "meta")],
 )
 def test_refusals(model, message):
     with pytest.raises((TypeError, ValueError), match=message):
@@ -183,13 +237,36 @@ def test_our_cpu_kernels_have_their_names_in_torchs_profiler():
     assert {event.key for event in profiler.key_averages()} >= {f"workbench::{name}" for name in names}
 
 
+def event(category, name, start, end, correlation=None):
+    args = {} if correlation is None else {"correlation": correlation}
+    return {"ph": "X", "cat": category, "name": name, "tid": 1, "ts": start, "dur": end - start, "args": args}
+
+
+def test_a_short_call_of_numpy_is_work_and_the_gaps_around_it_are_overhead():
+    events = [
+        event("cpu_op", trace.CALL, 0, 100),
+        event("cpu_op", trace.PREFIX + "fir", 10, 90),
+        event("cpu_op", "aten::resolve_neg", 20, 21),
+        event("cpu_op", "aten::add", 70, 75),
+    ]
+    (call,) = trace.read_calls(events, on_gpu=False)
+    assert call.kernels == pytest.approx({"aten::resolve_neg": 1e-6, trace.OUTSIDE: 49e-6, "aten::add": 5e-6})
+    assert call.idle == pytest.approx({"": 20e-6, "fir": 25e-6})
+
+
+def test_the_hosts_own_work_counts_only_while_the_gpu_waits_for_it():
+    events = [
+        event("cpu_op", trace.CALL, 0, 1010),
+        event("cuda_runtime", "cudaLaunchKernel", 2, 4, 1),
+        event("kernel", "conv", 5, 400, 1),
+        event("cpu_op", trace.PREFIX + "fir", 10, 1000),
+    ]
+    (call,) = trace.read_calls(events, on_gpu=True)
+    assert (call.busy, call.idle) == (pytest.approx({"": 395e-6, "fir": 600e-6}), pytest.approx({"": 15e-6, "fir": 0}))
+
+
 def test_a_gpus_kernel_belongs_to_the_layer_that_launched_it():
     """A trace written by hand. The host is ahead of the GPU, and the last two kernels overlap."""
-
-    def event(category, name, start, end, correlation=None):
-        args = {} if correlation is None else {"correlation": correlation}
-        return {"ph": "X", "cat": category, "name": name, "tid": 1, "ts": start, "dur": end - start, "args": args}
-
     events = [
         event("cpu_op", trace.CALL, 100, 300),
         event("cpu_op", trace.PREFIX + "block", 105, 150),

@@ -17,3 +17,4 @@ def _brief_timings(monkeypatch):
         monkeypatch.setattr(f"workbench.bench.{module}.measure", measure_briefly)
     # A full collection takes half a second, and the benchmarks that it would free here are tiny.
     monkeypatch.setattr("workbench.ui.panels.subjects.gc", SimpleNamespace(collect=lambda: 0))
+    monkeypatch.setattr("workbench.ui.panels.subjects.KEPT", {})  # so that no test starts from another's sweeps

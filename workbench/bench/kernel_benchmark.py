@@ -12,14 +12,15 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..kernels._common import cdiv
-from ..kernels._common.torch_internals import tensors_in
 from .cards import CARDS, TritonKernel, find_card, inspect_kernel
 from .check import Checker, Function
+from .check.arguments import tensors_of
 from .check.expected import Tolerance
 from .check.result import Check
+from .definitions import definitions
 from .launches import Launches, explain
 from .measurement import BOTH_PASSES, InputTiming, Measurement
 from .report import machine_name
@@ -37,10 +38,10 @@ def _check_inputs(inputs: Any, reference: Function) -> dict[str, tuple[Any, ...]
     labelled = {label: (args,) if isinstance(args, Tensor) else args for label, args in labelled.items()}
     for label, args in labelled.items() or [("", None)]:
         name = f"inputs[{label!r}]" if label else "inputs"
-        if not isinstance(args, tuple | list) or not tensors_in(args):
+        if not isinstance(args, tuple | list) or not (tensors := tensors_of(tuple(args))):
             raise TypeError(f"{name} must be a tuple of arguments with a tensor in it, or a dict of labels and tuples")
-        if any(tensor.is_meta or tensor.layout != torch.strided for tensor in tensors_in(args)):
-            raise TypeError(f"{name} must hold dense tensors with data, and not sparse or meta ones")
+        if any(t.is_meta or t.layout != torch.strided or nn.parameter.is_lazy(t) for t in tensors):
+            raise TypeError(f"{name} must hold dense tensors with data, and not sparse, meta or lazy ones")
         try:
             with contextlib.suppress(ValueError):  # a built-in function has no signature
                 inspect.signature(reference, follow_wrapped=False).bind(*args)
@@ -95,10 +96,10 @@ def _copy_of(nbytes: float, device: torch.device) -> Function:
 class KernelBenchmark:
     """Checks, times and sweeps `fn(*args, **config)` against `reference(*args)`, which is plain PyTorch.
 
-    `inputs` is a tuple of arguments, or a dict of labels and such tuples; their tensors are copied. `configs` lists the
-    values of each keyword. `flops` and `nbytes` are numbers or functions of the arguments, and are counted if left out.
-    `tolerance` is the absolute error to allow, in place of one derived from eager's. A Triton kernel launched on
-    CPU tensors is interpreted, and compiled for `card`. `rate` is the sample rate at which an output is played.
+    `inputs` is a tuple of arguments, or a dict of labels and such tuples; their tensors and modules are copied.
+    `configs` lists the values of each keyword. `flops` and `nbytes` are numbers or functions of the arguments, and are
+    counted if left out. `tolerance` is the absolute error to allow, in place of one derived from eager's. A Triton
+    kernel launched on CPU tensors is interpreted, and compiled for `card`. `rate` is the sample rate for playing.
 
     >>> def delay(x):
     ...     return torch.nn.functional.pad(x, (1, -1))
@@ -127,8 +128,10 @@ class KernelBenchmark:
         labelled = _check_inputs(inputs, reference)
         self._checkers = {label: Checker(reference, args, tolerance) for label, args in labelled.items()}
         self._flops, self._nbytes = flops, nbytes
-        self._work: dict[str, tuple[Flops, float]] = {}
-        self._baseline_timings: dict[str, dict[str, Timing]] = {}
+        # These two are kept by an input's label, and by whether they cover the backward pass too.
+        self._work: dict[tuple[str, bool], tuple[Flops, float]] = {}
+        self._baseline_timings: dict[tuple[str, bool], dict[str, Timing]] = {}
+        self._reference_code = definitions(reference=reference)
 
     def __repr__(self) -> str:
         return f"KernelBenchmark of {self.name}: {len(self._checkers)} inputs, configs {self.configs}"
@@ -136,13 +139,10 @@ class KernelBenchmark:
     def check(self, *, gradients: bool = False, **config: Any) -> Check:
         """Check one config on every input. Keys that are left out have their default.
 
-        With `gradients`, also check the gradients of the inputs that require grad, or of all inputs if none does.
+        With `gradients`, also check the gradients of the inputs that require grad, or of all inputs if none does,
+        and those of a module's parameters.
         """
-        config = self.default | config
-        fn, card = functools.partial(self.fn, **config), find_card(self.card)
-        with _lock:
-            found = {label: each.check(fn, label, card, gradients) for label, each in self._checkers.items()}
-        return Check(self.name, config, found, self.rate)
+        return self._check(config, list(self._checkers), find_card(self.card), gradients)
 
     def time(self, *, gradients: bool = False, **config: Any) -> Measurement:
         """Check one config, and if it passes, time it on each input beside eager and the floor.
@@ -162,7 +162,6 @@ class KernelBenchmark:
             for row in tqdm(rows, "sweeping", sweep.total, leave=False, delay=2, unit="config"):
                 sweep.rows.append(row)
         self._choose_best(sweep, labels, gradients)
-        sweep.verdict += f" {BOTH_PASSES}" * gradients
         return sweep
 
     # Methods that the built-in benchmarks override
@@ -188,12 +187,36 @@ class KernelBenchmark:
             counted = Flops(0, flops, counted.matmul_type) if counted.matmul else Flops(flops)
         return counted, checker.nbytes() if nbytes is None else nbytes
 
+    # Checking
+
+    def _definitions(self) -> dict[str, str]:
+        return definitions(**{"the function": self.fn, "the reference": self.reference})
+
+    def _autotuners(self, label: str) -> dict[Any, list[Any]]:
+        with _lock:
+            return self._checkers[label].autotuners(functools.partial(self.fn, **self.default))
+
+    def _check(self, config: dict[str, Any], labels: list[str], card: str | None, gradients: bool) -> Check:
+        fn = functools.partial(self.fn, **(config := self.default | config))
+        with _lock:
+            if (code := definitions(reference=self.reference)) != self._reference_code:  # a helper was redefined
+                self._reference_code, self._work, self._baseline_timings = code, {}, {}
+                for checker in self._checkers.values():
+                    checker.forget_results()
+            found = {label: self._checkers[label].check(fn, label, card, gradients) for label in labels}
+        return Check(self.name, config, found, self.rate)
+
     # Timing
 
-    def _work_of(self, label: str) -> tuple[Flops, float]:
-        if label not in self._work:
-            self._work[label] = self._count_work(self._checkers[label])
-        return self._work[label]
+    def _work_of(self, label: str, gradients: bool = False) -> tuple[Flops, float]:
+        if (key := (label, gradients)) not in self._work:
+            self._work[key] = self._work_of_both_passes(label) if gradients else self._count_work(self._checkers[label])
+        return self._work[key]
+
+    def _on_datasheet(self, label: str, gradients: bool, kernels: list[TritonKernel]) -> InputTiming:
+        """Return what can be said of a kernel that was only interpreted: its place under the card's roofline."""
+        (flops, nbytes), card = self._work_of(label, gradients), find_card(self.card)
+        return InputTiming(card, flops.total, nbytes, CARDS[card].bandwidth, CARDS[card].flops, kernels)
 
     def _work_of_both_passes(self, label: str) -> tuple[Flops, float]:
         """Return the FLOPs and bytes of both passes. Those of the backward pass are counted on the reference."""
@@ -220,21 +243,15 @@ class KernelBenchmark:
         with _lock:
             check, inputs = self.check(gradients=gradients, **config), {}
             for label in labels if check.ok else ():
-                flops, nbytes = work = self._work_of_both_passes(label) if gradients else self._work_of(label)
                 if check.inputs[label].interpreted:
-                    card = find_card(self.card)
-                    roofs = CARDS[card].bandwidth, CARDS[card].flops
-                    inputs[label] = InputTiming(card, flops.total, nbytes, *roofs, check.inputs[label].kernels)
+                    inputs[label] = self._on_datasheet(label, gradients, check.inputs[label].kernels)
                 else:
-                    inputs[label] = self._time_input(check, label, work, seconds, with_default, gradients)
+                    inputs[label] = self._time_input(check, label, seconds, with_default, gradients)
         return Measurement(check, inputs, gradients)
 
-    def _time_input(
-        self, check: Check, label: str, work: tuple[Flops, float], seconds: float, with_default: bool, gradients: bool
-    ) -> InputTiming:
-        (flops, nbytes), device = work, self._checkers[label].device
-        kept = {} if gradients else self._baseline_timings  # the cache holds forward passes only
-        fn, known = functools.partial(self.fn, **check.config), kept.get(label)
+    def _time_input(self, check: Check, label: str, seconds: float, with_default: bool, gradients: bool) -> InputTiming:
+        (flops, nbytes), device = self._work_of(label, gradients), self._checkers[label].device
+        fn, known = functools.partial(self.fn, **check.config), self._baseline_timings.get((label, gradients))
         functions = {} if known else self._baselines()
         if with_default and check.config != self.default:
             functions["the default"] = functools.partial(self.fn, **self.default)
@@ -242,7 +259,7 @@ class KernelBenchmark:
         if not known:
             functions["floor"] = _copy_of(nbytes, device) if gradients else self._floor(label)
         timings = (known or {}) | self._measure(functions, label, seconds)
-        kept[label] = {name: timings[name] for name in (*self._baselines(), "floor")}
+        self._baseline_timings[label, gradients] = {name: timings[name] for name in (*self._baselines(), "floor")}
         copy, compute = timings["floor"]["median"], compute_floor(flops, device) if flops.total else 0
         timings["floor"] = scaled(timings.pop("floor"), max(compute / copy, 1))  # it goes last
         roofs = max(nbytes, 1) / copy, flops.total / compute if compute else math.inf
@@ -272,9 +289,9 @@ class KernelBenchmark:
     # Sweeping
 
     def _grid(self) -> list[dict[str, Any]]:
-        """Return every config, preceded by the default if that is not one of them."""
+        """Return every config, the default first, so that a sweep that is stopped has it to compare with."""
         grid = [dict(zip(self.configs, values, strict=True)) for values in itertools.product(*self.configs.values())]
-        return grid if self.default in grid else [self.default, *grid]
+        return [self.default, *(config for config in grid if config != self.default)]
 
     def _new_sweep(self, labels: list[str]) -> Sweep:
         machine = machine_name(self._checkers[labels[0]].device)
@@ -296,7 +313,7 @@ class KernelBenchmark:
     def _sweep_row(self, config: dict[str, Any], labels: list[str], seconds: float, gradients: bool) -> SweepRow:
         check = self.check(gradients=gradients, **config)
         row = SweepRow(config, check.ok, check.reason)
-        if kernels := check.kernels:
+        if kernels := [kernel for label in labels for kernel in check.inputs[label].kernels]:
             row.registers = max(kernel.registers for kernel in kernels)
             row.spilled_bytes = max(kernel.spilled_bytes for kernel in kernels)
             row.occupancy = min((k.occupancy for k in kernels if k.occupancy is not None), default=None)
@@ -329,3 +346,4 @@ class KernelBenchmark:
             sweep.machine = f"Triton's interpreter, compiled for the {find_card(self.card)}"
         with _lock:
             sweep._choose_best(self.default, lambda configs: self._total_times(configs, labels, 0.25, gradients))
+        sweep.verdict += f" {BOTH_PASSES}" * (gradients and any(row.timing for row in sweep.rows))

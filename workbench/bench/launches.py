@@ -21,7 +21,10 @@ from ..kernels._common.torch_internals import leaves_of, tensors_in
 from .cards import CARDS, TritonKernel, inspect_kernel
 
 MAX_INTERPRETED_PROGRAMS = 20_000  # per launch. Each takes a millisecond or more
-_LIBRARIES = (*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), str(Path(__file__).parent.parent))
+LIBRARIES = (*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), str(Path(__file__).parent.parent))
+
+
+NO_GPU = "Triton finds no GPU here. Without one, a Triton kernel runs only when a KernelBenchmark launches it"
 
 
 class CannotRun(Exception):
@@ -32,9 +35,14 @@ def _user_line(frames: Iterable[tuple[FrameType, int]]) -> str:
     """Return the line number and source of the first frame that is not in a library, or "" if all are."""
     for frame, number in frames:
         file = frame.f_code.co_filename
-        if not file.startswith(_LIBRARIES) and (line := linecache.getline(file, number).strip()):
+        if not file.startswith(LIBRARIES) and (line := linecache.getline(file, number).strip()):
             return f"line {number} of {frame.f_code.co_name}, `{line}`"
     return ""
+
+
+def finds_no_gpu(error: BaseException) -> bool:
+    """Return whether this is what Triton raises when it is asked for a GPU, and there is none."""
+    return isinstance(error, RuntimeError) and str(error).startswith("0 active drivers")
 
 
 def explain(error: BaseException) -> str:
@@ -50,7 +58,7 @@ def explain(error: BaseException) -> str:
         error = error.__cause__
     if isinstance(error, CannotRun):
         return str(error)
-    text = getattr(error, "error_message", None) or runtime.describe(error)
+    text = NO_GPU if finds_no_gpu(error) else getattr(error, "error_message", None) or runtime.describe(error)
     return f"{text.rstrip('.')}, at {place}" if place else text
 
 
@@ -80,6 +88,7 @@ class Autotuning:
         self._caches: dict[object, dict[Any, Any]] = {}
         self.offered: list[str] = []
         self.chosen: list[str] = []
+        self.autotuners: dict[Any, list[Any]] = {}  # each with the configs that pruning leaves
 
     def launch(self, tuner: Any, args: Any, kwargs: Any) -> Any:
         from ..kernels._common import triton_internals
@@ -91,6 +100,7 @@ class Autotuning:
             cache = self._caches.setdefault(tuner, {})
             return triton_internals.launch_after_trials(tuner, args, kwargs, cache, skips)
         configs = triton_internals.configs_of(tuner, args, kwargs)
+        self.autotuners[tuner] = list(configs.values())
         self.offered += [name for name in configs if name not in self.offered]
         for name in (order := sorted(configs, key=lambda name: name != self._wanted)):
             self.chosen.append(name)
@@ -105,13 +115,14 @@ class Autotuning:
 class Launches:
     """Records what one call of a function launches.
 
-    With no `autotuning`, Triton's autotuner chooses, which needs a GPU.
+    With no `autotuning`, Triton's autotuner chooses, which needs a GPU. With no `card`, a kernel on CPU tensors is
+    only interpreted.
     """
 
-    def __init__(self, card: str, autotuning: Autotuning | None = None, *, reverse: bool = False) -> None:
+    def __init__(self, card: str | None, autotuning: Autotuning | None = None, *, reverse: bool = False) -> None:
         self._card, self._tune, self._reverse = card, autotuning.launch if autotuning else None, reverse
         self.launched: dict[int, Launched] = {}  # the last launch of each compiled kernel
-        self.faults: dict[object, str] = {}  # what the interpreter's sanitizer found, once for each line and kind
+        self.faults: dict[object, Any] = {}  # the worst that the interpreter's sanitizer found for each line and kind
         self.interpreted = False
 
     def kernels(self) -> list[TritonKernel]:
@@ -163,11 +174,12 @@ class Launches:
                 f"{kernel.fn.__name__} has {size[0]} programs, and the interpreter takes {MAX_INTERPRETED_PROGRAMS} at "
                 "most: with no GPU, use a smaller input"
             )
-        compiled, tf32 = (None, False) if runtime.interpreting() else self._compile(kernel, args, kwargs, size)
+        card = None if runtime.interpreting() else self._card
+        compiled, tf32 = self._compile(kernel, args, kwargs, card, size) if card else (None, False)
         self._interpret(kernel, dict(bound.arguments), grid, tf32)
         return compiled
 
-    def _compile(self, kernel: Any, args: Any, kwargs: Any, size: tuple[int, int]) -> tuple[Any, bool]:
+    def _compile(self, kernel: Any, args: Any, kwargs: Any, card: str, size: tuple[int, int]) -> tuple[Any, bool]:
         """Cross-compile a kernel for the card. Return it, and whether it multiplies in TF32."""
         from triton import OutOfResources
 
@@ -177,17 +189,17 @@ class Launches:
         try:
             with warnings.catch_warnings():  # Triton 3.9 announces a default of its next version
                 warnings.filterwarnings("ignore", "TRITON_DEFAULT_FP_FUSION")
-                compiled = cross_compile(kernel, args, kwargs, CARDS[self._card].architecture)
+                compiled = cross_compile(kernel, args, kwargs, CARDS[card].architecture)
         except Exception as error:
-            raise CannotRun(f"{name} does not compile for the {self._card}: {explain(error)}") from error
-        self.launched[id(compiled)] = Launched(compiled, self._card, *size, None)
-        if (found := inspect_kernel(compiled, self._card, *size)).occupancy == 0:
+            raise CannotRun(f"{name} does not compile for the {card}: {explain(error)}") from error
+        self.launched[id(compiled)] = Launched(compiled, card, *size, None)
+        if (found := inspect_kernel(compiled, card, *size)).occupancy == 0:
             needs = (
                 f"{found.shared_bytes} bytes of shared memory"
                 if "shared" in found.limited_by
                 else f"{found.warps} warps"
             )
-            message = f"{name} is out of resources on the {self._card}: a program cannot have {needs}"
+            message = f"{name} is out of resources on the {card}: a program cannot have {needs}"
             raise CannotRun(message) from OutOfResources(needs, "less", found.limited_by)
         return compiled, found.uses_tf32
 
@@ -202,4 +214,5 @@ class Launches:
         except Exception as error:
             raise CannotRun(f"{name} fails in Triton's interpreter: {explain(error)}") from error
         finally:
-            self.faults = sanitizer.faults() | self.faults
+            for key, fault in sanitizer.faults().items():
+                self.faults[key] = max(fault, self.faults.get(key, fault))

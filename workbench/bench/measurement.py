@@ -74,7 +74,7 @@ class InputTiming:
 
     def __repr__(self) -> str:
         if not self.seconds:
-            return "Not timed: the interpreter's time says nothing about a GPU's."
+            return "Not timed: it ran in the interpreter, whose time says nothing about a GPU's."
         others = {name: timing["median"] for name, timing in self.timings.items() if name not in ("kernel", "floor")}
         ratios = [f"{time / self.seconds:.2f} times as fast as {name}" for name, time in others.items()]
         ratios.append(f"{self.seconds / self.timings['floor']['median']:.2f} × the floor")
@@ -129,10 +129,10 @@ class Measurement(Displayed):
             return [*self.check.lines(), "A wrong result is not timed."]
         named = len(self.inputs) > 1 and self.seconds
         speeds = [f"{label}: {each}" for label, each in self.inputs.items()] if named else [repr(self.largest)]
+        of = next(f"{label}: " for label, each in self.inputs.items() if each is self.largest) * (len(self.inputs) > 1)
         return [
             *self.check.verdict(),
             *[BOTH_PASSES] * self.gradients,
             *speeds,
-            *self.largest.kernel_lines(),
-            self.limit,
+            *(of + line for line in (*self.largest.kernel_lines(), self.limit)),
         ]

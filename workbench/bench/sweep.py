@@ -35,7 +35,10 @@ class SweepRow:
 
 @dataclass(repr=False)
 class Sweep(Displayed):
-    """Holds a sweep's result, a row for each config tried. `best` passed its check, and is None only if none did."""
+    """Holds a sweep's result, a row for each config tried. `best` passed its check, and is None only if none did.
+
+    If nothing could be timed, `best` is only a config that passes, and nothing that is shown recommends it.
+    """
 
     name: str
     input: str  # the label of what was timed
@@ -44,6 +47,18 @@ class Sweep(Displayed):
     rows: list[SweepRow] = field(default_factory=list)
     best: dict[str, Any] | None = None
     verdict: str = ""
+
+    @property
+    def _timed_best(self) -> dict[str, Any] | None:
+        return next((row.config for row in self.rows if row.timing and row.config == self.best), None)
+
+    def _untimed_verdict(self) -> str:
+        passed = [row for row in self.rows if row.ok]
+        spilling = sum(bool(row.spilled_bytes) for row in passed)
+        return (
+            f"With no GPU, nothing was timed, so the fastest config is not known. Configs that pass: {len(passed)}. "
+            f"Of those, configs that spill registers, and so are likely to be slow: {spilling}."
+        )
 
     def _choose_best(self, default: dict[str, Any], time: Callable[[list[dict[str, Any]]], list[Timing]]) -> None:
         """Set `best` and `verdict`.
@@ -55,11 +70,12 @@ class Sweep(Displayed):
         if not passed:
             self.verdict = "No config has passed its check."
             return
-        if not all(row.timing for row in passed):
-            row = min(passed, key=lambda row: (bool(row.spilled_bytes), row is not default_row))
-            self.best, spills = row.config, " and spills nothing" * (row.spilled_bytes == 0)
-            self.verdict = f"Use {row.config} for now, as it passes{spills}. With no GPU, nothing was timed."
+        if not any(row.timing for row in passed):
+            self.best = min(passed, key=lambda row: (bool(row.spilled_bytes), row is not default_row)).config
+            self.verdict = self._untimed_verdict()
             return
+        passed = [row for row in passed if row.timing]
+        default_row = default_row if default_row in passed else None
         finalists = sorted((row for row in passed if row is not default_row), key=lambda row: row.seconds)[:_FINALISTS]
         finalists += [default_row] if default_row else []
         with contextlib.suppress(KeyboardInterrupt, RuntimeError):  # after a CUDA error, the first timings are kept
@@ -92,7 +108,7 @@ class Sweep(Displayed):
         keys = list(dict.fromkeys(key for row in self.rows for key in row.config))
         cells = [[*keys, "median", "20% to 80%", "registers", "spilled", "occupancy", "check"]]
         for row in sorted(self.rows, key=lambda row: (not row.ok, row.seconds or 0)):
-            t, verdict = row.timing, "passes" + ", best" * (row.config == self.best) if row.ok else row.reason
+            t, verdict = row.timing, "passes" + ", best" * (row.config == self._timed_best) if row.ok else row.reason
             times = [duration(t["median"]), f"{duration(t['q20'])} to {duration(t['q80'])}"] if t else ["", ""]
             sizes = ["" if value is None else str(value) for value in (row.registers, row.spilled_bytes)]
             occupancy = "" if row.occupancy is None else f"{row.occupancy:.0%}"
@@ -132,4 +148,6 @@ def load_sweep(path: str | os.PathLike[str]) -> Sweep:
         raise ValueError(f"{path} is a damaged sweep: {type(error).__name__}: {error}") from None
     if sweep.best is not None and not any(row.ok and row.config == sweep.best for row in rows):
         raise ValueError(f"{path} is a damaged sweep: its best config, {sweep.best}, is not one that passed")
+    if sweep.best is not None and sweep._timed_best is None:  # an older file's verdict recommends an untimed config
+        sweep.verdict = sweep._untimed_verdict()
     return sweep

@@ -10,6 +10,7 @@ from .panels.timeline import TimelinePanel
 from .panels.tuning import TuningPanel
 from .panels.wavefront import WavefrontPanel
 from .panels.workarounds import WorkaroundPanel
+from .plots.benchmark import plot_roofline
 from .plots.compat import plot_costs
 from .plots.dispatch import plot_graph, plot_plan, plot_relax, plot_waterfall
 from .plots.kernels import plot_spectrograms, plot_speeds
@@ -27,6 +28,7 @@ __all__ = [
     "plot_graph",
     "plot_plan",
     "plot_relax",
+    "plot_roofline",
     "plot_spectrograms",
     "plot_speeds",
     "plot_waterfall",

@@ -18,6 +18,7 @@ from ..bench.sweep import Sweep
 from .plots.benchmark import plot_error, plot_measurement, plot_profile, plot_sweeps
 
 ERROR_STYLE = "color:#c62828;font-weight:bold"
+FAILED_STYLE = "color:#a86400;font-weight:bold"  # a failed check is a result, often an expected one, and not an error
 _SHORTEST_SIGNAL = 2048  # samples
 
 
@@ -96,7 +97,7 @@ class ResultView:
     failed: bool = False
 
     def html(self) -> str:
-        text = as_html(self.lines[:1], ERROR_STYLE if self.failed else "font-weight:bold") + as_html(self.lines[1:])
+        text = as_html(self.lines[:1], FAILED_STYLE if self.failed else "font-weight:bold") + as_html(self.lines[1:])
         picture = image_html(self.figure._repr_png_()) if self.figure else ""
         # The classes keep MathJax away from dollar signs in the user's text.
         return f'<div class="tex2jax_ignore mathjax_ignore">{text}{self.above}{picture}{self.below}</div>'
@@ -107,11 +108,11 @@ def view_of(result: Check | Measurement | Sweep | Profile) -> ResultView:
     if isinstance(result, Profile):
         return ResultView(result.summary(), plot_profile(result), below="".join(map(table_html, result.tables())))
     if isinstance(result, Sweep):
-        figure = plot_sweeps({result.machine: (result.rows, result.best)})
+        figure = plot_sweeps({result.machine: (result.rows, result._timed_best)})
         return ResultView(result.summary(), figure, below=table_html(result.table()), failed=result.best is None)
     if isinstance(result, Measurement) and (timing := result.largest):
         title = f"Measured here: {timing.machine}" + ", forward and backward" * result.gradients
-        groups = {title: (timing.timings, timing.nbytes)} if timing.seconds else {}
+        groups = {title: timing.timings} if timing.seconds else {}
         return ResultView(result.lines(), plot_measurement(timing, groups), below=assembly_html(timing.kernels))
     check = result.check if isinstance(result, Measurement) else result
     sounds, assembly = sounds_html(check), assembly_html(check.kernels)

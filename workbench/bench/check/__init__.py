@@ -1,7 +1,6 @@
 """Checks a kernel against its reference. docs/your-kernel.md lists what is caught, and how."""
 
 import contextlib
-import inspect
 import traceback
 import weakref
 from collections.abc import Callable, Iterator
@@ -15,21 +14,16 @@ from torch import Tensor
 
 from ... import runtime
 from ...kernels._common import torch_internals
-from ...kernels._common.torch_internals import leaves_of, map_tensors, tensors_in, version_of
+from ...kernels._common.torch_internals import leaves_of, version_of
 from ..cards import TritonKernel
 from ..launches import Autotuning, CannotRun, Launches, explain, unique_bytes
+from .arguments import copies, differentiated, has_modules, names_of, tensors_of
 from .compare import compare, locate_differences
 from .expected import Expected, InFloat64, Tolerance, is_inexact, widen
 from .redzones import UNWRITTEN, PoisonedAllocations, Redzones, bits, identical
 from .result import InputCheck
 
 Function = Callable[..., Any]
-
-
-def _copies(args: tuple[Any, ...], copy: Callable[[Tensor], Tensor]) -> tuple[Any, ...]:
-    """Return the arguments with each tensor replaced by `copy(tensor)`. A tensor passed twice is copied once."""
-    made = {id(tensor): copy(tensor) for tensor in {id(t): t for t in tensors_in(args)}.values()}
-    return map_tensors(lambda tensor: made[id(tensor)], args)
 
 
 def _outputs(result: Any) -> list[Tensor]:
@@ -46,16 +40,6 @@ def _random_states(device: torch.device) -> list[Tensor]:
     return [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
 
 
-def _argument_names(reference: Function, args: tuple[Any, ...]) -> list[str]:
-    """Return a name for each tensor among the arguments, from the reference's parameters."""
-    names = []
-    with contextlib.suppress(TypeError, ValueError):  # built-in functions have no signature
-        parameters = inspect.signature(reference).parameters.values()
-        names = [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
-    names += [f"argument {index}" for index in range(len(names), len(args))]
-    return [name for name, arg in zip(names, args, strict=False) for _ in tensors_in(arg)]
-
-
 @dataclass
 class _Run:
     launches: Launches
@@ -67,25 +51,31 @@ class Checker:
     """Holds a copy of one tuple of arguments, and the reference's results for it."""
 
     def __init__(self, reference: Function, args: tuple[Any, ...], tolerance: Tolerance) -> None:
-        self._reference, self._tolerance, self._names = reference, tolerance, _argument_names(reference, args)
-        self.args = _copies(args, lambda tensor: Redzones().copy(tensor, ""))
-        tensors = tensors_in(args)
+        self._reference, self._tolerance, self._names = reference, tolerance, names_of(reference, args)
+        self.args = copies(args, lambda tensor: Redzones().copy(tensor, ""))
+        tensors = tensors_of(args)
         self.device = next((t.device for t in tensors if not t.is_cpu), torch.device("cpu"))
-        marked = any(tensor.requires_grad for tensor in tensors)
-        self._differentiated = [i for i, t in enumerate(tensors) if (t.requires_grad if marked else is_inexact(t))]
+        self._differentiated = differentiated(args)
         self._written: list[int] = []  # the tensors that the reference modifies in place
         self._write_only: list[int] = []
         self._expected: dict[bool, list[Expected]] = {}
 
+    def forget_results(self) -> None:
+        self._expected.clear()
+
     def fresh_args(self) -> tuple[Any, ...]:
-        return _copies(self.args, lambda tensor: Redzones().copy(tensor, ""))
+        return copies(self.args, lambda tensor: Redzones().copy(tensor, ""))
 
     def timing_args(self) -> tuple[Any, ...]:
-        return self.fresh_args() if self._written else self.args
+        """Return arguments that a function may be given. It may keep something in a module, such as a packed weight."""
+        return self.fresh_args() if self._written or has_modules(self.args) else self.args
+
+    def input_bytes(self) -> int:
+        return unique_bytes(tensors_of(self.args))
 
     def nbytes(self) -> int:
         """Return the bytes that a kernel must move: each input read once, and each output written once."""
-        return unique_bytes(self.args) + sum(each.shape.numel() * each.dtype.itemsize for each in self.expected(False))
+        return self.input_bytes() + sum(each.shape.numel() * each.dtype.itemsize for each in self.expected(False))
 
     def backward_nbytes(self) -> int:
         """Return the bytes that a backward pass must move.
@@ -98,7 +88,7 @@ class Checker:
             self.with_backward(self._reference)(*self.timing_args())
         results = self.expected(True)[: -len(self._written) or None]
         gradients = sum(each.shape.numel() * each.dtype.itemsize for each in results if is_inexact(each.exact))
-        return gradients + min(unique_bytes(saved), unique_bytes(self.args))
+        return gradients + min(unique_bytes(saved), self.input_bytes())
 
     def with_backward(self, function: Function) -> Function:
         """Return a function that runs `function` and its backward pass, for timing.
@@ -111,7 +101,7 @@ class Checker:
             # The backward pass runs on this thread, as only this thread's launches are watched.
             with torch.inference_mode(False), torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
                 if (key := tuple(map(id, given))) not in prepared:
-                    tensors = tensors_in(args := _copies(given, lambda tensor: Redzones().copy(tensor, "")))
+                    tensors = tensors_of(args := copies(given, lambda tensor: Redzones().copy(tensor, "")))
                     prepared[key] = given, args, [tensors[i].requires_grad_() for i in self._differentiated], []
                 _, args, leaves, seeds = prepared[key]
                 result = function(*args)
@@ -124,12 +114,12 @@ class Checker:
     def _call(self, function: Function, args: tuple[Any, ...], gradients: bool, strided: bool = False) -> list[Tensor]:
         """Call a function, and return its outputs followed by the arguments that it writes in place.
 
-        With `gradients`, the outputs are followed by the inputs' gradients instead. `strided` passes non-contiguous
+        With `gradients`, the outputs are followed by the inputs' gradients first. `strided` passes non-contiguous
         output gradients to the backward pass.
         """
-        tensors = tensors_in(args)
+        tensors = tensors_of(args)
+        written = [tensors[index] for index in self._written]
         if not gradients:
-            written = [tensors[index] for index in self._written]
             with torch.no_grad():
                 return [output for output in _outputs(function(*args)) if not _is_among(output, written)] + written
         leaves = [tensors[index].requires_grad_() for index in self._differentiated]
@@ -143,7 +133,7 @@ class Checker:
             seeds = [(torch.randint(-16, 17, end.shape, generator=random, device="cpu") / 8).to(end) for end in ends]
             seeds = [torch.stack([seed, -seed], -1)[..., 0] for seed in seeds] if strided else seeds
             grads = torch.autograd.grad(ends, leaves, seeds, materialize_grads=True)
-        return [each.detach() for each in (*outputs, *grads)]
+        return [each.detach() for each in (*outputs, *grads, *written)]
 
     def expected(self, gradients: bool) -> list[Expected]:
         if gradients not in self._expected:
@@ -158,14 +148,18 @@ class Checker:
         return self._expected[gradients]
 
     def _run_reference(self, gradients: bool) -> list[Expected]:
-        self._written, tensors = [], tensors_in(args := self.fresh_args())
+        self._written, tensors = [], tensors_of(args := self.fresh_args())
         versions, states = list(map(version_of, tensors)), _random_states(self.device)
         eager = self._call(self._reference, args, gradients)
         if not all(map(torch.equal, states, _random_states(self.device))):
             again = self._call(self._reference, self.fresh_args(), gradients)
             if not all(map(identical, eager, again)):
                 raise CannotRun("its result is random. Call eval() on a module, and pass any noise as an input")
-        self._written = [index for index, tensor in enumerate(tensors) if version_of(tensor) != versions[index]]
+        self._written = [  # batch norm updates its statistics without a new version
+            index
+            for index, (tensor, original) in enumerate(zip(tensors, tensors_of(self.args), strict=True))
+            if version_of(tensor) != versions[index] or not identical(tensor, original)
+        ]
         eager = [each for each in eager if gradients or not _is_among(each, [tensors[i] for i in self._written])]
         more = [f"the gradient of {self._names[index]}" for index in self._differentiated] if gradients else []
         count = len(eager) - len(more)
@@ -176,7 +170,7 @@ class Checker:
         self._write_only = [index for index in self._written if self._is_write_only(index, eager, gradients)]
         exact = eager
         if any(map(is_inexact, eager)):
-            wide = _copies(self.fresh_args(), widen)
+            wide = copies(self.fresh_args(), widen)
             with InFloat64():
                 exact = self._call(self._reference, wide, gradients)
         return [Expected(*each, self._tolerance) for each in zip(names, eager, exact, strict=True)]
@@ -186,23 +180,23 @@ class Checker:
 
         Such an argument is poisoned before each run.
         """
-        tensor = tensors_in(args := self.fresh_args())[index]
+        tensor = tensors_of(args := self.fresh_args())[index]
         if not is_inexact(tensor):  # it may hold indices
             return False
         bits(tensor).fill_(UNWRITTEN)
         return all(map(identical, self._call(self._reference, args, gradients), eager))
 
-    def _runs(self, fn: Function, card: str, gradients: bool, autotuning: Autotuning | None) -> Iterator[_Run]:
+    def _runs(self, fn: Function, card: str | None, gradients: bool, autotuning: Autotuning | None) -> Iterator[_Run]:
         """Yield several runs of `fn`.
 
         The first has poisoned allocations and redzones; the rest run as they will be timed.
 
         Each run's outputs are poisoned before the next, which may reuse their memory.
         """
-        redzones, originals = Redzones(), tensors_in(self.args)
+        redzones, originals = Redzones(), tensors_of(self.args)
         names = dict(zip(map(id, originals), self._names, strict=True))
-        args = _copies(self.args, lambda tensor: redzones.copy(tensor, names[id(tensor)]))
-        given = tensors_in(args)
+        args = copies(self.args, lambda tensor: redzones.copy(tensor, names.get(id(tensor), "a module's tensor")))
+        given = tensors_of(args)
         with contextlib.ExitStack() as restore:
             for number in range(5 if self.device.type == "cuda" else 3):
                 run = _Run(Launches(card, autotuning, reverse=number == 0))
@@ -220,7 +214,7 @@ class Checker:
                 except Exception as error:
                     outputs, run.problems = [], [explain(error)]
                 run.outputs = [output.detach().clone() for output in outputs]
-                run.problems += [*run.launches.faults.values()]
+                run.problems += [fault.message for fault in run.launches.faults.values()]
                 if not run.problems:  # after a CUDA error, no tensor can be read
                     run.problems += redzones.overruns() + self._overwritten(given, originals)
                 for index in self._written:
@@ -239,10 +233,11 @@ class Checker:
             if index not in self._written and not identical(tensor, original)
         ]
 
-    def check(self, fn: Function, label: str, card: str, gradients: bool) -> InputCheck:
+    def check(self, fn: Function, label: str, card: str | None, gradients: bool) -> InputCheck:
         """Check `fn` against the reference.
 
         `triton.autotune` may choose any of its configs, so each is checked. Then a call with its trial runs is checked.
+        With no `card`, an interpreted kernel is not compiled.
         """
         result = self._check(fn, label, card, gradients, latest := Autotuning())
         offered, checked, found = dict.fromkeys(latest.offered), set(latest.chosen), result
@@ -266,7 +261,9 @@ class Checker:
         # On a GPU, the kernels to report are those that Triton itself chooses.
         return result if result.interpreted else self._check(fn, label, card, gradients, None)
 
-    def _check(self, fn: Function, label: str, card: str, gradients: bool, autotuning: Autotuning | None) -> InputCheck:
+    def _check(
+        self, fn: Function, label: str, card: str | None, gradients: bool, autotuning: Autotuning | None
+    ) -> InputCheck:
         expected, result, runs = self.expected(gradients), InputCheck(label), list[_Run]()
         each: Any = self._runs(fn, card, gradients, autotuning)
         with torch.inference_mode(False), contextlib.closing(each):
@@ -293,6 +290,13 @@ class Checker:
         if result.where and any(kernel.uses_tf32 for kernel in result.kernels):
             result.problems.append('it multiplies in TF32: give tl.dot input_precision="ieee", or pass tolerance=')
         return result
+
+    def autotuners(self, fn: Function) -> dict[Any, list[Any]]:
+        """Return the autotuners that one call of `fn` launches, each with its configs."""
+        autotuning = Autotuning()
+        with torch.inference_mode(False), Launches(None, autotuning).watch(), contextlib.suppress(Exception):
+            self._call(fn, self.fresh_args(), False)  # if it fails, a check says so
+        return autotuning.autotuners
 
     def _takes_strided_gradients(self, fn: Function, launches: Launches) -> bool:
         """Return whether the backward pass is right for a strided gradient, as after a sum or a transpose."""

@@ -146,9 +146,14 @@ def locate(wrong: np.ndarray) -> str:
     if wrong.ndim == 1 and flat:
         return flat.rstrip(",")
     across = _rows(hit.reshape(wrong.shape[:-1])) if wrong.ndim > 1 else None
-    if across and 2 * count > hit.sum() * columns.sum():  # the rows are wrong in the same places
+    if across and 2 * count > hit.sum() * columns.sum():  # the rows are wrong in much the same places
         if not columns.all() and (along := _pattern(columns)):
-            return f"{along} of {across}"
+            # A wrong formula is right by chance here and there, so rows that differ only a little count as alike.
+            alike = rows[hit].sum(1).min() >= (1 if " of the " in along else 0.9) * columns.sum()
+            if alike:
+                return f"{along} of {across}"
+            if " of the " not in along:
+                return f"{count} samples in all, within {along} of {across}"
         if columns.all() and rows[hit].mean(1).min() > 0.8:
             return f"{'every sample' if rows[hit].all() else 'most samples'} of {across}"
     if flat and columns.sum() > len(columns) / 2:
@@ -156,6 +161,6 @@ def locate(wrong: np.ndarray) -> str:
     low, high = np.flatnonzero(columns)[[0, -1]]
     if wrong.ndim > 1 and 2 * (high - low) < len(columns):
         across = across or f"{hit.sum()} of the {hit.size} rows"
-        return f"{_samples(count)}, all among samples {low} to {high} of {across}"
+        return f"{count} sample{'s' * (count > 1)} in all, within samples {low} to {high} of {across}"
     first, last = ([int(i) for i in np.unravel_index(at, wrong.shape)] for at in np.flatnonzero(wrong)[[0, -1]])
     return f"{count} of {wrong.size} samples, scattered from {first} to {last}"

@@ -79,8 +79,12 @@ class Redzones:
         return copied
 
     def overruns(self) -> list[str]:
-        found = [(name, side, int((zone != pattern).sum())) for name, side, zone, pattern in self._zones]
-        return [f"out of bounds: it writes {_elements(count)} {side} of {name}" for name, side, count in found if count]
+        found = [  # a complex element is a row of two integers
+            (name, side, int((zone != pattern).view(len(zone), -1).any(1).sum()))
+            for name, side, zone, pattern in self._zones
+            if (zone != pattern).any()
+        ]
+        return [f"out of bounds: it writes {_elements(count)} {side} of {name}" for name, side, count in found]
 
 
 def _elements(count: int) -> str:

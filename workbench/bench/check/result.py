@@ -109,7 +109,11 @@ class Check(Displayed):
 
     @property
     def kernels(self) -> list[TritonKernel]:
-        return next((each.kernels for each in self.inputs.values() if each.kernels), [])
+        """Return every kernel that any input launched. Triton compiles one for each dtype and alignment."""
+        found: dict[int, TritonKernel] = {}
+        for kernel in (kernel for each in self.inputs.values() for kernel in each.kernels):
+            found.setdefault(id(kernel.asm), kernel)
+        return list(found.values())
 
     @property
     def interpreted(self) -> bool:
@@ -124,4 +128,9 @@ class Check(Displayed):
         return [head, *(self._named(each, text) for each in self.inputs.values() for text in each.sentences())]
 
     def lines(self) -> list[str]:
-        return [*self.verdict(), *map(repr, self.kernels)]
+        users: dict[str, dict[str, None]] = {}  # the inputs that each kernel's figures are true of
+        for label, each in self.inputs.items():
+            for kernel in each.kernels:
+                users.setdefault(repr(kernel), {})[label] = None
+        named = [f"{'; '.join(labels)}: " * (len(labels) < len(self.inputs)) + text for text, labels in users.items()]
+        return [*self.verdict(), *named]

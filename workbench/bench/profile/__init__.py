@@ -26,10 +26,12 @@ from ...graph.module_state import clone_module, restored
 from ...graph.program import observer
 from ...kernels._common import torch_internals
 from ...kernels._common.torch_internals import map_tensors, profiler_range, tensors_in
+from ..launches import NO_GPU, finds_no_gpu
 from ..report import machine_name
 from ..roofline import bandwidth_floor, compute_floor, counting
 from ..timing import wall_times
 from .coverage import Coverage, ancestors
+from .function import Function
 from .layers import Marker, WorkCounter, around_modules
 from .result import Profile, Row
 from .trace import CALL, CallTimes, has_gpu_events, read_calls
@@ -136,7 +138,8 @@ def _count_work(model: nn.Module, prepare: Prepare, seen: Container[str], accele
     """Count each layer's work on the stock model, as our kernels hide it. A layer not in `seen` joins its parent."""
     stock, counter = clone_module(model) if accelerated else model, WorkCounter(seen)
     originals = {module: name for name, module in model.named_modules()}
-    names = {module: originals[model.get_submodule(path)] for path, module in stock.named_modules()}
+    parts = dict(model.named_modules(remove_duplicate=False))  # a TorchScript module has no `get_submodule`
+    names = {module: originals[parts[path]] for path, module in stock.named_modules()}
     call = prepare(stock)
     with torch_internals.without_compilation(), around_modules(names, counter.module), counting(counter.record):
         counter.count_written(call())
@@ -144,14 +147,33 @@ def _count_work(model: nn.Module, prepare: Prepare, seen: Container[str], accele
 
 
 def profile(model: Any, *inputs: Any, **keywords: Any) -> Profile:
-    """Profile `model(*inputs, **keywords)` without gradients. `model` is a module, or a method of one such as `decode`.
+    """Profile `model(*inputs, **keywords)` without gradients. `model` is a module, a method of one, or a function.
 
     The result prints as tables, and shows a picture too in a notebook. The model and its inputs are left as they
     were, and so are the random number generators, unless another thread draws from them meanwhile.
     """
-    module = model if isinstance(model, nn.Module) else getattr(model, "__self__", None)
-    if not isinstance(module, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module or a method of one, got {type(model).__name__}")
+    if not callable(model):
+        raise TypeError(f"model must be a torch.nn.Module, a method of one or a function, got {type(model).__name__}")
+    try:
+        owner = getattr(model, "__self__", None)
+        if isinstance(model, nn.Module):
+            return _profile(model, "__call__", _kind(model), inputs, keywords)
+        if isinstance(owner, nn.Module):
+            return _profile(owner, model.__name__, f"{_kind(owner)}.{model.__name__}", inputs, keywords)
+        name = getattr(getattr(model, "func", model), "__name__", type(model).__name__)
+        return _profile(Function(model, inputs, keywords), "__call__", name, inputs, keywords)
+    except RuntimeError as error:
+        if finds_no_gpu(error):
+            raise RuntimeError(f"the model cannot be profiled, as it launches a Triton kernel. {NO_GPU}") from None
+        raise
+
+
+def _kind(module: nn.Module) -> str:
+    """Return the name of a module's class, or of the class that a TorchScript module was made from."""
+    return getattr(module, "original_name", type(module).__name__).removeprefix("Parametrized")
+
+
+def _profile(module: nn.Module, method: str, title: str, inputs: Sequence[Any], keywords: Mapping[str, Any]) -> Profile:
     tensors = [*tensors_in((inputs, keywords)), *module.parameters(), *module.buffers()]
     device = next((tensor.device for tensor in tensors if not tensor.is_cpu), torch.device("cpu"))
     if device.type == "meta" or any(map(nn.parameter.is_lazy, tensors)):
@@ -159,7 +181,7 @@ def profile(model: Any, *inputs: Any, **keywords: Any) -> Profile:
 
     def prepare(target: Any = module) -> Callable[[], object]:
         args, kwargs = _copy_arguments(inputs, keywords, module)
-        return functools.partial(target if model is module else getattr(target, model.__name__), *args, **kwargs)
+        return functools.partial(target if method == "__call__" else getattr(target, method), *args, **kwargs)
 
     def time_calls(count: int) -> list[float]:
         return [wall_times(prepare(), device, 1)[0] for _ in range(count)]
@@ -172,11 +194,9 @@ def profile(model: Any, *inputs: Any, **keywords: Any) -> Profile:
         draws_taken_back(device, lambda: prepare()()),
     ):
         warnings.filterwarnings("ignore", "(?s).*(global hooks on modules|clears events at the end)")
-        coverage = Coverage(
-            module, device, "__call__" if model is module else model.__name__, lambda clone: prepare(clone)()
-        )
-        layers = _layer_names(module, coverage.activations)
-        modules = {part: name for part, name in layers.items() if part is module.get_submodule(name)}
+        coverage = Coverage(module, device, method, lambda clone: prepare(clone)())
+        parts, layers = dict(module.named_modules()), _layer_names(module, coverage.activations)
+        modules = {part: name for part, name in layers.items() if part is parts[name]}
         marker = Marker(modules, {path: layers[part] for path, part in module.named_modules()})
         second = time_calls(2)[1]  # the first call compiles
         calls = min(max(round(_SECONDS / second), 1 if second > 10 else 3), 9)
@@ -198,9 +218,8 @@ def profile(model: Any, *inputs: Any, **keywords: Any) -> Profile:
     for name in marker.seen:
         flops, nbytes, overhead = work.flops[name], marker.node_bytes.get(name, work.nbytes[name]), shrink * idle[name]
         floor = max(bandwidth_floor(nbytes, device)["median"], compute_floor(flops, device))
-        kind = type(module.get_submodule(name)).__name__.removeprefix("Parametrized")
+        kind = _kind(parts[name])
         times = (work.calls[name] or 1, busy[name] + overhead, overhead)
         rows.append(Row(name, kind, *times, flops.total, nbytes, floor, *coverage.note(name, marker.declined)))
     kernels = {name: (traced[-1].launches[name], t) for name, t in _medians(c.kernels for c in traced).most_common()}
-    title = type(module).__name__ + ("" if model is module else f".{model.__name__}")
     return Profile(title, machine_name(device), seconds, rows, kernels, coverage.accelerated)

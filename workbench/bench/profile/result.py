@@ -7,8 +7,12 @@ from typing import NamedTuple
 
 from ..display import Displayed
 from ..report import duration
+from .coverage import ancestors
+from .trace import OUTSIDE
 
 SHOWN = 12  # layers, and kernels
+_SHORTEST_FLOOR = 1e-6  # seconds per call. No kernel is that quick, so a ratio to less would say nothing
+_WRAPPERS_LARGEST_RATIO = 50  # beyond it, a layer that holds others spends its own time in calling them
 
 
 class Row(NamedTuple):
@@ -67,7 +71,7 @@ class Profile(Displayed):
 
     @property
     def overhead(self) -> float:
-        """The seconds in which no kernel runs."""
+        """The seconds between kernels, apart from work in Python, NumPy or Numba."""
         return sum(row.overhead for row in self.layers)
 
     @property
@@ -75,14 +79,16 @@ class Profile(Displayed):
         return sum(row.floor for row in self.layers)
 
     def summary(self) -> list[str]:
-        total, launches = sum(row.seconds for row in self.layers), sum(count for count, _ in self.kernels.values())
+        total, outside = sum(row.seconds for row in self.layers), self.kernels.get(OUTSIDE, (0, 0))[1]
+        launches = sum(count for name, (count, _) in self.kernels.items() if name != OUTSIDE)
+        elsewhere = f" Work outside PyTorch, in Python, NumPy or Numba: {duration(outside)} ({outside / total:.0%})."
         share = sum(row.seconds for row in self.layers if row.taken) / total
         overhead = f"{duration(self.overhead)} ({self.overhead / total:.0%})"
         overhead = overhead if self.overhead else "less than the noise between calls"
         return [
             f"{self.name} on {self.machine}: {duration(self.seconds)} a call, and a floor of {duration(self.floor)}. "
             f"Its layers add up to {duration(total)}.",
-            f"Launch overhead: {overhead}, between {launches} kernels.",
+            f"Launch overhead: {overhead}, between {launches} kernels." + elsewhere * (outside > 0.01 * total),
             f"accelerate {'covers' if self.accelerated else 'would cover'} layers with {share:.0%} of the time.",
         ]
 
@@ -90,11 +96,18 @@ class Profile(Displayed):
         """Return three tables: by class of layer, the slowest layers, and the slowest kernels. Row 0 is the heading."""
         total = sum(row.seconds for row in self.layers)
 
+        wrappers = {name for row in self.layers for name in list(ancestors(row.name))[1:]}
+        wrapper_kinds = {row.kind for row in self.layers if row.name in wrappers}
+
+        def ratio(row: Row) -> str:
+            is_calling = row.kind in wrapper_kinds and row.seconds > _WRAPPERS_LARGEST_RATIO * row.floor
+            return "" if is_calling or row.floor < _SHORTEST_FLOOR * row.calls else f"{row.seconds / row.floor:.1f}"
+
         def table(title: str, rows: list[Row]) -> list[list[str]]:
             cells = [[title, "calls", "time", "share", "FLOPs", "bytes", "floor", "× floor", "accelerate"]]
             for row in rows:
                 time = [duration(row.seconds), f"{row.seconds / total:.0%}"]
-                floor = [duration(row.floor), f"{row.seconds / row.floor:.1f}"] if row.floor else ["", ""]
+                floor = [duration(row.floor) if row.floor else "", ratio(row)]
                 work = [_amount(row.flops), _amount(row.nbytes, "B")]
                 cells.append([row.name or "(the model)", str(row.calls), *time, *work, *floor, row.note])
             return cells

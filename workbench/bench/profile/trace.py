@@ -8,6 +8,11 @@ from typing import Any
 
 PREFIX = "workbench layer "  # a layer's profiler range is named this plus the layer's name ("" for the model)
 CALL = "workbench call"
+OUTSIDE = "(Python, NumPy or Numba)"  # it stands among the kernels, for the time that a layer works outside PyTorch
+# Getting from one operator to the next takes the host less than this, even under the profiler. The rest of a longer
+# gap is work. So is all of a gap that follows `tensor.numpy()` or precedes `torch.from_numpy`, which call these.
+_LONGEST_LAUNCH_MICROSECONDS = 100
+_TO_NUMPY, _FROM_NUMPY = "aten::resolve_neg", "aten::lift_fresh"
 _ON_GPU = ("kernel", "gpu_memcpy", "gpu_memset")
 Event = dict[str, Any]
 
@@ -39,6 +44,27 @@ def _innermost(call: Event, ranges: list[Event]) -> tuple[list[float], list[str]
     return times, layers
 
 
+def _work_outside(operators: list[Event], times: list[float]) -> list[Event]:
+    """Return an event for each stretch in which the host works, but runs no operator. Layers change at `times`."""
+    changes = [{"ts": time, "dur": 0, "name": ""} for time in times]
+    found, last = [], changes[0]
+    for event in sorted([*changes, *operators], key=lambda each: each["ts"]):
+        is_numpy = last["name"] == _TO_NUMPY or event["name"] == _FROM_NUMPY
+        if (start := _end(last) + _LONGEST_LAUNCH_MICROSECONDS * (not is_numpy)) < event["ts"]:
+            found.append({"ts": start, "dur": event["ts"] - start, "name": OUTSIDE})
+        last = event if _end(event) >= _end(last) else last
+    return found
+
+
+def _while_idle(events: list[Event], kernels: list[tuple[float, Event]]) -> list[Event]:
+    """Return the part of each of the host's events that comes after the kernels launched before it have ended."""
+    found = []
+    for event in events:
+        start = max([event["ts"], *(_end(kernel) for launched, kernel in kernels if launched <= event["ts"])])
+        found += [event | {"ts": start, "dur": _end(event) - start}] * (start < _end(event))
+    return found
+
+
 def has_gpu_events(events: list[Event]) -> bool:
     return any(event.get("cat") in _ON_GPU for event in events)
 
@@ -55,6 +81,8 @@ def read_calls(events: list[Event], on_gpu: bool) -> list[CallTimes]:
             e for e in on_host if e["tid"] == call["tid"] and call["ts"] <= e["ts"] < _end(call) and e is not call
         ]
         times, layers = _innermost(call, [event for event in inside if event["name"].startswith(PREFIX)])
+        operators = [e for e in inside if e["cat"] == "cpu_op" and not e["name"].startswith(PREFIX)]
+        waits = [e for e in launches if call["ts"] <= e["ts"] < _end(call)]
         work: list[tuple[Any, Event]]
         if on_gpu:  # a kernel belongs to the layer that launched it, whenever it runs
             work = [
@@ -62,7 +90,10 @@ def read_calls(events: list[Event], on_gpu: bool) -> list[CallTimes]:
             ]
             work = [(at, event) for at, event in work if call["ts"] <= at < _end(call)]
         else:
-            work = [(e["ts"], e) for e in inside if e["cat"] == "cpu_op" and not e["name"].startswith(PREFIX)]
+            work = [(event["ts"], event) for event in operators]
+        outside = _work_outside(operators + waits, times)
+        work += [(event["ts"], event) for event in (_while_idle(outside, work) if on_gpu else outside)]
+        work.sort(key=lambda each: each[1]["ts"])
         result, done = CallTimes(), call["ts"]
         for at, event in work:
             if _end(event) <= done:  # an operator inside another, or a kernel hidden behind another

@@ -131,6 +131,15 @@ def configs_of(tuner: Any, args: Any, kwargs: Any) -> dict[str, Any]:
     return {f"{name} with {text.replace(', num_ctas: 1', '')}": config for config, text in settings.items()}
 
 
+def config_with(config: Any, changes: dict[str, Any]) -> Any:
+    """Return a copy of a `triton.Config` with other constants or options. A constant that is None is left out."""
+    changed, options = copy.copy(config), changes.keys() & vars(config).keys()
+    vars(changed).update({name: changes[name] for name in options})
+    constants = config.kwargs | {name: value for name, value in changes.items() if name not in options}
+    changed.kwargs = {name: value for name, value in constants.items() if value is not None or name not in changes}
+    return changed
+
+
 def launch_with_config(tuner: Any, args: Any, kwargs: Any, config: Any) -> Any:
     """Launch as the autotuner would once it had chosen `config`. Its real cache is left alone."""
     trial_tuner = copy.copy(tuner)

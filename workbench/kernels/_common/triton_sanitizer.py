@@ -26,6 +26,13 @@ class _Span(NamedTuple):
     end: int
 
 
+class Fault(NamedTuple):
+    """Holds a message, and how many elements out of bounds it reports. Of two faults, the farther is the greater."""
+
+    distance: int
+    message: str
+
+
 class Sanitizer:
     """Watches the memory accesses of one launch. `current_line()` quotes the line of the kernel that is running."""
 
@@ -38,7 +45,7 @@ class Sanitizer:
         self._current_line, self._programs = current_line, dict[object, int]()
         # For each (storage, element size), this holds the program that last stored each element, or 0 if none has.
         self._writers: dict[tuple[int, int], np.ndarray] = {}
-        self._out_of_bounds: dict[object, str] = {}  # by line and verb
+        self._out_of_bounds: dict[object, Fault] = {}  # the farthest for each line, verb and side
         self._race, self._has_atomics = "", False
 
     def methods(self) -> dict[str, Callable[..., Any]]:
@@ -49,13 +56,13 @@ class Sanitizer:
             for name, original in originals.items()
         }
 
-    def faults(self) -> dict[object, str]:
-        """Return a message for each fault that was found.
+    def faults(self) -> dict[object, Fault]:
+        """Return each fault that was found.
 
         A launch with atomics is never reported for a race, as atomics can make a lock or a flag that orders its
         programs.
         """
-        return self._out_of_bounds | ({"race": self._race} if self._race and not self._has_atomics else {})
+        return self._out_of_bounds | ({"race": Fault(0, self._race)} if self._race and not self._has_atomics else {})
 
     def _access(
         self, original: Callable[..., Any], signature: inspect.Signature, verb: str, pointers_at: int,
@@ -95,8 +102,10 @@ class Sanitizer:
             )
 
     def _report(self, verb: str, pointers: np.ndarray, size: int) -> None:
-        low, high, line = int(pointers.min()), int(pointers.max()), self._current_line()
+        line, low = self._current_line(), int(pointers.min())
         name, start, end = min(self._spans, key=lambda s: max(s.start - low, low - s.end), default=("memory", 0, 0))
-        distance, side = (start - low, "before the start") if low < start else (high + size - end, "past the end")
-        count = f"{distance // size} element{'s' * (distance // size != 1)}"
-        self._out_of_bounds.setdefault((line, verb), f"out of bounds: {line}, {verb} up to {count} {side} of {name}")
+        for side, reach in (("before the start", start - low), ("past the end", int(pointers.max()) + size - end)):
+            if (distance := -(-reach // size)) > 0:
+                count = f"{distance} element{'s' * (distance > 1)}"
+                fault = Fault(distance, f"out of bounds: {line}, {verb} up to {count} {side} of {name}")
+                self._out_of_bounds[line, verb, side] = max(fault, self._out_of_bounds.get((line, verb, side), fault))

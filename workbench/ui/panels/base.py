@@ -8,7 +8,7 @@ import ipywidgets as widgets
 from IPython.display import display
 
 from ... import runtime
-from ..views import ERROR_STYLE, as_html, image_html
+from ..views import ERROR_STYLE, FAILED_STYLE, as_html, image_html
 
 View = tuple[Any, Sequence[str]]  # a figure or None, and lines of plain text
 # A snapshot is a plain HTML copy of a panel, which is what a saved notebook shows.
@@ -74,7 +74,8 @@ class Result(widgets.VBox):
         self.status = widgets.HTML()
         self.lines: Sequence[str] = ()
         self.error: Exception | None = None
-        self.failed = False  # `compute` may set it, to make the first line red
+        self.failed = False  # `compute` may set it, to mark the first line as a failed check
+        self._figure: Any = None
         self.on_shown: Callable[[], None] = lambda: None
         super().__init__([self.image, self.status])
 
@@ -83,7 +84,16 @@ class Result(widgets.VBox):
 
     def clear(self) -> None:
         self.image.value, self.image.layout.display, self.error = b"", "none", None
+        self._figure = None
         self.set_status()
+
+    def present(self, figure: Any, lines: Sequence[str]) -> None:
+        """Show a view at once. `compute` may call this before a slow last step, and then return the same figure."""
+        if figure is not self._figure:
+            self.image.value, self._figure = figure._repr_png_() if figure else b"", figure
+        set_visible(self.image, figure)
+        self.lines, self.error = lines, None
+        self.status.value = as_html(lines[:1], FAILED_STYLE * self.failed) + as_html(lines[1:])
 
     def show(self, compute: Callable[[], View]) -> None:
         """Show what `compute` returns, or its error.
@@ -92,11 +102,8 @@ class Result(widgets.VBox):
         """
         self.set_status("Working…")
         try:
-            figure, lines = compute()
-            self.image.value, self.error = figure._repr_png_() if figure else b"", None
-            set_visible(self.image, figure)
-            self.lines = lines
-            self.status.value = as_html(lines[:1], ERROR_STYLE * self.failed) + as_html(lines[1:])
+            self._figure = object()  # `compute` may return an earlier figure that it has changed
+            self.present(*compute())
         except KeyboardInterrupt:
             self.clear()
             self.set_status("Interrupted. Move a control to go on.")

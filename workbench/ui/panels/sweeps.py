@@ -4,12 +4,12 @@ import asyncio
 import contextlib
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from typing import Any
 
 import ipywidgets as widgets
 
-from ...bench.kernel_benchmark import KernelBenchmark
-from ...bench.sweep import Sweep, SweepRow
+from ...bench.sweep import Sweep
 from ..plots.benchmark import plot_sweeps
 from ..views import code_html, table_html
 from ..widgets.download import Download
@@ -34,19 +34,15 @@ def _interruptible() -> Iterator[None]:
 class Sweeps(Result):
     """Shows one sweep in full, and the verdict of each other one.
 
-    `subject()` returns the benchmark and the input to sweep. `extras(sweep)` returns code to paste, and recorded sweeps
-    to compare with.
+    `subject` is what the panel tunes. It also keeps the sweeps, so that they outlive the panel.
     """
 
-    def __init__(
-        self,
-        subject: Callable[[], tuple[KernelBenchmark, str]],
-        extras: Callable[[Sweep], tuple[str, dict[str, list[SweepRow]]]],
-    ) -> None:
+    def __init__(self, subject: Any) -> None:
         super().__init__()
-        self._subject, self._extras, self._stopping = subject, extras, False
+        self._subject, self._stopping = subject, False
         self._steps: Iterator[None] | None = None
-        self.kept: dict[tuple[str, str], Sweep] = {}  # by input and machine
+        self.kept: dict[tuple[str, str], Sweep] = subject.kept.sweeps  # by input and machine
+        self._chosen = ""  # the input that the panel's controls are set to
         self.shown: Sweep | None = None
         self.code, self._details = "", widgets.HTML()
         self.start_button = button("Sweep", "Check and time every config", self.start)
@@ -62,13 +58,21 @@ class Sweeps(Result):
         for widget in (self.stop_button, self.progress):
             set_visible(widget, steps)
 
+    @property
+    def is_running(self) -> bool:
+        return self._steps is not None
+
     def start(self) -> None:
-        if self._steps is None:  # the second click of a double click arrives during the sweep
+        if not self.is_running:  # the second click of a double click arrives during the sweep
             self._set_running(self._run())
             self._continue()
 
     def stop(self) -> None:
         self._stopping = True
+
+    def cancel(self) -> None:
+        """End a running sweep, and keep nothing of it."""
+        self._set_running(None)
 
     def _continue(self) -> None:
         """Schedule the next config on Jupyter's event loop. A thread could time a config while a cell is running."""
@@ -89,46 +93,56 @@ class Sweeps(Result):
 
     def _run(self) -> Iterator[None]:
         try:
-            benchmark, label = self._subject()
+            benchmark, label = self._subject.current()  # the sweep keeps these, whatever is chosen meanwhile
             sweep = benchmark._new_sweep([label])
             self.progress.value, self.progress.max, self.progress.description = 0, sweep.total, f"0 of {sweep.total}"
             with contextlib.suppress(KeyboardInterrupt):
-                for row in benchmark._sweep_rows([label]):
+                for row in benchmark._sweep_rows([label], self._subject.gradients):
                     sweep.rows.append(row)
                     self.progress.value = len(sweep.rows)
                     self.progress.description = f"{len(sweep.rows)} of {sweep.total}"
                     yield
                     if self._stopping:
                         break
-            benchmark._choose_best(sweep, [label])
+            benchmark._choose_best(sweep, [label], self._subject.gradients)
         except Exception as error:
             self.show(lambda error=error: _raise(error))  # type: ignore[misc]
         else:
             self.add(sweep)
 
     def add(self, sweep: Sweep) -> None:
-        self.kept[sweep.input, sweep.machine] = sweep
-        self.show(lambda: self._draw(sweep))
+        """Keep a sweep and show it, unless it was stopped before it got as far as the one that it would replace."""
+        earlier = self.kept.get(key := (sweep.input, sweep.machine))
+        if earlier and len(sweep.rows) < min(sweep.total, len(earlier.rows)):
+            remark = f"The new sweep was stopped after {len(sweep.rows)} of {sweep.total}, so the earlier one stays."
+            self.show(lambda: self._draw(earlier, remark))
+        else:
+            self.kept[key] = sweep
+            self.show(lambda: self._draw(sweep))
 
     def select(self, label: str) -> None:
-        """Show the sweep of this input, if there is one. Otherwise the last one stays."""
-        found = [sweep for sweep in self.kept.values() if sweep.input == label]
-        if found and all(sweep is not self.shown for sweep in found):
-            self.show(lambda: self._draw(found[-1]))
+        """Show the sweep of this input, if there is one. Otherwise the last one stays, and says what it is of."""
+        if label != self._chosen:
+            self._chosen, sweeps = label, list(self.kept.values())
+            if found := [sweep for sweep in sweeps if sweep.input == label] or sweeps:
+                self.show(lambda: self._draw(next((each for each in found if each is self.shown), found[-1])))
 
-    def _draw(self, sweep: Sweep) -> View:
-        self.shown, (self.code, beside) = sweep, self._extras(sweep)
+    def _draw(self, sweep: Sweep, *remarks: str) -> View:
+        self.shown, (self.code, beside) = sweep, self._subject.sweep_extras(sweep)
+        if sweep.input != self._chosen:
+            remarks += (f"This sweep is not of the input that is chosen above, but of {sweep.input}.",)
         table = f"<details><summary>Every config</summary>{table_html(sweep.table())}</details>"
         self._details.value = code_html(self.code) * bool(self.code) + table
         self._download.stem = f"{sweep.name}.sweep"
         set_visible(self._download, True)
-        maps = {f"{sweep.machine}, {sweep.input}".rstrip(", "): (sweep.rows, sweep.best)}
+        maps = {f"{sweep.machine}, {sweep.input}".rstrip(", "): (sweep.rows, sweep._timed_best)}
         others = [
             f"Also swept, {each.input} on {each.machine}. {each.verdict}"
             for each in self.kept.values()
             if each is not sweep
         ]
-        return plot_sweeps(maps | {name: (rows, None) for name, rows in beside.items()}), [*sweep.summary(), *others]
+        figure = plot_sweeps(maps | {name: (rows, None) for name, rows in beside.items()})
+        return figure, [*sweep.summary(), *remarks, *others]
 
     def snapshot_html(self) -> str:
         return super().snapshot_html() + self._details.value

@@ -2,10 +2,12 @@
 
 import io
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.patches import Patch
 
 OURS, OTHERS, FLOOR = "#d95f02", "#4c78a8", "#a0a0a0"
 
@@ -25,6 +27,12 @@ def subplot_row(count: int, height: float, **options: Any) -> tuple[NotebookFigu
         raise ValueError("there is nothing to plot")
     figure = NotebookFigure(figsize=(11 if count > 1 else 7, height), layout="constrained")
     return figure, list(figure.subplots(1, count, squeeze=False, **options)[0])
+
+
+def add_legend(figure: Figure, colours: Mapping[str, str]) -> None:
+    """Put a key to the colours, by their labels, in one row below the figure."""
+    handles = [Patch(color=colour, label=label) for label, colour in colours.items()]
+    figure.legend(handles=handles, loc="outside lower center", ncols=len(handles), frameon=False, fontsize=9)
 
 
 def set_title(axes: Axes, text: str) -> None:

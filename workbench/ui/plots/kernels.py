@@ -7,12 +7,10 @@ import numpy as np
 import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 
-from ...bench.report import duration, title
-from . import FLOOR, OTHERS, OURS, set_title, subplot_row
-
-_COLOURS = dict.fromkeys(("copy", "floor", "no activations", "convolutions"), FLOOR)
-_COLOURS |= {"workbench": OURS, "kernel": OURS}
+from ...bench.report import FLOORS, duration, title
+from . import FLOOR, OTHERS, OURS, add_legend, set_title, subplot_row
 
 Timings = Mapping[str, Mapping[str, Any]]
 
@@ -29,7 +27,7 @@ def spectrogram(samples: Any) -> np.ndarray:
 
 
 def draw_spectrogram(axes: Axes, level: np.ndarray, start: float, end: float, rate: float, top: float = 0) -> Any:
-    axes.set_xlabel("seconds")
+    axes.set_xlabel("time (s)")
     extent = (start, end, 0, rate / 2000)
     return axes.imshow(level, origin="lower", aspect="auto", extent=extent, cmap="magma", vmin=top - 80, vmax=top)
 
@@ -47,8 +45,8 @@ def plot_spectrograms(signals: Mapping[str, Any], rate: float) -> Figure:
     for axes, (name, seconds, level) in zip(row, levels, strict=True):
         image = draw_spectrogram(axes, level - top, 0, seconds, rate)
         set_title(axes, name)
-    row[0].set_ylabel("kHz")
-    figure.colorbar(image, label="dB")
+    row[0].set_ylabel("frequency (kHz)")
+    figure.colorbar(image, label="dB, relative to the peak")
     return figure
 
 
@@ -57,12 +55,13 @@ def plot_chunks(whole: np.ndarray, chunked: np.ndarray, error: np.ndarray, rate:
     figure, (*pictures, curve) = subplot_row(3, 3.2)
     levels, seconds = {"One call": spectrogram(whole), "In chunks": spectrogram(chunked)}, len(whole) / rate
     for axes, (name, level) in zip(pictures, levels.items(), strict=True):
-        draw_spectrogram(axes, level, 0, seconds, rate, levels["One call"].max())
-        axes.set_ylabel("kHz")
+        image = draw_spectrogram(axes, level - levels["One call"].max(), 0, seconds, rate)
         set_title(axes, name)
+    pictures[0].set_ylabel("frequency (kHz)")
+    figure.colorbar(image, label="dB, relative to the peak")
     starts = np.arange(0, len(error), 64)
     curve.fill_between(starts / rate, -140, np.maximum.reduceat(error, starts).clip(min=-140), color=OURS)
-    curve.set(xlabel="seconds", ylabel="dB", xlim=(0, seconds), ylim=(-140, 20))
+    curve.set(xlabel="time (s)", ylabel="dB", xlim=(0, seconds), ylim=(-140, 20))
     set_title(curve, "Peak error, relative to the signal's level")
     return figure
 
@@ -90,25 +89,41 @@ def plot_filter(taps: np.ndarray, cutoff: float, tones: np.ndarray, aliasing: Ma
     return figure
 
 
-def draw_timings(axes: Axes, name: str, timings: Timings, nbytes: float | None) -> None:
-    """Draw timings as a bar chart: in GB/s if `nbytes` is given, and else in calls per second."""
-    work, unit = (nbytes / 1e9, "GB/s of input and output") if nbytes else (1, "calls per second")
-    slow, speed, fast = (np.array([work / t[q] for t in timings.values()]) for q in ("q80", "median", "q20"))
-    colours = [_COLOURS.get(contender, OTHERS) for contender in timings]
-    bars = axes.barh(range(len(timings)), speed, xerr=(speed - slow, fast - speed), color=colours, ecolor="#444")
-    axes.bar_label(bars, [duration(timing["median"]) for timing in timings.values()], padding=4, fontsize=9)
-    axes.set(xlim=(0, 1.3 * fast.max()), xlabel=f"{unit}; longer is faster")
+def time_unit(seconds: float) -> tuple[float, str]:
+    """Return the unit for an axis that reaches this time: how many of it make a second, and its name."""
+    unit = duration(seconds).split()[1]
+    return {"µs": 1e6, "ms": 1e3, "s": 1}[unit], unit
+
+
+def _colour_of(contender: str) -> str:
+    return OURS if contender in ("workbench", "kernel") else FLOOR if contender in FLOORS else OTHERS
+
+
+def draw_timings(axes: Axes, name: str, timings: Timings) -> None:
+    """Draw timings as a bar chart. Whiskers span the 20th to the 80th percentile."""
+    scale, unit = time_unit(max(timing["median"] for timing in timings.values()))
+    low, median, high = (np.array([scale * t[q] for t in timings.values()]) for q in ("q20", "median", "q80"))
+    colours = list(map(_colour_of, timings))
+    bars = axes.barh(range(len(timings)), median, xerr=(median - low, high - median), color=colours, ecolor="#444")
+    axes.bar_label(bars, [f"{float(f'{time:.3g}'):g} {unit}" for time in median], padding=4, fontsize=9)
+    axes.set(xlim=(0, 1.35 * high.max()), xlabel=f"time per call ({unit}); shorter is faster")
+    axes.xaxis.set_major_locator(MaxNLocator(4))
     axes.set_yticks(range(len(timings)), list(timings), parse_math=False)
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
     set_title(axes, name)
 
 
+def add_timings_legend(figure: Figure) -> None:
+    add_legend(figure, {"the kernel": OURS, "what it is compared with": OTHERS, "the floor: the least possible": FLOOR})
+
+
 def plot_speeds(cases: Mapping[str, dict[str, Any]]) -> Figure:
     """Plot benchmark cases side by side, each under its label. Whiskers span the 20th to the 80th percentile."""
     figure, row = subplot_row(
-        len(cases), 1.2 + 0.36 * max((len(each["timings"]) for each in cases.values()), default=0)
+        len(cases), 1.5 + 0.33 * max((len(each["timings"]) for each in cases.values()), default=0)
     )
     for axes, (label, case) in zip(row, cases.items(), strict=True):
-        draw_timings(axes, f"{label}\n{title(case)}", case["timings"], case.get("bytes"))
+        draw_timings(axes, f"{label}\n{title(case)}", case["timings"])
+    add_timings_legend(figure)
     return figure
