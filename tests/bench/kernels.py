@@ -136,3 +136,27 @@ def sum_of_squares_kernel(x_ptr, total_ptr, length, BLOCK: tl.constexpr, FAULT: 
     t = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     x = tl.load(x_ptr + t, t < length - (FAULT == "short"), 0.0)
     tl.atomic_add(total_ptr, tl.sum(x * x, 0))
+
+
+@triton.jit
+def pointwise_conv_kernel(x_ptr, weight_ptr, y_ptr, length, CHANNELS: tl.constexpr, BLOCK: tl.constexpr):
+    c, t = tl.arange(0, CHANNELS)[:, None], tl.arange(0, BLOCK)
+    x = tl.load(x_ptr + c * length + t[None, :], t[None, :] < length, 0.0)
+    y = tl.sum(tl.load(weight_ptr + tl.program_id(0) * CHANNELS + c) * x, 0)
+    tl.store(y_ptr + tl.program_id(0) * length + t, y, t < length)
+
+
+class PointwiseConv(torch.autograd.Function):
+    """A convolution of one tap, on [channels, length]. `gain` is the factor by which the weight's gradient is off."""
+
+    @staticmethod
+    def forward(ctx, x, weight, gain, extra_rows):
+        ctx.save_for_backward(x, weight)
+        ctx.gain, y = gain, x.new_empty(len(weight), x.shape[1])
+        pointwise_conv_kernel[(len(weight) + extra_rows,)](x, weight, y, x.shape[1], len(x), 64)
+        return y
+
+    @staticmethod
+    def backward(ctx, grad):
+        x, weight = ctx.saved_tensors
+        return weight[..., 0].T @ grad, ctx.gain * (grad @ x.T)[..., None], None, None

@@ -505,3 +505,9 @@ def test_both_edges_and_a_flat_tail_are_located():
     wrong[:, :5] = wrong[:, -6:] = True
     assert locate(wrong) == "the first 5 samples and the last 6 samples of every row"
     assert locate(np.arange(400).reshape(4, 100) >= 256) == "the last 144 samples of the flattened tensor"
+
+
+def test_rows_that_are_wrong_in_different_places_are_not_each_given_their_sum():
+    wrong = np.zeros((3, 100), bool)
+    wrong[0, :11] = wrong[1, :6] = wrong[2, :8] = True
+    assert locate(wrong) == "25 samples in all, within the first 11 samples of every row"

@@ -81,11 +81,11 @@ def test_a_plain_function_has_the_modules_that_it_names_as_layers(device):
         return norm(vocoder(x)).sin() * gain
 
     vocoder, mel = Generator(16, (2,), True).to(device).eval(), torch.randn(1, 100, 9, device=device)
-    norm, alone = nn.BatchNorm1d(1).to(device), wb.profile(vocoder, mel)
+    norm = nn.BatchNorm1d(1).to(device)
     for accelerated in (False, True):
         if accelerated:
             wb.accelerate(vocoder)
-        profile = wb.profile(speak, mel, 2, norm=norm)
+        alone, profile = wb.profile(vocoder, mel), wb.profile(speak, mel, 2, norm=norm)
         layers = by_name(profile.layers)
         assert (profile.name, profile.accelerated, layers[""].flops) == ("speak", accelerated, 2 * 18)
         assert (layers["norm"].kind, int(norm.num_batches_tracked)) == ("BatchNorm1d", 0)
@@ -104,6 +104,28 @@ def test_a_torchscript_module_is_one_layer(device):
         assert sum(row.flops for row in wb.profile(scripted.forward, x).layers) == 260
         layers = wb.profile(nn.Sequential(scripted, nn.ReLU()), x).layers
         assert [(row.name, row.flops) for row in layers] == [("", 0), ("0", 260), ("1", 20)]
+
+
+def test_a_module_with_no_forward_is_a_layer_through_its_methods(device):
+    class Codebook(nn.Module):
+        def nearest(self, x):
+            return (x @ x).argmax(-1)
+
+        def encode(self, x):
+            return self.nearest(x)
+
+    class Codec(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.codebook = Codebook()
+
+        def forward(self, x):
+            return self.codebook.encode(x), self.codebook.encode(x=x)
+
+    before = set(vars((codec := Codec()).codebook))
+    model, codebook = wb.profile(codec, torch.ones(8, 8, device=device)).layers
+    assert (model.flops, codebook.name, codebook.calls, codebook.flops >= 4 * 8**3) == (0, "codebook", 2, True)
+    assert (codebook.seconds > 0, set(vars(codec.codebook))) == (True, before)
 
 
 def test_a_layer_that_only_calls_others_gets_no_ratio_to_its_floor():
@@ -274,6 +296,7 @@ def test_a_gpus_kernel_belongs_to_the_layer_that_launched_it():
         event("cuda_runtime", "cudaLaunchKernel", 112, 114, 1),
         event("cuda_driver", "cuLaunchKernel", 125, 127, 2),
         event("cuda_runtime", "cudaMemcpyAsync", 160, 162, 3),
+        event("cuda_runtime", "cudaDeviceSynchronize", 170, 295, 4),
         event("kernel", "conv", 130, 200, 1),
         event("kernel", "add", 205, 250, 2),
         event("gpu_memcpy", "copy", 240, 290, 3),

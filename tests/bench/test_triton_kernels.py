@@ -150,6 +150,47 @@ def test_with_gradients_the_backward_kernels_are_listed_too(kernels, device):
     assert ([kernel.name for kernel in measurement.kernels], measurement.largest.nbytes) == (["queue_kernel"], 4 * 36)
 
 
+def test_a_kernel_reads_the_weights_of_a_module_among_its_arguments(kernels, device):
+    def convolve(module, x, gain=1, extra_rows=0):
+        return kernels.PointwiseConv.apply(x, module.weight, gain, extra_rows)
+
+    module, x = torch.nn.Conv1d(4, 3, 1, bias=False, device=device), torch.randn(4, 50, device=device)
+    bench = KernelBenchmark(convolve, lambda module, x: module(x), (module, x))
+    assert (measurement := bench.time(gradients=True)), measurement
+    assert measurement.check.interpreted == (device == "cpu")
+    assert "The gradient of module.weight is wrong" in bench.check(gradients=True, gain=1.01).reason
+    assert device == "cuda" or "4 elements past the end of weight_ptr" in bench.check(extra_rows=1).reason
+
+
+def test_the_farthest_access_out_of_bounds_is_reported_whichever_program_makes_it(kernels):
+    def convolve(x, weight):
+        return kernels.PointwiseConv.apply(x, weight, 1, 3)
+
+    bench = KernelBenchmark(convolve, torch.conv1d, (torch.randn(4, 11), torch.randn(3, 4, 1)))
+    assert re.findall(r"(\d+) elements? past the end of (\w+)", bench.check().reason) == [
+        ("12", "weight_ptr"),
+        ("33", "y_ptr"),
+    ]
+
+
+def test_each_input_gets_the_registers_of_its_own_kernel(kernels):
+    inputs = {"short": (torch.randn(64),), "long": (torch.randn(2048),)}
+    check = KernelBenchmark(lambda x: kernels.centre(x, 1), lambda x: x - x.mean(), inputs).check()
+    short, long = (each.kernels[0].registers for each in check.inputs.values())
+    assert short < long
+    assert re.findall(r"(\w+): hold_kernel.*?(\d+) registers", repr(check)) == [
+        ("short", f"{short}"),
+        ("long", f"{long}"),
+    ]
+
+
+@pytest.mark.skipif(GPU, reason="Triton finds a driver")
+@pytest.mark.filterwarnings("ignore:TRITON_DEFAULT_FP_FUSION")
+def test_a_profile_of_a_triton_kernel_says_that_there_is_no_gpu(kernels):
+    with pytest.raises(RuntimeError, match=r"launches a Triton kernel\. Triton finds no GPU here"):
+        wb.profile(kernels.snake, torch.ones(2, 9), torch.ones(2))
+
+
 def test_the_interpreter_multiplies_in_tf32_where_the_card_would(kernels):
     def matmul(a, b, precision=None):
         kernels.matmul_kernel[(1,)](a, b, c := torch.empty_like(a), len(a), precision)

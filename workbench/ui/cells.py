@@ -1,6 +1,6 @@
 """Lets a notebook with Triton kernels in its cells run from top to bottom where there is no Triton."""
 
-import importlib.util
+from importlib.util import find_spec
 
 from IPython.core.getipython import get_ipython
 
@@ -10,7 +10,7 @@ _REMARK = "This cell was skipped: it needs Triton, which is not installed here."
 
 def _skip_if_marked(lines: list[str]) -> list[str]:
     is_marked = bool(lines) and lines[0].lower().startswith(_MARK)
-    return [f"print({_REMARK!r})\n"] if is_marked and not importlib.util.find_spec("triton") else lines
+    return [f"print({_REMARK!r})\n"] if is_marked and not find_spec("triton") else lines
 
 
 def skip_cells_without_triton() -> None:

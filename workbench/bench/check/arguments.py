@@ -13,7 +13,7 @@ from .expected import is_inexact
 
 
 class Argument(NamedTuple):
-    index: int  # of the argument that is or holds the tensor
+    position: int  # of the argument that is or holds the tensor
     path: str  # such as ".conv.weight" for a module's tensor, and otherwise ""
     tensor: Tensor
 
@@ -51,7 +51,7 @@ def names_of(reference: Callable[..., Any], args: tuple[Any, ...]) -> list[str]:
         parameters = inspect.signature(reference).parameters.values()
         names = [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
     names += [f"argument {index}" for index in range(len(names), len(args))]
-    return [names[each.index] + each.path for each in _arguments(args)]
+    return [names[each.position] + each.path for each in _arguments(args)]
 
 
 def differentiated(args: tuple[Any, ...]) -> list[int]:

@@ -32,7 +32,7 @@ from ..roofline import bandwidth_floor, compute_floor, counting
 from ..timing import wall_times
 from .coverage import Coverage, ancestors
 from .function import Function
-from .layers import Marker, WorkCounter, around_modules
+from .layers import Marker, WorkCounter, around_methods, around_modules
 from .result import Profile, Row
 from .trace import CALL, CallTimes, has_gpu_events, read_calls
 
@@ -81,10 +81,12 @@ def _layer_names(model: nn.Module, activations: set[str]) -> dict[nn.Module, str
 
 
 @contextlib.contextmanager
-def _marking(modules: Mapping[nn.Module, str], marker: Marker) -> Iterator[None]:
+def _marking(modules: Mapping[nn.Module, str], marker: Marker, coverage: Coverage) -> Iterator[None]:
+    # Wrapping the methods of a module in a traced graph would fail the graph's guards.
+    untraced = {module: name for module, name in modules.items() if not coverage.runs_in_a_graph(name)}
     token = observer.set(marker)
     try:
-        with around_modules(modules, marker.layer):
+        with around_modules(modules, marker.layer), around_methods(untraced, marker.layer):
             yield
     finally:
         observer.reset(token)
@@ -141,7 +143,12 @@ def _count_work(model: nn.Module, prepare: Prepare, seen: Container[str], accele
     parts = dict(model.named_modules(remove_duplicate=False))  # a TorchScript module has no `get_submodule`
     names = {module: originals[parts[path]] for path, module in stock.named_modules()}
     call = prepare(stock)
-    with torch_internals.without_compilation(), around_modules(names, counter.module), counting(counter.record):
+    with (
+        torch_internals.without_compilation(),
+        around_modules(names, counter.module),
+        around_methods(names, counter.module),
+        counting(counter.record),
+    ):
         counter.count_written(call())
     return counter
 
@@ -204,7 +211,7 @@ def _profile(module: nn.Module, method: str, title: str, inputs: Sequence[Any], 
         walls, traced = [second], list[CallTimes]()
         for count in [1] * calls if device.type == "cpu" else [calls]:
             walls += time_calls(count)
-            with _marking(modules, marker):
+            with _marking(modules, marker, coverage):
                 if not traced and second < _SECONDS:  # a compiled model may compile again with the hooks
                     prepare()()
                 traced += _trace(prepare, marker, device, count)

@@ -80,6 +80,9 @@ class Coverage:
         self._installed = self._installed or self._possible
         self.activations = {name for name, how in (self._possible | self._installed).items() if how == _FUSED}
 
+    def runs_in_a_graph(self, name: str) -> bool:
+        return self.accelerated and any(parent in self._in_graphs for parent in ancestors(name))
+
     def note(self, name: str, declined: Mapping[str, Reason]) -> tuple[bool, str]:
         """Return whether the layer is accelerated, and how or why not. `declined` has this call's fallbacks."""
         for parent in ancestors(name):

@@ -1,10 +1,13 @@
 """Follows a call through a model's layers: to mark them in the profiler's trace, and to count their work."""
 
 import contextlib
+import functools
+import inspect
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -50,6 +53,38 @@ def around_modules(names: Mapping[nn.Module, str], enclose: Callable[[str], Any]
         finally:
             while entered:  # after an interrupt, which skips the hooks
                 entered.pop()[1].__exit__(None, None, None)
+
+
+def _public_methods(module: nn.Module) -> set[str]:
+    own_classes = (each for each in type(module).__mro__ if not each.__module__.startswith("torch."))
+    members = (member for each in own_classes for member in vars(each).items())
+    return {name for name, value in members if isinstance(value, FunctionType) and not name.startswith("_")}
+
+
+@contextlib.contextmanager
+def around_methods(names: Mapping[nn.Module, str], enclose: Callable[[str], Any]) -> Iterator[None]:
+    """Do what `around_modules` does for the modules that have no `forward`, such as a codec's quantizer.
+
+    They are used through methods such as `encode`, which no hook sees.
+    """
+    thread, entered = threading.get_ident(), set[nn.Module]()
+
+    def call(module: nn.Module, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or module in entered or threading.get_ident() != thread:
+            return method(*args, **kwargs)
+        entered.add(module)
+        try:
+            with enclose(names[module]):
+                return method(*args, **kwargs)
+        finally:
+            entered.remove(module)
+
+    with contextlib.ExitStack() as undo:
+        for module in (each for each in names if vars(nn.Module)["forward"] is inspect.getattr_static(each, "forward")):
+            for name in _public_methods(module) - vars(module).keys():
+                vars(module)[name] = functools.partial(call, module, getattr(module, name))
+                undo.callback(vars(module).pop, name)
+        yield
 
 
 class Marker:

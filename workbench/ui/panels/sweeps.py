@@ -42,7 +42,7 @@ class Sweeps(Result):
         self._subject, self._stopping = subject, False
         self._steps: Iterator[None] | None = None
         self.kept: dict[tuple[str, str], Sweep] = subject.kept.sweeps  # by input and machine
-        self._chosen = ""  # the input that the panel's controls are set to
+        self._chosen: str | None = None  # the input that the panel's controls are set to
         self.shown: Sweep | None = None
         self.code, self._details = "", widgets.HTML()
         self.start_button = button("Sweep", "Check and time every config", self.start)
@@ -129,7 +129,7 @@ class Sweeps(Result):
 
     def _draw(self, sweep: Sweep, *remarks: str) -> View:
         self.shown, (self.code, beside) = sweep, self._subject.sweep_extras(sweep)
-        if sweep.input != self._chosen:
+        if f", {self._chosen}, " not in f", {sweep.input}, ":  # `KernelBenchmark.sweep` joins all its inputs' labels
             remarks += (f"This sweep is not of the input that is chosen above, but of {sweep.input}.",)
         table = f"<details><summary>Every config</summary>{table_html(sweep.table())}</details>"
         self._details.value = code_html(self.code) * bool(self.code) + table

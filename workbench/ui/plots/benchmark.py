@@ -69,9 +69,8 @@ def _draw_roofline(axes: Axes, title: str, bandwidth: float, peak: float, points
     intensities = {name: flops / max(nbytes, 1) for name, (flops, nbytes, _) in points.items()}
     ridge = peak / bandwidth
     ends = min([ridge, *intensities.values()]) / 8, max([ridge, *intensities.values()]) * 8
-    roof = {"color": FLOOR, "linewidth": 2}
-    axes.loglog([ends[0], ridge], [ends[0] * bandwidth / 1e9, peak / 1e9], **roof, label="roof")
-    axes.plot([ridge, ends[1]], [peak / 1e9] * 2, **roof)
+    roof = np.array([ends[0] * bandwidth, peak, peak]) / 1e9
+    axes.loglog([ends[0], ridge, ends[1]], roof, color=FLOOR, linewidth=2, label="roof")
     markers = itertools.cycle("s^Dv")
     for name, (flops, _, seconds) in points.items():
         is_ours, label = name in ("kernel", "workbench"), name.lstrip("_")  # matplotlib hides such labels
@@ -103,7 +102,7 @@ def plot_roofline(title: str, bandwidth: float, peak: float, points: Points) -> 
 def _points_of(timing: InputTiming) -> Points:
     """Return a measurement's points. Only the whole call's FLOPs are known, so its kernels get the call's intensity."""
     seconds = {name: each["median"] for name, each in timing.timings.items() if name in ("eager", "kernel")}
-    points = {name: (timing.flops, timing.nbytes, each) for name, each in (seconds or {"kernel": None}).items()}
+    points = {name: (timing.flops, timing.nbytes, seconds.get(name)) for name in seconds or ["kernel"]}
     for each in timing.kernels if len(timing.kernels) > 1 else ():
         if each.seconds:
             points[each.name] = (timing.flops * each.nbytes / max(timing.nbytes, 1), each.nbytes, each.seconds)
