@@ -80,7 +80,8 @@ PROFILES = {
 _PROBED = {"fft_on_cpu": ("FFT", "STFT"), "topk_on_cpu": ("top-k",)}  # costly, and needless on newer ZLUDA
 
 
-def _lines(heading: str, reasons: Mapping[str, str]) -> list[str]:
+def lines_by_reason(heading: str, reasons: Mapping[str, str]) -> list[str]:
+    """Return a line for each distinct reason, which names the workarounds that have it."""
     groups: dict[str, list[str]] = {}
     for name, reason in reasons.items():
         groups.setdefault(reason, []).append(name)
@@ -114,13 +115,13 @@ class ProfilePatch(Patch):
             elif fix._read_time and fix._read_time.passed():
                 self.lasting[fix.name] = f"it is read once, {fix._read_time.when}, and may last until a restart"
         if held and self.lasting and not self._quiet:
-            print(_wrapped("workbench: undone, except", _lines("for", self.lasting)), file=sys.stderr)
+            print(_wrapped("workbench: undone, except", lines_by_reason("for", self.lasting)), file=sys.stderr)
 
     def __repr__(self) -> str:
         if self.profile is None:
             return f"Nothing to do: {self.skipped['']}"
         lines = [f"applied {', '.join(self.changed)}"] if self.changed else []
-        lines += _lines("skipped", self.skipped) + _lines("TOO LATE?", self.late)
+        lines += lines_by_reason("skipped", self.skipped) + lines_by_reason("TOO LATE?", self.late)
         return _wrapped(f"Profile {self.profile}: {len(self.changed)} applied, {len(self.skipped)} skipped", lines)
 
 
@@ -234,5 +235,6 @@ def apply(profile: str = "auto", *, skip: Iterable[str] = (), quiet: bool = Fals
     if not quiet:
         print(f"workbench: {patch}", file=sys.stderr)
     elif patch.late:
-        warnings.warn(f"workbench: {'; '.join(_lines('too late for', patch.late))}", RuntimeWarning, stacklevel=2)
+        late = "; ".join(lines_by_reason("too late for", patch.late))
+        warnings.warn(f"workbench: {late}", RuntimeWarning, stacklevel=2)
     return patch

@@ -34,6 +34,9 @@ from .base import Panel, View, set_visible, slider
 from .timeline import TimelinePanel
 
 _MAX_SHOWN = 1000  # words. No window has so many spoken words, but a whole book may be left unplaced in one window
+_METHOD = "Whose word times to show and download: ours, or those of Whisper's own method."
+_HEADS = "The heads to read. Only a few follow the speech. Ctrl-click adds or drops one."
+_WIDTH = "The frames of 20 ms in each median. A wider one removes more noise, but blurs short sounds."
 
 
 class _Run(NamedTuple):
@@ -75,14 +78,18 @@ class AlignmentPanel(Panel):
         self._download = Download(WRITERS, self._save)
         self._below, self._progress = widgets.VBox(), widgets.Output()
 
+        own = {"workbench": tuple(heads_for(model)), "whisper": tuple(default_heads(model))}
         every = itertools.product(range(model.dims.n_text_layer), range(model.dims.n_text_head))
-        self._shown = sorted(list(dict.fromkeys([*heads_for(model), *default_heads(model), *every]))[:GRID])
-        self._settings = dict[str, dict[str, Any]]()  # the heads and the width that each method last had
+        self._shown = sorted(list(dict.fromkeys(itertools.chain(*own.values(), every)))[:GRID])
+        self._offered = {method: sorted({*heads, *self._shown}) for method, heads in own.items()}
+        # Each method keeps the heads and the width that were last chosen for it, through uploads too.
+        self._settings = {method: {"heads": own[method], "width": METHODS[method].WIDTH} for method in METHODS}
         self._controls = controls = {
-            "method": widgets.ToggleButtons(options=list(METHODS), style={"button_width": "8em"}),
-            "heads": widgets.SelectMultiple(description="heads", rows=4, tooltip="Ctrl-click to add or drop one"),
-            "width": slider("median", (1, 3, 5, 7, 9, 15, 31), 1),
+            "method": widgets.ToggleButtons(options=list(METHODS), tooltip=_METHOD, style={"button_width": "10em"}),
+            "heads": widgets.SelectMultiple(description="heads", rows=3, tooltip=_HEADS),
+            "width": slider("median", (1, 3, 5, 7, 9, 15, 31), 1, _WIDTH),
         }
+        self._restore_controls()
         self._read_form()
         super().__init__(controls, image=self._player)
         below = self._form, self._download, self._progress, self._below
@@ -133,9 +140,15 @@ class AlignmentPanel(Panel):
             old += getattr(widget := old.pop(), "children", ())
             widget.close()
 
-    def _refresh(self, change: object = None) -> None:
-        if self._runs and not self._adjusting:
-            show = self._result.show if self._controls["method"].value in self._runs else self._show_with_progress
+    def _refresh(self, change: Any = None) -> None:
+        if self._adjusting:
+            return
+        method = self._controls["method"]
+        if change and change["owner"] is method:
+            self._restore_controls()
+        self._settings[method.value] = {name: self._controls[name].value for name in ("heads", "width")}
+        if self._runs:
+            show = self._result.show if method.value in self._runs else self._show_with_progress
             show(lambda: self._draw(**self._values()))
 
     def _choose(self, method: str) -> _Run:
@@ -143,22 +156,21 @@ class AlignmentPanel(Panel):
         if method not in self._runs:
             self.alignment = None
             self._replace_timeline([])
+            set_visible(self._download, False)
             self._runs[method] = self._run(method)
-        found, _, aligner = run = self._runs[method]
-        if found is not self.alignment:
+        run = self._runs[method]
+        if (found := run.alignment) is not self.alignment:
             self._replace_timeline([TimelinePanel(self._samples, found)] if len(self._samples) > N_SAMPLES else [])
             self.alignment, self._download.stem = found, f"{found._recording or 'speech'}.aligned"
             set_visible(self._download, True)
             self._form.offer(found.text if self._text is None else "")
-            if aligner:
-                self._restore_controls(method, aligner)
         return run
 
-    def _restore_controls(self, method: str, aligner: Aligner) -> None:
-        """Set the controls to the heads and width that this method last had."""
-        self._adjusting, defaults = True, {"heads": tuple(aligner.heads), "width": aligner.WIDTH}
-        self._controls["heads"].options = [(str(name), name) for name in aligner.recorded_heads]
-        for name, value in self._settings.get(method, defaults).items():
+    def _restore_controls(self) -> None:
+        """Set the controls to the heads and width that the chosen method last had."""
+        self._adjusting, method = True, self._controls["method"].value
+        self._controls["heads"].options = [("layer {}, head {}".format(*head), head) for head in self._offered[method]]
+        for name, value in self._settings[method].items():
             self._controls[name].value = value
         self._adjusting = False
 
@@ -171,9 +183,9 @@ class AlignmentPanel(Panel):
         ]
         if not aligner:
             return None, lines
-        self._settings[method] = settings = {name: self._controls[name].value for name in ("heads", "width")}
-        stages, lanes = aligner.stages(**settings), {method: _words_in(found, window)}
-        if (set(settings["heads"]), settings["width"]) != (set(aligner.heads), aligner.WIDTH):
+        heads, width = values["heads"], values["width"]
+        stages, lanes = aligner.stages(heads, width), {method: _words_in(found, window)}
+        if (set(heads), width) != (set(aligner.heads), aligner.WIDTH):
             lanes["your choice"] = [replace(w, start=w.start + view[0], end=w.end + view[0]) for w in stages.words]
             lines.append("The lower lane has the times from your heads and width. The result keeps the method's own.")
         elif others := [name for name in self._runs if name != method]:
@@ -186,16 +198,14 @@ class AlignmentPanel(Panel):
         self._player.show(self._samples, lanes[method], view)
         grid = {head: aligner.attention[aligner.recorded_heads.index(head), aligner.rows] for head in self._shown}
         samples = self._samples[window.start : window.stop]
-        return plot_stages(
-            samples, view[0], grid, settings["heads"], stages, aligner.STEP, lanes, found.untranscribed
-        ), lines
+        return plot_stages(samples, view[0], grid, heads, stages, aligner.STEP, lanes, found.untranscribed), lines
 
     def _summary(self, found: Alignment, method: str) -> str:
         lost = sum(not word.placed for word in found.words)
         unsure = sum(word.placed and word.confidence < DOUBTFUL for word in found.words)
         return (
             f"{self._form.name or 'The recording'} has {len(found.words)} words in {found.language!r} by the {method} "
-            f"method: {lost} not placed, and {unsure} with a confidence under 0.5, which are dashed."
+            f"method: {lost} not placed, and {unsure} with a confidence under 0.5."
         )
 
     def _recording_changed(self, message: str, failed: bool) -> None:

@@ -26,7 +26,8 @@ class ContextPanel(Panel):
             shape = list(self._whole.shape)
             raise ValueError(f"the model must return one channel with a whole number of samples a frame, got {shape}")
         self._players, below = audio_players(["One call", "In chunks", "Their difference"])
-        super().__init__({"context": slider("context", (0, 1, 2, 3, 4, 6, 8, 12, 18, 24, 32), 0)}, below)
+        about = "The extra frames on each side of a chunk. Too few make each join click, and more take more work."
+        super().__init__({"context": slider("context", (0, 1, 2, 3, 4, 6, 8, 12, 18, 24, 32), 0, about)}, below)
 
     @torch.no_grad()
     def _call(self, start: int, stop: int) -> Tensor:

@@ -6,8 +6,16 @@ from ...bench.report import crossover, duration, machine_name, type_name
 from ...bench.roofline import bandwidth_floor
 from ...bench.suites import linear
 from ..plots.dispatch import plot_rows
-from .base import View
+from .base import View, set_visible
 from .tuning import TuningPanel
+
+# What each layer does in Whisper's decoder, by its outputs and inputs.
+_ROLES = {(1280, 1280): "attention", (5120, 1280): "MLP, first", (1280, 5120): "MLP, second", (51866, 1280): "logits"}
+
+
+def _layer(shape: tuple[int, ...]) -> str:
+    _, outputs, inputs = shape
+    return f"{inputs} → {outputs}"
 
 
 class LinearPanel(TuningPanel):
@@ -16,9 +24,18 @@ class LinearPanel(TuningPanel):
     def __init__(self) -> None:
         super().__init__("linear")
         self._details.layout.display = "none"
+        shape, dtype = self._controls["shape"], self._controls["dtype"]
+        shape.description = "layer"
+        shape.options = [(f"{_layer(sizes)} ({_ROLES[sizes[1:]]})", sizes) for _, sizes in shape.options]
+        set_visible(dtype, len(dtype.options) > 1)
 
     def _curve(self, benchmark: linear.LinearBenchmark, config: dict[str, int] | None) -> list[float]:
-        return self._measure_once(repr((benchmark.shape, config)), lambda: benchmark.curve(config))
+        def measure() -> list[float]:
+            step = "1 of 2: timing the library" if config is None else "2 of 2: checking and timing our kernel"
+            self._result.set_status(f"Step {step} on {_layer(benchmark.shape)}, for each number of rows…")
+            return benchmark.curve(config)
+
+        return self._measure_once(repr((benchmark.shape, config)), measure)
 
     def _forget(self) -> None:
         self._measured.clear()
@@ -31,10 +48,11 @@ class LinearPanel(TuningPanel):
         here: dict[str, Any] = {"library": self._curve(benchmark, None), "floor": floor}
         if benchmark.backend != "torch":
             here["ours"] = self._curve(benchmark, config if benchmark.backend == "triton" else {})
-        groups = {f"Measured here: {machine_name(benchmark.device)}, {type_name(benchmark.dtype)}": here}
+        layer = _layer(benchmark.shape)
+        groups = {f"Measured here: {machine_name(benchmark.device)}, {type_name(benchmark.dtype)}, {layer}": here}
         for case in report["cases"]:
             if "curves" in case and tuple(case["shape"]) == benchmark.shape:
-                groups[f"Recorded: {report['machine']['card']}, float16"] = {
+                groups[f"Recorded: {report['machine']['card']}, float16, {layer}"] = {
                     "library": case["library"],
                     "ours": next(curve["medians"] for curve in case["curves"] if curve["config"] == config),
                     "floor": case["timings"]["floor"]["median"],
@@ -47,6 +65,8 @@ class LinearPanel(TuningPanel):
                 lead = f"ahead up to {rows} row{'s' * (rows > 1)}" if rows else "never ahead"
                 found += f", and our kernel {duration(group['ours'][0])}, which is {lead}"
             lines.append(f"{name.partition(':')[0]}: {found}.")
+        if benchmark.backend != "triton":
+            lines.append("The sliders set the GPU kernel, so they leave the curves that are measured here alone.")
         self._sweeps.select(label)
         return plot_rows(groups, linear.ROWS), [
             *lines,

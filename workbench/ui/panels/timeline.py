@@ -68,17 +68,20 @@ class TimelinePanel(Panel):
         self._jump = widgets.Dropdown(description="least certain", options=options, value=None)
         self._jump.style.description_width, self._jump.layout.width = "initial", "32em"
         self._jump.observe(self._jumped, "value")
+        tips = {"◀": "Scroll back", "▶": "Scroll on", "Next": "Go to the next place that needs a look"}
         self._buttons = {
-            name: widgets.Button(description=name, layout={"width": "auto"}) for name in ("◀", "▶", "Next")
+            name: widgets.Button(description=name, tooltip=tip, layout={"width": "auto"}) for name, tip in tips.items()
         }
         for button in self._buttons.values():
             button.on_click(self._clicked)
         controls = {
-            "at": widgets.FloatSlider(description="scroll, s", max=self._seconds, continuous_update=False),
-            "zoom": slider("in view, s", _ZOOMS, 10),
+            "at": widgets.FloatSlider(description="time", max=self._seconds, continuous_update=False),
+            "zoom": slider("zoom", _ZOOMS, 10, "The seconds in view. With fewer, every word has room for its text."),
         }
-        controls["at"].layout.width, controls["at"].readout_format = "40em", ".1f"
+        controls["at"].tooltip = "The second of the recording that is in the middle of the view."
+        controls["at"].layout.width, controls["at"].readout_format = "98%", ".1f"
         super().__init__(controls, image=self._player)
+        self.children[0].children[0].layout.width = "40em"  # a long slider scrolls in finer steps
         back, forth, following = self._buttons.values()
         self.children: tuple[Any, ...] = (self.children[0], row([back, forth, self._jump, following]), self._result)
 
@@ -109,10 +112,10 @@ class TimelinePanel(Panel):
     def _draw(self, **values: Any) -> View:
         start, stop = self._view()
         samples = self._samples[round(start * RATE) : round(stop * RATE)]
-        shown = [word for word in self._words if word.end >= start and word.start <= stop]
         lacking = self._alignment.untranscribed
-        audible = shown + [word for word in map(_as_word, lacking) if word.end >= start and word.start <= stop]
-        self._player.show(self._samples, sorted(audible, key=lambda word: word.start), (start, stop), self._chosen)
+        shown = [word for word in (*self._words, *map(_as_word, lacking)) if word.end >= start and word.start <= stop]
+        shown.sort(key=lambda word: word.start)
+        self._player.show(self._samples, shown, (start, stop), self._chosen)
         words = self._alignment.words
         lost, unsure = sum(not word.placed for word in words), sum(w.placed and w.confidence < DOUBTFUL for w in words)
         line = (
@@ -120,5 +123,5 @@ class TimelinePanel(Panel):
             f"Of all {len(words)} words, {unsure} have a confidence under 0.5, and {lost} are not placed."
         )
         if lacking:
-            line += f" The text lacks {sum(end - start for _, start, end in lacking):.1f} s of speech, shown in green."
+            line += f" The text lacks {sum(end - start for _, start, end in lacking):.1f} s of speech."
         return plot_timeline(self._outline, self._seconds, self._words, samples, start, shown, lacking), [line]

@@ -1,5 +1,6 @@
 """Pictures of graphs and their routes, of time against rows, and of a speed-up step by step."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -9,7 +10,6 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from ...bench.report import duration
 from ...dispatch.plan import Node, Plan
 from ...graph.summary import GraphListing, Operation, operations_of
 from . import FLOOR, OTHERS, OURS, NotebookFigure, set_title, subplot_row
@@ -18,6 +18,9 @@ _ROUTES = {"library": OTHERS, "kernel": OURS, None: "#e8e8e8"}
 _FUSED = ("matmul", "add", "bias", "relu", "gelu")
 _BASELINES = ("transformers", "NVIDIA")  # contenders that are not steps of our optimisation
 _MAX_DRAWN = 300  # operations
+_CASTS = ("to", "type", "type_as", "astype", "half", "float", "bfloat16")
+_RESHAPES = ("view", "reshape", "flatten", "permute", "permute_dims", "transpose", "t", "T", "mT")
+_UNCHANGED = "other operations (reshapes are not drawn)"
 
 Graph = Sequence[tuple[Node, str | None]]  # each node with its route
 
@@ -29,6 +32,18 @@ def _levels(graph: Graph) -> list[int]:
         for source in graph[place][0].sources:
             levels[source] = max(levels[source], levels[place] + 1)
     return levels
+
+
+def _simplified(graph: Graph) -> Graph:
+    """Return the graph with one name for all casts, and without reshapes and transposes, which compute nothing."""
+    kept: list[tuple[Node, str | None]] = []
+    places: list[tuple[int, ...]] = []  # for each node, the kept nodes that stand for it
+    for node, route in graph:
+        sources = tuple(place for source in node.sources for place in places[source])
+        places.append(sources if node.label in _RESHAPES else (len(kept),))
+        if node.label not in _RESHAPES:
+            kept.append((node._replace(label="cast" if node.label in _CASTS else node.label, sources=sources), route))
+    return kept
 
 
 def _draw(axes: Axes, graph: Graph, height: int) -> None:
@@ -49,25 +64,31 @@ def _draw(axes: Axes, graph: Graph, height: int) -> None:
     axes.set_axis_off()
 
 
-def _before_and_after(before: Graph, after: Graph, legend: Mapping[str, str]) -> Figure:
+def _before_and_after(before: Graph, after: Graph, legend: Mapping[str | None, str]) -> Figure:
     height = max([1, *_levels(before), *_levels(after)])
-    figure, row = subplot_row(2, 1 + 0.2 * height)
+    figure, row = subplot_row(2, 1.1 + 0.21 * height)
     for axes, graph, name in zip(row, (before, after), ("Before", "After"), strict=True):
         _draw(axes, graph, height)
         count = sum(node.label != "input" for node, _ in graph)
         set_title(axes, f"{name}: {count} operation{'' if count == 1 else 's'}")
     handles = [Patch(color=_ROUTES[route], label=label) for route, label in legend.items()]
-    figure.legend(handles=handles, loc="outside upper right", ncols=2, frameon=False)
+    figure.legend(handles=handles, loc="outside lower center", ncols=3, frameon=False)
     return figure
 
 
 def plot_plan(plan: Plan) -> Figure:
     """Plot the graph before and after `dispatch_blas`. The operations of a matmul have the colour of its route."""
-    graphs = [
-        [(node, None if node.matmul is None else plan[node.matmul].route) for node in nodes]
-        for nodes in (plan._before, plan._after)
-    ]
-    return _before_and_after(graphs[0], graphs[1], {"library": "the vendor's library", "kernel": "our kernel"})
+
+    def graph(nodes: Sequence[Node]) -> Graph:
+        drawn: list[tuple[Node, str | None]] = []
+        for node in nodes:
+            matmul = None if node.matmul is None else plan[node.matmul]
+            label = matmul.name if matmul and node.label in ("linear", "attention") else node.label
+            drawn.append((node._replace(label=label), matmul.route if matmul else None))
+        return _simplified(drawn)
+
+    legend = {"library": "the vendor's library", "kernel": "our kernel", None: _UNCHANGED}
+    return _before_and_after(graph(plan._before), graph(plan._after), legend)
 
 
 def _layer_graph(operations: list[Operation], layer: str) -> Graph:
@@ -77,9 +98,10 @@ def _layer_graph(operations: list[Operation], layer: str) -> Graph:
     places = {at: place for place, at in enumerate([*outside, *inside])}
     drawn: list[tuple[Node, str | None]] = [(Node("input", (), None), None) for _ in outside]
     for each in map(operations.__getitem__, inside):
-        drawn.append(
-            (Node(each.name, tuple(map(places.__getitem__, each.inputs)), None), "kernel" if each.is_ours else None)
-        )
+        own = each.layer.removeprefix(layer).lstrip(".")
+        label = f"{own}: {each.name}" if own.strip("0123456789.") else each.name  # an index alone names nothing
+        sources = tuple(map(places.__getitem__, each.inputs))
+        drawn.append((Node(label, sources, None), "kernel" if each.is_ours else None))
     return drawn
 
 
@@ -93,7 +115,16 @@ def plot_graph(graph: GraphListing, layer: str = "") -> Figure:
     if not 0 < len(before) <= _MAX_DRAWN:
         found = f"{len(before)} operations, and at most {_MAX_DRAWN} are drawn" if before else "no operations"
         raise ValueError(f"layer {layer!r} has {found}; pass one of the layers that print(patch.graph) shows")
-    return _before_and_after(before, after, {"kernel": "one of our kernels"})
+    return _before_and_after(before, after, {"kernel": "one of our kernels", None: "PyTorch"})
+
+
+def _rows_of(result: Any) -> str:
+    """Return how many rows a Relax matmul has, as the end of its label, if that is a constant."""
+    try:
+        rows = math.prod(map(int, list(result.ty.shape)[:-1]))
+    except (AttributeError, TypeError):
+        return ""
+    return f", {rows} row{'s' * (rows != 1)}"
 
 
 def _relax_graph(function: Any, matmul_route: str | None) -> Graph:
@@ -108,14 +139,16 @@ def _relax_graph(function: Any, matmul_route: str | None) -> Graph:
         if label == "call_dps_packed":
             words = re.split("[._]", binding.value.args[0].global_symbol)
             label, route = "+".join(word for word in words if word in _FUSED), "library"
+        if label.startswith("matmul"):
+            label += _rows_of(binding.var)
         sources = tuple(places[each] for each in relax.analysis.free_vars(binding.value) if each in places)
         graph.append((Node(label, sources, None), route))
-    return graph
+    return _simplified(graph)
 
 
 def plot_relax(before: Any, after: Any) -> Figure:
     """Plot a Relax function, such as `module["main"]`, before and after `BLASDispatch`."""
-    legend = {"library": "the vendor's library", "kernel": "left for TVM to generate"}
+    legend = {"library": "the vendor's library", "kernel": "left for TVM to generate", None: _UNCHANGED}
     return _before_and_after(_relax_graph(before, None), _relax_graph(after, "kernel"), legend)
 
 
@@ -125,22 +158,25 @@ def plot_rows(groups: Mapping[str, Mapping[str, Any]], rows: Sequence[int]) -> F
     A group maps `library`, and optionally `ours`, to the seconds for each of `rows`. It also has a `floor`, and
     optionally a `crossover`.
     """
-    figure, row = subplot_row(len(groups), 3.6)
+    figure = NotebookFigure(figsize=(11, 3.2), layout="none")  # a constrained layout would double the time to draw
+    margins = {"left": 0.075, "right": 0.99, "bottom": 0.25, "top": 0.91, "wspace": 0.18}
+    row = figure.subplots(1, len(groups), squeeze=False, gridspec_kw=margins)[0]
     for axes, (name, group) in zip(row, groups.items(), strict=True):
-        for key, label, colour in (("library", "library", OTHERS), ("ours", "our kernel", OURS)):
+        for key, label, colour in (("library", "the library (BLAS)", OTHERS), ("ours", "our kernel", OURS)):
             if key in group:
                 axes.loglog(rows, [1e6 * seconds for seconds in group[key]], "o-", color=colour, label=label)
-        axes.axhline(1e6 * group["floor"], color=FLOOR, linestyle="--", label="bytes ÷ bandwidth")
+        axes.axhline(1e6 * group["floor"], color=FLOOR, linestyle="--", label="floor: reading the weights once")
         if group.get("crossover"):
-            axes.axvspan(0.9, 1.12 * group["crossover"], color=OURS, alpha=0.12, label="ours is faster")
-        axes.set(xlabel="rows", ylabel="µs", xlim=(0.9, 1.1 * rows[-1]))
+            axes.axvspan(0.9, 1.12 * group["crossover"], color=OURS, alpha=0.12, label="our kernel is faster")
+        axes.minorticks_off()
+        axes.set(xlabel="rows", ylabel="time, µs", xlim=(0.9, 1.1 * rows[-1]))
         axes.set_xticks(rows, list(map(str, rows)))
         low, high = axes.get_ylim()
         ticks = [step * 10**power for power in range(-1, 7) for step in (1, 2, 5) if low < step * 10**power < high]
         axes.set_yticks(ticks, [f"{tick:g}" for tick in ticks])
-        axes.minorticks_off()
-        axes.legend(loc="upper left", frameon=False)
         set_title(axes, name)
+    key = {label: handle for axes in row for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)}
+    figure.legend(key.values(), key, loc="lower center", ncols=len(key), frameon=False, borderaxespad=0)
     return figure
 
 
@@ -150,16 +186,26 @@ def plot_waterfall(case: Mapping[str, Any], title: str = "") -> Figure:
     *steps, floor = (name for name in times if name not in _BASELINES)
     floors = {floor: times[floor]} | ({"arithmetic": case["arithmetic"]} if "arithmetic" in case else {})
     names, times = [*steps, *floors, *(name for name in times if name in _BASELINES)], times | floors
-    figure = NotebookFigure(figsize=(11, 1 + 0.36 * len(names)), layout="constrained")
+    figure = NotebookFigure(figsize=(11, 1.3 + 0.36 * len(names)), layout="constrained")
     axes, first = figure.subplots(), times[steps[0]]
     for place, name in enumerate(names):
         colour = FLOOR if name in floors else OURS if name in steps[1:] else OTHERS
         if name in steps[1:]:
             axes.barh(place, 1e3 * times[steps[place - 1]], 0.7, color=colour, alpha=0.2)
-        bar = axes.barh(place, 1e3 * times[name], 0.7, color=colour)
-        axes.bar_label(bar, [f"{duration(times[name])}, {first / times[name]:.1f} ×"], padding=4)
+        milliseconds, gain = float(f"{1e3 * times[name]:.3g}"), f", {first / times[name]:.1f} × as fast" * (place > 0)
+        axes.bar_label(
+            axes.barh(place, 1e3 * times[name], 0.7, color=colour), [f"{milliseconds:g} ms{gain}"], padding=4
+        )
     axes.set_yticks(range(len(names)), names, parse_math=False)
-    axes.set(xlabel="ms", xlim=(0, 1150 * max(times.values())), ylim=(len(names) - 0.5, -0.5))
+    axes.set(xlabel="time, ms; longer is slower", xlim=(0, 1250 * max(times.values())), ylim=(len(names) - 0.5, -0.5))
     axes.spines[["top", "right"]].set_visible(False)
     set_title(axes, f"{title}: {case['name']}, {case['dtype']}".removeprefix(": "))
+    key = {
+        "without workbench": OTHERS,
+        "with this step and those above": OURS,
+        "what this step saves": (OURS, 0.2),
+        "a lower bound": FLOOR,
+    }
+    handles = [Patch(facecolor=colour, label=label) for label, colour in key.items()]
+    figure.legend(handles=handles, loc="outside lower center", ncols=len(key), frameon=False)
     return figure

@@ -8,7 +8,7 @@ from typing import Any
 import anywidget
 import traitlets
 
-from ... import runtime
+from ..panels.base import message_of
 
 
 class Download(anywidget.AnyWidget):
@@ -28,4 +28,4 @@ class Download(anywidget.AnyWidget):
                 self._save(path := Path(folder, "result").with_name(f"{self.stem}.{message['format']}"))
                 self.send({"view": message["view"], "name": path.name}, [path.read_bytes()])
         except Exception as error:  # an exception in a widget callback would not be shown
-            self.send({"view": message["view"], "error": runtime.describe(error)})
+            self.send({"view": message["view"], "error": message_of(error)})

@@ -69,11 +69,13 @@ function render({ model, el }) {
         const confidence = word.confidence < 0 ? "" : `, confidence ${word.confidence.toFixed(2)}`; // untranscribed speech has none
         const timing = `${word.start} to ${word.end} s${confidence}`;
         button.title = `${word.text}: ${word.placed ? timing : "not placed"}`;
-        button.classList.toggle("wb-unsure", word.confidence < 0.5);
+        button.classList.toggle("wb-unsure", 0 <= word.confidence && word.confidence < 0.5);
+        button.classList.toggle("wb-lacking", word.confidence < 0);
+        button.classList.toggle("wb-crowded", !word.fits);
         button.classList.toggle("wb-lost", !word.placed);
         button.classList.toggle("wb-chosen", word.chosen);
         button.onclick = () => play(word.start, word.end);
-        if (parent === lane) Object.assign(button.style, { left: share(start), width: share(end - start) });
+        if (parent === lane) Object.assign(button.style, { top: `${50 * word.row}%`, left: share(start), width: share(end - start) });
       });
     }
   }

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ...io.audio import RATE
 from ...io.word import Word
+from ..plots.alignment import lane_places
 
 
 class Player(anywidget.AnyWidget):
@@ -35,4 +36,7 @@ class Player(anywidget.AnyWidget):
         with self.hold_sync():
             self.samples, self.first = samples[first:last].numpy().tobytes(), first / RATE
             self.offset, self.seconds = start, stop - start
-            self.words = [vars(word) | {"letters": [], "chosen": word == chosen} for word in words]
+            self.words = [
+                vars(word) | {"letters": [], "chosen": word == chosen, "row": row, "fits": fits}
+                for word, (row, fits) in zip(words, lane_places(words, view), strict=True)
+            ]

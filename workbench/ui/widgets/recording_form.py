@@ -8,8 +8,9 @@ import whisper
 from torch import Tensor
 from whisper.tokenizer import LANGUAGES
 
-from ... import runtime
 from ...io.audio import as_samples, decode
+from ..panels.base import message_of
+from ..views import as_html
 from .upload import Upload
 
 
@@ -29,16 +30,17 @@ class RecordingForm(widgets.VBox):
         codes = list(LANGUAGES)[: model.num_languages] if model.is_multilingual else ["en"]
         options = [("Detect", ""), *sorted((LANGUAGES[code].title(), code) for code in codes)]
         self.upload = Upload(self._on_start, self._on_done, self._on_error)
+        self.file_name = widgets.HTML(as_html([name or ""]))
         self.language = widgets.Dropdown(description="Language", options=options, value=language or "")
         self.text = widgets.Textarea(
-            text, description="Text", placeholder="What is said; leave empty to transcribe", layout={"width": "50em"}
+            text, description="Text", placeholder="What is said; leave empty to transcribe", layout={"width": "44em"}
         )
         self.align = widgets.Button(description="Align", tooltip="Run the model on this audio and this text")
         self.edit = widgets.Button(description="Edit Whisper's text", tooltip="Copy it into the box", disabled=True)
         self.language.observe(lambda _: setattr(self, "_language_chosen", True), "value")
         self.text.observe(lambda _: self.offer(self._transcript), "value")
         self.edit.on_click(lambda _: setattr(self.text, "value", self._transcript))
-        rows = [self.upload, self.language], [self.text, self.align, self.edit]
+        rows = [self.upload, self.file_name, self.language], [self.text, self.align, self.edit]
         super().__init__([widgets.Box(row, layout={"flex_flow": "row wrap"}) for row in rows])
 
     def offer(self, transcript: str) -> None:
@@ -48,6 +50,7 @@ class RecordingForm(widgets.VBox):
 
     def _on_start(self, name: str) -> None:
         self.samples, self.why_empty = None, f"{name} is still being uploaded. If that has stopped, choose it again."
+        self.file_name.value = as_html([name])
         self.offer("")
         self._report(f"Uploading {name}…", False)
 
@@ -60,7 +63,7 @@ class RecordingForm(widgets.VBox):
         try:
             self.samples, self.name = as_samples(decode(file, name)[0], name), name
         except (Exception, KeyboardInterrupt) as error:  # an exception in a widget callback would not be shown
-            self._on_error(str(error) if isinstance(error, ValueError) else f"{name}: {runtime.describe(error)}")
+            self._on_error(str(error) if isinstance(error, ValueError) else f"{name}: {message_of(error)}")
             return
         # The text and the language that the panel started with belong to its first recording.
         if self.text.value == self._example_text:
