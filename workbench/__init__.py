@@ -21,6 +21,7 @@ if _typing.TYPE_CHECKING:
     from .kernels.snake import alias_free_snake, snake
     from .kernels.snake.filters import kaiser_sinc
     from .models import accelerate
+    from .models.replacement import replace
     from .models.streaming.offline import run_batched, run_tiled
     from .models.streaming.stream import Stream
     from .models.whisper.loading import load_whisper
@@ -43,6 +44,7 @@ _MODULE_OF = {
     "load_whisper": ".models.whisper.loading",
     "median_filter": ".kernels.median",
     "profile": ".bench.profile",
+    "replace": ".models.replacement",
     "run_batched": ".models.streaming.offline",
     "run_tiled": ".models.streaming.offline",
     "snake": ".kernels.snake",

@@ -147,6 +147,7 @@ SENTENCES = {
         "sdpa_off": "Whisper's use_sdpa is off; set MultiHeadAttention.use_sdpa = True",
         "other_layer": "{layer} is a {} from {}; put Whisper's own layer back",
         "adapter": "{layer} is a {} from {}; merge the adapter with merge_and_unload()",
+        "replaced_layer": "{layer} calls your function from wb.replace, which the fast path would leave out",
         "replaced_part": "{layer} has had its {} replaced; put Whisper's own back",
         "missing_weight": "{layer} lacks a weight or a bias; put Whisper's own layer back",
         "other_block": "{layer} is not built like Whisper's blocks; put Whisper's own layers back",

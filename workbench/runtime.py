@@ -17,6 +17,7 @@ import torch
 
 BACKENDS = ("triton", "numba", "torch")
 KERNEL_TYPES = (torch.float32, torch.float16, torch.bfloat16)
+NO_GPU = "Triton finds no GPU here. Without one, a Triton kernel runs only when a KernelBenchmark launches it"
 _FASTEST = {"cuda": "triton", "cpu": "numba"}
 
 Result = TypeVar("Result")
@@ -91,6 +92,11 @@ def warn_kernel_fallback(error: KernelError) -> None:
     if (collected := kernel_fallbacks.get()) is not None:
         collected[str(error)] = None
     warn_once(f"{error}. Only this kernel falls back, and only at the configs that fail")
+
+
+def finds_no_gpu(error: BaseException) -> bool:
+    """Return whether this is what Triton raises when it is asked for a GPU, and there is none."""
+    return isinstance(error, RuntimeError) and str(error).startswith("0 active drivers")
 
 
 def describe(error: BaseException) -> str:

@@ -2,6 +2,7 @@
 
 from .bigvgan import vocoder
 from .kernel_benchmark import KernelBenchmark
+from .layer_arguments import layer_inputs
 from .report import clip, recorded
 from .suites import conv as _conv  # noqa: F401 (it registers its kernel)
 from .suites import timing as _timing  # noqa: F401 (it registers its kernels)
@@ -21,6 +22,7 @@ __all__ = [
     "compare_decoding",
     "compare_training",
     "compare_vocoders",
+    "layer_inputs",
     "load_sweep",
     "measure",
     "recorded",

@@ -18,13 +18,11 @@ import torch
 
 from .. import runtime
 from ..kernels._common.torch_internals import leaves_of, tensors_in
+from ..runtime import NO_GPU, finds_no_gpu
 from .cards import CARDS, TritonKernel, inspect_kernel
 
 MAX_INTERPRETED_PROGRAMS = 20_000  # per launch. Each takes a millisecond or more
 LIBRARIES = (*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), str(Path(__file__).parent.parent))
-
-
-NO_GPU = "Triton finds no GPU here. Without one, a Triton kernel runs only when a KernelBenchmark launches it"
 
 
 class CannotRun(Exception):
@@ -38,11 +36,6 @@ def _user_line(frames: Iterable[tuple[FrameType, int]]) -> str:
         if not file.startswith(LIBRARIES) and (line := linecache.getline(file, number).strip()):
             return f"line {number} of {frame.f_code.co_name}, `{line}`"
     return ""
-
-
-def finds_no_gpu(error: BaseException) -> bool:
-    """Return whether this is what Triton raises when it is asked for a GPU, and there is none."""
-    return isinstance(error, RuntimeError) and str(error).startswith("0 active drivers")
 
 
 def explain(error: BaseException) -> str:

@@ -22,8 +22,13 @@ _SCALARS = {int, float, bool, str, type(None)}
 
 
 def original_class(module: nn.Module) -> type:
-    """Return the class that the module had before it was accelerated."""
+    """Return the class that the module had before it was accelerated or replaced."""
     return vars(type(module)).get("_original_class", type(module))
+
+
+def replacement_of(module: nn.Module) -> Any:
+    """Return what `replace` has put in place of the module's `forward`, or None."""
+    return vars(type(module)).get("_replacement")
 
 
 def convolutions_in(module: nn.Module) -> list[nn.Module]:

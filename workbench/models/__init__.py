@@ -12,7 +12,7 @@ from ..kernels.snake.op import CONFIG_SPACE
 from ..patch import Patch
 from ..reasons import Reason
 from .snake import fuse_activations
-from .state import GraphOptions
+from .state import GraphOptions, beneath_replacements
 from .vocoder import accelerate_vocoders, why_no_network
 from .whisper import accelerate_whispers
 
@@ -53,10 +53,11 @@ def accelerate(
     configs = _check_configs(config)
     patch = Patch()
     try:
-        fuse_activations(model, configs, patch)
-        if graphs:
-            accelerate_vocoders(model, GraphOptions(configs["conv1d"], frozen), patch)
-        accelerate_whispers(model, configs, graphs, patch)
+        with beneath_replacements(model):
+            fuse_activations(model, configs, patch)
+            if graphs:
+                accelerate_vocoders(model, GraphOptions(configs["conv1d"], frozen), patch)
+            accelerate_whispers(model, configs, graphs, patch)
     except BaseException:
         patch.undo()
         raise

@@ -12,7 +12,7 @@ import math
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -21,7 +21,7 @@ from torch import nn
 
 from ..graph.guards.modules import StrictGuards
 from ..graph.guards.reads import Reads
-from ..graph.module_state import original_class
+from ..graph.module_state import original_class, replacement_of
 from ..graph.program import observer
 from ..graph.tracing import Activation
 from ..kernels._common.torch_internals import HIDDEN_STATE
@@ -193,15 +193,46 @@ def _undo(changed: weakref.ref[nn.Module], installed: weakref.ref[ModuleState]) 
     if undone := installed():
         undone._is_undone = True
         undone.clear()
-    state = state_of(module)
+    _put_in_force(module, state_of(module))
+
+
+def _put_in_force(module: nn.Module, state: ModuleState) -> None:
+    """Give the module this state and its class, or those of the latest state before it that has not been undone."""
     while state._is_undone and state._previous:
-        state = _states(module)[module] = state._previous
+        state = state._previous
+    _states(module)[module] = state
     # If a parametrization or FSDP has swapped the class since, its class is left in place.
     base, wanted = original_class(module), state._swapped_class
     module.__class__ = wanted if wanted and wanted.__base__ is base else base
 
 
-def subclass_for(module: nn.Module, methods: Mapping[str, Callable[..., Any]]) -> Any:
+@contextlib.contextmanager
+def beneath_replacements(model: nn.Module) -> Iterator[None]:
+    """Take the model's replacements off for a block, and put them back on top of what the block has installed."""
+
+    def put_back(module: nn.Module, state: ModuleState) -> None:
+        state._previous = state_of(module)
+        _put_in_force(module, state)
+
+    with contextlib.ExitStack() as undo:
+        for module in model.modules():
+            while replacement_of(module) and (below := (state := state_of(module))._previous):
+                undo.callback(put_back, module, state)
+                _put_in_force(module, below)
+        yield
+
+
+@contextlib.contextmanager
+def original_classes(model: nn.Module) -> Iterator[None]:
+    """Make the model run its own code for a block, with no fast path and no replacement."""
+    with contextlib.ExitStack() as undo:
+        for module in [each for each in model.modules() if type(each) is not original_class(each)]:
+            undo.callback(setattr, module, "__class__", type(module))
+            module.__class__ = original_class(module)
+        yield
+
+
+def subclass_for(module: nn.Module, methods: Mapping[str, Any]) -> Any:
     """Return a subclass of the module's original class, with its name, in which these methods are replaced."""
     base = original_class(module)
 
@@ -214,6 +245,14 @@ def subclass_for(module: nn.Module, methods: Mapping[str, Callable[..., Any]]) -
                 return super().__reduce_ex__(protocol)
             return copyreg._reconstructor, (base, object, None), self.__getstate__()  # type: ignore[attr-defined]
 
+    def deepcopy(self: nn.Module, memo: object) -> Any:
+        """Do the same for a class that copies itself, as a parametrized one does."""
+        copy = base.__deepcopy__(self, memo)  # type: ignore[attr-defined]
+        copy.__class__ = base if type(copy) is Fast else type(copy)
+        return copy
+
+    if hasattr(base, "__deepcopy__"):
+        methods = {"__deepcopy__": deepcopy, **methods}
     names = {name: getattr(base, name) for name in ("__name__", "__qualname__", "__module__", "__doc__")}
     for name, value in {**names, **methods}.items():
         setattr(Fast, name, value)

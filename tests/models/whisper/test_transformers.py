@@ -289,3 +289,21 @@ def test_the_pipeline_and_align_on_real_speech(tiny):
     assert wb.align(pipe.model, SAMPLES, TEXT) == wb.align(tiny, SAMPLES, TEXT)
     assert "Dashwood" in wb.transcribe(pipe.model.bfloat16(), SAMPLES, language="en").text
     assert pipe.model.dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("name", ["model.decoder.layers.1.fc1", "model.encoder.layers.0.fc2", "model.decoder"])
+def test_a_replaced_layer_is_never_left_out(pair, name):
+    stock, fast, mels = pair
+    _, before = agree(stock, fast, mels)
+
+    def negated(y):
+        return -y if isinstance(y, torch.Tensor) else type(y)(**{**y, "last_hidden_state": -y.last_hidden_state})
+
+    with (
+        stock.get_submodule(name).register_forward_hook(lambda module, args, y: negated(y)),
+        wb.replace(fast, name, lambda module, *args, **kwargs: negated(module(*args, **kwargs))),
+        pytest.warns(RuntimeWarning, match="calls your function from wb.replace"),
+    ):
+        _, after = agree(stock, fast, mels)
+    assert after.tolist() != before.tolist()
+    agree(stock, fast, mels)

@@ -26,7 +26,7 @@ from ...graph.module_state import clone_module, restored
 from ...graph.program import observer
 from ...kernels._common import torch_internals
 from ...kernels._common.torch_internals import map_tensors, profiler_range, tensors_in
-from ..launches import NO_GPU, finds_no_gpu
+from ...runtime import NO_GPU, finds_no_gpu
 from ..report import machine_name
 from ..roofline import bandwidth_floor, compute_floor, counting
 from ..timing import wall_times
@@ -49,7 +49,7 @@ class _CopyAnyTensor(TorchFunctionMode):
         return args[0].detach().clone() if func is Tensor.__deepcopy__ else func(*args, **(kwargs or {}))
 
 
-def _copy_arguments(args: Sequence[Any], kwargs: Mapping[str, Any], model: nn.Module) -> tuple[Any, Any]:
+def copy_arguments(args: Sequence[Any], kwargs: Mapping[str, Any], model: nn.Module) -> tuple[Any, Any]:
     """Copy the arguments for one call, which may write to a tensor or grow a KV cache. The model is not copied."""
     copies: dict[int, Any] = {id(part): part for part in (*model.modules(), *model.parameters())}
 
@@ -136,9 +136,9 @@ def _medians(samples: Iterable[Mapping[str, float]]) -> Any:
     return Counter({name: scale * seconds for name, seconds in medians.items()})
 
 
-def _count_work(model: nn.Module, prepare: Prepare, seen: Container[str], accelerated: bool) -> WorkCounter:
-    """Count each layer's work on the stock model, as our kernels hide it. A layer not in `seen` joins its parent."""
-    stock, counter = clone_module(model) if accelerated else model, WorkCounter(seen)
+def _count_work(model: nn.Module, prepare: Prepare, seen: Container[str], patched: bool) -> WorkCounter:
+    """Count each layer's work on the stock model, as custom kernels hide it. A layer not in `seen` joins its parent."""
+    stock, counter = clone_module(model) if patched else model, WorkCounter(seen)
     originals = {module: name for name, module in model.named_modules()}
     parts = dict(model.named_modules(remove_duplicate=False))  # a TorchScript module has no `get_submodule`
     names = {module: originals[parts[path]] for path, module in stock.named_modules()}
@@ -153,22 +153,28 @@ def _count_work(model: nn.Module, prepare: Prepare, seen: Container[str], accele
     return counter
 
 
+def owner_and_method(model: Any, inputs: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[nn.Module, str]:
+    """Return a module, and the name of its method that does what calling `model` does."""
+    if not callable(model):
+        raise TypeError(f"model must be a torch.nn.Module, a method of one or a function, got {type(model).__name__}")
+    if isinstance(owner := getattr(model, "__self__", None), nn.Module):
+        return owner, model.__name__
+    return model if isinstance(model, nn.Module) else Function(model, inputs, keywords), "__call__"
+
+
 def profile(model: Any, *inputs: Any, **keywords: Any) -> Profile:
     """Profile `model(*inputs, **keywords)` without gradients. `model` is a module, a method of one, or a function.
 
     The result prints as tables, and shows a picture too in a notebook. The model and its inputs are left as they
     were, and so are the random number generators, unless another thread draws from them meanwhile.
     """
-    if not callable(model):
-        raise TypeError(f"model must be a torch.nn.Module, a method of one or a function, got {type(model).__name__}")
+    module, method = owner_and_method(model, inputs, keywords)
+    if isinstance(module, Function):
+        title = getattr(getattr(model, "func", model), "__name__", type(model).__name__)
+    else:
+        title = f"{_kind(module)}.{method}".removesuffix(".__call__")
     try:
-        owner = getattr(model, "__self__", None)
-        if isinstance(model, nn.Module):
-            return _profile(model, "__call__", _kind(model), inputs, keywords)
-        if isinstance(owner, nn.Module):
-            return _profile(owner, model.__name__, f"{_kind(owner)}.{model.__name__}", inputs, keywords)
-        name = getattr(getattr(model, "func", model), "__name__", type(model).__name__)
-        return _profile(Function(model, inputs, keywords), "__call__", name, inputs, keywords)
+        return _profile(module, method, title, inputs, keywords)
     except RuntimeError as error:
         if finds_no_gpu(error):
             raise RuntimeError(f"the model cannot be profiled, as it launches a Triton kernel. {NO_GPU}") from None
@@ -187,7 +193,7 @@ def _profile(module: nn.Module, method: str, title: str, inputs: Sequence[Any], 
         raise ValueError("the model or an input has no data yet: it is on the meta device, or is a lazy module")
 
     def prepare(target: Any = module) -> Callable[[], object]:
-        args, kwargs = _copy_arguments(inputs, keywords, module)
+        args, kwargs = copy_arguments(inputs, keywords, module)
         return functools.partial(target if method == "__call__" else getattr(target, method), *args, **kwargs)
 
     def time_calls(count: int) -> list[float]:
@@ -215,7 +221,7 @@ def _profile(module: nn.Module, method: str, title: str, inputs: Sequence[Any], 
                 if not traced and second < _SECONDS:  # a compiled model may compile again with the hooks
                     prepare()()
                 traced += _trace(prepare, marker, device, count)
-        work = _count_work(module, prepare, marker.seen, coverage.accelerated)
+        work = _count_work(module, prepare, marker.seen, coverage.accelerated or bool(coverage.replaced))
 
     busy, idle = _medians(times.busy for times in traced), _medians(times.idle for times in traced)
     # The profiler widens the gaps between kernels, so scale the gaps down to fit the time of an unprofiled call.

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from ... import runtime
-from ...graph.module_state import clone_module
+from ...graph.module_state import clone_module, replacement_of
 from ...graph.summary import unfused_layers
 from ...models import accelerate
 from ...models.state import installed_state
@@ -38,7 +38,8 @@ def _fast_paths(model: nn.Module) -> dict[str, str]:
             return _FUSED if state.activation else _TRACED
         return _ENCODER if "forward" in vars(type(module)) else _DECODER
 
-    return {name: note(part) for name, part in model.named_modules() if installed_state(part)}
+    fast = [(name, part) for name, part in model.named_modules() if installed_state(part) and not replacement_of(part)]
+    return {name: note(part) for name, part in fast}
 
 
 def _in_graphs(model: nn.Module) -> dict[str, bool]:
@@ -61,6 +62,7 @@ class Coverage:
         """Accelerate a clone, and run its method through `call`, as only tracing shows which layers are fused."""
         self._device, self._model, self._in_graphs = device, model, dict[str, bool]()
         self._installed, self._skipped = _fast_paths(model), dict[str, object]()
+        self.replaced = {name for name, part in model.named_modules() if replacement_of(part)}
         self.accelerated, self._possible = bool(self._installed), dict[str, str]()
         try:
             with accelerate(clone := clone_module(model)) as patch:
@@ -85,6 +87,8 @@ class Coverage:
 
     def note(self, name: str, declined: Mapping[str, Reason]) -> tuple[bool, str]:
         """Return whether the layer is accelerated, and how or why not. `declined` has this call's fallbacks."""
+        if any(parent in self.replaced for parent in ancestors(name)):
+            return False, "replaced: it calls your function"
         for parent in ancestors(name):
             how = self._installed.get(parent)
             if parent in declined and declined[parent].warns:

@@ -23,7 +23,7 @@ from ...kernels._common import torch_internals
 from ...kernels._common.torch_internals import BUFFERS, CHILDREN, HIDDEN_STATE, HOOKS, PARAMETERS
 from ...kernels._common.torch_modes import PLAIN_TENSORS
 from ...reasons import decline
-from ..module_state import StateWalker, original_class, own_attributes
+from ..module_state import StateWalker, original_class, own_attributes, replacement_of
 
 _SHAPE_AND_DTYPE = operator.attrgetter("shape", "dtype")
 _STATE = operator.attrgetter("__dict__")
@@ -135,7 +135,8 @@ class Guards:
         try:
             for guard in self.modules:
                 module = getattr(modules[guard.parent], CHILDREN)[guard.name] if modules else root
-                if modules and type(module) is not guard.cls and original_class(module) is not guard.cls:
+                is_swapped = bool(modules) and type(module) is not guard.cls
+                if is_swapped and (original_class(module) is not guard.cls or replacement_of(module)):
                     return None
                 if compiling:
                     if not guard.holds_while_compiling(module):
@@ -168,7 +169,7 @@ class StrictGuards:
         classes = {cls for module in modules for cls in type(module).__mro__} - {*nn.Module.__mro__}
         self._configs = [*(config for config, _ in snapshots.configs), *classes]
         self._config_states = [state for _, state in snapshots.configs] + [dict(vars(cls)) for cls in classes]
-        self._call = nn.Module.__call__
+        self._call, self._replacement = nn.Module.__call__, replacement_of(root)
         self.covered = {*map(id, modules), *map(id, self._configs)}  # the objects whose attributes are guarded here
         stores = [vars(module)[key] for module in modules for key in (PARAMETERS, BUFFERS, CHILDREN, *HOOKS)]
         self._empty, self._stores = [store for store in stores if not store], list(filter(None, stores))
@@ -193,6 +194,7 @@ class StrictGuards:
                 and self._types == list(map(type, self._descendants))
                 and self._states == [vars(root), *map(_STATE, self._descendants)]
                 and self._call is nn.Module.__call__
+                and self._replacement is replacement_of(root)
                 and self._config_states == list(map(vars, self._configs))
                 and (storage_is_checked or self.storage_unchanged())
                 and self._tensor_layout() == self._layout

@@ -32,7 +32,7 @@ import torch
 from torch import Tensor, nn
 
 from ...kernels._common.torch_internals import BUFFERS, BUILTIN_ATTRIBUTES, CHILDREN, PARAMETERS, without_function_modes
-from ..module_state import refill
+from ..module_state import refill, replacement_of
 from .reads import Reads, is_installed
 
 MISSING = object()
@@ -211,7 +211,7 @@ class References:
         elif kind is FunctionType:
             self._once_used(value.__code__, self._closure, value)
         elif issubclass(kind, nn.Module) and id(value) in self._covered:
-            referred = list(vars(value)[CHILDREN].values())
+            referred = [*vars(value)[CHILDREN].values(), getattr(replacement_of(value), "fn", None)]
             for parameter in vars(value)[PARAMETERS].values():
                 for attribute in _own_attributes(parameter):
                     self._once_used(attribute, self._attribute, vars(parameter), attribute)

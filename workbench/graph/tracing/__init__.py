@@ -1,7 +1,8 @@
 """Traces one call of a module, by running a clone of it under the recorder. It takes a fraction of a second.
 
 A submodule with no convolution becomes a single node if it is large, like a transformer, or if it cannot be recorded.
-The graph then calls the model's own submodule, which may do whatever it likes.
+The graph then calls the model's own submodule, which may do whatever it likes. A submodule that `replace` has given a
+user's function is treated in the same way, even if it holds a convolution.
 """
 
 import contextlib
@@ -23,7 +24,7 @@ from ..guards.modules import StrictGuards, check_not_hooked
 from ..guards.reads import Reads
 from ..guards.watcher import watching
 from ..ir import Example, Graph, Meta, identities, is_plain, map_leaves, tensors_in, versions_of
-from ..module_state import CONVOLUTIONS, IsolatedClone
+from ..module_state import CONVOLUTIONS, IsolatedClone, replacement_of
 from .recorder import Opaque, Recorder, Unrecordable, failure_of
 from .sizes import retire, value_of
 
@@ -100,11 +101,16 @@ class _Tracer(Recorder):
     def call_submodule(self, path: str, real: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Stand in for the `forward` of a submodule of the clone. `real` is the model's own submodule."""
         self.entered[path] = None
+        if replacement := replacement_of(real):
+            if replacement.is_running(forward.__self__):  # the user's function calls the module's own code
+                return forward(*args, **kwargs)
+            forward = functools.partial(replacement, forward.__self__)
         if not self._recording or self._busy:
             return forward(*args, **kwargs)
         outer, self._layer = (self._layer, self._recoverable), path
         try:
-            if any(isinstance(part, CONVOLUTIONS) for part in real.modules()) and not self._activation_of(real):
+            has_convolutions = any(isinstance(part, CONVOLUTIONS) for part in real.modules())
+            if has_convolutions and not (replacement or self._activation_of(real)):
                 return forward(*args, **kwargs)
             return self._call_without_convolutions(real, forward, args, kwargs)
         finally:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ... import runtime
 from ...graph.guards.reads import Reads
+from ...graph.module_state import replacement_of
 from ...kernels._common.torch_internals import check_no_global_hooks, without_dispatch_modes
 from ...kernels._common.torch_modes import why_no_custom_kernel
 from ...kernels._common.validation import Config
@@ -74,7 +75,7 @@ class FusedSnake:
         compiling = torch.compiler.is_compiling()
         tensors = self.structure.tensors(module, compiling)
         if tensors is None:
-            raise decline("snake_edited")
+            raise bypass() if any(map(replacement_of, module.modules())) else decline("snake_edited")
         if compiling and self._reads_data:  # run the module's own code, so that Dynamo guards the data that it reads
             raise bypass()
         if not compiling and self.reads is not None and not self.reads.hold():

@@ -29,6 +29,7 @@ from ...kernels._common.torch_modes import is_recorded, needs_custom_op, why_no_
 from ...kernels.conv.tiling import prefers_cudnn
 from ...patch import Patch
 from ...reasons import Declined, Reason, bypass, decline, warn_of
+from ..replacement import Replacement
 from ..state import GraphOptions, ModuleState, activation_of, installed_state
 
 MAX_TRACES = 12  # per module, over all its methods, dtypes, flags and branches
@@ -176,13 +177,17 @@ class Network(ModuleState):
     ) -> None:
         super().__init__(module, name, patch)
         self.options, self._outer = options, list(map(weakref.ref, outer))
-        # These fields are kept when a guard fails and the engines are dropped.
+        self._start_afresh()
+        self._warned_of: Reason | None = None  # the latest reason that this network, and no outer one, has reported
+        self._is_skipped = False  # whether this network is listed in `patch.skipped`
+
+    def _start_afresh(self) -> None:
+        """Reset what earlier calls have taught. That outlasts a failed guard, but not a `replace` or its undo."""
+        self._replacement_changes, self._consecutive_rebuilds = Replacement.changes, 0
         self._costs: dict[tuple[str, str], Cost] = {}  # by method and device type
         self._side_effects: set[Reason] = set()  # the side effects seen since the last successful trace
         self._given_up: Reason | None = None  # set once two traces show the same side effect, which ends all tracing
         self._declined_signature, self._times_declined = object(), 0  # the signature last declined, and a repeat count
-        self._warned_of: Reason | None = None  # the latest reason that this network, and no outer one, has reported
-        self._is_skipped = False  # whether this network is listed in `patch.skipped`
 
     @property
     def graphs(self) -> list[Graph]:
@@ -194,6 +199,8 @@ class Network(ModuleState):
     def call(self, module: nn.Module, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Return the result of the module's method, or raise Declined to leave the call to its own code."""
         call = _Call(method, args, kwargs)
+        if self._replacement_changes != Replacement.changes:
+            self._start_afresh()
         try:
             self._check_cost(call)
             call.prepare(_check_mode(module, call.tensors))

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from ...graph.guards.modules import check_not_hooked
+from ...graph.module_state import replacement_of
 from ...kernels._common.torch_modes import PLAIN_TENSORS
 from ...kernels.linear.reference import EPSILON
 from ...reasons import decline
@@ -68,6 +69,8 @@ def check_not_monkeypatched(
 
 def check_standard_layer(module: nn.Module, name: str, classes: Collection[type]) -> None:
     """Decline unless the module is of one of those classes, with Whisper's settings, plain weights and no hooks."""
+    if replacement_of(module):
+        raise decline("replaced_layer", layer=name)
     if (cls := type(module)) not in classes:
         package = cls.__module__.partition(".")[0]
         raise decline("adapter" if package == "peft" else "other_layer", cls.__name__, package, layer=name)

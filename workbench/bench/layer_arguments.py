@@ -1,0 +1,62 @@
+"""Defines `layer_inputs`, which records the arguments that a layer gets in a real call of its model."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..graph.module_state import restored
+from ..kernels._common.torch_internals import tensors_in
+from ..models.replacement import Layer, find_layers, replace
+from ..models.state import original_classes
+from .profile import copy_arguments, owner_and_method
+
+
+def _is_strided(args: tuple[Any, ...]) -> bool:
+    return not all(each.is_contiguous() for each in tensors_in(args) if each.layout == torch.strided)
+
+
+def _same_results(first: object, second: object) -> bool:
+    ones, others = tensors_in(first), tensors_in(second)
+    return len(ones) == len(others) and all(map(Tensor.equal, ones, others))
+
+
+def layer_inputs(model: Any, layer: Layer, /, *inputs: Any, **keywords: Any) -> dict[str, tuple[Any, ...]]:
+    """Run `model(*inputs, **keywords)` once, and return a layer's arguments for each distinct shape, by a label.
+
+    `model` is a module, a method of one, or a function. `layer` is a class or a module's name. Each tuple starts with
+    the module, and the result is ready to be the `inputs` of a `KernelBenchmark`.
+
+    >>> model = nn.Sequential(nn.ELU(), nn.Conv1d(2, 4, 3), nn.ELU(), nn.ELU())
+    >>> list(layer_inputs(model, nn.ELU, torch.ones(1, 2, 9)))
+    ['0 [1, 2, 9]', '2 [1, 4, 7]']
+    """
+    owner, method = owner_and_method(model, inputs, keywords)
+    names = {module: name for name, module in find_layers(owner, layer).items()}
+    found: dict[object, tuple[Any, ...]] = {}
+
+    def record(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        key = tuple((each.shape, each.dtype) for each in (*tensors_in(args), *module.parameters()))
+        # A kernel that is right on a strided view is seldom wrong on a contiguous tensor, so keep the view.
+        if key in found and _is_strided(found[key]) >= _is_strided(args):
+            return module(*args, **kwargs)
+        found[key] = module, *copy_arguments(args, {}, owner)[0]  # the model may overwrite them later
+        without_keywords = module(*copy_arguments(args, {}, owner)[0]) if kwargs else None
+        result = module(*args, **kwargs)
+        if kwargs and not _same_results(result, without_keywords):
+            raise ValueError(
+                f"{names[module]} needs the keywords {sorted(kwargs)}, and a tuple holds only what its forward takes "
+                "by position; choose a module inside it"
+            )
+        return result
+
+    with torch.inference_mode(False), torch.no_grad(), restored(owner.modules(), owner.buffers()):
+        args, kwargs = copy_arguments(inputs, keywords, owner)
+        with original_classes(owner), replace(owner, layer, record):
+            getattr(owner, method)(*args, **kwargs)
+    if not found:
+        raise ValueError(f"this call of the model never calls {getattr(layer, '__name__', layer)}")
+    return {
+        " ".join([names[module], *(str(list(each.shape)) for each in tensors_in(args))]).strip(): (module, *args)
+        for module, *args in found.values()
+    }
