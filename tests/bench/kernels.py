@@ -160,3 +160,9 @@ class PointwiseConv(torch.autograd.Function):
     def backward(ctx, grad):
         x, weight = ctx.saved_tensors
         return weight[..., 0].T @ grad, ctx.gain * (grad @ x.T)[..., None], None, None
+
+
+@triton.jit
+def double_kernel(x_ptr, y_ptr, total, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(y_ptr + at, 2 * tl.load(x_ptr + at, mask=at < total), mask=at < total)

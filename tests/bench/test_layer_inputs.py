@@ -73,5 +73,5 @@ class Gain(nn.Module):
 
 def test_a_keyword_is_left_out_only_if_it_changes_nothing():
     assert list(wb.bench.layer_inputs(Gain(), Gain, torch.ones(2), use_cache=True)) == ["[2]"]
-    with pytest.raises(ValueError, match=r"needs the keywords \['gain'\]"):
+    with pytest.raises(ValueError, match=r"without its keywords \['gain'\]"):
         wb.bench.layer_inputs(Gain(), Gain, torch.ones(2), gain=2)

@@ -1,13 +1,14 @@
 """Defines `layer_inputs`, which records the arguments that a layer gets in a real call of its model."""
 
+import contextlib
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from ..graph.module_state import restored
+from ..graph.module_state import original_class, restored
 from ..kernels._common.torch_internals import tensors_in
-from ..models.replacement import Layer, find_layers, replace
+from ..models.replacement import Arguments, Layer, find_layers, replace
 from ..models.state import original_classes
 from .profile import copy_arguments, owner_and_method
 
@@ -18,7 +19,9 @@ def _is_strided(args: tuple[Any, ...]) -> bool:
 
 def _same_results(first: object, second: object) -> bool:
     ones, others = tensors_in(first), tensors_in(second)
-    return len(ones) == len(others) and all(map(Tensor.equal, ones, others))
+    return [each.shape for each in ones] == [each.shape for each in others] and all(
+        torch.allclose(one, other, 1e-3, 1e-5, equal_nan=True) for one, other in zip(ones, others, strict=True)
+    )
 
 
 def layer_inputs(model: Any, layer: Layer, /, *inputs: Any, **keywords: Any) -> dict[str, tuple[Any, ...]]:
@@ -33,20 +36,25 @@ def layer_inputs(model: Any, layer: Layer, /, *inputs: Any, **keywords: Any) -> 
     """
     owner, method = owner_and_method(model, inputs, keywords)
     names = {module: name for name, module in find_layers(owner, layer).items()}
+    gpus = {each.device for each in (*owner.parameters(), *tensors_in((inputs, keywords))) if each.is_cuda}
     found: dict[object, tuple[Any, ...]] = {}
 
     def record(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        key = tuple((each.shape, each.dtype) for each in (*tensors_in(args), *module.parameters()))
+        values, _ = Arguments(original_class(module).forward).fit(args, kwargs)  # type: ignore[attr-defined]
+        key = tuple((each.shape, each.dtype) for each in (*tensors_in(values), *module.parameters()))
         # A kernel that is right on a strided view is seldom wrong on a contiguous tensor, so keep the view.
-        if key in found and _is_strided(found[key]) >= _is_strided(args):
+        if key in found and _is_strided(found[key]) >= _is_strided(values):
             return module(*args, **kwargs)
-        found[key] = module, *copy_arguments(args, {}, owner)[0]  # the model may overwrite them later
-        without_keywords = module(*copy_arguments(args, {}, owner)[0]) if kwargs else None
-        result = module(*args, **kwargs)
-        if kwargs and not _same_results(result, without_keywords):
+        found[key] = module, *copy_arguments(values, {}, owner)[0]  # the model may overwrite them later
+        if not kwargs:
+            return module(*args)
+        by_position = None
+        with contextlib.suppress(TypeError), restored(module.modules(), module.buffers()), torch.random.fork_rng(gpus):
+            by_position = module(*copy_arguments(values, {}, owner)[0])
+        if not _same_results(result := module(*args, **kwargs), by_position):
             raise ValueError(
-                f"{names[module]} needs the keywords {sorted(kwargs)}, and a tuple holds only what its forward takes "
-                "by position; choose a module inside it"
+                f"{names[module] or 'the model'} gives another result without its keywords {sorted(kwargs)}, and a "
+                "tuple holds only arguments by position; choose a module inside it"
             )
         return result
 

@@ -18,12 +18,35 @@ from .state import ModuleState, subclass_for
 Layer = type | str
 
 
-def _positional_parameters(function: Callable[..., Any]) -> list[tuple[str, Any]]:
-    """Return the name and the default of each parameter that can be passed by position, after the module."""
-    with contextlib.suppress(ValueError):  # an extension has no signature
-        parameters = inspect.signature(function).parameters.values()
-        return [(each.name, each.default) for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD][1:]
-    return []
+class Arguments:
+    """Fits the arguments of a module's `forward` to a function whose parameters have other names.
+
+    Keywords go by position, except those that the function's `**kwargs` can take. An optional None at the end is left
+    out: transformers passes its layers many, and a kernel should not have to list them.
+    """
+
+    def __init__(self, forward: Callable[..., Any], fn: Callable[..., Any] = lambda module, *args: None) -> None:
+        own, taken = list(inspect.signature(forward).parameters.values())[1:], list[inspect.Parameter]()
+        with contextlib.suppress(ValueError):  # an extension has no signature
+            taken = list(inspect.signature(fn).parameters.values())
+        named = [each for each in taken if each.kind <= each.POSITIONAL_OR_KEYWORD][1:]
+        self._defaults = {each.name: each.default for each in own}
+        self._names = [each.name for each in own if each.kind <= each.POSITIONAL_OR_KEYWORD]
+        self._fewest = sum(each.default is each.empty for each in named)
+        self._most = len(named) if any(each.kind == each.VAR_KEYWORD for each in taken) else len(self._names)
+
+    def _is_unset(self, name: str, value: object) -> bool:
+        return value is None and self._defaults.get(name) is None
+
+    def fit(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        keywords = {name: value for name, value in kwargs.items() if not self._is_unset(name, value)}
+        count = len(args)
+        for index, name in enumerate(self._names[: self._most]):
+            count = max(count, index + 1) if name in keywords or index < self._fewest else count
+        values = [*args, *[keywords.pop(name, self._defaults[name]) for name in self._names[len(args) : count]]]
+        while self._fewest < count <= len(self._names) and self._is_unset(self._names[count - 1], values[count - 1]):
+            count -= 1
+        return tuple(values[:count]), keywords
 
 
 class Replacement:
@@ -32,35 +55,14 @@ class Replacement:
     changes = 0  # how often any replacement has been made or undone
 
     def __init__(self, fn: Callable[..., Any], forward: Callable[..., Any]) -> None:
-        self.fn, self._parameters, self._thread = fn, _positional_parameters(forward), threading.local()
-        self._defaults = {name: each.default for name, each in inspect.signature(forward).parameters.items()}
-        self._required = sum(default is inspect.Parameter.empty for _, default in _positional_parameters(fn))
+        self.fn, self._arguments, self._thread = fn, Arguments(forward, fn), threading.local()
 
     def is_running(self, module: nn.Module) -> bool:
         """Return whether this thread is inside `fn` for the module. A call of the module then runs its own code."""
         return getattr(self._thread, "module", None) is module
 
-    def _arguments(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-        """Turn keywords into positions, in the order of `forward`'s parameters. Leave out an optional None at the end.
-
-        transformers passes its layers many such arguments, and a kernel should not have to list them.
-        """
-        values, keywords, defaults = list(args), dict(kwargs), list[Any]()
-        for name, default in self._parameters[len(args) :]:
-            if name in keywords or len(values) < self._required:
-                values += [*defaults, keywords.pop(name, default)]
-                defaults = []
-            else:
-                defaults.append(default)
-        while self._required < len(values) <= len(self._parameters):
-            if values[-1] is not None or self._parameters[len(values) - 1][1] is not None:
-                break
-            values.pop()
-        unset = [name for name, value in keywords.items() if value is None and self._defaults.get(name) is None]
-        return values, {name: value for name, value in keywords.items() if name not in unset}
-
     def __call__(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        values, keywords = self._arguments(args, kwargs)
+        values, keywords = self._arguments.fit(args, kwargs)
         outer, self._thread.module = getattr(self._thread, "module", None), module
         try:
             return self.fn(module, *values, **keywords)

@@ -15,6 +15,8 @@ from tests.helpers import assert_near, need
 from tests.models.vocoder.small import Small, small
 from workbench import runtime
 from workbench.graph import ops
+from workbench.kernels._common import cdiv
+from workbench.models.replacement import Arguments
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 
@@ -36,13 +38,13 @@ def double(module, x):
 
 def double_outside_pytorch(module, x):
     """Like a launcher, it writes to memory where no tracer can see it."""
-    y = torch.zeros_like(own := module(x))
+    y = x.new_zeros((own := module(x)).shape)
     if x.is_cpu:
         np.multiply(own.numpy(), 2, out=y.numpy())
     else:
-        from tests.bench.kernels import double
+        from tests.bench.kernels import double_kernel
 
-        y = double(own.flatten(0, 1).contiguous()).view_as(own)
+        double_kernel[(cdiv(own.numel(), 256),)](own.contiguous(), y, own.numel(), 256)
     return y
 
 
@@ -235,10 +237,15 @@ class Attention(nn.Module):
     ],
 )
 def test_keywords_arrive_by_position(args, kwargs, expected):
-    wb.replace(model := Attention(), "", lambda module, *args, **kwargs: (args, kwargs))
-    assert model(*args, **kwargs) == expected
+    assert Arguments(Attention.forward).fit(args, kwargs) == expected
+    model = Attention()
     wb.replace(model, "", lambda module, a, b, c, d, **kwargs: (a, b, c, d))
     assert model(*args, **kwargs) == (*expected[0], *(1, None, 1.0, None)[len(expected[0]) :])
+
+
+def test_a_function_that_takes_keywords_gets_those_beyond_its_own_parameters():
+    wb.replace(model := Attention(), "", lambda module, signal, **kwargs: (signal, kwargs))
+    assert model(x=1, scale=2, cache=None) == (1, {"scale": 2})
 
 
 @pytest.mark.parametrize(
@@ -266,8 +273,8 @@ def test_a_triton_kernel_with_no_gpu_says_so():
     need("triton")
     if torch.cuda.is_available() or runtime.interpreting():
         pytest.skip("Triton can launch here")
-    from tests.bench.kernels import double
+    from tests.bench.kernels import energy
 
-    wb.replace(model := nn.ELU(), "", lambda module, x: double(x))
-    with pytest.raises(RuntimeError, match="launches a Triton kernel. Triton finds no GPU here"):
+    wb.replace(model := nn.ELU(), "", lambda module, x: energy(x))
+    with pytest.raises(RuntimeError, match="Triton finds no GPU here"):
         model(torch.ones(2, 8))

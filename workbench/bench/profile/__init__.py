@@ -46,7 +46,7 @@ class _CopyAnyTensor(TorchFunctionMode):
     """Lets `copy.deepcopy` copy a non-leaf tensor, such as one in a KV cache that has an autograd history."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return args[0].detach().clone() if func is Tensor.__deepcopy__ else func(*args, **(kwargs or {}))
+        return func(args[0].detach(), {}) if func is Tensor.__deepcopy__ else func(*args, **(kwargs or {}))
 
 
 def copy_arguments(args: Sequence[Any], kwargs: Mapping[str, Any], model: nn.Module) -> tuple[Any, Any]:
