@@ -92,9 +92,9 @@ def test_matchas_projection_is_skipped():
     assert reason.startswith("it has children that a Snake activation lacks: proj, so it runs its own code; if it is")
 
 
-def causal():
+def shifted():
     module = zoo.activation()
-    module.downsample.lowpass.pad_left, module.downsample.lowpass.pad_right = 11, 0
+    module.downsample.lowpass.pad_left, module.downsample.lowpass.pad_right = 8, 3
     return module
 
 
@@ -119,11 +119,11 @@ def with_nvidias_kernel():
 @pytest.mark.parametrize(
     ("make", "reason"),
     [
-        (causal, "numbers differ"),
+        (shifted, "numbers differ"),
         (zero_padded, "numbers differ"),
         (hooked, "has a hook"),
         (with_nvidias_kernel, "a fused kernel of its own"),
-        (lambda: zoo.activation(up_kernel_size=8), "one filter of 12 taps"),
+        (lambda: zoo.activation(up_kernel_size=34), "taps"),
         (lambda: zoo.activation(up_ratio=3, down_ratio=3), "numbers differ"),
     ],
 )

@@ -77,12 +77,13 @@ class _CheckedCache:
         return found[1] if found and found[0] == (key, self._source) else None
 
 
-def jit(function: Callable[..., Any], *fastmath_flags: str) -> Any:
+def jit(function: Callable[..., Any], *fastmath_flags: str, **options: bool) -> Any:
     """Compile like `numba.njit`, with a disk cache and fused multiply-adds.
 
     NaN and infinity keep their IEEE meaning.
     """
-    compiler = functools.partial(numba.njit, nogil=True, fastmath={"contract", *fastmath_flags}, error_model="numpy")
+    flags = {"contract", *fastmath_flags}
+    compiler = functools.partial(numba.njit, nogil=True, fastmath=flags, error_model="numpy", **options)
     try:
         compiled = compiler(cache=True)(function)
         compiled._cache._cache_file = _CheckedCache(compiled._cache._cache_file)
@@ -91,9 +92,26 @@ def jit(function: Callable[..., Any], *fastmath_flags: str) -> Any:
     return compiled
 
 
+def jit_inline(function: Callable[..., Any]) -> Any:
+    """Compile like `jit`, but always inline the function, so that its caller's constants are folded into it."""
+    return jit(function, forceinline=True)
+
+
 def jit_reduction(function: Callable[..., Any]) -> Any:
     """Compile like `jit`, but let LLVM reassociate sums, so that they vectorise. Results are still deterministic."""
-    return jit(function, "reassoc")
+    return jit(function, "reassoc", forceinline=True)
+
+
+@intrinsic
+def borrowed(typing_context: Any, array: Any) -> Any:
+    """Return an array that the Python caller keeps alive, as one whose views cost no atomic reference counts."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        view = context.make_array(array)(context, builder, arguments[0])
+        view.meminfo = cgutils.get_null_value(view.meminfo.type)
+        return view._getvalue()
+
+    return array(array), emit
 
 
 def flat_view(tensor: torch.Tensor) -> np.ndarray:

@@ -13,7 +13,7 @@ from numpy import float32 as f32
 from torch import Tensor
 
 from .._common import cdiv
-from .._common.numba_utils import flat_view, jit, parallel_for, store
+from .._common.numba_utils import borrowed, flat_view, jit, jit_inline, parallel_for, store
 from .._common.validation import Config
 from .cpu_filters import (
     copy_sample,
@@ -25,7 +25,7 @@ from .cpu_filters import (
     other_taps,
     position,
     six_taps,
-    upsampling_phases,
+    upsampling_phase,
 )
 from .reference import EPSILON, SINE
 from .variant import Variant
@@ -59,7 +59,7 @@ def channel_parameters(alpha: np.ndarray, beta: np.ndarray, channel: int, log: b
     return f32(a / np.pi), f32(1 / (b + EPSILON))
 
 
-@jit
+@jit_inline
 def locate_tile(
     index: int, tile: int, layout: Layout, x: np.ndarray, y: np.ndarray, alpha: np.ndarray, beta: np.ndarray, log: bool
 ) -> tuple[np.ndarray, np.ndarray, int, Any, Any]:
@@ -95,36 +95,52 @@ def _item_of(values: Any, i: int) -> Any:
     return (lambda values, i: values[i]) if isinstance(values, types.Array) else (lambda values, i: values)
 
 
-@jit
-def prepare_tiles(tile: int, step: int, geometry: Any, halo: Any, up: np.ndarray, down: np.ndarray) -> Any:
-    """Return the two filters and the three buffers that `alias_free_tile` needs."""
-    ratio, _, _, up_shift, down_shift, _ = geometry
-    size = (tile + 48) * step + 32
-    phases = upsampling_phases(up, ratio, ratio * halo[0] + up_shift - down_shift, ratio, step)
-    buffers = np.zeros(size, f32), np.empty(size, f32), np.empty(ratio * size, f32)
-    return phases, downsampling_filter(down, 1, ratio, step, size), buffers
+_BIGVGAN = (2, 12, 12, 5, 5, 1, 5, 5)
 
 
-@jit
+def unpack(geometry: Any) -> Any:
+    """Return the fields of a Geometry and then its halo. None stands for BigVGAN's, which compile to constants."""
+    return _BIGVGAN if geometry is None else geometry
+
+
+@overload(unpack, jit_options={"forceinline": True}, strict=False)
+def _unpack(geometry: Any) -> Any:
+    return (lambda geometry: _BIGVGAN) if isinstance(geometry, types.NoneType) else (lambda geometry: geometry)
+
+
+@jit_inline
+def tile_buffers(tile: int, step: int, geometry: Any) -> np.ndarray:
+    """Return the memory that `alias_free_tile` needs: for the input, two sums of taps, and each phase."""
+    buffers = np.empty((3 + unpack(geometry)[0], (tile + 48) * step + 32), f32)
+    buffers[0] = 0
+    return buffers
+
+
+@jit_inline
 def alias_free_tile(
-    row: np.ndarray, start: int, out: np.ndarray, step: int, geometry: Any, halo: Any, prepared: Any,
-    alpha_over_pi: Any, gain: Any,
+    row: np.ndarray, start: int, out: np.ndarray, step: int, geometry: Any, up: np.ndarray, down: np.ndarray,
+    buffers: np.ndarray, alpha_over_pi: Any, gain: Any,
 ) -> None:  # fmt: skip
     """Fill `out` with the row's outputs from sample `start` on. α / π and the gain are scalars, or one per item."""
-    ratio, _, down_taps, _, down_shift, replicate = geometry
-    (offsets, weights), down, (buffer, partial, activated) = prepared
+    ratio, up_taps, down_taps, up_shift, down_shift, replicate, before, after = unpack(geometry)
+    buffer, u_rest, v_rest, activated = buffers[0], buffers[1], buffers[2], buffers[3:].reshape(-1)
     size, count, remaining = len(buffer), len(out) // step, len(row) // step - start
-    x = load_with_halo(row, start - halo[0], halo[0] + count + halo[1] + 1, step, replicate, buffer)
+    x = load_with_halo(row, start - before, before + count + after + 1, step, replicate, buffer)
 
-    # Sample n of `activated` is upsampled sample ratio · start − down_shift + n.
+    # Sample n of `activated` is upsampled sample ratio · start − down_shift + n. Two phases share a loop.
     samples = count + (down_taps - 1) // ratio  # of each phase
     items = cdiv(samples * step, 32) * 32  # whole vectors cost less than a scalar tail
-    for phase in range(ratio):
-        longer = other_taps(x, offsets[phase], weights[phase], 6, items, partial)
-        taps, target = six_taps(offsets[phase], weights[phase], 0), activated[phase * size :]
+    for phase in range(0, ratio, 2):
+        m = ratio * before + up_shift - down_shift + phase
+        u_fir = upsampling_phase(up, up_taps, ratio, m, ratio, step)
+        v_fir = upsampling_phase(up, up_taps, ratio, m + 1, ratio, step)
+        u_longer, v_longer = other_taps(x, u_fir, 6, items, u_rest), other_taps(x, v_fir, 6, items, v_rest)
+        u_taps, v_taps = six_taps(u_fir, 0), six_taps(v_fir, 0)
+        u_out, v_out = activated[phase * size :], activated[(phase + 1) * size :]
         for i in range(items):
-            u = dot(x, i, taps) + (partial[i] if longer else f32(0))
-            target[i] = activate(u, _item(alpha_over_pi, i), _item(gain, i))
+            u, v, a, g = dot(x, i, u_taps), dot(x, i, v_taps), _item(alpha_over_pi, i), _item(gain, i)
+            u, v = u + u_rest[i] if u_longer else u, v + v_rest[i] if v_longer else v
+            u_out[i], v_out[i] = activate(u, a, g), activate(v, a, g)
 
     # The downsampling filter pads by replicating the edges of the activated signal, not those of x.
     first, last = down_shift - ratio * start, down_shift + ratio * remaining - 1
@@ -132,24 +148,27 @@ def alias_free_tile(
         copy_sample(activated, position(first, ratio, step, size), position(n, ratio, step, size), step)
     for n in range(last + 1, ratio * samples):
         copy_sample(activated, position(last, ratio, step, size), position(n, ratio, step, size), step)
-    decimate(activated, down, partial, out)
+    decimate(activated, downsampling_filter(down, down_taps, 1, ratio, step, size), u_rest, out)
 
 
 @jit
 def _polyphase(
-    first: int, last: int, tile: int, layout: Layout, log: bool, geometry: Any, halo: Any,
+    first: int, last: int, tile: int, layout: Layout, log: bool, geometry: Any,
     x: np.ndarray, y: np.ndarray, alpha: np.ndarray, beta: np.ndarray, up: np.ndarray, down: np.ndarray,
 ) -> None:  # fmt: skip
-    prepared = prepare_tiles(tile, 1, geometry, halo, up, down)
+    x, y, up, down = borrowed(x), borrowed(y), borrowed(up), borrowed(down)
+    buffers = tile_buffers(tile, 1, geometry)
     for index in range(first, last):
         row, out, start, alpha_over_pi, gain = locate_tile(index, tile, layout, x, y, alpha, beta, log)
-        alias_free_tile(row, start, out, 1, geometry, halo, prepared, alpha_over_pi, gain)
+        alias_free_tile(row, start, out, 1, geometry, up, down, buffers, alpha_over_pi, gain)
 
 
 def settings_of(variant: Variant, parameters: tuple[Tensor, ...]) -> tuple[Any, ...]:
     """Return the arguments that describe the variant to a kernel. They are plain tuples, which Numba types fastest."""
-    geometry = variant.geometry(parameters)
-    return (variant.log_scale, tuple(map(int, geometry)), geometry.halo) if geometry else (variant.log_scale,)
+    if not (geometry := variant.geometry(parameters)):
+        return (variant.log_scale,)
+    fields = (*map(int, geometry), *geometry.halo)
+    return variant.log_scale, None if fields == _BIGVGAN else fields
 
 
 def bind(x: Tensor, y: Tensor, parameters: tuple[Tensor, ...], variant: Variant, config: Config) -> Callable[..., None]:

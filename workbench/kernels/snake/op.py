@@ -30,9 +30,11 @@ def default_config(geometry: Geometry | None, dtype: torch.dtype) -> dict[str, i
     """
     if geometry is None:
         return {"block": 1024, "run": 16, "warps": 2, "tile": 4096}
-    if dtype == torch.float32 and geometry.up_taps + geometry.down_taps <= 24:
+    flops = flops_per_output(geometry)
+    if dtype == torch.float32 and flops <= 60:
         return {"block": 512, "run": 8, "warps": 1, "tile": 4096}  # memory-bound: short runs give the best occupancy
-    return {"block": 2048, "run": 16, "warps": 1, "tile": 4096}  # compute-bound: long runs recompute less halo
+    block = 1024 if dtype == torch.float32 and flops <= 90 else 2048
+    return {"block": block, "run": 16, "warps": 1, "tile": 4096}  # compute-bound: long runs recompute less halo
 
 
 def flops_per_output(geometry: Geometry | None) -> int:

@@ -8,10 +8,11 @@ from numpy import float32 as f32
 from torch import Tensor
 
 from ..._common import cdiv
-from ..._common.numba_utils import flat_view, jit, jit_reduction, load, parallel_for, store
+from ..._common.numba_utils import flat_view, jit, jit_inline, jit_reduction, load, parallel_for, store
 from ..._common.validation import Config
-from ..cpu import Layout, locate_tile, reduced_sine, settings_of
+from ..cpu import Layout, locate_tile, reduced_sine, settings_of, unpack
 from ..cpu_filters import (
+    Filter,
     decimate,
     dot,
     downsampling_filter,
@@ -20,7 +21,7 @@ from ..cpu_filters import (
     other_taps,
     position,
     six_taps,
-    upsampling_phases,
+    upsampling_phase,
 )
 from ..reference import COSINE
 from ..variant import Variant
@@ -72,33 +73,50 @@ def _plain(
             store(out, i, h[i])
 
 
+@jit_inline
+def _phase(x: np.ndarray, g: np.ndarray, up: Filter, down: Filter, items: int, rest: np.ndarray) -> Any:
+    """Return what `_sample` needs for one phase: the first six taps of each filter, and the sums of the others."""
+    u_longer, h_longer = other_taps(x, up, 6, items, rest), other_taps(g, down, 6, items, rest[items:])
+    return six_taps(up, 0), six_taps(down, 0), u_longer, h_longer
+
+
+@jit_inline
+def _sample(x: np.ndarray, g: np.ndarray, i: int, phase: Any, rest: np.ndarray, items: int) -> tuple[Any, Any]:
+    """Return dL/d snake(u) and u, at item i of a phase."""
+    up, down, u_longer, h_longer = phase
+    u, h = dot(x, i, up), dot(g, i, down)
+    return h + rest[np.uint64(items + i)] if h_longer else h, u + rest[np.uint64(i)] if u_longer else u
+
+
 @jit_reduction
-def _one_phase(
-    x: np.ndarray, g: np.ndarray, up: Any, down: Any, u_rest: np.ndarray, h_rest: np.ndarray, longer: bool,
-    du: np.ndarray, first: int, last: int, alpha_over_pi: Any, gain: Any,
+def _two_phases(
+    x: np.ndarray, g: np.ndarray, phases: Any, rests: Any, du: np.ndarray, dv: np.ndarray, owned: tuple[int, int],
+    count: int, alpha_over_pi: Any, gain: Any,
 ) -> tuple[Any, Any]:  # fmt: skip
-    """Write dL/du of one phase, and return the terms of dα and dβ, summed from `first` to `last`.
+    """Write dL/du of two phases, and return the terms of dα and dβ, summed over `count` items from `owned` on.
 
     One fused loop overlaps the filters' loads with the sine's arithmetic.
     """
-    alpha_sum, beta_sum = f32(0), f32(0)
+    alpha_sum, beta_sum, zero = f32(0), f32(0), f32(0)
     for i in range(len(du)):
-        u, h = dot(x, i, up) + (u_rest[i] if longer else f32(0)), dot(g, i, down) + (h_rest[i] if longer else f32(0))
+        (h, u), (k, v) = _sample(x, g, i, phases[0], rests[0], len(du)), _sample(x, g, i, phases[1], rests[1], len(du))
         du[i], a, b = _snake_backward(h, u, alpha_over_pi, gain)
-        counted = np.uint32(i - first) < np.uint32(last - first)
-        alpha_sum, beta_sum = alpha_sum + (a if counted else f32(0)), beta_sum + (b if counted else f32(0))
+        dv[i], c, d = _snake_backward(k, v, alpha_over_pi, gain)
+        has_u, has_v = np.uint32(i - owned[0]) < np.uint32(count), np.uint32(i - owned[1]) < np.uint32(count)
+        alpha_sum += (a if has_u else zero) + (c if has_v else zero)
+        beta_sum += (b if has_u else zero) + (d if has_v else zero)
     return alpha_sum, beta_sum
 
 
-@jit
-def _upsampled_sample(x: np.ndarray, phases: Any, n: int) -> Any:
-    (offsets, weights), total = phases, f32(0)
-    for k in range(0, offsets.shape[1], 6):
-        total += dot(x, n // len(offsets), six_taps(offsets[n % len(offsets)], weights[n % len(offsets)], k))
+@jit_inline
+def _upsampled_sample(x: np.ndarray, fir: Filter) -> Any:
+    total = f32(0)
+    for k in range(0, fir.length, 6):
+        total += dot(x, 0, six_taps(fir, k))
     return total
 
 
-@jit
+@jit_inline
 def _gradient_of_padding(grad: np.ndarray, down: np.ndarray, ratio: int, shift: int, at_end: bool) -> Any:
     """Return the gradient of the copies of the first or last activated sample, which pad the downsampling filter."""
     total, length = f32(0), len(grad)
@@ -109,7 +127,7 @@ def _gradient_of_padding(grad: np.ndarray, down: np.ndarray, ratio: int, shift: 
     return total
 
 
-@jit
+@jit_inline
 def _edge_gradient(du: np.ndarray, up: np.ndarray, ratio: int, size: int, first: bool, last: bool) -> Any:
     """Return the gradient of the first or last sample of x, including that of its copies in the padding."""
     total = f32(0)
@@ -121,41 +139,46 @@ def _edge_gradient(du: np.ndarray, up: np.ndarray, ratio: int, size: int, first:
 
 @jit
 def _polyphase(
-    first: int, last: int, tile: int, layout: Layout, log: bool, geometry: Any, halo: Any,
+    first: int, last: int, tile: int, layout: Layout, log: bool, geometry: Any,
     grad: np.ndarray, x: np.ndarray, dx: np.ndarray, sums: np.ndarray,
     alpha: np.ndarray, beta: np.ndarray, up: np.ndarray, down: np.ndarray,
 ) -> None:  # fmt: skip
-    (ratio, up_taps, _, up_shift, down_shift, replicate), (channels, length) = geometry, layout[:2]
-    size, span = tile + 80, (up_taps - 1) // ratio
+    ratio, up_taps, down_taps, up_shift, down_shift, replicate, before, after = unpack(geometry)
+    (channels, length), size, span = layout[:2], tile + 80, (up_taps - 1) // ratio
     x_buffer, grad_buffer, du = np.zeros(size, f32), np.zeros(size, f32), np.empty(ratio * size, f32)
-    u_rest, h_rest, partial = np.zeros(size, f32), np.zeros(size, f32), np.empty(size, f32)
-    u_offsets, u_weights = phases = upsampling_phases(up, ratio, ratio * span, ratio, 1)
-    h_offsets, h_weights = upsampling_phases(down, 1, ratio * halo[1] - up_shift + down_shift, ratio, 1)
-    adjoint = downsampling_filter(up, ratio, ratio, 1, size)
+    rests = np.empty(2 * size, f32), np.empty(2 * size, f32)
+
+    def filters(n: int) -> tuple[Filter, Filter]:
+        """Return the filters that give u and dL/d snake(u) at sample n of du, and at the later ones of its phase."""
+        u_fir = upsampling_phase(up, up_taps, ratio, ratio * span + n, ratio, 1)
+        return u_fir, upsampling_phase(down, down_taps, 1, ratio * after - up_shift + down_shift + n, ratio, 1)
+
     for index in range(first, last):
         row, out, start, alpha_over_pi, gain = locate_tile(index, tile, layout, x, dx, alpha, beta, log)
         count, remaining, row_index = len(out), length - start, index // cdiv(length, tile)
         grad_row, samples = grad[row_index * length :][:length], count + span
         inputs = load_with_halo(row, start - span, span + samples, 1, replicate, x_buffer)
-        g = load_with_halo(grad_row, start - halo[1], halo[1] + count + halo[0] + 1, 1, False, grad_buffer)
+        g = load_with_halo(grad_row, start - after, after + count + before + 1, 1, 0, grad_buffer)
 
         # Sample n of du belongs to upsampled sample ratio · start − up_shift + n. Those in the halo are left out of the
         # sums, because the neighbouring tile counts them.
         alpha_sum, beta_sum, items = f32(0), f32(0), cdiv(samples, 32) * 32
-        for p in range(ratio):
-            longer = other_taps(inputs, u_offsets[p], u_weights[p], 6, items, u_rest)
-            longer |= other_taps(g, h_offsets[p], h_weights[p], 6, items, h_rest)
-            taps = six_taps(u_offsets[p], u_weights[p], 0), six_taps(h_offsets[p], h_weights[p], 0)
-            own, target = cdiv(up_shift - p, ratio), du[p * size : p * size + items]
-            a, b = _one_phase(inputs, g, *taps, u_rest, h_rest, longer, target, own, own + count, alpha_over_pi, gain)
+        for p in range(0, ratio, 2):
+            phases = (
+                _phase(inputs, g, *filters(p), items, rests[0]),
+                _phase(inputs, g, *filters(p + 1), items, rests[1]),
+            )
+            targets = du[p * size :][:items], du[(p + 1) * size :][:items]
+            owned = cdiv(up_shift - p, ratio), cdiv(up_shift - p - 1, ratio)
+            a, b = _two_phases(inputs, g, phases, rests, *targets, owned, count, alpha_over_pi, gain)
             alpha_sum, beta_sum = alpha_sum + a, beta_sum + b
 
         # The adjoint of replicate padding: an edge sample receives the gradients of its copies, which then have none.
         low, high = up_shift - ratio * start, up_shift + ratio * remaining - 1
         for at_end, n in ((False, low), (True, high)):
             if 0 <= n < ratio * samples:
-                h = _gradient_of_padding(grad_row, down, ratio, down_shift, at_end)
-                slope, a, b = _snake_backward(h, _upsampled_sample(inputs, phases, n), alpha_over_pi, gain)
+                h = _gradient_of_padding(grad_row, down[:down_taps], ratio, down_shift, at_end)
+                slope, a, b = _snake_backward(h, _upsampled_sample(inputs, filters(n)[0]), alpha_over_pi, gain)
                 du[position(n, ratio, 1, size)] += slope
                 if not at_end or remaining == count:
                     alpha_sum, beta_sum = alpha_sum + a, beta_sum + b
@@ -164,10 +187,10 @@ def _polyphase(
         _store_partial_sums(sums, index, alpha_sum, beta_sum, alpha_over_pi, gain, beta[row_index % channels], log)
 
         # Decimate, then apply the same correction to the first and last samples of x.
-        decimate(du, adjoint, partial, out)
+        decimate(du, downsampling_filter(up, up_taps, ratio, ratio, 1, size), rests[0], out)
         for i in (0, count - 1):
             if replicate and (start + i == 0 or i == remaining - 1):
-                store(out, i, _edge_gradient(du[i:], up, ratio, size, start + i == 0, i == remaining - 1))
+                store(out, i, _edge_gradient(du[i:], up[:up_taps], ratio, size, start + i == 0, i == remaining - 1))
 
 
 def run(

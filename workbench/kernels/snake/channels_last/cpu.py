@@ -13,18 +13,18 @@ from torch import Tensor
 from ..._common import cdiv
 from ..._common.layout import empty_channels_last
 from ..._common.numba_utils import flat_view, jit, parallel_for
-from ..cpu import alias_free_tile, channel_parameters, prepare_tiles, settings_of
+from ..cpu import alias_free_tile, channel_parameters, settings_of, tile_buffers, unpack
 from ..cpu_filters import copy_sample
 from ..variant import Variant
 
 
 @jit
 def _alias_free(
-    first: int, last: int, tile: int, channels: int, length: int, log: bool, geometry: Any, halo: Any,
+    first: int, last: int, tile: int, channels: int, length: int, log: bool, geometry: Any,
     x: np.ndarray, y: np.ndarray, alpha: np.ndarray, beta: np.ndarray, up: np.ndarray, down: np.ndarray,
 ) -> None:  # fmt: skip
-    prepared = prepare_tiles(tile, channels, geometry, halo, up, down)
-    samples = tile + (len(down) - 1) // geometry[0] + cdiv(32, channels)
+    buffers = tile_buffers(tile, channels, geometry)
+    samples = tile + (len(down) - 1) // unpack(geometry)[0] + cdiv(32, channels)
     alpha_over_pi, gain = np.empty(samples * channels, f32), np.empty(samples * channels, f32)
     for channel in range(channels):
         alpha_over_pi[channel], gain[channel] = channel_parameters(alpha, beta, channel, log)
@@ -36,7 +36,7 @@ def _alias_free(
         batch, part = divmod(index, cdiv(length, tile))
         rows = slice(batch * length * channels, (batch + 1) * length * channels)
         out = y[rows][part * tile * channels : (part + 1) * tile * channels]
-        alias_free_tile(x[rows], part * tile, out, channels, geometry, halo, prepared, alpha_over_pi, gain)
+        alias_free_tile(x[rows], part * tile, out, channels, geometry, up, down, buffers, alpha_over_pi, gain)
 
 
 def run(x: Tensor, parameters: tuple[Tensor, ...], variant: Variant, lengths: None, to_tf32: bool) -> Tensor:
