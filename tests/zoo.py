@@ -41,6 +41,25 @@ def activation(channels=3, **options):
     return randomised(need("bigvgan.alias_free_activation.torch.act").Activation1d(act, **options))
 
 
+def other_filters(name, channels=4):
+    """BigVGAN's Activation1d with another member of the family. The causal ones differ in their padding alone."""
+    up, down, ratio, causal = OTHER_FILTERS[name]
+    module = activation(channels, up_ratio=ratio, down_ratio=ratio, up_kernel_size=up, down_kernel_size=down)
+    if causal:
+        module.downsample.lowpass.pad_left, module.downsample.lowpass.pad_right = down - 1, 0
+    if causal is True:  # its own symmetric padding then leaves no input from the future in the result
+        upsample, crop = module.upsample, module.upsample.pad_left + module.upsample.pad_right
+        upsample.pad_left, upsample.pad_right = ratio * upsample.pad, crop - ratio * upsample.pad
+    return module
+
+
+OTHER_FILTERS = {
+    "longer, at four times the rate": (24, 18, 4, False),
+    "causal": (12, 12, 2, True),
+    "causal downsampling": (8, 16, 2, "down"),
+}
+
+
 def qwen():
     module = need("transformers.models.qwen2_5_omni.modeling_qwen2_5_omni")
     sizes = {"upsample_rates": [3, 2], "upsample_kernel_sizes": [7, 4], "resblock_kernel_sizes": [3]}

@@ -25,6 +25,8 @@ def test_the_filter_panel(quickly):
     visit_every_value(panel, quickly=quickly)
     panel._controls["taps"].value = 48
     assert panel._result.lines[1] == "wb.kaiser_sinc(0.25, 0.3, 48)"
+    panel._controls["ratio"].value = 4
+    assert panel._result.lines[1] == "wb.kaiser_sinc(0.125, 0.15, 48)"
 
 
 def test_the_filter_panel_plays_the_chosen_filter_and_keeps_its_curves_in_view():
@@ -38,7 +40,7 @@ def test_the_filter_panel_plays_the_chosen_filter_and_keeps_its_curves_in_view()
     bigvgan = alias_level()
     panel._controls["taps"].value, panel._controls["half_width"].value = 64, 0.1
     assert alias_level() < bigvgan - 30
-    for design in ((0.1, 0.6, 64), (0.1, 0.02, 2), (0.5, 0.02, 64)):
+    for design in ((0.1, 0.6, 64, 2), (0.1, 0.02, 2, 4), (0.5, 0.02, 64, 2)):
         _, response, left = panel._draw(**dict(zip(panel._controls, design, strict=True)))[0].axes
         for axes, curve, share in ((response, response.lines[0], 0.95), (left, left.lines[-1], 1)):
             low, high = axes.get_ylim()

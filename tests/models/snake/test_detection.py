@@ -123,7 +123,7 @@ def with_nvidias_kernel():
         (zero_padded, "numbers differ"),
         (hooked, "has a hook"),
         (with_nvidias_kernel, "a fused kernel of its own"),
-        (lambda: zoo.activation(up_kernel_size=34), "taps"),
+        (lambda: zoo.activation(up_kernel_size=34), "an even length from 4 to 32"),
         (lambda: zoo.activation(up_ratio=3, down_ratio=3), "numbers differ"),
     ],
 )

@@ -117,6 +117,18 @@ def test_streams_and_masked_batches(where, monkeypatch):
     assert_near(streamed(fast, clips[1][None], sizes=[10]), stock(clips[1][None]), 1e-5)
 
 
+@pytest.mark.parametrize("name", list(zoo.OTHER_FILTERS)[:2])
+def test_other_filters_in_a_masked_batch(where, name, monkeypatch):
+    monkeypatch.setattr(offline, "_BATCHED_DEVICES", ("cpu", "cuda"))
+    monkeypatch.setattr(plan, "select_backend", lambda *given: "triton")
+    monkeypatch.setattr(offline, "_overlap_save", lambda model, field, clips, max_frames: dict.fromkeys(clips))
+    stock, x = small(where.device, act=zoo.other_filters(name))
+    wb.accelerate(fast := copy.deepcopy(stock))
+    clips = [torch.randn(3, frames).to(x) for frames in (60, 41)]
+    for result, clip in zip(wb.run_batched(fast, clips), clips, strict=True):
+        assert_near(result, stock(clip[None])[0], 1e-5)
+
+
 def test_rounding_to_tf32_early_gives_the_same(where, monkeypatch):
     monkeypatch.setattr(tiling, "uses_tf32", lambda device: True)
     model, x = small(

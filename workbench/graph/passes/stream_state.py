@@ -107,7 +107,7 @@ class _StreamState(Rewriter):
 
     def alias_free_snake(self, node: Node) -> Node:
         x, parameters, variant = node.args[:3]
-        before, after = variant.geometry([self.time.values[each] for each in parameters]).halo
+        before, after = variant.geometry(self.time.evaluate(parameters)).halo
         self.set_delay(node, self.delays[x] + after)
         whole = self.copy(node, replaced={x: self.dense(self.extended(x, before + after), x)})
         return self.call(ops.crop, whole, slice(before, -after or None))

@@ -9,6 +9,7 @@ from ...bench import clip
 from ...io.audio import RATE, load_audio
 from ...kernels.snake import reference
 from ...kernels.snake.filters import kaiser_sinc
+from ...kernels.snake.variant import RATIOS
 from ..plots.kernels import decibels, plot_filter
 from ..views import wav_bytes
 from .base import Panel, View, audio_players, slider
@@ -19,21 +20,21 @@ _BINS = torch.arange(20, 470, 10)
 FREQUENCIES = _BINS / _PERIOD  # cycles a sample
 
 
-def snake_through(x: Tensor, taps: Tensor | None) -> Tensor:
+def snake_through(x: Tensor, taps: Tensor | None, ratio: int = 2) -> Tensor:
     """Return Snake of x [B, C, T] with α = β = 1, resampled up and down with the filter `taps` unless that is None."""
     one = torch.ones(1)
     if taps is None:
         return reference.snake(x, one, one, False)
-    return reference.alias_free_snake(x, one, one, False, taps, taps)
+    return reference.alias_free_snake(x, one, one, False, taps, taps, ratio)
 
 
-def aliasing(taps: Tensor | None) -> Tensor:
+def aliasing(taps: Tensor | None, ratio: int = 2) -> Tensor:
     """Return the aliased power of a unit sine at each of FREQUENCIES after `snake_through`, relative to the sine's.
 
-    Aliased power is all the output power that is not on the sine's harmonics. `taps` is passed to `snake_through`.
+    Aliased power is all the output power that is not on the sine's harmonics.
     """
     time = torch.arange(3 * _PERIOD, dtype=torch.float64)
-    y = snake_through(torch.sin(2 * torch.pi / _PERIOD * (_BINS[:, None, None] * time)), taps)
+    y = snake_through(torch.sin(2 * torch.pi / _PERIOD * (_BINS[:, None, None] * time)), taps, ratio)
     power = torch.fft.rfft(y[:, 0, _PERIOD : 2 * _PERIOD]).abs().square() / (_PERIOD / 2) ** 2
     return (power * (torch.arange(power.shape[1]) % _BINS[:, None] != 0)).sum(1)
 
@@ -46,28 +47,41 @@ def _sounds() -> dict[str, Tensor]:
 
 
 class FilterPanel(Panel):
-    """Shows sliders for the filter's cutoff, width and taps, plots its responses, and plays the remaining aliasing."""
+    """Shows sliders for the filter's cutoff, width, taps and ratio, plots its responses, and plays what aliases."""
 
     def __init__(self) -> None:
         self._others = {"no resampling": aliasing(None), "BigVGAN's": aliasing(kaiser_sinc(0.25, 0.3, 12))}
         controls = {
-            "cutoff": slider("cutoff", (0.1, 0.15, 0.2, 0.22, 0.25, 0.28, 0.3, 0.35, 0.4, 0.5), 0.25),
-            "half_width": slider("half-width", (0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.6), 0.3),
-            "taps": slider("taps", (2, 4, 6, 8, 12, 16, 24, 32, 48, 64), 12),
-        }
+            "cutoff": slider(
+                "cutoff", (0.1, 0.15, 0.2, 0.22, 0.25, 0.28, 0.3, 0.35, 0.4, 0.5), 0.25,
+                "Where the filter starts to block. Lower leaves less aliasing, and less treble.",
+            ),
+            "half_width": slider(
+                "half-width", (0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.6), 0.3,
+                "How gradual the edge is. A steeper edge lets higher ripples through.",
+            ),
+            "taps": slider(
+                "taps", (2, 4, 6, 8, 12, 16, 24, 32, 48, 64), 12,
+                "The filter's length. Longer is cleaner and slower. The kernels take 4 to 32.",
+            ),
+            "ratio": slider("ratio", RATIOS, 2, "By how much the rate is raised. At 4, cutoff and half-width are halved."),
+        }  # fmt: skip
         self._sounds = _sounds()
         self._players, below = audio_players(self._sounds, ", through Snake with this filter")
         super().__init__(controls, below)
 
-    def _draw(self, **design: Any) -> View:
-        taps = kaiser_sinc(**design)
+    def _draw(self, **values: Any) -> View:
+        ratio = values["ratio"]
+        design = values["cutoff"] * 2 / ratio, values["half_width"] * 2 / ratio, max(values["taps"], ratio)
+        taps = kaiser_sinc(*design)
         for name, sound in self._sounds.items():
-            y = snake_through(sound.view(1, 1, -1), taps).flatten()
+            y = snake_through(sound.view(1, 1, -1), taps, ratio).flatten()
             self._players[name].value = wav_bytes(((y - y.mean()) * _GAIN).clamp(-1, 1).numpy(), RATE)
-        curves = {name: power.numpy() for name, power in {**self._others, "this filter": aliasing(taps)}.items()}
+        powers = {**self._others, "this filter": aliasing(taps, ratio)}
+        curves = {name: power.numpy() for name, power in powers.items()}
         plain, bigvgan, this = (f"{decibels(power.mean()):.1f} dB" for power in curves.values())
         lines = [
             f"Aliasing left, averaged over the tones: {this}. With BigVGAN's filter: {bigvgan}. With none: {plain}.",
-            f"wb.kaiser_sinc({', '.join(map(str, design.values()))})",
+            f"wb.kaiser_sinc({', '.join(map(str, design))})",
         ]
-        return plot_filter(taps.numpy(), design["cutoff"], FREQUENCIES.numpy(), curves), lines
+        return plot_filter(taps.numpy(), design[0], ratio, FREQUENCIES.numpy(), curves), lines

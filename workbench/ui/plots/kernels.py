@@ -66,17 +66,19 @@ def plot_chunks(whole: np.ndarray, chunked: np.ndarray, error: np.ndarray, rate:
     return figure
 
 
-def plot_filter(taps: np.ndarray, cutoff: float, tones: np.ndarray, aliasing: Mapping[str, np.ndarray]) -> Figure:
+def plot_filter(
+    taps: np.ndarray, cutoff: float, ratio: int, tones: np.ndarray, aliasing: Mapping[str, np.ndarray]
+) -> Figure:
     """Plot the impulse response, the frequency response, and each tone's aliasing. The last curve is this filter's."""
     figure, (impulse, response, left) = subplot_row(3, 3.3)
     impulse.stem(np.arange(len(taps)) - (len(taps) - 1) / 2, taps, basefmt=" ")
-    impulse.set(xlabel="samples at the doubled rate")
+    impulse.set(xlabel="samples at the raised rate", ylabel="weight")
     set_title(impulse, "Impulse response")
     gain = decibels(np.abs(np.fft.rfft(taps, 1024)) ** 2)
     response.plot(np.linspace(0, 0.5, 513), gain, color=OURS)
-    response.axvspan(0.25, 0.5, color=FLOOR, alpha=0.25, label="would alias")
+    response.axvspan(0.5 / ratio, 0.5, color=FLOOR, alpha=0.25, label="would alias")
     response.axvline(cutoff, color=OTHERS, linestyle=":", label="cutoff")
-    response.set(xlabel="cycles per sample at the doubled rate", ylabel="dB", xlim=(0, 0.5))
+    response.set(xlabel="cycles per sample at the raised rate", ylabel="dB", xlim=(0, 0.5))
     response.set_ylim(min(np.percentile(gain, 5) - 10, -120), gain.max() + 5)  # the response is −∞ dB at its zeros
     response.legend(loc="lower left")
     set_title(response, "Frequency response")
