@@ -30,7 +30,8 @@ def test_in_a_graph_and_in_a_stream(device, name, runs):
 @torch.enable_grad()
 def test_in_training(device, name, kernel_calls):
     stock, x = zoo.other_filters(name).to(device), torch.randn(2, 4, 45, device=device, requires_grad=True)
-    assert wb.accelerate(fast := copy.deepcopy(stock)).changed == [""]
+    patch = wb.accelerate(fast := copy.deepcopy(stock))
+    assert patch.changed == [""]
     ours, theirs = (torch.autograd.grad(each(x).square().sum(), [x, *each.parameters()]) for each in (fast, stock))
     assert kernel_calls
     for found, expected in zip(ours, theirs, strict=True):

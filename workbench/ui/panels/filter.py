@@ -64,7 +64,7 @@ class FilterPanel(Panel):
                 "taps", (2, 4, 6, 8, 12, 16, 24, 32, 48, 64), 12,
                 "The filter's length. Longer is cleaner and slower. The kernels take 4 to 32.",
             ),
-            "ratio": slider("ratio", RATIOS, 2, "By how much the rate is raised. At 4, cutoff and half-width are halved."),
+            "ratio": slider("ratio", RATIOS, 2, "How far the rate is raised. At 4, the two frequencies halve."),
         }  # fmt: skip
         self._sounds = _sounds()
         self._players, below = audio_players(self._sounds, ", through Snake with this filter")
