@@ -87,7 +87,7 @@ class ModuleState:
         undo = functools.partial(_undo, weakref.ref(module), weakref.ref(self))
         patch._record(self.name if listed else None, undo)
         self._swapped_class, self._previous = cls, state_of(module)
-        _states(module)[module], module.__class__ = self, cls
+        _put_in_force(module, self)
 
     # The engine
 
@@ -204,6 +204,9 @@ def _put_in_force(module: nn.Module, state: ModuleState) -> None:
     # If a parametrization or FSDP has swapped the class since, its class is left in place.
     base, wanted = original_class(module), state._swapped_class
     module.__class__ = wanted if wanted and wanted.__base__ is base else base
+    # Some versions of torch.compile check a submodule's class again only after a write to its `__dict__`.
+    vars(module)["_swapped"] = None
+    del vars(module)["_swapped"]
 
 
 @contextlib.contextmanager

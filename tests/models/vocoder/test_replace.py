@@ -16,6 +16,7 @@ from tests.models.vocoder.small import Small, small
 from workbench import runtime
 from workbench.graph import ops
 from workbench.kernels._common import cdiv
+from workbench.kernels._common.torch_internals import dynamo
 from workbench.models.replacement import Arguments
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -37,14 +38,15 @@ def double(module, x):
 
 
 def double_outside_pytorch(module, x):
-    """Like a launcher, it writes to memory where no tracer can see it."""
-    y = x.new_zeros((own := module(x)).shape)
+    """It reads a size before it does anything that a trace cannot record, and passes that to a compiled kernel."""
+    y, total = x.new_zeros((own := module(x)).shape), own.numel()
     if x.is_cpu:
+        assert type(total) is int, "Triton would refuse it"
         np.multiply(own.numpy(), 2, out=y.numpy())
     else:
         from tests.bench.kernels import double_kernel
 
-        double_kernel[(cdiv(own.numel(), 256),)](own.contiguous(), y, own.numel(), 256)
+        double_kernel[(cdiv(total, 256),)](own.contiguous(), y, total, 256)
     return y
 
 
@@ -192,10 +194,12 @@ def test_a_parametrization_that_comes_later_keeps_it_until_the_undo():
     assert_near(model(x), stock, 1e-6)
 
 
-def test_torch_compile_needs_no_graph_break():
+def test_a_compiled_model_follows_it_with_no_graph_break(monkeypatch):
+    if hasattr(config := dynamo().config, name := "use_recursive_dict_tags_for_guards"):
+        monkeypatch.setattr(config, name, True)  # the default in torch 2.11
     model, x = nn.Sequential(nn.Linear(2, 2), nn.ELU()), torch.randn(2)
     compiled = torch.compile(model, backend="eager", fullgraph=True)
-    stock = compiled(x)
+    stock, _ = compiled(x), compiled(x)
     with wb.replace(model, nn.ELU, double):
         assert_near(compiled(x), 2 * stock, 1e-6)
     assert_near(compiled(x), stock, 1e-6)

@@ -131,7 +131,7 @@ class _Tracer(Recorder):
         before, recoverable, given = self.progress(), self._recoverable, identities((args, kwargs))
         modes = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
         self._recording, self._recoverable = len(list(real.modules())) <= _MAX_INLINED_MODULES, True
-        result = forward(*args, **kwargs)
+        result = self._with_plain_sizes_if_needed(forward, args, kwargs)
         with self._own_work():
             for tensor in tensors_in(result):
                 self.node_of(tensor)
@@ -155,6 +155,20 @@ class _Tracer(Recorder):
             result = result.detach() if isinstance(result, Tensor) else map_leaves(value_of, result)
             return self._bind(self._add(ops.call_submodule, call, {}, info), result)
         return result
+
+    def _with_plain_sizes_if_needed(self, forward: Any, args: Any, kwargs: Any) -> Any:
+        """Call a submodule. If it fails while it is recorded, stop recording and call it again, with real integers.
+
+        Triton, Numba and C extensions refuse a symbolic size.
+        """
+        if self._recording:
+            try:
+                return forward(*args, **kwargs)
+            except Exception:
+                if self.failure:
+                    raise
+                self._recording = False
+        return forward(*map(value_of, args), **{name: value_of(value) for name, value in kwargs.items()})
 
     def _activation(self, real: nn.Module, forward: Any, args: Any, kwargs: Any) -> Tensor | None:
         """Record a verified activation as one node, and return its result. Return None for any other call."""
