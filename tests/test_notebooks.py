@@ -2,12 +2,14 @@
 
 import ast
 import copy
+import functools
 import json
 import re
-import textwrap
 
 import pytest
+import torch
 
+import workbench as wb
 from tests.conftest import GPU, ROOT
 from tests.helpers import need
 
@@ -47,24 +49,45 @@ def test_the_derivation_of_the_filter_follows_the_numbers(design):
     """Its cells check their result against wb.kaiser_sinc."""
     need("matplotlib").use("agg")
     cells, names = code_of(ROOT / "notebooks/02_kaiser_sinc.ipynb"), {}
-    for cell in (cells[0], *cells[4:-1], cells[4], cells[6]):  # at the end, two of them out of order
+    for cell in (cells[0], *cells[2:6], cells[2], cells[4], cells[5]):  # at the end, some of them again
         exec(cell.replace("half_width = 12, 0.3", f"half_width = {design}"), names)
     names["plt"].close("all")
     assert len(names["h"]) == len(names["window"]) == int(design.split(",")[0])
 
 
-def test_the_planted_fault_and_the_exercise_fail_and_the_solution_passes(python):
+def test_the_answer_on_aliasing_is_what_its_cells_find():
+    need("matplotlib").use("agg")
+    cells, names = code_of(ROOT / "notebooks/02_kaiser_sinc.ipynb"), {"one": torch.ones(1)}
+    exec(cells[0] + "\n" + (cell := next(each for each in cells if "ALPHA = 4.0" in each)), names)
+    unfiltered = names["aliasing"](functools.partial(wb.snake, log_scale=False))
+    gains = [unfiltered - names["levels"][choice] for choice in ((12, 2), (32, 2), (32, 4))]
+    assert gains == pytest.approx([7, 7 + 5, 24], abs=0.6)
+    exec(cell.replace("ALPHA = 4.0", "ALPHA = 1.0"), names)
+    assert all(names["levels"][taps, 2] < names["levels"][taps, 4] for taps, _ in names["choices"])
+
+
+def test_the_planted_faults_are_found_and_any_model_fits_the_last_cell(python):
+    """A padded convolution with random weights stands in for Mimi, which nbval runs."""
     need("triton")
-    path = ROOT / "notebooks/07_your_kernel.ipynb"
-    cells, prose = code_of(path), "".join("".join(cell["source"]) for cell in json.loads(path.read_bytes())["cells"])
-    exercise = next(cell for cell in cells if "your turn" in cell)
-    solution = textwrap.indent(re.search(r"```python\n(.*?)```", prose, re.DOTALL)[1], "    ")
-    solved = re.sub(r".*your turn.*\n", solution, exercise)
-    script = "\n".join([*cells[:4], exercise, solved, solved.replace("(t >= k) & ", "")])
-    verdicts = re.findall(r"(?m)^(?:first_snake|fir) (\w+)", printed := python(script))
-    assert verdicts == ["passes", "FAILS", "FAILS", "passes", "FAILS"]
-    assert GPU or "the first 3863 samples of every row but the first" in printed
-    assert "the first 11 samples" in printed
+    cells = code_of(ROOT / "notebooks/07_your_kernel.ipynb")
+    first, mended = (cell for cell in cells if "@triton.jit" in cell)
+    start = f"""
+import torch, workbench as wb
+device, RATE, display = "{"cuda" if GPU else "cpu"}", 2000, print
+layer = torch.nn.Sequential()
+layer.pad, layer.conv = torch.nn.ConstantPad1d((2, 0), 0), torch.nn.Conv1d(64, 1, 3)
+def check(fn):
+    inputs = layer.to(device), torch.randn(2, 64, 300, device=device)
+    print(wb.bench.KernelBenchmark(fn, lambda module, x: module(x), inputs).check())
+"""
+    own = cells[-1].replace("torch.nn.ELU()", "torch.nn.LayerNorm(1994), torch.nn.Unflatten(1, (32,))")
+    broken = mended.replace("(source >= 0) & ", "")
+    steps = [start, first, "check(first_try)", mended, "check(triton_conv)", broken, "check(triton_conv)", own]
+    printed = python("\n".join(steps))
+    assert re.findall(r"(?m)^(?:first_try|triton_conv) (\w+)", printed) == ["FAILS", "passes", "FAILS"]
+    assert GPU or "2 samples in every 128" in printed
+    assert GPU or "before the start of x_ptr" in printed
+    assert "Its slowest layer gets" in printed
 
 
 @pytest.mark.matrix

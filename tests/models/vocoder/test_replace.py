@@ -41,7 +41,8 @@ def double_outside_pytorch(module, x):
     """It reads a size before it does anything that a trace cannot record, and passes that to a compiled kernel."""
     y, total = x.new_zeros((own := module(x)).shape), own.numel()
     if x.is_cpu:
-        assert type(total) is int, "Triton would refuse it"
+        if type(total) is not int:
+            raise TypeError("Triton would refuse this size")
         np.multiply(own.numpy(), 2, out=y.numpy())
     else:
         from tests.bench.kernels import double_kernel
