@@ -85,7 +85,7 @@ def check(fn):
     steps = [start, first, "check(first_try)", mended, "check(triton_conv)", broken, "check(triton_conv)", own]
     printed = python("\n".join(steps))
     assert re.findall(r"(?m)^(?:first_try|triton_conv) (\w+)", printed) == ["FAILS", "passes", "FAILS"]
-    assert GPU or "2 samples in every 128" in printed
+    assert GPU or "wrong in samples 128 to 129 and samples 256 to 257" in printed
     assert GPU or "before the start of x_ptr" in printed
     assert "Its slowest layer gets" in printed
 
