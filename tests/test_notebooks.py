@@ -8,6 +8,7 @@ import textwrap
 
 import pytest
 
+import workbench as wb
 from tests.conftest import GPU, ROOT
 from tests.helpers import need
 
@@ -65,6 +66,37 @@ def test_the_planted_fault_and_the_exercise_fail_and_the_solution_passes(python)
     assert verdicts == ["passes", "FAILS", "FAILS", "passes", "FAILS"]
     assert GPU or "the first 3863 samples of every row but the first" in printed
     assert "the first 11 samples" in printed
+
+
+def test_the_count_of_bytes_and_the_direct_kernel_are_as_the_prose_says(python):
+    need("triton")
+    cells = code_of(ROOT / "notebooks/03_fusion.ipynb")
+    kernel, check = (cell for cell in cells if "direct_kernel" in cell)
+    check = re.sub(r"(?m)^wb.*check\(\)$", r"print(\g<0>)", check)
+    printed = python("\n".join([*cells[:4], kernel, check]), MPLBACKEND="agg")
+    assert "Eager moves 38 times the input" in printed
+    assert "direct passes" in printed
+
+
+def test_the_answers_quote_the_recorded_times():
+    """If a report is recorded again, the prose has to follow it."""
+
+    def ratio(case, slower, faster="workbench"):
+        return case["timings"][slower]["median"] / case["timings"][faster]["median"]
+
+    snake, (long, short) = wb.bench.recorded()["cases"][0], wb.bench.recorded("vocoder-h100")["cases"][2:4]
+    whisper = next(case for case in wb.bench.recorded("decode-h100")["cases"] if "CUDA graph" in case["timings"])
+    quotes = {
+        "00_start": [
+            f"BigVGAN runs {ratio(long, 'eager'):.0f} times",
+            f"decodes {ratio(whisper, 'Whisper'):.0f} times",
+        ],
+        "03_fusion": [f"**{ratio(snake, 'eager'):.0f} times", f"within {ratio(snake, 'workbench', 'copy') - 1:.0%} of"],
+        "09_whole_vocoder": [f"**{ratio(long, 'eager'):.0f} times", f"and {ratio(short, 'eager'):.0f} times"],
+    }
+    for name, expected in quotes.items():
+        answer = "".join(json.loads((ROOT / f"notebooks/{name}.ipynb").read_bytes())["cells"][-1]["source"])
+        assert [quote for quote in expected if quote not in answer] == [], name
 
 
 @pytest.mark.matrix

@@ -53,11 +53,13 @@ def table_html(table: list[list[str]]) -> str:
     return f'<div style="max-height:26em;overflow:auto"><table style="{style}">{body}</table></div>'
 
 
+def folded(title: str, content: str) -> str:
+    """Return HTML that shows only the title until it is clicked, or "" if there is no content."""
+    return content and f"<details><summary>{html.escape(title)}</summary>{content}</details>"
+
+
 def assembly_html(kernels: Iterable[TritonKernel]) -> str:
-    return "".join(
-        f"<details><summary>Assembly of {html.escape(kernel.name)}</summary>{code_html(kernel.assembly)}</details>"
-        for kernel in kernels
-    )
+    return "".join(folded(f"Assembly of {kernel.name}", code_html(kernel.assembly)) for kernel in kernels)
 
 
 def _signal(check: Check) -> Excerpt | None:
@@ -106,7 +108,9 @@ class ResultView:
 def view_of(result: Check | Measurement | Sweep | Profile) -> ResultView:
     """Return what a notebook shows of a result. A measurement whose check failed is shown as that check."""
     if isinstance(result, Profile):
-        return ResultView(result.summary(), plot_profile(result), below="".join(map(table_html, result.tables())))
+        kinds, layers, kernels = map(table_html, result.tables())
+        tables = kinds + folded("The slowest layers", layers) + folded("The slowest kernels", kernels)
+        return ResultView(result.summary(), plot_profile(result), below=tables)
     if isinstance(result, Sweep):
         figure = plot_sweeps({result.machine: (result.rows, result._timed_best)})
         return ResultView(result.summary(), figure, below=table_html(result.table()), failed=result.best is None)

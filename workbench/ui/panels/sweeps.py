@@ -11,7 +11,7 @@ import ipywidgets as widgets
 
 from ...bench.sweep import Sweep
 from ..plots.benchmark import plot_sweeps
-from ..views import code_html, table_html
+from ..views import code_html, folded, table_html
 from ..widgets.download import Download
 from .base import Result, View, button, set_visible
 
@@ -131,8 +131,7 @@ class Sweeps(Result):
         self.shown, (self.code, beside) = sweep, self._subject.sweep_extras(sweep)
         if f", {self._chosen}, " not in f", {sweep.input}, ":  # `KernelBenchmark.sweep` joins all its inputs' labels
             remarks += (f"This sweep is not of the input that is chosen above, but of {sweep.input}.",)
-        table = f"<details><summary>Every config</summary>{table_html(sweep.table())}</details>"
-        self._details.value = code_html(self.code) * bool(self.code) + table
+        self._details.value = code_html(self.code) * bool(self.code) + folded("Every config", table_html(sweep.table()))
         self._download.stem = f"{sweep.name}.sweep"
         set_visible(self._download, True)
         maps = {f"{sweep.machine}, {sweep.input}".rstrip(", "): (sweep.rows, sweep._timed_best)}

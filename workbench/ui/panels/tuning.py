@@ -19,7 +19,7 @@ from ...bench.suites.builtin import benchmark_class
 from ...bench.suites.training import TrainingBenchmark
 from ...bench.sweep import Sweep, load_sweep
 from ..plots.benchmark import plot_measurement
-from ..views import as_html, code_html, error_figure, image_html, sounds_html
+from ..views import as_html, code_html, error_figure, folded, image_html, sounds_html
 from .base import Panel, Result, View, button, captioned, row, set_visible
 from .subjects import OurKernel, UserKernel
 from .sweeps import Sweeps
@@ -135,9 +135,8 @@ class TuningPanel(Panel):
         finally:
             self._fill_details()
             self._note.value = as_html([self._subject.what_is_measured()], "line-height:1.3")
-            self._log.value = as_html(
-                list(runtime.compilations)[-4:] * isinstance(self._subject, OurKernel), _SMALL_PRINT
-            )
+            compilations = list(runtime.compilations)[-4:] * isinstance(self._subject, OurKernel)
+            self._log.value = folded("What was compiled last", as_html(compilations, _SMALL_PRINT))
 
     def _interpret_first(self, benchmark: KernelBenchmark, label: str) -> None:
         """Show what the interpreter finds on one input, since compiling for the card takes several times as long."""

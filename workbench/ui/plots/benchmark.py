@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
-from matplotlib.ticker import MaxNLocator, NullLocator
+from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 
 from ...bench.check.result import Excerpt
 from ...bench.measurement import InputTiming
@@ -86,6 +86,9 @@ def _draw_roofline(axes: Axes, title: str, bandwidth: float, peak: float, points
         axis.set_minor_locator(NullLocator())
         axis.set_major_formatter("{x:g}")
     axes.margins(y=0.12)
+    low, high = axes.get_ylim()
+    if high < 100 * low:  # the powers of ten might give only one tick
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 3), numticks=9))
     axes.set(xlabel="FLOPs per byte", ylabel="GFLOP/s")
     set_title(axes, f"{title}\n{bandwidth / 1e9:,.0f} GB/s, {peak / 1e9:,.0f} GFLOP/s")
 

@@ -13,6 +13,7 @@ from ...bench.report import FLOORS, duration, title
 from . import FLOOR, OTHERS, OURS, add_legend, set_title, subplot_row
 
 Timings = Mapping[str, Mapping[str, Any]]
+_WHISKERS = "#444"
 
 
 def decibels(power: Any) -> np.ndarray:
@@ -104,7 +105,7 @@ def draw_timings(axes: Axes, name: str, timings: Timings) -> None:
     scale, unit = time_unit(max(timing["median"] for timing in timings.values()))
     low, median, high = (np.array([scale * t[q] for t in timings.values()]) for q in ("q20", "median", "q80"))
     colours = list(map(_colour_of, timings))
-    bars = axes.barh(range(len(timings)), median, xerr=(median - low, high - median), color=colours, ecolor="#444")
+    bars = axes.barh(range(len(timings)), median, xerr=(median - low, high - median), color=colours, ecolor=_WHISKERS)
     axes.bar_label(bars, [f"{float(f'{time:.3g}'):g} {unit}" for time in median], padding=4, fontsize=9)
     axes.set(xlim=(0, 1.35 * high.max()), xlabel=f"time per call ({unit}); shorter is faster")
     axes.xaxis.set_major_locator(MaxNLocator(4))
@@ -115,7 +116,8 @@ def draw_timings(axes: Axes, name: str, timings: Timings) -> None:
 
 
 def add_timings_legend(figure: Figure) -> None:
-    add_legend(figure, {"the kernel": OURS, "what it is compared with": OTHERS, "the floor: the least possible": FLOOR})
+    colours = {"the kernel": OURS, "baselines": OTHERS, "floor: the least possible": FLOOR}
+    add_legend(figure, colours | {"20th to 80th percentile": _WHISKERS})
 
 
 def plot_speeds(cases: Mapping[str, dict[str, Any]]) -> Figure:
