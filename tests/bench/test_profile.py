@@ -104,6 +104,7 @@ def test_a_torchscript_module_is_one_layer(device):
         assert sum(row.flops for row in wb.profile(scripted.forward, x).layers) == 260
         layers = wb.profile(nn.Sequential(scripted, nn.ReLU()), x).layers
         assert [(row.name, row.flops) for row in layers] == [("", 0), ("0", 260), ("1", 20)]
+        assert "a TorchScript module cannot be cloned" in layers[1].note
 
 
 def test_a_module_with_no_forward_is_a_layer_through_its_methods(device):

@@ -118,7 +118,7 @@ def upload_and_download(page, expect, folder):
 
 
 def test_words_play_and_move_and_a_large_upload_is_aligned_and_downloaded_in_a_browser(request, tiny, tmp_path):
-    with run_in_a_browser(request, "04_whisper_alignment", "TimelinePanel", without=(5, 7)) as (page, expect):
+    with run_in_a_browser(request, "04_whisper_alignment", "TimelinePanel", without=(5, 7, 9)) as (page, expect):
         page.get_by_role("button", name="Next", exact=True).click()
         expect(page.locator(".wb-transcript .wb-chosen")).to_contain_text("untranscribed: ", timeout=60_000)
         page.get_by_role("button", name="Next", exact=True).click()
@@ -215,28 +215,29 @@ def test_a_slider_a_typed_shape_and_a_stopped_sweep_in_a_browser(request):
 @pytest.mark.matrix
 def test_your_kernel_is_heard_and_tuned_and_its_last_result_outlives_the_kernel_in_a_browser(request, tmp_path):
     need("triton")
-    with run_in_a_browser(request, "07_your_kernel", "TuningPanel(bench)") as (page, expect):
-        expect(page.locator("audio")).to_have_count(3)
-        assert page.locator("audio").last.evaluate("async sound => (await sound.play(), sound.duration)") > 2
+    with run_in_a_browser(request, "07_your_kernel", "TuningPanel(triton_bench)", without=(3,)) as (page, expect):
+        sounds = page.locator(".jp-OutputArea", has_text="first_try FAILS").locator("audio")
+        expect(sounds).to_have_count(3)
+        assert sounds.last.evaluate("async sound => (await sound.play(), sound.duration)") > 0.9
         page.locator(".noUi-handle").first.focus()
         page.keyboard.press("ArrowRight")
-        result = shown(page, "snake passes with {'BLOCK': 2048")
+        result = shown(page, re.compile(r"^triton_conv passes with \{'BLOCK': 256"))
         expect(result).to_have_count(1, timeout=60_000)
         page.get_by_role("button", name="Sweep", exact=True).click()
         with page.expect_download() as download:
             page.get_by_role("button", name="json", exact=True).click()
-        assert len(wb.bench.load_sweep(download.value.path()).rows) == 15
+        assert len((sweep := wb.bench.load_sweep(download.value.path())).rows) == 12
 
         # Without the cells that have not run, the notebook is trusted, and so JupyterLab tries to show its widgets.
         model = "jupyterapp.shell.currentWidget.model.sharedModel"
-        page.evaluate(f"{model}.deleteCellRange(12, {model}.cells.length)")
+        page.evaluate(f"{model}.deleteCellRange(14, {model}.cells.length)")
         page.evaluate("jupyterapp.shell.currentWidget.context.save()")
         page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
         page.reload()
         page.wait_for_function(f"{KERNEL}?.status === 'idle'")
-        page.evaluate("jupyterapp.shell.currentWidget.content.scrollToItem(11, 'start')")
+        page.evaluate("jupyterapp.shell.currentWidget.content.scrollToItem(13, 'start')")
         expect(page.get_by_text("Run the cell to get the controls back").first).to_be_visible(timeout=60_000)
         expect(result).to_have_count(1)
-        expect(page.get_by_text("pass it to your function")).to_be_visible()
+        expect(shown(page, sweep.verdict)).to_have_count(1)
         page.get_by_text("model not found").wait_for(state="attached", timeout=60_000)
         expect(page.get_by_text("model not found")).to_be_hidden()

@@ -77,8 +77,10 @@ class Coverage:
                 }
                 self._skipped = {name: note for name, note in notes.items() if note} | dict(patch.skipped)
                 self._in_graphs = _in_graphs(clone)
-        except Exception as error:  # a scripted module cannot be cloned
-            self._skipped = {"": Reason("not_examined", (runtime.describe(error),))}
+        except Exception as error:
+            has_script = any(isinstance(part, getattr(torch.jit, "ScriptModule", ())) for part in model.modules())
+            cause = "a TorchScript module cannot be cloned" if has_script else runtime.describe(error)
+            self._skipped = {"": Reason("not_examined", (cause,))}
         self._installed = self._installed or self._possible
         self.activations = {name for name, how in (self._possible | self._installed).items() if how == _FUSED}
 

@@ -88,7 +88,7 @@ class Profile(Displayed):
         return [
             f"{self.name} on {self.machine}: {duration(self.seconds)} a call, and a floor of {duration(self.floor)}. "
             f"Its layers add up to {duration(total)}.",
-            f"Launch overhead of its {launches} kernels: {overhead}." + elsewhere * (outside > 0.01 * total),
+            f"Kernels launched: {launches}. Launch overhead: {overhead}." + elsewhere * (outside > 0.01 * total),
             f"accelerate {'covers' if self.accelerated else 'would cover'} layers with {share:.0%} of the time.",
         ]
 
