@@ -226,7 +226,8 @@ def test_your_kernel_is_heard_and_tuned_and_its_last_result_outlives_the_kernel_
         page.get_by_role("button", name="Sweep", exact=True).click()
         with page.expect_download() as download:
             page.get_by_role("button", name="json", exact=True).click()
-        assert len((sweep := wb.bench.load_sweep(download.value.path())).rows) == 12
+        sweep = wb.bench.load_sweep(download.value.path())
+        assert len(sweep.rows) == 12
 
         # Without the cells that have not run, the notebook is trusted, and so JupyterLab tries to show its widgets.
         model = "jupyterapp.shell.currentWidget.model.sharedModel"
