@@ -177,7 +177,7 @@ def test_a_slider_changes_the_curve_of_the_matrix_vector_kernel_in_a_browser(req
 @pytest.mark.matrix
 def test_a_slider_a_typed_shape_and_a_stopped_sweep_in_a_browser(request):
     """With WORKBENCH_SCREENSHOT=docs/lab.png, this also takes the README's picture."""
-    with run_in_a_browser(request, "03_fusion", "TuningPanel", without=(3, 5, 7, 9, 11, 13, 17, 19)) as (page, expect):
+    with run_in_a_browser(request, "03_fusion", "TuningPanel", without=(3, 5, 7, 9, 11, 13, 17)) as (page, expect):
         listing = page.locator(".jp-OutputArea pre", has_text="def polyphase_kernel").first
         expect(listing).to_have_css("white-space", "pre")
         expect(listing).to_have_css("overflow-x", "auto")

@@ -55,7 +55,7 @@ def _draw(axes: Axes, graph: Graph, height: int) -> None:
     for (node, route), spot in zip(graph, spots, strict=True):
         for source in node.sources:
             bend = 0.3 if spot[1] - spots[source][1] > 2 else 0  # curve long edges, such as residuals, around the nodes
-            bend *= 7 if len(set(levels)) == len(levels) else 1  # in a single column, it must clear the long labels
+            bend *= 10 if len(set(levels)) == len(levels) else 1  # in a single column, it must clear the long labels
             line = {"arrowstyle": "-", "color": FLOOR, "connectionstyle": f"arc3,rad={bend}"}
             axes.annotate("", spot, spots[source], arrowprops=line, zorder=1)
         box = {"boxstyle": "round,pad=0.15", "facecolor": _ROUTES[route], "linewidth": 0}
