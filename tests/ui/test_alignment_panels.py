@@ -59,7 +59,7 @@ def test_it_shows_what_align_gives_and_redraws_without_the_model(tiny, panel, mo
             pictures.add(panel._player.value)
         assert len(pictures) == 3
         controls["heads"].value = ()
-        assert (panel._result.lines, panel._player.value) == (("ValueError: choose at least one head",), b"")
+        assert (panel._result.lines, panel._player.value) == (("choose at least one head",), b"")
         controls["heads"].value = defaults
     visit_every_value(panel, ["width"])
 
