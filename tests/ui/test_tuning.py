@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import html
 import io
 import re
 
@@ -296,5 +297,11 @@ def test_the_linear_panel(monkeypatch, quickly):
     assert panel._result.lines[1].startswith("Recorded: one row takes the library")
     visit_every_value(panel, quickly=quickly)
     panel._controls["warps"].value, panel._subject.typed.value = 4, "2, 30, 20"
-    exec("\n".join(panel._result.lines[-3:]), names := {})
+    exec(html.unescape(re.sub("<.*?>", "", panel._code.value)), names := {})
     assert (names["config"], names["y"].shape) == ({"outputs": 1, "warps": 4}, (2, 30))
+
+    menu = panel._controls["shape"]
+    menu.label = "5120 → 1280 (MLP, second)"
+    assert panel._subject.current()[0].args[1].shape == (1280, 5120)
+    again = wb.ui.LinearPanel()._controls["shape"]  # as when the cell is run again
+    assert (again.label, again.options) == (menu.label, menu.options)

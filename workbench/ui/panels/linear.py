@@ -2,10 +2,13 @@
 
 from typing import Any
 
+import ipywidgets as widgets
+
 from ...bench.report import crossover, duration, machine_name, type_name
 from ...bench.roofline import bandwidth_floor
 from ...bench.suites import linear
 from ..plots.dispatch import plot_rows
+from ..views import code_html
 from .base import View, set_visible
 from .tuning import TuningPanel
 
@@ -18,15 +21,23 @@ def _layer(shape: tuple[int, ...]) -> str:
     return f"{inputs} → {outputs}"
 
 
+def _label(shape: tuple[int, ...]) -> str:
+    """Return a layer's name in the menu. A shape that the user typed is shown as it was typed."""
+    return f"{_layer(shape)} ({_ROLES[shape[1:]]})" if shape in linear.LAYERS else str(shape)
+
+
 class LinearPanel(TuningPanel):
     """Sliders over `linear`'s config, with a plot of time against rows that shows where BLAS overtakes our kernel."""
 
     def __init__(self) -> None:
+        self._code = widgets.HTML()
         super().__init__("linear")
-        self._details.layout.display = "none"
+        self._below.children = (self._code, self._sweeps)
         shape, dtype = self._controls["shape"], self._controls["dtype"]
-        shape.description = "layer"
-        shape.options = [(f"{_layer(sizes)} ({_ROLES[sizes[1:]]})", sizes) for _, sizes in shape.options]
+        shape.description, shape.layout.width = "layer", "280px"
+        shape.unobserve(self._refresh, "value")  # setting the options selects the first one
+        shape.options, shape.value = [(_label(sizes), sizes) for _, sizes in shape.options], shape.value
+        shape.observe(self._refresh, "value")
         set_visible(dtype, len(dtype.options) > 1)
 
     def _curve(self, benchmark: linear.LinearBenchmark, config: dict[str, int] | None) -> list[float]:
@@ -41,6 +52,7 @@ class LinearPanel(TuningPanel):
         self._measured.clear()
 
     def _measure(self) -> View:
+        self._code.value = ""
         (benchmark, label) = self._subject.current()
         config = self._subject.triton_config()
         report = self._subject.report
@@ -65,11 +77,9 @@ class LinearPanel(TuningPanel):
                 lead = f"ahead up to {rows} row{'s' * (rows > 1)}" if rows else "never ahead"
                 found += f", and our kernel {duration(group['ours'][0])}, which is {lead}"
             lines.append(f"{name.partition(':')[0]}: {found}.")
-        if benchmark.backend != "triton":
-            lines.append("The sliders set the GPU kernel, so they leave the curves that are measured here alone.")
+        figure = plot_rows(groups, linear.ROWS)
+        if card := self._subject.will_compile():  # which takes longer than all the rest
+            self._result.present(figure, [*lines, f"Compiling the Triton kernel for the {card}…"])
         self._sweeps.select(label)
-        return plot_rows(groups, linear.ROWS), [
-            *lines,
-            *self._subject.cross_compiled()[1],
-            *self._subject.code(config).splitlines(),
-        ]
+        self._code.value = code_html(self._subject.code(config))
+        return figure, lines + self._subject.cross_compiled()[1]

@@ -14,6 +14,7 @@ from ..plots.compat import plot_probes
 from ..views import as_html
 from .base import Panel, View, button, row
 
+_LINE = {"height": "21px", "margin": "0"}
 # Each failure, with the workarounds that cure it, and what each does.
 _SIMULATED = {
     "A matmul with a bias fails": {"cublaslt_off": "Do without cuBLASLt"},
@@ -54,9 +55,9 @@ def _table(groups: Mapping[str, Mapping[str, str]], boxes: Mapping[str, Any]) ->
     """Return a row for each failure, with the tick boxes that cure it."""
     cells = []
     for failure, cures in groups.items():
-        heading = widgets.HTML(as_html([failure], "font-weight:bold"), layout={"height": "21px", "margin": "0"})
+        heading = widgets.HTML(as_html([failure], "font-weight:bold;line-height:28px"), layout=_LINE)
         cells += [heading, row(boxes[name] for name in cures)]
-    return widgets.GridBox(cells, layout={"grid_template_columns": "15em 1fr"})
+    return widgets.GridBox(cells, layout={"grid_template_columns": "17em 1fr", "padding": "0 0 8px 0"})
 
 
 class WorkaroundPanel(Panel):
@@ -71,7 +72,7 @@ class WorkaroundPanel(Panel):
         if unknown := [name for name in ticked if name not in self._fixes]:
             raise ValueError(f"there is no workaround {unknown[0]!r}; there are {', '.join(self._fixes)}")
         labels = {name: label for cures in (_SIMULATED | _NOT_SIMULATED).values() for name, label in cures.items()}
-        style = {"indent": False, "layout": {"width": "auto", "min_width": "23em", "height": "21px", "margin": "0"}}
+        style = {"indent": False, "layout": _LINE | {"width": "29em"}}
         boxes = {
             name: widgets.Checkbox(name in ticked, description=f"{labels[name]} ({name})", **style)
             for name in self._fixes

@@ -231,7 +231,7 @@ def plot_wavefront(cost: np.ndarray, total: np.ndarray, step: int, path: np.ndar
     """Plot the cost matrix, and the accumulated costs up to anti-diagonal `step`."""
     colours = {"not yet": "white", "computed in this step": "#fdae6b", "read in this step": "#bcd2e8", "done": "#eee"}
     key: list[Any] = [Patch(facecolor=colour, edgecolor=FLOOR, label=name) for name, colour in colours.items()]
-    line: dict[str, Any] = {"color": OURS, "lw": 9, "alpha": 0.35}
+    line: dict[str, Any] = {"color": _GREEN, "lw": 9, "alpha": 0.35}
     figure = _canvas(3.3, [*key, Line2D([], [], label="the cheapest path", **line)])
     left, right = figure.subplots(1, 2, gridspec_kw={"left": 0.05, "right": 0.99, "bottom": 0.23, "top": 0.91})
     diagonal = np.add.outer(*map(np.arange, cost.shape))

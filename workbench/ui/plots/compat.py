@@ -47,7 +47,7 @@ def plot_costs(cases: Sequence[dict[str, Any]], title: str = "") -> Figure:
     ticks = [tick for tick in (1, 2, 5, 10, 20, 50, 100, 200, 500) if tick < axes.get_xlim()[1]]
     axes.minorticks_off()
     axes.set_xticks(ticks, [f"{tick} ×" for tick in ticks])
-    axes.set_xlabel("time with the workaround ÷ time without; longer is slower")
+    axes.set_xlabel("time with the workaround ÷ time without; shorter is faster")
     set_title(axes, title)
     axes.spines[["top", "right"]].set_visible(False)
     return figure

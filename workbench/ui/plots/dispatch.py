@@ -2,6 +2,7 @@
 
 import math
 import re
+import statistics
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -18,6 +19,7 @@ _ROUTES = {"library": OTHERS, "kernel": OURS, None: "#e8e8e8"}
 _FUSED = ("matmul", "add", "bias", "relu", "gelu")
 _BASELINES = ("transformers", "NVIDIA")  # contenders that are not steps of our optimisation
 _MAX_DRAWN = 300  # operations
+_LETTERS_ACROSS = 76  # about this many letters of a node's label fit across a graph
 _CASTS = ("to", "type", "type_as", "astype", "half", "float", "bfloat16")
 _RESHAPES = ("view", "reshape", "flatten", "permute", "permute_dims", "transpose", "t", "T", "mT")
 _UNCHANGED = "other operations (reshapes are not drawn)"
@@ -46,12 +48,29 @@ def _simplified(graph: Graph) -> Graph:
     return kept
 
 
+def _columns(graph: Graph, levels: Sequence[int]) -> list[float]:
+    """Return the middle of each node, in letters. A level is ordered by where its nodes are used, so few edges cross."""
+    middles, uses = [0.0] * len(graph), defaultdict(list)
+    for level in range(max(levels, default=-1) + 1):
+        places = [place for place, at in enumerate(levels) if at == level]
+        places.sort(key=lambda place: statistics.fmean(uses[place] or [0]))
+        letters = sum(len(graph[place][0].label) for place in places)
+        gap = min(max((_LETTERS_ACROSS - letters) / len(places), 2), 8)
+        left = -(letters + gap * len(places)) / 2
+        for place in places:
+            node, _ = graph[place]
+            middles[place] = left + (len(node.label) + gap) / 2
+            left += len(node.label) + gap
+            for source in node.sources:
+                uses[source].append(middles[place])
+    return middles
+
+
 def _draw(axes: Axes, graph: Graph, height: int) -> None:
-    levels, beside = _levels(graph), defaultdict(list)
-    for place, level in enumerate(levels):
-        beside[level].append(place)
-    top, widest = max(levels, default=0), max([4, *map(len, beside.values())])
-    spots = [(beside[at].index(place) - (len(beside[at]) - 1) / 2, top - at) for place, at in enumerate(levels)]
+    levels = _levels(graph)
+    spots = [(middle, max(levels) - at) for middle, at in zip(_columns(graph, levels), levels, strict=True)]
+    edges = (abs(middle) + len(node.label) / 2 for (middle, _), (node, _) in zip(spots, graph, strict=True))
+    reach = max([_LETTERS_ACROSS / 2, *edges])
     for (node, route), spot in zip(graph, spots, strict=True):
         for source in node.sources:
             bend = 0.3 if spot[1] - spots[source][1] > 2 else 0  # curve long edges, such as residuals, around the nodes
@@ -60,7 +79,7 @@ def _draw(axes: Axes, graph: Graph, height: int) -> None:
         box = {"boxstyle": "round,pad=0.15", "facecolor": _ROUTES[route], "linewidth": 0}
         colour = "white" if route else "black"
         axes.text(*spot, node.label, size=8, ha="center", va="center", color=colour, bbox=box, parse_math=False)
-    axes.set(xlim=(-widest / 2, widest / 2), ylim=(height + 0.6, -0.8))
+    axes.set(xlim=(-reach, reach), ylim=(height + 0.6, -0.8))
     axes.set_axis_off()
 
 
@@ -165,11 +184,12 @@ def plot_rows(groups: Mapping[str, Mapping[str, Any]], rows: Sequence[int]) -> F
         for key, label, colour in (("library", "the library (BLAS)", OTHERS), ("ours", "our kernel", OURS)):
             if key in group:
                 axes.loglog(rows, [1e6 * seconds for seconds in group[key]], "o-", color=colour, label=label)
-        axes.axhline(1e6 * group["floor"], color=FLOOR, linestyle="--", label="floor: reading the weights once")
+        floor = [1e6 * group["floor"]] * len(rows)
+        axes.loglog(rows, floor, "--", color=FLOOR, label="floor: reading the weights once")
         if group.get("crossover"):
             axes.axvspan(0.9, 1.12 * group["crossover"], color=OURS, alpha=0.12, label="our kernel is faster")
         axes.minorticks_off()
-        axes.set(xlabel="rows", ylabel="time, µs", xlim=(0.9, 1.1 * rows[-1]))
+        axes.set(xlabel="rows", ylabel="time (µs)", xlim=(0.9, 1.1 * rows[-1]))
         axes.set_xticks(rows, list(map(str, rows)))
         low, high = axes.get_ylim()
         ticks = [step * 10**power for power in range(-1, 7) for step in (1, 2, 5) if low < step * 10**power < high]
@@ -197,7 +217,7 @@ def plot_waterfall(case: Mapping[str, Any], title: str = "") -> Figure:
             axes.barh(place, 1e3 * times[name], 0.7, color=colour), [f"{milliseconds:g} ms{gain}"], padding=4
         )
     axes.set_yticks(range(len(names)), names, parse_math=False)
-    axes.set(xlabel="time, ms; longer is slower", xlim=(0, 1250 * max(times.values())), ylim=(len(names) - 0.5, -0.5))
+    axes.set(xlabel="time (ms); shorter is faster", xlim=(0, 1250 * max(times.values())), ylim=(len(names) - 0.5, -0.5))
     axes.spines[["top", "right"]].set_visible(False)
     set_title(axes, f"{title}: {case['name']}, {case['dtype']}".removeprefix(": "))
     key = {
