@@ -1,8 +1,9 @@
-"""Moves a panel's controls through all their values."""
+"""Moves a panel's controls through all their values, and checks that its picture can be read."""
 
 import contextlib
 import dataclasses
 import hashlib
+import itertools
 from unittest import mock
 
 import numpy as np
@@ -40,6 +41,15 @@ def _without_rendering_or_compiling():
         mock.patch.object(BuiltinBenchmark, "cross_compile", cross_compile),
     ):
         yield
+
+
+def assert_legible(figure):
+    """Every label and legend lies inside the figure, and none covers another."""
+    figure.draw_without_rendering()
+    texts = [text for part in (figure, *figure.axes) for text in part.texts if text.get_text()]
+    boxes = {each: each.get_window_extent() for each in (*texts, *figure.legends)}
+    assert not [each for each, box in boxes.items() if figure.bbox.padded(1).count_contains(box.corners()) < 4]
+    assert not [(a, b) for a, b in itertools.combinations(boxes, 2) if boxes[a].padded(-1).overlaps(boxes[b])]
 
 
 def visit_every_value(panel, names=None, quickly=False):

@@ -14,9 +14,14 @@ from scipy.io import wavfile
 
 import workbench as wb
 from tests.helpers import in_matrix, need
-from tests.speech import RATE, SAMPLES, TEXT, times
-from tests.ui.sliders import quickly_or_in_full, visit_every_value
+from tests.speech import RATE, SAMPLES, TEXT, TIMES, times
+from tests.ui.sliders import assert_legible, quickly_or_in_full, visit_every_value
 from workbench.io.word import Interval, Word
+
+WORDS = [
+    Word(text=text, start=start, end=end, confidence=1, placed=True)
+    for text, (start, end) in zip(TEXT.split(), TIMES.tolist(), strict=True)
+]
 
 
 @pytest.fixture(scope="module")
@@ -83,9 +88,11 @@ def test_a_persons_own_file_and_text(panel, monkeypatch):
     monkeypatch.setattr("workbench.ui.widgets.upload.PART_BYTES", 10_001)
     upload(panel, "mine.wav", wav(SAMPLES))
     assert (panel._form.text.value, panel.alignment) == ("", None)
-    panel._form.text.value = TEXT
+    panel._form.text.value, panel._controls["width"].value = TEXT, 9
     panel._form.align.click()
     assert (len(shown(panel)), panel._player.samples) == (len(TEXT.split()), SAMPLES.tobytes())
+    assert (panel._controls["width"].value, panel.alignment.untranscribed) == (9, ())
+    assert "mine.wav" in panel._form.file_name.value
     panel._controls["method"].value = "whisper"
     assert np.array_equal(times(panel.alignment), shown(panel))
 
@@ -122,6 +129,33 @@ def test_it_shows_and_downloads_what_align_returns(tiny, panel, tmp_path, silenc
     panel._form.text.value = "missing.txt"
     panel._form.align.click()
     assert (panel.alignment, panel._download.layout.display) == (None, "none")
+    assert download(panel, "json") == ({"view": 1, "error": "there is no result yet: press Align"},)
+
+
+def test_a_long_recording_has_the_chosen_methods_times_in_both_pictures_and_in_the_download(tiny, monkeypatch):
+    """The speech starts late, so a time that was counted from the start of its window would differ."""
+
+    def align(model, audio, text, language, method):
+        starts = np.arange(3, 58, 2) + {"workbench": 0, "whisper": 0.25}[method]
+        words = [Word(text="so", start=at, end=at + 0.5, confidence=1, placed=True) for at in starts.tolist()]
+        return wb.Alignment(words=words, language="en", duration=59)
+
+    need("anywidget")
+    monkeypatch.setattr("workbench.ui.panels.alignment.align", align)
+    panel = wb.ui.AlignmentPanel(tiny, wb.bench.speech(59)[0])
+    panel._controls["method"].value = "whisper"
+    (timeline,) = panel._below.children
+    assert panel._player.offset > 1
+    assert panel._player.words[0]["start"] == timeline._player.words[0]["start"] == 3.25
+    assert download(panel, "ctm")[1].split()[2] == b"3.250"
+
+
+def test_no_label_is_clipped_and_no_words_overlap(panel):
+    timeline = wb.ui.TimelinePanel(SAMPLES, wb.Alignment(words=WORDS, language="en"))
+    for each in (panel, timeline, wb.ui.WavefrontPanel()):
+        assert_legible(each._result._figure)
+    drawn = [text.get_text() for text in timeline._result._figure.axes[-1].texts]
+    assert drawn == [*TEXT.split(), "min:s"]
 
 
 @pytest.mark.parametrize("fault", ["not audio", "stalls", *in_matrix("empty", "unreadable", "disk full")])

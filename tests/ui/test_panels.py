@@ -7,11 +7,13 @@ import matplotlib
 import numpy as np
 import pytest
 import torch
+from ipywidgets import Checkbox
 from scipy.io import wavfile
 from torch import nn
+from whisper.model import ResidualAttentionBlock
 
 import workbench as wb
-from tests.ui.sliders import quickly_or_in_full, visit_every_value
+from tests.ui.sliders import assert_legible, quickly_or_in_full, visit_every_value
 from workbench.ui import listing
 
 
@@ -90,6 +92,21 @@ def test_the_source_shown_is_the_source_that_runs(kernel, version):
         assert function in file.replace("  # fmt: skip", "")
 
 
+def test_a_plan_is_drawn_with_casts_and_layers_by_name():
+    block = ResidualAttentionBlock(32, 2, cross_attention=True)
+    plan = wb.dispatch_blas(block, torch.randn(1, 1, 32).half(), torch.randn(1, 9, 32).half()).plan
+    figure = wb.ui.plot_plan(plan.on("cuda"))
+    before, after = ({text.get_text() for text in axes.texts} - {""} for axes in figure.axes)
+    assert after == {"cast", "layer_norm", *(matmul.name for matmul in plan)}
+    assert before - after == {"add", "gelu"}
+    assert_legible(figure)
+
+
+def tick_boxes(widget):
+    children = getattr(widget, "children", ())
+    return [widget] if isinstance(widget, Checkbox) else [box for child in children for box in tick_boxes(child)]
+
+
 def test_each_tick_box_turns_its_own_probes_green_and_leaves_nothing_applied():
     before = wb.compat.settings()
     panel = wb.ui.WorkaroundPanel()
@@ -107,6 +124,11 @@ def test_each_tick_box_turns_its_own_probes_green_and_leaves_nothing_applied():
     for button, failing in zip(reversed(panel._buttons), (9, 0), strict=True):
         button.click()
         assert f" {failing} of 11 probes fail" in panel._result.lines[0]
+    idle = " ".join(line for line in panel._result.lines if line.startswith("Skipped "))
+    assert "real_nvrtc: torch has no NVRTC library" in idle
+    assert f"Of the 22 ticked, {sum(name not in idle for name in panel._controls)} applied" in panel._result.lines[0]
+    assert sorted(map(id, tick_boxes(panel))) == sorted(map(id, panel._controls.values()))
+    assert_legible(panel._result._figure)
     assert wb.compat.settings() == before
     with pytest.raises(ValueError, match="no workaround 'cudnn'"):
         wb.ui.WorkaroundPanel(["cudnn"])
