@@ -49,7 +49,7 @@ def _simplified(graph: Graph) -> Graph:
 
 
 def _columns(graph: Graph, levels: Sequence[int]) -> list[float]:
-    """Return the middle of each node, in letters. A level is ordered by where its nodes are used, so few edges cross."""
+    """Return the middle of each node, in letters. Nodes are ordered by where they are used, so few edges cross."""
     middles, uses = [0.0] * len(graph), defaultdict(list)
     for level in range(max(levels, default=-1) + 1):
         places = [place for place, at in enumerate(levels) if at == level]
