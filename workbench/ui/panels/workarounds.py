@@ -72,7 +72,7 @@ class WorkaroundPanel(Panel):
         if unknown := [name for name in ticked if name not in self._fixes]:
             raise ValueError(f"there is no workaround {unknown[0]!r}; there are {', '.join(self._fixes)}")
         labels = {name: label for cures in (_SIMULATED | _NOT_SIMULATED).values() for name, label in cures.items()}
-        style = {"indent": False, "layout": _LINE | {"width": "29em"}}
+        style = {"indent": False, "layout": _LINE | {"width": "auto", "min_width": "28em"}}
         boxes = {
             name: widgets.Checkbox(name in ticked, description=f"{labels[name]} ({name})", **style)
             for name in self._fixes

@@ -28,7 +28,7 @@ GRID = 12  # how many heads' attention is shown
 _LEFT, _WIDTH = 0.09, 0.855
 LANE = (_LEFT, 0.2, _WIDTH, 0.075)  # where the chosen method's words go, in fractions of the figure
 TIMELINE_LANE = (_LEFT, 0.16, _WIDTH, 0.11)
-_LANE_LETTERS = 135  # about this many letters fit across a lane, in the picture and in the browser
+_LANE_LETTERS = 125  # about this many letters fit across a lane, in the picture and in the browser
 _RED, _GREEN = "#c62828", "#2e8b57"
 _WORD_KEY = (
     Patch(facecolor=(OURS, 0.2), edgecolor=OURS, label="a word"),
@@ -94,6 +94,13 @@ def _sound(wave: Axes, mel: Axes, samples: Tensor, start: float, words: Sequence
         axes.vlines(edges, 0, 1, transform=axes.get_xaxis_transform(), color=OURS if axes is wave else "white", lw=0.7)
 
 
+def _letter_width(letter: str) -> float:
+    """Return roughly how wide a letter is drawn, as a multiple of the width of "n"."""
+    if unicodedata.east_asian_width(letter) in "WF":
+        return 2
+    return 1.5 if letter in "mwMW" else 0.6 if letter in "fijlrtI.,' " else 1.2 if letter.isupper() else 1
+
+
 def lane_places(words: Sequence[Word], view: tuple[float, float]) -> list[tuple[int, bool]]:
     """Return each word's row in a lane, and whether there is room for its whole text.
 
@@ -102,8 +109,7 @@ def lane_places(words: Sequence[Word], view: tuple[float, float]) -> list[tuple[
     places, free, row = [], [view[0]] * 2, 1
     for word in words:
         row ^= word.placed
-        letters = sum(2 if unicodedata.east_asian_width(each) in "WF" else 1 + each.isupper() / 3 for each in word.text)
-        half = (letters + 0.5) / 2 / _LANE_LETTERS * (view[1] - view[0])
+        half = (sum(map(_letter_width, word.text)) + 0.5) / 2 / _LANE_LETTERS * (view[1] - view[0])
         middle = (max(word.start, view[0]) + min(word.end, view[1])) / 2
         if fits := word.placed and free[row] <= middle - half and middle + half <= view[1]:
             free[row] = middle + half
