@@ -172,7 +172,9 @@ def plot_stages(
     _colour_key(last, "viridis", "less", "more")
 
     strip = functools.partial(_strip, figure, times=(start, start + len(samples) / RATE))
-    _matrix(cost := strip("4. Cost, and\nits cheapest\npath", 0.5, 0.25), stages.cost, step, start, cmap="gray")
+    cost = strip("4. Cost, and\nits cheapest\npath", 0.5, 0.25)
+    high = np.percentile(stages.cost.float().cpu().numpy(), 95)  # silence costs so much that all else would be black
+    _matrix(cost, stages.cost, step, start, cmap="gray", vmax=high)
     cost.plot(start + (stages.path[1] + 0.5) * step, stages.path[0] + 0.5, color=OURS, lw=1.2)
     _colour_key(cost, "gray", "low", "high")
 
