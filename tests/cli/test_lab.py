@@ -118,7 +118,7 @@ def upload_and_download(page, expect, folder):
 
 
 def test_words_play_and_move_and_a_large_upload_is_aligned_and_downloaded_in_a_browser(request, tiny, tmp_path):
-    with run_in_a_browser(request, "04_whisper_alignment", "TimelinePanel", without=(5, 7)) as (page, expect):
+    with run_in_a_browser(request, "04_whisper_alignment", "TimelinePanel", without=(5, 7, 9)) as (page, expect):
         page.get_by_role("button", name="Next", exact=True).click()
         expect(page.locator(".wb-transcript .wb-chosen")).to_contain_text("untranscribed: ", timeout=60_000)
         page.get_by_role("button", name="Next", exact=True).click()
