@@ -28,7 +28,7 @@ GRID = 12  # how many heads' attention is shown
 _LEFT, _WIDTH = 0.09, 0.855
 LANE = (_LEFT, 0.2, _WIDTH, 0.075)  # where the chosen method's words go, in fractions of the figure
 TIMELINE_LANE = (_LEFT, 0.16, _WIDTH, 0.11)
-_LANE_LETTERS = 135  # about this many letters fit across a lane, in the picture and in the browser
+_LANE_LETTERS = 125  # about this many letters fit across a lane, in the picture and in the browser
 _RED, _GREEN = "#c62828", "#2e8b57"
 _WORD_KEY = (
     Patch(facecolor=(OURS, 0.2), edgecolor=OURS, label="a word"),
@@ -94,6 +94,13 @@ def _sound(wave: Axes, mel: Axes, samples: Tensor, start: float, words: Sequence
         axes.vlines(edges, 0, 1, transform=axes.get_xaxis_transform(), color=OURS if axes is wave else "white", lw=0.7)
 
 
+def _letter_width(letter: str) -> float:
+    """Return roughly how wide a letter is drawn, as a multiple of the width of "n"."""
+    if unicodedata.east_asian_width(letter) in "WF":
+        return 2
+    return 1.5 if letter in "mwMW" else 0.6 if letter in "fijlrtI.,' " else 1.2 if letter.isupper() else 1
+
+
 def lane_places(words: Sequence[Word], view: tuple[float, float]) -> list[tuple[int, bool]]:
     """Return each word's row in a lane, and whether there is room for its whole text.
 
@@ -102,8 +109,7 @@ def lane_places(words: Sequence[Word], view: tuple[float, float]) -> list[tuple[
     places, free, row = [], [view[0]] * 2, 1
     for word in words:
         row ^= word.placed
-        letters = sum(2 if unicodedata.east_asian_width(each) in "WF" else 1 + each.isupper() / 3 for each in word.text)
-        half = (letters + 0.5) / 2 / _LANE_LETTERS * (view[1] - view[0])
+        half = (sum(map(_letter_width, word.text)) + 0.5) / 2 / _LANE_LETTERS * (view[1] - view[0])
         middle = (max(word.start, view[0]) + min(word.end, view[1])) / 2
         if fits := word.placed and free[row] <= middle - half and middle + half <= view[1]:
             free[row] = middle + half
@@ -166,7 +172,9 @@ def plot_stages(
     _colour_key(last, "viridis", "less", "more")
 
     strip = functools.partial(_strip, figure, times=(start, start + len(samples) / RATE))
-    _matrix(cost := strip("4. Cost, and\nits cheapest\npath", 0.5, 0.25), stages.cost, step, start, cmap="gray")
+    cost = strip("4. Cost, and\nits cheapest\npath", 0.5, 0.25)
+    high = np.percentile(stages.cost.float().cpu().numpy(), 95)  # silence costs so much that all else would be black
+    _matrix(cost, stages.cost, step, start, cmap="gray", vmax=high)
     cost.plot(start + (stages.path[1] + 0.5) * step, stages.path[0] + 0.5, color=OURS, lw=1.2)
     _colour_key(cost, "gray", "low", "high")
 
@@ -231,7 +239,7 @@ def plot_wavefront(cost: np.ndarray, total: np.ndarray, step: int, path: np.ndar
     """Plot the cost matrix, and the accumulated costs up to anti-diagonal `step`."""
     colours = {"not yet": "white", "computed in this step": "#fdae6b", "read in this step": "#bcd2e8", "done": "#eee"}
     key: list[Any] = [Patch(facecolor=colour, edgecolor=FLOOR, label=name) for name, colour in colours.items()]
-    line: dict[str, Any] = {"color": OURS, "lw": 9, "alpha": 0.35}
+    line: dict[str, Any] = {"color": _GREEN, "lw": 9, "alpha": 0.35}
     figure = _canvas(3.3, [*key, Line2D([], [], label="the cheapest path", **line)])
     left, right = figure.subplots(1, 2, gridspec_kw={"left": 0.05, "right": 0.99, "bottom": 0.23, "top": 0.91})
     diagonal = np.add.outer(*map(np.arange, cost.shape))
