@@ -1,11 +1,16 @@
 """Measures the notebook's own tools, for docs/benchmarks.md: python scripts/measure_tools.py
 
-It prints how soon a slider answers, how our times compare with Triton's `do_bench`, and what a profile adds up to.
+It prints how our times compare with Triton's `do_bench`, what a profile adds up to, how long the first notebook takes,
+and how soon each slider answers.
 """
 
 import functools
+import inspect
+import os
 import statistics
+import tempfile
 import time
+from pathlib import Path
 
 import torch
 
@@ -14,23 +19,67 @@ from workbench.bench.report import duration, machine_name
 from workbench.bench.suites.builtin import benchmark_class
 from workbench.bench.timing import wall_times
 
+NOTEBOOKS = Path(__file__).parent.parent / "notebooks"
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 ON_GPU = DEVICE.type == "cuda"
 
 
+def _time_moves() -> None:
+    """Move each slider of each panel in this notebook one step, and print how soon the picture changes."""
+    import gc
+    import statistics
+    import time
+
+    from ipywidgets import IntSlider, SelectionSlider
+
+    from workbench.ui.panels.base import Panel
+
+    for panel in [each for each in gc.get_objects() if issubclass(type(each), Panel)]:
+        shown, times = list[float](), []
+        for result in panel._results():
+            result.image.observe(lambda _, shown=shown: shown.append(time.perf_counter()), "value")
+        for control in panel._controls.values():
+            if isinstance(control, IntSlider | SelectionSlider) and control.layout.display != "none":
+                key, last = ("index", len(control.options) - 1) if hasattr(control, "index") else ("value", control.max)
+                start = getattr(control, key)
+                for value in (start + 1 if start < last else max(start - 1, 0), start):
+                    shown.clear()
+                    began = time.perf_counter()
+                    setattr(control, key, value)
+                    times += [shown[0] - began] if shown else []
+        if times:
+            name = f"{type(panel).__name__} ({', '.join(panel._controls)})"
+            print(
+                f"  {name}: median {statistics.median(times):.2f} s, at most {max(times):.2f} s, of {len(times)} moves"
+            )
+
+
 def sliders() -> None:
-    """Print the time from moving a slider to having its checked result as a PNG, which a browser then only shows."""
-    shape = (4, 96, 131072) if ON_GPU else (1, 96, 65536)
-    for kernel, training in (("alias_free_snake", False), ("snake", False), ("alias_free_snake", True)):
-        panel, times = wb.ui.TuningPanel(kernel, shapes=shape, training=training), []
-        control = panel._controls["block" if ON_GPU else "tile"]  # neither needs a new compilation
-        for index in [index for index in range(len(control.options)) if index != control.index][-6:]:
-            began = time.perf_counter()
-            control.index = index
-            times.append(time.perf_counter() - began)
-            assert " passes" in panel._result.lines[0], panel._result.lines
-        name = kernel + ", both passes" * training
-        print(f"slider, {name} {shape}: median {duration(statistics.median(times))}, at most {duration(max(times))}")
+    """Run each notebook, and print the time from a slider's move to its picture as a PNG, which a browser only shows."""
+    import nbformat
+    from nbclient import NotebookClient
+
+    for path in sorted(NOTEBOOKS.glob("*.ipynb")):
+        notebook = nbformat.read(path, 4)
+        if any("Panel(" in cell.source for cell in notebook.cells):
+            notebook.cells.append(nbformat.v4.new_code_cell(f"{inspect.getsource(_time_moves)}_time_moves()"))
+            NotebookClient(notebook).execute(cwd=path.parent)
+            print(path.name, "".join(output.get("text", "") for output in notebook.cells[-1].outputs), sep="\n", end="")
+
+
+def cold_start() -> None:
+    """Run the first notebook with empty compile caches, and print when its first sound comes, and when it ends."""
+    import nbformat
+    from nbclient import NotebookClient
+
+    notebook, ends = nbformat.read(NOTEBOOKS / "00_start.ipynb", 4), []
+    client = NotebookClient(notebook, on_cell_executed=lambda cell, **_: ends.append((cell, time.perf_counter())))
+    with tempfile.TemporaryDirectory() as folder:
+        names = ("NUMBA_CACHE_DIR", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "MPLCONFIGDIR")
+        began = time.perf_counter()
+        client.execute(cwd=NOTEBOOKS, env=os.environ | {name: f"{folder}/{name}" for name in names})
+    sound = next(end for cell, end in ends if "<audio" in str(cell.outputs))
+    print(f"00_start from cold caches: a sound after {sound - began:.1f} s, and done after {ends[-1][1] - began:.1f} s")
 
 
 def against_do_bench() -> None:
@@ -77,4 +126,5 @@ if __name__ == "__main__":
     if ON_GPU:
         against_do_bench()
     profiles()
+    cold_start()
     sliders()
