@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 OURS, OTHERS, FLOOR = "#d95f02", "#4c78a8", "#a0a0a0"
+FIXED_LAYOUT: Any = "none"  # it overrides the layout in rcParams. Matplotlib's type hints lack this value
 
 
 class NotebookFigure(Figure):

@@ -22,7 +22,7 @@ from ...alignment.core.cross_attention import HeadIndex
 from ...alignment.core.encoder import FRAME_SECONDS
 from ...io.audio import RATE
 from ...io.word import DOUBTFUL, Interval, Word
-from . import FLOOR, OTHERS, OURS, NotebookFigure, set_title
+from . import FIXED_LAYOUT, FLOOR, OTHERS, OURS, NotebookFigure, set_title
 
 GRID = 12  # how many heads' attention is shown
 _LEFT, _WIDTH = 0.09, 0.855
@@ -55,7 +55,7 @@ def _matrix(axes: Axes, values: Tensor, step: float, start: float = 0, **options
 
 def _canvas(height: float, key: Sequence[Any]) -> Figure:
     """Return a figure with a legend and a fixed layout, because the player overlays its words at fixed positions."""
-    figure = NotebookFigure(figsize=(11, height), layout="none")
+    figure = NotebookFigure(figsize=(11, height), layout=FIXED_LAYOUT)
     figure.legend(handles=key, loc="lower center", ncols=len(key), frameon=False, fontsize=9, borderaxespad=0)
     return figure
 
@@ -67,7 +67,8 @@ def _strip(figure: Figure, name: str, bottom: float, height: float, times: tuple
 
 def _colour_key(beside: Axes, colours: str, low: str, high: str) -> None:
     """Draw a colour map to the right of a picture, with a name for each end."""
-    box, place = beside.get_position(), {"transform": beside.figure.transFigure, "clip_on": False}
+    box = beside.get_position()
+    place: dict[str, Any] = {"transform": beside.figure.transFigure, "clip_on": False}
     edges = [box.x1 + 0.004, box.x1 + 0.012], np.linspace(box.y0, box.y1, 33)
     beside.pcolormesh(*edges, np.arange(32)[:, None], cmap=colours, **place)
     beside.text(box.x1 + 0.015, box.y0, low, va="bottom", size=8, **place)
@@ -123,8 +124,8 @@ def _lane(axes: Axes, words: Sequence[Word], colour: str) -> None:
     for word, (row, fits) in zip(words, lane_places(words, (first, last)), strict=True):
         start, end, unsure = max(word.start, first), min(word.end, last), 0 <= word.confidence < DOUBTFUL
         edge = _GREEN if word.confidence < 0 else colour
-        style = {"facecolor": (edge, 0 if unsure else 0.2), "edgecolor": edge, "linestyle": "--" if unsure else "-"}
-        boxes += [Rectangle((start, row), end - start, 1, linewidth=0.7, **style)] * word.placed
+        style: dict[str, Any] = {"facecolor": (edge, 0 if unsure else 0.2), "linestyle": "--" if unsure else "-"}
+        boxes += [Rectangle((start, row), end - start, 1, edgecolor=edge, linewidth=0.7, **style)] * word.placed
         if fits:
             axes.text((start + end) / 2, row + 0.55, word.text, ha="center", va="center", size=8, parse_math=False)
     axes.add_collection(PatchCollection(boxes, match_original=True), autolim=False)

@@ -13,7 +13,7 @@ from matplotlib.patches import Patch
 
 from ...dispatch.plan import Node, Plan
 from ...graph.summary import GraphListing, Operation, operations_of
-from . import FLOOR, OTHERS, OURS, NotebookFigure, set_title, subplot_row
+from . import FIXED_LAYOUT, FLOOR, OTHERS, OURS, NotebookFigure, set_title, subplot_row
 
 _ROUTES = {"library": OTHERS, "kernel": OURS, None: "#e8e8e8"}
 _FUSED = ("matmul", "add", "bias", "relu", "gelu")
@@ -50,7 +50,7 @@ def _simplified(graph: Graph) -> Graph:
 
 def _columns(graph: Graph, levels: Sequence[int]) -> list[float]:
     """Return the middle of each node, in letters. Nodes are ordered by where they are used, so few edges cross."""
-    middles, uses = [0.0] * len(graph), defaultdict(list)
+    middles, uses = [0.0] * len(graph), defaultdict[int, list[float]](list)
     for level in range(max(levels, default=-1) + 1):
         places = [place for place, at in enumerate(levels) if at == level]
         places.sort(key=lambda place: statistics.fmean(uses[place] or [0]))
@@ -178,7 +178,7 @@ def plot_rows(groups: Mapping[str, Mapping[str, Any]], rows: Sequence[int]) -> F
     A group maps `library`, and optionally `ours`, to the seconds for each of `rows`. It also has a `floor`, and
     optionally a `crossover`.
     """
-    figure = NotebookFigure(figsize=(11, 3.2), layout="none")  # a constrained layout would double the time to draw
+    figure = NotebookFigure(figsize=(11, 3.2), layout=FIXED_LAYOUT)  # a constrained one would double the time to draw
     margins = {"left": 0.075, "right": 0.99, "bottom": 0.25, "top": 0.91, "wspace": 0.18}
     row = figure.subplots(1, len(groups), squeeze=False, gridspec_kw=margins)[0]
     for axes, (name, group) in zip(row, groups.items(), strict=True):
@@ -196,8 +196,8 @@ def plot_rows(groups: Mapping[str, Mapping[str, Any]], rows: Sequence[int]) -> F
         ticks = [step * 10**power for power in range(-1, 7) for step in (1, 2, 5) if low < step * 10**power < high]
         axes.set_yticks(ticks, [f"{tick:g}" for tick in ticks])
         set_title(axes, name)
-    key = {label: handle for axes in row for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)}
-    figure.legend(key.values(), key, loc="lower center", ncols=len(key), frameon=False, borderaxespad=0)
+    drawn = {label: handle for axes in row for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)}
+    figure.legend(drawn.values(), drawn, loc="lower center", ncols=len(drawn), frameon=False, borderaxespad=0)
     return figure
 
 
@@ -221,7 +221,7 @@ def plot_waterfall(case: Mapping[str, Any], title: str = "") -> Figure:
     axes.set(xlabel="time (ms); shorter is faster", xlim=(0, 1250 * max(times.values())), ylim=(len(names) - 0.5, -0.5))
     axes.spines[["top", "right"]].set_visible(False)
     set_title(axes, f"{title}: {case['name']}, {case['dtype']}".removeprefix(": "))
-    key = {
+    key: dict[str, Any] = {
         "without workbench": OTHERS,
         "with this step and those above": OURS,
         "what this step saves": (OURS, 0.2),

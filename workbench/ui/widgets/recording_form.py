@@ -62,7 +62,10 @@ class RecordingForm(widgets.VBox):
         self._report(f"Reading {name}…", False)
         try:
             self.samples, self.name = as_samples(decode(file, name)[0], name), name
-        except (Exception, KeyboardInterrupt) as error:  # an exception in a widget callback would not be shown
+        except KeyboardInterrupt:
+            self._on_error(f"Reading {name} was interrupted")
+            return
+        except Exception as error:  # an exception in a widget callback would not be shown
             self._on_error(str(error) if isinstance(error, ValueError) else f"{name}: {message_of(error)}")
             return
         # The text and the language that the panel started with belong to its first recording.
