@@ -55,7 +55,7 @@ def _time_moves() -> None:
 
 
 def sliders() -> None:
-    """Run each notebook, and print the time from a slider's move to its picture as a PNG, which a browser only shows."""
+    """Run each notebook, and print the time from a slider's move to its picture as a PNG, ready for a browser."""
     import nbformat
     from nbclient import NotebookClient
 

@@ -7,11 +7,13 @@ import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from .. import runtime
 from ..graph.module_state import original_class
-from ..kernels._common.torch_internals import PARAMETERS
+from ..kernels._common.torch_internals import PARAMETERS, map_tensors, tensors_in
+from ..kernels._common.torch_modes import is_recorded
 from ..patch import Patch
 from .state import ModuleState, subclass_for
 
@@ -49,6 +51,32 @@ class Arguments:
         return tuple(values[:count]), keywords
 
 
+class _Undifferentiable(torch.autograd.Function):
+    """Makes a backward pass fail at a result that has no gradient. It would otherwise skip that path in silence."""
+
+    @staticmethod
+    def forward(context: Any, name: str, result: Tensor, *sources: Tensor) -> Tensor:
+        context.name = name
+        return result.detach()
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> None:
+        raise RuntimeError(
+            f"the function that replaces {context.name} has no gradient; give it one with torch.autograd.Function, or "
+            "return module(*args) from it when torch.is_grad_enabled()"
+        )
+
+
+def _failing_in_backward(result: Any, module: nn.Module, arguments: object) -> Any:
+    """Return the result. If it should have had a gradient and has none, a backward pass that reaches it raises."""
+    if not torch.is_grad_enabled() or torch.compiler.is_compiling() or is_recorded(tensors_in(result)):
+        return result
+    if not (sources := [each for each in (*tensors_in(arguments), *module.parameters()) if each.requires_grad]):
+        return result
+    name = type(module).__name__
+    return map_tensors(lambda y: _Undifferentiable.apply(name, y, *sources) if y.is_floating_point() else y, result)
+
+
 class Replacement:
     """Calls `fn` for the modules of one class."""
 
@@ -65,7 +93,7 @@ class Replacement:
         values, keywords = self._arguments.fit(args, kwargs)
         outer, self._thread.module = getattr(self._thread, "module", None), module
         try:
-            return self.fn(module, *values, **keywords)
+            return _failing_in_backward(self.fn(module, *values, **keywords), module, (values, keywords))
         except RuntimeError as error:
             if runtime.finds_no_gpu(error):
                 raise RuntimeError(f"the replacement launches a Triton kernel. {runtime.NO_GPU}") from None
@@ -138,7 +166,6 @@ def replace(model: nn.Module, layer: Layer, fn: Callable[..., Any]) -> Patch:
 
     Inside `fn`, `module(*args)` runs the module's own code. The returned patch has `.changed` and `.undo()`.
 
-    >>> import torch
     >>> model = nn.Sequential(nn.ReLU(), nn.Tanh())
     >>> with replace(model, nn.Tanh, lambda module, x: 2 * x):
     ...     model(torch.tensor([-1.0, 3.0]))

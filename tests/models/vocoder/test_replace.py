@@ -165,6 +165,16 @@ def test_it_trains(device):
         assert_near(ours.grad, theirs.grad, 1e-4)
 
 
+@torch.enable_grad()
+def test_a_kernel_with_no_gradient_runs_forward_and_fails_backward():
+    model, x = nn.Sequential(nn.Linear(2, 2), nn.ELU(), nn.ReLU(inplace=True)), torch.ones(2, requires_grad=True)
+    expected = model(x)
+    wb.replace(model, nn.ELU, lambda module, x: module(x).detach())
+    assert_near(y := model(x), expected, 1e-6)
+    with pytest.raises(RuntimeError, match="replaces ELU has no gradient"):
+        (x + y).sum().backward()  # the skip connection would hide it
+
+
 @pytest.mark.parametrize("weight_norm", [nn.utils.weight_norm, parametrizations.weight_norm])
 def test_the_function_sees_current_weights_and_copies_run_their_own_code(device, weight_norm):
     model, x = with_elu(device)

@@ -7,6 +7,7 @@ device, with uninitialised weights, or with parts that cannot be deep-copied.
 import contextlib
 import itertools
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -97,7 +98,7 @@ def verify_snake(module: nn.Module, structure: Structure) -> tuple[Variant, Read
 
     Modules name their settings in many ways, so each variant is tried. It declines unless one matches in every case.
     """
-    resamplings = itertools.product(RATIOS, CAUSAL) if structure.kernel == "alias_free_snake" else [(2, False)]
+    resamplings: Any = itertools.product(RATIOS, CAUSAL) if structure.kernel == "alias_free_snake" else [(2, False)]
     variants = [Variant(log_scale, *resampling) for resampling in resamplings for log_scale in (True, False)]
     # `torch.device` sends every operation through Python, so it is entered only if it changes the default.
     on_cpu = contextlib.nullcontext() if torch.empty(0).is_cpu else torch.device("cpu")

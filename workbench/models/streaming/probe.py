@@ -248,7 +248,7 @@ class MarkingPadding(Marking):
         if name in ("constant_pad_nd", "reflection_pad1d", "replication_pad1d") and x.is_floating_point():
             sides = [max(side, 0) for side in rest[0][:2]]
         elif name == "workbench::snake" and (geometry := geometry_of_call(args)):
-            sides = geometry.halo
+            sides = list(geometry.halo)
         if sides:
             result[..., : sides[0]] = result[..., max(result.shape[-1] - sides[1], 0) :] = torch.nan
         return result
