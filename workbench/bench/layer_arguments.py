@@ -40,20 +40,20 @@ def layer_inputs(model: Any, layer: Layer, /, *inputs: Any, **keywords: Any) -> 
     found: dict[object, tuple[Any, ...]] = {}
 
     def record(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        values, _ = Arguments(original_class(module).forward).fit(args, kwargs)  # type: ignore[attr-defined]
+        values, left_over = Arguments(original_class(module).forward).fit(args, kwargs)  # type: ignore[attr-defined]
         key = tuple((each.shape, each.dtype) for each in (*tensors_in(values), *module.parameters()))
         # A kernel that is right on a strided view is seldom wrong on a contiguous tensor, so keep the view.
         if key in found and _is_strided(found[key]) >= _is_strided(values):
             return module(*args, **kwargs)
         found[key] = module, *copy_arguments(values, {}, owner)[0]  # the model may overwrite them later
-        if not kwargs:
-            return module(*args)
+        if not left_over:
+            return module(*args, **kwargs)
         by_position = None
         with contextlib.suppress(TypeError), restored(module.modules(), module.buffers()), torch.random.fork_rng(gpus):
             by_position = module(*copy_arguments(values, {}, owner)[0])
         if not _same_results(result := module(*args, **kwargs), by_position):
             raise ValueError(
-                f"{names[module] or 'the model'} gives another result without its keywords {sorted(kwargs)}, and a "
+                f"{names[module] or 'the model'} gives another result without its keywords {sorted(left_over)}, and a "
                 "tuple holds only arguments by position; choose a module inside it"
             )
         return result

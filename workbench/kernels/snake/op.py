@@ -121,7 +121,7 @@ def _forward(
 
 def geometry_of_call(args: Sequence[Any]) -> Geometry | None:
     """Return the geometry of a call of the custom op, from whose `args` PyTorch drops the trailing defaults."""
-    ratio, causal = [*args[10:], *[2, 0][len(args) - 10 :]]
+    ratio, causal = list(args[10:]) + [2, 0][len(args) - 10 :]
     return Variant(args[6], ratio, CAUSAL[causal]).geometry(args[1 : 5 if args[5] else 3])
 
 
