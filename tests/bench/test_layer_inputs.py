@@ -75,3 +75,12 @@ def test_a_keyword_is_left_out_only_if_it_changes_nothing():
     assert list(wb.bench.layer_inputs(Gain(), Gain, torch.ones(2), use_cache=True)) == ["[2]"]
     with pytest.raises(ValueError, match=r"without its keywords \['gain'\]"):
         wb.bench.layer_inputs(Gain(), Gain, torch.ones(2), gain=2)
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_a_torchscript_module_may_be_beside_the_layer_but_not_be_it():
+    model = nn.Sequential(torch.jit.trace(nn.Conv1d(2, 3, 1), x := torch.ones(1, 2, 5)), nn.ELU())
+    assert list(wb.bench.layer_inputs(model, nn.ELU, x)) == ["1 [1, 3, 5]"]
+    with pytest.raises(ValueError, match="0 is a TorchScript module"):
+        wb.bench.layer_inputs(model, "0", x)

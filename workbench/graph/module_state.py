@@ -31,6 +31,11 @@ def replacement_of(module: nn.Module) -> Any:
     return vars(type(module)).get("_replacement")
 
 
+def is_scripted(module: nn.Module) -> bool:
+    """Return whether it is a TorchScript module, which keeps its state outside Python and cannot be cloned."""
+    return not isinstance(vars(module).get(PARAMETERS), dict)
+
+
 def convolutions_in(module: nn.Module) -> list[nn.Module]:
     return [part for part in module.modules() if isinstance(part, CONVOLUTIONS)]
 
@@ -215,9 +220,8 @@ def restored(modules: Iterable[nn.Module], tensors: Iterable[Tensor] | None = No
             undo.callback(_restore_attributes, vars(module), dict(vars(module)))
             for value in own_attributes(module).values():
                 saver.walk(value)
-            for store in (vars(module)[key] for key in (BUFFERS, PARAMETERS, CHILDREN)):
-                if isinstance(store, dict):  # a scripted module's store is not a dict
-                    saver.save(store)
+            for key in () if is_scripted(module) else (BUFFERS, PARAMETERS, CHILDREN):
+                saver.save(vars(module)[key])
         for tensor in () if tensors is None else {*saver.tensors, *tensors}:
             if tensor.layout == torch.strided and not (tensor.is_meta or nn.parameter.is_lazy(tensor)):
                 undo.callback(_restore_tensor, tensor, tensor.detach().to("cpu", copy=True))

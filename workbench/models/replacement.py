@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from .. import runtime
-from ..graph.module_state import original_class
-from ..kernels._common.torch_internals import PARAMETERS, map_tensors, tensors_in
+from ..graph.module_state import is_scripted, original_class
+from ..kernels._common.torch_internals import map_tensors, tensors_in
 from ..kernels._common.torch_modes import is_recorded
 from ..patch import Patch
 from .state import ModuleState, subclass_for
@@ -150,7 +150,7 @@ def find_layers(model: nn.Module, layer: Layer) -> dict[str, nn.Module]:
 
 
 def _check_replaceable(name: str, module: nn.Module) -> None:
-    if not isinstance(vars(module)[PARAMETERS], dict):
+    if is_scripted(module):
         problem = "is a TorchScript module, which runs no Python"
     elif "forward" in vars(module):
         problem = "has a forward set on the instance, as offloading and torch.compile do, which would still run"

@@ -18,7 +18,7 @@ _FUNCTIONS = {
     ("alias_free_snake", "numba"): ("snake/cpu.py", "alias_free_tile"),
     ("backward", "torch"): ("snake/backward/reference.py", "_fold", "gradients"),
     ("backward", "triton"): ("snake/backward/gpu.py", "_snake_backward", "_polyphase"),
-    ("backward", "numba"): ("snake/backward/cpu.py", "_snake_backward", "_one_phase", "_polyphase"),
+    ("backward", "numba"): ("snake/backward/cpu.py", "_snake_backward", "_two_phases", "_polyphase"),
     ("conv1d", "torch"): ("conv/reference.py", "conv1d"),
     ("conv1d", "triton"): ("conv/gpu.py", "conv_kernel"),
     ("conv1d", "numba"): ("conv/cpu/gemm.py", "_product", "_tiles_with_epilogue"),

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from ...graph.module_state import IsolatedClone
-from ...kernels._common.torch_internals import PARAMETERS, flatten, leaves_of, weight_norm_hooks
+from ...graph.module_state import IsolatedClone, is_scripted
+from ...kernels._common.torch_internals import flatten, leaves_of, weight_norm_hooks
 from .expected import is_inexact
 
 
@@ -20,7 +20,7 @@ class Argument(NamedTuple):
 
 def _is_module(value: object) -> bool:
     """Return whether it is a module that can be cloned. A TorchScript module cannot, so it is passed on as it is."""
-    return isinstance(value, nn.Module) and isinstance(vars(value)[PARAMETERS], dict)
+    return isinstance(value, nn.Module) and not is_scripted(value)
 
 
 def has_modules(args: tuple[Any, ...]) -> bool:

@@ -199,12 +199,10 @@ def _profile(module: nn.Module, method: str, title: str, inputs: Sequence[Any], 
     def time_calls(count: int) -> list[float]:
         return [wall_times(prepare(), device, 1)[0] for _ in range(count)]
 
-    # A module from `torch.jit.trace` keeps its state outside Python. The values of its tensors are still restored.
-    in_python = [part for part in module.modules() if torch_internals.BUFFERS in vars(part)]
     with (
         torch.inference_mode(False),
         torch.no_grad(),
-        restored(in_python, [*module.buffers(), *_saved_parameters(module)]),
+        restored(module.modules(), [*module.buffers(), *_saved_parameters(module)]),
         warnings.catch_warnings(),
         draws_taken_back(device, lambda: prepare()()),
     ):

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from ... import runtime
-from ...graph.module_state import clone_module, replacement_of
+from ...graph.module_state import clone_module, is_scripted, replacement_of
 from ...graph.summary import unfused_layers
 from ...models import accelerate
 from ...models.state import installed_state
@@ -78,7 +78,7 @@ class Coverage:
                 self._skipped = {name: note for name, note in notes.items() if note} | dict(patch.skipped)
                 self._in_graphs = _in_graphs(clone)
         except Exception as error:
-            has_script = any(isinstance(part, getattr(torch.jit, "ScriptModule", ())) for part in model.modules())
+            has_script = any(map(is_scripted, model.modules()))
             cause = "a TorchScript module cannot be cloned" if has_script else runtime.describe(error)
             self._skipped = {"": Reason("not_examined", (cause,))}
         self._installed = self._installed or self._possible

@@ -10,14 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from ...graph.guards.modules import Guards, check_not_hooked
-from ...graph.module_state import Path
+from ...graph.module_state import Path, is_scripted
 from ...kernels._common.torch_internals import BUFFERS, BUILTIN_ATTRIBUTES, CHILDREN, PARAMETERS
 from ...kernels.snake.variant import TAPS
 from ...reasons import decline
 
 _WRAPPER_CHILDREN = {"upsample", "act", "downsample"}
 _FILTER_SHAPES = {shape for taps in TAPS for shape in ((taps,), (1, 1, taps))}
-_SCRIPTED = getattr(getattr(torch, "jit", None), "ScriptModule", ())  # TorchScript is being removed
 
 
 def _has_alpha(module: object) -> bool:
@@ -45,7 +44,7 @@ def _is_plain(value: object) -> bool:
 
 
 def _check_guardable(module: nn.Module) -> None:
-    if isinstance(module, _SCRIPTED):
+    if is_scripted(module):
         raise decline("scripted_snake")
     check_not_hooked(module, "it or a child", backward=True)
     for key, value in vars(module).items():
