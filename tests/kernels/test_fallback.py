@@ -76,7 +76,7 @@ def test_other_configs_and_kernels_stay_on_triton_and_nothing_is_compiled_again(
             )
         wb.median_filter(x, 3)
     assert (len(refused), built[:2], len(built)) == (1, ["empty_kernel", "plain_kernel"], 3)
-    assert snake_op.cached_launch(x, x, (alpha, beta), True, {"warps": 8}) is None
+    assert snake_op.cached_launch(x, x, (alpha, beta), Variant(True), {"warps": 8}) is None
     with pytest.raises(RuntimeError, match=r"could not build plain_kernel .*shared memory"):
         wb.snake(*given, log_scale=True, config={"warps": 8}, backend="triton")
 

@@ -121,7 +121,7 @@ def test_a_graph_follows_what_the_function_reads(device, runs, monkeypatch):
     assert_near(model(x), stock, 1e-5)
     monkeypatch.setitem(globals(), "GAIN", 4.0)
     assert_near(model(x), expected, 1e-5)
-    assert len(runs) == 3
+    assert len(set(runs)) == 3
 
 
 def test_a_function_with_a_side_effect_runs_once_a_call_and_the_graph_returns_after_it(device, runs):

@@ -135,8 +135,8 @@ class Guards:
         try:
             for guard in self.modules:
                 module = getattr(modules[guard.parent], CHILDREN)[guard.name] if modules else root
-                is_swapped = bool(modules) and type(module) is not guard.cls
-                if is_swapped and (original_class(module) is not guard.cls or replacement_of(module)):
+                is_swapped_child = guard.name and type(module) is not guard.cls
+                if is_swapped_child and (original_class(module) is not guard.cls or replacement_of(module)):
                     return None
                 if compiling:
                     if not guard.holds_while_compiling(module):

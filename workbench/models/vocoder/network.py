@@ -47,7 +47,7 @@ class _Call:
     def __init__(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.method, self.args, self.kwargs, self.leaves = method, args, kwargs, leaves((args, kwargs))
         self.tensors = [leaf for leaf in self.leaves if isinstance(leaf, Tensor)]
-        self.attempts = Attempts()
+        self.attempts, self.may_speculate = Attempts(), True
         self.has_raised = False  # whether its trace or its graph raised an error, which may be the input's fault
 
     def prepare(self, weight: Tensor) -> None:
@@ -101,7 +101,7 @@ class _Traces:
 
     def may_speculate(self, call: _Call) -> bool:
         """Return whether the call may start before its guards are checked, which gains time on a GPU."""
-        engines = self.engines_for(call) if call.device.type == "cuda" else ()
+        engines = self.engines_for(call) if call.device.type == "cuda" and call.may_speculate else ()
         return bool(engines) and not any(engine.has_new_hooks() for engine in engines)
 
     def run_first_that_fits(self, call: _Call, engines: list[Engine]) -> tuple[Engine, Any] | None:
@@ -201,6 +201,7 @@ class Network(ModuleState):
         call = _Call(method, args, kwargs)
         if self._replacement_changes != Replacement.changes:
             self._start_afresh()
+            call.may_speculate = False  # an old graph might call the user's new function, which would then run twice
         try:
             self._check_cost(call)
             call.prepare(_check_mode(module, call.tensors))
