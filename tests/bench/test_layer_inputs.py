@@ -84,3 +84,24 @@ def test_a_torchscript_module_may_be_beside_the_layer_but_not_be_it():
     assert list(wb.bench.layer_inputs(model, nn.ELU, x)) == ["1 [1, 3, 5]"]
     with pytest.raises(ValueError, match="0 is a TorchScript module"):
         wb.bench.layer_inputs(model, "0", x)
+
+
+def test_another_forward_or_type_is_an_input_of_its_own():
+    class Doubled(nn.ELU):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    model = nn.Sequential(nn.ELU(), Doubled())
+    found = wb.bench.layer_inputs(lambda x: (model(x), model[0](x.half())), nn.ELU, torch.ones(3))
+    kinds = [(type(module), x.dtype) for module, x in found.values()]
+    assert kinds == [(nn.ELU, torch.float32), (Doubled, torch.float32), (nn.ELU, torch.float16)]
+
+
+def test_a_layers_hooks_are_no_part_of_its_reference():
+    model = nn.Sequential(nn.ELU())
+    model[0].register_forward_hook(lambda module, args, y: 2 * y)
+    model[0].register_forward_pre_hook(lambda module, args: args[0] - 1)
+    found = wb.bench.layer_inputs(model, "0", torch.zeros(3))
+    assert found["0 [3]"][1].tolist() == [-1, -1, -1]
+    assert wb.bench.KernelBenchmark(lambda module, x: functional.elu(x), lambda module, x: module(x), found).check().ok
+    assert model(torch.full((1,), 2.0)).item() == 2

@@ -8,7 +8,8 @@ from torch import nn
 
 from ..graph.module_state import original_class, restored
 from ..kernels._common.torch_internals import tensors_in
-from ..models.replacement import Arguments, Layer, find_layers, replace
+from ..models.replacement import Layer, find_layers, replace
+from ..models.replacement.arguments import Arguments
 from ..models.state import original_classes
 from .profile import copy_arguments, owner_and_method
 
@@ -41,7 +42,8 @@ def layer_inputs(model: Any, layer: Layer, /, *inputs: Any, **keywords: Any) -> 
 
     def record(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         values, left_over = Arguments(original_class(module).forward).fit(args, kwargs)  # type: ignore[attr-defined]
-        key = tuple((each.shape, each.dtype) for each in (*tensors_in(values), *module.parameters()))
+        shapes = [(each.shape, each.dtype) for each in (*tensors_in(values), *module.parameters())]
+        key = original_class(module).forward, *shapes  # type: ignore[attr-defined]
         # A kernel that is right on a strided view is seldom wrong on a contiguous tensor, so keep the view.
         if key in found and _is_strided(found[key]) >= _is_strided(values):
             return module(*args, **kwargs)
@@ -64,7 +66,8 @@ def layer_inputs(model: Any, layer: Layer, /, *inputs: Any, **keywords: Any) -> 
             getattr(owner, method)(*args, **kwargs)
     if not found:
         raise ValueError(f"this call of the model never calls {getattr(layer, '__name__', layer)}")
-    return {
-        " ".join([names[module], *(str(list(each.shape)) for each in tensors_in(args))]).strip(): (module, *args)
-        for module, *args in found.values()
-    }
+    labelled: dict[str, tuple[Any, ...]] = {}
+    for module, *values in found.values():
+        label = " ".join([names[module], *(str(list(each.shape)) for each in tensors_in(values)[:3])]).strip()
+        labelled[f"{label} ({len(labelled) + 1})" if label in labelled else label] = module, *values
+    return labelled

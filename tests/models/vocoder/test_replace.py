@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 from torch.nn.utils import parametrizations
+from torch.utils.checkpoint import checkpoint
 
 import workbench as wb
 from tests.helpers import assert_near, need
@@ -17,7 +18,7 @@ from workbench import runtime
 from workbench.graph import ops
 from workbench.kernels._common import cdiv
 from workbench.kernels._common.torch_internals import dynamo
-from workbench.models.replacement import Arguments
+from workbench.models.replacement.arguments import Arguments
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 
@@ -37,18 +38,22 @@ def double(module, x):
     return 2 * module(x)
 
 
-def double_outside_pytorch(module, x):
+def launch_double(x, y):
     """It reads a size before it does anything that a trace cannot record, and passes that to a compiled kernel."""
-    y, total = x.new_zeros((own := module(x)).shape), own.numel()
+    total = x.numel()
     if x.is_cpu:
         if type(total) is not int:
             raise TypeError("Triton would refuse this size")
-        np.multiply(own.numpy(), 2, out=y.numpy())
+        np.multiply(x.detach().numpy(), 2, out=y.detach().numpy())
     else:
         from tests.bench.kernels import double_kernel
 
-        double_kernel[(cdiv(total, 256),)](own.contiguous(), y, total, 256)
+        double_kernel[(cdiv(total, 256),)](x.contiguous(), y, total, 256)
     return y
+
+
+def double_outside_pytorch(module, x):
+    return launch_double(own := module(x), x.new_zeros(own.shape))
 
 
 @pytest.mark.parametrize("name", ["elu", "conv", "act", "act.act"])
@@ -165,14 +170,86 @@ def test_it_trains(device):
         assert_near(ours.grad, theirs.grad, 1e-4)
 
 
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda module, x: module(x).detach(),
+        lambda module, x: launch_double(x, x),
+        lambda module, x: launch_double(x, x.clone()),
+        lambda module, x: x + launch_double(x, torch.empty_like(x)),
+    ],
+)
 @torch.enable_grad()
-def test_a_kernel_with_no_gradient_runs_forward_and_fails_backward():
-    model, x = nn.Sequential(nn.Linear(2, 2), nn.ELU(), nn.ReLU(inplace=True)), torch.ones(2, requires_grad=True)
-    expected = model(x)
-    wb.replace(model, nn.ELU, lambda module, x: module(x).detach())
-    assert_near(y := model(x), expected, 1e-6)
+def test_a_kernel_with_no_gradient_runs_forward_and_fails_backward(device, fn):
+    model = nn.Sequential(nn.Linear(2, 2), nn.ELU(), nn.ReLU(inplace=True)).to(device)
+    wb.replace(model, nn.ELU, fn)
+    y = model(x := torch.ones(2, device=device, requires_grad=True))
+    with torch.no_grad():
+        assert torch.equal(y, model(x))
     with pytest.raises(RuntimeError, match="replaces ELU has no gradient"):
         (x + y).sum().backward()  # the skip connection would hide it
+
+
+class Recomputed(torch.autograd.Function):
+    """A kernel for the forward pass, and the module's own code for the backward pass."""
+
+    @staticmethod
+    def forward(context, module, x):
+        context.module = module
+        context.save_for_backward(x)
+        return launch_double(own := module(x), torch.empty_like(own))
+
+    @staticmethod
+    def backward(context, grad):
+        with torch.enable_grad():
+            x = context.saved_tensors[0].detach().requires_grad_()
+            return None, 2 * torch.autograd.grad(context.module(x), x, grad)[0]
+
+
+def straight_through(module, x):
+    with torch.no_grad():
+        doubled = double_outside_pytorch(module, x)
+    return double(module, x) + (doubled - double(module, x)).detach()
+
+
+WITH_GRADIENTS = {
+    "recomputed": Recomputed.apply,
+    "straight through": straight_through,
+    "our kernel": lambda module, x: 2 * wb.snake(module(x), x.new_zeros(x.shape[1]), log_scale=False),
+    "reentrant checkpoint": lambda module, x: 2 * checkpoint(module, x, use_reentrant=True),
+    "checkpoint": lambda module, x: checkpoint(lambda x: 2 * module(x).clone(), x, use_reentrant=False),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "reentrant"), [(name, None) for name in WITH_GRADIENTS] + [("recomputed", False), ("recomputed", True)]
+)
+@torch.enable_grad()
+def test_the_backward_pass_may_call_the_module(device, name, reentrant):
+    """With `reentrant`, the model is under a checkpoint too, whose recomputation must call the function."""
+    model = nn.Sequential(nn.Conv1d(2, 2, 1), nn.Tanh()).to(device)
+    x = torch.randn(1, 2, 9, device=device, requires_grad=True)
+    (expected,) = torch.autograd.grad(doubled_by_hook(model, "1", x).square().sum(), x)
+    wb.replace(model, nn.Tanh, WITH_GRADIENTS[name])
+    (model(x) if reentrant is None else checkpoint(model, x, use_reentrant=reentrant)).square().sum().backward()
+    assert_near(x.grad, expected, 1e-5)
+
+
+def test_a_kernel_that_overwrites_its_input_is_not_traced(device):
+    model, x = small(device, lambda self, x: self.conv(self.elu(h := self.conv(x))) + h, elu=nn.ELU(inplace=True))
+    wb.replace(model, "elu", lambda module, x: launch_double(x, x))
+    expected = model(x)
+    wb.accelerate(model)
+    with pytest.warns(RuntimeWarning, match="elu modifies its argument in place"):
+        assert_near(model(x), expected, 1e-5)
+
+
+def test_pytorchs_fused_transformer_layer_does_not_skip_it():
+    model, x = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval(), torch.randn(1, 5, 8)
+    stock, expected = model(x), doubled_by_hook(model, "linear1", x)
+    with wb.replace(model, "linear1", double):
+        assert_near(model(x), expected, 1e-5)
+    assert torch.equal(model(x), stock)
 
 
 @pytest.mark.parametrize("weight_norm", [nn.utils.weight_norm, parametrizations.weight_norm])
@@ -261,6 +338,9 @@ def test_keywords_arrive_by_position(args, kwargs, expected):
 def test_a_function_that_takes_keywords_gets_those_beyond_its_own_parameters():
     wb.replace(model := Attention(), "", lambda module, signal, **kwargs: (signal, kwargs))
     assert model(x=1, scale=2, cache=None) == (1, {"scale": 2})
+    wb.replace(model, "", lambda module, *args: args)
+    with pytest.raises(TypeError, match=r"with the keywords \['window'\]; give your function \*\*kwargs"):
+        model(1, window=5)
 
 
 @pytest.mark.parametrize(

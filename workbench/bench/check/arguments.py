@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from ...graph.module_state import IsolatedClone, is_scripted
-from ...kernels._common.torch_internals import flatten, leaves_of, weight_norm_hooks
+from ...kernels._common.torch_internals import HOOKS, flatten, leaves_of, weight_norm_hooks
 from .expected import is_inexact
 
 
@@ -92,6 +92,8 @@ def copies(args: tuple[Any, ...], copy: Callable[[Tensor], Tensor]) -> tuple[Any
         result = IsolatedClone(module, lambda name, tensor: once(tensor)).module
         for part in result.modules():
             _compute_weights_when_read(part)
+        for key in HOOKS:  # a kernel stands in for `forward`, so the reference must not run what is around that
+            vars(result)[key].clear()
         return result
 
     def once(value: Any) -> Any:

@@ -29,7 +29,8 @@ from .recorder import Opaque, Recorder, Unrecordable, failure_of
 from .sizes import retire, value_of
 
 _MAX_INLINED_MODULES = 6  # in a submodule with no convolution. An alias-free activation has five
-_IDLE_HOOKS = ("transformers.utils.output_capturing",)  # inert hooks, left once a call has asked for hidden states
+# Hooks from these modules do nothing. transformers leaves its own behind once a call has asked for hidden states.
+_IDLE_HOOKS = ("transformers.utils.output_capturing", "workbench.models.replacement")
 
 
 class Activation(Protocol):
@@ -68,6 +69,26 @@ def _same_values(first: Tensor, second: Tensor) -> bool:
     if torch.equal(first, second):
         return True
     return first.shape == second.shape and bool(((first == second) | first.isnan()).all())
+
+
+def _overwrites_argument(forward: Any, args: Any, kwargs: Any) -> bool:
+    """Return whether a call changes the values of its arguments, as a Triton or Numba kernel can, unseen by PyTorch.
+
+    It gets new values for this, since most of a trace's are zeros.
+    """
+    pairs: list[tuple[Tensor, Tensor]] = []
+
+    def varied(leaf: Any) -> Any:
+        if not (isinstance(leaf, Tensor) and leaf.is_floating_point()):
+            return value_of(leaf)
+        values = (3 * torch.arange(1, leaf.numel() + 1, device=leaf.device).sin()).to(leaf.dtype).view(leaf.shape)
+        pairs.append((values, given := torch.empty_like(leaf).copy_(values)))
+        return given
+
+    args, kwargs = map_leaves(varied, (args, kwargs))
+    with contextlib.suppress(Exception):  # it may refuse these values
+        forward(*args, **kwargs)
+    return not all(torch.equal(*pair) for pair in pairs)
 
 
 class _Tracer(Recorder):
@@ -145,7 +166,8 @@ class _Tracer(Recorder):
         random = now.draws > before.draws
         needs_host = random or waits or now.host_operations > before.host_operations
         with self._own_work():
-            written = versions_of(tensors) != versions or groups.intersection(self._written[before.writes :])
+            written = versions_of(tensors) != versions or not groups.isdisjoint(self._written[before.writes :])
+            written = written or (now.exposures > before.exposures and _overwrites_argument(forward, args, kwargs))
             if written or identities((args, kwargs)) != given:
                 raise Unrecordable("writes_argument")
             if self.settings_changed():

@@ -24,6 +24,7 @@ TO_NUMBER: dict[str, Any] = {
     "__bool__": bool,
     "__index__": operator.index,
 }
+EXPOSE_MEMORY = {"numpy", "__array__", "data_ptr", "__dlpack__", "__cuda_array_interface__"}
 READS = {*TO_NUMBER, "tolist", "numpy", "__array__", "equal", "allclose", "__contains__", "is_nonzero"}
 # If one of these returns its argument itself, it does so for every shape.
 MAY_DO_NOTHING = {"to", "type", "type_as", "float", "half", "bfloat16", "cpu", "cuda", "dropout", "dropout1d"}

@@ -93,6 +93,7 @@ class Progress(NamedTuple):
     draws: int
     syncs: int  # waits for the GPU
     host_operations: int  # other operations that a CUDA graph cannot hold
+    exposures: int  # times that a tensor's memory was handed to code outside PyTorch
     queries: int  # reads of PyTorch's settings
     capture_checks: int  # calls of `is_current_stream_capturing`
 
@@ -111,12 +112,12 @@ class Recorder(torch.overrides.TorchFunctionMode):
         self._sources: dict[int, tuple[weakref.ref[Tensor], Node | None]] = {}  # None if a view of it was modified
         self._layer, self._recording, self._busy = "", True, False
         self._recoverable = False  # whether the graph could call the running submodule, instead of its operations
-        self._syncs = self._host_operations = 0
+        self._syncs = self._host_operations = self._exposures = 0
         self._written: list[object] = []  # for each in-place write, the alias group written to
         self._size_nodes: dict[tuple[object, ...], Node] = {}  # the nodes that read, compute or guard sizes, by call
 
     def progress(self) -> Progress:
-        counts = self.draws.count, self._syncs, self._host_operations, len(self.reads.queries)
+        counts = self.draws.count, self._syncs, self._host_operations, self._exposures, len(self.reads.queries)
         return Progress(len(self.graph.fx.nodes), len(self._written), *counts, self.reads.capture_checks)
 
     def erase_since(self, before: Progress) -> None:
@@ -140,6 +141,7 @@ class Recorder(torch.overrides.TorchFunctionMode):
         if obstacle is Obstacle.EFFECT:
             self.abort(reason)
         self._host_operations += obstacle is Obstacle.HOST
+        self._exposures += obstacle is Obstacle.HOST  # an extension
         if self._recording and not self._busy:
             self._give_up(reason)
 
@@ -260,6 +262,7 @@ class Recorder(torch.overrides.TorchFunctionMode):
             if not self.read_only.isdisjoint(groups := self.aliases.groups_of(written)):
                 self.abort(Reason("writes_input"))
             self._written += groups
+        self._exposures += name in functions.EXPOSE_MEMORY
         if name == "requires_grad" and isinstance(args[0], nn.Parameter):
             self.flags_read.append(args[0])
         if name in functions.METADATA or (name == "type" and len(given) == 1):

@@ -39,6 +39,11 @@ def warn_of_change(consequence: str, error: Exception) -> None:
 # Active modes
 
 
+def current_autograd_node() -> Any:
+    """Return the node whose backward pass this thread is running, or None."""
+    return getattr(torch._C, "_current_autograd_node", lambda: None)()
+
+
 def is_exporting() -> bool:
     """Return whether torch.export is tracing. Up to torch 2.11, torch's own check is true under torch.compile too."""
     dynamo = sys.modules.get("torch._dynamo.symbolic_convert")  # torch 2.7's strict export sets the flag too late

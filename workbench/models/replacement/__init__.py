@@ -1,80 +1,23 @@
 """Defines `replace`, which puts a user's kernel into a model in place of a layer's `forward`."""
 
-import contextlib
 import difflib
+import functools
 import inspect
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from .. import runtime
-from ..graph.module_state import is_scripted, original_class
-from ..kernels._common.torch_internals import map_tensors, tensors_in
-from ..kernels._common.torch_modes import is_recorded
-from ..patch import Patch
-from .state import ModuleState, subclass_for
+from ... import runtime
+from ...graph.module_state import is_scripted, original_class
+from ...patch import Patch
+from ..state import ModuleState, subclass_for
+from .arguments import Arguments
+from .gradients import Watch, in_backward_of
 
 Layer = type | str
-
-
-class Arguments:
-    """Fits the arguments of a module's `forward` to a function whose parameters have other names.
-
-    Keywords go by position, except those that the function's `**kwargs` can take. An optional None at the end is left
-    out: transformers passes its layers many, and a kernel should not have to list them.
-    """
-
-    def __init__(self, forward: Callable[..., Any], fn: Callable[..., Any] = lambda module, *args: None) -> None:
-        own, taken = list(inspect.signature(forward).parameters.values())[1:], list[inspect.Parameter]()
-        with contextlib.suppress(ValueError):  # an extension has no signature
-            taken = list(inspect.signature(fn).parameters.values())
-        named = [each for each in taken if each.kind <= each.POSITIONAL_OR_KEYWORD][1:]
-        self._defaults = {each.name: each.default for each in own}
-        self._names = [each.name for each in own if each.kind <= each.POSITIONAL_OR_KEYWORD]
-        self._fewest = sum(each.default is each.empty for each in named)
-        self._most = len(named) if any(each.kind == each.VAR_KEYWORD for each in taken) else len(self._names)
-
-    def _is_unset(self, name: str, value: object) -> bool:
-        return value is None and self._defaults.get(name) is None
-
-    def fit(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        keywords = {name: value for name, value in kwargs.items() if not self._is_unset(name, value)}
-        count = len(args)
-        for index, name in enumerate(self._names[: self._most]):
-            count = max(count, index + 1) if name in keywords or index < self._fewest else count
-        values = [*args, *[keywords.pop(name, self._defaults[name]) for name in self._names[len(args) : count]]]
-        while self._fewest < count <= len(self._names) and self._is_unset(self._names[count - 1], values[count - 1]):
-            count -= 1
-        return tuple(values[:count]), keywords
-
-
-class _Undifferentiable(torch.autograd.Function):
-    """Makes a backward pass fail at a result that has no gradient. It would otherwise skip that path in silence."""
-
-    @staticmethod
-    def forward(context: Any, name: str, result: Tensor, *sources: Tensor) -> Tensor:
-        context.name = name
-        return result.detach()
-
-    @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> None:
-        raise RuntimeError(
-            f"the function that replaces {context.name} has no gradient; give it one with torch.autograd.Function, or "
-            "return module(*args) from it when torch.is_grad_enabled()"
-        )
-
-
-def _failing_in_backward(result: Any, module: nn.Module, arguments: object) -> Any:
-    """Return the result. If it should have had a gradient and has none, a backward pass that reaches it raises."""
-    if not torch.is_grad_enabled() or torch.compiler.is_compiling() or is_recorded(tensors_in(result)):
-        return result
-    if not (sources := [each for each in (*tensors_in(arguments), *module.parameters()) if each.requires_grad]):
-        return result
-    name = type(module).__name__
-    return map_tensors(lambda y: _Undifferentiable.apply(name, y, *sources) if y.is_floating_point() else y, result)
 
 
 class Replacement:
@@ -83,23 +26,38 @@ class Replacement:
     changes = 0  # how often any replacement has been made or undone
 
     def __init__(self, fn: Callable[..., Any], forward: Callable[..., Any]) -> None:
-        self.fn, self._arguments, self._thread = fn, Arguments(forward, fn), threading.local()
+        self.fn, self._forward, self._arguments, self._thread = fn, forward, Arguments(forward, fn), threading.local()
 
     def is_running(self, module: nn.Module) -> bool:
-        """Return whether this thread is inside `fn` for the module. A call of the module then runs its own code."""
-        return getattr(self._thread, "module", None) is module
+        """Return whether `fn` is calling this module, in either pass. The module then runs its own code."""
+        return getattr(self._thread, "call", (None, None))[0] is module or in_backward_of(module)
+
+    def own_code(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if (watch := getattr(self._thread, "call", (None, None))[1]) is None:
+            return self._forward(module, *args, **kwargs)
+        return watch.own_code(functools.partial(self._forward, module, *args, **kwargs), Replacement.__call__.__code__)
 
     def __call__(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         values, keywords = self._arguments.fit(args, kwargs)
-        outer, self._thread.module = getattr(self._thread, "module", None), module
+        self._arguments.check(keywords, module)
+        watch = Watch(module, (args, kwargs)) if torch.is_grad_enabled() and not torch.compiler.is_compiling() else None
+        outer, self._thread.call = getattr(self._thread, "call", (None, None)), (module, watch)
         try:
-            return _failing_in_backward(self.fn(module, *values, **keywords), module, (values, keywords))
+            if watch is None or not watch.sources:
+                return self.fn(module, *values, **keywords)
+            with watch:
+                result = self.fn(module, *values, **keywords)
+            return watch.finish(result)
         except RuntimeError as error:
             if runtime.finds_no_gpu(error):
                 raise RuntimeError(f"the replacement launches a Triton kernel. {runtime.NO_GPU}") from None
             raise
         finally:
-            self._thread.module = outer
+            self._thread.call = outer
+
+
+def _do_nothing(module: nn.Module, args: object) -> None:
+    """Be a hook, as `nn.TransformerEncoderLayer` calls none of its layers in inference unless it has one."""
 
 
 def _replaced_class(module: nn.Module, fn: Callable[..., Any], patch: Patch) -> type:
@@ -107,10 +65,10 @@ def _replaced_class(module: nn.Module, fn: Callable[..., Any], patch: Patch) -> 
     replacement = Replacement(fn, base.forward)
 
     def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        return (base.forward if replacement.is_running(self) else replacement)(self, *args, **kwargs)
+        return (replacement.own_code if replacement.is_running(self) else replacement)(self, *args, **kwargs)
 
     def call(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:  # inside `fn`, the hooks have run already
-        return (base.forward if replacement.is_running(self) else base.__call__)(self, *args, **kwargs)
+        return (replacement.own_code if replacement.is_running(self) else base.__call__)(self, *args, **kwargs)
 
     vars(forward)["__signature__"] = inspect.signature(base.forward)  # transformers reads it to choose arguments
     cls = subclass_for(module, methods := {"forward": forward, "__call__": call, "_replacement": replacement})
@@ -184,6 +142,9 @@ def replace(model: nn.Module, layer: Layer, fn: Callable[..., Any]) -> Patch:
                 classes[base] = _replaced_class(module, fn, patch)
             ModuleState(module, name, patch).install(classes[base])
             patch._notes[name] = f"calls {getattr(getattr(fn, 'func', fn), '__name__', type(fn).__name__)}"
+        for part in (each for each in model.modules() if isinstance(each, nn.TransformerEncoderLayer)):
+            if not set(part.modules()).isdisjoint(modules.values()):
+                patch._record(None, part.register_forward_pre_hook(_do_nothing).remove)
     except BaseException:
         patch.undo()
         raise
