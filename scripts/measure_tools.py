@@ -25,7 +25,7 @@ ON_GPU = DEVICE.type == "cuda"
 
 
 def _time_moves() -> None:
-    """Move each slider of each panel in this notebook one step, and print how soon the picture changes."""
+    """Move each slider of each panel in this notebook through its values, and print how soon the result is shown."""
     import gc
     import statistics
     import time
@@ -40,17 +40,20 @@ def _time_moves() -> None:
             result.image.observe(lambda _, shown=shown: shown.append(time.perf_counter()), "value")
         for control in panel._controls.values():
             if isinstance(control, IntSlider | SelectionSlider) and control.layout.display != "none":
-                key, last = ("index", len(control.options) - 1) if hasattr(control, "index") else ("value", control.max)
+                key = "index" if isinstance(control, SelectionSlider) else "value"
+                values = range(len(control.options)) if key == "index" else range(control.min, control.max + 1)
                 start = getattr(control, key)
-                for value in (start + 1 if start < last else max(start - 1, 0), start):
+                for value in [*(each for each in values[:: len(values) // 12 + 1] if each != start), start]:
                     shown.clear()
                     began = time.perf_counter()
                     setattr(control, key, value)
-                    times += [shown[0] - began] if shown else []
+                    times.append(
+                        ((shown or [time.perf_counter()])[0] - began, f"{control.description}={control.value}")
+                    )
         if times:
-            name = f"{type(panel).__name__} ({', '.join(panel._controls)})"
+            median, (most, where) = statistics.median(each for each, _ in times), max(times)
             print(
-                f"  {name}: median {statistics.median(times):.2f} s, at most {max(times):.2f} s, of {len(times)} moves"
+                f"  {type(panel).__name__}, {len(times)} moves: median {median:.2f} s, at most {most:.2f} s ({where})"
             )
 
 

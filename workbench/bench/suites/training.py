@@ -63,7 +63,8 @@ class TrainingBenchmark(SnakeBenchmark):
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self.default = {}  # each pass has its own default config
+        if self.device.type == "cuda":
+            self.default = {}  # each pass has its own default config there
 
     def make_inputs(self) -> tuple[Tensor, ...]:
         args, self.stock = super().make_inputs(), self.eager()

@@ -1,7 +1,9 @@
 """The base class of all panels: controls, one figure and a few lines of text, with errors shown in their place."""
 
 import base64
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import contextlib
+import gc
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import ipywidgets as widgets
@@ -63,6 +65,17 @@ def audio_players(names: Iterable[str], caption: str = "") -> tuple[dict[str, An
 
 def set_visible(widget: Any, visible: object) -> None:
     widget.layout.display = None if visible else "none"
+
+
+@contextlib.contextmanager
+def _without_full_collections() -> Iterator[None]:
+    """Put off the garbage collector's full passes. With PyTorch loaded, one takes as long as a slider's whole move."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(*thresholds[:2], 1 << 30)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 class Result(widgets.VBox):
@@ -138,7 +151,8 @@ class Panel(widgets.VBox):
         raise NotImplementedError
 
     def _refresh(self, change: object = None) -> None:
-        self._result.show(lambda: self._draw(**self._values()))
+        with _without_full_collections():
+            self._result.show(lambda: self._draw(**self._values()))
 
     def _results(self) -> list[Result]:
         return [self._result]

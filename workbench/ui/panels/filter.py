@@ -75,7 +75,8 @@ class FilterPanel(Panel):
         design = values["cutoff"] * 2 / ratio, values["half_width"] * 2 / ratio, max(values["taps"], ratio)
         taps = kaiser_sinc(*design)
         for name, sound in self._sounds.items():
-            y = snake_through(sound.view(1, 1, -1), taps, ratio).flatten()
+            # In float32, PyTorch may take half a second to prepare a convolution of a new size.
+            y = snake_through(sound.double().view(1, 1, -1), taps, ratio).flatten()
             self._players[name].value = wav_bytes(((y - y.mean()) * _GAIN).clamp(-1, 1).numpy(), RATE)
         powers = {**self._others, "this filter": aliasing(taps, ratio)}
         curves = {name: power.numpy() for name, power in powers.items()}
