@@ -75,7 +75,7 @@ class FusedSnake:
         compiling = torch.compiler.is_compiling()
         tensors = self.structure.tensors(module, compiling)
         if tensors is None:
-            raise bypass() if any(map(replacement_of, module.modules())) else decline("snake_edited")
+            raise bypass() if compiling or any(map(replacement_of, module.modules())) else decline("snake_edited")
         if compiling and self._reads_data:  # run the module's own code, so that Dynamo guards the data that it reads
             raise bypass()
         if not compiling and self.reads is not None and not self.reads.hold():
