@@ -133,7 +133,8 @@ def test_every_cell_runs_twice_and_without_triton(path, tmp_path):
         cell.source = cell.source.replace("STEPS = 300", "STEPS = 20")
     nbclient.NotebookClient(notebook, timeout=300).execute(cwd=tmp_path)
     assert ("aligning   0%" in printed_by(notebook)) == ("wb.bench.speech" in path.read_text(encoding="utf-8"))
-    if re.search(r"TuningPanel\((?!bench|mine)", "".join(code_of(path))):
+    assert ("This cell was skipped" in printed_by(notebook)) == ("# needs Triton" in "".join(code_of(path)))
+    if re.search(r"TuningPanel\((?!triton_bench)", "".join(code_of(path))):
         assert re.search("Registers and spills are left out.*triton cannot be imported", printed_by(notebook))
     if training := [cell.outputs for cell in cells if "STEPS = 20" in cell.source and not GPU]:
         assert training[0] == training[1], "the second run did not start from the same weights"

@@ -234,5 +234,6 @@ def _profile(module: nn.Module, method: str, title: str, inputs: Sequence[Any], 
         kind = _kind(parts[name])
         times = (work.calls[name] or 1, busy[name] + overhead, overhead)
         rows.append(Row(name, kind, *times, flops.total, nbytes, floor, *coverage.note(name, marker.declined)))
-    kernels = {name: (traced[-1].launches[name], t) for name, t in _medians(c.kernels for c in traced).most_common()}
+    by_kernel = +_medians(times.kernels for times in traced)  # `+` drops what only a stall put in one call
+    kernels = {name: (traced[-1].launches[name], time) for name, time in by_kernel.most_common()}
     return Profile(title, machine_name(device), seconds, rows, kernels, coverage.accelerated)
