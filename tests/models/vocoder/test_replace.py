@@ -282,15 +282,15 @@ def test_a_parametrization_that_comes_later_keeps_it_until_the_undo():
     assert_near(model(x), stock, 1e-6)
 
 
-def test_a_compiled_model_follows_it_with_no_graph_break(monkeypatch):
-    if hasattr(config := dynamo().config, name := "use_recursive_dict_tags_for_guards"):
-        monkeypatch.setattr(config, name, True)  # the default in torch 2.11
+def test_a_compiled_model_follows_it_with_no_graph_break():
+    config, name = dynamo().config, "use_recursive_dict_tags_for_guards"  # it is on by default in torch 2.11
     model, x = nn.Sequential(nn.Linear(2, 2), nn.ELU()), torch.randn(2)
     compiled = torch.compile(model, backend="eager", fullgraph=True)
-    stock, _ = compiled(x), compiled(x)
-    with wb.replace(model, nn.ELU, double):
-        assert_near(compiled(x), 2 * stock, 1e-6)
-    assert_near(compiled(x), stock, 1e-6)
+    with config.patch({name: True} if hasattr(config, name) else {}):
+        stock, _ = compiled(x), compiled(x)
+        with wb.replace(model, nn.ELU, double):
+            assert_near(compiled(x), 2 * stock, 1e-6)
+        assert_near(compiled(x), stock, 1e-6)
 
 
 @pytest.mark.parametrize("fn", [double, double_outside_pytorch])
