@@ -97,9 +97,9 @@ def jit_inline(function: Callable[..., Any]) -> Any:
     return jit(function, forceinline=True)
 
 
-def jit_reduction(function: Callable[..., Any]) -> Any:
+def jit_reduction(function: Callable[..., Any], **options: bool) -> Any:
     """Compile like `jit`, but let LLVM reassociate sums, so that they vectorise. Results are still deterministic."""
-    return jit(function, "reassoc", forceinline=True)
+    return jit(function, "reassoc", **options)
 
 
 @intrinsic

@@ -1,5 +1,6 @@
 """The backward pass in Numba: the method of `gpu.py`, on tiles that stay in the cache."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -88,7 +89,7 @@ def _sample(x: np.ndarray, g: np.ndarray, i: int, phase: Any, rest: np.ndarray, 
     return h + rest[np.uint64(items + i)] if h_longer else h, u + rest[np.uint64(i)] if u_longer else u
 
 
-@jit_reduction
+@functools.partial(jit_reduction, forceinline=True)
 def _two_phases(
     x: np.ndarray, g: np.ndarray, phases: Any, rests: Any, du: np.ndarray, dv: np.ndarray, owned: tuple[int, int],
     count: int, alpha_over_pi: Any, gain: Any,
