@@ -36,8 +36,12 @@ def _time_moves() -> None:
 
     for panel in [each for each in gc.get_objects() if issubclass(type(each), Panel)]:
         shown, times = list[float](), []
-        for result in panel._results():
-            result.image.observe(lambda _, shown=shown: shown.append(time.perf_counter()), "value")
+
+        def present(*view: object, shown: list[float] = shown, own: object = panel._result.present) -> None:
+            own(*view)  # type: ignore[operator]
+            shown.append(time.perf_counter())  # a new picture may equal the last, so its bytes cannot tell
+
+        panel._result.present = present
         for control in panel._controls.values():
             if isinstance(control, IntSlider | SelectionSlider) and control.layout.display != "none":
                 key = "index" if isinstance(control, SelectionSlider) else "value"
@@ -47,9 +51,9 @@ def _time_moves() -> None:
                     shown.clear()
                     began = time.perf_counter()
                     setattr(control, key, value)
-                    times.append(
-                        ((shown or [time.perf_counter()])[0] - began, f"{control.description}={control.value}")
-                    )
+                    assert not panel._result.error, panel._result.lines
+                    assert not panel._result.failed, panel._result.lines
+                    times.append((shown[0] - began, f"{control.description}={control.value}"))
         if times:
             median, (most, where) = statistics.median(each for each, _ in times), max(times)
             print(

@@ -147,9 +147,10 @@ class AlignmentPanel(Panel):
         if change and change["owner"] is method:
             self._restore_controls()
         self._settings[method.value] = {name: self._controls[name].value for name in ("heads", "width")}
-        if self._runs:
-            show = self._result.show if method.value in self._runs else self._show_with_progress
-            show(lambda: self._draw(**self._values()))
+        if method.value in self._runs:
+            super()._refresh()
+        elif self._runs:
+            self._show_with_progress(lambda: self._draw(**self._values()))
 
     def _choose(self, method: str) -> _Run:
         """Show this method's result, computing it if this is the first time, and return its run."""
