@@ -99,6 +99,18 @@ def finds_no_gpu(error: BaseException) -> bool:
     return isinstance(error, RuntimeError) and str(error).startswith("0 active drivers")
 
 
+def name_of(function: object) -> str:
+    """Return the name of a user's function, of the one inside a partial, or else of a callable object's class."""
+    return getattr(getattr(function, "func", function), "__name__", type(function).__name__)
+
+
+def check_function(label: str, function: object, arguments: str) -> None:
+    """Raise unless it can be called. A bare Triton kernel cannot, as it needs a grid."""
+    if (is_kernel := hasattr(function, "arg_names")) or not callable(function):
+        hint = "; a Triton kernel needs a function that launches it" * is_kernel
+        raise TypeError(f"{label} must be a function of {arguments}, got {type(function).__name__}{hint}")
+
+
 def describe(error: BaseException) -> str:
     """Return a one-line description of an exception."""
     if isinstance(error, BackendError):  # already a reason in plain words

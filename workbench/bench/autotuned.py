@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from .kernel_benchmark import KernelBenchmark
+from .sweep import distinct
 
 
 class AutotunedBenchmark(KernelBenchmark):
@@ -23,8 +24,7 @@ class AutotunedBenchmark(KernelBenchmark):
         for tuner, configs in autotuners.items():
             self._keys[tuner], settings = {}, [config.all_kwargs() for config in configs]
             for name in dict.fromkeys(itertools.chain(*settings)):
-                values = [each.get(name) for each in settings]
-                if len(values := [value for at, value in enumerate(values) if value not in values[:at]]) > 1:
+                if len(values := distinct([each.get(name) for each in settings])) > 1:
                     is_ambiguous = len(autotuners) > 1 or name in self.configs
                     key = f"{tuner.base_fn.__name__}.{name}" if is_ambiguous else name
                     self._keys[tuner][key], self.configs[key] = name, values
@@ -79,4 +79,4 @@ class AutotunedBenchmark(KernelBenchmark):
         listed = [[self._values_of(tuner, each) for each in configs] for tuner, configs in self._listed.items()]
         combinations = itertools.product(self._original._grid(), *listed)
         grid = [{key: value for part in parts for key, value in part.items()} for parts in combinations]
-        return [config for at, config in enumerate([self.default, *grid]) if config not in [self.default, *grid][:at]]
+        return distinct([self.default, *grid])

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from .. import runtime
 from ..kernels._common import cdiv
 from .cards import CARDS, TritonKernel, find_card, inspect_kernel
 from .check import Checker, Function
@@ -25,7 +26,7 @@ from .launches import Launches, explain
 from .measurement import BOTH_PASSES, InputTiming, Measurement
 from .report import machine_name
 from .roofline import Flops, compute_floor, count_flops
-from .sweep import Sweep, SweepRow
+from .sweep import Sweep, SweepRow, distinct
 from .timing import Timing, measure, scaled
 
 Amount = float | Callable[..., float] | None
@@ -58,7 +59,7 @@ def _check_configs(configs: Any) -> dict[str, list[Any]]:
     for key, given in configs.items():
         values = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
         values = [value.item() if isinstance(value, np.generic | Tensor) else value for value in values]
-        space[key] = [value for index, value in enumerate(values) if value not in values[:index]]
+        space[key] = distinct(values)
         if not values or key == "gradients":
             raise ValueError(f"configs[{key!r}] {'is a keyword of check()' if values else 'has no values'}")
     return space
@@ -113,16 +114,14 @@ class KernelBenchmark:
         card: str = "H100", rate: float = 16000,
     ) -> None:  # fmt: skip
         for label, function in (("fn", fn), ("reference", reference)):
-            if not callable(function) or hasattr(function, "arg_names"):
-                kernel = "; a Triton kernel needs a function that launches it" * hasattr(function, "arg_names")
-                raise TypeError(f"{label} must be a function of the arguments, got {type(function).__name__}{kernel}")
+            runtime.check_function(label, function, "the arguments")
         for label, amount in (("flops", flops), ("nbytes", nbytes), ("tolerance", tolerance)):
             if not (amount is None or callable(amount) or (isinstance(amount, _NUMBER) and 0 <= amount < math.inf)):
                 raise ValueError(f"{label} must be a number that is not negative, or a function, got {amount!r}")
         if not isinstance(rate, _NUMBER) or not 1000 <= rate <= 768_000:
             raise ValueError(f"rate must be in samples per second, from 1000 to 768000, got {rate!r}")
         self.fn, self.reference, self.card, self.rate = fn, reference, find_card(card), rate
-        self.name = str(getattr(getattr(fn, "func", fn), "__name__", type(fn).__name__) if name is None else name)
+        self.name = str(runtime.name_of(fn) if name is None else name)
         self.configs = _check_configs({} if configs is None else configs)
         self.default = _default_config(fn, self.configs)
         labelled = _check_inputs(inputs, reference)

@@ -41,9 +41,9 @@ def layer_inputs(model: Any, layer: Layer, /, *inputs: Any, **keywords: Any) -> 
     found: dict[object, tuple[Any, ...]] = {}
 
     def record(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        values, left_over = Arguments(original_class(module).forward).fit(args, kwargs)  # type: ignore[attr-defined]
-        shapes = [(each.shape, each.dtype) for each in (*tensors_in(values), *module.parameters())]
-        key = original_class(module).forward, *shapes  # type: ignore[attr-defined]
+        forward = original_class(module).forward  # type: ignore[attr-defined]
+        values, left_over = Arguments(forward).fit(args, kwargs)
+        key = forward, *[(each.shape, each.dtype) for each in (*tensors_in(values), *module.parameters())]
         # A kernel that is right on a strided view is seldom wrong on a contiguous tensor, so keep the view.
         if key in found and _is_strided(found[key]) >= _is_strided(values):
             return module(*args, **kwargs)

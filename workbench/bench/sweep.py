@@ -33,6 +33,11 @@ class SweepRow:
         return self.timing["median"] if self.timing else None
 
 
+def distinct(values: list[Any]) -> list[Any]:
+    """Return the values in their order, without repeats. Unlike a set, it takes a config's unhashable values too."""
+    return [value for index, value in enumerate(values) if value not in values[:index]]
+
+
 @dataclass(repr=False)
 class Sweep(Displayed):
     """Holds a sweep's result, a row for each config tried. `best` passed its check, and is None only if none did.

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import inspect
 import logging
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
@@ -34,6 +35,11 @@ def replacement_of(module: nn.Module) -> Any:
 def is_scripted(module: nn.Module) -> bool:
     """Return whether it is a TorchScript module, which keeps its state outside Python and cannot be cloned."""
     return not isinstance(vars(module).get(PARAMETERS), dict)
+
+
+def has_forward(module: nn.Module) -> bool:
+    """Return whether the module can be called. A container, or a codebook with only `encode`, cannot."""
+    return inspect.getattr_static(module, "forward") is not vars(nn.Module)["forward"]
 
 
 def convolutions_in(module: nn.Module) -> list[nn.Module]:

@@ -15,10 +15,10 @@ from ..bench.check.result import Check, Excerpt
 from ..bench.measurement import Measurement
 from ..bench.profile.result import Profile
 from ..bench.sweep import Sweep
-from .plots.benchmark import plot_error, plot_measurement, plot_profile, plot_sweeps
+from .plots.benchmark import WRONG, plot_error, plot_measurement, plot_profile, plot_sweeps
 
 ERROR_STYLE = "color:#c62828;font-weight:bold"
-FAILED_STYLE = "color:#a86400;font-weight:bold"  # a failed check is a result, often an expected one, and not an error
+FAILED_STYLE = f"color:{WRONG};font-weight:bold"  # a failed check is a result, often an expected one, and no error
 _SHORTEST_SIGNAL = 2048  # samples
 
 

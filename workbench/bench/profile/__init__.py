@@ -170,7 +170,7 @@ def profile(model: Any, *inputs: Any, **keywords: Any) -> Profile:
     """
     module, method = owner_and_method(model, inputs, keywords)
     if isinstance(module, Function):
-        title = getattr(getattr(model, "func", model), "__name__", type(model).__name__)
+        title = runtime.name_of(model)
     else:
         title = f"{_kind(module)}.{method}".removesuffix(".__call__")
     try:

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import inspect
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Iterator, Mapping
@@ -14,6 +13,7 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
+from ...graph.module_state import has_forward
 from ...kernels._common.torch_internals import profiler_range, storages_in, tensors_in, written_arguments
 from ...reasons import Declined, Reason
 from ..launches import unique_bytes
@@ -80,7 +80,7 @@ def around_methods(names: Mapping[nn.Module, str], enclose: Callable[[str], Any]
             entered.remove(module)
 
     with contextlib.ExitStack() as undo:
-        for module in (each for each in names if vars(nn.Module)["forward"] is inspect.getattr_static(each, "forward")):
+        for module in (each for each in names if not has_forward(each)):
             for name in _public_methods(module) - vars(module).keys():
                 vars(module)[name] = functools.partial(call, module, getattr(module, name))
                 undo.callback(vars(module).pop, name)

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from ... import runtime
-from ...graph.module_state import is_scripted, original_class
+from ...graph.module_state import has_forward, is_scripted, original_class
 from ...patch import Patch
 from ..state import ModuleState, subclass_for
 from .arguments import Arguments
@@ -112,7 +112,7 @@ def _check_replaceable(name: str, module: nn.Module) -> None:
         problem = "is a TorchScript module, which runs no Python"
     elif "forward" in vars(module):
         problem = "has a forward set on the instance, as offloading and torch.compile do, which would still run"
-    elif inspect.getattr_static(original_class(module), "forward") is vars(nn.Module)["forward"]:
+    elif not has_forward(module):
         problem = f"is a {type(module).__name__}, which has no forward; choose a module inside or around it"
     else:
         return
@@ -131,9 +131,7 @@ def replace(model: nn.Module, layer: Layer, fn: Callable[..., Any]) -> Patch:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}; for a pipeline, pass its model")
-    if not callable(fn) or hasattr(fn, "arg_names"):
-        kernel = "; a Triton kernel needs a function that launches it" * hasattr(fn, "arg_names")
-        raise TypeError(f"fn must be a function of a module and its arguments, got {type(fn).__name__}{kernel}")
+    runtime.check_function("fn", fn, "a module and its arguments")
     modules, patch, classes = find_layers(model, layer), Patch(), dict[type, type]()
     try:
         for name, module in modules.items():
@@ -141,7 +139,7 @@ def replace(model: nn.Module, layer: Layer, fn: Callable[..., Any]) -> Patch:
             if (base := original_class(module)) not in classes:
                 classes[base] = _replaced_class(module, fn, patch)
             ModuleState(module, name, patch).install(classes[base])
-            patch._notes[name] = f"calls {getattr(getattr(fn, 'func', fn), '__name__', type(fn).__name__)}"
+            patch._notes[name] = f"calls {runtime.name_of(fn)}"
         for part in (each for each in model.modules() if isinstance(each, nn.TransformerEncoderLayer)):
             if not set(part.modules()).isdisjoint(modules.values()):
                 patch._record(None, part.register_forward_pre_hook(_do_nothing).remove)

@@ -60,10 +60,10 @@ class Watch(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.is_grad_enabled() and not self._in_own_code and not torch.compiler.is_compiling():
             if func is Tensor.data_ptr:  # our own kernels ask for addresses too, and they have gradients
-                leaves = any(frame.f_globals.get("__name__", "").startswith("triton.") for frame in _callers())
+                is_exposed = any(each.f_globals.get("__name__", "").startswith("triton.") for each in _callers())
             else:
-                leaves = func is Tensor.numpy or func is Tensor.__array__
-            self._hides_work |= leaves and args[0].is_floating_point()
+                is_exposed = func is Tensor.numpy or func is Tensor.__array__
+            self._hides_work |= is_exposed and args[0].is_floating_point()
         return func(*args, **(kwargs or {}))
 
     def own_code(self, call: Callable[[], Any], up_to: CodeType) -> Any:

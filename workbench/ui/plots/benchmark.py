@@ -15,7 +15,7 @@ from ...bench.check.result import Excerpt
 from ...bench.measurement import InputTiming
 from ...bench.profile.result import SHOWN, Profile
 from ...bench.report import duration
-from ...bench.sweep import SweepRow
+from ...bench.sweep import SweepRow, distinct
 from . import FLOOR, OTHERS, OURS, add_legend, set_title, subplot_row
 from .kernels import Timings, add_timings_legend, draw_spectrogram, draw_timings, spectrogram, time_unit
 
@@ -129,8 +129,8 @@ def plot_measurement(timing: InputTiming, groups: Mapping[str, Timings]) -> Figu
 
 def _in_order(values: list[tuple[Any, ...]]) -> list[tuple[Any, ...]]:
     """Return the distinct values: sorted if they are all numbers, and else in their own order."""
-    distinct = [value for at, value in enumerate(values) if value not in values[:at]]
-    return sorted(distinct) if all(isinstance(v, int | float) for value in distinct for v in value) else distinct
+    values = distinct(values)
+    return sorted(values) if all(isinstance(v, int | float) for value in values for v in value) else values
 
 
 def _heat_map(axes: Axes, rows: Sequence[SweepRow], best: dict[str, Any] | None) -> Any:
