@@ -15,7 +15,7 @@ from .weights import Geometry, PackedWeight
 if TYPE_CHECKING:
     from .op import Epilogue
 
-ACTIVATIONS = (None, "snake", "relu", "leaky_relu", "elu", "silu", "tanh")  # the kernels number them in this order
+ACTIVATIONS = (None, "snake", "relu", "leaky_relu", "elu", "silu", "tanh", "gelu")  # the kernels keep this order
 
 # eʳ − 1 = r · Σ EXPM1[k] rᵏ for |r| ≤ ln(2) / 2, to a relative error of 2e-8: the Taylor series, for the kernels.
 EXPM1 = (1.0, 1 / 2, 1 / 6, 1 / 24, 1 / 120, 1 / 720, 1 / 5040)

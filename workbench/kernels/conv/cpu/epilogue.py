@@ -17,7 +17,7 @@ from ..op import MAX_RESIDUALS, Epilogue
 from ..reference import ACTIVATIONS, EXPM1
 
 E0, E1, E2, E3, E4, E5, E6 = map(f32, EXPM1)
-SNAKE, RELU, LEAKY_RELU, ELU, SILU, TANH = range(1, len(ACTIVATIONS))
+SNAKE, RELU, LEAKY_RELU, ELU, SILU, TANH, GELU = range(1, len(ACTIVATIONS))
 CHUNK = 2048  # values per pass of the epilogue, chosen so that they and the per-channel vectors fit the L1 cache
 _ABSENT = np.empty(0, f32)
 Arrays = tuple[np.ndarray, ...]
