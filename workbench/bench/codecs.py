@@ -1,6 +1,6 @@
 """Other people's vocoders and codecs with random weights, each called as its users call it.
 
-The classes come from transformers, diffusers, snac, kokoro and chatterbox-tts, which are not among our dependencies.
+The classes come from transformers, diffusers, snac, kokoro, vocos and chatterbox-tts, which we do not depend on.
 """
 
 import copy
@@ -9,7 +9,7 @@ import importlib.util
 import sys
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Any, NamedTuple
 from unittest import mock
@@ -42,9 +42,13 @@ class Codec(NamedTuple):
         return clone_module(self.model, lambda _, tensor: copy.deepcopy(tensor))
 
 
-def import_alone(name: str) -> ModuleType:
-    """Import a module without its packages' `__init__`, which in a TTS package loads all its text processing."""
+def import_alone(name: str, unused: Iterable[str] = ()) -> ModuleType:
+    """Import a module without its packages' `__init__`, which in a TTS package loads all its text processing.
+
+    `unused` names the modules that it imports for parts that we do not run. They need not be installed.
+    """
     package, before = name.partition(".")[0], set(sys.modules)
+    sys.modules.update(mocks := {each: mock.Mock() for each in unused if each not in before})
     try:
         for depth in range(1, name.count(".") + 1):
             if (parent := ".".join(name.split(".")[:depth])) not in sys.modules:
@@ -54,7 +58,7 @@ def import_alone(name: str) -> ModuleType:
         return importlib.import_module(name)
     finally:
         for added in set(sys.modules) - before:
-            if added.partition(".")[0] == package:
+            if added.partition(".")[0] == package or added in mocks:
                 del sys.modules[added]
 
 
@@ -151,6 +155,38 @@ def _mimi(small: bool) -> Codec:
     return Codec(model, "decode", 12.5, lambda n: {"audio_codes": torch.randint(config.codebook_size, (1, 8, n))})
 
 
+def _encodec(small: bool) -> Codec:
+    sizes = {"num_filters": 4, "hidden_size": 8, "upsampling_ratios": [3, 2], "target_bandwidths": [320]}
+    package = _transformers("encodec")
+    model = package.EncodecModel(package.EncodecConfig(**sizes if small else {}))
+    for layer in model.quantizer.layers:
+        layer.codebook.embed.normal_()  # the codebooks start as zeros
+    return Codec(
+        model, "decode", 75, lambda n: {"audio_codes": torch.randint(1024, (1, 1, 8, n)), "audio_scales": [None]}
+    )
+
+
+def _univnet(small: bool) -> Codec:
+    sizes = {"model_hidden_channels": 4, "kernel_predictor_hidden_channels": 8, "kernel_predictor_num_blocks": 1}
+    sizes |= {"resblock_kernel_sizes": [3, 3], "resblock_stride_sizes": [4, 2], "resblock_dilation_sizes": [[1, 3]] * 2}
+    package = _transformers("univnet")
+    model = package.UnivNetModel(package.UnivNetConfig(**sizes if small else {}))
+    return Codec(model, "__call__", 93.75, lambda n: {"input_features": torch.randn(1, n, 100)})
+
+
+def _vocos(small: bool) -> Codec:
+    """Build the published 24 kHz Vocos, without its mel spectrogram."""
+    unused = ("encodec", "torchaudio", "torchaudio.functional.functional")
+    package, models, heads = (import_alone(f"vocos.{name}", unused) for name in ("pretrained", "models", "heads"))
+    width, layers, fft = (16, 2, 32) if small else (512, 8, 1024)
+    backbone, head = (
+        models.VocosBackbone(100, width, 3 * width, layers),
+        heads.ISTFTHead(width, fft, fft // 4, "center"),
+    )
+    model = package.Vocos(nn.Identity(), backbone, head)
+    return Codec(model, "decode", 93.75, lambda n: {"features_input": torch.randn(1, 100, n)})
+
+
 def _hift(small: bool) -> Codec:
     predictor = import_alone("chatterbox.models.s3gen.f0_predictor").ConvRNNF0Predictor(
         cond_channels=8 if small else 512
@@ -207,6 +243,9 @@ BUILDERS: dict[str, Callable[[bool], Codec]] = {
     "Mimi": _mimi,
     "HiFT": _hift,
     "Kokoro": _kokoro,
+    "EnCodec": _encodec,
+    "UnivNet": _univnet,
+    "Vocos": _vocos,
 }
 
 

@@ -18,7 +18,7 @@ from ..codecs import Codec, Inputs
 from ..roofline import compute_floor, count_flops
 from ..runner import Comparison, Options, Suite, checked_errors, first_calls, single_time
 
-_FLOAT32_ONLY = ("Kokoro", "HiFT")  # their STFT has no bfloat16
+_FLOAT32_ONLY = ("Kokoro", "HiFT", "Vocos")  # their STFT has no bfloat16
 Contender = Callable[[Inputs], Tensor]
 
 
