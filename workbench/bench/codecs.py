@@ -156,7 +156,7 @@ def _mimi(small: bool) -> Codec:
 
 
 def _encodec(small: bool) -> Codec:
-    sizes = {"num_filters": 4, "hidden_size": 8, "upsampling_ratios": [3, 2], "target_bandwidths": [320]}
+    sizes = {"num_filters": 4, "hidden_size": 8, "upsampling_ratios": [3, 2], "target_bandwidths": [320.0]}
     package = _transformers("encodec")
     model = package.EncodecModel(package.EncodecConfig(**sizes if small else {}))
     for layer in model.quantizer.layers:
