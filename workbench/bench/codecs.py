@@ -167,7 +167,7 @@ def _encodec(small: bool) -> Codec:
 
 
 def _univnet(small: bool) -> Codec:
-    sizes = {"model_hidden_channels": 4, "kernel_predictor_hidden_channels": 8, "kernel_predictor_num_blocks": 1}
+    sizes = {"model_hidden_channels": 4, "kernel_predictor_num_blocks": 1}
     sizes |= {"resblock_kernel_sizes": [3, 3], "resblock_stride_sizes": [4, 2], "resblock_dilation_sizes": [[1, 3]] * 2}
     package = _transformers("univnet")
     model = package.UnivNetModel(package.UnivNetConfig(**sizes if small else {}))
