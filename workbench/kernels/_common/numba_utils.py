@@ -38,11 +38,11 @@ def _target_features() -> list[str]:
 
 
 # Numba has no half-precision type on the CPU, so we pass the raw bits: int16 for float16, and uint16 for bfloat16.
-_STORAGE = {torch.float32: "=f4", torch.float16: "=i2", torch.bfloat16: "=u2", torch.float64: "=f8"}
+STORAGE = {torch.float32: "=f4", torch.float16: "=i2", torch.bfloat16: "=u2", torch.float64: "=f8"}
 CPU_FEATURES = _target_features()
 CONVERTS_FLOAT16 = "+f16c" in CPU_FEATURES or platform.machine().lower() in ("arm64", "aarch64")  # in one instruction
 FREED = "a tensor's storage has been freed, as sharding and offloading do between calls"
-_SAMPLES_PER_TASK = 1 << 17  # about 0.1 ms of work, which is what waking a thread costs
+SAMPLES_PER_TASK = 1 << 17  # about 0.1 ms of work, which is what waking a thread costs
 
 
 @functools.cache
@@ -126,7 +126,7 @@ def flat_view(tensor: torch.Tensor) -> np.ndarray:
         span = 1 + sum(map(operator.mul, tensor.shape, strides)) - sum(strides)
     if (tensor.storage_offset() + span) * tensor.itemsize > tensor.untyped_storage().nbytes():
         raise ValueError(FREED)
-    memory = {"version": 3, "data": (tensor.data_ptr(), False), "shape": (span,), "typestr": _STORAGE[tensor.dtype]}
+    memory = {"version": 3, "data": (tensor.data_ptr(), False), "shape": (span,), "typestr": STORAGE[tensor.dtype]}
     return np.asarray(SimpleNamespace(__array_interface__=memory, keeps_alive=tensor))
 
 
@@ -253,7 +253,7 @@ def parallel_for(
     """
     with profiler_range(f"workbench::{name}"):
         threads = torch.get_num_threads()
-        tasks = min(tiles, samples // _SAMPLES_PER_TASK, 12 * threads)
+        tasks = min(tiles, samples // SAMPLES_PER_TASK, 12 * threads)
         if threads == 1 or tasks < 2:
             return kernel(0, tiles, *arguments)
         queue = iter(range(tasks))  # shared by all threads, so one that starts late takes fewer tasks

@@ -1,26 +1,57 @@
-"""The epilogue and the depthwise convolution in Numba.
+"""The epilogue in Numba, and the job that describes a convolution to a kernel.
 
 The loops treat a chunk of time steps × channels as one flat array, so they vectorise even with few channels.
 """
 
+import functools
 from typing import Any
 
 import numpy as np
+import torch
 from numpy import float32 as f32
 from torch import Tensor
 
-from ..._common import cdiv
-from ..._common.numba_utils import bits_to_float, flat_view, jit, load, parallel_for, store
+from ..._common.numba_launch import FLOAT32, array_at, as_integer
+from ..._common.numba_utils import STORAGE, bits_to_float, jit, jit_inline, load, store
 from ...snake.cpu import activate
-from ...snake.cpu_filters import load_as_float32
 from ..op import MAX_RESIDUALS, Epilogue
 from ..reference import ACTIVATIONS, EXPM1
 
 E0, E1, E2, E3, E4, E5, E6 = map(f32, EXPM1)
+# Φ(−u) = exp(−u² / 2) · t · Σ Gₖ tᵏ, with t = 1 / (1 + u / 4): a minimax fit up to u = 13.3, to a relative 8e-9.
+G0, G1, G2, G3, G4 = map(f32, (0.0997505985, 0.0994437983, 0.095895082, 0.0703319376, 0.0912257624))
+G5, G6, G7, G8, G9 = map(f32, (0.00460711335, 0.037758821, 0.0449350362, -0.0600367165, 0.016088571))
 SNAKE, RELU, LEAKY_RELU, ELU, SILU, TANH, GELU = range(1, len(ACTIVATIONS))
-CHUNK = 2048  # values per pass of the epilogue, chosen so that they and the per-channel vectors fit the L1 cache
-_ABSENT = np.empty(0, f32)
-Arrays = tuple[np.ndarray, ...]
+CHUNK = 1024  # values per pass of the epilogue, chosen so that they and the per-channel vectors fit the L1 cache
+_BIAS, _SCALE, _SHIFT, _ALPHA, _GAIN, _GATE, _NO_BIAS, _NO_RESIDUAL, TILED_ROWS = range(9)
+
+# A job's integers. Tensors are addresses, and 0 if absent. Lengths count the values of one clip.
+_FIELDS = (
+    "claimed tasks x x_length y y_length kept channels bias scale shift alpha gain gate per_clip first second "
+    "activation"
+)
+
+
+@functools.cache
+def _job_type(x: torch.dtype, y: torch.dtype, names: tuple[str, ...]) -> np.dtype:
+    """Return the type of a job. Its fields `x_like` and `y_like` select the kernel's compilation by their types."""
+    integers = [(name, "=i8") for name in (*_FIELDS.split(), *names)]
+    others = [("factor", "=f4"), ("slope", "=f4"), ("x_like", STORAGE[x]), ("y_like", STORAGE[y])]
+    return np.dtype(integers + others, align=True)
+
+
+def make_job(tasks: int, x: Tensor, epilogue: Epilogue, y: Tensor, kept: Tensor, **sizes: int) -> np.ndarray:
+    """Return a job for `run_job`, which also has the fields `sizes`. The caller keeps the tensors alive."""
+    (batch, channels, length), vectors = y.shape, epilogue.vectors
+    per_clip = sum(1 << i for i, v in enumerate(vectors) if v is not None and len(v) > 1) if batch > 1 else 0
+    residuals = (*epilogue.residuals, *[None] * MAX_RESIDUALS)[:MAX_RESIDUALS]
+    values = (
+        0, tasks, as_integer(x), x.numel() // batch, y.data_ptr(), channels * length,
+        kept.data_ptr() * epilogue.keep_input, channels, *map(as_integer, vectors), per_clip,
+        *map(as_integer, residuals), ACTIVATIONS.index(epilogue.activation),
+        *sizes.values(), epilogue.factor, epilogue.slope, 0, 0,
+    )  # fmt: skip
+    return np.array([values], _job_type(x.dtype, y.dtype, tuple(sizes)))
 
 
 @jit
@@ -34,141 +65,130 @@ def exponential(u: Any) -> tuple[Any, Any]:
     return power * small + power, power * small + (power - f32(1))
 
 
+@jit_inline
+def _gelu(v: Any) -> Any:
+    t = f32(1) / (f32(1) + f32(0.25) * abs(v))
+    series = G0 + t * (G1 + t * (G2 + t * (G3 + t * (G4 + t * (G5 + t * (G6 + t * (G7 + t * (G8 + t * G9))))))))
+    tail = exponential(f32(-0.5) * v * v)[0] * t * series
+    return v * (tail if v < 0 else f32(1) - tail)
+
+
+@jit_inline
+def scratch(size: int) -> np.ndarray:
+    """Return `size` uninitialised floats that start on a cache line."""
+    spare = np.empty(size + 16, f32)
+    return spare[-np.int64(spare.ctypes.data) % 64 // 4 :][:size]
+
+
+@jit_inline
+def address(array: np.ndarray) -> int:
+    return np.int64(array.ctypes.data)
+
+
+@jit_inline
+def vector_size(job: Any) -> int:
+    """Return the length to which a per-channel vector is tiled, so that a chunk can start at any channel."""
+    return (min(CHUNK, job.y_length) + job.channels + 15) & -16
+
+
 @jit
-def _activate(
-    v: np.ndarray, activation: int, slope: Any, alpha_over_pi: np.ndarray, gain: np.ndarray, out: np.ndarray
-) -> None:
+def tile_vectors(job: Any, clip: int, vectors: int) -> None:
+    """Tile one clip's per-channel vectors into the `TILED_ROWS` rows of `vector_size` floats at this address."""
+    channels, size = job.channels, vector_size(job)
+    for row, source in enumerate((job.bias, job.scale, job.shift, job.alpha, job.gain)):
+        out = array_at(vectors, row, size, FLOAT32)
+        vector = array_at(source, clip * (job.per_clip >> row & 1), channels, FLOAT32)
+        if source:
+            for c in range(channels):
+                out[c] = vector[c] * (1 / np.pi if row == _ALPHA else 1)
+            repeat(vectors + 4 * row * size, channels, size)
+        elif row == _BIAS or (row < _ALPHA and job.scale + job.shift):
+            out[:] = 1 if row == _SCALE else -0.0  # adding −0 changes nothing, not even a zero's sign
+    array_at(vectors, _NO_BIAS, size, FLOAT32)[:] = -0.0
+    zeros = array_at(vectors + 4 * _NO_RESIDUAL * size, 0, size, job.y_like)
+    for i in range(size):
+        store(zeros, i, f32(-0.0))
+
+
+@jit_inline
+def repeat(at: int, period: int, size: int) -> None:
+    """Repeat the first `period` floats at an address until there are `size`."""
+    while period < size:
+        source, target = array_at(at, 0, period, FLOAT32), array_at(at, 1, period, FLOAT32)
+        for i in range(min(period, size - period)):
+            target[i] = source[i]
+        period *= 2
+
+
+@jit_inline
+def _total(operands: Any, i: int) -> Any:
+    v, bias, first, second, factor = operands
+    return (v[i] + bias[i] + load(first, i) + load(second, i)) * factor
+
+
+@jit
+def _activate(activation: int, slope: Any, operands: Any, alpha_over_pi: Any, gain: Any, out: np.ndarray) -> None:
     if activation == SNAKE:
         for i in range(len(out)):
-            store(out, i, activate(v[i], alpha_over_pi[i], gain[i]))
+            store(out, i, activate(_total(operands, i), alpha_over_pi[i], gain[i]))
     elif activation == RELU:
         for i in range(len(out)):
-            store(out, i, f32(0) if v[i] < 0 else v[i])
+            v = _total(operands, i)
+            store(out, i, f32(0) if v < 0 else v)
     elif activation == LEAKY_RELU:
         for i in range(len(out)):
-            store(out, i, v[i] * slope if v[i] < 0 else v[i])
+            v = _total(operands, i)
+            store(out, i, v * slope if v < 0 else v)
     elif activation == ELU:
         for i in range(len(out)):
-            below = exponential(-abs(v[i]))[1]
-            store(out, i, below if v[i] < 0 else v[i])
+            v = _total(operands, i)
+            below = exponential(-abs(v))[1]
+            store(out, i, below if v < 0 else v)
     elif activation == SILU:
         for i in range(len(out)):
-            e = exponential(-abs(v[i]))[0]
-            store(out, i, v[i] * (e if v[i] < 0 else f32(1)) / (f32(1) + e))
+            v = _total(operands, i)
+            e = exponential(-abs(v))[0]
+            store(out, i, v * (e if v < 0 else f32(1)) / (f32(1) + e))
     elif activation == TANH:
         for i in range(len(out)):
-            e = exponential(f32(-2) * abs(v[i]))[1]
-            store(out, i, (e if v[i] < 0 else -e) / (f32(2) + e))
+            v = _total(operands, i)
+            e = exponential(f32(-2) * abs(v))[1]
+            store(out, i, (e if v < 0 else -e) / (f32(2) + e))
+    elif activation == GELU:
+        for i in range(len(out)):
+            store(out, i, _gelu(_total(operands, i)))
     else:
         for i in range(len(out)):
-            store(out, i, v[i])
+            store(out, i, _total(operands, i))
 
 
 @jit
-def _repeat(vector: np.ndarray, absent: float, factor: float, size: int) -> np.ndarray:
-    """Return `vector` · `factor`, tiled to `size` values so that it lines up with a flat chunk.
+def write(job: Any, vectors: int, clip: int, start: int, count: int, product: int) -> None:
+    """Apply the epilogue to `count` floats at `product`, and store them in a clip from its value `start` on.
 
-    If the vector is empty, every value is `absent`.
+    Those that lie outside the clip are dropped. `vectors` is the address that `tile_vectors` filled.
     """
-    out = np.full(size, f32(absent))
-    for start in range(0, size if len(vector) else 0, max(len(vector), 1)):
-        row = out[start:]
-        for channel in range(len(vector)):
-            row[channel] = vector[channel] * factor
-    return out
-
-
-@jit
-def _accumulate(source: np.ndarray, v: np.ndarray) -> None:
-    for i in range(len(v)):
-        v[i] += load(source, i)
-
-
-@jit
-def _depthwise(x: np.ndarray, taps: np.ndarray, geometry: tuple[int, ...], first: int, v: np.ndarray) -> None:
-    """Write the depthwise convolution from time `first` on into `v`.
-
-    Unsigned indices skip Numba's negative-index check, so the loop vectorises.
-    """
-    channels, count, step, dilation, phases, left, crop = geometry
-    v[:] = 0
-    for row in range(len(v) // channels):
-        group, phase = divmod(first + row + crop, phases)
-        for k in range(count):
-            t = group * step + k * dilation - left
-            if t >= 0 and t * channels < len(x):
-                source, tap, target = t * channels, (k * phases + phase) * channels, row * channels
-                for c in range(channels):
-                    v[np.uint64(target + c)] += load(x, np.uint64(source + c)) * taps[np.uint64(tap + c)]
-
-
-@jit
-def run_epilogue(
-    first: int, last: int, rows: int, geometry: tuple[int, ...], x: np.ndarray, taps: np.ndarray, vectors: Arrays,
-    residuals: Arrays, scalars: tuple[Any, int, Any], y: np.ndarray, kept: np.ndarray,
-) -> None:  # fmt: skip
-    """Apply the epilogue to x, or to its depthwise convolution if there are `taps`, in chunks of `rows` time steps."""
-    channels, gate = geometry[0], vectors[5]
-    factor, activation, slope = scalars
-    size = rows * channels
-    affine, snake = size * (len(vectors[1]) + len(vectors[2]) > 0), size * (activation == SNAKE)  # 0 if unused
-    bias = _repeat(vectors[0], 0, 1, size)
-    scale, shift = _repeat(vectors[1], 1, 1, affine), _repeat(vectors[2], 0, 1, affine)
-    alpha_over_pi, gain = _repeat(vectors[3], 0, 1 / np.pi, snake), _repeat(vectors[4], 0, 1, snake)
-    buffer = np.empty(size, f32)
-    for chunk in range(first, last):
-        start, end = chunk * size, min((chunk + 1) * size, len(y))
-        v = buffer[: end - start]
-        if len(taps):
-            _depthwise(x, taps, geometry, chunk * rows, v)
-        else:
-            load_as_float32(x[start:end], v)
-        if affine:
-            for i in range(len(v)):
+    channels, size, like, end = job.channels, vector_size(job), job.y_like, min(start + count, job.y_length)
+    absent, itemsize = vectors + 4 * _NO_RESIDUAL * size, array_at(0, 0, 0, like).itemsize
+    gate = array_at(job.gate, clip * (job.per_clip >> _GATE & 1), job.y_length // channels, FLOAT32)
+    for at in range(max(start, 0), end, CHUNK):
+        n, tiled, offset = min(CHUNK, end - at), vectors + 4 * (at % channels), (clip * job.y_length + at) * itemsize
+        v, bias = array_at(product + 4 * (at - start), 0, n, FLOAT32), array_at(tiled, _BIAS, size, FLOAT32)
+        if job.scale + job.shift:
+            scale, shift = array_at(tiled, _SCALE, size, FLOAT32), array_at(tiled, _SHIFT, size, FLOAT32)
+            for i in range(n):
                 v[i] = (v[i] + bias[i]) * scale[i] + shift[i]
-        elif len(vectors[0]):
-            _accumulate(bias, v)
-        for row in range(len(v) // channels if len(gate) else 0):
-            value = gate[chunk * rows + row]
-            for c in range(channels):
-                v[np.uint64(row * channels + c)] *= value
-        for residual in residuals:
-            if len(residual):
-                _accumulate(residual[start:end], v)
-        if factor != 1:
-            for i in range(len(v)):
-                v[i] *= factor
-        if len(kept):
-            _activate(v, 0, slope, alpha_over_pi, gain, kept[start:end])
-        _activate(v, activation, slope, alpha_over_pi, gain, y[start:end])
-
-
-def clip_of(tensor: Tensor, clip: int) -> np.ndarray:
-    """Return one clip of a batch as a flat array. A tensor with a single clip serves the whole batch."""
-    return flat_view(tensor if tensor.shape[0] == 1 else tensor[clip])
-
-
-class Output:
-    """The destination of one clip of a batch. Writing to it applies the epilogue."""
-
-    def __init__(self, clip: int, epilogue: Epilogue, y: Tensor, kept: Tensor) -> None:
-        self.channels = y.shape[1]
-        self.vectors = tuple(_ABSENT if v is None else clip_of(v, clip) for v in epilogue.vectors)
-        self.y, *residuals = (clip_of(each, clip) for each in (y, *epilogue.residuals))
-        self.kept = clip_of(kept, clip) if epilogue.keep_input else self.y[:0]
-        self.residuals = (*residuals, *[self.y[:0]] * (MAX_RESIDUALS - len(residuals)))
-        self.scalars = f32(epilogue.factor), ACTIVATIONS.index(epilogue.activation), f32(epilogue.slope)
-
-    def write(
-        self, name: str, x: np.ndarray, span: slice = slice(None), taps: np.ndarray = _ABSENT,
-        geometry: tuple[int, ...] = (0,) * 6,
-    ) -> None:  # fmt: skip
-        y, residuals = self.y[span], tuple(each[span] for each in self.residuals)
-        rows = min(max(CHUNK, self.channels), len(y)) // self.channels
-        arguments = rows, (self.channels, *geometry), x, taps, self.vectors, residuals, self.scalars, y, self.kept[span]
-        parallel_for(name, run_epilogue, cdiv(len(y), rows * self.channels), len(y), *arguments, openmp=True)
-
-    def write_product(self, product: np.ndarray, offset: int) -> None:
-        """Write a part of the product that starts at `offset` in the output. It may reach past either end."""
-        if -len(product) < offset < len(self.y):
-            self.write("conv1d", product[max(-offset, 0) :], slice(max(offset, 0), offset + len(product)))
+            bias = array_at(tiled, _NO_BIAS, size, FLOAT32)
+        if job.gate:
+            for t in range(at // channels, (at + n - 1) // channels + 1):
+                value = gate[t]
+                for i in range(max(t * channels - at, 0), min((t + 1) * channels - at, n)):
+                    v[np.uint64(i)] = (v[np.uint64(i)] + bias[np.uint64(i)]) * value
+            bias = array_at(tiled, _NO_BIAS, size, FLOAT32)
+        first = array_at(job.first + offset if job.first else absent, 0, n, like)
+        second = array_at(job.second + offset if job.second else absent, 0, n, like)
+        alpha_over_pi, gain = array_at(tiled, _ALPHA, size, FLOAT32), array_at(tiled, _GAIN, size, FLOAT32)
+        for target, activation in ((job.kept, 0), (job.y, job.activation)):
+            if target:
+                out = array_at(target + offset, 0, n, like)
+                _activate(activation, job.slope, (v, bias, first, second, job.factor), alpha_over_pi, gain, out)

@@ -2,137 +2,183 @@
 
 The weight is stored in panels of columns. One panel's block of `block_k` terms stays in the L1 cache while the
 microkernel walks down a tile's rows. Each block is summed separately and then added, which keeps rounding error low.
+A few panels at a time go through the epilogue, while they are still in the cache.
 """
 
+import functools
+import math
+import os
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from numpy import float32 as f32
 from torch import Tensor
 
 from ..._common import cdiv
-from ..._common.numba_utils import flat_view, jit, parallel_for
+from ..._common.numba_launch import FLOAT32, array_at, next_task, run_job
+from ..._common.numba_utils import jit, jit_inline
 from ...snake.cpu_filters import load_as_float32
-from ..weights import PackedWeight
-from .epilogue import CHUNK, Arrays, Output, run_epilogue
-from .microkernel import IS_TUNED, LANES, PANEL, ROWS, VECTORS, accumulate_block
+from ..op import Epilogue
+from ..weights import Geometry, PackedWeight, rearrange
+from .epilogue import TILED_ROWS, address, make_job, scratch, tile_vectors, vector_size, write
+from .microkernel import HAS_PAIRS, IS_TUNED, LANES, ROWS, VECTORS, multiply_block
+from .winograd import GROUP, POINTS, transform_input, transform_output, transform_taps
 
 __all__ = ["IS_TUNED", "convolve", "pack"]
+T = dict(tile=1, wtile=1, width=256, wwidth=128, kb=64, kw=64, kw1=32, wino=1, pf=1)
 
-Sizes = tuple[int, ...]  # input channels, columns, taps, step, dilation, left
+# Winograd's form of a weight is up to twice as large. A layer with a larger weight than this has few rows, and reading
+# the weight takes much of its time, or all of it in a stream.
+_MAX_WINOGRAD_WEIGHT = 1 << 21
 
 
-def pack(weight: PackedWeight) -> Tensor:
-    """Return the weight's matrix as panels of columns: [panels, taps · C, PANEL]."""
-    matrix = weight.matrix
-    if spare := -len(matrix) % PANEL:
+def _suits_winograd(weight: PackedWeight) -> bool:
+    """Return whether `winograd.py` applies and gains. A stride counts as that many times more channels."""
+    matrix, channels, _, taps, step, dilation, *_ = weight
+    fits = not taps % step and (step == 1 or dilation == 1) and not step * channels % LANES and dilation <= 16
+    return T["wino"] and fits and taps > step and min(step * channels, len(matrix)) >= 32 and matrix.numel() <= _MAX_WINOGRAD_WEIGHT
+
+
+def pack(weight: Tensor, geometry: Geometry) -> PackedWeight:
+    """Return the weight with its matrix as panels of columns: [panels, depth, width, values in a word]."""
+    channels, outputs = geometry.channels(weight.shape)
+    paired = HAS_PAIRS and weight.dtype == torch.bfloat16 and not channels % 2
+    fold = max(LANES // outputs, 1) if geometry.dilation == 1 else 1  # so that few channels still fill a vector
+    packed = rearrange(weight if paired else weight.float(), geometry, fold)
+    matrix, vectors = packed.matrix, cdiv(len(packed.matrix), LANES)
+    if not paired and _suits_winograd(packed):
+        matrix = transform_taps(matrix.reshape(len(matrix), -1, packed.step * channels))
+    width = LANES * cdiv(vectors, cdiv(vectors, VECTORS))
+    if spare := -len(matrix) % width:
         matrix = F.pad(matrix, (0, 0, 0, 0, 0, spare))
-    return matrix.unflatten(0, (-1, PANEL)).permute(0, 2, 3, 1).contiguous().flatten(1, 2)
+    panels = matrix.unflatten(2, (-1, 1 + paired)).unflatten(0, (-1, width)).permute(0, 2, 3, 1, 4)
+    return packed._replace(matrix=panels.contiguous().flatten(1, 2))
 
 
 @jit
-def _window(x: np.ndarray, sizes: Sizes, first_row: int, rows: int) -> np.ndarray:
-    """Return the input that these rows read, as float32 with its zero padding. Away from the edges it may be a view."""
-    channels, _, taps, step, dilation, left = sizes
-    start = (first_row * step - left) * channels
-    end = start + ((rows - 1) * step + (taps - 1) * dilation + 1) * channels
-    if x.itemsize == 4 and start >= 0 and end <= len(x):
-        return x[start:end].view(f32)
-    window = np.zeros(end - start, f32)
-    if end > 0:
-        load_as_float32(x[max(start, 0) : end], window[max(-start, 0) :])
-    return window
+def _window(job: Any, clip: int, start: int, count: int, buffer: int) -> int:
+    """Return the address of `count` values of a clip from `start` on, as words and with their zero padding.
+
+    They are copied to `buffer` only if they reach past an end, or have to be converted.
+    """
+    x = array_at(job.x, clip, job.x_length, job.x_like)
+    if (x.itemsize == 4 or job.paired) and start >= 0 and start + count <= len(x):
+        return address(x) + start * x.itemsize
+    start, count, like = start >> job.paired, count >> job.paired, job.x_like
+    window, length = array_at(buffer, 0, count, FLOAT32), len(x) >> job.paired
+    low, high = min(max(-start, 0), count), max(min(length - start, count), 0)
+    window[:low] = window[high:] = 0
+    if job.paired:
+        load_as_float32(array_at(address(x) + 4 * (start + low), 0, high - low, FLOAT32), window[low:])
+    else:
+        load_as_float32(array_at(address(x) + x.itemsize * (start + low), 0, high - low, like), window[low:])
+    return buffer
 
 
 @jit
-def _product(
-    window: np.ndarray, w: np.ndarray, sizes: Sizes, rows: int, first: int, last: int, out: np.ndarray
+def _product(job: Any, x: int, taps: int, w: int, rows: int, out: int, out_stride: int) -> None:
+    """Store `rows` rows of the convolution of x with one panel's `taps` in `out`."""
+    width, channels, x_stride = job.width, job.in_channels >> job.paired, job.x_stride
+    paired, vectors = job.paired * (array_at(0, 0, 0, job.x_like).itemsize == 2), width // LANES
+    run = taps * channels if job.dilation == 1 else channels  # the number of consecutive words that are contiguous in x
+    block_k, ahead_step = cdiv(run, cdiv(run, job.block_k)), min(cdiv(width * ROWS, rows), 16)
+    for part in range(1 if job.dilation == 1 else taps):
+        for done in range(0, run, block_k):
+            count, source, add = min(block_k, run - done), x + 4 * (part * job.dilation * channels + done), part + done
+            ahead = following = w + 4 * count * width  # each call prefetches its share of the next block of weights
+            for row in range(0, rows, ROWS):
+                at, target = source + 4 * row * x_stride, out + 4 * row * out_stride
+                multiply_block(vectors, paired, at, x_stride, w, count, target, out_stride, add, ahead, ahead_step)
+                ahead += 4 * count * ahead_step
+            w = following
+
+
+@jit_inline
+def _write_rows(job: Any, vectors: int, clip: int, start: int, rows: int, columns: int, out: int, stride: int) -> None:
+    """Pass some `columns` of the product to the epilogue. Whole rows go in one piece, once their padding is removed."""
+    if columns == job.columns:
+        values = array_at(out, 0, rows * stride, FLOAT32)
+        for row in range(1, rows if stride > columns else 0):
+            for column in range(columns):
+                values[np.uint64(row * columns + column)] = values[np.uint64(row * stride + column)]
+        rows, columns = 1, rows * columns
+    for row in range(rows):
+        write(job, vectors, clip, start + row * job.columns, columns, out + 4 * row * stride)
+
+
+@jit
+def _kernel(job: Any) -> None:
+    """Compute tasks, each of which is a tile of rows and a part of the panels."""
+    channels, dilation, width, tile, winograd = job.in_channels, job.dilation, job.width, job.tile, job.winograd
+    advance, panels, stride = job.x_stride << job.paired, cdiv(job.columns, width), job.panels_at_once * width
+    segments, line = cdiv(job.taps, GROUP), dilation * channels
+    halo = (GROUP * segments - 1) * line if winograd else (job.taps - 1) * line + channels - advance
+    # For each of Winograd's points there is a plane of inputs, and one of products.
+    inputs_plane, products_plane = tile // GROUP * channels + (segments - 1) * line + 16, tile // GROUP * stride + 16
+    sizes = TILED_ROWS * vector_size(job), tile * stride, POINTS * inputs_plane * winograd, POINTS * products_plane * winograd
+    memory = scratch(sum(sizes) + tile * advance + halo)
+    vectors = address(memory)
+    out = vectors + 4 * sizes[0]
+    inputs = out + 4 * sizes[1]
+    products = inputs + 4 * sizes[2]
+    buffer, tiles, tiled_for = products + 4 * sizes[3], cdiv(job.rows, tile), -1
+    while True:
+        task = next_task(job)
+        if task >= job.tasks:
+            break
+        clip, index = divmod(task, tiles * job.parts)
+        part, first_row = index // tiles, index % tiles * tile
+        if clip != tiled_for:
+            tile_vectors(job, clip, vectors)
+            tiled_for = clip
+        rows = min(tile, job.rows - first_row)
+        groups = cdiv(rows, GROUP * dilation)
+        padded = cdiv(groups * dilation if winograd else rows, ROWS) * ROWS
+        count = (GROUP * dilation * cdiv(padded, dilation) if winograd else padded) * advance + halo
+        x = _window(job, clip, first_row * advance - job.left, count, buffer)
+        for group in range(cdiv(padded, dilation) + segments - 1 if winograd else 0):
+            transform_input(x + 4 * GROUP * group * line, line, inputs + 4 * group * line, inputs_plane, line)
+        last = (part + 1) * panels // job.parts
+        for first in range(part * panels // job.parts, last, job.panels_at_once):
+            for point in range(POINTS if winograd else 1):
+                source, target, taps = x, out, job.taps
+                if winograd:
+                    source, target = inputs + 4 * point * inputs_plane, products + 4 * point * products_plane
+                    taps = segments if point < POINTS - 1 else job.taps // GROUP
+                if not taps:
+                    array_at(target, 0, padded * stride, FLOAT32)[:] = 0
+                for panel in range(first, min(first + job.panels_at_once, last) if taps else 0):
+                    w = job.w + 4 * width * (panel * job.depth + point * segments * channels)
+                    _product(job, source, taps, w, padded, target + 4 * (panel - first) * width, stride)
+            for group in range(groups if winograd else 0):
+                size = dilation * stride
+                transform_output(products + 4 * group * size, products_plane, out + 4 * GROUP * group * size, size, size)
+            columns = min(min(first + job.panels_at_once, last) * width, job.columns) - first * width
+            _write_rows(job, vectors, clip, first_row * job.columns + first * width - job.crop, rows, columns, out, stride)
+    memory[0] = 0  # Numba frees an array after its last use
+
+
+def convolve(
+    x: Tensor, weight: PackedWeight, left: int, crop: int, epilogue: Epilogue, y: Tensor, kept: Tensor, tile: int
 ) -> None:
-    """Add panels `first` to `last` of the product to `out`, whose rows are padded to whole vectors."""
-    channels, columns, taps, step, dilation, _ = sizes
-    stride, depth = cdiv(columns, LANES) * LANES, taps * channels
-    run = depth if dilation == 1 else channels  # the number of consecutive terms that are contiguous in x
-    block_k = cdiv(run, cdiv(run, 64 if depth > 128 else 32 if depth > 32 else 16 if depth > 16 else 8))
-    x_address, w_address, out_address = np.int64(window.ctypes.data), np.int64(w.ctypes.data), np.int64(out.ctypes.data)
-    for panel in range(first, last):
-        vectors = min(VECTORS, (stride - panel * PANEL) // LANES)
-        for part in range(depth // run):
-            for done in range(0, run, block_k):
-                count = min(block_k, run - done)
-                source = x_address + 4 * (part * dilation * channels + done)
-                weights = w_address + 4 * PANEL * (panel * depth + part * run + done)
-                for row in range(0, rows, ROWS):
-                    # The first few calls each prefetch a part of the next block of weights.
-                    ahead = weights + 4 * PANEL * count + 64 * count * min(row // ROWS, PANEL // 16 - 1)
-                    target = out_address + 4 * (row * stride + panel * PANEL)
-                    at = source + 4 * row * step * channels
-                    accumulate_block(vectors, at, step * channels, weights, count, target, stride, ahead)
-
-
-@jit
-def _unpad_rows(out: np.ndarray, rows: int, columns: int) -> np.ndarray:
-    """Remove the padding of each row in place, and return the dense result."""
-    stride = cdiv(columns, LANES) * LANES
-    for row in range(1, rows if stride > columns else 0):
-        for column in range(columns):
-            out[np.uint64(row * columns + column)] = out[np.uint64(row * stride + column)]
-    return out[: rows * columns]
-
-
-@jit
-def _zeros(size: int) -> np.ndarray:
-    """Return `size` float32 zeros, aligned to a cache line."""
-    spare = np.zeros(size + 16, f32)
-    return spare[-np.int64(spare.ctypes.data) % 64 // 4 :][:size]
-
-
-@jit
-def _tiles_with_epilogue(
-    first: int, last: int, tile: int, rows: int, sizes: Sizes, crop: int, x: np.ndarray, w: np.ndarray, channels: int,
-    vectors: Arrays, residuals: Any, scalars: Any, y: np.ndarray, kept: np.ndarray,
-) -> None:  # fmt: skip
-    columns, chunk_rows = sizes[1], max(CHUNK // channels, 1)
-    for index in range(first, last):
-        count = min(tile, rows - index * tile)
-        window, out = _window(x, sizes, index * tile, count), _zeros(count * cdiv(columns, LANES) * LANES)
-        _product(window, w, sizes, count, 0, cdiv(columns, PANEL), out)
-        offset = index * tile * columns - crop
-        product = _unpad_rows(out, count, columns)[max(-offset, 0) :]
-        start, end = max(offset, 0), min(offset + count * columns, len(y))
-        chunks, spans = cdiv(end - start, chunk_rows * channels), (residuals[0][start:end], residuals[1][start:end])
-        geometry = (channels, 0, 0, 0, 0, 0, 0)
-        run_epilogue(
-            0, chunks, chunk_rows, geometry, product, w[:0], vectors, spans, scalars, y[start:end], kept[start:end]
-        )
-
-
-@jit
-def _panels(
-    first: int, last: int, tile: int, rows: int, sizes: Sizes, window: np.ndarray, w: np.ndarray, out: np.ndarray
-) -> None:
-    tiles, stride = cdiv(rows, tile), cdiv(sizes[1], LANES) * LANES
-    for index in range(first, last):
-        panel, row = index // tiles, index % tiles * tile
-        source = window[row * sizes[3] * sizes[0] :]
-        _product(source, w, sizes, min(tile, rows - row), panel, panel + 1, out[row * stride :])
-
-
-def convolve(x: np.ndarray, weight: PackedWeight, left: int, crop: int, output: Output, tile: int) -> None:
-    """Convolve one clip, given as a flat [T · C] array, and write it to `output`."""
-    columns, crop, w = weight.phases * weight.out_channels, crop * weight.out_channels, flat_view(weight.matrix)
-    sizes = (weight.in_channels, columns, weight.taps, weight.step, weight.dilation, left)
-    rows = cdiv(len(output.y) + crop, columns * ROWS) * ROWS
-    # With few columns, a tile needs more rows to cover its overhead. The columns are padded to whole vectors.
-    tile = cdiv(tile * max(1, 128 // max(columns, LANES)), ROWS) * ROWS
-    tiles, work = cdiv(rows, tile), rows * len(w) // 32
-    if tiles >= 8 * torch.get_num_threads():
-        epilogue = output.channels, output.vectors, output.residuals, output.scalars, output.y, output.kept
-        return parallel_for(
-            "conv1d", _tiles_with_epilogue, tiles, work, tile, rows, sizes, crop, x, w, *epilogue, openmp=True
-        )
-    # A short signal has too few tiles to fill the threads, so split the panels too, and run the epilogue afterwards.
-    window, out = _window(x, sizes, 0, rows), _zeros(rows * cdiv(columns, LANES) * LANES)
-    parallel_for("conv1d", _panels, tiles * len(weight.matrix), work, tile, rows, sizes, window, w, out, openmp=True)
-    return output.write_product(_unpad_rows(out, rows, columns), -crop)
+    matrix, channels, outputs, taps, step, dilation, phases, *_ = weight
+    (panels, depth, width, word), (batch, _, length) = matrix.shape, y.shape
+    winograd, rows, threads = depth * word > taps * channels, cdiv(length + crop, phases), torch.get_num_threads()
+    at_once = cdiv(panels, cdiv(panels * width, T["wwidth"] if winograd else T["width"]))
+    # With few columns, a tile needs more rows to cover its overhead.
+    tile = int(tile * max(1, 128 // (panels * width)) * (T["wtile"] if winograd else T["tile"]))
+    unit = GROUP * math.lcm(ROWS, dilation) if winograd else ROWS
+    tile = cdiv(rows, cdiv(rows, tile) * unit) * unit
+    tiles = batch * cdiv(rows, tile)
+    parts = min(panels, cdiv(8 * threads, tiles)) if threads > 1 else 1  # a short signal has too few tiles to share out
+    block_k = T["kb"] if word > 1 else 64 if depth > 128 else 32 if depth > 32 else 16 if depth > 16 else 8
+    if winograd:
+        block_k = T["kw"] if taps // step > 6 else T["kw1"]
+    job = make_job(
+        tiles * parts, x, epilogue, y, kept, w=matrix.data_ptr(), depth=depth, width=width, paired=word - 1,
+        winograd=winograd, in_channels=channels * step if winograd else channels, taps=taps // step if winograd else taps,
+        x_stride=step * channels // word, dilation=dilation, left=left * channels, crop=crop * outputs, rows=rows,
+        columns=phases * outputs, tile=tile, parts=parts, panels_at_once=min(at_once, cdiv(panels, parts)), block_k=block_k,
+    )  # fmt: skip
+    run_job("conv1d", _kernel, job, batch * max(rows, 32) * matrix.numel() // 32)

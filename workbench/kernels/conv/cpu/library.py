@@ -6,14 +6,15 @@ distinct tile lengths, because oneDNN compiles and keeps a kernel for each.
 """
 
 import itertools
+from collections.abc import Iterator
 
 import torch.nn.functional as F
 from torch import Tensor
 
 from ..._common import cdiv, torch_internals
-from ..._common.numba_utils import flat_view
+from ..op import Epilogue
 from ..weights import PackedWeight
-from .epilogue import Output
+from . import depthwise
 
 _TILE_VALUES = 1 << 21  # the target size of a tile's input or output
 
@@ -55,10 +56,8 @@ def pack(weight: PackedWeight) -> Tensor:
     return torch_internals.onednn_pack(weight.matrix.mT[:, :, None], weight.step, weight.dilation, typical)
 
 
-def convolve(x: Tensor, weight: PackedWeight, left: int, crop: int, output: Output) -> None:
-    """Convolve one clip x [T, C], and write it to `output`."""
-    width, total, crop = weight.phases * weight.out_channels, len(output.y), crop * weight.out_channels
-    rows = cdiv(total + crop, width)
+def _convolve_clip(x: Tensor, weight: PackedWeight, left: int, rows: int) -> Iterator[tuple[int, Tensor]]:
+    """Yield `rows` rows of the product for one clip x [T, C], as tiles [time, N], each with its first time step."""
     overhang = _span(rows, weight) - left - len(x)
     head, tail = (cdiv(max(each, 0), weight.step) for each in (left, overhang))
     tiles = _tiles(rows, head, tail, _max_rows(weight))
@@ -69,5 +68,19 @@ def convolve(x: Tensor, weight: PackedWeight, left: int, crop: int, output: Outp
             before = min(max(-start, 0), span)
             source = F.pad(source, (0, 0, before, span - before - len(source)))
         image = source.view(1, 1, span, -1).permute(0, 3, 1, 2)
-        product = flat_view(torch_internals.onednn_conv(image, weight.matrix, weight.step, weight.dilation))
-        output.write_product(product, first * width - crop)
+        product = torch_internals.onednn_conv(image, weight.matrix, weight.step, weight.dilation)
+        yield first * weight.phases, product.permute(0, 2, 3, 1).reshape(-1, weight.out_channels)
+
+
+def convolve(
+    x: Tensor, weight: PackedWeight, left: int, crop: int, epilogue: Epilogue, y: Tensor, kept: Tensor
+) -> None:
+    length = y.shape[2]
+    for clip in range(len(x)):
+        vectors = [v if v is None or len(v) == 1 else v[clip, None] for v in epilogue.vectors]
+        for first, product in _convolve_clip(x[clip].T, weight, left, cdiv(length + crop, weight.phases)):
+            start, end = max(first - crop, 0), min(first - crop + len(product), length)
+            if start < end:
+                *residuals, y_part, kept_part = (s[clip, None, :, start:end] for s in (*epilogue.residuals, y, kept))
+                part = Epilogue._make([*vectors, tuple(residuals), *epilogue[len(vectors) + 1 :]])
+                depthwise.convolve(product[start + crop - first : end + crop - first], None, 0, 0, part, y_part, kept_part)

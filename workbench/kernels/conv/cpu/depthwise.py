@@ -1,0 +1,70 @@
+"""The depthwise convolution in Numba. With no taps, its kernel applies the epilogue alone."""
+
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from ..._common import cdiv
+from ..._common.numba_launch import FLOAT32, array_at, next_task, run_job
+from ..._common.numba_utils import jit, load
+from ...snake.cpu_filters import load_as_float32
+from ..op import Epilogue
+from ..weights import PackedWeight
+from .epilogue import CHUNK, TILED_ROWS, address, make_job, repeat, scratch, tile_vectors, vector_size, write
+
+_CHUNKS_PER_TASK = 32
+
+
+@jit
+def _kernel(job: Any) -> None:
+    channels, phases, size = job.channels, job.phases, job.rows * job.channels
+    # Where consecutive outputs read consecutive inputs, the taps are tiled, and one loop covers all the chunk's rows.
+    run = size if job.step == phases == 1 else channels
+    memory = scratch(size + job.taps * phases * run + TILED_ROWS * vector_size(job) + 16)
+    product, taps = address(memory), address(memory) + 4 * size
+    vectors = (taps + 4 * job.taps * phases * run + 63) & -64
+    for k in range(job.taps * phases):
+        load_as_float32(array_at(job.w, k, channels, FLOAT32), array_at(taps, k, run, FLOAT32))
+        repeat(taps + 4 * k * run, channels, run)
+    parts, tiled_for = cdiv(job.y_length, size * _CHUNKS_PER_TASK), -1
+    while True:
+        task = next_task(job)
+        if task >= job.tasks:
+            break
+        clip, part = divmod(task, parts)
+        if clip != tiled_for:
+            tile_vectors(job, clip, vectors)
+            tiled_for = clip
+        x, first = array_at(job.x, clip, job.x_length, job.x_like), part * _CHUNKS_PER_TASK * size
+        for start in range(first, min(first + _CHUNKS_PER_TASK * size, job.y_length), size):
+            v = array_at(product, 0, min(size, job.y_length - start), FLOAT32)
+            if job.taps:
+                v[:] = 0
+            else:
+                load_as_float32(x[start : start + len(v)], v)
+            for at in range(0, len(v) if job.taps else 0, run):
+                group, phase = divmod((start + at) // channels + job.crop, phases)
+                for k in range(job.taps):
+                    source = (group * job.step + k * job.dilation - job.left) * channels
+                    tap = array_at(taps, k * phases + phase, run, FLOAT32)
+                    # Unsigned indices skip Numba's check for negative ones, so the loop vectorises.
+                    for i in range(max(-source, 0), min(run, len(v) - at, len(x) - source)):
+                        v[np.uint64(at + i)] += load(x, np.uint64(source + i)) * tap[np.uint64(i)]
+            write(job, vectors, clip, start, len(v), product)
+    memory[0] = 0  # Numba frees an array after its last use
+
+
+def convolve(
+    x: Tensor, weight: PackedWeight | None, left: int, crop: int, epilogue: Epilogue, y: Tensor, kept: Tensor
+) -> None:
+    batch, channels, length = y.shape
+    w, taps, step, dilation, phases = (
+        (weight.matrix.data_ptr(), weight.taps, weight.step, weight.dilation, weight.phases) if weight else (0, 0, 1, 1, 1)
+    )
+    rows = min(max(CHUNK // channels, 1), length)
+    job = make_job(
+        batch * cdiv(length, rows * _CHUNKS_PER_TASK), x, epilogue, y, kept,
+        w=w, taps=taps, step=step, dilation=dilation, phases=phases, left=left, crop=crop, rows=rows,
+    )  # fmt: skip
+    run_job("conv1d" if taps else "pointwise", _kernel, job, y.numel() * (1 + taps // 2))
