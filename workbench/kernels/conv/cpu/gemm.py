@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..._common import cdiv
-from ..._common.numba_launch import FLOAT32, array_at, next_task, run_job
+from ..._common.numba_launch import FLOAT32, INT64, array_at, next_task, run_job
 from ..._common.numba_utils import jit, jit_inline
 from ...snake.cpu_filters import load_as_float32
 from ..op import Epilogue
@@ -26,7 +26,7 @@ from .microkernel import HAS_PAIRS, IS_TUNED, LANES, ROWS, VECTORS, multiply_blo
 from .winograd import GROUP, POINTS, transform_input, transform_output, transform_taps
 
 __all__ = ["IS_TUNED", "convolve", "pack"]
-T = dict(tile=1, wtile=1, width=256, wwidth=128, kb=64, kw=64, kw1=32, wino=1, pf=1)
+T = dict(tile=1, wtile=1, width=256, wwidth=128, kb=64, kw=64, kw1=32, wino=1, pf=3, large=256, span=32)
 
 # Winograd's form of a weight is up to twice as large. A layer with a larger weight than this has few rows, and reading
 # the weight takes much of its time, or all of it in a stream.
@@ -76,21 +76,32 @@ def _window(job: Any, clip: int, start: int, count: int, buffer: int) -> int:
     return buffer
 
 
+@jit_inline
+def _next_to_prefetch(queue: np.ndarray, size: int, otherwise: int) -> int:
+    """Take `size` bytes from the first span that is not used up, of a queue of (start, end), and return their address."""
+    for i in range(0, len(queue), 2):
+        if queue[i] < queue[i + 1]:
+            queue[i] += size
+            return queue[i] - size
+    return otherwise
+
+
 @jit
-def _product(job: Any, x: int, taps: int, w: int, rows: int, out: int, out_stride: int) -> None:
-    """Store `rows` rows of the convolution of x with one panel's `taps` in `out`."""
+def _product(job: Any, x: int, taps: int, w: int, rows: int, out: int, out_stride: int, queue: np.ndarray) -> None:
+    """Store `rows` rows of the convolution of x with one panel's `taps` in `out`. Meanwhile, prefetch from `queue`."""
     width, channels, x_stride = job.width, job.in_channels >> job.paired, job.x_stride
     paired, vectors = job.paired * (array_at(0, 0, 0, job.x_like).itemsize == 2), width // LANES
     run = taps * channels if job.dilation == 1 else channels  # the number of consecutive words that are contiguous in x
-    block_k, ahead_step = cdiv(run, cdiv(run, job.block_k)), min(cdiv(width * ROWS, rows), 16)
+    block_k = cdiv(run, cdiv(run, job.block_k))
     for part in range(1 if job.dilation == 1 else taps):
         for done in range(0, run, block_k):
             count, source, add = min(block_k, run - done), x + 4 * (part * job.dilation * channels + done), part + done
-            ahead = following = w + 4 * count * width  # each call prefetches its share of the next block of weights
+            following = w + 4 * count * width
+            queue[0], queue[1] = following, following + 4 * count * width * job.large
             for row in range(0, rows, ROWS):
                 at, target = source + 4 * row * x_stride, out + 4 * row * out_stride
-                multiply_block(vectors, paired, at, x_stride, w, count, target, out_stride, add, ahead, ahead_step)
-                ahead += 4 * count * ahead_step
+                ahead = _next_to_prefetch(queue, 64 * count, w)
+                multiply_block(vectors, paired, at, x_stride, w, count, target, out_stride, add, ahead, 16)
             w = following
 
 
@@ -117,17 +128,23 @@ def _kernel(job: Any) -> None:
     # For each of Winograd's points there is a plane of inputs, and one of products.
     inputs_plane, products_plane = tile // GROUP * channels + (segments - 1) * line + 16, tile // GROUP * stride + 16
     sizes = TILED_ROWS * vector_size(job), tile * stride, POINTS * inputs_plane * winograd, POINTS * products_plane * winograd
-    memory = scratch(sum(sizes) + tile * advance + halo)
-    vectors = address(memory)
+    memory = scratch(32 + sum(sizes) + tile * advance + halo)
+    memory_end = address(memory)
+    vectors = memory_end + 128
     out = vectors + 4 * sizes[0]
     inputs = out + 4 * sizes[1]
     products = inputs + 4 * sizes[2]
     buffer, tiles, tiled_for = products + 4 * sizes[3], cdiv(job.rows, tile), -1
+    queue, itemsize = array_at(memory_end, 0, 12, INT64), array_at(0, 0, 0, job.y_like).itemsize
+    item = stop = 0
     while True:
-        task = next_task(job)
-        if task >= job.tasks:
-            break
-        clip, index = divmod(task, tiles * job.parts)
+        if item == stop:
+            item = next_task(job) * job.span
+            stop = min(item + job.span, job.items)
+            if item >= stop:
+                break
+        clip, index = divmod(item, tiles * job.parts)
+        item += 1
         part, first_row = index // tiles, index % tiles * tile
         if clip != tiled_for:
             tile_vectors(job, clip, vectors)
@@ -139,6 +156,12 @@ def _kernel(job: Any) -> None:
         x = _window(job, clip, first_row * advance - job.left, count, buffer)
         for group in range(cdiv(padded, dilation) + segments - 1 if winograd else 0):
             transform_input(x + 4 * GROUP * group * line, line, inputs + 4 * group * line, inputs_plane, line)
+        start = (clip * job.y_length + first_row * job.columns - job.crop) * itemsize
+        for i, signal in enumerate((job.first, job.second, job.kept, job.y)):
+            queue[2 * i + 2] = signal + start
+            queue[2 * i + 3] = signal + start + rows * job.columns * itemsize * (signal != 0) * (job.pf & 1)
+        queue[10] = job.x + (clip * job.x_length + (first_row + tile) * advance - job.left + halo) * itemsize
+        queue[11] = queue[10] + tile * advance * itemsize * (item < stop) * (job.pf >> 1)
         last = (part + 1) * panels // job.parts
         for first in range(part * panels // job.parts, last, job.panels_at_once):
             for point in range(POINTS if winograd else 1):
@@ -150,7 +173,7 @@ def _kernel(job: Any) -> None:
                     array_at(target, 0, padded * stride, FLOAT32)[:] = 0
                 for panel in range(first, min(first + job.panels_at_once, last) if taps else 0):
                     w = job.w + 4 * width * (panel * job.depth + point * segments * channels)
-                    _product(job, source, taps, w, padded, target + 4 * (panel - first) * width, stride)
+                    _product(job, source, taps, w, padded, target + 4 * (panel - first) * width, stride, queue)
             for group in range(groups if winograd else 0):
                 size = dilation * stride
                 transform_output(products + 4 * group * size, products_plane, out + 4 * GROUP * group * size, size, size)
@@ -175,8 +198,9 @@ def convolve(
     block_k = T["kb"] if word > 1 else 64 if depth > 128 else 32 if depth > 32 else 16 if depth > 16 else 8
     if winograd:
         block_k = T["kw"] if taps // step > 6 else T["kw1"]
+    span = max(1, tiles // (T["span"] * threads))
     job = make_job(
-        tiles * parts, x, epilogue, y, kept, w=matrix.data_ptr(), depth=depth, width=width, paired=word - 1,
+        cdiv(tiles * parts, span), x, epilogue, y, kept, span=span, items=tiles * parts, pf=T["pf"] * (parts == 1), large=matrix.nbytes > T["large"] * 1024, w=matrix.data_ptr(), depth=depth, width=width, paired=word - 1,
         winograd=winograd, in_channels=channels * step if winograd else channels, taps=taps // step if winograd else taps,
         x_stride=step * channels // word, dilation=dilation, left=left * channels, crop=crop * outputs, rows=rows,
         columns=phases * outputs, tile=tile, parts=parts, panels_at_once=min(at_once, cdiv(panels, parts)), block_k=block_k,
