@@ -105,7 +105,7 @@ def test_the_benchmarks_of_a_whole_vocoder(tmp_path, name, contenders):
     assert max(error for case in cases for error in case["errors"].values()) < 1e-5
 
 
-SUITES = ["snake", "filters", "vocoder", "codecs", "stream", "training"]
+SUITES = ["snake", "filters", "vocoder", "codecs", "runtimes", "stream", "training"]
 SUITES += ["timing", "decode", "transcribe", "align", "compat"]
 
 

@@ -15,7 +15,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..graph.ops import NOISE
@@ -43,6 +45,59 @@ class _Noise(torch.overrides.TorchFunctionMode):
         return call()
 
 
+class _Complex:
+    """Holds a spectrum as two real tensors. ONNX has no complex arithmetic, so vocoders are exported without it."""
+
+    def __init__(self, real: Any, imag: Any) -> None:
+        self.real, self.imag = real, imag
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _WITHOUT_COMPLEX[func.__name__](*args, **kwargs or {})
+
+
+def _fourier_basis(size: int, window: Tensor) -> Tensor:
+    """Return the filters that give a windowed frame's real parts, and then its imaginary parts: [bins · 2, 1, size]."""
+    angles = 2 * np.pi / size * np.outer(np.arange(size // 2 + 1), np.arange(size))
+    basis = np.concatenate([np.cos(angles), -np.sin(angles)]).round(12)  # so that the last bin is exactly real
+    return torch.from_numpy(basis.astype(np.float32))[:, None] * window
+
+
+def _stft(x: Tensor, n_fft: int, hop_length: int, window: Tensor, **defaults: object) -> _Complex:
+    padded = F.pad(x[:, None], (n_fft // 2, n_fft // 2), "reflect")
+    return _Complex(*F.conv1d(padded, _fourier_basis(n_fft, window), stride=hop_length).chunk(2, 1))
+
+
+def _istft(z: _Complex, size: int, hop: int, _: int, window: Tensor, center: bool = True) -> Tensor:
+    counts = torch.tensor([1.0, *[2.0] * (size // 2 - 1), 1.0] * 2)  # the inner bins stand for their mirror images too
+    spectrum, basis = torch.cat([z.real, z.imag], 1), _fourier_basis(size, window) * counts[:, None, None] / size
+    envelope = F.conv_transpose1d(torch.ones(1, 1, spectrum.shape[2]), window.square()[None, None], stride=hop)
+    return (F.conv_transpose1d(spectrum, basis, stride=hop) / envelope)[:, 0, size // 2 : -(size // 2)]
+
+
+# Only the calls that our codecs make. In `mul` and `add`, the first operand is real.
+_WITHOUT_COMPLEX: dict[str, Callable[..., Any]] = {
+    "stft": _stft,
+    "istft": _istft,
+    "complex": _Complex,
+    "view_as_real": lambda z: torch.stack([z.real, z.imag], -1),
+    "abs": lambda z: (z.real.square() + z.imag.square()).sqrt(),
+    "angle": lambda z: torch.where(z.imag == 0, (z.real < 0) * np.pi, z.imag.atan2(z.real)),  # an export may give −π
+    "exp": lambda z: _Complex(z.real.exp() * z.imag.cos(), z.real.exp() * z.imag.sin()),
+    "mul": lambda x, z: _Complex(x * z.real, x * z.imag),
+    "add": lambda x, z: _Complex(x + z.real, z.imag),
+}
+
+
+class _RealNumbers(torch.overrides.TorchFunctionMode):
+    """Makes the operations that would create a complex tensor return a `_Complex`."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.__name__ in ("stft", "complex") or any(isinstance(each, complex) for each in args):
+            func = _WITHOUT_COMPLEX[func.__name__]
+        return func(*args, **kwargs or {})
+
+
 class _Flat(nn.Module):
     """Calls a codec on a flat list of tensors: its inputs, and then its noise."""
 
@@ -56,7 +111,7 @@ class _Flat(nn.Module):
     def forward(self, *tensors: Tensor) -> Tensor:
         remaining = list(tensors)
         inputs = map_tensors(lambda _: remaining.pop(0), self.example)
-        with _Noise(remaining):
+        with _Noise(remaining), _RealNumbers():
             return self.run(self.model, inputs)
 
 
@@ -117,7 +172,7 @@ class Exported:
     def peer(self, name: str, dtype: torch.dtype) -> Peer:
         """Return the model in one of `PACKAGES`, on as many threads as PyTorch has.
 
-        It runs the Dynamo exporter's file, or else the TorchScript exporter's. If neither works, the first error is raised.
+        It runs the Dynamo exporter's file, or else TorchScript's. If neither works, the first error is raised.
         """
         package = _import_without_telemetry(PACKAGES[name])
         is_openvino = name == "OpenVINO"

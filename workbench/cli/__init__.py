@@ -58,7 +58,7 @@ def _parser() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.ArgumentPa
 
     bench = command("bench", "check and time the kernels against their baselines")
     kinds = "timing: median filter and DTW; decode: Whisper; transcribe: against faster-whisper; compat: workarounds"
-    names = ["snake", "filters", "vocoder", "codecs", "stream", "training"]
+    names = ["snake", "filters", "vocoder", "codecs", "runtimes", "stream", "training"]
     names += ["timing", "decode", "transcribe", "align", "compat"]
     bench.add_argument("benchmark", choices=names, help=kinds)
     bench.add_argument("--output", type=Path, metavar="FILE", help="the JSON report (default: a new file here)")
