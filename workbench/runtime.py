@@ -66,6 +66,12 @@ def convolutions_allow_tf32() -> bool:
     return flags.fp32_precision == "tf32" if hasattr(torch.backends.cudnn, "conv") else flags.allow_tf32
 
 
+def matmuls_allow_tf32() -> bool:
+    """Return whether PyTorch's flags let a float32 matmul use TF32."""
+    flags = torch.backends.cuda.matmul
+    return flags.fp32_precision == "tf32" if hasattr(torch.backends.cudnn, "conv") else flags.allow_tf32
+
+
 def warn_once(message: str) -> None:
     """Emit a RuntimeWarning, but only the first time that this message occurs in the process."""
     if not torch.compiler.is_compiling() and message not in _warned:

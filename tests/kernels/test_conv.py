@@ -16,6 +16,7 @@ from workbench.kernels import instance_norm
 from workbench.kernels._common import layout
 from workbench.kernels._common.layout import channels_last
 from workbench.kernels.conv import op, tiling
+from workbench.kernels.conv.weights import Geometry
 
 kernels_only = pytest.mark.backends("numba", "triton")
 ACTIVATIONS = {
@@ -25,6 +26,7 @@ ACTIVATIONS = {
     "elu": lambda y: np.where(y < 0, np.expm1(np.minimum(y, 0)), y),
     "silu": lambda y: y * special.expit(y),
     "tanh": np.tanh,
+    "gelu": lambda y: y * special.ndtr(y),
 }
 
 
@@ -118,7 +120,10 @@ def test_activations_keep_their_relative_accuracy_and_nan(where, activation):
     x = torch.cat([sizes, -sizes, torch.tensor([0, 1e30, torch.nan])]).to(where.device).view(-1, 1, 1).expand(-1, 2, 1)
     x = x.permute(2, 1, 0)
     y = wb.conv1d(x, x.new_ones(2, 1, 1), groups=2, activation=activation, negative_slope=0.2, backend=where.backend)
-    np.testing.assert_allclose(array(y), ACTIVATIONS[activation](array(x)), rtol=1e-5 if x.is_cuda else 1e-6)
+    expected = ACTIVATIONS[activation](array(x))
+    tail = (array(x) < -1) & (activation == "gelu")  # there, 1 + erf cancels, as it does in PyTorch
+    np.testing.assert_allclose(array(y)[~tail], expected[~tail], rtol=1e-5 if x.is_cuda else 1e-6)
+    np.testing.assert_allclose(array(y)[tail], expected[tail], rtol=0, atol=3e-7)
 
 
 @pytest.mark.parametrize("transposed", [False, True])
@@ -136,6 +141,126 @@ def test_tiles_meet_without_a_seam(where, config, transposed):
         x, weight, None, 1 + transposed, (9, 4), 3, transposed=transposed, backend=where.backend, config=config
     )
     assert_rounded(y, oracle(x, weight, 1 + transposed, (9, 4), 3, transposed=transposed))
+
+
+def launches_of(monkeypatch, multiprocessors=1):
+    """The constants of each launch of the Triton kernel, by name, and its scalars. The interpreter gets this card."""
+    from workbench.kernels._common import launch
+    from workbench.kernels.conv import gpu
+
+    def run(self):
+        found.append(dict(zip(self.kernel.arg_names, self.tensors + self.scalars + self.constants, strict=False)))
+        real(self)
+
+    found, real = [], launch.Launch.run
+    monkeypatch.setattr(launch.Launch, "run", run)
+    monkeypatch.setattr(gpu, "_tilings", {})
+    if INTERPRETING:
+        monkeypatch.setattr(gpu, "card_of", lambda device: launch.Card("sm_90", multiprocessors, 227 << 10))
+    return found
+
+
+def card_has_tma(where):
+    from workbench.kernels._common.launch import card_of
+
+    return tiling.has_tma(card_of(torch.device(where.device)).architecture)
+
+
+def masked_call(where, dtype, channels, width, geometry, padding, ends, config, hidden=0):
+    """Check a padded batch, whose padding is NaN, with a bias, two residuals and both outputs."""
+    (inputs, outputs), (stride, dilation, groups, transposed) = channels, geometry
+    x, weight = operands(where, (len(ends), inputs, max(ends)), hidden or outputs, width, dtype, groups > 1, transposed)
+    settings = stride, padding, dilation, groups > 1, transposed
+    expected = [oracle(x[row, None, :, :end], weight, *settings)[0] for row, end in enumerate(ends)]
+    for row, end in zip(x, ends, strict=True):
+        row[:, end:] = torch.nan
+    length = max(each.shape[1] for each in expected)
+    lengths = torch.tensor([(end, each.shape[1]) for end, each in zip(ends, expected, strict=True)]).to(x.device).int()
+    residuals = tuple(map(channels_last, torch.randn(2, len(ends), outputs, length).to(x)))
+    bias, middle = torch.randn(len(ends), outputs, device=x.device), None
+    if hidden:
+        second, (shift, alpha) = operands(where, (1, hidden, 1), outputs, 1, dtype)[1], torch.rand(2, 1, hidden)
+        first = op.Epilogue(
+            *[each.to(x.device) if each is not None else None for each in (shift, None, None, alpha, alpha)]
+        )
+        middle = op.Hidden(first._replace(activation="snake"), op.pack(second, Geometry(), dtype, "triton"))
+        shifted = [each + array(shift).T for each in expected]
+        expected = [array(second)[..., 0] @ (v + array(alpha).T * np.sin(array(alpha).T * v) ** 2) for v in shifted]
+    epilogue = op.Epilogue(
+        bias, residuals=residuals, activation="relu", keep_input=True, lengths=lengths, hidden=middle
+    )
+    window = *((0, padding[0]) if transposed else (padding[0], 0)), length
+    packed = op.pack(weight, geometry, dtype, "triton")
+    for _ in range(2):  # a split sum must leave its counters at zero
+        y, kept = op.convolve(channels_last(x), packed, *window, epilogue, "triton", config, fall_back=False)
+    for row, each in enumerate(expected):
+        end = each.shape[1]
+        each = each + array(bias[row])[:, None] + sum(array(residual[row, :, :end]) for residual in residuals)
+        for found, wanted in ((kept, each), (y, np.maximum(each, 0))):
+            assert_near(found[row, :, :end], torch.from_numpy(wanted), 1e-5 if dtype == torch.float32 else 6e-4)
+
+
+@pytest.mark.backends("triton")
+@pytest.mark.parametrize(
+    ("channels", "width", "geometry", "padding", "ends", "tile", "fits"),
+    [
+        ((64, 72), 3, Geometry(1, 9), (9, 9), (300, 5, 128), (128, 64), True),
+        ((40, 96), 7, Geometry(), (6, 0), (140, 129), (128, 96), True),
+        ((96, 200), 1, Geometry(), (0, 0), (270,), (128, 192), True),
+        ((32, 64), 8, Geometry(4), (2, 2), (600, 511, 9), (128, 64), True),
+        ((32, 64), 5, Geometry(3, 2), (7, 1), (399, 200), (64, 64), True),
+        ((32, 64), 8, Geometry(4), (2, 2), (601, 30), (128, 64), False),
+        ((32, 64), 8, Geometry(4, transposed=True), (2, 2), (130, 128, 1), (128, 128), True),
+        ((32, 96), 4, Geometry(2, transposed=True), (1, 1), (128, 70), (128, 96), True),
+        ((32, 32), 6, Geometry(3, transposed=True), (0, 3), (70, 64), (128, 64), True),
+        ((32, 32), 4, Geometry(2, transposed=True), (1, 1), (70, 3), (128, 64), False),
+        ((32, 64), 10, Geometry(5, transposed=True), (3, 3), (40, 3), (128, 64), False),
+    ],
+)
+def test_tensor_descriptors(where, monkeypatch, channels, width, geometry, padding, ends, tile, fits):
+    """They serve a call if its signals have whole rows, and no tile straddles the crop."""
+    launches, config = (
+        launches_of(monkeypatch),
+        {"block_t": tile[0], "block_n": tile[1], "warps": 4 + 4 * (tile[1] > 128)},
+    )
+    masked_call(where, torch.float16, channels, width, geometry, padding, ends, config)
+    assert launches[-1]["USE_TMA"] == (fits and card_has_tma(where))
+
+
+@pytest.mark.backends("triton")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize("geometry", [Geometry(1, 3), Geometry(2, transposed=True)])
+def test_a_short_signal_splits_its_sums(where, monkeypatch, dtype, geometry):
+    launches = launches_of(monkeypatch, 40)
+    masked_call(where, dtype, (264, 64), 9 + 10 * geometry.transposed, geometry, (12, 5), (66, 20), {})
+    assert launches[-1]["splits"] >= 3
+
+
+@pytest.mark.backends("triton")
+@pytest.mark.parametrize("tma", [False, True])
+@pytest.mark.parametrize(
+    ("inputs", "hidden", "outputs", "groups"), [(96, 96, 96, 1), (32, 64, 136, 1), (8, 120, 32, 1), (72, 72, 64, 72)]
+)
+def test_a_residual_unit_in_one_kernel(where, monkeypatch, tma, inputs, hidden, outputs, groups):
+    launches = launches_of(monkeypatch)
+    if not tma:
+        monkeypatch.setattr("workbench.kernels.conv.gpu.has_tma", lambda architecture: False)
+    masked_call(where, torch.float16, (inputs, outputs), 3, Geometry(1, 3, groups), (3, 3), (150, 128), {}, hidden)
+    assert [each["IS_UNIT"] for each in launches] == [True, True]
+
+
+@pytest.mark.backends("triton")
+@pytest.mark.parametrize(("inputs", "outputs"), [(100, 70), (512, 64)])
+def test_three_tf32_products_have_float32s_accuracy(where, monkeypatch, inputs, outputs):
+    if INTERPRETING:
+        monkeypatch.setattr(tiling, "_nvidia_capability", lambda device: (9, 0))
+    elif not tiling.suits_linear(torch.device(where.device), torch.float32):
+        pytest.skip("this card leaves linear layers to its BLAS")
+    x, weight = operands(where, (2, inputs, 70), outputs, 1)
+    packed = op.pack(weight, Geometry(), x.dtype, "triton", is_linear=True)
+    y, _ = op.convolve(channels_last(x), packed, 0, 0, 70, op.Epilogue(), "triton", {}, fall_back=False)
+    assert packed.remainders
+    assert_near(y, torch.from_numpy(oracle(x, weight)), 5e-7)
 
 
 @pytest.mark.parametrize("transposed", [False, True])
@@ -260,7 +385,7 @@ def test_gradients_and_other_groups_go_to_pytorch(device):
         ({"bias": torch.ones(6, device="meta")}, "bias must be on x's device, cpu, got meta"),
         ({"residual": torch.ones(1, 6, 9)}, r"residual must have shape \[1, 6, 7\]"),
         ({"scale": torch.ones(6)}, "scale must be a number"),
-        ({"activation": "gelu"}, "activation must be one of"),
+        ({"activation": "mish"}, "activation must be one of"),
         ({"activation": "snake"}, "needs alpha"),
         ({"beta": torch.ones(6)}, "no other activation takes"),
         ({"config": {"block_t": 7}}, "must be one of"),

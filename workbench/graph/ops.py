@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from ..kernels import instance_norm
 from ..kernels._common import torch_internals
-from ..kernels._common.layout import channels_last
+from ..kernels._common.layout import channels_last, zero_past_end
 from ..kernels._common.validation import Config, dense_and_aligned
 from ..kernels.conv import op
 from ..kernels.conv.weights import Geometry, PackedWeight
@@ -178,9 +178,11 @@ def filled_vector(value: float, channels: int, device: torch.device) -> Tensor:
     return torch.full((1, channels), value, dtype=torch.float32, device=device)
 
 
-def pack(weight: Tensor, shape: tuple[int, ...], geometry: Geometry, dtype: torch.dtype, backend: str) -> PackedWeight:
+def pack(
+    weight: Tensor, shape: tuple[int, ...], geometry: Geometry, dtype: torch.dtype, backend: str, is_linear: bool = False
+) -> PackedWeight:
     expect(weight.shape, shape)
-    return op.pack(weight, geometry, dtype, backend)
+    return op.pack(weight, geometry, dtype, backend, is_linear)
 
 
 def for_rounded_input(weight: PackedWeight) -> PackedWeight:
@@ -240,6 +242,8 @@ def _check(epilogue: op.Epilogue, shape: tuple[int, ...]) -> None:
         expect((epilogue.alpha.shape[0], epilogue.gain.shape[0]), (1, 1))
     if epilogue.gate is not None:
         expect(epilogue.gate.shape[1], shape[2])
+    if epilogue.hidden:
+        _check(epilogue.hidden.epilogue, shape)
 
 
 def convolve(
@@ -253,7 +257,7 @@ def convolve(
 ) -> Any:
     epilogue = epilogue if lengths is None else epilogue._replace(lengths=lengths)
     left, start, length = window.locate(x.shape[2])
-    _check(epilogue, (x.shape[0], weight.out_channels, length))
+    _check(epilogue, (x.shape[0], op.output_channels(weight, epilogue), length))
     outputs = op.convolve(x, weight, left, start, length, epilogue, backend, config)
     return outputs if epilogue.keep_input else outputs[0]
 
@@ -275,12 +279,46 @@ def norm_statistics(x: Tensor, epsilon: float, backend: str, **options: Any) -> 
     return instance_norm.statistics(x, epsilon, backend, **options)
 
 
-def pad(x: Tensor, left: int, right: int, mode: str) -> Tensor:
-    return F.pad(x.mT, (0, 0, left, right), mode).mT
+# PyTorch's operations on channels-last signals. Those that take `lengths` can mask a signal's padding, as kernels do.
+
+
+def pad(x: Tensor, left: int, right: int, mode: str, lengths: Tensor | None = None) -> Tensor:
+    if lengths is None or right <= 0:
+        return F.pad(x.mT, (0, 0, left, right), mode).mT
+    time, last = torch.arange(-left, x.shape[2] + right, device=x.device), lengths[:, :1] - 1
+    source = (last - (last - time.abs()).abs() if mode == "reflect" else time.minimum(last)).clamp(min=0)
+    rows = x.mT.gather(1, source[..., None].expand(len(x), -1, x.shape[1]))
+    return (rows.where((source == time)[..., None], 0) if mode == "constant" else rows).mT
 
 
 def crop(x: Tensor, window: slice) -> Tensor:
     return x[..., window]
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Apply a linear layer to each time step. Its weight is [N, C, 1], as for the convolution that replaces it."""
+    return F.linear(x.mT, weight[..., 0], bias).mT
+
+
+def layer_norm(x: Tensor, *settings: Any) -> Tensor:
+    return F.layer_norm(x.mT, *settings).mT
+
+
+def summed_frames(frames: Tensor, hop: int) -> Tensor:
+    """Add up frames [B, count, size] that are `hop` samples apart, and drop half a frame at each end."""
+    (batch, count, size), overlap = frames.shape, -(-frames.shape[2] // hop)
+    blocks = F.pad(frames, (0, overlap * hop - size, overlap - 1, overlap - 1)).view(batch, -1, overlap, hop).flip(2)
+    samples = blocks.unfold(1, overlap, 1).diagonal(0, 2, 4).sum(-1).view(batch, -1)
+    return samples[:, size // 2 : size // 2 + (count - 1) * hop + size % 2]
+
+
+def overlap_add(frames: Tensor, window: Tensor, hop: int, lengths: Tensor | None = None) -> Tensor:
+    """Finish an inverse STFT, from its windowed frames [B, n_fft, count]."""
+    if frames.shape[2] < 2:
+        raise GuardFailure
+    both = torch.cat([frames, window.square()[:, None].expand_as(frames[:1])])
+    sums = summed_frames(zero_past_end(both, None if lengths is None else lengths[:1]).mT, hop)
+    return sums[:-1] / sums[-1]
 
 
 KERNELS = (convolve, pointwise, alias_free_snake, norm_statistics)

@@ -7,6 +7,7 @@ from . import ops
 from .ir import Example, Graph, Node, example, meta
 
 _ACTIVATIONS = {"snake": "Snake", "relu": "ReLU", "leaky_relu": "leaky ReLU", "elu": "ELU", "silu": "SiLU"}
+_ACTIVATIONS["gelu"] = "GELU"
 _VIEWS = {"view", "reshape", "transpose", "permute", "mT", "squeeze", "unsqueeze", "__getitem__", "chunk", "unbind"}
 _LAYOUT_NAMES = {ops.as_signal: "to channels-last", ops.as_stock: "to PyTorch's layout", ops.pad: "pad"}
 _MAX_NAMED = 8
@@ -16,6 +17,8 @@ _MAX_ALIGNED = 60  # characters. A longer call, such as a stack of many tensors,
 def _fused_parts(kernel: Node) -> list[str]:
     epilogue = ops.epilogue_of(kernel)
     parts = [meta(kernel).operation] * (kernel.target is not ops.pointwise) + ["sum"] * len(epilogue.residuals)
+    if hidden := epilogue.hidden:
+        parts[1:1] = filter(None, [_ACTIVATIONS.get(hidden.epilogue.activation or ""), "convolution"])
     return [*parts, _ACTIVATIONS[epilogue.activation]] if epilogue.activation else parts
 
 
@@ -70,7 +73,7 @@ def _name_of(node: Node) -> str | None:
         return "input"
     if node.target in ops.KERNELS:
         parts, epilogue = _fused_parts(node), ops.epilogue_of(node)
-        first = int(node.target is not ops.pointwise)
+        first = len(parts) - len(epilogue.residuals) - bool(epilogue.activation)
         others = [name for name in ("bias", "scale", "shift", "gate") if getattr(epilogue, name) is not None]
         return " + ".join(parts[:first] + others + parts[first:])
     if node.target is ops.call_activation:

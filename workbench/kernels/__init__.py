@@ -27,6 +27,13 @@ def load_backend(package: str, backend: str) -> Any:
         raise runtime.BackendError(f"this {backend} cannot load our kernels ({runtime.describe(error)})") from error
 
 
+def config_spaces() -> dict[str, Mapping[str, Sequence[int]]]:
+    """Return the allowed values of each key of `config`, for each public kernel."""
+    modules = {"snake": "snake.op", "alias_free_snake": "snake.op", "conv1d": "conv.op", "median_filter": "median"}
+    modules |= {"dtw": "dtw", "linear": "linear"}
+    return {name: importlib.import_module(f".{module}", __name__).CONFIG_SPACE for name, module in modules.items()}
+
+
 class Kernel(Generic[Result]):
     """Chooses among the three versions of one operation, and falls back to PyTorch when a kernel cannot run.
 

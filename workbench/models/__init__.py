@@ -5,10 +5,9 @@ from collections.abc import Mapping
 
 from torch import nn
 
-from ..kernels import dtw, linear, median
+from ..graph.module_state import weights_of
+from ..kernels import config_spaces, tuned
 from ..kernels._common.validation import Config, check_config
-from ..kernels.conv import op as conv
-from ..kernels.snake.op import CONFIG_SPACE
 from ..patch import Patch
 from ..reasons import Reason
 from .snake import fuse_activations
@@ -16,25 +15,17 @@ from .state import GraphOptions, beneath_replacements
 from .vocoder import accelerate_vocoders, why_no_network
 from .whisper import accelerate_whispers
 
-_CONFIG_SPACES = {
-    "snake": CONFIG_SPACE,
-    "alias_free_snake": CONFIG_SPACE,
-    "conv1d": conv.CONFIG_SPACE,
-    "median_filter": median.CONFIG_SPACE,
-    "dtw": dtw.CONFIG_SPACE,
-    "linear": linear.CONFIG_SPACE,
-}
 
-
-def _check_configs(config: Mapping[str, Config] | None) -> dict[str, Config]:
-    config = {} if config is None else config
+def _configs_for(model: nn.Module, config: Mapping[str, Config] | None) -> dict[str, Config]:
+    """Return each kernel's config: the user's, over any that was tuned on the model's device."""
+    config, spaces = {} if config is None else config, config_spaces()
     if not isinstance(config, Mapping):
         raise TypeError(f"config must be a dict from a kernel's name to its config, got {type(config).__name__}")
     for key in config:
-        if key not in _CONFIG_SPACES:
-            kernels = list(_CONFIG_SPACES)
-            warnings.warn(f"workbench: config key {key!r} is ignored; the kernels are {kernels}", stacklevel=3)
-    return {name: check_config(config.get(name), allowed) for name, allowed in _CONFIG_SPACES.items()}
+        if key not in spaces:
+            warnings.warn(f"workbench: config key {key!r} is ignored; the kernels are {list(spaces)}", stacklevel=3)
+    stored = next((tuned.configs_of(weight.device) for weight in weights_of(model)), {})
+    return {name: {**stored.get(name, {}), **check_config(config.get(name), keys)} for name, keys in spaces.items()}
 
 
 def accelerate(
@@ -50,7 +41,7 @@ def accelerate(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}; for a pipeline, pass its model")
-    configs = _check_configs(config)
+    configs = _configs_for(model, config)
     patch = Patch()
     try:
         with beneath_replacements(model):

@@ -20,7 +20,7 @@ _FUNCTIONS = {
     ("backward", "triton"): ("snake/backward/gpu.py", "_snake_backward", "_polyphase"),
     ("backward", "numba"): ("snake/backward/cpu.py", "_snake_backward", "_sample", "_two_phases", "_polyphase"),
     ("conv1d", "torch"): ("conv/reference.py", "conv1d"),
-    ("conv1d", "triton"): ("conv/gpu.py", "conv_kernel"),
+    ("conv1d", "triton"): ("conv/gpu/kernel.py", "conv_kernel"),
     ("conv1d", "numba"): ("conv/cpu/gemm.py", "_product", "_tiles_with_epilogue"),
     ("median_filter", "torch"): ("median/reference.py", "median_filter"),
     ("median_filter", "triton"): ("median/gpu.py", "_two_medians", "median_kernel"),

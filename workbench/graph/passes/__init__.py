@@ -11,8 +11,11 @@ from ...kernels._common.validation import Config
 from ...kernels.conv import tiling
 from ..ir import Graph
 from .fusion import fuse
+from .host_waits import avoid_host_waits
 from .layout import convert_layouts
+from .residual_units import fuse_residual_units
 from .tf32 import round_in_producers
+from .transposes import sink_transposes
 
 
 def optimise(traced: Graph, device: torch.device, backend: str, config: Config, *, epilogues: bool = True) -> Graph:
@@ -20,7 +23,11 @@ def optimise(traced: Graph, device: torch.device, backend: str, config: Config, 
 
     With `epilogues=False`, every sum and activation is a kernel of its own, which shows what fusing them gains.
     """
+    avoid_host_waits(traced, device)
+    sink_transposes(traced, device)
     graph = fuse(traced, device, backend, config, epilogues)
+    if backend == "triton" and epilogues:
+        fuse_residual_units(graph, device)
     convert_layouts(graph)
     if backend == "triton" and tiling.uses_tf32(device):
         round_in_producers(graph)

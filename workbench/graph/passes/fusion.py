@@ -16,7 +16,7 @@ from ...kernels.conv.op import MAX_RESIDUALS, Epilogue
 from ...kernels.snake.reference import coefficients
 from .. import ops
 from ..ir import Graph, Node, Rewriter, example, expect, is_node, meta, nodes_in
-from ..tracing.functions import Convolution
+from ..tracing.functions import LINEAR, Convolution
 from .cost_model import estimate
 from .patterns import Pattern, Recognised, recognise
 
@@ -196,15 +196,15 @@ class _Fusion(Rewriter):
             if conv.bias is not None:
                 bias = self._emit(ops.channel_vector, conv.bias, example(head).shape[1])
                 parts["bias"] = self._emit(torch.add, bias, parts["bias"]) if "bias" in parts else bias
-            shape = example(conv.weight).shape
-            weight = self._emit(ops.pack, conv.weight, shape, conv.geometry, dtype, self.backend)
+            settings = example(conv.weight).shape, conv.geometry, dtype, self.backend, head.target is ops.linear
+            weight = self._emit(ops.pack, conv.weight, *settings)
             operands = source, weight, self._window(conv, padding, *crops)
             call: tuple[Any, ...] = ops.convolve, *operands, Epilogue(**parts), self.backend, self.config
         else:
             call = ops.pointwise, source, Epilogue(**parts), self.backend
         # If only the result's size is read, the kernel still runs, since that size holds only if its checks pass.
-        operation, required = "convolution" if pattern.kind == "conv" else "pointwise", not self.users[chain[-1]]
-        result = self._emit(*call, operation=operation, signal_dtype=dtype, required=required)
+        operation = LINEAR if head.target is ops.linear else "convolution" if pattern.kind == "conv" else "pointwise"
+        result = self._emit(*call, operation=operation, signal_dtype=dtype, required=not self.users[chain[-1]])
         results = [self._emit(operator.getitem, result, index) for index in range(2)] if keep_input else [result]
         for node, value in zip(reversed(chain), results, strict=False):
             self.values[node], meta(value).example = value, example(node)

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from ... import runtime
+from .. import ops
 from ..ir import Example, Graph, Node, ancestors, example, is_node, meta, nodes_in
 from ..tracing.functions import arguments, convolution
 
-_ALIASES = {
+ALIASES = {
     **dict.fromkeys(("__add__", "__radd__"), "add"),
     **dict.fromkeys(("__mul__", "__rmul__", "multiply"), "mul"),
     **dict.fromkeys(("__truediv__", "__div__", "truediv", "true_divide", "divide"), "div"),
@@ -22,6 +23,7 @@ _ALIASES = {
 }
 # PyTorch computes these in any layout and keeps it, so a signal need not be transposed for them.
 _ELEMENTWISE = {"gelu", "glu", "tanh", "sigmoid", "softplus", "mish", "selu", "celu", "hardtanh", "hardswish", "relu6"}
+ACTIVATIONS = ("relu", "leaky_relu", "elu", "silu", "gelu")  # an epilogue has these, and Snake
 _FOLLOW_ONLY = ("sum", "crop", "elementwise")  # these are taken after one of our kernels, but not before one
 
 
@@ -32,7 +34,7 @@ class Pattern(NamedTuple):
     gate: a node [B or 1, 1, T]     norm: weight, bias, ε                                     pad: left, right, mode
     crop: a slice of time           activation: its name, a slope, and for Snake α and the gain
     snake, alias_free: the parameters of a verified module, and its Variant
-    elementwise: none. PyTorch still computes it, directly on the channels-last signal
+    elementwise: a layer norm's arguments, or none. PyTorch still computes it, directly on the channels-last signal
     """
 
     kind: str
@@ -51,7 +53,7 @@ def _shape(value: object) -> tuple[int, ...] | None:
 
 def _operands(node: Any, name: str) -> tuple[Any, ...]:
     """Return the arguments if the node is a call of `name` without keywords, and otherwise nothing."""
-    found = is_node(node) and _ALIASES.get(operation := meta(node).operation, operation) == name and not node.kwargs
+    found = is_node(node) and ALIASES.get(operation := meta(node).operation, operation) == name and not node.kwargs
     return node.args if found else ()
 
 
@@ -161,7 +163,9 @@ class _Matcher:
         if name == "snake":
             parameters, variant = node.args[2:]
             return Pattern("snake" if len(parameters) == 2 else "alias_free", (x,), (parameters, variant))
-        if name in ("relu", "leaky_relu", "elu", "silu"):
+        if name == "gelu" and len(node.args) == 1 and node.kwargs.get("approximate", "none") == "none":
+            return Pattern("activation", (x,), (name, 0.0, None, None))
+        if name in ACTIVATIONS and name != "gelu":
             setting, default = {"leaky_relu": ("negative_slope", 0.01), "elu": ("alpha", 1)}.get(name, ("inplace", 0))
             given = arguments(node.args, node.kwargs, ("input", setting), **{setting: default})
             slope = self._number(given[setting])
@@ -170,6 +174,8 @@ class _Matcher:
                 return Pattern("activation", (x,), (name, slope if name == "leaky_relu" else 0.0, None, None))
         if name in _ELEMENTWISE and node.all_input_nodes == [x] and example(node).shape[::2] == example(x).shape[::2]:
             return Pattern("elementwise", (x,))
+        if node.target is ops.layer_norm:
+            return Pattern("elementwise", (x,), node.args[1:])
         if name == "instance_norm" and len(node.args) == 1:
             given = {"weight": None, "bias": None, **node.kwargs}
             if given.get("use_input_stats") and given.get("running_mean") is None and type(given.get("eps")) is float:

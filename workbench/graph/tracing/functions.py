@@ -32,7 +32,9 @@ MAY_DO_NOTHING = {"to", "type", "type_as", "float", "half", "bfloat16", "cpu", "
 _MAY_RETURN_A_VIEW = {"reshape", "reshape_as", "contiguous", "flatten", "ravel"}
 _IN_PLACE_OPERATORS = ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")
 _AUGMENTED = {f"__i{name}__": name for name in (*_IN_PLACE_OPERATORS, "lshift", "rshift")}
+LINEAR = "linear layer"  # `ops.linear`, which a pass makes
 _CONVOLUTION_ARGUMENTS = {
+    LINEAR: ("input", "weight", "bias"),
     "conv1d": ("input", "weight", "bias", "stride", "padding", "dilation", "groups"),
     "conv_transpose1d": ("input", "weight", "bias", "stride", "padding", "output_padding", "groups", "dilation"),
 }
@@ -104,7 +106,7 @@ def convolution(name: str, args: Any, kwargs: Any, device: torch.device) -> Conv
     assumed = [value for value in given.values() if is_node(value)]
     given = {key: example(value) if is_node(value) else value for key, value in given.items()}
     given = {key: int(value) if isinstance(value, Integral) else value for key, value in given.items()}
-    padding, transposed = given.pop("padding"), name != "conv1d"
+    padding, transposed = given.pop("padding"), name == "conv_transpose1d"
     examples: list[Example] = [example(each) for each in tensors if each is not None]
     if meta(x).static or not all(
         type(value) is int and value >= (key != "output_padding") for key, value in given.items()

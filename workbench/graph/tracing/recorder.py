@@ -43,6 +43,8 @@ from ..syncs import UPLOAD, watching_syncs
 from . import functions
 from .sizes import Symbolic, symbolic, value_of
 
+_MAX_LITERAL = 4096  # elements. A larger result of constants stays a node, which keeps the layout of a view
+
 
 def failure_of(layer: str, error: Exception) -> Reason:
     return Reason("trace_failed", (runtime.describe(error),), layer)
@@ -85,6 +87,21 @@ class Aliases:
             self._groups.update(dict.fromkeys(_storages([result]), group))
 
 
+class _Draws(PrivateDraws):
+    """Also reports each tensor that is made from Python's numbers. A function mode misses `torch.FloatTensor(...)`."""
+
+    def __init__(self, on_literal: Callable[[Tensor], None]) -> None:
+        super().__init__()
+        self._on_literal = weakref.WeakMethod(on_literal)  # type: ignore[arg-type]
+
+    def _dispatch(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        result = super()._dispatch(operator, args, kwargs)
+        # An array's memory is not resizable, and may change later.
+        if operator is torch.ops.aten.lift_fresh.default and result.untyped_storage().resizable():
+            self._on_literal()(result)  # type: ignore[misc]
+        return result
+
+
 class Progress(NamedTuple):
     """Counts the events of a trace so far. Comparing two snapshots shows what an operation or a submodule did."""
 
@@ -102,7 +119,8 @@ class Recorder(torch.overrides.TorchFunctionMode):
     def __init__(self, device: torch.device, reads: Reads) -> None:
         super().__init__()
         self.graph, self.device, self.reads, self.settings = Graph(), device, reads, global_settings()
-        self.draws, self.aliases, self._had_gradients = PrivateDraws(), Aliases(), torch.is_grad_enabled()
+        self.draws, self.aliases, self._had_gradients = _Draws(self._literal), Aliases(), torch.is_grad_enabled()
+        self._literals: set[Node] = set()  # the constants that depend on no weight, so that their values may be read
         self.numbers: list[Symbolic] = []
         self.on_cpu: dict[Node, Node] = {}  # the CPU copy of each 0-d tensor computed from sizes and constants
         self.read_only: set[object] = set()  # the groups of aliases that weights and inputs are in
@@ -341,13 +359,17 @@ class Recorder(torch.overrides.TorchFunctionMode):
             info.operation = functions.out_of_place(name)
             self._bind(self._add(ops.out_of_place(func), node_args, node_kwargs, info), args[0])
             return result
+        sources = nodes_in((node_args, node_kwargs))
+        is_literal = self._literals.issuperset(sources) and not random
+        if is_literal and name in functions.TO_NUMBER:
+            return result
         if not isinstance(result, Tensor | tuple | list) or not all(isinstance(x, Tensor) for x in _parts(result)):
             raise Unrecordable("reads_values") if name in functions.READS else Unrecordable("unknown_result", name)
         if versions_of(tensors) != versions:
             raise Unrecordable("in_place", name)
-        sources = nodes_in((node_args, node_kwargs))
-        if isinstance(result, Tensor) and not sources and not random:
-            self._constant(result)
+        if is_literal and (not sources or all(each.numel() <= _MAX_LITERAL for each in _parts(result))):
+            for each in _parts(result):
+                self._constant(each)
             return result
         uploads = name in ("to", "cuda") and isinstance(result, Tensor) and result.device == self.device
         info.static = not random and (uploads or not info.needs_host) and all(meta(each).static for each in sources)
@@ -357,8 +379,14 @@ class Recorder(torch.overrides.TorchFunctionMode):
         self._mirror_on_cpu(node, result)
         return result
 
+    def _literal(self, tensor: Tensor) -> None:
+        if self._recording and not self._busy and not self.reads.is_importing:
+            with self._own_work():
+                self._constant(tensor)
+
     def _constant(self, tensor: Tensor) -> None:
         self.track(tensor, node := self.graph.constant(tensor.clone()))
+        self._literals.add(node)
         if not tensor.ndim:
             self.on_cpu[node] = self.graph.constant(tensor.to("cpu", copy=True))
             meta(node).scalar = tensor.item()

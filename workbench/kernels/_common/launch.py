@@ -5,6 +5,7 @@ multiple of 16. Here a compiled variant depends only on dtypes and constexprs, a
 
 A kernel takes its pointers first, then its scalars (annotated tl.int32, tl.int64 or tl.float32), then its constexprs.
 The last two must be NUM_THREADS (per program) and USE_PTX (whether inline PTX is allowed), which are filled in here.
+A scalar that is annotated tl.tensor is a tensor descriptor or None, and the constexprs must determine its type.
 """
 
 import contextlib
@@ -114,7 +115,7 @@ class Launch(NamedTuple):
     kernel: Any
     grid: int
     tensors: tuple[torch.Tensor, ...]
-    scalars: tuple[float, ...]
+    scalars: tuple[Any, ...]
     constants: tuple[int, ...]
     warps: int
     aligned: tuple[int, ...] = ()  # indices of the tensors that are 16-byte aligned
@@ -131,7 +132,7 @@ class Launch(NamedTuple):
         options = {"num_warps": self.warps, "num_stages": self.stages, "enable_fp_fusion": True}
         options |= {"launch_pdl": True} if self.use_pdl else {}
         began = time.perf_counter()
-        compiled, constants = compile_kernel(self.kernel, types, values, self.aligned, target, options)
+        compiled, constants = compile_kernel(self.kernel, types, self.scalars, values, self.aligned, target, options)
         settings = f"type={types[0][1:]}, warps={self.warps}"
         settings += "".join(f", {name.lower()}={value}" for name, value in constants.items())
         where = architecture_of(compiled)

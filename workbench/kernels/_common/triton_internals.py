@@ -16,6 +16,7 @@ from unittest import mock
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
+from triton.runtime.jit import mangle_type
 
 from .torch_internals import without_function_modes
 
@@ -50,15 +51,19 @@ def uses_amd_backend() -> bool:
 
 
 def compile_kernel(
-    kernel: Any, pointer_types: list[str], values: tuple[int, ...], aligned: Iterable[int], target: GPUTarget,
-    options: dict[str, Any],
+    kernel: Any, pointer_types: list[str], scalars: tuple[Any, ...], values: tuple[int, ...], aligned: Iterable[int],
+    target: GPUTarget, options: dict[str, Any],
 ) -> tuple[Any, dict[str, int]]:  # fmt: skip
     """Compile without Triton's JIT. Return the compiled kernel, and its constexpr `values` by name."""
     names, types = kernel.arg_names, list(pointer_types)
-    types += [_SCALAR_TYPES[kernel.fn.__annotations__[name].name] for name in names[len(types) : -len(values)]]
+    given = dict(zip(names[len(types) : -len(values)], scalars, strict=True))
+    for name, value in given.items():
+        annotation = kernel.fn.__annotations__[name]
+        types.append(mangle_type(value) if annotation is triton.language.tensor else _SCALAR_TYPES[annotation.name])
     signature = dict(zip(names, types + ["constexpr"] * len(values), strict=True))
     constants = dict(zip(names[-len(values) :], values, strict=True))
-    source = ASTSource(kernel, signature, constants, {(index,): [["tt.divisibility", 16]] for index in aligned})
+    absent = {name: None for name, value in given.items() if value is None}
+    source = ASTSource(kernel, signature, absent | constants, {(at,): [["tt.divisibility", 16]] for at in aligned})
     return triton.compile(source, target=target, options=options), constants
 
 

@@ -6,6 +6,7 @@ A signal has PyTorch's shape, [B, C, T], and lies in memory as [B, T, C].
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ... import runtime
@@ -17,7 +18,7 @@ from .weights import Geometry, PackedWeight
 
 CONFIG_SPACE = {
     "block_t": powers_of_two(64, 256),  # Triton: rows of the product per program, which are time steps
-    "block_n": (32, 64, 96, 128, 256),  # Triton: output channels per program
+    "block_n": (32, 64, 96, 128, 192, 256),  # Triton: output channels per program
     "block_k": powers_of_two(16, 128),  # Triton: taps × input channels per step of the loop
     "warps": powers_of_two(4, 8),
     "stages": (2, 3, 4),  # Triton: steps of the loop whose loads are in flight at once
@@ -26,6 +27,13 @@ CONFIG_SPACE = {
 DEFAULT_TILE = 128
 MAX_RESIDUALS = 2
 MAX_LENGTH = 2**31 - 2**20  # the Triton kernel counts time in 32 bits
+
+
+class Hidden(NamedTuple):
+    """The middle of a residual unit: a bias and an activation, as in an Epilogue, and then a 1 × 1 convolution."""
+
+    epilogue: "Epilogue"
+    weight: PackedWeight
 
 
 class Epilogue(NamedTuple):
@@ -46,13 +54,26 @@ class Epilogue(NamedTuple):
     activation: str | None = None
     slope: float = 0.0  # the negative slope of a leaky ReLU
     keep_input: bool = False  # whether the activation's input is stored too, for a later residual
-    # Only the Triton kernel supports the next two fields.
+    # Only the Triton kernel supports the next three fields.
     lengths: Tensor | None = None  # int32 [B, 2]: each clip's input length and output length in a padded batch
     to_tf32: bool = False  # whether to round the result to TF32 for the next convolution
+    hidden: Hidden | None = None  # it comes before all the other parts
 
     @property
     def vectors(self) -> tuple[Tensor | None, ...]:
         return self[:6]
+
+
+def output_channels(weight: PackedWeight, epilogue: Epilogue) -> int:
+    return (epilogue.hidden.weight if epilogue.hidden else weight).out_channels
+
+
+def layer_key(weight: PackedWeight, epilogue: Epilogue, dtype: torch.dtype, size: str) -> str:
+    """Return the name under which a layer's tuned config is stored. Layers with one name run equally fast."""
+    kind = "3xTF32" if weight.remainders else "TF32" if weight.tf32 else str(dtype).removeprefix("torch.")
+    channels = f"{weight.in_channels} to {weight.phases} x {weight.out_channels}"
+    channels += f" to {epilogue.hidden.weight.out_channels}" if epilogue.hidden else ""
+    return f"conv1d {kind}, {channels} channels, {weight.taps} taps, step {weight.step}, {size}"
 
 
 def _outputs(like: Tensor, shape: tuple[int, ...], epilogue: Epilogue) -> tuple[Tensor, Tensor]:
@@ -60,9 +81,13 @@ def _outputs(like: Tensor, shape: tuple[int, ...], epilogue: Epilogue) -> tuple[
     return y, empty_channels_last(shape, like) if epilogue.keep_input else y
 
 
-def pack(weight: Tensor, geometry: Geometry, dtype: torch.dtype, backend: str) -> PackedWeight:
-    """Return the weight rounded to `dtype`, in the layout that the back end reads. It serves every length."""
-    return load_backend(__package__, backend).pack(weight.to(dtype), geometry)
+def pack(weight: Tensor, geometry: Geometry, dtype: torch.dtype, backend: str, is_linear: bool = False) -> PackedWeight:
+    """Return the weight rounded to `dtype`, in the layout that the back end reads. It serves every length.
+
+    On a GPU, a linear layer has another default precision than a convolution.
+    """
+    options = {"is_linear": is_linear} if backend == "triton" else {}
+    return load_backend(__package__, backend).pack(weight.to(dtype), geometry, **options)
 
 
 def convolve(
@@ -75,7 +100,9 @@ def convolve(
     If the kernel fails, PyTorch computes the product; with `fall_back=False`, the KernelError is raised instead.
     """
     skipped, crop = divmod(start, weight.phases * weight.interleave)
-    outputs = _outputs(x, (x.shape[0], weight.out_channels, length), epilogue)
+    outputs = _outputs(x, (x.shape[0], output_channels(weight, epilogue), length), epilogue)
+    if spare := weight.in_channels - x.shape[1]:  # the weight has more channels, so that loads are aligned
+        x = F.pad(x.mT, (0, spare)).mT
     left += weight.left - skipped * weight.step
     try:
         load_backend(__package__, backend).convolve(x, weight, left, crop, epilogue, *outputs, config)
@@ -84,7 +111,9 @@ def convolve(
             raise
         runtime.warn_kernel_fallback(error)
         product = reference.product(zero_past_end(x, epilogue.lengths), weight, left, crop, length)
-        return pointwise(product, epilogue._replace(lengths=None), backend)
+        if hidden := epilogue.hidden:
+            product = reference.product(pointwise(product, hidden.epilogue, backend)[0], hidden.weight, 0, 0, length)
+        return pointwise(product, epilogue._replace(lengths=None, hidden=None), backend)
     return outputs
 
 

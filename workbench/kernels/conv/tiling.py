@@ -1,15 +1,20 @@
-"""How a convolution is laid out and tiled for the Triton kernel. Unlike `gpu.py`, this imports without Triton."""
+"""How a convolution is laid out and tiled for the Triton kernel. Unlike `gpu/`, this imports without Triton."""
 
 import functools
 import sys
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ... import runtime
 from .._common import cdiv
+from .._common.layout import round_to_tf32
 from .._common.validation import dense_and_aligned
 from .weights import Geometry, PackedWeight, rearrange
+
+SIZES = ("short", "medium", "long")
+MAX_SPLIT_TILES = 128  # a layer with more tiles fills a card without splitting their sums
 
 
 @functools.cache
@@ -35,57 +40,114 @@ def prefers_cudnn(device: torch.device) -> bool:
     return torch.backends.cudnn.enabled and (capability < (8, 0) or too_new)
 
 
-def pack(weight: Tensor, geometry: Geometry) -> PackedWeight:
+def has_tma(architecture: str) -> bool:
+    """Return whether the card loads through tensor descriptors (TMA): Hopper and later, from Triton 3.6."""
+    version = getattr(sys.modules.get("triton"), "__version__", "0.0").split(".")[:2]
+    return architecture.startswith("sm_") and int(architecture[3:]) >= 90 and tuple(map(int, version)) >= (3, 6)
+
+
+def suits_linear(device: torch.device, dtype: torch.dtype) -> bool:
+    """Return whether a linear layer is best run as our convolution on this device.
+
+    Full float32 takes three TF32 products, which beat cuBLAS only on data-centre cards. A GeForce has slow TF32.
+    """
+    if device.type != "cuda":
+        return True
+    capability = _nvidia_capability(device) or (0, 0)
+    is_narrow = dtype != torch.float32 or runtime.matmuls_allow_tf32()
+    return capability >= (8, 0) and not prefers_cudnn(device) and (is_narrow or capability in ((8, 0), (9, 0), (10, 0)))
+
+
+def fits_unit(
+    shape: tuple[int, ...], geometry: Geometry, outputs: int, device: torch.device, dtype: torch.dtype
+) -> bool:
+    """Return whether one tile holds all the outputs of a weight of this shape, for a 1 × 1 convolution to `outputs`."""
+    hidden, is_nvidia = geometry.channels(shape)[1], runtime.interpreting() or _nvidia_capability(device)
+    tensor_cores = is_nvidia and not prefers_cudnn(device) and (dtype != torch.float32 or uses_tf32(device))
+    is_aligned = not hidden % 8 and not outputs % 8 and outputs >= 32
+    return bool(tensor_cores) and is_aligned and not geometry.transposed and 64 <= hidden <= 256 // dtype.itemsize
+
+
+def pack(weight: Tensor, geometry: Geometry, is_linear: bool = False) -> PackedWeight:
     """Return the weight in the Triton kernel's layout, or in cuDNN's layout if cuDNN computes the product."""
-    if geometry.groups == 1 and prefers_cudnn(weight.device):
+    if geometry.groups > 1:
+        packed = rearrange(weight, geometry)
+        return packed._replace(matrix=dense_and_aligned(packed.matrix))
+    if prefers_cudnn(weight.device):
         packed = rearrange(weight, geometry)
         return packed._replace(matrix=packed.matrix.contiguous()[:, None].permute(0, 3, 1, 2), library=True)
-    outputs, fold = geometry.channels(weight.shape)[1], 1
-    while fold * outputs < (64 if weight.shape[2] > 1 else 16) and fold < 16:
+    (inputs, outputs), fold = geometry.channels(weight.shape), 1
+    if spare := -inputs % (16 // weight.itemsize):  # loads that are not 16 bytes wide are up to ten times slower
+        weight = F.pad(weight, (0, 0, 0, 0, 0, spare) if geometry.transposed else (0, 0, 0, spare))
+    while fold * outputs < (64 if weight.shape[2] > 1 else 16) and fold < 16 and not is_linear:
         fold *= 2
-    if weight.shape[2] >= 7 and fold * outputs in (64, 192):
-        fold *= 2  # filling whole tiles of 128 columns is worth the extra taps
+    if weight.shape[2] >= 7 and fold * outputs == 64 and fold > 1:
+        fold *= 2  # filling a whole tile of 128 columns is worth the extra taps
     packed = rearrange(weight, geometry, fold)
-    matrix = packed.matrix.contiguous()
-    tf32 = weight.dtype == torch.float32 and not packed.depthwise and uses_tf32(weight.device)
-    if tf32:  # Veltkamp's splitting rounds to TF32's 11 bits
-        scaled = matrix * (2**13 + 1)
-        matrix = scaled - (scaled - matrix)
-    return packed._replace(matrix=dense_and_aligned(matrix), tf32=tf32)
+    matrix, is_float32 = packed.matrix.contiguous(), weight.dtype == torch.float32
+    tf32 = is_float32 and (_nvidia_capability(weight.device) is not None if is_linear else uses_tf32(weight.device))
+    remainders = tf32 and is_linear and not runtime.matmuls_allow_tf32()
+    if tf32:
+        rounded = round_to_tf32(matrix)
+        matrix = torch.cat([rounded, matrix - rounded]) if remainders else rounded
+    counters = torch.zeros(MAX_SPLIT_TILES, dtype=torch.int32, device=weight.device)
+    return packed._replace(matrix=dense_and_aligned(matrix), tf32=tf32, remainders=remainders, counters=counters)
 
 
-def default_config(weight: PackedWeight, architecture: str = "sm_90", size: str = "long") -> dict[str, int]:
-    """Return the tile sizes for this weight, card and `size` of signal: "short", "medium" or "long".
+def suits_tma(weight: PackedWeight, dtype: torch.dtype) -> bool:
+    """Return whether the layer's rows are long enough for TMA, and its columns split into parts of one phase each."""
+    is_plain = weight.taps and not weight.depthwise and weight.interleave == 1 and min(weight.step, weight.phases) == 1
+    whole_parts = not weight.out_channels % (32 if weight.phases > 1 else 16 // dtype.itemsize)
+    return bool(is_plain) and whole_parts and weight.in_channels >= 32 and (dtype != torch.float32 or weight.tf32)
+
+
+def default_config(
+    weight: PackedWeight, architecture: str = "sm_90", size: str = "long", is_unit: bool = False
+) -> dict[str, int]:
+    """Return the tile sizes for this weight, card and `size` of signal, which is one of SIZES.
 
     A shorter signal gets smaller tiles, so that it still has a program for most multiprocessors.
 
-    The sizes did best in a sweep over the layers of 13 models on an H100. There, two programs must fit on a
+    The sizes did best in a sweep over the layers of 15 models on an H100. There, two programs should fit on a
     multiprocessor, so that the epilogue of one overlaps the main loop of the other. Other cards get large tiles that
     still compile without spills. Tiles shrink where the kernel needs more registers: without tensor cores, on AMD's
-    cards (which load through registers), and for a channel count that allows no wide loads.
+    cards (which load through registers), and for a channel count that allows no wide stores.
     """
-    dtype, columns = weight.matrix.dtype, weight.phases * weight.out_channels
+    dtype, columns, outputs = weight.matrix.dtype, weight.phases * weight.out_channels, weight.out_channels
     tensor_cores = not architecture.startswith(("sm_6", "sm_7", "gfx10", "gfx900", "gfx906"))
     tensor_cores &= dtype != torch.float32 or weight.tf32
-    load_bytes = [load_width(each, dtype) * dtype.itemsize for each in (weight.in_channels, weight.out_channels)]
-    block_k, hopper = 128 // dtype.itemsize, architecture == "sm_90" and load_bytes == [16, 16]
-    if not tensor_cores or architecture.startswith("gfx"):
+    store_bytes = load_width(outputs, dtype) * dtype.itemsize
+    block_k, hopper = 128 // dtype.itemsize, architecture == "sm_90" and store_bytes == 16
+    if tma := has_tma(architecture) and suits_tma(weight, dtype):
+        block_k >>= weight.in_channels % block_k == block_k // 2  # or half of each tap's last step would be zeros
+    stages = 3 if block_k * dtype.itemsize == 128 else 4
+    if is_unit:
+        tile = 128, next(width for width in (64, 96, 128) if width >= columns), block_k, 4 if hopper else 8, stages
+    elif not tensor_cores or architecture.startswith("gfx"):
         tile = 64, 64, 32 if tensor_cores else 16, 4, 2
-    elif min(load_bytes) < 4:
+    elif store_bytes < 4:
         tile = 64, 32, block_k, 4, 4
     elif size == "short":
-        tile = 64, 32, block_k << hopper, 4, 4
+        is_wide = hopper and columns > 256 and not weight.remainders
+        tile = 64, 32 << is_wide, block_k << (hopper and not (tma and weight.in_channels % (2 * block_k))), 4, 4
     elif weight.tf32 and size == "medium":
         tile = 64, 64, block_k, 4, 4
     elif weight.tf32 and not (hopper and weight.rounded_input):  # x passes through registers to be rounded
         tile = 128, 64, block_k, 4, 3
-    elif hopper and 64 < columns <= 96:
-        tile = 128, 96, block_k, 4, 3
+    elif hopper and (64 < columns <= 96 or (tma and outputs == 96)):
+        tile = 128, 96, block_k, 4, stages
+    elif hopper and tma and size == "long" and weight.taps > 1 and columns % 128 and not columns % 192:
+        tile = 128, 192, block_k, 8, 4
     elif size == "medium" or cdiv(columns, 64) * 64 < 0.8 * cdiv(columns, 128) * 128:
-        tile = 128, 64, block_k, 4, 3
+        tile = 128, 64, block_k, 4, 3 + (hopper and tma)
     else:
         tile = 128, 128, block_k, 4 if hopper else 8, 3
     return dict(zip(("block_t", "block_n", "block_k", "warps", "stages"), tile, strict=True))
+
+
+def size_of(outputs: int, multiprocessors: int) -> str:
+    """Return which of SIZES a convolution with this many output values has."""
+    return SIZES[(outputs >= 6144 * multiprocessors) + (outputs >= 16384 * multiprocessors)]
 
 
 def load_width(channels: int, dtype: torch.dtype) -> int:

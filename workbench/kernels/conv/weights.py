@@ -64,6 +64,8 @@ class PackedWeight(NamedTuple):
     tf32: bool = False
     library: bool = False  # whether oneDNN or cuDNN computes the product
     rounded_input: bool = False  # whether x is already TF32, so tensor cores can read it straight from shared memory
+    remainders: bool = False  # whether the matrix goes on with what rounding to TF32 has lost, for float32's accuracy
+    counters: Tensor | None = None  # int32 zeros, by which the programs that split a tile's sum find the last of them
 
 
 def _polyphase(taps: Tensor, stride: int, dilation: int) -> Tensor:

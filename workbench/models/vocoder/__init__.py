@@ -31,9 +31,18 @@ def _entry_points(module: nn.Module) -> list[str]:
     return ["__call__"] * (cls.forward is not nn.Module.forward) + methods  # type: ignore[attr-defined]
 
 
+def _convnext_linears(block: nn.Module) -> list[nn.Linear]:
+    """Return the block's two linear layers if it is a ConvNeXt block, in which they run as 1 × 1 convolutions."""
+    linears = [part for part in block.children() if isinstance(part, nn.Linear)]
+    sizes = [(each.in_features, each.out_features) for each in linears]
+    widths = [part.groups for part in block.children() if isinstance(part, nn.Conv1d)]
+    return linears if len(sizes) == 2 and sizes[0] == sizes[1][::-1] and sizes[0][0] in widths else []
+
+
 def _share_of_convolutions(module: nn.Module, convolutions: list[nn.Module]) -> float:
     """Return the share of the module's weights that its convolutions hold. Codebooks and other buffers do not count."""
-    own = {weight for layer in convolutions for weight in weights_of(layer)}
+    linears = [layer for block in module.modules() for layer in _convnext_linears(block)]
+    own = {weight for layer in (*convolutions, *linears) for weight in weights_of(layer)}
     tables = {part.weight for part in module.modules() if isinstance(part, nn.Embedding)}
     sizes = {each: each.numel() for each in {*module.parameters(), *own} - tables if not nn.parameter.is_lazy(each)}
     return sum(sizes.get(each, 0) for each in own) / max(sum(sizes.values()), 1)

@@ -1,0 +1,215 @@
+"""Launches the convolution's Triton kernel: picks a tiling for the layer and the length, and builds the arguments."""
+
+import importlib
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .... import runtime
+from ... import tuned
+from ..._common import cdiv
+from ..._common.launch import Card, Launch, card_of, placeholder, supports_pdl
+from ..._common.validation import Config
+from .. import reference
+from ..op import MAX_RESIDUALS, Epilogue, layer_key, output_channels
+from ..tiling import MAX_SPLIT_TILES, SIZES, default_config, has_tma, load_width, pack, size_of, suits_tma  # noqa: F401
+from ..weights import PackedWeight
+from . import kernel
+from .epilogue import LEAKY_RELU
+
+_ALIGNED = tuple(range(16))  # every pointer but the last three
+_CODES = {name: code for code, name in enumerate(reference.ACTIVATIONS)}
+_NO_HIDDEN = Epilogue()
+
+
+class _Tiling(NamedTuple):
+    """The part of a launch that does not depend on the signal's length."""
+
+    block_t: int
+    block_n: int
+    blocks: tuple[int, ...]  # with TMA, the columns of a block of x, of the weights, of the extra ones, and of y
+    max_programs: int  # for each clip, if they are persistent
+    max_splits: int
+    multiprocessors: int
+    vectors: tuple[int, ...]
+    constants: tuple[int, ...]
+    options: tuple[int, tuple[int, ...], bool, int]  # the last fields of a Launch
+
+
+def _precision(weight: PackedWeight, epilogue: Epilogue, dtype: torch.dtype) -> Any:
+    if weight.remainders:
+        return kernel.THREE_TF32
+    if (epilogue.hidden.weight if epilogue.hidden else weight).tf32:
+        return kernel.TF32 if weight.rounded_input else kernel.ROUND_TO_TF32
+    lacks_type = dtype == torch.bfloat16 and runtime.interpreting()  # the interpreter's `dot` has no bfloat16
+    return kernel.WIDENED if lacks_type else kernel.NATIVE
+
+
+def _tiling(x: Tensor, weight: PackedWeight, epilogue: Epilogue, config: Config, card: Card, tma: bool) -> _Tiling:
+    """Return the tiling for this config. The pipeline gets fewer stages if they would not fit in shared memory."""
+    mode = kernel.DEPTHWISE if weight.depthwise else kernel.DENSE if weight.taps else kernel.POINTWISE
+    dtype, hidden, columns = x.dtype, epilogue.hidden, weight.phases * weight.out_channels
+    tma = tma and has_tma(card.architecture) and suits_tma(weight, dtype)
+    if mode is kernel.DENSE:
+        block_t, block_n, block_k, warps = (config[key] for key in ("block_t", "block_n", "block_k", "warps"))
+        if hidden and block_n < columns:
+            block_n = default_config(weight, is_unit=True)["block_n"]
+        stage_bytes = (block_t + (block_n << weight.remainders)) * block_k * dtype.itemsize
+        stages = max(1, min(config["stages"], (card.shared_bytes - 1024 * tma) // stage_bytes))
+        part = max(32, 1 << (block_n // 3).bit_length() - 1)
+        tma = tma and not (weight.phases > 1 and weight.out_channels % part)
+    else:
+        block_n = (64 if columns <= 64 else 128) if hidden else 32 if columns % 64 else 64
+        block_t, block_k, warps, stages = 64 if hidden else 2048 // block_n, weight.taps or 1, 4, 1
+        part = 32 if hidden else block_n
+    extra = block_n // 3 * (block_n % 3 == 0)
+    splits = mode is kernel.DENSE and block_t == 64 and block_n <= 64 and not hidden
+    persistent = tma and card.architecture == "sm_90" and dtype.itemsize == 2 and not (block_t == 64 or extra or hidden)
+    # Two programs of four warps fit in a multiprocessor's registers.
+    per_multiprocessor = persistent and 1 + (warps == 4 and stages * stage_bytes <= 96 << 10)
+    in_width, out_width = (load_width(channels, dtype) for channels in (weight.in_channels, weight.out_channels))
+    vectors = weight.in_channels // in_width, columns // out_width, output_channels(weight, epilogue) // out_width
+    precision, use_pdl = _precision(weight, epilogue, dtype), supports_pdl(x.device)
+    # The hardware sine's error shows only in full float32.
+    fast_sine = precision.value in (kernel.TF32.value, kernel.ROUND_TO_TF32.value) or dtype != torch.float32
+    code = max(_CODES[each.activation] for each in (epilogue, hidden.epilogue if hidden else epilogue))
+    constants = (
+        mode.value, precision.value, fast_sine, in_width, out_width, block_t, block_n - extra, block_k, extra, part,
+        code * (code > LEAKY_RELU.value), bool(hidden), splits, tma, persistent, use_pdl,
+    )  # fmt: skip
+    # Adding up the parts of a split sum takes as long as 768 bytes of each row of the product do.
+    max_splits = min(weight.taps * weight.in_channels * dtype.itemsize // 1536, kernel.MAX_SPLITS.value) * splits
+    blocks, sizes = (block_k, block_n - extra, extra, part) * tma, (max_splits, card.multiprocessors)
+    options = warps, _ALIGNED, use_pdl, stages
+    return _Tiling(
+        block_t, block_n, blocks, per_multiprocessor * card.multiprocessors, *sizes, vectors, constants, options
+    )
+
+
+def _descriptors(tiling: _Tiling, x: Tensor, weight: PackedWeight, outputs: tuple[Tensor, ...]) -> list[Any]:
+    """Describe the operands for TMA. A signal becomes [batch, phase, row, channel], for time = row · phases + phase."""
+    descriptor = importlib.import_module("triton.tools.tensor_descriptor").TensorDescriptor
+    block_k, block_n, extra, part = tiling.blocks
+
+    def of_signal(signal: Tensor, phases: int, width: int) -> Any:
+        batch, channels, length = signal.shape
+        strides = [length * channels, channels, phases * channels, 1]
+        return descriptor(signal, [batch, phases, length // phases, channels], strides, [1, 1, tiling.block_t, width])
+
+    def of_weights(columns: int) -> Any:
+        depth = weight.taps * weight.in_channels
+        return descriptor(weight.matrix, [len(weight.matrix), depth], [depth, 1], [columns, block_k])
+
+    found = {key: of_signal(each, weight.phases, part) for key, each in {id(each): each for each in outputs}.items()}
+    weights = of_weights(block_n), of_weights(extra) if extra else None
+    return [of_signal(x, weight.step, block_k), *weights, *[found[id(each)] for each in outputs]]
+
+
+def _clips(vector: Tensor | None) -> int:
+    return 0 if vector is None else vector.shape[0]
+
+
+def _launch(
+    tiling: _Tiling, x: Tensor, weight: PackedWeight, left: int, crop: int, epilogue: Epilogue, y: Tensor, kept: Tensor
+) -> Launch:
+    """Build the launch for one length. Every layer calls this for each new length, so it does as little as it can."""
+    bias, scale, shift, alpha, gain, gate, residuals, factor, activation, slope, keep_input, lengths, *_ = epilogue
+    matrix, _, channels, taps, step, dilation, phases, interleave, *_ = weight
+    (batch, _, in_length), out_length = x.shape, y.shape[2]
+    floats, integers = placeholder(x.device, torch.float32), placeholder(x.device, torch.int32)
+    rows = cdiv(out_length + (0 if tiling.blocks else crop), phases * interleave) * interleave
+    tiles = cdiv(rows, tiling.block_t) * cdiv(phases * channels, tiling.block_n)
+    programs, splits, partial = min(tiles, tiling.max_programs or tiles), 1, floats
+    if tiling.max_splits > 1 and batch * tiles <= MAX_SPLIT_TILES:
+        splits = max(1, min(tiling.max_splits, 3 * tiling.multiprocessors // (2 * batch * tiles)))
+        partial = floats.new_empty(batch * tiles * splits * tiling.block_t * tiling.block_n)
+    inner, second = (epilogue.hidden.epilogue, epilogue.hidden.weight.matrix) if epilogue.hidden else (_NO_HIDDEN, x)
+    outputs = y, kept, *(*residuals, y, y)[:MAX_RESIDUALS]
+    vectors = bias, scale, shift, alpha, gain, second, inner.bias, inner.alpha, inner.gain, partial, gate
+    tables = [integers if each is None else each for each in (lengths, weight.counters)]
+    tensors = x, matrix, *outputs, *[floats if each is None else each for each in vectors], *tables
+    scalars = (
+        *(_descriptors(tiling, x, weight, outputs) if tiling.blocks else (None,) * 7),
+        in_length, out_length, *tiling.vectors, taps, step, dilation, phases, interleave, left, crop, programs, splits,
+        int(lengths is not None), _clips(bias), _clips(scale), _clips(shift), _clips(gate), len(residuals),
+        float(factor), int(keep_input), int(epilogue.to_tf32), _CODES[activation], float(slope), _clips(inner.bias),
+        _CODES[inner.activation], float(inner.slope),
+    )  # fmt: skip
+    return Launch(kernel.conv_kernel, batch * programs * splits, tensors, scalars, tiling.constants, *tiling.options)
+
+
+def _fits(tiling: _Tiling, weight: PackedWeight, in_length: int, crop: int, out_length: int) -> bool:
+    """Return whether TMA can serve this call: the signals have whole rows, and no tile has columns on both sides of
+    the crop.
+    """
+    remainder = in_length % weight.step or out_length % weight.phases or crop * weight.out_channels % tiling.block_n
+    return not (tiling.blocks and remainder)
+
+
+def make_launch(
+    x: Tensor, weight: PackedWeight, left: int, crop: int, epilogue: Epilogue, y: Tensor, kept: Tensor, config: Config,
+    card: Card | None = None,
+) -> Launch:  # fmt: skip
+    """Return the launch at exactly this config."""
+    tilings = (_tiling(x, weight, epilogue, config, card or card_of(x.device), tma) for tma in (True, False))
+    tiling = next(each for each in tilings if _fits(each, weight, x.shape[2], crop, y.shape[2]))
+    return _launch(tiling, x, weight, left, crop, epilogue, y, kept)
+
+
+_tilings: dict[tuple[object, ...], dict[str, _Tiling]] = {}
+
+
+def _load_tilings(x: Tensor, weight: PackedWeight, epilogue: Epilogue, config: Config) -> dict[str, _Tiling]:
+    """Return a tiling for each of SIZES, and for "any" length, which TMA may not serve.
+
+    All are compiled here, at once, so that no later call stops to compile. One that fails is replaced by another.
+    """
+    card, is_unit = card_of(x.device), bool(epilogue.hidden)
+    like = x.new_empty(1, weight.step * weight.phases, output_channels(weight, epilogue)).mT
+
+    def tiling_for(size: str, tma: bool = True) -> _Tiling:
+        stored = tuned.configs_of(x.device).get(layer_key(weight, epilogue, x.dtype, size), {})
+        settings = {**default_config(weight, card.architecture, size, is_unit), **stored, **config}
+        return _tiling(x, weight, epilogue, settings, card, tma)
+
+    def error_of(tiling: _Tiling) -> runtime.KernelError | None:
+        try:
+            _launch(tiling, like, weight, 0, 0, epilogue._replace(residuals=()), like, like).load()
+        except runtime.KernelError as error:
+            return error
+        return None
+
+    tilings = {size: tiling_for(size) for size in SIZES}
+    resamples = max(weight.step, weight.phases) > 1
+    tilings["any"] = tiling_for("medium", tma=not resamples)
+    distinct = {(each.constants, each.options): each for each in tilings.values()}
+    with ThreadPoolExecutor(len(distinct)) as pool:
+        errors = dict(zip(distinct, pool.map(error_of, distinct.values()), strict=True))
+    working = {key: each for key, each in tilings.items() if not errors[each.constants, each.options]}
+    spare = [each for each in working.values() if not (each.blocks and resamples)]
+    if not spare:
+        if error := error_of(last := tiling_for("short", tma=False)):
+            raise error
+        spare = [last]
+    return dict.fromkeys(tilings, spare[-1]) | working
+
+
+def convolve(
+    x: Tensor, weight: PackedWeight, left: int, crop: int, epilogue: Epilogue, y: Tensor, kept: Tensor, config: Config
+) -> None:
+    if weight.library:
+        return pointwise(reference.product(x, weight, left, crop, y.shape[2]), epilogue, y, kept)
+    hidden = epilogue.hidden and (epilogue.hidden.epilogue.activation, epilogue.hidden.weight[1:-1])
+    key = x.device, x.dtype, weight[1:-1], epilogue.activation, hidden, tuned.changes, *config.items()
+    if (tilings := _tilings.get(key)) is None:
+        tilings = _tilings[key] = _load_tilings(x, weight, epilogue, config)
+    tiling = tilings[size_of(y.numel(), tilings["any"].multiprocessors)]
+    tiling = tiling if _fits(tiling, weight, x.shape[2], crop, y.shape[2]) else tilings["any"]
+    return _launch(tiling, x, weight, left, crop, epilogue, y, kept).run()
+
+
+def pointwise(x: Tensor, epilogue: Epilogue, y: Tensor, kept: Tensor) -> None:
+    channels = x.shape[1]
+    convolve(x, PackedWeight(x, channels, channels, taps=0, step=1, dilation=1), 0, 0, epilogue, y, kept, {})
