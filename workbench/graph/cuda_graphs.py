@@ -6,12 +6,14 @@ import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from .. import runtime
+from ..kernels._common import torch_internals
 from .driver_graph import new_graph
 from .syncs import WouldSync
 
@@ -59,9 +61,46 @@ def global_settings() -> tuple[object, ...]:
     return runtime.autocast_state(), backend_flags()
 
 
+MAX_STREAMS = 6  # in one capture
+
+
+class _Forks:
+    """Holds the streams of a capture, and forks each from the start of the first when it is first used."""
+
+    def __init__(self, streams: list[Any]) -> None:
+        self.streams, self.forked, self.start = streams, set[int](), streams[0].record_event()
+
+    def join(self) -> None:
+        torch.cuda.set_stream(self.streams[0])
+        while self.forked:
+            self.streams[0].wait_stream(self.streams[self.forked.pop()])
+
+
+_forks: ContextVar[_Forks | None] = ContextVar("forks", default=None)
+
+
+def use_stream(index: int, events: list[Any]) -> None:
+    """In a capture, launch what follows in another of its streams, after these events."""
+    if forks := _forks.get():
+        torch.cuda.set_stream(stream := forks.streams[index])
+        for event in [forks.start] * (index > 0 and index not in forks.forked) + events:
+            stream.wait_event(event)
+        forks.forked |= {index} - {0}
+
+
+def record_event() -> Any:
+    return torch.cuda.current_stream().record_event() if _forks.get() else None
+
+
+def join_streams(kept: object) -> None:
+    """In a capture, go back to its first stream, after all the others. `kept` is only there to stay alive until then."""
+    if forks := _forks.get():
+        forks.join()
+
+
 @dataclass
 class _CaptureStream:
-    stream: "torch.cuda.Stream"
+    streams: list[Any]
     first_graph: Any = None  # it owns the memory pool, and keeps it alive
 
 
@@ -78,14 +117,16 @@ class GraphPool:
     def __init__(self, device: torch.device, *, persistent: bool = True) -> None:
         with capture_lock:  # PyTorch recycles streams; few programs use high-priority ones, so ours are rarely shared
             idle = _idle_streams[device] if persistent else []
-            self._capture = idle.pop() if idle else _CaptureStream(torch.cuda.Stream(device, -1))
+            self._capture = (
+                idle.pop() if idle else _CaptureStream([torch.cuda.Stream(device, -1) for _ in range(MAX_STREAMS)])
+            )
         if persistent:
             weakref.finalize(self, idle.append, self._capture)
 
     def capture(self, function: Callable[[], Any]) -> tuple[Any, Any]:
         """Capture a function that draws no random numbers. Return the graph, and the function's result."""
-        graph, first = new_graph(), self._capture.first_graph
-        stream, current = self._capture.stream, torch.cuda.current_stream(self._capture.stream.device)
+        (stream, *others), first = self._capture.streams, self._capture.first_graph
+        graph, current = new_graph(others), torch.cuda.current_stream(stream.device)
         with capture_lock, torch.cuda.stream(stream), contextlib.ExitStack() as cleanup:
             stream.wait_stream(current)
             cleanup.callback(current.wait_stream, stream)
@@ -93,10 +134,14 @@ class GraphPool:
                 gc.disable()
                 cleanup.callback(gc.enable)
             graph.capture_begin(first.pool() if first else None, capture_error_mode="thread_local")
+            cleanup.callback(_forks.reset, _forks.set(forks := _Forks(self._capture.streams)))
             try:
                 result = function()
             finally:
-                graph.capture_end()
+                try:
+                    forks.join()
+                finally:
+                    graph.capture_end()
                 self._capture.first_graph = first or graph
         return graph, result
 
@@ -112,6 +157,10 @@ class GraphedCall:
         self._graph: Any = None
         self._result: Any = None
         self.would_sync = False  # whether the capture was abandoned because the function syncs with the GPU
+
+    @property
+    def is_captured(self) -> bool:
+        return self._graph is not None
 
     def __call__(self, function: Callable[[], Any]) -> Any:
         if self._graph is not None:
@@ -141,6 +190,7 @@ class GraphCache:
         self.entries: dict[Hashable, Any] = {}
         self.buckets: dict[Hashable, Any] = {}  # kept apart, so that a run of new shapes does not evict them
         self.pool: GraphPool | None = None
+        self.stream: Any = None  # the stream of the latest `exclusive` block
         self.device, self._capacity, self._lock = device, capacity, threading.Lock()
         if runtime.under_zluda(device):
             runtime.warn_once("running without CUDA graphs: they are untested under ZLUDA")
@@ -153,14 +203,16 @@ class GraphCache:
     def exclusive(self) -> Iterator[None]:
         """Serialise replays across threads and streams, because the graphs share their memory."""
         with self._lock:
-            stream: Any = torch.cuda.current_stream(self.device) if self.device.type == "cuda" else None
-            if self.pool:
-                self._last_use.wait(stream)
+            if self.pool and self.device.type == "cuda":  # looking a stream up takes as long as a launch
+                handle = torch_internals.current_stream_handle(self.device.index)
+                if self.stream is None or self.stream.cuda_stream != handle:
+                    self.stream = torch.cuda.current_stream(self.device)
+                    self._last_use.wait(self.stream)
             try:
                 yield
             finally:
                 if self.pool:
-                    self._last_use.record(stream)
+                    self._last_use.record(self.stream)
 
     def clear(self) -> None:
         """Drop all graphs. Call it inside `exclusive`."""
@@ -169,6 +221,9 @@ class GraphCache:
             self._last_use.synchronize()
         self.entries, self.buckets = {}, {}
 
+    def has(self, shape: Hashable) -> bool:
+        return (shape, self._by_flags and backend_flags()) in self.entries
+
     def get(self, shape: Hashable, build: Callable[[], Any], *, bucket: bool = False) -> Any:
         """Return the entry for this shape, which `build` makes if there is none."""
         key, entries = (shape, self._by_flags and backend_flags()), self.buckets if bucket else self.entries
@@ -176,5 +231,5 @@ class GraphCache:
             if self.pool:
                 self._last_use.synchronize()  # the evicted graph may still be running
             del entries[next(iter(entries))]
-        entry = entries[key] = entries.pop(key, None) or build()
+        entry = entries[key] = entries.pop(key) if key in entries else build()
         return entry

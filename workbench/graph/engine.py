@@ -17,10 +17,13 @@ from ..kernels._common import torch_internals
 from ..kernels.checksum import Checksum
 from . import ops
 from .cuda_graphs import GraphCache, attention_without_plans
+from .driver_graph import urgent_stream
 from .generators import Attempts
-from .ir import Example, Graph, GuardFailure, Node, Subgraph, elements_of, example, meta, versions_of
-from .passes import buckets, regions
+from .ir import Example, Graph, GuardFailure, Node, elements_of, example, meta, versions_of
+from .module_state import weights_of
+from .passes import regions
 from .passes.constant_folding import fold_constants
+from .passes.outlining import outline
 from .program import Program, observer
 from .summary import GraphListing, summarise
 
@@ -92,7 +95,7 @@ class Engine:
         constants = {node: graph.value_of(node) for node in graph.fx.find_nodes(op="get_attr") if example(node)}
         self._constants = list(constants.values())
         self._sources = [*{value for node, value in constants.items() if any(meta(user).static for user in node.users)}]
-        self._kept_storages = _storages(self._constants)
+        self._kept_storages, self._source_addresses = _storages(self._constants), [*map(Tensor.data_ptr, self._sources)]
         self._checksum = Checksum(self._sources, device, "numba" if device.type == "cpu" else "triton")
         self._prepared_from: object = None  # the checksum or the versions of the weights that were last prepared
         self._was_unchanged = False  # whether the last call found the weights as they were prepared
@@ -101,15 +104,23 @@ class Engine:
         self._growth = max(map(elements_of, folded.calls), default=0) / max(1, sum(map(elements_of, graph.inputs)))
         self._unfolded, self._direct = Program(graph), Program(folded)
         self.graphs = GraphCache(device, MAX_GRAPHS, persistent=any(map(_may_use_cublas, calls)), by_flags=False)
-        self._graphed = Program(self._with_regions(folded, bucketed)) if cuda_graphs and self.graphs.pool else None
+        self._folded, self._bucketed, self._has_regions = folded, bucketed, cuda_graphs and bool(self.graphs.pool)
+        self._needs_host = any(meta(node).needs_host for node in folded.calls)
+        read = {source for node in folded.calls for source in node.all_input_nodes}
+        self._read_in_replay = [value for node, value in constants.items() if node in read]
+        self._read_in_replay += [weight for module in submodules for weight in weights_of(module)]
+        self._addresses = list(map(Tensor.data_ptr, self._read_in_replay))
+        self._started = torch.cuda.Event() if self._has_regions and device.type == "cuda" else None
 
-    def _with_regions(self, graph: Subgraph, bucketed: bool) -> Graph:
-        def build(region: Subgraph) -> regions.Region:
-            for_new_shape = buckets.with_buckets(region, self.graphs) if bucketed else None
-            return regions.ShapeRegion(region, self.graphs, for_new_shape)
+    @functools.cached_property
+    def _short(self) -> Program:
+        build = functools.partial(regions.Region, graphs=self.graphs, bucketed=self._bucketed)
+        return Program(outline(self._folded, regions.split_at_host_work(self._folded), build))
 
-        buckets.mark_timeless(graph)
-        return regions.outline(graph, regions.split_at_host_work(graph), build)
+    @functools.cached_property
+    def _long(self) -> Program:
+        build = functools.partial(regions.Region, graphs=self.graphs, captures=False)
+        return Program(outline(self._folded, [self._folded.calls], build))
 
     @functools.cached_property
     def _planned(self) -> str:
@@ -122,42 +133,68 @@ class Engine:
             return self._planned
         return f"{self._planned}; but PyTorch stands in for a kernel, as {', and '.join(self.failed_kernels)}"
 
-    def has_new_hooks(self) -> bool:
-        """Return whether a called submodule may have gained a hook or a `forward`, which a retry would run twice."""
-        return list(map(len, self._submodule_dicts)) != self._submodule_sizes
-
-    def _start_reading_version(self) -> Callable[[], object]:
-        """Start the weights' checksum, and return a function that waits for it. If `frozen`, it reads versions."""
-        if self.frozen:
-            return lambda: versions_of(self._sources)
-        self._checksum.start()
-        return self._checksum.result
+    def is_safe_to_speculate(self) -> bool:
+        """Return whether it may run before the guards are checked: the tensors that its CUDA graphs read are where they
+        were, and no submodule that it calls has gained a hook or a `forward`, which a retry would run twice.
+        """
+        is_in_place = list(map(Tensor.data_ptr, self._read_in_replay)) == self._addresses
+        return is_in_place and list(map(len, self._submodule_dicts)) == self._submodule_sizes
 
     def _prepare_weights(self) -> None:
+        if list(map(Tensor.data_ptr, self._sources)) != self._source_addresses:  # only a speculative call gets here
+            raise RuntimeError("a weight has moved")
         self.graphs.clear()  # the CUDA graphs hold the addresses of the old weights
         with torch.inference_mode(False), torch.no_grad():
             weights = self._prepare()
             self._on_new_weights()
         self._kept_storages = _storages([self._constants, weights])
 
+    def _speculate(self, program: Program, inputs: Sequence[Tensor], attempt: Callable[[], Any]) -> tuple[Any, object]:
+        """Run before the weights are known to be unchanged. Return the outputs, or None, and the weights' checksum.
+
+        The checksum is launched last, in a stream of its own, so that it delays neither the host nor the GPU. But if the
+        program waits for the GPU, the checksum has to come first.
+        """
+        outputs, is_last = None, self._started is not None and not self._needs_host
+        if is_last:
+            self._started.record(self.graphs.stream)
+        else:
+            self._checksum.start()
+        try:
+            with contextlib.suppress(GuardFailure), attempt():  # a genuine failure recurs in the next run
+                outputs = program(inputs)
+        finally:  # always wait, as the GPU is still writing the checksum to pinned host memory
+            if is_last:
+                with torch.cuda.stream(stream := urgent_stream(self.device)):
+                    stream.wait_event(self._started)
+                    self._checksum.start()
+            version = self._checksum.result()
+        return outputs, version
+
+    def _read_version(self) -> object:
+        """Return the weights' checksum, or if `frozen`, their versions."""
+        if self.frozen:
+            return versions_of(self._sources)
+        self._checksum.start()
+        return self._checksum.result()
+
     def _run(self, inputs: Sequence[Tensor], attempt: Callable[[], Any]) -> list[Any]:
         if self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             return self._unfolded(inputs)  # the caller's own CUDA graph must prepare the weights in every replay
-        short = self._growth * sum(map(Tensor.numel, inputs)) <= MAX_GRAPHED_ELEMENTS
-        # In a CUDA graph, a profile could not tell the layers apart.
-        program = self._graphed if self._graphed and short and not observer.get() else self._direct
+        program = self._direct
+        if self._has_regions and not observer.get():  # in a region, a profile could not tell the layers apart
+            program = (
+                self._short if self._growth * sum(map(Tensor.numel, inputs)) <= MAX_GRAPHED_ELEMENTS else self._long
+            )
         on_gpu = self.device.type == "cuda" or self.graphs.pool
         with self.graphs.exclusive():
-            read_version, outputs = self._start_reading_version(), None
-            if on_gpu and self._was_unchanged and not self.frozen:  # run speculatively, to keep the GPU busy meanwhile
-                try:
-                    with contextlib.suppress(GuardFailure), attempt():  # a genuine failure recurs in the run below
-                        outputs = program(inputs)
-                finally:  # always wait, as the GPU is still writing the checksum to pinned host memory
-                    unchanged = read_version() == self._prepared_from
-                if unchanged and outputs is not None:
+            if on_gpu and self._was_unchanged and not self.frozen:
+                outputs, version = self._speculate(program, inputs, attempt)
+                if version == self._prepared_from and outputs is not None:
                     return outputs
-            self._was_unchanged = (version := read_version()) == self._prepared_from
+            else:
+                version = self._read_version()
+            self._was_unchanged = version == self._prepared_from
             if not self._was_unchanged:
                 self._prepare_weights()
                 self._prepared_from = version

@@ -64,7 +64,6 @@ class Meta:
     attribute: str = ""  # the path of its value in `Graph.constants`, for a constant or a folded node
     scalar: Any = None  # the value of a 0-d tensor that depends only on constants
     signal_dtype: torch.dtype | None = None  # set if it takes its signals channels-last, in this type
-    has_time: bool = True  # False for a value with no time axis, such as a speaker's style
 
 
 def meta(node: Node) -> Meta:

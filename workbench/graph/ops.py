@@ -5,6 +5,7 @@ GuardFailure before a kernel could read past a tensor's end. A signal is a tenso
 """
 
 import contextlib
+import operator
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -22,7 +23,7 @@ from ..kernels.conv.weights import Geometry, PackedWeight
 from ..kernels.snake import channels_last as snake
 from ..kernels.snake.variant import Variant
 from ..reasons import decline
-from .ir import GuardFailure, Node, expect, identities, is_plain, map_leaves, nodes_in, tensors_in, versions_of
+from .ir import GuardFailure, Node, expect, identities, is_plain, map_leaves, meta, nodes_in, tensors_in, versions_of
 from .module_state import original_class
 
 # The model's own code
@@ -105,9 +106,13 @@ class NoiseBuffers:
         self._draws: list[tuple[Tensor, Any]] = []  # each buffer, and the function that fills it
         self._next = 0
 
-    def refill(self) -> None:
-        for buffer, fill in self._draws:
-            fill(buffer)
+    def refill(self, part_of: Callable[[int, Tensor], Tensor] = lambda index, buffer: buffer) -> None:
+        """Draw new noise. If the buffers are padded, `part_of` gives the view that the stock model would draw."""
+        for index, (buffer, fill) in enumerate(self._draws):
+            if (part := part_of(index, buffer)) is buffer or part.is_contiguous():
+                fill(part)
+            else:
+                part.copy_(fill(torch.empty_like(part)))
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
@@ -179,7 +184,12 @@ def filled_vector(value: float, channels: int, device: torch.device) -> Tensor:
 
 
 def pack(
-    weight: Tensor, shape: tuple[int, ...], geometry: Geometry, dtype: torch.dtype, backend: str, is_linear: bool = False
+    weight: Tensor,
+    shape: tuple[int, ...],
+    geometry: Geometry,
+    dtype: torch.dtype,
+    backend: str,
+    is_linear: bool = False,
 ) -> PackedWeight:
     expect(weight.shape, shape)
     return op.pack(weight, geometry, dtype, backend, is_linear)
@@ -283,7 +293,7 @@ def norm_statistics(x: Tensor, epsilon: float, backend: str, **options: Any) -> 
 
 
 def pad(x: Tensor, left: int, right: int, mode: str, lengths: Tensor | None = None) -> Tensor:
-    if lengths is None or right <= 0:
+    if lengths is None:
         return F.pad(x.mT, (0, 0, left, right), mode).mT
     time, last = torch.arange(-left, x.shape[2] + right, device=x.device), lengths[:, :1] - 1
     source = (last - (last - time.abs()).abs() if mode == "reflect" else time.minimum(last)).clamp(min=0)
@@ -322,11 +332,27 @@ def overlap_add(frames: Tensor, window: Tensor, hop: int, lengths: Tensor | None
 
 
 KERNELS = (convolve, pointwise, alias_free_snake, norm_statistics)
+MASKED = (*KERNELS, pad, overlap_add)  # these take `lengths`
+COMPOSITES = (call_submodule, pad, overlap_add)  # each may launch several of PyTorch's kernels
 EPILOGUE_AT: dict[object, int] = {convolve: 3, pointwise: 1}  # the index of the epilogue in each kernel's arguments
 
 
 def epilogue_of(node: Node) -> op.Epilogue:
     return node.args[EPILOGUE_AT[node.target]] if node.target in EPILOGUE_AT else op.Epilogue()
+
+
+def is_noise(node: Node) -> bool:
+    """Return whether the node is a random draw that a CUDA graph can read from a buffer."""
+    return meta(node).random and not meta(node).needs_host
+
+
+def unpacks_kernel(node: Node) -> bool:
+    return node.target is operator.getitem and node.args[0].target in KERNELS
+
+
+def timed_operands(node: Node) -> list[Node]:
+    """Return the operands of a MASKED node that have a time axis: its signals and its gate. Time is their last axis."""
+    return signals_of(node) + nodes_in(epilogue_of(node).gate)
 
 
 def signals_of(node: Node) -> list[Node]:

@@ -2,7 +2,8 @@
 
 import copy
 import functools
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from types import SimpleNamespace
@@ -83,6 +84,33 @@ class _Lowering:
         if hasattr(value, "_make"):  # a named tuple
             return self._call(type(value)._make, items)
         return items if isinstance(value, tuple) else list(items)
+
+
+def value_of_constant(graph: Graph | Subgraph, node: Node) -> Any:
+    """Return the value of a constant, or the latest value of a node that depends only on weights."""
+    return operator.attrgetter(meta(node).attribute)(graph.constants)
+
+
+def evaluate(graph: Subgraph, arguments: Any, values: Mapping[Node, Any]) -> Any:
+    """Return the arguments with each node replaced by its value, which is in `values` unless it is a constant."""
+
+    def value_of(leaf: Any) -> Any:
+        return leaf if not is_node(leaf) else values[leaf] if leaf in values else value_of_constant(graph, leaf)
+
+    return map_leaves(value_of, arguments)
+
+
+def interpret(graph: Subgraph, inputs: Sequence[Any], visit: Callable[[Node, dict[Node, Any]], None]) -> None:
+    """Run a graph node by node. After each, `visit` gets the node, and the values of it and of its operands."""
+    values = dict(zip(graph.inputs, inputs, strict=True))
+    last_reader = {source: node for node in graph.calls for source in (node, *node.all_input_nodes)}
+    for node in graph.calls:
+        args, kwargs = evaluate(graph, (node.args, node.kwargs), values)
+        values[node] = node.target(*args, **kwargs)
+        visit(node, values)
+        for source in (node, *node.all_input_nodes):
+            if last_reader[source] is node:
+                values.pop(source, None)
 
 
 class Program:

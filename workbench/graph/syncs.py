@@ -46,13 +46,18 @@ def _waits(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
     return kwargs.get("output_size") is None
 
 
+def waits_for_gpu(operator: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Return whether this call of an operator waits for the GPU."""
+    return bool((name := _name_if_it_may_wait(operator)) and _waits(name, args, kwargs))
+
+
 @contextlib.contextmanager
 def watching_syncs(on_sync: Callable[[str], object]) -> Iterator[None]:
     """Call `on_sync` with the name of each operator in the block that waits for the GPU, before it runs."""
 
     def dispatch(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if (name := _name_if_it_may_wait(operator)) and _waits(name, args, kwargs):
-            on_sync(name)
+        if waits_for_gpu(operator, args, kwargs):
+            on_sync(_name_if_it_may_wait(operator) or "")
         return operator(*args, **kwargs)
 
     leave = torch_internals.push_transparent_mode(dispatch)

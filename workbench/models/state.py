@@ -106,8 +106,8 @@ class ModuleState:
     def is_stale(self, guarded: nn.Module) -> bool:
         return (entry := self._entry) is not None and not self._holds(entry, guarded)
 
-    def _holds(self, entry: _Entry, guarded: nn.Module, storage_is_checked: bool = False) -> bool:
-        return entry.guards.check(guarded, storage_is_checked) and all(map(Reads.hold, self.reads))
+    def _holds(self, entry: _Entry, guarded: nn.Module) -> bool:
+        return entry.guards.check(guarded) and all(map(Reads.hold, self.reads))
 
     def _what_changed(self, guarded: nn.Module) -> str:
         names = [name for reads in self.reads for name in reads.changed()]
@@ -115,19 +115,19 @@ class ModuleState:
 
     def run(
         self, guarded: nn.Module, key: Hashable, build: Callable[[], Any], call: Callable[[Any], Any], *,
-        speculate: Callable[[Any], object] | None = None, max_rebuilds: float = math.inf,
+        speculate: Callable[[Any, StrictGuards], object] | None = None, max_rebuilds: float = math.inf,
     ) -> Any:  # fmt: skip
         """Return `call(engine)`. First build the engine, if it is for another `key` or `guarded` has changed.
 
-        If `speculate(engine)` is true, the call is launched before the guards are checked, so that the check overlaps
+        If `speculate(engine, guards)` is true, the call is launched before the guards are checked, to overlap that
         with the GPU's work. If the guards fail, the result is discarded. If `build` declines, the reason is cached.
         """
         result = None
         if (entry := self._entry) and entry.key == key:
-            if speculate and not entry.declined and speculate(entry.engine) and entry.guards.storage_unchanged():
+            if speculate and not entry.declined and speculate(entry.engine, entry.guards):
                 with contextlib.suppress(RuntimeError, Declined):  # a genuine error recurs in the run below
                     result = entry.run(call)
-            if self._holds(entry, guarded, storage_is_checked=result is not None):
+            if self._holds(entry, guarded):
                 self._consecutive_rebuilds = 0
                 return entry.run(call) if result is None else result
         entry = result = None  # free the old engine before building the new one

@@ -65,7 +65,7 @@ ONE_REGION = ["style", "padding to a multiple"]
 
 @pytest.mark.parametrize("name", [*ONE_REGION, *in_matrix(*sorted(TRACED.keys() - ONE_REGION))])
 def test_new_lengths_share_the_graph_of_their_bucket(where, name, replays, monkeypatch, request):
-    monkeypatch.setattr(buckets, "_MIN_KERNELS", 1)
+    monkeypatch.setattr(buckets, "MIN_NODES", 1)
     request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
     torch.use_deterministic_algorithms(True, warn_only=True)  # it fills the padding with NaN
     styled = name == "style"
@@ -77,7 +77,7 @@ def test_new_lengths_share_the_graph_of_their_bucket(where, name, replays, monke
 
     graph = fused(model, *(x := inputs(20)))
     engine = Engine(graph, x[0].device, bucketed=True)
-    for frames in (16, 18, 20, 17):
+    for frames in (21, 22, 23, 25, 24, 21):
         x = inputs(frames)
         torch.manual_seed(frames)
         found = engine(x)
@@ -89,11 +89,11 @@ def test_new_lengths_share_the_graph_of_their_bucket(where, name, replays, monke
 
 @pytest.mark.parametrize("name", ["conv_kernel", *in_matrix("partial_sums_kernel", "checksum_kernel")])
 def test_a_kernel_that_fails_leaves_the_rest_of_a_bucket_on_triton(where, name, replays, break_kernels, monkeypatch):
-    monkeypatch.setattr(buckets, "_MIN_KERNELS", 1)
+    monkeypatch.setattr(buckets, "MIN_NODES", 1)
     refused, built = break_kernels(lambda launch: launch.kernel.__name__ == name)
     model = build(where.device, lambda self, x: self.conv(torch.nn.functional.instance_norm(x) * self.alpha) + x)
     wb.accelerate(model, graphs=False)
-    clips = [torch.randn(2, 3, frames, device=where.device) for frames in (20, 18, 19, 17)]
+    clips = [torch.randn(2, 3, frames, device=where.device) for frames in (21, 22, 23, 25, 24)]
     device = clips[0].device
     engine = Engine(fused(model, clips[0]), device, bucketed=True)
     engine._checksum._backend = "triton"  # also in the interpreter

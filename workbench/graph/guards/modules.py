@@ -8,7 +8,7 @@ import contextlib
 import functools
 import operator
 import weakref
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from itertools import chain
@@ -24,7 +24,9 @@ from ...kernels._common.torch_internals import BUFFERS, CHILDREN, HIDDEN_STATE, 
 from ...kernels._common.torch_modes import PLAIN_TENSORS
 from ...reasons import decline
 from ..module_state import StateWalker, original_class, own_attributes, replacement_of
+from . import dict_writes
 
+_WATCHED_FROM = 4  # checks. The faster checks take some milliseconds to set up
 _SHAPE_AND_DTYPE = operator.attrgetter("shape", "dtype")
 _STATE = operator.attrgetter("__dict__")
 _CHANGED = (KeyError, AttributeError, RuntimeError, ValueError)  # deleted, or now an array that == cannot compare
@@ -43,6 +45,13 @@ def check_not_hooked(
     extras = [each for each in extras if not ignoring or getattr(each, "__module__", "") not in ignoring]
     if len(extras) > len(torch_internals.weight_norm_hooks(module)) or "forward" in vars(module):
         raise decline("offloaded" if hasattr(module, "_hf_hook") else "hook", layer=name)
+
+
+def _is_hashable(value: object) -> bool:
+    with contextlib.suppress(TypeError):
+        hash(value)
+        return True
+    return False
 
 
 class _Matcher:
@@ -158,7 +167,7 @@ class StrictGuards:
 
     Beyond what `Guards` covers, it checks the training mode, the set of attributes, the contents of config objects, and
     the identity, address and layout of every tensor. A model has hundreds of modules, and a short call takes less than
-    a millisecond, so the check has no loop in Python.
+    a millisecond. So the check has no loop in Python, and skips the modules' dicts while none of them is written to.
     """
 
     def __init__(self, root: nn.Module) -> None:
@@ -169,7 +178,11 @@ class StrictGuards:
         classes = {cls for module in modules for cls in type(module).__mro__} - {*nn.Module.__mro__}
         self._configs = [*(config for config, _ in snapshots.configs), *classes]
         self._config_states = [state for _, state in snapshots.configs] + [dict(vars(cls)) for cls in classes]
-        self._call, self._replacement = nn.Module.__call__, replacement_of(root)
+        self._call, self._replacement, self._children = (
+            nn.Module.__call__,
+            replacement_of(root),
+            [*vars(root)[CHILDREN]],
+        )
         self.covered = {*map(id, modules), *map(id, self._configs)}  # the objects whose attributes are guarded here
         stores = [vars(module)[key] for module in modules for key in (PARAMETERS, BUFFERS, CHILDREN, *HOOKS)]
         self._empty, self._stores = [store for store in stores if not store], list(filter(None, stores))
@@ -177,6 +190,19 @@ class StrictGuards:
         self._names, self._members = list(chain.from_iterable(self._stores)), list(chain.from_iterable(self._views))
         self._tensors = [t for t in self._members if type(t) in PLAIN_TENSORS and t.layout == torch.strided]
         self._addresses, self._layout = list(map(Tensor.data_ptr, self._tensors)), self._tensor_layout()
+        self._layout_guard: Callable[..., bool] | None = None
+        self._dicts, self._checks = list(map(_STATE, self._descendants)), 0
+        self._writes: int | None = None  # `dict_writes.count()`, when the dicts were last found unchanged
+        # A list, an array or the order of an OrderedDict can change without a write to the dict that holds it.
+        mutable = [
+            (vars(each), key, snapshot[key])
+            for each, snapshot in zip(self._descendants, self._states[1:], strict=True)
+            for key, value in own_attributes(each).items()
+            if not _is_hashable(value)
+        ]
+        ordered = [vars(each) for each in modules[1:] if type(vars(each)[CHILDREN]) is OrderedDict]
+        mutable += [(state, CHILDREN, state[CHILDREN].copy()) for state in ordered]
+        self._owners, self._keys, self._values = ([each[at] for each in mutable] for at in range(3))
 
     def _tensor_layout(self) -> object:
         return list(map(_SHAPE_AND_DTYPE, self._tensors)), list(map(Tensor.stride, self._tensors))
@@ -185,19 +211,46 @@ class StrictGuards:
         """Return whether every tensor is at its old address. That is cheap, and makes an old engine safe to run."""
         return list(map(Tensor.data_ptr, self._tensors)) == self._addresses
 
-    def check(self, root: nn.Module, storage_is_checked: bool = False) -> bool:
+    def _dicts_unchanged(self) -> bool:
+        """Check the descendants' attributes, and all the modules' parameters, buffers, children and hooks."""
+        if not all(map(operator.is_, map(_STATE, self._descendants), self._dicts)):
+            return False
+        if self._writes is not None and self._writes == dict_writes.count():
+            return list(map(operator.getitem, self._owners, self._keys)) == self._values
+        self._checks += 1
+        if self._checks == _WATCHED_FROM:
+            dict_writes.watch([*self._dicts, *self._stores, *self._empty])
+        writes = dict_writes.count() if self._checks >= _WATCHED_FROM else None
+        unchanged = (
+            not any(self._empty)
+            and self._names == list(chain.from_iterable(self._stores))
+            and all(map(operator.is_, chain.from_iterable(self._views), self._members))
+            and self._states[1:] == self._dicts
+        )
+        self._writes = writes if unchanged else None
+        return unchanged
+
+    def _layout_unchanged(self) -> bool:
+        """Check the tensors' shapes, strides and dtypes. PyTorch's own guard is faster, but fails for more reasons."""
+        if self._layout_guard and self._layout_guard(*self._tensors):
+            return True
+        if (unchanged := self._tensor_layout() == self._layout) and self._checks == _WATCHED_FROM:
+            with contextlib.suppress(AttributeError, TypeError):
+                self._layout_guard = torch_internals.tensor_guard(self._tensors)
+        return unchanged
+
+    def check(self, root: nn.Module) -> bool:
         try:
             return (
-                not any(self._empty)
-                and self._names == list(chain.from_iterable(self._stores))
-                and all(map(operator.is_, chain.from_iterable(self._views), self._members))
+                self._dicts_unchanged()
                 and self._types == list(map(type, self._descendants))
-                and self._states == [vars(root), *map(_STATE, self._descendants)]
+                and self._states[0] == vars(root)
+                and self._children == list(vars(root)[CHILDREN])
                 and self._call is nn.Module.__call__
                 and self._replacement is replacement_of(root)
                 and self._config_states == list(map(vars, self._configs))
-                and (storage_is_checked or self.storage_unchanged())
-                and self._tensor_layout() == self._layout
+                and self.storage_unchanged()
+                and self._layout_unchanged()
             )
         except _CHANGED:
             return False

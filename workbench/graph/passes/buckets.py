@@ -1,214 +1,126 @@
 """The bucket pass: one CUDA graph serves all lengths in a bucket, so that a new length is not launched from Python.
 
-Only our own kernels go into such a graph. Their signals lie in buffers that are padded to the bucket's length, and
-masked (`masks.py`). PyTorch's operations run between these graphs, on signals of the true length.
+The graph is the one for the bucket's longest input, and shorter inputs are padded. Our operations mask the padding
+(`masks.py`), and most of PyTorch's are indifferent to it (`padding.py`). The rest run outside, at the true length.
 """
 
-import functools
 import math
-import operator
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import Any
 
-import torch
 from torch import Tensor
 
-from ...kernels._common.layout import empty_channels_last
 from .. import ops
-from ..cuda_graphs import GraphCache, GraphedCall
-from ..ir import Graph, GuardFailure, Node, Rewriter, Subgraph, ancestors, expect, meta, nodes_in
+from ..cuda_graphs import GraphCache
+from ..ir import GuardFailure, Node, Subgraph, meta
 from ..program import Program
-from .masks import LengthTable, mask_padding
-from .regions import is_buffered, key_of, outline
+from .outlining import Schedule, is_buffered, key_of, outline
+from .padded_runs import PaddedRun
+from .padding import Padding, resized
 
-_BUCKETS_PER_OCTAVE = 2
-_SPARE = 16  # extra time steps per buffer, since paddings and crops keep lengths from being exactly proportional
-_MIN_KERNELS = 6  # with fewer kernels, copying a CUDA graph's inputs and outputs costs as much as the launches saved
-
-
-def _timed_operands(kernel: Node) -> list[Node]:
-    """Return the kernel's operands that have a time axis: its signals and its gate. Time is their last axis."""
-    return ops.signals_of(kernel) + nodes_in(ops.epilogue_of(kernel).gate)
+_BUCKETS_PER_OCTAVE = 3
+MIN_NODES = 8  # with fewer, padding a CUDA graph's inputs and copying its outputs costs as much as the launches saved
 
 
-def mark_timeless(graph: Subgraph) -> None:
-    """Clear `has_time` on the values that reach the output only as scales and shifts, as a speaker's style does."""
-
-    def operands(node: Node) -> list[Node]:
-        window = nodes_in(node.args[2]) if node.target is ops.convolve else []
-        return _timed_operands(node) + window if node.target in ops.KERNELS else node.all_input_nodes
-
-    timed = set(ancestors([*graph.inputs, *graph.calls], nodes_in(graph.outputs), operands))
-    for node in graph.inputs:
-        meta(node).has_time = node in timed
-    for node in graph.calls:
-        replayable = not (meta(node).random or node.target is ops.call_submodule or node in timed)
-        from_timeless = all(meta(each).static or not meta(each).has_time for each in node.all_input_nodes)
-        meta(node).has_time = not (node.target is ops.norm_statistics or (replayable and from_timeless))
-
-
-def with_buckets(graph: Subgraph, graphs: GraphCache) -> Graph | None:
-    """Return the graph with each run of our kernels as one call of a BucketRegion, or None if no run is long enough.
-
-    Any other node that does not depend on the current run, such as noise, is moved ahead of that run.
-    """
-    schedule, run = list[Node | list[Node]](), dict[Node, None]()
+def _schedule(graph: Subgraph, padding: Padding) -> Schedule:
+    """Return a schedule with a list for each run of nodes that can be padded. Others wait until they are needed."""
+    schedule, run, waiting = Schedule(), list[Node](), dict[Node, None]()
 
     def end_run() -> None:
-        schedule.extend([list(run)] if sum(node.target in ops.KERNELS for node in run) >= _MIN_KERNELS else run)
+        launches = sum(MIN_NODES if node.target is ops.call_submodule else bool(meta(node).operation) for node in run)
+        is_worth_it = launches >= MIN_NODES and any(map(padding.timed_operands, run))
+        schedule.extend([*([run.copy()] if is_worth_it else run), *waiting])
         run.clear()
+        waiting.clear()
 
     for node in graph.calls:
-        if node.target in ops.KERNELS:
-            joins = not any(meta(signal).static for signal in _timed_operands(node))
-        else:
-            joins = not meta(node).has_time or (node.target is operator.getitem and node.args[0] in run)
-        if joins:
-            run[node] = None
-            continue
-        if not run.keys().isdisjoint(node.all_input_nodes):
+        is_ready = waiting.keys().isdisjoint(node.all_input_nodes)
+        if meta(node).random and node not in padding.safe:  # draws must keep their order
             end_run()
-        schedule.append(node)
+            schedule.append(node)
+        elif node in padding.safe and (is_ready or node.target in ops.KERNELS or meta(node).random):
+            if not is_ready:
+                end_run()
+            run.append(node)
+        else:
+            waiting[node] = None
     end_run()
-    if not any(isinstance(item, list) for item in schedule):
-        return None
-    return outline(graph, schedule, lambda region: BucketRegion(region, graphs))
+    return schedule
 
 
-class _PaddedWindow(NamedTuple):
-    """Replaces an `ops.Window` on a padded signal, so that the convolution always covers the bucket's whole length."""
-
-    left: int
-    start: int
-    length: int
-
-    def locate(self, length: int) -> tuple[int, int, int]:
-        return self
-
-
-def _keeps_length(window: ops.Window) -> bool:
-    stride, dilation, _, transposed = window.geometry
-    if nodes_in(window) or window.crop or transposed or stride > 1:
-        return False
-    return window.left + window.right == dilation * (window.width - 1)
+def _period(graph: Subgraph) -> int:
+    """Return the multiple of which a length must be, for every strided convolution to divide its input's length."""
+    rates = dict.fromkeys(graph.inputs, Fraction(1))
+    for node in graph.calls:
+        rates[node] = next((rates[each] for each in node.all_input_nodes if each in rates), Fraction(1))
+        if node.target is ops.convolve:
+            geometry = node.args[2].geometry
+            rates[node] *= geometry.stride if geometry.transposed else Fraction(1, geometry.stride)
+    return math.lcm(*[rate.denominator for rate in rates.values()])
 
 
-def _check_norm(length: int) -> None:
-    if length < 2:
-        raise GuardFailure
+class Buckets:
+    """Runs a region by length bucket. A bucket's first call runs at the true length; its second captures a graph.
 
-
-class _Lengths:
-    """Derives the graph that the host runs on a region's inputs, to compute and check every length in the region.
-
-    That graph returns the distinct lengths, and the result of `Window.locate` for each of `self.resizing`.
+    Which of the inputs' sizes grow with the length, and how fast, is learnt from two calls that differ in them.
     """
 
-    def __init__(self, region: Subgraph) -> None:
-        self.index_of: dict[Node, int] = {}  # for each signal, the index of its length
-        self.resizing: list[Node] = []  # the convolutions whose output may have another length than their input
-        self._host, self._lengths, self._located = Rewriter(region), list[Node](), list[Node]()
-        for node in region.calls:
-            if node.target in ops.KERNELS:
-                self._follow_kernel(node)
-            elif node.target is operator.getitem and node.args[0] in self.index_of:
-                self.index_of[node] = self.index_of[node.args[0]]
-        self.graph = self._host.finish([self._lengths, self._located])
+    def __init__(self, graph: Subgraph, graphs: GraphCache) -> None:
+        self._graph, self._graphs, self._direct, self._period = graph, graphs, Program(graph), _period(graph)
+        self._previous: list[int] = []
+        self._rates: list[int] | None = None  # for each size, its growth when the length grows by one
 
-    def _new_length(self, target: Any, *args: Any) -> int:
-        self._lengths.append(self._host.call(target, *args))
-        return len(self._lengths) - 1
+    def _sizes(self, inputs: Sequence[Any]) -> list[tuple[int, ...]]:
+        return [x.shape if is_buffered(x, self._graphs.device) else (x,) * (type(x) is int) for x in inputs]
 
-    def _follow_kernel(self, node: Node) -> None:
-        x, *others = _timed_operands(node)
-        for signal in (x, *others):
-            if signal not in self.index_of:
-                self.index_of[signal] = self._new_length(Tensor.size, signal, -1)
-        index = self.index_of[x]
-        if node.target is ops.convolve and not _keeps_length(node.args[2]):
-            self.resizing.append(node)
-            self._located.append(self._host.call(ops.Window.locate, node.args[2], self._lengths[index]))
-            index = self._new_length(operator.getitem, self._located[-1], 2)
-        for other in {self.index_of[each] for each in others} - {index}:
-            self._host.call(expect, self._lengths[other], self._lengths[index], required=True)
-        if node.target is ops.norm_statistics:
-            self._host.call(_check_norm, self._lengths[index], required=True)
-        else:
-            self.index_of[node] = index
+    def _learn_rates(self, shapes: list[tuple[int, ...]]) -> None:
+        sizes, previous = [size for shape in shapes for size in shape], self._previous
+        self._previous = sizes
+        changes = [new - old for new, old in zip(sizes, previous, strict=False)]
+        if len(sizes) == len(previous) and (step := min(filter(None, changes), key=abs, default=0)):
+            rates = iter([change / step for change in changes])
+            growing = [[rate for _ in shape if (rate := next(rates))] for shape in shapes]
+            if all(len(each) < 2 and all(rate > 0 and rate.is_integer() for rate in each) for each in growing):
+                self._rates = [change // step for change in changes]
 
+    def _resized(self, inputs: Sequence[Any], change: int) -> list[Any]:
+        rates, found = iter(self._rates or ()), list(inputs)
+        for at, shape in enumerate(self._sizes(inputs)):
+            for axis, size in enumerate(shape):
+                if step := next(rates) * change:
+                    found[at] = resized(found[at], axis, size + step) if isinstance(found[at], Tensor) else size + step
+        return found
 
-class _Bucket:
-    def __init__(self) -> None:
-        self.capacities: list[int] = []  # the padded size for each of the region's lengths
-        self.buffers: list[Any] = []  # the padded graph's inputs: the region's, then the windows and the table
-        self.graphed = GraphedCall(None)
+    def _build(self, inputs: Sequence[Any], length: int, step: int) -> Program:
+        longest, shortest = (int(2 ** (each / _BUCKETS_PER_OCTAVE)) * self._period for each in (step, step - 1))
+        probes = dict.fromkeys([longest, shortest, shortest + self._period, length])
+        if shortest < 2 or shortest == longest:
+            return self._direct
+        try:
+            padding = Padding(
+                self._graph, self._graphs.device, [self._resized(inputs, each - length) for each in probes]
+            )
+        except (GuardFailure, RuntimeError, ValueError, IndexError):  # the model does not take these lengths
+            return self._direct
+        kernels = [node for node in self._graph.calls if node.target in ops.KERNELS]
+        if kernels and padding.safe.isdisjoint(kernels):  # it was the batch size that changed
+            self._rates = None
+            return self._direct
+        schedule = _schedule(self._graph, padding)
+        return Program(outline(self._graph, schedule, lambda run: PaddedRun(run, padding, self._graphs)))
 
-
-class BucketRegion:
-    """Runs a region by length bucket. A bucket's first call runs on the true lengths; its second captures a graph."""
-
-    def __init__(self, region: Subgraph, graphs: GraphCache) -> None:
-        self._region, self._graphs, self._lengths = region, graphs, (lengths := _Lengths(region))
-        self._direct, self._on_host = Program(region), Program(lengths.graph)
-        # An input that only the windows need, such as the end of a crop, does not enter the CUDA graph.
-        sizes = {size for node in lengths.resizing for size in nodes_in(node.args[2])}
-        sizes -= {source for node in region.calls if node.target not in ops.KERNELS for source in node.all_input_nodes}
-        self._inputs = [(at, lengths.index_of.get(node)) for at, node in enumerate(region.inputs) if node not in sizes]
-        self._outputs = [lengths.index_of.get(node) for node in region.outputs]
-
-    @functools.cached_property
-    def _padded(self) -> tuple[Program, LengthTable]:
-        """The region on padded signals. After its own inputs, it takes the windows and then the filled table."""
-        rewriter, resizing = Rewriter(self._region), self._lengths.resizing
-        windows = rewriter.graph.input("windows")
-        own = {node: rewriter.call(operator.getitem, windows, at) for at, node in enumerate(resizing)}
-        for node in self._region.calls:
-            rewriter.copy(node, (*node.args[:2], own[node], *node.args[3:]) if node in own else None)
-        graph = rewriter.finish(self._region.outputs)
-        table = mask_padding(graph, {rewriter.values[node]: at for node, at in self._lengths.index_of.items()})
-        return Program(graph), table
-
-    def _allocate(self, bucket: _Bucket, inputs: tuple[Any, ...], located: list[Any]) -> None:
-        device, capacities, batch = self._graphs.device, bucket.capacities, 1
-        buffers: list[Any] = [None] * len(inputs)
-        for at, index in self._inputs:
-            value = inputs[at]
-            if index is None:
-                buffers[at] = torch.empty_like(value) if is_buffered(value, device) else value
-            else:
-                shape, batch = (*value.shape[:-1], capacities[index]), max(batch, len(value))
-                buffers[at] = empty_channels_last(shape, value) if value.ndim == 3 else value.new_empty(shape)
-        resized = [self._lengths.index_of[node] for node in self._lengths.resizing]
-        windows = [_PaddedWindow(at[0], at[1], capacities[i]) for at, i in zip(located, resized, strict=True)]
-        table = torch.empty(len(self._padded[1].entries), batch, 2, dtype=torch.int32, device=device)
-        bucket.buffers, bucket.graphed = [*buffers, windows, table], GraphedCall(self._graphs.pool)
-
-    def __call__(self, *inputs: Any) -> list[Any]:
-        (lengths, located), device = self._on_host(inputs), self._graphs.device
-        step = math.ceil(_BUCKETS_PER_OCTAVE * math.log2(longest := max(lengths)))
-        layouts = [key_of(inputs[at], device) if index is None else inputs[at].shape[:-1] for at, index in self._inputs]
-        key = (id(self), step, *layouts, *[at[:2] for at in located])
-        bucket: _Bucket = self._graphs.get(key, _Bucket, bucket=True)
-        if not bucket.capacities:
-            growth = 2 ** (step / _BUCKETS_PER_OCTAVE) / longest
-            bucket.capacities = [math.ceil(growth * length) + _SPARE for length in lengths]
+    def __call__(self, inputs: Sequence[Any]) -> list[Any]:
+        shapes, device = self._sizes(inputs), self._graphs.device
+        if self._rates is None:
+            self._learn_rates(shapes)
+        sizes, rates = [size for shape in shapes for size in shape], self._rates
+        if rates is None or len(rates) != len(sizes) or not (length := sizes[rates.index(1)]):
             return self._direct(inputs)
-        if any(map(operator.gt, lengths, bucket.capacities)):
-            return self._direct(inputs)
-        if not bucket.buffers:
-            with torch.inference_mode(False):  # or a later call outside inference mode could not write to them
-                self._allocate(bucket, inputs, located)
-
-        (program, table), on_device = self._padded, bucket.buffers[-1]
-        on_device.copy_(table.fill([lengths] * on_device.shape[1]), non_blocking=True)
-        for at, index in self._inputs:
-            if is_buffered(buffer := bucket.buffers[at], device):
-                (buffer if index is None else buffer[..., : lengths[index]]).copy_(inputs[at])
-        outputs = bucket.graphed(lambda: program(bucket.buffers))
-        return [_copy(each, at if at is None else lengths[at]) for each, at in zip(outputs, self._outputs, strict=True)]
-
-
-def _copy(value: Any, length: int | None) -> Any:
-    """Return a copy without the padding. The graphs share their memory, so any replay may overwrite their outputs."""
-    if length is None:
-        return value.clone() if isinstance(value, Tensor) else value
-    return empty_channels_last((*value.shape[:2], length), value).copy_(value[..., :length])
+        step = math.ceil(_BUCKETS_PER_OCTAVE * math.log2(-(-length // self._period)))
+        rest = [size - rate * length for size, rate in zip(sizes, rates, strict=True)]
+        others = [(x.dtype, x.dim_order()) if is_buffered(x, device) else x for x in inputs if type(x) is not int]
+        entry = self._graphs.get((id(self), step, *rates, *rest, key_of(others, device)), list, bucket=True)
+        if len(entry) < 2:
+            entry.append(self._build(inputs, length, step) if entry else self._direct)
+        return entry[-1](inputs)

@@ -49,7 +49,9 @@ def _istft(graph: Graph, node: Node) -> Node | None:
         return None
     window = graph.call(_checked_window, window, n_fft, hop, example=example(window)._replace(shape=(n_fft,)))
     like = Example((shape[0], n_fft, shape[2]), *example(node)[1:3], transposed=True)
-    frames = graph.call(_frames, spectrum, window, "ortho" if given["normalized"] else "backward", example=like, **known)
+    frames = graph.call(
+        _frames, spectrum, window, "ortho" if given["normalized"] else "backward", example=like, **known
+    )
     return graph.call(ops.overlap_add, frames, window, hop, example=example(node), **known)
 
 

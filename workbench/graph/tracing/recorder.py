@@ -361,8 +361,6 @@ class Recorder(torch.overrides.TorchFunctionMode):
             return result
         sources = nodes_in((node_args, node_kwargs))
         is_literal = self._literals.issuperset(sources) and not random
-        if is_literal and name in functions.TO_NUMBER:
-            return result
         if not isinstance(result, Tensor | tuple | list) or not all(isinstance(x, Tensor) for x in _parts(result)):
             raise Unrecordable("reads_values") if name in functions.READS else Unrecordable("unknown_result", name)
         if versions_of(tensors) != versions:

@@ -14,6 +14,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -305,17 +306,25 @@ def linked_libraries() -> ctypes.CDLL:
 # Dynamo
 
 
-def guard_and_allocator(inputs: Sequence[Tensor], y: Tensor) -> tuple[Callable[..., bool], Callable[[], Tensor]] | None:
-    """Return torch.compile's tensor guard for `inputs`, and its fast allocator for outputs like `y`.
+def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """Return torch.compile's guard for these tensors. It raises AttributeError or TypeError if torch has changed.
 
-    The guard checks class, shape, strides, dtype, device and requires_grad; that autocast, inference mode, tracing and
-    torch.func are as they are now; and that forward-mode differentiation and dispatch modes are off.
+    It checks class, shape, strides, dtype, device and requires_grad, and that autocast, inference mode, tracing and
+    torch.func are as they are now.
     """
-    sizes, strides = [list(t.shape) for t in inputs], [list(t.stride()) for t in inputs]
+    sizes, strides = [list(t.shape) for t in tensors], [list(t.stride()) for t in tensors]
+    guards: Any = torch._C._dynamo.guards
+    return guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+
+
+def guard_and_allocator(inputs: Sequence[Tensor], y: Tensor) -> tuple[Callable[..., bool], Callable[[], Tensor]] | None:
+    """Return a `tensor_guard` for `inputs`, and torch.compile's fast allocator for outputs like `y`.
+
+    The guard also checks that forward-mode differentiation and dispatch modes are off.
+    """
     try:
-        guards: Any = torch._C._dynamo.guards
-        check = guards.TensorGuards(*inputs, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
-        empty, modes = getattr(guards, f"_empty_strided_{y.device.type}"), torch._C._len_torch_dispatch_stack
+        check, modes = tensor_guard(inputs), torch._C._len_torch_dispatch_stack
+        empty = getattr(torch._C._dynamo.guards, f"_empty_strided_{y.device.type}")
     except (AttributeError, TypeError) as error:
         warn_of_change("repeated calls are checked in Python, which is slower on short inputs", error)
         return None
@@ -360,6 +369,41 @@ def inductor_stream_getters() -> tuple[tuple[Any, str], tuple[Any, str]]:
     """Return the function and the static method that give Inductor the current stream, each as (owner, name)."""
     interface = importlib.import_module("torch._dynamo.device_interface").CudaInterface
     return (torch._C, "_cuda_getCurrentRawStream"), (interface, "get_raw_stream")
+
+
+# Inductor, without Dynamo
+
+
+def has_standalone_inductor() -> bool:
+    return torch.__version__ >= "2.8"
+
+
+def inductor_folder() -> Path:
+    """Return the folder of Inductor's cache, which it creates."""
+    return Path(importlib.import_module("torch._inductor.runtime.cache_dir_utils").cache_dir())
+
+
+def compile_to_file(function: Callable[..., Any], inputs: Sequence[Any], device: torch.device, path: str) -> None:
+    """Compile a function of ATen operators for tensors with these shapes, strides and dtypes, and save it atomically.
+
+    It rounds after each operator, as PyTorch does, and times nothing, so that it is compiled alike every time.
+    """
+    examples = [torch.empty_strided(shape, strides, dtype=dtype, device=device) for shape, strides, dtype in inputs]
+    make_fx = importlib.import_module("torch.fx.experimental.proxy_tensor").make_fx
+    settings = {"emulate_precision_casts": True, "triton.autotune_pointwise": False, "dynamic_scale_rblock": False}
+    inductor = importlib.import_module("torch._inductor")
+    with importlib.import_module("torch._inductor.config").patch(
+        settings | {"compile_threads": 1, "shape_padding": False}
+    ):
+        graph = make_fx(function, tracing_mode="fake")(*examples)
+        inductor.standalone_compile(graph, examples, dynamic_shapes="from_example_inputs").save(path=path)
+
+
+def load_compiled(path: Path) -> Callable[..., list[Tensor]]:
+    """Load what `compile_to_file` saved. That patches Inductor's config, so `torch.compile` must wait meanwhile."""
+    inductor, config = (importlib.import_module(f"torch._inductor{name}") for name in ("", ".config"))
+    with dynamo().convert_frame.compile_lock, config.patch(compile_threads=1):
+        return inductor.CompiledArtifact.load(path=str(path))
 
 
 # Global flags and the dispatcher, for `compat`

@@ -102,7 +102,7 @@ class _Traces:
     def may_speculate(self, call: _Call) -> bool:
         """Return whether the call may start before its guards are checked, which gains time on a GPU."""
         engines = self.engines_for(call) if call.device.type == "cuda" and call.may_speculate else ()
-        return bool(engines) and not any(engine.has_new_hooks() for engine in engines)
+        return bool(engines) and all(map(Engine.is_safe_to_speculate, engines))
 
     def run_first_that_fits(self, call: _Call, engines: list[Engine]) -> tuple[Engine, Any] | None:
         """Return the first of these engines whose graph fits the call, with its result, and move it to the front."""
@@ -236,7 +236,7 @@ class Network(ModuleState):
                 raise Declined(self._given_up)
             return self.run(
                 module, None, lambda: _Traces(module), functools.partial(self._run, module, call),
-                speculate=lambda traces: traces.may_speculate(call), max_rebuilds=_MAX_RETRACES,
+                speculate=lambda traces, _: traces.may_speculate(call), max_rebuilds=_MAX_RETRACES,
             )  # fmt: skip
         except Declined as declined:
             if declined.reason.warns and not call.has_raised:

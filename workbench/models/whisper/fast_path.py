@@ -88,7 +88,7 @@ def run_engine(
     state, device = state_of(owner), torch.cuda.device(x.device) if x.is_cuda else contextlib.nullcontext()
     with state.lock, device, torch.inference_mode(False), torch.no_grad():
         key = (x.device, x.dtype, *key)
-        return state.run(module, key, build, call, speculate=lambda engine: speculate)
+        return state.run(module, key, build, call, speculate=lambda _, guards: speculate and guards.storage_unchanged())
 
 
 def encoding_once(transcribe: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -60,7 +60,9 @@ def convolve(
 ) -> None:
     batch, channels, length = y.shape
     w, taps, step, dilation, phases = (
-        (weight.matrix.data_ptr(), weight.taps, weight.step, weight.dilation, weight.phases) if weight else (0, 0, 1, 1, 1)
+        (weight.matrix.data_ptr(), weight.taps, weight.step, weight.dilation, weight.phases)
+        if weight
+        else (0, 0, 1, 1, 1)
     )
     rows = min(max(CHUNK // channels, 1), length)
     job = make_job(

@@ -37,7 +37,13 @@ def _suits_winograd(weight: PackedWeight) -> bool:
     """Return whether `winograd.py` applies and gains. A stride counts as that many times more channels."""
     matrix, channels, _, taps, step, dilation, *_ = weight
     fits = not taps % step and (step == 1 or dilation == 1) and not step * channels % LANES and dilation <= 16
-    return T["wino"] and fits and taps > step and min(step * channels, len(matrix)) >= 32 and matrix.numel() <= _MAX_WINOGRAD_WEIGHT
+    return (
+        T["wino"]
+        and fits
+        and taps > step
+        and min(step * channels, len(matrix)) >= 32
+        and matrix.numel() <= _MAX_WINOGRAD_WEIGHT
+    )
 
 
 def pack(weight: Tensor, geometry: Geometry) -> PackedWeight:
@@ -127,7 +133,12 @@ def _kernel(job: Any) -> None:
     halo = (GROUP * segments - 1) * line if winograd else (job.taps - 1) * line + channels - advance
     # For each of Winograd's points there is a plane of inputs, and one of products.
     inputs_plane, products_plane = tile // GROUP * channels + (segments - 1) * line + 16, tile // GROUP * stride + 16
-    sizes = TILED_ROWS * vector_size(job), tile * stride, POINTS * inputs_plane * winograd, POINTS * products_plane * winograd
+    sizes = (
+        TILED_ROWS * vector_size(job),
+        tile * stride,
+        POINTS * inputs_plane * winograd,
+        POINTS * products_plane * winograd,
+    )
     memory = scratch(32 + sum(sizes) + tile * advance + halo)
     memory_end = address(memory)
     vectors = memory_end + 128
@@ -176,9 +187,13 @@ def _kernel(job: Any) -> None:
                     _product(job, source, taps, w, padded, target + 4 * (panel - first) * width, stride, queue)
             for group in range(groups if winograd else 0):
                 size = dilation * stride
-                transform_output(products + 4 * group * size, products_plane, out + 4 * GROUP * group * size, size, size)
+                transform_output(
+                    products + 4 * group * size, products_plane, out + 4 * GROUP * group * size, size, size
+                )
             columns = min(min(first + job.panels_at_once, last) * width, job.columns) - first * width
-            _write_rows(job, vectors, clip, first_row * job.columns + first * width - job.crop, rows, columns, out, stride)
+            _write_rows(
+                job, vectors, clip, first_row * job.columns + first * width - job.crop, rows, columns, out, stride
+            )
     memory[0] = 0  # Numba frees an array after its last use
 
 

@@ -50,7 +50,9 @@ def _emit_block(builder: Any, vectors: int, paired: bool, arguments: Any) -> Non
     with cgutils.for_range(builder, depth) as loop:
         line = _at(builder, ahead, loop.index, ahead_step, 0, _FLOAT)
         _call(builder, "llvm.prefetch.p0", ir.VoidType(), line, _INT32(0), _INT32(2), _INT32(1))
-        weights = [builder.load(_at(builder, w, loop.index, vectors * LANES, v * LANES), align=4) for v in range(vectors)]
+        weights = [
+            builder.load(_at(builder, w, loop.index, vectors * LANES, v * LANES), align=4) for v in range(vectors)
+        ]
         for row in range(ROWS):
             value = builder.load(_at(builder, x, row, x_stride, loop.index, _FLOAT), align=2)
             first_lane = builder.insert_element(_VECTOR(ir.Undefined), value, _INT32(0))
@@ -63,7 +65,9 @@ def _emit_block(builder: Any, vectors: int, paired: bool, arguments: Any) -> Non
             with branch:
                 for row, index in places:
                     target, total = _at(builder, out, row, out_stride, index * LANES), builder.load(sums[row, index])
-                    builder.store(builder.fadd(builder.load(target, align=4), total) if adds else total, target, align=4)
+                    builder.store(
+                        builder.fadd(builder.load(target, align=4), total) if adds else total, target, align=4
+                    )
 
 
 @intrinsic
@@ -79,7 +83,10 @@ def multiply_block(
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         for count in range(1, VECTORS + 1):
             for pairs in range(1 + HAS_PAIRS):
-                is_this = [builder.icmp_signed("==", *each) for each in zip(arguments, map(_INT64, (count, pairs)), strict=False)]
+                is_this = [
+                    builder.icmp_signed("==", *each)
+                    for each in zip(arguments, map(_INT64, (count, pairs)), strict=False)
+                ]
                 with builder.if_then(builder.and_(*is_this)):
                     _emit_block(builder, count, bool(pairs), arguments[2:])
         return context.get_dummy_value()
