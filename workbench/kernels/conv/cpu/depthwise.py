@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from ..._common import cdiv
@@ -12,8 +13,6 @@ from ...snake.cpu_filters import load_as_float32
 from ..op import Epilogue
 from ..weights import PackedWeight
 from .epilogue import CHUNK, TILED_ROWS, address, make_job, repeat, scratch, tile_vectors, vector_size, write
-
-_CHUNKS_PER_TASK = 32
 
 
 @jit
@@ -27,7 +26,7 @@ def _kernel(job: Any) -> None:
     for k in range(job.taps * phases):
         load_as_float32(array_at(job.w, k, channels, FLOAT32), array_at(taps, k, run, FLOAT32))
         repeat(taps + 4 * k * run, channels, run)
-    parts, tiled_for = cdiv(job.y_length, size * _CHUNKS_PER_TASK), -1
+    parts, tiled_for = cdiv(job.y_length, size * job.span), -1
     while True:
         task = next_task(job)
         if task >= job.tasks:
@@ -36,11 +35,11 @@ def _kernel(job: Any) -> None:
         if clip != tiled_for:
             tile_vectors(job, clip, vectors)
             tiled_for = clip
-        x, first = array_at(job.x, clip, job.x_length, job.x_like), part * _CHUNKS_PER_TASK * size
-        for start in range(first, min(first + _CHUNKS_PER_TASK * size, job.y_length), size):
+        x, first = array_at(job.x, clip, job.x_length, job.x_like), part * job.span * size
+        for start in range(first, min(first + job.span * size, job.y_length), size):
             v = array_at(product, 0, min(size, job.y_length - start), FLOAT32)
             if job.taps:
-                v[:] = 0
+                v[:] = -0.0  # unlike 0, this does not become a call of memset, which is slow to start
             else:
                 load_as_float32(x[start : start + len(v)], v)
             for at in range(0, len(v) if job.taps else 0, run):
@@ -59,14 +58,11 @@ def convolve(
     x: Tensor, weight: PackedWeight | None, left: int, crop: int, epilogue: Epilogue, y: Tensor, kept: Tensor
 ) -> None:
     batch, channels, length = y.shape
-    w, taps, step, dilation, phases = (
-        (weight.matrix.data_ptr(), weight.taps, weight.step, weight.dilation, weight.phases)
-        if weight
-        else (0, 0, 1, 1, 1)
-    )
+    w, taps, step, dilation, phases = (weight.matrix.data_ptr(), *weight[3:7]) if weight else (0, 0, 1, 1, 1)
     rows = min(max(CHUNK // channels, 1), length)
+    span = cdiv(batch * length, 8 * torch.get_num_threads() * rows)  # the chunks in a task
     job = make_job(
-        batch * cdiv(length, rows * _CHUNKS_PER_TASK), x, epilogue, y, kept,
-        w=w, taps=taps, step=step, dilation=dilation, phases=phases, left=left, crop=crop, rows=rows,
+        batch * cdiv(length, rows * span), x, epilogue, y, kept,
+        w=w, taps=taps, step=step, dilation=dilation, phases=phases, left=left, crop=crop, rows=rows, span=span,
     )  # fmt: skip
     run_job("conv1d" if taps else "pointwise", _kernel, job, y.numel() * (1 + taps // 2))

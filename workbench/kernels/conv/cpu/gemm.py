@@ -3,11 +3,12 @@
 The weight is stored in panels of columns. One panel's block of `block_k` terms stays in the L1 cache while the
 microkernel walks down a tile's rows. Each block is summed separately and then added, which keeps rounding error low.
 A few panels at a time go through the epilogue, while they are still in the cache.
+
+The microkernel also prefetches: the next block of weights, then what the epilogue will read and write, and then the
+next tile's input. A layer with few channels would otherwise wait for memory as long as it computes.
 """
 
-import functools
 import math
-import os
 from typing import Any
 
 import numpy as np
@@ -26,24 +27,18 @@ from .microkernel import HAS_PAIRS, IS_TUNED, LANES, ROWS, VECTORS, multiply_blo
 from .winograd import GROUP, POINTS, transform_input, transform_output, transform_taps
 
 __all__ = ["IS_TUNED", "convolve", "pack"]
-T = dict(tile=1, wtile=1, width=256, wwidth=128, kb=64, kw=64, kw1=32, wino=1, pf=3, large=256, span=32)
 
-# Winograd's form of a weight is up to twice as large. A layer with a larger weight than this has few rows, and reading
-# the weight takes much of its time, or all of it in a stream.
+# Winograd's form of a weight is up to twice as large. A layer with more values than this has few rows, and reading its
+# weight takes much of its time, or all of it in a stream.
 _MAX_WINOGRAD_WEIGHT = 1 << 21
+_COLUMNS_AT_ONCE = 256
 
 
 def _suits_winograd(weight: PackedWeight) -> bool:
     """Return whether `winograd.py` applies and gains. A stride counts as that many times more channels."""
     matrix, channels, _, taps, step, dilation, *_ = weight
-    fits = not taps % step and (step == 1 or dilation == 1) and not step * channels % LANES and dilation <= 16
-    return (
-        T["wino"]
-        and fits
-        and taps > step
-        and min(step * channels, len(matrix)) >= 32
-        and matrix.numel() <= _MAX_WINOGRAD_WEIGHT
-    )
+    applies = not taps % step and not step * channels % LANES and dilation <= (16 if step == 1 else 1)
+    return applies and taps > step and min(step * channels, len(matrix)) >= 32 and matrix.numel() <= _MAX_WINOGRAD_WEIGHT
 
 
 def pack(weight: Tensor, geometry: Geometry) -> PackedWeight:
@@ -68,23 +63,22 @@ def _window(job: Any, clip: int, start: int, count: int, buffer: int) -> int:
 
     They are copied to `buffer` only if they reach past an end, or have to be converted.
     """
-    x = array_at(job.x, clip, job.x_length, job.x_like)
-    if (x.itemsize == 4 or job.paired) and start >= 0 and start + count <= len(x):
+    x, paired = array_at(job.x, clip, job.x_length, job.x_like), job.paired
+    if (x.itemsize == 4 or paired) and start >= 0 and start + count <= len(x):
         return address(x) + start * x.itemsize
-    start, count, like = start >> job.paired, count >> job.paired, job.x_like
-    window, length = array_at(buffer, 0, count, FLOAT32), len(x) >> job.paired
-    low, high = min(max(-start, 0), count), max(min(length - start, count), 0)
+    window, start = array_at(buffer, 0, count >> paired, FLOAT32), start >> paired
+    low, high = min(max(-start, 0), len(window)), max(min((len(x) >> paired) - start, len(window)), 0)
     window[:low] = window[high:] = 0
-    if job.paired:
+    if paired:
         load_as_float32(array_at(address(x) + 4 * (start + low), 0, high - low, FLOAT32), window[low:])
     else:
-        load_as_float32(array_at(address(x) + x.itemsize * (start + low), 0, high - low, like), window[low:])
+        load_as_float32(array_at(address(x) + x.itemsize * (start + low), 0, high - low, job.x_like), window[low:])
     return buffer
 
 
 @jit_inline
-def _next_to_prefetch(queue: np.ndarray, size: int, otherwise: int) -> int:
-    """Take `size` bytes from the first span that is not used up, of a queue of (start, end), and return their address."""
+def _take(queue: np.ndarray, size: int, otherwise: int) -> int:
+    """Take `size` bytes from a queue of spans, each a start and an end, and return their address."""
     for i in range(0, len(queue), 2):
         if queue[i] < queue[i + 1]:
             queue[i] += size
@@ -95,20 +89,21 @@ def _next_to_prefetch(queue: np.ndarray, size: int, otherwise: int) -> int:
 @jit
 def _product(job: Any, x: int, taps: int, w: int, rows: int, out: int, out_stride: int, queue: np.ndarray) -> None:
     """Store `rows` rows of the convolution of x with one panel's `taps` in `out`. Meanwhile, prefetch from `queue`."""
-    width, channels, x_stride = job.width, job.in_channels >> job.paired, job.x_stride
+    width, channels, x_stride = job.width, job.in_channels >> job.paired, job.advance >> job.paired
     paired, vectors = job.paired * (array_at(0, 0, 0, job.x_like).itemsize == 2), width // LANES
     run = taps * channels if job.dilation == 1 else channels  # the number of consecutive words that are contiguous in x
     block_k = cdiv(run, cdiv(run, job.block_k))
+    # A step is a cache line. If only weights are prefetched, shorter steps spread them over all the rows' calls.
+    step = 16 if job.parts == 1 else min(cdiv(width * ROWS, rows), 16)
     for part in range(1 if job.dilation == 1 else taps):
         for done in range(0, run, block_k):
             count, source, add = min(block_k, run - done), x + 4 * (part * job.dilation * channels + done), part + done
-            following = w + 4 * count * width
-            queue[0], queue[1] = following, following + 4 * count * width * job.large
+            queue[0], queue[1] = w + 4 * count * width, w + 8 * count * width
             for row in range(0, rows, ROWS):
                 at, target = source + 4 * row * x_stride, out + 4 * row * out_stride
-                ahead = _next_to_prefetch(queue, 64 * count, w)
-                multiply_block(vectors, paired, at, x_stride, w, count, target, out_stride, add, ahead, 16)
-            w = following
+                ahead = _take(queue, 4 * step * count, w)
+                multiply_block(vectors, paired, at, x_stride, w, count, target, out_stride, add, ahead, step)
+            w += 4 * count * width
 
 
 @jit_inline
@@ -126,74 +121,66 @@ def _write_rows(job: Any, vectors: int, clip: int, start: int, rows: int, column
 
 @jit
 def _kernel(job: Any) -> None:
-    """Compute tasks, each of which is a tile of rows and a part of the panels."""
-    channels, dilation, width, tile, winograd = job.in_channels, job.dilation, job.width, job.tile, job.winograd
-    advance, panels, stride = job.x_stride << job.paired, cdiv(job.columns, width), job.panels_at_once * width
-    segments, line = cdiv(job.taps, GROUP), dilation * channels
-    halo = (GROUP * segments - 1) * line if winograd else (job.taps - 1) * line + channels - advance
-    # For each of Winograd's points there is a plane of inputs, and one of products.
-    inputs_plane, products_plane = tile // GROUP * channels + (segments - 1) * line + 16, tile // GROUP * stride + 16
-    sizes = (
-        TILED_ROWS * vector_size(job),
-        tile * stride,
-        POINTS * inputs_plane * winograd,
-        POINTS * products_plane * winograd,
-    )
-    memory = scratch(32 + sum(sizes) + tile * advance + halo)
-    memory_end = address(memory)
-    vectors = memory_end + 128
-    out = vectors + 4 * sizes[0]
-    inputs = out + 4 * sizes[1]
-    products = inputs + 4 * sizes[2]
-    buffer, tiles, tiled_for = products + 4 * sizes[3], cdiv(job.rows, tile), -1
-    queue, itemsize = array_at(memory_end, 0, 12, INT64), array_at(0, 0, 0, job.y_like).itemsize
-    item = stop = 0
+    """Compute a job's items, each of which is a tile of rows and a part of the panels. A task is `span` items."""
+    channels, dilation, advance, tile, winograd = job.in_channels, job.dilation, job.advance, job.tile, job.winograd
+    width, panels, stride, tiles = job.width, cdiv(job.columns, job.width), job.at_once * job.width, cdiv(job.rows, tile)
+    segments, tap = cdiv(job.taps, GROUP), dilation * channels  # `tap` is the distance in x from one tap to the next
+    halo = (GROUP * segments - 1) * tap if winograd else (job.taps - 1) * tap + channels - advance
+    itemsize = array_at(0, 0, 0, job.y_like).itemsize
+
+    # Each of Winograd's points has a plane of inputs and one of products. A spare line spreads them over the cache.
+    x_plane = (tile // GROUP * channels + (segments - 1) * tap + 16) * winograd
+    y_plane = (tile // GROUP * stride + 16) * winograd
+    tiled = TILED_ROWS * vector_size(job)
+    memory = scratch(32 + tiled + tile * stride + POINTS * (x_plane + y_plane) + tile * advance + halo)
+    queue, vectors = array_at(address(memory), 0, 12, INT64), address(memory) + 4 * 32
+    out = vectors + 4 * tiled
+    inputs = out + 4 * tile * stride
+    products, buffer = inputs + 4 * POINTS * x_plane, inputs + 4 * POINTS * (x_plane + y_plane)
+
+    item, stop, tiled_for = 0, 0, -1
     while True:
         if item == stop:
             item = next_task(job) * job.span
             stop = min(item + job.span, job.items)
-            if item >= stop:
-                break
-        clip, index = divmod(item, tiles * job.parts)
+        if item >= stop:
+            break
+        clip, part, first_row = item // (tiles * job.parts), item // tiles % job.parts, item % tiles * tile
         item += 1
-        part, first_row = index // tiles, index % tiles * tile
         if clip != tiled_for:
             tile_vectors(job, clip, vectors)
             tiled_for = clip
-        rows = min(tile, job.rows - first_row)
-        groups = cdiv(rows, GROUP * dilation)
-        padded = cdiv(groups * dilation if winograd else rows, ROWS) * ROWS
-        count = (GROUP * dilation * cdiv(padded, dilation) if winograd else padded) * advance + halo
-        x = _window(job, clip, first_row * advance - job.left, count, buffer)
-        for group in range(cdiv(padded, dilation) + segments - 1 if winograd else 0):
-            transform_input(x + 4 * GROUP * group * line, line, inputs + 4 * group * line, inputs_plane, line)
-        start = (clip * job.y_length + first_row * job.columns - job.crop) * itemsize
+        rows, x_start = min(tile, job.rows - first_row), first_row * advance - job.left
+        y_start = first_row * job.columns - job.crop
         for i, signal in enumerate((job.first, job.second, job.kept, job.y)):
-            queue[2 * i + 2] = signal + start
-            queue[2 * i + 3] = signal + start + rows * job.columns * itemsize * (signal != 0) * (job.pf & 1)
-        queue[10] = job.x + (clip * job.x_length + (first_row + tile) * advance - job.left + halo) * itemsize
-        queue[11] = queue[10] + tile * advance * itemsize * (item < stop) * (job.pf >> 1)
-        last = (part + 1) * panels // job.parts
-        for first in range(part * panels // job.parts, last, job.panels_at_once):
+            queue[2 * i + 2] = signal + (clip * job.y_length + y_start) * itemsize
+            queue[2 * i + 3] = queue[2 * i + 2] + (rows * job.columns * itemsize if signal and job.parts == 1 else 0)
+        queue[10] = job.x + (clip * job.x_length + x_start + tile * advance + halo) * itemsize
+        queue[11] = queue[10] + (tile * advance * itemsize if item < stop else 0)
+
+        # With Winograd, a group is three rows of the dilation's length, and gives one such row of each plane.
+        padded = cdiv(cdiv(rows, GROUP * dilation) * dilation if winograd else rows, ROWS) * ROWS
+        groups = cdiv(padded, dilation) * winograd
+        x = _window(job, clip, x_start, (GROUP * groups * tap if winograd else padded * advance) + halo, buffer)
+        for group in range((groups + segments - 1) * winograd):
+            transform_input(x + 4 * GROUP * group * tap, tap, inputs + 4 * group * tap, x_plane, tap)
+        end = (part + 1) * panels // job.parts
+        for first in range(part * panels // job.parts, end, job.at_once):
+            last, size = min(first + job.at_once, end), dilation * stride
             for point in range(POINTS if winograd else 1):
                 source, target, taps = x, out, job.taps
                 if winograd:
-                    source, target = inputs + 4 * point * inputs_plane, products + 4 * point * products_plane
-                    taps = segments if point < POINTS - 1 else job.taps // GROUP
+                    source, target = inputs + 4 * point * x_plane, products + 4 * point * y_plane
+                    taps = segments if point < POINTS - 1 else taps // GROUP
                 if not taps:
                     array_at(target, 0, padded * stride, FLOAT32)[:] = 0
-                for panel in range(first, min(first + job.panels_at_once, last) if taps else 0):
+                for panel in range(first, last if taps else first):
                     w = job.w + 4 * width * (panel * job.depth + point * segments * channels)
                     _product(job, source, taps, w, padded, target + 4 * (panel - first) * width, stride, queue)
-            for group in range(groups if winograd else 0):
-                size = dilation * stride
-                transform_output(
-                    products + 4 * group * size, products_plane, out + 4 * GROUP * group * size, size, size
-                )
-            columns = min(min(first + job.panels_at_once, last) * width, job.columns) - first * width
-            _write_rows(
-                job, vectors, clip, first_row * job.columns + first * width - job.crop, rows, columns, out, stride
-            )
+            for group in range(cdiv(rows, GROUP * dilation) * winograd):
+                transform_output(products + 4 * group * size, y_plane, out + 4 * GROUP * group * size, size, size)
+            columns = min(last * width, job.columns) - first * width
+            _write_rows(job, vectors, clip, y_start + first * width, rows, columns, out, stride)
     memory[0] = 0  # Numba frees an array after its last use
 
 
@@ -203,21 +190,22 @@ def convolve(
     matrix, channels, outputs, taps, step, dilation, phases, *_ = weight
     (panels, depth, width, word), (batch, _, length) = matrix.shape, y.shape
     winograd, rows, threads = depth * word > taps * channels, cdiv(length + crop, phases), torch.get_num_threads()
-    at_once = cdiv(panels, cdiv(panels * width, T["wwidth"] if winograd else T["width"]))
-    # With few columns, a tile needs more rows to cover its overhead.
-    tile = int(tile * max(1, 128 // (panels * width)) * (T["wtile"] if winograd else T["tile"]))
+    tile *= max(1, 128 // (panels * width))  # with few columns, a tile needs more rows to cover its overhead
     unit = GROUP * math.lcm(ROWS, dilation) if winograd else ROWS
     tile = cdiv(rows, cdiv(rows, tile) * unit) * unit
     tiles = batch * cdiv(rows, tile)
-    parts = min(panels, cdiv(8 * threads, tiles)) if threads > 1 else 1  # a short signal has too few tiles to share out
-    block_k = T["kb"] if word > 1 else 64 if depth > 128 else 32 if depth > 32 else 16 if depth > 16 else 8
-    if winograd:
-        block_k = T["kw"] if taps // step > 6 else T["kw1"]
-    span = max(1, tiles // (T["span"] * threads))
+    # A short signal has too few tiles to share out evenly. Each part repeats the transform of Winograd's inputs.
+    parts = min(panels, cdiv((8 if winograd else 12) * threads, tiles)) if threads > 1 else 1
+    span, at_once = max(1, tiles // (16 * threads)), cdiv(panels, max(parts, cdiv(panels * width, _COLUMNS_AT_ONCE)))
+    if winograd:  # eager's error grows with the taps, so a short filter needs shorter blocks to match it
+        block_k = 64 if taps > 6 * step else 32
+    else:
+        block_k = 64 if depth > 128 or word > 1 else 32 if depth > 32 else 16 if depth > 16 else 8
+    merged = step if winograd else 1  # the taps that count as channels
     job = make_job(
-        cdiv(tiles * parts, span), x, epilogue, y, kept, span=span, items=tiles * parts, pf=T["pf"] * (parts == 1), large=matrix.nbytes > T["large"] * 1024, w=matrix.data_ptr(), depth=depth, width=width, paired=word - 1,
-        winograd=winograd, in_channels=channels * step if winograd else channels, taps=taps // step if winograd else taps,
-        x_stride=step * channels // word, dilation=dilation, left=left * channels, crop=crop * outputs, rows=rows,
-        columns=phases * outputs, tile=tile, parts=parts, panels_at_once=min(at_once, cdiv(panels, parts)), block_k=block_k,
+        cdiv(tiles * parts, span), x, epilogue, y, kept, w=matrix.data_ptr(), depth=depth, width=width, paired=word - 1,
+        in_channels=channels * merged, taps=taps // merged, advance=step * channels, dilation=dilation,
+        left=left * channels, crop=crop * outputs, rows=rows, columns=phases * outputs, winograd=winograd, tile=tile,
+        parts=parts, items=tiles * parts, span=span, at_once=at_once, block_k=block_k,
     )  # fmt: skip
     run_job("conv1d", _kernel, job, batch * max(rows, 32) * matrix.numel() // 32)

@@ -83,6 +83,4 @@ def convolve(
             if start < end:
                 *residuals, y_part, kept_part = (s[clip, None, :, start:end] for s in (*epilogue.residuals, y, kept))
                 part = Epilogue._make([*vectors, tuple(residuals), *epilogue[len(vectors) + 1 :]])
-                depthwise.convolve(
-                    product[start + crop - first : end + crop - first], None, 0, 0, part, y_part, kept_part
-                )
+                depthwise.convolve(product[start + crop - first :][: end - start], None, 0, 0, part, y_part, kept_part)

@@ -4,6 +4,7 @@ Numba's vectoriser cannot do that from a Python loop, so this writes LLVM's inst
 and strides count 32-bit words. A word is a float, or else a pair of bfloat16 that are neighbours in the sum.
 """
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -45,14 +46,12 @@ def _multiply_add(builder: Any, a: Any, b: Any, total: Any, paired: bool = False
 
 def _emit_block(builder: Any, vectors: int, paired: bool, arguments: Any) -> None:
     x, x_stride, w, depth, out, out_stride, add, ahead, ahead_step = arguments
-    places = [(row, index) for row in range(ROWS) for index in range(vectors)]
+    width, places = vectors * LANES, [(row, index) for row in range(ROWS) for index in range(vectors)]
     sums = {place: cgutils.alloca_once_value(builder, _VECTOR(None)) for place in places}
     with cgutils.for_range(builder, depth) as loop:
         line = _at(builder, ahead, loop.index, ahead_step, 0, _FLOAT)
         _call(builder, "llvm.prefetch.p0", ir.VoidType(), line, _INT32(0), _INT32(2), _INT32(1))
-        weights = [
-            builder.load(_at(builder, w, loop.index, vectors * LANES, v * LANES), align=4) for v in range(vectors)
-        ]
+        weights = [builder.load(_at(builder, w, loop.index, width, at), align=4) for at in range(0, width, LANES)]
         for row in range(ROWS):
             value = builder.load(_at(builder, x, row, x_stride, loop.index, _FLOAT), align=2)
             first_lane = builder.insert_element(_VECTOR(ir.Undefined), value, _INT32(0))
@@ -65,9 +64,8 @@ def _emit_block(builder: Any, vectors: int, paired: bool, arguments: Any) -> Non
             with branch:
                 for row, index in places:
                     target, total = _at(builder, out, row, out_stride, index * LANES), builder.load(sums[row, index])
-                    builder.store(
-                        builder.fadd(builder.load(target, align=4), total) if adds else total, target, align=4
-                    )
+                    total = builder.fadd(builder.load(target, align=4), total) if adds else total
+                    builder.store(total, target, align=4)
 
 
 @intrinsic
@@ -81,14 +79,10 @@ def multiply_block(
     """
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        for count in range(1, VECTORS + 1):
-            for pairs in range(1 + HAS_PAIRS):
-                is_this = [
-                    builder.icmp_signed("==", *each)
-                    for each in zip(arguments, map(_INT64, (count, pairs)), strict=False)
-                ]
-                with builder.if_then(builder.and_(*is_this)):
-                    _emit_block(builder, count, bool(pairs), arguments[2:])
+        for count, pairs in itertools.product(range(1, VECTORS + 1), range(1 + HAS_PAIRS)):
+            has_width = builder.icmp_signed("==", arguments[0], _INT64(count))
+            with builder.if_then(builder.and_(has_width, builder.icmp_signed("==", arguments[1], _INT64(pairs)))):
+                _emit_block(builder, count, bool(pairs), arguments[2:])
         return context.get_dummy_value()
 
     return types.void(*[types.int64] * 11), emit

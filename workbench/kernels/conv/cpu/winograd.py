@@ -17,7 +17,7 @@ from torch import Tensor
 from .microkernel import constant_product
 
 GROUP, POINTS = 3, 5
-_FINITE = (5 / 16, -5 / 16, 11 / 8, -11 / 8)  # the last point is ∞, where a polynomial's value is its top coefficient
+_FINITE = (3 / 8, -3 / 8, 11 / 8, -11 / 8)  # the last point is ∞, where a polynomial's value is its top coefficient
 _OTHERS = [[other for other in _FINITE if other != point] for point in _FINITE]
 _A = np.array([*([1, point, point**2] for point in _FINITE), [0, 0, 1]])
 _G = _A / np.array([*map(np.polyval, map(np.poly, _OTHERS), _FINITE), 1])[:, None]
