@@ -8,6 +8,7 @@ one NumPy record. OpenMP calls its machine code directly, and the threads share 
 
 import ctypes
 import functools
+import struct
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -16,14 +17,15 @@ import numpy as np
 import torch
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic
 from torch import Tensor
 
-from .numba_utils import FREED, SAMPLES_PER_TASK, parallel_for
+from .numba_utils import FREED, SAMPLES_PER_TASK, jit, parallel_for
 from .torch_internals import linked_libraries, openmp_parallel, profiler_range
 
 FLOAT32, FLOAT16, INT64, BOOL = np.float32(0), np.int16(0), np.int64(0), np.uint8(0)  # for `array_at`
+JOB_FIELDS = ("tasks", "counters", "shares", "thread_number")
+_COUNTER_STRIDE = 16  # so that no two threads' counters share a cache line
 
 
 class Call(NamedTuple):
@@ -58,15 +60,43 @@ def launch(name: str, kernel: Any, tiles: int, work: int, *arguments: Tensor | i
 
 
 @intrinsic
-def next_task(typing_context: Any, job: Any) -> Any:
-    """Return the job's `claimed`, and increment it atomically."""
+def fetch_and_add(typing_context: Any, address: Any, amount: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        pointer = builder.inttoptr(arguments[0], context.get_value_type(types.CPointer(types.int64)))
+        return builder.atomic_rmw("add", pointer, arguments[1], "acq_rel")
+
+    return types.int64(types.int64, types.int64), emit
+
+
+@intrinsic
+def _call(typing_context: Any, address: Any) -> Any:
+    """Call the C function `int f(void)` at an address."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        word = ir.IntType(64)
-        counter = cgutils.get_record_member(builder, arguments[0], job.offset("claimed"), word)
-        return builder.atomic_rmw("add", counter, word(1), "monotonic")
+        return builder.call(builder.inttoptr(arguments[0], ir.FunctionType(ir.IntType(32), []).as_pointer()), [])
 
-    return types.int64(job), emit
+    return types.int32(types.int64), emit
+
+
+@jit
+def next_task(job: Any) -> int:
+    """Claim a task, or return −1 if none is left.
+
+    Each thread has a share of consecutive tasks, and then steals from the others. So it gets the same stretch of a
+    signal in layer after layer, and finds that stretch in its own cache.
+    """
+    own = _call(job.thread_number) if job.thread_number else 0
+    for i in range(own, own + job.shares):
+        share = i % job.shares
+        task = share * job.tasks // job.shares + fetch_and_add(job.counters + 8 * _COUNTER_STRIDE * share, 1)
+        if task < (share + 1) * job.tasks // job.shares:
+            return task
+    return -1
+
+
+@functools.cache
+def _thread_number() -> int | None:
+    return ctypes.cast(linked_libraries().omp_get_thread_num, ctypes.c_void_p).value
 
 
 @functools.cache
@@ -77,18 +107,22 @@ def _on_openmp_threads(kernel: Any, job_type: np.dtype) -> Any:
     return functools.partial(prototype(("GOMP_parallel", linked_libraries())), types.CompileResultWAP(compiled).address)
 
 
-def run_job(name: str, kernel: Any, job: np.ndarray, work: int) -> None:
+def run_job(name: str, kernel: Any, job: np.ndarray, tasks: int, work: int) -> None:
     """Call `kernel(job[0])` on every thread, or on this one if there is little `work`.
 
-    The record's first two fields are `claimed`, which is 0, and `tasks`. OpenMP drops a kernel's exception, so a kernel
+    The record starts with the int64 `JOB_FIELDS`, which are set here. OpenMP drops a kernel's exception, so a kernel
     must allocate all its memory before it claims a task.
     """
     threads, record = torch.get_num_threads(), job[0]
-    if threads == 1 or work < SAMPLES_PER_TASK or not openmp_parallel():
-        return parallel_for(name, lambda first, last: kernel(record), min(threads, record[1]), work)
+    native = threads > 1 and work >= SAMPLES_PER_TASK and openmp_parallel()
+    counters = (ctypes.c_int64 * (threads * _COUNTER_STRIDE))()
+    sharing = (threads, _thread_number()) if native else (1, 0)
+    struct.pack_into("=4q", job.data, 0, tasks, ctypes.addressof(counters), *sharing)
+    if not native:
+        return parallel_for(name, lambda first, last: kernel(record), min(threads, tasks), work)
     with profiler_range(f"workbench::{name}"):
         _on_openmp_threads(kernel, job.dtype)(job.ctypes.data, threads, 0)
-    if record[0] < record[1]:
+    if not counters[0]:
         raise MemoryError(f"no thread could allocate the buffers of {name}")
     return None
 

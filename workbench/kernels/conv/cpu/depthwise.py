@@ -29,7 +29,7 @@ def _kernel(job: Any) -> None:
     parts, tiled_for = cdiv(job.y_length, size * job.span), -1
     while True:
         task = next_task(job)
-        if task >= job.tasks:
+        if task < 0:
             break
         clip, part = divmod(task, parts)
         if clip != tiled_for:
@@ -62,7 +62,7 @@ def convolve(
     rows = min(max(CHUNK // channels, 1), length)
     span = cdiv(batch * length, 8 * torch.get_num_threads() * rows)  # the chunks in a task
     job = make_job(
-        batch * cdiv(length, rows * span), x, epilogue, y, kept,
+        x, epilogue, y, kept,
         w=w, taps=taps, step=step, dilation=dilation, phases=phases, left=left, crop=crop, rows=rows, span=span,
     )  # fmt: skip
-    run_job("conv1d" if taps else "pointwise", _kernel, job, y.numel() * (1 + taps // 2))
+    run_job("conv1d" if taps else "pointwise", _kernel, job, batch * cdiv(length, rows * span), y.numel() * (1 + taps // 2))

@@ -11,7 +11,7 @@ import torch
 from numpy import float32 as f32
 from torch import Tensor
 
-from ..._common.numba_launch import FLOAT32, array_at, as_integer
+from ..._common.numba_launch import FLOAT32, JOB_FIELDS, array_at, as_integer
 from ..._common.numba_utils import STORAGE, bits_to_float, jit, jit_inline, load, store
 from ...snake.cpu import activate
 from ..op import MAX_RESIDUALS, Epilogue
@@ -26,27 +26,24 @@ CHUNK = 1024  # values per pass of the epilogue, chosen so that they and the per
 _BIAS, _SCALE, _SHIFT, _ALPHA, _GAIN, _GATE, _NO_BIAS, _NO_RESIDUAL, TILED_ROWS = range(9)
 
 # A job's integers. Tensors are addresses, and 0 if absent. Lengths count the values of one clip.
-_FIELDS = (
-    "claimed tasks x x_length y y_length kept channels bias scale shift alpha gain gate per_clip first second "
-    "activation"
-)
+_FIELDS = "x x_length y y_length kept channels bias scale shift alpha gain gate per_clip first second activation"
 
 
 @functools.cache
 def _job_type(x: torch.dtype, y: torch.dtype, names: tuple[str, ...]) -> np.dtype:
     """Return the type of a job. Its fields `x_like` and `y_like` select the kernel's compilation by their types."""
-    integers = [(name, "=i8") for name in (*_FIELDS.split(), *names)]
+    integers = [(name, "=i8") for name in (*JOB_FIELDS, *_FIELDS.split(), *names)]
     others = [("factor", "=f4"), ("slope", "=f4"), ("x_like", STORAGE[x]), ("y_like", STORAGE[y])]
     return np.dtype(integers + others, align=True)
 
 
-def make_job(tasks: int, x: Tensor, epilogue: Epilogue, y: Tensor, kept: Tensor, **sizes: int) -> np.ndarray:
+def make_job(x: Tensor, epilogue: Epilogue, y: Tensor, kept: Tensor, **sizes: int) -> np.ndarray:
     """Return a job for `run_job`, which also has the fields `sizes`. The caller keeps the tensors alive."""
     (batch, channels, length), vectors = y.shape, epilogue.vectors
     per_clip = sum(1 << i for i, v in enumerate(vectors) if v is not None and len(v) > 1) if batch > 1 else 0
     residuals = (*epilogue.residuals, *[None] * MAX_RESIDUALS)[:MAX_RESIDUALS]
     values = (
-        0, tasks, as_integer(x), x.numel() // batch, y.data_ptr(), channels * length,
+        *[0] * len(JOB_FIELDS), as_integer(x), x.numel() // batch, y.data_ptr(), channels * length,
         kept.data_ptr() * epilogue.keep_input, channels, *map(as_integer, vectors), per_clip,
         *map(as_integer, residuals), ACTIVATIONS.index(epilogue.activation),
         *sizes.values(), epilogue.factor, epilogue.slope, 0, 0,

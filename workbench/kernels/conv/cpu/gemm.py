@@ -32,6 +32,8 @@ __all__ = ["IS_TUNED", "convolve", "pack"]
 # weight takes much of its time, or all of it in a stream.
 _MAX_WINOGRAD_WEIGHT = 1 << 21
 _COLUMNS_AT_ONCE = 256
+_MAX_PREFETCH = 3 << 17  # bytes of one signal; more would not stay in the L2 cache
+RATIO, PARTS = 2, 12
 
 
 def _suits_winograd(weight: PackedWeight) -> bool:
@@ -76,6 +78,17 @@ def _window(job: Any, clip: int, start: int, count: int, buffer: int) -> int:
     return buffer
 
 
+@jit
+def _plan_prefetches(job: Any, clip: int, x_start: int, y_start: int, queue: np.ndarray) -> None:
+    """Queue a tile of each of the epilogue's signals, and then one of x. The first span is left for the weights."""
+    itemsize = array_at(0, 0, 0, job.y_like).itemsize
+    for i, signal in enumerate((job.first, job.second, job.kept, job.y, job.x)):
+        start = clip * job.y_length + y_start if i < 4 else clip * job.x_length + x_start
+        size = job.tile * (job.columns if i < 4 else job.advance) * itemsize
+        queue[2 * i + 2] = signal + start * itemsize
+        queue[2 * i + 3] = queue[2 * i + 2] + (size if signal and size <= _MAX_PREFETCH and not job.by_columns else 0)
+
+
 @jit_inline
 def _take(queue: np.ndarray, size: int, otherwise: int) -> int:
     """Take `size` bytes from a queue of spans, each a start and an end, and return their address."""
@@ -94,7 +107,7 @@ def _product(job: Any, x: int, taps: int, w: int, rows: int, out: int, out_strid
     run = taps * channels if job.dilation == 1 else channels  # the number of consecutive words that are contiguous in x
     block_k = cdiv(run, cdiv(run, job.block_k))
     # A step is a cache line. If only weights are prefetched, shorter steps spread them over all the rows' calls.
-    step = 16 if job.parts == 1 else min(cdiv(width * ROWS, rows), 16)
+    step = min(cdiv(width * ROWS, rows), 16) if job.by_columns else 16
     for part in range(1 if job.dilation == 1 else taps):
         for done in range(0, run, block_k):
             count, source, add = min(block_k, run - done), x + 4 * (part * job.dilation * channels + done), part + done
@@ -121,12 +134,11 @@ def _write_rows(job: Any, vectors: int, clip: int, start: int, rows: int, column
 
 @jit
 def _kernel(job: Any) -> None:
-    """Compute a job's items, each of which is a tile of rows and a part of the panels. A task is `span` items."""
+    """Compute tasks, each of which is a tile of rows, and a part of the columns that has `at_once` panels."""
     channels, dilation, advance, tile, winograd = job.in_channels, job.dilation, job.advance, job.tile, job.winograd
     width, panels, stride, tiles = job.width, cdiv(job.columns, job.width), job.at_once * job.width, cdiv(job.rows, tile)
     segments, tap = cdiv(job.taps, GROUP), dilation * channels  # `tap` is the distance in x from one tap to the next
     halo = (GROUP * segments - 1) * tap if winograd else (job.taps - 1) * tap + channels - advance
-    itemsize = array_at(0, 0, 0, job.y_like).itemsize
 
     # Each of Winograd's points has a plane of inputs and one of products. A spare line spreads them over the cache.
     x_plane = (tile // GROUP * channels + (segments - 1) * tap + 16) * winograd
@@ -138,49 +150,40 @@ def _kernel(job: Any) -> None:
     inputs = out + 4 * tile * stride
     products, buffer = inputs + 4 * POINTS * x_plane, inputs + 4 * POINTS * (x_plane + y_plane)
 
-    item, stop, tiled_for = 0, 0, -1
+    parts, prepared, x = cdiv(panels, job.at_once), -1, 0
     while True:
-        if item == stop:
-            item = next_task(job) * job.span
-            stop = min(item + job.span, job.items)
-        if item >= stop:
+        task = next_task(job)
+        if task < 0:
             break
-        clip, part, first_row = item // (tiles * job.parts), item // tiles % job.parts, item % tiles * tile
-        item += 1
-        if clip != tiled_for:
+        index, part = divmod(task, job.tasks // parts)[::-1] if job.by_columns else divmod(task, parts)
+        clip, first_row = index // tiles, index % tiles * tile
+        rows, y_start = min(tile, job.rows - first_row), first_row * job.columns - job.crop
+        # With Winograd, a group is three runs of `dilation` rows, and becomes one such run in each plane.
+        groups = cdiv(rows, GROUP * dilation) * winograd
+        padded = cdiv(groups * dilation if winograd else rows, ROWS) * ROWS
+        if prepared < 0 or clip != prepared // tiles:
             tile_vectors(job, clip, vectors)
-            tiled_for = clip
-        rows, x_start = min(tile, job.rows - first_row), first_row * advance - job.left
-        y_start = first_row * job.columns - job.crop
-        for i, signal in enumerate((job.first, job.second, job.kept, job.y)):
-            queue[2 * i + 2] = signal + (clip * job.y_length + y_start) * itemsize
-            queue[2 * i + 3] = queue[2 * i + 2] + (rows * job.columns * itemsize if signal and job.parts == 1 else 0)
-        queue[10] = job.x + (clip * job.x_length + x_start + tile * advance + halo) * itemsize
-        queue[11] = queue[10] + (tile * advance * itemsize if item < stop else 0)
-
-        # With Winograd, a group is three rows of the dilation's length, and gives one such row of each plane.
-        padded = cdiv(cdiv(rows, GROUP * dilation) * dilation if winograd else rows, ROWS) * ROWS
-        groups = cdiv(padded, dilation) * winograd
-        x = _window(job, clip, x_start, (GROUP * groups * tap if winograd else padded * advance) + halo, buffer)
-        for group in range((groups + segments - 1) * winograd):
-            transform_input(x + 4 * GROUP * group * tap, tap, inputs + 4 * group * tap, x_plane, tap)
-        end = (part + 1) * panels // job.parts
-        for first in range(part * panels // job.parts, end, job.at_once):
-            last, size = min(first + job.at_once, end), dilation * stride
-            for point in range(POINTS if winograd else 1):
-                source, target, taps = x, out, job.taps
-                if winograd:
-                    source, target = inputs + 4 * point * x_plane, products + 4 * point * y_plane
-                    taps = segments if point < POINTS - 1 else taps // GROUP
-                if not taps:
-                    array_at(target, 0, padded * stride, FLOAT32)[:] = 0
-                for panel in range(first, last if taps else first):
-                    w = job.w + 4 * width * (panel * job.depth + point * segments * channels)
-                    _product(job, source, taps, w, padded, target + 4 * (panel - first) * width, stride, queue)
-            for group in range(cdiv(rows, GROUP * dilation) * winograd):
-                transform_output(products + 4 * group * size, y_plane, out + 4 * GROUP * group * size, size, size)
-            columns = min(last * width, job.columns) - first * width
-            _write_rows(job, vectors, clip, y_start + first * width, rows, columns, out, stride)
+        if index != prepared:
+            prepared, start, read = index, first_row * advance - job.left, cdiv(padded, dilation)
+            x = _window(job, clip, start, (GROUP * read * tap if winograd else padded * advance) + halo, buffer)
+            for group in range((read + segments - 1) * winograd):
+                transform_input(x + 4 * GROUP * group * tap, tap, inputs + 4 * group * tap, x_plane, tap)
+            _plan_prefetches(job, clip, start + tile * advance + halo, y_start, queue)
+        first, last, size = part * job.at_once, min((part + 1) * job.at_once, panels), dilation * stride
+        for point in range(POINTS if winograd else 1):
+            source, target, taps = x, out, job.taps
+            if winograd:
+                source, target = inputs + 4 * point * x_plane, products + 4 * point * y_plane
+                taps = segments if point < POINTS - 1 else taps // GROUP
+            if not taps:
+                array_at(target, 0, padded * stride, FLOAT32)[:] = 0
+            for panel in range(first, last if taps else first):
+                w = job.w + 4 * width * (panel * job.depth + point * segments * channels)
+                _product(job, source, taps, w, padded, target + 4 * (panel - first) * width, stride, queue)
+        for group in range(groups):
+            transform_output(products + 4 * group * size, y_plane, out + 4 * GROUP * group * size, size, size)
+        columns = min(last * width, job.columns) - first * width
+        _write_rows(job, vectors, clip, y_start + first * width, rows, columns, out, stride)
     memory[0] = 0  # Numba frees an array after its last use
 
 
@@ -194,18 +197,18 @@ def convolve(
     unit = GROUP * math.lcm(ROWS, dilation) if winograd else ROWS
     tile = cdiv(rows, cdiv(rows, tile) * unit) * unit
     tiles = batch * cdiv(rows, tile)
-    # A short signal has too few tiles to share out evenly. Each part repeats the transform of Winograd's inputs.
-    parts = min(panels, cdiv((8 if winograd else 12) * threads, tiles)) if threads > 1 else 1
-    span, at_once = max(1, tiles // (16 * threads)), cdiv(panels, max(parts, cdiv(panels * width, _COLUMNS_AT_ONCE)))
+    # A short signal has too few tiles to share out evenly, so its columns are cut into more parts.
+    at_once = cdiv(panels, max(cdiv(panels * width, _COLUMNS_AT_ONCE), cdiv(PARTS * threads, tiles)))
+    by_columns = matrix.numel() > RATIO * (x.numel() + y.numel())  # then a thread's share is some columns, not some time
     if winograd:  # eager's error grows with the taps, so a short filter needs shorter blocks to match it
         block_k = 64 if taps > 6 * step else 32
     else:
         block_k = 64 if depth > 128 or word > 1 else 32 if depth > 32 else 16 if depth > 16 else 8
     merged = step if winograd else 1  # the taps that count as channels
     job = make_job(
-        cdiv(tiles * parts, span), x, epilogue, y, kept, w=matrix.data_ptr(), depth=depth, width=width, paired=word - 1,
+        x, epilogue, y, kept, w=matrix.data_ptr(), depth=depth, width=width, paired=word - 1,
         in_channels=channels * merged, taps=taps // merged, advance=step * channels, dilation=dilation,
         left=left * channels, crop=crop * outputs, rows=rows, columns=phases * outputs, winograd=winograd, tile=tile,
-        parts=parts, items=tiles * parts, span=span, at_once=at_once, block_k=block_k,
+        by_columns=by_columns, at_once=at_once, block_k=block_k,
     )  # fmt: skip
-    run_job("conv1d", _kernel, job, batch * max(rows, 32) * matrix.numel() // 32)
+    run_job("conv1d", _kernel, job, tiles * cdiv(panels, at_once), batch * max(rows, 32) * matrix.numel() // 32)
