@@ -433,12 +433,12 @@ def test_a_precision_of_none_inherits(cudnn, precision, monkeypatch):
 
 
 def test_the_cpus_epilogue_is_vectorised_in_the_process_that_compiles_it():
-    """Only ELU, SiLU and tanh take an absolute value."""
+    """Only ELU, SiLU, tanh and GELU take an absolute value."""
     import numba
     import numpy as np
 
     from workbench.kernels.conv.cpu import epilogue
 
     fresh, values = numba.njit(epilogue._activate.py_func, error_model="numpy"), np.ones(9, np.float32)
-    fresh(values, epilogue.ELU, np.float32(0), values, values, values.copy())
+    fresh(epilogue.ELU, np.float32(0), (*[values] * 4, np.float32(1)), values, values, values.copy())
     assert "llvm.fabs.v" in fresh.inspect_llvm(fresh.signatures[0])

@@ -21,7 +21,7 @@ _FUNCTIONS = {
     ("backward", "numba"): ("snake/backward/cpu.py", "_snake_backward", "_sample", "_two_phases", "_polyphase"),
     ("conv1d", "torch"): ("conv/reference.py", "conv1d"),
     ("conv1d", "triton"): ("conv/gpu/kernel.py", "conv_kernel"),
-    ("conv1d", "numba"): ("conv/cpu/gemm.py", "_product", "_tiles_with_epilogue"),
+    ("conv1d", "numba"): ("conv/cpu/gemm.py", "_product", "_kernel"),
     ("median_filter", "torch"): ("median/reference.py", "median_filter"),
     ("median_filter", "triton"): ("median/gpu.py", "_two_medians", "median_kernel"),
     ("median_filter", "numba"): ("median/cpu.py", "_median", "_network_kernel"),

@@ -17,7 +17,7 @@ from ..report import relative_error
 from ..runner import CannotCompare, Comparison, Options, Suite
 from .codecs import _FLOAT32_ONLY, errors_against_float64, inputs_for
 
-_MAX_PEER_ERROR = 0.25  # beyond this, an export computes something else
+_MAX_PEER_ERROR = 0.5  # a wrong export has about 1. Kokoro's has 0.2, as rounding moves some of its phases past π
 
 
 @torch.no_grad()
@@ -38,7 +38,8 @@ def _against_runtimes(options: Options, name: str, seconds: float) -> Iterator[C
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:  # a runtime may still have its file open
         exported = Exported(stock, example, Path(folder))
         for dtype in (torch.float32,) if name in _FLOAT32_ONLY else (torch.float32, torch.bfloat16):
-            codec, inputs = stock._replace(model=stock.copy().to(dtype)), inputs_for(stock, frames, options.device, dtype)
+            codec = stock._replace(model=stock.copy().to(dtype))
+            inputs = inputs_for(codec, frames, options.device, dtype)
             accelerate(model := codec.copy())
             eager, ours = (functools.partial(codec.run, each) for each in (codec.model, model))
             comparison = Comparison(

@@ -23,6 +23,7 @@ G0, G1, G2, G3, G4 = map(f32, (0.0997505985, 0.0994437983, 0.095895082, 0.070331
 G5, G6, G7, G8, G9 = map(f32, (0.00460711335, 0.037758821, 0.0449350362, -0.0600367165, 0.016088571))
 SNAKE, RELU, LEAKY_RELU, ELU, SILU, TANH, GELU = range(1, len(ACTIVATIONS))
 CHUNK = 1024  # values per pass of the epilogue, chosen so that they and the per-channel vectors fit the L1 cache
+# The rows of the tiled vectors: those of `Epilogue.vectors`, and two that stand in for absent operands.
 _BIAS, _SCALE, _SHIFT, _ALPHA, _GAIN, _GATE, _NO_BIAS, _NO_RESIDUAL, TILED_ROWS = range(9)
 
 # A job's integers. Tensors are addresses, and 0 if absent. Lengths count the values of one clip.

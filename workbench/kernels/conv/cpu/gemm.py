@@ -33,7 +33,6 @@ __all__ = ["IS_TUNED", "convolve", "pack"]
 _MAX_WINOGRAD_WEIGHT = 1 << 21
 _COLUMNS_AT_ONCE = 256
 _MAX_PREFETCH = 3 << 17  # bytes of one signal; more would not stay in the L2 cache
-RATIO, PARTS = 2, 12
 
 
 def _suits_winograd(weight: PackedWeight) -> bool:
@@ -50,13 +49,13 @@ def pack(weight: Tensor, geometry: Geometry) -> PackedWeight:
     fold = max(LANES // outputs, 1) if geometry.dilation == 1 else 1  # so that few channels still fill a vector
     packed = rearrange(weight if paired else weight.float(), geometry, fold)
     matrix, vectors = packed.matrix, cdiv(len(packed.matrix), LANES)
-    if not paired and _suits_winograd(packed):
-        matrix = transform_taps(matrix.reshape(len(matrix), -1, packed.step * channels))
     width = LANES * cdiv(vectors, cdiv(vectors, VECTORS))
     if spare := -len(matrix) % width:
         matrix = F.pad(matrix, (0, 0, 0, 0, 0, spare))
-    panels = matrix.unflatten(2, (-1, 1 + paired)).unflatten(0, (-1, width)).permute(0, 2, 3, 1, 4)
-    return packed._replace(matrix=panels.contiguous().flatten(1, 2))
+    panels = matrix.unflatten(2, (-1, 1 + paired)).unflatten(0, (-1, width)).permute(0, 2, 3, 1, 4).contiguous()
+    if not paired and _suits_winograd(packed):
+        panels = transform_taps(panels.view(len(panels), packed.taps // packed.step, -1))
+    return packed._replace(matrix=panels.view(len(panels), -1, width, 1 + paired))
 
 
 @jit
@@ -198,8 +197,9 @@ def convolve(
     tile = cdiv(rows, cdiv(rows, tile) * unit) * unit
     tiles = batch * cdiv(rows, tile)
     # A short signal has too few tiles to share out evenly, so its columns are cut into more parts.
-    at_once = cdiv(panels, max(cdiv(panels * width, _COLUMNS_AT_ONCE), cdiv(PARTS * threads, tiles)))
-    by_columns = matrix.numel() > RATIO * (x.numel() + y.numel())  # then a thread's share is some columns, not some time
+    at_once = cdiv(panels, max(cdiv(panels * width, _COLUMNS_AT_ONCE), cdiv(8 * threads, tiles)))
+    # A thread's share of the tasks is a stretch of time, or else some of the columns, if most of the data are weights.
+    by_columns = matrix.numel() > 2 * (x.numel() + y.numel())
     if winograd:  # eager's error grows with the taps, so a short filter needs shorter blocks to match it
         block_k = 64 if taps > 6 * step else 32
     else:

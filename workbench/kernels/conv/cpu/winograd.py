@@ -11,9 +11,9 @@ PyTorch. The usual 0, ±1, 2 and ∞ give 1.4 times as much, and F(4, 4) at best
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from ..._common import cdiv
 from .microkernel import constant_product
 
 GROUP, POINTS = 3, 5
@@ -26,11 +26,15 @@ _BT = [*([*np.poly(others)[::-1], 0] for others in _OTHERS), np.poly(_FINITE)[::
 transform_input, transform_output = constant_product(np.array(_BT).tolist()), constant_product(_A.T.tolist())
 
 
-def transform_taps(taps: Tensor) -> Tensor:
-    """Return the points' filters for taps [N, K, C], one after another: [N, 4 · ⌈K / 3⌉ + ⌊K / 3⌋, C].
+def transform_taps(panels: Tensor) -> Tensor:
+    """Return the points' filters, one after another, for panels [P, K, values]: [P, 4 · ⌈K / 3⌉ + ⌊K / 3⌋, values].
 
     The filter at ∞ has each segment's third tap, so an incomplete segment adds nothing to it.
     """
-    segments = F.pad(taps.double(), (0, 0, 0, -taps.shape[1] % GROUP)).unflatten(1, (-1, GROUP))
-    finite = torch.einsum("pj,nsjc->npsc", torch.from_numpy(_G[:-1]), segments).float()
-    return torch.cat([finite.flatten(1, 2), taps[:, GROUP - 1 :: GROUP]], 1)
+    count, taps, values = panels.shape
+    matrix = np.concatenate([np.kron(np.eye(cdiv(taps, GROUP)), row)[:, :taps] for row in _G])
+    matrix = matrix[matrix.any(1)]
+    filters = panels.new_empty(count, len(matrix), values)
+    for panel, out in zip(panels, filters, strict=True):  # one at a time, so that the float64 values stay in the cache
+        out.copy_(torch.from_numpy(matrix) @ panel.double())
+    return filters
