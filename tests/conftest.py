@@ -1,4 +1,5 @@
 import hashlib
+import itertools
 import os
 import subprocess
 import sys
@@ -16,11 +17,13 @@ from tests.helpers import missing
 from tests.interpreter import hasten
 from workbench import runtime
 from workbench.bench.baselines import start_numba_threads
+from workbench.kernels import tuned
 from workbench.kernels.snake import op
 
 ROOT = Path(__file__).parent.parent
 GPU = torch.cuda.is_available()
 INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
+_tests = itertools.count()
 DEVICES = ["cpu", "cuda"] if GPU else ["cpu"]
 
 settings.register_profile(
@@ -70,7 +73,17 @@ def _fresh_start(monkeypatch):
     torch.manual_seed(0)
     monkeypatch.setattr(runtime, "_warned", set())
     monkeypatch.setattr(runtime, "_failed", {})
+    monkeypatch.setattr("workbench.graph.replay.can_fuse", lambda graphs: False)  # it would start a compiler's process
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # or it would hide our errors in whole models
+
+
+@pytest.fixture(autouse=True)
+def tuning_file(monkeypatch, tmp_path_factory):
+    """No test reads or writes the developer's own tuned configs."""
+    path = tmp_path_factory.getbasetemp() / "tuning" / f"{next(_tests)}.json"
+    monkeypatch.setattr(tuned, "path", lambda: path)
+    tuned.configs_of.cache_clear()
+    return path
 
 
 @pytest.fixture

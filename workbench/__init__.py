@@ -11,6 +11,7 @@ if _typing.TYPE_CHECKING:
     from . import bench, compat, ui
     from .alignment import Alignment, align, transcribe
     from .bench.profile import profile
+    from .bench.tuning import tune
     from .dispatch.fx import dispatch_blas
     from .dispatch.relax import BLASDispatch
     from .io.audio import load_audio
@@ -49,6 +50,7 @@ _MODULE_OF = {
     "run_tiled": ".models.streaming.offline",
     "snake": ".kernels.snake",
     "transcribe": ".alignment",
+    "tune": ".bench.tuning",
 }
 __all__ = sorted([*_MODULE_OF, "bench", "compat", "ui"])
 

@@ -30,7 +30,7 @@ class Codec(NamedTuple):
     model: nn.Module
     method: str
     frame_rate: float  # frames per second of audio
-    inputs: Callable[[int], Inputs]  # makes the keyword arguments for a number of frames
+    inputs: Callable[[int, int], Inputs]  # makes the keyword arguments for a number of clips and of frames
 
     def run(self, model: nn.Module, inputs: Inputs) -> Tensor:
         """Call the model, and return its largest floating-point result: the waveform, or an encoder's latents."""
@@ -71,8 +71,10 @@ def _dac(small: bool, encode: bool) -> Codec:
     package = _transformers("dac")
     model = package.DacModel(config := package.DacConfig(**sizes if small else {}))
     if encode:
-        return Codec(model, "encode", 86.13, lambda n: {"input_values": torch.randn(1, 1, n * config.hop_length) / 4})
-    return Codec(model, "decode", 86.13, lambda n: {"audio_codes": torch.randint(1024, (1, config.n_codebooks, n))})
+        return Codec(
+            model, "encode", 86.13, lambda b, n: {"input_values": torch.randn(b, 1, n * config.hop_length) / 4}
+        )
+    return Codec(model, "decode", 86.13, lambda b, n: {"audio_codes": torch.randint(1024, (b, config.n_codebooks, n))})
 
 
 def _import_snac() -> ModuleType:
@@ -99,7 +101,7 @@ def _snac(small: bool) -> Codec:
     package = _import_snac()
     sizes = (2, [2, 3], None, 16, [3, 2]) if small else (48, [2, 4, 8, 8], None, 1024, [8, 8, 4, 2])
     model = package.SNAC(24000, *sizes, attn_window_size=None, vq_strides=[4, 2, 1])
-    return Codec(model, "decode", 11.72, lambda n: {"codes": [torch.randint(4096, (1, n * k)) for k in (1, 2, 4)]})
+    return Codec(model, "decode", 11.72, lambda b, n: {"codes": [torch.randint(4096, (b, n * k)) for k in (1, 2, 4)]})
 
 
 def _oobleck(small: bool, encode: bool) -> Codec:
@@ -112,8 +114,8 @@ def _oobleck(small: bool, encode: bool) -> Codec:
     model = importlib.import_module("diffusers").AutoencoderOobleck(**sizes if small else {})
     if encode:
         hop = int(model.hop_length)
-        return Codec(model.encoder, "__call__", 21.53, lambda n: {"hidden_state": torch.randn(1, 2, n * hop) / 4})
-    return Codec(model, "decode", 21.53, lambda n: {"z": torch.randn(1, 64, n)})
+        return Codec(model.encoder, "__call__", 21.53, lambda b, n: {"hidden_state": torch.randn(b, 2, n * hop) / 4})
+    return Codec(model, "decode", 21.53, lambda b, n: {"z": torch.randn(b, 64, n)})
 
 
 def _qwen3(small: bool) -> Codec:
@@ -121,27 +123,27 @@ def _qwen3(small: bool) -> Codec:
     sizes |= {"num_hidden_layers": 1, "decoder_dim": 16}
     package, rates = _transformers("qwen3_omni_moe"), {"upsample_rates": (3, 2), "upsampling_ratios": (2,)}
     model = package.Qwen3OmniMoeCode2Wav(package.Qwen3OmniMoeCode2WavConfig(**{**sizes, **rates} if small else {}))
-    return Codec(model, "__call__", 12.5, lambda n: {"codes": torch.randint(2048, (1, 16, n))})
+    return Codec(model, "__call__", 12.5, lambda b, n: {"codes": torch.randint(2048, (b, 16, n))})
 
 
 def _qwen25(small: bool) -> Codec:
     sizes = {"upsample_initial_channel": 16, "upsample_rates": [3, 2], "upsample_kernel_sizes": [7, 4]}
     package = _transformers("qwen2_5_omni")
     model = package.Qwen2_5OmniToken2WavBigVGANModel(package.Qwen2_5OmniBigVGANConfig(**sizes if small else {}))
-    return Codec(model, "__call__", 100, lambda n: {"mel_spectrogram": torch.randn(1, 80, n)})
+    return Codec(model, "__call__", 100, lambda b, n: {"mel_spectrogram": torch.randn(b, 80, n)})
 
 
 def _ltx2(small: bool) -> Codec:
     sizes = {"hidden_channels": 16, "upsample_kernel_sizes": [7, 4], "upsample_factors": [3, 2]}
     model = importlib.import_module("diffusers.pipelines.ltx2.vocoder").LTX2Vocoder(**sizes if small else {})
-    return Codec(model, "__call__", 100, lambda n: {"hidden_states": torch.randn(1, 2, n, 64)})
+    return Codec(model, "__call__", 100, lambda b, n: {"hidden_states": torch.randn(b, 2, n, 64)})
 
 
 def _hifigan(small: bool) -> Codec:
     sizes = {"upsample_initial_channel": 16, "upsample_rates": [4, 2], "upsample_kernel_sizes": [8, 4]}
     package = _transformers("speecht5")
     model = package.SpeechT5HifiGan(package.SpeechT5HifiGanConfig(**sizes if small else {}))
-    return Codec(model, "__call__", 62.5, lambda n: {"spectrogram": torch.randn(n, 80)})
+    return Codec(model, "__call__", 62.5, lambda b, n: {"spectrogram": torch.randn(b, n, 80).squeeze(0)})
 
 
 def _mimi(small: bool) -> Codec:
@@ -152,7 +154,7 @@ def _mimi(small: bool) -> Codec:
     for name, buffer in model.named_buffers():
         if name.endswith("embed_sum"):  # the codebooks start as zeros
             buffer.normal_()
-    return Codec(model, "decode", 12.5, lambda n: {"audio_codes": torch.randint(config.codebook_size, (1, 8, n))})
+    return Codec(model, "decode", 12.5, lambda b, n: {"audio_codes": torch.randint(config.codebook_size, (b, 8, n))})
 
 
 def _encodec(small: bool) -> Codec:
@@ -162,7 +164,7 @@ def _encodec(small: bool) -> Codec:
     for layer in model.quantizer.layers:
         layer.codebook.embed.normal_()  # the codebooks start as zeros
     return Codec(
-        model, "decode", 75, lambda n: {"audio_codes": torch.randint(1024, (1, 1, 8, n)), "audio_scales": [None]}
+        model, "decode", 75, lambda b, n: {"audio_codes": torch.randint(1024, (1, b, 8, n)), "audio_scales": [None]}
     )
 
 
@@ -171,7 +173,7 @@ def _univnet(small: bool) -> Codec:
     sizes |= {"resblock_kernel_sizes": [3, 3], "resblock_stride_sizes": [4, 2], "resblock_dilation_sizes": [[1, 3]] * 2}
     package = _transformers("univnet")
     model = package.UnivNetModel(package.UnivNetConfig(**sizes if small else {}))
-    return Codec(model, "__call__", 93.75, lambda n: {"input_features": torch.randn(1, n, 100)})
+    return Codec(model, "__call__", 93.75, lambda b, n: {"input_features": torch.randn(b, n, 100)})
 
 
 def _vocos(small: bool) -> Codec:
@@ -184,7 +186,7 @@ def _vocos(small: bool) -> Codec:
         heads.ISTFTHead(width, fft, fft // 4, "center"),
     )
     model = package.Vocos(nn.Identity(), backbone, head)
-    return Codec(model, "decode", 93.75, lambda n: {"features_input": torch.randn(1, 100, n)})
+    return Codec(model, "decode", 93.75, lambda b, n: {"features_input": torch.randn(b, 100, n)})
 
 
 def _hift(small: bool) -> Codec:
@@ -196,7 +198,7 @@ def _hift(small: bool) -> Codec:
         upsample_kernel_sizes=[16, 11, 7], source_resblock_kernel_sizes=[7, 7, 11],
         source_resblock_dilation_sizes=[[1, 3, 5]] * 3, f0_predictor=predictor,
     )  # fmt: skip
-    return Codec(model, "inference", 50, lambda n: {"speech_feat": torch.randn(1, 80, n)})
+    return Codec(model, "inference", 50, lambda b, n: {"speech_feat": torch.randn(b, 80, n)})
 
 
 KOKORO_SIZES = {
@@ -210,21 +212,21 @@ def _kokoro(small: bool) -> Codec:
     """Build Kokoro's decoder. Its widths are fixed, so the small version is only the generator inside it."""
     package = import_alone("kokoro.istftnet")
 
-    def pitch(frames: int) -> Tensor:
-        return 150 + 20 * torch.randn(1, frames)
+    def pitch(b: int, frames: int) -> Tensor:
+        return 150 + 20 * torch.randn(b, frames)
 
     if small:
         model = package.Generator(8, **KOKORO_SIZES | {"upsample_initial_channel": 16})
         return Codec(
-            model, "__call__", 80, lambda n: {"x": torch.randn(1, 16, n), "s": torch.randn(1, 8), "f0": pitch(n)}
+            model, "__call__", 80, lambda b, n: {"x": torch.randn(b, 16, n), "s": torch.randn(b, 8), "f0": pitch(b, n)}
         )
 
-    def inputs(n: int) -> Inputs:
+    def inputs(b: int, n: int) -> Inputs:
         return {
-            "asr": torch.randn(1, 512, n),
-            "F0_curve": pitch(2 * n),
-            "N": torch.randn(1, 2 * n),
-            "s": torch.randn(1, 128),
+            "asr": torch.randn(b, 512, n),
+            "F0_curve": pitch(b, 2 * n),
+            "N": torch.randn(b, 2 * n),
+            "s": torch.randn(b, 128),
         }
 
     return Codec(package.Decoder(512, 128, 80, **KOKORO_SIZES), "__call__", 40, inputs)

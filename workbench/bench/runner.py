@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from .. import runtime
+from ..graph import inductor, replay
 from . import report
 from .report import Case, WrongResult, relative_error, type_name
 from .timing import measure, run_in_subprocess, summary, wall_times
@@ -108,6 +109,14 @@ def checked_errors(
         exact_type = type_name(exact.dtype)
         raise WrongResult(f"{name} is further from {exact_type} than the stock code is, so it was not timed: {errors}")
     return errors
+
+
+def warm_up_fully(device: torch.device, *calls: Call) -> None:
+    """Call accelerated models until, on a GPU, their graphs are captured and their fusion groups are compiled."""
+    for count in (replay.FUSED_AT + 3, 2) if device.type == "cuda" else ():
+        for call in calls * count:
+            call()
+        inductor.wait()
 
 
 def single_time(options: Options, name: str, work: str, times: list[float]) -> Comparison:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import runtime
+from ..kernels import tuned
 from ..kernels._common import torch_internals
 from ..kernels.checksum import Checksum
 from . import ops
@@ -105,6 +106,7 @@ class Engine:
         self._unfolded, self._direct = Program(graph), Program(folded)
         self.graphs = GraphCache(device, MAX_GRAPHS, persistent=any(map(_may_use_cublas, calls)), by_flags=False)
         self._folded, self._bucketed, self._has_regions = folded, bucketed, cuda_graphs and bool(self.graphs.pool)
+        self._tuned_at = tuned.changes
         self._needs_host = any(meta(node).needs_host for node in folded.calls)
         read = {source for node in folded.calls for source in node.all_input_nodes}
         self._read_in_replay = [value for node, value in constants.items() if node in read]
@@ -188,6 +190,9 @@ class Engine:
             )
         on_gpu = self.device.type == "cuda" or self.graphs.pool
         with self.graphs.exclusive():
+            if self._tuned_at != tuned.changes:  # the CUDA graphs hold the old configs
+                self._tuned_at = tuned.changes
+                self.graphs.clear()
             if on_gpu and self._was_unchanged and not self.frozen:
                 outputs, version = self._speculate(program, inputs, attempt)
                 if version == self._prepared_from and outputs is not None:

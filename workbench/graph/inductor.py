@@ -14,6 +14,7 @@ import threading
 import traceback
 from collections.abc import Callable, Container, Sequence
 from concurrent import futures
+from numbers import Number
 from typing import Any, NamedTuple
 
 import torch
@@ -22,7 +23,6 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import runtime
 from ..kernels._common import torch_internals
-from . import ops
 from .syncs import waits_for_gpu
 
 _MIN_KERNELS = 2
@@ -65,9 +65,7 @@ class _Recorder:
         # An empty tensor is there for a kernel that PyTorch does not see, and Python may branch on a number.
         self.is_complete &= operator.namespace == "aten" and not waits_for_gpu(operator, args, kwargs)
         self.is_complete &= "empty" not in operator.name() or not result.numel()
-        self.is_complete &= not any(map(ops.is_number, torch_internals.leaves_of(result))) or "attention" in str(
-            operator
-        )
+        self.is_complete &= not isinstance(result, Number)
         given = [*map(self.spell, args), *(f"{key}={self.spell(value)}" for key, value in kwargs.items())]
         self.lines.append(f"    {(name := f'v{len(self.lines)}')} = torch.ops.{operator}({', '.join(given)})")
         self.kernels += not operator.is_view

@@ -15,6 +15,7 @@ from ..bench.check.result import Check, Excerpt
 from ..bench.measurement import Measurement
 from ..bench.profile.result import Profile
 from ..bench.sweep import Sweep
+from ..bench.tuning import Tuning
 from .plots.benchmark import WRONG, plot_error, plot_measurement, plot_profile, plot_sweeps
 
 ERROR_STYLE = "color:#c62828;font-weight:bold"
@@ -105,12 +106,14 @@ class ResultView:
         return f'<div class="tex2jax_ignore mathjax_ignore">{text}{self.above}{picture}{self.below}</div>'
 
 
-def view_of(result: Check | Measurement | Sweep | Profile) -> ResultView:
+def view_of(result: Check | Measurement | Sweep | Profile | Tuning) -> ResultView:
     """Return what a notebook shows of a result. A measurement whose check failed is shown as that check."""
     if isinstance(result, Profile):
         kinds, layers, kernels = map(table_html, result.tables())
         tables = kinds + folded("The slowest layers", layers) + folded("The slowest kernels", kernels)
         return ResultView(result.summary(), plot_profile(result), below=tables)
+    if isinstance(result, Tuning):
+        return ResultView(result.summary(), None, below=table_html(result.table()))
     if isinstance(result, Sweep):
         figure = plot_sweeps({result.machine: (result.rows, result._timed_best)})
         return ResultView(result.summary(), figure, below=table_html(result.table()), failed=result.best is None)

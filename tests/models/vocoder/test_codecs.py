@@ -36,8 +36,7 @@ def build(name, device, dtype=torch.float32):
 
 @pytest.mark.parametrize(("name", "validate"), [*((name, True) for name in codecs.BUILDERS), ("HiFT", False)])
 def test_it_runs_from_one_graph_at_every_length_and_undoes(name, validate, device, runs, monkeypatch):
-    # torch.compile turns this check off for the whole process. With it on, HiFT's sine source branches on a tensor's
-    # values, and is left to PyTorch. With it off, that is traced too.
+    # torch.compile turns this check off for the whole process. With it on, HiFT's sine source reads constant tensors.
     monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", validate)
     codec = build(name, device)
     fast = codec.copy()
@@ -46,21 +45,22 @@ def test_it_runs_from_one_graph_at_every_length_and_undoes(name, validate, devic
     for module in codec.model.modules():
         if isinstance(module, nn.Conv1d | nn.ConvTranspose1d):
             module.register_forward_hook(lambda *_: called.append(1))
-    for frames in (13, 13, 2, 29, 7):
+    for frames in (13, 13, 4 if name == "UnivNet" else 2, 29, 7):  # its reflection needs 4
         inputs, results = inputs_for(codec, frames, device, torch.float32), []
         called.clear()
         for model in (codec.model, fast):
             torch.manual_seed(frames)
             results.append(codec.run(model, inputs))
         assert_near(*results, 2e-5)
-    assert (len(set(runs[-4:])), patch.skipped) == (1, {})
+    assert (len(set(runs[-4:])), patch.skipped) == (1 + (name == "EnCodec"), {})  # it pads a short clip twice
     steps = steps_of(runs[-1])
     assert (steps["convolution"], steps["conv1d"], steps["instance_norm"]) == (len(called), 0, 0)
-    assert steps["sin"] == (name in ("Kokoro", "HiFT")) + (name == "HiFT") + (not validate)  # of the phase
+    assert steps["sin"] == {"Kokoro": 2, "HiFT": 3, "Vocos": 1}.get(name, 0)  # of a phase
     assert steps["pointwise"] <= POINTWISE_KERNELS.get(name, len(called))
     assert re.search(rf"fused .*\b{len(called)} convolutions", repr(patch))
     assert len(repr(patch).splitlines()) <= 3
-    assert [str(patch.graph).count("= convolution"), str(patch.graph.fused).count("ops.convolve]")] == [len(called)] * 2
+    assert str(patch.graph).count("= convolution") == len(called)
+    assert str(patch.graph.fused).count("ops.convolve]") == len(called) + steps["linear layer"]
     assert "conv1d" in str(patch.graph.traced)
     patch.undo()
     assert [type(module) for module in fast.modules()] == classes
@@ -69,7 +69,7 @@ def test_it_runs_from_one_graph_at_every_length_and_undoes(name, validate, devic
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, *in_matrix(torch.float16)], ids=str)
 @pytest.mark.parametrize("name", codecs.BUILDERS)
 def test_its_error_is_at_most_one_and_a_half_times_eagers(name, device, dtype):
-    if name in ("Kokoro", "HiFT") and dtype != torch.float32:
+    if name in ("Kokoro", "HiFT", "Vocos") and dtype != torch.float32:
         pytest.skip("its STFT needs float32")
     codec = build(name, device, dtype)
     wb.accelerate(fast := codec.copy())

@@ -18,6 +18,7 @@ from workbench.bench import codecs
 from workbench.bench.suites.codecs import inputs_for
 from workbench.graph import cuda_graphs, engine
 from workbench.graph.ir import meta
+from workbench.graph.passes import buckets
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 
@@ -50,12 +51,16 @@ def test_only_a_short_shape_that_comes_again_is_captured(device, replays, runs, 
     monkeypatch.setattr(engine, "MAX_GRAPHED_ELEMENTS", 1000)
     model, _ = small(device)
     wb.accelerate(model)
-    for frames in [*range(10, 30), 400, 400, 400]:
+    monkeypatch.setattr(buckets, "MIN_NODES", 1000)
+    for frames in [*range(10, 30), 400, 400, 400, 400]:
         model(torch.randn(1, 3, frames, device=device))
-    assert (len(replays), len(runs[0].graphs.entries)) == (0, 4)
-    for _ in range(3):
-        model(torch.randn(1, 3, 29, device=device))
-    assert len(replays) == 2
+    assert not replays
+    for frames in [29] * 4 + [*range(30, 40), 29]:
+        model(torch.randn(1, 3, frames, device=device))
+    assert len(replays) == (4 if device == "cpu" else 3)  # with buckets, the third call captures
+    for frames in [*range(10, 20)] * 2:
+        model(torch.randn(1, 3, frames, device=device))
+    assert len(runs[0].graphs.entries) == 4
 
 
 def test_a_capture_that_fails_costs_only_speed(device, replays, monkeypatch):
@@ -110,14 +115,14 @@ class TestOnAGpu:
         inputs = inputs_for(codec, 20, device, torch.float32)
         assert_near([codec.run(fast, inputs) for _ in range(5)][-1], codec.run(codec.model, inputs), 2e-5)
         assert not any(meta(node).needs_host for node in runs[-1].graph.calls)
-        assert [bool(entry.graphed._graph) for entry in runs[-1].graphs.entries.values()] == [True]
+        assert [replay.graphed.is_captured for replay, *_ in runs[-1].graphs.entries.values()] == [True]
         assert torch.backends.cuda.cudnn_sdp_enabled()
 
     @pytest.mark.parametrize("name", codecs.BUILDERS)
     def test_new_lengths_share_the_graphs_of_their_bucket(self, device, name, replays):
         codec = test_codecs.build(name, device)
         wb.accelerate(fast := codec.copy())
-        for frames in (41, 40, 43, 39, 42, 44, 38, 37, 45):
+        for frames in (41, 49, 43, 48, 42, 44, 47, 46, 45):
             inputs, results = inputs_for(codec, frames, device, torch.float32), []
             for model in (fast, codec.model):
                 torch.manual_seed(0)

@@ -16,19 +16,19 @@ from workbench.graph.guards.modules import StrictGuards
 from workbench.kernels.conv import tiling
 
 
-class ConvNeXt(nn.Module):
-    """As in Vocos."""
+class Gate(nn.Module):
+    """As in a language model that mixes its tokens with a short convolution."""
 
     def __init__(self):
         super().__init__()
         self.depthwise, self.up, self.down = (
             nn.Conv1d(64, 64, 7, 1, 3, groups=64),
             nn.Linear(64, 192),
-            nn.Linear(192, 64),
+            nn.Linear(64, 64),
         )
 
     def forward(self, x):
-        return x + self.down(self.up(self.depthwise(x).mT).relu()).mT
+        return x + self.down(self.up(self.depthwise(x).mT)[..., :64].relu()).mT
 
 
 def notes_of(model, *inputs):
@@ -36,7 +36,7 @@ def notes_of(model, *inputs):
 
 
 def test_a_network_that_is_mostly_linear_layers():
-    model, reason = nn.Sequential(ConvNeXt(), ConvNeXt()), "only 2.0% of its weights in 1-D convolutions"
+    model, reason = nn.Sequential(Gate(), Gate()), "only 3.0% of its weights in 1-D convolutions"
     assert reason in wb.accelerate(model).skipped[""]
     taken, note = notes_of(model, torch.randn(1, 64, 9))["0.depthwise"]
     assert (taken, reason in note) == (False, True)

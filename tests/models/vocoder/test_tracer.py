@@ -523,7 +523,7 @@ def test_another_librarys_operator_is_not_taken_for_pytorchs(device):
 
 def test_a_signal_is_not_transposed_for_an_elementwise_operation(device, runs):
     model = build(device, lambda self, x: self.conv(F.glu(self.wide(F.gelu(x)), 1).tanh()), wide=nn.Conv1d(4, 8, 1))
-    assert "left to PyTorch: gelu, glu, tanh" in repr(compare(model, device))
+    assert "left to PyTorch: glu, tanh" in repr(compare(model, device))
     assert sum(node.target is ops.as_stock for node in runs[0].graph.calls) == 1  # the output
 
 

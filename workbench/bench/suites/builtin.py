@@ -83,6 +83,10 @@ class BuiltinBenchmark(KernelBenchmark):
     def default_config(self) -> Config:
         return self.KERNEL.default_config
 
+    def tuning_key(self) -> str:
+        """Return the name under which `accelerate` looks for this kernel's stored config, or "" if it does not."""
+        return self.name
+
     def make_launch(self, config: Config) -> Any:
         """Return the Triton `Launch`, so that `cross_compile` can build it for other cards."""
         return self.KERNEL.module("triton").make_launch(self.x, self.x, config)

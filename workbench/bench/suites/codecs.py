@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import random
 import time
 from collections.abc import Callable, Iterator
@@ -10,13 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...graph import inductor
 from ...graph.generators import PrivateDraws
 from ...kernels._common.torch_internals import dynamo, map_tensors, tensors_in
 from ...models import accelerate
 from .. import codecs
 from ..codecs import Codec, Inputs
 from ..roofline import compute_floor, count_flops
-from ..runner import Comparison, Options, Suite, checked_errors, first_calls, single_time
+from ..runner import Comparison, Options, Suite, checked_errors, first_calls, single_time, warm_up_fully
 
 _FLOAT32_ONLY = ("Kokoro", "HiFT", "Vocos")  # their STFT has no bfloat16
 Contender = Callable[[Inputs], Tensor]
@@ -52,9 +54,9 @@ def _cast(inputs: Inputs, device: torch.device, dtype: torch.dtype) -> Inputs:
     return map_tensors(lambda x: x.to(device, dtype if x.is_floating_point() else None), inputs)
 
 
-def inputs_for(codec: Codec, frames: int, device: torch.device, dtype: torch.dtype) -> Inputs:
+def inputs_for(codec: Codec, frames: int, device: torch.device, dtype: torch.dtype, clips: int = 1) -> Inputs:
     with PrivateDraws(frames):
-        return _cast(codec.inputs(frames), device, dtype)
+        return _cast(codec.inputs(clips, frames), device, dtype)
 
 
 def _seeded(function: Contender, inputs: Inputs) -> Tensor:
@@ -97,9 +99,13 @@ def _dtype_for(name: str, device: torch.device) -> torch.dtype:
 
 
 def _time_new_lengths(comparison: Comparison, contenders: dict[str, Contender], examples: list[Inputs]) -> None:
-    """Time one call of each contender on each of 9 examples. Also time ours after 3 warm-up calls at that length."""
-    for example in examples[9:]:  # each bucket of lengths is captured once, as in a server's first calls
-        contenders["workbench"](example), contenders["frozen"](example)
+    """Time one call of each contender on each of 9 examples. Also time ours on one more, once it has often come."""
+    ours = [contenders["workbench"], contenders["frozen"]]
+    for warm_up in (examples[10:34] * 2, examples[34:]):  # as a server's first calls do, these set up each bucket
+        for contender, example in itertools.product(ours, warm_up):
+            contender(example)
+        inductor.wait()
+    warm_up_fully(comparison.device, repeated := functools.partial(ours[0], examples[9]))
     comparison.timings = {name: [] for name in contenders}
     for example in examples[:9]:
         for name, contender in contenders.items():
@@ -108,14 +114,14 @@ def _time_new_lengths(comparison: Comparison, contenders: dict[str, Contender], 
             else:  # skip a length at which torch.compile would recompile, which takes half a minute
                 with contextlib.suppress(RuntimeError), torch.compiler.set_stance("fail_on_recompile"):
                     comparison.time_calls(name, functools.partial(contender, example))
-        comparison.time_calls("length repeated", functools.partial(contenders["workbench"], example), warm_up=3)
+        comparison.time_calls("length repeated", repeated)
     if "torch.compile" in contenders and len(comparison.timings["torch.compile"]) < 3:
         comparison.left_out["torch.compile"] = "it compiles again for most lengths"
 
 
 @torch.no_grad()
-def _codec(options: Options, name: str, clips: list[float | None]) -> Iterator[Comparison]:
-    """Yield a case for each of `clips`: its seconds of audio, or None for a new length of 6 to 10 s on every call."""
+def _codec(options: Options, name: str, cases: list[tuple[int, float | None]]) -> Iterator[Comparison]:
+    """Yield each case: a number of clips, and their seconds, or None for a new length of 6 to 10 s on every call."""
     device, dtype = options.device, _dtype_for(name, options.device)
     codec = codecs.build(name, small=options.quick)
     weight = next(codec.model.to(device, dtype).parameters())
@@ -125,21 +131,26 @@ def _codec(options: Options, name: str, clips: list[float | None]) -> Iterator[C
     def frames(seconds: float) -> int:
         return max(2, round(seconds * codec.frame_rate))
 
-    def inputs(seconds: float) -> Inputs:
-        return inputs_for(codec, frames(seconds), device, dtype)
+    def inputs(seconds: float, clips: int = 1) -> Inputs:
+        return inputs_for(codec, frames(seconds), device, dtype, clips)
 
+    warm_up_fully(device, *[functools.partial(each, inputs(1)) for each in ours.values()])
     errors = errors_against_float64(codec, {"eager": eager, **ours}, inputs(1))
-    for seconds in clips:
-        title = f"{name}, {seconds} s" if seconds else f"{name}, a new length on every call, about"
-        example = inputs(seconds or 8)
+    for clips, seconds in cases:
+        audio = f"{clips} × {seconds} s" if clips > 1 else f"{seconds} s"
+        title = f"{name}, {audio}" if seconds else f"{name}, a new length on every call, about"
+        example = inputs(seconds or 8, clips)
         comparison = Comparison(title, weight, shape=list(tensors_in(example)[0].shape))
         comparison.errors = errors
         makers = {} if options.quick else {"torch.compile": functools.partial(_compiled, codec, device, not seconds)}
         contenders = {"eager": eager, **comparison.build_peers(makers, example if seconds else inputs(5)), **ours}
         if seconds:
-            comparison.time({key: functools.partial(f, example) for key, f in contenders.items()}, options.seconds)
+            calls = {key: functools.partial(contender, example) for key, contender in contenders.items()}
+            warm_up_fully(device, calls["workbench"], calls["frozen"])
+            comparison.time(calls, options.seconds)
         else:
-            lengths = random.Random(0).sample(range(frames(6), frames(10)), 25)
+            lengths = random.Random(0).sample([n for n in range(frames(6), frames(10)) if n != frames(8)], 45)
+            lengths[9] = frames(8)
             _time_new_lengths(comparison, contenders, [inputs_for(codec, n, device, dtype) for n in lengths])
         comparison.timings["arithmetic"] = [compute_floor(count_flops(functools.partial(eager, example)), device)]
         yield comparison
@@ -163,8 +174,12 @@ def _first_calls(options: Options, name: str) -> Iterator[Comparison]:
         yield single_time(options, f"{name}, first call", f"with {state} compile caches", [seconds])
 
 
+_LONG, _SHORT, _BATCH, _NEW_LENGTHS = (1, 10), (1, 0.35), (16, 10), (1, None)
 SUITE = Suite(
-    quick=[(_codec, "SNAC", [0.35, None])],
-    cpu=[*((_codec, name, [10, 0.35]) for name in ("Kokoro", "DAC decode", "SNAC")), (_first_calls, "DAC decode")],
-    cuda=[*((_codec, name, [10, 0.35, None]) for name in codecs.BUILDERS), (_first_calls, "DAC decode")],
+    quick=[(_codec, "SNAC", [_SHORT, _NEW_LENGTHS])],
+    cpu=[*((_codec, name, [_LONG, _SHORT]) for name in ("Kokoro", "DAC decode", "SNAC")), (_first_calls, "DAC decode")],
+    cuda=[
+        *((_codec, name, [_LONG, _SHORT, _BATCH, _NEW_LENGTHS]) for name in codecs.BUILDERS),
+        (_first_calls, "DAC decode"),
+    ],
 )

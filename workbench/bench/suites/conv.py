@@ -52,6 +52,12 @@ class ConvBenchmark(BuiltinBenchmark):
         weight = tiling.pack(self.args[1], Geometry(dilation=DILATION))
         return tiling.default_config(weight, card[0]) | {"tile": op.DEFAULT_TILE}
 
+    def tuning_key(self) -> str:
+        channels, taps, length = self.shape
+        weight = torch.zeros(channels, channels, taps, device=self.device)
+        packed = op.pack(weight, Geometry(dilation=DILATION), self.dtype, self.backend)
+        return op.layer_key(packed, op.Epilogue(), self.dtype, op.size_of(channels * length, self.device))
+
     def make_launch(self, config: Config) -> Any:
         gpu, weight = self.KERNEL.module("triton"), tiling.pack(self.args[1], Geometry(dilation=DILATION))
         return gpu.make_launch(self.x, weight, 0, 0, op.Epilogue(), self.x, self.x, config)

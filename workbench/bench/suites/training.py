@@ -66,6 +66,9 @@ class TrainingBenchmark(SnakeBenchmark):
         if self.device.type == "cuda":
             self.default = {}  # each pass has its own default config there
 
+    def tuning_key(self) -> str:
+        return ""  # a config that suits both passes would slow the forward pass down
+
     def make_inputs(self) -> tuple[Tensor, ...]:
         args, self.stock = super().make_inputs(), self.eager()
         act: Any = getattr(self.stock, "act", self.stock)

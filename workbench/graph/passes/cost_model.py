@@ -15,7 +15,7 @@ from ..ir import Graph, Node, elements_of, example, meta
 from .patterns import Recognised
 
 # Costs are in units of the time to read and write one element, as a pointwise operation does.
-_TRANSPOSE = 4
+_TRANSPOSE = {"cuda": 2, "cpu": 4}  # on a GPU, a shape that recurs has it fused with its neighbours
 _CLIP = 40_000  # the cost per clip of a convolution on a CPU, where Python launches each clip separately
 _SAVED = {"snake": 5, "alias_free": 20, "norm": 2, "identity": 0, "crop": 0, "elementwise": 0}  # per element; default 1
 # If all signals have fewer elements, a GPU is launch-bound, which a CUDA graph fixes, and a CPU works in its cache.
@@ -50,13 +50,13 @@ def _is_recurrent(graph: Graph, node: Node) -> bool:
     return meta(node).operation in ("lstm", "gru") or any(isinstance(layer, nn.RNNBase) for layer in layers)
 
 
-def estimate(traced: Graph, found: Recognised) -> Cost:
+def estimate(traced: Graph, found: Recognised, device_type: str) -> Cost:
     """Return the cost of fusing these patterns in a traced graph."""
     patterns = found.patterns
     crossing = {signal for each in patterns.values() for signal in each.signals if signal not in patterns}
     crossing |= {node for node in patterns if any(user not in patterns for user in found.users[node])}
     transposed = [node for node in crossing if not example(node).transposed and min(example(node).shape[1:]) > 1]
-    excess = _TRANSPOSE * sum(map(elements_of, transposed))
+    excess = _TRANSPOSE[device_type] * sum(map(elements_of, transposed))
     for node, pattern in patterns.items():
         kind = pattern.settings[0] if pattern.kind == "activation" else pattern.kind
         excess -= _SAVED.get(kind, 1) * elements_of(node)

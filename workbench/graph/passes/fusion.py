@@ -255,6 +255,6 @@ def fuse(traced: Graph, device: torch.device, backend: str, config: Config, epil
     fusion = _Fusion(traced, found := recognise(traced, device), device, backend, config, epilogues)
     fusion.run()
     graph = fusion.finish(traced.outputs)
-    graph.assemble, graph.modules, graph.cost = traced.assemble, traced.modules, estimate(traced, found)
+    graph.assemble, graph.modules, graph.cost = traced.assemble, traced.modules, estimate(traced, found, device.type)
     traced.eliminate_dead_code()  # remove the nodes that `recognise` added
     return graph

@@ -3,17 +3,19 @@
 A signal has PyTorch's shape, [B, C, T], and lies in memory as [B, T, C].
 """
 
-from typing import NamedTuple
+import functools
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ... import runtime
-from .. import load_backend
+from .. import load_backend, tuned
 from .._common.layout import empty_channels_last, zero_past_end
 from .._common.validation import Config, powers_of_two
 from . import reference
+from .tiling import SIZES
 from .weights import Geometry, PackedWeight
 
 CONFIG_SPACE = {
@@ -68,6 +70,17 @@ def output_channels(weight: PackedWeight, epilogue: Epilogue) -> int:
     return (epilogue.hidden.weight if epilogue.hidden else weight).out_channels
 
 
+@functools.cache
+def _card(device: torch.device) -> Any:
+    return load_backend(__package__, "triton").card_of(device)
+
+
+def size_of(outputs: int, device: torch.device) -> str:
+    """Return which of `tiling.SIZES` a convolution with this many output values has. A CPU counts as 16 processors."""
+    share = outputs / (_card(device).multiprocessors if device.type == "cuda" else 16)
+    return SIZES[(share >= 6144) + (share >= 16384)]
+
+
 def layer_key(weight: PackedWeight, epilogue: Epilogue, dtype: torch.dtype, size: str) -> str:
     """Return the name under which a layer's tuned config is stored. Layers with one name run equally fast."""
     kind = "3xTF32" if weight.remainders else "TF32" if weight.tf32 else str(dtype).removeprefix("torch.")
@@ -104,6 +117,11 @@ def convolve(
     if spare := weight.in_channels - x.shape[1]:  # the weight has more channels, so that loads are aligned
         x = F.pad(x.mT, (0, spare)).mT
     left += weight.left - skipped * weight.step
+    if stored := tuned.configs_of(x.device):
+        config = {
+            **stored.get(layer_key(weight, epilogue, x.dtype, size_of(outputs[0].numel(), x.device)), {}),
+            **config,
+        }
     try:
         load_backend(__package__, backend).convolve(x, weight, left, crop, epilogue, *outputs, config)
     except runtime.KernelError as error:

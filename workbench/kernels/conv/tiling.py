@@ -1,6 +1,7 @@
 """How a convolution is laid out and tiled for the Triton kernel. Unlike `gpu/`, this imports without Triton."""
 
 import functools
+import itertools
 import sys
 
 import torch
@@ -145,9 +146,21 @@ def default_config(
     return dict(zip(("block_t", "block_n", "block_k", "warps", "stages"), tile, strict=True))
 
 
-def size_of(outputs: int, multiprocessors: int) -> str:
-    """Return which of SIZES a convolution with this many output values has."""
-    return SIZES[(outputs >= 6144 * multiprocessors) + (outputs >= 16384 * multiprocessors)]
+def candidates(weight: PackedWeight, architecture: str, size: str, is_unit: bool) -> list[dict[str, int]]:
+    """Return the default config, and then the others that `tune` tries. None wastes a third of its columns."""
+    default, columns = default_config(weight, architecture, size, is_unit), weight.phases * weight.out_channels
+    tiles = [(64, 32, 4), (64, 64, 4), (64, 128, 4), (128, 64, 4), (128, 96, 4), (128, 128, 4), (128, 128, 8)]
+    tiles = tiles[:4] if size == "short" else [*tiles[1:], (128, 192, 8), (256, 64, 8), (256, 128, 8), (128, 256, 8)]
+    tiles = (
+        [(t, default["block_n"], warps) for t, warps in ((64, 4), (128, 4), (128, 8), (256, 8))] if is_unit else tiles
+    )
+    step, found = 128 // weight.matrix.itemsize, [default]
+    pipelines = [(step, 3), (step, 4), (2 * step, 3) if size == "short" else (step // 2, 4)]
+    for (block_k, stages), (block_t, block_n, warps) in itertools.product(pipelines, tiles):
+        config = dict(zip(default, (block_t, block_n, block_k, warps, stages), strict=True))
+        if config != default and cdiv(columns, block_n) * block_n <= max(1.34 * columns, default["block_n"]):
+            found.append(config)
+    return found
 
 
 def load_width(channels: int, dtype: torch.dtype) -> int:

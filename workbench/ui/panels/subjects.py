@@ -10,6 +10,7 @@ import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from numbers import Integral
+from pathlib import Path
 from typing import Any
 
 import ipywidgets as widgets
@@ -23,6 +24,7 @@ from ...bench.kernel_benchmark import KernelBenchmark
 from ...bench.report import config_of, machine_name, recorded, type_name
 from ...bench.suites.builtin import BuiltinBenchmark, check_shape
 from ...bench.sweep import Sweep, SweepRow
+from ...bench.tuning import store
 from ...kernels._common.torch_internals import map_tensors
 from ..views import ERROR_STYLE, as_html
 from .base import set_visible, slider
@@ -101,6 +103,10 @@ class UserKernel:
         now = self._given._definitions()
         if names := [name for name, text in self._definitions.items() if now.get(name, text) != text]:
             return f"Out of date: {' and '.join(names)} changed after this panel was made. Run this cell again."
+        return ""
+
+    def tuning_key(self, sweep: Sweep) -> str:
+        """Return "", as `accelerate` does not run a user's kernel."""
         return ""
 
     def remember_input(self) -> None:
@@ -318,6 +324,17 @@ class OurKernel(UserKernel):
             for label, case in self._recorded_sweep(swept).items()
         }
         return "" if sweep._timed_best is None else self.code(sweep._timed_best, swept), beside
+
+    def tuning_key(self, sweep: Sweep) -> str:
+        """Return the name under which the sweep's best config can be stored, if it was timed on this machine."""
+        swept, found = copy.copy(self._benchmark), _input_of(sweep)
+        if not (found and sweep._timed_best and sweep.machine == machine_name(swept.device)):
+            return ""
+        swept.shape, swept.dtype = found
+        return swept.tuning_key()
+
+    def store(self, sweep: Sweep) -> Path:
+        return store(self._benchmark.device, {self.tuning_key(sweep): sweep.best})
 
     def go_to(self, sweep: Sweep) -> None:
         benchmark = self._benchmark

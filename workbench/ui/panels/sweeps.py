@@ -49,8 +49,10 @@ class Sweeps(Result):
         self.stop_button = button("Stop", "Stop, and keep what has been measured", self.stop)
         self.progress = widgets.IntProgress()
         self._download = Download(["json"], lambda path: self.shown.save(path) if self.shown else None)
-        self.children = (self.image, self.status, self._details, self._download)
+        self.store_button = button("Use in accelerate", "Store the best config for this device", self._store)
+        self.children = (self.image, self.status, self._details, self.store_button, self._download)
         set_visible(self._download, False)
+        set_visible(self.store_button, False)
         self._set_running(None)
 
     def _set_running(self, steps: Iterator[None] | None) -> None:
@@ -69,6 +71,12 @@ class Sweeps(Result):
 
     def stop(self) -> None:
         self._stopping = True
+
+    def _store(self) -> None:
+        if sweep := self.shown:
+            self.show(
+                lambda: self._draw(sweep, f"It is stored in {self._subject.store(sweep)}, for accelerate to use.")
+            )
 
     def cancel(self) -> None:
         """End a running sweep, and keep nothing of it."""
@@ -134,6 +142,7 @@ class Sweeps(Result):
         self._details.value = code_html(self.code) * bool(self.code) + folded("Every config", table_html(sweep.table()))
         self._download.stem = f"{sweep.name}.sweep"
         set_visible(self._download, True)
+        set_visible(self.store_button, self._subject.tuning_key(sweep))
         maps = {f"{sweep.machine}, {sweep.input}".rstrip(", "): (sweep.rows, sweep._timed_best)}
         others = [
             f"Also swept, {each.input} on {each.machine}. {each.verdict}"

@@ -8,13 +8,12 @@ import torch
 from torch import Tensor
 
 from .... import runtime
-from ... import tuned
 from ..._common import cdiv
 from ..._common.launch import Card, Launch, card_of, placeholder, supports_pdl
 from ..._common.validation import Config
 from .. import reference
-from ..op import MAX_RESIDUALS, Epilogue, layer_key, output_channels
-from ..tiling import MAX_SPLIT_TILES, SIZES, default_config, has_tma, load_width, pack, size_of, suits_tma  # noqa: F401
+from ..op import MAX_RESIDUALS, Epilogue, output_channels, size_of
+from ..tiling import MAX_SPLIT_TILES, SIZES, default_config, has_tma, load_width, pack, suits_tma  # noqa: F401
 from ..weights import PackedWeight
 from . import kernel
 from .epilogue import LEAKY_RELU
@@ -170,8 +169,7 @@ def _load_tilings(x: Tensor, weight: PackedWeight, epilogue: Epilogue, config: C
     like = x.new_empty(1, weight.step * weight.phases, output_channels(weight, epilogue)).mT
 
     def tiling_for(size: str, tma: bool = True) -> _Tiling:
-        stored = tuned.configs_of(x.device).get(layer_key(weight, epilogue, x.dtype, size), {})
-        settings = {**default_config(weight, card.architecture, size, is_unit), **stored, **config}
+        settings = {**default_config(weight, card.architecture, size, is_unit), **config}
         return _tiling(x, weight, epilogue, settings, card, tma)
 
     def error_of(tiling: _Tiling) -> runtime.KernelError | None:
@@ -202,10 +200,10 @@ def convolve(
     if weight.library:
         return pointwise(reference.product(x, weight, left, crop, y.shape[2]), epilogue, y, kept)
     hidden = epilogue.hidden and (epilogue.hidden.epilogue.activation, epilogue.hidden.weight[1:-1])
-    key = x.device, x.dtype, weight[1:-1], epilogue.activation, hidden, tuned.changes, *config.items()
+    key = x.device, x.dtype, weight[1:-1], epilogue.activation, hidden, *config.items()
     if (tilings := _tilings.get(key)) is None:
         tilings = _tilings[key] = _load_tilings(x, weight, epilogue, config)
-    tiling = tilings[size_of(y.numel(), tilings["any"].multiprocessors)]
+    tiling = tilings[size_of(y.numel(), x.device)]
     tiling = tiling if _fits(tiling, weight, x.shape[2], crop, y.shape[2]) else tilings["any"]
     return _launch(tiling, x, weight, left, crop, epilogue, y, kept).run()
 
