@@ -161,15 +161,18 @@ class Engine:
         if is_last:
             self._started.record(self.graphs.stream)
         else:
-            self._checksum.start()
+            self._checksum.start(self.graphs.stream)
         try:
             with contextlib.suppress(GuardFailure), attempt():  # a genuine failure recurs in the next run
                 outputs = program(inputs)
         finally:  # always wait, as the GPU is still writing the checksum to pinned host memory
             if is_last:
-                with torch.cuda.stream(stream := urgent_stream(self.device)):
-                    stream.wait_event(self._started)
-                    self._checksum.start()
+                self._started.wait(stream := urgent_stream(self.device))
+                try:  # `with torch.cuda.stream` would take as long as five launches
+                    torch.cuda.set_stream(stream)
+                    self._checksum.start(stream)
+                finally:
+                    torch.cuda.set_stream(self.graphs.stream)
             version = self._checksum.result()
         return outputs, version
 

@@ -47,7 +47,7 @@ class _Recorder:
     def spell(self, value: Any) -> str:
         if isinstance(value, Tensor):
             if value.device != self._device and not value.ndim:  # a kernel takes it by value
-                return self.spell(value.item())
+                return f"torch.full([], {self.spell(value.item())}, dtype={value.dtype}, device=device)"
             if value not in self._names:
                 self.is_complete &= id(value) in self._weights and value.device == self._device
                 self._add_argument(value)

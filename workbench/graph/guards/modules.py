@@ -6,6 +6,7 @@ them, and every fast path reads or checksums the current weights instead.
 
 import contextlib
 import functools
+import gc
 import operator
 import weakref
 from collections import OrderedDict, deque
@@ -176,14 +177,18 @@ class StrictGuards:
         self._states = list(map(snapshots.of_module, modules))
         self._states[0][HIDDEN_STATE] = mock.ANY  # it refers to these guards, and a cycle would delay freeing them
         classes = {cls for module in modules for cls in type(module).__mro__} - {*nn.Module.__mro__}
-        self._configs = [*(config for config, _ in snapshots.configs), *classes]
-        self._config_states = [state for _, state in snapshots.configs] + [dict(vars(cls)) for cls in classes]
+        self._classes, self._class_states = list(classes), [dict(vars(cls)) for cls in classes]
+        self._configs, self._config_states = ([each[at] for each in snapshots.configs] for at in range(2))
         self._call, self._replacement, self._children = (
             nn.Module.__call__,
             replacement_of(root),
             [*vars(root)[CHILDREN]],
         )
-        self.covered = {*map(id, modules), *map(id, self._configs)}  # the objects whose attributes are guarded here
+        self.covered = {
+            *map(id, modules),
+            *map(id, self._configs),
+            *map(id, classes),
+        }  # the objects whose attributes are guarded here
         stores = [vars(module)[key] for module in modules for key in (PARAMETERS, BUFFERS, CHILDREN, *HOOKS)]
         self._empty, self._stores = [store for store in stores if not store], list(filter(None, stores))
         self._views = [store.values() for store in self._stores]
@@ -212,20 +217,22 @@ class StrictGuards:
         return list(map(Tensor.data_ptr, self._tensors)) == self._addresses
 
     def _dicts_unchanged(self) -> bool:
-        """Check the descendants' attributes, and all the modules' parameters, buffers, children and hooks."""
+        """Check the descendants' attributes, and all the modules' classes, parameters, buffers, children and hooks."""
         if not all(map(operator.is_, map(_STATE, self._descendants), self._dicts)):
             return False
         if self._writes is not None and self._writes == dict_writes.count():
             return list(map(operator.getitem, self._owners, self._keys)) == self._values
         self._checks += 1
         if self._checks == _WATCHED_FROM:
-            dict_writes.watch([*self._dicts, *self._stores, *self._empty])
+            class_dicts = gc.get_referents(*map(vars, self._classes))  # `vars` gives only a proxy of each
+            dict_writes.watch([*self._dicts, *self._stores, *self._empty, *class_dicts])
         writes = dict_writes.count() if self._checks >= _WATCHED_FROM else None
         unchanged = (
             not any(self._empty)
             and self._names == list(chain.from_iterable(self._stores))
             and all(map(operator.is_, chain.from_iterable(self._views), self._members))
             and self._states[1:] == self._dicts
+            and self._class_states == list(map(vars, self._classes))
         )
         self._writes = writes if unchanged else None
         return unchanged
@@ -246,9 +253,9 @@ class StrictGuards:
                 and self._types == list(map(type, self._descendants))
                 and self._states[0] == vars(root)
                 and self._children == list(vars(root)[CHILDREN])
+                and self._config_states == list(map(vars, self._configs))
                 and self._call is nn.Module.__call__
                 and self._replacement is replacement_of(root)
-                and self._config_states == list(map(vars, self._configs))
                 and self.storage_unchanged()
                 and self._layout_unchanged()
             )

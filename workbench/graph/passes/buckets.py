@@ -17,7 +17,7 @@ from ..ir import GuardFailure, Node, Subgraph, meta
 from ..program import Program
 from .outlining import Schedule, is_buffered, key_of, outline
 from .padded_runs import PaddedRun
-from .padding import Padding, resized
+from .padding import Padding, order_of, resized
 
 _BUCKETS_PER_OCTAVE = 3
 MIN_NODES = 8  # with fewer, padding a CUDA graph's inputs and copying its outputs costs as much as the launches saved
@@ -119,7 +119,7 @@ class Buckets:
             return self._direct(inputs)
         step = math.ceil(_BUCKETS_PER_OCTAVE * math.log2(-(-length // self._period)))
         rest = [size - rate * length for size, rate in zip(sizes, rates, strict=True)]
-        others = [(x.dtype, x.dim_order()) if is_buffered(x, device) else x for x in inputs if type(x) is not int]
+        others = [(x.dtype, order_of(x)) if is_buffered(x, device) else x for x in inputs if type(x) is not int]
         entry = self._graphs.get((id(self), step, *rates, *rest, key_of(others, device)), list, bucket=True)
         if len(entry) < 2:
             entry.append(self._build(inputs, length, step) if entry else self._direct)

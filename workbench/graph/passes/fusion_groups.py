@@ -137,7 +137,7 @@ def with_fusion_groups(graph: Subgraph) -> Graph:
     schedule, run, sizes = Schedule(), dict[Node, None](), size_nodes(graph)
 
     def end_run() -> None:
-        work = sum(2 if node.target in ops.COMPOSITES else bool(meta(node).operation) for node in run)
+        work = sum(1 + (node.target in ops.COMPOSITES) for node in run if node not in sizes)
         schedule.extend([list(run)] if work >= 2 else run)
         run.clear()
 

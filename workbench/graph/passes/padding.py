@@ -42,9 +42,14 @@ class Affine(NamedTuple):
         return cls(slope, offset) if all(slope * x + offset == y for x, y in zip(given, found, strict=True)) else None
 
 
+def order_of(x: Tensor) -> tuple[int, ...]:
+    """Return the axes from the outermost in memory to the innermost. `dim_order` would take as long as ten launches."""
+    return tuple(sorted(range(x.ndim), key=x.stride().__getitem__, reverse=True))
+
+
 def resized(x: Tensor, axis: int, length: int) -> Tensor:
     """Return x cut or repeated to this length, with its axes in the same order in memory."""
-    order = x.dim_order()
+    order = order_of(x)
     index = torch.arange(length, device=x.device) % x.shape[axis]
     return x.permute(order).index_select(order.index(axis), index).permute([order.index(at) for at in range(x.ndim)])
 

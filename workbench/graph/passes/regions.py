@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...kernels._common import torch_internals
 from ..cuda_graphs import GraphCache
 from ..ir import Subgraph, elements_of, map_leaves, meta, tensors_in
 from ..program import Program
@@ -53,7 +54,11 @@ class Region:
             return Replay(self._replayable, None), None, []
         with torch.inference_mode(False):  # or a later call outside inference mode could not write to them
             buffers = map_leaves(lambda each: torch.empty_like(each) if is_buffered(each, device) else each, inputs)
-        return Replay(self._replayable, self._graphs.pool), buffers, tensors_in(buffers)
+        return (
+            Replay(self._replayable, self._graphs.pool),
+            buffers,
+            [each for each in tensors_in(buffers) if each.device == device],
+        )
 
     def __call__(self, *inputs: Any) -> list[Any]:
         key = id(self), key_of(inputs, self._graphs.device)
@@ -69,8 +74,8 @@ class Region:
             return replay(inputs)
         if replay.graphed.would_sync:
             return self._direct(inputs)
-        for target, value in zip(targets, tensors_in(inputs), strict=True):
-            if target.device == self._graphs.device:
-                target.copy_(value)
+        torch_internals.foreach_copy(
+            targets, [each for each in tensors_in(inputs) if each.device == self._graphs.device]
+        )
         replay.noise.refill()
         return map_leaves(_cloned, replay(buffers))

@@ -4,6 +4,7 @@ import operator
 from numbers import Integral
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from ... import runtime
@@ -32,6 +33,8 @@ MAY_DO_NOTHING = {"to", "type", "type_as", "float", "half", "bfloat16", "cpu", "
 _MAY_RETURN_A_VIEW = {"reshape", "reshape_as", "contiguous", "flatten", "ravel"}
 _IN_PLACE_OPERATORS = ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")
 _AUGMENTED = {f"__i{name}__": name for name in (*_IN_PLACE_OPERATORS, "lshift", "rshift")}
+_ON_NUMBERS = {(name, 2): getattr(operator, name) for name in ("add", "sub", "mul")}
+_ON_NUMBERS |= {("div", 2): np.divide, ("ceil", 1): np.ceil, ("floor", 1): np.floor}
 LINEAR = "linear layer"  # `ops.linear`, which a pass makes
 _CONVOLUTION_ARGUMENTS = {
     LINEAR: ("input", "weight", "bias"),
@@ -81,6 +84,23 @@ def arguments(args: Any, kwargs: Any, names: tuple[str, ...], **defaults: Any) -
     """Return a call's arguments by name. Any beyond `names` are keyed by position, so that the caller notices them."""
     keys = [*names, *map(str, range(len(names), len(args)))]
     return {**defaults, **dict(zip(keys, args, strict=False)), **kwargs}
+
+
+def _in_float32(function: Any, *values: float) -> float:
+    return float(function(*map(np.float32, values)))
+
+
+def on_numbers(node: Node) -> tuple[Any, ...] | None:
+    """Return a call on Python's numbers that gives the same value as this operation on 0-d tensors, if we know one."""
+    name, dtype, operands = meta(node).operation, example(node).dtype, node.args
+    if node.kwargs or dtype not in (torch.int64, torch.float32):
+        return None
+    if name == "long" or (name, operands[1:]) == ("to", (torch.int64,)):
+        return int, operands[0]
+    name, operands = ("sub", operands[::-1]) if name == "__rsub__" else (name, operands)
+    if (function := _ON_NUMBERS.get((name, len(operands)))) and dtype == torch.float32:
+        return _in_float32, function, *operands
+    return (function, *operands) if function and len(operands) == 2 else None
 
 
 class Convolution(NamedTuple):

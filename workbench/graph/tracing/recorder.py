@@ -123,6 +123,7 @@ class Recorder(torch.overrides.TorchFunctionMode):
         self._literals: set[Node] = set()  # the constants that depend on no weight, so that their values may be read
         self.numbers: list[Symbolic] = []
         self.on_cpu: dict[Node, Node] = {}  # the CPU copy of each 0-d tensor computed from sizes and constants
+        self._numbers: dict[Node, Node] = {}  # of some of those, the value as a number
         self.read_only: set[object] = set()  # the groups of aliases that weights and inputs are in
         self.unusable: dict[int, tuple[str, str]] = {}  # by a tensor's id: its name, and why no graph can hold it
         self.flags_read: list[Tensor] = []  # the model's tensors whose `requires_grad` was read
@@ -430,9 +431,17 @@ class Recorder(torch.overrides.TorchFunctionMode):
             static = all(meta(each).static for each in nodes_in((args, kwargs)))
             self.on_cpu[node] = self._add(node.target, args, kwargs, Meta(static=static))
             info.scalar = result.item() if static else None
+            if call := functions.on_numbers(node):  # an operator on tensors takes ten times as long
+                operands = map_arg(call[1:], lambda each: self._item_of(each) if each in tensors else each)
+                self._numbers[node] = self._call(call[0], *operands, example=result.item())
+
+    def _item_of(self, node: Node) -> Node:
+        """Return the node that computes the value of a 0-d tensor as a number."""
+        return self._numbers.get(node) or self._call_once(Tensor.item, self.on_cpu[node])
 
     def _number_of(self, tensor: Tensor) -> Any:
-        return symbolic(self, self._call(Tensor.item, self.on_cpu[self.node_of(tensor)], example=tensor.item()))
+        meta(node := self._item_of(self.node_of(tensor))).example = tensor.item()
+        return symbolic(self, node)
 
     def _size_from_tensor(self, leaf: Any) -> Any:
         is_size = isinstance(leaf, Tensor) and leaf.dtype == torch.int64 and self.node_of(leaf) in self.on_cpu

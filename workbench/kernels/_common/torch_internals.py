@@ -273,9 +273,10 @@ def openmp_parallel() -> Callable[[Callable[[], None], int], None] | None:
 def foreach_copy(targets: list[Tensor], sources: list[Tensor]) -> None:
     """Copy many tensors in a few launches."""
     try:
-        torch._foreach_copy_(targets, sources)
+        if targets:
+            torch._foreach_copy_(targets, sources)
     except AttributeError as error:
-        warn_of_change("weights are cast one by one", error)
+        warn_of_change("tensors are copied one by one", error)
         for target, source in zip(targets, sources, strict=True):
             target.copy_(source)
 

@@ -5,6 +5,7 @@ Each 32-bit word is weighted by a scrambled form of its position, so moving or n
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -68,8 +69,8 @@ class Checksum:
         if blocks:
             self._hash = load_backend(__name__, self._backend).bind(table, self._sums)
 
-    def start(self) -> None:
-        """Start to compute the checksum. On a GPU, this does not wait for it."""
+    def start(self, stream: Any = None) -> None:
+        """Start to compute the checksum, without waiting for a GPU. Passing its current `stream` saves a look-up."""
         addresses = list(map(Tensor.data_ptr, self._tensors))
         try:
             if addresses != self._addresses:
@@ -81,7 +82,7 @@ class Checksum:
             self._hash()
         self._addresses = addresses
         if self._done:
-            self._done.record(torch.cuda.current_stream(self._device))
+            self._done.record(stream or torch.cuda.current_stream(self._device))
 
     def result(self) -> list[bytes]:
         """Return the checksum. This waits for it, but not for any work that was queued after `start`."""

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import operator
 import threading
 import weakref
 from collections.abc import Callable, Container, Hashable
@@ -25,7 +26,7 @@ from ...graph.summary import GraphListing
 from ...graph.tracing import check_traceable, trace
 from ...kernels._common import torch_internals
 from ...kernels._common.torch_internals import BUFFERS, CHILDREN, PARAMETERS
-from ...kernels._common.torch_modes import is_recorded, needs_custom_op, why_no_custom_kernel
+from ...kernels._common.torch_modes import PLAIN_TENSORS, is_recorded, needs_custom_op, why_no_custom_kernel
 from ...kernels.conv.tiling import prefers_cudnn
 from ...patch import Patch
 from ...reasons import Declined, Reason, bypass, decline, warn_of
@@ -59,16 +60,23 @@ class _Call:
     def _describe(self, plain: Callable[[Any], object]) -> Hashable:
         def leaf(value: Any) -> object:
             if not isinstance(value, Tensor):
-                return plain(value)
+                return repr(plain(value))
             # Seeded noise depends on the layout, which is ambiguous for an axis of size 1, so the key notes those.
-            return value.ndim, *Example.of(value)[1:], value.requires_grad, [size == 1 for size in value.shape[-2:]]
+            shape, is_transposed = (1, 1, *value.shape), not value.is_contiguous() and Example.of(value).transposed
+            return (
+                len(shape),
+                value.dtype,
+                value.device,
+                is_transposed,
+                value.requires_grad,
+                shape[-2] == 1,
+                shape[-1] == 1,
+            )
 
-        return (
-            self.method,
-            repr(map_leaves(leaf, (self.args, self.kwargs))),
-            global_settings(),
-            torch.get_default_dtype(),
-        )
+        values = (*self.args, *self.kwargs.values())
+        is_flat = len(values) == len(self.leaves) and all(map(operator.is_, values, self.leaves))
+        nesting = tuple(self.kwargs) if is_flat else repr(map_leaves(lambda _: 0, (self.args, self.kwargs)))
+        return self.method, nesting, *map(leaf, self.leaves), global_settings(), torch.get_default_dtype()
 
     @property
     def kind(self) -> Hashable:
@@ -142,7 +150,7 @@ def _check_mode(module: nn.Module, inputs: list[Tensor]) -> Tensor:
     if (weight := _first_filter(module)) is None:
         raise decline("weights_elsewhere")
     tensors = [weight, *inputs]
-    if mode := next(filter(None, map(why_no_custom_kernel, tensors)), None):
+    if mode := why_no_custom_kernel(next((each for each in tensors if type(each) not in PLAIN_TENSORS), weight)):
         raise decline("under_mode", mode, warns=False)
     if needs_custom_op(tensors):  # a dispatch mode is watching it, as in a profile or a stream's measurement
         raise bypass()

@@ -32,6 +32,7 @@ class _Tiling(NamedTuple):
     max_programs: int  # for each clip, if they are persistent
     max_splits: int
     multiprocessors: int
+    reciprocals: tuple[int, int]  # of the loop's steps for each tap, and of the stride, for `kernel._quotient`
     vectors: tuple[int, ...]
     constants: tuple[int, ...]
     options: tuple[int, tuple[int, ...], bool, int]  # the last fields of a Launch
@@ -78,9 +79,11 @@ def _tiling(x: Tensor, weight: PackedWeight, epilogue: Epilogue, config: Config,
         mode.value, precision.value, fast_sine, in_width, out_width, block_t, block_n - extra, block_k, extra, part,
         code * (code > LEAKY_RELU.value), bool(hidden), splits, tma, persistent, use_pdl,
     )  # fmt: skip
-    # Adding up the parts of a split sum takes as long as 768 bytes of each row of the product do.
-    max_splits = min(weight.taps * weight.in_channels * dtype.itemsize // 1536, kernel.MAX_SPLITS.value) * splits
-    blocks, sizes = (block_k, block_n - extra, extra, part) * tma, (max_splits, card.multiprocessors)
+    # Adding up the parts of a split sum takes about as long as multiplying rows of 1536 bytes does.
+    row_bytes = weight.taps * weight.in_channels * dtype.itemsize * (3 if weight.remainders else 1)
+    max_splits = min(row_bytes // 1536, kernel.MAX_SPLITS.value) * splits
+    reciprocals = cdiv(1 << 31, cdiv(weight.in_channels, block_k)), cdiv(1 << 31, weight.step)
+    blocks, sizes = (block_k, block_n - extra, extra, part) * tma, (max_splits, card.multiprocessors, reciprocals)
     options = warps, _ALIGNED, use_pdl, stages
     return _Tiling(
         block_t, block_n, blocks, per_multiprocessor * card.multiprocessors, *sizes, vectors, constants, options
@@ -132,7 +135,7 @@ def _launch(
     scalars = (
         *(_descriptors(tiling, x, weight, outputs) if tiling.blocks else (None,) * 7),
         in_length, out_length, *tiling.vectors, taps, step, dilation, phases, interleave, left, crop, programs, splits,
-        int(lengths is not None), _clips(bias), _clips(scale), _clips(shift), _clips(gate), len(residuals),
+        int(lengths is not None), *tiling.reciprocals, _clips(bias), _clips(scale), _clips(shift), _clips(gate), len(residuals),
         float(factor), int(keep_input), int(epilogue.to_tf32), _CODES[activation], float(slope), _clips(inner.bias),
         _CODES[inner.activation], float(inner.slope),
     )  # fmt: skip

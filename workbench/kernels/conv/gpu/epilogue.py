@@ -45,7 +45,9 @@ def apply_activation(
     if code == SNAKE:
         y = activate(y, snake[0], snake[1], FAST_SINE)
     elif code > LEAKY_RELU:
-        if COSTLY == ELU:
+        if COSTLY == ELU and FAST_SINE:  # as for the sine, a narrow type hides the error of the short form
+            y = tl.where(y < 0, tl.where(y > -0.004, y + 0.5 * y * y, tl.exp(y) - 1), y)
+        elif COSTLY == ELU:
             y = tl.where(y < 0, _expm1(-tl.abs(y)), y)
         elif COSTLY == SILU:
             e = tl.exp(-tl.abs(y))

@@ -34,6 +34,12 @@ def _dot(x: tl.tensor, w: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) 
 
 
 @triton.jit
+def _quotient(n: tl.tensor, reciprocal: tl.tensor) -> tl.tensor:
+    """Return n // d, given ⌈2³¹ / d⌉, if n · d < 2³¹. A division in each step of the loop would delay the tensor cores."""
+    return tl.umulhi(tl.cast(2 * n, tl.uint32), reciprocal.to(tl.uint32)).to(tl.int32)
+
+
+@triton.jit
 def _load_weights(
     w: tl.tensor, first: tl.tensor, columns: tl.tensor, j: tl.tensor, depth: tl.tensor, COUNT: tl.constexpr,
     USE_TMA: tl.constexpr,
@@ -155,7 +161,7 @@ def conv_kernel(
     r0_blocks: tl.tensor, r1_blocks: tl.tensor,
     in_length: tl.int32, out_length: tl.int32, in_vectors: tl.int32, column_vectors: tl.int32, out_vectors: tl.int32,
     taps: tl.int32, step: tl.int32, dilation: tl.int32, phases: tl.int32, interleave: tl.int32, left: tl.int32,
-    crop: tl.int32, programs: tl.int32, splits: tl.int32, masked: tl.int32,
+    crop: tl.int32, programs: tl.int32, splits: tl.int32, masked: tl.int32, per_steps: tl.int64, per_step: tl.int64,
     bias_clips: tl.int32, scale_clips: tl.int32, shift_clips: tl.int32, gate_clips: tl.int32, residuals: tl.int32,
     factor: tl.float32, keep_input: tl.int32, to_tf32: tl.int32, activation: tl.int32, slope: tl.float32,
     hidden_bias_clips: tl.int32, hidden_activation: tl.int32, hidden_slope: tl.float32,
@@ -173,7 +179,6 @@ def conv_kernel(
     """
     PARTS: tl.constexpr = (BLOCK_N + EXTRA_N) // PART_N
     UNROLL: tl.constexpr = PARTS if PERSISTENT or (USE_TMA and EXTRA_N > 0 and not IS_UNIT) else 1
-    pdl_wait(USE_PDL)
     in_channels, columns, out_channels = in_vectors * IN_WIDTH, column_vectors * OUT_WIDTH, out_vectors * OUT_WIDTH
     depth, program = taps * in_channels, tl.program_id(0) // splits if SPLIT_K else tl.program_id(0)
     clip, first_tile = program // programs, program % programs
@@ -182,17 +187,20 @@ def conv_kernel(
     rows = tl.cdiv(out_end + (0 if USE_TMA else crop), phases * interleave) * interleave
     column_blocks = tl.cdiv(columns, BLOCK_N + EXTRA_N)
     tiles = tl.cdiv(rows, BLOCK_T) * column_blocks
+    pdl_wait(USE_PDL)
     if first_tile >= tiles:
         return
     x_ptr += clip.to(tl.int64) * in_length * in_channels
     if USE_TMA:
+        steps, left_rows = tl.cdiv(in_channels, BLOCK_K), tl.where(left > 0, left + step - 1, left) // step
+        first_phase = left_rows * step - left
         reach = (taps - 1) * dilation - left + 1 + tl.minimum(crop, 1)  # row r reads no time from r · step + reach on
         last_block = (tiles - 1 - (tiles - 1 - first_tile) % programs) // column_blocks
         if (in_end < in_length) & ((last_block * BLOCK_T + BLOCK_T - 1) * step + reach > in_end):
             _zero_past_end(x_ptr, in_end, tl.minimum((rows - 1) * step + reach, in_length), in_channels, USE_PTX)
 
     if MODE == DENSE:
-        first_k, stop_k = 0, taps * tl.cdiv(in_channels, BLOCK_K) if USE_TMA else tl.cdiv(depth, BLOCK_K)
+        first_k, stop_k = 0, taps * steps if USE_TMA else tl.cdiv(depth, BLOCK_K)
         if SPLIT_K:
             first_k = tl.program_id(0) % splits * tl.cdiv(stop_k, splits)
             stop_k = tl.minimum(first_k + tl.cdiv(stop_k, splits), stop_k)
@@ -203,7 +211,7 @@ def conv_kernel(
         tile = index if PERSISTENT else first_tile
         first_row, first_column = tile // column_blocks * BLOCK_T, tile % column_blocks * (BLOCK_N + EXTRA_N)
         if USE_TMA:  # the phases that the crop moves to the row before take their inputs from one row later
-            in_start = (first_row + (first_column < crop * out_channels).to(tl.int32)) * step - left
+            in_row = first_row + (first_column < crop * out_channels).to(tl.int32) - left_rows
         else:  # pointers advance to the tile's first sample in 64 bits. Times are relative to it, so offsets fit 32
             row = first_row % interleave + tl.arange(0, BLOCK_T)
             in_start = first_row // interleave * step - left
@@ -217,10 +225,10 @@ def conv_kernel(
         if MODE == DENSE:
             for k in range(first_k, stop_k):
                 if USE_TMA:
-                    tap, c = k // tl.cdiv(in_channels, BLOCK_K), k % tl.cdiv(in_channels, BLOCK_K) * BLOCK_K
-                    j, t = tap * in_channels + c, in_start + tap * dilation
-                    q = tl.where(t < 0, t - step + 1, t) // step  # rounded down
-                    x = tl.reshape(x_blocks.load([clip, t - q * step, q, c]), [BLOCK_T, BLOCK_K])
+                    tap = _quotient(k, per_steps)
+                    c, t = (k - tap * steps) * BLOCK_K, first_phase + tap * dilation
+                    j, q = tap * in_channels + c, _quotient(t, per_step)
+                    x = tl.reshape(x_blocks.load([clip, t - q * step, in_row + q, c]), [BLOCK_T, BLOCK_K])
                 else:
                     j = k * BLOCK_K + tl.arange(0, BLOCK_K)  # tap · in_channels + channel
                     tap = j // in_channels
