@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import runtime
+from ..kernels import tuned
 from ..kernels._common import torch_internals
 from ..kernels.checksum import Checksum
 from . import ops
@@ -105,6 +106,7 @@ class Engine:
         self._unfolded, self._direct = Program(graph), Program(folded)
         self.graphs = GraphCache(device, MAX_GRAPHS, persistent=any(map(_may_use_cublas, calls)), by_flags=False)
         self._folded, self._bucketed, self._has_regions = folded, bucketed, cuda_graphs and bool(self.graphs.pool)
+        self._tuned_at = tuned.changes
         self._needs_host = any(meta(node).needs_host for node in folded.calls)
         read = {source for node in folded.calls for source in node.all_input_nodes}
         self._read_in_replay = [value for node, value in constants.items() if node in read]
@@ -159,15 +161,18 @@ class Engine:
         if is_last:
             self._started.record(self.graphs.stream)
         else:
-            self._checksum.start()
+            self._checksum.start(self.graphs.stream)
         try:
             with contextlib.suppress(GuardFailure), attempt():  # a genuine failure recurs in the next run
                 outputs = program(inputs)
         finally:  # always wait, as the GPU is still writing the checksum to pinned host memory
             if is_last:
-                with torch.cuda.stream(stream := urgent_stream(self.device)):
-                    stream.wait_event(self._started)
-                    self._checksum.start()
+                self._started.wait(stream := urgent_stream(self.device))
+                try:  # `with torch.cuda.stream` would take as long as five launches
+                    torch.cuda.set_stream(stream)
+                    self._checksum.start(stream)
+                finally:
+                    torch.cuda.set_stream(self.graphs.stream)
             version = self._checksum.result()
         return outputs, version
 
@@ -188,6 +193,9 @@ class Engine:
             )
         on_gpu = self.device.type == "cuda" or self.graphs.pool
         with self.graphs.exclusive():
+            if self._tuned_at != tuned.changes:  # the CUDA graphs hold the old configs
+                self._tuned_at = tuned.changes
+                self.graphs.clear()
             if on_gpu and self._was_unchanged and not self.frozen:
                 outputs, version = self._speculate(program, inputs, attempt)
                 if version == self._prepared_from and outputs is not None:

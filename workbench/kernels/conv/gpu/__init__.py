@@ -8,13 +8,12 @@ import torch
 from torch import Tensor
 
 from .... import runtime
-from ... import tuned
 from ..._common import cdiv
 from ..._common.launch import Card, Launch, card_of, placeholder, supports_pdl
 from ..._common.validation import Config
 from .. import reference
-from ..op import MAX_RESIDUALS, Epilogue, layer_key, output_channels
-from ..tiling import MAX_SPLIT_TILES, SIZES, default_config, has_tma, load_width, pack, size_of, suits_tma  # noqa: F401
+from ..op import MAX_RESIDUALS, Epilogue, output_channels, size_of
+from ..tiling import MAX_SPLIT_TILES, SIZES, default_config, has_tma, load_width, pack, suits_tma  # noqa: F401
 from ..weights import PackedWeight
 from . import kernel
 from .epilogue import LEAKY_RELU
@@ -33,6 +32,7 @@ class _Tiling(NamedTuple):
     max_programs: int  # for each clip, if they are persistent
     max_splits: int
     multiprocessors: int
+    reciprocals: tuple[int, int]  # of the loop's steps for each tap, and of the stride, for `kernel._quotient`
     vectors: tuple[int, ...]
     constants: tuple[int, ...]
     options: tuple[int, tuple[int, ...], bool, int]  # the last fields of a Launch
@@ -79,9 +79,11 @@ def _tiling(x: Tensor, weight: PackedWeight, epilogue: Epilogue, config: Config,
         mode.value, precision.value, fast_sine, in_width, out_width, block_t, block_n - extra, block_k, extra, part,
         code * (code > LEAKY_RELU.value), bool(hidden), splits, tma, persistent, use_pdl,
     )  # fmt: skip
-    # Adding up the parts of a split sum takes as long as 768 bytes of each row of the product do.
-    max_splits = min(weight.taps * weight.in_channels * dtype.itemsize // 1536, kernel.MAX_SPLITS.value) * splits
-    blocks, sizes = (block_k, block_n - extra, extra, part) * tma, (max_splits, card.multiprocessors)
+    # Adding up the parts of a split sum takes about as long as multiplying rows of 1536 bytes does.
+    row_bytes = weight.taps * weight.in_channels * dtype.itemsize * (3 if weight.remainders else 1)
+    max_splits = min(row_bytes // 1536, kernel.MAX_SPLITS.value) * splits
+    reciprocals = cdiv(1 << 31, cdiv(weight.in_channels, block_k)), cdiv(1 << 31, weight.step)
+    blocks, sizes = (block_k, block_n - extra, extra, part) * tma, (max_splits, card.multiprocessors, reciprocals)
     options = warps, _ALIGNED, use_pdl, stages
     return _Tiling(
         block_t, block_n, blocks, per_multiprocessor * card.multiprocessors, *sizes, vectors, constants, options
@@ -133,7 +135,7 @@ def _launch(
     scalars = (
         *(_descriptors(tiling, x, weight, outputs) if tiling.blocks else (None,) * 7),
         in_length, out_length, *tiling.vectors, taps, step, dilation, phases, interleave, left, crop, programs, splits,
-        int(lengths is not None), _clips(bias), _clips(scale), _clips(shift), _clips(gate), len(residuals),
+        int(lengths is not None), *tiling.reciprocals, _clips(bias), _clips(scale), _clips(shift), _clips(gate), len(residuals),
         float(factor), int(keep_input), int(epilogue.to_tf32), _CODES[activation], float(slope), _clips(inner.bias),
         _CODES[inner.activation], float(inner.slope),
     )  # fmt: skip
@@ -170,8 +172,7 @@ def _load_tilings(x: Tensor, weight: PackedWeight, epilogue: Epilogue, config: C
     like = x.new_empty(1, weight.step * weight.phases, output_channels(weight, epilogue)).mT
 
     def tiling_for(size: str, tma: bool = True) -> _Tiling:
-        stored = tuned.configs_of(x.device).get(layer_key(weight, epilogue, x.dtype, size), {})
-        settings = {**default_config(weight, card.architecture, size, is_unit), **stored, **config}
+        settings = {**default_config(weight, card.architecture, size, is_unit), **config}
         return _tiling(x, weight, epilogue, settings, card, tma)
 
     def error_of(tiling: _Tiling) -> runtime.KernelError | None:
@@ -202,10 +203,10 @@ def convolve(
     if weight.library:
         return pointwise(reference.product(x, weight, left, crop, y.shape[2]), epilogue, y, kept)
     hidden = epilogue.hidden and (epilogue.hidden.epilogue.activation, epilogue.hidden.weight[1:-1])
-    key = x.device, x.dtype, weight[1:-1], epilogue.activation, hidden, tuned.changes, *config.items()
+    key = x.device, x.dtype, weight[1:-1], epilogue.activation, hidden, *config.items()
     if (tilings := _tilings.get(key)) is None:
         tilings = _tilings[key] = _load_tilings(x, weight, epilogue, config)
-    tiling = tilings[size_of(y.numel(), tilings["any"].multiprocessors)]
+    tiling = tilings[size_of(y.numel(), x.device)]
     tiling = tiling if _fits(tiling, weight, x.shape[2], crop, y.shape[2]) else tilings["any"]
     return _launch(tiling, x, weight, left, crop, epilogue, y, kept).run()
 
