@@ -53,7 +53,9 @@ def test_each_form_with_a_whole_epilogue(dtype, length, inputs, outputs, taps, g
     if transposed:
         product = F.conv_transpose1d(x.double(), weight.double(), None, stride)[..., start:]
     else:
-        product = F.conv1d(F.pad(x.double(), (left, 40)), weight.double(), None, stride, 0, dilation, groups)[..., start:]
+        product = F.conv1d(F.pad(x.double(), (left, 40)), weight.double(), None, stride, 0, dilation, groups)[
+            ..., start:
+        ]
     (bias, shift), scale = torch.randn(2, 3, outputs), torch.rand(1, outputs)
     residuals = tuple(map(between_nans, torch.randn(2, *product.shape).to(dtype)))
     epilogue = op.Epilogue(bias, scale, shift, residuals=residuals, factor=0.5, activation="relu", keep_input=True)
@@ -79,7 +81,9 @@ def test_gelu_is_accurate_to_rounding_even_in_its_tail():
     """In the tail, rounding x alone changes the result by x² half-ulps."""
     x = torch.linspace(-12, 12, 20001).view(1, 1, -1)
     exact = x.double().numpy()
-    error = op.pointwise(channels_last(x), op.Epilogue(activation="gelu"), "numba")[0].numpy() - exact * special.ndtr(exact)
+    error = op.pointwise(channels_last(x), op.Epilogue(activation="gelu"), "numba")[0].numpy() - exact * special.ndtr(
+        exact
+    )
     assert (abs(error) <= 2**-24 * (6 + exact.clip(None, 0) ** 2) * abs(exact * special.ndtr(exact))).all()
 
 

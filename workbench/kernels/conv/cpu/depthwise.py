@@ -65,4 +65,6 @@ def convolve(
         x, epilogue, y, kept,
         w=w, taps=taps, step=step, dilation=dilation, phases=phases, left=left, crop=crop, rows=rows, span=span,
     )  # fmt: skip
-    run_job("conv1d" if taps else "pointwise", _kernel, job, batch * cdiv(length, rows * span), y.numel() * (1 + taps // 2))
+    run_job(
+        "conv1d" if taps else "pointwise", _kernel, job, batch * cdiv(length, rows * span), y.numel() * (1 + taps // 2)
+    )

@@ -39,7 +39,9 @@ def _suits_winograd(weight: PackedWeight) -> bool:
     """Return whether `winograd.py` applies and gains. A stride counts as that many times more channels."""
     matrix, channels, _, taps, step, dilation, *_ = weight
     applies = not taps % step and not step * channels % LANES and dilation <= (16 if step == 1 else 1)
-    return applies and taps > step and min(step * channels, len(matrix)) >= 32 and matrix.numel() <= _MAX_WINOGRAD_WEIGHT
+    return (
+        applies and taps > step and min(step * channels, len(matrix)) >= 32 and matrix.numel() <= _MAX_WINOGRAD_WEIGHT
+    )
 
 
 def pack(weight: Tensor, geometry: Geometry) -> PackedWeight:
@@ -135,7 +137,12 @@ def _write_rows(job: Any, vectors: int, clip: int, start: int, rows: int, column
 def _kernel(job: Any) -> None:
     """Compute tasks, each of which is a tile of rows, and a part of the columns that has `at_once` panels."""
     channels, dilation, advance, tile, winograd = job.in_channels, job.dilation, job.advance, job.tile, job.winograd
-    width, panels, stride, tiles = job.width, cdiv(job.columns, job.width), job.at_once * job.width, cdiv(job.rows, tile)
+    width, panels, stride, tiles = (
+        job.width,
+        cdiv(job.columns, job.width),
+        job.at_once * job.width,
+        cdiv(job.rows, tile),
+    )
     segments, tap = cdiv(job.taps, GROUP), dilation * channels  # `tap` is the distance in x from one tap to the next
     halo = (GROUP * segments - 1) * tap if winograd else (job.taps - 1) * tap + channels - advance
 
