@@ -111,3 +111,18 @@ def test_a_kernel_that_cannot_allocate_raises(monkeypatch):
     job["size"] = 1 << 58
     with pytest.raises(MemoryError):
         numba_launch.run_job("test", jit(kernel), job, 4, 1 << 30)
+
+
+@pytest.mark.matrix
+def test_types_that_separate_processes_have_cached_keep_their_own_code(python, tmp_path):
+    """A short signal is launched from Python, and a long one by the address of the kernel's machine code."""
+    script = """
+        import torch, workbench as wb
+        for length in (9, 3000):
+            for dtype in ({}):
+                x, weight = torch.randn(1, 32, length).to(dtype), torch.randn(32, 32, 3).to(dtype)
+                exact = torch.conv1d(x.double(), weight.double())
+                assert (wb.conv1d(x, weight) - exact).norm() < 0.01 * exact.norm()
+    """
+    for dtypes in ("torch.float16,", "torch.bfloat16,", "torch.float16, torch.bfloat16"):
+        python(script.format(dtypes), NUMBA_CACHE_DIR=str(tmp_path))

@@ -2,8 +2,8 @@
 
 Such a kernel is `kernel(first, last, arguments)`: a range of tiles, and an int64 array of sizes and tensors' addresses.
 
-A vocoder's kernels are too short to be launched from Python on each thread. So each is `kernel(job)`, where the job is
-one NumPy record. OpenMP calls its machine code directly, and the threads share out the job's tasks with `next_task`.
+A vocoder's kernels are too short to be launched from Python on each thread. So each takes a job, which is one
+NumPy record. OpenMP calls its machine code directly, and the threads share out the job's tasks with `next_task`.
 """
 
 import ctypes
@@ -20,7 +20,7 @@ from numba import types
 from numba.extending import intrinsic
 from torch import Tensor
 
-from .numba_utils import FREED, SAMPLES_PER_TASK, jit, parallel_for
+from .numba_utils import FREED, SAMPLES_PER_TASK, STORAGE, jit, parallel_for
 from .torch_internals import linked_libraries, openmp_parallel, profiler_range
 
 FLOAT32, FLOAT16, INT64, BOOL = np.float32(0), np.int16(0), np.int64(0), np.uint8(0)  # for `array_at`
@@ -100,28 +100,33 @@ def _thread_number() -> int | None:
 
 
 @functools.cache
-def _on_openmp_threads(kernel: Any, job_type: np.dtype) -> Any:
-    """Compile a kernel, and return a function `(address of a job, threads, 0)` that runs it on PyTorch's threads."""
-    compiled = kernel.get_compile_result(types.void(numba.from_dtype(job_type)))
+def _on_openmp_threads(kernel: Any, job_type: np.dtype, dtypes: tuple[torch.dtype, ...]) -> Any:
+    """Compile a kernel, and return a function `(address of a job, threads, 0)` that runs it on PyTorch's threads.
+
+    OpenMP passes the job alone. The other arguments only select a compilation, and their values are never used.
+    """
+    arguments = job_type, *(np.dtype(STORAGE[dtype]) for dtype in dtypes)
+    compiled = kernel.get_compile_result(types.void(*map(numba.from_dtype, arguments)))
     prototype = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
     return functools.partial(prototype(("GOMP_parallel", linked_libraries())), types.CompileResultWAP(compiled).address)
 
 
-def run_job(name: str, kernel: Any, job: np.ndarray, tasks: int, work: int) -> None:
-    """Call `kernel(job[0])` on every thread, or on this one if there is little `work`.
+def run_job(name: str, kernel: Any, job: np.ndarray, tasks: int, work: int, *dtypes: torch.dtype) -> None:
+    """Call `kernel(job[0], *a scalar of each dtype)` on every thread, or on this one if there is little `work`.
 
     The record starts with the int64 `JOB_FIELDS`, which are set here. OpenMP drops a kernel's exception, so a kernel
     must allocate all its memory before it claims a task.
     """
-    threads, record = torch.get_num_threads(), job[0]
+    threads = torch.get_num_threads()
     native = threads > 1 and work >= SAMPLES_PER_TASK and openmp_parallel()
     counters = (ctypes.c_int64 * (threads * _COUNTER_STRIDE))()
     sharing = (threads, _thread_number()) if native else (1, 0)
     struct.pack_into("=4q", job.data, 0, tasks, ctypes.addressof(counters), *sharing)
     if not native:
-        return parallel_for(name, lambda first, last: kernel(record), min(threads, tasks), work)
+        likes = [np.dtype(STORAGE[dtype]).type(0) for dtype in dtypes]
+        return parallel_for(name, lambda first, last: kernel(job[0], *likes), min(threads, tasks), work)
     with profiler_range(f"workbench::{name}"):
-        _on_openmp_threads(kernel, job.dtype)(job.ctypes.data, threads, 0)
+        _on_openmp_threads(kernel, job.dtype, dtypes)(job.ctypes.data, threads, 0)
     if not counters[0]:
         raise MemoryError(f"no thread could allocate the buffers of {name}")
     return None

@@ -12,14 +12,15 @@ from ..._common.numba_utils import jit, load
 from ...snake.cpu_filters import load_as_float32
 from ..op import Epilogue
 from ..weights import PackedWeight
-from .epilogue import CHUNK, TILED_ROWS, address, make_job, repeat, scratch, tile_vectors, vector_size, write
+from .epilogue import CHUNK, TILED_ROWS, address, repeat, scratch, tile_vectors, vector_size, write
+from .job import make_job
 
 
 @jit
-def _kernel(job: Any) -> None:
-    channels, phases, size = job.channels, job.phases, job.rows * job.channels
-    # Where consecutive outputs read consecutive inputs, the taps are tiled, and one loop covers all the chunk's rows.
-    run = size if job.step == phases == 1 else channels
+def _kernel(job: Any, x_like: Any, y_like: Any) -> None:
+    channels, phases, size = job.channels, job.phases, job.tile * job.channels
+    # Where consecutive outputs read consecutive inputs, the taps are tiled, and one loop covers all a tile's rows.
+    run = size if job.advance == channels and phases == 1 else channels
     memory = scratch(size + job.taps * phases * run + TILED_ROWS * vector_size(job) + 16)
     product, taps = address(memory), address(memory) + 4 * size
     vectors = (taps + 4 * job.taps * phases * run + 63) & -64
@@ -33,9 +34,9 @@ def _kernel(job: Any) -> None:
             break
         clip, part = divmod(task, parts)
         if clip != tiled_for:
-            tile_vectors(job, clip, vectors)
+            tile_vectors(job, y_like, clip, vectors)
             tiled_for = clip
-        x, first = array_at(job.x, clip, job.x_length, job.x_like), part * job.span * size
+        x, first = array_at(job.x, clip, job.x_length, x_like), part * job.span * size
         for start in range(first, min(first + job.span * size, job.y_length), size):
             v = array_at(product, 0, min(size, job.y_length - start), FLOAT32)
             if job.taps:
@@ -43,14 +44,14 @@ def _kernel(job: Any) -> None:
             else:
                 load_as_float32(x[start : start + len(v)], v)
             for at in range(0, len(v) if job.taps else 0, run):
-                group, phase = divmod((start + at) // channels + job.crop, phases)
+                group, phase = divmod((start + at + job.crop) // channels, phases)
                 for k in range(job.taps):
-                    source = (group * job.step + k * job.dilation - job.left) * channels
+                    source = group * job.advance + k * job.dilation * channels - job.left
                     tap = array_at(taps, k * phases + phase, run, FLOAT32)
                     # Unsigned indices skip Numba's check for negative ones, so the loop vectorises.
                     for i in range(max(-source, 0), min(run, len(v) - at, len(x) - source)):
                         v[np.uint64(at + i)] += load(x, np.uint64(source + i)) * tap[np.uint64(i)]
-            write(job, vectors, clip, start, len(v), product)
+            write(job, y_like, vectors, clip, start, len(v), product)
     memory[0] = 0  # Numba frees an array after its last use
 
 
@@ -60,11 +61,10 @@ def convolve(
     batch, channels, length = y.shape
     w, taps, step, dilation, phases = (weight.matrix.data_ptr(), *weight[3:7]) if weight else (0, 0, 1, 1, 1)
     rows = min(max(CHUNK // channels, 1), length)
-    span = cdiv(batch * length, 8 * torch.get_num_threads() * rows)  # the chunks in a task
+    span = cdiv(batch * length, 8 * torch.get_num_threads() * rows)  # the tiles in a task
     job = make_job(
-        x, epilogue, y, kept,
-        w=w, taps=taps, step=step, dilation=dilation, phases=phases, left=left, crop=crop, rows=rows, span=span,
+        x, epilogue, y, kept, w=w, taps=taps, dilation=dilation, phases=phases, advance=step * channels,
+        left=left * channels, crop=crop * channels, tile=rows, span=span,
     )  # fmt: skip
-    run_job(
-        "conv1d" if taps else "pointwise", _kernel, job, batch * cdiv(length, rows * span), y.numel() * (1 + taps // 2)
-    )
+    tasks, work = batch * cdiv(length, rows * span), y.numel() * (1 + taps // 2)
+    run_job("conv1d" if taps else "pointwise", _kernel, job, tasks, work, x.dtype, y.dtype)

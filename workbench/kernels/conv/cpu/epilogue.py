@@ -1,20 +1,16 @@
-"""The epilogue in Numba, and the job that describes a convolution to a kernel.
+"""The epilogue in Numba. A `job` is the record of `job.py`, and `like` is a scalar of the output's type.
 
 The loops treat a chunk of time steps × channels as one flat array, so they vectorise even with few channels.
 """
 
-import functools
 from typing import Any
 
 import numpy as np
-import torch
 from numpy import float32 as f32
-from torch import Tensor
 
-from ..._common.numba_launch import FLOAT32, JOB_FIELDS, array_at, as_integer
-from ..._common.numba_utils import STORAGE, bits_to_float, jit, jit_inline, load, store
+from ..._common.numba_launch import FLOAT32, array_at
+from ..._common.numba_utils import bits_to_float, jit, jit_inline, load, store
 from ...snake.cpu import activate
-from ..op import MAX_RESIDUALS, Epilogue
 from ..reference import ACTIVATIONS, EXPM1
 
 E0, E1, E2, E3, E4, E5, E6 = map(f32, EXPM1)
@@ -25,31 +21,6 @@ SNAKE, RELU, LEAKY_RELU, ELU, SILU, TANH, GELU = range(1, len(ACTIVATIONS))
 CHUNK = 1024  # values per pass of the epilogue, chosen so that they and the per-channel vectors fit the L1 cache
 # The rows of the tiled vectors: those of `Epilogue.vectors`, and two that stand in for absent operands.
 _BIAS, _SCALE, _SHIFT, _ALPHA, _GAIN, _GATE, _NO_BIAS, _NO_RESIDUAL, TILED_ROWS = range(9)
-
-# A job's integers. Tensors are addresses, and 0 if absent. Lengths count the values of one clip.
-_FIELDS = "x x_length y y_length kept channels bias scale shift alpha gain gate per_clip first second activation"
-
-
-@functools.cache
-def _job_type(x: torch.dtype, y: torch.dtype, names: tuple[str, ...]) -> np.dtype:
-    """Return the type of a job. Its fields `x_like` and `y_like` select the kernel's compilation by their types."""
-    integers = [(name, "=i8") for name in (*JOB_FIELDS, *_FIELDS.split(), *names)]
-    others = [("factor", "=f4"), ("slope", "=f4"), ("x_like", STORAGE[x]), ("y_like", STORAGE[y])]
-    return np.dtype(integers + others, align=True)
-
-
-def make_job(x: Tensor, epilogue: Epilogue, y: Tensor, kept: Tensor, **sizes: int) -> np.ndarray:
-    """Return a job for `run_job`, which also has the fields `sizes`. The caller keeps the tensors alive."""
-    (batch, channels, length), vectors = y.shape, epilogue.vectors
-    per_clip = sum(1 << i for i, v in enumerate(vectors) if v is not None and len(v) > 1) if batch > 1 else 0
-    residuals = (*epilogue.residuals, *[None] * MAX_RESIDUALS)[:MAX_RESIDUALS]
-    values = (
-        *[0] * len(JOB_FIELDS), as_integer(x), x.numel() // batch, y.data_ptr(), channels * length,
-        kept.data_ptr() * epilogue.keep_input, channels, *map(as_integer, vectors), per_clip,
-        *map(as_integer, residuals), ACTIVATIONS.index(epilogue.activation),
-        *sizes.values(), epilogue.factor, epilogue.slope, 0, 0,
-    )  # fmt: skip
-    return np.array([values], _job_type(x.dtype, y.dtype, tuple(sizes)))
 
 
 @jit
@@ -79,8 +50,13 @@ def scratch(size: int) -> np.ndarray:
 
 
 @jit_inline
-def address(array: np.ndarray) -> int:
+def address(array: np.ndarray) -> Any:
     return np.int64(array.ctypes.data)
+
+
+@jit_inline
+def itemsize_of(like: Any) -> int:
+    return array_at(0, 0, 0, like).itemsize
 
 
 @jit_inline
@@ -90,7 +66,7 @@ def vector_size(job: Any) -> int:
 
 
 @jit
-def tile_vectors(job: Any, clip: int, vectors: int) -> None:
+def tile_vectors(job: Any, like: Any, clip: int, vectors: int) -> None:
     """Tile one clip's per-channel vectors into the `TILED_ROWS` rows of `vector_size` floats at this address."""
     channels, size = job.channels, vector_size(job)
     for row, source in enumerate((job.bias, job.scale, job.shift, job.alpha, job.gain)):
@@ -103,7 +79,7 @@ def tile_vectors(job: Any, clip: int, vectors: int) -> None:
         elif row == _BIAS or (row < _ALPHA and job.scale + job.shift):
             out[:] = 1 if row == _SCALE else -0.0  # adding −0 changes nothing, not even a zero's sign
     array_at(vectors, _NO_BIAS, size, FLOAT32)[:] = -0.0
-    zeros = array_at(vectors + 4 * _NO_RESIDUAL * size, 0, size, job.y_like)
+    zeros = array_at(vectors + 4 * _NO_RESIDUAL * size, 0, size, like)
     for i in range(size):
         store(zeros, i, f32(-0.0))
 
@@ -161,13 +137,13 @@ def _activate(activation: int, slope: Any, operands: Any, alpha_over_pi: Any, ga
 
 
 @jit
-def write(job: Any, vectors: int, clip: int, start: int, count: int, product: int) -> None:
+def write(job: Any, like: Any, vectors: int, clip: int, start: int, count: int, product: int) -> None:
     """Apply the epilogue to `count` floats at `product`, and store them in a clip from its value `start` on.
 
     Those that lie outside the clip are dropped. `vectors` is the address that `tile_vectors` filled.
     """
-    channels, size, like, end = job.channels, vector_size(job), job.y_like, min(start + count, job.y_length)
-    absent, itemsize = vectors + 4 * _NO_RESIDUAL * size, array_at(0, 0, 0, like).itemsize
+    channels, size, end = job.channels, vector_size(job), min(start + count, job.y_length)
+    absent, itemsize = vectors + 4 * _NO_RESIDUAL * size, itemsize_of(like)
     gate = array_at(job.gate, clip * (job.per_clip >> _GATE & 1), job.y_length // channels, FLOAT32)
     for at in range(max(start, 0), end, CHUNK):
         n, tiled, offset = min(CHUNK, end - at), vectors + 4 * (at % channels), (clip * job.y_length + at) * itemsize

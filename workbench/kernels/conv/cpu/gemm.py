@@ -22,7 +22,8 @@ from ..._common.numba_utils import jit, jit_inline
 from ...snake.cpu_filters import load_as_float32
 from ..op import Epilogue
 from ..weights import Geometry, PackedWeight, rearrange
-from .epilogue import TILED_ROWS, address, make_job, scratch, tile_vectors, vector_size, write
+from .epilogue import TILED_ROWS, address, itemsize_of, scratch, tile_vectors, vector_size, write
+from .job import make_job
 from .microkernel import HAS_PAIRS, IS_TUNED, LANES, ROWS, VECTORS, multiply_block
 from .winograd import GROUP, POINTS, transform_input, transform_output, transform_taps
 
@@ -39,9 +40,8 @@ def _suits_winograd(weight: PackedWeight) -> bool:
     """Return whether `winograd.py` applies and gains. A stride counts as that many times more channels."""
     matrix, channels, _, taps, step, dilation, *_ = weight
     applies = not taps % step and not step * channels % LANES and dilation <= (16 if step == 1 else 1)
-    return (
-        applies and taps > step and min(step * channels, len(matrix)) >= 32 and matrix.numel() <= _MAX_WINOGRAD_WEIGHT
-    )
+    is_wide = min(step * channels, len(matrix)) >= 32  # or the transforms cost more than is saved
+    return applies and taps > step and is_wide and matrix.numel() <= _MAX_WINOGRAD_WEIGHT
 
 
 def pack(weight: Tensor, geometry: Geometry) -> PackedWeight:
@@ -61,12 +61,12 @@ def pack(weight: Tensor, geometry: Geometry) -> PackedWeight:
 
 
 @jit
-def _window(job: Any, clip: int, start: int, count: int, buffer: int) -> int:
+def _window(job: Any, like: Any, clip: int, start: int, count: int, buffer: int) -> int:
     """Return the address of `count` values of a clip from `start` on, as words and with their zero padding.
 
     They are copied to `buffer` only if they reach past an end, or have to be converted.
     """
-    x, paired = array_at(job.x, clip, job.x_length, job.x_like), job.paired
+    x, paired = array_at(job.x, clip, job.x_length, like), job.paired
     if (x.itemsize == 4 or paired) and start >= 0 and start + count <= len(x):
         return address(x) + start * x.itemsize
     window, start = array_at(buffer, 0, count >> paired, FLOAT32), start >> paired
@@ -75,14 +75,13 @@ def _window(job: Any, clip: int, start: int, count: int, buffer: int) -> int:
     if paired:
         load_as_float32(array_at(address(x) + 4 * (start + low), 0, high - low, FLOAT32), window[low:])
     else:
-        load_as_float32(array_at(address(x) + x.itemsize * (start + low), 0, high - low, job.x_like), window[low:])
+        load_as_float32(array_at(address(x) + x.itemsize * (start + low), 0, high - low, like), window[low:])
     return buffer
 
 
 @jit
-def _plan_prefetches(job: Any, clip: int, x_start: int, y_start: int, queue: np.ndarray) -> None:
+def _plan_prefetches(job: Any, itemsize: int, clip: int, x_start: int, y_start: int, queue: np.ndarray) -> None:
     """Queue a tile of each of the epilogue's signals, and then one of x. The first span is left for the weights."""
-    itemsize = array_at(0, 0, 0, job.y_like).itemsize
     for i, signal in enumerate((job.first, job.second, job.kept, job.y, job.x)):
         start = clip * job.y_length + y_start if i < 4 else clip * job.x_length + x_start
         size = job.tile * (job.columns if i < 4 else job.advance) * itemsize
@@ -101,10 +100,12 @@ def _take(queue: np.ndarray, size: int, otherwise: int) -> int:
 
 
 @jit
-def _product(job: Any, x: int, taps: int, w: int, rows: int, out: int, out_stride: int, queue: np.ndarray) -> None:
+def _product(
+    job: Any, like: Any, x: int, taps: int, w: int, rows: int, out: int, stride: int, queue: np.ndarray
+) -> None:
     """Store `rows` rows of the convolution of x with one panel's `taps` in `out`. Meanwhile, prefetch from `queue`."""
     width, channels, x_stride = job.width, job.in_channels >> job.paired, job.advance >> job.paired
-    paired, vectors = job.paired * (array_at(0, 0, 0, job.x_like).itemsize == 2), width // LANES
+    paired, vectors = job.paired * (itemsize_of(like) == 2), width // LANES  # so float32 compiles no loop for pairs
     run = taps * channels if job.dilation == 1 else channels  # the number of consecutive words that are contiguous in x
     block_k = cdiv(run, cdiv(run, job.block_k))
     # A step is a cache line. If only weights are prefetched, shorter steps spread them over all the rows' calls.
@@ -114,15 +115,16 @@ def _product(job: Any, x: int, taps: int, w: int, rows: int, out: int, out_strid
             count, source, add = min(block_k, run - done), x + 4 * (part * job.dilation * channels + done), part + done
             queue[0], queue[1] = w + 4 * count * width, w + 8 * count * width
             for row in range(0, rows, ROWS):
-                at, target = source + 4 * row * x_stride, out + 4 * row * out_stride
+                at, target = source + 4 * row * x_stride, out + 4 * row * stride
                 ahead = _take(queue, 4 * step * count, w)
-                multiply_block(vectors, paired, at, x_stride, w, count, target, out_stride, add, ahead, step)
+                multiply_block(vectors, paired, at, x_stride, w, count, target, stride, add, ahead, step)
             w += 4 * count * width
 
 
 @jit_inline
-def _write_rows(job: Any, vectors: int, clip: int, start: int, rows: int, columns: int, out: int, stride: int) -> None:
+def _write_rows(job: Any, like: Any, vectors: int, clip: int, start: int, rows: int, columns: int, out: int) -> None:
     """Pass some `columns` of the product to the epilogue. Whole rows go in one piece, once their padding is removed."""
+    stride = job.at_once * job.width
     if columns == job.columns:
         values = array_at(out, 0, rows * stride, FLOAT32)
         for row in range(1, rows if stride > columns else 0):
@@ -130,19 +132,15 @@ def _write_rows(job: Any, vectors: int, clip: int, start: int, rows: int, column
                 values[np.uint64(row * columns + column)] = values[np.uint64(row * stride + column)]
         rows, columns = 1, rows * columns
     for row in range(rows):
-        write(job, vectors, clip, start + row * job.columns, columns, out + 4 * row * stride)
+        write(job, like, vectors, clip, start + row * job.columns, columns, out + 4 * row * stride)
 
 
 @jit
-def _kernel(job: Any) -> None:
+def _kernel(job: Any, like: Any) -> None:
     """Compute tasks, each of which is a tile of rows, and a part of the columns that has `at_once` panels."""
     channels, dilation, advance, tile, winograd = job.in_channels, job.dilation, job.advance, job.tile, job.winograd
-    width, panels, stride, tiles = (
-        job.width,
-        cdiv(job.columns, job.width),
-        job.at_once * job.width,
-        cdiv(job.rows, tile),
-    )
+    width, stride = job.width, job.at_once * job.width
+    panels, tiles = cdiv(job.columns, width), cdiv(job.rows, tile)
     segments, tap = cdiv(job.taps, GROUP), dilation * channels  # `tap` is the distance in x from one tap to the next
     halo = (GROUP * segments - 1) * tap if winograd else (job.taps - 1) * tap + channels - advance
 
@@ -168,13 +166,13 @@ def _kernel(job: Any) -> None:
         groups = cdiv(rows, GROUP * dilation) * winograd
         padded = cdiv(groups * dilation if winograd else rows, ROWS) * ROWS
         if prepared < 0 or clip != prepared // tiles:
-            tile_vectors(job, clip, vectors)
+            tile_vectors(job, like, clip, vectors)
         if index != prepared:
             prepared, start, read = index, first_row * advance - job.left, cdiv(padded, dilation)
-            x = _window(job, clip, start, (GROUP * read * tap if winograd else padded * advance) + halo, buffer)
+            x = _window(job, like, clip, start, (GROUP * read * tap if winograd else padded * advance) + halo, buffer)
             for group in range((read + segments - 1) * winograd):
                 transform_input(x + 4 * GROUP * group * tap, tap, inputs + 4 * group * tap, x_plane, tap)
-            _plan_prefetches(job, clip, start + tile * advance + halo, y_start, queue)
+            _plan_prefetches(job, itemsize_of(like), clip, start + tile * advance + halo, y_start, queue)
         first, last, size = part * job.at_once, min((part + 1) * job.at_once, panels), dilation * stride
         for point in range(POINTS if winograd else 1):
             source, target, taps = x, out, job.taps
@@ -185,11 +183,11 @@ def _kernel(job: Any) -> None:
                 array_at(target, 0, padded * stride, FLOAT32)[:] = 0
             for panel in range(first, last if taps else first):
                 w = job.w + 4 * width * (panel * job.depth + point * segments * channels)
-                _product(job, source, taps, w, padded, target + 4 * (panel - first) * width, stride, queue)
+                _product(job, like, source, taps, w, padded, target + 4 * (panel - first) * width, stride, queue)
         for group in range(groups):
             transform_output(products + 4 * group * size, y_plane, out + 4 * GROUP * group * size, size, size)
         columns = min(last * width, job.columns) - first * width
-        _write_rows(job, vectors, clip, y_start + first * width, rows, columns, out, stride)
+        _write_rows(job, like, vectors, clip, y_start + first * width, rows, columns, out)
     memory[0] = 0  # Numba frees an array after its last use
 
 
@@ -218,4 +216,5 @@ def convolve(
         left=left * channels, crop=crop * outputs, rows=rows, columns=phases * outputs, winograd=winograd, tile=tile,
         by_columns=by_columns, at_once=at_once, block_k=block_k,
     )  # fmt: skip
-    run_job("conv1d", _kernel, job, tiles * cdiv(panels, at_once), batch * max(rows, 32) * matrix.numel() // 32)
+    work = batch * max(rows, 32) * matrix.numel() // 32  # with few rows, it is that of reading the weight
+    run_job("conv1d", _kernel, job, tiles * cdiv(panels, at_once), work, x.dtype)
