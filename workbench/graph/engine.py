@@ -25,7 +25,7 @@ from .module_state import weights_of
 from .passes import regions
 from .passes.constant_folding import fold_constants
 from .passes.outlining import outline
-from .program import Program, observer
+from .program import Program, observer, value_of_constant
 from .summary import GraphListing, summarise
 
 # CUDA graphs are used only if the largest intermediate has at most this many elements (18 s of DAC). That bounds their
@@ -150,6 +150,9 @@ class Engine:
             weights = self._prepare()
             self._on_new_weights()
         self._kept_storages = _storages([self._constants, weights])
+        if self.device.type == "cuda" and self._prepared_from is None:
+            convolutions = [node for node in self._folded.calls if node.target is ops.convolve]
+            ops.precompile(convolutions, functools.partial(value_of_constant, self._folded))
 
     def _speculate(self, program: Program, inputs: Sequence[Tensor], attempt: Callable[[], Any]) -> tuple[Any, object]:
         """Run before the weights are known to be unchanged. Return the outputs, or None, and the weights' checksum.

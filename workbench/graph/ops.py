@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..kernels import instance_norm
+from ..kernels import instance_norm, load_backend
 from ..kernels._common import torch_internals
 from ..kernels._common.layout import channels_last, zero_past_end
 from ..kernels._common.validation import Config, dense_and_aligned
@@ -339,6 +339,20 @@ EPILOGUE_AT: dict[object, int] = {convolve: 3, pointwise: 1}  # the index of the
 
 def epilogue_of(node: Node) -> op.Epilogue:
     return node.args[EPILOGUE_AT[node.target]] if node.target in EPILOGUE_AT else op.Epilogue()
+
+
+def precompile(convolutions: list[Node], value_of: Callable[[Node], Any]) -> None:
+    """Compile the Triton kernels of these nodes at once. `value_of` gives a packed weight, if it is prepared."""
+    layers = []
+    for node in convolutions:
+        weight, hidden = node.args[1], (epilogue := node.args[3]).hidden
+        if all(meta(each).static for each in nodes_in([weight, hidden and hidden.weight])):
+            epilogue = epilogue._replace(hidden=hidden and hidden._replace(weight=value_of(hidden.weight)))
+            layers.append(
+                (value_of(weight).matrix.new_empty(0, dtype=meta(node).signal_dtype), value_of(weight), epilogue)
+            )
+    if layers:
+        load_backend(op.__package__, "triton").precompile(layers, convolutions[0].args[5])
 
 
 def is_noise(node: Node) -> bool:

@@ -53,13 +53,18 @@ class Replay:
             with self.noise.in_use() if self._pool else contextlib.nullcontext():
                 return self._graph.program(inputs)
 
-    def __call__(self, inputs: Sequence[Any]) -> list[Any]:
-        """Return the outputs. The graphs of a pool share their memory, so any replay may overwrite them."""
+    def advance(self) -> bool:
+        """Count a call, and return whether it will record or check the fusion groups, and so capture the graph again."""
         self._calls += 1
         if self._calls == FUSED_AT and self._graph.can_fuse:
-            self._fusion, self.graphed = Fusion(self._graph.device), GraphedCall(self._pool)
-        elif self._fusion and self._fusion.has_just_finished():
-            self.graphed = GraphedCall(self._pool)
+            self._fusion = Fusion(self._graph.device)
+        elif not (self._fusion and self._fusion.has_just_finished()):
+            return False
+        self.graphed = GraphedCall(self._pool)
+        return True
+
+    def __call__(self, inputs: Sequence[Any]) -> list[Any]:
+        """Return the outputs. The graphs of a pool share their memory, so any replay may overwrite them."""
         if self.graphed.is_captured or not self._fusion:
             return self.graphed(lambda: self._run(inputs))
         with self._fusion.in_use():

@@ -52,7 +52,7 @@ def replays(request, monkeypatch):
             )
 
         def reporting_syncs(self, func, args, kwargs):
-            self._syncs += func.__name__ in ("__bool__", "nonzero", "istft")
+            self._syncs += func.__name__ in ("__bool__", "nonzero")
             return run(self, func, args, kwargs)
 
         monkeypatch.setattr(cuda_graphs.GraphCache, "__init__", with_a_pool)

@@ -11,11 +11,12 @@ from ...kernels._common.validation import Config
 from ...kernels.conv import tiling
 from ..ir import Graph
 from .fusion import fuse
-from .host_waits import avoid_host_waits
 from .layout import convert_layouts
 from .residual_units import fuse_residual_units
+from .stft import split_stfts
 from .tf32 import round_in_producers
 from .transposes import sink_transposes
+from .uploads import upload_without_waiting
 
 
 def optimise(traced: Graph, device: torch.device, backend: str, config: Config, *, epilogues: bool = True) -> Graph:
@@ -23,7 +24,9 @@ def optimise(traced: Graph, device: torch.device, backend: str, config: Config, 
 
     With `epilogues=False`, every sum and activation is a kernel of its own, which shows what fusing them gains.
     """
-    avoid_host_waits(traced, device)
+    if backend == "triton":
+        split_stfts(traced)
+        upload_without_waiting(traced, device)
     sink_transposes(traced, device)
     graph = fuse(traced, device, backend, config, epilogues)
     if backend == "triton" and epilogues:

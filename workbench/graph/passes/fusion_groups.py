@@ -145,6 +145,9 @@ def with_fusion_groups(graph: Subgraph) -> Graph:
         is_independent = run.keys().isdisjoint(nodes_in((node.args, node.kwargs)))
         if is_independent and (node in sizes or ops.is_noise(node) or ops.unpacks_kernel(node)):
             schedule.append(node)
+        elif meta(node).operation == "cumsum":  # in a sine source, it adds up every difference in rounding before it
+            schedule.extend([*run, node])
+            run.clear()
         elif _is_fusable(graph, node):
             run[node] = None
         else:

@@ -1,5 +1,6 @@
 """Runs the nodes of a bucket on padded buffers, from one CUDA graph, and cuts their results to the true length."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -72,6 +73,7 @@ class PaddedRun:
         self._padded_inputs, self._buffers = [padding.runs[0][node] for node in run.inputs], list[Any]()
         signals = [node.args[0] for node in run.calls if node.target in ops.MASKED and node.args[0] in lengths.index_of]
         self._batch = max((padding.padded(each).sizes[0] for each in signals), default=1)
+        self._padded_lengths = lengths.padded
         graph, self._table = _masked(run, padding, lengths.index_of)
         self._replay = Replay(Replayable(whole(graph), graphs), graphs.pool)
 
@@ -84,12 +86,17 @@ class PaddedRun:
         parts, assemble = flatten(value)
         return assemble(list(map(buffer, parts, padded, places[0])) if places else padded)
 
-    def _capture(self, inputs: Sequence[Any], table: Tensor) -> None:
-        """Allocate the buffers, and capture the graph. Its noise has the padded size, so it is drawn privately."""
+    def _capture(self, inputs: Sequence[Any]) -> None:
+        """Capture the graph with nothing masked, so that the check of a fusion group sees no arbitrary values."""
+        table = self._table.fill([self._padded_lengths] * self._batch)
         with torch.inference_mode(False):  # or a later call outside inference mode could not write to them
-            buffers = [*map(self._buffer, inputs, self._padded_inputs, self._inputs), table.to(self._device, copy=True)]
+            buffers = self._buffers or [
+                *map(self._buffer, inputs, self._padded_inputs, self._inputs),
+                table.to(self._device, copy=True),
+            ]
+        buffers[-1].copy_(table)
         try:
-            with PrivateDraws():
+            with contextlib.nullcontext() if self._buffers else PrivateDraws():  # the first run draws padded noise
                 self._replay(buffers)
             self._buffers = buffers
         except (GuardFailure, RuntimeError, ValueError, IndexError):  # a node has refused the layout of a buffer
@@ -100,12 +107,11 @@ class PaddedRun:
             lengths, sizes = self._on_host(inputs)
         except GuardFailure:  # a guard of the model's own fails there too
             return self._direct(inputs)
-        table = self._table.fill([lengths] * self._batch)
-        if not (self._buffers or self._has_failed):
-            self._capture(inputs, table)
+        if not self._has_failed and (self._replay.advance() or not self._buffers):
+            self._capture(inputs)
         if self._has_failed:
             return self._direct(inputs)
-        self._buffers[-1].copy_(table, non_blocking=True)
+        self._buffers[-1].copy_(self._table.fill([lengths] * self._batch), non_blocking=True)
         for buffer, value, places in zip(self._buffers, inputs, self._inputs, strict=False):
             if isinstance(value, Tensor) and places:
                 _trimmed(buffer, places, lengths).copy_(value)

@@ -9,13 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...kernels._common import torch_internals
 from ..cuda_graphs import GraphCache
 from ..ir import Subgraph, elements_of, map_leaves, meta, tensors_in
 from ..program import Program
 from ..replay import Replay, Replayable
 from .buckets import Buckets
-from .outlining import Schedule, is_buffered, key_of
+from .outlining import Schedule, key_of
 
 MIN_NODES = 6  # with fewer nodes, copying a CUDA graph's inputs and outputs costs as much as the launches saved
 _MAX_COUNTED = 1024  # shapes
@@ -49,15 +48,14 @@ class Region:
 
     def _new_entry(self, inputs: tuple[Any, ...]) -> tuple[Replay, Any, list[Tensor]]:
         """Return a Replay, the inputs with a buffer in place of each tensor, and those buffers."""
-        device = self._graphs.device
         if not self._captures:
             return Replay(self._replayable, None), None, []
         with torch.inference_mode(False):  # or a later call outside inference mode could not write to them
-            buffers = map_leaves(lambda each: torch.empty_like(each) if is_buffered(each, device) else each, inputs)
+            buffers = map_leaves(lambda each: torch.empty_like(each) if isinstance(each, Tensor) else each, inputs)
         return (
             Replay(self._replayable, self._graphs.pool),
             buffers,
-            [each for each in tensors_in(buffers) if each.device == device],
+            tensors_in(buffers),
         )
 
     def __call__(self, *inputs: Any) -> list[Any]:
@@ -71,11 +69,12 @@ class Region:
             del self._calls[key]
         replay, buffers, targets = self._graphs.get(key, functools.partial(self._new_entry, inputs))
         if buffers is None:
+            replay.advance()
             return replay(inputs)
         if replay.graphed.would_sync:
             return self._direct(inputs)
-        torch_internals.foreach_copy(
-            targets, [each for each in tensors_in(inputs) if each.device == self._graphs.device]
-        )
+        for target, value in zip(targets, tensors_in(inputs), strict=True):
+            target.copy_(value)
+        replay.advance()
         replay.noise.refill()
         return map_leaves(_cloned, replay(buffers))

@@ -107,4 +107,5 @@ def sink_transposes(graph: Graph, device: torch.device) -> None:
     for node in graph.calls:
         with graph.fx.inserting_before(node):
             sinking.visit(node)
-    graph.eliminate_dead_code()
+    if sinking.signal_of:
+        graph.eliminate_dead_code()

@@ -64,7 +64,8 @@ class TrueLengths(Rewriter):
                 self._follow_masked(node)
             else:
                 self._follow_other(node)
-        bounds = [min(each) for each in self._probed], [each[0] for each in self._probed]
+        self.padded = [each[0] for each in self._probed]
+        bounds = [min(each) for each in self._probed], self.padded
         sizes = [node if node in padding.sizes else None for node in run.outputs]
         self.finish([self.call(_checked, self._lengths, *bounds), sizes])
 

@@ -273,10 +273,9 @@ def openmp_parallel() -> Callable[[Callable[[], None], int], None] | None:
 def foreach_copy(targets: list[Tensor], sources: list[Tensor]) -> None:
     """Copy many tensors in a few launches."""
     try:
-        if targets:
-            torch._foreach_copy_(targets, sources)
+        torch._foreach_copy_(targets, sources)
     except AttributeError as error:
-        warn_of_change("tensors are copied one by one", error)
+        warn_of_change("weights are cast one by one", error)
         for target, source in zip(targets, sources, strict=True):
             target.copy_(source)
 
@@ -389,6 +388,10 @@ def compile_to_file(function: Callable[..., Any], inputs: Sequence[Any], device:
 
     It rounds after each operator, as PyTorch does, and times nothing, so that it is compiled alike every time.
     """
+
+    def square(x: Tensor, exponent: float) -> Any:  # Inductor would not round a power
+        return x * x if exponent == 2 and x.is_floating_point() else NotImplemented
+
     examples = [torch.empty_strided(shape, strides, dtype=dtype, device=device) for shape, strides, dtype in inputs]
     make_fx = importlib.import_module("torch.fx.experimental.proxy_tensor").make_fx
     settings = {"emulate_precision_casts": True, "triton.autotune_pointwise": False, "dynamic_scale_rblock": False}
@@ -396,7 +399,7 @@ def compile_to_file(function: Callable[..., Any], inputs: Sequence[Any], device:
     with importlib.import_module("torch._inductor.config").patch(
         settings | {"compile_threads": 1, "shape_padding": False}
     ):
-        graph = make_fx(function, tracing_mode="fake")(*examples)
+        graph = make_fx(function, {torch.ops.aten.pow.Tensor_Scalar: square}, tracing_mode="fake")(*examples)
         inductor.standalone_compile(graph, examples, dynamic_shapes="from_example_inputs").save(path=path)
 
 

@@ -3,6 +3,7 @@
 A signal has PyTorch's shape, [B, C, T], and lies in memory as [B, T, C].
 """
 
+import bisect
 import functools
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from .. import load_backend, tuned
 from .._common.layout import empty_channels_last, zero_past_end
 from .._common.validation import Config, powers_of_two
 from . import reference
-from .tiling import SIZES
+from .tiling import SIZE_LIMITS, SIZES
 from .weights import Geometry, PackedWeight
 
 CONFIG_SPACE = {
@@ -23,7 +24,7 @@ CONFIG_SPACE = {
     "block_n": (32, 64, 96, 128, 192, 256),  # Triton: output channels per program
     "block_k": powers_of_two(16, 128),  # Triton: taps × input channels per step of the loop
     "warps": powers_of_two(4, 8),
-    "stages": (2, 3, 4),  # Triton: steps of the loop whose loads are in flight at once
+    "stages": (2, 3, 4, 6),  # Triton: steps of the loop whose loads are in flight at once
     "tile": powers_of_two(32, 4096),  # Numba: rows of the product per pass over the weight
 }
 DEFAULT_TILE = 128
@@ -78,7 +79,7 @@ def _card(device: torch.device) -> Any:
 def size_of(outputs: int, device: torch.device) -> str:
     """Return which of `tiling.SIZES` a convolution with this many output values has. A CPU counts as 16 processors."""
     share = outputs / (_card(device).multiprocessors if device.type == "cuda" else 16)
-    return SIZES[(share >= 6144) + (share >= 16384)]
+    return SIZES[bisect.bisect(SIZE_LIMITS, share)]
 
 
 def layer_key(weight: PackedWeight, epilogue: Epilogue, dtype: torch.dtype, size: str) -> str:

@@ -14,7 +14,8 @@ from .._common.layout import round_to_tf32
 from .._common.validation import dense_and_aligned
 from .weights import Geometry, PackedWeight, rearrange
 
-SIZES = ("short", "medium", "long")
+SIZES = ("tiny", "short", "medium", "long", "huge")
+SIZE_LIMITS = (2048, 6144, 16384, 65536)  # between those, in output values for each multiprocessor
 MAX_SPLIT_TILES = 128  # a layer with more tiles fills a card without splitting their sums
 
 
@@ -63,10 +64,13 @@ def fits_unit(
     shape: tuple[int, ...], geometry: Geometry, outputs: int, device: torch.device, dtype: torch.dtype
 ) -> bool:
     """Return whether one tile holds all the outputs of a weight of this shape, for a 1 × 1 convolution to `outputs`."""
-    hidden, is_nvidia = geometry.channels(shape)[1], runtime.interpreting() or _nvidia_capability(device)
-    tensor_cores = is_nvidia and not prefers_cudnn(device) and (dtype != torch.float32 or uses_tf32(device))
+    hidden, capability = geometry.channels(shape)[1], (8, 0) if runtime.interpreting() else _nvidia_capability(device)
+    if not capability or capability < (8, 0) or prefers_cudnn(device) or geometry.transposed:
+        return False
     is_aligned = not hidden % 8 and not outputs % 8 and outputs >= 32
-    return bool(tensor_cores) and is_aligned and not geometry.transposed and 64 <= hidden <= 256 // dtype.itemsize
+    if dtype == torch.float32:
+        return is_aligned and hidden == 64 and uses_tf32(device)
+    return is_aligned and (64 <= hidden <= 128 or (hidden, geometry.groups, capability) == (192, 1, (9, 0)))
 
 
 def pack(weight: Tensor, geometry: Geometry, is_linear: bool = False) -> PackedWeight:
@@ -121,26 +125,47 @@ def default_config(
     block_k, hopper = 128 // dtype.itemsize, architecture == "sm_90" and store_bytes == 16
     if tma := has_tma(architecture) and suits_tma(weight, dtype):
         block_k >>= weight.in_channels % block_k == block_k // 2  # or half of each tap's last step would be zeros
-    stages = 3 if block_k * dtype.itemsize == 128 else 4
+    stages, is_small = 3 if block_k * dtype.itemsize == 128 else 4, size in SIZES[:2]
+    is_deep = hopper and tma and weight.taps * weight.in_channels >= 3072
     if is_unit:
-        tile = 128, next(width for width in (64, 96, 128) if width >= columns), block_k, 4 if hopper else 8, stages
+        width = next(width for width in (64, 96, 128, 192) if width >= columns)
+        tile = 64 if width == 192 else 128, width, block_k, 4 if hopper else 8, stages
     elif not tensor_cores or architecture.startswith("gfx"):
         tile = 64, 64, 32 if tensor_cores else 16, 4, 2
+    elif columns <= 32 and hopper and not is_small:
+        tile = 128, 32, block_k, 4, 3
     elif store_bytes < 4:
         tile = 64, 32, block_k, 4, 4
+    elif size == "tiny" or (size == "short" and (weight.remainders or not (hopper and tma))):
+        is_doubled = hopper and not (tma and weight.in_channels % (2 * block_k))
+        tile = 64, 32, block_k << is_doubled, 4, 4 - weight.remainders
+    elif weight.remainders and size in SIZES[2:4]:
+        tile = 64, 64, block_k, 4, 3
+    elif weight.tf32 and size in SIZES[1:3]:
+        tile = 64, 128 if hopper and tma and columns > 128 else 64, block_k, 4, 4
     elif size == "short":
-        is_wide = hopper and columns > 256 and not weight.remainders
-        tile = 64, 32 << is_wide, block_k << (hopper and not (tma and weight.in_channels % (2 * block_k))), 4, 4
-    elif weight.tf32 and size == "medium":
-        tile = 64, 64, block_k, 4, 4
+        tile = 64, 64, block_k, 4, 6
     elif weight.tf32 and not (hopper and weight.rounded_input):  # x passes through registers to be rounded
         tile = 128, 64, block_k, 4, 3
     elif hopper and (64 < columns <= 96 or (tma and outputs == 96)):
         tile = 128, 96, block_k, 4, stages
-    elif hopper and tma and size == "long" and weight.taps > 1 and columns % 128 and not columns % 192:
+    elif (
+        hopper
+        and tma
+        and size != "medium"
+        and weight.taps > 1
+        and not columns % 192
+        and (columns % 128 or (is_deep and size == "long"))
+    ):
         tile = 128, 192, block_k, 8, 4
-    elif size == "medium" or cdiv(columns, 64) * 64 < 0.8 * cdiv(columns, 128) * 128:
-        tile = 128, 64, block_k, 4, 3 + (hopper and tma)
+    elif is_deep and size == "medium":
+        tile = 128, 128, block_k, 8, 4
+    elif (
+        size == "medium"
+        or (tma and weight.taps == 1 and size == "long")
+        or cdiv(columns, 64) * 64 < 0.8 * cdiv(columns, 128) * 128
+    ):
+        tile = 128, 64, block_k, 4, stages
     else:
         tile = 128, 128, block_k, 4 if hopper else 8, 3
     return dict(zip(("block_t", "block_n", "block_k", "warps", "stages"), tile, strict=True))
@@ -150,12 +175,12 @@ def candidates(weight: PackedWeight, architecture: str, size: str, is_unit: bool
     """Return the default config, and then the others that `tune` tries. None wastes a third of its columns."""
     default, columns = default_config(weight, architecture, size, is_unit), weight.phases * weight.out_channels
     tiles = [(64, 32, 4), (64, 64, 4), (64, 128, 4), (128, 64, 4), (128, 96, 4), (128, 128, 4), (128, 128, 8)]
-    tiles = tiles[:4] if size == "short" else [*tiles[1:], (128, 192, 8), (256, 64, 8), (256, 128, 8), (128, 256, 8)]
+    tiles = tiles[:4] if size in SIZES[:2] else [*tiles[1:], (128, 192, 8), (256, 64, 8), (256, 128, 8), (128, 256, 8)]
     tiles = (
         [(t, default["block_n"], warps) for t, warps in ((64, 4), (128, 4), (128, 8), (256, 8))] if is_unit else tiles
     )
     step, found = 128 // weight.matrix.itemsize, [default]
-    pipelines = [(step, 3), (step, 4), (2 * step, 3) if size == "short" else (step // 2, 4)]
+    pipelines = [(step, 3), (step, 4), (2 * step, 3) if size in SIZES[:2] else (step // 2, 4)]
     for (block_k, stages), (block_t, block_n, warps) in itertools.product(pipelines, tiles):
         config = dict(zip(default, (block_t, block_n, block_k, warps, stages), strict=True))
         if config != default and cdiv(columns, block_n) * block_n <= max(1.34 * columns, default["block_n"]):

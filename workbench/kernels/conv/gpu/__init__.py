@@ -1,6 +1,7 @@
 """Launches the convolution's Triton kernel: picks a tiling for the layer and the length, and builds the arguments."""
 
 import importlib
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -58,15 +59,22 @@ def _tiling(x: Tensor, weight: PackedWeight, epilogue: Epilogue, config: Config,
             block_n = default_config(weight, is_unit=True)["block_n"]
         stage_bytes = (block_t + (block_n << weight.remainders)) * block_k * dtype.itemsize
         stages = max(1, min(config["stages"], (card.shared_bytes - 1024 * tma) // stage_bytes))
-        part = max(32, 1 << (block_n // 3).bit_length() - 1)
+        part = 64 if block_n >= (128 if hidden and tma else 192) else 32
         tma = tma and not (weight.phases > 1 and weight.out_channels % part)
     else:
         block_n = (64 if columns <= 64 else 128) if hidden else 32 if columns % 64 else 64
         block_t, block_k, warps, stages = 64 if hidden else 2048 // block_n, weight.taps or 1, 4, 1
         part = 32 if hidden else block_n
     extra = block_n // 3 * (block_n % 3 == 0)
-    splits = mode is kernel.DENSE and block_t == 64 and block_n <= 64 and not hidden
-    persistent = tma and card.architecture == "sm_90" and dtype.itemsize == 2 and not (block_t == 64 or extra or hidden)
+    splits = mode is kernel.DENSE and block_t == 64 and block_n <= 64 and not hidden and card.architecture[:2] == "sm"
+    persistent = (
+        tma
+        and card.architecture == "sm_90"
+        and dtype.itemsize == 2
+        and min(block_t, block_n) >= 128
+        and not (extra or hidden)
+    )
+    persistent = persistent and (block_t, block_n, warps) != (128, 128, 8)
     # Two programs of four warps fit in a multiprocessor's registers.
     per_multiprocessor = persistent and 1 + (warps == 4 and stages * stage_bytes <= 96 << 10)
     in_width, out_width = (load_width(channels, dtype) for channels in (weight.in_channels, weight.out_channels))
@@ -79,9 +87,9 @@ def _tiling(x: Tensor, weight: PackedWeight, epilogue: Epilogue, config: Config,
         mode.value, precision.value, fast_sine, in_width, out_width, block_t, block_n - extra, block_k, extra, part,
         code * (code > LEAKY_RELU.value), bool(hidden), splits, tma, persistent, use_pdl,
     )  # fmt: skip
-    # Adding up the parts of a split sum takes about as long as multiplying rows of 1536 bytes does.
+    # Adding up the parts of a split sum takes about as long as multiplying rows of 1536 bytes, or 512 without TMA.
     row_bytes = weight.taps * weight.in_channels * dtype.itemsize * (3 if weight.remainders else 1)
-    max_splits = min(row_bytes // 1536, kernel.MAX_SPLITS.value) * splits
+    max_splits = min(row_bytes // (1536 if tma else 512), kernel.MAX_SPLITS.value) * splits
     reciprocals = cdiv(1 << 31, cdiv(weight.in_channels, block_k)), cdiv(1 << 31, weight.step)
     blocks, sizes = (block_k, block_n - extra, extra, part) * tma, (max_splits, card.multiprocessors, reciprocals)
     options = warps, _ALIGNED, use_pdl, stages
@@ -161,40 +169,64 @@ def make_launch(
 
 
 _tilings: dict[tuple[object, ...], dict[str, _Tiling]] = {}
+_tried: set[tuple[object, ...]] = set()  # the variants that `precompile` has been through
 
 
-def _load_tilings(x: Tensor, weight: PackedWeight, epilogue: Epilogue, config: Config) -> dict[str, _Tiling]:
-    """Return a tiling for each of SIZES, and for "any" length, which TMA may not serve.
+def _tiling_for(x: Tensor, weight: PackedWeight, epilogue: Epilogue, config: Config, size: str, tma: bool) -> _Tiling:
+    card = card_of(x.device)
+    settings = {**default_config(weight, card.architecture, size, bool(epilogue.hidden)), **config}
+    return _tiling(x, weight, epilogue, settings, card, tma)
 
-    All are compiled here, at once, so that no later call stops to compile. One that fails is replaced by another.
-    """
-    card, is_unit = card_of(x.device), bool(epilogue.hidden)
+
+def _all_tilings(x: Tensor, weight: PackedWeight, epilogue: Epilogue, config: Config) -> dict[str, _Tiling]:
+    """Return a tiling for each of SIZES, and one for "any" length, as TMA does not serve all if the layer resamples."""
+    tilings = {size: _tiling_for(x, weight, epilogue, config, size, True) for size in SIZES}
+    return tilings | {"any": _tiling_for(x, weight, epilogue, config, "medium", weight.step == weight.phases == 1)}
+
+
+def _load(x: Tensor, weight: PackedWeight, epilogue: Epilogue, tiling: _Tiling) -> runtime.KernelError | None:
+    """Compile a tiling, if it has not been. Return the error if that fails."""
     like = x.new_empty(1, weight.step * weight.phases, output_channels(weight, epilogue)).mT
+    hidden = epilogue.hidden and epilogue.hidden._replace(epilogue=_NO_HIDDEN)
+    try:
+        _launch(tiling, like, weight, 0, 0, Epilogue(hidden=hidden), like, like).load()
+    except runtime.KernelError as error:
+        return error
+    return None
 
-    def tiling_for(size: str, tma: bool = True) -> _Tiling:
-        settings = {**default_config(weight, card.architecture, size, is_unit), **config}
-        return _tiling(x, weight, epilogue, settings, card, tma)
 
-    def error_of(tiling: _Tiling) -> runtime.KernelError | None:
-        try:
-            _launch(tiling, like, weight, 0, 0, epilogue._replace(residuals=()), like, like).load()
-        except runtime.KernelError as error:
-            return error
-        return None
+def precompile(layers: Iterable[tuple[Tensor, PackedWeight, Epilogue]], config: Config) -> None:
+    """Compile all the tilings of these layers at once, so that no later call stops to compile.
 
-    tilings = {size: tiling_for(size) for size in SIZES}
-    resamples = max(weight.step, weight.phases) > 1
-    tilings["any"] = tiling_for("medium", tma=not resamples)
-    distinct = {(each.constants, each.options): each for each in tilings.values()}
-    with ThreadPoolExecutor(len(distinct)) as pool:
-        errors = dict(zip(distinct, pool.map(error_of, distinct.values()), strict=True))
-    working = {key: each for key, each in tilings.items() if not errors[each.constants, each.options]}
-    spare = [each for each in working.values() if not (each.blocks and resamples)]
+    Of each input, only the device and the dtype matter; of each epilogue, only the activations and the hidden weight.
+    """
+    distinct = {_key(*layer, config): layer for layer in layers if not layer[1].library}
+    jobs = {
+        (layer[0].device, layer[0].dtype, tiling.constants, tiling.options): (*layer, tiling)
+        for key, layer in distinct.items()
+        for tiling in (() if key in _tilings else _all_tilings(*layer, config).values())
+    }
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda key: _load(*jobs[key]), jobs.keys() - _tried))
+    _tried.update(jobs)
+
+
+def _working_tilings(x: Tensor, weight: PackedWeight, epilogue: Epilogue, config: Config) -> dict[str, _Tiling]:
+    """Return `_all_tilings`, compiled. One that fails is replaced by another that serves any length."""
+    precompile([layer := (x, weight, epilogue)], config)
+    tilings = _all_tilings(*layer, config)
+    working = {key: each for key, each in tilings.items() if not _load(*layer, each)}
+    spare = [each for each in working.values() if not each.blocks or weight.step == weight.phases == 1]
     if not spare:
-        if error := error_of(last := tiling_for("short", tma=False)):
+        if error := _load(*layer, last := _tiling_for(*layer, config, "tiny", False)):
             raise error
         spare = [last]
     return dict.fromkeys(tilings, spare[-1]) | working
+
+
+def _key(x: Tensor, weight: PackedWeight, epilogue: Epilogue, config: Config) -> tuple[object, ...]:
+    hidden = epilogue.hidden and (epilogue.hidden.epilogue.activation, epilogue.hidden.weight[1:-1])
+    return x.device, x.dtype, weight[1:-1], epilogue.activation, hidden, *config.items()
 
 
 def convolve(
@@ -202,10 +234,8 @@ def convolve(
 ) -> None:
     if weight.library:
         return pointwise(reference.product(x, weight, left, crop, y.shape[2]), epilogue, y, kept)
-    hidden = epilogue.hidden and (epilogue.hidden.epilogue.activation, epilogue.hidden.weight[1:-1])
-    key = x.device, x.dtype, weight[1:-1], epilogue.activation, hidden, *config.items()
-    if (tilings := _tilings.get(key)) is None:
-        tilings = _tilings[key] = _load_tilings(x, weight, epilogue, config)
+    if (tilings := _tilings.get(key := _key(x, weight, epilogue, config))) is None:
+        tilings = _tilings[key] = _working_tilings(x, weight, epilogue, config)
     tiling = tilings[size_of(y.numel(), x.device)]
     tiling = tiling if _fits(tiling, weight, x.shape[2], crop, y.shape[2]) else tilings["any"]
     return _launch(tiling, x, weight, left, crop, epilogue, y, kept).run()

@@ -66,7 +66,7 @@ def apply_activation(
 def finish(
     y: tl.tensor, channel: tl.tensor, channels: tl.tensor, clip: tl.tensor, signals: tl.tuple, place: tl.tuple,
     vectors: tl.tuple, gate: tl.tensor, flags: tl.tuple, activation: tl.tuple, COSTLY: tl.constexpr,
-    FAST_SINE: tl.constexpr, USE_TMA: tl.constexpr,
+    FAST_SINE: tl.constexpr, USE_TMA: tl.constexpr, PIPELINED: tl.constexpr,
 ) -> None:  # fmt: skip
     """Apply the epilogue to a tile [time, channel] of the product, and store it.
 
@@ -78,13 +78,15 @@ def finish(
     residuals, factor, keep_input, to_tf32 = flags
     if not USE_TMA:
         residual = tl.load(r0 + place[0], mask=place[2], other=0.0)
+    elif PIPELINED:  # a load in a branch is not pipelined, so an absent residual is read from outside the tensor
+        residual = _load(r0, (tl.where(residuals > 0, clip, -1), place[1], place[2], place[3]), y, USE_TMA)
     snake = load_snake(activation, channels, channel)
     y += load_vector(bias_ptr, bias_clips, clip, channels, channel, 0.0)[None, :]
     if scale_clips + shift_clips > 0:
         y *= load_vector(scale_ptr, scale_clips, clip, channels, channel, 1.0)[None, :]
         y += load_vector(shift_ptr, shift_clips, clip, channels, channel, 0.0)[None, :]
     y *= gate
-    if not USE_TMA:
+    if PIPELINED or not USE_TMA:
         y += residual.to(tl.float32)
     elif residuals > 0:
         y += _load(r0, place, y, USE_TMA)

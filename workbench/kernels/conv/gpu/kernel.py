@@ -179,6 +179,7 @@ def conv_kernel(
     """
     PARTS: tl.constexpr = (BLOCK_N + EXTRA_N) // PART_N
     UNROLL: tl.constexpr = PARTS if PERSISTENT or (USE_TMA and EXTRA_N > 0 and not IS_UNIT) else 1
+    PIPELINED: tl.constexpr = IS_UNIT and USE_TMA  # the next part's weights and residual are loaded during this part
     in_channels, columns, out_channels = in_vectors * IN_WIDTH, column_vectors * OUT_WIDTH, out_vectors * OUT_WIDTH
     depth, program = taps * in_channels, tl.program_id(0) // splits if SPLIT_K else tl.program_id(0)
     clip, first_tile = program // programs, program % programs
@@ -268,7 +269,9 @@ def conv_kernel(
 
         # A tile goes through the epilogue in parts, which needs fewer registers. A loop compiles much faster, and an
         # unrolled one lets a part's TMA store overlap the next part.
-        for part in tl.range(0, parts if IS_UNIT or SPLIT_K else PARTS, num_stages=1, loop_unroll_factor=UNROLL):
+        for part in tl.range(
+            0, parts if IS_UNIT or SPLIT_K else PARTS, num_stages=1 + PIPELINED, loop_unroll_factor=UNROLL
+        ):
             start = first_column + part * PART_N
             n = start + tl.arange(0, PART_N)
             if IS_UNIT:
@@ -300,17 +303,6 @@ def conv_kernel(
             vectors = bias_ptr, bias_clips, scale_ptr, scale_clips, shift_ptr, shift_clips
             flags, outer = (residuals, factor, keep_input, to_tf32), (activation, slope, alpha_ptr, gain_ptr)
             finish(
-                y,
-                channel,
-                out_channels,
-                clip,
-                signals,
-                place,
-                vectors,
-                gate,
-                flags,
-                outer,
-                COSTLY,
-                FAST_SINE & USE_PTX,
-                USE_TMA,
-            )
+                y, channel, out_channels, clip, signals, place, vectors, gate, flags, outer, COSTLY,
+                FAST_SINE & USE_PTX, USE_TMA, PIPELINED,
+            )  # fmt: skip

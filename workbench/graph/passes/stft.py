@@ -1,20 +1,37 @@
-"""The host-wait pass: rewrites the operations that make the host wait for the GPU, where there is another way.
-
-Such a wait splits a CUDA graph in two, and leaves the GPU idle until the host has caught up.
-"""
-
-from typing import Any
+"""The STFT pass: splits `torch.stft` and `torch.istft` into parts that a CUDA graph can hold, and a bucket can pad."""
 
 import torch
 from torch import Tensor
 
 from .. import ops
-from ..ir import Example, Graph, GuardFailure, Node, example, is_node, meta, nodes_in
+from ..ir import Example, Graph, GuardFailure, Node, example, meta, nodes_in
 from ..tracing.functions import arguments
 
+_STFT = ("input", "n_fft", "hop_length", "win_length", "window", "center", "pad_mode", "normalized", "onesided")
 _ISTFT = ("input", "n_fft", "hop_length", "win_length", "window", "center", "normalized", "onesided", "length")
-_FILLED = ("zeros", "ones", "full")
 _MIN_ENVELOPE = 1e-11  # `torch.istft` refuses a window whose overlapping squares sum to less
+
+
+def _stft(graph: Graph, node: Node) -> Node | None:
+    """Pad the signal as `center=True` would, but with `ops.pad`, which can find its true end."""
+    given = arguments(node.args, node.kwargs, _STFT, center=True, pad_mode="reflect")
+    x, n_fft, layer = given.pop("input"), given["n_fft"], meta(node).layer
+    is_plain = given.keys() <= {*_STFT, "return_complex", "align_to_window"} and given["pad_mode"] == "reflect"
+    if not is_plain or given["center"] is not True or type(n_fft) is not int or len(example(x).shape) != 2:
+        return None
+    (batch, length), half = example(x).shape, n_fft // 2
+    signal = graph.call(Tensor.unsqueeze, x, 1, layer=layer, example=example(x)._replace(shape=(batch, 1, length)))
+    like = example(x)._replace(shape=(batch, 1, length + 2 * half))
+    padded = graph.call(
+        Tensor.squeeze,
+        graph.call(ops.pad, signal, half, half, "reflect", layer=layer, example=like),
+        1,
+        layer=layer,
+        example=like._replace(shape=like.shape[::2]),
+    )
+    spectrum = graph.call(torch.stft, padded, operation="stft", layer=layer, example=example(node))
+    spectrum.kwargs = given | {"center": False}
+    return spectrum
 
 
 def _checked_window(window: Tensor, n_fft: int, hop: int) -> Tensor:
@@ -55,32 +72,10 @@ def _istft(graph: Graph, node: Node) -> Node | None:
     return graph.call(ops.overlap_add, frames, window, hop, example=example(node), **known)
 
 
-def _upload(x: Tensor, like: Example) -> Tensor:
-    """The driver stages ordinary memory before it returns, so x may be freed at once. Pinned memory is read later."""
-    return x.to(like.device, like.dtype, non_blocking=not x.is_pinned())
-
-
-def _without_waiting(graph: Graph, node: Node, device: torch.device) -> Node | None:
-    info = meta(node)
-    source: Any = node.args[0] if node.args and is_node(node.args[0]) else None
-    if info.operation == "istft":
-        return _istft(graph, node)
-    if info.operation not in ("to", "cuda") or not source or "memory_format" in node.kwargs:
-        return None
-    if example(source).device.type != "cpu" or info.example.device != device:
-        return None
-    known = {"layer": info.layer, "example": info.example, "static": False}
-    if meta(source).operation in _FILLED and example(source).dtype == info.example.dtype:
-        filled = graph.call(source.target, *source.args, operation=meta(source).operation, **known)
-        filled.kwargs = {**source.kwargs, "device": device}
-        return filled
-    return graph.call(_upload, source, info.example, operation=info.operation, needs_host=True, **known)
-
-
-def avoid_host_waits(graph: Graph, device: torch.device) -> None:
+def split_stfts(graph: Graph) -> None:
     """Change a traced graph in place."""
-    for node in [each for each in graph.calls if meta(each).needs_host and not meta(each).static]:
-        with graph.fx.inserting_before(node):
-            if new := _without_waiting(graph, node, device):
-                node.replace_all_uses_with(new)
-    graph.eliminate_dead_code()
+    for node in graph.calls:
+        if (split := {"stft": _stft, "istft": _istft}.get(meta(node).operation)) and not meta(node).static:
+            with graph.fx.inserting_before(node):
+                if new := split(graph, node):
+                    node.replace_all_uses_with(new)
