@@ -251,6 +251,27 @@ BUILDERS: dict[str, Callable[[bool], Codec]] = {
 }
 
 
+def _vits() -> Codec:
+    package = _transformers("vits")
+    return Codec(package.VitsHifiGan(package.VitsConfig()), "__call__", 62.5, lambda b, n: {"spectrogram": torch.randn(b, 192, n)})
+
+
+def _xcodec2() -> Codec:
+    package = _transformers("xcodec2")
+    model = package.Xcodec2Encoder(package.Xcodec2Config())
+    return Codec(model, "__call__", 50, lambda b, n: {"hidden_state": torch.randn(b, 1, n * 320) / 4})
+
+
+def _vibevoice() -> Codec:
+    package = _transformers("vibevoice_acoustic_tokenizer")
+    model = package.VibeVoiceAcousticTokenizerDecoderModel(package.VibeVoiceAcousticTokenizerConfig().decoder_config)
+    return Codec(model, "__call__", 7.5, lambda b, n: {"hidden_states": torch.randn(b, 64, n)})
+
+
+# No tile or pass was chosen for these, so they show what to expect of a model that is not in BUILDERS.
+UNTUNED: dict[str, Callable[[], Codec]] = {"VITS": _vits, "Xcodec2 encode": _xcodec2, "VibeVoice decode": _vibevoice}
+
+
 @torch.no_grad()
 def randomise(model: nn.Module) -> nn.Module:
     """Redraw the weights at a useful scale, and return the model in eval mode.
@@ -273,6 +294,6 @@ def build(name: str, small: bool = False) -> Codec:
     """Build a codec, with the same weights every time. Raises ImportError if its package is missing."""
     with PrivateDraws(), warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)  # from the deprecated `weight_norm`
-        codec = BUILDERS[name](small)
+        codec = UNTUNED[name]() if name in UNTUNED else BUILDERS[name](small)
         randomise(codec.model)
     return codec

@@ -14,7 +14,6 @@ from tests.models.vocoder.small import Layer, SimulatedPool, seeded, small
 from tests.models.vocoder.test_engine import twins
 from tests.models.vocoder.test_tracer import TRACED, UNRECORDABLE, build
 from workbench import runtime
-from workbench.bench import codecs
 from workbench.bench.suites.codecs import inputs_for
 from workbench.graph import cuda_graphs, engine
 from workbench.graph.ir import meta
@@ -117,18 +116,6 @@ class TestOnAGpu:
         assert not any(meta(node).needs_host for node in runs[-1].graph.calls)
         assert [replay.graphed.is_captured for replay, *_ in runs[-1].graphs.entries.values()] == [True]
         assert torch.backends.cuda.cudnn_sdp_enabled()
-
-    @pytest.mark.parametrize("name", codecs.BUILDERS)
-    def test_new_lengths_share_the_graphs_of_their_bucket(self, device, name, replays):
-        codec = test_codecs.build(name, device)
-        wb.accelerate(fast := codec.copy())
-        for frames in (41, 49, 43, 48, 42, 44, 47, 46, 45):
-            inputs, results = inputs_for(codec, frames, device, torch.float32), []
-            for model in (fast, codec.model):
-                torch.manual_seed(0)
-                results.append(codec.run(model, inputs))
-            assert_near(*results, 1e-4)
-        assert len(replays) >= 3
 
     @pytest.mark.parametrize("skips_its_check", [False, True])
     def test_a_submodule_that_asks_about_a_capture(self, device, skips_its_check, replays):

@@ -14,6 +14,7 @@ import threading
 import time
 import types
 import weakref
+from collections import OrderedDict
 
 import numpy as np
 import pytest
@@ -24,6 +25,7 @@ from torch import nn
 import workbench as wb
 from tests.helpers import assert_near, need, needs_torchscript
 from tests.models.vocoder.small import Layer, small
+from workbench.graph.guards.modules import StrictGuards
 
 GAIN, CALLS, VERBOSE, STATE = 1.0, 0, False, {"gain": 1.0, "step": 0}
 THIS = sys.modules[__name__]
@@ -438,3 +440,32 @@ def test_a_plan_is_in_no_copy_or_pickle(tmp_path):
     for other in (copy.deepcopy(model), torch.load(tmp_path / "model.pt", weights_only=False)):
         assert wb.Stream(other)._plan is not plan
     assert (wb.Stream(model)._plan, set(vars(model))) == (plan, attributes)
+
+
+EDITS = {
+    "an attribute": lambda layer: setattr(layer, "gain", 3.0),
+    "its __dict__": lambda layer: vars(layer).update(gain=3.0),
+    "a new __dict__": lambda layer: setattr(layer, "__dict__", vars(layer) | {"gain": 3.0}),
+    "a list": lambda layer: layer.gains.append(2.0),
+    "an array": lambda layer: layer.array.fill(2),
+    "a class attribute": lambda layer: setattr(type(layer), "shift", 1.0),
+    "a hook": lambda layer: layer.register_forward_hook(print),
+    "a parameter": lambda layer: setattr(layer.inner.a, "weight", nn.Parameter(torch.ones(2, 2))),
+    "a parameter's data": lambda layer: setattr(layer.inner.a.weight, "data", torch.ones(2, 2)),
+    "a parameter's strides": lambda layer: setattr(layer.inner.a.weight, "data", layer.inner.a.weight.data.T),
+    "the order of children": lambda layer: layer.inner._modules.move_to_end("a"),
+    "the mode": lambda layer: layer.eval(),
+}
+
+
+@pytest.mark.parametrize("name", EDITS)
+def test_an_edit_is_seen_after_the_guards_have_stopped_comparing_dicts(name):
+    layer = type("Layer", (nn.Module,), {"shift": 0.0})()
+    layer.gain, layer.gains, layer.array, layer.inner = 1.0, [1.0], np.ones(1), nn.Sequential()
+    layer.inner._modules = OrderedDict(a=nn.Linear(2, 2), b=nn.ReLU())
+    guards = StrictGuards(model := nn.Sequential(layer))
+    assert all(guards.check(model) for _ in range(8))
+    assert (guards._writes is not None) == (sys.version_info >= (3, 12))
+    EDITS[name](layer)
+    assert not guards.check(model)
+    assert not guards.check(model)

@@ -180,6 +180,7 @@ SUITE = Suite(
     cpu=[*((_codec, name, [_LONG, _SHORT]) for name in ("Kokoro", "DAC decode", "SNAC")), (_first_calls, "DAC decode")],
     cuda=[
         *((_codec, name, [_LONG, _SHORT, _BATCH, _NEW_LENGTHS]) for name in codecs.BUILDERS),
+        *((_codec, name, [_LONG, _SHORT, _BATCH]) for name in codecs.UNTUNED),
         (_first_calls, "DAC decode"),
     ],
 )

@@ -127,6 +127,7 @@ def _batch(options: Options, name: str, count: int, seconds: float) -> Compariso
     """Time `count` clips, from a tenth of `seconds` to all of it: in `run_batched`, and one by one.
 
     Each of five rounds has new lengths. The contender "lengths repeated" runs one by one on lengths that it has seen.
+    The floor is one call on `count` equal clips of the same total length.
     """
     subject = _subject(name, options)
     x = subject.frames(round(seconds * subject.frame_rate))
@@ -145,7 +146,9 @@ def _batch(options: Options, name: str, count: int, seconds: float) -> Compariso
     for given in map(clips, range(1, 6)):
         comparison.time_calls("one by one", functools.partial(one_by_one, given))
         comparison.time_calls("workbench", functools.partial(run_batched, subject.fast, given))
-    comparison.time_calls("lengths repeated", functools.partial(one_by_one, first), 3, warm_up=2)
+    comparison.time_calls("lengths repeated", functools.partial(one_by_one, first), 3, warm_up=3)
+    equal = x[..., : round(sum(clip.shape[-1] for clip in first) / count)].repeat(count, 1, 1)
+    comparison.time_calls("equal clips", functools.partial(subject.fast, equal), 5, warm_up=3)
     return comparison
 
 

@@ -26,7 +26,7 @@ from ..baselines import NvidiaActivation
 from ..bigvgan import MELS, Activation, vocoder
 from ..report import Case
 from ..roofline import compute_floor, count_flops, float32_precision
-from ..runner import Comparison, Options, Suite
+from ..runner import Comparison, Options, Suite, warm_up_fully
 
 Model = Callable[[Tensor], Tensor]
 
@@ -121,6 +121,7 @@ def _step_by_step(options: Options, size: str, frames: int, dtype: torch.dtype) 
     models["workbench"] = _accelerated(stock, graphs=True)
     _check(comparison, models, stock, mel)
     calls = {name: functools.partial(model, mel) for name, model in models.items()}
+    warm_up_fully(options.device, calls["workbench"])
     comparison.time({**calls, **floor}, options.seconds)
     comparison.fields["arithmetic"] = compute_floor(count_flops(calls["eager"]), options.device)
     return comparison
