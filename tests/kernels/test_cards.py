@@ -87,8 +87,12 @@ def convolutions(card, dtype, inputs, outputs):
     weights = [] if dense.library else [dense]
     if weights and dtype == torch.float32 and card.architecture != "sm_75":
         weights += [dense._replace(tf32=True), dense._replace(tf32=True, rounded_input=True)]
-    for each, size in itertools.product(weights, ("short", "medium", "long")):
+    for each, size in itertools.product(weights, tiling.SIZES):
         yield gpu.make_launch(x, each, 0, 0, op.Epilogue(), x, x, tiling.default_config(each, card.architecture, size))
+    for each in weights if tiling.fits_unit((outputs, inputs, 3), Geometry(), 32, x.device, dtype) else ():
+        second = tiling.pack(empty(32, outputs, 1, dtype=dtype), Geometry())._replace(tf32=each.tf32)
+        config, epilogue = tiling.default_config(each, card.architecture, is_unit=True), op.Epilogue()
+        yield gpu.make_launch(x, each, 0, 0, epilogue._replace(hidden=op.Hidden(epilogue, second)), x, x, config)
 
 
 # Of a decoder's layers: inputs and outputs as multiples of its width, and whether a LayerNorm is fused in

@@ -15,6 +15,7 @@ import torch
 from tests.conftest import ROOT
 from tests.helpers import in_matrix, need
 from workbench import runtime
+from workbench.kernels.conv import tiling
 from workbench.kernels.snake import op
 from workbench.kernels.snake.variant import Variant
 
@@ -140,7 +141,7 @@ def test_the_backward_and_channels_last_kernels_compile(triton, target, architec
 
 
 def conv_launch(dtype=torch.float16, channels=384, groups=1, length=1000, tf32=False, architecture="sm_90", **geometry):
-    from workbench.kernels.conv import gpu, op, tiling, weights
+    from workbench.kernels.conv import gpu, op, weights
 
     x, weight = (
         torch.empty(1, channels, length, dtype=dtype, device="meta"),
@@ -180,14 +181,19 @@ def test_the_convolution_compiles_to_tensor_cores_and_wide_loads(triton, target,
     assert re.search(r"ld\.global\.v4|_load_(dwordx4|b128)", assembly), "the loads are no longer 16 bytes wide"
     if form in ("float16", "bfloat16", "tf32") and architecture not in ("gfx1030", "sm_75"):
         assert re.search(r"mma\.sync|wgmma|v_wmma|v_mfma", assembly)
-        assert amd or re.search(r"cp\.async\.cg.*0x10", assembly), "the loop's loads are no longer asynchronous"
+        copy = r"cp\.async\.bulk\.tensor" if tiling.has_tma(architecture) else r"cp\.async\.cg.*0x10"
+        assert amd or re.search(copy, assembly), "the loop's loads are no longer asynchronous"
 
 
 def test_one_convolution_kernel_serves_every_length_and_geometry(triton):
     launches = [conv_launch(length=length) for length in (1, 17, 2**31 - 2**21)]
-    launches += [conv_launch(channels=768, stride=4), conv_launch(dilation=9), conv_launch(stride=8, transposed=True)]
+    launches += [conv_launch(channels=256, stride=4), conv_launch(dilation=9), conv_launch(stride=8, transposed=True)]
     assert len({(each.constants, each.warps, each.stages) for each in launches}) == 1
-    assert all(0 < each.grid < 2**31 and max(each.scalars) < 2**31 for each in launches)
+    for each in launches:
+        given = zip(each.kernel.arg_names[len(each.tensors) :], each.scalars, strict=False)
+        narrow = [value for name, value in given if each.kernel.fn.__annotations__[name] is triton.language.int32]
+        assert 0 < each.grid < 2**31
+        assert max(narrow) < 2**31
 
 
 @each_card

@@ -116,7 +116,7 @@ def test_a_submodule_is_padded_only_if_that_changes_nothing(device, name, outsid
 @pytest.mark.parametrize("name", [*IGNORE_PADDING, *NEED_THE_END])
 def test_the_same_operations_traced(device, name, outside, replays):
     middle = {**IGNORE_PADDING, **NEED_THE_END}[name]
-    compare(build(device, lambda self, x: self.conv(middle(self, x))), device, silent=3)
+    compare(build(device, lambda self, x: self.conv(middle(self, x))), device, silent=3 * (name in NEED_THE_END))
     assert not (outside and name in IGNORE_PADDING)
 
 

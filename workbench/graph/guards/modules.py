@@ -221,7 +221,7 @@ class StrictGuards:
         if not all(map(operator.is_, map(_STATE, self._descendants), self._dicts)):
             return False
         if self._writes is not None and self._writes == dict_writes.count():
-            return list(map(operator.getitem, self._owners, self._keys)) == self._values
+            return self._values == list(map(operator.getitem, self._owners, self._keys))
         self._checks += 1
         if self._checks == _WATCHED_FROM:
             class_dicts = gc.get_referents(*map(vars, self._classes))  # `vars` gives only a proxy of each
