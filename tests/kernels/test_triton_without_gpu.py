@@ -187,7 +187,7 @@ def test_the_convolution_compiles_to_tensor_cores_and_wide_loads(triton, target,
 
 def test_one_convolution_kernel_serves_every_length_and_geometry(triton):
     launches = [conv_launch(length=length) for length in (1, 17, 2**31 - 2**21)]
-    launches += [conv_launch(channels=256, stride=4), conv_launch(dilation=9), conv_launch(stride=8, transposed=True)]
+    launches += [conv_launch(channels=256, stride=4), conv_launch(dilation=9), conv_launch(stride=2, transposed=True)]
     assert len({(each.constants, each.warps, each.stages) for each in launches}) == 1
     for each in launches:
         given = zip(each.kernel.arg_names[len(each.tensors) :], each.scalars, strict=False)
