@@ -38,7 +38,8 @@ def _against_runtimes(options: Options, name: str, seconds: float) -> Iterator[C
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:  # a runtime may still have its file open
         exported = Exported(stock, example, Path(folder))
         for dtype in (torch.float32,) if name in _FLOAT32_ONLY else (torch.float32, torch.bfloat16):
-            codec = stock._replace(model=stock.copy().to(dtype))
+            codec = codecs.build(name, small=options.quick)  # not a copy, as Mimi has cached its codebooks in float32
+            codec.model.to(dtype)
             inputs = inputs_for(codec, frames, options.device, dtype)
             accelerate(model := codec.copy())
             eager, ours = (functools.partial(codec.run, each) for each in (codec.model, model))
