@@ -17,7 +17,7 @@ from ..report import relative_error
 from ..runner import CannotCompare, Comparison, Options, Suite
 from .codecs import _FLOAT32_ONLY, errors_against_float64, inputs_for
 
-_MAX_PEER_ERROR = 0.5  # a wrong export has about 1. Kokoro's has 0.2, as rounding moves some of its phases past π
+_MAX_PEER_ERROR = 0.5  # a wrong export has about 1. Kokoro's has 0.2: it reads phases, which jump by 2π with rounding
 
 
 @torch.no_grad()

@@ -5,8 +5,8 @@ and A evaluate a quadratic at five points, and B interpolates a quartic from the
 of three taps. Each segment's inputs are the previous one's, a group of three later, and their products add up before
 Aᵀ. So each point has an ordinary convolution, with a third of the taps at a third of the rate.
 
-The points are close to evenly spaced on the projective line, and the rounding error is then about that of eager
-PyTorch. The usual 0, ±1, 2 and ∞ give 1.4 times as much, and F(4, 4) at best twice. Bᵀ and Aᵀ are exact in float32.
+The points are close to evenly spaced on the projective line, which keeps the rounding error within 1.5 times eager
+PyTorch's. The usual 0, ±1, 2 and ∞ give 1.4 times as much, and F(4, 4) about twice. Bᵀ and Aᵀ are exact in float32.
 """
 
 import numpy as np
