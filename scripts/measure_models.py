@@ -15,6 +15,7 @@ from scipy.signal import resample_poly
 
 import workbench as wb
 from workbench.bench.report import duration, machine_name, relative_error
+from workbench.bench.runner import warm_up_fully
 from workbench.kernels._common.torch_internals import tensors_in
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -25,6 +26,7 @@ def show(title: str, calls: dict[str, Callable[[], object]], check: str) -> None
     for _ in range(3):  # the first calls trace, compile and capture
         for call in calls.values():
             call()
+    warm_up_fully(DEVICE, calls["workbench"])
     timings = wb.bench.measure(calls, DEVICE, seconds=1 if DEVICE.type == "cuda" else 10)
     times = ", ".join(f"{name} {duration(timing['median'])}" for name, timing in timings.items())
     print(f"{title}: {times}; {timings['stock']['median'] / timings['workbench']['median']:.2f} ×; {check}", flush=True)

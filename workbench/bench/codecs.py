@@ -169,7 +169,7 @@ def _encodec(small: bool) -> Codec:
 
 
 def _univnet(small: bool) -> Codec:
-    sizes = {"model_hidden_channels": 4, "kernel_predictor_num_blocks": 1}
+    sizes: dict[str, Any] = {"model_hidden_channels": 4, "kernel_predictor_num_blocks": 1}
     sizes |= {"resblock_kernel_sizes": [3, 3], "resblock_stride_sizes": [4, 2], "resblock_dilation_sizes": [[1, 3]] * 2}
     package = _transformers("univnet")
     model = package.UnivNetModel(package.UnivNetConfig(**sizes if small else {}))
@@ -253,7 +253,12 @@ BUILDERS: dict[str, Callable[[bool], Codec]] = {
 
 def _vits() -> Codec:
     package = _transformers("vits")
-    return Codec(package.VitsHifiGan(package.VitsConfig()), "__call__", 62.5, lambda b, n: {"spectrogram": torch.randn(b, 192, n)})
+    return Codec(
+        package.VitsHifiGan(package.VitsConfig()),
+        "__call__",
+        62.5,
+        lambda b, n: {"spectrogram": torch.randn(b, 192, n)},
+    )
 
 
 def _xcodec2() -> Codec:

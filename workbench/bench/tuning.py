@@ -4,7 +4,7 @@ import contextlib
 import functools
 import json
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -56,10 +56,12 @@ class _Layer:
     """Holds one of the convolutions that share a `layer_key`, with a random input of its shape."""
 
     def __init__(self, key: str, size: str, x: Tensor, weight: PackedWeight, *settings: Any) -> None:
-        window, epilogue, self._backend = settings[:3]
+        window, epilogue, backend = settings[:3]
         self.key, self.count, self.device, self._like = key, 0, x.device, (x.shape, x.dtype)
-        self._weight, self._located, self._epilogue = weight, window.locate(x.shape[2]), epilogue
-        if self._backend == "triton":
+        left, start, length = window.locate(x.shape[2])
+        self._operands = weight, left, start, length, epilogue, backend
+        self._tolerance = max(2 * torch.finfo(x.dtype).eps, 1e-3 if weight.tf32 and not weight.remainders else 1e-5)
+        if backend == "triton":
             self.configs = tiling.candidates(
                 weight,
                 load_backend(op.__package__, "triton").card_of(x.device).architecture,
@@ -76,21 +78,17 @@ class _Layer:
         return torch.randn(batch, length, channels, dtype=dtype, device=self.device, generator=generator).mT
 
     def _run(self, x: Tensor, config: Config) -> Tensor:
-        return op.convolve(x, self._weight, *self._located, self._epilogue, self._backend, config, fall_back=False)[0]
+        return op.convolve(x, *self._operands, config, fall_back=False)[0]
 
-    def times(self, configs: list[Config]) -> list[Timing]:
+    def times(self, configs: Sequence[Config]) -> list[Timing]:
         calls = {
             str(at): functools.partial(self._run, x, each) for x in [self._input()] for at, each in enumerate(configs)
         }
         return list(measure(calls, self.device, seconds=0.005, launches=False).values())
 
-    def try_configs(self, configs: list[Config]) -> None:
+    def try_configs(self, configs: Sequence[Config]) -> None:
         """Check these configs against the default, and time those that pass. They differ only in the order of sums."""
         expected = self._run(x := self._input(), self.configs[0])
-        tolerance = max(
-            2 * torch.finfo(x.dtype).eps, 1e-3 if self._weight.tf32 and not self._weight.remainders else 1e-5
-        )
-
         stream = torch.cuda.current_stream(self.device) if x.is_cuda else None
 
         def check(config: Config) -> SweepRow:
@@ -99,7 +97,9 @@ class _Layer:
                     error = relative_error(self._run(x, config), expected)
             except runtime.KernelError as failure:
                 return SweepRow(dict(config), False, str(failure))
-            return SweepRow(dict(config), ok := error <= tolerance, "" if ok else f"It differs by {error} of its norm.")
+            return SweepRow(
+                dict(config), ok := error <= self._tolerance, "" if ok else f"It differs by {error} of its norm."
+            )
 
         with ThreadPoolExecutor(len(configs) if x.is_cuda else 1) as pool:  # so that they are compiled at once
             rows = list(pool.map(check, configs))
@@ -136,7 +136,7 @@ class _Collector:
 
 @dataclass(repr=False)
 class Tuning(Displayed):
-    """Holds the result of `tune`: the file that it wrote, and a Sweep for each kind of layer, the slowest kind first."""
+    """Holds the result of `tune`: the file that it wrote, and a Sweep for each kind of layer, the slowest first."""
 
     path: Path
     sweeps: list[Sweep]

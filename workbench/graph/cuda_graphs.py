@@ -93,7 +93,7 @@ def record_event() -> Any:
 
 
 def join_streams(kept: object) -> None:
-    """In a capture, go back to its first stream, after all the others. `kept` is only there to stay alive until then."""
+    """In a capture, go back to its first stream, after all the others. `kept` is passed to keep it alive till then."""
     if forks := _forks.get():
         forks.join()
 

@@ -84,7 +84,10 @@ def new_graph(side_streams: Sequence[Any]) -> Any:
 
 @functools.cache
 def urgent_stream(device: torch.device) -> Any:
-    """Return a stream of the highest priority. PyTorch's own are recycled, so another thread might be capturing one."""
-    with torch.cuda.device(device):
-        _call("StreamCreateWithPriority", byref(handle := c_void_p()), _NON_BLOCKING, -100)
+    """Return a stream of the highest priority, or None. PyTorch's own are recycled, so one might be in a capture."""
+    try:
+        with torch.cuda.device(device):
+            _call("StreamCreateWithPriority", byref(handle := c_void_p()), _NON_BLOCKING, -100)
+    except RuntimeError:
+        return None
     return torch.cuda.ExternalStream(handle.value, device)

@@ -107,12 +107,13 @@ class Engine:
         self.graphs = GraphCache(device, MAX_GRAPHS, persistent=any(map(_may_use_cublas, calls)), by_flags=False)
         self._folded, self._bucketed, self._has_regions = folded, bucketed, cuda_graphs and bool(self.graphs.pool)
         self._tuned_at = tuned.changes
-        self._needs_host = any(meta(node).needs_host for node in folded.calls)
         read = {source for node in folded.calls for source in node.all_input_nodes}
         self._read_in_replay = [value for node, value in constants.items() if node in read]
         self._read_in_replay += [weight for module in submodules for weight in weights_of(module)]
         self._addresses = list(map(Tensor.data_ptr, self._read_in_replay))
-        self._started = torch.cuda.Event() if self._has_regions and device.type == "cuda" else None
+        has_one_graph = self._has_regions and not any(meta(node).needs_host for node in folded.calls)
+        self._side_stream = urgent_stream(device) if has_one_graph and device.type == "cuda" else None
+        self._started: Any = torch.cuda.Event() if self._side_stream else None
 
     @functools.cached_property
     def _short(self) -> Program:
@@ -157,25 +158,25 @@ class Engine:
     def _speculate(self, program: Program, inputs: Sequence[Tensor], attempt: Callable[[], Any]) -> tuple[Any, object]:
         """Run before the weights are known to be unchanged. Return the outputs, or None, and the weights' checksum.
 
-        The checksum is launched last, in a stream of its own, so that it delays neither the host nor the GPU. But if the
-        program waits for the GPU, the checksum has to come first.
+        The checksum is launched last, in a stream of its own, so that it delays neither the host nor the GPU. But it
+        comes first if the program waits for the GPU.
         """
-        outputs, is_last = None, self._started is not None and not self._needs_host
-        if is_last:
-            self._started.record(self.graphs.stream)
+        outputs, main, side = None, self.graphs.stream, self._side_stream
+        if side:
+            self._started.record(main)
         else:
-            self._checksum.start(self.graphs.stream)
+            self._checksum.start(main)
         try:
             with contextlib.suppress(GuardFailure), attempt():  # a genuine failure recurs in the next run
                 outputs = program(inputs)
         finally:  # always wait, as the GPU is still writing the checksum to pinned host memory
-            if is_last:
-                self._started.wait(stream := urgent_stream(self.device))
+            if side:
+                self._started.wait(side)
                 try:  # `with torch.cuda.stream` would take as long as five launches
-                    torch.cuda.set_stream(stream)
-                    self._checksum.start(stream)
+                    torch.cuda.set_stream(side)
+                    self._checksum.start(side)
                 finally:
-                    torch.cuda.set_stream(self.graphs.stream)
+                    torch.cuda.set_stream(main)
             version = self._checksum.result()
         return outputs, version
 

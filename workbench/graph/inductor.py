@@ -7,6 +7,7 @@ given the ATen operators of one run, at one shape, as source code. Its result is
 import atexit
 import hashlib
 import json
+import os
 import queue
 import subprocess
 import sys
@@ -26,6 +27,7 @@ from ..kernels._common import torch_internals
 from .syncs import waits_for_gpu
 
 _MIN_KERNELS = 2
+_MAX_JOBS = 500  # in one process, or a server whose lengths all recur would compile for hours
 
 
 class Recording(NamedTuple):
@@ -165,6 +167,16 @@ class _Compiler:
 
 _compiler = _Compiler()
 submit = _compiler.submit
+
+
+def is_available() -> bool:
+    """Return whether we can start the compiler. In a frozen program, `sys.executable` is the program itself."""
+    is_off = "1" in (os.environ.get("TORCH_COMPILE_DISABLE"), os.environ.get("TORCHDYNAMO_DISABLE"))
+    return torch_internals.has_standalone_inductor() and not is_off and not getattr(sys, "frozen", False)
+
+
+def is_full() -> bool:
+    return len(_compiler.jobs) >= _MAX_JOBS
 
 
 def wait() -> None:

@@ -7,8 +7,7 @@ from typing import Any
 
 import torch
 
-from ..kernels._common import torch_internals
-from . import ops
+from . import inductor, ops
 from .cuda_graphs import GraphCache, GraphedCall, GraphPool
 from .ir import Subgraph
 from .passes.branches import on_streams
@@ -23,7 +22,7 @@ FUSED_AT = 8  # the call that starts the compilation, which a shape that is seld
 def can_fuse(graphs: GraphCache) -> bool:
     """A user who asks for deterministic results must not see them change, by rounding, when a compilation ends."""
     is_wanted = graphs.device.type == "cuda" and not torch.are_deterministic_algorithms_enabled()
-    return is_wanted and torch_internals.has_standalone_inductor()
+    return is_wanted and inductor.is_available()
 
 
 class Replayable:
@@ -54,9 +53,9 @@ class Replay:
                 return self._graph.program(inputs)
 
     def advance(self) -> bool:
-        """Count a call, and return whether it will record or check the fusion groups, and so capture the graph again."""
+        """Count a call. Return whether it will record or check the fusion groups, and so capture the graph again."""
         self._calls += 1
-        if self._calls == FUSED_AT and self._graph.can_fuse:
+        if self._calls == FUSED_AT and self._graph.can_fuse and not inductor.is_full():
             self._fusion = Fusion(self._graph.device)
         elif not (self._fusion and self._fusion.has_just_finished()):
             return False

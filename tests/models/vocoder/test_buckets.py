@@ -92,6 +92,8 @@ IGNORE_PADDING = {
 NEED_THE_END = {
     "full attention": lambda self, x: _attention(x, False),
     "a mean": lambda self, x: x - x.mean(2, keepdim=True),
+    "a peak": lambda self, x: x / (x.abs().amax() + 1e-3),
+    "the least size": lambda self, x: x + (x.abs() + 1).amin(),
     "a median": lambda self, x: x - x.median(),
     "the length": lambda self, x: x * (40 / x.shape[2]),
     "time reversed": lambda self, x: x.flip(2),
@@ -130,6 +132,15 @@ def test_whatever_is_traced(device, name, outside, replays):
 def test_a_padding_follows_the_true_end(device, mode, outside):
     compare(build(device, lambda self, x: self.conv(F.pad(self.conv(x), (2, 5), mode).sin())), device)
     assert not outside
+
+
+def test_a_fixed_crop_and_a_length_that_a_submodule_returns(device, outside):
+    def middle(self, x):
+        y, length = self.layer(x)
+        return self.conv(y[..., : length - 3]) + self.conv(x)[..., :5].mean(2, keepdim=True) + length
+
+    compare(build(device, middle, layer=opaque(lambda self, x: (x.tanh(), x.shape[2] // 2 * 2))), device)
+    assert "module" in outside
 
 
 def test_an_stft_and_its_inverse(device, outside, runs):

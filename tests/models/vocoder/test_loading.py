@@ -69,7 +69,7 @@ def test_encodec_after_from_pretrained(device, tmp_path, runs):
     transformers = need("transformers")
     config = transformers.EncodecConfig(num_filters=4, hidden_size=8, upsampling_ratios=[3, 2], codebook_size=16)
     encoder = reloaded(codecs.randomise(transformers.EncodecModel(config)), tmp_path).encoder.to(device)
-    codec = codecs.Codec(encoder, "__call__", 0, lambda frames: {"hidden_states": torch.randn(1, 1, 6 * frames)})
+    codec = codecs.Codec(encoder, "__call__", 0, lambda clips, frames: {"hidden_states": torch.randn(1, 1, 6 * frames)})
     assert_fused(codec, encoder, runs)
 
 
@@ -77,7 +77,7 @@ def test_encodec_after_from_pretrained(device, tmp_path, runs):
 def test_the_other_classes_with_assigned_weights(name, runs):
     """They are parts of larger models, which `from_pretrained` builds on the meta device and then assigns to."""
     stock, x = zoo.build(name)
-    codec = codecs.Codec(stock, "__call__", 0, lambda _: {next(iter(inspect.signature(stock.forward).parameters)): x})
+    codec = codecs.Codec(stock, "__call__", 0, lambda *_: {next(iter(inspect.signature(stock.forward).parameters)): x})
     assert_fused(codec, assigned(codec), runs)
 
 

@@ -199,7 +199,7 @@ class StrictGuards:
         self._dicts, self._checks = list(map(_STATE, self._descendants)), 0
         self._writes: int | None = None  # `dict_writes.count()`, when the dicts were last found unchanged
         # A list, an array or the order of an OrderedDict can change without a write to the dict that holds it.
-        mutable = [
+        mutable: list[Any] = [
             (vars(each), key, snapshot[key])
             for each, snapshot in zip(self._descendants, self._states[1:], strict=True)
             for key, value in own_attributes(each).items()

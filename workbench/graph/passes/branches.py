@@ -31,7 +31,7 @@ def _assign_streams(producers: dict[Node, list[Node]]) -> dict[Node, int]:
     """
     streams, ends, last = dict[Node, int](), dict[Node, int](), list[Node | None]([None] * MAX_STREAMS)
     for node, sources in producers.items():
-        ready, free = max(map(ends.get, sources), default=0), [ends.get(each, 0) for each in last]  # type: ignore[type-var]
+        ready, free = max([ends[each] for each in sources], default=0), [ends.get(each, 0) for each in last]
         ranks = [(max(ready, time), each not in sources, -time) for each, time in zip(last, free, strict=True)]
         streams[node] = stream = ranks.index(min(ranks))
         ends[node], last[stream] = ranks[stream][0] + 1, node

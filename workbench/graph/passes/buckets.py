@@ -115,7 +115,7 @@ class Buckets:
         if self._rates is None:
             self._learn_rates(shapes)
         sizes, rates = [size for shape in shapes for size in shape], self._rates
-        if rates is None or len(rates) != len(sizes) or not (length := sizes[rates.index(1)]):
+        if rates is None or len(rates) != len(sizes) or (length := sizes[rates.index(1)]) < 1:
             return self._direct(inputs)
         step = math.ceil(_BUCKETS_PER_OCTAVE * math.log2(-(-length // self._period)))
         rest = [size - rate * length for size, rate in zip(sizes, rates, strict=True)]

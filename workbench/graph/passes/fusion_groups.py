@@ -63,7 +63,7 @@ class Fusion:
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
-        """Make the groups in the block run their compiled forms. The first such block records them, and submits them."""
+        """Make the groups in the block run their compiled forms. The first such block records and submits them."""
         token = _fusion.set(self)
         try:
             yield
@@ -74,7 +74,7 @@ class Fusion:
             self._jobs = dict(zip(self._recordings, jobs, strict=True))
 
     def has_just_finished(self) -> bool:
-        """Return True once, when all the groups are compiled. Their next run checks them, so it must not be captured."""
+        """Return True once, when all the groups are compiled. Their next run checks them, outside a capture."""
         if not self._jobs or not all(map(Future.done, self._jobs.values())):
             return False
         self._unchecked, self._jobs = self._jobs, {}
@@ -97,24 +97,19 @@ class Fusion:
         return result
 
     def _adopt(self, group: FusionGroup, function: Callable[..., Any], tensors: list[Tensor], result: Any) -> None:
-        """Use the compiled function if it gives this result. It does not where a rounding is amplified, as in a phase."""
-        (parts, assemble), weights, device = (
-            torch_internals.flatten(result),
-            self._recordings[group].weights,
-            self._device,
-        )
-        expected = [each for each in parts if is_buffered(each, device)]
+        """Use the compiled function if it gives this result. It does not if a rounding is amplified, as in a phase."""
+        (parts, assemble), device = torch_internals.flatten(result), self._device
         others = {at: each for at, each in enumerate(parts) if not is_buffered(each, device)}
+        weights, places = self._recordings[group].weights, range(len(parts))
 
         def compiled(given: list[Tensor]) -> list[Any]:
             with torch.autocast(device.type, enabled=False):  # the recording has autocast's casts
                 found = iter(function(*given, *weights))
-            return assemble([others[at] if at in others else next(found) for at in range(len(expected) + len(others))])
+            return assemble([others[at] if at in others else next(found) for at in places])
 
-        found = [each for each in torch_internals.flatten(compiled(tensors))[0] if is_buffered(each, device)]
-        if all(map(_agrees, found, expected)):
+        found = torch_internals.flatten(compiled(tensors))[0]
+        if all(_agrees(found[at], parts[at]) for at in places if at not in others):
             self._compiled[group] = compiled
-        expected[:] = [None] * len(expected)  # the closure must not keep them
 
 
 _fusion: ContextVar[Fusion | None] = ContextVar("fusion", default=None)

@@ -58,17 +58,28 @@ def _is_size(value: Any, device: torch.device) -> bool:
     return not any(is_buffered(each, device) for each in flatten(value)[0])
 
 
+def _is_float(x: Tensor) -> bool:
+    return x.is_floating_point() or x.is_complex()
+
+
 def _varied(x: Tensor) -> Tensor:
-    """Return random values within x's range. A test on the silence of a warm-up call would show nothing."""
+    """Return random values within a quarter of x's range. A test on the silence of a warm-up would show nothing."""
     random = torch.rand_like(x, dtype=torch.float32)
-    if x.is_floating_point() or x.is_complex():
-        return x.where(x != 0, 0.1) * (0.5 + random / 2).to(x.dtype)
+    if _is_float(x):
+        return x.where(x != 0, 0.1) * ((1 + random) / 8).to(x.dtype)
     return random > 0.5 if x.dtype == torch.bool else x * (random > 0.5)
+
+
+def _extreme(x: Tensor) -> Tensor:
+    """Return values that are larger and smaller than those of `_varied`, which x holds, and still within its range."""
+    if not _is_float(x):
+        return _varied(x)
+    return x * torch.where(torch.rand_like(x, dtype=torch.float32) > 0.5, 4, 1 / 16).to(x.dtype)
 
 
 def _is_close(found: Tensor, expected: Tensor, axis: int) -> bool:
     """Return whether they differ only by rounding at every time step. The order of a sum may depend on the length."""
-    if not (found.is_floating_point() or found.is_complex()):
+    if not _is_float(found):
         return torch.equal(found, expected)
     errors, sizes = (
         (x.abs().float().square().movedim(axis, 0)[..., None].flatten(1).sum(1)) for x in (found - expected, expected)
@@ -137,37 +148,36 @@ class Padding:
     def timed_operands(self, node: Node) -> list[Node]:
         return [each for each in node.all_input_nodes if self.lengths(each)]
 
-    def _varies_otherwise(self, node: Node) -> bool:
-        """Return whether the node changes with the length in a way that is neither a time axis nor an integer."""
+    def _is_understood(self, node: Node) -> bool:
+        """Return whether the value is a constant, a size that is fixed or an integer, or tensors with one length."""
         if meta(node).attribute:
-            return False
-        plain = [[x for x in run[node] if isinstance(x, Tensor | int | float)] for run in self.runs]
-        return self.axes(node) is None or (len({key_of(x, self._device) for x in plain}) > 1 and not self.lengths(node))
+            return True
+        if node in self.sizes:
+            return bool(self.lengths(node)) or len({key_of(run[node], self._device) for run in self.runs}) == 1
+        return self.axes(node) is not None and any(isinstance(part, Shape) for part in self.runs[0][node])
+
+    def _can_mask(self, node: Node) -> bool:
+        """Return whether one of our operations has time as the last axis of its signals, and in no other tensor."""
+        signals = ops.timed_operands(node)
+        tensors = [each for each in self.timed_operands(node) if each not in self.sizes]
+        if not self.timed_operands(node):
+            return True
+        has_result = self.lengths(node) or node.target is ops.norm_statistics
+        are_signals = all(self.axes(each) == [len(self.padded(each).sizes) - 1] for each in tensors)
+        return bool(has_result) and set(signals) == set(tensors) and are_signals
 
     def _has_known_sizes(self, node: Node) -> bool:
         """Return whether the host can work out the node's true sizes from those of its operands."""
-        tensors = [each for each in node.all_input_nodes if each not in self.sizes]
-        if node in self.sizes:
-            return all(meta(each).attribute or self.axes(each) is not None for each in tensors)
-        if node.target in ops.MASKED:
-            signals, others = ops.timed_operands(node), set(tensors) - set(ops.timed_operands(node))
-            are_signals = all(
-                self.axes(each) == [len(self.padded(each).sizes) - 1] for each in signals if each in self.runs[0]
-            )
-            has_time = [bool(self.lengths(each)) for each in signals]
-            return (
-                all(has_time) and are_signals and not any(map(self.lengths, others))
-                if any(has_time)
-                else not self.timed_operands(node)
-            )
-        if any(map(self._varies_otherwise, (node, *node.all_input_nodes))):
+        if not all(each in self.sizes or self._is_understood(each) for each in (node, *node.all_input_nodes)):
+            return False
+        if node in self.sizes or node.target in ops.MASKED:
+            return node in self.sizes or self._can_mask(node)
+        if not all(map(self._is_understood, node.all_input_nodes)):
             return False
         if not (timed := self.timed_operands(node)):
             return not self.lengths(node)
-        first = self.lengths(timed[0])
-        return first[0] > first[1] and all(
-            Affine.through(first, each) for each in map(self.lengths, [node, *timed]) if each
-        )
+        first, others = self.lengths(timed[0]), filter(None, map(self.lengths, [node, *timed]))
+        return first[0] > first[1] and all(Affine.through(first, each) for each in others)
 
     # The test of one node
 
@@ -190,7 +200,7 @@ class Padding:
                 (timed[each],), operands[each] = self.axes(each), _varied(values[each])  # type: ignore[misc, assignment]
             elif type(values[each]) is not int:
                 return False
-        are_floats = all(x.is_floating_point() or x.is_complex() for x in operands.values())
+        are_floats = all(map(_is_float, operands.values()))
         if not are_floats and not all(x.any() for x in operands.values()):
             return False
 
@@ -208,9 +218,9 @@ class Padding:
 
         expected, axes = run(operands), self.axes(node)
         unpacked = all(user.target is ops.flatten for user in node.users)
-        used = {item.args[1] for user in node.users for item in user.users} if unpacked else range(len(expected))
-        used = [at for at in used if is_buffered(expected[at], self._device)]
-        if axes is None or any(axes[at] is None for at in used):
+        read = {item.args[1] for user in node.users for item in user.users} if unpacked else range(len(expected))
+        used = [at for at in read if is_buffered(expected[at], self._device)]
+        if axes is None or any(axes[at] is None for at in used) or any(ops.is_number(expected[at]) for at in read):
             return False
 
         def trimmed(parts: list[Any]) -> list[Tensor]:
@@ -219,7 +229,7 @@ class Padding:
         found = trimmed(run_padded(torch.clone))
         if not all(map(_is_close, found, trimmed(expected), map(axes.__getitem__, used))):  # type: ignore[arg-type]
             return False
-        if timed and not all(map(torch.equal, found, trimmed(run_padded(lambda x: _varied(x.flip(*range(x.ndim))))))):
+        if timed and not all(map(torch.equal, found, trimmed(run_padded(_extreme)))):
             return False
         is_known = are_floats and node.target is not ops.call_submodule  # a submodule might make indices of NaN
         if timed and not (is_known and all(map(torch.equal, found, trimmed(run_padded(lambda x: x * torch.nan))))):

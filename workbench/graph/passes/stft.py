@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from .. import ops
-from ..ir import Example, Graph, GuardFailure, Node, example, meta, nodes_in
+from ..ir import Graph, GuardFailure, Node, example, meta, nodes_in
 from ..tracing.functions import arguments
 
 _STFT = ("input", "n_fft", "hop_length", "win_length", "window", "center", "pad_mode", "normalized", "onesided")
@@ -57,7 +57,7 @@ def _istft(graph: Graph, node: Node) -> Node | None:
     """`torch.istft` reads its envelope back in every call, to check it. That depends only on the window."""
     defaults = {"center": True, "normalized": False, "onesided": None, "length": None, "return_complex": False}
     given = arguments(node.args, node.kwargs, _ISTFT, hop_length=None, win_length=None, window=None, **defaults)
-    spectrum, n_fft, hop, _, window = map(given.get, _ISTFT[:5])
+    spectrum, n_fft, hop, _, window = map(given.__getitem__, _ISTFT[:5])
     if nodes_in([given[key] for key in given.keys() - {"input", "window"}]) or not (window and meta(window).static):
         return None
     shape, hop, known = example(spectrum).shape, hop or n_fft // 4, {"layer": meta(node).layer, "operation": "istft"}
@@ -65,7 +65,7 @@ def _istft(graph: Graph, node: Node) -> Node | None:
     if not is_plain or len(shape) != 3 or shape[1] != n_fft // 2 + 1 or example(window).dtype != example(node).dtype:
         return None
     window = graph.call(_checked_window, window, n_fft, hop, example=example(window)._replace(shape=(n_fft,)))
-    like = Example((shape[0], n_fft, shape[2]), *example(node)[1:3], transposed=True)
+    like = example(node)._replace(shape=(shape[0], n_fft, shape[2]), transposed=True)
     frames = graph.call(
         _frames, spectrum, window, "ortho" if given["normalized"] else "backward", example=like, **known
     )

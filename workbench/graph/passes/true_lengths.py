@@ -91,7 +91,7 @@ class TrueLengths(Rewriter):
     def _size(self, node: Node) -> Any:
         source = node.args[0] if node.args else None
         if node.target in SIZE_READERS and source not in self._padding.sizes:
-            (axis,) = self._padding.axes(source) or ()
+            (axis,) = self._padding.axes(source) or [None]
             sizes = [
                 self._length(source) if at == axis else size
                 for at, size in enumerate(self._padding.padded(source).sizes)

@@ -92,7 +92,7 @@ class _Draws(PrivateDraws):
 
     def __init__(self, on_literal: Callable[[Tensor], None]) -> None:
         super().__init__()
-        self._on_literal = weakref.WeakMethod(on_literal)  # type: ignore[arg-type]
+        self._on_literal = weakref.WeakMethod(on_literal)
 
     def _dispatch(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         result = super()._dispatch(operator, args, kwargs)

@@ -5,6 +5,7 @@ import copy
 import functools
 import re
 import subprocess
+import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -48,6 +49,14 @@ def active_driver() -> Any:
 def uses_amd_backend() -> bool:
     backend = triton.backends.backends.get("amd")
     return bool(backend and backend.driver.is_active())
+
+
+@functools.cache
+def start_hashing() -> None:
+    """Have a thread compute the hash of Triton's own files, which takes 0.4 s, and which its cache will ask for."""
+    modules = [sys.modules.get(f"triton.{name}") for name in ("runtime.cache", "compiler.compiler")]
+    for function in filter(None, {getattr(module, "triton_key", None) for module in modules}):
+        threading.Thread(target=function).start()
 
 
 def compile_kernel(

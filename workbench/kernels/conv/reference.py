@@ -65,7 +65,7 @@ def product(x: Tensor, weight: PackedWeight, left: int, crop: int, length: int) 
         rows = F.pad(rows, (0, 0, before, span - before - rows.shape[1]))
     image = rows.mT[:, :, None] if lines == 1 else rows.unflatten(1, (-1, lines)).permute(0, 3, 2, 1)
     if weight.remainders:  # only a linear layer has them, and a convolution might round to TF32
-        return channels_last(F.linear(rows, sum(matrix[:, 0].chunk(2))).mT)
+        return channels_last(F.linear(rows, torch.add(*matrix[:, 0].chunk(2))).mT)
     if weight.depthwise:  # PyTorch needs each group's output channels to be consecutive
         matrix = matrix.view(taps, phases, outputs).permute(2, 1, 0).reshape(-1, 1, 1, taps).to(x.dtype)
     elif not weight.library:

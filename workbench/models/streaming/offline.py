@@ -6,6 +6,7 @@ from numbers import Integral
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from ... import runtime
 from ...graph.ir import GuardFailure
@@ -83,10 +84,7 @@ def _batches(lengths: dict[int, int], max_frames: int, max_padding: float) -> It
 
 
 def _padded(clips: Sequence[Tensor]) -> Tensor:
-    x = clips[0].new_zeros(len(clips), *clips[0].shape)
-    for row, clip in zip(x, clips, strict=True):
-        row[..., : clip.shape[-1]] = clip
-    return x
+    return pad_sequence([clip.movedim(-1, 0) for clip in clips], batch_first=True).movedim(1, -1).contiguous()
 
 
 def _rows(y: Tensor, count: int) -> tuple[Tensor, ...]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 import itertools
 import operator
 import threading
@@ -284,6 +285,8 @@ class Network(ModuleState):
             raise decline("first_call_in_capture")
         if traces.count >= MAX_TRACES:
             raise decline("too_many_traces")
+        if backend == "triton":
+            importlib.import_module("...kernels._common.triton_internals", __package__).start_hashing()
         traced = self._trace(module, call, traces)
         graph = optimise(traced, call.device, backend, self.options.config)
         if not any(node.target is ops.convolve for node in graph.calls):

@@ -48,53 +48,63 @@ def _precision(weight: PackedWeight, epilogue: Epilogue, dtype: torch.dtype) -> 
     return kernel.WIDENED if lacks_type else kernel.NATIVE
 
 
+def _blocks(weight: PackedWeight, is_unit: bool, config: Config) -> tuple[int, int, int, int]:
+    """Return a tile's rows, its columns, the step of its loop (or else the taps), and the warps."""
+    columns = weight.phases * weight.out_channels
+    if weight.depthwise or not weight.taps:
+        block_n = (64 if columns <= 64 else 128) if is_unit else 32 if columns % 64 else 64
+        return 64 if is_unit else 2048 // block_n, block_n, weight.taps or 1, 4
+    is_too_narrow = is_unit and config["block_n"] < columns
+    block_n = (default_config(weight, is_unit=True) if is_too_narrow else config)["block_n"]
+    return config["block_t"], block_n, config["block_k"], config["warps"]
+
+
 def _tiling(x: Tensor, weight: PackedWeight, epilogue: Epilogue, config: Config, card: Card, tma: bool) -> _Tiling:
     """Return the tiling for this config. The pipeline gets fewer stages if they would not fit in shared memory."""
     mode = kernel.DEPTHWISE if weight.depthwise else kernel.DENSE if weight.taps else kernel.POINTWISE
-    dtype, hidden, columns = x.dtype, epilogue.hidden, weight.phases * weight.out_channels
-    tma = tma and has_tma(card.architecture) and suits_tma(weight, dtype)
-    if mode is kernel.DENSE:
-        block_t, block_n, block_k, warps = (config[key] for key in ("block_t", "block_n", "block_k", "warps"))
-        if hidden and block_n < columns:
-            block_n = default_config(weight, is_unit=True)["block_n"]
-        stage_bytes = (block_t + (block_n << weight.remainders)) * block_k * dtype.itemsize
-        stages = max(1, min(config["stages"], (card.shared_bytes - 1024 * tma) // stage_bytes))
-        part = 64 if block_n >= (128 if hidden and tma else 192) else 32
-        tma = tma and not (weight.phases > 1 and weight.out_channels % part)
-    else:
-        block_n = (64 if columns <= 64 else 128) if hidden else 32 if columns % 64 else 64
-        block_t, block_k, warps, stages = 64 if hidden else 2048 // block_n, weight.taps or 1, 4, 1
-        part = 32 if hidden else block_n
-    extra = block_n // 3 * (block_n % 3 == 0)
-    splits = mode is kernel.DENSE and block_t == 64 and block_n <= 64 and not hidden and card.architecture[:2] == "sm"
-    persistent = (
-        tma
-        and card.architecture == "sm_90"
-        and dtype.itemsize == 2
-        and min(block_t, block_n) >= 128
-        and not (extra or hidden)
+    dtype, is_unit, is_dense = x.dtype, bool(epilogue.hidden), mode is kernel.DENSE
+    block_t, block_n, block_k, warps = _blocks(weight, is_unit, config)
+    extra, stage_bytes = (
+        block_n // 3 * (block_n % 3 == 0),
+        (block_t + (block_n << weight.remainders)) * block_k * x.itemsize,
     )
-    persistent = persistent and (block_t, block_n, warps) != (128, 128, 8)
-    # Two programs of four warps fit in a multiprocessor's registers.
-    per_multiprocessor = persistent and 1 + (warps == 4 and stages * stage_bytes <= 96 << 10)
+    tma = tma and has_tma(card.architecture) and suits_tma(weight, dtype)
+    part = 64 if block_n >= (128 if is_unit and tma else 192) else 32 if is_dense or is_unit else block_n
+    tma = tma and not (weight.phases > 1 and weight.out_channels % part)
+    stages = max(1, min(config["stages"], (card.shared_bytes - 1024 * tma) // stage_bytes)) if is_dense else 1
+
+    # Only large tiles gain from being persistent. Two programs of four warps then share a multiprocessor.
+    is_large = min(block_t, block_n) >= 128 and (block_t, block_n, warps) != (128, 128, 8) and not extra
+    persistent = tma and card.architecture == "sm_90" and dtype.itemsize == 2 and is_large and not is_unit
+    max_programs = persistent * card.multiprocessors * (1 + (warps == 4 and stages * stage_bytes <= 96 << 10))
+    # Adding up the parts of a split sum takes about as long as multiplying rows of 1536 bytes, or 512 without TMA.
+    splits = is_dense and block_t == 64 and block_n <= 64 and not is_unit and card.architecture.startswith("sm_")
+    row_bytes = weight.taps * weight.in_channels * dtype.itemsize * (3 if weight.remainders else 1)
+    max_splits = splits * min(row_bytes // (1536 if tma else 512), kernel.MAX_SPLITS.value)
+
     in_width, out_width = (load_width(channels, dtype) for channels in (weight.in_channels, weight.out_channels))
-    vectors = weight.in_channels // in_width, columns // out_width, output_channels(weight, epilogue) // out_width
+    outputs = weight.phases * weight.out_channels, output_channels(weight, epilogue)
     precision, use_pdl = _precision(weight, epilogue, dtype), supports_pdl(x.device)
     # The hardware sine's error shows only in full float32.
     fast_sine = precision.value in (kernel.TF32.value, kernel.ROUND_TO_TF32.value) or dtype != torch.float32
-    code = max(_CODES[each.activation] for each in (epilogue, hidden.epilogue if hidden else epilogue))
+    code = max(
+        _CODES[each.activation] for each in (epilogue, epilogue.hidden.epilogue if epilogue.hidden else epilogue)
+    )
     constants = (
         mode.value, precision.value, fast_sine, in_width, out_width, block_t, block_n - extra, block_k, extra, part,
-        code * (code > LEAKY_RELU.value), bool(hidden), splits, tma, persistent, use_pdl,
+        code * (code > LEAKY_RELU.value), is_unit, splits, tma, persistent, use_pdl,
     )  # fmt: skip
-    # Adding up the parts of a split sum takes about as long as multiplying rows of 1536 bytes, or 512 without TMA.
-    row_bytes = weight.taps * weight.in_channels * dtype.itemsize * (3 if weight.remainders else 1)
-    max_splits = min(row_bytes // (1536 if tma else 512), kernel.MAX_SPLITS.value) * splits
-    reciprocals = cdiv(1 << 31, cdiv(weight.in_channels, block_k)), cdiv(1 << 31, weight.step)
-    blocks, sizes = (block_k, block_n - extra, extra, part) * tma, (max_splits, card.multiprocessors, reciprocals)
-    options = warps, _ALIGNED, use_pdl, stages
     return _Tiling(
-        block_t, block_n, blocks, per_multiprocessor * card.multiprocessors, *sizes, vectors, constants, options
+        block_t=block_t,
+        block_n=block_n,
+        blocks=(block_k, block_n - extra, extra, part) * tma,
+        max_programs=max_programs,
+        max_splits=max_splits,
+        multiprocessors=card.multiprocessors,
+        reciprocals=(cdiv(1 << 31, cdiv(weight.in_channels, block_k)), cdiv(1 << 31, weight.step)),
+        vectors=(weight.in_channels // in_width, *[each // out_width for each in outputs]),
+        constants=constants,
+        options=(warps, _ALIGNED, use_pdl, stages),
     )
 
 
@@ -143,17 +153,15 @@ def _launch(
     scalars = (
         *(_descriptors(tiling, x, weight, outputs) if tiling.blocks else (None,) * 7),
         in_length, out_length, *tiling.vectors, taps, step, dilation, phases, interleave, left, crop, programs, splits,
-        int(lengths is not None), *tiling.reciprocals, _clips(bias), _clips(scale), _clips(shift), _clips(gate), len(residuals),
-        float(factor), int(keep_input), int(epilogue.to_tf32), _CODES[activation], float(slope), _clips(inner.bias),
-        _CODES[inner.activation], float(inner.slope),
+        int(lengths is not None), *tiling.reciprocals, _clips(bias), _clips(scale), _clips(shift), _clips(gate),
+        len(residuals), float(factor), int(keep_input), int(epilogue.to_tf32), _CODES[activation], float(slope),
+        _clips(inner.bias), _CODES[inner.activation], float(inner.slope),
     )  # fmt: skip
     return Launch(kernel.conv_kernel, batch * programs * splits, tensors, scalars, tiling.constants, *tiling.options)
 
 
 def _fits(tiling: _Tiling, weight: PackedWeight, in_length: int, crop: int, out_length: int) -> bool:
-    """Return whether TMA can serve this call: the signals have whole rows, and no tile has columns on both sides of
-    the crop.
-    """
+    """Return whether the tiling serves this call. With TMA, signals need whole rows, and no tile may span the crop."""
     remainder = in_length % weight.step or out_length % weight.phases or crop * weight.out_channels % tiling.block_n
     return not (tiling.blocks and remainder)
 

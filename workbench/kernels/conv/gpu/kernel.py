@@ -35,7 +35,7 @@ def _dot(x: tl.tensor, w: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) 
 
 @triton.jit
 def _quotient(n: tl.tensor, reciprocal: tl.tensor) -> tl.tensor:
-    """Return n // d, given ⌈2³¹ / d⌉, if n · d < 2³¹. A division in each step of the loop would delay the tensor cores."""
+    """Return n // d, given ⌈2³¹ / d⌉, if n · d < 2³¹. Dividing in each step would delay the tensor cores."""
     return tl.umulhi(tl.cast(2 * n, tl.uint32), reciprocal.to(tl.uint32)).to(tl.int32)
 
 
