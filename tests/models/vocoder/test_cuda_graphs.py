@@ -34,7 +34,7 @@ def test_replays_follow_inputs_weights_and_noise(device, replays, middle, frozen
     stock = build(device, middle, layer=Layer(UNRECORDABLE["a branch on values"][0]))
     wb.accelerate(fast := copy.deepcopy(stock), frozen=frozen)
     results = []
-    for step, frames in enumerate([20, 20, 25, 20, 25, 25, 20, 25, 20, 20, 20]):
+    for step, frames in enumerate([20, 20, 25, 20, 25, 25, 20, 25, 20, 20, 20, 20, 20, 25, 25, 25, 25]):
         x = torch.randn(2, 3, frames, generator=torch.Generator().manual_seed(step)).to(device)
         for model in (stock, fast) * (step == 6):
             (model.conv.weight if frozen else model.conv.weight.data).mul_(-1.5)
@@ -71,7 +71,7 @@ def test_a_capture_that_fails_costs_only_speed(device, replays, monkeypatch):
     stock, x = small(device)
     wb.accelerate(fast := copy.deepcopy(stock))
     with pytest.warns(RuntimeWarning, match="without a CUDA graph"):
-        fast(x), fast(x)
+        fast(x), fast(x), fast(x)
     for _ in range(3):
         for model in (stock, fast):
             model.up.weight.data.mul_(2)

@@ -15,7 +15,7 @@ from ..ir import Graph, Node, elements_of, example, meta
 from .patterns import Recognised
 
 # Costs are in units of the time to read and write one element, as a pointwise operation does.
-_TRANSPOSE = {"cuda": 2, "cpu": 4}  # on a GPU, a shape that recurs has it fused with its neighbours
+_TRANSPOSE = {"cuda": 3, "cpu": 4}  # on an H100, 4 leaves out UnivNet, which gains, and 2 takes wav2vec2, which loses
 _CLIP = 40_000  # the cost per clip of a convolution on a CPU, where Python launches each clip separately
 _SAVED = {"snake": 5, "alias_free": 20, "norm": 2, "identity": 0, "crop": 0, "elementwise": 0}  # per element; default 1
 # If all signals have fewer elements, a GPU is launch-bound, which a CUDA graph fixes, and a CPU works in its cache.

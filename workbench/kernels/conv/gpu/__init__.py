@@ -192,15 +192,15 @@ def _all_tilings(x: Tensor, weight: PackedWeight, epilogue: Epilogue, config: Co
     return tilings | {"any": _tiling_for(x, weight, epilogue, config, "medium", weight.step == weight.phases == 1)}
 
 
-def _load(x: Tensor, weight: PackedWeight, epilogue: Epilogue, tiling: _Tiling) -> runtime.KernelError | None:
-    """Compile a tiling, if it has not been. Return the error if that fails."""
+def _load(x: Tensor, weight: PackedWeight, epilogue: Epilogue, tiling: _Tiling) -> str:
+    """Compile a tiling, if it has not been. Return the error's message if that fails."""
     like = x.new_empty(1, weight.step * weight.phases, output_channels(weight, epilogue)).mT
     hidden = epilogue.hidden and epilogue.hidden._replace(epilogue=_NO_HIDDEN)
     try:
         _launch(tiling, like, weight, 0, 0, Epilogue(hidden=hidden), like, like).load()
     except runtime.KernelError as error:
-        return error
-    return None
+        return str(error)
+    return ""
 
 
 def precompile(layers: Iterable[tuple[Tensor, PackedWeight, Epilogue]], config: Config) -> None:
@@ -214,9 +214,11 @@ def precompile(layers: Iterable[tuple[Tensor, PackedWeight, Epilogue]], config: 
         for key, layer in distinct.items()
         for tiling in (() if key in _tilings else _all_tilings(*layer, config).values())
     }
-    with ThreadPoolExecutor() as pool:
-        list(pool.map(lambda key: _load(*jobs[key]), jobs.keys() - _tried))
-    _tried.update(jobs)
+    # Another thread's allocation would end the capture of a CUDA graph.
+    if jobs and not (next(iter(jobs))[0].type == "cuda" and torch.cuda.is_current_stream_capturing()):
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(lambda key: _load(*jobs[key]), jobs.keys() - _tried))
+        _tried.update(jobs)
 
 
 def _working_tilings(x: Tensor, weight: PackedWeight, epilogue: Epilogue, config: Config) -> dict[str, _Tiling]:
@@ -227,7 +229,7 @@ def _working_tilings(x: Tensor, weight: PackedWeight, epilogue: Epilogue, config
     spare = [each for each in working.values() if not each.blocks or weight.step == weight.phases == 1]
     if not spare:
         if error := _load(*layer, last := _tiling_for(*layer, config, "tiny", False)):
-            raise error
+            raise runtime.KernelError(error)
         spare = [last]
     return dict.fromkeys(tilings, spare[-1]) | working
 
