@@ -17,6 +17,7 @@ _MAX_ALIGNED = 60  # characters. A longer call, such as a stack of many tensors,
 def _fused_parts(kernel: Node) -> list[str]:
     epilogue = ops.epilogue_of(kernel)
     parts = [meta(kernel).operation] * (kernel.target is not ops.pointwise) + ["sum"] * len(epilogue.residuals)
+    parts[1:1] = ["layer norm"] * (epilogue.norm_epsilon is not None)
     if hidden := epilogue.hidden:
         parts[1:1] = filter(None, [_ACTIVATIONS.get(hidden.epilogue.activation or ""), "convolution"])
     return [*parts, _ACTIVATIONS[epilogue.activation]] if epilogue.activation else parts

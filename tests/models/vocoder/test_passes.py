@@ -1,5 +1,6 @@
 """The passes that move linear layers onto signals, join residual units, split STFTs and spread branches on streams."""
 
+import contextlib
 import copy
 import itertools
 
@@ -42,7 +43,7 @@ def test_a_convnext_block(device, flip, conditioned, runs):
     stock = nn.Sequential(nn.Conv1d(3, 16, 1), ConvNeXt(flip, conditioned), ConvNeXt(flip, conditioned)).to(device)
     patch = compare(stock, device, [(2, 16), (2, 21), (3, 48)])
     if tiling.suits_linear(torch.device(device), torch.float32):
-        assert "4 linear layers, 3 convolutions, 2 GELUs, 2 sums; left to PyTorch: layer_norm" in repr(patch)
+        assert all(part in repr(patch) for part in ("4 linear layers", "3 convolutions", "2 GELUs", "2 sums"))
         assert conditioned or sum(node.target is ops.as_stock for node in runs[-1].graph.calls) == 1
 
 
@@ -58,6 +59,25 @@ def test_a_convnext_block(device, flip, conditioned, runs):
 )
 def test_other_work_on_a_transpose(device, middle):
     compare(build(device, middle), device)
+
+
+@pytest.mark.backends("triton")
+@pytest.mark.parametrize(("channels", "affine", "broken"), [(16, True, False), (100, False, False), (24, True, True)])
+def test_a_layer_norm_joins_a_depthwise_convolution(where, channels, affine, broken, break_kernels):
+    from tests.models.vocoder.test_on_triton import Engine, fused
+
+    class Normed(nn.Sequential):
+        def forward(self, x):
+            return self[1](self[0](x).mT)
+
+    model = Normed(nn.Conv1d(channels, channels, 7, padding=3, groups=channels), nn.LayerNorm(channels, 0.1, affine))
+    for parameter in model.to(where.device).parameters():
+        parameter.normal_(3)
+    break_kernels(lambda launch: broken and launch.kernel.__name__ == "conv_kernel")
+    engine = Engine(fused(model, x := torch.randn(2, channels, 70, device=where.device)), x.device)
+    with pytest.warns(RuntimeWarning, match="could not build") if broken else contextlib.nullcontext():
+        assert_near(engine([x[..., 3:]]), copy.deepcopy(model).double()(x[..., 3:].double()), 2e-6)
+    assert engine.summary.startswith("fused 1 convolution, 1 layer norm")
 
 
 class Unit(nn.Module):

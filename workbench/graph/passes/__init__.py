@@ -11,8 +11,8 @@ from ...kernels._common.validation import Config
 from ...kernels.conv import tiling
 from ..ir import Graph
 from .fusion import fuse
+from .joins import join_layers
 from .layout import convert_layouts
-from .residual_units import fuse_residual_units
 from .stft import split_stfts
 from .tf32 import round_in_producers
 from .transposes import sink_transposes
@@ -30,7 +30,7 @@ def optimise(traced: Graph, device: torch.device, backend: str, config: Config, 
     sink_transposes(traced, device)
     graph = fuse(traced, device, backend, config, epilogues)
     if backend == "triton" and epilogues:
-        fuse_residual_units(graph, device)
+        join_layers(graph, device)
     convert_layouts(graph)
     if backend == "triton" and tiling.uses_tf32(device):
         round_in_producers(graph)

@@ -29,6 +29,7 @@ CONFIG_SPACE = {
 }
 DEFAULT_TILE = 128
 MAX_RESIDUALS = 2
+MAX_NORM_CHANNELS = 2048  # a tile that holds a layer norm has this many values
 MAX_LENGTH = 2**31 - 2**20  # the Triton kernel counts time in 32 bits
 
 
@@ -57,10 +58,11 @@ class Epilogue(NamedTuple):
     activation: str | None = None
     slope: float = 0.0  # the negative slope of a leaky ReLU
     keep_input: bool = False  # whether the activation's input is stored too, for a later residual
-    # Only the Triton kernel supports the next three fields.
+    # Only the Triton kernel supports the next four fields.
     lengths: Tensor | None = None  # int32 [B, 2]: each clip's input length and output length in a padded batch
     to_tf32: bool = False  # whether to round the result to TF32 for the next convolution
     hidden: Hidden | None = None  # it comes before all the other parts
+    norm_epsilon: float | None = None  # if set, a layer norm comes before the scale. No dense convolution takes it
 
     @property
     def vectors(self) -> tuple[Tensor | None, ...]:

@@ -81,6 +81,8 @@ def pointwise(x: Tensor, epilogue: "Epilogue", y: Tensor, kept: Tensor) -> None:
     """Write the epilogue of x to `y` and `kept`. `lengths` is ignored, as outputs past a clip's end are arbitrary."""
     bias, scale, shift, alpha, gain = (each if each is None else each[..., None] for each in epilogue.vectors[:5])
     v = x.float() if bias is None else x + bias
+    if epilogue.norm_epsilon is not None:
+        v = F.layer_norm(v.mT, v.shape[1:2], eps=epilogue.norm_epsilon).mT
     v = v if scale is None else v * scale
     v = v if shift is None else v + shift
     v = v if epilogue.gate is None else v * epilogue.gate[:, None]

@@ -98,7 +98,7 @@ class _Traces:
         self._size_versions = versions_of(self._sizes)
 
     def key_of(self, call: _Call) -> Hashable:
-        return call.signature, *[query() for query in self.queries]
+        return call.signature, *map(operator.call, self.queries)
 
     def engines_for(self, call: _Call) -> list[Engine]:
         return self.engines.get(self.key_of(call), [])

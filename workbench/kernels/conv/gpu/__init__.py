@@ -13,7 +13,7 @@ from ..._common import cdiv
 from ..._common.launch import Card, Launch, card_of, placeholder, supports_pdl
 from ..._common.validation import Config
 from .. import reference
-from ..op import MAX_RESIDUALS, Epilogue, output_channels, size_of
+from ..op import MAX_NORM_CHANNELS, MAX_RESIDUALS, Epilogue, output_channels, size_of
 from ..tiling import MAX_SPLIT_TILES, SIZES, default_config, has_tma, load_width, pack, suits_tma  # noqa: F401
 from ..weights import PackedWeight
 from . import kernel
@@ -48,9 +48,12 @@ def _precision(weight: PackedWeight, epilogue: Epilogue, dtype: torch.dtype) -> 
     return kernel.WIDENED if lacks_type else kernel.NATIVE
 
 
-def _blocks(weight: PackedWeight, is_unit: bool, config: Config) -> tuple[int, int, int, int]:
+def _blocks(weight: PackedWeight, epilogue: Epilogue, config: Config) -> tuple[int, int, int, int]:
     """Return a tile's rows, its columns, the step of its loop (or else the taps), and the warps."""
-    columns = weight.phases * weight.out_channels
+    columns, is_unit = weight.phases * weight.out_channels, bool(epilogue.hidden)
+    if epilogue.norm_epsilon is not None:
+        block_n = max(32, 1 << (columns - 1).bit_length())
+        return MAX_NORM_CHANNELS // block_n, block_n, weight.taps or 1, 4
     if weight.depthwise or not weight.taps:
         block_n = (64 if columns <= 64 else 128) if is_unit else 32 if columns % 64 else 64
         return 64 if is_unit else 2048 // block_n, block_n, weight.taps or 1, 4
@@ -63,13 +66,13 @@ def _tiling(x: Tensor, weight: PackedWeight, epilogue: Epilogue, config: Config,
     """Return the tiling for this config. The pipeline gets fewer stages if they would not fit in shared memory."""
     mode = kernel.DEPTHWISE if weight.depthwise else kernel.DENSE if weight.taps else kernel.POINTWISE
     dtype, is_unit, is_dense = x.dtype, bool(epilogue.hidden), mode is kernel.DENSE
-    block_t, block_n, block_k, warps = _blocks(weight, is_unit, config)
+    block_t, block_n, block_k, warps = _blocks(weight, epilogue, config)
     extra, stage_bytes = (
         block_n // 3 * (block_n % 3 == 0),
         (block_t + (block_n << weight.remainders)) * block_k * x.itemsize,
     )
     tma = tma and has_tma(card.architecture) and suits_tma(weight, dtype)
-    part = 64 if block_n >= (128 if is_unit and tma else 192) else 32 if is_dense or is_unit else block_n
+    part = block_n if not (is_dense or is_unit) else 64 if block_n >= (128 if is_unit and tma else 192) else 32
     tma = tma and not (weight.phases > 1 and weight.out_channels % part)
     stages = max(1, min(config["stages"], (card.shared_bytes - 1024 * tma) // stage_bytes)) if is_dense else 1
 
@@ -79,7 +82,12 @@ def _tiling(x: Tensor, weight: PackedWeight, epilogue: Epilogue, config: Config,
     max_programs = persistent * card.multiprocessors * (1 + (warps == 4 and stages * stage_bytes <= 96 << 10))
     # Adding up the parts of a split sum takes about as long as multiplying rows of 1536 bytes, or 512 without TMA.
     splits = is_dense and block_t == 64 and block_n <= 64 and not is_unit and card.architecture.startswith("sm_")
-    row_bytes = weight.taps * weight.in_channels * dtype.itemsize * (3 if weight.remainders else 1)
+    row_bytes = (
+        weight.taps
+        * weight.in_channels
+        * dtype.itemsize
+        * (3 if weight.remainders else 1 + (weight.tf32 and not weight.rounded_input))
+    )
     max_splits = splits * min(row_bytes // (1536 if tma else 512), kernel.MAX_SPLITS.value)
 
     in_width, out_width = (load_width(channels, dtype) for channels in (weight.in_channels, weight.out_channels))
@@ -92,7 +100,7 @@ def _tiling(x: Tensor, weight: PackedWeight, epilogue: Epilogue, config: Config,
     )
     constants = (
         mode.value, precision.value, fast_sine, in_width, out_width, block_t, block_n - extra, block_k, extra, part,
-        code * (code > LEAKY_RELU.value), is_unit, splits, tma, persistent, use_pdl,
+        code * (code > LEAKY_RELU.value), is_unit, splits, tma, persistent, use_pdl, epilogue.norm_epsilon is not None,
     )  # fmt: skip
     return _Tiling(
         block_t=block_t,
@@ -155,7 +163,7 @@ def _launch(
         in_length, out_length, *tiling.vectors, taps, step, dilation, phases, interleave, left, crop, programs, splits,
         int(lengths is not None), *tiling.reciprocals, _clips(bias), _clips(scale), _clips(shift), _clips(gate),
         len(residuals), float(factor), int(keep_input), int(epilogue.to_tf32), _CODES[activation], float(slope),
-        _clips(inner.bias), _CODES[inner.activation], float(inner.slope),
+        _clips(inner.bias), _CODES[inner.activation], float(inner.slope), float(epilogue.norm_epsilon or 0),
     )  # fmt: skip
     return Launch(kernel.conv_kernel, batch * programs * splits, tensors, scalars, tiling.constants, *tiling.options)
 
@@ -206,7 +214,7 @@ def _load(x: Tensor, weight: PackedWeight, epilogue: Epilogue, tiling: _Tiling) 
 def precompile(layers: Iterable[tuple[Tensor, PackedWeight, Epilogue]], config: Config) -> None:
     """Compile all the tilings of these layers at once, so that no later call stops to compile.
 
-    Of each input, only the device and the dtype matter; of each epilogue, only the activations and the hidden weight.
+    Of each input, only the device and the dtype matter; of each epilogue, only which parts it has, and a hidden weight.
     """
     distinct = {_key(*layer, config): layer for layer in layers if not layer[1].library}
     jobs = {
@@ -236,7 +244,7 @@ def _working_tilings(x: Tensor, weight: PackedWeight, epilogue: Epilogue, config
 
 def _key(x: Tensor, weight: PackedWeight, epilogue: Epilogue, config: Config) -> tuple[object, ...]:
     hidden = epilogue.hidden and (epilogue.hidden.epilogue.activation, epilogue.hidden.weight[1:-1])
-    return x.device, x.dtype, weight[1:-1], epilogue.activation, hidden, *config.items()
+    return x.device, x.dtype, weight[1:-1], epilogue.activation, hidden, epilogue.norm_epsilon is None, *config.items()
 
 
 def convolve(

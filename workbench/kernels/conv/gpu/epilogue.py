@@ -66,7 +66,7 @@ def apply_activation(
 def finish(
     y: tl.tensor, channel: tl.tensor, channels: tl.tensor, clip: tl.tensor, signals: tl.tuple, place: tl.tuple,
     vectors: tl.tuple, gate: tl.tensor, flags: tl.tuple, activation: tl.tuple, COSTLY: tl.constexpr,
-    FAST_SINE: tl.constexpr, USE_TMA: tl.constexpr, PIPELINED: tl.constexpr,
+    FAST_SINE: tl.constexpr, USE_TMA: tl.constexpr, PIPELINED: tl.constexpr, LAYER_NORM: tl.constexpr,
 ) -> None:  # fmt: skip
     """Apply the epilogue to a tile [time, channel] of the product, and store it.
 
@@ -75,13 +75,16 @@ def finish(
     """
     out, kept, r0, r1 = signals
     bias_ptr, bias_clips, scale_ptr, scale_clips, shift_ptr, shift_clips = vectors
-    residuals, factor, keep_input, to_tf32 = flags
+    residuals, factor, keep_input, to_tf32, epsilon = flags
     if not USE_TMA:
         residual = tl.load(r0 + place[0], mask=place[2], other=0.0)
     elif PIPELINED:  # a load in a branch is not pipelined, so an absent residual is read from outside the tensor
         residual = _load(r0, (tl.where(residuals > 0, clip, -1), place[1], place[2], place[3]), y, USE_TMA)
     snake = load_snake(activation, channels, channel)
     y += load_vector(bias_ptr, bias_clips, clip, channels, channel, 0.0)[None, :]
+    if LAYER_NORM:  # the tile has all the channels
+        y = tl.where(place[1], y - tl.sum(tl.where(place[1], y, 0.0), 1)[:, None] / channels, 0.0)
+        y /= tl.sqrt_rn(tl.sum(y * y, 1) / channels + epsilon)[:, None]
     if scale_clips + shift_clips > 0:
         y *= load_vector(scale_ptr, scale_clips, clip, channels, channel, 1.0)[None, :]
         y += load_vector(shift_ptr, shift_clips, clip, channels, channel, 0.0)[None, :]

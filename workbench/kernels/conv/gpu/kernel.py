@@ -164,12 +164,12 @@ def conv_kernel(
     crop: tl.int32, programs: tl.int32, splits: tl.int32, masked: tl.int32, per_steps: tl.int64, per_step: tl.int64,
     bias_clips: tl.int32, scale_clips: tl.int32, shift_clips: tl.int32, gate_clips: tl.int32, residuals: tl.int32,
     factor: tl.float32, keep_input: tl.int32, to_tf32: tl.int32, activation: tl.int32, slope: tl.float32,
-    hidden_bias_clips: tl.int32, hidden_activation: tl.int32, hidden_slope: tl.float32,
+    hidden_bias_clips: tl.int32, hidden_activation: tl.int32, hidden_slope: tl.float32, epsilon: tl.float32,
     MODE: tl.constexpr, PRECISION: tl.constexpr, FAST_SINE: tl.constexpr, IN_WIDTH: tl.constexpr,
     OUT_WIDTH: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
     EXTRA_N: tl.constexpr, PART_N: tl.constexpr, COSTLY: tl.constexpr, IS_UNIT: tl.constexpr, SPLIT_K: tl.constexpr,
-    USE_TMA: tl.constexpr, PERSISTENT: tl.constexpr, USE_PDL: tl.constexpr, NUM_THREADS: tl.constexpr,
-    USE_PTX: tl.constexpr,
+    USE_TMA: tl.constexpr, PERSISTENT: tl.constexpr, USE_PDL: tl.constexpr, LAYER_NORM: tl.constexpr,
+    NUM_THREADS: tl.constexpr, USE_PTX: tl.constexpr,
 ) -> None:  # fmt: skip
     """Compute tiles of the product, and apply the epilogue to them. Each clip has `programs` × `splits` programs.
 
@@ -301,8 +301,8 @@ def conv_kernel(
                 if MODE == POINTWISE:
                     gate = load_vector(gate_ptr, gate_clips, clip, out_length, out_start + out_time, 1.0)[:, None]
             vectors = bias_ptr, bias_clips, scale_ptr, scale_clips, shift_ptr, shift_clips
-            flags, outer = (residuals, factor, keep_input, to_tf32), (activation, slope, alpha_ptr, gain_ptr)
+            flags, outer = (residuals, factor, keep_input, to_tf32, epsilon), (activation, slope, alpha_ptr, gain_ptr)
             finish(
                 y, channel, out_channels, clip, signals, place, vectors, gate, flags, outer, COSTLY,
-                FAST_SINE & USE_PTX, USE_TMA, PIPELINED,
+                FAST_SINE & USE_PTX, USE_TMA, PIPELINED, LAYER_NORM,
             )  # fmt: skip
