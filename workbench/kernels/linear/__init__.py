@@ -95,6 +95,31 @@ def fused_linear(
     return runtime.run_on_backend(backend, x.device, x.dtype, run) if backend or may_fit else run("torch")
 
 
+def beats_blas(x: Tensor) -> bool:
+    """Return whether our CPU kernel is faster than the library for x, however many rows it has."""
+    return runtime.has_float32_cpu_kernels(x) and KERNEL.module("numba").BEATS_BLAS
+
+
+def linear_into(
+    y: Tensor, x: Tensor, weight: Tensor, bias: Tensor, activation: str | None = None,
+    norm: tuple[Tensor, Tensor] | None = None, *, accumulate: bool = False,
+) -> Tensor:  # fmt: skip
+    """Write the layer's result for many rows to y, or add it to y, and return y. y and the weights are contiguous.
+
+    The activation may only be "gelu", and only without `accumulate`.
+    """
+    if beats_blas(x) and y.numel():
+        residual = y if accumulate else None
+        KERNEL.module("numba").run(x.contiguous(), weight, bias, activation, residual, norm, y, {}, False)
+        return y
+    rows, out = (torch.layer_norm(x, x.shape[-1:], *norm) if norm else x).flatten(0, -2), y.flatten(0, -2)
+    if accumulate:
+        out.addmm_(rows, weight.T).add_(bias)
+    else:
+        torch.addmm(bias, rows, weight.T, out=out)
+    return torch.ops.aten.gelu_(y) if activation else y
+
+
 def linear(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, *, activation: str | None = None,
     residual: Tensor | None = None, backend: str | None = None, config: Config | None = None,

@@ -1,6 +1,8 @@
-"""GEMV in Numba, with an optional LayerNorm before it and a fused epilogue.
+"""The linear layer in Numba, with an optional LayerNorm before it and a fused epilogue.
 
-A few rows of x stay in the L1 cache while the weight streams past them once, four of its rows at a time.
+A few rows of x stay in the L1 cache while the weight streams past them, four of its rows at a time. With more rows, a
+tile's part of the weight stays in the L2 cache, and streams past each group of them. That is a little slower than the
+convolution's GEMM, but needs no packed weight, which would have to be made again for each call.
 """
 
 import math
@@ -8,16 +10,26 @@ from typing import Any
 
 import numpy as np
 import torch
+from numba.extending import register_jitable
 from numpy import float32 as f32
 from torch import Tensor
 
 from .._common import cdiv
 from .._common.numba_launch import FLOAT16, FLOAT32, array_at, launch
-from .._common.numba_utils import CONVERTS_FLOAT16, jit, jit_reduction, load, prefetch, store
+from .._common.numba_utils import CONVERTS_FLOAT16, CPU_FEATURES, jit, jit_inline, jit_reduction, load, prefetch, store
 from .._common.validation import Config
+from ..conv.cpu.epilogue import _gelu, address, scratch
+from ..conv.cpu.microkernel import LANES
+from .dot_products import MAX_ROWS, OUTPUTS, add_dot_products
 from .reference import ACTIVATIONS, EPSILON
 
-_OUTPUTS = 4
+# Whether the kernel is faster than PyTorch's BLAS at any number of rows. MKL uses AVX-512 only on Intel's CPUs, so on a
+# Zen 5 it is half as fast. Only AMD's CPUs have SSE4a.
+BEATS_BLAS = {"+avx512f", "+sse4a"} <= {*CPU_FEATURES} and torch.backends.mkl.is_available()
+_TILE_ROWS = 192
+_MANY_ROWS = 65  # from here on, the time goes to arithmetic and not to reading the weight
+_BLOCK_K = 512  # inputs per pass, so that a group of rows of x fits the L1 cache
+_AHEAD = 8192  # how many bytes ahead the weight is prefetched
 _KINDS = {name: index for index, name in enumerate(ACTIVATIONS)}
 
 
@@ -37,90 +49,111 @@ def layer_norm_kernel(first: int, last: int, arguments: np.ndarray) -> None:
             y[k] = (x[k] - mean) * scale * gain[k] + shift[k]
 
 
-@jit_reduction
-def _one_row(w: tuple[np.ndarray, ...], x: np.ndarray) -> tuple[Any, ...]:
-    a = b = c = d = f32(0)
-    for k in range(len(x)):
-        v = x[k]
-        a, b, c, d = a + load(w[0], k) * v, b + load(w[1], k) * v, c + load(w[2], k) * v, d + load(w[3], k) * v
-    return a, b, c, d
+@jit_inline
+def copy(like: Any, source_at: int, target_at: int, size: int) -> None:
+    source, target = array_at(source_at, 0, size, like), array_at(target_at, 0, size, like)
+    for i in range(size):
+        target[i] = source[i]
 
 
-@jit_reduction
-def _three_rows(w: tuple[np.ndarray, ...], x0: np.ndarray, x1: np.ndarray, x2: np.ndarray) -> tuple[Any, ...]:
-    """Return the products of three rows of x with four rows of the weight.
+@jit_inline
+def _add(source_at: int, target_at: int, size: int) -> None:
+    source, target = array_at(source_at, 0, size, FLOAT32), array_at(target_at, 0, size, FLOAT32)
+    for i in range(size):
+        target[i] += source[i]
 
-    The twelve sums fill AVX2's registers, and each loaded weight is used in three of them.
-    """
-    a0 = b0 = c0 = d0 = a1 = b1 = c1 = d1 = a2 = b2 = c2 = d2 = f32(0)
-    for k in range(len(x0)):
-        u, v, t = x0[k], x1[k], x2[k]
-        a, b, c, d = load(w[0], k), load(w[1], k), load(w[2], k), load(w[3], k)
-        a0, a1, a2 = a0 + a * u, a1 + a * v, a2 + a * t
-        b0, b1, b2 = b0 + b * u, b1 + b * v, b2 + b * t
-        c0, c1, c2 = c0 + c * u, c1 + c * v, c2 + c * t
-        d0, d1, d2 = d0 + d * u, d1 + d * v, d2 + d * t
-    return (a0, b0, c0, d0), (a1, b1, c1, d1), (a2, b2, c2, d2)
+
+@register_jitable
+def _tile_outputs(rows: int) -> int:
+    """Return a tile's width. Many rows need wide tiles to reuse x, and few need narrow ones to fill the threads."""
+    return 16 * min(cdiv(rows, 3), 8)
+
+
+@jit_inline
+def _prefetch_lines(at: int, stride: int, count: int) -> None:
+    for index in range(count):
+        prefetch(at + index * stride)
 
 
 @jit
 def _products(
-    first: int, last: int, rows: int, inputs: int, outputs: int, at: tuple[int, ...], like: Any, size: int
+    like: Any, x_at: int, rows: int, inputs: int, w_at: int, outputs: int, sums_at: int, pitch: int, copy_at: int
 ) -> None:
-    """Compute blocks `first` to `last` of x @ weight.T. The weight's items have the type of `like`, and `size` bytes.
+    """Add x @ weight.T to the sums [rows, pitch]. The weight's items have the type of `like`.
 
-    A block that runs past the last row repeats that row, and so stores the same values twice.
+    Unless `copy_at` is 0, each block of the weight is read from a copy there. A block that runs past the weight's last
+    row repeats that row.
     """
-    (x_at, w_at, y_at), block_bytes, passes = at, _OUTPUTS * inputs * size, cdiv(rows, 3)
-    # Prefetch the next block if a weight row is under 4 KB or is read more than twice. Otherwise the CPU does it.
-    prefetched = block_bytes if inputs * size < 4096 or passes > 2 else 0
-    for block in range(first, last):
-        n0 = block * _OUTPUTS
-        n1, n2, n3 = min(n0 + 1, outputs - 1), min(n0 + 2, outputs - 1), min(n0 + 3, outputs - 1)
-        w = (
-            array_at(w_at, n0, inputs, like), array_at(w_at, n1, inputs, like),
-            array_at(w_at, n2, inputs, like), array_at(w_at, n3, inputs, like),
-        )  # fmt: skip
-        for part in range(passes):
-            for offset in range(part * 64, prefetched, passes * 64):
-                prefetch(w_at + (block + 1) * block_bytes + offset)
-            r0 = 3 * part
-            x, y = array_at(x_at, r0, inputs, FLOAT32), array_at(y_at, r0, outputs, FLOAT32)
-            if r0 + 1 == rows:
-                y[n0], y[n1], y[n2], y[n3] = _one_row(w, x)
-            else:
-                r2 = min(r0 + 2, rows - 1)
-                sums = _three_rows(w, x, array_at(x_at, r0 + 1, inputs, FLOAT32), array_at(x_at, r2, inputs, FLOAT32))
-                y1, y2 = array_at(y_at, r0 + 1, outputs, FLOAT32), array_at(y_at, r2, outputs, FLOAT32)
-                y[n0], y[n1], y[n2], y[n3] = sums[0]
-                y1[n0], y1[n1], y1[n2], y1[n3] = sums[1]
-                y2[n0], y2[n1], y2[n2], y2[n3] = sums[2]
+    groups, size, last = cdiv(rows, MAX_ROWS), array_at(0, 0, 0, like).itemsize, outputs - 1
+    block_k = _BLOCK_K if groups > 1 or copy_at else max(inputs, 1)
+    for k in range(0, inputs, block_k):
+        at, stride, depth = w_at + k * size, inputs * size, min(block_k, inputs - k)
+        next_block = at + depth * size if k + depth < inputs else w_at + outputs * stride
+        if copy_at:
+            for n in range(outputs):
+                copy(like, at + n * stride, copy_at + n * _BLOCK_K * size, depth)
+            at, stride = copy_at, _BLOCK_K * size
+        for group in range(groups):
+            row = group * rows // groups
+            count, x = (group + 1) * rows // groups - row, x_at + 4 * (row * inputs + k)
+            # The first group prefetches the rows that follow, unless they are so long that the CPU does it in time.
+            streams = not (group or copy_at) and (stride < 4096 or groups > 1)
+            for n in range(0, outputs, OUTPUTS):
+                ahead = w_at + n * stride + OUTPUTS * k * size + max(_AHEAD, OUTPUTS * stride)
+                if rows >= _MANY_ROWS:  # fetch the next rows of x and the next block of the weight, a little at a time
+                    _prefetch_lines(x + 4 * count * inputs + 64 * n // OUTPUTS, 4 * inputs, MAX_ROWS)
+                    _prefetch_lines(next_block + n * inputs * size + 64 * group, inputs * size, OUTPUTS)
+                weights = (
+                    at + n * stride, at + min(n + 1, last) * stride,
+                    at + min(n + 2, last) * stride, at + min(n + 3, last) * stride,
+                )  # fmt: skip
+                out = sums_at + 4 * (row * pitch + n)
+                add_dot_products(like, count, x, inputs, weights, depth, out, pitch, ahead if streams else 0)
 
 
 @jit
-def _activation(y: Any, kind: int) -> Any:
-    """Apply the activation whose index in reference.ACTIVATIONS is `kind`."""
+def _activate(values: np.ndarray, kind: int) -> None:
+    """Apply in place the activation whose index in reference.ACTIVATIONS is `kind`."""
     if kind == 1:
-        return f32(0) if y < 0 else y
-    if kind == 2:
-        return f32(0.5) * y * (f32(1) + math.erf(y * f32(0.7071067811865476)))
-    if kind == 3:  # (1 + tanh u) / 2 = sigmoid 2u
-        return y / (f32(1) + math.exp(f32(-1.5957691216057308) * (y + f32(0.044715) * y * y * y)))
-    return y / (f32(1) + math.exp(-y)) if kind == 4 else y
+        for i in range(len(values)):
+            values[i] = f32(0) if values[i] < 0 else values[i]
+    elif kind == 2:
+        for i in range(len(values)):
+            values[i] = f32(0) if values[i] < f32(-13) else _gelu(values[i])  # `_gelu` never underflows to 0
+    elif kind:
+        for i, y in enumerate(values):  # for the tanh form of GELU, (1 + tanh u) / 2 = sigmoid 2u
+            u = y if kind == 4 else f32(1.5957691216057308) * (y + f32(0.044715) * y * y * y)
+            values[i] = y / (f32(1) + math.exp(-u))
 
 
 @jit
 def gemv_kernel(first: int, last: int, arguments: np.ndarray) -> None:
+    """Compute a range of tiles of the result. It may overwrite the residual."""
     rows, inputs, outputs, kind, half, x_at, w_at, bias_at, residual_at, y_at = arguments[:10]
-    if half:
-        _products(first, last, rows, inputs, outputs, (x_at, w_at, y_at), FLOAT16, np.int64(2))
-    else:
-        _products(first, last, rows, inputs, outputs, (x_at, w_at, y_at), FLOAT32, np.int64(4))
-    bias = array_at(bias_at, 0, outputs, FLOAT32)
-    for row in range(rows if kind or bias_at or residual_at else 0):
-        y, residual = array_at(y_at, row, outputs, FLOAT32), array_at(residual_at, row, outputs, FLOAT32)
-        for n in range(first * _OUTPUTS, min(last * _OUTPUTS, outputs)):
-            y[n] = _activation(y[n] + (bias[n] if bias_at else f32(0)), kind) + (residual[n] if residual_at else f32(0))
+    pitch, size = _tile_outputs(rows), 2 if half else 4
+    # A vector that spans two cache lines loads slowly, and transformers maps weights from a file at any offset.
+    copies = rows >= _MANY_ROWS and (w_at | inputs * size) % (4 * LANES) != 0
+    room, across = pitch * min(rows, _TILE_ROWS), cdiv(outputs, pitch)
+    buffer = scratch(room + copies * pitch * _BLOCK_K)
+    sums_at, copy_at = address(buffer), address(buffer) + 4 * room if copies else 0
+    for tile in range(first, last):
+        top, left = tile // across * _TILE_ROWS, tile % across * pitch
+        height, width = min(_TILE_ROWS, rows - top), min(pitch, outputs - left)
+        x, w = x_at + 4 * top * inputs, w_at + size * left * inputs
+        sums = buffer[: height * pitch]
+        sums[:] = 0
+        if half:
+            _products(FLOAT16, x, height, inputs, w, width, sums_at, pitch, copy_at)
+        else:
+            _products(FLOAT32, x, height, inputs, w, width, sums_at, pitch, copy_at)
+        for row in range(height if bias_at else 0):
+            _add(bias_at + 4 * left, sums_at + 4 * row * pitch, width)
+        _activate(sums, kind)
+        for row in range(height):
+            own, offset = sums_at + 4 * row * pitch, 4 * ((top + row) * outputs + left)
+            if residual_at:
+                _add(residual_at + offset, own, width)
+            copy(FLOAT32, own, y_at + offset, width)
 
 
 def run(
@@ -133,14 +166,15 @@ def run(
     """
     (outputs, inputs), dtype, rows = weight.shape, x.dtype, y.numel() // len(weight)
     weight = weight if dtype == torch.float32 else weight.to(dtype)
-    half, x, out = weight.dtype == torch.float16, x.float(), y.float()
+    half, x, out = weight.dtype == torch.float16 and CONVERTS_FLOAT16, x.float(), y.float()
     if norm:
         x, original = torch.empty_like(x), x
         launch("layer_norm", layer_norm_kernel, rows, x.numel(), inputs, original, *map(Tensor.float, norm), x)
     bias, residual = (each if each is None else each.to(dtype).float() for each in (bias, residual))
     sizes = rows, inputs, outputs, _KINDS[activation], half
     tensors = x, weight if half else weight.float(), bias, residual, out
-    launch("linear", gemv_kernel, cdiv(outputs, _OUTPUTS), weight.numel() * cdiv(rows, 3), *sizes, *tensors)
+    tiles = cdiv(rows, _TILE_ROWS) * cdiv(outputs, _tile_outputs(rows))
+    launch("linear", gemv_kernel, tiles, weight.numel() * cdiv(rows, 3), *sizes, *tensors)
     if out is not y:
         y.copy_(out)
 
