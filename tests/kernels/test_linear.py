@@ -77,6 +77,34 @@ def test_configs_views_and_tensors_that_start_off_16_bytes(where, config):
         assert_exact(y, exact(*(view.resolve_neg() for view in views)))
 
 
+@pytest.mark.backends("numba")
+@pytest.mark.parametrize("offset", [0, 3])  # many rows read a copy of a weight that starts off a cache line
+@pytest.mark.parametrize(
+    ("rows", "inputs", "outputs"),
+    [(7, 16, 33), (13, 531, 97), (65, 512, 3), (193, 1040, 130), (389, 5, 257), (70, 0, 2)],
+)
+def test_the_tiles_of_a_cpu(where, rows, inputs, outputs, offset):
+    x, weight, bias, residual = operands((rows,), inputs, outputs, "cpu")
+    for dtype in (torch.float32, torch.float16):
+        moved = torch.empty(offset + weight.numel(), dtype=dtype)[offset:].view(weight.shape).copy_(weight)
+        y = linear.fused_linear(x, moved, bias, "gelu", residual, "numba")
+        assert_exact(y, exact(x, moved, bias, residual, "gelu"))
+
+
+@pytest.mark.backends("numba")
+@pytest.mark.parametrize("ours", [False, True])
+def test_many_rows_are_written_or_added_in_place(where, ours, monkeypatch):
+    monkeypatch.setattr("workbench.kernels.linear.cpu.BEATS_BLAS", ours)
+    x, weight, bias, residual = operands((2, 101), 40, 135, "cpu")
+    y, norm = torch.full_like(residual, torch.nan), tuple(torch.randn(2, 40))
+    normal = (x.double() - x.double().mean(-1, keepdim=True)) / (x.double().var(-1, False, True) + 1e-5).sqrt()
+    linear.linear_into(y, x, weight, bias, "gelu", norm)
+    assert_exact(y, exact(normal * norm[0] + norm[1], weight, bias, None, "gelu"))
+    linear.linear_into(y.copy_(residual), x, weight, bias, accumulate=True)
+    assert_exact(y, exact(x, weight, bias, residual))
+    assert linear.linear_into(y[:0], x[:0], weight, bias).shape == (0, 101, 135)
+
+
 def test_float32_weights_are_rounded_to_the_type_of_x_as_in_whisper(where):
     x, weight = torch.ones(1, 2, device=where.device).half(), torch.tensor([[1 + 2**-12, -1]], device=where.device)
     assert wb.linear(x, weight, weight[0, :1], residual=-x[:, :1], backend=where.backend).item() == 0
@@ -147,6 +175,25 @@ def test_an_encoders_attention(where, length, size):
     )  # all < 0
     expected = [attended(row, *clip.chunk(3, 1)[1:], 2) for clip in qkv for row in clip[:, : 2 * size]]
     assert_near(attention.encoder_attention(qkv, 2).flatten(0, 1), torch.stack(expected), 1e-5)
+
+
+@pytest.mark.backends("numba")
+@pytest.mark.parametrize("mask", [None, "causal", "random"])
+@pytest.mark.parametrize(("total", "length", "size"), [(1, 1, 64), (49, 130, 64), (101, 65, 128), (7, 257, 64)])
+def test_the_attention_of_many_queries(where, total, length, size, mask):
+    from workbench.kernels.attention import cpu
+
+    if not cpu.has_attention(size):
+        pytest.skip("needs AVX2")
+    query, (keys, values) = 3 * torch.randn(2, total, 3 * size), torch.randn(2, 2, length + 1, 3 * size)[:, :, 1:]
+    visible = torch.rand(2, total, length) < (0.3 if mask == "random" else 1)
+    visible = visible.tril() if mask == "causal" else visible
+    visible[:, torch.arange(total), torch.arange(total) % length] = True
+    clips = zip(query, keys, values, visible, strict=True)
+    expected = [attended(row, k[seen], v[seen], 3) for q, k, v, own in clips for row, seen in zip(q, own, strict=True)]
+    split = (each.unflatten(2, (3, size)).transpose(1, 2) for each in (query, keys, values))
+    y = cpu.attention(*split, visible[:, None] if mask else None)
+    assert_near(y.transpose(1, 2).flatten(2).flatten(0, 1), torch.stack(expected), 1e-5)
 
 
 @pytest.mark.parametrize("reordered", [False, True])

@@ -47,7 +47,7 @@ def encoder_attention(qkv: Tensor, heads: int) -> Tensor:
     if runtime.has_float32_cpu_kernels(qkv):
         from . import cpu
 
-        if cpu.has_encoder_attention(qkv.shape[2] // 3 // heads):
-            return cpu.encoder_attention(qkv, heads)
+        if cpu.has_attention(qkv.shape[2] // 3 // heads):
+            return cpu.attention(*qkv.unflatten(2, (3, heads, -1)).permute(2, 0, 3, 1, 4)).transpose(1, 2).flatten(2)
     query, key, value = qkv.chunk(3, -1)
     return reference.attend(query, key, value, heads)

@@ -14,7 +14,7 @@ from ...graph.cuda_graphs import GraphCache, GraphedCall, attention_without_plan
 from ...kernels._common.validation import Config
 from ...kernels.attention import cross_attention_decode, self_attention_decode
 from ...kernels.attention.reference import attend
-from ...kernels.linear import MAX_CPU_ROWS, fused_linear
+from ...kernels.linear import MAX_CPU_ROWS, beats_blas, fused_linear, linear_into
 from ...runtime import has_float32_cpu_kernels
 from .half_weights import HalfWeights
 from .layers import DecoderLayers
@@ -82,7 +82,8 @@ class DecodeBatch:
         self._prefill_logits = self.embedding.new_empty(clips, 2, len(self.embedding))
 
     def _linear(self, x: Tensor, weight: Tensor, *args: Any, **options: Any) -> Tensor:
-        options |= {"backend": self.backend, "config": self.config, "use_pdl": True}
+        backend = self.backend or ("numba" if beats_blas(x) else None)
+        options |= {"backend": backend, "config": self.config, "use_pdl": True}
         return fused_linear(x, self._halves.best_for(x, weight), *args, **options)
 
     def _transformer(self, x: Tensor, self_attention: Any, cross_attention: Any) -> Tensor:
@@ -131,7 +132,7 @@ class DecodeBatch:
         for block, caches in zip(self.blocks, self.cross_kv.flatten(2, 3), strict=True):
             assert block.cross
             for (weight, bias), cache in zip((block.cross.key, block.cross.value), caches, strict=True):
-                torch.addmm(bias, frames, weight.T, out=cache)
+                linear_into(cache, frames, weight, bias)
         if (indirection := self.cache_indirection) is not None:  # a clip's first row holds its prompt
             indirection[:] = torch.arange(len(indirection), device=indirection.device)[:, None]
             indirection[:, :length] -= indirection[:, :length] % self.group

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from ...graph.cuda_graphs import GraphCache, GraphedCall
 from ...kernels.attention import encoder_attention
-from ...kernels.linear import fused_linear
+from ...kernels.linear import fused_linear, linear_into
 from .layers import EncoderLayers
 from .weights import Weights, run_block
 
@@ -18,13 +18,11 @@ def _linear_in_place(
     residual: Tensor | None = None, norm: tuple[Tensor, Tensor] | None = None,
 ) -> Tensor:  # fmt: skip
     """Compute `fused_linear` in buffers that the blocks share, as a CPU's first write to fresh memory is slow."""
-    rows = (functional.layer_norm(x, x.shape[-1:], *norm) if norm else x).flatten(0, 1)
     if residual is not None:
-        return residual.flatten(0, 1).addmm_(rows, weight.T).add_(bias).view_as(residual)
+        return linear_into(residual, x, weight, bias, accumulate=True)
     if len(weight) not in scratch:
-        scratch[len(weight)] = x.new_empty(len(rows), len(weight))
-    y = torch.addmm(bias, rows, weight.T, out=scratch[len(weight)]).view(*x.shape[:2], -1)
-    return torch.ops.aten.gelu_(y) if activation else y
+        scratch[len(weight)] = x.new_empty(*x.shape[:2], len(weight))
+    return linear_into(scratch[len(weight)], x, weight, bias, activation, norm)
 
 
 class Encoder:

@@ -28,6 +28,6 @@ class HalfWeights:
         self._copies = new
 
     def best_for(self, x: Tensor, weight: Tensor) -> Tensor:
-        """Return the weight to multiply x by. Many rows go to BLAS, which needs the original."""
+        """Return the weight to multiply x by. Many rows are not bound by memory, and BLAS needs the original."""
         few_rows = self._copies and x.numel() <= linear.MAX_CPU_ROWS * x.shape[-1]
         return self._copies[id(weight)] if few_rows else weight
