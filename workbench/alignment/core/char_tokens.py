@@ -128,9 +128,10 @@ def standardise(attention: Tensor) -> Tensor:
     own background. A softmax spreads thin over a held note or a repeated word, so rows with low peaks are raised first.
     """
     attention = attention * (0.15 / attention.amax(2, keepdim=True)).sqrt()
-    logarithms = attention.clamp(min=1e-9).log().sum(1, keepdim=True) + 20 * -9.0
+    logarithms = attention.clamp(min=1e-9).log_().sum(1, keepdim=True) + 20 * -9.0
     background = (logarithms / (attention.shape[1] + 20)).exp()
-    return (attention / (10 * background + 0.01)).log1p()
+    attention /= 10 * background + 0.01
+    return attention.add_(1).log_() if attention.is_cpu else attention.log1p_()  # a CPU's log1p takes ten times as long
 
 
 def resample_to_steps(frames: Tensor, lags: Tensor, steps: int) -> Tensor:

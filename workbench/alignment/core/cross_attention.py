@@ -14,6 +14,7 @@ from whisper.tokenizer import LANGUAGES, TO_LANGUAGE_CODE
 
 from ...kernels._common import cdiv
 from ...models.whisper.added_tokens import tokenizer_of, vocabulary_of
+from .cpu_kernels import our_kernels_for
 
 HeadIndex = tuple[int, int]  # (decoder layer, head)
 History = Callable[[int], list[int]]  # maps a token's index to the context that should precede it
@@ -79,6 +80,11 @@ def _self_attention(module: whisper.model.MultiHeadAttention, x: Tensor, visible
     return module.out(F.scaled_dot_product_attention(queries, keys, values, visible).transpose(1, 2).flatten(2))
 
 
+def _softmax(scores: Tensor) -> Tensor:
+    """Return the softmax of the last axis. A CPU overwrites `scores`, as its first write to fresh memory is slow."""
+    return torch.softmax(scores, -1, out=scores if scores.is_cpu else None)
+
+
 class TeacherForcer:
     """Decodes given texts against encoded windows [windows, frames, width]. `frames` gives each one's true length."""
 
@@ -96,18 +102,19 @@ class TeacherForcer:
             decoder.token_embedding(self._vocabulary.own(packed.tokens))
             + decoder.positional_embedding[packed.positions]
         )
-        for layer, block in enumerate(decoder.blocks):
-            cross = block.cross_attn
-            if layer == len(self._cross_kv):
-                self._cross_kv.append((cross.key(self._features), cross.value(self._features)))
-            x = x + _self_attention(block.attn, block.attn_ln(x), packed.visible)
-            queries = cross.query(block.cross_attn_ln(x))
-            if layer in layers:
-                found[layer] = queries
-            if not need_states and len(found) == len(layers):
-                break
-            x = x + cross.out(cross.qkv_attention(queries, *self._cross_kv[layer])[0])
-            x = x + block.mlp(block.mlp_ln(x))
+        with our_kernels_for(x):
+            for layer, block in enumerate(decoder.blocks):
+                cross = block.cross_attn
+                if layer == len(self._cross_kv):
+                    self._cross_kv.append((cross.key(self._features), cross.value(self._features)))
+                x = x + _self_attention(block.attn, block.attn_ln(x), packed.visible)
+                queries = cross.query(block.cross_attn_ln(x))
+                if layer in layers:
+                    found[layer] = queries
+                if not need_states and len(found) == len(layers):
+                    break
+                x = x + cross.out(cross.qkv_attention(queries, *self._cross_kv[layer])[0])
+                x = x + block.mlp(block.mlp_ln(x))
         return self._by_head(found, heads, x), x
 
     def _by_head(self, by_layer: Mapping[int, Tensor], heads: Sequence[HeadIndex], like: Tensor) -> Tensor:
@@ -167,7 +174,7 @@ class TeacherForcer:
         keys = self._by_head(by_layer, heads, by_layer[0])
         keys /= math.sqrt(keys.shape[-1])
         each = zip(queries, keys, self.frames, strict=True)
-        attention = [(torch.cat(parts, 1) @ own[:, :frames].mT).softmax(-1) for parts, own, frames in each]
+        attention = [_softmax(torch.cat(parts, 1) @ own[:, :frames].mT) for parts, own, frames in each]
         return attention, [torch.cat(parts) for parts in states]
 
     @torch.no_grad()
@@ -200,5 +207,7 @@ class TeacherForcer:
         parts = self._vocabulary.parts(decoder.token_embedding.weight)
         vocabulary = (torch.cat(parts) if len(parts) > 1 else parts[0])[: self.tokenizer.eot + may_end]
         for part, tokens in zip(decoder.ln(before).split(128), wanted.split(128), strict=True):
-            found.append((part @ vocabulary.T).float().softmax(-1).gather(1, tokens[:, None])[:, 0])
+            with our_kernels_for(part):
+                logits = F.linear(part, vocabulary)
+            found.append(_softmax(logits.float()).gather(1, tokens[:, None])[:, 0])
         return np.split(torch.cat(found).cpu().numpy(), np.cumsum([len(text) for text in texts[:-1]], dtype=int))

@@ -12,6 +12,7 @@ from torch import Tensor
 from whisper.audio import HOP_LENGTH, N_FFT, mel_filters
 
 from ... import runtime
+from .cpu_kernels import our_kernels_for
 
 Fitted = TypeVar("Fitted")
 FRAME_SECONDS = 0.02  # the duration of one encoder frame
@@ -57,7 +58,8 @@ def spectrograms(samples: Tensor, bands: int) -> Tensor:
 @torch.no_grad()
 def encode(model: whisper.Whisper, mels: Tensor) -> Tensor:
     """Run the encoder in the dtype of `mels`, and again in float32 if that overflows, as on some older cards."""
-    features = model.encoder(mels.to(model.device))
+    with our_kernels_for(mels := mels.to(model.device)):
+        features = model.encoder(mels)
     if features.isfinite().all():
         return features
     if mels.dtype == torch.float32:

@@ -31,7 +31,7 @@ def combine_heads(filtered: Tensor, table: Tensor, text: CharTokens, steps: int)
     """Return the weighted sum [rows, steps] of `filtered` [heads, rows, frames]. `table` [heads, 4] has each `Head`."""
     rows = F.pad(filtered, (0, 0, 1, 1))
     taps = table[:, :3, None, None]
-    tapped = torch.addcmul(taps[:, 1] * filtered, taps[:, 0], rows[:, :-2]).addcmul(taps[:, 2], rows[:, 2:])
+    tapped = (taps[:, 1] * filtered).addcmul_(taps[:, 0], rows[:, :-2]).addcmul_(taps[:, 2], rows[:, 2:])
     return _share_repeats(resample_to_steps(tapped, table[:, 3], steps), text)
 
 

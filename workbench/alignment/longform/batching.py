@@ -51,7 +51,7 @@ class BatchRunner:
         self._bar.total = max(self._bar.total, self._done + len(jobs))
         count = cdiv(len(jobs), max_size)
         for index in range(count):
-            if count > 1 and index % _TRIM_EVERY == 0 and self.recording.model.device.type == "cpu":
+            if index and index % _TRIM_EVERY == 0 and self.recording.model.device.type == "cpu":
                 _return_freed_memory()
             yield (batch := jobs[index * len(jobs) // count : (index + 1) * len(jobs) // count])
             self._done += len(batch)
