@@ -196,6 +196,21 @@ def test_the_attention_of_many_queries(where, total, length, size, mask):
     assert_near(y.transpose(1, 2).flatten(2).flatten(0, 1), torch.stack(expected), 1e-5)
 
 
+def test_the_cpu_kernels_use_no_buffer_that_numba_has_freed(python):
+    script = """
+        import torch
+        from workbench.kernels import attention, linear
+        x, weight = torch.randn(1, 70, 384), torch.randn(9, 384)
+        query, keys, values = (each.contiguous() for each in x.chunk(3, 2))
+        decoded = attention.cross_attention_decode(query[0, :3], keys, values, 2)
+        exact = attention.reference.attend(query.double(), keys.double(), values.double(), 2)
+        torch.testing.assert_close((attention.encoder_attention(x, 2), decoded), (exact.float(), exact[0, :3].float()))
+        y = linear.fused_linear(x[..., 1:], weight[:, 1:].contiguous(), backend="numba")
+        torch.testing.assert_close(y, x[..., 1:] @ weight[:, 1:].T, atol=1e-4, rtol=0)
+    """
+    assert python(script, MALLOC_PERTURB_="255") == ""  # glibc then overwrites what is freed
+
+
 @pytest.mark.parametrize("reordered", [False, True])
 @pytest.mark.parametrize("position", [0, 1, 128, 129, 139])
 def test_self_attention_appends_to_the_kv_cache_and_follows_the_indirection(where, position, reordered):
