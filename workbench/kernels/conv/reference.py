@@ -65,7 +65,7 @@ def product(x: Tensor, weight: PackedWeight, left: int, crop: int, length: int) 
         rows = F.pad(rows, (0, 0, before, span - before - rows.shape[1]))
     image = rows.mT[:, :, None] if lines == 1 else rows.unflatten(1, (-1, lines)).permute(0, 3, 2, 1)
     if weight.remainders:  # only a linear layer has them, and a convolution might round to TF32
-        return channels_last(F.linear(rows, sum(matrix[:, 0].chunk(2))).mT)
+        return channels_last(F.linear(rows, torch.add(*matrix[:, 0].chunk(2))).mT)
     if weight.depthwise:  # PyTorch needs each group's output channels to be consecutive
         matrix = matrix.view(taps, phases, outputs).permute(2, 1, 0).reshape(-1, 1, 1, taps).to(x.dtype)
     elif not weight.library:
@@ -81,6 +81,8 @@ def pointwise(x: Tensor, epilogue: "Epilogue", y: Tensor, kept: Tensor) -> None:
     """Write the epilogue of x to `y` and `kept`. `lengths` is ignored, as outputs past a clip's end are arbitrary."""
     bias, scale, shift, alpha, gain = (each if each is None else each[..., None] for each in epilogue.vectors[:5])
     v = x.float() if bias is None else x + bias
+    if epilogue.norm_epsilon is not None:
+        v = F.layer_norm(v.mT, v.shape[1:2], eps=epilogue.norm_epsilon).mT
     v = v if scale is None else v * scale
     v = v if shift is None else v + shift
     v = v if epilogue.gate is None else v * epilogue.gate[:, None]

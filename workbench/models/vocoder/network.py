@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 import itertools
 import operator
 import threading
@@ -97,7 +98,7 @@ class _Traces:
         self._size_versions = versions_of(self._sizes)
 
     def key_of(self, call: _Call) -> Hashable:
-        return call.signature, *[query() for query in self.queries]
+        return call.signature, *map(operator.call, self.queries)
 
     def engines_for(self, call: _Call) -> list[Engine]:
         return self.engines.get(self.key_of(call), [])
@@ -284,6 +285,8 @@ class Network(ModuleState):
             raise decline("first_call_in_capture")
         if traces.count >= MAX_TRACES:
             raise decline("too_many_traces")
+        if backend == "triton":
+            importlib.import_module("...kernels._common.triton_internals", __package__).start_hashing()
         traced = self._trace(module, call, traces)
         graph = optimise(traced, call.device, backend, self.options.config)
         if not any(node.target is ops.convolve for node in graph.calls):
