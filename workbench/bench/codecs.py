@@ -3,13 +3,14 @@
 The classes come from transformers, diffusers, snac, kokoro, vocos and chatterbox-tts, which we do not depend on.
 """
 
+import contextlib
 import copy
 import importlib
 import importlib.util
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from types import ModuleType
 from typing import Any, NamedTuple
 from unittest import mock
@@ -22,6 +23,7 @@ from ..graph.module_state import clone_module
 from ..kernels._common.torch_internals import tensors_in
 
 Inputs = dict[str, Any]
+_IMPORTED_ALONE: dict[str, ModuleType] = {}
 
 
 class Codec(NamedTuple):
@@ -59,7 +61,18 @@ def import_alone(name: str, unused: Iterable[str] = ()) -> ModuleType:
     finally:
         for added in set(sys.modules) - before:
             if added.partition(".")[0] == package or added in mocks:
-                del sys.modules[added]
+                _IMPORTED_ALONE[added] = sys.modules.pop(added)
+
+
+@contextlib.contextmanager
+def importable() -> Iterator[None]:
+    """Put what `import_alone` has imported into `sys.modules` meanwhile, as `torch.compile` finds modules by name."""
+    sys.modules.update(added := {name: each for name, each in _IMPORTED_ALONE.items() if name not in sys.modules})
+    try:
+        yield
+    finally:
+        for name in added:
+            del sys.modules[name]
 
 
 def _transformers(family: str) -> Any:

@@ -108,12 +108,14 @@ def _time_new_lengths(comparison: Comparison, contenders: dict[str, Contender], 
     warm_up_fully(comparison.device, repeated := functools.partial(ours[0], examples[9]))
     comparison.timings = {name: [] for name in contenders}
     for example in examples[:9]:
-        for name, contender in contenders.items():
-            if name != "torch.compile":
-                comparison.time_calls(name, functools.partial(contender, example))
-            else:  # skip a length at which torch.compile would recompile, which takes half a minute
-                with contextlib.suppress(RuntimeError), torch.compiler.set_stance("fail_on_recompile"):
-                    comparison.time_calls(name, functools.partial(contender, example))
+        comparison.time_calls("eager", functools.partial(contenders["eager"], example))
+        # Skip a length at which torch.compile would recompile, which takes half a minute.
+        if peer := contenders.get("torch.compile"):
+            with contextlib.suppress(RuntimeError), torch.compiler.set_stance("fail_on_recompile"):
+                comparison.time_calls("torch.compile", functools.partial(peer, example))
+    for example in examples[:9]:  # apart from eager, whose long calls would leave cold caches to whichever came next
+        for name in ("workbench", "frozen"):
+            comparison.time_calls(name, functools.partial(contenders[name], example))
         comparison.time_calls("length repeated", repeated)
     if "torch.compile" in contenders and len(comparison.timings["torch.compile"]) < 3:
         comparison.left_out["torch.compile"] = "it compiles again for most lengths"
@@ -143,7 +145,9 @@ def _codec(options: Options, name: str, cases: list[tuple[int, float | None]]) -
         comparison = Comparison(title, weight, shape=list(tensors_in(example)[0].shape))
         comparison.errors = errors
         makers = {} if options.quick else {"torch.compile": functools.partial(_compiled, codec, device, not seconds)}
-        contenders = {"eager": eager, **comparison.build_peers(makers, example if seconds else inputs(5)), **ours}
+        with codecs.importable():
+            peers = comparison.build_peers(makers, example if seconds else inputs(5))
+        contenders = {"eager": eager, **peers, **ours}
         if seconds:
             calls = {key: functools.partial(contender, example) for key, contender in contenders.items()}
             warm_up_fully(device, calls["workbench"], calls["frozen"])
