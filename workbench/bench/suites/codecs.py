@@ -153,8 +153,11 @@ def _codec(options: Options, name: str, cases: list[tuple[int, float | None]]) -
             warm_up_fully(device, calls["workbench"], calls["frozen"])
             comparison.time(calls, options.seconds)
         else:
-            lengths = random.Random(0).sample([n for n in range(frames(6), frames(10)) if n != frames(8)], 45)
-            lengths[9] = frames(8)
+            # The timed lengths are evenly spread, so that their median is the repeated length, plus one frame.
+            lengths, shuffled = [frames(6.2 + 0.45 * step) + 1 for step in range(9)], random.Random(0)
+            shuffled.shuffle(lengths)
+            lengths.append(frames(8))
+            lengths += shuffled.sample([n for n in range(frames(6), frames(10)) if n not in lengths], 35)
             _time_new_lengths(comparison, contenders, [inputs_for(codec, n, device, dtype) for n in lengths])
         comparison.timings["arithmetic"] = [compute_floor(count_flops(functools.partial(eager, example)), device)]
         yield comparison
