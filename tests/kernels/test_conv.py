@@ -1,5 +1,7 @@
 """`wb.conv1d`, its epilogue and the instance norm's statistics, against SciPy and NumPy in float64."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import torch
@@ -339,6 +341,18 @@ def test_cudnn_computes_the_product_on_older_cards(where, monkeypatch, transpose
     x, weight = operands(where, (2, 3, 20), 5, 5, transposed=transposed)
     y = wb.conv1d(x, weight, None, stride, padding, 2, transposed=transposed, activation="relu", backend="triton")
     assert_rounded(y, np.maximum(oracle(x, weight, stride, padding, 2, transposed=transposed), 0))
+
+
+def test_a_new_threads_first_call_runs_the_kernel(where):
+    x, weight = channels_last(torch.randn(1, 64, 200).to(where.device)), torch.randn(64, 64, 3).to(where.device)
+    packed = op.pack(weight, Geometry(), x.dtype, where.backend)
+
+    def run():
+        return op.convolve(x, packed, 0, 0, 198, op.Epilogue(), where.backend, {}, fall_back=False)[0]
+
+    run()  # so that the other thread finds the kernel loaded and its memory cached, and makes no other CUDA call
+    with ThreadPoolExecutor(1) as pool:
+        assert torch.equal(pool.submit(run).result(), run())
 
 
 def test_a_long_sum_is_as_exact_as_eagers():

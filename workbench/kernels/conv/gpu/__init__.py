@@ -120,6 +120,8 @@ def _descriptors(tiling: _Tiling, x: Tensor, weight: PackedWeight, outputs: tupl
     """Describe the operands for TMA. A signal becomes [batch, phase, row, channel], for time = row · phases + phase."""
     descriptor = importlib.import_module("triton.tools.tensor_descriptor").TensorDescriptor
     block_k, block_n, extra, part = tiling.blocks
+    if x.is_cuda:  # Triton's encoding needs a CUDA context, which a new thread gets from its first runtime call
+        torch.cuda.is_current_stream_capturing()
 
     def of_signal(signal: Tensor, phases: int, width: int) -> Any:
         batch, channels, length = signal.shape
