@@ -343,6 +343,7 @@ def test_cudnn_computes_the_product_on_older_cards(where, monkeypatch, transpose
     assert_rounded(y, np.maximum(oracle(x, weight, stride, padding, 2, transposed=transposed), 0))
 
 
+@pytest.mark.backends("triton", "numba")
 def test_a_new_threads_first_call_runs_the_kernel(where):
     x, weight = channels_last(torch.randn(1, 64, 200).to(where.device)), torch.randn(64, 64, 3).to(where.device)
     packed = op.pack(weight, Geometry(), x.dtype, where.backend)

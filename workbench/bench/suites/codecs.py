@@ -6,6 +6,7 @@ import itertools
 import random
 import time
 from collections.abc import Callable, Iterator
+from types import MethodType
 from typing import Any
 
 import torch
@@ -21,6 +22,8 @@ from ..roofline import compute_floor, count_flops
 from ..runner import Comparison, Options, Suite, checked_errors, first_calls, single_time, warm_up_fully
 
 _FLOAT32_ONLY = ("Kokoro", "HiFT", "Vocos")  # their STFT has no bfloat16
+# torch 2.11 fails to compile through that decorator, and then every operator fails. The peer runs without it.
+_DECORATED_WITH_INFERENCE_MODE = ("Vocos", "HiFTGenerator")
 Contender = Callable[[Inputs], Tensor]
 
 
@@ -85,7 +88,10 @@ def _accelerated(codec: Codec, frozen: bool) -> Contender:
 def _compiled(codec: Codec, device: torch.device, dynamic: bool) -> Contender:
     dynamo().reset()
     mode = "reduce-overhead" if device.type == "cuda" and not dynamic else None
-    function = torch.compile(getattr(codec.copy(), codec.method), mode=mode, dynamic=dynamic)
+    method = getattr(model := codec.copy(), codec.method)
+    if type(model).__name__ in _DECORATED_WITH_INFERENCE_MODE:
+        method = MethodType(method.__wrapped__, model)
+    function = torch.compile(method, mode=mode, dynamic=dynamic)
 
     def call(inputs: Inputs) -> Any:
         torch.compiler.cudagraph_mark_step_begin()

@@ -1,8 +1,8 @@
 """The passes over a graph, a file each.
 
-`optimise` runs the passes that every traced graph gets: `fusion` (with `patterns`), `layout` and `tf32`. The engine
-then runs `constant_folding`, and on a GPU `regions` and `buckets`. `masks` gives each row of a padded batch its own
-length, for buckets and batches of clips. `stream_state` (with `time_axes`) carries a graph's state from call to call.
+`optimise` runs the passes that every traced graph gets. The engine then runs `constant_folding`, and on a GPU `regions`
+and `buckets`; a replay adds `fusion_groups` and `branches`. `masks` gives each row of a padded batch its own length,
+for buckets and batches of clips. `stream_state` (with `time_axes`) carries a graph's state from call to call.
 """
 
 import torch
