@@ -14,7 +14,7 @@ import torch
 from numba import types
 from numba.extending import intrinsic
 
-from ._common.numba_launch import Call, recording
+from ._common.numba_launch import Call, fetch_and_add, recording
 from ._common.numba_utils import jit, parallel_for
 from .attention.cpu import attention_kernel, merge_kernel
 from .linear.cpu import gemv_kernel, layer_norm_kernel
@@ -24,15 +24,6 @@ _WORK_PER_TASK, _MAX_ARGUMENTS = 1 << 16, 11
 _MAX_SPINS = 20_000
 _yield_core = types.ExternalFunction("SwitchToThread" if os.name == "nt" else "sched_yield", types.int32())
 _CLAIMED, _DONE = 0, 16  # the indices of two counters, far enough apart to be on separate cache lines
-
-
-@intrinsic
-def _fetch_and_add(typing_context: Any, address: Any, amount: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        pointer = builder.inttoptr(arguments[0], context.get_value_type(types.CPointer(types.int64)))
-        return builder.atomic_rmw("add", pointer, arguments[1], "acq_rel")
-
-    return types.int64(types.int64, types.int64), emit
 
 
 @intrinsic
@@ -47,7 +38,7 @@ def _read(typing_context: Any, address: Any) -> Any:
 @jit
 def _work(first: int, last: int, tasks: np.ndarray, arguments: np.ndarray, counters: np.ndarray) -> None:
     claimed, done = np.int64(counters.ctypes.data) + 8 * _CLAIMED, np.int64(counters.ctypes.data) + 8 * _DONE
-    index = _fetch_and_add(claimed, 1)
+    index = fetch_and_add(claimed, 1)
     while index < len(tasks):
         kernel, call, start, stop, earlier_tasks = tasks[index]
         spins = 0
@@ -63,8 +54,8 @@ def _work(first: int, last: int, tasks: np.ndarray, arguments: np.ndarray, count
             attention_kernel(start, stop, arguments[call])
         else:
             merge_kernel(start, stop, arguments[call])
-        _fetch_and_add(done, 1)
-        index = _fetch_and_add(claimed, 1)
+        fetch_and_add(done, 1)
+        index = fetch_and_add(claimed, 1)
 
 
 class CpuGraph:

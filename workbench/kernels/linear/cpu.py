@@ -18,7 +18,7 @@ from .._common import cdiv
 from .._common.numba_launch import FLOAT16, FLOAT32, array_at, launch
 from .._common.numba_utils import CONVERTS_FLOAT16, CPU_FEATURES, jit, jit_inline, jit_reduction, load, prefetch, store
 from .._common.validation import Config
-from ..conv.cpu.epilogue import _gelu, address, scratch
+from ..conv.cpu.epilogue import address, gelu, scratch
 from ..conv.cpu.microkernel import LANES
 from .dot_products import MAX_ROWS, OUTPUTS, add_dot_products
 from .reference import ACTIVATIONS, EPSILON
@@ -119,7 +119,7 @@ def _activate(values: np.ndarray, kind: int) -> None:
             values[i] = f32(0) if values[i] < 0 else values[i]
     elif kind == 2:
         for i in range(len(values)):
-            values[i] = f32(0) if values[i] < f32(-13) else _gelu(values[i])  # `_gelu` never underflows to 0
+            values[i] = f32(0) if values[i] < f32(-13) else gelu(values[i])  # `gelu` never underflows to 0
     elif kind:
         for i, y in enumerate(values):  # for the tanh form of GELU, (1 + tanh u) / 2 = sigmoid 2u
             u = y if kind == 4 else f32(1.5957691216057308) * (y + f32(0.044715) * y * y * y)

@@ -35,7 +35,7 @@ def exponential(u: Any) -> tuple[Any, Any]:
 
 
 @jit_inline
-def _gelu(v: Any) -> Any:
+def gelu(v: Any) -> Any:
     t = f32(1) / (f32(1) + f32(0.25) * abs(v))
     series = G0 + t * (G1 + t * (G2 + t * (G3 + t * (G4 + t * (G5 + t * (G6 + t * (G7 + t * (G8 + t * G9))))))))
     tail = exponential(f32(-0.5) * v * v)[0] * t * series
@@ -130,7 +130,7 @@ def _activate(activation: int, slope: Any, operands: Any, alpha_over_pi: Any, ga
             store(out, i, (e if v < 0 else -e) / (f32(2) + e))
     elif activation == GELU:
         for i in range(len(out)):
-            store(out, i, _gelu(_total(operands, i)))
+            store(out, i, gelu(_total(operands, i)))
     else:
         for i in range(len(out)):
             store(out, i, _total(operands, i))

@@ -13,7 +13,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from ..._common.numba_utils import CPU_FEATURES, jit_inline
+from ..._common.numba_utils import CPU_FEATURES
 
 IS_TUNED = "+avx2" in CPU_FEATURES and "+fma" in CPU_FEATURES
 # Floats per vector, and vectors per block row. A block fills 24 of AVX-512's 32 registers, or 12 of AVX2's 16.
@@ -86,14 +86,6 @@ def multiply_block(
         return context.get_dummy_value()
 
     return types.void(*[types.int64] * 11), emit
-
-
-@jit_inline
-def accumulate_block(
-    vectors: int, x: int, x_stride: int, w: int, depth: int, out: int, out_stride: int, ahead: int
-) -> None:
-    """Add a product of floats to `out`, and prefetch `depth` cache lines."""
-    multiply_block(vectors, 0, x, x_stride, w, depth, out, out_stride, 1, ahead, 16)
 
 
 def constant_product(matrix: Sequence[Sequence[float]]) -> Any:
