@@ -1,5 +1,7 @@
 """What only a CPU's convolution has: Winograd's form, bfloat16 pairs, and jobs that threads share."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -70,11 +72,29 @@ def test_each_form_with_a_whole_epilogue(dtype, length, inputs, outputs, taps, g
     assert_exact(y, expected.relu())
 
 
-@pytest.mark.parametrize(("channels", "taps"), [(32, 3), (64, 7), (128, 11), (384, 7)])
+@pytest.mark.parametrize(("channels", "taps"), [(32, 3), (64, 7), (128, 11), (384, 7), (768, 7)])
 def test_winograd_is_about_as_exact_as_eager(channels, taps):
-    x, weight = torch.randn(1, channels, 1000), torch.randn(64, channels, taps)
+    x, weight = torch.randn(1, channels, gemm._MIN_WINOGRAD_ROWS + taps), torch.randn(64, channels, taps)
     exact = F.conv1d(x.double(), weight.double())
     assert (wb.conv1d(x, weight) - exact).norm() <= 1.5 * (F.conv1d(x, weight) - exact).norm()
+
+
+@needs_microkernel
+@pytest.mark.parametrize(
+    ("batch", "length", "options", "is_winograd"),
+    [
+        (1, 100, {}, False),
+        (1, 1500, {}, True),
+        (15, 100, {}, True),
+        (1, 1500, {"stride": 2}, False),
+        (1, 750, {"stride": 2, "transposed": True}, False),
+        (1, 1500, {"stride": 2, "transposed": True}, True),
+    ],
+)
+def test_a_single_call_transforms_its_weight_only_for_many_rows(monkeypatch, batch, length, options, is_winograd):
+    monkeypatch.setattr(gemm, "transform_taps", spy := mock.Mock(wraps=gemm.transform_taps))
+    wb.conv1d(torch.randn(batch, 32, length), torch.randn(32, 32, 6), **options)
+    assert spy.called == is_winograd
 
 
 def test_gelu_is_accurate_to_rounding_even_in_its_tail():

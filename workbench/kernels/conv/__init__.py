@@ -77,9 +77,9 @@ def _launch(
     if alpha is not None:
         frequency, gain = coefficients(alpha, alpha if beta is None else beta, log_scale=False)
         epilogue = epilogue._replace(alpha=frequency, gain=gain)
-    packed = op.pack(weight, geometry, x.dtype, backend)
     left, start = (0, padding[0]) if geometry.transposed else (padding[0], 0)
     length = geometry.output_length(x.shape[2], weight.shape[2], sum(padding), output_padding)
+    packed = op.pack(weight, geometry, x.dtype, backend, rows=len(x) * (x.shape[2] if geometry.transposed else length))
     return op.convolve(channels_last(x), packed, left, start, length, epilogue, backend, config, fall_back=False)[0]
 
 

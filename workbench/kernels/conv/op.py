@@ -97,12 +97,16 @@ def _outputs(like: Tensor, shape: tuple[int, ...], epilogue: Epilogue) -> tuple[
     return y, empty_channels_last(shape, like) if epilogue.keep_input else y
 
 
-def pack(weight: Tensor, geometry: Geometry, dtype: torch.dtype, backend: str, is_linear: bool = False) -> PackedWeight:
+def pack(
+    weight: Tensor, geometry: Geometry, dtype: torch.dtype, backend: str, is_linear: bool = False,
+    rows: int | None = None,
+) -> PackedWeight:  # fmt: skip
     """Return the weight rounded to `dtype`, in the layout that the back end reads. It serves every length.
 
-    On a GPU, a linear layer has another default precision than a convolution.
+    On a GPU, a linear layer has another default precision than a convolution. If the weight is for one call only,
+    `rows` is the number of rows in that call's product, and a CPU then skips packing that they would not repay.
     """
-    options = {"is_linear": is_linear} if backend == "triton" else {}
+    options = {"is_linear": is_linear} if backend == "triton" else {"rows": rows}
     return load_backend(__package__, backend).pack(weight.to(dtype), geometry, **options)
 
 

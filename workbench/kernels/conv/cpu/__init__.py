@@ -18,12 +18,12 @@ from . import depthwise, gemm, library
 HAS_AMX = "+amx-bf16" in CPU_FEATURES
 
 
-def pack(weight: Tensor, geometry: Geometry) -> PackedWeight:
+def pack(weight: Tensor, geometry: Geometry, rows: int | None = None) -> PackedWeight:
     if geometry.groups > 1:
         return rearrange(weight, geometry)
     native = weight.dtype == torch.bfloat16 and torch_internals.onednn_has_bfloat16()
     if gemm.IS_TUNED and not (native and HAS_AMX):
-        return gemm.pack(weight, geometry)
+        return gemm.pack(weight, geometry, rows)
     packed = rearrange(weight if native else weight.float(), geometry)
     return packed._replace(matrix=library.pack(packed), library=True)
 

@@ -32,6 +32,7 @@ __all__ = ["IS_TUNED", "convolve", "pack"]
 # Winograd's form of a weight is up to twice as large. A layer with more values than this has few rows, and reading its
 # weight takes much of its time, or all of it in a stream.
 _MAX_WINOGRAD_WEIGHT = 1 << 21
+_MIN_WINOGRAD_ROWS = 1024  # about what repays the transform of a weight that is used once
 _COLUMNS_AT_ONCE = 256
 _MAX_PREFETCH = 3 << 17  # bytes of one signal; more would not stay in the L2 cache
 
@@ -44,7 +45,7 @@ def _suits_winograd(weight: PackedWeight) -> bool:
     return applies and taps > step and is_wide and matrix.numel() <= _MAX_WINOGRAD_WEIGHT
 
 
-def pack(weight: Tensor, geometry: Geometry) -> PackedWeight:
+def pack(weight: Tensor, geometry: Geometry, rows: int | None = None) -> PackedWeight:
     """Return the weight with its matrix as panels of columns: [panels, depth, width, values in a word]."""
     channels, outputs = geometry.channels(weight.shape)
     paired = HAS_PAIRS and weight.dtype == torch.bfloat16 and not channels % 2
@@ -55,7 +56,7 @@ def pack(weight: Tensor, geometry: Geometry) -> PackedWeight:
     if spare := -len(matrix) % width:
         matrix = F.pad(matrix, (0, 0, 0, 0, 0, spare))
     panels = matrix.unflatten(2, (-1, 1 + paired)).unflatten(0, (-1, width)).permute(0, 2, 3, 1, 4).contiguous()
-    if not paired and _suits_winograd(packed):
+    if not paired and _suits_winograd(packed) and (rows is None or rows >= _MIN_WINOGRAD_ROWS):
         panels = transform_taps(panels.view(len(panels), packed.taps // packed.step, -1))
     return packed._replace(matrix=panels.view(len(panels), -1, width, 1 + paired))
 
