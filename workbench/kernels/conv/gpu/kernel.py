@@ -178,7 +178,8 @@ def conv_kernel(
     share the loop of one tile. With IS_UNIT, a tile holds all the columns, and a 1 × 1 convolution follows.
     """
     PARTS: tl.constexpr = (BLOCK_N + EXTRA_N) // PART_N
-    UNROLL: tl.constexpr = PARTS if PERSISTENT or (USE_TMA and EXTRA_N > 0 and not IS_UNIT) else 1
+    # Triton 3.3 takes only two operands in an `and`.
+    UNROLL: tl.constexpr = PARTS if PERSISTENT or ((USE_TMA and EXTRA_N > 0) and not IS_UNIT) else 1
     PIPELINED: tl.constexpr = IS_UNIT and USE_TMA  # the next part's weights and residual are loaded during this part
     in_channels, columns, out_channels = in_vectors * IN_WIDTH, column_vectors * OUT_WIDTH, out_vectors * OUT_WIDTH
     depth, program = taps * in_channels, tl.program_id(0) // splits if SPLIT_K else tl.program_id(0)
