@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import dataclasses
 import html
 import io
 import re
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 from scipy.io import wavfile
+from torch import nn
 
 import workbench as wb
 from tests.conftest import GPU, ROOT
@@ -18,6 +20,8 @@ from tests.ui.sliders import quickly_or_in_full, visit_every_value
 from workbench import runtime
 from workbench.bench import KernelBenchmark
 from workbench.bench.suites.linear import LAYERS, LinearBenchmark
+from workbench.kernels import load_backend, tuned
+from workbench.kernels.conv import op
 from workbench.ui.panels import base
 
 SHAPES = [(1, 2, 1000), (2, 3, 77)]
@@ -192,6 +196,42 @@ def test_the_convolution_is_on_the_sliders():
     visit_every_value(panel, ["block_n" if GPU else "tile"], quickly=True)
     exec(panel._subject.code(config := {"block_n": 32, "tile": 64}), names := {})
     assert (names["config"], names["y"].shape) == (config, (1, 5, 197))
+
+
+@torch.no_grad()
+def test_a_button_stores_the_best_config_and_accelerate_uses_it(tuning_file, monkeypatch):
+    panel = wb.ui.TuningPanel("conv1d", shapes=(32, 3, 200))
+    benchmark, sweeps = panel._subject.current()[0], panel._sweeps
+    assert sweeps.store_button.layout.display == "none"
+    sweeps.store_button.click()
+    assert not tuning_file.exists()
+
+    grid = benchmark._grid()[:2]
+    monkeypatch.setattr(benchmark, "_grid", lambda: grid)
+    sweeps.start_button.click()
+    assert sweeps.store_button.layout.display != "none"
+    assert not tuning_file.exists()
+    for _ in range(2):
+        sweeps.store_button.click()
+        assert sum(f"stored in {tuning_file}" in line for line in sweeps.lines) == 1
+        assert list(tuned.configs_of(benchmark.device).values()) == [panel.sweep.best]
+
+    backend, used = load_backend(op.__package__, benchmark.backend), []
+    convolve = backend.convolve
+    monkeypatch.setattr(backend, "convolve", lambda *args: used.append(args[-1]) or convolve(*args))
+    model = nn.Sequential(*(nn.Conv1d(32, 32, 3, padding=1) for _ in range(2))).to(benchmark.device, benchmark.dtype)
+    with wb.accelerate(model):
+        model(benchmark.x)
+    assert used[-1] == panel.sweep.best
+
+
+def test_there_is_no_store_button_for_a_users_kernel_or_another_machines_sweep(bench):
+    own, builtin = wb.ui.TuningPanel(bench), wb.ui.TuningPanel("snake", shapes=SHAPES)
+    for panel in (own, builtin):
+        panel._sweeps.start_button.click()
+    assert builtin._sweeps.store_button.layout.display != "none"
+    builtin._sweeps.add(dataclasses.replace(builtin.sweep, machine="another machine"))
+    assert [panel._sweeps.store_button.layout.display for panel in (own, builtin)] == ["none", "none"]
 
 
 def test_sweeps_are_kept_and_are_in_the_saved_output(bench, monkeypatch, tmp_path):
