@@ -108,12 +108,14 @@ def test_the_answers_quote_the_recorded_times():
 
     snake, (long, short) = wb.bench.recorded()["cases"][0], wb.bench.recorded("vocoder-h100")["cases"][2:4]
     whisper = next(case for case in wb.bench.recorded("decode-h100")["cases"] if "CUDA graph" in case["timings"])
+    mimi = next(case for case in wb.bench.recorded("codecs-h100")["cases"] if case["name"] == "Mimi, 10 s")
     quotes = {
         "00_start": [
             f"BigVGAN runs {ratio(long, 'eager'):.0f} times",
             f"decodes {ratio(whisper, 'Whisper'):.0f} times",
         ],
         "03_fusion": [f"**{ratio(snake, 'eager'):.0f} times", f"within {ratio(snake, 'workbench', 'copy') - 1:.0%} of"],
+        "08_mimi": [f"**{ratio(mimi, 'eager'):.0f} times"],
         "09_whole_vocoder": [f"**{ratio(long, 'eager'):.0f} times", f"and {ratio(short, 'eager'):.0f} times"],
     }
     for name, expected in quotes.items():
