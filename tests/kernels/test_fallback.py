@@ -235,7 +235,8 @@ def test_a_step_of_whispers_decoder(where, break_kernels, name, monkeypatch):
         (batch := decoder.DecodeBatch(whole, 1, 10, 1, {"outputs": 8})).prefill(features, prompt)
         return [batch.graphed_decode_one_token().clone() for _ in range(2 if features.is_cuda else 1)][-1]
 
-    monkeypatch.setattr(decoder, "has_float32_cpu_kernels", lambda x: False)
+    for uses_numba in ("has_float32_cpu_kernels", "beats_blas"):
+        monkeypatch.setattr(decoder, uses_numba, lambda x: False)
     model = random_whisper(n_vocab=16, n_text_layer=1, n_text_ctx=8).decoder.to(where.device)
     features, prompt = torch.randn(1, 10, 32, device=where.device), torch.tensor([[3]], device=where.device)
     _, built = break_kernels(named(name))

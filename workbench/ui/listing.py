@@ -30,7 +30,7 @@ _FUNCTIONS = {
     ("dtw", "numba"): ("dtw/cpu.py", "_cell", "_four_rows", "_dtw"),
     ("linear", "torch"): ("linear/reference.py", "linear"),
     ("linear", "triton"): ("linear/gpu.py", "gemv_kernel"),
-    ("linear", "numba"): ("linear/cpu.py", "_three_rows", "_products"),
+    ("linear", "numba"): ("linear/cpu.py", "_tile_outputs", "_products"),
 }
 
 

@@ -83,7 +83,8 @@ def test_a_kernel_that_fails_is_in_the_patch(monkeypatch):
 
     model, x = small("cpu")
     monkeypatch.setattr("workbench.kernels.conv.cpu.convolve", fail)
-    monkeypatch.setattr("workbench.kernels.conv.cpu.pack", tiling.pack)  # the layout that Triton's fallback reads
+    # This is the layout that Triton's fallback reads.
+    monkeypatch.setattr("workbench.kernels.conv.cpu.pack", lambda weight, geometry, rows: tiling.pack(weight, geometry))
     expected, patch = model(x), wb.accelerate(model)
     with pytest.warns(RuntimeWarning, match="Only this kernel falls back"):
         assert_near(model(x), expected, 1e-5)

@@ -70,7 +70,7 @@ class PaddedRun:
         self._inputs = [None if node in padding.sizes else places(node) for node in run.inputs]
         self._outputs = [None if node in padding.sizes else places(node) for node in run.outputs]
         self._noise = [places(node) for node in run.calls if ops.is_noise(node)]
-        self._padded_inputs, self._buffers = [padding.runs[0][node] for node in run.inputs], list[Any]()
+        self._padded_inputs, self._static_inputs = [padding.runs[0][node] for node in run.inputs], list[Any]()
         signals = [node.args[0] for node in run.calls if node.target in ops.MASKED and node.args[0] in lengths.index_of]
         self._batch = max((padding.padded(each).sizes[0] for each in signals), default=1)
         self._padded_lengths = lengths.padded
@@ -90,15 +90,17 @@ class PaddedRun:
         """Capture the graph with nothing masked, so that the check of a fusion group sees no arbitrary values."""
         table = self._table.fill([self._padded_lengths] * self._batch)
         with torch.inference_mode(False):  # or a later call outside inference mode could not write to them
-            buffers = self._buffers or [
+            buffers = self._static_inputs or [
                 *map(self._buffer, inputs, self._padded_inputs, self._inputs),
                 table.to(self._device, copy=True),
             ]
         buffers[-1].copy_(table)
         try:
-            with contextlib.nullcontext() if self._buffers else PrivateDraws():  # the first run draws padded noise
+            with (
+                contextlib.nullcontext() if self._static_inputs else PrivateDraws()
+            ):  # the first run draws padded noise
                 self._replay(buffers)
-            self._buffers = buffers
+            self._static_inputs = buffers
         except (GuardFailure, RuntimeError, ValueError, IndexError):  # a node has refused the layout of a buffer
             self._has_failed = True
 
@@ -107,12 +109,12 @@ class PaddedRun:
             lengths, sizes = self._on_host(inputs)
         except GuardFailure:  # a guard of the model's own fails there too
             return self._direct(inputs)
-        if not self._has_failed and (self._replay.advance() or not self._buffers):
+        if not self._has_failed and (self._replay.advance() or not self._static_inputs):
             self._capture(inputs)
         if self._has_failed:
             return self._direct(inputs)
-        self._buffers[-1].copy_(self._table.fill([lengths] * self._batch), non_blocking=True)
-        for buffer, value, places in zip(self._buffers, inputs, self._inputs, strict=False):
+        self._static_inputs[-1].copy_(self._table.fill([lengths] * self._batch), non_blocking=True)
+        for buffer, value, places in zip(self._static_inputs, inputs, self._inputs, strict=False):
             if isinstance(value, Tensor) and places:
                 _trimmed(buffer, places, lengths).copy_(value)
             elif places:
@@ -120,5 +122,5 @@ class PaddedRun:
                     if is_buffered(part, self._device):
                         target.copy_(part)
         self._replay.noise.refill(lambda index, buffer: _trimmed(buffer, self._noise[index], lengths))
-        outputs = zip(self._replay(self._buffers), self._outputs, sizes, strict=True)
+        outputs = zip(self._replay(self._static_inputs), self._outputs, sizes, strict=True)
         return [_trimmed(value, places, lengths, Tensor.clone) if places else size for value, places, size in outputs]
