@@ -55,8 +55,10 @@ def store(device: torch.device, configs: Mapping[str, Config | None]) -> Path:
 class _Layer:
     """Holds one of the convolutions that share a `layer_key`, with a random input of its shape."""
 
-    def __init__(self, key: str, size: str, x: Tensor, weight: PackedWeight, *settings: Any) -> None:
-        window, epilogue, backend = settings[:3]
+    def __init__(
+        self, key: str, size: str, x: Tensor, weight: PackedWeight, window: ops.Window, epilogue: op.Epilogue,
+        backend: str,
+    ) -> None:  # fmt: skip
         self.key, self.count, self.device, self._like = key, 0, x.device, (x.shape, x.dtype)
         left, start, length = window.locate(x.shape[2])
         self._operands = weight, left, start, length, epilogue, backend
@@ -81,9 +83,8 @@ class _Layer:
         return op.convolve(x, *self._operands, config, fall_back=False)[0]
 
     def times(self, configs: Sequence[Config]) -> list[Timing]:
-        calls = {
-            str(at): functools.partial(self._run, x, each) for x in [self._input()] for at, each in enumerate(configs)
-        }
+        x = self._input()
+        calls = {str(at): functools.partial(self._run, x, config) for at, config in enumerate(configs)}
         return list(measure(calls, self.device, seconds=0.005, launches=False).values())
 
     def try_configs(self, configs: Sequence[Config]) -> None:
@@ -126,11 +127,12 @@ class _Collector:
     def node(self, layer: str, moved: list[Any]) -> Iterator[None]:
         yield
         if moved and len(args := moved[0]) > 3 and isinstance(args[2], ops.Window):
-            (x, weight, window, epilogue), channels = args[:4], op.output_channels(args[1], args[3])
+            x, weight, window, epilogue, backend = args[:5]
+            channels = op.output_channels(weight, epilogue)
             size = op.size_of(len(x) * channels * window.locate(x.shape[2])[2], x.device)
             if not (weight.depthwise or weight.library):
                 if (key := op.layer_key(weight, epilogue, x.dtype, size)) not in self.layers:
-                    self.layers[key] = _Layer(key, size, *args)
+                    self.layers[key] = _Layer(key, size, x, weight, window, epilogue, backend)
                 self.layers[key].count += 1
 
 

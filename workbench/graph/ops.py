@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..kernels import instance_norm, load_backend
-from ..kernels._common import torch_internals
+from ..kernels._common import cdiv, torch_internals
 from ..kernels._common.layout import channels_last, zero_past_end
 from ..kernels._common.validation import Config, dense_and_aligned
 from ..kernels.conv import op
@@ -316,7 +316,7 @@ def layer_norm(x: Tensor, *settings: Any) -> Tensor:
 
 def summed_frames(frames: Tensor, hop: int) -> Tensor:
     """Add up frames [B, count, size] that are `hop` samples apart, and drop half a frame at each end."""
-    (batch, count, size), overlap = frames.shape, -(-frames.shape[2] // hop)
+    (batch, count, size), overlap = frames.shape, cdiv(frames.shape[2], hop)
     blocks = F.pad(frames, (0, overlap * hop - size, overlap - 1, overlap - 1)).view(batch, -1, overlap, hop).flip(2)
     samples = blocks.unfold(1, overlap, 1).diagonal(0, 2, 4).sum(-1).view(batch, -1)
     return samples[:, size // 2 : size // 2 + (count - 1) * hop + size % 2]

@@ -22,7 +22,8 @@ from ..roofline import compute_floor, count_flops
 from ..runner import Comparison, Options, Suite, checked_errors, first_calls, single_time, warm_up_fully
 
 _FLOAT32_ONLY = ("Kokoro", "HiFT", "Vocos")  # their STFT has no bfloat16
-# torch 2.11 fails to compile through that decorator, and then every operator fails. The peer runs without it.
+# torch 2.11 cannot compile through `@torch.inference_mode()`, and every operator fails after it has tried.
+# So the peer compiles these classes' methods without the decorator.
 _DECORATED_WITH_INFERENCE_MODE = ("Vocos", "HiFTGenerator")
 Contender = Callable[[Inputs], Tensor]
 

@@ -179,16 +179,9 @@ class StrictGuards:
         classes = {cls for module in modules for cls in type(module).__mro__} - {*nn.Module.__mro__}
         self._classes, self._class_states = list(classes), [dict(vars(cls)) for cls in classes]
         self._configs, self._config_states = ([each[at] for each in snapshots.configs] for at in range(2))
-        self._call, self._replacement, self._children = (
-            nn.Module.__call__,
-            replacement_of(root),
-            [*vars(root)[CHILDREN]],
-        )
-        self.covered = {
-            *map(id, modules),
-            *map(id, self._configs),
-            *map(id, classes),
-        }  # the objects whose attributes are guarded here
+        self._call, self._replacement = nn.Module.__call__, replacement_of(root)
+        self._children = list(vars(root)[CHILDREN])
+        self.covered = set(map(id, [*modules, *self._configs, *classes]))  # the objects whose attributes are guarded
         stores = [vars(module)[key] for module in modules for key in (PARAMETERS, BUFFERS, CHILDREN, *HOOKS)]
         self._empty, self._stores = [store for store in stores if not store], list(filter(None, stores))
         self._views = [store.values() for store in self._stores]

@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ...kernels._common import cdiv
 from .. import ops
 from ..cuda_graphs import GraphCache
 from ..ir import GuardFailure, Node, Subgraph, meta
@@ -117,7 +118,7 @@ class Buckets:
         sizes, rates = [size for shape in shapes for size in shape], self._rates
         if rates is None or len(rates) != len(sizes) or (length := sizes[rates.index(1)]) < 1:
             return self._direct(inputs)
-        step = math.ceil(_BUCKETS_PER_OCTAVE * math.log2(-(-length // self._period)))
+        step = math.ceil(_BUCKETS_PER_OCTAVE * math.log2(cdiv(length, self._period)))
         rest = [size - rate * length for size, rate in zip(sizes, rates, strict=True)]
         others = [(x.dtype, order_of(x)) if is_buffered(x, device) else x for x in inputs if type(x) is not int]
         entry = self._graphs.get((id(self), step, *rates, *rest, key_of(others, device)), list, bucket=True)

@@ -11,7 +11,8 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from .. import ops
-from ..ir import Graph, Node, elements_of, example, meta
+from ..ir import Graph, Node, Subgraph, elements_of, example, meta
+from ..program import value_of_constant
 from .patterns import Recognised
 
 # Costs are in units of the time to read and write one element, as a pointwise operation does.
@@ -45,8 +46,8 @@ class Cost(NamedTuple):
         return self.excess * size + more_clips * self.convolutions * _CLIP > 0
 
 
-def _is_recurrent(graph: Graph, node: Node) -> bool:
-    layers = graph.value_of(node.args[0]).modules() if node.target is ops.call_submodule else ()
+def is_recurrent(graph: Graph | Subgraph, node: Node) -> bool:
+    layers = value_of_constant(graph, node.args[0]).modules() if node.target is ops.call_submodule else ()
     return meta(node).operation in ("lstm", "gru") or any(isinstance(layer, nn.RNNBase) for layer in layers)
 
 
@@ -67,5 +68,5 @@ def estimate(traced: Graph, found: Recognised, device_type: str) -> Cost:
         max(map(elements_of, [*patterns, *crossing]), default=0),
     )
     convolutions = sum(pattern.kind == "conv" for pattern in patterns.values())
-    is_recurrent = any(_is_recurrent(traced, node) for node in traced.calls)
-    return Cost(excess / size, largest / size, convolutions, len(transposed), is_recurrent)
+    has_recurrence = any(is_recurrent(traced, node) for node in traced.calls)
+    return Cost(excess / size, largest / size, convolutions, len(transposed), has_recurrence)

@@ -18,6 +18,7 @@ from .. import inductor, ops
 from ..ir import Graph, Node, Subgraph, meta, nodes_in
 from ..module_state import replacement_of, weights_of
 from ..program import Program, value_of_constant
+from .cost_model import is_recurrent
 from .outlining import Schedule, is_buffered, outline, size_nodes
 
 
@@ -116,12 +117,9 @@ _fusion: ContextVar[Fusion | None] = ContextVar("fusion", default=None)
 
 
 def _is_fusable(graph: Subgraph, node: Node) -> bool:
-    if node.target is ops.call_submodule:  # a user's own function must run as they wrote it
-        modules = value_of_constant(graph, node.args[0]).modules()
-        if any(replacement_of(each) or isinstance(each, nn.RNNBase) for each in modules):
-            return False
-    info = meta(node)
-    return not (node.target in ops.KERNELS or info.random or info.needs_host or info.operation in ("lstm", "gru"))
+    if node.target is ops.call_submodule and any(map(replacement_of, value_of_constant(graph, node.args[0]).modules())):
+        return False  # a user's own function must run as they wrote it
+    return not (node.target in ops.KERNELS or meta(node).random or meta(node).needs_host or is_recurrent(graph, node))
 
 
 def with_fusion_groups(graph: Subgraph) -> Graph:

@@ -96,13 +96,9 @@ class TrueLengths(Rewriter):
                 self._length(source) if at == axis else size
                 for at, size in enumerate(self._padding.padded(source).sizes)
             ]
-            return (
-                len(sizes)
-                if node.target is Tensor.dim
-                else sizes[node.args[1]]
-                if node.target is Tensor.size
-                else sizes
-            )
+            if node.target is Tensor.dim:
+                return len(sizes)
+            return sizes[node.args[1]] if node.target is Tensor.size else sizes
         if node.target is operator.getitem and isinstance(sizes := self.translate(source), list):
             return sizes[node.args[1]]
         args, kwargs = self.translate((node.args, node.kwargs))

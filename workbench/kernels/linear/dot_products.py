@@ -14,7 +14,7 @@ from numba.extending import intrinsic
 
 from .._common.numba_launch import FLOAT32, array_at
 from .._common.numba_utils import CONVERTS_FLOAT16, jit_inline, load
-from ..conv.cpu.microkernel import LANES
+from ..conv.cpu.microkernel import LANES, call_intrinsic, multiply_add
 
 # Rows of the weight and of x in a block. Its sums fill 24 of AVX-512's 32 registers, or 12 of AVX2's 16.
 OUTPUTS, MAX_ROWS = 4, 6 if LANES == 16 else 3
@@ -43,15 +43,10 @@ def _sum_lanes(builder: Any, vectors: list[Any]) -> Any:
 def _emit_block(builder: Any, rows: int, item: Any, arguments: Any) -> None:
     x, x_stride, weights, vectors, out, out_stride, ahead = arguments
 
-    def function(name: str, result: Any, *operands: Any) -> Any:
-        return cgutils.get_or_insert_function(builder.module, ir.FunctionType(result, operands), name)
-
     def pointer(address: Any, index: Any, kind: Any, count: int) -> Any:
         start = builder.gep(builder.inttoptr(address, kind.as_pointer()), [index])
         return builder.bitcast(start, ir.VectorType(kind, count).as_pointer())
 
-    multiply_add = function(f"llvm.fmuladd.v{LANES}f32", _VECTOR, *[_VECTOR] * 3)
-    prefetch = function("llvm.prefetch.p0", ir.VoidType(), _FLOAT.as_pointer(), *[_INT32] * 3)
     sums = [[cgutils.alloca_once_value(builder, _VECTOR(None)) for _ in range(OUTPUTS)] for _ in range(rows)]
     with cgutils.for_range(builder, vectors) as loop:
         k = builder.mul(loop.index, _INT64(LANES))
@@ -60,14 +55,15 @@ def _emit_block(builder: Any, rows: int, item: Any, arguments: Any) -> None:
             step = OUTPUTS * LANES * (4 if item is _FLOAT else 2)
             for offset in range(0, step, 64):
                 line = builder.add(builder.mul(loop.index, _INT64(step)), builder.add(ahead, _INT64(offset)))
-                builder.call(prefetch, [builder.inttoptr(line, _FLOAT.as_pointer()), *map(_INT32, (0, 3, 1))])
+                operands = builder.inttoptr(line, _FLOAT.as_pointer()), *map(_INT32, (0, 3, 1))
+                call_intrinsic(builder, "llvm.prefetch.p0", ir.VoidType(), *operands)
         starts = (builder.add(builder.mul(_INT64(row), x_stride), k) for row in range(rows))
         values = [builder.load(pointer(x, start, _FLOAT, LANES), align=4) for start in starts]
         for index, address in enumerate(cgutils.unpack_tuple(builder, weights)):
             weight = builder.load(pointer(address, k, item, LANES), align=2)
             weight = weight if item is _FLOAT else builder.fpext(weight, _VECTOR)
             for value, totals in zip(values, sums, strict=True):
-                builder.store(builder.call(multiply_add, [value, weight, builder.load(totals[index])]), totals[index])
+                builder.store(multiply_add(builder, value, weight, builder.load(totals[index])), totals[index])
     for row, totals in enumerate(sums):
         target = pointer(out, builder.mul(_INT64(row), out_stride), _FLOAT, OUTPUTS)
         total = _sum_lanes(builder, [builder.load(each) for each in totals])

@@ -25,7 +25,7 @@ _FLOAT, _INT32, _INT64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
 _VECTOR, _WORDS = ir.VectorType(_FLOAT, LANES), ir.VectorType(_INT32, LANES)
 
 
-def _call(builder: Any, name: str, result: Any, *operands: Any) -> Any:
+def call_intrinsic(builder: Any, name: str, result: Any, *operands: Any) -> Any:
     kind = ir.FunctionType(result, [each.type for each in operands])
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), operands)
 
@@ -37,11 +37,11 @@ def _at(builder: Any, address: Any, row: Any, stride: Any, column: Any, kind: An
     return builder.bitcast(builder.gep(start, [column]), kind.as_pointer())
 
 
-def _multiply_add(builder: Any, a: Any, b: Any, total: Any, paired: bool = False) -> Any:
+def multiply_add(builder: Any, a: Any, b: Any, total: Any, paired: bool = False) -> Any:
     if paired:
         pairs = (builder.bitcast(each, _WORDS) for each in (a, b))
-        return _call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", _VECTOR, total, *pairs)
-    return _call(builder, f"llvm.fmuladd.v{LANES}f32", _VECTOR, a, b, total)
+        return call_intrinsic(builder, "llvm.x86.avx512bf16.dpbf16ps.512", _VECTOR, total, *pairs)
+    return call_intrinsic(builder, f"llvm.fmuladd.v{LANES}f32", _VECTOR, a, b, total)
 
 
 def _emit_block(builder: Any, vectors: int, paired: bool, arguments: Any) -> None:
@@ -50,7 +50,7 @@ def _emit_block(builder: Any, vectors: int, paired: bool, arguments: Any) -> Non
     sums = {place: cgutils.alloca_once_value(builder, _VECTOR(None)) for place in places}
     with cgutils.for_range(builder, depth) as loop:
         line = _at(builder, ahead, loop.index, ahead_step, 0, _FLOAT)
-        _call(builder, "llvm.prefetch.p0", ir.VoidType(), line, _INT32(0), _INT32(2), _INT32(1))
+        call_intrinsic(builder, "llvm.prefetch.p0", ir.VoidType(), line, _INT32(0), _INT32(2), _INT32(1))
         weights = [builder.load(_at(builder, w, loop.index, width, at), align=4) for at in range(0, width, LANES)]
         for row in range(ROWS):
             value = builder.load(_at(builder, x, row, x_stride, loop.index, _FLOAT), align=2)
@@ -58,7 +58,7 @@ def _emit_block(builder: Any, vectors: int, paired: bool, arguments: Any) -> Non
             broadcast = builder.shuffle_vector(first_lane, _VECTOR(ir.Undefined), _WORDS(None))
             for index, weight in enumerate(weights):
                 total = sums[row, index]
-                builder.store(_multiply_add(builder, weight, broadcast, builder.load(total), paired), total)
+                builder.store(multiply_add(builder, weight, broadcast, builder.load(total), paired), total)
     with builder.if_else(cgutils.is_true(builder, add)) as branches:
         for branch, adds in zip(branches, (True, False), strict=True):
             with branch:
@@ -101,7 +101,7 @@ def constant_product(matrix: Sequence[Sequence[float]]) -> Any:
             for i, factors in enumerate(matrix):
                 total = _VECTOR([-0.0] * LANES)
                 for factor, row in sorted(zip(factors, rows, strict=True), key=lambda term: abs(term[0])):
-                    total = _multiply_add(builder, _VECTOR([factor] * LANES), row, total) if factor else total
+                    total = multiply_add(builder, _VECTOR([factor] * LANES), row, total) if factor else total
                 builder.store(total, _at(builder, out, i, out_stride, column), align=4)
         return context.get_dummy_value()
 
