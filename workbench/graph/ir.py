@@ -64,6 +64,7 @@ class Meta:
     attribute: str = ""  # the path of its value in `Graph.constants`, for a constant or a folded node
     scalar: Any = None  # the value of a 0-d tensor that depends only on constants
     signal_dtype: torch.dtype | None = None  # set if it takes its signals channels-last, in this type
+    any_layout: bool = False  # it is PyTorch's, but it and all that reads it can take a channels-last signal as it is
 
 
 def meta(node: Node) -> Meta:

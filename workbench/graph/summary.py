@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 from . import ops
 from .ir import Example, Graph, Node, example, meta
+from .tracing.functions import VIEWS
 
 _ACTIVATIONS = {"snake": "Snake", "relu": "ReLU", "leaky_relu": "leaky ReLU", "elu": "ELU", "silu": "SiLU"}
 _ACTIVATIONS["gelu"] = "GELU"
-_VIEWS = {"view", "reshape", "transpose", "permute", "mT", "squeeze", "unsqueeze", "__getitem__", "chunk", "unbind"}
 _LAYOUT_NAMES = {ops.as_signal: "to channels-last", ops.as_stock: "to PyTorch's layout", ops.pad: "pad"}
 _MAX_NAMED = 8
 _MAX_ALIGNED = 60  # characters. A longer call, such as a stack of many tensors, does not widen the other rows
@@ -26,7 +26,7 @@ def _fused_parts(kernel: Node) -> list[str]:
 def _is_left_to_pytorch(node: Node) -> bool:
     """Return whether PyTorch computes a tensor in this node in every call. Views and 0-d arithmetic do not count."""
     info = meta(node)
-    if info.static or node.target in ops.KERNELS or info.operation in ("", *_VIEWS):
+    if info.static or node.target in ops.KERNELS or info.operation in ("", *VIEWS):
         return False
     if node.target is ops.call_submodule or not isinstance(info.example, Example):
         return True

@@ -54,8 +54,9 @@ def is_recurrent(graph: Graph | Subgraph, node: Node) -> bool:
 def estimate(traced: Graph, found: Recognised, device_type: str) -> Cost:
     """Return the cost of fusing these patterns in a traced graph."""
     patterns = found.patterns
-    crossing = {signal for each in patterns.values() for signal in each.signals if signal not in patterns}
-    crossing |= {node for node in patterns if any(user not in patterns for user in found.users[node])}
+    channels_last = {*patterns, *[node for node in found.nodes if meta(node).any_layout]}
+    crossing = {signal for each in patterns.values() for signal in each.signals} - channels_last
+    crossing |= {node for node in patterns if not channels_last.issuperset(found.users[node])}
     transposed = [node for node in crossing if not example(node).transposed and min(example(node).shape[1:]) > 1]
     excess = _TRANSPOSE[device_type] * sum(map(elements_of, transposed))
     for node, pattern in patterns.items():

@@ -18,6 +18,7 @@ from .. import ops
 from ..ir import Graph, Node, Rewriter, example, expect, is_node, meta, nodes_in
 from ..tracing.functions import LINEAR, Convolution
 from .cost_model import estimate
+from .layout import mark_any_layout
 from .patterns import Pattern, Recognised, recognise
 
 # The order of an epilogue's stages. A scale by a plain number may also follow the sums, as the stage _FACTOR.
@@ -252,7 +253,8 @@ class _Fusion(Rewriter):
 
 def fuse(traced: Graph, device: torch.device, backend: str, config: Config, epilogues: bool) -> Graph:
     """Return a graph that calls our kernels. It cannot run until the layout pass has added its transposes."""
-    fusion = _Fusion(traced, found := recognise(traced, device), device, backend, config, epilogues)
+    mark_any_layout(found := recognise(traced, device))
+    fusion = _Fusion(traced, found, device, backend, config, epilogues)
     fusion.run()
     graph = fusion.finish(traced.outputs)
     graph.assemble, graph.modules, graph.cost = traced.assemble, traced.modules, estimate(traced, found, device.type)

@@ -1,16 +1,42 @@
 """The layout pass: inserts the transposes between our kernels and PyTorch's operations.
 
-Our kernels take and give channels-last signals. Any other operation gets its operands in the layout and the type that
-the stock model would give it. Each conversion is made once, however many nodes need it.
+Our kernels take and give channels-last signals. Arithmetic, reductions and views take them too, if their results only
+lead back to our kernels, as in a WaveNet's gate or an RMS norm. Any other operation gets its operands in the layout and
+the type that the stock model would give it. Each conversion is made once, however many nodes need it.
 """
 
 import operator
 from typing import Any
 
+from torch import Tensor
+
 from .. import ops
 from ..ir import Example, Graph, Node, example, meta
+from ..tracing.functions import suits_any_layout
+from .patterns import Recognised
 
 _DENSE = (ops.convolve, ops.pointwise, ops.alias_free_snake)  # not a crop, whose result is a strided view
+_MIN_CHANNELS = 16  # PyTorch's inner loop runs over a channels-last signal's channels, and is slow if they are few
+
+
+def mark_any_layout(found: Recognised) -> None:
+    """Set `any_layout` on those of PyTorch's operations in a traced graph that can run on channels-last signals."""
+    patterns, free = found.patterns, dict[Node, None]()
+
+    def accepts(user: Node | None, operand: Node) -> bool:
+        if user in patterns:
+            return operand in patterns[user].signals or patterns[user].kind in ("scale", "shift", "gate")
+        return user in free or (user is not None and user.target in (Tensor.size, Tensor.dim))
+
+    for node in reversed(found.nodes):
+        is_suited = node.target in (ops.flatten, operator.getitem) or suits_any_layout(node)
+        if node not in patterns and is_suited and all(accepts(user, node) for user in found.users[node]):
+            free[node] = None
+    for node in reversed(free):
+        meta(node).any_layout = any(
+            example(each).shape[1] >= _MIN_CHANNELS if each in patterns else meta(each).any_layout
+            for each in node.all_input_nodes
+        )
 
 
 def producer_of(node: Node) -> Node:
@@ -22,13 +48,16 @@ def _is_channels_last(node: Node) -> bool:
     return isinstance(example(node), Example) and meta(producer_of(node)).signal_dtype is not None
 
 
+def _without_identity(node: Node) -> Node:
+    return node.args[0] if node.target is ops.identity else node
+
+
 def convert_layouts(graph: Graph) -> None:
     """Change a fused graph in place."""
     conversions: dict[tuple[Any, ...], Node] = {}
 
     def converted(user: Node, target: Any, value: Node, *settings: Any) -> Node:
-        value = value.args[0] if value.target is ops.identity else value
-        if (key := (target, value, *settings)) not in conversions:
+        if (key := (target, _without_identity(value), *settings)) not in conversions:
             with graph.fx.inserting_before(user):
                 conversions[key] = graph.call(*key, layer=meta(user).layer)
         return conversions[key]
@@ -43,6 +72,14 @@ def convert_layouts(graph: Graph) -> None:
             if operand in signals and (producer.target not in _DENSE or meta(producer).signal_dtype != dtype):
                 node.replace_input_with(operand, converted(node, ops.as_signal, operand, found.shape[1], dtype))
             elif operand not in signals and _is_channels_last(operand):
-                node.replace_input_with(operand, converted(node, ops.as_stock, operand, found.dtype, found.transposed))
+                if meta(node).any_layout and meta(producer).signal_dtype == found.dtype:
+                    node.replace_input_with(operand, _without_identity(operand))
+                else:
+                    stock = converted(node, ops.as_stock, operand, found.dtype, found.transposed)
+                    node.replace_input_with(operand, stock)
+        if meta(node).any_layout and meta(node).operation == "view":
+            node.target = Tensor.reshape
+        elif meta(node).any_layout and meta(node).operation == "contiguous":
+            node.target, node.args, node.kwargs, meta(node).operation = Tensor.detach, node.args[:1], {}, ""
     for node in graph.fx.find_nodes(op="call_function", target=ops.identity):
         graph.fx.erase_node(node)

@@ -12,7 +12,7 @@ from torch import Tensor
 from ...kernels.conv import tiling
 from .. import ops
 from ..ir import Example, Graph, Node, example, is_node, meta
-from ..tracing.functions import LINEAR, arguments
+from ..tracing.functions import LINEAR, arguments, suits_any_layout
 from .patterns import ACTIVATIONS, ALIASES
 
 _MIN_FEATURES = 16  # a narrower linear layer, such as a classifier, is left to PyTorch
@@ -48,18 +48,33 @@ class _Sinking:
         self.graph, self.device = graph, device
         self.signals: set[Node] = set()  # the values that have a convolution's channels as their second axis
         self.signal_of: dict[Node, Node] = {}  # for the transpose of each of those
+        self.rows: set[Node] = set()  # what other arithmetic, such as an RMS norm, has made of such a transpose
+
+    def _transpose(self, node: Node) -> Node:
+        known = {"operation": "mT", "layer": meta(node).layer, "example": _transposed(example(node))}
+        return self.graph.call(_as_columns, node, **known)
+
+    def _is_like_rows(self, node: Node) -> bool:
+        """Return whether the node has the shape of an operand that is a signal's transpose, and keeps its layout."""
+        sources = [each for each in node.all_input_nodes if each in self.signal_of or each in self.rows]
+        return any(example(each).shape == example(node).shape for each in sources) and suits_any_layout(node)
 
     def _operand(self, value: Any) -> Any:
         if not is_node(value) or not isinstance(example(value), Example) or not example(value).shape:
             return value
-        return self.signal_of.get(value) or self.graph.call(_as_columns, value, example=_transposed(example(value)))
+        return self.signal_of.get(value) or self._transpose(value)
 
     def _on_signal(self, node: Node) -> tuple[Any, tuple[Any, ...], dict[str, Any], str] | None:
         """Return the call that gives the node's transpose from signals, if there is one: its parts, and its name."""
         name, x = meta(node).operation, self.signal_of.get(node.args[0]) if is_node(node.args[0]) else None
-        if name == "linear" and x and tiling.suits_linear(self.device, example(node).dtype):
+        if (
+            name == "linear"
+            and (x or node.args[0] in self.rows)
+            and tiling.suits_linear(self.device, example(node).dtype)
+        ):
             given = arguments(node.args, node.kwargs, ("input", "weight", "bias"), bias=None)
             if len(shape := example(given["weight"]).shape) == 2 and min(shape) >= _MIN_FEATURES:
+                x = x or self._transpose(node.args[0])
                 taps = example(given["weight"])._replace(shape=(*shape, 1))
                 weight = self.graph.call(Tensor.unsqueeze, given["weight"], -1, example=taps)
                 return ops.linear, (x, weight, given["bias"]), {}, LINEAR
@@ -85,16 +100,19 @@ class _Sinking:
         elif _transposes(node):
             if source in self.signals:
                 self.signal_of[node] = source
+            elif source in self.rows:
+                self.signals.add(node)
             elif source in self.signal_of:
                 node.replace_all_uses_with(self.signal_of[source])
         elif call := self._on_signal(node):
             target, args, kwargs, name = call
             signal = self.graph.call(target, *args, operation=name, layer=info.layer, example=_transposed(info.example))
             signal.kwargs = kwargs
-            back = self.graph.call(_as_columns, signal, operation="mT", layer=info.layer, example=info.example)
-            node.replace_all_uses_with(back)
+            node.replace_all_uses_with(back := self._transpose(signal))
             self.signals.add(signal)
             self.signal_of[back] = signal
+        elif self._is_like_rows(node):
+            self.rows.add(node)
         else:
             channels = [example(each).shape[1] for each in node.all_input_nodes if each in self.signals]
             if info.operation in ("conv1d", "conv_transpose1d") or info.example.shape[1] in channels:

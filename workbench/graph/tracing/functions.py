@@ -1,5 +1,6 @@
 """Says what we know about PyTorch's functions, by the names under which the tracer sees them."""
 
+import functools
 import operator
 from numbers import Integral
 from typing import Any, NamedTuple
@@ -35,6 +36,12 @@ _IN_PLACE_OPERATORS = ("add", "sub", "mul", "div", "truediv", "floordiv", "mod",
 _AUGMENTED = {f"__i{name}__": name for name in (*_IN_PLACE_OPERATORS, "lshift", "rshift")}
 _ON_NUMBERS = {(name, 2): getattr(operator, name) for name in ("add", "sub", "mul")}
 _ON_NUMBERS |= {("div", 2): np.divide, ("ceil", 1): np.ceil, ("floor", 1): np.floor}
+VIEWS = {"view", "reshape", "transpose", "permute", "mT", "squeeze", "unsqueeze", "__getitem__", "chunk", "unbind"}
+# These, and the operations that PyTorch tags as pointwise, follow their operands' strides instead of copying them.
+_ANY_LAYOUT = VIEWS | {
+    *("split", "narrow", "unfold", "flatten", "contiguous", "to", "type_as", "float", "half", "bfloat16"),
+    *("sum", "mean", "var", "std", "norm", "linalg_vector_norm", "normalize", "einsum", "rdiv", "rpow"),
+}
 LINEAR = "linear layer"  # `ops.linear`, which a pass makes
 _CONVOLUTION_ARGUMENTS = {
     LINEAR: ("input", "weight", "bias"),
@@ -62,6 +69,21 @@ def name_of(function: Any) -> str:
 
 def may_return_a_view(name: str, kwargs: dict[str, Any]) -> bool:
     return name.partition(".")[0] in _MAY_RETURN_A_VIEW or (name in MAY_DO_NOTHING and "memory_format" in kwargs)
+
+
+@functools.cache
+def _is_pointwise(name: str) -> bool:
+    operation = getattr(torch.ops.aten, name, None)
+    overloads = operation.overloads() if operation else ()
+    return any(torch.Tag.pointwise in getattr(operation, each).tags for each in overloads)
+
+
+def suits_any_layout(node: Node) -> bool:
+    """Return whether the operation gives the same values in any layout, and about as fast. A `view` is a `reshape`."""
+    name = meta(node).operation if meta(node).operation in VIEWS else meta(node).operation.strip("_")
+    if name == "view":
+        return not node.kwargs and not isinstance(node.args[1], torch.dtype)
+    return name in _ANY_LAYOUT or (name.isidentifier() and _is_pointwise(name) and not meta(node).random)
 
 
 def written_by(name: str, args: Any, kwargs: dict[str, Any]) -> Any:
