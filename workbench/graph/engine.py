@@ -88,12 +88,14 @@ class Engine:
         calls = graph.calls
         self._may_draw = any(meta(node).random for node in calls)
 
-        submodules = [graph.value_of(node.args[0]) for node in calls if node.target is ops.call_submodule]
+        submodules = [value_of_constant(graph, node.args[0]) for node in calls if node.target is ops.call_submodule]
         states = [vars(part) for module in submodules for part in module.modules()]
         self._submodule_dicts = states + [state[key] for state in states for key in torch_internals.HOOKS]
         self._submodule_sizes = list(map(len, self._submodule_dicts))
 
-        constants = {node: graph.value_of(node) for node in graph.fx.find_nodes(op="get_attr") if example(node)}
+        constants = {
+            node: value_of_constant(graph, node) for node in graph.fx.find_nodes(op="get_attr") if example(node)
+        }
         self._constants = list(constants.values())
         self._sources = [*{value for node, value in constants.items() if any(meta(user).static for user in node.users)}]
         self._kept_storages, self._source_addresses = _storages(self._constants), [*map(Tensor.data_ptr, self._sources)]

@@ -7,7 +7,6 @@ collector frees them. Tensors and modules are therefore kept outside the fx grap
 import copy
 import enum
 import math
-import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Number
@@ -123,9 +122,6 @@ class Graph:
         setattr(self.constants, target := f"c{len(vars(self.constants))}", value)
         info = Meta(example=Example.of(value) if isinstance(value, Tensor) else None, static=static, attribute=target)
         return self.add("get_attr", target, (), {}, name, info)
-
-    def value_of(self, constant: Node) -> Any:
-        return operator.attrgetter(constant.target)(self.constants)
 
     def call(self, target: Any, *args: Any, **known: Any) -> Node:
         """Add a call of `target`. Unless `known` says otherwise, it is static if all its arguments are."""

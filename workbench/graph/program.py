@@ -91,7 +91,7 @@ def value_of_constant(graph: Graph | Subgraph, node: Node) -> Any:
     return operator.attrgetter(meta(node).attribute)(graph.constants)
 
 
-def evaluate(graph: Subgraph, arguments: Any, values: Mapping[Node, Any]) -> Any:
+def evaluate(graph: Graph | Subgraph, arguments: Any, values: Mapping[Node, Any]) -> Any:
     """Return the arguments with each node replaced by its value, which is in `values` unless it is a constant."""
 
     def value_of(leaf: Any) -> Any:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from . import ops
 from .ir import Example, Graph, Node, example, meta
+from .program import value_of_constant
 from .tracing.functions import VIEWS
 
 _ACTIVATIONS = {"snake": "Snake", "relu": "ReLU", "leaky_relu": "leaky ReLU", "elu": "ELU", "silu": "SiLU"}
@@ -46,7 +47,7 @@ def summarise(graph: Graph) -> str:
 
     def name_of(node: Node) -> str:
         if node.target is ops.call_submodule:
-            return f"{meta(node).layer} ({type(graph.value_of(node.args[0])).__name__})"
+            return f"{meta(node).layer} ({type(value_of_constant(graph, node.args[0])).__name__})"
         name = meta(node).operation
         return "grouped or unbatched convolutions" if name in ("conv1d", "conv_transpose1d") else name.strip("_")
 

@@ -155,6 +155,17 @@ def test_the_batch_size_is_not_taken_for_a_length(device, outside, replays):
     assert len(replays) >= 3
 
 
+def test_buckets_share_a_masked_graph_only_if_they_need_the_same(device, outside, monkeypatch):
+    built, masked = [], padded_runs._masked
+    monkeypatch.setattr(padded_runs, "_masked", lambda *given: (built.append(given), masked(*given))[1])
+    lengths = [first + step for first in (41, 52, 66, 83) for step in range(4)]
+    compare(build(device, lambda self, x: self.conv(x).cos()), device, lengths)
+    assert (len(built), outside) == (1, set())
+    layer = opaque(lambda self, x: x.flip(2) if x.shape[2] > 2 * 64 + 3 else x.cos())  # only short clips can be padded
+    compare(build(device, lambda self, x: self.conv(self.layer(x)), layer=layer), device, lengths)
+    assert (len(built), outside) == (1 + 3, {"module"})  # the whole, and the parts before and after the layer
+
+
 def test_a_call_with_nan_does_not_spoil_the_next(device, outside):
     stock = build(device, lambda self, x: self.layer(x), layer=opaque(IGNORE_PADDING["causal attention"]))
     wb.accelerate(fast := copy.deepcopy(stock))

@@ -1,6 +1,7 @@
 """PyTorch's operations between our kernels, recorded and compiled. On a CPU, the CUDA graphs are simulated."""
 
 import copy
+from collections import defaultdict
 from concurrent.futures import Future
 
 import pytest
@@ -13,6 +14,7 @@ from tests.models.vocoder.small import Layer, seeded
 from tests.models.vocoder.test_buckets import IGNORE_PADDING, opaque, outside  # noqa: F401
 from tests.models.vocoder.test_tracer import TRACED, build
 from workbench.graph import inductor, replay
+from workbench.graph.cuda_graphs import GraphedCall
 from workbench.kernels._common import torch_internals
 
 GLOBAL = {"gain": torch.ones(1)}
@@ -128,6 +130,22 @@ def test_a_bucket_is_fused_too(device, compiler, outside):  # noqa: F811
     layer = opaque(IGNORE_PADDING["causal attention"])
     compare(*twins(device, gated, layer=layer), device, lengths=range(41, 50))
     assert compiler.calls > len(compiler.sources) > 0
+
+
+@pytest.mark.parametrize("lengths", [[41] * 9, range(41, 50)])
+def test_a_graph_is_captured_again_only_when_its_groups_are_compiled(device, lengths, compiler, outside, monkeypatch):  # noqa: F811
+    captures, call, jobs = [], GraphedCall.__call__, defaultdict(Future)
+    monkeypatch.setattr(
+        GraphedCall, "__call__", lambda self, f: (captures.append(not self.is_captured), call(self, f))[1]
+    )
+    monkeypatch.setattr(compiler, "_job", jobs.__getitem__)
+    models = twins(device, lambda self, x: gated(self, x) + torch.randn_like(x), layer=nn.Identity())
+    compare(*models, device, lengths=lengths)
+    assert (bool(jobs), sum(captures)) == (True, 1)
+    for source, job in jobs.items():
+        job.set_result(Uncompiled()._job(source).result())
+    compare(*models, device, lengths=lengths)
+    assert sum(captures) == 2
 
 
 def test_a_long_input_is_fused_without_a_cuda_graph(device, compiler, replays, monkeypatch):

@@ -19,7 +19,7 @@ from workbench.graph import cuda_graphs, ops
 from workbench.graph.ir import Graph, GuardFailure, meta
 from workbench.graph.passes import branches, stft
 from workbench.graph.passes.outlining import whole
-from workbench.graph.program import Program
+from workbench.graph.program import Program, value_of_constant
 from workbench.graph.tracing import trace
 from workbench.kernels.conv import tiling
 
@@ -137,7 +137,7 @@ def test_the_inverse_stft_is_pytorchs(n_fft, share, spare, frames, normalized):
 def test_a_window_with_gaps_is_still_refused():
     x, window = torch.randn(1, 5, 9, dtype=torch.complex64), torch.ones(8)
     program, _ = split(lambda self, x: torch.istft(x, 8, 4, window=self.window), x, window=window)
-    program._graph.value_of(program._graph.fx.find_nodes(op="get_attr")[0])[::4] = 0
+    value_of_constant(program._graph, program._graph.fx.find_nodes(op="get_attr")[0])[::4] = 0
     with pytest.raises(GuardFailure):
         program([x])
 

@@ -17,7 +17,7 @@ from ..cuda_graphs import GraphCache
 from ..ir import GuardFailure, Node, Subgraph, meta
 from ..program import Program
 from .outlining import Schedule, is_buffered, key_of, outline
-from .padded_runs import PaddedRun
+from .padded_runs import MaskedGraphs, PaddedRun
 from .padding import Padding, order_of, resized
 
 _BUCKETS_PER_OCTAVE = 3
@@ -69,7 +69,7 @@ class Buckets:
 
     def __init__(self, graph: Subgraph, graphs: GraphCache) -> None:
         self._graph, self._graphs, self._direct, self._period = graph, graphs, Program(graph), _period(graph)
-        self._previous: list[int] = []
+        self._previous, self._built = list[int](), MaskedGraphs()
         self._rates: list[int] | None = None  # for each size, its growth when the length grows by one
 
     def _sizes(self, inputs: Sequence[Any]) -> list[tuple[int, ...]]:
@@ -109,7 +109,7 @@ class Buckets:
             self._rates = None
             return self._direct
         schedule = _schedule(self._graph, padding)
-        return Program(outline(self._graph, schedule, lambda run: PaddedRun(run, padding, self._graphs)))
+        return Program(outline(self._graph, schedule, lambda run: PaddedRun(run, padding, self._graphs, self._built)))
 
     def __call__(self, inputs: Sequence[Any]) -> list[Any]:
         shapes, device = self._sizes(inputs), self._graphs.device

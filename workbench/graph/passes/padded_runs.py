@@ -20,6 +20,7 @@ from .padding import Padding, resized
 from .true_lengths import TrueLengths
 
 Places = tuple[list[int | None], int | None]  # the time axis of each part of a value, and the index of their length
+MaskedGraphs = dict[tuple[object, ...], tuple[Replayable, LengthTable]]
 
 
 def _with_last_step_repeated(x: Tensor, axis: int, lengths: Tensor) -> Tensor:
@@ -58,9 +59,12 @@ def _trimmed(value: Any, places: Places, lengths: list[int], then: Callable[[Ten
 
 
 class PaddedRun:
-    """Runs a subgraph at its padded sizes. Inputs that do not fit those run at their true length."""
+    """Runs a subgraph at its padded sizes. Inputs that do not fit those run at their true length.
 
-    def __init__(self, run: Subgraph, padding: Padding, graphs: GraphCache) -> None:
+    Most of a region's buckets need the same masks, so they share their masked graphs through `built`.
+    """
+
+    def __init__(self, run: Subgraph, padding: Padding, graphs: GraphCache, built: MaskedGraphs) -> None:
         self._device, lengths = graphs.device, TrueLengths(run, padding)
         self._on_host, self._direct, self._has_failed = Program(lengths.graph), Program(run), False
 
@@ -74,8 +78,11 @@ class PaddedRun:
         signals = [node.args[0] for node in run.calls if node.target in ops.MASKED and node.args[0] in lengths.index_of]
         self._batch = max((padding.padded(each).sizes[0] for each in signals), default=1)
         self._padded_lengths = lengths.padded
-        graph, self._table = _masked(run, padding, lengths.index_of)
-        self._replay = Replay(Replayable(whole(graph), graphs), graphs.pool)
+        timed = [(node, index, *(padding.axes(node) or ())) for node, index in lengths.index_of.items()]
+        if (key := (*run.calls, *timed, frozenset(padding.need_values))) not in built:
+            graph, table = _masked(run, padding, lengths.index_of)
+            built[key] = Replayable(whole(graph), graphs), table
+        self._replay, self._table = Replay(built[key][0], graphs.pool), built[key][1]
 
     def _buffer(self, value: Any, padded: list[Any], places: Places | None) -> Any:
         def buffer(x: Any, like: Any, axis: int | None) -> Any:
@@ -87,7 +94,7 @@ class PaddedRun:
         return assemble(list(map(buffer, parts, padded, places[0])) if places else padded)
 
     def _capture(self, inputs: Sequence[Any]) -> None:
-        """Capture the graph with nothing masked, so that the check of a fusion group sees no arbitrary values."""
+        """Capture the graph, or record or check its fusion groups. Nothing is masked, so no value is arbitrary."""
         table = self._table.fill([self._padded_lengths] * self._batch)
         with torch.inference_mode(False):  # or a later call outside inference mode could not write to them
             buffers = self._static_inputs or [
@@ -96,9 +103,8 @@ class PaddedRun:
             ]
         buffers[-1].copy_(table)
         try:
-            with (
-                contextlib.nullcontext() if self._static_inputs else PrivateDraws()
-            ):  # the first run draws padded noise
+            # The first run draws noise of the padded size.
+            with contextlib.nullcontext() if self._static_inputs else PrivateDraws():
                 self._replay(buffers)
             self._static_inputs = buffers
         except (GuardFailure, RuntimeError, ValueError, IndexError):  # a node has refused the layout of a buffer

@@ -4,6 +4,7 @@ Our own operations have a known geometry. Any other must be framewise: each of i
 time step of its inputs. That is tested on its real operands, so no list of operations is needed.
 """
 
+from collections import ChainMap
 from typing import Any, NamedTuple
 
 import torch
@@ -11,8 +12,8 @@ from torch import Tensor
 
 from ...reasons import decline
 from .. import ops
-from ..ir import Graph, Node, Subgraph, ancestors, is_node, map_leaves, meta, nodes_in, tensors_in
-from ..program import Program
+from ..ir import Graph, Node, Subgraph, ancestors, map_leaves, meta, nodes_in, tensors_in
+from ..program import Program, evaluate
 
 _SHIFTS = (ops.pad, ops.crop)
 _KNOWN = (ops.convolve, ops.alias_free_snake, ops.pointwise, *_SHIFTS)
@@ -72,15 +73,7 @@ class TimeAxes:
 
     def evaluate(self, value: Any, replaced: dict[Node, Any] | None = None) -> Any:
         """Return arguments with each node's value for x, or its value in `replaced`."""
-
-        def of(leaf: Any) -> Any:
-            if not is_node(leaf):
-                return leaf
-            if replaced and leaf in replaced:
-                return replaced[leaf]
-            return self.values[leaf] if leaf in self.values else self.graph.value_of(leaf)
-
-        return map_leaves(of, value)
+        return evaluate(self.graph, value, ChainMap(replaced or {}, self.values))
 
     def _axis(self, node: Node) -> TimeAxis | None:
         found = {

@@ -73,8 +73,8 @@ def may_return_a_view(name: str, kwargs: dict[str, Any]) -> bool:
 
 @functools.cache
 def _is_pointwise(name: str) -> bool:
-    operation = getattr(torch.ops.aten, name, None)
-    overloads = operation.overloads() if operation else ()
+    operation: Any = getattr(torch.ops.aten, name, None)
+    overloads = operation.overloads() if callable(operation) else ()
     return any(torch.Tag.pointwise in getattr(operation, each).tags for each in overloads)
 
 
