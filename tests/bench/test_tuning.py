@@ -95,6 +95,14 @@ def test_it_stops_in_time_and_keeps_earlier_winners(model, device, last_is_faste
     assert tuning_file.read_text() == saved
 
 
+def test_a_cache_that_cannot_be_written_is_named_before_anything_runs(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setattr(tuned, "path", lambda: tmp_path / "file" / "workbench" / "tuning.json")
+    for call in (lambda: wb.tune(pytest.fail), lambda: tuning.store(CPU, {})):
+        with pytest.raises(OSError, match=r"cannot be stored in .*file.workbench \(.+\)\. Set XDG_CACHE_HOME"):
+            call()
+
+
 def test_what_cannot_be_tuned_is_named():
     with pytest.raises(ValueError, match="runs none of our convolutions"):
         wb.tune(nn.Linear(2, 2), torch.ones(2))

@@ -34,12 +34,25 @@ from .timing import Timing, measure
 _SECONDS = 50  # for all the layers. The step that is under way then still fits in a minute
 
 
-def store(device: torch.device, configs: Mapping[str, Config | None]) -> Path:
-    """Add configs to the user's file, and return its path. None stands for the default. Other devices keep theirs."""
+@contextlib.contextmanager
+def _locked_file() -> Iterator[Path]:
+    """Yield the path of the user's file, which no other process writes meanwhile."""
     from filelock import FileLock  # it comes with PyTorch
 
-    (path := tuned.path()).parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(path.with_suffix(".lock")):
+    try:
+        (path := tuned.path()).parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(path.with_suffix(".lock")):
+            yield path
+    except OSError as error:
+        raise OSError(
+            f"tuned configs cannot be stored in {path.parent} ({error.strerror or error}). "
+            "Set XDG_CACHE_HOME to a folder that you can write to."
+        ) from error
+
+
+def store(device: torch.device, configs: Mapping[str, Config | None]) -> Path:
+    """Add configs to the user's file, and return its path. None stands for the default. Other devices keep theirs."""
+    with _locked_file() as path:
         devices = tuned.read()
         if path.exists() and not devices:  # a later release may have written it, so it is kept
             path.replace(path.with_suffix(".old.json"))
@@ -192,7 +205,8 @@ def tune(model: Callable[..., Any], /, *inputs: Any, **keywords: Any) -> Tuning:
     from tqdm import tqdm
 
     runtime.check_function("model", model, "its inputs")
-    deadline = time.monotonic() + _SECONDS
+    with _locked_file():  # if the winners cannot be stored, say so before the minute is spent
+        deadline = time.monotonic() + _SECONDS
     if not (layers := _layers_of(model, inputs, keywords)):
         raise ValueError("this call runs none of our convolutions; print(wb.accelerate(model)) after a call says why")
     for layer in layers:

@@ -105,22 +105,34 @@ def _dtype_for(name: str, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if device.type == "cuda" and name not in _FLOAT32_ONLY else torch.float32
 
 
-def _time_new_lengths(comparison: Comparison, contenders: dict[str, Contender], examples: list[Inputs]) -> None:
-    """Time one call of each contender on each of 9 examples. Also time ours on one more, once it has often come."""
+def _time_new_lengths(
+    comparison: Comparison,
+    contenders: dict[str, Contender],
+    frames: Callable[[float], int],
+    inputs: Callable[[int], Inputs],
+) -> None:
+    """Time one call of each contender on each of nine lengths. Also time ours on 8 s, once that has often come."""
+    # The timed lengths are evenly spread, so that their median is the repeated length, plus one frame.
+    lengths, shuffled = [frames(6.2 + 0.45 * step) + 1 for step in range(9)], random.Random(0)
+    shuffled.shuffle(lengths)
+    others = shuffled.sample([n for n in range(frames(6), frames(10)) if n not in (*lengths, frames(8))], 35)
+    examples, before_compiling, after_compiling = (
+        list(map(inputs, each)) for each in (lengths, others[:24] * 2, others[24:])
+    )
     ours = [contenders["workbench"], contenders["frozen"]]
-    for warm_up in (examples[10:34] * 2, examples[34:]):  # as a server's first calls do, these set up each bucket
+    for warm_up in (before_compiling, after_compiling):  # as a server's first calls do, these set up each bucket
         for contender, example in itertools.product(ours, warm_up):
             contender(example)
         inductor.wait()
-    warm_up_fully(comparison.device, repeated := functools.partial(ours[0], examples[9]))
+    warm_up_fully(comparison.device, repeated := functools.partial(ours[0], inputs(frames(8))))
     comparison.timings = {name: [] for name in contenders}
-    for example in examples[:9]:
+    for example in examples:
         comparison.time_calls("eager", functools.partial(contenders["eager"], example))
         # Skip a length at which torch.compile would recompile, which takes half a minute.
         if peer := contenders.get("torch.compile"):
             with contextlib.suppress(RuntimeError), torch.compiler.set_stance("fail_on_recompile"):
                 comparison.time_calls("torch.compile", functools.partial(peer, example))
-    for example in examples[:9]:  # apart from eager, whose long calls would leave cold caches to whichever came next
+    for example in examples:  # apart from eager, whose long calls would leave cold caches to whichever came next
         for name in ("workbench", "frozen"):
             comparison.time_calls(name, functools.partial(contenders[name], example))
         comparison.time_calls("length repeated", repeated)
@@ -160,12 +172,7 @@ def _codec(options: Options, name: str, cases: list[tuple[int, float | None]]) -
             warm_up_fully(device, calls["workbench"], calls["frozen"])
             comparison.time(calls, options.seconds)
         else:
-            # The timed lengths are evenly spread, so that their median is the repeated length, plus one frame.
-            lengths, shuffled = [frames(6.2 + 0.45 * step) + 1 for step in range(9)], random.Random(0)
-            shuffled.shuffle(lengths)
-            lengths.append(frames(8))
-            lengths += shuffled.sample([n for n in range(frames(6), frames(10)) if n not in lengths], 35)
-            _time_new_lengths(comparison, contenders, [inputs_for(codec, n, device, dtype) for n in lengths])
+            _time_new_lengths(comparison, contenders, frames, lambda n: inputs_for(codec, n, device, dtype))
         comparison.timings["arithmetic"] = [compute_floor(count_flops(functools.partial(eager, example)), device)]
         yield comparison
 
