@@ -95,17 +95,23 @@ class TimeAxes:
         def halves(value: Tensor, time: TimeAxis) -> tuple[Tensor, ...]:
             return value.tensor_split([self.periods // 2 * time.rate], time.axis)
 
-        def with_reversed_half(source: Node, half: int) -> Any:
+        def with_reversed_half(source: Node, half: int | None) -> Any:
             def reverse(value: Any) -> Any:
                 if isinstance(value, Tensor):
-                    part = halves(value := value.clone(), self.axes[source])[half]
-                    part.copy_(part.flip(self.axes[source].axis))
+                    value = value.clone()
+                    if half is not None:
+                        part = halves(value, self.axes[source])[half]
+                        part.copy_(part.flip(self.axes[source].axis))
                 return value
 
             return map_leaves(reverse, self.values[source])
 
-        for half in range(2):
+        def run(half: int | None) -> list[Tensor]:
             args, kwargs = self.evaluate((node.args, node.kwargs), {x: with_reversed_half(x, half) for x in signals})
-            for pair in zip(tensors_in(node.target(*args, **kwargs)), tensors_in(self.values[node]), strict=True):
+            return tensors_in(node.target(*args, **kwargs))
+
+        expected = run(None)  # on clones too, as PyTorch may round a strided view differently
+        for half in range(2):
+            for pair in zip(run(half), expected, strict=True):
                 if not torch.equal(*(halves(each, own)[1 - half] for each in pair)):
                     raise decline("mixes_time", layer=name_of(node))
