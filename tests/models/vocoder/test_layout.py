@@ -17,6 +17,7 @@ from tests.models.vocoder.small import Layer
 from tests.models.vocoder.test_buckets import outside  # noqa: F401
 from tests.models.vocoder.test_tracer import compare
 from workbench.graph import ops
+from workbench.graph.passes.cost_model import Cost
 from workbench.kernels.conv import tiling
 
 CHANNELS = 16
@@ -52,7 +53,8 @@ def _rms_norm(self, x):
 
 def _location_variable_convolution(self, x):
     filters = self.wide(x).view(len(x), 2, x.shape[1], -1).contiguous()
-    return torch.einsum("bctk,bkct->bct", F.pad(x, (1, 0)).unfold(2, 2, 1), filters).contiguous().view(x.shape)
+    windows = F.pad(x, (1, 0)).unfold(2, 2, 1)[:, :2]
+    return torch.einsum("bstk,bkot->bots", windows, filters).contiguous().view(*x.shape, 2).sum(3)
 
 
 FRAMEWISE = {
@@ -67,7 +69,7 @@ FRAMEWISE = {
 ANY_LAYOUT = FRAMEWISE | {
     "a view that needs a copy": lambda self, x: x.view(len(x), -1).cos().view(x.shape),
     "a location-variable convolution": _location_variable_convolution,
-    "a norm over time": lambda self, x: x * x.norm(dim=2, keepdim=True).reciprocal(),
+    "a deviation over time": lambda self, x: x * x.std(2, keepdim=True).reciprocal(),
 }
 STOCK_LAYOUT = {
     "noise": lambda self, x: x + torch.randn_like(x.cos()),
@@ -90,6 +92,25 @@ def test_arithmetic_that_leads_back_to_a_kernel_needs_no_transpose(device, name,
 def test_what_depends_on_the_layout_gets_the_stock_one(device, name, runs):
     compare(between_convolutions(device, STOCK_LAYOUT[name]), device)
     assert (len(runs), min(map(transposes, runs))) == (4, 1)
+
+
+@pytest.mark.parametrize(
+    "reduce",
+    [
+        lambda x: x.norm(dim=2),
+        lambda x: x.square().sum(2),
+        lambda x: x.var(2),
+        lambda x: torch.einsum("bct,bct->bc", x, x),
+        lambda x: torch.einsum("bct,bdt->bcd", x, x).mean(2),
+    ],
+)
+def test_a_long_sum_is_as_exact_as_eagers(device, reduce, runs, monkeypatch):
+    monkeypatch.setattr(Cost, "is_slower", lambda *given: False)
+    stock = between_convolutions(device, lambda self, x: x * reduce(x)[..., None])
+    x = torch.randn(1, 3, 200_000, device=device)
+    expected, _ = copy.deepcopy(stock).double()(x.double()), wb.accelerate(fast := copy.deepcopy(stock))
+    assert (fast(x) - expected).norm() <= 1.5 * (stock(x) - expected).norm() + 1e-6 * expected.norm()
+    assert runs
 
 
 def test_few_channels_are_transposed(device, runs):

@@ -1,6 +1,6 @@
 """The layout pass: inserts the transposes between our kernels and PyTorch's operations.
 
-Our kernels take and give channels-last signals. Arithmetic, reductions and views take them too, if their results only
+Our kernels take and give channels-last signals. Arithmetic, sums and views take them too, if their results only
 lead back to our kernels, as in a WaveNet's gate or an RMS norm. Any other operation gets its operands in the layout and
 the type that the stock model would give it. Each conversion is made once, however many nodes need it.
 """

@@ -67,11 +67,8 @@ class _Sinking:
     def _on_signal(self, node: Node) -> tuple[Any, tuple[Any, ...], dict[str, Any], str] | None:
         """Return the call that gives the node's transpose from signals, if there is one: its parts, and its name."""
         name, x = meta(node).operation, self.signal_of.get(node.args[0]) if is_node(node.args[0]) else None
-        if (
-            name == "linear"
-            and (x or node.args[0] in self.rows)
-            and tiling.suits_linear(self.device, example(node).dtype)
-        ):
+        is_linear = name == "linear" and (x or node.args[0] in self.rows)
+        if is_linear and tiling.suits_linear(self.device, example(node).dtype):
             given = arguments(node.args, node.kwargs, ("input", "weight", "bias"), bias=None)
             if len(shape := example(given["weight"]).shape) == 2 and min(shape) >= _MIN_FEATURES:
                 x = x or self._transpose(node.args[0])

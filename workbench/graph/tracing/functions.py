@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import re
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -38,9 +39,10 @@ _ON_NUMBERS = {(name, 2): getattr(operator, name) for name in ("add", "sub", "mu
 _ON_NUMBERS |= {("div", 2): np.divide, ("ceil", 1): np.ceil, ("floor", 1): np.floor}
 VIEWS = {"view", "reshape", "transpose", "permute", "mT", "squeeze", "unsqueeze", "__getitem__", "chunk", "unbind"}
 # These, and the operations that PyTorch tags as pointwise, follow their operands' strides instead of copying them.
+# `norm` is not among them: on a CPU, its error along a long, strided axis can be 25 times that along a contiguous one.
 _ANY_LAYOUT = VIEWS | {
     *("split", "narrow", "unfold", "flatten", "contiguous", "to", "type_as", "float", "half", "bfloat16"),
-    *("sum", "mean", "var", "std", "norm", "linalg_vector_norm", "normalize", "einsum", "rdiv", "rpow"),
+    *("sum", "mean", "var", "std", "rdiv", "rpow"),
 }
 LINEAR = "linear layer"  # `ops.linear`, which a pass makes
 _CONVOLUTION_ARGUMENTS = {
@@ -78,11 +80,25 @@ def _is_pointwise(name: str) -> bool:
     return any(torch.Tag.pointwise in getattr(operation, each).tags for each in overloads)
 
 
+def _is_matrix_product(equation: object) -> bool:
+    """Return whether an einsum multiplies matrices. A dot product's error depends on the layout, as a norm's does.
+
+    >>> _is_matrix_product("bct, bdt -> bcd"), _is_matrix_product("bct,bct->bc"), _is_matrix_product("bct,t->bc")
+    (True, False, False)
+    """
+    if not (found := re.fullmatch(r"([^,]*),([^,]*)->(.*)", str(equation).replace(" ", ""))):
+        return False
+    first, second, result = map(set, found.groups())
+    return bool((first - second) & result and (second - first) & result)
+
+
 def suits_any_layout(node: Node) -> bool:
     """Return whether the operation gives the same values in any layout, and about as fast. A `view` is a `reshape`."""
     name = meta(node).operation if meta(node).operation in VIEWS else meta(node).operation.strip("_")
     if name == "view":
         return not node.kwargs and not isinstance(node.args[1], torch.dtype)
+    if name == "einsum":
+        return _is_matrix_product(node.args[0])
     return name in _ANY_LAYOUT or (name.isidentifier() and _is_pointwise(name) and not meta(node).random)
 
 
