@@ -142,7 +142,8 @@ def test_a_peer_that_compiles_again_for_most_new_lengths_is_left_out():
         raise RuntimeError("Detected recompile")
 
     contenders = {"eager": abs, "torch.compile": recompiles, "workbench": abs, "frozen": abs}
-    codecs._time_new_lengths(comparison := runner.Comparison("codec", torch.ones(1)), contenders, [*range(25)])
+    comparison = runner.Comparison("codec", torch.ones(1))
+    codecs._time_new_lengths(comparison, contenders, lambda seconds: round(50 * seconds), int)
     case = comparison.record()
     calls = {name: timing["calls"] for name, timing in case["timings"].items()}
     assert calls == dict.fromkeys(["eager", "workbench", "frozen", "length repeated"], 9)
