@@ -34,6 +34,9 @@ class Codec(NamedTuple):
     frame_rate: float  # frames per second of audio
     inputs: Callable[[int, int], Inputs]  # makes the keyword arguments for a number of clips and of frames
 
+    def frames(self, seconds: float) -> int:
+        return max(2, round(seconds * self.frame_rate))
+
     def run(self, model: nn.Module, inputs: Inputs) -> Tensor:
         """Call the model, and return its largest floating-point result: the waveform, or an encoder's latents."""
         results = tensors_in(getattr(model, self.method)(**inputs))
@@ -286,7 +289,8 @@ def _vibevoice() -> Codec:
     return Codec(model, "__call__", 7.5, lambda b, n: {"hidden_states": torch.randn(b, 64, n)})
 
 
-# No tile or pass was chosen for these, so they show what to expect of a model that is not in BUILDERS.
+# No tile was chosen for these, so they show what to expect of a model that is not in BUILDERS. Only VibeVoice has
+# shaped a pass: the one that keeps an RMS norm channels-last.
 UNTUNED: dict[str, Callable[[], Codec]] = {"VITS": _vits, "Xcodec2 encode": _xcodec2, "VibeVoice decode": _vibevoice}
 
 

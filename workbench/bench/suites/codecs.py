@@ -149,11 +149,8 @@ def _codec(options: Options, name: str, cases: list[tuple[int, float | None]]) -
     eager = functools.partial(codec.run, codec.model)
     ours = {"workbench": _accelerated(codec, frozen=False), "frozen": _accelerated(codec, frozen=True)}
 
-    def frames(seconds: float) -> int:
-        return max(2, round(seconds * codec.frame_rate))
-
     def inputs(seconds: float, clips: int = 1) -> Inputs:
-        return inputs_for(codec, frames(seconds), device, dtype, clips)
+        return inputs_for(codec, codec.frames(seconds), device, dtype, clips)
 
     warm_up_fully(device, *[functools.partial(each, inputs(1)) for each in ours.values()])
     errors = errors_against_float64(codec, {"eager": eager, **ours}, inputs(1))
@@ -172,7 +169,7 @@ def _codec(options: Options, name: str, cases: list[tuple[int, float | None]]) -
             warm_up_fully(device, calls["workbench"], calls["frozen"])
             comparison.time(calls, options.seconds)
         else:
-            _time_new_lengths(comparison, contenders, frames, lambda n: inputs_for(codec, n, device, dtype))
+            _time_new_lengths(comparison, contenders, codec.frames, lambda n: inputs_for(codec, n, device, dtype))
         comparison.timings["arithmetic"] = [compute_floor(count_flops(functools.partial(eager, example)), device)]
         yield comparison
 

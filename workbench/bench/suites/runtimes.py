@@ -30,7 +30,7 @@ def _against_runtimes(options: Options, name: str, seconds: float) -> Iterator[C
     if options.on_gpu:
         raise CannotCompare("the runtimes benchmark is for a CPU: pass --device cpu")
     stock = codecs.build(name, small=options.quick)
-    frames = max(2, round(seconds * stock.frame_rate))
+    frames = stock.frames(seconds)
     example = inputs_for(stock, frames, options.device, torch.float32)
     with PrivateDraws():
         expected = stock.run(stock.model, example)

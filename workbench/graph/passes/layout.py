@@ -13,6 +13,7 @@ from torch import Tensor
 from .. import ops
 from ..ir import Example, Graph, Node, example, meta
 from ..tracing.functions import suits_any_layout
+from .outlining import SIZE_READERS
 from .patterns import Recognised
 
 _DENSE = (ops.convolve, ops.pointwise, ops.alias_free_snake)  # not a crop, whose result is a strided view
@@ -26,7 +27,7 @@ def mark_any_layout(found: Recognised) -> None:
     def accepts(user: Node | None, operand: Node) -> bool:
         if user in patterns:
             return operand in patterns[user].signals or patterns[user].kind in ("scale", "shift", "gate")
-        return user in free or (user is not None and user.target in (Tensor.size, Tensor.dim))
+        return user in free or (user is not None and user.target in SIZE_READERS)
 
     for node in reversed(found.nodes):
         is_suited = node.target in (ops.flatten, operator.getitem) or suits_any_layout(node)

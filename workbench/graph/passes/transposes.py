@@ -48,15 +48,15 @@ class _Sinking:
         self.graph, self.device = graph, device
         self.signals: set[Node] = set()  # the values that have a convolution's channels as their second axis
         self.signal_of: dict[Node, Node] = {}  # for the transpose of each of those
-        self.rows: set[Node] = set()  # what other arithmetic, such as an RMS norm, has made of such a transpose
+        self.time_major: set[Node] = set()  # the values [B, T, C] that other arithmetic makes of those transposes
 
     def _transpose(self, node: Node) -> Node:
         known = {"operation": "mT", "layer": meta(node).layer, "example": _transposed(example(node))}
         return self.graph.call(_as_columns, node, **known)
 
-    def _is_like_rows(self, node: Node) -> bool:
+    def _stays_time_major(self, node: Node) -> bool:
         """Return whether the node has the shape of an operand that is a signal's transpose, and keeps its layout."""
-        sources = [each for each in node.all_input_nodes if each in self.signal_of or each in self.rows]
+        sources = [each for each in node.all_input_nodes if each in self.signal_of or each in self.time_major]
         return any(example(each).shape == example(node).shape for each in sources) and suits_any_layout(node)
 
     def _operand(self, value: Any) -> Any:
@@ -67,7 +67,7 @@ class _Sinking:
     def _on_signal(self, node: Node) -> tuple[Any, tuple[Any, ...], dict[str, Any], str] | None:
         """Return the call that gives the node's transpose from signals, if there is one: its parts, and its name."""
         name, x = meta(node).operation, self.signal_of.get(node.args[0]) if is_node(node.args[0]) else None
-        is_linear = name == "linear" and (x or node.args[0] in self.rows)
+        is_linear = name == "linear" and (x or node.args[0] in self.time_major)
         if is_linear and tiling.suits_linear(self.device, example(node).dtype):
             given = arguments(node.args, node.kwargs, ("input", "weight", "bias"), bias=None)
             if len(shape := example(given["weight"]).shape) == 2 and min(shape) >= _MIN_FEATURES:
@@ -97,7 +97,7 @@ class _Sinking:
         elif _transposes(node):
             if source in self.signals:
                 self.signal_of[node] = source
-            elif source in self.rows:
+            elif source in self.time_major:
                 self.signals.add(node)
             elif source in self.signal_of:
                 node.replace_all_uses_with(self.signal_of[source])
@@ -108,8 +108,8 @@ class _Sinking:
             node.replace_all_uses_with(back := self._transpose(signal))
             self.signals.add(signal)
             self.signal_of[back] = signal
-        elif self._is_like_rows(node):
-            self.rows.add(node)
+        elif self._stays_time_major(node):
+            self.time_major.add(node)
         else:
             channels = [example(each).shape[1] for each in node.all_input_nodes if each in self.signals]
             if info.operation in ("conv1d", "conv_transpose1d") or info.example.shape[1] in channels:

@@ -18,7 +18,7 @@ from .._common import cdiv
 from .._common.numba_launch import FLOAT16, FLOAT32, array_at, launch
 from .._common.numba_utils import CONVERTS_FLOAT16, CPU_FEATURES, jit, jit_inline, jit_reduction, load, prefetch, store
 from .._common.validation import Config
-from ..conv.cpu.epilogue import address, gelu, scratch
+from ..conv.cpu.epilogue import address, gelu, itemsize_of, scratch
 from ..conv.cpu.microkernel import LANES
 from .dot_products import MAX_ROWS, OUTPUTS, add_dot_products
 from .reference import ACTIVATIONS, EPSILON
@@ -84,7 +84,7 @@ def _products(
     Unless `copy_at` is 0, each block of the weight is read from a copy there. A block that runs past the weight's last
     row repeats that row.
     """
-    groups, size, last = cdiv(rows, MAX_ROWS), array_at(0, 0, 0, like).itemsize, outputs - 1
+    groups, size, last = cdiv(rows, MAX_ROWS), itemsize_of(like), outputs - 1
     block_k = _BLOCK_K if groups > 1 or copy_at else max(inputs, 1)
     for k in range(0, inputs, block_k):
         at, stride, depth = w_at + k * size, inputs * size, min(block_k, inputs - k)
