@@ -289,9 +289,19 @@ def _vibevoice() -> Codec:
     return Codec(model, "__call__", 7.5, lambda b, n: {"hidden_states": torch.randn(b, 64, n)})
 
 
+def _longcat() -> Codec:
+    model = importlib.import_module("diffusers").LongCatAudioDiTVae()
+    return Codec(model, "decode", 11.72, lambda b, n: {"latents": torch.randn(b, 64, n)})
+
+
 # No tile was chosen for these, so they show what to expect of a model that is not in BUILDERS. Only VibeVoice has
 # shaped a pass: the one that keeps an RMS norm channels-last.
-UNTUNED: dict[str, Callable[[], Codec]] = {"VITS": _vits, "Xcodec2 encode": _xcodec2, "VibeVoice decode": _vibevoice}
+UNTUNED: dict[str, Callable[[], Codec]] = {
+    "VITS": _vits,
+    "Xcodec2 encode": _xcodec2,
+    "LongCat decode": _longcat,
+    "VibeVoice decode": _vibevoice,
+}
 
 
 @torch.no_grad()

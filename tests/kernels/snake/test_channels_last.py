@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import workbench as wb
+from tests.conftest import INTERPRETING
 from tests.helpers import assert_exact, each_type, exact, inputs
 from workbench.kernels._common.layout import channels_last
 from workbench.kernels.snake.channels_last import alias_free_snake
@@ -36,3 +37,23 @@ def test_the_edges(where, length):
 @given(shape=st.tuples(st.integers(1, 2), st.sampled_from([1, 2, 3, 24]), st.integers(1, 400)))
 def test_any_shape(where, shape):
     check(where, shape)
+
+
+@pytest.mark.backends("triton")
+@pytest.mark.parametrize(
+    "member", [(12, 12, 2, False), (12, 12, 2, True), (32, 4, 4, "down"), (6, 32, 2, True)], ids=str
+)
+@pytest.mark.parametrize("steps", [1, 3])
+def test_programs_that_skip_the_padding_at_every_distance_from_the_end(where, member, steps, monkeypatch):
+    from workbench.kernels.snake.channels_last import gpu
+
+    monkeypatch.setattr(gpu, "_steps", lambda *_: steps)
+    (x, alpha, beta), variant = inputs((2, 160, 96), where.device), Variant(True, *member[2:])
+    up, down = (torch.randn(taps).to(where.device) / taps for taps in member[:2])
+    options = {"log_scale": True, "up": up, "down": down, "ratio": member[2], "causal": member[3]}
+    for length in range(80, 96, 5 if INTERPRETING else 1):
+        padded, lengths = channels_last(x).clone(), torch.tensor([[length] * 2, [96] * 2]).to(where.device, torch.int32)
+        padded[0, :, length:] = torch.nan
+        y = alias_free_snake(padded, (alpha, beta, up, down), variant, "triton", lengths)
+        assert_exact(y[:1, :, :length], exact(wb.alias_free_snake, x[:1, :, :length], alpha, beta, **options))
+        assert_exact(y[1:], exact(wb.alias_free_snake, x[1:], alpha, beta, **options))

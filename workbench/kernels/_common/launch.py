@@ -121,6 +121,7 @@ class Launch(NamedTuple):
     aligned: tuple[int, ...] = ()  # indices of the tensors that are 16-byte aligned
     use_pdl: bool = False  # if set, the kernel must call `pdl_wait`
     stages: int = 1  # the number of software pipelining stages
+    max_registers: int = 0  # for each thread, if fewer would let another program run beside it. NVIDIA only
 
     def compile(self, target: GPUTarget, *, use_ptx: bool = True) -> Any:
         """Compile for any target, present or not, and log it. Only the dtypes of the tensors matter."""
@@ -131,6 +132,7 @@ class Launch(NamedTuple):
         # From Triton 3.10, fused multiply-adds must be requested. Without them, Snake does a third more work.
         options = {"num_warps": self.warps, "num_stages": self.stages, "enable_fp_fusion": True}
         options |= {"launch_pdl": True} if self.use_pdl else {}
+        options |= {"maxnreg": self.max_registers} if self.max_registers else {}
         began = time.perf_counter()
         compiled, constants = compile_kernel(self.kernel, types, self.scalars, values, self.aligned, target, options)
         settings = f"type={types[0][1:]}, warps={self.warps}"
@@ -158,6 +160,7 @@ class Launch(NamedTuple):
             self.constants,
             self.warps,
             self.stages,
+            self.max_registers,
             self.aligned,
             *map(_DTYPE, self.tensors),
         )

@@ -6,7 +6,6 @@ from numbers import Integral
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from ... import runtime
 from ...graph.ir import GuardFailure
@@ -84,7 +83,11 @@ def _batches(lengths: dict[int, int], max_frames: int, max_padding: float) -> It
 
 
 def _padded(clips: Sequence[Tensor]) -> Tensor:
-    return pad_sequence([clip.movedim(-1, 0) for clip in clips], batch_first=True).movedim(1, -1).contiguous()
+    """Return the clips, of which the first is the longest, as a batch. `pad_sequence` launches a copy for each."""
+    gaps = [clips[0].shape[-1] - clip.shape[-1] for clip in clips]
+    zeros = clips[0].new_zeros(*clips[0].shape[:-1], sum(gaps)).split(gaps, -1)
+    joined = torch.cat([*itertools.chain(*zip(clips, zeros, strict=True))], -1)
+    return joined.unflatten(-1, (len(clips), -1)).movedim(-2, 0).contiguous()
 
 
 def _rows(y: Tensor, count: int) -> tuple[Tensor, ...]:

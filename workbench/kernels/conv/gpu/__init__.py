@@ -36,7 +36,7 @@ class _Tiling(NamedTuple):
     reciprocals: tuple[int, int]  # of the loop's steps for each tap, and of the stride, for `kernel._quotient`
     vectors: tuple[int, ...]
     constants: tuple[int, ...]
-    options: tuple[int, tuple[int, ...], bool, int]  # the last fields of a Launch
+    options: tuple[int, tuple[int, ...], bool, int, int]  # the last fields of a Launch
 
 
 def _precision(weight: PackedWeight, epilogue: Epilogue, dtype: torch.dtype) -> Any:
@@ -80,6 +80,7 @@ def _tiling(x: Tensor, weight: PackedWeight, epilogue: Epilogue, config: Config,
     is_large = min(block_t, block_n) >= 128 and (block_t, block_n, warps) != (128, 128, 8) and not extra
     persistent = tma and card.architecture == "sm_90" and dtype.itemsize == 2 and is_large and not is_unit
     max_programs = persistent * card.multiprocessors * (1 + (warps == 4 and stages * stage_bytes <= 96 << 10))
+    has_room_for_three = tma and is_unit and (card.architecture, block_t, block_n, warps) == ("sm_90", 128, 96, 4)
     # Adding up the parts of a split sum takes about as long as multiplying rows of 1536 bytes, or 512 without TMA.
     splits = is_dense and block_t == 64 and block_n <= 64 and not is_unit and card.architecture.startswith("sm_")
     row_bytes = (
@@ -112,7 +113,7 @@ def _tiling(x: Tensor, weight: PackedWeight, epilogue: Epilogue, config: Config,
         reciprocals=(cdiv(1 << 31, cdiv(weight.in_channels, block_k)), cdiv(1 << 31, weight.step)),
         vectors=(weight.in_channels // in_width, *[each // out_width for each in outputs]),
         constants=constants,
-        options=(warps, _ALIGNED, use_pdl, stages),
+        options=(warps, _ALIGNED, use_pdl, stages, 168 * has_room_for_three),
     )
 
 

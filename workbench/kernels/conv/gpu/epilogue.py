@@ -89,10 +89,10 @@ def finish(
         y *= load_vector(scale_ptr, scale_clips, clip, channels, channel, 1.0)[None, :]
         y += load_vector(shift_ptr, shift_clips, clip, channels, channel, 0.0)[None, :]
     y *= gate
-    if PIPELINED or not USE_TMA:
-        y += residual.to(tl.float32)
+    if PIPELINED:
+        y += residual
     elif residuals > 0:
-        y += _load(r0, place, y, USE_TMA)
+        y += _load(r0, place, y, USE_TMA) if USE_TMA else residual.to(tl.float32)
     if residuals > 1:
         y += _load(r1, place, y, USE_TMA)
     y *= factor

@@ -40,6 +40,19 @@ def _quotient(n: tl.tensor, reciprocal: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _divide(n: tl.tensor, d: tl.tensor) -> tl.tuple:
+    """Return n // d and n % d, for n ≥ 0. An unsigned division takes half as many instructions."""
+    n, d = tl.cast(n, tl.uint32), tl.cast(d, tl.uint32)
+    return (n // d).to(tl.int32), (n % d).to(tl.int32)
+
+
+@triton.jit
+def _in_range(i: tl.tensor, stop: tl.tensor) -> tl.tensor:
+    """Return 0 ≤ i < stop, by one comparison. A layer with few channels is bound by its integer instructions."""
+    return i.to(tl.uint32) < tl.cast(stop, tl.uint32)
+
+
+@triton.jit
 def _load_weights(
     w: tl.tensor, first: tl.tensor, columns: tl.tensor, j: tl.tensor, depth: tl.tensor, COUNT: tl.constexpr,
     USE_TMA: tl.constexpr,
@@ -183,7 +196,7 @@ def conv_kernel(
     PIPELINED: tl.constexpr = IS_UNIT and USE_TMA  # the next part's weights and residual are loaded during this part
     in_channels, columns, out_channels = in_vectors * IN_WIDTH, column_vectors * OUT_WIDTH, out_vectors * OUT_WIDTH
     depth, program = taps * in_channels, tl.program_id(0) // splits if SPLIT_K else tl.program_id(0)
-    clip, first_tile = program // programs, program % programs
+    clip, first_tile = _divide(program, programs)
     in_end = tl.load(lengths_ptr + 2 * clip, mask=masked > 0, other=in_length)
     out_end = tl.load(lengths_ptr + 2 * clip + 1, mask=masked > 0, other=out_length)
     rows = tl.cdiv(out_end + (0 if USE_TMA else crop), phases * interleave) * interleave
@@ -215,11 +228,10 @@ def conv_kernel(
         if USE_TMA:  # the phases that the crop moves to the row before take their inputs from one row later
             in_row = first_row + (first_column < crop * out_channels).to(tl.int32) - left_rows
         else:  # pointers advance to the tile's first sample in 64 bits. Times are relative to it, so offsets fit 32
-            row = first_row % interleave + tl.arange(0, BLOCK_T)
-            in_start = first_row // interleave * step - left
-            out_start = first_row // interleave * phases * interleave - crop
-            in_time = row // interleave * step + row % interleave
-            out_time = row // interleave * phases * interleave + row % interleave
+            first_group, first_member = _divide(first_row, interleave)
+            group, member = _divide(first_member + tl.arange(0, BLOCK_T), interleave)
+            in_start, out_start = first_group * step - left, first_group * phases * interleave - crop
+            in_time, out_time = group * step + member, group * (phases * interleave) + member
             start_ptr = x_ptr + in_start.to(tl.int64) * in_channels
 
         v = tl.zeros([BLOCK_T, BLOCK_N], tl.float32)
@@ -233,10 +245,12 @@ def conv_kernel(
                     x = tl.reshape(x_blocks.load([clip, t - q * step, in_row + q, c]), [BLOCK_T, BLOCK_K])
                 else:
                     j = k * BLOCK_K + tl.arange(0, BLOCK_K)  # tap · in_channels + channel
-                    tap = j // in_channels
-                    t = in_start + in_time[:, None] + (tap * dilation)[None, :]
+                    tap, _ = _divide(j, in_channels)
+                    t = (in_start + in_time)[:, None] + (tap * dilation)[None, :]
                     offsets = (in_time * in_channels)[:, None] + (j + tap * (dilation - 1) * in_channels)[None, :]
-                    x = tl.load(start_ptr + offsets, mask=(t >= 0) & (t < in_end) & (j < depth)[None, :], other=0.0)
+                    x = tl.load(
+                        start_ptr + offsets, mask=_in_range(t, tl.where(j < depth, in_end, 0)[None, :]), other=0.0
+                    )
                 sizes = columns, j, depth
                 v = _multiply(x, w_blocks if USE_TMA else w_ptr, first_column, sizes, v, PRECISION, USE_TMA, USE_PTX)
                 if EXTRA_N > 0:
@@ -246,7 +260,7 @@ def conv_kernel(
             column = first_column + tl.arange(0, BLOCK_N)
             for k in tl.range(BLOCK_K, loop_unroll_factor=BLOCK_K if BLOCK_K < 8 else 8):  # the taps
                 s = in_time + k * dilation
-                inside = ((in_start + s >= 0) & (in_start + s < in_end))[:, None] & (column < columns)[None, :]
+                inside = _in_range(in_start + s, in_end)[:, None] & (column < columns)[None, :]
                 offsets = (s * in_channels)[:, None] + (column % in_channels)[None, :]
                 term = tl.load(start_ptr + offsets, mask=inside, other=0.0).to(tl.float32)
                 if MODE == DEPTHWISE:
@@ -292,11 +306,11 @@ def conv_kernel(
                 channel, signals = n - phase * out_channels, (y_blocks, kept_blocks, r0_blocks, r1_blocks)
                 place = clip, (phase + phases - crop) % phases, first_row, start - phase * out_channels
             else:
-                phase, channel, stop = n // out_channels, n % out_channels, phases * out_channels
+                phase, channel = _divide(n, out_channels)
                 time = out_start + out_time[:, None] + (phase * interleave)[None, :]
-                live = (time >= 0) & (time < out_length) & (n < stop)[None, :]
+                live = _in_range(time, tl.where(phase < phases, out_length, 0)[None, :])
                 at = (out_time * out_channels)[:, None] + (n + phase * (interleave - 1) * out_channels)[None, :]
-                place = at, live, live & (n < stop * tl.minimum(residuals, 1))[None, :]
+                place = at, live, live & (phase < phases * tl.minimum(residuals, 1))[None, :]
                 base = (clip.to(tl.int64) * out_length + out_start) * out_channels
                 signals = y_ptr + base, kept_ptr + base, r0_ptr + base, r1_ptr + base
                 if MODE == POINTWISE:

@@ -5,32 +5,37 @@ coalesced. It advances SPAN samples per step, which covers the downsampling filt
 only the values that the previous step left in registers.
 """
 
+import math
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from ..._common import cdiv
-from ..._common.launch import Launch, placeholder, supports_pdl, warp_size
+from ..._common.launch import Launch, card_of, placeholder, supports_pdl, warp_size
 from ..._common.layout import empty_channels_last
 from ..._common.triton_utils import pdl_wait, round_to_tf32
 from ..gpu import activate, channel_parameters, decimate, interpolate, load_taps
 from ..variant import Variant
 
-STEPS, WARPS = 5, 4  # on the H100, BigVGAN-v2 is within 1% of its best with these, at 256 frames and at 2048
+WARPS = 4
 
 
 @triton.jit
 def _load(
-    x_ptr: tl.tensor, t: tl.tensor, low: tl.tensor, high: tl.tensor, channel: tl.tensor, vectors: tl.tensor,
-    COUNT: tl.constexpr, WIDTH: tl.constexpr, REPLICATE: tl.constexpr,
+    x_ptrs: tl.tensor, t: tl.tensor, ends: tl.tuple, channels: tl.tensor, COUNT: tl.constexpr, REPLICATE: tl.constexpr,
+    AT_EDGE: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """Load COUNT time steps from t on. Outside [low, high], x repeats its edge sample or is zero."""
+    """Load COUNT time steps from t on. Beyond its first and last time, `ends`, x repeats its edge sample or is zero."""
     x = ()
     for i in tl.static_range(COUNT):
-        clamped = tl.minimum(tl.maximum(t + i, low), high)
-        value = tl.load(x_ptr + clamped * vectors * WIDTH + channel).to(tl.float32)
-        x += (value if REPLICATE else tl.where(clamped == t + i, value, 0.0),)
+        if AT_EDGE:
+            clamped = tl.minimum(tl.maximum(t + i, ends[0]), ends[1])
+            value = tl.load(x_ptrs + clamped * channels).to(tl.float32)
+            x += (value if REPLICATE else tl.where(clamped == t + i, value, 0.0),)
+        else:
+            x += (tl.load(x_ptrs + t * channels + i * channels).to(tl.float32),)
     return x
 
 
@@ -44,8 +49,8 @@ def _last(values: tl.tuple, COUNT: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def _activate_and_pad(
-    older: tl.tuple, u: tl.tuple, alpha: tl.tensor, gain: tl.tensor, at_start: tl.tensor, remaining: tl.tensor,
-    RATIO: tl.constexpr, DOWN_SHIFT: tl.constexpr, USE_PTX: tl.constexpr,
+    older: tl.tuple, u: tl.tuple, snake: tl.tuple, at_start: tl.tensor, remaining: tl.tensor, RATIO: tl.constexpr,
+    DOWN_SHIFT: tl.constexpr, AT_EDGE: tl.constexpr, USE_PTX: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """Return `older` and the activated `u`, with the row's edge samples replicated.
 
@@ -53,12 +58,43 @@ def _activate_and_pad(
     """
     window = older
     for n in tl.static_range(len(older), len(older) + len(u)):
-        inside = remaining > (n - DOWN_SHIFT) // RATIO
-        window += (tl.where(inside, activate(u[n - len(older)], alpha, gain, USE_PTX), window[n - 1]),)
+        value = activate(u[n - len(older)], snake[0], snake[1], USE_PTX)
+        window += (tl.where(remaining > (n - DOWN_SHIFT) // RATIO, value, window[n - 1]) if AT_EDGE else value,)
     padded = ()
     for n in tl.static_range(len(window)):
-        padded += (tl.where(at_start, window[DOWN_SHIFT], window[n]) if n < DOWN_SHIFT else window[n],)
+        padded += (tl.where(at_start, window[DOWN_SHIFT], window[n]) if AT_EDGE and n < DOWN_SHIFT else window[n],)
     return padded
+
+
+@triton.jit
+def _walk(
+    x_ptrs: tl.tensor, y_ptrs: tl.tensor, t: tl.tensor, ends: tl.tuple, channels: tl.tensor, steps: tl.tensor,
+    snake: tl.tuple, up: tl.tuple, down: tl.tuple, TO_TF32: tl.constexpr, RATIO: tl.constexpr, UP_SHIFT: tl.constexpr,
+    DOWN_SHIFT: tl.constexpr, REPLICATE: tl.constexpr, AHEAD: tl.constexpr, SPAN: tl.constexpr, USE_PTX: tl.constexpr,
+    AT_EDGE: tl.constexpr,
+) -> None:  # fmt: skip
+    """Compute `steps` × SPAN outputs from time t on. Without AT_EDGE, it must not come near either of the `ends`."""
+    BEHIND: tl.constexpr = (len(up) - 1) // RATIO  # the inputs that one step leaves for the next
+    OLDER: tl.constexpr = RATIO * AHEAD + DOWN_SHIFT - UP_SHIFT  # the activated samples that one step leaves
+    x = _load(x_ptrs, t - SPAN + AHEAD - BEHIND, ends, channels, BEHIND + SPAN, REPLICATE, AT_EDGE)
+    older = ()
+    for _ in tl.static_range(OLDER):
+        older += (x[0],)  # any values will do
+    # The first step only fills the registers, and stores nothing. Unrolling saves moving them from step to step.
+    for step in tl.range(-1, steps, loop_unroll_factor=1 if AT_EDGE else 2):
+        now = t + SPAN * step
+        # Software pipelining: each step loads the next one's inputs to hide their latency.
+        ahead = _load(x_ptrs, now + SPAN + AHEAD, ends, channels, SPAN, REPLICATE, AT_EDGE)
+        u = interpolate(x, up, RATIO * BEHIND, RATIO * SPAN, RATIO)
+        at_start, remaining = now == ends[0], ends[1] + 1 - now
+        window = _activate_and_pad(older, u, snake, at_start, remaining, RATIO, DOWN_SHIFT, AT_EDGE, USE_PTX)
+        if step >= 0:
+            y = decimate(window, down, SPAN, RATIO)
+            for i in tl.static_range(SPAN):
+                value = round_to_tf32(y[i]) if TO_TF32 else y[i]
+                tl.store(y_ptrs + now * channels + i * channels, value, mask=now + i <= ends[1] if AT_EDGE else None)
+        x = _last(x + ahead, BEHIND + SPAN)
+        older = _last(window, OLDER)
 
 
 @triton.jit
@@ -74,43 +110,37 @@ def channels_last_kernel(
 
     A time step has `vectors` × WIDTH channels. Times are relative to the program's first step, so offsets fit 32 bits.
     """
-    BEHIND: tl.constexpr = (UP_TAPS - 1) // RATIO  # the inputs that one step leaves for the next
-    OLDER: tl.constexpr = RATIO * AHEAD + DOWN_SHIFT - UP_SHIFT  # the activated samples that one step leaves
     pdl_wait(USE_PDL)
-    first = (tl.program_id(0) % blocks).to(tl.int64) * NUM_THREADS
-    start = (first // vectors).to(tl.int32) * steps * SPAN
-    item = (first % vectors).to(tl.int32) + tl.arange(0, NUM_THREADS)[:, None]
-    t = item // vectors * steps * SPAN - SPAN  # the first step only fills the registers, and stores nothing
-    channel = item % vectors * WIDTH + tl.arange(0, WIDTH)[None, :]
-    base = ((tl.program_id(0) // blocks).to(tl.int64) * total + start) * vectors * WIDTH
-    x_ptr += base
-    y_ptr += base
-    length = tl.load(lengths_ptr + 2 * (tl.program_id(0) // blocks), mask=masked > 0, other=total) - start
+    clip, first = tl.program_id(0) // blocks, (tl.program_id(0) % blocks).to(tl.int64) * NUM_THREADS
+    run, channels = steps * SPAN, vectors * WIDTH
+    start, skipped = (first // vectors).to(tl.int32) * run, (first % vectors).to(tl.int32)
+    length = tl.load(lengths_ptr + 2 * clip, mask=masked > 0, other=total) - start
     if length <= 0:
         return
+    item = skipped + tl.arange(0, NUM_THREADS)[:, None]
+    t, channel = item // vectors * run, item % vectors * WIDTH + tl.arange(0, WIDTH)[None, :]
+    offsets = (clip.to(tl.int64) * total + start) * channels + channel
+    snake = channel_parameters(alpha_ptr, beta_ptr, channel, LOG_SCALE, USE_PTX)
+    up, down = load_taps(up_ptr, UP_TAPS, RATIO), load_taps(down_ptr, DOWN_TAPS, 1)
 
-    alpha, gain = channel_parameters(alpha_ptr, beta_ptr, channel, LOG_SCALE, USE_PTX)
-    up = load_taps(up_ptr, UP_TAPS, RATIO)
-    down = load_taps(down_ptr, DOWN_TAPS, 1)
-    x = _load(x_ptr, t + AHEAD - BEHIND, -start, length - 1, channel, vectors, BEHIND + SPAN, WIDTH, REPLICATE)
-    older = ()
-    for _ in tl.static_range(OLDER):
-        older += (x[0],)  # any values will do
-    step = 0
-    while step <= steps:  # software pipelining: each step loads the next one's inputs to hide their latency
-        now = t + SPAN * step
-        following = t + AHEAD + SPAN * tl.minimum(step + 1, steps)
-        ahead = _load(x_ptr, following, -start, length - 1, channel, vectors, SPAN, WIDTH, REPLICATE)
-        u = interpolate(x, up, RATIO * BEHIND, RATIO * SPAN, RATIO)
-        window = _activate_and_pad(older, u, alpha, gain, now == -start, length - now, RATIO, DOWN_SHIFT, USE_PTX)
-        if step > 0:
-            y = decimate(window, down, SPAN, RATIO)
-            for i in tl.static_range(SPAN):
-                value = round_to_tf32(y[i]) if TO_TF32 else y[i]
-                tl.store(y_ptr + (now + i) * vectors * WIDTH + channel, value, mask=now + i < length)
-        x = _last(x + ahead, BEHIND + SPAN)
-        older = _last(window, OLDER)
-        step += 1
+    # The kernel is bound by its instruction count, of which the padding and the masks would be a fifth.
+    stop = ((skipped + NUM_THREADS - 1) // vectors + 1) * run + SPAN + AHEAD
+    at_edge = (start < SPAN + UP_TAPS) | (stop > length)
+    for AT_EDGE in tl.static_range(2):
+        if at_edge == AT_EDGE:
+            _walk(
+                x_ptr + offsets, y_ptr + offsets, t, (-start, length - 1), channels, steps, snake, up, down, TO_TF32,
+                RATIO, UP_SHIFT, DOWN_SHIFT, REPLICATE, AHEAD, SPAN, USE_PTX, AT_EDGE,
+            )  # fmt: skip
+
+
+def _steps(total: int, multiprocessors: int) -> int:
+    """Return how many of the `total` steps each thread takes. It is odd, as one more fills the registers.
+
+    Starting a thread costs about two steps, but with long threads the card idles while the last ones finish. The rule
+    was fitted on an H100, from 0.1 to 13 million values.
+    """
+    return min(math.isqrt(total // (42 * multiprocessors)) | 1, 15)
 
 
 def make_launch(
@@ -126,9 +156,10 @@ def make_launch(
     ahead = max(geometry.halo[1], -lag // geometry.ratio + 1)  # each step leaves at least one sample for the next
     span = max(ahead + cdiv(lag, geometry.ratio), cdiv(geometry.down_shift, geometry.ratio), 4)
     width = 2 if channels % 2 == 0 and geometry.up_taps + geometry.down_taps <= 32 else 1  # longer filters would spill
-    blocks = cdiv(cdiv(length, span * STEPS) * (channels // width), WARPS * warp_size(x.device))
+    steps = _steps(x.numel() // (span * width), card_of(x.device).multiprocessors)
+    blocks = cdiv(cdiv(length, span * steps) * (channels // width), WARPS * warp_size(x.device))
     tensors = (x, y, *parameters, placeholder(x.device, torch.int32) if lengths is None else lengths)
-    scalars = (length, channels // width, blocks, STEPS, int(lengths is not None))
+    scalars = (length, channels // width, blocks, steps, int(lengths is not None))
     constants = (variant.log_scale, width, to_tf32, use_pdl := supports_pdl(x.device), *geometry, ahead, span)
     return Launch(channels_last_kernel, batch * blocks, tensors, scalars, constants, WARPS, (0, 1), use_pdl)
 
