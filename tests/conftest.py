@@ -104,6 +104,16 @@ def python(tmp_path):
 
 
 @pytest.fixture
+def matmul_tf32():
+    """Sets the matmul's flag, through the API that this torch prefers."""
+    flags = torch.backends.cuda.matmul
+    name = "fp32_precision" if hasattr(flags, "fp32_precision") else "allow_tf32"
+    before = getattr(flags, name)
+    yield lambda allowed: setattr(flags, name, allowed if name == "allow_tf32" else ("ieee", "tf32")[allowed])
+    setattr(flags, name, before)
+
+
+@pytest.fixture
 def kernel_calls(monkeypatch):
     """The config of each call that has reached a kernel."""
     calls, bind = [], op._bind

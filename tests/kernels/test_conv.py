@@ -411,16 +411,6 @@ def test_a_bad_argument_is_named(changes, message):
         wb.conv1d(**{"x": torch.ones(1, 4, 9), "weight": torch.ones(6, 4, 3)} | changes)
 
 
-@pytest.fixture
-def matmul_tf32():
-    """Sets the matmul's flag, through the API that this torch prefers."""
-    flags = torch.backends.cuda.matmul
-    name = "fp32_precision" if hasattr(flags, "fp32_precision") else "allow_tf32"
-    before = getattr(flags, name)
-    yield lambda allowed: setattr(flags, name, allowed if name == "allow_tf32" else ("ieee", "tf32")[allowed])
-    setattr(flags, name, before)
-
-
 @pytest.mark.parametrize("cudnn", [False, True])
 @pytest.mark.parametrize("for_matmuls", [False, True])
 def test_tf32_follows_the_flag_that_pytorchs_convolution_follows(device, cudnn, for_matmuls, matmul_tf32, monkeypatch):

@@ -4,6 +4,8 @@ import copy
 
 import pytest
 import torch
+import torch.nn.functional as F
+from torch import nn
 
 import workbench as wb
 from tests import zoo
@@ -129,6 +131,21 @@ def test_other_filters_in_a_masked_batch(where, name, monkeypatch):
         assert_near(result, stock(clip[None])[0], 1e-5)
 
 
+@pytest.mark.parametrize("allowed", [False, True])
+def test_a_linear_layers_input_is_rounded_to_tf32_only_if_matmuls_allow_it(where, allowed, matmul_tf32, monkeypatch):
+    monkeypatch.setattr(tiling, "uses_tf32", lambda device: True)
+    matmul_tf32(allowed)
+
+    class Block(nn.Sequential):
+        def forward(self, x):
+            return self[2](F.gelu(self[1](self[0](x).mT))).mT
+
+    model = Block(nn.Conv1d(16, 16, 3, groups=16), nn.Linear(16, 48), nn.Linear(48, 16)).to(where.device)
+    x = torch.randn(2, 16, 30, device=where.device)
+    graph, exact = fused(model, x), copy.deepcopy(model).double()(x.double())
+    assert ((Engine(graph, x.device)([x]) - exact).norm() / exact.norm() > 1e-6) == allowed
+
+
 def test_rounding_to_tf32_early_gives_the_same(where, monkeypatch):
     monkeypatch.setattr(tiling, "uses_tf32", lambda device: True)
     model, x = small(
@@ -148,3 +165,21 @@ def test_rounding_to_tf32_early_gives_the_same(where, monkeypatch):
     assert count >= 3
     assert early[1].isnan().any()
     assert 1e-5 < (early[0] - exact[0]).norm() / exact[0].norm() < 2e-3
+
+
+def test_small_masked_batches_share_a_few_shapes(where, monkeypatch):
+    monkeypatch.setattr(offline, "_BATCHED_DEVICES", ("cpu", "cuda"))
+    monkeypatch.setattr(plan, "select_backend", lambda *given: "triton")
+    stock, x = small(where.device)
+    wb.accelerate(fast := copy.deepcopy(stock))
+    shapes, call = set(), Engine.__call__
+    monkeypatch.setattr(
+        Engine,
+        "__call__",
+        lambda self, given, *more: shapes.add(len(given) > 1 and given[0].shape) or call(self, given),
+    )
+    for lengths in ([33, 40, 21, 35, 30], [47, 20, 21, 22, 23, 48], [41, 25, 39, 26, 27]):
+        clips = [torch.randn(3, frames).to(x) for frames in lengths]
+        for result, clip in zip(wb.run_batched(fast, clips), clips, strict=True):
+            assert_near(result, stock(clip[None])[0], 1e-5)
+    assert shapes - {False} == {(6, 3, 48)}

@@ -142,6 +142,8 @@ def _batch(options: Options, name: str, count: int, seconds: float) -> Compariso
 
     comparison, first = Comparison(f"{name}, {count} clips, up to", x), clips(0)
     subject.check(comparison, first[3][None], run_batched(subject.fast, first)[3][None])
+    for seed in (6, 7, 8):  # as for the floor, three calls let the allocator grow and CUDA graphs be captured
+        run_batched(subject.fast, clips(seed))
     comparison.timings = {"one by one": [], "lengths repeated": [], "workbench": []}
     for given in map(clips, range(1, 6)):
         comparison.time_calls("one by one", functools.partial(one_by_one, given))

@@ -6,15 +6,18 @@ straight from shared memory, which makes the convolution a fifth faster.
 
 import torch
 
+from ... import runtime
 from .. import ops
 from ..ir import Graph, Node, example, meta, nodes_in
+from ..tracing.functions import LINEAR
 from .layout import producer_of
 
 
 def _only_multiplies(user: Node, value: Node) -> bool:
-    """Return whether the user is a dense convolution that reads the value as its input and as nothing else."""
+    """Return whether the user is a TF32 product that reads the value as its input and as nothing else."""
     is_dense = user.target is ops.convolve and user.args[2].geometry.groups == 1
-    return is_dense and value not in nodes_in(user.args[1:])
+    is_tf32 = meta(user).operation != LINEAR or runtime.matmuls_allow_tf32()  # by default, a matmul is not
+    return is_dense and is_tf32 and value not in nodes_in(user.args[1:])
 
 
 def round_in_producers(graph: Graph) -> None:

@@ -139,7 +139,7 @@ def default_config(
     elif size == "tiny" or (size == "short" and (weight.remainders or not (hopper and tma))):
         is_doubled = hopper and not (tma and weight.in_channels % (2 * block_k))
         tile = 64, 32, block_k << is_doubled, 4, 4 - weight.remainders
-    elif weight.remainders and size in SIZES[2:4]:
+    elif weight.remainders:
         tile = 64, 64, block_k, 4, 3
     elif weight.tf32 and size in SIZES[1:3]:
         tile = 64, 128 if hopper and tma and columns > 128 else 64, block_k, 4, 4

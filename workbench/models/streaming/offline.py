@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ... import runtime
 from ...graph.ir import GuardFailure
+from ...kernels._common import cdiv
 from .plan import Model, Plan, device_of, plan_for
 from .probe import Inexact, call_model
 from .receptive_field import ReceptiveField
@@ -82,12 +83,18 @@ def _batches(lengths: dict[int, int], max_frames: int, max_padding: float) -> It
     yield from [batch] * bool(batch)
 
 
-def _padded(clips: Sequence[Tensor]) -> Tensor:
-    """Return the clips, of which the first is the longest, as a batch. `pad_sequence` launches a copy for each."""
-    gaps = [clips[0].shape[-1] - clip.shape[-1] for clip in clips]
+def _padded(clips: Sequence[Tensor], length: int) -> Tensor:
+    """Return the clips as a batch, padded to `length`. `pad_sequence` would launch a copy for each."""
+    gaps = [length - clip.shape[-1] for clip in clips]
     zeros = clips[0].new_zeros(*clips[0].shape[:-1], sum(gaps)).split(gaps, -1)
     joined = torch.cat([*itertools.chain(*zip(clips, zeros, strict=True))], -1)
-    return joined.unflatten(-1, (len(clips), -1)).movedim(-2, 0).contiguous()
+    return joined.unflatten(-1, (len(clips), length)).movedim(-2, 0).contiguous()
+
+
+def _rounded_up(size: int) -> int:
+    """Return the least of 1, 2, 3, 4, 6, 8, 12, 16, … that holds `size`."""
+    step = 1 << max(size.bit_length() - 2, 0)
+    return cdiv(size, step) * step
 
 
 def _rows(y: Tensor, count: int) -> tuple[Tensor, ...]:
@@ -115,12 +122,18 @@ def _masked(model: Model, plan: Plan, clips: dict[int, Tensor], max_frames: int)
         engine, masking = found
         # Our kernels skip the padding, and PyTorch's operations between them do not.
         for batch in _batches(lengths, 2 * max_frames, max_padding=4):
-            table = masking.table_for([lengths[index] for index in batch], plan.like.device)
+            # A small batch would be bound by its launches. So it takes one of a few shapes, which CUDA graphs replay.
+            count, length = _rounded_up(len(batch)), min(_rounded_up(lengths[batch[0]]), plan.field.longest)
+            if count * length > max_frames:
+                count, length = len(batch), lengths[batch[0]]
+            rows = [clips[index] for index in batch]
+            rows += [rows[-1][..., : plan.field.min_periods]] * (count - len(batch))
+            table = masking.table_for([row.shape[-1] for row in rows], plan.like.device)
             try:
-                y = engine([_padded([clips[index] for index in batch]), table])
+                y = engine([_padded(rows, length), table])
             except GuardFailure:  # the model takes another branch at this size
                 continue
-            for index, row in zip(batch, _rows(y, len(batch)), strict=True):
+            for index, row in zip(batch, _rows(y, count), strict=False):
                 results[index] = row[..., : masking.output.length(lengths[index])].clone()
     return results
 
@@ -133,7 +146,7 @@ def _overlap_save(model: Model, field: ReceptiveField, clips: dict[int, Tensor],
     ends = {index: clip[..., starts[index] * field.period * (index in long) :] for index, clip in clips.items()}
     results = _unpadded(model, ends, max_frames)
     for batch in _batches(long, max_frames, _MAX_PADDING):
-        y = call_model(model, _padded([clips[index] for index in batch]))
+        y = call_model(model, _padded([clips[index] for index in batch], lengths[batch[0]]))
         for index, row in zip(batch, _rows(y, len(batch)), strict=True):
             final = field.final(lengths[index])
             results[index] = torch.cat([row[..., :final], results[index][..., final - starts[index] * field.hop :]], -1)
