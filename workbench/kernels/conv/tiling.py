@@ -158,6 +158,8 @@ def default_config(
         and (columns % 128 or (is_deep and size == "long"))
     ):
         tile = 128, 192, block_k, 8, 4
+    elif hopper and tma and size == "huge" and not weight.tf32 and weight.taps > 2 and weight.in_channels >= 384:
+        tile = 256, 128, block_k, 8, 3  # it reads a quarter less from the L2 cache, which pays only in a whole model
     elif is_deep and size == "medium":
         tile = 128, 128, block_k, 8, 4
     elif (

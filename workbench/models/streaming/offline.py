@@ -121,7 +121,7 @@ def _masked(model: Model, plan: Plan, clips: dict[int, Tensor], max_frames: int)
     if found := plan.masked_engine(model):
         engine, masking = found
         # Our kernels skip the padding, and PyTorch's operations between them do not.
-        for batch in _batches(lengths, 2 * max_frames, max_padding=4):
+        for batch in _batches(lengths, 2 * max_frames, max_padding=8):
             # A small batch would be bound by its launches. So it takes one of a few shapes, which CUDA graphs replay.
             count, length = _rounded_up(len(batch)), min(_rounded_up(lengths[batch[0]]), plan.field.longest)
             if count * length > max_frames:

@@ -32,18 +32,19 @@ def _load(
     for i in tl.static_range(COUNT):
         if AT_EDGE:
             clamped = tl.minimum(tl.maximum(t + i, ends[0]), ends[1])
-            value = tl.load(x_ptrs + clamped * channels).to(tl.float32)
-            x += (value if REPLICATE else tl.where(clamped == t + i, value, 0.0),)
+            value = tl.load(x_ptrs + clamped * channels)
+            x += (value if REPLICATE else tl.where(clamped == t + i, value, tl.zeros_like(value)),)
         else:
-            x += (tl.load(x_ptrs + t * channels + i * channels).to(tl.float32),)
+            x += (tl.load(x_ptrs + t * channels + i * channels),)
     return x
 
 
 @triton.jit
 def _last(values: tl.tuple, COUNT: tl.constexpr) -> tl.tuple:
+    """Return the last COUNT values, as float32."""
     kept = ()
     for i in tl.static_range(len(values) - COUNT, len(values)):
-        kept += (values[i],)
+        kept += (values[i].to(tl.float32),)
     return kept
 
 
@@ -77,14 +78,15 @@ def _walk(
     BEHIND: tl.constexpr = (len(up) - 1) // RATIO  # the inputs that one step leaves for the next
     OLDER: tl.constexpr = RATIO * AHEAD + DOWN_SHIFT - UP_SHIFT  # the activated samples that one step leaves
     x = _load(x_ptrs, t - SPAN + AHEAD - BEHIND, ends, channels, BEHIND + SPAN, REPLICATE, AT_EDGE)
+    x, ahead = _last(x, BEHIND + SPAN), _load(x_ptrs, t + AHEAD, ends, channels, SPAN, REPLICATE, AT_EDGE)
     older = ()
     for _ in tl.static_range(OLDER):
         older += (x[0],)  # any values will do
     # The first step only fills the registers, and stores nothing. Unrolling saves moving them from step to step.
     for step in tl.range(-1, steps, loop_unroll_factor=1 if AT_EDGE else 2):
         now = t + SPAN * step
-        # Software pipelining: each step loads the next one's inputs to hide their latency.
-        ahead = _load(x_ptrs, now + SPAN + AHEAD, ends, channels, SPAN, REPLICATE, AT_EDGE)
+        # Software pipelining: inputs are loaded two steps early, which hides their latency.
+        later = _load(x_ptrs, now + 2 * SPAN + AHEAD, ends, channels, SPAN, REPLICATE, AT_EDGE)
         u = interpolate(x, up, RATIO * BEHIND, RATIO * SPAN, RATIO)
         at_start, remaining = now == ends[0], ends[1] + 1 - now
         window = _activate_and_pad(older, u, snake, at_start, remaining, RATIO, DOWN_SHIFT, AT_EDGE, USE_PTX)
@@ -93,8 +95,7 @@ def _walk(
             for i in tl.static_range(SPAN):
                 value = round_to_tf32(y[i]) if TO_TF32 else y[i]
                 tl.store(y_ptrs + now * channels + i * channels, value, mask=now + i <= ends[1] if AT_EDGE else None)
-        x = _last(x + ahead, BEHIND + SPAN)
-        older = _last(window, OLDER)
+        x, ahead, older = _last(x + ahead, BEHIND + SPAN), later, _last(window, OLDER)
 
 
 @triton.jit
@@ -124,7 +125,7 @@ def channels_last_kernel(
     up, down = load_taps(up_ptr, UP_TAPS, RATIO), load_taps(down_ptr, DOWN_TAPS, 1)
 
     # The kernel is bound by its instruction count, of which the padding and the masks would be a fifth.
-    stop = ((skipped + NUM_THREADS - 1) // vectors + 1) * run + SPAN + AHEAD
+    stop = ((skipped + NUM_THREADS - 1) // vectors + 1) * run + 2 * SPAN + AHEAD
     at_edge = (start < SPAN + UP_TAPS) | (stop > length)
     for AT_EDGE in tl.static_range(2):
         if at_edge == AT_EDGE:
