@@ -121,8 +121,8 @@ def describe(error: BaseException) -> str:
     """Return a one-line description of an exception."""
     if isinstance(error, BackendError):  # already a reason in plain words
         return str(error)
-    lines = str(error).strip().splitlines()
-    # PyTorch follows a CUDA error with lines of generic advice
+    # PyTorch follows a compiler's error or a CUDA error with lines of generic advice.
+    lines = str(error).partition("Set TORCHDYNAMO_VERBOSE")[0].strip().splitlines()
     lines = [line for line in lines if "CUDA error" in line or "HIP error" in line][:1] or lines
     kind = type(error).__name__
     return f"{kind}: {lines[-1].strip().removeprefix(f'{kind}: ')}" if lines else kind

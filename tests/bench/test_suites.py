@@ -1,8 +1,10 @@
+import contextlib
 import importlib
 import inspect
 import json
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,9 +13,10 @@ import workbench as wb
 from tests import zoo
 from tests.conftest import ROOT
 from tests.helpers import assert_near
-from workbench import cli
+from workbench import cli, runtime
 from workbench.bench import bigvgan, report, runner
 from workbench.bench.suites import codecs, snake, timing
+from workbench.bench.timing import _gpu_times, summary
 from workbench.graph.engine import Engine
 from workbench.kernels.snake import backward
 
@@ -44,6 +47,35 @@ def test_measure_reports_the_clock_and_leaves_out_the_warm_up(monkeypatch):
     functions = {name: lambda name=name: now.__setitem__(0, now[0] + next(costs[name])) for name in costs}
     timings = wb.bench.measure(functions, "cpu")
     assert [(t["q20"], t["median"], t["q80"]) for t in timings.values()] == [(0.01,) * 3, (0.03,) * 3]
+
+
+@pytest.mark.parametrize("launch", [20e-6, 150e-6, 900e-6])
+def test_a_gpus_time_leaves_out_a_slow_launch(launch, monkeypatch):
+    """The GPU is simulated. A piece of work starts when it has been launched and the one before it has ended."""
+    clock = SimpleNamespace(host=0.0, gpu=0.0)
+
+    def enqueue(on_host, on_gpu):
+        clock.host += on_host
+        clock.gpu = max(clock.gpu, clock.host) + on_gpu
+        return clock.gpu
+
+    def event(enable_timing):
+        own = SimpleNamespace(
+            query=lambda: own.time <= clock.host, elapsed_time=lambda end: 1e3 * (end.time - own.time)
+        )
+        own.record = lambda: setattr(own, "time", enqueue(2e-6, 0))
+        return own
+
+    monkeypatch.setattr(torch, "empty", lambda *size, **options: SimpleNamespace(zero_=lambda: enqueue(8e-6, 85e-6)))
+    monkeypatch.setattr(torch, "cuda", SimpleNamespace(device=contextlib.nullcontext, Event=event, synchronize=bool))
+    times = _gpu_times(lambda: enqueue(launch, 13e-6), torch.device("cuda"), 7)
+    monkeypatch.undo()
+    assert summary(times)["median"] == 13e-6
+
+
+def test_an_errors_description_leaves_out_the_compilers_advice():
+    error = RuntimeError("AssertionError: no split scan\n\nSet TORCHDYNAMO_VERBOSE=1 for the internal stack trace\n")
+    assert runtime.describe(error) == "RuntimeError: AssertionError: no split scan"
 
 
 def test_a_wrong_result_is_not_timed(monkeypatch):

@@ -219,7 +219,9 @@ def test_a_button_stores_the_best_config_and_accelerate_uses_it(tuning_file, mon
     backend, used = load_backend(op.__package__, benchmark.backend), []
     convolve = backend.convolve
     monkeypatch.setattr(backend, "convolve", lambda *args: used.append(args[-1]) or convolve(*args))
-    model = nn.Sequential(*(nn.Conv1d(32, 32, 3, padding=1) for _ in range(2))).to(benchmark.device, benchmark.dtype)
+    model = nn.Sequential(*(nn.Conv1d(32, 32, 3, padding=3, dilation=3) for _ in range(2))).to(
+        benchmark.device, benchmark.dtype
+    )
     with wb.accelerate(model):
         model(benchmark.x)
     assert used[-1] == panel.sweep.best

@@ -290,7 +290,7 @@ def _vibevoice() -> Codec:
 
 
 def _longcat() -> Codec:
-    model = importlib.import_module("diffusers").LongCatAudioDiTVae()
+    model = importlib.import_module("diffusers").LongCatAudioDiTVae(strides=[2, 4, 4, 8, 8])
     return Codec(model, "decode", 11.72, lambda b, n: {"latents": torch.randn(b, 64, n)})
 
 

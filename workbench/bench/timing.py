@@ -40,15 +40,21 @@ def wall_times(function: Callable[[], object], device: torch.device, calls: int)
 
 
 def _gpu_times(function: Callable[[], object], device: torch.device, calls: int) -> list[float]:
-    """Time with CUDA events. Writing a large buffer first flushes the L2 cache and hides the host's launch latency."""
+    """Time with CUDA events. Writing a large buffer first flushes the L2 cache, and lets the host run ahead.
+
+    If the GPU still has to wait for a launch, the wait is timed. Later calls then get more writes.
+    """
     with torch.cuda.device(device):
         scratch = torch.empty(256 << 20, dtype=torch.int8, device=device)
         events = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(calls)]
-        for before, after in events:
-            scratch.zero_()
+        writes = 1
+        for index, (before, after) in enumerate(events):
+            for _ in range(writes if index else 4):
+                scratch.zero_()
             before.record()
             function()
             after.record()
+            writes = min(4 * writes, 16) if before.query() else writes
         torch.cuda.synchronize()
     return [before.elapsed_time(after) / 1e3 for before, after in events]
 

@@ -53,20 +53,21 @@ class Replay:
                 return self._graph.program(inputs)
 
     def advance(self) -> bool:
-        """Count a call. Return whether it will run from Python, to record the fusion groups or to check them."""
+        """Count a call. Return whether it will record or check the fusion groups, and so capture the graph again.
+
+        Recording needs a capture too: outside one, transformers waits for the GPU, which a compiled group cannot do.
+        """
         self._calls += 1
         if self._calls == FUSED_AT and self._graph.can_fuse and not inductor.is_full():
             self._fusion = Fusion(self._graph.device)
-        elif self._fusion and self._fusion.has_just_finished():
-            self.graphed = GraphedCall(self._pool)  # so that the compiled groups are captured
-        else:
+        elif not (self._fusion and self._fusion.has_just_finished()):
             return False
+        self.graphed = GraphedCall(self._pool)
         return True
 
     def __call__(self, inputs: Sequence[Any]) -> list[Any]:
         """Return the outputs. The graphs of a pool share their memory, so any replay may overwrite them."""
-        run, fusion = functools.partial(self._run, inputs), self._fusion
-        if not fusion or (self.graphed.is_captured and fusion.is_recorded):
-            return self.graphed(run)
-        with fusion.in_use():
-            return self.graphed(run) if fusion.is_recorded else run()
+        if self.graphed.is_captured or not self._fusion:
+            return self.graphed(lambda: self._run(inputs))
+        with self._fusion.in_use():
+            return self.graphed(lambda: self._run(inputs))

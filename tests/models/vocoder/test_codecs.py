@@ -100,3 +100,18 @@ def test_a_result_that_cannot_be_rebuilt_leaves_the_method_to_its_own_code(devic
     assert_near(fast.encode(x).latent_dist.mean, codec.model.encode(x).latent_dist.mean, 1e-5)
     assert (len(runs), patch.skipped) == (1, {})
     assert "encode(): runs its own code around its blocks: it returns a OobleckDiagonal" in repr(patch)
+
+
+@pytest.mark.parametrize(
+    ("name", "rate"),
+    [("VITS", 16000), ("Xcodec2 encode", 16000), ("LongCat decode", 24000), ("VibeVoice decode", 24000)],
+)
+def test_an_untuned_models_second_is_a_second_of_audio(name, rate):
+    with torch.device("meta"):
+        try:
+            codec = codecs.UNTUNED[name]()
+        except ImportError as error:
+            missing(f"{name} cannot be imported: {error}")
+        inputs = codec.inputs(1, frames := codec.frames(10))
+        samples = max(each.shape[-1] for each in (*inputs.values(), codec.run(codec.model, inputs)))
+    assert samples / frames * codec.frame_rate == pytest.approx(rate, rel=1e-3)

@@ -1,8 +1,9 @@
 """PyTorch's operations between our kernels, recorded and compiled. On a CPU, the CUDA graphs are simulated."""
 
 import copy
-from collections import defaultdict
 from concurrent.futures import Future
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -10,11 +11,10 @@ from torch import nn
 
 import workbench as wb
 from tests.helpers import assert_near
-from tests.models.vocoder.small import Layer, seeded
+from tests.models.vocoder.small import Layer, SimulatedPool, seeded
 from tests.models.vocoder.test_buckets import IGNORE_PADDING, opaque, outside  # noqa: F401
 from tests.models.vocoder.test_tracer import TRACED, build
 from workbench.graph import inductor, replay
-from workbench.graph.cuda_graphs import GraphedCall
 from workbench.kernels._common import torch_internals
 
 GLOBAL = {"gain": torch.ones(1)}
@@ -133,19 +133,23 @@ def test_a_bucket_is_fused_too(device, compiler, outside):  # noqa: F811
 
 
 @pytest.mark.parametrize("lengths", [[41] * 9, range(41, 50)])
-def test_a_graph_is_captured_again_only_when_its_groups_are_compiled(device, lengths, compiler, outside, monkeypatch):  # noqa: F811
-    captures, call, jobs = [], GraphedCall.__call__, defaultdict(Future)
-    monkeypatch.setattr(
-        GraphedCall, "__call__", lambda self, f: (captures.append(not self.is_captured), call(self, f))[1]
-    )
-    monkeypatch.setattr(compiler, "_job", jobs.__getitem__)
-    models = twins(device, lambda self, x: gated(self, x) + torch.randn_like(x), layer=nn.Identity())
-    compare(*models, device, lengths=lengths)
-    assert (bool(jobs), sum(captures)) == (True, 1)
-    for source, job in jobs.items():
-        job.set_result(Uncompiled()._job(source).result())
-    compare(*models, device, lengths=lengths)
-    assert sum(captures) == 2
+def test_a_layer_that_skips_its_check_in_a_capture_is_fused(device, lengths, compiler, outside, monkeypatch):  # noqa: F811
+    """The attention masks of transformers do that, so only a capture can record Mimi's and Qwen3's transformers."""
+    simulated, capture = SimpleNamespace(), SimulatedPool.capture
+
+    def capturing(pool, function):
+        with mock.patch.object(simulated, "capturing", create=True):
+            return capture(pool, function)
+
+    def checked(self, x):
+        if not (torch.cuda.is_current_stream_capturing() if x.is_cuda else vars(simulated)):
+            x.isinf().any().item()
+        return x.erf() * x.cos()
+
+    monkeypatch.setattr(SimulatedPool, "capture", capturing)
+    compare(*twins(device, lambda self, x: self.layer(x), layer=opaque(checked)), device, lengths=lengths)
+    assert any("aten.erf" in source for source in compiler.sources)
+    assert compiler.calls > 0
 
 
 def test_a_long_input_is_fused_without_a_cuda_graph(device, compiler, replays, monkeypatch):

@@ -92,6 +92,8 @@ def _compiled(codec: Codec, device: torch.device, dynamic: bool) -> Contender:
     method = getattr(model := codec.copy(), codec.method)
     if type(model).__name__ in _DECORATED_WITH_INFERENCE_MODE:
         method = MethodType(method.__wrapped__, model)
+    if type(model).__name__ == "HiFTGenerator":  # torch 2.11 fails to generate CUDA code for its sine source
+        model.get_submodule("m_source").forward = torch.compiler.disable(model.get_submodule("m_source").forward)
     function = torch.compile(method, mode=mode, dynamic=dynamic)
 
     def call(inputs: Inputs) -> Any:

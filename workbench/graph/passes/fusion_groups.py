@@ -70,13 +70,9 @@ class Fusion:
             yield
         finally:
             _fusion.reset(token)
-        if not self.is_recorded:
+        if self._jobs is None:
             jobs = inductor.submit([each.source for each in self._recordings.values()])
             self._jobs = dict(zip(self._recordings, jobs, strict=True))
-
-    @property
-    def is_recorded(self) -> bool:
-        return self._jobs is not None
 
     def has_just_finished(self) -> bool:
         """Return True once, when all the groups are compiled. Their next run checks them, outside a capture."""
@@ -89,7 +85,7 @@ class Fusion:
         tensors = [each for each in torch_internals.tensors_in(inputs) if each.device == self._device]
         if compiled := self._compiled.get(group):
             return compiled(tensors)
-        if not self.is_recorded and group not in self._recordings:
+        if self._jobs is None and group not in self._recordings:
             result, recording = inductor.record(lambda: group.program(inputs), tensors, group.weights(), self._device)
             self._recordings |= {group: recording} if recording else {}
             return result

@@ -94,7 +94,7 @@ class PaddedRun:
         return assemble(list(map(buffer, parts, padded, places[0])) if places else padded)
 
     def _capture(self, inputs: Sequence[Any]) -> None:
-        """Capture the graph, or record or check its fusion groups. Nothing is masked, so no value is arbitrary."""
+        """Capture the graph with nothing masked, so that the check of a fusion group sees no arbitrary values."""
         table = self._table.fill([self._padded_lengths] * self._batch)
         with torch.inference_mode(False):  # or a later call outside inference mode could not write to them
             buffers = self._static_inputs or [
