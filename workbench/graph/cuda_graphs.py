@@ -79,8 +79,8 @@ class _Forks:
 _forks: ContextVar[_Forks | None] = ContextVar("forks", default=None)
 
 
-def use_stream(index: int, events: list[Any]) -> None:
-    """In a capture, launch what follows in another of its streams, after these events."""
+def use_stream(index: int, events: list[Any], kept: object) -> None:
+    """In a capture, launch what follows in another of its streams, after these events. `kept` stays alive till then."""
     if forks := _forks.get():
         torch.cuda.set_stream(stream := forks.streams[index])
         for event in [forks.start] * (index > 0 and index not in forks.forked) + events:
@@ -93,7 +93,7 @@ def record_event() -> Any:
 
 
 def join_streams(kept: object) -> None:
-    """In a capture, go back to its first stream, after all the others. `kept` is passed to keep it alive till then."""
+    """In a capture, go back to its first stream, after all the others. `kept` stays alive till then."""
     if forks := _forks.get():
         forks.join()
 

@@ -26,15 +26,16 @@ def can_fuse(graphs: GraphCache) -> bool:
 
 
 class Replayable:
-    """Holds a graph in the form that all its Replays run."""
+    """Holds a graph in the form that all its Replays run. Only one that is captured has parallel branches."""
 
-    def __init__(self, graph: Subgraph, graphs: GraphCache) -> None:
-        self._graph, self.device, self.can_fuse = graph, graphs.device, can_fuse(graphs)
+    def __init__(self, graph: Subgraph, graphs: GraphCache, *, captures: bool = True) -> None:
+        self._graph, self._captures, self.device, self.can_fuse = graph, captures, graphs.device, can_fuse(graphs)
         self.may_sync = self.device.type == "cuda" and any(node.target is ops.call_submodule for node in graph.calls)
 
     @functools.cached_property
     def program(self) -> Program:
-        return Program(on_streams(whole(with_fusion_groups(self._graph))))
+        graph = with_fusion_groups(self._graph)
+        return Program(on_streams(whole(graph)) if self._captures else graph)
 
 
 class Replay:

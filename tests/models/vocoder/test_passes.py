@@ -3,11 +3,13 @@
 import contextlib
 import copy
 import itertools
+import weakref
+from collections import defaultdict
 
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
@@ -21,7 +23,7 @@ from workbench.graph.passes import branches, stft
 from workbench.graph.passes.outlining import whole
 from workbench.graph.program import Program, value_of_constant
 from workbench.graph.tracing import trace
-from workbench.kernels.conv import tiling
+from workbench.kernels.conv import op, tiling
 
 
 class ConvNeXt(nn.Module):
@@ -176,27 +178,58 @@ def test_a_tensor_built_from_a_size_or_a_value_is_no_constant(device, middle):
     compare(build(device, middle), device)
 
 
-@given(st.lists(st.lists(st.integers(0, 30), max_size=3), min_size=1, max_size=30))
-def test_streams_keep_every_dependency_and_the_memory_that_they_share(reads):
-    graph = Graph()
+@settings(max_examples=300)
+@given(st.lists(st.tuples(st.lists(st.integers(0, 6), max_size=3), st.integers(-2, 2)), min_size=8, max_size=30))
+def test_streams_keep_every_dependency_and_the_memory_that_they_share(calls):
+    """A call is one of our kernels (-2), or PyTorch's. That returns a new tensor (-1), or a view of one argument."""
+    graph, view_of = Graph(), {}
     nodes = [graph.input("x")]
-    for indices in reads:
-        nodes.append(graph.call(max, *[nodes[at % len(nodes)] for at in indices], operation="max", static=False))
-    spread = branches.on_streams(whole(graph.finish(nodes[1:])))
-    current, done, streams, events = 0, [set() for _ in range(cuda_graphs.MAX_STREAMS)], {}, {}
-    kept = spread.calls[-1].args[0]
-    for node in spread.calls[:-1]:
+    for indices, kind in calls:
+        sources, target = [nodes[-1 - at % len(nodes)] for at in indices], ops.convolve if kind == -2 else max
+        nodes.append(graph.call(target, *sources, operation="call", static=False, required=True, layer=len(nodes)))
+        view_of[len(nodes) - 1] = kind % len(sources) if sources and kind >= 0 else None
+    spread = branches.on_streams(whole(graph.finish([])))
+    last_use = {value: node for node in spread.calls for value in (node, *node.all_input_nodes)}
+    current, done, events = 0, [set() for _ in range(cuda_graphs.MAX_STREAMS)], {}
+    base, streams, users, alive = {}, {}, defaultdict(set), set()
+    for node in spread.calls:
         if node.target is cuda_graphs.use_stream:
             done[current := node.args[0]].update(*map(events.get, node.args[1]))
         elif node.target is cuda_graphs.record_event:
             events[node] = set(done[current])
+        elif node.target is cuda_graphs.join_streams:
+            done = [set().union(*done)] * len(done)
         else:
             sources = [each for each in node.all_input_nodes if each.op != "placeholder"]
             assert done[current].issuperset(sources)
-            assert all(streams[each] == current or each in kept for each in sources)
             done[current].add(node)
-            streams[node] = current
-    assert (len(streams), spread.calls[-1].target) == (len(reads), cuda_graphs.join_streams)
+            streams[node], at = current, view_of[meta(node).layer]
+            base[node] = node if at is None else base.get(node.args[at])
+            alive.add(node)
+            for each in (node, *sources):
+                users[base[each]].add(node)
+        freed = {base[each] for each in alive}
+        alive = {each for each in alive if last_use[each] is not node}
+        for storage in freed - {None, *map(base.get, alive)}:  # the stream that allocated it may now write to it
+            assert done[streams[storage]] >= users[storage]
+    assert (len(streams), spread.calls[-1].target) == (len(calls), cuda_graphs.join_streams)
+
+
+@pytest.mark.parametrize(("max_graphed", "most"), [(0, 5), (1 << 26, 9)])
+def test_parallel_branches_keep_few_signals_alive(device, max_graphed, most, replays, monkeypatch):
+    monkeypatch.setattr("workbench.graph.engine.MAX_GRAPHED_ELEMENTS", max_graphed)
+    wb.accelerate(model := wb.bench.vocoder("tiny").to(device))
+    signals, counts, convolve = [], [], op.convolve
+
+    def counting(*args):
+        signals.append(weakref.ref((results := convolve(*args))[0]))
+        counts.append(sum(each() is not None for each in signals))
+        return results
+
+    monkeypatch.setattr(op, "convolve", counting)
+    for _ in range(4):
+        model(torch.randn(1, 100, 4, device=device))
+    assert 3 <= max(counts) <= most
 
 
 def test_a_vocoders_three_blocks_get_three_streams(runs):

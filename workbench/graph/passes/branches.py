@@ -5,6 +5,7 @@ One layer of a short clip leaves most of a GPU idle, and a HiFi-GAN's three resi
 
 import operator
 from collections import defaultdict
+from typing import Any
 
 from .. import ops
 from ..cuda_graphs import MAX_STREAMS, join_streams, record_event, use_stream
@@ -38,11 +39,37 @@ def _assign_streams(producers: dict[Node, list[Node]]) -> dict[Node, int]:
     return streams
 
 
+def _lifetimes(graph: Subgraph, producers: dict[Node, list[Node]], streams: dict[Node, int]) -> dict[Any, list[Node]]:
+    """Map nodes to the values that must stay alive until they start. Those under None must stay alive to the end.
+
+    PyTorch reuses a tensor's memory in the stream that allocated it, without waiting for its readers in other streams.
+    So the tensor is kept until that stream has waited for them.
+    """
+    owners = defaultdict[Node, set[int]](set)  # the streams that may have allocated a value, which may be a view
+    finished = dict[Node, set[Node]]()  # the nodes that have finished when a node has
+    latest, pending = dict[int, set[Node]](), defaultdict[int, list[tuple[Node, Node]]](list)
+    kept, sizes = defaultdict[Any, list[Node]](list), size_nodes(graph)
+    for node in graph.calls:
+        if node.target not in ops.KERNELS and node not in sizes:
+            owners[node].update(*[owners[each] for each in node.all_input_nodes])
+        if (stream := streams.get(node)) is None:
+            continue
+        owners[node].add(stream)
+        finished[node] = latest[stream] = {node}.union(latest.get(stream, ()), *map(finished.get, producers[node]))
+        kept[node] = [value for reader, value in pending[stream] if reader in finished[node]]
+        pending[stream] = [(reader, value) for reader, value in pending[stream] if reader not in finished[node]]
+        for value in node.all_input_nodes:
+            for owner in owners[value] - {stream}:
+                pending[owner].append((node, value))
+    kept[None] = [value for each in pending.values() for _, value in each]
+    return kept
+
+
 def on_streams(graph: Subgraph) -> Graph:
     """Return the graph with calls that change the stream. They do nothing unless a CUDA graph is being captured."""
     producers, rewriter, current = _producers(graph), Rewriter(graph), 0
-    streams, events, shared = _assign_streams(producers), dict[Node, Node](), list[Node]()
-    readers = defaultdict[Node, set[int]](set)
+    streams, events = _assign_streams(producers), dict[Node, Node]()
+    readers, kept = defaultdict[Node, set[int]](set), _lifetimes(graph, producers, streams)
     for node, sources in producers.items():
         for source in sources:
             readers[source].add(streams[node])
@@ -50,11 +77,9 @@ def on_streams(graph: Subgraph) -> Graph:
         if node in streams:
             waits = [events[each] for each in producers[node] if streams[each] != streams[node]]
             if waits or current != streams[node]:
-                rewriter.call(use_stream, current := streams[node], waits, required=True, static=False)
-            shared += [each for each in node.all_input_nodes if not meta(each).attribute] * bool(waits)
+                rewriter.call(use_stream, current := streams[node], waits, kept[node], required=True, static=False)
         rewriter.copy(node)
         if readers[node] - {current}:
             events[node] = rewriter.call(record_event, required=True, static=False)
-    # PyTorch reuses a tensor's memory in the stream that allocated it, without waiting for its readers in others.
-    rewriter.call(join_streams, shared, required=True, static=False)
+    rewriter.call(join_streams, kept[None], required=True, static=False)
     return rewriter.finish(graph.outputs)
