@@ -9,7 +9,7 @@ from typing import Any
 
 from .. import ops
 from ..cuda_graphs import MAX_STREAMS, join_streams, record_event, use_stream
-from ..ir import Graph, Node, Rewriter, Subgraph, meta
+from ..ir import Graph, Node, Rewriter, Subgraph
 from .outlining import size_nodes
 
 
@@ -55,7 +55,8 @@ def _lifetimes(graph: Subgraph, producers: dict[Node, list[Node]], streams: dict
         if (stream := streams.get(node)) is None:
             continue
         owners[node].add(stream)
-        finished[node] = latest[stream] = {node}.union(latest.get(stream, ()), *map(finished.get, producers[node]))
+        earlier = [finished[each] for each in producers[node]]
+        finished[node] = latest[stream] = {node}.union(latest.get(stream, ()), *earlier)
         kept[node] = [value for reader, value in pending[stream] if reader in finished[node]]
         pending[stream] = [(reader, value) for reader, value in pending[stream] if reader not in finished[node]]
         for value in node.all_input_nodes:

@@ -20,7 +20,7 @@ from numba import types
 from numba.extending import intrinsic
 from torch import Tensor
 
-from .numba_utils import FREED, SAMPLES_PER_TASK, STORAGE, jit, parallel_for
+from .numba_utils import FREED, SAMPLES_PER_TASK, STORAGE, jit, jit_inline, parallel_for
 from .torch_internals import linked_libraries, openmp_parallel, profiler_range
 
 FLOAT32, FLOAT16, INT64, BOOL = np.float32(0), np.int16(0), np.int64(0), np.uint8(0)  # for `array_at`
@@ -148,3 +148,27 @@ def array_at(typing_context: Any, address: Any, row: Any, size: Any, like: Any) 
         return view._getvalue()
 
     return array(types.int64, types.int64, types.int64, like), emit
+
+
+@jit_inline
+def scratch(size: int) -> np.ndarray:
+    """Return `size` uninitialised floats that start on a cache line."""
+    spare = np.empty(size + 16, np.float32)
+    return spare[-np.int64(spare.ctypes.data) % 64 // 4 :][:size]
+
+
+@jit_inline
+def address(array: np.ndarray) -> Any:
+    return np.int64(array.ctypes.data)
+
+
+@jit_inline
+def itemsize_of(like: Any) -> int:
+    return array_at(0, 0, 0, like).itemsize
+
+
+@jit_inline
+def copy(like: Any, source_at: int, target_at: int, size: int) -> None:
+    source, target = array_at(source_at, 0, size, like), array_at(target_at, 0, size, like)
+    for i in range(size):
+        target[i] = source[i]

@@ -14,11 +14,10 @@ from numpy import float32 as f32
 from torch import Tensor
 
 from .._common import cdiv
-from .._common.numba_launch import BOOL, FLOAT32, INT64, array_at, launch
+from .._common.numba_launch import BOOL, FLOAT32, INT64, address, array_at, copy, launch, scratch
 from .._common.numba_utils import bits_to_float, jit, jit_inline, jit_reduction, prefetch
-from ..conv.cpu.epilogue import address, exponential, scratch
+from ..conv.cpu.epilogue import exponential
 from ..conv.cpu.microkernel import IS_TUNED, PANEL, ROWS, VECTORS, multiply_block
-from ..linear.cpu import copy
 from ..linear.dot_products import MAX_ROWS, OUTPUTS, add_dot_products
 
 BLOCK = 128

@@ -15,10 +15,10 @@ from numpy import float32 as f32
 from torch import Tensor
 
 from .._common import cdiv
-from .._common.numba_launch import FLOAT16, FLOAT32, array_at, launch
+from .._common.numba_launch import FLOAT16, FLOAT32, address, array_at, copy, itemsize_of, launch, scratch
 from .._common.numba_utils import CONVERTS_FLOAT16, CPU_FEATURES, jit, jit_inline, jit_reduction, load, prefetch, store
 from .._common.validation import Config
-from ..conv.cpu.epilogue import address, gelu, itemsize_of, scratch
+from ..conv.cpu.epilogue import gelu
 from ..conv.cpu.microkernel import LANES
 from .dot_products import MAX_ROWS, OUTPUTS, add_dot_products
 from .reference import ACTIVATIONS, EPSILON
@@ -47,13 +47,6 @@ def layer_norm_kernel(first: int, last: int, arguments: np.ndarray) -> None:
         scale = f32(1 / math.sqrt(squares / size + EPSILON))
         for k in range(size):
             y[k] = (x[k] - mean) * scale * gain[k] + shift[k]
-
-
-@jit_inline
-def copy(like: Any, source_at: int, target_at: int, size: int) -> None:
-    source, target = array_at(source_at, 0, size, like), array_at(target_at, 0, size, like)
-    for i in range(size):
-        target[i] = source[i]
 
 
 @jit_inline

@@ -123,7 +123,7 @@ def _masked(model: Model, plan: Plan, clips: dict[int, Tensor], max_frames: int)
         # Our kernels skip the padding, and PyTorch's operations between them do not.
         for batch in _batches(lengths, 2 * max_frames, max_padding=8):
             # A small batch would be bound by its launches. So it takes one of a few shapes, which CUDA graphs replay.
-            count, length = _rounded_up(len(batch)), min(_rounded_up(lengths[batch[0]]), plan.field.longest)
+            count, length = _rounded_up(len(batch)), int(min(_rounded_up(lengths[batch[0]]), plan.field.longest))
             if count * length > max_frames:
                 count, length = len(batch), lengths[batch[0]]
             rows = [clips[index] for index in batch]

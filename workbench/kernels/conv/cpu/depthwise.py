@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from ..._common import cdiv
-from ..._common.numba_launch import FLOAT32, array_at, next_task, run_job
+from ..._common.numba_launch import FLOAT32, address, array_at, next_task, run_job, scratch
 from ..._common.numba_utils import jit, load
 from ...snake.cpu_filters import load_as_float32
 from ..op import Epilogue
 from ..weights import PackedWeight
-from .epilogue import CHUNK, TILED_ROWS, address, repeat, scratch, tile_vectors, vector_size, write
+from .epilogue import CHUNK, TILED_ROWS, repeat, tile_vectors, vector_size, write
 from .job import make_job
 
 

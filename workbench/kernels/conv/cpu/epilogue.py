@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy import float32 as f32
 
-from ..._common.numba_launch import FLOAT32, array_at
+from ..._common.numba_launch import FLOAT32, array_at, itemsize_of
 from ..._common.numba_utils import bits_to_float, jit, jit_inline, load, store
 from ...snake.cpu import activate
 from ..reference import ACTIVATIONS, EXPM1
@@ -40,23 +40,6 @@ def gelu(v: Any) -> Any:
     series = G0 + t * (G1 + t * (G2 + t * (G3 + t * (G4 + t * (G5 + t * (G6 + t * (G7 + t * (G8 + t * G9))))))))
     tail = exponential(f32(-0.5) * v * v)[0] * t * series
     return v * (tail if v < 0 else f32(1) - tail)
-
-
-@jit_inline
-def scratch(size: int) -> np.ndarray:
-    """Return `size` uninitialised floats that start on a cache line."""
-    spare = np.empty(size + 16, f32)
-    return spare[-np.int64(spare.ctypes.data) % 64 // 4 :][:size]
-
-
-@jit_inline
-def address(array: np.ndarray) -> Any:
-    return np.int64(array.ctypes.data)
-
-
-@jit_inline
-def itemsize_of(like: Any) -> int:
-    return array_at(0, 0, 0, like).itemsize
 
 
 @jit_inline

@@ -17,12 +17,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..._common import cdiv
-from ..._common.numba_launch import FLOAT32, INT64, array_at, next_task, run_job
+from ..._common.numba_launch import FLOAT32, INT64, address, array_at, itemsize_of, next_task, run_job, scratch
 from ..._common.numba_utils import jit, jit_inline
 from ...snake.cpu_filters import load_as_float32
 from ..op import Epilogue
 from ..weights import Geometry, PackedWeight, rearrange
-from .epilogue import TILED_ROWS, address, itemsize_of, scratch, tile_vectors, vector_size, write
+from .epilogue import TILED_ROWS, tile_vectors, vector_size, write
 from .job import make_job
 from .microkernel import HAS_PAIRS, IS_TUNED, LANES, ROWS, VECTORS, multiply_block
 from .winograd import GROUP, POINTS, transform_input, transform_output, transform_taps
