@@ -16,7 +16,7 @@ from tests.helpers import assert_near
 from workbench import cli, runtime
 from workbench.bench import bigvgan, report, runner
 from workbench.bench.suites import codecs, snake, timing
-from workbench.bench.timing import _gpu_times, summary
+from workbench.bench.timing import _gpu_times
 from workbench.graph.engine import Engine
 from workbench.kernels.snake import backward
 
@@ -60,17 +60,16 @@ def test_a_gpus_time_leaves_out_a_slow_launch(launch, monkeypatch):
         return clock.gpu
 
     def event(enable_timing):
-        own = SimpleNamespace(
-            query=lambda: own.time <= clock.host, elapsed_time=lambda end: 1e3 * (end.time - own.time)
-        )
+        own = SimpleNamespace(elapsed_time=lambda end: 1e3 * (end.time - own.time))
         own.record = lambda: setattr(own, "time", enqueue(2e-6, 0))
         return own
 
     monkeypatch.setattr(torch, "empty", lambda *size, **options: SimpleNamespace(zero_=lambda: enqueue(8e-6, 85e-6)))
     monkeypatch.setattr(torch, "cuda", SimpleNamespace(device=contextlib.nullcontext, Event=event, synchronize=bool))
+    monkeypatch.setattr(time, "perf_counter", lambda: clock.host)
     times = _gpu_times(lambda: enqueue(launch, 13e-6), torch.device("cuda"), 7)
     monkeypatch.undo()
-    assert summary(times)["median"] == 13e-6
+    assert times == pytest.approx([13e-6] * 7)
 
 
 def test_an_errors_description_leaves_out_the_compilers_advice():

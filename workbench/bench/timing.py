@@ -14,6 +14,7 @@ import torch
 
 # On a CPU, each contender's turn starts with a pause, as PyTorch's threads spin for a while after an operator.
 _PAUSE_SECONDS = 0.02
+_WRITE_SECONDS, _MAX_WRITES = 50e-6, 16  # no card up to an H200 writes 256 MiB faster
 
 
 class Timing(TypedDict):
@@ -40,21 +41,21 @@ def wall_times(function: Callable[[], object], device: torch.device, calls: int)
 
 
 def _gpu_times(function: Callable[[], object], device: torch.device, calls: int) -> list[float]:
-    """Time with CUDA events. Writing a large buffer first flushes the L2 cache, and lets the host run ahead.
+    """Time with CUDA events. Writing a large buffer first flushes the L2 cache and hides the host's launch latency.
 
-    If the GPU still has to wait for a launch, the wait is timed. Later calls then get more writes.
+    A slower launch gets more writes, or the GPU would wait for it, and the wait would be timed.
     """
     with torch.cuda.device(device):
-        scratch = torch.empty(256 << 20, dtype=torch.int8, device=device)
+        scratch, writes = torch.empty(256 << 20, dtype=torch.int8, device=device), _MAX_WRITES
         events = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(calls)]
-        writes = 1
-        for index, (before, after) in enumerate(events):
-            for _ in range(writes if index else 4):
+        for before, after in events:
+            for _ in range(writes):
                 scratch.zero_()
             before.record()
+            began = time.perf_counter()
             function()
+            writes = min(1 + int((time.perf_counter() - began) / _WRITE_SECONDS), _MAX_WRITES)
             after.record()
-            writes = min(4 * writes, 16) if before.query() else writes
         torch.cuda.synchronize()
     return [before.elapsed_time(after) / 1e3 for before, after in events]
 

@@ -69,7 +69,8 @@ class Engine:
     """Runs a fused graph, and prepares its weights again whenever they change.
 
     Writes through `.data` do not bump `Tensor._version`, so every call compares a checksum of the weights. With
-    `frozen`, only the versions are compared. `bucketed` needs kernels that can mask a signal's padding.
+    `frozen`, only the versions are compared. `bucketed` needs kernels that can mask a signal's padding. Without
+    `fuses`, no fusion group is compiled.
     """
 
     def __init__(
@@ -80,6 +81,7 @@ class Engine:
         frozen: bool = False,
         cuda_graphs: bool = True,
         bucketed: bool = False,
+        fuses: bool = True,
         on_new_weights: Callable[[], object] = bool,
     ) -> None:
         self.graph, self.device, self.frozen = graph, device, frozen
@@ -108,6 +110,7 @@ class Engine:
         self._unfolded, self._direct = Program(graph), Program(folded)
         self.graphs = GraphCache(device, MAX_GRAPHS, persistent=any(map(_may_use_cublas, calls)), by_flags=False)
         self._folded, self._bucketed, self._has_regions = folded, bucketed, cuda_graphs and bool(self.graphs.pool)
+        self._region = functools.partial(regions.Region, graphs=self.graphs, fuses=fuses)
         self._tuned_at = tuned.changes
         read = {source for node in folded.calls for source in node.all_input_nodes}
         self._read_in_replay = [value for node, value in constants.items() if node in read]
@@ -119,12 +122,12 @@ class Engine:
 
     @functools.cached_property
     def _short(self) -> Program:
-        build = functools.partial(regions.Region, graphs=self.graphs, bucketed=self._bucketed)
+        build = functools.partial(self._region, bucketed=self._bucketed)
         return Program(outline(self._folded, regions.split_at_host_work(self._folded), build))
 
     @functools.cached_property
     def _long(self) -> Program:
-        build = functools.partial(regions.Region, graphs=self.graphs, captures=False)
+        build = functools.partial(self._region, captures=False)
         return Program(outline(self._folded, [self._folded.calls], build))
 
     @functools.cached_property

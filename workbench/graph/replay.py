@@ -28,8 +28,9 @@ def can_fuse(graphs: GraphCache) -> bool:
 class Replayable:
     """Holds a graph in the form that all its Replays run. Only one that is captured has parallel branches."""
 
-    def __init__(self, graph: Subgraph, graphs: GraphCache, *, captures: bool = True) -> None:
-        self._graph, self._captures, self.device, self.can_fuse = graph, captures, graphs.device, can_fuse(graphs)
+    def __init__(self, graph: Subgraph, graphs: GraphCache, *, captures: bool = True, fuses: bool = True) -> None:
+        self._graph, self._captures, self.device = graph, captures, graphs.device
+        self.can_fuse = fuses and can_fuse(graphs)
         self.may_sync = self.device.type == "cuda" and any(node.target is ops.call_submodule for node in graph.calls)
 
     @functools.cached_property

@@ -12,6 +12,7 @@ from tests import zoo
 from tests.helpers import assert_near, in_matrix
 from tests.models.streaming.common import streamed
 from tests.models.vocoder.small import small
+from tests.models.vocoder.test_fusion_groups import compiler, fusing, twins  # noqa: F401
 from tests.models.vocoder.test_tracer import TRACED, build
 from workbench.graph import ops, passes
 from workbench.graph.engine import Engine
@@ -183,3 +184,15 @@ def test_small_masked_batches_share_a_few_shapes(where, monkeypatch):
         for result, clip in zip(wb.run_batched(fast, clips), clips, strict=True):
             assert_near(result, stock(clip[None])[0], 1e-5)
     assert shapes - {False} == {(6, 3, 48)}
+
+
+def test_no_group_is_checked_on_the_arbitrary_padding_of_a_masked_batch(where, compiler, replays, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(offline, "_BATCHED_DEVICES", ("cpu", "cuda"))
+    monkeypatch.setattr(plan, "select_backend", lambda *given: "triton")
+    stock, fast = twins(where.device, lambda self, x: x * x.erf())
+    clips = [torch.randn(3, frames, device=where.device) for frames in (40, 21, 33)]
+    wb.run_batched(fast, clips)
+    compiler.sources.clear()  # of the calls that measured the model
+    for _ in range(4):
+        assert_near(wb.run_batched(fast, clips)[1], stock(clips[1][None])[0], 1e-5)
+    assert (bool(replays), compiler.sources) == (True, [])

@@ -39,8 +39,11 @@ class Region:
     Without `captures`, there are no CUDA graphs, and a Replay only compiles its fusion groups.
     """
 
-    def __init__(self, graph: Subgraph, graphs: GraphCache, *, bucketed: bool = False, captures: bool = True) -> None:
-        self._graphs, self._replayable, self._captures = graphs, Replayable(graph, graphs, captures=captures), captures
+    def __init__(
+        self, graph: Subgraph, graphs: GraphCache, *, bucketed: bool = False, captures: bool = True, fuses: bool = True
+    ) -> None:
+        self._graphs, self._captures = graphs, captures
+        self._replayable = Replayable(graph, graphs, captures=captures, fuses=fuses)
         self._direct, self._calls = Program(graph), Counter[object]()
         self._for_new_shape: Callable[..., list[Any]] = Buckets(graph, graphs) if bucketed else self._direct
         # Among hundreds of lengths, some come twice by chance. If buckets make new shapes fast, wait for a third call.

@@ -157,7 +157,9 @@ class Plan:
                     graph, more = build()
                 roots: Any = [reference() for reference, _, _ in self._roots]
                 norms = WeightNorms(part for root in roots for part in root.modules())
-                engine = Engine(graph, self.like.device, frozen=self._options.frozen, on_new_weights=norms.update)
+                # A compiled fusion group could not be checked on a masked batch, whose padding is arbitrary.
+                options = {"frozen": self._options.frozen, "fuses": key != "masked"}
+                engine = Engine(graph, self.like.device, on_new_weights=norms.update, **options)
                 self._engines[key] = engine, more
             except Declined as declined:
                 warn_of(declined.reason, instead)

@@ -48,7 +48,7 @@ def _divide(n: tl.tensor, d: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def _in_range(i: tl.tensor, stop: tl.tensor) -> tl.tensor:
-    """Return 0 ≤ i < stop, by one comparison. A layer with few channels is bound by its integer instructions."""
+    """Return 0 ≤ i < stop, for stop ≥ 0, by one comparison. Integer instructions hold up layers with few channels."""
     return i.to(tl.uint32) < tl.cast(stop, tl.uint32)
 
 
@@ -197,7 +197,7 @@ def conv_kernel(
     in_channels, columns, out_channels = in_vectors * IN_WIDTH, column_vectors * OUT_WIDTH, out_vectors * OUT_WIDTH
     depth, program = taps * in_channels, tl.program_id(0) // splits if SPLIT_K else tl.program_id(0)
     clip, first_tile = _divide(program, programs)
-    in_end = tl.load(lengths_ptr + 2 * clip, mask=masked > 0, other=in_length)
+    in_end = tl.maximum(tl.load(lengths_ptr + 2 * clip, mask=masked > 0, other=in_length), 0)
     out_end = tl.load(lengths_ptr + 2 * clip + 1, mask=masked > 0, other=out_length)
     rows = tl.cdiv(out_end + (0 if USE_TMA else crop), phases * interleave) * interleave
     column_blocks = tl.cdiv(columns, BLOCK_N + EXTRA_N)

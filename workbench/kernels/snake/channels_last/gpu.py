@@ -82,8 +82,9 @@ def _walk(
     older = ()
     for _ in tl.static_range(OLDER):
         older += (x[0],)  # any values will do
-    # The first step only fills the registers, and stores nothing. Unrolling saves moving them from step to step.
-    for step in tl.range(-1, steps, loop_unroll_factor=1 if AT_EDGE else 2):
+    # The first step only fills the registers, and stores nothing. Unrolling saves moving them from step to step, but on
+    # AMD's cards it takes up to a third more of them.
+    for step in tl.range(-1, steps, loop_unroll_factor=2 if USE_PTX and not AT_EDGE else 1):
         now = t + SPAN * step
         # Software pipelining: inputs are loaded two steps early, which hides their latency.
         later = _load(x_ptrs, now + 2 * SPAN + AHEAD, ends, channels, SPAN, REPLICATE, AT_EDGE)
