@@ -110,8 +110,7 @@ class Engine:
         self._unfolded, self._direct = Program(graph), Program(folded)
         self.graphs = GraphCache(device, MAX_GRAPHS, persistent=any(map(_may_use_cublas, calls)), by_flags=False)
         self._folded, self._bucketed, self._has_regions = folded, bucketed, cuda_graphs and bool(self.graphs.pool)
-        self._region = functools.partial(regions.Region, graphs=self.graphs, fuses=fuses)
-        self._tuned_at = tuned.changes
+        self._fuses, self._tuned_at = fuses, tuned.changes
         read = {source for node in folded.calls for source in node.all_input_nodes}
         self._read_in_replay = [value for node, value in constants.items() if node in read]
         self._read_in_replay += [weight for module in submodules for weight in weights_of(module)]
@@ -122,12 +121,12 @@ class Engine:
 
     @functools.cached_property
     def _short(self) -> Program:
-        build = functools.partial(self._region, bucketed=self._bucketed)
+        build = functools.partial(regions.Region, graphs=self.graphs, bucketed=self._bucketed, fuses=self._fuses)
         return Program(outline(self._folded, regions.split_at_host_work(self._folded), build))
 
     @functools.cached_property
     def _long(self) -> Program:
-        build = functools.partial(self._region, captures=False)
+        build = functools.partial(regions.Region, graphs=self.graphs, captures=False, fuses=self._fuses)
         return Program(outline(self._folded, [self._folded.calls], build))
 
     @functools.cached_property

@@ -181,7 +181,7 @@ def first_call(name: str, device_name: str) -> float:
     """Return the seconds that `accelerate` and a call on 1 s of audio take. It is run in a process of its own."""
     device, codec = torch.device(device_name), codecs.build(name)
     codec.model.to(device, dtype := _dtype_for(name, device))
-    inputs, began = inputs_for(codec, round(codec.frame_rate), device, dtype), time.perf_counter()
+    inputs, began = inputs_for(codec, codec.frames(1), device, dtype), time.perf_counter()
     accelerate(codec.model)
     codec.run(codec.model, inputs).cpu()
     return time.perf_counter() - began

@@ -16,7 +16,7 @@ from .layout import producer_of
 def _only_multiplies(user: Node, value: Node) -> bool:
     """Return whether the user is a TF32 product that reads the value as its input and as nothing else."""
     is_dense = user.target is ops.convolve and user.args[2].geometry.groups == 1
-    is_tf32 = meta(user).operation != LINEAR or runtime.matmuls_allow_tf32()  # by default, a matmul is not
+    is_tf32 = meta(user).operation != LINEAR or runtime.matmuls_allow_tf32()  # matmuls have a flag of their own
     return is_dense and is_tf32 and value not in nodes_in(user.args[1:])
 
 

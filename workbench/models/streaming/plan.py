@@ -148,7 +148,7 @@ class Plan:
         with intercepting():
             return TimeAxes(graph, longer, field.period)
 
-    def _engine(self, key: Hashable, instead: str, build: Callable[[], tuple[Graph, Any]]) -> Any:
+    def _engine(self, key: Hashable, instead: str, build: Callable[[], tuple[Graph, Any]], fuses: bool = True) -> Any:
         """Return (engine, the second result of `build`). Return None for a stock model, or on failure (which warns)."""
         if self._options and key not in self._engines:
             self._engines[key] = None
@@ -157,9 +157,8 @@ class Plan:
                     graph, more = build()
                 roots: Any = [reference() for reference, _, _ in self._roots]
                 norms = WeightNorms(part for root in roots for part in root.modules())
-                # A compiled fusion group could not be checked on a masked batch, whose padding is arbitrary.
-                options = {"frozen": self._options.frozen, "fuses": key != "masked"}
-                engine = Engine(graph, self.like.device, on_new_weights=norms.update, **options)
+                frozen = self._options.frozen
+                engine = Engine(graph, self.like.device, frozen=frozen, fuses=fuses, on_new_weights=norms.update)
                 self._engines[key] = engine, more
             except Declined as declined:
                 warn_of(declined.reason, instead)
@@ -207,7 +206,8 @@ class Plan:
             return graph, masking
 
         field = self.field
-        return self._engine("masked", "run_batched computes the end of each clip twice", build)
+        # A compiled fusion group could not be checked on a masked batch, whose padding is arbitrary.
+        return self._engine("masked", "run_batched computes the end of each clip twice", build, fuses=False)
 
 
 def plan_for(model: Model, like: Tensor) -> Plan:

@@ -80,7 +80,8 @@ def _tiling(x: Tensor, weight: PackedWeight, epilogue: Epilogue, config: Config,
     is_large = min(block_t, block_n) >= 128 and (block_t, block_n, warps) != (128, 128, 8) and not extra
     persistent = tma and card.architecture == "sm_90" and dtype.itemsize == 2 and is_large and not is_unit
     max_programs = persistent * card.multiprocessors * (1 + (warps == 4 and stages * stage_bytes <= 96 << 10))
-    has_room_for_three = tma and is_unit and (card.architecture, block_t, block_n, warps) == ("sm_90", 128, 96, 4)
+    # With 168 registers, three programs of this residual unit share a multiprocessor, and nothing spills.
+    is_capped = tma and is_unit and (card.architecture, block_t, block_n, warps) == ("sm_90", 128, 96, 4)
     # Adding up the parts of a split sum takes about as long as multiplying rows of 1536 bytes, or 512 without TMA.
     splits = is_dense and block_t == 64 and block_n <= 64 and not is_unit and card.architecture.startswith("sm_")
     row_bytes = (
@@ -113,7 +114,7 @@ def _tiling(x: Tensor, weight: PackedWeight, epilogue: Epilogue, config: Config,
         reciprocals=(cdiv(1 << 31, cdiv(weight.in_channels, block_k)), cdiv(1 << 31, weight.step)),
         vectors=(weight.in_channels // in_width, *[each // out_width for each in outputs]),
         constants=constants,
-        options=(warps, _ALIGNED, use_pdl, stages, 168 * has_room_for_three),
+        options=(warps, _ALIGNED, use_pdl, stages, 168 if is_capped else 0),
     )
 
 

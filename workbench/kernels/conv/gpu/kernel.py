@@ -229,7 +229,7 @@ def conv_kernel(
             in_row = first_row + (first_column < crop * out_channels).to(tl.int32) - left_rows
         else:  # pointers advance to the tile's first sample in 64 bits. Times are relative to it, so offsets fit 32
             first_group, first_member = _divide(first_row, interleave)
-            group, member = _divide(first_member + tl.arange(0, BLOCK_T), interleave)
+            group, member = _divide(first_member + tl.arange(0, BLOCK_T), interleave)  # q and m in the formula
             in_start, out_start = first_group * step - left, first_group * phases * interleave - crop
             in_time, out_time = group * step + member, group * (phases * interleave) + member
             start_ptr = x_ptr + in_start.to(tl.int64) * in_channels
