@@ -3,6 +3,7 @@
 import copy
 import functools
 import math
+import operator
 import random
 from types import SimpleNamespace
 
@@ -19,6 +20,7 @@ import workbench as wb
 from tests.helpers import assert_near
 from tests.models.vocoder.small import Layer, seeded, small, steps_of
 from workbench.graph import ops
+from workbench.models.state import installed_state
 from workbench.models.vocoder import network
 
 SHAPES = [(2, 21), (2, 21), (1, 13), (3, 30)]
@@ -405,6 +407,21 @@ def test_a_size_in_a_buffer_is_followed(device):
         if hop != stock.hop:
             stock.hop.fill_(hop), fast.hop.fill_(hop)
         assert_near(fast(x), stock(x), 1e-5)
+
+
+@pytest.mark.parametrize("name", ["eq", "ne", "lt", "le", "gt", "ge"])
+def test_a_branch_on_a_size_in_a_tensor_is_guarded_without_tensors(device, name):
+    def forward(self, x):
+        rest = x.shape[-1] - 4 * self.hop
+        return 2 * x if getattr(operator, name)(rest, self.hop) else x
+
+    stock = build(device, forward)
+    wb.accelerate(fast := copy.deepcopy(stock))
+    for frames in (19, 20, 21, 20, 19):  # the two sides are equal at 20
+        assert_near(fast(x := torch.randn(1, 3, frames, device=device)), stock(x), 1e-5)
+    targets = {node.target for graph in installed_state(fast).graphs for node in graph.calls}
+    assert getattr(operator, name) in targets
+    assert getattr(torch.Tensor, name) not in targets
 
 
 def test_keywords_and_flags(device, runs):

@@ -37,6 +37,7 @@ _IN_PLACE_OPERATORS = ("add", "sub", "mul", "div", "truediv", "floordiv", "mod",
 _AUGMENTED = {f"__i{name}__": name for name in (*_IN_PLACE_OPERATORS, "lshift", "rshift")}
 _ON_NUMBERS = {(name, 2): getattr(operator, name) for name in ("add", "sub", "mul")}
 _ON_NUMBERS |= {("div", 2): np.divide, ("ceil", 1): np.ceil, ("floor", 1): np.floor}
+_COMPARISONS = ("eq", "__eq__", "ne", "lt", "le", "gt", "ge")
 VIEWS = {"view", "reshape", "transpose", "permute", "mT", "squeeze", "unsqueeze", "__getitem__", "chunk", "unbind"}
 # These, and the operations that PyTorch tags as pointwise, follow their operands' strides instead of copying them.
 # `norm` is not among them: on a CPU, its error along a long, strided axis can be 25 times that along a contiguous one.
@@ -128,9 +129,16 @@ def _in_float32(function: Any, *values: float) -> float:
     return float(function(*map(np.float32, values)))
 
 
+def _is_integer(operand: Any) -> bool:
+    value = example(operand) if is_node(operand) else operand
+    return value.dtype == torch.int64 if isinstance(value, Example) else type(value) is int
+
+
 def on_numbers(node: Node) -> tuple[Any, ...] | None:
     """Return a call on Python's numbers that gives the same value as this operation on 0-d tensors, if we know one."""
     name, dtype, operands = meta(node).operation, example(node).dtype, node.args
+    if name in _COMPARISONS and not node.kwargs and all(map(_is_integer, operands)):
+        return getattr(operator, name), *operands
     if node.kwargs or dtype not in (torch.int64, torch.float32):
         return None
     if name == "long" or (name, operands[1:]) == ("to", (torch.int64,)):

@@ -52,11 +52,12 @@ def uses_amd_backend() -> bool:
 
 
 @functools.cache
-def start_hashing() -> None:
+def start_hashing() -> threading.Thread:
     """Have a thread compute the hash of Triton's own files, which takes 0.4 s, and which its cache will ask for."""
     modules = [sys.modules.get(f"triton.{name}") for name in ("runtime.cache", "compiler.compiler")]
-    for function in filter(None, {getattr(module, "triton_key", None) for module in modules}):
-        threading.Thread(target=function).start()
+    function = next(filter(None, (getattr(module, "triton_key", None) for module in modules)), None)
+    (thread := threading.Thread(target=function)).start()
+    return thread
 
 
 def compile_kernel(
@@ -73,6 +74,7 @@ def compile_kernel(
     constants = dict(zip(names[-len(values) :], values, strict=True))
     absent = {name: None for name, value in given.items() if value is None}
     source = ASTSource(kernel, signature, absent | constants, {(at,): [["tt.divisibility", 16]] for at in aligned})
+    start_hashing().join()  # or Triton would compute the hash again from the start
     return triton.compile(source, target=target, options=options), constants
 
 

@@ -178,10 +178,11 @@ def plot_profile(profile: Profile) -> Figure:
         title, rows = title + f": the slowest {SHOWN} of {len(rows)}" * (len(rows) > SHOWN), rows[:SHOWN]
         (scale, unit), at = time_unit(rows[0].seconds), np.arange(len(rows))
         total, overhead, floor = scale * np.array([(each.seconds, each.overhead, each.floor) for each in rows]).T
-        bars = axes.barh(at, total, color=_OVERHEAD)
+        axes.barh(at, total, color=_OVERHEAD)
         axes.barh(at, total - overhead, color=[OURS if each.taken else OTHERS for each in rows])
         axes.barh(at, floor, 0.3, color="#333")
-        axes.bar_label(bars, [f"{float(f'{time:.2g}'):g} {unit}" for time in total], padding=3, fontsize=8)
+        longer = axes.barh(at, np.maximum(total, floor), color="none")  # each label goes after both of its bars
+        axes.bar_label(longer, [f"{float(f'{time:.2g}'):g} {unit}" for time in total], padding=3, fontsize=8)
         names = [each.name or "(the model)" for each in rows]
         axes.set_yticks(at, [name if len(name) < 46 else f"…{name[-44:]}" for name in names], size=8, parse_math=False)
         axes.set(xlabel=f"time per call of the model ({unit})", xlim=(0, 1.25 * max(*total, *floor) or 1))
