@@ -227,3 +227,14 @@ def test_the_convolution_compiles_to_a_binary_that_needs_what_was_allocated(name
     card = pretend(monkeypatch, *CARDS[name])
     for launch in distinct(convolutions(card, torch.float16, 384, 384)).values():
         assert shared_bytes(launch, card.architecture) == launch.compile(gpu_target(card.architecture)).metadata.shared
+
+
+@pytest.mark.parametrize(("down_taps", "has_both"), [(4, True), (18, False)])
+def test_a_long_filter_gets_one_loop_and_not_two_which_would_take_over_a_minute_to_compile(down_taps, has_both):
+    need("triton")
+    from workbench.kernels._common.triton_internals import gpu_target
+    from workbench.kernels.snake.channels_last import gpu
+
+    x, parameters = empty(1, 1, 999), (empty(1), empty(1), empty(4), empty(down_taps))
+    compiled = gpu.make_launch(x, x, parameters, Variant(True, 2, True)).compile(gpu_target("sm_80"))
+    assert (compiled.asm["ttir"].count("scf.for") > 1) == has_both

@@ -41,7 +41,7 @@ def test_any_shape(where, shape):
 
 @pytest.mark.backends("triton")
 @pytest.mark.parametrize(
-    "member", [(12, 12, 2, False), (12, 12, 2, True), (32, 4, 4, "down"), (6, 32, 2, True)], ids=str
+    "member", [(12, 12, 2, False), (12, 12, 2, True), (32, 4, 4, "down"), (6, 24, 4, True)], ids=str
 )
 @pytest.mark.parametrize("steps", [1, 3])
 def test_programs_that_skip_the_padding_at_every_distance_from_the_end(where, member, steps, monkeypatch):

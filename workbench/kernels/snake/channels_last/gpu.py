@@ -125,10 +125,12 @@ def channels_last_kernel(
     snake = channel_parameters(alpha_ptr, beta_ptr, channel, LOG_SCALE, USE_PTX)
     up, down = load_taps(up_ptr, UP_TAPS, RATIO), load_taps(down_ptr, DOWN_TAPS, 1)
 
-    # The kernel is bound by its instruction count, of which the padding and the masks would be a fifth.
+    # The kernel is bound by its instruction count, of which the padding and the masks would be a fifth. But Triton's
+    # compile time grows with the cube of the code's size, so a long filter gets only the version that has them.
+    ALWAYS_AT_EDGE: tl.constexpr = SPAN > 6
     stop = ((skipped + NUM_THREADS - 1) // vectors + 1) * run + 2 * SPAN + AHEAD
-    at_edge = (start < SPAN + UP_TAPS) | (stop > length)
-    for AT_EDGE in tl.static_range(2):
+    at_edge = (start < SPAN + UP_TAPS) | (stop > length) | ALWAYS_AT_EDGE
+    for AT_EDGE in tl.static_range(1 if ALWAYS_AT_EDGE else 0, 2):
         if at_edge == AT_EDGE:
             _walk(
                 x_ptr + offsets, y_ptr + offsets, t, (-start, length - 1), channels, steps, snake, up, down, TO_TF32,
