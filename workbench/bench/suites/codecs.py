@@ -94,6 +94,8 @@ def _compiled(codec: Codec, device: torch.device, dynamic: bool) -> Contender:
         method = MethodType(method.__wrapped__, model)
     if type(model).__name__ == "HiFTGenerator":  # torch 2.11 fails to generate CUDA code for its sine source
         model.get_submodule("m_source").forward = torch.compiler.disable(model.get_submodule("m_source").forward)
+        for layer in model.get_submodule("source_downs").children():  # NumPy's integers would break its graph
+            vars(layer).update({key: (int(getattr(layer, key)[0]),) for key in ("stride", "padding")})
     function = torch.compile(method, mode=mode, dynamic=dynamic)
 
     def call(inputs: Inputs) -> Any:
