@@ -91,7 +91,7 @@ def test_it_stops_in_time_and_keeps_earlier_winners(model, device, last_is_faste
     wb.tune(model, x := torch.randn(1, 8, 50, device=device))
     saved = tuning_file.read_text()
     monkeypatch.setattr(tuning, "_SECONDS", 0)
-    assert "The minute ran out for 2 kinds" in repr(wb.tune(model, x))
+    assert "The minute ran out for 2 of the 2 kinds" in repr(wb.tune(model, x))
     assert tuning_file.read_text() == saved
 
 

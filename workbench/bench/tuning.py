@@ -163,9 +163,8 @@ class Tuning(Displayed):
             f"On {self.sweeps[0].machine}, the convolutions took {duration(before)}, and now take {duration(after)}."
         ]
         if unfinished := sum(len(sweep.rows) < sweep.total for sweep in self.sweeps):
-            lines.append(
-                f"The minute ran out for {unfinished} kinds of layer. Tune again: compiled kernels are cached."
-            )
+            kinds = f"{unfinished} of the {len(self.sweeps)} kinds of layer"
+            lines.append(f"The minute ran out for {kinds}. Tune again: compiled kernels are cached.")
         return [*lines, f"The configs are in {self.path}, and accelerate uses them from now on."]
 
     def table(self) -> list[list[str]]:
