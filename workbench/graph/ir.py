@@ -74,6 +74,11 @@ def example(node: Node) -> Any:
     return meta(node).example
 
 
+def traced_value(argument: Any) -> Any:
+    """Return a node's example, or the argument itself if it is no node."""
+    return example(argument) if is_node(argument) else argument
+
+
 def elements_of(node: Node) -> int:
     """Return the number of elements that the node's tensor had when it was traced, or 0 if it is no tensor."""
     return math.prod(found.shape) if isinstance(found := example(node), Example) else 0

@@ -15,7 +15,7 @@ from ...kernels._common.validation import Config
 from ...kernels.conv.op import MAX_RESIDUALS, Epilogue
 from ...kernels.snake.reference import coefficients
 from .. import ops
-from ..ir import Graph, Node, Rewriter, example, expect, is_node, meta, nodes_in
+from ..ir import Graph, Node, Rewriter, example, expect, meta, nodes_in, traced_value
 from ..tracing.functions import LINEAR, Convolution
 from .cost_model import estimate
 from .layout import mark_any_layout
@@ -55,7 +55,7 @@ class _Fusion(Rewriter):
         pads_with_zeros = pattern is not None and pattern.kind == "pad" and pattern.settings[2] == "constant"
         if not pads_with_zeros or others or user not in self.patterns:
             return False
-        sizes = [example(each) if is_node(each) else each for each in self.patterns[node].settings[:2]]
+        sizes = [traced_value(each) for each in self.patterns[node].settings[:2]]
         consumer = self.patterns[user]
         plain = consumer.kind == "conv" and not consumer.settings[0].geometry.transposed
         return plain and consumer.signals == (node,) and min(sizes) >= 0 and consumer.settings[0].padding == (0, 0)

@@ -10,7 +10,7 @@ from ...kernels.conv import tiling
 from ...kernels.conv.op import MAX_NORM_CHANNELS, Epilogue, Hidden
 from ...kernels.conv.weights import Geometry
 from .. import ops
-from ..ir import Graph, Node, example, expect, is_node, meta, nodes_in
+from ..ir import Graph, Node, example, expect, meta, nodes_in, traced_value
 
 _ALWAYS_COMPILED = (None, "snake", "relu", "leaky_relu")  # a kernel has at most one other activation
 
@@ -21,7 +21,7 @@ def _has_only(epilogue: Epilogue, *names: str) -> bool:
 
 def _is_unit(first: Node, second: Node, device: torch.device) -> bool:
     (_, packing, _, inner), (_, _, window, outer) = first.args[:4], second.args[:4]
-    padding = [example(each) if is_node(each) else each for each in (window.left, window.right)]
+    padding = [traced_value(each) for each in (window.left, window.right)]
     if (window.geometry, window.width, padding, window.crop) != (Geometry(), 1, [0, 0], None):
         return False
     _, shape, geometry, dtype, _, is_linear = packing.args

@@ -11,7 +11,7 @@ import torch
 
 from ... import runtime
 from ...kernels.conv.weights import Geometry
-from ..ir import Example, Node, example, is_node, meta
+from ..ir import Example, Node, example, is_node, meta, traced_value
 
 SIZES = {"shape", "size", "ndim", "dim", "ndimension", "numel", "nelement", "__len__"}
 # These give the same answer in every call that a graph serves.
@@ -130,7 +130,7 @@ def _in_float32(function: Any, *values: float) -> float:
 
 
 def _is_integer(operand: Any) -> bool:
-    value = example(operand) if is_node(operand) else operand
+    value = traced_value(operand)
     return value.dtype == torch.int64 if isinstance(value, Example) else type(value) is int
 
 
@@ -170,7 +170,7 @@ def convolution(name: str, args: Any, kwargs: Any, device: torch.device) -> Conv
     x, weight, bias = tensors = [given.pop(key) for key in ("input", "weight", "bias")]
     given = {key: v[0] if isinstance(v, tuple | list) and len(v) == 1 else v for key, v in given.items()}
     assumed = [value for value in given.values() if is_node(value)]
-    given = {key: example(value) if is_node(value) else value for key, value in given.items()}
+    given = {key: traced_value(value) for key, value in given.items()}
     given = {key: int(value) if isinstance(value, Integral) else value for key, value in given.items()}
     padding, transposed = given.pop("padding"), name == "conv_transpose1d"
     examples: list[Example] = [example(each) for each in tensors if each is not None]

@@ -125,8 +125,9 @@ def channels_last_kernel(
     snake = channel_parameters(alpha_ptr, beta_ptr, channel, LOG_SCALE, USE_PTX)
     up, down = load_taps(up_ptr, UP_TAPS, RATIO), load_taps(down_ptr, DOWN_TAPS, 1)
 
-    # The kernel is bound by its instruction count, of which the padding and the masks would be a fifth. But Triton's
-    # compile time grows with the square of the code's size, so a long filter gets only the version with them.
+    # The kernel is bound by its instruction count. So a program far from the row's ends runs a second copy of the loop,
+    # with no padding or masks, which saves a fifth. A long filter gets no such copy, because Triton's compile time
+    # grows with the square of the code's size.
     ALWAYS_AT_EDGE: tl.constexpr = SPAN > 6
     stop = ((skipped + NUM_THREADS - 1) // vectors + 1) * run + 2 * SPAN + AHEAD
     at_edge = (start < SPAN + UP_TAPS) | (stop > length) | ALWAYS_AT_EDGE
