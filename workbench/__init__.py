@@ -24,7 +24,7 @@ if _typing.TYPE_CHECKING:
     from .models import accelerate
     from .models.replacement import replace
     from .models.streaming.offline import run_batched, run_tiled
-    from .models.streaming.stream import Stream
+    from .models.streaming.stream import Stream, push_streams
     from .models.whisper.loading import load_whisper
 
 __version__ = "0.3.0"
@@ -45,6 +45,7 @@ _MODULE_OF = {
     "load_whisper": ".models.whisper.loading",
     "median_filter": ".kernels.median",
     "profile": ".bench.profile",
+    "push_streams": ".models.streaming.stream",
     "replace": ".models.replacement",
     "run_batched": ".models.streaming.offline",
     "run_tiled": ".models.streaming.offline",

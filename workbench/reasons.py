@@ -95,24 +95,32 @@ SENTENCES = {
         f"shape; {_MOVE_IN}",
         "changes_settings": f"{{layer}} changes autocast, gradients or cuDNN's settings as it runs; {_MOVE_IN}",
     },
+    "Models that cannot be run in parts": {
+        "whole_clip": "{layer} depends on the whole clip, as a norm over time or a bidirectional layer does",
+        "unbounded": "{layer} depends on the whole clip or on all its past, in a way that cannot be followed",
+        "not_followed": "it depends on the whole clip or on all its past, and its state cannot be found, as {}",
+        "uses_length": "{layer} computes with the clip's length",
+        "uses_position": "the output of {layer} changes with the position in the clip, or with the clip's length",
+        "reads_signal": "{layer} reads a value that depends on the signal, and may branch on it",
+        "changes_state": "{layer} changes its own state in a call; it may need model.eval()",
+        "at_random": "the output of {layer} changes at random; it may need model.eval()",
+        "random_for_clip": "{layer} draws random values that hold for the whole clip, and cannot be kept",
+        "mixes_clips": "{layer} mixes the clips of a batch",
+        "does_not_grow": "the last axis of its output does not grow with the last axis of its input",
+        "other_branch": "{layer} takes another branch in clips of more than {} frames",
+        "cache_full": "the attention in {layer} has no window, and its KV cache is full after {} frames; flush the "
+        "stream, and start a new clip",
+    },
     "Streams and padded batches": {
-        "attention": "it has attention",
+        "mixes_time": "{layer} mixes time steps in a way that cannot be followed",
         "no_backend": "our kernels cannot run ({})",
-        "asks_for_setting": "it calls torch.{}",
         "branches_on_length": "its code branches on the length",
-        "uses_position": "{layer} depends on the position in the clip",
-        "uses_length": "{layer} computes with the length of the clip",
-        "two_time_axes": "{layer} has more than one time axis",
-        "mixes_time": "{layer} mixes time steps, and is not one of our kernels",
-        "several_signals": "{layer} returns several signals that are used together",
-        "filters_noise": "{layer} filters noise",
-        "longer_delay": "its layers would wait for more frames than they need",
+        "not_masked": "{layer} mixes time steps, and is not one of our kernels",
         "masks_need_triton": "only the Triton kernels mask rows",
         "cudnn_convolutions": "cuDNN computes its convolutions on this card",
         "downsamples": "it downsamples",
         "pads_end": "{layer} pads the end of a signal",
         "makes_integers": "{layer} turns a signal into integers",
-        "rewrite_differs": "its rewritten graph gives another result",
     },
     "Snake modules": {
         "scripted_snake": "it is compiled with TorchScript; accelerate the unscripted model instead",
@@ -195,6 +203,7 @@ SENTENCES = {
         "not_examined": "it cannot be examined ({})",
     },
 }
+REFUSALS = SENTENCES["Models that cannot be run in parts"].keys()
 _BY_CODE = {code: sentence for group in SENTENCES.values() for code, sentence in group.items()}
 
 

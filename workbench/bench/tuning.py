@@ -25,7 +25,7 @@ from ..kernels.conv import op, tiling
 from ..kernels.conv.weights import PackedWeight
 from ..models import accelerate
 from ..models.state import installed_state
-from ..models.streaming.probe import owner_of
+from ..models.streaming.calling import owner_of
 from .display import Displayed
 from .report import duration, machine_name, relative_error
 from .sweep import Sweep, SweepRow, distinct

@@ -196,9 +196,8 @@ class Engine:
             return self._unfolded(inputs)  # the caller's own CUDA graph must prepare the weights in every replay
         program = self._direct
         if self._has_regions and not observer.get():  # in a region, a profile could not tell the layers apart
-            program = (
-                self._short if self._growth * sum(map(Tensor.numel, inputs)) <= MAX_GRAPHED_ELEMENTS else self._long
-            )
+            elements = sum([each.numel() for each in inputs if isinstance(each, Tensor)])
+            program = self._short if self._growth * elements <= MAX_GRAPHED_ELEMENTS else self._long
         on_gpu = self.device.type == "cuda" or self.graphs.pool
         with self.graphs.exclusive():
             if self._tuned_at != tuned.changes:  # the CUDA graphs hold the old configs
@@ -222,7 +221,7 @@ class Engine:
 
     def _unshared(self, outputs: list[Any], inputs: Sequence[Tensor]) -> list[Any]:
         """Clone each output that shares memory. The graph drops the model's clones, but callers may write to it."""
-        used = {each.untyped_storage().data_ptr() for each in inputs}
+        used = {each.untyped_storage().data_ptr() for each in inputs if isinstance(each, Tensor)}
         for index, output in enumerate(outputs):
             if isinstance(output, Tensor):
                 if (address := output.untyped_storage().data_ptr()) in used or address in self._kept_storages:

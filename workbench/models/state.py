@@ -13,7 +13,6 @@ import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
@@ -28,9 +27,6 @@ from ..kernels._common.torch_internals import HIDDEN_STATE
 from ..kernels._common.validation import Config
 from ..patch import Patch
 from ..reasons import Declined, Reason, decline, warn_of
-
-# Maps each real module to its clone while a Stream traces a function, so that the function's calls reach the clone.
-clones_in_trace: ContextVar[Mapping[nn.Module, nn.Module] | None] = ContextVar("clones_in_trace", default=None)
 
 
 class GraphOptions(NamedTuple):
@@ -69,7 +65,7 @@ class ModuleState:
         self.patch: Callable[[], Patch | None] = weakref.ref(patch) if patch else lambda: None
         self.lock = threading.RLock()
         self.reads: list[Reads] = []  # more guards, which an engine adds as it traces
-        self.plan: Any = None  # the cached streaming Plan, with its key
+        self.plans: dict[Hashable, Any] = {}  # the streaming Plans, by method and kind of input
         self.dependants: weakref.WeakSet[Any] = weakref.WeakSet()  # the streaming Plans that `clear` must also clear
         self._entry: _Entry | None = None
         self._consecutive_rebuilds, self._keeps_changing = 0, ""
@@ -99,7 +95,7 @@ class ModuleState:
     def clear(self) -> None:
         """Free the engine, and all else that holds copies of the weights."""
         with self.lock:
-            self._entry, self.reads, self.plan = None, [], None
+            self._entry, self.reads, self.plans = None, [], {}
             for each in list(self.dependants):
                 each.clear()
 

@@ -15,7 +15,7 @@ def streamed(stream, x, seed=0, sizes=(0, 1, 1, 3, 8, 30)):
     while pushed[-1] < x.shape[-1]:
         parts.append(stream.push(x[..., pushed[-1] : (stop := pushed[-1] + choose(sizes))]))
         pushed.append(min(stop, x.shape[-1]))
-    field = stream._field
+    field = stream._plan.field
     for frames, samples in zip(pushed[1:], itertools.accumulate(part.shape[-1] for part in parts), strict=True):
         if frames >= field.min_periods * field.period:
             assert samples >= (frames - stream.lookahead) // field.period * field.hop

@@ -99,7 +99,7 @@ def test_a_kernel_that_fails_leaves_the_rest_of_a_bucket_on_triton(where, name, 
     clips = [torch.randn(2, 3, frames, device=where.device) for frames in (21, 22, 23, 25, 24)]
     device = clips[0].device
     engine = Engine(fused(model, clips[0]), device, bucketed=True)
-    engine._checksum._backend = "triton"  # also in the interpreter
+    engine._checksum.backend = "triton"  # also in the interpreter
     with pytest.warns(RuntimeWarning, match=f"could not build {name}") as said:
         results = [engine([x]) for x in clips]
     for found, x in zip(results, clips, strict=True):

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ...graph.streaming.measure import intercepting
 from ...models import accelerate
 from ...models.streaming.offline import run_batched, run_tiled
-from ...models.streaming.probe import intercepting
 from ...models.streaming.stream import Stream
 from .. import codecs
 from ..bigvgan import MELS, vocoder

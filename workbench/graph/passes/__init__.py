@@ -2,7 +2,7 @@
 
 `optimise` runs the passes that every traced graph gets. The engine then runs `constant_folding`, and on a GPU `regions`
 and `buckets`; a replay adds `fusion_groups` and `branches`. `masks` gives each row of a padded batch its own length,
-for buckets and batches of clips. `stream_state` (with `time_axes`) carries a graph's state from call to call.
+for buckets and batches of clips. The stream-state pass is in `../streaming`, and comes before all these.
 """
 
 import torch

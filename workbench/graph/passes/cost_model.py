@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from .. import ops
 from ..ir import Graph, Node, Subgraph, elements_of, example, meta
 from ..program import value_of_constant
+from ..tracing.functions import RECURRENT
 from .patterns import Recognised
 
 # Costs are in units of the time to read and write one element, as a pointwise operation does.
@@ -48,7 +49,7 @@ class Cost(NamedTuple):
 
 def is_recurrent(graph: Graph | Subgraph, node: Node) -> bool:
     layers = value_of_constant(graph, node.args[0]).modules() if node.target is ops.call_submodule else ()
-    return meta(node).operation in ("lstm", "gru") or any(isinstance(layer, nn.RNNBase) for layer in layers)
+    return meta(node).operation in RECURRENT or any(isinstance(layer, nn.RNNBase) for layer in layers)
 
 
 def estimate(traced: Graph, found: Recognised, device_type: str) -> Cost:

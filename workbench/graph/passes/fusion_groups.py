@@ -18,6 +18,7 @@ from .. import inductor, ops
 from ..ir import Graph, Node, Subgraph, meta, nodes_in
 from ..module_state import replacement_of, weights_of
 from ..program import Program, value_of_constant
+from ..streaming.state import ON_SIGNALS, WITH_STATE
 from .cost_model import is_recurrent
 from .outlining import Schedule, is_buffered, outline, size_nodes
 
@@ -119,7 +120,8 @@ _fusion: ContextVar[Fusion | None] = ContextVar("fusion", default=None)
 def _is_fusable(graph: Subgraph, node: Node) -> bool:
     if node.target is ops.call_submodule and any(map(replacement_of, value_of_constant(graph, node.args[0]).modules())):
         return False  # a user's own function must run as they wrote it
-    return not (node.target in ops.KERNELS or meta(node).random or meta(node).needs_host or is_recurrent(graph, node))
+    is_ours = node.target in (*ops.KERNELS, *ON_SIGNALS, *WITH_STATE)
+    return not (is_ours or meta(node).random or meta(node).needs_host or is_recurrent(graph, node))
 
 
 def with_fusion_groups(graph: Subgraph) -> Graph:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from .. import ops
 from ..ir import Example, Graph, Node, example, meta
+from ..streaming.state import ON_SIGNALS
 from ..tracing.functions import suits_any_layout
 from .outlining import SIZE_READERS
 from .patterns import Recognised
@@ -70,7 +71,9 @@ def convert_layouts(graph: Graph) -> None:
         signals = ops.signals_of(node) if dtype else []
         for operand in node.all_input_nodes:
             found, producer = example(operand), producer_of(operand)
-            if operand in signals and (producer.target not in _DENSE or meta(producer).signal_dtype != dtype):
+            if operand in signals and node.target in ON_SIGNALS and meta(producer).signal_dtype in (None, dtype):
+                node.replace_input_with(operand, _without_identity(operand))
+            elif operand in signals and (producer.target not in _DENSE or meta(producer).signal_dtype != dtype):
                 node.replace_input_with(operand, converted(node, ops.as_signal, operand, found.shape[1], dtype))
             elif operand not in signals and _is_channels_last(operand):
                 if meta(node).any_layout and meta(producer).signal_dtype == found.dtype:

@@ -12,6 +12,7 @@ from torch import Tensor
 from ... import runtime
 from .. import ops
 from ..ir import Example, Graph, Node, ancestors, example, is_node, meta, nodes_in
+from ..streaming.state import ON_SIGNALS
 from ..tracing.functions import arguments, convolution
 
 ALIASES = {
@@ -34,7 +35,7 @@ class Pattern(NamedTuple):
     gate: a node [B or 1, 1, T]     norm: weight, bias, ε                                     pad: left, right, mode
     crop: a slice of time           activation: its name, a slope, and for Snake α and the gain
     snake, alias_free: the parameters of a verified module, and its Variant
-    elementwise: a layer norm's arguments, or none. PyTorch still computes it, directly on the channels-last signal
+    elementwise: its other arguments, if any. It is computed as it was, directly on the channels-last signal
     """
 
     kind: str
@@ -174,7 +175,7 @@ class _Matcher:
                 return Pattern("activation", (x,), (name, slope if name == "leaky_relu" else 0.0, None, None))
         if name in _ELEMENTWISE and node.all_input_nodes == [x] and example(node).shape[::2] == example(x).shape[::2]:
             return Pattern("elementwise", (x,))
-        if node.target is ops.layer_norm:
+        if node.target in (ops.layer_norm, *ON_SIGNALS):
             return Pattern("elementwise", (x,), node.args[1:])
         if name == "instance_norm" and len(node.args) == 1:
             given = {"weight": None, "bias": None, **node.kwargs}

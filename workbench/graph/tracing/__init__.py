@@ -45,10 +45,14 @@ class Activation(Protocol):
 ActivationOf = Callable[[nn.Module], Activation | None]
 
 
+def check_unhooked(module: nn.Module, name: str) -> None:
+    check_not_hooked(module, name, ignoring=_IDLE_HOOKS, own_call=True)
+
+
 def check_traceable(module: nn.Module) -> None:
     """Decline a module with a hook, which a graph would not run, or with compiled code, which a clone would bypass."""
     for name, part in module.named_modules():
-        check_not_hooked(part, name, ignoring=_IDLE_HOOKS, own_call=True)
+        check_unhooked(part, name)
         if torch_internals.is_compiled(part):
             raise decline("compiled", layer=name)
 
@@ -91,7 +95,7 @@ def _overwrites_argument(forward: Any, args: Any, kwargs: Any) -> bool:
     return not all(torch.equal(*pair) for pair in pairs)
 
 
-class _Tracer(Recorder):
+class Tracer(Recorder):
     """Adds to the recorder what concerns modules: their tensors, and the calls of submodules."""
 
     def __init__(self, device: torch.device, reads: Reads, activation_of: ActivationOf) -> None:
@@ -99,6 +103,25 @@ class _Tracer(Recorder):
         self._activation_of, self._activation_dtypes = activation_of, dict[object, torch.dtype]()
         self.entered: dict[str, None] = {}  # the paths of the submodules that were called
         self.held: dict[int, tuple[str, Tensor, Tensor]] = {}  # by id: name, the model's tensor, the clone's tensor
+
+    # `inlining.py` has other answers to these five.
+
+    def check(self, module: nn.Module) -> None:
+        check_traceable(module)
+
+    def forward_of(self, path: str, real: nn.Module, clone: nn.Module) -> Callable[..., Any]:
+        return clone.forward
+
+    def may_be_opaque(self, real: nn.Module) -> bool:
+        """Return whether the submodule may become a single node."""
+        return not any(isinstance(part, CONVOLUTIONS) for part in real.modules())
+
+    def is_inlined(self, real: nn.Module) -> bool:
+        """Return whether to try recording the operations of a submodule that may become a single node."""
+        return len(list(real.modules())) <= _MAX_INLINED_MODULES
+
+    def forget_caches(self, real: nn.Module, clone: nn.Module) -> None:
+        """Undo those of the call's changes to a module's clone that do not count as state."""
 
     def hold(self, name: str, tensor: Tensor, copy: bool = True) -> Tensor:
         """Make one of the model's tensors a constant of the graph, and return the tensor for the clone to use."""
@@ -130,15 +153,14 @@ class _Tracer(Recorder):
             return forward(*args, **kwargs)
         outer, self._layer = (self._layer, self._recoverable), path
         try:
-            has_convolutions = any(isinstance(part, CONVOLUTIONS) for part in real.modules())
-            if has_convolutions and not (replacement or self._activation_of(real)):
+            if not (self.may_be_opaque(real) or replacement or self._activation_of(real)):
                 return forward(*args, **kwargs)
-            return self._call_without_convolutions(real, forward, args, kwargs)
+            return self._inline_or_call(real, forward, args, kwargs)
         finally:
             self._layer, self._recoverable = outer
 
-    def _call_without_convolutions(self, real: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
-        """Record the submodule's operations if it is small and they can be recorded, or else one call of it."""
+    def _inline_or_call(self, real: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
+        """Record the submodule's operations if it `is_inlined` and they can be recorded, or else one call of it."""
         operands = None
         with self._own_work():
             with contextlib.suppress(Unrecordable):  # without operands, we can only record the submodule's operations
@@ -151,7 +173,7 @@ class _Tracer(Recorder):
             return forward(*args, **kwargs)
         before, recoverable, given = self.progress(), self._recoverable, identities((args, kwargs))
         modes = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
-        self._recording, self._recoverable = len(list(real.modules())) <= _MAX_INLINED_MODULES, True
+        self._recording, self._recoverable = self.is_inlined(real), True
         result = self._with_plain_sizes_if_needed(forward, args, kwargs)
         with self._own_work():
             for tensor in tensors_in(result):
@@ -206,20 +228,21 @@ class _Tracer(Recorder):
         parameters = [self.node_of(self.hold(self._layer, each)) for each in tensors]
         call = self.node_of(x), self.graph.constant(real, self._layer), parameters, activation.variant
         node = self._add(ops.call_activation, call, {}, Meta("snake"))
-        return self._bind(node, torch.zeros_like(x, dtype=self._activation_dtypes[key]))
+        return self._bind(node, self.zeros(x, self._activation_dtypes[key]))
 
 
-def _record(tracer: _Tracer, module: nn.Module, method: str, args: Any, kwargs: Any, inference: bool) -> Any:
+def _record(tracer: Tracer, module: nn.Module, method: str, args: Any, kwargs: Any, inference: bool) -> Any:
     """Call a clone of the module under the tracer, and return its result. Decline if the call has a side effect."""
     args, kwargs = map_leaves(tracer.as_input, (args, kwargs))
     (_, _, clone), *parts = IsolatedClone(module, tracer.hold).parts
+    tracer.forward_of("", module, clone)
     for name, parameter in inspect.signature(getattr(clone, method.replace("__call__", "forward"))).parameters.items():
         for tensor in tensors_in(parameter.default):
             tracer.hold(name, tensor, copy=False)
     protected = [*tensors_in((args, kwargs)), *(own for _, _, own in tracer.held.values())]
     tracer.read_only, versions = tracer.aliases.groups_of(protected), versions_of(protected)
     for path, real, part in parts:
-        part.forward = functools.partial(tracer.call_submodule, path, real, part.forward)
+        part.forward = functools.partial(tracer.call_submodule, path, real, tracer.forward_of(path, real, part))
 
     given, guards, written = identities((args, kwargs)), StrictGuards(clone), list[str]()
     call, watched = getattr(clone, method), watching(module, tracer.reads, tracer.report, written)
@@ -234,6 +257,8 @@ def _record(tracer: _Tracer, module: nn.Module, method: str, args: Any, kwargs: 
     if tracer.failure:
         raise Declined(tracer.failure)
 
+    for _, real, part in parts:
+        tracer.forget_caches(real, part)
     changed = [] if guards.check(clone) else [guards.changed(clone)]
     changed += [name for name, real, own in tracer.held.values() if real is not own and not _same_values(real, own)]
     if changed := changed + written + tracer.reads.changed():
@@ -247,15 +272,15 @@ def _record(tracer: _Tracer, module: nn.Module, method: str, args: Any, kwargs: 
 
 def trace(
     module: nn.Module, method: str, args: Any, kwargs: Any, device: torch.device, reads: Reads | None = None,
-    activation_of: ActivationOf = lambda module: None,
+    activation_of: ActivationOf = lambda module: None, make_tracer: Callable[..., Tracer] = Tracer,
 ) -> Graph:  # fmt: skip
     """Return the graph of one call of a method. It is valid while `reads` and the module's guards hold.
 
     It raises Declined unless running the graph does everything that the call does.
     """
-    check_traceable(module)
     inference, gradients = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
-    tracer = _Tracer(device, Reads() if reads is None else reads, activation_of)
+    tracer = make_tracer(device, Reads() if reads is None else reads, activation_of)
+    tracer.check(module)
     with capture_lock, torch.inference_mode(False), torch.set_grad_enabled(gradients), attention_without_plans():
         try:
             parts, tracer.graph.assemble = torch_internals.flatten(

@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from ... import runtime
 from ...kernels.conv.weights import Geometry
 from ..ir import Example, Node, example, is_node, meta, traced_value
+from ..ops import NOISE
 
 SIZES = {"shape", "size", "ndim", "dim", "ndimension", "numel", "nelement", "__len__"}
 # These give the same answer in every call that a graph serves.
@@ -45,6 +47,10 @@ _ANY_LAYOUT = VIEWS | {
     *("split", "narrow", "unfold", "flatten", "contiguous", "to", "type_as", "float", "half", "bfloat16"),
     *("sum", "mean", "var", "std", "rdiv", "rpow"),
 }
+RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+FILLS = {f"{new}{name}{like}" for name in ("zeros", "ones", "full") for new, like in (("", ""), ("new_", ""), ("", "_like"))}
+RESHAPES = {"view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "ravel", "squeeze", "unsqueeze"}
+EXPANDS = {"expand", "expand_as", "broadcast_to"}
 LINEAR = "linear layer"  # `ops.linear`, which a pass makes
 _CONVOLUTION_ARGUMENTS = {
     LINEAR: ("input", "weight", "bias"),
@@ -75,7 +81,7 @@ def may_return_a_view(name: str, kwargs: dict[str, Any]) -> bool:
 
 
 @functools.cache
-def _is_pointwise(name: str) -> bool:
+def is_pointwise(name: str) -> bool:
     operation: Any = getattr(torch.ops.aten, name, None)
     overloads = operation.overloads() if callable(operation) else ()
     return any(torch.Tag.pointwise in getattr(operation, each).tags for each in overloads)
@@ -100,7 +106,17 @@ def suits_any_layout(node: Node) -> bool:
         return not node.kwargs and not isinstance(node.args[1], torch.dtype)
     if name == "einsum":
         return _is_matrix_product(node.args[0])
-    return name in _ANY_LAYOUT or (name.isidentifier() and _is_pointwise(name) and not meta(node).random)
+    return name in _ANY_LAYOUT or (name.isidentifier() and is_pointwise(name) and not meta(node).random)
+
+
+def operands(node: Node) -> Any:
+    """Return the arguments whose values the node reads, without those that only give its result a shape or a type."""
+    name = meta(node).operation
+    if name in FILLS:
+        return node.kwargs.get("fill_value", node.args[-1]) if "full" in name else ()
+    if node.target in (Tensor.size, Tensor.dim) or name in NOISE:
+        return ()
+    return node.args[0] if name in (*RESHAPES, *EXPANDS, "to", "type_as") else (node.args, node.kwargs)
 
 
 def written_by(name: str, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -293,6 +293,12 @@ class Recorder(torch.overrides.TorchFunctionMode):
                 return self._record(func, name, args, kwargs, plain, written, results)
         return results[0] if results else self._run(func, *plain)
 
+    def zeros(self, like: Tensor | tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """Return the result of an operation that is skipped: zeros of a shape, or in the layout of a tensor."""
+        if isinstance(like, Tensor):
+            return torch.zeros_like(like, dtype=dtype)
+        return torch.zeros(like, dtype=dtype, device=self.device)
+
     def _count_sync(self, operator_name: str) -> None:
         self._syncs += 1
         self._host_operations += operator_name == UPLOAD
@@ -339,7 +345,7 @@ class Recorder(torch.overrides.TorchFunctionMode):
         tensors, before = tensors_in(plain), self.progress()
         versions, convolution = versions_of(tensors), functions.convolution(name, node_args, node_kwargs, self.device)
         if convolution:
-            results.append(torch.zeros(convolution.shape, dtype=convolution.dtype, device=self.device))
+            results.append(self.zeros(convolution.shape, convolution.dtype))
         else:
             results.append(self._run(func, *plain))
         result, now = results[0], self.progress()

@@ -501,6 +501,13 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
     return torch.utils._pytree.tree_map_only(Tensor, function, value)
 
 
+def copies_of(tensors: list[Tensor]) -> list[Tensor]:
+    """Return a contiguous copy of each tensor. A GPU makes those of contiguous tensors in one launch."""
+    copies = [torch.empty_like(each, memory_format=torch.contiguous_format) for each in tensors]
+    torch._foreach_copy_(copies, tensors)
+    return copies
+
+
 def storages_in(value: object) -> list[Any]:
     return [tensor.untyped_storage() for tensor in tensors_in(value) if torch._C._has_storage(tensor)]
 

@@ -37,10 +37,14 @@ def _hash_in_pytorch(tensors: Sequence[Tensor], device: torch.device, sums: Tens
 
 
 class Checksum:
-    """A checksum of the tensors' whole storages. A storage that several tensors share is read once."""
+    """A checksum of the tensors' whole storages. A storage that several tensors share is read once.
 
-    def __init__(self, tensors: Sequence[Tensor], device: torch.device, backend: str) -> None:
-        self._tensors, self._device, self._backend = tensors, device, backend
+    If it is `sampled`, it reads only the start of every sixteenth block, which shows a write to a whole tensor.
+    """
+
+    def __init__(self, tensors: Sequence[Tensor], device: torch.device, backend: str, *, sampled: bool = False) -> None:
+        self._tensors, self._device, self.backend = tensors, device, backend
+        self._size, self._pitch = (256, 16 * BLOCK) if sampled else (BLOCK, BLOCK)
         self._addresses: list[int] | None = None
         self._done: torch.cuda.Event | None = None
 
@@ -54,8 +58,8 @@ class Checksum:
         blocks, self._copied = list[tuple[int, int]](), list[Tensor]()
         for storage in _storages(self._tensors):
             at, size = storage.data_ptr(), storage.nbytes()
-            if storage.device == self._device and not (at % 16 and self._backend == "triton"):
-                blocks += [(at + start, min(BLOCK, size - start)) for start in range(0, size, BLOCK)]
+            if storage.device == self._device and not (at % 16 and self.backend == "triton"):
+                blocks += [(at + start, min(self._size, size - start)) for start in range(0, size, self._pitch)]
             else:
                 self._copied.append(_as_bytes(storage))
         table = torch.tensor(blocks, dtype=torch.int64, device=self._device).view(-1, 2)
@@ -67,7 +71,7 @@ class Checksum:
         self._done = torch.cuda.Event() if pinned else None
         self._hash: Callable[[], None] = lambda: None
         if blocks:
-            self._hash = load_backend(__name__, self._backend).bind(table, self._sums)
+            self._hash = load_backend(__name__, self.backend).bind(table, self._sums)
 
     def start(self, stream: Any = None) -> None:
         """Start to compute the checksum, without waiting for a GPU. Passing its current `stream` saves a look-up."""

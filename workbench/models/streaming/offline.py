@@ -1,36 +1,49 @@
 """Defines `run_tiled` and `run_batched`, for inputs that are already whole."""
 
-import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from numbers import Integral
 
 import torch
 from torch import Tensor
 
 from ... import runtime
-from ...graph.ir import GuardFailure
-from ...kernels._common import cdiv
-from .plan import Model, Plan, device_of, plan_for
-from .probe import Inexact, call_model
-from .receptive_field import ReceptiveField
-from .stream import check_frames, check_model, describe, kind_of, warn_of_noise
+from ...graph.streaming.analysis import ReceptiveField
+from .batches import batches, padded, rows_of, run_masked
+from .calling import Inexact, Model, call_model, device_of
+from .plan import Plan, plan_for
+from .stream import Stream, check_frames, check_model, describe, kind_of, push_streams, warn_of_noise
 
-# The most elements in one call's largest intermediate. A GPU needs long signals to be busy, and a CPU does not.
-_MAX_ELEMENTS = {"cuda": 1 << 26, "cpu": 1 << 23}
 _BATCHED_DEVICES = ("cuda", "mps")
 _MAX_PADDING = 1.25  # the largest ratio of longest to shortest clip in a batch whose padding is not masked
 
+Tiles = Iterator[tuple[Tensor, int]]  # the samples of each tile in turn, and the frames that are done with it
 
-def _periods_per_call(field: ReceptiveField, device: torch.device) -> int:
-    return max(_MAX_ELEMENTS.get(device.type, _MAX_ELEMENTS["cpu"]) // max(field.largest, 1), 2 * field.span + 2)
+
+def _tiles_with_context(model: Model, plan: Plan, x: Tensor, max_frames: int) -> Tiles:
+    """Call the model on each tile with its context, and keep the samples that are final. This is overlap-save."""
+    field, total, end = plan.field, x.shape[-1], 0
+    while end < total:
+        start, first = field.start(end), field.final(end)
+        end = min((start + max_frames // field.period) * field.period, total)
+        end = total if total - start * field.period <= max_frames else end
+        y = call_model(model, x[..., start * field.period : end].to(plan.device, copy=True).contiguous())
+        yield y[..., first - start * field.hop : None if end == total else field.final(end) - start * field.hop], end
+
+
+def _tiles_with_state(model: Model, plan: Plan, x: Tensor, max_frames: int) -> Tiles:
+    stream, clips = Stream(model), x.shape[plan.frames.batch_axis]
+    size = min(max_frames // plan.field.period, plan.periods_per_step(clips)) * plan.field.period
+    for start in range(0, x.shape[-1], size):
+        yield stream.push(x[..., start : start + size].to(plan.device)), min(start + size, x.shape[-1])
+    yield stream.flush(), x.shape[-1]
 
 
 @torch.no_grad()
-def run_tiled(model: Model, x: Tensor, *, max_frames: int | None = None) -> Tensor:
-    """Return `model(x)` for x [B, C, frames] of any length, in bounded memory, by overlap-save.
+def run_tiled(model: Model, x: Tensor, *, max_frames: int | None = None, progress: bool = True) -> Tensor:
+    """Return `model(x)` for x [B, C, frames] of any length, in bounded memory.
 
     No call gets more than `max_frames`, context included. If the model is a module on another device, x goes there a
-    tile at a time, and the result is on x's device.
+    tile at a time, and the result is on x's device. With `progress`, a bar is shown while there are several tiles.
     """
     from tqdm import tqdm
 
@@ -41,100 +54,33 @@ def run_tiled(model: Model, x: Tensor, *, max_frames: int | None = None) -> Tens
     if max_frames is not None and (isinstance(max_frames, bool) or not isinstance(max_frames, Integral)):
         raise TypeError(f"max_frames must be an integer or None, got {type(max_frames).__name__}")
     device, total = device_of(model) or x.device, x.shape[-1]
-    field = plan_for(model, x[..., :4096].to(device)).field
-    period, hop = field.period, field.hop
+    plan = plan_for(model, x[..., :4096].to(device))
+    field, (periods, spare) = plan.field, divmod(total, plan.field.period)
     if max_frames is None:
-        max_frames = max(_periods_per_call(field, device) // len(x), 2 * field.span + 2) * period
-    if max_frames < min(total, needed := (field.span + 1) * period):
+        max_frames = plan.periods_per_call(x.shape[plan.frames.batch_axis]) * field.period
+    needed = (field.span + 1 if field.is_local else field.min_periods) * field.period
+    if max_frames < min(total, needed):
         raise ValueError(f"max_frames is {max_frames}, and this model needs {needed}, for its receptive field")
-
-    def call(start: int, stop: int) -> Tensor:
-        return call_model(model, x[..., start * period : stop].to(device, copy=True).contiguous())
-
     if total <= max_frames:
-        return call(0, total).to(x.device)
-    field.check_length(total)
-    warn_of_noise(field)
-    ends = [0]  # each tile yields the samples that become final between one end and the next
-    while total - (start := field.start(ends[-1])) * period > max_frames:
-        ends.append((start + max_frames // period) * period)
-    with tqdm(total=total, desc="running", unit="frames", unit_scale=True, leave=False) as progress:
-        last, done = call(start, total), field.final(ends[-1])  # the last tile runs first, to get the output's length
-        y = last.new_empty((*last.shape[:-1], start * hop + last.shape[-1]), device=x.device)
-        y[..., done:] = last[..., done - start * hop :]
-        del last
-        progress.update(total - ends[-1])
-        for previous, end in itertools.pairwise(ends):
-            start, first, stop = field.start(previous), field.final(previous), field.final(end)
-            y[..., first:stop] = call(start, end)[..., first - start * hop : stop - start * hop]
-            progress.update(end - previous)
+        return call_model(model, x.to(device, copy=True).contiguous()).to(x.device)
+    plan.check_length(total)
+    warn_of_noise(plan)
+    y, done, samples = None, 0, periods * field.hop + plan.analysis.offset(plan.analysis.output, spare)
+    with tqdm(total=total, desc="running", unit="frames", unit_scale=True, leave=False, disable=not progress) as bar:
+        for part, frames in (_tiles_with_context if field.is_local else _tiles_with_state)(model, plan, x, max_frames):
+            y = part.new_empty((*part.shape[:-1], samples), device=x.device) if y is None else y
+            y[..., done : (done := done + part.shape[-1])] = part
+            bar.update(frames - bar.n)
+    assert y is not None and done == samples
     return y
-
-
-def _batches(lengths: dict[int, int], max_frames: int, max_padding: float) -> Iterator[list[int]]:
-    """Yield batches of the clips' indices, the longest first, in which no clip is padded by more than `max_padding`."""
-    batch: list[int] = []
-    for index in sorted(lengths, key=lengths.__getitem__, reverse=True):
-        longest = lengths[batch[0]] if batch else 0
-        if longest > max_padding * lengths[index] or (len(batch) + 1) * longest > max_frames:
-            yield batch
-            batch = []
-        batch.append(index)
-    yield from [batch] * bool(batch)
-
-
-def _padded(clips: Sequence[Tensor], length: int) -> Tensor:
-    """Return the clips as a batch, padded to `length`. `pad_sequence` would launch a copy for each."""
-    gaps = [length - clip.shape[-1] for clip in clips]
-    zeros = clips[0].new_zeros(*clips[0].shape[:-1], sum(gaps)).split(gaps, -1)
-    joined = torch.cat([*itertools.chain(*zip(clips, zeros, strict=True))], -1)
-    return joined.unflatten(-1, (len(clips), length)).movedim(-2, 0).contiguous()
-
-
-def _rounded_up(size: int) -> int:
-    """Return the least of 1, 2, 3, 4, 6, 8, 12, 16, … that holds `size`."""
-    step = 1 << max(size.bit_length() - 2, 0)
-    return cdiv(size, step) * step
-
-
-def _rows(y: Tensor, count: int) -> tuple[Tensor, ...]:
-    """Split the result for a batch of `count` clips into the result for each."""
-    if count == 1 and (y.ndim == 1 or len(y) > 1):  # the model squeezes a batch of one
-        return (y,)
-    if len(y) != count:
-        raise ValueError(f"the model returns shape {list(y.shape)} for a batch of {count}")
-    return (y if y.ndim > 1 else y[:, None]).unbind()  # 1-D means one sample per clip
 
 
 def _unpadded(model: Model, clips: dict[int, Tensor], max_frames: int) -> dict[int, Tensor]:
     """Return each clip's result by its index. Only clips of one length share a call."""
     results: dict[int, Tensor] = {}
-    for batch in _batches({index: clip.shape[-1] for index, clip in clips.items()}, max_frames, 1):
+    for batch in batches({index: clip.shape[-1] for index, clip in clips.items()}, max_frames, 1):
         y = call_model(model, torch.stack([clips[index] for index in batch]))
-        results |= zip(batch, _rows(y, len(batch)), strict=True)
-    return results
-
-
-def _masked(model: Model, plan: Plan, clips: dict[int, Tensor], max_frames: int) -> dict[int, Tensor]:
-    """Return the results of the clips that the masked engine can run, by their indices."""
-    results, lengths = dict[int, Tensor](), {index: clip.shape[-1] for index, clip in clips.items()}
-    if found := plan.masked_engine(model):
-        engine, masking = found
-        # Our kernels skip the padding, and PyTorch's operations between them do not.
-        for batch in _batches(lengths, 2 * max_frames, max_padding=8):
-            # A small batch would be bound by its launches. So it takes one of a few shapes, which CUDA graphs replay.
-            count, length = _rounded_up(len(batch)), int(min(_rounded_up(lengths[batch[0]]), plan.field.longest))
-            if count * length > max_frames:
-                count, length = len(batch), lengths[batch[0]]
-            rows = [clips[index] for index in batch]
-            rows += [rows[-1][..., : plan.field.min_periods]] * (count - len(batch))
-            table = masking.table_for([row.shape[-1] for row in rows], plan.like.device)
-            try:
-                y = engine([_padded(rows, length), table])
-            except GuardFailure:  # the model takes another branch at this size
-                continue
-            for index, row in zip(batch, _rows(y, count), strict=False):
-                results[index] = row[..., : masking.output.length(lengths[index])].clone()
+        results |= zip(batch, rows_of(y, len(batch)), strict=True)
     return results
 
 
@@ -145,12 +91,18 @@ def _overlap_save(model: Model, field: ReceptiveField, clips: dict[int, Tensor],
     long = {index: length for index, length in lengths.items() if starts[index] > field.span}
     ends = {index: clip[..., starts[index] * field.period * (index in long) :] for index, clip in clips.items()}
     results = _unpadded(model, ends, max_frames)
-    for batch in _batches(long, max_frames, _MAX_PADDING):
-        y = call_model(model, _padded([clips[index] for index in batch], lengths[batch[0]]))
-        for index, row in zip(batch, _rows(y, len(batch)), strict=True):
+    for batch in batches(long, max_frames, _MAX_PADDING):
+        y = call_model(model, padded([clips[index] for index in batch], lengths[batch[0]]))
+        for index, row in zip(batch, rows_of(y, len(batch)), strict=True):
             final = field.final(lengths[index])
             results[index] = torch.cat([row[..., :final], results[index][..., final - starts[index] * field.hop :]], -1)
     return results
+
+
+def _as_streams(model: Model, clips: list[Tensor]) -> list[Tensor]:
+    streams = [Stream(model) for _ in clips]
+    parts = push_streams(streams, [clip[None] for clip in clips])
+    return [rows_of(torch.cat([part, stream.flush()], -1), 1)[0] for part, stream in zip(parts, streams, strict=True)]
 
 
 @torch.no_grad()
@@ -163,21 +115,21 @@ def run_batched(model: Model, clips: Iterable[Tensor]) -> list[Tensor]:
     for index, clip in given.items():
         check_frames(f"clips[{index}]", clip, "[C, frames]", 1)
         if kind_of(clip) != kind_of(given[0]):
-            raise ValueError(f"clips[0] is {describe(given[0])}, and clips[{index}] is {describe(clip)}")
+            raise ValueError(f"clips[0] is {describe(kind_of(given[0]))}, and clips[{index}] is {describe(kind_of(clip))}")
         if not clip.shape[-1]:
             raise ValueError(f"clips[{index}] has no frames")
     if len(given) < 2 or given[0].device.type not in _BATCHED_DEVICES:  # one clip keeps a CPU's cores busy
         return list(map(_unpadded(model, given, 0).__getitem__, given))
     try:
         plan = plan_for(model, given[0][None])
-        plan.field.check_length(max(clip.shape[-1] for clip in given.values()))
+        plan.check_length(max(clip.shape[-1] for clip in given.values()))
     except Inexact as refusal:
         runtime.warn_once(f"run_batched runs the clips one by one: {refusal.reason}")
         return list(map(_unpadded(model, given, 0).__getitem__, given))
-    warn_of_noise(field := plan.field)
-    max_frames = _periods_per_call(field, plan.like.device) * field.period
-    results = _masked(
-        model, plan, {i: clip for i, clip in given.items() if clip.shape[-1] >= field.min_periods}, max_frames
-    )
+    warn_of_noise(plan)
+    field, max_frames = plan.field, plan.periods_per_call(1) * plan.field.period
+    if not field.is_local:
+        return _as_streams(model, list(given.values()))
+    results = run_masked(plan, {i: clip for i, clip in given.items() if clip.shape[-1] >= field.min_periods}, max_frames)
     results |= _overlap_save(model, field, {i: clip for i, clip in given.items() if i not in results}, max_frames)
     return [results[index] for index in given]

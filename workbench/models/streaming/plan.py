@@ -1,121 +1,83 @@
-"""Holds what is known about running one model in parts: its receptive field, and if it is accelerated, its engines."""
+"""Holds what is known about running one model in parts: its analysis, its streams' state, and its engines."""
 
+import contextlib
+import functools
+import threading
 import weakref
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from ... import runtime
-from ...graph import ops
 from ...graph.cuda_graphs import global_settings
-from ...graph.engine import Engine, WeightNorms
+from ...graph.engine import WeightNorms
 from ...graph.guards.modules import StrictGuards
-from ...graph.guards.reads import Reads
-from ...graph.guards.watcher import watching
-from ...graph.ir import Graph, GuardFailure, meta
-from ...graph.module_state import weights_of
+from ...graph.ir import example
+from ...graph.module_state import restored
 from ...graph.passes import optimise
-from ...graph.passes.masks import LengthTable, mask_padding
-from ...graph.passes.stream_state import with_stream_state
-from ...graph.passes.time_axes import TimeAxes, TimeAxis, name_of
 from ...graph.program import Program
-from ...graph.tracing import trace
-from ...reasons import Declined, Reason, decline, warn_of
+from ...graph.streaming.engine import StreamEngine
+from ...graph.streaming.measure import intercepting
+from ...graph.streaming.rewrite import StreamGraph
+from ...graph.streaming.shapes import BATCH, Frames
+from ...graph.streaming.state import Pool, Step
+from ...reasons import Declined, Reason
 from ...runtime import select_backend
-from ..state import activation_of, clones_in_trace, installed_state, state_of
-from .probe import intercepting, owner_of
-from .receptive_field import example_of, measure, mismatches, random_frames
+from ..state import installed_state, state_of
+from .calling import Inexact, Model, call_model, identity_of, owner_of
+from .tracing import Tracing
 
-Model = Callable[[Tensor], Tensor]
+# The most elements in one call's largest intermediate. A GPU needs long signals to be busy, and a CPU does not.
+MAX_ELEMENTS = {"cuda": 1 << 26, "cpu": 1 << 23}
 
-
-class _Traceable(nn.Module):
-    """Wraps a module or a function for the tracer, and redirects calls of the real modules to their clones."""
-
-    def __init__(self, model: Model, roots: list[nn.Module]) -> None:
-        super().__init__()
-        self.roots = nn.ModuleList(roots)
-        real = list(self.roots.named_modules())
-
-        def call(roots: nn.Module, x: Tensor) -> Tensor:
-            clones = {part: roots.get_submodule(path) for path, part in real}
-            owner, method = owner_of(model)
-            token = clones_in_trace.set(clones)
-            try:
-                return getattr(clones[owner], method)(x) if owner in clones else model(x)
-            finally:
-                clones_in_trace.reset(token)
-
-        self.call = call
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.call(self.roots, x)
-
-
-def device_of(model: Model) -> torch.device | None:
-    owner = owner_of(model)[0]
-    return next((weight.device for weight in weights_of(owner)), None) if owner is not None else None
-
-
-def _users_path(path: str) -> str:
-    """Return a layer's path without the "roots.N" that _Traceable puts before it."""
-    return ".".join(path.split(".")[2:])
-
-
-def _check_maskable(time: TimeAxes) -> None:
-    """Decline if anything but a framewise operation on floats would read the arbitrary values beyond a row's end."""
-    padded = set()
-    for node in time.graph.calls:
-        if node.target is ops.pad and time.evaluate(node.args[2]) > 0:
-            raise decline("pads_end", layer=name_of(node))
-        if node.target is ops.convolve and node in time.axes and time.values[node.args[1]].library:
-            raise decline("cudnn_convolutions")
-        if node.target in ops.KERNELS and node in time.axes:
-            padded.add(node)
-        elif not time.is_size(node) and not padded.isdisjoint(node.all_input_nodes):
-            if isinstance(value := time.values[node], Tensor) and not (value.is_floating_point() or value.is_complex()):
-                raise decline("makes_integers", layer=name_of(node))  # which might be used as an index
-            padded.add(node)
-
-
-class Masking(NamedTuple):
-    """Computes the lengths that a masked graph needs, from the number of frames in each clip."""
-
-    table: LengthTable
-    axes: set[TimeAxis]
-    output: TimeAxis
-
-    def table_for(self, frames: list[int], device: torch.device) -> Tensor:
-        rows = [{axis: axis.length(count) for axis in self.axes} for count in frames]
-        return self.table.fill(rows).to(device, non_blocking=True)
+_plans_of_functions = weakref.WeakValueDictionary[Hashable, "Plan"]()
+_lock = threading.RLock()
 
 
 class Plan:
-    """Measures a model for one input shape, dtype and device, and builds its engines when they are first needed."""
+    """Analyses a model for one input shape, dtype and device, and builds its engines when they are first needed."""
 
-    def __init__(self, model: Model, like: Tensor) -> None:
+    def __init__(self, model: Model, frames: Frames) -> None:
         self.settings: object = global_settings()
-        self.like = example_of(like)
-        self.field, roots = measure(model, self.like)
-        self._reads = Reads()
-        if (owner := owner_of(model)[0]) is not None:
-            roots, x = [owner], random_frames(self.like, (self.field.span + 8) * self.field.period)
-            with intercepting(), watching(owner, self._reads):
-                model(x)
-            self._reads.forget_changed()  # drop guards on values that every call changes, such as a counter
-        self._roots = [(weakref.ref(root), type(root), StrictGuards(root)) for root in roots]
-        self._engines: dict[Hashable, Any] = {}
-        states = [installed_state(part) for root in roots for part in root.modules()]
+        self.frames, self.device, self.lock, self.pool = frames, frames.example.device, threading.RLock(), Pool()
+        self._function = model if owner_of(model)[0] is None else None  # its `identity_of` is valid while it lives
+        tracing = Tracing(model, frames)
+        self.analysis, lengths, self._reads = tracing.analysis, tracing.lengths, tracing.reads
+        self.field = self.analysis.field()._replace(min_periods=lengths.min_periods)
+        self._windows, self.longest = lengths.windows, lengths.limit.frames
+        self._too_long = tracing.named(Reason(lengths.limit.code, (self.longest,), lengths.limit.layer))
+        self._roots = [(weakref.ref(root), type(root), StrictGuards(root)) for root in tracing.roots]
+        self._queries = [(query, query()) for query in dict.fromkeys(self._reads.queries)]
+        states = [installed_state(part) for root in tracing.roots for part in root.modules()]
         network = next((state for state in states if state and state.options), None)
-        self._options: Any = network and network.options  # None for a stock model
+        self.options: Any = network and network.options  # None for a stock model
         if network:
             network.dependants.add(self)
+        self.engines: dict[Hashable, Any] = {}
+        try:
+            self._streamed = StreamGraph(self.analysis, self._windows, self.pool, backend := self._backend())
+        except Declined as declined:
+            raise Inexact(tracing.named(declined.reason)) from None
+        self._graphs = {backend: self._streamed.graph}
+        self.start_periods, self.needs_equal_counts = self._streamed.start_periods, self._streamed.needs_equal_counts
+        self.output_axis, self.valid_codes = self.analysis.rows_of(self.analysis.output), self.analysis.valid_codes()
+
+    @property
+    def roots(self) -> list[nn.Module]:
+        return [root for reference, _, _ in self._roots if (root := reference()) is not None]
+
+    @functools.cached_property
+    def dtype(self) -> torch.dtype:
+        """The type in which the model computes, which decides the back end."""
+        tensors = [each for each in vars(self.analysis.graph.constants).values() if isinstance(each, Tensor)]
+        return next((each.dtype for each in tensors if each.ndim == 3 and each.is_floating_point()), torch.float32)
 
     def clear(self) -> None:
         """Free the engines, as the model was moved or its patch undone."""
-        self._engines, self.settings = {}, None
+        self.engines, self._graphs, self.settings = {}, {}, None
 
     def is_safe_to_run(self) -> bool:
         return self.settings == global_settings() and all(guards.storage_unchanged() for _, _, guards in self._roots)
@@ -123,99 +85,102 @@ class Plan:
     def holds(self) -> bool:
         roots = ((reference(), cls, guards) for reference, cls, guards in self._roots)
         unchanged = all(type(root) is cls and guards.check(root) for root, cls, guards in roots)
-        return self.settings == global_settings() and unchanged and self._reads.hold()
+        return self.settings == global_settings() and unchanged and self._reads.hold() and all(query() == value for query, value in self._queries)
 
-    def _time_axes(self, model: Model, batch: int) -> TimeAxes:
-        """Trace and fuse the model, and analyse that graph."""
-        like, field = self.like.expand(batch, *self.like.shape[1:]), self.field
-        roots: Any = [reference() for reference, _, _ in self._roots]
-        dtype = next(each.dtype for root in roots for each in weights_of(root) if each.ndim == 3)
-        if field.attends:
-            raise decline("attention")
-        if problem := runtime.why_no_kernel(like.device, dtype):
-            raise decline("no_backend", problem)
-        longer = random_frames(like, (field.span + 9) * field.period)
-        x = longer[..., : -field.period].contiguous()
-        try:
-            graph = trace(_Traceable(model, roots), "__call__", (x,), {}, x.device, self._reads, activation_of)
-        except Declined as declined:
-            raise Declined(declined.reason._replace(layer=_users_path(declined.reason.layer))) from None
-        if self._reads.queries:
-            raise decline("asks_for_setting", self._reads.queries[0].__name__)
-        for node in graph.calls:
-            meta(node).layer = _users_path(meta(node).layer)
-        graph = optimise(graph, x.device, select_backend(None, x.device, dtype), self._options.config)
-        with intercepting():
-            return TimeAxes(graph, longer, field.period)
+    def check_length(self, frames: int) -> None:
+        if frames > self.longest:
+            raise Inexact(self._too_long)
 
-    def _engine(self, key: Hashable, instead: str, build: Callable[[], tuple[Graph, Any]], fuses: bool = True) -> Any:
-        """Return (engine, the second result of `build`). Return None for a stock model, or on failure (which warns)."""
-        if self._options and key not in self._engines:
-            self._engines[key] = None
-            try:
+    def periods_per_call(self, clips: int) -> int:
+        """Return the most periods of each of so many clips that one call should get, to bound its memory."""
+        budget = MAX_ELEMENTS.get(self.device.type, MAX_ELEMENTS["cpu"]) // self.field.largest // clips
+        return max(budget, 2 * self.field.span + 2 if self.field.is_local else self.field.min_periods)
+
+    def periods_per_step(self, clips: int) -> int:
+        return int(min(self.periods_per_call(clips), self._streamed.max_periods))
+
+    # Streams
+
+    @functools.cached_property
+    def _single_shape(self) -> tuple[int, ...]:
+        """The shape of the result for one clip, without its time axis. The model may squeeze its batch axis."""
+        shapes = self.analysis.shapes
+        return shapes.shape(self.analysis.output, shapes.run(1, shapes.periods * shapes.period))[:-1]
+
+    def result_of(self, parts: list[Tensor], batch: int) -> Tensor:
+        """Join the samples for one push, of which there may be none."""
+        if not parts:
+            like, shape = example(self.analysis.output), self.analysis.shapes.shape_at(self.analysis.output, 0, batch)
+            parts = [torch.empty(*shape[:-1], 0, dtype=like.dtype, device=like.device)]
+        y = parts[0].contiguous() if len(parts) == 1 else torch.cat(parts, -1)
+        return y.view(*self._single_shape, y.shape[-1]) if batch == 1 and y.ndim != len(self._single_shape) + 1 else y
+
+    def _backend(self) -> str:
+        return "torch" if runtime.why_no_kernel(self.device, self.dtype) else select_backend(None, self.device, self.dtype)
+
+    def _build(self, backend: str) -> Callable[..., Tensor]:
+        graph = self._graphs.pop(backend, None) or StreamGraph(self.analysis, self._windows, self.pool, backend).graph
+        if backend == "torch":  # with no checksum, all that depends on the weights is computed in every call
+            program = Program(graph)
+            return lambda inputs, starts_clip: program(inputs)[0].clone()
+        if self.options:
+            graph = optimise(graph, self.device, backend, self.options.config)
+        norms = WeightNorms(part for root in self.roots for part in root.modules())
+        frozen, fuses = bool(self.options and self.options.frozen), bool(self.options)
+        return StreamEngine(self.pool, graph, self.device, frozen=frozen, fuses=fuses, on_new_weights=norms.update).run
+
+    def step(self, x: Tensor, rows: np.ndarray, step: Step, *, starts_clip: bool) -> Tensor:
+        """Return the output's chunk for a batch of streams. `kernels/streaming/reference.py` describes `rows`."""
+
+        def on(backend: str) -> Tensor:
+            if backend not in self.engines:
                 with torch.inference_mode(False), torch.no_grad():
-                    graph, more = build()
-                roots: Any = [reference() for reference, _, _ in self._roots]
-                norms = WeightNorms(part for root in roots for part in root.modules())
-                frozen = self._options.frozen
-                engine = Engine(graph, self.like.device, frozen=frozen, fuses=fuses, on_new_weights=norms.update)
-                self._engines[key] = engine, more
-            except Declined as declined:
-                warn_of(declined.reason, instead)
-            except runtime.BackendError as error:
-                warn_of(Reason("no_backend", (str(error),)), instead)
-            except GuardFailure:
-                warn_of(Reason("branches_on_length"), instead)
-        return self._engines.get(key)
+                    self.engines[backend] = self._build(backend)
+            return self.engines[backend](inputs, starts_clip=starts_clip)
 
-    def stateful_engine(self, model: Model, batch: int) -> tuple[Engine, list[Tensor]] | None:
-        """Return an engine that carries each layer's state, and the initial state. It is tested against a whole run."""
-
-        def build() -> tuple[Graph, list[Tensor]]:
-            graph, first = with_stream_state(time := self._time_axes(model, batch), field.delay)
-            program, state, parts = Program(graph), first, []
-            with intercepting():
-                for chunk in time.x.tensor_split([(time.periods - n) * field.period for n in (5, 4)], -1):
-                    y, *state = program([chunk.contiguous(), *state])
-                    parts.append(y)
-            found = torch.cat(parts, -1)[..., field.delay + field.left_halo :]
-            expected = time.evaluate(time.graph.outputs[0])[..., field.left_halo :][..., : found.shape[-1]]
-            if mismatches(found, expected, field.tolerance).float().mean() > 0.1:
-                raise decline("rewrite_differs")
-            return graph, first
-
-        field = self.field
-        return self._engine(batch, "each push recomputes its context", build)
-
-    def masked_engine(self, model: Model) -> tuple[Engine, Masking] | None:
-        """Return an engine for padded batches, and its Masking. It is checked against a call on a shorter clip."""
-
-        def build() -> tuple[Graph, Masking]:
-            if select_backend(None, self.like.device, torch.float32) != "triton":
-                raise decline("masks_need_triton")
-            if field.period > 1:
-                raise decline("downsamples")
-            _check_maskable(time := self._time_axes(model, 2))
-            graph = time.graph
-            masking = Masking(mask_padding(graph, time.axes), set(time.axes.values()), time.axes[graph.outputs[0]])
-            with intercepting():
-                (found,) = Program(graph)([time.x, masking.table_for([time.periods, time.periods - 3], time.x.device)])
-                expected = model(time.x[1:, ..., :-3].contiguous())
-            if mismatches(found[1:, ..., : expected.shape[-1]], expected, 2 * field.tolerance).float().mean() > 0.1:
-                raise decline("rewrite_differs")
-            return graph, masking
-
-        field = self.field
-        # A compiled fusion group could not be checked on a masked batch, whose padding is arbitrary.
-        return self._engine("masked", "run_batched computes the end of each clip twice", build, fuses=False)
+        inputs = x, torch.from_numpy(rows).to(self.device, non_blocking=True), step
+        if runtime.why_no_kernel(self.device, self.dtype):
+            return on("torch")
+        return runtime.run_on_backend(None, self.device, self.dtype, on)
 
 
-def plan_for(model: Model, like: Tensor) -> Plan:
-    """Return the plan for inputs like `like`. A module's plan is cached while its guards hold; a function's is not."""
-    owner, method = owner_of(model)
-    if owner is None:
-        return Plan(model, like)
-    state, key = state_of(owner), (method, like.shape[1:-1], like.dtype, like.device)
-    if (known := state.plan) is None or known[0] != key or not known[1].holds():
-        known = state.plan = key, Plan(model, like)
-    return known[1]
+def _example(frames: Tensor, axis: int) -> Tensor:
+    """Return one clip of two frames. For codes, these are each codebook's lowest and highest, which are surely valid."""
+    clip = frames.narrow(axis, 0, 1)
+    if frames.is_floating_point() or not frames.shape[-1]:
+        return (torch.ones(2) if frames.is_floating_point() else torch.arange(2)).to(frames).expand(*clip.shape[:-1], 2)
+    low, high = clip.amin(-1), clip.amax(-1)
+    return torch.stack([low, torch.where(high > low, high, low ^ 1)], -1)
+
+
+def _takes_batch(model: Model, frames: Frames) -> bool:
+    """Return whether the model runs on a batch along this axis. It is left as it was."""
+    modules = owner.modules() if (owner := owner_of(model)[0]) is not None else ()
+    with contextlib.suppress(Exception), restored(modules), intercepting():
+        call_model(model, frames.make(BATCH, 64))
+        return True
+    return False
+
+
+def known_plans(model: Model) -> dict[Hashable, Plan] | weakref.WeakValueDictionary[Hashable, Plan]:
+    """Return the plans for a module, which last as long as it does; or those for functions, which a stream must hold."""
+    return _plans_of_functions if (owner := owner_of(model)[0]) is None else state_of(owner).plans
+
+
+def plan_for(model: Model, frames: Tensor) -> Plan:
+    """Return the plan for inputs like `frames`, which is cached while its guards hold.
+
+    The batch axis is the first. If there are four axes and the first has size 1, it may be the second, as for EnCodec.
+    """
+    axes, plans = (0, 1) if frames.ndim == 4 and len(frames) == 1 else (0,), known_plans(model)
+    keys = {axis: (identity_of(model), axis, frames.narrow(axis, 0, 1).shape[:-1], frames.dtype, frames.device) for axis in axes}
+    with _lock, torch.inference_mode(False), torch.no_grad():
+        for key in keys.values():
+            if (plan := plans.get(key)) and plan.holds():
+                return plan
+        for axis, key in keys.items():
+            plans.pop(key, None)
+            if axis == axes[-1] or _takes_batch(model, Frames(_example(frames, axis), axis)):
+                plan = plans[key] = Plan(model, Frames(_example(frames, axis), axis))
+                break
+    return plan

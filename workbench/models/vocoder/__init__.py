@@ -16,7 +16,7 @@ from ...graph.module_state import convolutions_in, original_class, weights_of
 from ...kernels._common import torch_internals
 from ...patch import Patch
 from ...reasons import Reason, bypass
-from ..state import GraphOptions, activation_of, clones_in_trace, fast_path_class, installed_state, state_of
+from ..state import GraphOptions, activation_of, fast_path_class, installed_state, state_of
 from .network import Network, fallback_of
 
 _METHODS = ("encode", "decode", "infer", "inference")  # the methods that run such models, besides `__call__`
@@ -70,8 +70,6 @@ def _fast_path(method: str, module: nn.Module, /, *args: Any, **kwargs: Any) -> 
     # A DataParallel replica has the state of its source.
     if torch.compiler.is_compiling() or (network := installed_state(module)).module() is not module:
         raise bypass()
-    if (clones := clones_in_trace.get()) and module in clones:
-        return getattr(clones[module], method)(*args, **kwargs)
     return network.call(module, method, args, kwargs)
 
 
