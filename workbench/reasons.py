@@ -112,7 +112,7 @@ SENTENCES = {
         "stream, and start a new clip",
     },
     "Streams and padded batches": {
-        "mixes_time": "{layer} mixes time steps in a way that cannot be followed",
+        "mixes_time": "{layer} uses {} in a way that cannot be followed along time",
         "no_backend": "our kernels cannot run ({})",
         "branches_on_length": "its code branches on the length",
         "not_masked": "{layer} mixes time steps, and is not one of our kernels",

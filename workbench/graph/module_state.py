@@ -4,9 +4,10 @@ import contextlib
 import copy
 import inspect
 import logging
+import sys
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
-from types import ModuleType
+from types import CodeType, FrameType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -49,6 +50,20 @@ def convolutions_in(module: nn.Module) -> list[nn.Module]:
 def weights_of(module: nn.Module) -> list[Tensor]:
     """Return the parameters and the buffers, since `remove_parametrizations` may leave a weight as a buffer."""
     return [*module.parameters(), *module.buffers()]
+
+
+def running_modules(below: CodeType) -> list[nn.Module]:
+    """Return the modules that have a method running in this thread, inside the function with this code, innermost first.
+
+    Only global hooks could otherwise find the modules that a function calls, and those would disturb other threads.
+    """
+    found: list[nn.Module] = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_code is not below:
+        if frame.f_code.co_varnames[:1] == ("self",) and isinstance(owner := frame.f_locals.get("self"), nn.Module):
+            found.append(owner)
+        frame = frame.f_back
+    return found
 
 
 def own_attributes(module: nn.Module) -> dict[str, Any]:

@@ -33,7 +33,7 @@ def dense(value: Any) -> Any:
     return map_leaves(lambda leaf: leaf.contiguous().clone() if isinstance(leaf, Tensor) else leaf, value)
 
 
-def _on_meta_device(function: Callable[..., Any], name: str, args: Any, kwargs: Any) -> Any:
+def _on_meta_device(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Return the result's shapes. If the function returns its first argument, so does this."""
 
     def moved(leaf: Any) -> Any:
@@ -45,9 +45,6 @@ def _on_meta_device(function: Callable[..., Any], name: str, args: Any, kwargs: 
         return torch.empty(leaf.shape, dtype=torch.float32 if is_cast else leaf.dtype, device="meta")
 
     given, named = map_leaves(moved, (args, kwargs))
-    if name in RECURRENT:  # it would run every time step
-        y, *states = function(given[0].narrow(axis := int(given[-1]), 0, 1), *given[1:])
-        return y.expand(*given[0].shape[: axis + 1], *y.shape[axis + 1 :]), *states
     result = function(*given, **named if tensors_in((args, kwargs)) else named | {"device": "meta"})
     return args[0] if args and result is given[0] else result
 
@@ -57,8 +54,13 @@ def without_values(function: Callable[..., Any], name: str, args: Any, kwargs: A
     operands, run = tensors_in((args, kwargs)), functools.partial(function, *args, **kwargs)
     if operands and not any(each.ndim for each in operands) and not name.startswith("new"):
         return run()
+    if name in RECURRENT:  # the meta device would run every time step
+        x, states = args[0], tensors_in(args[1])
+        if states[0].shape[1] != x.shape[not args[8]]:
+            raise ValueError("the hidden state is for another batch")
+        return stand_in((*x.shape[:2], states[0].shape[2] * (1 + args[7])), x.dtype, x.device), *dense(states)
     try:
-        result = _on_meta_device(function, name, args, kwargs)
+        result = _on_meta_device(function, args, kwargs)
     except Exception:
         if any(each.numel() > _MAX_RUN for each in operands):
             raise

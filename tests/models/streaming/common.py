@@ -1,11 +1,21 @@
+import copy
 import itertools
 import random
 
+import pytest
 import torch
 from torch import nn
 
 import workbench as wb
 from tests.models.vocoder.small import Layer
+
+stock_and_fast = pytest.mark.parametrize("fast", [False, True], ids=["stock", "accelerated"])
+
+
+def maybe_accelerated(model, fast):
+    if fast:
+        wb.accelerate(model := copy.deepcopy(model))
+    return model
 
 
 def streamed(stream, x, seed=0, sizes=(0, 1, 1, 3, 8, 30)):
@@ -26,6 +36,11 @@ def around(middle, device="cpu"):
     """Two convolutions, with a module or a function between them."""
     middle = middle if isinstance(middle, nn.Module) else Layer(lambda _, x, function=middle: function(x))
     return nn.Sequential(nn.Conv1d(3, 4, 3, padding=1), middle, nn.Conv1d(4, 2, 3, padding=1)).to(device).eval()
+
+
+class Recurrent(nn.GRU):
+    def forward(self, x):
+        return super().forward(x.mT)[0].mT
 
 
 class Attention(nn.Module):

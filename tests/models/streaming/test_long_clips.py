@@ -42,7 +42,7 @@ each_way = pytest.mark.parametrize("how", ["tiled", "streamed"])
         lambda x: 2 * x if x.shape[-1] > 700 else x,
         lambda x: x if x.size(2) / 100 <= 7.0 else -x,
         lambda x: 2 * x if x.shape[2] // 701 else x,
-        lambda x: x * (700 / max(700, x.numel() / 4)),
+        lambda x: x * (700 / max(700, x[0].numel() / 4)),
         lambda x: torch.cat([F.avg_pool1d(part, 3, 1, 1) for part in x.split(700, -1)], -1),
         _in_chunks,
         _faded,
@@ -68,13 +68,26 @@ def test_a_branch_on_the_length_limits_the_clip(device, how, middle):
         lambda x: x + (_time(x) - 3000).clamp(min=0),
         lambda x: x + 1e-7 * torch.ones_like(x).cumsum(-1),
         lambda x: x * TABLE[: x.shape[-1]].to(x).pow(0.01),
-        lambda x: x + torch.from_numpy(1e-7 * np.arange(x.shape[-1])).to(x),
-        lambda x: x * (1 + 1e-8 * x.shape[-1]),
+        lambda x: x + torch.arange(3, x.shape[-1] / 2 + 3, 0.5).to(x).sin(),
     ],
 )
-def test_a_slow_drift_is_refused(device, how, middle):
-    with pytest.raises(ValueError, match=r"1 \(Layer\) computes with the position in the clip"):
-        _run(how, around(middle, device), torch.randn(1, 3, 4000, device=device))
+def test_what_depends_on_the_position_is_carried_on(device, how, middle):
+    model, x = around(middle, device), torch.randn(2, 3, 4000, device=device)
+    assert_near(_run(how, model, x), model(x), 1e-6)
+
+
+@each_way
+@pytest.mark.parametrize(
+    ("middle", "message"),
+    [
+        (lambda x: x + torch.from_numpy(1e-7 * np.arange(x.shape[-1])).to(x), "takes another branch in clips of more"),
+        (lambda x: x * (1 + 1e-8 * x.shape[-1]), "computes with the clip's length"),
+        (lambda x: x * TABLE[: x.shape[-1]].to(x), "takes another branch in clips of more than 5000 frames"),
+    ],
+)
+def test_a_slow_drift_that_cannot_be_followed_is_refused(device, how, middle, message):
+    with pytest.raises(ValueError, match=rf"1 \(Layer\) {message}"):
+        _run(how, around(middle, device), torch.randn(1, 3, 5001, device=device))
 
 
 @pytest.mark.parametrize(

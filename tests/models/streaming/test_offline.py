@@ -10,10 +10,9 @@ from torch import nn
 import workbench as wb
 from tests.conftest import GPU
 from tests.helpers import assert_near
-from tests.models.streaming.common import around
-from tests.models.streaming.test_stream import maybe_accelerated, stock_and_fast
+from tests.models.streaming.common import Attention, Recurrent, around, maybe_accelerated, stock_and_fast
 from tests.models.vocoder.small import small
-from workbench.models.streaming import offline
+from workbench.models.streaming import offline, plan
 
 MODELS = {
     "decoder": lambda: small("cpu")[0],
@@ -33,6 +32,19 @@ def test_tiles_equal_one_call_and_keep_to_their_size(device, name, fast, frames,
     assert_near(wb.run_tiled(maybe_accelerated(model, fast), x, max_frames=max_frames), model(x), 1e-5)
     assert max(sizes) <= max_frames
     assert ("running:" in capsys.readouterr().err) == (frames > max_frames)
+
+
+@stock_and_fast
+@pytest.mark.parametrize("progress", [False, True])
+def test_tiles_and_batches_carry_state(device, fast, progress, monkeypatch, capsys):
+    monkeypatch.setattr(offline, "_BATCHED_DEVICES", ("cpu", "cuda"))
+    model = around(nn.Sequential(Attention(20), Recurrent(4, 4, batch_first=True)), device)
+    x, ours = torch.randn(2, 3, 333, device=device), maybe_accelerated(model, fast)
+    assert_near(wb.run_tiled(ours, x, max_frames=50, progress=progress), model(x), 1e-5)
+    assert ("running:" in capsys.readouterr().err) == progress
+    clips = [x[0, :, :frames] for frames in (2, 200, 31, 190)]
+    for result, clip in zip(wb.run_batched(ours, clips), clips, strict=True):
+        assert_near(result, model(clip[None])[0], 1e-5)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
@@ -56,9 +68,10 @@ def test_the_default_tile_bounds_memory(python):
 
 
 def test_the_default_tile_follows_the_widest_layer(monkeypatch):
-    monkeypatch.setitem(offline._MAX_ELEMENTS, "cpu", 6400)
+    monkeypatch.setitem(plan.MAX_ELEMENTS, "cpu", 6400)
     model, sizes = nn.Sequential(nn.ConvTranspose1d(1, 16, 4, 4), nn.Conv1d(16, 1, 3)), []
-    model[0].register_forward_hook(lambda module, given, y: sizes.append(y.numel()))
+    call = offline.call_model
+    monkeypatch.setattr(offline, "call_model", lambda model, x: sizes.append(model[0](x).numel()) or call(model, x))
     wb.run_tiled(model, torch.randn(1, 1, 1000))
     assert max(sizes) == 6400
 

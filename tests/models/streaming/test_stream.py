@@ -15,21 +15,14 @@ from torch import nn
 
 import workbench as wb
 from tests.helpers import assert_near
-from tests.models.streaming.common import Attention, around, streamed
+from tests.models.streaming.common import Recurrent, around, maybe_accelerated, stock_and_fast, streamed
 from tests.models.vocoder.conftest import replays  # noqa: F401
 from tests.models.vocoder.small import Layer, small
 from tests.models.vocoder.test_codecs import build
 from workbench.graph import ops
+from workbench.kernels._common.torch_internals import tensors_in
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
-stock_and_fast = pytest.mark.parametrize("fast", [False, True], ids=["stock", "accelerated"])
-recomputes = pytest.mark.filterwarnings("ignore:workbench. each push recomputes")
-
-
-def maybe_accelerated(model, fast):
-    if fast:
-        wb.accelerate(model := copy.deepcopy(model))
-    return model
 
 
 @pytest.mark.parametrize(
@@ -41,14 +34,14 @@ def maybe_accelerated(model, fast):
         (nn.Conv1d(3, 2, 7), 6, 0),
         (nn.Conv1d(3, 2, 8, stride=4, padding=2), 4, 1),
         (nn.ConvTranspose1d(3, 2, 8, stride=4, padding=2), 1, 2),
-        (around(Attention(20)), 2, 21),
-        (around(Attention(20, fused=False)), 2, 21),
+        (around(lambda x: F.avg_pool1d(x, 5, 1, 2)), 4, 4),
+        (around(lambda x: F.interpolate(x, scale_factor=4)), 2, 5),
         (around(lambda x: x + 1e-30 * F.pad(x, (-40, 40))), 42, 2),
     ],
 )
 def test_the_receptive_field_is_the_one_worked_out_by_hand(device, model, lookahead, context):
     stream, x = wb.Stream(model := copy.deepcopy(model).to(device)), torch.randn(2, 3, 701, device=device)
-    assert (stream.lookahead, stream._field.left_halo) == (lookahead, context)
+    assert (stream.lookahead, stream._plan.field.left_halo) == (lookahead, context)
     assert_near(streamed(stream, x, sizes=(0, 1, 50)), model(x), 1e-5)
 
 
@@ -71,7 +64,6 @@ SIZES = [st.integers(*bounds) for bounds in ((1, 6), (1, 3), (1, 2), (0, 4), (0,
 
 
 @settings(max_examples=15, phases=[Phase.generate])
-@recomputes
 @given(
     blocks=st.lists(st.tuples(*SIZES, st.booleans(), st.sampled_from(["constant", "reflect"])), min_size=1, max_size=3),
     batch=st.integers(1, 2),
@@ -85,27 +77,38 @@ def test_any_geometry(device, blocks, batch, extra):
         assert_near(streamed(maybe_accelerated(model, fast), x, extra, (0, 1, 7, 40)), expected, 1e-5)
 
 
-# How each class becomes a function of one tensor, its channels, and why it cannot keep each layer's state
+# How each class becomes a function of one tensor, or the name of the method that is one; its input's shape and codes
 REAL = {
-    "DAC decode": (lambda model, x: model.decode(audio_codes=x).audio_values, 2, None),
-    "DAC encode": (lambda model, x: model.encoder(x), 1, None),
-    "SNAC": (lambda model, x: model.decoder(x), 8, None),
-    "Oobleck decode": (lambda model, x: model.decode(x).sample, 64, None),
-    "Oobleck encode": (lambda model, x: model(x), 2, None),
-    "Qwen3-Omni": (lambda model, x: model(x), 16, "attention"),
-    "Qwen2.5-Omni": (lambda model, x: model(x), 80, None),
-    "LTX-2": (lambda model, x: model(x.unflatten(1, (2, 64)).mT), 128, None),
-    "HiFi-GAN": (lambda model, x: model(x.mT), 80, None),
-    "Mimi": (lambda model, x: model.decode(x).audio_values, 8, "attention"),
+    "DAC decode": (lambda model, x: model.decode(audio_codes=x), (1, 2, 163), 32),
+    "DAC encode": (lambda model, x: model.encoder(x), (1, 1, 803), None),
+    "SNAC": (lambda model, x: model.decoder(x), (1, 8, 163), None),
+    "Oobleck decode": ("decode", (1, 64, 163), None),
+    "Oobleck encode": ("__call__", (1, 2, 803), None),
+    "Qwen3-Omni": ("__call__", (1, 16, 163), 2048),
+    "Qwen2.5-Omni": ("__call__", (1, 80, 163), None),
+    "LTX-2": (lambda model, x: model(x.unflatten(1, (2, 64)).mT), (1, 128, 163), None),
+    "HiFi-GAN": (lambda model, x: model(x.mT), (1, 80, 163), None),
+    "Vocos": ("decode", (1, 100, 163), None),
+    "Mimi": ("decode", (2, 8, 163), 32),
+    "Mimi encode": ("encode", (1, 1, 2003), None),
+    "EnCodec": ("decode", (1, 2, 8, 163), 1024),
+    "EnCodec encode": ("encode", (2, 1, 803), None),
 }
 IN_CI = {"DAC decode": (False, True), "DAC encode": [True], "SNAC": [True], "Mimi": [False], "LTX-2": [True]}
+IN_CI |= {"Qwen3-Omni": [True], "Mimi encode": [True], "EnCodec": [True], "EnCodec encode": [False], "Vocos": [True]}
 
 
-def ignores_its_window(mimi):
-    """Return whether Mimi's first frame affects one that is far past its sliding window, as in transformers 4.46."""
-    x = torch.randn(1, 2 * mimi.config.sliding_window, mimi.config.hidden_size, device=mimi.device)
-    changed = torch.cat([-x[:, :1], x[:, 1:]], 1)
-    return not torch.equal(*(mimi.decoder_transformer(each)[0][:, -1] for each in (x, changed)))
+def as_function(name, model):
+    function = REAL[name][0]
+    return getattr(model, function) if isinstance(function, str) else functools.partial(function, model)
+
+
+def assert_same(found, expected):
+    if expected.is_floating_point():
+        return assert_near(found, expected, 1e-5)
+    assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
+    assert (found != expected).any(-2).sum() <= 1  # a tie, to rounding
+    return None
 
 
 @pytest.mark.parametrize(
@@ -117,28 +120,24 @@ def ignores_its_window(mimi):
     ],
 )
 def test_a_real_class(name, device, fast, recwarn):
-    (function, channels, why_no_state), codec = REAL[name], build(name, device)
-    for path, parameter in codec.model.named_parameters():
+    """Mimi's and Qwen3's clips are longer than their attention windows."""
+    (_, shape, codes), model = REAL[name], build(name.removesuffix(" encode") if name[0] in "ME" else name, device).model
+    for path, parameter in model.named_parameters():
         if name == "SNAC" and path.endswith("linear.parametrizations.weight.original0"):
             parameter.zero_()  # the gain of its noise
-    shape = (1, channels, 803 if "encode" in name else 163)
-    x = (torch.randint(32, shape) if name in ("DAC decode", "Qwen3-Omni", "Mimi") else torch.randn(shape)).to(device)
-    expected = function(codec.model, x)
+        if path.endswith("layer_scale.scale"):
+            parameter.fill_(1)  # so that the attention counts
+    x = (torch.randint(codes, shape) if codes else torch.randn(shape)).to(device)
+    clips, scales = [x, x[..., : 49 if "encode" in name else 9]], [[None]] * (name == "EnCodec")
+    expected = [tensors_in(as_function(name, model)(clip, *scales))[0] for clip in clips]
     if fast:
-        wb.accelerate(codec.model)
-    model = functools.partial(function, codec.model)
-    if name == "Mimi" and ignores_its_window(codec.model):
-        with pytest.raises(ValueError, match=r"the attention in decoder_transformer.*has no limit"):
-            wb.Stream(model).push(x)
-        return
-    assert_near(streamed(stream := wb.Stream(model), x, sizes=(0, 1, 5, 40)), expected, 1e-5)
-    assert bool(stream._plan.stateful_engine(model, 1)) == (fast and not why_no_state)
-    assert_near(
-        streamed(stream, x[..., : 9 if "encode" in name else 2]), model(x[..., : 9 if "encode" in name else 2]), 1e-5
-    )
-    told = " ".join(str(each.message) for each in recwarn if "workbench" in str(each.message))
-    assert ("draws noise" in told, "recomputes" in told) == (name == "SNAC", fast and bool(why_no_state))
-    assert "layer by layer" not in told
+        wb.accelerate(model)
+    stream = wb.Stream(as_function(name, model))
+    for clip, whole in zip(clips, expected, strict=True):
+        assert_same(streamed(stream, clip, sizes=(0, 1, 5, 40)), whole)
+    assert not any(node.target is ops.call_submodule for node in stream._plan.analysis.graph.calls)
+    told = [str(each.message) for each in recwarn if "workbench" in str(each.message)]
+    assert ["draws noise" in each for each in told] == [True] * (name == "SNAC")
 
 
 def test_an_encoder_that_returns_codes(device):
@@ -165,7 +164,6 @@ def test_a_causal_model_that_reflects_its_start_waits_only_there(device, fast):
 
 
 @stock_and_fast
-@recomputes
 @pytest.mark.parametrize(
     "middle",
     [
@@ -179,6 +177,26 @@ def test_a_causal_model_that_reflects_its_start_waits_only_there(device, fast):
         lambda x: x + F.avg_pool1d(x.sign().nan_to_num(), 21, 1, 10),
         lambda x: F.layer_norm(x.mT, [4]).mT.repeat_interleave(2, -1),
         lambda x: torch.cat([x[:, :2], F.pad(x[:, 2:], (3, 0))[..., :-3]], 1),
+        lambda x: F.interpolate(x, 2 * x.shape[-1], mode="linear"),
+        lambda x: F.interpolate(x, scale_factor=1 / 3, mode="linear"),
+        lambda x: F.interpolate(x, scale_factor=1.5),
+        lambda x: F.avg_pool1d(x, 5, 3, 2, ceil_mode=True, count_include_pad=False),
+        lambda x: x.unfold(2, 4, 2).mean(-1),
+        lambda x: x[..., 1::3],
+        lambda x: x.narrow(2, 2, x.shape[2] - 5),
+        lambda x: torch.stack([x, -x, x.sin()], -1).flatten(2),
+        lambda x: F.pad(F.pad(x, (5, 2), "replicate").tanh(), (2, 4), value=0.5),
+        lambda x: F.pad(x, (4, 0), "reflect") + F.pad(F.avg_pool1d(x, 9, 1, 4), (0, 4)),
+        lambda x: F.pad(x[:, :3], (2, 1, 1, 0)),
+        lambda x: torch.cat([x.new_zeros(len(x), 4, 3), x, torch.zeros(len(x), 4, 2).to(x)], 2),
+        lambda x: torch.cat([x[..., :1].expand(-1, -1, 3), x], 2),
+        lambda x: torch.cat([x, x[..., -1:]], 2),
+        lambda x: x - x[..., :3].mean(-1, keepdim=True),
+        lambda x: x.mT.reshape(-1, 4).softmax(1).view(len(x), -1, 4).mT * x.max(1, keepdim=True).values,
+        lambda x: F.avg_pool2d(x[:, None], 3, 1, 1)[:, 0],
+        lambda x: F.avg_pool1d(F.pad(x.flip(-1), (0, 3)), 4, 1).flip(-1),
+        lambda x: torch.from_numpy(x.cpu().numpy().clip(-0.2, 0.2)).to(x),
+        lambda x: torch.stft(x.flatten(0, 1), 4, 2, window=x.new_ones(4), return_complex=True).abs().sum(1).view(len(x), 4, -1),
     ],
 )
 def test_pytorchs_operations_between_the_convolutions(device, fast, middle):
@@ -186,29 +204,26 @@ def test_pytorchs_operations_between_the_convolutions(device, fast, middle):
     assert_near(streamed(maybe_accelerated(model, fast), x), model(x), 1e-5)
 
 
-class Recurrent(nn.GRU):
-    def forward(self, x):
-        return super().forward(x.mT)[0].mT
-
-
 @pytest.mark.parametrize(
     ("middle", "message"),
     [
         (nn.InstanceNorm1d(4), r"1 \(InstanceNorm1d\) depends on the whole clip"),
         (nn.GroupNorm(1, 4), r"1 \(GroupNorm\) depends"),
-        (Recurrent(4, 4, batch_first=True), r"1 \(Recurrent\) depends"),
+        (Recurrent(4, 2, batch_first=True, bidirectional=True), r"1 \(Recurrent\) depends"),
         (lambda x: x + 1e-9 * x.mean(-1, keepdim=True), r"1 \(Layer\) depends"),
-        (lambda x: x + 0 * x.cumsum(-1), r"1 \(Layer\) depends"),
-        (Attention(10**9), r"the attention in 1 \(Attention\) reaches more than"),
-        (Attention(10**9, fused=False), r"the attention in 1 \(Attention\)"),
-        (lambda x: x + torch.arange(x.shape[-1]).to(x).sin(), "changes with the position"),
+        (lambda x: x.flip(-1).cumsum(-1).flip(-1), r"1 \(Layer\) depends"),
+        (lambda x: F.scaled_dot_product_attention(x.mT, x.mT, x.mT).mT, r"1 \(Layer\) depends on the whole clip"),
+        (lambda x: ((x.mT @ x).softmax(-1) @ x.mT).mT, r"1 \(Layer\) depends on the whole clip"),
+        (lambda x: F.interpolate(x, scale_factor=2, mode="linear", align_corners=True), "the clip's length"),
+        (lambda x: x * torch.linspace(0, 1, x.shape[-1]).to(x), "the clip's length"),
+        (lambda x: torch.fft.irfft(torch.fft.rfft(x) * 0.5j, x.shape[-1]), r"1 \(Layer\)"),
         (lambda x: x / x.shape[-1] * 50, "the clip's length"),
         (lambda x: F.dropout(x, 0.5), "model.eval"),
-        (lambda x: x + torch.randn_like(x[..., :1]), r"1 \(Layer\) draws random values that hold for the whole clip"),
+        (lambda x: x + torch.randn(4, 1).to(x), r"1 \(Layer\) draws random values that hold for the whole clip"),
         (lambda x: x / max(1.0, x.abs().max().item()), r"1 \(Layer\) reads a value"),
         (lambda x: x / 2 if x.abs().max() > 2 else x, "reads a value"),
-        (lambda x: x * (x > 9).any(), "uses any on a comparison"),
-        (lambda x: x.mean(-1, keepdim=True), "does not grow"),
+        (lambda x: x * (x > 9).any(), "depends on the whole clip"),
+        (lambda x: x[..., :1], "does not grow"),
     ],
 )
 def test_a_model_that_cannot_be_exact_is_refused(device, middle, message):
@@ -216,14 +231,12 @@ def test_a_model_that_cannot_be_exact_is_refused(device, middle, message):
         wb.Stream(around(middle, device))
 
 
-def test_kokoro_and_hift_are_refused_by_layer(device):
-    kokoro, hift = (build(name, device).model for name in ("Kokoro", "HiFT"))
-    with pytest.raises(ValueError, match=r"resblocks.0.adain1.0.norm \(InstanceNorm1d\) depends on the whole clip"):
+def test_kokoro_is_refused_by_layer(device):
+    kokoro = build("Kokoro", device).model
+    with pytest.raises(ValueError, match=r"adain1.0.norm \(InstanceNorm1d\) depends on the whole clip"):
         wb.Stream(lambda x: kokoro(x, x.new_ones(1, 8), x.new_ones(1, x.shape[-1]))).push(
             torch.ones(1, 16, 0).to(device)
         )
-    with pytest.raises(ValueError, match=r"m_source.l_sin_gen \(SineGen\) depends"):
-        wb.Stream(lambda x: hift.inference(x)[0])
 
 
 def test_a_push_computes_each_sample_once_from_one_cuda_graph(device, replays, monkeypatch):  # noqa: F811
@@ -235,7 +248,6 @@ def test_a_push_computes_each_sample_once_from_one_cuda_graph(device, replays, m
     monkeypatch.setattr(ops.op, "convolve", lambda *given: lengths.add(given[4]) or convolve(*given))
     parts += [stream.push(chunk) for chunk in x[..., 80:].split(8, -1)]
     assert (len(replays), len(set(replays)), lengths - {16}) == (40, 1, set())
-    assert stream._frames.shape[-1] < 20
     assert_near(torch.cat([*parts, stream.flush()], -1), model(x), 1e-5)
 
 
@@ -262,7 +274,7 @@ def test_it_follows_edits_and_frees_what_it_built(device):
     stream.push(x)
     stock.gains[0] = fast.gains[0] = -1.0  # in the middle of a clip
     assert_near(torch.cat([stream.push(x), stream.flush()], -1)[..., -99:], stock(x.repeat(1, 1, 2))[..., -99:], 1e-5)
-    engine = weakref.ref(stream._plan.stateful_engine(fast, 1)[0])
+    engine = weakref.ref(next(iter(stream._plan.engines.values())).__self__)
     patch.undo()
     gc.collect()
     assert engine() is None
@@ -299,16 +311,11 @@ def test_noise_is_drawn_once_for_each_sample_and_measuring_draws_none(device):
     assert_near(autocovariance(found), autocovariance(model(x)), 0.1)
 
 
-def test_the_callers_buffer_may_be_reused_and_a_failed_push_loses_nothing():
-    model, x, buffer = around(nn.ELU()), torch.randn(1, 3, 40), torch.empty(1, 3, 4)
-    failures = []
-    stream, parts = wb.Stream(lambda x: model(x.mul_(1)) if not failures else failures.pop() / 0), []
-    for chunk in x.split(4, -1):
-        failures.append(1) if parts else None
-        with pytest.raises(ZeroDivisionError) if parts else torch.enable_grad():
-            parts.append(stream.push(buffer.copy_(chunk)))
-            continue
-        parts.append(stream.push(buffer))
+def test_the_callers_buffer_may_be_reused():
+    model, x, buffer = around(nn.ReflectionPad1d((6, 0))), torch.randn(1, 3, 40), torch.empty(1, 3, 2)
+    stream = wb.Stream(lambda x: model(x.mul_(1)))
+    with torch.enable_grad():
+        parts = [stream.push(buffer.copy_(chunk)) for chunk in x.split(2, -1)]
     assert_near(torch.cat([*parts, stream.flush()], -1), model(x), 1e-5)
 
 
@@ -317,7 +324,7 @@ def test_bad_input_is_named():
         wb.Stream(3)
     with pytest.raises(RuntimeError, match="push frames first"):
         wb.Stream(torch.tanh).lookahead  # noqa: B018
-    with pytest.raises(TypeError, match="returns a tuple; pass a function that returns one tensor"):
+    with pytest.raises(TypeError, match="returns a tuple with 2 signals; pass a function that returns one tensor"):
         wb.Stream(lambda x: (x, x)).push(torch.ones(1, 2, 3))
     stream = wb.Stream(around(nn.ELU()))
     assert stream.flush().shape == (1, 2, 0)

@@ -22,8 +22,8 @@ from ..stand_ins import dense
 from ..tracing.functions import EXPANDS, FILLS, RESHAPES, arguments, operands
 from .attention import ATTENTION, arguments_of
 from .measure import Measurer
-from .rules import Reach, Rule, Rules, Shift, Time
-from .shapes import BATCH, Frames, Shapes, no_rule
+from .rules import NORMS, Reach, Rule, Rules, Shift, Time
+from .shapes import BATCH, Frames, Shapes, is_opaque, no_rule
 
 _MAX_PERIOD = 1 << 14  # frames
 _STRIDES = {"conv1d": 3, "conv_transpose1d": 3, "avg_pool1d": 2, "max_pool1d": 2, "stft": 2, "istft": 2, "unfold": 3}
@@ -107,9 +107,8 @@ class Analysis:
     def __init__(self, graph: Graph, frames: Frames, period: int, periods: int) -> None:
         self.graph, self.shapes = graph, Shapes(graph, frames, period, periods)
         (self.input,), (self.output,) = graph.inputs, graph.outputs
-        if any(meta(node).operation == "module" or "::" in meta(node).operation for node in graph.calls):  # noqa: SIM102
-            if (factor := periods_per_step(self.shapes)) > 1:
-                raise LongerPeriod(factor)
+        if any(map(is_opaque, graph.calls)) and (factor := periods_per_step(self.shapes)) > 1:
+            raise LongerPeriod(factor)
         self.nodes = ancestors(self.shapes.nodes, [self.output], self.operands)
         self.times = {self.input: Time(frames.example.ndim - 1, period, 0)}
         self.rules, self.delays, self._halos = {self.input: Rule("input")}, {self.input: 0}, {self.input: 0}
@@ -117,7 +116,10 @@ class Analysis:
         self.min_periods, self._largest, self.draws_noise = 1, 1.0, False
         self.limits: dict[Node, float] = {}  # the most frames for which a node does what it does in a short clip
         self._rules = Rules(self.shapes, self.times)
-        for node in self.nodes[1:] if self.input in self.nodes else self.nodes:
+        for node in self.nodes:  # these come first, as they are the commonest cause of a refusal
+            if meta(node).operation in NORMS and (axes := self.shapes.changing_axes(x := node.args[0], self.shapes.longer)):
+                Rules(self.shapes, {x: Time(axes[0], 0, 0)}).rule_for(node, [x])
+        for node in self.nodes:
             self._visit(node)
         time = self.times.get(self.output)
         if not time or time[::3] != (len(self.shapes.shape(self.output)) - 1, 1) or self.output not in self.signals:
@@ -153,8 +155,8 @@ class Analysis:
     # One node
 
     def _visit(self, node: Node) -> None:
-        if meta(node).static:
-            return
+        if meta(node).static or node is self.input:
+            return None
         given, axes = self.operands(node), self.shapes.changing_axes(node, self.shapes.longer)
         sources = [each for each in given if each in self.times]
         if meta(node).random or not self.signals.isdisjoint(given):
@@ -165,6 +167,8 @@ class Analysis:
         if rule and rule.kind == "head":
             self.rules[node] = rule
             return self._wait_for(sources[0], rule.details)
+        if rule:
+            self._check_period(rule)
         if len(axes) != 1:
             raise decline("unbounded", layer=meta(node).layer) if not rule and not axes else no_rule(node)
         self.times[node] = time = self._time(node, axes[0], rule)
@@ -173,6 +177,7 @@ class Analysis:
             rates = Fraction(time.rate, self.times[sources[0]].rate)
             rule = rule._replace(reach=Reach(rates.numerator - 1, rates.denominator - 1, *rates.as_integer_ratio()))
             rule = rule._replace(kind="framewise") if rates == 1 else rule
+        self._check_period(rule)
         self.rules[node] = rule
         if rule.kind not in ("framewise", "arange", "table") and not (rule.kind == "shift" and not rule.details.mode):
             self.signals.add(node)
@@ -193,12 +198,15 @@ class Analysis:
             raise no_rule(node)
         return Time(axis, growth // fold, (shape[axis] - growth * self.shapes.periods) // fold, fold)
 
+    def _check_period(self, rule: Rule) -> None:
+        for rate in [self.times[source].rate for source in rule.sources]:
+            if rate % rule.reach.down:
+                raise LongerPeriod(rule.reach.down // math.gcd(rule.reach.down, rate))
+
     def _check_rates(self, node: Node, rule: Rule) -> None:
         """Check that the shapes agree with the rule, and that no clip is mixed with another."""
         time, reach = self.times[node], rule.reach
         for source in rule.sources:
-            if self.times[source].rate % reach.down:
-                raise LongerPeriod(reach.down // math.gcd(reach.down, self.times[source].rate))
             is_same = rule.kind != "framewise" or self.times[source][2:] == time[2:] or meta(node).operation in RESHAPES
             if self.times[source].rate * reach.up != time.rate * reach.down or not is_same:
                 raise no_rule(node)
@@ -213,7 +221,7 @@ class Analysis:
         name = meta(node).operation
         if rule.kind not in ("framewise", "local") or name in (*RESHAPES, *EXPANDS, "interpolate"):
             return
-        given = operands(node) if name in FILLS else (node.args, node.kwargs)
+        given = operands(node) if name in (*FILLS, *ops.NOISE) else (node.args, node.kwargs)
         sizes = [each for each in nodes_in(given) if self.shapes.is_size(each)]
         if self.shapes.varies(sizes, self.shapes.longer):
             is_arithmetic = name.strip("_") not in (*_COMPARISONS, "module", "getitem", "repeat")

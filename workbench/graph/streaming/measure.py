@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -83,7 +84,7 @@ class Measurer:
     def __init__(self, function: Callable[[Tensor], Tensor], example: Tensor, up: int, down: int, layer: str) -> None:
         self._function, self._example, self._up, self._down, self._layer = function, example, up, down, layer
         self._dtypes, self._largest, self._widest_filter, self._noise = {example.dtype}, 0, 0.0, list[int]()
-        self._generator, self._is_positive = torch.Generator().manual_seed(0), False
+        self._generator, self._is_positive = np.random.default_rng(0), False  # PyTorch's noise is turned off
 
     def _observe(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
         if name == "convolution":
@@ -103,8 +104,8 @@ class Measurer:
         """Return time steps of the example if it holds codes, and else noise."""
         x, shape = self._example, (*self._example.shape[:-1], length)
         if not (x.is_floating_point() or x.is_complex()):
-            return x.gather(-1, torch.randint(x.shape[-1], shape, generator=self._generator, device="cpu").to(x.device))
-        values = torch.randn(shape, generator=self._generator, device="cpu")
+            return x.gather(-1, torch.from_numpy(self._generator.integers(x.shape[-1], size=shape)).to(x.device))
+        values = torch.from_numpy(self._generator.standard_normal(shape, np.float32))
         return (values.abs() + 0.01 if self._is_positive else values).to(x)
 
     def _wrong(self, found: Tensor, expected: Tensor) -> Tensor:
@@ -150,19 +151,20 @@ class Measurer:
         pattern, inputs, outputs = self._random(4 * period * self._down), 4 * period * self._down, 4 * period * self._up
         margin = cdiv(margin, outputs) * outputs
 
-        def middle(count: int) -> Tensor:
-            y = self._call(pattern.tile(cdiv(count, inputs))[..., :count])
-            return y[..., margin : y.shape[-1] - margin]
+        def call(count: int) -> Tensor:
+            return self._call(pattern.tile(cdiv(count, inputs))[..., :count])
 
         def differs(count: int) -> bool:
+            expected = call(short + (count - short) % inputs)
             try:
-                found = middle(count)
+                found = call(count)
             except Exception:  # it refuses a clip this long
                 return True
-            return bool(self._wrong(found, expected.tile(cdiv(found.shape[-1], outputs))).any())
+            repeated = expected[..., margin : margin + outputs].tile((count - short) // inputs)
+            expected = torch.cat([expected[..., :margin], repeated, expected[..., margin:]], -1)
+            return found.shape != expected.shape or bool(self._wrong(found, expected).any())
 
-        good = max(steps * self._down, 3 * (margin // outputs + 1) * inputs)
-        expected = middle(good)[..., :outputs]
+        good = short = max(steps * self._down, 3 * (margin // outputs + 1) * inputs)
         while self._largest <= _MAX_ELEMENTS // 4 and good < _MAX_LENGTH * self._down:
             if differs(4 * good):
                 return bisect.bisect(range(4 * good), False, lo=good, key=differs) - 1

@@ -27,7 +27,7 @@ from . import state
 from .analysis import Analysis
 from .attention import MAX_KEYS, arguments_of
 from .rules import Rule, Shift
-from .shapes import BATCH, no_rule
+from .shapes import BATCH, is_opaque, no_rule
 from .state import Layout, Pool, Window
 
 Ends = tuple[int, int]  # how far a window's start and end lie after those of the call's periods, in time steps
@@ -370,6 +370,8 @@ class StreamGraph(Rewriter):
             call = self._emit(node, whole, _resized, chunk, rule.reach[2:])
             call.kwargs = node.kwargs | {"size": None}
         else:
+            if is_opaque(node):  # a user's kernel may rely on the layout
+                chunk = self.call(ops.as_stock, chunk, example(x).dtype, example(x).transposed, example=example(chunk))
             call = self._copy(node, whole, {x: chunk})
         return self._as_result(node, ends, call, place)
 

@@ -33,6 +33,7 @@ _ALONG = _REDUCTIONS | {
     **{"chunk": (2, 0), "split": (2, 0), "glu": (1, -1), "repeat_interleave": (2, None), "flip": (1, None)},
     **dict.fromkeys(("fft_fft", "fft_ifft", "fft_rfft", "fft_irfft"), (2, -1)),
 }
+NORMS = {"batch_norm": 0, "group_norm": 1, "instance_norm": 2}  # the first of the axes that each normalises over
 _POOLS = {
     "avg_pool1d": ("input", "kernel_size", "stride", "padding"),
     "max_pool1d": ("input", "kernel_size", "stride", "padding", "dilation"),
@@ -232,8 +233,7 @@ class Rules:
         """A batch norm and an instance norm are framewise if they use their running statistics."""
         name = meta(node).operation
         if name == "group_norm" or node.kwargs.get("use_input_stats") or node.kwargs.get("training"):
-            first = {"batch_norm": 0, "group_norm": 1, "instance_norm": 2}[name]
-            return self._across(node, sources, lambda ndim: range(first, ndim), refuse=True)
+            return self._across(node, sources, lambda ndim: range(NORMS[name], ndim), refuse=True)
         return Rule("framewise", tuple(sources))
 
     def _whole_clip(self, node: Node, sources: list[Node]) -> Rule:
@@ -368,7 +368,7 @@ class Rules:
 
     _METHODS: dict[str, Callable[..., Rule | None]] = {  # noqa: RUF012
         **dict.fromkeys(("matmul", "__matmul__", "mm", "bmm", "cdist"), _product),
-        **dict.fromkeys(("batch_norm", "instance_norm", "group_norm"), _norm),
+        **dict.fromkeys(NORMS, _norm),
         **dict.fromkeys(("adaptive_avg_pool1d", "adaptive_max_pool1d"), _whole_clip),
         **dict.fromkeys(("__getitem__", "__setitem__"), _indexed),
         **dict.fromkeys(("layer_norm", "rms_norm"), _layer_norm),

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from ...kernels._common.torch_internals import tensors_in
 from ...reasons import Declined, decline
 from .. import ops
 from ..generators import PrivateDraws
-from ..ir import Example, Graph, Node, ancestors, example, expect, map_leaves, meta, nodes_in, tensors_in
+from ..ir import Example, Graph, Node, ancestors, example, expect, leaves, map_leaves, meta, nodes_in
 from ..program import evaluate
 from ..stand_ins import dense, stand_in, without_values
 from ..tracing.functions import operands
@@ -33,7 +34,37 @@ class Frames(NamedTuple):
 
 def no_rule(node: Node) -> Declined:
     """Return the exception that has the node's layer traced again as a single node, which is then measured."""
-    return decline("mixes_time", layer=meta(node).layer)
+    return decline("mixes_time", meta(node).operation, layer=meta(node).layer)
+
+
+def is_opaque(node: Node) -> bool:
+    """Return whether the node calls a whole submodule, or another library's operator."""
+    return node.target is ops.call_submodule or "::" in meta(node).operation
+
+
+def fixes_batch(graph: Graph) -> bool:
+    """Return whether Python has had the batch size as a plain number, as from `len(x)`."""
+    sizes = [node.args[0] for node in graph.calls if node.target is expect and type(node.args[1]) is int]
+    return any(node.target is Tensor.size and example(node) == BATCH for node in sizes)
+
+
+def free_batch(graph: Graph, wider: Graph, axis: int) -> None:
+    """Compute each number in a graph from its batch size, if it is in proportion in a trace with one more clip."""
+    with graph.fx.inserting_before(graph.calls[0]):
+        batch = graph.call(Tensor.size, graph.inputs[0], axis, example=BATCH)
+
+    def freed(number: Any) -> Any:
+        if type(other := next(others, None)) is not int or type(number) is not int or number == other:
+            return number
+        return graph.call(operator.mul, batch, number // BATCH, example=number) if other * BATCH == number * (BATCH + 1) else number
+
+    for node, twin in zip(graph.calls[1:], wider.calls, strict=False):
+        if (meta(node).operation, meta(node).layer) != (meta(twin).operation, meta(twin).layer):
+            raise no_rule(node)
+        with graph.fx.inserting_before(node):
+            others = iter(leaves((twin.args, twin.kwargs)))
+            node.args, node.kwargs = map_leaves(freed, (node.args, node.kwargs))
+        meta(node).static &= all(meta(each).static for each in node.all_input_nodes)
 
 
 def _key(value: Any) -> object:
@@ -65,8 +96,7 @@ class Shapes:
         key = name, repr(map_leaves(_key, (args[1:], id(args[0])) if name == "module" else (args, kwargs)))
         is_repeated = node in self.signals and key in self._results  # layers repeat, and their values do not matter
         if not is_repeated:
-            is_opaque = name == "module" or "::" in name
-            result = node.target(*dense(args), **dense(kwargs)) if is_opaque else without_values(node.target, name, args, kwargs)
+            result = node.target(*dense(args), **dense(kwargs)) if is_opaque(node) else without_values(node.target, name, args, kwargs)
             if node not in self.signals or any(not each.is_floating_point() for each in tensors_in(result)):
                 return result
             self._results[key] = result

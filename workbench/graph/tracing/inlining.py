@@ -5,9 +5,7 @@ Only a submodule that cannot be recorded, or that the caller names, becomes a si
 
 import contextlib
 import inspect
-import sys
-from collections.abc import Callable, Container, Iterator
-from types import FrameType
+from collections.abc import Callable, Container
 from typing import Any
 
 import torch
@@ -19,9 +17,9 @@ from ...reasons import Declined, Reason
 from ..guards.reads import Reads
 from ..guards.watcher import Obstacle
 from ..ir import Example, Meta, Node, ancestors, meta, nodes_in
-from ..module_state import own_attributes, shallow_clone
+from ..module_state import own_attributes, running_modules, shallow_clone
 from ..stand_ins import stand_in, without_values
-from . import ActivationOf, Tracer, check_unhooked, functions
+from . import ActivationOf, Tracer, check_unhooked, functions, trace
 from .recorder import Unrecordable
 from .sizes import Symbolic, symbolic
 
@@ -55,7 +53,7 @@ class InliningTracer(Tracer):
     ) -> None:
         super().__init__(device, reads, activation_of)
         self._opaque, self._shapes_only, self._hooked = opaque, shapes_only, set[str]()
-        self._clones: set[nn.Module] = set()
+        self._known: set[nn.Module] = set()  # the traced modules and their clones
 
     # Modules
 
@@ -65,12 +63,12 @@ class InliningTracer(Tracer):
 
     def forward_of(self, path: str, real: nn.Module, clone: nn.Module) -> Callable[..., Any]:
         """Take a submodule's hooks off its clone and put them inside its `forward`, since its node will run them."""
-        self._clones.add(clone)
+        self._known |= {real, clone}
         try:
             check_unhooked(real, path)
         except Declined:
             self._hooked.add(path)
-            self._clones.add(hooked := shallow_clone(clone))
+            self._known.add(hooked := shallow_clone(clone))
             for key in torch_internals.HOOKS:
                 vars(clone)[key].clear()
             return hooked.__call__
@@ -90,13 +88,6 @@ class InliningTracer(Tracer):
                     if not self._depends_on_input(super().node_of(value)):
                         vars(clone).update({key: None}) if key in vars(real) else vars(clone).pop(key)
 
-    def _running_modules(self) -> Iterator[nn.Module]:
-        frame: FrameType | None = sys._getframe()
-        while frame and frame.f_locals.get("tracer") is not self:
-            if frame.f_code.co_varnames[:1] == ("self",) and isinstance(owner := frame.f_locals["self"], nn.Module):
-                yield owner
-            frame = frame.f_back
-
     def node_of(self, leaf: Any) -> Any:
         """Hold a global tensor as a constant. An array's memory is not resizable, and may hold anything."""
         try:
@@ -104,7 +95,7 @@ class InliningTracer(Tracer):
         except Unrecordable as unrecordable:
             if unrecordable.reason.code != "unknown_tensor":
                 raise
-            if foreign := [each for each in self._running_modules() if each not in self._clones]:
+            if foreign := [each for each in running_modules(trace.__code__) if each not in self._known]:
                 raise ForeignModule(foreign[-1]) from None
             if self._exposures or not (isinstance(leaf, nn.Parameter) or leaf.untyped_storage().resizable()):
                 raise
@@ -117,6 +108,10 @@ class InliningTracer(Tracer):
         """Return whether the node depends on noise, or on the input's values and not only its sizes."""
         found = ancestors([*self.graph.inputs, *self.graph.calls], [node], lambda each: nodes_in(functions.operands(each)))
         return any(each.op == "placeholder" or meta(each).random for each in found)
+
+    def keeps_node(self, name: str, result: Any) -> bool:
+        """One of a filled tensor's sizes may be `len(x)`, which `with_any_batch` then puts right."""
+        return name in functions.FILLS and bool(result.ndim)
 
     def specialise(self, number: Symbolic) -> Any:
         if self._recording:

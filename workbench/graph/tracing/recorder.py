@@ -367,7 +367,7 @@ class Recorder(torch.overrides.TorchFunctionMode):
             self._bind(self._add(ops.out_of_place(func), node_args, node_kwargs, info), args[0])
             return result
         sources = nodes_in((node_args, node_kwargs))
-        is_literal = self._literals.issuperset(sources) and not random
+        is_literal = self._literals.issuperset(sources) and not random and not self.keeps_node(name, result)
         if not isinstance(result, Tensor | tuple | list) or not all(isinstance(x, Tensor) for x in _parts(result)):
             raise Unrecordable("reads_values") if name in functions.READS else Unrecordable("unknown_result", name)
         if versions_of(tensors) != versions:
@@ -383,6 +383,10 @@ class Recorder(torch.overrides.TorchFunctionMode):
         result = self._bind(node, next((each.detach() for each in tensors if each is result), result))
         self._mirror_on_cpu(node, result)
         return result
+
+    def keeps_node(self, name: str, result: Any) -> bool:
+        """Return whether an operation on constants alone is recorded, and not replaced by its result."""
+        return False
 
     def _literal(self, tensor: Tensor) -> None:
         if self._recording and not self._busy and not self.reads.is_importing:

@@ -19,7 +19,6 @@ from ...graph.streaming.rewrite import copy_of
 from ...graph.streaming.shapes import BATCH
 from ...kernels._common import cdiv
 from ...reasons import Declined, Reason, decline, warn_of
-from ...runtime import select_backend
 from .plan import Plan
 
 Length = tuple[int, int]  # a signal's time steps for each frame of the input, and those that it has besides
@@ -62,7 +61,7 @@ def rows_of(y: Tensor, count: int) -> tuple[Tensor, ...]:
 
 def _check_maskable(plan: Plan) -> None:
     """Decline if anything but a framewise operation on floats would read the arbitrary values beyond a row's end."""
-    if select_backend(None, plan.device, plan.dtype) != "triton":
+    if plan.backend() != "triton":
         raise decline("masks_need_triton")
     if plan.field.period > 1:
         raise decline("downsamples")

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from types import FunctionType
 from typing import Any
 
@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from ...graph.ir import is_plain
-from ...graph.module_state import restored, weights_of
-from ...graph.streaming.measure import intercepting
+from ...graph.module_state import restored, running_modules, weights_of
+from ...graph.streaming.measure import Observer, intercepting
 from ...kernels._common import torch_internals
 
 Model = Callable[..., Any]
@@ -90,8 +90,30 @@ def call_model(model: Model, x: Tensor) -> Tensor:
     return signal_of(model(x, *other_arguments(model)))
 
 
-class _FirstLayer(BaseException):
+class _EarlyExit(BaseException):
     """Ends a call early. It is a BaseException, so a model does not catch it by accident."""
+
+
+@contextlib.contextmanager
+def without_effects(observer: Observer | None = None) -> Iterator[None]:
+    """Enclose calls of `call_model` whose results are not kept, and put back what they change in any module.
+
+    Their noise is zero, and their operators go through the observer.
+    """
+
+    def observe(name: str, func: Any, args: Any, kwargs: Any) -> Any:
+        for module in set(running_modules(call_model.__code__)[-1:]) - seen:
+            seen.add(module)
+            undo.enter_context(restored(module.modules()))
+            buffers.update(map(id, module.buffers()))
+        written = args[3:5] if "batch_norm" in name and args[5:6] == (True,) else args[:1] * name.endswith("_")
+        for each in [each for each in written if id(each) in buffers]:
+            undo.callback(each.copy_, each.clone())
+        return observer(name, func, args, kwargs) if observer else func(*args, **kwargs)
+
+    seen, buffers = set[nn.Module](), set[int]()
+    with contextlib.ExitStack() as undo, intercepting(observe):
+        yield
 
 
 def guess_input(model: Model) -> Tensor | None:
@@ -100,22 +122,18 @@ def guess_input(model: Model) -> Tensor | None:
     def stop_at_the_first_layer(name: str, func: Any, args: Any, kwargs: Any) -> Any:
         if name == "convolution":
             weight, transposed, groups = args[1], args[6], args[8]
-            raise _FirstLayer(weight.new_empty(1, len(weight) if transposed else weight.shape[1] * groups, 0))
+            raise _EarlyExit(weight.new_empty(1, len(weight) if transposed else weight.shape[1] * groups, 0))
         if name == "embedding" and not x.is_floating_point():
-            raise _FirstLayer(x.new_empty(1, x.shape[1], 0, device=args[0].device))
-        if "batch_norm" in name or name.endswith("_") and any(args[0] is each for each in buffers):
-            raise _FirstLayer(None)  # it would change the model
+            raise _EarlyExit(x.new_empty(1, x.shape[1], 0, device=args[0].device))
         return func(*args, **kwargs)
 
-    modules = list(owner.modules()) if (owner := owner_of(model)[0]) is not None else []
-    buffers = list(owner.buffers()) if modules else []
     try:
-        with restored(modules):
+        with without_effects(stop_at_the_first_layer):
             for device in ["cpu", "cuda"][: 1 + torch.cuda.is_initialized()]:
                 for channels, dtype in [(1, torch.float32), *((codebooks, torch.int64) for codebooks in range(1, 33))]:
                     x = torch.ones(1, channels, 16, dtype=dtype, device=device)
-                    with contextlib.suppress(Exception), intercepting(stop_at_the_first_layer):
+                    with contextlib.suppress(Exception):
                         call_model(model, x)
-    except _FirstLayer as found:
+    except _EarlyExit as found:
         return found.args[0]
     return None

@@ -16,18 +16,16 @@ from ...graph.cuda_graphs import global_settings
 from ...graph.engine import WeightNorms
 from ...graph.guards.modules import StrictGuards
 from ...graph.ir import example
-from ...graph.module_state import restored
 from ...graph.passes import optimise
 from ...graph.program import Program
 from ...graph.streaming.engine import StreamEngine
-from ...graph.streaming.measure import intercepting
 from ...graph.streaming.rewrite import StreamGraph
 from ...graph.streaming.shapes import BATCH, Frames
 from ...graph.streaming.state import Pool, Step
 from ...reasons import Declined, Reason
 from ...runtime import select_backend
 from ..state import installed_state, state_of
-from .calling import Inexact, Model, call_model, identity_of, owner_of
+from .calling import Inexact, Model, call_model, identity_of, owner_of, without_effects
 from .tracing import Tracing
 
 # The most elements in one call's largest intermediate. A GPU needs long signals to be busy, and a CPU does not.
@@ -46,6 +44,7 @@ class Plan:
         self._function = model if owner_of(model)[0] is None else None  # its `identity_of` is valid while it lives
         tracing = Tracing(model, frames)
         self.analysis, lengths, self._reads = tracing.analysis, tracing.lengths, tracing.reads
+        self._whole_shape = tracing.single_shape
         self.field = self.analysis.field()._replace(min_periods=lengths.min_periods)
         self._windows, self.longest = lengths.windows, lengths.limit.frames
         self._too_long = tracing.named(Reason(lengths.limit.code, (self.longest,), lengths.limit.layer))
@@ -58,7 +57,7 @@ class Plan:
             network.dependants.add(self)
         self.engines: dict[Hashable, Any] = {}
         try:
-            self._streamed = StreamGraph(self.analysis, self._windows, self.pool, backend := self._backend())
+            self._streamed = StreamGraph(self.analysis, self._windows, self.pool, backend := self.backend())
         except Declined as declined:
             raise Inexact(tracing.named(declined.reason)) from None
         self._graphs = {backend: self._streamed.graph}
@@ -105,6 +104,8 @@ class Plan:
     def _single_shape(self) -> tuple[int, ...]:
         """The shape of the result for one clip, without its time axis. The model may squeeze its batch axis."""
         shapes = self.analysis.shapes
+        if self._whole_shape is not None:
+            return self._whole_shape
         return shapes.shape(self.analysis.output, shapes.run(1, shapes.periods * shapes.period))[:-1]
 
     def result_of(self, parts: list[Tensor], batch: int) -> Tensor:
@@ -115,7 +116,7 @@ class Plan:
         y = parts[0].contiguous() if len(parts) == 1 else torch.cat(parts, -1)
         return y.view(*self._single_shape, y.shape[-1]) if batch == 1 and y.ndim != len(self._single_shape) + 1 else y
 
-    def _backend(self) -> str:
+    def backend(self) -> str:
         return "torch" if runtime.why_no_kernel(self.device, self.dtype) else select_backend(None, self.device, self.dtype)
 
     def _build(self, backend: str) -> Callable[..., Tensor]:
@@ -139,9 +140,10 @@ class Plan:
             return self.engines[backend](inputs, starts_clip=starts_clip)
 
         inputs = x, torch.from_numpy(rows).to(self.device, non_blocking=True), step
-        if runtime.why_no_kernel(self.device, self.dtype):
-            return on("torch")
-        return runtime.run_on_backend(None, self.device, self.dtype, on)
+        try:
+            return on(self.backend())
+        except runtime.BackendError:  # this warns, and turns the back end off if it fails again
+            return runtime.run_on_backend(None, self.device, self.dtype, on)
 
 
 def _example(frames: Tensor, axis: int) -> Tensor:
@@ -155,8 +157,7 @@ def _example(frames: Tensor, axis: int) -> Tensor:
 
 def _takes_batch(model: Model, frames: Frames) -> bool:
     """Return whether the model runs on a batch along this axis. It is left as it was."""
-    modules = owner.modules() if (owner := owner_of(model)[0]) is not None else ()
-    with contextlib.suppress(Exception), restored(modules), intercepting():
+    with contextlib.suppress(Exception), without_effects():
         call_model(model, frames.make(BATCH, 64))
         return True
     return False

@@ -19,21 +19,20 @@ from ...graph import ops
 from ...graph.guards.reads import Reads
 from ...graph.guards.watcher import watching
 from ...graph.ir import Example, Graph
-from ...graph.module_state import restored
 from ...graph.stand_ins import stand_in
 from ...graph.streaming.analysis import Analysis, LongerPeriod, period_of_strides
 from ...graph.streaming.attention import join_attention
 from ...graph.streaming.lengths import Lengths
-from ...graph.streaming.measure import intercepting
-from ...graph.streaming.shapes import BATCH, Frames
+from ...graph.streaming.shapes import BATCH, Frames, fixes_batch, free_batch, is_opaque
 from ...graph.tracing import trace
 from ...graph.tracing.inlining import ForeignModule, InliningTracer
 from ...kernels._common import torch_internals
 from ...reasons import REFUSALS, Declined, Reason, decline
 from ..state import activation_of
-from .calling import Inexact, Model, NoSignal, call_model, other_arguments, owner_of, signal_of
+from .calling import Inexact, Model, NoSignal, call_model, other_arguments, owner_of, signal_of, without_effects
 
 _PERIODS, _MAX_PERIODS = 16, 1 << 12  # in a trace. It is made longer only if the model needs that
+_FIRST_LENGTH = 24  # frames in the first trace, when the period is not known yet
 _WAVEFORM = 15360  # samples in the first trace of an encoder. Most hops divide this number
 _MAX_REAL_ELEMENTS = 1 << 26  # in a trace that has to call a layer which is a single node
 
@@ -70,18 +69,16 @@ class _Traceable(nn.Module):
 
 
 class _Whole(nn.Module):
-    """Calls a model that cannot be traced. If it fails on a batch, it gets the clips one by one."""
+    """Calls a model that cannot be traced. With `by_clip`, it gets the clips of a batch one by one."""
 
     def __init__(self, model: Model, by_clip: bool) -> None:
         super().__init__()
-        self.call = functools.partial(call_model, model)
-        self.by_clip = by_clip
+        self.call, self.by_clip, self.ndim = functools.partial(call_model, model), by_clip, 0
 
     def forward(self, x: Tensor) -> Tensor:
-        if not self.by_clip:
-            y = self.call(x.clone())
-            return y if len(x) > 1 or (y.ndim > 1 and len(y) == 1) else y[None]  # the model may squeeze a batch of one
-        return torch.stack([self.call(clip.clone()) for clip in x.split(1)])
+        y = torch.stack([self.call(clip.clone()) for clip in x.split(1)]) if self.by_clip else self.call(x.clone())
+        self.ndim = self.ndim or y.ndim
+        return y if y.ndim == self.ndim else y[None]  # the model may squeeze a batch of one
 
 
 class Tracing:
@@ -91,6 +88,7 @@ class Tracing:
         self._model, self._frames, self._opaque, self._whole = model, frames, set[str](), None
         self.roots: list[nn.Module] = [owner] if (owner := owner_of(model)[0]) is not None else []
         self.reads = Reads()
+        self.single_shape: tuple[int, ...] | None = None  # of the result for one clip, if the graph does not show it
         torch_internals.dynamo()  # the meta device imports it, which must not happen under a dispatch mode
         try:
             self.analysis, self.lengths = self._analyse()
@@ -109,8 +107,13 @@ class Tracing:
     # One graph
 
     def _trace(self, length: int, shapes_only: bool = False) -> Graph:
+        if fixes_batch(graph := self._trace_batch(BATCH, length, shapes_only)):
+            free_batch(graph, self._trace_batch(BATCH + 1, length, shapes_only), self._frames.batch_axis)
+        return graph
+
+    def _trace_batch(self, batch: int, length: int, shapes_only: bool) -> Graph:
         like = self._frames.example
-        x = stand_in(self._frames.shape(BATCH, length), like.dtype, like.device) if shapes_only else self._frames.make(BATCH, length)
+        x = stand_in(self._frames.shape(batch, length), like.dtype, like.device) if shapes_only else self._frames.make(batch, length)
         if self._whole is not None:
             return self._one_node(x)
         tracer = functools.partial(InliningTracer, opaque=self._opaque, shapes_only=shapes_only)
@@ -121,8 +124,6 @@ class Tracing:
             try:
                 graph = trace(traceable, "__call__", (x,), {}, x.device, self.reads, activation_of, tracer)
             except ForeignModule as foreign:
-                if foreign.args[0] in self.roots:  # the function holds a part of it
-                    raise decline("unknown_tensor") from None
                 self.roots.append(foreign.args[0])
             else:
                 join_attention(graph)
@@ -136,10 +137,7 @@ class Tracing:
     def _one_node(self, x: Tensor) -> Graph:
         graph = Graph()
         try:
-            with intercepting():
-                y = self._whole(x)  # type: ignore[misc]
-        except NoSignal:
-            raise
+            y = self._whole(x)  # type: ignore[misc]
         except Exception as error:
             raise decline("trace_failed", runtime.describe(error)) from error
         call = graph.constant(self._whole), (graph.input("x", example=Example.of(x)),), {}, None
@@ -156,7 +154,7 @@ class Tracing:
             length *= 4
 
     def _trace_at(self, analysis: Analysis, periods: int) -> Graph:
-        has_opaque = any(node.target is ops.call_submodule for node in analysis.graph.calls)
+        has_opaque = any(map(is_opaque, analysis.graph.calls))
         if has_opaque and analysis.field().largest * periods > _MAX_REAL_ELEMENTS:
             raise decline("trace_failed", "it is too long")
         return self._trace(periods * analysis.shapes.period, shapes_only=not has_opaque and periods > analysis.shapes.periods)
@@ -166,7 +164,7 @@ class Tracing:
     def _analyse_graph(self) -> tuple[Analysis, Lengths]:
         like = self._frames.example
         is_waveform = like.is_floating_point() and like.numel() <= 4 and self._whole is None
-        graph, length = self._trace_from(_WAVEFORM if is_waveform else 3 * _PERIODS // 2, _MAX_PERIODS * 4 // like.numel() + 256)
+        graph, length = self._trace_from(_WAVEFORM if is_waveform else _FIRST_LENGTH, self._longest_first_trace())
         period = period_of_strides(graph)
         while True:
             if length % period or (is_waveform and not 8 <= length // period <= 64) or length < 8 * period:
@@ -203,9 +201,9 @@ class Tracing:
                 return self._analyse_whole(reason)
 
     def _analyse_whole(self, cause: Reason) -> tuple[Analysis, Lengths]:
-        """Measure the model as one operation. What its calls change in it is put back."""
-        modules = [part for root in self.roots for part in root.modules()]
-        with restored(modules, [each for root in self.roots for each in root.buffers()]), watching(self._model, Reads(), undone=[]):
+        """Measure the model as one operation. What its calls change is put back."""
+        with without_effects(), watching(self._model, Reads(), undone=[]):
+            self.single_shape = self._shape_for_one_clip()
             for by_clip in (False, True):
                 self._whole = _Whole(self._model, by_clip)
                 try:
@@ -214,9 +212,20 @@ class Tracing:
                     reason = declined.reason
                 if reason.code in REFUSALS and reason.code != "mixes_clips":
                     break
-        if reason.code == "trace_failed":
-            given = f"{self._frames.example.dtype} {self._frames.shape(1, 0)[:-1]}".replace("]", ", frames]")
-            raise ValueError(f"the model fails on frames of {given} ({reason.details[0]})")
-        if reason.code == "unbounded" and cause.code != "trace_failed":
-            raise decline("not_followed", self.named(cause))
-        raise Declined(reason)
+        raise decline("not_followed", self.named(cause)) if reason.code == "unbounded" else Declined(reason)
+
+    def _shape_for_one_clip(self) -> tuple[int, ...]:
+        length, limit = _FIRST_LENGTH, self._longest_first_trace()
+        while True:
+            try:
+                return tuple(call_model(self._model, self._frames.make(1, length)).shape[:-1])
+            except NoSignal:
+                raise
+            except Exception as error:  # too short, or the input is wrong at every length
+                if 2 * length > limit:
+                    given = f"{self._frames.example.dtype} {self._frames.shape(1, length)}"
+                    raise ValueError(f"the model fails on frames of {given}, and on fewer ({runtime.describe(error)})") from error
+            length *= 4
+
+    def _longest_first_trace(self) -> int:
+        return 4 * _MAX_PERIODS // self._frames.example.numel() + 256  # only waveforms, with few channels, need to be long
