@@ -132,6 +132,7 @@ def other_kernels(dtype):
     from workbench.kernels.snake import gpu as snake_gpu
     from workbench.kernels.snake.backward import gpu as backward_gpu
     from workbench.kernels.snake.channels_last import gpu as channels_last_gpu
+    from workbench.kernels.streaming import gpu as streaming_gpu
 
     x, floats, integers = empty(1, 64, 999, dtype=dtype), empty(64, dtype=torch.float32), empty(1, dtype=torch.int64)
     variant, taps = Variant(True), empty(12, dtype=torch.float32)
@@ -148,6 +149,10 @@ def other_kernels(dtype):
     yield channels_last_gpu.make_launch(x, x, parameters, variant)
     yield from norm_gpu.make_launches(x, 0.1, empty(1, 4, 2, 64, dtype=torch.float64), floats, floats)
     yield checksum_gpu.make_launch(integers, integers)
+    yield streaming_gpu.extend_launch(x.mT.contiguous().mT, x, integers, 1, x)
+    for size in (64, 256):
+        heads, cache = empty(1, 8, 2, size, dtype=dtype), empty(2, 2, 8, 313, size, dtype=dtype)
+        yield streaming_gpu.attend_launch(heads, heads, heads, cache, integers, 2, 0, 250, 0.1, heads)
     yield from (median_gpu.make_launch(x, x, width, median.DEFAULT_CONFIG) for width in (7, 101))
     yield dtw_gpu.make_launch(torch.empty(1, 9, 99, dtype=dtype), dtw.DEFAULT_CONFIG)[0]
     logits, state = empty(16, 51866, dtype=dtype), DecodeState(integers, integers, floats, 50257)

@@ -61,7 +61,7 @@ INTERPRETED = {
     "snake/test_family.py": 23,
     "snake/test_channels_last.py test_conv.py test_checksum.py test_fallback.py "
     "../models/vocoder/test_on_triton.py ../models/vocoder/test_passes.py": 153,
-    "test_median.py test_dtw.py test_linear.py test_sampling.py": 93,
+    "test_median.py test_dtw.py test_linear.py test_sampling.py test_streaming.py": 109,
 }
 
 

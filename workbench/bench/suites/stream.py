@@ -1,10 +1,12 @@
-"""`workbench bench stream`: small pushes, an hour in tiles, and a batch of clips of mixed lengths."""
+"""`workbench bench stream`: small pushes, many streams at once, an hour in tiles, and clips of mixed lengths."""
 
 import copy
 import functools
+import importlib
 import itertools
 import random
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -13,10 +15,12 @@ from torch import Tensor, nn
 from ...graph.streaming.measure import intercepting
 from ...models import accelerate
 from ...models.streaming.offline import run_batched, run_tiled
-from ...models.streaming.stream import Stream
+from ...models.streaming.stream import Stream, push_streams
+from ...runtime import select_backend
 from .. import codecs
 from ..bigvgan import MELS, vocoder
-from ..runner import Comparison, Options, Suite
+from ..report import type_name
+from ..runner import Comparison, Options, Suite, first_calls, single_time, warm_up_fully
 from ..timing import measure, peak_bytes, scaled
 
 PUSH = 8  # frames
@@ -91,12 +95,96 @@ def _pushes(options: Options, name: str, frames: int, long_frames: int, late: in
     subject.check(comparison, x, torch.cat([*map(stream.push, chunks), stream.flush()], -1))
     comparison.fields["lookahead"] = stream.lookahead
     start = 2 * stream.lookahead // PUSH + 4
-    calls = {"eager": under_way(subject.stock, start), "workbench": under_way(subject.fast, start)}
+    context = x[..., : PUSH + 2 * stream.lookahead]
+    calls = {"eager": under_way(subject.stock, start), "overlap-save": lambda: subject.stock(context)}
+    calls["workbench"] = under_way(subject.fast, start)
+    warm_up_fully(options.device, calls["workbench"])
     if late:
         calls[f"{late} pushes on"] = under_way(subject.fast, late)
     comparison.time(calls | {"one long call": lambda: subject.fast(long)}, options.seconds)
     comparison.timings["one long call"] = scaled(comparison.timings["one long call"], PUSH / long_frames)
     return comparison
+
+
+@torch.no_grad()
+def _many(options: Options, name: str, count: int) -> Comparison:
+    """Time a push for each of `count` streams at different positions. The floor is one stream with that batch size."""
+    subject = _subject(name, options)
+    x, streams = subject.frames(128 + count), [Stream(subject.fast) for _ in range(count)]
+    first = push_streams(streams, [x[..., : 96 + index] for index in range(count)])[0]
+    chunks = [x[..., 96 + index : 96 + index + PUSH].contiguous() for index in range(count)]
+    comparison, whole = Comparison(f"{name}, a push for each of {count} streams", batch := torch.cat(chunks)), Stream(subject.fast)
+    second = push_streams(streams, chunks)[0]
+    subject.check(comparison, x[..., : 96 + PUSH], torch.cat([first, second, streams[0].flush()], -1))
+    streams[0].push(x), whole.push(x[..., :96].repeat(count, 1, 1))
+    calls = {
+        "one by one": lambda: list(map(Stream.push, streams, chunks)),
+        "workbench": lambda: push_streams(streams, chunks),
+        "one batch": lambda: whole.push(batch),
+    }
+    warm_up_fully(options.device, *calls.values())
+    comparison.time(calls, options.seconds)
+    return comparison
+
+
+def _mimi(options: Options) -> Any:
+    model = codecs.build("Mimi", options.quick).copy()
+    return model.to(options.device, torch.bfloat16 if options.on_gpu else torch.float32)
+
+
+def _transformers_peer(model: Any) -> Callable[[Tensor], object]:
+    """It keeps a KV cache, but not the convolutions' last inputs, so its samples are wrong at each frame's start."""
+    cache = importlib.import_module("transformers").DynamicCache(config=getattr(model, "decoder", model).config)
+    return lambda codes: model.decode(codes, None, cache)
+
+
+def _moshi_peer(like: Tensor, batch: int) -> Callable[[Tensor], object]:
+    """Kyutai's own Mimi in its streaming mode, which has CUDA graphs, and compiles its rotary embedding."""
+    model = codecs.import_alone("moshi.models.loaders", ["sentencepiece"]).get_mimi(None, like.device).to(like.dtype)
+    model.streaming_forever(batch)
+    return model.decode
+
+
+@torch.no_grad()
+def _mimi_pushes(options: Options, count: int) -> Comparison:
+    """Time one frame for each of `count` streams of Mimi's decoder, once their attention windows are full."""
+    stock, generator = _mimi(options), torch.Generator().manual_seed(0)
+    accelerate(fast := _mimi(options))
+    codes = torch.randint(32, (1, 8, 140), generator=generator).to(options.device)
+    frame, streams = codes[..., :1].contiguous(), [Stream(fast.decode) for _ in range(count)]
+    comparison = Comparison("Mimi, a push" + f" for each of {count} streams" * (count > 1), batch := frame.repeat(count, 1, 1))
+    comparison.fields |= {"dtype": type_name(stock.dtype), "backend": select_backend(None, options.device, stock.dtype)}
+    parts = [push_streams(streams, [chunk] * count)[0] for chunk in codes.split(1, -1)]
+    results = {"eager": stock.decode(codes)[0], "workbench": torch.cat(parts, -1)}
+    comparison.check(results, _mimi(options).to(stock.dtype).double().decode(codes)[0], slack=1e-6)
+    push_streams(streams, [codes[..., : index % 16] for index in range(count)])  # so that their positions differ
+    peers = {"transformers": lambda: _transformers_peer(stock), "moshi": lambda: _moshi_peer(results["eager"], count)}
+    with codecs.importable():
+        peers = comparison.build_peers({name: peers[name] for name in list(peers)[: 2 - options.quick]}, batch)
+        calls: dict[str, Any] = {name: functools.partial(peer, batch) for name, peer in peers.items()}
+        if count == 1:
+            calls |= {"stock": functools.partial(Stream(stock.decode).push, frame), "workbench": lambda: streams[0].push(frame)}
+        else:
+            calls["workbench"] = functools.partial(push_streams, streams, batch.split(1))
+        for call in [*calls.values()] * 130:
+            call()
+        warm_up_fully(options.device, calls["workbench"])
+        comparison.time(calls, options.seconds)
+    return comparison
+
+
+@torch.no_grad()
+def _first_samples(options: Options) -> float:
+    accelerate(model := _mimi(options))
+    began = time.perf_counter()
+    Stream(model.decode).push(torch.zeros(1, 8, 1, dtype=torch.int64, device=options.device)).cpu()
+    return time.perf_counter() - began
+
+
+def _start(options: Options) -> Iterator[Comparison]:
+    cold, *warm = first_calls(_first_samples, options, count=4)
+    yield single_time(options, "Mimi's first samples, empty caches", "from Stream(...), in a new process", [cold])
+    yield single_time(options, "Mimi's first samples, warm caches", "from Stream(...), in a new process", warm)
 
 
 @torch.no_grad()
@@ -157,12 +245,16 @@ def _batch(options: Options, name: str, count: int, seconds: float) -> Compariso
 SUITE = Suite(
     quick=[
         (_pushes, "BigVGAN tiny", 64, 64, 20),
+        (_many, "BigVGAN tiny", 2),
+        (_mimi_pushes, 2),
         (_tiles, "BigVGAN tiny", 0.5, (16,)),
         (_batch, "BigVGAN tiny", 4, 0.2),
     ],
-    cpu=[(_pushes, "BigVGAN base", 256, 256, None)],
+    cpu=[(_pushes, "BigVGAN base", 256, 256, None), (_mimi_pushes, 1), (_start,)],
     cuda=[
         *((_pushes, name, 256, 2048, 2000) for name in ("BigVGAN v2", "DAC")),
+        (_many, "BigVGAN v2", 32),
+        *((_mimi_pushes, count) for count in (1, 256)),
         *((_tiles, name, 3600, (2048, 8192)) for name in ("BigVGAN v2", "DAC")),
         *((_batch, name, 32, 10) for name in ("BigVGAN v2", "DAC", "SNAC", "HiFi-GAN")),
     ],

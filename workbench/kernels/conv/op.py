@@ -30,6 +30,7 @@ CONFIG_SPACE = {
 DEFAULT_TILE = 128
 MAX_RESIDUALS = 2
 MAX_NORM_CHANNELS = 2048  # a tile that holds a layer norm has this many values
+_SHORT_CLIP = 64  # time steps, which are the fewest in a tile of the Triton kernel
 MAX_LENGTH = 2**31 - 2**20  # the Triton kernel counts time in 32 bits
 
 
@@ -110,6 +111,14 @@ def pack(
     return load_backend(__package__, backend).pack(weight.to(dtype), geometry, **options)
 
 
+def _is_same_for_all_clips(epilogue: Epilogue) -> bool:
+    return epilogue.lengths is None and all(each is None or len(each) == 1 for each in epilogue.vectors)
+
+
+def _as_one_clip(x: Tensor) -> Tensor:
+    return x.mT.view(1, -1, x.shape[1]).mT
+
+
 def convolve(
     x: Tensor, weight: PackedWeight, left: int, start: int, length: int, epilogue: Epilogue, backend: str,
     config: Config, *, fall_back: bool = True,
@@ -119,6 +128,11 @@ def convolve(
     Return outputs `start` to `start + length`, and the activation's input if that is kept (or else the outputs again).
     If the kernel fails, PyTorch computes the product; with `fall_back=False`, the KernelError is raised instead.
     """
+    if len(x) > 1 and length < _SHORT_CLIP and (left, start, length, weight.taps, weight.step, weight.phases) == (0, 0, x.shape[2], 1, 1, 1) and _is_same_for_all_clips(epilogue):
+        # The clips of a 1 × 1 convolution are one long signal, so short ones fill its tiles together.
+        joined = epilogue._replace(residuals=tuple(map(_as_one_clip, epilogue.residuals)))
+        both = convolve(_as_one_clip(x), weight, 0, 0, len(x) * length, joined, backend, config, fall_back=fall_back)
+        return tuple(y.mT.view(len(x), length, -1).mT for y in both)  # type: ignore[return-value]
     skipped, crop = divmod(start, weight.phases * weight.interleave)
     outputs = _outputs(x, (x.shape[0], output_channels(weight, epilogue), length), epilogue)
     if spare := weight.in_channels - x.shape[1]:  # the weight has more channels, so that loads are aligned

@@ -106,9 +106,9 @@ def attend_kernel(
         distance = step[:, None] - new[None, :]
         seen = (distance >= 0) & (distance < window) & ((in_clip + new >= 0)[None, :] | (distance == 0))
         largest, total, y = _add_keys(query, new_keys, new_values, seen, scale, largest, total, y)
-        is_writer = (start == first) & (head % group == 0)
-        tl.store(keys_ptr + (place + new[:, None]) % capacity * SIZE, new_keys, live & is_writer)
-        tl.store(values_ptr + (place + new[:, None]) % capacity * SIZE, new_values, live & is_writer)
+        if start == first and head % group == 0:
+            tl.store(keys_ptr + (place + new[:, None]) % capacity * SIZE, new_keys, live)
+            tl.store(values_ptr + (place + new[:, None]) % capacity * SIZE, new_values, live)
 
     tl.store(y_ptr + ((row * steps + step[:, None]) * heads + head) * SIZE + k, y / total[:, None], live)
 
