@@ -135,7 +135,8 @@ def test_a_real_class(name, device, fast, recwarn):
     stream = wb.Stream(as_function(name, model))
     for clip, whole in zip(clips, expected, strict=True):
         assert_same(streamed(stream, clip, sizes=(0, 1, 5, 40)), whole)
-    assert not any(node.target is ops.call_submodule for node in stream._plan.analysis.graph.calls)
+    measured = any(node.target is ops.call_submodule for node in stream._plan.analysis.graph.calls)
+    assert not measured or name == "SNAC"  # whose Snake is compiled with TorchScript
     told = [str(each.message) for each in recwarn if "workbench" in str(each.message)]
     assert ["draws noise" in each for each in told] == [True] * (name == "SNAC")
 
@@ -274,7 +275,7 @@ def test_it_follows_edits_and_frees_what_it_built(device):
     stream.push(x)
     stock.gains[0] = fast.gains[0] = -1.0  # in the middle of a clip
     assert_near(torch.cat([stream.push(x), stream.flush()], -1)[..., -99:], stock(x.repeat(1, 1, 2))[..., -99:], 1e-5)
-    engine = weakref.ref(next(iter(stream._plan.engines.values())).__self__)
+    engine = weakref.ref(next(iter(stream._plan.engines.values())))
     patch.undo()
     gc.collect()
     assert engine() is None

@@ -12,6 +12,7 @@ from torch import Tensor
 from ...kernels.conv import tiling
 from .. import ops
 from ..ir import Example, Graph, Node, example, is_node, meta
+from ..streaming.state import attend
 from ..tracing.functions import LINEAR, arguments, suits_any_layout
 from .patterns import ACTIVATIONS, ALIASES
 
@@ -49,6 +50,7 @@ class _Sinking:
         self.signals: set[Node] = set()  # the values that have a convolution's channels as their second axis
         self.signal_of: dict[Node, Node] = {}  # for the transpose of each of those
         self.time_major: set[Node] = set()  # the values [B, T, C] that other arithmetic makes of those transposes
+        self.attended: set[Node] = set()  # the results of a stream's attention, and their views
 
     def _transpose(self, node: Node) -> Node:
         known = {"operation": "mT", "layer": meta(node).layer, "example": _transposed(example(node))}
@@ -67,7 +69,7 @@ class _Sinking:
     def _on_signal(self, node: Node) -> tuple[Any, tuple[Any, ...], dict[str, Any], str] | None:
         """Return the call that gives the node's transpose from signals, if there is one: its parts, and its name."""
         name, x = meta(node).operation, self.signal_of.get(node.args[0]) if is_node(node.args[0]) else None
-        is_linear = name == "linear" and (x or node.args[0] in self.time_major)
+        is_linear = name == "linear" and (x or node.args[0] in self.time_major or node.args[0] in self.attended)
         if is_linear and tiling.suits_linear(self.device, example(node).dtype):
             given = arguments(node.args, node.kwargs, ("input", "weight", "bias"), bias=None)
             if len(shape := example(given["weight"]).shape) == 2 and min(shape) >= _MIN_FEATURES:
@@ -90,6 +92,8 @@ class _Sinking:
 
     def visit(self, node: Node) -> None:
         source, info = node.args[0] if node.args and is_node(node.args[0]) else None, meta(node)
+        if node.target is attend or (source in self.attended and suits_any_layout(node)):
+            self.attended.add(node)
         if node.target in (Tensor.size, Tensor.dim) and source in self.signal_of:
             node.args = self.signal_of[source], *[-axis % 3 for axis in node.args[1:]]
         elif not _is_three_dimensional(node) or info.random or info.static or not node.args:

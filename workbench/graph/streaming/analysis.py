@@ -316,8 +316,9 @@ class Analysis:
         time = self.times[node]
         return self.shapes.shape(node, self.shapes.ragged(frames))[time.axis] - self.shapes.periods * time.rate
 
+    @functools.cached_property
     def valid_codes(self) -> tuple[Tensor, Tensor] | None:
-        """Return the least and the greatest valid code of each codebook, as far as an embedding's size shows them."""
+        """The least and the greatest valid code of each codebook, as far as an embedding's size shows them."""
         like = self.shapes.frames.make(BATCH, self.shapes.period)
         lookups = [node for node in self.times if meta(node).operation == "embedding" and node.args[0] in self.signals]
         needed = ancestors(self.shapes.nodes, [node.args[0] for node in lookups], operator.attrgetter("all_input_nodes"))
@@ -325,13 +326,13 @@ class Analysis:
             return None
         books = torch.arange(1, like[..., 0].numel() // BATCH + 1).view(*self.shapes.frames.example.shape[:-1], 1)
         runs = [self._integers(needed, (scale * books).to(like).expand_as(like)) for scale in (0, 1, 2)]
-        low, high = (torch.full([books.numel()], bound) for bound in (torch.iinfo(torch.int64).min, torch.iinfo(torch.int64).max))
+        low, high = (torch.full([books.numel()], bound) for bound in (torch.iinfo(like.dtype).min, torch.iinfo(like.dtype).max))
         for node in [each for each in lookups if each.args[0] in runs[0]]:
             offset, once, twice = (run[node.args[0]].flatten().long().cpu() for run in runs)
             if torch.equal(twice - once, book := once - offset) and 0 < book.min() <= book.max() <= books.numel():
                 low.scatter_reduce_(0, book - 1, -offset, "amax")
                 high.scatter_reduce_(0, book - 1, self.shapes.shape(node.args[1])[0] - 1 - offset, "amin")
-        return low.view_as(books).to(like.device), high.view_as(books).to(like.device)
+        return low.view_as(books).to(like), high.view_as(books).to(like)
 
     def _integers(self, nodes: list[Node], x: Tensor) -> dict[Node, Any]:
         """Compute those of the nodes that do not come from a signal of floats."""

@@ -1,25 +1,60 @@
-"""Runs a stream's graph. A push is short, so reading all the weights for a checksum would double its time on a CPU."""
+"""Runs a stream's graph. A call can be repeated, since it overwrites no state that it reads."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
+from torch import Tensor
+
+from ...kernels._common.torch_internals import version_of
 from ...kernels.checksum import Checksum
 from ..engine import Engine
-from ..ir import versions_of
-from .state import Pool
+from ..ir import Graph
+from ..program import Program, observer
+from .shapes import is_opaque
+from .state import Pool, Step
+
+_MAX_RECORDED_ELEMENTS = 1 << 19  # in the largest intermediate. In a longer call, Python takes little of the time
+
+
+class PlainProgram(Program):
+    """Runs the graph where no kernel can check the weights. All that depends on them is computed in every call."""
+
+    def run(self, inputs: Sequence[Any], *, starts_clip: bool) -> list[Tensor]:
+        return [each.clone() for each in self(inputs)]
 
 
 class StreamEngine(Engine):
-    """Checks the weights' versions and a sample of their values in every call, and all their values when a clip starts."""
+    """Checks the weights' versions and a sample of their values in every call, and all their values when a clip starts.
 
-    def __init__(self, pool: Pool, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self._pool, self._moves, self._versions, self._values = pool, pool.moves, list[int](), object()
-        self._whole_checksum = self._checksum
+    Reading all the weights twice would double the time of a push on a CPU.
+    """
+
+    def __init__(self, pool: Pool, graph: Graph, *args: Any, **kwargs: Any) -> None:
+        super().__init__(graph, *args, **kwargs)
+        self._pool, self._moves, self._values = pool, pool.moves, object()
+        self._versioned = [each for each in self._sources if not each.is_inference()]
+        self._versions, self._whole_checksum = list(map(version_of, self._versioned)), self._checksum
         self._checksum = Checksum(self._sources, self.device, self._whole_checksum.backend, sampled=True)
+        if self.device.type == "cpu" and self._whole_checksum.backend == "numba" and self._fuses and not any(map(is_opaque, graph.calls)):
+            self._direct = functools.partial(self._recorded, self._direct)  # type: ignore[assignment]
 
-    def _forget_weights(self) -> None:
-        self._was_unchanged, self._prepared_from = False, self._prepared_from and object()
+    def _recorded(self, program: Program, inputs: Sequence[Any]) -> list[Tensor]:
+        """Run a short call that is away from its clips' ends from a Recording, once its shape has come before."""
+        from .recording import Recording
+
+        x, _, step = inputs
+        if step != Step() or self._growth * x.numel() > _MAX_RECORDED_ELEMENTS or observer.get():
+            return program(inputs)
+        calls = self.graphs.get(x.shape, list)
+        if not calls:
+            calls.append(None)
+            return program(inputs)
+        if calls[0]:
+            calls[0].replay(inputs)
+        else:
+            calls[0] = Recording(program, inputs)
+        return [each.clone() for each in calls[0].outputs]
 
     def _prepare_weights(self) -> None:
         super()._prepare_weights()
@@ -31,13 +66,13 @@ class StreamEngine(Engine):
         self._whole_checksum.start()
         return self._whole_checksum.result()
 
-    def run(self, inputs: Sequence[Any], *, starts_clip: bool) -> Any:
-        versions = versions_of(self._sources)
-        if versions != self._versions or (starts_clip and self._all_values() != self._values):
-            self._versions = versions
-            self._forget_weights()
+    def run(self, inputs: Sequence[Any], *, starts_clip: bool) -> list[Tensor]:
         if self._moves != self._pool.moves:
             self._moves = self._pool.moves
             with self.graphs.exclusive():
                 self.graphs.clear()
-        return self(inputs)[0]
+        outputs, versions = self(inputs), list(map(version_of, self._versioned))  # in this order, so that a GPU has work
+        if versions == self._versions and not (starts_clip and self._all_values() != self._values):
+            return outputs
+        self._versions, self._was_unchanged, self._prepared_from = versions, False, object()
+        return self(inputs)

@@ -1,5 +1,6 @@
 """Rewrites an analysed graph as one that takes a chunk of each of several streams, and returns their new samples.
 
+If the frames are codes, a second output says whether any of them is invalid.
 Its inputs are the frames, the `rows` of `kernels/streaming/reference.py`, and a Step. In a call that has the periods p to
 p + n, a value's chunk is its time steps from p · rate − delay to (p + n) · rate − delay. An operation asks for a window of
 each operand, which is that range with both ends moved. Most values are computed once, chunk by chunk, and the part of a
@@ -51,6 +52,10 @@ def _resized(x: Tensor, ratio: tuple[int, int], **settings: Any) -> Tensor:
     return F.interpolate(x, **settings | {"size": x.shape[2] * ratio[0] // ratio[1]})
 
 
+def _any_differ(first: Tensor, second: Tensor) -> Tensor:
+    return (first != second).any()
+
+
 def _block(head: Tensor, block: Tensor) -> Tensor:
     return block.to(head.dtype).expand_as(head)
 
@@ -74,10 +79,14 @@ class StreamGraph(Rewriter):
         self.max_periods = max(min(steps), longest_flush, self._field.min_periods) if windows else math.inf
         calls = [*analysis.of_kind("local"), *analysis.of_kind("recurrent")]
         self._containers = {result: node for node in calls if (result := analysis.result_of(node)[0]) is not node}
+        outputs = []
+        if bounds := analysis.valid_codes:  # on a GPU, looking up an invalid code would end the whole process
+            self.values[analysis.input] = valid = self._emit(analysis.input, None, torch.clamp, x, *map(self.graph.constant, bounds))
+            outputs.append(self.call(_any_differ, valid, x, operation="any", example=Example((), torch.bool, example(x).device)))
         for node in self._rules:  # in order, so that the recursion stays shallow
             if node in self._times and self._is_chunked(node):
                 self._chunk(node)
-        self.finish([self.read(analysis.output, (-self._field.delay, -self._field.delay))])
+        self.finish([self.read(analysis.output, (-self._field.delay, -self._field.delay)), *outputs])
 
     # Making nodes
 
@@ -208,7 +217,9 @@ class StreamGraph(Rewriter):
     def _is_chunked(self, node: Node) -> bool:
         """Return whether the node is computed chunk by chunk, and not for each window."""
         is_signal = node in self._analysis.signals and self._analysis.has_rows(node)
-        return is_signal and self._rules[node].kind != "shift" and self._analysis.delays[node] >= 0
+        # Computing a few more time steps of an alias-free Snake is quicker than joining its result to a state as well.
+        is_recomputed = node.target is ops.call_activation and self._rules[node].kind == "local" and len(node.users) == 1
+        return is_signal and not is_recomputed and self._rules[node].kind != "shift" and self._analysis.delays[node] >= 0
 
     def _chunk(self, node: Node) -> Node:
         delay = self._analysis.delays[node]

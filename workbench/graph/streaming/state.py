@@ -39,7 +39,7 @@ class State:
         """Make room for so many streams, of so many periods. Return whether the tensor has moved."""
         shape, dtype, device, rate = self.layout
         if rate:  # a ring does not wrap round before it has its full size, so it can grow
-            needed = max(1 << (periods * rate - 1).bit_length(), _MIN_CAPACITY, self.tensor.shape[3])
+            needed = max(periods * rate, _MIN_CAPACITY, self.tensor.shape[3])
             shape = (*shape[:2], min(needed, shape[2]), shape[3])
         if self.tensor.shape == (shape := (streams * self.slots, *shape)):
             return False
@@ -57,7 +57,7 @@ class Pool:
         self.states: dict[object, State] = {}
         self.free: list[int] = []
         self.moves = 0  # how often a tensor has moved, which makes a CUDA graph invalid
-        self._streams, self._periods, self._reserved = 1, 0, (0, 0, 0)
+        self._streams, self._reserved = 1, (0, 0, 0)
 
     def state(self, key: object, layout: Layout) -> State:
         return self.states.setdefault(key, State(layout))
@@ -75,7 +75,7 @@ class Pool:
 
     def reserve(self, periods: int) -> None:
         """Make room for all the streams, of which none is longer than this."""
-        if (wanted := (len(self.states), self._streams, max(periods, self._reserved[2]))) != self._reserved:
+        if (wanted := (len(self.states), self._streams, max(1 << (periods - 1).bit_length(), self._reserved[2]))) != self._reserved:
             for state in self.states.values():
                 self.moves += state.reserve(*wanted[1:])
             self._reserved = wanted

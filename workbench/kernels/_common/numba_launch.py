@@ -20,7 +20,7 @@ from numba import types
 from numba.extending import intrinsic
 from torch import Tensor
 
-from .numba_utils import FREED, SAMPLES_PER_TASK, STORAGE, jit, jit_inline, parallel_for
+from .numba_utils import FREED, SAMPLES_PER_TASK, STORAGE, jit, jit_inline, parallel_for, repeatable
 from .torch_internals import linked_libraries, openmp_parallel, profiler_range
 
 FLOAT32, FLOAT16, INT64, BOOL = np.float32(0), np.int16(0), np.int64(0), np.uint8(0)  # for `array_at`
@@ -111,6 +111,7 @@ def _on_openmp_threads(kernel: Any, job_type: np.dtype, dtypes: tuple[torch.dtyp
     return functools.partial(prototype(("GOMP_parallel", linked_libraries())), types.CompileResultWAP(compiled).address)
 
 
+@repeatable
 def run_job(name: str, kernel: Any, job: np.ndarray, tasks: int, work: int, *dtypes: torch.dtype) -> None:
     """Call `kernel(job[0], *a scalar of each dtype)` on every thread, or on this one if there is little `work`.
 
@@ -118,7 +119,8 @@ def run_job(name: str, kernel: Any, job: np.ndarray, tasks: int, work: int, *dty
     must allocate all its memory before it claims a task.
     """
     threads = torch.get_num_threads()
-    native = threads > 1 and work >= SAMPLES_PER_TASK and openmp_parallel()
+    native = threads > 1 and openmp_parallel()
+    threads = threads if work >= SAMPLES_PER_TASK else 1
     counters = (ctypes.c_int64 * (threads * _COUNTER_STRIDE))()
     sharing = (threads, _thread_number()) if native else (1, 0)
     struct.pack_into("=4q", job.data, 0, tasks, ctypes.addressof(counters), *sharing)

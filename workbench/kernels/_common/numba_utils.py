@@ -7,6 +7,7 @@ import os
 import platform
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -240,6 +241,33 @@ def _pool(process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="workbench")
 
 
+launches: ContextVar[list[Callable[[], object]] | None] = ContextVar("launches", default=None)
+
+
+def _without_owner(value: Any) -> Any:
+    """Return a `flat_view` that does not keep its tensor alive, so that a recording can use that memory again."""
+    is_view = isinstance(value, np.ndarray) and isinstance(value.base, SimpleNamespace)
+    return np.asarray(SimpleNamespace(__array_interface__=value.__array_interface__)) if is_view else value
+
+
+def repeatable(launch: Callable[..., None]) -> Callable[..., None]:
+    """Make a function that launches a kernel add each of its calls to `launches`, if that is set."""
+
+    @functools.wraps(launch)
+    def recorded(*args: Any, **kwargs: Any) -> None:
+        if (calls := launches.get()) is None:
+            return launch(*args, **kwargs)
+        calls.append(call := functools.partial(launch, *map(_without_owner, args), **kwargs))
+        token = launches.set(None)  # it may launch through another such function
+        try:
+            return call()
+        finally:
+            launches.reset(token)
+
+    return recorded
+
+
+@repeatable
 def parallel_for(
     name: str, kernel: Callable[..., None], tiles: int, samples: int, *arguments: object, openmp: bool = False
 ) -> None:

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from ... import runtime
 from .. import load_backend, tuned
-from .._common.layout import empty_channels_last, zero_past_end
+from .._common import cdiv
+from .._common.layout import channels_last, empty_channels_last, zero_past_end
 from .._common.validation import Config, powers_of_two
 from . import reference
 from .tiling import SIZE_LIMITS, SIZES
@@ -31,6 +32,7 @@ DEFAULT_TILE = 128
 MAX_RESIDUALS = 2
 MAX_NORM_CHANNELS = 2048  # a tile that holds a layer norm has this many values
 _SHORT_CLIP = 64  # time steps, which are the fewest in a tile of the Triton kernel
+_MANY_CLIPS = 8  # with fewer, the tiles that joining them saves do not repay a copy of the result
 MAX_LENGTH = 2**31 - 2**20  # the Triton kernel counts time in 32 bits
 
 
@@ -111,8 +113,17 @@ def pack(
     return load_backend(__package__, backend).pack(weight.to(dtype), geometry, **options)
 
 
-def _is_same_for_all_clips(epilogue: Epilogue) -> bool:
-    return epilogue.lengths is None and all(each is None or len(each) == 1 for each in epilogue.vectors)
+def _joins_clips(x: Tensor, weight: PackedWeight, left: int, crop: int, length: int, epilogue: Epilogue) -> bool:
+    """Return whether a batch of short clips can be one long signal, in which they fill the kernel's tiles together.
+
+    No output may read beyond its own clip. Winograd's transform would, so a CPU joins only for a filter of one tap.
+    """
+    rows, steps = cdiv(crop + length, weight.phases), x.shape[2]
+    is_inside = left <= 0 and (rows - 1) * weight.step + (weight.taps - 1) * weight.dilation - left < steps
+    if len(x) == 1 or steps >= _SHORT_CLIP or not is_inside or weight.depthwise or weight.interleave > 1 or steps % weight.step:
+        return False
+    has_gaps, is_shared = steps // weight.step * weight.phases != length, all(v is None or len(v) == 1 for v in epilogue.vectors)
+    return is_shared and epilogue.lengths is None and not (has_gaps and (epilogue.residuals or x.is_cpu or len(x) < _MANY_CLIPS))
 
 
 def _as_one_clip(x: Tensor) -> Tensor:
@@ -128,12 +139,12 @@ def convolve(
     Return outputs `start` to `start + length`, and the activation's input if that is kept (or else the outputs again).
     If the kernel fails, PyTorch computes the product; with `fall_back=False`, the KernelError is raised instead.
     """
-    if len(x) > 1 and length < _SHORT_CLIP and (left, start, length, weight.taps, weight.step, weight.phases) == (0, 0, x.shape[2], 1, 1, 1) and _is_same_for_all_clips(epilogue):
-        # The clips of a 1 × 1 convolution are one long signal, so short ones fill its tiles together.
-        joined = epilogue._replace(residuals=tuple(map(_as_one_clip, epilogue.residuals)))
-        both = convolve(_as_one_clip(x), weight, 0, 0, len(x) * length, joined, backend, config, fall_back=fall_back)
-        return tuple(y.mT.view(len(x), length, -1).mT for y in both)  # type: ignore[return-value]
     skipped, crop = divmod(start, weight.phases * weight.interleave)
+    if _joins_clips(x, weight, left + weight.left - skipped * weight.step, crop, length, epilogue):
+        joined, total = epilogue._replace(residuals=tuple(map(_as_one_clip, epilogue.residuals))), x[:, 0].numel()
+        y, kept = convolve(_as_one_clip(x), weight, left, start, total // weight.step * weight.phases, joined, backend, config, fall_back=fall_back)
+        parts = [channels_last(each.mT.view(len(x), -1, y.shape[1])[:, :length].mT) for each in (y, kept)[: 1 + epilogue.keep_input]]
+        return parts[0], parts[-1]
     outputs = _outputs(x, (x.shape[0], output_channels(weight, epilogue), length), epilogue)
     if spare := weight.in_channels - x.shape[1]:  # the weight has more channels, so that loads are aligned
         x = F.pad(x.mT, (0, spare)).mT

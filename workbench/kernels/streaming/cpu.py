@@ -7,34 +7,46 @@ import numpy as np
 from numpy import float32 as f32
 from torch import Tensor
 
-from .._common.numba_launch import BOOL, FLOAT32, INT64, array_at, copy
+from .._common import cdiv
+from .._common.numba_launch import BOOL, FLOAT32, INT64, array_at, copy, next_task, run_job
 from .._common.numba_utils import jit, jit_reduction, parallel_for
+from ..conv.cpu.job import job_of
 from .reference import COUNT, POSITION, SOURCE, TARGET
 
 
+_TILE = 1 << 14  # bytes that a task of `_extend` copies
+
+
 @jit
-def _extend(
-    batch: int, x_at: int, pitch: int, state_at: int, history: int, rows_at: int, period: int, y_at: int, size: int
-) -> None:
-    """All sizes are in bytes, so one compilation serves every type."""
-    for row in range(batch):
-        slots, x, y = array_at(rows_at, row, 4, INT64), x_at + row * pitch, y_at + row * size
-        source, target = state_at + slots[SOURCE] * history, state_at + slots[TARGET] * history
-        copy(BOOL, source, y, min(history, size))
-        copy(BOOL, x, y + history, size - history)
-        count = slots[COUNT] * period
-        kept = max(history - count, 0)
-        copy(BOOL, source + count, target, kept)
-        copy(BOOL, x + count + kept - history, target + kept, history - kept)
+def _copy_joined(first: int, history: int, second: int, start: int, target: int, size: int) -> None:
+    """Copy `size` bytes from `start` on, of the `history` bytes at `first` and then those at `second`."""
+    earlier = min(max(history - start, 0), size)
+    copy(BOOL, first + start, target, earlier)
+    copy(BOOL, second + start + earlier - history, target + earlier, size - earlier)
+
+
+@jit
+def _extend(job: Any) -> None:
+    """All sizes are in bytes, so one compilation serves every type. A row's first task also writes its state."""
+    history, tiles = job.left, cdiv(job.y_length, _TILE)
+    while True:
+        task = next_task(job)
+        if task < 0:
+            break
+        row, start = task // tiles, task % tiles * _TILE
+        slots, x = array_at(job.rows, row, 4, INT64), job.x + row * job.x_length
+        source = job.w + slots[SOURCE] * history
+        _copy_joined(source, history, x, start, job.y + row * job.y_length + start, min(job.y_length - start, _TILE))
+        if not start:
+            _copy_joined(source, history, x, slots[COUNT] * job.advance, job.w + slots[TARGET] * history, history)
 
 
 def extend(x: Tensor, state: Tensor, rows: Tensor, rate: int, y: Tensor) -> None:
-    (batch, channels, length), size = y.shape, x.itemsize
-    step = channels * size
-    _extend(
-        batch, x.data_ptr(), x.stride(0) * size, state.data_ptr(), state.shape[1] * step, rows.data_ptr(), rate * step,
-        y.data_ptr(), length * step,
-    )  # fmt: skip
+    (batch, channels, length), step = y.shape, y.shape[1] * x.itemsize
+    addresses = {"x": x.data_ptr(), "y": y.data_ptr(), "w": state.data_ptr(), "rows": rows.data_ptr()}
+    sizes = {"x_length": x.stride(0) * x.itemsize, "y_length": length * step, "left": state.shape[1] * step}
+    job = job_of(**addresses, **sizes, advance=rate * step)
+    run_job("extend", _extend, job, batch * cdiv(length * step, _TILE), 4 * batch * channels * length)
 
 
 @jit

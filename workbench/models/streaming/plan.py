@@ -4,7 +4,7 @@ import contextlib
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -15,10 +15,10 @@ from ... import runtime
 from ...graph.cuda_graphs import global_settings
 from ...graph.engine import WeightNorms
 from ...graph.guards.modules import StrictGuards
+from ...graph.guards.reads import Reads
 from ...graph.ir import example
 from ...graph.passes import optimise
-from ...graph.program import Program
-from ...graph.streaming.engine import StreamEngine
+from ...graph.streaming.engine import PlainProgram, StreamEngine
 from ...graph.streaming.rewrite import StreamGraph
 from ...graph.streaming.shapes import BATCH, Frames
 from ...graph.streaming.state import Pool, Step
@@ -49,7 +49,7 @@ class Plan:
         self._windows, self.longest = lengths.windows, lengths.limit.frames
         self._too_long = tracing.named(Reason(lengths.limit.code, (self.longest,), lengths.limit.layer))
         self._roots = [(weakref.ref(root), type(root), StrictGuards(root)) for root in tracing.roots]
-        self._queries = [(query, query()) for query in dict.fromkeys(self._reads.queries)]
+        self._queries = [(query, query()) for query in {query for reads in self._reads for query in reads.queries}]
         states = [installed_state(part) for root in tracing.roots for part in root.modules()]
         network = next((state for state in states if state and state.options), None)
         self.options: Any = network and network.options  # None for a stock model
@@ -62,7 +62,7 @@ class Plan:
             raise Inexact(tracing.named(declined.reason)) from None
         self._graphs = {backend: self._streamed.graph}
         self.start_periods, self.needs_equal_counts = self._streamed.start_periods, self._streamed.needs_equal_counts
-        self.output_axis, self.valid_codes = self.analysis.rows_of(self.analysis.output), self.analysis.valid_codes()
+        self.output_axis, self.valid_codes = self.analysis.rows_of(self.analysis.output), self.analysis.valid_codes
 
     @property
     def roots(self) -> list[nn.Module]:
@@ -81,10 +81,15 @@ class Plan:
     def is_safe_to_run(self) -> bool:
         return self.settings == global_settings() and all(guards.storage_unchanged() for _, _, guards in self._roots)
 
+    def may_speculate(self) -> bool:
+        """Return whether a push may start before the guards are checked, which gains time on a GPU."""
+        engine = self.engines.get("triton")
+        return self.settings == global_settings() and engine.is_safe_to_speculate() if engine else False
+
     def holds(self) -> bool:
         roots = ((reference(), cls, guards) for reference, cls, guards in self._roots)
         unchanged = all(type(root) is cls and guards.check(root) for root, cls, guards in roots)
-        return self.settings == global_settings() and unchanged and self._reads.hold() and all(query() == value for query, value in self._queries)
+        return self.settings == global_settings() and unchanged and all(map(Reads.hold, self._reads)) and all(query() == value for query, value in self._queries)
 
     def check_length(self, frames: int) -> None:
         if frames > self.longest:
@@ -119,25 +124,24 @@ class Plan:
     def backend(self) -> str:
         return "torch" if runtime.why_no_kernel(self.device, self.dtype) else select_backend(None, self.device, self.dtype)
 
-    def _build(self, backend: str) -> Callable[..., Tensor]:
+    def _build(self, backend: str) -> StreamEngine | PlainProgram:
         graph = self._graphs.pop(backend, None) or StreamGraph(self.analysis, self._windows, self.pool, backend).graph
-        if backend == "torch":  # with no checksum, all that depends on the weights is computed in every call
-            program = Program(graph)
-            return lambda inputs, starts_clip: program(inputs)[0].clone()
+        if backend == "torch":
+            return PlainProgram(graph)
         if self.options:
             graph = optimise(graph, self.device, backend, self.options.config)
         norms = WeightNorms(part for root in self.roots for part in root.modules())
         frozen, fuses = bool(self.options and self.options.frozen), bool(self.options)
-        return StreamEngine(self.pool, graph, self.device, frozen=frozen, fuses=fuses, on_new_weights=norms.update).run
+        return StreamEngine(self.pool, graph, self.device, frozen=frozen, fuses=fuses, on_new_weights=norms.update)
 
-    def step(self, x: Tensor, rows: np.ndarray, step: Step, *, starts_clip: bool) -> Tensor:
-        """Return the output's chunk for a batch of streams. `kernels/streaming/reference.py` describes `rows`."""
+    def step(self, x: Tensor, rows: np.ndarray, step: Step, *, starts_clip: bool) -> list[Tensor]:
+        """Return the graph's outputs for a batch of streams. `kernels/streaming/reference.py` describes `rows`."""
 
-        def on(backend: str) -> Tensor:
+        def on(backend: str) -> list[Tensor]:
             if backend not in self.engines:
                 with torch.inference_mode(False), torch.no_grad():
                     self.engines[backend] = self._build(backend)
-            return self.engines[backend](inputs, starts_clip=starts_clip)
+            return self.engines[backend].run(inputs, starts_clip=starts_clip)
 
         inputs = x, torch.from_numpy(rows).to(self.device, non_blocking=True), step
         try:

@@ -105,8 +105,11 @@ def _padded(plan: Plan, x: Tensor, batch: int, length: int) -> Tensor:
     return x if x.shape[-1] == length else torch.cat([x, filler], -1)
 
 
-def _run_batch(plan: Plan, pushes: list[_Push], counts: list[int], step: Step, *, is_copied: bool) -> None:
-    """Give each push's next `count` periods to the model, as one batch, and add the samples to its parts."""
+def _run_batch(plan: Plan, pushes: list[_Push], counts: list[int], step: Step, *, is_copied: bool) -> list[Tensor]:
+    """Give each push's next `count` periods to the model, as one batch, and add the samples to its parts.
+
+    Return the flag that says whether a code is invalid, if there is one. Reading it waits for a GPU.
+    """
     (period, hop, delay, *_), longest, axis = plan.field, max(counts), plan.frames.batch_axis
     rows, chunks, skipped = list[tuple[int, ...]](), list[Tensor](), list[int]()
     for push, count in zip(pushes, counts, strict=True):
@@ -120,7 +123,7 @@ def _run_batch(plan: Plan, pushes: list[_Push], counts: list[int], step: Step, *
         chunks.append(plan.frames.example[..., :1].expand(plan.frames.shape(spare, longest * period)))
         sizes.append(spare)
     x = torch.cat(chunks, axis) if len(chunks) > 1 else chunks[0].contiguous()
-    y = plan.step(x, np.array(rows, np.int64), step, starts_clip=starts_clip)
+    y, *invalid = plan.step(x, np.array(rows, np.int64), step, starts_clip=starts_clip)
     parts = y.split_with_sizes(sizes, plan.output_axis) if len(sizes) > 1 else (y,)
     parts = [
         part if (first, count) == (0, longest) else part[..., first : count * hop]
@@ -129,38 +132,39 @@ def _run_batch(plan: Plan, pushes: list[_Push], counts: list[int], step: Step, *
     # A view would keep the whole batch in memory for as long as one caller keeps its samples.
     for push, part in zip(pushes, torch_internals.copies_of(parts) if is_copied else parts, strict=True):
         push.parts.append(part)
+    return invalid
 
 
 def _start_of(plan: Plan, position: int) -> int | None:
     return position if position < plan.start_periods else None
 
 
-def _advance(plan: Plan, pushes: list[_Push], limit: int) -> None:
+def _advance(plan: Plan, pushes: list[_Push], limit: int) -> list[Tensor]:
     """Run the pushes, at most `limit` periods at a time. Those near a clip's start, or much longer, have their own batch."""
+    invalid: list[Tensor] = []
     while pushes := [push for push in pushes if push.periods]:
         batches = defaultdict[object, list[_Push]](list)
         for push in pushes:
             count = min(push.periods, limit)
             batches[_start_of(plan, push.position), count if plan.needs_equal_counts else max(count.bit_length(), 4)].append(push)
         for (start, _), batch in batches.items():  # type: ignore[has-type]
-            _run_batch(plan, batch, [min(push.periods, limit) for push in batch], Step(start), is_copied=len(batch) > 1)
+            invalid += _run_batch(plan, batch, [min(push.periods, limit) for push in batch], Step(start), is_copied=len(batch) > 1)
+    return invalid
 
 
-def _check_codes(plan: Plan, frames: Sequence[Tensor], names: Sequence[str]) -> None:
-    """Refuse a code that has no entry in its codebook. On a GPU, looking it up would end the whole process."""
-    low, high = plan.valid_codes  # type: ignore[misc]
-    is_one_shape = len({each.shape[-1] for each in frames}) == 1
-    joined = frames[0] if len(frames) == 1 else torch.cat(list(frames), plan.frames.batch_axis) if is_one_shape else torch.cat([each.movedim(plan.frames.batch_axis, -2).flatten(-2).unsqueeze(plan.frames.batch_axis) for each in frames], -1)
-    if not torch.equal(joined.clamp(low, high), joined.long()):
-        name, x = next(each for each in zip(names, frames, strict=True) if ((each[1] < low) | (each[1] > high)).any())
-        at = ((x < low) | (x > high)).nonzero()[0].tolist()
-        least, most = (bound.expand_as(x)[*at].item() for bound in (low, high))
-        raise ValueError(f"{name} has the code {x[*at].item()} at {at}, and this model takes {least} to {most} there")
+def _check_codes(plan: Plan, frames: Sequence[Tensor], names: Sequence[str], is_needed: bool) -> None:
+    """Refuse a code that has no entry in its codebook."""
+    for name, x in zip(names, frames, strict=True) if is_needed and plan.valid_codes else ():
+        low, high = plan.valid_codes  # type: ignore[misc]
+        for at in ((x < low) | (x > high)).nonzero()[:1].tolist():
+            least, most = (bound.expand_as(x)[*at].item() for bound in (low, high))
+            raise ValueError(f"{name} has the code {x[*at].item()} at {at}, and this model takes {least} to {most} there")
 
 
 def _push(streams: Sequence["Stream"], frames: Sequence[Tensor], names: Sequence[str]) -> list[Tensor]:
     plan = next((stream._clip.plan for stream in streams if stream._clip), None)
-    if plan is None or not plan.is_safe_to_run():
+    is_checked = plan is None or not plan.may_speculate()
+    if plan is None or (is_checked and not plan.holds()):
         plan = plan_for(streams[0]._model, frames[0])
     row, axis = plan.frames.example, plan.frames.batch_axis
     for stream, x, name in zip(streams, frames, names, strict=True):
@@ -168,8 +172,6 @@ def _push(streams: Sequence["Stream"], frames: Sequence[Tensor], names: Sequence
             raise ValueError(f"this clip's frames are {describe(clip.kind)}, and {'these' if len(names) == 1 else name} are {describe(kind_of(x))}")
         if not (clip and clip.plan is plan) and kind_of(x.narrow(min(axis, x.ndim - 2), 0, 1)) != kind_of(row):
             raise ValueError(f"the other streams' frames are {describe(kind_of(row))}, and {name} are {describe(kind_of(x))}")
-    if plan.valid_codes:
-        _check_codes(plan, frames, names)
     for stream in streams:
         if stream._clip and stream._clip.plan is not plan:
             stream._clip.move_to(plan)
@@ -181,17 +183,23 @@ def _push(streams: Sequence["Stream"], frames: Sequence[Tensor], names: Sequence
         at_risk = [index for push in pushes if push.periods > limit and push.position for index in push.clip.streams]
         saved, is_done = plan.pool.read(at_risk) if at_risk else None, False
         try:
-            _advance(plan, pushes, limit)
-            is_done = plan.holds()  # checked last, so that a GPU has work meanwhile
+            invalid = _advance(plan, pushes, limit)
+            results = [plan.result_of(push.parts, push.clip.batch) for push in pushes]
+            if holds := is_checked or plan.holds():  # checked late, so that a GPU has work meanwhile
+                _check_codes(plan, frames, names, any(invalid) or any([push.waiting is not None for push in pushes]))
+            is_done = holds
         except Exception:
-            if plan.holds():
+            if is_checked or plan.holds():
                 raise
         finally:
             if saved and not is_done:
                 plan.pool.write(at_risk, saved)
         if is_done:
             warn_of_noise(plan)
-            return [stream._accept(push) for stream, push in zip(streams, pushes, strict=True)]
+            for stream, push in zip(streams, pushes, strict=True):
+                stream._clip = clip = push.clip
+                stream._plan, clip.position, clip.slot, clip.waiting = plan, push.position, push.slot, push.waiting
+            return results
     plan.clear()
     return _push(streams, frames, names)
 
@@ -235,11 +243,6 @@ class Stream:
         if self._plan is None:
             raise RuntimeError("the model's input cannot be guessed, so push frames first: [B, C, 0] will do")
         return self._plan.field.lookahead
-
-    def _accept(self, push: _Push) -> Tensor:
-        self._clip = clip = push.clip
-        self._plan, clip.position, clip.slot, clip.waiting = clip.plan, push.position, push.slot, push.waiting
-        return clip.plan.result_of(push.parts, clip.batch)
 
     @torch.no_grad()
     def push(self, frames: Tensor) -> Tensor:

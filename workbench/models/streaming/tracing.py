@@ -87,14 +87,17 @@ class Tracing:
     def __init__(self, model: Model, frames: Frames) -> None:
         self._model, self._frames, self._opaque, self._whole = model, frames, set[str](), None
         self.roots: list[nn.Module] = [owner] if (owner := owner_of(model)[0]) is not None else []
-        self.reads = Reads()
+        self.reads: list[Reads] = []  # for each trace
         self.single_shape: tuple[int, ...] | None = None  # of the result for one clip, if the graph does not show it
         torch_internals.dynamo()  # the meta device imports it, which must not happen under a dispatch mode
         try:
             self.analysis, self.lengths = self._analyse()
         except Declined as declined:
             raise Inexact(self.named(declined.reason)) from None
-        self.reads.forget_changed()
+        for reads in self.reads:
+            reads.forget_changed()
+        for reads in self.reads[:-1]:  # they mostly repeat the last, and each guard takes time in every push
+            reads.drop_libraries()
 
     def named(self, reason: Reason) -> Reason:
         """Return the reason with its layer as the user knows it, and with that layer's class."""
@@ -121,8 +124,9 @@ class Tracing:
             traceable = _Traceable(self._model, self.roots)
             if owner_of(self._model)[0] is None:
                 traceable.call = functools.partial(self._call_on_clones, traceable.call, self.roots.copy())
+            self.reads.append(Reads())
             try:
-                graph = trace(traceable, "__call__", (x,), {}, x.device, self.reads, activation_of, tracer)
+                graph = trace(traceable, "__call__", (x,), {}, x.device, self.reads[-1], activation_of, tracer)
             except ForeignModule as foreign:
                 self.roots.append(foreign.args[0])
             else:

@@ -28,6 +28,11 @@ _SIZES = (
 _TYPE = np.dtype([*((name, "=i8") for name in (*JOB_FIELDS, *_OPERANDS, *_SIZES)), ("factor", "=f4"), ("slope", "=f4")])
 
 
+def job_of(**fields: int) -> np.ndarray:
+    """Return a job for another kernel than a convolution, which gives some of the fields a meaning of its own."""
+    return np.array([tuple([fields.get(name, 0) for name in _TYPE.names or ()])], _TYPE)
+
+
 def make_job(x: Tensor, epilogue: Epilogue, y: Tensor, kept: Tensor, **sizes: int) -> np.ndarray:
     """Return a job in an array of one. The caller keeps the tensors alive."""
     (batch, channels, length), vectors = y.shape, epilogue.vectors
