@@ -59,6 +59,10 @@ def without_values(function: Callable[..., Any], name: str, args: Any, kwargs: A
         if states[0].shape[1] != x.shape[not args[8]]:
             raise ValueError("the hidden state is for another batch")
         return stand_in((*x.shape[:2], states[0].shape[2] * (1 + args[7])), x.dtype, x.device), *dense(states)
+    if name == "istft":  # it refuses a window of zeros
+        args, kwargs = map_leaves(
+            lambda x: torch.ones_like(x) if isinstance(x, Tensor) and x.ndim == 1 else x, (args, kwargs)
+        )
     try:
         result = _on_meta_device(function, args, kwargs)
     except Exception:

@@ -32,7 +32,9 @@ def causal(device, middle=None):
 def batches(monkeypatch):
     """The shape of each batch that a model is given."""
     shapes, step = [], Plan.step
-    monkeypatch.setattr(Plan, "step", lambda self, x, *rest, **named: shapes.append(x.shape) or step(self, x, *rest, **named))
+    monkeypatch.setattr(
+        Plan, "step", lambda self, x, *rest, **named: shapes.append(x.shape) or step(self, x, *rest, **named)
+    )
     return shapes
 
 
@@ -91,7 +93,11 @@ def test_a_refused_push_changes_no_stream(device, fast):
     streams = [wb.Stream(mimi.decode) for _ in range(3)]
     parts, (first, second, third) = [wb.push_streams(streams, codes[..., :2].split(1))], codes[..., 2:].split(1)
     for given, frames, message in [
-        (streams, [first, second.index_fill(1, torch.tensor(5, device=device), 32), third], r"frames\[1\] has the code 32 at \[0, 5, 0\], and this model takes 0 to 31"),
+        (
+            streams,
+            [first, second.index_fill(1, torch.tensor(5, device=device), 32), third],
+            r"frames\[1\] has the code 32 at \[0, 5, 0\], and this model takes 0 to 31",
+        ),
         (streams, [first, second[..., :1], -1 - third], r"frames\[2\] has the code -"),
         (streams, [first, second, third[:, :7]], r"and frames\[2\] are torch.int64 \[1, 7, frames\]"),
         (streams, [first, second.float(), third], r"and frames\[1\] are torch.float32"),
@@ -122,7 +128,9 @@ def test_a_push_that_fails_half_way_changes_no_stream(device, length):
     first, bad[1, :, -2:] = wb.push_streams(streams, x[..., :20].split(1)), torch.tensor([1e12, -1e12], device=device)
     with pytest.raises(OverflowError):
         wb.push_streams(streams, bad.split(1))
-    assert_near(torch.cat([torch.cat(first), torch.cat(wb.push_streams(streams, x[..., 20:].split(1)))], -1), model(x), 1e-5)
+    assert_near(
+        torch.cat([torch.cat(first), torch.cat(wb.push_streams(streams, x[..., 20:].split(1)))], -1), model(x), 1e-5
+    )
 
 
 def test_lambdas_from_one_line_are_one_model(device):

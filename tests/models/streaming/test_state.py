@@ -151,8 +151,12 @@ class CausalSource(nn.Module):
         turns = pitch * torch.arange(1, 4).to(pitch) / 24000 % 1
         turns[:, 0, :] = turns[:, 0, :] + self.start.to(pitch.device)
         turns = F.interpolate(turns.transpose(1, 2), scale_factor=1 / self.hop, mode="linear").transpose(1, 2)
-        phase = F.interpolate(torch.cumsum(turns, dim=1).transpose(1, 2) * self.hop, scale_factor=self.hop).transpose(1, 2)
-        sines = (2 * math.pi * phase).sin() * (pitch > 0.1).float() + self.noise[:, : pitch.shape[1]].to(pitch.device) / 99
+        phase = F.interpolate(torch.cumsum(turns, dim=1).transpose(1, 2) * self.hop, scale_factor=self.hop).transpose(
+            1, 2
+        )
+        sines = (2 * math.pi * phase).sin() * (pitch > 0.1).float() + self.noise[:, : pitch.shape[1]].to(
+            pitch.device
+        ) / 99
         return self.mix(sines).tanh(), None, None
 
 
@@ -172,7 +176,9 @@ def test_hift(device, fast, causal, monkeypatch):
     stream = wb.Stream(lambda x: hift.inference(x)[0])
     stream.push(x[..., :0])
     leave = push_transparent_mode(
-        lambda op, args, kwargs: op(*args, **kwargs).zero_() if torch.Tag.nondeterministic_seeded in op.tags else op(*args, **kwargs)
+        lambda op, args, kwargs: (
+            op(*args, **kwargs).zero_() if torch.Tag.nondeterministic_seeded in op.tags else op(*args, **kwargs)
+        )
     )
     try:
         assert_near(streamed(stream, x, sizes=(1, 2, 5)), expected, 1e-3)

@@ -121,7 +121,10 @@ def assert_same(found, expected):
 )
 def test_a_real_class(name, device, fast, recwarn):
     """Mimi's and Qwen3's clips are longer than their attention windows."""
-    (_, shape, codes), model = REAL[name], build(name.removesuffix(" encode") if name[0] in "ME" else name, device).model
+    (_, shape, codes), model = (
+        REAL[name],
+        build(name.removesuffix(" encode") if name[0] in "ME" else name, device).model,
+    )
     for path, parameter in model.named_parameters():
         if name == "SNAC" and path.endswith("linear.parametrizations.weight.original0"):
             parameter.zero_()  # the gain of its noise
@@ -197,7 +200,12 @@ def test_a_causal_model_that_reflects_its_start_waits_only_there(device, fast):
         lambda x: F.avg_pool2d(x[:, None], 3, 1, 1)[:, 0],
         lambda x: F.avg_pool1d(F.pad(x.flip(-1), (0, 3)), 4, 1).flip(-1),
         lambda x: torch.from_numpy(x.cpu().numpy().clip(-0.2, 0.2)).to(x),
-        lambda x: torch.stft(x.flatten(0, 1), 4, 2, window=x.new_ones(4), return_complex=True).abs().sum(1).view(len(x), 4, -1),
+        lambda x: (
+            torch.stft(x.flatten(0, 1), 4, 2, window=x.new_ones(4), return_complex=True)
+            .abs()
+            .sum(1)
+            .view(len(x), 4, -1)
+        ),
     ],
 )
 def test_pytorchs_operations_between_the_convolutions(device, fast, middle):

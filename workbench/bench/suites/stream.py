@@ -113,7 +113,10 @@ def _many(options: Options, name: str, count: int) -> Comparison:
     x, streams = subject.frames(128 + count), [Stream(subject.fast) for _ in range(count)]
     first = push_streams(streams, [x[..., : 96 + index] for index in range(count)])[0]
     chunks = [x[..., 96 + index : 96 + index + PUSH].contiguous() for index in range(count)]
-    comparison, whole = Comparison(f"{name}, a push for each of {count} streams", batch := torch.cat(chunks)), Stream(subject.fast)
+    comparison, whole = (
+        Comparison(f"{name}, a push for each of {count} streams", batch := torch.cat(chunks)),
+        Stream(subject.fast),
+    )
     second = push_streams(streams, chunks)[0]
     subject.check(comparison, x[..., : 96 + PUSH], torch.cat([first, second, streams[0].flush()], -1))
     streams[0].push(x), whole.push(x[..., :96].repeat(count, 1, 1))
@@ -152,7 +155,9 @@ def _mimi_pushes(options: Options, count: int) -> Comparison:
     accelerate(fast := _mimi(options))
     codes = torch.randint(32, (1, 8, 140), generator=generator).to(options.device)
     frame, streams = codes[..., :1].contiguous(), [Stream(fast.decode) for _ in range(count)]
-    comparison = Comparison("Mimi, a push" + f" for each of {count} streams" * (count > 1), batch := frame.repeat(count, 1, 1))
+    comparison = Comparison(
+        "Mimi, a push" + f" for each of {count} streams" * (count > 1), batch := frame.repeat(count, 1, 1)
+    )
     comparison.fields |= {"dtype": type_name(stock.dtype), "backend": select_backend(None, options.device, stock.dtype)}
     parts = [push_streams(streams, [chunk] * count)[0] for chunk in codes.split(1, -1)]
     results = {"eager": stock.decode(codes)[0], "workbench": torch.cat(parts, -1)}
@@ -163,7 +168,10 @@ def _mimi_pushes(options: Options, count: int) -> Comparison:
         peers = comparison.build_peers({name: peers[name] for name in list(peers)[: 2 - options.quick]}, batch)
         calls: dict[str, Any] = {name: functools.partial(peer, batch) for name, peer in peers.items()}
         if count == 1:
-            calls |= {"stock": functools.partial(Stream(stock.decode).push, frame), "workbench": lambda: streams[0].push(frame)}
+            calls |= {
+                "stock": functools.partial(Stream(stock.decode).push, frame),
+                "workbench": lambda: streams[0].push(frame),
+            }
         else:
             calls["workbench"] = functools.partial(push_streams, streams, batch.split(1))
         for call in [*calls.values()] * 130:

@@ -71,6 +71,13 @@ class Reads:
             if issubclass(type(value), fixed) or (type(value) is FunctionType and is_installed(value.__code__))
         ])  # fmt: skip
 
+    def without_libraries(self) -> "Reads":
+        """Return a copy that has had `drop_libraries`."""
+        copy = Reads()
+        copy._readers, copy._values, copy._guards = self._readers.copy(), self._values.copy(), self._guards.copy()
+        copy.drop_libraries()
+        return copy
+
     @property
     def has_data(self) -> bool:
         """Whether it guards anything besides functions and classes."""

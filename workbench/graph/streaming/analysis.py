@@ -117,7 +117,9 @@ class Analysis:
         self.limits: dict[Node, float] = {}  # the most frames for which a node does what it does in a short clip
         self._rules = Rules(self.shapes, self.times)
         for node in self.nodes:  # these come first, as they are the commonest cause of a refusal
-            if meta(node).operation in NORMS and (axes := self.shapes.changing_axes(x := node.args[0], self.shapes.longer)):
+            if meta(node).operation in NORMS and (
+                axes := self.shapes.changing_axes(x := node.args[0], self.shapes.longer)
+            ):
                 Rules(self.shapes, {x: Time(axes[0], 0, 0)}).rule_for(node, [x])
         for node in self.nodes:
             self._visit(node)
@@ -141,7 +143,9 @@ class Analysis:
         """Return whether the node is one tensor, with the clips and the time steps each on an axis of their own."""
         axis, time = self.batch_axis(node), self.times.get(node)
         is_tensor = isinstance(self.shapes.value(node), Tensor)
-        return is_tensor and axis is not None and self.shapes.shape(node)[axis] == BATCH and (not time or time.fold == 1)
+        return (
+            is_tensor and axis is not None and self.shapes.shape(node)[axis] == BATCH and (not time or time.fold == 1)
+        )
 
     def rows_of(self, node: Node) -> int:
         """Return the batch axis of a node that must have rows."""
@@ -272,26 +276,38 @@ class Analysis:
         (result, index), time = self.result_of(node), self.times[node]
         if len(sources) != 1 or sources[0] not in self.signals:
             raise no_rule(node)
-        x, layers = sources[0], value_of_constant(self.graph, node.args[0]).modules() if node.target is ops.call_submodule else ()
-        if any(isinstance(layer, nn.RNNBase) for layer in layers):  # random values would not show how long its memory is
+        x, layers = (
+            sources[0],
+            value_of_constant(self.graph, node.args[0]).modules() if node.target is ops.call_submodule else (),
+        )
+        if any(
+            isinstance(layer, nn.RNNBase) for layer in layers
+        ):  # random values would not show how long its memory is
             raise decline("unbounded", layer=meta(node).layer)
         axes_in, axes_out = (self.rows_of(x), self.times[x].axis), (self.rows_of(result), time.axis)
         others = self.shapes.needed_for([each for each in node.all_input_nodes if each is not x])
         values = dense(self.shapes.evaluate(others, self.shapes.periods))
 
         def function(given: Tensor) -> Tensor:
-            args, kwargs = evaluate(self.graph, (node.args, node.kwargs), values | {x: given.movedim((0, -1), axes_in).contiguous()})
+            args, kwargs = evaluate(
+                self.graph, (node.args, node.kwargs), values | {x: given.movedim((0, -1), axes_in).contiguous()}
+            )
             y = node.target(*args, **kwargs)
             y = y if index is None else ops.flatten(y, next(iter(node.users)).args[1])[index]
             return y.movedim(axes_out, (0, -1))
 
         like = self.shapes.value(x).to(example(x).dtype).movedim(axes_in, (0, -1))
         self._check_sizes(node, Rule("local"))
-        found = Measurer(function, like, *Fraction(time.rate, self.times[x].rate).as_integer_ratio(), meta(node).layer).measure()
+        found = Measurer(
+            function, like, *Fraction(time.rate, self.times[x].rate).as_integer_ratio(), meta(node).layer
+        ).measure()
         self._limit(node, x, found.longest)
         if found.shortest * found.reach.up > found.reach.after + found.reach.up:
             self._wait_for(x, found.shortest)
-        self._largest, self.draws_noise = max(self._largest, found.growth * self.times[x].rate), self.draws_noise or found.draws_noise
+        self._largest, self.draws_noise = (
+            max(self._largest, found.growth * self.times[x].rate),
+            self.draws_noise or found.draws_noise,
+        )
         return Rule("local", (x,), found.reach, found.shortest)
 
     # The whole model
@@ -299,13 +315,20 @@ class Analysis:
     @functools.cached_property
     def held(self) -> set[Node]:
         """The nodes with no time axis that a clip's first chunk decides: random values, and its first time steps."""
-        return {each for node in self.times for each in self.operands(node) if each in self.signals and each not in self.times}
+        return {
+            each
+            for node in self.times
+            for each in self.operands(node)
+            if each in self.signals and each not in self.times
+        }
 
     def field(self) -> ReceptiveField:
         hop, delay = self.times[self.output].rate, max(self.delays[self.output], 0)
         kinds = {rule.kind for rule in self.rules.values()}
         has_block = any(self.rules[node].details.block for node in self.of_kind("shift"))
-        is_local = not (self.held or has_block or kinds & {"attention", "recurrent", "cumsum", "arange", "table", "overwrite"})
+        is_local = not (
+            self.held or has_block or kinds & {"attention", "recurrent", "cumsum", "arange", "table", "overwrite"}
+        )
         return ReceptiveField(
             self.shapes.period, hop, delay, self._halos[self.output], max(self.min_periods, delay // hop + 1), is_local,
             math.ceil(self._largest), self.draws_noise or any(meta(node).random for node in self.nodes),
@@ -321,12 +344,16 @@ class Analysis:
         """The least and the greatest valid code of each codebook, as far as an embedding's size shows them."""
         like = self.shapes.frames.make(BATCH, self.shapes.period)
         lookups = [node for node in self.times if meta(node).operation == "embedding" and node.args[0] in self.signals]
-        needed = ancestors(self.shapes.nodes, [node.args[0] for node in lookups], operator.attrgetter("all_input_nodes"))
+        needed = ancestors(
+            self.shapes.nodes, [node.args[0] for node in lookups], operator.attrgetter("all_input_nodes")
+        )
         if like.is_floating_point() or not lookups:
             return None
         books = torch.arange(1, like[..., 0].numel() // BATCH + 1).view(*self.shapes.frames.example.shape[:-1], 1)
         runs = [self._integers(needed, (scale * books).to(like).expand_as(like)) for scale in (0, 1, 2)]
-        low, high = (torch.full([books.numel()], bound) for bound in (torch.iinfo(like.dtype).min, torch.iinfo(like.dtype).max))
+        low, high = (
+            torch.full([books.numel()], bound) for bound in (torch.iinfo(like.dtype).min, torch.iinfo(like.dtype).max)
+        )
         for node in [each for each in lookups if each.args[0] in runs[0]]:
             offset, once, twice = (run[node.args[0]].flatten().long().cpu() for run in runs)
             if torch.equal(twice - once, book := once - offset) and 0 < book.min() <= book.max() <= books.numel():

@@ -34,7 +34,11 @@ def _joined_masks(*terms: Tensor | tuple[Tensor, float]) -> Tensor:
 
 
 def _number(argument: Any) -> float | None:
-    value = meta(argument).scalar if is_node(argument) and isinstance(example(argument), Example) else traced_value(argument)
+    value = (
+        meta(argument).scalar
+        if is_node(argument) and isinstance(example(argument), Example)
+        else traced_value(argument)
+    )
     return float(value) if isinstance(value, Real) else None
 
 
@@ -47,7 +51,10 @@ def _join(graph: Graph, product: Node) -> None:
     weights, value = product.args
     while _name(weights) in _CASTS:
         weights = weights.args[0]
-    if _name(weights) != "softmax" or arguments(weights.args, weights.kwargs, ("input", "dim"))["dim"] not in (-1, len(example(weights).shape) - 1):
+    if _name(weights) != "softmax" or arguments(weights.args, weights.kwargs, ("input", "dim"))["dim"] not in (
+        -1,
+        len(example(weights).shape) - 1,
+    ):
         return
     scores, scale, masks = weights.args[0], 1.0, list[Any]()
     while (name := _name(scores)) not in _PRODUCTS:
@@ -67,7 +74,9 @@ def _join(graph: Graph, product: Node) -> None:
     layer, like = meta(product).layer, found._replace(shape=(*outer, length, size))
     key = graph.call(Tensor.transpose, transposed, -1, -2, operation="transpose", layer=layer, example=like)
     mask = graph.call(_joined_masks, *masks, operation="mask", layer=layer, example=example(scores)) if masks else None
-    joined = graph.call(_spelled_out, query, key, value, mask, operation=ATTENTION, layer=layer, example=example(product))
+    joined = graph.call(
+        _spelled_out, query, key, value, mask, operation=ATTENTION, layer=layer, example=example(product)
+    )
     joined.kwargs = {"scale": scale}
     product.replace_all_uses_with(joined)
 
@@ -104,7 +113,11 @@ def windows_of(shapes: Shapes, nodes: list[Node]) -> list[float]:
 
     @functools.cache
     def window(mask: Node) -> float:
-        node, found, steps = next(each for each in nodes if arguments_of(each)["attn_mask"] is mask), math.inf, _FIRST_LENGTH
+        node, found, steps = (
+            next(each for each in nodes if arguments_of(each)["attn_mask"] is mask),
+            math.inf,
+            _FIRST_LENGTH,
+        )
         if mask in shapes.signals:
             raise no_rule(node)
         rate = shapes.shape(node, shapes.longer)[-2] - shapes.shape(node)[-2]

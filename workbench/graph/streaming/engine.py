@@ -36,7 +36,12 @@ class StreamEngine(Engine):
         self._versioned = [each for each in self._sources if not each.is_inference()]
         self._versions, self._whole_checksum = list(map(version_of, self._versioned)), self._checksum
         self._checksum = Checksum(self._sources, self.device, self._whole_checksum.backend, sampled=True)
-        if self.device.type == "cpu" and self._whole_checksum.backend == "numba" and self._fuses and not any(map(is_opaque, graph.calls)):
+        if (
+            self.device.type == "cpu"
+            and self._whole_checksum.backend == "numba"
+            and self._fuses
+            and not any(map(is_opaque, graph.calls))
+        ):
             self._direct = functools.partial(self._recorded, self._direct)  # type: ignore[assignment]
 
     def _recorded(self, program: Program, inputs: Sequence[Any]) -> list[Tensor]:
@@ -71,7 +76,10 @@ class StreamEngine(Engine):
             self._moves = self._pool.moves
             with self.graphs.exclusive():
                 self.graphs.clear()
-        outputs, versions = self(inputs), list(map(version_of, self._versioned))  # in this order, so that a GPU has work
+        outputs, versions = (
+            self(inputs),
+            list(map(version_of, self._versioned)),
+        )  # in this order, so that a GPU has work
         if versions == self._versions and not (starts_clip and self._all_values() != self._values):
             return outputs
         self._versions, self._was_unchanged, self._prepared_from = versions, False, object()

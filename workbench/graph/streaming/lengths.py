@@ -36,7 +36,11 @@ def _steps(graph: Graph) -> list[Node]:
         return nodes_in(node.args[:3] if meta(node).operation == ATTENTION else operands(node))
 
     nodes = ancestors(graph.calls, graph.outputs, inputs)
-    return [n for n in nodes if meta(n).operation not in _NO_ARITHMETIC and getattr(example(n), "shape", None) and not meta(n).static]
+    return [
+        n
+        for n in nodes
+        if meta(n).operation not in _NO_ARITHMETIC and getattr(example(n), "shape", None) and not meta(n).static
+    ]
 
 
 def _numbers(node: Node, value_of: Callable[[Any], Any]) -> list[Any]:
@@ -54,7 +58,9 @@ class _Guards:
             if is_size or (node not in shapes.signals and not from_length.isdisjoint(node.all_input_nodes)):
                 from_length.add(node)
         guards = [node for node in from_length if node.target is expect]
-        fixed = {node for node in guards if shapes.varies(node.args[0], shapes.longer) and type(node.args[1]) is not bool}
+        fixed = {
+            node for node in guards if shapes.varies(node.args[0], shapes.longer) and type(node.args[1]) is not bool
+        }
         ranks = {node for node in guards if getattr(node.args[0].target, "__name__", "") == "dim"}
         self.fixes_length, self._nodes = bool(fixed), shapes.needed_for({*guards} - fixed - ranks)
 
@@ -83,11 +89,15 @@ class Lengths:
         self.windows = dict(zip(self._attention, windows_of(self._shapes, self._attention), strict=True))
         self._guards = _Guards(self._shapes)
         limits = [Limit(frames, "other_branch", meta(node).layer) for node, frames in analysis.limits.items()]
-        longest = min([_LONGEST // max(field.period, field.hop), *(int(each.frames) // field.period for each in limits)])
+        longest = min(
+            [_LONGEST // max(field.period, field.hop), *(int(each.frames) // field.period for each in limits)]
+        )
         limits += self._branches(analysis, max(longest, self._shapes.periods))
         for node, window in self.windows.items():
             if window == math.inf:
-                limits.append(Limit(MAX_KEYS // analysis.times[node].rate * field.period, "cache_full", meta(node).layer))
+                limits.append(
+                    Limit(MAX_KEYS // analysis.times[node].rate * field.period, "cache_full", meta(node).layer)
+                )
         self.limit = min(limits, default=Limit(math.inf, "", ""))
         self.min_periods = self._fewest(field.min_periods)
 
@@ -126,8 +136,12 @@ class Lengths:
     def _adopt_windows(self, analysis: Analysis, shapes: Shapes, periods: int) -> bool:
         """Take the attention windows from a graph for clips of `periods` or more, if shorter clips agree with them."""
         ours = [node for node in self._steps if meta(node).operation == ATTENTION]
-        theirs = dict(zip(ours, [node for node in _steps(shapes.graph) if meta(node).operation == ATTENTION], strict=True))
-        windows = dict(zip(self._attention, windows_of(shapes, [theirs[node] for node in self._attention]), strict=True))
+        theirs = dict(
+            zip(ours, [node for node in _steps(shapes.graph) if meta(node).operation == ATTENTION], strict=True)
+        )
+        windows = dict(
+            zip(self._attention, windows_of(shapes, [theirs[node] for node in self._attention]), strict=True)
+        )
         for node, window in windows.items():
             steps = self._shapes.shape_at(node, periods - 1)[-2]
             if min(window, steps) != min(self.windows[node], steps):
@@ -147,7 +161,9 @@ class Lengths:
             guards = _Guards(shapes := Shapes(self._trace_at(periods), base.frames, base.period, base.periods))
             if not self._adopt_windows(analysis, shapes, periods):
                 return self._limit_below(periods)
-        while longest > periods:  # Python has the length as a plain number, so only a long clip shows what it does with it
+        while (
+            longest > periods
+        ):  # Python has the length as a plain number, so only a long clip shows what it does with it
             with contextlib.suppress(Declined):
                 if self._difference(longest) is None:
                     return []
@@ -158,6 +174,10 @@ class Lengths:
     def _fewest(self, least: int) -> int:
         """Return the fewest periods, from `least` on, from which the model computes the same."""
         lengths = range(least, self._shapes.periods)
-        if not lengths or not (self._guards.fixes_length or any(map(self._guards.fail, lengths))) or not self._differs(least):
+        if (
+            not lengths
+            or not (self._guards.fixes_length or any(map(self._guards.fail, lengths)))
+            or not self._differs(least)
+        ):
             return least
         return least + bisect.bisect(lengths, False, key=lambda periods: not self._differs(periods))

@@ -44,7 +44,14 @@ def intercepting(observer: Observer | None = None) -> Iterator[None]:
             result = observer(name, func, args, kwargs) if observer else func(*args, **kwargs)
             return result.zero_() if name in _NOISE else result
 
-    with _lock, torch.inference_mode(False), torch.no_grad(), torch_internals.without_compilation(), PrivateDraws(), Mode():
+    with (
+        _lock,
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch_internals.without_compilation(),
+        PrivateDraws(),
+        Mode(),
+    ):
         yield
 
 
@@ -84,6 +91,7 @@ class Measurer:
     def __init__(self, function: Callable[[Tensor], Tensor], example: Tensor, up: int, down: int, layer: str) -> None:
         self._function, self._example, self._up, self._down, self._layer = function, example, up, down, layer
         self._dtypes, self._largest, self._widest_filter, self._noise = {example.dtype}, 0, 0.0, list[int]()
+        self._jitter = 0.0  # by how much two calls on one input differ, as when cuDNN adds in no fixed order
         self._generator, self._is_positive = np.random.default_rng(0), False  # PyTorch's noise is turned off
 
     def _observe(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
@@ -118,7 +126,7 @@ class Measurer:
         for scale in (1e-3, 1, 30) if x.is_floating_point() else (1, 1, 1):
             other = x.clone()
             other[0, ..., part] = scale * self._random(x.shape[-1])[0, ..., part]
-            changed |= self._call(other) != y
+            changed |= ~((self._call(other) * 1.0 - y * 1.0).abs() <= 8 * self._jitter)
         if changed[1:].any():
             raise decline("mixes_clips", layer=self._layer)
         return changed.flatten(0, -2).any(0)
@@ -132,8 +140,9 @@ class Measurer:
                 self._is_positive = True
                 continue
             is_clear, is_large, noise = self._widest_filter < 0.25, self._largest > _MAX_ELEMENTS, self._noise
-            if not torch.equal(self._call(x), y):
+            if self._wrong(again := self._call(x), y).any():
                 raise decline("changes_state", layer=self._layer)
+            self._jitter = (again * 1.0 - y * 1.0).abs().max().item()
             cut, end = side * self._up, y.shape[-1]
             left = _extent(self._changed(x, y, slice(side * self._down))) - cut
             right = cut - end + _extent(self._changed(x, y, slice(side * self._down, None)).flip(0))

@@ -21,7 +21,10 @@ _ALIGNMENT = 64  # bytes
 
 
 def _again(operator: Any, args: Any, kwargs: Any, results: list[Tensor]) -> None:
-    for result, value in zip(results, torch_internals.tensors_in(operator(*args, **kwargs)), strict=True):
+    found = operator(*args, **kwargs)
+    for result, value in zip(
+        results, [found] if isinstance(found, Tensor) else torch_internals.tensors_in(found), strict=True
+    ):
         result.copy_(value)
 
 
@@ -56,13 +59,18 @@ class Recording:
         result = operator(*args, **kwargs)
         if "empty" in operator.name():
             return self._reused(result) if result.numel() else result
-        if args and result is args[0] and not operator.is_view:  # it works in place
-            self._calls.append(functools.partial(operator, *args, **kwargs))
-        elif "lift_fresh" in operator.name():
+        if "lift_fresh" in operator.name():
             self._kept.append(result)
-        elif set(torch_internals.storages_in(args)).isdisjoint(torch_internals.storages_in(result)):
-            results = torch_internals.tensors_in(result)
-            self._calls.append(functools.partial(_again, operator, args, kwargs, results))
+        elif not operator.is_view and torch.Tag.inplace_view not in operator.tags:
+            is_in_place = bool(args) and result is args[0]
+            # A later operator may transpose a tensor in place, so the recording has views of its own.
+            args, kwargs, results = torch_internals.map_tensors(
+                Tensor.detach, (args, kwargs, torch_internals.tensors_in(result))
+            )
+            if is_in_place:
+                self._calls.append(functools.partial(operator, *args, **kwargs))
+            elif set(torch_internals.storages_in(args)).isdisjoint(torch_internals.storages_in(results)):
+                self._calls.append(functools.partial(_again, operator, args, kwargs, results))
         return result
 
     def replay(self, inputs: Sequence[Any]) -> None:

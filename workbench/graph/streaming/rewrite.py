@@ -41,7 +41,9 @@ def _length(periods: int, rate: int, more: int) -> int:
 
 def _arange(positions: Tensor, like: Example, start: float = 0, step: float = 1) -> Tensor:
     is_plain = (start, step) == (0, 1)
-    return (positions if is_plain else start + step * (positions.double() if like.dtype.is_floating_point else positions)).to(like.device, like.dtype)
+    return (
+        positions if is_plain else start + step * (positions.double() if like.dtype.is_floating_point else positions)
+    ).to(like.device, like.dtype)
 
 
 def _look_up(table: Tensor, axis: int, positions: Tensor) -> Tensor:
@@ -65,7 +67,12 @@ class StreamGraph(Rewriter):
 
     def __init__(self, analysis: Analysis, windows: dict[Node, float], pool: Pool, backend: str) -> None:
         super().__init__(analysis.graph)
-        self._analysis, self._shapes, self._times, self._rules = analysis, analysis.shapes, analysis.times, analysis.rules
+        self._analysis, self._shapes, self._times, self._rules = (
+            analysis,
+            analysis.shapes,
+            analysis.times,
+            analysis.rules,
+        )
         self._windows, self._pool, self._backend, self._field = windows, pool, backend, analysis.field()
         self.start_periods = 0  # a call after fewer periods than this needs its Step's `start`
         self.needs_equal_counts = bool(analysis.of_kind("recurrent"))  # whether no row may end in padding
@@ -81,8 +88,12 @@ class StreamGraph(Rewriter):
         self._containers = {result: node for node in calls if (result := analysis.result_of(node)[0]) is not node}
         outputs = []
         if bounds := analysis.valid_codes:  # on a GPU, looking up an invalid code would end the whole process
-            self.values[analysis.input] = valid = self._emit(analysis.input, None, torch.clamp, x, *map(self.graph.constant, bounds))
-            outputs.append(self.call(_any_differ, valid, x, operation="any", example=Example((), torch.bool, example(x).device)))
+            self.values[analysis.input] = valid = self._emit(
+                analysis.input, None, torch.clamp, x, *map(self.graph.constant, bounds)
+            )
+            outputs.append(
+                self.call(_any_differ, valid, x, operation="any", example=Example((), torch.bool, example(x).device))
+            )
         for node in self._rules:  # in order, so that the recursion stays shallow
             if node in self._times and self._is_chunked(node):
                 self._chunk(node)
@@ -107,14 +118,24 @@ class StreamGraph(Rewriter):
     def _emit(self, like: Node, ends: Ends | None, target: Any, *args: Any, operation: str = "", **known: Any) -> Node:
         """Add a call whose result is a window of the old node `like`."""
         found = self._example(like, ends)
-        is_elsewhere = isinstance(found, Example) and bool(found.shape) and found.device != example(self._analysis.input).device
-        defaults = {"layer": meta(like).layer, "example": found, "operation": operation or target.__name__, "needs_host": is_elsewhere}
+        is_elsewhere = (
+            isinstance(found, Example) and bool(found.shape) and found.device != example(self._analysis.input).device
+        )
+        defaults = {
+            "layer": meta(like).layer,
+            "example": found,
+            "operation": operation or target.__name__,
+            "needs_host": is_elsewhere,
+        }
         return self.call(target, *args, **defaults | known)
 
     def _copy(self, node: Node, ends: Ends | None, replaced: dict[Node, Any], args: Any = None, **changes: Any) -> Node:
         """Copy a call. Its operands with no time axis are filled in."""
         is_flat = node in self._times and node not in self._analysis.signals
-        given = map_arg((node.args if args is None else args, node.kwargs), lambda x: replaced[x] if x in replaced else self._untimed(x, is_flat))
+        given = map_arg(
+            (node.args if args is None else args, node.kwargs),
+            lambda x: replaced[x] if x in replaced else self._untimed(x, is_flat),
+        )
         static = not meta(node).random and all(meta(each).static for each in nodes_in(given))
         known = vars(meta(node)) | {"example": self._example(node, ends), "static": static, "required": False} | changes
         copied = self.call(node.target, *given[0], **known)
@@ -137,7 +158,9 @@ class StreamGraph(Rewriter):
             shape[time.axis] = -1
         elif ends:
             width = self._width(node, ends)
-            shape[time.axis] = self.call(operator.mul, width, self._batch, example=BATCH * example(width)) if is_flat else width
+            shape[time.axis] = (
+                self.call(operator.mul, width, self._batch, example=BATCH * example(width)) if is_flat else width
+            )
         return shape
 
     def _operation(self, node: Node, ends: Ends | None, replaced: dict[Node, Any], is_flat: bool) -> Node:
@@ -152,14 +175,22 @@ class StreamGraph(Rewriter):
             if name in ops.NOISE:
                 draw = name.removesuffix("_like")
                 known = {"operation": draw, "random": True, "static": False, "needs_host": meta(node).needs_host}
-                made = self._emit(node, ends, getattr(torch, draw) if known["needs_host"] else ops.drawing(getattr(torch, draw)), shape, **known)
+                made = self._emit(
+                    node,
+                    ends,
+                    getattr(torch, draw) if known["needs_host"] else ops.drawing(getattr(torch, draw)),
+                    shape,
+                    **known,
+                )
             else:
                 value = [*given, operands(node)][0] if "full" in name else int("ones" in name)
                 made = self._emit(node, ends, torch.full, shape, value)
             made.kwargs = {"dtype": found.dtype, "device": found.device}
             return made
         if name in ("to", "type_as") and len(node.all_input_nodes) > 1:
-            return self._emit(node, ends, Tensor.to, *given, found.device, found.dtype, needs_host=meta(node).needs_host)
+            return self._emit(
+                node, ends, Tensor.to, *given, found.device, found.dtype, needs_host=meta(node).needs_host
+            )
         if is_flat:
             replaced = {x: self._untimed(x, True) for x in node.all_input_nodes if x not in replaced} | replaced
         return self._copy(node, ends, replaced)
@@ -191,7 +222,9 @@ class StreamGraph(Rewriter):
 
     # State
 
-    def _state(self, key: object, like: Node, shape: list[int], dtype: torch.dtype | None = None, cache_rate: int = 0) -> Node:
+    def _state(
+        self, key: object, like: Node, shape: list[int], dtype: torch.dtype | None = None, cache_rate: int = 0
+    ) -> Node:
         layout = Layout(tuple(shape), dtype or example(like).dtype, example(like).device, cache_rate)
         return self.graph.constant(self._pool.state(key, layout), "state", static=False)
 
@@ -200,9 +233,14 @@ class StreamGraph(Rewriter):
         axes = self._analysis.batch_axis(node), self._times[node].axis if node in self._times else None
         return [size for axis, size in enumerate(self._shapes.shape(node)) if axis not in axes]
 
-    def _carried(self, like: Node, initial: Node, axis: int, until: int, key: object = None) -> tuple[Node, Callable[[Node], Node]]:
+    def _carried(
+        self, like: Node, initial: Node, axis: int, until: int, key: object = None
+    ) -> tuple[Node, Callable[[Node], Node]]:
         """Return the value that the call before has kept, and a function that adds the node that keeps the next."""
-        kept, self.start_periods = self._state((like, key), like, self._row_shape(like)), max(self.start_periods, until + 1)
+        kept, self.start_periods = (
+            self._state((like, key), like, self._row_shape(like)),
+            max(self.start_periods, until + 1),
+        )
         recalled = self._emit(like, None, state.recall, initial, self._step, until, kept, self._rows, axis)
         return recalled, lambda value: self._emit(like, None, state.keep, value, kept, self._rows, axis, required=True)
 
@@ -218,8 +256,12 @@ class StreamGraph(Rewriter):
         """Return whether the node is computed chunk by chunk, and not for each window."""
         is_signal = node in self._analysis.signals and self._analysis.has_rows(node)
         # Computing a few more time steps of an alias-free Snake is quicker than joining its result to a state as well.
-        is_recomputed = node.target is ops.call_activation and self._rules[node].kind == "local" and len(node.users) == 1
-        return is_signal and not is_recomputed and self._rules[node].kind != "shift" and self._analysis.delays[node] >= 0
+        is_recomputed = (
+            node.target is ops.call_activation and self._rules[node].kind == "local" and len(node.users) == 1
+        )
+        return (
+            is_signal and not is_recomputed and self._rules[node].kind != "shift" and self._analysis.delays[node] >= 0
+        )
 
     def _chunk(self, node: Node) -> Node:
         delay = self._analysis.delays[node]
@@ -242,7 +284,9 @@ class StreamGraph(Rewriter):
         def extended() -> Node:
             kept = self._state((node, ends), node, [history, math.prod(self._row_shape(node))])
             axes, rate = (self._analysis.rows_of(node), self._times[node].axis), self._times[node].rate
-            return self._emit(node, ends, state.extend, self._chunk(node), kept, self._rows, self._backend, axes, rate, drop)
+            return self._emit(
+                node, ends, state.extend, self._chunk(node), kept, self._rows, self._backend, axes, rate, drop
+            )
 
         return self._once((node, ends, "extended"), extended)
 
@@ -262,25 +306,47 @@ class StreamGraph(Rewriter):
         settings = self._times[node].axis, self._batch, self._analysis.rows_of(like), len(self._shapes.shape(like))
         shape = list(self._example(node, ends).shape)
         shape = [1] * (settings[3] - len(shape)) + shape
-        if (like is user and shape[settings[2]] != 1) or not self._analysis.has_rows(like) or self._times[node].fold > 1:
+        if (
+            (like is user and shape[settings[2]] != 1)
+            or not self._analysis.has_rows(like)
+            or self._times[node].fold > 1
+        ):
             raise no_rule(like)
         shape[settings[2]] = BATCH
         known = {"example": example(node)._replace(shape=tuple(shape))}
-        return self._once((node, ends, settings), lambda: self._emit(node, ends, state.by_row, self.read(node, ends), *settings, **known))
+        return self._once(
+            (node, ends, settings),
+            lambda: self._emit(node, ends, state.by_row, self.read(node, ends), *settings, **known),
+        )
 
     def _is_zero_before_clip(self, node: Node) -> bool:
         """Return whether a window of the node has zeros before the clip's start, as a new stream's state does."""
-        if (rule := self._rules[node]).kind == "shift" and rule.details[:1] + rule.details[2:] == (0, None, 0, None, None, None):
+        if (rule := self._rules[node]).kind == "shift" and rule.details[:1] + rule.details[2:] == (
+            0,
+            None,
+            0,
+            None,
+            None,
+            None,
+        ):
             return self._is_zero_before_clip(rule.sources[0])
         return self._is_chunked(node) and not self._analysis.delays[node]
 
     def _padded(self, node: Node, ends: Ends, mode: str = "constant", value: float = 0) -> Node:
         """Return a window of the node, with padding wherever it lies outside the clip."""
         is_zeros, rule = (mode, value) == ("constant", 0), self._rules[node]
-        if is_zeros and rule.kind == "shift" and rule.details[2:5] == (mode, value, None) and min(rule.details[:2]) >= 0:
+        if (
+            is_zeros
+            and rule.kind == "shift"
+            and rule.details[2:5] == (mode, value, None)
+            and min(rule.details[:2]) >= 0
+        ):
             return self.read(node, ends)
         window = self._window(node, ends[0], from_start=not (is_zeros and self._is_zero_before_clip(node)))
-        return self._once((node, ends, mode, value), lambda: self._emit(node, ends, state.fill, self._signal(node, ends), self._step, window, mode, value))
+        return self._once(
+            (node, ends, mode, value),
+            lambda: self._emit(node, ends, state.fill, self._signal(node, ends), self._step, window, mode, value),
+        )
 
     # A method for each kind of rule
 
@@ -294,7 +360,9 @@ class StreamGraph(Rewriter):
     def _positions(self, node: Node, ends: Ends) -> Node:
         width = self._width(node, ends)
         like = Example((BATCH * example(width),), torch.int64, example(self._analysis.input).device)
-        return self.call(state.positions, self._rows, self._times[node].rate, ends[0], width, example=like, operation="positions")
+        return self.call(
+            state.positions, self._rows, self._times[node].rate, ends[0], width, example=like, operation="positions"
+        )
 
     def _arange(self, node: Node, rule: Rule, ends: Ends) -> Node:
         return self._emit(node, ends, _arange, self._positions(node, ends), example(node), *rule.details)
@@ -305,7 +373,10 @@ class StreamGraph(Rewriter):
 
     def _reshape(self, node: Node, rule: Rule, ends: Ends) -> Node:
         reach = rule.reach
-        inputs = reach.first(ends[0]) // reach.down * reach.down, cdiv(reach.last(ends[1] - 1) + 1, reach.down) * reach.down
+        inputs = (
+            reach.first(ends[0]) // reach.down * reach.down,
+            cdiv(reach.last(ends[1] - 1) + 1, reach.down) * reach.down,
+        )
         whole = inputs[0] * reach.up // reach.down, inputs[1] * reach.up // reach.down
         y = self._operation(node, whole, {rule.sources[0]: self._signal(rule.sources[0], inputs)}, False)
         return self._cropped(node, ends, y, ends[0] - whole[0], whole[1] - ends[1])
@@ -323,25 +394,36 @@ class StreamGraph(Rewriter):
     def _overwritten(self, node: Node, ends: Ends, x: Node, assign: Any, length: int, *given: Any) -> Node:
         self.start_periods = max(self.start_periods, cdiv(length - ends[0], self._times[node].rate))
         window = self._window(node, ends[0])
-        return self._emit(node, ends, state.overwrite, x, self._step, window, assign, length, *map_arg(given, self._untimed))
+        return self._emit(
+            node, ends, state.overwrite, x, self._step, window, assign, length, *map_arg(given, self._untimed)
+        )
 
     def _filled(self, x: Node, ends: Ends, shift: Shift) -> Node:
         """Return a padded window. For the padding to be copied from the clip, the window must hold what is copied."""
         if shift.mode == "constant":
             return self._padded(x, ends, "constant", shift.value)
         latest, copied = -self._analysis.delays[x], shift.right + 1 if shift.mode == "reflect" else 1
-        wider = min(ends[0], latest - copied if shift.right > 0 else ends[0]), min(ends[1] + 2 * max(shift.left, 0), latest)
+        wider = (
+            min(ends[0], latest - copied if shift.right > 0 else ends[0]),
+            min(ends[1] + 2 * max(shift.left, 0), latest),
+        )
         return self._cropped(x, ends, self._padded(x, wider, str(shift.mode)), ends[0] - wider[0], wider[1] - ends[1])
 
     def _overwrite(self, node: Node, rule: Rule, ends: Ends) -> Node:
-        return self._overwritten(node, ends, self._signal(rule.sources[0], ends), node.target, rule.details, *node.args[1:])
+        return self._overwritten(
+            node, ends, self._signal(rule.sources[0], ends), node.target, rule.details, *node.args[1:]
+        )
 
     def _convolution(self, node: Node, rule: Rule, ends: Ends) -> Node:
         (x,), reach, given = rule.sources, rule.reach, rule.details
         inputs = reach.first(ends[0]), reach.last(ends[1] - 1) + 1
         chunk = self._padded(x, inputs) if reach.before or reach.after else self._signal(x, inputs)
         # A transposed convolution gives whole strides, and the partial sums at both ends, which are cropped.
-        whole = (inputs[0] * reach.up - reach.after, inputs[1] * reach.up + reach.before + 1 - reach.up) if "output_padding" in given else ends
+        whole = (
+            (inputs[0] * reach.up - reach.after, inputs[1] * reach.up + reach.before + 1 - reach.up)
+            if "output_padding" in given
+            else ends
+        )
         y = self._copy(node, whole, {x: chunk}, (x, given["weight"], given["bias"]))
         y.kwargs = {key: value for key, value in given.items() if key not in ("weight", "bias", "padding")}
         return self._cropped(node, ends, y, ends[0] - whole[0], whole[1] - ends[1])
@@ -350,12 +432,18 @@ class StreamGraph(Rewriter):
         """Return the input for an operation that pads for itself, and a function that makes a window of its result."""
         (x,), (_, _, up, down), shortest = rule.sources, rule.reach, rule.details
         source, time, last = self._times[x], self._times[node], rule.reach.last(ends[1] - 1) + 1
-        first = min(rule.reach.first(ends[0]), -self._analysis.delays[x] - shortest if shortest > 1 else last) // down * down
+        first = (
+            min(rule.reach.first(ends[0]), -self._analysis.delays[x] - shortest if shortest > 1 else last)
+            // down
+            * down
+        )
         # With this many inputs, its result is long enough. A scale factor may be rounded down, and so gets a step more.
         enough = source.offset + down * max(cdiv(ends[1] - time.offset, up), cdiv(last - source.offset, down))
         enough += down * (meta(node).operation == "interpolate")
         window = self._window(x, first)
-        chunk = self._emit(x, (first, enough), state.clip, self._signal(x, (first, last)), self._step, window, enough - last, shortest)
+        chunk = self._emit(
+            x, (first, enough), state.clip, self._signal(x, (first, last)), self._step, window, enough - last, shortest
+        )
         settings = window, (up, down), time.axis, ends[0] - first * up // down, self._width(node, ends)
         result = self._analysis.result_of(node)[0]
         return chunk, lambda y: self._emit(result, ends, state.place, y, self._step, *settings)
@@ -389,7 +477,10 @@ class StreamGraph(Rewriter):
     def _recurrent(self, node: Node, rule: Rule, ends: Ends) -> Node:
         (x,), (chunk, place) = rule.sources, self._clipped(node, rule, ends)
         until = -ends[0] // self._times[node].rate  # until then, no time step of the clip has arrived
-        carried = [self._carried(each, self._untimed(each), 1, until, (node, at)) for at, each in enumerate(nodes_in(node.args[1]))]
+        carried = [
+            self._carried(each, self._untimed(each), 1, until, (node, at))
+            for at, each in enumerate(nodes_in(node.args[1]))
+        ]
         recalled = [each[0] for each in carried]
         call = self._copy(node, ends, {x: chunk}, (x, recalled if len(carried) > 1 else recalled[0], *node.args[2:]))
         for at, (_, keep) in enumerate(carried):
@@ -399,9 +490,25 @@ class StreamGraph(Rewriter):
     def _cumsum(self, node: Node, rule: Rule, ends: Ends) -> Node:
         found, time = example(node), self._times[node]
         # PyTorch sums in float64 on a CPU, and Apple's GPUs have no such type.
-        wide = torch.int64 if not found.dtype.is_floating_point else torch.float32 if found.device.type == "mps" else torch.float64
+        wide = (
+            torch.int64
+            if not found.dtype.is_floating_point
+            else torch.float32
+            if found.device.type == "mps"
+            else torch.float64
+        )
         total, axes = self._state(node, node, self._row_shape(node), wide), (self._analysis.rows_of(node), time.axis)
-        return self._emit(node, ends, state.running_total, self._padded(rule.sources[0], ends), total, self._rows, axes, time.rate, found.dtype)
+        return self._emit(
+            node,
+            ends,
+            state.running_total,
+            self._padded(rule.sources[0], ends),
+            total,
+            self._rows,
+            axes,
+            time.rate,
+            found.dtype,
+        )
 
     def _attention(self, node: Node, rule: Rule, ends: Ends) -> Node:
         *heads, _, size = self._shapes.shape(rule.sources[1])[1:]
@@ -410,7 +517,9 @@ class StreamGraph(Rewriter):
         cache = self._state(node, node, [2, *(heads or [1]), capacity, size], cache_rate=rate)
         scale = self._shapes.value(arguments_of(node)["scale"])
         settings = self._backend, rate, -ends[0], window, size**-0.5 if scale is None else float(scale)
-        return self._emit(node, ends, state.attend, *[self._signal(x, ends) for x in rule.sources], cache, self._rows, *settings)
+        return self._emit(
+            node, ends, state.attend, *[self._signal(x, ends) for x in rule.sources], cache, self._rows, *settings
+        )
 
 
 def copy_of(graph: Graph) -> Graph:

@@ -15,7 +15,20 @@ from .shapes import BATCH, Shapes, no_rule
 _FRAMEWISE = {
     *("to", "type", "type_as", "float", "double", "half", "bfloat16", "long", "int", "bool", "cpu", "cuda", "data"),
     *("contiguous", "clone", "detach", "where", "masked_fill", "clip", "embedding", "one_hot", "dropout"),
-    *("leaky_relu", "elu", "selu", "celu", "gelu", "silu", "mish", "prelu", "relu6", "hardtanh", "hardswish", "softplus"),
+    *(
+        "leaky_relu",
+        "elu",
+        "selu",
+        "celu",
+        "gelu",
+        "silu",
+        "mish",
+        "prelu",
+        "relu6",
+        "hardtanh",
+        "hardswish",
+        "softplus",
+    ),
     *("complex", "polar", "real", "imag", "view_as_real", "view_as_complex", "multiply", "divide", "subtract"),
     *("radd", "rsub", "rmul", "rdiv", "rtruediv", "truediv", "floordiv", "rpow", "mod", "and", "or", "xor", "invert"),
     *("transpose", "permute", "mT", "T", "t", "movedim", "moveaxis", "swapaxes", "swapdims"),
@@ -199,7 +212,11 @@ class Rules:
             if name == "unfold" and len(node.args) == 4:
                 size, step = self.constant(node, node.args[2:])
                 return Rule("local", tuple(sources), Reach(0, size - 1, 1, step), size)
-            if name == "repeat_interleave" and len(node.args) > 1 and type(times := self.constant(node, node.args[1])) is int:
+            if (
+                name == "repeat_interleave"
+                and len(node.args) > 1
+                and type(times := self.constant(node, node.args[1])) is int
+            ):
                 return Rule("local", tuple(sources), Reach(times - 1, 0, times), 1)
             if name == "narrow" and len(node.args) == 4 and (start := self.constant(node, node.args[2])) >= 0:
                 return Rule("shift", tuple(sources), details=Shift(-start))
@@ -243,7 +260,9 @@ class Rules:
         x, index = node.args[:2]
         index = index if isinstance(index, tuple) else (index,)
         if x not in self.times:  # it looks codes up in a table
-            return Rule("framewise", tuple(sources)) if meta(node).operation == "__getitem__" else self._source(node, "")
+            return (
+                Rule("framewise", tuple(sources)) if meta(node).operation == "__getitem__" else self._source(node, "")
+            )
         if any(isinstance(part, list) or (is_node(part) and not self.shapes.is_size(part)) for part in index):
             raise no_rule(node)
         axes, time = _indexed_axes(index, len(self.shapes.shape(x))), self.times[x]
@@ -253,8 +272,12 @@ class Rules:
         if time.axis not in axes or (part := index[at := axes.index(time.axis)]) == slice(None):
             return Rule("framewise", tuple(sources))
         is_slice = isinstance(part, slice)
-        start, step = (self.constant(node, each) for each in ((part.start or 0, part.step or 1) if is_slice else (part, 1)))
-        stop, longer = (self.shapes.value(part.stop, run) if is_slice else start + 1 for run in (None, self.shapes.longer))
+        start, step = (
+            self.constant(node, each) for each in ((part.start or 0, part.step or 1) if is_slice else (part, 1))
+        )
+        stop, longer = (
+            self.shapes.value(part.stop, run) if is_slice else start + 1 for run in (None, self.shapes.longer)
+        )
         is_head = stop is not None and 0 < stop == longer <= self.shapes.shape(x)[time.axis]
         if start < 0 or time.fold > 1 or (is_head and (start >= stop or step > 1)):
             raise no_rule(node)
@@ -284,12 +307,19 @@ class Rules:
         sides[at : at + 2] = 0, 0
         rest = [int(each) for each in self.constant(node, sides)]
         value, mode = self.constant(node, given["value"]) or 0, given["mode"] if max(left, right) > 0 else None
-        return Rule("shift", tuple(sources), details=Shift(int(left), int(right), mode, value, rest=rest if any(rest) else None))
+        return Rule(
+            "shift", tuple(sources), details=Shift(int(left), int(right), mode, value, rest=rest if any(rest) else None)
+        )
 
-    def _filter(self, node: Node, sources: list[Node], names: tuple[str, ...], **defaults: Any) -> dict[str, Any] | None:
+    def _filter(
+        self, node: Node, sources: list[Node], names: tuple[str, ...], **defaults: Any
+    ) -> dict[str, Any] | None:
         """Return the settings of an operation on its first operand's last axis, or None if that is not time."""
         given = arguments(node.args, node.kwargs, names, **defaults)
-        if sources != [given.pop("input")] or self.times[sources[0]][::3] != (len(self.shapes.shape(sources[0])) - 1, 1):
+        if sources != [given.pop("input")] or self.times[sources[0]][::3] != (
+            len(self.shapes.shape(sources[0])) - 1,
+            1,
+        ):
             return None
         is_tensor = {key: is_node(value) and not self.shapes.is_size(value) for key, value in given.items()}
         return {key: value if is_tensor[key] else self.constant(node, value) for key, value in given.items()}
@@ -330,7 +360,10 @@ class Rules:
         return Rule("local", tuple(sources), Reach(up - 1, after, up, down), down)
 
     def _stft(self, node: Node, sources: list[Node]) -> Rule | None:
-        names, is_inverse = ("input", "n_fft", "hop_length", "win_length", "window", "center"), meta(node).operation == "istft"
+        names, is_inverse = (
+            ("input", "n_fft", "hop_length", "win_length", "window", "center"),
+            meta(node).operation == "istft",
+        )
         given = self._filter(node, sources, names, hop_length=None, center=True)
         if given is None or given.get("length") is not None or given.get("pad_mode") == "circular":
             return None
@@ -343,7 +376,9 @@ class Rules:
 
     def _snake(self, node: Node, sources: list[Node]) -> Rule:
         geometry = node.args[3].geometry(self.shapes.value(node.args[2]))
-        return Rule("local", tuple(sources), Reach(*geometry.halo), 1) if geometry else Rule("framewise", tuple(sources))
+        return (
+            Rule("local", tuple(sources), Reach(*geometry.halo), 1) if geometry else Rule("framewise", tuple(sources))
+        )
 
     def _recurrent(self, node: Node, sources: list[Node]) -> Rule:
         if len(node.args) != 9 or sources != [node.args[0]]:
@@ -362,7 +397,13 @@ class Rules:
             return self._across(node, sources, lambda _: [-1])
         is_plain = all(self.times.get(each) == self.times[key]._replace(fold=1) for each in signals)
         batched = all(self.shapes.changing_axes(each, self.shapes.wider) == [0] for each in signals)
-        if not is_plain or not batched or shape[0] != BATCH or len(shape) > 4 or self.shapes.shape(key) != self.shapes.shape(value):
+        if (
+            not is_plain
+            or not batched
+            or shape[0] != BATCH
+            or len(shape) > 4
+            or self.shapes.shape(key) != self.shapes.shape(value)
+        ):
             raise no_rule(node)
         return Rule("attention", tuple(signals))
 

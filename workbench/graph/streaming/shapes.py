@@ -26,7 +26,9 @@ class Frames(NamedTuple):
     batch_axis: int
 
     def shape(self, batch: int, length: int) -> list[int]:
-        return [batch if axis == self.batch_axis else size for axis, size in enumerate(self.example.shape[:-1])] + [length]
+        return [batch if axis == self.batch_axis else size for axis, size in enumerate(self.example.shape[:-1])] + [
+            length
+        ]
 
     def make(self, batch: int, length: int) -> Tensor:
         return self.example.repeat_interleave(batch, self.batch_axis).tile(length // 2 + 1)[..., :length].contiguous()
@@ -56,7 +58,11 @@ def free_batch(graph: Graph, wider: Graph, axis: int) -> None:
     def freed(number: Any) -> Any:
         if type(other := next(others, None)) is not int or type(number) is not int or number == other:
             return number
-        return graph.call(operator.mul, batch, number // BATCH, example=number) if other * BATCH == number * (BATCH + 1) else number
+        return (
+            graph.call(operator.mul, batch, number // BATCH, example=number)
+            if other * BATCH == number * (BATCH + 1)
+            else number
+        )
 
     for node, twin in zip(graph.calls[1:], wider.calls, strict=False):
         if (meta(node).operation, meta(node).layer) != (meta(twin).operation, meta(twin).layer):
@@ -68,7 +74,9 @@ def free_batch(graph: Graph, wider: Graph, axis: int) -> None:
 
 
 def _key(value: Any) -> object:
-    return (value.shape, value.dtype, value.tolist() if not value.ndim else None) if isinstance(value, Tensor) else value
+    return (
+        (value.shape, value.dtype, value.tolist() if not value.ndim else None) if isinstance(value, Tensor) else value
+    )
 
 
 class Shapes:
@@ -91,12 +99,18 @@ class Shapes:
         name = meta(node).operation
         if node.target is ops.call_activation:
             return args[0]
-        if not name or not any(isinstance(each, Example) and each.shape for each in map(example, (node, *node.all_input_nodes))):
+        if not name or not any(
+            isinstance(each, Example) and each.shape for each in map(example, (node, *node.all_input_nodes))
+        ):
             return node.target(*args, **kwargs)
         key = name, repr(map_leaves(_key, (args[1:], id(args[0])) if name == "module" else (args, kwargs)))
         is_repeated = node in self.signals and key in self._results  # layers repeat, and their values do not matter
         if not is_repeated:
-            result = node.target(*dense(args), **dense(kwargs)) if is_opaque(node) else without_values(node.target, name, args, kwargs)
+            result = (
+                node.target(*dense(args), **dense(kwargs))
+                if is_opaque(node)
+                else without_values(node.target, name, args, kwargs)
+            )
             if node not in self.signals or any(not each.is_floating_point() for each in tensors_in(result)):
                 return result
             self._results[key] = result
@@ -138,7 +152,9 @@ class Shapes:
     def shape(self, node: Node, values: dict[Node, Any] | None = None) -> tuple[int, ...]:
         """Return the shape of the node's first tensor."""
         value = self.value(node, values)
-        return tuple(value.shape) if isinstance(value, Tensor) else next((tuple(x.shape) for x in tensors_in(value)), ())
+        return (
+            tuple(value.shape) if isinstance(value, Tensor) else next((tuple(x.shape) for x in tensors_in(value)), ())
+        )
 
     def is_size(self, node: Node) -> bool:
         """Return whether the node holds no tensor, or a 0-d one that is computed from sizes."""
@@ -174,7 +190,9 @@ class Shapes:
             if node in self.signals:
                 like = self.base[node]
                 is_tensor = isinstance(like, Tensor)
-                values[node] = stand_in(self.shape_at(node, periods, batch), like.dtype, like.device) if is_tensor else like
+                values[node] = (
+                    stand_in(self.shape_at(node, periods, batch), like.dtype, like.device) if is_tensor else like
+                )
             elif exactly:
                 args, kwargs = evaluate(self.graph, (node.args, node.kwargs), values)
                 values[node] = node.target(*args, **kwargs)

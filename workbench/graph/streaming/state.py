@@ -15,7 +15,10 @@ from ...kernels.streaming.reference import COUNT, POSITION, SOURCE, TARGET
 
 # The pool
 
-ZEROS, SCRATCH = 0, 1  # the slots of stream 0, which is nobody's. A new clip reads the first, and padding rows write the second
+ZEROS, SCRATCH = (
+    0,
+    1,
+)  # the slots of stream 0, which is nobody's. A new clip reads the first, and padding rows write the second
 _MIN_CAPACITY = 512  # time steps in a KV cache
 
 
@@ -75,7 +78,9 @@ class Pool:
 
     def reserve(self, periods: int) -> None:
         """Make room for all the streams, of which none is longer than this."""
-        if (wanted := (len(self.states), self._streams, max(1 << (periods - 1).bit_length(), self._reserved[2]))) != self._reserved:
+        if (
+            wanted := (len(self.states), self._streams, max(1 << (periods - 1).bit_length(), self._reserved[2]))
+        ) != self._reserved:
             for state in self.states.values():
                 self.moves += state.reserve(*wanted[1:])
             self._reserved = wanted
@@ -99,7 +104,9 @@ class Pool:
 class Step(NamedTuple):
     """Says whether a call is near an end of its clips. All its rows share these two numbers, and a CUDA graph fixes them."""
 
-    start: int | None = None  # the periods before this call, unless they are so many that the clip's start has no effect
+    start: int | None = (
+        None  # the periods before this call, unless they are so many that the clip's start has no effect
+    )
     end: int | None = None  # in a clip's last call, the frames that are left of it, which are less than a period
 
 
@@ -124,7 +131,9 @@ def _cut(x: Tensor, axis: int, first: int, length: int, value: float = 0) -> Ten
     x, left = x.narrow(axis, start, stop - start), min(max(-first, 0), length)
     if stop - start == length:
         return x
-    return F.pad(x.movedim(axis, 1), [0, 0] * (x.ndim - 2) + [left, length - left - stop + start], value=value).movedim(1, axis)
+    return F.pad(x.movedim(axis, 1), [0, 0] * (x.ndim - 2) + [left, length - left - stop + start], value=value).movedim(
+        1, axis
+    )
 
 
 def fill(x: Tensor, step: Step, window: Window, mode: str, value: float) -> Tensor:
@@ -161,7 +170,9 @@ def overwrite(x: Tensor, step: Step, window: Window, assign: Callable[..., Tenso
     """Return x, in which the clip's first `length` time steps are replaced by `assign(those steps, *given)`."""
     if step.start is None or (first := step.start * window.rate + window.first) >= length:
         return x
-    index = torch.arange(first, first + x.shape[window.axis], device=x.device).view(-1, *[1] * (x.ndim - 1 - window.axis))
+    index = torch.arange(first, first + x.shape[window.axis], device=x.device).view(
+        -1, *[1] * (x.ndim - 1 - window.axis)
+    )
     head = assign(_cut(x, window.axis, -first, length), *given)
     return _cut(head, window.axis, first, x.shape[window.axis]).where((index >= 0) & (index < length), x)
 
@@ -190,12 +201,16 @@ def extend(x: Tensor, state: State, rows: Tensor, backend: str, axes: tuple[int,
     return y.reshape(*y.shape[:2], *x.shape[2:]).movedim((0, 1), axes)
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, cache: State, rows: Tensor, backend: str, *settings: Any) -> Tensor:
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, cache: State, rows: Tensor, backend: str, *settings: Any
+) -> Tensor:
     """Attend to the stream's KV cache. With three axes, the tensors have one head."""
     if query.ndim == 3:
         return attend(query[:, None], key[:, None], value[:, None], cache, rows, backend, *settings)[:, 0]
     dtype = cache.tensor.dtype
-    return _run(streaming.ATTEND, backend, query.to(dtype), key.to(dtype), value.to(dtype), cache.tensor, rows, *settings)
+    return _run(
+        streaming.ATTEND, backend, query.to(dtype), key.to(dtype), value.to(dtype), cache.tensor, rows, *settings
+    )
 
 
 def recall(initial: Tensor, step: Step, until: int, state: State, rows: Tensor, axis: int) -> Tensor:
@@ -210,7 +225,9 @@ def keep(x: Tensor, state: State, rows: Tensor, axis: int) -> Tensor:
     return x
 
 
-def running_total(x: Tensor, state: State, rows: Tensor, axes: tuple[int, int], rate: int, dtype: torch.dtype) -> Tensor:
+def running_total(
+    x: Tensor, state: State, rows: Tensor, axes: tuple[int, int], rate: int, dtype: torch.dtype
+) -> Tensor:
     """Continue a cumulative sum. The total has the state's type, which is wider than the result's."""
     rows = rows.to(x.device)
     sums = x.movedim(axes, (0, 1)).cumsum(1, dtype=state.tensor.dtype) + state.tensor[rows[:, SOURCE]].unsqueeze(1)

@@ -48,7 +48,9 @@ _ANY_LAYOUT = VIEWS | {
     *("sum", "mean", "var", "std", "rdiv", "rpow"),
 }
 RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
-FILLS = {f"{new}{name}{like}" for name in ("zeros", "ones", "full") for new, like in (("", ""), ("new_", ""), ("", "_like"))}
+FILLS = {
+    f"{new}{name}{like}" for name in ("zeros", "ones", "full") for new, like in (("", ""), ("new_", ""), ("", "_like"))
+}
 RESHAPES = {"view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "ravel", "squeeze", "unsqueeze"}
 EXPANDS = {"expand", "expand_as", "broadcast_to"}
 LINEAR = "linear layer"  # `ops.linear`, which a pass makes

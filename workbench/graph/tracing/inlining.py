@@ -41,8 +41,12 @@ def _self_attention(*args: Any, **kwargs: Any) -> tuple[Tensor, None] | None:
         return None
     projected = F.linear(x.transpose(0, 1), given["in_proj_weight"], given["in_proj_bias"])
     query, key, value = projected.unflatten(2, (3, given["num_heads"], -1)).permute(2, 0, 3, 1, 4).unbind()
-    y = F.scaled_dot_product_attention(query, key, value, ~mask if mask is not None and mask.dtype == torch.bool else mask)
-    return F.linear(y.transpose(1, 2).flatten(2), given["out_proj_weight"], given["out_proj_bias"]).transpose(0, 1), None
+    y = F.scaled_dot_product_attention(
+        query, key, value, ~mask if mask is not None and mask.dtype == torch.bool else mask
+    )
+    return F.linear(y.transpose(1, 2).flatten(2), given["out_proj_weight"], given["out_proj_bias"]).transpose(
+        0, 1
+    ), None
 
 
 class InliningTracer(Tracer):
@@ -89,7 +93,7 @@ class InliningTracer(Tracer):
                         vars(clone).update({key: None}) if key in vars(real) else vars(clone).pop(key)
 
     def node_of(self, leaf: Any) -> Any:
-        """Hold a global tensor as a constant. An array's memory is not resizable, and may hold anything."""
+        """Hold a global tensor as a constant, unless it may have come from NumPy or an extension in this call."""
         try:
             return super().node_of(leaf)
         except Unrecordable as unrecordable:
@@ -97,7 +101,7 @@ class InliningTracer(Tracer):
                 raise
             if foreign := [each for each in running_modules(trace.__code__) if each not in self._known]:
                 raise ForeignModule(foreign[-1]) from None
-            if self._exposures or not (isinstance(leaf, nn.Parameter) or leaf.untyped_storage().resizable()):
+            if self._exposures and not isinstance(leaf, nn.Parameter):
                 raise
         self.read_only |= self.aliases.groups_of([self.hold("tensor", leaf, copy=False)])
         return super().node_of(leaf)
@@ -106,7 +110,9 @@ class InliningTracer(Tracer):
 
     def _depends_on_input(self, node: Node) -> bool:
         """Return whether the node depends on noise, or on the input's values and not only its sizes."""
-        found = ancestors([*self.graph.inputs, *self.graph.calls], [node], lambda each: nodes_in(functions.operands(each)))
+        found = ancestors(
+            [*self.graph.inputs, *self.graph.calls], [node], lambda each: nodes_in(functions.operands(each))
+        )
         return any(each.op == "placeholder" or meta(each).random for each in found)
 
     def keeps_node(self, name: str, result: Any) -> bool:

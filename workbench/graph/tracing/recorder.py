@@ -96,8 +96,7 @@ class _Draws(PrivateDraws):
 
     def _dispatch(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         result = super()._dispatch(operator, args, kwargs)
-        # An array's memory is not resizable, and may change later.
-        if operator is torch.ops.aten.lift_fresh.default and result.untyped_storage().resizable():
+        if operator is torch.ops.aten.lift_fresh.default:
             self._on_literal()(result)  # type: ignore[misc]
         return result
 
@@ -391,7 +390,10 @@ class Recorder(torch.overrides.TorchFunctionMode):
     def _literal(self, tensor: Tensor) -> None:
         if self._recording and not self._busy and not self.reads.is_importing:
             with self._own_work():
-                self._constant(tensor)
+                if tensor.untyped_storage().resizable():
+                    self._constant(tensor)
+                else:  # it shares the memory of an array, which may change later
+                    self._exposures += 1
 
     def _constant(self, tensor: Tensor) -> None:
         self.track(tensor, node := self.graph.constant(tensor.clone()))

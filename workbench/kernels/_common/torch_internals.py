@@ -502,10 +502,8 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
 
 
 def copies_of(tensors: list[Tensor]) -> list[Tensor]:
-    """Return a contiguous copy of each tensor. A GPU makes those of contiguous tensors in one launch."""
-    copies = [torch.empty_like(each, memory_format=torch.contiguous_format) for each in tensors]
-    torch._foreach_copy_(copies, tensors)
-    return copies
+    """Return a copy of each of these tensors of one type. A GPU makes those of dense tensors in one launch."""
+    return list(torch._foreach_mul(tensors, True if tensors[0].dtype == torch.bool else 1))
 
 
 def storages_in(value: object) -> list[Any]:

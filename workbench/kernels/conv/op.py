@@ -120,10 +120,24 @@ def _joins_clips(x: Tensor, weight: PackedWeight, left: int, crop: int, length: 
     """
     rows, steps = cdiv(crop + length, weight.phases), x.shape[2]
     is_inside = left <= 0 and (rows - 1) * weight.step + (weight.taps - 1) * weight.dilation - left < steps
-    if len(x) == 1 or steps >= _SHORT_CLIP or not is_inside or weight.depthwise or weight.interleave > 1 or steps % weight.step:
+    if (
+        len(x) == 1
+        or steps >= _SHORT_CLIP
+        or not is_inside
+        or weight.depthwise
+        or weight.interleave > 1
+        or steps % weight.step
+    ):
         return False
-    has_gaps, is_shared = steps // weight.step * weight.phases != length, all(v is None or len(v) == 1 for v in epilogue.vectors)
-    return is_shared and epilogue.lengths is None and not (has_gaps and (epilogue.residuals or x.is_cpu or len(x) < _MANY_CLIPS))
+    has_gaps, is_shared = (
+        steps // weight.step * weight.phases != length,
+        all(v is None or len(v) == 1 for v in epilogue.vectors),
+    )
+    return (
+        is_shared
+        and epilogue.lengths is None
+        and not (has_gaps and (epilogue.residuals or x.is_cpu or len(x) < _MANY_CLIPS))
+    )
 
 
 def _as_one_clip(x: Tensor) -> Tensor:
@@ -142,8 +156,21 @@ def convolve(
     skipped, crop = divmod(start, weight.phases * weight.interleave)
     if _joins_clips(x, weight, left + weight.left - skipped * weight.step, crop, length, epilogue):
         joined, total = epilogue._replace(residuals=tuple(map(_as_one_clip, epilogue.residuals))), x[:, 0].numel()
-        y, kept = convolve(_as_one_clip(x), weight, left, start, total // weight.step * weight.phases, joined, backend, config, fall_back=fall_back)
-        parts = [channels_last(each.mT.view(len(x), -1, y.shape[1])[:, :length].mT) for each in (y, kept)[: 1 + epilogue.keep_input]]
+        y, kept = convolve(
+            _as_one_clip(x),
+            weight,
+            left,
+            start,
+            total // weight.step * weight.phases,
+            joined,
+            backend,
+            config,
+            fall_back=fall_back,
+        )
+        parts = [
+            channels_last(each.mT.view(len(x), -1, y.shape[1])[:, :length].mT)
+            for each in (y, kept)[: 1 + epilogue.keep_input]
+        ]
         return parts[0], parts[-1]
     outputs = _outputs(x, (x.shape[0], output_channels(weight, epilogue), length), epilogue)
     if spare := weight.in_channels - x.shape[1]:  # the weight has more channels, so that loads are aligned

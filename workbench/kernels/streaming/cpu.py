@@ -13,7 +13,6 @@ from .._common.numba_utils import jit, jit_reduction, parallel_for
 from ..conv.cpu.job import job_of
 from .reference import COUNT, POSITION, SOURCE, TARGET
 
-
 _TILE = 1 << 14  # bytes that a task of `_extend` copies
 
 
@@ -67,8 +66,14 @@ def _attend(first: int, last: int, layouts: np.ndarray, sizes: np.ndarray, scale
         values = keys + 4 * key_heads * capacity * size
         for step in range(steps):
             time = slots[POSITION] * rate + step
-            key, value = array_at(keys, time % capacity, size, FLOAT32), array_at(values, time % capacity, size, FLOAT32)
-            key[:], value[:] = _vector(layouts[1], row, key_head, step, size), _vector(layouts[2], row, key_head, step, size)
+            key, value = (
+                array_at(keys, time % capacity, size, FLOAT32),
+                array_at(values, time % capacity, size, FLOAT32),
+            )
+            key[:], value[:] = (
+                _vector(layouts[1], row, key_head, step, size),
+                _vector(layouts[2], row, key_head, step, size),
+            )
             count = min(max(time - delay + 1, 1), window)
             oldest = (time + 1 - count) % capacity
             for head in range(key_head * group, (key_head + 1) * group):

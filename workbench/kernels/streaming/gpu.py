@@ -43,7 +43,9 @@ def extend_launch(x: Tensor, state: Tensor, rows: Tensor, rate: int, y: Tensor) 
     vectors, blocks = channels // width, cdiv((history + length) * channels, _BLOCK)
     sizes = x.stride(0) // width, *(steps * vectors for steps in (length, history, rate, y.shape[2])), blocks
     aligned = (0, 1, 2) if width > 1 else ()
-    return Launch(extend_kernel, batch * blocks, (x, state, y, rows), sizes, (width, _BLOCK, use_pdl), 4, aligned, use_pdl)
+    return Launch(
+        extend_kernel, batch * blocks, (x, state, y, rows), sizes, (width, _BLOCK, use_pdl), 4, aligned, use_pdl
+    )
 
 
 def extend(x: Tensor, state: Tensor, rows: Tensor, rate: int, y: Tensor) -> None:
@@ -102,7 +104,9 @@ def attend_kernel(
         new = start + tl.arange(0, QUERIES)
         given = ((new < steps) & (in_clip + new >= 0))[:, None] & (k < SIZE)
         new_keys = tl.load(key_ptr + row * key_row + shared * key_head + new[:, None] * key_step + k, given, 0.0)
-        new_values = tl.load(value_ptr + row * value_row + shared * value_head + new[:, None] * value_step + k, given, 0.0)
+        new_values = tl.load(
+            value_ptr + row * value_row + shared * value_head + new[:, None] * value_step + k, given, 0.0
+        )
         distance = step[:, None] - new[None, :]
         seen = (distance >= 0) & (distance < window) & ((in_clip + new >= 0)[None, :] | (distance == 0))
         largest, total, y = _add_keys(query, new_keys, new_values, seen, scale, largest, total, y)

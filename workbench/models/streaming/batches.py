@@ -74,7 +74,9 @@ def _check_maskable(plan: Plan) -> None:
             raise decline("not_masked", layer=meta(node).layer)
         if is_kernel or not after_kernel.isdisjoint(rule.sources):
             after_kernel.add(node)
-            if any(not (each.is_floating_point() or each.is_complex()) for each in tensors_in(analysis.shapes.value(node))):
+            if any(
+                not (each.is_floating_point() or each.is_complex()) for each in tensors_in(analysis.shapes.value(node))
+            ):
                 raise decline("makes_integers", layer=meta(node).layer)  # which might be used as an index
 
 
@@ -143,7 +145,9 @@ def run_masked(plan: Plan, clips: dict[int, Tensor], max_frames: int) -> dict[in
             rows += [rows[-1][..., : plan.field.min_periods]] * (count - len(batch))
             sizes = [{each: each[0] * row.shape[-1] + each[1] for each in masked.lengths} for row in rows]
             try:
-                (y,) = masked.engine([padded(rows, length), masked.table.fill(sizes).to(plan.device, non_blocking=True)])
+                (y,) = masked.engine(
+                    [padded(rows, length), masked.table.fill(sizes).to(plan.device, non_blocking=True)]
+                )
             except GuardFailure:  # the model takes another branch at this size
                 continue
             for index, row, size in zip(batch, rows_of(y, count), sizes, strict=False):

@@ -50,7 +50,11 @@ def identity_of(model: Any) -> Hashable:
     It is valid only while one of them is alive.
     """
     if isinstance(model, functools.partial):
-        return identity_of(model.func), *map(identity_of, model.args), *[(k, identity_of(v)) for k, v in model.keywords.items()]
+        return (
+            identity_of(model.func),
+            *map(identity_of, model.args),
+            *[(k, identity_of(v)) for k, v in model.keywords.items()],
+        )
     if inspect.ismethod(model):
         return id(model.__self__), model.__name__
     if isinstance(model, FunctionType) and not model.__kwdefaults__:
@@ -69,7 +73,9 @@ def other_arguments(model: Model) -> list[Any]:
     owner, method = owner_of(model)
     if owner is None:
         return []
-    _, *others = list(inspect.signature(getattr(owner, method.replace("__call__", "forward"))).parameters.values()) or [None]
+    _, *others = list(inspect.signature(getattr(owner, method.replace("__call__", "forward"))).parameters.values()) or [
+        None
+    ]
     required = [each for each in others if each.default is each.empty and each.kind is each.POSITIONAL_OR_KEYWORD]
     return [[None] if each.name.endswith("s") else None for each in required]
 

@@ -115,7 +115,9 @@ def run_batched(model: Model, clips: Iterable[Tensor]) -> list[Tensor]:
     for index, clip in given.items():
         check_frames(f"clips[{index}]", clip, "[C, frames]", 1)
         if kind_of(clip) != kind_of(given[0]):
-            raise ValueError(f"clips[0] is {describe(kind_of(given[0]))}, and clips[{index}] is {describe(kind_of(clip))}")
+            raise ValueError(
+                f"clips[0] is {describe(kind_of(given[0]))}, and clips[{index}] is {describe(kind_of(clip))}"
+            )
         if not clip.shape[-1]:
             raise ValueError(f"clips[{index}] has no frames")
     if len(given) < 2 or given[0].device.type not in _BATCHED_DEVICES:  # one clip keeps a CPU's cores busy
@@ -130,6 +132,8 @@ def run_batched(model: Model, clips: Iterable[Tensor]) -> list[Tensor]:
     field, max_frames = plan.field, plan.periods_per_call(1) * plan.field.period
     if not field.is_local:
         return _as_streams(model, list(given.values()))
-    results = run_masked(plan, {i: clip for i, clip in given.items() if clip.shape[-1] >= field.min_periods}, max_frames)
+    results = run_masked(
+        plan, {i: clip for i, clip in given.items() if clip.shape[-1] >= field.min_periods}, max_frames
+    )
     results |= _overlap_save(model, field, {i: clip for i, clip in given.items() if i not in results}, max_frames)
     return [results[index] for index in given]

@@ -15,7 +15,6 @@ from ... import runtime
 from ...graph.cuda_graphs import global_settings
 from ...graph.engine import WeightNorms
 from ...graph.guards.modules import StrictGuards
-from ...graph.guards.reads import Reads
 from ...graph.ir import example
 from ...graph.passes import optimise
 from ...graph.streaming.engine import PlainProgram, StreamEngine
@@ -49,7 +48,8 @@ class Plan:
         self._windows, self.longest = lengths.windows, lengths.limit.frames
         self._too_long = tracing.named(Reason(lengths.limit.code, (self.longest,), lengths.limit.layer))
         self._roots = [(weakref.ref(root), type(root), StrictGuards(root)) for root in tracing.roots]
-        self._queries = [(query, query()) for query in {query for reads in self._reads for query in reads.queries}]
+        self._data_reads = tracing.data_reads
+        self._queries = [(query, query()) for query in dict.fromkeys(self._reads.queries)]
         states = [installed_state(part) for root in tracing.roots for part in root.modules()]
         network = next((state for state in states if state and state.options), None)
         self.options: Any = network and network.options  # None for a stock model
@@ -86,10 +86,16 @@ class Plan:
         engine = self.engines.get("triton")
         return self.settings == global_settings() and engine.is_safe_to_speculate() if engine else False
 
-    def holds(self) -> bool:
+    def holds(self, *, is_new_clip: bool = True) -> bool:
+        """Return whether the model is unchanged. In the middle of a clip, its libraries' code is taken to be."""
         roots = ((reference(), cls, guards) for reference, cls, guards in self._roots)
         unchanged = all(type(root) is cls and guards.check(root) for root, cls, guards in roots)
-        return self.settings == global_settings() and unchanged and all(map(Reads.hold, self._reads)) and all(query() == value for query, value in self._queries)
+        return (
+            self.settings == global_settings()
+            and unchanged
+            and (self._reads if is_new_clip else self._data_reads).hold()
+            and all(query() == value for query, value in self._queries)
+        )
 
     def check_length(self, frames: int) -> None:
         if frames > self.longest:
@@ -122,7 +128,9 @@ class Plan:
         return y.view(*self._single_shape, y.shape[-1]) if batch == 1 and y.ndim != len(self._single_shape) + 1 else y
 
     def backend(self) -> str:
-        return "torch" if runtime.why_no_kernel(self.device, self.dtype) else select_backend(None, self.device, self.dtype)
+        return (
+            "torch" if runtime.why_no_kernel(self.device, self.dtype) else select_backend(None, self.device, self.dtype)
+        )
 
     def _build(self, backend: str) -> StreamEngine | PlainProgram:
         graph = self._graphs.pop(backend, None) or StreamGraph(self.analysis, self._windows, self.pool, backend).graph
@@ -178,7 +186,10 @@ def plan_for(model: Model, frames: Tensor) -> Plan:
     The batch axis is the first. If there are four axes and the first has size 1, it may be the second, as for EnCodec.
     """
     axes, plans = (0, 1) if frames.ndim == 4 and len(frames) == 1 else (0,), known_plans(model)
-    keys = {axis: (identity_of(model), axis, frames.narrow(axis, 0, 1).shape[:-1], frames.dtype, frames.device) for axis in axes}
+    keys = {
+        axis: (identity_of(model), axis, frames.narrow(axis, 0, 1).shape[:-1], frames.dtype, frames.device)
+        for axis in axes
+    }
     with _lock, torch.inference_mode(False), torch.no_grad():
         for key in keys.values():
             if (plan := plans.get(key)) and plan.holds():

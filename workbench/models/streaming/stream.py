@@ -93,7 +93,12 @@ class _Push:
 
     def take(self, periods: int) -> Tensor:
         """Return the next frames, and count them as done."""
-        frames, self.periods, self.position, self.slot = self.frames, self.periods - periods, self.position + periods, 1 - self.slot
+        frames, self.periods, self.position, self.slot = (
+            self.frames,
+            self.periods - periods,
+            self.position + periods,
+            1 - self.slot,
+        )
         if self.periods:
             frames, self.frames = frames.tensor_split([periods * self.clip.plan.field.period], -1)
         return frames
@@ -116,7 +121,9 @@ def _run_batch(plan: Plan, pushes: list[_Push], counts: list[int], step: Step, *
         position, slot = push.position, push.slot
         rows += [(2 * s + slot if position else ZEROS, 2 * s + 1 - slot, position, count) for s in push.clip.streams]
         skipped.append(max(delay - position * hop, 0))  # these samples come before the clip's start
-        chunks.append(push.take(count) if count == longest else _padded(plan, push.take(count), push.clip.batch, longest * period))
+        chunks.append(
+            push.take(count) if count == longest else _padded(plan, push.take(count), push.clip.batch, longest * period)
+        )
     sizes, starts_clip = [push.clip.batch for push in pushes], any(row[0] == ZEROS for row in rows)
     if len(pushes) > 1 and plan.device.type == "cuda" and (spare := rounded_up(len(rows)) - len(rows)):
         rows += [(ZEROS, SCRATCH, 0, longest)] * spare  # so that a few CUDA graphs serve any number of streams
@@ -146,9 +153,13 @@ def _advance(plan: Plan, pushes: list[_Push], limit: int) -> list[Tensor]:
         batches = defaultdict[object, list[_Push]](list)
         for push in pushes:
             count = min(push.periods, limit)
-            batches[_start_of(plan, push.position), count if plan.needs_equal_counts else max(count.bit_length(), 4)].append(push)
+            batches[
+                _start_of(plan, push.position), count if plan.needs_equal_counts else max(count.bit_length(), 4)
+            ].append(push)
         for (start, _), batch in batches.items():  # type: ignore[has-type]
-            invalid += _run_batch(plan, batch, [min(push.periods, limit) for push in batch], Step(start), is_copied=len(batch) > 1)
+            invalid += _run_batch(
+                plan, batch, [min(push.periods, limit) for push in batch], Step(start), is_copied=len(batch) > 1
+            )
     return invalid
 
 
@@ -158,34 +169,44 @@ def _check_codes(plan: Plan, frames: Sequence[Tensor], names: Sequence[str], is_
         low, high = plan.valid_codes  # type: ignore[misc]
         for at in ((x < low) | (x > high)).nonzero()[:1].tolist():
             least, most = (bound.expand_as(x)[*at].item() for bound in (low, high))
-            raise ValueError(f"{name} has the code {x[*at].item()} at {at}, and this model takes {least} to {most} there")
+            raise ValueError(
+                f"{name} has the code {x[*at].item()} at {at}, and this model takes {least} to {most} there"
+            )
 
 
 def _push(streams: Sequence["Stream"], frames: Sequence[Tensor], names: Sequence[str]) -> list[Tensor]:
     plan = next((stream._clip.plan for stream in streams if stream._clip), None)
-    is_checked = plan is None or not plan.may_speculate()
-    if plan is None or (is_checked and not plan.holds()):
+    is_checked, is_new_clip = plan is None or not plan.may_speculate(), not all([stream._clip for stream in streams])
+    if plan is None or (is_checked and not plan.holds(is_new_clip=is_new_clip)):
         plan = plan_for(streams[0]._model, frames[0])
     row, axis = plan.frames.example, plan.frames.batch_axis
     for stream, x, name in zip(streams, frames, names, strict=True):
         if (clip := stream._clip) and kind_of(x) != clip.kind:
-            raise ValueError(f"this clip's frames are {describe(clip.kind)}, and {'these' if len(names) == 1 else name} are {describe(kind_of(x))}")
+            raise ValueError(
+                f"this clip's frames are {describe(clip.kind)}, and {'these' if len(names) == 1 else name} are {describe(kind_of(x))}"
+            )
         if not (clip and clip.plan is plan) and kind_of(x.narrow(min(axis, x.ndim - 2), 0, 1)) != kind_of(row):
-            raise ValueError(f"the other streams' frames are {describe(kind_of(row))}, and {name} are {describe(kind_of(x))}")
+            raise ValueError(
+                f"the other streams' frames are {describe(kind_of(row))}, and {name} are {describe(kind_of(x))}"
+            )
     for stream in streams:
         if stream._clip and stream._clip.plan is not plan:
             stream._clip.move_to(plan)
     with plan.lock:
         pushes = [_Push(stream._clip or _Clip(plan, x), x) for stream, x in zip(streams, frames, strict=True)]
         limit = plan.periods_per_step(sum([push.clip.batch for push in pushes]))
-        plan.pool.reserve(max([push.position + push.periods for push in pushes]) + min(limit, max([push.periods for push in pushes])))
+        plan.pool.reserve(
+            max([push.position + push.periods for push in pushes]) + min(limit, max([push.periods for push in pushes]))
+        )
         # One call leaves the state that it has read as it was. A second call would overwrite it.
         at_risk = [index for push in pushes if push.periods > limit and push.position for index in push.clip.streams]
         saved, is_done = plan.pool.read(at_risk) if at_risk else None, False
         try:
             invalid = _advance(plan, pushes, limit)
             results = [plan.result_of(push.parts, push.clip.batch) for push in pushes]
-            if holds := is_checked or plan.holds():  # checked late, so that a GPU has work meanwhile
+            if holds := is_checked or plan.holds(
+                is_new_clip=is_new_clip
+            ):  # checked late, so that a GPU has work meanwhile
                 _check_codes(plan, frames, names, any(invalid) or any([push.waiting is not None for push in pushes]))
             is_done = holds
         except Exception:
@@ -257,7 +278,9 @@ class Stream:
         if clip is None:
             return self._plan.result_of([], 1) if self._plan else torch.empty(0)
         if not clip.position:
-            return clip.plan.result_of([], clip.batch) if clip.waiting is None else call_model(self._model, clip.waiting)
+            return (
+                clip.plan.result_of([], clip.batch) if clip.waiting is None else call_model(self._model, clip.waiting)
+            )
         waiting = clip.plan.frames.make(clip.batch, 0) if clip.waiting is None else clip.waiting
         if not clip.plan.holds():
             clip.move_to(plan_for(self._model, waiting))
@@ -270,7 +293,9 @@ class Stream:
             push.periods = cdiv(samples, hop)
             push.frames = _padded(plan, waiting, clip.batch, push.periods * period)
             plan.pool.reserve(clip.position + push.periods)
-            _run_batch(plan, [push], [push.periods], Step(_start_of(plan, clip.position), waiting.shape[-1]), is_copied=False)
+            _run_batch(
+                plan, [push], [push.periods], Step(_start_of(plan, clip.position), waiting.shape[-1]), is_copied=False
+            )
         return plan.result_of([push.parts[0][..., :samples]], clip.batch)
 
 
@@ -291,7 +316,9 @@ def push_streams(streams: Iterable[Stream], frames: Iterable[Tensor]) -> list[Te
         if not isinstance(stream, Stream):
             raise TypeError(f"streams[{index}] must be a Stream, got {type(stream).__name__}")
         if stream._identity != given[0]._identity:
-            raise ValueError(f"streams[{index}] has another model than streams[0]; give each the same module or function")
+            raise ValueError(
+                f"streams[{index}] has another model than streams[0]; give each the same module or function"
+            )
         check_frames(names[index], x)
     if len(set(given)) < len(given):
         raise ValueError(f"streams[{next(i for i, each in enumerate(given) if each in given[:i])}] is given twice")

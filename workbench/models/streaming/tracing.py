@@ -87,17 +87,15 @@ class Tracing:
     def __init__(self, model: Model, frames: Frames) -> None:
         self._model, self._frames, self._opaque, self._whole = model, frames, set[str](), None
         self.roots: list[nn.Module] = [owner] if (owner := owner_of(model)[0]) is not None else []
-        self.reads: list[Reads] = []  # for each trace
+        self.reads = Reads()
         self.single_shape: tuple[int, ...] | None = None  # of the result for one clip, if the graph does not show it
         torch_internals.dynamo()  # the meta device imports it, which must not happen under a dispatch mode
         try:
             self.analysis, self.lengths = self._analyse()
         except Declined as declined:
             raise Inexact(self.named(declined.reason)) from None
-        for reads in self.reads:
-            reads.forget_changed()
-        for reads in self.reads[:-1]:  # they mostly repeat the last, and each guard takes time in every push
-            reads.drop_libraries()
+        self.reads.forget_changed()
+        self.data_reads.forget_changed()
 
     def named(self, reason: Reason) -> Reason:
         """Return the reason with its layer as the user knows it, and with that layer's class."""
@@ -116,7 +114,11 @@ class Tracing:
 
     def _trace_batch(self, batch: int, length: int, shapes_only: bool) -> Graph:
         like = self._frames.example
-        x = stand_in(self._frames.shape(batch, length), like.dtype, like.device) if shapes_only else self._frames.make(batch, length)
+        x = (
+            stand_in(self._frames.shape(batch, length), like.dtype, like.device)
+            if shapes_only
+            else self._frames.make(batch, length)
+        )
         if self._whole is not None:
             return self._one_node(x)
         tracer = functools.partial(InliningTracer, opaque=self._opaque, shapes_only=shapes_only)
@@ -124,9 +126,8 @@ class Tracing:
             traceable = _Traceable(self._model, self.roots)
             if owner_of(self._model)[0] is None:
                 traceable.call = functools.partial(self._call_on_clones, traceable.call, self.roots.copy())
-            self.reads.append(Reads())
             try:
-                graph = trace(traceable, "__call__", (x,), {}, x.device, self.reads[-1], activation_of, tracer)
+                graph = trace(traceable, "__call__", (x,), {}, x.device, self.reads, activation_of, tracer)
             except ForeignModule as foreign:
                 self.roots.append(foreign.args[0])
             else:
@@ -145,7 +146,9 @@ class Tracing:
         except Exception as error:
             raise decline("trace_failed", runtime.describe(error)) from error
         call = graph.constant(self._whole), (graph.input("x", example=Example.of(x)),), {}, None
-        return graph.finish([graph.call(ops.call_submodule, *call, operation="module", example=Example.of(y), needs_host=True)])
+        return graph.finish(
+            [graph.call(ops.call_submodule, *call, operation="module", example=Example.of(y), needs_host=True)]
+        )
 
     def _trace_from(self, length: int, limit: int) -> tuple[Graph, int]:
         """Trace the model at this length, or at the first of its doublings that is not too short for the model."""
@@ -161,7 +164,9 @@ class Tracing:
         has_opaque = any(map(is_opaque, analysis.graph.calls))
         if has_opaque and analysis.field().largest * periods > _MAX_REAL_ELEMENTS:
             raise decline("trace_failed", "it is too long")
-        return self._trace(periods * analysis.shapes.period, shapes_only=not has_opaque and periods > analysis.shapes.periods)
+        return self._trace(
+            periods * analysis.shapes.period, shapes_only=not has_opaque and periods > analysis.shapes.periods
+        )
 
     # The search
 
@@ -178,6 +183,7 @@ class Tracing:
             except LongerPeriod as longer:
                 period *= longer.args[0]
             else:
+                self.data_reads = self.reads.without_libraries()  # further traces would mostly repeat these
                 return analysis, Lengths(analysis, functools.partial(self._trace_at, analysis))
 
     def _make_opaque(self, path: str) -> bool:
@@ -228,8 +234,12 @@ class Tracing:
             except Exception as error:  # too short, or the input is wrong at every length
                 if 2 * length > limit:
                     given = f"{self._frames.example.dtype} {self._frames.shape(1, length)}"
-                    raise ValueError(f"the model fails on frames of {given}, and on fewer ({runtime.describe(error)})") from error
+                    raise ValueError(
+                        f"the model fails on frames of {given}, and on fewer ({runtime.describe(error)})"
+                    ) from error
             length *= 4
 
     def _longest_first_trace(self) -> int:
-        return 4 * _MAX_PERIODS // self._frames.example.numel() + 256  # only waveforms, with few channels, need to be long
+        return (
+            4 * _MAX_PERIODS // self._frames.example.numel() + 256
+        )  # only waveforms, with few channels, need to be long
