@@ -188,6 +188,14 @@ class Rewriter:
         return self.graph.finish(self.translate(list(outputs)))
 
 
+def copy_of(graph: Graph) -> Graph:
+    """Return a copy of a graph, for the passes that change one in place."""
+    rewriter = Rewriter(graph)
+    for node in graph.calls:
+        rewriter.copy(node)
+    return rewriter.finish(graph.outputs)
+
+
 def ancestors(nodes: Sequence[Node], roots: Iterable[Node], inputs_of: Callable[[Node], list[Node]]) -> list[Node]:
     """Return the `nodes` that are roots or that a root depends on. `inputs_of` gives each node's inputs."""
     reached = set(roots)

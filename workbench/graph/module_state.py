@@ -53,7 +53,7 @@ def weights_of(module: nn.Module) -> list[Tensor]:
 
 
 def running_modules(below: CodeType) -> list[nn.Module]:
-    """Return the modules that have a method running in this thread, inside the function with this code, innermost first.
+    """Return the modules with a method that is running inside the function with this code, the innermost first.
 
     Only global hooks could otherwise find the modules that a function calls, and those would disturb other threads.
     """

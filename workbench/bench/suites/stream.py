@@ -145,6 +145,8 @@ def _moshi_peer(like: Tensor, batch: int) -> Callable[[Tensor], object]:
     """Kyutai's own Mimi in its streaming mode, which has CUDA graphs, and compiles its rotary embedding."""
     model = codecs.import_alone("moshi.models.loaders", ["sentencepiece"]).get_mimi(None, like.device).to(like.dtype)
     model.streaming_forever(batch)
+    with codecs.importable():
+        model.decode(torch.zeros(batch, 8, 1, dtype=torch.int64, device=like.device))  # this call compiles
     return model.decode
 
 
@@ -164,9 +166,9 @@ def _mimi_pushes(options: Options, count: int) -> Comparison:
     comparison.check(results, _mimi(options).to(stock.dtype).double().decode(codes)[0], slack=1e-6)
     push_streams(streams, [codes[..., : index % 16] for index in range(count)])  # so that their positions differ
     peers = {"transformers": lambda: _transformers_peer(stock), "moshi": lambda: _moshi_peer(results["eager"], count)}
+    built = comparison.build_peers({} if options.quick else peers, batch)
     with codecs.importable():
-        peers = comparison.build_peers({name: peers[name] for name in list(peers)[: 2 - options.quick]}, batch)
-        calls: dict[str, Any] = {name: functools.partial(peer, batch) for name, peer in peers.items()}
+        calls: dict[str, Any] = {name: functools.partial(peer, batch) for name, peer in built.items()}
         if count == 1:
             calls |= {
                 "stock": functools.partial(Stream(stock.decode).push, frame),

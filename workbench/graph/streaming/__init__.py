@@ -5,8 +5,10 @@ the input that only shifts the output: one frame for a decoder, and one hop for 
 of time steps in a period.
 
     shapes.py       each value's time axis, batch axis and rate
-    rules.py        what each operation does along time. `attention.py` has attention, and `measure.py` all that is unknown
+    rules.py        what each operation does along time. `attention.py` has attention, and `measure.py` the rest
     analysis.py     each value's delay, and the model's receptive field
     lengths.py      the lengths of clip for which the model takes the traced branches
-    rewrite.py      the new graph, which calls the functions in `state.py`
+    rewrite.py      the new graph, which is made with `builder.py`, and calls the functions in `state.py`
+    pool.py         the state of all the streams
+    engine.py       runs that graph: from CUDA graphs, or on a CPU from a `recording.py`
 """

@@ -26,7 +26,12 @@ from .rules import NORMS, Reach, Rule, Rules, Shift, Time
 from .shapes import BATCH, Frames, Shapes, is_opaque, no_rule
 
 _MAX_PERIOD = 1 << 14  # frames
-_STRIDES = {"conv1d": 3, "conv_transpose1d": 3, "avg_pool1d": 2, "max_pool1d": 2, "stft": 2, "istft": 2, "unfold": 3}
+_STRIDES = {  # the arguments of each strided operation, as far as its stride
+    **dict.fromkeys(("conv1d", "conv_transpose1d"), ("input", "weight", "bias", "stride")),
+    **dict.fromkeys(("avg_pool1d", "max_pool1d"), ("input", "kernel_size", "stride")),
+    **dict.fromkeys(("stft", "istft"), ("input", "n_fft", "hop_length")),
+    "unfold": ("input", "dimension", "size", "stride"),
+}
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _WITH_STATE = ("attention", "recurrent", "cumsum", "noise")
 
@@ -65,20 +70,25 @@ class ReceptiveField(NamedTuple):
         return max(min(with_context, frames // self.period - self.min_periods), 0)
 
 
+def _rate_ratio(node: Node) -> Fraction:
+    """Return by how much an operation is known to change the rate, before any shapes are."""
+    name = meta(node).operation
+    if name == "interpolate" and isinstance(factor := node.kwargs["scale_factor"], float | int):
+        return Fraction(factor).limit_denominator(_MAX_PERIOD)
+    if name not in _STRIDES:
+        return Fraction(1)
+    given = arguments(node.args, node.kwargs, _STRIDES[name])
+    stride = given.get("stride") or given.get("hop_length") or given.get("kernel_size") or 1
+    stride = Fraction(int(traced_value(stride[0] if isinstance(stride, tuple | list) else stride)))
+    return stride if name in ("conv_transpose1d", "istft") else 1 / stride
+
+
 def period_of_strides(graph: Graph) -> int:
     """Return the fewest frames that give a whole number of time steps after every strided operation."""
     rates = {graph.inputs[0]: Fraction(1)}
     for node in graph.calls:
         if known := [rates[each] for each in nodes_in(operands(node)) if each in rates]:
-            name, stride = meta(node).operation, 1
-            if name in _STRIDES:
-                given = arguments(node.args, node.kwargs, ("", "size", "", "")[: _STRIDES[name]] + ("stride",))
-                default = given.get("size", given.get("kernel_size")) if "pool" in name else 1
-                stride = given.get("stride") or given.get("hop_length") or default
-                stride = int(traced_value(stride[0] if isinstance(stride, tuple | list) else stride))
-            rates[node] = known[0] * stride if name in ("conv_transpose1d", "istft") else known[0] / stride
-            if name == "interpolate" and (factor := node.kwargs["scale_factor"]) and isinstance(factor, float | int):
-                rates[node] *= Fraction(factor).limit_denominator(_MAX_PERIOD)
+            rates[node] = known[0] * _rate_ratio(node)
     return math.lcm(*(rate.denominator for rate in rates.values()))
 
 

@@ -11,8 +11,9 @@ from ...kernels.checksum import Checksum
 from ..engine import Engine
 from ..ir import Graph
 from ..program import Program, observer
+from .pool import Pool
 from .shapes import is_opaque
-from .state import Pool, Step
+from .state import Step
 
 _MAX_RECORDED_ELEMENTS = 1 << 19  # in the largest intermediate. In a longer call, Python takes little of the time
 

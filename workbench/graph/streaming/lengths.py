@@ -72,7 +72,7 @@ class _Guards:
         return False
 
     def first_failure(self, start: int, stop: int) -> int | None:
-        """Return the first length after `start` at which they fail. Beyond the next few, only powers of two are tried."""
+        """Return the first length after `start` at which they fail. It tries the next few, and then doublings."""
         lengths = sorted({*range(start + 1, start + 9), *(min(start << shift, stop) for shift in range(1, 27))})
         for good, periods in zip([start, *lengths], lengths if self._nodes else [], strict=False):
             if self.fail(periods):

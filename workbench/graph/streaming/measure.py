@@ -86,7 +86,7 @@ class Measured(NamedTuple):
 
 
 class Measurer:
-    """`function` takes and returns [batch, ..., time], and gives `up` outputs for every `down` inputs, like `example`."""
+    """`function` takes [batch, ..., time] like `example`, and returns `up` time steps for every `down` of those."""
 
     def __init__(self, function: Callable[[Tensor], Tensor], example: Tensor, up: int, down: int, layer: str) -> None:
         self._function, self._example, self._up, self._down, self._layer = function, example, up, down, layer
@@ -132,7 +132,10 @@ class Measurer:
         return changed.flatten(0, -2).any(0)
 
     def _halos(self) -> tuple[int, int, int]:
-        """Return how many outputs after a cut depend on the inputs before it, the converse, and the steps that show it."""
+        """Return how many outputs after a cut depend on the inputs before it, and the converse.
+
+        The third result is the number of steps on each side of the cut that it took to show that.
+        """
         side = max(cdiv(self._example.shape[-1], self._down), 16)
         while True:
             y = self._call(x := self._random(2 * side * self._down))

@@ -1,6 +1,6 @@
 """Records a call on a CPU as a list of launches on fixed buffers, as a CUDA graph does on a GPU.
 
-A push has hundreds of short kernels, and the weights that they read push Python's own data out of the caches. So working
+A push has hundreds of short kernels, and the weights that they read evict Python's own data from the caches. So working
 out each launch takes about as long as running it.
 """
 
@@ -29,7 +29,7 @@ def _again(operator: Any, args: Any, kwargs: Any, results: list[Tensor]) -> None
 
 
 class Recording:
-    """Runs and records `function(inputs)`, which must only call PyTorch's operators and our kernels, and read no value."""
+    """Runs and records `function(inputs)`, which may only call PyTorch's operators and our kernels."""
 
     def __init__(self, function: Callable[[Sequence[Any]], list[Tensor]], inputs: Sequence[Any]) -> None:
         self._calls: list[Callable[[], object]] = []
@@ -45,7 +45,7 @@ class Recording:
                 launches.reset(token)
 
     def _reused(self, like: Tensor) -> Tensor:
-        """Return such a tensor in a buffer that no other is using. The latest to be freed is likely still in the cache."""
+        """Return such a tensor in the buffer that was freed last, which is likely still in the cache."""
         size = like.untyped_storage().nbytes()
         free = self._free[capacity := 1 << (size - 1).bit_length()]
         if not free:

@@ -188,7 +188,7 @@ class Rules:
         raise no_rule(node)
 
     def _across(self, node: Node, sources: list[Node], axes: Callable[[int], Any], refuse: bool = False) -> Rule:
-        """Return the rule for an operation that mixes `axes(ndim)` of its operands, which must not be time or the batch."""
+        """Return the rule for an operation that mixes `axes(ndim)` of its operands: neither time nor the batch."""
         for source in sources:
             ndim = len(self.shapes.shape(source))
             mixed = {axis % ndim for axis in axes(ndim)}
@@ -236,7 +236,7 @@ class Rules:
         return self._across(node, sources, lambda _: [-1])
 
     def _product(self, node: Node, sources: list[Node]) -> Rule:
-        """The first operand's last axis is summed over, and the second's last but one. `cdist` sums the last of both."""
+        """It sums over the first operand's last axis, and the second's last but one, or for `cdist` its last."""
         for source in sources:
             is_first = source is node.args[0] or meta(node).operation == "cdist" or len(self.shapes.shape(source)) < 2
             self._across(node, [source], lambda _, axis=-1 if is_first else -2: [axis], refuse=True)  # type: ignore[misc]

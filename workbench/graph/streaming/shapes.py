@@ -184,7 +184,7 @@ class Shapes:
         return ancestors(self.nodes, roots, lambda node: [] if node in self.signals else node.all_input_nodes)
 
     def evaluate(self, nodes: list[Node], periods: int, batch: int = BATCH, *, exactly: bool = True) -> dict[Node, Any]:
-        """Compute `needed_for` nodes at any length, with stand-ins for the signals; unless `exactly`, for all that is large."""
+        """Compute `needed_for` nodes at any length. Signals are stand-ins, and unless `exactly`, all that is large."""
         values: dict[Node, Any] = {}
         for node in nodes:
             if node in self.signals:

@@ -1,4 +1,4 @@
-"""The streams' state, and the functions by which a rewritten graph reads it, writes it, and handles a clip's two ends."""
+"""The functions by which a stream's graph handles a clip's two ends, and reads and writes its state."""
 
 import dataclasses
 import math
@@ -12,97 +12,13 @@ from torch import Tensor
 from ... import runtime
 from ...kernels import streaming
 from ...kernels.streaming.reference import COUNT, POSITION, SOURCE, TARGET
-
-# The pool
-
-ZEROS, SCRATCH = (
-    0,
-    1,
-)  # the slots of stream 0, which is nobody's. A new clip reads the first, and padding rows write the second
-_MIN_CAPACITY = 512  # time steps in a KV cache
-
-
-class Layout(NamedTuple):
-    """Describes one slot of a layer's state. For a KV cache, the third size is the most time steps that it may hold."""
-
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    device: torch.device
-    cache_rate: int = 0  # the time steps that a KV cache gains in a period; 0 for any other state
-
-
-class State:
-    """Holds one layer's state for all streams. Stream s has row s of a KV cache, and else the slots 2 s and 2 s + 1."""
-
-    def __init__(self, layout: Layout) -> None:
-        self.layout, self.slots = layout, 1 if layout.cache_rate else 2
-        self.tensor = torch.empty([0] * (len(layout.shape) + 1))
-
-    def reserve(self, streams: int, periods: int) -> bool:
-        """Make room for so many streams, of so many periods. Return whether the tensor has moved."""
-        shape, dtype, device, rate = self.layout
-        if rate:  # a ring does not wrap round before it has its full size, so it can grow
-            needed = max(periods * rate, _MIN_CAPACITY, self.tensor.shape[3])
-            shape = (*shape[:2], min(needed, shape[2]), shape[3])
-        if self.tensor.shape == (shape := (streams * self.slots, *shape)):
-            return False
-        with torch.inference_mode(False):
-            grown = torch.zeros(shape, dtype=dtype, device=device)
-            grown[tuple(map(slice, self.tensor.shape))] = self.tensor
-        self.tensor = grown
-        return True
-
-
-class Pool:
-    """Holds the state of every stream of one model. It grows by doubling, and a stream that has left frees its index."""
-
-    def __init__(self) -> None:
-        self.states: dict[object, State] = {}
-        self.free: list[int] = []
-        self.moves = 0  # how often a tensor has moved, which makes a CUDA graph invalid
-        self._streams, self._reserved = 1, (0, 0, 0)
-
-    def state(self, key: object, layout: Layout) -> State:
-        return self.states.setdefault(key, State(layout))
-
-    @property
-    def layout(self) -> list[Layout]:
-        return [state.layout for state in self.states.values()]
-
-    def take(self, count: int) -> list[int]:
-        """Return the indices for this many new streams."""
-        while len(self.free) < count:
-            grown = max(2 * self._streams - 1, 2)
-            self.free[:0], self._streams = range(grown - 1, self._streams - 1, -1), grown
-        return [self.free.pop() for _ in range(count)]
-
-    def reserve(self, periods: int) -> None:
-        """Make room for all the streams, of which none is longer than this."""
-        if (
-            wanted := (len(self.states), self._streams, max(1 << (periods - 1).bit_length(), self._reserved[2]))
-        ) != self._reserved:
-            for state in self.states.values():
-                self.moves += state.reserve(*wanted[1:])
-            self._reserved = wanted
-
-    def _rows(self, state: State, streams: list[int]) -> list[int]:
-        return [stream * state.slots + slot for stream in streams for slot in range(state.slots)]
-
-    def read(self, streams: list[int]) -> list[Tensor]:
-        """Return a copy of these streams' state."""
-        return [state.tensor[self._rows(state, streams)] for state in self.states.values()]
-
-    def write(self, streams: list[int], saved: list[Tensor]) -> None:
-        for state, values in zip(self.states.values(), saved, strict=True):
-            kept = tuple(slice(min(sizes)) for sizes in zip(values.shape[1:], state.tensor.shape[1:], strict=True))
-            state.tensor[self._rows(state, streams), *kept] = values[:, *kept].to(state.tensor)
-
+from .pool import State
 
 # Where a call is in its clips
 
 
 class Step(NamedTuple):
-    """Says whether a call is near an end of its clips. All its rows share these two numbers, and a CUDA graph fixes them."""
+    """Says whether a call is near an end of its clips. All its rows share these numbers."""
 
     start: int | None = (
         None  # the periods before this call, unless they are so many that the clip's start has no effect
@@ -125,7 +41,7 @@ class Window:
         return start, math.inf if step.end is None else max(self.last_of_clip(step.end) - self.first, start)
 
 
-def _cut(x: Tensor, axis: int, first: int, length: int, value: float = 0) -> Tensor:
+def cut(x: Tensor, axis: int, first: int, length: int, value: float = 0) -> Tensor:
     """Return `length` time steps from `first` on, with `value` where x has none."""
     start, stop = (min(max(each, 0), x.shape[axis]) for each in (first, first + length))
     x, left = x.narrow(axis, start, stop - start), min(max(-first, 0), length)
@@ -144,7 +60,7 @@ def fill(x: Tensor, step: Step, window: Window, mode: str, value: float) -> Tens
     if (start, stop := int(min(end, length))) == (0, length):
         return x
     if mode == "constant" or start >= stop:
-        return _cut(_cut(x, window.axis, start, max(stop - start, 0)), window.axis, -start, length, value)
+        return cut(cut(x, window.axis, start, max(stop - start, 0)), window.axis, -start, length, value)
     index = torch.arange(length, device=x.device)
     if mode == "reflect":
         index = stop - 1 - (stop - 1 - start - (index - start).abs()).abs()
@@ -158,12 +74,12 @@ def clip(x: Tensor, step: Step, window: Window, spare: int, shortest: int) -> Te
     """
     length, (start, end) = x.shape[window.axis], window.in_clip(step)
     count = int(end) - start if start < end <= length else max(length - start + spare, shortest)
-    return x if (start, count) == (0, length) else _cut(x, window.axis, start, count)
+    return x if (start, count) == (0, length) else cut(x, window.axis, start, count)
 
 
 def place(y: Tensor, step: Step, source: Window, ratio: tuple[int, int], axis: int, first: int, length: int) -> Tensor:
     """Return `length` steps of such an operation's result, from `first` on, as if `clip` had cut nothing off."""
-    return _cut(y, axis, first - source.in_clip(step)[0] * ratio[0] // ratio[1], length)
+    return cut(y, axis, first - source.in_clip(step)[0] * ratio[0] // ratio[1], length)
 
 
 def overwrite(x: Tensor, step: Step, window: Window, assign: Callable[..., Tensor], length: int, *given: Any) -> Tensor:
@@ -173,13 +89,8 @@ def overwrite(x: Tensor, step: Step, window: Window, assign: Callable[..., Tenso
     index = torch.arange(first, first + x.shape[window.axis], device=x.device).view(
         -1, *[1] * (x.ndim - 1 - window.axis)
     )
-    head = assign(_cut(x, window.axis, -first, length), *given)
-    return _cut(head, window.axis, first, x.shape[window.axis]).where((index >= 0) & (index < length), x)
-
-
-def head(x: Tensor, axis: int, delay: int, length: int) -> Tensor:
-    """Return the clip's first time steps, if x is its first chunk."""
-    return _cut(x, axis, delay, length)
+    head = assign(cut(x, window.axis, -first, length), *given)
+    return cut(head, window.axis, first, x.shape[window.axis]).where((index >= 0) & (index < length), x)
 
 
 # State
@@ -191,7 +102,7 @@ def _run(kernel: Any, backend: str, x: Tensor, *rest: Any) -> Tensor:
 
 
 def extend(x: Tensor, state: State, rows: Tensor, backend: str, axes: tuple[int, int], rate: int, drop: int) -> Tensor:
-    """Return x after its earlier time steps, and without its last `drop`. `axes` are its batch axis and its time axis."""
+    """Return x after its earlier time steps, and without its last `drop`. `axes` are its batch and time axes."""
     if x.dtype != state.tensor.dtype or x.device != rows.device:
         x, rows, backend = x.to(state.tensor.dtype), rows.to(x.device), "torch"
     if x.ndim == 3 and axes == (0, 2):

@@ -25,11 +25,11 @@ from .sizes import Symbolic, symbolic
 
 
 class ForeignModule(BaseException):
-    """The call has reached a module outside the traced one, which is its argument. No model catches this by accident."""
+    """Its argument is a module outside the traced one, which the call has reached. No model catches it by accident."""
 
 
 def _self_attention(*args: Any, **kwargs: Any) -> tuple[Tensor, None] | None:
-    """Compute `F.multi_head_attention_forward` from operations that can be recorded, or return None if it is unusual."""
+    """Compute `F.multi_head_attention_forward` from operations that have rules, or return None if it is unusual."""
     call = inspect.signature(F.multi_head_attention_forward).bind(*args, **kwargs)
     call.apply_defaults()
     given, unusual = call.arguments, ("bias_k", "add_zero_attn", "key_padding_mask", "static_k", "q_proj_weight")

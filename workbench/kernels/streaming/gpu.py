@@ -75,7 +75,7 @@ def attend_kernel(
     window: tl.int32, scale: tl.float32, SIZE: tl.constexpr, BLOCK_D: tl.constexpr, QUERIES: tl.constexpr,
     KEYS: tl.constexpr, WIDENED: tl.constexpr, USE_PDL: tl.constexpr, NUM_THREADS: tl.constexpr, USE_PTX: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program has one head of a few of a row's queries. It reads earlier keys from the cache, and new ones directly."""
+    """A program has one head of a few queries. It reads earlier keys from the cache, and new ones directly."""
     blocks = tl.cdiv(steps, QUERIES)
     first, head = tl.program_id(0) % blocks * QUERIES, tl.program_id(0) // blocks % heads
     row, shared = (tl.program_id(0) // blocks // heads).to(tl.int64), head // group

@@ -11,11 +11,11 @@ from ... import runtime
 from ...graph import ops
 from ...graph.engine import Engine, WeightNorms
 from ...graph.generators import PrivateDraws
-from ...graph.ir import Graph, GuardFailure, Node, Subgraph, meta, tensors_in
+from ...graph.ir import Graph, GuardFailure, Node, copy_of, meta, tensors_in
 from ...graph.passes import optimise
 from ...graph.passes.masks import LengthTable, mask_padding
+from ...graph.passes.outlining import whole
 from ...graph.program import interpret
-from ...graph.streaming.rewrite import copy_of
 from ...graph.streaming.shapes import BATCH
 from ...kernels._common import cdiv
 from ...reasons import Declined, Reason, decline, warn_of
@@ -90,11 +90,11 @@ def _lengths_in(graph: Graph, plan: Plan) -> dict[Node, Length]:
                 raise decline("cudnn_convolutions")
             if meta(node).operation in ("conv1d", "conv_transpose1d") and not meta(node).static:
                 raise decline("not_masked", layer=meta(node).layer)
-            run.update({node: x.shape[-1] for x in tensors_in(values[node])[:1] if x.ndim})
+            if (found := tensors_in(values[node])) and found[0].ndim:
+                run[node] = found[0].shape[-1]
 
         with PrivateDraws():
-            whole = Subgraph(graph.constants, graph.inputs, graph.calls, graph.outputs)
-            interpret(whole, [plan.frames.make(BATCH, frames + more)], visit)
+            interpret(whole(graph), [plan.frames.make(BATCH, frames + more)], visit)
     return {node: (rate, size - rate * frames) for node, size in runs[0].items() if (rate := runs[1][node] - size)}
 
 

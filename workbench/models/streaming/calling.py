@@ -30,6 +30,26 @@ class NoSignal(TypeError):
     """The model does not return exactly one signal."""
 
 
+def check_model(model: object) -> None:
+    if not callable(model):
+        raise TypeError(f"model must be a module or a function of one tensor, got {type(model).__name__}")
+
+
+def check_frames(name: str, frames: object, layout: str = "[B, C, frames]", min_axes: int = 2) -> None:
+    if not isinstance(frames, Tensor):
+        raise TypeError(f"{name} must be a torch.Tensor {layout}, got {type(frames).__name__}")
+    if frames.ndim < min_axes or 0 in frames.shape[:-1]:
+        raise ValueError(f"{name} must have shape {layout}, got {list(frames.shape)}")
+
+
+def kind_of(frames: Tensor) -> tuple[torch.Size, torch.dtype, torch.device]:
+    return frames.shape[:-1], frames.dtype, frames.device
+
+
+def describe(kind: tuple[torch.Size, torch.dtype, torch.device]) -> str:
+    return f"{kind[1]} [{''.join(f'{size}, ' for size in kind[0])}frames] on {kind[2]}"
+
+
 def owner_of(model: Any) -> tuple[Any, str]:
     """Return (module, method name) if the model is a module or a module's method, and otherwise (None, "")."""
     if isinstance(model, nn.Module):
@@ -66,16 +86,14 @@ def identity_of(model: Any) -> Hashable:
 
 
 def other_arguments(model: Model) -> list[Any]:
-    """Return a value for each argument that a module's method requires besides its input: nothing, in a list if need be.
+    """Return a value for each argument that a module's method requires besides its input: None, or for a plural [None].
 
-    EnCodec's `decode` requires a scale for each chunk, which is None unless the model normalises.
+    EnCodec's `decode` requires `audio_scales`, a scale for each chunk, which is None unless the model normalises.
     """
     owner, method = owner_of(model)
     if owner is None:
         return []
-    _, *others = list(inspect.signature(getattr(owner, method.replace("__call__", "forward"))).parameters.values()) or [
-        None
-    ]
+    _, *others = inspect.signature(getattr(owner, method.replace("__call__", "forward"))).parameters.values()
     required = [each for each in others if each.default is each.empty and each.kind is each.POSITIONAL_OR_KEYWORD]
     return [[None] if each.name.endswith("s") else None for each in required]
 
@@ -85,10 +103,8 @@ def signal_of(result: Any) -> Tensor:
     tensors = torch_internals.tensors_in(result)
     signals = [each for each in tensors if each.ndim > 1] if len(tensors) > 1 else tensors
     if len(signals) != 1:
-        raise NoSignal(
-            f"the model returns a {type(result).__name__} with {len(signals)} signals; pass a function that returns one "
-            "tensor, with time last"
-        )
+        found = f"the model returns a {type(result).__name__} with {len(signals)} signals"
+        raise NoSignal(f"{found}; pass a function that returns one tensor, with time last")
     return signals[0] if signals[0].ndim else signals[0][None]
 
 

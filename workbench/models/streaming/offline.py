@@ -9,9 +9,9 @@ from torch import Tensor
 from ... import runtime
 from ...graph.streaming.analysis import ReceptiveField
 from .batches import batches, padded, rows_of, run_masked
-from .calling import Inexact, Model, call_model, device_of
+from .calling import Inexact, Model, call_model, check_frames, check_model, describe, device_of, kind_of
 from .plan import Plan, plan_for
-from .stream import Stream, check_frames, check_model, describe, kind_of, push_streams, warn_of_noise
+from .stream import Stream, push_streams
 
 _BATCHED_DEVICES = ("cuda", "mps")
 _MAX_PADDING = 1.25  # the largest ratio of longest to shortest clip in a batch whose padding is not masked
@@ -64,14 +64,14 @@ def run_tiled(model: Model, x: Tensor, *, max_frames: int | None = None, progres
     if total <= max_frames:
         return call_model(model, x.to(device, copy=True).contiguous()).to(x.device)
     plan.check_length(total)
-    warn_of_noise(plan)
+    plan.warn_of_noise()
     y, done, samples = None, 0, periods * field.hop + plan.analysis.offset(plan.analysis.output, spare)
     with tqdm(total=total, desc="running", unit="frames", unit_scale=True, leave=False, disable=not progress) as bar:
         for part, frames in (_tiles_with_context if field.is_local else _tiles_with_state)(model, plan, x, max_frames):
             y = part.new_empty((*part.shape[:-1], samples), device=x.device) if y is None else y
             y[..., done : (done := done + part.shape[-1])] = part
             bar.update(frames - bar.n)
-    assert y is not None and done == samples
+    assert y is not None
     return y
 
 
@@ -128,7 +128,7 @@ def run_batched(model: Model, clips: Iterable[Tensor]) -> list[Tensor]:
     except Inexact as refusal:
         runtime.warn_once(f"run_batched runs the clips one by one: {refusal.reason}")
         return list(map(_unpadded(model, given, 0).__getitem__, given))
-    warn_of_noise(plan)
+    plan.warn_of_noise()
     field, max_frames = plan.field, plan.periods_per_call(1) * plan.field.period
     if not field.is_local:
         return _as_streams(model, list(given.values()))

@@ -85,7 +85,8 @@ class Tracing:
     """Analyses a model for inputs like `frames`. It raises Inexact if the model cannot be run in parts."""
 
     def __init__(self, model: Model, frames: Frames) -> None:
-        self._model, self._frames, self._opaque, self._whole = model, frames, set[str](), None
+        self._model, self._frames, self._opaque = model, frames, set[str]()
+        self._whole: _Whole | None = None
         self.roots: list[nn.Module] = [owner] if (owner := owner_of(model)[0]) is not None else []
         self.reads = Reads()
         self.single_shape: tuple[int, ...] | None = None  # of the result for one clip, if the graph does not show it
@@ -120,7 +121,7 @@ class Tracing:
             else self._frames.make(batch, length)
         )
         if self._whole is not None:
-            return self._one_node(x)
+            return self._one_node(self._whole, x)
         tracer = functools.partial(InliningTracer, opaque=self._opaque, shapes_only=shapes_only)
         while True:
             traceable = _Traceable(self._model, self.roots)
@@ -139,13 +140,14 @@ class Tracing:
         with _redirected(roots, list(clones)):
             return call(clones, x)
 
-    def _one_node(self, x: Tensor) -> Graph:
+    @staticmethod
+    def _one_node(whole: _Whole, x: Tensor) -> Graph:
         graph = Graph()
         try:
-            y = self._whole(x)  # type: ignore[misc]
+            y = whole(x)
         except Exception as error:
             raise decline("trace_failed", runtime.describe(error)) from error
-        call = graph.constant(self._whole), (graph.input("x", example=Example.of(x)),), {}, None
+        call: tuple[Any, ...] = graph.constant(whole), (graph.input("x", example=Example.of(x)),), {}, None
         return graph.finish(
             [graph.call(ops.call_submodule, *call, operation="module", example=Example.of(y), needs_host=True)]
         )
