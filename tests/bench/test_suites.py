@@ -117,9 +117,11 @@ def test_the_command_prints_a_table_and_writes_a_report(tmp_path, capsys):
         pytest.param(
             "stream",
             [
-                "eager, workbench, 20 pushes on, one long call",
+                "eager, overlap-save, workbench, 20 pushes on, one long call",
+                "one by one, workbench, one batch",
+                "workbench",
                 "workbench, single calls",
-                "one by one, lengths repeated, workbench",
+                "one by one, lengths repeated, workbench, equal clips",
             ],
             marks=pytest.mark.matrix,
         ),

@@ -191,7 +191,7 @@ def _first_samples(options: Options) -> float:
     return time.perf_counter() - began
 
 
-def _start(options: Options) -> Iterator[Comparison]:
+def _first_calls(options: Options) -> Iterator[Comparison]:
     cold, *warm = first_calls(_first_samples, options, count=4)
     yield single_time(options, "Mimi's first samples, empty caches", "from Stream(...), in a new process", [cold])
     yield single_time(options, "Mimi's first samples, warm caches", "from Stream(...), in a new process", warm)
@@ -260,7 +260,7 @@ SUITE = Suite(
         (_tiles, "BigVGAN tiny", 0.5, (16,)),
         (_batch, "BigVGAN tiny", 4, 0.2),
     ],
-    cpu=[(_pushes, "BigVGAN base", 256, 256, None), (_mimi_pushes, 1), (_start,)],
+    cpu=[(_pushes, "BigVGAN base", 256, 256, None), (_mimi_pushes, 1), (_first_calls,)],
     cuda=[
         *((_pushes, name, 256, 2048, 2000) for name in ("BigVGAN v2", "DAC")),
         (_many, "BigVGAN v2", 32),
