@@ -98,7 +98,7 @@ SENTENCES = {
     "Models that cannot be run in parts": {
         "whole_clip": "{layer} depends on the whole clip, as a norm over time or a bidirectional layer does",
         "unbounded": "{layer} depends on the whole clip or on all its past, in a way that cannot be followed",
-        "not_followed": "it depends on the whole clip or on all its past, and its state cannot be found, as {}",
+        "not_followed": "{layer} reaches far along time, and its state cannot be found, as {}",
         "uses_length": "{layer} computes with the clip's length",
         "uses_position": "the output of {layer} changes with the position in the clip, or with the clip's length",
         "reads_signal": "{layer} reads a value that depends on the signal, and may branch on it",
@@ -106,6 +106,7 @@ SENTENCES = {
         "at_random": "the output of {layer} changes at random; it may need model.eval()",
         "random_for_clip": "{layer} draws random values that hold for the whole clip, and cannot be kept",
         "mixes_clips": "{layer} mixes the clips of a batch",
+        "some_lengths": "it cannot be called on every length of clip ({}); pad its input inside a function",
         "does_not_grow": "the last axis of its output does not grow with the last axis of its input",
         "other_branch": "{layer} takes another branch in clips of more than {} frames",
         "cache_full": "the attention in {layer} has no window, and its KV cache is full after {} frames; flush the "

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import workbench as wb
-from tests.helpers import assert_near
+from tests.helpers import assert_near, need
 from tests.models.streaming.common import Attention, Recurrent, around, maybe_accelerated, stock_and_fast, streamed
 from tests.models.vocoder.small import Layer
 from tests.models.vocoder.test_codecs import build
@@ -54,18 +54,44 @@ class TimeFirst(nn.Module):
         self.rnn, self.start = kind(4, 4, num_layers=2), nn.Parameter(torch.randn(2, 1, 4))
 
     def forward(self, x):
-        start = self.start.expand(-1, len(x), -1).contiguous()
+        start = self.start.repeat(1, len(x), 1)
         return self.rnn(x.permute(2, 0, 1), (start, -start) if type(self.rnn) is nn.LSTM else start)[0].permute(1, 2, 0)
 
 
 def _masked_by_filling(x):
-    hidden = torch.ones(x.shape[-1], x.shape[-1], dtype=torch.bool, device=x.device).triu(1)
-    return (F.softmax((x.mT @ x / 2).masked_fill(hidden, -math.inf), dim=-1) @ x.mT).mT
+    return (F.softmax((x.mT @ x / 2).masked_fill(_hidden(x), -math.inf), dim=-1) @ x.mT).mT
 
 
 def _both_ways(x):
     distance = (time := torch.arange(x.shape[-1], device=x.device))[:, None] - time
     return F.scaled_dot_product_attention(x.mT, x.mT, x.mT, distance.abs() < 4).mT
+
+
+def _hidden(x):
+    return torch.ones(x.shape[-1], x.shape[-1], dtype=torch.bool, device=x.device).triu(1)
+
+
+def _with_einsum(x):
+    scores = x.shape[1] ** -0.5 * torch.einsum("b i d, b j d -> b i j", x.mT, x.mT)
+    return torch.einsum("b i j, b j d -> b i d", torch.where(_hidden(x), -1e9, scores).softmax(-1), x.mT).mT
+
+
+def _with_a_cache(x):
+    """Its values are wider than its keys, and it joins the keys to an empty cache, as transformers does."""
+    keys = torch.cat([torch.tensor([], device=x.device), x.mT[..., :2]], -2)
+    return F.scaled_dot_product_attention(keys, keys, x.mT, is_causal=True).mT
+
+
+class FromBuffers(nn.Module):
+    """Its positions and its mask are tables with an end, as in GPT-2."""
+
+    def __init__(self, positions, mask):
+        super().__init__()
+        self.positions, self.mask = nn.Embedding(positions, 4), nn.Buffer(torch.ones(mask, mask).tril())
+
+    def forward(self, x):
+        x = x.mT + self.positions(torch.arange(length := x.shape[2], device=x.device))
+        return ((x @ x.mT).masked_fill(self.mask[:length, :length] == 0, -math.inf).softmax(-1) @ x).mT
 
 
 def _first_step_raised(x):
@@ -80,6 +106,9 @@ LAYERS = {
     "long window": lambda: Attention(600),
     "spelled out": lambda: Attention(20, fused=False),
     "filled mask": lambda: _masked_by_filling,
+    "einsum": lambda: _with_einsum,
+    "empty cache": lambda: _with_a_cache,
+    "tables": lambda: FromBuffers(900, 1000),
     "both ways": lambda: _both_ways,
     "rotary": lambda: Rotary(7),
     "no window": Rotary,
@@ -88,6 +117,8 @@ LAYERS = {
     "LSTM": lambda: TimeFirst(nn.LSTM),
     "RNN": lambda: TimeFirst(nn.RNN),
     "running mean": lambda: lambda x: x.cumsum(-1) / torch.arange(1, x.shape[-1] + 1, device=x.device),
+    "positions by keyword": lambda: lambda x: x + torch.arange(3, end=2 * x.shape[2] + 3, step=2).to(x).sin(),
+    "complex sum": lambda: lambda x: torch.complex(x, -x).cumsum(2).abs(),
     "first step": lambda: _first_step_raised,
 }
 
@@ -122,6 +153,48 @@ def test_attention_with_no_window_says_when_its_cache_is_full(device, monkeypatc
     with pytest.raises(ValueError, match=r"1 \(Rotary\) has no window, and its KV cache is full after 700 frames"):
         stream.push(x[..., 700:])
     assert_near(torch.cat([first, stream.flush()], -1), model(x[..., :700]), 1e-5)
+
+
+@pytest.mark.parametrize("sizes", [(200, 300), (300, 200)])
+def test_a_table_with_an_end_limits_the_clip(device, sizes):
+    model, x = around(FromBuffers(*sizes), device), torch.randn(1, 3, 201, device=device)
+    assert_near(streamed(model, x[..., :200]), model(x[..., :200]), 1e-5)
+    with pytest.raises(ValueError, match="more than 200 frames"):
+        wb.Stream(model).push(x)
+
+
+def _in_blocks(x):
+    block = torch.arange(x.shape[2], device=x.device) // 600
+    return F.scaled_dot_product_attention(x.mT, x.mT, x.mT, ~_hidden(x) & (block[:, None] == block)).mT
+
+
+@pytest.mark.parametrize(
+    ("middle", "message"),
+    [
+        (lambda x: F.scaled_dot_product_attention(*[x.mT] * 3, is_causal=True, scale=1 / x.shape[2]).mT, "length"),
+        (lambda x: ((x.mT @ x / x.shape[2]).masked_fill(_hidden(x), -1e9).softmax(-1) @ x.mT).mT, "length"),
+        (lambda x: ((x.mT @ x).tanh().masked_fill(_hidden(x), -1e9).softmax(-1) @ x.mT).mT, r"\(Layer\) uses matmul"),
+        (_in_blocks, r"1 \(Layer\)"),
+        (lambda x: x.flip(1, 2), "uses flip"),
+    ],
+)
+def test_attention_that_no_kv_cache_can_serve_is_refused(device, middle, message):
+    with pytest.raises(ValueError, match=message):
+        wb.Stream(around(middle, device)).push(torch.randn(1, 3, 700, device=device))
+
+
+def test_a_recurrent_layer_is_never_taken_for_one_with_a_short_memory(device):
+    model = around(Recurrent(4, 4, batch_first=True), device)
+    model[1].register_forward_hook(lambda *given: None)
+    with pytest.raises(ValueError, match=r"1 \(Recurrent\) depends on the whole clip or on all its past"):
+        wb.Stream(model)
+
+
+def test_einops_serves_a_second_model_of_the_same_shape(device):
+    rearrange, x = need("einops").rearrange, torch.randn(1, 3, 50, device=device)
+    for _ in range(2):
+        model = around(lambda x: rearrange(x.repeat(1, 2, 1), "b (c r) t -> b c (t r)", r=2).cumsum(2), device)
+        assert_near(streamed(model, x), model(x), 1e-5)
 
 
 def test_a_running_total_keeps_its_precision_over_an_hour():
@@ -211,6 +284,29 @@ def test_a_stock_model_is_left_as_it_was(device):
     after = [(type(part), vars(part)) for part in mimi.modules()]
     filled = [key for (_, old), (_, new) in zip(before, after, strict=True) for key in new if old[key] is not new[key]]
     assert ([each[0] for each in before], filled, stream.lookahead) == ([each[0] for each in after], [], 0)
+
+
+def test_a_function_follows_what_it_reads(device):
+    class Speaker:
+        def decode(self, x):
+            return gain * model(x + self.voice)
+
+    model, x, speaker, gain = around(nn.ELU(), device), torch.randn(1, 3, 30, device=device), Speaker(), 1.0
+    speaker.voice = torch.zeros(3, 1, device=device)
+    stream = wb.Stream(speaker.decode)
+    for change in range(3):
+        assert_near(streamed(stream, x), speaker.decode(x), 1e-5)
+        speaker.voice = speaker.voice + 1 if change == 0 else speaker.voice
+        gain = 3.0 if change == 1 else gain
+
+
+def test_a_function_with_a_condition_for_each_clip_of_its_batch(device):
+    model, x, gains = (
+        around(nn.ELU(), device),
+        torch.randn(3, 3, 60, device=device),
+        torch.randn(3, 2, 1, device=device),
+    )
+    assert_near(streamed(lambda x: model(x) * gains, x), model(x) * gains, 1e-5)
 
 
 def test_a_model_that_takes_one_clip_at_a_time(device):

@@ -8,6 +8,7 @@ of time steps in a period.
     rules.py        what each operation does along time. `attention.py` has attention, and `measure.py` the rest
     analysis.py     each value's delay, and the model's receptive field
     lengths.py      the lengths of clip for which the model takes the traced branches
+    codes.py        the codes that the model can look up
     rewrite.py      the new graph, which is made with `builder.py`, and calls the functions in `state.py`
     pool.py         the state of all the streams
     engine.py       runs that graph: from CUDA graphs, or on a CPU from a `recording.py`

@@ -6,18 +6,18 @@ A value's delay is how many of its time steps, at the end of whole periods of in
 import bisect
 import functools
 import math
-import operator
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch
-from torch import Tensor, nn
+import numpy as np
+from torch import Tensor
 
 from ...kernels._common import cdiv
-from ...reasons import decline
+from ...reasons import Declined, decline
 from .. import ops
-from ..ir import Graph, Node, ancestors, elements_of, example, meta, nodes_in, traced_value
-from ..program import evaluate, value_of_constant
+from ..ir import Graph, Node, ancestors, elements_of, example, is_node, meta, nodes_in, traced_value
+from ..passes.patterns import ALIASES
+from ..program import evaluate
 from ..stand_ins import dense
 from ..tracing.functions import EXPANDS, FILLS, RESHAPES, arguments, operands
 from .attention import ATTENTION, arguments_of
@@ -32,7 +32,7 @@ _STRIDES = {  # the arguments of each strided operation, as far as its stride
     **dict.fromkeys(("stft", "istft"), ("input", "n_fft", "hop_length")),
     "unfold": ("input", "dimension", "size", "stride"),
 }
-_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+_ARITHMETIC = ("add", "sub", "rsub", "mul", "div", "rdiv", "pow")
 _WITH_STATE = ("attention", "recurrent", "cumsum", "noise")
 
 
@@ -92,23 +92,42 @@ def period_of_strides(graph: Graph) -> int:
     return math.lcm(*(rate.denominator for rate in rates.values()))
 
 
-def periods_per_step(shapes: Shapes) -> int:
-    """Return the periods from one increase of the output's length to the next, or 1 if it does not seem to grow."""
-    (output,), limit = shapes.graph.outputs, _MAX_PERIOD // shapes.period
+def _check_growth(shapes: Shapes, node: Node) -> None:
+    """Raise LongerPeriod if it takes several periods from one increase of the node's length to the next."""
+    limit = _MAX_PERIOD // shapes.period // shapes.frames.example.numel() + 64
 
-    def length(periods: int) -> int:
-        return shapes.shape(output, shapes.run(BATCH, periods * shapes.period))[-1:]  # type: ignore[return-value]
+    def size(periods: int) -> int:
+        return math.prod(shapes.shape(node, shapes.run(BATCH, periods * shapes.period)))
 
     def next_increase(start: int) -> int | None:
         reach = 1
-        while length(start + reach) <= length(start):
-            if (reach := 2 * reach) > limit // shapes.frames.example.numel() + 64:
+        while size(start + reach) <= size(start):
+            if (reach := 2 * reach) > limit:
                 return None
-        return bisect.bisect(range(start + reach), length(start), lo=start + reach // 2, key=length)
+        return bisect.bisect(range(start + reach), size(start), lo=start + reach // 2, key=size)
 
-    first = next_increase(shapes.periods)
-    second = first and next_increase(first)
-    return second - first if first and second else 1
+    if (first := next_increase(shapes.periods)) and (second := next_increase(first)) and second - first > 1:
+        raise LongerPeriod(second - first)
+
+
+def _check_bounds(shapes: Shapes, nodes: list[Node]) -> None:
+    """Check that each padding and crop grows evenly with the clip. One to a multiple of some number does not."""
+    shifts = [node for node in nodes if meta(node).operation in ("pad", "__getitem__", "narrow")]
+    sizes = [each for node in shifts for each in node.all_input_nodes if shapes.is_size(each)]
+    needed = shapes.needed_for(sizes := [each for each in sizes if type(shapes.value(each)) is int])
+
+    @functools.cache
+    def values(more: int) -> np.ndarray:
+        found = shapes.evaluate(needed, shapes.periods + more, exactly=False)
+        return np.array([found[each] for each in sizes])
+
+    for step in range(1, 65):
+        slopes = values(step) - values(0)
+        if all(np.array_equal(values(count * step), values(0) + count * slopes) for count in (2, 7, 67, 1031)):
+            if step > 1:
+                raise LongerPeriod(step)
+            return
+    raise no_rule(shifts[0])
 
 
 class Analysis:
@@ -117,20 +136,18 @@ class Analysis:
     def __init__(self, graph: Graph, frames: Frames, period: int, periods: int) -> None:
         self.graph, self.shapes = graph, Shapes(graph, frames, period, periods)
         (self.input,), (self.output,) = graph.inputs, graph.outputs
-        if any(map(is_opaque, graph.calls)) and (factor := periods_per_step(self.shapes)) > 1:
-            raise LongerPeriod(factor)
         self.nodes = ancestors(self.shapes.nodes, [self.output], self.operands)
         self.times = {self.input: Time(frames.example.ndim - 1, period, 0)}
         self.rules, self.delays, self._halos = {self.input: Rule("input")}, {self.input: 0}, {self.input: 0}
         self.signals = {self.input}  # the nodes whose rows differ. Any other depends only on the position, if on time
         self.min_periods, self._largest, self.draws_noise = 1, 1.0, False
         self.limits: dict[Node, float] = {}  # the most frames for which a node does what it does in a short clip
+        self.table_sizes: dict[Node, int] = {}  # for each node that looks positions up in a table
         self._rules = Rules(self.shapes, self.times)
-        for node in self.nodes:  # these come first, as they are the commonest cause of a refusal
-            if meta(node).operation in NORMS and (
-                axes := self.shapes.changing_axes(x := node.args[0], self.shapes.longer)
-            ):
-                Rules(self.shapes, {x: Time(axes[0], 0, 0)}).rule_for(node, [x])
+        for node in [each for each in self.nodes if meta(each).operation in NORMS]:  # the commonest cause of a refusal
+            for axis in self.shapes.changing_axes(x := node.args[0], self.shapes.longer)[:1]:
+                Rules(self.shapes, {x: Time(axis, 0, 0)}).rule_for(node, [x])
+        _check_bounds(self.shapes, self.nodes)
         for node in self.nodes:
             self._visit(node)
         time = self.times.get(self.output)
@@ -163,6 +180,13 @@ class Analysis:
             raise no_rule(node)
         return self.batch_axis(node)  # type: ignore[return-value]
 
+    def lookup_of(self, node: Node) -> tuple[Node, Node] | None:
+        """Return the table and the index, if the node looks each time step up in a table."""
+        if (name := meta(node).operation) not in ("embedding", "__getitem__") or len(node.args) < 2:
+            return None
+        table, index = node.args[1::-1] if name == "embedding" else node.args
+        return (table, index) if is_node(index) and index in self.times and table not in self.times else None
+
     def of_kind(self, kind: str) -> list[Node]:
         return [node for node, rule in self.rules.items() if rule.kind == kind]
 
@@ -183,8 +207,10 @@ class Analysis:
             return self._wait_for(sources[0], rule.details)
         if rule:
             self._check_period(rule)
+        else:
+            _check_growth(self.shapes, node)
         if len(axes) != 1:
-            raise decline("unbounded", layer=meta(node).layer) if not rule and not axes else no_rule(node)
+            raise decline("unbounded", layer=meta(node).layer) if is_opaque(node) and not axes else no_rule(node)
         self.times[node] = time = self._time(node, axes[0], rule)
         rule = rule or self._measured(node, sources)
         if rule.kind == "reshape":
@@ -237,11 +263,14 @@ class Analysis:
             return
         given = operands(node) if name in (*FILLS, *ops.NOISE) else (node.args, node.kwargs)
         sizes = [each for each in nodes_in(given) if self.shapes.is_size(each)]
-        if self.shapes.varies(sizes, self.shapes.longer):
-            is_arithmetic = name.strip("_") not in (*_COMPARISONS, "module", "getitem", "repeat")
+        if self.shapes.depends_on_length(sizes):
+            is_arithmetic = name in FILLS or ALIASES.get(name, name).strip("_") in _ARITHMETIC
             raise decline("uses_length", layer=meta(node).layer) if is_arithmetic else no_rule(node)
-        if self.shapes.varies(sizes, self.shapes.wider):
+        if self.shapes.varies(sizes, self.shapes.wider) and not self._repeats_for_batch(node):
             raise no_rule(node)
+
+    def _repeats_for_batch(self, node: Node) -> bool:
+        return meta(node).operation == "repeat" and meta(node.args[0]).static and self.has_rows(node)
 
     def _wait_for(self, source: Node, steps: int) -> None:
         """Make a clip's first chunk hold this many time steps of the source."""
@@ -254,16 +283,35 @@ class Analysis:
             before, after = shift.left, -shift.left
             if shift.left > 0 and shift.mode in ("reflect", "replicate"):
                 self._wait_for(rule.sources[0], shift.left + 1 if shift.mode == "reflect" else 1)
+            if shift.right > 0 and shift.mode in ("reflect", "replicate"):  # a last tile must hold what is copied
+                before = max(before, shift.right + 1 if shift.mode == "reflect" else 1)
             if shift.limit is not None:
                 self._limit(node, rule.sources[0], shift.limit)
         elif rule.kind == "table":
             table = self.shapes.value(node.args[0])[self.shapes.value(rule.details)]
             self._limit(node, node, table.shape[time.axis])
+        elif rule.kind == "local" and rule.details > 1:
+            before = max(before, rule.details * up - after)
+        elif node not in self.signals and (lookup := self.lookup_of(node)):
+            self._limit_lookup(node, *lookup)
         delays = [(after + self.delays[each] * up) // down for each in rule.sources]
         self.delays[node] = max([*delays, -time.offset, *[0] * (rule.kind in _WITH_STATE)])
         self._halos[node] = max([0, *(((self._halos[each] - 1) * up + before) // down + 1 for each in rule.sources)])
         self._largest = max(self._largest, elements_of(node) / BATCH / self.shapes.periods)
         self.draws_noise |= meta(node).random
+
+    def _limit_lookup(self, node: Node, table: Node, index: Node) -> None:
+        """Note where a table of positions ends."""
+        self.table_sizes[node], periods = self.shapes.shape(table)[0], self.shapes.periods
+        needed = self.shapes.needed_for([index])
+        now, later = (int(self.shapes.evaluate(needed, periods + more)[index].max()) for more in (0, 1 << 10))
+        if later >= self.table_sizes[node] or later - now >= 1 << 8:  # if not, the index repeats
+
+            def is_beyond(more: int) -> bool:
+                return int(self.shapes.evaluate(needed, periods + more)[index].max()) >= self.table_sizes[node]
+
+            more = bisect.bisect(range(max(4 * self.table_sizes[node], 1 << 10)), False, key=is_beyond) - 1
+            self.limits[node] = (periods + more) * self.shapes.period
 
     def _limit(self, node: Node, source: Node, steps: float) -> None:
         """Note that the node does something else once the source has more than this many time steps."""
@@ -286,14 +334,7 @@ class Analysis:
         (result, index), time = self.result_of(node), self.times[node]
         if len(sources) != 1 or sources[0] not in self.signals:
             raise no_rule(node)
-        x, layers = (
-            sources[0],
-            value_of_constant(self.graph, node.args[0]).modules() if node.target is ops.call_submodule else (),
-        )
-        if any(
-            isinstance(layer, nn.RNNBase) for layer in layers
-        ):  # random values would not show how long its memory is
-            raise decline("unbounded", layer=meta(node).layer)
+        x = sources[0]
         axes_in, axes_out = (self.rows_of(x), self.times[x].axis), (self.rows_of(result), time.axis)
         others = self.shapes.needed_for([each for each in node.all_input_nodes if each is not x])
         values = dense(self.shapes.evaluate(others, self.shapes.periods))
@@ -308,16 +349,18 @@ class Analysis:
 
         like = self.shapes.value(x).to(example(x).dtype).movedim(axes_in, (0, -1))
         self._check_sizes(node, Rule("local"))
-        found = Measurer(
-            function, like, *Fraction(time.rate, self.times[x].rate).as_integer_ratio(), meta(node).layer
-        ).measure()
+        up, down = Fraction(time.rate, self.times[x].rate).as_integer_ratio()
+        try:
+            found = Measurer(function, like, up, down, meta(node).layer).measure()
+        except Declined:
+            raise
+        except Exception as error:
+            raise no_rule(node) from error
         self._limit(node, x, found.longest)
         if found.shortest * found.reach.up > found.reach.after + found.reach.up:
             self._wait_for(x, found.shortest)
-        self._largest, self.draws_noise = (
-            max(self._largest, found.growth * self.times[x].rate),
-            self.draws_noise or found.draws_noise,
-        )
+        self._largest = max(self._largest, found.growth * self.times[x].rate)
+        self.draws_noise |= found.draws_noise
         return Rule("local", (x,), found.reach, found.shortest)
 
     # The whole model
@@ -347,37 +390,8 @@ class Analysis:
     def offset(self, node: Node, frames: int) -> int:
         """Return the node's time steps beyond the whole periods, in a clip that has this many frames beyond them."""
         time = self.times[node]
-        return self.shapes.shape(node, self.shapes.ragged(frames))[time.axis] - self.shapes.periods * time.rate
-
-    @functools.cached_property
-    def valid_codes(self) -> tuple[Tensor, Tensor] | None:
-        """The least and the greatest valid code of each codebook, as far as an embedding's size shows them."""
-        like = self.shapes.frames.make(BATCH, self.shapes.period)
-        lookups = [node for node in self.times if meta(node).operation == "embedding" and node.args[0] in self.signals]
-        needed = ancestors(
-            self.shapes.nodes, [node.args[0] for node in lookups], operator.attrgetter("all_input_nodes")
-        )
-        if like.is_floating_point() or not lookups:
-            return None
-        books = torch.arange(1, like[..., 0].numel() // BATCH + 1).view(*self.shapes.frames.example.shape[:-1], 1)
-        runs = [self._integers(needed, (scale * books).to(like).expand_as(like)) for scale in (0, 1, 2)]
-        low, high = (
-            torch.full([books.numel()], bound) for bound in (torch.iinfo(like.dtype).min, torch.iinfo(like.dtype).max)
-        )
-        for node in [each for each in lookups if each.args[0] in runs[0]]:
-            offset, once, twice = (run[node.args[0]].flatten().long().cpu() for run in runs)
-            if torch.equal(twice - once, book := once - offset) and 0 < book.min() <= book.max() <= books.numel():
-                low.scatter_reduce_(0, book - 1, -offset, "amax")
-                high.scatter_reduce_(0, book - 1, self.shapes.shape(node.args[1])[0] - 1 - offset, "amin")
-        return low.view_as(books).to(like), high.view_as(books).to(like)
-
-    def _integers(self, nodes: list[Node], x: Tensor) -> dict[Node, Any]:
-        """Compute those of the nodes that do not come from a signal of floats."""
-        values = {self.input: x.contiguous()}
-        for node in nodes[1:]:
-            is_ready = all(each in values or meta(each).attribute for each in node.all_input_nodes)
-            is_float = node in self.signals and getattr(example(node), "dtype", torch.int64).is_floating_point
-            if is_ready and not is_float and node.target is not ops.call_submodule:
-                args, kwargs = evaluate(self.graph, (node.args, node.kwargs), values)
-                values[node] = node.target(*args, **kwargs)
-        return values
+        try:
+            return self.shapes.shape(node, self.shapes.ragged(frames))[time.axis] - self.shapes.periods * time.rate
+        except Declined as declined:
+            problem = f"the model fails on a clip of {frames} frames more than a multiple of {self.shapes.period}"
+            raise ValueError(problem) from declined.__cause__

@@ -106,6 +106,9 @@ class Builder(Rewriter):
         name, found = meta(node).operation, example(node)
         windows = {x: self.untimed(x, is_flat) for x in nodes_in(operands(node)) if x not in windows} | windows
         first = [windows[x] for x in nodes_in(operands(node))[:1]]
+        if name == "repeat" and self.shapes.varies(node.args[1:], self.shapes.wider):  # over the batch, as for an RNN
+            counts = [x for x in nodes_in(node.args[1:]) if self.shapes.varies(x, self.shapes.wider)]
+            windows |= dict.fromkeys(counts, 1 if is_flat else self.batch)
         if name in (*RESHAPES, *EXPANDS) and found.dtype == example(node.args[0]).dtype:
             target = Tensor.expand if name in EXPANDS else Tensor.reshape
             return self.emit(node, ends, target, *first, self._shape(node, ends, is_flat))

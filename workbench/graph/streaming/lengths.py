@@ -11,12 +11,12 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ...reasons import Declined
+from ...reasons import Declined, Reason
 from ..ir import Example, Graph, GuardFailure, Node, ancestors, example, expect, leaves, meta, nodes_in, traced_value
 from ..tracing.functions import EXPANDS, FILLS, MAY_DO_NOTHING, RESHAPES, VIEWS, operands
 from .analysis import Analysis
-from .attention import ATTENTION, MAX_KEYS, windows_of
-from .shapes import Shapes
+from .attention import ATTENTION, MAX_KEYS, arguments_of, windows_of
+from .shapes import BATCH, Shapes
 
 _LONGEST = 1 << 26  # frames or samples, which is most of an hour
 _MAX_TRACES = 6  # a guard such as `length % 6` fails again and again
@@ -37,15 +37,18 @@ def _steps(graph: Graph) -> list[Node]:
 
     nodes = ancestors(graph.calls, graph.outputs, inputs)
     return [
-        n
-        for n in nodes
-        if meta(n).operation not in _NO_ARITHMETIC and getattr(example(n), "shape", None) and not meta(n).static
+        node for node in nodes if meta(node).operation not in _NO_ARITHMETIC and getattr(example(node), "shape", ())
     ]
 
 
 def _numbers(node: Node, value_of: Callable[[Any], Any]) -> list[Any]:
-    given = () if meta(node).operation == ATTENTION else leaves((node.args, node.kwargs))
-    return [value for value in map(value_of, given) if isinstance(value, int | float | str)]
+    given = arguments_of(node)["scale"] if meta(node).operation == ATTENTION else (node.args, node.kwargs)
+    return [value for value in map(value_of, leaves(given)) if isinstance(value, int | float | str)]
+
+
+def _shapes_around(node: Node, shape_of: Callable[[Node], Any]) -> list[Any]:
+    """Return the shapes of the node's result and its first operand, which a crop or a padding may have changed."""
+    return [shape_of(each) for each in (node, *nodes_in(node.args)) if isinstance(example(each), Example)][:2]
 
 
 class _Guards:
@@ -80,45 +83,88 @@ class _Guards:
         return None
 
 
-class Lengths:
-    """`trace_at(periods)` returns the model's graph at that length, or raises Declined."""
+class OtherBranch(Declined):
+    """The model takes another branch for one clip, or for a last period that has `frames` frames."""
 
-    def __init__(self, analysis: Analysis, trace_at: Callable[[int], Graph]) -> None:
+    frames = 0
+
+
+class Lengths:
+    """`trace_at(batch, frames)` returns the model's graph for that shape, or raises Declined."""
+
+    def __init__(self, analysis: Analysis, trace_at: Callable[[int, int], Graph]) -> None:
         self._shapes, self._trace_at, self._steps = analysis.shapes, functools.cache(trace_at), _steps(analysis.graph)
-        self._attention, field = analysis.of_kind("attention"), analysis.field()
-        self.windows = dict(zip(self._attention, windows_of(self._shapes, self._attention), strict=True))
-        self._guards = _Guards(self._shapes)
-        limits = [Limit(frames, "other_branch", meta(node).layer) for node, frames in analysis.limits.items()]
-        longest = min(
-            [_LONGEST // max(field.period, field.hop), *(int(each.frames) // field.period for each in limits)]
-        )
-        limits += self._branches(analysis, max(longest, self._shapes.periods))
-        for node, window in self.windows.items():
-            if window == math.inf:
-                limits.append(
-                    Limit(MAX_KEYS // analysis.times[node].rate * field.period, "cache_full", meta(node).layer)
-                )
-        self.limit = min(limits, default=Limit(math.inf, "", ""))
+        self._attention, self._guards, field = analysis.of_kind("attention"), _Guards(self._shapes), analysis.field()
+        self._limits = [Limit(frames, "other_branch", meta(node).layer) for node, frames in analysis.limits.items()]
+        self.windows = self._windows_in(self._shapes, self._attention)
+        for batch, frames in [*((BATCH, frames) for frames in (0, *self._shapes.remainders)), (1, 0)]:
+            self._check_shape(batch, frames)
+        known = min([_LONGEST // max(field.period, field.hop), *(each.frames // field.period for each in self._limits)])
+        self._limits += self._branches(max(int(known), self._shapes.periods))
+        for node in [node for node, window in self.windows.items() if window == math.inf]:
+            most = MAX_KEYS // analysis.times[node].rate * field.period
+            self._limits.append(Limit(most, "cache_full", meta(node).layer))
+        self.limit = min(self._limits, default=Limit(math.inf, "", ""))
         self.min_periods = self._fewest(field.min_periods)
+
+    def _windows_in(self, shapes: Shapes, nodes: list[Node]) -> dict[Node, float]:
+        """Return the window of each of our attention nodes, from its counterpart in `nodes`."""
+        found = dict(zip(self._attention, windows_of(shapes, nodes), strict=True))
+        ends = {node: periods for node, (_, periods) in found.items() if periods < math.inf}
+        self._limits += [Limit(end * shapes.period, "other_branch", meta(node).layer) for node, end in ends.items()]
+        return {node: window for node, (window, _) in found.items()}
+
+    def _first_difference(self, other: Graph, shape_of: Callable[[Node], Any], size_of: Any) -> str | None:
+        """Return the first layer in which another trace differs from what ours would be at that shape, or None."""
+
+        def predicted(argument: Any) -> Any:
+            if not nodes_in(argument):
+                return argument
+            is_number = self._shapes.is_size(argument) and not isinstance(example(argument), Example)
+            return size_of(argument) if is_number else None
+
+        steps, output = _steps(other), other.outputs[0]
+        for ours, theirs in zip(self._steps, steps, strict=False):
+            same_call = (meta(ours).operation, meta(ours).layer) == (meta(theirs).operation, meta(theirs).layer)
+            same_numbers = _numbers(ours, predicted) == _numbers(theirs, traced_value)
+            same_shapes = _shapes_around(ours, shape_of) == _shapes_around(theirs, lambda each: example(each).shape)
+            if not (same_call and same_numbers and same_shapes):
+                return meta(theirs).layer
+        if rest := [*self._steps[len(steps) :], *steps[len(self._steps) :]]:
+            return meta(rest[0]).layer
+        return None if shape_of(self._shapes.graph.outputs[0]) == example(output).shape else meta(output).layer
+
+    def _check_shape(self, batch: int, frames: int) -> None:
+        """Raise OtherBranch unless the graph holds for this batch size, and with these frames after its periods."""
+        shapes, length = self._shapes, self._shapes.periods * self._shapes.period + frames
+        try:
+            run = shapes.run(batch, length)
+        except Declined as declined:
+            run, layer = {}, declined.reason.layer
+        guards = [node.args for node in shapes.graph.calls if node.target is expect]
+        if run and all(shapes.value(found, run) == expected for found, expected in guards):
+            return
+        try:
+            other = self._trace_at(batch, length)
+        except Declined:  # the model refuses this shape
+            return
+        if run:
+            shape_of, size_of = (functools.partial(each, values=run) for each in (shapes.shape, shapes.value))
+            if (layer := self._first_difference(other, shape_of, size_of)) is None:  # type: ignore[assignment]
+                return
+        (error := OtherBranch(Reason("mixes_time", ("a branch",), layer))).frames = frames
+        raise error
 
     def _difference(self, periods: int) -> str | None:
         """Return the first layer that computes something else at this length, or None."""
         shapes = self._shapes
 
-        def predicted(argument: Any) -> Any:
-            if not nodes_in(argument) or not shapes.is_size(argument) or isinstance(example(argument), Example):
-                return None if nodes_in(argument) else argument
-            value, longer = (shapes.value(argument, run) for run in (shapes.base, shapes.longer))
+        def size_of(node: Node) -> Any:
+            value, longer = (shapes.value(node, run) for run in (shapes.base, shapes.longer))
             return value + (longer - value) * (periods - shapes.periods) if value != longer else value
 
-        others = _steps(self._trace_at(periods))
-        for ours, other in zip(self._steps, others, strict=False):
-            same_call = (meta(ours).operation, meta(ours).layer) == (meta(other).operation, meta(other).layer)
-            same_shape = shapes.shape_at(ours, periods) == example(other).shape
-            if not (same_call and same_shape and _numbers(ours, predicted) == _numbers(other, traced_value)):
-                return meta(other).layer
-        rest = [*self._steps[len(others) :], *others[len(self._steps) :]]
-        return meta(rest[0]).layer if rest else None
+        other = self._trace_at(BATCH, periods * shapes.period)
+        return self._first_difference(other, functools.partial(shapes.shape_at, periods=periods), size_of)
 
     def _differs(self, periods: int) -> bool:
         try:
@@ -133,15 +179,10 @@ class Lengths:
             layer = declined.reason.layer
         return [Limit((periods - 1) * self._shapes.period, "other_branch", layer)]
 
-    def _adopt_windows(self, analysis: Analysis, shapes: Shapes, periods: int) -> bool:
+    def _adopt_windows(self, shapes: Shapes, periods: int) -> bool:
         """Take the attention windows from a graph for clips of `periods` or more, if shorter clips agree with them."""
-        ours = [node for node in self._steps if meta(node).operation == ATTENTION]
-        theirs = dict(
-            zip(ours, [node for node in _steps(shapes.graph) if meta(node).operation == ATTENTION], strict=True)
-        )
-        windows = dict(
-            zip(self._attention, windows_of(shapes, [theirs[node] for node in self._attention]), strict=True)
-        )
+        counterparts = dict(zip(self._steps, _steps(shapes.graph), strict=True))
+        windows = self._windows_in(shapes, [counterparts[node] for node in self._attention])
         for node, window in windows.items():
             steps = self._shapes.shape_at(node, periods - 1)[-2]
             if min(window, steps) != min(self.windows[node], steps):
@@ -149,7 +190,7 @@ class Lengths:
         self.windows = windows
         return True
 
-    def _branches(self, analysis: Analysis, longest: int) -> list[Limit]:
+    def _branches(self, longest: int) -> list[Limit]:
         guards, periods, base = self._guards, self._shapes.periods, self._shapes
         for _ in range(_MAX_TRACES):
             if (failure := guards.first_failure(periods, longest)) is None or failure > longest:
@@ -158,12 +199,12 @@ class Lengths:
                 break
             if self._differs(periods := failure):
                 return self._limit_below(periods)
-            guards = _Guards(shapes := Shapes(self._trace_at(periods), base.frames, base.period, base.periods))
-            if not self._adopt_windows(analysis, shapes, periods):
+            shapes = Shapes(self._trace_at(BATCH, periods * base.period), base.frames, base.period, base.periods)
+            guards = _Guards(shapes)
+            if not self._adopt_windows(shapes, periods):
                 return self._limit_below(periods)
-        while (
-            longest > periods
-        ):  # Python has the length as a plain number, so only a long clip shows what it does with it
+        # Python has the length as a plain number, so only a long clip shows what it does with it.
+        while longest > periods:
             with contextlib.suppress(Declined):
                 if self._difference(longest) is None:
                     return []
@@ -174,10 +215,7 @@ class Lengths:
     def _fewest(self, least: int) -> int:
         """Return the fewest periods, from `least` on, from which the model computes the same."""
         lengths = range(least, self._shapes.periods)
-        if (
-            not lengths
-            or not (self._guards.fixes_length or any(map(self._guards.fail, lengths)))
-            or not self._differs(least)
-        ):
+        may_differ = lengths and (self._guards.fixes_length or any(map(self._guards.fail, lengths)))
+        if not may_differ or not self._differs(least):
             return least
         return least + bisect.bisect(lengths, False, key=lambda periods: not self._differs(periods))

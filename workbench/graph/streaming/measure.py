@@ -17,6 +17,7 @@ from ... import runtime
 from ...kernels._common import cdiv, torch_internals
 from ...reasons import decline
 from ..generators import PrivateDraws
+from ..tracing.functions import RECURRENT, name_of
 from .rules import Reach
 
 Observer = Callable[[str, Callable[..., Any], Any, dict[str, Any]], Any]
@@ -77,6 +78,19 @@ def _extent(flags: Tensor) -> int:
     return int((flags * torch.arange(1, len(flags) + 1, device=flags.device)).max()) if len(flags) else 0
 
 
+class _Sequences(torch.overrides.TorchFunctionMode):
+    """Notes the length of each sequence that an RNN gets. A dispatch mode would see only the RNN's parts."""
+
+    def __init__(self, lengths: list[int]) -> None:
+        super().__init__()
+        self._lengths = lengths
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if name_of(func) in RECURRENT:
+            self._lengths.append(args[0].shape[args[8] is True])  # that argument is `batch_first`
+        return func(*args, **kwargs or {})
+
+
 class Measured(NamedTuple):
     reach: Reach
     shortest: int  # the fewest inputs that it takes
@@ -91,6 +105,7 @@ class Measurer:
     def __init__(self, function: Callable[[Tensor], Tensor], example: Tensor, up: int, down: int, layer: str) -> None:
         self._function, self._example, self._up, self._down, self._layer = function, example, up, down, layer
         self._dtypes, self._largest, self._widest_filter, self._noise = {example.dtype}, 0, 0.0, list[int]()
+        self._sequences: list[int] = []  # the length of each that an RNN has had in the last call
         self._jitter = 0.0  # by how much two calls on one input differ, as when cuDNN adds in no fixed order
         self._generator, self._is_positive = np.random.default_rng(0), False  # PyTorch's noise is turned off
 
@@ -104,8 +119,8 @@ class Measurer:
         return result
 
     def _call(self, x: Tensor) -> Tensor:
-        self._largest, self._widest_filter, self._noise = 0, 0.0, []
-        with intercepting(self._observe):
+        self._largest, self._widest_filter, self._noise, self._sequences = 0, 0.0, [], []
+        with intercepting(self._observe), _Sequences(self._sequences):
             return self._function(x.clone())
 
     def _random(self, length: int) -> Tensor:
@@ -142,7 +157,14 @@ class Measurer:
             if y.isnan().any() and not self._is_positive:  # it may take a logarithm
                 self._is_positive = True
                 continue
-            is_clear, is_large, noise = self._widest_filter < 0.25, self._largest > _MAX_ELEMENTS, self._noise
+            is_clear, is_large = self._widest_filter < 0.25, self._largest > _MAX_ELEMENTS
+            noise, sequences = self._noise, self._sequences
+            with contextlib.suppress(Exception):  # this may be too short for it
+                self._call(x[..., : side * self._down])
+            if self._sequences and self._sequences != sequences:  # random values would not show how long its memory is
+                raise decline("unbounded", layer=self._layer)
+            if any(map(int.__eq__, noise, self._noise)):
+                raise decline("random_for_clip", layer=self._layer)
             if self._wrong(again := self._call(x), y).any():
                 raise decline("changes_state", layer=self._layer)
             self._jitter = (again * 1.0 - y * 1.0).abs().max().item()
@@ -150,9 +172,6 @@ class Measurer:
             left = _extent(self._changed(x, y, slice(side * self._down))) - cut
             right = cut - end + _extent(self._changed(x, y, slice(side * self._down, None)).flip(0))
             if is_clear and 2 * max(left, right, cut - end // 2) < cut:
-                self._call(x[..., : -side // 2 * self._down])
-                if any(map(int.__eq__, noise, self._noise)):
-                    raise decline("random_for_clip", layer=self._layer)
                 return max(left, 0), max(right, 0), side
             if side > _MAX_REACH or (is_large and side > 128):
                 raise decline("unbounded", layer=self._layer)
@@ -189,6 +208,12 @@ class Measurer:
             return not self._wrong(torch.cat([found, y[..., found.shape[-1] :]], -1), y).any()
         return False
 
+    def _depends_on_remainder(self, x: Tensor, y: Tensor, final: int) -> bool:
+        """Return whether the outputs that should be final change if the input ends in an incomplete period."""
+        with contextlib.suppress(Exception):  # it refuses such an input
+            return bool(self._wrong(self._call(x)[..., :final], y).float().mean() > 0.1)
+        return False
+
     def measure(self) -> Measured:
         (left, right, side), up, down = self._halos(), self._up, self._down
         y = self._call(x := self._random((steps := 2 * side + _PERIODS[-1]) * down))
@@ -203,7 +228,7 @@ class Measurer:
         left, cut = max(left, _extent(wrong)), (steps - side // 2) // period * period
         wrong = self._wrong(shorter := self._call(x[..., : cut * down]), y)
         right = max(right, cut * up - shorter.shape[-1] + _extent(wrong.flip(0)))
-        if right > side * up:
+        if right > side * up or self._depends_on_remainder(x[..., : (cut + period) * down - 1], y, cut * up - right):
             raise decline("uses_position", layer=self._layer)
         shortest = next(n for n in range(1, steps + 1) if self._starts_right(x, y, right, n)) * down
         longest = self._longest(steps, period, max(left, right) + period * up)

@@ -26,8 +26,9 @@ from .. import ops
 from ..ir import Example, Node, example, meta, nodes_in
 from . import state
 from .analysis import Analysis
-from .attention import MAX_KEYS, arguments_of
+from .attention import MAX_KEYS
 from .builder import Builder, Ends
+from .codes import valid_codes
 from .pool import Layout, Pool
 from .rules import Rule, Shift
 from .shapes import BATCH, is_opaque, no_rule
@@ -76,6 +77,7 @@ class StreamGraph(Builder):
         allowed = min([_MAX_STEPS // self.times[node].rate for node in windows], default=math.inf)
         self.max_periods = max(allowed, needed)  # in a call. A clip's first chunk and its flush are one call each
 
+        self.valid_codes = valid_codes(analysis)
         invalid = self._clamp_codes()
         for node in self._rules:  # in order, so that the recursion stays shallow
             if node in self.times and self._is_chunked(node):
@@ -84,7 +86,7 @@ class StreamGraph(Builder):
 
     def _clamp_codes(self) -> list[Node]:
         """On a GPU, looking up an invalid code would end the whole process. Return the flag that there is one."""
-        if not (bounds := self.analysis.valid_codes):
+        if not (bounds := self.valid_codes):
             return []
         codes = self.translate(x := self.analysis.input)
         self.values[x] = self.emit(x, None, torch.clamp, codes, *map(self.graph.constant, bounds))
@@ -213,6 +215,9 @@ class StreamGraph(Builder):
     def _framewise(self, node: Node, rule: Rule, ends: Ends) -> Node:
         is_signal = node in self.analysis.signals
         windows = {x: self._signal(x, ends, node) if is_signal else self._read(x, ends) for x in rule.sources}
+        if size := self.analysis.table_sizes.get(node):  # a window may hold positions outside the clip
+            least = 0 if meta(node).operation == "embedding" else -size
+            windows = {x: self.emit(x, ends, torch.clamp, index, least, size - 1) for x, index in windows.items()}
         return self.copy_framewise(node, ends, windows, not is_signal)
 
     _noise = _framewise
@@ -278,7 +283,9 @@ class StreamGraph(Builder):
         (x,), (_, _, up, down), shortest = rule.sources, rule.reach, rule.details
         source, time = self.times[x], self.times[node]
         first, last = rule.reach.first(ends[0]), rule.reach.last(ends[1] - 1) + 1
-        if shortest > 1:  # a flush must still have that many time steps of the clip
+        if (
+            shortest > 1 or time.offset * down > source.offset * up
+        ):  # a flush must still have that many time steps of the clip
             first = min(first, -self._delays[x] - shortest)
         first -= first % down
         # With this many inputs, its result is long enough. A scale factor may be rounded down, and so gets a step more.
@@ -305,7 +312,7 @@ class StreamGraph(Builder):
         (x,), (_, _, up, down), (chunk, placed) = rule.sources, rule.reach, self._clipped(node, rule, ends)
         steps = example(chunk).shape[self.times[x].axis] * up // down
         whole = 0, steps - self.shapes.periods * self.times[node].rate
-        if meta(node).operation == "interpolate" and node.kwargs["size"] is not None:
+        if meta(node).operation == "interpolate" and node.kwargs["scale_factor"] is None:
             return placed(self.emit(node, whole, _resized, chunk, up, down, node.kwargs["mode"]))
         if is_opaque(node):  # a user's kernel may rely on the layout
             chunk = self.call(ops.as_stock, chunk, example(x).dtype, example(x).transposed, example=example(chunk))
@@ -332,7 +339,8 @@ class StreamGraph(Builder):
         _, *heads, _, size = self.shapes.shape(rule.sources[1])
         rate, window = self.times[node].rate, int(min(self._windows[node], MAX_KEYS))
         capacity = window - 1 + int(self.max_periods) * rate
-        cache = self._state(node, node, [2, *(heads or [1]), capacity, size], cache_rate=rate)
-        scale = self.shapes.value(arguments_of(node)["scale"])
-        settings = self._rows, self._backend, rate, -ends[0], window, size**-0.5 if scale is None else float(scale)
+        cache = self._state(
+            node, node, [2, *(heads or [1]), capacity, max(size, self.shapes.shape(node)[-1])], cache_rate=rate
+        )
+        settings = self._rows, self._backend, rate, -ends[0], window, float(rule.details)
         return self.emit(node, ends, state.attend, *[self._signal(x, ends) for x in rule.sources], cache, *settings)

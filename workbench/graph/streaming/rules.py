@@ -1,10 +1,11 @@
 """Says what each of PyTorch's operations does along time. `analysis.py` measures an operation that has no rule here."""
 
-import math
 import operator
 from collections.abc import Callable
+from fractions import Fraction
 from typing import Any, NamedTuple
 
+from ...kernels._common import cdiv
 from ...reasons import decline
 from .. import ops
 from ..ir import Node, is_node, meta, nodes_in
@@ -93,7 +94,7 @@ class Rule(NamedTuple):
     framewise     each time step is computed alone            reshape      it splits or merges time steps
     shift         a padding or a crop; `details` is a Shift   convolution  `details` has its arguments
     local         it has a bounded reach, and pads for itself. `details` is the fewest inputs that it takes
-    attention     causal attention                            recurrent    an LSTM, a GRU or a plain RNN
+    attention     causal; `details` is its scale              recurrent    an LSTM, a GRU or a plain RNN
     cumsum        a running total                             noise        a draw for each time step
     arange        the positions themselves                    table        a constant, cut to the clip's length
     head          the clip's first time steps, kept for all of it; `details` is where they end
@@ -147,7 +148,7 @@ class Rules:
 
     def constant(self, node: Node, argument: Any) -> Any:
         """Return the value of one of the node's settings, which must not depend on the clip."""
-        if any(self.shapes.varies(argument, run) for run in (self.shapes.longer, self.shapes.wider)):
+        if self.shapes.depends_on_length(argument) or self.shapes.varies(argument, self.shapes.wider):
             raise no_rule(node)
         return _only(self.shapes.value(argument))
 
@@ -175,8 +176,10 @@ class Rules:
     def _source(self, node: Node, name: str) -> Rule:
         if name in (*FILLS, *EXPANDS):
             return Rule("framewise")
-        if name == "arange" and len(node.args) <= 3:
-            return Rule("arange", details=[self.constant(node, each) for each in node.args[::2][: len(node.args) - 1]])
+        if name == "arange":
+            names = ("end",) if len(node.args) == 1 and "end" not in node.kwargs else ("start", "end", "step")
+            given = arguments(node.args, node.kwargs, names, start=0, step=1)
+            return Rule("arange", details=[self.constant(node, given[key]) for key in ("start", "step")])
         if name == "__getitem__" and node.args[0] not in self.shapes.signals:
             index = node.args[1] if isinstance(node.args[1], tuple) else (node.args[1],)
             cut = [at for at, part in enumerate(index) if self.shapes.varies(part, self.shapes.longer)]
@@ -202,6 +205,7 @@ class Rules:
         name, time, (at, default) = meta(node).operation, self.times[sources[0]], _ALONG[meta(node).operation]
         keys = [key for key in ("dim", "dims", "axis", "dimension") if key in node.kwargs]
         dim = self.constant(node, node.kwargs[keys[0]] if keys else node.args[at] if len(node.args) > at else default)
+        dim = node.args[1:] if name == "flip" and len(node.args) > 2 else dim
         ndim = len(self.shapes.shape(sources[0]))
         axes = range(ndim) if dim is None or isinstance(dim, bool) else dim if isinstance(dim, tuple | list) else [dim]
         if [axis % ndim for axis in axes] == [time.axis] and time.fold == 1:
@@ -224,7 +228,7 @@ class Rules:
 
     def _joined(self, node: Node, x: Node, axis: int) -> Rule:
         """Treat a concatenation along time as a padding."""
-        parts = list(node.args[0])
+        parts = [each for each in node.args[0] if self.shapes.shape(each) != (0,)]  # as a KV cache starts
         front, back = parts[: parts.index(x)], parts[parts.index(x) + 1 :]
         if len(front) > 1 or not all(map(_is_zeros, back)):
             raise no_rule(node)
@@ -303,7 +307,7 @@ class Rules:
         if given["mode"] == "circular" or time.fold > 1:
             raise no_rule(node)
         left, right = self.constant(node, sides[at]), self.shapes.value(sides[at + 1])
-        right += time.rate * self.shapes.varies(sides[at + 1], self.shapes.ragged(1))  # it may complete the last period
+        right += time.rate * self.shapes.depends_on_length(sides[at + 1])  # it may complete the last period
         sides[at : at + 2] = 0, 0
         rest = [int(each) for each in self.constant(node, sides)]
         value, mode = self.constant(node, given["value"]) or 0, given["mode"] if max(left, right) > 0 else None
@@ -345,15 +349,39 @@ class Rules:
         reach = Reach(padding, span - 1 - padding, 1, given["stride"] or given["kernel_size"])
         return Rule("local", tuple(sources), reach, max(span - 2 * padding, 1))
 
+    def _filter_2d(self, node: Node, sources: list[Node]) -> Rule | None:
+        name, time, ndim = meta(node).operation, self.times[sources[0]], len(self.shapes.shape(node))
+        names = {**_POOLS, **_CONVOLUTIONS}[name.replace("2d", "1d")]
+        given = arguments(node.args, node.kwargs, names, stride=None, padding=0, dilation=1)
+        if sources != [given["input"]] or ndim != 4 or time.axis < 2 or isinstance(given["padding"], str):
+            return None
+
+        def along_time(key: str) -> Any:
+            value = self.constant(node, given[key])
+            return value[time.axis - 2] if isinstance(value, tuple | list) and value else value
+
+        width = along_time("kernel_size") if "pool" in name else self.shapes.shape(given["weight"])[time.axis]
+        span, padding = along_time("dilation") * (width - 1) + 1, along_time("padding")
+        stride = along_time("stride") or (width if "pool" in name else 1)
+        if name == "conv_transpose2d":
+            reach = Reach(max(span, stride) - 1 - padding, padding, stride)
+            return Rule("local", tuple(sources), reach, max(cdiv(2 * padding + 1 - span, stride), 0) + 1)
+        return Rule("local", tuple(sources), Reach(padding, span - 1 - padding, 1, stride), max(span - 2 * padding, 1))
+
     def _interpolate(self, node: Node, sources: list[Node]) -> Rule | None:
         source, shapes = self.times[sources[0]], self.shapes
         if source[::3] != (2, 1) or len(shapes.shape(node)) != 3 or node.kwargs["mode"] == "area":
             return None
-        length, rate = shapes.shape(node)[2], shapes.shape(node, shapes.longer)[2] - shapes.shape(node)[2]
-        is_scaled = length * source.rate == shapes.shape(sources[0])[2] * rate
-        if node.kwargs["align_corners"] or not rate or (node.kwargs["size"] is not None and not is_scaled):
+        rate = shapes.shape(node, shapes.longer)[2] - shapes.shape(node)[2]
+        factor = self.constant(node, node.kwargs["scale_factor"])
+        up, down = Fraction(factor or Fraction(rate, source.rate)).limit_denominator(1 << 12).as_integer_ratio()
+        if not up:  # the period is too short, which measuring will find
+            return None
+        is_sized = node.kwargs["size"] is not None or node.kwargs["recompute_scale_factor"]
+        sizes = [(shapes.shape(node, run)[2], shapes.shape(sources[0], run)[2]) for run in shapes.others]
+        is_scaled = all(ours * down == theirs * up for ours, theirs in sizes)
+        if node.kwargs["align_corners"] or (is_sized and not is_scaled):
             raise decline("uses_length", layer=meta(node).layer)
-        up, down = (each // math.gcd(rate, source.rate) for each in (rate, source.rate))
         if node.kwargs["mode"] == "linear":
             return Rule("local", tuple(sources), Reach(2 * up - 1 - (up + down) // 2, (up + down) // 2, up, down), down)
         after = down // 2 if node.kwargs["mode"] == "nearest-exact" else 0
@@ -394,18 +422,20 @@ class Rules:
         query, key, value = signals = [arguments_of(node)[name] for name in ("query", "key", "value")]
         shape = self.shapes.shape(query)
         if not any(self.times.get(each, Time(-1, 0, 0)).axis == len(shape) - 2 for each in (key, value)):
+            if arguments_of(node)["is_causal"]:
+                raise no_rule(node)
             return self._across(node, sources, lambda _: [-1])
         is_plain = all(self.times.get(each) == self.times[key]._replace(fold=1) for each in signals)
         batched = all(self.shapes.changing_axes(each, self.shapes.wider) == [0] for each in signals)
-        if (
-            not is_plain
-            or not batched
-            or shape[0] != BATCH
-            or len(shape) > 4
-            or self.shapes.shape(key) != self.shapes.shape(value)
-        ):
+        same_heads = self.shapes.shape(key)[:-1] == self.shapes.shape(value)[:-1]
+        if not (is_plain and batched and same_heads and shape[0] == BATCH and len(shape) <= 4):
             raise no_rule(node)
-        return Rule("attention", tuple(signals))
+        scale = arguments_of(node)["scale"]
+        if self.shapes.depends_on_length(scale):
+            raise decline("uses_length", layer=meta(node).layer)
+        return Rule(
+            "attention", tuple(signals), details=shape[-1] ** -0.5 if scale is None else self.shapes.value(scale)
+        )
 
     _METHODS: dict[str, Callable[..., Rule | None]] = {  # noqa: RUF012
         **dict.fromkeys(("matmul", "__matmul__", "mm", "bmm", "cdist"), _product),
@@ -416,6 +446,7 @@ class Rules:
         **dict.fromkeys(("stft", "istft"), _stft),
         **dict.fromkeys(_CONVOLUTIONS, _convolution),
         **dict.fromkeys(_POOLS, _pool),
+        **dict.fromkeys(("conv2d", "conv_transpose2d", "avg_pool2d", "max_pool2d"), _filter_2d),
         **dict.fromkeys(RECURRENT, _recurrent),
         **{"linear": _linear, "pad": _pad, "interpolate": _interpolate, "snake": _snake, ATTENTION: _attention},
     }

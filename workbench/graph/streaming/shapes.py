@@ -1,5 +1,6 @@
 """Finds the time axis and the batch axis of every value, from its shapes at other lengths and batch sizes."""
 
+import contextlib
 import functools
 import operator
 from collections.abc import Iterable
@@ -144,6 +145,23 @@ class Shapes:
     def ragged(self, frames: int) -> dict[Node, Any]:
         """Return the values for a clip that ends with this many frames of an incomplete period."""
         return self.run(BATCH, self.periods * self.period + frames % self.period)
+
+    @functools.cached_property
+    def remainders(self) -> list[int]:
+        """A few lengths of an incomplete last period, with which the graph is tried."""
+        return sorted({1, self.period // 2, self.period - 1} & {*range(1, self.period)})
+
+    @functools.cached_property
+    def others(self) -> list[dict[Node, Any]]:
+        """The runs at other lengths. A model may refuse a clip that ends in an incomplete period."""
+        runs = [self.longer]
+        for frames in self.remainders:
+            with contextlib.suppress(Declined):
+                runs.append(self.ragged(frames))
+        return runs
+
+    def depends_on_length(self, argument: Any) -> bool:
+        return any(self.varies(argument, run) for run in self.others)
 
     def value(self, argument: Any, values: dict[Node, Any] | None = None) -> Any:
         """Return arguments with each node's value in a run, which is `base` by default."""

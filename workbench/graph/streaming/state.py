@@ -118,7 +118,10 @@ def attend(
     """Attend to the stream's KV cache. With three axes, the tensors have one head."""
     if query.ndim == 3:
         return attend(query[:, None], key[:, None], value[:, None], cache, rows, backend, *settings)[:, 0]
-    dtype = cache.tensor.dtype
+    dtype, size, used = cache.tensor.dtype, cache.tensor.shape[4], value.shape[3]
+    if query.shape[3] != used:  # the kernels have one size of head
+        query, key, value = (F.pad(x, (0, size - x.shape[3])) for x in (query, key, value))
+        return attend(query, key, value, cache, rows, backend, *settings)[..., :used]
     return _run(
         streaming.ATTEND, backend, query.to(dtype), key.to(dtype), value.to(dtype), cache.tensor, rows, *settings
     )

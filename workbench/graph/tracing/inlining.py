@@ -5,6 +5,7 @@ Only a submodule that cannot be recorded, or that the caller names, becomes a si
 
 import contextlib
 import inspect
+import sys
 from collections.abc import Callable, Container
 from typing import Any
 
@@ -57,6 +58,8 @@ class InliningTracer(Tracer):
     ) -> None:
         super().__init__(device, reads, activation_of)
         self._opaque, self._shapes_only, self._hooked = opaque, shapes_only, set[str]()
+        if einops := sys.modules.get("einops.einops"):  # it would return the sizes of another call, as plain numbers
+            getattr(getattr(einops, "_reconstruct_from_shape", None), "cache_clear", bool)()
         self._known: set[nn.Module] = set()  # the traced modules and their clones
 
     # Modules

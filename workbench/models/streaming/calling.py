@@ -149,6 +149,8 @@ def guess_input(model: Model) -> Tensor | None:
             raise _EarlyExit(x.new_empty(1, x.shape[1], 0, device=args[0].device))
         return func(*args, **kwargs)
 
+    if (owner := owner_of(model)[0]) is not None and any(map(nn.parameter.is_lazy, owner.parameters())):
+        return None  # a call would fix its sizes
     try:
         with without_effects(stop_at_the_first_layer):
             for device in ["cpu", "cuda"][: 1 + torch.cuda.is_initialized()]:

@@ -124,6 +124,8 @@ def run_batched(model: Model, clips: Iterable[Tensor]) -> list[Tensor]:
         return list(map(_unpadded(model, given, 0).__getitem__, given))
     try:
         plan = plan_for(model, given[0][None])
+        if plan.is_stacked:
+            raise Inexact("it takes only one batch size")
         plan.check_length(max(clip.shape[-1] for clip in given.values()))
     except Inexact as refusal:
         runtime.warn_once(f"run_batched runs the clips one by one: {refusal.reason}")

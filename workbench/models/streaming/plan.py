@@ -26,7 +26,7 @@ from ...reasons import Declined, Reason
 from ...runtime import select_backend
 from ..state import installed_state, state_of
 from .calling import Inexact, Model, call_model, identity_of, owner_of, without_effects
-from .tracing import Tracing
+from .tracing import FixedBatch, Tracing
 
 # The most elements in one call's largest intermediate. A GPU needs long signals to be busy, and a CPU does not.
 MAX_ELEMENTS = {"cuda": 1 << 26, "cpu": 1 << 23}
@@ -38,17 +38,18 @@ _lock = threading.RLock()
 class Plan:
     """Analyses a model for one input shape, dtype and device, and builds its engines when they are first needed."""
 
-    def __init__(self, model: Model, frames: Frames) -> None:
+    def __init__(self, model: Model, frames: Frames, is_stacked: bool = False) -> None:
+        self.is_stacked = is_stacked  # whether a whole batch counts as one clip, on an axis in front of its own
         self.settings: object = global_settings()
         self.frames, self.device, self.lock, self.pool = frames, frames.example.device, threading.RLock(), Pool()
         self.identity, self.engines = identity_of(model), dict[str, Any]()
         self._function = model if owner_of(model)[0] is None else None  # its identity is valid only while it lives
 
-        tracing = Tracing(model, frames)
+        tracing = Tracing(model, frames, is_stacked)
         self.analysis, self._windows, limit = tracing.analysis, tracing.lengths.windows, tracing.lengths.limit
         self.field = self.analysis.field()._replace(min_periods=tracing.lengths.min_periods)
         self.longest, self._too_long = limit.frames, tracing.named(Reason(limit.code, (limit.frames,), limit.layer))
-        self.output_axis, self.valid_codes = self.analysis.rows_of(self.analysis.output), self.analysis.valid_codes
+        self.output_axis = self.analysis.rows_of(self.analysis.output)
         self._untraced_shape = tracing.single_shape
 
         self._roots = [(weakref.ref(root), type(root), StrictGuards(root)) for root in tracing.roots]
@@ -66,6 +67,7 @@ class Plan:
             raise Inexact(tracing.named(declined.reason)) from None
         self._graphs, self._max_periods = {backend: streamed.graph}, streamed.max_periods
         self.start_periods, self.needs_equal_counts = streamed.start_periods, streamed.needs_equal_counts
+        self.valid_codes = streamed.valid_codes
         # A clip can go on with another plan that has the same geometry.
         self.geometry = self.field[:5], [(each.shape, each.cache_rate) for each in self.pool.layout]
 
@@ -208,12 +210,18 @@ def plan_for(model: Model, x: Tensor) -> Plan:
     The batch axis is the first. If there are four axes and the first has size 1, it may be the second, as for EnCodec.
     """
     cache, axes = _cache_of(model), (0, 1) if x.ndim == 4 and len(x) == 1 else (0,)
-    keys = [(identity_of(model), axis, x.narrow(axis, 0, 1).shape[:-1], x.dtype, x.device) for axis in axes]
+    keys: list[Hashable] = [
+        (identity_of(model), axis, x.narrow(axis, 0, 1).shape[:-1], x.dtype, x.device) for axis in axes
+    ]
+    keys.append((identity_of(model), None, x.shape[:-1], x.dtype, x.device))
     with _lock, torch.inference_mode(False), torch.no_grad():
         for key in keys:
             if (known := cache.get(key)) and known.holds():
                 return known
             cache.pop(key, None)
         axis = int(len(axes) > 1 and not _takes_batch(model, _frames_like(x, 0)))
-        cache[keys[axis]] = plan = Plan(model, _frames_like(x, axis))
+        try:
+            cache[keys[axis]] = plan = Plan(model, _frames_like(x, axis))
+        except FixedBatch:
+            cache[keys[-1]] = plan = Plan(model, _frames_like(x[None], 0), is_stacked=True)
     return plan

@@ -37,6 +37,7 @@ def _push_with(
     plan: Plan, streams: Sequence["Stream"], frames: Sequence[Tensor], names: Sequence[str], is_checked: bool
 ) -> list[Tensor]:
     """Run the pushes. Unless the plan `is_checked`, that is done after they are launched, while a GPU has work."""
+    frames = [x[None] for x in frames] if plan.is_stacked else frames
     _check_kinds(plan, streams, frames, names)
     for stream in streams:
         if stream._clip and stream._clip.plan is not plan:
@@ -122,10 +123,10 @@ class Stream:
         if clip is None:
             return self._plan.result_of([], 1) if self._plan else torch.empty(0)
         if not clip.position and clip.waiting is not None:  # the stream has all the frames, and has returned nothing
-            return call_model(self._model, clip.waiting)
+            return call_model(self._model, clip.waiting[0] if clip.plan.is_stacked else clip.waiting)
         waiting = clip.plan.frames.make(clip.batch, 0) if clip.waiting is None else clip.waiting
         if not clip.plan.holds(is_new_clip=False):
-            clip.move_to(plan_for(self._model, waiting))
+            clip.move_to(plan_for(self._model, waiting[0] if clip.plan.is_stacked else waiting))
         return clip.plan.result_of(last_samples(clip, waiting) if clip.position else [], clip.batch)
 
 

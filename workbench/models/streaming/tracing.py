@@ -6,6 +6,7 @@ and in the end the whole model.
 
 import contextlib
 import functools
+import math
 import threading
 from collections.abc import Iterator
 from contextvars import ContextVar
@@ -22,7 +23,7 @@ from ...graph.ir import Example, Graph
 from ...graph.stand_ins import stand_in
 from ...graph.streaming.analysis import Analysis, LongerPeriod, period_of_strides
 from ...graph.streaming.attention import join_attention
-from ...graph.streaming.lengths import Lengths
+from ...graph.streaming.lengths import Lengths, OtherBranch
 from ...graph.streaming.shapes import BATCH, Frames, fixes_batch, free_batch, is_opaque
 from ...graph.tracing import trace
 from ...graph.tracing.inlining import ForeignModule, InliningTracer
@@ -62,39 +63,60 @@ class _Traceable(nn.Module):
     def __init__(self, model: Model, roots: list[nn.Module]) -> None:
         super().__init__()
         self.roots, (owner, method), others = nn.ModuleList(roots), owner_of(model), other_arguments(model)
-        self.call = lambda clones, x: getattr(clones[0], method)(x, *others) if owner is not None else model(x)
+
+        def call(clones: Any, x: Tensor) -> Any:
+            if owner is not None:
+                return getattr(clones[0], method)(x, *others)
+            with _redirected(roots, list(clones)):
+                return model(x)
+
+        self.call = call
+        self.__wrapped__ = model if owner is None else None  # the guards follow this attribute, to a function's closure
 
     def forward(self, x: Tensor) -> Tensor:
         return signal_of(self.call(self.roots, x.clone()))
 
 
 class _Whole(nn.Module):
-    """Calls a model that cannot be traced. With `by_clip`, it gets the clips of a batch one by one."""
+    """Calls a model that cannot be traced. If the input `is_stacked`, the model gets each of its rows in turn."""
 
-    def __init__(self, model: Model, by_clip: bool) -> None:
+    def __init__(self, model: Model, is_stacked: bool) -> None:
         super().__init__()
-        self.call, self.by_clip, self.ndim = functools.partial(call_model, model), by_clip, 0
+        self.call, self.is_stacked, self.ndim = functools.partial(call_model, model), is_stacked, 0
 
     def forward(self, x: Tensor) -> Tensor:
-        y = torch.stack([self.call(clip.clone()) for clip in x.split(1)]) if self.by_clip else self.call(x.clone())
+        y = torch.stack([self.call(row.clone()) for row in x]) if self.is_stacked else self.call(x.clone())
         self.ndim = self.ndim or y.ndim
         return y if y.ndim == self.ndim else y[None]  # the model may squeeze a batch of one
 
 
-class Tracing:
-    """Analyses a model for inputs like `frames`. It raises Inexact if the model cannot be run in parts."""
+class FixedBatch(Exception):
+    """The model takes only one batch size, or mixes the clips of a batch."""
 
-    def __init__(self, model: Model, frames: Frames) -> None:
-        self._model, self._frames, self._opaque = model, frames, set[str]()
+
+class Tracing:
+    """Analyses a model for inputs like `frames`. It raises Inexact if the model cannot be run in parts.
+
+    After FixedBatch, pass `is_stacked` and frames with one more axis in front, whose one clip is the whole batch.
+    """
+
+    def __init__(self, model: Model, frames: Frames, is_stacked: bool = False) -> None:
+        self._model, self._frames, self._is_stacked = model, frames, is_stacked
+        self._opaque: dict[str, Reason] = {}  # the paths of the layers that are single nodes, with the cause
         self._whole: _Whole | None = None
         self.roots: list[nn.Module] = [owner] if (owner := owner_of(model)[0]) is not None else []
         self.reads = Reads()
         self.single_shape: tuple[int, ...] | None = None  # of the result for one clip, if the graph does not show it
+        # Only a waveform, which has few channels, may need to be long.
+        self._longest_first_trace = 4 * _MAX_PERIODS // frames.example.numel() + 256
         torch_internals.dynamo()  # the meta device imports it, which must not happen under a dispatch mode
         try:
             self.analysis, self.lengths = self._analyse()
         except Declined as declined:
-            raise Inexact(self.named(declined.reason)) from None
+            reason = declined.reason
+            if reason.code == "unbounded" and (cause := self._opaque.get(reason.layer)):
+                reason = Reason("not_followed", (self.named(cause),), reason.layer)
+            raise Inexact(self.named(reason)) from None
         self.reads.forget_changed()
         self.data_reads.forget_changed()
 
@@ -114,19 +136,17 @@ class Tracing:
         return graph
 
     def _trace_batch(self, batch: int, length: int, shapes_only: bool) -> Graph:
-        like = self._frames.example
+        frames, like = self._frames, self._frames.example
         x = (
-            stand_in(self._frames.shape(batch, length), like.dtype, like.device)
+            stand_in(frames.shape(batch, length), like.dtype, like.device)
             if shapes_only
-            else self._frames.make(batch, length)
+            else frames.make(batch, length)
         )
         if self._whole is not None:
             return self._one_node(self._whole, x)
         tracer = functools.partial(InliningTracer, opaque=self._opaque, shapes_only=shapes_only)
         while True:
-            traceable = _Traceable(self._model, self.roots)
-            if owner_of(self._model)[0] is None:
-                traceable.call = functools.partial(self._call_on_clones, traceable.call, self.roots.copy())
+            traceable = _Traceable(self._model, self.roots.copy())
             try:
                 graph = trace(traceable, "__call__", (x,), {}, x.device, self.reads, activation_of, tracer)
             except ForeignModule as foreign:
@@ -134,11 +154,6 @@ class Tracing:
             else:
                 join_attention(graph)
                 return graph
-
-    @staticmethod
-    def _call_on_clones(call: Any, roots: list[nn.Module], clones: Any, x: Tensor) -> Any:
-        with _redirected(roots, list(clones)):
-            return call(clones, x)
 
     @staticmethod
     def _one_node(whole: _Whole, x: Tensor) -> Graph:
@@ -162,86 +177,102 @@ class Tracing:
                     raise
             length *= 4
 
-    def _trace_at(self, analysis: Analysis, periods: int) -> Graph:
-        has_opaque = any(map(is_opaque, analysis.graph.calls))
+    def _trace_at(self, analysis: Analysis, batch: int, length: int) -> Graph:
+        has_opaque, periods = any(map(is_opaque, analysis.graph.calls)), length // analysis.shapes.period
         if has_opaque and analysis.field().largest * periods > _MAX_REAL_ELEMENTS:
             raise decline("trace_failed", "it is too long")
-        return self._trace(
-            periods * analysis.shapes.period, shapes_only=not has_opaque and periods > analysis.shapes.periods
-        )
+        shapes_only = not has_opaque and periods > analysis.shapes.periods
+        return self._trace(length, shapes_only) if batch == BATCH else self._trace_batch(batch, length, shapes_only)
 
     # The search
 
+    def _first_length(self) -> int:
+        """Guess an encoder's period from the strides of its modules, to save a trace."""
+        strides = [part.stride[0] for root in self.roots for part in root.modules() if isinstance(part, nn.Conv1d)]
+        is_waveform = self._frames.example.is_floating_point() and self._frames.example.numel() <= 4
+        return _WAVEFORM if is_waveform and math.prod(strides) >= 256 and self._whole is None else _FIRST_LENGTH
+
     def _analyse_graph(self) -> tuple[Analysis, Lengths]:
-        like = self._frames.example
-        is_waveform = like.is_floating_point() and like.numel() <= 4 and self._whole is None
-        graph, length = self._trace_from(_WAVEFORM if is_waveform else _FIRST_LENGTH, self._longest_first_trace())
-        period = period_of_strides(graph)
+        graph, length = self._trace_from(first := self._first_length(), self._longest_first_trace)
+        period, remainder = period_of_strides(graph), 0
         while True:
-            if length % period or (is_waveform and not 8 <= length // period <= 64) or length < 8 * period:
+            if length % period or length < 8 * period or length == first > 64 * period:
                 graph, length = self._trace_from(_PERIODS * period, _MAX_PERIODS * period)
             try:
                 analysis = Analysis(graph, self._frames, period, length // period)
-            except LongerPeriod as longer:
-                period *= longer.args[0]
-            else:
                 self.data_reads = self.reads.without_libraries()  # further traces would mostly repeat these
                 return analysis, Lengths(analysis, functools.partial(self._trace_at, analysis))
+            except LongerPeriod as longer:
+                period *= longer.args[0]
+            except OtherBranch as branch:
+                if remainder or not branch.frames:
+                    raise
+                remainder = branch.frames  # a branch that pads or crops such a clip often suits every clip
+                graph = self._trace(length + remainder)
 
-    def _make_opaque(self, path: str) -> bool:
-        """Make the innermost layer at `path` that is not yet a single node into one, and all others of its class."""
-        modules = dict(_Traceable(self._model, self.roots).named_modules(remove_duplicate=False))
+    def _make_opaque(self, cause: Reason) -> bool:
+        """Make the innermost layer around the cause that is not yet a single node into one, and all of its class."""
+        modules, path = dict(_Traceable(self._model, self.roots).named_modules(remove_duplicate=False)), cause.layer
+        cause = self._opaque.get(path, cause)
         while path and (path in self._opaque or isinstance(modules[path], nn.ModuleList | nn.ModuleDict)):
             path = path.rpartition(".")[0]
         if path.count(".") < 2:
+            self._opaque[""] = cause
             return False
         kind = type(modules[path])
-        self._opaque |= {path} | {name for name, part in modules.items() if type(part) is kind is not nn.Sequential}
+        alike = [name for name, part in modules.items() if type(part) is kind is not nn.Sequential]
+        self._opaque |= dict.fromkeys([path, *alike], cause)
         return True
 
     def _analyse(self) -> tuple[Analysis, Lengths]:
-        while True:
+        has_warmed_up = False
+        while not self._is_stacked:
             try:
                 return self._analyse_graph()
             except Declined as declined:
                 reason = declined.reason
+            if (
+                reason.code == "keeps_state" and not has_warmed_up
+            ):  # a library, such as einops, may only be filling a cache
+                has_warmed_up, self.reads = True, Reads()
+                with contextlib.suppress(Exception), without_effects():
+                    call_model(self._model, self._frames.make(1, _FIRST_LENGTH))
+                continue
             if reason.code == "writes_input":
                 raise decline("changes_state", layer=reason.layer)
-            if reason.code in REFUSALS:
+            if reason.code in REFUSALS and reason.code != "mixes_clips":
                 raise Declined(reason)
-            if reason.code == "trace_failed" or not self._make_opaque(reason.layer):
-                return self._analyse_whole(reason)
+            if reason.code in ("trace_failed", "mixes_clips") or not self._make_opaque(reason):
+                break
+        return self._analyse_whole()
 
-    def _analyse_whole(self, cause: Reason) -> tuple[Analysis, Lengths]:
+    def _analyse_whole(self) -> tuple[Analysis, Lengths]:
         """Measure the model as one operation. What its calls change is put back."""
+        self._whole = _Whole(self._model, self._is_stacked)
         with without_effects(), watching(self._model, Reads(), undone=[]):
             self.single_shape = self._shape_for_one_clip()
-            for by_clip in (False, True):
-                self._whole = _Whole(self._model, by_clip)
-                try:
-                    return self._analyse_graph()
-                except Declined as declined:
-                    reason = declined.reason
-                if reason.code in REFUSALS and reason.code != "mixes_clips":
-                    break
-        raise decline("not_followed", self.named(cause)) if reason.code == "unbounded" else Declined(reason)
+            try:
+                return self._analyse_graph()
+            except Declined as declined:
+                if declined.reason.code in REFUSALS and declined.reason.code != "mixes_clips":
+                    raise
+                if not self._is_stacked:
+                    raise FixedBatch from None
+                problem = runtime.describe(declined.__cause__) if declined.__cause__ else declined.reason
+                raise decline("some_lengths", problem) from None
 
     def _shape_for_one_clip(self) -> tuple[int, ...]:
-        length, limit = _FIRST_LENGTH, self._longest_first_trace()
+        length = _FIRST_LENGTH
         while True:
+            x = self._frames.make(1, length)
             try:
-                return tuple(call_model(self._model, self._frames.make(1, length)).shape[:-1])
+                return tuple(call_model(self._model, x[0] if self._is_stacked else x).shape[:-1])
             except NoSignal:
                 raise
             except Exception as error:  # too short, or the input is wrong at every length
-                if 2 * length > limit:
-                    given = f"{self._frames.example.dtype} {self._frames.shape(1, length)}"
-                    raise ValueError(
-                        f"the model fails on frames of {given}, and on fewer ({runtime.describe(error)})"
-                    ) from error
+                if 2 * length > self._longest_first_trace:
+                    if not self._is_stacked:
+                        raise FixedBatch from None
+                    problem = f"the model fails on frames of {x.dtype} {list(x.shape[1:])}, and on fewer"
+                    raise ValueError(f"{problem} ({runtime.describe(error)})") from error
             length *= 4
-
-    def _longest_first_trace(self) -> int:
-        return (
-            4 * _MAX_PERIODS // self._frames.example.numel() + 256
-        )  # only waveforms, with few channels, need to be long
