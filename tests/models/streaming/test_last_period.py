@@ -45,6 +45,9 @@ def _assert_exact(model, device):
         lambda x: F.pad(x, (0, 9), "reflect"),
         lambda x: F.interpolate(F.avg_pool2d(x[:, None], (1, 4), (1, 2))[:, 0], scale_factor=1.5),
         lambda x: F.conv_transpose2d(x[:, None], x.new_ones(1, 1, 1, 3), None, (1, 2), (0, 3))[:, 0],
+        lambda x: F.conv_transpose2d(x[:, None], x.new_ones(1, 1, 1, 3), None, (1, 3), (0, 1))[:, 0],
+        lambda x: x[..., 4::3],
+        lambda x: F.pad(y := F.avg_pool2d(x[:, None], (1, 2))[:, 0], (5, -y.shape[2] % 3)),
         lambda x: F.lp_pool1d(x, 2, 3),
         lambda x: x if len(x) > 1 else 1 * x,
         _skip_connection,
@@ -52,6 +55,11 @@ def _assert_exact(model, device):
 )
 def test_what_a_model_does_with_the_last_frames(device, middle):
     _assert_exact(around(middle, device), device)
+
+
+def test_a_clip_of_which_a_crop_leaves_nothing():
+    model, x = (lambda x: F.pad(x[..., 4:], (3, 0), value=0.5)), torch.ones(1, 3, 2)
+    assert torch.equal(streamed(model, x, sizes=[1]), model(x))
 
 
 def test_a_crop_to_the_inputs_length_after_a_layer_with_state(device):

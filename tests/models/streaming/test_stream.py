@@ -220,7 +220,7 @@ def test_pytorchs_operations_between_the_convolutions(device, fast, middle):
         (nn.GroupNorm(1, 4), r"1 \(GroupNorm\) depends"),
         (Recurrent(4, 2, batch_first=True, bidirectional=True), r"1 \(Recurrent\) depends"),
         (lambda x: x + 1e-9 * x.mean(-1, keepdim=True), r"1 \(Layer\) depends"),
-        (lambda x: x.flip(-1).cumsum(-1).flip(-1), r"1 \(Layer\) depends"),
+        (lambda x: x.flip(-1).cumsum(-1).flip(-1), r"1 \(Layer\) uses flip"),
         (lambda x: F.scaled_dot_product_attention(x.mT, x.mT, x.mT).mT, r"1 \(Layer\) depends on the whole clip"),
         (lambda x: ((x.mT @ x).softmax(-1) @ x.mT).mT, r"1 \(Layer\) depends on the whole clip"),
         (lambda x: F.interpolate(x, scale_factor=2, mode="linear", align_corners=True), "the clip's length"),

@@ -137,7 +137,8 @@ def _mimi(options: Options) -> Any:
 
 def _transformers_peer(model: Any) -> Callable[[Tensor], object]:
     """It keeps a KV cache, but not the convolutions' last inputs, so its samples are wrong at each frame's start."""
-    cache = importlib.import_module("transformers").DynamicCache(config=getattr(model, "decoder", model).config)
+    config = getattr(model.decoder, "config", model.config)
+    cache = importlib.import_module("transformers").DynamicCache(config=config)
     return lambda codes: model.decode(codes, None, cache)
 
 

@@ -5,6 +5,7 @@ the input that only shifts the output: one frame for a decoder, and one hop for 
 of time steps in a period.
 
     shapes.py       each value's time axis, batch axis and rate
+    period.py       the period
     rules.py        what each operation does along time. `attention.py` has attention, and `measure.py` the rest
     analysis.py     each value's delay, and the model's receptive field
     lengths.py      the lengths of clip for which the model takes the traced branches

@@ -9,35 +9,24 @@ import math
 from fractions import Fraction
 from typing import NamedTuple
 
-import numpy as np
 from torch import Tensor
 
 from ...kernels._common import cdiv
 from ...reasons import Declined, decline
 from .. import ops
-from ..ir import Graph, Node, ancestors, elements_of, example, is_node, meta, nodes_in, traced_value
+from ..ir import Graph, Node, ancestors, elements_of, example, is_node, meta, nodes_in
 from ..passes.patterns import ALIASES
 from ..program import evaluate
 from ..stand_ins import dense
-from ..tracing.functions import EXPANDS, FILLS, RESHAPES, arguments, operands
+from ..tracing.functions import EXPANDS, FILLS, RESHAPES, operands
 from .attention import ATTENTION, arguments_of
 from .measure import Measurer
+from .period import LongerPeriod, check_bounds, check_growth
 from .rules import NORMS, Reach, Rule, Rules, Shift, Time
 from .shapes import BATCH, Frames, Shapes, is_opaque, no_rule
 
-_MAX_PERIOD = 1 << 14  # frames
-_STRIDES = {  # the arguments of each strided operation, as far as its stride
-    **dict.fromkeys(("conv1d", "conv_transpose1d"), ("input", "weight", "bias", "stride")),
-    **dict.fromkeys(("avg_pool1d", "max_pool1d"), ("input", "kernel_size", "stride")),
-    **dict.fromkeys(("stft", "istft"), ("input", "n_fft", "hop_length")),
-    "unfold": ("input", "dimension", "size", "stride"),
-}
 _ARITHMETIC = ("add", "sub", "rsub", "mul", "div", "rdiv", "pow")
 _WITH_STATE = ("attention", "recurrent", "cumsum", "noise")
-
-
-class LongerPeriod(Exception):
-    """An operation repeats only after several periods. Its argument is their number."""
 
 
 class ReceptiveField(NamedTuple):
@@ -70,66 +59,6 @@ class ReceptiveField(NamedTuple):
         return max(min(with_context, frames // self.period - self.min_periods), 0)
 
 
-def _rate_ratio(node: Node) -> Fraction:
-    """Return by how much an operation is known to change the rate, before any shapes are."""
-    name = meta(node).operation
-    if name == "interpolate" and isinstance(factor := node.kwargs["scale_factor"], float | int):
-        return Fraction(factor).limit_denominator(_MAX_PERIOD)
-    if name not in _STRIDES:
-        return Fraction(1)
-    given = arguments(node.args, node.kwargs, _STRIDES[name])
-    stride = given.get("stride") or given.get("hop_length") or given.get("kernel_size") or 1
-    stride = Fraction(int(traced_value(stride[0] if isinstance(stride, tuple | list) else stride)))
-    return stride if name in ("conv_transpose1d", "istft") else 1 / stride
-
-
-def period_of_strides(graph: Graph) -> int:
-    """Return the fewest frames that give a whole number of time steps after every strided operation."""
-    rates = {graph.inputs[0]: Fraction(1)}
-    for node in graph.calls:
-        if known := [rates[each] for each in nodes_in(operands(node)) if each in rates]:
-            rates[node] = known[0] * _rate_ratio(node)
-    return math.lcm(*(rate.denominator for rate in rates.values()))
-
-
-def _check_growth(shapes: Shapes, node: Node) -> None:
-    """Raise LongerPeriod if it takes several periods from one increase of the node's length to the next."""
-    limit = _MAX_PERIOD // shapes.period // shapes.frames.example.numel() + 64
-
-    def size(periods: int) -> int:
-        return math.prod(shapes.shape(node, shapes.run(BATCH, periods * shapes.period)))
-
-    def next_increase(start: int) -> int | None:
-        reach = 1
-        while size(start + reach) <= size(start):
-            if (reach := 2 * reach) > limit:
-                return None
-        return bisect.bisect(range(start + reach), size(start), lo=start + reach // 2, key=size)
-
-    if (first := next_increase(shapes.periods)) and (second := next_increase(first)) and second - first > 1:
-        raise LongerPeriod(second - first)
-
-
-def _check_bounds(shapes: Shapes, nodes: list[Node]) -> None:
-    """Check that each padding and crop grows evenly with the clip. One to a multiple of some number does not."""
-    shifts = [node for node in nodes if meta(node).operation in ("pad", "__getitem__", "narrow")]
-    sizes = [each for node in shifts for each in node.all_input_nodes if shapes.is_size(each)]
-    needed = shapes.needed_for(sizes := [each for each in sizes if type(shapes.value(each)) is int])
-
-    @functools.cache
-    def values(more: int) -> np.ndarray:
-        found = shapes.evaluate(needed, shapes.periods + more, exactly=False)
-        return np.array([found[each] for each in sizes])
-
-    for step in range(1, 65):
-        slopes = values(step) - values(0)
-        if all(np.array_equal(values(count * step), values(0) + count * slopes) for count in (2, 7, 67, 1031)):
-            if step > 1:
-                raise LongerPeriod(step)
-            return
-    raise no_rule(shifts[0])
-
-
 class Analysis:
     """Holds the time axis, the rule and the delay of each node that the graph's one output depends on."""
 
@@ -147,11 +76,10 @@ class Analysis:
         for node in [each for each in self.nodes if meta(each).operation in NORMS]:  # the commonest cause of a refusal
             for axis in self.shapes.changing_axes(x := node.args[0], self.shapes.longer)[:1]:
                 Rules(self.shapes, {x: Time(axis, 0, 0)}).rule_for(node, [x])
-        _check_bounds(self.shapes, self.nodes)
         for node in self.nodes:
             self._visit(node)
         time = self.times.get(self.output)
-        if not time or time[::3] != (len(self.shapes.shape(self.output)) - 1, 1) or self.output not in self.signals:
+        if not time or time.axis != len(self.shapes.shape(self.output)) - 1 or self.output not in self.signals:
             raise decline("does_not_grow")
         self.rows_of(self.output)
 
@@ -195,6 +123,8 @@ class Analysis:
     def _visit(self, node: Node) -> None:
         if meta(node).static or node is self.input:
             return None
+        if meta(node).operation in ("pad", "__getitem__", "narrow") and len(node.all_input_nodes) > 1:
+            check_bounds(self.shapes, node)
         given, axes = self.operands(node), self.shapes.changing_axes(node, self.shapes.longer)
         sources = [each for each in given if each in self.times]
         if meta(node).random or not self.signals.isdisjoint(given):
@@ -208,7 +138,7 @@ class Analysis:
         if rule:
             self._check_period(rule)
         else:
-            _check_growth(self.shapes, node)
+            check_growth(self.shapes, node)
         if len(axes) != 1:
             raise decline("unbounded", layer=meta(node).layer) if is_opaque(node) and not axes else no_rule(node)
         self.times[node] = time = self._time(node, axes[0], rule)
@@ -297,6 +227,7 @@ class Analysis:
         delays = [(after + self.delays[each] * up) // down for each in rule.sources]
         self.delays[node] = max([*delays, -time.offset, *[0] * (rule.kind in _WITH_STATE)])
         self._halos[node] = max([0, *(((self._halos[each] - 1) * up + before) // down + 1 for each in rule.sources)])
+        self.min_periods = max(self.min_periods, cdiv(1 - time.offset, time.rate))  # a crop may leave nothing
         self._largest = max(self._largest, elements_of(node) / BATCH / self.shapes.periods)
         self.draws_noise |= meta(node).random
 

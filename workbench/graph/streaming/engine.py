@@ -77,10 +77,8 @@ class StreamEngine(Engine):
             self._moves = self._pool.moves
             with self.graphs.exclusive():
                 self.graphs.clear()
-        outputs, versions = (
-            self(inputs),
-            list(map(version_of, self._versioned)),
-        )  # in this order, so that a GPU has work
+        outputs = self(inputs)  # before the checks, so that a GPU has work meanwhile
+        versions = list(map(version_of, self._versioned))
         if versions == self._versions and not (starts_clip and self._all_values() != self._values):
             return outputs
         self._versions, self._was_unchanged, self._prepared_from = versions, False, object()

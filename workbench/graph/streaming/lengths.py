@@ -36,9 +36,8 @@ def _steps(graph: Graph) -> list[Node]:
         return nodes_in(node.args[:3] if meta(node).operation == ATTENTION else operands(node))
 
     nodes = ancestors(graph.calls, graph.outputs, inputs)
-    return [
-        node for node in nodes if meta(node).operation not in _NO_ARITHMETIC and getattr(example(node), "shape", ())
-    ]
+    tensors = [node for node in nodes if isinstance(example(node), Example) and example(node).shape]
+    return [node for node in tensors if meta(node).operation not in _NO_ARITHMETIC]
 
 
 def _numbers(node: Node, value_of: Callable[[Any], Any]) -> list[Any]:

@@ -282,10 +282,10 @@ class StreamGraph(Builder):
         """Return the input for an operation that pads for itself, and a function that makes its call a window."""
         (x,), (_, _, up, down), shortest = rule.sources, rule.reach, rule.details
         source, time = self.times[x], self.times[node]
-        first, last = rule.reach.first(ends[0]), rule.reach.last(ends[1] - 1) + 1
-        if (
-            shortest > 1 or time.offset * down > source.offset * up
-        ):  # a flush must still have that many time steps of the clip
+        # The operation's first output is at the time of its first input, whichever inputs that output needs.
+        first, last = min(rule.reach.first(ends[0]), ends[0] * down // up), rule.reach.last(ends[1] - 1) + 1
+        # A flush must still have enough of the clip for it to run on, if it then gives any output.
+        if shortest > 1 or time.offset * down > source.offset * up:
             first = min(first, -self._delays[x] - shortest)
         first -= first % down
         # With this many inputs, its result is long enough. A scale factor may be rounded down, and so gets a step more.

@@ -216,11 +216,8 @@ class Rules:
             if name == "unfold" and len(node.args) == 4:
                 size, step = self.constant(node, node.args[2:])
                 return Rule("local", tuple(sources), Reach(0, size - 1, 1, step), size)
-            if (
-                name == "repeat_interleave"
-                and len(node.args) > 1
-                and type(times := self.constant(node, node.args[1])) is int
-            ):
+            times = self.constant(node, node.args[1]) if name == "repeat_interleave" and node.args[1:] else None
+            if type(times) is int:
                 return Rule("local", tuple(sources), Reach(times - 1, 0, times), 1)
             if name == "narrow" and len(node.args) == 4 and (start := self.constant(node, node.args[2])) >= 0:
                 return Rule("shift", tuple(sources), details=Shift(-start))
@@ -263,11 +260,10 @@ class Rules:
     def _indexed(self, node: Node, sources: list[Node]) -> Rule:
         x, index = node.args[:2]
         index = index if isinstance(index, tuple) else (index,)
-        if x not in self.times:  # it looks codes up in a table
-            return (
-                Rule("framewise", tuple(sources)) if meta(node).operation == "__getitem__" else self._source(node, "")
-            )
-        if any(isinstance(part, list) or (is_node(part) and not self.shapes.is_size(part)) for part in index):
+        if x not in self.times and meta(node).operation == "__getitem__":  # it looks each time step up in a table
+            return Rule("framewise", tuple(sources))
+        is_gather = any(isinstance(part, list) or (is_node(part) and not self.shapes.is_size(part)) for part in index)
+        if is_gather or x not in self.times:
             raise no_rule(node)
         axes, time = _indexed_axes(index, len(self.shapes.shape(x))), self.times[x]
         for part, axis in zip(index, axes, strict=True):
@@ -275,13 +271,10 @@ class Rules:
                 raise no_rule(node)
         if time.axis not in axes or (part := index[at := axes.index(time.axis)]) == slice(None):
             return Rule("framewise", tuple(sources))
-        is_slice = isinstance(part, slice)
-        start, step = (
-            self.constant(node, each) for each in ((part.start or 0, part.step or 1) if is_slice else (part, 1))
-        )
-        stop, longer = (
-            self.shapes.value(part.stop, run) if is_slice else start + 1 for run in (None, self.shapes.longer)
-        )
+        if not isinstance(part, slice):
+            part = slice(at_step := self.constant(node, part), at_step + 1)
+        start, step = self.constant(node, (part.start or 0, part.step or 1))
+        stop, longer = (self.shapes.value(part.stop, run) for run in (self.shapes.base, self.shapes.longer))
         is_head = stop is not None and 0 < stop == longer <= self.shapes.shape(x)[time.axis]
         if start < 0 or time.fold > 1 or (is_head and (start >= stop or step > 1)):
             raise no_rule(node)
@@ -311,19 +304,16 @@ class Rules:
         sides[at : at + 2] = 0, 0
         rest = [int(each) for each in self.constant(node, sides)]
         value, mode = self.constant(node, given["value"]) or 0, given["mode"] if max(left, right) > 0 else None
-        return Rule(
-            "shift", tuple(sources), details=Shift(int(left), int(right), mode, value, rest=rest if any(rest) else None)
-        )
+        shift = Shift(int(left), int(right), mode, value, rest=rest if any(rest) else None)
+        return Rule("shift", tuple(sources), details=shift)
 
     def _filter(
         self, node: Node, sources: list[Node], names: tuple[str, ...], **defaults: Any
     ) -> dict[str, Any] | None:
         """Return the settings of an operation on its first operand's last axis, or None if that is not time."""
         given = arguments(node.args, node.kwargs, names, **defaults)
-        if sources != [given.pop("input")] or self.times[sources[0]][::3] != (
-            len(self.shapes.shape(sources[0])) - 1,
-            1,
-        ):
+        time, last = self.times[sources[0]], len(self.shapes.shape(sources[0])) - 1
+        if sources != [given.pop("input")] or time.axis != last or time.fold > 1:
             return None
         is_tensor = {key: is_node(value) and not self.shapes.is_size(value) for key, value in given.items()}
         return {key: value if is_tensor[key] else self.constant(node, value) for key, value in given.items()}
@@ -370,7 +360,7 @@ class Rules:
 
     def _interpolate(self, node: Node, sources: list[Node]) -> Rule | None:
         source, shapes = self.times[sources[0]], self.shapes
-        if source[::3] != (2, 1) or len(shapes.shape(node)) != 3 or node.kwargs["mode"] == "area":
+        if source.axis != 2 or source.fold > 1 or len(shapes.shape(node)) != 3 or node.kwargs["mode"] == "area":
             return None
         rate = shapes.shape(node, shapes.longer)[2] - shapes.shape(node)[2]
         factor = self.constant(node, node.kwargs["scale_factor"])

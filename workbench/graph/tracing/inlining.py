@@ -60,6 +60,7 @@ class InliningTracer(Tracer):
         self._opaque, self._shapes_only, self._hooked = opaque, shapes_only, set[str]()
         if einops := sys.modules.get("einops.einops"):  # it would return the sizes of another call, as plain numbers
             getattr(getattr(einops, "_reconstruct_from_shape", None), "cache_clear", bool)()
+            reads.forget_changed()
         self._known: set[nn.Module] = set()  # the traced modules and their clones
 
     # Modules

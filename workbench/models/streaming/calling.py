@@ -144,7 +144,8 @@ def guess_input(model: Model) -> Tensor | None:
     def stop_at_the_first_layer(name: str, func: Any, args: Any, kwargs: Any) -> Any:
         if name == "convolution":
             weight, transposed, groups = args[1], args[6], args[8]
-            raise _EarlyExit(weight.new_empty(1, len(weight) if transposed else weight.shape[1] * groups, 0))
+            channels = len(weight) if transposed else weight.shape[1] * groups
+            raise _EarlyExit(weight.new_empty(1, channels, 0) if weight.ndim == 3 else None)
         if name == "embedding" and not x.is_floating_point():
             raise _EarlyExit(x.new_empty(1, x.shape[1], 0, device=args[0].device))
         return func(*args, **kwargs)

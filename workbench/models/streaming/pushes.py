@@ -57,7 +57,8 @@ class Push:
     def __init__(self, clip: Clip, frames: Tensor) -> None:
         field, self.clip, self.position, self.slot = clip.plan.field, clip, clip.position, clip.slot
         frames = frames if clip.waiting is None else torch.cat([clip.waiting, frames], -1)
-        length, self.parts = frames.shape[-1], list[Tensor]()
+        length = frames.shape[-1]
+        self.parts: list[Tensor] = []
         clip.plan.check_length(clip.position * field.period + length)
         self.periods = length // field.period if clip.position or length >= field.min_periods * field.period else 0
         self.frames, self.waiting = frames, None

@@ -21,9 +21,10 @@ from ...graph.guards.reads import Reads
 from ...graph.guards.watcher import watching
 from ...graph.ir import Example, Graph
 from ...graph.stand_ins import stand_in
-from ...graph.streaming.analysis import Analysis, LongerPeriod, period_of_strides
+from ...graph.streaming.analysis import Analysis
 from ...graph.streaming.attention import join_attention
 from ...graph.streaming.lengths import Lengths, OtherBranch
+from ...graph.streaming.period import MAX_PERIOD, LongerPeriod, period_of_strides
 from ...graph.streaming.shapes import BATCH, Frames, fixes_batch, free_batch, is_opaque
 from ...graph.tracing import trace
 from ...graph.tracing.inlining import ForeignModule, InliningTracer
@@ -203,7 +204,8 @@ class Tracing:
                 self.data_reads = self.reads.without_libraries()  # further traces would mostly repeat these
                 return analysis, Lengths(analysis, functools.partial(self._trace_at, analysis))
             except LongerPeriod as longer:
-                period *= longer.args[0]
+                if (period := period * longer.args[0]) > MAX_PERIOD:
+                    raise decline("uses_position") from None
             except OtherBranch as branch:
                 if remainder or not branch.frames:
                     raise
@@ -231,9 +233,7 @@ class Tracing:
                 return self._analyse_graph()
             except Declined as declined:
                 reason = declined.reason
-            if (
-                reason.code == "keeps_state" and not has_warmed_up
-            ):  # a library, such as einops, may only be filling a cache
+            if reason.code == "keeps_state" and not has_warmed_up:  # a library may only be filling a cache
                 has_warmed_up, self.reads = True, Reads()
                 with contextlib.suppress(Exception), without_effects():
                     call_model(self._model, self._frames.make(1, _FIRST_LENGTH))
