@@ -185,7 +185,8 @@ def _mimi_pushes(options: Options, count: int) -> Comparison:
 
 
 @torch.no_grad()
-def _first_samples(options: Options) -> float:
+def _first_samples(device: str) -> float:
+    options = Options(torch.device(device), 0)
     accelerate(model := _mimi(options))
     began = time.perf_counter()
     Stream(model.decode).push(torch.zeros(1, 8, 1, dtype=torch.int64, device=options.device)).cpu()
@@ -193,7 +194,7 @@ def _first_samples(options: Options) -> float:
 
 
 def _first_calls(options: Options) -> Iterator[Comparison]:
-    cold, *warm = first_calls(_first_samples, options, count=4)
+    cold, *warm = first_calls(_first_samples, str(options.device), count=4)
     yield single_time(options, "Mimi's first samples, empty caches", "from Stream(...), in a new process", [cold])
     yield single_time(options, "Mimi's first samples, warm caches", "from Stream(...), in a new process", warm)
 
