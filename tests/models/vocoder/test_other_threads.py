@@ -124,7 +124,9 @@ def test_no_function_of_torch_or_python_is_ever_rebound(device, replays, runs):
     wb.accelerate(model)
     sys.setprofile(look)
     try:
-        model(x), model(x), model(x), wb.Stream(model).push(x)
+        model(x), model(x), model(x)
+        before_stream = len(looks)
+        wb.Stream(model).push(x)
     finally:
         sys.setprofile(None)
-    assert (len(runs) >= 3, len(looks) > 3, [name for names in looks for name in names]) == (True, True, [])
+    assert (len(runs) >= 3, len(looks) > before_stream > 0, [name for names in looks for name in names]) == (True, True, [])

@@ -112,26 +112,36 @@ def _on_openmp_threads(kernel: Any, job_type: np.dtype, dtypes: tuple[torch.dtyp
 
 
 @repeatable
+def _run_on_our_threads(name: str, kernel: Any, job: np.ndarray, tasks: int, work: int, *dtypes: torch.dtype) -> None:
+    counters = (ctypes.c_int64 * _COUNTER_STRIDE)()
+    struct.pack_into("=4q", job.data, 0, tasks, ctypes.addressof(counters), 1, 0)
+    likes = [np.dtype(STORAGE[dtype]).type(0) for dtype in dtypes]
+    parallel_for(name, lambda first, last: kernel(job[0], *likes), min(torch.get_num_threads(), tasks), work)
+
+
+@repeatable
+def _start(name: str, parallel: Any, address: int, threads: int, counters: Any, zeros: list[int], job: object) -> None:
+    """Run a job, which is passed to keep it alive. This is all that a recording repeats, so it is short."""
+    counters[::_COUNTER_STRIDE] = zeros
+    with profiler_range(f"workbench::{name}"):
+        parallel(address, threads, 0)
+    if not counters[0]:
+        raise MemoryError(f"no thread could allocate the buffers of {name}")
+
+
 def run_job(name: str, kernel: Any, job: np.ndarray, tasks: int, work: int, *dtypes: torch.dtype) -> None:
     """Call `kernel(job[0], *a scalar of each dtype)` on every thread, or on this one if there is little `work`.
 
     The record starts with the int64 `JOB_FIELDS`, which are set here. OpenMP drops a kernel's exception, so a kernel
     must allocate all its memory before it claims a task.
     """
-    threads = torch.get_num_threads()
-    native = threads > 1 and openmp_parallel()
+    if (threads := torch.get_num_threads()) == 1 or not openmp_parallel():
+        return _run_on_our_threads(name, kernel, job, tasks, work, *dtypes)
     threads = threads if work >= SAMPLES_PER_TASK else 1
     counters = (ctypes.c_int64 * (threads * _COUNTER_STRIDE))()
-    sharing = (threads, _thread_number()) if native else (1, 0)
-    struct.pack_into("=4q", job.data, 0, tasks, ctypes.addressof(counters), *sharing)
-    if not native:
-        likes = [np.dtype(STORAGE[dtype]).type(0) for dtype in dtypes]
-        return parallel_for(name, lambda first, last: kernel(job[0], *likes), min(threads, tasks), work)
-    with profiler_range(f"workbench::{name}"):
-        _on_openmp_threads(kernel, job.dtype, dtypes)(job.ctypes.data, threads, 0)
-    if not counters[0]:
-        raise MemoryError(f"no thread could allocate the buffers of {name}")
-    return None
+    struct.pack_into("=4q", job.data, 0, tasks, ctypes.addressof(counters), threads, _thread_number())
+    parallel = _on_openmp_threads(kernel, job.dtype, dtypes)
+    return _start(name, parallel, job.ctypes.data, threads, counters, [0] * threads, job)
 
 
 @intrinsic
