@@ -129,4 +129,8 @@ def test_no_function_of_torch_or_python_is_ever_rebound(device, replays, runs):
         wb.Stream(model).push(x)
     finally:
         sys.setprofile(None)
-    assert (len(runs) >= 3, len(looks) > before_stream > 0, [name for names in looks for name in names]) == (True, True, [])
+    assert (len(runs) >= 3, len(looks) > before_stream > 0, [name for names in looks for name in names]) == (
+        True,
+        True,
+        [],
+    )
