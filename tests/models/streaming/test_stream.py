@@ -260,6 +260,18 @@ def test_a_push_computes_each_sample_once_from_one_cuda_graph(device, replays, m
     assert_near(torch.cat([*parts, stream.flush()], -1), model(x), 1e-5)
 
 
+def test_a_push_on_a_cpu_is_replayed_and_leaves_earlier_samples_alone(monkeypatch):
+    from workbench.graph.streaming.recording import Recording
+
+    model, x, replayed, replay = small("cpu")[0], torch.randn(1, 3, 400), [], Recording.replay
+    stream = wb.Stream(maybe_accelerated(model, True))
+    parts = [stream.push(chunk) for chunk in x[..., :80].split(8, -1)]
+    monkeypatch.setattr(Recording, "replay", lambda self, inputs: replayed.append(self) or replay(self, inputs))
+    parts += [stream.push(chunk) for chunk in x[..., 80:].split(8, -1)]
+    assert (len(replayed), len(set(replayed))) == (40, 1)
+    assert_near(torch.cat([*parts, stream.flush()], -1), model(x), 1e-5)
+
+
 @stock_and_fast
 def test_streams_are_independent_across_threads(device, fast):
     model, inputs = small(device)[0], torch.randn(4, 1, 3, 150, device=device)

@@ -1,15 +1,16 @@
 """Runs a stream's graph. A call can be repeated, since it overwrites no state that it reads."""
 
-import functools
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor
 
 from ...kernels._common.torch_internals import version_of
 from ...kernels.checksum import Checksum
+from ..cuda_graphs import GraphCache
 from ..engine import Engine
-from ..ir import Graph
+from ..ir import Graph, Subgraph
 from ..program import Program, observer
 from .pool import Pool
 from .shapes import is_opaque
@@ -25,6 +26,30 @@ class PlainProgram(Program):
         return [each.clone() for each in self(inputs)]
 
 
+class _RecordedProgram(Program):
+    """Runs a short call that is away from its clips' ends from a Recording, once its shape has come before."""
+
+    def __init__(self, graph: Subgraph, graphs: GraphCache, growth: float) -> None:
+        super().__init__(graph)
+        self._graphs, self._growth = graphs, growth
+
+    def __call__(self, inputs: Sequence[Any]) -> list[Any]:
+        from .recording import Recording
+
+        x, _, step = inputs
+        if step != Step() or self._growth * x.numel() > _MAX_RECORDED_ELEMENTS or observer.get():
+            return super().__call__(inputs)
+        entry = self._graphs.get(x.shape, lambda: SimpleNamespace(is_new=True, recording=None))
+        if entry.is_new:
+            entry.is_new = False
+            return super().__call__(inputs)
+        if entry.recording:
+            entry.recording.replay(inputs)
+        else:
+            entry.recording = Recording(super().__call__, inputs)
+        return [each.clone() for each in entry.recording.outputs]
+
+
 class StreamEngine(Engine):
     """Checks the weights' versions and a sample of their values in every call, and all their values when a clip starts.
 
@@ -37,30 +62,8 @@ class StreamEngine(Engine):
         self._versioned = [each for each in self._sources if not each.is_inference()]
         self._versions, self._whole_checksum = list(map(version_of, self._versioned)), self._checksum
         self._checksum = Checksum(self._sources, self.device, self._whole_checksum.backend, sampled=True)
-        if (
-            self.device.type == "cpu"
-            and self._whole_checksum.backend == "numba"
-            and self._fuses
-            and not any(map(is_opaque, graph.calls))
-        ):
-            self._direct = functools.partial(self._recorded, self._direct)  # type: ignore[assignment]
-
-    def _recorded(self, program: Program, inputs: Sequence[Any]) -> list[Tensor]:
-        """Run a short call that is away from its clips' ends from a Recording, once its shape has come before."""
-        from .recording import Recording
-
-        x, _, step = inputs
-        if step != Step() or self._growth * x.numel() > _MAX_RECORDED_ELEMENTS or observer.get():
-            return program(inputs)
-        calls = self.graphs.get(x.shape, list)
-        if not calls:
-            calls.append(None)
-            return program(inputs)
-        if calls[0]:
-            calls[0].replay(inputs)
-        else:
-            calls[0] = Recording(program, inputs)
-        return [each.clone() for each in calls[0].outputs]
+        if self._whole_checksum.backend == "numba" and self._fuses and not any(map(is_opaque, graph.calls)):
+            self._direct = _RecordedProgram(self._folded, self.graphs, self._growth)
 
     def _prepare_weights(self) -> None:
         super()._prepare_weights()

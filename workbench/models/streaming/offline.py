@@ -24,10 +24,10 @@ def _tiles_with_context(model: Model, plan: Plan, x: Tensor, max_frames: int) ->
     field, total, end = plan.field, x.shape[-1], 0
     while end < total:
         start, first = field.start(end), field.final(end)
-        end = min((start + max_frames // field.period) * field.period, total)
-        end = total if total - start * field.period <= max_frames else end
+        is_last = total - start * field.period <= max_frames
+        end = total if is_last else (start + max_frames // field.period) * field.period
         y = call_model(model, x[..., start * field.period : end].to(plan.device, copy=True).contiguous())
-        yield y[..., first - start * field.hop : None if end == total else field.final(end) - start * field.hop], end
+        yield y[..., first - start * field.hop : None if is_last else field.final(end) - start * field.hop], end
 
 
 def _tiles_with_state(model: Model, plan: Plan, x: Tensor, max_frames: int) -> Tiles:
@@ -72,6 +72,7 @@ def run_tiled(model: Model, x: Tensor, *, max_frames: int | None = None, progres
             y[..., done : (done := done + part.shape[-1])] = part
             bar.update(frames - bar.n)
     assert y is not None
+    assert done == samples
     return y
 
 
