@@ -85,6 +85,7 @@ class TestOnAGpu:
         monkeypatch.setattr(engine, "MAX_GRAPHS", 4)
         stock, fast, x = twins("BigVGAN", device)
         fast(x[:1, :, :1])
+        gc.collect()  # or what earlier tests left may be freed between the two readings
         compiled, used = len(runtime.compilations), []
         for frames in [*range(1, 40), 50_000] * 3:
             x = torch.randn(1, 10, frames, device=device)

@@ -25,8 +25,11 @@ _NO_ARITHMETIC = {*VIEWS, *RESHAPES, *EXPANDS, *FILLS, *MAY_DO_NOTHING, "pad", "
 
 class Limit(NamedTuple):
     frames: float  # the most in a clip
-    code: str  # the reason, in `reasons.py`
-    layer: str
+    reason: Reason  # why a longer one is refused
+
+
+def _other_branch(frames: float, layer: str) -> Limit:
+    return Limit(frames, Reason("other_branch", (frames,), layer))
 
 
 def _steps(graph: Graph) -> list[Node]:
@@ -94,7 +97,7 @@ class Lengths:
     def __init__(self, analysis: Analysis, trace_at: Callable[[int, int], Graph]) -> None:
         self._shapes, self._trace_at, self._steps = analysis.shapes, functools.cache(trace_at), _steps(analysis.graph)
         self._attention, self._guards, field = analysis.of_kind("attention"), _Guards(self._shapes), analysis.field()
-        self._limits = [Limit(frames, "other_branch", meta(node).layer) for node, frames in analysis.limits.items()]
+        self._limits = [_other_branch(frames, meta(node).layer) for node, frames in analysis.limits.items()]
         self.windows = self._windows_in(self._shapes, self._attention)
         for batch, frames in [*((BATCH, frames) for frames in (0, *self._shapes.remainders)), (1, 0)]:
             self._check_shape(batch, frames)
@@ -102,15 +105,15 @@ class Lengths:
         self._limits += self._branches(max(int(known), self._shapes.periods))
         for node in [node for node, window in self.windows.items() if window == math.inf]:
             most = MAX_KEYS // analysis.times[node].rate * field.period
-            self._limits.append(Limit(most, "cache_full", meta(node).layer))
-        self.limit = min(self._limits, default=Limit(math.inf, "", ""))
+            self._limits.append(Limit(most, Reason("cache_full", (most,), meta(node).layer)))
+        self.limit = min(self._limits, default=_other_branch(math.inf, ""))
         self.min_periods = self._fewest(field.min_periods)
 
     def _windows_in(self, shapes: Shapes, nodes: list[Node]) -> dict[Node, float]:
         """Return the window of each of our attention nodes, from its counterpart in `nodes`."""
         found = dict(zip(self._attention, windows_of(shapes, nodes), strict=True))
         ends = {node: periods for node, (_, periods) in found.items() if periods < math.inf}
-        self._limits += [Limit(end * shapes.period, "other_branch", meta(node).layer) for node, end in ends.items()]
+        self._limits += [_other_branch(end * shapes.period, meta(node).layer) for node, end in ends.items()]
         return {node: window for node, (window, _) in found.items()}
 
     def _first_difference(self, other: Graph, shape_of: Callable[[Node], Any], size_of: Any) -> str | None:
@@ -176,7 +179,7 @@ class Lengths:
             layer = self._difference(periods) or ""
         except Declined as declined:
             layer = declined.reason.layer
-        return [Limit((periods - 1) * self._shapes.period, "other_branch", layer)]
+        return [_other_branch((periods - 1) * self._shapes.period, layer)]
 
     def _adopt_windows(self, shapes: Shapes, periods: int) -> bool:
         """Take the attention windows from a graph for clips of `periods` or more, if shorter clips agree with them."""

@@ -22,7 +22,7 @@ from ...graph.streaming.pool import Pool
 from ...graph.streaming.rewrite import StreamGraph
 from ...graph.streaming.shapes import BATCH, Frames
 from ...graph.streaming.state import Step
-from ...reasons import Declined, Reason
+from ...reasons import Declined
 from ...runtime import select_backend
 from ..state import installed_state, state_of
 from .calling import Inexact, Model, call_model, identity_of, owner_of, without_effects
@@ -48,7 +48,7 @@ class Plan:
         tracing = Tracing(model, frames, is_stacked)
         self.analysis, self._windows, limit = tracing.analysis, tracing.lengths.windows, tracing.lengths.limit
         self.field = self.analysis.field()._replace(min_periods=tracing.lengths.min_periods)
-        self.longest, self._too_long = limit.frames, tracing.named(Reason(limit.code, (limit.frames,), limit.layer))
+        self.longest, self._too_long = limit.frames, tracing.named(limit.reason)
         self.output_axis = self.analysis.rows_of(self.analysis.output)
         self._untraced_shape = tracing.single_shape
 
