@@ -8,13 +8,13 @@ from fractions import Fraction
 import numpy as np
 
 from ..ir import Graph, Node, meta, nodes_in, traced_value
-from ..tracing.functions import arguments, operands
+from ..tracing.functions import CONVOLUTION_ARGUMENTS, POOL_ARGUMENTS, arguments, operands
 from .shapes import BATCH, Shapes, no_rule
 
 MAX_PERIOD = 1 << 14  # frames
-_STRIDES = {  # the arguments of each strided operation, as far as its stride
-    **dict.fromkeys(("conv1d", "conv_transpose1d"), ("input", "weight", "bias", "stride")),
-    **dict.fromkeys(("avg_pool1d", "max_pool1d"), ("input", "kernel_size", "stride")),
+_STRIDES = {  # the arguments of each strided operation, at least as far as its stride
+    **CONVOLUTION_ARGUMENTS,
+    **POOL_ARGUMENTS,
     **dict.fromkeys(("stft", "istft"), ("input", "n_fft", "hop_length")),
     "unfold": ("input", "dimension", "size", "stride"),
 }

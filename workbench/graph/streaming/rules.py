@@ -9,7 +9,16 @@ from ...kernels._common import cdiv
 from ...reasons import decline
 from .. import ops
 from ..ir import Node, is_node, meta, nodes_in
-from ..tracing.functions import EXPANDS, FILLS, RECURRENT, RESHAPES, arguments, is_pointwise
+from ..tracing.functions import (
+    CONVOLUTION_ARGUMENTS,
+    EXPANDS,
+    FILLS,
+    POOL_ARGUMENTS,
+    RECURRENT,
+    RESHAPES,
+    arguments,
+    is_pointwise,
+)
 from .attention import ATTENTION, arguments_of
 from .shapes import BATCH, Shapes, no_rule
 
@@ -48,14 +57,6 @@ _ALONG = _REDUCTIONS | {
     **dict.fromkeys(("fft_fft", "fft_ifft", "fft_rfft", "fft_irfft"), (2, -1)),
 }
 NORMS = {"batch_norm": 0, "group_norm": 1, "instance_norm": 2}  # the first of the axes that each normalises over
-_POOLS = {
-    "avg_pool1d": ("input", "kernel_size", "stride", "padding"),
-    "max_pool1d": ("input", "kernel_size", "stride", "padding", "dilation"),
-}
-_CONVOLUTIONS = {
-    "conv1d": ("input", "weight", "bias", "stride", "padding", "dilation", "groups"),
-    "conv_transpose1d": ("input", "weight", "bias", "stride", "padding", "output_padding", "groups", "dilation"),
-}
 
 
 class Time(NamedTuple):
@@ -320,7 +321,7 @@ class Rules:
 
     def _convolution(self, node: Node, sources: list[Node]) -> Rule | None:
         defaults = {"bias": None, "stride": 1, "padding": 0, "dilation": 1, "groups": 1}
-        given = self._filter(node, sources, _CONVOLUTIONS[meta(node).operation], **defaults)
+        given = self._filter(node, sources, CONVOLUTION_ARGUMENTS[meta(node).operation], **defaults)
         if given is None or len(self.shapes.shape(node)) != 3:
             return None
         stride, padding = int(given["stride"]), given["padding"]
@@ -332,7 +333,7 @@ class Rules:
         return Rule("convolution", tuple(sources), Reach(max(span, stride) - 1 - padding, padding, stride), given)
 
     def _pool(self, node: Node, sources: list[Node]) -> Rule | None:
-        given = self._filter(node, sources, _POOLS[meta(node).operation], stride=None, padding=0, dilation=1)
+        given = self._filter(node, sources, POOL_ARGUMENTS[meta(node).operation], stride=None, padding=0, dilation=1)
         if given is None:
             return None
         span, padding = given["dilation"] * (given["kernel_size"] - 1) + 1, given["padding"]
@@ -341,7 +342,7 @@ class Rules:
 
     def _filter_2d(self, node: Node, sources: list[Node]) -> Rule | None:
         name, time, ndim = meta(node).operation, self.times[sources[0]], len(self.shapes.shape(node))
-        names = {**_POOLS, **_CONVOLUTIONS}[name.replace("2d", "1d")]
+        names = {**POOL_ARGUMENTS, **CONVOLUTION_ARGUMENTS}[name.replace("2d", "1d")]
         given = arguments(node.args, node.kwargs, names, stride=None, padding=0, dilation=1)
         if sources != [given["input"]] or ndim != 4 or time.axis < 2 or isinstance(given["padding"], str):
             return None
@@ -434,8 +435,8 @@ class Rules:
         **dict.fromkeys(("__getitem__", "__setitem__"), _indexed),
         **dict.fromkeys(("layer_norm", "rms_norm"), _layer_norm),
         **dict.fromkeys(("stft", "istft"), _stft),
-        **dict.fromkeys(_CONVOLUTIONS, _convolution),
-        **dict.fromkeys(_POOLS, _pool),
+        **dict.fromkeys(CONVOLUTION_ARGUMENTS, _convolution),
+        **dict.fromkeys(POOL_ARGUMENTS, _pool),
         **dict.fromkeys(("conv2d", "conv_transpose2d", "avg_pool2d", "max_pool2d"), _filter_2d),
         **dict.fromkeys(RECURRENT, _recurrent),
         **{"linear": _linear, "pad": _pad, "interpolate": _interpolate, "snake": _snake, ATTENTION: _attention},

@@ -20,9 +20,7 @@ from .pool import State
 class Step(NamedTuple):
     """Says whether a call is near an end of its clips. All its rows share these numbers."""
 
-    start: int | None = (
-        None  # the periods before this call, unless they are so many that the clip's start has no effect
-    )
+    start: int | None = None  # the periods before this call, or None once the clip's start has no effect
     end: int | None = None  # in a clip's last call, the frames that are left of it, which are less than a period
 
 

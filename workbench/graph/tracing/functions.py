@@ -54,11 +54,15 @@ FILLS = {
 RESHAPES = {"view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "ravel", "squeeze", "unsqueeze"}
 EXPANDS = {"expand", "expand_as", "broadcast_to"}
 LINEAR = "linear layer"  # `ops.linear`, which a pass makes
-_CONVOLUTION_ARGUMENTS = {
-    LINEAR: ("input", "weight", "bias"),
+CONVOLUTION_ARGUMENTS = {
     "conv1d": ("input", "weight", "bias", "stride", "padding", "dilation", "groups"),
     "conv_transpose1d": ("input", "weight", "bias", "stride", "padding", "output_padding", "groups", "dilation"),
 }
+POOL_ARGUMENTS = {
+    "avg_pool1d": ("input", "kernel_size", "stride", "padding"),
+    "max_pool1d": ("input", "kernel_size", "stride", "padding", "dilation"),
+}
+_PRODUCT_ARGUMENTS = {LINEAR: ("input", "weight", "bias"), **CONVOLUTION_ARGUMENTS}
 
 
 def is_property(function: Any) -> bool:
@@ -181,10 +185,10 @@ class Convolution(NamedTuple):
 
 def convolution(name: str, args: Any, kwargs: Any, device: torch.device) -> Convolution | None:
     """Describe a call if it is a valid convolution that our kernel can compute. Otherwise return None."""
-    if name not in _CONVOLUTION_ARGUMENTS:
+    if name not in _PRODUCT_ARGUMENTS:
         return None
     defaults = {"bias": None, "stride": 1, "padding": 0, "dilation": 1, "output_padding": 0, "groups": 1}
-    given = arguments(args, kwargs, _CONVOLUTION_ARGUMENTS[name], **defaults)
+    given = arguments(args, kwargs, _PRODUCT_ARGUMENTS[name], **defaults)
     x, weight, bias = tensors = [given.pop(key) for key in ("input", "weight", "bias")]
     given = {key: v[0] if isinstance(v, tuple | list) and len(v) == 1 else v for key, v in given.items()}
     assumed = [value for value in given.values() if is_node(value)]

@@ -120,7 +120,7 @@ class InliningTracer(Tracer):
         return any(each.op == "placeholder" or meta(each).random for each in found)
 
     def keeps_node(self, name: str, result: Any) -> bool:
-        """One of a filled tensor's sizes may be `len(x)`, which `with_any_batch` then puts right."""
+        """One of a filled tensor's sizes may be `len(x)`, which `free_batch` then computes from the input."""
         return name in functions.FILLS and bool(result.ndim)
 
     def specialise(self, number: Symbolic) -> Any:

@@ -37,6 +37,7 @@ _PERIODS, _MAX_PERIODS = 16, 1 << 12  # in a trace. It is made longer only if th
 _FIRST_LENGTH = 24  # frames in the first trace, when the period is not known yet
 _WAVEFORM = 15360  # samples in the first trace of an encoder. Most hops divide this number
 _MAX_REAL_ELEMENTS = 1 << 26  # in a trace that has to call a layer which is a single node
+_FINAL_REFUSALS = REFUSALS - {"mixes_clips"}  # a model that mixes clips is tried again, with its batch as one clip
 
 _clones: ContextVar[dict[int, nn.Module]] = ContextVar("clones", default={})  # noqa: B039
 _redirect_lock = threading.RLock()
@@ -240,7 +241,7 @@ class Tracing:
                 continue
             if reason.code == "writes_input":
                 raise decline("changes_state", layer=reason.layer)
-            if reason.code in REFUSALS and reason.code != "mixes_clips":
+            if reason.code in _FINAL_REFUSALS:
                 raise Declined(reason)
             if reason.code in ("trace_failed", "mixes_clips") or not self._make_opaque(reason):
                 break
@@ -254,7 +255,7 @@ class Tracing:
             try:
                 return self._analyse_graph()
             except Declined as declined:
-                if declined.reason.code in REFUSALS and declined.reason.code != "mixes_clips":
+                if declined.reason.code in _FINAL_REFUSALS:
                     raise
                 if not self._is_stacked:
                     raise FixedBatch from None
