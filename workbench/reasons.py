@@ -40,12 +40,13 @@ SENTENCES = {
         "parametrized": "it has a parametrization of its own; remove it",
     },
     "A call of a network": {
-        "not_called_yet": "will be traced and fused by its first call without gradients; print this again after that",
+        "not_called_yet": "will be traced and fused by its first call; print this again after that",
         "next_call": "changed its own state in its last call, as filling a cache does; its next call will be traced",
         "layer_by_layer": "it runs layer by layer: {}",
         "around_blocks": "it runs layer by layer, around its blocks: {}",
         "only_blocks": "runs its own code around its blocks: {}",
-        "gradients": f"{_LAST_CALL}, which recorded gradients; call it under torch.no_grad()",
+        "gradients": f"{_LAST_CALL}, as only a buffer of it needs gradients; make that a parameter",
+        "huge_signal": "a signal in it has more than 2²⁹ values, which is the limit in training; use a smaller batch",
         "under_mode": f"{_LAST_CALL}, which was under {{}}",
         "no_kernel": f"{_LAST_CALL}, as no kernel can run ({{}}); ours take float32, float16 and bfloat16, with Numba "
         "on a CPU or Triton on a GPU",
@@ -93,6 +94,9 @@ SENTENCES = {
         "writes_argument": f"{{layer}} modifies its argument in place; {_MOVE_IN}",
         "writes_view": f"{{layer}} modifies a tensor through a view of it, or through what would be one at another "
         f"shape; {_MOVE_IN}",
+        "own_backward": "{layer} has a backward pass of its own, as from a torch.autograd.Function, or a layer that "
+        "cannot be recorded; only its blocks can be trained from graphs",
+        "checkpoints": "{layer} is checkpointed, and a graph would keep its signals; remove that, if they now fit",
         "changes_settings": f"{{layer}} changes autocast, gradients or cuDNN's settings as it runs; {_MOVE_IN}",
     },
     "Models that cannot be run in parts": {

@@ -1,6 +1,7 @@
 """CUDA graphs: capture a function's kernels once, then replay them all with a single launch."""
 
 import contextlib
+import copy
 import gc
 import threading
 import weakref
@@ -120,8 +121,15 @@ class GraphPool:
             self._capture = (
                 idle.pop() if idle else _CaptureStream([torch.cuda.Stream(device, -1) for _ in range(MAX_STREAMS)])
             )
+        self._owner: GraphPool | None = None  # of a sibling's streams
         if persistent:
             weakref.finalize(self, idle.append, self._capture)
+
+    def sibling(self) -> "GraphPool":
+        """Return a pool with the same streams, and with memory of its own, which is freed with it."""
+        other = copy.copy(self)
+        other._capture, other._owner = _CaptureStream(self._capture.streams), self
+        return other
 
     def capture(self, function: Callable[[], Any]) -> tuple[Any, Any]:
         """Capture a function that draws no random numbers. Return the graph, and the function's result."""

@@ -36,14 +36,25 @@ MAX_GRAPHS = 64  # the limit for exact shapes, and separately for length buckets
 _draws_nothing: Callable[[], Any] = contextlib.nullcontext
 
 
-def _may_use_cublas(node: Node) -> bool:
+def may_use_cublas(node: Node) -> bool:
     operands = [each for each in node.all_input_nodes if isinstance(example(each), Example)]
-    is_pytorchs = meta(node).operation not in ("", "_weight_norm") and node.target not in ops.KERNELS
+    is_pytorchs = meta(node).operation not in ("", "_weight_norm") and not ops.is_kernel(node)
     return node.target is ops.call_submodule or (len(operands) > 1 and is_pytorchs)
 
 
 def _storages(value: object) -> set[int]:
     return {storage.data_ptr() for storage in torch_internals.storages_in(value)}
+
+
+def unshared(outputs: list[Any], inputs: Sequence[Tensor], kept: set[int]) -> list[Any]:
+    """Clone each output that shares memory, or whose storage is `kept`. A graph drops the model's own clones."""
+    used = {each.untyped_storage().data_ptr() for each in inputs if isinstance(each, Tensor)}
+    for index, output in enumerate(outputs):
+        if isinstance(output, Tensor):
+            if (address := output.untyped_storage().data_ptr()) in used or address in kept:
+                outputs[index] = output.clone()
+            used.add(address)
+    return outputs
 
 
 class WeightNorms:
@@ -108,7 +119,7 @@ class Engine:
         folded, self._prepare = fold_constants(graph)
         self._growth = max(map(elements_of, folded.calls), default=0) / max(1, sum(map(elements_of, graph.inputs)))
         self._unfolded, self._direct = Program(graph), Program(folded)
-        self.graphs = GraphCache(device, MAX_GRAPHS, persistent=any(map(_may_use_cublas, calls)), by_flags=False)
+        self.graphs = GraphCache(device, MAX_GRAPHS, persistent=any(map(may_use_cublas, calls)), by_flags=False)
         self._folded, self._bucketed, self._has_regions = folded, bucketed, cuda_graphs and bool(self.graphs.pool)
         self._fuses, self._tuned_at = fuses, tuned.changes
         read = {source for node in folded.calls for source in node.all_input_nodes}
@@ -219,16 +230,6 @@ class Engine:
         with attempt():  # on a CPU, run outside the lock, as threads share no buffers
             return program(inputs)
 
-    def _unshared(self, outputs: list[Any], inputs: Sequence[Tensor]) -> list[Any]:
-        """Clone each output that shares memory. The graph drops the model's clones, but callers may write to it."""
-        used = {each.untyped_storage().data_ptr() for each in inputs if isinstance(each, Tensor)}
-        for index, output in enumerate(outputs):
-            if isinstance(output, Tensor):
-                if (address := output.untyped_storage().data_ptr()) in used or address in self._kept_storages:
-                    outputs[index] = output.clone()
-                used.add(address)
-        return outputs
-
     def __call__(self, inputs: Sequence[Tensor], attempts: Attempts | None = None) -> Any:
         """Return the traced call's result for these tensors, or raise GuardFailure if the graph does not fit them.
 
@@ -250,4 +251,4 @@ class Engine:
                     modes.enter_context(torch.cuda.device(self.device))
                 if torch.is_autocast_enabled(kind):  # a graph must not hold a cast that autocast will free
                     modes.enter_context(torch.autocast(kind, torch.get_autocast_dtype(kind), cache_enabled=False))
-            return self.graph.assemble(self._unshared(list(self._run(inputs, attempt)), inputs))
+            return self.graph.assemble(unshared(list(self._run(inputs, attempt)), inputs, self._kept_storages))

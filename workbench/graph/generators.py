@@ -20,11 +20,27 @@ States = dict[torch.device, Tensor]
 Draw = Callable[[torch.Generator | None], Any]  # None stands for the global generator
 
 
-def _states(device: torch.device) -> States:
+def generator_states(device: torch.device) -> States:
     states = {torch.device("cpu"): torch.get_rng_state()}
     if device.type != "cpu":
         states[device] = torch.get_device_module(device).get_rng_state(device)
     return states
+
+
+def _restore(states: States) -> None:
+    for device, state in states.items():
+        torch.set_rng_state(state) if device.type == "cpu" else torch.get_device_module(device).set_rng_state(state, device)
+
+
+@contextlib.contextmanager
+def rewound(states: States) -> Iterator[None]:
+    """Repeat earlier draws in a block, as PyTorch's checkpointing does. Fused dropout takes no generator of ours."""
+    now = generator_states(list(states)[-1])
+    _restore(states)
+    try:
+        yield
+    finally:
+        _restore(now)
 
 
 def _with_generator(operator: Any, args: Any, kwargs: dict[str, Any]) -> Draw | None:
@@ -111,7 +127,7 @@ class Attempts:
 
     @contextlib.contextmanager
     def attempt(self, device: torch.device) -> Iterator[None]:
-        now = _states(device)
+        now = generator_states(device)
         first = self._first = self._first or now
         if first is now or all(map(torch.equal, first.values(), now.values())):
             yield
@@ -130,11 +146,11 @@ def draws_taken_back(device: torch.device, call: Callable[[], object]) -> Iterat
     This is for timing, which the overhead of `PrivateDraws` would distort.
     A generator is restored only if calls of `call` alone explain its new state, which shows that no other thread drew.
     """
-    before = _states(device)
+    before = generator_states(device)
     try:
         yield
     finally:
-        if not all(map(torch.equal, before.values(), _states(device).values())):
+        if not all(map(torch.equal, before.values(), generator_states(device).values())):
             _take_back(before, call)
 
 
@@ -143,10 +159,7 @@ def _take_back(before: States, call: Callable[[], object]) -> None:
         call()
     for each, state in before.items():
         for _ in range(_MAX_REPEATS):
-            if private.has_reached(each, _states(each)):
-                if each.type == "cpu":
-                    torch.set_rng_state(state)
-                else:
-                    torch.get_device_module(each).set_rng_state(state, each)
+            if private.has_reached(each, generator_states(each)):
+                _restore({each: state})
                 break
             private.draw_again(each, globally=False)

@@ -64,6 +64,9 @@ class Meta:
     scalar: Any = None  # the value of a 0-d tensor that depends only on constants
     signal_dtype: torch.dtype | None = None  # set if it takes its signals channels-last, in this type
     any_layout: bool = False  # it is PyTorch's, but it and all that reads it can take a channels-last signal as it is
+    stops_gradient: bool = False  # in training: its tensor needs no gradient, even if its operands do
+    is_kernel: bool = False  # in training: it is one of our kernels, and its results are new tensors
+    is_backward: bool = False  # it is a node of a backward graph
 
 
 def meta(node: Node) -> Meta:
@@ -161,7 +164,7 @@ class Rewriter:
         self.graph = Graph(copy.copy(old.constants))
         self.values: dict[Node, Any] = {}  # maps each old node to its value in the new graph
         for node in old.inputs:
-            self.values[node] = self.graph.input(node.name, example=example(node))
+            self.values[node] = self.graph.input(node.name, **vars(meta(node)))
 
     def _value(self, node: Node) -> Any:
         if node.graph is self.graph.fx:

@@ -19,6 +19,7 @@ from ..kernels._common.torch_internals import BUFFERS, BUILTIN_ATTRIBUTES, CHILD
 
 Path = tuple[str, ...]
 CONVOLUTIONS = (nn.Conv1d, nn.ConvTranspose1d)
+TRAINED_CONVOLUTIONS = (*CONVOLUTIONS, nn.Conv2d, nn.ConvTranspose2d)  # only the training kernels take two dimensions
 _MAX_DEPTH = 4  # how far nested containers and config objects are followed
 _SCALARS = {int, float, bool, str, type(None)}
 
@@ -43,8 +44,8 @@ def has_forward(module: nn.Module) -> bool:
     return inspect.getattr_static(module, "forward") is not vars(nn.Module)["forward"]
 
 
-def convolutions_in(module: nn.Module) -> list[nn.Module]:
-    return [part for part in module.modules() if isinstance(part, CONVOLUTIONS)]
+def convolutions_in(module: nn.Module, kinds: tuple[type, ...] = CONVOLUTIONS) -> list[nn.Module]:
+    return [part for part in module.modules() if isinstance(part, kinds)]
 
 
 def weights_of(module: nn.Module) -> list[Tensor]:
@@ -67,8 +68,8 @@ def running_modules(below: CodeType) -> list[nn.Module]:
 
 
 def own_attributes(module: nn.Module) -> dict[str, Any]:
-    """Return the attributes that the module's code has set, without a weight that the older weight norm recomputes."""
-    state, recomputed = vars(module), {hook.name for hook in torch_internals.weight_norm_hooks(module)}
+    """Return the attributes that the module's code has set, without a weight that a norm's hook recomputes."""
+    state, recomputed = vars(module), {hook.name for hook in torch_internals.norm_hooks(module)}
     return {key: state[key] for key in sorted(state.keys() - BUILTIN_ATTRIBUTES - recomputed)}
 
 

@@ -106,6 +106,12 @@ class NoiseBuffers:
         self._draws: list[tuple[Tensor, Any]] = []  # each buffer, and the function that fills it
         self._next = 0
 
+    def like(self) -> "NoiseBuffers":
+        """Return other buffers for the same draws."""
+        other = NoiseBuffers()
+        other._draws = [(torch.empty_like(buffer), fill) for buffer, fill in self._draws]
+        return other
+
     def refill(self, part_of: Callable[[int, Tensor], Tensor] = lambda index, buffer: buffer) -> None:
         """Draw new noise. If the buffers are padded, `part_of` gives the view that the stock model would draw."""
         for index, (buffer, fill) in enumerate(self._draws):
@@ -358,6 +364,10 @@ def precompile(convolutions: list[Node], value_of: Callable[[Node], Any]) -> Non
 def is_noise(node: Node) -> bool:
     """Return whether the node is a random draw that a CUDA graph can read from a buffer."""
     return meta(node).random and not meta(node).needs_host
+
+
+def is_kernel(node: Node) -> bool:
+    return node.target in KERNELS or meta(node).is_kernel
 
 
 def unpacks_kernel(node: Node) -> bool:

@@ -11,11 +11,14 @@ from .tracing.functions import VIEWS
 _ACTIVATIONS = {"snake": "Snake", "relu": "ReLU", "leaky_relu": "leaky ReLU", "elu": "ELU", "silu": "SiLU"}
 _ACTIVATIONS["gelu"] = "GELU"
 _LAYOUT_NAMES = {ops.as_signal: "to channels-last", ops.as_stock: "to PyTorch's layout", ops.pad: "pad"}
+_CONVERSIONS = _LAYOUT_NAMES[ops.as_signal], _LAYOUT_NAMES[ops.as_stock]
 _MAX_NAMED = 8
 _MAX_ALIGNED = 60  # characters. A longer call, such as a stack of many tensors, does not widen the other rows
 
 
 def _fused_parts(kernel: Node) -> list[str]:
+    if meta(kernel).is_kernel:  # in training, its name lists its parts
+        return [] if meta(kernel).static or meta(kernel).operation in _CONVERSIONS else meta(kernel).operation.split(" + ")
     epilogue = ops.epilogue_of(kernel)
     parts = [meta(kernel).operation] * (kernel.target is not ops.pointwise) + ["sum"] * len(epilogue.residuals)
     parts[1:1] = ["layer norm"] * (epilogue.norm_epsilon is not None)
@@ -27,7 +30,7 @@ def _fused_parts(kernel: Node) -> list[str]:
 def _is_left_to_pytorch(node: Node) -> bool:
     """Return whether PyTorch computes a tensor in this node in every call. Views and 0-d arithmetic do not count."""
     info = meta(node)
-    if info.static or node.target in ops.KERNELS or info.operation in ("", *VIEWS):
+    if info.static or ops.is_kernel(node) or info.operation in ("", *VIEWS, *_CONVERSIONS):
         return False
     if node.target is ops.call_submodule or not isinstance(info.example, Example):
         return True
@@ -37,7 +40,7 @@ def _is_left_to_pytorch(node: Node) -> bool:
 
 def unfused_layers(graph: Graph) -> dict[str, bool]:
     """Map each layer in which none of our kernels runs to whether the same is true of all its children."""
-    fused = {meta(node).layer for node in graph.calls if node.target in ops.KERNELS}
+    fused = {meta(node).layer for node in graph.calls if ops.is_kernel(node)}
     left = [node for node in graph.calls if _is_left_to_pytorch(node) and meta(node).layer not in fused]
     return {meta(node).layer: node.target is ops.call_submodule for node in left}
 
@@ -51,7 +54,7 @@ def summarise(graph: Graph) -> str:
         name = meta(node).operation
         return "grouped or unbatched convolutions" if name in ("conv1d", "conv_transpose1d") else name.strip("_")
 
-    fused = Counter(part for node in graph.calls if node.target in ops.KERNELS for part in _fused_parts(node))
+    fused = Counter(part for node in graph.calls if ops.is_kernel(node) for part in _fused_parts(node))
     counts = ", ".join(f"{count} {name}{'s' * (count > 1)}" for name, count in fused.most_common())
     others = sorted(filter(_is_left_to_pytorch, graph.calls), key=lambda node: node.target is not ops.call_submodule)
     names = list(dict.fromkeys(map(name_of, others)))
@@ -72,8 +75,10 @@ class Operation(NamedTuple):
 def _name_of(node: Node) -> str | None:
     """Return what a listing calls the node, or None if it is not listed."""
     if node.op == "placeholder":
-        return "input"
-    if node.target in ops.KERNELS:
+        return "input" if example(node) else None
+    if node.op == "call_function" and (meta(node).is_kernel or meta(node).operation in _CONVERSIONS):
+        return meta(node).operation
+    if ops.is_kernel(node):
         parts, epilogue = _fused_parts(node), ops.epilogue_of(node)
         first = len(parts) - len(epilogue.residuals) - bool(epilogue.activation)
         others = [name for name in ("bias", "scale", "shift", "gate") if getattr(epilogue, name) is not None]
@@ -99,7 +104,7 @@ def operations_of(graph: Any, network: str) -> list[Operation]:
         if name := _name_of(node):
             results = [each for each in map(example, [node, *node.users]) if isinstance(each, Example)]
             shape = example(node.args[0]) if node.target in (ops.as_signal, ops.as_stock) else next(iter(results), None)
-            layer, is_ours = f"{network}.{meta(node).layer}".strip("."), node.target in ops.KERNELS
+            layer, is_ours = f"{network}.{meta(node).layer}".strip("."), ops.is_kernel(node)
             operations.append(Operation(name, layer, sources[node], shape and shape.shape, is_ours))
             sources[node] = [len(operations) - 1]
     return operations

@@ -102,7 +102,7 @@ class Kernel(Generic[Result]):
         If only this kernel fails, the reference runs instead. If the whole back end fails, the error is raised.
         """
         try:
-            return self.launch(backend, *arguments)
+            return self.reference(*arguments) if backend == "torch" else self.launch(backend, *arguments)
         except runtime.KernelError as error:
             runtime.warn_kernel_fallback(error)
             return self.reference(*arguments)

@@ -1,27 +1,24 @@
-"""`workbench bench training`: the time and memory of a forward and a backward pass."""
+"""`workbench bench training`: the time and memory of Snake's two passes, and of whole training steps."""
 
-import copy
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from ... import runtime
 from ...kernels._common.validation import Config
 from ...kernels.snake import backward
-from ...models import accelerate
 from ..baselines import compiled
-from ..bigvgan import MELS, Activation, vocoder
 from ..check import Function
 from ..check.result import InputCheck
 from ..report import Case
 from ..roofline import Flops
 from ..runner import Comparison, Options, Row, Suite
-from ..timing import peak_bytes
 from .snake import VARIANT, SnakeBenchmark, of_x
+from .steps import compare_steps, first_step
 
 Forward = Callable[[], Tensor]
 
@@ -145,67 +142,19 @@ def compare_training(
     return _activation(Options(runtime.resolve_device(device), seconds), kernel, shape, dtype).record()
 
 
-class _Checkpointed(nn.Module):
-    def __init__(self, inner: nn.Module) -> None:
-        super().__init__()
-        self.inner = inner
-
-    def forward(self, x: Tensor) -> Tensor:
-        return checkpoint(self.inner, x, use_reentrant=False)
-
-
-def _generator(options: Options, size: str, batch: int, frames: int) -> Comparison:
-    """Time both passes of BigVGAN's generator, with no discriminator, loss or optimiser.
-
-    The floor is the model without its activations. That computes another function, so its gradients are not checked.
-    """
-    device = options.device
-    stock, random = vocoder(size).to(device).train(), torch.Generator().manual_seed(0)
-    mel, grad = (
-        torch.randn(batch, *s, generator=random, device="cpu").to(device) for s in ((MELS, frames), (1, 256 * frames))
-    )
-    models = {name: copy.deepcopy(stock) for name in ("eager", "checkpointed", "workbench", "no activations")}
-    for name, module in stock.named_modules():
-        if isinstance(module, Activation):
-            models["checkpointed"].set_submodule(name, _Checkpointed(models["checkpointed"].get_submodule(name)))
-            models["no activations"].set_submodule(name, nn.Identity())
-    accelerate(models["workbench"])
-
-    def both_passes(model: nn.Module, mel: Tensor = mel) -> tuple[Tensor, ...]:
-        with torch.enable_grad():
-            y = model(mel)
-            return torch.autograd.grad(y, list(model.parameters()), grad[: len(y), :, : y.shape[2]].to(y))
-
-    def flat_gradients(model: nn.Module, mel: Tensor) -> Tensor:
-        return torch.cat([gradient.flatten() for gradient in both_passes(model, mel)])
-
-    comparison = Comparison(f"BigVGAN {size}", mel)
-    short_mel = mel[:1, :, :32]  # at full size, float64 would run out of memory
-    exact = flat_gradients(stock.double(), short_mel.double())
-    found = {name: flat_gradients(models[name], short_mel) for name in ("eager", "checkpointed", "workbench")}
-    comparison.check(found, exact, slack=1e-5, exempt=["checkpointed"])
-    del found
-    saved = {name: saved_bytes(functools.partial(m, mel), list(m.parameters())) for name, m in models.items()}
-    comparison.fields["saved_bytes"] = saved
-    calls = {name: functools.partial(both_passes, model) for name, model in models.items()}
-    comparison.time(calls, options.seconds if options.quick else 1)
-    if options.on_gpu:
-        weights = {name: sum(parameter.nbytes for parameter in model.parameters()) for name, model in models.items()}
-        comparison.fields["peak_bytes"] = {name: weights[name] + peak_bytes(f, device) for name, f in calls.items()}
-    return comparison
-
-
 def _both_snakes(shape: tuple[int, ...], dtype: torch.dtype, *, with_compile: bool) -> list[Row]:
     return [(_activation, kernel, shape, dtype, with_compile) for kernel in ("alias_free_snake", "snake")]
 
 
 SUITE = Suite(
-    quick=[*_both_snakes((1, 8, 4096), torch.float32, with_compile=False), (_generator, "tiny", 1, 2)],
-    cpu=[*_both_snakes((1, 96, 65536), torch.float32, with_compile=True), (_generator, "base", 2, 32)],
+    quick=[*_both_snakes((1, 8, 4096), torch.float32, with_compile=False), (compare_steps, "BigVGAN tiny", 1, 8)],
+    cpu=[*_both_snakes((1, 96, 65536), torch.float32, with_compile=True), (compare_steps, "HiFi-GAN", 2, 32)],
     cuda=[
         *_both_snakes((4, 96, 131072), torch.float32, with_compile=True),
         *_both_snakes((4, 96, 131072), torch.bfloat16, with_compile=False),
-        (_generator, "v2", 4, 256),
+        *[(compare_steps, *case, dtype) for case in (("HiFi-GAN", 16, 32), ("DAC", 12, 33)) for dtype in (None, torch.bfloat16)],
+        (compare_steps, "BigVGAN v2", 4, 256),
+        (first_step, "HiFi-GAN", 16, 32),
     ],
     seconds={"cpu": 2, "cuda": 0.25},
 )

@@ -88,7 +88,7 @@ class _Snapshots(StateWalker):
 
     def of_module(self, module: nn.Module) -> dict[str, Any]:
         """Return a snapshot of `vars(module)`. It shares PyTorch's own dicts, as `==` skips an identical object."""
-        recomputed = dict.fromkeys((hook.name for hook in torch_internals.weight_norm_hooks(module)), mock.ANY)
+        recomputed = dict.fromkeys((hook.name for hook in torch_internals.norm_hooks(module)), mock.ANY)
         return vars(module) | {key: self.walk(value) for key, value in own_attributes(module).items()} | recomputed
 
 

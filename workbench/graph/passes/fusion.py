@@ -19,7 +19,7 @@ from ..ir import Graph, Node, Rewriter, example, expect, meta, nodes_in, traced_
 from ..tracing.functions import LINEAR, Convolution
 from .cost_model import estimate
 from .layout import mark_any_layout
-from .patterns import Pattern, Recognised, recognise
+from .patterns import Matcher, Pattern, Recognised, recognise
 
 # The order of an epilogue's stages. A scale by a plain number may also follow the sums, as the stage _FACTOR.
 _STAGES = {"conv": 0, "crop": 0, "norm": 1, "scale": 1, "shift": 1, "gate": 2, "sum": 3, "activation": 5, "snake": 5}
@@ -60,13 +60,6 @@ class _Fusion(Rewriter):
         plain = consumer.kind == "conv" and not consumer.settings[0].geometry.transposed
         return plain and consumer.signals == (node,) and min(sizes) >= 0 and consumer.settings[0].padding == (0, 0)
 
-    def _is_cast_by_users(self, node: Node, dtype: torch.dtype) -> bool:
-        """Return whether only convolutions in `dtype` read the node. Under autocast, they cast a float32 input."""
-        return all(
-            user in self.patterns and self.patterns[user].kind == "conv" and example(user).dtype == dtype
-            for user in self.users[node]
-        )
-
     def _stage(self, node: Node, previous: int) -> int | None:
         """Return the node's place in an epilogue that has reached the stage `previous`, if it has one."""
         pattern = self.patterns[node]
@@ -84,7 +77,7 @@ class _Fusion(Rewriter):
             pattern, after = self.patterns[user], self._stage(user, stage)
             if after is None or after < stage or pattern.kind in ("conv", "norm") or (others and after != _ACTIVATION):
                 break
-            if user in others or (example(user).dtype != dtype and not self._is_cast_by_users(user, dtype)):
+            if user in others or not self.found.has_type(user, dtype):
                 break
             kinds = [self.patterns[node].kind for node in chain]
             is_repeated = pattern.kind in ("crop", "gate") and pattern.kind in kinds
@@ -253,7 +246,7 @@ class _Fusion(Rewriter):
 
 def fuse(traced: Graph, device: torch.device, backend: str, config: Config, epilogues: bool) -> Graph:
     """Return a graph that calls our kernels. It cannot run until the layout pass has added its transposes."""
-    mark_any_layout(found := recognise(traced, device))
+    mark_any_layout(found := recognise(traced, Matcher(traced, device)))
     fusion = _Fusion(traced, found, device, backend, config, epilogues)
     fusion.run()
     graph = fusion.finish(traced.outputs)

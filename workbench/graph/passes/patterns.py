@@ -79,14 +79,18 @@ def _time_slice(index: object) -> slice | None:
     return window if plain else None
 
 
-class _Matcher:
+class Matcher:
+    DIMENSIONS: tuple[int, ...] = (3,)  # the numbers of axes that a signal may have
+
     def __init__(self, graph: Graph, device: torch.device) -> None:
         self.device, self._new = device, graph.call
         self.patterns: dict[Node, Pattern] = {}
 
     def _is_signal(self, value: Any, like: Node | None = None) -> bool:
         shape = _shape(value)
-        if shape is None or len(shape) != 3 or meta(value).static or not all(shape) or shape != _shape(like or value):
+        if shape is None or len(shape) not in self.DIMENSIONS or meta(value).static:
+            return False
+        if not all(shape) or shape != _shape(like or value):
             return False
         return example(value).device == self.device and example(value).dtype in runtime.KERNEL_TYPES
 
@@ -256,14 +260,20 @@ class Recognised:
     def _inputs_of(self, node: Node) -> list[Node]:
         return self.patterns[node].inputs if node in self.patterns else nodes_in((node.args, node.kwargs))
 
+    def has_type(self, node: Node, dtype: torch.dtype) -> bool:
+        """Return whether the node may be stored in `dtype`. Under autocast, convolutions cast a float32 input."""
+        return example(node).dtype == dtype or all(
+            user in self.patterns and self.patterns[user].kind == "conv" and example(user).dtype == dtype
+            for user in self.users[node]
+        )
+
     def reads_size(self, node: Node) -> bool:
         """Return whether the node reads a size of one of our signals. We compute sizes without the signal itself."""
         return node.target in (Tensor.size, Tensor.dim) and node.args[0] in self.patterns
 
 
-def recognise(graph: Graph, device: torch.device) -> Recognised:
+def recognise(graph: Graph, matcher: Matcher) -> Recognised:
     """Match patterns in a traced graph. This adds the nodes that patterns need, such as a divisor's reciprocal."""
-    matcher = _Matcher(graph, device)
     for node in graph.calls:
         with graph.fx.inserting_before(node):
             if pattern := matcher.match(node):

@@ -45,14 +45,16 @@ class Activation(Protocol):
 ActivationOf = Callable[[nn.Module], Activation | None]
 
 
-def check_unhooked(module: nn.Module, name: str) -> None:
-    check_not_hooked(module, name, ignoring=_IDLE_HOOKS, own_call=True)
+def check_unhooked(module: nn.Module, name: str, training: bool = False) -> None:
+    """With `training`, backward hooks count too, and the older spectral norm's does not."""
+    ignored = _IDLE_HOOKS + (torch_internals.SpectralNorm.__module__,) * training
+    check_not_hooked(module, name, backward=training, ignoring=ignored, own_call=True)
 
 
-def check_traceable(module: nn.Module) -> None:
+def check_traceable(module: nn.Module, training: bool = False) -> None:
     """Decline a module with a hook, which a graph would not run, or with compiled code, which a clone would bypass."""
     for name, part in module.named_modules():
-        check_unhooked(part, name)
+        check_unhooked(part, name, training)
         if torch_internals.is_compiled(part):
             raise decline("compiled", layer=name)
 
@@ -228,7 +230,7 @@ class Tracer(Recorder):
         parameters = [self.node_of(self.hold(self._layer, each)) for each in tensors]
         call = self.node_of(x), self.graph.constant(real, self._layer), parameters, activation.variant
         node = self._add(ops.call_activation, call, {}, Meta("snake"))
-        return self._bind(node, self.zeros(x, self._activation_dtypes[key]))
+        return self._bind(node, self.zeros(x, self._activation_dtypes[key], [x, *tensors]))
 
 
 def _record(tracer: Tracer, module: nn.Module, method: str, args: Any, kwargs: Any, inference: bool) -> Any:

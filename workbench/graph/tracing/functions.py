@@ -58,6 +58,7 @@ CONVOLUTION_ARGUMENTS = {
     "conv1d": ("input", "weight", "bias", "stride", "padding", "dilation", "groups"),
     "conv_transpose1d": ("input", "weight", "bias", "stride", "padding", "output_padding", "groups", "dilation"),
 }
+CONVOLUTION_DEFAULTS = {"bias": None, "stride": 1, "padding": 0, "dilation": 1, "output_padding": 0, "groups": 1}
 POOL_ARGUMENTS = {
     "avg_pool1d": ("input", "kernel_size", "stride", "padding"),
     "max_pool1d": ("input", "kernel_size", "stride", "padding", "dilation"),
@@ -187,8 +188,7 @@ def convolution(name: str, args: Any, kwargs: Any, device: torch.device) -> Conv
     """Describe a call if it is a valid convolution that our kernel can compute. Otherwise return None."""
     if name not in _PRODUCT_ARGUMENTS:
         return None
-    defaults = {"bias": None, "stride": 1, "padding": 0, "dilation": 1, "output_padding": 0, "groups": 1}
-    given = arguments(args, kwargs, _PRODUCT_ARGUMENTS[name], **defaults)
+    given = arguments(args, kwargs, _PRODUCT_ARGUMENTS[name], **CONVOLUTION_DEFAULTS)
     x, weight, bias = tensors = [given.pop(key) for key in ("input", "weight", "bias")]
     given = {key: v[0] if isinstance(v, tuple | list) and len(v) == 1 else v for key, v in given.items()}
     assumed = [value for value in given.values() if is_node(value)]

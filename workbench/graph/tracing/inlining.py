@@ -153,9 +153,9 @@ class InliningTracer(Tracer):
         self.track(leaf, self.graph.input("x", example=Example.of(leaf)))
         return leaf
 
-    def zeros(self, like: Tensor | tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    def zeros(self, like: Tensor | tuple[int, ...], dtype: torch.dtype, sources: list[Tensor]) -> Tensor:
         shape = like.shape if isinstance(like, Tensor) else like
-        return stand_in(shape, dtype, self.device) if self._shapes_only else super().zeros(like, dtype)
+        return stand_in(shape, dtype, self.device) if self._shapes_only else super().zeros(like, dtype, sources)
 
     def _run(self, func: Any, args: Any, kwargs: Any) -> Any:
         if not self._shapes_only:

@@ -257,7 +257,7 @@ class Recorder(torch.overrides.TorchFunctionMode):
             if isinstance(part, Tensor) or ops.is_number(part):
                 item = self._call(operator.getitem, flat, index, needs_host=info.needs_host)
                 meta(item).example = None if isinstance(part, Tensor) else part
-                parts[index] = self._bind(item, part.detach()) if isinstance(part, Tensor) else symbolic(self, item)
+                parts[index] = self._bind(item, self.alias(part)) if isinstance(part, Tensor) else symbolic(self, item)
             elif not is_plain(part):
                 parts[index] = Opaque(functools.partial(self.abort, Reason("reads_object", (type(part).__name__,))))
         return assemble(parts)
@@ -292,8 +292,16 @@ class Recorder(torch.overrides.TorchFunctionMode):
                 return self._record(func, name, args, kwargs, plain, written, results)
         return results[0] if results else self._run(func, *plain)
 
-    def zeros(self, like: Tensor | tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        """Return the result of an operation that is skipped: zeros of a shape, or in the layout of a tensor."""
+    def alias(self, tensor: Tensor) -> Tensor:
+        """Return another object for the same tensor, which can then be tracked as another node."""
+        return tensor.detach()
+
+    def skipped(self, name: str, args: Any, kwargs: Any) -> Any:
+        """Describe a call, with its result's `shape` and `dtype`, if it is a convolution that need not run."""
+        return functions.convolution(name, args, kwargs, self.device)
+
+    def zeros(self, like: Tensor | tuple[int, ...], dtype: torch.dtype, sources: list[Tensor]) -> Tensor:
+        """Return the result of a skipped operation on `sources`: zeros of a shape, or in the layout of a tensor."""
         if isinstance(like, Tensor):
             return torch.zeros_like(like, dtype=dtype)
         return torch.zeros(like, dtype=dtype, device=self.device)
@@ -342,9 +350,9 @@ class Recorder(torch.overrides.TorchFunctionMode):
             raise Unrecordable("uninitialised")
 
         tensors, before = tensors_in(plain), self.progress()
-        versions, convolution = versions_of(tensors), functions.convolution(name, node_args, node_kwargs, self.device)
+        versions, convolution = versions_of(tensors), self.skipped(name, node_args, node_kwargs)
         if convolution:
-            results.append(self.zeros(convolution.shape, convolution.dtype))
+            results.append(self.zeros(convolution.shape, convolution.dtype, tensors))
         else:
             results.append(self._run(func, *plain))
         result, now = results[0], self.progress()
@@ -379,7 +387,7 @@ class Recorder(torch.overrides.TorchFunctionMode):
         info.static = not random and (uploads or not info.needs_host) and all(meta(each).static for each in sources)
         target = ops.drawing(func) if is_noise else ops.reading(name) if functions.is_property(func) else func
         node = self._add(target, node_args, node_kwargs, info)
-        result = self._bind(node, next((each.detach() for each in tensors if each is result), result))
+        result = self._bind(node, next((self.alias(each) for each in tensors if each is result), result))
         self._mirror_on_cpu(node, result)
         return result
 

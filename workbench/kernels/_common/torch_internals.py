@@ -21,7 +21,8 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.nn.modules import module as nn_module
-from torch.nn.utils import parametrize
+from torch.nn.utils import parametrizations, parametrize
+from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 from ... import runtime
@@ -137,8 +138,8 @@ def without_dispatch_modes() -> contextlib.AbstractContextManager[object]:
 # The state of an nn.Module, as keys of `vars(module)`
 
 CHILDREN, PARAMETERS, BUFFERS, COMPILED_CALL = "_modules", "_parameters", "_buffers", "_compiled_call_impl"
-FORWARD_HOOKS, _PRE_HOOKS = "_forward_hooks", "_forward_pre_hooks"
-HOOKS = (FORWARD_HOOKS, _PRE_HOOKS, "_backward_hooks", "_backward_pre_hooks")
+FORWARD_HOOKS, PRE_HOOKS = "_forward_hooks", "_forward_pre_hooks"
+HOOKS = (FORWARD_HOOKS, PRE_HOOKS, "_backward_hooks", "_backward_pre_hooks")
 BUILTIN_ATTRIBUTES = {*vars(nn.Module()), COMPILED_CALL}
 # We keep our per-module state in attributes of this OrderedDict. It lives as long as the module, and guards skip it.
 HIDDEN_STATE = "_state_dict_hooks"
@@ -150,7 +151,19 @@ def hooks_of(module: nn.Module, *, backward: bool = False) -> list[Any]:
 
 def weight_norm_hooks(module: nn.Module) -> list[WeightNorm]:
     """Return the pre-hooks by which the older `torch.nn.utils.weight_norm` recomputes a weight in every call."""
-    return [hook for hook in vars(module)[_PRE_HOOKS].values() if type(hook) is WeightNorm]
+    return [hook for hook in vars(module)[PRE_HOOKS].values() if type(hook) is WeightNorm]
+
+
+def norm_hooks(module: nn.Module) -> list[Any]:
+    """Return those, and the pre-hooks of the older `torch.nn.utils.spectral_norm`."""
+    return [hook for hook in vars(module)[PRE_HOOKS].values() if type(hook) in (WeightNorm, SpectralNorm)]
+
+
+def spectral_norm_vectors(module: nn.Module) -> tuple[Tensor, Tensor] | None:
+    """Return u and v, if the module is the parametrization that the newer `spectral_norm` gives a matrix."""
+    buffers = vars(module)[BUFFERS]
+    is_norm = type(module) is getattr(parametrizations, "_SpectralNorm", None) and buffers.keys() == {"_u", "_v"}
+    return (buffers["_u"], buffers["_v"]) if is_norm else None
 
 
 def check_no_global_hooks(*, backward: bool = False) -> None:

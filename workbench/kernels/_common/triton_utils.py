@@ -40,6 +40,12 @@ def pack_columns(c: tl.tuple, START: tl.constexpr, NUM_THREADS: tl.constexpr, WI
 
 
 @triton.jit
+def in_range(i: tl.tensor, stop: tl.tensor) -> tl.tensor:
+    """Return 0 ≤ i < stop, for stop ≥ 0, by one comparison. Integer instructions hold up layers with few channels."""
+    return i.to(tl.uint32) < tl.cast(stop, tl.uint32)
+
+
+@triton.jit
 def round_to_tf32(x: tl.tensor) -> tl.tensor:
     """Round to TF32's 11 significant bits. Tensor cores would truncate, and that bias adds up over a model's layers."""
     rounded = ((x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)

@@ -42,6 +42,11 @@ def prefers_cudnn(device: torch.device) -> bool:
     return torch.backends.cudnn.enabled and (capability < (8, 0) or too_new)
 
 
+def has_tensor_cores(device: torch.device) -> bool:
+    """Return whether Triton's products run on NVIDIA's tensor cores on this device."""
+    return (_nvidia_capability(device) or (0, 0)) >= (8, 0) and not prefers_cudnn(device)
+
+
 def has_tma(architecture: str) -> bool:
     """Return whether the card loads through tensor descriptors (TMA): Hopper and later, from Triton 3.6."""
     version = getattr(sys.modules.get("triton"), "__version__", "0.0").split(".")[:2]
@@ -57,7 +62,7 @@ def suits_linear(device: torch.device, dtype: torch.dtype) -> bool:
         return True
     capability = _nvidia_capability(device) or (0, 0)
     is_narrow = dtype != torch.float32 or runtime.matmuls_allow_tf32()
-    return capability >= (8, 0) and not prefers_cudnn(device) and (is_narrow or capability in ((8, 0), (9, 0), (10, 0)))
+    return has_tensor_cores(device) and (is_narrow or capability in ((8, 0), (9, 0), (10, 0)))
 
 
 def fits_unit(

@@ -70,8 +70,8 @@ def _row_start(row: tl.tensor, channels: tl.tensor, batch_stride: tl.tensor, cha
 
 @triton.jit
 def upsampled_sample(
-    x_ptr: tl.tensor, taps_ptr: tl.tensor, m: tl.tensor, low: tl.tensor, high: tl.tensor, RATIO: tl.constexpr,
-    TAPS: tl.constexpr, REPLICATE: tl.constexpr,
+    x_ptr: tl.tensor, stride: tl.tensor, taps_ptr: tl.tensor, m: tl.tensor, low: tl.tensor, high: tl.tensor,
+    RATIO: tl.constexpr, TAPS: tl.constexpr, REPLICATE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Return Σᵢ taps[m − RATIO · i] x[i]. Outside [low, high], x repeats its edge sample or is zero."""
     phase = m & (RATIO - 1)
@@ -81,9 +81,9 @@ def upsampled_sample(
         i = (m - phase - k) // RATIO
         clamped = tl.minimum(tl.maximum(i, low), high)
         if REPLICATE:
-            x = tl.load(x_ptr + clamped, mask=k < taps_left, other=0.0)
+            x = tl.load(x_ptr + clamped * stride, mask=k < taps_left, other=0.0)
         else:
-            x = tl.load(x_ptr + clamped, mask=(k < taps_left) & (clamped == i), other=0.0)
+            x = tl.load(x_ptr + clamped * stride, mask=(k < taps_left) & (clamped == i), other=0.0)
         total += tl.load(taps_ptr + tl.minimum(phase + k, TAPS - 1)).to(tl.float32) * x.to(tl.float32)
     return total
 
@@ -106,7 +106,7 @@ def _direct(
     y = tl.zeros(t.shape, tl.float32)
     for k in range(DOWN_TAPS):
         n = tl.minimum(tl.maximum(k - DOWN_SHIFT, RATIO * low), RATIO * high + RATIO - 1)
-        u = RATIO * upsampled_sample(x_ptr + t, up_ptr, n + UP_SHIFT, low, high, RATIO, UP_TAPS, REPLICATE)
+        u = RATIO * upsampled_sample(x_ptr + t, 1, up_ptr, n + UP_SHIFT, low, high, RATIO, UP_TAPS, REPLICATE)
         y += tl.load(down_ptr + k).to(tl.float32) * activate(u, alpha, gain, USE_PTX)
     return y
 

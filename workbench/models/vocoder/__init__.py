@@ -6,18 +6,21 @@ If it cannot be traced, its own code calls the inner ones, and they are traced i
 
 import functools
 import inspect
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
-from ...graph.module_state import convolutions_in, original_class, weights_of
+from ...graph.ir import tensors_in
+from ...graph.module_state import CONVOLUTIONS, TRAINED_CONVOLUTIONS, convolutions_in, original_class, weights_of
 from ...kernels._common import torch_internals
 from ...patch import Patch
 from ...reasons import Reason, bypass
 from ..state import GraphOptions, activation_of, fast_path_class, installed_state, state_of
 from .network import Network, fallback_of
+from .training import trainer_of
 
 _METHODS = ("encode", "decode", "infer", "inference")  # the methods that run such models, besides `__call__`
 # Convolutions must hold at least this share of a network's weights, so that a language model with a vocoder inside is
@@ -48,10 +51,17 @@ def _share_of_convolutions(module: nn.Module, convolutions: list[nn.Module]) -> 
     return sum(sizes.get(each, 0) for each in own) / max(sum(sizes.values()), 1)
 
 
+def _is_discriminator(module: nn.Module) -> bool:
+    """Return whether all the module's weights are in convolutions, some of them 2-D. Such a network is only trained."""
+    layers = convolutions_in(module, TRAINED_CONVOLUTIONS)
+    return len(layers) > max(len(convolutions_in(module)), 1) and _share_of_convolutions(module, layers) == 1
+
+
 def why_no_network(module: nn.Module) -> Reason | None:
     """Return why this module is not traced as a whole, or None if it is."""
     cls: Any = original_class(module)
-    if len(convolutions := convolutions_in(module)) < 2 or activation_of(module):
+    convolutions = convolutions_in(module, TRAINED_CONVOLUTIONS if _is_discriminator(module) else CONVOLUTIONS)
+    if len(convolutions) < 2 or activation_of(module):
         return Reason("few_convolutions", ("only one" if convolutions else "no",))
     if "whisper" in cls.__module__:
         return Reason("part_of_whisper")
@@ -66,9 +76,17 @@ def why_no_network(module: nn.Module) -> Reason | None:
     return Reason("parametrized") if parametrize.is_parametrized(module) else None
 
 
-def _fast_path(method: str, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+def _fast_path(method: str, infers: bool, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     # A DataParallel replica has the state of its source.
     if torch.compiler.is_compiling() or (network := installed_state(module)).module() is not module:
+        raise bypass()
+    trainer = network.trainers.get(True) if module.training else None
+    if torch.is_grad_enabled() and any(each.requires_grad for each in chain(tensors_in((args, kwargs)), module.parameters())):
+        return trainer_of(network, module.training).call(module, method, args, kwargs)
+    # Within a training loop the weights change at every step, which only the training engine is made for.
+    if trainer and trainer.graphs and not torch.is_inference_mode_enabled():
+        return trainer.call(module, method, args, kwargs)
+    if not infers:
         raise bypass()
     return network.call(module, method, args, kwargs)
 
@@ -82,10 +100,11 @@ def _free_if_stale(module: nn.Module) -> None:
 def accelerate_vocoders(model: nn.Module, options: GraphOptions, patch: Patch) -> None:
     """Install each network's fast path. The patch lists named networks, but not numbered inner blocks."""
     compiled = [name for name, module in model.named_modules() if torch_internals.is_compiled(module)]
-    networks, classes = dict[str, Network](), dict[type, Any]()
+    networks, classes = dict[str, Network](), dict[object, Any]()
     for name, module in [each for each in model.named_modules() if not why_no_network(each[1])]:
-        if (cls := type(module)) not in classes:
-            methods = {method: functools.partial(_fast_path, method) for method in _entry_points(module)}
+        infers = len(convolutions_in(module)) > 1
+        if (cls := (type(module), infers)) not in classes:
+            methods = {method: functools.partial(_fast_path, method, infers) for method in _entry_points(module)}
             classes[cls] = fast_path_class(module, methods, fallback_of(module))
             torch_internals.call_after_move(classes[cls], _free_if_stale)
         parts = name.split(".") if name else []

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import importlib
-import itertools
 import operator
 import threading
 import weakref
@@ -20,7 +19,7 @@ from ...graph.engine import Engine, WeightNorms
 from ...graph.generators import Attempts
 from ...graph.guards.reads import Reads
 from ...graph.ir import Example, Graph, GuardFailure, is_plain, leaves, map_leaves, versions_of
-from ...graph.module_state import CONVOLUTIONS, convolutions_in, original_class, weights_of
+from ...graph.module_state import CONVOLUTIONS, TRAINED_CONVOLUTIONS, convolutions_in, original_class, weights_of
 from ...graph.passes import optimise
 from ...graph.passes.cost_model import Cost
 from ...graph.summary import GraphListing
@@ -38,14 +37,14 @@ MAX_TRACES = 12  # per module, over all its methods, dtypes, flags and branches
 _MAX_RETRACES = 6  # the most consecutive calls that may retrace. Then we give up, as one trace costs many calls
 # Checking a large model's guards only to decline again is slow. So after 4 declines in a row, only 1 call in 16 checks.
 _CHECKED_FIRST, _CHECKED_EVERY = 4, 16
-_HOLD_FILTERS = (*CONVOLUTIONS, nn.ModuleList)  # a parametrized weight lies in a ModuleList
+_HOLD_FILTERS = (*TRAINED_CONVOLUTIONS, nn.ModuleList)  # a parametrized weight lies in a ModuleList
 _SIDE_EFFECTS = ("keeps_state", "writes_input")
 # These reasons are reported for every network. Other silent reasons hold for inner blocks too, so they are shown once.
 _ABOUT_ONE_NETWORK = ("slower", "nothing_to_fuse")
 _NOT_CALLED_YET = Reason("not_called_yet")
 
 
-class _Call:
+class Call:
     def __init__(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.method, self.args, self.kwargs, self.leaves = method, args, kwargs, leaves((args, kwargs))
         self.tensors = [leaf for leaf in self.leaves if isinstance(leaf, Tensor)]
@@ -85,35 +84,38 @@ class _Call:
         return self._describe(lambda value: type(value) if type(value) in (str, int, float) else value)
 
 
-class _Traces:
+class Traces:
     """Holds a network's engines, and the kinds of call that were declined, for as long as its guards hold."""
 
     def __init__(self, module: nn.Module) -> None:
         self.tensors, self.weight_norms = weights_of(module), WeightNorms(module.modules())
         self.queries: dict[Callable[[], object], None] = {}  # the getters of PyTorch settings that the model calls
         self.engines: dict[Hashable, list[Engine]] = {}  # by `key_of`; the most recently used comes first
-        self.declined: dict[Hashable, Reason] = {}  # by `_Call.kind`
+        self.declined: dict[Hashable, Reason] = {}  # by `Call.kind`
         self.count, self.lock = 0, threading.RLock()
         self._sizes = [each for each in self.tensors if each.dtype == torch.int64 and not (each.ndim or each.is_cpu)]
         self._size_versions = versions_of(self._sizes)
 
-    def key_of(self, call: _Call) -> Hashable:
+    def key_of(self, call: Call) -> Hashable:
         return call.signature, *map(operator.call, self.queries)
 
-    def engines_for(self, call: _Call) -> list[Engine]:
+    def engines_for(self, call: Call) -> list[Engine]:
         return self.engines.get(self.key_of(call), [])
+
+    def after_call(self) -> None:
+        self.weight_norms.detach()
 
     def forget_if_sizes_changed(self) -> None:
         """Drop the engines if a size in a 0-d tensor on a GPU has changed, as a graph holds a copy on the CPU."""
         if (versions := versions_of(self._sizes)) != self._size_versions:
             self.engines, self.count, self._size_versions = {}, 0, versions
 
-    def may_speculate(self, call: _Call) -> bool:
+    def may_speculate(self, call: Call) -> bool:
         """Return whether the call may start before its guards are checked, which gains time on a GPU."""
         engines = self.engines_for(call) if call.device.type == "cuda" and call.may_speculate else ()
         return bool(engines) and all(map(Engine.is_safe_to_speculate, engines))
 
-    def run_first_that_fits(self, call: _Call, engines: list[Engine]) -> tuple[Engine, Any] | None:
+    def run_first_that_fits(self, call: Call, engines: list[Engine]) -> tuple[Engine, Any] | None:
         """Return the first of these engines whose graph fits the call, with its result, and move it to the front."""
         for engine in engines:
             try:
@@ -138,7 +140,7 @@ def _first_filter(module: nn.Module | None) -> Tensor | None:
     state = vars(module) if module is not None else {}
     for store in (PARAMETERS, BUFFERS) if isinstance(module, _HOLD_FILTERS) else (PARAMETERS,):
         for weight in state.get(store, {}).values():
-            if weight is not None and weight.ndim == 3:
+            if weight is not None and weight.ndim in (3, 4):
                 return weight
     for child in state.get(CHILDREN, {}).values():
         if (found := _first_filter(child)) is not None:
@@ -155,8 +157,6 @@ def _check_mode(module: nn.Module, inputs: list[Tensor]) -> Tensor:
         raise decline("under_mode", mode, warns=False)
     if needs_custom_op(tensors):  # a dispatch mode is watching it, as in a profile or a stream's measurement
         raise bypass()
-    if torch.is_grad_enabled() and any(each.requires_grad for each in itertools.chain(tensors, module.parameters())):
-        raise decline("gradients", warns=False)
     if problem := runtime.why_no_kernel(weight.device, weight.dtype):
         raise decline("no_kernel", problem, warns=False)
     torch_internals.check_no_global_hooks()
@@ -180,12 +180,14 @@ class Network(ModuleState):
     """
 
     options: GraphOptions
+    KINDS: tuple[type, ...] = CONVOLUTIONS  # the layers that its graphs run on our kernels
 
     def __init__(
-        self, module: nn.Module, name: str, patch: Patch, options: GraphOptions, outer: list["Network"]
+        self, module: nn.Module, name: str, patch: Patch | None, options: GraphOptions, outer: list["Network"]
     ) -> None:
         super().__init__(module, name, patch)
         self.options, self._outer = options, list(map(weakref.ref, outer))
+        self.trainers: dict[bool, Any] = {}  # they serve the calls with gradients, by the module's `training` flag
         self._start_afresh()
         self._warned_of: Reason | None = None  # the latest reason that this network, and no outer one, has reported
         self._is_skipped = False  # whether this network is listed in `patch.skipped`
@@ -199,6 +201,10 @@ class Network(ModuleState):
         self._declined_signature, self._times_declined = object(), 0  # the signature last declined, and a repeat count
 
     @property
+    def outer(self) -> list["Network"]:
+        return list(filter(None, (reference() for reference in self._outer)))
+
+    @property
     def graphs(self) -> list[Graph]:
         """The fused graphs that its calls have needed so far."""
         return [engine.graph for engines in self.engine.engines.values() for engine in engines] if self.engine else []
@@ -207,7 +213,7 @@ class Network(ModuleState):
 
     def call(self, module: nn.Module, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Return the result of the module's method, or raise Declined to leave the call to its own code."""
-        call = _Call(method, args, kwargs)
+        call = Call(method, args, kwargs)
         if self._replacement_changes != Replacement.changes:
             self._start_afresh()
             call.may_speculate = False  # an old graph might call the user's new function, which would then run twice
@@ -229,12 +235,12 @@ class Network(ModuleState):
         warn_of(self._report_declined(module, method, reason), fallback_of(module))
         return result
 
-    def _check_cost(self, call: _Call) -> None:
+    def _check_cost(self, call: Call) -> None:
         kind = call.tensors[0].device.type if call.tensors else ""
         if (cost := self._costs.get((call.method, kind))) and cost.is_slower(call.tensors, kind, bool(self.name)):
             raise decline("slower", warns=False)
 
-    def _with_guards(self, module: nn.Module, call: _Call) -> Any:
+    def _with_guards(self, module: nn.Module, call: Call) -> Any:
         times = self._times_declined + 1 if call.signature == self._declined_signature else 0
         self._times_declined = times
         if times >= _CHECKED_FIRST and times % _CHECKED_EVERY:
@@ -244,7 +250,7 @@ class Network(ModuleState):
             if self._given_up:
                 raise Declined(self._given_up)
             return self.run(
-                module, None, lambda: _Traces(module), functools.partial(self._run, module, call),
+                module, None, lambda: self._new_traces(module), functools.partial(self._run, module, call),
                 speculate=lambda traces, _: traces.may_speculate(call), max_rebuilds=_MAX_RETRACES,
             )  # fmt: skip
         except Declined as declined:
@@ -252,10 +258,9 @@ class Network(ModuleState):
                 self._declined_signature = call.signature
             raise
 
-    def _run(self, module: nn.Module, call: _Call, traces: _Traces) -> Any:
+    def _run(self, module: nn.Module, call: Call, traces: Traces) -> Any:
         """Run the engine that fits the call, or else a new one."""
-        if torch.is_grad_enabled() and is_recorded(traces.tensors):
-            raise decline("gradients", warns=False)
+        self._check_gradients(traces.tensors)
         call.has_raised = False  # a speculative run may have set it
         traces.forget_if_sizes_changed()
 
@@ -273,11 +278,11 @@ class Network(ModuleState):
             return found
 
         engine, result = runtime.run_on_backend(None, call.device, call.dtype, on)
-        traces.weight_norms.detach()
+        traces.after_call()
         self._report(module, call.method, engine.summary, engine)
         return result
 
-    def _build(self, module: nn.Module, call: _Call, traces: _Traces, backend: str) -> Engine:
+    def _build(self, module: nn.Module, call: Call, traces: Traces, backend: str) -> Engine:
         """Trace the call, run the passes, and return the new engine."""
         if reason := traces.declined.get(call.kind):
             raise Declined(reason)
@@ -287,7 +292,23 @@ class Network(ModuleState):
             raise decline("too_many_traces")
         if backend == "triton":
             importlib.import_module("...kernels._common.triton_internals", __package__).start_hashing()
-        traced = self._trace(module, call, traces)
+        engine = self._engine_for(self._trace(module, call, traces), call, traces, backend)
+        traces.engines[traces.key_of(call)] = [engine, *traces.engines_for(call)]
+        return engine
+
+    # `training.py` has other answers to these four.
+
+    def _new_traces(self, module: nn.Module) -> Traces:
+        return Traces(module)
+
+    def _check_gradients(self, tensors: list[Tensor]) -> None:
+        if torch.is_grad_enabled() and is_recorded(tensors):
+            raise decline("gradients", warns=False)
+
+    def _record(self, module: nn.Module, call: Call, reads: Reads) -> Graph:
+        return trace(module, call.method, call.args, call.kwargs, call.device, reads, activation_of)
+
+    def _engine_for(self, traced: Graph, call: Call, traces: Traces, backend: str) -> Engine:
         graph = optimise(traced, call.device, backend, self.options.config)
         if not any(node.target is ops.convolve for node in graph.calls):
             raise Declined(traces.declined.setdefault(call.kind, Reason("nothing_to_fuse", warns=False)))
@@ -296,14 +317,13 @@ class Network(ModuleState):
         bucketed, update = backend == "triton" and not prefers_cudnn(call.device), traces.weight_norms.update
         engine = Engine(graph, call.device, frozen=self.options.frozen, bucketed=bucketed, on_new_weights=update)
         engine.listing = GraphListing(traced.fx, graph.fx, self.name)
-        traces.engines[traces.key_of(call)] = [engine, *traces.engines_for(call)]
         return engine
 
-    def _trace(self, module: nn.Module, call: _Call, traces: _Traces) -> Graph:
+    def _trace(self, module: nn.Module, call: Call, traces: Traces) -> Graph:
         """Trace the call and return its graph. Its reads are guarded even if it declines, as they may be the cause."""
         reads = Reads()
         try:
-            graph = trace(module, call.method, call.args, call.kwargs, call.device, reads, activation_of)
+            graph = self._record(module, call, reads)
         except Declined as declined:
             reason = declined.reason
             call.has_raised = reason.code == "trace_failed"
@@ -329,7 +349,7 @@ class Network(ModuleState):
     def announce(self, module: nn.Module) -> None:
         """Report what is known of an outermost network before its first call."""
         try:
-            check_traceable(module)
+            check_traceable(module, training=any(map(torch_internals.norm_hooks, module.modules())) and module.training)
         except Declined as declined:
             self._report(module, "__call__", Reason("layer_by_layer", (declined.reason,)), skipped=True)
         else:
@@ -344,7 +364,7 @@ class Network(ModuleState):
         label, patch.graph = label_of(self.name, method), engine and engine.listing
         if not skipped and patch._notes.get(label) == note:
             return
-        for network in (self, *filter(None, (reference() for reference in self._outer))):
+        for network in (self, *self.outer):
             if patch._notes.get(network.name) is _NOT_CALLED_YET:
                 patch._notes.pop(network.name, None)
         patch._notes.pop(label, None)
@@ -376,12 +396,12 @@ class Network(ModuleState):
                 self._report(module, method, reason)
             return reason
         inner = self._inner(module)
-        if set(convolutions_in(module)) <= {layer for each in inner for layer in convolutions_in(each.module())}:
+        covered = {layer for each in inner for layer in convolutions_in(each.module(), TRAINED_CONVOLUTIONS)}
+        if covered.issuperset(convolutions_in(module, self.KINDS)):
             self._report(module, method, Reason("only_blocks", (reason,)))  # the inner blocks are traced instead
             return reason._replace(warns=False)
         # One cause, such as a hook, stops every network around it. Only the outermost reports it.
-        outer = filter(None, (reference() for reference in self._outer))
-        if any(each._has_same_cause(reason, self.name) for each in outer):
+        if any(each._has_same_cause(reason, self.name) for each in self.outer):
             if self._is_shown(method):
                 self._report(module, method, Reason("layer_by_layer", (reason,)))
             return reason._replace(warns=False)

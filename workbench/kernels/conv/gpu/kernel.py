@@ -14,7 +14,7 @@ layers share a handful of compiled kernels, and a new length needs none.
 import triton
 import triton.language as tl
 
-from ..._common.triton_utils import pdl_wait, round_to_tf32
+from ..._common.triton_utils import in_range, pdl_wait, round_to_tf32
 from .epilogue import apply_activation, finish, load_snake, load_vector
 
 DENSE, DEPTHWISE, POINTWISE = (tl.constexpr(mode) for mode in range(3))
@@ -44,12 +44,6 @@ def _divide(n: tl.tensor, d: tl.tensor) -> tl.tuple:
     """Return n // d and n % d, for n ≥ 0. An unsigned division takes half as many instructions."""
     n, d = tl.cast(n, tl.uint32), tl.cast(d, tl.uint32)
     return (n // d).to(tl.int32), (n % d).to(tl.int32)
-
-
-@triton.jit
-def _in_range(i: tl.tensor, stop: tl.tensor) -> tl.tensor:
-    """Return 0 ≤ i < stop, for stop ≥ 0, by one comparison. Integer instructions hold up layers with few channels."""
-    return i.to(tl.uint32) < tl.cast(stop, tl.uint32)
 
 
 @triton.jit
@@ -249,7 +243,7 @@ def conv_kernel(
                     t = (in_start + in_time)[:, None] + (tap * dilation)[None, :]
                     offsets = (in_time * in_channels)[:, None] + (j + tap * (dilation - 1) * in_channels)[None, :]
                     x = tl.load(
-                        start_ptr + offsets, mask=_in_range(t, tl.where(j < depth, in_end, 0)[None, :]), other=0.0
+                        start_ptr + offsets, mask=in_range(t, tl.where(j < depth, in_end, 0)[None, :]), other=0.0
                     )
                 sizes = columns, j, depth
                 v = _multiply(x, w_blocks if USE_TMA else w_ptr, first_column, sizes, v, PRECISION, USE_TMA, USE_PTX)
@@ -260,7 +254,7 @@ def conv_kernel(
             column = first_column + tl.arange(0, BLOCK_N)
             for k in tl.range(BLOCK_K, loop_unroll_factor=BLOCK_K if BLOCK_K < 8 else 8):  # the taps
                 s = in_time + k * dilation
-                inside = _in_range(in_start + s, in_end)[:, None] & (column < columns)[None, :]
+                inside = in_range(in_start + s, in_end)[:, None] & (column < columns)[None, :]
                 offsets = (s * in_channels)[:, None] + (column % in_channels)[None, :]
                 term = tl.load(start_ptr + offsets, mask=inside, other=0.0).to(tl.float32)
                 if MODE == DEPTHWISE:
@@ -308,7 +302,7 @@ def conv_kernel(
             else:
                 phase, channel = _divide(n, out_channels)
                 time = out_start + out_time[:, None] + (phase * interleave)[None, :]
-                live = _in_range(time, tl.where(phase < phases, out_length, 0)[None, :])
+                live = in_range(time, tl.where(phase < phases, out_length, 0)[None, :])
                 at = (out_time * out_channels)[:, None] + (n + phase * (interleave - 1) * out_channels)[None, :]
                 place = at, live, live & (phase < phases * tl.minimum(residuals, 1))[None, :]
                 base = (clip.to(tl.int64) * out_length + out_start) * out_channels

@@ -31,13 +31,13 @@ from ..gpu import (
     store_run,
     upsampled_sample,
 )
-from ..variant import Variant
+from ..variant import Geometry, Variant
 
 C0, C1, C2, C3, C4 = (tl.constexpr(term) for term in reference.COSINE)
 
 
 @triton.jit
-def _snake_backward(h: tl.tensor, u: tl.tensor, alpha: tl.tensor, gain: tl.tensor) -> tl.tuple:
+def snake_backward(h: tl.tensor, u: tl.tensor, alpha: tl.tensor, gain: tl.tensor) -> tl.tuple:
     """Return dL/du, and this sample's terms of dα and dβ without their constant factors, from h = dL/d snake(u)."""
     r, sine = reduced_sine(u, alpha)
     q = r * r
@@ -46,25 +46,30 @@ def _snake_backward(h: tl.tensor, u: tl.tensor, alpha: tl.tensor, gain: tl.tenso
 
 
 @triton.jit
-def _store_partial_sums(
-    sums_ptr: tl.tensor, beta_ptr: tl.tensor, alpha_sum: tl.tensor, beta_sum: tl.tensor, alpha: tl.tensor,
-    gain: tl.tensor, LOG_SCALE: tl.constexpr,
-) -> None:  # fmt: skip
-    """Store this program's partial sums of dα and dβ. `beta_ptr` points at its channel."""
+def parameter_gradients(
+    beta_ptr: tl.tensor, alpha_sum: tl.tensor, beta_sum: tl.tensor, alpha: tl.tensor, gain: tl.tensor,
+    LOG_SCALE: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """Return dα and dβ from the sums of their terms. `beta_ptr` points at the channel."""
     d_alpha = 2.0 * gain * alpha_sum
     d_beta = -gain * beta_sum
     if LOG_SCALE:
         d_alpha *= alpha
         d_beta *= tl.exp(tl.load(beta_ptr).to(tl.float32))
-    tl.store(sums_ptr + tl.program_id(0), d_alpha)
-    tl.store(sums_ptr + tl.num_programs(0) + tl.program_id(0), d_beta * gain)
+    return d_alpha, d_beta * gain
 
 
 @triton.jit
-def _ends(
+def _store_partial_sums(sums_ptr: tl.tensor, sums: tl.tuple) -> None:
+    tl.store(sums_ptr + tl.program_id(0), sums[0])
+    tl.store(sums_ptr + tl.num_programs(0) + tl.program_id(0), sums[1])
+
+
+@triton.jit
+def row_ends(
     grad_ptr: tl.tensor, x_ptr: tl.tensor, up_ptr: tl.tensor, down_ptr: tl.tensor, t: tl.tensor, length: tl.tensor,
-    alpha: tl.tensor, gain: tl.tensor, RATIO: tl.constexpr, UP_TAPS: tl.constexpr, DOWN_TAPS: tl.constexpr,
-    UP_SHIFT: tl.constexpr, DOWN_SHIFT: tl.constexpr, REPLICATE: tl.constexpr,
+    stride: tl.tensor, alpha: tl.tensor, gain: tl.tensor, RATIO: tl.constexpr, UP_TAPS: tl.constexpr,
+    DOWN_TAPS: tl.constexpr, UP_SHIFT: tl.constexpr, DOWN_SHIFT: tl.constexpr, REPLICATE: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """Return dx[t] straight from the formula, edges included, and the terms for dα and dβ of t's upsampled samples."""
     tap = tl.arange(0, 32)
@@ -73,10 +78,10 @@ def _ends(
     before = 0.0  # the gradients of the replicate padding before and after the activated signal
     after = 0.0
     for i in tl.static_range((DOWN_SHIFT + RATIO - 1) // RATIO):
-        first = tl.load(grad_ptr + i, mask=i < length, other=0.0).to(tl.float32)
+        first = tl.where(i < length, tl.load(grad_ptr + tl.minimum(i, length - 1) * stride).to(tl.float32), 0.0)
         before += first * tl.sum(tl.where(tap < DOWN_SHIFT - RATIO * i, down, 0.0))
     for i in tl.static_range((DOWN_TAPS - 1 - DOWN_SHIFT) // RATIO):
-        last = tl.load(grad_ptr + (length - 1 - i), mask=i < length, other=0.0).to(tl.float32)
+        last = tl.where(i < length, tl.load(grad_ptr + tl.maximum(length - 1 - i, 0) * stride).to(tl.float32), 0.0)
         after += last * tl.sum(tl.where(tap >= DOWN_SHIFT + RATIO * (i + 1), down, 0.0))
 
     t = tl.minimum(t, length - 1)
@@ -86,10 +91,10 @@ def _ends(
     beta_sum = tl.zeros(t.shape, tl.float32)
     for k in range(UP_TAPS):
         n = k - UP_SHIFT  # the upsampled sample's index, relative to RATIO · t
-        u = RATIO * upsampled_sample(x_ptr + t, up_ptr, k, low, high, RATIO, UP_TAPS, REPLICATE)
-        h = upsampled_sample(grad_ptr + t, down_ptr, n + DOWN_SHIFT, low, high, RATIO, DOWN_TAPS, False)
+        u = RATIO * upsampled_sample(x_ptr + t * stride, stride, up_ptr, k, low, high, RATIO, UP_TAPS, REPLICATE)
+        h = upsampled_sample(grad_ptr + t * stride, stride, down_ptr, n + DOWN_SHIFT, low, high, RATIO, DOWN_TAPS, False)
         h += tl.where(n == RATIO * low, before, 0.0) + tl.where(n == RATIO * (high + 1) - 1, after, 0.0)
-        du, term_alpha, term_beta = _snake_backward(h, u, alpha, gain)
+        du, term_alpha, term_beta = snake_backward(h, u, alpha, gain)
         weight = RATIO * tl.load(up_ptr + k).to(tl.float32) + tl.zeros(t.shape, tl.float32)
         if REPLICATE:  # an edge sample of x is copied into the padding, so it also meets the other taps of this phase
             same_phase = tap % RATIO == k % RATIO
@@ -103,7 +108,7 @@ def _ends(
 
 
 @triton.jit
-def _polyphase(
+def polyphase_run(
     g: tl.tuple, x: tl.tuple, up: tl.tuple, down: tl.tuple, alpha: tl.tensor, gain: tl.tensor, RATIO: tl.constexpr,
     UP_SHIFT: tl.constexpr, DOWN_SHIFT: tl.constexpr, LEFT: tl.constexpr, ELEMS_PER_THREAD: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
@@ -115,7 +120,7 @@ def _polyphase(
     alpha_sum = tl.zeros(x[0].shape, tl.float32)
     beta_sum = tl.zeros(x[0].shape, tl.float32)
     for n in tl.static_range(COUNT):
-        slope, term_alpha, term_beta = _snake_backward(h[n], u[n], alpha, gain)
+        slope, term_alpha, term_beta = snake_backward(h[n], u[n], alpha, gain)
         du += (slope,)
         if n >= UP_SHIFT and n < UP_SHIFT + RATIO * ELEMS_PER_THREAD:
             alpha_sum += term_alpha
@@ -142,8 +147,8 @@ def polyphase_backward_kernel(
     if block == 0:
         slot = tl.arange(0, END_SLOTS)
         t = tl.where(slot < head, slot, slot + body_runs * ELEMS_PER_THREAD)
-        ends, terms_alpha, terms_beta = _ends(
-            grad_ptr + row_offset, x_ptr + row_offset, up_ptr, down_ptr, t, length, alpha, gain,
+        ends, terms_alpha, terms_beta = row_ends(
+            grad_ptr + row_offset, x_ptr + row_offset, up_ptr, down_ptr, t, length, 1, alpha, gain,
             RATIO, UP_TAPS, DOWN_TAPS, UP_SHIFT, DOWN_SHIFT, REPLICATE,
         )  # fmt: skip
         tl.store(dx_ptr + row_offset + t, ends, mask=t < length)
@@ -163,7 +168,7 @@ def polyphase_backward_kernel(
             offsets = tl.minimum(thread, num_runs - 1) * ELEMS_PER_THREAD
             g = load_run(grad_ptr + (start - LEFT), offsets, LEFT + ELEMS_PER_THREAD + RIGHT, NUM_THREADS)
             x = load_run(x_ptr + (start - LEFT), offsets, LEFT + ELEMS_PER_THREAD + RIGHT, NUM_THREADS)
-            dx, run_alpha, run_beta = _polyphase(
+            dx, run_alpha, run_beta = polyphase_run(
                 g, x, up, down, alpha, gain, RATIO, UP_SHIFT, DOWN_SHIFT, LEFT, ELEMS_PER_THREAD
             )
             store_run(dx_ptr + start, offsets, dx, thread < num_runs, ELEMS_PER_THREAD, NUM_THREADS)
@@ -172,7 +177,8 @@ def polyphase_backward_kernel(
             first += NUM_THREADS
         alpha_sum = tl.sum(thread_alpha)
         beta_sum = tl.sum(thread_beta)
-    _store_partial_sums(sums_ptr, beta_ptr + row % channels, alpha_sum, beta_sum, alpha, gain, LOG_SCALE)
+    beta_ptr += row % channels
+    _store_partial_sums(sums_ptr, parameter_gradients(beta_ptr, alpha_sum, beta_sum, alpha, gain, LOG_SCALE))
 
 
 @triton.jit
@@ -197,19 +203,26 @@ def plain_backward_kernel(
         offsets = first + tl.arange(0, NUM_THREADS * ELEMS_PER_THREAD)
         if (first >= low) & (first + NUM_THREADS * ELEMS_PER_THREAD <= high):
             g = tl.load(grad_ptr + start + offsets).to(tl.float32)
-            dx, term_alpha, term_beta = _snake_backward(g, tl.load(x_ptr + start + offsets).to(tl.float32), alpha, gain)
+            dx, term_alpha, term_beta = snake_backward(g, tl.load(x_ptr + start + offsets).to(tl.float32), alpha, gain)
             tl.store(dx_ptr + start + offsets, dx)
         else:
             inside = (offsets >= low) & (offsets < high)
             g = tl.load(grad_ptr + start + offsets, mask=inside, other=0.0).to(tl.float32)
             x = tl.load(x_ptr + start + offsets, mask=inside, other=0.0).to(tl.float32)
-            dx, term_alpha, term_beta = _snake_backward(g, x, alpha, gain)
+            dx, term_alpha, term_beta = snake_backward(g, x, alpha, gain)
             tl.store(dx_ptr + start + offsets, dx, mask=inside)
         alpha_sum += term_alpha
         beta_sum += term_beta
         step += 1
     beta_ptr += row % channels
-    _store_partial_sums(sums_ptr, beta_ptr, tl.sum(alpha_sum), tl.sum(beta_sum), alpha, gain, LOG_SCALE)
+    sums = parameter_gradients(beta_ptr, tl.sum(alpha_sum), tl.sum(beta_sum), alpha, gain, LOG_SCALE)
+    _store_partial_sums(sums_ptr, sums)
+
+
+def margins(geometry: Geometry) -> tuple[int, int]:
+    """Return a run's halo. It reads the gradient over the forward halo's mirror image, and x over a filter's span."""
+    (after, before), span = geometry.halo, cdiv(geometry.up_taps, geometry.ratio)
+    return max(before, span), max(after, span)
 
 
 def make_launch(
@@ -220,10 +233,8 @@ def make_launch(
     block, run = config["block"], config["run"]
     constants: tuple[int, ...] = (variant.log_scale, run)
     if geometry := variant.geometry(parameters):
-        # A run reads the gradient over the mirror image of the forward halo, and x over the upsampling filter's span.
-        (after, before), span = geometry.halo, cdiv(geometry.up_taps, geometry.ratio)
-        row_blocks, margins = split_rows(length, (max(before, span), max(after, span)), config)
-        kernel, constants = polyphase_backward_kernel, (*constants, *geometry, *margins)
+        row_blocks, sizes = split_rows(length, margins(geometry), config)
+        kernel, constants = polyphase_backward_kernel, (*constants, *geometry, *sizes)
     else:
         kernel, row_blocks = plain_backward_kernel, cdiv(length + (7 if length % 8 else 0), block)
     tensors = (grad, x, dx, x.new_empty((2, batch, channels, row_blocks), dtype=torch.float32), *parameters)

@@ -6,6 +6,7 @@ from torch import Tensor
 from ... import Kernel
 from ..._common.layout import empty_channels_last, round_to_tf32
 from .. import reference
+from ..backward import reference as backward_reference
 from ..variant import Variant
 
 
@@ -26,7 +27,15 @@ def _reference(
     return empty_channels_last(x.shape, x).copy_(round_to_tf32(y) if to_tf32 else y)
 
 
-KERNEL = Kernel(__name__, _reference)
+def _reference_gradients(
+    grad: Tensor, x: Tensor, other: Tensor | None, parameters: tuple[Tensor, ...], variant: Variant
+) -> tuple[Tensor, ...]:
+    dx, sums = backward_reference.gradients(x, grad, parameters, variant)
+    dx = empty_channels_last(x.shape, x).copy_(dx if other is None else dx + other)
+    return dx, dx.sum((0, 2), dtype=torch.float32)[None], *sums[:, None]
+
+
+KERNEL, _BACKWARD = Kernel(__name__, _reference), Kernel(__name__, _reference_gradients, "gradients")
 
 
 def alias_free_snake(
@@ -39,3 +48,10 @@ def alias_free_snake(
     which have the same meaning as in the convolution's `Epilogue`.
     """
     return KERNEL.run_in_graph(backend, x, parameters, variant, lengths, to_tf32)
+
+
+def gradients(
+    grad: Tensor, x: Tensor, other: Tensor | None, parameters: tuple[Tensor, ...], variant: Variant, backend: str
+) -> tuple[Tensor, ...]:
+    """Return x's gradient plus any `other`. Partial sums [rows, C] of that, of α's gradient and of β's follow it."""
+    return _BACKWARD.run_in_graph(backend, grad, x, other, parameters, variant)

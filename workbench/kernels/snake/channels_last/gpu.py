@@ -18,6 +18,7 @@ from ..._common.layout import empty_channels_last
 from ..._common.triton_utils import pdl_wait, round_to_tf32
 from ..gpu import activate, channel_parameters, decimate, interpolate, load_taps
 from ..variant import Variant
+from . import backward
 
 WARPS = 4
 
@@ -173,3 +174,10 @@ def run(x: Tensor, parameters: tuple[Tensor, ...], variant: Variant, lengths: Te
     y = empty_channels_last(x.shape, x)
     make_launch(x, y, parameters, variant, lengths, to_tf32).run()
     return y
+
+
+def gradients(
+    grad: Tensor, x: Tensor, other: Tensor | None, parameters: tuple[Tensor, ...], variant: Variant
+) -> tuple[Tensor, ...]:
+    (launch := backward.make_launch(grad, x, other, parameters, variant)).run()
+    return launch.tensors[3], *launch.tensors[4]

@@ -1,0 +1,105 @@
+"""The two passes against float64. With no GPU, test_triton_without_gpu.py also runs this in the interpreter."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.utils import parametrizations
+
+from tests.models.training.common import Small, check, is_trained
+from workbench.bench import adversarial, bigvgan
+
+pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
+NORMS = {
+    "none": lambda layer: layer,
+    "weight norm": parametrizations.weight_norm,
+    "the older weight norm": nn.utils.weight_norm,
+    "one norm for the weight": lambda layer: parametrizations.weight_norm(layer, dim=None),
+    "spectral norm": lambda layer: parametrizations.spectral_norm(layer, n_power_iterations=2),
+    "the older spectral norm": nn.utils.spectral_norm,
+}
+
+
+class Twice(nn.Module):
+    def __init__(self, inner, times=2):
+        super().__init__()
+        self.inner, self.times = inner, times
+
+    def forward(self, x):
+        return [self.inner(x * (1 + at)) for at in range(self.times)]
+
+
+@pytest.mark.parametrize("norm", NORMS)
+def test_each_norm_on_layers_that_are_called_twice(device, norm):
+    assert is_trained(check(Twice(Small(NORMS[norm])), device, (2, 2, 9)))
+
+
+def test_layers_that_are_called_three_times(device):
+    assert is_trained(check(Twice(Small(), 3), device, (1, 2, 5)))
+
+
+@pytest.mark.parametrize("norm", ["spectral norm", "the older spectral norm"])
+def test_spectral_norm_does_not_iterate_in_eval_mode(device, norm):
+    (model := Small(NORMS[norm]))(torch.randn(1, 2, 5))
+    assert "trains with" in repr(check(model.eval(), device, (1, 2, 5)))
+
+
+@pytest.mark.parametrize(
+    "build",
+    [lambda: adversarial.Period(3, 1), lambda: adversarial.Resolution(16, 4, 12, 4), lambda: adversarial.Scale(1, 16)],
+    ids=["period", "resolution", "scale"],
+)
+def test_each_kind_of_discriminator(device, build):
+    model = build()
+    del model.layers[2:-2 if isinstance(model, adversarial.Scale) else 2]
+    if isinstance(model, adversarial.Scale):
+        model.layers = nn.ModuleList([*model.layers[:2], nn.Conv1d(16, 1, 3)])
+    assert is_trained(check(model, device, (2, 1, 50)))
+
+
+class Around(nn.Module):
+    def __init__(self, middle):
+        super().__init__()
+        self.first, self.other, self.last = (nn.Conv1d(16, 16, 3, padding=1) for _ in range(3))
+        self.middle, self.gain, self.lstm = middle, nn.Parameter(torch.randn(16, 1)), nn.LSTM(16, 16, batch_first=True)
+
+    def forward(self, x):
+        return self.last(self.middle(self, self.first(x)))
+
+
+def without_gradients(m, x):
+    with torch.no_grad():
+        hidden = F.relu(m.other(x))
+    return F.relu(x) + hidden
+
+
+MIDDLES = {
+    "a mean of branches": lambda m, x: F.relu((m.other(F.relu(x)) + x + m.other(x)) / 3),
+    "a stack": lambda m, x: torch.stack([m.other(x), x, x.tanh()]).mean(0),
+    "a value added to itself": lambda m, x: x + x,
+    "a gate": lambda m, x: (lambda a, b: (a.tanh() * b.sigmoid()).repeat(1, 2, 1))(*x.chunk(2, 1)),
+    "a parameter": lambda m, x: x * m.gain + m.first.bias[:, None],
+    "a weight of the input": lambda m, x: F.conv1d(x, x[:1, :, :1].expand(16, 16, 1)),
+    "a computed weight": lambda m, x: F.conv1d(x, m.other.weight * m.gain, m.other.bias.exp(), padding="same"),
+    "detach": lambda m, x: m.other(x.detach()) + (x.round() - x).detach() + x,
+    "no_grad": without_gradients,
+    "padding and a crop": lambda m, x: m.other(F.pad(x, (2, 0), "reflect"))[..., : x.shape[2]],
+    "in place": lambda m, x: F.leaky_relu(m.other(x).add_(x), 0.2, inplace=True),
+    "a view": lambda m, x: x.view(x.shape[0], -1).view_as(m.other(x)),
+    "a transpose": lambda m, x: x.mT.contiguous().view(-1, 16).softmax(1).view(x.shape[0], -1, 16).mT,
+    "an LSTM": lambda m, x: m.lstm(x.mT)[0].mT + x,
+    "indices": lambda m, x: (lambda values, places: values * (places > 3))(*x.sort(2)),
+    "a norm": lambda m, x: F.elu(F.group_norm(x, 4)),
+}
+
+
+@pytest.mark.parametrize("name", MIDDLES)
+def test_whatever_lies_between_two_convolutions(device, name):
+    assert is_trained(check(Around(MIDDLES[name]), device, (2, 16, 7)))
+
+
+def test_snake_and_the_alias_free_snake(device):
+    block = bigvgan.Block(4, 3)
+    block.convs1, block.convs2 = block.convs1[:2], block.convs2[:2]
+    model = nn.Sequential(bigvgan.SnakeBeta(2), nn.Conv1d(2, 4, 3), bigvgan.SnakeBeta(4), nn.Conv1d(4, 4, 1), block)
+    assert is_trained(check(model, device, (2, 2, 47)))

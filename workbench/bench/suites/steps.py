@@ -1,0 +1,138 @@
+"""The cases of `workbench bench training` that time a whole adversarial step."""
+
+import contextlib
+import gc
+import importlib
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...graph.generators import PrivateDraws
+from ...graph.training.engine import RECURRING
+from ...models import accelerate
+from .. import adversarial, bigvgan
+from ..adversarial import Step
+from ..codecs import randomise
+from ..runner import Comparison, Options, first_calls, single_time
+
+_WARM_UP = RECURRING + 2  # steps, after which both passes of every model have been captured
+_CHECKED_SAMPLES = 8192  # of two clips. At full size, float64 would run out of memory
+
+
+def _generator(name: str) -> tuple[nn.Module, int, Callable[[Tensor], Tensor]]:
+    """Return a generator, its samples for each frame, and a function that makes its input for a batch of audio."""
+    if name.startswith("BigVGAN"):
+        return bigvgan.vocoder(name.split()[1]), 256, lambda audio: torch.randn(len(audio), bigvgan.MELS, audio.shape[2] // 256)
+    package: Any = importlib.import_module("transformers")
+    if name == "DAC":
+        model = package.DacModel(package.DacConfig())
+        return nn.Sequential(model.encoder, model.decoder), 512, lambda audio: audio
+    config = package.SpeechT5HifiGanConfig(upsample_rates=[8, 8, 2, 2], upsample_kernel_sizes=[16, 16, 4, 4])
+    return package.SpeechT5HifiGan(config), 256, lambda audio: torch.randn(len(audio), audio.shape[2] // 256, 80)
+
+
+class Setup:
+    """Holds a case's models with random weights, and makes each contender's Step from copies of them."""
+
+    def __init__(self, name: str, batch: int, frames: int, autocast: torch.dtype | None, device: torch.device) -> None:
+        with PrivateDraws():
+            generator, hop, make_input = _generator(name)
+            judges = adversarial.discriminators(("period", "resolution"), 16 if "tiny" in name else 1)
+            self.models = [each.to(device) for each in (adversarial.with_weight_norm(randomise(generator)), *judges)]
+            audio = torch.randn(batch, 1, frames * hop) / 4
+            self.batch, self.small_batch = (
+                [each.to(device) for each in (make_input(part), part)] for part in (audio, audio[:2, :, :_CHECKED_SAMPLES].clone())
+            )
+        self.autocast, self.device = autocast, device
+
+    def eager(self, small: bool = False, **adam: Any) -> Step:
+        x, audio = self.small_batch if small else self.batch
+        return Step(self.models, x, audio, self.autocast, **{"fused": True} | adam)
+
+    def ours(self, small: bool = False, graphs: bool = True, **adam: Any) -> Step:
+        for model in (step := self.eager(small, **adam)).models:
+            accelerate(model, graphs=graphs)
+        return step
+
+    def compiled(self) -> Step:
+        (step := self.eager()).models[:] = map(torch.compile, step.models)
+        return step
+
+    def graphed(self, channels_last: bool) -> Callable[[], None]:
+        """Return the replay of one CUDA graph of the whole step. PyTorch has no channels-last layout for 1-D layers."""
+        step, graph, stream = self.eager(capturable=True), torch.cuda.CUDAGraph(), torch.cuda.Stream(self.device)
+        for model in step.models[1:] if channels_last else ():
+            model.to(memory_format=torch.channels_last)
+        stream.wait_stream(torch.cuda.current_stream(self.device))
+        with torch.cuda.stream(stream):
+            for _ in range(2):
+                step()
+        with torch.cuda.graph(graph, stream=stream):
+            step()
+        return lambda kept=step: graph.replay()  # type: ignore[misc]
+
+    def check(self, comparison: Comparison) -> None:
+        """Compare the gradients of both updates with float64. Ours are taken once they come from CUDA graphs."""
+        wide = Step([model.double() for model in self.eager().models], *[x.double() for x in self.small_batch], None)  # type: ignore[call-arg]
+        ours, calls = self.ours(small=True), _WARM_UP if self.device.type == "cuda" else 1
+        with torch.enable_grad():
+            found = {"eager": self.eager(small=True).gradients(), "workbench": [ours.gradients() for _ in range(calls)][-1]}
+            comparison.check(found, wide.gradients(), slack=1e-5)
+
+
+def _reserved_bytes(device: torch.device) -> int:
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats(device)
+    return torch.cuda.memory_reserved(device)
+
+
+def compare_steps(options: Options, name: str, batch: int, frames: int, autocast: torch.dtype | None = None) -> Comparison:
+    """Time a step. Only one contender at a time fits in a GPU's memory, so they are not interleaved.
+
+    Memory is what PyTorch reserves, since its count of allocated memory leaves out most of a CUDA graph's.
+    """
+    setup, device = Setup(name, batch, frames, autocast, options.device), options.device
+    comparison = Comparison(f"{name}, a whole step" + f", {str(autocast)[6:]} autocast" * bool(autocast), setup.batch[1])
+    makers: dict[str, Callable[[], Any]] = {"eager": setup.eager}
+    if options.on_gpu and not options.quick and not name.startswith("BigVGAN"):
+        makers["torch.compile"] = setup.compiled
+        makers |= {"one CUDA graph": lambda: setup.graphed(False), "one CUDA graph, channels-last": lambda: setup.graphed(True)}
+    if name != "HiFi-GAN":
+        makers["workbench, graphs=False"] = lambda: setup.ours(graphs=False)
+    makers["workbench"] = setup.ours
+    with contextlib.ExitStack() as undo:
+        undo.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
+        torch.backends.cudnn.benchmark = True
+        setup.check(comparison)
+        if not options.on_gpu:
+            comparison.time({key: make() for key, make in makers.items()}, options.seconds)
+            return comparison
+        peaks = comparison.fields["peak_bytes"] = {}
+        for key, make in makers.items():
+            before = _reserved_bytes(device)
+            step = make() if key == "workbench" else comparison.build_peers({key: make}).get(key)
+            for _ in range(_WARM_UP if key == "workbench" else 1) if step else ():
+                step()
+            if step:
+                _reserved_bytes(device)
+                comparison.time_calls(key, step, 3 if options.quick else 9, warm_up=2)
+                peaks[key] = torch.cuda.max_memory_reserved(device) - before
+            del step
+    return comparison
+
+
+def time_first_step(name: str, batch: int, frames: int, device: str) -> float:
+    torch.backends.cudnn.benchmark = True
+    setup, began = Setup(name, batch, frames, None, torch.device(device)), time.perf_counter()
+    setup.ours()()
+    torch.get_device_module(setup.device).synchronize()
+    return time.perf_counter() - began
+
+
+def first_step(options: Options, name: str, batch: int, frames: int) -> Comparison:
+    times = first_calls(time_first_step, name, batch, frames, str(options.device))
+    return single_time(options, name, "accelerate and the first step, with empty caches", times)

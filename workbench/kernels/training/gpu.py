@@ -1,0 +1,112 @@
+"""Launches the Triton kernels of a trained convolution."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ... import runtime
+from .._common import cdiv
+from .._common.launch import Launch, card_of, placeholder
+from ..conv.tiling import load_width
+from . import kernel
+from .layer import Activation, Epilogue, Layer, Results, Weight, empty_image, in_2d
+from .tiling import Tiling, is_thin, product_tiling, weight_gradient_tiling
+
+_NO_ACTIVATION = Activation()
+_WARPS_AT_ONCE = 16  # on a multiprocessor. A weight gradient's sum is split into enough shares to reach that
+_MIN_STEPS = 4  # of a share's loop, or storing its result would take longer
+
+
+def reciprocal(divisor: int) -> int:
+    """Return a multiplier and a shift that divide any number below 2³¹ (Granlund and Montgomery), in one integer."""
+    shift = (divisor - 1).bit_length()
+    return cdiv(1 << (31 + shift), divisor) << 8 | shift
+
+
+def _precision(weight: Sequence[int], dtype: torch.dtype) -> int:
+    if runtime.interpreting():  # the interpreter's `dot` has no bfloat16
+        return kernel.WIDENED.value
+    return (kernel.NATIVE if dtype != torch.float32 else kernel.THREE_TF32 if is_thin(weight) else kernel.TF32).value
+
+
+def _operands(x: Tensor, shape: Sequence[int], epilogue: Epilogue, tiles: int) -> tuple[Results, Any, Any, Any]:
+    """Return the results, and the tensors, scalars and constants with which both kernels that have an epilogue start."""
+    bias, first, second, factor, activation, keep_input, saved, has_sums = epilogue
+    slope, alpha, beta, log_scale = activation or _NO_ACTIVATION
+    y, floats = empty_image(shape, x), placeholder(x.device, torch.float32)
+    kept = empty_image(shape, x) if keep_input else None
+    is_snake, is_backward = alpha is not None, saved is not None or has_sums
+    sums = floats.new_empty(1 + 2 * is_snake, tiles, shape[1]) if has_sums or (is_backward and is_snake) else floats
+    images = [y if each is None else each for each in (saved if is_backward else kept, first, second)]
+    tensors = x, y, *images, *[floats if each is None else each for each in (bias, alpha, beta)], sums
+    present = [int(each is not None) for each in (bias, first, second)]
+    is_leaky = activation is not None and not is_snake
+    scalars = *present, float(factor), int(is_leaky), float(slope), int(keep_input), int(has_sums)
+    return Results(y, kept, *sums), tensors, scalars, (is_snake, log_scale, is_backward)
+
+
+def pointwise(x: Tensor, epilogue: Epilogue) -> Results:
+    channels, width = x.shape[1], load_width(x.shape[1], x.dtype)
+    block_n = 128 if not channels % 128 else 32 if channels > 8 else 8 if channels > 1 else 1
+    tiles = cdiv(rows := x.numel() // channels, block_m := 4096 // block_n)
+    results, tensors, scalars, constants = _operands(x, x.shape, epilogue, tiles)
+    scalars, constants = (*scalars, rows, channels // width), (*constants, width, block_m, block_n)
+    grid = tiles * cdiv(channels, block_n)
+    Launch(kernel.epilogue_kernel, grid, tensors, scalars, constants, 8, (0, 1, 2, 3, 4)).run()
+    return results
+
+
+def product_launch(
+    x: Tensor, matrix: Tensor, layer: Layer, shape: Sequence[int], epilogue: Epilogue, tiling: Tiling
+) -> tuple[Launch, Results]:
+    """Return the launch that convolves x to this shape. `matrix` is the flipped weight if the layer is transposed."""
+    stride, padding, dilation, transposed, _, groups = layer.in_2d()
+    (total, channels, *taps), (height, width) = in_2d(matrix).shape, (1, *shape[2:])[-2:]
+    stride, phases = ((1, 1), stride) if transposed else (stride, (1, 1))
+    if transposed:
+        padding = tuple(d * (k - 1) - p for d, k, p in zip(dilation, taps, padding, strict=True))
+    outputs, apart = total // groups, phases[1] if tiling.fold == 1 else 1
+    rows = len(x) * cdiv(height, phases[0]) * cdiv(width, apart * tiling.fold)
+    tiles, vector = cdiv(rows, tiling.block_m) * phases[0] * apart, load_width(outputs, x.dtype)
+    results, tensors, scalars, constants = _operands(x, shape, epilogue, tiles * tiling.fold)
+    scalars += len(x), groups, outputs // vector, *in_2d(x).shape[2:], height, width
+    scalars += *taps, *stride, *phases, *padding, *dilation
+    constants += vector, *tiling[:4], channels, _precision(matrix.shape, x.dtype)
+    grid = tiles * groups * cdiv(tiling.fold * outputs, tiling.block_n)
+    options = tiling.warps, (0, 1, 2, 3, 4, 9), False, tiling.stages
+    return Launch(kernel.product_kernel, grid, (*tensors, matrix), scalars, constants, *options), results
+
+
+def convolve(x: Tensor, weight: Weight, layer: Layer, epilogue: Epilogue) -> Results:
+    matrix, shape = weight.flipped if layer.transposed else weight.direct, layer.output_shape(x.shape, weight.direct.shape)
+    assert matrix is not None
+    launch, results = product_launch(x, matrix, layer, shape, epilogue, product_tiling(matrix.shape, layer, shape, x.dtype))
+    launch.run()
+    return results
+
+
+def weight_gradient_launch(x: Tensor, grad: Tensor, shape: Sequence[int], layer: Layer, tiling: Tiling) -> Launch:
+    """Return the launch for the weight of an ordinary convolution. Its last tensor receives the shares of the sum."""
+    (stride, padding, dilation, _, _, groups), fold = layer.in_2d(), tiling.fold
+    outputs, taps, (height, width) = shape[0] // groups, (1, *shape[2:])[-2:], in_2d(grad).shape[2:]
+    rows, depth = len(x) * height * cdiv(width, fold), taps[0] * (taps[1] + (fold - 1) * stride[1]) * shape[1]
+    tiles = groups * cdiv(fold * outputs, tiling.block_n) * cdiv(depth, tiling.block_k)
+    programs = _WARPS_AT_ONCE // tiling.warps * card_of(x.device).multiprocessors
+    steps = max(cdiv(rows, tiling.block_m * max(programs // tiles, 1)), _MIN_STEPS)
+    shares, vector = cdiv(rows, tiling.block_m * steps), load_width(outputs, x.dtype)
+    partial = x.new_empty((shares * fold, shape[0], *shape[2:], shape[1]), dtype=torch.float32)
+    scalars = rows, steps, groups, outputs // vector, reciprocal(height), reciprocal(cdiv(width, fold))
+    sizes = *in_2d(x).shape[2:], height, width, *taps, *stride, *padding, *dilation
+    constants = vector, *tiling[:4], shape[1], _precision(shape, x.dtype)
+    options = tiling.warps, (0, 1, 2), False, tiling.stages
+    return Launch(kernel.weight_gradient_kernel, shares * tiles, (x, grad, partial), scalars + sizes, constants, *options)
+
+
+def weight_gradient(x: Tensor, grad: Tensor, weight: Weight, layer: Layer) -> Tensor:
+    shape = weight.direct.shape
+    launch = weight_gradient_launch(x, grad, shape, layer, weight_gradient_tiling(shape, layer, grad.shape, x.dtype))
+    launch.run()
+    return launch.tensors[-1].sum(0).movedim(-1, 1)

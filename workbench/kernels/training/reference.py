@@ -1,0 +1,60 @@
+"""A trained convolution's products and epilogue on PyTorch's operators, and so on cuDNN or oneDNN.
+
+It is the specification of the kernels, and it keeps the layout of its operands.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..snake import reference as snake
+from ..snake.backward.reference import gradients as snake_gradients
+from ..snake.variant import Variant
+from .layer import Epilogue, Layer, Results, Weight, in_2d
+
+
+def product(x: Tensor, weight: Tensor, layer: Layer, bias: Tensor | None = None) -> Tensor:
+    """Convolve in two dimensions, since PyTorch's 1-D convolution would make x contiguous."""
+    y = torch.convolution(in_2d(x), in_2d(weight), bias if bias is None else bias.to(x.dtype), *layer.in_2d())
+    return y if x.ndim == 4 else y[:, :, 0]
+
+
+def weight_gradient(x: Tensor, grad: Tensor, weight: Weight, layer: Layer) -> Tensor:
+    operands = in_2d(grad), in_2d(x), in_2d(weight.direct), None
+    found = torch.ops.aten.convolution_backward.default(*operands, *layer.in_2d(), (False, True, False))[1]
+    return found if x.ndim == 4 else found[:, :, 0]
+
+
+def _finish(y: Tensor, epilogue: Epilogue) -> Results:
+    """Apply the epilogue, without its bias, to a tensor that may be overwritten."""
+    _, first, second, factor, activation, keep_input, saved, has_sums = epilogue
+    kept, snake_sums = None, []
+    y = y if first is None else y.add_(first)
+    if activation and saved is not None:
+        slope, alpha, beta, log_scale = activation
+        if alpha is not None and beta is not None:
+            dx, both = snake_gradients(saved, y, (alpha, beta), Variant(log_scale))
+            y, snake_sums = y.copy_(dx), list(both[:, None])
+        elif slope:
+            torch.ops.aten.leaky_relu_backward.grad_input(y, saved, slope, True, grad_input=y)
+        else:
+            torch.ops.aten.threshold_backward.grad_input(y, saved, 0, grad_input=y)
+    y = y if second is None else y.add_(second)
+    y = y if factor == 1 else y.mul_(factor)
+    if activation and saved is None:
+        (slope, alpha, beta, log_scale), kept = activation, y if keep_input else None
+        if alpha is not None and beta is not None:
+            y = torch.empty_like(y).copy_(snake.snake(y, alpha, beta, log_scale))
+        else:
+            y = F.leaky_relu(y, slope, not keep_input) if slope else F.relu(y, not keep_input)
+    sums = y.sum((0, *range(2, y.ndim)), dtype=torch.float32)[None] if has_sums else None
+    return Results(y, kept, sums, *snake_sums)
+
+
+def convolve(x: Tensor, weight: Weight, layer: Layer, epilogue: Epilogue) -> Results:
+    return _finish(product(x, weight.direct, layer, epilogue.bias), epilogue)
+
+
+def pointwise(x: Tensor, epilogue: Epilogue) -> Results:
+    bias = epilogue.bias
+    return _finish(x.clone() if bias is None else x + bias.to(x.dtype).view(-1, *[1] * (x.ndim - 2)), epilogue)

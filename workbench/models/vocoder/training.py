@@ -1,0 +1,83 @@
+"""The fast path of a network whose calls record gradients."""
+
+import functools
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...graph.guards.reads import Reads
+from ...graph.ir import Graph
+from ...graph.module_state import TRAINED_CONVOLUTIONS
+from ...graph.training import ops
+from ...graph.training.captures import Arenas
+from ...graph.training.engine import TrainingEngine
+from ...graph.training.norms import HookedWeights
+from ...graph.training.tracing import trace_with_gradients
+from ...kernels._common import torch_internals
+from ...reasons import Declined, Reason, decline
+from ..state import activation_of
+from .network import Call, Network, Traces
+
+_REQUIRES_GRAD = operator.attrgetter("requires_grad")
+
+
+def _which_require_grad(tensors: list[Tensor]) -> tuple[bool, ...]:
+    return tuple(map(_REQUIRES_GRAD, tensors))
+
+
+class _TrainingTraces(Traces):
+    """Has an engine for each set of frozen weights. All of them share the network's arenas."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(module)
+        self.queries |= dict.fromkeys([torch.is_grad_enabled, functools.partial(_which_require_grad, self.tensors)])
+        self.hooked_weights, self.arenas = HookedWeights(module.modules()), dict[torch.device, Arenas]()
+
+    def after_call(self) -> None:
+        self.hooked_weights.install()
+
+
+class Trainer(Network):
+    """Serves a network's calls in one of the two modes that `train()` and `eval()` set, so that neither loses its graphs."""
+
+    KINDS = TRAINED_CONVOLUTIONS
+
+    def __init__(self, network: Network, outer: list["Trainer"]) -> None:
+        super().__init__(network.module(), network.name, network.patch(), network.options, [*outer])
+        self._is_skipped = network._is_skipped
+
+    def is_safe_to_run(self) -> bool:
+        return not self._entry or self._entry.guards.storage_unchanged()
+
+    def _new_traces(self, module: nn.Module) -> Traces:
+        return _TrainingTraces(module)
+
+    def _check_gradients(self, tensors: list[Tensor]) -> None:
+        torch_internals.check_no_global_hooks(backward=True)
+        try:
+            with torch.autograd.graph.disable_saved_tensors_hooks(""):
+                pass
+        except RuntimeError:
+            raise decline("under_mode", "checkpointing, or other hooks on saved tensors", warns=False) from None
+
+    def _record(self, module: nn.Module, call: Call, reads: Reads) -> Graph:
+        return trace_with_gradients(module, call.method, call.args, call.kwargs, call.device, reads, activation_of)
+
+    def _engine_for(self, traced: Graph, call: Call, traces: Any, backend: str) -> Any:
+        if call.device.type == "cuda" and call.device not in traces.arenas:
+            traces.arenas[call.device] = Arenas(call.device)
+        backend = "triton" if backend == "triton" else "torch"
+        engine = TrainingEngine(traced, call.device, backend, traces.arenas.get(call.device), self.name)
+        if not any(node.target is ops.convolve for node in engine.graph.calls):
+            raise Declined(traces.declined.setdefault(call.kind, Reason("nothing_to_fuse", warns=False)))
+        return engine
+
+
+def trainer_of(network: Network, is_training: bool) -> Trainer:
+    """Return the network's Trainer for a mode, which is made on first use."""
+    if is_training not in network.trainers:
+        outer = [trainer_of(each, is_training) for each in network.outer]
+        network.dependants.add(network.trainers.setdefault(is_training, Trainer(network, outer)))
+    return network.trainers[is_training]
