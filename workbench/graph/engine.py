@@ -26,7 +26,7 @@ from .passes import regions
 from .passes.constant_folding import fold_constants
 from .passes.outlining import outline
 from .program import Program, observer, value_of_constant
-from .summary import GraphListing, summarise
+from .summary import GraphListing, summarise, with_failures
 
 # CUDA graphs are used only if the largest intermediate has at most this many elements (18 s of DAC). That bounds their
 # memory, and on longer inputs the host launches kernels fast enough without them.
@@ -147,9 +147,7 @@ class Engine:
     @property
     def summary(self) -> str:
         """One line on what runs on our kernels, and what is left to PyTorch."""
-        if not self.failed_kernels:
-            return self._planned
-        return f"{self._planned}; but PyTorch stands in for a kernel, as {', and '.join(self.failed_kernels)}"
+        return with_failures(self._planned, self.failed_kernels)
 
     def is_safe_to_speculate(self) -> bool:
         """Return whether it may run before the guards are checked: the tensors that its CUDA graphs read are where they

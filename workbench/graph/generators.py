@@ -35,7 +35,7 @@ def _restore(states: States) -> None:
 @contextlib.contextmanager
 def rewound(states: States) -> Iterator[None]:
     """Repeat earlier draws in a block, as PyTorch's checkpointing does. Fused dropout takes no generator of ours."""
-    now = generator_states(list(states)[-1])
+    now = generator_states(list(states)[-1]) if states else {}
     _restore(states)
     try:
         yield

@@ -23,6 +23,9 @@ class Observer(Protocol):
     def node(self, layer: str, moved: list[object]) -> AbstractContextManager[object]:
         """Enclose one node. `layer` is a path in the traced module. `moved` receives the node's inputs and result."""
 
+    def for_backward(self) -> Callable[[], AbstractContextManager[object]]:
+        """Return what encloses the backward pass of the fast path that is running. That may be in another thread."""
+
 
 observer: ContextVar[Observer | None] = ContextVar("observer", default=None)
 

@@ -1,6 +1,7 @@
 """Tells users what a graph runs: in one line for the printed patch, by layer for `profile`, and node by node."""
 
 from collections import Counter
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from . import ops
@@ -60,6 +61,10 @@ def summarise(graph: Graph) -> str:
     names = list(dict.fromkeys(map(name_of, others)))
     more = f" and {len(names) - _MAX_NAMED} more" * (len(names) > _MAX_NAMED)
     return f"fused {counts}" + f"; left to PyTorch: {', '.join(names[:_MAX_NAMED])}{more}" * bool(names)
+
+
+def with_failures(summary: str, failed_kernels: Collection[str]) -> str:
+    return summary + f"; but PyTorch stands in for a kernel, as {', and '.join(failed_kernels)}" * bool(failed_kernels)
 
 
 class Operation(NamedTuple):

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils import parametrizations
 
+from tests.models.training import test_loops as loops
 from tests.models.training.common import Small, check, is_trained
 from workbench.bench import adversarial, bigvgan
 
@@ -103,3 +104,8 @@ def test_snake_and_the_alias_free_snake(device):
     block.convs1, block.convs2 = block.convs1[:2], block.convs2[:2]
     model = nn.Sequential(bigvgan.SnakeBeta(2), nn.Conv1d(2, 4, 3), bigvgan.SnakeBeta(4), nn.Conv1d(4, 4, 1), block)
     assert is_trained(check(model, device, (2, 2, 47)))
+
+
+@pytest.mark.parametrize("loop", [loops.real_and_generated, loops.retained, loops.validation])
+def test_replays_in_arenas(device, simulated_graphs, loop):
+    assert not loops.train_both(Small(), device, loop).skipped

@@ -90,7 +90,8 @@ def validation(model):
     loss = loss_of(model(batch(model)))
     for mode in (False, True):
         with torch.no_grad():
-            loss = loss * model.train(mode)(batch(model))[1].mean().cos()
+            score = model.train(mode)(batch(model))[1].mean().cos()
+        loss = loss * score
     loss.backward()
 
 

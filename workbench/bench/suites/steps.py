@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ...graph.generators import PrivateDraws
-from ...graph.training.engine import RECURRING
+from ...graph.training.replays import RECURRING
 from ...models import accelerate
 from .. import adversarial, bigvgan
 from ..adversarial import Step

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ...kernels import training, weight_norm
 from ...kernels.training.layer import Epilogue
+from ...kernels.weight_norm.jobs import Gradient, Sum
 from ..ir import Graph, Node, Rewriter, Subgraph, example, is_node, meta
 from ..program import value_of_constant
 from . import ops
@@ -34,6 +35,7 @@ class Backward(NamedTuple):
     graph: Graph  # it takes the outputs' gradients and then the `saved` values, and returns a gradient for each source
     saved: list[Node]  # nodes of the forward graph
     tapes: dict[Node, Node]  # maps each node that rewinds a tape to the forward node that recorded it
+    reads: set[str]  # the attributes of the constants whose values it reads
 
 
 class _Builder(Rewriter):
@@ -156,7 +158,7 @@ class _Builder(Rewriter):
             self.give(weight, self._launch("weight gradient", training.weight_gradient, x, grad, *node.args[1:3]))
 
     def _prepared_weights(self, node: Node) -> None:
-        layers = [(*node.args[0][at][:2], self.terms.pop(part)) for at, part in self._parts(node).items() if part in self.terms]
+        layers = [Gradient(*node.args[0][at][:2], self.terms.pop(part)) for at, part in self._parts(node).items() if part in self.terms]
         if layers:
             call = self._launch("weight norm's gradient", weight_norm.gradients, layers)
             for at, source in enumerate(each for v, g, _ in layers for each in (v, g)):
@@ -182,7 +184,7 @@ class _Builder(Rewriter):
     def _add_up_partial_sums(self) -> None:
         """Finish the gradients of the biases and of Snake's parameters."""
         sums, self.partial_sums, self.layer = self.partial_sums, defaultdict(list), ""
-        call = self._launch("bias gradients", weight_norm.sum_rows, [(example(x).shape, sums[x]) for x in sums])
+        call = self._launch("bias gradients", weight_norm.sum_rows, [Sum(example(x).shape, sums[x]) for x in sums])
         for at, node in enumerate(sums):
             self.give(node, self._emit(operator.getitem, call, at))
 
@@ -200,12 +202,22 @@ class _Builder(Rewriter):
             return
         elif node.target is ops.alias_free_snake:
             self.give(source, _Deferred(node, self._image(grad, node)))
+        elif node.target is ops.snake:
+            call = self._emit(ops.snake_gradients, grad, source, *node.args[2:], operation="input gradient")
+            self._give_snake_sums(call, node.args[2][:2])
+            self.give(source, self._emit(operator.getitem, call, 0))
         elif is_reshape(node):
             self.give(source, self._emit(Tensor.reshape, grad, self._in_forward(Tensor.size, source), operation="reshape"))
         elif is_image(source) or example(node) is not None and example(node).dtype == example(source).dtype:
             self.give(source, grad)
         else:
             self.give(source, self._emit(Tensor.to, grad, example(source).dtype, operation="to"))
+
+
+def _constants_read(nodes: list[Node]) -> set[str]:
+    """Without a norm, a weight's gradient needs only its shape, so the weight may change before the backward pass."""
+    plain = [job.v for node in nodes if node.target is weight_norm.gradients for job in node.args[0] if job.g is None]
+    return {meta(each).attribute for node in nodes for each in node.all_input_nodes if each not in plain or node.target is not weight_norm.gradients}
 
 
 def differentiate(forward: Graph, given: Sequence[int], sources: Sequence[Node], backend: str) -> Backward:
@@ -216,4 +228,5 @@ def differentiate(forward: Graph, given: Sequence[int], sources: Sequence[Node],
     for node in reversed(forward.calls):
         if node in builder.differentiable:
             builder.visit(node)
-    return Backward(builder.finish(list(map(builder.total, sources))), builder.saved, builder.tapes)
+    graph = builder.finish(list(map(builder.total, sources)))
+    return Backward(graph, builder.saved, builder.tapes, _constants_read([*graph.calls, *builder.tapes.values()]))

@@ -28,7 +28,7 @@ class Card:
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.graphs = device, GraphCache(device, 0)
-        self.backward_pool = self.graphs.pool and self.graphs.pool.sibling()
+        self.backward_pool: Any = self.graphs.pool and self.graphs.pool.sibling()
 
     def keep_workspaces_apart(self) -> None:
         """Have cuBLAS allocate this thread's workspaces now. In an arena, one would overlap what another graph saves."""
@@ -50,7 +50,11 @@ _cards: weakref.WeakValueDictionary[torch.device, Card] = weakref.WeakValueDicti
 class Arena:
     def __init__(self, pool: GraphPool) -> None:
         self.pool = pool
-        self.holder: Callable[[], object] = lambda: None  # a weak reference to what a call has saved in it
+        self.holder: Callable[[], object] = lambda: None
+
+    def give_to(self, holder: object) -> None:
+        """Mark it as taken, for as long as `holder` lives."""
+        self.holder = weakref.ref(holder)
 
 
 class Arenas:
@@ -59,14 +63,11 @@ class Arenas:
     def __init__(self, device: torch.device) -> None:
         self.card, self._arenas = _cards.get(device) or _cards.setdefault(device, Card(device)), list[Arena]()
 
-    def take(self, holder: object) -> Arena | None:
-        """Return a free arena, which is taken for as long as `holder` lives. Call it inside `exclusive`."""
-        arena = next((each for each in self._arenas if each.holder() is None), None)
-        if arena is None and len(self._arenas) < MAX_ARENAS and self.card.graphs.pool:
-            self._arenas.append(arena := Arena(self.card.graphs.pool.sibling()))
-        if arena:
-            arena.holder = weakref.ref(holder)
-        return arena
+    def free(self) -> Arena | None:
+        """Return the first arena that no call holds. Call it inside the card's `exclusive`."""
+        if all(each.holder() for each in self._arenas) and len(self._arenas) < MAX_ARENAS and self.card.graphs.pool:
+            self._arenas.append(Arena(self.card.graphs.pool.sibling()))
+        return next((each for each in self._arenas if not each.holder()), None)
 
 
 def _borrowed(value: Any) -> Any:

@@ -14,6 +14,7 @@ from torch import Tensor
 from ...kernels import weight_norm
 from ...kernels.training import is_swapped, tiling
 from ...kernels.training.layer import Activation, Epilogue
+from ...kernels.weight_norm.jobs import Preparation
 from ..ir import Example, Graph, Node, Rewriter, ancestors, example, meta, nodes_in
 from ..passes.layout import mark_any_layout
 from ..passes.patterns import Recognised, recognise
@@ -93,15 +94,11 @@ class _Fusion(Rewriter):
                 layers[self.translate(settings[0].weight), settings[0].dtype, settings[0].layer.groups].append(node)
         jobs = []
         for (weight, dtype, groups), nodes in layers.items():
-            if self.backend == "torch":
-                self.layer = meta(nodes[0]).layer
-                self.weights |= dict.fromkeys(nodes, self._emit(ops.as_weight, weight, dtype))
-                continue
             (shape, _, device, _), calls = example(weight), [self.patterns[node].settings[0] for node in nodes]
-            ours = [each for each in calls if tiling.owns_product(shape, each.layer, device, dtype)]
+            ours = [each for each in calls if self.backend == "triton" and tiling.owns_product(shape, each.layer, device, dtype)]
             flips = any(each.layer.transposed or each.x in self.differentiable for each in ours)
             rounds = bool(ours) and dtype == torch.float32 and device.type == "cuda" and not tiling.is_thin(shape)
-            jobs.append((*(_weight_norm_of(weight) or (weight, None)), weight_norm.Format(dtype, groups, rounds, flips)))
+            jobs.append(Preparation(*(_weight_norm_of(weight) or (weight, None)), dtype, groups, rounds, flips))
         if jobs:
             prepared = self._launch("weight preparation", weight_norm.prepare, jobs)
             for index, ((weight, dtype, _), nodes) in enumerate(layers.items()):

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import handle_torch_function, has_torch_function
 
 from ...kernels._common import torch_internals
-from ...kernels.weight_norm.reference import power_iteration
+from ...kernels.weight_norm import reference
 
 
 def spectral_norm(weight: Tensor, u: Tensor, v: Tensor, iterations: int, v_first: bool, epsilon: float) -> Tensor:
@@ -21,9 +21,7 @@ def spectral_norm(weight: Tensor, u: Tensor, v: Tensor, iterations: int, v_first
     """
     if has_torch_function((weight,)):
         return handle_torch_function(spectral_norm, (weight,), weight, u, v, iterations, v_first, epsilon)
-    with torch.autocast(weight.device.type, enabled=False):
-        u, v = power_iteration(weight.detach().flatten(1), u, v, iterations, v_first, epsilon)
-        return weight / (u @ (weight.flatten(1) @ v))
+    return reference.spectral_norms([(weight, u, v)], iterations, v_first, epsilon)[0].normalised
 
 
 class _Normaliser:

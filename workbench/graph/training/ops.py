@@ -13,6 +13,7 @@ from torch import Tensor
 from ...kernels import training, transpose, weight_norm
 from ...kernels._common import torch_internals
 from ...kernels._common.tables import Indirect
+from ...kernels.snake import backward as snake_backward
 from ...kernels.snake import channels_last
 from ...kernels.snake import op as snake_op
 from ...kernels.snake.variant import Variant
@@ -25,8 +26,13 @@ _MAX_ELEMENTS = 1 << 29  # in an image, for the kernels' 32-bit offsets
 
 
 def snake(x: Tensor, dtype: torch.dtype, parameters: list[Tensor], variant: Variant) -> Tensor:
-    """Compute a verified Snake module in PyTorch's layout, under autograd."""
+    """Compute a verified Snake module in PyTorch's layout. Autograd sees it, if gradients are on."""
     return snake_op.call(x, tuple(parameters), variant, dtype, None, {})
+
+
+def snake_gradients(grad: Tensor, x: Tensor, parameters: list[Tensor], variant: Variant) -> Results:
+    dx, sums = snake_backward.gradients(grad, x, snake_op.kernel_parameters(parameters, x.device, variant.ratio), variant, None, {})
+    return Results(dx, None, None, *sums[:, None])
 
 
 def _check_size(shape: Sequence[int], backend: str) -> None:
@@ -102,10 +108,6 @@ def alias_free_gradients(
     return Results(dx, None, *sums)
 
 
-def as_weight(weight: Tensor, dtype: torch.dtype) -> Weight:
-    return Weight(weight.to(dtype))
-
-
 def normalised(jobs: list[SpectralNorm], index: int) -> Tensor:
     return jobs[index].normalised
 
@@ -117,5 +119,5 @@ def spectral_gradients(jobs: list[SpectralNorm], indices: list[int], grads: list
 def store_singular_vectors(batches: list[list[SpectralNorm]], vectors: list[tuple[Tensor, Tensor, int, int]]) -> None:
     """Write to each layer's u and v, from the job at a batch and an index. It comes last, when no guard can fail."""
     jobs = [batches[batch][index] for _, _, batch, index in vectors]
-    sources = [each for job in jobs for each in (job.new_u, job.new_v)]
+    sources = [each for job in jobs for each in (job.u, job.v)]
     torch_internals.foreach_copy([each for u, v, _, _ in vectors for each in (u, v)], sources)

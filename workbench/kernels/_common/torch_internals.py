@@ -243,6 +243,16 @@ def addmm_activation(bias: Tensor, left: Tensor, right: Tensor, *, gelu: bool) -
     return fused(bias, left, right, use_gelu=gelu)
 
 
+def weight_norm(v: Tensor, g: Tensor) -> Tensor:
+    """Return g · v / ‖v‖, with a norm for each row. PyTorch's two weight norms call this operator, and so do traces."""
+    return torch._weight_norm(v, g, 0)
+
+
+def weight_norm_gradients(grad: Tensor, v: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
+    norms = torch.linalg.vector_norm(v, dim=tuple(range(1, v.ndim)), keepdim=True, dtype=torch.float32)
+    return torch.ops.aten._weight_norm_interface_backward(grad, v.contiguous(), g.to(v.dtype).contiguous(), norms, 0)
+
+
 def onednn_has_bfloat16() -> bool:
     """Return whether the CPU has bfloat16 instructions. Where oneDNN only emulates them, float32 is faster."""
     checks = [getattr(torch.cpu, name, bool) for name in ("_is_avx512_bf16_supported", "_is_amx_tile_supported")]

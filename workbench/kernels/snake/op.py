@@ -82,7 +82,7 @@ def _launch(backend: str, x: Tensor, y: Tensor, parameters: Sequence[Any], varia
     # The kernels follow any strides between rows, but a row itself must be dense.
     source = x.resolve_neg() if _has_dense_rows(x) else x.contiguous()
     target = y if _has_dense_rows(y) else y.new_empty(y.shape)
-    dense = _kernel_parameters(parameters, x.device, variant.ratio)
+    dense = kernel_parameters(parameters, x.device, variant.ratio)
     _bind(backend, source, target, dense, variant, config)(source, target, *dense)
     if target is not y:
         y.copy_(target)
@@ -95,7 +95,7 @@ def _as_kernel_input(parameter: Tensor) -> Tensor:
     return (parameter.float() if parameter.dtype == torch.float64 else parameter).contiguous()
 
 
-def _kernel_parameters(parameters: Sequence[Tensor | None], device: torch.device, ratio: int) -> tuple[Tensor, ...]:
+def kernel_parameters(parameters: Sequence[Tensor | None], device: torch.device, ratio: int) -> tuple[Tensor, ...]:
     return tuple([default_filter(device, ratio) if p is None else _as_kernel_input(p) for p in parameters])
 
 
@@ -139,7 +139,7 @@ def _gradients(
     alias_free: bool, log_scale: bool, backend: str | None, config: list[int], ratio: int = 2, causal: int = 0,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """Return the gradient of x, and those of α and β as one float32 tensor [2, C]."""
-    parameters = _kernel_parameters((alpha, beta, up, down) if alias_free else (alpha, beta), x.device, ratio)
+    parameters = kernel_parameters((alpha, beta, up, down) if alias_free else (alpha, beta), x.device, ratio)
     variant = Variant(log_scale, ratio, CAUSAL[causal])
     return backward.gradients(grad, x, parameters, variant, backend, _config_from_list(config))
 

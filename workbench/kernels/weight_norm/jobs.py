@@ -1,49 +1,41 @@
-"""Says what is to be done for one layer. Each job holds its results too, which the caller allocates.
-
-A weight has PyTorch's shape, and a row of it is all that has one index on the first axis.
-"""
+"""Says what is to be done for one layer. A weight has PyTorch's shape, and its rows lie along its first axis."""
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
-
-from ..training.layer import Weight
 
 
 class Preparation(NamedTuple):
-    """Writes g · v / ‖v‖, with a norm for each row, or without g just v, in the layouts of the products."""
+    """Asks for g · v / ‖v‖, with a norm for each row, or without g just for v, as the products take it."""
 
     v: Tensor
     g: Tensor | None
-    result: Weight
+    dtype: torch.dtype
     groups: int
     to_tf32: bool
+    is_flipped_too: bool
 
 
 class Gradient(NamedTuple):
-    """Writes the gradients of v and g. That of their weight is the sum of one or two `terms`."""
+    """Asks for the gradients of v and g. That of their weight is the sum of the `terms`."""
 
     v: Tensor
     g: Tensor | None
     terms: list[Tensor]
-    dv: Tensor
-    dg: Tensor | None
 
 
 class Sum(NamedTuple):
-    """Adds up the rows of one or two float32 matrices."""
+    """Asks for the sum of the rows of some float32 matrices, in this shape."""
 
+    shape: tuple[int, ...]
     terms: list[Tensor]
-    total: Tensor
 
 
 class SpectralNorm(NamedTuple):
-    """Improves the singular vectors u and v by power iteration, and divides the weight by σ = uᵀWv."""
+    """Holds a weight over σ = uᵀWv, after power iteration has improved the singular vectors u and v."""
 
-    weight: Tensor
+    normalised: Tensor
     u: Tensor
     v: Tensor
-    normalised: Tensor
-    new_u: Tensor
-    new_v: Tensor
     sigma: Tensor

@@ -1,43 +1,41 @@
 """The work on a model's weights in plain PyTorch, one layer after another: the specification of `gpu.py`."""
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._common import torch_internals
 from .._common.layout import round_to_tf32
+from ..training.layer import Weight, empty_image
 from .jobs import Gradient, Preparation, SpectralNorm, Sum
 
 
-def _row_sums(x: Tensor) -> Tensor:
-    return x.sum(tuple(range(1, x.ndim)), keepdim=True)
+def prepare(jobs: Sequence[Preparation], channels_last: bool) -> list[Weight]:
+    weights = []
+    for v, g, dtype, groups, to_tf32, is_flipped_too in jobs:
+        weight = (v if g is None else torch_internals.weight_norm(v, g)).to(dtype)
+        images = [weight := round_to_tf32(weight) if to_tf32 else weight]
+        if is_flipped_too:
+            images.append(weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1).flip(*range(2, v.ndim)))
+        weights.append(Weight(*[empty_image(x.shape, x).copy_(x) if channels_last else x for x in images]))
+    return weights
 
 
-def prepare(jobs: list[Preparation]) -> None:
-    for v, g, (direct, flipped), groups, to_tf32 in jobs:
-        weight = v if g is None else v * (g / torch.linalg.vector_norm(v, dim=tuple(range(1, v.ndim)), keepdim=True))
-        direct.copy_(round_to_tf32(weight.float()) if to_tf32 else weight)
-        if flipped is not None:
-            swapped = direct.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)
-            flipped.copy_(swapped.flip(tuple(range(2, v.ndim))))
+def gradients(jobs: Sequence[Gradient]) -> list[tuple[Tensor, Tensor | None]]:
+    results = []
+    for v, g, terms in jobs:
+        total = sum([term.to(v.dtype) for term in terms[1:]], terms[0].to(v.dtype))
+        results.append((total, None) if g is None else torch_internals.weight_norm_gradients(total.contiguous(), v, g))
+    return results
 
 
-def gradients(jobs: list[Gradient]) -> None:
-    for v, g, terms, dv, dg in jobs:
-        dv.copy_(terms[0])
-        for term in terms[1:]:
-            dv += term
-        if g is not None and dg is not None:
-            norm = torch.linalg.vector_norm(v, dim=tuple(range(1, v.ndim)), keepdim=True)
-            torch.div(_row_sums(dv * v), norm, out=dg)
-            dv.addcmul_(v, dg / norm, value=-1).mul_(g / norm)
+def sum_rows(jobs: Sequence[Sum]) -> list[Tensor]:
+    return [torch.cat(terms).sum(0).view(shape) for shape, terms in jobs]
 
 
-def sum_rows(jobs: list[Sum]) -> None:
-    for terms, total in jobs:
-        torch.sum(torch.cat(terms), 0, out=total.view(-1))
-
-
-def power_iteration(
+def _power_iteration(
     matrix: Tensor, u: Tensor, v: Tensor, iterations: int, v_first: bool, epsilon: float
 ) -> tuple[Tensor, Tensor]:
     for step in range(v_first, v_first + 2 * iterations):
@@ -48,15 +46,17 @@ def power_iteration(
     return u, v
 
 
-def spectral_norms(jobs: list[SpectralNorm], iterations: int, v_first: bool, epsilon: float) -> None:
-    for weight, u, v, normalised, new_u, new_v, sigma in jobs:
+def spectral_norms(layers: Sequence[Sequence[Tensor]], iterations: int, v_first: bool, epsilon: float) -> list[SpectralNorm]:
+    results = []
+    for weight, u, v in layers:
         with torch.autocast(weight.device.type, enabled=False):
-            u, v = power_iteration(matrix := weight.flatten(1), u, v, iterations, v_first, epsilon)
-            torch.div(weight, sigma.copy_(u @ (matrix @ v)), out=normalised)
-        new_u.copy_(u)
-        new_v.copy_(v)
+            u, v = _power_iteration(weight.detach().flatten(1), u.clone(), v.clone(), iterations, v_first, epsilon)
+            results.append(SpectralNorm(weight / (sigma := u @ (weight.flatten(1) @ v)), u, v, sigma))
+    return results
 
 
-def spectral_gradients(jobs: list[SpectralNorm], grads: list[Tensor], results: list[Tensor]) -> None:
-    for (weight, _, _, normalised, u, v, sigma), grad, result in zip(jobs, grads, results, strict=True):
-        torch.div(grad - (grad * normalised).sum() * u.outer(v).view_as(weight), sigma, out=result)
+def spectral_gradients(norms: Sequence[SpectralNorm], grads: Sequence[Tensor]) -> list[Tensor]:
+    return [
+        (grad - (grad * normalised).sum() * u.outer(v).view(grad.shape)) / sigma
+        for (normalised, u, v, sigma), grad in zip(norms, grads, strict=True)
+    ]

@@ -190,7 +190,7 @@ class Network(ModuleState):
         self.trainers: dict[bool, Any] = {}  # they serve the calls with gradients, by the module's `training` flag
         self._start_afresh()
         self._warned_of: Reason | None = None  # the latest reason that this network, and no outer one, has reported
-        self._is_skipped = False  # whether this network is listed in `patch.skipped`
+        self._skipped: set[str] = set()  # it holds this network's name while that is listed in `patch.skipped`
 
     def _start_afresh(self) -> None:
         """Reset what earlier calls have taught. That outlasts a failed guard, but not a `replace` or its undo."""
@@ -372,12 +372,12 @@ class Network(ModuleState):
             if inner.patch() is patch:
                 patch._notes.pop(inner.name, None)
         if skipped:
-            patch.skipped[self.name], self._is_skipped = str(note), True
+            patch.skipped[self.name] = str(note)
+            self._skipped.add(self.name)
         else:
             patch._notes[label] = note
-            if self._is_skipped:
-                patch.skipped.pop(self.name, None)
-                self._is_skipped = False
+            if self._skipped:
+                patch.skipped.pop(self._skipped.pop(), None)
 
     def _inner(self, module: nn.Module, paths: Container[str] | None = None) -> list["Network"]:
         """Return the networks inside this one, or only those at `paths`."""

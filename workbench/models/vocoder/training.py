@@ -27,6 +27,10 @@ def _which_require_grad(tensors: list[Tensor]) -> tuple[bool, ...]:
     return tuple(map(_REQUIRES_GRAD, tensors))
 
 
+def _has_cuda_graphs(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
 class _TrainingTraces(Traces):
     """Has an engine for each set of frozen weights. All of them share the network's arenas."""
 
@@ -34,6 +38,9 @@ class _TrainingTraces(Traces):
         super().__init__(module)
         self.queries |= dict.fromkeys([torch.is_grad_enabled, functools.partial(_which_require_grad, self.tensors)])
         self.hooked_weights, self.arenas = HookedWeights(module.modules()), dict[torch.device, Arenas]()
+
+    def may_speculate(self, call: Call) -> bool:
+        return False
 
     def after_call(self) -> None:
         self.hooked_weights.install()
@@ -46,7 +53,7 @@ class Trainer(Network):
 
     def __init__(self, network: Network, outer: list["Trainer"]) -> None:
         super().__init__(network.module(), network.name, network.patch(), network.options, [*outer])
-        self._is_skipped = network._is_skipped
+        self._skipped = network._skipped
 
     def is_safe_to_run(self) -> bool:
         return not self._entry or self._entry.guards.storage_unchanged()
@@ -66,7 +73,7 @@ class Trainer(Network):
         return trace_with_gradients(module, call.method, call.args, call.kwargs, call.device, reads, activation_of)
 
     def _engine_for(self, traced: Graph, call: Call, traces: Any, backend: str) -> Any:
-        if call.device.type == "cuda" and call.device not in traces.arenas:
+        if _has_cuda_graphs(call.device) and call.device not in traces.arenas:
             traces.arenas[call.device] = Arenas(call.device)
         backend = "triton" if backend == "triton" else "torch"
         engine = TrainingEngine(traced, call.device, backend, traces.arenas.get(call.device), self.name)

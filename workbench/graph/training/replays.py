@@ -1,0 +1,142 @@
+"""Decides which calls of a training graph run from CUDA graphs, and captures and replays both of their passes."""
+
+from collections import deque
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ... import runtime
+from ...kernels._common.tables import Indirect
+from ..cuda_graphs import GraphPool
+from ..engine import may_use_cublas
+from ..ir import Graph, meta
+from ..ops import NoiseBuffers, is_noise
+from ..passes.outlining import key_of
+from ..program import observer
+from . import ops
+from .captures import Arenas, Capture, copies
+from .programs import Given, Pass, Programs
+
+# A shape is captured once it has had this many of the latest calls. Random lengths then never take up an arena.
+RECURRING, _LATEST = 4, 8
+_MAX_CAPTURES = 16  # of one graph's forward pass
+
+
+class _Captured(NamedTuple):
+    """Holds the CUDA graphs of one shape in one arena. A backward pass whose capture has failed has None."""
+
+    forward: Capture
+    noise: NoiseBuffers
+    backward: dict[Given, Capture | None]
+
+
+class Saved:
+    """Holds what one call saves. Autograd frees it with its own saved tensors, and that frees the call's arena."""
+
+    values: list[Any]
+    shape: Hashable = None
+    captured: _Captured | None = None
+    watched: list[Tensor]  # the tensors that the backward graph reads, and that the user can write to
+    state: object  # their versions and addresses
+
+
+def fits_capture(graph: Graph) -> bool:
+    return not any(meta(node).needs_host or (meta(node).random and not is_noise(node)) for node in graph.calls)
+
+
+def _is_export(output: Any) -> bool:
+    return getattr(output, "target", None) is ops.export
+
+
+class Replays:
+    def __init__(self, fused: Graph, programs: Programs, arenas: Arenas) -> None:
+        self._programs, self._arenas, self._card = programs, arenas, arenas.card
+        self._uses_cublas = any(map(may_use_cublas, fused.calls))
+        self._latest = deque[Hashable](maxlen=_LATEST)
+        self._noise: dict[Hashable, NoiseBuffers] = {}  # for the latest shapes that have run without a CUDA graph
+        self._captured: dict[Hashable, _Captured | None] = {}  # by shape and arena
+
+    def _may_replay(self) -> bool:
+        """A profile must see each node, and the user's own capture cannot hold a replay."""
+        return not observer.get() and not (self._card.device.type == "cuda" and torch.cuda.is_current_stream_capturing())
+
+    def _capture(self, run: Pass, function: Callable[..., Any], inputs: Sequence[Any], slots: Tensor, pool: GraphPool) -> Any:
+        try:
+            if self._uses_cublas:
+                self._card.keep_workspaces_apart()
+            return Capture(function, inputs, slots, pool, len(run.graph.calls))
+        except RuntimeError as error:
+            runtime.warn_once(f"training without a CUDA graph, as the capture failed: {runtime.describe(error)}")
+            return None
+
+    def _new_slots(self, count: int) -> Tensor:
+        return torch.zeros(count, dtype=torch.int64, device=self._card.device)
+
+    def _capture_forward(self, inputs: Sequence[Tensor], noise: NoiseBuffers, pool: GraphPool) -> _Captured | None:
+        run, slots = self._programs.forward, self._new_slots(len({*filter(_is_export, self._programs.outputs)}))
+
+        def function(buffers: list[Any]) -> list[Any]:
+            with noise.in_use():
+                return run.parallel([*buffers, slots])
+
+        capture = self._capture(run, function, inputs, slots, pool)
+        return capture and _Captured(capture, noise, {})
+
+    def _replay_forward(self, inputs: Sequence[Tensor], saved: Saved) -> list[Any] | None:
+        if not (arena := self._arenas.free()):
+            return None
+        is_due = self._latest.count(saved.shape) >= RECURRING and saved.shape in self._noise
+        if (key := (saved.shape, arena)) not in self._captured and is_due and len(self._captured) < _MAX_CAPTURES:
+            self._captured[key] = self._capture_forward(inputs, self._noise[saved.shape].like(), arena.pool)
+        if not (captured := self._captured.get(key)):
+            return None
+        arena.give_to(saved)
+        saved.captured, results, count = captured, captured.forward.results, len(self._programs.outputs)
+        indirect = {each.slot.storage_offset(): each for each in results[:count] if isinstance(each, Indirect)}
+        new = [captured.forward.slots.new_empty(each.shape, dtype=each.dtype) for _, each in sorted(indirect.items())]
+        captured.noise.refill()
+        captured.forward.replay(list(inputs), new)
+        outputs = [new[x.slot.storage_offset()] if isinstance(x, Indirect) else x for x in copies(results[:count])]
+        saved.values = results[count:]
+        return outputs
+
+    def forward(self, inputs: Sequence[Tensor], saved: Saved, directly: Callable[[], list[Any]]) -> list[Any]:
+        """Return the outputs and fill in `saved`, from a CUDA graph or else by calling `directly`."""
+        if not self._may_replay() or any(each.device != self._card.device for each in inputs):
+            return directly()
+        saved.shape = key_of(inputs, self._card.device)
+        with self._card.graphs.exclusive():
+            self._latest.append(saved.shape)
+            if (outputs := self._replay_forward(inputs, saved)) is not None:
+                return outputs
+        with (noise := NoiseBuffers()).in_use():
+            outputs = directly()
+        self._noise = {shape: each for shape, each in self._noise.items() if shape in self._latest} | {saved.shape: noise}
+        return outputs
+
+    def _replay_backward(self, captures: dict[Given, Any], run: Pass, given: dict[int, Tensor], values: list[Any], is_warm: bool) -> Any:
+        grads = [(grad.contiguous(), _is_export(self._programs.outputs[at])) for at, grad in given.items()]
+        indirect, buffered = ([grad for grad, is_image in grads if is_image == wanted] for wanted in (True, False))
+        if (key := tuple(given)) not in captures and is_warm:
+            free = iter((slots := self._new_slots(len(indirect))).split(1))
+            inputs = [Indirect(tuple(x.shape), x.dtype, next(free)) if is_image else x for x, is_image in grads]
+            pool = self._card.backward_pool
+            captures[key] = self._capture(run, lambda buffers: run.parallel(buffers + values), inputs, slots, pool)
+        if capture := captures.get(key):
+            capture.replay(buffered, indirect)
+        return capture and copies(capture.results)
+
+    def backward(self, saved: Saved, run: Pass, given: dict[int, Tensor], values: list[Any]) -> list[Any]:
+        """Return what a backward pass does for these gradients and saved values."""
+        results = None
+        if saved.captured:
+            with self._card.graphs.exclusive():
+                if self._may_replay():
+                    results = self._replay_backward(saved.captured.backward, run, given, values, saved.shape in run.warm)
+                results = results or run.direct([*given.values(), *values])
+        results = results or run.direct([*given.values(), *values])
+        if saved.shape not in run.warm:
+            run.warm = {*run.warm.intersection(self._latest), saved.shape}
+        return results
