@@ -50,6 +50,7 @@ def simulated_graphs(device, monkeypatch):
     graphs = SimpleNamespace(pool=pool, exclusive=contextlib.nullcontext)
     monkeypatch.setattr(captures, "GraphCache", lambda *_: graphs)
     monkeypatch.setattr(captures, "_cards", {})
+    monkeypatch.setattr(captures.Card, "free_bytes", lambda card: 1 << 30)
     monkeypatch.setattr(replays, "RECURRING", 1)
     monkeypatch.setattr(training, "_has_cuda_graphs", lambda device: True)
     monkeypatch.setitem(common.ROUNDS, "cpu", 2)

@@ -17,6 +17,7 @@ from .. import adversarial, bigvgan
 from ..adversarial import Step
 from ..codecs import randomise
 from ..runner import Comparison, Options, first_calls, single_time
+from ..timing import wall_times
 
 _WARM_UP = RECURRING + 2  # steps, after which both passes of every model have been captured
 _CHECKED_SAMPLES = 8192  # of two clips. At full size, float64 would run out of memory
@@ -83,18 +84,16 @@ class Setup:
             comparison.check(found, wide.gradients(), slack=1e-5)
 
 
-def _reserved_bytes(device: torch.device) -> int:
+def _held_bytes(device: torch.device) -> int:
+    """Return the memory of the CUDA graphs' pools that PyTorch counts as free, though nothing else can use it."""
     gc.collect()
     torch.cuda.empty_cache()
-    torch.cuda.reset_peak_memory_stats(device)
-    return torch.cuda.memory_reserved(device)
+    segments = [each for each in torch.cuda.memory_snapshot() if each["device"] == (device.index or 0)]
+    return sum(each["total_size"] - each["allocated_size"] for each in segments if any(each["segment_pool_id"]))
 
 
 def compare_steps(options: Options, name: str, batch: int, frames: int, autocast: torch.dtype | None = None) -> Comparison:
-    """Time a step. Only one contender at a time fits in a GPU's memory, so they are not interleaved.
-
-    Memory is what PyTorch reserves, since its count of allocated memory leaves out most of a CUDA graph's.
-    """
+    """Time a step. A GPU holds one contender at a time, so there they are not interleaved."""
     setup, device = Setup(name, batch, frames, autocast, options.device), options.device
     comparison = Comparison(f"{name}, a whole step" + f", {str(autocast)[6:]} autocast" * bool(autocast), setup.batch[1])
     makers: dict[str, Callable[[], Any]] = {"eager": setup.eager}
@@ -104,23 +103,22 @@ def compare_steps(options: Options, name: str, batch: int, frames: int, autocast
     if name != "HiFi-GAN":
         makers["workbench, graphs=False"] = lambda: setup.ours(graphs=False)
     makers["workbench"] = setup.ours
+    setup.check(comparison)
+    if not options.on_gpu:
+        comparison.time({key: make() for key, make in makers.items()}, options.seconds)
+        return comparison
+    peaks = comparison.fields["peak_bytes"] = {}
     with contextlib.ExitStack() as undo:
         undo.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
         torch.backends.cudnn.benchmark = True
-        setup.check(comparison)
-        if not options.on_gpu:
-            comparison.time({key: make() for key, make in makers.items()}, options.seconds)
-            return comparison
-        peaks = comparison.fields["peak_bytes"] = {}
         for key, make in makers.items():
-            before = _reserved_bytes(device)
-            step = make() if key == "workbench" else comparison.build_peers({key: make}).get(key)
-            for _ in range(_WARM_UP if key == "workbench" else 1) if step else ():
-                step()
-            if step:
-                _reserved_bytes(device)
+            before = _held_bytes(device) + torch.cuda.memory_allocated(device)
+            if step := make() if key == "workbench" else comparison.build_peers({key: make}).get(key):
+                wall_times(step, device, _WARM_UP if key == "workbench" else 1)
+                held = _held_bytes(device)
+                torch.cuda.reset_peak_memory_stats(device)
                 comparison.time_calls(key, step, 3 if options.quick else 9, warm_up=2)
-                peaks[key] = torch.cuda.max_memory_reserved(device) - before
+                peaks[key] = torch.cuda.max_memory_allocated(device) + held - before
             del step
     return comparison
 

@@ -155,6 +155,8 @@ class _Builder(Rewriter):
             self.partial_sums[bias].append(self.sums_of[grad])
         self.give(x, _Deferred(node, grad) if node.target is ops.convolve else grad)
         if node.target is ops.convolve and (weight := node.args[1]) in self.differentiable:
+            if x.target is ops.alias_free_snake:  # its input is saved anyway, so computing it again halves the memory
+                x = self._launch("alias-free Snake", ops.alias_free_snake, *x.args[:-1])
             self.give(weight, self._launch("weight gradient", training.weight_gradient, x, grad, *node.args[1:3]))
 
     def _prepared_weights(self, node: Node) -> None:

@@ -30,6 +30,11 @@ class Card:
         self.device, self.graphs = device, GraphCache(device, 0)
         self.backward_pool: Any = self.graphs.pool and self.graphs.pool.sibling()
 
+    def free_bytes(self) -> int:
+        """Return the memory that is free, with what PyTorch only holds in its cache."""
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(self.device)[0]
+
     def keep_workspaces_apart(self) -> None:
         """Have cuBLAS allocate this thread's workspaces now. In an arena, one would overlap what another graph saves."""
         x = torch.zeros(16, 16, device=self.device)

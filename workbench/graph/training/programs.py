@@ -13,7 +13,7 @@ from .patterns import differentiable_nodes
 from .tapes import with_tapes
 
 Given = tuple[int, ...]  # the indices of the outputs that have gradients
-_MAX_UNREAD = 3  # a stream keeps tensors alive for this many readers in other streams, and then waits for them
+_MAX_UNREAD = 2  # a stream keeps tensors alive for this many readers in other streams, and then waits for them
 
 
 class Pass:

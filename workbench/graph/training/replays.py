@@ -11,7 +11,7 @@ from ... import runtime
 from ...kernels._common.tables import Indirect
 from ..cuda_graphs import GraphPool
 from ..engine import may_use_cublas
-from ..ir import Graph, meta
+from ..ir import Graph, meta, tensors_in
 from ..ops import NoiseBuffers, is_noise
 from ..passes.outlining import key_of
 from ..program import observer
@@ -22,6 +22,7 @@ from .programs import Given, Pass, Programs
 # A shape is captured once it has had this many of the latest calls. Random lengths then never take up an arena.
 RECURRING, _LATEST = 4, 8
 _MAX_CAPTURES = 16  # of one graph's forward pass
+_HEADROOM = 4  # times what a call saves: for its arena, the backward pool, and the rest of the step
 
 
 class _Captured(NamedTuple):
@@ -55,7 +56,8 @@ class Replays:
         self._programs, self._arenas, self._card = programs, arenas, arenas.card
         self._uses_cublas = any(map(may_use_cublas, fused.calls))
         self._latest = deque[Hashable](maxlen=_LATEST)
-        self._noise: dict[Hashable, NoiseBuffers] = {}  # for the latest shapes that have run without a CUDA graph
+        # For the latest shapes that have run without a CUDA graph: their noise, and the bytes that they saved.
+        self._warm_ups: dict[Hashable, tuple[NoiseBuffers, int]] = {}
         self._captured: dict[Hashable, _Captured | None] = {}  # by shape and arena
 
     def _may_replay(self) -> bool:
@@ -87,9 +89,13 @@ class Replays:
     def _replay_forward(self, inputs: Sequence[Tensor], saved: Saved) -> list[Any] | None:
         if not (arena := self._arenas.free()):
             return None
-        is_due = self._latest.count(saved.shape) >= RECURRING and saved.shape in self._noise
+        is_due = self._latest.count(saved.shape) >= RECURRING and saved.shape in self._warm_ups
         if (key := (saved.shape, arena)) not in self._captured and is_due and len(self._captured) < _MAX_CAPTURES:
-            self._captured[key] = self._capture_forward(inputs, self._noise[saved.shape].like(), arena.pool)
+            noise, nbytes = self._warm_ups[saved.shape]
+            has_room = self._card.free_bytes() > _HEADROOM * nbytes
+            self._captured[key] = self._capture_forward(inputs, noise.like(), arena.pool) if has_room else None
+            if not has_room:
+                runtime.warn_once("training without CUDA graphs, as the GPU has too little memory left for them")
         if not (captured := self._captured.get(key)):
             return None
         arena.give_to(saved)
@@ -113,7 +119,9 @@ class Replays:
                 return outputs
         with (noise := NoiseBuffers()).in_use():
             outputs = directly()
-        self._noise = {shape: each for shape, each in self._noise.items() if shape in self._latest} | {saved.shape: noise}
+        if saved.shape not in self._warm_ups:
+            self._warm_ups = {shape: each for shape, each in self._warm_ups.items() if shape in self._latest}
+            self._warm_ups[saved.shape] = noise, sum(each.nbytes for each in tensors_in(saved.values))
         return outputs
 
     def _replay_backward(self, captures: dict[Given, Any], run: Pass, given: dict[int, Tensor], values: list[Any], is_warm: bool) -> Any:

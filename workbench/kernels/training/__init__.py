@@ -65,7 +65,7 @@ def convolve(x: Tensor, weight: Weight, layer: Layer, epilogue: Epilogue, backen
 
 
 def weight_gradient(x: Tensor, grad: Tensor, weight: Weight, layer: Layer, backend: str) -> Tensor:
-    """Return the gradient of the layer's weight, in the layout of `weight.direct`, from that of its result."""
+    """Return shares [count, ...] that add up to the gradient of the layer's weight, each laid out as it is."""
     if backend == "torch":
         return reference.weight_gradient(x, grad, weight, layer)
     if is_swapped(shape := weight.direct.shape):
@@ -74,4 +74,4 @@ def weight_gradient(x: Tensor, grad: Tensor, weight: Weight, layer: Layer, backe
         x, grad, layer = grad, x, layer.adjoint(x.shape, shape)
     is_ours = tiling.owns_weight_gradient(shape, layer, x.device, x.dtype)
     found = _WEIGHT_GRADIENT.run_in_graph(backend if is_ours else "torch", x, grad, weight, layer)
-    return to_channels_last(found, found.dtype, False, backend)
+    return found if len(found) > 1 else to_channels_last(found[0], found.dtype, False, backend)[None]

@@ -16,7 +16,7 @@ from .layer import Activation, Epilogue, Layer, Results, Weight, empty_image, in
 from .tiling import Tiling, is_thin, product_tiling, weight_gradient_tiling
 
 _NO_ACTIVATION = Activation()
-_WARPS_AT_ONCE = 16  # on a multiprocessor. A weight gradient's sum is split into enough shares to reach that
+_WARPS_AT_ONCE = 12  # on a multiprocessor. A weight gradient's sum is split into enough shares to reach that
 _MIN_STEPS = 4  # of a share's loop, or storing its result would take longer
 
 
@@ -109,4 +109,4 @@ def weight_gradient(x: Tensor, grad: Tensor, weight: Weight, layer: Layer) -> Te
     shape = weight.direct.shape
     launch = weight_gradient_launch(x, grad, shape, layer, weight_gradient_tiling(shape, layer, grad.shape, x.dtype))
     launch.run()
-    return launch.tensors[-1].sum(0).movedim(-1, 1)
+    return launch.tensors[-1].movedim(-1, 2)

@@ -22,7 +22,7 @@ def product(x: Tensor, weight: Tensor, layer: Layer, bias: Tensor | None = None)
 def weight_gradient(x: Tensor, grad: Tensor, weight: Weight, layer: Layer) -> Tensor:
     operands = in_2d(grad), in_2d(x), in_2d(weight.direct), None
     found = torch.ops.aten.convolution_backward.default(*operands, *layer.in_2d(), (False, True, False))[1]
-    return found if x.ndim == 4 else found[:, :, 0]
+    return (found if x.ndim == 4 else found[:, :, 0])[None]
 
 
 def _finish(y: Tensor, epilogue: Epilogue) -> Results:

@@ -66,12 +66,13 @@ def _columns(count: int) -> int:
 def product_tiling(weight: Sequence[int], layer: Layer, shape: Sequence[int], dtype: torch.dtype) -> Tiling:
     """Return the tiling for a result of this shape. `weight` is the flipped one if the layer is transposed."""
     outputs, is_half = weight[0] // layer.groups, dtype.itemsize == 2
+    if (depth := math.prod(weight[1:])) <= 32:  # the loop has one step, and the epilogue takes the time
+        return Tiling(128, min(_columns(outputs), 32), 16 if depth <= 16 else 32, 1, 4, 1)
     columns = 128 if weight[-1] > 16 else 16 if outputs < 8 else 64
-    is_slower_folded = weight[1] == 1 or (layer.transposed and not is_half and columns == 64)
+    is_slower_folded = layer.transposed and not is_half and columns == 64
     fold = 1 if is_slower_folded else _fold(outputs, columns, weight, layer, shape[-1])
     block_n = _columns(fold * outputs)
-    block_m = 128 if is_half or weight[1] == 1 or fold * outputs >= 128 else 64
-    block_k = 64 if is_half and block_n >= 64 and math.prod(weight[1:]) > 32 else 32
+    block_m, block_k = 128 if is_half else 64, 64 if is_half and block_n >= 64 else 32
     return Tiling(block_m, block_n, block_k, fold, 8 if block_m * block_n > 8192 else 4, 3)
 
 

@@ -50,10 +50,11 @@ def prepare(jobs: Sequence[Preparation], channels_last: bool) -> list[Weight]:
 
 
 def gradients(jobs: Sequence[Gradient]) -> list[tuple[Tensor, Tensor | None]]:
-    rows = []
-    for v, g, terms in jobs:
-        if len(terms) > 2 or terms[0].dtype != terms[-1].dtype:
-            terms = [sum(terms[1:], terms[0].float())]
+    split = [at for at, job in enumerate(jobs) if len(job.terms) > 2 or any(len(term) > 1 or term.dtype != job.terms[0].dtype for term in job.terms)]
+    sums = [Sum((jobs[at].v.numel(),), [term.movedim(2, -1).flatten(1).float() for term in jobs[at].terms]) for at in split]
+    rows, totals = [], dict(zip(split, sum_rows(sums), strict=True))
+    for at, (v, g, terms) in enumerate(jobs):
+        terms = [totals[at]] if at in totals else terms
         rows.append((*_row(v, g), *[*terms, None][:2], v.new_empty(v.shape), None if g is None else v.new_empty(g.shape)))
     _launch(kernel.gradient_kernel, rows, (1, 5))
     return [row[-2:] for row in rows]
@@ -63,7 +64,7 @@ def sum_rows(jobs: Sequence[Sum]) -> list[Tensor]:
     rows = []
     for shape, (first, *rest) in jobs:
         second = torch.cat(rest) if len(rest) > 1 else rest[0] if rest else first[:0]
-        rows.append((cdiv(columns := first.shape[1], 8), first.new_empty(shape), columns, first, len(first), second, len(second)))
+        rows.append((cdiv(columns := first.shape[1], kernel.TILE.value), first.new_empty(shape), columns, first, len(first), second, len(second)))
     _launch(kernel.sum_kernel, rows)
     return [row[1] for row in rows]
 

@@ -18,7 +18,7 @@ class Preparation(NamedTuple):
 
 
 class Gradient(NamedTuple):
-    """Asks for the gradients of v and g. That of their weight is the sum of the `terms`."""
+    """Asks for the gradients of v and g. That of their weight is the sum of the `terms` over their first axes."""
 
     v: Tensor
     g: Tensor | None

@@ -112,11 +112,11 @@ def gradient_kernel(
 def sum_kernel(
     like: tl.tensor, table_ptr: tl.tensor, jobs: tl.int32, NUM_THREADS: tl.constexpr, USE_PTX: tl.constexpr
 ) -> None:
-    """Add up eight columns of two matrices."""
+    """Add up TILE columns of two matrices."""
     index, result, columns, first, first_rows, second, second_rows = _job(table_ptr, jobs, 6)
-    c, total = index * 8 + tl.arange(0, 8), tl.zeros([BLOCK, 8], tl.float32)
-    for start in range(0, tl.maximum(first_rows, second_rows).to(tl.int32), BLOCK):
-        r = start + tl.arange(0, BLOCK)[:, None]
+    c, total = index * TILE + tl.arange(0, TILE), tl.zeros([4 * TILE, TILE], tl.float32)
+    for start in range(0, tl.maximum(first_rows, second_rows).to(tl.int32), 4 * TILE):
+        r = start + tl.arange(0, 4 * TILE)[:, None]
         total += _load(first, like, r * columns + c[None, :], (r < first_rows) & (c < columns)[None, :])
         total += _load(second, like, r * columns + c[None, :], (r < second_rows) & (c < columns)[None, :])
     tl.store(result.to(like.dtype) + c, tl.sum(total, 0), mask=c < columns)

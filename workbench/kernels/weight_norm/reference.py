@@ -26,7 +26,8 @@ def prepare(jobs: Sequence[Preparation], channels_last: bool) -> list[Weight]:
 def gradients(jobs: Sequence[Gradient]) -> list[tuple[Tensor, Tensor | None]]:
     results = []
     for v, g, terms in jobs:
-        total = sum([term.to(v.dtype) for term in terms[1:]], terms[0].to(v.dtype))
+        first, *rest = [(term[0] if len(term) == 1 else term.sum(0)).to(v.dtype) for term in terms]
+        total = sum(rest, first)
         results.append((total, None) if g is None else torch_internals.weight_norm_gradients(total.contiguous(), v, g))
     return results
 
