@@ -375,13 +375,10 @@ def test_the_microkernel_for_avx2(where, python):
     assert python(script, NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES="+avx2,+fma").split() == ["16", "True"]
 
 
-def test_gradients_and_other_groups_go_to_pytorch(device):
+def test_other_groups_go_to_pytorch(device):
     x, weight = torch.randn(2, 4, 9, device=device), torch.randn(6, 2, 3, device=device)
     with pytest.warns(RuntimeWarning, match="neither dense nor depthwise"):
         assert_near(wb.conv1d(x, weight, groups=2), F.conv1d(x, weight, groups=2), 1e-6)
-    with pytest.warns(RuntimeWarning, match="autograd"):
-        wb.conv1d(x[:, :2], weight.requires_grad_()).sum().backward()
-    assert_near(weight.grad, x[:, :2].unfold(2, 7, 1).sum((0, 3)).expand(6, 2, 3), 1e-6)
 
 
 @pytest.mark.parametrize(

@@ -66,7 +66,6 @@ class Meta:
     any_layout: bool = False  # it is PyTorch's, but it and all that reads it can take a channels-last signal as it is
     stops_gradient: bool = False  # in training: its tensor needs no gradient, even if its operands do
     is_kernel: bool = False  # in training: it is one of our kernels, and its results are new tensors
-    is_backward: bool = False  # it is a node of a backward graph
 
 
 def meta(node: Node) -> Meta:

@@ -51,7 +51,7 @@ def assert_same_gradients(model, exact, tolerance=1e-4):
 
 
 def is_trained(patch):
-    return "trains with" in repr(patch) and not patch.skipped
+    return "in training: fused" in repr(patch) and not patch.skipped
 
 
 def check(model, device, *shapes, rounds=None, tolerance=1e-4):

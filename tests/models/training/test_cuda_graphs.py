@@ -85,7 +85,7 @@ def test_one_seed_gives_the_same_bits_in_deterministic_mode(python):
             optimiser.zero_grad()
             loss_of(model(torch.randn(2, 100, 8, device="cuda"))).backward()
             optimiser.step()
-        assert "trains with" in repr(patch)
+        assert "in training: fused" in repr(patch)
         print(hashlib.sha256(torch.cat([each.detach().flatten() for each in model.parameters()]).cpu().numpy()).hexdigest())
     """
     first, second = (python(script, CUBLAS_WORKSPACE_CONFIG=":4096:8") for _ in range(2))

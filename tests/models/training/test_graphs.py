@@ -42,7 +42,7 @@ def test_layers_that_are_called_three_times(device):
 @pytest.mark.parametrize("norm", ["spectral norm", "the older spectral norm"])
 def test_spectral_norm_does_not_iterate_in_eval_mode(device, norm):
     (model := Small(NORMS[norm]))(torch.randn(1, 2, 5))
-    assert "trains with" in repr(check(model.eval(), device, (1, 2, 5)))
+    assert "in training: fused" in repr(check(model.eval(), device, (1, 2, 5)))
 
 
 @pytest.mark.parametrize(

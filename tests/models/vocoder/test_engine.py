@@ -177,7 +177,7 @@ def test_a_vocoder_inside_another_model_is_found(device, runs):
     assert (patch.changed, patch.skipped, len(runs)) == (["audio.decoder.act", "audio.decoder"], {}, 1)
 
 
-def test_gradients_compilers_and_graphs_false_leave_it_out(device, runs):
+def test_compilers_graphs_false_and_training_leave_it_out(device, runs):
     model, x = small(device)
     model.config.audio.gain = [1.0]  # torch 2.7 cannot export a read from an array
     expected = model(x)
@@ -194,7 +194,7 @@ def test_gradients_compilers_and_graphs_false_leave_it_out(device, runs):
         assert model(x).requires_grad
         assert model.requires_grad_(False)(x.clone().requires_grad_()).requires_grad
         assert not runs
-        assert_near(model(x), expected, 1e-5)
+        assert_near(model.eval()(x), expected, 1e-5)
     assert len(runs) == 1
 
 

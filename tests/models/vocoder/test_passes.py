@@ -235,7 +235,7 @@ def test_parallel_branches_keep_few_signals_alive(device, max_graphed, most, rep
 def test_a_vocoders_three_blocks_get_three_streams(runs):
     wb.accelerate(model := wb.bench.vocoder("tiny"))
     model(torch.randn(1, 100, 4))
-    streams = branches._assign_streams(branches._producers(runs[-1]._folded))
+    branches.on_streams(runs[-1]._folded, streams := {})
     first = [
         {at for node, at in streams.items() if meta(node).layer.startswith(f"resblocks.{n}.convs1")} for n in range(3)
     ]

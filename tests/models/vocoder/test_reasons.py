@@ -46,12 +46,11 @@ def test_the_patch_follows_the_last_call(device, runs):
     model, x = small(device)
     patch = wb.accelerate(model)
     for _ in range(2):
-        model(x)
-        assert "fused 2 convolutions" in repr(patch)
+        model.eval()(x)
+        assert "(the model): fused 2 convolutions" in repr(patch)
         with torch.enable_grad():
             model(x)
-        assert "recorded gradients; call it under torch.no_grad()" in repr(patch)
-        assert "fused 2" not in repr(patch)
+        assert "(the model): in training: fused 2 convolutions" in repr(patch)
     with pytest.warns(RuntimeWarning, match="runs its own forward"):
         model.double()(x.double())
     assert ("float64" in repr(patch), "fused 2" in repr(patch), len(runs)) == (True, False, 2)
@@ -171,6 +170,9 @@ def test_the_patch_shows_the_graph_of_the_last_call(device):
     assert ("conv1d" in str(patch.graph.traced), "conv1d" in str(patch.graph.fused)) == (True, False)
     with torch.enable_grad():
         model(x)
+    assert "= convolution + ReLU" in str(patch.graph)
+    with pytest.warns(RuntimeWarning, match="runs its own forward"):
+        model.double()(x.double())
     assert patch.graph is None
 
 

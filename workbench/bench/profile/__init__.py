@@ -24,6 +24,7 @@ from ... import runtime
 from ...graph.generators import draws_taken_back
 from ...graph.module_state import clone_module, restored
 from ...graph.program import observer
+from ...graph.training.replays import RECURRING
 from ...kernels._common import torch_internals
 from ...kernels._common.torch_internals import map_tensors, profiler_range, tensors_in
 from ...runtime import NO_GPU, finds_no_gpu
@@ -34,7 +35,8 @@ from .coverage import Coverage, ancestors
 from .function import Function
 from .layers import Marker, WorkCounter, around_methods, around_modules
 from .result import Profile, Row
-from .trace import CALL, CallTimes, has_gpu_events, read_calls
+from .steps import needs_gradients, steps_taken_back
+from .trace import BACKWARD, CALL, CallTimes, has_gpu_events, read_calls
 
 Prepare = Callable[..., Callable[[], object]]  # returns one call, with its own copy of the arguments
 _SECONDS = 1.5  # the time budget for the calls with the profiler, and again for the calls without it
@@ -147,6 +149,7 @@ def _count_work(model: nn.Module, prepare: Prepare, seen: Container[str], patche
         torch_internals.without_compilation(),
         around_modules(names, counter.module),
         around_methods(names, counter.module),
+        counter.optimisers(),
         counting(counter.record),
     ):
         counter.count_written(call())
@@ -165,6 +168,7 @@ def owner_and_method(model: Any, inputs: Sequence[Any], keywords: Mapping[str, A
 def profile(model: Any, *inputs: Any, **keywords: Any) -> Profile:
     """Profile `model(*inputs, **keywords)` without gradients. `model` is a module, a method of one, or a function.
 
+    A function may be a whole training step. It then runs with gradients, and each layer has a row for its backward pass.
     The result prints as tables, and shows a picture too in a notebook. The model and its inputs are left as they
     were, and so are the random number generators, unless another thread draws from them meanwhile.
     """
@@ -203,15 +207,19 @@ def _profile(module: nn.Module, method: str, title: str, inputs: Sequence[Any], 
         torch.inference_mode(False),
         torch.no_grad(),
         restored(module.modules(), [*module.buffers(), *_saved_parameters(module)]),
+        steps_taken_back(module.parameters(), module._variables()) if isinstance(module, Function) else contextlib.nullcontext(),
         warnings.catch_warnings(),
+        torch.autograd.set_multithreading_enabled(False),  # so that the backward pass is in this thread's trace
         draws_taken_back(device, lambda: prepare()()),
     ):
+        torch.set_grad_enabled(isinstance(module, Function) and needs_gradients(prepare()))
         warnings.filterwarnings("ignore", "(?s).*(global hooks on modules|clears events at the end)")
         coverage = Coverage(module, device, method, lambda clone: prepare(clone)())
         parts, layers = dict(module.named_modules()), _layer_names(module, coverage.activations)
         modules = {part: name for part, name in layers.items() if part is parts[name]}
         marker = Marker(modules, {path: layers[part] for path, part in module.named_modules()})
-        second = time_calls(2)[1]  # the first call compiles
+        # The first call compiles. On a GPU, a step's next few are captured.
+        second = time_calls(2 + (RECURRING + 1) * (torch.is_grad_enabled() and coverage.accelerated and device.type == "cuda"))[-1]
         calls = min(max(round(_SECONDS / second), 1 if second > 10 else 3), 9)
         # A CPU's speed drifts, so plain and profiled calls alternate. On a GPU, profiling slows all later launches.
         walls, traced = [second], list[CallTimes]()
@@ -228,12 +236,13 @@ def _profile(module: nn.Module, method: str, title: str, inputs: Sequence[Any], 
     seconds = statistics.median(walls)
     shrink = min(max(seconds - busy.total(), 0) / (idle.total() or 1), 1)
     rows = []
-    for name in marker.seen:
+    for name in dict.fromkeys([*marker.seen, *idle]):
+        layer = name.removesuffix(BACKWARD)
         flops, nbytes, overhead = work.flops[name], marker.node_bytes.get(name, work.nbytes[name]), shrink * idle[name]
         floor = max(bandwidth_floor(nbytes, device)["median"], compute_floor(flops, device))
-        kind = _kind(parts[name])
-        times = (work.calls[name] or 1, busy[name] + overhead, overhead)
-        rows.append(Row(name, kind, *times, flops.total, nbytes, floor, *coverage.note(name, marker.declined)))
+        kind = _kind(parts[layer]) + name.removeprefix(layer) if layer in parts else name
+        times, note = (work.calls[layer] or 1, busy[name] + overhead, overhead), coverage.note(layer, marker.declined)
+        rows.append(Row(name, kind, *times, flops.total, nbytes, floor, *note))
     by_kernel = +_medians(times.kernels for times in traced)  # `+` drops what only a stall put in one call
     kernels = {name: (traced[-1].launches[name], time) for name, time in by_kernel.most_common()}
     return Profile(title, machine_name(device), seconds, rows, kernels, coverage.accelerated)

@@ -46,7 +46,8 @@ def _in_graphs(model: nn.Module) -> dict[str, bool]:
     """Map each layer in the model's traced graphs to whether it runs on our kernels."""
     found: dict[str, bool] = {}
     for name, module in model.named_modules():  # the outer graphs come first, and they are the ones that run
-        for graph in state.graphs if isinstance(state := installed_state(module), Network) else ():
+        networks = [state, *state.trainers.values()] if isinstance(state := installed_state(module), Network) else []
+        for graph in [graph for network in networks for graph in network.graphs]:
             layers = dict.fromkeys(("", *graph.modules), True)
             for layer, with_children in unfused_layers(graph).items():
                 parts = module.get_submodule(layer).named_modules(prefix=layer)

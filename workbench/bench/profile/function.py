@@ -23,6 +23,11 @@ def _variables(function: Callable[..., Any]) -> dict[str, Any]:
     return found | {name: cell.cell_contents for name, cell in cells if cell != CellType()}  # a cell may be empty
 
 
+def _holds_state(value: Any) -> bool:
+    """Return whether it is a list or a tuple of modules or schedulers, as of a model's discriminators."""
+    return type(value) in (list, tuple) and all(hasattr(item, "state_dict") for item in value)
+
+
 class Function(nn.Module):
     """Calls a function. Its submodules are the modules that the function names, and those among its arguments.
 
@@ -34,13 +39,18 @@ class Function(nn.Module):
         self._function = function
         self._names: dict[int, str] = {}  # by the id of each original module
         given = {f"argument {index}": value for index, value in enumerate(args)} | dict(kwargs)
-        for name, value in (_variables(function) | given).items():
+        named = _variables(function) | given
+        named |= {f"{name}[{at}]": item for name, value in named.items() if _holds_state(value) for at, item in enumerate(value)}
+        self._variables = lambda: named.values()
+        for name, value in named.items():
             if isinstance(value, nn.Module) and id(value) not in self._names:
                 self._names[id(value)] = name = name + "_" * hasattr(self, name)
                 self.add_module(name, value)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:  # not `forward`, or `accelerate` would trace the function
         def own(value: Any) -> Any:
+            if _holds_state(value) and any(own(item) is not item for item in value):
+                return type(value)(map(own, value))
             return self.get_submodule(self._names[id(value)]) if id(value) in self._names else value
 
         function: Any = self._function

@@ -1,5 +1,6 @@
 """Follows a call through a model's layers: to mark them in the profiler's trace, and to count their work."""
 
+import bisect
 import contextlib
 import functools
 import threading
@@ -12,13 +13,14 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from ...graph.module_state import has_forward
-from ...kernels._common.torch_internals import profiler_range, storages_in, tensors_in, written_arguments
+from ...kernels._common.torch_internals import next_autograd_number, profiler_range, running_autograd_number, storages_in, tensors_in, written_arguments
 from ...reasons import Declined, Reason
 from ..launches import unique_bytes
 from ..roofline import Flops
-from .trace import PREFIX
+from .trace import BACKWARD, OPTIMISER, PREFIX
 
 _GATHERS = ("aten::embedding", "aten::index", "aten::gather")  # they read only as much as they write
 
@@ -97,13 +99,14 @@ class Marker:
         self.node_bytes: Counter[str] = Counter()  # by layer, the bytes that a traced graph's nodes moved
         self.declined: dict[str, Reason] = {}  # why a fast path did not run
         self.wait: Callable[[], object] = lambda: None
+        self._suffix = ""
 
     @contextlib.contextmanager
     def layer(self, name: str) -> Iterator[None]:
-        self.seen.setdefault(name)
+        self.seen.setdefault(name + self._suffix)
         self.wait()
         self._open.append(name)
-        with profiler_range(PREFIX + name):
+        with profiler_range(PREFIX + name + self._suffix):
             try:
                 yield
             finally:
@@ -123,7 +126,19 @@ class Marker:
     def node(self, layer: str, moved: list[object]) -> Iterator[None]:
         with self.layer(name := self._layers.get(f"{self._open[-1]}.{layer}".strip("."), self._open[-1])):
             yield
-        self.node_bytes[name] += unique_bytes([t for t in tensors_in(moved) if storages_in(t)])
+        self.node_bytes[name + self._suffix] += unique_bytes([t for t in tensors_in(moved) if storages_in(t)])
+
+    def for_backward(self) -> Callable[[], contextlib.AbstractContextManager[object]]:
+        return functools.partial(self._backward_pass, self._open[-1])
+
+    @contextlib.contextmanager
+    def _backward_pass(self, name: str) -> Iterator[None]:
+        before, self._suffix = self._suffix, BACKWARD
+        try:
+            with self.layer(name):
+                yield
+        finally:
+            self._suffix = before
 
 
 @dataclass(eq=False)
@@ -144,14 +159,31 @@ class WorkCounter:
         self._layers = layers
         self._open = [(_Call(""), set[int]())]  # a stack of (call, the addresses that its module has read)
         self._writers: dict[int, tuple[_Call, int]] = {}  # storage address -> (last writer, uncounted bytes)
+        self._first_nodes, self._backward = [0], [(_Call(BACKWARD), set[int]())]  # for each stretch of the forward pass
+
+    def _begin_stretch(self) -> None:
+        """Note that the autograd nodes that are made from now on belong to the innermost open layer."""
+        self._first_nodes.append(next_autograd_number())
+        self._backward.append((_Call(self._open[-1][0].layer + BACKWARD), set()))
+
+    @contextlib.contextmanager
+    def optimisers(self) -> Iterator[None]:
+        """Count the updates in a block as a layer of their own."""
+        with (
+            register_optimizer_step_pre_hook(lambda *_: self._open.append((_Call(OPTIMISER), set()))),
+            register_optimizer_step_post_hook(lambda *_: self._open.__delitem__(-1)),
+        ):
+            yield
 
     @contextlib.contextmanager
     def module(self, name: str) -> Iterator[None]:
         """Enclose a module's call. One that is not a layer counts towards its parent, but its reads count afresh."""
         self.calls[name] += 1
         self._open.append((_Call(name) if name in self._layers else self._open[-1][0], set()))
+        self._begin_stretch()
         yield
         self._open.pop()
+        self._begin_stretch()
 
     def count_written(self, value: object, reader: object = None) -> None:
         for storage in storages_in(value):
@@ -161,7 +193,8 @@ class WorkCounter:
                 self._writers[storage.data_ptr()] = writer, 0
 
     def record(self, operator: Any, args: Any, kwargs: Any, result: Any, flops: Flops) -> None:
-        call, read = self._open[-1]
+        number = running_autograd_number()
+        call, read = self._open[-1] if number is None else self._backward[bisect.bisect(self._first_nodes, number) - 1]
         name = call.layer
         self.flops[name] = self.flops[name].plus(flops)
         inputs, outputs = ([t for t in tensors_in(each) if storages_in(t)] for each in ((args, kwargs), result))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ..display import Displayed
 from ..report import duration
 from .coverage import ancestors
-from .trace import OUTSIDE
+from .trace import BACKWARD, OUTSIDE
 
 SHOWN = 12  # layers, and kernels
 _SHORTEST_FLOOR = 1e-6  # seconds per call. No kernel is that quick, so a ratio to less would say nothing
@@ -109,7 +109,7 @@ class Profile(Displayed):
                 time = [duration(row.seconds), f"{row.seconds / total:.0%}"]
                 floor = [duration(row.floor) if row.floor else "", ratio(row)]
                 work = [_amount(row.flops), _amount(row.nbytes, "B")]
-                cells.append([row.name or "(the model)", str(row.calls), *time, *work, *floor, row.note])
+                cells.append(["(the model)" * (row.name in ("", BACKWARD)) + row.name, str(row.calls), *time, *work, *floor, row.note])
             return cells
 
         def title(word: str, count: int) -> str:

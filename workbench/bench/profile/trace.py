@@ -2,18 +2,21 @@
 
 import bisect
 import itertools
+import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
 PREFIX = "workbench layer "  # a layer's profiler range is named this plus the layer's name ("" for the model)
 CALL = "workbench call"
+BACKWARD, OPTIMISER = " (backward)", "(optimiser)"  # the end of a name for a layer's backward pass; the updates' name
 OUTSIDE = "(Python, NumPy or Numba)"  # it stands among the kernels, for the time that a layer works outside PyTorch
 # Getting from one operator to the next takes the host less than this, even under the profiler. The rest of a longer
 # gap is work. So is all of a gap that follows `tensor.numpy()` or precedes `torch.from_numpy`, which call these.
 _LONGEST_LAUNCH_MICROSECONDS = 100
 _TO_NUMPY, _FROM_NUMPY = "aten::resolve_neg", "aten::lift_fresh"
 _ON_GPU = ("kernel", "gpu_memcpy", "gpu_memset")
+_WRAPPERS = re.compile(rf"{PREFIX}|autograd::|torch::autograd::|GraphFunction|\w+Backward\d$")  # they are no kernels
 Event = dict[str, Any]
 
 
@@ -42,6 +45,20 @@ def _innermost(call: Event, ranges: list[Event]) -> tuple[list[float], list[str]
         times.append(event["ts"])
         layers.append(stack[-1][1])
     return times, layers
+
+
+def _training_ranges(events: list[Event], times: list[float], layers: list[str]) -> list[Event]:
+    """Return ranges for the optimisers, and for autograd's nodes. A node has the number of the operator that made it."""
+    made_in, ranges = dict[int, str](), []
+    for event in events:
+        number = event.get("args", {}).get("Sequence number")
+        if event["name"].startswith("autograd::engine::evaluate_function"):
+            ranges.append(event | {"name": PREFIX + made_in.get(number, "").removesuffix(BACKWARD) + BACKWARD})
+        elif event["name"].startswith("Optimizer."):
+            ranges.append(event | {"name": PREFIX + OPTIMISER})
+        elif number is not None and not event["args"].get("Fwd thread id"):
+            made_in[number] = layers[bisect.bisect_right(times, event["ts"]) - 1]
+    return ranges
 
 
 def _work_outside(operators: list[Event], times: list[float]) -> list[Event]:
@@ -80,8 +97,10 @@ def read_calls(events: list[Event], on_gpu: bool) -> list[CallTimes]:
         inside = [
             e for e in on_host if e["tid"] == call["tid"] and call["ts"] <= e["ts"] < _end(call) and e is not call
         ]
-        times, layers = _innermost(call, [event for event in inside if event["name"].startswith(PREFIX)])
-        operators = [e for e in inside if e["cat"] == "cpu_op" and not e["name"].startswith(PREFIX)]
+        ranges = [event for event in inside if event["name"].startswith(PREFIX)]
+        ranges += _training_ranges(inside, *_innermost(call, ranges))
+        times, layers = _innermost(call, sorted(ranges, key=lambda e: (e["ts"], -e["dur"])))
+        operators = [e for e in inside if e["cat"] == "cpu_op" and not _WRAPPERS.match(e["name"])]
         waits = [e for e in launches if call["ts"] <= e["ts"] < _end(call)]
         work: list[tuple[Any, Event]]
         if on_gpu:  # a kernel belongs to the layer that launched it, whenever it runs

@@ -54,7 +54,7 @@ class _Builder(Rewriter):
         return super()._value(node)
 
     def _emit(self, target: Any, *args: Any, **known: Any) -> Node:
-        return self.call(target, *args, layer=self.layer, is_backward=True, **known)
+        return self.call(target, *args, layer=self.layer, **known)
 
     def _launch(self, operation: str, target: Any, *args: Any) -> Node:
         return self._emit(target, *args, self.backend, operation=operation, is_kernel=True)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ... import runtime
 from ...kernels._common import torch_internals
-from ...kernels._common.torch_modes import is_vmapped, needs_custom_op
+from ...kernels._common.torch_modes import gradients_by_autograd, is_vmapped, needs_custom_op
 from ..engine import unshared
 from ..generators import Attempts, States, generator_states, rewound
 from ..ir import Graph, meta, tensors_in, versions_of
@@ -41,7 +41,7 @@ def _state_of(tensors: list[Tensor]) -> object:
     return versions_of(tensors), list(map(Tensor.data_ptr, tensors))
 
 
-class _Function(torch.autograd.Function):
+class GraphFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, engine: "TrainingEngine", outputs: list[Any], *tensors: Tensor) -> tuple[Tensor, ...]:
         """Put all the outputs into `outputs`, and return those that need gradients."""
@@ -78,7 +78,7 @@ class TrainingEngine:
     def __init__(self, traced: Graph, device: torch.device, backend: str, arenas: Arenas | None, name: str) -> None:
         self.graph, self.device, self._traced = fuse(traced, device, backend), device, traced
         self.listing, self.failed_kernels = GraphListing(traced.fx, self.graph.fx, name), dict[str, None]()
-        self.programs, self._planned = Programs(self.graph, backend), f"trains with {summarise(self.graph)}"
+        self.programs, self._planned = Programs(self.graph, backend), f"in training: {summarise(self.graph)}"
         self._replays = Replays(self.graph, self.programs, arenas) if arenas and fits_capture(self.graph) else None
         self._autocast = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
         self._kept = {each.data_ptr() for each in torch_internals.storages_in(list(self.programs.constants.values()))}
@@ -128,7 +128,7 @@ class TrainingEngine:
             if not self.programs.differentiable:
                 with torch.no_grad():
                     return self.graph.assemble(self.forward(inputs)[0])
-            results = _Function.apply(self, outputs, *inputs, *self.programs.parameters)
+            results = GraphFunction.apply(self, outputs, *inputs, *self.programs.parameters)
         for at, result in zip(self.programs.differentiable, results, strict=True):
             outputs[at] = result
         return self.graph.assemble(outputs)
@@ -143,17 +143,18 @@ class TrainingEngine:
         """Run the traced graph again under autograd, and return the gradients of the inputs and the parameters."""
         if versions_of(before.tensors) != before.versions:
             raise RuntimeError(_CHANGED)
-        traced, create_graph = self._traced, torch.is_grad_enabled()
+        traced = self._traced
         constants = {meta(node).attribute: node for node in traced.fx.find_nodes(op="get_attr")}
         parameters = [constants[meta(node).attribute] for node in self.programs.sources[len(traced.inputs) :]]
-        with torch.enable_grad(), self._running(self._autocast), rewound(before.generators):
-            aliases = [each.view_as(each) for each in before.tensors]  # so that no parameter's hook runs twice
+
+        def run(*tensors: Tensor) -> list[Tensor]:
             nodes = *traced.inputs, *parameters, *self._singular_vectors
-            values = dict(zip(nodes, aliases + before.singular_vectors, strict=True))
-            for node in traced.calls:
-                args, kwargs = evaluate(traced, (node.args, node.kwargs), values)
-                with torch.set_grad_enabled(not meta(node).stops_gradient):
-                    values[node] = node.target(*args, **kwargs)
-        outputs, wanted = [values[traced.outputs[at]] for at in given], [x for x in aliases if x.requires_grad]
-        found = iter(torch.autograd.grad(outputs, wanted, [*given.values()], create_graph=create_graph, allow_unused=True))
-        return [next(found) if each.requires_grad else None for each in aliases]
+            values = dict(zip(nodes, [*tensors, *before.singular_vectors], strict=True))
+            with self._running(self._autocast), rewound(before.generators):
+                for node in traced.calls:
+                    args, kwargs = evaluate(traced, (node.args, node.kwargs), values)
+                    with torch.set_grad_enabled(not meta(node).stops_gradient):
+                        values[node] = node.target(*args, **kwargs)
+            return [values[traced.outputs[at]] for at in given]
+
+        return gradients_by_autograd(run, before.tensors, [x.requires_grad for x in before.tensors], [*given.values()])

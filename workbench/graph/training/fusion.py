@@ -208,6 +208,8 @@ class _Fusion(Rewriter):
         any_layout, name = meta(node).any_layout, meta(node).operation
         new = self.copy(node, replaced={each: self._stock(each, any_layout) for each in node.all_input_nodes if each in self.patterns})
         new.target = Tensor.reshape if any_layout and name == "view" else new.target
+        if node.target is ops.snake and self.differentiable.isdisjoint(filters := node.args[2][2:]):
+            meta(new).is_kernel, meta(new).operation = True, "alias-free Snake" if filters else "Snake"
 
     def run(self, traced: Graph) -> Graph:
         self._emit_static([node for node in self.found.nodes if meta(node).static])

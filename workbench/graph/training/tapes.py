@@ -81,8 +81,6 @@ def is_reshape(node: Node) -> bool:
 
 
 def _has_rule(node: Node) -> bool:
-    if node.target is ops.snake:  # unless its filters are trained
-        return all(meta(each).stops_gradient for each in node.args[2][2:])
     unpacks = node.target is operator.getitem and meta(node.args[0]).is_kernel
     return meta(node).is_kernel or unpacks or node.target in (ops.as_image, ops.as_stock, ops.normalised)
 

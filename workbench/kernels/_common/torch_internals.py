@@ -46,6 +46,15 @@ def current_autograd_node() -> Any:
     return getattr(torch._C, "_current_autograd_node", lambda: None)()
 
 
+def next_autograd_number() -> int:
+    """Return the sequence number that autograd will give the next node that this thread makes."""
+    return getattr(torch._C._autograd, "_get_sequence_nr", int)()
+
+
+def running_autograd_number() -> int | None:
+    return node._sequence_nr() if hasattr(node := current_autograd_node(), "_sequence_nr") else None
+
+
 def is_exporting() -> bool:
     """Return whether torch.export is tracing. Up to torch 2.11, torch's own check is true under torch.compile too."""
     dynamo = sys.modules.get("torch._dynamo.symbolic_convert")  # torch 2.7's strict export sets the flag too late
@@ -246,11 +255,6 @@ def addmm_activation(bias: Tensor, left: Tensor, right: Tensor, *, gelu: bool) -
 def weight_norm(v: Tensor, g: Tensor) -> Tensor:
     """Return g · v / ‖v‖, with a norm for each row. PyTorch's two weight norms call this operator, and so do traces."""
     return torch._weight_norm(v, g, 0)
-
-
-def weight_norm_gradients(grad: Tensor, v: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
-    norms = torch.linalg.vector_norm(v, dim=tuple(range(1, v.ndim)), keepdim=True, dtype=torch.float32)
-    return torch.ops.aten._weight_norm_interface_backward(grad, v.contiguous(), g.to(v.dtype).contiguous(), norms, 0)
 
 
 def onednn_has_bfloat16() -> bool:

@@ -4,7 +4,8 @@ A raw kernel launch is invisible to all of them. Depending on the mode, the call
 autograd.Function, or the plain PyTorch reference.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -60,3 +61,19 @@ def is_recorded(tensors: Sequence[Tensor | None]) -> bool:
 def is_vmapped(grad: Tensor) -> bool:
     """Return whether a backward pass runs under vmap, as it does for a vectorised Jacobian."""
     return active_transform() is not None or is_legacy_batched(grad)
+
+
+def gradients_by_autograd(
+    function: Callable[..., Any], tensors: Sequence[Tensor | None], needed: Sequence[bool], grad: Any
+) -> list[Tensor | None]:
+    """In a backward pass, compute a function again, and let autograd find the gradients of the `needed` tensors.
+
+    This serves higher derivatives. A view of each tensor keeps their gradients apart if one was computed from another,
+    and keeps their hooks from running twice.
+    """
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        views: list[Any] = [each if each is None else each.view_as(each) for each in tensors]
+        wanted = [each for each, need in zip(views, needed, strict=True) if need]
+        grads = iter(torch.autograd.grad(function(*views), wanted, grad, create_graph=create_graph, allow_unused=True))
+    return [next(grads) if need else None for need in needed]

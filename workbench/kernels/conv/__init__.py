@@ -6,11 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ... import runtime
 from .. import Kernel
 from .._common.layout import channels_last
+from .._common.torch_modes import is_recorded, needs_custom_op, why_no_custom_kernel
 from .._common.validation import Config, check_choice, check_operand, check_tensor, dense_and_aligned
 from ..snake.reference import coefficients
 from . import op, reference
+from .backward import Convolution, Settings
 from .weights import Geometry
 
 _INTEGERS = (int, Integral, torch.SymInt)  # `int` comes first, as the abstract class is slow to check
@@ -66,10 +69,10 @@ def _check_activation(activation: str | None, alpha: Tensor | None, beta: Tensor
 def _launch(
     backend: str, x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry, padding: tuple[int, int],
     output_padding: int, residual: Tensor | None, scale: float, activation: str | None, alpha: Tensor | None,
-    beta: Tensor | None, negative_slope: float, config: Config,
-) -> Tensor:  # fmt: skip
+    beta: Tensor | None, negative_slope: float, config: Config, keep_input: bool = False,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
     """Pack the weight, build the epilogue, and launch. The arguments are those of `reference.conv1d`."""
-    epilogue = op.Epilogue(factor=scale, activation=activation, slope=negative_slope)
+    epilogue = op.Epilogue(factor=scale, activation=activation, slope=negative_slope, keep_input=keep_input)
     if bias is not None:
         epilogue = epilogue._replace(bias=dense_and_aligned(bias.float())[None])
     if residual is not None:
@@ -80,10 +83,10 @@ def _launch(
     left, start = (0, padding[0]) if geometry.transposed else (padding[0], 0)
     length = geometry.output_length(x.shape[2], weight.shape[2], sum(padding), output_padding)
     packed = op.pack(weight, geometry, x.dtype, backend, rows=len(x) * (x.shape[2] if geometry.transposed else length))
-    return op.convolve(channels_last(x), packed, left, start, length, epilogue, backend, config, fall_back=False)[0]
+    return op.convolve(channels_last(x), packed, left, start, length, epilogue, backend, config, fall_back=False)
 
 
-KERNEL = Kernel(__name__, reference.conv1d, _launch, config_space=op.CONFIG_SPACE)
+KERNEL = Kernel(__name__, reference.conv1d, lambda *args, **options: _launch(*args, **options)[0], config_space=op.CONFIG_SPACE)
 
 
 def conv1d(
@@ -96,7 +99,7 @@ def conv1d(
 
     The first seven arguments are those of `F.conv1d`. `padding` may also be (left, right) or "causal". `activation` is
     None, "snake" (with `alpha`, and perhaps `beta`), "relu", "leaky_relu", "elu", "silu" or "tanh". The kernels return
-    a channels-last tensor, and take one without a copy.
+    a channels-last tensor, and take one without a copy. It is differentiable.
 
     >>> conv1d(torch.tensor([[[1.0, 2.0, -9.0]]]), torch.ones(1, 1, 2), padding="causal", activation="relu")
     tensor([[[1., 3., 0.]]])
@@ -128,5 +131,14 @@ def conv1d(
         problem = "a residual of another type"
     elif max(x.shape[2] + left + right, shape[2]) > op.MAX_LENGTH:
         problem = "a length of 2³¹ or so"
-    epilogue = residual, scale, activation, alpha, beta, negative_slope
-    return KERNEL(x, weight, bias, geometry, sides, extra, *epilogue, backend=backend, config=config, problem=problem)
+    tensors, how = (x, weight, bias, residual, alpha, beta), Settings(geometry, sides, extra, scale, activation, negative_slope, "", {})
+    if problem or not is_recorded(tensors) or needs_custom_op(tensors) or why_no_custom_kernel(x):
+        return KERNEL(*how.arguments(tensors), backend=backend, config=config, problem=problem)
+    checked = KERNEL.check(backend, config)
+
+    def differentiably(chosen: str) -> Tensor:
+        if chosen == "torch" or not x.numel():
+            return reference.conv1d(*how.arguments(tensors))
+        return Convolution.apply(_launch, how._replace(backend=chosen, config=checked), *tensors)
+
+    return runtime.run_on_backend(backend, x.device, x.dtype, differentiably)

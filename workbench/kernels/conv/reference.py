@@ -43,11 +43,11 @@ def conv1d(
         if alpha is not None:
             y = snake(y, alpha, alpha if beta is None else beta, log_scale=False)
         elif activation:
-            y = _activate(y, activation, negative_slope)
+            y = activate(y, activation, negative_slope)
     return y.to(x.dtype)
 
 
-def _activate(y: Tensor, activation: str, slope: float) -> Tensor:
+def activate(y: Tensor, activation: str, slope: float) -> Tensor:
     return F.leaky_relu(y, slope) if activation == "leaky_relu" else getattr(F, activation)(y)
 
 
@@ -94,5 +94,5 @@ def pointwise(x: Tensor, epilogue: "Epilogue", y: Tensor, kept: Tensor) -> None:
     if alpha is not None and gain is not None:
         v = v + gain * torch.sin(alpha * v).square()
     elif epilogue.activation:
-        v = _activate(v, epilogue.activation, epilogue.slope)
+        v = activate(v, epilogue.activation, epilogue.slope)
     y.copy_(round_to_tf32(v) if epilogue.to_tf32 and y.dtype == torch.float32 else v)

@@ -10,7 +10,7 @@ from torch import Tensor
 from ... import runtime
 from .. import Kernel
 from .._common.torch_internals import guard_and_allocator
-from .._common.torch_modes import fall_back_if, is_recorded, is_vmapped, needs_custom_op, why_no_custom_kernel
+from .._common.torch_modes import fall_back_if, gradients_by_autograd, is_recorded, is_vmapped, needs_custom_op, why_no_custom_kernel
 from .._common.validation import Config, powers_of_two
 from . import backward, reference
 from .variant import CAUSAL, Geometry, Variant
@@ -171,16 +171,12 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 def _backward_by_autograd(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     """Recompute the reference and let autograd differentiate it, for higher derivatives and trainable filters."""
-    create_graph, needed = torch.is_grad_enabled(), ctx.needs_input_grad
-    with torch.enable_grad():
-        # A view of each input keeps their gradients apart when β is α, or when x was computed from α.
-        inputs: list[Any] = [t if t is None else t.view_as(t) for t in ctx.saved_tensors]
-        x, *parameters = inputs
-        variant = Variant(ctx.log_scale, ctx.ratio, CAUSAL[ctx.causal])
-        y = _reference(x, parameters if ctx.alias_free else parameters[:2], variant, grad.dtype)
-        wanted = [tensor for tensor, need in zip(inputs, needed, strict=False) if need]
-        grads = iter(torch.autograd.grad(y, wanted, grad, create_graph=create_graph, allow_unused=True))
-    return tuple(next(grads) if need else None for need in needed)
+    variant, needed = Variant(ctx.log_scale, ctx.ratio, CAUSAL[ctx.causal]), ctx.needs_input_grad
+
+    def snake(x: Tensor, *parameters: Tensor) -> Tensor:
+        return _reference(x, parameters if ctx.alias_free else parameters[:2], variant, grad.dtype)
+
+    return *gradients_by_autograd(snake, ctx.saved_tensors, needed[:5], grad), *[None] * (len(needed) - 5)
 
 
 operator.register_autograd(_backward, setup_context=_save_inputs)

@@ -15,7 +15,12 @@ from .layer import Epilogue, Layer, Results, Weight, in_2d
 
 def product(x: Tensor, weight: Tensor, layer: Layer, bias: Tensor | None = None) -> Tensor:
     """Convolve in two dimensions, since PyTorch's 1-D convolution would make x contiguous."""
-    y = torch.convolution(in_2d(x), in_2d(weight), bias if bias is None else bias.to(x.dtype), *layer.in_2d())
+    image, matrix, layer = in_2d(x), in_2d(weight), layer.in_2d()
+    if layer.transposed and x.is_cpu and bias is None:  # oneDNN computes the same faster as an input's gradient
+        like, adjoint = x.new_empty(layer.output_shape(image.shape, matrix.shape)), layer.adjoint(image.shape, matrix.shape)
+        y = torch.ops.aten.convolution_backward.default(image, like, matrix, None, *adjoint, (True, False, False))[0]
+    else:
+        y = torch.convolution(image, matrix, bias if bias is None else bias.to(x.dtype), *layer)
     return y if x.ndim == 4 else y[:, :, 0]
 
 

@@ -1,5 +1,6 @@
 """The work on a model's weights in plain PyTorch, one layer after another: the specification of `gpu.py`."""
 
+import functools
 from collections.abc import Sequence
 
 import torch
@@ -23,12 +24,19 @@ def prepare(jobs: Sequence[Preparation], channels_last: bool) -> list[Weight]:
     return weights
 
 
+def _through_weight_norm(grad: Tensor, v: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
+    """Return dv and dg. dv takes the place of `grad`, as on a CPU new memory costs more than the arithmetic."""
+    norm = torch.linalg.vector_norm(v, dim=tuple(range(1, v.ndim)), keepdim=True)
+    dg = (grad.view(len(v), 1, -1) @ v.reshape(len(v), 1, -1).mT).view_as(norm) / norm
+    return grad.addcmul_(v, dg / norm, value=-1).mul_(g / norm), dg
+
+
 def gradients(jobs: Sequence[Gradient]) -> list[tuple[Tensor, Tensor | None]]:
     results = []
     for v, g, terms in jobs:
         first, *rest = [(term[0] if len(term) == 1 else term.sum(0)).to(v.dtype) for term in terms]
-        total = sum(rest, first)
-        results.append((total, None) if g is None else torch_internals.weight_norm_gradients(total.contiguous(), v, g))
+        total = functools.reduce(Tensor.add_, rest, first)
+        results.append((total, None) if g is None else _through_weight_norm(total.contiguous(), v, g))
     return results
 
 

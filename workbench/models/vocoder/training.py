@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ...graph.guards.reads import Reads
 from ...graph.ir import Graph
-from ...graph.module_state import TRAINED_CONVOLUTIONS
+from ...graph.module_state import TRAINED_CONVOLUTIONS, replacement_of
 from ...graph.training import ops
 from ...graph.training.captures import Arenas
 from ...graph.training.engine import TrainingEngine
@@ -70,7 +70,11 @@ class Trainer(Network):
             raise decline("under_mode", "checkpointing, or other hooks on saved tensors", warns=False) from None
 
     def _record(self, module: nn.Module, call: Call, reads: Reads) -> Graph:
-        return trace_with_gradients(module, call.method, call.args, call.kwargs, call.device, reads, activation_of)
+        try:
+            return trace_with_gradients(module, call.method, call.args, call.kwargs, call.device, reads, activation_of)
+        except Declined as declined:
+            is_expected = any(map(replacement_of, module.modules()))  # a user's own kernel has its own backward pass
+            raise Declined(declined.reason._replace(warns=declined.reason.warns and not is_expected)) from None
 
     def _engine_for(self, traced: Graph, call: Call, traces: Any, backend: str) -> Any:
         if _has_cuda_graphs(call.device) and call.device not in traces.arenas:

@@ -184,17 +184,17 @@ class OurKernel(UserKernel):
 
     _benchmark: BuiltinBenchmark
     _INPUT_CONTROLS = ("shape", "dtype")
-    gradients, autotuner_fault = False, ""  # TrainingBenchmark's function is itself both passes
+    autotuner_fault = ""
 
-    def __init__(self, kind: type[BuiltinBenchmark], kernel: str, shapes: Any) -> None:
-        device = runtime.resolve_device()
+    def __init__(self, kind: type[BuiltinBenchmark], kernel: str, shapes: Any, gradients: bool = False) -> None:
+        self.gradients, device = gradients, runtime.resolve_device()
         if runtime.select_backend(None, device, torch.float32) != "triton":
             device = torch.device("cpu")
         shapes = shapes or kind.SHAPES[device.type]
         shapes = list(shapes) if isinstance(shapes, Iterable) else [shapes]
         sizes = [check_shape(shape, kind.AXES) for shape in ([shapes] if isinstance(shapes[0], Integral) else shapes)]
         dtypes = kind.dtypes(device)
-        self.kept = KEPT.setdefault(repr((kind, kernel, sizes)), Kept())
+        self.kept = KEPT.setdefault(repr((kind, kernel, sizes, gradients)), Kept())
         shape, dtype = self.kept.chosen.get("shape", sizes[0]), self.kept.chosen.get("dtype", dtypes[0])
         self._benchmark, sizes = kind(kernel, shape, dtype, device), [*self.kept.typed_shapes, *sizes]
         self.report = recorded(kind.RECORDED) if kind.RECORDED else {"cases": []}
@@ -328,7 +328,7 @@ class OurKernel(UserKernel):
     def tuning_key(self, sweep: Sweep) -> str:
         """Return the name under which the sweep's best config can be stored, if it was timed on this machine."""
         swept, found = copy.copy(self._benchmark), _input_of(sweep)
-        if not (found and sweep._timed_best and sweep.machine == machine_name(swept.device)):
+        if self.gradients or not (found and sweep._timed_best and sweep.machine == machine_name(swept.device)):
             return ""
         swept.shape, swept.dtype = found
         return swept.tuning_key()

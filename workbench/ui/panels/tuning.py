@@ -49,8 +49,10 @@ class TuningPanel(Panel):
         sweep: Sweep | str | os.PathLike[str] | None = None,
     ) -> None:  # fmt: skip
         saved = sweep if sweep is None or isinstance(sweep, Sweep) else load_sweep(sweep)
-        if not isinstance(kernel, KernelBenchmark):
-            subject: Any = OurKernel(TrainingBenchmark if training else benchmark_class(kernel), kernel, shapes)
+        if kernel == "conv1d":
+            subject: Any = OurKernel(benchmark_class(kernel), kernel, shapes, training)
+        elif not isinstance(kernel, KernelBenchmark):  # TrainingBenchmark's function is itself both passes
+            subject = OurKernel(TrainingBenchmark if training else benchmark_class(kernel), kernel, shapes)
         elif shapes is not None:
             raise ValueError("shapes are for our kernels; a KernelBenchmark has its own inputs")
         else:
