@@ -74,6 +74,7 @@ def _fresh_start(monkeypatch):
     monkeypatch.setattr(runtime, "_warned", set())
     monkeypatch.setattr(runtime, "_failed", {})
     monkeypatch.setattr("workbench.graph.replay.can_fuse", lambda graphs: False)  # it would start a compiler's process
+    monkeypatch.setattr("workbench.models.vocoder.training.MIN_MULTIPLY_ADDS", {"cpu": 0, "cuda": 0})  # for tiny models
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # or it would hide our errors in whole models
 
 

@@ -11,6 +11,7 @@ from . import runtime
 _MOVE_OUT = "do that outside the call to have it traced"
 _MOVE_IN = "move that code into a submodule with no convolution to have the rest traced"
 _CALL_SNAKE = "it runs its own code; if it is a Snake, call wb.snake or wb.alias_free_snake in its forward"
+_ONLY_BLOCKS = "in training, only the blocks beside it run from graphs"
 _AGAIN = "since accelerate(); call that again"
 _LAST_CALL = "it ran layer by layer in its last call"
 
@@ -45,7 +46,8 @@ SENTENCES = {
         "layer_by_layer": "it runs layer by layer: {}",
         "around_blocks": "it runs layer by layer, around its blocks: {}",
         "only_blocks": "runs its own code around its blocks: {}",
-        "gradients": f"{_LAST_CALL}, as only a buffer of it needs gradients; make that a parameter",
+        "gradients": f"{_LAST_CALL}, with gradients on, though no parameter reaches its result; call it under "
+        "torch.no_grad()",
         "huge_signal": "a signal in it has more than 2²⁹ values, which is the limit in training; use a smaller batch",
         "under_mode": f"{_LAST_CALL}, which was under {{}}",
         "no_kernel": f"{_LAST_CALL}, as no kernel can run ({{}}); ours take float32, float16 and bfloat16, with Numba "
@@ -54,7 +56,7 @@ SENTENCES = {
         "nothing_to_fuse": "it is left to PyTorch, as our kernel takes only batched convolutions that are dense or "
         "depthwise",
         "slower": "it is left to PyTorch, which is faster at this size: our kernels would need its signals transposed "
-        "too often, or a launch for each of many short clips",
+        "too often, or a launch for each of many short clips; or in training, its layers are too small",
         "weights_elsewhere": "the weights of its convolutions are not stored in them; make them parameters again",
         "cached_parametrizations": "parametrizations are being cached; call it outside parametrize.cached()",
         "object_argument": "it is given a {}, which it might modify; call it without that",
@@ -94,8 +96,8 @@ SENTENCES = {
         "writes_argument": f"{{layer}} modifies its argument in place; {_MOVE_IN}",
         "writes_view": f"{{layer}} modifies a tensor through a view of it, or through what would be one at another "
         f"shape; {_MOVE_IN}",
-        "own_backward": "{layer} has a backward pass of its own, as from a torch.autograd.Function, or a layer that "
-        "cannot be recorded; only its blocks can be trained from graphs",
+        "own_backward": f"{{layer}} has a backward pass of its own, as from a torch.autograd.Function; {_ONLY_BLOCKS}",
+        "not_trainable": f"{{layer}} has code that cannot be recorded, as a read of a tensor's values; {_ONLY_BLOCKS}",
         "checkpoints": "{layer} is checkpointed, and a graph would keep its signals; remove that, if they now fit",
         "changes_settings": f"{{layer}} changes autocast, gradients or cuDNN's settings as it runs; {_MOVE_IN}",
     },

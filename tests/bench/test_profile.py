@@ -333,3 +333,39 @@ def test_a_fused_transformer_layer_has_the_flops_of_its_parts():
     matmuls = 2 * 50 * (4 * 64 * 64 + 2 * 64 * 256 + 2 * 50 * 64)
     assert matmuls <= sum(row.flops for row in wb.profile(layer, torch.randn(1, 50, 64)).layers) < 1.05 * matmuls
     assert torch.backends.mha.get_fastpath_enabled()
+
+
+@pytest.mark.parametrize("accelerated", [False, True])
+def test_a_training_step_shows_each_layers_backward_pass_and_is_taken_back(device, accelerated):
+    model = nn.Sequential(nn.Conv1d(4, 64, 3), nn.ReLU(), nn.Conv1d(64, 64, 9), nn.Conv1d(64, 1, 1)).to(device)
+    optimiser, x = torch.optim.Adam(model.parameters()), torch.randn(2, 4, 3010, device=device)
+    schedulers = [torch.optim.lr_scheduler.ExponentialLR(optimiser, 0.5)]
+
+    def step():
+        optimiser.zero_grad()
+        model(x).square().mean().backward()
+        optimiser.step()
+        schedulers[0].step()
+
+    def state():
+        grads = [each.grad for each in model.parameters()]
+        return copy.deepcopy(
+            [
+                model.state_dict(),
+                grads,
+                optimiser.state_dict()["state"],
+                schedulers[0].last_epoch,
+                optimiser.param_groups[0]["lr"],
+            ]
+        )
+
+    if accelerated:
+        wb.accelerate(model)
+    step()
+    before, rows = state(), {row.name: row for row in wb.profile(step).layers}
+    torch.testing.assert_close(state(), before, atol=0, rtol=0)
+    forward, backward = rows["model.2"], rows["model.2 (backward)"]
+    assert (backward.kind, backward.note) == ("Conv1d (backward)", "covered: in the traced graph")
+    assert forward.flops == pytest.approx(2 * 6000 * 64 * 64 * 9, rel=0.01) == backward.flops / 2
+    assert backward.seconds > backward.overhead
+    assert rows["(optimiser)"].seconds > 0

@@ -148,7 +148,9 @@ def test_every_row_fits_its_function_and_quick_reaches_the_code_of_a_gpus_rows(n
     for function, *arguments in (*suite.quick, *suite.cpu, *suite.cuda):
         inspect.signature(function).bind("options", *arguments)
     unreached = {row[0].__name__ for row in (*suite.cpu, *suite.cuda)} - {row[0].__name__ for row in suite.quick}
-    assert unreached <= {"_first_calls", "first_step", "_doctor"}, "only those that start with empty compile caches are too slow"
+    assert unreached <= {"_first_calls", "first_step", "_doctor"}, (
+        "only those that start with empty compile caches are too slow"
+    )
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "data/benchmarks").glob("*.json")), ids=lambda path: path.stem)

@@ -33,17 +33,28 @@ def check_layer(device, shape, weight_shape, layer, dtype=torch.float32):
     a, b = (each.exp().view(-1, *[1] * (x.ndim - 2)) for each in wide[4:])
     expected = [y := z + torch.sin(a * z) ** 2 / b, *torch.autograd.grad(y, wide, grad.double())]
 
-    x, grad = (transpose.to_channels_last(each, dtype, training.is_swapped(weight_shape), "triton") for each in (x, grad))
-    (weight,), snake = weight_norm.prepare([Preparation(v, g, dtype, layer.groups, False, True)], "triton"), Activation(0.0, alpha, beta, True)
+    x, grad = (
+        transpose.to_channels_last(each, dtype, training.is_swapped(weight_shape), "triton") for each in (x, grad)
+    )
+    (weight,), snake = (
+        weight_norm.prepare([Preparation(v, g, dtype, layer.groups, False, True)], "triton"),
+        Activation(0.0, alpha, beta, True),
+    )
     y, kept, *_ = training.convolve(x, weight, layer, Epilogue(bias, activation=snake, keep_input=True), "triton")
     dz, _, *sums = training.pointwise(grad, Epilogue(activation=snake, saved=kept, sums=True), "triton")
-    dx, _, dx_sums, *_ = training.convolve(dz, weight, layer.adjoint(shape, weight_shape), Epilogue(sums=True), "triton")
-    dv, dg = weight_norm.gradients([Gradient(v, g, [training.weight_gradient(x, dz, weight, layer, "triton")])], "triton")
+    dx, _, dx_sums, *_ = training.convolve(
+        dz, weight, layer.adjoint(shape, weight_shape), Epilogue(sums=True), "triton"
+    )
+    dv, dg = weight_norm.gradients(
+        [Gradient(v, g, [training.weight_gradient(x, dz, weight, layer, "triton")])], "triton"
+    )
     found = transpose.to_contiguous(y, dtype, "triton"), dx, dv, dg, *[each.sum(0) for each in sums]
     scale = max(each.norm() for each in expected[2:])
     for name, first, second in zip(["y", "dx", "dv", "dg", "db", "dα", "dβ"], found, expected, strict=True):
         assert (first - second).norm() <= TOLERANCES[dtype] * (second.norm() if name in ("y", "dx") else scale), name
-    assert (dx_sums.sum(0) - expected[1].sum([0, *range(2, x.ndim)])).norm() <= TOLERANCES[dtype] * 2 * expected[1].norm()
+    assert (dx_sums.sum(0) - expected[1].sum([0, *range(2, x.ndim)])).norm() <= TOLERANCES[dtype] * 2 * expected[
+        1
+    ].norm()
 
 
 LAYERS = {
@@ -70,7 +81,15 @@ def pairs(low, high):
 
 
 @on_triton
-@given(sizes=pairs(1, 19), taps=pairs(1, 5), stride=pairs(1, 3), padding=pairs(0, 4), dilated=st.booleans(), transposed=st.booleans(), groups=st.integers(1, 2))
+@given(
+    sizes=pairs(1, 19),
+    taps=pairs(1, 5),
+    stride=pairs(1, 3),
+    padding=pairs(0, 4),
+    dilated=st.booleans(),
+    transposed=st.booleans(),
+    groups=st.integers(1, 2),
+)
 def test_any_geometry(where, monkeypatch, sizes, taps, stride, padding, dilated, transposed, groups):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
     stride, dilation = ((1, 1), stride) if dilated else (stride, (1, 1))
@@ -88,7 +107,9 @@ def test_the_alias_free_snakes_gradients_channels_last(where, length, ratio, cau
     wide, filters = in_float64(x, *parameters[:2]), dict(zip(("up", "down"), parameters[2:], strict=True))
     y = wb.alias_free_snake(*wide, log_scale=True, **filters, ratio=ratio, causal=causal, backend="torch")
     exact, *rest = torch.autograd.grad(y, wide, grad.double())
-    for found, expected in zip([dx, *[each.sum(0) for each in sums]], [exact + other, (exact + other).sum((0, 2)), *rest], strict=True):
+    for found, expected in zip(
+        [dx, *[each.sum(0) for each in sums]], [exact + other, (exact + other).sum((0, 2)), *rest], strict=True
+    ):
         assert_near(found, expected, 2e-5)
 
 
@@ -98,7 +119,10 @@ CALLS = {
     "padded beyond the filter": ((6, 4, 2), {"padding": (5, 0), "activation": "snake"}),
     "with samples left over": ((6, 4, 3), {"stride": 4}),
     "depthwise": ((4, 1, 5), {"padding": 2, "groups": 4, "activation": "gelu"}),
-    "transposed": ((4, 6, 5), {"stride": 3, "padding": (1, 2), "transposed": True, "output_padding": 2, "activation": "snake"}),
+    "transposed": (
+        (4, 6, 5),
+        {"stride": 3, "padding": (1, 2), "transposed": True, "output_padding": 2, "activation": "snake"},
+    ),
     "transposed and dilated": ((4, 6, 3), {"dilation": 3, "transposed": True, "output_padding": 2}),
 }
 
@@ -108,12 +132,16 @@ def conv1d_of(name, device, dtype, **options):
     shape, settings = CALLS[name]
     x, weight = torch.randn(2, 4, 22), torch.randn(shape) / 3
     y = wb.conv1d(x, weight, **settings | {"activation": None}, backend="torch")
-    snake = list(torch.rand(1 + (name == "transposed"), y.shape[1]) + 0.5) if settings.get("activation") == "snake" else []
+    snake = (
+        list(torch.rand(1 + (name == "transposed"), y.shape[1]) + 0.5) if settings.get("activation") == "snake" else []
+    )
 
     def function(x, weight, bias, residual, alpha=None, beta=None, **more):
         return wb.conv1d(x, weight, bias, residual=residual, alpha=alpha, beta=beta, **settings, **options | more)
 
-    return function, [each.to(device, dtype).requires_grad_() for each in (x, weight, torch.randn(y.shape[1]), y, *snake)]
+    return function, [
+        each.to(device, dtype).requires_grad_() for each in (x, weight, torch.randn(y.shape[1]), y, *snake)
+    ]
 
 
 @pytest.mark.backends("triton", "numba")
@@ -121,7 +149,8 @@ def conv1d_of(name, device, dtype, **options):
 def test_conv1d_is_differentiable(where, name):
     function, tensors = conv1d_of(name, where.device, torch.float32, backend=where.backend)
     y, wide = function(*tensors), in_float64(*tensors)
-    assert "Convolution" in y.grad_fn.name() and "Backward0" not in y.grad_fn.name()
+    assert "Convolution" in y.grad_fn.name()
+    assert "Backward0" not in y.grad_fn.name()
     expected = torch.autograd.grad(function(*wide, backend="torch"), wide, (grad := torch.randn_like(y)).double())
     for found, exact in zip(torch.autograd.grad(y, tensors, grad), expected, strict=True):
         assert_near(found, exact, 1e-5)

@@ -62,6 +62,7 @@ INTERPRETED = {
     "snake/test_channels_last.py test_conv.py test_checksum.py test_fallback.py "
     "../models/vocoder/test_on_triton.py ../models/vocoder/test_passes.py": 153,
     "test_median.py test_dtw.py test_linear.py test_sampling.py test_streaming.py": 109,
+    "test_training.py ../models/training/test_graphs.py": 61,
 }
 
 
@@ -138,6 +139,35 @@ def test_the_backward_and_channels_last_kernels_compile(triton, target, architec
         )  # ptxas may spill to stay at 128 registers
         assembly = compiled.asm["ptx" if architecture.startswith("sm") else "amdgcn"]
         assert call is launches[-1] or re.search(r"ld\.global\.v4|_load_(dwordx4|b128)", assembly), call.kernel
+
+
+@each_card
+def test_the_training_kernels_compile_to_wide_loads_in_any_cards_shared_memory(
+    triton, target, architecture, monkeypatch
+):
+    from workbench.kernels._common import launch
+    from workbench.kernels.training import gpu
+    from workbench.kernels.training.layer import Activation, Epilogue, Layer, Weight, empty_image
+    from workbench.kernels.transpose import to_contiguous
+    from workbench.kernels.weight_norm import gradients, prepare
+    from workbench.kernels.weight_norm.jobs import Gradient, Preparation
+
+    monkeypatch.setattr(launch.Launch, "run", lambda self, launches=(launches := []): launches.append(self))
+    x, v = empty_image((2, 32, 5, 40), torch.empty(0).half()), torch.empty(32, 32, 3, 9)
+    (weight,), layer = (
+        prepare([Preparation(v, v[:, :1, :1, :1], x.dtype, 1, False, True)], "triton"),
+        Layer((1, 2), (1, 4), (1, 1), False, (0, 0), 1),
+    )
+    y = gpu.convolve(x, weight, layer, Epilogue()).y
+    gradients([Gradient(v, None, [gpu.weight_gradient(x, y, Weight(weight.direct), layer)])], "triton")
+    gpu.pointwise(y, Epilogue(activation=Activation(0.0, v[:, 0, 0, 0], v[:, 0, 0, 0]), saved=y))
+    to_contiguous(y, y.dtype, "triton")
+    for call in launches:
+        compiled = call.compile(target)
+        assert compiled.metadata.shared <= 99 << 10, call.kernel
+        if call.kernel.__name__ in ("product_kernel", "weight_gradient_kernel") and architecture in ("sm_80", "sm_90"):
+            assert ("mma" in compiled.asm["ptx"], "cp.async.ca" in compiled.asm["ptx"]) == (True, False), call.kernel
+    assert len(launches) >= 7
 
 
 def conv_launch(dtype=torch.float16, channels=384, groups=1, length=1000, tf32=False, architecture="sm_90", **geometry):

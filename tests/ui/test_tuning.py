@@ -21,6 +21,7 @@ from workbench import runtime
 from workbench.bench import KernelBenchmark
 from workbench.bench.suites.linear import LAYERS, LinearBenchmark
 from workbench.kernels import load_backend, tuned
+from workbench.kernels.conv import backward as conv_backward
 from workbench.kernels.conv import op
 from workbench.ui.panels import base
 
@@ -73,6 +74,18 @@ def test_the_tuning_panel_for_training(quickly):
     assert runtime.import_problem("triton") or "plain_backward_kernel" in text(panel)
     with pytest.raises(ValueError, match="kernel must be one of"):
         wb.ui.TuningPanel("dtw", training=True)
+
+
+def test_the_convolutions_backward_pass_is_on_the_sliders(monkeypatch):
+    configs, launch = [], conv_backward._input_gradient
+    monkeypatch.setattr(
+        conv_backward, "_input_gradient", lambda *args: configs.append(args[-1].config) or launch(*args)
+    )
+    panel = wb.ui.TuningPanel("conv1d", shapes=(32, 3, 300), training=True)
+    key, value = ("block_t", 256) if GPU else ("tile", 64)
+    panel._subject.controls[key].value = value
+    assert "as fast as eager" in text(panel)
+    assert any(config.get(key) == value for config in configs)
 
 
 def test_a_users_kernel_gets_a_slider_for_each_key_and_a_fault_is_shown_and_played(bench):

@@ -30,7 +30,7 @@ class Period(_Stack):
 
     def __init__(self, period: int, width: int = 32) -> None:
         sizes = 1, width, 4 * width, 16 * width, 32 * width, 32 * width
-        layers = [nn.Conv2d(*sizes[at : at + 2], (5, 1), (3 if at < 4 else 1, 1), (2, 0)) for at in range(5)]
+        layers = [nn.Conv2d(sizes[at], sizes[at + 1], (5, 1), (3 if at < 4 else 1, 1), (2, 0)) for at in range(5)]
         super().__init__([*layers, nn.Conv2d(sizes[-1], 1, (3, 1), padding=(1, 0))])
         self.period = period
 
@@ -64,7 +64,9 @@ class Scale(_Stack):
         shapes = [(1, 1, 2, 4), (1, 2, 2, 16), (2, 4, 4, 16), (4, 8, 4, 16), (8, 8, 1, 16)]
         grouped = [nn.Conv1d(a * width, b * width, 41, stride, 20, groups=groups) for a, b, stride, groups in shapes]
         ends = nn.Conv1d(8 * width, 8 * width, 5, padding=2), nn.Conv1d(8 * width, 1, 3, padding=1)
-        super().__init__([nn.Conv1d(1, width, 15, padding=7), *grouped, *ends], weight_norm if halvings else spectral_norm)
+        super().__init__(
+            [nn.Conv1d(1, width, 15, padding=7), *grouped, *ends], weight_norm if halvings else spectral_norm
+        )
         self.halvings = halvings
 
     def forward(self, audio: Tensor) -> Maps:
@@ -86,7 +88,9 @@ def discriminators(kinds: Sequence[str], narrower: int = 1) -> list[nn.Module]:
     """Return a multi-"period", a multi-"resolution" or a multi-"scale" discriminator for each of `kinds`."""
     makers: dict[str, Callable[[], list[nn.Module]]] = {
         "period": lambda: [Period(period, 32 // narrower) for period in (2, 3, 5, 7, 11)],
-        "resolution": lambda: [Resolution(*each, 32 // narrower) for each in ((1024, 120, 600), (2048, 240, 1200), (512, 50, 240))],
+        "resolution": lambda: [
+            Resolution(*each, 32 // narrower) for each in ((1024, 120, 600), (2048, 240, 1200), (512, 50, 240))
+        ],
         "scale": lambda: [Scale(halvings, max(128 // narrower, 16)) for halvings in range(3)],
     }
     return [Discriminators(makers[kind]()) for kind in kinds]
@@ -102,14 +106,22 @@ def with_weight_norm(generator: nn.Module) -> nn.Module:
 class Step:
     """Holds copies of a generator and its discriminators. A call trains them once, on the same batch every time."""
 
-    def __init__(self, models: Sequence[nn.Module], x: Tensor, audio: Tensor, autocast: torch.dtype | None, **adam: Any) -> None:
+    def __init__(
+        self, models: Sequence[nn.Module], x: Tensor, audio: Tensor, autocast: torch.dtype | None, **adam: Any
+    ) -> None:
         self.models: list[Any] = copy.deepcopy(list(models))
         self.x, self.audio, self._autocast = x, audio, autocast
         judging = [parameter for model in self.models[1:] for parameter in model.parameters()]
-        self.optimisers = [torch.optim.AdamW(each, 1e-4, (0.8, 0.99), **adam) for each in (judging, self.models[0].parameters())]
+        self.optimisers = [
+            torch.optim.AdamW(each, 1e-4, (0.8, 0.99), **adam) for each in (judging, self.models[0].parameters())
+        ]
         self._window = torch.hann_window(1024).to(audio)
         centres = torch.linspace(0, 1, 82) ** 2 * 512  # triangular bands that widen with frequency, as mel bands do
-        self._bands = (1 - (torch.arange(513) - centres[1:-1, None]).abs() / centres.diff()[1:, None].clamp(min=1)).relu().to(audio)
+        self._bands = (
+            (1 - (torch.arange(513) - centres[1:-1, None]).abs() / centres.diff()[1:, None].clamp(min=1))
+            .relu()
+            .to(audio)
+        )
 
     def _casting(self) -> Any:
         return torch.autocast(self.x.device.type, self._autocast, self._autocast is not None, cache_enabled=False)
@@ -118,7 +130,9 @@ class Step:
         return [pair for model in self.models[1:] for pair in model(self.audio, generated)]
 
     def _log_mel(self, audio: Tensor) -> Tensor:
-        bins = torch.stft(audio.to(self.audio.dtype).flatten(0, -2), 1024, 256, window=self._window, return_complex=True)
+        bins = torch.stft(
+            audio.to(self.audio.dtype).flatten(0, -2), 1024, 256, window=self._window, return_complex=True
+        )
         return (self._bands @ bins.abs()).clamp(min=1e-5).log()
 
     def _generate(self) -> Tensor:
@@ -127,7 +141,9 @@ class Step:
 
     def _discriminator_loss(self, generated: Tensor) -> Any:
         with self._casting():
-            return sum(((1 - real[-1]) ** 2).mean() + (fake[-1] ** 2).mean() for real, fake in self._judge(generated.detach()))
+            return sum(
+                ((1 - real[-1]) ** 2).mean() + (fake[-1] ** 2).mean() for real, fake in self._judge(generated.detach())
+            )
 
     def _generator_loss(self, generated: Tensor) -> Any:
         loss = 45 * F.l1_loss(self._log_mel(generated), self._log_mel(self.audio))

@@ -136,6 +136,9 @@ class _Collector:
     def fast_path(self, module: nn.Module) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext()
 
+    def for_backward(self) -> type[contextlib.nullcontext[None]]:
+        return contextlib.nullcontext
+
     @contextlib.contextmanager
     def node(self, layer: str, moved: list[Any]) -> Iterator[None]:
         yield

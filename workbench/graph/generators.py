@@ -29,7 +29,9 @@ def generator_states(device: torch.device) -> States:
 
 def _restore(states: States) -> None:
     for device, state in states.items():
-        torch.set_rng_state(state) if device.type == "cpu" else torch.get_device_module(device).set_rng_state(state, device)
+        torch.set_rng_state(state) if device.type == "cpu" else torch.get_device_module(device).set_rng_state(
+            state, device
+        )
 
 
 @contextlib.contextmanager

@@ -19,7 +19,9 @@ _MAX_ALIGNED = 60  # characters. A longer call, such as a stack of many tensors,
 
 def _fused_parts(kernel: Node) -> list[str]:
     if meta(kernel).is_kernel:  # in training, its name lists its parts
-        return [] if meta(kernel).static or meta(kernel).operation in _CONVERSIONS else meta(kernel).operation.split(" + ")
+        return (
+            [] if meta(kernel).static or meta(kernel).operation in _CONVERSIONS else meta(kernel).operation.split(" + ")
+        )
     epilogue = ops.epilogue_of(kernel)
     parts = [meta(kernel).operation] * (kernel.target is not ops.pointwise) + ["sum"] * len(epilogue.residuals)
     parts[1:1] = ["layer norm"] * (epilogue.norm_epsilon is not None)

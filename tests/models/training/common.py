@@ -38,7 +38,10 @@ def twins(model, device):
 def loss_of(result):
     """Weighs every element differently, so that a gradient in the wrong place shows."""
     results = [each for each in tensors_in(result) if each.requires_grad]
-    ramps = [torch.arange(at, at + each.numel(), device=each.device).sin().view(each.shape) for at, each in enumerate(results)]
+    ramps = [
+        torch.arange(at, at + each.numel(), device=each.device).sin().view(each.shape)
+        for at, each in enumerate(results)
+    ]
     return sum((each * ramp).sum() for each, ramp in zip(results, ramps, strict=True))
 
 
@@ -68,7 +71,10 @@ def check(model, device, *shapes, rounds=None, tolerance=1e-4):
         loss_of(found).backward(), loss_of(expected).backward()
         assert_same_gradients(model, exact, tolerance)
         for first, second in zip(inputs, wide, strict=True):
-            assert first.grad is second.grad is None or assert_near(first.grad, second.grad, tolerance, "the input") is None
+            assert (
+                first.grad is second.grad is None
+                or assert_near(first.grad, second.grad, tolerance, "the input") is None
+            )
         for first, second in zip(model.buffers(), exact.buffers(), strict=True):
             assert_near(first, second, tolerance, "a buffer")
     return patch

@@ -46,7 +46,9 @@ def simulated_graphs(device, monkeypatch):
     """Lets the interpreter run all that decides on captures and replays."""
     if not INTERPRETING:
         pytest.skip("needs Triton's interpreter")
-    pool = SimpleNamespace(sibling=lambda: pool, capture=lambda function: (graph := SimulatedGraph(function), graph.results))
+    pool = SimpleNamespace(
+        sibling=lambda: pool, capture=lambda function: (graph := SimulatedGraph(function), graph.results)
+    )
     graphs = SimpleNamespace(pool=pool, exclusive=contextlib.nullcontext)
     monkeypatch.setattr(captures, "GraphCache", lambda *_: graphs)
     monkeypatch.setattr(captures, "_cards", {})

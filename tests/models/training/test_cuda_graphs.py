@@ -43,7 +43,9 @@ def test_both_passes_are_replayed_and_random_lengths_are_not_captured(monkeypatc
 def test_the_gradients_are_as_near_to_float64_as_eagers(autocast, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
     stock = step_of(autocast)
-    ours, wide = (Step(stock.models, stock.x.to(dtype), stock.audio.to(dtype), None) for dtype in (torch.float32, torch.float64))
+    ours, wide = (
+        Step(stock.models, stock.x.to(dtype), stock.audio.to(dtype), None) for dtype in (torch.float32, torch.float64)
+    )
     for step, dtype in ((stock, torch.float32), (ours, torch.float32), (wide, torch.float64)):
         for model in step.models:
             model.to(dtype)
@@ -64,7 +66,9 @@ def test_the_gradients_are_as_near_to_float64_as_eagers(autocast, monkeypatch):
         for step in (stock, ours, wide):
             step.x.copy_(x), step.audio.copy_(audio)
         exact = gradients(wide, None)
-        errors = [[(a - b).norm() for a, b in zip(gradients(step, autocast), exact, strict=True)] for step in (stock, ours)]
+        errors = [
+            [(a - b).norm() for a, b in zip(gradients(step, autocast), exact, strict=True)] for step in (stock, ours)
+        ]
         squares = squares + torch.stack([torch.stack(each) for each in errors]).square()
     names = [name for model in stock.models for name, _ in model.named_parameters()]
     ratios = (squares[1] / squares[0]).sqrt().tolist()
@@ -79,14 +83,16 @@ def test_one_seed_gives_the_same_bits_in_deterministic_mode(python):
 
         torch.use_deterministic_algorithms(True)
         torch.manual_seed(0)
-        model = torch.nn.Sequential(adversarial.with_weight_norm(bigvgan.vocoder("tiny")), adversarial.Scale(0, 16)).cuda()
+        generator = adversarial.with_weight_norm(bigvgan.vocoder("tiny"))
+        model = torch.nn.Sequential(generator, adversarial.Scale(0, 16)).cuda()
         patch, optimiser = wb.accelerate(model), torch.optim.AdamW(model.parameters())
         for _ in range(7):
             optimiser.zero_grad()
             loss_of(model(torch.randn(2, 100, 8, device="cuda"))).backward()
             optimiser.step()
         assert "in training: fused" in repr(patch)
-        print(hashlib.sha256(torch.cat([each.detach().flatten() for each in model.parameters()]).cpu().numpy()).hexdigest())
+        weights = torch.cat([each.detach().flatten() for each in model.parameters()])
+        print(hashlib.sha256(weights.cpu().numpy()).hexdigest())
     """
     first, second = (python(script, CUBLAS_WORKSPACE_CONFIG=":4096:8") for _ in range(2))
     assert first == second
@@ -98,7 +104,10 @@ def test_memory_stays_level_and_is_freed_by_undo():
         torch.cuda.empty_cache()
         return torch.cuda.memory_reserved()
 
-    model, x = nn.Sequential(nn.Conv1d(32, 32, 3), nn.ReLU(), nn.Conv1d(32, 32, 3)).cuda(), torch.randn(8, 32, 1 << 17, device="cuda")
+    model, x = (
+        nn.Sequential(nn.Conv1d(32, 32, 3), nn.ReLU(), nn.Conv1d(32, 32, 3)).cuda(),
+        torch.randn(8, 32, 1 << 17, device="cuda"),
+    )
     before, patch, levels = reserved(), wb.accelerate(model), []
     for _ in range(12):
         model(x).sum().backward()

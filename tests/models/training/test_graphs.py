@@ -52,7 +52,7 @@ def test_spectral_norm_does_not_iterate_in_eval_mode(device, norm):
 )
 def test_each_kind_of_discriminator(device, build):
     model = build()
-    del model.layers[2:-2 if isinstance(model, adversarial.Scale) else 2]
+    del model.layers[2 : -2 if isinstance(model, adversarial.Scale) else 2]
     if isinstance(model, adversarial.Scale):
         model.layers = nn.ModuleList([*model.layers[:2], nn.Conv1d(16, 1, 3)])
     assert is_trained(check(model, device, (2, 1, 50)))

@@ -14,8 +14,11 @@ from torch.utils.checkpoint import checkpoint
 import workbench as wb
 from tests.helpers import assert_near
 from tests.models.training.common import ROUNDS, Small, assert_same_gradients, is_trained, loss_of, twins
+from workbench.bench import adversarial
+from workbench.graph.ir import tensors_in
 from workbench.graph.training import captures
 from workbench.graph.training.engine import TrainingEngine
+from workbench.models.vocoder import training
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 
@@ -227,7 +230,10 @@ def test_a_grad_scaler_skips_the_step_that_overflows(device):
     patch, scales = wb.accelerate(model), []
     for each in (stock, model):
         torch.manual_seed(0)
-        optimiser, scaler = torch.optim.SGD(each.parameters(), 1e-3), torch.amp.GradScaler(device, 2.0**24, backoff_factor=2**-10)
+        optimiser, scaler = (
+            torch.optim.SGD(each.parameters(), 1e-3),
+            torch.amp.GradScaler(device, 2.0**24, backoff_factor=2**-10),
+        )
         for _ in range(ROUNDS["cuda"]):
             optimiser.zero_grad()
             with torch.autocast(device, torch.float16):
@@ -235,7 +241,8 @@ def test_a_grad_scaler_skips_the_step_that_overflows(device):
             scaler.step(optimiser)
             scaler.update()
         scales.append(scaler.get_scale())
-    assert is_trained(patch) and scales[0] == scales[1] < 2**24
+    assert is_trained(patch)
+    assert scales[0] == scales[1] < 2**24
     for found, expected in zip(model.parameters(), stock.parameters(), strict=True):
         assert_near(found, expected, 1e-2)
 
@@ -257,7 +264,8 @@ def test_a_model_with_the_older_weight_norm_is_copied_and_pickled_with_its_curre
     model.first.weight_g.data.mul_(2)
     expected = torch._weight_norm(model.first.weight_v, model.first.weight_g)
     for other in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
-        assert type(other.first.weight) is torch.Tensor and torch.equal(other.first.weight, expected)
+        assert type(other.first.weight) is torch.Tensor
+        assert torch.equal(other.first.weight, expected)
     nn.utils.remove_weight_norm(model.first)
     assert torch.equal(model.first.weight, expected)
 
@@ -309,4 +317,40 @@ def test_batch_norm_trains_as_it_is_and_is_traced_for_inference(device):
     assert model[1].num_batches_tracked == 2 * (ROUNDS[device] + 1)
     with torch.no_grad():
         model.eval()(batch(model))
-    assert "fused 2 convolutions" in repr(patch) and not patch.skipped
+    assert "fused 2 convolutions" in repr(patch)
+    assert not patch.skipped
+
+
+def test_a_cpu_runs_small_layers_as_they_are(monkeypatch):
+    monkeypatch.setattr(training, "MIN_MULTIPLY_ADDS", {"cpu": 5000})
+    patch = wb.accelerate(model := Small())
+    for length, note in ((9, "its layers are too small"), (90, "in training: fused"), (9, "its layers are too small")):
+        assert model(batch(model, 2, length))[0].requires_grad
+        assert note in repr(patch)
+
+
+def test_a_method_that_turns_gradients_off_is_left_to_the_inference_graphs(device):
+    (model := nn.Sequential(Small()).to(device)).__class__ = type(
+        "Decoder", (nn.Sequential,), {"forward": torch.no_grad()(nn.Sequential.forward)}
+    )
+    patch = wb.accelerate(model)
+    assert not model(batch(model))[0].requires_grad
+    assert "0: fused 4 convolutions" in repr(patch)
+
+
+def test_a_2d_network_is_left_alone_without_gradients_and_an_image_model_altogether(device):
+    patch = wb.accelerate(model := adversarial.Period(2, 1).to(device))
+    with torch.no_grad():
+        model(torch.randn(1, 1, 20, device=device))
+    assert patch.graph is None
+    assert not wb.accelerate(nn.Sequential(nn.Conv2d(3, 8, 3), nn.GroupNorm(2, 8), nn.Conv2d(8, 8, 3))).changed
+
+
+def test_only_what_the_backward_pass_reads_is_saved():
+    model, sizes = nn.Sequential(nn.Conv1d(2, 3, 1), nn.LeakyReLU(), nn.Conv1d(3, 5, 1), nn.Conv1d(5, 7, 1)), []
+    wb.accelerate(model)
+    for frozen in (False, True):
+        y = model.requires_grad_(not frozen)(torch.randn(1, 2, 99, requires_grad=True))
+        saved = tensors_in(vars(y.grad_fn.saved_tensors[0])["saved"].values)
+        sizes.append(sorted(each.shape[1] for each in saved if each.shape[-1] == 99))
+    assert sizes == [[2, 3, 5], [3]]

@@ -168,7 +168,7 @@ def owner_and_method(model: Any, inputs: Sequence[Any], keywords: Mapping[str, A
 def profile(model: Any, *inputs: Any, **keywords: Any) -> Profile:
     """Profile `model(*inputs, **keywords)` without gradients. `model` is a module, a method of one, or a function.
 
-    A function may be a whole training step. It then runs with gradients, and each layer has a row for its backward pass.
+    A function may be a whole training step. It then has gradients, and each layer has a row for its backward pass.
     The result prints as tables, and shows a picture too in a notebook. The model and its inputs are left as they
     were, and so are the random number generators, unless another thread draws from them meanwhile.
     """
@@ -207,7 +207,9 @@ def _profile(module: nn.Module, method: str, title: str, inputs: Sequence[Any], 
         torch.inference_mode(False),
         torch.no_grad(),
         restored(module.modules(), [*module.buffers(), *_saved_parameters(module)]),
-        steps_taken_back(module.parameters(), module._variables()) if isinstance(module, Function) else contextlib.nullcontext(),
+        steps_taken_back(module.parameters(), module._variables())
+        if isinstance(module, Function)
+        else contextlib.nullcontext(),
         warnings.catch_warnings(),
         torch.autograd.set_multithreading_enabled(False),  # so that the backward pass is in this thread's trace
         draws_taken_back(device, lambda: prepare()()),
@@ -219,7 +221,9 @@ def _profile(module: nn.Module, method: str, title: str, inputs: Sequence[Any], 
         modules = {part: name for part, name in layers.items() if part is parts[name]}
         marker = Marker(modules, {path: layers[part] for path, part in module.named_modules()})
         # The first call compiles. On a GPU, a step's next few are captured.
-        second = time_calls(2 + (RECURRING + 1) * (torch.is_grad_enabled() and coverage.accelerated and device.type == "cuda"))[-1]
+        second = time_calls(
+            2 + (RECURRING + 1) * (torch.is_grad_enabled() and coverage.accelerated and device.type == "cuda")
+        )[-1]
         calls = min(max(round(_SECONDS / second), 1 if second > 10 else 3), 9)
         # A CPU's speed drifts, so plain and profiled calls alternate. On a GPU, profiling slows all later launches.
         walls, traced = [second], list[CallTimes]()

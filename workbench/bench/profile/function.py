@@ -40,7 +40,12 @@ class Function(nn.Module):
         self._names: dict[int, str] = {}  # by the id of each original module
         given = {f"argument {index}": value for index, value in enumerate(args)} | dict(kwargs)
         named = _variables(function) | given
-        named |= {f"{name}[{at}]": item for name, value in named.items() if _holds_state(value) for at, item in enumerate(value)}
+        named |= {
+            f"{name}[{at}]": item
+            for name, value in named.items()
+            if _holds_state(value)
+            for at, item in enumerate(value)
+        }
         self._variables = lambda: named.values()
         for name, value in named.items():
             if isinstance(value, nn.Module) and id(value) not in self._names:

@@ -16,7 +16,14 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from ...graph.module_state import has_forward
-from ...kernels._common.torch_internals import next_autograd_number, profiler_range, running_autograd_number, storages_in, tensors_in, written_arguments
+from ...kernels._common.torch_internals import (
+    next_autograd_number,
+    profiler_range,
+    running_autograd_number,
+    storages_in,
+    tensors_in,
+    written_arguments,
+)
 from ...reasons import Declined, Reason
 from ..launches import unique_bytes
 from ..roofline import Flops

@@ -109,7 +109,16 @@ class Profile(Displayed):
                 time = [duration(row.seconds), f"{row.seconds / total:.0%}"]
                 floor = [duration(row.floor) if row.floor else "", ratio(row)]
                 work = [_amount(row.flops), _amount(row.nbytes, "B")]
-                cells.append(["(the model)" * (row.name in ("", BACKWARD)) + row.name, str(row.calls), *time, *work, *floor, row.note])
+                cells.append(
+                    [
+                        "(the model)" * (row.name in ("", BACKWARD)) + row.name,
+                        str(row.calls),
+                        *time,
+                        *work,
+                        *floor,
+                        row.note,
+                    ]
+                )
             return cells
 
         def title(word: str, count: int) -> str:

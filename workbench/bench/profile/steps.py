@@ -38,7 +38,9 @@ def steps_taken_back(parameters: Iterable[Tensor], variables: Iterable[Any]) -> 
     def before_step(optimiser: torch.optim.Optimizer, *_: object) -> None:
         if optimiser not in seen:
             seen.add(optimiser)
-            weights = {each: each.detach().to("cpu", copy=True) for group in optimiser.param_groups for each in group["params"]}
+            weights = {
+                each: each.detach().to("cpu", copy=True) for group in optimiser.param_groups for each in group["params"]
+            }
             undo.callback(_restore_optimiser, optimiser, copy.deepcopy(optimiser.state_dict()), weights)
 
     with contextlib.ExitStack() as undo:

@@ -48,7 +48,7 @@ def _innermost(call: Event, ranges: list[Event]) -> tuple[list[float], list[str]
 
 
 def _training_ranges(events: list[Event], times: list[float], layers: list[str]) -> list[Event]:
-    """Return ranges for the optimisers, and for autograd's nodes. A node has the number of the operator that made it."""
+    """Return ranges for the optimisers and for autograd's nodes. A node has the number of its forward operator."""
     made_in, ranges = dict[int, str](), []
     for event in events:
         number = event.get("args", {}).get("Sequence number")

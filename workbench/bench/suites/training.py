@@ -152,7 +152,11 @@ SUITE = Suite(
     cuda=[
         *_both_snakes((4, 96, 131072), torch.float32, with_compile=True),
         *_both_snakes((4, 96, 131072), torch.bfloat16, with_compile=False),
-        *[(compare_steps, *case, dtype) for case in (("HiFi-GAN", 16, 32), ("DAC", 12, 33)) for dtype in (None, torch.bfloat16)],
+        *[
+            (compare_steps, *case, dtype)
+            for case in (("HiFi-GAN", 16, 32), ("DAC", 12, 33))
+            for dtype in (None, torch.bfloat16)
+        ],
         (compare_steps, "BigVGAN v2", 4, 256),
         (first_step, "HiFi-GAN", 16, 32),
     ],

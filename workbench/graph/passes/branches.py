@@ -39,7 +39,9 @@ def _assign_streams(producers: dict[Node, list[Node]], streams: dict[Node, int])
         ends[node], last[stream] = ranks[stream][0] + 1, node
 
 
-def _lifetimes(graph: Subgraph, producers: dict[Node, list[Node]], streams: dict[Node, int], max_unread: int) -> dict[Any, list[Node]]:
+def _lifetimes(
+    graph: Subgraph, producers: dict[Node, list[Node]], streams: dict[Node, int], max_unread: int
+) -> dict[Any, list[Node]]:
     """Map nodes to the values that must stay alive until they start. Those under None must stay alive to the end.
 
     PyTorch reuses a tensor's memory in the stream that allocated it, without waiting for its readers in other streams.

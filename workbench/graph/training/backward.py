@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ...kernels import training, weight_norm
+from ...kernels.training import reference
 from ...kernels.training.layer import Epilogue
 from ...kernels.weight_norm.jobs import Gradient, Sum
 from ..ir import Graph, Node, Rewriter, Subgraph, example, is_node, meta
@@ -29,6 +30,7 @@ class _Deferred(NamedTuple):
 
     node: Node
     grad: Node
+    product: Node | None = None  # the library's result, which only lacks its epilogue
 
 
 class Backward(NamedTuple):
@@ -43,7 +45,7 @@ class _Builder(Rewriter):
         super().__init__(Subgraph(forward.constants, [], [], []))
         self.forward, self.backend, self.differentiable = forward, backend, differentiable_nodes(forward)
         self.saved, self.tapes, self.layer = list[Node](), dict[Node, Node](), ""
-        self.terms = defaultdict[Node, list[Node | _Deferred]](list)
+        self.terms = defaultdict[Node, list[Any]](list)  # each is a node or a _Deferred
         self.partial_sums = defaultdict[Node, list[Node]](list)  # for each bias, α and β
         self.sums_of: dict[Node, Node] = {}  # for a gradient, its partial sums over all but the channels
 
@@ -98,13 +100,17 @@ class _Builder(Rewriter):
             if is_sum and not epilogue.first and (term in self.sums_of or not epilogue.sums):
                 return term
             call = self._launch("gradient's epilogue", ops.pointwise, term, epilogue)
+        elif term.product:
+            call = self._emit(reference.finish, term.product, epilogue, operation="gradient's epilogue")
         elif term.node.target is ops.convolve:
             (x, weight, layer, *_), self.layer = term.node.args, meta(term.node).layer
             operands = term.grad, weight, layer, self._in_forward(Tensor.size, x), epilogue
             call = self._launch("input gradient", ops.input_gradient, *operands)
         elif is_sum:
             (x, parameters, variant, _), self.layer = term.node.args, meta(term.node).layer
-            call = self._launch("input gradient", ops.alias_free_gradients, term.grad, x, epilogue.first, parameters, variant)
+            call = self._launch(
+                "input gradient", ops.alias_free_gradients, term.grad, x, epilogue.first, parameters, variant
+            )
             self._give_snake_sums(call, parameters[:2])
         else:
             return self._finish(self._finish(term, like, Epilogue()), like, epilogue)
@@ -117,7 +123,7 @@ class _Builder(Rewriter):
         """Add up an image's terms, each in the kernel of the next. The last kernel also applies the `epilogue`."""
         *others, last = sorted(terms, key=lambda term: isinstance(term, _Deferred))
         first = self._sum_images(others, like, Epilogue()) if others else None
-        return self._finish(last, like, epilogue._replace(first=first))  # type: ignore[arg-type]
+        return self._finish(last, like, epilogue._replace(first=first))
 
     def total(self, node: Node) -> Node | None:
         """Return a value's gradient, or None if it has none."""
@@ -143,14 +149,22 @@ class _Builder(Rewriter):
         after, before = (self.terms.pop(parts.get(at), []) for at in range(2))  # the activation's output and input
         if not after and not before:
             return
-        like, epilogue = next(iter(parts.values())), Epilogue(factor=factor, sums=bias in self.differentiable)
+        in_one_call = node.target is ops.convolve and self.backend == "torch"
+        like, epilogue = (
+            next(iter(parts.values())),
+            Epilogue(factor=factor, sums=bias in self.differentiable and not in_one_call),
+        )
         if activation and after:
             snake_input = self._in_forward(operator.getitem, node, 1) if keep_input and activation.alpha else x
             others = self._sum_images(before, like, Epilogue()) if before else None
-            epilogue = epilogue._replace(activation=activation, saved=snake_input if activation.alpha else parts[0], second=others)  # type: ignore[arg-type]
+            epilogue = epilogue._replace(
+                activation=activation, saved=snake_input if activation.alpha else parts[0], second=others
+            )
         grad = self._sum_images(after or before, like, epilogue)
         for residual in (first, second):
             self.give(residual, grad)
+        if in_one_call:
+            return self._library_gradients(node, grad)
         if epilogue.sums:
             self.partial_sums[bias].append(self.sums_of[grad])
         self.give(x, _Deferred(node, grad) if node.target is ops.convolve else grad)
@@ -159,8 +173,23 @@ class _Builder(Rewriter):
                 x = self._launch("alias-free Snake", ops.alias_free_snake, *x.args[:-1])
             self.give(weight, self._launch("weight gradient", training.weight_gradient, x, grad, *node.args[1:3]))
 
+    def _library_gradients(self, node: Node, grad: Node) -> None:
+        x, weight, layer, (bias, *_), _ = node.args
+        if any(wanted := tuple(each in self.differentiable for each in (x, weight, bias))):
+            saved = x if wanted[1] else self._in_forward(Tensor.size, x)
+            call = self._emit(reference.gradients, grad, saved, weight, layer, wanted, operation="gradients")
+            dx, dw, db = (self._emit(operator.getitem, call, at) for at in range(3))
+            self.give(x, _Deferred(node, grad, dx))
+            self.give(weight, dw)
+            if wanted[2]:
+                self.partial_sums[bias].append(db)
+
     def _prepared_weights(self, node: Node) -> None:
-        layers = [Gradient(*node.args[0][at][:2], self.terms.pop(part)) for at, part in self._parts(node).items() if part in self.terms]
+        layers = [
+            Gradient(node.args[0][at].v, node.args[0][at].g, self.terms.pop(part))
+            for at, part in self._parts(node).items()
+            if part in self.terms
+        ]
         if layers:
             call = self._launch("weight norm's gradient", weight_norm.gradients, layers)
             for at, source in enumerate(each for v, g, _ in layers for each in (v, g)):
@@ -169,7 +198,9 @@ class _Builder(Rewriter):
 
     def _spectral_norms(self, node: Node) -> None:
         if grads := {at: grad for at, part in self._parts(node).items() if (grad := self.total(part))}:
-            call = self._launch("spectral norm's gradient", ops.spectral_gradients, node, list(grads), [*grads.values()])
+            call = self._launch(
+                "spectral norm's gradient", ops.spectral_gradients, node, list(grads), [*grads.values()]
+            )
             for index, at in enumerate(grads):
                 self.give(node.args[0][at][0], self._emit(operator.getitem, call, index))
 
@@ -209,8 +240,10 @@ class _Builder(Rewriter):
             self._give_snake_sums(call, node.args[2][:2])
             self.give(source, self._emit(operator.getitem, call, 0))
         elif is_reshape(node):
-            self.give(source, self._emit(Tensor.reshape, grad, self._in_forward(Tensor.size, source), operation="reshape"))
-        elif is_image(source) or example(node) is not None and example(node).dtype == example(source).dtype:
+            self.give(
+                source, self._emit(Tensor.reshape, grad, self._in_forward(Tensor.size, source), operation="reshape")
+            )
+        elif is_image(source) or (example(node) is not None and example(node).dtype == example(source).dtype):
             self.give(source, grad)
         else:
             self.give(source, self._emit(Tensor.to, grad, example(source).dtype, operation="to"))
@@ -219,7 +252,12 @@ class _Builder(Rewriter):
 def _constants_read(nodes: list[Node]) -> set[str]:
     """Without a norm, a weight's gradient needs only its shape, so the weight may change before the backward pass."""
     plain = [job.v for node in nodes if node.target is weight_norm.gradients for job in node.args[0] if job.g is None]
-    return {meta(each).attribute for node in nodes for each in node.all_input_nodes if each not in plain or node.target is not weight_norm.gradients}
+    return {
+        meta(each).attribute
+        for node in nodes
+        for each in node.all_input_nodes
+        if each not in plain or node.target is not weight_norm.gradients
+    }
 
 
 def differentiate(forward: Graph, given: Sequence[int], sources: Sequence[Node], backend: str) -> Backward:

@@ -36,7 +36,7 @@ class Card:
         return torch.cuda.mem_get_info(self.device)[0]
 
     def keep_workspaces_apart(self) -> None:
-        """Have cuBLAS allocate this thread's workspaces now. In an arena, one would overlap what another graph saves."""
+        """Have cuBLAS allocate this thread's workspaces now. In an arena, they would overlap what a graph saves."""
         x = torch.zeros(16, 16, device=self.device)
 
         def multiply() -> None:
@@ -104,7 +104,8 @@ class Capture:
     """
 
     def __init__(
-        self, function: Callable[[list[Any]], list[Any]], inputs: Sequence[Any], slots: Tensor, pool: GraphPool, nodes: int
+        self, function: Callable[[list[Any]], list[Any]], inputs: Sequence[Any], slots: Tensor, pool: GraphPool,
+        nodes: int,
     ) -> None:  # fmt: skip
         self.slots, self._pool, self._tables = slots, pool, tables.Tables(_TABLE_ENTRIES * nodes, slots.device)
         inputs = [torch.empty_like(each) if isinstance(each, Tensor) else each for each in inputs]

@@ -124,7 +124,10 @@ class TrainingEngine:
     def __call__(self, inputs: Sequence[Tensor], attempts: Attempts) -> Any:
         """Return the traced call's result for these tensors, or raise GuardFailure if the graph does not fit them."""
         outputs: list[Any] = []
-        with self._running(self._autocast), attempts.attempt(self.device) if self._may_draw else contextlib.nullcontext():
+        with (
+            self._running(self._autocast),
+            attempts.attempt(self.device) if self._may_draw else contextlib.nullcontext(),
+        ):
             if not self.programs.differentiable:
                 with torch.no_grad():
                     return self.graph.assemble(self.forward(inputs)[0])

@@ -69,7 +69,9 @@ class _Fusion(Rewriter):
         for node in sorted(nodes, key=lambda node: node.args[3]):  # a layer's last call has the most iterations
             batches[node.args[3:]].append(node)
         for settings, batch in batches.items():
-            jobs = self._launch("spectral norm", weight_norm.spectral_norms, [node.args[:3] for node in batch], *settings)
+            jobs = self._launch(
+                "spectral norm", weight_norm.spectral_norms, [node.args[:3] for node in batch], *settings
+            )
             for index, node in enumerate(batch):
                 known = {"example": example(node), "stops_gradient": meta(node).stops_gradient}
                 self.values[node] = self._emit(ops.normalised, jobs, index, **known)
@@ -95,14 +97,22 @@ class _Fusion(Rewriter):
         jobs = []
         for (weight, dtype, groups), nodes in layers.items():
             (shape, _, device, _), calls = example(weight), [self.patterns[node].settings[0] for node in nodes]
-            ours = [each for each in calls if self.backend == "triton" and tiling.owns_product(shape, each.layer, device, dtype)]
+            ours = [
+                each
+                for each in calls
+                if self.backend == "triton" and tiling.owns_product(shape, each.layer, device, dtype)
+            ]
             flips = any(each.layer.transposed or each.x in self.differentiable for each in ours)
             rounds = bool(ours) and dtype == torch.float32 and device.type == "cuda" and not tiling.is_thin(shape)
-            jobs.append(Preparation(*(_weight_norm_of(weight) or (weight, None)), dtype, groups, rounds, flips))
+            v, g = _weight_norm_of(weight) or (weight, None)
+            jobs.append(Preparation(v, g, dtype, groups, rounds, flips))
         if jobs:
             prepared = self._launch("weight preparation", weight_norm.prepare, jobs)
             for index, ((weight, dtype, _), nodes) in enumerate(layers.items()):
-                known = {"example": example(weight)._replace(dtype=dtype), "stops_gradient": meta(weight).stops_gradient}
+                known = {
+                    "example": example(weight)._replace(dtype=dtype),
+                    "stops_gradient": meta(weight).stops_gradient,
+                }
                 self.weights |= dict.fromkeys(nodes, self._emit(operator.getitem, prepared, index, **known))
 
     # Layouts
@@ -133,7 +143,9 @@ class _Fusion(Rewriter):
         if kind != "conv":
             return self._size(signals[0], axis)
         shape, conv = self._emit(Tensor.size, signals[0]), settings[0]
-        return self._emit(ops.output_size, shape, conv.layer, example(conv.weight).shape, axis, example=conv.shape[axis])
+        return self._emit(
+            ops.output_size, shape, conv.layer, example(conv.weight).shape, axis, example=conv.shape[axis]
+        )
 
     # Chains
 
@@ -162,31 +174,46 @@ class _Fusion(Rewriter):
             chain.append(user)
         return chain
 
+    def _epilogue(self, chain: list[Node], source: Node, dtype: torch.dtype, swapped: bool) -> Epilogue:
+        epilogue = Epilogue()
+        for previous, node in zip([source, *chain], chain, strict=False):
+            kind, signals, settings = self.patterns[node]
+            if kind == "conv":
+                epilogue = Epilogue(settings[0].bias)
+            elif kind == "sum":
+                other = self._image(signals[signals[0] is previous], dtype, swapped)
+                epilogue = epilogue._replace(second=other) if epilogue.first else epilogue._replace(first=other)
+            elif kind == "scale":
+                epilogue = epilogue._replace(factor=settings[0])
+            elif kind == "snake":
+                (alpha, beta), variant = settings
+                epilogue = epilogue._replace(activation=Activation(0.0, alpha, beta, variant.log_scale))
+            else:
+                epilogue = epilogue._replace(activation=Activation(settings[1]))
+        # Others may read the activation's input, and so does Snake's derivative.
+        is_read = len(self.users[previous]) > 1 or (kind == "snake" and node in self.differentiable)
+        return epilogue._replace(keep_input=len(chain) > 1 and is_read)
+
+    def _name(self, node: Node) -> str:
+        kind, _, settings = self.patterns[node]
+        return _NAMES.get(settings[0] if kind == "activation" else kind, kind)
+
     def _emit_chain(self, chain: list[Node]) -> None:
+        """Add the one kernel that computes the chain."""
         head, last, dtype = chain[0], chain[-1], example(chain[0]).dtype
         kind, (source, *_), settings = self.patterns[head]
         conv: Convolution | None = settings[0] if kind == "conv" else None
         value, self.layer = self.translate(source), meta(head).layer
         swapped = is_swapped(example(conv.weight).shape) if conv else is_image(value) and example(value).transposed
-        parts, names, swapped = dict[str, Any](), list[str](), swapped and self.backend == "triton"
-        for previous, node in zip([source, *chain], chain, strict=False):
-            kind, signals, settings = self.patterns[node]
-            names.append(_NAMES.get(settings[0] if kind == "activation" else kind, kind))
-            if kind == "sum":
-                parts["second" if "first" in parts else "first"] = self._image(signals[signals[0] is previous], dtype, swapped)
-            elif kind == "scale":
-                parts["factor"] = settings[0]
-            elif kind != "conv":
-                is_snake = kind == "snake"
-                parts["activation"] = Activation(0.0, *settings[0], settings[1].log_scale) if is_snake else Activation(settings[1])
-                parts["keep_input"] = len(chain) > 1 and (len(self.users[previous]) > 1 or (is_snake and node in self.differentiable))
-        x, known = self._image(source, dtype, swapped), {"stops_gradient": last not in self.differentiable}
+        x = self._image(source, dtype, swapped := swapped and self.backend == "triton")
         operands = (ops.convolve, x, self.weights[head], conv.layer) if conv else (ops.pointwise, x)
-        call = self._launch(" + ".join(names), *operands, Epilogue(conv and conv.bias, **parts), **known)  # type: ignore[arg-type]
-        meta(call).required, image = not self.users[last], example(last)._replace(dtype=dtype, transposed=swapped)
-        results = [self._emit(operator.getitem, call, at, example=image, signal_dtype=dtype) for at in range(1 + parts.get("keep_input", 0))]
-        for node, result in zip(reversed(chain), results, strict=False):
-            self._define(node, result)
+        epilogue, name = self._epilogue(chain, source, dtype, swapped), " + ".join(map(self._name, chain))
+        # If only the result's size is read, the kernel still runs, since that size holds only if its checks pass.
+        known = {"stops_gradient": last not in self.differentiable, "required": not self.users[last]}
+        call = self._launch(name, *operands, epilogue, **known)
+        image = {"example": example(last)._replace(dtype=dtype, transposed=swapped), "signal_dtype": dtype}
+        for at, node in enumerate(chain[::-1][: 1 + epilogue.keep_input]):
+            self._define(node, self._emit(operator.getitem, call, at, **image))
 
     def _define(self, node: Node, value: Node) -> None:
         self.values[node] = value
@@ -206,7 +233,10 @@ class _Fusion(Rewriter):
 
     def _emit_pytorchs(self, node: Node) -> None:
         any_layout, name = meta(node).any_layout, meta(node).operation
-        new = self.copy(node, replaced={each: self._stock(each, any_layout) for each in node.all_input_nodes if each in self.patterns})
+        new = self.copy(
+            node,
+            replaced={each: self._stock(each, any_layout) for each in node.all_input_nodes if each in self.patterns},
+        )
         new.target = Tensor.reshape if any_layout and name == "view" else new.target
         if node.target is ops.snake and self.differentiable.isdisjoint(filters := node.args[2][2:]):
             meta(new).is_kernel, meta(new).operation = True, "alias-free Snake" if filters else "Snake"
@@ -229,9 +259,19 @@ class _Fusion(Rewriter):
                 chains[chain[-1]] = chain
             if node in chains:
                 self._emit_chain(chains[node])
-        outputs = [(self.exported.get(each) or self._stock(each)) if each in self.patterns else each for each in traced.outputs]
+        outputs = [
+            (self.exported.get(each) or self._stock(each)) if each in self.patterns else each for each in traced.outputs
+        ]
         if vectors := [(*pair, *job) for pair, job in self.singular_vectors.items()]:
-            self._emit(ops.store_singular_vectors, self.spectral_batches, vectors, operation="spectral norm", is_kernel=True, required=True, stops_gradient=True)
+            self._emit(
+                ops.store_singular_vectors,
+                self.spectral_batches,
+                vectors,
+                operation="spectral norm",
+                is_kernel=True,
+                required=True,
+                stops_gradient=True,
+            )
         return self.finish(outputs)
 
 

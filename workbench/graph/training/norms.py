@@ -36,15 +36,17 @@ class _Normaliser:
         axis, rest = self._settings.dim, (*self._vectors, self._iterations, self._v_first, self._settings.eps)
         return spectral_norm(weight.movedim(axis, 0), *rest).movedim(0, axis) if axis else spectral_norm(weight, *rest)
 
+    def for_hook(self, layer: nn.Module, do_power_iteration: bool) -> Tensor:
+        return self(getattr(layer, f"{self._settings.name}_orig"))
+
 
 def forward_without_state(clone: nn.Module) -> Callable[..., Any]:
     """Make a clone's spectral norm call `spectral_norm`, and return the `forward` to trace."""
     for key, hook in list((hooks := vars(clone)[torch_internals.PRE_HOOKS]).items()):
         if type(hook) is torch_internals.SpectralNorm:
             u, v = (getattr(clone, f"{hook.name}_{name}") for name in "uv")
-            normaliser, weight = _Normaliser(hook, u, v, clone.training, True), getattr(clone, f"{hook.name}_orig")
             hooks[key] = copy.copy(hook)
-            hooks[key].compute_weight = lambda *_, call=functools.partial(normaliser, weight), **__: call()
+            hooks[key].compute_weight = _Normaliser(hook, u, v, clone.training, True).for_hook
     vectors = torch_internals.spectral_norm_vectors(clone)
     return _Normaliser(clone, *vectors, clone.training, False) if vectors else clone.forward
 
@@ -70,7 +72,9 @@ class HookedWeights:
         self._weights = []
         for part in modules:
             for hook in torch_internals.norm_hooks(part):
-                tensors = SimpleNamespace(**vars(part)[torch_internals.PARAMETERS], **vars(part)[torch_internals.BUFFERS])
+                tensors = SimpleNamespace(
+                    **vars(part)[torch_internals.PARAMETERS], **vars(part)[torch_internals.BUFFERS]
+                )
                 weight, iterates = torch.empty(0).as_subclass(_LazyWeight), [False] * hasattr(hook, "eps")
                 weight.compute = functools.partial(hook.compute_weight, tensors, *iterates)
                 self._weights.append((vars(part), hook.name, weight))

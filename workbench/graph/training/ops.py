@@ -31,7 +31,9 @@ def snake(x: Tensor, dtype: torch.dtype, parameters: list[Tensor], variant: Vari
 
 
 def snake_gradients(grad: Tensor, x: Tensor, parameters: list[Tensor], variant: Variant) -> Results:
-    dx, sums = snake_backward.gradients(grad, x, snake_op.kernel_parameters(parameters, x.device, variant.ratio), variant, None, {})
+    dx, sums = snake_backward.gradients(
+        grad, x, snake_op.kernel_parameters(parameters, x.device, variant.ratio), variant, None, {}
+    )
     return Results(dx, None, None, *sums[:, None])
 
 

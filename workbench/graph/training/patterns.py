@@ -10,6 +10,7 @@ from ...kernels.training.layer import Layer
 from ..ir import Graph, Node, example, meta, nodes_in
 from ..passes.outlining import SIZE_READERS
 from ..passes.patterns import Matcher, Pattern
+from ..program import value_of_constant
 from ..tracing.functions import CONVOLUTION_ARGUMENTS, CONVOLUTION_DEFAULTS, arguments
 
 _ARGUMENTS = CONVOLUTION_ARGUMENTS | {name.replace("1d", "2d"): names for name, names in CONVOLUTION_ARGUMENTS.items()}
@@ -72,7 +73,9 @@ def differentiable_nodes(graph: Graph) -> set[Node]:
     """Return the nodes whose values need gradients. That includes those that return several tensors."""
     found = set()
     for node in graph.fx.nodes:
-        is_source = node.op in ("placeholder", "get_attr") and example(node) is not None
+        is_source = bool(example(node)) and (
+            node.op == "placeholder" or (node.op == "get_attr" and value_of_constant(graph, node).requires_grad)
+        )
         follows = node.target not in SIZE_READERS and any(each in found for each in node.all_input_nodes)
         if (is_source or follows) and not meta(node).stops_gradient:
             found.add(node)

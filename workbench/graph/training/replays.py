@@ -62,9 +62,13 @@ class Replays:
 
     def _may_replay(self) -> bool:
         """A profile must see each node, and the user's own capture cannot hold a replay."""
-        return not observer.get() and not (self._card.device.type == "cuda" and torch.cuda.is_current_stream_capturing())
+        return not observer.get() and not (
+            self._card.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+        )
 
-    def _capture(self, run: Pass, function: Callable[..., Any], inputs: Sequence[Any], slots: Tensor, pool: GraphPool) -> Any:
+    def _capture(
+        self, run: Pass, function: Callable[..., Any], inputs: Sequence[Any], slots: Tensor, pool: GraphPool
+    ) -> Any:
         try:
             if self._uses_cublas:
                 self._card.keep_workspaces_apart()
@@ -124,7 +128,9 @@ class Replays:
             self._warm_ups[saved.shape] = noise, sum(each.nbytes for each in tensors_in(saved.values))
         return outputs
 
-    def _replay_backward(self, captures: dict[Given, Any], run: Pass, given: dict[int, Tensor], values: list[Any], is_warm: bool) -> Any:
+    def _replay_backward(
+        self, captures: dict[Given, Any], run: Pass, given: dict[int, Tensor], values: list[Any], is_warm: bool
+    ) -> Any:
         grads = [(grad.contiguous(), _is_export(self._programs.outputs[at])) for at, grad in given.items()]
         indirect, buffered = ([grad for grad, is_image in grads if is_image == wanted] for wanted in (True, False))
         if (key := tuple(given)) not in captures and is_warm:
@@ -142,7 +148,9 @@ class Replays:
         if saved.captured:
             with self._card.graphs.exclusive():
                 if self._may_replay():
-                    results = self._replay_backward(saved.captured.backward, run, given, values, saved.shape in run.warm)
+                    results = self._replay_backward(
+                        saved.captured.backward, run, given, values, saved.shape in run.warm
+                    )
                 results = results or run.direct([*given.values(), *values])
         results = results or run.direct([*given.values(), *values])
         if saved.shape not in run.warm:

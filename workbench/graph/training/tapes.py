@@ -36,7 +36,7 @@ class _Attach(torch.autograd.Function):
 
 @dataclass
 class Tape:
-    """Holds autograd's edges at the inputs and at the results. They are views', as a Function's own may not outlive it."""
+    """Holds autograd's edges at views of the inputs and the results. An edge would not keep a Function's node alive."""
 
     inputs: Any
     results: Any
@@ -64,7 +64,9 @@ class Taped:
         with torch.enable_grad():
             given = [_Attach.apply(self._anchor, x.detach()).view_as(x) for x in inputs[: self.count]]
             edges, results = list(map(get_gradient_edge, given)), self._program([*given, *inputs[self.count :]])
-            ends = [get_gradient_edge(y.view_as(y)) if isinstance(y, Tensor) and y.requires_grad else None for y in results]
+            ends = [
+                get_gradient_edge(y.view_as(y)) if isinstance(y, Tensor) and y.requires_grad else None for y in results
+            ]
         return [*[y.detach() if isinstance(y, Tensor) else y for y in results], Tape(edges, ends)]
 
 
@@ -76,8 +78,7 @@ def rewind(tape: Tape, grads: Sequence[Tensor | None], wanted: Sequence[int]) ->
 
 def is_reshape(node: Node) -> bool:
     """Return whether the node only changes its first argument's shape. Its gradient is then a reshape too."""
-    is_tensor = isinstance(example(node), Example) and node.args and isinstance(example(node.args[0]), Example)
-    return meta(node).operation in RESHAPES and bool(is_tensor) and example(node).dtype == example(node.args[0]).dtype
+    return meta(node).operation in RESHAPES and bool(node.args) and example(node).dtype == example(node.args[0]).dtype
 
 
 def _has_rule(node: Node) -> bool:
@@ -91,13 +92,15 @@ def _schedule(graph: Graph, differentiable: set[Node]) -> Schedule:
         reads_run = any(each in run for each in node.all_input_nodes)
         is_part = reads_run and node.target in (flatten, operator.getitem)
         is_taped = node in differentiable and not _has_rule(node) and (reads_run or not is_reshape(node))
-        is_number = reads_run and not isinstance(example(node), Example) and not (meta(node).operation or _has_rule(node))
+        is_number = (
+            reads_run and not isinstance(example(node), Example) and not (meta(node).operation or _has_rule(node))
+        )
         if is_part or is_number or (is_taped and reads_run and meta(node).layer == meta(run[0]).layer):
             run.append(node)
             continue
         if run and (reads_run or is_taped or meta(node).random):
             schedule, run = [*schedule, run], []
-        (run if is_taped and not is_reshape(node) else schedule).append(node)  # type: ignore[attr-defined]
+        (run if is_taped and not is_reshape(node) else schedule).append(node)
     return schedule + [run] * bool(run)
 
 
@@ -108,12 +111,16 @@ def with_tapes(graph: Graph) -> Graph:
         if not isinstance(item, list):
             rewriter.copy(item)
             continue
-        sources = [each for each in dict.fromkeys(nodes_in([node.all_input_nodes for node in item])) if each not in item]
+        sources = [
+            each for each in dict.fromkeys(nodes_in([node.all_input_nodes for node in item])) if each not in item
+        ]
         sources.sort(key=lambda each: each not in differentiable)
         results = [node for node in item if not set(node.users) <= set(item)]
         taped = Taped(Subgraph(graph.constants, sources, item, results), len(differentiable.intersection(sources)))
         known = {"layer": meta(item[0]).layer, "operation": meta(item[0]).operation, "required": True}
         call = rewriter.call(operator.call, rewriter.graph.constant(taped, "taped", static=False), *sources, **known)
         for at, node in enumerate(results):
-            rewriter.values[node] = rewriter.call(operator.getitem, call, at, example=example(node), stops_gradient=node not in differentiable)
+            rewriter.values[node] = rewriter.call(
+                operator.getitem, call, at, example=example(node), stops_gradient=node not in differentiable
+            )
     return rewriter.finish(graph.outputs)

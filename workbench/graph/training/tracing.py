@@ -41,7 +41,7 @@ class _TrainingTracer(Tracer):
         return True
 
     def _give_up(self, reason: Reason) -> None:
-        self.abort(reason)
+        self.abort(reason if reason.code in ("own_backward", "checkpoints") else Reason("not_trainable"))
 
     def hold(self, name: str, tensor: Tensor, copy: bool = True) -> Tensor:
         return super().hold(name, tensor, copy and not tensor.requires_grad)
@@ -89,7 +89,7 @@ def trace_with_gradients(
         graph = trace(module, method, args, kwargs, device, reads, activation_of, lambda *_: tracer)
     for node in graph.calls:
         if node.target is inference_ops.call_submodule:
-            raise Declined(Reason("own_backward", layer=meta(node).layer))
+            raise Declined(Reason("not_trainable", layer=meta(node).layer))
         if node.target is inference_ops.call_activation:
             node.target, node.args = ops.snake, (node.args[0], example(node).dtype, *node.args[2:])
     graph.eliminate_dead_code()

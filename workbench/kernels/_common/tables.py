@@ -43,7 +43,9 @@ _tables: ContextVar[Tables | None] = ContextVar("tables", default=None)
 
 def write(table: Tensor, values: Sequence[int]) -> Tensor:
     """Fill a table, without waiting for the device."""
-    return table.copy_(torch.tensor(values, dtype=torch.int64, device="cpu", pin_memory=table.is_cuda), non_blocking=True)
+    return table.copy_(
+        torch.tensor(values, dtype=torch.int64, device="cpu", pin_memory=table.is_cuda), non_blocking=True
+    )
 
 
 def can_upload(device: torch.device) -> bool:

@@ -86,7 +86,9 @@ def _launch(
     return op.convolve(channels_last(x), packed, left, start, length, epilogue, backend, config, fall_back=False)
 
 
-KERNEL = Kernel(__name__, reference.conv1d, lambda *args, **options: _launch(*args, **options)[0], config_space=op.CONFIG_SPACE)
+KERNEL = Kernel(
+    __name__, reference.conv1d, lambda *args, **options: _launch(*args, **options)[0], config_space=op.CONFIG_SPACE
+)
 
 
 def conv1d(
@@ -131,7 +133,10 @@ def conv1d(
         problem = "a residual of another type"
     elif max(x.shape[2] + left + right, shape[2]) > op.MAX_LENGTH:
         problem = "a length of 2³¹ or so"
-    tensors, how = (x, weight, bias, residual, alpha, beta), Settings(geometry, sides, extra, scale, activation, negative_slope, "", {})
+    tensors, how = (
+        (x, weight, bias, residual, alpha, beta),
+        Settings(geometry, sides, extra, scale, activation, negative_slope, "", {}),
+    )
     if problem or not is_recorded(tensors) or needs_custom_op(tensors) or why_no_custom_kernel(x):
         return KERNEL(*how.arguments(tensors), backend=backend, config=config, problem=problem)
     checked = KERNEL.check(backend, config)

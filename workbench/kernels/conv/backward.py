@@ -38,10 +38,10 @@ class Settings(NamedTuple):
 
 
 def _before_epilogue(grad: Tensor, saved: Tensor, alpha: Tensor | None, beta: Tensor | None, how: Settings) -> Results:
-    """Return the gradient of the product, and partial sums for the bias and Snake. `saved` is the activation's input."""
+    """Return the product's gradient, and partial sums for the bias and Snake. `saved` is the activation's input."""
     activation = None
     if alpha is not None:
-        activation = Activation(0.0, *[each.float().contiguous() for each in (alpha, alpha if beta is None else beta)])
+        activation = Activation(0.0, alpha.float().contiguous(), (alpha if beta is None else beta).float().contiguous())
     elif how.activation:
         with torch.enable_grad():
             y = reference.activate(wide := saved.detach().float().requires_grad_(), how.activation, how.negative_slope)
@@ -57,7 +57,10 @@ def _input_gradient(grad: Tensor, weight: Tensor, length: int, how: Settings) ->
     elif geometry.stride > 1:
         geometry, left, start = geometry._replace(transposed=True), 0, left
     else:  # a transposed convolution would spread a dilated filter out with zeros
-        weight, left = (weight if geometry.groups > 1 else weight.transpose(0, 1)).flip(2), geometry.dilation * (weight.shape[2] - 1) - left
+        weight, left = (
+            (weight if geometry.groups > 1 else weight.transpose(0, 1)).flip(2),
+            geometry.dilation * (weight.shape[2] - 1) - left,
+        )
         left, start = max(left, 0), max(-left, 0)
     packed = op.pack(weight, geometry, grad.dtype, how.backend, rows=len(grad) * min(length, grad.shape[2]))
     return op.convolve(channels_last(grad), packed, left, start, length, op.Epilogue(), how.backend, how.config)[0]
@@ -68,7 +71,10 @@ def _weight_gradient(x: Tensor, grad: Tensor, shape: torch.Size, how: Settings) 
     long, short = (grad, x) if transposed else (x, grad)
     right = (short.shape[2] - 1) * stride + dilation * (shape[2] - 1) + 1 - left - long.shape[2]
     if not 0 <= left - right < stride:  # the product pads both sides alike
-        long, left = F.pad(long, (left, 0))[..., : left + long.shape[2] + right] if right < 0 else F.pad(long, (left, right)), 0
+        long, left = (
+            F.pad(long, (left, 0))[..., : left + long.shape[2] + right] if right < 0 else F.pad(long, (left, right)),
+            0,
+        )
     layer, backend = Layer((stride,), (left,), (dilation,), False, (0,), groups), how.training_backend
     arrange = channels_last if backend == "triton" else Tensor.contiguous
     like = Weight(empty_image(shape, x) if backend == "triton" else x.new_empty(shape))
@@ -88,7 +94,11 @@ class Convolution(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         how, (*tensors, kept), needed = ctx.how, ctx.saved_tensors, ctx.needs_input_grad[2:]
         if torch.is_grad_enabled() or needs_custom_op([grad]) or is_vmapped(grad):
-            return None, None, *gradients_by_autograd(lambda *given: reference.conv1d(*how.arguments(given)), tensors, needed, grad)
+            return (
+                None,
+                None,
+                *gradients_by_autograd(lambda *given: reference.conv1d(*how.arguments(given)), tensors, needed, grad),
+            )
         x, weight, _, _, alpha, beta = tensors
         with torch.autocast(x.device.type, enabled=False):
             found = _before_epilogue(grad, kept, alpha, beta, how)
@@ -96,6 +106,10 @@ class Convolution(torch.autograd.Function):
             dw = _weight_gradient(x, found.y, weight.shape, how) if needed[1] else None
         d_bias, d_alpha, d_beta = (each if each is None else each.sum(0) for each in found[2:])
         if d_alpha is not None and d_beta is not None:
-            d_alpha, d_beta = ((d_alpha + d_beta).view_as(alpha), None) if beta is None else (d_alpha.view_as(alpha), d_beta.view_as(beta))
+            d_alpha, d_beta = (
+                ((d_alpha + d_beta).view_as(alpha), None)
+                if beta is None
+                else (d_alpha.view_as(alpha), d_beta.view_as(beta))
+            )
         grads = dx, dw, d_bias, found.y, d_alpha, d_beta
         return None, None, *[each if need else None for each, need in zip(grads, needed, strict=True)]

@@ -10,7 +10,14 @@ from torch import Tensor
 from ... import runtime
 from .. import Kernel
 from .._common.torch_internals import guard_and_allocator
-from .._common.torch_modes import fall_back_if, gradients_by_autograd, is_recorded, is_vmapped, needs_custom_op, why_no_custom_kernel
+from .._common.torch_modes import (
+    fall_back_if,
+    gradients_by_autograd,
+    is_recorded,
+    is_vmapped,
+    needs_custom_op,
+    why_no_custom_kernel,
+)
 from .._common.validation import Config, powers_of_two
 from . import backward, reference
 from .variant import CAUSAL, Geometry, Variant

@@ -1,7 +1,7 @@
 """The convolution of a model that is being trained: its result, its input's gradient and its weight's gradient.
 
 With the Triton back end, images are channels-last, and cuDNN computes the products for which it is faster. With the
-"torch" back end, which a CPU uses, they keep PyTorch's layout: oneDNN's channels-last kernels have five times the error.
+"torch" back end, which a CPU uses, they keep PyTorch's layout, in which oneDNN has a fifth of the rounding error.
 
 A filter [k, 1], as in a multi-period discriminator, is a 1-D convolution along H. Its images are "swapped": H is the
 inner of the two axes in memory. In TF32, that makes cuDNN up to three times as fast.
@@ -31,7 +31,7 @@ def _swap(value: Any) -> Any:
     if isinstance(value, Layer):
         return Layer(*[each[::-1] if isinstance(each, tuple) else each for each in value])  # type: ignore[arg-type]
     if isinstance(value, Weight | Epilogue | Results):
-        return value._make(map(_swap, value))
+        return type(value)(*map(_swap, value))
     return value.mT if isinstance(value, Tensor) and value.ndim == 4 else value
 
 
@@ -60,8 +60,7 @@ def convolve(x: Tensor, weight: Weight, layer: Layer, epilogue: Epilogue, backen
     if has_matrix and tiling.owns_product(weight.direct.shape, layer, x.device, x.dtype):
         return _dense(_CONVOLVE.run_in_graph(backend, x, weight, layer, epilogue), backend)
     results = _dense(Results(reference.product(x, weight.direct, layer)), backend)
-    is_empty = all(each is None for each in epilogue[:3]) and epilogue[3:6] == (1, None, False) and not epilogue.sums
-    return results if is_empty else pointwise(results.y, epilogue, backend)
+    return results if epilogue.is_empty else pointwise(results.y, epilogue, backend)
 
 
 def weight_gradient(x: Tensor, grad: Tensor, weight: Weight, layer: Layer, backend: str) -> Tensor:

@@ -1,6 +1,5 @@
 """Launches the Triton kernels of a trained convolution."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -33,7 +32,7 @@ def _precision(weight: Sequence[int], dtype: torch.dtype) -> int:
 
 
 def _operands(x: Tensor, shape: Sequence[int], epilogue: Epilogue, tiles: int) -> tuple[Results, Any, Any, Any]:
-    """Return the results, and the tensors, scalars and constants with which both kernels that have an epilogue start."""
+    """Return the results, and the first tensors, scalars and constants of a kernel that has an epilogue."""
     bias, first, second, factor, activation, keep_input, saved, has_sums = epilogue
     slope, alpha, beta, log_scale = activation or _NO_ACTIVATION
     y, floats = empty_image(shape, x), placeholder(x.device, torch.float32)
@@ -81,9 +80,14 @@ def product_launch(
 
 
 def convolve(x: Tensor, weight: Weight, layer: Layer, epilogue: Epilogue) -> Results:
-    matrix, shape = weight.flipped if layer.transposed else weight.direct, layer.output_shape(x.shape, weight.direct.shape)
+    matrix, shape = (
+        weight.flipped if layer.transposed else weight.direct,
+        layer.output_shape(x.shape, weight.direct.shape),
+    )
     assert matrix is not None
-    launch, results = product_launch(x, matrix, layer, shape, epilogue, product_tiling(matrix.shape, layer, shape, x.dtype))
+    launch, results = product_launch(
+        x, matrix, layer, shape, epilogue, product_tiling(matrix.shape, layer, shape, x.dtype)
+    )
     launch.run()
     return results
 
@@ -102,7 +106,9 @@ def weight_gradient_launch(x: Tensor, grad: Tensor, shape: Sequence[int], layer:
     sizes = *in_2d(x).shape[2:], height, width, *taps, *stride, *padding, *dilation
     constants = vector, *tiling[:4], shape[1], _precision(shape, x.dtype)
     options = tiling.warps, (0, 1, 2), False, tiling.stages
-    return Launch(kernel.weight_gradient_kernel, shares * tiles, (x, grad, partial), scalars + sizes, constants, *options)
+    return Launch(
+        kernel.weight_gradient_kernel, shares * tiles, (x, grad, partial), scalars + sizes, constants, *options
+    )
 
 
 def weight_gradient(x: Tensor, grad: Tensor, weight: Weight, layer: Layer) -> Tensor:

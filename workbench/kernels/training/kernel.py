@@ -69,7 +69,9 @@ def _finish(
         if SNAKE:
             u = tl.load(kept_ptr + at, mask=live, other=0.0).to(tl.float32)
             v, for_alpha, for_beta = snake_backward(v, u, alpha[None, :], gain[None, :])
-            both = parameter_gradients(beta_ptr + channel, tl.sum(for_alpha, 0), tl.sum(for_beta, 0), alpha, gain, LOG_SCALE)
+            both = parameter_gradients(
+                beta_ptr + channel, tl.sum(for_alpha, 0), tl.sum(for_beta, 0), alpha, gain, LOG_SCALE
+            )
             tl.store(sums_ptrs + sums_stride, both[0], mask=exists)
             tl.store(sums_ptrs + 2 * sums_stride, both[1], mask=exists)
         elif is_leaky > 0:

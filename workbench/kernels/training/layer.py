@@ -80,6 +80,11 @@ class Epilogue(NamedTuple):
     saved: Tensor | None = None  # a Snake's input, or a leaky ReLU's output
     sums: bool = False  # whether to sum the result over all but its channels, which gives a bias's gradient
 
+    @property
+    def is_empty(self) -> bool:
+        parts = self.bias, self.first, self.second, self.activation
+        return all(part is None for part in parts) and self.factor == 1 and not self.sums
+
 
 class Results(NamedTuple):
     """Holds an epilogue's results. The last three are partial sums [rows, C], whose rows remain to be added up."""

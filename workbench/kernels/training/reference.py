@@ -3,6 +3,8 @@
 It is the specification of the kernels, and it keeps the layout of its operands.
 """
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -13,14 +15,9 @@ from ..snake.variant import Variant
 from .layer import Epilogue, Layer, Results, Weight, in_2d
 
 
-def product(x: Tensor, weight: Tensor, layer: Layer, bias: Tensor | None = None) -> Tensor:
+def product(x: Tensor, weight: Tensor, layer: Layer) -> Tensor:
     """Convolve in two dimensions, since PyTorch's 1-D convolution would make x contiguous."""
-    image, matrix, layer = in_2d(x), in_2d(weight), layer.in_2d()
-    if layer.transposed and x.is_cpu and bias is None:  # oneDNN computes the same faster as an input's gradient
-        like, adjoint = x.new_empty(layer.output_shape(image.shape, matrix.shape)), layer.adjoint(image.shape, matrix.shape)
-        y = torch.ops.aten.convolution_backward.default(image, like, matrix, None, *adjoint, (True, False, False))[0]
-    else:
-        y = torch.convolution(image, matrix, bias if bias is None else bias.to(x.dtype), *layer)
+    y = torch.convolution(in_2d(x), in_2d(weight), None, *layer.in_2d())
     return y if x.ndim == 4 else y[:, :, 0]
 
 
@@ -30,7 +27,17 @@ def weight_gradient(x: Tensor, grad: Tensor, weight: Weight, layer: Layer) -> Te
     return (found if x.ndim == 4 else found[:, :, 0])[None]
 
 
-def _finish(y: Tensor, epilogue: Epilogue) -> Results:
+def gradients(grad: Tensor, x: Any, weight: Weight, layer: Layer, wanted: tuple[bool, bool, bool]) -> list[Any]:
+    """Return the input's gradient, the weight's one share and the bias's one partial sum, or None for each not wanted.
+
+    oneDNN reorders `grad` once for all three. If the weight's is not wanted, x may be only its shape.
+    """
+    x, bias = x if isinstance(x, Tensor) else grad.new_empty(x), grad.shape[1:2]
+    dx, dw, db = torch.ops.aten.convolution_backward.default(grad, x, weight.direct, bias, *layer, wanted)
+    return [dx, dw[None] if wanted[1] else None, db[None].float() if wanted[2] else None]
+
+
+def finish(y: Tensor, epilogue: Epilogue) -> Results:
     """Apply the epilogue, without its bias, to a tensor that may be overwritten."""
     _, first, second, factor, activation, keep_input, saved, has_sums = epilogue
     kept, snake_sums = None, []
@@ -57,9 +64,10 @@ def _finish(y: Tensor, epilogue: Epilogue) -> Results:
 
 
 def convolve(x: Tensor, weight: Weight, layer: Layer, epilogue: Epilogue) -> Results:
-    return _finish(product(x, weight.direct, layer, epilogue.bias), epilogue)
+    bias = epilogue.bias if epilogue.bias is None else epilogue.bias.to(x.dtype)
+    return finish(torch.convolution(x, weight.direct, bias, *layer), epilogue)
 
 
 def pointwise(x: Tensor, epilogue: Epilogue) -> Results:
     bias = epilogue.bias
-    return _finish(x.clone() if bias is None else x + bias.to(x.dtype).view(-1, *[1] * (x.ndim - 2)), epilogue)
+    return finish(x.clone() if bias is None else x + bias.to(x.dtype).view(-1, *[1] * (x.ndim - 2)), epilogue)

@@ -16,8 +16,8 @@ from ..conv.tiling import load_width
 @triton.jit
 def transpose_kernel(
     image_ptr: tl.tensor, stock_ptr: tl.tensor, slot_ptr: tl.tensor, pixels: tl.int32, vectors: tl.int32,
-    across: tl.int32, TO_IMAGE: tl.constexpr, INDIRECT: tl.constexpr, WIDTH: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr,
-    NUM_THREADS: tl.constexpr, USE_PTX: tl.constexpr,
+    across: tl.int32, TO_IMAGE: tl.constexpr, INDIRECT: tl.constexpr, WIDTH: tl.constexpr, BLOCK_P: tl.constexpr,
+    BLOCK_C: tl.constexpr, NUM_THREADS: tl.constexpr, USE_PTX: tl.constexpr,
 ) -> None:  # fmt: skip
     if INDIRECT:
         stock_ptr = tl.load(slot_ptr).to(stock_ptr.dtype)

@@ -19,7 +19,9 @@ from .jobs import Gradient, Preparation, SpectralNorm, Sum
 Job = Sequence[Any]  # its number of programs, and then its fields, of which the first is a tensor
 
 
-def _launch(function: Any, jobs: Sequence[Job], typed: Sequence[int] = (1,), scalars: Any = (), constants: Any = ()) -> None:
+def _launch(
+    function: Any, jobs: Sequence[Job], typed: Sequence[int] = (1,), scalars: Any = (), constants: Any = ()
+) -> None:
     """Launch a kernel once for each combination of types. `typed` has the fields whose types it takes."""
     batches = defaultdict(list)
     for job in jobs:
@@ -43,19 +45,29 @@ def prepare(jobs: Sequence[Preparation], channels_last: bool) -> list[Weight]:
         flipped = empty_image((sizes[1] * groups, sizes[0], *v.shape[2:]), v, dtype) if is_flipped_too else None
         weights.append(Weight(direct := empty_image(v.shape, v, dtype), flipped))
         rows.append((*_row(v, g), direct, to_tf32))
-        flips += [(groups * cdiv(sizes[0], tile) * cdiv(sizes[1], tile) * sizes[2], direct, flipped, *sizes)] * is_flipped_too
+        flips += [
+            (groups * cdiv(sizes[0], tile) * cdiv(sizes[1], tile) * sizes[2], direct, flipped, *sizes)
+        ] * is_flipped_too
     _launch(kernel.prepare_kernel, rows, (1, 5))
     _launch(kernel.flip_kernel, flips)
     return weights
 
 
 def gradients(jobs: Sequence[Gradient]) -> list[tuple[Tensor, Tensor | None]]:
-    split = [at for at, job in enumerate(jobs) if len(job.terms) > 2 or any(len(term) > 1 or term.dtype != job.terms[0].dtype for term in job.terms)]
-    sums = [Sum((jobs[at].v.numel(),), [term.movedim(2, -1).flatten(1).float() for term in jobs[at].terms]) for at in split]
+    split = [
+        at
+        for at, job in enumerate(jobs)
+        if len(job.terms) > 2 or any(len(term) > 1 or term.dtype != job.terms[0].dtype for term in job.terms)
+    ]
+    sums = [
+        Sum((jobs[at].v.numel(),), [term.movedim(2, -1).flatten(1).float() for term in jobs[at].terms]) for at in split
+    ]
     rows, totals = [], dict(zip(split, sum_rows(sums), strict=True))
     for at, (v, g, terms) in enumerate(jobs):
         terms = [totals[at]] if at in totals else terms
-        rows.append((*_row(v, g), *[*terms, None][:2], v.new_empty(v.shape), None if g is None else v.new_empty(g.shape)))
+        rows.append(
+            (*_row(v, g), *[*terms, None][:2], v.new_empty(v.shape), None if g is None else v.new_empty(g.shape))
+        )
     _launch(kernel.gradient_kernel, rows, (1, 5))
     return [row[-2:] for row in rows]
 
@@ -64,18 +76,35 @@ def sum_rows(jobs: Sequence[Sum]) -> list[Tensor]:
     rows = []
     for shape, (first, *rest) in jobs:
         second = torch.cat(rest) if len(rest) > 1 else rest[0] if rest else first[:0]
-        rows.append((cdiv(columns := first.shape[1], kernel.TILE.value), first.new_empty(shape), columns, first, len(first), second, len(second)))
+        rows.append(
+            (
+                cdiv(columns := first.shape[1], kernel.TILE.value),
+                first.new_empty(shape),
+                columns,
+                first,
+                len(first),
+                second,
+                len(second),
+            )
+        )
     _launch(kernel.sum_kernel, rows)
     return [row[1] for row in rows]
 
 
-def _divide(norms: Sequence[SpectralNorm], matrices: Sequence[Tensor], results: Sequence[Tensor], dots: Sequence[Any]) -> None:
+def _divide(
+    norms: Sequence[SpectralNorm], matrices: Sequence[Tensor], results: Sequence[Tensor], dots: Sequence[Any]
+) -> None:
     jobs = zip(norms, matrices, results, dots, strict=True)
-    _launch(kernel.divide_kernel, [(len(u), w, sigma, y, each, u, v, len(u), len(v)) for (_, u, v, sigma), w, y, each in jobs])
+    _launch(
+        kernel.divide_kernel,
+        [(len(u), w, sigma, y, each, u, v, len(u), len(v)) for (_, u, v, sigma), w, y, each in jobs],
+    )
 
 
-def spectral_norms(layers: Sequence[Sequence[Tensor]], iterations: int, v_first: bool, epsilon: float) -> list[SpectralNorm]:
-    """Multiply by W and Wᵀ in turn. Each product normalises its input, and one more than the iterations need gives σ."""
+def spectral_norms(
+    layers: Sequence[Sequence[Tensor]], iterations: int, v_first: bool, epsilon: float
+) -> list[SpectralNorm]:
+    """Multiply by W and Wᵀ in turn. Each product normalises its input, and one after the last iteration gives σ."""
     weights, us, vs = ([each.contiguous() for each in tensors] for tensors in zip(*layers, strict=True))
     norms = [SpectralNorm(*[x.new_empty(x.shape) for x in layer], layer[0].new_empty(())) for layer in layers]  # type: ignore[call-arg]
     vectors = us if v_first else vs
@@ -86,7 +115,9 @@ def spectral_norms(layers: Sequence[Sequence[Tensor]], iterations: int, v_first:
         _launch(kernel.power_kernel, rows, (1,), (-1.0 if step == v_first else epsilon,), (step % 2,))
     if not iterations:
         foreach_copy(list(others), vs if v_first else us)
-    _launch(kernel.dots_kernel, [(1, y, x, norm.sigma, len(y)) for y, x, norm in zip(vectors, others, norms, strict=True)])
+    _launch(
+        kernel.dots_kernel, [(1, y, x, norm.sigma, len(y)) for y, x, norm in zip(vectors, others, norms, strict=True)]
+    )
     _divide(norms, weights, [norm.normalised for norm in norms], [None] * len(norms))
     return norms
 

@@ -148,7 +148,9 @@ def dots_kernel(
 ) -> None:
     """Store the dot product of one row of two matrices."""
     row, a, b, result, length = _job(table_ptr, jobs, 4)
-    tl.store(result.to(like.dtype) + row, _dot(a.to(like.dtype) + row * length, b.to(like.dtype) + row * length, length))
+    tl.store(
+        result.to(like.dtype) + row, _dot(a.to(like.dtype) + row * length, b.to(like.dtype) + row * length, length)
+    )
 
 
 @triton.jit

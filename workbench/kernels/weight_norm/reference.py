@@ -32,7 +32,7 @@ def _through_weight_norm(grad: Tensor, v: Tensor, g: Tensor) -> tuple[Tensor, Te
 
 
 def gradients(jobs: Sequence[Gradient]) -> list[tuple[Tensor, Tensor | None]]:
-    results = []
+    results: list[tuple[Tensor, Tensor | None]] = []
     for v, g, terms in jobs:
         first, *rest = [(term[0] if len(term) == 1 else term.sum(0)).to(v.dtype) for term in terms]
         total = functools.reduce(Tensor.add_, rest, first)
@@ -41,7 +41,9 @@ def gradients(jobs: Sequence[Gradient]) -> list[tuple[Tensor, Tensor | None]]:
 
 
 def sum_rows(jobs: Sequence[Sum]) -> list[Tensor]:
-    return [torch.cat(terms).sum(0).view(shape) for shape, terms in jobs]
+    return [
+        (terms[0] if len(terms) == len(terms[0]) == 1 else torch.cat(terms).sum(0)).view(shape) for shape, terms in jobs
+    ]
 
 
 def _power_iteration(
@@ -55,7 +57,9 @@ def _power_iteration(
     return u, v
 
 
-def spectral_norms(layers: Sequence[Sequence[Tensor]], iterations: int, v_first: bool, epsilon: float) -> list[SpectralNorm]:
+def spectral_norms(
+    layers: Sequence[Sequence[Tensor]], iterations: int, v_first: bool, epsilon: float
+) -> list[SpectralNorm]:
     results = []
     for weight, u, v in layers:
         with torch.autocast(weight.device.type, enabled=False):

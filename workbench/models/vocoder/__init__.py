@@ -81,7 +81,9 @@ def _fast_path(method: str, infers: bool, module: nn.Module, /, *args: Any, **kw
     if torch.compiler.is_compiling() or (network := installed_state(module)).module() is not module:
         raise bypass()
     trainer = network.trainers.get(True) if module.training else None
-    if torch.is_grad_enabled() and any(each.requires_grad for each in chain(tensors_in((args, kwargs)), module.parameters())):
+    if torch.is_grad_enabled() and any(
+        each.requires_grad for each in chain(tensors_in((args, kwargs)), module.parameters())
+    ):
         return trainer_of(network, module.training).call(module, method, args, kwargs)
     # Within a training loop the weights change at every step, which only the training engine is made for.
     if trainer and trainer.graphs and not torch.is_inference_mode_enabled():

@@ -21,7 +21,6 @@ from ...graph.guards.reads import Reads
 from ...graph.ir import Example, Graph, GuardFailure, is_plain, leaves, map_leaves, versions_of
 from ...graph.module_state import CONVOLUTIONS, TRAINED_CONVOLUTIONS, convolutions_in, original_class, weights_of
 from ...graph.passes import optimise
-from ...graph.passes.cost_model import Cost
 from ...graph.summary import GraphListing
 from ...graph.tracing import check_traceable, trace
 from ...kernels._common import torch_internals
@@ -195,7 +194,7 @@ class Network(ModuleState):
     def _start_afresh(self) -> None:
         """Reset what earlier calls have taught. That outlasts a failed guard, but not a `replace` or its undo."""
         self._replacement_changes, self._consecutive_rebuilds = Replacement.changes, 0
-        self._costs: dict[tuple[str, str], Cost] = {}  # by method and device type
+        self._costs: dict[tuple[str, str], Any] = {}  # by method and device type. Each says if a call `is_slower`
         self._side_effects: set[Reason] = set()  # the side effects seen since the last successful trace
         self._given_up: Reason | None = None  # set once two traces show the same side effect, which ends all tracing
         self._declined_signature, self._times_declined = object(), 0  # the signature last declined, and a repeat count

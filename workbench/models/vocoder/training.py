@@ -1,25 +1,31 @@
 """The fast path of a network whose calls record gradients."""
 
 import functools
+import math
 import operator
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ...graph.guards.reads import Reads
-from ...graph.ir import Graph
+from ...graph.ir import Graph, elements_of, example, meta
 from ...graph.module_state import TRAINED_CONVOLUTIONS, replacement_of
 from ...graph.training import ops
 from ...graph.training.captures import Arenas
 from ...graph.training.engine import TrainingEngine
 from ...graph.training.norms import HookedWeights
+from ...graph.training.patterns import convolution
+from ...graph.training.replays import fits_capture
 from ...graph.training.tracing import trace_with_gradients
 from ...kernels._common import torch_internals
 from ...reasons import Declined, Reason, decline
 from ..state import activation_of
 from .network import Call, Network, Traces
 
+# In the average convolution of a graph that runs without CUDA graphs. Below that, the model's own code is faster.
+MIN_MULTIPLY_ADDS = {"cpu": 1e8, "cuda": 1e9}
 _REQUIRES_GRAD = operator.attrgetter("requires_grad")
 
 
@@ -29,6 +35,30 @@ def _which_require_grad(tensors: list[Tensor]) -> tuple[bool, ...]:
 
 def _has_cuda_graphs(device: torch.device) -> bool:
     return device.type == "cuda"
+
+
+class _Work(NamedTuple):
+    """Says whether a graph's layers are large enough to repay the time that Python takes to run each."""
+
+    per_element: float  # multiply-adds in the average convolution, for each element of the input
+    is_captured: bool
+
+    @classmethod
+    def of(cls, traced: Graph, device: torch.device) -> "_Work":
+        calls = [convolution(meta(node).operation, node.args, node.kwargs, device) for node in traced.calls]
+        products = [
+            (elements_of(each.x) if each.layer.transposed else math.prod(each.shape))
+            * math.prod(example(each.weight).shape[1:])
+            for each in calls
+            if each
+        ]
+        size = max(sum(map(elements_of, traced.inputs)), 1)
+        return cls(sum(products) / max(len(products), 1) / size, _has_cuda_graphs(device) and fits_capture(traced))
+
+    def is_slower(self, inputs: Sequence[Tensor], device_type: str, is_part: bool) -> bool:
+        return (
+            not self.is_captured and self.per_element * sum(map(Tensor.numel, inputs)) < MIN_MULTIPLY_ADDS[device_type]
+        )
 
 
 class _TrainingTraces(Traces):
@@ -47,7 +77,7 @@ class _TrainingTraces(Traces):
 
 
 class Trainer(Network):
-    """Serves a network's calls in one of the two modes that `train()` and `eval()` set, so that neither loses its graphs."""
+    """Serves a network's calls with gradients. `train()` and `eval()` have one each, so a switch loses no graph."""
 
     KINDS = TRAINED_CONVOLUTIONS
 
@@ -77,12 +107,16 @@ class Trainer(Network):
             raise Declined(declined.reason._replace(warns=declined.reason.warns and not is_expected)) from None
 
     def _engine_for(self, traced: Graph, call: Call, traces: Any, backend: str) -> Any:
+        self._costs[call.method, call.device.type] = _Work.of(traced, call.device)
+        self._check_cost(call)
         if _has_cuda_graphs(call.device) and call.device not in traces.arenas:
             traces.arenas[call.device] = Arenas(call.device)
         backend = "triton" if backend == "triton" else "torch"
         engine = TrainingEngine(traced, call.device, backend, traces.arenas.get(call.device), self.name)
         if not any(node.target is ops.convolve for node in engine.graph.calls):
             raise Declined(traces.declined.setdefault(call.kind, Reason("nothing_to_fuse", warns=False)))
+        if torch.is_grad_enabled() and not engine.programs.differentiable:  # as a method under `inference_mode` does
+            raise Declined(traces.declined.setdefault(call.kind, Reason("gradients", warns=False)))
         return engine
 
 

@@ -92,7 +92,9 @@ def row_ends(
     for k in range(UP_TAPS):
         n = k - UP_SHIFT  # the upsampled sample's index, relative to RATIO · t
         u = RATIO * upsampled_sample(x_ptr + t * stride, stride, up_ptr, k, low, high, RATIO, UP_TAPS, REPLICATE)
-        h = upsampled_sample(grad_ptr + t * stride, stride, down_ptr, n + DOWN_SHIFT, low, high, RATIO, DOWN_TAPS, False)
+        h = upsampled_sample(
+            grad_ptr + t * stride, stride, down_ptr, n + DOWN_SHIFT, low, high, RATIO, DOWN_TAPS, False
+        )
         h += tl.where(n == RATIO * low, before, 0.0) + tl.where(n == RATIO * (high + 1) - 1, after, 0.0)
         du, term_alpha, term_beta = snake_backward(h, u, alpha, gain)
         weight = RATIO * tl.load(up_ptr + k).to(tl.float32) + tl.zeros(t.shape, tl.float32)

@@ -46,13 +46,17 @@ def channels_last_backward_kernel(
     UP_SHIFT: tl.constexpr, DOWN_SHIFT: tl.constexpr, REPLICATE: tl.constexpr, LEFT: tl.constexpr, RIGHT: tl.constexpr,
     NUM_THREADS: tl.constexpr, USE_PTX: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Compute dx, plus another gradient if ADDS. A row has `runs` runs from time LEFT on, and a thread takes `steps`."""
+    """Compute dx, plus another gradient if ADDS. A row has `runs` runs from time LEFT on; a thread takes `steps`."""
     ends, chunks = length - runs * RUN, tl.cdiv(runs, steps)
     end_programs = tl.cdiv(batch * ends * channels, NUM_THREADS)
     is_end = tl.program_id(0) < end_programs
     item = tl.where(is_end, tl.program_id(0), tl.program_id(0) - end_programs) * NUM_THREADS + tl.arange(0, NUM_THREADS)
     parts = tl.where(is_end, ends, chunks)
-    live, channel, row = item < batch * parts * channels, item % channels, tl.minimum(item // channels, batch * parts - 1)
+    live, channel, row = (
+        item < batch * parts * channels,
+        item % channels,
+        tl.minimum(item // channels, batch * parts - 1),
+    )
     start, part = row // parts * length * channels + channel, row % parts
     alpha, gain = channel_parameters(alpha_ptr, beta_ptr, channel, LOG_SCALE, USE_PTX)
     if is_end:
@@ -70,7 +74,9 @@ def channels_last_backward_kernel(
             exists = live & (part * steps + step < runs)
             at = start + tl.minimum(part * steps + step, runs - 1) * RUN * channels
             g, x = _load(grad_ptr + at, channels, LEFT + RUN + RIGHT), _load(x_ptr + at, channels, LEFT + RUN + RIGHT)
-            run, for_alpha, for_beta = polyphase_run(g, x, up, down, alpha, gain, RATIO, UP_SHIFT, DOWN_SHIFT, LEFT, RUN)
+            run, for_alpha, for_beta = polyphase_run(
+                g, x, up, down, alpha, gain, RATIO, UP_SHIFT, DOWN_SHIFT, LEFT, RUN
+            )
             run_sum = tl.zeros([NUM_THREADS], tl.float32)
             for i in tl.static_range(RUN):
                 run_sum += _store(run[i], at + (LEFT + i) * channels, exists, (dx_ptr, other_ptr), ADDS)
@@ -93,4 +99,11 @@ def make_launch(
     tensors = grad, x, x if other is None else other, *results, *parameters
     grid = sum(cdiv(count * channels, WARPS * warp_size(x.device)) for count in rows)
     constants = variant.log_scale, other is not None, *geometry, *halo
-    return Launch(channels_last_backward_kernel, grid, tensors, (batch, length, channels, runs, _RUNS_PER_THREAD), constants, WARPS)
+    return Launch(
+        channels_last_backward_kernel,
+        grid,
+        tensors,
+        (batch, length, channels, runs, _RUNS_PER_THREAD),
+        constants,
+        WARPS,
+    )
