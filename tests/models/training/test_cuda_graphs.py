@@ -13,6 +13,7 @@ from tests.helpers import assert_near
 from tests.models.training.common import ROUNDS, Small, loss_of
 from workbench.bench import adversarial, bigvgan
 from workbench.bench.adversarial import Step
+from workbench.graph.ir import tensors_in
 from workbench.graph.training import captures
 
 pytestmark = pytest.mark.skipif(not GPU, reason="needs a GPU")
@@ -52,22 +53,25 @@ def test_the_gradients_are_as_near_to_float64_as_eagers(autocast, monkeypatch):
     for model in ours.models:
         wb.accelerate(model)
 
-    def gradients(step, casting):
+    def gradients(step, casting, seed):
         """A linear loss, since the sign in an L1 loss turns rounding into noise."""
         with torch.autocast("cuda", casting, casting is not None):
             generated = step.models[0](step.x)
             maps = [model(step.audio, generated) for model in step.models[1:]]
         weights = [each for model in step.models for each in model.parameters()]
-        return torch.autograd.grad(loss_of(maps), weights)
+        draws = torch.Generator("cuda").manual_seed(seed)
+        slopes = [torch.randn(each.shape, generator=draws, device="cuda") for each in tensors_in(maps)]
+        return torch.autograd.grad(sum((a * b).sum() for a, b in zip(tensors_in(maps), slopes, strict=True)), weights)
 
     squares = 0
-    for _ in range(ROUNDS["cuda"] + 5):
+    for seed in range(ROUNDS["cuda"] + 5):
         x, audio = torch.randn_like(stock.x), torch.randn_like(stock.audio) / 4
         for step in (stock, ours, wide):
             step.x.copy_(x), step.audio.copy_(audio)
-        exact = gradients(wide, None)
+        exact = gradients(wide, None, seed)
         errors = [
-            [(a - b).norm() for a, b in zip(gradients(step, autocast), exact, strict=True)] for step in (stock, ours)
+            [(a - b).norm() for a, b in zip(gradients(step, autocast, seed), exact, strict=True)]
+            for step in (stock, ours)
         ]
         squares = squares + torch.stack([torch.stack(each) for each in errors]).square()
     names = [name for model in stock.models for name, _ in model.named_parameters()]

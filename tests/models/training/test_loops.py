@@ -1,6 +1,7 @@
 """What training loops do works as on the stock model. On a GPU, each loop runs until both passes are replayed."""
 
 import copy
+import gc
 import io
 import pickle
 
@@ -354,3 +355,24 @@ def test_only_what_the_backward_pass_reads_is_saved():
         saved = tensors_in(vars(y.grad_fn.saved_tensors[0])["saved"].values)
         sizes.append(sorted(each.shape[1] for each in saved if each.shape[-1] == 99))
     assert sizes == [[2, 3, 5], [3]]
+
+
+def test_random_lengths_leave_small_layers_to_pytorch_until_one_recurs(monkeypatch):
+    monkeypatch.setattr(training, "MIN_MULTIPLY_ADDS", {"cpu": 1e9})
+    monkeypatch.setattr(training, "_has_cuda_graphs", lambda device: True)
+    monkeypatch.setattr(training, "Arenas", lambda device: None)
+    patch, ran = wb.accelerate(model := Small()), []
+    for length in (9, 9, 5, 6, 7, *[8] * 6):
+        model(batch(model, 2, length))
+        ran.append(is_trained(patch))
+    assert ran == [True] * 3 + [False] * 7 + [True]
+
+
+def test_no_signal_outlives_its_step():
+    def signals():
+        gc.collect()
+        return sum(type(each) is torch.Tensor and each.shape[-1:] == (77,) for each in gc.get_objects())
+
+    before, _ = signals(), wb.accelerate(model := Small())
+    loss_of(model(batch(model, 2, 77))).backward()
+    assert signals() == before

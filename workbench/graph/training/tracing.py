@@ -20,7 +20,7 @@ from .patterns import convolution
 class _TrainingTracer(Tracer):
     def __init__(self, device: torch.device, reads: Reads, activation_of: ActivationOf) -> None:
         super().__init__(device, reads, activation_of)
-        self._made_by: dict[int, object] = {}  # by a tensor's id, its `grad_fn` when it was recorded
+        self.made_by: dict[int, object] = {}  # by a tensor's id, its `grad_fn` when it was recorded
         # A tensor that is saved for a backward pass goes to `drop`, unless the model has set hooks of its own.
         self._probe, self._has_dropped = torch.zeros((), device="cpu", requires_grad=True), False
 
@@ -48,14 +48,14 @@ class _TrainingTracer(Tracer):
 
     def track(self, tensor: Tensor, node: Node | None) -> None:
         super().track(tensor, node)
-        self._made_by[id(tensor)] = tensor.grad_fn
+        self.made_by[id(tensor)] = tensor.grad_fn
         if node is not None:
             meta(node).stops_gradient = not (tensor.grad_fn if node.op == "call_function" else tensor.requires_grad)
 
     def node_of(self, leaf: Any) -> Any:
         """A `torch.autograd.Function` is seen only as its operations, and then as a change of its result's history."""
         node = super().node_of(leaf)
-        if isinstance(leaf, Tensor) and leaf.grad_fn is not self._made_by[id(leaf)]:
+        if isinstance(leaf, Tensor) and leaf.grad_fn is not self.made_by[id(leaf)]:
             raise Unrecordable("own_backward")
         return node
 
@@ -76,7 +76,7 @@ class _TrainingTracer(Tracer):
 
     def zeros(self, like: Tensor | tuple[int, ...], dtype: torch.dtype, sources: list[Tensor]) -> Tensor:
         zeros = super().zeros(like, dtype, sources)
-        return zeros.requires_grad_().clone() if any(each.requires_grad for each in sources) else zeros
+        return zeros.add_(self._probe) if any(each.requires_grad for each in sources) else zeros
 
 
 def trace_with_gradients(
@@ -85,8 +85,11 @@ def trace_with_gradients(
 ) -> Graph:  # fmt: skip
     """Return the graph of a call, or raise Declined. Its nodes read no module, so autograd can follow all of them."""
     tracer = _TrainingTracer(device, reads, activation_of)
-    with torch.autograd.graph.saved_tensors_hooks(tracer.drop, lambda nothing: nothing):
-        graph = trace(module, method, args, kwargs, device, reads, activation_of, lambda *_: tracer)
+    try:
+        with torch.autograd.graph.saved_tensors_hooks(tracer.drop, lambda nothing: nothing):
+            graph = trace(module, method, args, kwargs, device, reads, activation_of, lambda *_: tracer)
+    finally:
+        tracer.made_by.clear()  # autograd's nodes refer back to the tracer, in a cycle that Python cannot see
     for node in graph.calls:
         if node.target is inference_ops.call_submodule:
             raise Declined(Reason("not_trainable", layer=meta(node).layer))

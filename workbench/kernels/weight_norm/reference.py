@@ -24,10 +24,16 @@ def prepare(jobs: Sequence[Preparation], channels_last: bool) -> list[Weight]:
     return weights
 
 
+def _dots(first: Tensor, second: Tensor) -> Tensor:
+    """A matmul might round to TF32 or follow autocast, and cuBLAS cannot start up inside the user's CUDA graph."""
+    return (first * second).sum(-1)
+
+
 def _through_weight_norm(grad: Tensor, v: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
     """Return dv and dg. dv takes the place of `grad`, as on a CPU new memory costs more than the arithmetic."""
     norm = torch.linalg.vector_norm(v, dim=tuple(range(1, v.ndim)), keepdim=True)
-    dg = (grad.view(len(v), 1, -1) @ v.reshape(len(v), 1, -1).mT).view_as(norm) / norm
+    rows = grad.view(len(v), 1, -1), v.reshape(len(v), 1, -1)
+    dg = (rows[0] @ rows[1].mT if v.is_cpu else _dots(*rows)).view_as(norm) / norm
     return grad.addcmul_(v, dg / norm, value=-1).mul_(g / norm), dg
 
 
@@ -51,9 +57,9 @@ def _power_iteration(
 ) -> tuple[Tensor, Tensor]:
     for step in range(v_first, v_first + 2 * iterations):
         if step % 2:
-            v = F.normalize(matrix.T @ u, dim=0, eps=epsilon)
+            v = F.normalize(_dots(matrix.T, u), dim=0, eps=epsilon)
         else:
-            u = F.normalize(matrix @ v, dim=0, eps=epsilon)
+            u = F.normalize(_dots(matrix, v), dim=0, eps=epsilon)
     return u, v
 
 
@@ -62,9 +68,9 @@ def spectral_norms(
 ) -> list[SpectralNorm]:
     results = []
     for weight, u, v in layers:
-        with torch.autocast(weight.device.type, enabled=False):
-            u, v = _power_iteration(weight.detach().flatten(1), u.clone(), v.clone(), iterations, v_first, epsilon)
-            results.append(SpectralNorm(weight / (sigma := u @ (weight.flatten(1) @ v)), u, v, sigma))
+        u, v = _power_iteration(weight.detach().flatten(1), u.clone(), v.clone(), iterations, v_first, epsilon)
+        sigma = _dots(u, _dots(weight.flatten(1), v)).to(weight.dtype)
+        results.append(SpectralNorm(weight / sigma, u, v, sigma))
     return results
 
 

@@ -3,6 +3,7 @@
 import functools
 import math
 import operator
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ...graph.guards.reads import Reads
-from ...graph.ir import Graph, elements_of, example, meta
+from ...graph.ir import Graph, elements_of, example, meta, tensors_in
 from ...graph.module_state import TRAINED_CONVOLUTIONS, replacement_of
 from ...graph.training import ops
 from ...graph.training.captures import Arenas
@@ -25,7 +26,8 @@ from ..state import activation_of
 from .network import Call, Network, Traces
 
 # In the average convolution of a graph that runs without CUDA graphs. Below that, the model's own code is faster.
-MIN_MULTIPLY_ADDS = {"cpu": 1e8, "cuda": 1e9}
+MIN_MULTIPLY_ADDS = {"cpu": 1e8, "cuda": 2e10}
+_USUAL, _LATEST = 6, 16  # a shape that has had this many of the latest calls is not a random one
 _REQUIRES_GRAD = operator.attrgetter("requires_grad")
 
 
@@ -41,10 +43,11 @@ class _Work(NamedTuple):
     """Says whether a graph's layers are large enough to repay the time that Python takes to run each."""
 
     per_element: float  # multiply-adds in the average convolution, for each element of the input
-    is_captured: bool
+    is_captured: bool  # whether CUDA graphs can hold it
+    shapes: Sequence[object]  # of the latest calls with gradients
 
     @classmethod
-    def of(cls, traced: Graph, device: torch.device) -> "_Work":
+    def of(cls, traced: Graph, device: torch.device, shapes: Sequence[object]) -> "_Work":
         calls = [convolution(meta(node).operation, node.args, node.kwargs, device) for node in traced.calls]
         products = [
             (elements_of(each.x) if each.layer.transposed else math.prod(each.shape))
@@ -53,12 +56,15 @@ class _Work(NamedTuple):
             if each
         ]
         size = max(sum(map(elements_of, traced.inputs)), 1)
-        return cls(sum(products) / max(len(products), 1) / size, _has_cuda_graphs(device) and fits_capture(traced))
+        return cls(
+            sum(products) / max(len(products), 1) / size, _has_cuda_graphs(device) and fits_capture(traced), shapes
+        )
 
     def is_slower(self, inputs: Sequence[Tensor], device_type: str, is_part: bool) -> bool:
-        return (
-            not self.is_captured and self.per_element * sum(map(Tensor.numel, inputs)) < MIN_MULTIPLY_ADDS[device_type]
-        )
+        """With random lengths, no CUDA graph is captured."""
+        is_irregular = len(set(self.shapes)) > 2 and self.shapes.count(self.shapes[-1]) < _USUAL
+        is_small = self.per_element * sum(map(Tensor.numel, inputs)) < MIN_MULTIPLY_ADDS[device_type]
+        return is_small and (is_irregular or not self.is_captured)
 
 
 class _TrainingTraces(Traces):
@@ -84,6 +90,12 @@ class Trainer(Network):
     def __init__(self, network: Network, outer: list["Trainer"]) -> None:
         super().__init__(network.module(), network.name, network.patch(), network.options, [*outer])
         self._skipped = network._skipped
+        self._shapes = defaultdict[str, deque[object]](lambda: deque(maxlen=_LATEST))  # by method
+
+    def call(self, module: nn.Module, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if torch.is_grad_enabled():
+            self._shapes[method].append(tuple([each.shape for each in tensors_in((args, kwargs))]))
+        return super().call(module, method, args, kwargs)
 
     def is_safe_to_run(self) -> bool:
         return not self._entry or self._entry.guards.storage_unchanged()
@@ -107,7 +119,7 @@ class Trainer(Network):
             raise Declined(declined.reason._replace(warns=declined.reason.warns and not is_expected)) from None
 
     def _engine_for(self, traced: Graph, call: Call, traces: Any, backend: str) -> Any:
-        self._costs[call.method, call.device.type] = _Work.of(traced, call.device)
+        self._costs[call.method, call.device.type] = _Work.of(traced, call.device, self._shapes[call.method])
         self._check_cost(call)
         if _has_cuda_graphs(call.device) and call.device not in traces.arenas:
             traces.arenas[call.device] = Arenas(call.device)
