@@ -127,7 +127,7 @@ def test_the_command_prints_a_table_and_writes_a_report(tmp_path, capsys):
         ),
         (
             "training",
-            [*["eager, checkpointed, workbench, floor"] * 2, "eager, workbench, graphs=False, workbench"],
+            [*["eager, checkpointed, workbench, floor"] * 2, "eager, workbench, workbench, graphs=False"],
         ),
     ],
 )

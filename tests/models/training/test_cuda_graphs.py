@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import re
 
 import pytest
 import torch
@@ -63,20 +64,23 @@ def test_the_gradients_are_as_near_to_float64_as_eagers(autocast, monkeypatch):
         slopes = [torch.randn(each.shape, generator=draws, device="cuda") for each in tensors_in(maps)]
         return torch.autograd.grad(sum((a * b).sum() for a, b in zip(tensors_in(maps), slopes, strict=True)), weights)
 
-    squares = 0
-    for seed in range(ROUNDS["cuda"] + 5):
+    # A few numbers may be rounded luckily, so each round has other weights, and a block's like parameters are pooled.
+    names = [f"{at}.{name}" for at, model in enumerate(stock.models) for name, _ in model.named_parameters()]
+    kinds, squares = [re.sub(r"(activations|convs\d)\.\d", r"\1", name) for name in names], 0
+    for seed in range(40):
         x, audio = torch.randn_like(stock.x), torch.randn_like(stock.audio) / 4
         for step in (stock, ours, wide):
             step.x.copy_(x), step.audio.copy_(audio)
+            torch._foreach_mul_([each.data for model in step.models for each in model.parameters()], 1.0013)
         exact = gradients(wide, None, seed)
         errors = [
-            [(a - b).norm() for a, b in zip(gradients(step, autocast, seed), exact, strict=True)]
-            for step in (stock, ours)
+            torch._foreach_norm(torch._foreach_sub(exact, gradients(step, autocast, seed))) for step in (stock, ours)
         ]
-        squares = squares + torch.stack([torch.stack(each) for each in errors]).square()
-    names = [name for model in stock.models for name, _ in model.named_parameters()]
-    ratios = (squares[1] / squares[0]).sqrt().tolist()
-    assert {name: round(ratio, 2) for name, ratio in zip(names, ratios, strict=True) if not ratio <= 1.5} == {}
+        squares = squares + torch.stack(list(map(torch.stack, errors))).square().cpu()
+    pooled = {kind: squares[:, [each == kind for each in kinds]].sum(1).sqrt() for kind in kinds}
+    assert not [
+        (kind, round(float(ours / eager), 2)) for kind, (eager, ours) in pooled.items() if not ours <= 1.5 * eager
+    ]
 
 
 def test_one_seed_gives_the_same_bits_in_deterministic_mode(python):

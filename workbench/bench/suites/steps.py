@@ -118,16 +118,13 @@ def compare_steps(
     comparison = Comparison(
         f"{name}, a whole step" + f", {str(autocast)[6:]} autocast" * bool(autocast), setup.batch[1]
     )
-    makers: dict[str, Callable[[], Any]] = {"eager": setup.eager}
-    if options.on_gpu and not options.quick and not name.startswith("BigVGAN"):
-        makers["torch.compile"] = setup.compiled
-        makers |= {
-            "one CUDA graph": lambda: setup.graphed(False),
-            "one CUDA graph, channels-last": lambda: setup.graphed(True),
-        }
-    if name != "HiFi-GAN":
+    makers: dict[str, Callable[[], Any]] = {"eager": setup.eager, "workbench": setup.ours}
+    if name != "HiFi-GAN":  # it has no Snake
         makers["workbench, graphs=False"] = lambda: setup.ours(graphs=False)
-    makers["workbench"] = setup.ours
+    if options.on_gpu and not options.quick and not name.startswith("BigVGAN"):
+        makers["one CUDA graph"] = lambda: setup.graphed(False)
+        makers["one CUDA graph, channels-last"] = lambda: setup.graphed(True)
+        makers["torch.compile"] = setup.compiled
     setup.check(comparison)
     if not options.on_gpu:
         comparison.time({key: make() for key, make in makers.items()}, options.seconds)

@@ -97,15 +97,14 @@ class _Fusion(Rewriter):
         jobs = []
         for (weight, dtype, groups), nodes in layers.items():
             (shape, _, device, _), calls = example(weight), [self.patterns[node].settings[0] for node in nodes]
-            ours = [
-                each
-                for each in calls
-                if self.backend == "triton" and tiling.owns_product(shape, each.layer, device, dtype)
-            ]
+            is_tf32 = dtype == torch.float32 and self.backend == "triton"
+            is_exact = is_tf32 and tiling.needs_float32(shape, max(each.multiply_adds for each in calls))
+            ours = [each for each in calls if tiling.owns_product(shape, each.layer, device, dtype, is_exact)]
+            ours = ours if self.backend == "triton" else []
             flips = any(each.layer.transposed or each.x in self.differentiable for each in ours)
-            rounds = bool(ours) and dtype == torch.float32 and device.type == "cuda" and not tiling.is_thin(shape)
+            rounds = bool(ours) and is_tf32 and not is_exact and device.type == "cuda"
             v, g = _weight_norm_of(weight) or (weight, None)
-            jobs.append(Preparation(v, g, dtype, groups, rounds, flips))
+            jobs.append(Preparation(v, g, dtype, groups, rounds, flips, is_exact))
         if jobs:
             prepared = self._launch("weight preparation", weight_norm.prepare, jobs)
             for index, ((weight, dtype, _), nodes) in enumerate(layers.items()):

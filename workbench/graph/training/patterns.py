@@ -1,5 +1,6 @@
 """Recognises what the training kernels compute, and finds the nodes that gradients flow through."""
 
+import math
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -24,6 +25,11 @@ class Convolution(NamedTuple):
     layer: Layer
     shape: tuple[int, ...]  # the result's shape when it was traced
     dtype: torch.dtype
+
+    @property
+    def multiply_adds(self) -> int:
+        pixels = example(self.x).shape if self.layer.transposed else self.shape
+        return math.prod(pixels) * math.prod(example(self.weight).shape[1:])
 
 
 def _layer(given: dict[str, Any], taps: tuple[int, ...], transposed: bool) -> Layer | None:

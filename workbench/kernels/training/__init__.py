@@ -57,7 +57,7 @@ def convolve(x: Tensor, weight: Weight, layer: Layer, epilogue: Epilogue, backen
     if is_swapped(weight.direct.shape):
         return _swap(convolve(x.mT, _swap(weight), _swap(layer), _swap(epilogue), backend))
     has_matrix = weight.flipped is not None or not layer.transposed
-    if has_matrix and tiling.owns_product(weight.direct.shape, layer, x.device, x.dtype):
+    if has_matrix and tiling.owns_product(weight.direct.shape, layer, x.device, x.dtype, weight.is_exact):
         return _dense(_CONVOLVE.run_in_graph(backend, x, weight, layer, epilogue), backend)
     results = _dense(Results(reference.product(x, weight.direct, layer)), backend)
     return results if epilogue.is_empty else pointwise(results.y, epilogue, backend)
@@ -71,6 +71,6 @@ def weight_gradient(x: Tensor, grad: Tensor, weight: Weight, layer: Layer, backe
         return weight_gradient(x.mT, grad.mT, _swap(weight), _swap(layer), backend).mT
     if layer.transposed:  # it is the adjoint of an ordinary layer with the same weight
         x, grad, layer = grad, x, layer.adjoint(x.shape, shape)
-    is_ours = tiling.owns_weight_gradient(shape, layer, x.device, x.dtype)
+    is_ours = tiling.owns_weight_gradient(shape, layer, x.device, x.dtype, weight.is_exact)
     found = _WEIGHT_GRADIENT.run_in_graph(backend if is_ours else "torch", x, grad, weight, layer)
     return found if len(found) > 1 else to_channels_last(found[0], found.dtype, False, backend)[None]

@@ -12,7 +12,7 @@ from .._common.launch import Launch, card_of, placeholder
 from ..conv.tiling import load_width
 from . import kernel
 from .layer import Activation, Epilogue, Layer, Results, Weight, empty_image, in_2d
-from .tiling import Tiling, is_thin, product_tiling, weight_gradient_tiling
+from .tiling import product_tiling, weight_gradient_tiling
 
 _NO_ACTIVATION = Activation()
 _WARPS_AT_ONCE = 12  # on a multiprocessor. A weight gradient's sum is split into enough shares to reach that
@@ -25,10 +25,10 @@ def reciprocal(divisor: int) -> int:
     return cdiv(1 << (31 + shift), divisor) << 8 | shift
 
 
-def _precision(weight: Sequence[int], dtype: torch.dtype) -> int:
+def _precision(is_exact: bool, dtype: torch.dtype) -> int:
     if runtime.interpreting():  # the interpreter's `dot` has no bfloat16
         return kernel.WIDENED.value
-    return (kernel.NATIVE if dtype != torch.float32 else kernel.THREE_TF32 if is_thin(weight) else kernel.TF32).value
+    return (kernel.NATIVE if dtype != torch.float32 else kernel.THREE_TF32 if is_exact else kernel.TF32).value
 
 
 def _operands(x: Tensor, shape: Sequence[int], epilogue: Epilogue, tiles: int) -> tuple[Results, Any, Any, Any]:
@@ -58,43 +58,32 @@ def pointwise(x: Tensor, epilogue: Epilogue) -> Results:
     return results
 
 
-def product_launch(
-    x: Tensor, matrix: Tensor, layer: Layer, shape: Sequence[int], epilogue: Epilogue, tiling: Tiling
-) -> tuple[Launch, Results]:
-    """Return the launch that convolves x to this shape. `matrix` is the flipped weight if the layer is transposed."""
+def convolve(x: Tensor, weight: Weight, layer: Layer, epilogue: Epilogue) -> Results:
     stride, padding, dilation, transposed, _, groups = layer.in_2d()
+    matrix, shape = weight.flipped if transposed else weight.direct, layer.output_shape(x.shape, weight.direct.shape)
+    assert matrix is not None
     (total, channels, *taps), (height, width) = in_2d(matrix).shape, (1, *shape[2:])[-2:]
     stride, phases = ((1, 1), stride) if transposed else (stride, (1, 1))
     if transposed:
         padding = tuple(d * (k - 1) - p for d, k, p in zip(dilation, taps, padding, strict=True))
+    tiling = product_tiling(matrix.shape, layer, shape, x.dtype)
     outputs, apart = total // groups, phases[1] if tiling.fold == 1 else 1
     rows = len(x) * cdiv(height, phases[0]) * cdiv(width, apart * tiling.fold)
     tiles, vector = cdiv(rows, tiling.block_m) * phases[0] * apart, load_width(outputs, x.dtype)
     results, tensors, scalars, constants = _operands(x, shape, epilogue, tiles * tiling.fold)
     scalars += len(x), groups, outputs // vector, *in_2d(x).shape[2:], height, width
     scalars += *taps, *stride, *phases, *padding, *dilation
-    constants += vector, *tiling[:4], channels, _precision(matrix.shape, x.dtype)
+    constants += vector, *tiling[:4], channels, _precision(weight.is_exact, x.dtype)
     grid = tiles * groups * cdiv(tiling.fold * outputs, tiling.block_n)
     options = tiling.warps, (0, 1, 2, 3, 4, 9), False, tiling.stages
-    return Launch(kernel.product_kernel, grid, (*tensors, matrix), scalars, constants, *options), results
-
-
-def convolve(x: Tensor, weight: Weight, layer: Layer, epilogue: Epilogue) -> Results:
-    matrix, shape = (
-        weight.flipped if layer.transposed else weight.direct,
-        layer.output_shape(x.shape, weight.direct.shape),
-    )
-    assert matrix is not None
-    launch, results = product_launch(
-        x, matrix, layer, shape, epilogue, product_tiling(matrix.shape, layer, shape, x.dtype)
-    )
-    launch.run()
+    Launch(kernel.product_kernel, grid, (*tensors, matrix), scalars, constants, *options).run()
     return results
 
 
-def weight_gradient_launch(x: Tensor, grad: Tensor, shape: Sequence[int], layer: Layer, tiling: Tiling) -> Launch:
-    """Return the launch for the weight of an ordinary convolution. Its last tensor receives the shares of the sum."""
-    (stride, padding, dilation, _, _, groups), fold = layer.in_2d(), tiling.fold
+def weight_gradient(x: Tensor, grad: Tensor, weight: Weight, layer: Layer) -> Tensor:
+    """Return the shares of the gradient, for a layer that is not transposed."""
+    (stride, padding, dilation, _, _, groups), shape = layer.in_2d(), weight.direct.shape
+    fold = (tiling := weight_gradient_tiling(shape, layer, grad.shape, x.dtype)).fold
     outputs, taps, (height, width) = shape[0] // groups, (1, *shape[2:])[-2:], in_2d(grad).shape[2:]
     rows, depth = len(x) * height * cdiv(width, fold), taps[0] * (taps[1] + (fold - 1) * stride[1]) * shape[1]
     tiles = groups * cdiv(fold * outputs, tiling.block_n) * cdiv(depth, tiling.block_k)
@@ -104,15 +93,9 @@ def weight_gradient_launch(x: Tensor, grad: Tensor, shape: Sequence[int], layer:
     partial = x.new_empty((shares * fold, shape[0], *shape[2:], shape[1]), dtype=torch.float32)
     scalars = rows, steps, groups, outputs // vector, reciprocal(height), reciprocal(cdiv(width, fold))
     sizes = *in_2d(x).shape[2:], height, width, *taps, *stride, *padding, *dilation
-    constants = vector, *tiling[:4], shape[1], _precision(shape, x.dtype)
+    constants = vector, *tiling[:4], shape[1], _precision(weight.is_exact, x.dtype)
     options = tiling.warps, (0, 1, 2), False, tiling.stages
-    return Launch(
+    Launch(
         kernel.weight_gradient_kernel, shares * tiles, (x, grad, partial), scalars + sizes, constants, *options
-    )
-
-
-def weight_gradient(x: Tensor, grad: Tensor, weight: Weight, layer: Layer) -> Tensor:
-    shape = weight.direct.shape
-    launch = weight_gradient_launch(x, grad, shape, layer, weight_gradient_tiling(shape, layer, grad.shape, x.dtype))
-    launch.run()
-    return launch.tensors[-1].movedim(-1, 2)
+    ).run()
+    return partial.movedim(-1, 2)

@@ -53,6 +53,7 @@ class Weight(NamedTuple):
     direct: Tensor
     # For a transposed product: the first two axes are swapped within each group, and the taps are reversed.
     flipped: Tensor | None = None
+    is_exact: bool = False  # whether its float32 products are made of three TF32 ones, for float32's accuracy
 
 
 class Activation(NamedTuple):

@@ -26,9 +26,9 @@ class Tiling(NamedTuple):
     stages: int
 
 
-def is_thin(weight: Sequence[int]) -> bool:
-    """Return whether a layer has very few inputs or outputs. cuDNN may give it full float32, so we use three TF32."""
-    return min(weight[:2]) < 8
+def needs_float32(weight: Sequence[int], multiply_adds: int) -> bool:
+    """Return whether a layer is so thin or so small that cuDNN may give it full float32, though TF32 is allowed."""
+    return min(weight[:2]) < 8 or multiply_adds < 2e8
 
 
 def _has_kernel(weight: Sequence[int], layer: Layer, device: torch.device, dtype: torch.dtype) -> bool:
@@ -38,16 +38,18 @@ def _has_kernel(weight: Sequence[int], layer: Layer, device: torch.device, dtype
     return (suits_card or runtime.interpreting()) and is_plain and not is_depthwise
 
 
-def owns_product(weight: Sequence[int], layer: Layer, device: torch.device, dtype: torch.dtype) -> bool:
+def owns_product(weight: Sequence[int], layer: Layer, device: torch.device, dtype: torch.dtype, is_exact: bool) -> bool:
     """Return whether our kernel computes this layer's result. The answer holds for its input's gradient too."""
     narrow, wide = sorted(weight[:2])
     is_small = wide <= (128 if dtype.itemsize == 2 or math.prod(weight[2:]) == 1 else 64) and not narrow % 64
-    return _has_kernel(weight, layer, device, dtype) and (layer.groups > 1 or narrow <= 32 or is_small)
+    return _has_kernel(weight, layer, device, dtype) and (is_exact or layer.groups > 1 or narrow <= 32 or is_small)
 
 
-def owns_weight_gradient(weight: Sequence[int], layer: Layer, device: torch.device, dtype: torch.dtype) -> bool:
+def owns_weight_gradient(
+    weight: Sequence[int], layer: Layer, device: torch.device, dtype: torch.dtype, is_exact: bool
+) -> bool:
     is_narrow = min(weight[:2]) <= 32 or (dtype.itemsize == 2 and max(weight[:2]) <= 64)
-    return _has_kernel(weight, layer, device, dtype) and (layer.groups > 1 or is_narrow)
+    return _has_kernel(weight, layer, device, dtype) and (is_exact or layer.groups > 1 or is_narrow)
 
 
 def _fold(outputs: int, columns: int, weight: Sequence[int], layer: Layer, width: int) -> int:

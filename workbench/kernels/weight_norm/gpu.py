@@ -40,10 +40,10 @@ def _row(v: Tensor, g: Tensor | None) -> tuple[Any, ...]:
 
 def prepare(jobs: Sequence[Preparation], channels_last: bool) -> list[Weight]:
     weights, rows, flips = [], [], []
-    for v, g, dtype, groups, to_tf32, is_flipped_too in jobs:
+    for v, g, dtype, groups, to_tf32, is_flipped_too, is_exact in jobs:
         sizes, tile = (len(v) // groups, v.shape[1], math.prod(v.shape[2:])), kernel.TILE.value
         flipped = empty_image((sizes[1] * groups, sizes[0], *v.shape[2:]), v, dtype) if is_flipped_too else None
-        weights.append(Weight(direct := empty_image(v.shape, v, dtype), flipped))
+        weights.append(Weight(direct := empty_image(v.shape, v, dtype), flipped, is_exact))
         rows.append((*_row(v, g), direct, to_tf32))
         flips += [
             (groups * cdiv(sizes[0], tile) * cdiv(sizes[1], tile) * sizes[2], direct, flipped, *sizes)

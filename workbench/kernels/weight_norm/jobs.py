@@ -15,6 +15,7 @@ class Preparation(NamedTuple):
     groups: int
     to_tf32: bool
     is_flipped_too: bool
+    is_exact: bool = False
 
 
 class Gradient(NamedTuple):

@@ -15,12 +15,16 @@ from .jobs import Gradient, Preparation, SpectralNorm, Sum
 
 def prepare(jobs: Sequence[Preparation], channels_last: bool) -> list[Weight]:
     weights = []
-    for v, g, dtype, groups, to_tf32, is_flipped_too in jobs:
+    for v, g, dtype, groups, to_tf32, is_flipped_too, is_exact in jobs:
         weight = (v if g is None else torch_internals.weight_norm(v, g)).to(dtype)
         images = [weight := round_to_tf32(weight) if to_tf32 else weight]
         if is_flipped_too:
             images.append(weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1).flip(*range(2, v.ndim)))
-        weights.append(Weight(*[empty_image(x.shape, x).copy_(x) if channels_last else x for x in images]))
+        weights.append(
+            Weight(*[empty_image(x.shape, x).copy_(x) if channels_last else x for x in images])._replace(
+                is_exact=is_exact
+            )
+        )
     return weights
 
 

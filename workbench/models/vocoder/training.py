@@ -1,7 +1,6 @@
 """The fast path of a network whose calls record gradients."""
 
 import functools
-import math
 import operator
 from collections import defaultdict, deque
 from collections.abc import Sequence
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ...graph.guards.reads import Reads
-from ...graph.ir import Graph, elements_of, example, meta, tensors_in
+from ...graph.ir import Graph, elements_of, meta, tensors_in
 from ...graph.module_state import TRAINED_CONVOLUTIONS, replacement_of
 from ...graph.training import ops
 from ...graph.training.captures import Arenas
@@ -49,12 +48,7 @@ class _Work(NamedTuple):
     @classmethod
     def of(cls, traced: Graph, device: torch.device, shapes: Sequence[object]) -> "_Work":
         calls = [convolution(meta(node).operation, node.args, node.kwargs, device) for node in traced.calls]
-        products = [
-            (elements_of(each.x) if each.layer.transposed else math.prod(each.shape))
-            * math.prod(example(each.weight).shape[1:])
-            for each in calls
-            if each
-        ]
+        products = [each.multiply_adds for each in calls if each]
         size = max(sum(map(elements_of, traced.inputs)), 1)
         return cls(
             sum(products) / max(len(products), 1) / size, _has_cuda_graphs(device) and fits_capture(traced), shapes
