@@ -3,6 +3,7 @@
 import ast
 import copy
 import re
+import threading
 import warnings
 from pathlib import Path
 
@@ -122,3 +123,15 @@ def test_only_the_internals_modules_name_a_private_api():
             if dotted and (re.search(rf"\b({modules})", ast.unparse(node)) or getattr(node, "attr", "") in of_a_module):
                 users.add(path.name)
     assert users == {"torch_internals.py", "triton_internals.py", "triton_interpreter.py", "triton_sanitizer.py"}
+
+
+def test_a_transparent_mode_runs_in_a_thread_that_inherits_it_as_autograds_do():
+    mode, results = torch_internals._forwarding_mode()(lambda operator, args, kwargs: operator(*args, **kwargs)), []
+
+    def negate():
+        with mode:
+            results.append(torch.ones(()).neg().item())
+
+    (thread := threading.Thread(target=negate)).start()
+    thread.join()
+    assert results == [-1]

@@ -33,6 +33,8 @@ def accelerate(
 ) -> Patch:
     """Make vocoders, codecs, Snake activations and Whisper run on our kernels, in place. Results change by rounding.
 
+    That includes training, for a vocoder or a codec and for its discriminators.
+
     `config` maps a kernel's name to its block sizes, as in `{"alias_free_snake": {"run": 16}}`. `graphs=False` leaves
     out everything that costs warm-up or extra memory: a vocoder's traced graph, and Whisper's fast encoder and decoder.
     `frozen=True` lets a vocoder keep its prepared weights, on your promise not to write to them through `.data`. The

@@ -141,7 +141,7 @@ def test_bigvgans_loss_on_the_real_clip_follows_the_stock_models(where, backward
         torch.manual_seed(0)
         model = zoo.build("BigVGAN", where.device)[0].train()
         if accelerated:
-            wb.accelerate(model)
+            wb.accelerate(model, graphs=False)
         optimiser = torch.optim.AdamW(model.parameters(), 1e-3)
         for _ in range(25):
             optimiser.zero_grad()

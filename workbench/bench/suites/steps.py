@@ -91,12 +91,13 @@ class Setup:
         x, audio = self.small_batch
         steps = {"eager": self.eager(small=True), "workbench": self.ours(small=True)}
         wide, batches = Step([each.double() for each in self.eager().models], x.double(), audio.double(), None), []
-        with torch.enable_grad(), PrivateDraws():
+        draws = torch.Generator(self.device).manual_seed(0)
+        with torch.enable_grad():
             for _ in range(_WARM_UP if self.device.type == "cuda" else 0):
                 steps["workbench"].gradients()
             for _ in range(3):
-                wide.x.copy_(x.normal_(0, float(x.std())))
-                wide.audio.copy_(audio if audio is x else audio.normal_(0, 0.25))
+                wide.x.copy_(x.normal_(0, float(x.std()), generator=draws))
+                wide.audio.copy_(audio if audio is x else audio.normal_(0, 0.25, generator=draws))
                 found, exact = {name: step.gradients() for name, step in steps.items()}, wide.gradients()
                 batches.append((sum(relative_error(each, exact) for each in found.values()), found, exact))
         comparison.check(*min(batches, key=lambda batch: batch[0])[1:], slack=1e-5)

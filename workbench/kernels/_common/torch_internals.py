@@ -107,12 +107,14 @@ def _forwarding_mode() -> Any:
             return False  # otherwise the mode's first operator imports Dynamo, which takes seconds
 
         def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            _this_thread.transparent_modes -= 1  # PyTorch pops the mode while this method runs
+            # PyTorch pops the mode while this method runs. Autograd's threads inherit it, with no count of their own.
+            count = getattr(_this_thread, "transparent_modes", 0)
+            _this_thread.transparent_modes = max(count - 1, 0)
             try:
                 with without_function_modes():  # function modes must not see operators that TorchScript hides
                     return self.dispatch(func, args, kwargs or {})
             finally:
-                _this_thread.transparent_modes += 1
+                _this_thread.transparent_modes = count
 
     return Forwarding
 
