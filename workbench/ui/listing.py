@@ -17,7 +17,7 @@ _FUNCTIONS = {
     ("alias_free_snake", "triton"): ("snake/gpu.py", "interpolate", "decimate", "_polyphase", "polyphase_kernel"),
     ("alias_free_snake", "numba"): ("snake/cpu.py", "alias_free_tile"),
     ("backward", "torch"): ("snake/backward/reference.py", "_fold", "gradients"),
-    ("backward", "triton"): ("snake/backward/gpu.py", "_snake_backward", "_polyphase"),
+    ("backward", "triton"): ("snake/backward/gpu.py", "snake_backward", "polyphase_run"),
     ("backward", "numba"): ("snake/backward/cpu.py", "_snake_backward", "_sample", "_two_phases", "_polyphase"),
     ("conv1d", "torch"): ("conv/reference.py", "conv1d"),
     ("conv1d", "triton"): ("conv/gpu/kernel.py", "conv_kernel"),
