@@ -109,7 +109,7 @@ class Capture:
     ) -> None:  # fmt: skip
         self.slots, self._pool, self._tables = slots, pool, tables.Tables(_TABLE_ENTRIES * nodes, slots.device)
         inputs = [torch.empty_like(each) if isinstance(each, Tensor) else each for each in inputs]
-        self._buffers = [each for each in inputs if isinstance(each, Tensor)]
+        self._inputs = [each for each in inputs if isinstance(each, Tensor)]
         torch.cuda.empty_cache()  # the pool cannot use the memory that calls without a CUDA graph have left
         # A tape outlives many updates of the weights, which it must not take for writes to what it has saved.
         with self._tables.collecting(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x):
@@ -118,7 +118,7 @@ class Capture:
 
     def replay(self, buffered: list[Tensor], indirect: list[Tensor]) -> None:
         if buffered:
-            torch_internals.foreach_copy(self._buffers, buffered)
+            torch_internals.foreach_copy(self._inputs, buffered)
         if indirect:
             tables.write(self.slots, list(map(Tensor.data_ptr, indirect)))
         self._graph.replay()
