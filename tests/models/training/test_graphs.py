@@ -9,6 +9,7 @@ from torch.nn.utils import parametrizations
 from tests.models.training import test_loops as loops
 from tests.models.training.common import Small, check, is_trained
 from workbench.bench import adversarial, bigvgan
+from workbench.kernels import transpose
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 NORMS = {
@@ -97,6 +98,17 @@ MIDDLES = {
 @pytest.mark.parametrize("name", MIDDLES)
 def test_whatever_lies_between_two_convolutions(device, name):
     assert is_trained(check(Around(MIDDLES[name]), device, (2, 16, 7)))
+
+
+@pytest.mark.parametrize("mode", ["constant", "reflect", "replicate"])
+def test_a_causal_layer_is_padded_and_cropped_without_a_transpose(device, mode, monkeypatch):
+    copies, run = [], transpose.KERNEL.run_in_graph
+    monkeypatch.setattr(
+        transpose.KERNEL, "run_in_graph", lambda _, *args: copies.append(args[0].shape) or run(_, *args)
+    )
+    model = Around(lambda m, x: F.pad(F.elu(m.other(F.pad(F.elu(x), (3, 1), mode))[..., 1:-1]), (x.shape[2], -1), mode))
+    assert is_trained(check(model, device, (2, 16, 7), rounds=1))
+    assert {shape[2] for shape in copies if shape[0] == 2} <= {7, 15}  # the model's input and its result
 
 
 def test_snake_and_the_alias_free_snake(device):

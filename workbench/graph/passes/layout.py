@@ -6,6 +6,7 @@ the type that the stock model would give it. Each conversion is made once, howev
 """
 
 import operator
+from collections.abc import Container
 from typing import Any
 
 from torch import Tensor
@@ -21,8 +22,11 @@ _DENSE = (ops.convolve, ops.pointwise, ops.alias_free_snake)  # not a crop, whos
 _MIN_CHANNELS = 16  # PyTorch's inner loop runs over a channels-last signal's channels, and is slow if they are few
 
 
-def mark_any_layout(found: Recognised) -> None:
-    """Set `any_layout` on those of PyTorch's operations in a traced graph that can run on channels-last signals."""
+def mark_any_layout(found: Recognised, also: Container[Node] = ()) -> None:
+    """Set `any_layout` on those of PyTorch's operations in a traced graph that can run on channels-last signals.
+
+    `also` has the nodes for which the caller has a channels-last form.
+    """
     patterns, free = found.patterns, dict[Node, None]()
 
     def accepts(user: Node | None, operand: Node) -> bool:
@@ -31,7 +35,7 @@ def mark_any_layout(found: Recognised) -> None:
         return user in free or (user is not None and user.target in SIZE_READERS)
 
     for node in reversed(found.nodes):
-        is_suited = node.target in (ops.flatten, operator.getitem) or suits_any_layout(node)
+        is_suited = node.target in (ops.flatten, operator.getitem) or node in also or suits_any_layout(node)
         if node not in patterns and is_suited and all(accepts(user, node) for user in found.users[node]):
             free[node] = None
     for node in reversed(free):

@@ -17,7 +17,7 @@ from ...kernels.training.layer import Activation, Epilogue
 from ...kernels.weight_norm.jobs import Preparation
 from ..ir import Example, Graph, Node, Rewriter, ancestors, example, meta, nodes_in
 from ..passes.layout import mark_any_layout
-from ..passes.patterns import Recognised, recognise
+from ..passes.patterns import Pattern, Recognised, recognise
 from . import ops
 from .norms import spectral_norm
 from .patterns import Convolution, TrainingMatcher, differentiable_nodes
@@ -44,8 +44,9 @@ def _weight_norm_of(weight: Node) -> tuple[Node, Node] | None:
 
 
 class _Fusion(Rewriter):
-    def __init__(self, traced: Graph, found: Recognised, backend: str) -> None:
+    def __init__(self, traced: Graph, found: Recognised, resizes: dict[Node, Pattern], backend: str) -> None:
         super().__init__(traced)
+        self.resizes = resizes
         self.found, self.patterns, self.users, self.backend = found, found.patterns, found.users, backend
         self.differentiable, self.layer = differentiable_nodes(traced), ""
         self.slots, self.outputs = self.graph.input("slots"), nodes_in(traced.outputs)
@@ -232,11 +233,13 @@ class _Fusion(Rewriter):
 
     def _emit_pytorchs(self, node: Node) -> None:
         any_layout, name = meta(node).any_layout, meta(node).operation
-        new = self.copy(
-            node,
-            replaced={each: self._stock(each, any_layout) for each in node.all_input_nodes if each in self.patterns},
-        )
-        new.target = Tensor.reshape if any_layout and name == "view" else new.target
+        operands = {each: self._stock(each, any_layout) for each in node.all_input_nodes if each in self.patterns}
+        new = self.copy(node, replaced=operands)
+        if any_layout and name == "view":
+            new.target = Tensor.reshape
+        elif any_layout and (resize := self.resizes.get(node)):
+            new.target = ops.pad if resize.kind == "pad" else ops.crop
+            new.args, new.kwargs = (new.args[0], *self.translate(resize.settings)), {}
         if node.target is ops.snake and self.differentiable.isdisjoint(filters := node.args[2][2:]):
             meta(new).is_kernel, meta(new).operation = True, "alias-free Snake" if filters else "Snake"
 
@@ -276,10 +279,10 @@ class _Fusion(Rewriter):
 
 def fuse(traced: Graph, device: torch.device, backend: str) -> Graph:
     """Return the forward graph. After the call's tensors it takes the `slots` of `ops.export`."""
-    found = recognise(traced, TrainingMatcher(traced, device, has_snake=backend == "triton"))
+    found = recognise(traced, matcher := TrainingMatcher(traced, device, has_snake=backend == "triton"))
     if backend == "triton":
-        mark_any_layout(found)
-    graph = _Fusion(traced, found, backend).run(traced)
+        mark_any_layout(found, matcher.resizes)
+    graph = _Fusion(traced, found, matcher.resizes, backend).run(traced)
     graph.assemble, graph.modules = traced.assemble, traced.modules
     traced.eliminate_dead_code()  # remove the nodes that `recognise` added
     return graph

@@ -8,6 +8,7 @@ import math
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ...kernels import training, transpose, weight_norm
@@ -67,6 +68,16 @@ def export(x: Tensor, dtype: torch.dtype, slots: Tensor | None, index: int, back
     if slots is None:
         return as_stock(x, dtype, False, backend)
     return transpose.to_contiguous(x, dtype, backend, slots[index : index + 1])
+
+
+def pad(x: Tensor, left: int, right: int, mode: str) -> Tensor:
+    """Pad a signal's time axis. PyTorch's own call would not leave its result and its gradient channels-last."""
+    return F.pad(x.mT, (0, 0, left, right), mode).mT
+
+
+def crop(x: Tensor, window: slice) -> Tensor:
+    """Return x[..., window], with a gradient that is channels-last."""
+    return x.mT[:, window].mT
 
 
 def output_size(shape: Sequence[int], layer: Layer, weight: Sequence[int], axis: int) -> int:

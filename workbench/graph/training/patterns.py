@@ -96,6 +96,7 @@ class TrainingMatcher(Matcher):
     def __init__(self, graph: Graph, device: torch.device, has_snake: bool) -> None:
         super().__init__(graph, device)
         self._has_snake, self._differentiable = has_snake, differentiable_nodes(graph)
+        self.resizes: dict[Node, Pattern] = {}  # the paddings and crops of signals [B, C, T], which stay PyTorch's
 
     def _is_fused(self, kind: str, settings: tuple[Any, ...]) -> bool:
         if kind in ("snake", "alias_free"):
@@ -109,4 +110,6 @@ class TrainingMatcher(Matcher):
             return Pattern("conv", (found.x,), (found,))
         cuts_gradient = meta(node).stops_gradient and not self._differentiable.isdisjoint(node.all_input_nodes)
         pattern = None if cuts_gradient else super().match(node)
+        if pattern and pattern.kind in ("pad", "crop") and len(example(node).shape) == 3:
+            self.resizes[node] = pattern
         return pattern if pattern and self._is_fused(pattern.kind, pattern.settings) else None
