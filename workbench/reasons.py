@@ -56,7 +56,11 @@ SENTENCES = {
         "nothing_to_fuse": "it is left to PyTorch, as our kernel takes only batched convolutions that are dense or "
         "depthwise",
         "slower": "it is left to PyTorch, which is faster at this size: our kernels would need its signals transposed "
-        "too often, or a launch for each of many short clips; or in training, its layers are too small",
+        "too often, or a launch for each of many short clips",
+        "small_layers": "it is left to PyTorch in training, which is faster for layers this small on a CPU, or on a "
+        "GPU without CUDA graphs",
+        "inner_result": "{layer} takes one of its results, whose gradient autograd must see",
+        "spectral_norm": "{layer} has the older spectral norm, which is traced only in training; remove that",
         "weights_elsewhere": "the weights of its convolutions are not stored in them; make them parameters again",
         "cached_parametrizations": "parametrizations are being cached; call it outside parametrize.cached()",
         "object_argument": "it is given a {}, which it might modify; call it without that",
@@ -96,8 +100,9 @@ SENTENCES = {
         "writes_argument": f"{{layer}} modifies its argument in place; {_MOVE_IN}",
         "writes_view": f"{{layer}} modifies a tensor through a view of it, or through what would be one at another "
         f"shape; {_MOVE_IN}",
-        "own_backward": f"{{layer}} has a backward pass of its own, as from a torch.autograd.Function; {_ONLY_BLOCKS}",
-        "not_trainable": f"{{layer}} has code that cannot be recorded, as a read of a tensor's values; {_ONLY_BLOCKS}",
+        "own_backward": "{layer} has a backward pass of its own, from a torch.autograd.Function or a write to a signal "
+        f"under no_grad; {_ONLY_BLOCKS}",
+        "not_trainable": f"{{layer}} {{}}; {_ONLY_BLOCKS}",
         "checkpoints": "{layer} is checkpointed, and a graph would keep its signals; remove that, if they now fit",
         "changes_settings": f"{{layer}} changes autocast, gradients or cuDNN's settings as it runs; {_MOVE_IN}",
     },

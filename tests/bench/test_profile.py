@@ -369,3 +369,16 @@ def test_a_training_step_shows_each_layers_backward_pass_and_is_taken_back(devic
     assert forward.flops == pytest.approx(2 * 6000 * 64 * 64 * 9, rel=0.01) == backward.flops / 2
     assert backward.seconds > backward.overhead
     assert rows["(optimiser)"].seconds > 0
+
+
+def test_a_warm_up_before_the_update_and_a_parameter_outside_the_model_are_taken_back():
+    model, gain = nn.Conv1d(1, 1, 1), nn.Parameter(torch.ones(()))
+    optimiser = torch.optim.SGD([*model.parameters(), gain], 0.5)
+
+    def step():
+        optimiser.param_groups[0]["lr"] *= 0.9
+        (model(torch.ones(1, 9)) * gain).mean().backward()
+        optimiser.step()
+
+    wb.profile(step)
+    assert (optimiser.param_groups[0]["lr"], gain.item(), gain.grad) == (0.5, 1, None)

@@ -13,6 +13,7 @@ import torch
 import workbench as wb
 from tests import zoo
 from tests.helpers import assert_near
+from tests.models.training.common import Small, is_trained
 from workbench.kernels._common import torch_internals
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")  # the older weight_norm
@@ -67,6 +68,14 @@ def test_a_vocoder_runs_and_trains(device, monkeypatch, path):
             assert_near(*(torch.autograd.grad(model(leaf).square().sum(), leaf)[0] for model in (fast, stock)), 1e-3)
     fast_paths = 2 if "hooks" in path else 1  # both the whole vocoder and its activations must know of hooks
     assert len(ours(caught)) == fast_paths, ours(caught)
+
+
+def test_training_runs_layer_by_layer_if_hooks_on_results_cannot_be_seen(monkeypatch):
+    patch = wb.accelerate(model := Small())
+    remove(monkeypatch, "torch._C._FunctionBase._register_hook_dict")
+    with pytest.warns(RuntimeWarning, match="private API"):
+        assert model(torch.randn(1, 2, 5))[0].requires_grad
+    assert not is_trained(patch)
 
 
 @pytest.mark.parametrize("gelu", [False, True])

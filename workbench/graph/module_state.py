@@ -173,7 +173,7 @@ class IsolatedClone(StateWalker):
     def visit(self, value: Any, items: Any, attributes: dict[str, Any] | None) -> Any:
         if isinstance(value, Tensor):
             return self._replace(self._name, value)
-        if isinstance(value, nn.Module):  # a submodule that is also kept in a plain list
+        if issubclass(type(value), nn.Module):  # a submodule that is also kept in a list, but not a weak proxy of one
             return self._counterparts.get(value, value)
         if isinstance(value, tuple):
             return tuple(items) if type(value) is tuple and items else value

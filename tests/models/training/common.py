@@ -71,10 +71,8 @@ def check(model, device, *shapes, rounds=None, tolerance=1e-4):
         loss_of(found).backward(), loss_of(expected).backward()
         assert_same_gradients(model, exact, tolerance)
         for first, second in zip(inputs, wide, strict=True):
-            assert (
-                first.grad is second.grad is None
-                or assert_near(first.grad, second.grad, tolerance, "the input") is None
-            )
+            if first.grad is not None or second.grad is not None:
+                assert_near(first.grad, second.grad, tolerance, "the input")
         for first, second in zip(model.buffers(), exact.buffers(), strict=True):
             assert_near(first, second, tolerance, "a buffer")
     return patch

@@ -11,6 +11,7 @@ from workbench import runtime
 from workbench.graph.ir import leaves
 from workbench.graph.training import captures, replays
 from workbench.graph.training.tapes import Tape
+from workbench.kernels._common import torch_internals
 from workbench.models.vocoder import training
 
 
@@ -29,7 +30,9 @@ class SimulatedGraph:
     replays = 0
 
     def __init__(self, function):
-        with mock.patch("workbench.kernels._common.launch.Launch.run"):
+        from workbench.kernels._common import launch
+
+        with mock.patch.object(launch.Launch, "run"), mock.patch.object(torch_internals, "foreach_copy"):
             self.function, self.results = function, function()
 
     def replay(self):

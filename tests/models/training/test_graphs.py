@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn.utils import parametrizations
 
 from tests.models.training import test_loops as loops
-from tests.models.training.common import Small, check, is_trained
+from tests.models.training.common import Small, check, is_trained, loss_of
 from workbench.bench import adversarial, bigvgan
 from workbench.kernels import transpose
 
@@ -92,12 +92,18 @@ MIDDLES = {
     "an LSTM": lambda m, x: m.lstm(x.mT)[0].mT + x,
     "indices": lambda m, x: (lambda values, places: values * (places > 3))(*x.sort(2)),
     "a norm": lambda m, x: F.elu(F.group_norm(x, 4)),
+    "keywords": lambda m, x: torch.reshape(input=torch.flatten(input=x), shape=(2, 16, 7)),
 }
 
 
 @pytest.mark.parametrize("name", MIDDLES)
 def test_whatever_lies_between_two_convolutions(device, name):
     assert is_trained(check(Around(MIDDLES[name]), device, (2, 16, 7)))
+
+
+def test_an_operand_that_gets_no_gradient_has_the_call_computed_again(device):
+    with pytest.warns(RuntimeWarning, match="computes its call again"):
+        assert is_trained(check(Around(lambda m, x: torch.broadcast_tensors(x, m.gain)[0]), device, (2, 16, 7)))
 
 
 @pytest.mark.parametrize("mode", ["constant", "reflect", "replicate"])
@@ -118,6 +124,16 @@ def test_snake_and_the_alias_free_snake(device):
     assert is_trained(check(model, device, (2, 2, 47)))
 
 
-@pytest.mark.parametrize("loop", [loops.real_and_generated, loops.retained, loops.validation])
-def test_replays_in_arenas(device, simulated_graphs, loop):
-    assert not loops.train_both(Small(), device, loop).skipped
+def test_an_alias_free_snake_learns_after_a_frozen_layer(device):
+    block = bigvgan.Block(2, 3)
+    block.convs1, block.convs2 = block.convs1[:1], block.convs2[:1]
+    model = nn.Sequential(nn.Conv1d(2, 2, 3).requires_grad_(False), block)
+    assert is_trained(loops.train_both(model, device, lambda model: loss_of(model(loops.batch(model))).backward()))
+
+
+@pytest.mark.parametrize(
+    ("loop", "norm"),
+    [(loops.real_and_generated, "spectral norm"), (loops.retained, "weight norm"), (loops.validation, "weight norm")],
+)
+def test_replays_in_arenas(device, simulated_graphs, loop, norm):
+    assert not loops.train_both(Small(NORMS[norm]), device, loop).skipped

@@ -134,10 +134,23 @@ def resumed(model):
     loss_of(model(batch(model))).backward()
 
 
+def a_viewed_input(model):
+    (x := batch(model).requires_grad_()).register_hook(lambda grad: grad.view(-1).flip(0).view_as(grad))
+    loss_of(model(x)).backward()
+    loss_of(model(x.grad)).backward()
+
+
+def unfrozen_before_the_backward_pass(model):
+    model.inner.requires_grad_(False)
+    result = model(x := batch(model).requires_grad_())[0]
+    model.inner.requires_grad_(True)
+    torch.autograd.grad(loss_of(result), x, create_graph=True)[0].square().sum().backward()
+
+
 LOOPS = [
     *(real_and_generated, many_calls, its_own_result, accumulation, retained, frozen_in_turn, only_the_input, clipped),
     *(checkpointed, offloaded, other_sizes, validation, gradient_penalty, written_result, weight_decay_in_the_loss),
-    *(a_hook_on_a_parameter, ema_through_data, resumed),
+    *(a_hook_on_a_parameter, ema_through_data, resumed, a_viewed_input, unfrozen_before_the_backward_pass),
 ]
 
 
@@ -180,8 +193,40 @@ def test_results_that_share_no_layer_each_get_a_backward_pass(device):
     train_both(Branches(), device, lambda model: [loss_of(part).backward() for part in model(batch(model))])
 
 
-def test_a_result_without_a_gradient_leaves_its_weights_without_one(device):
-    train_both(Branches(), device, lambda model: loss_of(model(batch(model))[0]).backward())
+def test_a_result_without_a_gradient_leaves_its_weights_without_one_and_their_hooks_uncalled(device):
+    def loop(model):
+        bias, calls = model.right.last.bias, []
+        with bias.register_hook(lambda grad: 2 * grad), bias.register_post_accumulate_grad_hook(calls.append):
+            for side in (0, 1, 0):
+                model.zero_grad()
+                loss_of(model(batch(model))[side]).backward()
+        assert len(calls) == 1
+
+    train_both(Branches(), device, loop)
+
+
+def test_an_adaptive_loss_weight_reads_the_gradient_of_the_older_weight_norms_weight(device):
+    def loop(model):
+        loss = loss_of(model(batch(model)))
+        slopes = torch.autograd.grad(loss, [model.inner.weight, model.last.bias], retain_graph=True)
+        (loss * loss_of([each.requires_grad_() for each in slopes]).detach()).backward()
+
+    assert is_trained(train_both(Small(nn.utils.weight_norm), device, loop))
+
+
+@pytest.mark.parametrize(
+    ("norm", "ask"),
+    [(nn.utils.spectral_norm, torch.autograd.grad), (nn.utils.weight_norm, lambda loss, weight: weight.retain_grad())],
+)
+def test_any_other_gradient_of_such_a_weight_is_an_error(device, norm, ask):
+    wb.accelerate(model := Small(norm).to(device))
+    loss = loss_of(model(batch(model)))
+    with pytest.raises(RuntimeError, match="keeps no gradient of `weight`"):
+        ask(loss, model.inner.weight)
+
+
+def test_the_older_spectral_norm_is_validated_without_a_warning(device):
+    assert is_trained(train_both(Small(nn.utils.spectral_norm), device, lambda m: [validation(m), accumulation(m)]))
 
 
 class Noisy(Small):
@@ -216,12 +261,15 @@ def test_results_and_gradients_that_are_kept_are_never_overwritten(device):
     assert all(torch.equal(*pair) for pair in kept)
 
 
-def test_a_weight_that_changes_before_the_backward_pass_is_an_error(device):
-    wb.accelerate(model := Small().to(device))
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_a_weight_that_changes_before_the_backward_pass_is_an_error(device, is_frozen):
+    wb.accelerate(model := Small(lambda layer: layer).to(device))
+    model.inner.requires_grad_(not is_frozen)
     for _ in range(ROUNDS[device]):
         accumulation(model)
     loss = loss_of(model(batch(model)))
-    torch.optim.SGD(model.parameters(), 0.1).step()
+    with torch.no_grad():
+        model.inner.weight.mul_(2)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
 
@@ -325,7 +373,7 @@ def test_batch_norm_trains_as_it_is_and_is_traced_for_inference(device):
 def test_a_cpu_runs_small_layers_as_they_are(monkeypatch):
     monkeypatch.setattr(training, "MIN_MULTIPLY_ADDS", {"cpu": 5000})
     patch = wb.accelerate(model := Small())
-    for length, note in ((9, "its layers are too small"), (90, "in training: fused"), (9, "its layers are too small")):
+    for length, note in ((9, "layers this small"), (90, "in training: fused"), (9, "layers this small")):
         assert model(batch(model, 2, length))[0].requires_grad
         assert note in repr(patch)
 

@@ -21,6 +21,10 @@ def needs_gradients(call: Callable[[], object]) -> bool:
     return False
 
 
+def _parameters_of(optimiser: torch.optim.Optimizer) -> list[Tensor]:
+    return [each for group in optimiser.param_groups for each in group["params"]]
+
+
 def _restore_optimiser(optimiser: torch.optim.Optimizer, state: Any, weights: dict[Tensor, Tensor]) -> None:
     optimiser.load_state_dict(state)
     for parameter, value in weights.items():
@@ -35,20 +39,23 @@ def steps_taken_back(parameters: Iterable[Tensor], variables: Iterable[Any]) -> 
     """
     seen: set[torch.optim.Optimizer] = set()
 
-    def before_step(optimiser: torch.optim.Optimizer, *_: object) -> None:
+    def keep(optimiser: torch.optim.Optimizer, *_: object) -> None:
         if optimiser not in seen:
             seen.add(optimiser)
-            weights = {
-                each: each.detach().to("cpu", copy=True) for group in optimiser.param_groups for each in group["params"]
-            }
+            weights = {each: each.detach().to("cpu", copy=True) for each in _parameters_of(optimiser)}
             undo.callback(_restore_optimiser, optimiser, copy.deepcopy(optimiser.state_dict()), weights)
 
+    stateful = [x for x in variables if hasattr(type(x), "load_state_dict") and not isinstance(x, nn.Module)]
+    named = [getattr(each, "optimizer", each) for each in stateful]  # a scheduler may change one before its first step
+    named = [each for each in named if isinstance(each, torch.optim.Optimizer)]
     with contextlib.ExitStack() as undo:
-        for parameter in parameters:
+        for parameter in {*parameters, *[each for optimiser in named for each in _parameters_of(optimiser)]}:
             undo.callback(setattr, parameter, "grad", grad := parameter.grad)
             parameter.grad = grad if grad is None else grad.clone()
-        for each in variables:
-            if hasattr(type(each), "load_state_dict") and not isinstance(each, nn.Module | torch.optim.Optimizer):
+        for each in stateful:
+            if not isinstance(each, torch.optim.Optimizer):
                 undo.callback(each.load_state_dict, copy.deepcopy(each.state_dict()))
-        undo.enter_context(register_optimizer_step_pre_hook(before_step))
+        for optimiser in named:
+            keep(optimiser)
+        undo.enter_context(register_optimizer_step_pre_hook(keep))
         yield

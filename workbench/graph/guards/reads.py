@@ -23,6 +23,7 @@ class Reads:
         self.queries: list[Callable[[], object]] = []  # the getter of a PyTorch setting, for each call of one
         self.capture_checks = 0  # how often the code has asked whether a CUDA graph is being captured
         self.is_importing = False  # whether an import is running, whose operations are not the model's
+        self.tensors: dict[int, Any] = {}  # by id, those outside the model that its code can reach
         self._readers: list[Callable[[], Any]] = []
         self._values: list[Any] = []
         self._guards: list[_Guard] = []
@@ -33,6 +34,10 @@ class Reads:
         self._readers.append(reader)
         self._guards.append(_Guard(name, key, restore))
         return value
+
+    def add_tensor(self, name: str, tensor: Any) -> None:
+        """Guard what a CUDA graph bakes in: a tensor's address, or the value of a scalar on the CPU."""
+        self.add(name, tensor.tolist if tensor.is_cpu and not tensor.ndim else tensor.data_ptr)
 
     def hold(self) -> bool:
         try:

@@ -182,9 +182,10 @@ class References:
         if issubclass(kind := type(value), _IMMUTABLE) or id(value) in self._seen:
             return
         self._seen[id(value)], referred = value, []
-        if issubclass(kind, Tensor):  # a CUDA graph bakes in a tensor's address, or a CPU scalar's value
+        if issubclass(kind, Tensor):
             with contextlib.suppress(RuntimeError), without_function_modes():
-                self._reads.add(name, value.tolist if value.is_cpu and not value.ndim else value.data_ptr)
+                self._reads.add_tensor(name, value)
+                self._reads.tensors[id(value)] = value
             return
         if issubclass(kind, np.ndarray):
             self._reads.add(name, value.tobytes, id(value), functools.partial(_refill_array, value))
@@ -195,8 +196,9 @@ class References:
                 referred = [each for each in referred if not isinstance(each, type)]
         elif kind is MappingProxyType or kind is weakref.ref:
             referred = gc.get_referents(value) if kind is MappingProxyType else [value()]
-        elif kind is _MEMOISED and not is_installed(getattr(value.__wrapped__, "__code__", sys)):
-            self._memoised.append(value)
+        elif kind is _MEMOISED:
+            self._reads.tensors |= {key: each for key, each in _results_in(value).items() if type(each) is Tensor}
+            self._memoised += [] if is_installed(getattr(value.__wrapped__, "__code__", sys)) else [value]
         elif issubclass(kind, tuple | frozenset):
             referred = list(value)
         elif issubclass(kind, ctypes._SimpleCData | ctypes.Array):  # multiprocessing shares values in these types

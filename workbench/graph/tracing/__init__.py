@@ -47,8 +47,10 @@ ActivationOf = Callable[[nn.Module], Activation | None]
 
 def check_unhooked(module: nn.Module, name: str, training: bool = False) -> None:
     """With `training`, backward hooks count too, and the older spectral norm's does not."""
-    ignored = _IDLE_HOOKS + (torch_internals.SpectralNorm.__module__,) * training
+    ignored = *_IDLE_HOOKS, torch_internals.SpectralNorm.__module__
     check_not_hooked(module, name, backward=training, ignoring=ignored, own_call=True)
+    if not training and torch_internals.norm_hooks(module) != torch_internals.weight_norm_hooks(module):
+        raise decline("spectral_norm", layer=name)
 
 
 def check_traceable(module: nn.Module, training: bool = False) -> None:

@@ -123,7 +123,9 @@ def operands(node: Node) -> Any:
         return node.kwargs.get("fill_value", node.args[-1]) if "full" in name else ()
     if node.target in (Tensor.size, Tensor.dim) or name in NOISE:
         return ()
-    return node.args[0] if name in (*RESHAPES, *EXPANDS, "to", "type_as") else (node.args, node.kwargs)
+    if name in (*RESHAPES, *EXPANDS, "to", "type_as"):
+        return node.args[0] if node.args else node.kwargs["input"]
+    return node.args, node.kwargs
 
 
 def written_by(name: str, args: Any, kwargs: dict[str, Any]) -> Any:

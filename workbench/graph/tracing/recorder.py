@@ -395,12 +395,16 @@ class Recorder(torch.overrides.TorchFunctionMode):
         """Return whether an operation on constants alone is recorded, and not replaced by its result."""
         return False
 
+    def may_be_constant(self, literal: Tensor) -> bool:
+        """Return False for a tensor that shares the memory of an array, which may change later."""
+        return literal.untyped_storage().resizable()
+
     def _literal(self, tensor: Tensor) -> None:
         if self._recording and not self._busy and not self.reads.is_importing:
             with self._own_work():
-                if tensor.untyped_storage().resizable():
+                if self.may_be_constant(tensor):
                     self._constant(tensor)
-                else:  # it shares the memory of an array, which may change later
+                else:
                     self._exposures += 1
 
     def _constant(self, tensor: Tensor) -> None:

@@ -234,7 +234,9 @@ class _Builder(Rewriter):
         elif node.target in (operator.getitem, ops.normalised) or not (grad := self.total(node)):
             return
         elif node.target is ops.alias_free_snake:
-            self.give(source, _Deferred(node, self._image(grad, node)))
+            self.give(source, term := _Deferred(node, self._image(grad, node)))
+            if source not in self.differentiable:  # the same kernel gives the gradients of α and β
+                self._finish(term, node, Epilogue())
         elif node.target is ops.snake:
             call = self._emit(ops.snake_gradients, grad, source, *node.args[2:], operation="input gradient")
             self._give_snake_sums(call, node.args[2][:2])
@@ -268,5 +270,9 @@ def differentiate(forward: Graph, given: Sequence[int], sources: Sequence[Node],
     for node in reversed(forward.calls):
         if node in builder.differentiable:
             builder.visit(node)
-    graph = builder.finish(list(map(builder.total, sources)))
+    grads = [builder.total(node) for node in sources]
+    for at, grad in enumerate(grads):
+        if grad and sources[at].op == "placeholder":  # the caller may `view` it
+            grads[at] = builder.call(ops.as_contiguous, grad, backend, operation="to PyTorch's layout")
+    graph = builder.finish(grads)
     return Backward(graph, builder.saved, builder.tapes, _constants_read([*graph.calls, *builder.tapes.values()]))

@@ -13,7 +13,7 @@ from ...kernels._common import torch_internals
 from ...kernels._common.torch_modes import gradients_by_autograd, is_vmapped, needs_custom_op
 from ..engine import unshared
 from ..generators import Attempts, States, generator_states, rewound
-from ..ir import Graph, meta, tensors_in, versions_of
+from ..ir import Graph, GuardFailure, example, meta, tensors_in, versions_of
 from ..program import evaluate, observer, value_of_constant
 from ..summary import GraphListing, summarise, with_failures
 from .captures import Arenas, copies
@@ -21,10 +21,11 @@ from .fusion import fuse
 from .norms import spectral_norm
 from .programs import Programs
 from .replays import Replays, Saved, fits_capture
+from .results import InnerGradients, Results
 
 _CHANGED = (
     "one of the variables needed for gradient computation has been modified by an inplace operation: a parameter or "
-    "an input of an accelerated module has changed since its forward pass"
+    "a buffer of an accelerated module, or its input, has changed since its forward pass"
 )
 
 
@@ -32,7 +33,7 @@ class _Before(NamedTuple):
     """Holds what a call started from, so that it can be computed again."""
 
     tensors: Sequence[Tensor]  # its inputs and parameters
-    versions: list[int]
+    versions: list[int]  # of those, and of the graph's other constants
     singular_vectors: list[Tensor]
     generators: States
 
@@ -46,7 +47,7 @@ class GraphFunction(torch.autograd.Function):
     def forward(ctx: Any, engine: "TrainingEngine", outputs: list[Any], *tensors: Tensor) -> tuple[Tensor, ...]:
         """Put all the outputs into `outputs`, and return those that need gradients."""
         ctx.engine, ctx.before, watching = engine, engine.before(tensors), observer.get()
-        ctx.observed = watching.for_backward() if watching else contextlib.nullcontext
+        ctx.observed, ctx.inner = watching.for_backward() if watching else contextlib.nullcontext, None
         outputs[:], saved = engine.forward(tensors[: len(tensors) - len(engine.programs.parameters)])
         vars(token := torch.empty(0, device="cpu"))["saved"] = saved
         ctx.save_for_backward(token)
@@ -57,16 +58,20 @@ class GraphFunction(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         engine, saved = ctx.engine, None
         given = {at: grad for at, grad in zip(engine.programs.differentiable, grads, strict=True) if grad is not None}
-        if not given:
-            return (None,) * (2 + len(ctx.before.tensors))
+        hooks = ctx.inner.hooks(ctx, given) if ctx.inner else []
+        found = None if given else [None] * len(ctx.before.tensors)
         # A backward pass through other outputs may have freed it. The stock model allows that if they share no layer.
         with contextlib.suppress(RuntimeError):
             saved = vars(ctx.saved_tensors[0])["saved"]
-        is_recorded = torch.is_grad_enabled() or needs_custom_op(grads) or is_vmapped(next(iter(given.values())))
-        if is_recorded or not saved or saved.state != _state_of(saved.watched):
-            return None, None, *engine.recompute(ctx.before, given)
-        with ctx.observed():
-            return None, None, *engine.backward(saved, given)
+        is_recorded = torch.is_grad_enabled() or needs_custom_op(grads) or any(map(is_vmapped, [*given.values()][:1]))
+        if not (found or is_recorded or hooks) and saved and saved.state == _state_of(saved.watched):
+            with ctx.observed(), contextlib.suppress(GuardFailure):
+                found = engine.backward(saved, given)
+        found = found or engine.recompute(ctx.before, given, hooks)
+        for source, grad in zip(ctx.before.tensors, found, strict=True):
+            if grad is None and source.is_leaf:  # the stock model's backward pass would not reach it
+                torch_internals.skip_hooks_without_gradient(source)
+        return None, None, *found
 
 
 class TrainingEngine:
@@ -84,7 +89,11 @@ class TrainingEngine:
         self._kept = {each.data_ptr() for each in torch_internals.storages_in(list(self.programs.constants.values()))}
         vectors = [each for node in traced.calls if node.target is spectral_norm for each in node.args[1:3]]
         self._singular_vectors = {node: value_of_constant(traced, node) for node in vectors}
-        self._may_draw = any(meta(node).random for node in traced.calls)
+        self._may_draw, self.results = any(meta(node).random for node in traced.calls), Results(traced)
+        constants = {meta(node).attribute: node for node in traced.fx.find_nodes(op="get_attr") if example(node)}
+        self._trained = [constants.pop(meta(node).attribute) for node in self.programs.sources[len(traced.inputs) :]]
+        others = [node for node in constants.values() if node not in self._singular_vectors]
+        self._frozen = {node: value_of_constant(traced, node) for node in others}  # weights, buffers and literals
 
     @property
     def summary(self) -> str:
@@ -116,10 +125,12 @@ class TrainingEngine:
         """Return the gradients of the inputs and the parameters, from those of some of the outputs."""
         run, indices = self.programs.backward(tuple(given))
         values = [saved.values[at] for at in indices]
+
+        def directly() -> list[Any]:
+            return unshared(run.direct([*given.values(), *values]), [*given.values()], set())
+
         with self._running(None):
-            if self._replays:
-                return self._replays.backward(saved, run, given, values)
-            return run.direct([*given.values(), *values])
+            return self._replays.backward(saved, run, given, values, directly) if self._replays else directly()
 
     def __call__(self, inputs: Sequence[Tensor], attempts: Attempts) -> Any:
         """Return the traced call's result for these tensors, or raise GuardFailure if the graph does not fit them."""
@@ -130,34 +141,41 @@ class TrainingEngine:
         ):
             if not self.programs.differentiable:
                 with torch.no_grad():
-                    return self.graph.assemble(self.forward(inputs)[0])
+                    return self.graph.assemble(self.results.restore_aliases(self.forward(inputs)[0], inputs))
             results = GraphFunction.apply(self, outputs, *inputs, *self.programs.parameters)
         for at, result in zip(self.programs.differentiable, results, strict=True):
             outputs[at] = result
-        return self.graph.assemble(outputs)
+        if self.results.inner:
+            results[0].grad_fn.inner = InnerGradients(self.results, outputs)
+        return self.graph.assemble(self.results.restore_aliases(outputs, inputs))
 
     # Second derivatives, and the other backward passes that autograd itself must run
 
     def before(self, tensors: Sequence[Tensor]) -> _Before:
         generators = generator_states(self.device) if self._may_draw else {}
-        return _Before(tensors, versions_of(tensors), copies(list(self._singular_vectors.values())), generators)
+        versions = versions_of([*tensors, *self._frozen.values()])
+        return _Before(tensors, versions, copies(list(self._singular_vectors.values())), generators)
 
-    def recompute(self, before: _Before, given: dict[int, Tensor]) -> list[Tensor | None]:
-        """Run the traced graph again under autograd, and return the gradients of the inputs and the parameters."""
-        if versions_of(before.tensors) != before.versions:
+    def recompute(self, before: _Before, given: dict[int, Tensor], hooks: list[tuple[int, Any]]) -> list[Tensor | None]:
+        """Run the traced graph again under autograd, and return the gradients of the inputs and the parameters.
+
+        Each of the `hooks` is put on the output with its index.
+        """
+        if versions_of([*before.tensors, *self._frozen.values()]) != before.versions:
             raise RuntimeError(_CHANGED)
         traced = self._traced
-        constants = {meta(node).attribute: node for node in traced.fx.find_nodes(op="get_attr")}
-        parameters = [constants[meta(node).attribute] for node in self.programs.sources[len(traced.inputs) :]]
 
         def run(*tensors: Tensor) -> list[Tensor]:
-            nodes = *traced.inputs, *parameters, *self._singular_vectors
+            nodes = *traced.inputs, *self._trained, *self._singular_vectors
             values = dict(zip(nodes, [*tensors, *before.singular_vectors], strict=True))
+            values |= {node: tensor.detach() for node, tensor in self._frozen.items()}  # it may be unfrozen by now
             with self._running(self._autocast), rewound(before.generators):
                 for node in traced.calls:
                     args, kwargs = evaluate(traced, (node.args, node.kwargs), values)
                     with torch.set_grad_enabled(not meta(node).stops_gradient):
                         values[node] = node.target(*args, **kwargs)
+            for at, hook in hooks:
+                values[traced.outputs[at]].register_hook(hook)
             return [values[traced.outputs[at]] for at in given]
 
         return gradients_by_autograd(run, before.tensors, [x.requires_grad for x in before.tensors], [*given.values()])

@@ -1,8 +1,8 @@
 """Gives a graph PyTorch's two spectral norms as a pure function, and keeps `layer.weight` right under the hooks."""
 
 import copy
-import functools
 from collections.abc import Callable, Iterable
+from itertools import islice
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,6 +12,11 @@ from torch.overrides import handle_torch_function, has_torch_function
 
 from ...kernels._common import torch_internals
 from ...kernels.weight_norm import reference
+
+_NO_GRADIENT = (
+    "an accelerated module keeps no gradient of `weight` under the older weight norm or spectral norm. Use that of its "
+    "parameters, such as weight_v or weight_orig, or accelerate with graphs=False"
+)
 
 
 def spectral_norm(weight: Tensor, u: Tensor, v: Tensor, iterations: int, v_first: bool, epsilon: float) -> Tensor:
@@ -54,15 +59,47 @@ def forward_without_state(clone: nn.Module) -> Callable[..., Any]:
 class _LazyWeight(Tensor):
     """Is computed from its layer's parameters, with gradients, whenever it is used."""
 
-    compute: Callable[[], Tensor]
+    hook: Any
+    stores: tuple[dict[str, Any], ...]  # the layer's parameters and buffers. The layer itself would make a cycle
+
+    def compute(self) -> Tensor:
+        layer = SimpleNamespace(**self.stores[0], **self.stores[1])
+        return self.hook.compute_weight(layer, *[False] * (type(self.hook) is torch_internals.SpectralNorm))
+
+    def sources(self) -> list[Tensor]:
+        """Return g and v, whose gradients give its own."""
+        found = [self.stores[0].get(f"{self.hook.name}_{name}") for name in "gv"]
+        if found[0] is None or not found[0].all():
+            raise RuntimeError(_NO_GRADIENT)
+        return found  # type: ignore[return-value]
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (Tensor.retain_grad, Tensor.register_hook):
+            raise RuntimeError(_NO_GRADIENT)
+        if func is torch.autograd.grad and any(type(each) is cls for each in args[1]):
+            return _gradients(*args, **kwargs)
         args, kwargs = torch_internals.map_tensors(lambda x: x.compute() if type(x) is cls else x, (args, kwargs or {}))
         return func(*args, **kwargs)
 
     def __deepcopy__(self, memo: object) -> Tensor:
         return self.compute().detach()
+
+
+def _gradients(outputs: Any, inputs: Any, **options: Any) -> tuple[Tensor | None, ...]:
+    """Do `torch.autograd.grad` for inputs among which is a weight, as an adaptive weight for the GAN loss needs."""
+    sources = [each.sources() if type(each) is _LazyWeight else [each] for each in inputs]
+    found = iter(torch.autograd.grad(outputs, [each for part in sources for each in part], **options))
+
+    def gradient(weight: Any, tensors: list[Tensor], first: Any, dv: Any = None) -> Tensor | None:
+        """dv is the part across v, times g / ‖v‖, and the gradient of g is the length of the part along v."""
+        if dv is None:
+            return first
+        g, v = tensors if options.get("create_graph") else map(Tensor.detach, tensors)
+        norm = torch.norm_except_dim(v, 2, weight.hook.dim)
+        return dv * (norm / g) + first * (v / norm)
+
+    return tuple(gradient(x, part, *islice(found, len(part))) for x, part in zip(inputs, sources, strict=True))
 
 
 class HookedWeights:
@@ -72,12 +109,9 @@ class HookedWeights:
         self._weights = []
         for part in modules:
             for hook in torch_internals.norm_hooks(part):
-                tensors = SimpleNamespace(
-                    **vars(part)[torch_internals.PARAMETERS], **vars(part)[torch_internals.BUFFERS]
-                )
-                weight, iterates = torch.empty(0).as_subclass(_LazyWeight), [False] * hasattr(hook, "eps")
-                weight.compute = functools.partial(hook.compute_weight, tensors, *iterates)
-                self._weights.append((vars(part), hook.name, weight))
+                weight, state = torch.empty(0).as_subclass(_LazyWeight), vars(part)
+                weight.hook, weight.stores = hook, (state[torch_internals.PARAMETERS], state[torch_internals.BUFFERS])
+                self._weights.append((state, hook.name, weight))
 
     def install(self) -> None:
         """Call it after each run of a graph, since a call of the layer itself stores an ordinary tensor again."""

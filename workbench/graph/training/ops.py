@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ... import runtime
 from ...kernels import training, transpose, weight_norm
 from ...kernels._common import torch_internals
 from ...kernels._common.tables import Indirect
@@ -61,6 +62,11 @@ def as_stock(x: Tensor, dtype: torch.dtype, transposed: bool, backend: str) -> T
     if backend == "torch" or x.is_contiguous():
         return x.to(dtype).contiguous().view(-1).view(x.shape)  # an axis of size 1 gets its usual stride too
     return transpose.to_contiguous(x, dtype, backend)  # type: ignore[return-value]
+
+
+def as_contiguous(x: Tensor, backend: str) -> Tensor:
+    is_image = x.ndim in (3, 4) and x.dtype in runtime.KERNEL_TYPES and transpose.is_channels_last(x)
+    return as_stock(x, x.dtype, False, backend) if is_image and not x.data_ptr() % 16 else x.contiguous()
 
 
 def export(x: Tensor, dtype: torch.dtype, slots: Tensor | None, index: int, backend: str) -> Tensor | Indirect:

@@ -109,7 +109,8 @@ class TrainingMatcher(Matcher):
         if found := convolution(meta(node).operation, node.args, node.kwargs, self.device):
             return Pattern("conv", (found.x,), (found,))
         cuts_gradient = meta(node).stops_gradient and not self._differentiable.isdisjoint(node.all_input_nodes)
-        pattern = None if cuts_gradient else super().match(node)
+        # A clone may keep the user's later write away from what the backward pass reads.
+        pattern = None if cuts_gradient or meta(node).operation == "clone" else super().match(node)
         if pattern and pattern.kind in ("pad", "crop") and len(example(node).shape) == 3:
             self.resizes[node] = pattern
         return pattern if pattern and self._is_fused(pattern.kind, pattern.settings) else None

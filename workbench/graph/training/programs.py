@@ -51,7 +51,7 @@ class Programs:
         self._saved = {node: at for at, node in enumerate(complete.saved)}
         self.forward = Pass(whole(graph)._replace(outputs=[*self.outputs, *complete.saved]))
         self._backward = {self.differentiable: self._ready(complete)}
-        self.read_again = [self.constants[node] for node in parameters if meta(node).attribute in complete.reads]
+        self.read_again = [value for node, value in self.constants.items() if meta(node).attribute in complete.reads]
 
     def _ready(self, found: Backward) -> BackwardPass:
         streams = self.forward.streams  # autograd rewinds a tape in the stream that recorded it

@@ -142,17 +142,18 @@ class Replays:
             capture.replay(buffered, indirect)
         return capture and copies(capture.results)
 
-    def backward(self, saved: Saved, run: Pass, given: dict[int, Tensor], values: list[Any]) -> list[Any]:
-        """Return what a backward pass does for these gradients and saved values."""
+    def backward(
+        self, saved: Saved, run: Pass, given: dict[int, Tensor], values: list[Any], directly: Callable[[], list[Any]]
+    ) -> list[Any]:
+        """Return the gradients for these gradients and saved values, from a CUDA graph or else from `directly`."""
         results = None
         if saved.captured:
             with self._card.graphs.exclusive():
                 if self._may_replay():
-                    results = self._replay_backward(
-                        saved.captured.backward, run, given, values, saved.shape in run.warm
-                    )
-                results = results or run.direct([*given.values(), *values])
-        results = results or run.direct([*given.values(), *values])
+                    is_warm = saved.shape in run.warm
+                    results = self._replay_backward(saved.captured.backward, run, given, values, is_warm)
+                results = results or directly()
+        results = results or directly()
         if saved.shape not in run.warm:
             run.warm = {*run.warm.intersection(self._latest), saved.shape}
         return results

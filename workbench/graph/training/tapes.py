@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
-from ..ir import Example, Graph, Node, Rewriter, Subgraph, ancestors, example, meta, nodes_in
+from ... import runtime
+from ..ir import Example, Graph, GuardFailure, Node, Rewriter, Subgraph, ancestors, example, meta, nodes_in
 from ..ops import flatten
 from ..passes.outlining import SIZE_READERS, Schedule
 from ..program import Program
@@ -46,7 +47,7 @@ class Taped:
     """Runs a subgraph, whose first `count` inputs need gradients."""
 
     def __init__(self, graph: Subgraph, count: int) -> None:
-        self._graph, self._program, self.count, self.results = graph, Program(graph), count, len(graph.outputs)
+        self._graph, self._program, self._count, self.results = graph, Program(graph), count, len(graph.outputs)
         self._anchor = torch.zeros((), device="cpu", requires_grad=True)
 
     def sources_of(self, results: Sequence[int]) -> list[int]:
@@ -56,14 +57,14 @@ class Taped:
             is_cut = node not in self._graph.calls or meta(node).stops_gradient or node.target in SIZE_READERS
             return [] if is_cut else nodes_in(operands(node))
 
-        inputs = self._graph.inputs[: self.count]
+        inputs = self._graph.inputs[: self._count]
         reached = ancestors([*inputs, *self._graph.calls], [self._graph.outputs[at] for at in results], sources)
         return [at for at, node in enumerate(inputs) if node in reached]
 
     def __call__(self, *inputs: Any) -> list[Any]:
         with torch.enable_grad():
-            given = [_Attach.apply(self._anchor, x.detach()).view_as(x) for x in inputs[: self.count]]
-            edges, results = list(map(get_gradient_edge, given)), self._program([*given, *inputs[self.count :]])
+            given = [_Attach.apply(self._anchor, x.detach()).view_as(x) for x in inputs[: self._count]]
+            edges, results = list(map(get_gradient_edge, given)), self._program([*given, *inputs[self._count :]])
             ends = [
                 get_gradient_edge(y.view_as(y)) if isinstance(y, Tensor) and y.requires_grad else None for y in results
             ]
@@ -73,7 +74,11 @@ class Taped:
 def rewind(tape: Tape, grads: Sequence[Tensor | None], wanted: Sequence[int]) -> Sequence[Tensor]:
     """Return the gradients of the `wanted` inputs, from those of the results that have one."""
     ends, given = zip(*[pair for pair in zip(tape.results, grads, strict=True) if pair[1] is not None], strict=True)
-    return torch.autograd.grad(ends, [tape.inputs[index] for index in wanted], given, retain_graph=True)
+    found = torch.autograd.grad(ends, [tape.inputs[at] for at in wanted], given, retain_graph=True, allow_unused=True)
+    if any(each is None for each in found):  # as in `broadcast_tensors`, whose results each have one operand
+        runtime.warn_once("a backward pass computes its call again, as an operand in it has got no gradient")
+        raise GuardFailure
+    return found
 
 
 def is_reshape(node: Node) -> bool:

@@ -1,20 +1,24 @@
 """The tracer for calls with gradients. It records every submodule's operations, and notes where gradients stop."""
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ...reasons import Declined, Reason
+from ...reasons import Reason, decline
 from .. import ops as inference_ops
 from ..guards.reads import Reads
-from ..ir import Graph, Node, example, meta
+from ..ir import Graph, Node, ancestors, example, meta
+from ..program import value_of_constant
 from ..tracing import ActivationOf, Tracer, check_traceable, trace
 from ..tracing.recorder import Unrecordable
 from . import ops
-from .norms import forward_without_state
+from .norms import forward_without_state, spectral_norm
 from .patterns import convolution
+
+_inputs_of = operator.attrgetter("all_input_nodes")
 
 
 class _TrainingTracer(Tracer):
@@ -41,7 +45,8 @@ class _TrainingTracer(Tracer):
         return True
 
     def _give_up(self, reason: Reason) -> None:
-        self.abort(reason if reason.code in ("own_backward", "checkpoints") else Reason("not_trainable"))
+        cause = reason.message.removeprefix("it ").rpartition("; ")[0]  # its remedy holds only for inference
+        self.abort(reason if reason.code == "checkpoints" else Reason("not_trainable", (cause,)))
 
     def hold(self, name: str, tensor: Tensor, copy: bool = True) -> Tensor:
         return super().hold(name, tensor, copy and not tensor.requires_grad)
@@ -54,6 +59,10 @@ class _TrainingTracer(Tracer):
 
     def node_of(self, leaf: Any) -> Any:
         """A `torch.autograd.Function` is seen only as its operations, and then as a change of its result's history."""
+        if id(leaf) in self.reads.tensors and id(leaf) not in self.held:  # such as a global or a cached window
+            self.read_only |= self.aliases.groups_of([self.hold("outside", leaf, copy=False)])
+            if not self.read_only.isdisjoint(self._written):
+                self.abort(Reason("writes_input"))
         node = super().node_of(leaf)
         if isinstance(leaf, Tensor) and leaf.grad_fn is not self.made_by[id(leaf)]:
             raise Unrecordable("own_backward")
@@ -65,7 +74,12 @@ class _TrainingTracer(Tracer):
         meta(node).stops_gradient, self._has_dropped = not torch.is_grad_enabled(), False
         if self._probe.sin().requires_grad and not self._has_dropped:
             raise Unrecordable("checkpoints")
+        meta(node).required |= node.target is spectral_norm  # its power iteration counts, even if its result is dropped
         return super()._bind(node, result)
+
+    def may_be_constant(self, literal: Tensor) -> bool:
+        """No array can hold a signal, since reading one ends the trace. The guards watch those that outlive a call."""
+        return True
 
     def alias(self, tensor: Tensor) -> Tensor:
         with torch.enable_grad():
@@ -92,8 +106,15 @@ def trace_with_gradients(
         tracer.made_by.clear()  # autograd's nodes refer back to the tracer, in a cycle that Python cannot see
     for node in graph.calls:
         if node.target is inference_ops.call_submodule:
-            raise Declined(Reason("not_trainable", layer=meta(node).layer))
+            raise decline("not_trainable", "has code that cannot be recorded", layer=meta(node).layer)
+        before = ancestors(graph.calls, node.args[:1], _inputs_of) if node.target is spectral_norm else ()
+        if any(each.target is spectral_norm for each in before):
+            raise decline("not_trainable", "has two spectral norms", layer=meta(node).layer)
         if node.target is inference_ops.call_activation:
             node.target, node.args = ops.snake, (node.args[0], example(node).dtype, *node.args[2:])
     graph.eliminate_dead_code()
+    used = {id(value_of_constant(graph, node)) for node in graph.fx.find_nodes(op="get_attr") if node.users}
+    for name, tensor, _ in tracer.held.values():
+        if id(tensor) in used and not isinstance(tensor, nn.Parameter):
+            reads.add_tensor(name, tensor)
     return graph

@@ -9,11 +9,13 @@ import contextlib
 import ctypes
 import functools
 import importlib
+import operator
 import re
 import sys
 import threading
+import traceback
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -144,6 +146,64 @@ def without_dispatch_modes() -> contextlib.AbstractContextManager[object]:
         return torch.utils._python_dispatch._disable_current_modes()
     except AttributeError as error:
         raise _changed(error) from error
+
+
+# Hooks on tensors
+
+
+def check_tensor_hooks() -> None:
+    """Raise Declined unless the next three functions can work."""
+    try:
+        operator.attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")(Tensor)
+        operator.attrgetter("Variable._execution_engine.queue_callback", "graph._engine_run_backward")(torch.autograd)
+        operator.attrgetter("_FunctionBase._register_hook_dict")(torch._C)
+    except AttributeError as error:
+        raise _changed(error) from error
+
+
+def requested_gradients() -> list[tuple[Any, int]]:
+    """In a backward pass, return what `torch.autograd.grad` was asked for, each as a node and its result's number.
+
+    Autograd tells a node nothing of this, so it is read from the caller's frame. On a GPU that is in another thread.
+    """
+    frames = [frame for top in sys._current_frames().values() for frame, _ in traceback.walk_stack(top)]
+    calls = [frame.f_locals for frame in frames if frame.f_code is torch.autograd.graph._engine_run_backward.__code__]
+    inputs = [each for call in calls if not call["kwargs"]["accumulate_grad"] for each in call["args"][3]]
+    return [(each.grad_fn if isinstance(each, Tensor) else each.node, each.output_nr) for each in inputs]
+
+
+def divert_hooks(node: Any, numbers: Container[int]) -> dict[int, dict[int, Any]]:
+    """Keep an autograd Function's node from calling hooks on these of its results. The dict collects them by result."""
+    hooks, register_with = dict[int, Any](), type(node)._register_hook_dict
+
+    def register(result: Tensor) -> None:
+        if result.output_nr in numbers:
+            hooks[result.output_nr] = result._backward_hooks
+        else:
+            register_with(result.grad_fn, result)
+
+    node._register_hook_dict = register
+    return hooks
+
+
+class _Unless(functools.partial[Any]):
+    """Stands for a hook, and calls it unless `func` is true of the argument."""
+
+    def __call__(self, argument: Any) -> Any:
+        return None if self.func(argument) else self.args[0](argument)
+
+
+def skip_hooks_without_gradient(leaf: Tensor) -> None:
+    """For the rest of this backward pass, call a leaf's hooks only if it gets a gradient."""
+    before, after, found = leaf._backward_hooks or {}, leaf._post_accumulate_grad_hooks or {}, dict[str, bool]()
+    hooks = [(store, key, hook) for store in (before, after) for key, hook in store.items()]
+    if not hooks or any(isinstance(hook, _Unless) for _, _, hook in hooks):
+        return
+    for store, key, hook in hooks:
+        store[key] = _Unless((lambda grad: grad is None) if store is before else lambda _: found["none"], hook)
+    call_after_backward: Any = torch.autograd.Variable._execution_engine.queue_callback
+    call_after_backward(leaf.register_hook(lambda grad: found.update(none=grad is None)).remove)
+    call_after_backward(lambda: [store.update({key: hook}) for store, key, hook in hooks if key in store])
 
 
 # The state of an nn.Module, as keys of `vars(module)`

@@ -20,11 +20,8 @@ def prepare(jobs: Sequence[Preparation], channels_last: bool) -> list[Weight]:
         images = [weight := round_to_tf32(weight) if to_tf32 else weight]
         if is_flipped_too:
             images.append(weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1).flip(*range(2, v.ndim)))
-        weights.append(
-            Weight(*[empty_image(x.shape, x).copy_(x) if channels_last else x for x in images])._replace(
-                is_exact=is_exact
-            )
-        )
+        direct, *flipped = (empty_image(x.shape, x).copy_(x) if channels_last else x for x in images)
+        weights.append(Weight(direct, flipped[0] if flipped else None, is_exact))
     return weights
 
 

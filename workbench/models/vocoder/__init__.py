@@ -6,6 +6,7 @@ If it cannot be traced, its own code calls the inner ones, and they are traced i
 
 import functools
 import inspect
+from collections.abc import Iterable
 from itertools import chain
 from typing import Any
 
@@ -42,19 +43,23 @@ def _convnext_linears(block: nn.Module) -> list[nn.Linear]:
     return linears if len(sizes) == 2 and sizes[0] == sizes[1][::-1] and sizes[0][0] in widths else []
 
 
-def _share_of_convolutions(module: nn.Module, convolutions: list[nn.Module]) -> float:
+def _share_of_convolutions(module: nn.Module, convolutions: list[nn.Module], ignored: Iterable[Any] = ()) -> float:
     """Return the share of the module's weights that its convolutions hold. Codebooks and other buffers do not count."""
     linears = [layer for block in module.modules() for layer in _convnext_linears(block)]
     own = {weight for layer in (*convolutions, *linears) for weight in weights_of(layer)}
-    tables = {part.weight for part in module.modules() if isinstance(part, nn.Embedding)}
+    tables = {part.weight for part in module.modules() if isinstance(part, nn.Embedding)}.union(ignored)
     sizes = {each: each.numel() for each in {*module.parameters(), *own} - tables if not nn.parameter.is_lazy(each)}
     return sum(sizes.get(each, 0) for each in own) / max(sum(sizes.values()), 1)
 
 
 def _is_discriminator(module: nn.Module) -> bool:
-    """Return whether all the module's weights are in convolutions, some of them 2-D. Such a network is only trained."""
+    """Return whether the module learns only in convolutions, some of them 2-D. Such a network is only trained."""
     layers = convolutions_in(module, TRAINED_CONVOLUTIONS)
-    return len(layers) > max(len(convolutions_in(module)), 1) and _share_of_convolutions(module, layers) == 1
+    if len(layers) <= max(len(convolutions_in(module)), 1):
+        return False
+    windows = [each for each in module.parameters() if not each.requires_grad]
+    windows = windows if any(each.requires_grad for each in layers[0].parameters()) else []
+    return _share_of_convolutions(module, layers, windows) == 1
 
 
 def why_no_network(module: nn.Module) -> Reason | None:

@@ -39,7 +39,7 @@ _CHECKED_FIRST, _CHECKED_EVERY = 4, 16
 _HOLD_FILTERS = (*TRAINED_CONVOLUTIONS, nn.ModuleList)  # a parametrized weight lies in a ModuleList
 _SIDE_EFFECTS = ("keeps_state", "writes_input")
 # These reasons are reported for every network. Other silent reasons hold for inner blocks too, so they are shown once.
-_ABOUT_ONE_NETWORK = ("slower", "nothing_to_fuse")
+_ABOUT_ONE_NETWORK = ("slower", "small_layers", "nothing_to_fuse")
 _NOT_CALLED_YET = Reason("not_called_yet")
 
 
@@ -180,6 +180,7 @@ class Network(ModuleState):
 
     options: GraphOptions
     KINDS: tuple[type, ...] = CONVOLUTIONS  # the layers that its graphs run on our kernels
+    TOO_SMALL = Reason("slower", warns=False)  # for a call on which a graph would lose time
 
     def __init__(
         self, module: nn.Module, name: str, patch: Patch | None, options: GraphOptions, outer: list["Network"]
@@ -237,7 +238,7 @@ class Network(ModuleState):
     def _check_cost(self, call: Call) -> None:
         kind = call.tensors[0].device.type if call.tensors else ""
         if (cost := self._costs.get((call.method, kind))) and cost.is_slower(call.tensors, kind, bool(self.name)):
-            raise decline("slower", warns=False)
+            raise Declined(self.TOO_SMALL)
 
     def _with_guards(self, module: nn.Module, call: Call) -> Any:
         times = self._times_declined + 1 if call.signature == self._declined_signature else 0
@@ -390,6 +391,8 @@ class Network(ModuleState):
 
     def _report_declined(self, module: nn.Module, method: str, reason: Reason) -> Reason:
         """Record why a call was declined. Return the reason, with `warns` off if another network reports or runs it."""
+        if reason.code == "spectral_norm" and self.trainers:  # a discriminator is being validated
+            reason = Reason("layer_by_layer", (reason,), warns=False)
         if not reason.warns:
             if reason.code in _ABOUT_ONE_NETWORK or (reason.code != "bypassed" and self._is_shown(method)):
                 self._report(module, method, reason)

@@ -18,6 +18,7 @@ from ...graph.training.engine import TrainingEngine
 from ...graph.training.norms import HookedWeights
 from ...graph.training.patterns import convolution
 from ...graph.training.replays import fits_capture
+from ...graph.training.results import Results
 from ...graph.training.tracing import trace_with_gradients
 from ...kernels._common import torch_internals
 from ...reasons import Declined, Reason, decline
@@ -79,7 +80,7 @@ class _TrainingTraces(Traces):
 class Trainer(Network):
     """Serves a network's calls with gradients. `train()` and `eval()` have one each, so a switch loses no graph."""
 
-    KINDS = TRAINED_CONVOLUTIONS
+    KINDS, TOO_SMALL = TRAINED_CONVOLUTIONS, Reason("small_layers", warns=False)
 
     def __init__(self, network: Network, outer: list["Trainer"]) -> None:
         super().__init__(network.module(), network.name, network.patch(), network.options, [*outer])
@@ -106,6 +107,7 @@ class Trainer(Network):
             raise decline("under_mode", "checkpointing, or other hooks on saved tensors", warns=False) from None
 
     def _record(self, module: nn.Module, call: Call, reads: Reads) -> Graph:
+        torch_internals.check_tensor_hooks()
         try:
             return trace_with_gradients(module, call.method, call.args, call.kwargs, call.device, reads, activation_of)
         except Declined as declined:
@@ -115,6 +117,10 @@ class Trainer(Network):
     def _engine_for(self, traced: Graph, call: Call, traces: Any, backend: str) -> Any:
         self._costs[call.method, call.device.type] = _Work.of(traced, call.device, self._shapes[call.method])
         self._check_cost(call)
+        paths = [each.name.removeprefix(self.name).lstrip(".") for each in self._inner(self.module())]
+        if part := Results(traced).first_reader(paths):  # the parts run almost as fast from graphs of their own
+            reason = Reason("only_blocks", (Reason("inner_result", layer=part),), warns=False)
+            raise Declined(traces.declined.setdefault(call.kind, reason))
         if _has_cuda_graphs(call.device) and call.device not in traces.arenas:
             traces.arenas[call.device] = Arenas(call.device)
         backend = "triton" if backend == "triton" else "torch"
