@@ -1,3 +1,4 @@
+import gc
 import hashlib
 import itertools
 import os
@@ -66,6 +67,13 @@ def pytest_generate_tests(metafunc):
 @pytest.fixture(params=DEVICES)
 def device(request):
     return request.param
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _short_collections():
+    """Keeps the garbage collector from searching the libraries' million objects again in every full collection."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
