@@ -76,6 +76,10 @@ def _short_collections():
     gc.freeze()
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton's bindings would report their frozen objects as leaks
+
+
 @pytest.fixture(autouse=True)
 def _fresh_start(monkeypatch):
     torch.manual_seed(0)

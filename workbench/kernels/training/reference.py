@@ -15,14 +15,24 @@ from ..snake.variant import Variant
 from .layer import Epilogue, Layer, Results, Weight, in_2d
 
 
+def _operand(x: Tensor) -> Tensor:
+    """Return x in two dimensions. If it is channels-last, even an axis of size 1 gets the stride of that layout.
+
+    PyTorch tells a layout by all the strides, and without cuDNN it refuses operands that seem to differ in theirs.
+    """
+    if (x := in_2d(x)).is_contiguous():
+        return x
+    return (inner := x.movedim(1, -1)).view(inner.shape).movedim(-1, 1)
+
+
 def product(x: Tensor, weight: Tensor, layer: Layer) -> Tensor:
     """Convolve in two dimensions, since PyTorch's 1-D convolution would make x contiguous."""
-    y = torch.convolution(in_2d(x), in_2d(weight), None, *layer.in_2d())
+    y = torch.convolution(_operand(x), _operand(weight), None, *layer.in_2d())
     return y if x.ndim == 4 else y[:, :, 0]
 
 
 def weight_gradient(x: Tensor, grad: Tensor, weight: Weight, layer: Layer) -> Tensor:
-    operands = in_2d(grad), in_2d(x), in_2d(weight.direct), None
+    operands = _operand(grad), _operand(x), _operand(weight.direct), None
     found = torch.ops.aten.convolution_backward.default(*operands, *layer.in_2d(), (False, True, False))[1]
     return (found if x.ndim == 4 else found[:, :, 0])[None]
 
