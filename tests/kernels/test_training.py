@@ -79,7 +79,7 @@ def test_a_layer_of_each_kind(where, name, dtype, monkeypatch):
 @on_triton
 @pytest.mark.parametrize("shape", [(2, 72, 7, 3), (1, 72, 6, 1), (2, 72, 1, 3)], ids=str)
 def test_a_period_on_pytorchs_own_convolution(where, shape, monkeypatch):
-    """It runs where cuDNN is off, as on ZLUDA, and it is strict about the stride of an axis of size 1."""
+    """Without cuDNN, as on ZLUDA, PyTorch uses a convolution that is strict about the stride of an axis of size 1."""
     monkeypatch.setattr(torch.backends.cudnn, "enabled", False)
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     check_layer(where.device, shape, *LAYERS["a period's wide"][1:])

@@ -15,25 +15,26 @@ from ..snake.variant import Variant
 from .layer import Epilogue, Layer, Results, Weight, in_2d
 
 
-def _operand(x: Tensor) -> Tensor:
-    """Return x in two dimensions. If it is channels-last, even an axis of size 1 gets the stride of that layout.
-
-    PyTorch tells a layout by all the strides, and without cuDNN it refuses operands that seem to differ in theirs.
-    """
-    if (x := in_2d(x)).is_contiguous():
-        return x
-    return (inner := x.movedim(1, -1)).view(inner.shape).movedim(-1, 1)
-
-
 def product(x: Tensor, weight: Tensor, layer: Layer) -> Tensor:
     """Convolve in two dimensions, since PyTorch's 1-D convolution would make x contiguous."""
-    y = torch.convolution(_operand(x), _operand(weight), None, *layer.in_2d())
+    y = torch.convolution(in_2d(x), in_2d(weight), None, *layer.in_2d())
     return y if x.ndim == 4 else y[:, :, 0]
 
 
+def _with_canonical_strides(x: Tensor) -> Tensor:
+    """Return a view of x in which, if x is channels-last, even an axis of size 1 has the stride of that layout.
+
+    PyTorch infers a layout from all the strides. Without cuDNN, a weight gradient fails if the layouts seem to differ.
+    """
+    if x.is_contiguous():
+        return x
+    pixels = x.movedim(1, -1)
+    return pixels.view(pixels.shape).movedim(-1, 1)  # `view` computes the strides afresh
+
+
 def weight_gradient(x: Tensor, grad: Tensor, weight: Weight, layer: Layer) -> Tensor:
-    operands = _operand(grad), _operand(x), _operand(weight.direct), None
-    found = torch.ops.aten.convolution_backward.default(*operands, *layer.in_2d(), (False, True, False))[1]
+    operands = [_with_canonical_strides(in_2d(each)) for each in (grad, x, weight.direct)]
+    found = torch.ops.aten.convolution_backward.default(*operands, None, *layer.in_2d(), (False, True, False))[1]
     return (found if x.ndim == 4 else found[:, :, 0])[None]
 
 
