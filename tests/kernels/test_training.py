@@ -11,6 +11,7 @@ from tests.helpers import assert_near, each_type
 from workbench.kernels import training, transpose, weight_norm
 from workbench.kernels.snake import channels_last
 from workbench.kernels.snake.variant import Variant
+from workbench.kernels.training import reference, tiling
 from workbench.kernels.training.layer import Activation, Epilogue, Layer
 from workbench.kernels.weight_norm.jobs import Gradient, Preparation
 
@@ -22,7 +23,7 @@ def in_float64(*tensors):
     return [each.detach().double().requires_grad_() for each in tensors]
 
 
-def check_layer(device, shape, weight_shape, layer, dtype=torch.float32):
+def check_layer(device, shape, weight_shape, layer, dtype=torch.float32, is_exact=False):
     """Check a layer's result, with a bias and a Snake, and then its five gradients."""
     x, v = torch.randn(shape, device=device).to(dtype), torch.randn(weight_shape, device=device)
     v /= v[0].numel() ** 0.5
@@ -36,17 +37,17 @@ def check_layer(device, shape, weight_shape, layer, dtype=torch.float32):
     x, grad = (
         transpose.to_channels_last(each, dtype, training.is_swapped(weight_shape), "triton") for each in (x, grad)
     )
-    (weight,), snake = (
-        weight_norm.prepare([Preparation(v, g, dtype, layer.groups, False, True)], "triton"),
-        Activation(0.0, alpha, beta, True),
-    )
-    y, kept, *_ = training.convolve(x, weight, layer, Epilogue(bias, activation=snake, keep_input=True), "triton")
-    dz, _, *sums = training.pointwise(grad, Epilogue(activation=snake, saved=kept, sums=True), "triton")
+    is_scaled = dtype == torch.float32 and not is_exact and tiling.owns_product(v.shape, layer, x.device, dtype, False)
+    (weight,) = weight_norm.prepare([Preparation(v, g, dtype, layer.groups, is_scaled, True, is_exact)], "triton")
+    snake, operand = Activation(0.0, alpha, beta, True), training.scale(x, None, "triton") if is_scaled else x
+    y, kept, *_ = training.convolve(operand, weight, layer, Epilogue(bias, activation=snake, keep_input=True), "triton")
+    dz, _, *sums, peaks = training.pointwise(grad, Epilogue(activation=snake, saved=kept, sums=True), "triton")
+    dz = training.scale(dz, peaks, "triton") if is_scaled else dz
     dx, _, dx_sums, *_ = training.convolve(
         dz, weight, layer.adjoint(shape, weight_shape), Epilogue(sums=True), "triton"
     )
     dv, dg = weight_norm.gradients(
-        [Gradient(v, g, [training.weight_gradient(x, dz, weight, layer, "triton")])], "triton"
+        [Gradient(v, g, [training.weight_gradient(operand, dz, weight, layer, "triton")])], "triton"
     )
     found = transpose.to_contiguous(y, dtype, "triton"), dx, dv, dg, *[each.sum(0) for each in sums]
     scale = max(each.norm() for each in expected[2:])
@@ -60,6 +61,7 @@ def check_layer(device, shape, weight_shape, layer, dtype=torch.float32):
 LAYERS = {
     "a period's first": ((2, 1, 70, 3), (32, 1, 5, 1), Layer((3, 1), (2, 0), (1, 1), False, (0, 0), 1)),
     "a period's wide": ((2, 72, 7, 3), (72, 72, 5, 1), Layer((1, 1), (2, 0), (1, 1), False, (0, 0), 1)),
+    "one of whole chunks": ((1, 128, 37), (64, 128, 3), Layer((2,), (1,), (1,), False, (0,), 1)),
     "a resolution's": ((2, 32, 3, 37), (32, 32, 3, 9), Layer((1, 2), (1, 4), (1, 1), False, (0, 0), 1)),
     "a resolution's last": ((1, 32, 3, 67), (1, 32, 3, 3), Layer((1, 1), (1, 1), (1, 1), False, (0, 0), 1)),
     "a scale's": ((1, 16, 131), (32, 8, 41), Layer((2,), (20,), (1,), False, (0,), 2)),
@@ -74,6 +76,33 @@ LAYERS = {
 def test_a_layer_of_each_kind(where, name, dtype, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
     check_layer(where.device, *LAYERS[name], dtype)
+
+
+@on_triton
+@pytest.mark.parametrize("name", ["a period's first", "a resolution's last"])
+def test_a_thin_layer_with_float32s_accuracy(where, name, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    monkeypatch.setitem(TOLERANCES, torch.float32, 1e-5)
+    check_layer(where.device, *LAYERS[name], is_exact=True)
+
+
+@on_triton
+@pytest.mark.parametrize("peak", [1e-30, 1e-7, 1.0, 65536.0, 3e38])
+@pytest.mark.parametrize("size", [1001, 9000])
+def test_a_scaled_image_has_tf32s_bits_at_any_level(where, peak, size):
+    """The values span eight orders of magnitude. Those that are not finite stay so, and leave the others alone."""
+    x = peak * torch.logspace(0, -8, size).mul(torch.randn(size).sign())[torch.randperm(size)]
+    x = torch.cat([x, torch.tensor([0, torch.inf, -torch.inf, torch.nan])]).to(where.device)[None, None]
+    for backend in ("triton", "torch"):
+        found = reference.unscaled(training.scale(x, None, backend))
+        torch.testing.assert_close(found, x, rtol=2**-11, atol=0, equal_nan=True)
+
+
+@on_triton
+def test_a_scaled_image_keeps_the_signs_that_a_relus_derivative_needs(where):
+    x = torch.tensor([[[1e10, 1e-30, 0, -1e-30, -1]]], device=where.device)
+    for backend in ("triton", "torch"):
+        assert torch.equal(training.scale(x, None, backend).values > 0, x > 0)
 
 
 @on_triton

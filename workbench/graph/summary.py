@@ -12,7 +12,8 @@ from .tracing.functions import VIEWS
 _ACTIVATIONS = {"snake": "Snake", "relu": "ReLU", "leaky_relu": "leaky ReLU", "elu": "ELU", "silu": "SiLU"}
 _ACTIVATIONS["gelu"] = "GELU"
 _LAYOUT_NAMES = {ops.as_signal: "to channels-last", ops.as_stock: "to PyTorch's layout", ops.pad: "pad"}
-_CONVERSIONS = _LAYOUT_NAMES[ops.as_signal], _LAYOUT_NAMES[ops.as_stock]
+SCALING = "to scaled float16"
+_CONVERSIONS = _LAYOUT_NAMES[ops.as_signal], _LAYOUT_NAMES[ops.as_stock], SCALING
 _MAX_NAMED = 8
 _MAX_ALIGNED = 60  # characters. A longer call, such as a stack of many tensors, does not widen the other rows
 

@@ -1,15 +1,20 @@
 """The two passes against float64. With no GPU, test_triton_without_gpu.py also runs this in the interpreter."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils import parametrizations
 
+from tests.conftest import INTERPRETING
 from tests.models.training import test_loops as loops
 from tests.models.training.common import Small, check, is_trained, loss_of
 from workbench.bench import adversarial, bigvgan
-from workbench.kernels import transpose
+from workbench.kernels import training, transpose
+from workbench.kernels.conv.tiling import has_tensor_cores
+from workbench.kernels.training import tiling
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 NORMS = {
@@ -122,6 +127,31 @@ def test_snake_and_the_alias_free_snake(device):
     block.convs1, block.convs2 = block.convs1[:2], block.convs2[:2]
     model = nn.Sequential(bigvgan.SnakeBeta(2), nn.Conv1d(2, 4, 3), bigvgan.SnakeBeta(4), nn.Conv1d(4, 4, 1), block)
     assert is_trained(check(model, device, (2, 2, 47)))
+
+
+class Levels(nn.Module):
+    """Has signals and gradients far outside float16's range. Its biases keep a rounding from flipping a ReLU."""
+
+    def __init__(self, level):
+        super().__init__()
+        self.first, self.other = (parametrizations.weight_norm(nn.Conv1d(8, 8, 3, padding=1)) for _ in range(2))
+        self.block, self.level = bigvgan.Block(8, 3), level
+        self.block.convs1, self.block.convs2 = self.block.convs1[:1], self.block.convs2[:1]
+        self.first.bias.data = level * torch.tensor([4.0, -4.0] * 4)
+        self.other.bias.data *= level
+
+    def forward(self, x):
+        hidden = F.leaky_relu(self.first(x * self.level), 0.1)
+        return self.block((self.other(hidden) + hidden) / (8 * self.level))
+
+
+@pytest.mark.parametrize("level", [1e-12, 1e12])
+def test_tf32s_operands_are_scaled_float16(device, level, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    monkeypatch.setattr(tiling, "needs_float32", lambda weight, multiply_adds: False)
+    with mock.patch.object(training._SCALE, "run_in_graph", wraps=training._SCALE.run_in_graph) as scale:
+        assert is_trained(check(Levels(level), device, (2, 8, 29), tolerance=5e-3))
+    assert scale.called == (INTERPRETING or has_tensor_cores(torch.device(device)))
 
 
 def test_an_alias_free_snake_learns_after_a_frozen_layer(device):

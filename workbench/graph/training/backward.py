@@ -19,8 +19,9 @@ from ...kernels.training.layer import Epilogue
 from ...kernels.weight_norm.jobs import Gradient, Sum
 from ..ir import Graph, Node, Rewriter, Subgraph, example, is_node, meta
 from ..program import value_of_constant
+from ..summary import SCALING
 from . import ops
-from .fusion import form_of, is_image
+from .fusion import form_of, is_image, peaks_of
 from .patterns import differentiable_nodes
 from .tapes import is_reshape, rewind
 
@@ -40,6 +41,10 @@ class Backward(NamedTuple):
     reads: set[str]  # the attributes of the constants whose values it reads
 
 
+def _image_of(operand: Node) -> Node:
+    return operand.args[0] if operand.target is training.scale else operand
+
+
 class _Builder(Rewriter):
     def __init__(self, forward: Graph, backend: str) -> None:
         super().__init__(Subgraph(forward.constants, [], [], []))
@@ -48,6 +53,7 @@ class _Builder(Rewriter):
         self.terms = defaultdict[Node, list[Any]](list)  # each is a node or a _Deferred
         self.partial_sums = defaultdict[Node, list[Node]](list)  # for each bias, α and β
         self.sums_of: dict[Node, Node] = {}  # for a gradient, its partial sums over all but the channels
+        self.scaled: dict[Node, Node] = {}  # for a gradient, its Scaled
 
     def _value(self, node: Node) -> Any:
         if node.graph is self.forward.fx and node not in self.values and not meta(node).attribute:
@@ -104,7 +110,7 @@ class _Builder(Rewriter):
             call = self._emit(reference.finish, term.product, epilogue, operation="gradient's epilogue")
         elif term.node.target is ops.convolve:
             (x, weight, layer, *_), self.layer = term.node.args, meta(term.node).layer
-            operands = term.grad, weight, layer, self._in_forward(Tensor.size, x), epilogue
+            operands = term.grad, weight, layer, self._in_forward(Tensor.size, _image_of(x)), epilogue
             call = self._launch("input gradient", ops.input_gradient, *operands)
         elif is_sum:
             (x, parameters, variant, _), self.layer = term.node.args, meta(term.node).layer
@@ -157,9 +163,8 @@ class _Builder(Rewriter):
         if activation and after:
             snake_input = self._in_forward(operator.getitem, node, 1) if keep_input and activation.alpha else x
             others = self._sum_images(before, like, Epilogue()) if before else None
-            epilogue = epilogue._replace(
-                activation=activation, saved=snake_input if activation.alpha else parts[0], second=others
-            )
+            saved = snake_input if activation.alpha else self._signs_of(parts[0])
+            epilogue = epilogue._replace(activation=activation, saved=saved, second=others)
         grad = self._sum_images(after or before, like, epilogue)
         for residual in (first, second):
             self.give(residual, grad)
@@ -167,10 +172,27 @@ class _Builder(Rewriter):
             return self._library_gradients(node, grad)
         if epilogue.sums:
             self.partial_sums[bias].append(self.sums_of[grad])
-        self.give(x, _Deferred(node, grad) if node.target is ops.convolve else grad)
-        if node.target is ops.convolve and (weight := node.args[1]) in self.differentiable:
-            if x.target is ops.alias_free_snake:  # its input is saved anyway, so computing it again halves the memory
-                x = self._launch("alias-free Snake", ops.alias_free_snake, *x.args[:-1])
+        if node.target is ops.convolve:
+            return self._products(node, grad)
+        self.give(x, grad)
+
+    def _signs_of(self, image: Node) -> Node:
+        """Return the image's float16 values if it has them, so that only those are saved."""
+        scaled = [user for user in image.users if user.target is training.scale]
+        return self._emit(operator.getitem, scaled[0], 0) if scaled else image
+
+    def _products(self, node: Node, grad: Node) -> None:
+        x, weight = node.args[:2]
+        if is_scaled := (image := _image_of(x)) is not x:
+            if grad not in self.scaled:
+                self.scaled[grad] = self._launch(SCALING, training.scale, grad, peaks_of(grad, self._emit))
+            grad = self.scaled[grad]
+        self.give(image, _Deferred(node, grad))
+        if weight in self.differentiable:
+            if image.target is ops.alias_free_snake:  # its input is saved, so computing it again halves the memory
+                again = self._launch("alias-free Snake", ops.alias_free_snake, *image.args[:-1])
+                peak = self._in_forward(operator.getitem, x, 1) if is_scaled else None
+                x = self._launch(SCALING, training.scale, again, peak) if is_scaled else again
             self.give(weight, self._launch("weight gradient", training.weight_gradient, x, grad, *node.args[1:3]))
 
     def _library_gradients(self, node: Node, grad: Node) -> None:

@@ -6,18 +6,20 @@ to or from PyTorch's layout where it is first needed. One of the model's results
 
 import operator
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...kernels import weight_norm
+from ...kernels import training, weight_norm
 from ...kernels.training import is_swapped, tiling
 from ...kernels.training.layer import Activation, Epilogue
 from ...kernels.weight_norm.jobs import Preparation
 from ..ir import Example, Graph, Node, Rewriter, ancestors, example, meta, nodes_in
 from ..passes.layout import mark_any_layout
 from ..passes.patterns import Pattern, Recognised, recognise
+from ..summary import SCALING
 from . import ops
 from .norms import spectral_norm
 from .patterns import Convolution, TrainingMatcher, differentiable_nodes
@@ -33,6 +35,12 @@ def form_of(image: Example) -> tuple[int, int, torch.dtype, bool]:
 
 def is_image(node: Node) -> bool:
     return meta(node).signal_dtype is not None
+
+
+def peaks_of(image: Node, emit: Callable[..., Node]) -> Node | None:
+    """Return the node for an image's `Results.peaks`, if it is a kernel's result."""
+    is_result = image.target is operator.getitem and image.args[1] == 0 and meta(image.args[0]).is_kernel
+    return emit(operator.getitem, image.args[0], ops.PEAKS, stops_gradient=True) if is_result else None
 
 
 def _weight_norm_of(weight: Node) -> tuple[Node, Node] | None:
@@ -53,6 +61,7 @@ class _Fusion(Rewriter):
         self.position = {node: index for index, node in enumerate(found.nodes)}
         self.conversions: dict[tuple[Any, ...], Node] = {}
         self.weights: dict[Node, Node] = {}  # the prepared weight of each convolution
+        self.scaled: set[Node] = set()  # the convolutions that take Scaled operands
         self.exported: dict[Node, Node] = {}
         self.spectral_batches: list[Node] = []
         self.singular_vectors: dict[tuple[Node, Node], tuple[int, int]] = {}  # for u and v, the job that updates them
@@ -97,15 +106,16 @@ class _Fusion(Rewriter):
                 layers[self.translate(settings[0].weight), settings[0].dtype, settings[0].layer.groups].append(node)
         jobs = []
         for (weight, dtype, groups), nodes in layers.items():
-            (shape, _, device, _), calls = example(weight), [self.patterns[node].settings[0] for node in nodes]
+            (shape, stored, device, _), calls = example(weight), [self.patterns[node].settings[0] for node in nodes]
             is_tf32 = dtype == torch.float32 and self.backend == "triton"
             is_exact = is_tf32 and tiling.needs_float32(shape, max(each.multiply_adds for each in calls))
             ours = [each for each in calls if tiling.owns_product(shape, each.layer, device, dtype, is_exact)]
             ours = ours if self.backend == "triton" else []
             flips = any(each.layer.transposed or each.x in self.differentiable for each in ours)
-            rounds = bool(ours) and is_tf32 and not is_exact and device.type == "cuda"
+            if is_scaled := is_tf32 and stored == dtype and not is_exact and len(ours) == len(calls):
+                self.scaled.update(nodes)
             v, g = _weight_norm_of(weight) or (weight, None)
-            jobs.append(Preparation(v, g, dtype, groups, rounds, flips, is_exact))
+            jobs.append(Preparation(v, g, dtype, groups, is_scaled, flips, is_exact))
         if jobs:
             prepared = self._launch("weight preparation", weight_norm.prepare, jobs)
             for index, ((weight, dtype, _), nodes) in enumerate(layers.items()):
@@ -128,6 +138,11 @@ class _Fusion(Rewriter):
         if is_image(value) and example(value) == wanted:
             return value
         return self._converted(ops.as_image, value, form_of(wanted), example=wanted, signal_dtype=dtype)
+
+    def _scaled(self, image: Node) -> Node:
+        if (key := (training.scale, image)) not in self.conversions:
+            self.conversions[key] = self._launch(SCALING, *key, peaks_of(image, self._emit))
+        return self.conversions[key]
 
     def _stock(self, node: Node, any_layout: bool = False) -> Node:
         value, found = self.translate(node), example(node)
@@ -206,6 +221,7 @@ class _Fusion(Rewriter):
         value, self.layer = self.translate(source), meta(head).layer
         swapped = is_swapped(example(conv.weight).shape) if conv else is_image(value) and example(value).transposed
         x = self._image(source, dtype, swapped := swapped and self.backend == "triton")
+        x = self._scaled(x) if head in self.scaled else x
         operands = (ops.convolve, x, self.weights[head], conv.layer) if conv else (ops.pointwise, x)
         epilogue, name = self._epilogue(chain, source, dtype, swapped), " + ".join(map(self._name, chain))
         # If only the result's size is read, the kernel still runs, since that size holds only if its checks pass.

@@ -19,11 +19,12 @@ from ...kernels.snake import backward as snake_backward
 from ...kernels.snake import channels_last
 from ...kernels.snake import op as snake_op
 from ...kernels.snake.variant import Variant
-from ...kernels.training.layer import Epilogue, Layer, Results, Weight
+from ...kernels.training.layer import Epilogue, Layer, Operand, Results, Weight
 from ...kernels.weight_norm.jobs import SpectralNorm
 from ...reasons import decline
 from ..ir import GuardFailure, expect
 
+PEAKS = Results._fields.index("peaks")
 _MAX_ELEMENTS = 1 << 29  # in an image, for the kernels' 32-bit offsets
 
 
@@ -101,13 +102,13 @@ def _checked(epilogue: Epilogue, shape: Sequence[int], backend: str) -> Epilogue
     return epilogue
 
 
-def convolve(x: Tensor, weight: Weight, layer: Layer, epilogue: Epilogue, backend: str) -> Results:
+def convolve(x: Operand, weight: Weight, layer: Layer, epilogue: Epilogue, backend: str) -> Results:
     shape = layer.output_shape(x.shape, weight.direct.shape)
     return training.convolve(x, weight, layer, _checked(epilogue, shape, backend), backend)
 
 
 def input_gradient(
-    grad: Tensor, weight: Weight, layer: Layer, shape: Sequence[int], epilogue: Epilogue, backend: str
+    grad: Operand, weight: Weight, layer: Layer, shape: Sequence[int], epilogue: Epilogue, backend: str
 ) -> Results:
     return training.convolve(grad, weight, layer.adjoint(shape, weight.direct.shape), epilogue, backend)
 

@@ -104,7 +104,7 @@ class Convolution(torch.autograd.Function):
             found = _before_epilogue(grad, kept, alpha, beta, how)
             dx = _input_gradient(found.y, weight, x.shape[2], how) if needed[0] else None
             dw = _weight_gradient(x, found.y, weight.shape, how) if needed[1] else None
-        d_bias, d_alpha, d_beta = (each if each is None else each.sum(0) for each in found[2:])
+        d_bias, d_alpha, d_beta = (each if each is None else each.sum(0) for each in found[2:5])
         if d_alpha is not None and d_beta is not None:
             d_alpha, d_beta = (
                 ((d_alpha + d_beta).view_as(alpha), None)

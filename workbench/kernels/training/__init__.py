@@ -15,10 +15,11 @@ from torch import Tensor
 from .. import Kernel
 from ..transpose import is_channels_last, to_channels_last
 from . import reference, tiling
-from .layer import Epilogue, Layer, Results, Weight
+from .layer import Epilogue, Layer, Operand, Results, Scaled, Weight, values_of
 
 _CONVOLVE = Kernel(__name__, reference.convolve, "convolve")
 _POINTWISE = Kernel(__name__, reference.pointwise, "pointwise")
+_SCALE = Kernel(__name__, reference.scale, "scale")
 _WEIGHT_GRADIENT = Kernel(__name__, reference.weight_gradient, "weight_gradient")
 
 
@@ -27,10 +28,10 @@ def is_swapped(weight: Sequence[int]) -> bool:
 
 
 def _swap(value: Any) -> Any:
-    """Exchange H and W in an image or a Layer, or in each image of a Weight, an Epilogue or Results."""
+    """Exchange H and W in an image or a Layer, or in each image of a Scaled, a Weight, an Epilogue or Results."""
     if isinstance(value, Layer):
         return Layer(*[each[::-1] if isinstance(each, tuple) else each for each in value])  # type: ignore[arg-type]
-    if isinstance(value, Weight | Epilogue | Results):
+    if isinstance(value, Scaled | Weight | Epilogue | Results):
         return type(value)(*map(_swap, value))
     return value.mT if isinstance(value, Tensor) and value.ndim == 4 else value
 
@@ -39,6 +40,11 @@ def _dense(results: Results, backend: str) -> Results:
     """Return the results with their images channels-last, as a library's or the reference's may not be."""
     y, kept = (each if each is None else to_channels_last(each, each.dtype, False, backend) for each in results[:2])
     return results._replace(y=y, kept=kept)  # type: ignore[arg-type]
+
+
+def scale(x: Tensor, peaks: Tensor | None, backend: str) -> Scaled:
+    """Return a dense float32 image as an operand of TF32's accuracy. `peaks` saves a pass to find its largest value."""
+    return _SCALE.run_in_graph(backend, x, peaks)
 
 
 def pointwise(x: Tensor, epilogue: Epilogue, backend: str) -> Results:
@@ -50,27 +56,33 @@ def pointwise(x: Tensor, epilogue: Epilogue, backend: str) -> Results:
     return _dense(_POINTWISE.run_in_graph(backend, x, epilogue), backend)
 
 
-def convolve(x: Tensor, weight: Weight, layer: Layer, epilogue: Epilogue, backend: str) -> Results:
+def convolve(x: Operand, weight: Weight, layer: Layer, epilogue: Epilogue, backend: str) -> Results:
     """Return the convolution of x with its epilogue. With the layer's adjoint, that is the gradient of its input."""
     if backend == "torch":
         return reference.convolve(x, weight, layer, epilogue)
     if is_swapped(weight.direct.shape):
-        return _swap(convolve(x.mT, _swap(weight), _swap(layer), _swap(epilogue), backend))
-    has_matrix = weight.flipped is not None or not layer.transposed
-    if has_matrix and tiling.owns_product(weight.direct.shape, layer, x.device, x.dtype, weight.is_exact):
+        return _swap(convolve(_swap(x), _swap(weight), _swap(layer), _swap(epilogue), backend))
+    is_prepared = (weight.flipped is not None or not layer.transposed) and (
+        weight.is_exact or weight.direct.itemsize == 2
+    )
+    if isinstance(x, Scaled) or (
+        is_prepared and tiling.owns_product(weight.direct.shape, layer, x.device, x.dtype, weight.is_exact)
+    ):
         return _dense(_CONVOLVE.run_in_graph(backend, x, weight, layer, epilogue), backend)
     results = _dense(Results(reference.product(x, weight.direct, layer)), backend)
     return results if epilogue.is_empty else pointwise(results.y, epilogue, backend)
 
 
-def weight_gradient(x: Tensor, grad: Tensor, weight: Weight, layer: Layer, backend: str) -> Tensor:
+def weight_gradient(x: Operand, grad: Operand, weight: Weight, layer: Layer, backend: str) -> Tensor:
     """Return shares [count, ...] that add up to the gradient of the layer's weight, each laid out as it is."""
     if backend == "torch":
         return reference.weight_gradient(x, grad, weight, layer)
     if is_swapped(shape := weight.direct.shape):
-        return weight_gradient(x.mT, grad.mT, _swap(weight), _swap(layer), backend).mT
+        return weight_gradient(_swap(x), _swap(grad), _swap(weight), _swap(layer), backend).mT
     if layer.transposed:  # it is the adjoint of an ordinary layer with the same weight
         x, grad, layer = grad, x, layer.adjoint(x.shape, shape)
-    is_ours = tiling.owns_weight_gradient(shape, layer, x.device, x.dtype, weight.is_exact)
+    is_ours = isinstance(x, Scaled) or tiling.owns_weight_gradient(shape, layer, x.device, x.dtype, weight.is_exact)
+    if is_ours and isinstance(x, Tensor) and x.itemsize == 4 and not weight.is_exact:
+        x, grad = (scale(values_of(each), None, backend) for each in (x, grad))
     found = _WEIGHT_GRADIENT.run_in_graph(backend if is_ours else "torch", x, grad, weight, layer)
     return found if len(found) > 1 else to_channels_last(found[0], found.dtype, False, backend)[None]

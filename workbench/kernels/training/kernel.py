@@ -11,31 +11,21 @@ along W may share a row, as further columns with their taps shifted. That loads 
 import triton
 import triton.language as tl
 
-from .._common.triton_utils import in_range, round_to_tf32
+from .._common.triton_utils import in_range
 from ..snake.backward.gpu import parameter_gradients, snake_backward
 from ..snake.gpu import activate, channel_parameters
+from .scaling import finite_magnitude, unscaled_product
 
-NATIVE, WIDENED, TF32, THREE_TF32 = (tl.constexpr(precision) for precision in range(4))
 FAR = tl.constexpr(1 << 29)  # a coordinate that is outside every image
 
 
 @triton.jit
-def _rounded(x: tl.tensor, PRECISION: tl.constexpr, USE_PTX: tl.constexpr) -> tl.tensor:
-    if PRECISION == TF32 and USE_PTX:
-        x = tl.inline_asm_elementwise("cvt.rna.tf32.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
-    elif PRECISION == TF32:
-        x = round_to_tf32(x)
-    return x
-
-
-@triton.jit
-def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
-    if PRECISION == THREE_TF32:
-        total = tl.dot(a, b, total, input_precision="tf32x3")
-    elif PRECISION == TF32:
-        total = tl.dot(a, b, total, input_precision="tf32")
-    elif PRECISION == WIDENED:
+def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, WIDEN: tl.constexpr) -> tl.tensor:
+    """WIDEN is for Triton's interpreter, whose `dot` has no bfloat16."""
+    if WIDEN:
         total = tl.dot(a.to(tl.float32), b.to(tl.float32), total, input_precision="ieee")
+    elif a.dtype == tl.float32:
+        total = tl.dot(a, b, total, input_precision="tf32x3")
     else:
         total = tl.dot(a, b, total)
     return total
@@ -55,7 +45,7 @@ def _finish(
     sums: tl.tuple, SNAKE: tl.constexpr, LOG_SCALE: tl.constexpr, BACKWARD: tl.constexpr, USE_PTX: tl.constexpr,
 ) -> None:  # fmt: skip
     """Apply `layer.Epilogue` to a tile, and store it. `sums` has this tile's partial sums, their mask and stride."""
-    y_ptr, kept_ptr, first_ptr, second_ptr, bias_ptr, alpha_ptr, beta_ptr = pointers
+    y_ptr, kept_ptr, first_ptr, second_ptr, bias_ptr, alpha_ptr, beta_ptr, peaks_ptr = pointers
     has_bias, has_first, has_second, factor, is_leaky, slope, keep_input, has_sums = flags
     sums_ptrs, exists, sums_stride = sums
     if SNAKE:
@@ -90,12 +80,14 @@ def _finish(
         else:
             v = tl.where((v < 0) & (is_leaky > 0), tl.where(slope == 0, 0.0, v * slope), v)
     tl.store(y_ptr + at, v, mask=live)
+    if y_ptr.dtype.element_ty == tl.float32:
+        tl.store(peaks_ptr + tl.program_id(0), tl.max(tl.where(live, finite_magnitude(v), 0.0)))
 
 
 @triton.jit
 def epilogue_kernel(
     x_ptr: tl.tensor, y_ptr: tl.tensor, kept_ptr: tl.tensor, first_ptr: tl.tensor, second_ptr: tl.tensor,
-    bias_ptr: tl.tensor, alpha_ptr: tl.tensor, beta_ptr: tl.tensor, sums_ptr: tl.tensor,
+    bias_ptr: tl.tensor, alpha_ptr: tl.tensor, beta_ptr: tl.tensor, sums_ptr: tl.tensor, peaks_ptr: tl.tensor,
     has_bias: tl.int32, has_first: tl.int32, has_second: tl.int32, factor: tl.float32, is_leaky: tl.int32,
     slope: tl.float32, keep_input: tl.int32, has_sums: tl.int32, rows: tl.int32, vectors: tl.int32,
     SNAKE: tl.constexpr, LOG_SCALE: tl.constexpr, BACKWARD: tl.constexpr, WIDTH: tl.constexpr, BLOCK_M: tl.constexpr,
@@ -106,7 +98,7 @@ def epilogue_kernel(
     tile, block = tl.program_id(0) // tl.cdiv(channels, BLOCK_N), tl.program_id(0) % tl.cdiv(channels, BLOCK_N)
     row, n = tile * BLOCK_M + tl.arange(0, BLOCK_M), block * BLOCK_N + tl.arange(0, BLOCK_N)
     at, live = row[:, None] * channels + n[None, :], (row < rows)[:, None] & (n < channels)[None, :]
-    pointers = y_ptr, kept_ptr, first_ptr, second_ptr, bias_ptr, alpha_ptr, beta_ptr
+    pointers = y_ptr, kept_ptr, first_ptr, second_ptr, bias_ptr, alpha_ptr, beta_ptr, peaks_ptr
     flags = has_bias, has_first, has_second, factor, is_leaky, slope, keep_input, has_sums
     sums = sums_ptr + tile * channels + n, n < channels, tl.cdiv(rows, BLOCK_M) * channels
     v = tl.load(x_ptr + at, mask=live, other=0.0).to(tl.float32)
@@ -123,22 +115,23 @@ def _phase(phase: tl.tensor, phases: tl.tensor, padding: tl.tensor, taps: tl.ten
 @triton.jit
 def product_kernel(
     x_ptr: tl.tensor, y_ptr: tl.tensor, kept_ptr: tl.tensor, first_ptr: tl.tensor, second_ptr: tl.tensor,
-    bias_ptr: tl.tensor, alpha_ptr: tl.tensor, beta_ptr: tl.tensor, sums_ptr: tl.tensor, w_ptr: tl.tensor,
+    bias_ptr: tl.tensor, alpha_ptr: tl.tensor, beta_ptr: tl.tensor, sums_ptr: tl.tensor, peaks_ptr: tl.tensor,
+    w_ptr: tl.tensor, x_peak_ptr: tl.tensor, w_peak_ptr: tl.tensor,
     has_bias: tl.int32, has_first: tl.int32, has_second: tl.int32, factor: tl.float32, is_leaky: tl.int32,
     slope: tl.float32, keep_input: tl.int32, has_sums: tl.int32, batch: tl.int32, groups: tl.int32,
     vectors: tl.int32, height: tl.int32, width: tl.int32, out_height: tl.int32, out_width: tl.int32,
     taps_h: tl.int32, taps_w: tl.int32, stride_h: tl.int32, stride_w: tl.int32, phases_h: tl.int32, phases_w: tl.int32,
-    padding_h: tl.int32, padding_w: tl.int32, dilation_h: tl.int32, dilation_w: tl.int32,
+    padding_h: tl.int32, padding_w: tl.int32, dilation_h: tl.int32, dilation_w: tl.int32, chunks: tl.int32,
     SNAKE: tl.constexpr, LOG_SCALE: tl.constexpr, BACKWARD: tl.constexpr, WIDTH: tl.constexpr, BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, FOLD: tl.constexpr, CHANNELS: tl.constexpr, PRECISION: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, FOLD: tl.constexpr, CHUNK: tl.constexpr, WIDEN: tl.constexpr,
     NUM_THREADS: tl.constexpr, USE_PTX: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Convolve groups of CHANNELS channels to groups of `vectors` × WIDTH, and apply the epilogue.
+    """Convolve groups of `chunks` × CHUNK channels to groups of `vectors` × WIDTH, and apply the epilogue.
 
     A transposed convolution, and so the input's gradient, is an ordinary one of an input with `phases` − 1 zeros after
     each pixel. A program takes outputs of one phase, and skips the taps that meet those zeros.
     """
-    outputs = vectors * WIDTH
+    outputs, channels = vectors * WIDTH, chunks * CHUNK if CHUNK == BLOCK_K else CHUNK
     blocks, apart = tl.cdiv(FOLD * outputs, BLOCK_N), phases_w if FOLD == 1 else 1  # a folded row has all W's phases
     block, group = tl.program_id(0) % blocks, tl.program_id(0) // blocks % groups
     tile = tl.program_id(0) // (blocks * groups)
@@ -150,32 +143,35 @@ def product_kernel(
     row = tile // (phases_h * apart) * BLOCK_M + tl.arange(0, BLOCK_M)
     clip, i, j = row // (rows_h * rows_w), row // rows_w % rows_h, row % rows_w
     h, w = i * stride_h + origin_h, j * (stride_w * FOLD * apart // phases_w) + origin_w
-    rows = tl.where(clip < batch, h, FAR), w, (((clip * height + h) * width + w) * groups + group) * CHANNELS
+    rows = tl.where(clip < batch, h, FAR), w, (((clip * height + h) * width + w) * groups + group) * channels
     column = block * BLOCK_N + tl.arange(0, BLOCK_N)
     fold, channel = column // outputs, group * outputs + column % outputs
     shift = first_w - fold * stride_w if FOLD > 1 else first_w
-    w_ptrs = w_ptr + ((channel * taps_h + first_h) * taps_w + shift)[None, :] * CHANNELS
+    w_ptrs = w_ptr + ((channel * taps_h + first_h) * taps_w + shift)[None, :] * channels
 
     v = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
     per_count = tl.cdiv(1 << 20, tl.maximum(count_w, 1))  # multiplying by it divides up to 1024 taps exactly
-    for step in range(tl.cdiv(count_h * count_w * CHANNELS, BLOCK_K)):
+    for step in range(tl.cdiv(count_h * count_w * channels, BLOCK_K)):
         k = step * BLOCK_K + tl.arange(0, BLOCK_K)
-        tap, c = k // CHANNELS, k % CHANNELS
+        tap = tl.full([BLOCK_K], step // chunks, tl.int32) if CHUNK == BLOCK_K else k // CHUNK
+        c = k - tap * channels if CHUNK == BLOCK_K else k % CHUNK
         tap_h = tap * per_count >> 20
         tap_w = tap - tap_h * count_w
         down, across = tap_h * dilation_h, tap_w * dilation_w
-        columns = tl.where(tap_h < count_h, down, FAR), across, (down * width + across) * groups * CHANNELS + c
-        x = _rounded(_gather(x_ptr, rows, columns, height, width), PRECISION, USE_PTX)
-        at, exists = (tap_h * phases_h * taps_w + tap_w * phases_w) * CHANNELS + c, (tap_h < count_h)[:, None]
+        columns = tl.where(tap_h < count_h, down, FAR), across, (down * width + across) * groups * channels + c
+        x = _gather(x_ptr, rows, columns, height, width)
+        at, exists = (tap_h * phases_h * taps_w + tap_w * phases_w) * channels + c, (tap_h < count_h)[:, None]
         if FOLD > 1:
             exists &= in_range((tap_w * phases_w)[:, None] + shift[None, :], taps_w)
-        v = _dot(x, tl.load(w_ptrs + at[:, None], mask=exists, other=0.0), v, PRECISION)
+        v = _dot(x, tl.load(w_ptrs + at[:, None], mask=exists, other=0.0), v, WIDEN)
+    if x_ptr.dtype != y_ptr.dtype:
+        v = unscaled_product(v, x_peak_ptr, w_peak_ptr)
 
     h, w = i * phases_h + phase_h, (j * apart + phase_w) * FOLD
     pixel = tl.where((clip < batch) & (h < out_height), w, FAR)[:, None] + tl.where(fold < FOLD, fold, FAR)[None, :]
     own = (fold * (groups - 1) + group) * outputs + column
     place = (((clip * out_height + h) * out_width + w) * groups * outputs)[:, None] + own[None, :]
-    pointers = y_ptr, kept_ptr, first_ptr, second_ptr, bias_ptr, alpha_ptr, beta_ptr
+    pointers = y_ptr, kept_ptr, first_ptr, second_ptr, bias_ptr, alpha_ptr, beta_ptr, peaks_ptr
     flags = has_bias, has_first, has_second, factor, is_leaky, slope, keep_input, has_sums
     sums = sums_ptr + tile * FOLD * groups * outputs + own, fold < FOLD, tl.num_programs(0) // blocks * FOLD * outputs
     _finish(v, place, pixel < out_width, channel, pointers, flags, sums, SNAKE, LOG_SCALE, BACKWARD, USE_PTX)
@@ -190,26 +186,27 @@ def _quotient(n: tl.tensor, reciprocal: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def weight_gradient_kernel(
-    x_ptr: tl.tensor, grad_ptr: tl.tensor, partial_ptr: tl.tensor,
+    x_ptr: tl.tensor, grad_ptr: tl.tensor, partial_ptr: tl.tensor, x_peak_ptr: tl.tensor, grad_peak_ptr: tl.tensor,
     rows: tl.int32, steps: tl.int32, groups: tl.int32, vectors: tl.int32, per_height: tl.int64, per_width: tl.int64,
     height: tl.int32, width: tl.int32, out_height: tl.int32, out_width: tl.int32, taps_h: tl.int32, taps_w: tl.int32,
     stride_h: tl.int32, stride_w: tl.int32, padding_h: tl.int32, padding_w: tl.int32, dilation_h: tl.int32,
-    dilation_w: tl.int32, WIDTH: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-    FOLD: tl.constexpr, CHANNELS: tl.constexpr, PRECISION: tl.constexpr, NUM_THREADS: tl.constexpr,
-    USE_PTX: tl.constexpr,
+    dilation_w: tl.int32, chunks: tl.int32, is_scaled: tl.int32, WIDTH: tl.constexpr, BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, FOLD: tl.constexpr, CHUNK: tl.constexpr, WIDEN: tl.constexpr,
+    NUM_THREADS: tl.constexpr, USE_PTX: tl.constexpr,
 ) -> None:  # fmt: skip
     """Multiply the transposed im2col matrix by the gradient, over one share of `steps` × BLOCK_M rows (split-K).
 
-    The result is [shares × FOLD, output channels, taps, CHANNELS]. The caller adds up the shares, in a fixed order.
+    The result is [shares × FOLD, output channels, taps, channels]. The caller adds up the shares, in a fixed order.
     """
-    outputs, span = vectors * WIDTH, taps_w + (FOLD - 1) * stride_w
-    parts, blocks = tl.cdiv(taps_h * span * CHANNELS, BLOCK_K), tl.cdiv(FOLD * outputs, BLOCK_N)
+    outputs, channels, span = vectors * WIDTH, chunks * CHUNK, taps_w + (FOLD - 1) * stride_w
+    parts, blocks = tl.cdiv(taps_h * span * channels, BLOCK_K), tl.cdiv(FOLD * outputs, BLOCK_N)
     k = tl.program_id(0) % parts * BLOCK_K + tl.arange(0, BLOCK_K)
     column = tl.program_id(0) // parts % blocks * BLOCK_N + tl.arange(0, BLOCK_N)
     group, share = tl.program_id(0) // (parts * blocks) % groups, tl.program_id(0) // (parts * blocks * groups)
-    tap_h, tap_w, c, fold = k // CHANNELS // span, k // CHANNELS % span, k % CHANNELS, column // outputs
+    tap, c, fold = k // CHUNK // chunks, k // CHUNK % chunks * CHUNK + k % CHUNK, column // outputs
+    tap_h, tap_w = tap // span, tap % span
     down, across = tap_h * dilation_h - padding_h, tap_w * dilation_w - padding_w
-    columns = tl.where(tap_h < taps_h, down, FAR), across, ((down * width + across) * groups + group) * CHANNELS + c
+    columns = tl.where(tap_h < taps_h, down, FAR), across, ((down * width + across) * groups + group) * channels + c
     own, later = (fold * (groups - 1) + group) * outputs + column, tl.where(fold < FOLD, fold, FAR)
 
     total = tl.zeros([BLOCK_K, BLOCK_N], tl.float32)
@@ -218,13 +215,14 @@ def weight_gradient_kernel(
         line = _quotient(row, per_width)
         clip, j = _quotient(line, per_height), (row - line * tl.cdiv(out_width, FOLD)) * FOLD
         h, w = (line - clip * out_height) * stride_h, j * stride_w
-        pixels = tl.where(row < rows, h, FAR), w, ((clip * height + h) * width + w) * groups * CHANNELS
-        x = _rounded(_gather(x_ptr, pixels, columns, height, width), PRECISION, USE_PTX)
+        pixels = tl.where(row < rows, h, FAR), w, ((clip * height + h) * width + w) * groups * channels
+        x = _gather(x_ptr, pixels, columns, height, width)
         at = ((line * out_width + j) * groups * outputs)[:, None] + own[None, :]
         live = tl.where(row < rows, j, FAR)[:, None] + later[None, :] < out_width
-        grad = _rounded(tl.load(grad_ptr + at, mask=live, other=0.0), PRECISION, USE_PTX)
-        total = _dot(tl.trans(x), grad, total, PRECISION)
-    start = ((share * FOLD * groups * outputs + own) * taps_h * taps_w - fold * stride_w) * CHANNELS
+        total = _dot(tl.trans(x), tl.load(grad_ptr + at, mask=live, other=0.0), total, WIDEN)
+    if is_scaled > 0:
+        total = unscaled_product(total, x_peak_ptr, grad_peak_ptr)
+    start = ((share * FOLD * groups * outputs + own) * taps_h * taps_w - fold * stride_w) * channels
     exists = in_range(tl.where(tap_h < taps_h, tap_w, FAR)[:, None] - (fold * stride_w)[None, :], taps_w)
-    place = ((tap_h * taps_w + tap_w) * CHANNELS + c)[:, None] + start[None, :]
+    place = ((tap_h * taps_w + tap_w) * channels + c)[:, None] + start[None, :]
     tl.store(partial_ptr + place, total, mask=exists & (fold < FOLD)[None, :])

@@ -47,6 +47,23 @@ class Layer(NamedTuple):
         return Layer((1, *stride), (0, *padding), (1, *dilation), transposed, (0, *extra), groups)
 
 
+class Scaled(NamedTuple):
+    """Holds a float32 image in float16, times the power of two that puts its largest finite magnitude in [2¹⁴, 2¹⁵).
+
+    float16 and TF32 both have 11 significant bits. So this rounds as TF32 does, down to 2⁻²⁸ of that peak.
+    """
+
+    values: Tensor
+    peak: Tensor  # float32 [1]
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.values.shape
+
+
+Operand = Tensor | Scaled
+
+
 class Weight(NamedTuple):
     """Holds a weight in the type of the products, as an image of PyTorch's shape."""
 
@@ -54,6 +71,7 @@ class Weight(NamedTuple):
     # For a transposed product: the first two axes are swapped within each group, and the taps are reversed.
     flipped: Tensor | None = None
     is_exact: bool = False  # whether its float32 products are made of three TF32 ones, for float32's accuracy
+    peak: Tensor | None = None  # if it is scaled as a Scaled is. The products then take Scaled images, and give float32
 
 
 class Activation(NamedTuple):
@@ -78,7 +96,7 @@ class Epilogue(NamedTuple):
     factor: float = 1.0
     activation: Activation | None = None
     keep_input: bool = False  # whether the activation's input is a result too
-    saved: Tensor | None = None  # a Snake's input, or a leaky ReLU's output
+    saved: Tensor | None = None  # a Snake's input, or a leaky ReLU's output, of which only the sign is read
     sums: bool = False  # whether to sum the result over all but its channels, which gives a bias's gradient
 
     @property
@@ -88,13 +106,18 @@ class Epilogue(NamedTuple):
 
 
 class Results(NamedTuple):
-    """Holds an epilogue's results. The last three are partial sums [rows, C], whose rows remain to be added up."""
+    """Holds an epilogue's results. `bias`, `alpha` and `beta` are partial sums [rows, C], to be added up."""
 
     y: Tensor
     kept: Tensor | None = None
     bias: Tensor | None = None
     alpha: Tensor | None = None
     beta: Tensor | None = None
+    peaks: Tensor | None = None  # the largest finite magnitude in each tile of y, from a kernel with a float32 result
+
+
+def values_of(x: Operand) -> Tensor:
+    return x.values if isinstance(x, Scaled) else x
 
 
 def in_2d(x: Tensor) -> Tensor:

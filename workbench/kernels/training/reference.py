@@ -12,7 +12,27 @@ from torch import Tensor
 from ..snake import reference as snake
 from ..snake.backward.reference import gradients as snake_gradients
 from ..snake.variant import Variant
-from .layer import Epilogue, Layer, Results, Weight, in_2d
+from .layer import Epilogue, Layer, Operand, Results, Scaled, Weight, in_2d
+
+
+def _multiplier(peak: Tensor) -> Tensor:
+    """Return the power of two by which a Scaled is multiplied. The limit keeps it finite."""
+    mantissa = torch.frexp(peak := peak.clamp(min=2.0**-112)).mantissa
+    return 2.0**15 * mantissa / peak
+
+
+def scale(x: Tensor, peaks: Tensor | None = None) -> Scaled:
+    peak = (x if peaks is None else peaks).abs().nan_to_num(0, 0).max()[None]
+    values = x * _multiplier(peak)
+    return Scaled(torch.where(x > 0, values.clamp(min=2.0**-24), values).half(), peak)
+
+
+def unscaled(x: Operand) -> Tensor:
+    return x.values.float() / _multiplier(x.peak) if isinstance(x, Scaled) else x
+
+
+def _direct(weight: Weight) -> Tensor:
+    return weight.direct if weight.peak is None else unscaled(Scaled(weight.direct, weight.peak))
 
 
 def product(x: Tensor, weight: Tensor, layer: Layer) -> Tensor:
@@ -32,10 +52,10 @@ def _with_canonical_strides(x: Tensor) -> Tensor:
     return pixels.view(pixels.shape).movedim(-1, 1)  # `view` computes the strides afresh
 
 
-def weight_gradient(x: Tensor, grad: Tensor, weight: Weight, layer: Layer) -> Tensor:
-    operands = [_with_canonical_strides(in_2d(each)) for each in (grad, x, weight.direct)]
+def weight_gradient(x: Operand, grad: Operand, weight: Weight, layer: Layer) -> Tensor:
+    operands = [_with_canonical_strides(in_2d(each)) for each in (unscaled(grad), unscaled(x), _direct(weight))]
     found = torch.ops.aten.convolution_backward.default(*operands, None, *layer.in_2d(), (False, True, False))[1]
-    return (found if x.ndim == 4 else found[:, :, 0])[None]
+    return (found if len(x.shape) == 4 else found[:, :, 0])[None]
 
 
 def gradients(grad: Tensor, x: Any, weight: Weight, layer: Layer, wanted: tuple[bool, bool, bool]) -> list[Any]:
@@ -59,9 +79,9 @@ def finish(y: Tensor, epilogue: Epilogue) -> Results:
             dx, both = snake_gradients(saved, y, (alpha, beta), Variant(log_scale))
             y, snake_sums = y.copy_(dx), list(both[:, None])
         elif slope:
-            torch.ops.aten.leaky_relu_backward.grad_input(y, saved, slope, True, grad_input=y)
+            torch.ops.aten.leaky_relu_backward.grad_input(y, saved.to(y.dtype), slope, True, grad_input=y)
         else:
-            torch.ops.aten.threshold_backward.grad_input(y, saved, 0, grad_input=y)
+            torch.ops.aten.threshold_backward.grad_input(y, saved.to(y.dtype), 0, grad_input=y)
     y = y if second is None else y.add_(second)
     y = y if factor == 1 else y.mul_(factor)
     if activation and saved is None:
@@ -74,9 +94,10 @@ def finish(y: Tensor, epilogue: Epilogue) -> Results:
     return Results(y, kept, sums, *snake_sums)
 
 
-def convolve(x: Tensor, weight: Weight, layer: Layer, epilogue: Epilogue) -> Results:
+def convolve(x: Operand, weight: Weight, layer: Layer, epilogue: Epilogue) -> Results:
+    x = unscaled(x)
     bias = epilogue.bias if epilogue.bias is None else epilogue.bias.to(x.dtype)
-    return finish(torch.convolution(x, weight.direct, bias, *layer), epilogue)
+    return finish(torch.convolution(x, _direct(weight), bias, *layer), epilogue)
 
 
 def pointwise(x: Tensor, epilogue: Epilogue) -> Results:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 
 from ... import runtime
-from ..conv.tiling import has_tensor_cores, uses_tf32
+from ..conv.tiling import has_tensor_cores
 from .layer import Layer
 
 _MAX_TAPS = 512
@@ -24,6 +24,7 @@ class Tiling(NamedTuple):
     fold: int
     warps: int
     stages: int
+    max_registers: int = 0
 
 
 def needs_float32(weight: Sequence[int], multiply_adds: int) -> bool:
@@ -31,25 +32,25 @@ def needs_float32(weight: Sequence[int], multiply_adds: int) -> bool:
     return min(weight[:2]) < 8 or multiply_adds < 2e8
 
 
-def _has_kernel(weight: Sequence[int], layer: Layer, device: torch.device, dtype: torch.dtype) -> bool:
-    suits_card = has_tensor_cores(device) and (dtype != torch.float32 or uses_tf32(device))
+def _has_kernel(weight: Sequence[int], layer: Layer, device: torch.device, dtype: torch.dtype, is_exact: bool) -> bool:
+    suits_type = dtype != torch.float32 or runtime.convolutions_allow_tf32() or (is_exact and runtime.interpreting())
     is_depthwise = layer.groups > 1 and weight[1] == 1
     is_plain = min(max(layer.stride), max(layer.dilation)) == 1 and math.prod(weight[2:]) <= _MAX_TAPS
-    return (suits_card or runtime.interpreting()) and is_plain and not is_depthwise
+    return (has_tensor_cores(device) or runtime.interpreting()) and suits_type and is_plain and not is_depthwise
 
 
 def owns_product(weight: Sequence[int], layer: Layer, device: torch.device, dtype: torch.dtype, is_exact: bool) -> bool:
     """Return whether our kernel computes this layer's result. The answer holds for its input's gradient too."""
     narrow, wide = sorted(weight[:2])
-    is_small = wide <= (128 if dtype.itemsize == 2 or math.prod(weight[2:]) == 1 else 64) and not narrow % 64
-    return _has_kernel(weight, layer, device, dtype) and (is_exact or layer.groups > 1 or narrow <= 32 or is_small)
+    is_faster = dtype == torch.float32 or layer.groups > 1 or narrow <= 32 or (wide <= 128 and not narrow % 64)
+    return is_faster and _has_kernel(weight, layer, device, dtype, is_exact)
 
 
 def owns_weight_gradient(
     weight: Sequence[int], layer: Layer, device: torch.device, dtype: torch.dtype, is_exact: bool
 ) -> bool:
-    is_narrow = min(weight[:2]) <= 32 or (dtype.itemsize == 2 and max(weight[:2]) <= 64)
-    return _has_kernel(weight, layer, device, dtype) and (is_exact or layer.groups > 1 or is_narrow)
+    is_faster = dtype == torch.float32 or layer.groups > 1 or min(weight[:2]) <= 32 or max(weight[:2]) <= 64
+    return is_faster and _has_kernel(weight, layer, device, dtype, is_exact)
 
 
 def _fold(outputs: int, columns: int, weight: Sequence[int], layer: Layer, width: int) -> int:

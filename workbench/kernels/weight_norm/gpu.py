@@ -39,15 +39,19 @@ def _row(v: Tensor, g: Tensor | None) -> tuple[Any, ...]:
 
 
 def prepare(jobs: Sequence[Preparation], channels_last: bool) -> list[Weight]:
-    weights, rows, flips = [], [], []
-    for v, g, dtype, groups, to_tf32, is_flipped_too, is_exact in jobs:
+    weights, measured, rows, flips = [], [], [], []
+    for v, g, dtype, groups, is_scaled, is_flipped_too, is_exact in jobs:
+        dtype, peaks = (torch.float16, v.new_empty(1 + len(v))) if is_scaled else (dtype, None)
         sizes, tile = (len(v) // groups, v.shape[1], math.prod(v.shape[2:])), kernel.TILE.value
         flipped = empty_image((sizes[1] * groups, sizes[0], *v.shape[2:]), v, dtype) if is_flipped_too else None
-        weights.append(Weight(direct := empty_image(v.shape, v, dtype), flipped, is_exact))
-        rows.append((*_row(v, g), direct, to_tf32))
+        peak = None if peaks is None else peaks[:1]
+        weights.append(Weight(direct := empty_image(v.shape, v, dtype), flipped, is_exact, peak))
+        rows.append((*(row := _row(v, g)), direct, peaks, len(v) * is_scaled))
+        measured += [(*row, peaks)] * is_scaled
         flips += [
             (groups * cdiv(sizes[0], tile) * cdiv(sizes[1], tile) * sizes[2], direct, flipped, *sizes)
         ] * is_flipped_too
+    _launch(kernel.row_peaks_kernel, measured)
     _launch(kernel.prepare_kernel, rows, (1, 5))
     _launch(kernel.flip_kernel, flips)
     return weights

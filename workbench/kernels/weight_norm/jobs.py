@@ -13,7 +13,7 @@ class Preparation(NamedTuple):
     g: Tensor | None
     dtype: torch.dtype
     groups: int
-    to_tf32: bool
+    is_scaled: bool  # whether float32 becomes float16, as in a Scaled
     is_flipped_too: bool
     is_exact: bool = False
 

@@ -6,7 +6,7 @@ A pointer named `like` only gives the type of the tensors whose addresses are in
 import triton
 import triton.language as tl
 
-from .._common.triton_utils import round_to_tf32
+from ..training.scaling import finite_magnitude, to_float16
 
 BLOCK, TILE = tl.constexpr(512), tl.constexpr(32)
 
@@ -40,12 +40,34 @@ def _dot(a_ptr: tl.tensor, b_ptr: tl.tensor, length: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def row_peaks_kernel(
+    like: tl.tensor, table_ptr: tl.tensor, jobs: tl.int32, NUM_THREADS: tl.constexpr, USE_PTX: tl.constexpr
+) -> None:
+    """Store the largest finite magnitude in one row of a weight."""
+    row, v, g, channels, taps, peaks = _job(table_ptr, jobs, 5)
+    length, squares, peak = (channels * taps).to(tl.int32), tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
+    for start in range(0, length, BLOCK):
+        i = start + tl.arange(0, BLOCK)
+        x = _load(v, like, row * length + i, i < length)
+        squares, peak = squares + x * x, tl.maximum(peak, finite_magnitude(x))
+    if g != 0:
+        peak *= tl.div_rn(tl.load(g.to(like.dtype) + row), tl.sqrt_rn(tl.sum(squares)))
+    tl.store(peaks.to(like.dtype) + 1 + row, tl.max(finite_magnitude(peak)))
+
+
+@triton.jit
 def prepare_kernel(
     like: tl.tensor, result_like: tl.tensor, table_ptr: tl.tensor, jobs: tl.int32, NUM_THREADS: tl.constexpr,
     USE_PTX: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Scale one row [channels, taps], and store it as [taps, channels]."""
-    row, v, g, channels, taps, result, to_tf32 = _job(table_ptr, jobs, 6)
+    """Scale one row [channels, taps], and store it as [taps, channels]. `peaks` has the weight's, then each row's."""
+    row, v, g, channels, taps, result, peaks, rows = _job(table_ptr, jobs, 7)
+    found = tl.zeros([BLOCK], tl.float32)
+    for start in range(0, rows.to(tl.int32), BLOCK):
+        i = start + tl.arange(0, BLOCK)
+        found = tl.maximum(found, _load(peaks, like, 1 + i, i < rows))
+    peak = tl.max(found)
+    tl.store(peaks.to(like.dtype), peak, mask=(row == 0) & (rows > 0))
     channels, taps, scale = channels.to(tl.int32), taps.to(tl.int32), 1.0
     v_ptr, length = v.to(like.dtype) + row * channels * taps, channels * taps
     if g != 0:
@@ -53,7 +75,8 @@ def prepare_kernel(
     for start in range(0, length, BLOCK):
         i = start + tl.arange(0, BLOCK)
         w = scale * tl.load(v_ptr + i % channels * taps + i // channels, mask=i < length).to(tl.float32)
-        w = tl.where(to_tf32 > 0, round_to_tf32(w), w)
+        if rows > 0:
+            w = to_float16(w, peak).to(tl.float32)
         tl.store(result.to(result_like.dtype) + row * length + i, w, mask=i < length)
 
 

@@ -8,20 +8,21 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._common import torch_internals
-from .._common.layout import round_to_tf32
 from ..training.layer import Weight, empty_image
+from ..training.reference import scale
 from .jobs import Gradient, Preparation, SpectralNorm, Sum
 
 
 def prepare(jobs: Sequence[Preparation], channels_last: bool) -> list[Weight]:
     weights = []
-    for v, g, dtype, groups, to_tf32, is_flipped_too, is_exact in jobs:
+    for v, g, dtype, groups, is_scaled, is_flipped_too, is_exact in jobs:
         weight = (v if g is None else torch_internals.weight_norm(v, g)).to(dtype)
-        images = [weight := round_to_tf32(weight) if to_tf32 else weight]
+        weight, peak = scale(weight) if is_scaled else (weight, None)
+        images = [weight]
         if is_flipped_too:
             images.append(weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1).flip(*range(2, v.ndim)))
         direct, *flipped = (empty_image(x.shape, x).copy_(x) if channels_last else x for x in images)
-        weights.append(Weight(direct, flipped[0] if flipped else None, is_exact))
+        weights.append(Weight(direct, flipped[0] if flipped else None, is_exact, peak))
     return weights
 
 
