@@ -40,6 +40,28 @@ def pack_columns(c: tl.tuple, START: tl.constexpr, NUM_THREADS: tl.constexpr, WI
 
 
 @triton.jit
+def column_parts(tile: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
+    """Split a tile into up to eight parts of WIDTH columns."""
+    parts = (tile,)
+    for _ in tl.static_range((tile.shape[1] > WIDTH) + (tile.shape[1] > 2 * WIDTH) + (tile.shape[1] > 4 * WIDTH)):
+        halves = ()
+        for i in tl.static_range(len(parts)):
+            pairs = tl.reshape(parts[i], [tile.shape[0], 2, parts[i].shape[1] // 2])
+            halves += tl.split(tl.permute(pairs, [0, 2, 1]))
+        parts = halves
+    return parts
+
+
+@triton.jit
+def rotated(parts: tl.tuple) -> tl.tuple:
+    """Move each part forward by one place, for a loop over them. Registers cannot be indexed at run time."""
+    later = ()
+    for i in tl.static_range(1, len(parts)):
+        later += (parts[i],)
+    return later + (parts[len(parts) - 1],)  # noqa: RUF005 (Triton has no unpacking)
+
+
+@triton.jit
 def in_range(i: tl.tensor, stop: tl.tensor) -> tl.tensor:
     """Return 0 ≤ i < stop, for stop ≥ 0, by one comparison. Integer instructions hold up layers with few channels."""
     return i.to(tl.uint32) < tl.cast(stop, tl.uint32)

@@ -89,7 +89,7 @@ def convolve(image: Operand, weight: Weight, layer: Layer, epilogue: Epilogue) -
     tensors += matrix, peak, peak if weight.peak is None else weight.peak
     scalars += len(x), groups, outputs // vector, *in_2d(x).shape[2:], height, width
     scalars += *taps, *stride, *phases, *padding, *dilation, channels // chunk
-    constants += vector, *tiling[:4], chunk, runtime.interpreting()
+    constants += vector, *tiling[:4], min(tiling.part_n, tiling.block_n), chunk, runtime.interpreting()
     options = tiling.warps, (0, 1, 2, 3, 4, 10), False, tiling.stages, tiling.max_registers
     Launch(kernel.product_kernel, grid, tensors, scalars, constants, *options).run()
     return results
@@ -103,7 +103,7 @@ def weight_gradient(image: Operand, gradient: Operand, weight: Weight, layer: La
     outputs, taps, (height, width) = shape[0] // groups, (1, *shape[2:])[-2:], in_2d(grad).shape[2:]
     rows, depth = len(x) * height * cdiv(width, fold), taps[0] * (taps[1] + (fold - 1) * stride[1]) * shape[1]
     tiles = groups * cdiv(fold * outputs, tiling.block_n) * cdiv(depth, tiling.block_k)
-    programs = _WARPS_AT_ONCE // tiling.warps * card_of(x.device).multiprocessors
+    programs = tiling.at_once * card_of(x.device).multiprocessors
     steps = max(cdiv(rows, tiling.block_m * max(programs // tiles, 1)), _MIN_STEPS)
     shares, vector, chunk = cdiv(rows, tiling.block_m * steps), load_width(outputs, x.dtype), _chunk(shape[1], 8)
     partial = x.new_empty((shares * fold, shape[0], *shape[2:], shape[1]), dtype=torch.float32)

@@ -11,7 +11,7 @@ along W may share a row, as further columns with their taps shifted. That loads 
 import triton
 import triton.language as tl
 
-from .._common.triton_utils import in_range
+from .._common.triton_utils import column_parts, in_range, rotated
 from ..snake.backward.gpu import parameter_gradients, snake_backward
 from ..snake.gpu import activate, channel_parameters
 from .scaling import finite_magnitude, unscaled_product
@@ -43,9 +43,9 @@ def _gather(x_ptr: tl.tensor, rows: tl.tuple, columns: tl.tuple, height: tl.tens
 def _finish(
     v: tl.tensor, at: tl.tensor, live: tl.tensor, channel: tl.tensor, pointers: tl.tuple, flags: tl.tuple,
     sums: tl.tuple, SNAKE: tl.constexpr, LOG_SCALE: tl.constexpr, BACKWARD: tl.constexpr, USE_PTX: tl.constexpr,
-) -> None:  # fmt: skip
-    """Apply `layer.Epilogue` to a tile, and store it. `sums` has this tile's partial sums, their mask and stride."""
-    y_ptr, kept_ptr, first_ptr, second_ptr, bias_ptr, alpha_ptr, beta_ptr, peaks_ptr = pointers
+) -> tl.tensor:  # fmt: skip
+    """Apply `layer.Epilogue` to a tile, store it, and return its peak. `sums` has addresses, their mask and stride."""
+    y_ptr, kept_ptr, first_ptr, second_ptr, bias_ptr, alpha_ptr, beta_ptr = pointers
     has_bias, has_first, has_second, factor, is_leaky, slope, keep_input, has_sums = flags
     sums_ptrs, exists, sums_stride = sums
     if SNAKE:
@@ -80,8 +80,7 @@ def _finish(
         else:
             v = tl.where((v < 0) & (is_leaky > 0), tl.where(slope == 0, 0.0, v * slope), v)
     tl.store(y_ptr + at, v, mask=live)
-    if y_ptr.dtype.element_ty == tl.float32:
-        tl.store(peaks_ptr + tl.program_id(0), tl.max(tl.where(live, finite_magnitude(v), 0.0)))
+    return tl.max(tl.where(live, finite_magnitude(v), 0.0))
 
 
 @triton.jit
@@ -98,11 +97,13 @@ def epilogue_kernel(
     tile, block = tl.program_id(0) // tl.cdiv(channels, BLOCK_N), tl.program_id(0) % tl.cdiv(channels, BLOCK_N)
     row, n = tile * BLOCK_M + tl.arange(0, BLOCK_M), block * BLOCK_N + tl.arange(0, BLOCK_N)
     at, live = row[:, None] * channels + n[None, :], (row < rows)[:, None] & (n < channels)[None, :]
-    pointers = y_ptr, kept_ptr, first_ptr, second_ptr, bias_ptr, alpha_ptr, beta_ptr, peaks_ptr
+    pointers = y_ptr, kept_ptr, first_ptr, second_ptr, bias_ptr, alpha_ptr, beta_ptr
     flags = has_bias, has_first, has_second, factor, is_leaky, slope, keep_input, has_sums
     sums = sums_ptr + tile * channels + n, n < channels, tl.cdiv(rows, BLOCK_M) * channels
     v = tl.load(x_ptr + at, mask=live, other=0.0).to(tl.float32)
-    _finish(v, at, live, tl.minimum(n, channels - 1), pointers, flags, sums, SNAKE, LOG_SCALE, BACKWARD, USE_PTX)
+    peak = _finish(v, at, live, tl.minimum(n, channels - 1), pointers, flags, sums, SNAKE, LOG_SCALE, BACKWARD, USE_PTX)
+    if y_ptr.dtype.element_ty == tl.float32:
+        tl.store(peaks_ptr + tl.program_id(0), peak)
 
 
 @triton.jit
@@ -123,8 +124,8 @@ def product_kernel(
     taps_h: tl.int32, taps_w: tl.int32, stride_h: tl.int32, stride_w: tl.int32, phases_h: tl.int32, phases_w: tl.int32,
     padding_h: tl.int32, padding_w: tl.int32, dilation_h: tl.int32, dilation_w: tl.int32, chunks: tl.int32,
     SNAKE: tl.constexpr, LOG_SCALE: tl.constexpr, BACKWARD: tl.constexpr, WIDTH: tl.constexpr, BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, FOLD: tl.constexpr, CHUNK: tl.constexpr, WIDEN: tl.constexpr,
-    NUM_THREADS: tl.constexpr, USE_PTX: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, FOLD: tl.constexpr, PART_N: tl.constexpr, CHUNK: tl.constexpr,
+    WIDEN: tl.constexpr, NUM_THREADS: tl.constexpr, USE_PTX: tl.constexpr,
 ) -> None:  # fmt: skip
     """Convolve groups of `chunks` × CHUNK channels to groups of `vectors` × WIDTH, and apply the epilogue.
 
@@ -168,13 +169,26 @@ def product_kernel(
         v = unscaled_product(v, x_peak_ptr, w_peak_ptr)
 
     h, w = i * phases_h + phase_h, (j * apart + phase_w) * FOLD
-    pixel = tl.where((clip < batch) & (h < out_height), w, FAR)[:, None] + tl.where(fold < FOLD, fold, FAR)[None, :]
-    own = (fold * (groups - 1) + group) * outputs + column
-    place = (((clip * out_height + h) * out_width + w) * groups * outputs)[:, None] + own[None, :]
-    pointers = y_ptr, kept_ptr, first_ptr, second_ptr, bias_ptr, alpha_ptr, beta_ptr, peaks_ptr
+    pixel = tl.where((clip < batch) & (h < out_height), w, FAR)
+    start = ((clip * out_height + h) * out_width + w) * groups * outputs
+    pointers = y_ptr, kept_ptr, first_ptr, second_ptr, bias_ptr, alpha_ptr, beta_ptr
     flags = has_bias, has_first, has_second, factor, is_leaky, slope, keep_input, has_sums
-    sums = sums_ptr + tile * FOLD * groups * outputs + own, fold < FOLD, tl.num_programs(0) // blocks * FOLD * outputs
-    _finish(v, place, pixel < out_width, channel, pointers, flags, sums, SNAKE, LOG_SCALE, BACKWARD, USE_PTX)
+    sums_ptr, sums_stride = sums_ptr + tile * FOLD * groups * outputs, tl.num_programs(0) // blocks * FOLD * outputs
+    pending, peak = column_parts(v, PART_N), 0.0
+    # The tile goes through the epilogue in parts. That needs fewer registers, so another program can run meanwhile.
+    for part in range(tl.cdiv(tl.minimum(FOLD * outputs - block * BLOCK_N, BLOCK_N), PART_N)):
+        y, pending = pending[0], rotated(pending)
+        n = block * BLOCK_N + part * PART_N + tl.arange(0, PART_N)
+        later = n // outputs
+        own, exists = (later * (groups - 1) + group) * outputs + n, later < FOLD
+        live = pixel[:, None] + tl.where(exists, later, FAR)[None, :] < out_width
+        place, sums = start[:, None] + own[None, :], (sums_ptr + own, exists, sums_stride)
+        found = _finish(
+            y, place, live, group * outputs + n % outputs, pointers, flags, sums, SNAKE, LOG_SCALE, BACKWARD, USE_PTX
+        )
+        peak = tl.maximum(peak, found)
+    if y_ptr.dtype.element_ty == tl.float32:
+        tl.store(peaks_ptr + tl.program_id(0), peak)
 
 
 @triton.jit

@@ -25,6 +25,8 @@ class Tiling(NamedTuple):
     warps: int
     stages: int
     max_registers: int = 0
+    part_n: int = 32
+    at_once: int = 2
 
 
 def needs_float32(weight: Sequence[int], multiply_adds: int) -> bool:
@@ -76,7 +78,8 @@ def product_tiling(weight: Sequence[int], layer: Layer, shape: Sequence[int], dt
     fold = 1 if is_slower_folded else _fold(outputs, columns, weight, layer, shape[-1])
     block_n = _columns(fold * outputs)
     block_m, block_k = 128 if is_half else 64, 64 if is_half and block_n >= 64 else 32
-    return Tiling(block_m, block_n, block_k, fold, 8 if block_m * block_n > 8192 else 4, 3)
+    regs = {128: 128, 64: 168}.get(block_n, 0) * is_half
+    return Tiling(block_m, block_n, block_k, fold, 8 if block_m * block_n > 8192 else 4, 3, regs, 16 if regs else 32)
 
 
 def weight_gradient_tiling(weight: Sequence[int], layer: Layer, shape: Sequence[int], dtype: torch.dtype) -> Tiling:
@@ -86,8 +89,8 @@ def weight_gradient_tiling(weight: Sequence[int], layer: Layer, shape: Sequence[
     """
     outputs, is_half = weight[0] // layer.groups, dtype.itemsize == 2
     if math.prod(weight[1:]) <= 32:
-        return Tiling(64, _columns(outputs), 32, 1, 2 if outputs <= 32 else 4, 3)
+        return Tiling(64, _columns(outputs), 32, 1, 2 if outputs <= 32 else 4, 3, at_once=6 if outputs <= 32 else 3)
     columns = 4 if outputs == 1 else 128 if is_half else 64 if outputs <= 16 else 32
     block_n = _columns((fold := _fold(outputs, columns, weight, layer, shape[-1])) * outputs)
-    block_m = 64 if is_half and block_n < 128 else 32
-    return Tiling(block_m, block_n, 128, fold, 8 if block_n > 32 << is_half else 4, 3 if is_half else 1)
+    block_m = 64 if is_half else 32
+    return Tiling(block_m, block_n, 128, fold, 8 if block_n > 32 << is_half else 4, 3 if is_half else 1, at_once=2 if block_n > 64 else 3)

@@ -14,7 +14,7 @@ layers share a handful of compiled kernels, and a new length needs none.
 import triton
 import triton.language as tl
 
-from ..._common.triton_utils import in_range, pdl_wait, round_to_tf32
+from ..._common.triton_utils import column_parts, in_range, pdl_wait, rotated, round_to_tf32
 from .epilogue import apply_activation, finish, load_snake, load_vector
 
 DENSE, DEPTHWISE, POINTWISE = (tl.constexpr(mode) for mode in range(3))
@@ -122,27 +122,6 @@ def _sum_splits(
             exists = tl.full([ROWS, COLUMNS], each, tl.int32) < splits
             v += tl.load(partial_ptrs + each * ROWS * COLUMNS, mask=exists, other=0.0, cache_modifier=".cg")
     return v, is_last
-
-
-@triton.jit
-def _column_parts(tile: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
-    """Split a tile into one, two or four parts of WIDTH columns."""
-    parts = (tile,)
-    for _ in tl.static_range((tile.shape[1] > WIDTH) + (tile.shape[1] > 2 * WIDTH)):
-        halves = ()
-        for i in tl.static_range(len(parts)):
-            pairs = tl.reshape(parts[i], [tile.shape[0], 2, parts[i].shape[1] // 2])
-            halves += tl.split(tl.permute(pairs, [0, 2, 1]))
-        parts = halves
-    return parts
-
-
-@triton.jit
-def _rotated(parts: tl.tuple) -> tl.tuple:
-    later = ()
-    for i in tl.static_range(1, len(parts)):
-        later += (parts[i],)
-    return later + (parts[len(parts) - 1],)  # noqa: RUF005 (Triton has no unpacking)
 
 
 @triton.jit
@@ -274,7 +253,7 @@ def conv_kernel(
             if EXTRA_N > 0:
                 more = _hidden(extra, BLOCK_N, first, inner, COSTLY, FAST_SINE & USE_PTX, PRECISION).to(hidden.dtype)
         else:
-            pending = _column_parts(v, PART_N) + _column_parts(extra, PART_N) if EXTRA_N else _column_parts(v, PART_N)
+            pending = column_parts(v, PART_N) + column_parts(extra, PART_N) if EXTRA_N else column_parts(v, PART_N)
 
         # A tile goes through the epilogue in parts, which needs fewer registers. A loop compiles much faster, and an
         # unrolled one lets a part's TMA store overlap the next part.
@@ -293,7 +272,7 @@ def conv_kernel(
                         more, _load_weights(second_ptr, start, out_channels, rest, columns, PART_N, False), y, PRECISION
                     )
             else:
-                y, pending = pending[0], _rotated(pending)  # registers cannot be indexed at run time
+                y, pending = pending[0], rotated(pending)
             gate = 1.0
             if USE_TMA:  # a part past the last column gets a channel past the end, so nothing of it is stored
                 phase = tl.minimum(start // out_channels, phases - 1)
