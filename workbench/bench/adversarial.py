@@ -123,7 +123,7 @@ class Step:
             .to(audio)
         )
 
-    def _casting(self) -> Any:
+    def casting(self) -> Any:
         return torch.autocast(self.x.device.type, self._autocast, self._autocast is not None, cache_enabled=False)
 
     def _judge(self, generated: Tensor) -> list[tuple[Maps, Maps]]:
@@ -136,18 +136,18 @@ class Step:
         return (self._bands @ bins.abs()).clamp(min=1e-5).log()
 
     def _generate(self) -> Tensor:
-        with self._casting():
+        with self.casting():
             return self.models[0](self.x).view(self.audio.shape)
 
     def _discriminator_loss(self, generated: Tensor) -> Any:
-        with self._casting():
+        with self.casting():
             return sum(
                 ((1 - real[-1]) ** 2).mean() + (fake[-1] ** 2).mean() for real, fake in self._judge(generated.detach())
             )
 
     def _generator_loss(self, generated: Tensor) -> Any:
         loss = 45 * F.l1_loss(self._log_mel(generated), self._log_mel(self.audio))
-        with self._casting():
+        with self.casting():
             for real, fake in self._judge(generated):
                 matching = sum((a - b).abs().mean() for a, b in zip(real, fake, strict=True))
                 loss = loss + ((1 - fake[-1]) ** 2).mean() + 2 * matching

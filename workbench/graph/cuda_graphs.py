@@ -131,6 +131,16 @@ class GraphPool:
         other._capture, other._owner = _CaptureStream(self._capture.streams), self
         return other
 
+    @contextlib.contextmanager
+    def forking(self) -> Iterator[None]:
+        """Let `use_stream` fork the current stream, which is being captured, into the pool's other streams."""
+        token = _forks.set(forks := _Forks([torch.cuda.current_stream(), *self._capture.streams[1:]]))
+        try:
+            yield
+        finally:
+            _forks.reset(token)
+            forks.join()
+
     def capture(self, function: Callable[[], Any]) -> tuple[Any, Any]:
         """Capture a function that draws no random numbers. Return the graph, and the function's result."""
         (stream, *others), first = self._capture.streams, self._capture.first_graph
@@ -142,14 +152,11 @@ class GraphPool:
                 gc.disable()
                 cleanup.callback(gc.enable)
             graph.capture_begin(first.pool() if first else None, capture_error_mode="thread_local")
-            cleanup.callback(_forks.reset, _forks.set(forks := _Forks(self._capture.streams)))
             try:
-                result = function()
+                with self.forking():
+                    result = function()
             finally:
-                try:
-                    forks.join()
-                finally:
-                    graph.capture_end()
+                graph.capture_end()
                 self._capture.first_graph = first or graph
         return graph, result
 

@@ -29,6 +29,15 @@ class Small(nn.Module):
         return self.last(hidden).tanh(), hidden
 
 
+class Twice(nn.Module):
+    def __init__(self, inner, times=2):
+        super().__init__()
+        self.inner, self.times = inner, times
+
+    def forward(self, x):
+        return [self.inner(x * (1 + at)) for at in range(self.times)]
+
+
 def twins(model, device):
     """Return the model in float64, the model accelerated, and its patch."""
     exact = clone_module(model, lambda _, tensor: copy.deepcopy(tensor)).to(device, torch.float64)

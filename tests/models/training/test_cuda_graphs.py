@@ -7,11 +7,12 @@ import re
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils.parametrizations import spectral_norm, weight_norm
 
 import workbench as wb
 from tests.conftest import GPU
 from tests.helpers import assert_near
-from tests.models.training.common import ROUNDS, Small, loss_of
+from tests.models.training.common import ROUNDS, Small, Twice, loss_of
 from workbench.bench import adversarial, bigvgan
 from workbench.bench.adversarial import Step
 from workbench.graph.ir import tensors_in
@@ -125,8 +126,10 @@ def test_memory_stays_level_and_is_freed_by_undo():
     assert reserved() < before + x.nbytes / 2
 
 
-def test_a_whole_step_in_the_users_own_cuda_graph():
-    stock = copy.deepcopy(model := Small().cuda())
+@pytest.mark.parametrize("norm", [weight_norm, spectral_norm])
+def test_a_whole_step_in_the_users_own_cuda_graph(norm):
+    """The three calls of the inner model are branches, which run in streams of their own."""
+    stock = copy.deepcopy(model := Twice(Small(norm), 3).cuda())
     wb.accelerate(model)
     x, graph, stream = torch.randn(2, 2, 9, device="cuda"), torch.cuda.CUDAGraph(), torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
@@ -136,8 +139,9 @@ def test_a_whole_step_in_the_users_own_cuda_graph():
     model.zero_grad()
     with torch.cuda.graph(graph, stream=stream):
         loss_of(model(x)).backward()
-    x.normal_()
-    graph.replay()
-    loss_of(stock(x)).backward()
-    for found, expected in zip(model.parameters(), stock.parameters(), strict=True):
-        assert_near(found.grad, expected.grad, 1e-4)
+    for _ in range(3):
+        stock.load_state_dict(model.state_dict()), stock.zero_grad(), x.normal_()
+        graph.replay()
+        loss_of(stock(x)).backward()
+        for found, expected in zip(model.parameters(), stock.parameters(), strict=True):
+            assert_near(found.grad, expected.grad, 1e-4)

@@ -10,7 +10,7 @@ from torch.nn.utils import parametrizations
 
 from tests.conftest import INTERPRETING
 from tests.models.training import test_loops as loops
-from tests.models.training.common import Small, check, is_trained, loss_of
+from tests.models.training.common import Small, Twice, check, is_trained, loss_of
 from workbench.bench import adversarial, bigvgan
 from workbench.kernels import training, transpose
 from workbench.kernels.conv.tiling import has_tensor_cores
@@ -25,15 +25,6 @@ NORMS = {
     "spectral norm": lambda layer: parametrizations.spectral_norm(layer, n_power_iterations=2),
     "the older spectral norm": nn.utils.spectral_norm,
 }
-
-
-class Twice(nn.Module):
-    def __init__(self, inner, times=2):
-        super().__init__()
-        self.inner, self.times = inner, times
-
-    def forward(self, x):
-        return [self.inner(x * (1 + at)) for at in range(self.times)]
 
 
 @pytest.mark.parametrize("norm", NORMS)

@@ -1,6 +1,7 @@
 """The cases of `workbench bench training` that time a whole adversarial step."""
 
 import contextlib
+import functools
 import gc
 import importlib
 import time
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ...graph.generators import PrivateDraws
+from ...graph.ir import map_leaves, tensors_in
 from ...graph.training.replays import RECURRING
 from ...models import accelerate
 from .. import adversarial, bigvgan
@@ -38,6 +40,24 @@ def _generator(name: str) -> tuple[nn.Module, int, Callable[[Tensor], Tensor]]:
         return nn.Sequential(model.encoder, model.decoder), 512, lambda audio: audio
     config = package.SpeechT5HifiGanConfig(upsample_rates=[8, 8, 2, 2], upsample_kernel_sizes=[16, 16, 4, 4])
     return package.SpeechT5HifiGan(config), 256, lambda audio: torch.randn(len(audio), audio.shape[2] // 256, 80)
+
+
+class _NoWork(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, results: list[Tensor], grads: list[Tensor], *sources: Tensor) -> tuple[Tensor, ...]:
+        ctx.grads = grads
+        ctx.set_materialize_grads(False)
+        return tuple(map(Tensor.detach, results))
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *map(Tensor.detach, ctx.grads)
+
+
+def _stand_in(result: Any, parameters: list[Tensor], grads: list[Tensor], *inputs: Tensor) -> Any:
+    """Stand in for a network that takes no time. It hands out a stored result, and stored gradients."""
+    found = iter(_NoWork.apply(tensors_in(result), [*inputs, *grads], *inputs, *parameters))
+    return map_leaves(lambda _: next(found), result)
 
 
 class Setup:
@@ -69,9 +89,22 @@ class Setup:
         step.models = list(map(torch.compile, step.models))
         return step
 
-    def graphed(self, channels_last: bool) -> Callable[[], None]:
+    def floor(self) -> Step:
+        """Return the loop alone: the losses, the accumulation into `.grad` and the optimisers."""
+        step = self.eager()
+        with torch.no_grad(), step.casting():
+            inputs = [(step.x,), *[(step.audio, step.audio)] * len(step.models[1:])]
+            step.models = [
+                functools.partial(
+                    _stand_in, model(*given), [*model.parameters()], [*map(torch.zeros_like, model.parameters())]
+                )
+                for model, given in zip(step.models, inputs, strict=True)
+            ]
+        return step
+
+    def graphed(self, step: Step, channels_last: bool = False) -> Callable[[], None]:
         """Return the replay of one CUDA graph of the whole step. PyTorch has no channels-last layout for 1-D layers."""
-        step, graph, stream = self.eager(capturable=True), torch.cuda.CUDAGraph(), torch.cuda.Stream(self.device)
+        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(self.device)
         for model in step.models[1:] if channels_last else ():
             model.to(memory_format=torch.channels_last)
         stream.wait_stream(torch.cuda.current_stream(self.device))
@@ -123,9 +156,12 @@ def compare_steps(
     if name != "HiFi-GAN":  # it has no Snake
         makers["workbench, graphs=False"] = lambda: setup.ours(graphs=False)
     if options.on_gpu and not options.quick and not name.startswith("BigVGAN"):
-        makers["one CUDA graph"] = lambda: setup.graphed(False)
-        makers["one CUDA graph, channels-last"] = lambda: setup.graphed(True)
+        makers["one CUDA graph"] = lambda: setup.graphed(setup.eager(capturable=True))
+        makers["one CUDA graph, channels-last"] = lambda: setup.graphed(setup.eager(capturable=True), True)
         makers["torch.compile"] = setup.compiled
+        makers["workbench, in one CUDA graph"] = lambda: setup.graphed(setup.ours(capturable=True))
+    if options.on_gpu:
+        makers["floor"] = setup.floor
     setup.check(comparison)
     if not options.on_gpu:
         comparison.time({key: make() for key, make in makers.items()}, options.seconds)

@@ -14,7 +14,7 @@ from ...kernels._common.torch_modes import gradients_by_autograd, is_vmapped, ne
 from ..engine import unshared
 from ..generators import Attempts, States, generator_states, rewound
 from ..ir import Graph, GuardFailure, example, meta, tensors_in, versions_of
-from ..program import evaluate, observer, value_of_constant
+from ..program import Program, evaluate, observer, value_of_constant
 from ..summary import GraphListing, summarise, with_failures
 from .captures import Arenas, copies
 from .fusion import fuse
@@ -109,15 +109,17 @@ class TrainingEngine:
                 modes.enter_context(torch.autocast(kind, autocast, bool(autocast), cache_enabled=False))
             yield
 
-    def _forward_directly(self, inputs: Sequence[Tensor], saved: Saved) -> list[Any]:
-        results, count = self.programs.forward.direct([*inputs, None]), len(self.programs.outputs)
+    def _forward_directly(self, inputs: Sequence[Tensor], saved: Saved, program: Program) -> list[Any]:
+        results, count = program([*inputs, None]), len(self.programs.outputs)
         saved.values, saved.watched = results[count:], saved.watched + tensors_in(results[count:])
         return [x.detach() if isinstance(x, Tensor) else x for x in unshared(results[:count], inputs, self._kept)]
 
     def forward(self, inputs: Sequence[Tensor]) -> tuple[list[Any], Saved]:
         (saved := Saved()).watched = self.programs.read_again
         directly = functools.partial(self._forward_directly, inputs, saved)
-        outputs = self._replays.forward(inputs, saved, directly) if self._replays else directly()
+        outputs = (
+            self._replays.forward(inputs, saved, directly) if self._replays else directly(self.programs.forward.direct)
+        )
         saved.state = _state_of(saved.watched)
         return outputs, saved
 
@@ -126,11 +128,13 @@ class TrainingEngine:
         run, indices = self.programs.backward(tuple(given))
         values = [saved.values[at] for at in indices]
 
-        def directly() -> list[Any]:
-            return unshared(run.direct([*given.values(), *values]), [*given.values()], set())
+        def directly(program: Program) -> list[Any]:
+            return unshared(program([*given.values(), *values]), [*given.values()], set())
 
         with self._running(None):
-            return self._replays.backward(saved, run, given, values, directly) if self._replays else directly()
+            return (
+                self._replays.backward(saved, run, given, values, directly) if self._replays else directly(run.direct)
+            )
 
     def __call__(self, inputs: Sequence[Tensor], attempts: Attempts) -> Any:
         """Return the traced call's result for these tensors, or raise GuardFailure if the graph does not fit them."""

@@ -14,7 +14,7 @@ from ..engine import may_use_cublas
 from ..ir import Graph, meta, tensors_in
 from ..ops import NoiseBuffers, is_noise
 from ..passes.outlining import key_of
-from ..program import observer
+from ..program import Program, observer
 from . import ops
 from .captures import Arenas, Capture, copies
 from .programs import Given, Pass, Programs
@@ -23,6 +23,7 @@ from .programs import Given, Pass, Programs
 RECURRING, _LATEST = 4, 8
 _MAX_CAPTURES = 16  # of one graph's forward pass
 _HEADROOM = 4  # times what a call saves: for its arena, the backward pool, and the rest of the step
+Directly = Callable[[Program], list[Any]]  # runs a pass with this program, without a CUDA graph of ours
 
 
 class _Captured(NamedTuple):
@@ -39,6 +40,7 @@ class Saved:
     values: list[Any]
     shape: Hashable = None
     captured: _Captured | None = None
+    forked = False  # whether it ran on several streams, within the user's own capture
     watched: list[Tensor]  # the tensors that the backward graph reads, and that the user can write to
     state: object  # their versions and addresses
 
@@ -60,11 +62,18 @@ class Replays:
         self._warm_ups: dict[Hashable, tuple[NoiseBuffers, int]] = {}
         self._captured: dict[Hashable, _Captured | None] = {}  # by shape and arena
 
+    def _user_captures(self) -> bool:
+        return self._card.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
     def _may_replay(self) -> bool:
         """A profile must see each node, and the user's own capture cannot hold a replay."""
-        return not observer.get() and not (
-            self._card.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-        )
+        return not observer.get() and not self._user_captures()
+
+    def _forked(self, run: Pass, directly: Directly) -> list[Any]:
+        """Run a pass within the user's own capture, with the parallel branches that ours would have."""
+        assert self._card.graphs.pool
+        with self._card.graphs.pool.forking():
+            return directly(run.parallel)
 
     def _capture(
         self, run: Pass, function: Callable[..., Any], inputs: Sequence[Any], slots: Tensor, pool: GraphPool
@@ -112,17 +121,22 @@ class Replays:
         saved.values = results[count:]
         return outputs
 
-    def forward(self, inputs: Sequence[Tensor], saved: Saved, directly: Callable[[], list[Any]]) -> list[Any]:
+    def forward(self, inputs: Sequence[Tensor], saved: Saved, directly: Directly) -> list[Any]:
         """Return the outputs and fill in `saved`, from a CUDA graph or else by calling `directly`."""
-        if not self._may_replay() or any(each.device != self._card.device for each in inputs):
-            return directly()
+        run, is_on_card = self._programs.forward, all(each.device == self._card.device for each in inputs)
+        if not (is_on_card and self._may_replay()):
+            # cuBLAS would put the other streams' workspaces into the user's pool.
+            saved.forked = (
+                is_on_card and self._user_captures() and bool(self._card.graphs.pool) and not self._uses_cublas
+            )
+            return self._forked(run, directly) if saved.forked else directly(run.direct)
         saved.shape = key_of(inputs, self._card.device)
         with self._card.graphs.exclusive():
             self._latest.append(saved.shape)
             if (outputs := self._replay_forward(inputs, saved)) is not None:
                 return outputs
         with (noise := NoiseBuffers()).in_use():
-            outputs = directly()
+            outputs = directly(run.direct)
         if saved.shape not in self._warm_ups:
             self._warm_ups = {shape: each for shape, each in self._warm_ups.items() if shape in self._latest}
             self._warm_ups[saved.shape] = noise, sum(each.nbytes for each in tensors_in(saved.values))
@@ -143,17 +157,17 @@ class Replays:
         return capture and copies(capture.results)
 
     def backward(
-        self, saved: Saved, run: Pass, given: dict[int, Tensor], values: list[Any], directly: Callable[[], list[Any]]
+        self, saved: Saved, run: Pass, given: dict[int, Tensor], values: list[Any], directly: Directly
     ) -> list[Any]:
         """Return the gradients for these gradients and saved values, from a CUDA graph or else from `directly`."""
-        results = None
+        results = self._forked(run, directly) if saved.forked and self._user_captures() else None
         if saved.captured:
             with self._card.graphs.exclusive():
                 if self._may_replay():
                     is_warm = saved.shape in run.warm
                     results = self._replay_backward(saved.captured.backward, run, given, values, is_warm)
-                results = results or directly()
-        results = results or directly()
+                results = results or directly(run.direct)
+        results = results or directly(run.direct)
         if saved.shape not in run.warm:
             run.warm = {*run.warm.intersection(self._latest), saved.shape}
         return results

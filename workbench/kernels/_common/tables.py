@@ -8,6 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .torch_internals import tensor_from_arguments
+
 
 class Indirect(NamedTuple):
     """Stands for a contiguous tensor whose address changes from one replay of a CUDA graph to the next."""
@@ -48,14 +50,11 @@ def write(table: Tensor, values: Sequence[int]) -> Tensor:
     )
 
 
-def can_upload(device: torch.device) -> bool:
-    """Return False inside the capture of a CUDA graph that is not ours."""
-    return _tables.get() is not None or device.type != "cuda" or not torch.cuda.is_current_stream_capturing()
-
-
 def upload(items: Sequence[Tensor | int | None], device: torch.device) -> Tensor:
     """Return a table of these numbers and tensors' addresses. The address of None is 0."""
     values = [each.data_ptr() if isinstance(each, Tensor) else each or 0 for each in items]
     if tables := _tables.get():
         return tables.append(values)
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():  # the user's graph would outlive our memory
+        return tensor_from_arguments(values, device)
     return write(torch.empty(len(values), dtype=torch.int64, device=device), values)

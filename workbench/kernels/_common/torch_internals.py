@@ -595,6 +595,12 @@ def copies_of(tensors: list[Tensor]) -> list[Tensor]:
     return list(torch._foreach_mul(tensors, True if tensors[0].dtype == torch.bool else 1))
 
 
+def tensor_from_arguments(values: list[int], device: torch.device) -> Tensor:
+    """Return an int64 tensor whose values reach the device as kernels' arguments, and so are part of a CUDA graph."""
+    torch._foreach_add_((result := torch.zeros(len(values), dtype=torch.int64, device=device)).split(1), values)
+    return result
+
+
 def storages_in(value: object) -> list[Any]:
     return [tensor.untyped_storage() for tensor in tensors_in(value) if torch._C._has_storage(tensor)]
 

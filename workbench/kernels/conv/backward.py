@@ -78,7 +78,7 @@ def _weight_gradient(x: Tensor, grad: Tensor, shape: torch.Size, how: Settings) 
     layer, backend = Layer((stride,), (left,), (dilation,), False, (0,), groups), how.training_backend
     arrange = channels_last if backend == "triton" else Tensor.contiguous
     like = Weight(empty_image(shape, x) if backend == "triton" else x.new_empty(shape))
-    return training.weight_gradient(arrange(long), arrange(short), like, layer, backend).sum(0)
+    return training.weight_gradient(arrange(long), arrange(short), like, layer, backend)
 
 
 class Convolution(torch.autograd.Function):

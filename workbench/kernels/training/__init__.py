@@ -74,7 +74,7 @@ def convolve(x: Operand, weight: Weight, layer: Layer, epilogue: Epilogue, backe
 
 
 def weight_gradient(x: Operand, grad: Operand, weight: Weight, layer: Layer, backend: str) -> Tensor:
-    """Return shares [count, ...] that add up to the gradient of the layer's weight, each laid out as it is."""
+    """Return the gradient of the layer's weight, laid out as that is."""
     if backend == "torch":
         return reference.weight_gradient(x, grad, weight, layer)
     if is_swapped(shape := weight.direct.shape):
@@ -85,4 +85,4 @@ def weight_gradient(x: Operand, grad: Operand, weight: Weight, layer: Layer, bac
     if is_ours and isinstance(x, Tensor) and x.itemsize == 4 and not weight.is_exact:
         x, grad = (scale(values_of(each), None, backend) for each in (x, grad))
     found = _WEIGHT_GRADIENT.run_in_graph(backend if is_ours else "torch", x, grad, weight, layer)
-    return found if len(found) > 1 else to_channels_last(found[0], found.dtype, False, backend)[None]
+    return to_channels_last(found, found.dtype, False, backend)

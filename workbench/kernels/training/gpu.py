@@ -89,14 +89,14 @@ def convolve(image: Operand, weight: Weight, layer: Layer, epilogue: Epilogue) -
     tensors += matrix, peak, peak if weight.peak is None else weight.peak
     scalars += len(x), groups, outputs // vector, *in_2d(x).shape[2:], height, width
     scalars += *taps, *stride, *phases, *padding, *dilation, channels // chunk
-    constants += vector, *tiling[:4], min(tiling.part_n, tiling.block_n), chunk, runtime.interpreting()
+    constants += vector, *tiling[:4], min(tiling.part_n, tiling.block_n), tiling.ahead, chunk, runtime.interpreting()
     options = tiling.warps, (0, 1, 2, 3, 4, 10), False, tiling.stages, tiling.max_registers
     Launch(kernel.product_kernel, grid, tensors, scalars, constants, *options).run()
     return results
 
 
 def weight_gradient(image: Operand, gradient: Operand, weight: Weight, layer: Layer) -> Tensor:
-    """Return the shares of the gradient, for a layer that is not transposed."""
+    """Return the gradient, for a layer that is not transposed."""
     (x, grad), peaks = zip(_unpacked(image), _unpacked(gradient), strict=True)
     (stride, padding, dilation, _, _, groups), shape = layer.in_2d(), weight.direct.shape
     fold = (tiling := weight_gradient_tiling(shape, layer, grad.shape, x.dtype)).fold
@@ -112,4 +112,4 @@ def weight_gradient(image: Operand, gradient: Operand, weight: Weight, layer: La
     scalars, constants = (*scalars, *sizes, int(isinstance(image, Scaled))), (vector, *tiling[:4], chunk)
     options = (*constants, runtime.interpreting()), tiling.warps, (0, 1, 2), False, tiling.stages, tiling.max_registers
     Launch(kernel.weight_gradient_kernel, shares * tiles, (x, grad, partial, *peaks), scalars, *options).run()
-    return partial.movedim(-1, 2)
+    return (partial.sum(0) if len(partial) > 1 else partial[0]).movedim(-1, 1)

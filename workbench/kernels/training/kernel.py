@@ -40,24 +40,27 @@ def _gather(x_ptr: tl.tensor, rows: tl.tuple, columns: tl.tuple, height: tl.tens
 
 
 @triton.jit
+def _load_if(exists: tl.tensor, pointers: tl.tensor, live: tl.tensor) -> tl.tensor:
+    """A mask stands in for a branch, so that the loads of several images overlap."""
+    return tl.load(pointers, mask=live & (tl.full(live.shape, exists, tl.int32) > 0), other=0.0).to(tl.float32)
+
+
+@triton.jit
 def _finish(
     v: tl.tensor, at: tl.tensor, live: tl.tensor, channel: tl.tensor, pointers: tl.tuple, flags: tl.tuple,
     sums: tl.tuple, SNAKE: tl.constexpr, LOG_SCALE: tl.constexpr, BACKWARD: tl.constexpr, USE_PTX: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Apply `layer.Epilogue` to a tile, store it, and return its peak. `sums` has addresses, their mask and stride."""
+    """Apply `layer.Epilogue` to a tile, store it, and return its magnitudes. `sums` has pointers, mask and stride."""
     y_ptr, kept_ptr, first_ptr, second_ptr, bias_ptr, alpha_ptr, beta_ptr = pointers
     has_bias, has_first, has_second, factor, is_leaky, slope, keep_input, has_sums = flags
     sums_ptrs, exists, sums_stride = sums
     if SNAKE:
         alpha, gain = channel_parameters(alpha_ptr, beta_ptr, channel, LOG_SCALE, USE_PTX)
-    if has_bias > 0:
-        v += tl.load(bias_ptr + channel).to(tl.float32)[None, :]
-    if has_first > 0:
-        v += tl.load(first_ptr + at, mask=live, other=0.0).to(tl.float32)
     if BACKWARD:
-        v = tl.where(live, v, 0.0)
+        u = _load_if(1 if SNAKE else is_leaky, kept_ptr + at, live)
+        first, second = _load_if(has_first, first_ptr + at, live), _load_if(has_second, second_ptr + at, live)
+        v = tl.where(live, v + first, 0.0)
         if SNAKE:
-            u = tl.load(kept_ptr + at, mask=live, other=0.0).to(tl.float32)
             v, for_alpha, for_beta = snake_backward(v, u, alpha[None, :], gain[None, :])
             both = parameter_gradients(
                 beta_ptr + channel, tl.sum(for_alpha, 0), tl.sum(for_beta, 0), alpha, gain, LOG_SCALE
@@ -65,14 +68,15 @@ def _finish(
             tl.store(sums_ptrs + sums_stride, both[0], mask=exists)
             tl.store(sums_ptrs + 2 * sums_stride, both[1], mask=exists)
         elif is_leaky > 0:
-            v = tl.where(tl.load(kept_ptr + at, mask=live, other=0.0) > 0, v, tl.where(slope == 0, 0.0, v * slope))
-    if has_second > 0:
-        v += tl.load(second_ptr + at, mask=live, other=0.0).to(tl.float32)
-    v *= factor
-    if BACKWARD:
+            v = tl.where(u > 0, v, tl.where(slope == 0, 0.0, v * slope))
+        v = (v + second) * factor
         if has_sums > 0:
             tl.store(sums_ptrs, tl.sum(v, 0), mask=exists)
     else:
+        v += _load_if(has_bias, bias_ptr + channel, exists)[None, :]
+        if has_first + has_second > 0:
+            v += _load_if(has_first, first_ptr + at, live) + _load_if(has_second, second_ptr + at, live)
+        v *= factor
         if keep_input > 0:
             tl.store(kept_ptr + at, v, mask=live)
         if SNAKE:
@@ -80,7 +84,7 @@ def _finish(
         else:
             v = tl.where((v < 0) & (is_leaky > 0), tl.where(slope == 0, 0.0, v * slope), v)
     tl.store(y_ptr + at, v, mask=live)
-    return tl.max(tl.where(live, finite_magnitude(v), 0.0))
+    return tl.where(live, finite_magnitude(v), 0.0)
 
 
 @triton.jit
@@ -101,9 +105,9 @@ def epilogue_kernel(
     flags = has_bias, has_first, has_second, factor, is_leaky, slope, keep_input, has_sums
     sums = sums_ptr + tile * channels + n, n < channels, tl.cdiv(rows, BLOCK_M) * channels
     v = tl.load(x_ptr + at, mask=live, other=0.0).to(tl.float32)
-    peak = _finish(v, at, live, tl.minimum(n, channels - 1), pointers, flags, sums, SNAKE, LOG_SCALE, BACKWARD, USE_PTX)
+    v = _finish(v, at, live, tl.minimum(n, channels - 1), pointers, flags, sums, SNAKE, LOG_SCALE, BACKWARD, USE_PTX)
     if y_ptr.dtype.element_ty == tl.float32:
-        tl.store(peaks_ptr + tl.program_id(0), peak)
+        tl.store(peaks_ptr + tl.program_id(0), tl.max(v))
 
 
 @triton.jit
@@ -124,8 +128,8 @@ def product_kernel(
     taps_h: tl.int32, taps_w: tl.int32, stride_h: tl.int32, stride_w: tl.int32, phases_h: tl.int32, phases_w: tl.int32,
     padding_h: tl.int32, padding_w: tl.int32, dilation_h: tl.int32, dilation_w: tl.int32, chunks: tl.int32,
     SNAKE: tl.constexpr, LOG_SCALE: tl.constexpr, BACKWARD: tl.constexpr, WIDTH: tl.constexpr, BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, FOLD: tl.constexpr, PART_N: tl.constexpr, CHUNK: tl.constexpr,
-    WIDEN: tl.constexpr, NUM_THREADS: tl.constexpr, USE_PTX: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, FOLD: tl.constexpr, PART_N: tl.constexpr, AHEAD: tl.constexpr,
+    CHUNK: tl.constexpr, WIDEN: tl.constexpr, NUM_THREADS: tl.constexpr, USE_PTX: tl.constexpr,
 ) -> None:  # fmt: skip
     """Convolve groups of `chunks` × CHUNK channels to groups of `vectors` × WIDTH, and apply the epilogue.
 
@@ -174,9 +178,9 @@ def product_kernel(
     pointers = y_ptr, kept_ptr, first_ptr, second_ptr, bias_ptr, alpha_ptr, beta_ptr
     flags = has_bias, has_first, has_second, factor, is_leaky, slope, keep_input, has_sums
     sums_ptr, sums_stride = sums_ptr + tile * FOLD * groups * outputs, tl.num_programs(0) // blocks * FOLD * outputs
-    pending, peak = column_parts(v, PART_N), 0.0
+    pending, peak = column_parts(v, PART_N), tl.zeros([BLOCK_M], tl.float32)
     # The tile goes through the epilogue in parts. That needs fewer registers, so another program can run meanwhile.
-    for part in range(tl.cdiv(tl.minimum(FOLD * outputs - block * BLOCK_N, BLOCK_N), PART_N)):
+    for part in tl.range(tl.cdiv(tl.minimum(FOLD * outputs - block * BLOCK_N, BLOCK_N), PART_N), num_stages=AHEAD):
         y, pending = pending[0], rotated(pending)
         n = block * BLOCK_N + part * PART_N + tl.arange(0, PART_N)
         later = n // outputs
@@ -186,9 +190,9 @@ def product_kernel(
         found = _finish(
             y, place, live, group * outputs + n % outputs, pointers, flags, sums, SNAKE, LOG_SCALE, BACKWARD, USE_PTX
         )
-        peak = tl.maximum(peak, found)
+        peak = tl.maximum(peak, tl.max(found, 1))
     if y_ptr.dtype.element_ty == tl.float32:
-        tl.store(peaks_ptr + tl.program_id(0), peak)
+        tl.store(peaks_ptr + tl.program_id(0), tl.max(peak))
 
 
 @triton.jit

@@ -55,17 +55,17 @@ def _with_canonical_strides(x: Tensor) -> Tensor:
 def weight_gradient(x: Operand, grad: Operand, weight: Weight, layer: Layer) -> Tensor:
     operands = [_with_canonical_strides(in_2d(each)) for each in (unscaled(grad), unscaled(x), _direct(weight))]
     found = torch.ops.aten.convolution_backward.default(*operands, None, *layer.in_2d(), (False, True, False))[1]
-    return (found if len(x.shape) == 4 else found[:, :, 0])[None]
+    return found if len(x.shape) == 4 else found[:, :, 0]
 
 
 def gradients(grad: Tensor, x: Any, weight: Weight, layer: Layer, wanted: tuple[bool, bool, bool]) -> list[Any]:
-    """Return the input's gradient, the weight's one share and the bias's one partial sum, or None for each not wanted.
+    """Return the gradients of the input and the weight, and the bias's one partial sum, or None for each not wanted.
 
     oneDNN reorders `grad` once for all three. If the weight's is not wanted, x may be only its shape.
     """
     x, bias = x if isinstance(x, Tensor) else grad.new_empty(x), grad.shape[1:2]
     dx, dw, db = torch.ops.aten.convolution_backward.default(grad, x, weight.direct, bias, *layer, wanted)
-    return [dx, dw[None] if wanted[1] else None, db[None].float() if wanted[2] else None]
+    return [dx, dw if wanted[1] else None, db[None].float() if wanted[2] else None]
 
 
 def finish(y: Tensor, epilogue: Epilogue) -> Results:

@@ -27,6 +27,7 @@ class Tiling(NamedTuple):
     max_registers: int = 0
     part_n: int = 32
     at_once: int = 2
+    ahead: int = 1
 
 
 def needs_float32(weight: Sequence[int], multiply_adds: int) -> bool:
@@ -93,4 +94,12 @@ def weight_gradient_tiling(weight: Sequence[int], layer: Layer, shape: Sequence[
     columns = 4 if outputs == 1 else 128 if is_half else 64 if outputs <= 16 else 32
     block_n = _columns((fold := _fold(outputs, columns, weight, layer, shape[-1])) * outputs)
     block_m = 64 if is_half else 32
-    return Tiling(block_m, block_n, 128, fold, 8 if block_n > 32 << is_half else 4, 3 if is_half else 1, at_once=2 if block_n > 64 else 3)
+    return Tiling(
+        block_m,
+        block_n,
+        128,
+        fold,
+        8 if block_n > 32 << is_half else 4,
+        3 if is_half else 1,
+        at_once=1 if block_n > 64 else 3,
+    )

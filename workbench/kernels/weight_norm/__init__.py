@@ -10,31 +10,29 @@ import torch
 from torch import Tensor
 
 from .. import Kernel
-from .._common import tables
 from ..training.layer import Weight
 from . import reference
 from .jobs import Gradient, Preparation, SpectralNorm, Sum
 
 
-def _run(function: Callable[..., Any], backend: str, like: Tensor, *arguments: Any) -> Any:
+def _run(function: Callable[..., Any], backend: str, *arguments: Any) -> Any:
     """Run a function of `reference.py`, or its namesake in `gpu.py`."""
-    kernel = Kernel(__name__, function, function.__name__)
-    return kernel.run_in_graph(backend if tables.can_upload(like.device) else "torch", *arguments)
+    return Kernel(__name__, function, function.__name__).run_in_graph(backend, *arguments)
 
 
 def prepare(jobs: Sequence[Preparation], backend: str) -> list[Weight]:
     """Return each layer's weight. With the Triton back end, it is channels-last."""
-    return _run(reference.prepare, backend, jobs[0].v, jobs, backend == "triton")
+    return _run(reference.prepare, backend, jobs, backend == "triton")
 
 
 def gradients(jobs: Sequence[Gradient], backend: str) -> list[Tensor | None]:
     """Return the gradients of v and of g, for each layer in turn. The terms have the layout of the prepared weight."""
-    return [each for pair in _run(reference.gradients, backend, jobs[0].v, jobs) for each in pair]
+    return [each for pair in _run(reference.gradients, backend, jobs) for each in pair]
 
 
 def sum_rows(jobs: Sequence[Sum], backend: str) -> list[Tensor]:
     """Return the gradient of each bias or Snake parameter, from its partial sums."""
-    return _run(reference.sum_rows, backend, jobs[0].terms[0], jobs)
+    return _run(reference.sum_rows, backend, jobs)
 
 
 def _for_float32(tensors: Sequence[Tensor], backend: str) -> str:
@@ -46,9 +44,9 @@ def spectral_norms(
 ) -> list[SpectralNorm]:
     """Normalise weights, each given with its u and v. `v_first` says which of those an iteration updates first."""
     backend = _for_float32([each for layer in layers for each in layer], backend)
-    return _run(reference.spectral_norms, backend, layers[0][0], layers, iterations, v_first, epsilon)
+    return _run(reference.spectral_norms, backend, layers, iterations, v_first, epsilon)
 
 
 def spectral_gradients(norms: Sequence[SpectralNorm], grads: Sequence[Tensor], backend: str) -> list[Tensor]:
     """Return the weights' gradients from those of the normalised weights. As in PyTorch, u and v count as constants."""
-    return _run(reference.spectral_gradients, _for_float32([*grads, *norms[0]], backend), grads[0], norms, grads)
+    return _run(reference.spectral_gradients, _for_float32([*grads, *norms[0]], backend), norms, grads)

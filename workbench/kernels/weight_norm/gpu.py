@@ -1,5 +1,6 @@
 """Builds the tables of `kernel.py`'s jobs, and launches them."""
 
+import functools
 import itertools
 import math
 from collections import defaultdict
@@ -58,17 +59,10 @@ def prepare(jobs: Sequence[Preparation], channels_last: bool) -> list[Weight]:
 
 
 def gradients(jobs: Sequence[Gradient]) -> list[tuple[Tensor, Tensor | None]]:
-    split = [
-        at
-        for at, job in enumerate(jobs)
-        if len(job.terms) > 2 or any(len(term) > 1 or term.dtype != job.terms[0].dtype for term in job.terms)
-    ]
-    sums = [
-        Sum((jobs[at].v.numel(),), [term.movedim(2, -1).flatten(1).float() for term in jobs[at].terms]) for at in split
-    ]
-    rows, totals = [], dict(zip(split, sum_rows(sums), strict=True))
-    for at, (v, g, terms) in enumerate(jobs):
-        terms = [totals[at]] if at in totals else terms
+    rows = []
+    for v, g, terms in jobs:
+        if len(terms) > 2 or terms[0].dtype != terms[-1].dtype:
+            terms = [functools.reduce(Tensor.add_, map(Tensor.float, terms))]
         rows.append(
             (*_row(v, g), *[*terms, None][:2], v.new_empty(v.shape), None if g is None else v.new_empty(g.shape))
         )

@@ -19,10 +19,7 @@ class Preparation(NamedTuple):
 
 
 class Gradient(NamedTuple):
-    """Asks for the gradients of v and g. That of their weight is the sum of the `terms` over their first axes.
-
-    The terms may be overwritten.
-    """
+    """Asks for the gradients of v and g. That of their weight is the sum of the `terms`, which may be overwritten."""
 
     v: Tensor
     g: Tensor | None

@@ -42,8 +42,7 @@ def _through_weight_norm(grad: Tensor, v: Tensor, g: Tensor) -> tuple[Tensor, Te
 def gradients(jobs: Sequence[Gradient]) -> list[tuple[Tensor, Tensor | None]]:
     results: list[tuple[Tensor, Tensor | None]] = []
     for v, g, terms in jobs:
-        first, *rest = [(term[0] if len(term) == 1 else term.sum(0)).to(v.dtype) for term in terms]
-        total = functools.reduce(Tensor.add_, rest, first)
+        total = functools.reduce(Tensor.add_, [term.to(v.dtype) for term in terms])
         results.append((total, None) if g is None else _through_weight_norm(total.contiguous(), v, g))
     return results
 
