@@ -14,7 +14,10 @@ from .layer import Activation, Epilogue, Layer, Operand, Results, Scaled, Weight
 from .tiling import product_tiling, weight_gradient_tiling
 
 _NO_ACTIVATION = Activation()
-_WARPS_AT_ONCE = 12  # on a multiprocessor. A weight gradient's sum is split into enough shares to reach that
+_THREE_PROGRAMS = 168  # registers. A narrow tile with a float32 result fits in them, unless it has a Snake
+_PART_COLUMNS = 32  # that a product's epilogue takes at a time
+# A weight gradient's sum is split into enough shares for these warps on a multiprocessor: fewer if it is pipelined.
+_WARPS_AT_ONCE = {False: 12, True: 8}
 _PROGRAMS_AT_ONCE = 4  # on a multiprocessor, to scale an image
 _MIN_STEPS = 4  # of a share's loop, or storing its result would take longer
 
@@ -44,12 +47,16 @@ def _chunk(channels: int, size: int) -> int:
     return channels if channels % size else size
 
 
+def _has_snake(epilogue: Epilogue) -> bool:
+    return epilogue.activation is not None and epilogue.activation.alpha is not None
+
+
 def _operands(x: Tensor, y: Tensor, epilogue: Epilogue, tiles: int, grid: int) -> tuple[Results, Any, Any, Any]:
     """Return the results, and the first tensors, scalars and constants of a kernel that has an epilogue."""
     bias, first, second, factor, activation, keep_input, saved, has_sums = epilogue
     slope, alpha, beta, log_scale = activation or _NO_ACTIVATION
     kept, floats = empty_image(y.shape, y) if keep_input else None, placeholder(x.device, torch.float32)
-    is_snake, is_backward = alpha is not None, saved is not None or has_sums
+    is_snake, is_backward = _has_snake(epilogue), saved is not None or has_sums
     sums = floats.new_empty(1 + 2 * is_snake, tiles, y.shape[1]) if has_sums or (is_backward and is_snake) else floats
     peaks = y.new_empty(grid) if y.dtype == torch.float32 else None
     images = [y if each is None else each for each in (saved if is_backward else kept, first, second)]
@@ -79,7 +86,7 @@ def convolve(image: Operand, weight: Weight, layer: Layer, epilogue: Epilogue) -
     stride, phases = ((1, 1), stride) if transposed else (stride, (1, 1))
     if transposed:
         padding = tuple(d * (k - 1) - p for d, k, p in zip(dilation, taps, padding, strict=True))
-    tiling = product_tiling(matrix.shape, layer, shape, x.dtype)
+    tiling = product_tiling(matrix.shape, layer, shape, x.dtype, architecture := card_of(x.device).architecture)
     outputs, apart = total // groups, phases[1] if tiling.fold == 1 else 1
     rows = len(x) * cdiv(height, phases[0]) * cdiv(width, apart * tiling.fold)
     y, chunk = empty_image(shape, x if weight.peak is None else peak), _chunk(channels, tiling.block_k)
@@ -89,8 +96,9 @@ def convolve(image: Operand, weight: Weight, layer: Layer, epilogue: Epilogue) -
     tensors += matrix, peak, peak if weight.peak is None else weight.peak
     scalars += len(x), groups, outputs // vector, *in_2d(x).shape[2:], height, width
     scalars += *taps, *stride, *phases, *padding, *dilation, channels // chunk
-    constants += vector, *tiling[:4], min(tiling.part_n, tiling.block_n), tiling.ahead, chunk, runtime.interpreting()
-    options = tiling.warps, (0, 1, 2, 3, 4, 10), False, tiling.stages, tiling.max_registers
+    constants += vector, *tiling[:4], min(tiling.block_n, _PART_COLUMNS), chunk, runtime.interpreting()
+    is_limited = architecture == "sm_90" and x.dtype != y.dtype and tiling.block_n <= 64 and not _has_snake(epilogue)
+    options = tiling.warps, (0, 1, 2, 3, 4, 10), False, tiling.stages, _THREE_PROGRAMS * is_limited
     Launch(kernel.product_kernel, grid, tensors, scalars, constants, *options).run()
     return results
 
@@ -103,13 +111,13 @@ def weight_gradient(image: Operand, gradient: Operand, weight: Weight, layer: La
     outputs, taps, (height, width) = shape[0] // groups, (1, *shape[2:])[-2:], in_2d(grad).shape[2:]
     rows, depth = len(x) * height * cdiv(width, fold), taps[0] * (taps[1] + (fold - 1) * stride[1]) * shape[1]
     tiles = groups * cdiv(fold * outputs, tiling.block_n) * cdiv(depth, tiling.block_k)
-    programs = tiling.at_once * card_of(x.device).multiprocessors
+    programs = _WARPS_AT_ONCE[tiling.stages > 1] // tiling.warps * card_of(x.device).multiprocessors
     steps = max(cdiv(rows, tiling.block_m * max(programs // tiles, 1)), _MIN_STEPS)
     shares, vector, chunk = cdiv(rows, tiling.block_m * steps), load_width(outputs, x.dtype), _chunk(shape[1], 8)
     partial = x.new_empty((shares * fold, shape[0], *shape[2:], shape[1]), dtype=torch.float32)
     scalars = rows, steps, groups, outputs // vector, reciprocal(height), reciprocal(cdiv(width, fold))
     sizes = *in_2d(x).shape[2:], height, width, *taps, *stride, *padding, *dilation, shape[1] // chunk
     scalars, constants = (*scalars, *sizes, int(isinstance(image, Scaled))), (vector, *tiling[:4], chunk)
-    options = (*constants, runtime.interpreting()), tiling.warps, (0, 1, 2), False, tiling.stages, tiling.max_registers
+    options = (*constants, runtime.interpreting()), tiling.warps, (0, 1, 2), False, tiling.stages
     Launch(kernel.weight_gradient_kernel, shares * tiles, (x, grad, partial, *peaks), scalars, *options).run()
     return (partial.sum(0) if len(partial) > 1 else partial[0]).movedim(-1, 1)

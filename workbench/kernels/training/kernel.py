@@ -128,8 +128,8 @@ def product_kernel(
     taps_h: tl.int32, taps_w: tl.int32, stride_h: tl.int32, stride_w: tl.int32, phases_h: tl.int32, phases_w: tl.int32,
     padding_h: tl.int32, padding_w: tl.int32, dilation_h: tl.int32, dilation_w: tl.int32, chunks: tl.int32,
     SNAKE: tl.constexpr, LOG_SCALE: tl.constexpr, BACKWARD: tl.constexpr, WIDTH: tl.constexpr, BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, FOLD: tl.constexpr, PART_N: tl.constexpr, AHEAD: tl.constexpr,
-    CHUNK: tl.constexpr, WIDEN: tl.constexpr, NUM_THREADS: tl.constexpr, USE_PTX: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, FOLD: tl.constexpr, PART_N: tl.constexpr, CHUNK: tl.constexpr,
+    WIDEN: tl.constexpr, NUM_THREADS: tl.constexpr, USE_PTX: tl.constexpr,
 ) -> None:  # fmt: skip
     """Convolve groups of `chunks` × CHUNK channels to groups of `vectors` × WIDTH, and apply the epilogue.
 
@@ -180,7 +180,7 @@ def product_kernel(
     sums_ptr, sums_stride = sums_ptr + tile * FOLD * groups * outputs, tl.num_programs(0) // blocks * FOLD * outputs
     pending, peak = column_parts(v, PART_N), tl.zeros([BLOCK_M], tl.float32)
     # The tile goes through the epilogue in parts. That needs fewer registers, so another program can run meanwhile.
-    for part in tl.range(tl.cdiv(tl.minimum(FOLD * outputs - block * BLOCK_N, BLOCK_N), PART_N), num_stages=AHEAD):
+    for part in range(tl.cdiv(tl.minimum(FOLD * outputs - block * BLOCK_N, BLOCK_N), PART_N)):
         y, pending = pending[0], rotated(pending)
         n = block * BLOCK_N + part * PART_N + tl.arange(0, PART_N)
         later = n // outputs

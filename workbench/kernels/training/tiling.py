@@ -1,7 +1,8 @@
 """Chooses between our kernels and the library's for each product of a layer, and the tiles of ours.
 
-The rules come from a sweep on an H100, over the layers of three generators and three kinds of discriminator. cuDNN is
-faster where a layer is wide. Ours win with groups or few channels, where the epilogue's pass over memory counts too.
+The rules come from a sweep on an H100, over the layers of three generators and three kinds of discriminator. Where TF32
+is allowed, ours take Scaled operands, and so beat cuDNN at any width. In half precision, cuDNN is faster where a layer
+is wide, unless it is dilated: cuDNN then has no fast kernel for some lengths, and took 47 ms for one of DAC's layers.
 """
 
 import math
@@ -15,6 +16,7 @@ from ..conv.tiling import has_tensor_cores
 from .layer import Layer
 
 _MAX_TAPS = 512
+_MIN_TILES = 66  # of 128 × 128 values, for half of an H100's multiprocessors. A smaller result gets smaller tiles
 
 
 class Tiling(NamedTuple):
@@ -24,10 +26,6 @@ class Tiling(NamedTuple):
     fold: int
     warps: int
     stages: int
-    max_registers: int = 0
-    part_n: int = 32
-    at_once: int = 2
-    ahead: int = 1
 
 
 def needs_float32(weight: Sequence[int], multiply_adds: int) -> bool:
@@ -35,71 +33,78 @@ def needs_float32(weight: Sequence[int], multiply_adds: int) -> bool:
     return min(weight[:2]) < 8 or multiply_adds < 2e8
 
 
-def _has_kernel(weight: Sequence[int], layer: Layer, device: torch.device, dtype: torch.dtype, is_exact: bool) -> bool:
-    suits_type = dtype != torch.float32 or runtime.convolutions_allow_tf32() or (is_exact and runtime.interpreting())
+def _owns(weight: Sequence[int], layer: Layer, device: torch.device, dtype: torch.dtype, is_narrow: bool) -> bool:
     is_depthwise = layer.groups > 1 and weight[1] == 1
     is_plain = min(max(layer.stride), max(layer.dilation)) == 1 and math.prod(weight[2:]) <= _MAX_TAPS
-    return (has_tensor_cores(device) or runtime.interpreting()) and suits_type and is_plain and not is_depthwise
+    is_faster = dtype == torch.float32 or is_narrow or layer.groups > 1 or max(layer.dilation) > 1
+    return (has_tensor_cores(device) or runtime.interpreting()) and is_plain and is_faster and not is_depthwise
+
+
+def _suits_type(dtype: torch.dtype, is_exact: bool) -> bool:
+    return dtype != torch.float32 or runtime.convolutions_allow_tf32() or (is_exact and runtime.interpreting())
 
 
 def owns_product(weight: Sequence[int], layer: Layer, device: torch.device, dtype: torch.dtype, is_exact: bool) -> bool:
     """Return whether our kernel computes this layer's result. The answer holds for its input's gradient too."""
-    narrow, wide = sorted(weight[:2])
-    is_faster = dtype == torch.float32 or layer.groups > 1 or narrow <= 32 or (wide <= 128 and not narrow % 64)
-    return is_faster and _has_kernel(weight, layer, device, dtype, is_exact)
+    is_narrow = min(weight[:2]) <= 32 or min(weight[:2]) in (64, 128, 256)
+    return _suits_type(dtype, is_exact) and _owns(weight, layer, device, dtype, is_narrow)
 
 
 def owns_weight_gradient(
     weight: Sequence[int], layer: Layer, device: torch.device, dtype: torch.dtype, is_exact: bool
 ) -> bool:
-    is_faster = dtype == torch.float32 or layer.groups > 1 or min(weight[:2]) <= 32 or max(weight[:2]) <= 64
-    return is_faster and _has_kernel(weight, layer, device, dtype, is_exact)
+    is_narrow = min(weight[:2]) <= 32 or max(weight[:2]) <= 64
+    return _suits_type(dtype, is_exact) and _owns(weight, layer, device, dtype, is_narrow)
 
 
-def _fold(outputs: int, columns: int, weight: Sequence[int], layer: Layer, width: int) -> int:
+def _fold(columns: int, weight: Sequence[int], layer: Layer, width: int) -> int:
     """Return how many outputs along W share a row, for at most this many columns."""
-    fold = 1
+    fold, outputs = 1, weight[0] // layer.groups
     while 2 * fold * outputs <= columns and 8 * fold <= width and (outputs < 8 or 2 * fold < weight[-1] + 2):
         fold *= 2
     has_whole_phases = not (layer.transposed and fold % layer.stride[-1])
-    return fold if layer.dilation[-1] == 1 and weight[-1] > 1 and has_whole_phases else 1
+    has_reuse = weight[-1] > (5 if _is_shallow(weight) else 1) and weight[1] < 256
+    return fold if layer.dilation[-1] == 1 and has_reuse and has_whole_phases else 1
+
+
+def _is_shallow(weight: Sequence[int]) -> bool:
+    """Return whether a product's loop has one step, as with one input channel. The epilogue then takes the time."""
+    return math.prod(weight[1:]) <= 32
 
 
 def _columns(count: int) -> int:
     return min(max(16, 1 << (count - 1).bit_length()), 128)
 
 
-def product_tiling(weight: Sequence[int], layer: Layer, shape: Sequence[int], dtype: torch.dtype) -> Tiling:
+def product_tiling(
+    weight: Sequence[int], layer: Layer, shape: Sequence[int], dtype: torch.dtype, architecture: str
+) -> Tiling:
     """Return the tiling for a result of this shape. `weight` is the flipped one if the layer is transposed."""
     outputs, is_half = weight[0] // layer.groups, dtype.itemsize == 2
-    if (depth := math.prod(weight[1:])) <= 32:  # the loop has one step, and the epilogue takes the time
-        return Tiling(128, min(_columns(outputs), 32), 16 if depth <= 16 else 32, 1, 4, 1)
-    columns = 128 if weight[-1] > 16 else 16 if outputs < 8 else 64
-    is_slower_folded = layer.transposed and not is_half and columns == 64
-    fold = 1 if is_slower_folded else _fold(outputs, columns, weight, layer, shape[-1])
-    block_n = _columns(fold * outputs)
-    block_m, block_k = 128 if is_half else 64, 64 if is_half and block_n >= 64 else 32
-    regs = {128: 128, 64: 168}.get(block_n, 0) * is_half
-    return Tiling(block_m, block_n, block_k, fold, 8 if block_m * block_n > 8192 else 4, 3, regs, 16 if regs else 32)
+    if _is_shallow(weight):
+        fold = _fold(64, weight, layer, shape[-1])
+        block_k = 16 if math.prod(weight[1:]) <= 16 else 32
+        return Tiling(128, min(_columns(fold * outputs), 32 * fold), block_k, fold, 4, 1)
+    fold = _fold(128 if weight[-1] > 16 else 16 if outputs < 8 else 64, weight, layer, shape[-1])
+    if (block_n := _columns(fold * outputs)) == 16:
+        return Tiling(64, 16, 64, fold, 4, 3)
+    block_m = 64 if not is_half or (block_n == 128 and math.prod(shape) < _MIN_TILES << 14) else 128
+    warps = 8 if block_m * block_n > 8192 and architecture != "sm_90" else 4  # `mma` has its operands in registers too
+    return Tiling(block_m, block_n, 64 if is_half and block_n >= 64 else 32, fold, warps, 3)
 
 
 def weight_gradient_tiling(weight: Sequence[int], layer: Layer, shape: Sequence[int], dtype: torch.dtype) -> Tiling:
     """Return the tiling for a result's gradient of this shape.
 
-    In TF32 the loop is not pipelined: Triton would transpose the input as it loads it, four bytes at a time.
+    In float32 the loop is not pipelined: Triton would transpose the input as it loads it, four bytes at a time.
     """
     outputs, is_half = weight[0] // layer.groups, dtype.itemsize == 2
-    if math.prod(weight[1:]) <= 32:
-        return Tiling(64, _columns(outputs), 32, 1, 2 if outputs <= 32 else 4, 3, at_once=6 if outputs <= 32 else 3)
-    columns = 4 if outputs == 1 else 128 if is_half else 64 if outputs <= 16 else 32
-    block_n = _columns((fold := _fold(outputs, columns, weight, layer, shape[-1])) * outputs)
-    block_m = 64 if is_half else 32
-    return Tiling(
-        block_m,
-        block_n,
-        128,
-        fold,
-        8 if block_n > 32 << is_half else 4,
-        3 if is_half else 1,
-        at_once=1 if block_n > 64 else 3,
-    )
+    if _is_shallow(weight):
+        block_n = _columns((fold := _fold(64, weight, layer, shape[-1])) * outputs)
+        return Tiling(64, block_n, 32, fold, 2 if block_n <= 32 else 4, 3)
+    if is_half:
+        columns = 4 if outputs == 1 else 128 if outputs > 32 or weight[-1] > 16 else 64
+    else:
+        columns = 4 if outputs == 1 else 64 if outputs <= 16 else 32
+    block_n = _columns((fold := _fold(columns, weight, layer, shape[-1])) * outputs)
+    return Tiling(32 << is_half, block_n, 128, fold, 8 if block_n > 32 << is_half else 4, 3 if is_half else 1)
