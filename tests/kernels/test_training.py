@@ -1,5 +1,7 @@
 """The kernels that training uses, against autograd in float64."""
 
+import itertools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,7 +10,7 @@ from hypothesis import strategies as st
 
 import workbench as wb
 from tests.helpers import assert_near, each_type
-from workbench.kernels import training, transpose, weight_norm
+from workbench.kernels import Kernel, training, transpose, weight_norm
 from workbench.kernels.snake import channels_last
 from workbench.kernels.snake.variant import Variant
 from workbench.kernels.training import reference, tiling
@@ -37,7 +39,7 @@ def check_layer(device, shape, weight_shape, layer, dtype=torch.float32, is_exac
     x, grad = (
         transpose.to_channels_last(each, dtype, training.is_swapped(weight_shape), "triton") for each in (x, grad)
     )
-    is_scaled = dtype == torch.float32 and not is_exact and tiling.owns_product(v.shape, layer, x.device, dtype, False)
+    is_scaled = dtype == torch.float32 and not is_exact and tiling.suits_scaling(v.shape, layer, x.device)
     (weight,) = weight_norm.prepare([Preparation(v, g, dtype, layer.groups, is_scaled, True, is_exact)], "triton")
     snake, operand = Activation(0.0, alpha, beta, True), training.scale(x, None, "triton") if is_scaled else x
     y, kept, *_ = training.convolve(operand, weight, layer, Epilogue(bias, activation=snake, keep_input=True), "triton")
@@ -87,6 +89,13 @@ def test_a_thin_layer_with_float32s_accuracy(where, name, monkeypatch):
 
 
 @on_triton
+def test_pytorch_can_stand_in_for_the_kernels_that_take_scaled_operands(where, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    monkeypatch.setattr(Kernel, "launch", lambda self, backend, *arguments: self.reference(*arguments))
+    check_layer(where.device, *LAYERS["an upsampling"])
+
+
+@on_triton
 @pytest.mark.parametrize("peak", [1e-30, 1e-7, 1.0, 65536.0, 3e38])
 @pytest.mark.parametrize("size", [1001, 9000])
 def test_a_scaled_image_has_tf32s_bits_at_any_level(where, peak, size):
@@ -112,6 +121,13 @@ def test_a_period_on_pytorchs_own_convolution(where, shape, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "enabled", False)
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     check_layer(where.device, shape, *LAYERS["a period's wide"][1:])
+
+
+def test_a_dilated_layer_is_never_left_to_cudnn(monkeypatch):
+    """On an H100, cuDNN took 47 ms for this layer of DAC's encoder in bfloat16, and 5 ms for another's gradient."""
+    monkeypatch.setattr(tiling, "has_tensor_cores", lambda device: True)
+    for channels, owns in itertools.product((192, 256, 384), (tiling.owns_product, tiling.owns_weight_gradient)):
+        assert owns((channels, channels, 7), Layer((1,), (27,), (9,), False, (0,), 1), None, torch.bfloat16, False)
 
 
 def pairs(low, high):

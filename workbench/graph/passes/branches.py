@@ -26,12 +26,12 @@ def _producers(graph: Subgraph) -> dict[Node, list[Node]]:
     return producers
 
 
-def _assign_streams(producers: dict[Node, list[Node]], streams: dict[Node, int]) -> None:
+def _assign_streams(producers: dict[Node, list[Node]], streams: dict[Node, int], count: int) -> None:
     """Give each node that has none the stream on which it could start first, if all nodes took equally long.
 
     Where several would do, it follows a node that it reads, since only kernels in one stream overlap their launches.
     """
-    ends, last = dict[Node, int](), list[Node | None]([None] * MAX_STREAMS)
+    ends, last = dict[Node, int](), list[Node | None]([None] * count)
     for node, sources in producers.items():
         ready, free = max([ends[each] for each in sources], default=0), [ends.get(each, 0) for each in last]
         ranks = [(max(ready, time), each not in sources, -time) for each, time in zip(last, free, strict=True)]
@@ -71,14 +71,16 @@ def _lifetimes(
     return kept
 
 
-def on_streams(graph: Subgraph, streams: dict[Node, int] | None = None, max_unread: int = sys.maxsize) -> Graph:
+def on_streams(
+    graph: Subgraph, streams: dict[Node, int] | None = None, max_unread: int = sys.maxsize, count: int = MAX_STREAMS
+) -> Graph:
     """Return the graph with calls that change the stream. They do nothing unless a CUDA graph is being captured.
 
-    `streams` has the nodes that must run in a certain stream, and receives the others.
+    `streams` has the nodes that must run in a certain one of the `count` streams, and receives the others.
     """
     producers, rewriter, current = _producers(graph), Rewriter(graph), 0
     streams, events = {} if streams is None else streams, dict[Node, Node]()
-    _assign_streams(producers, streams)
+    _assign_streams(producers, streams, count)
     readers, kept = defaultdict[Node, set[int]](set), _lifetimes(graph, producers, streams, max_unread)
     for node, sources in producers.items():
         for source in sources:

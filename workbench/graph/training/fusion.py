@@ -107,13 +107,13 @@ class _Fusion(Rewriter):
         jobs = []
         for (weight, dtype, groups), nodes in layers.items():
             (shape, stored, device, _), calls = example(weight), [self.patterns[node].settings[0] for node in nodes]
-            is_tf32 = dtype == torch.float32 and self.backend == "triton"
+            is_triton = self.backend == "triton"
+            is_tf32 = is_triton and dtype == stored == torch.float32
             is_exact = is_tf32 and tiling.needs_float32(shape, max(each.multiply_adds for each in calls))
-            ours = [each for each in calls if tiling.owns_product(shape, each.layer, device, dtype, is_exact)]
-            ours = ours if self.backend == "triton" else []
-            flips = any(each.layer.transposed or each.x in self.differentiable for each in ours)
-            if is_scaled := is_tf32 and stored == dtype and not is_exact and len(ours) == len(calls):
-                self.scaled.update(nodes)
+            is_scaled = is_tf32 and not is_exact and all(tiling.suits_scaling(shape, x.layer, device) for x in calls)
+            self.scaled.update(nodes * is_scaled)
+            ours = [x for x in calls if is_scaled or tiling.owns_product(shape, x.layer, device, dtype, is_exact)]
+            flips = is_triton and any(each.layer.transposed or each.x in self.differentiable for each in ours)
             v, g = _weight_norm_of(weight) or (weight, None)
             jobs.append(Preparation(v, g, dtype, groups, is_scaled, flips, is_exact))
         if jobs:

@@ -13,6 +13,7 @@ from .patterns import differentiable_nodes
 from .tapes import with_tapes
 
 Given = tuple[int, ...]  # the indices of the outputs that have gradients
+_STREAMS = 4  # each has memory of its own. On an H100, six were no faster, and took 1.5 GiB more for BigVGAN
 _MAX_UNREAD = 2  # a stream keeps tensors alive for this many readers in other streams, and then waits for them
 
 
@@ -27,7 +28,7 @@ class Pass:
     @functools.cached_property
     def parallel(self) -> Program:
         self.streams |= self._pinned()
-        return Program(on_streams(self.graph, self.streams, _MAX_UNREAD))
+        return Program(on_streams(self.graph, self.streams, _MAX_UNREAD, _STREAMS))
 
 
 class BackwardPass(NamedTuple):

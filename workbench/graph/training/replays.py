@@ -125,10 +125,7 @@ class Replays:
         """Return the outputs and fill in `saved`, from a CUDA graph or else by calling `directly`."""
         run, is_on_card = self._programs.forward, all(each.device == self._card.device for each in inputs)
         if not (is_on_card and self._may_replay()):
-            # cuBLAS would put the other streams' workspaces into the user's pool.
-            saved.forked = (
-                is_on_card and self._user_captures() and bool(self._card.graphs.pool) and not self._uses_cublas
-            )
+            saved.forked = is_on_card and self._user_captures() and bool(self._card.graphs.pool)
             return self._forked(run, directly) if saved.forked else directly(run.direct)
         saved.shape = key_of(inputs, self._card.device)
         with self._card.graphs.exclusive():

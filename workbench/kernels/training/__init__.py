@@ -3,8 +3,11 @@
 With the Triton back end, images are channels-last, and cuDNN computes the products for which it is faster. With the
 "torch" back end, which a CPU uses, they keep PyTorch's layout, in which oneDNN has a fifth of the rounding error.
 
+Where TF32 is allowed, a float32 layer's operands are Scaled. They have TF32's accuracy in half the bytes, tensor cores
+multiply them twice as fast, and Hopper's can transpose them for the weight's gradient, which it cannot do in TF32.
+
 A filter [k, 1], as in a multi-period discriminator, is a 1-D convolution along H. Its images are "swapped": H is the
-inner of the two axes in memory. In TF32, that makes cuDNN up to three times as fast.
+inner of the two axes in memory. That makes cuDNN up to three times as fast.
 """
 
 from collections.abc import Sequence
@@ -15,7 +18,7 @@ from torch import Tensor
 from .. import Kernel
 from ..transpose import is_channels_last, to_channels_last
 from . import reference, tiling
-from .layer import Epilogue, Layer, Operand, Results, Scaled, Weight, values_of
+from .layer import Epilogue, Layer, Operand, Results, Scaled, Weight
 
 _CONVOLVE = Kernel(__name__, reference.convolve, "convolve")
 _POINTWISE = Kernel(__name__, reference.pointwise, "pointwise")
@@ -62,12 +65,8 @@ def convolve(x: Operand, weight: Weight, layer: Layer, epilogue: Epilogue, backe
         return reference.convolve(x, weight, layer, epilogue)
     if is_swapped(weight.direct.shape):
         return _swap(convolve(_swap(x), _swap(weight), _swap(layer), _swap(epilogue), backend))
-    is_prepared = (weight.flipped is not None or not layer.transposed) and (
-        weight.is_exact or weight.direct.itemsize == 2
-    )
-    if isinstance(x, Scaled) or (
-        is_prepared and tiling.owns_product(weight.direct.shape, layer, x.device, x.dtype, weight.is_exact)
-    ):
+    has_matrix, shape = weight.flipped is not None or not layer.transposed, weight.direct.shape
+    if isinstance(x, Scaled) or (has_matrix and tiling.owns_product(shape, layer, x.device, x.dtype, weight.is_exact)):
         return _dense(_CONVOLVE.run_in_graph(backend, x, weight, layer, epilogue), backend)
     results = _dense(Results(reference.product(x, weight.direct, layer)), backend)
     return results if epilogue.is_empty else pointwise(results.y, epilogue, backend)
@@ -82,7 +81,5 @@ def weight_gradient(x: Operand, grad: Operand, weight: Weight, layer: Layer, bac
     if layer.transposed:  # it is the adjoint of an ordinary layer with the same weight
         x, grad, layer = grad, x, layer.adjoint(x.shape, shape)
     is_ours = isinstance(x, Scaled) or tiling.owns_weight_gradient(shape, layer, x.device, x.dtype, weight.is_exact)
-    if is_ours and isinstance(x, Tensor) and x.itemsize == 4 and not weight.is_exact:
-        x, grad = (scale(values_of(each), None, backend) for each in (x, grad))
     found = _WEIGHT_GRADIENT.run_in_graph(backend if is_ours else "torch", x, grad, weight, layer)
     return to_channels_last(found, found.dtype, False, backend)

@@ -116,10 +116,6 @@ class Results(NamedTuple):
     peaks: Tensor | None = None  # the largest finite magnitude in each tile of y, from a kernel with a float32 result
 
 
-def values_of(x: Operand) -> Tensor:
-    return x.values if isinstance(x, Scaled) else x
-
-
 def in_2d(x: Tensor) -> Tensor:
     return x if x.ndim == 4 else x[:, :, None]
 

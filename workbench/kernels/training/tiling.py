@@ -2,7 +2,7 @@
 
 The rules come from a sweep on an H100, over the layers of three generators and three kinds of discriminator. Where TF32
 is allowed, ours take Scaled operands, and so beat cuDNN at any width. In half precision, cuDNN is faster where a layer
-is wide, unless it is dilated: cuDNN then has no fast kernel for some lengths, and took 47 ms for one of DAC's layers.
+is wide. But it has no fast kernel for some dilated layers, and took 47 ms for one of DAC's, so those are always ours.
 """
 
 import math
@@ -33,28 +33,34 @@ def needs_float32(weight: Sequence[int], multiply_adds: int) -> bool:
     return min(weight[:2]) < 8 or multiply_adds < 2e8
 
 
-def _owns(weight: Sequence[int], layer: Layer, device: torch.device, dtype: torch.dtype, is_narrow: bool) -> bool:
+def _has_kernel(weight: Sequence[int], layer: Layer, device: torch.device) -> bool:
     is_depthwise = layer.groups > 1 and weight[1] == 1
     is_plain = min(max(layer.stride), max(layer.dilation)) == 1 and math.prod(weight[2:]) <= _MAX_TAPS
-    is_faster = dtype == torch.float32 or is_narrow or layer.groups > 1 or max(layer.dilation) > 1
-    return (has_tensor_cores(device) or runtime.interpreting()) and is_plain and is_faster and not is_depthwise
+    return (has_tensor_cores(device) or runtime.interpreting()) and is_plain and not is_depthwise
 
 
-def _suits_type(dtype: torch.dtype, is_exact: bool) -> bool:
-    return dtype != torch.float32 or runtime.convolutions_allow_tf32() or (is_exact and runtime.interpreting())
+def suits_scaling(weight: Sequence[int], layer: Layer, device: torch.device) -> bool:
+    """Return whether a float32 layer that needs only TF32's accuracy gets Scaled operands, and so our kernels."""
+    return runtime.convolutions_allow_tf32() and _has_kernel(weight, layer, device)
+
+
+def _is_faster(layer: Layer, dtype: torch.dtype, is_exact: bool, is_narrow: bool) -> bool:
+    if dtype == torch.float32:
+        return is_exact and (runtime.convolutions_allow_tf32() or runtime.interpreting())
+    return is_narrow or layer.groups > 1 or max(layer.dilation) > 1
 
 
 def owns_product(weight: Sequence[int], layer: Layer, device: torch.device, dtype: torch.dtype, is_exact: bool) -> bool:
-    """Return whether our kernel computes this layer's result. The answer holds for its input's gradient too."""
-    is_narrow = min(weight[:2]) <= 32 or min(weight[:2]) in (64, 128, 256)
-    return _suits_type(dtype, is_exact) and _owns(weight, layer, device, dtype, is_narrow)
+    """Return whether our kernel computes this layer's result from plain operands, and its input's gradient too."""
+    is_narrow = min(weight[:2]) <= 32 or min(weight[:2]) in (64, 128, 256) or max(layer.stride) > 1
+    return _has_kernel(weight, layer, device) and _is_faster(layer, dtype, is_exact, is_narrow)
 
 
 def owns_weight_gradient(
     weight: Sequence[int], layer: Layer, device: torch.device, dtype: torch.dtype, is_exact: bool
 ) -> bool:
     is_narrow = min(weight[:2]) <= 32 or max(weight[:2]) <= 64
-    return _suits_type(dtype, is_exact) and _owns(weight, layer, device, dtype, is_narrow)
+    return _has_kernel(weight, layer, device) and _is_faster(layer, dtype, is_exact, is_narrow)
 
 
 def _fold(columns: int, weight: Sequence[int], layer: Layer, width: int) -> int:
