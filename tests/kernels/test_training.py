@@ -68,6 +68,7 @@ LAYERS = {
     "a resolution's last": ((1, 32, 3, 67), (1, 32, 3, 3), Layer((1, 1), (1, 1), (1, 1), False, (0, 0), 1)),
     "a scale's": ((1, 16, 131), (32, 8, 41), Layer((2,), (20,), (1,), False, (0,), 2)),
     "an upsampling": ((2, 24, 11), (24, 12, 8), Layer((4,), (2,), (1,), True, (1,), 1)),
+    "a decimation": ((1, 1, 6200), (1, 1, 33), Layer((12,), (0,), (1,), False, (0,), 1)),
     "a long one": ((3, 8, 401), (8, 8, 3), Layer((1,), (5,), (5,), False, (0,), 1)),
 }
 
@@ -108,10 +109,16 @@ def test_a_scaled_image_has_tf32s_bits_at_any_level(where, peak, size):
 
 
 @on_triton
-def test_a_scaled_image_keeps_the_signs_that_a_relus_derivative_needs(where):
-    x = torch.tensor([[[1e10, 1e-30, 0, -1e-30, -1]]], device=where.device)
+def test_a_value_that_underflows_is_zero_and_still_gives_a_relus_derivative(where):
+    """Mimi has saturated channels whose gradients are 2⁻⁵⁶ of the largest. Adam would magnify any bias in them."""
+    x = torch.tensor([[[1e10, 1e-30, 0, -1e-30, -1e10]]], device=where.device)
     for backend in ("triton", "torch"):
-        assert torch.equal(training.scale(x, None, backend).values > 0, x > 0)
+        scaled = training.scale(x, None, backend)
+        assert not scaled.values[..., 1:4].any()
+        found = training.pointwise(
+            torch.ones_like(x), Epilogue(activation=Activation(0.5), saved=scaled.values), backend
+        )
+        assert found.y.flatten().tolist() == [1, 1, 0.5, 0.5, 0.5]
 
 
 @on_triton

@@ -68,7 +68,8 @@ def _finish(
             tl.store(sums_ptrs + sums_stride, both[0], mask=exists)
             tl.store(sums_ptrs + 2 * sums_stride, both[1], mask=exists)
         elif is_leaky > 0:
-            v = tl.where(u > 0, v, tl.where(slope == 0, 0.0, v * slope))
+            is_positive = u > 0 if kept_ptr.dtype == y_ptr.dtype else u.to(tl.int32, bitcast=True) >= 0  # a Scaled's
+            v = tl.where(is_positive, v, tl.where(slope == 0, 0.0, v * slope))
         v = (v + second) * factor
         if has_sums > 0:
             tl.store(sums_ptrs, tl.sum(v, 0), mask=exists)

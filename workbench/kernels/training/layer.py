@@ -50,7 +50,8 @@ class Layer(NamedTuple):
 class Scaled(NamedTuple):
     """Holds a float32 image in float16, times the power of two that puts its largest finite magnitude in [2¹⁴, 2¹⁵).
 
-    float16 and TF32 both have 11 significant bits. So this rounds as TF32 does, down to 2⁻²⁸ of that peak.
+    float16 and TF32 both have 11 significant bits. So this rounds as TF32 does, down to 2⁻²⁸ of that peak. Zero is
+    stored as −0, so that the sign bit gives a ReLU's derivative even where a value has underflowed.
     """
 
     values: Tensor
@@ -96,7 +97,7 @@ class Epilogue(NamedTuple):
     factor: float = 1.0
     activation: Activation | None = None
     keep_input: bool = False  # whether the activation's input is a result too
-    saved: Tensor | None = None  # a Snake's input, or a leaky ReLU's output, of which only the sign is read
+    saved: Tensor | None = None  # a Snake's input, or a leaky ReLU's output, which may be a Scaled's values
     sums: bool = False  # whether to sum the result over all but its channels, which gives a bias's gradient
 
     @property

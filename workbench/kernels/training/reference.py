@@ -23,8 +23,7 @@ def _multiplier(peak: Tensor) -> Tensor:
 
 def scale(x: Tensor, peaks: Tensor | None = None) -> Scaled:
     peak = (x if peaks is None else peaks).abs().nan_to_num(0, 0).max()[None]
-    values = x * _multiplier(peak)
-    return Scaled(torch.where(x > 0, values.clamp(min=2.0**-24), values).half(), peak)
+    return Scaled((x * _multiplier(peak)).masked_fill_(x == 0, -0.0).half(), peak)
 
 
 def unscaled(x: Operand) -> Tensor:
@@ -75,13 +74,14 @@ def finish(y: Tensor, epilogue: Epilogue) -> Results:
     y = y if first is None else y.add_(first)
     if activation and saved is not None:
         slope, alpha, beta, log_scale = activation
+        saved = saved if alpha is not None or saved.dtype == y.dtype else (~saved.signbit()).to(y.dtype)  # a Scaled's
         if alpha is not None and beta is not None:
             dx, both = snake_gradients(saved, y, (alpha, beta), Variant(log_scale))
             y, snake_sums = y.copy_(dx), list(both[:, None])
         elif slope:
-            torch.ops.aten.leaky_relu_backward.grad_input(y, saved.to(y.dtype), slope, True, grad_input=y)
+            torch.ops.aten.leaky_relu_backward.grad_input(y, saved, slope, True, grad_input=y)
         else:
-            torch.ops.aten.threshold_backward.grad_input(y, saved.to(y.dtype), 0, grad_input=y)
+            torch.ops.aten.threshold_backward.grad_input(y, saved, 0, grad_input=y)
     y = y if second is None else y.add_(second)
     y = y if factor == 1 else y.mul_(factor)
     if activation and saved is None:

@@ -19,9 +19,8 @@ def _biased_exponent(peak: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def to_float16(x: tl.tensor, peak: tl.tensor) -> tl.tensor:
-    """A positive value stays positive, since a ReLU's derivative is read from the result."""
     values = x * ((2 * 127 + 14 - _biased_exponent(peak)) << 23).to(tl.float32, bitcast=True)
-    return tl.where(x > 0, tl.maximum(values, 2.0**-24), values).to(tl.float16)
+    return tl.where(x == 0, -(1 << 31), values.to(tl.int32, bitcast=True)).to(tl.float32, bitcast=True).to(tl.float16)
 
 
 @triton.jit

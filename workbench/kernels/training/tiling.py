@@ -15,7 +15,7 @@ from ... import runtime
 from ..conv.tiling import has_tensor_cores
 from .layer import Layer
 
-_MAX_TAPS = 512
+_MAX_TAPS = 512  # even in a folded row. The kernel's division by the taps along W is exact only up to 1024
 _MIN_TILES = 66  # of 128 × 128 values, for half of an H100's multiprocessors. A smaller result gets smaller tiles
 
 
@@ -67,6 +67,8 @@ def _fold(columns: int, weight: Sequence[int], layer: Layer, width: int) -> int:
     """Return how many outputs along W share a row, for at most this many columns."""
     fold, outputs = 1, weight[0] // layer.groups
     while 2 * fold * outputs <= columns and 8 * fold <= width and (outputs < 8 or 2 * fold < weight[-1] + 2):
+        if math.prod(weight[2:-1]) * (weight[-1] + (2 * fold - 1) * layer.stride[-1]) > _MAX_TAPS:
+            break
         fold *= 2
     has_whole_phases = not (layer.transposed and fold % layer.stride[-1])
     has_reuse = weight[-1] > (5 if _is_shallow(weight) else 1) and weight[1] < 256
