@@ -89,15 +89,18 @@ def product_tiling(
 ) -> Tiling:
     """Return the tiling for a result of this shape. `weight` is the flipped one if the layer is transposed."""
     outputs, is_half = weight[0] // layer.groups, dtype.itemsize == 2
+    for_large_tile = 4 if architecture == "sm_90" else 8  # warps. Other cards hold the operands in registers too
     if _is_shallow(weight):
         fold = _fold(64, weight, layer, shape[-1])
         block_k = 16 if math.prod(weight[1:]) <= 16 else 32
-        return Tiling(128, min(_columns(fold * outputs), 32 * fold), block_k, fold, 4, 1)
+        return Tiling(
+            128, min(_columns(fold * outputs), 32 * fold), block_k, fold, for_large_tile if fold > 1 else 4, 1
+        )
     fold = _fold(128 if weight[-1] > 16 else 16 if outputs < 8 else 64, weight, layer, shape[-1])
     if (block_n := _columns(fold * outputs)) == 16:
         return Tiling(64, 16, 64, fold, 4, 3)
     block_m = 64 if not is_half or (block_n == 128 and math.prod(shape) < _MIN_TILES << 14) else 128
-    warps = 8 if block_m * block_n > 8192 and architecture != "sm_90" else 4  # `mma` has its operands in registers too
+    warps = for_large_tile if block_m * block_n > 8192 else 4
     return Tiling(block_m, block_n, 64 if is_half and block_n >= 64 else 32, fold, warps, 3)
 
 
