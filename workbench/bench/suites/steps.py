@@ -86,7 +86,8 @@ class Setup:
 
     def compiled(self) -> Step:
         step = self.eager()
-        step.models = list(map(torch.compile, step.models))
+        torch.compiler.reset()  # or earlier cases would use up Dynamo's recompile limit, and it would run eagerly
+        step.models = [torch.compile(model, dynamic=False) for model in step.models]
         return step
 
     def floor(self) -> Step:
