@@ -26,7 +26,7 @@ def missing(reason):
     """Skip, except in CI, which installs all that the tests need. Its oldest libraries lack the newer models."""
     too_new = re.search(r"No module named '(transformers\.models|diffusers\.\w+)\.", str(reason))
     required = os.environ.get("CI") and not (too_new and os.environ.get("CI_VARIANT") == "oldest")
-    (pytest.fail if required else pytest.skip)(reason)
+    (pytest.fail if required else pytest.skip)(str(reason))
 
 
 def need(module):

@@ -144,3 +144,16 @@ def test_a_transparent_mode_runs_in_a_thread_that_inherits_it_as_autograds_do():
     (thread := threading.Thread(target=negate)).start()
     thread.join()
     assert results == [-1]
+
+
+def test_copies_and_tables_without_the_foreach_operators(device, monkeypatch):
+    values = [0, 3, (1 << 62) + 1]  # float64 would round the last
+    assert torch_internals.tensor_from_arguments(values, torch.device(device)).tolist() == values
+    for name in ("_foreach_add_", "_foreach_mul"):
+        remove(monkeypatch, f"torch.{name}")
+    with pytest.warns(RuntimeWarning, match="one value at a time"):
+        table = torch_internals.tensor_from_arguments(values, torch.device(device))
+    with pytest.warns(RuntimeWarning, match="one by one"):
+        (copied,) = torch_internals.copies_of([table])
+    table.zero_()
+    assert copied.tolist() == values

@@ -1,6 +1,7 @@
 """The kernels that training uses, against autograd in float64."""
 
 import itertools
+import math
 
 import pytest
 import torch
@@ -155,7 +156,8 @@ def test_any_geometry(where, monkeypatch, sizes, taps, stride, padding, dilated,
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
     stride, dilation = ((1, 1), stride) if dilated else (stride, (1, 1))
     layer = Layer(stride, padding, dilation, transposed, (stride[0] - 1, 0) if transposed else (0, 0), groups)
-    assume(min(layer.output_shape(shape := (2, 3 * groups, *sizes), weight := (3 * groups, 3, *taps))) > 0)
+    batch = max(2, 64 // math.prod(sizes))  # the rounding errors of a few values may be large by chance
+    assume(min(layer.output_shape(shape := (batch, 3 * groups, *sizes), weight := (3 * groups, 3, *taps))) > 0)
     check_layer(where.device, shape, weight, layer)
 
 

@@ -36,7 +36,7 @@ def _restore(states: States) -> None:
 
 @contextlib.contextmanager
 def rewound(states: States) -> Iterator[None]:
-    """Repeat earlier draws in a block, as PyTorch's checkpointing does. Fused dropout takes no generator of ours."""
+    """Repeat earlier draws in a block, as PyTorch's checkpointing does. Fused attention takes no generator of ours."""
     now = generator_states(list(states)[-1]) if states else {}
     _restore(states)
     try:
@@ -56,12 +56,9 @@ def _with_generator(operator: Any, args: Any, kwargs: dict[str, Any]) -> Draw | 
     if name in _FILLS and "out" not in kwargs:
         fill: Any = _FILLS[name]
         return lambda generator: fill(torch.empty_like(args[0], **kwargs), *args[1:], generator=generator)
-
-    def dropout(generator: torch.Generator | None) -> tuple[Tensor, Tensor]:
-        kept = torch.empty_like(args[0]).bernoulli_(1 - args[1], generator=generator)
-        return args[0] * kept / (1 - args[1]), kept.bool()
-
-    return dropout if name == "native_dropout" and args[1] < 1 and args[2] is not False else None
+    if name == "native_dropout" and args[1] < 1 and args[2] is not False:
+        return lambda generator: torch_internals.dropout(args[0], 1 - args[1], generator)
+    return None
 
 
 class PrivateDraws:

@@ -262,16 +262,21 @@ def test_results_and_gradients_that_are_kept_are_never_overwritten(device):
 
 
 @pytest.mark.parametrize("is_frozen", [False, True])
-def test_a_weight_that_changes_before_the_backward_pass_is_an_error(device, is_frozen):
+def test_a_weight_that_changes_before_the_backward_pass_gives_no_wrong_gradient(device, is_frozen):
+    """A GPU's backward pass reads the copy of the weight that the forward pass has made. A CPU has none."""
     wb.accelerate(model := Small(lambda layer: layer).to(device))
     model.inner.requires_grad_(not is_frozen)
     for _ in range(ROUNDS[device]):
         accumulation(model)
-    loss = loss_of(model(batch(model)))
+    (expected,) = torch.autograd.grad(loss_of(model(x := batch(model))), model.first.weight)
+    loss = loss_of(model(x))
     with torch.no_grad():
         model.inner.weight.mul_(2)
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        loss.backward()
+    if device == "cuda":
+        assert_near(torch.autograd.grad(loss, model.first.weight)[0], expected, 1e-5)
+    else:
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
 
 
 def test_a_grad_scaler_skips_the_step_that_overflows(device):

@@ -6,7 +6,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
@@ -138,6 +138,7 @@ def test_linear_layers_after_an_rms_norm_run_on_the_signal(device, mode, runs):
 
 
 @settings(max_examples=25)
+@example(names=["dropout", "a view that splits the channels"], flip=False)  # a guard fails after the draw
 @given(names=st.lists(st.sampled_from([*ANY_LAYOUT, *STOCK_LAYOUT]), min_size=2, max_size=4), flip=st.booleans())
 def test_any_chain_of_these_gives_the_stock_result(device, names, flip):
     def chain(self, x):

@@ -592,13 +592,34 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
 
 def copies_of(tensors: list[Tensor]) -> list[Tensor]:
     """Return a copy of each of these tensors of one type. A GPU makes those of dense tensors in one launch."""
-    return list(torch._foreach_mul(tensors, True if tensors[0].dtype == torch.bool else 1))
+    try:
+        return list(torch._foreach_mul(tensors, True if tensors[0].dtype == torch.bool else 1))
+    except AttributeError as error:
+        warn_of_change("gradients are copied one by one", error)
+        return list(map(Tensor.clone, tensors))
 
 
 def tensor_from_arguments(values: list[int], device: torch.device) -> Tensor:
     """Return an int64 tensor whose values reach the device as kernels' arguments, and so are part of a CUDA graph."""
-    torch._foreach_add_((result := torch.zeros(len(values), dtype=torch.int64, device=device)).split(1), values)
+    result = torch.zeros(len(values), dtype=torch.int64, device=device)
+    try:
+        torch._foreach_add_(result.split(1), values)
+    except AttributeError as error:
+        warn_of_change("a table is filled one value at a time", error)
+        list(map(Tensor.fill_, result, values))
     return result
+
+
+def dropout(x: Tensor, kept_share: float, generator: torch.Generator | None) -> tuple[Tensor, Tensor]:
+    """Return the result and the mask of `native_dropout`, which takes no generator, from the same random numbers."""
+    if x.is_cuda:
+        try:
+            y, kept = torch._fused_dropout(x, kept_share, generator)
+            return y, kept.bool()
+        except AttributeError as error:
+            warn_of_change("dropout may get other random numbers than the stock model's", error)
+    kept = torch.empty_like(x).bernoulli_(kept_share, generator=generator)
+    return x * kept / kept_share, kept.bool()
 
 
 def storages_in(value: object) -> list[Any]:
