@@ -9,6 +9,7 @@ import enum
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import filterfalse
 from numbers import Number
 from types import SimpleNamespace
 from typing import Any, NamedTuple, Self
@@ -256,7 +257,7 @@ def tensors_in(value: Any) -> list[Tensor]:
 
 def versions_of(tensors: Iterable[Tensor]) -> list[int]:
     """Return the tensors' version counters. Inference tensors have none, and are left out."""
-    return [version_of(tensor) for tensor in tensors if not tensor.is_inference()]
+    return list(map(version_of, filterfalse(Tensor.is_inference, tensors)))
 
 
 def identities(value: Any) -> str:

@@ -106,8 +106,9 @@ class Setup:
     def graphed(self, step: Step, channels_last: bool = False) -> Callable[[], None]:
         """Return the replay of one CUDA graph of the whole step. PyTorch has no channels-last layout for 1-D layers."""
         graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(self.device)
-        for model in step.models[1:] if channels_last else ():
-            model.to(memory_format=torch.channels_last)
+        for layer in nn.ModuleList(step.models).modules():
+            if channels_last and isinstance(layer, nn.Conv2d):  # its input decides, as weight norm drops a layout
+                layer.register_forward_pre_hook(lambda _, args: args[0].to(memory_format=torch.channels_last))
         stream.wait_stream(torch.cuda.current_stream(self.device))
         with torch.cuda.stream(stream):
             for _ in range(2):

@@ -626,9 +626,8 @@ def storages_in(value: object) -> list[Any]:
     return [tensor.untyped_storage() for tensor in tensors_in(value) if torch._C._has_storage(tensor)]
 
 
-def version_of(tensor: Tensor) -> int:
-    """Return PyTorch's count of the in-place operations on a tensor."""
-    return tensor._version
+# Returns PyTorch's count of the in-place operations on a tensor. A training step reads it a thousand times.
+version_of: Callable[[Tensor], int] = operator.attrgetter("_version")
 
 
 def argument_names(operator: Any) -> list[str]:

@@ -14,7 +14,6 @@ from .layer import Activation, Epilogue, Layer, Operand, Results, Scaled, Weight
 from .tiling import product_tiling, weight_gradient_tiling
 
 _NO_ACTIVATION = Activation()
-_THREE_PROGRAMS = 168  # registers. A narrow tile with a float32 result fits in them, unless it has a Snake
 _PART_COLUMNS = 32  # that a product's epilogue takes at a time
 # A weight gradient's sum is split into enough shares for these warps on a multiprocessor: fewer if it is pipelined.
 _WARPS_AT_ONCE = {False: 12, True: 8}
@@ -47,16 +46,12 @@ def _chunk(channels: int, size: int) -> int:
     return channels if channels % size else size
 
 
-def _has_snake(epilogue: Epilogue) -> bool:
-    return epilogue.activation is not None and epilogue.activation.alpha is not None
-
-
 def _operands(x: Tensor, y: Tensor, epilogue: Epilogue, tiles: int, grid: int) -> tuple[Results, Any, Any, Any]:
     """Return the results, and the first tensors, scalars and constants of a kernel that has an epilogue."""
     bias, first, second, factor, activation, keep_input, saved, has_sums = epilogue
     slope, alpha, beta, log_scale = activation or _NO_ACTIVATION
     kept, floats = empty_image(y.shape, y) if keep_input else None, placeholder(x.device, torch.float32)
-    is_snake, is_backward = _has_snake(epilogue), saved is not None or has_sums
+    is_snake, is_backward = epilogue.has_snake, saved is not None or has_sums
     sums = floats.new_empty(1 + 2 * is_snake, tiles, y.shape[1]) if has_sums or (is_backward and is_snake) else floats
     peaks = y.new_empty(grid) if y.dtype == torch.float32 else None
     images = [y if each is None else each for each in (saved if is_backward else kept, first, second)]
@@ -86,10 +81,11 @@ def convolve(image: Operand, weight: Weight, layer: Layer, epilogue: Epilogue) -
     stride, phases = ((1, 1), stride) if transposed else (stride, (1, 1))
     if transposed:
         padding = tuple(d * (k - 1) - p for d, k, p in zip(dilation, taps, padding, strict=True))
-    tiling = product_tiling(matrix.shape, layer, shape, x.dtype, architecture := card_of(x.device).architecture)
+    y = empty_image(shape, x if weight.peak is None else peak)
+    tiling = product_tiling(matrix.shape, layer, y, x.dtype, epilogue, card_of(x.device).architecture)
     outputs, apart = total // groups, phases[1] if tiling.fold == 1 else 1
     rows = len(x) * cdiv(height, phases[0]) * cdiv(width, apart * tiling.fold)
-    y, chunk = empty_image(shape, x if weight.peak is None else peak), _chunk(channels, tiling.block_k)
+    chunk = _chunk(channels, tiling.block_k)
     tiles, vector = cdiv(rows, tiling.block_m) * phases[0] * apart, load_width(outputs, y.dtype)
     grid = tiles * groups * cdiv(tiling.fold * outputs, tiling.block_n)
     results, tensors, scalars, constants = _operands(x, y, epilogue, tiles * tiling.fold, grid)
@@ -97,8 +93,7 @@ def convolve(image: Operand, weight: Weight, layer: Layer, epilogue: Epilogue) -
     scalars += len(x), groups, outputs // vector, *in_2d(x).shape[2:], height, width
     scalars += *taps, *stride, *phases, *padding, *dilation, channels // chunk
     constants += vector, *tiling[:4], min(tiling.block_n, _PART_COLUMNS), chunk, runtime.interpreting()
-    is_limited = architecture == "sm_90" and x.dtype != y.dtype and tiling.block_n <= 64 and not _has_snake(epilogue)
-    options = tiling.warps, (0, 1, 2, 3, 4, 10), False, tiling.stages, _THREE_PROGRAMS * is_limited
+    options = tiling.warps, (0, 1, 2, 3, 4, 10), False, tiling.stages, tiling.max_registers
     Launch(kernel.product_kernel, grid, tensors, scalars, constants, *options).run()
     return results
 

@@ -101,6 +101,10 @@ class Epilogue(NamedTuple):
     sums: bool = False  # whether to sum the result over all but its channels, which gives a bias's gradient
 
     @property
+    def has_snake(self) -> bool:
+        return self.activation is not None and self.activation.alpha is not None
+
+    @property
     def is_empty(self) -> bool:
         parts = self.bias, self.first, self.second, self.activation
         return all(part is None for part in parts) and self.factor == 1 and not self.sums

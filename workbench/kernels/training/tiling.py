@@ -10,10 +10,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from ... import runtime
 from ..conv.tiling import has_tensor_cores
-from .layer import Layer
+from .layer import Epilogue, Layer
 
 _MAX_TAPS = 512  # even in a folded row. The kernel's division by the taps along W is exact only up to 1024
 _MIN_TILES = 66  # of 128 × 128 values, for half of an H100's multiprocessors. A smaller result gets smaller tiles
@@ -26,6 +27,7 @@ class Tiling(NamedTuple):
     fold: int
     warps: int
     stages: int
+    max_registers: int = 0
 
 
 def needs_float32(weight: Sequence[int], multiply_adds: int) -> bool:
@@ -85,23 +87,27 @@ def _columns(count: int) -> int:
 
 
 def product_tiling(
-    weight: Sequence[int], layer: Layer, shape: Sequence[int], dtype: torch.dtype, architecture: str
+    weight: Sequence[int], layer: Layer, y: Tensor, dtype: torch.dtype, epilogue: Epilogue, architecture: str
 ) -> Tiling:
-    """Return the tiling for a result of this shape. `weight` is the flipped one if the layer is transposed."""
-    outputs, is_half = weight[0] // layer.groups, dtype.itemsize == 2
-    for_large_tile = 4 if architecture == "sm_90" else 8  # warps. Other cards hold the operands in registers too
+    """Return the tiling for a result y, from operands of this type. `weight` is flipped if the layer is transposed."""
+    outputs, is_half, is_hopper = weight[0] // layer.groups, dtype.itemsize == 2, architecture == "sm_90"
     if _is_shallow(weight):
-        fold = _fold(64, weight, layer, shape[-1])
-        block_k = 16 if math.prod(weight[1:]) <= 16 else 32
-        return Tiling(
-            128, min(_columns(fold * outputs), 32 * fold), block_k, fold, for_large_tile if fold > 1 else 4, 1
-        )
-    fold = _fold(128 if weight[-1] > 16 else 16 if outputs < 8 else 64, weight, layer, shape[-1])
+        fold, block_k = _fold(64, weight, layer, y.shape[-1]), 16 if math.prod(weight[1:]) <= 16 else 32
+        warps = 4 if is_hopper or fold == 1 else 8  # other cards hold the operands in registers too
+        return Tiling(128, min(_columns(fold * outputs), 32 * fold), block_k, fold, warps, 1)
+    fold = _fold(128 if weight[-1] > 16 else 16 if outputs < 8 else 64, weight, layer, y.shape[-1])
     if (block_n := _columns(fold * outputs)) == 16:
         return Tiling(64, 16, 64, fold, 4, 3)
-    block_m = 64 if not is_half or (block_n == 128 and math.prod(shape) < _MIN_TILES << 14) else 128
-    warps = for_large_tile if block_m * block_n > 8192 else 4
-    return Tiling(block_m, block_n, 64 if is_half and block_n >= 64 else 32, fold, warps, 3)
+    block_m = 64 if not is_half or (block_n == 128 and y.numel() < _MIN_TILES << 14) else 128
+    tiling = Tiling(block_m, block_n, 64 if is_half and block_n >= 64 else 32, fold, 4, 3)
+    if not is_hopper:
+        return tiling._replace(warps=8 if block_m * block_n > 8192 else 4)
+    if y.dtype == dtype or block_m == 64:
+        return tiling
+    # A float32 epilogue takes so many registers that fewer programs would share a multiprocessor, and hide its loads.
+    if epilogue.has_snake and epilogue.saved is not None:
+        return tiling._replace(**{"warps": 8} if block_n == 128 else {"block_m": 64}, max_registers=128)
+    return tiling._replace(max_registers=168 * (block_n <= 64))
 
 
 def weight_gradient_tiling(weight: Sequence[int], layer: Layer, shape: Sequence[int], dtype: torch.dtype) -> Tiling:
