@@ -15,7 +15,7 @@ from workbench.kernels import Kernel, training, transpose, weight_norm
 from workbench.kernels.snake import channels_last
 from workbench.kernels.snake.variant import Variant
 from workbench.kernels.training import reference, tiling
-from workbench.kernels.training.layer import Activation, Epilogue, Layer
+from workbench.kernels.training.layer import Activation, Epilogue, Layer, Weight
 from workbench.kernels.weight_norm.jobs import Gradient, Preparation
 
 TOLERANCES = {torch.float32: 2e-3, torch.float16: 4e-3, torch.bfloat16: 3e-2}  # float32 is TF32 on a GPU
@@ -107,6 +107,16 @@ def test_a_scaled_image_has_tf32s_bits_at_any_level(where, peak, size):
     for backend in ("triton", "torch"):
         found = reference.unscaled(training.scale(x, None, backend))
         torch.testing.assert_close(found, x, rtol=2**-11, atol=0, equal_nan=True)
+
+
+@on_triton
+def test_a_scaled_product_is_finite_though_that_of_its_peaks_is_not(where):
+    x, grad = (torch.tensor([[row]], device=where.device) for row in ([2.0**70, 2.0**50], [2.0**50, 2.0**70]))
+    operands, layer = (
+        [training.scale(each, None, "triton") for each in (x, grad)],
+        Layer((1,), (0,), (1,), False, (0,), 1),
+    )
+    assert training.weight_gradient(*operands, Weight(x[..., :1]), layer, "triton").item() == 2.0**121
 
 
 @on_triton

@@ -15,6 +15,7 @@ from tests.helpers import assert_near
 from tests.models.training.common import ROUNDS, Small, Twice, loss_of
 from workbench.bench import adversarial, bigvgan
 from workbench.bench.adversarial import Step
+from workbench.graph.cuda_graphs import GraphPool
 from workbench.graph.ir import tensors_in
 from workbench.graph.training import captures
 
@@ -145,3 +146,29 @@ def test_a_whole_step_in_the_users_own_cuda_graph(norm):
         loss_of(stock(x)).backward()
         for found, expected in zip(model.parameters(), stock.parameters(), strict=True):
             assert_near(found.grad, expected.grad, 1e-4)
+
+
+def test_only_one_of_the_users_streams_is_forked(monkeypatch):
+    stock = copy.deepcopy(models := nn.ModuleList(Twice(Small()) for _ in range(2)).cuda())
+    forks, forking, _ = [], GraphPool.forking, [wb.accelerate(model) for model in models]
+    monkeypatch.setattr(GraphPool, "forking", lambda pool: forks.append(torch.cuda.current_stream()) or forking(pool))
+    x, graph, streams = torch.randn(2, 2, 9, device="cuda"), torch.cuda.CUDAGraph(), [torch.cuda.Stream() for _ in "ab"]
+
+    def step():
+        models.zero_grad()
+        streams[1].wait_stream(streams[0])
+        for model, stream in zip(models, streams, strict=True):
+            with torch.cuda.stream(stream):
+                loss_of(model(x)).backward()
+        streams[0].wait_stream(streams[1])
+
+    torch.cuda.synchronize()
+    step()
+    with torch.cuda.graph(graph, stream=streams[0]):
+        step()
+    graph.replay()
+    assert forks == [streams[0]] * 2
+    for model in stock:
+        loss_of(model(x)).backward()
+    for found, expected in zip(models.parameters(), stock.parameters(), strict=True):
+        assert_near(found.grad, expected.grad, 1e-4)

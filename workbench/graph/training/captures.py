@@ -29,6 +29,20 @@ class Card:
     def __init__(self, device: torch.device) -> None:
         self.device, self.graphs = device, GraphCache(device, 0)
         self.backward_pool: Any = self.graphs.pool and self.graphs.pool.sibling()
+        self._forked_from: Any = None  # the user's stream
+
+    def may_fork(self) -> bool:
+        """Return whether a pass may fork the current stream, which the user is capturing, into the card's streams.
+
+        In one capture only one stream may. A result's memory is reused by a later fork, which waits only for that.
+        """
+        current = torch.cuda.current_stream()
+        if self._forked_from is not None and self._forked_from != current:
+            with torch.cuda.stream(self._forked_from):
+                if torch.cuda.is_current_stream_capturing():
+                    return False
+        self._forked_from = current
+        return bool(self.graphs.pool)
 
     def free_bytes(self) -> int:
         """Return the memory that is free, with what PyTorch only holds in its cache."""

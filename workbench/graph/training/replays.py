@@ -125,7 +125,7 @@ class Replays:
         """Return the outputs and fill in `saved`, from a CUDA graph or else by calling `directly`."""
         run, is_on_card = self._programs.forward, all(each.device == self._card.device for each in inputs)
         if not (is_on_card and self._may_replay()):
-            saved.forked = is_on_card and self._user_captures() and bool(self._card.graphs.pool)
+            saved.forked = is_on_card and self._user_captures() and self._card.may_fork()
             return self._forked(run, directly) if saved.forked else directly(run.direct)
         saved.shape = key_of(inputs, self._card.device)
         with self._card.graphs.exclusive():

@@ -13,22 +13,27 @@ def finite_magnitude(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _biased_exponent(peak: tl.tensor) -> tl.tensor:
-    return tl.maximum(peak.to(tl.int32, bitcast=True) >> 23, 15)
+def _shift(peak: tl.tensor) -> tl.tensor:
+    """Return the exponent of a Scaled's multiplier. The limit keeps that finite."""
+    return tl.minimum(14 + 127 - (peak.to(tl.int32, bitcast=True) >> 23), 126)
+
+
+@triton.jit
+def _power_of_two(exponent: tl.tensor) -> tl.tensor:
+    return ((exponent + 127) << 23).to(tl.float32, bitcast=True)
 
 
 @triton.jit
 def to_float16(x: tl.tensor, peak: tl.tensor) -> tl.tensor:
-    values = x * ((2 * 127 + 14 - _biased_exponent(peak)) << 23).to(tl.float32, bitcast=True)
-    return tl.where(x == 0, -(1 << 31), values.to(tl.int32, bitcast=True)).to(tl.float32, bitcast=True).to(tl.float16)
+    bits = (x * _power_of_two(_shift(peak))).to(tl.int32, bitcast=True)
+    return tl.where(x == 0, -(1 << 31), bits).to(tl.float32, bitcast=True).to(tl.float16)
 
 
 @triton.jit
 def unscaled_product(total: tl.tensor, first_peak_ptr: tl.tensor, second_peak_ptr: tl.tensor) -> tl.tensor:
-    """Two factors are applied in turn, as their product might underflow."""
-    first = (_biased_exponent(tl.load(first_peak_ptr)) << 23).to(tl.float32, bitcast=True)
-    second = (_biased_exponent(tl.load(second_peak_ptr)) << 23).to(tl.float32, bitcast=True)
-    return total * 2.0**-28 * (first * second)
+    """The factor is applied in two halves, since it may lie outside float32's range where the result does not."""
+    exponent = -_shift(tl.load(first_peak_ptr)) - _shift(tl.load(second_peak_ptr))
+    return total * _power_of_two(exponent >> 1) * _power_of_two(exponent - (exponent >> 1))
 
 
 @triton.jit
