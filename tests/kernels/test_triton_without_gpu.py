@@ -62,7 +62,7 @@ INTERPRETED = {
     "snake/test_channels_last.py test_conv.py test_checksum.py test_fallback.py "
     "../models/vocoder/test_on_triton.py ../models/vocoder/test_passes.py": 153,
     "test_median.py test_dtw.py test_linear.py test_sampling.py test_streaming.py": 109,
-    "test_training.py ../models/training/test_graphs.py": 70,
+    "test_training.py ../models/training/test_graphs.py": 90,
 }
 
 

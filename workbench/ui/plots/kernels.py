@@ -99,7 +99,7 @@ def time_unit(seconds: float) -> tuple[float, str]:
 
 
 def _colour_of(contender: str) -> str:
-    return OURS if contender in ("workbench", "kernel") else FLOOR if contender in FLOORS else OTHERS
+    return OURS if contender.partition(",")[0] in ("workbench", "kernel") else FLOOR if contender in FLOORS else OTHERS
 
 
 def draw_timings(axes: Axes, name: str, timings: Timings) -> None:
