@@ -107,7 +107,7 @@ class Setup:
         """Return the replay of one CUDA graph of the whole step. PyTorch has no channels-last layout for 1-D layers."""
         graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(self.device)
         for layer in nn.ModuleList(step.models).modules():
-            if channels_last and isinstance(layer, nn.Conv2d):  # its input decides, as weight norm drops a layout
+            if channels_last and isinstance(layer, nn.Conv2d):  # weight norm would undo a weight's layout
                 layer.register_forward_pre_hook(lambda _, args: args[0].to(memory_format=torch.channels_last))
         stream.wait_stream(torch.cuda.current_stream(self.device))
         with torch.cuda.stream(stream):

@@ -190,9 +190,9 @@ class _Builder(Rewriter):
         self.give(image, _Deferred(node, grad))
         if weight in self.differentiable:
             if image.target is ops.alias_free_snake:  # its input is saved, so computing it again halves the memory
-                again = self._launch("alias-free Snake", ops.alias_free_snake, *image.args[:-1])
-                peak = self._in_forward(operator.getitem, x, 1) if is_scaled else None
-                x = self._launch(SCALING, training.scale, again, peak) if is_scaled else again
+                x = self._launch("alias-free Snake", ops.alias_free_snake, *image.args[:-1])
+                if is_scaled:  # its peak is known from the forward pass
+                    x = self._launch(SCALING, training.scale, x, self._in_forward(operator.getitem, node.args[0], 1))
             self.give(weight, self._launch("weight gradient", training.weight_gradient, x, grad, *node.args[1:3]))
 
     def _library_gradients(self, node: Node, grad: Node) -> None:

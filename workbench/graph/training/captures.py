@@ -34,7 +34,8 @@ class Card:
     def may_fork(self) -> bool:
         """Return whether a pass may fork the current stream, which the user is capturing, into the card's streams.
 
-        In one capture only one stream may. A result's memory is reused by a later fork, which waits only for that.
+        Only one of the user's streams may in a capture. A fork waits only for the stream that it starts from, so it
+        could otherwise reuse the memory of a result that another stream is still reading.
         """
         current = torch.cuda.current_stream()
         if self._forked_from is not None and self._forked_from != current:

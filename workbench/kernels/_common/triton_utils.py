@@ -41,9 +41,9 @@ def pack_columns(c: tl.tuple, START: tl.constexpr, NUM_THREADS: tl.constexpr, WI
 
 @triton.jit
 def column_parts(tile: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
-    """Split a tile into up to eight parts of WIDTH columns."""
+    """Split a tile into one, two or four parts of WIDTH columns."""
     parts = (tile,)
-    for _ in tl.static_range((tile.shape[1] > WIDTH) + (tile.shape[1] > 2 * WIDTH) + (tile.shape[1] > 4 * WIDTH)):
+    for _ in tl.static_range((tile.shape[1] > WIDTH) + (tile.shape[1] > 2 * WIDTH)):
         halves = ()
         for i in tl.static_range(len(parts)):
             pairs = tl.reshape(parts[i], [tile.shape[0], 2, parts[i].shape[1] // 2])

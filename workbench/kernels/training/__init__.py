@@ -7,7 +7,7 @@ Where TF32 is allowed, a float32 layer's operands are Scaled. They have TF32's a
 multiply them twice as fast, and Hopper's can transpose them for the weight's gradient, which it cannot do in TF32.
 
 A filter [k, 1], as in a multi-period discriminator, is a 1-D convolution along H. Its images are "swapped": H is the
-inner of the two axes in memory. That makes cuDNN up to three times as fast.
+inner of the two axes in memory. In TF32, that makes cuDNN up to three times as fast.
 """
 
 from collections.abc import Sequence

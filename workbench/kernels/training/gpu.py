@@ -15,7 +15,7 @@ from .tiling import product_tiling, weight_gradient_tiling
 
 _NO_ACTIVATION = Activation()
 _PART_COLUMNS = 32  # that a product's epilogue takes at a time
-# A weight gradient's sum is split into enough shares for these warps on a multiprocessor: fewer if it is pipelined.
+# A weight gradient's sum is split until a multiprocessor has this many warps. The key is whether its loop is pipelined.
 _WARPS_AT_ONCE = {False: 12, True: 8}
 _PROGRAMS_AT_ONCE = 4  # on a multiprocessor, to scale an image
 _MIN_STEPS = 4  # of a share's loop, or storing its result would take longer

@@ -68,7 +68,8 @@ def _finish(
             tl.store(sums_ptrs + sums_stride, both[0], mask=exists)
             tl.store(sums_ptrs + 2 * sums_stride, both[1], mask=exists)
         elif is_leaky > 0:
-            is_positive = u > 0 if kept_ptr.dtype == y_ptr.dtype else u.to(tl.int32, bitcast=True) >= 0  # a Scaled's
+            # If the types differ, u has a Scaled's values, whose sign bit is clear only where the output was positive.
+            is_positive = u > 0 if kept_ptr.dtype == y_ptr.dtype else u.to(tl.int32, bitcast=True) >= 0
             v = tl.where(is_positive, v, tl.where(slope == 0, 0.0, v * slope))
         v = (v + second) * factor
         if has_sums > 0:
@@ -170,7 +171,7 @@ def product_kernel(
         if FOLD > 1:
             exists &= in_range((tap_w * phases_w)[:, None] + shift[None, :], taps_w)
         v = _dot(x, tl.load(w_ptrs + at[:, None], mask=exists, other=0.0), v, WIDEN)
-    if x_ptr.dtype != y_ptr.dtype:
+    if x_ptr.dtype != y_ptr.dtype:  # the operands are Scaled
         v = unscaled_product(v, x_peak_ptr, w_peak_ptr)
 
     h, w = i * phases_h + phase_h, (j * apart + phase_w) * FOLD

@@ -74,7 +74,8 @@ def finish(y: Tensor, epilogue: Epilogue) -> Results:
     y = y if first is None else y.add_(first)
     if activation and saved is not None:
         slope, alpha, beta, log_scale = activation
-        saved = saved if alpha is not None or saved.dtype == y.dtype else (~saved.signbit()).to(y.dtype)  # a Scaled's
+        if alpha is None and saved.dtype != y.dtype:  # a Scaled's sign bit is clear only where the output was positive
+            saved = (~saved.signbit()).to(y.dtype)
         if alpha is not None and beta is not None:
             dx, both = snake_gradients(saved, y, (alpha, beta), Variant(log_scale))
             y, snake_sums = y.copy_(dx), list(both[:, None])

@@ -25,6 +25,7 @@ def _power_of_two(exponent: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def to_float16(x: tl.tensor, peak: tl.tensor) -> tl.tensor:
+    """Return x as a Scaled's values. Zero becomes −0."""
     bits = (x * _power_of_two(_shift(peak))).to(tl.int32, bitcast=True)
     return tl.where(x == 0, -(1 << 31), bits).to(tl.float32, bitcast=True).to(tl.float16)
 

@@ -1,7 +1,7 @@
 """Chooses between our kernels and the library's for each product of a layer, and the tiles of ours.
 
 The rules come from a sweep on an H100, over the layers of three generators and three kinds of discriminator. Where TF32
-is allowed, ours take Scaled operands, and so beat cuDNN at any width. In half precision, cuDNN is faster where a layer
+is allowed, ours take Scaled operands, and serve layers of any width. In half precision, cuDNN is faster where a layer
 is wide. But it has no fast kernel for some dilated layers, and took 47 ms for one of DAC's, so those are always ours.
 """
 
@@ -17,7 +17,7 @@ from ..conv.tiling import has_tensor_cores
 from .layer import Epilogue, Layer
 
 _MAX_TAPS = 512  # even in a folded row. The kernel's division by the taps along W is exact only up to 1024
-_MIN_TILES = 66  # of 128 × 128 values, for half of an H100's multiprocessors. A smaller result gets smaller tiles
+_MIN_VALUES = 66 * 128 * 128  # a large tile for half of an H100's multiprocessors. A smaller result gets smaller tiles
 
 
 class Tiling(NamedTuple):
@@ -46,16 +46,17 @@ def suits_scaling(weight: Sequence[int], layer: Layer, device: torch.device) -> 
     return runtime.convolutions_allow_tf32() and _has_kernel(weight, layer, device)
 
 
-def _is_faster(layer: Layer, dtype: torch.dtype, is_exact: bool, is_narrow: bool) -> bool:
+def _is_faster(layer: Layer, dtype: torch.dtype, is_exact: bool, shape_suits_ours: bool) -> bool:
     if dtype == torch.float32:
         return is_exact and (runtime.convolutions_allow_tf32() or runtime.interpreting())
-    return is_narrow or layer.groups > 1 or max(layer.dilation) > 1
+    return shape_suits_ours or layer.groups > 1 or max(layer.dilation) > 1
 
 
 def owns_product(weight: Sequence[int], layer: Layer, device: torch.device, dtype: torch.dtype, is_exact: bool) -> bool:
     """Return whether our kernel computes this layer's result from plain operands, and its input's gradient too."""
-    is_narrow = min(weight[:2]) <= 32 or min(weight[:2]) in (64, 128, 256) or max(layer.stride) > 1
-    return _has_kernel(weight, layer, device) and _is_faster(layer, dtype, is_exact, is_narrow)
+    is_narrow = min(weight[:2]) <= 32 or min(weight[:2]) in (64, 128, 256)
+    is_strided = max(layer.stride) > 1
+    return _has_kernel(weight, layer, device) and _is_faster(layer, dtype, is_exact, is_narrow or is_strided)
 
 
 def owns_weight_gradient(
@@ -98,16 +99,17 @@ def product_tiling(
     fold = _fold(128 if weight[-1] > 16 else 16 if outputs < 8 else 64, weight, layer, y.shape[-1])
     if (block_n := _columns(fold * outputs)) == 16:
         return Tiling(64, 16, 64, fold, 4, 3)
-    block_m = 64 if not is_half or (block_n == 128 and y.numel() < _MIN_TILES << 14) else 128
+    block_m = 64 if not is_half or (block_n == 128 and y.numel() < _MIN_VALUES) else 128
     tiling = Tiling(block_m, block_n, 64 if is_half and block_n >= 64 else 32, fold, 4, 3)
     if not is_hopper:
         return tiling._replace(warps=8 if block_m * block_n > 8192 else 4)
     if y.dtype == dtype or block_m == 64:
         return tiling
-    # A float32 epilogue takes so many registers that fewer programs would share a multiprocessor, and hide its loads.
+    # A float32 result's epilogue takes many registers. A limit leaves room for more programs, which hide its loads.
     if epilogue.has_snake and epilogue.saved is not None:
-        return tiling._replace(**{"warps": 8} if block_n == 128 else {"block_m": 64}, max_registers=128)
-    return tiling._replace(max_registers=168 * (block_n <= 64))
+        tiling = tiling._replace(warps=8) if block_n == 128 else tiling._replace(block_m=64)
+        return tiling._replace(max_registers=128)
+    return tiling._replace(max_registers=168) if block_n <= 64 else tiling
 
 
 def weight_gradient_tiling(weight: Sequence[int], layer: Layer, shape: Sequence[int], dtype: torch.dtype) -> Tiling:
